@@ -1,0 +1,53 @@
+//! What a watch delivers.
+
+use holdfast_crds::{VipAssignment, VipNode, VipPool};
+use kube::api::ObjectMeta;
+use serde::de::DeserializeOwned;
+
+#[derive(Clone, Debug)]
+pub enum Change<T> {
+    /// Everything that exists: at the start, and after a watch has lost its place.
+    Listed(Vec<T>),
+    Applied(T),
+    Deleted(T),
+}
+
+/// An object that can be watched.
+pub trait Object: DeserializeOwned + Clone + std::fmt::Debug + Send + 'static {
+    fn name(&self) -> &str;
+
+    fn version(&self) -> &str;
+
+    /// Drops what is never read.
+    fn trim(&mut self) {}
+
+    /// Whether this copy is older than `other`. A call's reply can overtake the watch, and the other way round.
+    /// Versions of one kind rise, on etcd and on its stand-ins alike; if they are not numbers, nothing is older.
+    fn is_older_than(&self, other: &Self) -> bool {
+        is_older(self.version(), other.version())
+    }
+}
+
+pub fn is_older(version: &str, other: &str) -> bool {
+    matches!((version.parse::<u128>(), other.parse::<u128>()), (Ok(version), Ok(other)) if version < other)
+}
+
+macro_rules! custom_resources {
+    ($($kind:ty),*) => {$(
+        impl Object for $kind {
+            fn name(&self) -> &str {
+                self.metadata.name.as_deref().unwrap_or_default()
+            }
+
+            fn version(&self) -> &str {
+                self.metadata.resource_version.as_deref().unwrap_or_default()
+            }
+
+            fn trim(&mut self) {
+                self.metadata = ObjectMeta { managed_fields: None, annotations: None, ..std::mem::take(&mut self.metadata) };
+            }
+        }
+    )*};
+}
+
+custom_resources!(VipPool, VipAssignment, VipNode);

@@ -1,0 +1,159 @@
+//! Carries out calls, each within a deadline.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::Context;
+use http::header::{HeaderValue, USER_AGENT};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, GetParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::client::{Body, ConfigExt};
+use kube::{Client, Resource};
+use tokio::time::{Instant, timeout};
+use tower::{BoxError, ServiceBuilder};
+
+use crate::call::{Call, DEADLINE, Failure, Kind, Reply, Verb};
+use crate::dial::Dialer;
+
+/// How long the answer to a list or a watch may take to begin.
+const FIRST_BYTE: Duration = Duration::from_secs(15);
+/// A refusal repeats until someone mends its cause. It is logged this often.
+const REPEAT_REFUSAL: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub(crate) client: Client,
+    dialer: Arc<Dialer>,
+    health: Arc<Mutex<Health>>,
+}
+
+#[derive(Default)]
+struct Health {
+    unreachable: bool,
+    refusal_logged: BTreeMap<Kind, Instant>,
+    errors: BTreeMap<&'static str, u64>,
+}
+
+impl Cluster {
+    /// Reads `KUBECONFIG` or the in-cluster configuration. Nothing is dialled until the first request.
+    pub async fn new(program: &'static str) -> anyhow::Result<Self> {
+        let config =
+            kube::Config::infer().await.context("no Kubernetes configuration: run in a pod, or set KUBECONFIG")?;
+        let dialer = Arc::new(Dialer::new(&config)?);
+        let transport = {
+            let dialer = dialer.clone();
+            tower::service_fn(move |mut request: http::Request<Body>| {
+                // The API server names the field manager after it.
+                request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(program));
+                let dialer = dialer.clone();
+                async move {
+                    Ok::<_, BoxError>(
+                        timeout(FIRST_BYTE, dialer.send(request)).await?.map_err(|error| format!("{error:#}"))?,
+                    )
+                }
+            })
+        };
+        let service = ServiceBuilder::new()
+            .layer(config.base_uri_layer())
+            .option_layer(config.auth_layer()?)
+            .layer(config.extra_headers_layer()?)
+            .service(transport);
+        Ok(Self { client: Client::new(service, "default"), dialer, health: Arc::default() })
+    }
+
+    /// Tells the client the API servers' own addresses.
+    pub fn learn(&self, servers: Vec<SocketAddr>) {
+        self.dialer.learn(servers);
+    }
+
+    pub async fn call(&self, call: Call) -> Reply {
+        let reply = match request(&call) {
+            Err(error) => Err(Failure::Refused(error.to_string())),
+            Ok(request) => match timeout(DEADLINE, self.client.request(request)).await {
+                Ok(result) => result.map_err(classify),
+                Err(_) => Err(Failure::Unknown(format!("timed out after {DEADLINE:?}"))),
+            },
+        };
+        // The Lease is the one call that is always made, so it is what judges the server.
+        if call.target.kind == Kind::Lease && matches!(reply, Err(Failure::Unknown(_))) {
+            self.dialer.distrust();
+        }
+        self.record(call.target.kind, reply.as_ref().err());
+        reply
+    }
+
+    /// Counts failures, and logs an outage once however many calls it fails.
+    pub(crate) fn record(&self, kind: Kind, failure: Option<&Failure>) {
+        let mut health = self.health();
+        match failure {
+            Some(Failure::Unknown(why)) => {
+                *health.errors.entry("NoAnswer").or_default() += 1;
+                if !std::mem::replace(&mut health.unreachable, true) {
+                    tracing::warn!(%why, "the API does not answer");
+                }
+            }
+            Some(Failure::Refused(why)) => {
+                *health.errors.entry("Refused").or_default() += 1;
+                if health.refusal_logged.get(&kind).is_none_or(|at| at.elapsed() > REPEAT_REFUSAL) {
+                    health.refusal_logged.insert(kind, Instant::now());
+                    tracing::warn!(kind = kind.names().1, %why, "the API refused a request");
+                }
+            }
+            _ if std::mem::take(&mut health.unreachable) => tracing::info!("the API answers again"),
+            _ => {}
+        }
+    }
+
+    /// Failed requests so far, by cause.
+    pub fn errors(&self) -> [(&'static str, u64); 2] {
+        let health = self.health();
+        ["NoAnswer", "Refused"].map(|cause| (cause, health.errors.get(cause).copied().unwrap_or_default()))
+    }
+
+    fn health(&self) -> std::sync::MutexGuard<'_, Health> {
+        self.health.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(crate) fn classify(error: kube::Error) -> Failure {
+    match error {
+        kube::Error::Api(status) => match status.code {
+            404 => Failure::NotFound,
+            409 => Failure::Conflict,
+            429 | 500.. => Failure::Unknown(status.message),
+            _ => Failure::Refused(status.message),
+        },
+        kube::Error::Service(cause) => Failure::Unknown(cause.to_string()),
+        other => Failure::Unknown(other.to_string()),
+    }
+}
+
+pub fn resource(kind: Kind) -> ApiResource {
+    let (api_version, kind, plural) = kind.names();
+    let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+    ApiResource {
+        group: group.into(),
+        version: version.into(),
+        api_version: api_version.into(),
+        kind: kind.into(),
+        plural: plural.into(),
+    }
+}
+
+pub fn request(Call { target, verb }: &Call) -> Result<http::Request<Vec<u8>>, kube::core::request::Error> {
+    let builder =
+        kube::core::Request::new(DynamicObject::url_path(&resource(target.kind), target.namespace.as_deref()));
+    match verb {
+        Verb::Get => builder.get(&target.name, &GetParams::default()),
+        Verb::Create(object) => builder.create(&PostParams::default(), object.to_string().into()),
+        Verb::Patch(patch) => builder.patch(&target.name, &PatchParams::default(), &Patch::Merge(patch)),
+        Verb::PatchStatus(patch) => {
+            builder.patch_subresource("status", &target.name, &PatchParams::default(), &Patch::Merge(patch))
+        }
+        Verb::Delete { version } => {
+            let preconditions = Some(Preconditions { resource_version: Some(version.clone()), uid: None });
+            builder.delete(&target.name, &DeleteParams { preconditions, ..DeleteParams::default() })
+        }
+    }
+}

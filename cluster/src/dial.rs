@@ -1,0 +1,190 @@
+//! One HTTP/2 connection to whichever API server answers.
+//!
+//! The configured server may be a VIP that only Holdfast can bring up, so the API servers' own addresses
+//! come first. Requests and watches share the connection, and its pings find a dead watch in seconds.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use hyper::body::Incoming;
+use hyper::client::conn::http2::{self, SendRequest};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use kube::client::{Body, ConfigExt};
+use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+/// The one name that every API server's certificate has.
+const API_NAME: &str = "kubernetes.default.svc";
+const HANDSHAKE: Duration = Duration::from_secs(2);
+/// The head start that each candidate has on the next.
+const STAGGER: Duration = Duration::from_millis(150);
+/// A dead machine stops acknowledging pings. Its kernel does that however busy it is, so this can be short.
+const UNACKNOWLEDGED: Duration = Duration::from_millis(900);
+const PING_EVERY: Duration = Duration::from_millis(500);
+/// A frozen server acknowledges a ping and never answers it.
+const PING_TIMEOUT: Duration = Duration::from_secs(4);
+/// A round of dialling that failed answers for the requests that queued behind it.
+const FAILURE_HOLDS: Duration = Duration::from_millis(100);
+/// When every server is slow, changing servers does not help.
+const KEEP_AT_LEAST: Duration = Duration::from_secs(3);
+
+#[derive(Clone, PartialEq)]
+struct Candidate {
+    host: String,
+    port: u16,
+    name: ServerName<'static>,
+}
+
+struct Connection {
+    sender: SendRequest<Body>,
+    to: Candidate,
+    socket: socket2::Socket,
+    since: Instant,
+}
+
+#[derive(Default)]
+struct State {
+    learned: Vec<SocketAddr>,
+    current: Option<Connection>,
+    failed: Option<(Instant, String)>,
+}
+
+pub struct Dialer {
+    tls: TlsConnector,
+    configured: Candidate,
+    state: Mutex<State>,
+    dialling: tokio::sync::Mutex<()>,
+}
+
+impl Dialer {
+    pub fn new(config: &kube::Config) -> anyhow::Result<Self> {
+        let url = &config.cluster_url;
+        ensure!(url.scheme_str() == Some("https"), "the API server's URL {url} must start with https://");
+        let host =
+            url.host().with_context(|| format!("the API server's URL {url} has no host"))?.trim_matches(['[', ']']);
+        let name = ServerName::try_from(config.tls_server_name.as_deref().unwrap_or(host).to_owned())?;
+        let mut tls = config.rustls_client_config()?;
+        tls.alpn_protocols = vec![b"h2".into()];
+        Ok(Self {
+            tls: Arc::new(tls).into(),
+            configured: Candidate { host: host.into(), port: url.port_u16().unwrap_or(443), name },
+            state: Mutex::default(),
+            dialling: tokio::sync::Mutex::default(),
+        })
+    }
+
+    fn state(&self) -> std::sync::MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn learn(&self, servers: Vec<SocketAddr>) {
+        self.state().learned = servers;
+    }
+
+    /// Leaves a server that is reachable and does not work, as when it is cut off from etcd.
+    pub fn distrust(&self) {
+        let state = self.state();
+        if let Some(current) = &state.current
+            && state.learned.len() > 1
+            && current.since.elapsed() > KEEP_AT_LEAST
+        {
+            // This also ends the watches, which would otherwise stay silent for ever.
+            let _ = current.socket.shutdown(std::net::Shutdown::Both);
+        }
+    }
+
+    pub async fn send(&self, request: http::Request<Body>) -> anyhow::Result<http::Response<Incoming>> {
+        Ok(self.sender().await?.send_request(request).await?)
+    }
+
+    async fn sender(&self) -> anyhow::Result<SendRequest<Body>> {
+        let _turn = self.dialling.lock().await;
+        let candidates = {
+            let state = self.state();
+            match (&state.current, &state.failed) {
+                (Some(current), _) if !current.sender.is_closed() => return Ok(current.sender.clone()),
+                (_, Some((at, why))) if at.elapsed() < FAILURE_HOLDS => return Err(anyhow!("{why}")),
+                _ => self.candidates(&state),
+            }
+        };
+        let connection = self
+            .race(candidates)
+            .await
+            .inspect_err(|error| self.state().failed = Some((Instant::now(), format!("{error:#}"))))?;
+        tracing::debug!(server = connection.to.host, port = connection.to.port, "connected to the API");
+        Ok(self.state().current.insert(connection).sender.clone())
+    }
+
+    fn candidates(&self, state: &State) -> Vec<Candidate> {
+        let own = |server: &SocketAddr| {
+            Some(Candidate { host: server.ip().to_string(), port: server.port(), name: API_NAME.try_into().ok()? })
+        };
+        let mut candidates: Vec<_> = state.learned.iter().filter_map(own).collect();
+        fastrand::shuffle(&mut candidates);
+        candidates.push(self.configured.clone());
+        // A control-plane node that has learned nothing yet still has its own server. The cluster's CA vouches
+        // for whatever answers there, before any credential is sent.
+        let port = if self.configured.port == 443 { 6443 } else { self.configured.port };
+        candidates
+            .extend([(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()].iter().filter_map(own));
+        if let Some(lost) = &state.current {
+            let local =
+                |candidate: &Candidate| candidate.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+            candidates.sort_by_key(|candidate| (*candidate == lost.to, local(candidate)));
+        }
+        candidates
+    }
+
+    async fn race(&self, candidates: Vec<Candidate>) -> anyhow::Result<Connection> {
+        let (mut waiting, mut attempts) = (candidates.into_iter(), FuturesUnordered::new());
+        let mut error = anyhow!("no API server answers");
+        loop {
+            attempts.extend(waiting.next().map(|to| async {
+                let stream =
+                    timeout(HANDSHAKE, self.handshake(&to)).await.unwrap_or_else(|_| Err(anyhow!("timed out")));
+                (to, stream)
+            }));
+            match timeout(STAGGER, attempts.next()).await {
+                Ok(Some((to, Ok(stream)))) => return speak_http2(to, stream).await,
+                Ok(Some((to, Err(cause)))) if to == self.configured => {
+                    error = cause.context(format!("no API server answers; {} port {}", to.host, to.port));
+                }
+                Ok(None) => return Err(error),
+                Ok(Some(_)) | Err(_) => {}
+            }
+        }
+    }
+
+    async fn handshake(&self, to: &Candidate) -> anyhow::Result<TlsStream<TcpStream>> {
+        let tcp = TcpStream::connect((to.host.as_str(), to.port)).await?;
+        tcp.set_nodelay(true)?;
+        socket2::SockRef::from(&tcp).set_tcp_user_timeout(Some(UNACKNOWLEDGED))?;
+        let stream = self.tls.connect(to.name.clone(), tcp).await?;
+        ensure!(
+            stream.get_ref().1.alpn_protocol() == Some(b"h2"),
+            "it does not speak HTTP/2: name the API server itself, not a proxy"
+        );
+        Ok(stream)
+    }
+}
+
+async fn speak_http2(to: Candidate, stream: TlsStream<TcpStream>) -> anyhow::Result<Connection> {
+    let socket = socket2::SockRef::from(stream.get_ref().0).try_clone()?;
+    let (sender, connection) = http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .keep_alive_interval(PING_EVERY)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .keep_alive_while_idle(true)
+        .handshake(TokioIo::new(stream))
+        .await?;
+    // When this task ends, the sender reports itself closed and the next request dials again.
+    tokio::spawn(connection);
+    Ok(Connection { sender, to, socket, since: Instant::now() })
+}

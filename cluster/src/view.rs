@@ -1,0 +1,247 @@
+//! Kubernetes' and Cilium's objects, reduced to the fields that Holdfast reads.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use holdfast_crds::{Condition, Family, Port};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use serde::{Deserialize, Deserializer};
+
+use crate::change::Object;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// The API writes an empty list as `null` in places.
+fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(from)?.unwrap_or_default())
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Meta {
+    pub name: String,
+    pub namespace: String,
+    pub uid: String,
+    pub resource_version: String,
+    pub creation_timestamp: Option<String>,
+    pub deletion_timestamp: Option<String>,
+    pub labels: Labels,
+    pub annotations: Labels,
+}
+
+/// Any object, when its metadata is all that matters.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct Plain {
+    pub metadata: Meta,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    pub metadata: Meta,
+    pub status: NodeStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct NodeStatus {
+    pub addresses: Vec<NodeAddress>,
+    pub conditions: Vec<NodeCondition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct NodeAddress {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub address: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct NodeCondition {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub status: String,
+}
+
+impl Node {
+    pub fn condition(&self, kind: &str) -> Option<&str> {
+        self.status
+            .conditions
+            .iter()
+            .find(|condition| condition.kind == kind)
+            .map(|condition| condition.status.as_str())
+    }
+
+    /// The Node's IPs, internal ones first.
+    pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
+        let of_kind = |kind| self.status.addresses.iter().filter(move |address| address.kind == kind);
+        of_kind("InternalIP").chain(of_kind("ExternalIP")).filter_map(|address| address.address.parse().ok())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Service {
+    pub metadata: Meta,
+    pub spec: ServiceSpec,
+    pub status: ServiceStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ServiceSpec {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub load_balancer_class: Option<String>,
+    #[serde(rename = "loadBalancerIP")]
+    pub load_balancer_ip: Option<String>,
+    pub ip_families: Vec<Family>,
+    pub ip_family_policy: Option<String>,
+    pub external_traffic_policy: Option<String>,
+    pub ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ServiceStatus {
+    pub load_balancer: LoadBalancer,
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct LoadBalancer {
+    pub ingress: Vec<Ingress>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Ingress {
+    pub ip: Option<String>,
+}
+
+impl Service {
+    /// `namespace/name`, as in an assignment's owners.
+    pub fn key(&self) -> String {
+        format!("{}/{}", self.metadata.namespace, self.metadata.name)
+    }
+
+    pub fn published(&self) -> impl Iterator<Item = IpAddr> {
+        self.status.load_balancer.ingress.iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
+    }
+}
+
+pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct EndpointSlice {
+    pub metadata: Meta,
+    pub address_type: String,
+    #[serde(deserialize_with = "or_default")]
+    pub endpoints: Vec<Endpoint>,
+    #[serde(deserialize_with = "or_default")]
+    pub ports: Vec<EndpointPort>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Endpoint {
+    pub addresses: Vec<String>,
+    pub node_name: Option<String>,
+    pub conditions: EndpointConditions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct EndpointConditions {
+    pub ready: Option<bool>,
+    pub serving: Option<bool>,
+    pub terminating: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct EndpointPort {
+    pub port: Option<u16>,
+}
+
+impl EndpointSlice {
+    /// Each endpoint's address with the slice's first port.
+    pub fn servers(&self) -> impl Iterator<Item = SocketAddr> {
+        let port = self.ports.first().and_then(|port| port.port);
+        self.endpoints
+            .iter()
+            .filter_map(move |endpoint| Some(SocketAddr::new(endpoint.addresses.first()?.parse().ok()?, port?)))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Lease {
+    pub metadata: Meta,
+    pub spec: LeaseSpec,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct LeaseSpec {
+    pub holder_identity: Option<String>,
+}
+
+/// A CiliumEgressGatewayPolicy.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Policy {
+    pub metadata: Meta,
+    pub spec: PolicySpec,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PolicySpec {
+    pub egress_gateway: Gateway,
+    pub egress_gateways: Vec<Gateway>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Gateway {
+    pub node_selector: LabelSelector,
+    #[serde(rename = "egressIP")]
+    pub egress_ip: Option<String>,
+}
+
+impl Policy {
+    /// Cilium ignores `egressGateway` when the list is there.
+    pub fn gateways(&self) -> &[Gateway] {
+        if self.spec.egress_gateways.is_empty() {
+            std::slice::from_ref(&self.spec.egress_gateway)
+        } else {
+            &self.spec.egress_gateways
+        }
+    }
+}
+
+const ANNOTATIONS_READ: [&str; 4] = ["holdfast.dev/", "kube-vip.io/", "metallb.io/", "metallb.universe.tf/"];
+
+macro_rules! views {
+    ($($view:ty),*) => {$(
+        impl Object for $view {
+            fn name(&self) -> &str {
+                &self.metadata.name
+            }
+
+            fn version(&self) -> &str {
+                &self.metadata.resource_version
+            }
+
+            fn trim(&mut self) {
+                let all = std::mem::take(&mut self.metadata.annotations).into_iter();
+                self.metadata.annotations = all.filter(|(key, _)| ANNOTATIONS_READ.iter().any(|prefix| key.starts_with(prefix))).collect();
+            }
+        }
+    )*};
+}
+
+views!(Plain, Node, Service, EndpointSlice, Lease, Policy);

@@ -1,0 +1,295 @@
+//! `VipAssignment`: one address. Its spec is the operator's plan and its status is the agents' report.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::condition::{self, READY};
+use crate::pool::Attach;
+use crate::timing::Failover;
+use crate::{Address, Condition, is_default, names};
+
+/// The plan for one address, written by the operator.
+#[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "holdfast.dev",
+    version = "v1alpha1",
+    kind = "VipAssignment",
+    doc = "One address in use, and the node that holds it. It is named after the address.",
+    status = "VipAssignmentStatus",
+    shortname = "vip",
+    shortname = "vipa",
+    shortname = "vips",
+    category = "holdfast",
+    derive = "PartialEq",
+    printcolumn = r#"{"name":"Address","type":"string","jsonPath":".spec.address"}"#,
+    printcolumn = r#"{"name":"Purpose","type":"string","jsonPath":".spec.purpose"}"#,
+    printcolumn = r#"{"name":"Owner","type":"string","jsonPath":".spec.owners[0]"}"#,
+    printcolumn = r#"{"name":"Holder","type":"string","jsonPath":".status.holder"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Pool","type":"string","jsonPath":".spec.pool","priority":1}"#,
+    printcolumn = r#"{"name":"Standbys","type":"string","jsonPath":".spec.standbys","priority":1}"#,
+    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason","priority":1}"#
+)]
+#[x_kube(validation = Rule::new("self.address == oldSelf.address && self.purpose == oldSelf.purpose").message("address and purpose cannot change"))]
+#[x_kube(validation = Rule::new("self.term > oldSelf.term || (self.term == oldSelf.term && self.?holder.orValue('') == oldSelf.?holder.orValue(''))").message("only the operator changes holder and term: to move the address, set spec.successor"))]
+#[serde(rename_all = "camelCase")]
+pub struct VipAssignmentSpec {
+    /// The address.
+    pub address: Address,
+    /// The pool that it came from.
+    #[schemars(length(max = 253))]
+    pub pool: String,
+    /// What it is for.
+    pub purpose: Purpose,
+    /// Who uses it: Services as `namespace/name`, an egress entry's name, or `control-plane`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256), inner(length(max = 320)))]
+    pub owners: Vec<String>,
+
+    /// The node that should have the address. Absent when no node is eligible.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 253))]
+    pub holder: Option<String>,
+    /// The nodes that watch the holder and take over, in this order.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 16), inner(length(max = 253)))]
+    pub standbys: Vec<String>,
+    /// The node that the address is about to move to. Set it to ask for a move; the operator clears it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 253))]
+    pub successor: Option<String>,
+    /// Earlier holders, newest first, which a new holder asks before it takes the address.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 32), inner(length(max = 253)))]
+    pub previous: Vec<String>,
+    /// Rises whenever the holder changes, so that agents can tell on the wire whose plan is newer.
+    #[serde(default)]
+    #[schemars(range(min = 0))]
+    pub term: i64,
+    /// The address has no owner any more. It stays reserved until the nodes in its plan have let go.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub freed: bool,
+
+    /// How the address is served. Copied from the pool, so that the address outlives it.
+    #[serde(default)]
+    pub settings: Settings,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Purpose {
+    Service,
+    ControlPlane,
+    Egress,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+#[schemars(transform = without_defaults)]
+pub struct Settings {
+    /// The link on which the address is announced. Absent: the one whose subnet contains it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub interface: Option<String>,
+    /// Where the holder puts the address. Absent: `Loopback`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub attach: Attach,
+    /// The router through which replies leave.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gateway: Option<Address>,
+    /// The failover timers. Absent: the defaults.
+    #[serde(skip_serializing_if = "is_default")]
+    pub failover: Failover,
+    /// The most ARP packets a second on the link.
+    #[serde(skip_serializing_if = "is_default")]
+    pub arp_rate_limit: Option<i32>,
+    /// The nodes that may hold the address.
+    #[serde(skip_serializing_if = "is_default")]
+    pub node_selector: Option<LabelSelector>,
+    /// The ports that pass the filter.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ports: Vec<Port>,
+    /// Every port passes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unfiltered: bool,
+    /// The holder does not list the address in its labels.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unlabelled: bool,
+    /// The holder also carries `kube-vip.io/has-ip` for this address.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kube_vip_label: bool,
+    /// For a control-plane address: the API servers behind it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub api: Option<Api>,
+}
+
+/// Keeps the API server from filling in what an absent field already means.
+fn without_defaults(schema: &mut schemars::Schema) {
+    let fields = schema.get_mut("properties").and_then(|fields| fields.as_object_mut());
+    for field in fields.into_iter().flat_map(|fields| fields.values_mut()).filter_map(|field| field.as_object_mut()) {
+        field.remove("default");
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Api {
+    /// The port on which clients reach the API at the address.
+    pub port: u16,
+    /// The port on which each node's own API server listens.
+    pub server_port: u16,
+    /// With load balancing: every known API server, healthy or not, as address and port.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "Vec<String>")]
+    pub backends: Vec<SocketAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Port {
+    /// The port number.
+    pub port: u16,
+    /// The protocol.
+    #[serde(default)]
+    pub protocol: Protocol,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Protocol {
+    #[default]
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.port, format!("{:?}", self.protocol).to_uppercase())
+    }
+}
+
+/// What is so, written mostly by agents.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct VipAssignmentStatus {
+    /// The node that has the address.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub holder: Option<String>,
+    /// The link on which it announces the address.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub interface: Option<String>,
+    /// A standby's report that it has taken over. It counts only for the generation that it names.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stand_in: Option<StandIn>,
+    /// Rises when a stand-in withdraws, so that its report fails if it is still on its way.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub withdrawals: i64,
+    /// The nodes that have let go of a freed address.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub released_by: Vec<String>,
+    /// With load balancing: each API server, as the holder sees it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub backends: Vec<Backend>,
+    /// The CiliumEgressGatewayPolicies that use the address.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub policies: Vec<String>,
+    /// `Ready`: a node has the address. `Protected`: present and false when no standby can take over quickly.
+    /// `PoliciesMatch`: every Cilium policy that uses the address selects exactly its holder.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct StandIn {
+    /// The standby.
+    pub node: String,
+    /// The generation of the plan that it saw.
+    pub generation: i64,
+    /// A router or a third node answered it, so its own link works.
+    pub witnessed: bool,
+    /// The planned holder says that it still has the address and a working link.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub contested: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Backend {
+    /// The API server's address and port.
+    pub address: String,
+    /// Whether it is ready for new connections.
+    pub healthy: bool,
+    /// Why it is not.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub message: String,
+}
+
+impl VipAssignmentSpec {
+    /// A plan with no holder yet.
+    pub fn unplaced(address: Address, pool: &str, purpose: Purpose) -> Self {
+        Self {
+            address,
+            pool: pool.into(),
+            purpose,
+            owners: Vec::new(),
+            holder: None,
+            standbys: Vec::new(),
+            successor: None,
+            previous: Vec::new(),
+            term: 0,
+            freed: false,
+            settings: Settings::default(),
+        }
+    }
+
+    pub fn is_holder(&self, node: &str) -> bool {
+        self.holder.as_deref() == Some(node)
+    }
+
+    /// The holder, then the standbys.
+    pub fn planned(&self) -> impl Iterator<Item = &String> {
+        self.holder.iter().chain(&self.standbys)
+    }
+
+    /// Every node that must see the plan. A node may appear more than once.
+    pub fn named(&self) -> impl Iterator<Item = &String> {
+        self.planned().chain(&self.successor).chain(&self.previous)
+    }
+
+    /// The labels by which agents select the assignment.
+    pub fn plan_labels(&self) -> BTreeMap<String, String> {
+        self.named().map(|node| (names::plan_label(node), String::new())).collect()
+    }
+}
+
+impl VipAssignment {
+    pub fn reported_holder(&self) -> Option<&str> {
+        self.status.as_ref()?.holder.as_deref()
+    }
+
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        condition::find(&self.status.as_ref()?.conditions, kind)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.condition(READY).is_some_and(Condition::is_true)
+    }
+
+    /// The stand-in's report, if it is about this plan.
+    pub fn stand_in(&self) -> Option<&StandIn> {
+        let report = self.status.as_ref()?.stand_in.as_ref()?;
+        (Some(report.generation) == self.metadata.generation).then_some(report)
+    }
+
+    /// The node that spec and status both name, with no move pending. Only it may gain the address's label,
+    /// and the operator changes the holder only from a version in which there is no such node.
+    pub fn agreed_holder(&self) -> Option<&str> {
+        let settled = self.spec.successor.is_none() && !self.spec.freed;
+        self.reported_holder().filter(|node| settled && self.spec.is_holder(node))
+    }
+}

@@ -1,0 +1,28 @@
+//! The `holdfast.dev/v1alpha1` API: its kinds, the address type, and how labels are spelled.
+
+pub mod address;
+pub mod assignment;
+pub mod condition;
+pub mod names;
+pub mod pool;
+pub mod range;
+pub mod report;
+pub mod timing;
+
+pub use address::{Address, Family};
+pub use assignment::{Port, Protocol, Purpose, VipAssignment, VipAssignmentSpec, VipAssignmentStatus};
+pub use condition::{Condition, Problem, Reason};
+pub use pool::{VipPool, VipPoolSpec, VipPoolStatus};
+pub use report::{Link, Mac, VipNode, VipNodeSpec};
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+
+/// Every definition that `config/crds` holds.
+pub fn definitions() -> Vec<CustomResourceDefinition> {
+    vec![VipPool::crd(), VipAssignment::crd(), VipNode::crd()]
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

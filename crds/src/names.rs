@@ -1,0 +1,92 @@
+//! How labels, annotations and other public names are spelled.
+
+use crate::Address;
+
+pub const NAMESPACE: &str = "holdfast-system";
+pub const CLASS: &str = "holdfast.dev/vip";
+
+/// The Lease that the operator's replicas compete for.
+pub const LEADER_LEASE: &str = "holdfast-operator";
+/// An agent's Lease is named this, followed by its node.
+pub const AGENT_LEASE_PREFIX: &str = "node.";
+
+/// On a Node: every address that it holds. On a Service: the addresses that it asks for.
+pub const ADDRESSES: &str = "holdfast.dev/addresses";
+/// On a Service: the pool that it asks for.
+pub const POOL: &str = "holdfast.dev/pool";
+/// On a Service: Services with equal keys may share an address.
+pub const SHARING_KEY: &str = "holdfast.dev/sharing-key";
+/// On a Node: `"true"` hands its addresses over to other nodes.
+pub const DRAIN: &str = "holdfast.dev/drain";
+/// On a Node: changed by the operator to make the agent's pending label write fail.
+pub const FENCE: &str = "holdfast.dev/fence";
+/// On a Node: changed by the agent so that Cilium looks for a restored address.
+pub const RESTORED: &str = "holdfast.dev/restored";
+/// The type of the condition that Holdfast keeps on a Service.
+pub const SERVICE_CONDITION: &str = "holdfast.dev/Ready";
+
+pub const HAS_IP_PREFIX: &str = "has-ip.holdfast.dev/";
+pub const KUBE_VIP_HAS_IP: &str = "kube-vip.io/has-ip";
+pub const KUBE_VIP_HOST: &str = "kube-vip.io/vipHost";
+pub const PLAN_PREFIX: &str = "node.holdfast.dev/";
+
+pub fn has_ip(address: Address) -> String {
+    format!("{HAS_IP_PREFIX}{}", address.name())
+}
+
+pub fn labelled_address(label: &str) -> Option<Address> {
+    Address::from_name(label.strip_prefix(HAS_IP_PREFIX)?)
+}
+
+pub fn agent_lease(node: &str) -> String {
+    format!("{AGENT_LEASE_PREFIX}{}", shortened(node, 253 - AGENT_LEASE_PREFIX.len()))
+}
+
+/// The label that an assignment carries for each node in its plan, which is what an agent watches.
+pub fn plan_label(node: &str) -> String {
+    format!("{PLAN_PREFIX}{}", shortened(node, 63))
+}
+
+/// The value of [`ADDRESSES`] on a Node, which has no such annotation while it holds nothing.
+pub fn address_list(addresses: impl IntoIterator<Item = Address>) -> Option<String> {
+    let mut addresses: Vec<_> = addresses.into_iter().collect();
+    addresses.sort();
+    (!addresses.is_empty()).then(|| addresses.iter().map(Address::to_string).collect::<Vec<_>>().join(","))
+}
+
+/// FNV-1a with a final mix. Its values are stored in labels, so it must never change.
+pub fn stable_hash(text: &str) -> u64 {
+    let hash = text
+        .bytes()
+        .fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+    (hash ^ (hash >> 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+/// A Node's name may be 253 characters long, which is more than a label's name may be.
+fn shortened(node: &str, limit: usize) -> String {
+    if node.len() <= limit {
+        return node.into();
+    }
+    let head: String = node.chars().take(limit - 16).collect();
+    format!("{head}{:016x}", stable_hash(node))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_node_names_give_distinct_labels_that_fit() {
+        let [a, b] = ["a", "b"].map(|end| plan_label(&format!("{}.{end}", "x".repeat(200))));
+        assert_ne!(a, b);
+        assert_eq!(a.len(), PLAN_PREFIX.len() + 63);
+        assert_eq!(plan_label("n1.example.org"), "node.holdfast.dev/n1.example.org");
+    }
+
+    #[test]
+    fn the_address_list_is_sorted_and_absent_when_empty() {
+        let addresses = ["2001:db8::1", "192.0.2.10", "192.0.2.9"].map(|text| text.parse().unwrap());
+        assert_eq!(address_list(addresses).unwrap(), "192.0.2.9,192.0.2.10,2001:db8::1");
+        assert_eq!(address_list([]), None);
+    }
+}

@@ -1,0 +1,187 @@
+//! `VipPool`: the addresses that Holdfast may use, written by users.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::timing::Failover;
+use crate::{Condition, is_default};
+
+/// The addresses that Holdfast may use, and how it serves them.
+#[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "holdfast.dev",
+    version = "v1alpha1",
+    kind = "VipPool",
+    doc = "Addresses for LoadBalancer Services, the control plane and egress.",
+    status = "VipPoolStatus",
+    shortname = "vp",
+    shortname = "vipp",
+    category = "holdfast",
+    derive = "PartialEq",
+    printcolumn = r#"{"name":"Used","type":"integer","jsonPath":".status.used"}"#,
+    printcolumn = r#"{"name":"Free","type":"string","jsonPath":".status.free"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[x_kube(validation = Rule::new("(has(self.addresses) && size(self.addresses) > 0) || has(self.controlPlane) || (has(self.egress) && size(self.egress) > 0)").message("a pool must name an address in addresses, controlPlane or egress"))]
+#[serde(rename_all = "camelCase")]
+pub struct VipPoolSpec {
+    /// Addresses for Services, IPv4 and IPv6 mixed: CIDRs (`192.0.2.64/27`), ranges (`192.0.2.200-192.0.2.210`)
+    /// and single addresses. At most 1,024 entries, each of any size.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 1024), inner(length(max = 128)))]
+    pub addresses: Vec<String>,
+    /// The address of the Kubernetes API. It need not lie inside `addresses` and is never given to a Service.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub control_plane: Option<ControlPlane>,
+    /// Source addresses for Cilium's egress gateway. They need not lie inside `addresses` and are never given
+    /// to a Service. At most 256.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub egress: Vec<Egress>,
+
+    /// Only nodes with these labels hold the pool's addresses. Default: every node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_selector: Option<LabelSelector>,
+    /// Nodes to choose first. The node whose matching weights add up highest wins. At most 16.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 16))]
+    pub preferred_nodes: Vec<PreferredNodes>,
+    /// The most addresses of this pool that are planned on one node. No node holds more than 2,000 in all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1, max = 2000))]
+    pub max_per_node: Option<i32>,
+    /// Move addresses, one at a time, to nodes that have returned or are preferred. A move ends the
+    /// connections that pass through the old holder. Default: false.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rebalance: Option<bool>,
+
+    /// The link on which addresses are announced. Default: the link whose subnet contains the address.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(min = 1, max = 15))]
+    pub interface: Option<String>,
+    /// Where the holder puts an address. Default: `Link` for IPv4 control-plane and egress addresses, else
+    /// `Loopback`. An IPv6 address on the link may be taken by kubelet as the node's IP.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub attach: Option<Attach>,
+    /// The router of the pool's subnet, one per family. Replies from the pool's addresses leave through it,
+    /// whatever the node's default route is.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 2), inner(length(max = 64)))]
+    pub gateways: Vec<String>,
+    /// How fast a standby notices that the holder is gone.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failover: Option<Failover>,
+    /// The most ARP packets that an agent sends on the pool's link in any second, for switches with Dynamic
+    /// ARP Inspection. It comes before the failover time. Of several pools on a link, the lowest applies.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 3, max = 10000))]
+    pub arp_rate_limit: Option<i32>,
+    /// Let only declared ports, ICMP and replies through the pool's addresses. Default: true.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub filter: Option<bool>,
+    /// List the pool's addresses in their holders' labels and annotation. Default: true.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_labels: Option<bool>,
+
+    /// Only Services in namespaces with these labels may use the pool. Every namespace has the label
+    /// `kubernetes.io/metadata.name`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub namespace_selector: Option<LabelSelector>,
+    /// Only Services with these labels may use the pool.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub service_selector: Option<LabelSelector>,
+    /// Of the pools that admit a Service, the one with the lowest priority is used first. Pools with none come
+    /// last, and ties go by name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 0))]
+    pub priority: Option<i32>,
+    /// With false, only Services that ask for the pool or one of its addresses get one. Default: true.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub auto_assign: Option<bool>,
+    /// Never hand out IPv4 addresses that end in .0 or .255. Default: false.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub skip_zero_and_255: Option<bool>,
+    /// The end of the pool from which addresses are handed out. Default: `Ascending`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub order: Option<Order>,
+    /// Let Services of different namespaces share an address. Default: false.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub share_across_namespaces: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ControlPlane {
+    /// One address, or one of each family.
+    #[schemars(length(min = 1, max = 2), inner(length(max = 64)))]
+    pub addresses: Vec<String>,
+    /// The port on which clients reach the API at the address. Without `loadBalance` it is the API servers' own.
+    /// Default: the port that the API servers advertise.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1, max = 65535))]
+    pub port: Option<i32>,
+    /// Spread new connections over all ready API servers. Default: false.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub load_balance: Option<bool>,
+    /// More TCP ports to let through the address, such as 9345 for RKE2. At most 32.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 32), inner(range(min = 1, max = 65535)))]
+    pub extra_ports: Vec<i32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Egress {
+    /// A name for the address, shown as its owner.
+    #[schemars(length(min = 1, max = 63))]
+    pub name: String,
+    /// The address, which a policy names as its `egressIP`.
+    #[schemars(length(max = 64))]
+    pub address: String,
+    /// The nodes that may hold this address. It replaces the pool's `nodeSelector`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_selector: Option<LabelSelector>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PreferredNodes {
+    /// How strong the preference is.
+    #[schemars(range(min = 1, max = 100))]
+    pub weight: i32,
+    /// The labels of the preferred nodes.
+    pub selector: LabelSelector,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Attach {
+    #[default]
+    Loopback,
+    Link,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Order {
+    #[default]
+    Ascending,
+    Descending,
+}
+
+/// What the operator makes of the pool.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct VipPoolStatus {
+    /// How many of the pool's addresses have an assignment.
+    #[serde(default)]
+    pub used: i64,
+    /// How many addresses Services can still get. It is text because an IPv6 pool can exceed 64 bits.
+    #[serde(default)]
+    pub free: String,
+    /// `Ready` is false when part of the pool cannot be used. The rest still is.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}

@@ -1,0 +1,187 @@
+//! `VipNode`: an agent's report of its node's links.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use kube::CustomResource;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+use crate::{Address, Family, is_default};
+
+/// The most links in a report, and the most entries in each list of a link.
+pub const LIMIT: usize = 256;
+
+/// The node's links, as its agent finds them.
+#[derive(CustomResource, JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "holdfast.dev",
+    version = "v1alpha1",
+    kind = "VipNode",
+    doc = "An agent's report of the links of its node, after which it is named.",
+    shortname = "vn",
+    category = "holdfast",
+    derive = "PartialEq",
+    printcolumn = r#"{"name":"Link","type":"string","jsonPath":".spec.links[0].name"}"#,
+    printcolumn = r#"{"name":"MAC","type":"string","jsonPath":".spec.links[0].mac"}"#,
+    printcolumn = r#"{"name":"Subnets","type":"string","jsonPath":".spec.links[0].subnets"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct VipNodeSpec {
+    /// The Ethernet links on which the node can announce addresses.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub links: Vec<Link>,
+    /// The nodes that answer this one's ARP or NDP but not its echoes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub echo_blocked: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Link {
+    /// The link's name.
+    pub name: String,
+    /// Its hardware address.
+    pub mac: Mac,
+    /// Whether it is up and has carrier.
+    pub carrier: bool,
+    /// The node's addresses on it, with their prefix lengths. Holdfast's own are left out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "Vec<String>", length(max = 256))]
+    pub addresses: Vec<IpNet>,
+    /// The subnets that it reaches directly.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "Vec<String>", length(max = 256))]
+    pub subnets: Vec<IpNet>,
+    /// The routers that the node uses on it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "Vec<String>", length(max = 256))]
+    pub routers: Vec<IpAddr>,
+}
+
+impl Link {
+    /// The link that serves an address: the named one, or the one with the narrowest subnet around it.
+    pub fn serving<'a>(links: &'a [Link], address: Address, interface: Option<&str>) -> Option<&'a Link> {
+        match interface {
+            Some(name) => links.iter().find(|link| link.name == name),
+            // Of equals, `max_by_key` takes the last. Carrier is no criterion: an address stays on its link.
+            None => links
+                .iter()
+                .rev()
+                .filter_map(|link| Some((link.narrowness(address.0)?, link)))
+                .max_by_key(|pair| pair.0)
+                .map(|pair| pair.1),
+        }
+    }
+
+    fn narrowness(&self, ip: IpAddr) -> Option<u8> {
+        self.subnets.iter().filter(|subnet| subnet.contains(&ip)).map(IpNet::prefix_len).max()
+    }
+
+    /// The node's own address for talking on this link about `ip`: one in the same subnet if there is one.
+    pub fn own_address(&self, ip: IpAddr) -> Option<IpAddr> {
+        let candidates =
+            self.addresses.iter().filter(|own| Family::of(own.addr()) == Family::of(ip) && own.addr() != ip);
+        candidates.min_by_key(|own| (!own.contains(&ip), is_link_local(own.addr()), is_host(own))).map(IpNet::addr)
+    }
+
+    /// Whether the node's address `own` is a /32 or /128 beside its real one, which is how other tools add VIPs.
+    pub fn is_extra(&self, own: &IpNet) -> bool {
+        is_host(own) && self.addresses.iter().any(|other| !is_host(other) && other.contains(&own.addr()))
+    }
+}
+
+fn is_host(net: &IpNet) -> bool {
+    net.prefix_len() == net.max_prefix_len()
+}
+
+pub fn is_link_local(ip: IpAddr) -> bool {
+    match ip {
+        IpAddr::V4(ip) => ip.is_link_local(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    }
+}
+
+/// An Ethernet address.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Mac(pub [u8; 6]);
+
+impl Mac {
+    pub const BROADCAST: Self = Self([0xff; 6]);
+
+    pub fn is_unicast(self) -> bool {
+        self.0[0] & 1 == 0 && self != Self::default()
+    }
+}
+
+impl TryFrom<String> for Mac {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let octets: Option<Vec<u8>> = text.split(':').map(|octet| u8::from_str_radix(octet, 16).ok()).collect();
+        octets.and_then(|octets| octets.try_into().ok()).map(Self).ok_or(format!("{text:?} is not a MAC address"))
+    }
+}
+
+impl From<Mac> for String {
+    fn from(mac: Mac) -> Self {
+        mac.0.map(|octet| format!("{octet:02x}")).join(":")
+    }
+}
+
+impl fmt::Display for Mac {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&String::from(*self))
+    }
+}
+
+impl fmt::Debug for Mac {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl JsonSchema for Mac {
+    fn schema_name() -> Cow<'static, str> {
+        "Mac".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "string", "pattern": "^[0-9a-f]{2}(:[0-9a-f]{2}){5}$"})
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn link(name: &str, addresses: &[&str]) -> Link {
+        let addresses: Vec<IpNet> = addresses.iter().map(|text| text.parse().unwrap()).collect();
+        let subnets = addresses.iter().filter(|net| !is_host(net)).map(IpNet::trunc).collect();
+        Link { name: name.into(), addresses, subnets, ..Link::default() }
+    }
+
+    #[test]
+    fn the_narrowest_subnet_serves_unless_a_link_is_named() {
+        let links = [link("eth0", &["192.0.2.1/16"]), link("eth1", &["192.0.2.2/24"]), link("eth2", &["192.0.2.3/24"])];
+        let serving =
+            |address: &str, name| Link::serving(&links, address.parse().unwrap(), name).map(|link| link.name.as_str());
+        assert_eq!(serving("192.0.2.64", None), Some("eth1"));
+        assert_eq!(serving("192.0.2.64", Some("eth0")), Some("eth0"));
+        assert_eq!(serving("198.51.100.1", None), None);
+    }
+
+    #[test]
+    fn a_node_talks_from_its_real_address_not_from_another_tools_vip() {
+        let link = link("eth0", &["192.0.2.99/32", "198.51.100.1/24", "192.0.2.1/24", "fe80::1/64"]);
+        assert_eq!(link.own_address("192.0.2.64".parse().unwrap()), "192.0.2.1".parse().ok());
+        assert_eq!(link.own_address("2001:db8::1".parse().unwrap()), "fe80::1".parse().ok());
+        assert!(link.is_extra(&link.addresses[0]) && !link.is_extra(&link.addresses[2]));
+    }
+}
