@@ -1,0 +1,64 @@
+//! The files that are generated from the types. `make generate` rewrites them; otherwise they are compared.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+fn check(path: &str, wanted: &str) {
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path);
+    if std::env::var_os("HOLDFAST_GENERATE").is_some() {
+        std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+        std::fs::write(&file, wanted).unwrap();
+    }
+    let found = std::fs::read_to_string(&file).unwrap_or_default();
+    assert!(found == wanted, "{path} has drifted from the types in crds/src: run `make generate`");
+}
+
+#[test]
+fn the_definitions_match_the_types() {
+    for definition in holdfast_crds::definitions() {
+        let yaml = serde_saphyr::to_string(&definition).unwrap();
+        let path = format!("config/crds/{}.yaml", definition.spec.names.plural);
+        check(&path, &format!("# Generated from crds/src by `make generate`.\n{yaml}"));
+    }
+}
+
+#[test]
+fn the_reference_matches_the_types() {
+    let mut page = String::from("# API reference\n\nGenerated from `crds/src` by `make generate`. ");
+    page += "Every kind is in `holdfast.dev/v1alpha1` and is cluster-scoped.\n";
+    for definition in holdfast_crds::definitions() {
+        let (names, schema) = (&definition.spec.names, &json!(definition.spec.versions[0].schema)["openAPIV3Schema"]);
+        let short = names.short_names.clone().unwrap_or_default().join("`, `");
+        write!(page, "\n## {}\n\n{} Short names: `{short}`.\n\n", names.kind, description(schema)).unwrap();
+        page += "| Field | Type | Meaning |\n|---|---|---|\n";
+        for part in ["spec", "status"] {
+            rows(part, &schema["properties"][part], &mut page);
+        }
+    }
+    check("docs/api.md", &page);
+}
+
+fn description(schema: &Value) -> String {
+    schema["description"].as_str().unwrap_or_default().replace('\n', " ")
+}
+
+fn rows(path: &str, schema: &Value, page: &mut String) {
+    for (name, field) in schema["properties"].as_object().into_iter().flatten() {
+        let (path, item, list) = match field.get("items") {
+            Some(item) => (format!("{path}.{name}[]"), item, "list of "),
+            None => (format!("{path}.{name}"), field, ""),
+        };
+        let selector = item["properties"].get("matchLabels").is_some();
+        let kind = match item["enum"].as_array() {
+            Some(values) => values.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(", "),
+            None if selector => "label selector".into(),
+            None => item["type"].as_str().unwrap_or_default().into(),
+        };
+        writeln!(page, "| `{}` | {list}{kind} | {} |", path.trim_end_matches("[]"), description(field)).unwrap();
+        if !selector && name != "conditions" {
+            rows(&path, item, page);
+        }
+    }
+}
