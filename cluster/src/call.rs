@@ -15,6 +15,8 @@ pub enum Kind {
     Pool,
     Assignment,
     Report,
+    Peer,
+    Secret,
     Node,
     Namespace,
     Service,
@@ -34,6 +36,8 @@ impl Kind {
             Self::Pool => (OURS, "VipPool", "vippools"),
             Self::Assignment => (OURS, "VipAssignment", "vipassignments"),
             Self::Report => (OURS, "VipNode", "vipnodes"),
+            Self::Peer => (OURS, "BgpPeer", "bgppeers"),
+            Self::Secret => ("v1", "Secret", "secrets"),
             Self::Node => ("v1", "Node", "nodes"),
             Self::Namespace => ("v1", "Namespace", "namespaces"),
             Self::Service => ("v1", "Service", "services"),
@@ -47,7 +51,11 @@ impl Kind {
     }
 
     pub fn named(self, name: impl Into<String>) -> Target {
-        Target { kind: self, namespace: (self == Self::Lease).then(|| NAMESPACE.into()), name: name.into() }
+        Target {
+            kind: self,
+            namespace: matches!(self, Self::Lease | Self::Secret).then(|| NAMESPACE.into()),
+            name: name.into(),
+        }
     }
 }
 

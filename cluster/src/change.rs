@@ -1,6 +1,6 @@
 //! What a watch delivers.
 
-use holdfast_crds::{VipAssignment, VipNode, VipPool};
+use holdfast_crds::{BgpPeer, VipAssignment, VipNode, VipPool};
 use kube::api::ObjectMeta;
 use serde::de::DeserializeOwned;
 
@@ -50,4 +50,4 @@ macro_rules! custom_resources {
     )*};
 }
 
-custom_resources!(VipPool, VipAssignment, VipNode);
+custom_resources!(VipPool, VipAssignment, VipNode, BgpPeer);

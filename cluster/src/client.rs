@@ -23,7 +23,8 @@ const REPEAT_REFUSAL: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Cluster {
-    pub(crate) client: Client,
+    pub client: Client,
+    pub config: Arc<kube::Config>,
     dialer: Arc<Dialer>,
     health: Arc<Mutex<Health>>,
 }
@@ -40,6 +41,10 @@ impl Cluster {
     pub async fn new(program: &'static str) -> anyhow::Result<Self> {
         let config =
             kube::Config::infer().await.context("no Kubernetes configuration: run in a pod, or set KUBECONFIG")?;
+        Self::with(config, program)
+    }
+
+    pub fn with(config: kube::Config, program: &'static str) -> anyhow::Result<Self> {
         let dialer = Arc::new(Dialer::new(&config)?);
         let transport = {
             let dialer = dialer.clone();
@@ -59,7 +64,7 @@ impl Cluster {
             .option_layer(config.auth_layer()?)
             .layer(config.extra_headers_layer()?)
             .service(transport);
-        Ok(Self { client: Client::new(service, "default"), dialer, health: Arc::default() })
+        Ok(Self { client: Client::new(service, "default"), config: config.into(), dialer, health: Arc::default() })
     }
 
     /// Tells the client the API servers' own addresses.

@@ -21,7 +21,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 /// The one name that every API server's certificate has.
-const API_NAME: &str = "kubernetes.default.svc";
+pub const API_NAME: &str = "kubernetes.default.svc";
 const HANDSHAKE: Duration = Duration::from_secs(2);
 /// The head start that each candidate has on the next.
 const STAGGER: Duration = Duration::from_millis(150);

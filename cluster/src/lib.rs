@@ -8,7 +8,11 @@ pub mod change;
 pub mod client;
 mod dial;
 pub mod event;
+pub mod monitor;
 pub mod program;
+pub mod safeguard;
 pub mod time;
 pub mod view;
 pub mod watch;
+
+pub use dial::API_NAME;

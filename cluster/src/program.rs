@@ -59,3 +59,11 @@ pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
         }
     })
 }
+
+/// Reads `IP:PORT`. Brackets are optional, because a manifest cannot know the family of the node's IP.
+pub fn listen_address(text: &str) -> Result<std::net::SocketAddr, String> {
+    let parts = text.rsplit_once(':').and_then(|(ip, port)| {
+        Some((ip.trim_matches(['[', ']']).parse::<std::net::IpAddr>().ok()?, port.parse().ok()?))
+    });
+    parts.map(Into::into).ok_or("write an IP address and a port, such as 127.0.0.1:9641".into())
+}

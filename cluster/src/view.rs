@@ -187,6 +187,7 @@ pub struct Lease {
 #[serde(rename_all = "camelCase", default)]
 pub struct LeaseSpec {
     pub holder_identity: Option<String>,
+    pub renew_time: Option<String>,
 }
 
 /// A CiliumEgressGatewayPolicy.

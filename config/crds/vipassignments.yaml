@@ -86,8 +86,8 @@ spec:
                 type: string
               previous:
                 description: >-
-                  Earlier holders, newest first, which a new holder asks before it takes the
-                  address.
+                  Nodes that have left the plan, the last holder first. They still hear of
+                  changes to it.
                 items:
                   maxLength: 253
                   type: string
@@ -142,6 +142,54 @@ spec:
                     - Loopback
                     - Link
                     type: string
+                  bgp:
+                    description: Present if the address is announced by BGP.
+                    nullable: true
+                    properties:
+                      aggregationLength:
+                        description: "Announce the IPv4 prefix of this length around a Service's address. Default: 32."
+                        format: int32
+                        maximum: 32.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      aggregationLengthV6:
+                        description: "The same for IPv6. Default: 128."
+                        format: int32
+                        maximum: 128.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      communities:
+                        description: >-
+                          Standard (`64512:100`) and large (`64512:1:100`) communities, `no-export` or
+                          `no-advertise`.
+                        items:
+                          maxLength: 40
+                          type: string
+                        maxItems: 64
+                        type: array
+                      localPref:
+                        description: "The local preference, for iBGP peers. Default: 100."
+                        format: int64
+                        maximum: 4294967295.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      peers:
+                        description: "The names of the BgpPeers to tell. Default: all."
+                        items:
+                          maxLength: 253
+                          type: string
+                        maxItems: 64
+                        type: array
+                      singleActive:
+                        description: |-
+                          One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
+                          always have a single active node. Default: false, so that the router spreads traffic over all nodes.
+                        nullable: true
+                        type: boolean
+                    type: object
                   failover:
                     description: "The failover timers. Absent: the defaults."
                     properties:
@@ -256,11 +304,13 @@ spec:
                     type: boolean
                 type: object
               standbys:
-                description: The nodes that watch the holder and take over, in this order.
+                description: >-
+                  The nodes that watch the holder and take over, in this order. With BGP they
+                  announce too.
                 items:
                   maxLength: 253
                   type: string
-                maxItems: 16
+                maxItems: 63
                 type: array
               successor:
                 description: >-
@@ -293,6 +343,11 @@ spec:
             description: What is so, written mostly by agents.
             nullable: true
             properties:
+              announcedBy:
+                additionalProperties:
+                  type: string
+                description: "With BGP: the nodes that announce the address, each with the peers that it has told."
+                type: object
               backends:
                 description: "With load balancing: each API server, as the holder sees it."
                 items:

@@ -83,6 +83,30 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              peerings:
+                description: The node's BGP sessions.
+                items:
+                  description: One node's session with one router.
+                  properties:
+                    bfd:
+                      description: "With BFD: whether that session is up."
+                      nullable: true
+                      type: boolean
+                    established:
+                      description: Whether the session is up.
+                      type: boolean
+                    lastError:
+                      description: Why the session last failed or ended.
+                      type: string
+                    peer:
+                      description: The BgpPeer's name.
+                      type: string
+                  required:
+                  - established
+                  - peer
+                  type: object
+                maxItems: 256
+                type: array
             type: object
         required:
         - spec

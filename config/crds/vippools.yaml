@@ -72,6 +72,54 @@ spec:
                 description: "With false, only Services that ask for the pool or one of its addresses get one. Default: true."
                 nullable: true
                 type: boolean
+              bgp:
+                description: "With `mode: BGP`: to whom, and with which attributes."
+                nullable: true
+                properties:
+                  aggregationLength:
+                    description: "Announce the IPv4 prefix of this length around a Service's address. Default: 32."
+                    format: int32
+                    maximum: 32.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  aggregationLengthV6:
+                    description: "The same for IPv6. Default: 128."
+                    format: int32
+                    maximum: 128.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  communities:
+                    description: >-
+                      Standard (`64512:100`) and large (`64512:1:100`) communities, `no-export` or
+                      `no-advertise`.
+                    items:
+                      maxLength: 40
+                      type: string
+                    maxItems: 64
+                    type: array
+                  localPref:
+                    description: "The local preference, for iBGP peers. Default: 100."
+                    format: int64
+                    maximum: 4294967295.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  peers:
+                    description: "The names of the BgpPeers to tell. Default: all."
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 64
+                    type: array
+                  singleActive:
+                    description: |-
+                      One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
+                      always have a single active node. Default: false, so that the router spreads traffic over all nodes.
+                    nullable: true
+                    type: boolean
+                type: object
               controlPlane:
                 description: >-
                   The address of the Kubernetes API. It need not lie inside `addresses` and is
@@ -226,13 +274,21 @@ spec:
                 type: string
               maxPerNode:
                 description: >-
-                  The most addresses of this pool that are planned on one node. No node holds
-                  more than 2,000 in all.
+                  The most addresses of this pool that the operator places on one node. A
+                  takeover may exceed it.
                 format: int32
                 maximum: 2000.0
                 minimum: 1.0
                 nullable: true
                 type: integer
+              mode:
+                description: "How addresses are announced: by ARP and NDP, or to routers. Default: `Layer2`."
+                enum:
+                - Layer2
+                - BGP
+                - null
+                nullable: true
+                type: string
               namespaceSelector:
                 description: |-
                   Only Services in namespaces with these labels may use the pool. Every namespace has the label
@@ -284,7 +340,7 @@ spec:
                 nullable: true
                 type: boolean
               nodeSelector:
-                description: "Only nodes with these labels hold the pool's addresses. Default: every node."
+                description: "Only nodes with these labels hold the pool's addresses, the control plane's aside. Default: every node."
                 nullable: true
                 properties:
                   matchExpressions:
@@ -468,6 +524,8 @@ spec:
               rule: >-
                 (has(self.addresses) && size(self.addresses) > 0) || has(self.controlPlane) ||
                 (has(self.egress) && size(self.egress) > 0)
+            - message: "bgp has no effect without mode: BGP"
+              rule: "!has(self.bgp) || self.?mode.orValue('') == 'BGP'"
           status:
             description: What the operator makes of the pool.
             nullable: true

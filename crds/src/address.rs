@@ -8,6 +8,19 @@ use std::str::FromStr;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
+/// Unspecified, loopback, link-local, multicast, broadcast and IPv4-mapped addresses.
+pub const UNUSABLE: [&str; 9] = [
+    "0.0.0.0/8",
+    "127.0.0.0/8",
+    "169.254.0.0/16",
+    "224.0.0.0/4",
+    "255.255.255.255/32",
+    "::/127",
+    "::ffff:0:0/96",
+    "fe80::/10",
+    "ff00::/8",
+];
+
 /// An IP family, spelled as in a Service's `ipFamilies`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Family {
@@ -49,6 +62,11 @@ impl Address {
         Family::of(self.0)
     }
 
+    /// Whether a host could have it as a unicast address that others reach.
+    pub fn is_usable(self) -> bool {
+        !UNUSABLE.iter().filter_map(|net| net.parse::<ipnet::IpNet>().ok()).any(|net| net.contains(&self.0))
+    }
+
     pub fn number(self) -> u128 {
         match self.0 {
             IpAddr::V4(ip) => ip.to_bits().into(),
@@ -78,6 +96,11 @@ impl Address {
     /// The value that kube-vip gives its `has-ip` label.
     pub fn kube_vip_spelling(self) -> String {
         self.joined("")
+    }
+
+    pub fn from_kube_vip_spelling(value: &str) -> Option<Self> {
+        let ipv6 = u128::from_str_radix(value, 16).ok().map(|number| Self::from_number(Family::IPv6, number));
+        ipv6.or(value.parse().ok()).filter(|address| address.kube_vip_spelling() == value)
     }
 
     fn joined(self, separator: &str) -> String {

@@ -9,10 +9,16 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::bgp::Advertisement;
 use crate::condition::{self, READY};
 use crate::pool::Attach;
 use crate::timing::Failover;
 use crate::{Address, Condition, is_default, names};
+
+/// The most standbys, former nodes and owners that an assignment lists.
+pub const MOST_STANDBYS: usize = 63;
+pub const MOST_PREVIOUS: usize = 32;
+pub const MOST_OWNERS: usize = 256;
 
 /// The plan for one address, written by the operator.
 #[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,15 +63,15 @@ pub struct VipAssignmentSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253))]
     pub holder: Option<String>,
-    /// The nodes that watch the holder and take over, in this order.
+    /// The nodes that watch the holder and take over, in this order. With BGP they announce too.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(length(max = 16), inner(length(max = 253)))]
+    #[schemars(length(max = 63), inner(length(max = 253)))]
     pub standbys: Vec<String>,
     /// The node that the address is about to move to. Set it to ask for a move; the operator clears it.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253))]
     pub successor: Option<String>,
-    /// Earlier holders, newest first, which a new holder asks before it takes the address.
+    /// Nodes that have left the plan, the last holder first. They still hear of changes to it.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32), inner(length(max = 253)))]
     pub previous: Vec<String>,
@@ -123,6 +129,9 @@ pub struct Settings {
     /// The holder also carries `kube-vip.io/has-ip` for this address.
     #[serde(skip_serializing_if = "is_default")]
     pub kube_vip_label: bool,
+    /// Present if the address is announced by BGP.
+    #[serde(skip_serializing_if = "is_default")]
+    pub bgp: Option<Advertisement>,
     /// For a control-plane address: the API servers behind it.
     #[serde(skip_serializing_if = "is_default")]
     pub api: Option<Api>,
@@ -189,6 +198,9 @@ pub struct VipAssignmentStatus {
     /// Rises when a stand-in withdraws, so that its report fails if it is still on its way.
     #[serde(default, skip_serializing_if = "is_default")]
     pub withdrawals: i64,
+    /// With BGP: the nodes that announce the address, each with the peers that it has told.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub announced_by: BTreeMap<String, String>,
     /// The nodes that have let go of a freed address.
     #[serde(default, skip_serializing_if = "is_default")]
     pub released_by: Vec<String>,

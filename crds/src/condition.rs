@@ -11,12 +11,11 @@ pub const PROTECTED: &str = "Protected";
 /// Whether every Cilium policy that uses an address selects exactly its holder.
 pub const POLICIES_MATCH: &str = "PoliciesMatch";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 pub enum Reason {
     // All is well.
     Usable,
     Serving,
-    Watched,
     Selected,
     Allocated,
     Released,
@@ -54,11 +53,11 @@ pub enum Reason {
     Claiming,
     NoLink,
     NoCarrier,
+    NoPeering,
     NoWitness,
     AddressInUse,
     KernelRefused,
     ApiServerNotReady,
-    PoolGone,
     NoStandby,
     EchoBlocked,
     WrongSelector,
@@ -78,6 +77,10 @@ pub struct Problem {
 }
 
 impl Reason {
+    pub fn named(name: &str) -> Option<Self> {
+        serde_json::from_value(name.into()).ok()
+    }
+
     pub fn because(self, message: impl Into<String>) -> Problem {
         Problem { reason: self, message: message.into() }
     }

@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod assignment;
+pub mod bgp;
 pub mod condition;
 pub mod names;
 pub mod pool;
@@ -11,6 +12,7 @@ pub mod timing;
 
 pub use address::{Address, Family};
 pub use assignment::{Port, Protocol, Purpose, VipAssignment, VipAssignmentSpec, VipAssignmentStatus};
+pub use bgp::{BgpPeer, BgpPeerSpec};
 pub use condition::{Condition, Problem, Reason};
 pub use pool::{VipPool, VipPoolSpec, VipPoolStatus};
 pub use report::{Link, Mac, VipNode, VipNodeSpec};
@@ -20,7 +22,7 @@ use kube::CustomResourceExt;
 
 /// Every definition that `config/crds` holds.
 pub fn definitions() -> Vec<CustomResourceDefinition> {
-    vec![VipPool::crd(), VipAssignment::crd(), VipNode::crd()]
+    vec![VipPool::crd(), VipAssignment::crd(), VipNode::crd(), BgpPeer::crd()]
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

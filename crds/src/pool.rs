@@ -5,6 +5,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::bgp::Advertisement;
 use crate::timing::Failover;
 use crate::{Condition, is_default};
 
@@ -27,6 +28,7 @@ use crate::{Condition, is_default};
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[x_kube(validation = Rule::new("(has(self.addresses) && size(self.addresses) > 0) || has(self.controlPlane) || (has(self.egress) && size(self.egress) > 0)").message("a pool must name an address in addresses, controlPlane or egress"))]
+#[x_kube(validation = Rule::new("!has(self.bgp) || self.?mode.orValue('') == 'BGP'").message("bgp has no effect without mode: BGP"))]
 #[serde(rename_all = "camelCase")]
 pub struct VipPoolSpec {
     /// Addresses for Services, IPv4 and IPv6 mixed: CIDRs (`192.0.2.64/27`), ranges (`192.0.2.200-192.0.2.210`)
@@ -43,14 +45,14 @@ pub struct VipPoolSpec {
     #[schemars(length(max = 256), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub egress: Vec<Egress>,
 
-    /// Only nodes with these labels hold the pool's addresses. Default: every node.
+    /// Only nodes with these labels hold the pool's addresses, the control plane's aside. Default: every node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_selector: Option<LabelSelector>,
     /// Nodes to choose first. The node whose matching weights add up highest wins. At most 16.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 16))]
     pub preferred_nodes: Vec<PreferredNodes>,
-    /// The most addresses of this pool that are planned on one node. No node holds more than 2,000 in all.
+    /// The most addresses of this pool that the operator places on one node. A takeover may exceed it.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 2000))]
     pub max_per_node: Option<i32>,
@@ -59,6 +61,12 @@ pub struct VipPoolSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub rebalance: Option<bool>,
 
+    /// How addresses are announced: by ARP and NDP, or to routers. Default: `Layer2`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mode: Option<Mode>,
+    /// With `mode: BGP`: to whom, and with which attributes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub bgp: Option<Advertisement>,
     /// The link on which addresses are announced. Default: the link whose subnet contains the address.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 15))]
@@ -168,6 +176,14 @@ pub enum Order {
     #[default]
     Ascending,
     Descending,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Mode {
+    #[default]
+    Layer2,
+    #[serde(rename = "BGP")]
+    Bgp,
 }
 
 /// What the operator makes of the pool.

@@ -9,6 +9,7 @@ use kube::CustomResource;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
+use crate::bgp::Peering;
 use crate::{Address, Family, is_default};
 
 /// The most links in a report, and the most entries in each list of a link.
@@ -39,6 +40,10 @@ pub struct VipNodeSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub echo_blocked: Vec<String>,
+    /// The node's BGP sessions.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub peerings: Vec<Peering>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -66,15 +71,18 @@ pub struct Link {
 
 impl Link {
     /// The link that serves an address: the named one, or the one with the narrowest subnet around it.
-    pub fn serving<'a>(links: &'a [Link], address: Address, interface: Option<&str>) -> Option<&'a Link> {
+    pub fn serving<'a>(
+        links: impl IntoIterator<Item = &'a Link>,
+        address: Address,
+        interface: Option<&str>,
+    ) -> Option<&'a Link> {
+        let mut links = links.into_iter();
         match interface {
-            Some(name) => links.iter().find(|link| link.name == name),
-            // Of equals, `max_by_key` takes the last. Carrier is no criterion: an address stays on its link.
+            Some(name) => links.find(|link| link.name == name),
+            // The first of equals wins. Carrier is no criterion: an address stays on its link.
             None => links
-                .iter()
-                .rev()
                 .filter_map(|link| Some((link.narrowness(address.0)?, link)))
-                .max_by_key(|pair| pair.0)
+                .min_by_key(|pair| std::cmp::Reverse(pair.0))
                 .map(|pair| pair.1),
         }
     }

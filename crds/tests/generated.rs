@@ -19,8 +19,10 @@ fn check(path: &str, wanted: &str) {
 fn the_definitions_match_the_types() {
     for definition in holdfast_crds::definitions() {
         let yaml = serde_saphyr::to_string(&definition).unwrap();
-        let path = format!("config/crds/{}.yaml", definition.spec.names.plural);
-        check(&path, &format!("# Generated from crds/src by `make generate`.\n{yaml}"));
+        for folder in ["config/crds", "config/chart/crds"] {
+            let path = format!("{folder}/{}.yaml", definition.spec.names.plural);
+            check(&path, &format!("# Generated from crds/src by `make generate`.\n{yaml}"));
+        }
     }
 }
 

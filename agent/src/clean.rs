@@ -1,0 +1,17 @@
+//! Removing what Holdfast has put into this machine's kernel, for a node whose agent will not run again.
+
+use crate::firewall::{AGENT_TABLE, BOOTSTRAP_TABLE, Firewall};
+use crate::kernel::{Kernel, gateways};
+
+pub async fn run() -> anyhow::Result<()> {
+    let kernel = Kernel::open().await?;
+    for (address, marked) in &kernel.others {
+        kernel.delete(*address, marked.device).await?;
+        tracing::info!(%address, "removed");
+    }
+    gateways::apply(&kernel.handle, &[]).await?;
+    for table in [AGENT_TABLE, BOOTSTRAP_TABLE] {
+        Firewall::new(table).commit().into_iter().try_for_each(std::convert::identity)?;
+    }
+    Ok(())
+}

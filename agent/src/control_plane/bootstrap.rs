@@ -1,0 +1,187 @@
+//! The static pod: it serves the control plane's address before there is an API to ask.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use holdfast_cluster::program::stop_signal;
+use holdfast_cluster::safeguard::Safeguards;
+use holdfast_cluster::time::Time;
+use holdfast_crds::timing::Failover;
+use holdfast_crds::{Address, Port, Protocol};
+
+use super::handover::{LOOK_EVERY, Lock};
+use super::local_server;
+use super::readiness::{Access, Checks};
+use crate::firewall::{AGENT_TABLE, BOOTSTRAP_TABLE, Door};
+use crate::host::Host;
+use crate::ownership::{Ownership, Plan};
+
+#[derive(clap::Args, Clone, Debug)]
+pub struct Options {
+    /// The control plane's address. Give it twice for IPv4 and IPv6
+    #[arg(long, required = true, value_delimiter = ',')]
+    pub address: Vec<Address>,
+    /// The port of this node's API server
+    #[arg(long, default_value_t = 6443, value_parser = clap::value_parser!(u16).range(1..))]
+    pub port: u16,
+    /// The link to announce on [default: the one whose subnet contains the address]
+    #[arg(long)]
+    pub interface: Option<String>,
+    /// The cluster's CA, to verify this node's API server [default: not verified]
+    #[arg(long, value_name = "FILE")]
+    pub ca: Option<PathBuf>,
+    /// A client certificate, where /readyz refuses anonymous requests
+    #[arg(long, value_name = "FILE", requires = "client_key")]
+    pub client_cert: Option<PathBuf>,
+    /// The client certificate's key
+    #[arg(long, value_name = "FILE", requires = "client_cert")]
+    pub client_key: Option<PathBuf>,
+    /// Another TCP port to let through the address, such as 9345 for RKE2
+    #[arg(long, value_name = "PORT", value_delimiter = ',')]
+    pub extra_port: Vec<u16>,
+    /// Let every port through the address
+    #[arg(long, conflicts_with = "extra_port")]
+    pub no_filter: bool,
+}
+
+impl Options {
+    pub fn check(&self) -> anyhow::Result<()> {
+        for (place, address) in self.address.iter().enumerate() {
+            ensure!(
+                address.is_usable(),
+                "--address {address} is loopback, multicast, link-local or unspecified: give an address of the nodes' network"
+            );
+            let twin = self.address[..place].iter().find(|other| other.family() == address.family());
+            ensure!(
+                twin.is_none(),
+                "--address {address} is a second {} address: give one per family",
+                address.family()
+            );
+        }
+        Ok(())
+    }
+
+    fn access(&self) -> anyhow::Result<Access> {
+        let mut config = kube::Config::new("https://localhost".parse()?);
+        let path = |file: &Option<PathBuf>| file.as_ref().map(|file| file.display().to_string());
+        for file in [&self.ca, &self.client_cert, &self.client_key].into_iter().flatten() {
+            File::open(file).with_context(|| format!("cannot read {}", file.display()))?;
+        }
+        // The server is on this machine's loopback, and is sent no secret.
+        (config.accept_invalid_certs, config.root_cert_file) = (self.ca.is_none(), self.ca.clone());
+        (config.auth_info.client_certificate, config.auth_info.client_key) =
+            (path(&self.client_cert), path(&self.client_key));
+        let when_refused = match self.client_cert {
+            None => "anonymous requests are refused, so give --client-cert and --client-key",
+            Some(_) => "the certificate in --client-cert is not accepted, so give one that the cluster's CA signed",
+        };
+        Ok(Access { config: Arc::new(config), when_refused })
+    }
+}
+
+struct StaticPod<'a> {
+    options: &'a Options,
+    state_dir: &'a Path,
+    host: Host,
+    ownership: Ownership,
+    present: BTreeMap<Address, File>,
+    acting: BTreeMap<Address, File>,
+}
+
+pub async fn run(options: Options, state_dir: PathBuf) -> anyhow::Result<()> {
+    options.check()?;
+    crate::state::create_dir(&state_dir)?;
+    let (mut checks, stop) = (Checks::new(options.access()?), stop_signal()?);
+    checks.keep(&options.address.iter().map(|address| local_server(*address, options.port)).collect::<Vec<_>>());
+    let (host, ownership) = (Host::open(BOOTSTRAP_TABLE).await?, Ownership::new(Safeguards::ALL, fastrand::u64(..)));
+    let mut pod = StaticPod {
+        options: &options,
+        state_dir: &state_dir,
+        host,
+        ownership,
+        present: BTreeMap::new(),
+        acting: BTreeMap::new(),
+    };
+    pod.ownership.set_network(pod.host.kernel.network.clone());
+    let mut look = Time::ZERO;
+    tokio::pin!(stop);
+    loop {
+        if look <= pod.host.clock.now() {
+            pod.take_turns().await?;
+            look = pod.host.clock.now() + LOOK_EVERY;
+        }
+        for address in pod.acting.keys() {
+            if let Some(health) = checks.health(local_server(*address, options.port)) {
+                pod.ownership.at(pod.host.clock.now()).set_fit(*address, health.is_ok());
+            }
+        }
+        pod.work().await;
+        tokio::select! {
+            () = &mut stop => return Ok(()),
+            () = checks.changed() => {}
+            result = pod.host.wait(pod.ownership.deadline().unwrap_or(look).min(look)) => result?,
+        }
+    }
+}
+
+impl StaticPod<'_> {
+    /// Idles while the DaemonSet's agent has an address in its plan, and resumes when it does not.
+    async fn take_turns(&mut self) -> anyhow::Result<()> {
+        for &address in &self.options.address {
+            if !self.present.contains_key(&address) {
+                self.present.extend(Lock::Pod.take(self.state_dir, address)?.map(|lock| (address, lock)));
+            }
+            let agent = Lock::Agent.is_held(self.state_dir, address);
+            if agent && self.acting.remove(&address).is_some() {
+                self.ownership.forget(address);
+                self.host.kernel.disown(address);
+                self.host.journal.hand_over(address);
+                tracing::info!(%address, "the DaemonSet's agent serves the address now");
+            } else if !agent
+                && !self.acting.contains_key(&address)
+                && let Some(lock) = Lock::Acting.take(self.state_dir, address)?
+            {
+                tracing::info!(%address, "serving the address whenever this node's API server is ready and no other node has it");
+                self.acting.insert(address, lock);
+                self.host.refresh(&mut self.ownership).await;
+                self.ownership.at(self.host.clock.now()).set_network(self.host.kernel.network.clone());
+                self.host.offer(address, &mut self.ownership);
+                self.ownership.set_plan(Plan::bootstrap(address, self.options.interface.clone(), Failover::default()));
+            }
+            // An agent that is restarting has left its own filter, which may know of more ports.
+            let filters = self.acting.contains_key(&address)
+                && !self.options.no_filter
+                && !self.host.firewall.has_guard(AGENT_TABLE, address);
+            let ports = self
+                .options
+                .extra_port
+                .iter()
+                .chain([&self.options.port])
+                .map(|&port| Port { port, protocol: Protocol::Tcp });
+            self.host
+                .firewall
+                .set_door(address, filters.then(|| Door { ports: Some(ports.collect()), ..Door::default() }));
+        }
+        self.host.only = Some(self.acting.keys().copied().collect());
+        Ok(())
+    }
+
+    async fn work(&mut self) {
+        let Self { host, ownership, .. } = self;
+        if host.maintain(ownership).await {
+            ownership.at(host.clock.now()).set_network(host.kernel.network.clone());
+        }
+        loop {
+            host.listen(ownership);
+            while let Some(action) = ownership.poll() {
+                host.act(action, ownership).await;
+            }
+            if !ownership.at(host.clock.now()).tick() {
+                return;
+            }
+        }
+    }
+}

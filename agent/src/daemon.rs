@@ -1,0 +1,232 @@
+//! The DaemonSet's agent: one loop that joins [`Member`] to the API and to this machine.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures::future::{BoxFuture, OptionFuture};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use holdfast_cluster::call::{Kind, Reply};
+use holdfast_cluster::client::Cluster;
+use holdfast_cluster::monitor::{self, Metric};
+use holdfast_cluster::program::stop_signal;
+use holdfast_cluster::safeguard::Safeguards;
+use holdfast_cluster::time::Time;
+use holdfast_cluster::watch::Scope;
+use holdfast_crds::{Address, names};
+use tokio::task::JoinHandle;
+
+use crate::control_plane::ControlPlane;
+use crate::control_plane::handover::Lock;
+use crate::control_plane::readiness::Access;
+use crate::firewall::{AGENT_TABLE, conntrack};
+use crate::host::Host;
+use crate::member::{Member, Output, Ticket};
+use crate::ownership::Action;
+use crate::policy::Policy;
+use crate::state::{self, State};
+
+/// The whole plan is written each time, so changes are gathered, and for longer when it is large.
+const SAVE_AFTER: Duration = Duration::from_millis(100);
+const SAVE_AFTER_PER_ADDRESS: Duration = Duration::from_micros(500);
+/// How many timers may fire between two reads of the sockets.
+const TIMERS_PER_READ: usize = 16;
+
+struct Daemon {
+    node: String,
+    state_dir: PathBuf,
+    cluster: Cluster,
+    host: Host,
+    member: Member,
+    policy: Policy,
+    control_plane: ControlPlane,
+    servers: Vec<SocketAddr>,
+    calls: FuturesUnordered<BoxFuture<'static, (Ticket, Reply)>>,
+    /// Until it has plans, from the API or the disk, the agent leaves the rules of its predecessor alone.
+    informed: bool,
+    save: Option<Time>,
+    saving: Option<JoinHandle<anyhow::Result<()>>>,
+}
+
+pub async fn run(node: String, state_dir: PathBuf, listen: SocketAddr) -> anyhow::Result<()> {
+    state::create_dir(&state_dir)?;
+    let (cluster, host, stop) = (Cluster::new("holdfast-agent").await?, Host::open(AGENT_TABLE).await?, stop_signal()?);
+    let access = Access {
+        config: cluster.config.clone(),
+        when_refused: "the agent's ServiceAccount may not get /readyz: apply Holdfast's RBAC again",
+    };
+    let mut assignments = cluster.watch(Kind::Assignment, Scope::labels(names::plan_label(&node)));
+    let mut reports = cluster.watch(Kind::Report, Scope::default());
+    let mut own_node = cluster.watch(Kind::Node, Scope::name(&node));
+    let (mut servers, mut questions) = (cluster.watch_servers(), monitor::serve(listen));
+    let mut agent = Daemon {
+        member: Member::new(&node, host.clock.calendar, Safeguards::ALL, fastrand::u64(..)),
+        control_plane: ControlPlane::new(state_dir.clone(), access),
+        node,
+        state_dir,
+        cluster,
+        host,
+        policy: Policy::default(),
+        servers: Vec::new(),
+        calls: FuturesUnordered::new(),
+        informed: false,
+        save: None,
+        saving: None,
+    };
+    agent.resume();
+    tokio::pin!(stop);
+    loop {
+        agent.work().await;
+        let save = agent.save.filter(|_| agent.saving.is_none());
+        let deadline = [save, agent.control_plane.due].into_iter().flatten().fold(agent.member.deadline(), Time::min);
+        let (clock, member) = (agent.host.clock, &mut agent.member);
+        tokio::select! {
+            () = &mut stop => return agent.stop().await,
+            result = agent.host.wait(deadline) => result?,
+            () = agent.control_plane.checks.changed() => agent.control_plane.due = Some(Time::ZERO),
+            Some((ticket, reply)) = agent.calls.next() => member.at(clock.now()).answered(ticket, reply),
+            Some(change) = assignments.next() => member.at(clock.now()).observe_assignments(change),
+            Some(change) = reports.next() => member.at(clock.now()).observe_reports(change),
+            Some(change) = own_node.next() => member.at(clock.now()).observe_node(change),
+            Some(servers) = servers.next() => if !servers.is_empty() && servers != agent.servers {
+                agent.servers = servers;
+                agent.save_soon();
+            },
+            Some(saved) = OptionFuture::from(agent.saving.as_mut()) => {
+                agent.saving = None;
+                agent.host.journal.note("cannot save the plan, so a restart needs the API", saved?);
+            }
+            Some(question) = questions.recv() => question.answer((!member.is_listed()).then_some("the API"), || agent.metrics()),
+        }
+    }
+}
+
+impl Daemon {
+    /// Adopts what the kernel has, by the plan on disk.
+    fn resume(&mut self) {
+        self.member.at(self.host.clock.now()).set_network(self.host.kernel.network.clone());
+        for address in
+            self.host.kernel.others.keys().filter(|address| !Lock::Acting.is_held(&self.state_dir, **address))
+        {
+            self.host.offer(*address, &mut self.member.ownership);
+        }
+        let state =
+            self.host.journal.note("ignoring the saved plan", State::load(&self.state_dir, &self.node)).flatten();
+        tracing::info!(
+            node = self.node,
+            version = env!("CARGO_PKG_VERSION"),
+            planned = state.as_ref().map_or(0, |state| state.memory.plans.len()),
+            "started"
+        );
+        if let Some(State { servers, memory, .. }) = state {
+            self.cluster.learn(servers.clone());
+            (self.servers, self.informed) = (servers, true);
+            self.member.recall(memory);
+        }
+    }
+
+    /// Stopping releases nothing. The addresses get their full lifetime, for the next agent to start in.
+    async fn stop(mut self) -> anyhow::Result<()> {
+        self.member.ownership.at(self.host.clock.now()).renew_all();
+        self.flush().await;
+        OptionFuture::from(self.saving.take()).await;
+        if self.save.is_some() {
+            self.state().save(&self.state_dir)?;
+        }
+        Ok(())
+    }
+
+    fn state(&self) -> State {
+        State::new(&self.node, self.servers.clone(), self.member.memory())
+    }
+
+    fn save_soon(&mut self) {
+        self.save.get_or_insert_with(|| {
+            self.host.clock.now() + SAVE_AFTER + SAVE_AFTER_PER_ADDRESS * self.member.specs().count() as u32
+        });
+    }
+
+    fn replan(&mut self, address: Address) {
+        self.policy.plan(address, self.member.spec(address), &self.node, &mut self.host);
+        self.control_plane.notice(address, &self.member);
+    }
+
+    async fn work(&mut self) {
+        let clock = self.host.clock;
+        self.informed |= self.member.is_listed();
+        self.host.firewall.paused = !self.informed;
+        self.flush().await;
+        if self.control_plane.due.is_some_and(|due| due <= clock.now()) {
+            self.review_control_plane().await;
+        }
+        if self.host.maintain(&mut self.member.ownership).await {
+            self.member.at(clock.now()).set_network(self.host.kernel.network.clone());
+            self.policy.doubt_routes();
+            for spec in self.member.specs() {
+                self.policy.plan(spec.address, Some(spec), &self.node, &mut self.host);
+            }
+        }
+        for fired in 0.. {
+            if fired % TIMERS_PER_READ == 0 {
+                self.host.listen(&mut self.member.ownership);
+            }
+            self.flush().await;
+            if !self.member.ownership.at(clock.now()).tick() {
+                break;
+            }
+        }
+        if self.informed {
+            self.policy.route(&mut self.host).await;
+        }
+        if self.saving.is_none() && self.save.take_if(|due| *due <= clock.now()).is_some() && self.informed {
+            let (state, dir) = (self.state(), self.state_dir.clone());
+            self.saving = Some(tokio::task::spawn_blocking(move || state.save(&dir)));
+        }
+    }
+
+    async fn flush(&mut self) {
+        while let Some(output) = self.member.at(self.host.clock.now()).poll() {
+            match output {
+                Output::Act(action) => {
+                    let released = if let Action::Remove(placement) = action { Some(placement.address) } else { None };
+                    if let Action::Changed(address) = action {
+                        self.control_plane.notice(address, &self.member);
+                    }
+                    self.host.act(action, &mut self.member.ownership).await;
+                    released.into_iter().for_each(|address| self.replan(address));
+                }
+                Output::Call(ticket, call) => {
+                    let cluster = self.cluster.clone();
+                    self.calls.push(async move { (ticket, cluster.call(call).await) }.boxed());
+                }
+                Output::Planned(address) => {
+                    self.replan(address);
+                    self.save_soon();
+                }
+                Output::Fellows => self.save_soon(),
+            }
+        }
+    }
+
+    async fn review_control_plane(&mut self) {
+        let balancing = self.control_plane.review(self.member.at(self.host.clock.now()), &mut self.host).await;
+        self.policy.balancers = balancing.balancers;
+        self.policy.lay_out(&mut self.host);
+        if !balancing.dropped.is_empty() && self.host.commit_firewall().is_ok() {
+            tokio::task::spawn_blocking(move || {
+                for (front, backend) in balancing.dropped {
+                    if let Err(error) = conntrack::forget(front, backend) {
+                        tracing::warn!(%backend, %error, "cannot clear an API server's tracked connections");
+                    }
+                }
+            });
+        }
+    }
+
+    fn metrics(&self) -> Vec<Metric> {
+        let mut metrics = self.host.journal.metrics();
+        metrics.extend([self.control_plane.metric(), Metric::api_errors(&self.cluster)]);
+        metrics
+    }
+}

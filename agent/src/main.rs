@@ -1,0 +1,70 @@
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::{Parser, Subcommand};
+use holdfast_agent::control_plane::{bootstrap, manifest};
+use holdfast_agent::{clean, daemon};
+use holdfast_cluster::program::{self, Logging};
+
+/// Holds and announces the virtual IPs that are assigned to this node.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    /// The name of this machine's Node. The host name is never used
+    #[arg(long, env = "NODE_NAME")]
+    node_name: Option<String>,
+    /// Where the last plan is kept. The agent and the static pod must share it
+    #[arg(long, env = "HOLDFAST_STATE_DIR", default_value = "/var/lib/holdfast", global = true)]
+    state_dir: PathBuf,
+    /// Where /healthz, /readyz and /metrics are served
+    #[arg(long, env = "HOLDFAST_LISTEN", default_value = "127.0.0.1:9641", value_parser = program::listen_address)]
+    listen: SocketAddr,
+    #[command(flatten)]
+    logging: Logging,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve the control plane's address with no API, as a static pod
+    Bootstrap(bootstrap::Options),
+    /// Print the static pod that runs `bootstrap`
+    Manifest {
+        #[command(flatten)]
+        options: bootstrap::Options,
+        /// The image to run
+        #[arg(long, default_value = manifest::IMAGE)]
+        image: String,
+    },
+    /// Remove Holdfast's addresses, routes and nftables tables from this machine. Stop its agent first
+    Clean,
+}
+
+fn main() -> ExitCode {
+    let Arguments { node_name, state_dir, listen, logging, command } = Arguments::parse();
+    program::run(&logging, async {
+        match command {
+            Some(Command::Bootstrap(options)) => bootstrap::run(options, state_dir).await,
+            Some(Command::Manifest { options, image }) => {
+                Ok(std::io::stdout().write_all(manifest::render(&options, &image, &state_dir)?.as_bytes())?)
+            }
+            Some(Command::Clean) => clean::run().await,
+            None => {
+                let node = node_name
+                    .filter(|name| !name.is_empty())
+                    .context("give the Node's name in --node-name or NODE_NAME")?;
+                let valid = node.len() <= 253
+                    && node.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'));
+                anyhow::ensure!(
+                    valid,
+                    "--node-name {node:?} cannot be a Node's name: use the one that `kubectl get nodes` shows"
+                );
+                daemon::run(node, state_dir, listen).await
+            }
+        }
+    })
+}

@@ -1,0 +1,148 @@
+//! This node's list of addresses, in its Node's labels and annotation.
+//!
+//! A label is added only after a fresh read of its assignment has shown spec and status agreeing on this node,
+//! and only if the operator has not fenced the Node since before that read. The operator fences a Node before
+//! it names another holder, so a write that was decided too early fails however late it arrives.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
+use holdfast_cluster::change::{Change, Object};
+use holdfast_cluster::time::Time;
+use holdfast_cluster::view::Plain;
+use holdfast_crds::{Address, names};
+use serde_json::{Map, Value, json};
+
+/// Every write of a Node wakes everything that watches Nodes, so changes are gathered.
+const GATHER: Duration = Duration::from_millis(10);
+const BETWEEN_WRITES: Duration = Duration::from_millis(200);
+
+/// Identifies the Node and the last time that it was fenced.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Fence(String);
+
+/// An address that this node has, and is planned to have.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Entry {
+    /// Spec and status name this node, as far as the watch has shown.
+    pub agreed: bool,
+    pub kube_vip: bool,
+}
+
+#[derive(Default)]
+pub struct Labeller {
+    node: Option<Plain>,
+    entries: BTreeMap<Address, Entry>,
+    checked: BTreeMap<Address, Fence>,
+    restored: Option<String>,
+    writing: bool,
+    earliest: Time,
+    pub due: Option<Time>,
+}
+
+impl Labeller {
+    pub fn fence(&self) -> Fence {
+        let mark = |node: &Plain| format!("{} {:?}", node.metadata.uid, node.metadata.annotations.get(names::FENCE));
+        Fence(self.node.as_ref().map(mark).unwrap_or_default())
+    }
+
+    pub fn touch(&mut self, now: Time) {
+        self.due.get_or_insert(self.earliest.max(now + GATHER));
+    }
+
+    pub fn observe(&mut self, change: Change<Plain>, now: Time) {
+        let old = self.node.take();
+        self.node = match change {
+            Change::Listed(mut nodes) => nodes.pop(),
+            Change::Applied(node) => old.filter(|old| node.is_older_than(old)).or(Some(node)),
+            Change::Deleted(_) => None,
+        };
+        self.touch(now);
+    }
+
+    pub fn set(&mut self, address: Address, entry: Option<Entry>, now: Time) {
+        if !entry.is_some_and(|entry| entry.agreed) {
+            self.checked.remove(&address);
+        }
+        let old = match entry {
+            Some(entry) => self.entries.insert(address, entry),
+            None => self.entries.remove(&address),
+        };
+        if old != entry {
+            self.touch(now);
+        }
+    }
+
+    /// A request sent under `fence` has shown agreement on this node.
+    pub fn pass(&mut self, address: Address, fence: Fence, now: Time) {
+        if self.entries.get(&address).is_some_and(|entry| entry.agreed) {
+            self.checked.insert(address, fence);
+            self.touch(now);
+        }
+    }
+
+    /// Cilium looks for an address only when the Node changes.
+    pub fn mark_restored(&mut self, date: String, now: Time) {
+        self.restored = Some(date);
+        self.touch(now);
+    }
+
+    /// Returns the write to make, and the addresses whose assignments must be read first.
+    pub fn write(&mut self, now: Time, trust_watch: bool) -> (Option<Call>, Vec<Address>) {
+        let fence = self.fence();
+        let (Some(_), Some(node), false) = (self.due.take_if(|due| *due <= now), &self.node, self.writing) else {
+            return (None, Vec::new());
+        };
+        let meta = &node.metadata;
+        let present: BTreeSet<_> = meta.labels.keys().filter_map(|label| names::labelled_address(label)).collect();
+        let (mut wanted, mut unchecked) = (BTreeSet::new(), Vec::new());
+        for (address, entry) in &self.entries {
+            if present.contains(address) || (entry.agreed && (trust_watch || self.checked.get(address) == Some(&fence)))
+            {
+                wanted.insert(*address);
+            } else if entry.agreed {
+                unchecked.push(*address);
+            }
+        }
+        let mut labels: Map<_, _> =
+            present.difference(&wanted).map(|gone| (names::has_ip(*gone), Value::Null)).collect();
+        let missing = wanted
+            .iter()
+            .map(|address| names::has_ip(*address))
+            .filter(|label| meta.labels.get(label).is_none_or(|value| value != "true"));
+        labels.extend(missing.map(|label| (label, "true".into())));
+        let theirs = meta.labels.get(names::KUBE_VIP_HAS_IP);
+        match wanted.iter().find(|address| self.entries[address].kube_vip).map(|address| address.kube_vip_spelling()) {
+            Some(value) if theirs != Some(&value) => labels.extend([(names::KUBE_VIP_HAS_IP.into(), value.into())]),
+            None if present.difference(&wanted).any(|gone| theirs == Some(&gone.kube_vip_spelling())) => {
+                labels.insert(names::KUBE_VIP_HAS_IP.into(), Value::Null);
+            }
+            _ => {}
+        }
+        let mut annotations = Map::new();
+        let list = names::address_list(wanted);
+        if meta.annotations.get(names::ADDRESSES) != list.as_ref() {
+            annotations.insert(names::ADDRESSES.into(), json!(list));
+        }
+        self.restored.take_if(|date| meta.annotations.get(names::RESTORED) == Some(date));
+        annotations.extend(self.restored.iter().map(|date| (names::RESTORED.into(), json!(date))));
+        if labels.is_empty() && annotations.is_empty() {
+            return (None, unchecked);
+        }
+        self.writing = true;
+        let patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
+        (Some(Kind::Node.named(&meta.name).patch_at(&meta.resource_version, patch)), unchecked)
+    }
+
+    pub fn answered(&mut self, reply: Reply, now: Time) {
+        self.writing = false;
+        let reply = parse::<Plain>(reply);
+        self.earliest = now + reply.as_ref().err().map_or(BETWEEN_WRITES, Failure::backoff);
+        self.due = Some(self.earliest);
+        if let (Ok(mut node), true) = (reply, self.node.is_some()) {
+            node.trim();
+            self.observe(Change::Applied(node), now);
+        }
+    }
+}

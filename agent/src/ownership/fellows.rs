@@ -1,0 +1,57 @@
+//! The other nodes, as their agents report them.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use holdfast_crds::{Link, Mac};
+
+use super::Plan;
+
+#[derive(Default)]
+pub struct Fellows {
+    links: BTreeMap<String, Vec<Link>>,
+    names: BTreeMap<Mac, String>,
+}
+
+impl Fellows {
+    /// Whether anything changed, apart from carrier, which the wire shows sooner.
+    pub fn set(&mut self, node: &str, mut links: Vec<Link>) -> bool {
+        links.iter_mut().for_each(|link| link.carrier = true);
+        let old = self.links.remove(node).unwrap_or_default();
+        for link in &old {
+            if self.name(link.mac) == Some(node) {
+                self.names.remove(&link.mac);
+            }
+        }
+        self.names.extend(links.iter().map(|link| (link.mac, node.to_owned())));
+        let changed = old != links;
+        if !links.is_empty() {
+            self.links.insert(node.into(), links);
+        }
+        changed
+    }
+
+    pub fn name(&self, mac: Mac) -> Option<&str> {
+        self.names.get(&mac).map(String::as_str)
+    }
+
+    /// The MAC with which a node would serve the plan's address.
+    pub fn mac(&self, node: &str, plan: &Plan) -> Option<Mac> {
+        Some(Link::serving(self.links.get(node)?, plan.address, plan.interface.as_deref())?.mac)
+    }
+
+    /// The own address of the node behind a MAC, in the family of `like`.
+    pub fn own_address(&self, mac: Mac, like: IpAddr) -> Option<IpAddr> {
+        self.links.get(self.name(mac)?)?.iter().filter(|link| link.mac == mac).find_map(|link| link.own_address(like))
+    }
+
+    /// One address of each node that shares a subnet with a link of ours.
+    pub fn neighbours<'a>(&'a self, ours: &'a Link) -> impl Iterator<Item = (IpAddr, Mac)> + 'a {
+        self.links.values().filter_map(|links| {
+            links.iter().find_map(|link| {
+                let mut own = link.addresses.iter().filter(|own| !link.is_extra(own)).map(|own| own.addr());
+                Some((own.find(|ip| ours.subnets.iter().any(|subnet| subnet.contains(ip)))?, link.mac))
+            })
+        })
+    }
+}

@@ -1,0 +1,132 @@
+//! `/healthz`, `/readyz` and `/metrics`. Every answer comes from the program's main loop, so a stuck loop shows.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+use tokio::sync::{mpsc, oneshot};
+
+const ANSWER_WITHIN: Duration = Duration::from_secs(3);
+const BIND_AGAIN: Duration = Duration::from_secs(5);
+
+pub type Labels = Vec<(&'static str, String)>;
+
+/// One metric and its samples. A counter's name gets `_total` added.
+#[derive(Debug)]
+pub struct Metric {
+    name: &'static str,
+    help: &'static str,
+    kind: MetricType,
+    samples: Vec<(Labels, f64)>,
+}
+
+impl Metric {
+    pub fn gauge(name: &'static str, help: &'static str, samples: impl IntoIterator<Item = (Labels, f64)>) -> Self {
+        Self { name, help, kind: MetricType::Gauge, samples: samples.into_iter().collect() }
+    }
+
+    pub fn counter(name: &'static str, help: &'static str, samples: impl IntoIterator<Item = (Labels, f64)>) -> Self {
+        Self { kind: MetricType::Counter, ..Self::gauge(name, help, samples) }
+    }
+
+    pub fn api_errors(cluster: &crate::client::Cluster) -> Self {
+        let samples = cluster.errors().map(|(cause, count)| (vec![("cause", cause.into())], count as f64));
+        Self::counter("holdfast_api_errors", "Failed requests to the Kubernetes API.", samples)
+    }
+}
+
+impl Collector for Metric {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
+        let mut family = encoder.encode_descriptor(self.name, self.help, None, self.kind)?;
+        for (labels, value) in &self.samples {
+            let sample = family.encode_family(labels)?;
+            match self.kind {
+                MetricType::Counter => ConstCounter::new(*value).encode(sample)?,
+                _ => ConstGauge::new(*value).encode(sample)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+pub enum Question {
+    /// Answered with what the program still waits for, if anything.
+    Ready(oneshot::Sender<Option<&'static str>>),
+    Metrics(oneshot::Sender<Vec<Metric>>),
+}
+
+impl Question {
+    pub fn answer(self, waits_for: Option<&'static str>, metrics: impl FnOnce() -> Vec<Metric>) {
+        // The asker may have hung up.
+        match self {
+            Self::Ready(asker) => drop(asker.send(waits_for)),
+            Self::Metrics(asker) => drop(asker.send(metrics())),
+        }
+    }
+}
+
+/// Serves until the program ends. A port that is taken is tried again: addresses matter more than metrics.
+pub fn serve(address: SocketAddr) -> mpsc::Receiver<Question> {
+    let (main_loop, questions) = mpsc::channel(8);
+    let routes =
+        Router::new().route("/healthz", get(healthz)).route("/readyz", get(readyz)).route("/metrics", get(metrics));
+    tokio::spawn(async move {
+        let mut warned = false;
+        let listener = loop {
+            match tokio::net::TcpListener::bind(address).await {
+                Ok(listener) => break listener,
+                Err(error) if !std::mem::replace(&mut warned, true) => {
+                    tracing::warn!(%address, %error, "cannot serve health and metrics yet: free the port, or change --listen");
+                }
+                Err(_) => {}
+            }
+            tokio::time::sleep(BIND_AGAIN).await;
+        };
+        axum::serve(listener, routes.with_state(main_loop)).await
+    });
+    questions
+}
+
+type MainLoop = State<mpsc::Sender<Question>>;
+type Refusal = (StatusCode, String);
+
+async fn ask<T>(State(main_loop): MainLoop, question: fn(oneshot::Sender<T>) -> Question) -> Result<T, Refusal> {
+    let (asker, answer) = oneshot::channel();
+    let answer = tokio::time::timeout(ANSWER_WITHIN, async {
+        main_loop.send(question(asker)).await.ok()?;
+        answer.await.ok()
+    });
+    answer.await.ok().flatten().ok_or((StatusCode::SERVICE_UNAVAILABLE, "the main loop does not answer\n".into()))
+}
+
+async fn healthz(main_loop: MainLoop) -> Result<&'static str, Refusal> {
+    ask(main_loop, Question::Ready).await.map(|_| "ok\n")
+}
+
+async fn readyz(main_loop: MainLoop) -> Result<&'static str, Refusal> {
+    match ask(main_loop, Question::Ready).await? {
+        None => Ok("ok\n"),
+        Some(what) => Err((StatusCode::SERVICE_UNAVAILABLE, format!("waiting for {what}\n"))),
+    }
+}
+
+async fn metrics(main_loop: MainLoop) -> Result<impl IntoResponse, Refusal> {
+    let (mut registry, mut text) = (Registry::default(), String::new());
+    ask(main_loop, Question::Metrics)
+        .await?
+        .into_iter()
+        .for_each(|metric| registry.register_collector(Box::new(metric)));
+    prometheus_client::encoding::text::encode(&mut text, &registry)
+        .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
+}

@@ -1,0 +1,51 @@
+//! The safety rules, by name. The simulation switches each off in turn, to show that its checks notice.
+//! The programs have no way to switch one off.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Safeguard {
+    /// Ask whether anyone has an address before claiming it.
+    AskFirst,
+    /// Ask the kernels too, by echo: their agents may be frozen.
+    AskKernels,
+    /// Claim only while a witness answers.
+    Witness,
+    /// Believe an ARP answer only once it is confirmed by unicast.
+    ConfirmByUnicast,
+    /// Do not renew an address that has lapsed.
+    Lapse,
+    /// Adopt the addresses found at the start.
+    Adopt,
+    /// Give a planned holder time to claim.
+    MoveGrace,
+    /// Let one of two holders go.
+    ResolveConflicts,
+    /// Tell an old holder and its standbys on the wire that the plan has changed.
+    TellOnWire,
+    /// Read an assignment afresh before adding its label.
+    CheckBeforeLabel,
+    /// Write the old holder's Node before naming a new holder.
+    Fence,
+    /// Confirm a stand-in with no witness only if the holder does not contest it.
+    Contest,
+    /// Age Leases only during unbroken contact with the API.
+    LeaseContact,
+    /// Keep a freed address until the nodes in its plan have let go.
+    ReserveFreed,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Safeguards {
+    off: Option<Safeguard>,
+}
+
+impl Safeguards {
+    pub const ALL: Self = Self { off: None };
+
+    pub fn without(safeguard: Safeguard) -> Self {
+        Self { off: Some(safeguard) }
+    }
+
+    pub fn has(self, safeguard: Safeguard) -> bool {
+        self.off != Some(safeguard)
+    }
+}

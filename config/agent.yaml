@@ -1,0 +1,64 @@
+# Generated from chart/templates/agent.yaml by `make generate`.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: holdfast-agent
+  namespace: holdfast-system
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: holdfast-agent}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 1}
+  minReadySeconds: 2
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: holdfast-agent}
+    spec:
+      # It must run before any CNI does.
+      hostNetwork: true
+      enableServiceLinks: false
+      serviceAccountName: holdfast-agent
+      priorityClassName: system-node-critical
+      terminationGracePeriodSeconds: 5
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+      - operator: Exists
+      volumes:
+      - name: state
+        hostPath: {path: /var/lib/holdfast, type: DirectoryOrCreate}
+      containers:
+      - name: agent
+        command: [/holdfast-agent, --state-dir=/state]
+        image: localhost/holdfast:0.1.0
+        imagePullPolicy: IfNotPresent
+        ports:
+        - {name: metrics, containerPort: 9641}
+        livenessProbe:
+          httpGet: {path: /healthz, port: metrics}
+          periodSeconds: 5
+          timeoutSeconds: 4
+        readinessProbe:
+          httpGet: {path: /readyz, port: metrics}
+          periodSeconds: 2
+          timeoutSeconds: 4
+        resources:
+          requests:
+            cpu: 50m
+            memory: 32Mi
+        env:
+        - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+        - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+        - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+        - {name: HOLDFAST_LISTEN, value: "$(HOST_IP):9641"}
+        - {name: HOLDFAST_LOG_FORMAT, value: text}
+        - {name: HOLDFAST_LOG_LEVEL, value: info}
+        volumeMounts:
+        - {name: state, mountPath: /state}
+        securityContext:
+          # Kubernetes gives added capabilities to root only.
+          runAsUser: 0
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          seccompProfile: {type: RuntimeDefault}
+          capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW]}

@@ -1,0 +1,463 @@
+# Generated from crds/src by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: vipassignments.holdfast.dev
+spec:
+  group: holdfast.dev
+  names:
+    categories:
+    - holdfast
+    kind: VipAssignment
+    plural: vipassignments
+    shortNames:
+    - vip
+    - vipa
+    - vips
+    singular: vipassignment
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.address
+      name: Address
+      type: string
+    - jsonPath: .spec.purpose
+      name: Purpose
+      type: string
+    - jsonPath: .spec.owners[0]
+      name: Owner
+      type: string
+    - jsonPath: .status.holder
+      name: Holder
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .spec.pool
+      name: Pool
+      priority: 1
+      type: string
+    - jsonPath: .spec.standbys
+      name: Standbys
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: One address in use, and the node that holds it. It is named after the address.
+        properties:
+          spec:
+            description: The plan for one address, written by the operator.
+            properties:
+              address:
+                description: The address.
+                maxLength: 45
+                type: string
+                x-kubernetes-validations:
+                - message: must be an IPv4 or IPv6 address
+                  rule: isIP(self)
+              freed:
+                description: >-
+                  The address has no owner any more. It stays reserved until the nodes in its
+                  plan have let go.
+                type: boolean
+              holder:
+                description: The node that should have the address. Absent when no node is eligible.
+                maxLength: 253
+                nullable: true
+                type: string
+              owners:
+                description: "Who uses it: Services as `namespace/name`, an egress entry's name, or `control-plane`."
+                items:
+                  maxLength: 320
+                  type: string
+                maxItems: 256
+                type: array
+              pool:
+                description: The pool that it came from.
+                maxLength: 253
+                type: string
+              previous:
+                description: >-
+                  Nodes that have left the plan, the last holder first. They still hear of
+                  changes to it.
+                items:
+                  maxLength: 253
+                  type: string
+                maxItems: 32
+                type: array
+              purpose:
+                description: What it is for.
+                enum:
+                - Service
+                - ControlPlane
+                - Egress
+                type: string
+              settings:
+                default: {}
+                description: >-
+                  How the address is served. Copied from the pool, so that the address outlives
+                  it.
+                properties:
+                  api:
+                    description: "For a control-plane address: the API servers behind it."
+                    nullable: true
+                    properties:
+                      backends:
+                        description: "With load balancing: every known API server, healthy or not, as address and port."
+                        items:
+                          type: string
+                        type: array
+                      port:
+                        description: The port on which clients reach the API at the address.
+                        format: uint16
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
+                      serverPort:
+                        description: The port on which each node's own API server listens.
+                        format: uint16
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - port
+                    - serverPort
+                    type: object
+                  arpRateLimit:
+                    description: The most ARP packets a second on the link.
+                    format: int32
+                    nullable: true
+                    type: integer
+                  attach:
+                    description: "Where the holder puts the address. Absent: `Loopback`."
+                    enum:
+                    - Loopback
+                    - Link
+                    type: string
+                  bgp:
+                    description: Present if the address is announced by BGP.
+                    nullable: true
+                    properties:
+                      aggregationLength:
+                        description: "Announce the IPv4 prefix of this length around a Service's address. Default: 32."
+                        format: int32
+                        maximum: 32.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      aggregationLengthV6:
+                        description: "The same for IPv6. Default: 128."
+                        format: int32
+                        maximum: 128.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      communities:
+                        description: >-
+                          Standard (`64512:100`) and large (`64512:1:100`) communities, `no-export` or
+                          `no-advertise`.
+                        items:
+                          maxLength: 40
+                          type: string
+                        maxItems: 64
+                        type: array
+                      localPref:
+                        description: "The local preference, for iBGP peers. Default: 100."
+                        format: int64
+                        maximum: 4294967295.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      peers:
+                        description: "The names of the BgpPeers to tell. Default: all."
+                        items:
+                          maxLength: 253
+                          type: string
+                        maxItems: 64
+                        type: array
+                      singleActive:
+                        description: |-
+                          One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
+                          always have a single active node. Default: false, so that the router spreads traffic over all nodes.
+                        nullable: true
+                        type: boolean
+                    type: object
+                  failover:
+                    description: "The failover timers. Absent: the defaults."
+                    properties:
+                      interval:
+                        default: 100ms
+                        description: Time between a standby's checks of the holder, such as `100ms` or `1s`.
+                        maxLength: 12
+                        pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                        type: string
+                      timeout:
+                        default: 250ms
+                        description: Silence after which a standby takes over. At least twice the interval.
+                        maxLength: 12
+                        pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                        type: string
+                    type: object
+                    x-kubernetes-validations:
+                    - message: interval must be between 5ms and 5s
+                      rule: >-
+                        duration(self.interval) >= duration('5ms') && duration(self.interval) <=
+                        duration('5s')
+                    - message: timeout (250ms unless set) must be at least twice the interval, and at most 15s
+                      rule: >-
+                        duration(self.timeout) >= duration(self.interval) + duration(self.interval) &&
+                        duration(self.timeout) <= duration('15s')
+                  gateway:
+                    description: The router through which replies leave.
+                    maxLength: 45
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an IPv4 or IPv6 address
+                      rule: isIP(self)
+                  interface:
+                    description: "The link on which the address is announced. Absent: the one whose subnet contains it."
+                    nullable: true
+                    type: string
+                  kubeVipLabel:
+                    description: The holder also carries `kube-vip.io/has-ip` for this address.
+                    type: boolean
+                  nodeSelector:
+                    description: The nodes that may hold the address.
+                    nullable: true
+                    properties:
+                      matchExpressions:
+                        description: >-
+                          matchExpressions is a list of label selector requirements. The requirements are
+                          ANDed.
+                        items:
+                          description: >-
+                            A label selector requirement is a selector that contains values, a key, and an
+                            operator that relates the key and values.
+                          properties:
+                            key:
+                              description: key is the label key that the selector applies to.
+                              type: string
+                            operator:
+                              description: >-
+                                operator represents a key's relationship to a set of values. Valid operators
+                                are In, NotIn, Exists and DoesNotExist.
+                              type: string
+                            values:
+                              description: >-
+                                values is an array of string values. If the operator is In or NotIn, the values
+                                array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                array must be empty. This array is replaced during a strategic merge patch.
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          type: string
+                        description: >-
+                          matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                          matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                          "key", the operator is "In", and the values array contains only "value". The
+                          requirements are ANDed.
+                        type: object
+                    type: object
+                  ports:
+                    description: The ports that pass the filter.
+                    items:
+                      properties:
+                        port:
+                          description: The port number.
+                          format: uint16
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
+                        protocol:
+                          default: TCP
+                          description: The protocol.
+                          enum:
+                          - TCP
+                          - UDP
+                          - SCTP
+                          type: string
+                      required:
+                      - port
+                      type: object
+                    type: array
+                  unfiltered:
+                    description: Every port passes.
+                    type: boolean
+                  unlabelled:
+                    description: The holder does not list the address in its labels.
+                    type: boolean
+                type: object
+              standbys:
+                description: >-
+                  The nodes that watch the holder and take over, in this order. With BGP they
+                  announce too.
+                items:
+                  maxLength: 253
+                  type: string
+                maxItems: 63
+                type: array
+              successor:
+                description: >-
+                  The node that the address is about to move to. Set it to ask for a move; the
+                  operator clears it.
+                maxLength: 253
+                nullable: true
+                type: string
+              term:
+                default: 0
+                description: >-
+                  Rises whenever the holder changes, so that agents can tell on the wire whose
+                  plan is newer.
+                format: int64
+                minimum: 0.0
+                type: integer
+            required:
+            - address
+            - pool
+            - purpose
+            type: object
+            x-kubernetes-validations:
+            - message: address and purpose cannot change
+              rule: self.address == oldSelf.address && self.purpose == oldSelf.purpose
+            - message: "only the operator changes holder and term: to move the address, set spec.successor"
+              rule: >-
+                self.term > oldSelf.term || (self.term == oldSelf.term &&
+                self.?holder.orValue('') == oldSelf.?holder.orValue(''))
+          status:
+            description: What is so, written mostly by agents.
+            nullable: true
+            properties:
+              announcedBy:
+                additionalProperties:
+                  type: string
+                description: "With BGP: the nodes that announce the address, each with the peers that it has told."
+                type: object
+              backends:
+                description: "With load balancing: each API server, as the holder sees it."
+                items:
+                  properties:
+                    address:
+                      description: The API server's address and port.
+                      type: string
+                    healthy:
+                      description: Whether it is ready for new connections.
+                      type: boolean
+                    message:
+                      description: Why it is not.
+                      type: string
+                  required:
+                  - address
+                  - healthy
+                  type: object
+                type: array
+              conditions:
+                description: |-
+                  `Ready`: a node has the address. `Protected`: present and false when no standby can take over quickly.
+                  `PoliciesMatch`: every Cilium policy that uses the address selects exactly its holder.
+                items:
+                  description: One aspect of an object's state.
+                  properties:
+                    lastTransitionTime:
+                      default: ""
+                      description: When the status last changed.
+                      type: string
+                    message:
+                      default: ""
+                      description: The cause and the cure.
+                      type: string
+                    observedGeneration:
+                      description: The generation that the condition describes, where that matters.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      default: ""
+                      description: The cause, in one word.
+                      type: string
+                    status:
+                      description: "`True` or `False`."
+                      type: string
+                    type:
+                      description: The aspect.
+                      type: string
+                  required:
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              holder:
+                description: The node that has the address.
+                nullable: true
+                type: string
+              interface:
+                description: The link on which it announces the address.
+                nullable: true
+                type: string
+              policies:
+                description: The CiliumEgressGatewayPolicies that use the address.
+                items:
+                  type: string
+                type: array
+              releasedBy:
+                description: The nodes that have let go of a freed address.
+                items:
+                  type: string
+                type: array
+              standIn:
+                description: >-
+                  A standby's report that it has taken over. It counts only for the generation
+                  that it names.
+                nullable: true
+                properties:
+                  contested:
+                    description: The planned holder says that it still has the address and a working link.
+                    type: boolean
+                  generation:
+                    description: The generation of the plan that it saw.
+                    format: int64
+                    type: integer
+                  node:
+                    description: The standby.
+                    type: string
+                  witnessed:
+                    description: A router or a third node answered it, so its own link works.
+                    type: boolean
+                required:
+                - generation
+                - node
+                - witnessed
+                type: object
+              withdrawals:
+                description: >-
+                  Rises when a stand-in withdraws, so that its report fails if it is still on its
+                  way.
+                format: int64
+                type: integer
+            type: object
+        required:
+        - spec
+        title: VipAssignment
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

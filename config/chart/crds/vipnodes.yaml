@@ -1,0 +1,116 @@
+# Generated from crds/src by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: vipnodes.holdfast.dev
+spec:
+  group: holdfast.dev
+  names:
+    categories:
+    - holdfast
+    kind: VipNode
+    plural: vipnodes
+    shortNames:
+    - vn
+    singular: vipnode
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.links[0].name
+      name: Link
+      type: string
+    - jsonPath: .spec.links[0].mac
+      name: MAC
+      type: string
+    - jsonPath: .spec.links[0].subnets
+      name: Subnets
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: An agent's report of the links of its node, after which it is named.
+        properties:
+          spec:
+            description: The node's links, as its agent finds them.
+            properties:
+              echoBlocked:
+                description: The nodes that answer this one's ARP or NDP but not its echoes.
+                items:
+                  type: string
+                maxItems: 256
+                type: array
+              links:
+                description: The Ethernet links on which the node can announce addresses.
+                items:
+                  properties:
+                    addresses:
+                      description: >-
+                        The node's addresses on it, with their prefix lengths. Holdfast's own are left
+                        out.
+                      items:
+                        type: string
+                      maxItems: 256
+                      type: array
+                    carrier:
+                      description: Whether it is up and has carrier.
+                      type: boolean
+                    mac:
+                      description: Its hardware address.
+                      pattern: ^[0-9a-f]{2}(:[0-9a-f]{2}){5}$
+                      type: string
+                    name:
+                      description: The link's name.
+                      type: string
+                    routers:
+                      description: The routers that the node uses on it.
+                      items:
+                        type: string
+                      maxItems: 256
+                      type: array
+                    subnets:
+                      description: The subnets that it reaches directly.
+                      items:
+                        type: string
+                      maxItems: 256
+                      type: array
+                  required:
+                  - carrier
+                  - mac
+                  - name
+                  type: object
+                maxItems: 256
+                type: array
+              peerings:
+                description: The node's BGP sessions.
+                items:
+                  description: One node's session with one router.
+                  properties:
+                    bfd:
+                      description: "With BFD: whether that session is up."
+                      nullable: true
+                      type: boolean
+                    established:
+                      description: Whether the session is up.
+                      type: boolean
+                    lastError:
+                      description: Why the session last failed or ended.
+                      type: string
+                    peer:
+                      description: The BgpPeer's name.
+                      type: string
+                  required:
+                  - established
+                  - peer
+                  type: object
+                maxItems: 256
+                type: array
+            type: object
+        required:
+        - spec
+        title: VipNode
+        type: object
+    served: true
+    storage: true

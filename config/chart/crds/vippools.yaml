@@ -1,0 +1,588 @@
+# Generated from crds/src by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: vippools.holdfast.dev
+spec:
+  group: holdfast.dev
+  names:
+    categories:
+    - holdfast
+    kind: VipPool
+    plural: vippools
+    shortNames:
+    - vp
+    - vipp
+    singular: vippool
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.used
+      name: Used
+      type: integer
+    - jsonPath: .status.free
+      name: Free
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Addresses for LoadBalancer Services, the control plane and egress.
+        properties:
+          spec:
+            description: The addresses that Holdfast may use, and how it serves them.
+            properties:
+              addresses:
+                description: |-
+                  Addresses for Services, IPv4 and IPv6 mixed: CIDRs (`192.0.2.64/27`), ranges (`192.0.2.200-192.0.2.210`)
+                  and single addresses. At most 1,024 entries, each of any size.
+                items:
+                  maxLength: 128
+                  type: string
+                maxItems: 1024
+                type: array
+              arpRateLimit:
+                description: |-
+                  The most ARP packets that an agent sends on the pool's link in any second, for switches with Dynamic
+                  ARP Inspection. It comes before the failover time. Of several pools on a link, the lowest applies.
+                format: int32
+                maximum: 10000.0
+                minimum: 3.0
+                nullable: true
+                type: integer
+              attach:
+                description: |-
+                  Where the holder puts an address. Default: `Link` for IPv4 control-plane and egress addresses, else
+                  `Loopback`. An IPv6 address on the link may be taken by kubelet as the node's IP.
+                enum:
+                - Loopback
+                - Link
+                - null
+                nullable: true
+                type: string
+              autoAssign:
+                description: "With false, only Services that ask for the pool or one of its addresses get one. Default: true."
+                nullable: true
+                type: boolean
+              bgp:
+                description: "With `mode: BGP`: to whom, and with which attributes."
+                nullable: true
+                properties:
+                  aggregationLength:
+                    description: "Announce the IPv4 prefix of this length around a Service's address. Default: 32."
+                    format: int32
+                    maximum: 32.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  aggregationLengthV6:
+                    description: "The same for IPv6. Default: 128."
+                    format: int32
+                    maximum: 128.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  communities:
+                    description: >-
+                      Standard (`64512:100`) and large (`64512:1:100`) communities, `no-export` or
+                      `no-advertise`.
+                    items:
+                      maxLength: 40
+                      type: string
+                    maxItems: 64
+                    type: array
+                  localPref:
+                    description: "The local preference, for iBGP peers. Default: 100."
+                    format: int64
+                    maximum: 4294967295.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  peers:
+                    description: "The names of the BgpPeers to tell. Default: all."
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 64
+                    type: array
+                  singleActive:
+                    description: |-
+                      One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
+                      always have a single active node. Default: false, so that the router spreads traffic over all nodes.
+                    nullable: true
+                    type: boolean
+                type: object
+              controlPlane:
+                description: >-
+                  The address of the Kubernetes API. It need not lie inside `addresses` and is
+                  never given to a Service.
+                nullable: true
+                properties:
+                  addresses:
+                    description: One address, or one of each family.
+                    items:
+                      maxLength: 64
+                      type: string
+                    maxItems: 2
+                    minItems: 1
+                    type: array
+                  extraPorts:
+                    description: More TCP ports to let through the address, such as 9345 for RKE2. At most 32.
+                    items:
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 1.0
+                      type: integer
+                    maxItems: 32
+                    type: array
+                  loadBalance:
+                    description: "Spread new connections over all ready API servers. Default: false."
+                    nullable: true
+                    type: boolean
+                  port:
+                    description: |-
+                      The port on which clients reach the API at the address. Without `loadBalance` it is the API servers' own.
+                      Default: the port that the API servers advertise.
+                    format: int32
+                    maximum: 65535.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                required:
+                - addresses
+                type: object
+              egress:
+                description: |-
+                  Source addresses for Cilium's egress gateway. They need not lie inside `addresses` and are never given
+                  to a Service. At most 256.
+                items:
+                  properties:
+                    address:
+                      description: The address, which a policy names as its `egressIP`.
+                      maxLength: 64
+                      type: string
+                    name:
+                      description: A name for the address, shown as its owner.
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    nodeSelector:
+                      description: The nodes that may hold this address. It replaces the pool's `nodeSelector`.
+                      nullable: true
+                      properties:
+                        matchExpressions:
+                          description: >-
+                            matchExpressions is a list of label selector requirements. The requirements are
+                            ANDed.
+                          items:
+                            description: >-
+                              A label selector requirement is a selector that contains values, a key, and an
+                              operator that relates the key and values.
+                            properties:
+                              key:
+                                description: key is the label key that the selector applies to.
+                                type: string
+                              operator:
+                                description: >-
+                                  operator represents a key's relationship to a set of values. Valid operators
+                                  are In, NotIn, Exists and DoesNotExist.
+                                type: string
+                              values:
+                                description: >-
+                                  values is an array of string values. If the operator is In or NotIn, the values
+                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                  array must be empty. This array is replaced during a strategic merge patch.
+                                items:
+                                  type: string
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                            "key", the operator is "In", and the values array contains only "value". The
+                            requirements are ANDed.
+                          type: object
+                      type: object
+                  required:
+                  - address
+                  - name
+                  type: object
+                maxItems: 256
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              failover:
+                description: How fast a standby notices that the holder is gone.
+                nullable: true
+                properties:
+                  interval:
+                    default: 100ms
+                    description: Time between a standby's checks of the holder, such as `100ms` or `1s`.
+                    maxLength: 12
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                    type: string
+                  timeout:
+                    default: 250ms
+                    description: Silence after which a standby takes over. At least twice the interval.
+                    maxLength: 12
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: interval must be between 5ms and 5s
+                  rule: >-
+                    duration(self.interval) >= duration('5ms') && duration(self.interval) <=
+                    duration('5s')
+                - message: timeout (250ms unless set) must be at least twice the interval, and at most 15s
+                  rule: >-
+                    duration(self.timeout) >= duration(self.interval) + duration(self.interval) &&
+                    duration(self.timeout) <= duration('15s')
+              filter:
+                description: "Let only declared ports, ICMP and replies through the pool's addresses. Default: true."
+                nullable: true
+                type: boolean
+              gateways:
+                description: |-
+                  The router of the pool's subnet, one per family. Replies from the pool's addresses leave through it,
+                  whatever the node's default route is.
+                items:
+                  maxLength: 64
+                  type: string
+                maxItems: 2
+                type: array
+              interface:
+                description: "The link on which addresses are announced. Default: the link whose subnet contains the address."
+                maxLength: 15
+                minLength: 1
+                nullable: true
+                type: string
+              maxPerNode:
+                description: >-
+                  The most addresses of this pool that the operator places on one node. A
+                  takeover may exceed it.
+                format: int32
+                maximum: 2000.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              mode:
+                description: "How addresses are announced: by ARP and NDP, or to routers. Default: `Layer2`."
+                enum:
+                - Layer2
+                - BGP
+                - null
+                nullable: true
+                type: string
+              namespaceSelector:
+                description: |-
+                  Only Services in namespaces with these labels may use the pool. Every namespace has the label
+                  `kubernetes.io/metadata.name`.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: >-
+                      matchExpressions is a list of label selector requirements. The requirements are
+                      ANDed.
+                    items:
+                      description: >-
+                        A label selector requirement is a selector that contains values, a key, and an
+                        operator that relates the key and values.
+                      properties:
+                        key:
+                          description: key is the label key that the selector applies to.
+                          type: string
+                        operator:
+                          description: >-
+                            operator represents a key's relationship to a set of values. Valid operators
+                            are In, NotIn, Exists and DoesNotExist.
+                          type: string
+                        values:
+                          description: >-
+                            values is an array of string values. If the operator is In or NotIn, the values
+                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                            array must be empty. This array is replaced during a strategic merge patch.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                      "key", the operator is "In", and the values array contains only "value". The
+                      requirements are ANDed.
+                    type: object
+                type: object
+              nodeLabels:
+                description: "List the pool's addresses in their holders' labels and annotation. Default: true."
+                nullable: true
+                type: boolean
+              nodeSelector:
+                description: "Only nodes with these labels hold the pool's addresses, the control plane's aside. Default: every node."
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: >-
+                      matchExpressions is a list of label selector requirements. The requirements are
+                      ANDed.
+                    items:
+                      description: >-
+                        A label selector requirement is a selector that contains values, a key, and an
+                        operator that relates the key and values.
+                      properties:
+                        key:
+                          description: key is the label key that the selector applies to.
+                          type: string
+                        operator:
+                          description: >-
+                            operator represents a key's relationship to a set of values. Valid operators
+                            are In, NotIn, Exists and DoesNotExist.
+                          type: string
+                        values:
+                          description: >-
+                            values is an array of string values. If the operator is In or NotIn, the values
+                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                            array must be empty. This array is replaced during a strategic merge patch.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                      "key", the operator is "In", and the values array contains only "value". The
+                      requirements are ANDed.
+                    type: object
+                type: object
+              order:
+                description: "The end of the pool from which addresses are handed out. Default: `Ascending`."
+                enum:
+                - Ascending
+                - Descending
+                - null
+                nullable: true
+                type: string
+              preferredNodes:
+                description: >-
+                  Nodes to choose first. The node whose matching weights add up highest wins. At
+                  most 16.
+                items:
+                  properties:
+                    selector:
+                      description: The labels of the preferred nodes.
+                      properties:
+                        matchExpressions:
+                          description: >-
+                            matchExpressions is a list of label selector requirements. The requirements are
+                            ANDed.
+                          items:
+                            description: >-
+                              A label selector requirement is a selector that contains values, a key, and an
+                              operator that relates the key and values.
+                            properties:
+                              key:
+                                description: key is the label key that the selector applies to.
+                                type: string
+                              operator:
+                                description: >-
+                                  operator represents a key's relationship to a set of values. Valid operators
+                                  are In, NotIn, Exists and DoesNotExist.
+                                type: string
+                              values:
+                                description: >-
+                                  values is an array of string values. If the operator is In or NotIn, the values
+                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                  array must be empty. This array is replaced during a strategic merge patch.
+                                items:
+                                  type: string
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                            "key", the operator is "In", and the values array contains only "value". The
+                            requirements are ANDed.
+                          type: object
+                      type: object
+                    weight:
+                      description: How strong the preference is.
+                      format: int32
+                      maximum: 100.0
+                      minimum: 1.0
+                      type: integer
+                  required:
+                  - selector
+                  - weight
+                  type: object
+                maxItems: 16
+                type: array
+              priority:
+                description: |-
+                  Of the pools that admit a Service, the one with the lowest priority is used first. Pools with none come
+                  last, and ties go by name.
+                format: int32
+                minimum: 0.0
+                nullable: true
+                type: integer
+              rebalance:
+                description: |-
+                  Move addresses, one at a time, to nodes that have returned or are preferred. A move ends the
+                  connections that pass through the old holder. Default: false.
+                nullable: true
+                type: boolean
+              serviceSelector:
+                description: Only Services with these labels may use the pool.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: >-
+                      matchExpressions is a list of label selector requirements. The requirements are
+                      ANDed.
+                    items:
+                      description: >-
+                        A label selector requirement is a selector that contains values, a key, and an
+                        operator that relates the key and values.
+                      properties:
+                        key:
+                          description: key is the label key that the selector applies to.
+                          type: string
+                        operator:
+                          description: >-
+                            operator represents a key's relationship to a set of values. Valid operators
+                            are In, NotIn, Exists and DoesNotExist.
+                          type: string
+                        values:
+                          description: >-
+                            values is an array of string values. If the operator is In or NotIn, the values
+                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                            array must be empty. This array is replaced during a strategic merge patch.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                      "key", the operator is "In", and the values array contains only "value". The
+                      requirements are ANDed.
+                    type: object
+                type: object
+              shareAcrossNamespaces:
+                description: "Let Services of different namespaces share an address. Default: false."
+                nullable: true
+                type: boolean
+              skipZeroAnd255:
+                description: "Never hand out IPv4 addresses that end in .0 or .255. Default: false."
+                nullable: true
+                type: boolean
+            type: object
+            x-kubernetes-validations:
+            - message: a pool must name an address in addresses, controlPlane or egress
+              rule: >-
+                (has(self.addresses) && size(self.addresses) > 0) || has(self.controlPlane) ||
+                (has(self.egress) && size(self.egress) > 0)
+            - message: "bgp has no effect without mode: BGP"
+              rule: "!has(self.bgp) || self.?mode.orValue('') == 'BGP'"
+          status:
+            description: What the operator makes of the pool.
+            nullable: true
+            properties:
+              conditions:
+                description: "`Ready` is false when part of the pool cannot be used. The rest still is."
+                items:
+                  description: One aspect of an object's state.
+                  properties:
+                    lastTransitionTime:
+                      default: ""
+                      description: When the status last changed.
+                      type: string
+                    message:
+                      default: ""
+                      description: The cause and the cure.
+                      type: string
+                    observedGeneration:
+                      description: The generation that the condition describes, where that matters.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      default: ""
+                      description: The cause, in one word.
+                      type: string
+                    status:
+                      description: "`True` or `False`."
+                      type: string
+                    type:
+                      description: The aspect.
+                      type: string
+                  required:
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              free:
+                default: ""
+                description: >-
+                  How many addresses Services can still get. It is text because an IPv6 pool can
+                  exceed 64 bits.
+                type: string
+              used:
+                default: 0
+                description: How many of the pool's addresses have an assignment.
+                format: int64
+                type: integer
+            type: object
+        required:
+        - spec
+        title: VipPool
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,8 @@
+# Generated from chart/templates/namespace.yaml by `make generate`.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: holdfast-system
+  labels:
+    # Host networking, a host path and NET_ADMIN are beyond the baseline level.
+    pod-security.kubernetes.io/enforce: privileged

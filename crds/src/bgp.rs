@@ -1,0 +1,200 @@
+//! `BgpPeer`, and the BGP parts of the other kinds.
+
+use std::str::FromStr;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::timing::Span;
+use crate::{Address, Condition, is_default};
+
+/// A router to which nodes announce the addresses of pools with `mode: BGP`.
+#[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "holdfast.dev",
+    version = "v1alpha1",
+    kind = "BgpPeer",
+    doc = "A router to which nodes announce addresses.",
+    status = "BgpPeerStatus",
+    shortname = "vbp",
+    category = "holdfast",
+    derive = "PartialEq",
+    printcolumn = r#"{"name":"Address","type":"string","jsonPath":".spec.address"}"#,
+    printcolumn = r#"{"name":"ASN","type":"integer","jsonPath":".spec.asn"}"#,
+    printcolumn = r#"{"name":"Established","type":"string","jsonPath":".status.established"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[x_kube(validation = Rule::new("!has(self.sourceAddress) || self.sourceAddress.contains(':') == self.address.contains(':')").message("sourceAddress and address must be of one family"))]
+#[x_kube(validation = Rule::new("!has(self.routerId) || (!self.routerId.contains(':') && self.routerId != '0.0.0.0')").message("routerId must be an IPv4 address other than 0.0.0.0"))]
+#[x_kube(validation = Rule::new("!has(self.holdTime) || (duration(self.holdTime) >= duration('3s') && duration(self.holdTime) <= duration('65535s'))").message("holdTime must be between 3s and 65535s"))]
+#[x_kube(validation = Rule::new("!has(self.gracefulRestart) || (duration(self.gracefulRestart) >= duration('1s') && duration(self.gracefulRestart) <= duration('4095s'))").message("gracefulRestart must be between 1s and 4095s"))]
+#[serde(rename_all = "camelCase")]
+pub struct BgpPeerSpec {
+    /// The router's address.
+    pub address: Address,
+    /// The router's AS number.
+    #[schemars(range(min = 1, max = 4294967294_i64))]
+    pub asn: i64,
+    /// The nodes' AS number. If it equals `asn`, the peering is iBGP.
+    #[schemars(range(min = 1, max = 4294967294_i64))]
+    pub local_asn: i64,
+    /// The nodes that peer with the router. Default: every node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_selector: Option<LabelSelector>,
+    /// The router's TCP port. Default: 179.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1, max = 65535))]
+    pub port: Option<i32>,
+    /// The node's address for the session. Default: the kernel's choice.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source_address: Option<Address>,
+    /// The node's BGP identifier. Default: one of its IPv4 addresses, else a hash of its address.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub router_id: Option<Address>,
+    /// Silence after which either side ends the session. Default: `90s`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hold_time: Option<Span>,
+    /// The router is not on one of the node's links. Default: false.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub multihop: Option<bool>,
+    /// A Secret in `holdfast-system` whose key `password` is the TCP MD5 password.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(min = 1, max = 253), pattern(r"^[a-z0-9.-]+$"))]
+    pub password_secret: Option<String>,
+    /// Lets the router notice a dead node in milliseconds. `{}` switches it on with the defaults.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub bfd: Option<Bfd>,
+    /// How long the router keeps a node's routes while its agent restarts, such as `30s`. Default: not at all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub graceful_restart: Option<Span>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("!has(self.transmitInterval) || (duration(self.transmitInterval) >= duration('10ms') && duration(self.transmitInterval) <= duration('60s'))").message("transmitInterval must be between 10ms and 60s"))]
+#[x_kube(validation = Rule::new("!has(self.receiveInterval) || (duration(self.receiveInterval) >= duration('10ms') && duration(self.receiveInterval) <= duration('60s'))").message("receiveInterval must be between 10ms and 60s"))]
+#[serde(rename_all = "camelCase")]
+pub struct Bfd {
+    /// The shortest time between the node's packets. Default: `300ms`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub transmit_interval: Option<Span>,
+    /// The shortest time between the router's packets. Default: `300ms`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub receive_interval: Option<Span>,
+    /// How many of the node's packets the router may miss. Default: 3.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 2, max = 255))]
+    pub multiplier: Option<i32>,
+}
+
+impl BgpPeerSpec {
+    pub fn new(address: Address, asn: u32, local_asn: u32) -> Self {
+        Self {
+            address,
+            asn: asn.into(),
+            local_asn: local_asn.into(),
+            node_selector: None,
+            port: None,
+            source_address: None,
+            router_id: None,
+            hold_time: None,
+            multihop: None,
+            password_secret: None,
+            bfd: None,
+            graceful_restart: None,
+        }
+    }
+}
+
+/// The sum of the nodes' reports. Each node's own is in its VipNode.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct BgpPeerStatus {
+    /// How many nodes have a session, of those that should: `2/3`.
+    #[serde(default)]
+    pub established: String,
+    /// `Ready` is true when all have. Otherwise it gives their last errors.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Advertisement {
+    /// The names of the BgpPeers to tell. Default: all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 64), inner(length(max = 253)))]
+    pub peers: Vec<String>,
+    /// Standard (`64512:100`) and large (`64512:1:100`) communities, `no-export` or `no-advertise`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 64), inner(length(max = 40)))]
+    pub communities: Vec<String>,
+    /// The local preference, for iBGP peers. Default: 100.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 0, max = 4294967295_i64))]
+    pub local_pref: Option<i64>,
+    /// Announce the IPv4 prefix of this length around a Service's address. Default: 32.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1, max = 32))]
+    pub aggregation_length: Option<i32>,
+    /// The same for IPv6. Default: 128.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1, max = 128))]
+    pub aggregation_length_v6: Option<i32>,
+    /// One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
+    /// always have a single active node. Default: false, so that the router spreads traffic over all nodes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub single_active: Option<bool>,
+}
+
+impl Advertisement {
+    pub fn is_for(&self, peer: &str) -> bool {
+        self.peers.is_empty() || self.peers.iter().any(|name| name == peer)
+    }
+
+    pub fn is_single(&self) -> bool {
+        self.single_active == Some(true)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Community {
+    Standard(u32),
+    Large([u32; 3]),
+}
+
+impl FromStr for Community {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let numbers: Option<Vec<u32>> =
+            text.trim().trim_start_matches("large:").split(':').map(|part| part.parse().ok()).collect();
+        match (text.trim(), numbers.as_deref()) {
+            ("no-export", _) => Ok(Self::Standard(0xffff_ff01)),
+            ("no-advertise", _) => Ok(Self::Standard(0xffff_ff02)),
+            (_, Some(&[high @ ..=0xffff, low @ ..=0xffff])) => Ok(Self::Standard(high << 16 | low)),
+            (_, Some(&[a, b, c])) => Ok(Self::Large([a, b, c])),
+            _ => Err(format!(
+                "{text:?} is not a community: write two numbers up to 65535, like 64512:100, or three, like 64512:1:100"
+            )),
+        }
+    }
+}
+
+/// One node's session with one router.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Peering {
+    /// The BgpPeer's name.
+    pub peer: String,
+    /// Whether the session is up.
+    pub established: bool,
+    /// With BFD: whether that session is up.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub bfd: Option<bool>,
+    /// Why the session last failed or ended.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub last_error: String,
+}

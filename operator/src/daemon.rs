@@ -1,0 +1,101 @@
+//! One loop that joins the [`Planner`] to the API.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream, FuturesUnordered};
+use futures::{FutureExt, StreamExt};
+use holdfast_cluster::call::Kind;
+use holdfast_cluster::change::Change;
+use holdfast_cluster::client::Cluster;
+use holdfast_cluster::monitor::{self, Metric};
+use holdfast_cluster::program::stop_signal;
+use holdfast_cluster::safeguard::Safeguards;
+use holdfast_cluster::time::Clock;
+use holdfast_cluster::view::SERVICE_NAME_LABEL;
+use holdfast_cluster::watch::Scope;
+use holdfast_crds::names::NAMESPACE;
+
+use crate::planner::{Classes, Input, Planner};
+
+/// With more Local Services than fit a selector, every slice is watched.
+const MOST_NAMED_SERVICES: usize = 200;
+const BETWEEN_SLICE_WATCHES: Duration = Duration::from_millis(250);
+/// Inputs that are waiting are taken together, so that one decision covers them all.
+const INPUTS_PER_TURN: usize = 64;
+
+fn watches(cluster: &Cluster) -> BoxStream<'static, Input> {
+    let all = Scope::default;
+    stream::select_all([
+        cluster.watch(Kind::Pool, all()).map(Input::Pools).boxed(),
+        cluster.watch(Kind::Assignment, all()).map(Input::Assignments).boxed(),
+        cluster.watch(Kind::Report, all()).map(Input::Reports).boxed(),
+        cluster.watch(Kind::Peer, all()).map(Input::Peers).boxed(),
+        cluster.watch(Kind::Node, all()).map(Input::Nodes).boxed(),
+        cluster.watch(Kind::Namespace, all()).map(Input::Namespaces).boxed(),
+        cluster.watch(Kind::Service, Scope::fields("spec.type=LoadBalancer".into())).map(Input::Services).boxed(),
+        cluster.watch(Kind::Lease, all().within(NAMESPACE)).map(Input::Leases).boxed(),
+        cluster.watch_optional(Kind::CiliumNode).map(Input::CiliumNodes).boxed(),
+        cluster.watch_optional(Kind::CiliumPolicy).map(Input::Policies).boxed(),
+        cluster.watch_servers().map(Input::Servers).boxed(),
+    ])
+    .boxed()
+}
+
+/// Other Services' endpoints change all the time, and are never sent to the operator.
+fn watch_slices(cluster: &Cluster, names: Option<BTreeSet<String>>) -> BoxStream<'static, Input> {
+    let selector = match &names {
+        Some(names) if names.is_empty() => return stream::pending().boxed(),
+        Some(names) => format!("{SERVICE_NAME_LABEL} in ({})", names.iter().cloned().collect::<Vec<_>>().join(",")),
+        None => SERVICE_NAME_LABEL.into(),
+    };
+    let input = move |change| {
+        let covered = names.clone().filter(|_| matches!(change, Change::Listed(_)));
+        Input::Slices(change, covered)
+    };
+    cluster.watch(Kind::EndpointSlice, Scope::labels(selector)).map(input).boxed()
+}
+
+pub async fn run(classes: Classes, listen: SocketAddr) -> anyhow::Result<()> {
+    let (cluster, clock, stop) = (Cluster::new("holdfast-operator").await?, Clock::start(), stop_signal()?);
+    let identity = format!("{}_{:08x}", std::env::var("POD_NAME").unwrap_or("operator".into()), fastrand::u32(..));
+    tracing::info!(identity, version = env!("CARGO_PKG_VERSION"), "started");
+    let mut planner = Planner::new(identity, classes, clock.calendar, Safeguards::ALL);
+    let (mut inputs, mut questions, mut calls) =
+        (watches(&cluster).ready_chunks(INPUTS_PER_TURN), monitor::serve(listen), FuturesUnordered::new());
+    let (mut covered, mut rewatch) = (Some(BTreeSet::new()), Duration::ZERO);
+    let mut slices = watch_slices(&cluster, covered.clone());
+    tokio::pin!(stop);
+    loop {
+        while let Some((ticket, call)) = planner.at(clock.now()).poll() {
+            calls.push(cluster.call(call).map(|reply| (ticket, reply)));
+        }
+        let outdated = covered.as_ref().is_some_and(|covered| !covered.iter().eq(planner.local_services()));
+        if outdated && rewatch <= clock.now() {
+            covered = Some(planner.local_services().cloned().collect::<BTreeSet<_>>())
+                .filter(|names| names.len() <= MOST_NAMED_SERVICES);
+            (slices, rewatch) = (watch_slices(&cluster, covered.clone()), clock.now() + BETWEEN_SLICE_WATCHES);
+        }
+        let deadline = planner.deadline().into_iter().chain(outdated.then_some(rewatch)).min();
+        tokio::select! {
+            () = &mut stop => break,
+            () = clock.sleep_until(deadline.unwrap_or_default()), if deadline.is_some() => {}
+            Some((ticket, reply)) = calls.next() => planner.at(clock.now()).answered(ticket, reply),
+            Some(inputs) = inputs.next() => inputs.into_iter().for_each(|input| planner.at(clock.now()).observe(input)),
+            Some(input) = slices.next() => planner.at(clock.now()).observe(input),
+            Some(question) = questions.recv() => {
+                question.answer(planner.waits_for(), || planner.metrics().into_iter().chain([Metric::api_errors(&cluster)]).collect());
+            }
+        }
+    }
+    // If this fails, the other replica waits for the Lease to run out.
+    let _ = tokio::time::timeout(Duration::from_secs(1), async {
+        while let Some((ticket, reply)) = calls.next().await {
+            planner.answered(ticket, reply);
+        }
+        futures::future::OptionFuture::from(planner.resign().map(|call| cluster.call(call))).await
+    })
+    .await;
+    Ok(())
+}

@@ -1,0 +1,29 @@
+use std::net::SocketAddr;
+use std::process::ExitCode;
+
+use clap::Parser;
+use holdfast_cluster::program::{self, Logging};
+use holdfast_operator::daemon;
+use holdfast_operator::planner::Classes;
+
+/// Gives addresses to Services, the control plane and egress, and chooses the nodes that hold them.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    /// Serve LoadBalancer Services that name no loadBalancerClass
+    #[arg(long, env = "HOLDFAST_CLASSLESS", default_value_t = true, action = clap::ArgAction::Set, value_name = "BOOL")]
+    classless: bool,
+    /// Another loadBalancerClass to serve beside holdfast.dev/vip, such as kube-vip.io/kube-vip-class
+    #[arg(long, env = "HOLDFAST_EXTRA_CLASSES", value_delimiter = ',', value_name = "CLASS")]
+    extra_class: Vec<String>,
+    /// Where /healthz, /readyz and /metrics are served
+    #[arg(long, env = "HOLDFAST_LISTEN", default_value = "127.0.0.1:9642", value_parser = program::listen_address)]
+    listen: SocketAddr,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+fn main() -> ExitCode {
+    let Arguments { classless, extra_class, listen, logging } = Arguments::parse();
+    program::run(&logging, daemon::run(Classes { classless, others: extra_class }, listen))
+}

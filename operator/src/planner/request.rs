@@ -1,0 +1,114 @@
+//! What a Service asks for, in Holdfast's words or in kube-vip's and MetalLB's.
+
+use holdfast_cluster::view::Service;
+use holdfast_crds::{Address, Family, Problem, Reason, names};
+
+const KUBE_VIP_ADDRESSES: &str = "kube-vip.io/loadbalancerIPs";
+/// In each list, the first that is present wins.
+const ADDRESSES: [&str; 4] =
+    [names::ADDRESSES, "metallb.io/loadBalancerIPs", "metallb.universe.tf/loadBalancerIPs", KUBE_VIP_ADDRESSES];
+const POOL: [&str; 3] = [names::POOL, "metallb.io/address-pool", "metallb.universe.tf/address-pool"];
+const SHARING_KEY: [&str; 3] =
+    [names::SHARING_KEY, "metallb.io/allow-shared-ip", "metallb.universe.tf/allow-shared-ip"];
+
+/// Which Services are Holdfast's to serve.
+#[derive(Clone, Debug)]
+pub struct Classes {
+    pub classless: bool,
+    /// Beside Holdfast's own.
+    pub others: Vec<String>,
+}
+
+impl Default for Classes {
+    fn default() -> Self {
+        Self { classless: true, others: Vec::new() }
+    }
+}
+
+impl Classes {
+    pub fn serve(&self, service: &Service) -> bool {
+        let class = match &service.spec.load_balancer_class {
+            None => self.classless,
+            Some(class) => class == names::CLASS || self.others.contains(class),
+        };
+        let ignored = annotation(service, &["kube-vip.io/ignore"]).is_some_and(|(_, value)| value == "true");
+        class && !ignored && service.spec.kind == "LoadBalancer" && service.metadata.deletion_timestamp.is_none()
+    }
+}
+
+fn annotation<'a>(service: &'a Service, keys: &[&'static str]) -> Option<(&'static str, &'a str)> {
+    keys.iter().find_map(|key| {
+        Some((*key, service.metadata.annotations.get(*key)?.trim())).filter(|(_, value)| !value.is_empty())
+    })
+}
+
+pub fn pool(service: &Service) -> Option<&str> {
+    Some(annotation(service, &POOL)?.1)
+}
+
+pub fn sharing_key(service: &Service) -> Option<&str> {
+    Some(annotation(service, &SHARING_KEY)?.1)
+}
+
+/// kube-vip has no sharing key: Services that repeat an address in its annotation share it.
+pub fn repeats(service: &Service, address: Address) -> bool {
+    annotation(service, &[KUBE_VIP_ADDRESSES])
+        .is_some_and(|(_, list)| list.split(',').any(|text| text.parse() == Ok(address)))
+}
+
+/// The link that the Service names. `auto` asks for the default.
+pub fn interface(service: &Service) -> Option<&str> {
+    Some(annotation(service, &["kube-vip.io/serviceInterface"])?.1).filter(|name| *name != "auto")
+}
+
+/// Whether something may be reading `kube-vip.io/vipHost` on it.
+pub fn comes_from_kube_vip(service: &Service) -> bool {
+    service.metadata.annotations.keys().any(|key| key.starts_with("kube-vip.io/"))
+}
+
+pub fn is_local(service: &Service) -> bool {
+    service.spec.external_traffic_policy.as_deref() == Some("Local")
+}
+
+pub fn families(service: &Service) -> &[Family] {
+    if service.spec.ip_families.is_empty() { &[Family::IPv4] } else { &service.spec.ip_families }
+}
+
+pub fn addresses(service: &Service) -> Result<Vec<Address>, Problem> {
+    let field =
+        service.spec.load_balancer_ip.as_deref().filter(|ip| !ip.is_empty()).map(|ip| ("spec.loadBalancerIP", ip));
+    let Some((source, list)) = annotation(service, &ADDRESSES).or(field) else { return Ok(Vec::new()) };
+    let mut addresses = Vec::<Address>::new();
+    for text in list.split(',').map(str::trim).filter(|text| !text.is_empty()) {
+        let quoted: String = text.chars().take(100).collect();
+        let refuse = |reason: Reason, cause: &str| Err(reason.because(format!("{source}: {quoted:?} {cause}")));
+        match text.parse::<Address>() {
+            Ok(address) if address.0.is_unspecified() => {
+                return refuse(
+                    Reason::Unsupported,
+                    "asks for DHCP, which is not supported: name an address, or remove it to get one from a pool",
+                );
+            }
+            Err(_) if text.contains(|letter: char| letter.is_ascii_alphabetic()) && !text.contains([':', '/']) => {
+                return refuse(Reason::Unsupported, "is a DNS name, which is not supported: name its address");
+            }
+            Err(_) => {
+                return refuse(
+                    Reason::InvalidRequest,
+                    "is not an IP address: give one address per family, joined by a comma",
+                );
+            }
+            Ok(address) if !families(service).contains(&address.family()) => {
+                return refuse(
+                    Reason::InvalidRequest,
+                    "is of a family that the Service lacks: change ipFamilies or the address",
+                );
+            }
+            Ok(address) if addresses.iter().any(|other| other.family() == address.family()) => {
+                return refuse(Reason::InvalidRequest, "is the second address of its family: give one per family");
+            }
+            Ok(address) => addresses.push(address),
+        }
+    }
+    Ok(addresses)
+}

@@ -1,0 +1,109 @@
+//! The LoadBalancer Services, and where their endpoints are.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use holdfast_cluster::view::{EndpointSlice, SERVICE_NAME_LABEL, Service};
+use holdfast_crds::{Address, Family};
+
+use super::book::Index;
+use super::request;
+
+#[derive(Default)]
+pub struct Services {
+    all: BTreeMap<String, Service>,
+    /// Whoever serves them, these addresses are not given to another Service.
+    pub by_published: Index<Address, String>,
+    pub by_requested: Index<Address, String>,
+    pub by_sharing_key: Index<String, String>,
+    /// Those whose endpoints matter, by their name without the namespace.
+    pub local: Index<String, String>,
+}
+
+impl Services {
+    pub fn get(&self, key: &str) -> Option<&Service> {
+        self.all.get(key)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &String> {
+        self.all.keys()
+    }
+
+    /// Returns the Service as it was.
+    pub fn set(&mut self, key: &str, service: Option<Service>) -> Option<Service> {
+        let old = self.all.remove(key);
+        for (service, present) in old.iter().map(|old| (old, false)).chain(service.iter().map(|new| (new, true))) {
+            service.published().for_each(|ip| self.by_published.set(&Address(ip), key.into(), present));
+            request::addresses(service)
+                .iter()
+                .flatten()
+                .for_each(|address| self.by_requested.set(address, key.into(), present));
+            request::sharing_key(service)
+                .into_iter()
+                .for_each(|sharing| self.by_sharing_key.set(&sharing.into(), key.into(), present));
+            self.local.set(&service.metadata.name, key.into(), present && request::is_local(service));
+        }
+        self.all.extend(service.map(|service| (key.into(), service)));
+        old
+    }
+}
+
+#[derive(PartialEq)]
+struct Slice {
+    family: Family,
+    ready: BTreeSet<String>,
+    /// Terminating, but still serving.
+    draining: BTreeSet<String>,
+}
+
+#[derive(Default)]
+pub struct Endpoints {
+    /// The names of the Services whose slices are watched. Absent: all of them.
+    covered: Option<BTreeSet<String>>,
+    listed: bool,
+    by_service: BTreeMap<String, BTreeMap<String, Slice>>,
+}
+
+impl Endpoints {
+    pub fn restart(&mut self, covered: Option<BTreeSet<String>>) {
+        *self = Self { covered, listed: true, by_service: BTreeMap::new() };
+    }
+
+    pub fn covers(&self, service: &Service) -> bool {
+        self.listed && self.covered.as_ref().is_none_or(|names| names.contains(&service.metadata.name))
+    }
+
+    /// Returns the Service whose nodes may have changed.
+    pub fn set(&mut self, slice: &EndpointSlice, present: bool) -> Option<String> {
+        let service = format!("{}/{}", slice.metadata.namespace, slice.metadata.labels.get(SERVICE_NAME_LABEL)?);
+        let family = if slice.address_type == "IPv6" { Family::IPv6 } else { Family::IPv4 };
+        let mut nodes = Slice { family, ready: BTreeSet::new(), draining: BTreeSet::new() };
+        for endpoint in slice.endpoints.iter().filter(|_| present) {
+            // As kube-proxy reads them: an absent `ready` or `serving` is true.
+            if endpoint.conditions.ready != Some(false) {
+                nodes.ready.extend(endpoint.node_name.clone());
+            } else if endpoint.conditions.serving != Some(false) && endpoint.conditions.terminating == Some(true) {
+                nodes.draining.extend(endpoint.node_name.clone());
+            }
+        }
+        let slices = self.by_service.entry(service.clone()).or_default();
+        let changed = slices.get(&slice.metadata.name) != Some(&nodes);
+        if present {
+            slices.insert(slice.metadata.name.clone(), nodes)
+        } else {
+            slices.remove(&slice.metadata.name)
+        };
+        if slices.is_empty() {
+            self.by_service.remove(&service);
+        }
+        changed.then_some(service)
+    }
+
+    /// The nodes with a ready endpoint or, if there is none anywhere, with one that is still serving.
+    pub fn nodes(&self, service: &str, family: Family) -> BTreeSet<&str> {
+        let slices = || {
+            self.by_service.get(service).into_iter().flat_map(BTreeMap::values).filter(|slice| slice.family == family)
+        };
+        let ready: BTreeSet<_> = slices().flat_map(|slice| &slice.ready).map(String::as_str).collect();
+        if ready.is_empty() { slices().flat_map(|slice| &slice.draining).map(String::as_str).collect() } else { ready }
+    }
+}
