@@ -336,9 +336,7 @@ spec:
             - message: address and purpose cannot change
               rule: self.address == oldSelf.address && self.purpose == oldSelf.purpose
             - message: "only the operator changes holder and term: to move the address, set spec.successor"
-              rule: >-
-                self.term > oldSelf.term || (self.term == oldSelf.term &&
-                self.?holder.orValue('') == oldSelf.?holder.orValue(''))
+              rule: "self.term > oldSelf.term || (self.term == oldSelf.term && (has(self.holder) ? has(oldSelf.holder) && self.holder == oldSelf.holder : !has(oldSelf.holder)))"
           status:
             description: What is so, written mostly by agents.
             nullable: true

@@ -44,7 +44,7 @@ pub const MOST_OWNERS: usize = 256;
     printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason","priority":1}"#
 )]
 #[x_kube(validation = Rule::new("self.address == oldSelf.address && self.purpose == oldSelf.purpose").message("address and purpose cannot change"))]
-#[x_kube(validation = Rule::new("self.term > oldSelf.term || (self.term == oldSelf.term && self.?holder.orValue('') == oldSelf.?holder.orValue(''))").message("only the operator changes holder and term: to move the address, set spec.successor"))]
+#[x_kube(validation = Rule::new("self.term > oldSelf.term || (self.term == oldSelf.term && (has(self.holder) ? has(oldSelf.holder) && self.holder == oldSelf.holder : !has(oldSelf.holder)))").message("only the operator changes holder and term: to move the address, set spec.successor"))]
 #[serde(rename_all = "camelCase")]
 pub struct VipAssignmentSpec {
     /// The address.

@@ -45,11 +45,8 @@ impl<K: Ord + Clone, V: Ord> Index<K, V> {
         match self.0.get_mut(key) {
             Some(values) if present => drop(values.insert(value)),
             None if present => drop(self.0.insert(key.clone(), [value].into())),
-            Some(values) => {
-                if values.remove(&value) && values.is_empty() {
-                    self.0.remove(key);
-                }
-            }
+            Some(values) if values.len() == 1 && values.contains(&value) => drop(self.0.remove(key)),
+            Some(values) => drop(values.remove(&value)),
             None => {}
         }
     }

@@ -1,0 +1,177 @@
+//! The administrator's access to the cluster: kubectl, and a client for looking often.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+
+use futures::{Stream, StreamExt};
+use holdfast_cluster::call::{Call, Kind, Reply};
+use holdfast_cluster::change::Change;
+use holdfast_cluster::client::{self, Cluster};
+use holdfast_cluster::view::{Labels, Plain};
+use holdfast_cluster::watch::Scope;
+use holdfast_crds::{Address, names};
+use kube::api::{DynamicObject, ListParams};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+
+use crate::sandbox::WORK;
+use crate::tools::{self, Outcome};
+
+pub struct Api {
+    pub kubeconfig: String,
+    pub cluster: Cluster,
+    pub runtime: Runtime,
+    /// Each label that two Nodes have carried at once.
+    doubled: Arc<Mutex<BTreeSet<String>>>,
+}
+
+/// The name of an address's assignment.
+pub fn name_of(address: &str) -> String {
+    address.parse::<Address>().unwrap().name()
+}
+
+pub fn label_of(address: &str) -> String {
+    names::has_ip(address.parse().unwrap())
+}
+
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
+}
+
+pub fn items(list: &Value) -> Vec<Value> {
+    list.as_array().cloned().unwrap_or_default()
+}
+
+/// An object's condition as `status reason: message`, or nothing.
+pub fn condition(object: &Value, kind: &str) -> String {
+    let found = items(&object["status"]["conditions"]).into_iter().find(|condition| condition["type"] == kind);
+    let spell =
+        |found: Value| format!("{} {}: {}", text(&found["status"]), text(&found["reason"]), text(&found["message"]));
+    found.map(spell).unwrap_or_default()
+}
+
+impl Api {
+    pub fn new(kubeconfig: String, servers: Vec<SocketAddr>) -> Self {
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let cluster = runtime.block_on(async {
+            let file = Kubeconfig::read_from(&kubeconfig).unwrap();
+            Cluster::with(
+                kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.unwrap(),
+                "lab",
+            )
+        });
+        let cluster = cluster.unwrap();
+        cluster.learn(servers);
+        Self { kubeconfig, cluster, runtime, doubled: Arc::default() }
+    }
+
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = tools::command("sh");
+        command.args(["-ec", line]).current_dir(tools::repository());
+        command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", format!("{WORK}/kube-cache"));
+        command
+    }
+
+    /// `arguments` are read by a shell.
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        tools::run(&mut self.command(&format!("kubectl {arguments}")))
+    }
+
+    pub fn try_kubectl(&self, arguments: &str, input: &str) -> Outcome {
+        tools::attempt(&mut self.command(&format!("kubectl {arguments}")), input)
+    }
+
+    #[track_caller]
+    pub fn apply(&self, manifests: &str) {
+        tools::feed(&mut self.command("kubectl apply -f -"), manifests);
+    }
+
+    pub fn call(&self, call: Call) -> Reply {
+        self.runtime.block_on(self.cluster.call(call))
+    }
+
+    #[track_caller]
+    pub fn must(&self, call: Call) -> Value {
+        let target = call.target.clone();
+        self.call(call).unwrap_or_else(|failure| panic!("{target:?}: {failure}"))
+    }
+
+    /// Null if it cannot be had. Services and slices are `namespace/name`, or in `default`.
+    pub fn get(&self, kind: Kind, name: &str) -> Value {
+        let target = match (kind, name.split_once('/')) {
+            (_, Some((namespace, name))) => kind.named(name).within(namespace),
+            (Kind::Service | Kind::EndpointSlice, None) => kind.named(name).within("default"),
+            _ => kind.named(name),
+        };
+        self.call(target.get()).unwrap_or_default()
+    }
+
+    pub fn try_list(&self, kind: Kind) -> Option<Vec<Value>> {
+        let api = kube::Api::<DynamicObject>::all_with(self.cluster.client.clone(), &client::resource(kind));
+        let list = self
+            .runtime
+            .block_on(async { tokio::time::timeout(crate::wait::seconds(20), api.list(&ListParams::default())).await });
+        Some(list.ok()?.ok()?.into_iter().map(|object| json!(object)).collect())
+    }
+
+    #[track_caller]
+    pub fn list(&self, kind: Kind) -> Vec<Value> {
+        crate::wait::found("the API answers", || self.try_list(kind))
+    }
+
+    pub fn assignment(&self, address: &str) -> Value {
+        self.get(Kind::Assignment, &name_of(address))
+    }
+
+    /// The Nodes that carry the address's label.
+    pub fn labelled(&self, address: &str) -> Vec<String> {
+        let (label, nodes) = (label_of(address), self.list(Kind::Node));
+        let carriers = nodes.iter().filter(|node| node["metadata"]["labels"][&label] == "true");
+        carriers.map(|node| text(&node["metadata"]["name"])).collect()
+    }
+
+    /// The addresses in a Service's status.
+    pub fn published(&self, service: &str) -> Vec<String> {
+        let service = self.get(Kind::Service, service);
+        items(&service["status"]["loadBalancer"]["ingress"]).iter().map(|ingress| text(&ingress["ip"])).collect()
+    }
+
+    /// The Events about objects of this name, as `reason: message` lines.
+    pub fn events(&self, name: &str) -> String {
+        let events = self.list(Kind::Event).into_iter().filter(|event| event["involvedObject"]["name"] == name);
+        events.map(|event| format!("{}: {}\n", text(&event["reason"]), text(&event["message"]))).collect()
+    }
+
+    /// Hands every item of a stream to `each`, on the client's thread.
+    pub fn follow<T>(&self, stream: impl Stream<Item = T> + Send + 'static, mut each: impl FnMut(T) + Send + 'static) {
+        self.runtime.spawn(stream.for_each(move |item| {
+            each(item);
+            std::future::ready(())
+        }));
+    }
+
+    /// Checks every version of every Node from now on, for a label that two carry.
+    pub fn watch_labels(&self) {
+        let (doubled, mut nodes) = (self.doubled.clone(), BTreeMap::<String, Labels>::new());
+        self.follow(self.cluster.watch::<Plain>(Kind::Node, Scope::default()), move |change| {
+            let entry = |node: Plain| (node.metadata.name, node.metadata.labels);
+            match change {
+                Change::Listed(all) => nodes = all.into_iter().map(entry).collect(),
+                Change::Applied(node) => nodes.extend([entry(node)]),
+                Change::Deleted(node) => drop(nodes.remove(&node.metadata.name)),
+            }
+            let mut seen = BTreeSet::new();
+            let ours = nodes.values().flat_map(Labels::keys).filter(|label| label.starts_with(names::HAS_IP_PREFIX));
+            doubled.lock().unwrap().extend(ours.filter(|label| !seen.insert(*label)).cloned());
+        });
+    }
+
+    /// The labels that two Nodes have carried at once since the last call.
+    pub fn take_doubled_labels(&self) -> BTreeSet<String> {
+        std::mem::take(&mut self.doubled.lock().unwrap())
+    }
+}

@@ -1,0 +1,61 @@
+//! Raw frames on a host's link.
+
+use std::io::Read;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use nix::sys::socket::{bind, getsockopt, setsockopt, sockopt};
+use socket2::{Domain, Protocol, Socket, Type};
+
+use crate::net;
+
+/// It hears every frame on the link from the moment that it is opened.
+pub struct Tap(Socket);
+
+impl Tap {
+    pub fn open(host: &str, link: &str) -> Self {
+        net::on(host, || {
+            let every_protocol = Protocol::from(i32::from((libc::ETH_P_ALL as u16).to_be()));
+            let socket = Socket::new(Domain::PACKET, Type::RAW, Some(every_protocol)).unwrap();
+            let addresses = nix::ifaddrs::getifaddrs().unwrap().filter(|found| found.interface_name == link);
+            let address = addresses.filter_map(|found| found.address?.as_link_addr().copied()).next().unwrap();
+            bind(socket.as_raw_fd(), &address).unwrap();
+            let room = 64 * getsockopt(&socket, sockopt::RcvBuf).unwrap();
+            setsockopt(&socket, sockopt::RcvBufForce, &room).or(setsockopt(&socket, sockopt::RcvBuf, &room)).unwrap();
+            socket.set_nonblocking(true).unwrap();
+            setsockopt(&socket, sockopt::ReceiveTimestamp, &true).unwrap();
+            Self(socket)
+        })
+    }
+
+    pub fn send(&self, frame: &[u8]) {
+        let _ = self.0.send(frame);
+    }
+
+    /// The frames since the last call.
+    pub fn frames(&self) -> Vec<Vec<u8>> {
+        let mut buffer = [0; 2048];
+        std::iter::from_fn(|| (&self.0).read(&mut buffer).ok().map(|length| buffer[..length].to_vec())).collect()
+    }
+
+    /// The same, each with the time at which the kernel saw it.
+    pub fn timed_frames(&self) -> Vec<(Duration, Vec<u8>)> {
+        use nix::sys::socket::{ControlMessageOwned::ScmTimestamp, MsgFlags, recvmsg};
+        let next = || {
+            let (mut buffer, mut control) = ([0; 2048], nix::cmsg_space!(nix::sys::time::TimeVal));
+            let mut slices = [std::io::IoSliceMut::new(&mut buffer)];
+            let message = recvmsg::<()>(self.0.as_raw_fd(), &mut slices, Some(&mut control), MsgFlags::empty()).ok()?;
+            let (Some(ScmTimestamp(time)), length) = (message.cmsgs().ok()?.next(), message.bytes) else { return None };
+            Some((Duration::new(time.tv_sec() as u64, time.tv_usec() as u32 * 1000), buffer[..length].to_vec()))
+        };
+        std::iter::from_fn(next).collect()
+    }
+}
+
+pub fn sender(frame: &[u8]) -> String {
+    holdfast_crds::Mac(frame[6..12].try_into().unwrap()).to_string()
+}
+
+pub fn is_arp(frame: &[u8]) -> bool {
+    frame[12..14] == [8, 6]
+}

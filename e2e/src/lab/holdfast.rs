@@ -1,0 +1,99 @@
+//! Running Holdfast's programs as their pods would: with their ServiceAccounts and their capabilities.
+
+use std::process::Command;
+
+use holdfast_cluster::call::Kind;
+use holdfast_crds::names::{self, NAMESPACE};
+use serde_json::{Value, json};
+
+use super::{AGENT, API_VIPS, Lab, OPERATOR, STATIC_POD};
+use crate::api::text;
+use crate::sandbox::WORK;
+use crate::{net, tools, wait};
+
+const AGENT_CAPABILITIES: &str = "-all,+net_admin,+net_raw";
+
+fn confined(program: &str, capabilities: &str) -> Command {
+    let mut command = tools::command("setpriv");
+    command.args(["--no-new-privs", "--inh-caps=-all", "--bounding-set", capabilities]).arg(tools::find(program));
+    command
+}
+
+impl Lab {
+    /// A token that is bound to a pod on the node.
+    pub fn token(&self, program: &str, node: &str) -> String {
+        let (account, client) = (format!("holdfast-{program}"), &self.api.cluster.client);
+        let post = |path: String, body: Value| {
+            let request = http::Request::post(format!("/api/v1/namespaces/{NAMESPACE}/{path}"));
+            let request = request.header("content-type", "application/json").body(body.to_string().into_bytes());
+            self.api.runtime.block_on(client.request::<Value>(request.unwrap())).unwrap()
+        };
+        let spec = json!({"nodeName": node, "serviceAccountName": account, "containers": [{"name": program, "image": "none"}]});
+        let pod = post("pods".into(), json!({"metadata": {"generateName": format!("{account}-")}, "spec": spec}));
+        let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": pod["metadata"]["name"]});
+        let request = json!({"spec": {"boundObjectRef": bound, "expirationSeconds": 86_400}});
+        text(&post(format!("serviceaccounts/{account}/token"), request)["status"]["token"])
+    }
+
+    pub fn state_dir(&self, node: &str) -> String {
+        format!("{WORK}/{node}/state")
+    }
+
+    /// The nodes that have an operator.
+    pub fn operators(&self) -> &[String] {
+        &self.nodes[..self.nodes.len().min(2)]
+    }
+
+    pub(super) fn define_holdfast(&self, node: &str) {
+        let kubeconfig = |program| self.kubeconfig(&format!("{node}/{program}"), &self.token(program, node));
+        let mut agent = confined("holdfast-agent", AGENT_CAPABILITIES);
+        agent.env("KUBECONFIG", kubeconfig(AGENT)).args(["--node-name", node, "--state-dir", &self.state_dir(node)]);
+        self.run.define(node, AGENT, agent);
+        if self.operators().iter().any(|host| host == node) {
+            let mut operator = confined("holdfast-operator", "-all");
+            operator.env("KUBECONFIG", kubeconfig(OPERATOR)).env("POD_NAME", node).args(self.setup.operator_arguments);
+            self.run.define(node, OPERATOR, operator);
+        }
+    }
+
+    pub fn start_holdfast(&self) {
+        self.nodes.iter().for_each(|node| self.run.start(node, AGENT));
+        self.operators().iter().for_each(|node| self.run.start(node, OPERATOR));
+        for node in &self.nodes {
+            wait::until(&format!("{node}'s agent has reported"), || {
+                self.api.get(Kind::Report, node).is_object()
+                    && self.api.get(Kind::Lease, &names::agent_lease(node)).is_object()
+            });
+        }
+        self.operators().iter().for_each(|node| self.await_ready(node, OPERATOR));
+        self.leader();
+    }
+
+    /// Serves both of the control plane's addresses, with no kubeconfig.
+    pub fn start_static_pod(&self, node: &str, options: &str) {
+        let mut pod = confined("holdfast-agent", AGENT_CAPABILITIES);
+        pod.args(["bootstrap", "--address", &API_VIPS.join(","), "--state-dir", &self.state_dir(node)]);
+        pod.args(options.split_whitespace()).env("KUBECONFIG", "/nonexistent");
+        self.run.launch(node, STATIC_POD, pod);
+    }
+
+    /// The node whose operator leads.
+    pub fn leader(&self) -> String {
+        wait::found("an operator leads", || {
+            let identity = text(&self.api.get(Kind::Lease, names::LEADER_LEASE)["spec"]["holderIdentity"]);
+            identity.split_once('_').map(|parts| parts.0.to_owned())
+        })
+    }
+
+    /// What a program answers at `/healthz`, `/readyz` or `/metrics`, if it succeeds.
+    pub fn monitor(&self, node: &str, program: &str, path: &str) -> Option<String> {
+        let port = if program == AGENT { 9641 } else { 9642 };
+        let outcome = net::try_shell(node, &format!("curl --fail --silent http://127.0.0.1:{port}{path}"));
+        (outcome.code == Some(0)).then_some(outcome.out)
+    }
+
+    #[track_caller]
+    pub fn await_ready(&self, node: &str, program: &str) {
+        wait::until(&format!("the {program} on {node} is ready"), || self.monitor(node, program, "/readyz").is_some());
+    }
+}

@@ -1,0 +1,84 @@
+//! Judging from outside: by kernels, packets and API objects.
+
+use holdfast_cluster::call::Kind;
+use holdfast_crds::names::SERVICE_CONDITION;
+
+use super::Lab;
+use crate::api::{condition, items, name_of, text};
+use crate::{net, wait};
+
+impl Lab {
+    /// The nodes whose kernels have the address.
+    pub fn holders(&self, address: &str) -> Vec<String> {
+        self.nodes.iter().filter(|node| net::has(node, address)).cloned().collect()
+    }
+
+    pub fn standbys(&self, address: &str) -> Vec<String> {
+        items(&self.api.assignment(address)["spec"]["standbys"]).iter().map(text).collect()
+    }
+
+    /// The node that spec, status, label and kernel all name.
+    pub fn agreed(&self, address: &str) -> Option<String> {
+        let assignment = self.api.assignment(address);
+        let holder = assignment["spec"]["holder"].as_str()?;
+        let reported = assignment["status"]["holder"] == holder && condition(&assignment, "Ready").starts_with("True");
+        (reported && self.api.labelled(address) == [holder] && net::has(holder, address)).then(|| holder.into())
+    }
+
+    /// Waits until one node, which is none of `not`, is [`Self::agreed`] for all the addresses.
+    #[track_caller]
+    pub fn moved(&self, addresses: &[&str], not: &[&str]) -> String {
+        wait::found(&format!("{addresses:?} settle on one node, and not on {not:?}"), || {
+            let holder = self.agreed(addresses[0]).filter(|holder| !not.contains(&holder.as_str()))?;
+            addresses[1..].iter().all(|address| self.agreed(address).as_ref() == Some(&holder)).then_some(holder)
+        })
+    }
+
+    /// The same, and no other kernel has them.
+    #[track_caller]
+    pub fn settled(&self, addresses: &[&str]) -> String {
+        wait::found(&format!("only one node has {addresses:?}"), || {
+            let holder = self.moved(addresses, &[]);
+            self.only(&holder, addresses).then_some(holder)
+        })
+    }
+
+    /// This node's kernel has the addresses, and no other does.
+    pub fn only(&self, node: &str, addresses: &[&str]) -> bool {
+        addresses.iter().all(|address| self.holders(address) == [node])
+    }
+
+    /// Asks for a planned move, and waits for it.
+    #[track_caller]
+    pub fn move_to(&self, addresses: &[&str], node: &str) {
+        self.edit(Kind::Assignment, &name_of(addresses[0]), &format!("spec: {{successor: {node}}}"));
+        wait::until(&format!("{addresses:?} are on {node}"), || self.settled(addresses) == node);
+    }
+
+    /// Waits for a Service's status to have an address, and returns all that it has.
+    #[track_caller]
+    pub fn addresses_of(&self, service: &str) -> Vec<String> {
+        wait::found(&format!("{service} has an address"), || {
+            Some(self.api.published(service)).filter(|all| !all.is_empty())
+        })
+    }
+
+    /// Waits until a condition, spelled `status reason: message`, has all of these parts.
+    #[track_caller]
+    pub fn await_condition(&self, kind: Kind, name: &str, condition_type: &str, parts: &[&str]) {
+        wait::until(&format!("{condition_type} of {kind:?} {name} says {parts:?}"), || {
+            let said = condition(&self.api.get(kind, name), condition_type);
+            parts.iter().all(|part| said.contains(part))
+        });
+    }
+
+    /// Waits until a Service's condition and one of its Events say why it waits.
+    #[track_caller]
+    pub fn await_refusal(&self, service: &str, parts: &[&str]) {
+        self.await_condition(Kind::Service, service, SERVICE_CONDITION, &[&["False"], parts].concat());
+        wait::until(&format!("an Event of {service} says {parts:?}"), || {
+            let events = self.api.events(service.rsplit('/').next().unwrap());
+            events.lines().any(|event| parts.iter().all(|part| event.contains(part)))
+        });
+    }
+}

@@ -1,0 +1,188 @@
+//! A cluster of real parts: etcd, kube-apiserver, kube-proxy and Holdfast's programs, on the lab's network.
+//!
+//! Whatever a scenario does, it fails if two Nodes ever carried one address's label or if a program crashed.
+
+mod control;
+mod holdfast;
+mod look;
+mod objects;
+
+use holdfast_cluster::call::Kind;
+use serde_json::json;
+
+pub use self::control::{API_PORT, API_VIPS, Request};
+pub use self::objects::{BOTH, POOL, V4, V6, pool, service};
+use crate::api::Api;
+use crate::net::{self, DMZ, LAN, MANAGEMENT, ROUTER};
+use crate::processes::Processes;
+use crate::{pods, tools, wait};
+
+pub const AGENT: &str = "agent";
+pub const OPERATOR: &str = "operator";
+pub const STATIC_POD: &str = "bootstrap";
+pub const API_SERVER: &str = "kube-apiserver";
+pub const PROXY: &str = "kube-proxy";
+
+pub struct Setup {
+    pub nodes: u8,
+    /// kube-proxy's mode, or none to do without it and without pods.
+    pub proxy: Option<&'static str>,
+    /// Each of the first three nodes has an API server, and no other host does.
+    pub control_plane: bool,
+    pub anonymous: bool,
+    /// Nodes and router are on a second subnet too.
+    pub dmz: bool,
+    /// Holdfast's programs are started.
+    pub holdfast: bool,
+    pub operator_arguments: &'static [&'static str],
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            nodes: 3,
+            proxy: Some("nftables"),
+            control_plane: false,
+            anonymous: true,
+            dmz: false,
+            holdfast: true,
+            operator_arguments: &[],
+        }
+    }
+}
+
+pub struct Lab {
+    pub nodes: Vec<String>,
+    pub api: Api,
+    pub run: Processes,
+    setup: Setup,
+}
+
+impl Setup {
+    pub fn start(self) -> Lab {
+        let lab = self.wire();
+        lab.api_hosts().iter().for_each(|host| lab.run.start(host, API_SERVER));
+        lab.install();
+        lab
+    }
+
+    /// The network and etcd, with no API server yet.
+    pub fn wire(self) -> Lab {
+        net::build();
+        if self.dmz {
+            DMZ.create();
+            DMZ.plug(ROUTER);
+        }
+        let nodes: Vec<_> = (1..=self.nodes).map(|number| format!("n{number}")).collect();
+        for node in &nodes {
+            net::add_host(node);
+            net::forward(node);
+            [LAN, MANAGEMENT].into_iter().chain(self.dmz.then_some(DMZ)).for_each(|segment| segment.plug(node));
+            LAN.route(node);
+            self.proxy.into_iter().for_each(|_| pods::create(node));
+        }
+        let run = Processes::default();
+        Lab { api: control::prepare(&self, &run), nodes, run, setup: self }
+    }
+}
+
+impl Lab {
+    /// Three nodes with kube-proxy and an agent each, and two operators.
+    pub fn start() -> Self {
+        Setup::default().start()
+    }
+
+    pub fn api_hosts(&self) -> Vec<String> {
+        control::hosts(&self.setup)
+    }
+
+    /// Registers the nodes, applies `config/`, and starts what runs on them.
+    pub fn install(&self) {
+        self.api_hosts().iter().for_each(|host| wait::until("the API server is ready", || self.is_api_ready(host)));
+        self.api.kubectl("apply -k config");
+        self.nodes.iter().for_each(|node| self.register(node));
+        self.api.watch_labels();
+        for node in &self.nodes {
+            self.setup.proxy.into_iter().for_each(|mode| self.start_proxy(node, mode));
+            self.define_holdfast(node);
+        }
+        if self.setup.holdfast {
+            self.start_holdfast();
+        }
+    }
+
+    /// Creates the Node, as its kubelet would.
+    pub fn register(&self, node: &str) {
+        let mut labels = json!({"kubernetes.io/hostname": node});
+        if self.api_hosts().iter().any(|host| host == node) {
+            labels["node-role.kubernetes.io/control-plane"] = "".into();
+        }
+        let addresses = LAN.ips(node).map(|ip| json!({"type": "InternalIP", "address": ip}));
+        let status = json!({"addresses": addresses, "conditions": [{"type": "Ready", "status": "True"}]});
+        self.api.must(Kind::Node.named(node).create(json!({"metadata": {"labels": labels}, "status": status})));
+    }
+
+    fn start_proxy(&self, node: &str, mode: &str) {
+        let config = json!({
+            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+            "kind": "KubeProxyConfiguration",
+            "clientConnection": {"kubeconfig": self.kubeconfig("kube-proxy", control::PROXY_TOKEN)},
+            "hostnameOverride": node,
+            "mode": mode,
+            mode: {"minSyncPeriod": "20ms"},
+            "oomScoreAdj": 0,
+            // The size of the table is the machine's, not the namespace's.
+            "conntrack": {"maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},
+        });
+        let mut command = tools::command(PROXY);
+        command.arg("--config").arg(tools::write(&format!("{node}/proxy.json"), config.to_string()));
+        self.run.launch(node, PROXY, command);
+    }
+
+    /// The machine stops at once, and its links keep their carrier.
+    pub fn crash(&self, node: &str) {
+        [LAN, MANAGEMENT].into_iter().for_each(|segment| segment.cut(node));
+        self.run.names_on(node).iter().for_each(|name| self.run.kill(node, name));
+    }
+
+    /// The machine comes back with its disk, and with nothing of Holdfast's in its kernel.
+    pub fn reboot(&self, node: &str) {
+        net::shell(node, "holdfast-agent clean");
+        [LAN, MANAGEMENT].into_iter().for_each(|segment| segment.mend(node));
+        self.run.names_on(node).iter().for_each(|name| self.run.start(node, name));
+    }
+
+    /// A node that is none of these.
+    pub fn other_than(&self, nodes: &[&str]) -> String {
+        self.nodes.iter().find(|node| !nodes.contains(&node.as_str())).unwrap().clone()
+    }
+
+    fn print_state(&self) {
+        let crashed = self.run.crashed();
+        for key @ (host, name) in &self.run.list() {
+            if crashed.contains(key) || ![API_SERVER, PROXY, "etcd"].contains(&name.as_str()) {
+                self.run.print_log(host, name, 25);
+            }
+        }
+        for node in self.nodes.iter().take(5) {
+            eprintln!("--- addresses of {node}\n{:.600}", net::try_shell(node, "ip -brief address").out);
+        }
+        for kind in [Kind::Pool, Kind::Peer, Kind::Assignment, Kind::Service] {
+            for object in self.api.try_list(kind).iter().flatten().take(6) {
+                let spec = if kind == Kind::Assignment { object["spec"].to_string() } else { String::new() };
+                eprintln!("--- {kind:?} {} {spec} {}", object["metadata"]["name"], object["status"]);
+            }
+        }
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        let (doubled, crashed) = (self.api.take_doubled_labels(), self.run.crashed());
+        let sound = doubled.is_empty() && crashed.is_empty();
+        if std::thread::panicking() || !sound {
+            self.print_state();
+        }
+        assert!(sound || std::thread::panicking(), "labels on two Nodes: {doubled:?}; crashed: {crashed:?}");
+    }
+}

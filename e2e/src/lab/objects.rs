@@ -1,0 +1,111 @@
+//! The pools and Services that scenarios start from.
+
+use holdfast_cluster::call::{Call, Kind};
+use serde_json::{Value, json};
+
+use super::Lab;
+use crate::{pods, traffic, wait};
+
+pub const POOL: &str = r#"addresses: [192.0.2.64/27, "2001:db8::100/120"]"#;
+/// The first addresses of [`POOL`].
+pub const V4: &str = "192.0.2.64";
+pub const V6: &str = "2001:db8::100";
+pub const BOTH: [&str; 2] = [V4, V6];
+
+/// A pool's manifest. `fields` is its spec, in YAML's flow style.
+pub fn pool(name: &str, fields: &str) -> String {
+    format!(
+        "---\n{{apiVersion: holdfast.dev/v1alpha1, kind: VipPool, metadata: {{name: {name}}}, spec: {{{fields}}}}}\n"
+    )
+}
+
+fn split(name: &str) -> (&str, &str) {
+    name.split_once('/').unwrap_or(("default", name))
+}
+
+/// Creates a dual-stack Service with port 80 on TCP and UDP. `changes` is merged in, and is in YAML's flow style.
+pub fn service(name: &str, changes: &str) -> Call {
+    let ports = ["TCP", "UDP"]
+        .map(|protocol| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": traffic::PORT}));
+    let spec = json!({"type": "LoadBalancer", "ipFamilyPolicy": "RequireDualStack", "ports": ports, "allocateLoadBalancerNodePorts": false});
+    let (mut object, (namespace, name)) = (json!({"spec": spec}), split(name));
+    json_patch::merge(&mut object, &yaml(changes));
+    Kind::Service.named(name).within(namespace).create(object)
+}
+
+fn yaml(fields: &str) -> Value {
+    serde_saphyr::from_str(&format!("{{{fields}}}")).unwrap()
+}
+
+impl Lab {
+    pub fn apply_pool(&self, name: &str, fields: &str) {
+        self.api.apply(&pool(name, fields));
+    }
+
+    /// Creates a [`service`] that every node's pod serves.
+    pub fn create_service(&self, name: &str, changes: &str) {
+        self.api.must(service(name, changes));
+        self.serve_everywhere(name);
+    }
+
+    pub fn serve_everywhere(&self, service: &str) {
+        self.write_slices(service, pods::EVERYWHERE.map(|ip| json!([{"addresses": [ip]}])));
+    }
+
+    /// Makes these nodes' pods the Service's endpoints. Those in `terminating` still serve.
+    pub fn set_endpoints(&self, service: &str, ready: &[&str], terminating: &[&str]) {
+        let endpoints = |family: usize| {
+            let endpoint = |node: &&str| {
+                let ending = terminating.contains(node);
+                let conditions = json!({"ready": !ending, "serving": true, "terminating": ending});
+                json!({"addresses": [pods::own(node)[family]], "nodeName": node, "conditions": conditions})
+            };
+            ready.iter().chain(terminating).map(endpoint).collect()
+        };
+        self.write_slices(service, [0, 1].map(endpoints));
+    }
+
+    fn write_slices(&self, service: &str, endpoints: [Value; 2]) {
+        let (namespace, name) = split(service);
+        let ports = ["TCP", "UDP"]
+            .map(|protocol| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": pods::PORT}));
+        for (family, endpoints) in ["IPv4", "IPv6"].into_iter().zip(endpoints) {
+            let labels = json!({"kubernetes.io/service-name": name});
+            let slice =
+                json!({"metadata": {"labels": labels}, "addressType": family, "ports": ports, "endpoints": endpoints});
+            let target = Kind::EndpointSlice.named(format!("{name}-{}", family.to_lowercase())).within(namespace);
+            if self.api.call(target.clone().create(slice.clone())).is_err() {
+                self.api.must(target.patch(slice));
+            }
+        }
+    }
+
+    /// Merges `changes`, in YAML's flow style, into an object.
+    #[track_caller]
+    pub fn edit(&self, kind: Kind, name: &str, changes: &str) {
+        let (namespace, name) = split(name);
+        let target = if kind == Kind::Service { kind.named(name).within(namespace) } else { kind.named(name) };
+        self.api.must(target.patch(yaml(changes)));
+    }
+
+    /// Applies [`POOL`] with more fields, and the Service `web`. Returns the node that serves it.
+    pub fn serve_web(&self, more: &str) -> String {
+        self.apply_pool("lan", &format!("{POOL}, {more}"));
+        self.create_service("web", "");
+        self.await_proxies(&BOTH);
+        self.settled(&BOTH)
+    }
+
+    /// Waits until every kube-proxy forwards the addresses, so that it does not matter which node has them.
+    pub fn await_proxies(&self, addresses: &[&str]) {
+        let dump =
+            if self.setup.proxy == Some("iptables") { "iptables-save; ip6tables-save" } else { "nft list ruleset" };
+        for node in self.nodes.iter().filter(|_| self.setup.proxy.is_some()) {
+            wait::until(&format!("kube-proxy on {node} forwards {addresses:?}"), || {
+                let rules = crate::net::shell(node, dump);
+                let forwards = |line: &str| line.contains("goto external-") || line.contains("-j KUBE-EXT-");
+                addresses.iter().all(|address| rules.lines().any(|line| forwards(line) && line.contains(address)))
+            });
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! The lab's network. Each host is a network namespace, and the sandbox's own is the switch.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::net::IpAddr;
+
+use nix::sched::{CloneFlags, setns};
+use serde_json::Value;
+
+use crate::tools::{self, Outcome};
+
+/// The sandbox's own namespace, which has the bridges, etcd and the lone API server.
+pub const SWITCH: &str = "switch";
+pub const CLIENT: &str = "client";
+pub const ROUTER: &str = "router";
+/// A host behind the router.
+pub const FAR: &str = "far";
+
+/// A bridge, and the link that hosts have on it.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Segment {
+    pub bridge: &'static str,
+    pub link: &'static str,
+    number: u8,
+    prefixes: (&'static str, &'static str),
+}
+
+pub const LAN: Segment = Segment { bridge: "lan", link: "eth0", number: 0, prefixes: ("192.0.2.", "2001:db8::") };
+/// The nodes' path to the API, so that it can fail apart from the LAN.
+pub const MANAGEMENT: Segment =
+    Segment { bridge: "mgmt", link: "mgmt0", number: 1, prefixes: ("198.51.100.", "2001:db8:1::") };
+pub const DMZ: Segment = Segment { bridge: "dmz", link: "eth1", number: 2, prefixes: ("198.19.0.", "2001:db8:2::") };
+pub const BEYOND: Segment =
+    Segment { bridge: "out", link: "out0", number: 3, prefixes: ("203.0.113.", "2001:db8:3::") };
+
+/// The last part of a host's addresses. Nodes are `n1`, `n2` and so on.
+pub fn number(host: &str) -> u8 {
+    match host {
+        ROUTER => 254,
+        SWITCH => 253,
+        CLIENT => 250,
+        FAR => 249,
+        node => node[1..].parse().unwrap_or_else(|_| panic!("{node:?} is no host of the lab")),
+    }
+}
+
+impl Segment {
+    /// The host's IPv4 and IPv6 address.
+    pub fn ips(self, host: &str) -> [IpAddr; 2] {
+        let ((v4, v6), number) = (self.prefixes, number(host));
+        [format!("{v4}{number}"), format!("{v6}1:{number}")].map(|text| text.parse().unwrap())
+    }
+
+    pub fn mac(self, host: &str) -> String {
+        format!("02:00:00:00:{:02x}:{:02x}", self.number, number(host))
+    }
+
+    /// The switch's end of the host's cable.
+    pub fn port(self, host: &str) -> String {
+        format!("{}-{host}", self.bridge)
+    }
+
+    pub fn create(self) {
+        ip(SWITCH, &format!("link add {0} type bridge\nlink set {0} up", self.bridge));
+    }
+
+    pub fn plug(self, host: &str) {
+        let (port, mac, Self { bridge, link, .. }) = (self.port(host), self.mac(host), self);
+        ip(SWITCH, &format!("link add {port} type veth peer name {link} address {mac} netns {host}"));
+        ip(SWITCH, &format!("link set {port} master {bridge} up"));
+        self.configure(host, link);
+    }
+
+    pub fn configure(self, host: &str, link: &str) {
+        let [v4, v6] = self.ips(host);
+        ip(host, &format!("addr add {v4}/24 dev {link}\naddr add {v6}/64 dev {link} nodad\nlink set {link} up"));
+    }
+
+    /// Gives the host default routes through the router.
+    pub fn route(self, host: &str) {
+        let [v4, v6] = self.ips(ROUTER);
+        ip(host, &format!("route replace default via {v4}\nroute replace ::/0 via {v6}"));
+    }
+
+    /// The cable carries nothing, and both ends keep their carrier.
+    pub fn cut(self, host: &str) {
+        ip(SWITCH, &format!("link set {} nomaster", self.port(host)));
+    }
+
+    pub fn drop_carrier(self, host: &str) {
+        ip(SWITCH, &format!("link set {} down", self.port(host)));
+    }
+
+    pub fn mend(self, host: &str) {
+        ip(SWITCH, &format!("link set {} master {} up", self.port(host), self.bridge));
+    }
+}
+
+/// The LAN with its router and a client, and a host beyond the router.
+pub fn build() {
+    crate::sandbox::require();
+    prepare(SWITCH);
+    [LAN, MANAGEMENT, BEYOND].into_iter().for_each(Segment::create);
+    MANAGEMENT.configure(SWITCH, MANAGEMENT.bridge);
+    [ROUTER, CLIENT, FAR].into_iter().for_each(add_host);
+    forward(ROUTER);
+    for (segment, host) in [(LAN, CLIENT), (BEYOND, FAR)] {
+        segment.plug(ROUTER);
+        segment.plug(host);
+        segment.route(host);
+    }
+}
+
+pub fn add_host(host: &str) {
+    ip(SWITCH, &format!("netns add {host}"));
+    prepare(host);
+}
+
+fn prepare(host: &str) {
+    for scope in ["all", "default"] {
+        sysctl(host, &format!("ipv6/conf/{scope}/accept_dad"), "0");
+        // A new namespace inherits these from the machine.
+        for setting in ["rp_filter", "arp_ignore", "arp_announce"] {
+            sysctl(host, &format!("ipv4/conf/{scope}/{setting}"), "0");
+        }
+    }
+    ip(host, "link set lo up");
+}
+
+pub fn forward(host: &str) {
+    sysctl(host, "ipv4/ip_forward", "1");
+    sysctl(host, "ipv6/conf/all/forwarding", "1");
+}
+
+/// Runs `work` on a thread in the host's namespace. Sockets and processes that it makes stay there.
+pub fn on<T: Send>(host: &str, work: impl FnOnce() -> T + Send) -> T {
+    crate::sandbox::require();
+    let thread = || {
+        if host != SWITCH {
+            let namespace = File::open(format!("/run/netns/{host}")).unwrap_or_else(|_| panic!("no host {host:?}"));
+            setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
+        }
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(thread).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+}
+
+pub fn sysctl(host: &str, name: &str, value: &str) {
+    on(host, || std::fs::write(format!("/proc/sys/net/{name}"), value).unwrap());
+}
+
+/// Runs `ip` commands, one to a line.
+pub fn ip(host: &str, commands: &str) -> String {
+    on(host, || tools::feed(tools::command("ip").args(["-batch", "-"]), commands))
+}
+
+pub fn nft(host: &str, commands: &str) -> String {
+    on(host, || tools::feed(tools::command("nft").args(["-f", "-"]), commands))
+}
+
+pub fn try_shell(host: &str, line: &str) -> Outcome {
+    on(host, || tools::attempt(tools::command("sh").args(["-ec", line]), ""))
+}
+
+pub fn shell(host: &str, line: &str) -> String {
+    on(host, || tools::run(tools::command("sh").args(["-ec", line])))
+}
+
+/// Every address that the host's kernel has, with its device.
+pub fn addresses(host: &str) -> BTreeSet<(IpAddr, String)> {
+    let devices: Vec<Value> =
+        serde_json::from_str(&on(host, || tools::run(tools::command("ip").args(["-json", "address"])))).unwrap();
+    let of_device = |device: &Value| {
+        let name = device["ifname"].as_str().unwrap_or_default().to_owned();
+        let found = device["addr_info"].as_array().cloned().unwrap_or_default();
+        found.into_iter().filter_map(move |found| Some((found["local"].as_str()?.parse().ok()?, name.clone())))
+    };
+    devices.iter().flat_map(of_device).collect()
+}
+
+/// The device on which the host has an address.
+pub fn device_of(host: &str, address: &str) -> Option<String> {
+    addresses(host).into_iter().find(|found| Ok(found.0) == address.parse()).map(|found| found.1)
+}
+
+pub fn has(host: &str, address: &str) -> bool {
+    device_of(host, address).is_some()
+}

@@ -1,0 +1,72 @@
+//! Running in namespaces of our own. The sandbox has no route out, and when its first process ends the kernel
+//! removes every process, link and file in it.
+
+use std::io::Write;
+use std::process::Command;
+
+use crate::tools::{self, run};
+
+const INSIDE: &str = "HOLDFAST_SANDBOX";
+/// Where the lab keeps its files. It exists only inside the sandbox.
+pub const WORK: &str = "/run/lab";
+
+fn again(arguments: impl IntoIterator<Item = String>) -> Command {
+    let mut command = tools::command("setpriv");
+    command.args(["--pdeathsig", "KILL", "unshare"]);
+    if !nix::unistd::geteuid().is_root() {
+        command.args(["--user", "--map-root-user"]);
+    }
+    command.args(["--net", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]);
+    command.arg(std::env::current_exe().unwrap()).args(arguments).env(INSIDE, "1");
+    for proxy in ["http_proxy", "https_proxy", "all_proxy"] {
+        command.env_remove(proxy).env_remove(proxy.to_uppercase());
+    }
+    command
+}
+
+fn is_inside() -> bool {
+    std::env::var_os(INSIDE).is_some() && std::process::id() == 1
+}
+
+/// Panics outside the sandbox, so that nothing can touch the machine's own network.
+pub fn require() {
+    assert!(is_inside(), "the lab runs only in its sandbox: wrap the test in `scenario`");
+}
+
+fn furnish() {
+    run(tools::command("mount").args(["-t", "tmpfs", "-o", "mode=755", "lab", "/run"]));
+    std::fs::create_dir(WORK).unwrap();
+    // It is no Node's name, and does not resolve.
+    nix::unistd::sethostname("nowhere.invalid").unwrap();
+}
+
+/// Runs the calling test again in a sandbox. `body` must be a closure in the test's function, which names it.
+pub fn scenario<F: FnOnce()>(body: F) {
+    if is_inside() {
+        furnish();
+        return body();
+    }
+    let path = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
+    let name = path.split_once("::").expect("a test has a path").1;
+    let output = again([name, "--exact", "--nocapture"].map(String::from)).output().expect("cannot run setpriv");
+    let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    println!("{errors}{out}");
+    assert!(out.contains("running 1 test"), "the sandbox did not start: run as root, or allow user namespaces");
+    assert!(output.status.success() && out.contains("1 passed"), "the scenario failed: see above");
+}
+
+/// Runs this program again in a sandbox with these arguments, and returns whether it succeeded. Inside, runs `body`.
+pub fn program(arguments: impl IntoIterator<Item = String>, body: impl FnOnce()) -> bool {
+    if !is_inside() {
+        return again(arguments).status().expect("cannot run setpriv").success();
+    }
+    furnish();
+    // The first process of a namespace gets only the signals that it handles.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    std::thread::spawn(move || {
+        runtime.block_on(async { holdfast_cluster::program::stop_signal().unwrap().await });
+        std::process::exit(130);
+    });
+    body();
+    std::io::stdout().flush().is_ok()
+}

@@ -1,0 +1,28 @@
+//! Scenarios on the real lab. Each runs in a sandbox of its own, and most use both families at once.
+
+mod basics;
+
+/// What nearly every scenario uses.
+mod prelude {
+    pub use holdfast_cluster::call::Kind;
+    pub use holdfast_e2e::api::{condition, items, label_of, name_of, text};
+    pub use holdfast_e2e::lab::*;
+    pub use holdfast_e2e::net::{self, CLIENT, DMZ, FAR, LAN, MANAGEMENT, ROUTER, SWITCH};
+    pub use holdfast_e2e::sandbox::scenario;
+    pub use holdfast_e2e::traffic::{self, Traffic, answerer};
+    pub use holdfast_e2e::wait::{found, millis, seconds, throughout, until};
+    pub use serde_json::{Value, json};
+
+    /// Changes that make a Service single-stack.
+    pub const ONLY_V4: &str = "ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]";
+    pub const ONLY_V6: &str = "ipFamilyPolicy: SingleStack, ipFamilies: [IPv6]";
+
+    /// An IPv4 Service with these annotations.
+    pub fn annotated(annotations: &str) -> String {
+        format!("metadata: {{annotations: {{{annotations}}}}}, spec: {{{ONLY_V4}}}")
+    }
+
+    pub fn without_proxy() -> Lab {
+        Setup { proxy: None, ..Setup::default() }.start()
+    }
+}
