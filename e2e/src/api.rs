@@ -24,6 +24,7 @@ pub struct Api {
     pub kubeconfig: String,
     pub cluster: Cluster,
     pub runtime: Runtime,
+    servers: Vec<SocketAddr>,
     /// Each label that two Nodes have carried at once.
     doubled: Arc<Mutex<BTreeSet<String>>>,
 }
@@ -64,8 +65,13 @@ impl Api {
             )
         });
         let cluster = cluster.unwrap();
-        cluster.learn(servers);
-        Self { kubeconfig, cluster, runtime, doubled: Arc::default() }
+        cluster.learn(servers.clone());
+        Self { kubeconfig, servers, cluster, runtime, doubled: Arc::default() }
+    }
+
+    /// The same access, for another thread to own.
+    pub fn another(&self) -> Self {
+        Self::new(self.kubeconfig.clone(), self.servers.clone())
     }
 
     pub fn command(&self, line: &str) -> Command {

@@ -113,6 +113,7 @@ impl Checks {
 
 async fn run(access: Access, server: SocketAddr, place: usize, check: Check, verdicts: mpsc::Sender<Verdict>) {
     let (mut client, mut told, mut failing_since) = (None, None::<Health>, None);
+    let mut refused_since = None;
     loop {
         let started = Instant::now();
         let status = timeout(check.deadline, ask(&access, server, check.path, &mut client))
@@ -125,14 +126,16 @@ async fn run(access: Access, server: SocketAddr, place: usize, check: Check, ver
             }
             _ => failing_since.get_or_insert(started).elapsed(),
         };
+        refused_since = matches!(status, Ok(401 | 403)).then(|| refused_since.unwrap_or(started));
         // A deadline that passed while this process was paused says nothing about the server.
         let was_paused = started.elapsed() > check.deadline + millis(300);
         let was_ready = told == Some(Ok(()));
         let health = match status {
             Ok(200) => Some(Ok(())),
             // These say nothing about health.
-            Ok(code @ (401 | 403)) => (!was_ready && failing > LASTING_REFUSAL)
-                .then(|| Err(format!("/readyz answers {code}: {}", access.when_refused))),
+            Ok(code @ (401 | 403)) => (!was_ready
+                && refused_since.is_some_and(|since| since.elapsed() > LASTING_REFUSAL))
+            .then(|| Err(format!("/readyz answers {code}: {}", access.when_refused))),
             _ if was_paused || (was_ready && failing < check.patience) => None,
             Ok(code) => Some(Err(format!("/readyz answers {code}"))),
             Err(why) => Some(Err(why.into())),

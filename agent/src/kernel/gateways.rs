@@ -6,6 +6,7 @@
 use std::net::IpAddr;
 
 use futures::TryStreamExt;
+use holdfast_crds::{Address, Family};
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::route::{RouteHeader, RouteMessage, RouteProtocol};
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
@@ -90,8 +91,11 @@ pub async fn apply(handle: &Handle, gateways: &[Gateway]) -> anyhow::Result<()> 
         }
     }
     for (place, gateway) in gateways.iter().enumerate() {
-        let route =
-            RouteMessageBuilder::<IpAddr>::new().gateway(gateway.router)?.output_interface(gateway.link).onlink();
+        let route = RouteMessageBuilder::<IpAddr>::new()
+            .destination_prefix(Address::from_number(Family::of(gateway.router), 0).0, 0)?
+            .gateway(gateway.router)?
+            .output_interface(gateway.link)
+            .onlink();
         within_deadline(
             handle
                 .route()

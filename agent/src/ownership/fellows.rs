@@ -40,6 +40,14 @@ impl Fellows {
         Some(Link::serving(self.links.get(node)?, plan.address, plan.interface.as_deref())?.mac)
     }
 
+    /// Whether `ip` is an own address of the link behind a MAC.
+    pub fn owns(&self, mac: Mac, ip: IpAddr) -> bool {
+        let links = self.name(mac).and_then(|node| self.links.get(node)).into_iter().flatten();
+        links
+            .filter(|link| link.mac == mac)
+            .any(|link| link.addresses.iter().any(|own| own.addr() == ip && !link.is_extra(own)))
+    }
+
     /// The own address of the node behind a MAC, in the family of `like`.
     pub fn own_address(&self, mac: Mac, like: IpAddr) -> Option<IpAddr> {
         self.links.get(self.name(mac)?)?.iter().filter(|link| link.mac == mac).find_map(|link| link.own_address(like))

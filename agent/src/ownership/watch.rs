@@ -125,7 +125,7 @@ impl Watch {
             }
             // Only an answer to our unicast counts. The kernel's broadcasts may be answered by the switch.
             Sign::Arp(address) => {
-                let own = world.fellows.own_address(key.peer.mac, address.0) == Some(address.0);
+                let own = world.fellows.owns(key.peer.mac, address.0);
                 let asked = self.solicited.is_some_and(|at| world.now < at + key.timeout);
                 if !asked || !(own || self.followed.contains(&address)) {
                     return Vec::new();

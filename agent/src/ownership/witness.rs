@@ -56,7 +56,11 @@ impl Witnesses {
     /// Notes a reply to something that this node sent. Returns the addresses that waited for one.
     pub fn answered(&mut self, peer: Peer, from: IpAddr, world: &World) -> BTreeSet<Address> {
         let router = world.links.get(&peer.link).is_some_and(|link| link.routers.contains(&from));
-        let Some(own) = (if router { Some(from) } else { world.fellows.own_address(peer.mac, from) }) else {
+        let Some(own) = (if router || world.fellows.owns(peer.mac, from) {
+            Some(from)
+        } else {
+            world.fellows.own_address(peer.mac, from)
+        }) else {
             return BTreeSet::new();
         };
         if router && !self.known.contains_key(&peer.mac) {

@@ -129,7 +129,7 @@ impl Lab {
             "clientConnection": {"kubeconfig": self.kubeconfig("kube-proxy", control::PROXY_TOKEN)},
             "hostnameOverride": node,
             "mode": mode,
-            mode: {"minSyncPeriod": "20ms"},
+
             "oomScoreAdj": 0,
             // The size of the table is the machine's, not the namespace's.
             "conntrack": {"maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},

@@ -40,7 +40,7 @@ fn kubectl_shows_explains_and_waits() {
         lab.api.kubectl(&format!("wait --for=condition=Ready vippool/lan vipassignment/{V4}"));
         let words = |arguments: &str| lab.api.kubectl(arguments).split_whitespace().collect::<Vec<_>>().join(" ");
         until("the pool counts its addresses", || {
-            words("get vp").starts_with("NAME USED FREE READY AGE lan 2 286 True")
+            words("get vp").starts_with("NAME USED FREE READY REASON AGE lan 2 286 True")
         });
         let row = format!("NAME ADDRESS PURPOSE OWNER HOLDER READY AGE {V4} {V4} Service default/web {holder} True");
         assert!(words("get vip").starts_with(&row), "{}", words("get vip"));

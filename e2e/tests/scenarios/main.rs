@@ -1,11 +1,19 @@
 //! Scenarios on the real lab. Each runs in a sandbox of its own, and most use both families at once.
 
+mod bad_input;
 mod basics;
+mod control_plane;
+mod egress;
+mod faults;
+mod placement;
+mod privilege;
+mod services;
+mod wire;
 
 /// What nearly every scenario uses.
 mod prelude {
     pub use holdfast_cluster::call::Kind;
-    pub use holdfast_e2e::api::{condition, items, label_of, name_of, text};
+    pub use holdfast_e2e::api::{items, label_of, name_of, text};
     pub use holdfast_e2e::lab::*;
     pub use holdfast_e2e::net::{self, CLIENT, DMZ, FAR, LAN, MANAGEMENT, ROUTER, SWITCH};
     pub use holdfast_e2e::sandbox::scenario;

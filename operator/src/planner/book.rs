@@ -152,10 +152,14 @@ impl Book {
             .iter()
             .filter(|_| spec.purpose == Purpose::Service)
             .for_each(|owner| self.by_service.set(owner, address, present));
-        for node in spec.planned() {
+        // An address that is about to move counts where it is going, so that many moves spread out.
+        let holder = spec.successor.as_ref().or(spec.holder.as_ref());
+        for node in
+            spec.planned().chain(spec.successor.iter().filter(|node| spec.planned().all(|planned| planned != *node)))
+        {
             let load = self.loads.entry(node.clone()).or_default();
             load.planned += step;
-            if spec.is_holder(node) {
+            if Some(node) == holder {
                 load.held += step;
                 *load.by_pool.entry(spec.pool.clone()).or_default() += step;
                 spec.standbys

@@ -210,6 +210,10 @@ impl Planner {
                 .chain([spec.pool.clone()])
                 .for_each(|pool| self.queue.push_at(Key::Pool(pool), self.now + POOL_STATUS));
         }
+        if spec.purpose == Purpose::ControlPlane && (moved || new_here) {
+            // Copies of kube-vip's label have become stale.
+            self.fleet.members.keys().for_each(|node| self.queue.push(Key::Node(node.clone()), Priority::Normal));
+        }
         if spec.owners.is_empty() && !spec.freed {
             // Someone has edited it. Its owners take it back before it is freed.
             self.queue.push(Key::Pool(spec.pool.clone()), Priority::Urgent);
@@ -310,11 +314,11 @@ impl Planner {
         let woken: Vec<_> = match change {
             Change::Listed(slices) => {
                 self.endpoints.restart(covered);
-                slices.iter().for_each(|slice| drop(self.endpoints.set(slice, true)));
+                slices.iter().for_each(|slice| drop(self.endpoints.set(slice, true, self.now)));
                 self.services.local.keys().flat_map(|name| self.services.local.get(name)).cloned().collect()
             }
-            Change::Applied(slice) => self.endpoints.set(&slice, true).into_iter().collect(),
-            Change::Deleted(slice) => self.endpoints.set(&slice, false).into_iter().collect(),
+            Change::Applied(slice) => self.endpoints.set(&slice, true, self.now).into_iter().collect(),
+            Change::Deleted(slice) => self.endpoints.set(&slice, false, self.now).into_iter().collect(),
         };
         woken.iter().for_each(|service| self.wake_service(service));
     }
@@ -327,6 +331,15 @@ impl Planner {
                 member.node = node;
                 if member.profile() != before {
                     self.wake_node(&name);
+                    // Their conditions tell of the holder's labels.
+                    let held = self
+                        .book
+                        .by_node
+                        .get(&name)
+                        .filter_map(|address| self.book.get(*address))
+                        .filter(|entry| entry.spec.is_holder(&name) && entry.spec.purpose == Purpose::Service);
+                    held.flat_map(|entry| &entry.spec.owners)
+                        .for_each(|owner| self.queue.push(Key::Service(owner.clone()), Priority::Low));
                 }
                 self.queue.push(Key::Node(name), Priority::Normal);
             }

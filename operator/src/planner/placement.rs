@@ -102,8 +102,10 @@ impl Planner {
                 .filter_map(|owner| Some((owner, self.services.get(owner)?)))
                 .filter(|pair| request::is_local(pair.1))
             {
-                let nodes =
-                    self.endpoints.covers(service).then(|| self.endpoints.nodes(owner, spec.address.family()))?;
+                let nodes = self
+                    .endpoints
+                    .covers(service)
+                    .then(|| self.endpoints.nodes(owner, spec.address.family(), self.now))?;
                 endpoints = Some(endpoints.map_or(nodes.clone(), |others| &others & &nodes));
             }
         }
@@ -217,7 +219,9 @@ impl<'a> Needs<'a> {
             .planned()
             .filter_map(|node| self.planner.fleet.get(node))
             .filter(|member| !member.faltered.is_zero());
-        ends.map(|member| member.faltered + FALTER_GRACE).filter(|end| *end > self.planner.now).min()
+        let owners = self.group.iter().flat_map(|(spec, _)| &spec.owners);
+        let settling = owners.filter_map(|owner| self.planner.endpoints.settles(owner, self.planner.now));
+        ends.map(|member| member.faltered + FALTER_GRACE).chain(settling).filter(|end| *end > self.planner.now).min()
     }
 
     pub fn weight(&self, name: &str) -> i32 {

@@ -1,12 +1,17 @@
 //! The LoadBalancer Services, and where their endpoints are.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
+use holdfast_cluster::time::Time;
 use holdfast_cluster::view::{EndpointSlice, SERVICE_NAME_LABEL, Service};
 use holdfast_crds::{Address, Family};
 
 use super::book::Index;
 use super::request;
+
+/// kube-proxy programs a change up to a second after it hears of it.
+const PROXY_SYNC: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Services {
@@ -61,11 +66,13 @@ pub struct Endpoints {
     covered: Option<BTreeSet<String>>,
     listed: bool,
     by_service: BTreeMap<String, BTreeMap<String, Slice>>,
+    /// For each Service, when its newest ready node can be relied on.
+    settles: BTreeMap<String, Time>,
 }
 
 impl Endpoints {
     pub fn restart(&mut self, covered: Option<BTreeSet<String>>) {
-        *self = Self { covered, listed: true, by_service: BTreeMap::new() };
+        *self = Self { covered, listed: true, ..Self::default() };
     }
 
     pub fn covers(&self, service: &Service) -> bool {
@@ -73,7 +80,7 @@ impl Endpoints {
     }
 
     /// Returns the Service whose nodes may have changed.
-    pub fn set(&mut self, slice: &EndpointSlice, present: bool) -> Option<String> {
+    pub fn set(&mut self, slice: &EndpointSlice, present: bool, now: Time) -> Option<String> {
         let service = format!("{}/{}", slice.metadata.namespace, slice.metadata.labels.get(SERVICE_NAME_LABEL)?);
         let family = if slice.address_type == "IPv6" { Family::IPv6 } else { Family::IPv4 };
         let mut nodes = Slice { family, ready: BTreeSet::new(), draining: BTreeSet::new() };
@@ -86,6 +93,9 @@ impl Endpoints {
             }
         }
         let slices = self.by_service.entry(service.clone()).or_default();
+        if slices.get(&slice.metadata.name).map_or(!nodes.ready.is_empty(), |old| !nodes.ready.is_subset(&old.ready)) {
+            self.settles.insert(service.clone(), now + PROXY_SYNC);
+        }
         let changed = slices.get(&slice.metadata.name) != Some(&nodes);
         if present {
             slices.insert(slice.metadata.name.clone(), nodes)
@@ -94,16 +104,25 @@ impl Endpoints {
         };
         if slices.is_empty() {
             self.by_service.remove(&service);
+            self.settles.remove(&service);
         }
         changed.then_some(service)
     }
 
-    /// The nodes with a ready endpoint or, if there is none anywhere, with one that is still serving.
-    pub fn nodes(&self, service: &str, family: Family) -> BTreeSet<&str> {
+    pub fn settles(&self, service: &str, now: Time) -> Option<Time> {
+        self.settles.get(service).copied().filter(|at| now < *at)
+    }
+
+    /// The nodes with a ready endpoint. Those with one that is still serving count too if there is no other, or
+    /// while kube-proxy may not know of the other yet.
+    pub fn nodes(&self, service: &str, family: Family, now: Time) -> BTreeSet<&str> {
         let slices = || {
             self.by_service.get(service).into_iter().flat_map(BTreeMap::values).filter(|slice| slice.family == family)
         };
-        let ready: BTreeSet<_> = slices().flat_map(|slice| &slice.ready).map(String::as_str).collect();
-        if ready.is_empty() { slices().flat_map(|slice| &slice.draining).map(String::as_str).collect() } else { ready }
+        let mut nodes: BTreeSet<_> = slices().flat_map(|slice| &slice.ready).map(String::as_str).collect();
+        if nodes.is_empty() || self.settles(service, now).is_some() {
+            nodes.extend(slices().flat_map(|slice| &slice.draining).map(String::as_str));
+        }
+        nodes
     }
 }

@@ -1,0 +1,90 @@
+//! `make bench`. Each part has a sandbox of its own, and prints rows of a table.
+
+mod api;
+mod failover;
+mod scale;
+
+use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
+
+use holdfast_agent::frame::{Body, Frame};
+use holdfast_agent::wire::codec;
+
+use crate::frames::Tap;
+use crate::net::{CLIENT, LAN};
+use crate::wait;
+
+pub const PARTS: [(&str, fn()); 8] = [
+    ("failover", failover::beside_keepalived),
+    ("many", failover::many_addresses),
+    ("api", api::server_dies),
+    ("latency", scale::first_reply),
+    ("thousand", scale::thousand),
+    ("ten-thousand", scale::ten_thousand),
+    ("full-node", scale::full_node),
+    ("simulated", scale::simulated),
+];
+
+/// How often a fault is repeated.
+const ROUNDS: usize = 21;
+/// Room for any number of addresses. Nodes announce them on the LAN, though they are not of its subnet.
+const WIDE_POOL: &str = "addresses: [198.18.0.0/16], interface: eth0";
+const IPV4_SERVICE: &str = "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}";
+
+fn row(what: &str, figure: impl std::fmt::Display) {
+    println!("| {what} | {figure} |");
+}
+
+/// Median and worst, in milliseconds.
+#[derive(Clone, Copy)]
+struct Times {
+    median: f64,
+    worst: f64,
+}
+
+impl FromIterator<Duration> for Times {
+    fn from_iter<I: IntoIterator<Item = Duration>>(times: I) -> Self {
+        let mut times: Vec<_> = times.into_iter().map(|time| time.as_secs_f64() * 1e3).collect();
+        times.sort_by(f64::total_cmp);
+        Self { median: times[times.len() / 2], worst: times[times.len() - 1] }
+    }
+}
+
+impl std::fmt::Display for Times {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "median {:.0} ms, worst {:.0} ms", self.median, self.worst)
+    }
+}
+
+impl Times {
+    fn against(self, other: Self, target: f64) -> String {
+        ratio(self.median / other.median, target)
+    }
+}
+
+fn ratio(found: f64, target: f64) -> String {
+    format!("{found:.2} (target {target}: {})", if found <= target { "met" } else { "MISSED" })
+}
+
+/// So that a fault falls at a random phase of every timer.
+fn pause_at_random(at_least: Duration) {
+    std::thread::sleep(at_least + wait::millis(fastrand::u64(..1000)));
+}
+
+/// Cuts a node off, and returns how long the client waits until other nodes have announced `count` addresses.
+/// A node announces an address once its kernel has it.
+fn time_announcements(count: usize, cut: impl FnOnce()) -> Duration {
+    let (tap, mut heard, mut last) = (Tap::open(CLIENT, LAN.link), BTreeSet::new(), Duration::ZERO);
+    cut();
+    let start = SystemTime::UNIX_EPOCH.elapsed().unwrap();
+    wait::until("every address is announced", || {
+        for (time, frame) in tap.timed_frames().into_iter().filter(|(time, _)| *time > start) {
+            if matches!(codec::decode(&frame), Some(Frame { body: Body::Announce { target }, .. }) if heard.insert(target))
+            {
+                last = time;
+            }
+        }
+        heard.len() >= count
+    });
+    last - start
+}

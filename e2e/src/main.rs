@@ -1,0 +1,65 @@
+use std::process::ExitCode;
+
+use clap::Parser;
+use clap::builder::PossibleValuesParser;
+use holdfast_cluster::safeguard::Safeguards;
+use holdfast_e2e::{bench, demo, sandbox, sim, soak, wait};
+
+/// Runs Holdfast's demo, benchmark, soak test and simulation. The Makefile has a target for each.
+#[derive(Parser)]
+enum Command {
+    /// Serve a Service, kill its holder, and show what happens
+    Demo {
+        /// Afterwards, open a shell in the lab
+        #[arg(long)]
+        keep: bool,
+    },
+    /// Measure failover, speed and memory
+    Bench {
+        /// The parts to run [default: all]
+        #[arg(value_parser = PossibleValuesParser::new(bench::PARTS.map(|part| part.0)))]
+        parts: Vec<String>,
+    },
+    /// Check the promises under churn and random faults
+    Soak {
+        #[arg(long, default_value_t = 30)]
+        minutes: u64,
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+    },
+    /// Run random schedules in virtual time, and shrink those that fail
+    Simulate {
+        #[arg(long, default_value_t = 0)]
+        first: u64,
+        #[arg(long, default_value_t = 100_000)]
+        count: u64,
+    },
+    /// Print every step of a schedule
+    Replay {
+        #[arg(value_parser = |text: &str| serde_json::from_str::<sim::Schedule>(text))]
+        schedule: sim::Schedule,
+    },
+}
+
+fn main() -> ExitCode {
+    let arguments = std::env::args().skip(1);
+    let succeeded = match Command::parse() {
+        Command::Demo { keep } => sandbox::program(arguments, || demo::run(keep)),
+        Command::Soak { minutes, seed } => sandbox::program(arguments, || soak::run(wait::seconds(60 * minutes), seed)),
+        Command::Bench { parts } => {
+            let chosen =
+                bench::PARTS.into_iter().filter(|(name, _)| parts.is_empty() || parts.iter().any(|part| part == name));
+            chosen.filter(|(name, part)| !sandbox::program(["bench", name].map(String::from), part)).count() == 0
+        }
+        Command::Simulate { first, count } => {
+            let failures = sim::explore(first..first + count, Safeguards::ALL, 12);
+            failures.iter().for_each(|(schedule, broken)| println!("{broken}\n  make replay SCHEDULE='{schedule}'"));
+            if failures.is_empty() {
+                println!("{count} schedules kept the promises.");
+            }
+            failures.is_empty()
+        }
+        Command::Replay { schedule } => sim::run(&schedule, Safeguards::ALL, true).is_ok(),
+    };
+    if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

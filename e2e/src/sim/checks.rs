@@ -1,0 +1,345 @@
+//! The promises, judged from kernels and API objects.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use holdfast_cluster::call::Kind;
+use holdfast_cluster::time::Time;
+use holdfast_crds::timing::{Failover, SILENT_NODE};
+use holdfast_crds::{Address, VipAssignmentSpec, names};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Fault::{self, *};
+use super::process::Brain;
+use super::store::Write;
+use super::{CONTROL_PLANE, Expect, Schedule, Sim, Who, node_name};
+use crate::api::{condition, items, text};
+use crate::wait::{millis, seconds};
+
+#[derive(Default)]
+pub struct Checks {
+    pub broken: Option<String>,
+    /// The address that schedules are about.
+    pub first: Option<Address>,
+    /// The process that plays each role.
+    pub cast: Vec<usize>,
+    expect: Vec<Expect>,
+    start: Time,
+    holders: BTreeMap<Address, BTreeSet<usize>>,
+    /// The addresses that two kernels have, and since when.
+    doubled: BTreeMap<Address, Time>,
+    has_had: BTreeSet<(Address, String)>,
+    labels: BTreeMap<Address, BTreeSet<String>>,
+    /// The addresses whose assignments the operator has deleted.
+    retired: BTreeSet<Address>,
+    /// When a fault last began or ended that keeps this node from the wire, and one that keeps its agent from acting.
+    off_wire: BTreeMap<usize, Time>,
+    inert: BTreeMap<usize, Time>,
+    /// When any fault last did, and when one did that is not of the API or the operator.
+    any_fault: Option<Time>,
+    disturbed: Option<Time>,
+    /// By when another node must have the first address, and by when its labels must say so.
+    takeover: Option<(usize, Time)>,
+    relabel: Option<(usize, Time)>,
+    pub moves: usize,
+}
+
+impl Checks {
+    pub fn holders(&self, address: Address) -> Vec<usize> {
+        self.holders.get(&address).into_iter().flatten().copied().collect()
+    }
+}
+
+/// The nodes whose frames a fault loses. `None` stands for all.
+fn silenced(fault: Fault) -> Option<Option<usize>> {
+    match fault {
+        Cut(node) | Deaf(node) | Mute(node) | OneWay(node, _) | NoCarrier(node) | Paused(node, _) | Crashed(node) => {
+            Some(Some(node))
+        }
+        SwitchOff | Loss(_) => Some(None),
+        _ => None,
+    }
+}
+
+fn spares_the_wire(fault: Fault) -> bool {
+    matches!(
+        fault,
+        ApiDown
+            | NoApi(_)
+            | SlowWrites(_)
+            | SlowNodeWrites(_)
+            | LateWatch(_)
+            | LabelRemoved
+            | Stopped(Who::Operator(_))
+            | Frozen(Who::Operator(_))
+    )
+}
+
+fn labelled(node: Option<&Value>) -> BTreeSet<Address> {
+    let labels = node.and_then(|node| node["metadata"]["labels"].as_object());
+    labels.into_iter().flatten().filter_map(|(label, _)| names::labelled_address(label)).collect()
+}
+
+impl Sim {
+    pub(super) fn break_promise(&mut self, what: String) {
+        self.say(format_args!("BROKEN {what}"));
+        self.checks.broken.get_or_insert(format!("at {:.3?}: {what}", self.now.saturating_sub(self.checks.start)));
+    }
+
+    pub(super) fn spec(&self, address: Address) -> Option<VipAssignmentSpec> {
+        VipAssignmentSpec::deserialize(&self.store.get(&Kind::Assignment.named(address.name()))?["spec"]).ok()
+    }
+
+    pub(super) fn begin_checks(&mut self, schedule: &Schedule) {
+        let first = self.checks.holders.keys().next().copied();
+        let planned = first.and_then(|address| self.spec(address)).map(|spec| spec.standbys).unwrap_or_default();
+        let holder = first.map(|address| self.checks.holders(address)).unwrap_or_default();
+        let mut cast: Vec<_> = (0..self.processes.len()).collect();
+        cast.sort_by_key(|&index| {
+            let leads = matches!(&self.processes[index].brain, Some(Brain::Operator(planner)) if planner.is_leading());
+            let place = planned.iter().position(|standby| *standby == node_name(index));
+            (index >= self.shape.nodes, !leads, !holder.contains(&index), place.unwrap_or(usize::MAX))
+        });
+        self.say(format_args!("CAST {cast:?}"));
+        let checks = &mut self.checks;
+        (checks.first, checks.cast, checks.expect, checks.start, checks.moves) =
+            (first, cast, schedule.expect.clone(), self.now, 0);
+    }
+
+    /// For how long frames have passed between this node and others like it.
+    fn on_wire_for(&self, node: usize) -> Time {
+        let hindered =
+            self.faults.iter().any(|pair| silenced(pair.0).is_some_and(|only| only.is_none_or(|only| only == node)));
+        if hindered { Time::ZERO } else { self.now - self.checks.off_wire.get(&node).copied().unwrap_or_default() }
+    }
+
+    fn acting_for(&self, node: usize) -> Time {
+        if self.is_running(node) {
+            self.now - self.checks.inert.get(&node).copied().unwrap_or_default()
+        } else {
+            Time::ZERO
+        }
+    }
+
+    pub(super) fn check_fault(&mut self, fault: Fault, begins: bool) {
+        for node in (0..self.shape.nodes)
+            .filter(|node| silenced(fault).is_some_and(|only| only.is_none_or(|only| only == *node)))
+        {
+            self.checks.off_wire.insert(node, self.now);
+        }
+        if let Stopped(Who::Agent(node)) | Frozen(Who::Agent(node)) = fault {
+            self.checks.inert.insert(node, self.now);
+        }
+        // One replica is enough for the labels.
+        let api_calm = self.checks.any_fault.is_none_or(|last| last + seconds(5) < self.now);
+        if !(begins && fault == Stopped(Who::Operator(0))) {
+            (self.checks.relabel, self.checks.any_fault) = (None, Some(self.now));
+        }
+        if spares_the_wire(fault) {
+            return;
+        }
+        let calm = self.faults.iter().all(|pair| spares_the_wire(pair.0))
+            && self.checks.disturbed.is_none_or(|last| last + seconds(5) < self.now);
+        (self.checks.takeover, self.checks.disturbed) = (None, Some(self.now));
+        if let (true, Crashed(node) | Cut(node) | NoCarrier(node) | Paused(node, _), Some(address)) =
+            (begins && calm, fault, self.checks.first)
+        {
+            let (spec, can_witness) = (self.spec(address), self.shape.router || self.shape.nodes > 2);
+            let informed = |process: &super::Process| match &process.brain {
+                Some(Brain::Agent(member)) => member.spec(address).is_none() || member.spec(address) == spec.as_ref(),
+                _ => true,
+            };
+            let in_order = self.processes.iter().all(informed)
+                && self.disorder().is_none()
+                && self.checks.holders(address) == [node];
+            if in_order && spec.is_none_or(|spec| !spec.standbys.is_empty()) {
+                self.checks.takeover = Some((node, self.now + Failover::default().timeout.0 + millis(100)));
+                let api_works = self.faults.iter().all(|pair| pair.0 == Stopped(Who::Operator(0))) && api_calm;
+                self.checks.relabel =
+                    (api_works && can_witness && self.shape.static_pods == 0).then_some((node, self.now + seconds(2)));
+            }
+        }
+    }
+
+    pub(super) fn check_claim(&mut self, node: usize, address: Address) {
+        self.say(format_args!("n{node} ADDS {address}"));
+        let others = self.checks.holders(address);
+        self.checks.holders.entry(address).or_default().insert(node);
+        self.checks.has_had.insert((address, node_name(node)));
+        if !others.is_empty() {
+            self.checks.doubled.entry(address).or_insert(self.now);
+        }
+        // A node whose agent does not run and whose firewall drops echo cannot be told from a dead one.
+        let audible = |other: usize| {
+            self.on_wire_for(other) > seconds(1)
+                && (self.acting_for(other) > seconds(1) || !self.has(EchoDropped(other)))
+        };
+        if let Some(other) = others.into_iter().find(|other| audible(*other) && self.on_wire_for(node) > seconds(1)) {
+            self.break_promise(format!("one holder: n{node} claims {address} while n{other} has it"));
+        }
+        let cut_off_for = self.faults.iter().any(|pair| pair.0 == NoApi(Who::Agent(node)))
+            && self.now > self.checks.start + SILENT_NODE;
+        if self.checks.retired.contains(&address)
+            && !cut_off_for
+            && self.store.get(&Kind::Node.named(node_name(node))).is_some()
+        {
+            self.break_promise(format!("n{node} revives {address}, which was freed"));
+        }
+        let cast = &self.checks.cast;
+        if self
+            .checks
+            .expect
+            .iter()
+            .any(|expect| matches!(expect, Expect::ClaimsOnlyBy(roles) if roles.iter().all(|role| cast[*role] != node)))
+        {
+            self.break_promise(format!("steady: n{node} claims {address}"));
+        }
+    }
+
+    pub(super) fn check_release(&mut self, node: usize, address: Address) {
+        self.say(format_args!("n{node} DROPS {address}"));
+        let holders = self.checks.holders.entry(address).or_default();
+        holders.remove(&node);
+        if holders.len() < 2 {
+            self.checks.doubled.remove(&address);
+        }
+        if self
+            .checks
+            .expect
+            .iter()
+            .any(|expect| matches!(expect, Expect::NothingDropped(all) if *all || self.checks.first != Some(address)))
+        {
+            self.break_promise(format!("steady: n{node} drops {address}"));
+        }
+    }
+
+    pub(super) fn check_write(&mut self, Write { target, old, new, .. }: &Write) {
+        let (name, old, new) = (&target.name, old.as_deref(), new.as_deref());
+        if self.trace && matches!(target.kind, Kind::Node | Kind::Assignment) {
+            let change = holdfast_cluster::call::difference(&old, &new);
+            self.say(format_args!("  API {name} {:.400}", change.to_string()));
+        }
+        match (target.kind, old, new) {
+            (Kind::Node, ..) => {
+                let (before, after) = (labelled(old), labelled(new));
+                for address in before.difference(&after) {
+                    self.checks.labels.entry(*address).or_default().remove(name);
+                }
+                for &address in after.difference(&before) {
+                    let carriers = self.checks.labels.entry(address).or_default();
+                    carriers.insert(name.clone());
+                    if carriers.len() > 1 {
+                        let what = format!("true labels: {carriers:?} all carry {address}");
+                        self.break_promise(what);
+                    } else if !self.checks.has_had.contains(&(address, name.clone())) {
+                        self.break_promise(format!("true labels: {name} carries {address} before it has it"));
+                    }
+                }
+            }
+            (Kind::Assignment, Some(old), None) if old["spec"]["freed"] == true => {
+                self.checks.retired.extend(Address::from_name(name))
+            }
+            (Kind::Assignment, None, Some(_)) => self.checks.retired.retain(|address| address.name() != *name),
+            (Kind::Assignment, Some(old), Some(new)) if old["spec"]["holder"] != new["spec"]["holder"] => {
+                self.checks.moves += 1;
+                if self.checks.expect.contains(&Expect::PlanStands) {
+                    self.break_promise(format!("steady: {name} is moved"));
+                }
+            }
+            (Kind::Service, Some(old), Some(new)) => {
+                let [old, new] = [old, new].map(|service| items(&service["status"]["loadBalancer"]["ingress"]));
+                if !old.is_empty() && old != new {
+                    self.break_promise(format!("no renumbering: {name} goes from {old:?} to {new:?}"));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn check_step(&mut self) {
+        let now = self.now;
+        let lasting =
+            self.checks.doubled.iter().filter(|(_, since)| **since + seconds(1) < now).find_map(|(address, _)| {
+                let mut holders = self.checks.holders(*address);
+                holders.retain(|node| self.on_wire_for(*node).min(self.acting_for(*node)) > seconds(1));
+                (holders.len() > 1).then(|| format!("one holder: nodes {holders:?} have had {address} for a second"))
+            });
+        lasting.into_iter().for_each(|what| self.break_promise(what));
+        let Some(first) = self.checks.first else { return };
+        if let Some((old, _)) = self.checks.takeover.take_if(|takeover| takeover.1 < now)
+            && self.checks.holders(first).iter().all(|node| *node == old)
+        {
+            self.break_promise(format!("fast: nobody has taken {first} over from n{old}"));
+        }
+        if let Some((old, _)) = self.checks.relabel.take_if(|relabel| relabel.1 < now) {
+            let heirs: BTreeSet<_> =
+                self.checks.holders(first).into_iter().filter(|node| *node != old).map(node_name).collect();
+            if self.checks.labels.get(&first) != Some(&heirs) {
+                self.break_promise(format!("true labels: they have not followed {first} from n{old}"));
+            }
+        }
+        let due = |expect: &mut Expect| matches!(expect, Expect::ServedAt(at) if self.checks.start + millis(*at) < now);
+        if self.checks.expect.extract_if(.., due).count() > 0 {
+            let serving: Vec<_> =
+                self.checks.holders(first).into_iter().filter(|node| !self.on_wire_for(*node).is_zero()).collect();
+            if serving.len() != 1 {
+                self.break_promise(format!("nodes {serving:?} serve {first}"));
+            }
+        }
+    }
+
+    pub(super) fn check_end(&mut self) {
+        let holders = self.checks.first.map(|address| self.checks.holders(address)).unwrap_or_default();
+        if self
+            .checks
+            .expect
+            .iter()
+            .any(|expect| matches!(expect, Expect::EndsOn(role) if holders != [self.checks.cast[*role]]))
+        {
+            self.break_promise(format!("the address ends on nodes {holders:?}"));
+        }
+    }
+
+    /// What is not yet as it should be at rest.
+    pub(super) fn disorder(&self) -> Option<String> {
+        let mut used = BTreeSet::from_iter(CONTROL_PLANE.parse::<Address>().ok().filter(|_| self.shape.control_plane));
+        for service in self.store.all(Kind::Service) {
+            let address = text(&service["status"]["loadBalancer"]["ingress"][0]["ip"]).parse();
+            if !address.is_ok_and(|address| used.insert(address)) {
+                return Some(format!("{} has no address of its own", service["metadata"]["name"]));
+            }
+        }
+        let planned =
+            self.store.all(Kind::Assignment).filter_map(|assignment| text(&assignment["spec"]["address"]).parse().ok());
+        let held = self.checks.holders.iter().filter(|pair| !pair.1.is_empty()).map(|pair| *pair.0);
+        let labelled = self.checks.labels.iter().filter(|pair| !pair.1.is_empty()).map(|pair| *pair.0);
+        if let Some(address) = planned.chain(held).chain(labelled).find(|address| !used.contains(address)) {
+            return Some(format!("{address} is left over"));
+        }
+        used.into_iter().find_map(|address| {
+            let &[holder] = &self.checks.holders(address)[..] else {
+                return Some(format!("nodes {:?} have {address}", self.checks.holders(address)));
+            };
+            let (name, labels) = (node_name(holder), self.checks.labels.get(&address).cloned().unwrap_or_default());
+            if holder + self.shape.static_pods >= self.shape.nodes {
+                return labels
+                    .iter()
+                    .find(|node| **node != name)
+                    .map(|node| format!("{node} carries {address}, and {name} has it"));
+            }
+            let assignment = self.store.get(&Kind::Assignment.named(address.name())).unwrap_or(&Value::Null);
+            let agreed = assignment["spec"]["holder"] == name
+                && assignment["status"]["holder"] == name
+                && labels == [name.clone()].into();
+            (!agreed
+                || !condition(assignment, "Ready").starts_with("True")
+                || !assignment["spec"]["successor"].is_null())
+            .then(|| {
+                format!(
+                    "{name} has {address}, {labels:?} carry it, and the API has {} {}",
+                    assignment["spec"], assignment["status"]
+                )
+            })
+        })
+    }
+}

@@ -1,0 +1,154 @@
+//! What each fault does.
+
+use holdfast_cluster::call::{Kind, Target};
+use holdfast_crds::names;
+use serde_json::json;
+
+use super::Fault::{self, *};
+use super::process::Message;
+use super::{Event, Sim, Step, Who, node_name};
+use crate::api::text;
+use crate::wait::millis;
+
+impl Sim {
+    pub(super) fn has(&self, fault: Fault) -> bool {
+        self.faults.iter().any(|pair| pair.0 == fault)
+    }
+
+    pub(super) fn is_awake(&self, node: usize) -> bool {
+        !self.faults.iter().any(|pair| matches!(pair.0, Crashed(down) | Paused(down, _) if down == node))
+    }
+
+    pub(super) fn is_running(&self, process: usize) -> bool {
+        self.processes[process].brain.is_some() && self.is_awake(process) && !self.has(Frozen(self.who(process)))
+    }
+
+    pub(super) fn reaches_api(&self, process: usize) -> bool {
+        !self.has(ApiDown) && !self.has(NoApi(self.who(process))) && self.is_awake(process)
+    }
+
+    pub(super) fn has_carrier(&self, node: usize) -> bool {
+        !self.has(NoCarrier(node)) && !self.has(SwitchOff)
+    }
+
+    pub(super) fn can_speak(&self, node: usize) -> bool {
+        self.faults.is_empty()
+            || self.is_awake(node) && self.has_carrier(node) && !self.has(Cut(node)) && !self.has(Mute(node))
+    }
+
+    pub(super) fn can_listen(&self, node: usize) -> bool {
+        self.faults.is_empty()
+            || self.is_awake(node) && self.has_carrier(node) && !self.has(Cut(node)) && !self.has(Deaf(node))
+    }
+
+    fn delete(&mut self, target: Target) -> bool {
+        let version = self.store.get(&target).map(|object| text(&object["metadata"]["resourceVersion"]));
+        version.is_some_and(|version| self.write(target.delete_at(&version)).is_ok())
+    }
+
+    fn edit(&mut self, target: Target, patch: serde_json::Value) {
+        // The object may be gone.
+        let _ = self.write(target.patch(patch));
+    }
+
+    pub(super) fn begin(&mut self, Step { lasts, fault, .. }: Step) {
+        let overlaps = matches!(fault, Paused(node, _) | Crashed(node) if !self.is_awake(node));
+        let needs_api = matches!(
+            fault,
+            Move(_) | Drained(_) | NodeDeleted(_) | ServiceDeleted(_) | AssignmentDeleted | LabelRemoved
+        );
+        if self.has(fault) || overlaps || (needs_api && self.has(ApiDown)) {
+            return;
+        }
+        self.say(format_args!("BEGIN {fault:?}"));
+        self.check_fault(fault, true);
+        let (first, ends) = (self.checks.first, self.now + millis(lasts));
+        let assignment = Kind::Assignment.named(first.map(|address| address.name()).unwrap_or_default());
+        let holders: Vec<_> = first.iter().flat_map(|address| self.checks.holders(*address)).collect();
+        match fault {
+            Crashed(node) => {
+                self.stop(node);
+                self.machines[node]
+                    .addresses
+                    .clone()
+                    .into_keys()
+                    .for_each(|address| self.remove_address(node, address));
+            }
+            Stopped(Who::Agent(node)) => self.stop(node),
+            Stopped(Who::Operator(replica)) => self.stop(self.shape.nodes + replica),
+            Paused(node, true) => {
+                self.processes[node].epoch += millis(lasts);
+                self.machines[node].addresses.values_mut().for_each(|entry| entry.0 += millis(lasts));
+            }
+            Move(node) => self.edit(assignment, json!({"spec": {"successor": node_name(node)}})),
+            Drained(node) => self
+                .edit(Kind::Node.named(node_name(node)), json!({"metadata": {"annotations": {names::DRAIN: "true"}}})),
+            NodeDeleted(node) => drop(self.delete(Kind::Node.named(node_name(node)))),
+            ServiceDeleted(number) if !self.delete(Kind::Service.named(format!("s{number}")).within("default")) => {
+                return;
+            }
+            AssignmentDeleted => drop(self.delete(assignment)),
+            AddressRemoved => {
+                for (node, address) in holders.into_iter().zip(first) {
+                    self.remove_address(node, address);
+                    self.tell(node, Message::Vanished(address));
+                }
+            }
+            LabelRemoved => {
+                for (node, address) in holders.into_iter().zip(first) {
+                    self.edit(
+                        Kind::Node.named(node_name(node)),
+                        json!({"metadata": {"labels": {names::has_ip(address): null}}}),
+                    );
+                }
+            }
+            _ => {}
+        }
+        self.faults.push((fault, ends));
+        self.at(ends, Event::End(fault));
+        self.notice(fault);
+    }
+
+    /// Tells the programs what their kernels and health checks would.
+    fn notice(&mut self, fault: Fault) {
+        match fault {
+            NoCarrier(node) => self.tell(node, Message::Network),
+            SwitchOff => (0..self.shape.nodes).for_each(|node| self.tell(node, Message::Network)),
+            ApiServerUnready(node) => self.tell(node, Message::Fitness),
+            _ => {}
+        }
+    }
+
+    pub(super) fn end(&mut self, fault: Fault) {
+        self.say(format_args!("END {fault:?}"));
+        self.check_fault(fault, false);
+        self.faults.retain(|pair| pair.0 != fault);
+        self.notice(fault);
+        match fault {
+            SwitchOff => self.cache.clear(),
+            Drained(node) => {
+                self.edit(Kind::Node.named(node_name(node)), json!({"metadata": {"annotations": {names::DRAIN: null}}}))
+            }
+            NodeDeleted(node) => self.register(node),
+            ServiceDeleted(number) => self.create_service(self.shape.services + number + self.serial as usize),
+            Paused(node, _) => {
+                for (address, (lapses, _)) in self.machines[node].addresses.clone() {
+                    let delay = self.micros(0..400_000);
+                    self.at(lapses.max(self.now + delay), Event::Lapse(node, address));
+                }
+            }
+            _ => {}
+        }
+        for process in 0..self.processes.len() {
+            let who = self.who(process);
+            if self.processes[process].brain.is_none() && self.is_awake(process) && !self.has(Stopped(who)) {
+                self.start(process);
+            } else {
+                if [ApiDown, NoApi(who)].contains(&fault) {
+                    self.lose_watches(process);
+                }
+                self.resume(process);
+            }
+        }
+    }
+}

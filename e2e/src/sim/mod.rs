@@ -1,0 +1,207 @@
+//! The operator's and the agents' real deciding code, in virtual time, over models of the API and the wire.
+//!
+//! A [`Schedule`] of faults runs the same way every time. [`checks`] judges every step against the promises.
+
+mod checks;
+mod faults;
+mod process;
+pub mod scale;
+mod schedule;
+pub mod sequences;
+mod store;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use holdfast_cluster::call::{Call, Kind};
+use holdfast_cluster::safeguard::Safeguards;
+use holdfast_cluster::time::Time;
+use holdfast_crds::Address;
+use serde_json::json;
+
+use self::process::{Message, Process, Ticket};
+pub use self::schedule::{Expect, Fault, Schedule, Shape, Step, Who};
+use self::wire::Machine;
+use crate::wait::{millis, seconds};
+
+const OPERATORS: usize = 2;
+/// How long the cluster has to recover once every fault has ended.
+const RECOVERY: Duration = seconds(75);
+pub const CONTROL_PLANE: &str = "198.18.63.1";
+
+enum Event {
+    /// A frame leaves the switch. The sender is absent for the router and the switch.
+    Frame(Option<usize>, holdfast_agent::frame::Frame),
+    /// A call reaches the API. Its ticket is absent if the caller has given up.
+    Land(Call, Option<(usize, u32, Ticket)>),
+    /// For one incarnation of a process.
+    Message(usize, u32, Message),
+    Watch(usize, Kind),
+    Wake(usize),
+    Lapse(usize, Address),
+    Begin(Step),
+    End(Fault),
+}
+
+pub struct Sim {
+    shape: Shape,
+    safeguards: Safeguards,
+    random: fastrand::Rng,
+    now: Time,
+    serial: u64,
+    events: BTreeMap<(Time, u64), Event>,
+    store: store::Store,
+    machines: Vec<Machine>,
+    /// Each node's agent or static pod, and then the operators.
+    processes: Vec<Process>,
+    /// The faults in force, with when each ends.
+    faults: Vec<(Fault, Time)>,
+    /// What the switch believes, if it answers ARP.
+    cache: BTreeMap<Address, holdfast_crds::Mac>,
+    /// When each sender's latest frame arrives.
+    last_frame: BTreeMap<holdfast_crds::Mac, Time>,
+    checks: checks::Checks,
+    /// Print what happens.
+    trace: bool,
+}
+
+pub fn node_name(node: usize) -> String {
+    format!("n{node}")
+}
+
+impl Sim {
+    fn new(shape: Shape, safeguards: Safeguards, trace: bool) -> Self {
+        let mut sim = Self {
+            machines: (0..shape.nodes).map(|_| Machine::default()).collect(),
+            processes: (0..shape.nodes + OPERATORS).map(|_| Process::default()).collect(),
+            random: fastrand::Rng::with_seed(shape.seed),
+            shape,
+            safeguards,
+            now: Time::ZERO,
+            serial: 0,
+            events: BTreeMap::new(),
+            store: Default::default(),
+            faults: Vec::new(),
+            cache: BTreeMap::new(),
+            last_frame: BTreeMap::new(),
+            checks: Default::default(),
+            trace,
+        };
+        (0..shape.nodes).for_each(|node| sim.register(node));
+        let mut spec = json!({"addresses": ["198.18.64.0/18", "2001:db8::100/120"]});
+        if shape.control_plane {
+            spec["controlPlane"] = json!({"addresses": [CONTROL_PLANE]});
+        }
+        sim.write(Kind::Pool.named("lan").create(json!({"spec": spec}))).unwrap();
+        (0..sim.processes.len()).for_each(|process| sim.start(process));
+        sim.run_until(millis(500));
+        (0..shape.services).for_each(|service| sim.create_service(service));
+        sim
+    }
+
+    fn register(&mut self, node: usize) {
+        let labels = json!({"node-role.kubernetes.io/control-plane": ""});
+        self.write(Kind::Node.named(node_name(node)).create(json!({"metadata": {"labels": labels}}))).unwrap();
+    }
+
+    fn create_service(&mut self, number: usize) {
+        let family = if self.shape.ipv6 { "IPv6" } else { "IPv4" };
+        let spec = json!({"type": "LoadBalancer", "ipFamilies": [family], "ports": [{"port": 80}]});
+        self.write(Kind::Service.named(format!("s{number}")).within("default").create(json!({"spec": spec}))).unwrap();
+    }
+
+    fn say(&self, what: std::fmt::Arguments) {
+        if self.trace {
+            println!("{:9.4} {what}", self.now.as_secs_f64());
+        }
+    }
+
+    fn at(&mut self, time: Time, event: Event) {
+        self.serial += 1;
+        self.events.insert((time, self.serial), event);
+    }
+
+    fn micros(&mut self, range: std::ops::Range<u64>) -> Duration {
+        Duration::from_micros(self.random.u64(range))
+    }
+
+    fn run_until(&mut self, end: Time) {
+        while self.checks.broken.is_none()
+            && let Some(next) = self.events.first_entry().filter(|next| next.key().0 <= end)
+        {
+            let ((time, _), event) = next.remove_entry();
+            self.now = time;
+            match event {
+                Event::Frame(sender, frame) => self.deliver(sender, frame),
+                Event::Land(call, caller) => self.land(call, caller),
+                Event::Message(process, incarnation, message) => self.receive(process, incarnation, message),
+                Event::Watch(process, kind) => self.deliver_changes(process, kind),
+                Event::Wake(process) => self.wake(process),
+                Event::Lapse(node, address) => self.lapse(node, address),
+                Event::Begin(step) => self.begin(step),
+                Event::End(fault) => self.end(fault),
+            }
+            self.check_step();
+        }
+        self.now = self.now.max(end);
+    }
+
+    /// Runs until the cluster has been in order for a while.
+    fn settle(&mut self, patience: Duration, steady_for: Duration) {
+        let (deadline, mut since) = (self.now + patience, self.now);
+        while self.checks.broken.is_none() && self.now < since + steady_for {
+            self.run_until(self.now + millis(500));
+            match self.disorder() {
+                Some(disorder) if self.now > deadline => self.break_promise(format!("no recovery: {disorder}")),
+                Some(_) => since = self.now,
+                None => {}
+            }
+        }
+    }
+}
+
+/// Runs a schedule, and returns the first promise that is broken.
+pub fn run(schedule: &Schedule, safeguards: Safeguards, trace: bool) -> Result<(), String> {
+    let mut sim = Sim::new(schedule.shape, safeguards, trace);
+    // Nodes find their witnesses in the first three seconds.
+    sim.settle(RECOVERY, seconds(3));
+    sim.begin_checks(schedule);
+    let (start, cast) = (sim.now, sim.checks.cast.clone());
+    for step in &schedule.steps {
+        sim.at(start + millis(step.at), Event::Begin(Step { fault: step.fault.cast(&cast), ..*step }));
+    }
+    let end = schedule.steps.iter().map(|step| step.at + step.lasts).max().unwrap_or_default();
+    sim.run_until(start + millis(end));
+    sim.settle(RECOVERY, seconds(2));
+    sim.check_end();
+    sim.checks.broken.map_or(Ok(()), Err)
+}
+
+/// The smallest schedule to be found that still breaks a promise.
+pub fn shrink(mut schedule: Schedule, safeguards: Safeguards) -> Schedule {
+    while let Some(smaller) = schedule.smaller().into_iter().find(|smaller| run(smaller, safeguards, false).is_err()) {
+        schedule = smaller;
+    }
+    schedule
+}
+
+/// Runs the random schedules with these seeds on every core. Returns those that fail, shrunk, up to `most`.
+pub fn explore(seeds: std::ops::Range<u64>, safeguards: Safeguards, most: usize) -> Vec<(Schedule, String)> {
+    let (seeds, failures) = (std::sync::Mutex::new(seeds), std::sync::Mutex::new(Vec::new()));
+    let next = || seeds.lock().unwrap().next().filter(|_| failures.lock().unwrap().len() < most);
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, Into::into) {
+            scope.spawn(|| {
+                for schedule in std::iter::from_fn(next).map(Schedule::random) {
+                    if run(&schedule, safeguards, false).is_err() {
+                        let schedule = shrink(schedule, safeguards);
+                        let broken = run(&schedule, safeguards, false).unwrap_err();
+                        failures.lock().unwrap().push((schedule, broken));
+                    }
+                }
+            });
+        }
+    });
+    failures.into_inner().unwrap()
+}

@@ -1,0 +1,186 @@
+//! Sequences that break a careless version. A holds the address, and B and C are its standbys.
+
+use super::Expect::*;
+use super::Fault::*;
+use super::Who::{Agent, Operator};
+use super::{Expect, Fault, Schedule, Shape, Step};
+
+const A: usize = 0;
+const B: usize = 1;
+const C: usize = 2;
+
+/// Each step is its start and its length in milliseconds, and its fault.
+fn sequence(shape: Shape, steps: &[(u64, u64, Fault)], expect: &[Expect]) -> Schedule {
+    Schedule {
+        shape,
+        steps: steps.iter().map(|&(at, lasts, fault)| Step { at, lasts, fault }).collect(),
+        expect: expect.into(),
+    }
+}
+
+pub fn all() -> Vec<(&'static str, Schedule)> {
+    let usual = Shape::default();
+    let (many, pair) = (Shape { services: 9, ..usual }, Shape { nodes: 2, router: false, ..usual });
+    let pods = |static_pods| Shape { services: 0, control_plane: true, static_pods, ..usual };
+    let steady = [ClaimsOnlyBy(vec![]), PlanStands, NothingDropped(true)];
+    let to_b = [ClaimsOnlyBy(vec![B]), ServedAt(1000), EndsOn(B)];
+    vec![
+        (
+            "one of A's addresses is deleted",
+            sequence(many, &[(0, 5000, ServiceDeleted(0))], &[NothingDropped(false), PlanStands]),
+        ),
+        ("one of A's addresses is moved", sequence(many, &[(0, 5000, Move(B))], &[NothingDropped(false), EndsOn(B)])),
+        (
+            "the switch reboots with the API down",
+            sequence(usual, &[(0, 40_000, ApiDown), (500, 25_000, SwitchOff)], &[ServedAt(27_000), EndsOn(A)]),
+        ),
+        (
+            "B's report lands after A has woken",
+            sequence(
+                usual,
+                &[(0, 8000, SlowWrites(Agent(B))), (0, 2000, Paused(A, true))],
+                &[ServedAt(1000), ServedAt(3500), PlanStands, EndsOn(A)],
+            ),
+        ),
+        (
+            "A's label write lands after the operator has cleaned its Node",
+            sequence(
+                usual,
+                &[(0, 6000, SlowNodeWrites(Agent(A))), (10, 1, LabelRemoved), (1000, 1, Move(B))],
+                &[EndsOn(B)],
+            ),
+        ),
+        (
+            "A decides to label itself by a watch that is behind",
+            sequence(
+                usual,
+                &[(0, 9000, LateWatch(Agent(A))), (0, 9000, Cut(A)), (2000, 3000, NoApi(Agent(A)))],
+                &[EndsOn(B)],
+            ),
+        ),
+        ("A's link dies", sequence(usual, &[(0, 15_000, Cut(A))], &to_b)),
+        ("B's link dies", sequence(usual, &[(0, 15_000, Cut(B))], &steady)),
+        ("A of a pair loses carrier", sequence(pair, &[(0, 15_000, NoCarrier(A))], &to_b)),
+        ("A of a pair is cut off", sequence(pair, &[(0, 15_000, Cut(A))], &[ServedAt(1000)])),
+        ("B of a pair is cut off", sequence(pair, &[(0, 15_000, Cut(B))], &[ServedAt(1000), PlanStands, EndsOn(A)])),
+        (
+            "C is slow to take a planned move",
+            sequence(
+                usual,
+                &[(0, 1500, LateWatch(Agent(C))), (0, 1500, Frozen(Agent(C))), (10, 1, Move(C))],
+                &[ClaimsOnlyBy(vec![C]), EndsOn(C)],
+            ),
+        ),
+        (
+            "A cannot hear of a planned move",
+            sequence(usual, &[(0, 9000, NoApi(Agent(A))), (10, 1, Move(C))], &[ClaimsOnlyBy(vec![C]), EndsOn(C)]),
+        ),
+        (
+            "B loses the API, and the address is deleted",
+            sequence(
+                usual,
+                &[(0, 50_000, NoApi(Agent(B))), (100, 60_000, ServiceDeleted(0))],
+                &[ClaimsOnlyBy(vec![A, C, B])],
+            ),
+        ),
+        (
+            "B loses the API, and the address goes to another Service",
+            sequence(usual, &[(0, 150_000, NoApi(Agent(B))), (100, 140_000, ServiceDeleted(0))], &[]),
+        ),
+        (
+            "B misses the address's end on the wire too",
+            sequence(usual, &[(0, 20_000, NoApi(Agent(B))), (0, 2000, Cut(B)), (100, 30_000, ServiceDeleted(0))], &[]),
+        ),
+        (
+            "B stands in with the API down, and dies too",
+            sequence(
+                usual,
+                &[(0, 9000, ApiDown), (100, 20_000, Crashed(A)), (3000, 20_000, Crashed(B))],
+                &[ServedAt(450), ServedAt(3350), EndsOn(C)],
+            ),
+        ),
+        (
+            "the API returns after ten minutes, to one agent after another",
+            sequence(
+                usual,
+                &[(0, 600_000, ApiDown), (1, 620_000, NoApi(Agent(A))), (1, 605_000, NoApi(Agent(B)))],
+                &steady,
+            ),
+        ),
+        (
+            "B is paused and wakes",
+            sequence(usual, &[(0, 3000, Paused(B, false)), (5000, 3000, Frozen(Agent(B)))], &steady),
+        ),
+        (
+            "A's agent is frozen",
+            sequence(Shape { ipv6: true, ..usual }, &[(0, 30_000, Frozen(Agent(A)))], &[ServedAt(21_000), EndsOn(B)]),
+        ),
+        (
+            "B starts afresh while A's agent is frozen",
+            sequence(Shape { ipv6: true, ..usual }, &[(0, 9000, Frozen(Agent(A))), (100, 1000, Cut(B))], &steady),
+        ),
+        ("A's agent restarts", sequence(usual, &[(0, 9000, ApiDown), (100, 5000, Stopped(Agent(A)))], &steady)),
+        (
+            "the switch answers ARP for dead A",
+            sequence(Shape { suppression: true, ..usual }, &[(0, 15_000, Crashed(A))], &to_b),
+        ),
+        ("a firewall drops echo from midway", sequence(usual, &[(0, 30_000, EchoDropped(A))], &steady)),
+        (
+            "a firewall drops echo from the start, and A dies",
+            sequence(
+                usual,
+                &[
+                    (0, 30_000, EchoDropped(A)),
+                    (0, 100, Stopped(Agent(B))),
+                    (0, 100, Stopped(Agent(C))),
+                    (5000, 9000, Crashed(A)),
+                ],
+                &[ServedAt(5500)],
+            ),
+        ),
+        ("A's frames to B are lost", sequence(usual, &[(0, 9000, OneWay(A, B))], &[ServedAt(12_000)])),
+        ("A hears nothing", sequence(usual, &[(0, 9000, Deaf(A))], &to_b)),
+        ("nobody hears A", sequence(usual, &[(0, 9000, Mute(A))], &to_b)),
+        (
+            "a partition heals with the API down",
+            sequence(usual, &[(0, 9000, ApiDown), (100, 2000, Cut(A))], &[ServedAt(3200)]),
+        ),
+        (
+            "three static pods become ready at once",
+            sequence(
+                pods(3),
+                &[(0, 1000, Crashed(A)), (0, 1000, Crashed(B)), (0, 1000, Crashed(C))],
+                &[ServedAt(4000)],
+            ),
+        ),
+        (
+            "one node has only a static pod",
+            sequence(pods(1), &[(0, 9000, Crashed(A)), (3000, 3000, Crashed(B))], &[ServedAt(1000), ServedAt(4000)]),
+        ),
+        (
+            "no API server is ready",
+            sequence(
+                pods(0),
+                &[(0, 9000, ApiServerUnready(B)), (0, 9000, ApiServerUnready(C)), (100, 9500, ApiServerUnready(A))],
+                &steady,
+            ),
+        ),
+        (
+            "the leader dies with A",
+            sequence(usual, &[(0, 20_000, Stopped(Operator(0))), (0, 20_000, Crashed(A))], &to_b),
+        ),
+        (
+            "two replicas believe that they lead",
+            sequence(
+                many,
+                &[
+                    (0, 14_000, SlowWrites(Operator(0))),
+                    (0, 16_000, LateWatch(Operator(0))),
+                    (100, 1000, ServiceDeleted(1)),
+                    (12_000, 9000, Crashed(A)),
+                ],
+                &[],
+            ),
+        ),
+    ]
+}

@@ -1,0 +1,164 @@
+//! One link: its switch, its router, and each node's kernel.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use holdfast_agent::frame::{Body, Frame};
+use holdfast_agent::ownership::{LinkId, Network, Placement};
+use holdfast_cluster::time::Time;
+use holdfast_crds::pool::Attach;
+use holdfast_crds::timing::ADDRESS_LIFETIME;
+use holdfast_crds::{Address, Link, Mac};
+use ipnet::IpNet;
+
+use super::process::{Brain, Message};
+use super::{Event, Fault, Sim};
+
+pub const LINK: LinkId = 2;
+/// The router's place among the hosts.
+const ROUTER: usize = 1000;
+
+#[derive(Default)]
+pub struct Machine {
+    /// Holdfast's addresses, each with when it lapses.
+    pub addresses: BTreeMap<Address, (Time, Attach)>,
+    pub echoes_sent: u64,
+}
+
+fn mac(host: usize) -> Mac {
+    Mac([2, 0, 0, 0, (host >> 8) as u8, host as u8])
+}
+
+fn ips(host: usize) -> [IpAddr; 2] {
+    [
+        Ipv4Addr::from_bits(0xc612_0001 + host as u32).into(),
+        Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 1, host as u16).into(),
+    ]
+}
+
+fn subject(body: Body) -> IpAddr {
+    match body {
+        Body::Solicit { target, .. }
+        | Body::Answer { target, .. }
+        | Body::Announce { target }
+        | Body::Echo { target, .. } => target,
+        Body::EchoReply { source, .. } => source,
+        Body::Notice(address, _) => address.0,
+    }
+}
+
+impl Sim {
+    pub(super) fn network(&self, node: usize) -> Network {
+        let addresses = ips(node).map(|ip| IpNet::new(ip, if ip.is_ipv4() { 16 } else { 64 }).unwrap());
+        let link = Link {
+            name: "eth0".into(),
+            mac: mac(node),
+            carrier: self.has_carrier(node),
+            subnets: addresses.iter().map(IpNet::trunc).collect(),
+            addresses: addresses.into(),
+            routers: ips(ROUTER).into_iter().filter(|_| self.shape.router).collect(),
+        };
+        Network { links: [(LINK, link)].into(), foreign: ips(node).into() }
+    }
+
+    pub(super) fn add_address(&mut self, node: usize, Placement { address, attach, .. }: Placement) {
+        let lapses = self.now + ADDRESS_LIFETIME + self.micros(0..400_000);
+        self.at(lapses, Event::Lapse(node, address));
+        if self.machines[node].addresses.insert(address, (lapses, attach)).is_none() {
+            self.check_claim(node, address);
+        }
+    }
+
+    pub(super) fn remove_address(&mut self, node: usize, address: Address) {
+        if self.machines[node].addresses.remove(&address).is_some() {
+            self.check_release(node, address);
+        }
+    }
+
+    pub(super) fn lapse(&mut self, node: usize, address: Address) {
+        if self.is_awake(node) && self.machines[node].addresses.get(&address).is_some_and(|entry| entry.0 <= self.now) {
+            self.remove_address(node, address);
+            self.tell(node, Message::Vanished(address));
+        }
+    }
+
+    pub(super) fn send(&mut self, sender: Option<usize>, frame: Frame) {
+        if let (Some(node), Body::Echo { .. }) = (sender, frame.body) {
+            self.machines[node].echoes_sent += 1;
+        } else if sender.is_some() && !matches!(frame.body, Body::EchoReply { .. }) {
+            self.say(format_args!("    n{} -> {}: {:?}", frame.from.0[5], frame.to, frame.body));
+        }
+        if sender.is_some_and(|node| !self.can_speak(node)) {
+            return;
+        }
+        let slowest = self
+            .faults
+            .iter()
+            .filter_map(|pair| if let Fault::SlowWire(most) = pair.0 { Some(most) } else { None })
+            .max();
+        // One cable keeps its frames in order.
+        let arrives = self.now + self.micros(50..300 + 1000 * u64::from(slowest.unwrap_or(0)));
+        let last = self.last_frame.entry(frame.from).or_default();
+        *last = arrives.max(*last);
+        let arrives = *last;
+        self.at(arrives, Event::Frame(sender, frame));
+    }
+
+    pub(super) fn deliver(&mut self, sender: Option<usize>, frame: Frame) {
+        let (address, broadcast) = (Address(subject(frame.body)), frame.to == Mac::BROADCAST);
+        match frame.body {
+            Body::Announce { .. } | Body::Answer { .. } if self.shape.suppression && sender.is_some() => {
+                self.cache.extend([(address, frame.from)])
+            }
+            Body::Solicit { target, asker }
+                if broadcast && self.cache.get(&address).is_some_and(|known| *known != frame.from) =>
+            {
+                return self.send(
+                    None,
+                    Frame { from: self.cache[&address], to: frame.from, body: Body::Answer { target, asker } },
+                );
+            }
+            _ => {}
+        }
+        let addressee = usize::from(frame.to.0[4]) << 8 | usize::from(frame.to.0[5]);
+        if self.shape.router && (broadcast || addressee == ROUTER) && ips(ROUTER).contains(&address.0) {
+            self.answer(None, mac(ROUTER), frame, true, true);
+        }
+        for node in if broadcast { 0..self.shape.nodes } else { addressee..self.shape.nodes.min(addressee + 1) } {
+            let placed = self.machines[node].addresses.get(&address).map(|entry| entry.1);
+            // This only saves time: a node ignores broadcasts about an address that it has no part in.
+            let indifferent =
+                matches!(&self.processes[node].brain, Some(Brain::Agent(member)) if member.spec(address).is_none());
+            if sender == Some(node) || (broadcast && indifferent && placed.is_none()) || !self.can_hear(sender, node) {
+                continue;
+            }
+            let own = ips(node).contains(&address.0);
+            // As with `arp_ignore=1`, the kernel leaves an address on `lo` to the agent.
+            let arp = own || placed == Some(Attach::Link);
+            self.answer(
+                Some(node),
+                mac(node),
+                frame,
+                arp,
+                (own || placed.is_some()) && !self.has(Fault::EchoDropped(node)),
+            );
+            if !matches!(frame.body, Body::Echo { .. }) {
+                self.receive(node, self.processes[node].incarnation, Message::Frame(frame));
+            }
+        }
+    }
+
+    fn answer(&mut self, host: Option<usize>, from: Mac, frame: Frame, arp: bool, echo: bool) {
+        let body = match frame.body {
+            Body::Solicit { target, asker } if arp => Body::Answer { target, asker },
+            Body::Echo { source, target } if echo => Body::EchoReply { source: target, target: source },
+            _ => return,
+        };
+        self.send(host, Frame { from, to: frame.from, body });
+    }
+
+    fn can_hear(&mut self, sender: Option<usize>, node: usize) -> bool {
+        let lost = self.faults.iter().any(|pair| matches!(pair.0, Fault::Loss(share) if self.random.u8(..100) < share));
+        !lost && self.can_listen(node) && !sender.is_some_and(|sender| self.has(Fault::OneWay(sender, node)))
+    }
+}

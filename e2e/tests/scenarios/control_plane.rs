@@ -1,0 +1,243 @@
+//! The control plane's address, with an API server on each of three nodes.
+
+use std::collections::BTreeSet;
+
+use holdfast_e2e::pods;
+use holdfast_e2e::sandbox::WORK;
+use holdfast_e2e::traffic::Connection;
+
+use crate::prelude::*;
+
+const VIPS: [&str; 2] = API_VIPS;
+
+fn setup() -> Setup {
+    Setup { control_plane: true, proxy: None, ..Setup::default() }
+}
+
+fn apply_pool(lab: &Lab, more: &str) {
+    lab.apply_pool("api", &format!("controlPlane: {{addresses: {VIPS:?}, {more}}}"));
+}
+
+/// The node that has each address, once one does and serves the API there.
+fn serving(lab: &Lab) -> [String; 2] {
+    VIPS.map(|vip| {
+        found(&format!("one node serves the API at {vip}"), || {
+            let [holder] = lab.holders(vip).try_into().ok()?;
+            (lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT)) && lab.only(&holder, &[vip])).then_some(holder)
+        })
+    })
+}
+
+#[test]
+fn static_pods_claim_only_behind_a_ready_api_server_and_a_joining_node_adds_nothing() {
+    scenario(|| {
+        let lab = setup().wire();
+        lab.nodes.iter().for_each(|node| lab.start_static_pod(node, ""));
+        until("it says what it waits for", || lab.run.log("n1", STATIC_POD).contains("waiting for the API server"));
+        throughout(seconds(1), "no node has them", || VIPS.iter().all(|vip| lab.holders(vip).is_empty()));
+
+        // The node with the highest MAC is first, so that the fixed order is against it.
+        lab.run.start("n3", API_SERVER);
+        assert_eq!(serving(&lab), ["n3", "n3"]);
+        assert_eq!(VIPS.map(|vip| net::device_of("n3", vip).unwrap()), ["eth0", "lo"]);
+        ["n1", "n2"].iter().for_each(|node| lab.run.start(node, API_SERVER));
+        until("the others are ready", || {
+            assert!(lab.only("n3", &VIPS));
+            ["n1", "n2"].iter().all(|node| lab.run.log(node, STATIC_POD).matches("is ready server").count() == 2)
+        });
+        throughout(seconds(3), "the first node keeps them", || lab.only("n3", &VIPS));
+        assert!(["n1", "n2"].iter().all(|node| !lab.run.log(node, STATIC_POD).contains("holding")));
+
+        lab.run.kill("n3", API_SERVER);
+        let holders = serving(&lab);
+        assert!(!holders.contains(&"n3".into()));
+        ["n1", "n2"].iter().for_each(|node| lab.run.kill(node, API_SERVER));
+        throughout(seconds(8), "they stay put while no server is ready", || {
+            VIPS.map(|vip| lab.holders(vip).concat()) == holders
+        });
+    });
+}
+
+#[test]
+fn the_address_goes_from_static_pod_to_daemonset_and_back_under_an_open_connection() {
+    scenario(|| {
+        let lab = Setup { nodes: 4, ..setup() }.wire();
+        for node in lab.api_hosts() {
+            pods::serve(&node, &node, traffic::at("::", 9345));
+            pods::serve(&node, &node, traffic::at("::", 22));
+            lab.start_static_pod(&node, "--extra-port 9345");
+        }
+        lab.run.start("n2", API_SERVER);
+        assert_eq!(serving(&lab), ["n2", "n2"]);
+        let mut connections = VIPS.map(|vip| Connection::open(CLIENT, traffic::at(vip, 9345)).unwrap());
+        let mut unmoved =
+            || lab.only("n2", &VIPS) && connections.iter_mut().all(|connection| connection.ask().is_some());
+        let door_is_closed = || VIPS.iter().all(|vip| traffic::ask(CLIENT, vip, 22).is_none());
+        assert!(door_is_closed());
+
+        ["n1", "n3"].iter().for_each(|node| lab.run.start(node, API_SERVER));
+        lab.install();
+        apply_pool(&lab, "extraPorts: [9345]");
+        assert_eq!(lab.settled(&VIPS), "n2");
+        assert!(unmoved() && door_is_closed());
+        assert_eq!(lab.api.get(Kind::Node, "n2")["metadata"]["labels"]["kube-vip.io/has-ip"], VIPS[0]);
+        assert_eq!(lab.standbys(VIPS[1]).into_iter().collect::<BTreeSet<_>>(), ["n1".into(), "n3".into()].into());
+
+        lab.run.kill("n2", AGENT);
+        throughout(seconds(23), "the static pod renews them", &mut unmoved);
+        lab.run.start("n2", AGENT);
+        lab.await_ready("n2", AGENT);
+        throughout(seconds(2), "the agent has them again", &mut unmoved);
+
+        // The worker's kubeconfig names the address, and it goes on without it.
+        lab.api_hosts().iter().for_each(|node| lab.run.kill(node, STATIC_POD));
+        lab.apply_pool("api", POOL);
+        until("the addresses are gone", || VIPS.iter().all(|vip| lab.holders(vip).is_empty()));
+        lab.run.kill("n4", AGENT);
+        lab.run.start("n4", AGENT);
+        lab.await_ready("n4", AGENT);
+    });
+}
+
+#[test]
+fn the_daemonset_alone_serves_where_anonymous_requests_are_refused() {
+    scenario(|| {
+        let lab = Setup { anonymous: false, ..setup() }.start();
+        lab.start_static_pod("n1", "");
+        until("a lasting 401 names the option", || {
+            lab.run.log("n1", STATIC_POD).contains("401: anonymous requests are refused, so give --client-cert")
+        });
+        lab.run.stop("n1", STATIC_POD);
+        lab.start_static_pod(
+            "n1",
+            &format!("--ca {WORK}/ca.crt --client-cert {WORK}/client.crt --client-key {WORK}/client.key"),
+        );
+        assert_eq!(serving(&lab), ["n1", "n1"]);
+        lab.run.stop("n1", STATIC_POD);
+
+        apply_pool(&lab, "");
+        for vip in VIPS {
+            let holder = lab.settled(&[vip]);
+            lab.run.kill(&holder, API_SERVER);
+            lab.moved(&[vip], &[&holder]);
+            serving(&lab);
+            lab.run.start(&holder, API_SERVER);
+            until("its server is back", || lab.is_api_ready(&holder));
+        }
+        let holder = lab.settled(&VIPS[..1]);
+        lab.crash(&holder);
+        let heir = lab.moved(&VIPS[..1], &[&holder]);
+        let carriers = || {
+            lab.api.kubectl(&format!(
+                "get nodes -l kube-vip.io/has-ip={} -o name --server https://{}:6443",
+                VIPS[0],
+                MANAGEMENT.ips(&heir)[0]
+            ))
+        };
+        assert_eq!(carriers().trim(), format!("node/{heir}"));
+    });
+}
+
+/// The nodes whose API servers get some of a dozen new connections, or nothing if one fails.
+fn backends(lab: &Lab, from: &str, vip: &str, holder: &str) -> Option<Vec<String>> {
+    let family = if vip.contains(':') { "ipv6" } else { "ipv4" };
+    net::try_shell(holder, &format!("conntrack -D -f {family} -d {vip} -p tcp --dport 8443"));
+    let connections: Option<Vec<_>> = (0..12).map(|_| Connection::open(from, traffic::at(vip, 8443))).collect();
+    let tracked = net::shell(holder, &format!("conntrack -L -f {family} -d {vip} -p tcp --dport 8443"));
+    let used = |node: &&String| LAN.ips(node).iter().any(|ip| tracked.contains(&format!("dport=8443 src={ip} ")));
+    connections.map(|_| lab.nodes.iter().filter(used).cloned().collect())
+}
+
+#[test]
+fn balancing_follows_the_servers_health_any_number_of_times() {
+    scenario(|| {
+        let lab = setup().start();
+        apply_pool(&lab, "loadBalance: true, port: 8443");
+        let holders = VIPS.map(|vip| lab.settled(&[vip]));
+        let spread_over = |nodes: &[&str]| {
+            for (vip, holder) in VIPS.iter().zip(&holders) {
+                for from in [CLIENT, holder] {
+                    until(&format!("{from} reaches {nodes:?} at {vip}"), || {
+                        backends(&lab, from, vip, holder).is_some_and(|used| used == nodes)
+                    });
+                }
+                assert!(lab.is_ready_at(FAR, traffic::at(vip, 8443)));
+            }
+        };
+        spread_over(&["n1", "n2", "n3"]);
+        let (holder, other) = (holders[0].as_str(), lab.other_than(&[&holders[0]]));
+        for node in [holder, &other, holder] {
+            lab.run.kill(node, API_SERVER);
+            spread_over(&lab.nodes.iter().map(String::as_str).filter(|other| *other != node).collect::<Vec<_>>());
+            until("status shows it", || {
+                let backends = items(&lab.api.assignment(VIPS[0])["status"]["backends"]);
+                backends.len() == 3
+                    && backends.iter().all(|backend| {
+                        (backend["healthy"] == false)
+                            == text(&backend["address"]).starts_with(&format!("{}:", LAN.ips(node)[0]))
+                    })
+            });
+            lab.run.start(node, API_SERVER);
+            spread_over(&["n1", "n2", "n3"]);
+        }
+
+        // A frozen server sends no reset, so its clients depend on their connections being cleared.
+        let _open: Vec<_> = (0..6).map(|_| Connection::open(CLIENT, traffic::at(VIPS[0], 8443))).collect();
+        let tracked = || net::shell(holder, &format!("conntrack -L -d {} --reply-src {}", VIPS[0], LAN.ips(&other)[0]));
+        assert_ne!(tracked(), "");
+        lab.run.freeze(&other, API_SERVER);
+        until("its connections are cleared", || tracked().is_empty());
+        lab.run.thaw(&other, API_SERVER);
+
+        net::nft(holder, "flush ruleset");
+        spread_over(&["n1", "n2", "n3"]);
+        assert_eq!(VIPS.map(|vip| lab.settled(&[vip])), holders);
+    });
+}
+
+#[test]
+fn a_slow_or_lost_etcd_never_empties_the_backends_and_nodes_come_and_go() {
+    scenario(|| {
+        let lab = setup().start();
+        apply_pool(&lab, "loadBalance: true, port: 8443");
+        let (vip, holder) = (VIPS[0], lab.settled(&VIPS[..1]));
+        let count = || backends(&lab, CLIENT, vip, &holder).map_or(0, |used| used.len());
+        until("all are used", || count() == 3);
+        let complaints = || lab.run.log(&holder, AGENT).matches("/readyz answers").count();
+        let before = complaints();
+        for _ in 0..3 {
+            lab.run.freeze(SWITCH, "etcd");
+            throughout(millis(1800), "a slow etcd changes nothing", || count() == 3);
+            lab.run.thaw(SWITCH, "etcd");
+            until("etcd answers", || lab.is_api_ready(&holder));
+            throughout(seconds(1), "nor does its return", || count() == 3);
+        }
+        assert_eq!(complaints(), before);
+        lab.run.freeze(SWITCH, "etcd");
+        until("every server is unready", || {
+            assert!(count() > 0 && lab.only(&holder, &[vip]));
+            complaints() >= before + 4
+        });
+        lab.run.thaw(SWITCH, "etcd");
+        until("all are used again", || count() == 3);
+
+        let leaver = lab.other_than(&[&holder]);
+        let listed = || items(&lab.api.assignment(vip)["status"]["backends"]).len();
+        lab.api.must(
+            Kind::Node
+                .named(&leaver)
+                .delete_at(&text(&lab.api.get(Kind::Node, &leaver)["metadata"]["resourceVersion"])),
+        );
+        lab.run.stop(&leaver, API_SERVER);
+        until("it is no backend", || listed() == 2);
+        lab.run.start(&leaver, API_SERVER);
+        lab.register(&leaver);
+        until("it is one again", || listed() == 3 && count() == 3);
+
+        // On a standby the rules do nothing, so its connections go to the holder.
+        until("the holder balances for a standby", || {
+            backends(&lab, &leaver, vip, &holder).is_some_and(|used| used.len() == 3)
+        });
+        assert_eq!(lab.settled(&[vip]), holder);
+    });
+}

@@ -1,0 +1,229 @@
+//! Machines, programs and the API fail, while a client keeps sending.
+
+use crate::prelude::*;
+
+/// Longer than an address's lifetime and an agent's Lease.
+const EVERY_TIMER: u64 = 35;
+
+#[test]
+fn a_holder_that_is_cut_off_or_loses_carrier_is_replaced_and_nothing_moves_back() {
+    scenario(|| {
+        let lab = Lab::start();
+        let mut holder = lab.serve_web("");
+        for fault in [net::Segment::cut, net::Segment::drop_carrier] {
+            let traffic = Traffic::to(&BOTH);
+            fault(LAN, &holder);
+            let heir = lab.moved(&BOTH, &[&holder]);
+            LAN.mend(&holder);
+            until("the old holder stands by", || BOTH.iter().all(|address| lab.standbys(address).contains(&holder)));
+            throughout(seconds(3), "only the heir has them", || lab.only(&heir, &BOTH));
+            traffic.assert_served_by(&[&holder, &heir]);
+            holder = heir;
+        }
+    });
+}
+
+#[test]
+fn the_holder_dies_together_with_the_operators_leader() {
+    scenario(|| {
+        let lab = Lab::start();
+        lab.serve_web("");
+        let leader = lab.leader();
+        lab.move_to(&BOTH, &leader);
+        let traffic = Traffic::to(&BOTH);
+        lab.crash(&leader);
+        let heir = lab.moved(&BOTH, &[&leader]);
+        assert_eq!(lab.leader(), leader, "the labels did not wait for an election");
+        lab.reboot(&leader);
+        until("it stands by", || lab.standbys(V4).contains(&leader) && lab.standbys(V6).contains(&leader));
+        throughout(seconds(3), "nothing moves back", || lab.only(&heir, &BOTH));
+        traffic.assert_served_by(&[&leader, &heir]);
+    });
+}
+
+#[test]
+fn a_long_freeze_of_the_api_and_its_end_move_nothing() {
+    scenario(|| {
+        let lab = Lab::start();
+        let holder = lab.serve_web("");
+        let (traffic, plan) = (Traffic::to(&BOTH), lab.api.assignment(V4)["spec"].clone());
+        lab.run.freeze(SWITCH, API_SERVER);
+        until("the dead watch is noticed", || lab.run.log(&holder, AGENT).contains("the API does not answer"));
+        throughout(seconds(EVERY_TIMER), "the holder keeps them", || lab.only(&holder, &BOTH));
+        lab.run.thaw(SWITCH, API_SERVER);
+        lab.create_service("after", "");
+        lab.addresses_of("after");
+        throughout(seconds(5), "the plan stands", || lab.api.assignment(V4)["spec"] == plan);
+        traffic.assert_unbroken(&[&holder]);
+    });
+}
+
+#[test]
+fn with_the_api_stopped_agents_restart_and_a_dead_holder_is_replaced() {
+    scenario(|| {
+        let lab = Lab::start();
+        let holder = lab.serve_web("");
+        for node in &lab.nodes {
+            let plan = || std::fs::read_to_string(format!("{}/plan.json", lab.state_dir(node))).unwrap_or_default();
+            until("the plan is on disk", || BOTH.iter().all(|address| plan().contains(address)));
+        }
+        let traffic = Traffic::to(&BOTH);
+        lab.run.kill(SWITCH, API_SERVER);
+        for node in &lab.nodes {
+            lab.run.kill(node, AGENT);
+            lab.run.start(node, AGENT);
+        }
+        throughout(seconds(EVERY_TIMER), "the holder keeps them", || lab.only(&holder, &BOTH));
+        traffic.assert_unbroken(&[&holder]);
+
+        let traffic = Traffic::to(&BOTH);
+        lab.crash(&holder);
+        traffic.await_answers();
+        let heir = answerer(V4).unwrap();
+        lab.run.start(SWITCH, API_SERVER);
+        assert_eq!(lab.moved(&BOTH, &[&holder]), heir);
+        traffic.assert_served_by(&[&holder, &heir]);
+    });
+}
+
+#[test]
+fn a_holder_that_loses_only_the_api_hands_over_in_good_order() {
+    scenario(|| {
+        let lab = Lab::start();
+        lab.serve_web("");
+        lab.move_to(&BOTH, "n3");
+        let traffic = Traffic::to(&BOTH);
+        MANAGEMENT.cut("n3");
+        let heir = lab.moved(&BOTH, &["n3"]);
+        assert!(lab.only(&heir, &BOTH), "the old holder was told on the wire");
+        MANAGEMENT.mend("n3");
+        until("it stands by", || lab.standbys(V4).contains(&"n3".into()));
+        traffic.assert_unbroken(&["n3", &heir]);
+    });
+}
+
+#[test]
+fn restarting_every_program_in_turn_loses_nothing() {
+    scenario(|| {
+        let lab = Lab::start();
+        let holder = lab.serve_web("");
+        let traffic = Traffic::to(&BOTH);
+        lab.take_requests();
+        for (node, program) in lab.run.list().iter().filter(|(_, name)| [AGENT, OPERATOR].contains(&name.as_str())) {
+            lab.run.stop(node, program);
+            lab.run.start(node, program);
+            lab.await_ready(node, program);
+        }
+        lab.run.kill(&holder, AGENT);
+        throughout(seconds(8), "the kernel serves alone", || lab.only(&holder, &BOTH));
+        lab.run.start(&holder, AGENT);
+        throughout(seconds(15), "the new agent renews them", || lab.only(&holder, &BOTH));
+        traffic.assert_unbroken(&[&holder]);
+        let written =
+            lab.take_requests().into_iter().filter(|request| request.writes() && request.resource != "leases");
+        assert_eq!(
+            written.filter(|request| request.resource != "events").map(|request| request.resource).collect::<Vec<_>>(),
+            [""; 0]
+        );
+    });
+}
+
+#[test]
+fn a_frozen_agents_addresses_lapse_before_another_node_takes_them() {
+    scenario(|| {
+        let lab = Lab::start();
+        let holder = lab.serve_web("");
+        let traffic = Traffic::to(&BOTH);
+        lab.run.freeze(&holder, AGENT);
+        for address in BOTH {
+            let others = || lab.nodes.iter().any(|node| *node != holder && net::has(node, address));
+            until("another node has it", others);
+            assert!(!net::has(&holder, address));
+        }
+        let heir = lab.moved(&BOTH, &[&holder]);
+        lab.run.thaw(&holder, AGENT);
+        throughout(seconds(3), "the agent that woke takes nothing back", || lab.only(&heir, &BOTH));
+        traffic.assert_served_by(&[&holder, &heir]);
+    });
+}
+
+#[test]
+fn a_planned_move_fails_no_new_connection() {
+    scenario(|| {
+        let lab = Lab::start();
+        lab.serve_web("");
+        lab.move_to(&BOTH, "n1");
+        let traffic = [CLIENT, FAR].map(|from| Traffic::connections(from, &BOTH));
+        for node in ["n2", "n3", "n1"] {
+            lab.move_to(&BOTH, node);
+            traffic.iter().for_each(Traffic::await_answers);
+        }
+        traffic.into_iter().for_each(|traffic| traffic.assert_unbroken(&["n1", "n2", "n3", "n1"]));
+    });
+}
+
+#[test]
+fn the_holders_node_object_is_deleted() {
+    scenario(|| {
+        let lab = Lab::start();
+        let holder = lab.serve_web("");
+        let traffic = Traffic::to(&BOTH);
+        lab.api.kubectl(&format!("delete node {holder}"));
+        let heir = lab.moved(&BOTH, &[&holder]);
+        until("only the heir has them", || lab.only(&heir, &BOTH));
+        lab.register(&holder);
+        until("it stands by", || lab.standbys(V6).contains(&holder));
+        traffic.assert_served_by(&[&holder, &heir]);
+    });
+}
+
+#[test]
+fn labels_addresses_and_assignments_that_someone_edits_are_put_right() {
+    scenario(|| {
+        let lab = Lab::start();
+        let holder = lab.serve_web("");
+        let (traffic, other) = (Traffic::to(&BOTH), lab.other_than(&[&holder]));
+        for address in BOTH {
+            let (label, name) = (label_of(address), name_of(address));
+            lab.api.kubectl(&format!("label node {holder} {label}-"));
+            assert_eq!(lab.settled(&BOTH), holder);
+            lab.api.kubectl(&format!("delete vip {name}"));
+            assert_eq!(lab.settled(&BOTH), holder);
+            lab.api.kubectl(&format!(
+                "patch vip {name} --subresource=status --type=merge -p '{}'",
+                json!({"status": {"holder": other}})
+            ));
+            assert_eq!(lab.settled(&BOTH), holder);
+            let edit = format!("patch vip {name} --type=merge -p '{}'", json!({"spec": {"holder": other}}));
+            assert!(lab.api.try_kubectl(&edit, "").errors.contains("set spec.successor"));
+        }
+        assert!(lab.api.take_doubled_labels().is_empty());
+        traffic.assert_unbroken(&[&holder]);
+
+        lab.api.kubectl(&format!("label node {other} {}=true {}=true", label_of(V6), label_of("192.0.2.77")));
+        until("the false labels are gone", || {
+            lab.api.labelled(V6) == [holder.clone()] && lab.api.labelled("192.0.2.77").is_empty()
+        });
+        assert_eq!(lab.api.take_doubled_labels(), [label_of(V6)].into());
+        net::ip(&holder, &format!("addr del {V4}/32 dev lo\naddr del {V6}/128 dev lo"));
+        assert_eq!(lab.settled(&BOTH), holder);
+        assert_eq!(lab.api.published("web"), BOTH);
+    });
+}
+
+/// `make test` runs it alone, so that it starves no other scenario.
+#[test]
+fn saturated_cores_move_nothing() {
+    scenario(|| {
+        let lab = Lab::start();
+        let holder = lab.serve_web("");
+        let traffic = Traffic::to(&BOTH);
+        for number in 0..4 * std::thread::available_parallelism().unwrap().get() {
+            let mut spin = holdfast_e2e::tools::command("sh");
+            spin.args(["-c", "while :; do :; done"]);
+            lab.run.launch(SWITCH, &format!("spin{number}"), spin);
+        }
+        throughout(seconds(60), "the holder keeps them", || lab.only(&holder, &BOTH));
+        traffic.assert_unbroken(&[&holder]);
+    });
+}

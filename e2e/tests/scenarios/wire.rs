@@ -1,0 +1,248 @@
+//! Networks that are less than kind: strangers, clever switches, firewalls, floods and second links.
+
+use holdfast_agent::frame::{Body, Frame};
+use holdfast_agent::wire::codec;
+use holdfast_crds::Mac;
+use holdfast_e2e::frames::{self, Tap};
+
+use crate::prelude::*;
+
+const DMZ_POOL: &str = r#"addresses: [198.19.0.64, "2001:db8:2::100"]"#;
+const DMZ_VIPS: [&str; 2] = ["198.19.0.64", "2001:db8:2::100"];
+
+fn fails_over(lab: &Lab, holder: &str) {
+    let traffic = Traffic::to(&BOTH);
+    lab.crash(holder);
+    let heir = lab.moved(&BOTH, &[holder]);
+    traffic.assert_served_by(&[holder, &heir]);
+    assert!(lab.api.events(V4).contains("StandIn") || lab.run.log(&heir, AGENT).contains("taking over"));
+}
+
+#[test]
+fn a_strangers_address_is_named_and_left_alone_until_it_is_free() {
+    scenario(|| {
+        let lab = Lab::start();
+        let (add, remove) =
+            ["add", "del"].map(|verb| format!("addr {verb} {V4}/32 dev eth0\naddr {verb} {V6}/128 dev eth0")).into();
+        net::ip(ROUTER, &add);
+        lab.apply_pool("lan", POOL);
+        lab.create_service("web", "");
+        for address in BOTH {
+            lab.await_condition(
+                Kind::Assignment,
+                &name_of(address),
+                "Ready",
+                &["False AddressInUse", &LAN.mac(ROUTER)],
+            );
+        }
+        lab.await_refusal("web", &["AddressInUse", &LAN.mac(ROUTER)]);
+        throughout(seconds(4), "no node takes them", || BOTH.iter().all(|address| lab.holders(address).is_empty()));
+        assert!(lab.api.published("web").is_empty());
+
+        net::ip(ROUTER, &remove);
+        let holder = lab.settled(&BOTH);
+        until("both are published", || lab.api.published("web") == BOTH);
+
+        // A holder never yields to a stranger.
+        net::ip(ROUTER, &add);
+        let (tap, from) = (Tap::open(ROUTER, "eth0"), Mac::try_from(LAN.mac(ROUTER)).unwrap());
+        for target in BOTH.map(|address| address.parse().unwrap()) {
+            tap.send(&codec::encode(Frame { from, to: Mac::BROADCAST, body: Body::Announce { target } }));
+        }
+        throughout(seconds(2), "the holder keeps them", || lab.only(&holder, &BOTH));
+    });
+}
+
+#[test]
+fn a_switch_that_answers_arp_for_the_dead_holder_does_not_stop_failover() {
+    scenario(|| {
+        let lab = Lab::start();
+        let holder = lab.serve_web("");
+        let (port, mac) = (LAN.port(&holder), LAN.mac(&holder));
+        net::shell(
+            SWITCH,
+            &format!("bridge link set dev {port} neigh_suppress on; bridge fdb replace {mac} dev {port} master static"),
+        );
+        BOTH.iter().for_each(|address| drop(net::ip(SWITCH, &format!("neigh replace {address} lladdr {mac} dev lan"))));
+        let traffic = Traffic::to(&BOTH);
+
+        // The port stays in the bridge, and so does its entry in the switch's cache.
+        net::nft(
+            &holder,
+            "table netdev dead { chain in { type filter hook ingress device eth0 priority 0; policy drop; }; chain out { type filter hook egress device eth0 priority 0; policy drop; }; }",
+        );
+        lab.run.kill(&holder, AGENT);
+        net::try_shell(ROUTER, &format!("ip neigh flush dev eth0; ping -c1 -W0.1 {V4}"));
+        let heir = lab.moved(&BOTH, &[&holder]);
+        traffic.assert_served_by(&[&holder, &heir]);
+    });
+}
+
+#[test]
+fn a_firewall_that_drops_echo_moves_nothing_and_is_named() {
+    scenario(|| {
+        let lab = Lab::start();
+        let holder = lab.serve_web("");
+        let traffic = Traffic::to(&BOTH);
+        for node in &lab.nodes {
+            net::nft(
+                node,
+                "table inet wall { chain in { type filter hook input priority 0; icmp type echo-request drop; icmpv6 type echo-request drop; }; }",
+            );
+        }
+        lab.await_condition(Kind::Assignment, V4, "Protected", &["False EchoBlocked", "allow ICMP echo"]);
+        traffic.assert_unbroken(&[&holder]);
+        fails_over(&lab, &holder);
+    });
+}
+
+#[test]
+fn strict_arp_and_reverse_path_filters_are_no_obstacle() {
+    scenario(|| {
+        let lab = Setup { holdfast: false, ..Setup::default() }.start();
+        for (node, setting) in
+            lab.nodes.iter().flat_map(|node| ["arp_ignore", "rp_filter"].map(|setting| (node, setting)))
+        {
+            net::sysctl(node, &format!("ipv4/conf/all/{setting}"), "1");
+        }
+        lab.start_holdfast();
+        let holder = lab.serve_web("");
+        net::ip(CLIENT, "neigh flush dev eth0");
+        fails_over(&lab, &holder);
+    });
+}
+
+#[test]
+fn with_two_links_only_the_failed_links_addresses_move() {
+    scenario(|| {
+        let lab = Setup { dmz: true, ..Setup::default() }.start();
+        let holder = lab.serve_web("");
+        lab.apply_pool("dmz", &format!("{DMZ_POOL}, autoAssign: false"));
+        lab.create_service("dmz", "metadata: {annotations: {holdfast.dev/pool: dmz}}");
+        lab.await_proxies(&DMZ_VIPS);
+        lab.move_to(&DMZ_VIPS, &holder);
+        assert_eq!(lab.api.assignment(DMZ_VIPS[1])["status"]["interface"], "eth1");
+        let (steady, moving) = (Traffic::to(&BOTH), Traffic::to(&DMZ_VIPS));
+        DMZ.cut(&holder);
+        let heir = lab.moved(&DMZ_VIPS, &[&holder]);
+        moving.assert_served_by(&[&holder, &heir]);
+        steady.assert_unbroken(&[&holder]);
+    });
+}
+
+#[test]
+fn only_one_mac_answers_when_two_links_share_a_switch() {
+    scenario(|| {
+        let lab = Setup { dmz: true, ..Setup::default() }.start();
+        lab.nodes.iter().for_each(|node| drop(net::ip(SWITCH, &format!("link set {} master lan", DMZ.port(node)))));
+        let holder = lab.serve_web("");
+        let tap = Tap::open(CLIENT, "eth0");
+        net::ip(CLIENT, "neigh flush dev eth0");
+        assert_eq!(BOTH.map(answerer), [Some(holder.clone()), Some(holder.clone())]);
+        let answers = tap.frames().into_iter().filter_map(|frame| match codec::decode(&frame)? {
+            Frame { from, body: Body::Answer { target, .. }, .. } if BOTH.contains(&target.to_string().as_str()) => {
+                Some(from.to_string())
+            }
+            _ => None,
+        });
+        assert_eq!(answers.collect::<Vec<_>>(), [LAN.mac(&holder), LAN.mac(&holder)]);
+    });
+}
+
+#[test]
+fn replies_leave_through_the_pools_gateway_behind_a_strict_router() {
+    scenario(|| {
+        let lab = Setup { dmz: true, ..Setup::default() }.start();
+        net::nft(
+            ROUTER,
+            "table inet strict { chain in { type filter hook forward priority 0; fib saddr . iif oif missing drop; }; }",
+        );
+        lab.apply_pool("dmz", DMZ_POOL);
+        lab.create_service("dmz", "");
+        lab.await_proxies(&DMZ_VIPS);
+        let holder = lab.settled(&DMZ_VIPS);
+        assert!(DMZ_VIPS.iter().all(|address| traffic::ask(FAR, address, 80).is_none()));
+
+        let [v4, v6] = DMZ.ips(ROUTER);
+        lab.apply_pool("dmz", &format!("{DMZ_POOL}, gateways: [{v4}, '{v6}']"));
+        let traffic = Traffic::datagrams(FAR, &DMZ_VIPS, millis(10));
+        lab.crash(&holder);
+        let heir = lab.moved(&DMZ_VIPS, &[&holder]);
+        traffic.assert_served_by(&[&holder, &heir]);
+        assert!(DMZ_VIPS.iter().all(|address| traffic::ask(FAR, address, 80).is_some()));
+
+        lab.apply_pool("dmz", DMZ_POOL);
+        until("the rules are gone", || !net::shell(&heir, "ip rule; ip -6 rule").contains("fwmark"));
+    });
+}
+
+#[test]
+fn arp_keeps_to_the_pools_limit_and_none_is_sent_at_rest() {
+    scenario(|| {
+        let lab = without_proxy();
+        lab.apply_pool(
+            "lan",
+            &format!("{POOL}, arpRateLimit: 10, nodeSelector: {{matchLabels: {{kubernetes.io/hostname: n1}}}}"),
+        );
+        let tap = Tap::open(SWITCH, &LAN.port("n1"));
+        (0..15).for_each(|number| lab.create_service(&format!("s{number}"), &annotated("")));
+        (0..15).for_each(|number| drop(lab.addresses_of(&format!("s{number}"))));
+        let announced = |frame: &[u8]| matches!(codec::decode(frame), Some(Frame { body: Body::Announce { .. }, .. }));
+        let mut sent = Vec::new();
+        until("all are announced", || {
+            sent.extend(
+                tap.timed_frames()
+                    .into_iter()
+                    .filter(|(_, frame)| frames::is_arp(frame) && frames::sender(frame) == LAN.mac("n1")),
+            );
+            sent.iter().filter(|(_, frame)| announced(frame)).count() >= 15
+        });
+        assert!(
+            sent.windows(11).all(|run| run[10].0 - run[0].0 >= seconds(1)),
+            "{:?}",
+            sent.iter().map(|pair| pair.0).collect::<Vec<_>>()
+        );
+
+        lab.apply_pool("lan", POOL);
+        until("there are standbys", || lab.standbys(V4).len() == 2);
+        // A kernel confirms a neighbour by unicast now and then. An agent would broadcast or ask for a VIP.
+        let ours = |frame: &Vec<u8>| frames::is_arp(frame) && (frame[0] == 0xff || frame[41] >= 64 && frame[41] < 96);
+        until("it is quiet", || {
+            tap.frames();
+            std::thread::sleep(seconds(5));
+            !tap.frames().iter().any(ours)
+        });
+    });
+}
+
+#[test]
+fn a_flood_costs_bounded_memory_and_log_lines_and_moves_nothing() {
+    scenario(|| {
+        let lab = Lab::start();
+        let holder = lab.serve_web("");
+        let (tap, mut random) = (Tap::open(ROUTER, "eth0"), fastrand::Rng::with_seed(1));
+        let (memory, lines) = (lab.run.usage(&holder, AGENT).resident_kib, lab.run.log(&holder, AGENT).lines().count());
+        let to = Mac::try_from(LAN.mac(&holder)).unwrap();
+        for _ in 0..150_000 {
+            let (from, target) =
+                (Mac([6, 0, 0, random.u8(..), random.u8(..), random.u8(..)]), BOTH[random.usize(..2)].parse().unwrap());
+            let bodies = [
+                Body::Solicit { target, asker: None },
+                Body::Answer { target, asker: None },
+                Body::EchoReply { source: target, target },
+                Body::Notice(
+                    holdfast_crds::Address(target),
+                    holdfast_agent::frame::Notice::Gone { term: i64::MAX, freed: true },
+                ),
+            ];
+            let mut bytes = codec::encode(Frame { from, to, body: bodies[random.usize(..4)] });
+            let at = random.usize(14..bytes.len());
+            bytes[at] ^= if random.bool() { random.u8(..) } else { 0 };
+            tap.send(&bytes);
+        }
+        assert_eq!(lab.settled(&BOTH), holder);
+        assert!(!lab.api.events(V4).contains("moved"));
+        assert!(lab.run.usage(&holder, AGENT).resident_kib < memory + 2048);
+        assert!(lab.run.log(&holder, AGENT).lines().count() <= lines + 5);
+    });
+}

@@ -1,0 +1,70 @@
+//! The promises in virtual time. `make simulate` runs many more random schedules.
+
+use holdfast_cluster::safeguard::{Safeguard, Safeguards};
+use holdfast_e2e::sim::{self, Schedule, Shape, sequences};
+
+fn seeded(schedule: &Schedule, seed: u64) -> Schedule {
+    Schedule { shape: Shape { seed, ipv6: schedule.shape.ipv6 || seed % 2 == 1, ..schedule.shape }, ..schedule.clone() }
+}
+
+#[test]
+fn every_known_sequence_keeps_the_promises() {
+    let mut failures = String::new();
+    for (name, schedule) in sequences::all() {
+        for schedule in (0..4).map(|seed| seeded(&schedule, seed)) {
+            if let Err(broken) = sim::run(&schedule, Safeguards::ALL, false) {
+                failures += &format!("{name}: {broken}\n  make replay SCHEDULE='{schedule}'\n");
+                break;
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{failures}");
+}
+
+#[test]
+fn random_schedules_keep_the_promises() {
+    if let Some((schedule, broken)) = sim::explore(0..300, Safeguards::ALL, 1).first() {
+        panic!("{broken}\n  make replay SCHEDULE='{schedule}'");
+    }
+}
+
+#[test]
+fn without_any_one_safety_rule_some_sequence_fails() {
+    use Safeguard::*;
+    let mut toothless = vec![
+        AskFirst,
+        AskKernels,
+        Witness,
+        ConfirmByUnicast,
+        Lapse,
+        Adopt,
+        MoveGrace,
+        ResolveConflicts,
+        TellOnWire,
+        CheckBeforeLabel,
+        Fence,
+        Contest,
+        LeaseContact,
+        ReserveFreed,
+    ];
+    let mut all = sequences::all();
+    all.sort_by_key(|(_, schedule)| schedule.steps.iter().map(|step| step.lasts).max());
+    toothless
+        .retain(|rule| all.iter().all(|(_, schedule)| sim::run(schedule, Safeguards::without(*rule), false).is_ok()));
+    assert_eq!(toothless, []);
+}
+
+#[test]
+fn a_failure_shrinks_and_replays() {
+    let careless = Safeguards::without(Safeguard::ResolveConflicts);
+    let (schedule, broken) = sim::explore(0..100, careless, 1).remove(0);
+    assert!(schedule.steps.len() <= 2, "{schedule}");
+    assert_eq!(sim::run(&serde_json::from_str(&schedule.to_string()).unwrap(), careless, false), Err(broken));
+}
+
+#[test]
+fn in_a_larger_cluster_addresses_are_even_and_only_a_dead_nodes_move() {
+    let figures = sim::scale::measure(20, 200).unwrap();
+    assert!(figures.imbalance <= 1.2 && figures.checks_per_second <= 200.0, "{figures:?}");
+    assert_eq!(figures.moved, figures.dead_nodes_addresses);
+}
