@@ -17,6 +17,8 @@ use holdfast_cluster::watch::Scope;
 use holdfast_crds::{Address, names};
 use tokio::task::JoinHandle;
 
+use crate::bgp::Speaker;
+use crate::bgp::peers::Sources;
 use crate::control_plane::ControlPlane;
 use crate::control_plane::handover::Lock;
 use crate::control_plane::readiness::Access;
@@ -41,6 +43,8 @@ struct Daemon {
     member: Member,
     policy: Policy,
     control_plane: ControlPlane,
+    speaker: Speaker,
+    sources: Sources,
     servers: Vec<SocketAddr>,
     calls: FuturesUnordered<BoxFuture<'static, (Ticket, Reply)>>,
     /// Until it has plans, from the API or the disk, the agent leaves the rules of its predecessor alone.
@@ -59,10 +63,16 @@ pub async fn run(node: String, state_dir: PathBuf, listen: SocketAddr) -> anyhow
     let mut assignments = cluster.watch(Kind::Assignment, Scope::labels(names::plan_label(&node)));
     let mut reports = cluster.watch(Kind::Report, Scope::default());
     let mut own_node = cluster.watch(Kind::Node, Scope::name(&node));
+    let (mut peers, mut secrets) = (
+        cluster.watch(Kind::Peer, Scope::default()),
+        cluster.watch(Kind::Secret, Scope::default().within(names::NAMESPACE)),
+    );
     let (mut servers, mut questions) = (cluster.watch_servers(), monitor::serve(listen));
     let mut agent = Daemon {
         member: Member::new(&node, host.clock.calendar, Safeguards::ALL, fastrand::u64(..)),
         control_plane: ControlPlane::new(state_dir.clone(), access),
+        speaker: Speaker::new(host.clock, state_dir.clone()),
+        sources: Sources::default(),
         node,
         state_dir,
         cluster,
@@ -77,7 +87,7 @@ pub async fn run(node: String, state_dir: PathBuf, listen: SocketAddr) -> anyhow
     agent.resume();
     tokio::pin!(stop);
     loop {
-        agent.work().await;
+        agent.work().await?;
         let save = agent.save.filter(|_| agent.saving.is_none());
         let deadline = [save, agent.control_plane.due].into_iter().flatten().fold(agent.member.deadline(), Time::min);
         let (clock, member) = (agent.host.clock, &mut agent.member);
@@ -89,6 +99,9 @@ pub async fn run(node: String, state_dir: PathBuf, listen: SocketAddr) -> anyhow
             Some(change) = assignments.next() => member.at(clock.now()).observe_assignments(change),
             Some(change) = reports.next() => member.at(clock.now()).observe_reports(change),
             Some(change) = own_node.next() => member.at(clock.now()).observe_node(change),
+            Some(change) = peers.next() => agent.sources.observe_peers(change),
+            Some(change) = secrets.next(), if agent.sources.needs_secrets() => agent.sources.observe_secrets(change),
+            () = agent.speaker.changed() => {}
             Some(servers) = servers.next() => if !servers.is_empty() && servers != agent.servers {
                 agent.servers = servers;
                 agent.save_soon();
@@ -119,10 +132,11 @@ impl Daemon {
             planned = state.as_ref().map_or(0, |state| state.memory.plans.len()),
             "started"
         );
-        if let Some(State { servers, memory, .. }) = state {
+        if let Some(State { servers, peers, memory, .. }) = state {
             self.cluster.learn(servers.clone());
             (self.servers, self.informed) = (servers, true);
             self.member.recall(memory);
+            self.speaker.set_peers(peers);
         }
     }
 
@@ -130,15 +144,14 @@ impl Daemon {
     async fn stop(mut self) -> anyhow::Result<()> {
         self.member.ownership.at(self.host.clock.now()).renew_all();
         self.flush().await;
+        let state = self.save.map(|_| self.state());
+        self.speaker.stop().await;
         OptionFuture::from(self.saving.take()).await;
-        if self.save.is_some() {
-            self.state().save(&self.state_dir)?;
-        }
-        Ok(())
+        state.map_or(Ok(()), |state| state.save(&self.state_dir))
     }
 
     fn state(&self) -> State {
-        State::new(&self.node, self.servers.clone(), self.member.memory())
+        State::new(&self.node, self.servers.clone(), self.speaker.peers().into(), self.member.memory())
     }
 
     fn save_soon(&mut self) {
@@ -152,7 +165,7 @@ impl Daemon {
         self.control_plane.notice(address, &self.member);
     }
 
-    async fn work(&mut self) {
+    async fn work(&mut self) -> anyhow::Result<()> {
         let clock = self.host.clock;
         self.informed |= self.member.is_listed();
         self.host.firewall.paused = !self.informed;
@@ -176,6 +189,7 @@ impl Daemon {
                 break;
             }
         }
+        self.speak().await?;
         if self.informed {
             self.policy.route(&mut self.host).await;
         }
@@ -183,6 +197,21 @@ impl Daemon {
             let (state, dir) = (self.state(), self.state_dir.clone());
             self.saving = Some(tokio::task::spawn_blocking(move || state.save(&dir)));
         }
+        Ok(())
+    }
+
+    /// No session starts before the plans are known: its End-of-RIB would drop the routes of the last agent.
+    async fn speak(&mut self) -> anyhow::Result<()> {
+        let selected = self.sources.select(self.member.node_labels()).filter(|_| self.member.is_listed());
+        if let Some(peers) = selected.filter(|peers| peers != self.speaker.peers()) {
+            self.speaker.set_peers(peers);
+            self.save_soon();
+        }
+        if let Some(peerings) = self.speaker.work(&mut self.member.ownership, &self.host.kernel.network.links)? {
+            self.member.set_peerings(peerings);
+            self.flush().await;
+        }
+        Ok(())
     }
 
     async fn flush(&mut self) {

@@ -16,6 +16,7 @@ use crate::kernel::{self, Kernel, LOOPBACK};
 use crate::ownership::{Action, LinkId, Ownership, Placement};
 use crate::wire::Wire;
 use crate::wire::groups::Groups;
+use crate::wire::ping::Pinger;
 
 /// Changes to links and addresses come in bursts.
 const BETWEEN_REFRESHES: Duration = Duration::from_millis(50);
@@ -33,6 +34,7 @@ pub struct Host {
     pub only: Option<BTreeSet<Address>>,
     wire: Wire,
     groups: Groups,
+    pinger: Pinger,
     kernel_answers_arp: BTreeMap<LinkId, bool>,
     refresh: Option<Time>,
     refreshed: Time,
@@ -52,6 +54,7 @@ impl Host {
             only: None,
             wire,
             groups: Groups::default(),
+            pinger: Pinger::default(),
             kernel_answers_arp: BTreeMap::new(),
             refresh: None,
             refreshed: Time::ZERO,
@@ -135,6 +138,7 @@ impl Host {
         let opened = self.wire.keep(&ownership.links_in_use().collect());
         self.journal.note("cannot listen on a link", opened.map_err(Into::into));
         let now = self.clock.now();
+        self.pinger.receive(|from| ownership.at(now).hear_pong(from));
         self.wire.receive(now, |link, frame| {
             // The agent and a static pod hear the same frames. Neither may deny what the other has.
             let anothers = matches!(frame.body, Body::Notice(address, _)
@@ -148,6 +152,8 @@ impl Host {
     pub async fn act(&mut self, action: Action, ownership: &mut Ownership) {
         match action {
             Action::Send(link, frame) => self.send(link, frame),
+            // One that cannot be sent is one more that was lost.
+            Action::Ping(to) => drop(self.pinger.send(to)),
             Action::Add(placement) => {
                 let result = self.add(placement).await.map_err(|error| format!("{error:#}"));
                 ownership.at(self.clock.now()).added(placement.address, result);

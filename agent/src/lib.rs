@@ -2,6 +2,7 @@
 //!
 //! [`ownership`], [`member`] and [`frame`] decide, and do no I/O. The rest carries their decisions out.
 
+pub mod bgp;
 pub mod clean;
 pub mod control_plane;
 pub mod daemon;

@@ -3,11 +3,13 @@
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::net::SocketAddr;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::bgp::Peer;
 use crate::member::Memory;
 
 const FILE: &str = "plan.json";
@@ -20,6 +22,9 @@ pub struct State {
     node: String,
     /// The API servers' own addresses.
     pub servers: Vec<SocketAddr>,
+    /// With their passwords, so only root may read the file.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub peers: Vec<Peer>,
     #[serde(flatten)]
     pub memory: Memory,
 }
@@ -29,8 +34,8 @@ pub fn create_dir(dir: &Path) -> anyhow::Result<()> {
 }
 
 impl State {
-    pub fn new(node: &str, servers: Vec<SocketAddr>, memory: Memory) -> Self {
-        Self { format: FORMAT, node: node.into(), servers, memory }
+    pub fn new(node: &str, servers: Vec<SocketAddr>, peers: Vec<Peer>, memory: Memory) -> Self {
+        Self { format: FORMAT, node: node.into(), servers, peers, memory }
     }
 
     pub fn load(dir: &Path, node: &str) -> anyhow::Result<Option<Self>> {
@@ -51,7 +56,7 @@ impl State {
     pub fn save(&self, dir: &Path) -> anyhow::Result<()> {
         let (path, draft) = (dir.join(FILE), dir.join("plan.json.new"));
         let write = || {
-            let mut file = File::create(&draft)?;
+            let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
             file.write_all(&serde_json::to_vec(self)?)?;
             file.sync_all()?;
             fs::rename(&draft, &path)

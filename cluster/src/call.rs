@@ -145,11 +145,10 @@ impl Target {
         self.patch(patch)
     }
 
+    /// An empty version makes it unconditional.
     pub fn patch_status_at(self, version: &str, status: Value) -> Call {
-        Call {
-            target: self,
-            verb: Verb::PatchStatus(json!({"metadata": {"resourceVersion": version}, "status": status})),
-        }
+        let metadata = if version.is_empty() { json!({}) } else { json!({"resourceVersion": version}) };
+        Call { target: self, verb: Verb::PatchStatus(json!({"metadata": metadata, "status": status})) }
     }
 
     pub fn delete_at(self, version: &str) -> Call {

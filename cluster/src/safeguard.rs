@@ -11,7 +11,7 @@ pub enum Safeguard {
     Witness,
     /// Believe an ARP answer only once it is confirmed by unicast.
     ConfirmByUnicast,
-    /// Do not renew an address that has lapsed.
+    /// Do not renew an address that has lapsed, or that was lost during a pause.
     Lapse,
     /// Adopt the addresses found at the start.
     Adopt,

@@ -224,6 +224,32 @@ impl Policy {
     }
 }
 
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Secret {
+    pub metadata: Meta,
+    data: SecretData,
+}
+
+#[derive(Clone, Default, Deserialize)]
+struct SecretData {
+    password: Option<k8s_openapi::ByteString>,
+}
+
+impl Secret {
+    /// Without the line break that a file or `echo` leaves at its end.
+    pub fn password(&self) -> Option<String> {
+        let password = std::str::from_utf8(&self.data.password.as_ref()?.0).ok()?.trim_end_matches(['\r', '\n']);
+        (!password.is_empty()).then(|| password.into())
+    }
+}
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.metadata.fmt(f)
+    }
+}
+
 const ANNOTATIONS_READ: [&str; 4] = ["holdfast.dev/", "kube-vip.io/", "metallb.io/", "metallb.universe.tf/"];
 
 macro_rules! views {
@@ -245,4 +271,4 @@ macro_rules! views {
     )*};
 }
 
-views!(Plain, Node, Service, EndpointSlice, Lease, Policy);
+views!(Plain, Node, Service, EndpointSlice, Lease, Policy, Secret);

@@ -15,6 +15,7 @@ pub use assignment::{Port, Protocol, Purpose, VipAssignment, VipAssignmentSpec, 
 pub use bgp::{BgpPeer, BgpPeerSpec};
 pub use condition::{Condition, Problem, Reason};
 pub use pool::{VipPool, VipPoolSpec, VipPoolStatus};
+pub use range::Range;
 pub use report::{Link, Mac, VipNode, VipNodeSpec};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;

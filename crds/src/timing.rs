@@ -15,6 +15,9 @@ pub const AGENT_LEASE: Duration = Duration::from_secs(30);
 pub const AGENT_RENEWAL: Duration = Duration::from_secs(7);
 /// How long a silent node keeps a freed address reserved.
 pub const SILENT_NODE: Duration = Duration::from_secs(120);
+/// A node keeps its place for this long without carrier or peering. The wire handles a real failure sooner, and
+/// a switch or an agent that restarts should move nothing.
+pub const FALTER_GRACE: Duration = Duration::from_secs(10);
 /// The most addresses that one node holds, whatever its pools allow. docs/performance.md has the reasons.
 pub const MAX_PER_NODE: usize = 2000;
 

@@ -96,6 +96,18 @@ impl Api {
         tools::feed(&mut self.command("kubectl apply -f -"), manifests);
     }
 
+    /// Defines another project's kind. Its spec takes any field that `schema` does not forbid.
+    pub fn define(&self, api_version: &str, kind: &str, plural: &str, scope: &str, mut schema: Value) {
+        let (group, version) = api_version.split_once('/').unwrap();
+        (schema["type"], schema["x-kubernetes-preserve-unknown-fields"]) = ("object".into(), true.into());
+        let schema = json!({"openAPIV3Schema": {"type": "object", "properties": {"spec": schema}}});
+        let versions = json!([{"name": version, "served": true, "storage": true, "schema": schema}]);
+        let spec =
+            json!({"group": group, "scope": scope, "names": {"kind": kind, "plural": plural}, "versions": versions});
+        self.must(Kind::Definition.named(format!("{plural}.{group}")).create(json!({"spec": spec})));
+        self.kubectl(&format!("wait --for=condition=Established crd/{plural}.{group}"));
+    }
+
     pub fn call(&self, call: Call) -> Reply {
         self.runtime.block_on(self.cluster.call(call))
     }

@@ -23,14 +23,10 @@ pub struct Cilium {
 
 /// The names and the required fields of Cilium's definitions.
 pub fn define(api: &Api) {
-    let policy = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true, "required": ["selectors", "destinationCIDRs", "egressGateway"]});
-    for (kind, spec) in [(Kind::CiliumNode, json!({"type": "object"})), (Kind::CiliumPolicy, policy)] {
-        let (_, kind, plural) = kind.names();
-        let schema = json!({"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}});
-        let versions = json!([{"name": "v2", "served": true, "storage": true, "schema": schema}]);
-        let spec = json!({"group": "cilium.io", "scope": "Cluster", "names": {"kind": kind, "plural": plural}, "versions": versions});
-        api.must(Kind::Definition.named(format!("{plural}.cilium.io")).create(json!({"spec": spec})));
-        api.kubectl(&format!("wait --for=condition=Established crd/{plural}.cilium.io"));
+    let required = json!({"required": ["selectors", "destinationCIDRs", "egressGateway"]});
+    for (kind, spec) in [(Kind::CiliumNode, json!({})), (Kind::CiliumPolicy, required)] {
+        let (version, kind, plural) = kind.names();
+        api.define(version, kind, plural, "Cluster", spec);
     }
 }
 

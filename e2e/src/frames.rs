@@ -1,7 +1,7 @@
 //! Raw frames on a host's link.
 
 use std::io::Read;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use nix::sys::socket::{bind, getsockopt, setsockopt, sockopt};
@@ -32,10 +32,21 @@ impl Tap {
         let _ = self.0.send(frame);
     }
 
+    /// The next frame, if one comes within a second.
+    pub fn await_frame(&self) -> Option<Vec<u8>> {
+        use nix::poll::{PollFd, PollFlags, poll};
+        poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], 1000_u16).ok()?;
+        self.next_frame()
+    }
+
+    fn next_frame(&self) -> Option<Vec<u8>> {
+        let mut buffer = [0; 2048];
+        (&self.0).read(&mut buffer).ok().map(|length| buffer[..length].to_vec())
+    }
+
     /// The frames since the last call.
     pub fn frames(&self) -> Vec<Vec<u8>> {
-        let mut buffer = [0; 2048];
-        std::iter::from_fn(|| (&self.0).read(&mut buffer).ok().map(|length| buffer[..length].to_vec())).collect()
+        std::iter::from_fn(|| self.next_frame()).collect()
     }
 
     /// The same, each with the time at which the kernel saw it.

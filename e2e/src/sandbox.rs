@@ -61,6 +61,14 @@ pub fn program(arguments: impl IntoIterator<Item = String>, body: impl FnOnce())
         return again(arguments).status().expect("cannot run setpriv").success();
     }
     furnish();
+    // A release build aborts without dropping the lab, which would have printed these.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        let tail = format!("tail -n 30 {WORK}/n?-agent.log {WORK}/n?-operator.log >&2");
+        let _ = Command::new("sh").args(["-c", &tail]).status();
+        std::process::exit(1);
+    }));
     // The first process of a namespace gets only the signals that it handles.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     std::thread::spawn(move || {

@@ -23,7 +23,7 @@ fn every_known_sequence_keeps_the_promises() {
 
 #[test]
 fn random_schedules_keep_the_promises() {
-    if let Some((schedule, broken)) = sim::explore(0..300, Safeguards::ALL, 1).first() {
+    if let Some((schedule, broken)) = sim::explore(0..1000, Safeguards::ALL, 1).first() {
         panic!("{broken}\n  make replay SCHEDULE='{schedule}'");
     }
 }
@@ -49,8 +49,11 @@ fn without_any_one_safety_rule_some_sequence_fails() {
     ];
     let mut all = sequences::all();
     all.sort_by_key(|(_, schedule)| schedule.steps.iter().map(|step| step.lasts).max());
-    toothless
-        .retain(|rule| all.iter().all(|(_, schedule)| sim::run(schedule, Safeguards::without(*rule), false).is_ok()));
+    toothless.retain(|rule| {
+        (0..6).all(|seed| {
+            all.iter().all(|(_, schedule)| sim::run(&seeded(schedule, seed), Safeguards::without(*rule), false).is_ok())
+        })
+    });
     assert_eq!(toothless, []);
 }
 

@@ -4,20 +4,26 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use holdfast_cluster::program::stop_signal;
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::Time;
+use holdfast_crds::pool::Attach;
 use holdfast_crds::timing::Failover;
 use holdfast_crds::{Address, Port, Protocol};
 
 use super::handover::{LOOK_EVERY, Lock};
 use super::local_server;
 use super::readiness::{Access, Checks};
+use crate::bgp::{Peer, Speaker};
 use crate::firewall::{AGENT_TABLE, BOOTSTRAP_TABLE, Door};
 use crate::host::Host;
-use crate::ownership::{Ownership, Plan};
+use crate::ownership::{Ownership, Plan, Standing};
+
+/// The static pod's session would replace a restarting agent's, and with it the routes of every Service.
+const AGENT_RESTART: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Options {
@@ -45,6 +51,8 @@ pub struct Options {
     /// Let every port through the address
     #[arg(long, conflicts_with = "extra_port")]
     pub no_filter: bool,
+    #[command(flatten)]
+    pub bgp: super::routers::Options,
 }
 
 impl Options {
@@ -61,7 +69,7 @@ impl Options {
                 address.family()
             );
         }
-        Ok(())
+        self.bgp.check()
     }
 
     fn access(&self) -> anyhow::Result<Access> {
@@ -89,6 +97,10 @@ struct StaticPod<'a> {
     ownership: Ownership,
     present: BTreeMap<Address, File>,
     acting: BTreeMap<Address, File>,
+    speaker: Speaker,
+    peers: Vec<Peer>,
+    /// Until when an agent that has gone may only be restarting.
+    awaits_agent: Time,
 }
 
 pub async fn run(options: Options, state_dir: PathBuf) -> anyhow::Result<()> {
@@ -98,6 +110,9 @@ pub async fn run(options: Options, state_dir: PathBuf) -> anyhow::Result<()> {
     checks.keep(&options.address.iter().map(|address| local_server(*address, options.port)).collect::<Vec<_>>());
     let (host, ownership) = (Host::open(BOOTSTRAP_TABLE).await?, Ownership::new(Safeguards::ALL, fastrand::u64(..)));
     let mut pod = StaticPod {
+        speaker: Speaker::new(host.clock, state_dir.clone()),
+        peers: options.bgp.peers()?,
+        awaits_agent: Time::ZERO,
         options: &options,
         state_dir: &state_dir,
         host,
@@ -114,17 +129,22 @@ pub async fn run(options: Options, state_dir: PathBuf) -> anyhow::Result<()> {
             look = pod.host.clock.now() + LOOK_EVERY;
         }
         for address in pod.acting.keys() {
-            if let Some(health) = checks.health(local_server(*address, options.port)) {
-                pod.ownership.at(pod.host.clock.now()).set_fit(*address, health.is_ok());
+            let holding = matches!(pod.ownership.standing(*address), Standing::Holding { .. });
+            if let Some(fit) = checks.is_fit(local_server(*address, options.port), holding) {
+                pod.ownership.at(pod.host.clock.now()).set_fit(*address, fit);
             }
         }
         pod.work().await;
+        pod.speaker.work(&mut pod.ownership, &pod.host.kernel.network.links)?;
         tokio::select! {
-            () = &mut stop => return Ok(()),
+            () = &mut stop => break,
+            () = pod.speaker.changed() => {}
             () = checks.changed() => {}
             result = pod.host.wait(pod.ownership.deadline().unwrap_or(look).min(look)) => result?,
         }
     }
+    pod.speaker.stop().await;
+    Ok(())
 }
 
 impl StaticPod<'_> {
@@ -135,6 +155,10 @@ impl StaticPod<'_> {
                 self.present.extend(Lock::Pod.take(self.state_dir, address)?.map(|lock| (address, lock)));
             }
             let agent = Lock::Agent.is_held(self.state_dir, address);
+            if agent && !self.peers.is_empty() {
+                self.awaits_agent = self.host.clock.now() + AGENT_RESTART;
+            }
+            let agent = agent || (self.host.clock.now() < self.awaits_agent && !self.acting.contains_key(&address));
             if agent && self.acting.remove(&address).is_some() {
                 self.ownership.forget(address);
                 self.host.kernel.disown(address);
@@ -149,7 +173,12 @@ impl StaticPod<'_> {
                 self.host.refresh(&mut self.ownership).await;
                 self.ownership.at(self.host.clock.now()).set_network(self.host.kernel.network.clone());
                 self.host.offer(address, &mut self.ownership);
-                self.ownership.set_plan(Plan::bootstrap(address, self.options.interface.clone(), Failover::default()));
+                let plan = Plan::bootstrap(address, self.options.interface.clone(), Failover::default());
+                self.ownership.set_plan(if self.peers.is_empty() {
+                    plan
+                } else {
+                    Plan { bgp: Some(Box::default()), attach: Attach::Loopback, ..plan }
+                });
             }
             // An agent that is restarting has left its own filter, which may know of more ports.
             let filters = self.acting.contains_key(&address)
@@ -164,6 +193,11 @@ impl StaticPod<'_> {
             self.host
                 .firewall
                 .set_door(address, filters.then(|| Door { ports: Some(ports.collect()), ..Door::default() }));
+        }
+        match (self.acting.is_empty(), self.speaker.peers().is_empty()) {
+            (true, false) => self.speaker.stop().await,
+            (false, true) => self.speaker.set_peers(self.peers.clone()),
+            _ => {}
         }
         self.host.only = Some(self.acting.keys().copied().collect());
         Ok(())

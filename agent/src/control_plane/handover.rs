@@ -20,6 +20,8 @@ pub enum Lock {
     Agent,
     /// Held by the static pod while it runs.
     Pod,
+    /// Held by the one process that has BGP sessions. It belongs to no address.
+    Speaker,
 }
 
 impl Lock {

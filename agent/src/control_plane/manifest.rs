@@ -18,12 +18,14 @@ pub fn render(options: &Options, image: &str, state_dir: &Path) -> anyhow::Resul
     arguments.extend(options.extra_port.iter().map(|port| format!("--extra-port={port}")));
     arguments.extend(options.no_filter.then(|| "--no-filter".into()));
 
+    arguments.extend(options.bgp.arguments());
     let (mut volumes, mut mounts) = (Vec::new(), Vec::new());
     for (name, path) in [
         ("state-dir", Some(state_dir)),
         ("ca", options.ca.as_deref()),
         ("client-cert", options.client_cert.as_deref()),
         ("client-key", options.client_key.as_deref()),
+        ("bgp-password-file", options.bgp.bgp_password_file.as_deref()),
     ] {
         let Some(path) = path else { continue };
         ensure!(path.is_absolute(), "--{name} {} must be an absolute path on the node", path.display());

@@ -5,6 +5,7 @@ pub mod bootstrap;
 pub mod handover;
 pub mod manifest;
 pub mod readiness;
+mod routers;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -109,15 +110,16 @@ impl ControlPlane {
                 continue;
             };
             let holding = matches!(member.ownership.standing(address), Standing::Holding { .. });
+            let routed = member.ownership.routed.has(address);
             let local = local_server(address, api.server_port);
             servers.extend([local].iter().chain(api.backends.iter().filter(|_| holding)));
             let healthy = front.balance(address, &api, holding, &self.checks, host, &mut balancing);
             member.set_backends(address, front.reported.clone());
             // With load balancing, a holder serves the API for as long as any server does.
             let unchecked = holding && api.backends.iter().any(|server| self.checks.health(*server).is_none());
-            match self.checks.health(local) {
-                Some(Ok(())) => member.ownership.set_fit(address, true),
-                Some(Err(_)) if healthy || !unchecked => member.ownership.set_fit(address, healthy),
+            match self.checks.is_fit(local, holding || routed) {
+                Some(fit) if fit || routed => member.ownership.set_fit(address, fit),
+                Some(_) if healthy || !unchecked => member.ownership.set_fit(address, healthy),
                 _ => {}
             }
         }

@@ -50,6 +50,8 @@ pub struct Access {
 struct Server {
     tasks: [AbortHandle; 2],
     verdicts: [Option<Health>; 2],
+    /// The last check failed, though perhaps not for long enough to count.
+    wavering: [bool; 2],
 }
 
 impl Drop for Server {
@@ -58,7 +60,7 @@ impl Drop for Server {
     }
 }
 
-type Verdict = (SocketAddr, usize, Health);
+type Verdict = (SocketAddr, usize, Option<Health>, bool);
 
 pub struct Checks {
     access: Access,
@@ -80,9 +82,11 @@ impl Checks {
             let start = |(place, check)| {
                 tokio::spawn(run(self.access.clone(), server, place, check, self.sender.clone())).abort_handle()
             };
-            self.servers
-                .entry(server)
-                .or_insert_with(|| Server { tasks: [(0, QUICK), (1, PATIENT)].map(start), verdicts: [None, None] });
+            self.servers.entry(server).or_insert_with(|| Server {
+                tasks: [(0, QUICK), (1, PATIENT)].map(start),
+                verdicts: [None, None],
+                wavering: [false; 2],
+            });
         }
     }
 
@@ -95,12 +99,18 @@ impl Checks {
         }
     }
 
+    /// A holder gets the benefit of the doubt and a candidate does not, so that the address stays put when every
+    /// server fails at once.
+    pub fn is_fit(&self, server: SocketAddr, holding: bool) -> Option<bool> {
+        Some(self.health(server)?.is_ok() && (holding || self.servers[&server].wavering == [false; 2]))
+    }
+
     /// Completes when a verdict has changed.
     pub async fn changed(&mut self) {
-        let Some((address, place, health)) = self.verdicts.recv().await else { return };
+        let Some((address, place, health, wavering)) = self.verdicts.recv().await else { return };
         let before = self.health(address);
         if let Some(server) = self.servers.get_mut(&address) {
-            server.verdicts[place] = Some(health);
+            (server.verdicts[place], server.wavering[place]) = (health, wavering);
         }
         match self.health(address) {
             after if after == before => {}
@@ -113,7 +123,7 @@ impl Checks {
 
 async fn run(access: Access, server: SocketAddr, place: usize, check: Check, verdicts: mpsc::Sender<Verdict>) {
     let (mut client, mut told, mut failing_since) = (None, None::<Health>, None);
-    let mut refused_since = None;
+    let (mut refused_since, mut wavering) = (None, false);
     loop {
         let started = Instant::now();
         let status = timeout(check.deadline, ask(&access, server, check.path, &mut client))
@@ -144,10 +154,12 @@ async fn run(access: Access, server: SocketAddr, place: usize, check: Check, ver
             // A new client has a new connection, and reads the credentials again.
             client = None;
         }
-        if let Some(health) = health.filter(|health| told.as_ref() != Some(health))
-            && verdicts.send((server, place, told.insert(health).clone())).await.is_err()
-        {
-            return;
+        let news = (health.or(told.clone()), status != Ok(200) && !was_paused);
+        if news != (told.clone(), wavering) {
+            (told, wavering) = news;
+            if verdicts.send((server, place, told.clone(), wavering)).await.is_err() {
+                return;
+            }
         }
         sleep(if status == Ok(200) { check.pause } else { QUICK.pause }).await;
     }

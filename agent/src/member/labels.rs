@@ -32,7 +32,7 @@ pub struct Entry {
 
 #[derive(Default)]
 pub struct Labeller {
-    node: Option<Plain>,
+    pub node: Option<Plain>,
     entries: BTreeMap<Address, Entry>,
     checked: BTreeMap<Address, Fence>,
     restored: Option<String>,

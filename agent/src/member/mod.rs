@@ -12,8 +12,9 @@ use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
 use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time, Timers};
-use holdfast_cluster::view::Plain;
+use holdfast_cluster::view::{Labels, Plain};
 use holdfast_crds::assignment::Backend;
+use holdfast_crds::bgp::Peering;
 use holdfast_crds::report::LIMIT;
 use holdfast_crds::{Address, Link, Purpose, VipAssignment, VipAssignmentSpec, VipNode};
 use serde::{Deserialize, Serialize};
@@ -160,6 +161,15 @@ impl Member {
         if self.static_pods.contains(&address) && self.permitted.remove(&address) {
             self.ownership.forget(address);
         }
+    }
+
+    pub fn set_peerings(&mut self, peerings: Vec<Peering>) {
+        self.report.wanted.peerings = peerings;
+    }
+
+    /// The labels of this node's Node, if it has one.
+    pub fn node_labels(&self) -> Option<&Labels> {
+        self.labeller.node.as_ref().map(|node| &node.metadata.labels)
     }
 
     pub fn set_backends(&mut self, address: Address, backends: Vec<Backend>) {
@@ -389,6 +399,9 @@ impl Member {
                 assignment,
                 standing: self.ownership.standing(address),
                 backends: self.backends.get(&address).map_or(&[], Vec::as_slice),
+                // A restart of the agent or of a session rewrites no status.
+                audience: Some(self.ownership.routed.audience(address).join(", "))
+                    .filter(|audience| !audience.is_empty() || !self.ownership.routed.awaits_session(address, now)),
                 date: &|| calendar.seconds(now),
             };
             if let Some(call) = self.reporter.report(&facts, now) {

@@ -9,7 +9,7 @@ use holdfast_cluster::time::{Time, Timers};
 use holdfast_crds::assignment::{Backend, StandIn};
 use holdfast_crds::condition::READY;
 use holdfast_crds::{Address, Condition, Problem, Reason, VipAssignment, VipAssignmentStatus};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::ownership::Standing;
 
@@ -23,6 +23,8 @@ pub struct Facts<'a> {
     pub assignment: &'a VipAssignment,
     pub standing: &'a Standing,
     pub backends: &'a [Backend],
+    /// The BGP peers that this node tells of the address. Absent: leave that as it is.
+    pub audience: Option<String>,
     pub date: &'a dyn Fn() -> String,
 }
 
@@ -96,7 +98,19 @@ impl Reporter {
                 step_down(facts, &mut new, &unclaimed());
             }
         }
-        let sent = (version.to_owned(), difference(&old, &new));
+        let only_audience = new == old;
+        match facts.audience.clone().filter(|_| !facts.assignment.spec.freed) {
+            Some(peers) if peers.is_empty() => drop(new.announced_by.remove(facts.node)),
+            Some(peers) => drop(new.announced_by.insert(facts.node.into(), peers)),
+            None => {}
+        }
+        let mut patch = difference(&old, &new);
+        if old.announced_by != new.announced_by {
+            patch["announcedBy"] = json!({facts.node: new.announced_by.get(facts.node)});
+        }
+        // Each node has an entry of its own there, so their writes need not take turns.
+        let version = if only_audience { "" } else { version };
+        let sent = (version.to_owned(), patch);
         if new == old || memory.sent.as_ref() == Some(&sent) {
             return None;
         }

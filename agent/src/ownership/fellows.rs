@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use holdfast_crds::report::is_link_local;
 use holdfast_crds::{Link, Mac};
 
 use super::Plan;
@@ -51,6 +52,19 @@ impl Fellows {
     /// The own address of the node behind a MAC, in the family of `like`.
     pub fn own_address(&self, mac: Mac, like: IpAddr) -> Option<IpAddr> {
         self.links.get(self.name(mac)?)?.iter().filter(|link| link.mac == mac).find_map(|link| link.own_address(like))
+    }
+
+    /// The node's own address on the link of its default route, or else its first.
+    pub fn routed_address(&self, node: &str) -> Option<IpAddr> {
+        let own = |link: &Link| {
+            link.addresses.iter().filter(|own| !link.is_extra(own)).map(|own| own.addr()).find(|ip| !is_link_local(*ip))
+        };
+        self.links
+            .get(node)?
+            .iter()
+            .filter_map(|link| Some((link.routers.is_empty(), own(link)?)))
+            .min_by_key(|pair| pair.0)
+            .map(|pair| pair.1)
     }
 
     /// One address of each node that shares a subnet with a link of ours.

@@ -6,7 +6,7 @@ use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::Time;
 use holdfast_crds::pool::Attach;
 use holdfast_crds::timing::ADDRESS_LIFETIME;
-use holdfast_crds::{Mac, Reason};
+use holdfast_crds::{Mac, Purpose, Reason};
 
 use super::seat::{Context, MOVE_GRACE, RETRY, Seat, State};
 use super::world::Peer;
@@ -20,7 +20,7 @@ const CONSULT: Duration = Duration::from_millis(300);
 /// How often they ask each other meanwhile. Nobody yields to a rival that has stopped answering.
 const CONFLICT_STEP: Duration = Duration::from_millis(60);
 /// How long an address outlives its assignment, so that the operator can restore one that was deleted by mistake.
-const ORPHAN_GRACE: Duration = Duration::from_secs(10);
+pub const ORPHAN_GRACE: Duration = Duration::from_secs(10);
 
 pub struct Hold {
     pub placement: Placement,
@@ -253,6 +253,8 @@ impl Seat {
     pub fn tick_held(&mut self, cx: &mut Context) {
         let (now, timer, address, ours, fit) = (cx.world.now, self.timer(), self.address(), self.claim(), self.fit);
         let (planned, term) = (self.planned_mac(&cx.world), self.plan.term);
+        // Static pods know no peers to check on, so this is how two holders meet after a partition.
+        let advertises = self.plan.purpose == Purpose::ControlPlane;
         let Some(hold) = self.hold().filter(|hold| hold.placed) else { return };
         let (link, world) = (hold.placement.link, &mut cx.world);
         if hold.orphaned.is_some_and(|since| now >= since + ORPHAN_GRACE) {
@@ -285,13 +287,13 @@ impl Seat {
                 }
                 Err(room) => Some((room, count)),
             };
-        } else if !fit {
+        } else if advertises {
             world.tell(Peer::everyone(link), address, Notice::Have(ours));
         }
         let times = [
             hold.announcement.map(|(at, _)| at),
             hold.orphaned.map(|since| since + ORPHAN_GRACE),
-            (!fit).then(|| now + RETRY),
+            advertises.then(|| now + RETRY),
         ];
         if let Some(at) = times.into_iter().flatten().min() {
             world.timers.set(timer, at);

@@ -1,7 +1,8 @@
-//! Who has a layer-2 address: the rules of docs/failover.md as one state machine, with no I/O and no clock.
+//! Who has an address: the rules of docs/failover.md as one state machine, with no I/O and no clock.
 //!
 //! Each address has a [`seat`], which follows the holder through a shared [`watch`], asks a [`witness`] and
 //! the link before it claims ([`probe`]), and then keeps the address ([`hold`]).
+//! An address that is announced by BGP has no seat, and is [`routed`].
 
 mod fellows;
 mod hear;
@@ -9,6 +10,7 @@ mod hold;
 mod pace;
 mod plan;
 mod probe;
+mod routed;
 mod seat;
 mod watch;
 mod witness;
@@ -24,6 +26,7 @@ use holdfast_crds::pool::Attach;
 use holdfast_crds::{Address, Link, Mac, Problem};
 
 pub use self::plan::{Plan, Role};
+pub use self::routed::{Announcement, Routed};
 use self::seat::{Context, Seat, State};
 use self::watch::{Sign, WatchKey};
 use self::world::{Peer, Timer, World};
@@ -31,6 +34,10 @@ use crate::frame::{Body, Frame, Notice};
 
 /// Leaves over ten seconds of an address's lifetime for a restart.
 const RENEWAL: Duration = Duration::from_secs(8);
+
+/// A gap between two inputs in which a standby could have taken an address over.
+const PAUSE: Duration = Duration::from_millis(300);
+const CATCH_UP: Duration = Duration::from_millis(100);
 
 /// The kernel's index of a link.
 pub type LinkId = u32;
@@ -54,6 +61,8 @@ pub struct Network {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Send(LinkId, Frame),
+    /// Send an echo by the kernel's routes, and pass the answer to [`Ownership::hear_pong`].
+    Ping(IpAddr),
     /// Add or renew an address, and report back through [`Ownership::added`].
     Add(Placement),
     Remove(Placement),
@@ -96,6 +105,10 @@ pub struct Ownership {
     seats: BTreeMap<Address, Seat>,
     /// Addresses of ours that the kernel had before their plans were known, and when they lapse.
     found: BTreeMap<Address, (Placement, Time)>,
+    /// When the next renewal is due, and whether it has been put off already.
+    renewal: Time,
+    postponed: bool,
+    pub routed: Routed,
     cx: Context,
 }
 
@@ -114,12 +127,24 @@ impl Ownership {
         };
         let mut cx = Context { world, watches: BTreeMap::new(), witnesses: BTreeMap::new() };
         cx.world.after(Timer::Renew, RENEWAL);
-        Self { seats: BTreeMap::new(), found: BTreeMap::new(), cx }
+        Self {
+            seats: BTreeMap::new(),
+            found: BTreeMap::new(),
+            renewal: RENEWAL,
+            postponed: false,
+            routed: Routed::default(),
+            cx,
+        }
     }
 
     /// Every other method acts at the time last given here.
     pub fn at(&mut self, now: Time) -> &mut Self {
-        self.cx.world.now = now;
+        let world = &mut self.cx.world;
+        let paused = now > std::mem::replace(&mut world.now, now) + PAUSE && world.safeguards.has(Safeguard::Lapse);
+        // A renewal would put back an address that was lost during a pause, so the kernel is heard first.
+        if paused && self.renewal <= now + CATCH_UP && !std::mem::replace(&mut self.postponed, true) {
+            world.after(Timer::Renew, CATCH_UP);
+        }
         self
     }
 
@@ -132,7 +157,7 @@ impl Ownership {
     }
 
     pub fn standing(&self, address: Address) -> &Standing {
-        self.seats.get(&address).map_or(&Standing::Away, |seat| &seat.standing)
+        self.seats.get(&address).map(|seat| &seat.standing).or(self.routed.standing(address)).unwrap_or(&Standing::Away)
     }
 
     /// The links on which frames matter.
@@ -174,6 +199,7 @@ impl Ownership {
                 witnesses.survey(*link, world);
             }
         }
+        self.routed.review(world);
         self.with_all(|seat, cx| {
             seat.relink(cx);
             let Some((before, now)) = seat.link.and_then(|link| old.get(&link).zip(cx.world.links.get(&link))) else {
@@ -194,6 +220,7 @@ impl Ownership {
             return;
         }
         witnesses.iter_mut().for_each(|(link, witnesses)| witnesses.survey(*link, world));
+        self.routed.review(world);
         self.with_all(|seat, cx| {
             if matches!(seat.state, State::Waiting) && seat.plan.others.iter().any(|node| changed.contains(node)) {
                 seat.start(cx);
@@ -217,7 +244,15 @@ impl Ownership {
     }
 
     pub fn set_plan(&mut self, plan: Plan) {
-        let (address, cx) = (plan.address, &mut self.cx);
+        let address = plan.address;
+        if plan.bgp.is_some() {
+            self.with(address, Seat::release);
+            self.forget_seat(address);
+            let found = self.found.remove(&address).map(|found| found.0);
+            return self.routed.set_plan(plan, found, &mut self.cx.world);
+        }
+        let cx = &mut self.cx;
+        self.routed.forget(address, false, &mut cx.world);
         if self.seats.contains_key(&address) {
             return self.with(address, |seat, cx| seat.replan(plan, cx));
         }
@@ -250,14 +285,29 @@ impl Ownership {
 
     /// The assignment is gone, or no longer names this node.
     pub fn drop_plan(&mut self, address: Address) {
+        self.routed.orphan(address, &mut self.cx.world);
         self.with(address, Seat::orphan);
         if self.seats.get_mut(&address).is_some_and(|seat| seat.hold().is_none()) {
-            self.forget(address);
+            self.forget_seat(address);
         }
     }
 
     /// Stops acting on an address, and leaves it in the kernel if it is there.
     pub fn forget(&mut self, address: Address) {
+        self.routed.forget(address, true, &mut self.cx.world);
+        self.forget_seat(address);
+    }
+
+    /// The routers with which a BGP session is up, by their BgpPeers' names.
+    pub fn set_peers(&mut self, peers: BTreeMap<String, IpAddr>) {
+        self.routed.set_peers(peers, &mut self.cx.world);
+    }
+
+    pub fn hear_pong(&mut self, from: IpAddr) {
+        self.routed.hear_pong(from, &mut self.cx.world);
+    }
+
+    fn forget_seat(&mut self, address: Address) {
         self.with(address, |seat, cx| {
             seat.plan.role = Role::Bystander;
             seat.vacate(cx);
@@ -267,21 +317,29 @@ impl Ownership {
 
     /// Whether this node's API server is ready, for a control-plane address.
     pub fn set_fit(&mut self, address: Address, fit: bool) {
+        self.routed.set_fit(address, fit, &mut self.cx.world);
         self.with(address, |seat, cx| seat.set_fit(fit, cx));
     }
 
     pub fn added(&mut self, address: Address, result: Result<(), String>) {
+        self.routed.added(address, result.clone(), &mut self.cx.world);
         self.with(address, |seat, cx| seat.added(result, cx));
     }
 
     /// The kernel has dropped an address that it was not told to remove.
     pub fn vanished(&mut self, address: Address) {
         self.found.remove(&address);
+        if self.routed.has(address) {
+            self.routed.renew(Some(address), &mut self.cx.world);
+            self.cx.world.out.push_back(Action::Reached(address, Milestone::Restored));
+        }
         self.with(address, Seat::reclaim);
     }
 
     pub fn renew_all(&mut self) {
-        self.cx.world.after(Timer::Renew, RENEWAL);
+        (self.renewal, self.postponed) = (self.cx.world.now + RENEWAL, false);
+        self.cx.world.timers.set(Timer::Renew, self.renewal);
+        self.routed.renew(None, &mut self.cx.world);
         let held: Vec<_> = self.seats.iter_mut().filter_map(|(address, seat)| seat.hold().map(|_| *address)).collect();
         held.into_iter().for_each(|address| self.with(address, Seat::renew));
     }
@@ -291,6 +349,9 @@ impl Ownership {
         let Context { world, watches, witnesses } = &mut self.cx;
         match world.timers.pop_due(world.now) {
             None => return false,
+            Some(Timer::Seat(address)) if self.routed.has(address) => self.routed.forget(address, false, world),
+            Some(Timer::Sentry(key)) => self.routed.check_holder(key, world),
+            Some(Timer::Peerings) => self.routed.review(world),
             Some(Timer::Seat(address)) => {
                 let orphan =
                     self.seats.get_mut(&address).and_then(Seat::hold).is_some_and(|hold| hold.orphaned.is_some());

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use holdfast_crds::bgp::Advertisement;
 use holdfast_crds::pool::Attach;
 use holdfast_crds::timing::Failover;
 use holdfast_crds::{Address, Family, Purpose, VipAssignmentSpec};
@@ -31,6 +32,7 @@ pub struct Plan {
     pub attach: Attach,
     pub failover: Failover,
     pub arp_rate_limit: Option<usize>,
+    pub bgp: Option<Box<Advertisement>>,
 }
 
 impl Plan {
@@ -58,6 +60,7 @@ impl Plan {
             attach: spec.settings.attach,
             failover: spec.settings.failover,
             arp_rate_limit: spec.settings.arp_rate_limit.and_then(|limit| limit.try_into().ok()),
+            bgp: spec.settings.bgp.clone().map(Box::new),
         }
     }
 
@@ -73,6 +76,7 @@ impl Plan {
             attach: if address.family() == Family::IPv4 { Attach::Link } else { Attach::Loopback },
             failover,
             arp_rate_limit: None,
+            bgp: None,
         }
     }
 

@@ -24,6 +24,10 @@ const RECOVERY: Duration = Duration::from_secs(5);
 /// Static pods spread their claims over this time.
 const SPREAD_MICROS: u64 = 40_000;
 
+pub fn unfit() -> Problem {
+    Reason::ApiServerNotReady.because("its API server is not ready: see that server's /readyz?verbose")
+}
+
 /// Everything that a seat can reach.
 pub struct Context {
     pub world: World,
@@ -358,7 +362,7 @@ impl Seat {
         } else if !self.link.is_some_and(|link| world.has_carrier(link)) {
             Some(Reason::NoCarrier.because(format!("{link} has no carrier: check the cable and the switch port")))
         } else if !self.fit {
-            Some(Reason::ApiServerNotReady.because("its API server is not ready: see that server's /readyz?verbose"))
+            Some(unfit())
         } else {
             self.problem.clone()
         };

@@ -32,6 +32,8 @@ pub enum Timer {
     Watch(WatchKey),
     Witness(LinkId),
     Seat(Address),
+    Sentry(super::routed::SentryKey),
+    Peerings,
     Renew,
 }
 

@@ -2,6 +2,7 @@
 
 pub mod codec;
 pub mod groups;
+pub mod ping;
 mod socket;
 
 use std::collections::btree_map::Entry;

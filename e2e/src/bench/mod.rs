@@ -1,6 +1,7 @@
 //! `make bench`. Each part has a sandbox of its own, and prints rows of a table.
 
 mod api;
+mod bgp;
 mod failover;
 mod scale;
 
@@ -14,10 +15,11 @@ use crate::frames::Tap;
 use crate::net::{CLIENT, LAN};
 use crate::wait;
 
-pub const PARTS: [(&str, fn()); 8] = [
+pub const PARTS: [(&str, fn()); 9] = [
     ("failover", failover::beside_keepalived),
     ("many", failover::many_addresses),
     ("api", api::server_dies),
+    ("bgp", bgp::beside_bird),
     ("latency", scale::first_reply),
     ("thousand", scale::thousand),
     ("ten-thousand", scale::ten_thousand),

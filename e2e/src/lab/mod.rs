@@ -92,6 +92,12 @@ impl Lab {
         Setup::default().start()
     }
 
+    /// The same view of a cluster that something else runs.
+    pub fn around(api: Api, nodes: Vec<String>) -> Self {
+        api.watch_labels();
+        Self { nodes, api, run: Processes::default(), setup: Setup::default() }
+    }
+
     pub fn api_hosts(&self) -> Vec<String> {
         control::hosts(&self.setup)
     }

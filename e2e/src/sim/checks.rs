@@ -278,11 +278,12 @@ impl Sim {
                 self.break_promise(format!("true labels: they have not followed {first} from n{old}"));
             }
         }
-        let due = |expect: &mut Expect| matches!(expect, Expect::ServedAt(at) if self.checks.start + millis(*at) < now);
-        if self.checks.expect.extract_if(.., due).count() > 0 {
-            let serving: Vec<_> =
-                self.checks.holders(first).into_iter().filter(|node| !self.on_wire_for(*node).is_zero()).collect();
-            if serving.len() != 1 {
+        let due = |expect: &mut Expect| matches!(expect, Expect::ServedAt(at) | Expect::HeldAt(at, _) if self.checks.start + millis(*at) < now);
+        let expected = self.checks.expect.extract_if(.., due).next();
+        if let Some(expect) = expected {
+            let mut serving = self.checks.holders(first);
+            serving.retain(|node| !self.on_wire_for(*node).is_zero());
+            if serving.len() != 1 || matches!(expect, Expect::HeldAt(_, role) if serving != [self.checks.cast[role]]) {
                 self.break_promise(format!("nodes {serving:?} serve {first}"));
             }
         }

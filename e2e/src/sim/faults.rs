@@ -141,7 +141,11 @@ impl Sim {
         }
         for process in 0..self.processes.len() {
             let who = self.who(process);
-            if self.processes[process].brain.is_none() && self.is_awake(process) && !self.has(Stopped(who)) {
+            if self.processes[process].brain.is_none()
+                && self.is_awake(process)
+                && !self.has(Stopped(who))
+                && !self.has(Frozen(who))
+            {
                 self.start(process);
             } else {
                 if [ApiDown, NoApi(who)].contains(&fault) {

@@ -159,6 +159,10 @@ impl Sim {
             self.at(self.now + delay, Event::Watch(index, kind));
         }
         if self.is_running(index) {
+            // It may have been stopped just before its timers, or just before its sockets.
+            if self.random.bool() {
+                self.work(index);
+            }
             std::mem::take(&mut self.processes[index].backlog)
                 .into_iter()
                 .for_each(|message| self.hand(index, message));

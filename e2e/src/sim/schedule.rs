@@ -96,6 +96,8 @@ pub enum Expect {
     NothingDropped(bool),
     /// At this time exactly one node that is on the wire has the first address.
     ServedAt(u64),
+    /// At this time this node has it, and no other.
+    HeldAt(u64, usize),
     EndsOn(usize),
 }
 

@@ -73,7 +73,11 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
         ),
         (
             "A cannot hear of a planned move",
-            sequence(usual, &[(0, 9000, NoApi(Agent(A))), (10, 1, Move(C))], &[ClaimsOnlyBy(vec![C]), EndsOn(C)]),
+            sequence(
+                usual,
+                &[(0, 9000, NoApi(Agent(A))), (10, 1, Move(C))],
+                &[ClaimsOnlyBy(vec![C]), HeldAt(500, C), EndsOn(C)],
+            ),
         ),
         (
             "B loses the API, and the address is deleted",

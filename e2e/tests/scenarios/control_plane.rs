@@ -51,10 +51,19 @@ fn static_pods_claim_only_behind_a_ready_api_server_and_a_joining_node_adds_noth
         lab.run.kill("n3", API_SERVER);
         let holders = serving(&lab);
         assert!(!holders.contains(&"n3".into()));
-        ["n1", "n2"].iter().for_each(|node| lab.run.kill(node, API_SERVER));
-        throughout(seconds(8), "they stay put while no server is ready", || {
-            VIPS.map(|vip| lab.holders(vip).concat()) == holders
+        lab.run.kill(SWITCH, "etcd");
+        let stay_put = || VIPS.map(|vip| lab.holders(vip).concat()) == holders;
+        let is_unready = |node| {
+            lab.run
+                .log(node, STATIC_POD)
+                .rsplit_once("is ready")
+                .map(|parts| parts.1.contains("waiting for the API server"))
+        };
+        until("no server is ready", || {
+            assert!(stay_put());
+            ["n1", "n2"].map(is_unready) == [Some(true); 2]
         });
+        throughout(seconds(3), "they stay put", stay_put);
     });
 }
 

@@ -2,10 +2,14 @@
 
 mod bad_input;
 mod basics;
+mod bgp;
 mod control_plane;
 mod egress;
 mod faults;
+mod migration;
+mod monitoring;
 mod placement;
+mod plugin;
 mod privilege;
 mod services;
 mod wire;

@@ -41,6 +41,7 @@ fn an_agent_can_write_only_what_is_its_own() {
                 json!({"status": {"standIn": {"node": "n3", "generation": 1, "witnessed": true}}}),
                 "for another node",
             ),
+            (&status(V4), json!({"status": {"announcedBy": {"n2": "tor"}}}), "for another node"),
             (&status(V4), json!({"status": {"releasedBy": ["n2"]}}), "for another node"),
             (&format!("{group}/vipassignments/{V4}"), json!({"spec": {"successor": "n1"}}), "cannot patch"),
             (&format!("{group}/vipnodes/n2"), json!({"spec": {"links": []}}), "its own VipNode"),

@@ -185,10 +185,7 @@ impl Planner {
             let Some(other) = self.services.get(owner).filter(|other| self.classes.serve(other)) else {
                 if place.is_some() { continue } else { return taken("wait until it is released, or ask for another") }
             };
-            let keys = (request::sharing_key(service), request::sharing_key(other));
-            if !(keys.0.is_some() && keys.0 == keys.1
-                || request::repeats(service, address) && request::repeats(other, address))
-            {
+            if !request::agree_to_share(service, other, address) {
                 return taken("ask for another, or give both the same holdfast.dev/sharing-key");
             }
             if other.metadata.namespace != service.metadata.namespace && !across {

@@ -10,6 +10,7 @@ use holdfast_cluster::call::{Call, Kind, difference};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::safeguard::Safeguard;
 use holdfast_crds::assignment::MOST_PREVIOUS;
+use holdfast_crds::condition::READY;
 use holdfast_crds::names::PLAN_PREFIX;
 use holdfast_crds::timing::AGENT_LEASE;
 use holdfast_crds::{Address, Problem, Purpose, Reason, VipAssignment, VipAssignmentSpec};
@@ -138,6 +139,16 @@ impl Planner {
                 }
             }
         }
+        // With BGP the other nodes serve it already, so only the label has to move.
+        let unready =
+            stored.filter(|stored| stored.condition(READY).is_some_and(|ready| ready.is(Reason::ApiServerNotReady)));
+        let announcers = unready.and_then(|stored| stored.status.as_ref()).map(|status| &status.announced_by);
+        let mut able = spec.standbys.iter().filter(|node| {
+            announcers.is_some_and(|all| {
+                all.contains_key(*node) && !spec.holder.iter().any(|holder| all.contains_key(holder))
+            })
+        });
+        target = target.or(able.next().map(|node| (node.as_str(), Reason::ApiServerNotReady)));
         // The control plane's first plan adopts whichever node has the address, or first becomes ready.
         let adopting = spec.purpose == Purpose::ControlPlane && spec.settings.bgp.is_none() && spec.holder.is_none();
         if target.is_none() && !adopting && (spec.holder.is_none() || objection.is_some()) {
@@ -254,7 +265,8 @@ impl Planner {
                         || (member.node.is_none() && member.liveness != Liveness::Alive)
                 })
         };
-        let ready = stored.spec.named().all(released) || !self.safeguards.has(Safeguard::ReserveFreed);
+        let ready = stored.spec.planned().chain(&stored.spec.previous).all(released)
+            || !self.safeguards.has(Safeguard::ReserveFreed);
         (ready && self.is_fenced(&stored)).then(|| Kind::Assignment.named(address.name()).delete_at(stored.version()))
     }
 }

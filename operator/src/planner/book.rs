@@ -68,7 +68,9 @@ pub struct Load {
     /// The addresses that the node is planned to hold.
     pub held: isize,
     /// Those and the ones that it stands by for.
-    pub planned: isize,
+    planned: isize,
+    /// Those that its kernel has or may take over. With BGP, only the holder's has an address.
+    pub may_hold: isize,
     pub by_pool: BTreeMap<String, isize>,
     /// How many of its addresses each node is the first standby of.
     pub by_heir: BTreeMap<String, isize>,
@@ -104,7 +106,8 @@ impl Book {
     }
 
     pub fn load(&self, node: &str) -> &Load {
-        static NONE: Load = Load { held: 0, planned: 0, by_pool: BTreeMap::new(), by_heir: BTreeMap::new() };
+        static NONE: Load =
+            Load { held: 0, planned: 0, may_hold: 0, by_pool: BTreeMap::new(), by_heir: BTreeMap::new() };
         self.loads.get(node).unwrap_or(&NONE)
     }
 
@@ -159,6 +162,7 @@ impl Book {
         {
             let load = self.loads.entry(node.clone()).or_default();
             load.planned += step;
+            load.may_hold += if spec.settings.bgp.is_none() || Some(node) == holder { step } else { 0 };
             if Some(node) == holder {
                 load.held += step;
                 *load.by_pool.entry(spec.pool.clone()).or_default() += step;

@@ -17,7 +17,7 @@ mod pool_care;
 mod pools;
 mod publish;
 mod queue;
-mod request;
+pub mod request;
 mod services;
 mod settings;
 mod space;
@@ -34,8 +34,10 @@ use holdfast_crds::{Address, BgpPeer, Reason, VipAssignment, VipAssignmentSpec, 
 
 use self::book::{Book, Index};
 pub use self::observe::Input;
+pub use self::pools::Matcher;
 use self::queue::{Key, Priority, Queue};
 pub use self::request::Classes;
+pub use self::space::Space;
 
 /// Nothing is decided before these have been listed. The EndpointSlice is that of the API servers.
 const NEEDED: [Kind; 9] = [

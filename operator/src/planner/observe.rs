@@ -293,6 +293,9 @@ impl Planner {
             });
             self.queue.push(Key::Service(key.clone()), if old.is_none() { Priority::Low } else { Priority::Normal });
             if edited {
+                old.iter()
+                    .flat_map(Service::published)
+                    .for_each(|ip| self.queue.push(Key::Address(Address(ip)), Priority::Normal));
                 // Those that share with it may no longer get on with it.
                 let sharers = self
                     .book

@@ -2,12 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use holdfast_cluster::time::Time;
 use holdfast_crds::assignment::MOST_STANDBYS;
-use holdfast_crds::timing::MAX_PER_NODE;
-use holdfast_crds::{Link, Problem, Purpose, Reason, VipAssignmentSpec, names};
+use holdfast_crds::timing::{FALTER_GRACE, MAX_PER_NODE};
+use holdfast_crds::{Address, Link, Problem, Purpose, Reason, VipAssignmentSpec, names};
 
 use super::fleet::{Liveness, Member};
 use super::pools::Matcher;
@@ -19,9 +18,6 @@ const STANDBYS: usize = 2;
 /// A holder's first standbys are drawn from this many nodes after it on a ring. That spreads a dead node's
 /// addresses, and bounds the number of nodes that any one has to watch.
 const RING: usize = 7;
-/// A node keeps its place for this long without carrier or peering. The wire handles a real failure sooner, and
-/// a switch that restarts should move nothing.
-pub const FALTER_GRACE: Duration = Duration::from_secs(10);
 
 /// Why a node should not have an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -84,6 +80,12 @@ pub struct Needs<'a> {
 }
 
 impl Planner {
+    /// Each Node, and what keeps it from having an address.
+    pub fn objections(&self, address: Address) -> Vec<(&str, Option<&'static str>)> {
+        let Some(needs) = self.book.get(address).and_then(|entry| self.needs(&entry.spec)) else { return Vec::new() };
+        needs.members().map(|(name, _)| (name, needs.objection(name, false).map(Objection::text))).collect()
+    }
+
     /// Absent while the endpoints of one of its Services are not known.
     pub(super) fn needs<'a>(&'a self, spec: &'a VipAssignmentSpec) -> Option<Needs<'a>> {
         let others = self
@@ -170,8 +172,10 @@ impl<'a> Needs<'a> {
         let excused = placed && self.planner.now < member.faltered + FALTER_GRACE;
         for (spec, _) in self.group.iter().filter(|_| !excused) {
             match (&spec.settings.bgp, Link::serving(&report.links, spec.address, spec.settings.interface.as_deref())) {
+                // A static pod may have the node's sessions, until the agent has the address in its plan.
                 (Some(bgp), _)
-                    if !report.peerings.iter().any(|peering| bgp.is_for(&peering.peer) && peering.established) =>
+                    if !control_plane
+                        && !report.peerings.iter().any(|peering| bgp.is_for(&peering.peer) && peering.established) =>
                 {
                     return Some(Objection::NoPeering);
                 }
@@ -192,13 +196,14 @@ impl<'a> Needs<'a> {
                 excluded(member) || self.basic_objection(name, member, self.is_placed(name)).is_some()
             })
         };
-        let full = !placed
-            && self.spec.purpose == Purpose::Service
-            && self.planner.book.load(name).planned >= MAX_PER_NODE as isize
-            && !self.is_placed(name);
+        let full = !placed && self.spec.settings.bgp.is_none() && self.is_full(name) && !self.is_placed(name);
         self.basic_objection(name, member, placed)
             .or_else(|| (excluded(member) && !*self.lenient.get_or_init(lenient)).then_some(Objection::Excluded))
             .or(full.then_some(Objection::Full))
+    }
+
+    fn is_full(&self, name: &str) -> bool {
+        self.spec.purpose == Purpose::Service && self.planner.book.load(name).may_hold >= MAX_PER_NODE as isize
     }
 
     fn is_placed(&self, name: &str) -> bool {
@@ -209,7 +214,9 @@ impl<'a> Needs<'a> {
     pub fn objection_as_holder(&self, name: &str) -> Option<Objection> {
         let held = self.planner.book.load(name).by_pool.get(&self.spec.pool).copied().unwrap_or_default();
         let has_sibling = self.group.iter().any(|(spec, _)| spec.is_holder(name));
-        self.objection(name, false).or((held >= self.cap && !has_sibling).then_some(Objection::Full))
+        self.objection(name, false)
+            .or(((held >= self.cap || (self.spec.settings.bgp.is_some() && self.is_full(name))) && !has_sibling)
+                .then_some(Objection::Full))
     }
 
     /// When the benefit of the doubt ends for a node of the plan.
@@ -283,8 +290,13 @@ impl<'a> Needs<'a> {
             let more = self.next_on_ring(holder.unwrap_or_default(), &chosen);
             chosen.extend(more);
         }
-        // The others wait for the first one's turn, which is wasted on a dead node.
-        chosen.sort_by_key(|node| self.planner.fleet.liveness(node) >= Liveness::Silent);
+        // The others wait for the first one's turn, which is wasted on a node with no agent.
+        chosen.sort_by_key(|node| {
+            self.planner
+                .fleet
+                .get(node)
+                .is_none_or(|member| member.liveness >= Liveness::Silent || member.report.is_none())
+        });
         chosen.into_iter().take(wanted).map(String::from).collect()
     }
 

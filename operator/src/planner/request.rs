@@ -4,6 +4,8 @@ use holdfast_cluster::view::Service;
 use holdfast_crds::{Address, Family, Problem, Reason, names};
 
 const KUBE_VIP_ADDRESSES: &str = "kube-vip.io/loadbalancerIPs";
+const KUBE_VIP_IGNORE: &str = "kube-vip.io/ignore";
+const KUBE_VIP_INTERFACE: &str = "kube-vip.io/serviceInterface";
 /// In each list, the first that is present wins.
 const ADDRESSES: [&str; 4] =
     [names::ADDRESSES, "metallb.io/loadBalancerIPs", "metallb.universe.tf/loadBalancerIPs", KUBE_VIP_ADDRESSES];
@@ -31,7 +33,7 @@ impl Classes {
             None => self.classless,
             Some(class) => class == names::CLASS || self.others.contains(class),
         };
-        let ignored = annotation(service, &["kube-vip.io/ignore"]).is_some_and(|(_, value)| value == "true");
+        let ignored = annotation(service, &[KUBE_VIP_IGNORE]).is_some_and(|(_, value)| value == "true");
         class && !ignored && service.spec.kind == "LoadBalancer" && service.metadata.deletion_timestamp.is_none()
     }
 }
@@ -51,14 +53,22 @@ pub fn sharing_key(service: &Service) -> Option<&str> {
 }
 
 /// kube-vip has no sharing key: Services that repeat an address in its annotation share it.
-pub fn repeats(service: &Service, address: Address) -> bool {
-    annotation(service, &[KUBE_VIP_ADDRESSES])
-        .is_some_and(|(_, list)| list.split(',').any(|text| text.parse() == Ok(address)))
+pub fn agree_to_share(one: &Service, other: &Service, address: Address) -> bool {
+    let repeats = |service| {
+        annotation(service, &[KUBE_VIP_ADDRESSES])
+            .is_some_and(|(_, list)| list.split(',').any(|text| text.parse() == Ok(address)))
+    };
+    (sharing_key(one).is_some() && sharing_key(one) == sharing_key(other)) || (repeats(one) && repeats(other))
+}
+
+/// Whether one of kube-vip's annotations means to Holdfast what it does to kube-vip.
+pub fn is_honoured(key: &str) -> bool {
+    [KUBE_VIP_ADDRESSES, KUBE_VIP_IGNORE, KUBE_VIP_INTERFACE, names::KUBE_VIP_HOST].contains(&key)
 }
 
 /// The link that the Service names. `auto` asks for the default.
 pub fn interface(service: &Service) -> Option<&str> {
-    Some(annotation(service, &["kube-vip.io/serviceInterface"])?.1).filter(|name| *name != "auto")
+    Some(annotation(service, &[KUBE_VIP_INTERFACE])?.1).filter(|name| *name != "auto")
 }
 
 /// Whether something may be reading `kube-vip.io/vipHost` on it.

@@ -37,7 +37,19 @@ impl Planner {
         }
         let services: Option<Vec<_>> = spec.owners.iter().map(|owner| self.services.get(owner)).collect();
         if let (Purpose::Service, Some(services)) = (spec.purpose, services) {
-            let ports: BTreeSet<_> = services.iter().flat_map(|service| service.spec.ports.iter().copied()).collect();
+            // Services that shared the address under another load balancer become its owners one by one.
+            let adopted = self
+                .services
+                .by_published
+                .get(&spec.address)
+                .filter_map(|key| self.services.get(key))
+                .filter(|service| self.classes.serve(service));
+            let ports: BTreeSet<_> = services
+                .iter()
+                .copied()
+                .chain(adopted)
+                .flat_map(|service| service.spec.ports.iter().copied())
+                .collect();
             spec.settings.ports = ports.into_iter().collect();
             if let Some(interface) = services.iter().find_map(|service| request::interface(service)) {
                 spec.settings.interface = Some(interface.chars().take(15).collect());

@@ -1,0 +1,72 @@
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+MACHINE ?= $(shell uname -m)
+ARCH := $(subst x86_64,amd64,$(subst aarch64,arm64,$(MACHINE)))
+IMAGE ?= localhost/holdfast:$(VERSION)
+TRIPLE := $(MACHINE)-unknown-linux-gnu
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+RELEASE := $(TARGET)/$(TRIPLE)/release
+# Scenarios mostly wait, so more run at once than there are cores.
+JOBS ?= $(shell echo $$(($$(nproc) + 1)))
+export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/holdfast/tools/bin
+
+.PHONY: help demo test test-kubeadm lint simulate replay bench soak image generate tools build release
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
+
+demo: ## Serve a Service in the lab and kill its holder. KEEP=1 leaves a shell in it
+	@scripts/tools.sh demo
+	cargo build --workspace
+	@$(TARGET)/debug/holdfast-lab demo $(if $(KEEP),--keep)
+
+test: tools build ## Run unit tests, the quick simulation and every scenario. ONLY=word picks by name
+	scripts/render.sh --check
+	promtool test rules config/monitoring/alerts_test.yaml
+	cargo test --workspace --no-fail-fast -- --test-threads $(JOBS) --skip saturated_cores $(ONLY)
+	$(if $(ONLY),,cargo test --workspace --test scenarios saturated_cores)
+
+test-kubeadm: build image ## Test on real kubeadm clusters in namespaces. It needs root
+	@scripts/tools.sh kubeadm
+	HOLDFAST_IMAGE=$(abspath $(TARGET)/holdfast-$(ARCH).tar) cargo test --workspace --test kubeadm -- --test-threads 1 $(ONLY)
+
+lint: ## Check format, lints, licences, scripts, the chart and the workflow
+	@scripts/tools.sh lint
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --test kubeadm -- --deny warnings
+	cargo-deny --log-level error check licenses sources bans
+	shellcheck .ci/run scripts/*.sh e2e/kubeadm/*
+	helm lint --quiet --kube-version 1.31.0 config/chart
+	actionlint
+
+simulate: release ## Run 100,000 random schedules in virtual time. FIRST and COUNT choose others
+	$(RELEASE)/holdfast-lab simulate $(FIRST:%=--first %) $(COUNT:%=--count %)
+
+replay: build ## Print every step of the SCHEDULE that a failure printed
+	@$(TARGET)/debug/holdfast-lab replay '$(SCHEDULE)'
+
+bench: release ## Measure failover, speed and memory. ONLY=part runs one part
+	@scripts/tools.sh bench
+	@$(RELEASE)/holdfast-lab bench $(ONLY)
+
+soak: release ## Run 30 minutes of churn and faults. MINUTES and SEED change it
+	@scripts/tools.sh demo
+	$(RELEASE)/holdfast-lab soak $(MINUTES:%=--minutes %) $(SEED:%=--seed %)
+
+image: release ## Write the image, named IMAGE, to target/holdfast-ARCH.tar
+	rm -rf $(RELEASE)/image
+	install -D -t $(RELEASE)/image $(RELEASE)/holdfast-agent $(RELEASE)/holdfast-operator
+	install -m 644 LICENSE $(RELEASE)/image
+	scripts/pack.sh $(RELEASE)/image $(IMAGE) $(ARCH) $(TARGET)/holdfast-$(ARCH).tar
+
+generate: tools ## Rewrite the definitions, the API reference and the plain manifests
+	HOLDFAST_GENERATE=1 cargo test --workspace --test generated
+	scripts/render.sh
+
+tools: ## Get the programs that the tests need
+	@scripts/tools.sh test
+
+build: ## Build everything for testing
+	cargo build --workspace --all-targets
+
+release: ## Build static programs
+	RUSTFLAGS='-C target-feature=+crt-static' cargo build --release --locked --workspace --target $(TRIPLE)

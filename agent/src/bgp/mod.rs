@@ -1,0 +1,160 @@
+//! An announce-only BGP speaker. It installs no route that it receives.
+//!
+//! [`session`], [`bfd`] and [`table`] decide and do no I/O. Each peer has a task ([`peering`]) that carries them out.
+
+mod bfd;
+mod message;
+mod peering;
+pub mod peers;
+mod session;
+mod sockets;
+mod table;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_cluster::time::{Clock, Time};
+use holdfast_crds::bgp::Peering;
+use holdfast_crds::{Address, Link};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use self::peering::Order;
+pub use self::peers::Peer;
+use self::table::Table;
+use crate::control_plane::handover::{LOOK_EVERY, Lock};
+use crate::ownership::Ownership;
+
+/// The table is made anew each time, so changes are gathered.
+const BETWEEN_TABLES: Duration = Duration::from_millis(20);
+
+struct Task {
+    peer: Peer,
+    orders: watch::Sender<Order>,
+    handle: JoinHandle<()>,
+}
+
+pub struct Speaker {
+    clock: Clock,
+    state_dir: PathBuf,
+    /// A router takes one session from an address, so the static pod and the agent take turns.
+    lock: Option<File>,
+    wanted: Vec<Peer>,
+    tasks: BTreeMap<String, Task>,
+    table: watch::Sender<Arc<Table>>,
+    stale: bool,
+    earliest: Time,
+    status: watch::Sender<BTreeMap<String, Peering>>,
+    changes: watch::Receiver<BTreeMap<String, Peering>>,
+    listeners: sockets::Listeners,
+}
+
+impl Speaker {
+    pub fn new(clock: Clock, state_dir: PathBuf) -> Self {
+        let (status, changes) = watch::channel(BTreeMap::new());
+        Self {
+            clock,
+            state_dir,
+            lock: None,
+            wanted: Vec::new(),
+            tasks: BTreeMap::new(),
+            table: Default::default(),
+            stale: true,
+            earliest: Time::ZERO,
+            status,
+            changes,
+            listeners: Default::default(),
+        }
+    }
+
+    pub fn peers(&self) -> &[Peer] {
+        &self.wanted
+    }
+
+    /// A peer that has not changed keeps its session.
+    pub fn set_peers(&mut self, peers: Vec<Peer>) {
+        for (_, task) in self.tasks.extract_if(.., |_, task| !peers.contains(&task.peer)) {
+            task.orders.send_replace(Order::Cease);
+        }
+        self.status
+            .send_if_modified(|status| status.extract_if(.., |name, _| !self.tasks.contains_key(name)).count() > 0);
+        self.lock.take_if(|_| peers.is_empty());
+        self.wanted = peers;
+    }
+
+    /// Ends every session as a restart would: a router that has agreed to keeps the routes for the next process.
+    pub async fn stop(&mut self) {
+        self.tasks.values().for_each(|task| task.orders.send_modify(|order| *order = Order::Restart));
+        futures::future::join_all(std::mem::take(&mut self.tasks).into_values().map(|task| task.handle)).await;
+        self.set_peers(Vec::new());
+    }
+
+    /// Completes when [`Self::work`] has something to do.
+    pub async fn changed(&mut self) {
+        let due = self.stale || self.tasks.len() < self.wanted.len();
+        tokio::select! {
+            _ = self.changes.changed() => self.changes.mark_changed(),
+            () = self.clock.sleep_until(self.earliest), if due && !self.wanted.is_empty() => {}
+        }
+    }
+
+    /// Announces what `ownership` says, and tells it which sessions are up. Returns their state if it has changed.
+    pub fn work(
+        &mut self,
+        ownership: &mut Ownership,
+        links: &BTreeMap<u32, Link>,
+    ) -> anyhow::Result<Option<Vec<Peering>>> {
+        let now = self.clock.now();
+        self.stale |= ownership.routed.take_changed() || !self.table.borrow().links.iter().eq(links.values());
+        if self.earliest <= now && !self.wanted.is_empty() {
+            if std::mem::take(&mut self.stale) {
+                self.earliest = now + BETWEEN_TABLES;
+                self.table.send_replace(
+                    Table::new(ownership.routed.announcements(), links.values().cloned().collect()).into(),
+                );
+            }
+            self.start_tasks(now)?;
+        }
+        let status = self.changes.borrow_and_update();
+        if !status.has_changed() {
+            return Ok(None);
+        }
+        let up = self.wanted.iter().filter(|peer| status.get(&peer.name).is_some_and(|peering| peering.established));
+        ownership.at(now).set_peers(up.map(|peer| (peer.name.clone(), peer.spec.address.0)).collect());
+        Ok(Some(status.values().cloned().collect()))
+    }
+
+    fn start_tasks(&mut self, now: Time) -> anyhow::Result<()> {
+        if self.lock.is_none() {
+            self.earliest = now + LOOK_EVERY;
+            self.lock = Lock::Speaker.take(&self.state_dir, Address::from_number(holdfast_crds::Family::IPv4, 0))?;
+        }
+        if let Some((name, _)) = self.tasks.iter().find(|(_, task)| task.handle.is_finished()) {
+            anyhow::bail!("the session with {name} has crashed");
+        }
+        for peer in self.wanted.iter().filter(|peer| !self.tasks.contains_key(&peer.name)).cloned().collect::<Vec<_>>()
+        {
+            if self.lock.is_none() {
+                let last_error =
+                    "the static pod has this node's sessions: put its address in a pool with mode: BGP".into();
+                let waiting = Peering { peer: peer.name.clone(), last_error, ..Peering::default() };
+                self.status.send_if_modified(|status| status.insert(peer.name, waiting.clone()) != Some(waiting));
+                continue;
+            }
+            let (orders, ordered) = watch::channel(Order::Run);
+            let task = peering::run(
+                peer.clone(),
+                self.clock,
+                self.table.subscribe(),
+                ordered,
+                self.status.clone(),
+                self.listeners.clone(),
+            );
+            self.tasks.insert(peer.name.clone(), Task { peer, orders, handle: tokio::spawn(task) });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,137 @@
+//! The sockets of BGP and BFD.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use holdfast_crds::{Address, Family};
+use socket2::{Domain, SockAddr, SockFilter, Socket, Type};
+use tokio::net::{TcpSocket, TcpStream, UdpSocket};
+use tokio::sync::broadcast;
+
+use super::Peer;
+use super::bfd::Packet;
+
+const BGP_PORT: u16 = 179;
+const CONNECT: Duration = Duration::from_secs(4);
+
+fn unspecified(like: IpAddr) -> IpAddr {
+    Address::from_number(Family::of(like), 0).0
+}
+
+fn open(peer: &Peer, kind: Type, hops: u32) -> io::Result<Socket> {
+    let v4 = peer.spec.address.0.is_ipv4();
+    let socket = Socket::new(if v4 { Domain::IPV4 } else { Domain::IPV6 }, kind.nonblocking(), None)?;
+    if v4 { socket.set_ttl_v4(hops) } else { socket.set_unicast_hops_v6(hops).and(socket.set_only_v6(true)) }?;
+    Ok(socket)
+}
+
+fn source(peer: &Peer, port: u16) -> SockAddr {
+    SocketAddr::new(peer.spec.source_address.map_or(unspecified(peer.spec.address.0), |source| source.0), port).into()
+}
+
+/// RFC 2385. The option's value is `struct tcp_md5sig` of `linux/tcp.h`.
+#[allow(unsafe_code)]
+fn sign(socket: &Socket, peer: IpAddr, password: &str) -> io::Result<()> {
+    let (family, at) = if peer.is_ipv4() { (libc::AF_INET, 4) } else { (libc::AF_INET6, 8) };
+    let mut value = [0_u8; 216];
+    let length = (password.len() as u16).to_ne_bytes();
+    for (at, bytes) in [
+        (0, &(family as u16).to_ne_bytes()[..]),
+        (at, &Address(peer).octets()),
+        (130, &length),
+        (136, password.as_bytes()),
+    ] {
+        value[at..].iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
+    }
+    // SAFETY: the kernel reads `value.len()` bytes of `value`, which outlives the call.
+    let result = unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_MD5SIG,
+            value.as_ptr().cast(),
+            value.len() as u32,
+        )
+    };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+pub async fn connect(peer: &Peer) -> Result<TcpStream, String> {
+    let (to, password) =
+        (SocketAddr::new(peer.spec.address.0, peer.spec.port.map_or(BGP_PORT, |port| port as u16)), peer.password()?);
+    let socket = open(peer, Type::STREAM, if peer.is_internal() || peer.is_multihop() { 255 } else { 1 });
+    let socket = socket.map_err(|error| format!("cannot open a socket: {error}"))?;
+    socket.bind(&source(peer, 0)).map_err(|error| format!("sourceAddress is not this node's: {error}"))?;
+    let signed = password.map_or(Ok(()), |password| sign(&socket, to.ip(), password));
+    signed.and(socket.set_tcp_nodelay(true)).map_err(|error| format!("the kernel refuses TCP MD5: {error}"))?;
+    match tokio::time::timeout(CONNECT, TcpSocket::from_std_stream(socket.into()).connect(to)).await {
+        Ok(Ok(stream)) => Ok(stream),
+        Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
+            Err(format!("{to} refuses the connection: start BGP there, or correct port"))
+        }
+        Ok(Err(error)) => Err(format!("{to} cannot be reached ({error}): check address, routes and multihop")),
+        // A router drops a segment with the wrong signature in silence.
+        Err(_) => Err(format!(
+            "{to} does not answer: check that it is up, and that both sides have the same password or none"
+        )),
+    }
+}
+
+type Heard = (IpAddr, Packet);
+
+/// Every router sends BFD to the same port, so peers share the sockets that listen.
+#[derive(Clone, Default)]
+pub struct Listeners(Arc<Mutex<BTreeMap<SocketAddr, broadcast::Sender<Heard>>>>);
+
+pub struct BfdSockets {
+    pub sender: UdpSocket,
+    pub to: SocketAddr,
+    pub heard: broadcast::Receiver<Heard>,
+}
+
+impl Listeners {
+    pub fn open(&self, peer: &Peer) -> io::Result<BfdSockets> {
+        let to = SocketAddr::new(peer.spec.address.0, if peer.is_multihop() { 4784 } else { 3784 });
+        let at = SocketAddr::new(unspecified(to.ip()), to.port());
+        let mut listeners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let heard = match listeners.get(&at) {
+            Some(listener) => listener.subscribe(),
+            None => listeners.entry(at).insert_entry(listen(peer, at)?).get().subscribe(),
+        };
+        // RFC 5881, 4 and 5: one source port from the dynamic range, and a TTL of 255.
+        let sender = open(peer, Type::DGRAM, 255)?;
+        (0..20)
+            .find(|_| sender.bind(&source(peer, fastrand::u16(49152..))).is_ok())
+            .ok_or(io::ErrorKind::AddrNotAvailable)?;
+        Ok(BfdSockets { sender: UdpSocket::from_std(sender.into())?, to, heard })
+    }
+}
+
+fn listen(peer: &Peer, at: SocketAddr) -> io::Result<broadcast::Sender<Heard>> {
+    let socket = open(peer, Type::DGRAM, 255)?;
+    if !peer.is_multihop() {
+        let ttl = (libc::SKF_NET_OFF + if at.is_ipv4() { 8 } else { 7 }) as u32;
+        socket.attach_filter(&[
+            SockFilter::new((libc::BPF_LD | libc::BPF_B | libc::BPF_ABS) as u16, 0, 0, ttl),
+            SockFilter::new((libc::BPF_JMP | libc::BPF_JEQ) as u16, 0, 1, 255),
+            SockFilter::new(libc::BPF_RET as u16, 0, 0, u32::MAX),
+            SockFilter::new(libc::BPF_RET as u16, 0, 0, 0),
+        ])?;
+    }
+    socket.bind(&at.into())?;
+    let (socket, listener) = (UdpSocket::from_std(socket.into())?, broadcast::Sender::new(256));
+    let peers = listener.clone();
+    tokio::spawn(async move {
+        let mut packet = Packet::default();
+        loop {
+            if let Ok((24, from)) = socket.recv_from(&mut packet).await {
+                let _ = peers.send((from.ip(), packet));
+            }
+        }
+    });
+    Ok(listener)
+}

@@ -1,0 +1,161 @@
+//! Real kubeadm clusters, by `make test-kubeadm`.
+
+use holdfast_cluster::call::Kind;
+use holdfast_e2e::kubeadm::{Kubeadm, scenario};
+use holdfast_e2e::lab::{API_VIPS, Lab, V4};
+use holdfast_e2e::net::{self, SWITCH};
+use holdfast_e2e::routers::{ASN, Make, NODES_ASN, Router, next_hops};
+use holdfast_e2e::traffic::Traffic;
+use holdfast_e2e::wait::{millis, seconds, throughout, until, within};
+use holdfast_e2e::{api, tools};
+
+const WORKLOADS: &str = "-n holdfast-system daemonset/holdfast-agent deployment/holdfast-operator";
+
+fn await_workloads(lab: &Lab) {
+    lab.api.kubectl(&format!("rollout status --timeout=240s {WORKLOADS}"));
+}
+
+/// Runs `work`, and checks something all the while.
+fn meanwhile(work: impl FnOnce(), what: &str, holds: impl Fn() -> bool + Sync) {
+    let (done, finished) = std::sync::mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        let holds = &holds;
+        scope.spawn(move || {
+            while finished.recv_timeout(millis(100)) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
+                assert!(holds(), "it is no longer so that {what}");
+            }
+        });
+        let _done = done;
+        work();
+    });
+}
+
+fn kubectl_works(lab: &Lab) {
+    let write = "--request-timeout=3s annotate --overwrite namespace default touched=$(date +%N)";
+    within(seconds(240), "kubectl works", || (lab.api.try_kubectl(write, "").code == Some(0)).then_some(()));
+}
+
+#[test]
+fn three_nodes_from_init_through_upgrade_and_power_cut_to_uninstall() {
+    scenario(|| {
+        let vip = API_VIPS[0];
+        let cluster = Kubeadm::boot(3, vip, "");
+        let lab = cluster.init();
+        let stays = || ["n1", "n2", "n3"].map(|node| net::has(node, vip)) == [true, false, false];
+        meanwhile(
+            || ["n2", "n3"].into_iter().for_each(|node| cluster.join(node)),
+            "only the first node has the address",
+            stays,
+        );
+        assert!(["n2", "n3"].iter().all(|node| !cluster.logs(node, 100).contains("holding")));
+
+        let install = || {
+            lab.api.kubectl("apply -k config");
+            lab.apply_pool(
+                "lan",
+                &format!("addresses: [{V4}], controlPlane: {{addresses: [{vip}], loadBalance: true}}"),
+            );
+            await_workloads(lab);
+            assert_eq!(lab.settled(&[vip]), "n1");
+        };
+        meanwhile(install, "the address stays through the install", stays);
+        assert!(lab.api.kubectl("get nodes").matches("NotReady").count() == 3, "Holdfast runs before any CNI");
+
+        cluster.install_cni();
+        lab.create_service("web", "spec: {ipFamilyPolicy: SingleStack}");
+        lab.await_proxies(&[V4]);
+        let (holder, traffic) = (lab.settled(&[V4]), Traffic::to(&[V4]));
+        let upgrade = || {
+            lab.api.kubectl(&format!("rollout restart {WORKLOADS}"));
+            await_workloads(lab);
+        };
+        meanwhile(upgrade, "the address stays through an upgrade", stays);
+        traffic.assert_unbroken(&[&holder]);
+
+        let leader = cluster.nodes.iter().find(|node| cluster.is_etcd_leader(node)).unwrap();
+        lab.move_to(&[vip], leader);
+        cluster.power_off(leader);
+        kubectl_works(lab);
+        let heir = lab.moved(&[vip], &[leader]);
+        assert_eq!(
+            lab.api.kubectl(&format!("get nodes -o name -l kube-vip.io/has-ip={vip}")),
+            format!("node/{heir}\n")
+        );
+
+        cluster.nodes.iter().for_each(|node| cluster.power_off(node));
+        cluster.nodes.iter().for_each(|node| cluster.power_on(node));
+        kubectl_works(lab);
+        within(seconds(240), "every agent and the operator are back", || {
+            (lab.api.try_kubectl("holdfast doctor", "").code == Some(0)).then_some(())
+        });
+        let holder = lab.settled(&[vip]);
+        Traffic::to(&[V4]).assert_served_by(&[&lab.settled(&[V4])]);
+        await_workloads(lab);
+
+        meanwhile(
+            || drop(lab.api.kubectl("holdfast uninstall --yes")),
+            "the static pod keeps the address",
+            || net::has(&holder, vip),
+        );
+        for node in &cluster.nodes {
+            let kernel = net::shell(node, "ip -brief address; ip rule; ip route show table all; nft list tables");
+            assert!(!kernel.contains(V4) && !kernel.contains("fwmark") && !kernel.contains("holdfast\n"), "{kernel}");
+        }
+        assert!(!lab.api.kubectl("get nodes,services -o json").replace("localhost/holdfast", "").contains("holdfast"));
+        assert!(lab.api.published("web").is_empty());
+        until("nothing of ours is left", || {
+            !lab.api
+                .kubectl("get namespaces,crds,clusterroles,validatingadmissionpolicies -o name")
+                .contains("holdfast")
+        });
+
+        tools::run(
+            &mut lab.api.command(&format!("HOME={} helm install holdfast config/chart", holdfast_e2e::sandbox::WORK)),
+        );
+        await_workloads(lab);
+    });
+}
+
+#[test]
+fn on_ipv6_with_no_node_ip_a_restarted_kubelet_does_not_take_the_address() {
+    scenario(|| {
+        let vip = API_VIPS[1];
+        let cluster = Kubeadm::boot(1, vip, "");
+        let lab = cluster.init();
+        lab.api.kubectl("apply -k config");
+        lab.apply_pool("api", &format!("controlPlane: {{addresses: ['{vip}']}}"));
+        assert_eq!(lab.settled(&[vip]), "n1");
+
+        let starts = || lab.api.events("n1").matches("Starting kubelet").count();
+        let before = starts();
+        cluster.on("n1", "systemctl restart kubelet");
+        until("kubelet has started again", || starts() > before);
+        let ips = || lab.api.kubectl("get nodes,pods -A -o jsonpath='{..addresses[0].address} {..podIP} {..hostIP}'");
+        let own = net::LAN.ips("n1")[1].to_string();
+        throughout(seconds(20), "the Node and its pods have the node's own address", || {
+            ips().split_whitespace().all(|ip| ip == own)
+        });
+        assert_eq!(api::text(&lab.api.get(Kind::Node, "n1")["status"]["addresses"][0]["address"]), own);
+    });
+}
+
+#[test]
+fn with_bgp_a_joining_node_announces_nothing_until_it_serves_the_api() {
+    scenario(|| {
+        let vip = "198.18.0.40";
+        let cluster = Kubeadm::boot(2, vip, &format!("--bgp-peer 192.0.2.254={ASN} --bgp-local-asn {NODES_ASN}"));
+        Router::of(Make::Bird).start(&cluster.machines, &cluster.nodes);
+        let lab = cluster.init();
+        assert_eq!(next_hops(vip), ["n1"]);
+        let serves = || {
+            net::try_shell(SWITCH, "curl --fail --silent --insecure https://192.0.2.2:6443/livez/ping").code == Some(0)
+        };
+        meanwhile(
+            || cluster.join("n2"),
+            "n2 announces only what it serves",
+            || (!net::has("n2", vip) && !next_hops(vip).contains(&"n2".into())) || serves(),
+        );
+        until("both announce", || next_hops(vip) == ["n1", "n2"]);
+        kubectl_works(lab);
+    });
+}

@@ -1,0 +1,286 @@
+//! Announcing to real routers, with a client behind them.
+
+use std::io::Write;
+
+use holdfast_e2e::routers::{ASN, Make, NODES_ASN, Router, birdc, next_hops};
+
+use crate::prelude::*;
+
+const ROUTED_POOL: &str = r#"mode: BGP, addresses: [198.18.0.64/27, "2001:db8:100::40/123"]"#;
+const ROUTED: [&str; 2] = ["198.18.0.64", "2001:db8:100::40"];
+const ALL: [&str; 3] = ["n1", "n2", "n3"];
+
+#[track_caller]
+fn routed_via(addresses: &[&str], nodes: &[&str]) {
+    until(&format!("the router sends {addresses:?} to {nodes:?}"), || {
+        addresses.iter().all(|address| next_hops(address) == nodes)
+    });
+}
+
+fn serve(lab: &Lab, peer: &str, more: &str) -> String {
+    lab.api.apply(peer);
+    lab.api.kubectl("wait --for=condition=Ready bgppeers --all");
+    lab.apply_pool("routed", &format!("{ROUTED_POOL}, {more}"));
+    lab.create_service("web", "");
+    lab.await_proxies(&ROUTED);
+    lab.settled(&ROUTED)
+}
+
+fn from_afar() -> Traffic {
+    Traffic::datagrams(FAR, &ROUTED, millis(10))
+}
+
+fn every_node_announces_until_it_dies_or_has_no_endpoint(router: Router) {
+    let lab = Lab::start();
+    let router = Router { bfd: true, password: Some("sesame"), ..router }.start(&lab.run, &lab.nodes);
+    lab.api.kubectl("create secret generic tor -n holdfast-system --from-literal=password=sesame");
+    let holder = serve(
+        &lab,
+        &router.peer("tor", "passwordSecret: tor"),
+        "bgp: {communities: ['64512:7', '64512:1:2'], localPref: 250}",
+    );
+    routed_via(&ROUTED, &ALL);
+    for (address, bits) in ROUTED.into_iter().zip([32, 128]) {
+        until("each node answers", || {
+            ALL.iter().all(|node| (0..20).any(|_| traffic::ask(FAR, address, 80).unwrap().node == *node))
+        });
+        let said = router.describe(&format!("{address}/{bits}")).replace(", ", ",").replace(',', ":");
+        let path = if router.nodes_asn == ASN { "pref".to_owned() } else { NODES_ASN.to_string() };
+        assert!(["64512:7", "64512:1:2", &path].iter().all(|part| said.contains(part)), "{said}");
+        assert_eq!(said.contains("250"), router.nodes_asn == ASN, "{said}");
+        until("status names them", || {
+            lab.api.assignment(address)["status"]["announcedBy"] == json!({"n1": "tor", "n2": "tor", "n3": "tor"})
+        });
+    }
+    until("BFD is up", || ALL.iter().all(|node| lab.api.get(Kind::Report, node)["spec"]["peerings"][0]["bfd"] == true));
+
+    lab.crash(&holder);
+    let others: Vec<_> = ALL.into_iter().filter(|node| *node != holder).collect();
+    routed_via(&ROUTED, &others);
+    lab.moved(&ROUTED, &[&holder]);
+    until("a standby, not the Lease, moved the label", || lab.api.events(ROUTED[0]).contains("StandIn"));
+
+    lab.set_endpoints("web", &others[1..], &[]);
+    lab.edit(Kind::Service, "web", "spec: {externalTrafficPolicy: Local}");
+    routed_via(&ROUTED, &others[1..]);
+    lab.api.kubectl("delete service web");
+    routed_via(&ROUTED, &[]);
+}
+
+#[test]
+fn bird_by_ebgp_over_ipv4() {
+    scenario(|| every_node_announces_until_it_dies_or_has_no_endpoint(Router::of(Make::Bird)));
+}
+
+#[test]
+fn bird_by_ibgp_over_ipv6() {
+    scenario(|| {
+        every_node_announces_until_it_dies_or_has_no_endpoint(Router {
+            nodes_asn: ASN,
+            over_ipv6: true,
+            ..Router::of(Make::Bird)
+        })
+    });
+}
+
+#[test]
+fn frr_by_ebgp_over_ipv6() {
+    scenario(|| {
+        every_node_announces_until_it_dies_or_has_no_endpoint(Router { over_ipv6: true, ..Router::of(Make::Frr) })
+    });
+}
+
+#[test]
+fn frr_by_ibgp_over_ipv4() {
+    scenario(|| {
+        every_node_announces_until_it_dies_or_has_no_endpoint(Router { nodes_asn: ASN, ..Router::of(Make::Frr) })
+    });
+}
+
+fn restarts_and_an_api_outage_lose_no_packet(make: Make) {
+    let lab = Lab::start();
+    // BIRD 2.0 takes an orderly end of BFD for a failure.
+    let router = Router { bfd: make == Make::Frr, ..Router::of(make) }.start(&lab.run, &lab.nodes);
+    let holder = serve(&lab, &router.peer("tor", "gracefulRestart: 30s, holdTime: 6s"), "bgp: {singleActive: true}");
+    routed_via(&ROUTED, &[&holder]);
+    let is_up = |node: &str| lab.api.get(Kind::Report, node)["spec"]["peerings"][0]["bfd"] == true;
+    until("BFD is up", || !router.bfd || ALL.into_iter().all(is_up));
+    let (traffic, unmoved) = (from_afar(), || ROUTED.iter().all(|address| next_hops(address) == [holder.clone()]));
+    let restart = || {
+        let sessions = || lab.run.log(&holder, AGENT).matches("the BGP session is up").count();
+        let before = sessions();
+        lab.run.stop(&holder, AGENT);
+        throughout(seconds(2), "the router keeps the routes", unmoved);
+        lab.run.start(&holder, AGENT);
+        until("the session is back", || sessions() > before);
+        throughout(seconds(3), "the routes stand", unmoved);
+    };
+    restart();
+    lab.run.kill(SWITCH, API_SERVER);
+    restart();
+    traffic.assert_unbroken(&[&holder]);
+
+    // The router fails over by itself.
+    let traffic = from_afar();
+    lab.crash(&holder);
+    traffic
+        .finish()
+        .iter()
+        .for_each(|flow| assert!(flow.nodes.len() == 2 && next_hops(&flow.address).len() == 1, "{flow:?}"));
+}
+
+#[test]
+fn with_bird_restarts_and_an_api_outage_lose_no_packet() {
+    scenario(|| restarts_and_an_api_outage_lose_no_packet(Make::Bird));
+}
+
+#[test]
+fn with_frr_restarts_and_an_api_outage_lose_no_packet() {
+    scenario(|| restarts_and_an_api_outage_lose_no_packet(Make::Frr));
+}
+
+#[test]
+fn an_egress_address_has_one_active_node_and_leaves_a_dead_one_even_without_bfd() {
+    scenario(|| {
+        let lab = without_proxy();
+        lab.api.apply(&Router::of(Make::Bird).start(&lab.run, &lab.nodes).peer("tor", ""));
+        lab.apply_pool("out", &format!("mode: BGP, egress: [{{name: four, address: {}}}]", ROUTED[0]));
+        let egress = &ROUTED[..1];
+        let holder = lab.settled(egress);
+        routed_via(egress, &[&holder]);
+        assert_eq!(net::device_of(&holder, egress[0]).unwrap(), "eth0");
+        until("there are standbys", || lab.standbys(egress[0]).len() == 2);
+
+        // A standby that is the one cut off must not take it.
+        let standby = lab.standbys(egress[0]).remove(0);
+        throughout(seconds(1), "it stays", || lab.only(&holder, egress));
+        LAN.cut(&standby);
+        throughout(seconds(3), "it stays", || lab.only(&holder, egress));
+        LAN.mend(&standby);
+        throughout(seconds(1), "it stays", || lab.only(&holder, egress));
+
+        lab.crash(&holder);
+        let heir = lab.moved(egress, &[&holder]);
+        routed_via(egress, &[&heir]);
+        assert!(
+            birdc(ROUTER, &format!("show protocols {holder}")).contains("Established"),
+            "the hold time has not run out"
+        );
+    });
+}
+
+#[test]
+fn edits_reset_no_other_peering_and_a_pool_chooses_peers_and_aggregates() {
+    scenario(|| {
+        let lab = Lab::start();
+        let router = Router { over_ipv6: true, ..Router::of(Make::Bird) }.start(&lab.run, &lab.nodes);
+        // With no IPv4 address on its link, a node gives an IPv6 next hop.
+        net::ip("n3", "addr del 192.0.2.3/24 dev eth0");
+        serve(&lab, &router.peer("tor", ""), "");
+        routed_via(&ROUTED, &ALL);
+        let absent = Router::of(Make::Bird);
+        lab.api.apply(&absent.peer("spare", "port: 1179"));
+        lab.api.apply(&absent.peer("spare", "port: 1180, nodeSelector: {matchLabels: {kubernetes.io/hostname: n1}}"));
+        lab.await_condition(Kind::Peer, "spare", "Ready", &["False", "n1: 192.0.2.254:1180 refuses"]);
+        assert_eq!(lab.api.get(Kind::Peer, "spare")["status"]["established"], "0/1");
+
+        lab.apply_pool("routed", &format!("{ROUTED_POOL}, bgp: {{aggregationLength: 24, aggregationLengthV6: 64}}"));
+        routed_via(&["198.18.0.1", "2001:db8:100::1"], &ALL);
+        until("the host route is gone", || !router.describe("198.18.0.64/32").contains("via"));
+        lab.apply_pool("routed", &format!("{ROUTED_POOL}, bgp: {{peers: [spare]}}"));
+        routed_via(&ROUTED, &[]);
+        lab.await_refusal("web", &["no BGP session is up"]);
+        assert!(ALL.iter().all(|node| lab.run.log(node, AGENT).matches("the BGP session is up").count() == 1));
+    });
+}
+
+#[test]
+fn a_peer_that_does_not_work_says_why_and_a_full_table_costs_no_memory() {
+    scenario(|| {
+        let lab = Setup { nodes: 1, proxy: None, ..Setup::default() }.start();
+        let route =
+            |number: u32| format!("route {}/32 blackhole;\n", std::net::Ipv4Addr::from_bits(0x0a00_0000 + number));
+        let extra =
+            format!("protocol static full {{ disabled; ipv4; {} }}", (0..300_000).map(route).collect::<String>());
+        let router = Router { password: Some("sesame"), extra: extra.leak(), ..Router::of(Make::Bird) }
+            .start(&lab.run, &lab.nodes);
+        let says = |peer: String, cause: &str| {
+            lab.api.apply(&peer);
+            lab.await_condition(Kind::Peer, "tor", "Ready", &[cause]);
+        };
+        let signed = router.peer("tor", "passwordSecret: tor");
+        says(signed.clone(), "Secret tor in holdfast-system is missing");
+        lab.api.kubectl("create secret generic tor -n holdfast-system --from-literal=password=wrong");
+        says(signed.clone(), "the same password");
+        lab.api.kubectl(r#"patch secret tor -n holdfast-system -p '{"stringData": {"password": "sesame"}}'"#);
+        says(signed.replace("asn: 64512", "asn: 64513"), "the router is AS 64512, not 64513");
+        says(signed.replace(&NODES_ASN.to_string(), "65000"), "correct localAsn");
+        says(router.peer("tor", "").replace(".254", ".77"), "192.0.2.77:179");
+
+        let impostor = net::on(ROUTER, || std::net::TcpListener::bind("0.0.0.0:1179").unwrap());
+        let oversized = [&[0xff; 16][..], &[0xff, 0xff, 2], &[0; 60_000]].concat();
+        let malformed = [&[0xff; 16][..], &[0, 30, 1], &[4; 11]].concat();
+        lab.api.apply(&router.peer("tor", "port: 1179"));
+        for (bytes, cause) in [
+            (&b"SSH-2.0-OpenSSH_9.2p1 Debian\r\n"[..], "is not BGP"),
+            (&oversized, "65535 bytes"),
+            (&malformed, "OPEN is malformed"),
+        ] {
+            let mut stream = impostor.accept().unwrap().0;
+            let _ = stream.write_all(bytes);
+            until(&format!("the agent says {cause}"), || lab.run.log("n1", AGENT).contains(cause));
+        }
+
+        says(signed, "True");
+        let before = lab.run.usage("n1", AGENT).resident_kib;
+        birdc(ROUTER, "enable full");
+        until("the table has been sent and read", || {
+            let queues = net::shell(ROUTER, "ss -Htn 'sport = 179'") + &net::shell("n1", "ss -Htn 'dport = 179'");
+            let received = net::shell("n1", "ss -Hitn 'dport = 179' | grep -o 'bytes_received:[0-9]*' | cut -d: -f2");
+            received.trim().parse::<u32>().unwrap() > 1_500_000
+                && queues.lines().all(|line| line.split_whitespace().skip(1).take(2).eq(["0", "0"]))
+        });
+        assert!(lab.run.usage("n1", AGENT).resident_kib < before + 512);
+        assert!(!net::ip("n1", "route show table all").contains("10.0.0.1"));
+        assert!(!lab.run.log("n1", AGENT).contains("sesame"));
+    });
+}
+
+#[test]
+fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready() {
+    scenario(|| {
+        let lab = Setup { control_plane: true, proxy: None, ..Setup::default() }.wire();
+        let router = Router::of(Make::Bird).start(&lab.run, &lab.nodes);
+        let options = format!("--bgp-peer 192.0.2.254={ASN} --bgp-local-asn {NODES_ASN}");
+        ALL.iter().for_each(|node| lab.start_static_pod(node, &options));
+        until("the sessions are up", || {
+            ALL.iter().all(|node| lab.run.log(node, STATIC_POD).contains("the BGP session is up"))
+        });
+        let announced_by = |nodes: &[&str]| {
+            API_VIPS.iter().all(|vip| lab.holders(vip) == nodes && (nodes.is_empty() || next_hops(vip) == nodes))
+        };
+        assert!(announced_by(&[]));
+        lab.run.start("n1", API_SERVER);
+        until("the first node announces", || announced_by(&["n1"]));
+        throughout(seconds(2), "the joining nodes do not", || {
+            announced_by(&["n1"]) && lab.is_ready_at(FAR, traffic::at(API_VIPS[1], API_PORT))
+        });
+        ["n2", "n3"].iter().for_each(|node| lab.run.start(node, API_SERVER));
+        until("all announce", || announced_by(&ALL));
+
+        lab.install();
+        lab.api.apply(&router.peer("tor", "gracefulRestart: 30s"));
+        lab.await_condition(Kind::Peer, "tor", "Ready", &["the static pod has this node's sessions"]);
+        lab.apply_pool("api", &format!("mode: BGP, controlPlane: {{addresses: {API_VIPS:?}}}"));
+        until("the agents have taken over", || {
+            assert!(API_VIPS.iter().all(|vip| lab.holders(vip) == ALL));
+            API_VIPS.iter().all(|vip| {
+                lab.api.assignment(vip)["status"]["announcedBy"].as_object().is_some_and(|all| all.len() == 3)
+            })
+        });
+        let holder = lab.moved(&API_VIPS[..1], &[]);
+        lab.run.kill(&holder, API_SERVER);
+        until("it withdraws", || announced_by(&ALL.into_iter().filter(|node| *node != holder).collect::<Vec<_>>()));
+        lab.moved(&API_VIPS[..1], &[&holder]);
+    });
+}

@@ -1,0 +1,143 @@
+//! `kubectl holdfast`, run through kubectl.
+
+use holdfast_e2e::cilium;
+
+use crate::prelude::*;
+
+/// The exit code, and both outputs with their spacing made even.
+fn holdfast(lab: &Lab, arguments: &str) -> (i32, String) {
+    let outcome = lab.api.try_kubectl(&format!("holdfast {arguments}"), "");
+    (outcome.code.unwrap(), (outcome.errors + &outcome.out).split_whitespace().collect::<Vec<_>>().join(" "))
+}
+
+#[track_caller]
+fn says(lab: &Lab, arguments: &str, code: i32, parts: &[&str]) {
+    let said = holdfast(lab, arguments);
+    assert!(said.0 == code && parts.iter().all(|part| said.1.contains(part)), "{said:?}");
+}
+
+#[test]
+fn status_and_explain_show_where_an_address_is_and_why() {
+    scenario(|| {
+        let lab = without_proxy();
+        lab.api.kubectl("annotate node n3 holdfast.dev/drain=true");
+        assert_eq!(lab.serve_web(""), "n1");
+        until("the pool has counted", || holdfast(&lab, "status").1.contains("lan 2 286 Usable"));
+        says(&lab, "status", 0, &["192.0.2.64 lan Service default/web n1 n2 Serving"]);
+        let status: Value = serde_json::from_str(&lab.api.kubectl("holdfast status -o json")).unwrap();
+        assert_eq!([&status["addresses"][1]["address"], &status["addresses"][1]["holder"]], [V6, "n1"]);
+
+        for subject in ["web", "svc/web", "default/web", V6, &name_of(V6)] {
+            says(
+                &lab,
+                &format!("explain {subject}"),
+                0,
+                &["n1 holder yes", "n2 standby 1 yes", "n3 <none> no: drained", "is given to default/web"],
+            );
+        }
+        lab.create_service("picky", &annotated("holdfast.dev/pool: none"));
+        lab.await_refusal("picky", &["NoPool"]);
+        says(&lab, "explain picky", 3, &["no pool named"]);
+        says(&lab, "explain web -n other", 1, &["other/web is neither"]);
+        says(&lab, "status --context absent", 1, &["absent"]);
+        says(&lab, "explain", 2, &["Usage"]);
+        says(&lab, "completion bash", 0, &["undrain"]);
+
+        lab.run.launch(SWITCH, "watch", lab.api.command("exec kubectl holdfast status --watch"));
+        until("it shows the start", || lab.run.log(SWITCH, "watch").contains(V4));
+        lab.move_to(&BOTH, "n2");
+        until("it shows the move", || {
+            lab.run.log(SWITCH, "watch").split_whitespace().collect::<String>().contains("default/webn2")
+        });
+    });
+}
+
+#[test]
+fn move_and_drain_wait_for_the_result() {
+    scenario(|| {
+        let lab = Lab::start();
+        assert_eq!(lab.serve_web(""), "n1");
+        let traffic = Traffic::to(&BOTH);
+        says(&lab, &format!("move {V4} n3"), 0, &["192.0.2.64 is on n3", "2 of 2"]);
+        assert!(lab.only("n3", &BOTH));
+        says(&lab, "drain n1", 0, &["0 of 0"]);
+        says(&lab, &format!("move {V4} n1"), 1, &["cannot move to n1: drained"]);
+        says(&lab, &format!("move {V4} n9"), 1, &["no Node named n9"]);
+        says(&lab, "drain n3", 0, &["2001:db8::100 is on n2"]);
+        says(&lab, "drain n2 --timeout 2s", 3, &["has not moved"]);
+        says(&lab, "undrain n1", 0, &["n1 can have addresses again"]);
+        assert_eq!(lab.moved(&BOTH, &["n2"]), "n1");
+        traffic.assert_unbroken(&["n1", "n3", "n2", "n1"]);
+    });
+}
+
+#[test]
+fn the_doctor_finds_each_known_trap() {
+    scenario(|| {
+        let lab = without_proxy();
+        let holder = lab.serve_web("");
+        says(&lab, "doctor", 0, &["No problem found"]);
+
+        let ip = json!({"status": {"addresses": [{"type": "InternalIP", "address": V6}]}});
+        lab.api.kubectl(&format!("patch node n3 --subresource=status --type=merge -p '{ip}'"));
+        lab.api.kubectl("create configmap kube-proxy -n kube-system --from-literal='config.conf=mode: ipvs'");
+        lab.api.kubectl("create serviceaccount default");
+        lab.api.kubectl("run speaker --image=quay.io/metallb/speaker");
+        lab.apply_pool("astray", "addresses: [198.18.7.0/28]");
+        lab.apply_pool(
+            "pinned",
+            "egress: [{name: out, address: 192.0.2.51}], nodeSelector: {matchLabels: {kubernetes.io/hostname: n2}}",
+        );
+        net::nft(
+            &holder,
+            "table inet wall { chain in { type filter hook input priority 0; icmp type echo-request drop; icmpv6 type echo-request drop; }; }",
+        );
+        cilium::define(&lab.api);
+        lab.api.apply(&cilium::policy("out", "kubernetes.io/hostname", "n2", "192.0.2.51"));
+        for (reason, cure) in [
+            ("VipIsNodeIp", "--node-ip"),
+            ("IpvsWithoutStrictArp", "strictARP: true"),
+            ("OtherController", "loadBalancerClass"),
+            ("NotOnAnyLink", "set interface"),
+            ("EchoBlocked", "allow ICMP echo"),
+            ("NoStandby", "explain"),
+            ("WrongSelector", "has-ip.holdfast.dev/192.0.2.51"),
+        ] {
+            until(&format!("it finds {reason}"), || {
+                let outcome = lab.api.try_kubectl("holdfast doctor -o json", "");
+                let findings = items(&serde_json::from_str::<Value>(&outcome.out).unwrap()["findings"]);
+                outcome.code == Some(3)
+                    && findings.iter().any(|found| found["reason"] == reason && text(&found["message"]).contains(cure))
+            });
+        }
+    });
+}
+
+/// The kubeadm cluster shows the same with real pods.
+#[test]
+fn uninstall_asks_first_and_leaves_nothing_in_a_kernel_or_on_an_object() {
+    scenario(|| {
+        let lab = without_proxy();
+        let kernels = || {
+            lab.nodes
+                .iter()
+                .map(|node| {
+                    net::shell(node, "ip -br addr; ip rule; ip -6 rule; ip route show table all; nft list ruleset")
+                })
+                .collect::<Vec<_>>()
+        };
+        let before = kernels();
+        let holder = lab.serve_web("gateways: [192.0.2.254], egress: [{name: out, address: 192.0.2.51}]");
+        lab.move_to(&BOTH, &lab.other_than(&[&holder]));
+        says(&lab, "uninstall", 1, &["release 3 addresses", "Go ahead?", "nothing was changed"]);
+        says(&lab, "uninstall --dry-run", 0, &["1 Services"]);
+        assert_ne!(kernels(), before);
+
+        // With no kubelet, the operators' pods end by hand.
+        lab.operators().iter().for_each(|node| lab.run.stop(node, OPERATOR));
+        assert_eq!(lab.api.try_kubectl("holdfast uninstall", "y\n").code, Some(0));
+        assert_eq!(kernels(), before);
+        assert!(!lab.api.kubectl("get nodes,services -o json").contains("holdfast.dev"));
+        assert!(lab.api.published("web").is_empty());
+    });
+}

@@ -1,0 +1,139 @@
+//! Reaching the cluster as kubectl would.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use holdfast_cluster::call::{Call, Kind};
+use holdfast_cluster::client;
+use kube::api::{DynamicObject, ListParams};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config, Resource};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+const PAGE: u32 = 500;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "As in kubectl")]
+pub struct Options {
+    /// The kubeconfig file [default: $KUBECONFIG, or ~/.kube/config]
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context to use
+    #[arg(long, global = true)]
+    context: Option<String>,
+    /// The kubeconfig's cluster to use
+    #[arg(long, global = true)]
+    cluster: Option<String>,
+    /// The kubeconfig's user to use
+    #[arg(long, global = true)]
+    user: Option<String>,
+    /// The API server's URL
+    #[arg(short, long, global = true, value_name = "URL")]
+    server: Option<http::Uri>,
+    /// The user to impersonate
+    #[arg(long = "as", global = true, value_name = "USER")]
+    impersonate: Option<String>,
+    /// The namespace of a Service
+    #[arg(short, long, global = true)]
+    namespace: Option<String>,
+    /// How long to wait for one request
+    #[arg(long, global = true, default_value = "30s", value_parser = crate::duration)]
+    request_timeout: Duration,
+}
+
+pub struct Access {
+    client: Client,
+    pub server: http::Uri,
+    pub namespace: String,
+    timeout: Duration,
+}
+
+impl Options {
+    pub async fn connect(&self) -> anyhow::Result<Access> {
+        let choice =
+            KubeConfigOptions { context: self.context.clone(), cluster: self.cluster.clone(), user: self.user.clone() };
+        let mut config = match self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
+            Ok(file) => Config::from_custom_kubeconfig(file, &choice).await?,
+            Err(error) => Config::incluster()
+                .ok()
+                .filter(|_| self.kubeconfig.is_none())
+                .ok_or(anyhow!("{error}: set KUBECONFIG or --kubeconfig"))?,
+        };
+        config.cluster_url = self.server.clone().unwrap_or(config.cluster_url);
+        config.auth_info.impersonate = self.impersonate.clone().or(config.auth_info.impersonate);
+        let (server, namespace) =
+            (config.cluster_url.clone(), self.namespace.clone().unwrap_or(config.default_namespace.clone()));
+        let timeout = if self.request_timeout.is_zero() { Duration::MAX } else { self.request_timeout };
+        Ok(Access { client: config.try_into()?, server, namespace, timeout })
+    }
+}
+
+pub fn path(kind: Kind) -> String {
+    DynamicObject::url_path(&client::resource(kind), None)
+}
+
+impl Access {
+    /// Absent if there is no such object or kind.
+    async fn send(&self, request: http::Request<Vec<u8>>) -> anyhow::Result<Option<Value>> {
+        let answer = tokio::time::timeout(self.timeout, self.client.request(request)).await;
+        match answer.map_err(|_| anyhow!("{} does not answer", self.server))? {
+            Ok(value) => Ok(Some(value)),
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
+            Err(kube::Error::Api(status)) => Err(anyhow!(status.message)),
+            Err(error) => Err(anyhow!("cannot reach {}: {}", self.server, anyhow!(error).root_cause())),
+        }
+    }
+
+    pub async fn call(&self, call: Call) -> anyhow::Result<Option<Value>> {
+        self.send(client::request(&call)?).await
+    }
+
+    pub async fn get(&self, path: &str) -> anyhow::Result<Option<Value>> {
+        self.send(http::Request::get(path).body(Vec::new())?).await
+    }
+
+    /// Its dependents go first, so it is gone only when they are.
+    pub async fn delete(&self, path: &str) -> anyhow::Result<()> {
+        self.send(http::Request::delete(format!("{path}?propagationPolicy=Foreground")).body(Vec::new())?)
+            .await
+            .map(drop)
+    }
+
+    /// Absent if the kind is not installed.
+    pub async fn try_list<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        mut params: ListParams,
+    ) -> anyhow::Result<Option<Vec<T>>> {
+        let mut all = Vec::new();
+        params.limit = Some(PAGE);
+        loop {
+            let Some(mut page) = self.send(kube::core::Request::new(path).list(&params)?).await? else {
+                return Ok(None);
+            };
+            all.extend(
+                serde_json::from_value::<Option<Vec<T>>>(page["items"].take())
+                    .with_context(|| format!("cannot read {path}"))?
+                    .into_iter()
+                    .flatten(),
+            );
+            match page["metadata"]["continue"].as_str() {
+                None | Some("") => return Ok(Some(all)),
+                token => params.continue_token = token.map(String::from),
+            }
+        }
+    }
+
+    pub async fn list<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<Vec<T>> {
+        Ok(self.try_list(path, ListParams::default()).await?.unwrap_or_default())
+    }
+
+    /// Lists one of Holdfast's own kinds.
+    pub async fn ours<T: DeserializeOwned>(&self, kind: Kind) -> anyhow::Result<Vec<T>> {
+        self.try_list(&path(kind), ListParams::default())
+            .await?
+            .context("Holdfast is not installed in this cluster: apply its manifests first")
+    }
+}

@@ -1,0 +1,131 @@
+//! Seeing to it that every Service keeps the address that it has.
+
+use std::collections::BTreeMap;
+
+use anyhow::Context;
+use holdfast_cluster::view::Service;
+use holdfast_crds::{Address, Range, VipPoolSpec};
+use holdfast_operator::planner::{Classes, Matcher, Space, request};
+use serde_json::json;
+
+use super::fields::{Fate, Notes, text_map};
+use super::{Manifests, Source};
+
+const ON_REQUEST: &str = "on-request";
+
+fn read(source: &Source) -> anyhow::Result<Service> {
+    let (object, annotations) = (&source.object, text_map(&source.object["metadata"]["annotations"]));
+    let metadata = json!({"name": source.name(), "namespace": source.namespace(), "labels": source.labels(), "annotations": annotations});
+    let (mut spec, status) = (
+        object["spec"].clone(),
+        json!({"loadBalancer": object["status"]["loadBalancer"].as_object().cloned().unwrap_or_default()}),
+    );
+    if spec["ipFamilies"].is_null() {
+        spec["ipFamilies"] = json!(["IPv4", "IPv6"]);
+    }
+    serde_json::from_value(json!({"metadata": metadata, "spec": spec, "status": status}))
+        .with_context(|| format!("{source}: spec or status"))
+}
+
+fn space_of(pool: &VipPoolSpec) -> Space {
+    pool.addresses.iter().filter_map(|entry| entry.parse::<Range>().ok()).collect()
+}
+
+/// Addresses that no pool has, or whose pool would not admit their Service, go to a pool of their own.
+pub fn cover(
+    sources: &[Source],
+    notes: &Notes,
+    base: Option<VipPoolSpec>,
+    manifests: &mut Manifests,
+) -> anyhow::Result<()> {
+    let (mut astray, mut users) = (Space::default(), BTreeMap::<Address, Service>::new());
+    let mut spaces: Vec<_> = manifests.pools.values_mut().map(|pool| (space_of(pool), pool)).collect();
+    for source in
+        sources.iter().filter(|source| source.is("", "Service") && source.object["spec"]["type"] == "LoadBalancer")
+    {
+        let service = read(source)?;
+        let class = service.spec.load_balancer_class.clone().filter(|class| class != holdfast_crds::names::CLASS);
+        let known = Classes {
+            classless: true,
+            others: class
+                .iter()
+                .filter(|class| class.contains("kube-vip") || class.contains("metallb"))
+                .cloned()
+                .collect(),
+        };
+        if !known.serve(&service) {
+            continue;
+        }
+        class.iter().for_each(|class| {
+            notes.add(
+                Fate::ToDo,
+                source,
+                format!("its class cannot change, so give the operator --extra-class={class}"),
+            )
+        });
+        for key in service
+            .metadata
+            .annotations
+            .keys()
+            .filter(|key| key.starts_with("kube-vip.io/") && !request::is_honoured(key))
+        {
+            notes.add(Fate::Unsupported, format_args!("{source}: {key}"), "Holdfast ignores this annotation");
+        }
+        let requested = request::addresses(&service).unwrap_or_else(|problem| {
+            notes.add(Fate::Unsupported, source, problem.message);
+            Vec::new()
+        });
+        let namespace = sources.iter().find(|other| other.is("", "Namespace") && other.name() == source.namespace());
+        let mut labels = namespace.map(Source::labels).unwrap_or_default();
+        labels.insert("kubernetes.io/metadata.name".into(), source.namespace().into());
+        for address in
+            requested.into_iter().chain(service.published().map(Address)).collect::<std::collections::BTreeSet<_>>()
+        {
+            let first = users.entry(address).or_insert(service.clone());
+            if first.key() != service.key() && !request::agree_to_share(first, &service, address) {
+                notes.add(
+                    Fate::ToDo,
+                    source,
+                    format!("it shares {address} with {}: give both the same holdfast.dev/sharing-key", first.key()),
+                );
+            }
+            match spaces.iter_mut().find(|(space, _)| space.contains(address)) {
+                None => astray.insert(address),
+                Some((space, pool)) => {
+                    let by_name = pool
+                        .namespace_selector
+                        .as_ref()
+                        .is_some_and(|selector| json!(selector).to_string().contains("metadata.name"));
+                    let admitted =
+                        Matcher::new(pool.namespace_selector.as_ref().filter(|_| namespace.is_some() || by_name))
+                            .matches(&labels);
+                    if !admitted || !Matcher::new(pool.service_selector.as_ref()).matches(&service.metadata.labels) {
+                        notes.add(
+                            Fate::Changed,
+                            source,
+                            format!("the pool of {address} would not admit it, so the address is in pool {ON_REQUEST}"),
+                        );
+                        space.remove(address);
+                        pool.addresses = space.ranges().map(|range| range.to_string()).collect();
+                        astray.insert(address);
+                    }
+                }
+            }
+        }
+    }
+    let addresses = astray.ranges().map(|range| range.to_string()).collect();
+    let pool = VipPoolSpec {
+        addresses,
+        auto_assign: Some(false),
+        share_across_namespaces: Some(true),
+        ..base.unwrap_or_default()
+    };
+    manifests
+        .pools
+        .entry(ON_REQUEST.into())
+        .or_insert(VipPoolSpec { addresses: Vec::new(), ..pool.clone() })
+        .addresses
+        .extend(pool.addresses);
+    manifests.pools.retain(|_, pool| !pool.addresses.is_empty() || pool.control_plane.is_some());
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! Reading objects from files as people have them, or from the cluster.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use serde_json::Value;
+
+use super::Source;
+use crate::access::Access;
+use crate::snapshot;
+
+const MOST_MIB: usize = 32;
+const DEEPEST: usize = 64;
+const METALLB: [(&str, &str, &str); 6] = [
+    ("v1beta1", "IPAddressPool", "ipaddresspools"),
+    ("v1beta1", "L2Advertisement", "l2advertisements"),
+    ("v1beta1", "BGPAdvertisement", "bgpadvertisements"),
+    ("v1beta1", "BFDProfile", "bfdprofiles"),
+    ("v1beta1", "Community", "communities"),
+    ("v1beta2", "BGPPeer", "bgppeers"),
+];
+
+pub fn from_files(files: &[PathBuf]) -> anyhow::Result<Vec<Source>> {
+    let mut sources = Vec::new();
+    for file in files {
+        let origin = if file == Path::new("-") { "standard input".into() } else { file.display().to_string() };
+        let objects = read(file).and_then(|bytes| parse(&decode(&bytes)?)).with_context(|| origin.clone())?;
+        sources.extend(objects.into_iter().map(|object| Source { origin: origin.clone(), object }));
+    }
+    Ok(sources)
+}
+
+fn read(file: &Path) -> anyhow::Result<Vec<u8>> {
+    let reader: Box<dyn Read> =
+        if file == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(file)?) };
+    let mut bytes = Vec::new();
+    reader.take((MOST_MIB << 20) as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= MOST_MIB << 20, "it is larger than {MOST_MIB} MiB: split it, and give -f for each part");
+    Ok(bytes)
+}
+
+/// PowerShell's `>` writes UTF-16.
+fn decode(bytes: &[u8]) -> anyhow::Result<String> {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        _ => String::from_utf8(bytes.into()).ok(),
+    };
+    // Files that were joined with `cat` have a byte-order mark each.
+    Ok(text.filter(|text| !text.contains('\0')).context("it is not text in UTF-8 or UTF-16")?.replace('\u{feff}', ""))
+}
+
+fn parse(text: &str) -> anyhow::Result<Vec<Value>> {
+    let documents = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<Value>, _>>().or_else(|_| {
+        let budget = serde_saphyr::budget! { max_depth: DEEPEST, max_documents: 50_000, max_nodes: 4_000_000, max_events: 8_000_000 };
+        // A snippet could show a password.
+        let options = serde_saphyr::options! { budget: budget, with_snippet: false, strict_booleans: true, leading_zero_numbers_as_strings: true };
+        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| anyhow!("it is not YAML or JSON of at most {DEEPEST} levels: {error}"))
+    })?;
+    let mut objects = Vec::new();
+    for (place, document) in documents.into_iter().enumerate() {
+        flatten(document, &mut objects).with_context(|| format!("document {}", place + 1))?;
+    }
+    Ok(objects)
+}
+
+fn flatten(mut document: Value, objects: &mut Vec<Value>) -> anyhow::Result<()> {
+    match (document["kind"].as_str().map(String::from), &mut document) {
+        (_, Value::Null) => {}
+        (_, Value::Array(all)) => all.drain(..).try_for_each(|object| flatten(object, objects))?,
+        (Some(kind), list) if kind.ends_with("List") && list.get("items").is_some() => {
+            for mut item in list["items"].take().as_array_mut().map(std::mem::take).unwrap_or_default() {
+                // The API leaves these out of a list's items.
+                if let Some(fields) = item.as_object_mut() {
+                    fields.entry("kind").or_insert(kind.trim_end_matches("List").into());
+                    fields.entry("apiVersion").or_insert(list["apiVersion"].clone());
+                }
+                flatten(item, objects)?;
+            }
+        }
+        (Some(_), object) if object["apiVersion"].is_string() => objects.push(document),
+        _ => bail!("it is not a Kubernetes object: it needs apiVersion and kind"),
+    }
+    Ok(())
+}
+
+pub async fn from_cluster(access: &Access) -> anyhow::Result<Vec<Source>> {
+    let mut sources = Vec::new();
+    let mut keep = |version: &str, kind: &str, objects: Vec<Value>| {
+        for mut object in objects {
+            (object["apiVersion"], object["kind"]) = (version.into(), kind.into());
+            sources.push(Source { origin: "cluster".into(), object });
+        }
+    };
+    keep("v1", "Service", snapshot::load_balancers(access).await?);
+    keep("v1", "Namespace", access.list("/api/v1/namespaces").await?);
+    keep("v1", "Pod", access.list("/api/v1/namespaces/kube-system/pods").await?);
+    keep("apps/v1", "DaemonSet", access.list("/apis/apps/v1/daemonsets").await?);
+    for map in ["kube-system/configmaps/kubevip", "metallb-system/configmaps/config"] {
+        keep("v1", "ConfigMap", access.get(&format!("/api/v1/namespaces/{map}")).await?.into_iter().collect());
+    }
+    for (version, kind, plural) in METALLB {
+        let objects: Vec<Value> = access.list(&format!("/apis/metallb.io/{version}/{plural}")).await?;
+        for object in &objects {
+            if let (Some(namespace), Some(name)) =
+                (object["metadata"]["namespace"].as_str(), object["spec"]["passwordSecret"]["name"].as_str())
+            {
+                keep(
+                    "v1",
+                    "Secret",
+                    access.get(&format!("/api/v1/namespaces/{namespace}/secrets/{name}")).await?.into_iter().collect(),
+                );
+            }
+        }
+        keep(&format!("metallb.io/{version}"), kind, objects);
+    }
+    Ok(sources)
+}

@@ -1,0 +1,205 @@
+//! kube-vip's static pod and DaemonSet.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use holdfast_crds::pool::{ControlPlane, Mode};
+use holdfast_crds::{Address, BgpPeerSpec, VipPoolSpec};
+use serde_json::Value;
+
+use super::fields::{Fate, Fields, Notes, object_name, scalar};
+use super::{Manifests, Source};
+
+const ASN: std::ops::RangeInclusive<i64> = 1..=4_294_967_294;
+const DEFAULT_ASN: i64 = 65000;
+const UNNECESSARY: [(&[&str], &str); 6] = [
+    (
+        &[
+            "vip_leaderelection",
+            "vip_leasename",
+            "vip_leaseduration",
+            "vip_renewdeadline",
+            "vip_retryperiod",
+            "svc_election",
+            "svc_leasename",
+            "cp_namespace",
+        ],
+        "Holdfast holds no election per address",
+    ),
+    (&["vip_subnet", "vip_cidr"], "Holdfast adds each address with the longest prefix"),
+    (&["enable_node_labeling"], "Holdfast labels the holder unless a pool says otherwise"),
+    (&["vip_nodename", "bgp_routerid", "bgp_routerinterface"], "each agent finds its own"),
+    (&["prometheus_server", "vip_loglevel"], "Holdfast's are set in its own manifests"),
+    (&["dns_mode", "dhcp_mode", "lb_fwdmethod"], "it only qualifies a mechanism that Holdfast does not use"),
+];
+
+/// Each setting that the containers give, the last of a name winning as it does for kubelet.
+fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
+    let object = &source.object;
+    let pod = if source.is("apps", "DaemonSet") {
+        &object["spec"]["template"]
+    } else {
+        Some(object).filter(|_| source.is("", "Pod"))?
+    };
+    let is_kube_vip = |container: &&Value| {
+        container["image"].as_str().is_some_and(|image| image.contains("kube-vip") && !image.contains("cloud-provider"))
+    };
+    let container = pod["spec"]["containers"].as_array()?.iter().find(is_kube_vip)?;
+    let list = |part: &str| container[part].as_array().into_iter().flatten();
+    let variable = |variable: &Value| {
+        Some((scalar(&variable["name"])?, variable.get("valueFrom").unwrap_or(&variable["value"]).clone()))
+    };
+    let flags =
+        list("args").filter_map(|argument| argument.as_str()?.split('=').next()).filter(|flag| flag.starts_with('-'));
+    let others = flags.chain(list("envFrom").map(|_| "envFrom")).map(|name| (name.to_owned(), "given".into()));
+    Some(list("env").filter_map(variable).chain(others).collect())
+}
+
+/// Returns how Services' addresses are announced, if kube-vip serves Services.
+pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> anyhow::Result<Option<VipPoolSpec>> {
+    let (mut services, mut seen) = (None, BTreeSet::new());
+    for (source, settings) in sources.iter().filter_map(|source| Some((source, settings(source)?))) {
+        let settings = Value::from_iter(settings);
+        if !seen.insert(settings.to_string()) {
+            continue;
+        }
+        let mut env = Fields::new(format!("{source}: "), &settings, notes)?;
+        for (keys, why) in UNNECESSARY {
+            keys.iter().for_each(|key| env.dismiss(key, Fate::Unnecessary, why));
+        }
+        for key in env.keys() {
+            if settings[&key].is_object() || key == "envFrom" || key.starts_with('-') {
+                env.dismiss(&key, Fate::Unsupported, "only plain environment variables are read: give it as one");
+            }
+        }
+        let (arp, bgp) = (env.is_on("vip_arp")?, env.is_on("bgp_enable")?);
+        if arp && bgp {
+            env.note("vip_arp", Fate::Changed, "a pool has one mode, and BGP was chosen");
+        }
+        let link = env.text("vip_interface")?.filter(|name| name != "lo");
+        let base =
+            VipPoolSpec { mode: bgp.then_some(Mode::Bgp), interface: link.filter(|_| !bgp), ..VipPoolSpec::default() };
+        control_plane(&mut env, base.clone(), manifests)?;
+        if env.is_on("svc_enable")? {
+            let link = env.text("vip_servicesinterface")?.filter(|name| name != "lo" && !bgp);
+            services = Some(VipPoolSpec { interface: link.or(base.interface.clone()), ..base });
+            classes(&mut env)?;
+        }
+        if bgp {
+            peers(&mut env, manifests)?;
+        }
+        let idle = ["bgp_", "lb_", "vip_servicesinterface", "port", "address", "vip_address"];
+        for key in env
+            .keys()
+            .iter()
+            .filter(|key| idle.iter().any(|prefix| key.starts_with(prefix) && !(bgp && *prefix == "bgp_")))
+        {
+            env.dismiss(key, Fate::Unnecessary, "the feature that it belongs to is switched off");
+        }
+    }
+    Ok(services)
+}
+
+fn control_plane(env: &mut Fields, base: VipPoolSpec, manifests: &mut Manifests) -> anyhow::Result<()> {
+    if !env.is_on("cp_enable")? {
+        return Ok(());
+    }
+    let (key, text) = match env.text("address")? {
+        Some(text) => ("address", text),
+        None => (
+            "vip_address",
+            env.text("vip_address")?.ok_or_else(|| env.error("address", "cp_enable is on, and no address is given"))?,
+        ),
+    };
+    if text.contains(|letter: char| letter.is_ascii_alphabetic()) && !text.contains(':')
+        || ["0.0.0.0", "::"].contains(&text.trim())
+    {
+        env.note(key, Fate::Unsupported, "a DNS name or DHCP: put the address itself in a pool's controlPlane");
+        return Ok(());
+    }
+    let addresses =
+        text.split(',').map(|text| env.parse(key, text, "an IP address")).collect::<anyhow::Result<Vec<Address>>>()?;
+    let (port, balanced) = (env.number("port", 1..=65535)?, env.is_on("lb_enable")?);
+    let front = if balanced { env.number("lb_port", 1..=65535)?.or(port) } else { port };
+    let control_plane = ControlPlane {
+        addresses: addresses.iter().map(Address::to_string).collect(),
+        port: front.map(|port| port as i32),
+        load_balance: balanced.then_some(true),
+        ..ControlPlane::default()
+    };
+    let pool = VipPoolSpec { control_plane: Some(control_plane), ..base };
+    let known = manifests.pools.entry("control-plane".into()).or_insert(pool.clone());
+    if known.control_plane != pool.control_plane || known.mode != pool.mode {
+        env.note(key, Fate::Unsupported, "another kube-vip has other control-plane settings, and those were converted");
+    } else if known.interface != pool.interface {
+        known.interface = None;
+        env.note(
+            "vip_interface",
+            Fate::Changed,
+            "it differs between nodes, so each uses the link whose subnet has the address",
+        );
+    }
+    Ok(())
+}
+
+fn classes(env: &mut Fields) -> anyhow::Result<()> {
+    let (only, name) = (env.is_on("lb_class_only")?, env.text("lb_class_name")?);
+    if only {
+        env.note("lb_class_only", Fate::ToDo, "give the operator --classless=false (chart: operator.classless)");
+    }
+    if let Some(class) = name.or(only.then(|| "kube-vip.io/kube-vip-class".into())) {
+        env.note(
+            "lb_class_name",
+            Fate::ToDo,
+            format!("give the operator --extra-class={class} (chart: operator.extraClasses)"),
+        );
+    }
+    Ok(())
+}
+
+fn peers(env: &mut Fields, manifests: &mut Manifests) -> anyhow::Result<()> {
+    let local = env.number("bgp_as", ASN)?.unwrap_or(DEFAULT_ASN);
+    let (asn, password) = (env.number("bgp_peeras", ASN)?.unwrap_or(DEFAULT_ASN), env.password("bgp_peerpass")?);
+    let mut all = Vec::from_iter(
+        env.value::<Address>("bgp_peeraddress", "an IP address")?.map(|address| (address, asn, password, false)),
+    );
+    let list = env.text("bgp_peers")?.unwrap_or_default();
+    for (place, entry) in list.split(',').map(str::trim).filter(|entry| !entry.is_empty()).enumerate() {
+        // The entry is not quoted, because a password may be anywhere in one that is malformed.
+        let bad = || {
+            env.error(
+                "bgp_peers",
+                format!("entry {} is not address:AS:password:multihop, with IPv6 in brackets", place + 1),
+            )
+        };
+        let (address, rest) = match entry.strip_prefix('[') {
+            Some(rest) => {
+                rest.split_once(']').map(|(address, rest)| (address, rest.trim_start_matches(':'))).ok_or_else(bad)?
+            }
+            None => entry.split_once(':').unwrap_or((entry, "")),
+        };
+        let mut parts = rest.split(':').map(|part| Some(part).filter(|part| !part.is_empty()));
+        let asn = parts
+            .next()
+            .flatten()
+            .map_or(Some(DEFAULT_ASN), |asn| asn.parse().ok())
+            .filter(|asn| ASN.contains(asn))
+            .ok_or_else(bad)?;
+        let (password, multihop) =
+            (parts.next().flatten().map(String::from), parts.next().flatten().map_or(Ok(false), str::parse));
+        all.push((address.parse().map_err(|_| bad())?, asn, password, multihop.map_err(|_| bad())?));
+        if parts.flatten().next().is_some() {
+            env.note("bgp_peers", Fate::Unsupported, format!("entry {} has fields after multihop", place + 1));
+        }
+    }
+    for (address, asn, password, multihop) in all {
+        let name = object_name(&format!("router-{address}"));
+        let password_secret = password.map(|password| manifests.keep_password(&name, password));
+        let spec = BgpPeerSpec {
+            password_secret,
+            multihop: multihop.then_some(true),
+            ..BgpPeerSpec::new(address, asn as u32, local as u32)
+        };
+        manifests.peers.insert(name, spec);
+    }
+    Ok(())
+}

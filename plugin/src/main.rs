@@ -1,0 +1,147 @@
+//! `kubectl holdfast`.
+
+mod access;
+mod doctor;
+mod explain;
+mod handover;
+mod import;
+mod output;
+mod snapshot;
+mod status;
+mod tidy;
+mod uninstall;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use holdfast_crds::Address;
+use holdfast_crds::timing::Span;
+
+use self::output::{Format, Verdict};
+
+const EXIT_CODES: &str =
+    "Exit codes: 0 all is well, 1 an error, 2 wrong usage, 3 something is not ready or needs attention.";
+
+/// Shows, explains and moves Holdfast's virtual IPs.
+#[derive(Parser)]
+#[command(name = "kubectl-holdfast", bin_name = "kubectl holdfast", version, after_help = EXIT_CODES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// The format of the output
+    #[arg(short, long, global = true, value_enum, default_value = "text")]
+    output: Format,
+    #[command(flatten)]
+    access: access::Options,
+}
+
+#[derive(clap::Args)]
+struct Patience {
+    /// How long to wait for the result
+    #[arg(long, default_value = "60s", value_parser = duration)]
+    timeout: Duration,
+}
+
+#[derive(clap::Args)]
+struct Consent {
+    /// Do not ask first
+    #[arg(short, long)]
+    yes: bool,
+    /// Only show what would be done
+    #[arg(long, conflicts_with = "yes")]
+    dry_run: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show pools, addresses, holders and standbys
+    Status {
+        /// Show them again whenever they change
+        #[arg(short, long)]
+        watch: bool,
+    },
+    /// Say why an address is where it is, or why a Service waits, node by node
+    Explain {
+        /// An address, or a Service as NAME, service/NAME or NAMESPACE/NAME
+        subject: String,
+    },
+    /// Move an address to a node, with any that must stay beside it
+    Move {
+        #[arg(value_parser = address)]
+        address: Address,
+        node: String,
+        #[command(flatten)]
+        patience: Patience,
+    },
+    /// Hand a node's addresses over to other nodes, and give it no more
+    Drain {
+        node: String,
+        #[command(flatten)]
+        patience: Patience,
+    },
+    /// Let a drained node have addresses again. None moves back by itself
+    Undrain { node: String },
+    /// Look for known traps, and name their cures
+    Doctor,
+    /// Print Holdfast's manifests for what kube-vip or MetalLB is set to do. It changes nothing
+    Import {
+        /// A YAML or JSON file, or - for standard input. It may be repeated [default: read the cluster]
+        #[arg(short, long, value_name = "FILE")]
+        filename: Vec<PathBuf>,
+    },
+    /// Remove the labels and finalizers that kube-vip has left behind
+    Tidy(Consent),
+    /// Remove Holdfast and everything that it has made
+    Uninstall(Consent),
+    /// Print a shell's completions
+    Completion { shell: clap_complete::Shell },
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    Span::try_from(text.to_owned()).map(|span| span.0)
+}
+
+/// Takes an assignment's name too.
+fn address(text: &str) -> Result<Address, String> {
+    Address::from_name(text).map_or_else(|| text.parse::<Address>().map_err(|error| error.to_string()), Ok)
+}
+
+async fn run(Arguments { command, output, access }: Arguments) -> anyhow::Result<Verdict> {
+    let connect = || access.connect();
+    match command {
+        Command::Status { watch } => status::run(&connect().await?, output, watch).await,
+        Command::Explain { subject } => explain::run(&connect().await?, output, &subject).await,
+        Command::Move { address, node, patience } => {
+            handover::move_to(&connect().await?, output, address, &node, patience.timeout).await
+        }
+        Command::Drain { node, patience } => handover::drain(&connect().await?, output, &node, patience.timeout).await,
+        Command::Undrain { node } => handover::undrain(&connect().await?, output, &node).await,
+        Command::Doctor => doctor::run(&connect().await?, output).await,
+        Command::Import { filename } if filename.is_empty() => {
+            import::run(import::from_cluster(&connect().await?).await?, output)
+        }
+        Command::Import { filename } => import::run(import::from_files(&filename)?, output),
+        Command::Tidy(consent) => tidy::run(&connect().await?, output, consent).await,
+        Command::Uninstall(consent) => uninstall::run(&connect().await?, output, consent).await,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "kubectl-holdfast", &mut script);
+            output::print(&String::from_utf8_lossy(&script)).map(|()| Verdict::Well)
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let (arguments, runtime) = (Arguments::parse(), tokio::runtime::Builder::new_current_thread().enable_all().build());
+    match runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(run(arguments))) {
+        Ok(Verdict::Well) => ExitCode::SUCCESS,
+        Ok(Verdict::Attention) => ExitCode::from(3),
+        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! `uninstall`. Each step can be repeated, so a run that was interrupted is finished by another.
+
+use std::net::ToSocketAddrs;
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use holdfast_cluster::call::{Kind, Verb};
+use holdfast_cluster::change::Object;
+use holdfast_cluster::view::{Plain, Service};
+use holdfast_crds::names::{self, NAMESPACE, SERVICE_CONDITION};
+use holdfast_crds::{Address, Purpose, VipAssignment, condition};
+use kube::api::ListParams;
+use serde_json::{Map, Value, json};
+
+use crate::Consent;
+use crate::access::{Access, path};
+use crate::output::{Format, Verdict};
+use crate::snapshot;
+
+const PATIENCE: Duration = Duration::from_secs(40);
+/// An agent acknowledges before it has rewritten its nftables tables and routes.
+const KERNEL_FOLLOWS: Duration = Duration::from_secs(2);
+
+/// Returns what is still left when patience runs out.
+async fn wait_for(mut left: impl AsyncFnMut() -> anyhow::Result<Vec<String>>) -> anyhow::Result<Vec<String>> {
+    let start = Instant::now();
+    loop {
+        let left = left().await?;
+        if left.is_empty() || start.elapsed() > PATIENCE {
+            return Ok(left);
+        }
+        tokio::time::sleep(Duration::from_millis(300)).await;
+    }
+}
+
+/// The nodes on which a pod of this name runs.
+async fn nodes_running(access: &Access, namespace: &str, program: &str) -> anyhow::Result<Vec<String>> {
+    let selector = ListParams::default().labels(&format!("app.kubernetes.io/name={program}"));
+    let pods: Vec<Value> =
+        access.try_list(&format!("/api/v1/namespaces/{namespace}/pods"), selector).await?.unwrap_or_default();
+    Ok(pods.iter().filter_map(|pod| pod["spec"]["nodeName"].as_str().map(String::from)).collect())
+}
+
+async fn stop(access: &Access, kind: &str, program: &str) -> anyhow::Result<Vec<String>> {
+    eprintln!("stopping {program}");
+    access.delete(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/{kind}/{program}")).await?;
+    wait_for(async || nodes_running(access, NAMESPACE, program).await).await
+}
+
+/// Returns the nodes that have not let go.
+async fn release(access: &Access) -> anyhow::Result<Vec<String>> {
+    eprintln!("releasing the addresses");
+    let list = async || access.list::<VipAssignment>(&path(Kind::Assignment)).await;
+    for found in list().await?.iter().filter(|found| !found.spec.freed) {
+        let freed = json!({"spec": {"freed": true, "owners": null, "successor": null, "term": found.spec.term + 1}});
+        access.call(Kind::Assignment.named(found.name()).patch(freed)).await?;
+    }
+    let silent = wait_for(async || {
+        let unreleased = |found: VipAssignment| {
+            let released = found.status.unwrap_or_default().released_by;
+            found.spec.planned().filter(|node| !released.contains(node)).cloned().collect::<Vec<_>>()
+        };
+        Ok(list().await?.into_iter().flat_map(unreleased).collect())
+    })
+    .await?;
+    // Routers drop a node's routes at once when its peer is deleted, and only later when its agent stops.
+    for kind in [Kind::Assignment, Kind::Peer] {
+        access.delete(&path(kind)).await?;
+    }
+    tokio::time::sleep(KERNEL_FOLLOWS).await;
+    Ok(silent)
+}
+
+async fn unmark(access: &Access) -> anyhow::Result<()> {
+    eprintln!("removing labels, annotations and Service status");
+    for kind in [Kind::Node, Kind::CiliumNode] {
+        for Plain { metadata } in access.list(&path(kind)).await? {
+            let labels: Map<_, _> = metadata
+                .labels
+                .into_keys()
+                .filter(|label| label.starts_with(names::HAS_IP_PREFIX) || label == names::KUBE_VIP_HAS_IP)
+                .map(|label| (label, Value::Null))
+                .collect();
+            let annotations: Map<_, _> = metadata
+                .annotations
+                .into_keys()
+                .filter(|key| key.starts_with("holdfast.dev/"))
+                .map(|key| (key, Value::Null))
+                .collect();
+            if !labels.is_empty() || !annotations.is_empty() {
+                access
+                    .call(
+                        kind.named(metadata.name)
+                            .patch(json!({"metadata": {"labels": labels, "annotations": annotations}})),
+                    )
+                    .await?;
+            }
+        }
+    }
+    for service in snapshot::load_balancers::<Service>(access).await?.iter().filter(|service| is_ours(service)) {
+        let theirs: Vec<_> = service.status.conditions.iter().filter(|said| said.kind != SERVICE_CONDITION).collect();
+        let target = Kind::Service.named(service.name()).within(&service.metadata.namespace);
+        let mut call = target.patch_status_at("", json!({"conditions": theirs, "loadBalancer": {"ingress": null}}));
+        if let Verb::PatchStatus(patch) = &mut call.verb {
+            patch["metadata"]["annotations"] = json!({names::KUBE_VIP_HOST: null});
+        }
+        access.call(call).await?;
+    }
+    Ok(())
+}
+
+fn is_ours(service: &Service) -> bool {
+    condition::find(&service.status.conditions, SERVICE_CONDITION).is_some()
+}
+
+async fn delete_the_rest(access: &Access) -> anyhow::Result<()> {
+    eprintln!("deleting definitions, permissions and the namespace");
+    let definitions = holdfast_crds::definitions().into_iter().filter_map(|definition| definition.metadata.name);
+    let mut paths: Vec<_> = definitions.map(|name| format!("{}/{name}", path(Kind::Definition))).collect();
+    for program in ["holdfast-agent", "holdfast-operator"] {
+        paths.extend(
+            ["clusterrolebindings", "clusterroles"]
+                .map(|kind| format!("/apis/rbac.authorization.k8s.io/v1/{kind}/{program}")),
+        );
+    }
+    let policies = ["validatingadmissionpolicybindings", "validatingadmissionpolicies"];
+    paths.extend(policies.map(|kind| format!("/apis/admissionregistration.k8s.io/v1/{kind}/holdfast-agent")));
+    paths.push(format!("/api/v1/namespaces/{NAMESPACE}"));
+    for path in paths {
+        access.delete(&path).await?;
+    }
+    Ok(())
+}
+
+pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::Result<Verdict> {
+    let assignments: Vec<VipAssignment> = access.list(&path(Kind::Assignment)).await?;
+    let services = snapshot::load_balancers::<Service>(access).await?.iter().filter(|service| is_ours(service)).count();
+    let fronts: Vec<_> = assignments
+        .iter()
+        .filter(|found| found.spec.purpose == Purpose::ControlPlane)
+        .map(|found| found.spec.address)
+        .collect();
+    let static_pods = nodes_running(access, "kube-system", "holdfast-bootstrap").await?;
+    let host = access.server.host().unwrap_or_default().trim_matches(['[', ']']);
+    if static_pods.is_empty()
+        && (host, 0).to_socket_addrs().into_iter().flatten().any(|server| fronts.contains(&Address(server.ip())))
+    {
+        bail!(
+            "{host} is the control plane's address, which would go halfway through: name an API server's own in --server"
+        );
+    }
+    let mut steps = vec![
+        "stop the operator and the agents".to_owned(),
+        format!(
+            "release {} addresses, so that {services} Services become unreachable and lose their status",
+            assignments.len()
+        ),
+        "remove Holdfast's labels and annotations from every Node".into(),
+        format!("delete every VipPool and BgpPeer, the definitions, the permissions and the namespace {NAMESPACE}"),
+    ];
+    steps.extend(fronts.iter().map(|front| match static_pods.is_empty() {
+        true => format!("END the control plane's address {front}: no static pod takes it over"),
+        false => {
+            format!("leave {front} to the static pods on {}, until you remove their manifests", static_pods.join(", "))
+        }
+    }));
+    if !consent.obtain(format, &steps)? {
+        return Ok(Verdict::Well);
+    }
+    let mut silent = stop(access, "deployments", "holdfast-operator").await?;
+    silent.extend(release(access).await?);
+    silent.extend(stop(access, "daemonsets", "holdfast-agent").await?);
+    unmark(access).await?;
+    delete_the_rest(access).await?;
+    silent.sort();
+    silent.dedup();
+    silent.iter().for_each(|node| eprintln!("{node} did not answer: reboot it, or run `holdfast-agent clean` there"));
+    eprintln!(
+        "Holdfast is removed. Each node's state directory, /var/lib/holdfast unless you chose another, can be deleted."
+    );
+    Ok(Verdict::of(silent.is_empty()))
+}

@@ -1,0 +1,130 @@
+//! `kubectl holdfast import -f -`, as a user runs it.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+const KUBE_VIP: &str = include_str!("samples/kube-vip.yaml");
+const METALLB: &str = include_str!("samples/metallb.yaml");
+
+/// The exit code, each object's spec or data by its name, and standard error.
+fn import(input: impl AsRef<[u8]>) -> (i32, Value, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_kubectl-holdfast"));
+    command.args(["import", "-f", "-"]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    // It stops reading input that is too large.
+    let _ = child.stdin.take().unwrap().write_all(input.as_ref());
+    let output = child.wait_with_output().unwrap();
+    let objects: Vec<Value> = serde_saphyr::from_multiple(std::str::from_utf8(&output.stdout).unwrap()).unwrap();
+    let named = objects.iter().map(|object| {
+        (object["metadata"]["name"].as_str().unwrap(), object.get("spec").unwrap_or(&object["data"]).clone())
+    });
+    (output.status.code().unwrap(), named.collect(), String::from_utf8(output.stderr).unwrap())
+}
+
+fn pod(variables: &[(&str, &str)]) -> String {
+    let env: Vec<_> = variables.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
+    let containers = json!([{"image": "ghcr.io/kube-vip/kube-vip", "env": env}]);
+    json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "kube-vip"}, "spec": {"containers": containers}})
+        .to_string()
+}
+
+#[test]
+fn kube_vip_and_its_provider_become_pools_that_cover_every_service() {
+    let (code, objects, notes) = import(KUBE_VIP);
+    let front = json!({"addresses": ["192.0.2.40"], "port": 8443, "loadBalance": true});
+    assert_eq!(objects["control-plane"], json!({"controlPlane": front, "interface": "eth0"}));
+    assert_eq!(objects["kube-vip-team"]["addresses"], json!(["192.0.2.217-192.0.2.222"]));
+    let global = &objects["kube-vip-global"];
+    assert_eq!(global["addresses"], json!(["192.0.2.64-192.0.2.69", "192.0.2.71-192.0.2.95"]));
+    assert_eq!([&global["order"], &global["skipZeroAnd255"]], [&json!("Descending"), &json!(true)]);
+    assert_eq!(global["namespaceSelector"]["matchExpressions"][0]["operator"], "NotIn");
+    let fixed = &objects["on-request"];
+    assert_eq!([&fixed["addresses"], &fixed["autoAssign"]], [&json!(["192.0.2.70", "192.0.2.130"]), &json!(false)]);
+    for (fate, setting) in [
+        ("unnecessary", "vip_leaseduration"),
+        ("unnecessary", "vip_ddns"),
+        ("unnecessary", "range-team"),
+        ("unsupported", "enable_upnp"),
+    ] {
+        assert!(notes.lines().any(|line| line.starts_with(fate) && line.contains(setting)), "{setting}: {notes}");
+    }
+    assert_eq!(code, 3);
+}
+
+#[test]
+fn metallb_becomes_pools_peers_and_secrets() {
+    let (_, objects, notes) = import(METALLB);
+    let office = &objects["office"];
+    assert_eq!([&office["interface"], &office["priority"]], [&json!("eth0"), &json!(50)]);
+    assert_eq!(office["nodeSelector"]["matchExpressions"][0]["values"], json!(["n1", "n2"]));
+    assert_eq!(office["namespaceSelector"]["matchExpressions"][0]["values"], json!(["default", "team"]));
+    let bgp =
+        json!({"aggregationLength": 24, "localPref": 200, "communities": ["1234:1", "64512:1:2"], "peers": ["tor"]});
+    assert_eq!([&objects["public"]["mode"], &objects["public"]["bgp"]], [&json!("BGP"), &bgp]);
+    let peer = json!({
+        "address": "192.0.2.254", "asn": 64512, "localAsn": 4_200_000_001_u32, "holdTime": "90s", "passwordSecret": "bgp-tor",
+        "gracefulRestart": "120s", "bfd": {"receiveInterval": "100ms", "transmitInterval": "150ms", "multiplier": 4},
+    });
+    assert_eq!(objects["tor"], peer);
+    assert_eq!(objects["bgp-tor"], json!({"password": "b3Blbi1zZXNhbWU="}));
+    assert!(
+        notes.contains("unsupported: standard input: BGPPeer tor: spec.vrf") && notes.contains("keepaliveTime"),
+        "{notes}"
+    );
+}
+
+#[test]
+fn kube_vips_list_of_peers_is_read_and_its_passwords_are_in_no_message() {
+    let with_peers = |peers| pod(&[("bgp_enable", "true"), ("bgp_as", "65001"), ("bgp_peers", peers)]);
+    let (code, objects, _) = import(with_peers("192.0.2.254:64512:sesame:true, [2001:db8::fe]:64513,192.0.2.253"));
+    let first = json!({"address": "192.0.2.254", "asn": 64512, "localAsn": 65001, "multihop": true, "passwordSecret": "bgp-router-192-0-2-254"});
+    assert_eq!((code, &objects["router-192-0-2-254"]), (0, &first));
+    assert_eq!([&objects["router-2001-db8-fe"]["asn"], &objects["router-192-0-2-253"]["asn"]], [64513, 65000]);
+    for bad in [
+        with_peers("192.0.2.254:sesame"),
+        METALLB.replace("open-sesame", "[open-sesame]"),
+        METALLB.replace("open-sesame", "\"open-sesame"),
+    ] {
+        let (code, _, errors) = import(bad);
+        assert!(code == 1 && !errors.contains("sesame"), "{errors}");
+    }
+}
+
+#[test]
+fn the_way_a_file_was_saved_changes_nothing() {
+    let expected = import(KUBE_VIP).1;
+    let documents: Vec<Value> = serde_saphyr::from_multiple(KUBE_VIP).unwrap();
+    for saved in [
+        format!("\u{feff}{}", KUBE_VIP.replace('\n', "\r\n")).into_bytes(),
+        format!("\u{feff}{KUBE_VIP}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        format!("# comment\n---\n---\n{KUBE_VIP}---\n").into_bytes(),
+        documents.iter().map(Value::to_string).collect::<String>().into_bytes(),
+        json!({"apiVersion": "v1", "kind": "List", "items": documents}).to_string().into_bytes(),
+    ] {
+        assert_eq!(import(saved).1, expected);
+    }
+}
+
+#[test]
+fn bad_input_is_refused_by_file_object_and_field_with_nothing_printed() {
+    let bomb: String = (1..12)
+        .map(|level| format!("a{level}: &a{level} [{}]\n", vec![format!("*a{}", level - 1); 9].join(",")))
+        .collect();
+    for (input, cause) in [
+        (METALLB.replace("/27", "/33"), "standard input: IPAddressPool office: spec.addresses: \"192.0.2.64/33\""),
+        (METALLB.replace("64512\n", "many\n"), "BGPPeer tor: spec.peerASN: \"many\" is not a whole number"),
+        (METALLB.replace("bfdProfile: fast", "bfdProfile: slow"), "spec.bfdProfile: there is no BFDProfile slow"),
+        (KUBE_VIP.replace("value: 6443", "value: 70000"), "DaemonSet kube-vip-ds: port: 70000 is not between"),
+        (KUBE_VIP.replace("192.0.2.95", "192.0.2.5"), "ConfigMap kubevip: data.range-global"),
+        (String::new(), "none of the 0 objects"),
+        ("just some words".into(), "not a Kubernetes object"),
+        ("[".repeat(100_000), "at most 64 levels"),
+        (format!("a0: &a0 [x]\n{bomb}"), "not YAML or JSON"),
+        (" ".repeat(33 << 20), "larger than 32 MiB"),
+    ] {
+        let (code, objects, errors) = import(input);
+        assert!(code == 1 && objects == json!({}) && errors.contains(cause), "{cause}: {errors:.400}");
+    }
+}

@@ -1,0 +1,101 @@
+#!/usr/bin/env bash
+# Gets what a target needs. Usage: tools.sh GROUP..., where a group is demo, test, kubeadm, bench or lint.
+#
+# A program on PATH is used as it is. System packages come from apt. The rest goes into a cache, from conda-forge
+# if micromamba is there, and else from its makers' releases.
+set -euo pipefail
+
+KUBERNETES=1.34.3
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/holdfast
+tools=$cache/tools
+PATH=$PATH:/usr/sbin:/sbin:/usr/lib/frr:/usr/lib/cni:$tools/bin
+arch=$(uname -m | sed -e s/x86_64/amd64/ -e s/aarch64/arm64/)
+
+# Each entry is a program and its package.
+from_apt=(cc:gcc curl:curl ip:iproute2 nft:nftables conntrack:conntrack setpriv:util-linux ping:iputils-ping)
+fetched=(etcd:etcd "kube-apiserver:kubernetes-server=$KUBERNETES" "kube-proxy:kubernetes-node=$KUBERNETES"
+    "kubectl:kubernetes-client=$KUBERNETES")
+for group in "$@"; do
+    case $group in
+    demo) ;;
+    test)
+        from_apt+=(iptables:iptables bird:bird2 bgpd:frr)
+        fetched+=("kubeadm:kubernetes-node=$KUBERNETES" helm:kubernetes-helm promtool:)
+        ;;
+    kubeadm)
+        from_apt+=(containerd:containerd runc:runc ptp:containernetworking-plugins bird:bird2)
+        fetched+=(etcdctl:etcd helm:kubernetes-helm {kubeadm,kubelet}":kubernetes-node=$KUBERNETES"
+            kube-{controller-manager,scheduler}":kubernetes-server=$KUBERNETES")
+        ;;
+    bench) from_apt+=(keepalived:keepalived bird:bird2) ;;
+    lint)
+        from_apt+=(shellcheck:shellcheck)
+        fetched+=(helm:kubernetes-helm cargo-deny:cargo-deny actionlint:actionlint)
+        ;;
+    *) echo "there is no group of tools named $group" >&2 && exit 2 ;;
+    esac
+done
+
+has() { command -v "$1" >/dev/null; }
+
+lacking() {
+    for entry in "$@"; do has "${entry%%:*}" || echo "$entry"; done
+}
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# Takes one program out of a tar.gz.
+unpack() {
+    curl --fail --silent --show-error --location "$2" | tar -xz -C "$tools/bin" --transform 's|.*/||' --wildcards "*$1"
+}
+
+download() {
+    local github=https://github.com
+    case $1 in
+    etcd*) unpack "/$1" "$github/etcd-io/etcd/releases/download/v3.6.5/etcd-v3.6.5-linux-$arch.tar.gz" ;;
+    helm) unpack /helm "https://get.helm.sh/helm-v3.19.0-linux-$arch.tar.gz" ;;
+    actionlint) unpack actionlint "$github/rhysd/actionlint/releases/download/v1.7.7/actionlint_1.7.7_linux_$arch.tar.gz" ;;
+    cargo-deny) cargo install --locked --root "$tools" cargo-deny ;;
+    promtool)
+        # Installing Debian's package would start a server.
+        (cd "$cache" && apt-get -qq download prometheus && dpkg --fsys-tarfile prometheus_*.deb |
+            tar -x -C "$tools/bin" --strip-components 3 ./usr/bin/promtool && rm prometheus_*.deb) ||
+            unpack /promtool "$github/prometheus/prometheus/releases/download/v3.5.0/prometheus-3.5.0.linux-$arch.tar.gz"
+        ;;
+    *)
+        curl --fail --silent --show-error --location --remove-on-error --output "$tools/bin/$1" \
+            "https://dl.k8s.io/release/v$KUBERNETES/bin/linux/$arch/$1" && chmod +x "$tools/bin/$1"
+        ;;
+    esac
+}
+
+mapfile -t packages < <(lacking "${from_apt[@]}" | cut -d: -f2 | sort -u)
+if has apt-get && { [ ${#packages[@]} -gt 0 ] || lacking "${fetched[@]}" | grep -q promtool; }; then
+    echo "installing with apt: ${packages[*]}"
+    as_root apt-get -qq update || true
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --yes --no-install-recommends "${packages[@]}" >/dev/null || true
+fi
+
+mapfile -t packages < <(lacking "${fetched[@]}" | cut -d: -f2 | grep . | sort -u)
+if has micromamba && [ ${#packages[@]} -gt 0 ]; then
+    echo "installing from conda-forge: ${packages[*]}"
+    # micromamba creates an environment only where there is no folder, and adds only to one that it created.
+    [ -d "$tools/conda-meta" ] || rm -rf "$tools"
+    verb=$([ -d "$tools" ] && echo install || echo create)
+    micromamba "$verb" --yes --quiet --prefix "$tools" --channel conda-forge "${packages[@]}" || true
+fi
+
+mkdir -p "$tools/bin"
+for entry in $(lacking "${fetched[@]}"); do
+    echo "fetching ${entry%%:*}"
+    download "${entry%%:*}" || true
+done
+
+missing=$(
+    lacking cargo: | sed 's|:.*|: install Rust 1.95 or later with rustup|'
+    lacking "${from_apt[@]}" | sed -E "s|:(.*)|: install your system's package, which on Debian is \1|"
+    lacking "${fetched[@]}" | sed "s|:.*|: put its makers' release on PATH, or install micromamba and try again|"
+)
+[ -z "$missing" ] || { printf 'These programs cannot be had:\n%s\n' "$missing" >&2 && exit 1; }
