@@ -5,6 +5,7 @@ mod basics;
 mod bgp;
 mod control_plane;
 mod egress;
+mod examples;
 mod faults;
 mod migration;
 mod monitoring;

@@ -1,0 +1,45 @@
+//! The examples in the docs and in `config/examples` work as written.
+
+use holdfast_e2e::{cilium, tools};
+
+use crate::prelude::*;
+
+fn blocks(page: &str, language: &str) -> Vec<String> {
+    let text = std::fs::read_to_string(tools::repository().join(page)).unwrap();
+    let fenced = text.split(&format!("```{language}\n")).skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect::<Vec<_>>();
+    assert!(!fenced.is_empty(), "{page} has no example in {language}");
+    fenced
+}
+
+#[test]
+fn every_example_applies_and_its_services_and_egress_are_served() {
+    scenario(|| {
+        let lab = Setup { proxy: None, dmz: true, ..Setup::default() }.start();
+        cilium::define(&lab.api);
+        let pages = ["README.md", "docs/services.md", "docs/egress.md", "docs/failover.md", "docs/bgp.md", "docs/control-plane.md"];
+        let example = std::fs::read_to_string(tools::repository().join("config/examples/first-service.yaml")).unwrap();
+        for manifests in pages.map(|page| blocks(page, "yaml").join("---\n")).into_iter().chain([example]) {
+            let file = tools::write("example.yaml", manifests);
+            for object in lab.api.kubectl(&format!("apply -f {file} -o name")).lines() {
+                match object.split_once('/').unwrap() {
+                    ("service", name) => drop(lab.addresses_of(name)),
+                    ("vippool.holdfast.dev", name) => lab.await_condition(Kind::Pool, name, "Ready", &["True"]),
+                    ("ciliumegressgatewaypolicy.cilium.io", _) => {
+                        lab.settled(&["192.0.2.51"]);
+                        lab.await_condition(Kind::Assignment, "192.0.2.51", "PoliciesMatch", &["True"]);
+                    }
+                    _ => {}
+                }
+            }
+            lab.api.kubectl(&format!("delete -f {file}"));
+        }
+    });
+}
+
+#[test]
+fn the_routers_accept_their_examples() {
+    scenario(|| {
+        let [bird, frr] = ["bird", "frr"].map(|router| tools::write(router, blocks("docs/bgp.md", router).concat()));
+        net::shell(SWITCH, &format!("bird -p -c {bird}; vtysh --dryrun --inputfile {frr}"));
+    });
+}
