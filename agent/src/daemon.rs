@@ -20,7 +20,7 @@ use tokio::task::JoinHandle;
 use crate::bgp::Speaker;
 use crate::bgp::peers::Sources;
 use crate::control_plane::ControlPlane;
-use crate::control_plane::handover::Lock;
+use crate::control_plane::handover::{LOOK_EVERY, Lock};
 use crate::control_plane::readiness::Access;
 use crate::firewall::{AGENT_TABLE, conntrack};
 use crate::host::Host;
@@ -71,7 +71,7 @@ pub async fn run(node: String, state_dir: PathBuf, listen: SocketAddr) -> anyhow
     let mut agent = Daemon {
         member: Member::new(&node, host.clock.calendar, Safeguards::ALL, fastrand::u64(..)),
         control_plane: ControlPlane::new(state_dir.clone(), access),
-        speaker: Speaker::new(host.clock, state_dir.clone()),
+        speaker: Speaker::new(host.clock),
         sources: Sources::default(),
         node,
         state_dir,
@@ -89,7 +89,10 @@ pub async fn run(node: String, state_dir: PathBuf, listen: SocketAddr) -> anyhow
     loop {
         agent.work().await?;
         let save = agent.save.filter(|_| agent.saving.is_none());
-        let deadline = [save, agent.control_plane.due].into_iter().flatten().fold(agent.member.deadline(), Time::min);
+        // Nothing signals that a static pod has taken the sessions, or given them up.
+        let look = (!agent.speaker.peers().is_empty()).then(|| agent.host.clock.now() + 2 * LOOK_EVERY);
+        let deadline =
+            [save, agent.control_plane.due, look].into_iter().flatten().fold(agent.member.deadline(), Time::min);
         let (clock, member) = (agent.host.clock, &mut agent.member);
         tokio::select! {
             () = &mut stop => return agent.stop().await,
@@ -206,6 +209,10 @@ impl Daemon {
         if let Some(peers) = selected.filter(|peers| peers != self.speaker.peers()) {
             self.speaker.set_peers(peers);
             self.save_soon();
+            self.control_plane.due = Some(Time::ZERO);
+        }
+        if !self.speaker.peers().is_empty() {
+            self.speaker.step_aside(self.control_plane.has_sessions(self.host.clock.now()));
         }
         if let Some(peerings) = self.speaker.work(&mut self.member.ownership, &self.host.kernel.network.links)? {
             self.member.set_peerings(peerings);
@@ -239,7 +246,10 @@ impl Daemon {
     }
 
     async fn review_control_plane(&mut self) {
-        let balancing = self.control_plane.review(self.member.at(self.host.clock.now()), &mut self.host).await;
+        let balancing = self
+            .control_plane
+            .review(self.member.at(self.host.clock.now()), &mut self.host, self.speaker.peers())
+            .await;
         self.policy.balancers = balancing.balancers;
         self.policy.lay_out(&mut self.host);
         if !balancing.dropped.is_empty() && self.host.commit_firewall().is_ok() {

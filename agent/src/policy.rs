@@ -33,8 +33,14 @@ impl Policy {
         let gateway = link.zip(settings.gateway).map(|(link, router)| Gateway { link, router: router.0 });
         if let Some(gateway) = gateway {
             self.routed.insert(address, gateway);
-            if !self.gateways.contains(&gateway) && self.gateways.len() < gateways::MOST {
-                self.gateways.push(gateway);
+            if !self.gateways.contains(&gateway) {
+                let is_free = |old: &Gateway| {
+                    old.router.is_ipv4() == gateway.router.is_ipv4() && !self.routed.values().any(|used| used == old)
+                };
+                match self.gateways.iter().position(is_free) {
+                    Some(place) => self.gateways[place] = gateway,
+                    None => self.gateways.extend(Some(gateway).filter(|_| self.gateways.len() < gateways::MOST)),
+                }
             }
         }
         let door = Door {

@@ -100,6 +100,13 @@ spec:
                 - ControlPlane
                 - Egress
                 type: string
+              requestedPool:
+                description: >-
+                  The pool that its Service named. The Service keeps the address for as long as
+                  it names this one.
+                maxLength: 253
+                nullable: true
+                type: string
               settings:
                 default: {}
                 description: >-

@@ -52,6 +52,10 @@ pub struct VipAssignmentSpec {
     /// The pool that it came from.
     #[schemars(length(max = 253))]
     pub pool: String,
+    /// The pool that its Service named. The Service keeps the address for as long as it names this one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 253))]
+    pub requested_pool: Option<String>,
     /// What it is for.
     pub purpose: Purpose,
     /// Who uses it: Services as `namespace/name`, an egress entry's name, or `control-plane`.
@@ -247,6 +251,7 @@ impl VipAssignmentSpec {
         Self {
             address,
             pool: pool.into(),
+            requested_pool: None,
             purpose,
             owners: Vec::new(),
             holder: None,

@@ -191,6 +191,10 @@ pub struct Peering {
     pub peer: String,
     /// Whether the session is up.
     pub established: bool,
+    /// `IPv4` and `IPv6`, if the router takes the family and the node has a next hop for it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "Vec<String>", length(max = 2))]
+    pub families: Vec<crate::Family>,
     /// With BFD: whether that session is up.
     #[serde(default, skip_serializing_if = "is_default")]
     pub bfd: Option<bool>,

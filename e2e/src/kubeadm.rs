@@ -166,6 +166,7 @@ impl Kubeadm {
             json!({
                 "apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration", "controlPlaneEndpoint": self.vip,
                 "kubernetesVersion": version.trim().split(['-', '+']).next(),
+                "etcd": {"local": {"imageTag": std::fs::read_to_string(format!("{WORK}/images/etcd")).unwrap().trim()}},
                 "networking": {"serviceSubnet": if self.vip.is_ipv6() { "fd00:96::/112" } else { "10.96.0.0/16" }},
             }),
             json!({

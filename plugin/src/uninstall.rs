@@ -1,14 +1,16 @@
 //! `uninstall`. Each step can be repeated, so a run that was interrupted is finished by another.
 
+use std::collections::BTreeSet;
 use std::net::ToSocketAddrs;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use holdfast_cluster::call::{Kind, Verb};
+use holdfast_cluster::call::{Call, Kind, Verb};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::view::{Plain, Service};
+use holdfast_crds::condition::READY;
 use holdfast_crds::names::{self, NAMESPACE, SERVICE_CONDITION};
-use holdfast_crds::{Address, Purpose, VipAssignment, condition};
+use holdfast_crds::{Address, Purpose, Reason, VipAssignment, condition};
 use kube::api::ListParams;
 use serde_json::{Map, Value, json};
 
@@ -72,15 +74,16 @@ async fn release(access: &Access) -> anyhow::Result<Vec<String>> {
 }
 
 async fn unmark(access: &Access) -> anyhow::Result<()> {
-    eprintln!("removing labels, annotations and Service status");
+    eprintln!("removing labels and annotations");
     for kind in [Kind::Node, Kind::CiliumNode] {
         for Plain { metadata } in access.list(&path(kind)).await? {
-            let labels: Map<_, _> = metadata
-                .labels
-                .into_keys()
-                .filter(|label| label.starts_with(names::HAS_IP_PREFIX) || label == names::KUBE_VIP_HAS_IP)
-                .map(|label| (label, Value::Null))
-                .collect();
+            let ours: Vec<_> = metadata.labels.keys().filter_map(|label| names::labelled_address(label)).collect();
+            // kube-vip may still be running, and using its label.
+            let copy = ours
+                .iter()
+                .any(|address| metadata.labels.get(names::KUBE_VIP_HAS_IP) == Some(&address.kube_vip_spelling()));
+            let labels = ours.into_iter().map(names::has_ip).chain(copy.then(|| names::KUBE_VIP_HAS_IP.into()));
+            let labels: Map<_, _> = labels.map(|label| (label, Value::Null)).collect();
             let annotations: Map<_, _> = metadata
                 .annotations
                 .into_keys()
@@ -97,14 +100,27 @@ async fn unmark(access: &Access) -> anyhow::Result<()> {
             }
         }
     }
+    Ok(())
+}
+
+/// An address that another load balancer still answers for stays in the status, which may be its only record.
+async fn unpublish(access: &Access) -> anyhow::Result<()> {
+    eprintln!("clearing Service status");
+    let assignments: Vec<VipAssignment> = access.list(&path(Kind::Assignment)).await?;
+    let served =
+        assignments.iter().filter(|found| !found.condition(READY).is_some_and(|ready| ready.is(Reason::AddressInUse)));
+    let served: BTreeSet<_> = served.map(|found| found.spec.address.0).collect();
     for service in snapshot::load_balancers::<Service>(access).await?.iter().filter(|service| is_ours(service)) {
         let theirs: Vec<_> = service.status.conditions.iter().filter(|said| said.kind != SERVICE_CONDITION).collect();
-        let target = Kind::Service.named(service.name()).within(&service.metadata.namespace);
-        let mut call = target.patch_status_at("", json!({"conditions": theirs, "loadBalancer": {"ingress": null}}));
-        if let Verb::PatchStatus(patch) = &mut call.verb {
-            patch["metadata"]["annotations"] = json!({names::KUBE_VIP_HOST: null});
+        let mut patch = json!({"status": {"conditions": theirs}});
+        if service.published().any(|ip| served.contains(&ip)) {
+            let rest: Vec<_> =
+                service.published().filter(|ip| !served.contains(ip)).map(|ip| json!({"ip": ip})).collect();
+            patch["status"]["loadBalancer"] = json!({"ingress": rest});
+            patch["metadata"] = json!({"annotations": {names::KUBE_VIP_HOST: null}});
         }
-        access.call(call).await?;
+        let target = Kind::Service.named(service.name()).within(&service.metadata.namespace);
+        access.call(Call { target, verb: Verb::PatchStatus(patch) }).await?;
     }
     Ok(())
 }
@@ -168,6 +184,7 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
         return Ok(Verdict::Well);
     }
     let mut silent = stop(access, "deployments", "holdfast-operator").await?;
+    unpublish(access).await?;
     silent.extend(release(access).await?);
     silent.extend(stop(access, "daemonsets", "holdfast-agent").await?);
     unmark(access).await?;

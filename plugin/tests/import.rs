@@ -40,8 +40,9 @@ fn kube_vip_and_its_provider_become_pools_that_cover_every_service() {
     assert_eq!(global["addresses"], json!(["192.0.2.64-192.0.2.69", "192.0.2.71-192.0.2.95"]));
     assert_eq!([&global["order"], &global["skipZeroAnd255"]], [&json!("Descending"), &json!(true)]);
     assert_eq!(global["namespaceSelector"]["matchExpressions"][0]["operator"], "NotIn");
+    assert_eq!(objects["kube-vip-global-on-request"]["addresses"], json!(["192.0.2.70"]));
     let fixed = &objects["on-request"];
-    assert_eq!([&fixed["addresses"], &fixed["autoAssign"]], [&json!(["192.0.2.70", "192.0.2.130"]), &json!(false)]);
+    assert_eq!([&fixed["addresses"], &fixed["autoAssign"]], [&json!(["192.0.2.130"]), &json!(false)]);
     for (fate, setting) in [
         ("unnecessary", "vip_leaseduration"),
         ("unnecessary", "vip_ddns"),
@@ -85,11 +86,43 @@ fn kube_vips_list_of_peers_is_read_and_its_passwords_are_in_no_message() {
     for bad in [
         with_peers("192.0.2.254:sesame"),
         METALLB.replace("open-sesame", "[open-sesame]"),
+        METALLB.replace("open-sesame", "!sesame"),
+        METALLB.replace("open-sesame", "*sesame"),
+        METALLB.replace("open-sesame", "&sesame"),
+        METALLB.replace("open-sesame", "0x1f"),
+        pod(&[("bgp_enable", "true"), ("bgp_peeraddress", "192.0.2.254:1:sesame")]),
         METALLB.replace("open-sesame", "\"open-sesame"),
     ] {
         let (code, _, errors) = import(bad);
         assert!(code == 1 && !errors.contains("sesame"), "{errors}");
     }
+}
+
+#[test]
+fn what_would_cost_a_service_its_address_is_converted_with_care_or_reported() {
+    let (code, objects, notes) = import(KUBE_VIP.replace("192.0.2.130", "192.0.2.40"));
+    assert!(
+        code == 3
+            && objects["on-request"].is_null()
+            && notes.contains("Service legacy: 192.0.2.40 is the control plane's"),
+        "{notes}"
+    );
+
+    let nested = import(
+        KUBE_VIP.replace("range-team: 192.0.2.150-192.0.2.151", "cidr-dev: 192.0.2.192/26\n  interface-global: auto"),
+    )
+    .1;
+    assert_eq!(nested["kube-vip-team"]["addresses"], json!(["192.0.2.217-192.0.2.222"]));
+    assert_eq!(nested["kube-vip-dev"]["interface"], "eth0");
+
+    let guest = KUBE_VIP.split("---").nth(3).unwrap().replace("192.0.2.70", "198.18.0.7");
+    let picky = METALLB.replace("autoAssign: false", "serviceAllocation: {namespaces: [shop]}");
+    assert_eq!(import(format!("{picky}---{guest}")).1["public-on-request"]["mode"], "BGP");
+    assert!(
+        import(METALLB.replace("kind: L2Advertisement", "kind: L2Advertisment"))
+            .2
+            .contains("L2Advertisment office: this kind is not known")
+    );
 }
 
 #[test]
@@ -118,6 +151,12 @@ fn bad_input_is_refused_by_file_object_and_field_with_nothing_printed() {
         (METALLB.replace("bfdProfile: fast", "bfdProfile: slow"), "spec.bfdProfile: there is no BFDProfile slow"),
         (KUBE_VIP.replace("value: 6443", "value: 70000"), "DaemonSet kube-vip-ds: port: 70000 is not between"),
         (KUBE_VIP.replace("192.0.2.95", "192.0.2.5"), "ConfigMap kubevip: data.range-global"),
+        (
+            METALLB.replace("    interfaces:", "  interfaces:").replace("    nodeSelectors:", "  nodeSelectors:"),
+            "L2Advertisement office: interfaces: it is outside spec",
+        ),
+        (METALLB.replace("[eth0]", "[a-name-that-is-too-long]"), "cannot be a link's name"),
+        (METALLB.replace("name: office,", "name: My_Office,"), "metadata.name"),
         (String::new(), "none of the 0 objects"),
         ("just some words".into(), "not a Kubernetes object"),
         ("[".repeat(100_000), "at most 64 levels"),

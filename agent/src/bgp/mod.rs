@@ -11,21 +11,18 @@ mod sockets;
 mod table;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_cluster::time::{Clock, Time};
+use holdfast_crds::Link;
 use holdfast_crds::bgp::Peering;
-use holdfast_crds::{Address, Link};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use self::peering::Order;
 pub use self::peers::Peer;
 use self::table::Table;
-use crate::control_plane::handover::{LOOK_EVERY, Lock};
 use crate::ownership::Ownership;
 
 /// The table is made anew each time, so changes are gathered.
@@ -39,9 +36,8 @@ struct Task {
 
 pub struct Speaker {
     clock: Clock,
-    state_dir: PathBuf,
-    /// A router takes one session from an address, so the static pod and the agent take turns.
-    lock: Option<File>,
+    /// A router takes one session from an address, and the static pod has it.
+    aside: bool,
     wanted: Vec<Peer>,
     tasks: BTreeMap<String, Task>,
     table: watch::Sender<Arc<Table>>,
@@ -53,12 +49,11 @@ pub struct Speaker {
 }
 
 impl Speaker {
-    pub fn new(clock: Clock, state_dir: PathBuf) -> Self {
+    pub fn new(clock: Clock) -> Self {
         let (status, changes) = watch::channel(BTreeMap::new());
         Self {
             clock,
-            state_dir,
-            lock: None,
+            aside: false,
             wanted: Vec::new(),
             tasks: BTreeMap::new(),
             table: Default::default(),
@@ -81,7 +76,6 @@ impl Speaker {
         }
         self.status
             .send_if_modified(|status| status.extract_if(.., |name, _| !self.tasks.contains_key(name)).count() > 0);
-        self.lock.take_if(|_| peers.is_empty());
         self.wanted = peers;
     }
 
@@ -92,9 +86,17 @@ impl Speaker {
         self.set_peers(Vec::new());
     }
 
+    /// Leaves the sessions to the static pod, or takes them back. Its routes replace ours, so none is withdrawn.
+    pub fn step_aside(&mut self, aside: bool) {
+        self.aside = aside;
+        for (_, task) in self.tasks.extract_if(.., |_, _| aside) {
+            task.orders.send_replace(Order::Restart);
+        }
+    }
+
     /// Completes when [`Self::work`] has something to do.
     pub async fn changed(&mut self) {
-        let due = self.stale || self.tasks.len() < self.wanted.len();
+        let due = self.stale || (self.tasks.len() < self.wanted.len() && !self.aside);
         tokio::select! {
             _ = self.changes.changed() => self.changes.mark_changed(),
             () = self.clock.sleep_until(self.earliest), if due && !self.wanted.is_empty() => {}
@@ -116,30 +118,31 @@ impl Speaker {
                     Table::new(ownership.routed.announcements(), links.values().cloned().collect()).into(),
                 );
             }
-            self.start_tasks(now)?;
+            self.start_tasks()?;
         }
         let status = self.changes.borrow_and_update();
         if !status.has_changed() {
             return Ok(None);
         }
-        let up = self.wanted.iter().filter(|peer| status.get(&peer.name).is_some_and(|peering| peering.established));
-        ownership.at(now).set_peers(up.map(|peer| (peer.name.clone(), peer.spec.address.0)).collect());
+        let up = |peer: &Peer| {
+            Some((
+                peer.name.clone(),
+                (peer.spec.address.0, status.get(&peer.name).filter(|peering| peering.established)?.families.clone()),
+            ))
+        };
+        ownership.at(now).set_peers(self.wanted.iter().filter_map(up).collect());
         Ok(Some(status.values().cloned().collect()))
     }
 
-    fn start_tasks(&mut self, now: Time) -> anyhow::Result<()> {
-        if self.lock.is_none() {
-            self.earliest = now + LOOK_EVERY;
-            self.lock = Lock::Speaker.take(&self.state_dir, Address::from_number(holdfast_crds::Family::IPv4, 0))?;
-        }
+    fn start_tasks(&mut self) -> anyhow::Result<()> {
         if let Some((name, _)) = self.tasks.iter().find(|(_, task)| task.handle.is_finished()) {
             anyhow::bail!("the session with {name} has crashed");
         }
         for peer in self.wanted.iter().filter(|peer| !self.tasks.contains_key(&peer.name)).cloned().collect::<Vec<_>>()
         {
-            if self.lock.is_none() {
+            if self.aside {
                 let last_error =
-                    "the static pod has this node's sessions: put its address in a pool with mode: BGP".into();
+                    "the static pod has this node's sessions: put its addresses in a pool with mode: BGP".into();
                 let waiting = Peering { peer: peer.name.clone(), last_error, ..Peering::default() };
                 self.status.send_if_modified(|status| status.insert(peer.name, waiting.clone()) != Some(waiting));
                 continue;

@@ -140,6 +140,7 @@ pub async fn run(
             Peering {
                 peer: peer.name.clone(),
                 established: session.is_some(),
+                families: session.map(|session| session.families.clone()).unwrap_or_default(),
                 bfd: bfd.as_ref().map(|bfd| bfd.0.is_up()),
                 last_error,
             },

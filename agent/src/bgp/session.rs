@@ -42,6 +42,8 @@ pub struct Session {
     /// The router's routes may differ from the table.
     pub outdated: bool,
     ended_rib: bool,
+    /// The families whose routes the session can carry.
+    pub families: Vec<Family>,
     /// Why a family's routes cannot be announced.
     pub obstacle: Option<String>,
 }
@@ -67,6 +69,7 @@ impl Session {
             outdated: true,
             ended_rib: false,
             obstacle: None,
+            families: Vec::new(),
         };
         session.send(open);
         session
@@ -212,6 +215,7 @@ impl Session {
         };
         let (hops, mut wanted) = (FAMILIES.map(|family| self.next_hop(family, offer, table)), BTreeMap::new());
         (self.outdated, self.obstacle) = (false, None);
+        self.families = FAMILIES.into_iter().filter(|family| hops[*family as usize].is_ok()).collect();
         for (path, prefixes) in table.routes_for(&self.peer.name.clone()) {
             let routes = hops.clone().map(|hop| hop.map(|hop| Arc::new((hop, path.clone()))));
             for prefix in prefixes {

@@ -11,6 +11,7 @@ use holdfast_crds::{Address, Family};
 use socket2::{Domain, SockAddr, SockFilter, Socket, Type};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::broadcast;
+use tokio::task::JoinHandle;
 
 use super::Peer;
 use super::bfd::Packet;
@@ -82,10 +83,12 @@ pub async fn connect(peer: &Peer) -> Result<TcpStream, String> {
 }
 
 type Heard = (IpAddr, Packet);
+/// Its task ends with its last receiver, and frees the port for the static pod or the agent.
+type Listener = (broadcast::Sender<Heard>, JoinHandle<()>);
 
 /// Every router sends BFD to the same port, so peers share the sockets that listen.
 #[derive(Clone, Default)]
-pub struct Listeners(Arc<Mutex<BTreeMap<SocketAddr, broadcast::Sender<Heard>>>>);
+pub struct Listeners(Arc<Mutex<BTreeMap<SocketAddr, Listener>>>);
 
 pub struct BfdSockets {
     pub sender: UdpSocket,
@@ -98,9 +101,9 @@ impl Listeners {
         let to = SocketAddr::new(peer.spec.address.0, if peer.is_multihop() { 4784 } else { 3784 });
         let at = SocketAddr::new(unspecified(to.ip()), to.port());
         let mut listeners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let heard = match listeners.get(&at) {
-            Some(listener) => listener.subscribe(),
-            None => listeners.entry(at).insert_entry(listen(peer, at)?).get().subscribe(),
+        let heard = match listeners.get(&at).filter(|listener| !listener.1.is_finished()) {
+            Some(listener) => listener.0.subscribe(),
+            None => listeners.entry(at).insert_entry(listen(peer, at)?).get().0.subscribe(),
         };
         // RFC 5881, 4 and 5: one source port from the dynamic range, and a TTL of 255.
         let sender = open(peer, Type::DGRAM, 255)?;
@@ -111,7 +114,7 @@ impl Listeners {
     }
 }
 
-fn listen(peer: &Peer, at: SocketAddr) -> io::Result<broadcast::Sender<Heard>> {
+fn listen(peer: &Peer, at: SocketAddr) -> io::Result<Listener> {
     let socket = open(peer, Type::DGRAM, 255)?;
     if !peer.is_multihop() {
         let ttl = (libc::SKF_NET_OFF + if at.is_ipv4() { 8 } else { 7 }) as u32;
@@ -125,13 +128,16 @@ fn listen(peer: &Peer, at: SocketAddr) -> io::Result<broadcast::Sender<Heard>> {
     socket.bind(&at.into())?;
     let (socket, listener) = (UdpSocket::from_std(socket.into())?, broadcast::Sender::new(256));
     let peers = listener.clone();
-    tokio::spawn(async move {
+    let task = tokio::spawn(async move {
         let mut packet = Packet::default();
-        loop {
-            if let Ok((24, from)) = socket.recv_from(&mut packet).await {
-                let _ = peers.send((from.ip(), packet));
+        while peers.receiver_count() > 0 {
+            tokio::select! {
+                received = socket.recv_from(&mut packet) => if let Ok((24, from)) = received {
+                    let _ = peers.send((from.ip(), packet));
+                },
+                () = peers.closed() => {}
             }
         }
     });
-    Ok(listener)
+    Ok((listener, task))
 }

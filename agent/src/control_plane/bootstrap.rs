@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,11 +15,11 @@ use holdfast_crds::pool::Attach;
 use holdfast_crds::timing::Failover;
 use holdfast_crds::{Address, Port, Protocol};
 
-use super::handover::{LOOK_EVERY, Lock};
+use super::handover::{LOOK_EVERY, Lock, NODE};
 use super::local_server;
 use super::readiness::{Access, Checks};
 use crate::bgp::{Peer, Speaker};
-use crate::firewall::{AGENT_TABLE, BOOTSTRAP_TABLE, Door};
+use crate::firewall::{AGENT_TABLE, BOOTSTRAP_TABLE, Balancer, Door, Layout};
 use crate::host::Host;
 use crate::ownership::{Ownership, Plan, Standing};
 
@@ -80,6 +81,8 @@ impl Options {
         }
         // The server is on this machine's loopback, and is sent no secret.
         (config.accept_invalid_certs, config.root_cert_file) = (self.ca.is_none(), self.ca.clone());
+        // The image has no certificates of its own to fall back on.
+        config.root_cert = self.ca.is_none().then(Vec::new);
         (config.auth_info.client_certificate, config.auth_info.client_key) =
             (path(&self.client_cert), path(&self.client_key));
         let when_refused = match self.client_cert {
@@ -98,6 +101,7 @@ struct StaticPod<'a> {
     present: BTreeMap<Address, File>,
     acting: BTreeMap<Address, File>,
     speaker: Speaker,
+    speaking: Option<File>,
     peers: Vec<Peer>,
     /// Until when an agent that has gone may only be restarting.
     awaits_agent: Time,
@@ -110,7 +114,8 @@ pub async fn run(options: Options, state_dir: PathBuf) -> anyhow::Result<()> {
     checks.keep(&options.address.iter().map(|address| local_server(*address, options.port)).collect::<Vec<_>>());
     let (host, ownership) = (Host::open(BOOTSTRAP_TABLE).await?, Ownership::new(Safeguards::ALL, fastrand::u64(..)));
     let mut pod = StaticPod {
-        speaker: Speaker::new(host.clock, state_dir.clone()),
+        speaker: Speaker::new(host.clock),
+        speaking: None,
         peers: options.bgp.peers()?,
         awaits_agent: Time::ZERO,
         options: &options,
@@ -150,15 +155,21 @@ pub async fn run(options: Options, state_dir: PathBuf) -> anyhow::Result<()> {
 impl StaticPod<'_> {
     /// Idles while the DaemonSet's agent has an address in its plan, and resumes when it does not.
     async fn take_turns(&mut self) -> anyhow::Result<()> {
+        let (now, state_dir) = (self.host.clock.now(), self.state_dir);
+        let is_agents = |address: &Address| Lock::Agent.is_held(state_dir, *address);
+        // The sessions go with the addresses, so with BGP the agent gets all or none.
+        let all = self.options.address.iter().all(is_agents);
+        if all {
+            self.awaits_agent = now + AGENT_RESTART;
+        } else if Lock::Informed.is_held(state_dir, NODE) {
+            self.awaits_agent = now;
+        }
+        let mut balancers = Vec::new();
         for &address in &self.options.address {
             if !self.present.contains_key(&address) {
                 self.present.extend(Lock::Pod.take(self.state_dir, address)?.map(|lock| (address, lock)));
             }
-            let agent = Lock::Agent.is_held(self.state_dir, address);
-            if agent && !self.peers.is_empty() {
-                self.awaits_agent = self.host.clock.now() + AGENT_RESTART;
-            }
-            let agent = agent || (self.host.clock.now() < self.awaits_agent && !self.acting.contains_key(&address));
+            let agent = if self.peers.is_empty() { is_agents(&address) } else { now < self.awaits_agent };
             if agent && self.acting.remove(&address).is_some() {
                 self.ownership.forget(address);
                 self.host.kernel.disown(address);
@@ -181,9 +192,11 @@ impl StaticPod<'_> {
                 });
             }
             // An agent that is restarting has left its own filter, which may know of more ports.
-            let filters = self.acting.contains_key(&address)
-                && !self.options.no_filter
-                && !self.host.firewall.has_guard(AGENT_TABLE, address);
+            let left = self.acting.contains_key(&address) && self.host.firewall.has_guard(AGENT_TABLE, address);
+            let filters = self.acting.contains_key(&address) && !self.options.no_filter && !left;
+            // Nobody checks the backends that it left, so new connections stay on this node.
+            let front = SocketAddr::new(address.0, self.options.port);
+            balancers.extend(left.then(|| Balancer { front, backends: vec![front] }));
             let ports = self
                 .options
                 .extra_port
@@ -194,10 +207,13 @@ impl StaticPod<'_> {
                 .firewall
                 .set_door(address, filters.then(|| Door { ports: Some(ports.collect()), ..Door::default() }));
         }
-        match (self.acting.is_empty(), self.speaker.peers().is_empty()) {
-            (true, false) => self.speaker.stop().await,
-            (false, true) => self.speaker.set_peers(self.peers.clone()),
-            _ => {}
+        self.host.firewall.set_layout(Layout { balancers, gateways: Vec::new() });
+        if self.acting.is_empty() && self.speaking.is_some() {
+            self.speaker.stop().await;
+            self.speaking = None;
+        } else if !self.acting.is_empty() && !self.peers.is_empty() && self.speaking.is_none() {
+            self.speaking = Lock::Speaker.take(state_dir, NODE)?;
+            self.speaker.set_peers(self.peers.clone());
         }
         self.host.only = Some(self.acting.keys().copied().collect());
         Ok(())

@@ -12,6 +12,9 @@ use holdfast_crds::Address;
 /// How often each side looks at the other's locks.
 pub const LOOK_EVERY: Duration = Duration::from_millis(100);
 
+/// Stands for the whole node, in locks that belong to no one address.
+pub const NODE: Address = Address(std::net::IpAddr::V4(std::net::Ipv4Addr::UNSPECIFIED));
+
 #[derive(Clone, Copy, Debug)]
 pub enum Lock {
     /// Held by the one process that may act on the address.
@@ -20,8 +23,10 @@ pub enum Lock {
     Agent,
     /// Held by the static pod while it runs.
     Pod,
-    /// Held by the one process that has BGP sessions. It belongs to no address.
+    /// Held by the static pod while it has BGP sessions, on [`NODE`].
     Speaker,
+    /// Held by an agent that knows its plans, on [`NODE`]. So if it lets go of an address, it means to.
+    Informed,
 }
 
 impl Lock {

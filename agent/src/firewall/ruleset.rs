@@ -129,9 +129,11 @@ pub fn ip_table(table: Table, layout: &Layout) -> Definition {
 }
 
 fn balance(table: Table, balancers: &[Balancer], all: &mut Definition) {
+    // Before kube-proxy's, and the static pod's before those that a dead agent has left.
+    let priority = if table.name == super::BOOTSTRAP_TABLE { -120 } else { -110 };
     let hooks = [
-        ("balance-arriving", NF_INET_PRE_ROUTING, -110),
-        ("balance-leaving", NF_INET_LOCAL_OUT, -110),
+        ("balance-arriving", NF_INET_PRE_ROUTING, priority),
+        ("balance-leaving", NF_INET_LOCAL_OUT, priority),
         ("balance-back", NF_INET_POST_ROUTING, 90),
     ];
     all.chains.extend(hooks.map(|(name, hook, priority)| table.chain(name, Some(("nat", hook, priority)))));

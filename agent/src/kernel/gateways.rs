@@ -90,25 +90,21 @@ pub async fn apply(handle: &Handle, gateways: &[Gateway]) -> anyhow::Result<()> 
             within_deadline(handle.route().del(route).execute()).await?;
         }
     }
+    // A gateway whose link is down or gone must not hold up the others.
+    let mut result = Ok(());
     for (place, gateway) in gateways.iter().enumerate() {
         let route = RouteMessageBuilder::<IpAddr>::new()
             .destination_prefix(Address::from_number(Family::of(gateway.router), 0).0, 0)?
             .gateway(gateway.router)?
             .output_interface(gateway.link)
             .onlink();
-        within_deadline(
-            handle
-                .route()
-                .add(route.table_id(FIRST_TABLE + place as u32).protocol(PROTOCOL).build())
-                .replace()
-                .execute(),
-        )
-        .await?;
+        let request = handle.route().add(route.table_id(FIRST_TABLE + place as u32).protocol(PROTOCOL).build());
+        result = result.and(within_deadline(request.replace().execute()).await);
     }
     for rule in missing {
         let mut request = handle.rule().add();
         *request.message_mut() = rule;
         within_deadline(request.execute()).await?;
     }
-    Ok(())
+    result
 }

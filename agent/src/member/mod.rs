@@ -156,8 +156,8 @@ impl Member {
         self.static_pods = addresses;
     }
 
-    /// When its plan ends, a control-plane address goes back to the static pod without leaving the kernel.
-    fn hand_back(&mut self, address: Address) {
+    /// A control-plane address goes back to the static pod without leaving the kernel.
+    pub fn hand_back(&mut self, address: Address) {
         if self.static_pods.contains(&address) && self.permitted.remove(&address) {
             self.ownership.forget(address);
         }

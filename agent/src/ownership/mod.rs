@@ -298,8 +298,7 @@ impl Ownership {
         self.forget_seat(address);
     }
 
-    /// The routers with which a BGP session is up, by their BgpPeers' names.
-    pub fn set_peers(&mut self, peers: BTreeMap<String, IpAddr>) {
+    pub fn set_peers(&mut self, peers: routed::Peers) {
         self.routed.set_peers(peers, &mut self.cx.world);
     }
 

@@ -12,7 +12,7 @@ use holdfast_cluster::time::Time;
 use holdfast_crds::bgp::Advertisement;
 use holdfast_crds::pool::Attach;
 use holdfast_crds::timing::FALTER_GRACE;
-use holdfast_crds::{Address, Link, Purpose, Reason};
+use holdfast_crds::{Address, Family, Link, Purpose, Reason};
 
 use super::hold::ORPHAN_GRACE;
 use super::world::{Timer, World};
@@ -25,6 +25,9 @@ const WITNESS_ROUNDS: u8 = 2;
 
 /// A holder's own address, and the interval and the timeout with which it is pinged.
 pub type SentryKey = (IpAddr, Duration, Duration);
+
+/// The routers with which a session is up, by their BgpPeers' names, each with the families that it is told of.
+pub type Peers = BTreeMap<String, (IpAddr, Vec<Family>)>;
 
 /// What to tell the routers about one address.
 pub struct Announcement<'a> {
@@ -59,16 +62,20 @@ struct Sentry {
 pub struct Routed {
     routes: BTreeMap<Address, Route>,
     sentries: BTreeMap<SentryKey, Sentry>,
-    /// The routers with which a session is up, by their BgpPeers' names.
-    peers: BTreeMap<String, IpAddr>,
+    peers: Peers,
     /// When a session last ended. A restart counts as that.
     faltered: Time,
     changed: bool,
 }
 
 impl Route {
-    fn announces(&self) -> bool {
+    fn is_willing(&self) -> bool {
         self.plan.may_hold() && self.fit
+    }
+
+    /// kube-proxy forwards a Service's address whether or not the kernel has it.
+    fn announces(&self) -> bool {
+        self.is_willing() && (self.plan.purpose == Purpose::Service || !matches!(self.added, Some(Err(_))))
     }
 }
 
@@ -103,7 +110,12 @@ impl Routed {
     pub fn audience(&self, address: Address) -> Vec<&str> {
         let advertisement =
             self.routes.get(&address).filter(|route| route.announces()).and_then(|route| route.plan.bgp.as_ref());
-        self.peers.keys().map(String::as_str).filter(|peer| advertisement.is_some_and(|bgp| bgp.is_for(peer))).collect()
+        self.peers
+            .iter()
+            .filter(|(_, peer)| peer.1.contains(&address.family()))
+            .map(|(name, _)| name.as_str())
+            .filter(|peer| advertisement.is_some_and(|bgp| bgp.is_for(peer)))
+            .collect()
     }
 
     /// Whether the address would be announced, but for a session that may only be restarting.
@@ -163,7 +175,9 @@ impl Routed {
 
     pub(super) fn added(&mut self, address: Address, result: Result<(), String>, world: &mut World) {
         if let Some(route) = self.routes.get_mut(&address).filter(|route| route.placed.is_some()) {
+            let announced = route.announces();
             route.added = Some(result);
+            self.changed |= route.announces() != announced;
             self.settle(address, world);
         }
     }
@@ -174,7 +188,7 @@ impl Routed {
         world.out.extend(routes.filter_map(|(_, route)| route.placed.map(Action::Add)));
     }
 
-    pub(super) fn set_peers(&mut self, peers: BTreeMap<String, IpAddr>, world: &mut World) {
+    pub(super) fn set_peers(&mut self, peers: Peers, world: &mut World) {
         if self.peers.keys().any(|peer| !peers.contains_key(peer)) {
             self.faltered = world.now;
         }
@@ -211,7 +225,7 @@ impl Routed {
             world.timers.no_later_than(Timer::Sentry(key), world.now + key.1);
         }
         let stands_in = sentry.is_some_and(|key| self.sentries[&key].witnessed >= WITNESS_ROUNDS) && !unheard;
-        let holds = route.announces() && (matches!(plan.role, Role::Holder | Role::Candidate) || stands_in);
+        let holds = route.is_willing() && (matches!(plan.role, Role::Holder | Role::Candidate) || stands_in);
 
         // Cilium looks for an egress address on a link. Any other stays out of sight on `lo`.
         let named = Link::serving(world.links.values(), address, plan.interface.as_deref());
@@ -222,7 +236,7 @@ impl Routed {
         let (link, attach) = uplink
             .filter(|_| plan.attach == Attach::Link)
             .map_or((LOOPBACK, Attach::Loopback), |pair| (*pair.0, Attach::Link));
-        let wanted = (holds || (route.announces() && plan.purpose == Purpose::ControlPlane)).then_some(Placement {
+        let wanted = (holds || (route.is_willing() && plan.purpose == Purpose::ControlPlane)).then_some(Placement {
             address,
             link,
             attach,
@@ -235,6 +249,7 @@ impl Routed {
                     .into_iter()
                     .chain(route.placed.filter(|old| Some(*old) != wanted).map(Action::Remove)),
             );
+            self.changed |= matches!(route.added, Some(Err(_)));
             (route.placed, route.added) = (wanted, None);
         }
         let problem = unheard.then(|| Reason::NoPeering.because("no BGP session is up: see `kubectl get bgppeers`"));
@@ -264,13 +279,13 @@ impl Routed {
         sentry.witness_awaited = sentry.unanswered.is_some_and(|count| interval.saturating_mul(count) >= timeout)
             && sentry.witnessed < WITNESS_ROUNDS;
         sentry.unanswered = sentry.unanswered.map(|count| count.saturating_add(1));
-        let routers = self.peers.values().copied().filter(|_| sentry.witness_awaited);
+        let routers = self.peers.values().map(|peer| peer.0).filter(|_| sentry.witness_awaited);
         world.out.extend([holder].into_iter().chain(routers).map(Action::Ping));
         world.after(Timer::Sentry(key), interval);
     }
 
     pub(super) fn hear_pong(&mut self, from: IpAddr, world: &mut World) {
-        let (router, mut woken) = (self.peers.values().any(|peer| *peer == from), Vec::new());
+        let (router, mut woken) = (self.peers.values().any(|peer| peer.0 == from), Vec::new());
         for (key, sentry) in &mut self.sentries {
             let lost = sentry.witnessed >= WITNESS_ROUNDS;
             if key.0 == from {

@@ -95,6 +95,12 @@ spec:
                     established:
                       description: Whether the session is up.
                       type: boolean
+                    families:
+                      description: "`IPv4` and `IPv6`, if the router takes the family and the node has a next hop for it."
+                      items:
+                        type: string
+                      maxItems: 2
+                      type: array
                     lastError:
                       description: Why the session last failed or ended.
                       type: string

@@ -121,6 +121,25 @@ fn nothing_is_renumbered_by_restarts_or_by_editing_or_deleting_the_pool() {
 }
 
 #[test]
+fn a_service_that_names_a_pool_is_renumbered_only_by_naming_another() {
+    scenario(|| {
+        let lab = without_proxy();
+        lab.apply_pool("a", "addresses: [192.0.2.64, 192.0.2.70]");
+        lab.create_service("web", &annotated("holdfast.dev/pool: a"));
+        assert_eq!(lab.addresses_of("web"), [V4]);
+        lab.api.apply(
+            &(pool("a", "addresses: [192.0.2.70]")
+                + &pool("b", "addresses: [192.0.2.64]")
+                + &pool("c", "addresses: [192.0.2.80]")),
+        );
+        until("the address is in the other pool", || lab.api.assignment(V4)["spec"]["pool"] == "b");
+        throughout(seconds(2), "the Service keeps it", || lab.api.published("web") == [V4]);
+        lab.edit(Kind::Service, "web", &annotated("holdfast.dev/pool: c"));
+        until("it has an address of that pool", || lab.api.published("web") == ["192.0.2.80"]);
+    });
+}
+
+#[test]
 fn addresses_spread_evenly_and_their_labels_are_written_in_batches() {
     scenario(|| {
         let lab = Setup { nodes: 4, proxy: None, ..Setup::default() }.start();

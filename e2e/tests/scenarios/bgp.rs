@@ -250,8 +250,8 @@ fn a_peer_that_does_not_work_says_why_and_a_full_table_costs_no_memory() {
 fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready() {
     scenario(|| {
         let lab = Setup { control_plane: true, proxy: None, ..Setup::default() }.wire();
-        let router = Router::of(Make::Bird).start(&lab.run, &lab.nodes);
-        let options = format!("--bgp-peer 192.0.2.254={ASN} --bgp-local-asn {NODES_ASN}");
+        let router = Router { bfd: true, ..Router::of(Make::Frr) }.start(&lab.run, &lab.nodes);
+        let options = format!("--bgp-bfd --bgp-peer 192.0.2.254={ASN} --bgp-local-asn {NODES_ASN}");
         ALL.iter().for_each(|node| lab.start_static_pod(node, &options));
         until("the sessions are up", || {
             ALL.iter().all(|node| lab.run.log(node, STATIC_POD).contains("the BGP session is up"))
@@ -269,9 +269,14 @@ fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready(
         until("all announce", || announced_by(&ALL));
 
         lab.install();
-        lab.api.apply(&router.peer("tor", "gracefulRestart: 30s"));
-        lab.await_condition(Kind::Peer, "tor", "Ready", &["the static pod has this node's sessions"]);
         lab.apply_pool("api", &format!("mode: BGP, controlPlane: {{addresses: {API_VIPS:?}}}"));
+        throughout(seconds(3), "agents with no peer leave it to the static pods", || announced_by(&ALL));
+        lab.api.apply(&router.peer("tor", "port: 1179"));
+        until("agents whose peer does not work give it back", || {
+            ALL.iter().all(|node| lab.run.log(node, AGENT).contains("handed the address back")) && announced_by(&ALL)
+        });
+        lab.await_condition(Kind::Peer, "tor", "Ready", &["the static pod has this node's sessions"]);
+        lab.api.apply(&router.peer("tor", "gracefulRestart: 30s"));
         until("the agents have taken over", || {
             assert!(API_VIPS.iter().all(|vip| lab.holders(vip) == ALL));
             API_VIPS.iter().all(|vip| {
@@ -282,5 +287,10 @@ fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready(
         lab.run.kill(&holder, API_SERVER);
         until("it withdraws", || announced_by(&ALL.into_iter().filter(|node| *node != holder).collect::<Vec<_>>()));
         lab.moved(&API_VIPS[..1], &[&holder]);
+
+        let others: Vec<_> = ALL.into_iter().filter(|node| *node != holder).collect();
+        lab.api.must(Kind::Pool.named("api").patch(json!({"spec": {"controlPlane": null, "addresses": [ROUTED[0]]}})));
+        throughout(seconds(13), "the routes stay as the static pods take over again", || announced_by(&others));
+        assert!(others.iter().all(|node| lab.run.log(node, STATIC_POD).matches("the BGP session is up").count() >= 3));
     });
 }

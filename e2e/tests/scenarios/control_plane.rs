@@ -201,6 +201,24 @@ fn balancing_follows_the_servers_health_any_number_of_times() {
         net::nft(holder, "flush ruleset");
         spread_over(&["n1", "n2", "n3"]);
         assert_eq!(VIPS.map(|vip| lab.settled(&[vip])), holders);
+
+        apply_pool(&lab, "");
+        until("switching it off removes the rules", || !net::shell(holder, "nft list ruleset").contains("dnat"));
+    });
+}
+
+#[test]
+fn a_static_pod_does_not_serve_through_the_balancer_of_a_dead_agent() {
+    scenario(|| {
+        let (lab, vip) = (setup().start(), API_VIPS[0]);
+        lab.nodes.iter().for_each(|node| lab.start_static_pod(node, ""));
+        apply_pool(&lab, "loadBalance: true");
+        let holder = lab.settled(&[vip]);
+        until("it balances", || net::shell(&holder, "nft list table inet holdfast").matches("dnat ip to").count() == 3);
+        lab.run.kill(&holder, AGENT);
+        lab.run.kill(&lab.other_than(&[&holder]), API_SERVER);
+        until("every request succeeds", || (0..9).all(|_| lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT))));
+        assert!(lab.only(&holder, &[vip]));
     });
 }
 

@@ -6,7 +6,11 @@ use crate::prelude::*;
 
 fn blocks(page: &str, language: &str) -> Vec<String> {
     let text = std::fs::read_to_string(tools::repository().join(page)).unwrap();
-    let fenced = text.split(&format!("```{language}\n")).skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect::<Vec<_>>();
+    let fenced = text
+        .split(&format!("```{language}\n"))
+        .skip(1)
+        .map(|rest| rest.split("```").next().unwrap().to_owned())
+        .collect::<Vec<_>>();
     assert!(!fenced.is_empty(), "{page} has no example in {language}");
     fenced
 }
@@ -16,7 +20,14 @@ fn every_example_applies_and_its_services_and_egress_are_served() {
     scenario(|| {
         let lab = Setup { proxy: None, dmz: true, ..Setup::default() }.start();
         cilium::define(&lab.api);
-        let pages = ["README.md", "docs/services.md", "docs/egress.md", "docs/failover.md", "docs/bgp.md", "docs/control-plane.md"];
+        let pages = [
+            "README.md",
+            "docs/services.md",
+            "docs/egress.md",
+            "docs/failover.md",
+            "docs/bgp.md",
+            "docs/control-plane.md",
+        ];
         let example = std::fs::read_to_string(tools::repository().join("config/examples/first-service.yaml")).unwrap();
         for manifests in pages.map(|page| blocks(page, "yaml").join("---\n")).into_iter().chain([example]) {
             let file = tools::write("example.yaml", manifests);

@@ -132,7 +132,7 @@ fn every_service_keeps_its_address_from_metallb() {
         for (name, ports) in [("web", ""), ("dns", "ports: [{port: 53}]")] {
             lab.create_service(
                 name,
-                &format!("metadata: {{annotations: {{metallb.universe.tf/allow-shared-ip: k}}}}, spec: {{{ports}}}"),
+                &format!("metadata: {{annotations: {{metallb.universe.tf/allow-shared-ip: k, metallb.io/address-pool: renamed}}}}, spec: {{{ports}}}"),
             );
             publish(&lab, name, &given);
         }
@@ -156,7 +156,7 @@ fn every_service_keeps_its_address_from_metallb() {
 fn another_controller_is_not_fought_over_a_services_status() {
     scenario(|| {
         let lab = without_proxy();
-        lab.create_service("theirs", &annotated(""));
+        lab.create_service("theirs", &annotated("kube-vip.io/loadbalancerIPs: 0.0.0.0"));
         publish(&lab, "theirs", &["203.0.113.7"]);
         lab.serve_web("");
         until("an Event says why", || {
@@ -169,6 +169,12 @@ fn another_controller_is_not_fought_over_a_services_status() {
             lab.api.events("web").contains("keeps rewriting")
         });
         throughout(seconds(2), "it leaves the status alone", || lab.api.published("web") == ["203.0.113.8"]);
+
+        lab.operators().iter().for_each(|node| lab.run.stop(node, OPERATOR));
+        lab.api.kubectl("label node n1 kube-vip.io/has-ip=192.0.2.40");
+        lab.api.kubectl("holdfast uninstall --yes");
+        assert_eq!(["theirs", "web"].map(|name| lab.api.published(name)), [["203.0.113.7"], ["203.0.113.8"]]);
+        assert_eq!(lab.api.kubectl("get nodes -l kube-vip.io/has-ip -o name"), "node/n1\n");
     });
 }
 

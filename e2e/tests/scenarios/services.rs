@@ -66,6 +66,13 @@ fn services_share_an_address_by_key_unless_ports_or_namespaces_forbid_it() {
         lab.apply_pool("lan", &format!("{POOL}, shareAcrossNamespaces: true"));
         assert_eq!(lab.addresses_of("other/guest"), BOTH);
 
+        for name in ["tcp", "udp", "sctp", "other/guest"] {
+            lab.edit(Kind::Service, name, "metadata: {annotations: {holdfast.dev/sharing-key: renamed}}");
+            throughout(millis(500), "renaming the key renumbers nothing", || lab.api.published("udp") == BOTH);
+        }
+        lab.edit(Kind::Service, "sctp", "metadata: {annotations: {holdfast.dev/sharing-key: null}}");
+        until("one that stops sharing gets its own", || lab.api.published("sctp") == ["192.0.2.65", "2001:db8::101"]);
+
         lab.api.kubectl("delete service tcp");
         until("the others keep it", || traffic::ask(CLIENT, V6, 81).is_some() && answerer(V6).is_none());
         assert_eq!(lab.settled(&BOTH), holder);

@@ -3,7 +3,7 @@
 use holdfast_cluster::view::{Labels, Service};
 use holdfast_crds::assignment::MOST_OWNERS;
 use holdfast_crds::pool::Order;
-use holdfast_crds::{Address, Family, Problem, Purpose, Reason};
+use holdfast_crds::{Address, Family, Problem, Purpose, Reason, VipAssignmentSpec};
 
 use super::pools::Pool;
 use super::{Planner, request};
@@ -16,6 +16,14 @@ pub struct Allocation {
 
 impl Planner {
     pub(super) fn allocate(&self, key: &str, service: &Service) -> Allocation {
+        let is_foreign = |address: Address| self.pools.listing(address).is_none() && self.book.get(address).is_none();
+        let untouched = self.book.by_service.get(key).len() == 0 && service.published().map(Address).all(is_foreign);
+        if let Some(address) = service.published().next().filter(|_| untouched) {
+            let cure = "add the address to a pool, or stop that load balancer and clear the Service's status";
+            let problem = Reason::OtherController
+                .because(format!("another load balancer has given it {address}, which is in no pool: {cure}"));
+            return Allocation { addresses: Vec::new(), problem: Some(problem) };
+        }
         let families = request::families(service);
         let requested = request::addresses(service);
         let (mut addresses, mut kept, mut problems) = (Vec::new(), Vec::new(), Vec::new());
@@ -23,7 +31,15 @@ impl Planner {
             let wanted = requested.iter().flatten().copied().find(|address| address.family() == family);
             let mut owned: Vec<_> =
                 self.book.by_service.get(key).copied().filter(|address| address.family() == family).collect();
-            owned.retain(|address| self.may_share(key, service, *address).is_ok());
+            owned.retain(|address| match self.may_share(key, service, *address) {
+                Ok(()) => true,
+                // An edit of another Service must not cost this one its address.
+                Err(problem) if problem.reason == Reason::PortClash => {
+                    problems.push((problem, true));
+                    true
+                }
+                Err(_) => false,
+            });
             // Two leaders may each have given it one. The one that its users know stays.
             owned.sort_by_key(|address| (Some(*address) != wanted, !service.published().any(|ip| ip == address.0)));
             kept.extend(owned.first());
@@ -55,8 +71,10 @@ impl Planner {
     ) -> Result<Address, Problem> {
         let pool = request::pool(service);
         let in_pool = |address: Address| {
-            let given = self.book.get(address).map(|entry| entry.spec.pool.as_str());
-            pool.is_none() || pool == given || pool == self.pools.listing(address).map(Pool::name)
+            let given = |spec: &VipAssignmentSpec| pool == Some(&spec.pool) || pool == spec.requested_pool.as_deref();
+            pool.is_none()
+                || self.book.get(address).is_some_and(|entry| given(&entry.spec))
+                || pool == self.pools.listing(address).map(Pool::name)
         };
         if let Some(address) = wanted {
             return if owned == wanted { Ok(address) } else { self.may_take(key, service, address).map(|()| address) };
@@ -65,19 +83,11 @@ impl Planner {
         if let Some(owned) = owned.filter(|address| in_pool(*address)) {
             return Ok(owned);
         }
-        let ours = holdfast_crds::condition::find(&service.status.conditions, holdfast_crds::names::SERVICE_CONDITION)
-            .is_some();
         if let Some(address) =
             service.published().map(Address).find(|address| address.family() == family && owned.is_none())
         {
             match self.may_take(key, service, address) {
-                Ok(()) if in_pool(address) => return Ok(address),
-                Err(problem) if problem.reason == Reason::OutsidePools && !ours => {
-                    let cure = "add the address to a pool, or stop that load balancer and clear the Service's status";
-                    return Err(Reason::OtherController.because(format!(
-                        "another load balancer has given it {address}, which is in no pool: {cure}"
-                    )));
-                }
+                Ok(()) => return Ok(address),
                 // Waiting is better than renumbering.
                 Err(problem)
                     if matches!(
@@ -108,7 +118,7 @@ impl Planner {
         verdicts.min().map(|pair| pair.1)
     }
 
-    fn namespace_labels(&self, service: &Service) -> Labels {
+    pub(super) fn namespace_labels(&self, service: &Service) -> Labels {
         let name = &service.metadata.namespace;
         self.namespaces
             .get(name)
@@ -142,7 +152,8 @@ impl Planner {
             return refuse(Reason::OutsidePools, "is in no pool: add it to a VipPool, or ask for another");
         };
         self.check_admission(pool, service)?;
-        if let Some(other) = request::pool(service).filter(|other| *other != pool.name()) {
+        let publishes = service.published().any(|ip| ip == address.0);
+        if let Some(other) = request::pool(service).filter(|other| *other != pool.name() && !publishes) {
             return refuse(
                 Reason::InvalidRequest,
                 &format!("is in pool {}, not in {other}: ask for one or the other", pool.name()),
@@ -164,7 +175,6 @@ impl Planner {
             };
         }
         // A Service that has it from another load balancer comes before one that only asks for it.
-        let publishes = service.published().any(|ip| ip == address.0);
         if let (None, false, Some(other)) = (entry, publishes, self.services.by_published.get(&address).next()) {
             return refuse(Reason::AddressTaken, &format!("is in the status of Service {other}: ask for another"));
         }
@@ -185,7 +195,8 @@ impl Planner {
             let Some(other) = self.services.get(owner).filter(|other| self.classes.serve(other)) else {
                 if place.is_some() { continue } else { return taken("wait until it is released, or ask for another") }
             };
-            if !request::agree_to_share(service, other, address) {
+            // An owner leaves only when it has itself stopped offering to share, so that keys can be renamed.
+            if !request::agree_to_share(service, if place.is_some() { service } else { other }, address) {
                 return taken("ask for another, or give both the same holdfast.dev/sharing-key");
             }
             if other.metadata.namespace != service.metadata.namespace && !across {

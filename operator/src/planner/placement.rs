@@ -59,7 +59,7 @@ impl Objection {
             Self::NotReady => "not Ready, or its network is unavailable",
             Self::NoLink => "no link for the address (see the pool's interface)",
             Self::NoCarrier => "its link has no carrier",
-            Self::NoPeering => "no BGP session is up (see the BgpPeers)",
+            Self::NoPeering => "no BGP session is up for its family (see the BgpPeers)",
             Self::NoEndpoint => "no usable endpoint, and externalTrafficPolicy is Local (start a pod there)",
             Self::Excluded => "labelled exclude-from-external-load-balancers",
             Self::Full => "full (raise the pool's maxPerNode, or add nodes)",
@@ -175,7 +175,9 @@ impl<'a> Needs<'a> {
                 // A static pod may have the node's sessions, until the agent has the address in its plan.
                 (Some(bgp), _)
                     if !control_plane
-                        && !report.peerings.iter().any(|peering| bgp.is_for(&peering.peer) && peering.established) =>
+                        && !report.peerings.iter().any(|peering| {
+                            bgp.is_for(&peering.peer) && peering.families.contains(&spec.address.family())
+                        }) =>
                 {
                     return Some(Objection::NoPeering);
                 }

@@ -85,6 +85,10 @@ impl Planner {
                 || VipAssignmentSpec::unplaced(address, pool, Purpose::Service),
                 |entry| entry.spec.clone(),
             );
+            if spec.owners.is_empty() {
+                spec.requested_pool =
+                    self.services.get(key).and_then(request::pool).map(|name| name.chars().take(253).collect());
+            }
             spec.owners.retain(|owner| owner != key);
             spec.owners.extend(addresses.contains(&address).then(|| key.into()));
             self.book.plan(spec);
@@ -120,16 +124,6 @@ impl Planner {
         mut problem: Option<Problem>,
     ) -> Option<Call> {
         let published: Vec<_> = service.published().map(Address).collect();
-        let keeps_status = problem.as_ref().is_some_and(|problem| {
-            matches!(
-                problem.reason,
-                Reason::OtherController
-                    | Reason::OutsidePools
-                    | Reason::AddressReserved
-                    | Reason::NotOnAnyLink
-                    | Reason::InvalidSelector
-            )
-        });
         let mut ingress = Vec::new();
         for &address in addresses {
             match self.service_state(key, address) {
@@ -142,13 +136,18 @@ impl Planner {
                 }
             }
         }
-        // What it waits to get back stays in its status, unless it has become someone else's.
+        // What it waits to get back stays in its status, unless it is someone else's or its pool refuses it.
         let unowned = |address: &&Address| {
-            self.book.get(**address).is_none_or(|entry| entry.spec.freed) && !self.pools.fixed.contains_key(address)
+            let admits = |pool: &super::pools::Pool| {
+                pool.frozen || pool.admits(&self.namespace_labels(service), &service.metadata.labels)
+            };
+            self.pools.listing(**address).is_none_or(admits)
+                && self.book.get(**address).is_none_or(|entry| entry.spec.freed)
+                && !self.pools.fixed.contains_key(address)
         };
         let waited_for = published
             .iter()
-            .filter(|old| keeps_status && !addresses.iter().any(|address| address.family() == old.family()));
+            .filter(|old| problem.is_some() && !addresses.iter().any(|address| address.family() == old.family()));
         ingress.extend(waited_for.filter(unowned));
 
         let notes = self.service_notes.entry(key.into()).or_default();

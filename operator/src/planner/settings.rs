@@ -25,6 +25,14 @@ impl Planner {
                 .filter(|fixed| fixed.purpose == spec.purpose)
                 .and_then(|fixed| self.pools.get(&fixed.pool)),
         };
+        if spec
+            .owners
+            .iter()
+            .filter_map(|owner| self.services.get(owner))
+            .any(|service| request::pool(service) == Some(&spec.pool))
+        {
+            spec.requested_pool = Some(spec.pool.clone());
+        }
         if let Some(pool) = pool.filter(|pool| !pool.frozen) {
             spec.pool = pool.name().into();
             spec.settings =

@@ -39,7 +39,12 @@ pub fn cover(
     manifests: &mut Manifests,
 ) -> anyhow::Result<()> {
     let (mut astray, mut users) = (Space::default(), BTreeMap::<Address, Service>::new());
-    let mut spaces: Vec<_> = manifests.pools.values_mut().map(|pool| (space_of(pool), pool)).collect();
+    let control_plane =
+        manifests.pools.values().flat_map(|pool| &pool.control_plane).flat_map(|front| &front.addresses);
+    let fronts: Vec<Address> = control_plane.filter_map(|text| text.parse().ok()).collect();
+    let link = manifests.pools.get("kube-vip-global").and_then(|global| global.interface.clone());
+    let mut spaces: Vec<_> = manifests.pools.iter_mut().map(|(name, pool)| (space_of(pool), name, pool)).collect();
+    let mut carved = BTreeMap::<String, (Space, VipPoolSpec)>::new();
     for source in
         sources.iter().filter(|source| source.is("", "Service") && source.object["spec"]["type"] == "LoadBalancer")
     {
@@ -81,6 +86,14 @@ pub fn cover(
         for address in
             requested.into_iter().chain(service.published().map(Address)).collect::<std::collections::BTreeSet<_>>()
         {
+            if fronts.contains(&address) {
+                notes.add(
+                    Fate::Unsupported,
+                    source,
+                    format!("{address} is the control plane's, which no Service can share: give it another first"),
+                );
+                continue;
+            }
             let first = users.entry(address).or_insert(service.clone());
             if first.key() != service.key() && !request::agree_to_share(first, &service, address) {
                 notes.add(
@@ -89,9 +102,9 @@ pub fn cover(
                     format!("it shares {address} with {}: give both the same holdfast.dev/sharing-key", first.key()),
                 );
             }
-            match spaces.iter_mut().find(|(space, _)| space.contains(address)) {
+            match spaces.iter_mut().find(|(space, ..)| space.contains(address)) {
                 None => astray.insert(address),
-                Some((space, pool)) => {
+                Some((space, name, pool)) => {
                     let by_name = pool
                         .namespace_selector
                         .as_ref()
@@ -103,29 +116,34 @@ pub fn cover(
                         notes.add(
                             Fate::Changed,
                             source,
-                            format!("the pool of {address} would not admit it, so the address is in pool {ON_REQUEST}"),
+                            format!("the pool of {address} would not admit it, so the address is in pool {name}-{ON_REQUEST}"),
                         );
                         space.remove(address);
                         pool.addresses = space.ranges().map(|range| range.to_string()).collect();
-                        astray.insert(address);
+                        carved
+                            .entry(format!("{name}-{ON_REQUEST}"))
+                            .or_insert((Space::default(), pool.clone()))
+                            .0
+                            .insert(address);
                     }
                 }
             }
         }
     }
-    let addresses = astray.ranges().map(|range| range.to_string()).collect();
-    let pool = VipPoolSpec {
-        addresses,
-        auto_assign: Some(false),
-        share_across_namespaces: Some(true),
-        ..base.unwrap_or_default()
-    };
-    manifests
-        .pools
-        .entry(ON_REQUEST.into())
-        .or_insert(VipPoolSpec { addresses: Vec::new(), ..pool.clone() })
-        .addresses
-        .extend(pool.addresses);
+    let base = base.unwrap_or_default();
+    carved.insert(ON_REQUEST.into(), (astray, VipPoolSpec { interface: link.or(base.interface.clone()), ..base }));
+    for (name, (space, like)) in carved {
+        let open = VipPoolSpec {
+            addresses: Vec::new(),
+            namespace_selector: None,
+            service_selector: None,
+            priority: None,
+            auto_assign: Some(false),
+            share_across_namespaces: Some(true),
+            ..like
+        };
+        manifests.pools.entry(name).or_insert(open).addresses.extend(space.ranges().map(|range| range.to_string()));
+    }
     manifests.pools.retain(|_, pool| !pool.addresses.is_empty() || pool.control_plane.is_some());
     Ok(())
 }

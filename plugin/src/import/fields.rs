@@ -127,12 +127,27 @@ impl<'a> Fields<'a> {
             .transpose()
     }
 
-    /// YAML would change `1e3` or `1.50`, so a password must be quoted unless it is a plain number.
+    /// YAML would change `0x1f` or `True`, so a password must be text.
     pub fn password(&mut self, key: &str) -> anyhow::Result<Option<String>> {
-        if self.values.get(key).is_some_and(Value::is_f64) {
+        if self.values.get(key).is_some_and(|value| !value.is_string()) {
             return Err(self.error(key, "put the password in quotes"));
         }
         self.text(key)
+    }
+
+    /// A link's name. `auto` and `lo` name none to announce on.
+    pub fn link(&self, key: &str, name: Option<String>) -> anyhow::Result<Option<String>> {
+        match name {
+            Some(name) if name.len() > 15 || name.contains(['/', ' ', ',']) => {
+                Err(self.error(key, format!("{name:?} cannot be a link's name")))
+            }
+            name => Ok(name.filter(|name| !["auto", "lo"].contains(&name.as_str()))),
+        }
+    }
+
+    pub fn link_in(&mut self, key: &str) -> anyhow::Result<Option<String>> {
+        let name = self.text(key)?;
+        self.link(key, name)
     }
 
     pub fn parse<T: FromStr>(&self, key: &str, text: &str, what: &str) -> anyhow::Result<T> {

@@ -12,14 +12,6 @@ use crate::snapshot;
 
 const MOST_MIB: usize = 32;
 const DEEPEST: usize = 64;
-const METALLB: [(&str, &str, &str); 6] = [
-    ("v1beta1", "IPAddressPool", "ipaddresspools"),
-    ("v1beta1", "L2Advertisement", "l2advertisements"),
-    ("v1beta1", "BGPAdvertisement", "bgpadvertisements"),
-    ("v1beta1", "BFDProfile", "bfdprofiles"),
-    ("v1beta1", "Community", "communities"),
-    ("v1beta2", "BGPPeer", "bgppeers"),
-];
 
 pub fn from_files(files: &[PathBuf]) -> anyhow::Result<Vec<Source>> {
     let mut sources = Vec::new();
@@ -58,8 +50,14 @@ fn parse(text: &str) -> anyhow::Result<Vec<Value>> {
     let documents = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<Value>, _>>().or_else(|_| {
         let budget = serde_saphyr::budget! { max_depth: DEEPEST, max_documents: 50_000, max_nodes: 4_000_000, max_events: 8_000_000 };
         // A snippet could show a password.
-        let options = serde_saphyr::options! { budget: budget, with_snippet: false, strict_booleans: true, leading_zero_numbers_as_strings: true };
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| anyhow!("it is not YAML or JSON of at most {DEEPEST} levels: {error}"))
+        let options = serde_saphyr::options! { budget: budget, with_snippet: false, reject_unsupported_tags: true, strict_booleans: true, leading_zero_numbers_as_strings: true };
+        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+// So could a tag or an alias, which is what an unquoted password that starts with `!` or `*` is.
+let cause = match error.location().filter(|_| ["tag", "alias", "anchor"].iter().any(|word| error.to_string().contains(word))) {
+Some(at) => format!("line {} has a tag or an alias that cannot be used: put such a value in quotes", at.line()),
+None => error.to_string(),
+};
+anyhow!("it is not YAML or JSON of at most {DEEPEST} levels: {cause}")})
     })?;
     let mut objects = Vec::new();
     for (place, document) in documents.into_iter().enumerate() {
@@ -103,7 +101,7 @@ pub async fn from_cluster(access: &Access) -> anyhow::Result<Vec<Source>> {
     for map in ["kube-system/configmaps/kubevip", "metallb-system/configmaps/config"] {
         keep("v1", "ConfigMap", access.get(&format!("/api/v1/namespaces/{map}")).await?.into_iter().collect());
     }
-    for (version, kind, plural) in METALLB {
+    for (version, kind, plural) in super::metallb::KINDS {
         let objects: Vec<Value> = access.list(&format!("/apis/metallb.io/{version}/{plural}")).await?;
         for object in &objects {
             if let (Some(namespace), Some(name)) =

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_crds::pool::{ControlPlane, Mode};
 use holdfast_crds::{Address, BgpPeerSpec, VipPoolSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde_json::Value;
 
-use super::fields::{Fate, Fields, Notes, object_name, scalar};
+use super::fields::{Fate, Fields, Notes, object_name, scalar, text_map};
 use super::{Manifests, Source};
 
 const ASN: std::ops::RangeInclusive<i64> = 1..=4_294_967_294;
@@ -48,10 +49,13 @@ fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
     let variable = |variable: &Value| {
         Some((scalar(&variable["name"])?, variable.get("valueFrom").unwrap_or(&variable["value"]).clone()))
     };
-    let flags =
-        list("args").filter_map(|argument| argument.as_str()?.split('=').next()).filter(|flag| flag.starts_with('-'));
+    let flags = list("command")
+        .chain(list("args"))
+        .filter_map(|argument| argument.as_str()?.split('=').next())
+        .filter(|flag| flag.starts_with('-'));
     let others = flags.chain(list("envFrom").map(|_| "envFrom")).map(|name| (name.to_owned(), "given".into()));
-    Some(list("env").filter_map(variable).chain(others).collect())
+    let placement = ["nodeSelector", "affinity"].map(|part| (part.to_owned(), pod["spec"][part].clone()));
+    Some(list("env").filter_map(variable).chain(others).chain(placement).collect())
 }
 
 /// Returns how Services' addresses are announced, if kube-vip serves Services.
@@ -66,6 +70,12 @@ pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> 
         for (keys, why) in UNNECESSARY {
             keys.iter().for_each(|key| env.dismiss(key, Fate::Unnecessary, why));
         }
+        let nodes = Some(text_map(&env.take("nodeSelector"))).filter(|labels| !labels.is_empty());
+        env.dismiss(
+            "affinity",
+            Fate::Changed,
+            "Services' addresses may go to any node, unless you give their pool a nodeSelector",
+        );
         for key in env.keys() {
             if settings[&key].is_object() || key == "envFrom" || key.starts_with('-') {
                 env.dismiss(&key, Fate::Unsupported, "only plain environment variables are read: give it as one");
@@ -75,13 +85,20 @@ pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> 
         if arp && bgp {
             env.note("vip_arp", Fate::Changed, "a pool has one mode, and BGP was chosen");
         }
-        let link = env.text("vip_interface")?.filter(|name| name != "lo");
+        let link = env.link_in("vip_interface")?;
         let base =
             VipPoolSpec { mode: bgp.then_some(Mode::Bgp), interface: link.filter(|_| !bgp), ..VipPoolSpec::default() };
         control_plane(&mut env, base.clone(), manifests)?;
         if env.is_on("svc_enable")? {
-            let link = env.text("vip_servicesinterface")?.filter(|name| name != "lo" && !bgp);
-            services = Some(VipPoolSpec { interface: link.or(base.interface.clone()), ..base });
+            let link = env.link_in("vip_servicesinterface")?.filter(|_| !bgp).or(base.interface.clone());
+            let node_selector =
+                nodes.map(|labels| LabelSelector { match_labels: Some(labels), ..LabelSelector::default() });
+            let pool = VipPoolSpec { interface: link, node_selector, ..base };
+            let known = services.get_or_insert(pool.clone());
+            if *known != pool {
+                (known.interface, known.node_selector) = (None, None);
+                env.note("svc_enable", Fate::Changed, "another kube-vip has other links or nodes, so every node uses the link whose subnet has the address");
+            }
             classes(&mut env)?;
         }
         if bgp {
@@ -158,10 +175,21 @@ fn classes(env: &mut Fields) -> anyhow::Result<()> {
 
 fn peers(env: &mut Fields, manifests: &mut Manifests) -> anyhow::Result<()> {
     let local = env.number("bgp_as", ASN)?.unwrap_or(DEFAULT_ASN);
-    let (asn, password) = (env.number("bgp_peeras", ASN)?.unwrap_or(DEFAULT_ASN), env.password("bgp_peerpass")?);
-    let mut all = Vec::from_iter(
-        env.value::<Address>("bgp_peeraddress", "an IP address")?.map(|address| (address, asn, password, false)),
-    );
+    let mut all = Vec::new();
+    if let Some(text) = env.text("bgp_peeraddress")? {
+        let address: Address = text
+            .parse()
+            .map_err(|_| env.error("bgp_peeraddress", "it is not one IP address: a list belongs in bgp_peers"))?;
+        all.push((
+            address,
+            env.number("bgp_peeras", ASN)?.unwrap_or(DEFAULT_ASN),
+            env.password("bgp_peerpass")?,
+            false,
+        ));
+    }
+    ["bgp_peeras", "bgp_peerpass"]
+        .iter()
+        .for_each(|key| env.dismiss(key, Fate::Unnecessary, "bgp_peeraddress is not set"));
     let list = env.text("bgp_peers")?.unwrap_or_default();
     for (place, entry) in list.split(',').map(str::trim).filter(|entry| !entry.is_empty()).enumerate() {
         // The entry is not quoted, because a password may be anywhere in one that is malformed.

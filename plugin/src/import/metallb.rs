@@ -1,21 +1,31 @@
 //! MetalLB's resources.
 
 use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use holdfast_crds::bgp::{Advertisement, Bfd, Community};
 use holdfast_crds::pool::{Mode, PreferredNodes};
 use holdfast_crds::timing::Span;
-use holdfast_crds::{BgpPeerSpec, Range, VipPoolSpec};
+use holdfast_crds::{Address, BgpPeerSpec, Range, VipPoolSpec};
 use holdfast_operator::planner::Matcher;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 use k8s_openapi::jiff::SignedDuration;
 use serde_json::Value;
 
-use super::fields::{Fate, Fields, Notes, scalar};
+use super::fields::{Fate, Fields, Notes, object_name, scalar};
 use super::{Manifests, Source, provider};
 
 const GROUP: &str = "metallb.io";
+/// Each kind's version, name and plural.
+pub const KINDS: [(&str, &str, &str); 6] = [
+    ("v1beta1", "IPAddressPool", "ipaddresspools"),
+    ("v1beta1", "L2Advertisement", "l2advertisements"),
+    ("v1beta1", "BGPAdvertisement", "bgpadvertisements"),
+    ("v1beta1", "BFDProfile", "bfdprofiles"),
+    ("v1beta1", "Community", "communities"),
+    ("v1beta2", "BGPPeer", "bgppeers"),
+];
 /// What MetalLB's FRR advertises.
 const RESTART_TIME: Duration = Duration::from_secs(120);
 const ASN: std::ops::RangeInclusive<i64> = 1..=4_294_967_294;
@@ -39,7 +49,16 @@ impl<'a> Input<'a> {
     }
 
     fn spec(&self, source: &Source) -> anyhow::Result<Fields<'a>> {
-        anyhow::ensure!(!source.name().is_empty(), "{source}: metadata.name is missing");
+        let name = source.name();
+        let valid = (1..=240).contains(&name.len())
+            && name.split('.').all(|part| !part.is_empty() && object_name(part) == part.replace("--", "-"));
+        anyhow::ensure!(valid, "{source}: metadata.name: it must be lower-case letters, digits, dots and dashes");
+        let keys = source.object.as_object().into_iter().flat_map(|object| object.keys());
+        if let Some(key) =
+            keys.into_iter().find(|key| !["apiVersion", "kind", "metadata", "spec", "status"].contains(&key.as_str()))
+        {
+            anyhow::bail!("{source}: {key}: it is outside spec, so check its indentation");
+        }
         Fields::new(format!("{source}: spec."), &source.object["spec"], self.notes)
     }
 }
@@ -102,7 +121,7 @@ fn layer2(spec: &mut Fields) -> anyhow::Result<VipPoolSpec> {
             selector: spec.selector("preferredNodeSelectors", entry["preference"].clone())?,
         });
     }
-    Ok(VipPoolSpec { interface: links.pop(), preferred_nodes, ..VipPoolSpec::default() })
+    Ok(VipPoolSpec { interface: spec.link("interfaces", links.pop())?, preferred_nodes, ..VipPoolSpec::default() })
 }
 
 fn bgp(input: &Input, spec: &mut Fields) -> anyhow::Result<VipPoolSpec> {
@@ -199,8 +218,13 @@ fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Re
     let address = spec
         .value("peerAddress", "an IP address")?
         .ok_or_else(|| spec.error("peerAddress", "it is missing, and a peer cannot be named by its link"))?;
+    if source.object["spec"].get("password") == Some(&Value::Null) {
+        return Err(spec.error("password", "put the password in quotes"));
+    }
     let mut password_secret = spec.password("password")?.map(|password| manifests.keep_password(&name, password));
-    if let Value::String(secret) = &spec.take("passwordSecret")["name"] {
+    let mut reference = spec.nested("passwordSecret")?;
+    reference.take("namespace");
+    if let Some(secret) = &reference.text("name")? {
         password_secret =
             stored_password(input, secret).map(|password| manifests.keep_password(&name, password)).or_else(|| {
                 spec.note(
@@ -222,11 +246,15 @@ fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Re
             found.ok_or_else(|| spec.error("bfdProfile", format!("there is no BFDProfile {wanted} in the input")))?,
         )
     });
+    let source_address = spec.value::<Address>("sourceAddress", "an IP address")?;
+    if source_address.is_some_and(|own| own.family() != Address::family(address)) {
+        return Err(spec.error("sourceAddress", "it is not of peerAddress's family"));
+    }
     spec.dismiss("keepaliveTime", Fate::Unnecessary, "it is a third of the hold time");
     Ok(BgpPeerSpec {
         port: spec.number("peerPort", 0..=65535)?.filter(|port| ![0, 179].contains(port)).map(|port| port as i32),
-        source_address: spec.value("sourceAddress", "an IP address")?,
-        router_id: spec.value("routerID", "an IPv4 address")?,
+        source_address,
+        router_id: spec.value::<Ipv4Addr>("routerID", "an IPv4 address")?.map(|id| Address(id.into())),
         multihop: spec.is_on("ebgpMultiHop")?.then_some(true),
         hold_time: hold_time.map(|time| Span(time.unsigned_abs())),
         node_selector: one_selector(&mut spec, "nodeSelectors")?,
@@ -282,17 +310,27 @@ pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> 
     {
         notes.add(Fate::Unnecessary, profile, "no peer in the input uses it");
     }
+    let is_unknown = |source: &&Source| {
+        let in_group = source.object["apiVersion"].as_str().is_some_and(|version| version.starts_with(GROUP));
+        in_group
+            && !KINDS.iter().any(|(_, kind, _)| source.object["kind"] == *kind)
+            && source.object["spec"].as_object().is_some_and(|spec| !spec.is_empty())
+    };
     let is_legacy = |source: &&Source| {
         source.is(GROUP, "AddressPool")
             || (source.is("", "ConfigMap")
                 && source.object["data"]["config"].as_str().is_some_and(|text| text.contains("address-pools")))
     };
-    for source in sources.iter().filter(is_legacy) {
-        notes.add(
-            Fate::Unsupported,
-            source,
-            "it is from before MetalLB 0.13: convert it with MetalLB's own tool first",
-        );
+    for source in sources {
+        if is_legacy(&source) {
+            notes.add(
+                Fate::Unsupported,
+                source,
+                "it is from before MetalLB 0.13: convert it with MetalLB's own tool first",
+            );
+        } else if is_unknown(&source) {
+            notes.add(Fate::Unsupported, source, "this kind is not known: check its spelling");
+        }
     }
     Ok(())
 }

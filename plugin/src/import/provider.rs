@@ -7,7 +7,7 @@ use holdfast_crds::{Range, VipPoolSpec};
 use holdfast_operator::planner::Space;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 
-use super::fields::{Fate, Fields, Notes};
+use super::fields::{Fate, Fields, Notes, text_map};
 use super::{Manifests, Source};
 
 const GLOBAL: &str = "global";
@@ -38,7 +38,16 @@ pub fn convert(
     base: Option<&VipPoolSpec>,
     manifests: &mut Manifests,
 ) -> anyhow::Result<()> {
-    for source in sources.iter().filter(|source| source.is("", "ConfigMap") && source.name() == "kubevip") {
+    // Its name is an option of the provider's.
+    let has_ranges = |source: &Source| {
+        text_map(&source.object["data"]).into_iter().any(|(key, value)| {
+            (key.starts_with("cidr-") || key.starts_with("range-"))
+                && value.split(',').any(|entry| entry.parse::<Range>().is_ok())
+        })
+    };
+    for source in
+        sources.iter().filter(|source| source.is("", "ConfigMap") && (source.name() == "kubevip" || has_ranges(source)))
+    {
         let mut data = Fields::new(format!("{source}: data."), &source.object["data"], notes)?;
         let skip_ends = data.is_on("skip-end-ips-in-cidr")?;
         let order = match data.text("search-order")?.as_deref() {
@@ -62,9 +71,9 @@ pub fn convert(
                 }
             }
         }
-        let (global, global_link) = (spaces.remove(GLOBAL), data.text("interface-global")?);
+        let (global, global_link) = (spaces.remove(GLOBAL), data.link_in("interface-global")?);
         let excluded: Vec<_> = spaces.keys().cloned().collect();
-        // Namespaces with the same addresses share a pool. Otherwise an address stays with the first to list it.
+        // Namespaces with the same addresses share a pool. Otherwise an address stays with the smaller list.
         let mut groups = Vec::<(Vec<String>, Space, String)>::new();
         for (namespace, (space, key)) in spaces {
             match groups.iter_mut().find(|group| group.1 == space) {
@@ -72,6 +81,7 @@ pub fn convert(
                 None => groups.push((vec![namespace], space, key)),
             }
         }
+        groups.sort_by_key(|group| group.1.count(false));
         groups.extend(global.map(|(space, key)| (vec![GLOBAL.into()], space, key)));
         let mut taken = Space::default();
         for (names, mut space, key) in groups {
@@ -83,9 +93,12 @@ pub fn convert(
                 );
             }
             space.subtract(&taken);
+            if space.count(false) == 0 {
+                data.note(&key, Fate::ToDo, "no address is left for it: give it some of its own");
+            }
             space.ranges().for_each(|range| taken.insert(range));
             let base = base.cloned().unwrap_or_default();
-            let link = data.text(&format!("interface-{}", names[0]))?.or(global_link.clone());
+            let link = data.link_in(&format!("interface-{}", names[0]))?.or(global_link.clone());
             let pool = VipPoolSpec {
                 addresses: space.ranges().map(|range| range.to_string()).collect(),
                 namespace_selector: match names[0].as_str() {
