@@ -32,7 +32,8 @@ test-kubeadm: build image ## Test on real kubeadm clusters in namespaces. It nee
 lint: ## Check format, lints, licences, scripts, the chart and the workflow
 	@scripts/tools.sh lint
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --test kubeadm -- --deny warnings
+	cargo clippy --workspace --all-targets -- --deny warnings
+	cargo clippy --workspace --test kubeadm -- --deny warnings
 	cargo-deny --log-level error check licenses sources bans
 	shellcheck .ci/run scripts/*.sh e2e/kubeadm/*
 	helm lint --quiet --kube-version 1.31.0 config/chart

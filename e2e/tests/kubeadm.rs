@@ -148,7 +148,7 @@ fn with_bgp_a_joining_node_announces_nothing_until_it_serves_the_api() {
         let lab = cluster.init();
         assert_eq!(next_hops(vip), ["n1"]);
         let serves = || {
-            net::try_shell(SWITCH, "curl --fail --silent --insecure https://192.0.2.2:6443/livez/ping").code == Some(0)
+            net::try_shell(SWITCH, "curl --fail --silent --insecure https://192.0.2.2:6443/readyz").code == Some(0)
         };
         meanwhile(
             || cluster.join("n2"),

@@ -115,6 +115,7 @@ fn what_would_cost_a_service_its_address_is_converted_with_care_or_reported() {
     assert_eq!(nested["kube-vip-team"]["addresses"], json!(["192.0.2.217-192.0.2.222"]));
     assert_eq!(nested["kube-vip-dev"]["interface"], "eth0");
 
+    assert!(import(KUBE_VIP.replace("kind: DaemonSet", "kind: daemonset")).2.contains("it runs kube-vip, but"));
     let guest = KUBE_VIP.split("---").nth(3).unwrap().replace("192.0.2.70", "198.18.0.7");
     let picky = METALLB.replace("autoAssign: false", "serviceAllocation: {namespaces: [shop]}");
     assert_eq!(import(format!("{picky}---{guest}")).1["public-on-request"]["mode"], "BGP");

@@ -15,12 +15,13 @@ use crate::frames::Tap;
 use crate::net::{CLIENT, LAN};
 use crate::wait;
 
-pub const PARTS: [(&str, fn()); 9] = [
+pub const PARTS: [(&str, fn()); 10] = [
     ("failover", failover::beside_keepalived),
     ("many", failover::many_addresses),
     ("api", api::server_dies),
     ("bgp", bgp::beside_bird),
-    ("latency", scale::first_reply),
+    ("latency", || scale::first_reply("1s")),
+("eager-latency", || scale::first_reply("1ms")),
     ("thousand", scale::thousand),
     ("ten-thousand", scale::ten_thousand),
     ("full-node", scale::full_node),

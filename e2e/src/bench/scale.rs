@@ -14,8 +14,8 @@ use holdfast_cluster::watch::Scope;
 use serde_json::json;
 
 use super::{IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, ratio, row, time_announcements};
-use crate::lab::{AGENT, Lab, OPERATOR, POOL, Setup, service};
-use crate::net::{self, CLIENT};
+use crate::lab::{AGENT, API_SERVER, Lab, OPERATOR, POOL, Setup, service};
+use crate::net::{self, CLIENT, SWITCH};
 use crate::processes::Usage;
 use crate::wait::{self, millis, seconds};
 use crate::{sim, traffic};
@@ -90,14 +90,15 @@ fn come_to_rest(lab: &Lab) -> Vec<String> {
     writes
 }
 
-pub fn first_reply() {
-    let lab = Lab::start();
+/// kube-proxy syncs once for the new Service, and then pauses before it syncs again for its status.
+pub fn first_reply(proxy_pause: &'static str) {
+    let lab = Setup { proxy_pause, ..Setup::default() }.start();
     lab.apply_pool("lan", POOL);
     let (served, mut writes, mut statuses) = (Served::watch(&lab), Vec::new(), Vec::new());
     let round = |number: usize| {
         let (name, to) = (format!("s{number}"), traffic::at(&format!("192.0.2.{}", 64 + number), traffic::PORT));
         lab.serve_everywhere(&name);
-        sleep(seconds(3));
+        sleep(millis(1500));
         let (start, mut status) = (Instant::now(), None);
         lab.api.must(service(&name, IPV4_SERVICE));
         writes.push(start.elapsed());
@@ -118,7 +119,7 @@ pub fn first_reply() {
     let writes: Times = writes.into_iter().collect();
     row("One API write, creating a Service", writes);
     row("Service created to address in its status", statuses.into_iter().collect::<Times>());
-    row("Service created to first reply (target 100 ms)", replies);
+    row(&format!("Service created to first reply, minSyncPeriod {proxy_pause} (target 100 ms)"), replies);
     row("... over one write", replies.against(writes, 10.0));
 }
 
@@ -156,10 +157,12 @@ pub fn thousand() {
     come_to_rest(&lab);
     requests_at_rest(&lab, 10);
 
-    let time = served.grow(&lab, 10..1010, IPV4_SERVICE);
+    let cpu = || [totals(&lab).0, [API_SERVER, "etcd"].map(|name| lab.run.usage(SWITCH, name).cpu.as_secs_f64()).iter().sum()];
+    let (before, time, after) = (cpu(), served.grow(&lab, 10..1010, IPV4_SERVICE), cpu());
     let writes = come_to_rest(&lab);
     row("Creating 1,000 Services with Holdfast stopped", format!("{alone:.1?}"));
     row("... until Holdfast serves all", format!("{time:.1?}, ratio {}", ratio(time.div_duration_f64(alone), 3.0)));
+    row("... CPU meanwhile", format!("{:.1} s by Holdfast, {:.1} s by the API server and etcd", after[0] - before[0], after[1] - before[1]));
     let to_nodes = writes.iter().filter(|resource| *resource == "nodes").count();
     row(
         "API writes per address",

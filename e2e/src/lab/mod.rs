@@ -27,6 +27,8 @@ pub struct Setup {
     pub nodes: u8,
     /// kube-proxy's mode, or none to do without it and without pods.
     pub proxy: Option<&'static str>,
+    /// The least time between two of kube-proxy's syncs.
+    pub proxy_pause: &'static str,
     /// Each of the first three nodes has an API server, and no other host does.
     pub control_plane: bool,
     pub anonymous: bool,
@@ -42,6 +44,7 @@ impl Default for Setup {
         Self {
             nodes: 3,
             proxy: Some("nftables"),
+proxy_pause: "1s",
             control_plane: false,
             anonymous: true,
             dmz: false,
@@ -135,6 +138,7 @@ impl Lab {
             "clientConnection": {"kubeconfig": self.kubeconfig("kube-proxy", control::PROXY_TOKEN)},
             "hostnameOverride": node,
             "mode": mode,
+            mode: {"minSyncPeriod": self.setup.proxy_pause},
 
             "oomScoreAdj": 0,
             // The size of the table is the machine's, not the namespace's.

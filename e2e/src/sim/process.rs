@@ -19,17 +19,6 @@ use super::{CONTROL_PLANE, Event, Fault, Sim, Who, node_name};
 use crate::wait::{millis, seconds};
 
 const AGENT_WATCHES: &[Kind] = &[Kind::Assignment, Kind::Report, Kind::Node];
-const OPERATOR_WATCHES: &[Kind] = &[
-    Kind::Pool,
-    Kind::Assignment,
-    Kind::Report,
-    Kind::Node,
-    Kind::Namespace,
-    Kind::Service,
-    Kind::Lease,
-    Kind::EndpointSlice,
-    Kind::CiliumPolicy,
-];
 /// What a frozen process's sockets hold.
 const BACKLOG: usize = 2000;
 
@@ -106,7 +95,7 @@ impl Sim {
         let (mut brain, kinds) = match self.who(index) {
             Who::Operator(_) => {
                 let planner = Planner::new(format!("{index}_{seed}"), Classes::default(), calendar, self.safeguards);
-                (Brain::Operator(planner.into()), OPERATOR_WATCHES)
+                (Brain::Operator(planner.into()), &planner::NEEDED[..])
             }
             Who::Agent(node) if node + self.shape.static_pods >= self.shape.nodes => {
                 (Brain::Pod(Ownership::new(self.safeguards, seed).into()), &[][..])

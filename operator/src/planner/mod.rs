@@ -40,7 +40,7 @@ pub use self::request::Classes;
 pub use self::space::Space;
 
 /// Nothing is decided before these have been listed. The EndpointSlice is that of the API servers.
-const NEEDED: [Kind; 9] = [
+pub const NEEDED: [Kind; 9] = [
     Kind::Pool,
     Kind::Assignment,
     Kind::Report,

@@ -33,6 +33,11 @@ const UNNECESSARY: [(&[&str], &str); 6] = [
     (&["dns_mode", "dhcp_mode", "lb_fwdmethod"], "it only qualifies a mechanism that Holdfast does not use"),
 ];
 
+fn container(pod: &Value) -> Option<&Value> {
+let is_kube_vip = |image: &str| image.contains("kube-vip") && !image.contains("cloud-provider");
+pod["spec"]["containers"].as_array()?.iter().find(|container| container["image"].as_str().is_some_and(is_kube_vip))
+}
+
 /// Each setting that the containers give, the last of a name winning as it does for kubelet.
 fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
     let object = &source.object;
@@ -41,10 +46,7 @@ fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
     } else {
         Some(object).filter(|_| source.is("", "Pod"))?
     };
-    let is_kube_vip = |container: &&Value| {
-        container["image"].as_str().is_some_and(|image| image.contains("kube-vip") && !image.contains("cloud-provider"))
-    };
-    let container = pod["spec"]["containers"].as_array()?.iter().find(is_kube_vip)?;
+let container = container(pod)?;
     let list = |part: &str| container[part].as_array().into_iter().flatten();
     let variable = |variable: &Value| {
         Some((scalar(&variable["name"])?, variable.get("valueFrom").unwrap_or(&variable["value"]).clone()))
@@ -61,6 +63,10 @@ fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
 /// Returns how Services' addresses are announced, if kube-vip serves Services.
 pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> anyhow::Result<Option<VipPoolSpec>> {
     let (mut services, mut seen) = (None, BTreeSet::new());
+    for source in sources.iter().filter(|source| settings(source).is_none()) {
+let pod = source.object.pointer("/spec/template").unwrap_or(&source.object);
+if container(pod).is_some() { notes.add(Fate::Unsupported, source, "it runs kube-vip, but only a v1 Pod or an apps/v1 DaemonSet is read"); }
+}
     for (source, settings) in sources.iter().filter_map(|source| Some((source, settings(source)?))) {
         let settings = Value::from_iter(settings);
         if !seen.insert(settings.to_string()) {

@@ -46,7 +46,7 @@ pub fn convert(
         })
     };
     for source in
-        sources.iter().filter(|source| source.is("", "ConfigMap") && (source.name() == "kubevip" || has_ranges(source)))
+        sources.iter().filter(|source| (source.is("", "ConfigMap") && source.name() == "kubevip") || has_ranges(source))
     {
         let mut data = Fields::new(format!("{source}: data."), &source.object["data"], notes)?;
         let skip_ends = data.is_on("skip-end-ips-in-cidr")?;
