@@ -118,15 +118,13 @@ impl Processes {
     }
 
     pub fn usage(&self, host: &str, name: &str) -> Usage {
-        let dir = format!("/proc/{}", self.id(host, name).expect("it runs"));
+        let id = self.id(host, name).expect("it runs");
+        let dir = format!("/proc/{id}");
         let status = fs::read_to_string(format!("{dir}/status")).unwrap();
         let first_number = |text: &str| text.split_whitespace().find_map(|word| word.parse::<u64>().ok());
-        let threads = fs::read_dir(format!("{dir}/task")).unwrap().flatten();
-        let running =
-            threads.filter_map(|thread| first_number(&fs::read_to_string(thread.path().join("schedstat")).ok()?));
         Usage {
             resident_kib: status.split_once("VmRSS:").and_then(|(_, rest)| first_number(rest)).unwrap(),
-            cpu: Duration::from_nanos(running.sum()),
+            cpu: nix::time::clock_getcpuclockid(Pid::from_raw(id as i32)).and_then(|clock| clock.now()).unwrap().into(),
             open_files: fs::read_dir(format!("{dir}/fd")).unwrap().count(),
         }
     }

@@ -147,9 +147,8 @@ fn with_bgp_a_joining_node_announces_nothing_until_it_serves_the_api() {
         Router::of(Make::Bird).start(&cluster.machines, &cluster.nodes);
         let lab = cluster.init();
         assert_eq!(next_hops(vip), ["n1"]);
-        let serves = || {
-            net::try_shell(SWITCH, "curl --fail --silent --insecure https://192.0.2.2:6443/readyz").code == Some(0)
-        };
+        let serves =
+            || net::try_shell(SWITCH, "curl --fail --silent --insecure https://192.0.2.2:6443/readyz").code == Some(0);
         meanwhile(
             || cluster.join("n2"),
             "n2 announces only what it serves",

@@ -17,6 +17,9 @@ use serde_json::{Map, Value, json};
 /// Every write of a Node wakes everything that watches Nodes, so changes are gathered.
 const GATHER: Duration = Duration::from_millis(10);
 const BETWEEN_WRITES: Duration = Duration::from_millis(200);
+/// A write costs the API server more the more labels there are, so new Services' labels wait longer on a full node.
+const PAUSE_PER_LABEL: Duration = Duration::from_millis(40);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 /// Identifies the Node and the last time that it was fenced.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,6 +31,8 @@ pub struct Entry {
     /// Spec and status name this node, as far as the watch has shown.
     pub agreed: bool,
     pub kube_vip: bool,
+    /// It has just been given to a Service, and has not moved here.
+    pub is_new: bool,
 }
 
 #[derive(Default)]
@@ -38,6 +43,7 @@ pub struct Labeller {
     restored: Option<String>,
     writing: bool,
     earliest: Time,
+    written: Time,
     pub due: Option<Time>,
 }
 
@@ -48,7 +54,8 @@ impl Labeller {
     }
 
     pub fn touch(&mut self, now: Time) {
-        self.due.get_or_insert(self.earliest.max(now + GATHER));
+        let due = self.earliest.max(now + GATHER);
+        self.due = Some(self.due.map_or(due, |old| old.min(due)));
     }
 
     pub fn observe(&mut self, change: Change<Plain>, now: Time) {
@@ -105,6 +112,15 @@ impl Labeller {
                 unchecked.push(*address);
             }
         }
+        let leisure = self.written + LONGEST_PAUSE.min(PAUSE_PER_LABEL * present.len() as u32);
+        let mut changes = wanted.symmetric_difference(&present).peekable();
+        if now < leisure
+            && changes.peek().is_some()
+            && changes.all(|address| self.entries.get(address).is_some_and(|entry| entry.is_new))
+        {
+            self.due = Some(leisure);
+            return (None, unchecked);
+        }
         let mut labels: Map<_, _> =
             present.difference(&wanted).map(|gone| (names::has_ip(*gone), Value::Null)).collect();
         let missing = wanted
@@ -130,7 +146,7 @@ impl Labeller {
         if labels.is_empty() && annotations.is_empty() {
             return (None, unchecked);
         }
-        self.writing = true;
+        (self.writing, self.written) = (true, now);
         let patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
         (Some(Kind::Node.named(&meta.name).patch_at(&meta.resource_version, patch)), unchecked)
     }

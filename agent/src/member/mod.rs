@@ -70,6 +70,8 @@ pub struct Member {
     permitted: BTreeSet<Address>,
     /// Those that a static pod waits to take back.
     static_pods: BTreeSet<Address>,
+    /// Services' addresses of which this node is the first holder.
+    new: BTreeSet<Address>,
     backends: BTreeMap<Address, Vec<Backend>>,
     to_read: Timers<Address>,
     reading: BTreeSet<Address>,
@@ -94,6 +96,7 @@ impl Member {
             fellows: BTreeMap::new(),
             permitted: BTreeSet::new(),
             static_pods: BTreeSet::new(),
+            new: BTreeSet::new(),
             backends: BTreeMap::new(),
             to_read: Timers::default(),
             reading: BTreeSet::new(),
@@ -210,6 +213,14 @@ impl Member {
         if !is_genuine(&assignment) {
             return;
         }
+        if !assignment.spec.is_holder(&self.node) {
+            self.new.remove(&address);
+        } else if assignment.spec.purpose == Purpose::Service
+            && assignment.status.is_none()
+            && assignment.metadata.generation == Some(1)
+        {
+            self.new.insert(address);
+        }
         if self.spec(address) != Some(&assignment.spec) {
             self.out.push_back(Output::Planned(address));
             if assignment.spec.freed {
@@ -231,6 +242,7 @@ impl Member {
         self.hand_back(address);
         self.permitted.remove(&address);
         self.backends.remove(&address);
+        self.new.remove(&address);
         self.reporter.forget(address);
         self.ownership.drop_plan(address);
         self.out.push_back(Output::Planned(address));
@@ -247,8 +259,11 @@ impl Member {
             let withheld = spec.purpose == Purpose::ControlPlane && !self.permitted.contains(&address);
             let has = holding || withheld || *standing == Standing::Claiming;
             let agreed = holding && assignment.agreed_holder() == Some(&self.node);
-            (has && spec.is_holder(&self.node) && !spec.freed && !spec.settings.unlabelled)
-                .then_some(Entry { agreed, kube_vip: spec.settings.kube_vip_label })
+            (has && spec.is_holder(&self.node) && !spec.freed && !spec.settings.unlabelled).then_some(Entry {
+                agreed,
+                kube_vip: spec.settings.kube_vip_label,
+                is_new: self.new.contains(&address),
+            })
         });
         self.labeller.set(address, entry, self.now);
         if let Some(assignment) = assignment {

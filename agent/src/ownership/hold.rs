@@ -56,7 +56,7 @@ impl Seat {
     pub fn take(&mut self, witnessed: bool, cx: &mut Context) {
         let Some(placement) = self.placement() else { return };
         if let Some(doubted) = self.doubted.take() {
-            let silence = cx.world.now.saturating_sub(doubted) + self.plan.failover.timeout.0;
+            let silence = cx.world.now.saturating_sub(doubted) + self.plan.suspicion();
             cx.world.out.push_back(Action::Reached(self.address(), Milestone::TookOver { silence }));
         }
         let (term, renewed) = (self.claim().term, cx.world.now);

@@ -89,6 +89,11 @@ impl Plan {
         (self.failover.timeout.0 / 16).clamp(Duration::from_millis(1), Duration::from_millis(20))
     }
 
+    /// The silence after which a standby begins its probe, so that the probe ends with the timeout.
+    pub(super) fn suspicion(&self) -> Duration {
+        self.failover.timeout.0.saturating_sub(2 * self.step())
+    }
+
     /// One standby's turn. Two standbys notice a silence up to an interval apart.
     pub(super) fn turn(&self) -> Duration {
         self.failover.interval.0 + 4 * self.step()

@@ -138,11 +138,10 @@ impl Seat {
     }
 
     pub fn watch_key(&self, mac: Mac) -> Option<WatchKey> {
-        let failover = self.plan.failover;
         Some(WatchKey {
             peer: Peer { link: self.link?, mac },
-            interval: failover.interval.0,
-            timeout: failover.timeout.0,
+            interval: self.plan.failover.interval.0,
+            timeout: self.plan.suspicion(),
         })
     }
 

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, pause_at_random, row, time_announcements};
 use crate::api::{items, text};
 use crate::lab::{API_SERVER, Lab, POOL, Setup, V4, service};
-use crate::net::{CLIENT, LAN, SWITCH};
+use crate::net::{self, CLIENT, LAN, SWITCH};
 use crate::tools;
 use crate::traffic::Traffic;
 use crate::wait::{self, millis, seconds};
@@ -24,21 +24,24 @@ fn outages(lab: &Lab, address: &str, rest: Duration, mut after: impl FnMut(&str,
     let round = |_| {
         sleep(rest);
         let [holder] = wait::found("one node has it", || <[String; 1]>::try_from(lab.holders(address)).ok());
+        // kube-proxy forwards on a node that has lost the address, so the client may still be sending there.
+        net::ip(CLIENT, "neigh flush dev eth0");
         let traffic = Traffic::datagrams(CLIENT, &[address], millis(1));
         pause_at_random(Duration::ZERO);
         LAN.cut(&holder);
         let cut = Instant::now();
-        let outage = traffic.finish()[0].outage;
+        let flow = traffic.finish().remove(0);
+        assert_eq!(flow.nodes[0], holder);
         after(&holder, cut);
         LAN.mend(&holder);
-        outage
+        flow.outage
     };
     (0..ROUNDS).map(round).collect()
 }
 
 fn keepalived(lab: &Lab, advert: Duration) -> Times {
-    // High priorities give it its shortest skew time.
-    for (node, priority) in lab.nodes.iter().zip([250, 240, 230]) {
+    // Its default priority is 100.
+    for (node, priority) in lab.nodes.iter().zip([120, 110, 100]) {
         let config = format!(
             "global_defs {{\n vrrp_version 3\n}}\nvrrp_instance lan {{\n state BACKUP\n nopreempt\n interface eth0\n \
              virtual_router_id 7\n priority {priority}\n advert_int {}\n virtual_ipaddress {{\n  {KEEPALIVEDS}/32\n }}\n}}\n",

@@ -21,7 +21,7 @@ pub const PARTS: [(&str, fn()); 10] = [
     ("api", api::server_dies),
     ("bgp", bgp::beside_bird),
     ("latency", || scale::first_reply("1s")),
-("eager-latency", || scale::first_reply("1ms")),
+    ("eager-latency", || scale::first_reply("1ms")),
     ("thousand", scale::thousand),
     ("ten-thousand", scale::ten_thousand),
     ("full-node", scale::full_node),

@@ -62,6 +62,10 @@ impl Served {
     fn grow(&self, lab: &Lab, numbers: Range<usize>, changes: &str) -> Duration {
         let (start, total) = (Instant::now(), self.0.lock().unwrap().len() + numbers.len());
         all_at_once(lab, services(numbers, changes));
+        self.await_count(total, start)
+    }
+
+    fn await_count(&self, total: usize, start: Instant) -> Duration {
         wait::within(LONG, "all are served", || (self.0.lock().unwrap().len() >= total).then(|| start.elapsed()))
     }
 }
@@ -157,12 +161,17 @@ pub fn thousand() {
     come_to_rest(&lab);
     requests_at_rest(&lab, 10);
 
-    let cpu = || [totals(&lab).0, [API_SERVER, "etcd"].map(|name| lab.run.usage(SWITCH, name).cpu.as_secs_f64()).iter().sum()];
+    let cpu = || {
+        [totals(&lab).0, [API_SERVER, "etcd"].map(|name| lab.run.usage(SWITCH, name).cpu.as_secs_f64()).iter().sum()]
+    };
     let (before, time, after) = (cpu(), served.grow(&lab, 10..1010, IPV4_SERVICE), cpu());
     let writes = come_to_rest(&lab);
     row("Creating 1,000 Services with Holdfast stopped", format!("{alone:.1?}"));
     row("... until Holdfast serves all", format!("{time:.1?}, ratio {}", ratio(time.div_duration_f64(alone), 3.0)));
-    row("... CPU meanwhile", format!("{:.1} s by Holdfast, {:.1} s by the API server and etcd", after[0] - before[0], after[1] - before[1]));
+    row(
+        "... CPU meanwhile",
+        format!("{:.1} s by Holdfast, {:.1} s by the API server and etcd", after[0] - before[0], after[1] - before[1]),
+    );
     let to_nodes = writes.iter().filter(|resource| *resource == "nodes").count();
     row(
         "API writes per address",
@@ -205,7 +214,11 @@ pub fn ten_thousand() {
     let (served, empty, mut time) = (Served::watch(&lab), totals(&lab), Duration::ZERO);
     let [small, large] = [0..1000, 1000..10_000].map(|numbers| {
         let count = numbers.end as f64;
-        time += served.grow(&lab, numbers, IPV4_SERVICE);
+        // The API server's own time to create a Service grows with their number, so that is left out.
+        lab.operators().iter().for_each(|node| lab.run.freeze(node, OPERATOR));
+        all_at_once(&lab, services(numbers.clone(), IPV4_SERVICE));
+        lab.operators().iter().for_each(|node| lab.run.thaw(node, OPERATOR));
+        time += served.await_count(numbers.end, Instant::now());
         come_to_rest(&lab);
         let now = totals(&lab);
         let each =

@@ -44,7 +44,7 @@ impl Default for Setup {
         Self {
             nodes: 3,
             proxy: Some("nftables"),
-proxy_pause: "1s",
+            proxy_pause: "1s",
             control_plane: false,
             anonymous: true,
             dmz: false,

@@ -90,7 +90,7 @@ impl Queue {
     }
 
     pub fn has_backlog(&self) -> bool {
-        !self.order.is_empty()
+        !self.order.is_empty() || self.busy.len() > 2
     }
 
     pub fn is_idle(&self) -> bool {

@@ -34,8 +34,8 @@ const UNNECESSARY: [(&[&str], &str); 6] = [
 ];
 
 fn container(pod: &Value) -> Option<&Value> {
-let is_kube_vip = |image: &str| image.contains("kube-vip") && !image.contains("cloud-provider");
-pod["spec"]["containers"].as_array()?.iter().find(|container| container["image"].as_str().is_some_and(is_kube_vip))
+    let is_kube_vip = |image: &str| image.contains("kube-vip") && !image.contains("cloud-provider");
+    pod["spec"]["containers"].as_array()?.iter().find(|container| container["image"].as_str().is_some_and(is_kube_vip))
 }
 
 /// Each setting that the containers give, the last of a name winning as it does for kubelet.
@@ -46,7 +46,7 @@ fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
     } else {
         Some(object).filter(|_| source.is("", "Pod"))?
     };
-let container = container(pod)?;
+    let container = container(pod)?;
     let list = |part: &str| container[part].as_array().into_iter().flatten();
     let variable = |variable: &Value| {
         Some((scalar(&variable["name"])?, variable.get("valueFrom").unwrap_or(&variable["value"]).clone()))
@@ -64,9 +64,11 @@ let container = container(pod)?;
 pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> anyhow::Result<Option<VipPoolSpec>> {
     let (mut services, mut seen) = (None, BTreeSet::new());
     for source in sources.iter().filter(|source| settings(source).is_none()) {
-let pod = source.object.pointer("/spec/template").unwrap_or(&source.object);
-if container(pod).is_some() { notes.add(Fate::Unsupported, source, "it runs kube-vip, but only a v1 Pod or an apps/v1 DaemonSet is read"); }
-}
+        let pod = source.object.pointer("/spec/template").unwrap_or(&source.object);
+        if container(pod).is_some() {
+            notes.add(Fate::Unsupported, source, "it runs kube-vip, but only a v1 Pod or an apps/v1 DaemonSet is read");
+        }
+    }
     for (source, settings) in sources.iter().filter_map(|source| Some((source, settings(source)?))) {
         let settings = Value::from_iter(settings);
         if !seen.insert(settings.to_string()) {
