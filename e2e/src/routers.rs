@@ -24,7 +24,7 @@ pub struct Router {
     /// The family of the sessions. Each carries both families' routes.
     pub over_ipv6: bool,
     pub password: Option<&'static str>,
-    /// At 100 ms times 3.
+    /// The router offers 100 ms times 3, and its BgpPeer keeps the slower default.
     pub bfd: bool,
     /// More of BIRD's configuration.
     pub extra: &'static str,
@@ -38,7 +38,7 @@ impl Router {
     /// The BgpPeer that matches it. `more` is in YAML's flow style.
     pub fn peer(self, name: &str, more: &str) -> String {
         let address = LAN.ips(ROUTER)[usize::from(self.over_ipv6)];
-        let bfd = if self.bfd { "bfd: {transmitInterval: 100ms, receiveInterval: 100ms}," } else { "" };
+        let bfd = if self.bfd { "bfd: {}," } else { "" };
         let spec = format!("address: '{address}', asn: {ASN}, localAsn: {}, {bfd} {more}", self.nodes_asn);
         format!(
             "---\n{{apiVersion: holdfast.dev/v1alpha1, kind: BgpPeer, metadata: {{name: {name}}}, spec: {{{spec}}}}}\n"

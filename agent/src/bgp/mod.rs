@@ -17,6 +17,7 @@ use std::time::Duration;
 use holdfast_cluster::time::{Clock, Time};
 use holdfast_crds::Link;
 use holdfast_crds::bgp::Peering;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
@@ -46,6 +47,15 @@ pub struct Speaker {
     status: watch::Sender<BTreeMap<String, Peering>>,
     changes: watch::Receiver<BTreeMap<String, Peering>>,
     listeners: sockets::Listeners,
+    thread: Option<Handle>,
+}
+
+/// The main loop waits for the kernel's locks now and then, for longer than BFD allows.
+fn start_thread() -> std::io::Result<Handle> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new().name("bgp".into()).spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
 }
 
 impl Speaker {
@@ -62,6 +72,7 @@ impl Speaker {
             status,
             changes,
             listeners: Default::default(),
+            thread: None,
         }
     }
 
@@ -120,10 +131,8 @@ impl Speaker {
             }
             self.start_tasks()?;
         }
-        let status = self.changes.borrow_and_update();
-        if !status.has_changed() {
-            return Ok(None);
-        }
+        let changed = Some(self.changes.borrow_and_update()).filter(|status| status.has_changed());
+        let Some(status) = changed.map(|status| status.clone()) else { return Ok(None) };
         let up = |peer: &Peer| {
             Some((
                 peer.name.clone(),
@@ -156,7 +165,11 @@ impl Speaker {
                 self.status.clone(),
                 self.listeners.clone(),
             );
-            self.tasks.insert(peer.name.clone(), Task { peer, orders, handle: tokio::spawn(task) });
+            let thread = match &mut self.thread {
+                Some(thread) => thread,
+                none => none.insert(start_thread()?),
+            };
+            self.tasks.insert(peer.name.clone(), Task { peer, orders, handle: thread.spawn(task) });
         }
         Ok(())
     }

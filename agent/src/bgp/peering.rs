@@ -20,6 +20,7 @@ use super::table::Table;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const BEFORE_FAREWELL: Duration = Duration::from_millis(250);
 /// A session that has lasted this long is not flapping, so the pause after it is short again.
 const STABLE: Duration = Duration::from_secs(10);
 
@@ -123,7 +124,8 @@ pub async fn run(
             }
         }
         if let Some(link) = &mut link {
-            failure = failure.or(link.exchange(&table.borrow(), now).err());
+            let table = table.borrow().clone();
+            failure = failure.or(link.exchange(&table, now).err());
             restarted &= !link.session.established;
         }
         if let Some(why) = failure.take() {
@@ -174,13 +176,19 @@ pub async fn run(
             }
         }
     }
-    if let Some(bfd) = &mut bfd {
-        bfd.0.shut_down(clock.now());
-        send_bfd(bfd, clock.now());
-    }
-    if let Some(link) = link.as_mut().filter(|_| *orders.borrow() == Order::Cease) {
+    if let Some(mut link) = link.filter(|_| *orders.borrow() == Order::Cease) {
         link.session.cease();
         link.flush();
+    }
+    // The connection is closed by now. FRR 8 drops the routes if it hears of BFD's end before that.
+    if let Some(bfd) = &mut bfd {
+        let end = clock.now() + BEFORE_FAREWELL;
+        while clock.now() < end {
+            send_bfd(bfd, clock.now());
+            clock.sleep_until(end.min(bfd.0.deadline())).await;
+        }
+        bfd.0.shut_down(clock.now());
+        send_bfd(bfd, clock.now());
     }
 }
 

@@ -66,7 +66,8 @@ fn bird_announces(lab: &Lab, node: &str, routes: impl Iterator<Item = Ipv4Addr>,
 
 pub fn beside_bird() {
     let lab = Lab::start();
-    lab.api.apply(&Router { bfd: true, ..Router::of(Make::Bird) }.start(&lab.run, &lab.nodes).peer("tor", ""));
+    Router { bfd: true, ..Router::of(Make::Bird) }.start(&lab.run, &lab.nodes);
+    lab.api.apply(&Router::of(Make::Bird).peer("tor", "bfd: {transmitInterval: 100ms, receiveInterval: 100ms}"));
     lab.apply_pool("routed", &format!("mode: BGP, addresses: [{VIP}], bgp: {{singleActive: true}}"));
     lab.create_service("web", IPV4_SERVICE);
     lab.await_proxies(&[VIP]);

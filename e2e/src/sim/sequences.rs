@@ -162,6 +162,22 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
             sequence(pods(1), &[(0, 9000, Crashed(A)), (3000, 3000, Crashed(B))], &[ServedAt(1000), ServedAt(4000)]),
         ),
         (
+            "two static pods that have never met both have it",
+            sequence(pods(3), &[(0, 9000, NoCarrier(A)), (20, 5000, Mute(C))], &[ServedAt(6500)]),
+        ),
+        (
+            "the address is removed while A's agent is frozen",
+            sequence(usual, &[(0, 6000, Frozen(Agent(A))), (1000, 1, AddressRemoved)], &[EndsOn(B)]),
+        ),
+        (
+            "a freed address is asked to move",
+            sequence(
+                Shape { nodes: 4, ..usual },
+                &[(0, 1000, SlowNodeWrites(Operator(0))), (500, 1, ServiceDeleted(0)), (800, 1, Move(3))],
+                &[],
+            ),
+        ),
+        (
             "no API server is ready",
             sequence(
                 pods(0),

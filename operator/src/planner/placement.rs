@@ -261,9 +261,13 @@ impl<'a> Needs<'a> {
         let label = names::has_ip(self.spec.address);
         let candidates =
             self.members().filter(|(name, _)| !self.spec.is_holder(name) && self.objection_as_holder(name).is_none());
+        // Addresses that must stay together are all moved before any has arrived.
+        let going =
+            self.group.iter().find_map(|(spec, _)| spec.successor.as_deref().filter(|node| !spec.is_holder(node)));
+        let sibling = going.or(self.sibling_holder());
         let rank = |(name, member): &(&str, &Member)| {
             // A node that carries the label may still have the address, from an assignment that was deleted.
-            let new_to_it = (!member.labels().contains_key(&label), self.sibling_holder() != Some(name));
+            let new_to_it = (!member.labels().contains_key(&label), sibling != Some(name));
             (member.suspect, new_to_it, Reverse(self.weight(name)), self.planner.book.load(name).held)
         };
         candidates.min_by_key(rank).map(|pair| pair.0)

@@ -91,6 +91,8 @@ impl Planner {
             }
             spec.owners.retain(|owner| owner != key);
             spec.owners.extend(addresses.contains(&address).then(|| key.into()));
+            // Placing the Service's other address depends on this one's settings.
+            self.refresh_settings(&mut spec);
             self.book.plan(spec);
             self.queue.push(Key::Address(address), Priority::Normal);
             // Those that wait to share it may now be able to.
