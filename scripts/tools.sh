@@ -12,7 +12,7 @@ PATH=$PATH:/usr/sbin:/sbin:/usr/lib/frr:/usr/lib/cni:$tools/bin
 arch=$(uname -m | sed -e s/x86_64/amd64/ -e s/aarch64/arm64/)
 
 # Each entry is a program and its package.
-from_apt=(cc:gcc curl:curl ip:iproute2 nft:nftables conntrack:conntrack setpriv:util-linux ping:iputils-ping)
+from_apt=(cc:build-essential curl:curl ip:iproute2 nft:nftables conntrack:conntrack setpriv:util-linux ping:iputils-ping)
 fetched=(etcd:etcd "kube-apiserver:kubernetes-server=$KUBERNETES" "kube-proxy:kubernetes-node=$KUBERNETES"
     "kubectl:kubernetes-client=$KUBERNETES")
 for group in "$@"; do
