@@ -64,7 +64,7 @@ pub struct Lab {
 impl Setup {
     pub fn start(self) -> Lab {
         let lab = self.wire();
-        lab.api_hosts().iter().for_each(|host| lab.run.start(host, API_SERVER));
+        lab.start_api_servers();
         lab.install();
         lab
     }
@@ -103,6 +103,14 @@ impl Lab {
 
     pub fn api_hosts(&self) -> Vec<String> {
         control::hosts(&self.setup)
+    }
+
+    /// The first fills an empty etcd alone, as in a real cluster.
+    pub fn start_api_servers(&self) {
+        let hosts = self.api_hosts();
+        self.run.start(&hosts[0], API_SERVER);
+        wait::until("the first API server is ready", || self.is_api_ready(&hosts[0]));
+        hosts.iter().for_each(|host| self.run.start(host, API_SERVER));
     }
 
     /// Registers the nodes, applies `config/`, and starts what runs on them.
@@ -170,7 +178,8 @@ impl Lab {
     fn print_state(&self) {
         let crashed = self.run.crashed();
         for key @ (host, name) in &self.run.list() {
-            if crashed.contains(key) || ![API_SERVER, PROXY, "etcd"].contains(&name.as_str()) {
+            let unready = name == API_SERVER && !self.is_api_ready(host);
+            if crashed.contains(key) || unready || ![API_SERVER, PROXY, "etcd"].contains(&name.as_str()) {
                 self.run.print_log(host, name, 25);
             }
         }

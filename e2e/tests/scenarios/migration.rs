@@ -182,7 +182,7 @@ fn another_controller_is_not_fought_over_a_services_status() {
 fn the_control_plane_moves_over_from_kube_vip_node_by_node() {
     scenario(|| {
         let lab = Setup { control_plane: true, proxy: None, ..Setup::default() }.wire();
-        lab.nodes.iter().for_each(|node| lab.run.start(node, API_SERVER));
+        lab.start_api_servers();
         kube_vip("add", "n3", &API_VIPS);
         let api_answers = || API_VIPS.iter().all(|vip| lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT)));
         until("the API answers", api_answers);
