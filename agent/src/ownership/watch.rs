@@ -14,6 +14,7 @@ use crate::frame::Notice;
 /// A holder checks on the nodes that might also have its addresses, to notice when a partition heals.
 const RIVAL_INTERVAL: Duration = Duration::from_millis(250);
 const RIVAL_TIMEOUT: Duration = Duration::from_millis(600);
+const PAUSED: Duration = Duration::from_millis(150);
 /// The pace of checks by ARP or NS, for a node that answers nothing else.
 const ARP_INTERVAL: Duration = Duration::from_secs(1);
 const ARP_TIMEOUT: Duration = Duration::from_millis(2500);
@@ -146,6 +147,10 @@ impl Watch {
         if late > interval / 2 {
             self.deadline += late;
             self.suspects.values_mut().for_each(|deadline| *deadline += late);
+        }
+        // The node may have taken over during our pause, and not have noticed that we were away.
+        if late > PAUSED {
+            self.rivalled.iter().for_each(|address| world.tell(key.peer, *address, Notice::Ask));
         }
         let mut lost: Vec<_> =
             self.suspects.extract_if(.., |_, deadline| *deadline <= now).map(|pair| pair.0).collect();

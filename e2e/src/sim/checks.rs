@@ -31,7 +31,7 @@ pub struct Checks {
     has_had: BTreeSet<(Address, String)>,
     labels: BTreeMap<Address, BTreeSet<String>>,
     /// The addresses whose assignments the operator has deleted.
-    retired: BTreeSet<Address>,
+    pub retired: BTreeSet<Address>,
     /// When a fault last began or ended that keeps this node from the wire, and one that keeps its agent from acting.
     off_wire: BTreeMap<usize, Time>,
     inert: BTreeMap<usize, Time>,

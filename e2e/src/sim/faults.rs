@@ -87,7 +87,11 @@ impl Sim {
             ServiceDeleted(number) if !self.delete(Kind::Service.named(format!("s{number}")).within("default")) => {
                 return;
             }
-            AssignmentDeleted => drop(self.delete(assignment)),
+            AssignmentDeleted => {
+                self.delete(assignment);
+                // Whoever deletes a freed assignment by hand ends its reservation early.
+                self.checks.retired.retain(|address| Some(*address) != first);
+            }
             AddressRemoved => {
                 for (node, address) in holders.into_iter().zip(first) {
                     self.remove_address(node, address);

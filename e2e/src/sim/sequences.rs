@@ -178,6 +178,14 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
             ),
         ),
         (
+            "A wakes before its heir has missed it",
+            sequence(
+                Shape { services: 4, router: false, ..usual },
+                &[(75, 949, ApiDown), (217, 865, Paused(A, false))],
+                &[],
+            ),
+        ),
+        (
             "no API server is ready",
             sequence(
                 pods(0),
