@@ -29,6 +29,8 @@ pub enum Family {
 }
 
 impl Family {
+    pub const ALL: [Self; 2] = [Self::IPv4, Self::IPv6];
+
     pub fn of(ip: IpAddr) -> Self {
         if ip.is_ipv4() { Self::IPv4 } else { Self::IPv6 }
     }

@@ -24,7 +24,6 @@ const LONGEST_MESSAGE: usize = 4096;
 /// This many prefixes of each family fit a message beside the most communities.
 const PER_UPDATE: [usize; 2] = [600, 180];
 const AWAIT_OPEN: Duration = Duration::from_secs(10);
-const FAMILIES: [Family; 2] = [Family::IPv4, Family::IPv6];
 
 pub struct Session {
     peer: Peer,
@@ -213,9 +212,9 @@ impl Session {
         let Some(offer) = self.offer.filter(|_| self.established && self.outdated && self.outbox.is_empty()) else {
             return;
         };
-        let (hops, mut wanted) = (FAMILIES.map(|family| self.next_hop(family, offer, table)), BTreeMap::new());
+        let (hops, mut wanted) = (Family::ALL.map(|family| self.next_hop(family, offer, table)), BTreeMap::new());
         (self.outdated, self.obstacle) = (false, None);
-        self.families = FAMILIES.into_iter().filter(|family| hops[*family as usize].is_ok()).collect();
+        self.families = Family::ALL.into_iter().filter(|family| hops[*family as usize].is_ok()).collect();
         for (path, prefixes) in table.routes_for(&self.peer.name.clone()) {
             let routes = hops.clone().map(|hop| hop.map(|hop| Arc::new((hop, path.clone()))));
             for prefix in prefixes {
@@ -243,7 +242,7 @@ impl Session {
         }
         self.sent = wanted;
         if !std::mem::replace(&mut self.ended_rib, true) {
-            FAMILIES
+            Family::ALL
                 .into_iter()
                 .filter(|family| offer.families[*family as usize])
                 .for_each(|family| self.send(message::withdrawal(family, &[])));

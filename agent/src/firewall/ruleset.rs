@@ -13,7 +13,6 @@ use super::nft::{Part, Rule, Table};
 use crate::kernel::{LOOPBACK, gateways};
 use crate::ownership::LinkId;
 
-const FAMILIES: [Family; 2] = [Family::IPv4, Family::IPv6];
 /// After connection tracking (-200), and before kube-proxy's DNAT (-100) changes the destination.
 const BEFORE_DNAT: i32 = -160;
 const REPLY: [u8; 1] = [1];
@@ -103,7 +102,7 @@ pub fn ip_table(table: Table, layout: &Layout) -> Definition {
         rule().meta(NFT_META_L4PROTO).equals(&[libc::IPPROTO_ICMPV6 as u8]),
     ];
     let mut hooked = Vec::new();
-    for family in FAMILIES {
+    for family in Family::ALL {
         all.sets.push((set("guarded", family), vec![Part::Address(family)]));
         all.sets.push((set("open", family), vec![Part::Address(family), Part::Protocol, Part::Port]));
         door.push(

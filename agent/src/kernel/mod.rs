@@ -21,9 +21,9 @@ use rtnetlink::{Handle, MulticastGroup};
 
 pub use self::survey::Marked;
 use self::survey::{read_address, read_link, read_route};
+pub use crate::ownership::LOOPBACK;
 use crate::ownership::{Network, Placement};
 
-pub const LOOPBACK: u32 = 1;
 /// The protocol number on our addresses, routes and rules.
 const MARK: u8 = 0x48;
 const DEADLINE: Duration = Duration::from_secs(5);

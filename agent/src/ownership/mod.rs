@@ -41,6 +41,7 @@ const CATCH_UP: Duration = Duration::from_millis(100);
 
 /// The kernel's index of a link.
 pub type LinkId = u32;
+pub const LOOPBACK: LinkId = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Placement {

@@ -16,10 +16,8 @@ use holdfast_crds::{Address, Family, Link, Purpose, Reason};
 
 use super::hold::ORPHAN_GRACE;
 use super::world::{Timer, World};
-use super::{Action, Placement, Plan, Role, Standing};
+use super::{Action, LOOPBACK, Placement, Plan, Role, Standing};
 
-/// The kernel's index of `lo`.
-const LOOPBACK: u32 = 1;
 /// A router's answers show that this node's own network works. One could be from before the silence.
 const WITNESS_ROUNDS: u8 = 2;
 

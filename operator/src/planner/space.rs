@@ -4,8 +4,6 @@ use holdfast_crds::range::Range;
 use holdfast_crds::{Address, Family};
 use rangemap::RangeInclusiveSet;
 
-pub const FAMILIES: [Family; 2] = [Family::IPv4, Family::IPv6];
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Space([RangeInclusiveSet<u128>; 2]);
 
@@ -29,7 +27,7 @@ impl Space {
     }
 
     pub fn ranges(&self) -> impl Iterator<Item = Range> {
-        FAMILIES
+        Family::ALL
             .into_iter()
             .flat_map(|family| self.0[family as usize].iter().map(move |numbers| Range::from_numbers(family, numbers)))
     }

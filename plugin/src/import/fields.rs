@@ -9,6 +9,8 @@ use anyhow::{anyhow, bail};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde_json::{Map, Value, json};
 
+pub const ASN: std::ops::RangeInclusive<i64> = 1..=4_294_967_294;
+
 /// What became of the settings that were not converted.
 #[derive(Default)]
 pub struct Notes {

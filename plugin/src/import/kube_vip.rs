@@ -7,10 +7,9 @@ use holdfast_crds::{Address, BgpPeerSpec, VipPoolSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde_json::Value;
 
-use super::fields::{Fate, Fields, Notes, object_name, scalar, text_map};
+use super::fields::{ASN, Fate, Fields, Notes, object_name, scalar, text_map};
 use super::{Manifests, Source};
 
-const ASN: std::ops::RangeInclusive<i64> = 1..=4_294_967_294;
 const DEFAULT_ASN: i64 = 65000;
 const UNNECESSARY: [(&[&str], &str); 6] = [
     (

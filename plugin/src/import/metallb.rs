@@ -13,7 +13,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelecto
 use k8s_openapi::jiff::SignedDuration;
 use serde_json::Value;
 
-use super::fields::{Fate, Fields, Notes, object_name, scalar};
+use super::fields::{ASN, Fate, Fields, Notes, object_name, scalar};
 use super::{Manifests, Source, provider};
 
 const GROUP: &str = "metallb.io";
@@ -28,7 +28,6 @@ pub const KINDS: [(&str, &str, &str); 6] = [
 ];
 /// What MetalLB's FRR advertises.
 const RESTART_TIME: Duration = Duration::from_secs(120);
-const ASN: std::ops::RangeInclusive<i64> = 1..=4_294_967_294;
 
 struct Input<'a> {
     sources: &'a [Source],
