@@ -171,6 +171,8 @@ fn another_controller_is_not_fought_over_a_services_status() {
         throughout(seconds(2), "it leaves the status alone", || lab.api.published("web") == ["203.0.113.8"]);
 
         lab.operators().iter().for_each(|node| lab.run.stop(node, OPERATOR));
+        // The second replica may have led for a moment, and it had not given way yet.
+        publish(&lab, "web", &["203.0.113.8"]);
         lab.api.kubectl("label node n1 kube-vip.io/has-ip=192.0.2.40");
         lab.api.kubectl("holdfast uninstall --yes");
         assert_eq!(["theirs", "web"].map(|name| lab.api.published(name)), [["203.0.113.7"], ["203.0.113.8"]]);
