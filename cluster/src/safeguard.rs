@@ -1,7 +1,7 @@
 //! The safety rules, by name. The simulation switches each off in turn, to show that its checks notice.
 //! The programs have no way to switch one off.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::VariantArray)]
 pub enum Safeguard {
     /// Ask whether anyone has an address before claiming it.
     AskFirst,
@@ -31,6 +31,10 @@ pub enum Safeguard {
     LeaseContact,
     /// Keep a freed address until the nodes in its plan have let go.
     ReserveFreed,
+}
+
+impl Safeguard {
+    pub const EACH: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -30,23 +30,7 @@ fn random_schedules_keep_the_promises() {
 
 #[test]
 fn without_any_one_safety_rule_some_sequence_fails() {
-    use Safeguard::*;
-    let mut toothless = vec![
-        AskFirst,
-        AskKernels,
-        Witness,
-        ConfirmByUnicast,
-        Lapse,
-        Adopt,
-        MoveGrace,
-        ResolveConflicts,
-        TellOnWire,
-        CheckBeforeLabel,
-        Fence,
-        Contest,
-        LeaseContact,
-        ReserveFreed,
-    ];
+    let mut toothless = Safeguard::EACH.to_vec();
     let mut all = sequences::all();
     all.sort_by_key(|(_, schedule)| schedule.steps.iter().map(|step| step.lasts).max());
     toothless.retain(|rule| {
