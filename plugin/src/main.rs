@@ -1,6 +1,7 @@
 //! `kubectl holdfast`.
 
 mod access;
+mod complete;
 mod doctor;
 mod explain;
 mod handover;
@@ -134,6 +135,11 @@ async fn run(Arguments { command, output, access }: Arguments) -> anyhow::Result
 }
 
 fn main() -> ExitCode {
+    let mut words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
+    if words.next().is_some_and(|program| program.ends_with(complete::PROGRAM)) {
+        let printed = output::print(&complete::offer(Arguments::command(), words.collect()));
+        return ExitCode::from(u8::from(printed.is_err()));
+    }
     let (arguments, runtime) = (Arguments::parse(), tokio::runtime::Builder::new_current_thread().enable_all().build());
     match runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(run(arguments))) {
         Ok(Verdict::Well) => ExitCode::SUCCESS,

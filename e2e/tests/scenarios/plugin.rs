@@ -1,6 +1,7 @@
 //! `kubectl holdfast`, run through kubectl.
 
-use holdfast_e2e::cilium;
+use holdfast_e2e::sandbox::WORK;
+use holdfast_e2e::{cilium, tools};
 
 use crate::prelude::*;
 
@@ -42,6 +43,18 @@ fn status_and_explain_show_where_an_address_is_and_why() {
         says(&lab, "status --context absent", 1, &["absent"]);
         says(&lab, "explain", 2, &["Usage"]);
         says(&lab, "completion bash", 0, &["undrain"]);
+        std::os::unix::fs::symlink(tools::find("kubectl-holdfast"), format!("{WORK}/kubectl_complete-holdfast"))
+            .unwrap();
+        for (typed, offered) in [
+            ("un", "undrain uninstall :4"),
+            ("drain n1 --ti", "--timeout :4"),
+            ("status -o j", "json :4"),
+            ("import -f ''", ":0"),
+        ] {
+            let said =
+                tools::run(&mut lab.api.command(&format!("PATH={WORK}:$PATH kubectl __complete holdfast {typed}")));
+            assert_eq!(said.split_whitespace().collect::<Vec<_>>().join(" "), offered);
+        }
 
         lab.run.launch(SWITCH, "watch", lab.api.command("exec kubectl holdfast status --watch"));
         until("it shows the start", || lab.run.log(SWITCH, "watch").contains(V4));
