@@ -5,16 +5,18 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use futures::future::{BoxFuture, OptionFuture};
-use futures::stream::FuturesUnordered;
+use futures::stream::{self, BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use holdfast_cluster::call::{Kind, Reply};
+use holdfast_cluster::change::Change;
 use holdfast_cluster::client::Cluster;
 use holdfast_cluster::monitor::{self, Metric};
 use holdfast_cluster::program::stop_signal;
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::Time;
+use holdfast_cluster::view::Plain;
 use holdfast_cluster::watch::Scope;
-use holdfast_crds::{Address, names};
+use holdfast_crds::{Address, BgpPeer, VipAssignment, VipNode, names};
 use tokio::task::JoinHandle;
 
 use crate::bgp::Speaker;
@@ -32,8 +34,29 @@ use crate::state::{self, State};
 /// The whole plan is written each time, so changes are gathered, and for longer when it is large.
 const SAVE_AFTER: Duration = Duration::from_millis(100);
 const SAVE_AFTER_PER_ADDRESS: Duration = Duration::from_micros(500);
-/// How many timers may fire between two reads of the sockets.
-const TIMERS_PER_READ: usize = 16;
+/// Changes that are waiting are taken together.
+const INPUTS_PER_TURN: usize = 64;
+
+#[expect(clippy::large_enum_variant, reason = "nearly all inputs are of the largest")]
+enum Input {
+    Assignments(Change<VipAssignment>),
+    Reports(Change<VipNode>),
+    Node(Change<Plain>),
+    Peers(Change<BgpPeer>),
+    Servers(Vec<SocketAddr>),
+}
+
+/// Only a watch that has news is polled.
+fn watches(cluster: &Cluster, node: &str) -> BoxStream<'static, Input> {
+    stream::select_all([
+        cluster.watch(Kind::Assignment, Scope::labels(names::plan_label(node))).map(Input::Assignments).boxed(),
+        cluster.watch(Kind::Report, Scope::default()).map(Input::Reports).boxed(),
+        cluster.watch(Kind::Node, Scope::name(node)).map(Input::Node).boxed(),
+        cluster.watch(Kind::Peer, Scope::default()).map(Input::Peers).boxed(),
+        cluster.watch_servers().map(Input::Servers).boxed(),
+    ])
+    .boxed()
+}
 
 struct Daemon {
     node: String,
@@ -60,14 +83,8 @@ pub async fn run(node: String, state_dir: PathBuf, listen: SocketAddr) -> anyhow
         config: cluster.config.clone(),
         when_refused: "the agent's ServiceAccount may not get /readyz: apply Holdfast's RBAC again",
     };
-    let mut assignments = cluster.watch(Kind::Assignment, Scope::labels(names::plan_label(&node)));
-    let mut reports = cluster.watch(Kind::Report, Scope::default());
-    let mut own_node = cluster.watch(Kind::Node, Scope::name(&node));
-    let (mut peers, mut secrets) = (
-        cluster.watch(Kind::Peer, Scope::default()),
-        cluster.watch(Kind::Secret, Scope::default().within(names::NAMESPACE)),
-    );
-    let (mut servers, mut questions) = (cluster.watch_servers(), monitor::serve(listen));
+    let (mut inputs, mut questions) = (watches(&cluster, &node).ready_chunks(INPUTS_PER_TURN), monitor::serve(listen));
+    let mut secrets = cluster.watch(Kind::Secret, Scope::default().within(names::NAMESPACE));
     let mut agent = Daemon {
         member: Member::new(&node, host.clock.calendar, Safeguards::ALL, fastrand::u64(..)),
         control_plane: ControlPlane::new(state_dir.clone(), access),
@@ -99,16 +116,9 @@ pub async fn run(node: String, state_dir: PathBuf, listen: SocketAddr) -> anyhow
             result = agent.host.wait(deadline) => result?,
             () = agent.control_plane.checks.changed() => agent.control_plane.due = Some(Time::ZERO),
             Some((ticket, reply)) = agent.calls.next() => member.at(clock.now()).answered(ticket, reply),
-            Some(change) = assignments.next() => member.at(clock.now()).observe_assignments(change),
-            Some(change) = reports.next() => member.at(clock.now()).observe_reports(change),
-            Some(change) = own_node.next() => member.at(clock.now()).observe_node(change),
-            Some(change) = peers.next() => agent.sources.observe_peers(change),
+            Some(inputs) = inputs.next() => inputs.into_iter().for_each(|input| agent.observe(input)),
             Some(change) = secrets.next(), if agent.sources.needs_secrets() => agent.sources.observe_secrets(change),
             () = agent.speaker.changed() => {}
-            Some(servers) = servers.next() => if !servers.is_empty() && servers != agent.servers {
-                agent.servers = servers;
-                agent.save_soon();
-            },
             Some(saved) = OptionFuture::from(agent.saving.as_mut()) => {
                 agent.saving = None;
                 agent.host.journal.note("cannot save the plan, so a restart needs the API", saved?);
@@ -140,6 +150,21 @@ impl Daemon {
             (self.servers, self.informed) = (servers, true);
             self.member.recall(memory);
             self.speaker.set_peers(peers);
+        }
+    }
+
+    fn observe(&mut self, input: Input) {
+        let member = self.member.at(self.host.clock.now());
+        match input {
+            Input::Assignments(change) => member.observe_assignments(change),
+            Input::Reports(change) => member.observe_reports(change),
+            Input::Node(change) => member.observe_node(change),
+            Input::Peers(change) => self.sources.observe_peers(change),
+            Input::Servers(servers) if !servers.is_empty() && servers != self.servers => {
+                self.servers = servers;
+                self.save_soon();
+            }
+            Input::Servers(_) => {}
         }
     }
 
@@ -183,13 +208,15 @@ impl Daemon {
                 self.policy.plan(spec.address, Some(spec), &self.node, &mut self.host);
             }
         }
-        for fired in 0.. {
-            if fired % TIMERS_PER_READ == 0 {
-                self.host.listen(&mut self.member.ownership);
-            }
+        loop {
+            let heard = self.host.listen(&mut self.member.ownership);
             self.flush().await;
-            if !self.member.ownership.at(clock.now()).tick() {
+            if !self.member.ownership.is_due(heard) {
                 break;
+            }
+            while self.member.ownership.is_due(heard) {
+                self.member.ownership.at(clock.now()).tick();
+                self.flush().await;
             }
         }
         self.speak().await?;

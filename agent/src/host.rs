@@ -45,7 +45,8 @@ pub struct Host {
 impl Host {
     pub async fn open(table: &'static str) -> anyhow::Result<Self> {
         let (mut wire, kernel) = (Wire::default(), Kernel::open().await?);
-        wire.keep(&[LOOPBACK].into()).context("cannot open a packet socket: the agent needs the capability NET_RAW")?;
+        wire.keep(&BTreeSet::new(), &[LOOPBACK].into())
+            .context("cannot open a packet socket: the agent needs the capability NET_RAW")?;
         Ok(Self {
             clock: Clock::start(),
             kernel,
@@ -134,8 +135,10 @@ impl Host {
         links.iter().find(|(_, link)| link.name == *name).map(|pair| *pair.0)
     }
 
-    pub fn listen(&mut self, ownership: &mut Ownership) {
-        let opened = self.wire.keep(&ownership.links_in_use().collect());
+    /// Returns the time up to which every frame has been heard.
+    pub fn listen(&mut self, ownership: &mut Ownership) -> Time {
+        let opened =
+            self.wire.keep(&ownership.links_in_use().collect(), &self.kernel.network.links.keys().copied().collect());
         self.journal.note("cannot listen on a link", opened.map_err(Into::into));
         let now = self.clock.now();
         self.pinger.receive(|from| ownership.at(now).hear_pong(from));
@@ -145,8 +148,9 @@ impl Host {
                 if self.kernel.others.contains_key(&address) || self.only.as_ref().is_some_and(|only| !only.contains(&address)));
             if !anothers {
                 ownership.at(now).hear(link, frame);
-            }
-        });
+}
+});
+        now
     }
 
     pub async fn act(&mut self, action: Action, ownership: &mut Ownership) {

@@ -126,7 +126,8 @@ pub(crate) fn classify(error: kube::Error) -> Failure {
         kube::Error::Api(status) => match status.code {
             404 => Failure::NotFound,
             409 => Failure::Conflict,
-            429 | 500.. => Failure::Unknown(status.message),
+            429 => Failure::Unknown(format!("it is busy or starting: {}", status.message)),
+            500.. => Failure::Unknown(status.message),
             _ => Failure::Refused(status.message),
         },
         kube::Error::Service(cause) => Failure::Unknown(cause.to_string()),

@@ -87,6 +87,10 @@ pub struct VipAssignmentSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub freed: bool,
 
+    /// Its Service had it from another load balancer, which is given longer to answer before a node first takes it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub inherited: bool,
+
     /// How the address is served. Copied from the pool, so that the address outlives it.
     #[serde(default)]
     pub settings: Settings,
@@ -260,6 +264,7 @@ impl VipAssignmentSpec {
             previous: Vec::new(),
             term: 0,
             freed: false,
+            inherited: false,
             settings: Settings::default(),
         }
     }

@@ -25,6 +25,8 @@ use crate::ownership::{Ownership, Plan, Standing};
 
 /// The static pod's session would replace a restarting agent's, and with it the routes of every Service.
 const AGENT_RESTART: Duration = Duration::from_secs(10);
+/// A session that began with one of two addresses would withdraw the other.
+const HAND_BACK: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Options {
@@ -105,6 +107,8 @@ struct StaticPod<'a> {
     peers: Vec<Peer>,
     /// Until when an agent that has gone may only be restarting.
     awaits_agent: Time,
+    /// Until when the agent may still be handing back the other address.
+    awaits_rest: Time,
 }
 
 pub async fn run(options: Options, state_dir: PathBuf) -> anyhow::Result<()> {
@@ -118,6 +122,7 @@ pub async fn run(options: Options, state_dir: PathBuf) -> anyhow::Result<()> {
         speaking: None,
         peers: options.bgp.peers()?,
         awaits_agent: Time::ZERO,
+        awaits_rest: Time::ZERO,
         options: &options,
         state_dir: &state_dir,
         host,
@@ -211,7 +216,12 @@ impl StaticPod<'_> {
         if self.acting.is_empty() && self.speaking.is_some() {
             self.speaker.stop().await;
             self.speaking = None;
-        } else if !self.acting.is_empty() && !self.peers.is_empty() && self.speaking.is_none() {
+        } else if self.acting.is_empty() {
+            self.awaits_rest = now + HAND_BACK;
+        } else if !self.peers.is_empty()
+            && self.speaking.is_none()
+            && (self.acting.len() == self.options.address.len() || self.awaits_rest <= now)
+        {
             self.speaking = Lock::Speaker.take(state_dir, NODE)?;
             self.speaker.set_peers(self.peers.clone());
         }
@@ -225,11 +235,11 @@ impl StaticPod<'_> {
             ownership.at(host.clock.now()).set_network(host.kernel.network.clone());
         }
         loop {
-            host.listen(ownership);
+            let heard = host.listen(ownership);
             while let Some(action) = ownership.poll() {
                 host.act(action, ownership).await;
             }
-            if !ownership.at(host.clock.now()).tick() {
+            if !ownership.is_due(heard) || !ownership.at(host.clock.now()).tick() {
                 return;
             }
         }

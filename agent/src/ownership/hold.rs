@@ -59,6 +59,7 @@ impl Seat {
             let silence = cx.world.now.saturating_sub(doubted) + self.plan.suspicion();
             cx.world.out.push_back(Action::Reached(self.address(), Milestone::TookOver { silence }));
         }
+        self.wary = false;
         let (term, renewed) = (self.claim().term, cx.world.now);
         let hold = Hold {
             placement,

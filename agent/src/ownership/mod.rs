@@ -157,6 +157,11 @@ impl Ownership {
         self.cx.world.timers.next()
     }
 
+    /// A timer may take silence for an answer, so it fires only if it was due when the sockets were last read.
+    pub fn is_due(&self, heard: Time) -> bool {
+        self.deadline().is_some_and(|due| due <= heard)
+    }
+
     pub fn standing(&self, address: Address) -> &Standing {
         self.seats.get(&address).map(|seat| &seat.standing).or(self.routed.standing(address)).unwrap_or(&Standing::Away)
     }

@@ -28,6 +28,7 @@ pub struct Plan {
     /// The other nodes that may have the address, the likeliest first.
     pub others: Vec<String>,
     pub purpose: Purpose,
+    pub inherited: bool,
     pub interface: Option<String>,
     pub attach: Attach,
     pub failover: Failover,
@@ -56,6 +57,7 @@ impl Plan {
             holder: spec.holder.clone(),
             others,
             purpose: spec.purpose,
+            inherited: spec.inherited,
             interface: spec.settings.interface.clone(),
             attach: spec.settings.attach,
             failover: spec.settings.failover,
@@ -72,6 +74,7 @@ impl Plan {
             holder: None,
             others: Vec::new(),
             purpose: Purpose::ControlPlane,
+            inherited: false,
             interface,
             attach: if address.family() == Family::IPv4 { Attach::Link } else { Attach::Loopback },
             failover,

@@ -21,6 +21,8 @@ const MOST_ANSWERS: usize = 16;
 const UNWITNESSED_AFTER: Duration = Duration::from_secs(5);
 /// A probe that was held up for this long says nothing about the present.
 const STALE_AFTER: Duration = Duration::from_millis(500);
+/// A program that answers from user space, as MetalLB does, is slow to on a busy node.
+const WARY_STEP: Duration = Duration::from_millis(150);
 
 pub struct Probe {
     witnessed: bool,
@@ -163,7 +165,7 @@ impl Seat {
             sent = true;
         }
         if sent {
-            probe.due = held_up.unwrap_or(world.now + self.plan.step());
+            probe.due = held_up.unwrap_or(world.now + if self.wary { WARY_STEP } else { self.plan.step() });
             world.timers.set(timer, probe.due);
         } else {
             self.conclude(cx);
@@ -194,8 +196,8 @@ impl Seat {
                     format!("{mac} already answers for {address}: free the address there, or take it out of the pool")
                 }
             };
-            self.problem = Some(Reason::AddressInUse.because(message));
-            return self.wait(RETRY, cx);
+            (self.problem, self.wary) = (Some(Reason::AddressInUse.because(message)), true);
+            return self.wait(RETRY - WARY_STEP, cx);
         }
         // A node that is alive, with a silent agent and no echo, may still have the address until it lapses.
         if let (Some(mac), Some(doubted)) = (self.last, self.doubted)

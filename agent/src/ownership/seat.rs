@@ -68,6 +68,8 @@ pub struct Seat {
     pub problem: Option<Problem>,
     /// The kernel lost the address, and no other node has been seen with it since.
     pub restoring: bool,
+    /// Another program may have the address, and has to be given longer to answer than a kernel.
+    pub wary: bool,
     pub standing: Standing,
     watching: Vec<(WatchKey, bool)>,
 }
@@ -77,6 +79,7 @@ impl Seat {
         Self {
             fit: plan.purpose != Purpose::ControlPlane,
             fit_since: Time::ZERO,
+            wary: plan.inherited,
             plan,
             link: None,
             state: State::Idle,
@@ -261,6 +264,7 @@ impl Seat {
         }
         let was_due = matches!(self.state, State::Following) && cx.world.timers.contains(&self.timer());
         (self.last, self.doubted, self.problem, self.restoring) = (Some(mac), None, None, false);
+        self.wary &= claim.is_none() && self.is_named();
         let retry = match claim {
             Some(claim) if !claim.fit && self.fit => {
                 let place = if let Role::Standby(place) = self.plan.role { place } else { 0 };

@@ -73,6 +73,11 @@ spec:
                 maxLength: 253
                 nullable: true
                 type: string
+              inherited:
+                description: >-
+                  Its Service had it from another load balancer, which is given longer to answer
+                  before a node first takes it.
+                type: boolean
               owners:
                 description: "Who uses it: Services as `namespace/name`, an egress entry's name, or `control-plane`."
                 items:

@@ -90,10 +90,10 @@ fn every_service_keeps_its_address_from_kube_vip() {
     });
 }
 
-/// Answers ARP and NDP from user space, as MetalLB's speaker does, while the flag is set.
+/// Answers ARP and NDP from user space, as MetalLB's speaker does on a busy node, while the flag is set.
 fn speaker(node: &str, addresses: [&str; 2]) -> Arc<AtomicBool> {
     let (tap, running, from) =
-        (Tap::open(node, LAN.link), Arc::new(AtomicBool::new(true)), Mac::try_from(LAN.mac(node)).unwrap());
+        (Arc::new(Tap::open(node, LAN.link)), Arc::new(AtomicBool::new(true)), Mac::try_from(LAN.mac(node)).unwrap());
     let (flag, ours) = (running.clone(), addresses.map(|address| address.parse().unwrap()));
     std::thread::spawn(move || {
         while flag.load(Ordering::Relaxed) {
@@ -107,7 +107,12 @@ fn speaker(node: &str, addresses: [&str; 2]) -> Arc<AtomicBool> {
                     && ours.contains(&target)
                     && frame.from != from
                 {
-                    tap.send(&codec::encode(Frame { from, to: frame.from, body: Body::Answer { target, asker } }));
+                    let (tap, answer) =
+                        (tap.clone(), Frame { from, to: frame.from, body: Body::Answer { target, asker } });
+                    std::thread::spawn(move || {
+                        std::thread::sleep(millis(50));
+                        tap.send(&codec::encode(answer));
+                    });
                 }
             }
         }
@@ -136,6 +141,8 @@ fn every_service_keeps_its_address_from_metallb() {
             );
             publish(&lab, name, &given);
         }
+        // Its node is in no plan of Holdfast's.
+        lab.api.kubectl("annotate node n4 holdfast.dev/drain=true");
         let speaking = speaker("n4", given);
         lab.await_proxies(&given);
         let traffic = Traffic::to(&given);

@@ -82,7 +82,10 @@ impl Planner {
         {
             let pool = self.pools.listing(address).map_or("", |pool| pool.name());
             let mut spec = self.book.get(address).map_or_else(
-                || VipAssignmentSpec::unplaced(address, pool, Purpose::Service),
+                || VipAssignmentSpec {
+                    inherited: self.services.by_published.get(&address).len() > 0,
+                    ..VipAssignmentSpec::unplaced(address, pool, Purpose::Service)
+                },
                 |entry| entry.spec.clone(),
             );
             if spec.owners.is_empty() {
