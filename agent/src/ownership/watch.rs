@@ -23,6 +23,11 @@ const BLOCKED_AFTER: Duration = Duration::from_secs(2);
 /// After this long, an agent that has stopped has no addresses left.
 pub const SURELY_LAPSED: Duration = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(1));
 
+/// Watches with the same interval check at the same moments, so the agent wakes once for all of them.
+fn next_beat(now: Time, interval: Duration) -> Time {
+    now + interval - Duration::from_nanos(now.as_nanos().checked_rem(interval.as_nanos()).unwrap_or_default() as u64)
+}
+
 /// Pools with different timers get a watch each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WatchKey {
@@ -77,7 +82,7 @@ impl Watch {
         let first = self.followed.is_empty() && (follow || self.rivalled.is_empty());
         if follow { &mut self.followed } else { &mut self.rivalled }.insert(address);
         if first {
-            self.next_check = world.now + self.timers(key).0;
+            self.next_check = next_beat(world.now, self.timers(key).0);
             self.wake = self.next_check;
             world.timers.set(Timer::Watch(key), self.wake);
         }
@@ -169,7 +174,7 @@ impl Watch {
         }
         if self.next_check <= now {
             self.check(key, world);
-            self.next_check = if late > interval / 2 { now } else { self.next_check } + interval;
+            self.next_check = next_beat(now, interval);
         }
         let deadlines = self.suspects.values().chain(Some(&self.deadline).filter(|_| !self.silent));
         self.wake = deadlines.fold(self.next_check, |soonest, deadline| soonest.min(*deadline));
