@@ -1,10 +1,13 @@
-//! From an API server's death to the next good request through the control plane's address.
+//! How soon the control plane's address stops leading to an API server that has failed.
 
 use std::time::Instant;
 
+use nix::sys::signal::Signal;
+
 use super::{Times, pause_at_random, row};
-use crate::lab::{API_PORT, API_SERVER, API_VIPS, Setup};
-use crate::net::CLIENT;
+use crate::lab::{API_PORT, API_SERVER, API_VIPS, Lab, Setup};
+use crate::net::{self, CLIENT, LAN, ROUTER};
+use crate::routers::{ASN, Make, NODES_ASN, Router, next_hops};
 use crate::traffic;
 use crate::wait::{self, seconds};
 
@@ -40,5 +43,46 @@ pub fn server_dies() {
         if balance {
             row("A server that is ready again is a backend", returns.into_iter().collect::<Times>());
         }
+    }
+
+    let holder = lab.settled(&[vip]);
+    let other = lab.other_than(&[&holder]);
+    let rule = format!("dnat ip to {}:", LAN.ips(&other)[0]);
+    let is_backend = || net::shell(&holder, "nft list table inet holdfast").contains(&rule);
+    row(
+        "A frozen server is no backend any more (target 2 s)",
+        time_to_notice(&lab, &other, Signal::SIGSTOP, is_backend),
+    );
+}
+
+/// From a signal to the node's API server until it is no longer in use.
+fn time_to_notice(lab: &Lab, node: &str, signal: Signal, in_use: impl Fn() -> bool) -> Times {
+    let round = |_| {
+        wait::until("the server is in use", &in_use);
+        pause_at_random(seconds(2));
+        let start = Instant::now();
+        lab.run.signal(node, API_SERVER, signal);
+        wait::until("it is not", || !in_use());
+        let time = start.elapsed();
+        lab.run.kill(node, API_SERVER);
+        lab.run.start(node, API_SERVER);
+        time
+    };
+    (0..7).map(round).collect()
+}
+
+/// With BGP, as the router's kernel sees it.
+pub fn withdrawal() {
+    let lab = Setup { control_plane: true, proxy: None, ..Setup::default() }.wire();
+    Router::of(Make::Bird).start(&lab.run, &lab.nodes);
+    let options = format!("--bgp-peer {}={ASN} --bgp-local-asn {NODES_ASN}", LAN.ips(ROUTER)[0]);
+    lab.nodes.iter().for_each(|node| lab.start_static_pod(node, &options));
+    lab.start_api_servers();
+    let announces = || next_hops(API_VIPS[0]).contains(&"n2".into());
+    for (signal, what) in [(Signal::SIGKILL, "killed"), (Signal::SIGSTOP, "frozen")] {
+        row(
+            &format!("The route to a {what} API server is gone (target 2 s)"),
+            time_to_notice(&lab, "n2", signal, announces),
+        );
     }
 }

@@ -4,6 +4,7 @@ mod api;
 mod bgp;
 mod failover;
 mod scale;
+mod strangers;
 
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
@@ -15,11 +16,13 @@ use crate::frames::Tap;
 use crate::net::{CLIENT, LAN};
 use crate::wait;
 
-pub const PARTS: [(&str, fn()); 10] = [
+pub const PARTS: [(&str, fn()); 12] = [
     ("failover", failover::beside_keepalived),
     ("many", failover::many_addresses),
     ("api", api::server_dies),
+    ("strangers", strangers::flood_and_takeover),
     ("bgp", bgp::beside_bird),
+    ("withdrawal", api::withdrawal),
     ("latency", || scale::first_reply("1s")),
     ("eager-latency", || scale::first_reply("1ms")),
     ("thousand", scale::thousand),

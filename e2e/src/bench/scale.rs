@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 use futures::StreamExt;
 use holdfast_cluster::call::{Call, Failure, Kind};
 use holdfast_cluster::change::Change;
-use holdfast_cluster::view::Service;
+use holdfast_cluster::view::{Plain, Service};
 use holdfast_cluster::watch::Scope;
+use holdfast_crds::names::HAS_IP_PREFIX;
 use serde_json::json;
 
-use super::{IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, ratio, row, time_announcements};
+use super::{IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, pause_at_random, ratio, row, time_announcements};
 use crate::lab::{AGENT, API_SERVER, Lab, OPERATOR, POOL, Setup, service};
-use crate::net::{self, CLIENT, SWITCH};
+use crate::net::{self, CLIENT, LAN, MANAGEMENT, SWITCH};
 use crate::processes::Usage;
 use crate::wait::{self, millis, seconds};
 use crate::{sim, traffic};
@@ -60,13 +61,17 @@ impl Served {
 
     /// Creates Services, and returns the time until all are served.
     fn grow(&self, lab: &Lab, numbers: Range<usize>, changes: &str) -> Duration {
-        let (start, total) = (Instant::now(), self.0.lock().unwrap().len() + numbers.len());
+        let (start, total) = (Instant::now(), self.count() + numbers.len());
         all_at_once(lab, services(numbers, changes));
         self.await_count(total, start)
     }
 
+    fn count(&self) -> usize {
+        self.0.lock().unwrap().len()
+    }
+
     fn await_count(&self, total: usize, start: Instant) -> Duration {
-        wait::within(LONG, "all are served", || (self.0.lock().unwrap().len() >= total).then(|| start.elapsed()))
+        wait::within(LONG, "all are served", || (self.count() >= total).then(|| start.elapsed()))
     }
 }
 
@@ -112,7 +117,7 @@ pub fn first_reply(proxy_pause: &'static str) {
                 let socket = std::net::UdpSocket::bind("0.0.0.0:0").unwrap();
                 socket.set_read_timeout(Some(millis(2))).unwrap();
                 let answered = socket.send_to(b"0", to).is_ok() && socket.recv(&mut [0; 64]).is_ok();
-                status = status.or((served.0.lock().unwrap().len() > number).then(|| start.elapsed()));
+                status = status.or((served.count() > number).then(|| start.elapsed()));
                 !answered && start.elapsed() < seconds(10)
             } {}
         });
@@ -211,18 +216,18 @@ pub fn thousand() {
 pub fn ten_thousand() {
     let lab = Setup { nodes: 30, proxy: None, ..Setup::default() }.start();
     lab.apply_pool("wide", WIDE_POOL);
-    let (served, empty, mut time) = (Served::watch(&lab), totals(&lab), Duration::ZERO);
+    let (served, empty, mut time, mut cpu) = (Served::watch(&lab), totals(&lab).1, Duration::ZERO, 0.0);
     let [small, large] = [0..1000, 1000..10_000].map(|numbers| {
         let count = numbers.end as f64;
         // The API server's own time to create a Service grows with their number, so that is left out.
-        lab.operators().iter().for_each(|node| lab.run.freeze(node, OPERATOR));
+        lab.operators().iter().for_each(|node| lab.run.stop(node, OPERATOR));
         all_at_once(&lab, services(numbers.clone(), IPV4_SERVICE));
-        lab.operators().iter().for_each(|node| lab.run.thaw(node, OPERATOR));
+        cpu -= usage(&lab, AGENT).iter().map(|usage| usage.cpu.as_secs_f64()).sum::<f64>();
+        lab.operators().iter().for_each(|node| lab.run.start(node, OPERATOR));
         time += served.await_count(numbers.end, Instant::now());
+        cpu += totals(&lab).0;
         come_to_rest(&lab);
-        let now = totals(&lab);
-        let each =
-            [1e3 * time.as_secs_f64(), 1024.0 * (now.1 - empty.1), 1e3 * (now.0 - empty.0)].map(|total| total / count);
+        let each = [1e3 * time.as_secs_f64(), 1024.0 * (totals(&lab).1 - empty), 1e3 * cpu].map(|total| total / count);
         row(
             &format!("Per address, {count} on 30 agents"),
             format!("{:.1} ms, {:.1} KiB, {:.1} ms of CPU", each[0], each[1], each[2]),
@@ -232,32 +237,46 @@ pub fn ten_thousand() {
     for (place, what) in ["time", "memory", "CPU"].into_iter().enumerate() {
         row(&format!("... {what} at 10,000 over that at 1,000"), ratio(large[place] / small[place], 1.5));
     }
+    // The last labels wait for their batch.
+    sleep(seconds(10));
+    come_to_rest(&lab);
     requests_at_rest(&lab, 10_000);
+    node_dies(&lab, "n30", &served, 0..0);
+    node_dies(&lab, "n15", &served, 10_000..10_500);
+}
 
-    let listed = |node: &str| {
-        lab.api.get(Kind::Node, node)["metadata"]["labels"].as_object().map_or(0, |labels| labels.len() - 1)
-    };
-    let (count, mut died) = (listed("n30"), Instant::now());
+/// A label shows that the assignment's spec and status both name the new holder.
+fn node_dies(lab: &Lab, node: &'static str, served: &Served, meanwhile: Range<usize>) {
+    come_to_rest(lab);
+    let labels = lab.api.get(Kind::Node, node)["metadata"]["labels"].as_object().cloned().unwrap();
+    let mut left: BTreeSet<_> =
+        labels.into_iter().map(|pair| pair.0).filter(|key| key.starts_with(HAS_IP_PREFIX)).collect();
+    let (count, before, names) = (left.len(), served.count(), served.0.clone());
+    let (done, labelled) = std::sync::mpsc::channel();
+    lab.api.follow(lab.api.cluster.watch::<Plain>(Kind::Node, Scope::default()), move |change| {
+        if let Change::Applied(Plain { metadata }) = change
+            && metadata.name != node
+            && !left.is_empty()
+        {
+            left.retain(|label| !metadata.labels.contains_key(label));
+            if left.is_empty() {
+                done.send((Instant::now(), names.lock().unwrap().len())).unwrap();
+            }
+        }
+    });
+    let mut died = Instant::now();
+    pause_at_random(seconds(2));
     let announced = time_announcements(count, || {
-        lab.crash("n30");
+        [MANAGEMENT, LAN].into_iter().for_each(|segment| segment.cut(node));
         died = Instant::now();
     });
+    lab.crash(node);
+    all_at_once(lab, services(meanwhile.clone(), IPV4_SERVICE));
+    let (at, then_served) = labelled.recv_timeout(LONG).expect("the labels follow");
     row(&format!("A node with {count} addresses dies: all are announced (target 1 s)"), format!("{announced:.0?}"));
-    let labelled = std::thread::scope(|scope| {
-        scope.spawn(|| all_at_once(&lab, services(10_000..10_500, IPV4_SERVICE)));
-        wait::within(LONG, "the labels have followed", || {
-            let assignments = |node: &str| {
-                lab.api.kubectl(&format!(
-                    "get --raw '/apis/holdfast.dev/v1alpha1/vipassignments?labelSelector=node.holdfast.dev/{node}'"
-                ))
-            };
-            (listed("n30") == 0 && !assignments("n30").contains(r#""holder":"n30""#))
-                .then(|| (died.elapsed(), served.0.lock().unwrap().len()))
-        })
-    });
     row(
-        "... the plans follow, while 500 Services are created",
-        format!("{:.1?}, when {} of those are served", labelled.0, labelled.1 - 10_000),
+        &format!("... all have their labels, with {} Services created meanwhile", meanwhile.len()),
+        format!("{:.1?}, when {} of those are served", at - died, then_served - before),
     );
 }
 

@@ -220,26 +220,9 @@ fn a_flood_costs_bounded_memory_and_log_lines_and_moves_nothing() {
     scenario(|| {
         let lab = Lab::start();
         let holder = lab.serve_web("");
-        let (tap, mut random) = (Tap::open(ROUTER, "eth0"), fastrand::Rng::with_seed(1));
+        let tap = Tap::open(ROUTER, "eth0");
         let (memory, lines) = (lab.run.usage(&holder, AGENT).resident_kib, lab.run.log(&holder, AGENT).lines().count());
-        let to = Mac::try_from(LAN.mac(&holder)).unwrap();
-        for _ in 0..150_000 {
-            let (from, target) =
-                (Mac([6, 0, 0, random.u8(..), random.u8(..), random.u8(..)]), BOTH[random.usize(..2)].parse().unwrap());
-            let bodies = [
-                Body::Solicit { target, asker: None },
-                Body::Answer { target, asker: None },
-                Body::EchoReply { source: target, target },
-                Body::Notice(
-                    holdfast_crds::Address(target),
-                    holdfast_agent::frame::Notice::Gone { term: i64::MAX, freed: true },
-                ),
-            ];
-            let mut bytes = codec::encode(Frame { from, to, body: bodies[random.usize(..4)] });
-            let at = random.usize(14..bytes.len());
-            bytes[at] ^= if random.bool() { random.u8(..) } else { 0 };
-            tap.send(&bytes);
-        }
+        frames::flood(&holder, &BOTH).take(150_000).for_each(|frame| tap.send(&frame));
         assert_eq!(lab.settled(&BOTH), holder);
         assert!(!lab.api.events(V4).contains("moved"));
         assert!(lab.run.usage(&holder, AGENT).resident_kib < memory + 2048);
