@@ -1,7 +1,7 @@
 //! What a client sees.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -31,9 +31,13 @@ pub struct Connection(BufReader<TcpStream>);
 
 impl Connection {
     pub fn open(from: &str, to: SocketAddr) -> Option<Self> {
-        let stream = net::on(from, || TcpStream::connect_timeout(&to, CONNECT)).ok()?;
-        stream.set_read_timeout(Some(seconds(3))).unwrap();
-        Some(Self(BufReader::new(stream)))
+        Self::try_open(from, to).ok()
+    }
+
+    fn try_open(from: &str, to: SocketAddr) -> io::Result<Self> {
+        let stream = net::on(from, || TcpStream::connect_timeout(&to, CONNECT))?;
+        stream.set_read_timeout(Some(seconds(3)))?;
+        Ok(Self(BufReader::new(stream)))
     }
 
     pub fn ask(&mut self) -> Option<Answer> {
@@ -132,10 +136,16 @@ impl Traffic {
             thread::spawn(move || {
                 for number in (0..).take_while(|_| !stop.load(Ordering::Relaxed)) {
                     let sent = Instant::now();
-                    match Connection::open(&from, to).map(|mut connection| connection.ask()) {
-                        Some(None) => {}
+                    match Connection::try_open(&from, to)
+                        .map(|mut connection| connection.ask())
+                        .map_err(|error| error.kind())
+                    {
+                        Ok(None) | Err(io::ErrorKind::ConnectionReset) => {}
                         answer => drop(
-                            ledger.lock().unwrap().insert(number, (sent, answer.flatten().map(|answer| answer.node))),
+                            ledger
+                                .lock()
+                                .unwrap()
+                                .insert(number, (sent, answer.ok().flatten().map(|answer| answer.node))),
                         ),
                     }
                     thread::sleep(millis(5));

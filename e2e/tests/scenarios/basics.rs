@@ -105,6 +105,9 @@ fn nothing_is_renumbered_by_restarts_or_by_editing_or_deleting_the_pool() {
         let holder = lab.serve_web("");
         let traffic = Traffic::to(&BOTH);
         lab.apply_pool("lan", r#"addresses: [192.0.2.200, "2001:db8::200"]"#);
+        until("the edit is seen", || {
+            lab.api.get(Kind::Pool, "lan")["status"]["conditions"][0]["observedGeneration"] == 2
+        });
         lab.create_service("next", "");
         assert_eq!(lab.addresses_of("next"), ["192.0.2.200", "2001:db8::200"]);
         lab.api.kubectl("delete vippool lan");
@@ -179,6 +182,7 @@ fn the_other_replica_allocates_when_the_leader_dies() {
         let lab = without_proxy();
         let leader = lab.leader();
         let leading = |node: &String| lab.monitor(node, OPERATOR, "/metrics").unwrap().contains("\nholdfast_leader 1");
+        until("it knows that it leads", || leading(&leader));
         assert_eq!(lab.operators().iter().filter(|node| leading(node)).collect::<Vec<_>>(), [&leader]);
         lab.run.kill(&leader, OPERATOR);
         lab.serve_web("");

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use holdfast_e2e::routers::{ASN, Make, NODES_ASN, Router, birdc, next_hops};
+use holdfast_e2e::routers::{ASN, Make, NODES_ASN, Router, birdc, next_hops, start_bird};
 
 use crate::prelude::*;
 
@@ -47,7 +47,7 @@ fn every_node_announces_until_it_dies_or_has_no_endpoint(router: Router) {
         let said = router.describe(&format!("{address}/{bits}")).replace(", ", ",").replace(',', ":");
         let path = if router.nodes_asn == ASN { "pref".to_owned() } else { NODES_ASN.to_string() };
         assert!(["64512:7", "64512:1:2", &path].iter().all(|part| said.contains(part)), "{said}");
-        assert_eq!(said.contains("250"), router.nodes_asn == ASN, "{said}");
+        assert_eq!(said.contains(" 250"), router.nodes_asn == ASN, "{said}");
         until("status names them", || {
             lab.api.assignment(address)["status"]["announcedBy"] == json!({"n1": "tor", "n2": "tor", "n3": "tor"})
         });
@@ -195,6 +195,35 @@ fn edits_reset_no_other_peering_and_a_pool_chooses_peers_and_aggregates() {
 }
 
 #[test]
+fn a_router_two_hops_away_sees_the_source_address_and_the_router_id() {
+    scenario(|| {
+        let lab = Setup { nodes: 1, proxy: None, ..Setup::default() }.start();
+        let (far, source) = (net::BEYOND.ips(FAR)[0], "192.0.2.101");
+        net::ip("n1", &format!("addr add {source}/24 dev eth0"));
+        let session = format!(
+            "local {far} as {ASN}; neighbor {source} as {NODES_ASN}; multihop; passive; bfd; error wait time 1, 1; \
+             ipv4 {{ import all; export none; }};"
+        );
+        start_bird(&lab.run, FAR, &format!("protocol bgp n1 {{ {session} }}"));
+        let peer = |more: &str| {
+            let peer = Router::of(Make::Bird).peer("far", &format!("sourceAddress: {source}, {more}"));
+            lab.api.apply(&peer.replace(&LAN.ips(ROUTER)[0].to_string(), &far.to_string()));
+        };
+        peer("");
+        lab.await_condition(Kind::Peer, "far", "Ready", &["False", "multihop"]);
+
+        peer("multihop: true, routerId: 10.9.8.7, bfd: {}");
+        lab.apply_pool("routed", ROUTED_POOL);
+        lab.create_service("web", &annotated(""));
+        until("the router has the route", || {
+            birdc(FAR, &format!("show route {}/32 all", ROUTED[0])).contains(&format!("next_hop: {source}"))
+        });
+        assert!(birdc(FAR, "show protocols all n1").contains("10.9.8.7"));
+        until("BFD is up", || birdc(FAR, "show bfd sessions").contains(" Up "));
+    });
+}
+
+#[test]
 fn a_peer_that_does_not_work_says_why_and_a_full_table_costs_no_memory() {
     scenario(|| {
         let lab = Setup { nodes: 1, proxy: None, ..Setup::default() }.start();
@@ -253,9 +282,8 @@ fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready(
         let router = Router { bfd: true, ..Router::of(Make::Frr) }.start(&lab.run, &lab.nodes);
         let options = format!("--bgp-bfd --bgp-peer 192.0.2.254={ASN} --bgp-local-asn {NODES_ASN}");
         ALL.iter().for_each(|node| lab.start_static_pod(node, &options));
-        until("the sessions are up", || {
-            ALL.iter().all(|node| lab.run.log(node, STATIC_POD).contains("the BGP session is up"))
-        });
+        let sessions = |node: &str| lab.run.log(node, STATIC_POD).matches("the BGP session is up").count();
+        until("the sessions are up", || ALL.iter().all(|node| sessions(node) >= 1));
         let announced_by = |nodes: &[&str]| {
             API_VIPS.iter().all(|vip| lab.holders(vip) == nodes && (nodes.is_empty() || next_hops(vip) == nodes))
         };
@@ -273,7 +301,8 @@ fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready(
         throughout(seconds(3), "agents with no peer leave it to the static pods", || announced_by(&ALL));
         lab.api.apply(&router.peer("tor", "port: 1179"));
         until("agents whose peer does not work give it back", || {
-            ALL.iter().all(|node| lab.run.log(node, AGENT).contains("handed the address back")) && announced_by(&ALL)
+            ALL.iter().all(|node| lab.run.log(node, AGENT).contains("handed the address back") && sessions(node) >= 2)
+                && announced_by(&ALL)
         });
         lab.await_condition(Kind::Peer, "tor", "Ready", &["the static pod has this node's sessions"]);
         lab.api.apply(&router.peer("tor", "gracefulRestart: 30s"));
@@ -291,6 +320,6 @@ fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready(
         let others: Vec<_> = ALL.into_iter().filter(|node| *node != holder).collect();
         lab.api.must(Kind::Pool.named("api").patch(json!({"spec": {"controlPlane": null, "addresses": [ROUTED[0]]}})));
         throughout(seconds(13), "the routes stay as the static pods take over again", || announced_by(&others));
-        assert!(others.iter().all(|node| lab.run.log(node, STATIC_POD).matches("the BGP session is up").count() >= 3));
+        assert!(others.iter().all(|node| sessions(node) >= 3));
     });
 }

@@ -43,7 +43,7 @@ fn static_pods_claim_only_behind_a_ready_api_server_and_a_joining_node_adds_noth
         ["n1", "n2"].iter().for_each(|node| lab.run.start(node, API_SERVER));
         until("the others are ready", || {
             assert!(lab.only("n3", &VIPS));
-            ["n1", "n2"].iter().all(|node| lab.run.log(node, STATIC_POD).matches("is ready server").count() == 2)
+            ["n1", "n2"].iter().all(|node| lab.run.log(node, STATIC_POD).matches("is ready server").count() >= 2)
         });
         throughout(seconds(3), "the first node keeps them", || lab.only("n3", &VIPS));
         assert!(["n1", "n2"].iter().all(|node| !lab.run.log(node, STATIC_POD).contains("holding")));

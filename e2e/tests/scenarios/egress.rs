@@ -26,7 +26,7 @@ fn the_outside_sees_the_egress_address_before_and_after_the_gateway_dies() {
     scenario(|| {
         let lab = Lab::start();
         pods::serve(FAR, FAR, traffic::at("::", 443));
-        lab.apply_pool("out", ENTRIES);
+        lab.apply_pool("out", &format!("{ENTRIES}, failover: {{timeout: 1s}}"));
         // The dead node's name must sort first, and Cilium is installed after us.
         for address in EGRESS {
             lab.settled(&[address]);

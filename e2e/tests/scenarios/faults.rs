@@ -14,6 +14,7 @@ fn a_holder_that_is_cut_off_or_loses_carrier_is_replaced_and_nothing_moves_back(
             let traffic = Traffic::to(&BOTH);
             fault(LAN, &holder);
             let heir = lab.moved(&BOTH, &[&holder]);
+            until("the old holder has let go", || lab.only(&heir, &BOTH));
             LAN.mend(&holder);
             until("the old holder stands by", || BOTH.iter().all(|address| lab.standbys(address).contains(&holder)));
             throughout(seconds(3), "only the heir has them", || lab.only(&heir, &BOTH));
@@ -51,6 +52,7 @@ fn a_long_freeze_of_the_api_and_its_end_move_nothing() {
         until("the dead watch is noticed", || lab.run.log(&holder, AGENT).contains("the API does not answer"));
         throughout(seconds(EVERY_TIMER), "the holder keeps them", || lab.only(&holder, &BOTH));
         lab.run.thaw(SWITCH, API_SERVER);
+        until("the API answers", || lab.api.get(Kind::Node, &holder).is_object());
         lab.create_service("after", "");
         lab.addresses_of("after");
         throughout(seconds(5), "the plan stands", || lab.api.assignment(V4)["spec"] == plan);
@@ -108,7 +110,12 @@ fn restarting_every_program_in_turn_loses_nothing() {
         let lab = Lab::start();
         let holder = lab.serve_web("");
         let traffic = Traffic::to(&BOTH);
-        lab.take_requests();
+        until("the pool has counted", || lab.api.get(Kind::Pool, "lan")["status"]["used"] == 2);
+        // A request is logged after it is answered.
+        until("nothing more is written", || {
+            std::thread::sleep(millis(300));
+            lab.take_requests().iter().all(|request| !request.writes() || request.resource == "leases")
+        });
         for (node, program) in lab.run.list().iter().filter(|(_, name)| [AGENT, OPERATOR].contains(&name.as_str())) {
             lab.run.stop(node, program);
             lab.run.start(node, program);
@@ -181,7 +188,8 @@ fn the_holders_node_object_is_deleted() {
 fn labels_addresses_and_assignments_that_someone_edits_are_put_right() {
     scenario(|| {
         let lab = Lab::start();
-        let holder = lab.serve_web("");
+        // The holder puts a deleted address back before a standby's turn, however busy it is.
+        let holder = lab.serve_web("failover: {timeout: 2s}");
         let (traffic, other) = (Traffic::to(&BOTH), lab.other_than(&[&holder]));
         for address in BOTH {
             let (label, name) = (label_of(address), name_of(address));
@@ -204,7 +212,9 @@ fn labels_addresses_and_assignments_that_someone_edits_are_put_right() {
         until("the false labels are gone", || {
             lab.api.labelled(V6) == [holder.clone()] && lab.api.labelled("192.0.2.77").is_empty()
         });
-        assert_eq!(lab.api.take_doubled_labels(), [label_of(V6)].into());
+        let doubled =
+            found("the watch has seen it", || Some(lab.api.take_doubled_labels()).filter(|all| !all.is_empty()));
+        assert_eq!(doubled, [label_of(V6)].into());
         net::ip(&holder, &format!("addr del {V4}/32 dev lo\naddr del {V6}/128 dev lo"));
         assert_eq!(lab.settled(&BOTH), holder);
         assert_eq!(lab.api.published("web"), BOTH);

@@ -63,7 +63,8 @@ fn nothing_is_logged_or_written_at_rest_and_logs_can_be_json() {
         let lab = Setup { proxy: None, operator_arguments: &["--log-format=json"], ..Setup::default() }.start();
         lab.serve_web("");
         until("the pool has counted", || {
-            lab.api.get(Kind::Pool, "lan")["status"]["used"] == 2 && lab.api.events("web").lines().count() == 2
+            lab.api.get(Kind::Pool, "lan")["status"]["used"] == 2
+                && lab.api.events("web").matches("is given to").count() == 2
         });
         let logs = || {
             lab.run

@@ -7,7 +7,8 @@ use crate::prelude::*;
 #[test]
 fn a_local_service_follows_its_pods_with_no_failed_connection() {
     scenario(|| {
-        let lab = Lab::start();
+        // These kube-proxies share their cores with everything else, and have to keep to the same two seconds.
+        let lab = Setup { proxy_pause: "500ms", ..Setup::default() }.start();
         lab.serve_web("");
         lab.set_endpoints("web", &["n1"], &[]);
         lab.edit(Kind::Service, "web", "spec: {externalTrafficPolicy: Local}");
@@ -15,7 +16,7 @@ fn a_local_service_follows_its_pods_with_no_failed_connection() {
             let seen = BOTH.map(|address| traffic::ask(CLIENT, address, 80).map(|answer| answer.client));
             lab.settled(&BOTH) == "n1" && seen == LAN.ips(CLIENT).map(|ip| Some(ip.to_string()))
         });
-        assert!(lab.standbys(V4).is_empty());
+        until("no other node stands by", || BOTH.iter().all(|address| lab.standbys(address).is_empty()));
 
         let traffic = Traffic::connections(CLIENT, &BOTH);
         for (old, new) in [("n1", "n2"), ("n2", "n3")] {
@@ -56,7 +57,7 @@ fn services_share_an_address_by_key_unless_ports_or_namespaces_forbid_it() {
         let holder = lab.settled(&BOTH);
         Traffic::to(&BOTH).assert_served_by(&[&holder]);
         Traffic::connections(CLIENT, &BOTH).assert_served_by(&[&holder]);
-        assert!(net::shell(&holder, "nft list set inet holdfast open4").contains("sctp . 80"));
+        until("SCTP is let through", || net::shell(&holder, "nft list set inet holdfast open4").contains("sctp . 80"));
 
         lab.create_service("clash", &sharer("TCP", 80));
         lab.await_refusal("clash", &["PortClash", "80/TCP", "default/tcp"]);
