@@ -1,6 +1,7 @@
 //! Packet sockets. Each protocol has its own, so that a flood of one cannot crowd out the others.
 
 use std::io;
+use std::sync::Arc;
 
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, SockAddr, SockAddrStorage, SockFilter, Socket, Type};
@@ -14,8 +15,7 @@ const BUFFER: usize = 4 << 20;
 /// No frame that matters is longer, but a solicitation may carry options.
 pub const LONGEST_FRAME: usize = 256;
 
-#[allow(unsafe_code)]
-pub fn open(link: LinkId, protocol: u16) -> io::Result<AsyncFd<Socket>> {
+pub fn open(link: LinkId, protocol: u16) -> io::Result<Socket> {
     // With protocol 0 nothing arrives until `bind`, so nothing gets past the filter.
     let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
     socket.attach_filter(&filter(link, protocol))?;
@@ -28,7 +28,13 @@ pub fn open(link: LinkId, protocol: u16) -> io::Result<AsyncFd<Socket>> {
         socket.set_send_buffer_size(BUFFER)?;
     }
     socket.bind(&link_address(link, protocol))?;
-    // SAFETY: the `AsyncFd` owns the socket, which keeps its descriptor until it is dropped and is never replaced.
+    Ok(socket)
+}
+
+/// Has each frame wake the runtime, until the result is dropped.
+#[allow(unsafe_code)]
+pub fn alarm(socket: Arc<Socket>) -> io::Result<AsyncFd<Arc<Socket>>> {
+    // SAFETY: the `AsyncFd` shares the socket, which keeps its descriptor until it is dropped and is never replaced.
     Ok(unsafe { AsyncFd::register(socket) }?)
 }
 
