@@ -69,6 +69,7 @@ fn spares_the_wire(fault: Fault) -> bool {
             | SlowWrites(_)
             | SlowNodeWrites(_)
             | LateWatch(_)
+            | LatePlans(_)
             | LabelRemoved
             | Stopped(Who::Operator(_))
             | Frozen(Who::Operator(_))

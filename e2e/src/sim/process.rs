@@ -351,7 +351,9 @@ impl Sim {
     }
 
     pub(super) fn deliver_changes(&mut self, index: usize, kind: Kind) {
-        while self.is_running(index) && self.reaches_api(index) && !self.has(Fault::LateWatch(self.who(index))) {
+        let who = self.who(index);
+        let late = self.has(Fault::LateWatch(who)) || (kind == Kind::Assignment && self.has(Fault::LatePlans(who)));
+        while self.is_running(index) && self.reaches_api(index) && !late {
             let change = match self.processes[index].watches.get_mut(&kind) {
                 None => return,
                 Some(Some(queue)) => match queue.pop_front_if(|next| next.0 <= self.now) {

@@ -59,6 +59,8 @@ pub enum Fault {
     /// The same for writes to Nodes alone.
     SlowNodeWrites(Who),
     LateWatch(Who),
+    /// The same for its watch on assignments alone.
+    LatePlans(Who),
     Stopped(Who),
     Frozen(Who),
     /// The whole machine stands still. With `true`, so does its clock.
@@ -131,9 +133,8 @@ impl Fault {
             | Drained(node)
             | NodeDeleted(node) => *node = cast[*node],
             OneWay(from, to) => (*from, *to) = (cast[*from], cast[*to]),
-            NoApi(role) | SlowWrites(role) | SlowNodeWrites(role) | LateWatch(role) | Stopped(role) | Frozen(role) => {
-                *role = who(*role)
-            }
+            NoApi(role) | SlowWrites(role) | SlowNodeWrites(role) | LateWatch(role) | LatePlans(role)
+            | Stopped(role) | Frozen(role) => *role = who(*role),
             SwitchOff | Loss(_) | SlowWire(_) | ApiDown | ServiceDeleted(_) | AssignmentDeleted | AddressRemoved
             | LabelRemoved => {}
         }
@@ -181,6 +182,7 @@ impl Schedule {
                 SlowWrites(who),
                 SlowNodeWrites(who),
                 LateWatch(who),
+                LatePlans(who),
                 Stopped(who),
                 Frozen(who),
                 Paused(node, random.bool()),

@@ -52,11 +52,7 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
         ),
         (
             "A decides to label itself by a watch that is behind",
-            sequence(
-                usual,
-                &[(0, 9000, LateWatch(Agent(A))), (0, 9000, Cut(A)), (2000, 3000, NoApi(Agent(A)))],
-                &[EndsOn(B)],
-            ),
+            sequence(usual, &[(0, 9000, LatePlans(Agent(A))), (0, 9000, Cut(A))], &[EndsOn(B)]),
         ),
         ("A's link dies", sequence(usual, &[(0, 15_000, Cut(A))], &to_b)),
         ("B's link dies", sequence(usual, &[(0, 15_000, Cut(B))], &steady)),
