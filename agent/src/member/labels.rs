@@ -17,9 +17,12 @@ use serde_json::{Map, Value, json};
 /// Every write of a Node wakes everything that watches Nodes, so changes are gathered.
 const GATHER: Duration = Duration::from_millis(10);
 const BETWEEN_WRITES: Duration = Duration::from_millis(200);
-/// A write costs the API server more the more labels there are, so new Services' labels wait longer on a full node.
-const PAUSE_PER_LABEL: Duration = Duration::from_millis(40);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// A write costs the API server more the more labels there are, so a full node waits longer between two.
+const PAUSE_PER_LABEL: Duration = Duration::from_millis(3);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// New Services' labels can wait longer still.
+const LEISURE_PER_LABEL: Duration = Duration::from_millis(40);
+const LONGEST_LEISURE: Duration = Duration::from_secs(10);
 
 /// Identifies the Node and the last time that it was fenced.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -112,7 +115,7 @@ impl Labeller {
                 unchecked.push(*address);
             }
         }
-        let leisure = self.written + LONGEST_PAUSE.min(PAUSE_PER_LABEL * present.len() as u32);
+        let leisure = self.written + LONGEST_LEISURE.min(LEISURE_PER_LABEL * present.len() as u32);
         let mut changes = wanted.symmetric_difference(&present).peekable();
         if now < leisure
             && changes.peek().is_some()
@@ -154,7 +157,9 @@ impl Labeller {
     pub fn answered(&mut self, reply: Reply, now: Time) {
         self.writing = false;
         let reply = parse::<Plain>(reply);
-        self.earliest = now + reply.as_ref().err().map_or(BETWEEN_WRITES, Failure::backoff);
+        let labels = self.node.as_ref().map_or(0, |node| node.metadata.labels.len() as u32);
+        let pause = (PAUSE_PER_LABEL * labels).clamp(BETWEEN_WRITES, LONGEST_PAUSE);
+        self.earliest = now + reply.as_ref().err().map_or(pause, Failure::backoff);
         self.due = Some(self.earliest);
         if let (Ok(mut node), true) = (reply, self.node.is_some()) {
             node.trim();

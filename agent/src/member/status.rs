@@ -16,6 +16,9 @@ use crate::ownership::Standing;
 const MOST_IN_FLIGHT: usize = 16;
 /// A node that has let go leaves its successor this long to report, which saves a write and a flap of `Ready`.
 const SUCCESSOR_REPORTS: Duration = Duration::from_secs(1);
+/// A confirmed stand-in's report counts for nothing. It is cleared once no other has been confirmed for this long, so
+/// that those writes do not hold up the labels.
+const TIDY_AFTER: Duration = Duration::from_secs(2);
 
 /// What a report is made from.
 pub struct Facts<'a> {
@@ -35,6 +38,7 @@ pub struct Reporter {
     pub timers: Timers<Address>,
     in_flight: usize,
     memory: BTreeMap<Address, Memory>,
+    tidy: Time,
 }
 
 #[derive(Default)]
@@ -46,6 +50,8 @@ struct Memory {
     /// The generation for which the present takeover has been seen reported.
     reported: Option<i64>,
     away_since: Option<Time>,
+    /// The generation of the last report that has had to wait to be cleared.
+    untidy: Option<i64>,
 }
 
 impl Reporter {
@@ -96,6 +102,16 @@ impl Reporter {
                 self.timers.no_later_than(address, due);
             } else {
                 step_down(facts, &mut new, &unclaimed());
+            }
+        }
+        let spent = old.stand_in.as_ref().filter(|_| facts.assignment.stand_in().is_none());
+        if let Some(report) = spent.filter(|_| new == VipAssignmentStatus { stand_in: None, ..old.clone() }) {
+            if memory.untidy.replace(report.generation) != Some(report.generation) {
+                self.tidy = now + TIDY_AFTER;
+            }
+            if now < self.tidy {
+                new = old.clone();
+                self.timers.no_later_than(address, self.tidy);
             }
         }
         let only_audience = new == old;
@@ -188,7 +204,7 @@ fn as_standby(facts: &Facts, status: &mut VipAssignmentStatus, memory: &mut Memo
                 status.withdrawals += 1;
             }
             if status.holder.as_deref() == Some(facts.node)
-                && (landed || matches!(facts.standing, Standing::Failing(_)))
+                && ((landed && current.is_some()) || matches!(facts.standing, Standing::Failing(_)))
             {
                 step_down(facts, status, &unclaimed());
             }

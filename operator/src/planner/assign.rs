@@ -9,6 +9,7 @@ use std::time::Duration;
 use holdfast_cluster::call::{Call, Kind, difference};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::safeguard::Safeguard;
+use holdfast_cluster::time::Time;
 use holdfast_crds::assignment::MOST_PREVIOUS;
 use holdfast_crds::condition::READY;
 use holdfast_crds::names::PLAN_PREFIX;
@@ -25,6 +26,8 @@ use super::queue::Key;
 const CONTEST: Duration = Duration::from_secs(1);
 /// A Service's two addresses fail over one after the other. They are brought together only if they stay apart.
 const APART: Duration = Duration::from_secs(1);
+/// The time that the leader has to confirm a stand-in, or the next of many.
+const DEFERENCE: Duration = Duration::from_millis(500);
 
 /// What placement makes of an address.
 #[derive(Default)]
@@ -65,6 +68,10 @@ impl Planner {
         }
         self.note(address, &mut decision);
         doubt.into_iter().for_each(|at| self.queue.push_at(Key::Address(address), at));
+        if let Some(at) = self.defers_until(address, stored.as_ref()) {
+            self.queue.push_at(Key::Address(address), at);
+            return None;
+        }
 
         let before = spec.clone();
         spec.successor = None;
@@ -89,6 +96,16 @@ impl Planner {
         };
         write_spec(&stored, &spec)
             .or_else(|| self.leading.then(|| self.write_conditions(&stored, decision.trouble)).flatten())
+    }
+
+    /// Two replicas that confirm the same stand-ins double the API server's work, so the other one waits for the leader
+    /// to stall.
+    fn defers_until(&mut self, address: Address, stored: Option<&VipAssignment>) -> Option<Time> {
+        let generation = stored.filter(|_| !self.leading)?.stand_in()?.generation;
+        let seen = &mut self.book.notes(address)?.stand_in_seen;
+        seen.take_if(|seen| seen.0 != generation);
+        Some(seen.get_or_insert((generation, self.now)).1.max(self.others_wrote) + DEFERENCE)
+            .filter(|at| self.now < *at)
     }
 
     /// Terms follow the calendar where they can, so that they go on rising when an address is given out again.

@@ -23,6 +23,8 @@ pub struct Notes {
     pub moving: Option<(String, Reason)>,
     /// Since when a stand-in with no witness has been uncontested.
     pub uncontested: Option<Time>,
+    /// The generation of the last stand-in's report, and when that was first seen.
+    pub stand_in_seen: Option<(i64, Time)>,
     /// Since when it has been on another node than its Service's other address.
     pub apart: Option<Time>,
     /// When a node last left the plan.

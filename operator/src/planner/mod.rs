@@ -77,6 +77,8 @@ pub struct Planner {
     serial: u64,
     election: election::Election,
     leading: bool,
+    /// When another replica was last seen to change a holder, or a write lost to another.
+    others_wrote: Time,
     unlisted: BTreeSet<Kind>,
 
     pools: pools::Pools,
@@ -118,6 +120,7 @@ impl Planner {
             serial: holdfast_crds::names::stable_hash(&identity) >> 32,
             election: election::Election::new(identity),
             leading: false,
+            others_wrote: Time::ZERO,
             unlisted: NEEDED.into(),
             pools: Default::default(),
             book: Book::default(),
@@ -318,6 +321,9 @@ impl Planner {
         before: Option<(Option<VipAssignmentSpec>, Option<Reason>)>,
         reply: Reply,
     ) {
+        if reply == Err(Failure::Conflict) {
+            self.others_wrote = self.now;
+        }
         // The object has been deleted, by this call or another, and the watch will say so or has.
         if let Some(stored) = self.book.stored(address).filter(|stored| {
             reply == Err(Failure::NotFound) || (stored.spec.freed && before.is_none() && reply.is_ok())

@@ -196,6 +196,9 @@ impl Planner {
             .and_then(|old| old.spec.holder.clone())
             .filter(|holder| !spec.is_holder(holder) || spec.freed || spec.settings.unlabelled);
         let moved = old.is_some_and(|old| old.spec.holder != spec.holder);
+        if moved && entry.is_some_and(|entry| entry.spec.holder != spec.holder) {
+            self.others_wrote = self.now;
+        }
         let (new_here, old_pool) =
             (old.is_none_or(|old| old.spec.pool != spec.pool), old.map(|old| old.spec.pool.clone()));
         if spec.purpose == Purpose::Service {
