@@ -23,6 +23,8 @@ pub struct Processes(Mutex<BTreeMap<(String, String), Process>>);
 /// What a process has used so far.
 pub struct Usage {
     pub resident_kib: u64,
+    /// The part of that which is no copy of a file. The kernel may drop the rest at any time.
+    pub own_kib: u64,
     pub cpu: Duration,
     pub open_files: usize,
 }
@@ -121,9 +123,12 @@ impl Processes {
         let id = self.id(host, name).expect("it runs");
         let dir = format!("/proc/{id}");
         let status = fs::read_to_string(format!("{dir}/status")).unwrap();
-        let first_number = |text: &str| text.split_whitespace().find_map(|word| word.parse::<u64>().ok());
+        let kib = |field: &str| {
+            status.split_once(field).and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok()).unwrap()
+        };
         Usage {
-            resident_kib: status.split_once("VmRSS:").and_then(|(_, rest)| first_number(rest)).unwrap(),
+            resident_kib: kib("VmRSS:"),
+            own_kib: kib("RssAnon:"),
             cpu: nix::time::clock_getcpuclockid(Pid::from_raw(id as i32)).and_then(|clock| clock.now()).unwrap().into(),
             open_files: fs::read_dir(format!("{dir}/fd")).unwrap().count(),
         }

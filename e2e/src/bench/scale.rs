@@ -80,10 +80,10 @@ fn usage(lab: &Lab, program: &str) -> Vec<Usage> {
     nodes.iter().map(|node| lab.run.usage(node, program)).collect()
 }
 
-/// The CPU time and the resident MiB of all of Holdfast's programs together.
+/// The CPU time and the own MiB of all of Holdfast's programs together.
 fn totals(lab: &Lab) -> (f64, f64) {
     let all = [AGENT, OPERATOR].into_iter().flat_map(|program| usage(lab, program));
-    all.fold((0.0, 0.0), |sum, usage| (sum.0 + usage.cpu.as_secs_f64(), sum.1 + usage.resident_kib as f64 / 1024.0))
+    all.fold((0.0, 0.0), |sum, usage| (sum.0 + usage.cpu.as_secs_f64(), sum.1 + usage.own_kib as f64 / 1024.0))
 }
 
 /// Waits until nothing but Leases is written. Returns the other writes since requests were last taken, Events aside.
@@ -273,7 +273,10 @@ fn node_dies(lab: &Lab, node: &'static str, served: &Served, meanwhile: Range<us
     lab.crash(node);
     all_at_once(lab, services(meanwhile.clone(), IPV4_SERVICE));
     let (at, then_served) = labelled.recv_timeout(LONG).expect("the labels follow");
-    row(&format!("A node with {count} addresses dies: all are announced (target 1 s)"), format!("{announced:.0?}"));
+    row(
+        &format!("A node with {count} addresses dies: all are announced (target 1 s)"),
+        format!("{} ms", announced.as_millis()),
+    );
     row(
         &format!("... all have their labels, with {} Services created meanwhile", meanwhile.len()),
         format!("{:.1?}, when {} of those are served", at - died, then_served - before),
