@@ -34,6 +34,8 @@ use crate::state::{self, State};
 /// The whole plan is written each time, so changes are gathered, and for longer when it is large.
 const SAVE_AFTER: Duration = Duration::from_millis(100);
 const SAVE_AFTER_PER_ADDRESS: Duration = Duration::from_micros(500);
+/// In a large takeover another standby may claim an address whose timer is far down the line.
+const TIMERS_PER_READ: usize = 16;
 /// Changes that are waiting are taken together.
 const INPUTS_PER_TURN: usize = 64;
 
@@ -214,9 +216,12 @@ impl Daemon {
             if !self.member.ownership.is_due(heard) {
                 break;
             }
-            while self.member.ownership.is_due(heard) {
+            for _ in 0..TIMERS_PER_READ {
                 self.member.ownership.at(clock.now()).tick();
                 self.flush().await;
+                if !self.member.ownership.is_due(heard) {
+                    break;
+                }
             }
         }
         self.speak().await?;

@@ -148,8 +148,8 @@ impl Host {
                 if self.kernel.others.contains_key(&address) || self.only.as_ref().is_some_and(|only| !only.contains(&address)));
             if !anothers {
                 ownership.at(now).hear(link, frame);
-}
-});
+            }
+        });
         now
     }
 

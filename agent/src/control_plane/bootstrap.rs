@@ -26,7 +26,7 @@ use crate::ownership::{Ownership, Plan, Standing};
 /// The static pod's session would replace a restarting agent's, and with it the routes of every Service.
 const AGENT_RESTART: Duration = Duration::from_secs(10);
 /// A session that began with one of two addresses would withdraw the other.
-const HAND_BACK: Duration = Duration::from_secs(1);
+const HAND_BACK: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Options {

@@ -84,6 +84,13 @@ impl Labeller {
         }
     }
 
+    /// Whether the address lacks its label, and a read must come before that.
+    pub fn needs_check(&self, address: Address) -> bool {
+        self.entries.get(&address).is_some_and(|entry| entry.agreed && !entry.is_new)
+            && self.checked.get(&address) != Some(&self.fence())
+            && self.node.as_ref().is_some_and(|node| !node.metadata.labels.contains_key(&names::has_ip(address)))
+    }
+
     /// A request sent under `fence` has shown agreement on this node.
     pub fn pass(&mut self, address: Address, fence: Fence, now: Time) {
         if self.entries.get(&address).is_some_and(|entry| entry.agreed) {

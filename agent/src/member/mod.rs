@@ -74,6 +74,7 @@ pub struct Member {
     new: BTreeSet<Address>,
     backends: BTreeMap<Address, Vec<Backend>>,
     to_read: Timers<Address>,
+    to_check: BTreeSet<Address>,
     reading: BTreeSet<Address>,
     reporter: Reporter,
     labeller: Labeller,
@@ -99,6 +100,7 @@ impl Member {
             new: BTreeSet::new(),
             backends: BTreeMap::new(),
             to_read: Timers::default(),
+            to_check: BTreeSet::new(),
             reading: BTreeSet::new(),
             reporter: Reporter::default(),
             labeller: Labeller::default(),
@@ -266,6 +268,8 @@ impl Member {
             })
         });
         self.labeller.set(address, entry, self.now);
+        // The read does not wait for the pause between two writes, or the label would wait for another.
+        self.to_check.extend(entry.map(|_| address));
         if let Some(assignment) = assignment {
             self.reporter.touch(address, assignment.status.is_some());
         }
@@ -392,6 +396,12 @@ impl Member {
                 .for_each(|address| self.to_read.set(address, now));
             if let Some(call) = call {
                 return Some((Ticket::Labels, call));
+            }
+        }
+        while let Some(address) = self.to_check.pop_first() {
+            // The reply that brought the agreement may have been the check.
+            if self.labeller.needs_check(address) && !self.reading.contains(&address) {
+                self.to_read.set(address, now);
             }
         }
         while self.reading.len() < MOST_READS

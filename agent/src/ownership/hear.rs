@@ -101,6 +101,8 @@ impl Seat {
             {
                 self.wait(self.plan.turn(), cx);
             }
+            // Its probe may be the shorter one, and end before our next volley.
+            State::Probing(_) if self.wary => cx.world.tell(from, address, Notice::Want(ours)),
             // The planned holder is trying, so the standbys go on leaving the address to it.
             State::Waiting if theirs.named && !self.is_named() => {
                 self.give_grace(&cx.world);

@@ -151,6 +151,7 @@ impl Seat {
     pub fn replan(&mut self, plan: Plan, cx: &mut Context) {
         let old = std::mem::replace(&mut self.plan, plan);
         let moved = old.term != self.plan.term;
+        self.wary &= self.plan.inherited || !old.inherited;
         let follows_planned = matches!(self.state, State::Following) && self.last == self.planned_mac(&cx.world);
         if moved && !follows_planned {
             self.give_grace(&cx.world);

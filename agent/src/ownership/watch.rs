@@ -63,6 +63,8 @@ pub struct Watch {
     next_check: Time,
     deadline: Time,
     silent: bool,
+    /// It has been silent, and has not been asked since what it took meanwhile.
+    was_away: bool,
     checks: u32,
     /// Checks since the last echo reply.
     unanswered: u32,
@@ -141,7 +143,8 @@ impl Watch {
             }
         }
         self.deadline = world.now + timeout;
-        if std::mem::take(&mut self.silent) { self.rivalled.iter().copied().collect() } else { Vec::new() }
+        self.silent = false;
+        if std::mem::take(&mut self.was_away) { self.rivalled.iter().copied().collect() } else { Vec::new() }
     }
 
     /// Returns the followed addresses that the node seems to have lost.
@@ -163,6 +166,7 @@ impl Watch {
         if falls_silent || self.by_arp.is_some_and(|since| since + SURELY_LAPSED <= now) {
             lost = self.followed.iter().copied().collect();
             self.silent |= falls_silent;
+            self.was_away |= falls_silent;
             self.by_arp = self.by_arp.and(Some(now)).filter(|_| !falls_silent);
         }
         let arp_due = self.by_arp.is_some() && self.solicited.is_none_or(|at| at + ARP_INTERVAL <= now);

@@ -35,6 +35,8 @@ pub struct Checks {
     /// When a fault last began or ended that keeps this node from the wire, and one that keeps its agent from acting.
     off_wire: BTreeMap<usize, Time>,
     inert: BTreeMap<usize, Time>,
+    /// When this node's firewall last began or ceased to drop echo.
+    filtered: BTreeMap<usize, Time>,
     /// When any fault last did, and when one did that is not of the API or the operator.
     any_fault: Option<Time>,
     disturbed: Option<Time>,
@@ -131,6 +133,9 @@ impl Sim {
         if let Stopped(Who::Agent(node)) | Frozen(Who::Agent(node)) = fault {
             self.checks.inert.insert(node, self.now);
         }
+        if let EchoDropped(node) = fault {
+            self.checks.filtered.insert(node, self.now);
+        }
         // One replica is enough for the labels.
         let api_calm = self.checks.any_fault.is_none_or(|last| last + seconds(5) < self.now);
         if !(begins && fault == Stopped(Who::Operator(0))) {
@@ -172,8 +177,9 @@ impl Sim {
         }
         // A node whose agent does not run and whose firewall drops echo cannot be told from a dead one.
         let audible = |other: usize| {
-            self.on_wire_for(other) > seconds(1)
-                && (self.acting_for(other) > seconds(1) || !self.has(EchoDropped(other)))
+            let filters = self.has(EchoDropped(other))
+                || self.checks.filtered.get(&other).is_some_and(|at| self.now < *at + seconds(1));
+            self.on_wire_for(other) > seconds(1) && (self.acting_for(other) > seconds(1) || !filters)
         };
         if let Some(other) = others.into_iter().find(|other| audible(*other) && self.on_wire_for(node) > seconds(1)) {
             self.break_promise(format!("one holder: n{node} claims {address} while n{other} has it"));

@@ -182,6 +182,27 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
             ),
         ),
         (
+            "B wakes, and C hears of another address before it has asked",
+            sequence(
+                Shape { services: 4, ..usual },
+                &[(407, 83, Drained(A)), (425, 3467, NoApi(Agent(C))), (443, 1410, Paused(B, true))],
+                &[],
+            ),
+        ),
+        (
+            "the assignment is deleted while nobody leads and B's label is on its way",
+            sequence(
+                usual,
+                &[
+                    (13, 13_970, SlowNodeWrites(Agent(B))),
+                    (18, 1, Stopped(Operator(0))),
+                    (124, 962, NoCarrier(A)),
+                    (1760, 1, AssignmentDeleted),
+                ],
+                &[EndsOn(B)],
+            ),
+        ),
+        (
             "no API server is ready",
             sequence(
                 pods(0),

@@ -84,6 +84,7 @@ impl Planner {
             Some(stored) if !self.is_fenced(stored) => return None,
             _ => (spec.holder, spec.standbys, spec.term) = (decision.holder, decision.standbys, self.next_term(&spec)),
         }
+        spec.inherited &= before.holder == spec.holder || !stored.as_ref().is_some_and(VipAssignment::is_ready);
         self.remember_leavers(&before, &mut spec, stored.as_ref());
         self.book.plan(spec.clone());
         let Some(stored) = stored else {
@@ -101,7 +102,8 @@ impl Planner {
     /// Two replicas that confirm the same stand-ins double the API server's work, so the other one waits for the leader
     /// to stall.
     fn defers_until(&mut self, address: Address, stored: Option<&VipAssignment>) -> Option<Time> {
-        let generation = stored.filter(|_| !self.leading)?.stand_in()?.generation;
+        let generation =
+            stored.filter(|stored| !self.leading && stored.spec.successor.is_none())?.stand_in()?.generation;
         let seen = &mut self.book.notes(address)?.stand_in_seen;
         seen.take_if(|seen| seen.0 != generation);
         Some(seen.get_or_insert((generation, self.now)).1.max(self.others_wrote) + DEFERENCE)

@@ -77,7 +77,7 @@ pub struct Planner {
     serial: u64,
     election: election::Election,
     leading: bool,
-    /// When another replica was last seen to change a holder, or a write lost to another.
+    /// When another replica was last seen to change a holder.
     others_wrote: Time,
     unlisted: BTreeSet<Kind>,
 
@@ -104,6 +104,8 @@ pub struct Planner {
     owners_sent: BTreeMap<Address, Vec<String>>,
     /// A pool and its version, from an uncached read.
     pool_read: Option<(String, String)>,
+    /// The holders of assignments that were deleted in use, while this replica could not put them back.
+    lost: BTreeMap<Address, String>,
     service_notes: BTreeMap<String, publish::ServiceNotes>,
     fences: BTreeMap<String, fence::Fence>,
     history: history::History,
@@ -138,6 +140,7 @@ impl Planner {
             waiting: BTreeSet::new(),
             needy: BTreeSet::new(),
             owners_sent: BTreeMap::new(),
+            lost: BTreeMap::new(),
             pool_read: None,
             service_notes: BTreeMap::new(),
             fences: BTreeMap::new(),
@@ -321,7 +324,10 @@ impl Planner {
         before: Option<(Option<VipAssignmentSpec>, Option<Reason>)>,
         reply: Reply,
     ) {
-        if reply == Err(Failure::Conflict) {
+        let old_term = before.as_ref().and_then(|(old, _)| Some(old.as_ref()?.term));
+        if reply == Err(Failure::Conflict)
+            && self.book.stored(address).zip(old_term).is_some_and(|(stored, old)| old < stored.spec.term)
+        {
             self.others_wrote = self.now;
         }
         // The object has been deleted, by this call or another, and the watch will say so or has.

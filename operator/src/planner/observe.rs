@@ -180,6 +180,7 @@ impl Planner {
 
     fn store_assignment(&mut self, assignment: VipAssignment) {
         let (address, mut spec) = (assignment.spec.address, assignment.spec.clone());
+        self.lost.remove(&address);
         let entry = self.book.get(address);
         let old = entry.and_then(|entry| entry.stored.as_ref());
         if old.is_some_and(|old| old.version() == assignment.version()) {
@@ -257,6 +258,7 @@ impl Planner {
             self.book.store(address, None);
             self.queue.push(Key::Address(address), Priority::Urgent);
         } else {
+            self.lost.extend(spec.holder.clone().filter(|_| !spec.freed).map(|holder| (address, holder)));
             self.forget_address(address);
         }
     }

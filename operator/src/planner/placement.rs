@@ -267,7 +267,9 @@ impl<'a> Needs<'a> {
         let sibling = going.or(self.sibling_holder());
         let rank = |(name, member): &(&str, &Member)| {
             // A node that carries the label may still have the address, from an assignment that was deleted.
-            let new_to_it = (!member.labels().contains_key(&label), sibling != Some(name));
+            let had = member.labels().contains_key(&label)
+                || self.planner.lost.get(&self.spec.address).is_some_and(|node| node == name);
+            let new_to_it = (!had, sibling != Some(name));
             (member.suspect, new_to_it, Reverse(self.weight(name)), self.planner.book.load(name).held)
         };
         candidates.min_by_key(rank).map(|pair| pair.0)
