@@ -107,7 +107,7 @@ pub async fn run(node: String, state_dir: PathBuf, listen: SocketAddr) -> anyhow
     tokio::pin!(stop);
     loop {
         agent.work().await?;
-        let save = agent.save.filter(|_| agent.saving.is_none());
+        let save = agent.save.filter(|_| agent.may_save());
         // Nothing signals that a static pod has taken the sessions, or given them up.
         let look = (!agent.speaker.peers().is_empty()).then(|| agent.host.clock.now() + 2 * LOOK_EVERY);
         let deadline =
@@ -174,7 +174,7 @@ impl Daemon {
     async fn stop(mut self) -> anyhow::Result<()> {
         self.member.ownership.at(self.host.clock.now()).renew_all();
         self.flush().await;
-        let state = self.save.map(|_| self.state());
+        let state = self.save.filter(|_| self.informed).map(|_| self.state());
         self.speaker.stop().await;
         OptionFuture::from(self.saving.take()).await;
         state.map_or(Ok(()), |state| state.save(&self.state_dir))
@@ -182,6 +182,10 @@ impl Daemon {
 
     fn state(&self) -> State {
         State::new(&self.node, self.servers.clone(), self.speaker.peers().into(), self.member.memory())
+    }
+
+    fn may_save(&self) -> bool {
+        self.informed && self.saving.is_none()
     }
 
     fn save_soon(&mut self) {
@@ -228,7 +232,7 @@ impl Daemon {
         if self.informed {
             self.policy.route(&mut self.host).await;
         }
-        if self.saving.is_none() && self.save.take_if(|due| *due <= clock.now()).is_some() && self.informed {
+        if self.may_save() && self.save.take_if(|due| *due <= clock.now()).is_some() {
             let (state, dir) = (self.state(), self.state_dir.clone());
             self.saving = Some(tokio::task::spawn_blocking(move || state.save(&dir)));
         }

@@ -109,6 +109,22 @@ fn the_address_goes_from_static_pod_to_daemonset_and_back_under_an_open_connecti
 }
 
 #[test]
+fn an_agent_keeps_the_api_servers_addresses_however_late_its_plans_come() {
+    scenario(|| {
+        let lab = Setup { nodes: 1, proxy: None, holdfast: false, ..Setup::default() }.start();
+        let server = MANAGEMENT.ips(SWITCH)[0].to_string();
+        until("the server is listed", || lab.api.get(Kind::EndpointSlice, "kubernetes").to_string().contains(&server));
+        lab.api.kubectl("delete crd vipassignments.holdfast.dev");
+        lab.run.start("n1", AGENT);
+        until("the agent has reported", || lab.api.get(Kind::Report, "n1").is_object());
+        let saved = || std::fs::read_to_string(format!("{}/plan.json", lab.state_dir("n1"))).unwrap_or_default();
+        throughout(seconds(2), "nothing is saved without the plans", || saved().is_empty());
+        lab.api.kubectl("apply -k config");
+        until("the server is on disk", || saved().contains(&server));
+    });
+}
+
+#[test]
 fn the_daemonset_alone_serves_where_anonymous_requests_are_refused() {
     scenario(|| {
         let lab = Setup { anonymous: false, ..setup() }.start();
