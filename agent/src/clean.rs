@@ -6,7 +6,7 @@ use crate::kernel::{Kernel, gateways};
 pub async fn run() -> anyhow::Result<()> {
     let kernel = Kernel::open().await?;
     for (address, marked) in &kernel.others {
-        kernel.delete(*address, marked.device).await?;
+        kernel.delete(*address, marked.spot).await?;
         tracing::info!(%address, "removed");
     }
     gateways::apply(&kernel.handle, &[]).await?;

@@ -12,7 +12,7 @@ use holdfast_crds::{Address, Link};
 use crate::firewall::Firewall;
 use crate::frame::{Body, Frame};
 use crate::journal::Journal;
-use crate::kernel::{self, Kernel, LOOPBACK};
+use crate::kernel::{self, Audience, Kernel, LOOPBACK};
 use crate::ownership::{Action, LinkId, Ownership, Placement};
 use crate::wire::Wire;
 use crate::wire::groups::Groups;
@@ -32,6 +32,8 @@ pub struct Host {
     pub journal: Journal,
     /// Speak only of these addresses, as a static pod does beside an agent.
     pub only: Option<BTreeSet<Address>>,
+    /// The addresses at which the node's own programs answer.
+    pub host_addresses: BTreeSet<Address>,
     wire: Wire,
     groups: Groups,
     pinger: Pinger,
@@ -53,6 +55,7 @@ impl Host {
             firewall: Firewall::new(table),
             journal: Journal::default(),
             only: None,
+            host_addresses: BTreeSet::new(),
             wire,
             groups: Groups::default(),
             pinger: Pinger::default(),
@@ -78,10 +81,14 @@ impl Host {
             () = self.clock.sleep_until(deadline) => {}
             changed = self.kernel.changed() => {
                 changed?;
-                self.refresh.get_or_insert(self.refreshed + BETWEEN_REFRESHES);
+                self.refresh_soon();
             }
         }
         Ok(())
+    }
+
+    fn refresh_soon(&mut self) {
+        self.refresh.get_or_insert(self.refreshed + BETWEEN_REFRESHES);
     }
 
     /// Does what is due. Returns whether the kernel's network was read again.
@@ -125,8 +132,9 @@ impl Host {
     /// Tells `ownership` that the kernel has an address from an earlier Holdfast process, if it does.
     pub fn offer(&self, address: Address, ownership: &mut Ownership) {
         let Some(marked) = self.kernel.others.get(&address) else { return };
-        let attach = if marked.device == LOOPBACK { Attach::Loopback } else { Attach::Link };
-        ownership.find(Placement { address, link: marked.device, attach }, marked.remaining);
+        let link = marked.spot.device;
+        let attach = if link == LOOPBACK { Attach::Loopback } else { Attach::Link };
+        ownership.find(Placement { address, link, attach }, marked.remaining);
     }
 
     pub fn serving_link(&self, address: Address, interface: Option<&str>) -> Option<LinkId> {
@@ -166,6 +174,9 @@ impl Host {
                 if let (IpAddr::V6(ip), Attach::Loopback) = (placement.address.0, placement.attach) {
                     self.groups.leave(placement.link, ip);
                 }
+                if placement.attach == Attach::Link {
+                    self.refresh_soon();
+                }
                 let removed = self.kernel.remove(placement).await.with_context(|| placement.address);
                 self.journal.note("cannot remove an address, which will lapse by itself", removed);
             }
@@ -190,26 +201,29 @@ impl Host {
 
     async fn add(&mut self, placement: Placement) -> anyhow::Result<()> {
         let address = placement.address;
-        if !self.kernel.is_placed(address) {
-            if self.firewall.is_dirty()
-                && let Err(error) = self.commit_firewall()
-                && self.firewall.guards(address)
-            {
-                anyhow::bail!(
-                    "cannot install the port filter ({error}): load nf_tables and nft_ct, or set filter: false on the pool"
-                );
-            }
-            if let IpAddr::V6(ip) = address.0
-                && placement.attach == Attach::Loopback
-                && placement.link != LOOPBACK
-            {
-                self.groups
-                    .join(placement.link, ip)
-                    .context("cannot join the address's multicast group: enable IPv6 on the link")?;
-            }
+        if !self.kernel.is_placed(address)
+            && self.firewall.is_dirty()
+            && let Err(error) = self.commit_firewall()
+            && self.firewall.guards(address)
+        {
+            anyhow::bail!(
+                "cannot install the port filter ({error}): load nf_tables and nft_ct, or set filter: false on the pool"
+            );
         }
+        match (placement.attach, address.0) {
+            (Attach::Loopback, IpAddr::V6(ip)) if placement.link != LOOPBACK => self
+                .groups
+                .join(placement.link, ip)
+                .context("cannot join the address's multicast group: enable IPv6 on the link")?,
+            // The order of the link's addresses is about to change.
+            (Attach::Link, _) if self.kernel.spot(address).is_none_or(|spot| spot.device != placement.link) => {
+                self.refresh_soon()
+            }
+            _ => {}
+        }
+        let audience = if self.host_addresses.contains(&address) { Audience::Host } else { Audience::Pods };
         self.kernel
-            .add(placement)
+            .add(placement, audience)
             .await
             .context("the kernel refused the address: the agent needs NET_ADMIN, and the family must be enabled")
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use holdfast_crds::{Address, Family, VipAssignmentSpec};
+use holdfast_crds::{Address, Family, Purpose, VipAssignmentSpec};
 
 use crate::firewall::{Balancer, Door, Layout};
 use crate::host::Host;
@@ -25,10 +25,16 @@ impl Policy {
             // An address outlives its assignment for a moment, and the door must not open meanwhile.
             if !host.kernel.is_placed(address) {
                 host.firewall.set_door(address, None);
+                host.host_addresses.remove(&address);
             }
             return;
         };
         let settings = &spec.settings;
+        if spec.purpose == Purpose::ControlPlane || settings.unfiltered {
+            host.host_addresses.insert(address);
+        } else {
+            host.host_addresses.remove(&address);
+        }
         let link = host.serving_link(address, settings.interface.as_deref());
         let gateway = link.zip(settings.gateway).map(|(link, router)| Gateway { link, router: router.0 });
         if let Some(gateway) = gateway {

@@ -71,8 +71,8 @@ pub struct VipPoolSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 15))]
     pub interface: Option<String>,
-    /// Where the holder puts an address. Default: `Link` for IPv4 control-plane and egress addresses, else
-    /// `Loopback`. An IPv6 address on the link may be taken by kubelet as the node's IP.
+    /// Where the holder puts an address. Default: `Loopback`. Cilium needs `Link` for IPv6 egress. An address on the
+    /// link may be taken by kubelet for the node's IP, and by Cilium for the source of all pods.
     #[serde(default, skip_serializing_if = "is_default")]
     pub attach: Option<Attach>,
     /// The router of the pool's subnet, one per family. Replies from the pool's addresses leave through it,

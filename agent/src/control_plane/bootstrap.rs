@@ -11,7 +11,6 @@ use anyhow::{Context, ensure};
 use holdfast_cluster::program::stop_signal;
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::Time;
-use holdfast_crds::pool::Attach;
 use holdfast_crds::timing::Failover;
 use holdfast_crds::{Address, Port, Protocol};
 
@@ -130,6 +129,7 @@ pub async fn run(options: Options, state_dir: PathBuf) -> anyhow::Result<()> {
         present: BTreeMap::new(),
         acting: BTreeMap::new(),
     };
+    pod.host.host_addresses.extend(&options.address);
     pod.ownership.set_network(pod.host.kernel.network.clone());
     let mut look = Time::ZERO;
     tokio::pin!(stop);
@@ -193,7 +193,7 @@ impl StaticPod<'_> {
                 self.ownership.set_plan(if self.peers.is_empty() {
                     plan
                 } else {
-                    Plan { bgp: Some(Box::default()), attach: Attach::Loopback, ..plan }
+                    Plan { bgp: Some(Box::default()), ..plan }
                 });
             }
             // An agent that is restarting has left its own filter, which may know of more ports.

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use futures::TryStreamExt;
 use holdfast_crds::{Address, Family};
 use rtnetlink::packet_route::AddressFamily;
-use rtnetlink::packet_route::route::{RouteHeader, RouteMessage, RouteProtocol};
+use rtnetlink::packet_route::route::{RouteHeader, RouteMessage, RouteProtocol, RouteType};
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use rtnetlink::{Handle, IpVersion, RouteMessageBuilder};
 
@@ -74,11 +74,9 @@ pub async fn apply(handle: &Handle, gateways: &[Gateway]) -> anyhow::Result<()> 
             }
         }
     }
-    let ours = handle
-        .route()
-        .get(RouteMessage::default())
-        .execute()
-        .try_filter(|route| std::future::ready(route.header.protocol == PROTOCOL));
+    let ours = handle.route().get(RouteMessage::default()).execute().try_filter(|route| {
+        std::future::ready(route.header.protocol == PROTOCOL && route.header.kind != RouteType::Local)
+    });
     for route in within_deadline(ours.try_collect::<Vec<_>>()).await? {
         let wanted = |(place, gateway): (usize, &Gateway)| {
             route

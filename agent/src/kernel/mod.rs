@@ -1,10 +1,11 @@
 //! The node's addresses, by netlink.
 
+mod form;
 pub mod gateways;
+mod requests;
 mod survey;
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -16,11 +17,12 @@ use holdfast_crds::report::is_link_local;
 use holdfast_crds::timing::ADDRESS_LIFETIME;
 use rtnetlink::packet_core::NetlinkPayload;
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
-use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, AddressProtocol, CacheInfo};
 use rtnetlink::{Handle, MulticastGroup};
 
+pub use self::form::Audience;
+use self::form::Form;
 pub use self::survey::Marked;
-use self::survey::{read_address, read_link, read_route};
+use self::survey::{is_ciliums, read_address, read_link, read_local_route, read_route};
 pub use crate::ownership::LOOPBACK;
 use crate::ownership::{Network, Placement};
 
@@ -35,9 +37,16 @@ pub struct Kernel {
     marks: bool,
     pub network: Network,
     /// What this process has added, and where.
-    placed: BTreeMap<Address, u32>,
+    placed: BTreeMap<Address, Spot>,
     /// What another Holdfast process has added, before this one or beside it.
     pub others: BTreeMap<Address, Marked>,
+}
+
+/// Where and how the kernel has an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Spot {
+    pub device: u32,
+    form: Form,
 }
 
 fn device(placement: Placement) -> u32 {
@@ -86,19 +95,20 @@ impl Kernel {
     fn matters(&self, event: &NetlinkPayload<Message>) -> bool {
         let NetlinkPayload::InnerMessage(message) = event else { return true };
         let known = |index: &u32| self.network.links.contains_key(index);
+        let is_expected = |address: Address| self.placed.contains_key(&address) || self.others.contains_key(&address);
         match message {
             Message::NewLink(link) | Message::DelLink(link) => {
-                known(&link.header.index) || read_link(link).is_some_and(|(_, pods)| !pods)
+                known(&link.header.index) || is_ciliums(link) || read_link(link).is_some_and(|(_, pods)| !pods)
             }
-            Message::NewRoute(route) | Message::DelRoute(route) => {
-                read_route(route).iter().any(|(index, _)| known(index))
-            }
+            Message::NewRoute(route) | Message::DelRoute(route) => match read_local_route(route) {
+                Some((address, _)) => is_expected(address) == matches!(message, Message::DelRoute(_)),
+                None => read_route(route).iter().any(|(index, _)| known(index)),
+            },
             Message::NewAddress(event) | Message::DelAddress(event) => {
                 read_address(event, self.marks).is_some_and(|found| {
                     let address = Address(found.net.addr());
-                    let expected = self.placed.contains_key(&address) || self.others.contains_key(&address);
                     match found.ours {
-                        true => expected == matches!(message, Message::DelAddress(_)),
+                        true => is_expected(address) == matches!(message, Message::DelAddress(_)),
                         false => known(&found.device) || !is_link_local(address.0),
                     }
                 })
@@ -113,12 +123,13 @@ impl Kernel {
             within_deadline(survey::survey(&self.handle, self.marks)).await.context("cannot read the node's links")?;
         (self.network, self.others) = (survey.network, survey.marked);
         let mut lost = Vec::new();
-        for (address, device) in self.placed.clone() {
+        for (address, spot) in self.placed.clone() {
             match self.others.remove(&address) {
                 None => lost.push(address),
                 Some(marked) if marked.ahead => {
-                    self.delete(address, device).await?;
-                    self.insert(address, device).await?;
+                    requests::delete(&self.handle, address, spot).await?;
+                    requests::insert(&self.handle, address, spot).await?;
+                    self.network.first_on_link.remove(&address);
                 }
                 Some(_) => {}
             }
@@ -131,64 +142,46 @@ impl Kernel {
         self.placed.contains_key(&address)
     }
 
+    /// Where the kernel has the address, whichever Holdfast process put it there.
+    pub fn spot(&self, address: Address) -> Option<Spot> {
+        self.placed.get(&address).copied().or(self.others.get(&address).map(|marked| marked.spot))
+    }
+
     /// Leaves an address to another Holdfast process.
     pub fn disown(&mut self, address: Address) {
-        if let Some(device) = self.placed.remove(&address) {
-            self.others.insert(address, Marked { device, remaining: ADDRESS_LIFETIME, ahead: false });
+        if let Some(spot) = self.placed.remove(&address) {
+            self.others.insert(address, Marked { spot, remaining: ADDRESS_LIFETIME, ahead: false });
         }
     }
 
-    pub async fn add(&mut self, placement: Placement) -> anyhow::Result<()> {
-        self.insert(placement.address, device(placement)).await?;
-        self.others.remove(&placement.address);
-        self.placed.insert(placement.address, device(placement));
+    /// Adds the address or renews it. If the kernel has it elsewhere or in another form, it is moved without a gap.
+    pub async fn add(&mut self, placement: Placement, audience: Audience) -> anyhow::Result<()> {
+        let address = placement.address;
+        let form = Form::choose(address, placement.attach, audience, self.network.has_cilium);
+        let wanted = Spot { device: device(placement), form };
+        match self.spot(address) {
+            Some(present) if present != wanted => requests::relocate(&self.handle, address, present, wanted).await?,
+            _ => requests::insert(&self.handle, address, wanted).await?,
+        }
+        self.others.remove(&address);
+        self.placed.insert(address, wanted);
         Ok(())
     }
 
+    /// Removes the address, unless it has been moved to another device since.
     pub async fn remove(&mut self, placement: Placement) -> anyhow::Result<()> {
         let (address, device) = (placement.address, device(placement));
+        let Some(spot) = self.spot(address).filter(|spot| spot.device == device) else {
+            // The last survey may have been too early to see it.
+            return requests::delete(&self.handle, address, Spot { device, form: Form::Global }).await;
+        };
         self.others.remove(&address);
-        if self.placed.get(&address) == Some(&device) {
-            self.placed.remove(&address);
-        }
-        self.delete(address, device).await
+        self.placed.remove(&address);
+        requests::delete(&self.handle, address, spot).await
     }
 
-    async fn insert(&self, address: Address, device: u32) -> anyhow::Result<()> {
-        let mut request = self.handle.address().add(device, address.0, address.family().bits()).replace();
-        let mut times = CacheInfo::default();
-        times.ifa_valid = ADDRESS_LIFETIME.as_secs() as u32;
-        let flags = match address.0 {
-            IpAddr::V4(_) => {
-                times.ifa_preferred = times.ifa_valid;
-                AddressFlags::Noprefixroute
-            }
-            // With no preferred lifetime it is never chosen as a source. The probe has done the work of DAD.
-            IpAddr::V6(_) => AddressFlags::Noprefixroute | AddressFlags::Nodad,
-        };
-        let attributes = &mut request.message_mut().attributes;
-        attributes.retain(|attribute| !matches!(attribute, AddressAttribute::Broadcast(_)));
-        attributes.extend([
-            AddressAttribute::CacheInfo(times),
-            AddressAttribute::Flags(flags),
-            AddressAttribute::Protocol(AddressProtocol::Other(MARK)),
-        ]);
-        within_deadline(request.execute()).await
-    }
-
-    pub async fn delete(&self, address: Address, device: u32) -> anyhow::Result<()> {
-        let message = self.handle.address().add(device, address.0, address.family().bits()).message_mut().clone();
-        let request = async {
-            match self.handle.address().del(message).execute().await {
-                Err(rtnetlink::Error::NetlinkError(error))
-                    if [libc::EADDRNOTAVAIL, libc::ENODEV, libc::ENXIO].contains(&-error.raw_code()) =>
-                {
-                    Ok(())
-                }
-                other => other,
-            }
-        };
-        within_deadline(request).await
+    pub async fn delete(&self, address: Address, spot: Spot) -> anyhow::Result<()> {
+        requests::delete(&self.handle, address, spot).await
     }
 }
 

@@ -10,17 +10,22 @@ use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, Family, Link, Mac};
 use ipnet::IpNet;
 use rtnetlink::Handle;
-use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressProtocol};
+use rtnetlink::packet_route::address::{
+    AddressAttribute, AddressHeaderFlags, AddressMessage, AddressProtocol, AddressScope,
+};
 use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage};
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType};
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType,
+};
 
-use super::{LOOPBACK, MARK};
+use super::form::Form;
+use super::{LOOPBACK, MARK, Spot};
 use crate::ownership::{LinkId, Network};
 
 /// An address that Holdfast added, in this process or another.
 #[derive(Clone, Copy, Debug)]
 pub struct Marked {
-    pub device: u32,
+    pub spot: Spot,
     pub remaining: Duration,
     /// It is listed before the node's own address, where kubelet would take it for the node's IP.
     pub ahead: bool,
@@ -36,6 +41,7 @@ pub struct KernelAddress {
     pub net: IpNet,
     pub device: u32,
     pub ours: bool,
+    form: Form,
     remaining: Duration,
     usable: bool,
 }
@@ -60,9 +66,39 @@ pub fn read_address(message: &AddressMessage, kernel_marks: bool) -> Option<Kern
         net,
         device: message.header.index,
         ours: if kernel_marks { marked } else { looks_ours },
+        form: match message.header.scope {
+            AddressScope::Host => Form::HostScope,
+            AddressScope::Nowhere => Form::NoScope,
+            _ => Form::Global,
+        },
         remaining,
         usable,
     })
+}
+
+/// The address that one of Holdfast's local routes stands for, and the time until the route expires.
+pub fn read_local_route(message: &RouteMessage) -> Option<(Address, Duration)> {
+    /// The kernel gives the time in hundredths of a second, and goes on listing an expired route with a negative one.
+    fn until_expiry(ticks: u32) -> Duration {
+        Duration::from_millis(10) * u32::try_from(ticks.cast_signed()).unwrap_or(0)
+    }
+    if message.header.kind != RouteType::Local || message.header.protocol != RouteProtocol::Other(MARK) {
+        return None;
+    }
+    let (mut address, mut remaining) = (None, Duration::ZERO);
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Destination(RouteAddress::Inet6(ip)) => address = Some(Address((*ip).into())),
+            RouteAttribute::CacheInfo(times) => remaining = until_expiry(times.expires),
+            _ => {}
+        }
+    }
+    Some((address?, remaining))
+}
+
+/// Cilium's agent makes this link when it first starts, and leaves it when it stops.
+pub fn is_ciliums(message: &LinkMessage) -> bool {
+    message.attributes.iter().any(|attribute| matches!(attribute, LinkAttribute::IfName(name) if name == "cilium_host"))
 }
 
 /// The link, if it can carry ARP and NDP, and whether it looks like a pod's.
@@ -136,27 +172,35 @@ fn is_subnet(net: IpNet) -> bool {
 
 pub async fn survey(handle: &Handle, kernel_marks: bool) -> Result<Survey, rtnetlink::Error> {
     let (mut survey, mut pods) = (Survey::default(), BTreeSet::new());
-    let Network { links, foreign } = &mut survey.network;
+    let Network { links, foreign, has_cilium, first_on_link } = &mut survey.network;
     let mut messages = handle.link().get().execute();
     while let Some(message) = messages.try_next().await? {
+        *has_cilium |= is_ciliums(&message);
         if let Some((link, for_pods)) = read_link(&message) {
             links.insert(message.header.index, link);
             pods.extend(for_pods.then_some(message.header.index));
         }
     }
+    let mut seen_on_link = BTreeSet::new();
     let mut messages = handle.address().get().execute();
     while let Some(message) = messages.try_next().await? {
-        let Some(KernelAddress { net, device, ours, remaining, usable }) = read_address(&message, kernel_marks) else {
+        let Some(KernelAddress { net, device, ours, form, remaining, usable }) = read_address(&message, kernel_marks)
+        else {
             continue;
         };
+        let is_first = !is_link_local(net.addr()) && seen_on_link.insert((device, net.addr().is_ipv6()));
         if ours {
-            survey.marked.insert(Address(net.addr()), Marked { device, remaining, ahead: false });
+            let address = Address(net.addr());
+            survey.marked.insert(address, Marked { spot: Spot { device, form }, remaining, ahead: false });
+            if is_first && device != LOOPBACK {
+                first_on_link.insert(address);
+            }
         } else if device == LOOPBACK {
             foreign.insert(net.addr());
         } else if let Some(link) = links.get_mut(&device).filter(|link| usable && link.addresses.len() < LIMIT) {
             if net.addr().is_ipv4() && !link.addresses.iter().any(|own| own.addr().is_ipv4()) {
                 survey.marked.iter_mut().for_each(|(address, marked)| {
-                    marked.ahead |= marked.device == device && address.family() == Family::IPv4
+                    marked.ahead |= marked.spot.device == device && address.family() == Family::IPv4
                 });
             }
             foreign.insert(net.addr());
@@ -167,6 +211,10 @@ pub async fn survey(handle: &Handle, kernel_marks: bool) -> Result<Survey, rtnet
     links.retain(|index, link| !pods.contains(index) || link.addresses.iter().any(|own| !is_link_local(own.addr())));
     let mut messages = handle.route().get(RouteMessage::default()).execute();
     while let Some(message) = messages.try_next().await? {
+        if let Some((address, remaining)) = read_local_route(&message).filter(|route| !route.1.is_zero()) {
+            let spot = Spot { device: LOOPBACK, form: Form::LocalRoute };
+            survey.marked.insert(address, Marked { spot, remaining, ahead: false });
+        }
         for (index, route) in read_route(&message) {
             match (links.get_mut(&index), route) {
                 (Some(link), Route::Router(router)) => link.routers.push(router),

@@ -57,6 +57,10 @@ pub struct Network {
     pub links: BTreeMap<LinkId, Link>,
     /// Addresses on those links and on `lo` that Holdfast did not add.
     pub foreign: BTreeSet<IpAddr>,
+    /// Cilium has run on the node since it booted.
+    pub has_cilium: bool,
+    /// Holdfast's addresses that the kernel lists first in their family on their link.
+    pub first_on_link: BTreeSet<Address>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -191,7 +195,7 @@ impl Ownership {
         }
     }
 
-    pub fn set_network(&mut self, Network { links, foreign }: Network) {
+    pub fn set_network(&mut self, Network { links, foreign, .. }: Network) {
         let Context { world, witnesses, .. } = &mut self.cx;
         world.foreign = foreign;
         let old = std::mem::replace(&mut world.links, links);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use holdfast_crds::bgp::Advertisement;
 use holdfast_crds::pool::Attach;
 use holdfast_crds::timing::Failover;
-use holdfast_crds::{Address, Family, Purpose, VipAssignmentSpec};
+use holdfast_crds::{Address, Purpose, VipAssignmentSpec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -76,7 +76,7 @@ impl Plan {
             purpose: Purpose::ControlPlane,
             inherited: false,
             interface,
-            attach: if address.family() == Family::IPv4 { Attach::Link } else { Attach::Loopback },
+            attach: Attach::Loopback,
             failover,
             arp_rate_limit: None,
             bgp: None,

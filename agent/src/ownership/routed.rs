@@ -225,7 +225,6 @@ impl Routed {
         let stands_in = sentry.is_some_and(|key| self.sentries[&key].witnessed >= WITNESS_ROUNDS) && !unheard;
         let holds = route.is_willing() && (matches!(plan.role, Role::Holder | Role::Candidate) || stands_in);
 
-        // Cilium looks for an egress address on a link. Any other stays out of sight on `lo`.
         let named = Link::serving(world.links.values(), address, plan.interface.as_deref());
         let uplink = world
             .links

@@ -60,8 +60,8 @@ spec:
                 type: integer
               attach:
                 description: |-
-                  Where the holder puts an address. Default: `Link` for IPv4 control-plane and egress addresses, else
-                  `Loopback`. An IPv6 address on the link may be taken by kubelet as the node's IP.
+                  Where the holder puts an address. Default: `Loopback`. Cilium needs `Link` for IPv6 egress. An address on the
+                  link may be taken by kubelet for the node's IP, and by Cilium for the source of all pods.
                 enum:
                 - Loopback
                 - Link

@@ -58,7 +58,7 @@ impl Sim {
             addresses: addresses.into(),
             routers: ips(ROUTER).into_iter().filter(|_| self.shape.router).collect(),
         };
-        Network { links: [(LINK, link)].into(), foreign: ips(node).into() }
+        Network { links: [(LINK, link)].into(), foreign: ips(node).into(), ..Network::default() }
     }
 
     pub(super) fn add_address(&mut self, node: usize, Placement { address, attach, .. }: Placement) {

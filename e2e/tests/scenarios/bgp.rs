@@ -148,7 +148,7 @@ fn an_egress_address_has_one_active_node_and_leaves_a_dead_one_even_without_bfd(
         let egress = &ROUTED[..1];
         let holder = lab.settled(egress);
         routed_via(egress, &[&holder]);
-        assert_eq!(net::device_of(&holder, egress[0]).unwrap(), "eth0");
+        assert_eq!(net::device_of(&holder, egress[0]).unwrap(), "lo");
         until("there are standbys", || lab.standbys(egress[0]).len() == 2);
 
         // A standby that is the one cut off must not take it.

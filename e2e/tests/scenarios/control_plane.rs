@@ -39,7 +39,7 @@ fn static_pods_claim_only_behind_a_ready_api_server_and_a_joining_node_adds_noth
         // The node with the highest MAC is first, so that the fixed order is against it.
         lab.run.start("n3", API_SERVER);
         assert_eq!(serving(&lab), ["n3", "n3"]);
-        assert_eq!(VIPS.map(|vip| net::device_of("n3", vip).unwrap()), ["eth0", "lo"]);
+        assert_eq!(VIPS.map(|vip| net::device_of("n3", vip).unwrap()), ["lo", "lo"]);
         ["n1", "n2"].iter().for_each(|node| lab.run.start(node, API_SERVER));
         until("the others are ready", || {
             assert!(lab.only("n3", &VIPS));

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use holdfast_crds::assignment::{Api, Settings};
 use holdfast_crds::bgp::Advertisement;
-use holdfast_crds::pool::{Attach, ControlPlane, Mode};
+use holdfast_crds::pool::{ControlPlane, Mode};
 use holdfast_crds::{Address, Family, Port, Protocol, Purpose, VipAssignmentSpec};
 
 use super::pools::Pool;
@@ -82,12 +82,10 @@ impl Planner {
                 }
             }
         });
-        let on_link = address.family() == Family::IPv4
-            && (spec.purpose == Purpose::Egress || (spec.purpose == Purpose::ControlPlane && bgp.is_none()));
         let egress = from.egress.iter().find(|egress| egress.address.parse() == Ok(address));
         Settings {
             interface: from.interface.clone(),
-            attach: from.attach.unwrap_or(if on_link { Attach::Link } else { Attach::Loopback }),
+            attach: from.attach.unwrap_or_default(),
             gateway: pool.gateways.iter().copied().find(|gateway| gateway.family() == address.family()),
             failover: from.failover.unwrap_or_default(),
             arp_rate_limit: from.arp_rate_limit,
