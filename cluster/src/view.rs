@@ -201,6 +201,8 @@ pub struct Policy {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct PolicySpec {
+    #[serde(rename = "destinationCIDRs")]
+    pub destinations: Vec<String>,
     pub egress_gateway: Gateway,
     pub egress_gateways: Vec<Gateway>,
 }
@@ -211,6 +213,7 @@ pub struct Gateway {
     pub node_selector: LabelSelector,
     #[serde(rename = "egressIP")]
     pub egress_ip: Option<String>,
+    pub interface: Option<String>,
 }
 
 impl Policy {

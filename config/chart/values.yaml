@@ -33,6 +33,8 @@ operator:
 agent:
   # Health and metrics, on the node's IP.
   port: 9641
+  # Cilium's healthPort. It is asked only on nodes that have Cilium.
+  ciliumHealthPort: 9879
   # On the node. The control plane's static pod must use the same one.
   stateDir: /var/lib/holdfast
   nodeSelector: {}

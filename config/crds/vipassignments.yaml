@@ -379,7 +379,8 @@ spec:
               conditions:
                 description: |-
                   `Ready`: a node has the address. `Protected`: present and false when no standby can take over quickly.
-                  `PoliciesMatch`: every Cilium policy that uses the address selects exactly its holder.
+                  `PoliciesMatch`: Cilium can use the address for every policy that names it. `InPool`: present and false when
+                  the pool of a control-plane or egress address has been deleted.
                 items:
                   description: One aspect of an object's state.
                   properties:

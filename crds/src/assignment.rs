@@ -103,6 +103,14 @@ pub enum Purpose {
     Egress,
 }
 
+impl Purpose {
+    /// The address is taken over, confirmed and labelled before those of Services. A Service works as soon as a node
+    /// has its address, but a Cilium policy waits for the label.
+    pub fn goes_first(self) -> bool {
+        self != Self::Service
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[schemars(transform = without_defaults)]
@@ -219,7 +227,8 @@ pub struct VipAssignmentStatus {
     #[serde(default, skip_serializing_if = "is_default")]
     pub policies: Vec<String>,
     /// `Ready`: a node has the address. `Protected`: present and false when no standby can take over quickly.
-    /// `PoliciesMatch`: every Cilium policy that uses the address selects exactly its holder.
+    /// `PoliciesMatch`: Cilium can use the address for every policy that names it. `InPool`: present and false when
+    /// the pool of a control-plane or egress address has been deleted.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -300,6 +309,11 @@ impl VipAssignment {
 
     pub fn is_ready(&self) -> bool {
         self.condition(READY).is_some_and(Condition::is_true)
+    }
+
+    /// Whether a Cilium policy follows the address, or can be expected to.
+    pub fn may_be_followed(&self) -> bool {
+        self.spec.purpose != Purpose::Service || self.status.as_ref().is_some_and(|status| !status.policies.is_empty())
     }
 
     /// The stand-in's report, if it is about this plan.

@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 pub const READY: &str = "Ready";
 /// Whether another node is ready to take an address over quickly.
 pub const PROTECTED: &str = "Protected";
-/// Whether every Cilium policy that uses an address selects exactly its holder.
+/// Whether Cilium can use an address for every policy that names it.
 pub const POLICIES_MATCH: &str = "PoliciesMatch";
+/// Present and false when the pool of a control-plane or egress address has been deleted.
+pub const IN_POOL: &str = "InPool";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 pub enum Reason {
@@ -61,6 +63,9 @@ pub enum Reason {
     NoStandby,
     EchoBlocked,
     WrongSelector,
+    WrongSource,
+    CiliumNotRunning,
+    CiliumNodeStale,
 }
 
 impl fmt::Display for Reason {

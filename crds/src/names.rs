@@ -18,9 +18,10 @@ pub const POOL: &str = "holdfast.dev/pool";
 pub const SHARING_KEY: &str = "holdfast.dev/sharing-key";
 /// On a Node: `"true"` hands its addresses over to other nodes.
 pub const DRAIN: &str = "holdfast.dev/drain";
-/// On a Node: changed by the operator to make the agent's pending label write fail.
+/// On a Node or CiliumNode: changed by the operator to make a pending label write fail.
 pub const FENCE: &str = "holdfast.dev/fence";
-/// On a Node: changed by the agent so that Cilium looks for a restored address.
+/// On a Node: changed by the agent when it gains an address that a Cilium policy may use. The operator copies it to the
+/// CiliumNode, because Cilium looks for an address only when that changes.
 pub const RESTORED: &str = "holdfast.dev/restored";
 /// The type of the condition that Holdfast keeps on a Service.
 pub const SERVICE_CONDITION: &str = "holdfast.dev/Ready";

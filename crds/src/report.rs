@@ -44,6 +44,21 @@ pub struct VipNodeSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub peerings: Vec<Peering>,
+    /// Whether the node's Cilium agent answers its health check. `Absent`: the node has no link `cilium_host`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cilium: Option<CiliumAgent>,
+    /// Holdfast's addresses that come first in their family on their link. Cilium takes the first for the source of a
+    /// policy that has no `egressIP`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub first_on_link: Vec<Address>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum CiliumAgent {
+    Running,
+    Stopped,
+    Absent,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -36,10 +36,31 @@ spec:
           spec:
             description: The node's links, as its agent finds them.
             properties:
+              cilium:
+                description: "Whether the node's Cilium agent answers its health check. `Absent`: the node has no link `cilium_host`."
+                enum:
+                - Running
+                - Stopped
+                - Absent
+                - null
+                nullable: true
+                type: string
               echoBlocked:
                 description: The nodes that answer this one's ARP or NDP but not its echoes.
                 items:
                   type: string
+                maxItems: 256
+                type: array
+              firstOnLink:
+                description: |-
+                  Holdfast's addresses that come first in their family on their link. Cilium takes the first for the source of a
+                  policy that has no `egressIP`.
+                items:
+                  maxLength: 45
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be an IPv4 or IPv6 address
+                    rule: isIP(self)
                 maxItems: 256
                 type: array
               links:
