@@ -78,7 +78,12 @@ struct Daemon {
     saving: Option<JoinHandle<anyhow::Result<()>>>,
 }
 
-pub async fn run(node: String, state_dir: PathBuf, listen: SocketAddr) -> anyhow::Result<()> {
+pub async fn run(
+    node: String,
+    state_dir: PathBuf,
+    listen: SocketAddr,
+    cilium_health: SocketAddr,
+) -> anyhow::Result<()> {
     state::create_dir(&state_dir)?;
     let (cluster, host, stop) = (Cluster::new("holdfast-agent").await?, Host::open(AGENT_TABLE).await?, stop_signal()?);
     let access = Access {
@@ -87,6 +92,7 @@ pub async fn run(node: String, state_dir: PathBuf, listen: SocketAddr) -> anyhow
     };
     let (mut inputs, mut questions) = (watches(&cluster, &node).ready_chunks(INPUTS_PER_TURN), monitor::serve(listen));
     let mut secrets = cluster.watch(Kind::Secret, Scope::default().within(names::NAMESPACE));
+    let mut cilium = crate::cilium::health(cilium_health)?;
     let mut agent = Daemon {
         member: Member::new(&node, host.clock.calendar, Safeguards::ALL, fastrand::u64(..)),
         control_plane: ControlPlane::new(state_dir.clone(), access),
@@ -112,6 +118,7 @@ pub async fn run(node: String, state_dir: PathBuf, listen: SocketAddr) -> anyhow
         let look = (!agent.speaker.peers().is_empty()).then(|| agent.host.clock.now() + 2 * LOOK_EVERY);
         let deadline =
             [save, agent.control_plane.due, look].into_iter().flatten().fold(agent.member.deadline(), Time::min);
+        let has_cilium = agent.host.kernel.network.has_cilium;
         let (clock, member) = (agent.host.clock, &mut agent.member);
         tokio::select! {
             () = &mut stop => return agent.stop().await,
@@ -121,6 +128,7 @@ pub async fn run(node: String, state_dir: PathBuf, listen: SocketAddr) -> anyhow
             Some(inputs) = inputs.next() => inputs.into_iter().for_each(|input| agent.observe(input)),
             Some(change) = secrets.next(), if agent.sources.needs_secrets() => agent.sources.observe_secrets(change),
             () = agent.speaker.changed() => {}
+            Some(state) = cilium.next(), if has_cilium => member.set_cilium(state),
             Some(saved) = OptionFuture::from(agent.saving.as_mut()) => {
                 agent.saving = None;
                 agent.host.journal.note("cannot save the plan, so a restart needs the API", saved?);
@@ -221,11 +229,15 @@ impl Daemon {
                 break;
             }
             for _ in 0..TIMERS_PER_READ {
-                self.member.ownership.at(clock.now()).tick();
+                self.member.ownership.at(clock.now()).tick(heard);
                 self.flush().await;
                 if !self.member.ownership.is_due(heard) {
                     break;
                 }
+            }
+            // Calls make progress only in the main loop, and one for an egress address must not wait for this one.
+            if self.member.is_giving_head_start() {
+                break;
             }
         }
         self.speak().await?;

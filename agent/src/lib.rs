@@ -3,6 +3,7 @@
 //! [`ownership`], [`member`] and [`frame`] decide, and do no I/O. The rest carries their decisions out.
 
 pub mod bgp;
+mod cilium;
 pub mod clean;
 pub mod control_plane;
 pub mod daemon;

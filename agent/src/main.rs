@@ -22,6 +22,9 @@ struct Arguments {
     /// Where /healthz, /readyz and /metrics are served
     #[arg(long, env = "HOLDFAST_LISTEN", default_value = "127.0.0.1:9641", value_parser = program::listen_address)]
     listen: SocketAddr,
+    /// Where Cilium's agent serves /healthz. It is asked only on a node that has Cilium
+    #[arg(long, env = "HOLDFAST_CILIUM_HEALTH", default_value = "127.0.0.1:9879", value_parser = program::listen_address)]
+    cilium_health: SocketAddr,
     #[command(flatten)]
     logging: Logging,
     #[command(subcommand)]
@@ -45,7 +48,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Arguments { node_name, state_dir, listen, logging, command } = Arguments::parse();
+    let Arguments { node_name, state_dir, listen, cilium_health, logging, command } = Arguments::parse();
     program::run(&logging, async {
         match command {
             Some(Command::Bootstrap(options)) => bootstrap::run(options, state_dir).await,
@@ -63,7 +66,7 @@ fn main() -> ExitCode {
                     valid,
                     "--node-name {node:?} cannot be a Node's name: use the one that `kubectl get nodes` shows"
                 );
-                daemon::run(node, state_dir, listen).await
+                daemon::run(node, state_dir, listen, cilium_health).await
             }
         }
     })

@@ -1,6 +1,7 @@
 //! Time as an argument: deciding code never reads a clock.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeBounds;
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
@@ -106,6 +107,13 @@ impl<K: Ord + Clone> Timers<K> {
         }
         let (_, key) = self.by_time.pop_first()?;
         self.by_key.remove(&key);
+        Some(key)
+    }
+
+    /// Takes a key of this range if one is due, however many other keys were due before it.
+    pub fn pop_due_among(&mut self, keys: impl RangeBounds<K>, now: Time) -> Option<K> {
+        let key = self.by_key.range(keys).find(|(_, at)| **at <= now)?.0.clone();
+        self.cancel(&key);
         Some(key)
     }
 }

@@ -239,7 +239,7 @@ impl StaticPod<'_> {
             while let Some(action) = ownership.poll() {
                 host.act(action, ownership).await;
             }
-            if !ownership.is_due(heard) || !ownership.at(host.clock.now()).tick() {
+            if !ownership.is_due(heard) || !ownership.at(host.clock.now()).tick(heard) {
                 return;
             }
         }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
 use holdfast_cluster::change::{Change, Object};
-use holdfast_cluster::time::Time;
+use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::Plain;
 use holdfast_crds::{Address, names};
 use serde_json::{Map, Value, json};
@@ -36,6 +36,10 @@ pub struct Entry {
     pub kube_vip: bool,
     /// It has just been given to a Service, and has not moved here.
     pub is_new: bool,
+    /// Its label does not wait for the pause between two writes.
+    pub urgent: bool,
+    /// The kernel has it, and a Cilium policy may use it.
+    pub followed: bool,
 }
 
 #[derive(Default)]
@@ -43,7 +47,12 @@ pub struct Labeller {
     pub node: Option<Plain>,
     entries: BTreeMap<Address, Entry>,
     checked: BTreeMap<Address, Fence>,
+    /// The addresses that Cilium must look for again, once they have their labels.
+    unseen_by_cilium: BTreeSet<Address>,
+    /// The next value of the annotation that makes it look.
     restored: Option<String>,
+    /// The last write succeeded, so `earliest` is only a pause and not a backoff.
+    pausing: bool,
     writing: bool,
     earliest: Time,
     written: Time,
@@ -79,6 +88,11 @@ impl Labeller {
             Some(entry) => self.entries.insert(address, entry),
             None => self.entries.remove(&address),
         };
+        match entry {
+            None => drop(self.unseen_by_cilium.remove(&address)),
+            Some(entry) if entry.followed && !old.is_some_and(|old| old.followed) => self.prompt_cilium(address, now),
+            Some(_) => {}
+        }
         if old != entry {
             self.touch(now);
         }
@@ -93,20 +107,23 @@ impl Labeller {
 
     /// A request sent under `fence` has shown agreement on this node.
     pub fn pass(&mut self, address: Address, fence: Fence, now: Time) {
-        if self.entries.get(&address).is_some_and(|entry| entry.agreed) {
-            self.checked.insert(address, fence);
-            self.touch(now);
+        let Some(&Entry { agreed: true, urgent, .. }) = self.entries.get(&address) else { return };
+        self.checked.insert(address, fence);
+        self.touch(now);
+        if urgent && self.pausing {
+            self.due = Some(now);
         }
     }
 
-    /// Cilium looks for an address only when the Node changes.
-    pub fn mark_restored(&mut self, date: String, now: Time) {
-        self.restored = Some(date);
+    /// The address may have been missing when Cilium last looked for it, while its label stayed. Cilium would then
+    /// drop its traffic until the next change to a CiliumNode.
+    pub fn prompt_cilium(&mut self, address: Address, now: Time) {
+        self.unseen_by_cilium.insert(address);
         self.touch(now);
     }
 
     /// Returns the write to make, and the addresses whose assignments must be read first.
-    pub fn write(&mut self, now: Time, trust_watch: bool) -> (Option<Call>, Vec<Address>) {
+    pub fn write(&mut self, now: Time, calendar: Calendar, trust_watch: bool) -> (Option<Call>, Vec<Address>) {
         let fence = self.fence();
         let (Some(_), Some(node), false) = (self.due.take_if(|due| *due <= now), &self.node, self.writing) else {
             return (None, Vec::new());
@@ -122,9 +139,14 @@ impl Labeller {
                 unchecked.push(*address);
             }
         }
+        self.restored.take_if(|date| meta.annotations.get(names::RESTORED) == Some(date));
+        if self.unseen_by_cilium.extract_if(.., |address| wanted.contains(address)).count() > 0 {
+            self.restored = Some(calendar.micros(now));
+        }
         let leisure = self.written + LONGEST_LEISURE.min(LEISURE_PER_LABEL * present.len() as u32);
         let mut changes = wanted.symmetric_difference(&present).peekable();
         if now < leisure
+            && self.restored.is_none()
             && changes.peek().is_some()
             && changes.all(|address| self.entries.get(address).is_some_and(|entry| entry.is_new))
         {
@@ -151,7 +173,6 @@ impl Labeller {
         if meta.annotations.get(names::ADDRESSES) != list.as_ref() {
             annotations.insert(names::ADDRESSES.into(), json!(list));
         }
-        self.restored.take_if(|date| meta.annotations.get(names::RESTORED) == Some(date));
         annotations.extend(self.restored.iter().map(|date| (names::RESTORED.into(), json!(date))));
         if labels.is_empty() && annotations.is_empty() {
             return (None, unchecked);
@@ -167,10 +188,22 @@ impl Labeller {
         let labels = self.node.as_ref().map_or(0, |node| node.metadata.labels.len() as u32);
         let pause = (PAUSE_PER_LABEL * labels).clamp(BETWEEN_WRITES, LONGEST_PAUSE);
         self.earliest = now + reply.as_ref().err().map_or(pause, Failure::backoff);
+        self.pausing = reply.is_ok();
         self.due = Some(self.earliest);
         if let (Ok(mut node), true) = (reply, self.node.is_some()) {
             node.trim();
             self.observe(Change::Applied(node), now);
         }
+        if self.pausing && self.lacks_urgent_label() {
+            self.due = Some(now);
+        }
+    }
+
+    /// Whether an address that goes first has passed its check, and the Node does not have its label yet.
+    fn lacks_urgent_label(&self) -> bool {
+        let Some(node) = &self.node else { return false };
+        let mut urgent =
+            self.checked.keys().filter(|address| self.entries.get(address).is_some_and(|entry| entry.urgent));
+        urgent.any(|address| !node.metadata.labels.contains_key(&names::has_ip(*address)))
     }
 }

@@ -15,12 +15,12 @@ use holdfast_cluster::time::{Calendar, Time, Timers};
 use holdfast_cluster::view::{Labels, Plain};
 use holdfast_crds::assignment::Backend;
 use holdfast_crds::bgp::Peering;
-use holdfast_crds::report::LIMIT;
+use holdfast_crds::report::{CiliumAgent, LIMIT};
 use holdfast_crds::{Address, Link, Purpose, VipAssignment, VipAssignmentSpec, VipNode};
 use serde::{Deserialize, Serialize};
 
 use self::labels::{Entry, Fence, Labeller};
-use self::status::{Facts, Reporter};
+use self::status::{Facts, Reporter, Urgency};
 use crate::ownership::{Action, Milestone, Network, Ownership, Plan, Standing};
 
 const MOST_READS: usize = 16;
@@ -72,6 +72,8 @@ pub struct Member {
     static_pods: BTreeSet<Address>,
     /// Services' addresses of which this node is the first holder.
     new: BTreeSet<Address>,
+    /// The addresses that go first.
+    urgent: BTreeSet<Address>,
     backends: BTreeMap<Address, Vec<Backend>>,
     to_read: Timers<Address>,
     to_check: BTreeSet<Address>,
@@ -98,6 +100,7 @@ impl Member {
             permitted: BTreeSet::new(),
             static_pods: BTreeSet::new(),
             new: BTreeSet::new(),
+            urgent: BTreeSet::new(),
             backends: BTreeMap::new(),
             to_read: Timers::default(),
             to_check: BTreeSet::new(),
@@ -142,7 +145,18 @@ impl Member {
 
     pub fn set_network(&mut self, network: Network) {
         self.report.wanted.links = network.links.values().take(LIMIT).cloned().collect();
+        self.report.wanted.first_on_link = network.first_on_link.iter().take(LIMIT).copied().collect();
+        if network.has_cilium {
+            self.report.wanted.cilium.take_if(|state| *state == CiliumAgent::Absent);
+        } else {
+            self.report.wanted.cilium = Some(CiliumAgent::Absent);
+        }
         self.ownership.set_network(network);
+    }
+
+    /// Takes the result of a health check of this node's Cilium agent.
+    pub fn set_cilium(&mut self, state: CiliumAgent) {
+        self.report.wanted.cilium = Some(state);
     }
 
     /// Lets this agent act on a control-plane address.
@@ -180,7 +194,7 @@ impl Member {
     pub fn set_backends(&mut self, address: Address, backends: Vec<Backend>) {
         if self.assignments.contains_key(&address) && self.backends.insert(address, backends.clone()) != Some(backends)
         {
-            self.reporter.touch(address, false);
+            self.reporter.touch(address, Urgency::Routine);
         }
     }
 
@@ -223,6 +237,11 @@ impl Member {
         {
             self.new.insert(address);
         }
+        if assignment.spec.purpose.goes_first() {
+            self.urgent.insert(address);
+        } else {
+            self.urgent.remove(&address);
+        }
         if self.spec(address) != Some(&assignment.spec) {
             self.out.push_back(Output::Planned(address));
             if assignment.spec.freed {
@@ -245,6 +264,7 @@ impl Member {
         self.permitted.remove(&address);
         self.backends.remove(&address);
         self.new.remove(&address);
+        self.urgent.remove(&address);
         self.reporter.forget(address);
         self.ownership.drop_plan(address);
         self.out.push_back(Output::Planned(address));
@@ -265,13 +285,20 @@ impl Member {
                 agreed,
                 kube_vip: spec.settings.kube_vip_label,
                 is_new: self.new.contains(&address),
+                urgent: spec.purpose.goes_first(),
+                followed: holding && assignment.may_be_followed(),
             })
         });
         self.labeller.set(address, entry, self.now);
         // The read does not wait for the pause between two writes, or the label would wait for another.
         self.to_check.extend(entry.map(|_| address));
         if let Some(assignment) = assignment {
-            self.reporter.touch(address, assignment.status.is_some());
+            let urgency = match assignment.status {
+                _ if assignment.spec.purpose.goes_first() => Urgency::First,
+                Some(_) => Urgency::Change,
+                None => Urgency::Routine,
+            };
+            self.reporter.touch(address, urgency);
         }
     }
 
@@ -327,7 +354,7 @@ impl Member {
             }
             Ticket::Labels => self.labeller.answered(reply, self.now),
             Ticket::Lease => self.lease.answered(&reply, self.now),
-            Ticket::Report => self.report.answered(&reply, self.now),
+            Ticket::Report => self.report.answered(reply, self.now),
         }
     }
 
@@ -364,15 +391,28 @@ impl Member {
                 Some(action) => {
                     match action {
                         Action::Changed(address) => self.review(address),
-                        Action::Reached(_, Milestone::Restored) => {
-                            self.labeller.mark_restored(self.calendar.micros(self.now), self.now)
-                        }
+                        Action::Reached(address, Milestone::Restored) => self.labeller.prompt_cilium(address, self.now),
+                        Action::Reached(address, Milestone::TookOver { .. }) => self.give_head_start(address),
                         _ => {}
                     }
                     return Some(Output::Act(action));
                 }
             }
         }
+    }
+
+    /// This node has taken an address from a silent holder. If that holder also had one that goes first, the reports
+    /// about Services wait a moment, so that the API server has nothing else to do.
+    fn give_head_start(&mut self, taken: Address) {
+        let Some(holder) = self.spec(taken).and_then(|spec| spec.holder.as_deref()) else { return };
+        let mut urgent = self.urgent.iter().filter_map(|address| self.spec(*address));
+        if urgent.any(|spec| spec.is_holder(holder)) {
+            self.reporter.give_head_start(self.now);
+        }
+    }
+
+    pub fn is_giving_head_start(&self) -> bool {
+        self.reporter.head_start.is_some()
     }
 
     fn next_call(&mut self) -> Option<(Ticket, Call)> {
@@ -389,7 +429,8 @@ impl Member {
             return Some((Ticket::Lease, call));
         }
         if self.listed {
-            let (call, unchecked) = self.labeller.write(now, !self.safeguards.has(Safeguard::CheckBeforeLabel));
+            let (call, unchecked) =
+                self.labeller.write(now, calendar, !self.safeguards.has(Safeguard::CheckBeforeLabel));
             unchecked
                 .into_iter()
                 .filter(|address| !self.reading.contains(address))
@@ -401,7 +442,8 @@ impl Member {
         while let Some(address) = self.to_check.pop_first() {
             // The reply that brought the agreement may have been the check.
             if self.labeller.needs_check(address) && !self.reading.contains(&address) {
-                self.to_read.set(address, now);
+                // Reads are made in the order of their times.
+                self.to_read.set(address, if self.urgent.contains(&address) { Time::ZERO } else { now });
             }
         }
         while self.reading.len() < MOST_READS
@@ -443,7 +485,7 @@ impl Member {
             self.lease.due,
             self.report.pause,
             self.labeller.due.filter(|_| self.listed),
-            self.reporter.timers.next(),
+            self.reporter.deadline(),
             self.to_read.next().filter(|_| self.reading.len() < MOST_READS),
         ];
         times.into_iter().flatten().fold(self.next_survey, Time::min)

@@ -20,6 +20,20 @@ const SUCCESSOR_REPORTS: Duration = Duration::from_secs(1);
 /// that those writes do not hold up the labels.
 const TIDY_AFTER: Duration = Duration::from_secs(2);
 
+/// How long Services' reports wait for a control-plane or egress address of the same dead node. That is enough for its
+/// label on an API server with nothing else to do. The operator waits longer if need be.
+const HEAD_START: Duration = Duration::from_millis(300);
+
+/// The order in which reports are written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    /// Anything about a control-plane or egress address.
+    First,
+    /// A takeover, or another change to an address that has been reported before.
+    Change,
+    Routine,
+}
+
 /// What a report is made from.
 pub struct Facts<'a> {
     pub node: &'a str,
@@ -33,9 +47,10 @@ pub struct Facts<'a> {
 
 #[derive(Default)]
 pub struct Reporter {
-    /// Takeovers go first.
-    dirty: BTreeSet<(bool, Address)>,
-    pub timers: Timers<Address>,
+    dirty: BTreeSet<(Urgency, Address)>,
+    /// Until then only the reports that go first are written.
+    pub head_start: Option<Time>,
+    timers: Timers<Address>,
     in_flight: usize,
     memory: BTreeMap<Address, Memory>,
     tidy: Time,
@@ -55,8 +70,16 @@ struct Memory {
 }
 
 impl Reporter {
-    pub fn touch(&mut self, address: Address, urgent: bool) {
-        self.dirty.insert((!urgent, address));
+    pub fn touch(&mut self, address: Address, urgency: Urgency) {
+        self.dirty.insert((urgency, address));
+    }
+
+    pub fn give_head_start(&mut self, now: Time) {
+        self.head_start.get_or_insert(now + HEAD_START);
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        self.timers.next().into_iter().chain(self.head_start).min()
     }
 
     pub fn forget(&mut self, address: Address) {
@@ -66,9 +89,19 @@ impl Reporter {
 
     pub fn next(&mut self, now: Time) -> Option<Address> {
         while let Some(address) = self.timers.pop_due(now) {
-            self.touch(address, true);
+            self.touch(address, Urgency::Change);
         }
-        (self.in_flight < MOST_IN_FLIGHT).then(|| self.dirty.pop_first().map(|pair| pair.1)).flatten()
+        self.head_start.take_if(|end| *end <= now);
+        let (urgency, _) = *self.dirty.first()?;
+        let has_room = if urgency == Urgency::First {
+            self.in_flight < 2 * MOST_IN_FLIGHT
+        } else {
+            self.in_flight < MOST_IN_FLIGHT && self.head_start.is_none()
+        };
+        if !has_room {
+            return None;
+        }
+        self.dirty.pop_first().map(|(_, address)| address)
     }
 
     pub fn answered(&mut self, address: Address, failure: Option<&Failure>, now: Time) {

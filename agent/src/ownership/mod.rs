@@ -153,6 +153,10 @@ impl Ownership {
         self
     }
 
+    pub fn now(&self) -> Time {
+        self.cx.world.now
+    }
+
     pub fn poll(&mut self) -> Option<Action> {
         self.cx.world.out.pop_front()
     }
@@ -353,15 +357,16 @@ impl Ownership {
         held.into_iter().for_each(|address| self.with(address, Seat::renew));
     }
 
-    /// Handles one timer, if one is due. Frames that have arrived should be heard first.
-    pub fn tick(&mut self) -> bool {
+    /// Handles one timer, if one was due at `heard`: the time up to which every frame has been heard.
+    pub fn tick(&mut self, heard: Time) -> bool {
         let Context { world, watches, witnesses } = &mut self.cx;
-        match world.timers.pop_due(world.now) {
+        let urgent = world.timers.pop_due_among(Timer::urgent(), heard);
+        match urgent.or_else(|| world.timers.pop_due(heard)) {
             None => return false,
             Some(Timer::Seat(address)) if self.routed.has(address) => self.routed.forget(address, false, world),
             Some(Timer::Sentry(key)) => self.routed.check_holder(key, world),
             Some(Timer::Peerings) => self.routed.review(world),
-            Some(Timer::Seat(address)) => {
+            Some(Timer::Seat(address) | Timer::UrgentSeat(address)) => {
                 let orphan =
                     self.seats.get_mut(&address).and_then(Seat::hold).is_some_and(|hold| hold.orphaned.is_some());
                 self.with(address, Seat::tick);

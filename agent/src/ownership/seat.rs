@@ -99,7 +99,7 @@ impl Seat {
     }
 
     pub fn timer(&self) -> Timer {
-        Timer::Seat(self.address())
+        if self.plan.purpose.goes_first() { Timer::UrgentSeat(self.address()) } else { Timer::Seat(self.address()) }
     }
 
     fn is_stale(&self) -> bool {
@@ -149,6 +149,12 @@ impl Seat {
     }
 
     pub fn replan(&mut self, plan: Plan, cx: &mut Context) {
+        if plan.purpose != self.plan.purpose {
+            // The address has been freed and given out again, and its timer is about to get another name.
+            self.release(cx);
+            self.enter(State::Idle, cx);
+            self.plan.role = Role::Bystander;
+        }
         let old = std::mem::replace(&mut self.plan, plan);
         let moved = old.term != self.plan.term;
         self.wary &= self.plan.inherited || !old.inherited;

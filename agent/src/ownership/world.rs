@@ -1,7 +1,8 @@
 //! What all addresses share: the links, the other nodes, the timers and the output.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use holdfast_cluster::safeguard::Safeguards;
@@ -32,9 +33,18 @@ pub enum Timer {
     Watch(WatchKey),
     Witness(LinkId),
     Seat(Address),
+    /// The same for an address that goes first. In a large takeover it does not wait behind Services' timers.
+    UrgentSeat(Address),
     Sentry(super::routed::SentryKey),
     Peerings,
     Renew,
+}
+
+impl Timer {
+    pub fn urgent() -> RangeInclusive<Self> {
+        Self::UrgentSeat(Address(Ipv4Addr::UNSPECIFIED.into()))
+            ..=Self::UrgentSeat(Address(Ipv6Addr::from_bits(u128::MAX).into()))
+    }
 }
 
 pub struct World {

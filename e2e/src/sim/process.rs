@@ -233,7 +233,7 @@ impl Sim {
                 },
                 Some(Brain::Pod(ownership)) => match ownership.poll() {
                     Some(action) => self.act(index, action),
-                    None if ownership.tick() => {}
+                    None if ownership.tick(ownership.now()) => {}
                     None => break ownership.deadline(),
                 },
                 Some(Brain::Agent(member)) => match member.poll() {
@@ -246,7 +246,7 @@ impl Sim {
                         self.tell(index, Message::Fitness);
                     }
                     Some(_) => {}
-                    None if member.ownership.tick() => {}
+                    None if member.ownership.tick(member.ownership.now()) => {}
                     None => break Some(member.deadline()),
                 },
             }
