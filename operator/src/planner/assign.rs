@@ -72,6 +72,9 @@ impl Planner {
             self.queue.push_at(Key::Address(address), at);
             return None;
         }
+        if self.gives_way(&spec, decision.why) {
+            return None;
+        }
 
         let before = spec.clone();
         spec.successor = None;

@@ -27,6 +27,10 @@ pub struct Notes {
     pub stand_in_seen: Option<(i64, Time)>,
     /// Since when it has been on another node than its Service's other address.
     pub apart: Option<Time>,
+    /// Since when its move has waited for addresses that go first.
+    pub giving_way: Option<Time>,
+    /// The node that it last moved from, and when.
+    pub moved: Option<(String, Time)>,
     /// When a node last left the plan.
     pub left: Option<Time>,
     /// The holder's silence has been put in the status.

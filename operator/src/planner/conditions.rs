@@ -2,29 +2,11 @@
 
 use holdfast_cluster::call::{Call, Kind, difference};
 use holdfast_cluster::change::Object;
-use holdfast_cluster::view::{Gateway, Policy};
-use holdfast_crds::condition::{POLICIES_MATCH, PROTECTED, READY};
-use holdfast_crds::{Address, Condition, Problem, Purpose, Reason, VipAssignment, VipAssignmentSpec, names};
+use holdfast_crds::condition::{IN_POOL, POLICIES_MATCH, PROTECTED, READY};
+use holdfast_crds::{Condition, Problem, Purpose, Reason, VipAssignment, VipAssignmentSpec};
 
-use super::Planner;
 use super::fleet::Liveness;
-use super::pools::Matcher;
-
-/// The addresses that a policy's gateway names, as its `egressIP` or in its selector.
-pub fn addresses_of(gateway: &Gateway) -> impl Iterator<Item = Address> {
-    let selector = &gateway.node_selector;
-    let labels = selector.match_labels.iter().flatten();
-    let keys = labels
-        .clone()
-        .map(|pair| pair.0)
-        .chain(selector.match_expressions.iter().flatten().map(|expression| &expression.key));
-    let kube_vip = labels
-        .filter(|(key, _)| *key == names::KUBE_VIP_HAS_IP)
-        .filter_map(|(_, value)| Address::from_kube_vip_spelling(value));
-    keys.filter_map(|key| names::labelled_address(key))
-        .chain(kube_vip)
-        .chain(gateway.egress_ip.iter().filter_map(|ip| ip.parse().ok()))
-}
+use super::{Planner, policy};
 
 impl Planner {
     pub(super) fn write_conditions(&mut self, stored: &VipAssignment, trouble: Option<Problem>) -> Option<Call> {
@@ -51,24 +33,19 @@ impl Planner {
             !silent(node) && spec.settings.bgp.is_some() && spec.planned().any(|planned| planned == node)
         });
         new.policies = self.policies_by_address.get(&address).cloned().collect();
-        let wrong = new
-            .policies
-            .iter()
-            .filter_map(|name| self.policies.get(name))
-            .find_map(|policy| self.judge_policy(policy, spec));
-        let policies = match wrong {
-            Some(problem) => Some(Condition::fails(POLICIES_MATCH, &problem)),
-            None => (!new.policies.is_empty())
-                .then(|| Condition::holds(POLICIES_MATCH, Reason::Selected, "every policy selects exactly the holder")),
-        };
+        let deleted_pool = self.deleted_pool(spec);
         for (kind, condition) in [
-            (POLICIES_MATCH, policies),
+            (POLICIES_MATCH, self.policies_match(spec)),
+            (IN_POOL, deleted_pool.as_ref().map(|problem| Condition::fails(IN_POOL, problem))),
             (PROTECTED, self.weakness(spec).map(|problem| Condition::fails(PROTECTED, &problem))),
         ] {
             match condition {
                 Some(condition) => condition.set(&mut new.conditions, date),
                 None => new.conditions.retain(|condition| condition.kind != kind),
             }
+        }
+        if let Some(problem) = deleted_pool.filter(|_| stored.condition(IN_POOL).is_none()) {
+            self.tell_of(address, true, problem);
         }
         (new != old)
             .then(|| Kind::Assignment.named(stored.name()).patch_status_at(stored.version(), difference(&old, &new)))
@@ -97,38 +74,33 @@ impl Planner {
         )))
     }
 
-    /// A selector must pick whichever node has the label, and no node that lacks it.
-    fn judge_policy(&self, policy: &Policy, spec: &VipAssignmentSpec) -> Option<Problem> {
-        let (label, spelling) = (names::has_ip(spec.address), spec.address.kube_vip_spelling());
-        let picks = |selector: &Matcher, member: &super::fleet::Member, holding: bool| {
-            let mut labels = member.labels().clone();
-            labels.retain(|key, value| *key != label && (key != names::KUBE_VIP_HAS_IP || *value != spelling));
-            labels.extend(holding.then(|| (label.clone(), "true".into())));
-            labels.extend(
-                (holding && spec.settings.kube_vip_label).then(|| (names::KUBE_VIP_HAS_IP.into(), spelling.clone())),
-            );
-            selector.matches(&labels)
-        };
-        let mut gateways =
-            policy.gateways().iter().filter(|gateway| addresses_of(gateway).any(|address| address == spec.address));
-        let cause = gateways.find_map(|gateway| {
-            let selector = Matcher::new(Some(&gateway.node_selector));
-            let stray =
-                self.fleet.members.iter().find(|(_, member)| member.node.is_some() && picks(&selector, member, false));
-            let missed = || {
-                spec.planned().find(|node| {
-                    self.fleet
-                        .get(node)
-                        .is_some_and(|member| spec.settings.unlabelled || !picks(&selector, member, true))
-                })
-            };
-            stray
-                .map(|(node, _)| format!("selects {node} whether or not it has the address"))
-                .or_else(|| missed().map(|node| format!("does not select {node} when it has the address")))
-        })?;
-        Some(Reason::WrongSelector.because(format!(
-            "policy {} {cause}: use nodeSelector: {{matchLabels: {{{label}: \"true\"}}}}",
-            policy.name()
+    /// Absent if no policy uses the address.
+    fn policies_match(&self, spec: &VipAssignmentSpec) -> Option<Condition> {
+        let names = self.policies_by_address.get(&spec.address);
+        if names.len() == 0 {
+            return None;
+        }
+        let mut policies = names.filter_map(|name| self.policies.get(name));
+        let problem = policies.find_map(|found| policy::judge(found, spec, &self.fleet)).or_else(|| {
+            let holder = spec.holder.as_ref()?;
+            policy::judge_holder(holder, self.fleet.get(holder)?)
+        });
+        Some(match problem {
+            Some(problem) => Condition::fails(POLICIES_MATCH, &problem),
+            None => Condition::holds(POLICIES_MATCH, Reason::Selected, "Cilium can use it for every policy"),
+        })
+    }
+
+    /// A Service's address is freed with the Service. Nothing frees any other once its pool is gone.
+    fn deleted_pool(&self, spec: &VipAssignmentSpec) -> Option<Problem> {
+        if spec.purpose == Purpose::Service || self.pools.get(&spec.pool).is_some() {
+            return None;
+        }
+        Some(Reason::NoPool.because(format!(
+            "pool {} has been deleted, and {} is still served: list it in a pool again, or free it with `kubectl delete vipassignment {}`",
+            spec.pool,
+            spec.address,
+            spec.address.name()
         )))
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use holdfast_cluster::call::{Call, Failure, Kind};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::safeguard::Safeguard;
-use holdfast_cluster::time::Time;
+use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::Labels;
 use holdfast_crds::{Address, Purpose, VipAssignment, names};
 use serde_json::{Map, Value, json};
@@ -39,6 +39,11 @@ fn removal<'a>(addresses: impl Iterator<Item = &'a Address>, labels: &Labels) ->
     removal
 }
 
+/// A value that no earlier fence has had.
+fn stamp(calendar: Calendar, now: Time, serial: u64) -> String {
+    format!("{}-{serial:x}", calendar.unix_millis(now))
+}
+
 impl Planner {
     /// Whether the holder's Node has been fenced since this version was written. If not, that is begun.
     pub(super) fn is_fenced(&mut self, stored: &VipAssignment) -> bool {
@@ -60,6 +65,9 @@ impl Planner {
             // Addresses are freed in numbers, and nothing waits for one in particular.
             match stored.spec.freed {
                 true => self.queue.push_at(Key::Node(holder.clone()), self.now + Duration::from_millis(100)),
+                false if stored.spec.purpose.goes_first() => {
+                    self.queue.push(Key::Node(holder.clone()), Priority::First)
+                }
                 false => self.queue.push(Key::Node(holder.clone()), Priority::Urgent),
             }
         }
@@ -83,18 +91,24 @@ impl Planner {
 
     pub(super) fn review_node(&mut self, name: &str) -> Option<Call> {
         let member = self.fleet.get(name);
-        let (node, cilium) =
-            (member.and_then(|member| member.node.as_ref()), member.and_then(|member| member.cilium.as_ref()));
-        let copies = node.map(|node| &node.metadata.labels).into_iter().chain(cilium).filter(|_| self.leading);
-        let stale: BTreeSet<_> = copies.flat_map(|labels| self.stale_labels(name, labels)).collect();
+        let node = member.and_then(|member| member.node.as_ref());
+        let stale = node.filter(|_| self.leading).map(|node| self.stale_labels(name, &node.metadata.labels));
+        let stale = BTreeSet::from_iter(stale.unwrap_or_default());
         let fence = self.fences.entry(name.into()).or_default();
         if fence.node_done {
-            if let Some(labels) = cilium {
-                return Some(
-                    Kind::CiliumNode
-                        .named(name)
-                        .patch(json!({"metadata": {"labels": removal(fence.under_way.keys(), labels)}})),
-                );
+            // Services' labels are left to the paced repair: a stream of writes here could make Cilium's agent exit.
+            let is_followed = |address: &Address| {
+                self.queue.first.contains(address) || self.policies_by_address.get(address).len() > 0
+            };
+            if let Some(cilium) = member.and_then(|member| member.cilium.as_ref())
+                && fence.under_way.keys().any(is_followed)
+            {
+                // The annotation changes the version, which makes a repair fail that is still on its way.
+                self.serial += 1;
+                let annotations = json!({names::FENCE: stamp(self.calendar, self.now, self.serial)});
+                let labels = removal(fence.under_way.keys(), &cilium.metadata.labels);
+                let patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
+                return Some(Kind::CiliumNode.named(name).patch(patch));
             }
             self.finish_fence(name);
             self.queue.push(Key::Node(name.into()), Priority::Urgent);
@@ -121,8 +135,7 @@ impl Planner {
             return self.bury(name);
         }
         self.serial += 1;
-        let mut annotations =
-            json!({names::FENCE: format!("{}-{:x}", self.calendar.unix_millis(self.now), self.serial)});
+        let mut annotations = json!({names::FENCE: stamp(self.calendar, self.now, self.serial)});
         let labels = removal(fence.under_way.keys(), member.map_or(&Labels::new(), |member| member.labels()));
         let Some(node) = node else {
             // The watch may be behind.

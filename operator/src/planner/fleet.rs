@@ -6,9 +6,12 @@ use std::time::Duration;
 
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{Labels, Lease, Node};
+use holdfast_crds::report::CiliumAgent;
 use holdfast_crds::timing::{AGENT_LEASE, SILENT_NODE};
 use holdfast_crds::{Address, Family, VipNodeSpec, names};
 use k8s_openapi::jiff::Timestamp;
+
+use super::cilium_node::CiliumNode;
 
 /// The leader's renewals arrive every two seconds. After a longer gap, this replica may have missed anything.
 const CONTACT_GAP: Duration = Duration::from_secs(6);
@@ -32,8 +35,9 @@ pub struct Member {
     pub report: Option<VipNodeSpec>,
     pub report_version: Option<String>,
     pub lease_version: Option<String>,
-    /// The labels of its CiliumNode.
-    pub cilium: Option<Labels>,
+    pub cilium: Option<CiliumNode>,
+    /// When its agent reported that Cilium no longer runs.
+    pub cilium_stopped: Time,
     pub liveness: Liveness,
     /// A standby has taken over from it since its agent was last heard.
     pub suspect: bool,
@@ -64,6 +68,11 @@ impl Member {
             node.condition("Ready").is_none_or(|ready| ready == "True")
                 && node.condition("NetworkUnavailable") != Some("True")
         })
+    }
+
+    /// An agent that is too old to say is taken to have a working Cilium beside it.
+    pub fn lacks_cilium(&self) -> bool {
+        self.report.as_ref().and_then(|report| report.cilium).is_some_and(|state| state != CiliumAgent::Running)
     }
 
     pub fn is_control_plane(&self) -> bool {

@@ -14,7 +14,8 @@ use super::{Planner, publish};
 /// Events wait while there is other work. Beyond this many the oldest are dropped.
 const MOST_EVENTS: usize = 4096;
 /// Every reason for a move has a counter from the start, so that its first increase shows.
-const MOVES: [Reason; 12] = [
+const MOVES: [Reason; 13] = [
+    Reason::CiliumNotRunning,
     Reason::ApiServerNotReady,
     Reason::StandIn,
     Reason::Requested,

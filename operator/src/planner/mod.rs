@@ -6,6 +6,7 @@
 mod allocate;
 mod assign;
 mod book;
+mod cilium_node;
 mod conditions;
 mod election;
 mod fence;
@@ -13,8 +14,10 @@ mod fleet;
 mod history;
 mod observe;
 mod placement;
+mod policy;
 mod pool_care;
 mod pools;
+mod precedence;
 mod publish;
 mod queue;
 pub mod request;
@@ -100,6 +103,8 @@ pub struct Planner {
     waiting: BTreeSet<String>,
     /// Addresses whose plan depends on nodes that it does not name.
     needy: BTreeSet<Address>,
+    /// Services' addresses that wait to leave a node, by that node and whether it has failed.
+    giving_way: Index<(String, bool), Address>,
     /// The owners in the write that is on its way, to tell its echo from someone else's edit.
     owners_sent: BTreeMap<Address, Vec<String>>,
     /// A pool and its version, from an uncached read.
@@ -139,6 +144,7 @@ impl Planner {
             follow_ups: VecDeque::new(),
             waiting: BTreeSet::new(),
             needy: BTreeSet::new(),
+            giving_way: Index::default(),
             owners_sent: BTreeMap::new(),
             lost: BTreeMap::new(),
             pool_read: None,
@@ -188,6 +194,7 @@ impl Planner {
         if self.leading != self.election.leads(self.now) {
             self.change_role();
         }
+        self.release_those_giving_way();
         if let Some((key, call)) = self.follow_ups.pop_front() {
             return Some(self.issue(key, call));
         }
@@ -206,9 +213,10 @@ impl Planner {
 
     fn review(&mut self, key: &Key) -> Option<Call> {
         match key {
-            // Any replica may confirm a stand-in, which takes these two.
+            // Any replica may confirm a stand-in, which takes these three.
             Key::Address(address) => return self.review_address(*address),
             Key::Node(name) => return self.review_node(name),
+            Key::CiliumNode(name) => return self.review_cilium_node(name),
             _ if !self.leading => {}
             Key::Service(key) => return self.review_service(key),
             Key::Pool(name) => return self.review_pool(name),
@@ -248,7 +256,10 @@ impl Planner {
         }
         self.pools.all.iter().for_each(|pool| self.queue.push(Key::Pool(pool.name().into()), Priority::Urgent));
         self.peers.keys().for_each(|peer| self.queue.push(Key::Peer(peer.clone()), Priority::Normal));
-        self.fleet.members.keys().for_each(|node| self.queue.push(Key::Node(node.clone()), Priority::Normal));
+        for node in self.fleet.members.keys() {
+            self.queue.push(Key::Node(node.clone()), Priority::Normal);
+            self.queue.push(Key::CiliumNode(node.clone()), Priority::Normal);
+        }
         for entry in self.book.entries().filter(|entry| !entry.spec.owners.is_empty()) {
             self.queue.push(Key::Address(entry.spec.address), Priority::Normal);
         }
@@ -291,6 +302,7 @@ impl Planner {
                 done = self.fence_answered(name, kind, failure.as_ref());
                 self.take(reply, kind == Kind::Node, Input::Nodes);
             }
+            (Key::CiliumNode(name), _) => done = self.repair_answered(name, read, reply),
             (Key::Address(address), _) => self.assignment_answered(*address, before.map(|before| *before), reply),
             (Key::Pool(name), _) if read => {
                 self.pool_read = parse::<VipPool>(reply).ok().map(|pool| (name.clone(), pool.version().into()))
@@ -301,7 +313,8 @@ impl Planner {
         }
         // A pool's status would otherwise be written as fast as its counts change.
         if done && !matches!(key, Key::Pool(_)) {
-            let priority = if matches!(key, Key::Node(_)) { Priority::Urgent } else { Priority::Normal };
+            let priority =
+                if matches!(key, Key::Node(_) | Key::CiliumNode(_)) { Priority::Urgent } else { Priority::Normal };
             self.queue.push(key, priority);
         } else {
             let pause =

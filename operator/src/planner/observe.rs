@@ -11,7 +11,7 @@ use holdfast_cluster::view::{EndpointSlice, Lease, Node, Plain, Policy, Service}
 use holdfast_crds::names::LEADER_LEASE;
 use holdfast_crds::{Address, BgpPeer, Purpose, VipAssignment, VipAssignmentSpec, VipNode, VipNodeSpec, VipPool};
 
-use super::conditions::addresses_of;
+use super::policy::addresses_of;
 use super::pool_care::REBALANCE_PAUSE;
 use super::pools::{Pools, Terrain};
 use super::queue::{Key, Priority};
@@ -181,6 +181,11 @@ impl Planner {
     fn store_assignment(&mut self, assignment: VipAssignment) {
         let (address, mut spec) = (assignment.spec.address, assignment.spec.clone());
         self.lost.remove(&address);
+        if spec.purpose.goes_first() {
+            self.queue.first.insert(address);
+        } else {
+            self.queue.first.remove(&address);
+        }
         let entry = self.book.get(address);
         let old = entry.and_then(|entry| entry.stored.as_ref());
         if old.is_some_and(|old| old.version() == assignment.version()) {
@@ -231,6 +236,9 @@ impl Planner {
         self.book.plan(spec);
         self.book.store(address, Some(assignment));
         if let Some(holder) = old_holder {
+            if let Some(notes) = self.book.notes(address).filter(|_| moved) {
+                notes.moved = Some((holder.clone(), self.now));
+            }
             self.queue.push_at(Key::Node(holder), self.now + fence::STALE_AFTER / 2);
             self.wake_full();
         }
@@ -266,6 +274,7 @@ impl Planner {
     pub(super) fn forget_address(&mut self, address: Address) {
         let Some(entry) = self.book.remove(address) else { return };
         self.needy.remove(&address);
+        self.queue.first.remove(&address);
         self.owners_sent.remove(&address);
         self.queue.push_at(Key::Pool(entry.spec.pool), self.now + POOL_STATUS);
         self.pools
@@ -349,6 +358,7 @@ impl Planner {
                     held.flat_map(|entry| &entry.spec.owners)
                         .for_each(|owner| self.queue.push(Key::Service(owner.clone()), Priority::Low));
                 }
+                self.queue.push(Key::CiliumNode(name.clone()), Priority::Urgent);
                 self.queue.push(Key::Node(name), Priority::Normal);
             }
         }
@@ -368,7 +378,11 @@ impl Planner {
         for (name, report) in updates(change, name, self.fleet.members.keys().cloned()) {
             let member = self.fleet.entry(&name, self.now);
             member.report_version = report.as_ref().map(|report| report.version().into());
+            let had_cilium = !member.lacks_cilium();
             let old = std::mem::replace(&mut member.report, report.map(|report| report.spec));
+            if had_cilium && member.lacks_cilium() {
+                member.cilium_stopped = self.now;
+            }
             if working(&member.report) < working(&old) {
                 member.faltered = self.now;
             }
@@ -425,10 +439,17 @@ impl Planner {
 
     fn observe_cilium_nodes(&mut self, change: Change<Plain>) {
         for (name, node) in updates(change, name, self.fleet.members.keys().cloned()) {
-            let labels = node.map(|node| node.metadata.labels);
-            if std::mem::replace(&mut self.fleet.entry(&name, self.now).cilium, labels.clone()) != labels {
-                self.queue.push(Key::Node(name), Priority::Normal);
+            let cilium = &mut self.fleet.entry(&name, self.now).cilium;
+            let comes_or_goes = cilium.is_some() != node.is_some();
+            match node {
+                Some(node) => cilium.get_or_insert_default().observe(node.metadata),
+                None => *cilium = None,
             }
+            if comes_or_goes {
+                self.wake_followed(&name);
+                self.queue.push(Key::Node(name.clone()), Priority::Normal);
+            }
+            self.queue.push(Key::CiliumNode(name), Priority::Urgent);
         }
     }
 
@@ -440,6 +461,9 @@ impl Planner {
                 for address in policy.gateways().iter().flat_map(addresses_of) {
                     self.policies_by_address.set(&address, name.clone(), present);
                     self.queue.push(Key::Address(address), Priority::Normal);
+                    if let Some(holder) = self.book.get(address).and_then(|entry| entry.spec.holder.clone()) {
+                        self.queue.push(Key::CiliumNode(holder), Priority::Normal);
+                    }
                 }
             }
             self.policies.extend(policy.map(|policy| (name, policy)));

@@ -2,11 +2,12 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use holdfast_cluster::time::Time;
 use holdfast_crds::assignment::MOST_STANDBYS;
 use holdfast_crds::timing::{FALTER_GRACE, MAX_PER_NODE};
-use holdfast_crds::{Address, Link, Problem, Purpose, Reason, VipAssignmentSpec, names};
+use holdfast_crds::{Address, Link, Problem, Purpose, Reason, VipAssignment, VipAssignmentSpec, names};
 
 use super::fleet::{Liveness, Member};
 use super::pools::Matcher;
@@ -18,6 +19,9 @@ const STANDBYS: usize = 2;
 /// A holder's first standbys are drawn from this many nodes after it on a ring. That spreads a dead node's
 /// addresses, and bounds the number of nodes that any one has to watch.
 const RING: usize = 7;
+/// A holder keeps its address for this long after its Cilium has stopped. Cilium's last rules go on working while it
+/// restarts, and the pods of that node would not learn of a new gateway.
+const CILIUM_RESTART: Duration = Duration::from_secs(60);
 
 /// Why a node should not have an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +37,7 @@ pub enum Objection {
     NoPeering,
     NoEndpoint,
     Excluded,
+    NoCilium,
     Full,
 }
 
@@ -45,6 +50,7 @@ impl Objection {
             Self::NoLink | Self::NoCarrier => Reason::LinkDown,
             Self::NoPeering => Reason::NoPeering,
             Self::NoEndpoint => Reason::NoEndpoint,
+            Self::NoCilium => Reason::CiliumNotRunning,
             Self::Full => Reason::NodesFull,
             Self::NotSelected | Self::NotReady | Self::Excluded => Reason::NodeIneligible,
         }
@@ -62,6 +68,7 @@ impl Objection {
             Self::NoPeering => "no BGP session is up for its family (see the BgpPeers)",
             Self::NoEndpoint => "no usable endpoint, and externalTrafficPolicy is Local (start a pod there)",
             Self::Excluded => "labelled exclude-from-external-load-balancers",
+            Self::NoCilium => "its Cilium agent is not running (see its pod)",
             Self::Full => "full (raise the pool's maxPerNode, or add nodes)",
         }
     }
@@ -75,6 +82,8 @@ pub struct Needs<'a> {
     endpoints: Option<BTreeSet<&'a str>>,
     preferences: Vec<(i32, Matcher)>,
     cap: isize,
+    /// The address is for egress, or a Cilium policy uses it.
+    wants_cilium: bool,
     /// The exclusion label alone leaves no node, so it is ignored. Worked out only if it matters.
     lenient: std::cell::OnceCell<bool>,
 }
@@ -120,7 +129,9 @@ impl Planner {
             .and_then(|pool| pool.max_per_node)
             .filter(|_| spec.purpose != Purpose::ControlPlane)
             .map_or(isize::MAX, |cap| cap as isize);
+        let has_policies = |stored: &VipAssignment| stored.status.iter().any(|status| !status.policies.is_empty());
         Some(Needs {
+            wants_cilium: spec.purpose == Purpose::Egress || self.book.stored(spec.address).is_some_and(has_policies),
             planner: self,
             spec,
             preferences: preferences.collect(),
@@ -201,7 +212,34 @@ impl<'a> Needs<'a> {
         let full = !placed && self.spec.settings.bgp.is_none() && self.is_full(name) && !self.is_placed(name);
         self.basic_objection(name, member, placed)
             .or_else(|| (excluded(member) && !*self.lenient.get_or_init(lenient)).then_some(Objection::Excluded))
+            .or_else(|| self.is_passed_over_for_cilium(name, placed).then_some(Objection::NoCilium))
             .or(full.then_some(Objection::Full))
+    }
+
+    fn lacks_cilium(&self, name: &str) -> bool {
+        self.wants_cilium && self.planner.fleet.get(name).is_some_and(Member::lacks_cilium)
+    }
+
+    /// A node without Cilium is still better than none, so it is passed over only if another node has it. Such a node
+    /// remains a standby, the last one, and it keeps the control plane's address, which the API needs more.
+    fn is_passed_over_for_cilium(&self, name: &str, placed: bool) -> bool {
+        let may_stay = || {
+            !self.spec.is_holder(name)
+                || self.spec.purpose == Purpose::ControlPlane
+                || self.end_of_cilium_restart().is_some_and(|end| self.planner.now < end)
+        };
+        let is_better = |(other, member): (&str, &Member)| {
+            !member.lacks_cilium() && self.basic_objection(other, member, false).is_none()
+        };
+        self.lacks_cilium(name) && !(placed && may_stay()) && self.members().any(is_better)
+    }
+
+    /// Absent unless the holder's Cilium has stopped since it got the address. Otherwise it has no rules for it.
+    fn end_of_cilium_restart(&self) -> Option<Time> {
+        let holder = self.spec.holder.as_ref().filter(|holder| self.lacks_cilium(holder))?;
+        let stopped = self.planner.fleet.get(holder)?.cilium_stopped;
+        let moved = self.planner.book.get(self.spec.address)?.notes.moved.as_ref();
+        moved.is_none_or(|(_, at)| *at <= stopped).then_some(stopped + CILIUM_RESTART)
     }
 
     fn is_full(&self, name: &str) -> bool {
@@ -230,7 +268,8 @@ impl<'a> Needs<'a> {
             .filter(|member| !member.faltered.is_zero());
         let owners = self.group.iter().flat_map(|(spec, _)| &spec.owners);
         let settling = owners.filter_map(|owner| self.planner.endpoints.settles(owner, self.planner.now));
-        ends.map(|member| member.faltered + FALTER_GRACE).chain(settling).filter(|end| *end > self.planner.now).min()
+        let ends = ends.map(|member| member.faltered + FALTER_GRACE).chain(self.end_of_cilium_restart());
+        ends.chain(settling).filter(|end| *end > self.planner.now).min()
     }
 
     pub fn weight(&self, name: &str) -> i32 {
@@ -294,16 +333,15 @@ impl<'a> Needs<'a> {
         }
         if holder.is_none() && self.spec.purpose != Purpose::ControlPlane {
             chosen.clear();
-        } else if chosen.len() < wanted {
+        } else if chosen.iter().filter(|node| !self.lacks_cilium(node)).count() < wanted {
             let more = self.next_on_ring(holder.unwrap_or_default(), &chosen);
             chosen.extend(more);
         }
-        // The others wait for the first one's turn, which is wasted on a node with no agent.
+        // The others wait for the first one's turn, which is wasted on a node with no agent or no Cilium.
         chosen.sort_by_key(|node| {
-            self.planner
-                .fleet
-                .get(node)
-                .is_none_or(|member| member.liveness >= Liveness::Silent || member.report.is_none())
+            let member = self.planner.fleet.get(node);
+            let no_agent = member.is_none_or(|member| member.liveness >= Liveness::Silent || member.report.is_none());
+            (no_agent, self.lacks_cilium(node))
         });
         chosen.into_iter().take(wanted).map(String::from).collect()
     }

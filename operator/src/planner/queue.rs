@@ -8,10 +8,12 @@ use holdfast_crds::Address;
 /// Calls on their way at one time. Urgent work has room of its own above the rest.
 const MOST_CALLS: usize = 24;
 const MOST_URGENT_CALLS: usize = 40;
+const MOST_FIRST_CALLS: usize = 56;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
     Node(String),
+    CiliumNode(String),
     Address(Address),
     Service(String),
     Pool(String),
@@ -23,6 +25,8 @@ pub enum Key {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
+    /// Anything about a control-plane or egress address.
+    First,
     /// Failover and labels.
     Urgent,
     /// Finishing what has been begun.
@@ -33,6 +37,8 @@ pub enum Priority {
 
 #[derive(Default)]
 pub struct Queue {
+    /// The addresses that always have [`Priority::First`].
+    pub first: BTreeSet<Address>,
     order: BTreeMap<(Priority, u64), Key>,
     places: BTreeMap<Key, (Priority, u64)>,
     serial: u64,
@@ -42,6 +48,8 @@ pub struct Queue {
 
 impl Queue {
     pub fn push(&mut self, key: Key, priority: Priority) {
+        let goes_first = matches!(&key, Key::Address(address) if self.first.contains(address));
+        let priority = if goes_first { Priority::First } else { priority };
         if let Some(place) = self.places.get(&key) {
             if place.0 <= priority {
                 return;
@@ -64,7 +72,12 @@ impl Queue {
         }
         loop {
             let first = self.order.first_entry()?;
-            if self.busy.len() >= if first.key().0 == Priority::Urgent { MOST_URGENT_CALLS } else { MOST_CALLS } {
+            let most = match first.key().0 {
+                Priority::First => MOST_FIRST_CALLS,
+                Priority::Urgent => MOST_URGENT_CALLS,
+                Priority::Normal | Priority::Low => MOST_CALLS,
+            };
+            if self.busy.len() >= most {
                 return None;
             }
             let key = first.remove();
