@@ -145,6 +145,12 @@ impl Member {
 
     pub fn set_network(&mut self, network: Network) {
         self.report.wanted.links = network.links.values().take(LIMIT).cloned().collect();
+        // A policy with no `egressIP` has had another source until now.
+        for address in
+            network.first_on_link.iter().filter(|address| !self.report.wanted.first_on_link.contains(address))
+        {
+            self.labeller.prompt_cilium(*address, self.now);
+        }
         self.report.wanted.first_on_link = network.first_on_link.iter().take(LIMIT).copied().collect();
         if network.has_cilium {
             self.report.wanted.cilium.take_if(|state| *state == CiliumAgent::Absent);
