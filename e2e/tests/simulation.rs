@@ -55,3 +55,12 @@ fn in_a_larger_cluster_addresses_are_even_and_only_a_dead_nodes_move() {
     assert!(figures.imbalance <= 1.2 && figures.checks_per_second <= 200.0, "{figures:?}");
     assert_eq!(figures.moved, figures.dead_nodes_addresses);
 }
+
+#[test]
+fn an_egress_address_is_confirmed_and_labelled_before_any_services() {
+    for fault in [sim::Fault::Crashed, sim::Fault::Drained] {
+        for seed in 0..3 {
+            assert_eq!(sim::precedence::services_confirmed_before_egress(seed, fault), Ok(0), "{:?}", fault(0));
+        }
+    }
+}

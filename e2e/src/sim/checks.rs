@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::Fault::{self, *};
 use super::process::Brain;
 use super::store::Write;
-use super::{CONTROL_PLANE, Expect, Schedule, Sim, Who, node_name};
+use super::{CONTROL_PLANE, EGRESS, Expect, Schedule, Sim, Who, node_name};
 use crate::api::{condition, items, text};
 use crate::wait::{millis, seconds};
 
@@ -47,6 +47,11 @@ pub struct Checks {
 }
 
 impl Checks {
+    /// The Nodes that carry the address's label.
+    pub fn carriers(&self, address: Address) -> BTreeSet<String> {
+        self.labels.get(&address).cloned().unwrap_or_default()
+    }
+
     pub fn holders(&self, address: Address) -> Vec<usize> {
         self.holders.get(&address).into_iter().flatten().copied().collect()
     }
@@ -73,12 +78,13 @@ fn spares_the_wire(fault: Fault) -> bool {
             | LateWatch(_)
             | LatePlans(_)
             | LabelRemoved
+            | CiliumStalled(_)
             | Stopped(Who::Operator(_))
             | Frozen(Who::Operator(_))
     )
 }
 
-fn labelled(node: Option<&Value>) -> BTreeSet<Address> {
+pub fn labelled(node: Option<&Value>) -> BTreeSet<Address> {
     let labels = node.and_then(|node| node["metadata"]["labels"].as_object());
     labels.into_iter().flatten().filter_map(|(label, _)| names::labelled_address(label)).collect()
 }
@@ -283,6 +289,8 @@ impl Sim {
                 self.checks.holders(first).into_iter().filter(|node| *node != old).map(node_name).collect();
             if self.checks.labels.get(&first) != Some(&heirs) {
                 self.break_promise(format!("true labels: they have not followed {first} from n{old}"));
+            } else if let Some(stale) = self.stale_cilium_node() {
+                self.break_promise(format!("true labels: {stale}"));
             }
         }
         let due = |expect: &mut Expect| matches!(expect, Expect::ServedAt(at) | Expect::HeldAt(at, _) if self.checks.start + millis(*at) < now);
@@ -311,6 +319,10 @@ impl Sim {
     /// What is not yet as it should be at rest.
     pub(super) fn disorder(&self) -> Option<String> {
         let mut used = BTreeSet::from_iter(CONTROL_PLANE.parse::<Address>().ok().filter(|_| self.shape.control_plane));
+        used.extend(EGRESS.parse::<Address>().ok().filter(|_| self.shape.egress));
+        if let Some(stale) = self.stale_cilium_node() {
+            return Some(stale);
+        }
         for service in self.store.all(Kind::Service) {
             let address = text(&service["status"]["loadBalancer"]["ingress"][0]["ip"]).parse();
             if !address.is_ok_and(|address| used.insert(address)) {
@@ -328,7 +340,7 @@ impl Sim {
             let &[holder] = &self.checks.holders(address)[..] else {
                 return Some(format!("nodes {:?} have {address}", self.checks.holders(address)));
             };
-            let (name, labels) = (node_name(holder), self.checks.labels.get(&address).cloned().unwrap_or_default());
+            let (name, labels) = (node_name(holder), self.checks.carriers(address));
             if holder + self.shape.static_pods >= self.shape.nodes {
                 return labels
                     .iter()

@@ -143,6 +143,9 @@ impl Sim {
             }
             _ => {}
         }
+        for node in 0..self.shape.nodes {
+            self.prompt_cilium(&node_name(node));
+        }
         for process in 0..self.processes.len() {
             let who = self.who(process);
             if self.processes[process].brain.is_none()

@@ -3,7 +3,9 @@
 //! A [`Schedule`] of faults runs the same way every time. [`checks`] judges every step against the promises.
 
 mod checks;
+mod cilium;
 mod faults;
+pub mod precedence;
 mod process;
 pub mod scale;
 mod schedule;
@@ -29,6 +31,8 @@ const OPERATORS: usize = 2;
 /// How long the cluster has to recover once every fault has ended.
 const RECOVERY: Duration = seconds(75);
 pub const CONTROL_PLANE: &str = "198.18.63.1";
+/// It sorts after the Services' IPv4 addresses.
+const EGRESS: &str = "198.18.200.1";
 
 enum Event {
     /// A frame leaves the switch. The sender is absent for the router and the switch.
@@ -40,6 +44,8 @@ enum Event {
     Watch(usize, Kind),
     Wake(usize),
     Lapse(usize, Address),
+    /// A node's Cilium looks at its Node.
+    CopyLabels(usize),
     Begin(Step),
     End(Fault),
 }
@@ -93,6 +99,10 @@ impl Sim {
         if shape.control_plane {
             spec["controlPlane"] = json!({"addresses": [CONTROL_PLANE]});
         }
+        if shape.egress {
+            spec["egress"] = json!([{"name": "out", "address": EGRESS}]);
+            sim.install_cilium();
+        }
         sim.write(Kind::Pool.named("lan").create(json!({"spec": spec}))).unwrap();
         (0..sim.processes.len()).for_each(|process| sim.start(process));
         sim.run_until(millis(500));
@@ -139,6 +149,7 @@ impl Sim {
                 Event::Watch(process, kind) => self.deliver_changes(process, kind),
                 Event::Wake(process) => self.wake(process),
                 Event::Lapse(node, address) => self.lapse(node, address),
+                Event::CopyLabels(node) => self.copy_labels(node),
                 Event::Begin(step) => self.begin(step),
                 Event::End(fault) => self.end(fault),
             }

@@ -95,14 +95,15 @@ impl Sim {
         let (mut brain, kinds) = match self.who(index) {
             Who::Operator(_) => {
                 let planner = Planner::new(format!("{index}_{seed}"), Classes::default(), calendar, self.safeguards);
-                (Brain::Operator(planner.into()), &planner::NEEDED[..])
+                (Brain::Operator(planner.into()), [&planner::NEEDED[..], &[Kind::CiliumNode]].concat())
             }
             Who::Agent(node) if node + self.shape.static_pods >= self.shape.nodes => {
-                (Brain::Pod(Ownership::new(self.safeguards, seed).into()), &[][..])
+                (Brain::Pod(Ownership::new(self.safeguards, seed).into()), Vec::new())
             }
-            Who::Agent(node) => {
-                (Brain::Agent(Member::new(&node_name(node), calendar, self.safeguards, seed).into()), AGENT_WATCHES)
-            }
+            Who::Agent(node) => (
+                Brain::Agent(Member::new(&node_name(node), calendar, self.safeguards, seed).into()),
+                AGENT_WATCHES.into(),
+            ),
         };
         if let Brain::Agent(member) = &mut brain {
             member.set_network(self.network(index));
@@ -312,6 +313,9 @@ impl Sim {
         let (reply, write) = self.store.apply(call);
         if let Some(write) = write {
             self.check_write(&write);
+            if write.target.kind == Kind::Node {
+                self.prompt_cilium(&write.target.name);
+            }
             (0..self.processes.len()).for_each(|index| self.notify(index, &write));
         }
         reply
@@ -379,6 +383,7 @@ impl Sim {
                     Kind::Namespace => Input::Namespaces(typed(change)),
                     Kind::Service => Input::Services(typed(change)),
                     Kind::Lease => Input::Leases(typed(change)),
+                    Kind::CiliumNode => Input::CiliumNodes(typed(change)),
                     Kind::CiliumPolicy => Input::Policies(typed(change)),
                     _ => Input::Servers(Vec::new()),
                 }),

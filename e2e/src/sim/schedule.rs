@@ -12,6 +12,9 @@ pub struct Shape {
     /// The switch answers broadcast ARP and NDP from its cache.
     pub suppression: bool,
     pub control_plane: bool,
+    /// There is an egress address, and Cilium with a policy that follows it.
+    #[serde(default)]
+    pub egress: bool,
     /// This many nodes, counted from the last, have a static pod and no agent.
     pub static_pods: usize,
 }
@@ -26,6 +29,7 @@ impl Default for Shape {
             router: true,
             suppression: false,
             control_plane: false,
+            egress: false,
             static_pods: 0,
         }
     }
@@ -67,6 +71,8 @@ pub enum Fault {
     Paused(usize, bool),
     Crashed(usize),
     ApiServerUnready(usize),
+    /// The node's Cilium sees no change to its Node until the end, and then only the result.
+    CiliumStalled(usize),
     /// The first address is asked to move to this node.
     Move(usize),
     Drained(usize),
@@ -129,6 +135,7 @@ impl Fault {
             | Paused(node, _)
             | Crashed(node)
             | ApiServerUnready(node)
+            | CiliumStalled(node)
             | Move(node)
             | Drained(node)
             | NodeDeleted(node) => *node = cast[*node],
@@ -155,6 +162,7 @@ impl Schedule {
             router: random.u8(..5) > 0,
             suppression: random.u8(..4) == 0,
             control_plane,
+            egress: !control_plane && random.u8(..4) == 0,
             static_pods: if control_plane && random.bool() { random.usize(1..=nodes) } else { 0 },
         };
         let count = random.usize(1..=6);
@@ -188,7 +196,7 @@ impl Schedule {
                 Paused(node, random.bool()),
                 Crashed(node),
                 Crashed(node),
-                ApiServerUnready(node),
+                if shape.egress { CiliumStalled(node) } else { ApiServerUnready(node) },
                 Move(node),
                 Move(random.usize(..nodes)),
                 Drained(node),
@@ -237,6 +245,7 @@ impl Schedule {
             places().map(|place| edited(&|schedule| schedule.steps.drain(place..=place).for_each(drop))).collect();
         all.push(edited(&|schedule| schedule.shape.services = schedule.shape.services.min(1)));
         all.push(edited(&|schedule| schedule.shape.suppression = false));
+        all.push(edited(&|schedule| schedule.shape.egress = false));
         all.push(edited(&|schedule| schedule.shape.router = true));
         all.push(edited(&|schedule| schedule.shape.ipv6 = false));
         all.extend(

@@ -21,6 +21,7 @@ fn sequence(shape: Shape, steps: &[(u64, u64, Fault)], expect: &[Expect]) -> Sch
 pub fn all() -> Vec<(&'static str, Schedule)> {
     let usual = Shape::default();
     let (many, pair) = (Shape { services: 9, ..usual }, Shape { nodes: 2, router: false, ..usual });
+    let egress = Shape { services: 0, egress: true, ..usual };
     let pods = |static_pods| Shape { services: 0, control_plane: true, static_pods, ..usual };
     let steady = [ClaimsOnlyBy(vec![]), PlanStands, NothingDropped(true)];
     let to_b = [ClaimsOnlyBy(vec![B]), ServedAt(1000), EndsOn(B)];
@@ -53,6 +54,18 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
         (
             "A decides to label itself by a watch that is behind",
             sequence(usual, &[(0, 9000, LatePlans(Agent(A))), (0, 9000, Cut(A))], &[EndsOn(B)]),
+        ),
+        (
+            "A's label is removed and added again while its Cilium sees neither change",
+            sequence(egress, &[(0, 9000, CiliumStalled(A)), (10, 1, Move(B)), (3000, 1, Move(A))], &[EndsOn(A)]),
+        ),
+        (
+            "the leader dies with A, whose CiliumNode keeps its Services' labels",
+            sequence(
+                Shape { services: 6, ..egress },
+                &[(0, 20_000, Stopped(Operator(0))), (0, 20_000, Crashed(A))],
+                &[],
+            ),
         ),
         ("A's link dies", sequence(usual, &[(0, 15_000, Cut(A))], &to_b)),
         ("B's link dies", sequence(usual, &[(0, 15_000, Cut(B))], &steady)),

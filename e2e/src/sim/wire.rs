@@ -23,6 +23,8 @@ pub struct Machine {
     /// Holdfast's addresses, each with when it lapses.
     pub addresses: BTreeMap<Address, (Time, Attach)>,
     pub echoes_sent: u64,
+    /// The labels that its Cilium last saw on the Node.
+    pub ciliums_view: serde_json::Value,
 }
 
 fn mac(host: usize) -> Mac {
