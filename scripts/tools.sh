@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Gets what a target needs. Usage: tools.sh GROUP..., where a group is demo, test, kubeadm, bench or lint.
+# Gets what a target needs. Usage: tools.sh GROUP..., where a group is demo, test, kubeadm, cilium, bench or lint.
 #
 # A program on PATH is used as it is. System packages come from apt. The rest goes into a cache, from conda-forge
 # if micromamba is there, and else from its makers' releases.
@@ -26,6 +26,10 @@ for group in "$@"; do
         from_apt+=(containerd:containerd runc:runc ptp:containernetworking-plugins bird:bird2)
         fetched+=(etcdctl:etcd helm:kubernetes-helm {kubeadm,kubelet}":kubernetes-node=$KUBERNETES"
             kube-{controller-manager,scheduler}":kubernetes-server=$KUBERNETES")
+        ;;
+    cilium)
+        from_apt+=(iptables:iptables)
+        fetched+=(helm:kubernetes-helm)
         ;;
     bench) from_apt+=(keepalived:keepalived bird:bird2) ;;
     lint)

@@ -147,7 +147,12 @@ impl Api {
 
     /// The Nodes that carry the address's label.
     pub fn labelled(&self, address: &str) -> Vec<String> {
-        let (label, nodes) = (label_of(address), self.list(Kind::Node));
+        self.carriers(Kind::Node, address)
+    }
+
+    /// The objects of a kind that carry the address's label.
+    pub fn carriers(&self, kind: Kind, address: &str) -> Vec<String> {
+        let (label, nodes) = (label_of(address), self.list(kind));
         let carriers = nodes.iter().filter(|node| node["metadata"]["labels"][&label] == "true");
         carriers.map(|node| text(&node["metadata"]["name"])).collect()
     }

@@ -10,30 +10,14 @@ use crate::api::Api;
 use crate::lab::{API_PORT, Lab};
 use crate::net::{self, LAN, SWITCH};
 use crate::processes::Processes;
-use crate::sandbox::{self, WORK};
+use crate::sandbox::{CGROUP_PREFIX, WORK};
 use crate::tools::{self, Outcome, write};
 use crate::{pods, traffic, wait};
 
 const MACHINE: &str = "machine";
-const CGROUP: &str = "holdfast-lab";
 /// The cluster lives in a sandbox with no route out, so these need not be secret.
 const TOKEN: &str = "abcdef.0123456789abcdef";
 const CERTIFICATE_KEY: &str = "0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef";
-
-/// Like [`sandbox::scenario`]. Cgroups outlive a sandbox, so they are removed afterwards, and before in case of a kill.
-pub fn scenario<F: FnOnce()>(body: F) {
-    struct Sweep;
-    impl Drop for Sweep {
-        fn drop(&mut self) {
-            let find = format!("find /sys/fs/cgroup -depth -type d -path '*/{CGROUP}-*' -exec rmdir {{}} +");
-            tools::attempt(tools::command("sh").args(["-c", &find]), "");
-        }
-    }
-    assert!(nix::unistd::geteuid().is_root(), "kubelet needs cgroups of its own: run `make test-kubeadm` as root");
-    drop(Sweep);
-    let _sweep = Sweep;
-    sandbox::scenario(body);
-}
 
 pub struct Kubeadm {
     pub nodes: Vec<String>,
@@ -105,7 +89,7 @@ impl Kubeadm {
             write(&format!("{node}/disk/etc/{file}"), content);
         }
         let mut machine = with_shims(Command::new(tools::repository().join("e2e/kubeadm/machine")));
-        machine.args([disk(node), format!("{CGROUP}-{node}")]);
+        machine.args([disk(node), format!("{CGROUP_PREFIX}-{node}")]);
         self.machines.launch(node, MACHINE, machine);
     }
 

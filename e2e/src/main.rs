@@ -3,7 +3,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
 use holdfast_cluster::safeguard::Safeguards;
-use holdfast_e2e::{bench, demo, sandbox, sim, soak, wait};
+use holdfast_e2e::{bench, cilium, demo, sandbox, sim, soak, wait};
 
 /// Runs Holdfast's demo, benchmark, soak test and simulation. The Makefile has a target for each.
 #[derive(Parser)]
@@ -39,6 +39,11 @@ enum Command {
         #[arg(value_parser = |text: &str| serde_json::from_str::<sim::Schedule>(text))]
         schedule: sim::Schedule,
     },
+    /// Say what CILIUM_DIR lacks for the tests with the real Cilium
+    CheckCilium,
+    /// Stand in for Cilium's agent on one of the lab's nodes
+    #[command(hide = true)]
+    CiliumStandIn(cilium::stand_in::Options),
 }
 
 fn main() -> ExitCode {
@@ -60,6 +65,11 @@ fn main() -> ExitCode {
             failures.is_empty()
         }
         Command::Replay { schedule } => sim::run(&schedule, Safeguards::ALL, true).is_ok(),
+        Command::CheckCilium => cilium::real::folder().inspect_err(|missing| eprintln!("{missing}")).is_ok(),
+        Command::CiliumStandIn(options) => {
+            cilium::stand_in::run(options);
+            false
+        }
     };
     if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -96,6 +96,20 @@ impl Segment {
     }
 }
 
+/// The switch drops every frame to and from the host on these segments. Unlike [`Segment::cut`], it remembers the
+/// host's port. Otherwise it would flood the host's frames to the other nodes, whose Cilium would answer them.
+pub fn drop_frames(host: &str, segments: &[Segment]) {
+    let ports: Vec<_> = segments.iter().map(|segment| format!("{:?}", segment.port(host))).collect();
+    let ports = ports.join(", ");
+    let arriving = format!("chain arriving {{ type filter hook prerouting priority 0; iifname {{ {ports} }} drop; }}");
+    let leaving = format!("chain leaving {{ type filter hook postrouting priority 0; oifname {{ {ports} }} drop; }}");
+    nft(SWITCH, &format!("table bridge cut-{host} {{\n{arriving}\n{leaving}\n}}"));
+}
+
+pub fn pass_frames(host: &str) {
+    nft(SWITCH, &format!("delete table bridge cut-{host}"));
+}
+
 /// The LAN with its router and a client, and a host beyond the router.
 pub fn build() {
     crate::sandbox::require();
@@ -166,7 +180,7 @@ pub fn shell(host: &str, line: &str) -> String {
     on(host, || tools::run(tools::command("sh").args(["-ec", line])))
 }
 
-/// Every address that the host's kernel has, with its device.
+/// Every address that the host's kernel has, with its device. Beside Cilium, Holdfast adds IPv6 ones as local routes.
 pub fn addresses(host: &str) -> BTreeSet<(IpAddr, String)> {
     let devices: Vec<Value> =
         serde_json::from_str(&on(host, || tools::run(tools::command("ip").args(["-json", "address"])))).unwrap();
@@ -175,7 +189,16 @@ pub fn addresses(host: &str) -> BTreeSet<(IpAddr, String)> {
         let found = device["addr_info"].as_array().cloned().unwrap_or_default();
         found.into_iter().filter_map(move |found| Some((found["local"].as_str()?.parse().ok()?, name.clone())))
     };
-    devices.iter().flat_map(of_device).collect()
+    let mut found: BTreeSet<_> = devices.iter().flat_map(of_device).collect();
+    if devices.iter().any(|device| device["ifname"] == "cilium_host") {
+        let routes: Vec<Value> =
+            serde_json::from_str(&shell(host, "ip -6 -json route show table local proto 72")).unwrap();
+        // The kernel lists a route for a while after it has expired.
+        for route in routes.iter().filter(|route| route["expires"].as_i64() > Some(0)) {
+            found.insert((route["dst"].as_str().unwrap().parse().unwrap(), "lo".into()));
+        }
+    }
+    found
 }
 
 /// The device on which the host has an address.

@@ -37,7 +37,12 @@ pub fn create(node: &str) {
 
 /// Answers on TCP and UDP for as long as the lab lasts.
 pub fn serve(host: &str, name: &str, at: SocketAddr) {
-    let (tcp, udp) = net::on(host, || (TcpListener::bind(at).unwrap(), UdpSocket::bind(at).unwrap()));
+    net::on(host, || serve_here(name, at));
+}
+
+/// The same, in the network namespace of the calling thread.
+pub fn serve_here(name: &str, at: SocketAddr) {
+    let (tcp, udp) = (TcpListener::bind(at).unwrap(), UdpSocket::bind(at).unwrap());
     let name = name.to_owned();
     let answer = move |peer: IpAddr| format!("{name} {}\n", peer.to_canonical());
     let answer_datagram = answer.clone();

@@ -9,6 +9,8 @@ use crate::tools::{self, run};
 const INSIDE: &str = "HOLDFAST_SANDBOX";
 /// Where the lab keeps its files. It exists only inside the sandbox.
 pub const WORK: &str = "/run/lab";
+/// How the name of every cgroup that the lab makes begins.
+pub const CGROUP_PREFIX: &str = "holdfast-lab";
 
 fn again(arguments: impl IntoIterator<Item = String>) -> Command {
     let mut command = tools::command("setpriv");
@@ -33,6 +35,11 @@ pub fn require() {
     assert!(is_inside(), "the lab runs only in its sandbox: wrap the test in `scenario`");
 }
 
+/// The same, for a program that the lab starts.
+pub fn require_descendant() {
+    assert!(std::env::var_os(INSIDE).is_some(), "this program runs only in the lab's sandbox");
+}
+
 fn furnish() {
     run(tools::command("mount").args(["-t", "tmpfs", "-o", "mode=755", "lab", "/run"]));
     std::fs::create_dir(WORK).unwrap();
@@ -55,9 +62,28 @@ pub fn scenario<F: FnOnce()>(body: F) {
     assert!(output.status.success() && out.contains("1 passed"), "the scenario failed: see above");
 }
 
+/// Removes the lab's empty cgroups when it is dropped. They outlive a sandbox.
+struct CgroupSweep;
+
+impl Drop for CgroupSweep {
+    fn drop(&mut self) {
+        let find = format!("find /sys/fs/cgroup -depth -type d -path '*/{CGROUP_PREFIX}-*' -exec rmdir {{}} +");
+        tools::attempt(tools::command("sh").args(["-c", &find]), "");
+    }
+}
+
+/// A [`scenario`] that makes cgroups. They are removed afterwards, and before in case an earlier run was killed.
+pub fn scenario_with_cgroups<F: FnOnce()>(body: F) {
+    assert!(nix::unistd::geteuid().is_root(), "this test makes cgroups: run it as root");
+    drop(CgroupSweep);
+    let _sweep = CgroupSweep;
+    scenario(body);
+}
+
 /// Runs this program again in a sandbox with these arguments, and returns whether it succeeded. Inside, runs `body`.
 pub fn program(arguments: impl IntoIterator<Item = String>, body: impl FnOnce()) -> bool {
     if !is_inside() {
+        let _sweep = CgroupSweep;
         return again(arguments).status().expect("cannot run setpriv").success();
     }
     furnish();

@@ -3,10 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use holdfast_cluster::call::Kind;
-use holdfast_e2e::kubeadm::{Kubeadm, scenario};
+use holdfast_e2e::kubeadm::Kubeadm;
 use holdfast_e2e::lab::{API_VIPS, Lab, V4};
 use holdfast_e2e::net::{self, SWITCH};
 use holdfast_e2e::routers::{ASN, Make, NODES_ASN, Router, next_hops};
+use holdfast_e2e::sandbox::scenario_with_cgroups as scenario;
 use holdfast_e2e::traffic::Traffic;
 use holdfast_e2e::wait::{millis, seconds, throughout, until, within};
 use holdfast_e2e::{api, tools};

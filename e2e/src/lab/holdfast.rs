@@ -1,5 +1,6 @@
 //! Running Holdfast's programs as their pods would: with their ServiceAccounts and their capabilities.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use holdfast_cluster::call::Kind;
@@ -11,15 +12,50 @@ use crate::api::text;
 use crate::sandbox::WORK;
 use crate::{net, tools, wait};
 
-const AGENT_CAPABILITIES: &str = "-all,+net_admin,+net_raw";
+/// The folder with the latest release's programs and `config/`.
+pub fn released() -> PathBuf {
+    std::env::var_os("HOLDFAST_RELEASED")
+        .expect("run this test by `make test-upgrade`, which builds the release")
+        .into()
+}
 
-fn confined(program: &str, capabilities: &str) -> Command {
-    let mut command = tools::command("setpriv");
-    command.args(["--no-new-privs", "--inh-caps=-all", "--bounding-set", capabilities]).arg(tools::find(program));
-    command
+/// The file that a program runs from, and the capabilities of its pod.
+fn image(program: &str) -> (&'static str, &'static str) {
+    if program == OPERATOR { ("holdfast-operator", "-all") } else { ("holdfast-agent", "-all,+net_admin,+net_raw") }
+}
+
+/// Makes a program on a node run from `file` the next time that it starts. Returns the path to start it by.
+fn install(node: &str, program: &str, file: PathBuf) -> PathBuf {
+    let link = PathBuf::from(format!("{WORK}/{node}/programs/{program}/{}", image(program).0));
+    std::fs::create_dir_all(link.parent().unwrap()).unwrap();
+    if link.is_symlink() {
+        std::fs::remove_file(&link).unwrap();
+    }
+    std::os::unix::fs::symlink(file, &link).unwrap();
+    link
 }
 
 impl Lab {
+    fn confined(&self, node: &str, program: &str) -> Command {
+        let (file, capabilities) = image(program);
+        let file = if self.setup.released { released().join(file) } else { tools::find(file) };
+        let mut command = tools::command("setpriv");
+        command
+            .args(["--no-new-privs", "--inh-caps=-all", "--bounding-set", capabilities])
+            .arg(install(node, program, file));
+        command
+    }
+
+    /// Restarts a program of the release as the one of this build.
+    pub fn upgrade(&self, node: &str, program: &str) {
+        self.run.stop(node, program);
+        install(node, program, tools::find(image(program).0));
+        self.run.start(node, program);
+        if program != STATIC_POD {
+            self.await_ready(node, program);
+        }
+    }
+
     /// A token that is bound to a pod on the node.
     pub fn token(&self, program: &str, node: &str) -> String {
         let (account, client) = (format!("holdfast-{program}"), &self.api.cluster.client);
@@ -46,11 +82,11 @@ impl Lab {
 
     pub(super) fn define_holdfast(&self, node: &str) {
         let kubeconfig = |program| self.kubeconfig(&format!("{node}/{program}"), &self.token(program, node));
-        let mut agent = confined("holdfast-agent", AGENT_CAPABILITIES);
+        let mut agent = self.confined(node, AGENT);
         agent.env("KUBECONFIG", kubeconfig(AGENT)).args(["--node-name", node, "--state-dir", &self.state_dir(node)]);
         self.run.define(node, AGENT, agent);
         if self.operators().iter().any(|host| host == node) {
-            let mut operator = confined("holdfast-operator", "-all");
+            let mut operator = self.confined(node, OPERATOR);
             operator.env("KUBECONFIG", kubeconfig(OPERATOR)).env("POD_NAME", node).args(self.setup.operator_arguments);
             self.run.define(node, OPERATOR, operator);
         }
@@ -71,7 +107,7 @@ impl Lab {
 
     /// Serves both of the control plane's addresses, with no kubeconfig.
     pub fn start_static_pod(&self, node: &str, options: &str) {
-        let mut pod = confined("holdfast-agent", AGENT_CAPABILITIES);
+        let mut pod = self.confined(node, STATIC_POD);
         pod.args(["bootstrap", "--address", &API_VIPS.join(","), "--state-dir", &self.state_dir(node)]);
         pod.args(options.split_whitespace()).env("KUBECONFIG", "/nonexistent");
         self.run.launch(node, STATIC_POD, pod);

@@ -36,6 +36,8 @@ pub struct Setup {
     pub dmz: bool,
     /// Holdfast's programs are started.
     pub holdfast: bool,
+    /// They are those of the latest release, with its manifests, until [`Lab::upgrade`].
+    pub released: bool,
     pub operator_arguments: &'static [&'static str],
 }
 
@@ -49,6 +51,7 @@ impl Default for Setup {
             anonymous: true,
             dmz: false,
             holdfast: true,
+            released: false,
             operator_arguments: &[],
         }
     }
@@ -116,7 +119,8 @@ impl Lab {
     /// Registers the nodes, applies `config/`, and starts what runs on them.
     pub fn install(&self) {
         self.api_hosts().iter().for_each(|host| wait::until("the API server is ready", || self.is_api_ready(host)));
-        self.api.kubectl("apply -k config");
+        let tree = if self.setup.released { holdfast::released() } else { tools::repository().into() };
+        self.api.kubectl(&format!("apply -k '{}'", tree.join("config").display()));
         self.nodes.iter().for_each(|node| self.register(node));
         self.api.watch_labels();
         for node in &self.nodes {

@@ -65,7 +65,8 @@ impl Lab {
         self.write_slices(service, [0, 1].map(endpoints));
     }
 
-    fn write_slices(&self, service: &str, endpoints: [Value; 2]) {
+    /// Gives a Service these IPv4 and IPv6 endpoints.
+    pub fn write_slices(&self, service: &str, endpoints: [Value; 2]) {
         let (namespace, name) = split(service);
         let ports = ["TCP", "UDP"]
             .map(|protocol| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": pods::PORT}));

@@ -1,120 +1,91 @@
-//! Egress addresses, with a stand-in for Cilium that applies real source NAT.
+//! Egress addresses, as far as no Cilium agent is needed. The scenarios with one are in `cilium.rs`.
 
-use std::sync::{Arc, Mutex};
-
-use holdfast_cluster::{change::Change, view::Plain, watch::Scope};
-use holdfast_e2e::cilium::{self, Cilium};
-use holdfast_e2e::pods;
+use holdfast_e2e::cilium::{self, OUTSIDE};
 
 use crate::prelude::*;
 
-const EGRESS: [&str; 2] = ["192.0.2.51", "2001:db8::51"];
-const ENTRIES: &str = r#"egress: [{name: four, address: 192.0.2.51}, {name: six, address: "2001:db8::51"}]"#;
+const EGRESS: &str = "192.0.2.51";
 
-/// Waits until a server beyond the router sees n3's pod at the addresses.
-#[track_caller]
-fn seen_outside(addresses: &[&str]) {
-    for address in addresses {
-        let far = net::BEYOND.ips(FAR)[usize::from(address.contains(':'))].to_string();
-        let seen = || traffic::ask(&pods::host("n3"), &far, 443).map(|answer| answer.client);
-        until(&format!("the far host sees {address}"), || seen().as_deref() == Some(address));
-    }
+#[test]
+fn an_entry_has_its_own_selector_and_a_wrong_policy_is_told_what_is_right() {
+    scenario(|| {
+        let lab = without_proxy();
+        cilium::stand_in::define(&lab.api);
+        let selector = |node| format!("nodeSelector: {{matchLabels: {{kubernetes.io/hostname: {node}}}}}");
+        let entries = format!("{{name: a, address: {EGRESS}, {}}}, {{name: b, address: 192.0.2.52}}", selector("n3"));
+        lab.apply_pool("out", &format!("{}, egress: [{entries}]", selector("n2")));
+        assert_eq!([lab.settled(&[EGRESS]), lab.settled(&["192.0.2.52"])], ["n3", "n2"]);
+
+        let pinned = json!({"matchLabels": {"kubernetes.io/hostname": "n1"}});
+        let following = json!({"matchLabels": {label_of(EGRESS): "true"}});
+        let selector_cure = r#"{matchLabels: {has-ip.holdfast.dev/192.0.2.51: "true"}}"#;
+        for (gateway, said) in [
+            (json!({"nodeSelector": pinned, "egressIP": EGRESS}), ["False WrongSelector", "mine", selector_cure]),
+            (json!({"nodeSelector": following}), ["False WrongSource", "mine", "egressIP: 192.0.2.51"]),
+            (json!({"nodeSelector": following, "egressIP": EGRESS}), ["False CiliumNotRunning", "n3", "its pod"]),
+        ] {
+            lab.api.apply(&cilium::policy("mine", &OUTSIDE[..1], gateway));
+            lab.await_condition(Kind::Assignment, EGRESS, "PoliciesMatch", &said);
+        }
+    });
 }
 
 #[test]
-fn the_outside_sees_the_egress_address_before_and_after_the_gateway_dies() {
+fn an_address_whose_pool_is_deleted_is_kept_and_says_how_to_free_it() {
     scenario(|| {
-        let lab = Lab::start();
-        pods::serve(FAR, FAR, traffic::at("::", 443));
-        lab.apply_pool("out", &format!("{ENTRIES}, failover: {{timeout: 1s}}"));
-        // The dead node's name must sort first, and Cilium is installed after us.
-        for address in EGRESS {
+        let lab = without_proxy();
+        let entry = format!("egress: [{{name: a, address: {EGRESS}}}]");
+        lab.apply_pool("out", &entry);
+        let holder = lab.settled(&[EGRESS]);
+        let cure = format!("delete vipassignment {EGRESS}");
+        let delete_pool = || {
+            lab.api.kubectl("delete vippool out");
+            lab.await_condition(Kind::Assignment, EGRESS, "InPool", &["False NoPool", "pool out", &cure]);
+        };
+
+        delete_pool();
+        assert_eq!(lab.settled(&[EGRESS]), holder);
+        until("there is an Event", || lab.api.events(EGRESS).contains("NoPool"));
+        let doctor = lab.api.try_kubectl("holdfast doctor", "");
+        assert!(doctor.code == Some(3) && doctor.out.contains(&cure), "{doctor:?}");
+        lab.apply_pool("out", &entry);
+        until("doctor is content", || lab.api.try_kubectl("holdfast doctor", "").code == Some(0));
+
+        delete_pool();
+        lab.api.kubectl(&cure);
+        until("the address and its label are gone", || {
+            lab.holders(EGRESS).is_empty() && lab.api.labelled(EGRESS).is_empty()
+        });
+        assert!(lab.api.assignment(EGRESS).is_null());
+    });
+}
+
+#[test]
+fn no_address_becomes_the_source_on_a_link_that_has_none() {
+    scenario(|| {
+        let lab = Setup { control_plane: true, proxy: None, ..Setup::default() }.start();
+        let (egress, api) = ([EGRESS, "2001:db8::51"], API_VIPS);
+        let entries = format!("{{name: a, address: {}}}, {{name: b, address: \"{}\"}}", egress[0], egress[1]);
+        lab.apply_pool("all", &format!("{POOL}, egress: [{entries}], controlPlane: {{addresses: {api:?}}}"));
+        lab.create_service("web", "");
+        for address in [BOTH, egress, api].concat() {
             lab.settled(&[address]);
             lab.move_to(&[address], "n1");
         }
-        assert_eq!(EGRESS.map(|address| net::device_of("n1", address).unwrap()), ["eth0", "lo"]);
-        let cilium = Cilium::install(&lab);
-        for (name, address) in ["four", "six"].into_iter().zip(EGRESS) {
-            lab.api.apply(&cilium::policy(name, &label_of(address), "true", address));
-            lab.await_condition(Kind::Assignment, &name_of(address), "PoliciesMatch", &["True"]);
-            assert_eq!(lab.api.assignment(address)["status"]["policies"], json!([name]));
+
+        // Calico and Canal reach a pod like this.
+        let pod = ["10.246.0.2", "fd00:246::2"];
+        net::add_host("calico");
+        net::ip("n1", "link add cali0 type veth peer name eth0 netns calico\nlink set cali0 up");
+        net::ip("n1", "addr add fe80::1/64 dev cali0");
+        net::ip("calico", "link set eth0 up\nroute add default dev eth0\nroute add ::/0 via fe80::1 dev eth0");
+        let own = [LAN.ips("n1"), MANAGEMENT.ips("n1")].concat();
+        for ip in pod {
+            net::ip("calico", &format!("addr add {ip} dev eth0"));
+            net::ip("n1", &format!("route add {ip} dev cali0"));
+            holdfast_e2e::pods::serve("calico", "calico", traffic::at(ip, 80));
+            let source = found("the pod answers", || traffic::ask("n1", ip, 80)).client;
+            assert!(own.contains(&source.parse().unwrap()), "n1 reaches its pod from {source}");
         }
-        seen_outside(&EGRESS);
-
-        // Versions of all kinds come from one counter in etcd, so they give the order of the writes.
-        let history = Arc::new(Mutex::new(Vec::new()));
-        for kind in [Kind::Node, Kind::CiliumNode] {
-            let history = history.clone();
-            lab.api.follow(lab.api.cluster.watch::<Plain>(kind, Scope::default()), move |change| {
-                if let Change::Applied(Plain { metadata }) = change {
-                    let (version, labelled) = (
-                        metadata.resource_version.parse::<u64>().unwrap(),
-                        metadata.labels.contains_key(&label_of(EGRESS[0])),
-                    );
-                    assert!(!labelled || net::has(&metadata.name, EGRESS[0]));
-                    history.lock().unwrap().push((version, kind, metadata.name == "n1", labelled));
-                }
-            });
-        }
-        seen_outside(&EGRESS);
-        cilium.stop("n1");
-        lab.crash("n1");
-        let heirs = EGRESS.map(|address| lab.moved(&[address], &["n1"]));
-        seen_outside(&EGRESS);
-        let first = |wanted| history.lock().unwrap().iter().find(|step| (step.1, step.2, step.3) == wanted).unwrap().0;
-        assert!(
-            first((Kind::Node, true, false)).max(first((Kind::CiliumNode, true, false)))
-                < first((Kind::Node, false, true))
-        );
-
-        net::ip(&heirs[0], &format!("addr del {}/32 dev eth0", EGRESS[0]));
-        until("Cilium is prompted", || {
-            lab.api.get(Kind::CiliumNode, &heirs[0])["metadata"]["annotations"]["holdfast.dev/restored"].is_string()
-        });
-        seen_outside(&EGRESS);
-    });
-}
-
-#[test]
-fn an_entry_has_its_own_selector_and_a_wrong_policy_is_told_the_right_one() {
-    scenario(|| {
-        let lab = without_proxy();
-        cilium::define(&lab.api);
-        let selector = |node| format!("nodeSelector: {{matchLabels: {{kubernetes.io/hostname: {node}}}}}");
-        lab.apply_pool(
-            "out",
-            &format!(
-                "{}, egress: [{{name: a, address: 192.0.2.51, {}}}, {{name: b, address: 192.0.2.52}}]",
-                selector("n2"),
-                selector("n3")
-            ),
-        );
-        assert_eq!([lab.settled(&["192.0.2.51"]), lab.settled(&["192.0.2.52"])], ["n3", "n2"]);
-        lab.api.apply(&cilium::policy("pinned", "kubernetes.io/hostname", "n1", EGRESS[0]));
-        let cure = r#"{matchLabels: {has-ip.holdfast.dev/192.0.2.51: "true"}}"#;
-        lab.await_condition(Kind::Assignment, EGRESS[0], "PoliciesMatch", &["False WrongSelector", "pinned", cure]);
-    });
-}
-
-#[test]
-fn a_policy_written_for_kube_vip_works_and_stale_copies_of_its_label_go() {
-    scenario(|| {
-        let lab = Setup { control_plane: true, proxy: None, ..Setup::default() }.start();
-        let vip = API_VIPS[0];
-        pods::create("n3");
-        pods::serve(FAR, FAR, traffic::at("::", 443));
-        lab.api.kubectl(&format!("label node n1 n2 n3 kube-vip.io/has-ip={vip}"));
-        let _cilium = Cilium::install(&lab);
-        lab.api.apply(&cilium::policy("old", "kube-vip.io/has-ip", vip, vip));
-        lab.apply_pool("api", &format!("controlPlane: {{addresses: [{vip}]}}"));
-        lab.settled(&[vip]);
-        for node in ["n3", "n2"] {
-            lab.move_to(&[vip], node);
-            until("only the holder has the label", || {
-                lab.api.kubectl("get nodes -l kube-vip.io/has-ip -o name") == format!("node/{node}\n")
-            });
-            seen_outside(&[vip]);
-        }
-        lab.await_condition(Kind::Assignment, vip, "PoliciesMatch", &["True"]);
     });
 }

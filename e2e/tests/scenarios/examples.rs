@@ -1,6 +1,7 @@
 //! The examples in the docs and in `config/examples` work as written.
 
-use holdfast_e2e::{cilium, tools};
+use holdfast_e2e::cilium::{self, CiliumLab, Flavour, Settings};
+use holdfast_e2e::tools;
 
 use crate::prelude::*;
 
@@ -18,8 +19,8 @@ fn blocks(page: &str, language: &str) -> Vec<String> {
 #[test]
 fn every_example_applies_and_its_services_and_egress_are_served() {
     scenario(|| {
-        let lab = Setup { proxy: None, dmz: true, ..Setup::default() }.start();
-        cilium::define(&lab.api);
+        let cluster = CiliumLab::start(Flavour::StandIn, Settings { dmz: true, ..Settings::default() });
+        let lab = &cluster.lab;
         let pages = [
             "README.md",
             "docs/services.md",
@@ -35,9 +36,10 @@ fn every_example_applies_and_its_services_and_egress_are_served() {
                 match object.split_once('/').unwrap() {
                     ("service", name) => drop(lab.addresses_of(name)),
                     ("vippool.holdfast.dev", name) => lab.await_condition(Kind::Pool, name, "Ready", &["True"]),
-                    ("ciliumegressgatewaypolicy.cilium.io", _) => {
-                        lab.settled(&["192.0.2.51"]);
-                        lab.await_condition(Kind::Assignment, "192.0.2.51", "PoliciesMatch", &["True"]);
+                    ("ciliumegressgatewaypolicy.cilium.io", name) => {
+                        let address = if name.ends_with("v6") { "2001:db8::51" } else { "192.0.2.51" };
+                        cilium::outside::await_source(&lab.nodes, address);
+                        lab.await_condition(Kind::Assignment, &name_of(address), "PoliciesMatch", &["True"]);
                     }
                     _ => {}
                 }

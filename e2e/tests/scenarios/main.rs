@@ -3,6 +3,7 @@
 mod bad_input;
 mod basics;
 mod bgp;
+mod cilium;
 mod control_plane;
 mod egress;
 mod examples;
@@ -14,6 +15,11 @@ mod plugin;
 mod privilege;
 mod services;
 mod wire;
+
+use holdfast_e2e::cilium::Flavour;
+use holdfast_e2e::sandbox::scenario as cilium_scenario;
+
+const FLAVOUR: Flavour = Flavour::StandIn;
 
 /// What nearly every scenario uses.
 mod prelude {

@@ -105,8 +105,10 @@ fn the_doctor_finds_each_known_trap() {
             &holder,
             "table inet wall { chain in { type filter hook input priority 0; icmp type echo-request drop; icmpv6 type echo-request drop; }; }",
         );
-        cilium::define(&lab.api);
-        lab.api.apply(&cilium::policy("out", "kubernetes.io/hostname", "n2", "192.0.2.51"));
+        cilium::stand_in::define(&lab.api);
+        let pinned =
+            json!({"nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "n2"}}, "egressIP": "192.0.2.51"});
+        lab.api.apply(&cilium::policy("out", &cilium::OUTSIDE[..1], pinned));
         for (reason, cure) in [
             ("VipIsNodeIp", "--node-ip"),
             ("IpvsWithoutStrictArp", "strictARP: true"),

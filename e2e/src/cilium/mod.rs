@@ -1,0 +1,226 @@
+//! A lab whose CNI is Cilium: the [`real`] agent, or a [`stand_in`] that CI can run.
+//!
+//! Every node has two pods. The policies of [`policy`] select one of them, and the [`outside`] host records the
+//! source of every packet from both.
+
+pub mod outside;
+pub mod real;
+pub mod stand_in;
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use holdfast_cluster::call::Kind;
+use serde_json::{Value, json};
+
+use self::real::Real;
+use self::stand_in::StandIn;
+use crate::lab::{API_PORT, Lab, Setup};
+use crate::net::{self, LAN, MANAGEMENT};
+use crate::{pods, tools, wait};
+
+/// The name of Cilium's agent among a node's processes.
+pub const CILIUM: &str = "cilium";
+/// The subnets of the outside host, as a policy's `destinationCIDRs`.
+pub const OUTSIDE: [&str; 2] = ["203.0.113.0/24", "2001:db8:3::/64"];
+const SELECTED_APP: &str = "payments";
+const OTHER_APP: &str = "other";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Flavour {
+    Real,
+    StandIn,
+}
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    /// Cilium's `egressGateway.reconciliationTriggerInterval`.
+    pub trigger: Duration,
+    /// Pods' traffic is routed between nodes, and not tunnelled. The stand-in always routes it.
+    pub native_routing: bool,
+    pub host_firewall: bool,
+    /// Cilium leaves Holdfast's labels out of its node's identity, as docs/egress.md recommends.
+    pub ignores_our_labels: bool,
+    /// As in the lab's [`Setup`].
+    pub control_plane: bool,
+    pub dmz: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            trigger: wait::seconds(1),
+            native_routing: false,
+            host_firewall: false,
+            ignores_our_labels: false,
+            control_plane: false,
+            dmz: false,
+        }
+    }
+}
+
+/// What differs between the real Cilium and the stand-in.
+trait Cni {
+    /// Applies Cilium's definitions, and defines its agent on every node.
+    fn install(&self, lab: &Lab, settings: Settings);
+
+    fn start_agent(&self, lab: &Lab, node: &str);
+
+    /// Connects a pod's namespace to its node, and returns the pod's IPv4 and IPv6 address.
+    fn wire_pod(&self, lab: &Lab, node: &str, pod: &str) -> [IpAddr; 2];
+
+    /// Text that changes whenever the node's datapath is compiled and loaded again.
+    fn datapath(&self, lab: &Lab, node: &str) -> String;
+}
+
+pub struct CiliumLab {
+    pub lab: Lab,
+    cni: Box<dyn Cni>,
+    /// The addresses of each node's [`other_pod`], which is also the endpoint of every Service.
+    servers: BTreeMap<String, [IpAddr; 2]>,
+}
+
+/// The node's pod that policies select.
+pub fn selected_pod(node: &str) -> String {
+    format!("{SELECTED_APP}-{node}")
+}
+
+/// The node's pod that no policy selects.
+pub fn other_pod(node: &str) -> String {
+    format!("{OTHER_APP}-{node}")
+}
+
+fn pod_subnets(node: &str) -> [String; 2] {
+    let number = net::number(node);
+    [format!("10.245.{number}.0/24"), format!("fd00:245:{number}::/64")]
+}
+
+/// A policy for the selected pods' traffic to `destinations`. `gateway` is its `egressGateway`.
+pub fn policy(name: &str, destinations: &[&str], gateway: Value) -> String {
+    let selectors = json!([{"podSelector": {"matchLabels": {"app": SELECTED_APP}}}]);
+    let spec = json!({"selectors": selectors, "destinationCIDRs": destinations, "egressGateway": gateway});
+    json!({"apiVersion": "cilium.io/v2", "kind": "CiliumEgressGatewayPolicy", "metadata": {"name": name}, "spec": spec})
+        .to_string()
+}
+
+/// Cilium reaches the API by IPv6 and Holdfast by IPv4, so that a test can stall one and not the other.
+fn api_server(lab: &Lab) -> SocketAddr {
+    SocketAddr::new(MANAGEMENT.ips(&lab.api_hosts()[0])[1], API_PORT)
+}
+
+fn kubeconfig(lab: &Lab) -> String {
+    let mut config: Value = serde_json::from_slice(&std::fs::read(&lab.api.kubeconfig).unwrap()).unwrap();
+    config["clusters"][0]["cluster"]["server"] = format!("https://{}", api_server(lab)).into();
+    config["clusters"][0]["cluster"]["tls-server-name"] = holdfast_cluster::API_NAME.into();
+    tools::write("cilium.kubeconfig", config.to_string())
+}
+
+impl CiliumLab {
+    /// Three nodes with Holdfast, then Cilium, and then the pods.
+    pub fn start(flavour: Flavour, settings: Settings) -> Self {
+        let (cni, proxy): (Box<dyn Cni>, _) = match flavour {
+            Flavour::Real => (Box::new(Real::find()), None),
+            // The real Cilium replaces kube-proxy. The stand-in leaves Services to it.
+            Flavour::StandIn => (Box::new(StandIn), Some("nftables")),
+        };
+        let lab = Setup { proxy, control_plane: settings.control_plane, dmz: settings.dmz, ..Setup::default() }.start();
+        outside::start();
+        for node in &lab.nodes {
+            let subnets = pod_subnets(node);
+            lab.api.must(Kind::Node.named(node).patch(json!({"spec": {"podCIDR": subnets[0], "podCIDRs": subnets}})));
+        }
+        lab.api.kubectl("create serviceaccount default");
+        cni.install(&lab, settings);
+        for node in &lab.nodes {
+            cni.start_agent(&lab, node);
+        }
+        let mut cluster = Self { lab, cni, servers: BTreeMap::new() };
+        for node in cluster.lab.nodes.clone() {
+            cluster.await_cilium(&node);
+            cluster.create_pod(&node, &selected_pod(&node), SELECTED_APP);
+            let ips = cluster.create_pod(&node, &other_pod(&node), OTHER_APP);
+            for ip in ips {
+                pods::serve(&other_pod(&node), &node, SocketAddr::new(ip, pods::PORT));
+            }
+            cluster.servers.insert(node, ips);
+        }
+        cluster
+    }
+
+    /// Does what a kubelet would.
+    fn create_pod(&self, node: &str, name: &str, app: &str) -> [IpAddr; 2] {
+        let metadata = json!({"name": name, "labels": {"app": app}});
+        let spec = json!({"nodeName": node, "containers": [{"name": "main", "image": "none"}]});
+        self.lab.api.apply(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}).to_string());
+        net::add_host(name);
+        let ips = self.cni.wire_pod(&self.lab, node, name);
+        let pod_ips = ips.map(|ip| json!({"ip": ip}));
+        let status = json!({"phase": "Running", "hostIP": LAN.ips(node)[0], "podIP": ips[0], "podIPs": pod_ips});
+        self.lab.api.kubectl(&format!("patch pod {name} --subresource=status -p '{}'", json!({"status": status})));
+        ips
+    }
+
+    #[track_caller]
+    fn await_cilium(&self, node: &str) {
+        // Three real agents compile their datapaths at once.
+        wait::within(wait::seconds(300), &format!("Cilium runs on {node}"), || {
+            assert_eq!(self.lab.run.crashed(), [], "a program has ended");
+            net::try_shell(node, "curl --fail --silent --max-time 2 http://127.0.0.1:9879/healthz")
+                .code
+                .filter(|code| *code == 0)
+        });
+    }
+
+    /// Kills the node's Cilium agent. What it has put into the kernel stays.
+    pub fn stop_cilium(&self, node: &str) {
+        self.lab.run.kill(node, CILIUM);
+    }
+
+    #[track_caller]
+    pub fn start_cilium(&self, node: &str) {
+        self.cni.start_agent(&self.lab, node);
+        self.await_cilium(node);
+    }
+
+    /// The node's Cilium agent runs, and hears nothing from the API until [`Self::unstall`].
+    pub fn stall(&self, node: &str) {
+        let rule = format!("type filter hook input priority 0; tcp sport {API_PORT} drop;");
+        net::nft(node, &format!("table ip6 stall {{ chain input {{ {rule} }}; }}"));
+    }
+
+    pub fn unstall(&self, node: &str) {
+        net::nft(node, "delete table ip6 stall");
+    }
+
+    /// Cuts the node off from the LAN and from the API.
+    pub fn cut(&self, node: &str) {
+        net::drop_frames(node, &[LAN, MANAGEMENT]);
+    }
+
+    pub fn heal(&self, node: &str) {
+        net::pass_frames(node);
+    }
+
+    /// Text that changes whenever Cilium compiles and loads the node's datapath again.
+    pub fn datapath(&self, node: &str) -> String {
+        self.cni.datapath(&self.lab, node)
+    }
+
+    /// Creates a [`crate::lab::service`] whose only endpoint is the other pod of `node`.
+    pub fn create_service(&self, name: &str, changes: &str, node: &str) {
+        self.lab.api.must(crate::lab::service(name, changes));
+        self.lab.write_slices(name, self.servers[node].map(|ip| json!([{"addresses": [ip], "nodeName": node}])));
+    }
+
+    /// Applies the policy that docs/egress.md recommends for an IPv4 address.
+    pub fn follow(&self, address: &str) {
+        let selector = json!({"matchLabels": {crate::api::label_of(address): "true"}});
+        self.lab.api.apply(&policy("out", &OUTSIDE[..1], json!({"nodeSelector": selector, "egressIP": address})));
+    }
+
+    /// The CiliumNodes that carry the address's label.
+    pub fn labelled(&self, address: &str) -> Vec<String> {
+        self.lab.api.carriers(Kind::CiliumNode, address)
+    }
+}
