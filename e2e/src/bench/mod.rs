@@ -2,6 +2,7 @@
 
 mod api;
 mod bgp;
+mod cilium;
 mod failover;
 mod scale;
 mod strangers;
@@ -16,13 +17,15 @@ use crate::frames::Tap;
 use crate::net::{CLIENT, LAN};
 use crate::wait;
 
-pub const PARTS: [(&str, fn()); 12] = [
+pub const PARTS: [(&str, fn()); 14] = [
     ("failover", failover::beside_keepalived),
     ("many", failover::many_addresses),
     ("api", api::server_dies),
     ("strangers", strangers::flood_and_takeover),
     ("bgp", bgp::beside_bird),
     ("withdrawal", api::withdrawal),
+    ("cilium", || cilium::egress(wait::seconds(1))),
+    ("eager-cilium", || cilium::egress(wait::millis(100))),
     ("latency", || scale::first_reply("1s")),
     ("eager-latency", || scale::first_reply("1ms")),
     ("thousand", scale::thousand),
