@@ -7,9 +7,11 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 RELEASE := $(TARGET)/$(TRIPLE)/release
 # Scenarios mostly wait, so more run at once than there are cores.
 JOBS ?= $(shell echo $$(($$(nproc) + 1)))
+override CILIUM_DIR := $(abspath $(CILIUM_DIR))
+export CILIUM_DIR
 export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/holdfast/tools/bin
 
-.PHONY: help demo test test-kubeadm lint simulate replay bench soak image generate tools build release
+.PHONY: help demo test test-upgrade test-kubeadm test-cilium lint simulate replay bench soak image generate tools build release
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -25,17 +27,28 @@ test: tools build ## Run unit tests, the quick simulation and every scenario. ON
 	cargo test --workspace --no-fail-fast -- --test-threads $(JOBS) --skip saturated_cores $(ONLY)
 	$(if $(ONLY),,cargo test --workspace --test scenarios saturated_cores)
 
+test-upgrade: tools ## Upgrade a cluster of the latest release, built from git history, under traffic
+	scripts/released.sh $(TARGET)
+	cargo build --workspace
+	HOLDFAST_RELEASED=$(abspath $(TARGET)/released) cargo test --workspace --test upgrade -- --test-threads 1 $(ONLY)
+
 test-kubeadm: build image ## Test on real kubeadm clusters in namespaces. It needs root
 	@scripts/tools.sh kubeadm
 	HOLDFAST_IMAGE=$(abspath $(TARGET)/holdfast-$(ARCH).tar) cargo test --workspace --test kubeadm -- --test-threads 1 $(ONLY)
+
+test-cilium: ## Test beside the real Cilium agent, from the folder CILIUM_DIR. It needs root
+	@scripts/tools.sh cilium
+	cargo build --workspace
+	@$(TARGET)/debug/holdfast-lab check-cilium
+	cargo test --workspace --test cilium -- --test-threads 1 $(ONLY)
 
 lint: ## Check format, lints, licences, scripts, the chart and the workflow
 	@scripts/tools.sh lint
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- --deny warnings
-	cargo clippy --workspace --test kubeadm -- --deny warnings
+	cargo clippy --workspace --test upgrade --test kubeadm --test cilium -- --deny warnings
 	cargo-deny --log-level error check licenses sources bans
-	shellcheck .ci/run scripts/*.sh e2e/kubeadm/*
+	shellcheck .ci/run scripts/*.sh e2e/kubeadm/* e2e/cilium/*
 	helm lint --quiet --kube-version 1.31.0 config/chart
 	actionlint
 
@@ -46,7 +59,7 @@ replay: build ## Print every step of the SCHEDULE that a failure printed
 	@$(TARGET)/debug/holdfast-lab replay '$(SCHEDULE)'
 
 bench: release ## Measure failover, speed and memory. ONLY=part runs one part
-	@scripts/tools.sh bench
+	@scripts/tools.sh bench $(if $(CILIUM_DIR),cilium)
 	@$(RELEASE)/holdfast-lab bench $(ONLY)
 
 soak: release ## Run 30 minutes of churn and faults. MINUTES and SEED change it
