@@ -70,7 +70,15 @@ impl Member {
         })
     }
 
-    /// An agent that is too old to say is taken to have a working Cilium beside it.
+    /// An agent that is too old to say whether Cilium runs is believed to have it if its node has a CiliumNode.
+    pub fn has_cilium(&self) -> bool {
+        match self.report.as_ref().and_then(|report| report.cilium) {
+            Some(state) => state == CiliumAgent::Running,
+            None => self.cilium.is_some(),
+        }
+    }
+
+    /// Only an agent's own report counts against its node.
     pub fn lacks_cilium(&self) -> bool {
         self.report.as_ref().and_then(|report| report.cilium).is_some_and(|state| state != CiliumAgent::Running)
     }

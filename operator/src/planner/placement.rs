@@ -229,7 +229,7 @@ impl<'a> Needs<'a> {
                 || self.end_of_cilium_restart().is_some_and(|end| self.planner.now < end)
         };
         let is_better = |(other, member): (&str, &Member)| {
-            !member.lacks_cilium() && self.basic_objection(other, member, false).is_none()
+            member.has_cilium() && self.basic_objection(other, member, false).is_none()
         };
         self.lacks_cilium(name) && !(placed && may_stay()) && self.members().any(is_better)
     }
