@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{CustomResource, KubeSchema};
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::bgp::Advertisement;
 use crate::condition::{self, READY};
 use crate::pool::Attach;
+pub use crate::purpose::Purpose;
 use crate::timing::Failover;
 use crate::{Address, Condition, is_default, names};
 
@@ -96,21 +98,6 @@ pub struct VipAssignmentSpec {
     pub settings: Settings,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Purpose {
-    Service,
-    ControlPlane,
-    Egress,
-}
-
-impl Purpose {
-    /// The address is taken over, confirmed and labelled before those of Services. A Service works as soon as a node
-    /// has its address, but a Cilium policy waits for the label.
-    pub fn goes_first(self) -> bool {
-        self != Self::Service
-    }
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[schemars(transform = without_defaults)]
@@ -145,12 +132,46 @@ pub struct Settings {
     /// The holder also carries `kube-vip.io/has-ip` for this address.
     #[serde(skip_serializing_if = "is_default")]
     pub kube_vip_label: bool,
-    /// Present if the address is announced by BGP.
+    /// The ways in which the address is announced. Absent: `BGP` if `bgp` is present, and else `Layer2`. An agent
+    /// refuses a list that it does not support.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(length(max = 8), inner(length(max = 32)))]
+    pub announcers: Vec<String>,
+    /// How the address is announced by BGP.
     #[serde(skip_serializing_if = "is_default")]
     pub bgp: Option<Advertisement>,
     /// For a control-plane address: the API servers behind it.
     #[serde(skip_serializing_if = "is_default")]
     pub api: Option<Api>,
+}
+
+/// The ways in which an address is made known to the network.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Announcers<'a> {
+    /// One node answers ARP and NDP for it.
+    pub layer2: bool,
+    pub bgp: Option<&'a Advertisement>,
+    /// The name of an announcer that this release does not have.
+    pub unknown: Option<&'a str>,
+}
+
+impl Settings {
+    pub fn announcers(&self) -> Announcers<'_> {
+        static PLAIN_BGP: LazyLock<Advertisement> = LazyLock::new(Advertisement::default);
+        if self.announcers.is_empty() {
+            return Announcers { layer2: self.bgp.is_none(), bgp: self.bgp.as_ref(), unknown: None };
+        }
+        let mut announcers = Announcers::default();
+        for name in &self.announcers {
+            match name.as_str() {
+                "Layer2" => announcers.layer2 = true,
+                "BGP" => announcers.bgp = Some(self.bgp.as_ref().unwrap_or(&PLAIN_BGP)),
+                other => announcers.unknown = Some(other),
+            }
+        }
+        announcers
+    }
 }
 
 /// Keeps the API server from filling in what an absent field already means.
@@ -282,6 +303,11 @@ impl VipAssignmentSpec {
         self.holder.as_deref() == Some(node)
     }
 
+    /// The Services that own the address, as `namespace/name`.
+    pub fn services(&self) -> &[String] {
+        if self.purpose.properties().owned_by_services { &self.owners } else { &[] }
+    }
+
     /// The holder, then the standbys.
     pub fn planned(&self) -> impl Iterator<Item = &String> {
         self.holder.iter().chain(&self.standbys)
@@ -313,7 +339,8 @@ impl VipAssignment {
 
     /// Whether a Cilium policy follows the address, or can be expected to.
     pub fn may_be_followed(&self) -> bool {
-        self.spec.purpose != Purpose::Service || self.status.as_ref().is_some_and(|status| !status.policies.is_empty())
+        !self.spec.purpose.properties().owned_by_services
+            || self.status.as_ref().is_some_and(|status| !status.policies.is_empty())
     }
 
     /// The stand-in's report, if it is about this plan.

@@ -114,7 +114,7 @@ pub struct BgpPeerStatus {
     /// How many nodes have a session, of those that should: `2/3`.
     #[serde(default)]
     pub established: String,
-    /// `Ready` is true when all have. Otherwise it gives their last errors.
+    /// `Ready` is true when all those nodes have a session. Otherwise it gives their last errors.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

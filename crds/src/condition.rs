@@ -1,9 +1,9 @@
-//! Conditions, and the one list of reasons behind every condition, Event and metric label.
-
-use std::fmt;
+//! Conditions.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+pub use crate::reason::{Problem, Reason};
 
 pub const READY: &str = "Ready";
 /// Whether another node is ready to take an address over quickly.
@@ -12,84 +12,6 @@ pub const PROTECTED: &str = "Protected";
 pub const POLICIES_MATCH: &str = "PoliciesMatch";
 /// Present and false when the pool of a control-plane or egress address has been deleted.
 pub const IN_POOL: &str = "InPool";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
-pub enum Reason {
-    // All is well.
-    Usable,
-    Serving,
-    Selected,
-    Allocated,
-    Released,
-    // Why an address moved.
-    StandIn,
-    Requested,
-    Drained,
-    AgentSilent,
-    NodeGone,
-    NodeIneligible,
-    LinkDown,
-    NoEndpoint,
-    Colocated,
-    Rebalanced,
-    // What is wrong with a pool.
-    InvalidEntry,
-    InvalidSelector,
-    Overlap,
-    NotOnAnyLink,
-    // Why a Service waits.
-    NoPool,
-    PoolExhausted,
-    NotAdmitted,
-    OutsidePools,
-    AddressTaken,
-    AddressReserved,
-    PortClash,
-    InvalidRequest,
-    Unsupported,
-    OtherController,
-    // What is wrong with an address.
-    NoEligibleNode,
-    NodesFull,
-    ExcludedNodesUsed,
-    Claiming,
-    NoLink,
-    NoCarrier,
-    NoPeering,
-    NoWitness,
-    AddressInUse,
-    KernelRefused,
-    ApiServerNotReady,
-    NoStandby,
-    EchoBlocked,
-    WrongSelector,
-    WrongSource,
-    CiliumNotRunning,
-    CiliumNodeStale,
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
-    }
-}
-
-/// Something that does not work. The message names cause and cure.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Problem {
-    pub reason: Reason,
-    pub message: String,
-}
-
-impl Reason {
-    pub fn named(name: &str) -> Option<Self> {
-        serde_json::from_value(name.into()).ok()
-    }
-
-    pub fn because(self, message: impl Into<String>) -> Problem {
-        Problem { reason: self, message: message.into() }
-    }
-}
 
 /// One aspect of an object's state.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

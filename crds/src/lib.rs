@@ -6,7 +6,9 @@ pub mod bgp;
 pub mod condition;
 pub mod names;
 pub mod pool;
+pub mod purpose;
 pub mod range;
+mod reason;
 pub mod report;
 pub mod timing;
 

@@ -26,10 +26,10 @@ pub const MAX_PER_NODE: usize = 2000;
 #[x_kube(validation = Rule::new("duration(self.interval) >= duration('5ms') && duration(self.interval) <= duration('5s')").message("interval must be between 5ms and 5s"))]
 #[x_kube(validation = Rule::new("duration(self.timeout) >= duration(self.interval) + duration(self.interval) && duration(self.timeout) <= duration('15s')").message("timeout (250ms unless set) must be at least twice the interval, and at most 15s"))]
 pub struct Failover {
-    /// Time between a standby's checks of the holder, such as `100ms` or `1s`.
+    /// Time between a standby's checks of the holder, such as `1s`. The default is `100ms`.
     #[serde(default = "default_interval")]
     pub interval: Span,
-    /// Silence after which a standby takes over. At least twice the interval.
+    /// Silence after which a standby takes over. It must be at least twice the interval. The default is `250ms`.
     #[serde(default = "default_timeout")]
     pub timeout: Span,
 }

@@ -42,6 +42,24 @@ fn the_reference_matches_the_types() {
     check("docs/api.md", &page);
 }
 
+#[test]
+fn the_list_of_reasons_matches_the_type() {
+    let mut page =
+        String::from("# Reasons\n\nEvery reason that a condition or an Event can give, with what to do about it. ");
+    page += "The message beside a reason names the node, pool or entry.\nGenerated from `crds/src/reason.rs` by `make generate`.\n\n";
+    page += "| Reason | Meaning | What to do |\n|---|---|---|\n";
+    let mut reasons = json!(schemars::schema_for!(holdfast_crds::Reason))["oneOf"].as_array().unwrap().clone();
+    reasons.sort_by_key(|reason| reason["const"].to_string());
+    for reason in reasons {
+        let (Some(name), Some(text)) = (reason["const"].as_str(), reason["description"].as_str()) else {
+            panic!("give these reasons a doc comment: {reason}")
+        };
+        let (meaning, cure) = text.split_once("\n\n").unwrap_or((text, "Nothing."));
+        writeln!(page, "| `{name}` | {} | {} |", meaning.replace('\n', " "), cure.replace('\n', " ")).unwrap();
+    }
+    check("docs/reasons.md", &page);
+}
+
 fn description(schema: &Value) -> String {
     schema["description"].as_str().unwrap_or_default().replace('\n', " ")
 }

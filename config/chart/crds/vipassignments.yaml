@@ -118,6 +118,15 @@ spec:
                   How the address is served. Copied from the pool, so that the address outlives
                   it.
                 properties:
+                  announcers:
+                    description: |-
+                      The ways in which the address is announced. Absent: `BGP` if `bgp` is present, and else `Layer2`. An agent
+                      refuses a list that it does not support.
+                    items:
+                      maxLength: 32
+                      type: string
+                    maxItems: 8
+                    type: array
                   api:
                     description: "For a control-plane address: the API servers behind it."
                     nullable: true
@@ -155,7 +164,7 @@ spec:
                     - Link
                     type: string
                   bgp:
-                    description: Present if the address is announced by BGP.
+                    description: How the address is announced by BGP.
                     nullable: true
                     properties:
                       aggregationLength:
@@ -207,13 +216,17 @@ spec:
                     properties:
                       interval:
                         default: 100ms
-                        description: Time between a standby's checks of the holder, such as `100ms` or `1s`.
+                        description: >-
+                          Time between a standby's checks of the holder, such as `1s`. The default is
+                          `100ms`.
                         maxLength: 12
                         pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
                         type: string
                       timeout:
                         default: 250ms
-                        description: Silence after which a standby takes over. At least twice the interval.
+                        description: >-
+                          Silence after which a standby takes over. It must be at least twice the
+                          interval. The default is `250ms`.
                         maxLength: 12
                         pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
                         type: string

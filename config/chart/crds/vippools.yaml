@@ -233,13 +233,17 @@ spec:
                 properties:
                   interval:
                     default: 100ms
-                    description: Time between a standby's checks of the holder, such as `100ms` or `1s`.
+                    description: >-
+                      Time between a standby's checks of the holder, such as `1s`. The default is
+                      `100ms`.
                     maxLength: 12
                     pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
                     type: string
                   timeout:
                     default: 250ms
-                    description: Silence after which a standby takes over. At least twice the interval.
+                    description: >-
+                      Silence after which a standby takes over. It must be at least twice the
+                      interval. The default is `250ms`.
                     maxLength: 12
                     pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
                     type: string

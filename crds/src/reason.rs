@@ -1,0 +1,208 @@
+//! The one list of reasons behind every condition, Event and metric label.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+/// `make generate` writes docs/reasons.md from the comments below. Each has the meaning, and then the cure if there is one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, JsonSchema)]
+pub enum Reason {
+    // All is well.
+    /// Every entry of the pool can be used.
+    Usable,
+    /// A node has the address and answers for it.
+    Serving,
+    /// Cilium can use the address for every policy that names it.
+    Selected,
+    /// The address has been given to a Service, the control plane or an egress entry.
+    Allocated,
+    /// Nothing uses the address any more, and it returns to its pool.
+    Released,
+    // Why an address moved.
+    /// The holder fell silent, and a standby took the address over.
+    ///
+    /// Look at the old holder's link and agent. If neither was down, raise the pool's `failover.timeout`.
+    StandIn,
+    /// Someone asked for the move, for example with `kubectl holdfast move`.
+    Requested,
+    /// The node has the annotation `holdfast.dev/drain`.
+    ///
+    /// Remove the annotation when the maintenance is over.
+    Drained,
+    /// The node's agent has not renewed its Lease for 30 seconds.
+    ///
+    /// Look at the agent's pod, and check that it reaches the API server.
+    AgentSilent,
+    /// The holder's Node was deleted.
+    NodeGone,
+    /// The node is not Ready, no longer matches the pool's `nodeSelector`, or is excluded from load balancers.
+    ///
+    /// Run `kubectl holdfast explain`, which says what keeps each node from the address.
+    NodeIneligible,
+    /// The node has no link for the address, or that link has no carrier.
+    ///
+    /// Check the cable, the switch port and the pool's `interface`.
+    LinkDown,
+    /// The Service has `externalTrafficPolicy: Local`, and the node has no usable endpoint of it.
+    ///
+    /// Start one of the Service's pods on an eligible node, or use the policy `Cluster`.
+    NoEndpoint,
+    /// The address followed another one that must be on the same node, such as its Service's address of the other
+    /// family.
+    Colocated,
+    /// The pool has `rebalance: true`, and another node had fewer of its addresses.
+    Rebalanced,
+    // What is wrong with a pool.
+    /// An entry is not an address, a range or a subnet, or can never be handed out.
+    ///
+    /// Correct or remove the entry that the message quotes.
+    InvalidEntry,
+    /// One of the pool's label selectors is not valid.
+    ///
+    /// Use `In` or `NotIn` with values, and `Exists` or `DoesNotExist` without.
+    InvalidSelector,
+    /// Two pools or entries have the same address.
+    ///
+    /// Remove the address from one of them. The message says which one keeps it meanwhile.
+    Overlap,
+    /// No node has a link on the pool's subnet.
+    ///
+    /// Check that agents run. Then correct the addresses, or set `interface` or `mode: BGP`.
+    NotOnAnyLink,
+    // Why a Service waits.
+    /// There is no pool for the Service, or the pool of an address in use has been deleted.
+    ///
+    /// Create the pool, or correct the annotation that names it.
+    NoPool,
+    /// The pool has no free address of the family.
+    ///
+    /// Add addresses to the pool, or delete a Service.
+    PoolExhausted,
+    /// The pool's selectors do not admit the Service.
+    ///
+    /// Correct the pool's `namespaceSelector` or `serviceSelector`, or the labels that they test.
+    NotAdmitted,
+    /// The Service asks for an address that is in no pool.
+    ///
+    /// Add the address to a pool, or ask for another.
+    OutsidePools,
+    /// The Service asks for an address that something else uses.
+    ///
+    /// Ask for another address, or give both Services the same sharing key.
+    AddressTaken,
+    /// The address was just freed and a node may still have it, or it is a node's, a router's or a special address.
+    ///
+    /// Ask for another address. A freed one is available after two minutes, or once the silent Node is deleted.
+    AddressReserved,
+    /// Two Services that share an address use the same port, or too many Services share it.
+    ///
+    /// Change the port or the sharing key.
+    PortClash,
+    /// The requested address cannot be read, or is of a family that the Service lacks.
+    ///
+    /// Give one IP address per family, joined by a comma.
+    InvalidRequest,
+    /// The Service asks for DHCP or a DNS name, or an agent has a plan that its release cannot carry out.
+    ///
+    /// For a Service, name an IP address or remove the request. For an agent, upgrade it to the operator's release.
+    Unsupported,
+    /// Another load balancer writes the Service's status.
+    ///
+    /// Stop that load balancer, or keep the two apart with `loadBalancerClass`.
+    OtherController,
+    // What is wrong with an address.
+    /// No node may have the address.
+    ///
+    /// The message says what keeps each node from it.
+    NoEligibleNode,
+    /// Every eligible node has as many addresses as it may.
+    ///
+    /// Raise the pool's `maxPerNode`, or add nodes.
+    NodesFull,
+    /// The address is served, but by a node labelled `node.kubernetes.io/exclude-from-external-load-balancers`,
+    /// because every eligible node has that label.
+    ///
+    /// Remove the label from the nodes that should serve it.
+    ExcludedNodesUsed,
+    /// No node has reported having the address yet.
+    ///
+    /// It passes within a second. If it stays, read the log of the planned holder's agent.
+    Claiming,
+    /// The node has no link with the pool's `interface` name, or none on the address's subnet.
+    ///
+    /// Correct the pool's `interface`.
+    NoLink,
+    /// The holder's link has no carrier.
+    ///
+    /// Check the cable and the switch port.
+    NoCarrier,
+    /// The node has no BGP session for the address's family.
+    ///
+    /// Run `kubectl describe bgppeer`, which has each node's last error.
+    NoPeering,
+    /// Neither the router nor another node answers on the link, so this node may be the one that is cut off.
+    ///
+    /// Check the cable and the switch.
+    NoWitness,
+    /// Another host or program answers for the address.
+    ///
+    /// Free it on the host whose MAC the message names. Holdfast takes it within a second.
+    AddressInUse,
+    /// The kernel would not take the address or its port filter.
+    ///
+    /// Give the agent `NET_ADMIN`, enable the address family, and load `nf_tables` and `nft_ct`.
+    KernelRefused,
+    /// The node's own API server fails its readiness check.
+    ///
+    /// Read that server's `/readyz?verbose`.
+    ApiServerNotReady,
+    /// No other node can take the address over.
+    ///
+    /// Run `kubectl holdfast explain`, which says what keeps each node from it.
+    NoStandby,
+    /// The holder does not answer a standby's pings, so failover may be slower.
+    ///
+    /// Allow ICMP echo between the nodes, to their own addresses and to the virtual ones.
+    EchoBlocked,
+    /// A Cilium egress policy names the address, but its `nodeSelector` does not follow the holder.
+    ///
+    /// Use the selector that the message gives.
+    WrongSelector,
+    /// A Cilium egress policy follows the address, but its `egressIP`, `interface` or `destinationCIDRs` gives its
+    /// traffic another source or none.
+    ///
+    /// Change the policy or the pool as the message says.
+    WrongSource,
+    /// Cilium's agent on the node has not started, or fails its health check.
+    ///
+    /// Look at its pod. If it runs, set the chart's `agent.ciliumHealthPort` to its health port.
+    CiliumNotRunning,
+    /// The holder's CiliumNode has the wrong labels, and the operator may not repair it.
+    ///
+    /// Apply Holdfast's RBAC again.
+    CiliumNodeStale,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// Something that does not work. The message names cause and cure.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Reason {
+    pub fn named(name: &str) -> Option<Self> {
+        serde_json::from_value(name.into()).ok()
+    }
+
+    pub fn because(self, message: impl Into<String>) -> Problem {
+        Problem { reason: self, message: message.into() }
+    }
+}
