@@ -1,5 +1,7 @@
 //! What a watch delivers.
 
+use std::collections::BTreeMap;
+
 use holdfast_crds::{BgpPeer, VipAssignment, VipNode, VipPool};
 use kube::api::ObjectMeta;
 use serde::de::DeserializeOwned;
@@ -10,6 +12,31 @@ pub enum Change<T> {
     Listed(Vec<T>),
     Applied(T),
     Deleted(T),
+}
+
+impl<T: Object> Change<T> {
+    /// Each affected key with its object, or with none if that is gone. `known` has the keys from before the change.
+    pub fn by_key<K: Ord>(self, key: impl Fn(&T) -> K, known: impl Iterator<Item = K>) -> BTreeMap<K, Option<T>> {
+        match self {
+            Self::Listed(objects) => {
+                let gone = known.map(|key| (key, None));
+                gone.chain(objects.into_iter().map(|object| (key(&object), Some(object)))).collect()
+            }
+            Self::Applied(object) => [(key(&object), Some(object))].into(),
+            Self::Deleted(object) => [(key(&object), None)].into(),
+        }
+    }
+
+    pub fn by_name<'a>(self, known: impl Iterator<Item = &'a String>) -> BTreeMap<String, Option<T>> {
+        self.by_key(|object| object.name().to_owned(), known.cloned())
+    }
+
+    /// Whether the cache has a newer copy of the object, from a reply that overtook the watch. A list is never outdated,
+    /// because versions go back when etcd is restored.
+    pub fn is_outdated<'a>(&self, cached: impl FnOnce(&T) -> Option<&'a T>) -> bool {
+        let (Self::Applied(object) | Self::Deleted(object)) = self else { return false };
+        cached(object).is_some_and(|cached| object.is_older_than(cached))
+    }
 }
 
 /// An object that can be watched.

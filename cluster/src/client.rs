@@ -15,6 +15,7 @@ use tower::{BoxError, ServiceBuilder};
 
 use crate::call::{Call, DEADLINE, Failure, Kind, Reply, Verb};
 use crate::dial::Dialer;
+use crate::metric::Metric;
 
 /// How long the answer to a list or a watch may take to begin.
 const FIRST_BYTE: Duration = Duration::from_secs(15);
@@ -76,7 +77,7 @@ impl Cluster {
         let reply = match request(&call) {
             Err(error) => Err(Failure::Refused(error.to_string())),
             Ok(request) => match timeout(DEADLINE, self.client.request(request)).await {
-                Ok(result) => result.map_err(classify),
+                Ok(result) => result.map_err(|error| classify(&error)),
                 Err(_) => Err(Failure::Unknown(format!("timed out after {DEADLINE:?}"))),
             },
         };
@@ -110,10 +111,11 @@ impl Cluster {
         }
     }
 
-    /// Failed requests so far, by cause.
-    pub fn errors(&self) -> [(&'static str, u64); 2] {
+    pub fn error_metric(&self) -> Metric {
         let health = self.health();
-        ["NoAnswer", "Refused"].map(|cause| (cause, health.errors.get(cause).copied().unwrap_or_default()))
+        let count = |cause| health.errors.get(cause).copied().unwrap_or_default() as f64;
+        let samples = ["NoAnswer", "Refused"].map(|cause| (vec![("cause", cause.into())], count(cause)));
+        Metric::counter("holdfast_api_errors", "Failed requests to the Kubernetes API.", samples)
     }
 
     fn health(&self) -> std::sync::MutexGuard<'_, Health> {
@@ -121,14 +123,14 @@ impl Cluster {
     }
 }
 
-pub(crate) fn classify(error: kube::Error) -> Failure {
+pub(crate) fn classify(error: &kube::Error) -> Failure {
     match error {
         kube::Error::Api(status) => match status.code {
             404 => Failure::NotFound,
             409 => Failure::Conflict,
             429 => Failure::Unknown(format!("it is busy or starting: {}", status.message)),
-            500.. => Failure::Unknown(status.message),
-            _ => Failure::Refused(status.message),
+            500.. => Failure::Unknown(status.message.clone()),
+            _ => Failure::Refused(status.message.clone()),
         },
         kube::Error::Service(cause) => Failure::Unknown(cause.to_string()),
         other => Failure::Unknown(other.to_string()),

@@ -1,13 +1,16 @@
-//! What the Holdfast programs share about talking to Kubernetes.
+//! What the Holdfast programs share about talking to Kubernetes. Its modules are public only for this project's other
+//! crates and tests, and may change in any release.
 //!
-//! [`call`], [`view`], [`change`], [`event`] and [`time`] are plain data, for the code that decides.
-//! [`client`], [`watch`] and [`program`] do the I/O.
+//! [`call`], [`change`], [`event`], [`metric`], [`safeguard`], [`time`] and [`view`] are plain data, for the code that
+//! decides. [`client`], [`clock`], [`monitor`], [`program`] and [`watch`] do the I/O.
 
 pub mod call;
 pub mod change;
 pub mod client;
+pub mod clock;
 mod dial;
 pub mod event;
+pub mod metric;
 pub mod monitor;
 pub mod program;
 pub mod safeguard;

@@ -16,41 +16,18 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 use tokio::sync::{mpsc, oneshot};
 
+use crate::metric::Metric;
+
 const ANSWER_WITHIN: Duration = Duration::from_secs(3);
 const BIND_AGAIN: Duration = Duration::from_secs(5);
 
-pub type Labels = Vec<(&'static str, String)>;
-
-/// One metric and its samples. A counter's name gets `_total` added.
-#[derive(Debug)]
-pub struct Metric {
-    name: &'static str,
-    help: &'static str,
-    kind: MetricType,
-    samples: Vec<(Labels, f64)>,
-}
-
-impl Metric {
-    pub fn gauge(name: &'static str, help: &'static str, samples: impl IntoIterator<Item = (Labels, f64)>) -> Self {
-        Self { name, help, kind: MetricType::Gauge, samples: samples.into_iter().collect() }
-    }
-
-    pub fn counter(name: &'static str, help: &'static str, samples: impl IntoIterator<Item = (Labels, f64)>) -> Self {
-        Self { kind: MetricType::Counter, ..Self::gauge(name, help, samples) }
-    }
-
-    pub fn api_errors(cluster: &crate::client::Cluster) -> Self {
-        let samples = cluster.errors().map(|(cause, count)| (vec![("cause", cause.into())], count as f64));
-        Self::counter("holdfast_api_errors", "Failed requests to the Kubernetes API.", samples)
-    }
-}
-
 impl Collector for Metric {
     fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
-        let mut family = encoder.encode_descriptor(self.name, self.help, None, self.kind)?;
+        let kind = if self.is_counter { MetricType::Counter } else { MetricType::Gauge };
+        let mut family = encoder.encode_descriptor(self.name, self.help, None, kind)?;
         for (labels, value) in &self.samples {
             let sample = family.encode_family(labels)?;
-            match self.kind {
+            match kind {
                 MetricType::Counter => ConstCounter::new(*value).encode(sample)?,
                 _ => ConstGauge::new(*value).encode(sample)?,
             }
@@ -122,10 +99,9 @@ async fn readyz(main_loop: MainLoop) -> Result<&'static str, Refusal> {
 
 async fn metrics(main_loop: MainLoop) -> Result<impl IntoResponse, Refusal> {
     let (mut registry, mut text) = (Registry::default(), String::new());
-    ask(main_loop, Question::Metrics)
-        .await?
-        .into_iter()
-        .for_each(|metric| registry.register_collector(Box::new(metric)));
+    for metric in ask(main_loop, Question::Metrics).await? {
+        registry.register_collector(Box::new(metric));
+    }
     prometheus_client::encoding::text::encode(&mut text, &registry)
         .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
     Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))

@@ -1,7 +1,6 @@
 //! Time as an argument: deciding code never reads a clock.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::RangeBounds;
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
@@ -29,35 +28,6 @@ impl Calendar {
     pub fn unix_millis(self, now: Time) -> i64 {
         self.at(now).as_millisecond()
     }
-}
-
-/// The real clock. It counts time spent suspended, so that a program notices having been paused.
-#[derive(Clone, Copy)]
-pub struct Clock {
-    start: Duration,
-    pub calendar: Calendar,
-}
-
-impl Clock {
-    pub fn start() -> Self {
-        Self { start: since_boot(), calendar: Calendar(Timestamp::now()) }
-    }
-
-    pub fn now(&self) -> Time {
-        since_boot().saturating_sub(self.start)
-    }
-
-    pub async fn sleep_until(&self, deadline: Time) {
-        match deadline.saturating_sub(self.now()) {
-            // A sleep, however short, would wait for the timer's next millisecond.
-            Duration::ZERO => tokio::task::yield_now().await,
-            rest => tokio::time::sleep(rest).await,
-        }
-    }
-}
-
-fn since_boot() -> Duration {
-    nix::time::ClockId::CLOCK_BOOTTIME.now().map(Duration::from).expect("Linux has had CLOCK_BOOTTIME since 2.6.39")
 }
 
 /// At most one deadline per key.
@@ -107,13 +77,6 @@ impl<K: Ord + Clone> Timers<K> {
         }
         let (_, key) = self.by_time.pop_first()?;
         self.by_key.remove(&key);
-        Some(key)
-    }
-
-    /// Takes a key of this range if one is due, however many other keys were due before it.
-    pub fn pop_due_among(&mut self, keys: impl RangeBounds<K>, now: Time) -> Option<K> {
-        let key = self.by_key.range(keys).find(|(_, at)| **at <= now)?.0.clone();
-        self.cancel(&key);
         Some(key)
     }
 }

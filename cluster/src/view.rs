@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use holdfast_crds::{Condition, Family, Port};
+use holdfast_crds::{Address, Condition, Family, Port};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde::{Deserialize, Deserializer};
 
@@ -126,6 +126,12 @@ impl Service {
         format!("{}/{}", self.metadata.namespace, self.metadata.name)
     }
 
+    /// Whether the address is in its status.
+    pub fn publishes(&self, address: Address) -> bool {
+        self.published().any(|ip| ip == address.0)
+    }
+
+    /// The addresses in its status.
     pub fn published(&self) -> impl Iterator<Item = IpAddr> {
         self.status.load_balancer.ingress.iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
     }

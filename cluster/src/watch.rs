@@ -3,11 +3,14 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use backon::ExponentialBuilder;
 use futures::stream::{self, BoxStream};
-use futures::{StreamExt, future};
+use futures::{StreamExt, TryStreamExt, future};
 use kube::api::{ApiResource, ObjectMeta};
 use kube::core::DynamicResourceScope;
-use kube::runtime::watcher::{self, Event};
+use kube::runtime::WatchStreamExt;
+use kube::runtime::utils::ResetTimerBackoff;
+use kube::runtime::watcher::{self, Event, ExponentialBackoff};
 use kube::{Api, Resource};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -48,6 +51,15 @@ impl Scope {
 
 pub type Changes<T> = BoxStream<'static, Change<T>>;
 
+/// The first retry is quick, because a broken connection is the usual cause. The cap is low, because labels wait for the
+/// watches when the API server comes back.
+fn backoff() -> ResetTimerBackoff<ExponentialBackoff> {
+    let builder =
+        ExponentialBuilder::new().with_min_delay(Duration::from_millis(20)).with_max_delay(Duration::from_millis(250));
+    // The start of a list counts as a success, so a backoff that resets on success would never grow while lists fail.
+    ResetTimerBackoff::new(builder.with_jitter().without_max_times().into(), Duration::from_secs(2))
+}
+
 impl Cluster {
     pub fn watch<T: Object>(&self, kind: Kind, scope: Scope) -> Changes<T> {
         let api = match &scope.namespace {
@@ -60,8 +72,10 @@ impl Cluster {
             page_size: Some(PAGE),
             ..Default::default()
         };
-        let events = watcher::watcher::<Parsed<T>>(api, config).boxed();
-        stream::unfold((self.clone(), events), move |(cluster, mut events)| async move {
+        let cluster = self.clone();
+        let events = watcher::watcher::<Parsed<T>>(api, config).backoff(backoff());
+        let events = events.inspect_err(move |error| cluster.record_watch_error(kind, error)).boxed();
+        stream::unfold(events, move |mut events| async move {
             let mut listed = Vec::new();
             let change = loop {
                 match events.next().await? {
@@ -70,32 +84,27 @@ impl Cluster {
                     Ok(Event::InitDone) => break Change::Listed(listed),
                     Ok(Event::Apply(Parsed { object: Some(object), .. })) => break Change::Applied(object),
                     Ok(Event::Delete(Parsed { object: Some(object), .. })) => break Change::Deleted(object),
-                    Ok(Event::Apply(_) | Event::Delete(_)) => {}
-                    Err(error) => tokio::time::sleep(cluster.pause_after(kind, error)).await,
+                    // After an error the stream waits for its backoff, and then tries again.
+                    Ok(Event::Apply(_) | Event::Delete(_)) | Err(_) => {}
                 }
             };
-            Some((change, (cluster, events)))
+            Some((change, events))
         })
         .boxed()
     }
 
-    fn pause_after(&self, kind: Kind, error: watcher::Error) -> Duration {
-        use watcher::Error::{InitialListFailed, WatchFailed, WatchStartFailed};
-        let failure = match error {
-            InitialListFailed(error) | WatchStartFailed(error) => match classify(error) {
-                Failure::NotFound => {
-                    Failure::Refused("the kind is not installed: apply its CustomResourceDefinition".into())
-                }
-                failure => failure,
-            },
-            // The connection broke, or the watch lost its place. Both are mended by trying again at once.
-            WatchFailed(_) => return Duration::from_millis(20),
-            _ => return Duration::from_millis(100),
+    fn record_watch_error(&self, kind: Kind, error: &watcher::Error) {
+        // Any other error means that the connection broke or that the watch lost its place, which is routine.
+        let (watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) = error else {
+            return;
+        };
+        let failure = match classify(error) {
+            Failure::NotFound => {
+                Failure::Refused("the kind is not installed: apply its CustomResourceDefinition".into())
+            }
+            failure => failure,
         };
         self.record(kind, Some(&failure));
-        // A starting API server refuses everyone for a moment, so a refusal gets no long pause either.
-        let longest = if matches!(failure, Failure::Refused(_)) { 1000 } else { 400 };
-        Duration::from_millis(fastrand::u64(longest / 2..longest))
     }
 
     /// Watches a kind that may be installed later or never. While it is absent, nothing of it exists.
@@ -166,7 +175,9 @@ impl<'de, T: Object> Deserialize<'de> for Parsed<T> {
         let mut object = T::deserialize(value)
             .inspect_err(|error| tracing::warn!(name = metadata.name, %error, "skipped an object that cannot be read"))
             .ok();
-        object.iter_mut().for_each(T::trim);
+        if let Some(object) = &mut object {
+            object.trim();
+        }
         Ok(Self { metadata, object })
     }
 }
