@@ -1,4 +1,4 @@
-//! One loop that joins the [`Planner`] to the API.
+//! One loop that joins the [`Controller`] to the API.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -9,15 +9,16 @@ use futures::{FutureExt, StreamExt};
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Change;
 use holdfast_cluster::client::Cluster;
-use holdfast_cluster::monitor::{self, Metric};
+use holdfast_cluster::clock::Clock;
+use holdfast_cluster::monitor;
 use holdfast_cluster::program::stop_signal;
 use holdfast_cluster::safeguard::Safeguards;
-use holdfast_cluster::time::Clock;
 use holdfast_cluster::view::SERVICE_NAME_LABEL;
 use holdfast_cluster::watch::Scope;
 use holdfast_crds::names::NAMESPACE;
 
-use crate::planner::{Classes, Input, Planner};
+use crate::cache::request::Classes;
+use crate::controller::{Controller, Input};
 
 /// With more Local Services than fit a selector, every slice is watched.
 const MOST_NAMED_SERVICES: usize = 200;
@@ -61,40 +62,45 @@ pub async fn run(classes: Classes, listen: SocketAddr) -> anyhow::Result<()> {
     let (cluster, clock, stop) = (Cluster::new("holdfast-operator").await?, Clock::start(), stop_signal()?);
     let identity = format!("{}_{:08x}", std::env::var("POD_NAME").unwrap_or("operator".into()), fastrand::u32(..));
     tracing::info!(identity, version = env!("CARGO_PKG_VERSION"), "started");
-    let mut planner = Planner::new(identity, classes, clock.calendar, Safeguards::ALL);
+    let mut controller = Controller::new(identity, classes, clock.calendar, Safeguards::ALL);
     let (mut inputs, mut questions, mut calls) =
         (watches(&cluster).ready_chunks(INPUTS_PER_TURN), monitor::serve(listen), FuturesUnordered::new());
     let (mut covered, mut rewatch) = (Some(BTreeSet::new()), Duration::ZERO);
     let mut slices = watch_slices(&cluster, covered.clone());
     tokio::pin!(stop);
     loop {
-        while let Some((ticket, call)) = planner.at(clock.now()).poll() {
-            calls.push(cluster.call(call).map(|reply| (ticket, reply)));
+        while let Some((request, call)) = controller.at(clock.now()).poll() {
+            calls.push(cluster.call(call).map(|reply| (request, reply)));
         }
-        let outdated = covered.as_ref().is_some_and(|covered| !covered.iter().eq(planner.local_services()));
+        let outdated = covered.as_ref().is_some_and(|covered| !covered.iter().eq(controller.local_services()));
         if outdated && rewatch <= clock.now() {
-            covered = Some(planner.local_services().cloned().collect::<BTreeSet<_>>())
+            covered = Some(controller.local_services().cloned().collect::<BTreeSet<_>>())
                 .filter(|names| names.len() <= MOST_NAMED_SERVICES);
-            (slices, rewatch) = (watch_slices(&cluster, covered.clone()), clock.now() + BETWEEN_SLICE_WATCHES);
+            slices = watch_slices(&cluster, covered.clone());
+            rewatch = clock.now() + BETWEEN_SLICE_WATCHES;
         }
-        let deadline = planner.deadline().into_iter().chain(outdated.then_some(rewatch)).min();
+        let deadline = controller.poll_timeout().into_iter().chain(outdated.then_some(rewatch)).min();
         tokio::select! {
             () = &mut stop => break,
             () = clock.sleep_until(deadline.unwrap_or_default()), if deadline.is_some() => {}
-            Some((ticket, reply)) = calls.next() => planner.at(clock.now()).answered(ticket, reply),
-            Some(inputs) = inputs.next() => inputs.into_iter().for_each(|input| planner.at(clock.now()).observe(input)),
-            Some(input) = slices.next() => planner.at(clock.now()).observe(input),
+            Some((request, reply)) = calls.next() => controller.at(clock.now()).answered(request, reply),
+            Some(inputs) = inputs.next() => {
+                for input in inputs {
+                    controller.at(clock.now()).observe(input);
+                }
+            }
+            Some(input) = slices.next() => controller.at(clock.now()).observe(input),
             Some(question) = questions.recv() => {
-                question.answer(planner.waits_for(), || planner.metrics().into_iter().chain([Metric::api_errors(&cluster)]).collect());
+                question.answer(controller.waits_for(), || controller.metrics().into_iter().chain([cluster.error_metric()]).collect());
             }
         }
     }
     // If this fails, the other replica waits for the Lease to run out.
     let _ = tokio::time::timeout(Duration::from_secs(1), async {
-        while let Some((ticket, reply)) = calls.next().await {
-            planner.answered(ticket, reply);
+        while let Some((request, reply)) = calls.next().await {
+            controller.answered(request, reply);
         }
-        futures::future::OptionFuture::from(planner.resign().map(|call| cluster.call(call))).await
+        futures::future::OptionFuture::from(controller.resign().map(|call| cluster.call(call))).await
     })
     .await;
     Ok(())

@@ -3,8 +3,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use holdfast_cluster::program::{self, Logging};
+use holdfast_operator::cache::request::Classes;
 use holdfast_operator::daemon;
-use holdfast_operator::planner::Classes;
 
 /// Gives addresses to Services, the control plane and egress, and chooses the nodes that hold them.
 #[derive(Parser)]

@@ -7,15 +7,14 @@ use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Object;
 use holdfast_cluster::view::Service;
 use holdfast_crds::names::SERVICE_CONDITION;
-use holdfast_crds::{Condition, Purpose, VipAssignment, condition};
-use holdfast_operator::planner::Planner;
+use holdfast_crds::{Condition, VipAssignment, condition};
 use kube::api::ListParams;
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::access::{Access, path};
 use crate::output::{Format, Verdict, table};
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Scheduling, Snapshot};
 use crate::status::AddressRow;
 
 #[derive(Serialize)]
@@ -54,7 +53,7 @@ async fn latest_event(access: &Access, kind: Kind, uid: &str) -> Option<String> 
     Some(format!("{} ({})", latest["message"].as_str()?, latest["reason"].as_str()?))
 }
 
-async fn place(access: &Access, planner: &Planner, assignment: &VipAssignment) -> Place {
+async fn place(access: &Access, scheduling: &Scheduling, assignment: &VipAssignment) -> Place {
     let spec = &assignment.spec;
     let row = |(node, objection): (&str, _)| {
         let standby =
@@ -69,7 +68,7 @@ async fn place(access: &Access, planner: &Planner, assignment: &VipAssignment) -
         row: AddressRow::of(assignment),
         history: latest_event(access, Kind::Assignment, assignment.metadata.uid.as_deref().unwrap_or_default()).await,
         conditions: assignment.status.clone().unwrap_or_default().conditions,
-        nodes: planner.objections(spec.address).into_iter().map(row).collect(),
+        nodes: scheduling.objections(spec).into_iter().map(row).collect(),
     }
 }
 
@@ -127,11 +126,7 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
         let service =
             service.with_context(|| format!("{key} is neither an address nor a Service of type LoadBalancer"))?;
         let (ready, summary) = summarise(access, &snapshot, service).await;
-        let owned = snapshot
-            .assignments
-            .iter()
-            .filter(|found| found.spec.purpose == Purpose::Service && found.spec.owners.contains(&key))
-            .collect();
+        let owned = snapshot.assignments.iter().filter(|found| found.spec.services().contains(&key)).collect();
         (
             Explanation {
                 service: Some(format!("{}/{}", service.metadata.namespace, service.name())),
@@ -142,9 +137,9 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
             owned,
         )
     };
-    let planner = snapshot.planner(access).await?;
+    let scheduling = snapshot.scheduling(access).await?;
     for assignment in assignments {
-        explanation.addresses.push(place(access, &planner, assignment).await);
+        explanation.addresses.push(place(access, &scheduling, assignment).await);
     }
     format.show(&explanation, || text(&explanation).unwrap_or_default())?;
     Ok(Verdict::of(explanation.ready))

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use holdfast_cluster::call::Kind;
-use holdfast_crds::{Address, Purpose, VipAssignment, names};
+use holdfast_crds::{Address, VipAssignment, names};
 use serde_json::json;
 
 use crate::access::Access;
@@ -38,9 +38,9 @@ async fn follow(
         });
         rows = all.iter().filter(|found| addresses.contains(&found.spec.address)).map(AddressRow::of).collect();
     }
-    waiting.iter().for_each(|address| {
+    for address in &waiting {
         eprintln!("{address} has not moved in {timeout:?}: see `kubectl holdfast explain {address}`")
-    });
+    }
     let summary = || format!("{} of {} addresses have moved\n", addresses.len() - waiting.len(), addresses.len());
     format.show(&json!({"addresses": rows, "waiting": waiting}), summary)?;
     Ok(Verdict::of(waiting.is_empty()))
@@ -60,14 +60,12 @@ pub async fn move_to(
         .with_context(|| format!("{address} is not in use"))?
         .spec;
     ensure!(snapshot.has_operator(), "no operator is running: see its pods in holdfast-system");
-    match snapshot.planner(access).await?.objections(address).into_iter().find(|pair| pair.0 == node) {
+    match snapshot.scheduling(access).await?.objections(spec).into_iter().find(|pair| pair.0 == node) {
         None => bail!("there is no Node named {node}"),
         Some((_, Some(objection))) if !spec.is_holder(node) => bail!("{address} cannot move to {node}: {objection}"),
         Some(_) => {}
     }
-    let shares = |other: &VipAssignment| {
-        other.spec.purpose == Purpose::Service && other.spec.owners.iter().any(|owner| spec.owners.contains(owner))
-    };
+    let shares = |other: &VipAssignment| other.spec.services().iter().any(|service| spec.services().contains(service));
     let group: Vec<_> = snapshot
         .assignments
         .iter()

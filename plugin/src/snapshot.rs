@@ -1,14 +1,16 @@
 //! The cluster at one moment.
 
 use holdfast_cluster::call::Kind;
-use holdfast_cluster::change::{Change, Object};
-use holdfast_cluster::safeguard::Safeguards;
-use holdfast_cluster::time::Calendar;
+use holdfast_cluster::change::Object;
+use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{Lease, Node, Service};
 use holdfast_crds::names::{LEADER_LEASE, NAMESPACE};
 use holdfast_crds::timing::AGENT_LEASE;
-use holdfast_crds::{Address, VipAssignment, VipPool};
-use holdfast_operator::planner::{Classes, Input, Planner};
+use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec, VipNode, VipPool};
+use holdfast_operator::cache::pools::Pools;
+use holdfast_operator::cache::topology::Topology;
+use holdfast_operator::cache::{Cache, request};
+use holdfast_operator::schedule::{Constraints, Unschedulable};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
 
@@ -62,25 +64,48 @@ impl Snapshot {
         self.is_renewed(LEADER_LEASE)
     }
 
-    /// The operator's own rules, applied to this moment.
-    pub async fn planner(&self, access: &Access) -> anyhow::Result<Planner> {
-        let mut planner = Planner::new(String::new(), Classes::default(), Calendar(Timestamp::now()), Safeguards::ALL);
-        let any_local =
-            self.services.iter().any(|service| service.spec.external_traffic_policy.as_deref() == Some("Local"));
-        let slices = if any_local { access.list(&path(Kind::EndpointSlice)).await? } else { Vec::new() };
-        for input in [
-            Input::Pools(Change::Listed(self.pools.clone())),
-            Input::Assignments(Change::Listed(self.assignments.clone())),
-            Input::Nodes(Change::Listed(self.nodes.clone())),
-            Input::Services(Change::Listed(self.services.clone())),
-            Input::Leases(Change::Listed(self.leases.clone())),
-            Input::Reports(Change::Listed(access.ours(Kind::Report).await?)),
-            Input::Slices(Change::Listed(slices), None),
-        ] {
-            planner.observe(input);
+    /// What the operator would have in its cache at this moment.
+    pub async fn scheduling(&self, access: &Access) -> anyhow::Result<Scheduling> {
+        let mut cache = Cache::default();
+        for node in &self.nodes {
+            cache.nodes.entry(node.name(), Time::ZERO).node = Some(node.clone());
         }
-        // Past the grace that the operator gives to what it has only just seen.
-        planner.at(AGENT_LEASE);
-        Ok(planner)
+        for report in access.ours::<VipNode>(Kind::Report).await? {
+            cache.nodes.entry(report.name(), Time::ZERO).report = Some(report.spec.clone());
+        }
+        for lease in &self.leases {
+            cache.nodes.observe_lease(lease, true, Calendar(Timestamp::now()), Time::ZERO);
+        }
+        cache.pools = Pools::new(self.pools.clone(), Topology::of(&cache.nodes));
+        for assignment in &self.assignments {
+            cache.assignments.intend(assignment.spec.clone());
+            cache.assignments.store(assignment.spec.address, Some(assignment.clone()), Time::ZERO);
+        }
+        for service in &self.services {
+            cache.services.set(&service.key(), Some(service.clone()));
+        }
+        cache.endpoints.restart(None);
+        if self.services.iter().any(request::is_local) {
+            for slice in access.list(&path(Kind::EndpointSlice)).await? {
+                cache.endpoints.set(&slice, true, Time::ZERO);
+            }
+        }
+        Ok(Scheduling(cache))
+    }
+}
+
+/// The operator's rules for scheduling, applied to a snapshot.
+pub struct Scheduling(Cache);
+
+impl Scheduling {
+    /// Each Node, and what keeps the address from moving to it.
+    pub fn objections(&self, spec: &VipAssignmentSpec) -> Vec<(&str, Option<&'static str>)> {
+        // By then the grace periods are over that the operator gives to what it has only just seen.
+        let Some(constraints) = Constraints::of(&self.0, spec, AGENT_LEASE) else { return Vec::new() };
+        self.0
+            .nodes
+            .registered()
+            .map(|(name, _)| (name, constraints.check_new(name).map(Unschedulable::text)))
+            .collect()
     }
 }

@@ -10,7 +10,7 @@ use holdfast_cluster::change::Object;
 use holdfast_cluster::view::{Plain, Service};
 use holdfast_crds::condition::READY;
 use holdfast_crds::names::{self, NAMESPACE, SERVICE_CONDITION};
-use holdfast_crds::{Address, Purpose, Reason, VipAssignment, condition};
+use holdfast_crds::{Address, Reason, VipAssignment, condition};
 use kube::api::ListParams;
 use serde_json::{Map, Value, json};
 
@@ -153,7 +153,7 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
     let services = snapshot::load_balancers::<Service>(access).await?.iter().filter(|service| is_ours(service)).count();
     let fronts: Vec<_> = assignments
         .iter()
-        .filter(|found| found.spec.purpose == Purpose::ControlPlane)
+        .filter(|found| found.spec.purpose.properties().shared_with_static_pods)
         .map(|found| found.spec.address)
         .collect();
     let static_pods = nodes_running(access, "kube-system", "holdfast-bootstrap").await?;
@@ -191,7 +191,9 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
     delete_the_rest(access).await?;
     silent.sort();
     silent.dedup();
-    silent.iter().for_each(|node| eprintln!("{node} did not answer: reboot it, or run `holdfast-agent clean` there"));
+    for node in &silent {
+        eprintln!("{node} did not answer: reboot it, or run `holdfast-agent clean` there");
+    }
     eprintln!(
         "Holdfast is removed. Each node's state directory, /var/lib/holdfast unless you chose another, can be deleted."
     );

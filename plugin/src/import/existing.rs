@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::Context;
 use holdfast_cluster::view::Service;
 use holdfast_crds::{Address, Range, VipPoolSpec};
-use holdfast_operator::planner::{Classes, Matcher, Space, request};
+use holdfast_operator::cache::request::{self, Classes};
+use holdfast_operator::cache::selector::Matcher;
+use holdfast_operator::cache::space::Space;
 use serde_json::json;
 
 use super::fields::{Fate, Notes, text_map};
@@ -61,13 +63,13 @@ pub fn cover(
         if !known.serve(&service) {
             continue;
         }
-        class.iter().for_each(|class| {
+        if let Some(class) = &class {
             notes.add(
                 Fate::ToDo,
                 source,
                 format!("its class cannot change, so give the operator --extra-class={class}"),
             )
-        });
+        }
         for key in service
             .metadata
             .annotations

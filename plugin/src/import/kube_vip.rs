@@ -75,7 +75,9 @@ pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> 
         }
         let mut env = Fields::new(format!("{source}: "), &settings, notes)?;
         for (keys, why) in UNNECESSARY {
-            keys.iter().for_each(|key| env.dismiss(key, Fate::Unnecessary, why));
+            for key in keys {
+                env.dismiss(key, Fate::Unnecessary, why);
+            }
         }
         let nodes = Some(text_map(&env.take("nodeSelector"))).filter(|labels| !labels.is_empty());
         env.dismiss(
@@ -103,7 +105,8 @@ pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> 
             let pool = VipPoolSpec { interface: link, node_selector, ..base };
             let known = services.get_or_insert(pool.clone());
             if *known != pool {
-                (known.interface, known.node_selector) = (None, None);
+                known.interface = None;
+                known.node_selector = None;
                 env.note("svc_enable", Fate::Changed, "another kube-vip has other links or nodes, so every node uses the link whose subnet has the address");
             }
             classes(&mut env)?;

@@ -95,7 +95,9 @@ fn convert(sources: &[Source], notes: &Notes) -> anyhow::Result<Manifests> {
 pub fn run(sources: Vec<Source>, format: Format) -> anyhow::Result<Verdict> {
     let notes = Notes::default();
     let objects = convert(&sources, &notes)?.objects();
-    notes.lines().iter().for_each(|line| eprintln!("{line}"));
+    for line in &notes.lines() {
+        eprintln!("{line}");
+    }
     anyhow::ensure!(
         !objects.is_empty(),
         "none of the {} objects gives an address or a peer to kube-vip or MetalLB",

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use holdfast_crds::pool::Order;
 use holdfast_crds::{Range, VipPoolSpec};
-use holdfast_operator::planner::Space;
+use holdfast_operator::cache::space::Space;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 
 use super::fields::{Fate, Fields, Notes, text_map};
@@ -96,7 +96,9 @@ pub fn convert(
             if space.count(false) == 0 {
                 data.note(&key, Fate::ToDo, "no address is left for it: give it some of its own");
             }
-            space.ranges().for_each(|range| taken.insert(range));
+            for range in space.ranges() {
+                taken.insert(range);
+            }
             let base = base.cloned().unwrap_or_default();
             let link = data.link_in(&format!("interface-{}", names[0]))?.or(global_link.clone());
             let pool = VipPoolSpec {

@@ -1,0 +1,230 @@
+//! The nodes: their Node and CiliumNode objects, their agents' reports, and whether those agents are alive.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use holdfast_cluster::time::{Calendar, Time};
+use holdfast_cluster::view::{Labels, Lease, Meta, Node};
+use holdfast_crds::report::CiliumAgent;
+use holdfast_crds::timing::{AGENT_LEASE, SILENT_NODE};
+use holdfast_crds::{Address, Family, Link, VipNodeSpec, names};
+use k8s_openapi::jiff::Timestamp;
+
+/// The leader renews its Lease every two seconds. If the watch on Leases is quiet for longer than this, the replica may
+/// have missed agents' renewals too.
+const CONTACT_GAP: Duration = Duration::from_secs(6);
+const BETWEEN_AGINGS: Duration = Duration::from_millis(500);
+const CONTROL_PLANE_ROLES: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
+
+/// Whether a node's agent renews its Lease.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Liveness {
+    Alive,
+    /// No renewal has been seen yet. The node keeps what it has, and gets nothing new.
+    #[default]
+    Unknown,
+    /// The Lease has run out.
+    Silent,
+    /// The Lease ran out so long ago that freed addresses no longer wait for the node.
+    LongSilent,
+}
+
+/// Everything that is known under one node's name. Each of its objects can exist without the others.
+#[derive(Default)]
+pub struct NodeInfo {
+    pub node: Option<Node>,
+    pub report: Option<VipNodeSpec>,
+    pub report_version: Option<String>,
+    pub lease_version: Option<String>,
+    pub cilium_node: Option<Meta>,
+    /// Why the API server refuses the operator's repair of the CiliumNode.
+    pub cilium_node_refusal: Option<String>,
+    /// When its agent reported that Cilium no longer runs.
+    pub cilium_stopped: Time,
+    pub liveness: Liveness,
+    /// A standby has taken over from it since its agent last renewed its Lease.
+    pub suspect: bool,
+    /// When one of its links or BGP sessions last went down.
+    pub faltered: Time,
+    renewed: Time,
+}
+
+/// The parts of a Node that scheduling reads. Other changes to a Node wake nothing.
+#[derive(PartialEq)]
+pub struct Profile {
+    labels: Labels,
+    drained: bool,
+    ready: bool,
+    ips: Vec<IpAddr>,
+}
+
+impl NodeInfo {
+    pub fn labels(&self) -> &Labels {
+        const NONE: &Labels = &Labels::new();
+        self.node.as_ref().map_or(NONE, |node| &node.metadata.labels)
+    }
+
+    pub fn is_drained(&self) -> bool {
+        let annotation = self.node.as_ref().and_then(|node| node.metadata.annotations.get(names::DRAIN));
+        annotation.is_some_and(|value| value == "true")
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.node.as_ref().is_some_and(|node| {
+            node.condition("Ready").is_none_or(|ready| ready == "True")
+                && node.condition("NetworkUnavailable") != Some("True")
+        })
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.liveness >= Liveness::Silent
+    }
+
+    /// An agent that is too old to say whether Cilium runs is believed to have it if its node has a CiliumNode.
+    pub fn has_cilium(&self) -> bool {
+        match self.report.as_ref().and_then(|report| report.cilium) {
+            Some(state) => state == CiliumAgent::Running,
+            None => self.cilium_node.is_some(),
+        }
+    }
+
+    /// Only an agent's own report counts against its node.
+    pub fn lacks_cilium(&self) -> bool {
+        self.report.as_ref().and_then(|report| report.cilium).is_some_and(|state| state != CiliumAgent::Running)
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        CONTROL_PLANE_ROLES.iter().any(|role| self.labels().contains_key(*role))
+    }
+
+    pub fn profile(&self) -> Option<Profile> {
+        let ips = self.node.as_ref()?.ips().collect();
+        let mut labels = Labels::new();
+        for (label, value) in self.labels() {
+            if !label.starts_with(names::HAS_IP_PREFIX) && label != names::KUBE_VIP_HAS_IP {
+                labels.insert(label.clone(), value.clone());
+            }
+        }
+        Some(Profile { labels, drained: self.is_drained(), ready: self.is_ready(), ips })
+    }
+
+    /// The node's own addresses: its Node's, then those on its links.
+    pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
+        let links = self.report.iter().flat_map(|report| &report.links);
+        let on_links =
+            links.flat_map(|link| link.addresses.iter().filter(|own| !link.is_extra(own)).map(|own| own.addr()));
+        self.node.iter().flat_map(Node::ips).chain(on_links)
+    }
+
+    /// The node's own address in the family of a VIP: the Node's, or else one in the VIP's subnet, or else any.
+    pub fn ip_beside(&self, vip: Address) -> Option<IpAddr> {
+        let usable = |ip: &IpAddr| Family::of(*ip) == vip.family() && *ip != vip.0 && Address(*ip).is_usable();
+        let link = self.report.as_ref().and_then(|report| Link::serving(&report.links, vip, None));
+        let of_node = self.node.iter().flat_map(Node::ips);
+        of_node.chain(link.and_then(|link| link.own_address(vip.0))).chain(self.ips()).find(usable)
+    }
+
+    /// Takes the agent's report. Returns whether it has changed.
+    pub fn set_report(&mut self, report: Option<VipNodeSpec>, now: Time) -> bool {
+        let had_cilium = !self.lacks_cilium();
+        let old = std::mem::replace(&mut self.report, report);
+        if had_cilium && self.lacks_cilium() {
+            self.cilium_stopped = now;
+        }
+        if working_parts(self.report.as_ref()) < working_parts(old.as_ref()) {
+            self.faltered = now;
+        }
+        old != self.report
+    }
+}
+
+/// How many links with carrier, subnets on those links, and established BGP sessions a node has.
+fn working_parts(report: Option<&VipNodeSpec>) -> usize {
+    let Some(report) = report else { return 0 };
+    let links: usize = report.links.iter().filter(|link| link.carrier).map(|link| link.subnets.len() + 1).sum();
+    links + report.peerings.iter().filter(|peering| peering.established).count()
+}
+
+#[derive(Default)]
+pub struct NodeCache {
+    pub all: BTreeMap<String, NodeInfo>,
+    /// When the watch on Leases last delivered anything.
+    last_contact: Option<Time>,
+    last_aged: Time,
+}
+
+impl NodeCache {
+    pub fn get(&self, name: &str) -> Option<&NodeInfo> {
+        self.all.get(name)
+    }
+
+    pub fn entry(&mut self, name: &str, now: Time) -> &mut NodeInfo {
+        self.all.entry(name.into()).or_insert_with(|| NodeInfo { renewed: now, ..NodeInfo::default() })
+    }
+
+    /// The nodes that have a Node.
+    pub fn registered(&self) -> impl Iterator<Item = (&str, &NodeInfo)> + Clone {
+        self.all.iter().filter(|(_, info)| info.node.is_some()).map(|(name, info)| (name.as_str(), info))
+    }
+
+    pub fn is_silent(&self, name: &str) -> bool {
+        self.get(name).is_none_or(NodeInfo::is_silent)
+    }
+
+    /// Takes an agent's Lease. Returns its node if that changes what the node can be given.
+    pub fn observe_lease(&mut self, lease: &Lease, listed: bool, calendar: Calendar, now: Time) -> Option<String> {
+        let name =
+            lease.spec.holder_identity.as_ref().filter(|name| names::agent_lease(name) == lease.metadata.name)?;
+        let info = self.entry(name, now);
+        let old_version = info.lease_version.replace(lease.metadata.resource_version.clone());
+        if old_version == info.lease_version {
+            return None;
+        }
+        // A Lease that is listed for the first time may be years old, and only its date can tell. That date is from
+        // another machine's clock. If the clock is wrong, the next renewal shows that the agent is alive.
+        let date = lease.spec.renew_time.as_ref().and_then(|date| date.parse::<Timestamp>().ok());
+        let recent =
+            date.is_some_and(|date| calendar.unix_millis(now) - date.as_millisecond() < AGENT_LEASE.as_millis() as i64);
+        if listed && old_version.is_none() && !recent {
+            return None;
+        }
+        let changed = info.liveness != Liveness::Alive || info.suspect;
+        info.liveness = Liveness::Alive;
+        info.suspect = false;
+        info.renewed = now;
+        changed.then(|| name.clone())
+    }
+
+    /// Forgets a deleted Lease. Returns its node.
+    pub fn remove_lease(&mut self, lease: &str) -> Option<String> {
+        let (name, info) = self.all.iter_mut().find(|(name, _)| names::agent_lease(name) == lease)?;
+        info.lease_version.take().map(|_| name.clone())
+    }
+
+    /// Ages the Leases. It is called on each event of their watch, which shows that the watch is current. After a gap
+    /// in those events, `forgive_gaps` starts every Lease afresh. Returns the nodes whose liveness has changed.
+    pub fn age(&mut self, now: Time, forgive_gaps: bool) -> BTreeSet<String> {
+        let after_gap = self.last_contact.replace(now).is_none_or(|last| now > last + CONTACT_GAP);
+        let mut changed = BTreeSet::new();
+        if !after_gap && now < self.last_aged + BETWEEN_AGINGS {
+            return changed;
+        }
+        self.last_aged = now;
+        for (name, info) in &mut self.all {
+            if after_gap && forgive_gaps {
+                info.renewed = now;
+            }
+            let liveness = match now.saturating_sub(info.renewed) {
+                age if age > SILENT_NODE => Liveness::LongSilent,
+                age if age > AGENT_LEASE => Liveness::Silent,
+                _ => continue,
+            };
+            if liveness > info.liveness {
+                info.liveness = liveness;
+                changed.insert(name.clone());
+            }
+        }
+        changed
+    }
+}

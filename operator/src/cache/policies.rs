@@ -1,0 +1,48 @@
+//! Cilium's egress gateway policies, by the addresses that they name.
+
+use std::collections::BTreeMap;
+
+use holdfast_cluster::view::{Gateway, Policy};
+use holdfast_crds::{Address, names};
+
+use super::index::Index;
+
+#[derive(Default)]
+pub struct Policies {
+    pub all: BTreeMap<String, Policy>,
+    pub by_address: Index<Address, String>,
+}
+
+/// The addresses that a policy's gateway names, in its selector or as its `egressIP`.
+pub fn addresses_of(gateway: &Gateway) -> Vec<Address> {
+    let mut addresses = Vec::new();
+    for (label, value) in gateway.node_selector.match_labels.iter().flatten() {
+        addresses.extend(names::labelled_address(label));
+        if label == names::KUBE_VIP_HAS_IP {
+            addresses.extend(Address::from_kube_vip_spelling(value));
+        }
+    }
+    for expression in gateway.node_selector.match_expressions.iter().flatten() {
+        addresses.extend(names::labelled_address(&expression.key));
+    }
+    addresses.extend(gateway.egress_ip.as_ref().and_then(|ip| ip.parse::<Address>().ok()));
+    addresses
+}
+
+impl Policies {
+    /// Returns the addresses that the policy named before, or names now.
+    pub fn set(&mut self, name: String, policy: Option<Policy>) -> Vec<Address> {
+        let old = self.all.remove(&name);
+        let mut affected = Vec::new();
+        for (version, present) in [(&old, false), (&policy, true)] {
+            for address in version.iter().flat_map(Policy::gateways).flat_map(addresses_of) {
+                self.by_address.set(&address, name.clone(), present);
+                affected.push(address);
+            }
+        }
+        if let Some(policy) = policy {
+            self.all.insert(name, policy);
+        }
+        affected
+    }
+}

@@ -1,0 +1,228 @@
+//! Pools as checked values: what each can hand out, and what is wrong with it.
+
+use std::collections::BTreeMap;
+
+use holdfast_cluster::change::Object;
+use holdfast_cluster::view::Labels;
+use holdfast_crds::address::UNUSABLE;
+use holdfast_crds::bgp::Community;
+use holdfast_crds::pool::Mode;
+use holdfast_crds::range::Range;
+use holdfast_crds::{Address, Problem, Purpose, Reason, VipPool, VipPoolSpec};
+use ipnet::IpNet;
+use kube::core::Selector;
+
+use super::selector::Matcher;
+use super::space::Space;
+use super::topology::Topology;
+
+pub const CONTROL_PLANE_OWNER: &str = "control-plane";
+
+/// A control-plane or egress address.
+#[derive(Clone, PartialEq)]
+pub struct Fixed {
+    pub pool: String,
+    pub purpose: Purpose,
+    pub owner: String,
+}
+
+pub struct Pool {
+    pub object: VipPool,
+    /// The Service addresses that it lists and no older pool does.
+    pub listed: Space,
+    /// Those that can be handed out.
+    pub usable: Space,
+    pub gateways: Vec<Address>,
+    pub problems: Vec<Problem>,
+    /// A setting cannot be read, so its addresses keep the settings that they have and no more are handed out.
+    pub frozen: bool,
+    /// A control-plane or egress entry is not valid. It may be a mistyped one that is in use, so none of them is freed.
+    pub fixed_in_doubt: bool,
+}
+
+impl Pool {
+    pub fn name(&self) -> &str {
+        self.object.name()
+    }
+
+    pub fn spec(&self) -> &VipPoolSpec {
+        &self.object.spec
+    }
+
+    pub fn admits(&self, namespace: &Labels, service: &Labels) -> bool {
+        Matcher::new(self.spec().namespace_selector.as_ref()).matches(namespace)
+            && Matcher::new(self.spec().service_selector.as_ref()).matches(service)
+    }
+
+    pub fn skips(&self, address: Address) -> bool {
+        self.spec().skip_zero_and_255 == Some(true) && address.0.is_ipv4() && matches!(address.number() as u8, 0 | 255)
+    }
+
+    /// How many of its addresses Services can still get.
+    pub fn free(&self, taken: &Space) -> u128 {
+        let mut free = self.usable.clone();
+        free.subtract(taken);
+        free.count(self.spec().skip_zero_and_255 == Some(true))
+    }
+
+    /// The problem that says that some of its addresses are on no node's subnet.
+    pub fn unreachable_addresses(&self) -> Option<&Problem> {
+        self.problems.iter().find(|problem| problem.reason == Reason::NotOnAnyLink)
+    }
+
+    fn read(object: VipPool) -> Self {
+        let mut pool = Self {
+            object,
+            listed: Space::default(),
+            usable: Space::default(),
+            gateways: Vec::new(),
+            problems: Vec::new(),
+            frozen: false,
+            fixed_in_doubt: false,
+        };
+        let spec = &pool.object.spec;
+        let mut selectors = vec![
+            ("nodeSelector", &spec.node_selector),
+            ("namespaceSelector", &spec.namespace_selector),
+            ("serviceSelector", &spec.service_selector),
+        ];
+        selectors.extend(spec.egress.iter().map(|egress| ("egress.nodeSelector", &egress.node_selector)));
+        let selectors = selectors.into_iter().filter_map(|(field, selector)| Some((field, selector.as_ref()?)));
+        for (field, selector) in
+            selectors.chain(spec.preferred_nodes.iter().map(|preferred| ("preferredNodes", &preferred.selector)))
+        {
+            if let Err(error) = Selector::try_from(selector.clone()) {
+                pool.problems.push(Reason::InvalidSelector.because(format!(
+                    "{field} is not valid ({error}): use In or NotIn with values, or Exists or DoesNotExist without"
+                )));
+            }
+        }
+        for gateway in &spec.gateways {
+            match gateway.parse() {
+                Ok(gateway) => pool.gateways.push(gateway),
+                Err(error) => pool
+                    .problems
+                    .push(Reason::InvalidEntry.because(format!("gateways: {error}: give the router's address"))),
+            }
+        }
+        let communities =
+            spec.bgp.iter().flat_map(|bgp| &bgp.communities).filter_map(|text| text.parse::<Community>().err());
+        pool.problems.extend(communities.map(|error| Reason::InvalidEntry.because(error)));
+        pool.frozen = !pool.problems.is_empty();
+        for entry in &spec.addresses {
+            match entry.parse::<Range>() {
+                Ok(range) => pool.listed.insert(range),
+                Err(error) => pool.problems.push(Reason::InvalidEntry.because(error.to_string())),
+            }
+        }
+        pool
+    }
+}
+
+#[derive(Default)]
+pub struct Pools {
+    /// In the order in which Services use them.
+    pub all: Vec<Pool>,
+    pub fixed: BTreeMap<Address, Fixed>,
+    pub topology: Topology,
+}
+
+impl Pools {
+    pub fn new(mut objects: Vec<VipPool>, topology: Topology) -> Self {
+        // Where pools overlap the older one wins, so that a new pool disturbs nothing.
+        objects.sort_by_key(|pool| (pool.metadata.creation_timestamp.clone(), pool.metadata.name.clone()));
+        let mut pools = Self { all: Vec::new(), fixed: BTreeMap::new(), topology };
+        for mut pool in objects.into_iter().map(Pool::read) {
+            for older in &pools.all {
+                if let Some(range) = pool.listed.common(&older.listed).ranges().next() {
+                    pool.problems.push(Reason::Overlap.because(format!(
+                        "{range} is also in pool {}, which keeps it: remove it from one of them",
+                        older.name()
+                    )));
+                }
+                pool.listed.subtract(&older.listed);
+            }
+            pools.read_fixed(&mut pool);
+            pools.all.push(pool);
+        }
+        let gateways = pools.all.iter().flat_map(|pool| &pool.gateways);
+        let reserved: Space = pools.fixed.keys().chain(gateways).copied().collect();
+        let unusable: Space = UNUSABLE.iter().filter_map(|net| net.parse::<IpNet>().ok()).collect();
+        for pool in &mut pools.all {
+            pool.usable = pool.listed.clone();
+            if let Some(range) = pool.usable.common(&unusable).ranges().next() {
+                pool.problems.push(Reason::InvalidEntry.because(format!(
+                    "{range} is loopback, multicast, link-local or reserved, and is never handed out: remove it"
+                )));
+            }
+            for space in [&unusable, &reserved, &pools.topology.occupied, &pools.topology.node_ips] {
+                pool.usable.subtract(space);
+            }
+            if pool.spec().interface.is_none() && pool.spec().mode != Some(Mode::Bgp) {
+                let mut unreachable = pool.usable.clone();
+                unreachable.subtract(&pools.topology.subnets);
+                pool.usable.subtract(&unreachable);
+                pool.problems.extend(unreachable.ranges().next().map(|range| {
+                    Reason::NotOnAnyLink.because(format!("{range} is on no subnet that an agent reports: check that agents run, correct it, or set interface or mode: BGP"))
+                }));
+            }
+        }
+        pools.all.sort_by_key(|pool| (pool.spec().priority.unwrap_or(i32::MAX), pool.name().to_owned()));
+        pools
+    }
+
+    fn read_fixed(&mut self, pool: &mut Pool) {
+        let spec = &pool.object.spec;
+        let control_plane = spec.control_plane.iter().flat_map(|control_plane| &control_plane.addresses);
+        let control_plane = control_plane.map(|text| (text, Purpose::ControlPlane, CONTROL_PLANE_OWNER));
+        let mut control_plane_families = Vec::new();
+        for (text, purpose, owner) in control_plane
+            .chain(spec.egress.iter().map(|egress| (&egress.address, Purpose::Egress, egress.name.as_str())))
+        {
+            let (reason, cause) = match text.parse::<Address>() {
+                Err(_) => {
+                    (Reason::InvalidEntry, "is not an IP address: give one address, with no prefix length".into())
+                }
+                Ok(address) if !address.is_usable() => {
+                    (Reason::InvalidEntry, "is loopback, multicast, link-local or reserved: choose another".into())
+                }
+                Ok(address) if self.topology.occupied.contains(address) || pool.gateways.contains(&address) => (
+                    Reason::InvalidEntry,
+                    "is a node's own address, a router, or a network or broadcast address: choose another".into(),
+                ),
+                Ok(address)
+                    if purpose == Purpose::ControlPlane && control_plane_families.contains(&address.family()) =>
+                {
+                    (Reason::InvalidEntry, format!("is a second {} address: give one per family", address.family()))
+                }
+                Ok(address) => match self.fixed.get(&address) {
+                    Some(other) => {
+                        (Reason::Overlap, format!("is already {} of pool {}: choose another", other.owner, other.pool))
+                    }
+                    None => {
+                        control_plane_families.push(address.family());
+                        self.fixed
+                            .insert(address, Fixed { pool: pool.object.name().into(), purpose, owner: owner.into() });
+                        continue;
+                    }
+                },
+            };
+            pool.problems.push(reason.because(format!("{owner}: {text:?} {cause}")));
+            pool.fixed_in_doubt = true;
+        }
+    }
+
+    /// The pools as the API server has them, with the topology that they were checked against.
+    pub fn into_parts(self) -> (Vec<VipPool>, Topology) {
+        (self.all.into_iter().map(|pool| pool.object).collect(), self.topology)
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Pool> {
+        self.all.iter().find(|pool| pool.name() == name)
+    }
+
+    /// The pool that has the address among those for Services.
+    pub fn listing(&self, address: Address) -> Option<&Pool> {
+        self.all.iter().find(|pool| pool.listed.contains(address))
+    }
+}

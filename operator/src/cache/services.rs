@@ -1,0 +1,56 @@
+//! The LoadBalancer Services, whoever serves them.
+
+use std::collections::BTreeMap;
+
+use holdfast_cluster::view::Service;
+use holdfast_crds::Address;
+
+use super::index::Index;
+use super::request;
+
+#[derive(Default)]
+pub struct Services {
+    all: BTreeMap<String, Service>,
+    /// By the addresses in their status. Such an address is not given to another Service, whoever wrote it there.
+    pub by_published: Index<Address, String>,
+    pub by_requested: Index<Address, String>,
+    pub by_sharing_key: Index<String, String>,
+    /// Those with `externalTrafficPolicy: Local`, by their name without the namespace.
+    pub local: Index<String, String>,
+}
+
+impl Services {
+    pub fn get(&self, key: &str) -> Option<&Service> {
+        self.all.get(key)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &String> {
+        self.all.keys()
+    }
+
+    /// Returns the Service as it was.
+    pub fn set(&mut self, key: &str, service: Option<Service>) -> Option<Service> {
+        let old = self.all.remove(key);
+        if let Some(old) = &old {
+            self.index(key, old, false);
+        }
+        if let Some(service) = service {
+            self.index(key, &service, true);
+            self.all.insert(key.into(), service);
+        }
+        old
+    }
+
+    fn index(&mut self, key: &str, service: &Service, present: bool) {
+        for ip in service.published() {
+            self.by_published.set(&Address(ip), key.into(), present);
+        }
+        for address in request::addresses(service).unwrap_or_default() {
+            self.by_requested.set(&address, key.into(), present);
+        }
+        if let Some(sharing_key) = request::sharing_key(service) {
+            self.by_sharing_key.set(&sharing_key.into(), key.into(), present);
+        }
+        self.local.set(&service.metadata.name, key.into(), present && request::is_local(service));
+    }
+}

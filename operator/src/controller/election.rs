@@ -1,0 +1,81 @@
+//! Which replica leads. Safety does not rest on it: every write is conditional, and two leaders only waste work.
+
+use std::time::Duration;
+
+use holdfast_cluster::call::{Call, Kind, Reply, parse};
+use holdfast_cluster::change::Object;
+use holdfast_cluster::time::{Calendar, Time};
+use holdfast_cluster::view::Lease;
+use holdfast_crds::names::LEADER_LEASE;
+use serde_json::json;
+
+const RENEWAL: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_millis(500);
+/// A leader that cannot renew its Lease stops leading after this, which is before the other replica takes over.
+const TENURE: Duration = Duration::from_secs(8);
+const EXPIRY: Duration = Duration::from_secs(10);
+
+pub struct Election {
+    identity: String,
+    lease: Option<Lease>,
+    /// When the Lease was last seen to change, by this replica's clock.
+    changed: Time,
+    leads_until: Time,
+    sent: Option<Time>,
+    earliest: Time,
+}
+
+impl Election {
+    pub fn new(identity: String) -> Self {
+        Self { identity, lease: None, changed: Time::ZERO, leads_until: Time::ZERO, sent: None, earliest: Time::ZERO }
+    }
+
+    fn holder(&self) -> Option<&str> {
+        self.lease.as_ref()?.spec.holder_identity.as_deref().filter(|holder| !holder.is_empty())
+    }
+
+    pub fn leads(&self, now: Time) -> bool {
+        now < self.leads_until && self.holder() == Some(&self.identity)
+    }
+
+    /// Takes the Lease from the watch or from a reply. A list is believed even if its version has gone back.
+    pub fn observe(&mut self, lease: Option<Lease>, listed: bool, now: Time) {
+        let outdated = lease.as_ref().zip(self.lease.as_ref()).is_some_and(|(new, known)| new.is_older_than(known));
+        if (listed || !outdated) && self.lease.as_ref().map(Object::version) != lease.as_ref().map(Object::version) {
+            self.lease = lease;
+            self.changed = now;
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        let taken = self.holder().is_some_and(|holder| holder != self.identity);
+        self.sent.is_none().then(|| if taken { self.earliest.max(self.changed + EXPIRY) } else { self.earliest })
+    }
+
+    pub fn campaign(&mut self, calendar: Calendar, now: Time) -> Option<Call> {
+        self.deadline().filter(|due| *due <= now)?;
+        self.sent = Some(now);
+        let content = json!({"spec": {"holderIdentity": self.identity, "leaseDurationSeconds": EXPIRY.as_secs(), "renewTime": calendar.micros(now)}});
+        let target = Kind::Lease.named(LEADER_LEASE);
+        Some(match &self.lease {
+            Some(lease) => target.patch_at(lease.version(), content),
+            None => target.create(content),
+        })
+    }
+
+    pub fn answered(&mut self, reply: Reply, now: Time) {
+        let sent = self.sent.take().unwrap_or_default();
+        self.earliest = now + RETRY;
+        if let Ok(lease) = parse::<Lease>(reply) {
+            self.leads_until = sent + TENURE;
+            self.earliest = sent + RENEWAL;
+            self.observe(Some(lease), false, now);
+        }
+    }
+
+    /// Lets another replica lead at once.
+    pub fn resign(&self) -> Option<Call> {
+        let lease = self.lease.as_ref().filter(|_| self.holder() == Some(&self.identity))?;
+        Some(Kind::Lease.named(LEADER_LEASE).patch_at(lease.version(), json!({"spec": {"holderIdentity": null}})))
+    }
+}

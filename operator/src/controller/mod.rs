@@ -1,0 +1,392 @@
+//! Joins the reconcilers to one work queue, with no I/O and no clock. The daemon and the simulation both drive it.
+//!
+//! Give it the time, then inputs and replies, and then call [`Controller::poll`] until it returns nothing.
+
+mod election;
+mod metrics;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::net::SocketAddr;
+
+use holdfast_cluster::call::{Call, Failure, Kind, Reply, Verb, parse};
+use holdfast_cluster::change::{Change, Object};
+use holdfast_cluster::metric::Metric;
+use holdfast_cluster::safeguard::Safeguards;
+use holdfast_cluster::time::{Calendar, Time};
+use holdfast_cluster::view::{EndpointSlice, Lease, Node, Plain, Policy, Service};
+use holdfast_crds::names::{self, LEADER_LEASE};
+use holdfast_crds::{BgpPeer, VipAssignment, VipNode, VipPool};
+
+use self::election::Election;
+use crate::cache::Cache;
+use crate::cache::request::Classes;
+use crate::reconcile::assignment::{AssignmentReconciler, SpecWrite};
+use crate::reconcile::cilium_node::CiliumNodeReconciler;
+use crate::reconcile::context::{Context, POOL_STATUS};
+use crate::reconcile::node::NodeReconciler;
+use crate::reconcile::pool::PoolReconciler;
+use crate::reconcile::queue::{Key, Priority};
+use crate::reconcile::service::{self, ServiceReconciler};
+use crate::reconcile::triggers::{self, NodesChanged};
+use crate::reconcile::{peer, rebalance};
+
+/// Nothing is decided before these have been listed. The EndpointSlice is that of the API servers.
+pub const NEEDED: [Kind; 9] = [
+    Kind::Pool,
+    Kind::Assignment,
+    Kind::Report,
+    Kind::Node,
+    Kind::Namespace,
+    Kind::Service,
+    Kind::Lease,
+    Kind::EndpointSlice,
+    Kind::CiliumPolicy,
+];
+/// How many Events are written at a time when there is no other work.
+const MOST_EVENT_CALLS: usize = 4;
+
+pub enum Input {
+    Pools(Change<VipPool>),
+    Assignments(Change<VipAssignment>),
+    Reports(Change<VipNode>),
+    Peers(Change<BgpPeer>),
+    Nodes(Change<Node>),
+    Namespaces(Change<Plain>),
+    Services(Change<Service>),
+    Leases(Change<Lease>),
+    /// With the names of the Services that the watch covers. Absent: all of them.
+    Slices(Change<EndpointSlice>, Option<BTreeSet<String>>),
+    CiliumNodes(Change<Plain>),
+    Policies(Change<Policy>),
+    Servers(Vec<SocketAddr>),
+}
+
+/// Pairs a reply with its call.
+#[derive(Clone, Debug)]
+pub struct PendingRequest(Origin);
+
+#[derive(Clone, Debug)]
+enum Origin {
+    Election,
+    Event,
+    Reconciler { key: Key, kind: Kind, read: bool, spec_write: Option<Box<SpecWrite>> },
+}
+
+pub struct Controller {
+    cx: Context,
+    election: Election,
+    unlisted: BTreeSet<Kind>,
+    /// Which addresses some node may be given has changed since the last poll.
+    nodes_changed: bool,
+    /// Calls that follow directly from a reply.
+    follow_ups: VecDeque<(Key, Call)>,
+    event_calls: usize,
+    services: ServiceReconciler,
+    assignments: AssignmentReconciler,
+    nodes: NodeReconciler,
+    cilium_nodes: CiliumNodeReconciler,
+    pools: PoolReconciler,
+}
+
+impl Controller {
+    /// `identity` must differ between replicas and between runs.
+    pub fn new(identity: String, classes: Classes, calendar: Calendar, safeguards: Safeguards) -> Self {
+        let cache = Cache { classes, ..Cache::default() };
+        Self {
+            cx: Context::new(cache, calendar, safeguards, names::stable_hash(&identity) >> 32),
+            election: Election::new(identity),
+            unlisted: NEEDED.into(),
+            nodes_changed: false,
+            follow_ups: VecDeque::new(),
+            event_calls: 0,
+            services: ServiceReconciler::default(),
+            assignments: AssignmentReconciler::default(),
+            nodes: NodeReconciler::default(),
+            cilium_nodes: CiliumNodeReconciler::default(),
+            pools: PoolReconciler::default(),
+        }
+    }
+
+    /// Every other method acts at the time last given here.
+    pub fn at(&mut self, now: Time) -> &mut Self {
+        self.cx.now = now;
+        self
+    }
+
+    /// A kind that has not been listed yet.
+    pub fn waits_for(&self) -> Option<&'static str> {
+        self.unlisted.first().map(|kind| kind.names().2)
+    }
+
+    pub fn is_leading(&self) -> bool {
+        self.cx.leading
+    }
+
+    /// The names of the Services whose EndpointSlices must be watched.
+    pub fn local_services(&self) -> impl Iterator<Item = &String> {
+        self.cx.cache.services.local.keys()
+    }
+
+    /// The call that lets the other replica lead at once.
+    pub fn resign(&self) -> Option<Call> {
+        self.election.resign()
+    }
+
+    pub fn metrics(&self) -> Vec<Metric> {
+        metrics::collect(&self.cx, self.services.waiting.len(), &self.assignments.moves)
+    }
+
+    /// When to poll again if nothing arrives.
+    pub fn poll_timeout(&self) -> Option<Time> {
+        self.election.deadline().into_iter().chain(self.cx.queue.deadline()).min().filter(|_| self.unlisted.is_empty())
+    }
+
+    pub fn observe(&mut self, input: Input) {
+        // The first delivery of a watch is its list.
+        if let Some(kind) = input.needed_kind() {
+            self.unlisted.remove(&kind);
+        }
+        let cx = &mut self.cx;
+        let mut changed = NodesChanged(false);
+        match input {
+            Input::Pools(change) => triggers::pools(cx, change),
+            Input::Assignments(change) => self.assignments.observe(cx, &mut self.nodes, change),
+            Input::Reports(change) => changed = triggers::reports(cx, change),
+            Input::Peers(change) => triggers::peers(cx, change),
+            Input::Nodes(change) => changed = triggers::nodes(cx, change),
+            Input::Namespaces(change) => triggers::namespaces(cx, change),
+            Input::Services(change) => triggers::services(cx, change),
+            Input::Slices(change, covered) => triggers::endpoint_slices(cx, change, covered),
+            Input::Policies(change) => triggers::policies(cx, change),
+            Input::Leases(change) => {
+                let listed = matches!(change, Change::Listed(_));
+                let mut leases = change.by_name([LEADER_LEASE.to_owned()].iter());
+                if let Some(lease) = leases.remove(LEADER_LEASE) {
+                    self.election.observe(lease, listed, cx.now);
+                }
+                changed = triggers::agent_leases(cx, leases, listed);
+            }
+            Input::CiliumNodes(change) => {
+                for (name, node) in change.by_name(cx.cache.nodes.all.keys()) {
+                    self.cilium_nodes.observe(cx, name, node.map(|node| node.metadata));
+                }
+            }
+            Input::Servers(servers) => {
+                // The last API server to stop empties the list.
+                if !servers.is_empty() && cx.cache.api_servers != servers {
+                    cx.cache.api_servers = servers;
+                    self.assignments.wake_improvable(cx);
+                }
+            }
+        }
+        self.nodes_changed |= changed.0;
+    }
+
+    /// The next call to make. Call it until it returns nothing, after every input and at every timeout.
+    pub fn poll(&mut self) -> Option<(PendingRequest, Call)> {
+        if !self.unlisted.is_empty() {
+            return None;
+        }
+        if let Some(call) = self.election.campaign(self.cx.calendar, self.cx.now) {
+            return Some((PendingRequest(Origin::Election), call));
+        }
+        // This is done once for many changes to nodes, because it looks at all of them.
+        if std::mem::take(&mut self.nodes_changed) {
+            self.assignments.wake_improvable(&mut self.cx);
+            triggers::topology(&mut self.cx);
+        }
+        if self.cx.leading != self.election.leads(self.cx.now) {
+            self.change_role();
+        }
+        self.assignments.release_held_back(&mut self.cx);
+        if let Some((key, call)) = self.follow_ups.pop_front() {
+            return Some(self.send(key, call));
+        }
+        while let Some(key) = self.cx.queue.pop(self.cx.now) {
+            if let Some(call) = self.reconcile(&key) {
+                return Some(self.send(key, call));
+            }
+        }
+        self.next_event()
+    }
+
+    fn reconcile(&mut self, key: &Key) -> Option<Call> {
+        let cx = &mut self.cx;
+        match key {
+            // Any replica may confirm a stand-in, which takes these three.
+            Key::Address(address) => self.assignments.reconcile(cx, &mut self.nodes, *address),
+            Key::Node(name) => self.nodes.reconcile(cx, name),
+            Key::CiliumNode(name) => self.cilium_nodes.reconcile(cx, name),
+            _ if !cx.leading => None,
+            Key::Service(key) => self.services.reconcile(cx, key),
+            Key::Pool(name) => self.pools.reconcile(cx, name),
+            Key::Peer(name) => peer::reconcile(cx, name),
+            Key::Rebalance => {
+                rebalance::reconcile(cx, &mut self.assignments);
+                None
+            }
+            Key::WaitingServices => {
+                service::queue_in_order(cx, self.services.waiting.iter().cloned().collect());
+                None
+            }
+        }
+    }
+
+    fn send(&mut self, key: Key, call: Call) -> (PendingRequest, Call) {
+        self.cx.queue.set_busy(&key, true);
+        let spec_write = match key {
+            Key::Address(address) => self.assignments.sending(&self.cx, address, &call).map(Box::new),
+            _ => None,
+        };
+        (
+            PendingRequest(Origin::Reconciler {
+                key,
+                kind: call.target.kind,
+                read: call.verb == Verb::Get,
+                spec_write,
+            }),
+            call,
+        )
+    }
+
+    /// Events wait while the queue has a backlog, so that they never delay a failover or an allocation.
+    fn next_event(&mut self) -> Option<(PendingRequest, Call)> {
+        let cx = &mut self.cx;
+        let room = if cx.queue.is_idle() { MOST_EVENT_CALLS } else { usize::from(!cx.queue.has_backlog()) };
+        if self.event_calls >= room {
+            return None;
+        }
+        let event = cx.events.take_oldest()?;
+        self.event_calls += 1;
+        let serial = cx.next_serial();
+        Some((PendingRequest(Origin::Event), event.create("holdfast-operator", cx.calendar, cx.now, serial)))
+    }
+
+    /// Looks at everything again. Owned addresses come before Services, and Services before addresses with no owner,
+    /// so that nothing is freed that a Service is about to take back.
+    fn change_role(&mut self) {
+        let cx = &mut self.cx;
+        cx.leading = !cx.leading;
+        tracing::info!("{}", if cx.leading { "leading" } else { "no longer leading" });
+        cx.queue.clear();
+        self.services.waiting.clear();
+        self.assignments.drop_intentions(cx, &mut self.nodes);
+        for pool in &cx.cache.pools.all {
+            cx.queue.push(Key::Pool(pool.name().into()), Priority::Urgent);
+        }
+        for peer in cx.cache.peers.keys() {
+            cx.queue.push(Key::Peer(peer.clone()), Priority::Normal);
+        }
+        for node in cx.cache.nodes.all.keys() {
+            cx.queue.push(Key::Node(node.clone()), Priority::Normal);
+            cx.queue.push(Key::CiliumNode(node.clone()), Priority::Normal);
+        }
+        service::queue_in_order(
+            cx,
+            cx.cache.services.keys().chain(cx.cache.assignments.by_service.keys()).cloned().collect(),
+        );
+        for entry in cx.cache.assignments.entries() {
+            let priority = if entry.spec.owners.is_empty() { Priority::Low } else { Priority::Normal };
+            cx.queue.push(Key::Address(entry.spec.address), priority);
+        }
+        cx.queue_after(Key::Rebalance, rebalance::PAUSE);
+    }
+
+    pub fn answered(&mut self, PendingRequest(origin): PendingRequest, reply: Reply) {
+        let (key, kind, read, spec_write) = match origin {
+            Origin::Election => return self.election.answered(reply, self.cx.now),
+            Origin::Event => return self.event_calls -= 1,
+            Origin::Reconciler { key, kind, read, spec_write } => (key, kind, read, spec_write),
+        };
+        let cx = &mut self.cx;
+        cx.queue.set_busy(&key, false);
+        let failure = reply.as_ref().err().cloned();
+        let mut succeeded = failure.is_none();
+        match &key {
+            Key::Service(name) if read => {
+                if self.service_read(name, reply) {
+                    return;
+                }
+            }
+            Key::Service(name) => {
+                if let Ok(service) = parse::<Service>(reply.clone()) {
+                    self.services.written(name, &service, cx.now);
+                }
+                let known = cx.cache.services.get(name).is_some();
+                self.take_reply(reply, known, Input::Services);
+            }
+            Key::Node(name) => {
+                succeeded = self.nodes.answered(cx, name, kind, failure.as_ref());
+                self.take_reply(reply, kind == Kind::Node, Input::Nodes);
+            }
+            Key::CiliumNode(name) => succeeded = self.cilium_nodes.answered(cx, name, read, reply),
+            Key::Address(address) => {
+                self.assignments.answered(cx, &mut self.nodes, *address, spec_write.map(|write| *write), reply)
+            }
+            Key::Pool(name) if read => self.pools.read_answered(name, reply),
+            Key::Pool(name) => {
+                let known = cx.cache.pools.get(name).is_some();
+                self.take_reply(reply, known, Input::Pools);
+            }
+            Key::Peer(name) => {
+                let known = cx.cache.peers.contains_key(name);
+                self.take_reply(reply, known, Input::Peers);
+            }
+            Key::WaitingServices | Key::Rebalance => {}
+        }
+        let backoff = failure.unwrap_or(Failure::Conflict).backoff();
+        match key {
+            Key::Pool(_) if succeeded && !read => self.cx.queue_after(key, POOL_STATUS),
+            Key::Pool(_) => self.cx.queue_after(key, backoff),
+            _ if !succeeded => self.cx.queue_after(key, backoff),
+            Key::Node(_) | Key::CiliumNode(_) => self.cx.queue.push(key, Priority::Urgent),
+            _ => self.cx.queue.push(key, Priority::Normal),
+        }
+    }
+
+    /// Takes the object in a reply as if the watch had delivered it. `known` is false if the watch has shown it deleted
+    /// meanwhile, and the reply must not bring it back.
+    fn take_reply<T: Object>(&mut self, reply: Reply, known: bool, input: fn(Change<T>) -> Input) {
+        if let (Ok(mut object), true) = (parse::<T>(reply), known) {
+            object.trim();
+            self.observe(input(Change::Applied(object)));
+        }
+    }
+
+    /// Takes a fresh read of a Service that the cache shows as gone or not ours. Returns whether that settles it.
+    fn service_read(&mut self, key: &str, reply: Reply) -> bool {
+        let cx = &mut self.cx;
+        match parse::<Service>(reply) {
+            Ok(service) if cx.cache.classes.serve(&service) => {
+                // The watch is behind, and will bring the Service.
+                cx.queue_after(Key::Service(key.into()), Failure::Refused(String::new()).backoff());
+                true
+            }
+            result @ (Ok(_) | Err(Failure::NotFound)) if cx.leading && cx.cache.our_service(key).is_none() => {
+                if let Some(call) = service::dismiss(cx, key, result.ok()) {
+                    self.follow_ups.push_back((Key::Service(key.into()), call));
+                }
+                true
+            }
+            _ => false,
+        }
+    }
+}
+
+impl Input {
+    /// Which of [`NEEDED`] the input is for.
+    fn needed_kind(&self) -> Option<Kind> {
+        Some(match self {
+            Self::Pools(_) => Kind::Pool,
+            Self::Assignments(_) => Kind::Assignment,
+            Self::Reports(_) => Kind::Report,
+            Self::Nodes(_) => Kind::Node,
+            Self::Namespaces(_) => Kind::Namespace,
+            Self::Services(_) => Kind::Service,
+            Self::Leases(_) => Kind::Lease,
+            Self::Policies(_) => Kind::CiliumPolicy,
+            Self::Servers(_) => Kind::EndpointSlice,
+            Self::Peers(_) | Self::Slices(..) | Self::CiliumNodes(_) => return None,
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! Which addresses a Service gets, or why it gets none. It reads the cache and changes nothing.
+
+mod permission;
+mod pick;
+
+use holdfast_cluster::view::Service;
+use holdfast_crds::{Address, Family, Problem, Reason};
+
+use self::permission::{may_share, may_take};
+use crate::cache::pools::Pool;
+use crate::cache::{Cache, request};
+
+/// What a Service should have, and why that is not what it asked for.
+#[derive(Debug)]
+pub struct Allocation {
+    pub addresses: Vec<Address>,
+    pub problem: Option<Problem>,
+}
+
+/// `key` is the Service's `namespace/name`.
+pub fn allocate(cache: &Cache, key: &str, service: &Service) -> Allocation {
+    if let Some(problem) = served_by_another(cache, key, service) {
+        return Allocation { addresses: Vec::new(), problem: Some(problem) };
+    }
+    let families = request::families(service);
+    let requested = request::addresses(service);
+    let mut addresses = Vec::new();
+    let mut had_before = Vec::new();
+    // Each problem, and whether it concerns an address that the Service has or has named.
+    let mut problems = Vec::new();
+    for &family in families {
+        let wanted = requested.iter().flatten().copied().find(|address| address.family() == family);
+        let mut owned = Vec::new();
+        for &address in cache.assignments.by_service.get(key).filter(|address| address.family() == family) {
+            match may_share(cache, key, service, address) {
+                Ok(()) => owned.push(address),
+                // An edit of another Service must not cost this one its address.
+                Err(problem) if problem.reason == Reason::PortClash => {
+                    owned.push(address);
+                    problems.push((problem, true));
+                }
+                Err(_) => {}
+            }
+        }
+        // Two replicas that both led may each have given it an address. It keeps the one that its clients know.
+        let owned = owned.into_iter().min_by_key(|address| (Some(*address) != wanted, !service.publishes(*address)));
+        had_before.extend(owned);
+        match requested.clone().and_then(|_| choose(cache, key, service, family, wanted, owned)) {
+            Ok(address) => addresses.push(address),
+            // If the requested address is not available, the Service keeps the one that it has.
+            Err(problem) => {
+                addresses.extend(owned);
+                problems.push((problem, wanted.is_some() || owned.is_some()));
+            }
+        }
+    }
+    let one_is_enough = service.spec.ip_family_policy.as_deref() == Some("PreferDualStack") && !addresses.is_empty();
+    if addresses.len() < families.len() && !one_is_enough {
+        addresses.retain(|address| had_before.contains(address) || service.publishes(*address));
+    }
+    let is_acceptable =
+        |problem: &Problem| one_is_enough && matches!(problem.reason, Reason::NoPool | Reason::NotAdmitted);
+    let problem = problems.into_iter().find(|(problem, specific)| *specific || !is_acceptable(problem));
+    Allocation { addresses, problem: problem.map(|(problem, _)| problem) }
+}
+
+/// A Service whose status has only addresses that Holdfast knows nothing of is left to whoever wrote them.
+fn served_by_another(cache: &Cache, key: &str, service: &Service) -> Option<Problem> {
+    let is_foreign = |address| cache.pools.listing(address).is_none() && cache.assignments.get(address).is_none();
+    if cache.assignments.by_service.contains(key) || !service.published().map(Address).all(is_foreign) {
+        return None;
+    }
+    let address = service.published().next()?;
+    let cure = "add the address to a pool, or stop that load balancer and clear the Service's status";
+    Some(
+        Reason::OtherController
+            .because(format!("another load balancer has given it {address}, which is in no pool: {cure}")),
+    )
+}
+
+/// The Service's address of one family. In order: the one that it names, the one that it has, the one in its status, that
+/// of a Service with the same sharing key, and a free one.
+fn choose(
+    cache: &Cache,
+    key: &str,
+    service: &Service,
+    family: Family,
+    wanted: Option<Address>,
+    owned: Option<Address>,
+) -> Result<Address, Problem> {
+    let take = |address| may_take(cache, key, service, address).map(|()| address);
+    if let Some(address) = wanted {
+        return if owned == wanted { Ok(address) } else { take(address) };
+    }
+    if let Some(owned) = owned.filter(|address| is_in_named_pool(cache, service, *address)) {
+        return Ok(owned);
+    }
+    if owned.is_none()
+        && let Some(published) = service.published().map(Address).find(|address| address.family() == family)
+    {
+        use Reason::{AddressReserved, InvalidSelector, NotOnAnyLink, OutsidePools};
+        match take(published) {
+            // These can pass, and waiting is better than renumbering.
+            Err(problem)
+                if !matches!(problem.reason, OutsidePools | AddressReserved | NotOnAnyLink | InvalidSelector) => {}
+            result => return result,
+        }
+    }
+    match shared_address(cache, key, service, family).filter(|address| is_in_named_pool(cache, service, *address)) {
+        Some(address) => take(address),
+        None => pick::free_address(cache, service, family),
+    }
+}
+
+/// True also if the Service names no pool, or got the address from the named pool before that was edited or deleted.
+fn is_in_named_pool(cache: &Cache, service: &Service, address: Address) -> bool {
+    let Some(named) = request::pool(service) else { return true };
+    let spec = cache.assignments.spec(address);
+    spec.is_some_and(|spec| spec.pool == named || spec.requested_pool.as_deref() == Some(named))
+        || cache.pools.listing(address).map(Pool::name) == Some(named)
+}
+
+/// The address of a Service with the same sharing key. One on which a port clashes is returned if there is no other, so
+/// that the Service is told of the clash.
+fn shared_address(cache: &Cache, key: &str, service: &Service, family: Family) -> Option<Address> {
+    let partners = cache.services.by_sharing_key.get(request::sharing_key(service)?).filter(|other| *other != key);
+    let addresses = partners.flat_map(|other| cache.assignments.by_service.get(other));
+    let mut candidates = Vec::new();
+    for &address in addresses.filter(|address| address.family() == family) {
+        match may_take(cache, key, service, address) {
+            Ok(()) => candidates.push((false, address)),
+            Err(problem) if problem.reason == Reason::PortClash => candidates.push((true, address)),
+            Err(_) => {}
+        }
+    }
+    candidates.into_iter().min().map(|(_, address)| address)
+}
+
+#[cfg(test)]
+mod tests;

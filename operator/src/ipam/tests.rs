@@ -1,0 +1,214 @@
+use holdfast_cluster::view::Service;
+use serde_json::{Value, json};
+
+use super::allocate;
+use crate::fixture::{Cluster, read};
+
+/// An IPv4 Service on one port. `key` is `name` or `namespace/name`.
+fn service(key: &str, port: u16, annotations: Value) -> Service {
+    let (namespace, name) = key.split_once('/').unwrap_or(("default", key));
+    read(json!({
+        "metadata": {"namespace": namespace, "name": name, "annotations": annotations},
+        "spec": {"type": "LoadBalancer", "ipFamilies": ["IPv4"], "ports": [{"port": port}]},
+    }))
+}
+
+fn web(annotations: Value) -> Service {
+    service("web", 80, annotations)
+}
+
+fn asking_for(address: &str) -> Value {
+    json!({"holdfast.dev/addresses": address})
+}
+
+fn publishing(mut service: Service, address: &str) -> Service {
+    service.status = read(json!({"loadBalancer": {"ingress": [{"ip": address}]}}));
+    service
+}
+
+fn dual_stack(policy: &str) -> Service {
+    let mut service = web(json!({}));
+    service.spec.ip_families = read(json!(["IPv4", "IPv6"]));
+    service.spec.ip_family_policy = Some(policy.into());
+    service
+}
+
+fn pool(mut fields: Value) -> Cluster {
+    if fields["addresses"].is_null() {
+        fields["addresses"] = json!(["192.0.2.64-192.0.2.66"]);
+    }
+    Cluster::new().with_pool("lan", fields)
+}
+
+fn lan() -> Cluster {
+    pool(json!({}))
+}
+
+/// The addresses that the Service gets and the reason of its problem, as one line.
+fn outcome(cluster: Cluster, service: Service, owns: &[&str]) -> String {
+    let cluster = cluster.with_service(service.clone(), owns);
+    let allocation = allocate(&cluster.0, &service.key(), &service);
+    let addresses = allocation.addresses.iter().map(ToString::to_string);
+    addresses.chain(allocation.problem.map(|problem| problem.reason.to_string())).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn a_service_that_names_nothing_gets_the_first_address_that_nobody_wants() {
+    let other = |annotations| service("other", 80, annotations);
+    let only = |address: &str| pool(json!({"addresses": [address]}));
+    let elsewhere = json!({"matchLabels": {"kubernetes.io/metadata.name": "shop"}});
+    for (case, cluster, expected) in [
+        ("the lowest", lan(), "192.0.2.64"),
+        ("descending", pool(json!({"order": "Descending"})), "192.0.2.66"),
+        ("one is taken", lan().with_service(other(json!({})), &["192.0.2.64"]), "192.0.2.65"),
+        ("one is asked for", lan().with_service(other(asking_for("192.0.2.64")), &[]), "192.0.2.65"),
+        ("only that one is left", only("192.0.2.64").with_service(other(asking_for("192.0.2.64")), &[]), "192.0.2.64"),
+        ("one is in a status", lan().with_service(publishing(other(json!({})), "192.0.2.64"), &[]), "192.0.2.65"),
+        ("network and nodes' addresses", only("192.0.2.0/29"), "192.0.2.5"),
+        ("router and broadcast address", only("192.0.2.254/31"), "PoolExhausted"),
+        ("an egress address", pool(json!({"egress": [{"name": "a", "address": "192.0.2.64"}]})), "192.0.2.65"),
+        (
+            "the lower priority number",
+            lan().with_pool("z", json!({"addresses": ["192.0.2.99"], "priority": 1})),
+            "192.0.2.99",
+        ),
+        (
+            "skipped ends",
+            pool(json!({"addresses": ["198.18.0.255-198.18.1.1"], "interface": "eth0", "skipZeroAnd255": true})),
+            "198.18.1.1",
+        ),
+        ("no pool", Cluster::new(), "NoPool"),
+        ("autoAssign is off", pool(json!({"autoAssign": false})), "NoPool"),
+        ("another namespace's pool", pool(json!({"namespaceSelector": elsewhere})), "NotAdmitted"),
+        ("on no node's subnet", only("198.18.0.0/24"), "NotOnAnyLink"),
+        ("a pool with a bad setting", pool(json!({"gateways": ["x"]})), "InvalidSelector"),
+    ] {
+        assert_eq!(outcome(cluster, web(json!({})), &[]), expected, "{case}");
+    }
+}
+
+#[test]
+fn a_request_is_met_or_refused_and_never_costs_the_address_that_the_service_has() {
+    let other = || service("other", 80, json!({}));
+    let two_pools = || lan().with_pool("dmz", json!({"addresses": ["192.0.2.99"], "autoAssign": false}));
+    let in_dmz = || json!({"holdfast.dev/pool": "dmz"});
+    let has = &["192.0.2.64"][..];
+    let mut freed = lan();
+    let spec = crate::fixture::spec("192.0.2.65", holdfast_crds::Purpose::Service, "n1", &[]);
+    freed.0.assignments.intend(holdfast_crds::VipAssignmentSpec { freed: true, ..spec });
+    for (case, cluster, annotations, owns, expected) in [
+        ("a free address", lan(), asking_for("192.0.2.66"), &[][..], "192.0.2.66"),
+        ("in place of its own", lan(), asking_for("192.0.2.66"), has, "192.0.2.66"),
+        ("its own, with the pool gone", Cluster::new(), asking_for("192.0.2.64"), has, "192.0.2.64"),
+        ("outside every pool", lan(), asking_for("192.0.2.99"), has, "192.0.2.64 OutsidePools"),
+        (
+            "another Service's",
+            lan().with_service(other(), &["192.0.2.65"]),
+            asking_for("192.0.2.65"),
+            has,
+            "192.0.2.64 AddressTaken",
+        ),
+        (
+            "in another's status",
+            lan().with_service(publishing(other(), "192.0.2.65"), &[]),
+            asking_for("192.0.2.65"),
+            &[],
+            "AddressTaken",
+        ),
+        ("just freed", freed, asking_for("192.0.2.65"), &[], "AddressReserved"),
+        ("a node's own", pool(json!({"addresses": ["192.0.2.0/29"]})), asking_for("192.0.2.2"), &[], "AddressReserved"),
+        (
+            "on no node's subnet",
+            pool(json!({"addresses": ["198.18.0.0/24"]})),
+            asking_for("198.18.0.2"),
+            &[],
+            "NotOnAnyLink",
+        ),
+        (
+            "the control plane's",
+            pool(json!({"controlPlane": {"addresses": ["192.0.2.65"]}})),
+            asking_for("192.0.2.65"),
+            &[],
+            "AddressTaken",
+        ),
+        ("not an address", lan(), asking_for("192.0.2.300"), has, "192.0.2.64 InvalidRequest"),
+        ("of the other family", lan(), asking_for("2001:db8::1"), &[], "InvalidRequest"),
+        ("DHCP", lan(), asking_for("0.0.0.0"), &[], "Unsupported"),
+        ("a pool by name", two_pools(), in_dmz(), &[], "192.0.2.99"),
+        ("another pool than its address's", two_pools(), in_dmz(), has, "192.0.2.99"),
+        ("its address's pool, now gone", Cluster::new(), json!({"holdfast.dev/pool": "lan"}), has, "192.0.2.64"),
+        ("a pool that does not exist", lan(), in_dmz(), has, "192.0.2.64 NoPool"),
+        (
+            "a pool and an address outside it",
+            two_pools(),
+            json!({"holdfast.dev/pool": "dmz", "holdfast.dev/addresses": "192.0.2.65"}),
+            &[],
+            "InvalidRequest",
+        ),
+    ] {
+        assert_eq!(outcome(cluster, web(annotations), owns), expected, "{case}");
+    }
+}
+
+#[test]
+fn an_address_in_the_status_is_adopted_or_waited_for() {
+    let owner = || service("other", 80, json!({}));
+    for (case, cluster, published, expected) in [
+        ("in a pool", lan(), "192.0.2.66", "192.0.2.66"),
+        ("in no pool", lan(), "192.0.2.99", "OtherController"),
+        (
+            "in a pool that is not on a link yet",
+            lan().with_pool("z", json!({"addresses": ["198.18.0.1"]})),
+            "198.18.0.1",
+            "NotOnAnyLink",
+        ),
+        ("another Service's", lan().with_service(owner(), &["192.0.2.66"]), "192.0.2.66", "192.0.2.64"),
+    ] {
+        assert_eq!(outcome(cluster, publishing(web(json!({})), published), &[]), expected, "{case}");
+    }
+}
+
+#[test]
+fn services_share_an_address_only_by_agreement_and_on_different_ports() {
+    let key = |value: &str| json!({"holdfast.dev/sharing-key": value});
+    let beside = |fields: Value| pool(fields).with_service(service("first", 443, key("a")), &["192.0.2.65"]);
+    let shared = &["192.0.2.65"][..];
+    for (case, cluster, service, owns, expected) in [
+        ("equal keys", beside(json!({})), web(key("a")), &[][..], "192.0.2.65"),
+        ("different keys", beside(json!({})), web(key("b")), &[], "192.0.2.64"),
+        ("the same port", beside(json!({})), service("web", 443, key("a")), &[], "PortClash"),
+        ("a port that clashes later", beside(json!({})), service("web", 443, key("a")), shared, "192.0.2.65 PortClash"),
+        ("a renamed key", beside(json!({})), web(key("b")), shared, "192.0.2.65"),
+        ("a removed key", beside(json!({})), web(json!({})), shared, "192.0.2.64"),
+        ("another namespace", beside(json!({})), service("shop/web", 80, key("a")), &[], "192.0.2.64"),
+        (
+            "where the pool allows it",
+            beside(json!({"shareAcrossNamespaces": true})),
+            service("shop/web", 80, key("a")),
+            &[],
+            "192.0.2.65",
+        ),
+        ("where it no longer does", beside(json!({})), service("shop/web", 80, key("a")), shared, "192.0.2.65"),
+    ] {
+        assert_eq!(outcome(cluster, service, owns), expected, "{case}");
+    }
+}
+
+#[test]
+fn a_missing_family_is_a_problem_only_where_both_are_required() {
+    let both = || pool(json!({"addresses": ["192.0.2.64", "2001:db8::100"]}));
+    for (cluster, policy, owns, expected) in [
+        (both(), "RequireDualStack", &[][..], "192.0.2.64 2001:db8::100"),
+        (lan(), "PreferDualStack", &[], "192.0.2.64"),
+        (lan(), "RequireDualStack", &[], "NoPool"),
+        (lan(), "RequireDualStack", &["192.0.2.65"], "192.0.2.65 NoPool"),
+        (
+            both().with_service(service("other", 80, json!({})), &["2001:db8::100"]),
+            "PreferDualStack",
+            &[],
+            "192.0.2.64 PoolExhausted",
+        ),
+    ] {
+        assert_eq!(outcome(cluster, dual_stack(policy), owns), expected, "{policy} {owns:?}");
+    }
+}

@@ -1,0 +1,112 @@
+//! Creates and frees a pool's control-plane and egress addresses, and writes the pool's status.
+
+use holdfast_cluster::call::{Call, Kind, Reply, difference, parse};
+use holdfast_cluster::change::Object;
+use holdfast_crds::condition::READY;
+use holdfast_crds::{Condition, Problem, Reason, VipAssignmentSpec, VipPool, VipPoolStatus};
+
+use super::context::Context;
+use super::queue::{Key, Priority};
+use crate::cache::Cache;
+use crate::cache::pools::Pool;
+
+const MOST_QUOTED: usize = 5;
+
+#[derive(Default)]
+pub struct PoolReconciler {
+    /// The name and the version of a pool that has just been read afresh.
+    last_read: Option<(String, String)>,
+}
+
+impl PoolReconciler {
+    pub fn reconcile(&mut self, cx: &mut Context, name: &str) -> Option<Call> {
+        let mut problems = cx.cache.pools.get(name)?.problems.clone();
+        problems.extend(create_fixed_addresses(cx, name));
+
+        let pool = cx.cache.pools.get(name)?;
+        let removed = removed_fixed_addresses(&cx.cache, pool);
+        // The watch may be behind, and freeing cannot be undone, so a fresh read must show the same version first.
+        if !removed.is_empty()
+            && self.last_read.take_if(|(read, version)| read == name && version == pool.object.version()).is_none()
+        {
+            return Some(Kind::Pool.named(name).get());
+        }
+        for spec in removed {
+            cx.queue.push(Key::Address(spec.address), Priority::Normal);
+            cx.cache.assignments.intend(VipAssignmentSpec { owners: Vec::new(), ..spec });
+        }
+        write_status(cx, cx.cache.pools.get(name)?, &problems)
+    }
+
+    pub fn read_answered(&mut self, name: &str, reply: Reply) {
+        self.last_read = parse::<VipPool>(reply).ok().map(|pool| (name.into(), pool.version().into()));
+    }
+}
+
+/// Returns a problem for each address that a Service has already.
+fn create_fixed_addresses(cx: &mut Context, name: &str) -> Vec<Problem> {
+    let Cache { pools, assignments, .. } = &mut cx.cache;
+    let mut problems = Vec::new();
+    if pools.get(name).is_some_and(|pool| pool.frozen) {
+        return problems;
+    }
+    for (&address, fixed) in pools.fixed.iter().filter(|(_, fixed)| fixed.pool == name) {
+        let spec = match assignments.spec(address) {
+            None => VipAssignmentSpec::unplaced(address, name, fixed.purpose),
+            Some(old) if old.purpose.properties().owned_by_services && !old.freed => {
+                problems.push(Reason::AddressTaken.because(format!(
+                    "{}: {address} belongs to Service {}, which keeps it: choose another address, or give that Service another",
+                    fixed.owner,
+                    old.owners.join(", ")
+                )));
+                continue;
+            }
+            // The new assignment is created when the old one is gone.
+            Some(old) if old.freed || old.purpose != fixed.purpose => continue,
+            Some(old) if old.owners == [fixed.owner.as_str()] => continue,
+            Some(old) => old.clone(),
+        };
+        assignments.intend(VipAssignmentSpec { owners: vec![fixed.owner.clone()], ..spec });
+        cx.queue.push(Key::Address(address), Priority::Urgent);
+    }
+    problems
+}
+
+/// The control-plane and egress addresses that came from the pool, and that no pool lists any more.
+fn removed_fixed_addresses(cache: &Cache, pool: &Pool) -> Vec<VipAssignmentSpec> {
+    if pool.fixed_in_doubt {
+        return Vec::new();
+    }
+    let is_removed = |spec: &&VipAssignmentSpec| {
+        !spec.purpose.properties().owned_by_services
+            && !spec.owners.is_empty()
+            && cache.pools.fixed.get(&spec.address).is_none_or(|fixed| fixed.purpose != spec.purpose)
+    };
+    let specs = cache.assignments.by_pool.get(pool.name()).filter_map(|address| cache.assignments.spec(*address));
+    specs.filter(is_removed).cloned().collect()
+}
+
+fn write_status(cx: &Context, pool: &Pool, problems: &[Problem]) -> Option<Call> {
+    let old = &pool.object.status;
+    let mut status = VipPoolStatus {
+        used: cx.cache.assignments.by_pool.get(pool.name()).len() as i64,
+        free: pool.free(&cx.cache.assignments.taken).to_string(),
+        ..old.clone().unwrap_or_default()
+    };
+    let condition = match problems.first() {
+        None => Condition::holds(READY, Reason::Usable, "every entry can be used"),
+        Some(first) => {
+            let mut messages: Vec<_> =
+                problems.iter().take(MOST_QUOTED).map(|problem| problem.message.clone()).collect();
+            if problems.len() > MOST_QUOTED {
+                messages.push(format!("and {} more", problems.len() - MOST_QUOTED));
+            }
+            Condition::fails(READY, &first.reason.because(messages.join("; ")))
+        }
+    };
+    Condition { observed_generation: pool.object.metadata.generation, ..condition }
+        .set(&mut status.conditions, || cx.date());
+    let status = Some(status);
+    (status != *old)
+        .then(|| Kind::Pool.named(pool.name()).patch_status_at(pool.object.version(), difference(old, &status)))
+}

@@ -1,0 +1,116 @@
+//! The work queue: what needs to be reconciled, and in which order. A key has at most one call on its way.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use holdfast_cluster::time::{Time, Timers};
+use holdfast_crds::Address;
+
+/// Calls on their way at one time. Urgent work has room of its own above the rest.
+const MOST_CALLS: usize = 24;
+const MOST_URGENT_CALLS: usize = 40;
+const MOST_FIRST_CALLS: usize = 56;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Key {
+    Node(String),
+    CiliumNode(String),
+    Address(Address),
+    Service(String),
+    Pool(String),
+    Peer(String),
+    /// The Services that wait for an address.
+    WaitingServices,
+    Rebalance,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Priority {
+    /// Anything about a control-plane or egress address.
+    First,
+    /// Failover and labels.
+    Urgent,
+    /// Finishing what has been begun.
+    Normal,
+    /// New allocations.
+    Low,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    /// The addresses that always have [`Priority::First`].
+    pub first: BTreeSet<Address>,
+    order: BTreeMap<(Priority, u64), Key>,
+    places: BTreeMap<Key, (Priority, u64)>,
+    serial: u64,
+    busy: BTreeSet<Key>,
+    timers: Timers<Key>,
+}
+
+impl Queue {
+    pub fn push(&mut self, key: Key, priority: Priority) {
+        let goes_first = matches!(&key, Key::Address(address) if self.first.contains(address));
+        let priority = if goes_first { Priority::First } else { priority };
+        if let Some(place) = self.places.get(&key) {
+            if place.0 <= priority {
+                return;
+            }
+            self.order.remove(place);
+        }
+        self.serial += 1;
+        self.places.insert(key.clone(), (priority, self.serial));
+        self.order.insert((priority, self.serial), key);
+    }
+
+    pub fn push_at(&mut self, key: Key, at: Time) {
+        self.timers.no_later_than(key, at);
+    }
+
+    pub fn pop(&mut self, now: Time) -> Option<Key> {
+        while let Some(key) = self.timers.pop_due(now) {
+            let priority = if matches!(key, Key::Service(_)) { Priority::Normal } else { Priority::Urgent };
+            self.push(key, priority);
+        }
+        loop {
+            let first = self.order.first_entry()?;
+            let most = match first.key().0 {
+                Priority::First => MOST_FIRST_CALLS,
+                Priority::Urgent => MOST_URGENT_CALLS,
+                Priority::Normal | Priority::Low => MOST_CALLS,
+            };
+            if self.busy.len() >= most {
+                return None;
+            }
+            let key = first.remove();
+            self.places.remove(&key);
+            // A busy key is looked at again when its reply comes.
+            if !self.busy.contains(&key) {
+                return Some(key);
+            }
+        }
+    }
+
+    pub fn set_busy(&mut self, key: &Key, busy: bool) {
+        if busy {
+            self.busy.insert(key.clone());
+        } else {
+            self.busy.remove(key);
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.order.clear();
+        self.places.clear();
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.order.is_empty() || self.busy.len() > 2
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.order.is_empty() && self.busy.is_empty()
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        self.timers.next()
+    }
+}

@@ -1,0 +1,129 @@
+//! Works out how an address is served, from its pool, its Services and the control plane.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
+use holdfast_crds::assignment::{Api, Settings};
+use holdfast_crds::bgp::Advertisement;
+use holdfast_crds::pool::{ControlPlane, Mode};
+use holdfast_crds::{Address, Family, Port, Protocol, VipAssignmentSpec};
+
+use crate::cache::pools::Pool;
+use crate::cache::{Cache, request};
+
+const DEFAULT_API_PORT: u16 = 6443;
+/// The kernel's limit on the name of a link.
+const LONGEST_INTERFACE: usize = 15;
+
+/// An address whose pool is gone or is not valid keeps the settings that it has.
+pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
+    let purpose = spec.purpose.properties();
+    let pool = if purpose.owned_by_services {
+        cache.pools.listing(spec.address).or_else(|| cache.pools.get(&spec.pool))
+    } else {
+        let fixed = cache.pools.fixed.get(&spec.address).filter(|fixed| fixed.purpose == spec.purpose);
+        fixed.and_then(|fixed| cache.pools.get(&fixed.pool))
+    };
+    let mut services = spec.owners.iter().filter_map(|owner| cache.services.get(owner));
+    if services.any(|service| request::pool(service) == Some(&spec.pool)) {
+        spec.requested_pool = Some(spec.pool.clone());
+    }
+    if let Some(pool) = pool.filter(|pool| !pool.frozen) {
+        spec.pool = pool.name().into();
+        spec.settings = Settings { ports: std::mem::take(&mut spec.settings.ports), ..from_pool(pool, spec) };
+        if let Some(control_plane) = pool.spec().control_plane.as_ref().filter(|_| purpose.health_gated) {
+            add_control_plane(cache, spec, control_plane);
+        }
+    } else if let Some(api) = spec.settings.api.as_mut().filter(|api| !api.backends.is_empty()) {
+        api.backends = api_servers(cache, spec.address, api.server_port);
+    }
+    if purpose.owned_by_services {
+        add_services(cache, spec);
+    }
+}
+
+fn from_pool(pool: &Pool, spec: &VipAssignmentSpec) -> Settings {
+    let (from, address, purpose) = (pool.spec(), spec.address, spec.purpose.properties());
+    let egress = from.egress.iter().find(|egress| egress.address.parse() == Ok(address));
+    let node_selector = egress.and_then(|egress| egress.node_selector.as_ref()).or(from.node_selector.as_ref());
+    Settings {
+        interface: from.interface.clone(),
+        attach: from.attach.unwrap_or_default(),
+        gateway: pool.gateways.iter().copied().find(|gateway| gateway.family() == address.family()),
+        failover: from.failover.unwrap_or_default(),
+        arp_rate_limit: from.arp_rate_limit,
+        node_selector: node_selector.filter(|_| !purpose.on_control_plane_nodes).cloned(),
+        unfiltered: from.filter == Some(false),
+        unlabelled: from.node_labels == Some(false) && purpose.owned_by_services,
+        bgp: (from.mode == Some(Mode::Bgp)).then(|| advertisement(pool, spec)),
+        ..Settings::default()
+    }
+}
+
+fn advertisement(pool: &Pool, spec: &VipAssignmentSpec) -> Advertisement {
+    let purpose = spec.purpose.properties();
+    let mut bgp = pool.spec().bgp.clone().unwrap_or_default();
+    if purpose.single_active {
+        bgp.single_active = Some(true);
+    }
+    if bgp.is_single() || !purpose.owned_by_services {
+        stop_aggregating(&mut bgp);
+    }
+    bgp
+}
+
+/// A shorter prefix is right only for an address that every node serves. Otherwise it draws traffic to the wrong nodes.
+fn stop_aggregating(bgp: &mut Advertisement) {
+    bgp.aggregation_length = None;
+    bgp.aggregation_length_v6 = None;
+}
+
+/// Changes nothing while one of the address's Services is missing from the cache.
+fn add_services(cache: &Cache, spec: &mut VipAssignmentSpec) {
+    let owners: Option<Vec<_>> = spec.owners.iter().map(|owner| cache.services.get(owner)).collect();
+    let Some(owners) = owners else { return };
+    // Services that shared the address under another load balancer become its owners one by one. The ports of those
+    // that are still to come must not be closed meanwhile.
+    let publishers = cache.services.by_published.get(&spec.address).filter_map(|key| cache.our_service(key));
+    let ports: BTreeSet<_> = owners.iter().copied().chain(publishers).flat_map(|service| &service.spec.ports).collect();
+    spec.settings.ports = ports.into_iter().copied().collect();
+    if let Some(interface) = owners.iter().find_map(|service| request::interface(service)) {
+        spec.settings.interface = Some(interface.chars().take(LONGEST_INTERFACE).collect());
+    }
+    if let Some(bgp) = &mut spec.settings.bgp
+        && owners.iter().any(|service| request::is_local(service))
+    {
+        stop_aggregating(bgp);
+    }
+}
+
+fn add_control_plane(cache: &Cache, spec: &mut VipAssignmentSpec, control_plane: &ControlPlane) {
+    let advertised = cache.api_servers.first().map_or(DEFAULT_API_PORT, SocketAddr::port);
+    let port = control_plane.port.map_or(advertised, |port| port as u16);
+    let api = if control_plane.load_balance == Some(true) {
+        Api { port, server_port: advertised, backends: api_servers(cache, spec.address, advertised) }
+    } else {
+        Api { port, server_port: port, backends: Vec::new() }
+    };
+    let ports: BTreeSet<_> =
+        control_plane.extra_ports.iter().map(|port| *port as u16).chain([port, api.server_port]).collect();
+    spec.settings.ports = ports.into_iter().map(|port| Port { port, protocol: Protocol::Tcp }).collect();
+    spec.settings.api = Some(api);
+    // kube-vip's label has room for one address, so it goes to the first.
+    spec.settings.kube_vip_label =
+        control_plane.addresses.first().is_some_and(|first| first.parse() == Ok(spec.address));
+}
+
+/// Every API server that is known, whatever its health: control-plane nodes, and servers that have no Node.
+fn api_servers(cache: &Cache, vip: Address, port: u16) -> Vec<SocketAddr> {
+    let nodes: Vec<_> = cache.nodes.all.values().filter(|info| info.is_control_plane()).collect();
+    let mut servers: BTreeSet<_> =
+        nodes.iter().filter_map(|info| Some(SocketAddr::new(info.ip_beside(vip)?, port))).collect();
+    for &server in &cache.api_servers {
+        let has_node = nodes.iter().any(|info| info.ips().any(|ip| ip == server.ip()));
+        if !has_node && Family::of(server.ip()) == vip.family() && server.ip() != vip.0 {
+            servers.insert(server);
+        }
+    }
+    servers.into_iter().collect()
+}

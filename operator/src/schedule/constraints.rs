@@ -1,0 +1,286 @@
+//! What an address needs of a node, and the choice of its holder.
+
+use std::cell::OnceCell;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use holdfast_cluster::time::Time;
+use holdfast_crds::purpose::Properties;
+use holdfast_crds::timing::{FALTER_GRACE, MAX_PER_NODE};
+use holdfast_crds::{Link, Problem, Reason, VipAssignment, VipAssignmentSpec, VipNodeSpec, names};
+
+use super::unschedulable::Unschedulable;
+use crate::cache::nodes::{Liveness, NodeInfo};
+use crate::cache::selector::Matcher;
+use crate::cache::{Cache, request};
+
+pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+/// A holder keeps its address for this long after its Cilium has stopped. Cilium's last rules go on working while it
+/// restarts, and the pods of that node would not learn of a new gateway.
+const CILIUM_RESTART: Duration = Duration::from_secs(60);
+
+/// The needs of one address, together with those of its group: the addresses that must be on the same node.
+pub struct Constraints<'a> {
+    pub(super) cache: &'a Cache,
+    pub(super) now: Time,
+    pub(super) spec: &'a VipAssignmentSpec,
+    pub(super) purpose: Properties,
+    /// Each address of the group, this one included, with its node selector.
+    pub(super) group: Vec<(&'a VipAssignmentSpec, Matcher)>,
+    /// The nodes that have an endpoint of each `Local` Service of the group. Absent if there is no such Service.
+    endpoint_nodes: Option<BTreeSet<&'a str>>,
+    preferences: Vec<(i32, Matcher)>,
+    max_per_node: isize,
+    /// The address is for egress, or a Cilium policy uses it.
+    needs_cilium: bool,
+    /// Every node that could have the address has the exclusion label, which is then ignored.
+    all_excluded: OnceCell<bool>,
+}
+
+impl<'a> Constraints<'a> {
+    /// Absent while the endpoints of one of the group's `Local` Services are not known.
+    pub fn of(cache: &'a Cache, spec: &'a VipAssignmentSpec, now: Time) -> Option<Self> {
+        let purpose = spec.purpose.properties();
+        let others = cache.assignments.group(spec.address).into_iter().filter(|other| *other != spec.address);
+        let specs = others.filter_map(|other| cache.assignments.spec(other)).chain([spec]);
+        let group: Vec<_> = specs.map(|spec| (spec, Matcher::new(spec.settings.node_selector.as_ref()))).collect();
+
+        let mut endpoint_nodes: Option<BTreeSet<_>> = None;
+        for (spec, _) in group.iter().filter(|_| purpose.owned_by_services) {
+            for owner in &spec.owners {
+                let Some(service) = cache.services.get(owner).filter(|service| request::is_local(service)) else {
+                    continue;
+                };
+                if !cache.endpoints.covers(service) {
+                    return None;
+                }
+                let nodes = cache.endpoints.nodes(owner, spec.address.family(), now);
+                endpoint_nodes = Some(match endpoint_nodes {
+                    Some(others) => &others & &nodes,
+                    None => nodes,
+                });
+            }
+        }
+
+        let pool = cache.pools.get(&spec.pool).map(|pool| pool.spec());
+        let preferred = pool.iter().flat_map(|pool| &pool.preferred_nodes);
+        let max_per_node = pool.and_then(|pool| pool.max_per_node).filter(|_| !purpose.on_control_plane_nodes);
+        let has_policies = |stored: &VipAssignment| stored.status.iter().any(|status| !status.policies.is_empty());
+        Some(Self {
+            cache,
+            now,
+            spec,
+            purpose,
+            group,
+            endpoint_nodes,
+            preferences: preferred.map(|entry| (entry.weight, Matcher::new(Some(&entry.selector)))).collect(),
+            max_per_node: max_per_node.map_or(isize::MAX, |most| most as isize),
+            needs_cilium: purpose.needs_cilium || cache.assignments.stored(spec.address).is_some_and(has_policies),
+            all_excluded: OnceCell::new(),
+        })
+    }
+
+    /// Why the address should not be given to the node.
+    pub fn check_new(&self, name: &str) -> Option<Unschedulable> {
+        self.check(name, false)
+    }
+
+    /// Why the node should leave the plan. A node that is in it gets the benefit of every doubt.
+    pub fn check_planned(&self, name: &str) -> Option<Unschedulable> {
+        self.check(name, true)
+    }
+
+    pub(super) fn check(&self, name: &str, planned: bool) -> Option<Unschedulable> {
+        let Some(info) = self.cache.nodes.get(name) else { return Some(Unschedulable::NoNode) };
+        if let Some(obstacle) = self.check_alone(name, info, planned) {
+            Some(obstacle)
+        } else if self.is_excluded(info) && !*self.all_excluded.get_or_init(|| self.is_every_node_excluded()) {
+            Some(Unschedulable::Excluded)
+        } else if self.is_passed_over_for_cilium(name, planned) {
+            Some(Unschedulable::NoCilium)
+        } else if !planned && self.spec.settings.announcers().layer2 && self.is_full(name) && !self.is_in_plan(name) {
+            Some(Unschedulable::Full)
+        } else {
+            None
+        }
+    }
+
+    /// The checks that do not depend on the state of other nodes.
+    fn check_alone(&self, name: &str, info: &NodeInfo, planned: bool) -> Option<Unschedulable> {
+        if info.node.is_none() {
+            return Some(Unschedulable::NoNode);
+        }
+        let selected = self.group.iter().all(|(_, selector)| selector.matches(info.labels()));
+        if !selected || (self.purpose.on_control_plane_nodes && !info.is_control_plane()) {
+            return Some(Unschedulable::NotSelected);
+        }
+        if info.is_drained() {
+            return Some(Unschedulable::Drained);
+        }
+        // A static pod may be serving in place of a silent agent. If it is not, the standbys notice on the wire.
+        if self.purpose.shared_with_static_pods && planned && self.spec.settings.announcers().layer2 {
+            return None;
+        }
+        if info.is_silent() {
+            return Some(Unschedulable::NoAgent);
+        }
+        if info.liveness == Liveness::Unknown && !planned {
+            return Some(Unschedulable::Unheard);
+        }
+        // The agent checks the API server itself, and Nodes are not Ready until a CNI has been installed through it.
+        if !info.is_ready() && !self.purpose.health_gated {
+            return Some(Unschedulable::NotReady);
+        }
+        let Some(report) = &info.report else { return (!planned).then_some(Unschedulable::NoAgent) };
+        let may_be_restarting = planned && self.now < info.faltered + FALTER_GRACE;
+        if !may_be_restarting
+            && let Some(obstacle) = self.group.iter().find_map(|(spec, _)| check_network(spec, report))
+        {
+            return Some(obstacle);
+        }
+        self.endpoint_nodes.as_ref().is_some_and(|nodes| !nodes.contains(name)).then_some(Unschedulable::NoEndpoint)
+    }
+
+    fn is_excluded(&self, info: &NodeInfo) -> bool {
+        self.purpose.owned_by_services && info.labels().contains_key(EXCLUDE_LABEL)
+    }
+
+    fn is_every_node_excluded(&self) -> bool {
+        let mut nodes = self.cache.nodes.registered();
+        nodes
+            .all(|(name, info)| self.is_excluded(info) || self.check_alone(name, info, self.is_in_plan(name)).is_some())
+    }
+
+    pub(super) fn lacks_cilium(&self, name: &str) -> bool {
+        self.needs_cilium && self.cache.nodes.get(name).is_some_and(NodeInfo::lacks_cilium)
+    }
+
+    /// A node without Cilium is still better than none, so it is passed over only if another node has Cilium. Even then
+    /// it remains a standby, the last one, and it keeps the control plane's address, which the API needs more.
+    fn is_passed_over_for_cilium(&self, name: &str, planned: bool) -> bool {
+        let may_stay = || {
+            !self.spec.is_holder(name)
+                || self.purpose.health_gated
+                || self.end_of_cilium_restart().is_some_and(|end| self.now < end)
+        };
+        let is_better =
+            |(other, info): (&str, &NodeInfo)| info.has_cilium() && self.check_alone(other, info, false).is_none();
+        self.lacks_cilium(name) && !(planned && may_stay()) && self.cache.nodes.registered().any(is_better)
+    }
+
+    /// Absent unless the holder's Cilium stopped after the node got the address. Otherwise it has no rules for it.
+    fn end_of_cilium_restart(&self) -> Option<Time> {
+        let holder = self.spec.holder.as_ref().filter(|holder| self.lacks_cilium(holder))?;
+        let stopped = self.cache.nodes.get(holder)?.cilium_stopped;
+        let last_move = self.cache.assignments.get(self.spec.address)?.last_move.as_ref();
+        last_move.is_none_or(|(_, at)| *at <= stopped).then_some(stopped + CILIUM_RESTART)
+    }
+
+    fn is_full(&self, name: &str) -> bool {
+        self.purpose.owned_by_services && self.cache.assignments.load(name).may_hold >= MAX_PER_NODE as isize
+    }
+
+    pub(super) fn is_in_plan(&self, name: &str) -> bool {
+        self.spec.planned().any(|node| node == name)
+    }
+
+    /// Why the node should not become the holder. The pool's `maxPerNode` limits only holders.
+    fn check_as_holder(&self, name: &str) -> Option<Unschedulable> {
+        let held = self.cache.assignments.load(name).by_pool.get(&self.spec.pool).copied().unwrap_or_default();
+        let full = held >= self.max_per_node || (!self.spec.settings.announcers().layer2 && self.is_full(name));
+        let holds_group = self.group.iter().any(|(spec, _)| spec.is_holder(name));
+        self.check_new(name).or((full && !holds_group).then_some(Unschedulable::Full))
+    }
+
+    /// The next time at which a check can give another result although nothing has changed.
+    pub fn next_change(&self) -> Option<Time> {
+        let mut times = Vec::from_iter(self.end_of_cilium_restart());
+        for info in self.spec.planned().filter_map(|node| self.cache.nodes.get(node)) {
+            if !info.faltered.is_zero() {
+                times.push(info.faltered + FALTER_GRACE);
+            }
+        }
+        for owner in self.group.iter().flat_map(|(spec, _)| &spec.owners) {
+            times.extend(self.cache.endpoints.settles(owner, self.now));
+        }
+        times.into_iter().filter(|time| *time > self.now).min()
+    }
+
+    /// The sum of the weights of the pool's `preferredNodes` that match the node.
+    pub fn weight(&self, name: &str) -> i32 {
+        let Some(info) = self.cache.nodes.get(name) else { return 0 };
+        self.preferences.iter().filter(|(_, selector)| selector.matches(info.labels())).map(|(weight, _)| weight).sum()
+    }
+
+    pub fn group_size(&self) -> isize {
+        self.group.len() as isize
+    }
+
+    /// The holder of the group's most recently placed address, unless it is this address's holder already.
+    pub(super) fn group_holder(&self) -> Option<&'a str> {
+        let placed = self.group.iter().map(|(spec, _)| *spec).filter(|spec| spec.holder.is_some());
+        let newest = placed.max_by_key(|spec| (spec.term, Reverse(spec.address)))?;
+        newest.holder.as_deref().filter(|node| !self.spec.is_holder(node))
+    }
+
+    /// The best node for the address, apart from its present holder.
+    pub fn best_holder(&self) -> Option<&'a str> {
+        let label = names::has_ip(self.spec.address);
+        // The addresses of a group all begin to move before any has arrived.
+        let group_successor =
+            self.group.iter().find_map(|(spec, _)| spec.successor.as_deref().filter(|node| !spec.is_holder(node)));
+        let group_node = group_successor.or(self.group_holder());
+        let rank = |(name, info): &(&str, &NodeInfo)| {
+            // The node may still have the address, from an assignment that someone deleted.
+            let had_it = info.labels().contains_key(&label)
+                || self.cache.assignments.lost.get(&self.spec.address).is_some_and(|node| node == name);
+            let load = self.cache.assignments.load(name).held;
+            (info.suspect, !had_it, group_node != Some(name), Reverse(self.weight(name)), load)
+        };
+        let nodes = self.cache.nodes.registered();
+        let candidates = nodes.filter(|(name, _)| !self.spec.is_holder(name) && self.check_as_holder(name).is_none());
+        candidates.min_by_key(rank).map(|(name, _)| name)
+    }
+
+    /// Why no node can be the holder.
+    pub fn why_nowhere(&self) -> Problem {
+        const MOST_NAMES: usize = 3;
+        let mut by_obstacle = BTreeMap::<_, Vec<_>>::new();
+        for (name, _) in self.cache.nodes.registered() {
+            if let Some(obstacle) = self.check_as_holder(name) {
+                by_obstacle.entry(obstacle).or_default().push(name);
+            }
+        }
+        let reason = match by_obstacle.keys().last() {
+            Some(obstacle @ (Unschedulable::Full | Unschedulable::NoEndpoint)) => obstacle.reason(),
+            _ => Reason::NoEligibleNode,
+        };
+        let mut lines = Vec::new();
+        for (obstacle, names) in &by_obstacle {
+            let others = if names.len() > MOST_NAMES { " and others" } else { "" };
+            lines.push(format!("{}{others}: {}", names[..names.len().min(MOST_NAMES)].join(", "), obstacle.text()));
+        }
+        let detail = if lines.is_empty() { "The cluster has no Node".into() } else { lines.join("; ") };
+        reason.because(format!("no node can serve it. {detail}"))
+    }
+}
+
+/// Whether the node has what each of the address's announcers needs.
+fn check_network(spec: &VipAssignmentSpec, report: &VipNodeSpec) -> Option<Unschedulable> {
+    let announcers = spec.settings.announcers();
+    // A static pod may have the node's sessions until the agent has the address in its plan.
+    if let Some(bgp) = announcers.bgp.filter(|_| !spec.purpose.properties().shared_with_static_pods) {
+        let mut peerings = report.peerings.iter();
+        if !peerings.any(|peering| bgp.is_for(&peering.peer) && peering.families.contains(&spec.address.family())) {
+            return Some(Unschedulable::NoPeering);
+        }
+    }
+    if !announcers.layer2 {
+        return None;
+    }
+    match Link::serving(&report.links, spec.address, spec.settings.interface.as_deref()) {
+        None => Some(Unschedulable::NoLink),
+        Some(link) => (!link.carrier).then_some(Unschedulable::NoCarrier),
+    }
+}

@@ -1,0 +1,13 @@
+//! Which nodes may have an address, and which of them should. It reads the cache and changes nothing.
+
+mod constraints;
+mod decision;
+mod standbys;
+mod unschedulable;
+
+pub use self::constraints::{Constraints, EXCLUDE_LABEL};
+pub use self::decision::{Circumstances, Decision, decide};
+pub use self::unschedulable::Unschedulable;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,54 @@
+//! Why a node should not have an address.
+
+use holdfast_crds::Reason;
+
+/// In the order of the checks, so a later variant means that the node came closer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unschedulable {
+    NoNode,
+    NotSelected,
+    NoAgent,
+    Unheard,
+    Drained,
+    NotReady,
+    NoLink,
+    NoCarrier,
+    NoPeering,
+    NoEndpoint,
+    Excluded,
+    NoCilium,
+    Full,
+}
+
+impl Unschedulable {
+    pub fn reason(self) -> Reason {
+        match self {
+            Self::NoNode => Reason::NodeGone,
+            Self::NoAgent | Self::Unheard => Reason::AgentSilent,
+            Self::Drained => Reason::Drained,
+            Self::NoLink | Self::NoCarrier => Reason::LinkDown,
+            Self::NoPeering => Reason::NoPeering,
+            Self::NoEndpoint => Reason::NoEndpoint,
+            Self::NoCilium => Reason::CiliumNotRunning,
+            Self::Full => Reason::NodesFull,
+            Self::NotSelected | Self::NotReady | Self::Excluded => Reason::NodeIneligible,
+        }
+    }
+
+    pub fn text(self) -> &'static str {
+        match self {
+            Self::NoNode => "there is no such Node",
+            Self::NotSelected => "not selected (see the pool's nodeSelector and the Node's labels)",
+            Self::NoAgent | Self::Unheard => "no agent is heard from (see its pod)",
+            Self::Drained => "drained (remove the annotation holdfast.dev/drain)",
+            Self::NotReady => "not Ready, or its network is unavailable",
+            Self::NoLink => "no link for the address (see the pool's interface)",
+            Self::NoCarrier => "its link has no carrier",
+            Self::NoPeering => "no BGP session is up for its family (see the BgpPeers)",
+            Self::NoEndpoint => "no usable endpoint, and externalTrafficPolicy is Local (start a pod there)",
+            Self::Excluded => "labelled exclude-from-external-load-balancers",
+            Self::NoCilium => "its Cilium agent is not running (see its pod)",
+            Self::Full => "full (raise the pool's maxPerNode, or add nodes)",
+        }
+    }
+}
