@@ -1,7 +1,7 @@
 //! Removing what Holdfast has put into this machine's kernel, for a node whose agent will not run again.
 
-use crate::firewall::{AGENT_TABLE, BOOTSTRAP_TABLE, Firewall};
-use crate::kernel::{Kernel, gateways};
+use crate::linux::firewall::{AGENT_TABLE, BOOTSTRAP_TABLE, Firewall};
+use crate::linux::kernel::{Kernel, gateways};
 
 pub async fn run() -> anyhow::Result<()> {
     let kernel = Kernel::open().await?;
@@ -11,7 +11,9 @@ pub async fn run() -> anyhow::Result<()> {
     }
     gateways::apply(&kernel.handle, &[]).await?;
     for table in [AGENT_TABLE, BOOTSTRAP_TABLE] {
-        Firewall::new(table).commit().into_iter().try_for_each(std::convert::identity)?;
+        for result in Firewall::new(table).commit() {
+            result?;
+        }
     }
     Ok(())
 }

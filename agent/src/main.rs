@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
-use holdfast_agent::control_plane::{bootstrap, manifest};
+use holdfast_agent::static_pod::{self, manifest};
 use holdfast_agent::{clean, daemon};
 use holdfast_cluster::program::{self, Logging};
 
@@ -34,11 +34,11 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Serve the control plane's address with no API, as a static pod
-    Bootstrap(bootstrap::Options),
+    Bootstrap(static_pod::Options),
     /// Print the static pod that runs `bootstrap`
     Manifest {
         #[command(flatten)]
-        options: bootstrap::Options,
+        options: static_pod::Options,
         /// The image to run
         #[arg(long, default_value = manifest::IMAGE)]
         image: String,
@@ -51,7 +51,7 @@ fn main() -> ExitCode {
     let Arguments { node_name, state_dir, listen, cilium_health, logging, command } = Arguments::parse();
     program::run(&logging, async {
         match command {
-            Some(Command::Bootstrap(options)) => bootstrap::run(options, state_dir).await,
+            Some(Command::Bootstrap(options)) => static_pod::run(options, state_dir).await,
             Some(Command::Manifest { options, image }) => {
                 Ok(std::io::stdout().write_all(manifest::render(&options, &image, &state_dir)?.as_bytes())?)
             }

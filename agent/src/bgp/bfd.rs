@@ -74,7 +74,10 @@ impl Bfd {
 
     fn enter(&mut self, state: State, diagnostic: u8, now: Time) {
         // Going up shortens the interval, which takes a poll.
-        (self.state, self.diagnostic, self.polling, self.next) = (state, diagnostic, state == State::Up, now);
+        self.state = state;
+        self.diagnostic = diagnostic;
+        self.polling = state == State::Up;
+        self.next = now;
     }
 
     /// RFC 5882, 3.2: the router takes this for no failure, so it keeps the routes through a restart.
@@ -96,7 +99,8 @@ impl Bfd {
         {
             return;
         }
-        (self.theirs, self.their_receive) = (word(4), Duration::from_micros(word(16).into()));
+        self.theirs = word(4);
+        self.their_receive = Duration::from_micros(word(16).into());
         self.expires = Some(now + self.receive.max(Duration::from_micros(word(12).into())) * packet[2].into());
         self.polling &= flags & FINAL == 0;
         self.owes_final |= flags & POLL != 0;

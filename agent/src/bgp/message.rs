@@ -16,8 +16,8 @@ use netgauze_iana::address_family::{AddressFamily, AddressType};
 use netgauze_parse_utils::reader::SliceReader;
 use netgauze_parse_utils::traits::ParseFromWithOneInput;
 
-use super::Peer;
 use super::table::Path;
+use crate::model::router::Peer;
 
 /// Stands for a four-octet AS number where only two fit.
 const AS_TRANS: u16 = 23456;
@@ -78,7 +78,9 @@ pub fn read_open(message: &[u8]) -> Result<Offer, String> {
         match capability {
             BgpCapability::MultiProtocolExtensions(offered) => {
                 multiprotocol = true;
-                (0..2).for_each(|place| offer.families[place] |= FAMILIES[place] == offered.address_type());
+                for (is_offered, family) in offer.families.iter_mut().zip(FAMILIES) {
+                    *is_offered |= family == offered.address_type();
+                }
             }
             BgpCapability::FourOctetAs(_) => offer.four_octet = true,
             BgpCapability::ExtendedNextHopEncoding(_) => offer.extended_next_hop = true,

@@ -5,7 +5,6 @@
 mod bfd;
 mod message;
 mod peering;
-pub mod peers;
 mod session;
 mod sockets;
 mod table;
@@ -14,7 +13,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_cluster::time::{Clock, Time};
+use holdfast_cluster::clock::Clock;
+use holdfast_cluster::time::Time;
 use holdfast_crds::Link;
 use holdfast_crds::bgp::Peering;
 use tokio::runtime::Handle;
@@ -22,9 +22,8 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use self::peering::Order;
-pub use self::peers::Peer;
 use self::table::Table;
-use crate::ownership::Ownership;
+use crate::model::router::{Announcement, Peer};
 
 /// The table is made anew each time, so changes are gathered.
 const BETWEEN_TABLES: Duration = Duration::from_millis(20);
@@ -76,10 +75,6 @@ impl Speaker {
         }
     }
 
-    pub fn peers(&self) -> &[Peer] {
-        &self.wanted
-    }
-
     /// A peer that has not changed keeps its session.
     pub fn set_peers(&mut self, peers: Vec<Peer>) {
         for (_, task) in self.tasks.extract_if(.., |_, task| !peers.contains(&task.peer)) {
@@ -92,7 +87,9 @@ impl Speaker {
 
     /// Ends every session as a restart would: a router that has agreed to keeps the routes for the next process.
     pub async fn stop(&mut self) {
-        self.tasks.values().for_each(|task| task.orders.send_modify(|order| *order = Order::Restart));
+        for task in self.tasks.values() {
+            task.orders.send_replace(Order::Restart);
+        }
         futures::future::join_all(std::mem::take(&mut self.tasks).into_values().map(|task| task.handle)).await;
         self.set_peers(Vec::new());
     }
@@ -114,33 +111,25 @@ impl Speaker {
         }
     }
 
-    /// Announces what `ownership` says, and tells it which sessions are up. Returns their state if it has changed.
-    pub fn work(
+    /// Advertises the announcements, which may have `changed` since the last call. Returns the state of the sessions if
+    /// that has changed.
+    pub fn work<'a>(
         &mut self,
-        ownership: &mut Ownership,
+        changed: bool,
+        announcements: impl Iterator<Item = Announcement<'a>>,
         links: &BTreeMap<u32, Link>,
     ) -> anyhow::Result<Option<Vec<Peering>>> {
         let now = self.clock.now();
-        self.stale |= ownership.routed.take_changed() || !self.table.borrow().links.iter().eq(links.values());
+        self.stale |= changed || !self.table.borrow().links.iter().eq(links.values());
         if self.earliest <= now && !self.wanted.is_empty() {
             if std::mem::take(&mut self.stale) {
                 self.earliest = now + BETWEEN_TABLES;
-                self.table.send_replace(
-                    Table::new(ownership.routed.announcements(), links.values().cloned().collect()).into(),
-                );
+                self.table.send_replace(Table::new(announcements, links.values().cloned().collect()).into());
             }
             self.start_tasks()?;
         }
-        let changed = Some(self.changes.borrow_and_update()).filter(|status| status.has_changed());
-        let Some(status) = changed.map(|status| status.clone()) else { return Ok(None) };
-        let up = |peer: &Peer| {
-            Some((
-                peer.name.clone(),
-                (peer.spec.address.0, status.get(&peer.name).filter(|peering| peering.established)?.families.clone()),
-            ))
-        };
-        ownership.at(now).set_peers(self.wanted.iter().filter_map(up).collect());
-        Ok(Some(status.values().cloned().collect()))
+        let status = self.changes.borrow_and_update();
+        Ok(status.has_changed().then(|| status.values().cloned().collect()))
     }
 
     fn start_tasks(&mut self) -> anyhow::Result<()> {

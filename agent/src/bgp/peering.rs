@@ -6,17 +6,18 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
-use holdfast_cluster::time::{Clock, Time};
+use holdfast_cluster::clock::Clock;
+use holdfast_cluster::time::Time;
 use holdfast_crds::bgp::Peering;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 
-use super::Peer;
 use super::bfd::Bfd;
 use super::session::Session;
 use super::sockets::{self, BfdSockets, Listeners};
 use super::table::Table;
+use crate::model::router::Peer;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -156,7 +157,11 @@ pub async fn run(
                 .min();
         tokio::select! {
             ordered = orders.changed() => if ordered.is_err() { break },
-            Ok(()) = table.changed() => link.iter_mut().for_each(|link| link.session.outdated = true),
+            Ok(()) = table.changed() => {
+                if let Some(link) = &mut link {
+                    link.session.outdated = true;
+                }
+            }
             Some(()) = OptionFuture::from(deadline.map(|deadline| clock.sleep_until(deadline))) => tokio::task::yield_now().await,
             Some(()) = OptionFuture::from(link.as_ref().map(Link::ready)) => {}
             Some(heard) = OptionFuture::from(bfd.as_mut().map(|bfd| bfd.1.heard.recv())) => {

@@ -15,9 +15,9 @@ use netgauze_bgp_pkt::notification::{
 };
 use netgauze_parse_utils::WritablePdu;
 
-use super::Peer;
 use super::message::{self, Offer};
 use super::table::{Path, Table};
+use crate::model::router::Peer;
 
 const HEADER: usize = 19;
 const LONGEST_MESSAGE: usize = 4096;
@@ -116,7 +116,8 @@ impl Session {
                     .fail(Notification::MessageHeaderError(MessageHeaderError::BadMessageLength { value }), why);
             }
             let Some((message, after)) = rest.split_at_checked(length) else { break };
-            (rest, self.heard) = (after, now);
+            rest = after;
+            self.heard = now;
             self.handle(message)?;
         }
         self.inbox = rest.into();
@@ -131,7 +132,9 @@ impl Session {
             (3, &[code, subcode, ..], _) => return Err(message::explain(code, subcode)),
             (4, [], Some(_)) => self.established = true,
             (5, ..) if self.established => {
-                self.sent.values_mut().for_each(|path| *path = None);
+                for path in self.sent.values_mut() {
+                    *path = None;
+                }
                 self.outdated = true;
             }
             (kind, ..) => {
@@ -160,8 +163,8 @@ impl Session {
                 "the router's hold time is under 3 s: raise it".into(),
             ),
             Ok(offer) => {
-                (self.offer, self.hold) =
-                    (Some(offer), self.peer.hold_time().min(Duration::from_secs(offer.hold_time.into())));
+                self.offer = Some(offer);
+                self.hold = self.peer.hold_time().min(Duration::from_secs(offer.hold_time.into()));
                 self.send(BgpMessage::KeepAlive);
                 return Ok(());
             }
@@ -213,7 +216,8 @@ impl Session {
             return;
         };
         let (hops, mut wanted) = (Family::ALL.map(|family| self.next_hop(family, offer, table)), BTreeMap::new());
-        (self.outdated, self.obstacle) = (false, None);
+        self.outdated = false;
+        self.obstacle = None;
         self.families = Family::ALL.into_iter().filter(|family| hops[*family as usize].is_ok()).collect();
         for (path, prefixes) in table.routes_for(&self.peer.name.clone()) {
             let routes = hops.clone().map(|hop| hop.map(|hop| Arc::new((hop, path.clone()))));
@@ -257,7 +261,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::ownership::Announcement;
+    use crate::model::router::Announcement;
 
     /// A session of this AS with a router of the other.
     fn session(asn: u32, other: u32, local: &str) -> Session {

@@ -13,8 +13,8 @@ use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::broadcast;
 use tokio::task::JoinHandle;
 
-use super::Peer;
 use super::bfd::Packet;
+use crate::model::router::Peer;
 
 const BGP_PORT: u16 = 179;
 const CONNECT: Duration = Duration::from_secs(4);

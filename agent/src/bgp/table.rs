@@ -8,7 +8,7 @@ use holdfast_crds::report::is_link_local;
 use holdfast_crds::{Family, Link, names};
 use ipnet::IpNet;
 
-use crate::ownership::Announcement;
+use crate::model::router::Announcement;
 
 const DEFAULT_LOCAL_PREF: u32 = 100;
 /// Holders' MEDs are below this and standbys' above.

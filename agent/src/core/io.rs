@@ -1,0 +1,54 @@
+//! What a core hears from its machine, and what it asks of it.
+
+use std::net::{IpAddr, SocketAddr};
+
+use holdfast_crds::Address;
+use holdfast_crds::bgp::Peering;
+
+use crate::dataplane::Command;
+use crate::health::{Check, Verdict};
+use crate::model::frame::Frame;
+use crate::model::network::{LinkId, Network, Placement};
+use crate::model::router::Peer;
+
+#[derive(Debug)]
+pub enum Input {
+    /// The kernel's links and addresses have been read.
+    Network(Network),
+    /// The kernel has dropped an address that this process added and did not remove.
+    Vanished(Address),
+    /// The result of [`Command::Add`].
+    Added(Placement, Result<(), String>),
+    Frame(LinkId, Frame),
+    PingReply(IpAddr),
+    /// A check's verdict on an API server has changed.
+    Checked(SocketAddr, Check, Verdict),
+    /// The state of every BGP session, when one has changed.
+    Sessions(Vec<Peering>),
+}
+
+/// Each is carried out completely before the core is polled again.
+#[derive(Debug)]
+pub enum Output {
+    Send(LinkId, Frame),
+    /// Send a ping by the kernel's routes.
+    Ping(IpAddr),
+    Kernel(Command),
+    /// Answer with [`Input::Network`].
+    ReadNetwork,
+    /// From now on, check exactly these API servers.
+    CheckServers(Vec<SocketAddr>),
+    Bgp(BgpOrder),
+    /// The program cannot go on, for this reason.
+    Exit(String),
+}
+
+#[derive(Debug)]
+pub enum BgpOrder {
+    /// Keep sessions with exactly these peers.
+    SetPeers(Vec<Peer>),
+    /// Leave the sessions to the static pod, or take them back.
+    StepAside(bool),
+    /// End every session as a restart would, so that the routers keep the routes for the next process.
+    Stop,
+}

@@ -1,0 +1,20 @@
+//! Joins the deciding modules into the two programs: the DaemonSet's [`Agent`] and the [`StaticPod`].
+//!
+//! Both are a [`Core`]: it takes [`Input`]s and the time, and gives [`Output`]s. On a real node `linux::host` carries
+//! those out. In the simulation a model of the kernel and the wire does.
+
+mod agent;
+mod api_front;
+mod entry;
+mod io;
+mod memory;
+mod node;
+mod ownership;
+mod static_pod;
+
+pub use self::agent::{Agent, ApiInput, Request};
+pub use self::entry::Core;
+pub use self::io::{BgpOrder, Input, Output};
+pub use self::memory::Memory;
+pub use self::node::LocalNode;
+pub use self::static_pod::{Settings, StaticPod};

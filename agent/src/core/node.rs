@@ -1,0 +1,176 @@
+//! What the agent and the static pod have in common: announcers, the dataplane, health checks and the journal.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
+
+use holdfast_cluster::metric::Metric;
+use holdfast_cluster::safeguard::Safeguards;
+use holdfast_cluster::time::Time;
+use holdfast_crds::Address;
+use holdfast_crds::bgp::Peering;
+
+use super::io::{BgpOrder, Input, Output};
+use super::ownership::Ownership;
+use crate::dataplane::Dataplane;
+use crate::health::Servers;
+use crate::model::action::{Action, Standing};
+use crate::model::frame::{Body, Frame};
+use crate::model::network::{LinkId, Network};
+use crate::model::router::{Announcement, Peer};
+use crate::report::journal::Journal;
+use crate::routed::Session;
+
+pub struct LocalNode {
+    pub(super) ownership: Ownership,
+    pub(super) dataplane: Dataplane,
+    pub(super) servers: Servers,
+    pub(super) peers: Vec<Peer>,
+    pub(super) out: VecDeque<Output>,
+    journal: Journal,
+}
+
+/// The next thing that a [`LocalNode`] has for its program.
+pub(super) enum Step {
+    Output(Output),
+    /// An announcer's report or request, which may concern the program.
+    Action(Action),
+}
+
+impl LocalNode {
+    pub(super) fn new(safeguards: Safeguards, seed: u64) -> Self {
+        Self {
+            ownership: Ownership::new(safeguards, seed),
+            dataplane: Dataplane::default(),
+            servers: Servers::default(),
+            peers: Vec::new(),
+            out: VecDeque::new(),
+            journal: Journal::default(),
+        }
+    }
+
+    pub(super) fn now(&self) -> Time {
+        self.ownership.env.now
+    }
+
+    pub fn network(&self) -> &Network {
+        &self.ownership.env.network
+    }
+
+    pub fn standing(&self, address: Address) -> &Standing {
+        self.ownership.standing(address)
+    }
+
+    /// The links on which frames matter.
+    pub fn links_in_use(&self) -> impl Iterator<Item = LinkId> {
+        self.ownership.layer2.links_in_use()
+    }
+
+    /// Whether [`Self::announcements`] has changed since the last call.
+    pub fn take_announcements_changed(&mut self) -> bool {
+        self.ownership.routed.take_changed()
+    }
+
+    /// What to advertise by BGP.
+    pub fn announcements(&self) -> impl Iterator<Item = Announcement<'_>> {
+        self.ownership.routed.announcements()
+    }
+
+    /// A timer may take silence for an answer. So it fires only if it was due at `heard`, the time up to which every
+    /// frame has been handled.
+    pub fn is_due(&self, heard: Time) -> bool {
+        self.ownership.poll_timeout() <= heard
+    }
+
+    /// Handles one timer that was due at `heard`.
+    pub fn handle_timeout(&mut self, now: Time, heard: Time) {
+        self.ownership.set_time(now);
+        self.ownership.handle_timeout(heard);
+    }
+
+    /// Gives every address its full lifetime.
+    pub fn renew_all(&mut self, now: Time) {
+        self.ownership.set_time(now);
+        self.ownership.renew_all();
+    }
+
+    pub(super) fn metrics(&self) -> Vec<Metric> {
+        self.journal.metrics()
+    }
+
+    pub(super) fn handle(&mut self, input: Input) {
+        match input {
+            Input::Network(network) => {
+                self.dataplane.network_was_read(&network);
+                self.ownership.set_network(network);
+            }
+            Input::Vanished(address) => {
+                self.dataplane.vanished(address);
+                self.ownership.vanished(address);
+            }
+            Input::Added(placement, result) => {
+                if result.is_ok() {
+                    self.dataplane.added(placement);
+                }
+                self.ownership.added(placement.address, result);
+            }
+            // The agent and the static pod hear the same frames. Neither may deny having what the other has.
+            Input::Frame(_, Frame { body: Body::Notice(address, _), .. }) if self.dataplane.is_anothers(address) => {}
+            Input::Frame(link, frame) => self.ownership.handle_frame(link, frame),
+            Input::PingReply(from) => self.ownership.handle_ping_reply(from),
+            Input::Checked(server, check, verdict) => self.servers.record(server, check, verdict),
+            Input::Sessions(peerings) => self.ownership.set_sessions(self.established(&peerings)),
+        }
+    }
+
+    fn established(&self, peerings: &[Peering]) -> BTreeMap<String, Session> {
+        let session = |peering: &Peering| {
+            let peer = self.peers.iter().find(|peer| peer.name == peering.peer)?;
+            Some((peer.name.clone(), Session { router: peer.spec.address.0, families: peering.families.clone() }))
+        };
+        peerings.iter().filter(|peering| peering.established).filter_map(session).collect()
+    }
+
+    pub(super) fn set_peers(&mut self, peers: Vec<Peer>) {
+        self.out.push_back(Output::Bgp(BgpOrder::SetPeers(peers.clone())));
+        self.peers = peers;
+    }
+
+    pub(super) fn check_servers(&mut self, servers: Vec<SocketAddr>) {
+        if self.servers.keep(&servers) {
+            self.out.push_back(Output::CheckServers(servers));
+        }
+    }
+
+    /// The other Holdfast process on this node has the address now.
+    pub(super) fn hand_over(&mut self, address: Address) {
+        self.dataplane.disown(address);
+        self.journal.hand_over(address);
+    }
+
+    pub(super) fn next_step(&mut self) -> Option<Step> {
+        loop {
+            if let Some(output) = self.dataplane.poll().map(Output::Kernel).or_else(|| self.out.pop_front()) {
+                return Some(Step::Output(output));
+            }
+            let Some(action) = self.ownership.poll() else {
+                self.dataplane.update_routes();
+                return self.dataplane.poll().map(|command| Step::Output(Output::Kernel(command)));
+            };
+            match action {
+                Action::Send(link, frame) => return Some(Step::Output(Output::Send(link, frame))),
+                Action::Ping(to) => return Some(Step::Output(Output::Ping(to))),
+                Action::Add(placement) => self.dataplane.add(placement),
+                Action::Remove(placement) => self.dataplane.remove(placement),
+                Action::Changed(address) => {
+                    self.journal.standing(address, self.ownership.standing(address));
+                    return Some(Step::Action(action));
+                }
+                Action::Reached(address, milestone) => {
+                    self.journal.milestone(address, milestone, self.now());
+                    return Some(Step::Action(action));
+                }
+                Action::ReadPlan(_) | Action::ExpectPlan(_) => return Some(Step::Action(action)),
+            }
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! Gives each address to the announcer that its plan names, and renews the addresses before the kernel drops them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use holdfast_cluster::safeguard::{Safeguard, Safeguards};
+use holdfast_cluster::time::Time;
+use holdfast_crds::{Address, Link, Problem, Reason};
+
+use crate::layer2::Layer2;
+use crate::model::action::{Action, Outbox, Standing};
+use crate::model::env::Env;
+use crate::model::frame::Frame;
+use crate::model::network::{LinkId, Network, Placement};
+use crate::model::plan::{AnnouncerSet, Plan};
+use crate::routed::{Routed, Session};
+
+/// This leaves over ten seconds of an address's lifetime for a restart.
+const RENEWAL: Duration = Duration::from_secs(8);
+/// A gap between two inputs in which a standby could have taken an address over.
+const PAUSE: Duration = Duration::from_millis(300);
+/// How long a renewal waits after such a pause.
+const CATCH_UP: Duration = Duration::from_millis(100);
+
+pub struct Ownership {
+    pub env: Env,
+    pub layer2: Layer2,
+    pub routed: Routed,
+    /// Addresses that the kernel had before their plans were known, and when they lapse.
+    found: BTreeMap<Address, (Placement, Time)>,
+    /// Addresses whose plans this release cannot carry out.
+    refused: BTreeMap<Address, Standing>,
+    renewal: Time,
+    renewal_was_postponed: bool,
+    out: Outbox,
+}
+
+/// Why this release cannot announce an address in these ways, if it cannot.
+fn refusal(announcers: &AnnouncerSet) -> Option<Problem> {
+    let ways = match announcers {
+        AnnouncerSet { unknown: Some(name), .. } => name.as_str(),
+        AnnouncerSet { layer2: true, bgp: Some(_), .. } => "Layer2 and BGP together",
+        AnnouncerSet { layer2: false, bgp: None, .. } => "an announcer without its settings",
+        _ => return None,
+    };
+    Some(
+        Reason::Unsupported
+            .because(format!("its agent cannot announce by {ways}: upgrade the agent to the operator's release")),
+    )
+}
+
+impl Ownership {
+    pub fn new(safeguards: Safeguards, seed: u64) -> Self {
+        Self {
+            env: Env { safeguards, ..Env::default() },
+            layer2: Layer2::new(seed),
+            routed: Routed::default(),
+            found: BTreeMap::new(),
+            refused: BTreeMap::new(),
+            renewal: RENEWAL,
+            renewal_was_postponed: false,
+            out: Outbox::new(),
+        }
+    }
+
+    /// Every other method acts at the time last given here.
+    pub fn set_time(&mut self, now: Time) {
+        let was_paused = now > self.env.now + PAUSE && self.env.safeguards.has(Safeguard::Lapse);
+        self.env.now = now;
+        // A renewal would put back an address that lapsed during the pause, so the kernel's events are read first.
+        if was_paused && self.renewal <= now + CATCH_UP && !self.renewal_was_postponed {
+            self.renewal_was_postponed = true;
+            self.renewal = now + CATCH_UP;
+        }
+    }
+
+    pub fn poll(&mut self) -> Option<Action> {
+        self.out.pop_front()
+    }
+
+    pub fn standing(&self, address: Address) -> &Standing {
+        let announced = self.layer2.standing(address).or_else(|| self.routed.standing(address));
+        announced.or_else(|| self.refused.get(&address)).unwrap_or(&Standing::Away)
+    }
+
+    pub fn set_network(&mut self, network: Network) {
+        let old = std::mem::replace(&mut self.env.network, network);
+        if old.links != self.env.network.links {
+            self.routed.review(&self.env, &mut self.out);
+            self.layer2.links_changed(&old.links, &self.env, &mut self.out);
+        }
+    }
+
+    /// Takes other nodes' links. A node with none is forgotten.
+    pub fn set_peer_nodes(&mut self, nodes: impl IntoIterator<Item = (String, Vec<Link>)>) {
+        let mut changed = BTreeSet::new();
+        for (node, links) in nodes {
+            if self.env.peer_nodes.set(&node, links) {
+                changed.insert(node);
+            }
+        }
+        if !changed.is_empty() {
+            self.routed.review(&self.env, &mut self.out);
+            self.layer2.peer_nodes_changed(&changed, &self.env, &mut self.out);
+        }
+    }
+
+    /// If the kernel has the address from another Holdfast process, its plan will find it there.
+    pub fn adopt(&mut self, address: Address) {
+        let Some(found) = self.env.network.found.get(&address) else { return };
+        if self.env.safeguards.has(Safeguard::Adopt) {
+            self.found.insert(address, (found.placement, self.env.now + found.remaining));
+        } else {
+            self.out.push_back(Action::Remove(found.placement));
+        }
+    }
+
+    /// Removes the adopted addresses that no plan is coming for.
+    pub fn remove_unplanned(&mut self, is_planned: impl Fn(&Address) -> bool) {
+        for (_, (placement, _)) in self.found.extract_if(.., |address, _| !is_planned(address)) {
+            self.out.push_back(Action::Remove(placement));
+        }
+    }
+
+    pub fn set_plan(&mut self, plan: Plan) {
+        let Self { env, layer2, routed, out, .. } = self;
+        let address = plan.address;
+        let found = self.found.remove(&address);
+        self.refused.remove(&address);
+        if let Some(problem) = refusal(&plan.announcers) {
+            layer2.release(address, env, out);
+            routed.release(address, env, out);
+            out.extend(found.map(|(placement, _)| Action::Remove(placement)));
+            if plan.may_hold() {
+                self.refused.insert(address, Standing::Failing(problem));
+            }
+            out.push_back(Action::Changed(address));
+        } else if plan.announcers.layer2 {
+            routed.release(address, env, out);
+            let found = found.filter(|(_, lapses)| env.now < *lapses);
+            layer2.set_plan(plan, found.map(|(placement, _)| placement), env, out);
+        } else {
+            layer2.release(address, env, out);
+            routed.set_plan(plan, found.map(|(placement, _)| placement), env, out);
+        }
+    }
+
+    /// The answer to [`Action::ReadPlan`] has come, and the plan in it has been set.
+    pub fn plan_was_read(&mut self, address: Address) {
+        self.layer2.plan_was_read(address, &self.env, &mut self.out);
+    }
+
+    /// The assignment is gone, or no longer names this node.
+    pub fn drop_plan(&mut self, address: Address) {
+        self.refused.remove(&address);
+        self.routed.drop_plan(address, &self.env);
+        self.layer2.drop_plan(address, &self.env, &mut self.out);
+    }
+
+    /// Stops acting on an address, and leaves it in the kernel if it is there.
+    pub fn forget(&mut self, address: Address) {
+        self.refused.remove(&address);
+        self.routed.forget(address, &self.env, &mut self.out);
+        self.layer2.forget(address, &self.env, &mut self.out);
+    }
+
+    /// Whether this node can serve an address that is gated by health checks.
+    pub fn set_healthy(&mut self, address: Address, healthy: bool) {
+        self.routed.set_healthy(address, healthy, &self.env, &mut self.out);
+        self.layer2.set_healthy(address, healthy, &self.env, &mut self.out);
+    }
+
+    pub fn set_sessions(&mut self, sessions: BTreeMap<String, Session>) {
+        self.routed.set_sessions(sessions, &self.env, &mut self.out);
+    }
+
+    pub fn added(&mut self, address: Address, result: Result<(), String>) {
+        self.routed.added(address, result.clone(), &self.env, &mut self.out);
+        self.layer2.added(address, result, &self.env, &mut self.out);
+    }
+
+    pub fn vanished(&mut self, address: Address) {
+        self.found.remove(&address);
+        self.routed.vanished(address, &mut self.out);
+        self.layer2.vanished(address, &self.env, &mut self.out);
+    }
+
+    pub fn handle_frame(&mut self, link: LinkId, frame: Frame) {
+        self.layer2.handle_frame(link, frame, |address| self.found.contains_key(&address), &self.env, &mut self.out);
+    }
+
+    pub fn handle_ping_reply(&mut self, from: IpAddr) {
+        self.routed.handle_ping_reply(from, &self.env, &mut self.out);
+    }
+
+    pub fn renew_all(&mut self) {
+        self.renewal = self.env.now + RENEWAL;
+        self.renewal_was_postponed = false;
+        self.routed.renew_all(&mut self.out);
+        self.layer2.renew_all(&self.env, &mut self.out);
+    }
+
+    pub fn poll_timeout(&self) -> Time {
+        [self.layer2.poll_timeout(), self.routed.poll_timeout()].into_iter().flatten().fold(self.renewal, Time::min)
+    }
+
+    /// Handles one timer that was due at `heard`, from the announcer that has the earliest.
+    pub fn handle_timeout(&mut self, heard: Time) {
+        let earliest = self.poll_timeout();
+        if heard < earliest {
+            return;
+        }
+        if self.layer2.poll_timeout() == Some(earliest) {
+            self.layer2.handle_timeout(heard, &self.env, &mut self.out);
+        } else if self.routed.poll_timeout() == Some(earliest) {
+            self.routed.handle_timeout(heard, &self.env, &mut self.out);
+        } else {
+            self.renew_all();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::model::fixture::{network, spec};
+
+    #[test]
+    fn a_plan_that_this_release_cannot_carry_out_is_refused_and_its_address_is_removed() {
+        for (settings, refused) in [
+            (json!({"bgp": {}}), None),
+            (json!({"bgp": {}, "announcers": ["BGP"]}), None),
+            (json!({"bgp": {}, "announcers": ["BGP", "OSPF"]}), Some("OSPF")),
+            (json!({"bgp": {}, "announcers": ["BGP", "Layer2"]}), Some("together")),
+        ] {
+            let mut ownership = Ownership::new(Safeguards::ALL, 0);
+            ownership.set_network(network());
+            let first = spec(json!({"settings": {"bgp": {}}}));
+            ownership.set_plan(Plan::of(&first, "n1"));
+            ownership.added(first.address, Ok(()));
+            ownership.set_plan(Plan::of(&spec(json!({"settings": settings})), "n1"));
+            let removed = std::iter::from_fn(|| ownership.poll()).any(|action| matches!(action, Action::Remove(_)));
+            assert_eq!(removed, refused.is_some(), "{settings}");
+            match (ownership.standing(first.address), refused) {
+                (Standing::Failing(problem), Some(cause)) => {
+                    assert!(problem.reason == Reason::Unsupported && problem.message.contains(cause), "{problem:?}")
+                }
+                (standing, refused) => assert!(standing.is_holding() && refused.is_none(), "{settings}: {standing:?}"),
+            }
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The static pod: it serves the control plane's address with no API, whenever the agent does not.
+
+use std::net::SocketAddr;
+
+use holdfast_cluster::safeguard::Safeguards;
+use holdfast_cluster::time::Time;
+use holdfast_crds::{Address, Port};
+
+use super::entry::Core;
+use super::io::{BgpOrder, Input, Output};
+use super::node::{LocalNode, Step};
+use crate::control_plane::locks::{LOOK_EVERY, Locks};
+use crate::control_plane::pod_turn::{Event, PodTurn};
+use crate::dataplane::Balancer;
+use crate::health::local_server;
+use crate::model::frame::{Body, Frame};
+use crate::model::network::Network;
+use crate::model::plan::Plan;
+use crate::model::router::Peer;
+
+#[derive(Default)]
+pub struct Settings {
+    pub addresses: Vec<Address>,
+    /// The port of this node's API server.
+    pub port: u16,
+    pub interface: Option<String>,
+    /// The ports to let through. Absent: all.
+    pub open_ports: Option<Vec<Port>>,
+    /// With peers, the addresses are announced by BGP.
+    pub peers: Vec<Peer>,
+}
+
+pub struct StaticPod {
+    settings: Settings,
+    node: LocalNode,
+    turn: PodTurn,
+    locks: Box<dyn Locks>,
+    next_look: Time,
+    /// Addresses that get their plans once the kernel has been read, to see what the agent has left there.
+    taken: Vec<Address>,
+    is_ending_sessions: bool,
+}
+
+impl StaticPod {
+    pub fn new(settings: Settings, network: Network, locks: Box<dyn Locks>, safeguards: Safeguards, seed: u64) -> Self {
+        let mut node = LocalNode::new(safeguards, seed);
+        node.handle(Input::Network(network));
+        node.dataplane.take_over_rules();
+        node.check_servers(settings.addresses.iter().map(|address| local_server(*address, settings.port)).collect());
+        let turn = PodTurn::new(settings.addresses.clone(), !settings.peers.is_empty());
+        Self { settings, node, turn, locks, next_look: Time::ZERO, taken: Vec::new(), is_ending_sessions: false }
+    }
+
+    fn take_turns(&mut self) {
+        let events = match self.turn.look(self.node.now(), &mut *self.locks) {
+            Ok(events) => events,
+            Err(error) => return self.node.out.push_back(Output::Exit(error)),
+        };
+        for event in events {
+            match event {
+                Event::Took(address) => {
+                    tracing::info!(%address, "serving the address whenever this node's API server is ready and no other node has it");
+                    self.taken.push(address);
+                    self.node.out.push_back(Output::ReadNetwork);
+                }
+                Event::Left(address) => {
+                    self.taken.retain(|taken| *taken != address);
+                    self.node.ownership.forget(address);
+                    self.node.hand_over(address);
+                    tracing::info!(%address, "the DaemonSet's agent serves the address now");
+                }
+                Event::OpenSessions => self.node.set_peers(self.settings.peers.clone()),
+                Event::EndSessions => {
+                    self.is_ending_sessions = true;
+                    self.node.peers.clear();
+                    self.node.out.push_back(Output::Bgp(BgpOrder::Stop));
+                }
+            }
+        }
+        self.prepare_dataplane();
+    }
+
+    fn prepare_dataplane(&mut self) {
+        let mut balancers = Vec::new();
+        for &address in &self.settings.addresses {
+            let is_acting = self.turn.is_acting(address);
+            // An agent that is restarting has left its own filter, which may know of more ports.
+            let agent_filters = is_acting && self.locks.agent_filters(address);
+            self.node
+                .dataplane
+                .prepare_for_host(address, self.settings.open_ports.clone().filter(|_| is_acting && !agent_filters));
+            if agent_filters {
+                // Nothing checks the backends that the agent has left, so new connections stay on this node.
+                let front = SocketAddr::new(address.0, self.settings.port);
+                balancers.push(Balancer { front, backends: vec![front] });
+            }
+        }
+        self.node.dataplane.balance(balancers, Vec::new());
+    }
+
+    fn update_health(&mut self) {
+        for &address in &self.settings.addresses {
+            let holding = self.node.standing(address).is_holding();
+            if let Some(healthy) = self.node.servers.can_serve(local_server(address, self.settings.port), holding) {
+                self.node.ownership.set_healthy(address, healthy);
+            }
+        }
+    }
+}
+
+impl Core for StaticPod {
+    fn handle(&mut self, now: Time, input: Input) {
+        self.node.ownership.set_time(now);
+        match input {
+            // Notices about any other address are the agent's to answer.
+            Input::Frame(_, Frame { body: Body::Notice(address, _), .. }) if !self.turn.is_acting(address) => {}
+            Input::Network(_) => {
+                self.node.handle(input);
+                for address in std::mem::take(&mut self.taken) {
+                    self.node.ownership.adopt(address);
+                    let by_bgp = !self.settings.peers.is_empty();
+                    self.node.ownership.set_plan(Plan::of_static_pod(address, self.settings.interface.clone(), by_bgp));
+                }
+                self.update_health();
+            }
+            Input::Checked(..) => {
+                self.node.handle(input);
+                self.update_health();
+            }
+            _ => self.node.handle(input),
+        }
+    }
+
+    fn poll(&mut self, now: Time) -> Option<Output> {
+        self.node.ownership.set_time(now);
+        loop {
+            match self.node.next_step() {
+                Some(Step::Output(output)) => return Some(output),
+                Some(Step::Action(_)) => self.update_health(),
+                None if self.is_ending_sessions => {
+                    self.is_ending_sessions = false;
+                    self.turn.sessions_have_ended(&mut *self.locks);
+                }
+                None if self.next_look <= now => {
+                    self.next_look = now + LOOK_EVERY;
+                    self.take_turns();
+                }
+                None => return None,
+            }
+        }
+    }
+
+    fn poll_timeout(&self) -> Time {
+        self.node.ownership.poll_timeout().min(self.next_look)
+    }
+
+    fn node(&mut self) -> &mut LocalNode {
+        &mut self.node
+    }
+}

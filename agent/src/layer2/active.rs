@@ -1,0 +1,174 @@
+//! What a node does while it has an address: it announces it, and settles conflicts over it.
+
+use std::time::Duration;
+
+use holdfast_cluster::safeguard::Safeguard;
+use holdfast_cluster::time::Time;
+use holdfast_crds::Mac;
+
+use super::announce::Announcer;
+use super::conflict::{self, Conflict, Outcome};
+use super::sender::{Neighbour, Sender};
+use super::view::PlanView;
+use crate::model::action::{Action, Milestone, ORPHAN_GRACE};
+use crate::model::frame::{Notice, Priority};
+use crate::model::network::Placement;
+use crate::model::plan::Role;
+
+/// How often the holder of an address that static pods may serve tells the other agents so. Static pods know no nodes to
+/// monitor, so this is how two holders find each other after a partition.
+pub const ADVERTISE_EVERY: Duration = Duration::from_millis(500);
+
+pub struct Active {
+    pub placement: Placement,
+    /// The kernel has confirmed that it has the address.
+    pub placed: bool,
+    pub witnessed: bool,
+    /// The term under which the address was taken, or the newest that names this node.
+    pub term: i64,
+    pub renewed: Time,
+    /// When the assignment was deleted.
+    pub orphaned: Option<Time>,
+    announcer: Announcer,
+    conflict: Option<Conflict>,
+}
+
+/// What the address's state machine must do next.
+#[must_use]
+pub enum Next {
+    /// Keep the address, and leave the timer as it is.
+    Stay,
+    /// Keep the address, and call [`Active::step`] at this time.
+    StepAt(Time),
+    /// The same, unless the timer is set for an earlier time.
+    StepBy(Time),
+    YieldTo(Mac),
+    Release,
+}
+
+impl Active {
+    pub fn new(placement: Placement, witnessed: bool, term: i64, now: Time) -> Self {
+        let announcer = Announcer::default();
+        Self { placement, placed: false, witnessed, term, renewed: now, orphaned: None, announcer, conflict: None }
+    }
+
+    pub fn priority(&self, view: &PlanView) -> Priority {
+        Priority {
+            term: self.term,
+            named: view.plan.role == Role::Holder && self.term == view.plan.term,
+            healthy: view.healthy,
+        }
+    }
+
+    /// The kernel has confirmed the address for the first time.
+    pub fn begin(&mut self, view: &PlanView, net: &mut Sender) -> Next {
+        self.placed = true;
+        self.announcer.begin(net.env.now);
+        self.step(view, net)
+    }
+
+    /// Tells the other agents, but not the hosts, that this node has the address.
+    pub fn advertise(&self, view: &PlanView, net: &mut Sender) -> Next {
+        net.notify(Neighbour::broadcast(self.placement.link), view.address(), Notice::Have(self.priority(view)));
+        Next::StepBy(net.env.now + ADVERTISE_EVERY)
+    }
+
+    /// After a restart or a gap in contact a standby may have taken over. Checks for a second holder, and announces the
+    /// address only if none answers, because gratuitous ARP would draw its traffic away.
+    pub fn defend(&mut self, view: &PlanView, net: &mut Sender) -> Next {
+        let at = net.env.now + 2 * conflict::ASK_EVERY;
+        self.announcer.repeat(at);
+        net.ping(Neighbour::broadcast(self.placement.link), view.address().0);
+        let _ = self.advertise(view, net);
+        Next::StepBy(at)
+    }
+
+    /// Ends any conflict, and tells the hosts again where the address is.
+    pub fn announce_again(&mut self, view: &PlanView, net: &mut Sender) -> Next {
+        self.conflict = None;
+        self.announcer.repeat(net.env.now);
+        self.step(view, net)
+    }
+
+    /// Another node has the address too. `theirs` is absent if only its kernel has answered.
+    pub fn meet_other_holder(
+        &mut self,
+        other: Mac,
+        theirs: Option<Priority>,
+        view: &PlanView,
+        net: &mut Sender,
+    ) -> Next {
+        let (address, ours, now) = (view.address(), self.priority(view), net.env.now);
+        if !net.env.safeguards.has(Safeguard::ResolveConflicts) {
+            return Next::Stay;
+        }
+        // The API has decided already.
+        if theirs.is_some_and(|theirs| theirs.named && theirs.healthy && theirs.term > ours.term) {
+            net.out.push_back(Action::Reached(address, Milestone::Conflict(other)));
+            return Next::YieldTo(other);
+        }
+        if let Some(conflict) = &mut self.conflict {
+            conflict.heard(other, theirs, (ours, net.env.mac(self.placement.link)), now);
+            return Next::Stay;
+        }
+        self.conflict = Some(Conflict::new(other, theirs, now));
+        net.out.extend([Action::Reached(address, Milestone::Conflict(other)), Action::ReadPlan(address)]);
+        self.step(view, net)
+    }
+
+    /// The node with this MAC says that it does not have the address.
+    pub fn hear_denial(&mut self, from: Mac, view: &PlanView, net: &mut Sender) -> Next {
+        if self.conflict.as_ref().is_some_and(|conflict| conflict.other == from) {
+            self.announce_again(view, net)
+        } else {
+            Next::Stay
+        }
+    }
+
+    /// The plan has just been read afresh.
+    pub fn plan_was_read(&self, view: &PlanView, net: &mut Sender) -> Next {
+        match &self.conflict {
+            None => Next::Stay,
+            Some(conflict) if conflict.yields_to_plan(view.planned_mac(net.env), view.healthy) => {
+                Next::YieldTo(conflict.other)
+            }
+            Some(_) => self.advertise(view, net),
+        }
+    }
+
+    /// Does whatever is due.
+    pub fn step(&mut self, view: &PlanView, net: &mut Sender) -> Next {
+        let (link, address, ours, now) = (self.placement.link, view.address(), self.priority(view), net.env.now);
+        if !self.placed {
+            return Next::Stay;
+        }
+        let orphan_ends = self.orphaned.map(|since| since + ORPHAN_GRACE);
+        if orphan_ends.is_some_and(|end| end <= now) {
+            return Next::Release;
+        }
+        if let Some(conflict) = &self.conflict {
+            let other = Neighbour { link, mac: conflict.other };
+            let named = view.planned_mac(net.env) == Some(other.mac);
+            let assumed = Priority { term: view.plan.term, named, healthy: view.healthy };
+            match conflict.outcome((ours, net.env.mac(link)), assumed, now) {
+                Outcome::Undecided(at) => {
+                    net.notify(other, address, Notice::Have(ours));
+                    net.notify(other, address, Notice::Ask);
+                    net.ping(other, address.0);
+                    return Next::StepAt(at);
+                }
+                Outcome::Yield => return Next::YieldTo(other.mac),
+                Outcome::Keep => {
+                    self.conflict = None;
+                    self.announcer.repeat(now);
+                }
+            }
+        }
+        let advertises = view.plan.purpose.shared_with_static_pods;
+        if !self.announcer.send_if_due(link, address, ours, net) && advertises {
+            net.notify(Neighbour::broadcast(link), address, Notice::Have(ours));
+        }
+        let times = [self.announcer.due(), orphan_ends, advertises.then(|| now + ADVERTISE_EVERY)];
+        times.into_iter().flatten().min().map_or(Next::Stay, Next::StepAt)
+    }
+}

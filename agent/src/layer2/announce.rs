@@ -1,0 +1,50 @@
+//! When to send gratuitous ARP or an unsolicited neighbour advertisement for an address.
+
+use std::time::Duration;
+
+use holdfast_cluster::time::Time;
+use holdfast_crds::Address;
+
+use super::sender::{Neighbour, Sender};
+use crate::model::frame::{Body, Notice, Priority};
+use crate::model::network::LinkId;
+
+/// The pauses between the announcements after a claim. They are repeated because any one can be lost.
+const PAUSES: [Duration; 3] = [Duration::from_millis(150), Duration::from_millis(450), Duration::from_millis(1400)];
+
+#[derive(Default)]
+pub struct Announcer {
+    /// When the next announcement is due, and which of the pauses follows it.
+    next: Option<(Time, usize)>,
+}
+
+impl Announcer {
+    /// Begins the announcements after a claim, unless some are planned already.
+    pub fn begin(&mut self, now: Time) {
+        self.next.get_or_insert((now, 0));
+    }
+
+    /// Plans a shorter series, for an address that the neighbours may have been told is elsewhere.
+    pub fn repeat(&mut self, at: Time) {
+        self.next = Some((at, 1));
+    }
+
+    pub fn due(&self) -> Option<Time> {
+        self.next.map(|(at, _)| at)
+    }
+
+    /// Announces the address to hosts and to the other agents, if that is due. Returns whether it was.
+    pub fn send_if_due(&mut self, link: LinkId, address: Address, ours: Priority, net: &mut Sender) -> bool {
+        let now = net.env.now;
+        let Some((_, sent)) = self.next.filter(|(at, _)| *at <= now) else { return false };
+        self.next = match net.try_send(Neighbour::broadcast(link), Body::Announce { target: address.0 }) {
+            Ok(()) => {
+                net.notify(Neighbour::broadcast(link), address, Notice::Have(ours));
+                // Under a limit on ARP, other addresses need the room more than this one needs repeats.
+                PAUSES.get(sent).filter(|_| !net.is_limited(link, address)).map(|pause| (now + *pause, sent + 1))
+            }
+            Err(room) => Some((room, sent)),
+        };
+        true
+    }
+}

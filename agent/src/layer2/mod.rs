@@ -1,0 +1,295 @@
+//! The announcer for ARP and NDP: exactly one node has an address, and a standby takes over when it falls silent.
+//!
+//! Each address has a state machine ([`address`]). As a standby it shares a [`monitor`] of the holder with other
+//! addresses. Before a claim it checks this node's [`uplink`], and then asks the link for another holder ([`probe`]).
+//! While it is [`active`] it announces the address ([`announce`]) and settles any [`conflict`].
+
+mod active;
+mod address;
+mod announce;
+mod conflict;
+#[cfg(test)]
+mod fixture;
+mod monitor;
+mod probe;
+mod rate_limit;
+mod sender;
+mod uplink;
+mod view;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use holdfast_cluster::time::{Time, Timers};
+use holdfast_crds::{Address, Link, Mac};
+
+use self::address::{Context, VipInstance};
+use self::monitor::{PeerMonitors, Reply};
+use self::rate_limit::ArpRateLimiter;
+use self::sender::{Neighbour, Sender};
+use self::uplink::Uplinks;
+use crate::model::action::{Outbox, Standing};
+use crate::model::env::Env;
+use crate::model::frame::{Body, Frame, Notice};
+use crate::model::network::{LinkId, Placement};
+use crate::model::plan::Plan;
+
+pub struct Layer2 {
+    instances: BTreeMap<Address, VipInstance>,
+    timers: InstanceTimers,
+    shared: Shared,
+}
+
+#[derive(Default)]
+struct InstanceTimers {
+    /// Those of addresses that go first. In a large takeover they do not wait behind the others.
+    urgent: Timers<Address>,
+    others: Timers<Address>,
+}
+
+struct Shared {
+    monitors: PeerMonitors,
+    uplinks: Uplinks,
+    limiters: BTreeMap<LinkId, ArpRateLimiter>,
+    random: fastrand::Rng,
+}
+
+impl Shared {
+    fn context<'a>(&'a mut self, env: &'a Env, out: &'a mut Outbox) -> Context<'a> {
+        let net = Sender { env, out, limiters: &mut self.limiters, random: &mut self.random };
+        Context { net, monitors: &mut self.monitors, uplinks: &mut self.uplinks }
+    }
+}
+
+impl InstanceTimers {
+    fn update(&mut self, instance: &VipInstance) {
+        let address = instance.view.address();
+        self.urgent.cancel(&address);
+        self.others.cancel(&address);
+        match instance.timer {
+            Some(at) if instance.view.plan.purpose.goes_first => self.urgent.set(address, at),
+            Some(at) => self.others.set(address, at),
+            None => {}
+        }
+    }
+}
+
+impl Layer2 {
+    pub fn new(seed: u64) -> Self {
+        let shared = Shared {
+            monitors: PeerMonitors::default(),
+            uplinks: Uplinks::default(),
+            limiters: BTreeMap::new(),
+            random: fastrand::Rng::with_seed(seed),
+        };
+        Self { instances: BTreeMap::new(), timers: InstanceTimers::default(), shared }
+    }
+
+    pub fn standing(&self, address: Address) -> Option<&Standing> {
+        self.instances.get(&address).map(|instance| &instance.standing)
+    }
+
+    /// The links on which frames matter.
+    pub fn links_in_use(&self) -> impl Iterator<Item = LinkId> {
+        self.shared.uplinks.in_use()
+    }
+
+    /// The nodes that are alive and do not answer pings.
+    pub fn ping_blocked<'a>(&self, env: &'a Env) -> BTreeSet<&'a str> {
+        self.shared.monitors.ping_blocked().filter_map(|mac| env.peer_nodes.name(mac)).collect()
+    }
+
+    /// Hands an event to the address's state machine, if it has one.
+    fn dispatch(
+        &mut self,
+        address: Address,
+        env: &Env,
+        out: &mut Outbox,
+        event: impl FnOnce(&mut VipInstance, &mut Context),
+    ) {
+        let Some(instance) = self.instances.get_mut(&address) else { return };
+        let (mut cx, timer) = (self.shared.context(env, out), instance.timer);
+        event(instance, &mut cx);
+        instance.settle(&mut cx);
+        if instance.timer != timer {
+            self.timers.update(instance);
+        }
+    }
+
+    fn dispatch_to_all(&mut self, env: &Env, out: &mut Outbox, mut event: impl FnMut(&mut VipInstance, &mut Context)) {
+        for address in self.instances.keys().copied().collect::<Vec<_>>() {
+            self.dispatch(address, env, out, &mut event);
+        }
+    }
+
+    /// `found`: where the kernel has the address already. It matters only for an address that is new here.
+    pub fn set_plan(&mut self, plan: Plan, found: Option<Placement>, env: &Env, out: &mut Outbox) {
+        let address = plan.address;
+        if self.instances.contains_key(&address) {
+            return self.dispatch(address, env, out, |instance, cx| instance.set_plan(plan, cx));
+        }
+        let mut cx = self.shared.context(env, out);
+        let mut instance = VipInstance::new(plan, found, &mut cx);
+        instance.settle(&mut cx);
+        self.timers.update(&instance);
+        self.instances.insert(address, instance);
+    }
+
+    /// The answer to `Action::ReadPlan` has come, and the plan in it has been set.
+    pub fn plan_was_read(&mut self, address: Address, env: &Env, out: &mut Outbox) {
+        self.dispatch(address, env, out, VipInstance::plan_was_read);
+    }
+
+    /// The assignment is gone, or no longer names this node.
+    pub fn drop_plan(&mut self, address: Address, env: &Env, out: &mut Outbox) {
+        self.dispatch(address, env, out, VipInstance::orphan);
+        if self.instances.get(&address).is_some_and(|instance| instance.active().is_none()) {
+            self.forget(address, env, out);
+        }
+    }
+
+    /// Takes the address out of the kernel at once, and forgets it.
+    pub fn release(&mut self, address: Address, env: &Env, out: &mut Outbox) {
+        self.dispatch(address, env, out, VipInstance::release);
+        self.forget(address, env, out);
+    }
+
+    /// Stops acting on an address, and leaves it in the kernel if it is there.
+    pub fn forget(&mut self, address: Address, env: &Env, out: &mut Outbox) {
+        self.dispatch(address, env, out, VipInstance::abandon);
+        self.instances.remove(&address);
+    }
+
+    /// `old` has this node's links from before the change.
+    pub fn links_changed(&mut self, old: &BTreeMap<LinkId, Link>, env: &Env, out: &mut Outbox) {
+        let links = &env.network.links;
+        self.shared.limiters.retain(|link, _| links.contains_key(link));
+        self.shared.uplinks.survey(|link| old.get(&link) != links.get(&link), env);
+        self.dispatch_to_all(env, out, |instance, cx| {
+            instance.choose_link(cx);
+            if let Some((before, now)) = instance.link.and_then(|link| old.get(&link).zip(links.get(&link)))
+                && (before.carrier, before.mac) != (now.carrier, now.mac)
+            {
+                instance.link_changed(now.carrier, cx);
+            }
+        });
+    }
+
+    pub fn peer_nodes_changed(&mut self, changed: &BTreeSet<String>, env: &Env, out: &mut Outbox) {
+        self.shared.uplinks.survey(|_| true, env);
+        self.dispatch_to_all(env, out, |instance, cx| instance.peer_nodes_changed(|node| changed.contains(node), cx));
+    }
+
+    pub fn set_healthy(&mut self, address: Address, healthy: bool, env: &Env, out: &mut Outbox) {
+        self.dispatch(address, env, out, |instance, cx| instance.set_healthy(healthy, cx));
+    }
+
+    pub fn added(&mut self, address: Address, result: Result<(), String>, env: &Env, out: &mut Outbox) {
+        self.dispatch(address, env, out, |instance, cx| instance.added(result, cx));
+    }
+
+    pub fn vanished(&mut self, address: Address, env: &Env, out: &mut Outbox) {
+        self.dispatch(address, env, out, VipInstance::vanished);
+    }
+
+    pub fn renew_all(&mut self, env: &Env, out: &mut Outbox) {
+        let held = self.instances.iter().filter(|(_, instance)| instance.active().is_some());
+        for address in held.map(|(address, _)| *address).collect::<Vec<_>>() {
+            self.dispatch(address, env, out, VipInstance::renew);
+        }
+    }
+
+    pub fn poll_timeout(&self) -> Option<Time> {
+        let Shared { monitors, uplinks, .. } = &self.shared;
+        [monitors.timers.next(), uplinks.timers.next(), self.timers.urgent.next(), self.timers.others.next()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// Handles one timer that was due at `heard`: an urgent address's if there is one, and else the earliest.
+    pub fn handle_timeout(&mut self, heard: Time, env: &Env, out: &mut Outbox) {
+        let Some(earliest) = self.poll_timeout().filter(|due| *due <= heard) else { return };
+        if let Some(address) = self.timers.urgent.pop_due(heard) {
+            self.instance_timeout(address, env, out);
+        } else if let Some(key) = self.shared.monitors.timers.pop_due(earliest) {
+            let mut cx = self.shared.context(env, out);
+            for address in cx.monitors.handle_timeout(key, &mut cx.net) {
+                self.dispatch(address, env, out, VipInstance::holder_lost);
+            }
+        } else if let Some(link) = self.shared.uplinks.timers.pop_due(earliest) {
+            let mut cx = self.shared.context(env, out);
+            cx.uplinks.handle_timeout(link, &mut cx.net);
+        } else if let Some(address) = self.timers.others.pop_due(earliest) {
+            self.instance_timeout(address, env, out);
+        }
+    }
+
+    fn instance_timeout(&mut self, address: Address, env: &Env, out: &mut Outbox) {
+        let Some(instance) = self.instances.get_mut(&address) else { return };
+        instance.timer = None;
+        let is_orphan = instance.active().is_some_and(|active| active.orphaned.is_some());
+        self.dispatch(address, env, out, VipInstance::handle_timeout);
+        if is_orphan {
+            self.drop_plan(address, env, out);
+        }
+    }
+
+    /// `awaits_plan` says whether the kernel has an address of Holdfast's whose plan has not arrived yet.
+    pub fn handle_frame(
+        &mut self,
+        link: LinkId,
+        frame: Frame,
+        awaits_plan: impl Fn(Address) -> bool,
+        env: &Env,
+        out: &mut Outbox,
+    ) {
+        let Frame { from, to, body } = frame;
+        if !from.is_unicast() || env.network.links.values().any(|ours| ours.mac == from) {
+            return;
+        }
+        let sender = Neighbour { link, mac: from };
+        let is_unicast = to != Mac::BROADCAST;
+        let (address, reply) = match body {
+            Body::Echo { .. } => return,
+            Body::Solicit { target, .. } | Body::Announce { target } => (Address(target), None),
+            Body::Answer { target, .. } => (Address(target), Some(Reply::Arp(Address(target)))),
+            Body::EchoReply { source, .. } => (Address(source), Some(Reply::Ping(Address(source)))),
+            Body::Notice(address, Notice::Have(_) | Notice::NotMine | Notice::Leftover) => {
+                (address, Some(Reply::Agent(address)))
+            }
+            Body::Notice(address, _) => (address, None),
+        };
+        let instance = self.instances.get(&address).filter(|instance| instance.link == Some(link));
+        if let Body::Notice(_, question @ (Notice::Ask | Notice::Want(_))) = body {
+            let answer = match instance {
+                // The holder's answer to `Want` depends on who wants it, so its state machine gives that.
+                Some(holder) if holder.active().is_some() => {
+                    (question == Notice::Ask).then(|| Notice::Have(holder.priority()))
+                }
+                _ if env.network.foreign.contains(&address.0) => Some(Notice::Leftover),
+                None if awaits_plan(address) => None,
+                _ => is_unicast.then_some(Notice::NotMine),
+            };
+            if let Some(answer) = answer {
+                self.shared.context(env, out).net.notify(sender, address, answer);
+            }
+        }
+        if let Some(instance) = instance {
+            if matches!(body, Body::Notice(..)) && !instance.view.trusts(from, env) {
+                return;
+            }
+            self.dispatch(address, env, out, |instance, cx| instance.handle_frame(sender, body, cx));
+        }
+        // Only a reply to this node shows that frames pass in both directions.
+        if let Some(reply) = reply.filter(|_| is_unicast) {
+            let may_have_taken = self.shared.monitors.handle_reply(sender, reply, env);
+            let witnessed = self.shared.uplinks.handle_reply(sender, address.0, env);
+            for address in may_have_taken {
+                self.dispatch(address, env, out, |instance, cx| instance.peer_node_returned(sender, cx));
+            }
+            for address in witnessed {
+                self.dispatch(address, env, out, VipInstance::witness_answered);
+            }
+        }
+    }
+}

@@ -1,0 +1,311 @@
+//! Checks on other nodes: once for each node and link, however many addresses the node holds.
+//!
+//! A standby pings the holder's own address, and one of its VIPs in turn. A holder pings the nodes that could also have
+//! its addresses, more slowly, so that it notices when a partition heals.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+use std::time::Duration;
+
+use holdfast_cluster::time::{Time, Timers};
+use holdfast_crds::timing::ADDRESS_LIFETIME;
+use holdfast_crds::{Address, Mac};
+
+use super::sender::{Neighbour, Sender};
+use crate::model::env::Env;
+use crate::model::frame::Notice;
+
+/// The timers for a node that holds nothing that this one stands by for.
+const SLOW_INTERVAL: Duration = Duration::from_millis(250);
+const SLOW_TIMEOUT: Duration = Duration::from_millis(600);
+/// A check that is this late means that this process was paused.
+const PAUSED: Duration = Duration::from_millis(150);
+/// The timers for checks by ARP or NDP, for a node that answers nothing else.
+const ARP_INTERVAL: Duration = Duration::from_secs(1);
+const ARP_TIMEOUT: Duration = Duration::from_millis(2500);
+/// A node that is alive and has answered no ping for this long is behind a firewall.
+const BLOCKED_AFTER: Duration = Duration::from_secs(2);
+/// A node whose agent has been stopped for this long has no addresses left.
+pub const SURELY_LAPSED: Duration = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(1));
+
+/// Pools with different timers get a monitor each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct MonitorKey {
+    pub node: Neighbour,
+    pub interval: Duration,
+    pub timeout: Duration,
+}
+
+/// A reply that shows that a node is alive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reply {
+    /// To a ping for the node's own address or for a VIP.
+    Ping(Address),
+    /// From its agent, to a notice.
+    Agent(Address),
+    /// To ARP or NDP.
+    Arp(Address),
+}
+
+/// The monitors that one address uses.
+#[derive(Default)]
+pub struct Subscriptions {
+    keys: Vec<MonitorKey>,
+    as_backup: bool,
+}
+
+#[derive(Default)]
+pub struct PeerMonitors {
+    monitors: BTreeMap<MonitorKey, PeerMonitor>,
+    pub timers: Timers<MonitorKey>,
+}
+
+impl PeerMonitors {
+    /// Makes the address use exactly the monitors in `keys`. `as_backup`: the node holds the address, and this one would
+    /// take over. Otherwise the node should not have it.
+    pub fn subscribe(
+        &mut self,
+        address: Address,
+        old: &mut Subscriptions,
+        keys: Vec<MonitorKey>,
+        as_backup: bool,
+        now: Time,
+    ) {
+        let same_role = old.as_backup == as_backup;
+        for &key in keys.iter().filter(|key| !(same_role && old.keys.contains(key))) {
+            if let Some(first_check) = self.monitors.entry(key).or_default().join(key, address, as_backup, now) {
+                self.timers.set(key, first_check);
+            }
+        }
+        for key in old.keys.iter().filter(|key| !(same_role && keys.contains(key))) {
+            let Some(monitor) = self.monitors.get_mut(key) else { continue };
+            monitor.leave(address, old.as_backup);
+            if monitor.held.is_empty() && monitor.not_held.is_empty() {
+                self.monitors.remove(key);
+                self.timers.cancel(key);
+            }
+        }
+        *old = Subscriptions { keys, as_backup };
+    }
+
+    /// Whether the node is alive, but a ping that it does not answer would not show that it lacks an address.
+    pub fn hides_addresses(&self, key: MonitorKey) -> bool {
+        self.monitors
+            .get(&key)
+            .is_some_and(|monitor| !monitor.silent && (monitor.unanswered > 1 || !monitor.vip_ping_works))
+    }
+
+    /// The nodes that are alive and do not answer pings.
+    pub fn ping_blocked(&self) -> impl Iterator<Item = Mac> {
+        let is_blocked = |(key, monitor): &(&MonitorKey, &PeerMonitor)| {
+            !monitor.silent && monitor.timers(**key).0.saturating_mul(monitor.unanswered) >= BLOCKED_AFTER + key.timeout
+        };
+        self.monitors.iter().filter(is_blocked).map(|(key, _)| key.node.mac)
+    }
+
+    /// If the node has just come back from a silence, returns the addresses that it may have taken meanwhile.
+    pub fn handle_reply(&mut self, node: Neighbour, reply: Reply, env: &Env) -> Vec<Address> {
+        let with_timers = |time| MonitorKey { node, interval: time, timeout: time };
+        let monitors = self.monitors.range_mut(with_timers(Duration::ZERO)..=with_timers(Duration::MAX));
+        monitors.flat_map(|(key, monitor)| monitor.handle_reply(*key, reply, env)).collect()
+    }
+
+    /// Returns the addresses that the node seems to have lost.
+    pub fn handle_timeout(&mut self, key: MonitorKey, net: &mut Sender) -> Vec<Address> {
+        let Some(monitor) = self.monitors.get_mut(&key) else { return Vec::new() };
+        let lost = monitor.handle_timeout(key, net);
+        self.timers.set(key, monitor.wake);
+        lost
+    }
+}
+
+/// Monitors with the same interval check at the same moments, so the agent wakes once for all of them.
+fn next_beat(now: Time, interval: Duration) -> Time {
+    now + interval - Duration::from_nanos(now.as_nanos().checked_rem(interval.as_nanos()).unwrap_or_default() as u64)
+}
+
+#[derive(Default)]
+struct PeerMonitor {
+    /// The addresses that the node holds, and that this one would take over.
+    held: BTreeSet<Address>,
+    /// The addresses that the node should not have.
+    not_held: BTreeSet<Address>,
+    wake: Time,
+    next_check: Time,
+    /// When the node counts as silent, unless it answers.
+    deadline: Time,
+    silent: bool,
+    /// It has been silent, and has not been asked since what it took meanwhile.
+    was_away: bool,
+    checks: u32,
+    /// The checks since the last ping reply.
+    unanswered: u32,
+    /// The VIP of the last check.
+    last_vip: Option<Address>,
+    /// That VIP, until it answers.
+    awaited_vip: Option<Address>,
+    /// The VIPs that may be missing although the node answers, and when each counts as lost.
+    suspects: BTreeMap<Address, Time>,
+    /// The node has answered a ping for a VIP at least once.
+    vip_ping_works: bool,
+    solicited: Option<Time>,
+    /// Since when ARP or NDP has been the only sign of life.
+    arp_only_since: Option<Time>,
+}
+
+impl PeerMonitor {
+    /// Returns the time of the first check, if the address changes how often the node is checked.
+    fn join(&mut self, key: MonitorKey, address: Address, as_backup: bool, now: Time) -> Option<Time> {
+        let is_first = self.held.is_empty() && (as_backup || self.not_held.is_empty());
+        if as_backup {
+            self.held.insert(address);
+        } else {
+            self.not_held.insert(address);
+        }
+        let (interval, timeout) = self.timers(key);
+        // An address becomes a backup only on a fresh sign of its holder, so that node is not silent any more.
+        if is_first || (as_backup && self.silent) {
+            self.deadline = now + timeout;
+            self.silent &= !as_backup;
+        }
+        if !is_first {
+            return None;
+        }
+        self.next_check = next_beat(now, interval);
+        self.wake = self.next_check;
+        Some(self.wake)
+    }
+
+    fn leave(&mut self, address: Address, as_backup: bool) {
+        if as_backup {
+            self.held.remove(&address);
+        } else {
+            self.not_held.remove(&address);
+        }
+        self.suspects.remove(&address);
+        self.awaited_vip.take_if(|awaited| *awaited == address);
+    }
+
+    /// The interval and the timeout.
+    fn timers(&self, key: MonitorKey) -> (Duration, Duration) {
+        if self.held.is_empty() { (SLOW_INTERVAL, SLOW_TIMEOUT) } else { (key.interval, key.timeout) }
+    }
+
+    fn handle_reply(&mut self, key: MonitorKey, reply: Reply, env: &Env) -> Vec<Address> {
+        let (_, mut timeout) = self.timers(key);
+        match reply {
+            Reply::Ping(address) | Reply::Agent(address) => {
+                if matches!(reply, Reply::Ping(_)) {
+                    self.unanswered = 0;
+                    self.vip_ping_works |= self.held.contains(&address);
+                }
+                self.suspects.remove(&address);
+                self.awaited_vip.take_if(|awaited| *awaited == address);
+                self.arp_only_since = None;
+                self.solicited = None;
+            }
+            // Only an answer to this monitor's unicast counts, because a switch may answer the kernel's broadcasts.
+            Reply::Arp(address) => {
+                let was_asked = self.solicited.is_some_and(|at| env.now < at + key.timeout);
+                if !was_asked || !(env.peer_nodes.owns(key.node.mac, address.0) || self.held.contains(&address)) {
+                    return Vec::new();
+                }
+                self.arp_only_since.get_or_insert(env.now);
+                timeout = timeout.max(ARP_TIMEOUT);
+            }
+        }
+        self.deadline = env.now + timeout;
+        self.silent = false;
+        if std::mem::take(&mut self.was_away) { self.not_held.iter().copied().collect() } else { Vec::new() }
+    }
+
+    fn handle_timeout(&mut self, key: MonitorKey, net: &mut Sender) -> Vec<Address> {
+        let now = net.env.now;
+        let (interval, _) = self.timers(key);
+        // Silence counts only while checks are really being sent.
+        let late = now.saturating_sub(self.wake);
+        if late > interval / 2 {
+            self.deadline += late;
+            for deadline in self.suspects.values_mut() {
+                *deadline += late;
+            }
+        }
+        // The node may have taken over while this process was paused, without ever seeing it as silent.
+        if late > PAUSED {
+            for &address in &self.not_held {
+                net.notify(key.node, address, Notice::Ask);
+            }
+        }
+
+        let mut lost: Vec<_> =
+            self.suspects.extract_if(.., |_, deadline| *deadline <= now).map(|(address, _)| address).collect();
+        let falls_silent = !self.silent && self.deadline <= now;
+        if falls_silent {
+            lost = self.held.iter().copied().collect();
+            self.silent = true;
+            self.was_away = true;
+            self.arp_only_since = None;
+        } else if self.arp_only_since.is_some_and(|since| since + SURELY_LAPSED <= now) {
+            // Only its kernel has answered for so long that its addresses may have lapsed.
+            lost = self.held.iter().copied().collect();
+            self.arp_only_since = Some(now);
+        }
+        let arp_is_due = self.arp_only_since.is_some() && self.solicited.is_none_or(|at| at + ARP_INTERVAL <= now);
+        if (falls_silent || arp_is_due)
+            && let Some(vip) = self.held.first()
+            && net.solicit(key.node, net.env.peer_nodes.own_address(key.node.mac, vip.0).unwrap_or(vip.0)).is_ok()
+        {
+            self.solicited = Some(now);
+        }
+        if self.next_check <= now {
+            self.check(key, net);
+            self.next_check = next_beat(now, interval);
+        }
+        let deadlines = self.suspects.values().copied().chain((!self.silent).then_some(self.deadline));
+        self.wake = deadlines.fold(self.next_check, Time::min);
+        lost
+    }
+
+    fn check(&mut self, key: MonitorKey, net: &mut Sender) {
+        let node = key.node;
+        // The node answered the last check, but not for the VIP. If it has lost one it may have lost all.
+        if let Some(missed) = self.awaited_vip.take().filter(|_| self.unanswered == 0) {
+            let deadline = net.env.now + key.timeout.saturating_sub(key.interval);
+            if self.suspects.is_empty() && self.vip_ping_works {
+                self.suspects = self.held.iter().map(|address| (*address, deadline + key.interval)).collect();
+            }
+            let entry = self.suspects.entry(missed).or_insert(deadline);
+            *entry = deadline.min(*entry);
+        }
+        for &suspect in self.suspects.keys() {
+            net.ping(node, suspect.0);
+            net.notify(node, suspect, Notice::Ask);
+        }
+
+        let is_holder = !self.held.is_empty();
+        let rotation = if is_holder { &self.held } else { &self.not_held };
+        let after = self.last_vip.map_or(Bound::Unbounded, Bound::Excluded);
+        let Some(&vip) = rotation.range((after, Bound::Unbounded)).next().or(rotation.first()) else { return };
+        let own = net.env.peer_nodes.own_address(node.mac, vip.0);
+        if let Some(own) = own {
+            net.ping(node, own);
+        }
+        if is_holder || own.is_none() {
+            net.ping(node, vip.0);
+        }
+        // A firewall may be dropping pings, so the node's agent is asked too.
+        if self.unanswered > 0 {
+            net.notify(node, vip, Notice::Ask);
+        }
+        // Now and then the node is asked about an address that it should not have, in case a conflict went unnoticed.
+        if self.checks.is_multiple_of(8)
+            && let Some(&address) = net.random.choice(&self.not_held)
+        {
+            net.notify(node, address, Notice::Ask);
+        }
+        self.last_vip = Some(vip);
+        self.awaited_vip = is_holder.then_some(vip);
+        self.checks = self.checks.wrapping_add(1);
+        self.unanswered = self.unanswered.saturating_add(1);
+    }
+}

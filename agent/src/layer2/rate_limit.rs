@@ -1,0 +1,65 @@
+//! The limit on ARP packets that a pool may set for its link.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use holdfast_cluster::time::Time;
+use holdfast_crds::Address;
+
+/// A little over a second, because the switch counts by its own clock.
+const WINDOW: Duration = Duration::from_millis(1050);
+
+#[derive(Default)]
+pub struct ArpRateLimiter {
+    limits: BTreeMap<Address, usize>,
+    lowest: Option<usize>,
+    sent: VecDeque<Time>,
+}
+
+impl ArpRateLimiter {
+    pub fn set(&mut self, address: Address, limit: Option<usize>) {
+        let old = match limit {
+            Some(limit) => self.limits.insert(address, limit),
+            None => self.limits.remove(&address),
+        };
+        if old != limit {
+            self.lowest = self.limits.values().min().copied();
+        }
+    }
+
+    pub fn is_limited(&self) -> bool {
+        self.lowest.is_some()
+    }
+
+    /// Counts one packet, or says when there is room. Bursts leave a third of the limit for answers to clients.
+    pub fn take(&mut self, now: Time, is_answer: bool) -> Result<(), Time> {
+        let Some(limit) = self.lowest else { return Ok(()) };
+        while self.sent.pop_front_if(|sent| *sent + WINDOW <= now).is_some() {}
+        let allowed = if is_answer { limit } else { limit - limit / 3 };
+        match self.sent.len().checked_sub(allowed.max(1)) {
+            Some(oldest_in_the_way) => Err(self.sent[oldest_in_the_way] + WINDOW),
+            None => {
+                self.sent.push_back(now);
+                Ok(())
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_limit_applies_and_leaves_room_for_answers() {
+        let (mut limiter, now) = (ArpRateLimiter::default(), Time::ZERO);
+        limiter.set("192.0.2.1".parse().unwrap(), Some(30));
+        limiter.set("192.0.2.2".parse().unwrap(), Some(3));
+        assert_eq!(
+            [false, false, false, true, true].map(|answer| limiter.take(now, answer).is_ok()),
+            [true, true, false, true, false]
+        );
+        assert_eq!(limiter.take(now, false), Err(WINDOW));
+        assert_eq!(limiter.take(WINDOW, false), Ok(()));
+    }
+}

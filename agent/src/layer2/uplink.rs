@@ -1,0 +1,157 @@
+//! Whether this node's own link works. It does if a witness answers: a router or another node on the link.
+
+use std::cmp::Reverse;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use holdfast_cluster::time::{Time, Timers};
+use holdfast_crds::{Address, Mac};
+
+use super::sender::{Neighbour, Sender};
+use crate::model::env::Env;
+use crate::model::network::LinkId;
+
+/// How many nodes are asked at a time, and how many routers.
+const MOST_ASKED: usize = 4;
+/// A survey finds out who answers, so that their silence means something later. After it, a link at rest is left alone.
+const SURVEY_ROUNDS: u8 = 3;
+const BETWEEN_SURVEY_ROUNDS: Duration = Duration::from_secs(1);
+/// While a claim waits, the witnesses are asked less and less often, but at least this often.
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+/// The links on which this node has a part in some address.
+#[derive(Default)]
+pub struct Uplinks {
+    links: BTreeMap<LinkId, Uplink>,
+    pub timers: Timers<LinkId>,
+}
+
+#[derive(Default)]
+struct Uplink {
+    /// The witnesses that have answered, each with its own address and when it last did.
+    witnesses: BTreeMap<Mac, (IpAddr, Time)>,
+    /// The addresses whose claims wait for an answer.
+    waiting: BTreeSet<Address>,
+    /// The rounds of asking since the first of them began to wait, and the pause after the first round.
+    rounds: u32,
+    first_pause: Duration,
+    survey_rounds_left: u8,
+}
+
+impl Uplinks {
+    pub fn in_use(&self) -> impl Iterator<Item = LinkId> {
+        self.links.keys().copied()
+    }
+
+    pub fn use_link(&mut self, link: LinkId, env: &Env) {
+        if let Entry::Vacant(unused) = self.links.entry(link) {
+            unused.insert(Uplink::default());
+            self.survey(|surveyed| surveyed == link, env);
+        }
+    }
+
+    /// Forgets the links that are gone, and surveys the chosen ones again.
+    pub fn survey(&mut self, is_chosen: impl Fn(LinkId) -> bool, env: &Env) {
+        self.links.retain(|&link, uplink| {
+            let Some(ours) = env.network.links.get(&link) else { return false };
+            if is_chosen(link) {
+                uplink
+                    .witnesses
+                    .retain(|mac, (ip, _)| ours.routers.contains(ip) || env.peer_nodes.name(*mac).is_some());
+                uplink.survey_rounds_left = SURVEY_ROUNDS;
+                self.timers.no_later_than(link, env.now);
+            }
+            true
+        });
+    }
+
+    /// Whether any host but the address's holder has ever answered on the link.
+    pub fn has_witness(&self, link: LinkId, holder: Option<Mac>) -> bool {
+        self.links.get(&link).is_some_and(|uplink| uplink.witnesses.keys().any(|mac| Some(*mac) != holder))
+    }
+
+    pub fn wait_for_witness(&mut self, link: LinkId, address: Address, first_pause: Duration, now: Time) {
+        let uplink = self.links.entry(link).or_default();
+        if uplink.waiting.is_empty() {
+            uplink.rounds = 0;
+            uplink.first_pause = first_pause;
+            self.timers.set(link, now);
+        }
+        uplink.waiting.insert(address);
+    }
+
+    pub fn stop_waiting(&mut self, link: LinkId, address: Address) {
+        if let Some(uplink) = self.links.get_mut(&link) {
+            uplink.waiting.remove(&address);
+        }
+    }
+
+    /// Takes a reply from the address `ip` to something that this node sent. Returns the addresses that waited for one.
+    pub fn handle_reply(&mut self, from: Neighbour, ip: IpAddr, env: &Env) -> BTreeSet<Address> {
+        let is_router = env.network.links.get(&from.link).is_some_and(|link| link.routers.contains(&ip));
+        let own = if is_router || env.peer_nodes.owns(from.mac, ip) {
+            Some(ip)
+        } else {
+            env.peer_nodes.own_address(from.mac, ip)
+        };
+        let (Some(own), Some(uplink)) = (own, self.links.get_mut(&from.link)) else { return BTreeSet::new() };
+        if is_router && !uplink.witnesses.contains_key(&from.mac) {
+            // The router has another MAC now.
+            uplink.witnesses.retain(|_, (ip, _)| *ip != own);
+        }
+        uplink.witnesses.insert(from.mac, (own, env.now));
+        std::mem::take(&mut uplink.waiting)
+    }
+
+    pub fn handle_timeout(&mut self, link: LinkId, net: &mut Sender) {
+        if let Some(pause) = self.links.get_mut(&link).and_then(|uplink| uplink.ask(link, net)) {
+            self.timers.set(link, net.env.now + pause);
+        }
+    }
+}
+
+impl Uplink {
+    /// Asks for one round. Returns the pause before the next, if there is one.
+    fn ask(&mut self, link: LinkId, net: &mut Sender) -> Option<Duration> {
+        let env = net.env;
+        let ours = env.network.links.get(&link)?;
+        let mut nodes: Vec<_> = env.peer_nodes.neighbours(ours).collect();
+        net.random.shuffle(&mut nodes);
+        let claim_waits = !self.waiting.is_empty();
+        let mut asked = Vec::new();
+        if claim_waits {
+            nodes.sort_by_key(|(_, mac)| Reverse(self.witnesses.get(mac).map(|(_, answered)| *answered)));
+            let routers = self.witnesses.iter().filter(|(_, (ip, _))| ours.routers.contains(ip));
+            asked.extend(routers.map(|(mac, (ip, _))| (*ip, *mac)));
+        } else if self.survey_rounds_left == 0 {
+            return None;
+        } else {
+            nodes.retain(|(_, mac)| !self.witnesses.contains_key(mac) && self.witnesses.len() <= MOST_ASKED);
+        }
+        asked.extend(nodes.into_iter().take(MOST_ASKED));
+
+        // Pings come first, because a switch may limit ARP. ARP goes by unicast, because a switch may answer a broadcast.
+        let also_by_arp = if claim_waits { self.rounds % 4 == 1 } else { self.survey_rounds_left == 1 };
+        for (ip, mac) in asked {
+            net.ping(Neighbour { link, mac }, ip);
+            if also_by_arp {
+                let _ = net.solicit(Neighbour { link, mac }, ip);
+            }
+        }
+        for &router in ours.routers.iter().take(MOST_ASKED) {
+            // A router that has stopped answering may have been replaced by one with another MAC.
+            if !self.witnesses.values().any(|(ip, _)| *ip == router) || (claim_waits && self.rounds % 8 == 7) {
+                let _ = net.solicit(Neighbour::broadcast(link), router);
+            }
+        }
+        if claim_waits {
+            self.rounds = self.rounds.wrapping_add(1);
+            Some((self.first_pause * self.rounds.clamp(1, 200)).min(LONGEST_PAUSE))
+        } else {
+            self.survey_rounds_left -= 1;
+            Some(BETWEEN_SURVEY_ROUNDS)
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! What this node knows of an address's plan, from the API and from other agents.
+
+use std::time::Duration;
+
+use holdfast_cluster::time::Time;
+use holdfast_crds::{Address, Mac};
+
+use crate::model::env::Env;
+use crate::model::frame::{Notice, Priority};
+use crate::model::plan::{Plan, Role};
+
+/// After an outage of every API server, the holder's gets this long to come back before a ready node asks for the address.
+const RECOVERY: Duration = Duration::from_secs(5);
+/// Static pods have no order, so each waits a random time of up to this before it probes.
+const STATIC_POD_SPREAD_MICROS: u64 = 40_000;
+
+/// A term that another agent has spoken of, and whether that plan frees the address.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SeenTerm {
+    pub term: i64,
+    pub freed: bool,
+}
+
+pub struct PlanView {
+    pub plan: Plan,
+    pub highest_seen_term: SeenTerm,
+    /// This node can serve the address. Only a health-gated address is ever unhealthy.
+    pub healthy: bool,
+    pub healthy_since: Time,
+}
+
+impl PlanView {
+    pub fn new(plan: Plan) -> Self {
+        Self {
+            healthy: !plan.purpose.health_gated,
+            healthy_since: Time::ZERO,
+            highest_seen_term: SeenTerm::default(),
+            plan,
+        }
+    }
+
+    pub fn address(&self) -> Address {
+        self.plan.address
+    }
+
+    /// Another agent has a newer plan.
+    pub fn is_stale(&self) -> bool {
+        self.highest_seen_term.term > self.plan.term
+    }
+
+    /// The newest plan that is known names this node as the holder.
+    pub fn is_named(&self) -> bool {
+        self.plan.role == Role::Holder && !self.is_stale()
+    }
+
+    pub fn may_hold(&self) -> bool {
+        self.plan.may_hold() && !(self.is_stale() && self.highest_seen_term.freed)
+    }
+
+    pub fn is_freed(&self) -> bool {
+        if self.is_stale() { self.highest_seen_term.freed } else { self.plan.role == Role::Freed }
+    }
+
+    /// The priority with which this node would claim the address.
+    pub fn priority(&self) -> Priority {
+        Priority {
+            term: self.plan.term.max(self.highest_seen_term.term),
+            named: self.is_named(),
+            healthy: self.healthy,
+        }
+    }
+
+    /// The notice that this node has let go.
+    pub fn gone(&self) -> Notice {
+        Notice::Gone { term: self.priority().term, freed: self.is_freed() }
+    }
+
+    /// Whether to believe a notice from this MAC. Static pods do not report their MACs, so any host is believed about an
+    /// address that they may serve.
+    pub fn trusts(&self, mac: Mac, env: &Env) -> bool {
+        env.peer_nodes.name(mac).is_some() || self.plan.purpose.shared_with_static_pods
+    }
+
+    /// The MAC of the planned holder, if that is another node.
+    pub fn planned_mac(&self, env: &Env) -> Option<Mac> {
+        env.peer_nodes.mac(self.plan.holder.as_ref()?, &self.plan)
+    }
+
+    /// How long this node leaves the address to those that come before it. `last_holder` is the node that fell silent.
+    pub fn skew(&self, last_holder: Option<Mac>, env: &Env, random: &mut fastrand::Rng) -> Duration {
+        let places = match self.plan.role {
+            Role::Candidate => return Duration::from_micros(random.u64(..STATIC_POD_SPREAD_MICROS)),
+            // The newer plan may not name this node at all, so it goes last.
+            _ if self.is_stale() => self.plan.others.len() as u32 + 1,
+            Role::Standby(place) => {
+                // If the node that fell silent was itself a stand-in, one standby fewer comes before this one.
+                let stand_in_failed =
+                    self.plan.holder.is_some() && last_holder.is_some() && last_holder != self.planned_mac(env);
+                place.saturating_sub(stand_in_failed.into())
+            }
+            _ => 0,
+        };
+        self.plan.skew() * places
+    }
+
+    /// When to try for an address that another node has, if at all. `holders` is absent if only that node's kernel has
+    /// answered, and `retry` is the pause in that case.
+    pub fn challenge_after(&self, holders: Option<Priority>, retry: Duration, now: Time) -> Option<Duration> {
+        match holders {
+            Some(holders) if !holders.healthy && self.healthy => {
+                let place = if let Role::Standby(place) = self.plan.role { place } else { 0 };
+                Some((self.healthy_since + RECOVERY).saturating_sub(now) + self.plan.probe_interval() * 4 * place)
+            }
+            Some(holders) => (self.is_named() && holders.term < self.plan.term).then(|| self.plan.skew()),
+            None => self.is_named().then_some(retry),
+        }
+    }
+}

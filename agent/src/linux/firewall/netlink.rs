@@ -1,0 +1,116 @@
+//! A socket to netfilter, for batches and dumps.
+
+use std::io::{self, Read};
+use std::time::Duration;
+
+use netlink_packet_netfilter::none::ControlMessage;
+use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner};
+use nix::sys::socket::{setsockopt, sockopt};
+use rtnetlink::packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, NetlinkPayload,
+};
+use socket2::{Domain, Protocol, Socket, Type};
+
+pub struct Message {
+    flags: u16,
+    content: NetfilterMessage,
+}
+
+impl Message {
+    /// `family` is one of the `NFPROTO` numbers.
+    pub fn new(family: i32, flags: u16, content: impl Into<NetfilterMessageInner>) -> Self {
+        Self { flags, content: NetfilterMessage::new(NetfilterHeader::new((family as u8).into(), 0, 0), content) }
+    }
+
+    fn batch_edge(edge: ControlMessage) -> Self {
+        let mut message = Self::new(libc::NFPROTO_UNSPEC, 0, edge);
+        message.content.header.res_id = libc::NFNL_SUBSYS_NFTABLES as u16;
+        message
+    }
+}
+
+/// One message of the kernel's answer. It is parsed only if its content is needed.
+pub struct Reply<'a>(&'a [u8]);
+
+impl Reply<'_> {
+    pub fn content(&self) -> Option<NetfilterMessageInner> {
+        match NetlinkMessage::<NetfilterMessage>::deserialize(self.0).ok()?.payload {
+            NetlinkPayload::InnerMessage(message) => Some(message.inner),
+            _ => None,
+        }
+    }
+}
+
+pub struct Netfilter {
+    socket: Socket,
+    sequence: u32,
+}
+
+impl Netfilter {
+    pub fn open() -> io::Result<Self> {
+        let socket =
+            Socket::new(Domain::from(libc::AF_NETLINK), Type::RAW, Some(Protocol::from(libc::NETLINK_NETFILTER)))?;
+        socket.set_read_timeout(Some(Duration::from_secs(2)))?;
+        // A batch must fit the send buffer whole.
+        if setsockopt(&socket, sockopt::SndBufForce, &(32 << 20)).is_err() {
+            socket.set_send_buffer_size(32 << 20)?;
+        }
+        Ok(Self { socket, sequence: 0 })
+    }
+
+    fn encode(&self, message: &Message, acknowledge: bool, to: &mut Vec<u8>) {
+        let mut packet = NetlinkMessage::from(message.content.clone());
+        packet.header.flags = NLM_F_REQUEST | message.flags | if acknowledge { NLM_F_ACK } else { 0 };
+        packet.header.sequence_number = self.sequence;
+        packet.finalize();
+        let start = to.len();
+        to.resize(start + packet.buffer_len(), 0);
+        packet.serialize(&mut to[start..]);
+    }
+
+    /// Applies nftables messages, all or none.
+    pub fn commit(&mut self, messages: &[Message]) -> io::Result<()> {
+        self.sequence += 1;
+        let mut batch = Vec::new();
+        self.encode(&Message::batch_edge(ControlMessage::BatchBegin), false, &mut batch);
+        for (place, message) in messages.iter().enumerate() {
+            // The kernel reports any error before it acknowledges the last message.
+            self.encode(message, place + 1 == messages.len(), &mut batch);
+        }
+        self.encode(&Message::batch_edge(ControlMessage::BatchEnd), false, &mut batch);
+        self.exchange(&batch, |_| {})
+    }
+
+    /// Sends one message, and passes each reply to `each`.
+    pub fn ask(&mut self, message: &Message, each: impl FnMut(Reply)) -> io::Result<()> {
+        self.sequence += 1;
+        let mut bytes = Vec::new();
+        self.encode(message, message.flags & NLM_F_DUMP == 0, &mut bytes);
+        self.exchange(&bytes, each)
+    }
+
+    fn exchange(&mut self, request: &[u8], mut each: impl FnMut(Reply)) -> io::Result<()> {
+        self.socket.send(request)?;
+        let mut buffer = vec![0; 32 << 10];
+        loop {
+            let length = (&self.socket).read(&mut buffer)?;
+            let mut rest = &buffer[..length];
+            while !rest.is_empty() {
+                let packet = NetlinkBuffer::new_checked(rest)
+                    .map_err(|_| io::Error::other("the kernel's answer is cut short"))?;
+                let bytes = &rest[..packet.length() as usize];
+                rest = rest.get(bytes.len().next_multiple_of(4)..).unwrap_or_default();
+                match packet.message_type() {
+                    _ if packet.sequence_number() != self.sequence => {}
+                    NLMSG_ERROR | NLMSG_DONE => {
+                        return match packet.payload().first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
+                            code if code < 0 => Err(io::Error::from_raw_os_error(-code)),
+                            _ => Ok(()),
+                        };
+                    }
+                    _ => each(Reply(bytes)),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,291 @@
+//! Drives a [`Core`] on this machine: tells it what the kernel, the wire and the routers say, and carries out its output.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::Context;
+use holdfast_cluster::clock::Clock;
+use holdfast_cluster::time::Time;
+use holdfast_crds::pool::Attach;
+
+use super::api_check::{Access, Checks};
+use super::firewall::{Firewall, conntrack};
+use super::kernel::{self, Kernel, gateways};
+use super::wire::Wire;
+use super::wire::groups::Groups;
+use super::wire::ping::Pinger;
+use crate::bgp::Speaker;
+use crate::core::{BgpOrder, Core, Input, Output};
+use crate::dataplane::{Audience, Command};
+use crate::model::failures::FailureLog;
+use crate::model::frame::{Body, Frame};
+use crate::model::network::{LOOPBACK, LinkId, Network, Placement};
+
+/// Changes to links and addresses come in bursts.
+const BETWEEN_REFRESHES: Duration = Duration::from_millis(50);
+/// How long changes to the firewall are gathered, unless an address is waiting for them.
+const GATHER: Duration = Duration::from_millis(10);
+/// How often the firewall and the ARP settings are inspected. Neither sends an event that is cheap to follow.
+const INSPECT_EVERY: Duration = Duration::from_secs(1);
+/// The sockets are read between timers, because in a large takeover another standby may claim an address whose timer is
+/// far down the line.
+const TIMERS_PER_READ: usize = 16;
+
+pub struct Host {
+    pub clock: Clock,
+    kernel: Kernel,
+    firewall: Firewall,
+    wire: Wire,
+    groups: Groups,
+    pinger: Pinger,
+    speaker: Speaker,
+    checks: Checks,
+    failures: FailureLog,
+    kernel_answers_arp: BTreeMap<LinkId, bool>,
+    refreshed: Time,
+    next_refresh: Option<Time>,
+    next_commit: Option<Time>,
+    next_inspection: Time,
+}
+
+impl Host {
+    /// `table` names this program's nftables tables.
+    pub async fn open(table: &'static str, access: Access) -> anyhow::Result<Self> {
+        let (mut wire, kernel) = (Wire::default(), Kernel::open().await?);
+        wire.keep(&BTreeSet::new(), &[LOOPBACK].into())
+            .context("cannot open a packet socket: the agent needs the capability NET_RAW")?;
+        let (clock, mut firewall) = (Clock::start(), Firewall::new(table));
+        firewall.paused = true;
+        Ok(Self {
+            clock,
+            kernel,
+            firewall,
+            wire,
+            groups: Groups::default(),
+            pinger: Pinger::default(),
+            speaker: Speaker::new(clock),
+            checks: Checks::new(access),
+            failures: FailureLog::default(),
+            kernel_answers_arp: BTreeMap::new(),
+            refreshed: Time::ZERO,
+            next_refresh: None,
+            next_commit: None,
+            next_inspection: Time::ZERO,
+        })
+    }
+
+    pub fn network(&self) -> &Network {
+        &self.kernel.network
+    }
+
+    /// Completes when [`Self::work`] has something to do. It may be cancelled.
+    pub async fn wait(&mut self, core: &mut impl Core) -> anyhow::Result<()> {
+        if self.firewall.is_dirty() {
+            self.next_commit.get_or_insert(self.clock.now() + GATHER);
+        }
+        let times = [self.next_refresh, self.next_commit, self.wire.deadline(), Some(self.next_inspection)];
+        let deadline = times.into_iter().flatten().fold(core.poll_timeout(), Time::min);
+        tokio::select! {
+            () = self.wire.readable() => {}
+            () = self.clock.sleep_until(deadline) => {}
+            () = self.speaker.changed() => {}
+            Some((server, check, verdict)) = self.checks.next() => core.handle(self.clock.now(), Input::Checked(server, check, verdict)),
+            changed = self.kernel.changed() => {
+                changed?;
+                self.refresh_soon();
+            }
+        }
+        Ok(())
+    }
+
+    /// Does everything that is due.
+    pub async fn work(&mut self, core: &mut impl Core) -> anyhow::Result<()> {
+        self.flush(core).await?;
+        self.maintain(core).await;
+        loop {
+            let heard = self.listen(core);
+            self.flush(core).await?;
+            if !core.node().is_due(heard) {
+                break;
+            }
+            for _ in 0..TIMERS_PER_READ {
+                core.node().handle_timeout(self.clock.now(), heard);
+                self.flush(core).await?;
+                if !core.node().is_due(heard) {
+                    break;
+                }
+            }
+            // API requests make progress only in the caller's loop.
+            if core.has_urgent_request() {
+                break;
+            }
+        }
+        let node = core.node();
+        let changed = node.take_announcements_changed();
+        if let Some(peerings) = self.speaker.work(changed, node.announcements(), &self.kernel.network.links)? {
+            core.handle(self.clock.now(), Input::Sessions(peerings));
+            self.flush(core).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends the BGP sessions as a restart would.
+    pub async fn stop(&mut self) {
+        self.speaker.stop().await;
+    }
+
+    /// Carries out all that the core has to say.
+    pub async fn flush(&mut self, core: &mut impl Core) -> anyhow::Result<()> {
+        while let Some(output) = core.poll(self.clock.now()) {
+            match output {
+                Output::Send(link, frame) => self.send(link, frame),
+                // A ping that cannot be sent counts as one that was lost.
+                Output::Ping(to) => drop(self.pinger.send(to)),
+                Output::Kernel(command) => self.execute(command, core).await,
+                Output::ReadNetwork => self.refresh(core).await,
+                Output::CheckServers(servers) => self.checks.keep(&servers),
+                Output::Bgp(BgpOrder::SetPeers(peers)) => self.speaker.set_peers(peers),
+                Output::Bgp(BgpOrder::StepAside(aside)) => self.speaker.step_aside(aside),
+                Output::Bgp(BgpOrder::Stop) => self.speaker.stop().await,
+                Output::Exit(reason) => anyhow::bail!(reason),
+            }
+        }
+        Ok(())
+    }
+
+    async fn execute(&mut self, command: Command, core: &mut impl Core) {
+        match command {
+            Command::Add(placement, audience) => {
+                let result = self.add(placement, audience).await.map_err(|error| format!("{error:#}"));
+                core.handle(self.clock.now(), Input::Added(placement, result));
+            }
+            Command::Remove(placement) => self.remove(placement).await,
+            Command::Disown(address) => self.kernel.disown(address),
+            Command::SetFilter(address, filter) => self.firewall.set_filter(address, filter),
+            Command::SetLayout(layout) => self.firewall.set_layout(layout),
+            Command::TakeOverRules => self.firewall.paused = false,
+            Command::SetRoutes(routes) => {
+                let result = gateways::apply(&self.kernel.handle, &routes).await;
+                self.failures.note("cannot route replies through a pool's gateway", result);
+            }
+            Command::EndConnections(dropped) => {
+                if self.commit_firewall().is_ok() {
+                    tokio::task::spawn_blocking(move || end_connections(dropped));
+                }
+            }
+        }
+    }
+
+    fn refresh_soon(&mut self) {
+        self.next_refresh.get_or_insert(self.refreshed + BETWEEN_REFRESHES);
+    }
+
+    async fn maintain(&mut self, core: &mut impl Core) {
+        let now = self.clock.now();
+        if self.next_inspection <= now {
+            self.next_inspection = now + INSPECT_EVERY;
+            self.kernel_answers_arp.clear();
+            if !self.firewall.verify() {
+                tracing::warn!("someone has changed Holdfast's nftables rules: restoring them");
+                self.next_commit = Some(now);
+            }
+        }
+        if self.next_commit.is_some_and(|due| due <= now) {
+            // A failure has been logged, and is tried again later.
+            let _ = self.commit_firewall();
+        }
+        if self.next_refresh.is_some_and(|due| due <= now) {
+            self.refresh(core).await;
+        }
+    }
+
+    async fn refresh(&mut self, core: &mut impl Core) {
+        let result = self.kernel.refresh().await;
+        self.refreshed = self.clock.now();
+        self.next_refresh = result.is_err().then(|| self.refreshed + INSPECT_EVERY);
+        if let Some(lost) = self.failures.note("cannot read the node's network", result) {
+            for address in lost {
+                core.handle(self.refreshed, Input::Vanished(address));
+            }
+            core.handle(self.refreshed, Input::Network(self.kernel.network.clone()));
+        }
+    }
+
+    fn commit_firewall(&mut self) -> Result<(), String> {
+        let [ip, arp] = self.firewall.commit().map(|result| result.map_err(|error| error.to_string()));
+        self.next_commit = (ip.is_err() || arp.is_err()).then(|| self.clock.now() + 5 * INSPECT_EVERY);
+        self.failures.note("cannot program nftables", ip.as_ref());
+        self.failures.note("cannot filter ARP, so other links of this node may answer for its addresses", arp);
+        ip
+    }
+
+    /// Returns the time up to which every frame has been handled.
+    fn listen(&mut self, core: &mut impl Core) -> Time {
+        let opened =
+            self.wire.keep(&core.node().links_in_use().collect(), &self.kernel.network.links.keys().copied().collect());
+        self.failures.note("cannot listen on a link", opened);
+        let now = self.clock.now();
+        self.pinger.receive(|from| core.handle(now, Input::PingReply(from)));
+        self.wire.receive(now, |link, frame| core.handle(now, Input::Frame(link, frame)));
+        now
+    }
+
+    fn send(&mut self, link: LinkId, frame: Frame) {
+        if let (Body::Answer { target: IpAddr::V4(_), .. }, Some(ours)) =
+            (frame.body, self.kernel.network.links.get(&link))
+            && *self.kernel_answers_arp.entry(link).or_insert_with(|| kernel::answers_arp_for_loopback(&ours.name))
+        {
+            return;
+        }
+        // A frame that cannot be sent counts as one that was lost.
+        if let Err(error) = self.wire.send(link, frame) {
+            tracing::debug!(link, %error, "cannot send a frame");
+        }
+    }
+
+    async fn add(&mut self, placement: Placement, audience: Audience) -> anyhow::Result<()> {
+        let address = placement.address;
+        if !self.kernel.is_placed(address)
+            && self.firewall.is_dirty()
+            && let Err(error) = self.commit_firewall()
+            && self.firewall.filters(address)
+        {
+            anyhow::bail!(
+                "cannot install the port filter ({error}): load nf_tables and nft_ct, or set filter: false on the pool"
+            );
+        }
+        match (placement.attach, address.0) {
+            (Attach::Loopback, IpAddr::V6(ip)) if placement.link != LOOPBACK => {
+                self.groups
+                    .join(placement.link, ip)
+                    .context("cannot join the address's multicast group: enable IPv6 on the link")?;
+            }
+            // The order of the link's addresses is about to change.
+            (Attach::Link, _) if self.kernel.spot(address).is_none_or(|spot| spot.device != placement.link) => {
+                self.refresh_soon()
+            }
+            _ => {}
+        }
+        let added = self.kernel.add(placement, audience).await;
+        added.context("the kernel refused the address: the agent needs NET_ADMIN, and the family must be enabled")
+    }
+
+    async fn remove(&mut self, placement: Placement) {
+        match (placement.attach, placement.address.0) {
+            (Attach::Loopback, IpAddr::V6(ip)) => self.groups.leave(placement.link, ip),
+            (Attach::Loopback, IpAddr::V4(_)) => {}
+            (Attach::Link, _) => self.refresh_soon(),
+        }
+        let removed = self.kernel.remove(placement).await.with_context(|| placement.address);
+        self.failures.note("cannot remove an address, which will lapse by itself", removed);
+    }
+}
+
+fn end_connections(dropped: Vec<(SocketAddr, SocketAddr)>) {
+    for (front, backend) in dropped {
+        if let Err(error) = conntrack::forget(front, backend) {
+            tracing::warn!(%backend, %error, "cannot clear an API server's tracked connections");
+        }
+    }
+}

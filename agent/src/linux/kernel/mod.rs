@@ -1,0 +1,182 @@
+//! The node's addresses, by netlink.
+
+mod form;
+pub mod gateways;
+mod requests;
+mod survey;
+
+use std::collections::BTreeMap;
+
+use anyhow::Context;
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use holdfast_crds::Address;
+use holdfast_crds::pool::Attach;
+use holdfast_crds::report::is_link_local;
+use holdfast_crds::timing::ADDRESS_LIFETIME;
+use rtnetlink::packet_core::NetlinkPayload;
+use rtnetlink::packet_route::RouteNetlinkMessage as Message;
+use rtnetlink::{Handle, MulticastGroup};
+
+use self::form::{Form, Spot};
+use self::requests::within_deadline;
+use self::survey::{Marked, is_ciliums, read_address, read_link, read_local_route, read_route};
+use crate::dataplane::Audience;
+use crate::model::network::{Found, LOOPBACK, Network, Placement};
+
+pub struct Kernel {
+    pub handle: Handle,
+    events: BoxStream<'static, NetlinkPayload<Message>>,
+    /// Linux keeps Holdfast's protocol number on an address from 5.18.
+    marks: bool,
+    pub network: Network,
+    /// What this process has added, and where.
+    placed: BTreeMap<Address, Spot>,
+    /// What another Holdfast process has added, before this one or beside it.
+    pub others: BTreeMap<Address, Marked>,
+}
+
+impl Kernel {
+    pub async fn open() -> anyhow::Result<Self> {
+        use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link};
+        // Events have their own socket, so that a burst of them cannot drown a reply.
+        let (listener, _, events) =
+            rtnetlink::new_multicast_connection(&[Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route])?;
+        let (connection, handle, _) = rtnetlink::new_connection()?;
+        tokio::spawn(listener);
+        tokio::spawn(connection);
+        let release = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
+        let version: Vec<u32> = release.split(['.', '-']).take(2).filter_map(|part| part.parse().ok()).collect();
+        let events = events.map(|(message, _)| message.payload).boxed();
+        let mut kernel = Self {
+            handle,
+            events,
+            marks: version >= vec![5, 18],
+            network: Network::default(),
+            placed: BTreeMap::new(),
+            others: BTreeMap::new(),
+        };
+        kernel.refresh().await?;
+        Ok(kernel)
+    }
+
+    /// Completes on a change that calls for [`Self::refresh`].
+    pub async fn changed(&mut self) -> anyhow::Result<()> {
+        loop {
+            let event = self.events.next().await.context("the kernel's events have ended")?;
+            if self.matters(&event) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Pods come and go all day, and every renewal is an event too.
+    fn matters(&self, event: &NetlinkPayload<Message>) -> bool {
+        let NetlinkPayload::InnerMessage(message) = event else { return true };
+        let known = |index: &u32| self.network.links.contains_key(index);
+        let is_expected = |address: Address| self.placed.contains_key(&address) || self.others.contains_key(&address);
+        match message {
+            Message::NewLink(link) | Message::DelLink(link) => {
+                known(&link.header.index) || is_ciliums(link) || read_link(link).is_some_and(|(_, pods)| !pods)
+            }
+            Message::NewRoute(route) | Message::DelRoute(route) => match read_local_route(route) {
+                Some((address, _)) => is_expected(address) == matches!(message, Message::DelRoute(_)),
+                None => read_route(route).iter().any(|(index, _)| known(index)),
+            },
+            Message::NewAddress(event) | Message::DelAddress(event) => {
+                read_address(event, self.marks).is_some_and(|found| {
+                    let address = Address(found.net.addr());
+                    match found.ours {
+                        true => is_expected(address) == matches!(message, Message::DelAddress(_)),
+                        false => known(&found.device) || !is_link_local(address.0),
+                    }
+                })
+            }
+            _ => false,
+        }
+    }
+
+    /// Reads everything again. Returns the addresses that the kernel has lost.
+    pub async fn refresh(&mut self) -> anyhow::Result<Vec<Address>> {
+        let survey =
+            within_deadline(survey::survey(&self.handle, self.marks)).await.context("cannot read the node's links")?;
+        self.network = survey.network;
+        self.others = survey.marked;
+        let mut lost = Vec::new();
+        for (address, spot) in self.placed.clone() {
+            match self.others.remove(&address) {
+                None => lost.push(address),
+                Some(marked) if marked.ahead => {
+                    requests::delete(&self.handle, address, spot).await?;
+                    requests::insert(&self.handle, address, spot).await?;
+                    self.network.first_on_link.remove(&address);
+                }
+                Some(_) => {}
+            }
+        }
+        self.placed.retain(|address, _| !lost.contains(address));
+        for (&address, marked) in &self.others {
+            let link = marked.spot.device;
+            let attach = if link == LOOPBACK { Attach::Loopback } else { Attach::Link };
+            self.network
+                .found
+                .insert(address, Found { placement: Placement { address, link, attach }, remaining: marked.remaining });
+        }
+        Ok(lost)
+    }
+
+    pub fn is_placed(&self, address: Address) -> bool {
+        self.placed.contains_key(&address)
+    }
+
+    /// Where the kernel has the address, whichever Holdfast process put it there.
+    pub fn spot(&self, address: Address) -> Option<Spot> {
+        self.placed.get(&address).copied().or(self.others.get(&address).map(|marked| marked.spot))
+    }
+
+    /// Leaves an address to another Holdfast process.
+    pub fn disown(&mut self, address: Address) {
+        if let Some(spot) = self.placed.remove(&address) {
+            self.others.insert(address, Marked { spot, remaining: ADDRESS_LIFETIME, ahead: false });
+        }
+    }
+
+    /// Adds the address or renews it. If the kernel has it elsewhere or in another form, it is moved without a gap.
+    pub async fn add(&mut self, placement: Placement, audience: Audience) -> anyhow::Result<()> {
+        let address = placement.address;
+        let form = Form::choose(address, placement.attach, audience, self.network.has_cilium);
+        let wanted = Spot { device: placement.device(), form };
+        match self.spot(address) {
+            Some(present) if present != wanted => requests::relocate(&self.handle, address, present, wanted).await?,
+            _ => requests::insert(&self.handle, address, wanted).await?,
+        }
+        self.others.remove(&address);
+        self.placed.insert(address, wanted);
+        Ok(())
+    }
+
+    /// Removes the address, unless it has been moved to another device since.
+    pub async fn remove(&mut self, placement: Placement) -> anyhow::Result<()> {
+        let (address, device) = (placement.address, placement.device());
+        let Some(spot) = self.spot(address).filter(|spot| spot.device == device) else {
+            // The last survey may have been too early to see it.
+            return requests::delete(&self.handle, address, Spot { device, form: Form::Global }).await;
+        };
+        self.others.remove(&address);
+        self.placed.remove(&address);
+        requests::delete(&self.handle, address, spot).await
+    }
+
+    pub async fn delete(&self, address: Address, spot: Spot) -> anyhow::Result<()> {
+        requests::delete(&self.handle, address, spot).await
+    }
+}
+
+/// Whether the kernel answers ARP on a link for an address on `lo`. kube-proxy's `strictARP` stops it.
+pub fn answers_arp_for_loopback(link: &str) -> bool {
+    let is_off = |link: &str, setting: &str| {
+        std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{link}/{setting}"))
+            .is_ok_and(|value| value.trim() == "0")
+    };
+    ["all", link].into_iter().all(|link| is_off(link, "arp_ignore") && is_off(link, "arp_filter"))
+}

@@ -1,0 +1,237 @@
+//! Reading links, addresses and routes from the kernel.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use holdfast_crds::report::{LIMIT, is_link_local};
+use holdfast_crds::timing::ADDRESS_LIFETIME;
+use holdfast_crds::{Address, Family, Link, Mac};
+use ipnet::IpNet;
+use rtnetlink::Handle;
+use rtnetlink::packet_route::address::{
+    AddressAttribute, AddressHeaderFlags, AddressMessage, AddressProtocol, AddressScope,
+};
+use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage};
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType,
+};
+
+use super::form::{Form, MARK, Spot};
+use crate::model::network::{LOOPBACK, LinkId, Network};
+
+/// An address that Holdfast added, in this process or another.
+#[derive(Clone, Copy, Debug)]
+pub struct Marked {
+    pub spot: Spot,
+    pub remaining: Duration,
+    /// It is listed before the node's own address, where kubelet would take it for the node's IP.
+    pub ahead: bool,
+}
+
+#[derive(Default)]
+pub struct Survey {
+    pub network: Network,
+    pub marked: BTreeMap<Address, Marked>,
+}
+
+pub struct KernelAddress {
+    pub net: IpNet,
+    pub device: u32,
+    pub ours: bool,
+    form: Form,
+    remaining: Duration,
+    usable: bool,
+}
+
+pub fn read_address(message: &AddressMessage, kernel_marks: bool) -> Option<KernelAddress> {
+    let (mut ip, mut marked, mut remaining) = (None, false, Duration::MAX);
+    for attribute in &message.attributes {
+        match attribute {
+            AddressAttribute::Local(local) => ip = Some(*local),
+            AddressAttribute::Address(address) => ip = ip.or(Some(*address)),
+            AddressAttribute::Protocol(protocol) => marked = *protocol == AddressProtocol::Other(MARK),
+            AddressAttribute::CacheInfo(times) => remaining = Duration::from_secs(times.ifa_valid.into()),
+            _ => {}
+        }
+    }
+    let net = IpNet::new(ip?, message.header.prefix_len).ok()?;
+    let looks_ours = net.prefix_len() == net.max_prefix_len() && remaining <= ADDRESS_LIFETIME;
+    // The flag that makes an IPv4 address secondary makes an IPv6 one temporary.
+    let temporary = net.addr().is_ipv6() && message.header.flags.contains(AddressHeaderFlags::Secondary);
+    let usable = !temporary && !message.header.flags.contains(AddressHeaderFlags::Dadfailed);
+    Some(KernelAddress {
+        net,
+        device: message.header.index,
+        ours: if kernel_marks { marked } else { looks_ours },
+        form: match message.header.scope {
+            AddressScope::Host => Form::HostScope,
+            AddressScope::Nowhere => Form::NoScope,
+            _ => Form::Global,
+        },
+        remaining,
+        usable,
+    })
+}
+
+/// The address that one of Holdfast's local routes stands for, and the time until the route expires.
+pub fn read_local_route(message: &RouteMessage) -> Option<(Address, Duration)> {
+    /// The kernel gives the time in hundredths of a second, and goes on listing an expired route with a negative one.
+    fn until_expiry(ticks: u32) -> Duration {
+        Duration::from_millis(10) * u32::try_from(ticks.cast_signed()).unwrap_or(0)
+    }
+    if message.header.kind != RouteType::Local || message.header.protocol != RouteProtocol::Other(MARK) {
+        return None;
+    }
+    let (mut address, mut remaining) = (None, Duration::ZERO);
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Destination(RouteAddress::Inet6(ip)) => address = Some(Address((*ip).into())),
+            RouteAttribute::CacheInfo(times) => remaining = until_expiry(times.expires),
+            _ => {}
+        }
+    }
+    Some((address?, remaining))
+}
+
+/// Cilium's agent makes this link when it first starts, and leaves it when it stops.
+pub fn is_ciliums(message: &LinkMessage) -> bool {
+    message.attributes.iter().any(|attribute| matches!(attribute, LinkAttribute::IfName(name) if name == "cilium_host"))
+}
+
+/// The link, if it can carry ARP and NDP, and whether it looks like a pod's.
+pub fn read_link(message: &LinkMessage) -> Option<(Link, bool)> {
+    let flags = message.header.flags;
+    if message.header.link_layer_type != LinkLayerType::Ether || flags.contains(LinkFlags::Noarp) {
+        return None;
+    }
+    let (mut link, mut pods) =
+        (Link { carrier: flags.contains(LinkFlags::Up | LinkFlags::LowerUp), ..Link::default() }, false);
+    for attribute in &message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => link.name = name.clone(),
+            LinkAttribute::Address(octets) => link.mac = Mac(octets.as_slice().try_into().ok()?),
+            LinkAttribute::Controller(_) => pods = true,
+            LinkAttribute::LinkInfo(infos) => {
+                pods |= infos
+                    .iter()
+                    .any(|info| matches!(info, LinkInfo::Kind(InfoKind::Veth | InfoKind::Netkit | InfoKind::Tun)));
+            }
+            _ => {}
+        }
+    }
+    Some((link, pods))
+}
+
+pub enum Route {
+    Router(IpAddr),
+    Subnet(IpNet),
+}
+
+/// What a route says about a link. Routes to single hosts and to other nodes' pods say nothing.
+pub fn read_route(message: &RouteMessage) -> Vec<(LinkId, Route)> {
+    fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+        attributes
+            .iter()
+            .find_map(|attribute| if let RouteAttribute::Gateway(gateway) = attribute { ip(gateway) } else { None })
+    }
+    fn ip(address: &RouteAddress) -> Option<IpAddr> {
+        match address {
+            RouteAddress::Inet(ip) => Some((*ip).into()),
+            RouteAddress::Inet6(ip) => Some((*ip).into()),
+            _ => None,
+        }
+    }
+    let (mut hops, mut subnet) = (Vec::new(), None);
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Oif(link) => hops.push((*link, gateway(&message.attributes))),
+            RouteAttribute::MultiPath(paths) => {
+                hops.extend(paths.iter().map(|path| (path.interface_index, gateway(&path.attributes))))
+            }
+            RouteAttribute::Destination(to) => {
+                subnet = ip(to).and_then(|to| IpNet::new(to, message.header.destination_prefix_length).ok())
+            }
+            _ => {}
+        }
+    }
+    let main = message.header.table == RouteHeader::RT_TABLE_MAIN;
+    let meaning = |(link, gateway)| match (subnet, gateway) {
+        (None, Some(router)) => Some((link, Route::Router(router))),
+        (Some(subnet), None) if main && is_subnet(subnet) => Some((link, Route::Subnet(subnet))),
+        _ => None,
+    };
+    hops.into_iter().filter(|_| message.header.kind == RouteType::Unicast).filter_map(meaning).collect()
+}
+
+fn is_subnet(net: IpNet) -> bool {
+    net.prefix_len() < net.max_prefix_len() && !is_link_local(net.addr()) && !net.addr().is_multicast()
+}
+
+pub async fn survey(handle: &Handle, kernel_marks: bool) -> Result<Survey, rtnetlink::Error> {
+    let (mut survey, mut pods) = (Survey::default(), BTreeSet::new());
+    let Network { links, foreign, has_cilium, first_on_link, .. } = &mut survey.network;
+    let mut messages = handle.link().get().execute();
+    while let Some(message) = messages.try_next().await? {
+        *has_cilium |= is_ciliums(&message);
+        if let Some((link, for_pods)) = read_link(&message) {
+            links.insert(message.header.index, link);
+            pods.extend(for_pods.then_some(message.header.index));
+        }
+    }
+    let mut seen_on_link = BTreeSet::new();
+    let mut messages = handle.address().get().execute();
+    while let Some(message) = messages.try_next().await? {
+        let Some(KernelAddress { net, device, ours, form, remaining, usable }) = read_address(&message, kernel_marks)
+        else {
+            continue;
+        };
+        let is_first = !is_link_local(net.addr()) && seen_on_link.insert((device, net.addr().is_ipv6()));
+        if ours {
+            let address = Address(net.addr());
+            survey.marked.insert(address, Marked { spot: Spot { device, form }, remaining, ahead: false });
+            if is_first && device != LOOPBACK {
+                first_on_link.insert(address);
+            }
+        } else if device == LOOPBACK {
+            foreign.insert(net.addr());
+        } else if let Some(link) = links.get_mut(&device).filter(|link| usable && link.addresses.len() < LIMIT) {
+            if net.addr().is_ipv4() && !link.addresses.iter().any(|own| own.addr().is_ipv4()) {
+                for (address, marked) in &mut survey.marked {
+                    marked.ahead |= marked.spot.device == device && address.family() == Family::IPv4
+                }
+            }
+            foreign.insert(net.addr());
+            link.addresses.push(net);
+            link.subnets.extend(Some(net.trunc()).filter(|net| is_subnet(*net)));
+        }
+    }
+    links.retain(|index, link| !pods.contains(index) || link.addresses.iter().any(|own| !is_link_local(own.addr())));
+    let mut messages = handle.route().get(RouteMessage::default()).execute();
+    while let Some(message) = messages.try_next().await? {
+        if let Some((address, remaining)) = read_local_route(&message).filter(|route| !route.1.is_zero()) {
+            let spot = Spot { device: LOOPBACK, form: Form::LocalRoute };
+            survey.marked.insert(address, Marked { spot, remaining, ahead: false });
+        }
+        for (index, route) in read_route(&message) {
+            match (links.get_mut(&index), route) {
+                (Some(link), Route::Router(router)) => link.routers.push(router),
+                (Some(link), Route::Subnet(subnet)) => link.subnets.push(subnet),
+                (None, _) => {}
+            }
+        }
+    }
+    for link in links.values_mut() {
+        tidy(&mut link.subnets);
+        tidy(&mut link.routers);
+    }
+    foreign.retain(|ip| !is_link_local(*ip));
+    Ok(survey)
+}
+
+fn tidy<T: Ord>(list: &mut Vec<T>) {
+    list.sort();
+    list.dedup();
+    list.truncate(LIMIT);
+}

@@ -1,0 +1,90 @@
+//! Packet sockets. Each protocol has its own, so that a flood of one cannot crowd out the others.
+
+use std::io;
+use std::sync::Arc;
+
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{Domain, SockAddr, SockAddrStorage, SockFilter, Socket, Type};
+use tokio::io::unix::AsyncFd;
+
+use super::build::ECHO_ID;
+use super::codec::{ADVERTISEMENT, ECHO_REPLY_V6, IPV4, IPV6, MAGIC, NOTICE, SOLICITATION};
+use crate::model::network::LinkId;
+
+/// Room for the probes and answers of a takeover of 2,000 addresses.
+const BUFFER: usize = 4 << 20;
+/// No frame that matters is longer, but a solicitation may carry options.
+pub const LONGEST_FRAME: usize = 256;
+
+pub fn open(link: LinkId, protocol: u16) -> io::Result<Socket> {
+    // With protocol 0 nothing arrives until `bind`, so nothing gets past the filter.
+    let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
+    socket.attach_filter(&filter(link, protocol))?;
+    // Only the machine's own root may exceed the system's limit.
+    if setsockopt(&socket, sockopt::RcvBufForce, &BUFFER)
+        .and(setsockopt(&socket, sockopt::SndBufForce, &BUFFER))
+        .is_err()
+    {
+        socket.set_recv_buffer_size(BUFFER)?;
+        socket.set_send_buffer_size(BUFFER)?;
+    }
+    socket.bind(&link_address(link, protocol))?;
+    Ok(socket)
+}
+
+/// Has each frame wake the runtime, until the result is dropped.
+#[allow(unsafe_code)]
+pub fn alarm(socket: Arc<Socket>) -> io::Result<AsyncFd<Arc<Socket>>> {
+    // SAFETY: the `AsyncFd` shares the socket, which keeps its descriptor until it is dropped and is never replaced.
+    Ok(unsafe { AsyncFd::register(socket) }?)
+}
+
+#[allow(unsafe_code)]
+fn link_address(link: LinkId, protocol: u16) -> SockAddr {
+    let mut storage = SockAddrStorage::zeroed();
+    // SAFETY: `sockaddr_ll` is a socket address type, for which all zeroes are valid, and the length is its size.
+    unsafe {
+        let address = storage.view_as::<libc::sockaddr_ll>();
+        address.sll_family = libc::AF_PACKET as u16;
+        address.sll_protocol = protocol.to_be();
+        address.sll_ifindex = link as i32;
+        SockAddr::new(storage, size_of::<libc::sockaddr_ll>() as libc::socklen_t)
+    }
+}
+
+/// Classic BPF that keeps the node's ordinary traffic in the kernel.
+fn filter(link: LinkId, protocol: u16) -> Vec<SockFilter> {
+    use libc::{BPF_ABS, BPF_B, BPF_H, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let load = |size: u32, at: u32| SockFilter::new((BPF_LD | size | BPF_ABS) as u16, 0, 0, at);
+    let skip_if = |test: u32, value: u32, yes, no| SockFilter::new((BPF_JMP | test) as u16, yes, no, value);
+    let keep = |length: usize| SockFilter::new(BPF_RET as u16, 0, 0, length as u32);
+    let require = |size, at, value| [load(size, at), skip_if(BPF_JEQ, value, 1, 0), keep(0)];
+    let ancillary = |field: i32| (libc::SKF_AD_OFF + field) as u32;
+    let echo_id = u16::from_be_bytes(ECHO_ID).into();
+
+    // A socket also gets the frames of VLANs and macvlans on top of its link, and frames for other hosts.
+    let mut program = Vec::from(require(BPF_W, ancillary(libc::SKF_AD_IFINDEX), link));
+    program.extend([
+        load(BPF_W, ancillary(libc::SKF_AD_PKTTYPE)),
+        skip_if(BPF_JGT, libc::PACKET_MULTICAST.into(), 0, 1),
+        keep(0),
+    ]);
+    match protocol {
+        IPV4 => program
+            .extend([require(BPF_B, 23, 1), require(BPF_H, 34, 0), require(BPF_H, 38, echo_id)].into_iter().flatten()),
+        IPV6 => {
+            program.extend(require(BPF_B, 20, 58));
+            program.extend([
+                load(BPF_B, 54),
+                skip_if(BPF_JEQ, SOLICITATION.into(), 7, 0),
+                skip_if(BPF_JEQ, ADVERTISEMENT.into(), 6, 0),
+            ]);
+            program
+                .extend([require(BPF_B, 54, ECHO_REPLY_V6.into()), require(BPF_H, 58, echo_id)].into_iter().flatten());
+        }
+        NOTICE => program.extend(require(BPF_W, 14, u32::from_be_bytes(MAGIC))),
+        _ => {}
+    }
+    program.push(keep(LONGEST_FRAME));
+    program
+}

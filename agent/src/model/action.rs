@@ -1,0 +1,72 @@
+//! What an announcer asks for and reports.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use holdfast_crds::{Address, Mac, Problem, Reason};
+
+use super::frame::Frame;
+use super::network::{LinkId, Placement};
+
+/// How long an address outlives its assignment, so that the operator can restore one that was deleted by mistake.
+pub const ORPHAN_GRACE: Duration = Duration::from_secs(10);
+
+/// An announcer only ever adds to it.
+pub type Outbox = VecDeque<Action>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    Send(LinkId, Frame),
+    /// Send a ping by the kernel's routes.
+    Ping(IpAddr),
+    /// Add an address or renew it. The announcer is told the result.
+    Add(Placement),
+    Remove(Placement),
+    /// Read the address's assignment afresh, to settle a conflict.
+    ReadPlan(Address),
+    /// Another node knows of a newer plan. Read it afresh, unless the watch brings it soon.
+    ExpectPlan(Address),
+    /// The address's [`Standing`] has changed.
+    Changed(Address),
+    Reached(Address, Milestone),
+}
+
+/// Something worth a log line or a metric.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Milestone {
+    TookOver {
+        silence: Duration,
+    },
+    /// The node with this MAC has the address too.
+    Conflict(Mac),
+    /// The kernel has lost the address.
+    Vanished,
+    /// The kernel has it again.
+    Restored,
+}
+
+/// This node's part in an address, as far as the API is told.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Standing {
+    /// Another node has the address, or none should.
+    Away,
+    Claiming,
+    Failing(Problem),
+    Holding {
+        link: String,
+        /// A router or a third node answered when this node took the address.
+        witnessed: bool,
+        problem: Option<Problem>,
+    },
+}
+
+impl Standing {
+    pub fn is_holding(&self) -> bool {
+        matches!(self, Self::Holding { .. })
+    }
+}
+
+pub fn api_server_not_ready() -> Problem {
+    Reason::ApiServerNotReady.because("its API server is not ready: see that server's /readyz?verbose")
+}

@@ -1,0 +1,57 @@
+//! This node's links and addresses.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use holdfast_crds::pool::Attach;
+use holdfast_crds::{Address, Link};
+
+/// The kernel's index of a link.
+pub type LinkId = u32;
+pub const LOOPBACK: LinkId = 1;
+
+/// Where a node has an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub address: Address,
+    /// The link on which it is announced.
+    pub link: LinkId,
+    pub attach: Attach,
+}
+
+/// An address that another Holdfast process has put into the kernel, before this one or beside it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Found {
+    pub placement: Placement,
+    /// The time until the kernel drops it.
+    pub remaining: Duration,
+}
+
+/// The node's network, as the kernel has it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Network {
+    pub links: BTreeMap<LinkId, Link>,
+    /// The addresses on those links and on `lo` that Holdfast did not add.
+    pub foreign: BTreeSet<IpAddr>,
+    pub found: BTreeMap<Address, Found>,
+    /// Cilium has run on the node since it booted.
+    pub has_cilium: bool,
+    /// Holdfast's addresses that the kernel lists first in their family on their link.
+    pub first_on_link: BTreeSet<Address>,
+}
+
+impl Network {
+    /// The link on which an address is announced: the one named `interface`, or else the one on its subnet.
+    pub fn serving_link(&self, address: Address, interface: Option<&str>) -> Option<LinkId> {
+        let name = &Link::serving(self.links.values(), address, interface)?.name;
+        self.links.iter().find(|(_, link)| link.name == *name).map(|(id, _)| *id)
+    }
+}
+
+impl Placement {
+    /// The link that has the address in the kernel.
+    pub fn device(self) -> LinkId {
+        if self.attach == Attach::Link { self.link } else { LOOPBACK }
+    }
+}

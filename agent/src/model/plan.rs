@@ -1,0 +1,122 @@
+//! An assignment, as it concerns one node.
+
+use std::time::Duration;
+
+use holdfast_crds::bgp::Advertisement;
+use holdfast_crds::pool::Attach;
+use holdfast_crds::purpose::Properties;
+use holdfast_crds::timing::Failover;
+use holdfast_crds::{Address, Purpose, VipAssignmentSpec};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Holder,
+    /// With its place in the order, from 0.
+    Standby(u32),
+    /// A static pod, which has no place in an order and knows no other nodes.
+    Candidate,
+    /// A former or future holder.
+    Bystander,
+    Freed,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    pub address: Address,
+    pub term: i64,
+    pub role: Role,
+    pub holder: Option<String>,
+    /// The other nodes that may have the address, the likeliest first.
+    pub others: Vec<String>,
+    pub purpose: Properties,
+    /// Another load balancer gave the address to its Service, and may still answer for it.
+    pub inherited: bool,
+    pub interface: Option<String>,
+    pub attach: Attach,
+    pub failover: Failover,
+    pub arp_rate_limit: Option<usize>,
+    pub announcers: AnnouncerSet,
+}
+
+/// The ways in which an address is announced.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AnnouncerSet {
+    pub layer2: bool,
+    pub bgp: Option<Box<Advertisement>>,
+    /// The name of one that this release does not have.
+    pub unknown: Option<String>,
+}
+
+impl Plan {
+    pub fn of(spec: &VipAssignmentSpec, node: &str) -> Self {
+        let role = match spec.standbys.iter().position(|standby| standby == node) {
+            _ if spec.freed => Role::Freed,
+            _ if spec.is_holder(node) => Role::Holder,
+            Some(place) => Role::Standby(place as u32),
+            None => Role::Bystander,
+        };
+        let mut others = Vec::new();
+        for other in spec.holder.iter().chain(&spec.previous).chain(&spec.standbys) {
+            if other != node && !others.contains(other) {
+                others.push(other.clone());
+            }
+        }
+        let announcers = spec.settings.announcers();
+        Self {
+            address: spec.address,
+            term: spec.term,
+            role,
+            holder: spec.holder.clone(),
+            others,
+            purpose: spec.purpose.properties(),
+            inherited: spec.inherited,
+            interface: spec.settings.interface.clone(),
+            attach: spec.settings.attach,
+            failover: spec.settings.failover,
+            arp_rate_limit: spec.settings.arp_rate_limit.and_then(|limit| limit.try_into().ok()),
+            announcers: AnnouncerSet {
+                layer2: announcers.layer2,
+                bgp: announcers.bgp.cloned().map(Box::new),
+                unknown: announcers.unknown.map(String::from),
+            },
+        }
+    }
+
+    /// The plan by which a static pod serves the control plane's address.
+    pub fn of_static_pod(address: Address, interface: Option<String>, by_bgp: bool) -> Self {
+        Self {
+            address,
+            term: 0,
+            role: Role::Candidate,
+            holder: None,
+            others: Vec::new(),
+            purpose: Purpose::ControlPlane.properties(),
+            inherited: false,
+            interface,
+            attach: Attach::Loopback,
+            failover: Failover::default(),
+            arp_rate_limit: None,
+            announcers: AnnouncerSet { layer2: !by_bgp, bgp: by_bgp.then(Box::default), unknown: None },
+        }
+    }
+
+    pub fn may_hold(&self) -> bool {
+        matches!(self.role, Role::Holder | Role::Standby(_) | Role::Candidate)
+    }
+
+    /// How long each of the two probes before a claim waits for answers.
+    pub fn probe_interval(&self) -> Duration {
+        (self.failover.timeout.0 / 16).clamp(Duration::from_millis(1), Duration::from_millis(20))
+    }
+
+    /// The silence after which a standby starts probing. That is shortly before `timeout` ends, so probing adds no delay.
+    pub fn down_interval(&self) -> Duration {
+        self.failover.timeout.0.saturating_sub(2 * self.probe_interval())
+    }
+
+    /// How much longer each standby waits than the one before it. Two standbys notice a silence up to an interval apart,
+    /// and the first must have finished probing by the time that the second begins.
+    pub fn skew(&self) -> Duration {
+        self.failover.interval.0 + 4 * self.probe_interval()
+    }
+}

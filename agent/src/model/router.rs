@@ -1,0 +1,117 @@
+//! The BGP routers that this node peers with, and what it tells them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use holdfast_cluster::change::{Change, Object};
+use holdfast_cluster::view::{Labels, Secret};
+use holdfast_crds::bgp::Advertisement;
+use holdfast_crds::names::NAMESPACE;
+use holdfast_crds::{Address, BgpPeer, BgpPeerSpec};
+use kube::core::{Selector, SelectorExt};
+use serde::{Deserialize, Serialize};
+
+const DEFAULT_HOLD: Duration = Duration::from_secs(90);
+/// The most that the kernel takes.
+const LONGEST_PASSWORD: usize = 80;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Peer {
+    pub name: String,
+    pub spec: BgpPeerSpec,
+    /// Absent if there is none, or if its Secret cannot be used.
+    pub password: Option<String>,
+}
+
+impl std::fmt::Debug for Peer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {:?}", self.name, self.spec)
+    }
+}
+
+impl Peer {
+    pub fn is_internal(&self) -> bool {
+        self.spec.asn == self.spec.local_asn
+    }
+
+    pub fn is_multihop(&self) -> bool {
+        self.spec.multihop == Some(true)
+    }
+
+    pub fn hold_time(&self) -> Duration {
+        self.spec.hold_time.map_or(DEFAULT_HOLD, |span| Duration::from_secs(span.0.as_secs()))
+    }
+
+    pub fn password(&self) -> Result<Option<&str>, String> {
+        match (&self.spec.password_secret, self.password.as_deref()) {
+            (_, Some(password)) if password.len() > LONGEST_PASSWORD => {
+                Err(format!("the password is longer than {LONGEST_PASSWORD} bytes: shorten it"))
+            }
+            (Some(secret), None) => {
+                Err(format!("Secret {secret} in {NAMESPACE} is missing or has no key `password`: create it"))
+            }
+            (_, password) => Ok(password),
+        }
+    }
+}
+
+/// The BgpPeers and their Secrets. Each part is absent until it has been listed.
+#[derive(Default)]
+pub struct PeerCatalog {
+    peers: Option<BTreeMap<String, BgpPeer>>,
+    secrets: Option<BTreeMap<String, Secret>>,
+}
+
+fn follow<T: Object>(known: &mut Option<BTreeMap<String, T>>, change: Change<T>) {
+    let known = known.get_or_insert_default();
+    match change {
+        Change::Listed(all) => *known = all.into_iter().map(|object| (object.name().into(), object)).collect(),
+        Change::Applied(object) => drop(known.insert(object.name().into(), object)),
+        Change::Deleted(object) => drop(known.remove(object.name())),
+    }
+}
+
+impl PeerCatalog {
+    pub fn observe_peers(&mut self, change: Change<BgpPeer>) {
+        follow(&mut self.peers, change);
+    }
+
+    pub fn observe_secrets(&mut self, change: Change<Secret>) {
+        follow(&mut self.secrets, change);
+    }
+
+    pub fn needs_secrets(&self) -> bool {
+        self.peers.iter().flatten().any(|(_, peer)| peer.spec.password_secret.is_some())
+    }
+
+    /// The peers of a node with these labels, once that is known.
+    pub fn select(&self, labels: &Labels) -> Option<Vec<Peer>> {
+        let mut chosen = Vec::new();
+        for (name, BgpPeer { spec, .. }) in self.peers.as_ref()? {
+            if Selector::try_from(spec.node_selector.clone().unwrap_or_default())
+                .is_ok_and(|selector| selector.matches(labels))
+            {
+                let password = match &spec.password_secret {
+                    Some(secret) => self.secrets.as_ref()?.get(secret).and_then(Secret::password),
+                    None => None,
+                };
+                // An edit of the selector is no reason to reset the session.
+                chosen.push(Peer {
+                    name: name.clone(),
+                    spec: BgpPeerSpec { node_selector: None, ..spec.clone() },
+                    password,
+                });
+            }
+        }
+        Some(chosen)
+    }
+}
+
+/// What to tell the routers about one address.
+pub struct Announcement<'a> {
+    pub address: Address,
+    pub advertisement: &'a Advertisement,
+    /// With a single active node: 0 for the holder, and then the standbys' order.
+    pub rank: Option<u32>,
+    pub term: i64,
+}

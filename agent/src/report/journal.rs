@@ -1,0 +1,101 @@
+//! Log lines and counters: one line for each thing that happened, and none for its repeats.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use holdfast_cluster::metric::Metric;
+use holdfast_cluster::time::Time;
+use holdfast_crds::Address;
+
+use crate::model::action::{Milestone, Standing};
+
+/// Frames from the wire can cause conflicts at any rate.
+const BETWEEN_CONFLICT_LINES: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Journal {
+    /// Each held address's link.
+    held: BTreeMap<Address, String>,
+    problems: BTreeMap<Address, String>,
+    takeovers: u64,
+    takeover_time: Duration,
+    conflicts: u64,
+    quiet_until: Time,
+}
+
+impl Journal {
+    pub fn standing(&mut self, address: Address, standing: &Standing) {
+        let (link, problem) = match standing {
+            Standing::Holding { link, problem, .. } => (Some(link), problem.as_ref()),
+            Standing::Failing(problem) => (None, Some(problem)),
+            Standing::Away | Standing::Claiming => (None, None),
+        };
+        match link {
+            Some(link) if self.held.insert(address, link.clone()).is_none() => {
+                tracing::info!(%address, link, "holding")
+            }
+            None if self.held.remove(&address).is_some() => tracing::info!(%address, "released"),
+            _ => {}
+        }
+        match problem {
+            Some(problem)
+                if self.problems.insert(address, problem.message.clone()).as_ref() != Some(&problem.message) =>
+            {
+                tracing::warn!(%address, reason = %problem.reason, "this node cannot serve the address: {}", problem.message);
+            }
+            None if *standing != Standing::Claiming => drop(self.problems.remove(&address)),
+            _ => {}
+        }
+    }
+
+    /// Another process has the address now, so it was not released.
+    pub fn hand_over(&mut self, address: Address) {
+        self.held.remove(&address);
+        self.problems.remove(&address);
+    }
+
+    pub fn milestone(&mut self, address: Address, milestone: Milestone, now: Time) {
+        match milestone {
+            Milestone::TookOver { silence } => {
+                self.takeovers += 1;
+                self.takeover_time += silence;
+                tracing::info!(%address, silence_ms = silence.as_millis() as u64, "taking over from a silent holder");
+            }
+            Milestone::Conflict(other) => {
+                self.conflicts += 1;
+                if self.quiet_until <= now {
+                    self.quiet_until = now + BETWEEN_CONFLICT_LINES;
+                    tracing::warn!(%address, rival = %other, "another node has the address too: one will let go");
+                }
+            }
+            Milestone::Vanished => tracing::warn!(%address, "the address has lapsed or was removed: claiming it again"),
+            Milestone::Restored => {}
+        }
+    }
+
+    pub fn metrics(&self) -> Vec<Metric> {
+        let held = self
+            .held
+            .iter()
+            .map(|(address, link)| (vec![("address", address.to_string()), ("link", link.clone())], 1.0));
+        let plain = |value: f64| [(Vec::new(), value)];
+        vec![
+            Metric::gauge("holdfast_address_held", "1 for each address that this node has.", held),
+            Metric::counter(
+                "holdfast_failovers",
+                "Addresses taken over from a silent holder.",
+                plain(self.takeovers as f64),
+            ),
+            Metric::counter(
+                "holdfast_failover_seconds",
+                "Time from the holder's last answer to the takeover, summed.",
+                plain(self.takeover_time.as_secs_f64()),
+            ),
+            Metric::counter(
+                "holdfast_conflicts",
+                "Times that another node had one of this node's addresses too.",
+                plain(self.conflicts as f64),
+            ),
+        ]
+    }
+}

@@ -1,0 +1,247 @@
+//! What this node tells the API: assignments' [`status`], its Node's [`labels`], and its Lease and VipNode
+//! ([`presence`]). The [`journal`] tells the log and the metrics.
+
+pub mod journal;
+mod labels;
+mod presence;
+mod reader;
+mod status;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
+use holdfast_cluster::change::Object;
+use holdfast_cluster::time::{Calendar, Time};
+use holdfast_crds::assignment::Backend;
+use holdfast_crds::report::{CiliumAgent, LIMIT};
+use holdfast_crds::{Address, VipAssignment};
+
+pub use self::labels::Fence;
+use self::labels::{Entry, Labeller};
+use self::presence::{Lease, VipNodeWriter};
+use self::reader::Reader;
+use self::status::{Facts, StatusWriter, Urgency};
+use crate::model::action::Standing;
+use crate::model::network::Network;
+
+/// Pairs a reply with its call.
+#[derive(Clone, Debug)]
+pub enum PendingRequest {
+    Status(Address, Fence),
+    Read(Address, Fence),
+    Labels,
+    Lease,
+    VipNode,
+}
+
+/// What a reply has shown of an assignment.
+#[expect(clippy::large_enum_variant, reason = "it is returned and used at once")]
+pub enum Fresh {
+    /// The assignment as it was after the request had been sent under this fence.
+    Assignment(VipAssignment, Fence),
+    Gone(Address),
+}
+
+/// What the announcers say of an address.
+pub struct Announced<'a> {
+    pub standing: &'a Standing,
+    /// The BGP peers that this node advertises it to. Absent: leave that part of the status as it is.
+    pub advertised_to: Option<String>,
+}
+
+pub struct Reports {
+    node: String,
+    calendar: Calendar,
+    /// A label may be added without a fresh read. Only the simulation sets this, to show why the read is needed.
+    trust_watch: bool,
+    /// The assignments have been listed.
+    pub listed: bool,
+    pub reader: Reader,
+    pub status: StatusWriter,
+    pub labeller: Labeller,
+    pub vip_node: VipNodeWriter,
+    lease: Lease,
+    /// Services' addresses of which this node is the first holder.
+    new: BTreeSet<Address>,
+    /// Addresses whose labels may need a read first.
+    to_check: BTreeSet<Address>,
+    backends: BTreeMap<Address, Vec<Backend>>,
+}
+
+impl Reports {
+    pub fn new(node: &str, calendar: Calendar, trust_watch: bool) -> Self {
+        Self {
+            node: node.into(),
+            calendar,
+            trust_watch,
+            listed: false,
+            reader: Reader::default(),
+            status: StatusWriter::default(),
+            labeller: Labeller::default(),
+            vip_node: VipNodeWriter::default(),
+            lease: Lease::default(),
+            new: BTreeSet::new(),
+            to_check: BTreeSet::new(),
+            backends: BTreeMap::new(),
+        }
+    }
+
+    /// The Lease says that the agent sees its plans, so the first renewal waits for them.
+    pub fn assignments_were_listed(&mut self, now: Time) {
+        if !self.listed {
+            self.listed = true;
+            self.lease.due = Some(now);
+        }
+    }
+
+    pub fn set_network(&mut self, network: &Network, now: Time) {
+        let wanted = &mut self.vip_node.wanted;
+        wanted.links = network.links.values().take(LIMIT).cloned().collect();
+        // A Cilium policy with no `egressIP` has had another source until now.
+        for address in network.first_on_link.iter().filter(|address| !wanted.first_on_link.contains(address)) {
+            self.labeller.prompt_cilium(*address, now);
+        }
+        wanted.first_on_link = network.first_on_link.iter().take(LIMIT).copied().collect();
+        if network.has_cilium {
+            wanted.cilium.take_if(|state| *state == CiliumAgent::Absent);
+        } else {
+            wanted.cilium = Some(CiliumAgent::Absent);
+        }
+    }
+
+    pub fn set_backends(&mut self, address: Address, backends: &[Backend]) {
+        if self.backends.get(&address).map(Vec::as_slice) != Some(backends) {
+            self.backends.insert(address, backends.into());
+            self.status.touch(address, Urgency::Routine);
+        }
+    }
+
+    /// Has an address's status and label looked at again. `with_static_pod`: the agent may not act on it yet.
+    pub fn review(&mut self, assignment: &VipAssignment, standing: &Standing, with_static_pod: bool, now: Time) {
+        let (spec, address) = (&assignment.spec, assignment.spec.address);
+        let purpose = spec.purpose.properties();
+        let is_holder = spec.is_holder(&self.node);
+        if !is_holder {
+            self.new.remove(&address);
+        } else if purpose.owned_by_services && assignment.status.is_none() && assignment.metadata.generation == Some(1)
+        {
+            self.new.insert(address);
+        }
+        let holding = standing.is_holding();
+        let has_it = holding || with_static_pod || *standing == Standing::Claiming;
+        let entry = (has_it && is_holder && !spec.freed && !spec.settings.unlabelled).then(|| Entry {
+            agreed: holding && assignment.agreed_holder() == Some(&self.node),
+            kube_vip: spec.settings.kube_vip_label,
+            is_new: self.new.contains(&address),
+            urgent: purpose.goes_first,
+            followed: holding && assignment.may_be_followed(),
+        });
+        self.labeller.set(address, entry, now);
+        if entry.is_some() {
+            // Read the assignment while Node writes are rate-limited, so that the label makes the next write.
+            self.to_check.insert(address);
+        }
+        let urgency = match assignment.status {
+            _ if purpose.goes_first => Urgency::First,
+            Some(_) => Urgency::Change,
+            None => Urgency::Routine,
+        };
+        self.status.touch(address, urgency);
+    }
+
+    /// The assignment is gone.
+    pub fn forget(&mut self, address: Address, now: Time) {
+        self.backends.remove(&address);
+        self.new.remove(&address);
+        self.status.forget(address);
+        self.labeller.set(address, None, now);
+    }
+
+    pub fn next_call<'a>(
+        &mut self,
+        assignments: &BTreeMap<Address, VipAssignment>,
+        announced: impl Fn(Address) -> Announced<'a>,
+        now: Time,
+    ) -> Option<(PendingRequest, Call)> {
+        if let Some(call) = self.vip_node.write(&self.node, now) {
+            return Some((PendingRequest::VipNode, call));
+        }
+        if let Some(call) = self.lease.renew(&self.node, self.calendar, now) {
+            return Some((PendingRequest::Lease, call));
+        }
+        if self.listed {
+            let (call, unchecked) = self.labeller.write(now, self.calendar, self.trust_watch);
+            for address in unchecked {
+                self.reader.read_once(address, now);
+            }
+            if let Some(call) = call {
+                return Some((PendingRequest::Labels, call));
+            }
+        }
+        while let Some(address) = self.to_check.pop_first() {
+            // The reply that brought the agreement may have been the check already.
+            if self.labeller.needs_check(address) {
+                let goes_first =
+                    assignments.get(&address).is_some_and(|assignment| assignment.spec.purpose.properties().goes_first);
+                self.reader.read_once(address, if goes_first { Time::ZERO } else { now });
+            }
+        }
+        if let Some(address) = self.reader.next(now, |address| assignments.contains_key(address)) {
+            return Some((
+                PendingRequest::Read(address, self.labeller.fence()),
+                Kind::Assignment.named(address.name()).get(),
+            ));
+        }
+        while let Some(address) = self.status.next(now) {
+            // An assignment from the disk has no version to write to.
+            let Some(assignment) = assignments.get(&address).filter(|assignment| !assignment.version().is_empty())
+            else {
+                continue;
+            };
+            let Announced { standing, advertised_to } = announced(address);
+            let backends = self.backends.get(&address).map_or(&[][..], Vec::as_slice);
+            let facts = Facts {
+                node: &self.node,
+                assignment,
+                standing,
+                backends,
+                advertised_to,
+                date: &|| self.calendar.seconds(now),
+            };
+            if let Some(call) = self.status.report(&facts, now) {
+                return Some((PendingRequest::Status(address, self.labeller.fence()), call));
+            }
+        }
+        None
+    }
+
+    pub fn answered(&mut self, request: PendingRequest, reply: Reply, now: Time) -> Option<Fresh> {
+        match request {
+            PendingRequest::Status(address, fence) => {
+                self.status.answered(address, reply.as_ref().err(), now);
+                return parse(reply).ok().map(|assignment| Fresh::Assignment(assignment, fence));
+            }
+            PendingRequest::Read(address, fence) => {
+                self.reader.answered(address);
+                match parse(reply) {
+                    Ok(assignment) => return Some(Fresh::Assignment(assignment, fence)),
+                    Err(Failure::NotFound) => return Some(Fresh::Gone(address)),
+                    // The labeller asks for the read again if it still needs it.
+                    Err(failure) => self.labeller.touch(now + failure.backoff()),
+                }
+            }
+            PendingRequest::Labels => self.labeller.answered(reply, now),
+            PendingRequest::Lease => self.lease.answered(&reply, now),
+            PendingRequest::VipNode => self.vip_node.answered(reply, now),
+        }
+        None
+    }
+
+    pub fn poll_timeout(&self) -> Option<Time> {
+        let labels = self.labeller.due.filter(|_| self.listed);
+        [self.lease.due, self.vip_node.pause, labels, self.status.poll_timeout(), self.reader.poll_timeout()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+}

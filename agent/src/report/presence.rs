@@ -1,0 +1,82 @@
+//! This node's Lease and its VipNode, which lists its links.
+
+use std::time::Duration;
+
+use holdfast_cluster::call::{Call, Failure, Kind, Reply, difference, parse};
+use holdfast_cluster::time::{Calendar, Time};
+use holdfast_crds::timing::{AGENT_LEASE, AGENT_RENEWAL};
+use holdfast_crds::{VipNode, VipNodeSpec, names};
+use serde_json::json;
+
+#[derive(Default)]
+pub struct Lease {
+    /// Absent while a renewal is on its way.
+    pub due: Option<Time>,
+    missing: bool,
+}
+
+impl Lease {
+    pub fn renew(&mut self, node: &str, calendar: Calendar, now: Time) -> Option<Call> {
+        self.due.take_if(|due| *due <= now)?;
+        let spec = json!({"holderIdentity": node, "leaseDurationSeconds": AGENT_LEASE.as_secs(), "renewTime": calendar.micros(now)});
+        let (lease, content) = (Kind::Lease.named(names::agent_lease(node)), json!({"spec": spec}));
+        Some(if self.missing { lease.create(content) } else { lease.patch(content) })
+    }
+
+    pub fn answered(&mut self, reply: &Reply, now: Time) {
+        let was_missing = std::mem::replace(&mut self.missing, *reply == Err(Failure::NotFound));
+        let pause = match reply {
+            Ok(_) => AGENT_RENEWAL,
+            Err(Failure::NotFound) if !was_missing => Duration::ZERO,
+            Err(_) => Duration::from_secs(1),
+        };
+        self.due = Some(now + pause);
+    }
+}
+
+#[derive(Default)]
+pub struct VipNodeWriter {
+    pub wanted: VipNodeSpec,
+    /// What the API has, once that is known.
+    pub stored: Option<Option<VipNodeSpec>>,
+    /// The content of the write that is on its way.
+    writing: Option<VipNodeSpec>,
+    /// What was last written, and what the API made of it. An older definition drops the fields that it does not know.
+    pruned: Option<(VipNodeSpec, VipNodeSpec)>,
+    /// Until then the watch may not yet show the last write.
+    pub pause: Option<Time>,
+}
+
+impl VipNodeWriter {
+    pub fn write(&mut self, node: &str, now: Time) -> Option<Call> {
+        self.pause.take_if(|until| *until <= now);
+        if self.writing.is_some() || self.pause.is_some() {
+            return None;
+        }
+        let stored = self.stored.as_ref()?;
+        if self.wanted.cilium.is_none() {
+            // Until the first health check, what the last agent reported is kept.
+            self.wanted.cilium = stored.as_ref().and_then(|stored| stored.cilium);
+        }
+        let is_final = |stored: &VipNodeSpec| {
+            *stored == self.wanted
+                || self.pruned.as_ref().is_some_and(|(sent, kept)| *sent == self.wanted && kept == stored)
+        };
+        let call = match stored {
+            None => Kind::Report.named(node).create(json!({"spec": self.wanted})),
+            Some(stored) if is_final(stored) => return None,
+            Some(stored) => Kind::Report.named(node).patch(json!({"spec": difference(stored, &self.wanted)})),
+        };
+        self.writing = Some(self.wanted.clone());
+        Some(call)
+    }
+
+    pub fn answered(&mut self, reply: Reply, now: Time) {
+        self.pause = Some(now + reply.as_ref().err().map_or(Duration::from_millis(200), Failure::backoff));
+        let kept = parse::<VipNode>(reply).ok().map(|report| report.spec);
+        self.pruned = self.writing.take().zip(kept).filter(|(sent, kept)| {
+            // A patch that met another version can differ in anything, and is worth another try.
+            *kept != *sent && *kept == VipNodeSpec { cilium: None, first_on_link: Vec::new(), ..sent.clone() }
+        });
+    }
+}

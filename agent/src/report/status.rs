@@ -1,0 +1,267 @@
+//! What this node reports in assignments' status.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use holdfast_cluster::call::{Call, Failure, Kind, difference};
+use holdfast_cluster::change::Object;
+use holdfast_cluster::time::{Time, Timers};
+use holdfast_crds::assignment::{Backend, StandIn};
+use holdfast_crds::condition::READY;
+use holdfast_crds::{Address, Condition, Problem, Reason, VipAssignment, VipAssignmentStatus};
+use serde_json::{Value, json};
+
+use crate::model::action::Standing;
+
+const MOST_IN_FLIGHT: usize = 16;
+/// A node that has let go leaves its successor this long to report, which saves a write and a flap of `Ready`.
+const SUCCESSOR_REPORTS: Duration = Duration::from_secs(1);
+/// A confirmed stand-in's report counts for nothing. It is cleared once no other has been confirmed for this long, so
+/// that those writes do not hold up the labels.
+const TIDY_AFTER: Duration = Duration::from_secs(2);
+
+/// How long Services' reports wait for a control-plane or egress address of the same dead node. That is enough for its
+/// label on an API server with nothing else to do. The operator waits longer if need be.
+const HEAD_START: Duration = Duration::from_millis(300);
+
+/// The order in which reports are written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    /// Anything about a control-plane or egress address.
+    First,
+    /// A takeover, or another change to an address that has been reported before.
+    Change,
+    Routine,
+}
+
+/// What a report is made from.
+pub struct Facts<'a> {
+    pub node: &'a str,
+    pub assignment: &'a VipAssignment,
+    pub standing: &'a Standing,
+    pub backends: &'a [Backend],
+    /// The BGP peers that this node advertises the address to. Absent: leave that as it is.
+    pub advertised_to: Option<String>,
+    pub date: &'a dyn Fn() -> String,
+}
+
+#[derive(Default)]
+pub struct StatusWriter {
+    dirty: BTreeSet<(Urgency, Address)>,
+    /// Until then only the reports that go first are written.
+    pub head_start: Option<Time>,
+    timers: Timers<Address>,
+    in_flight: usize,
+    memory: BTreeMap<Address, Memory>,
+    tidy: Time,
+}
+
+#[derive(Default)]
+struct Memory {
+    /// The last write that may still land: the version that it applies to, and its content.
+    sent: Option<(String, Value)>,
+    /// The version to which a stand-in's report was sent.
+    stood_in_at: Option<String>,
+    /// The generation for which the present takeover has been seen reported.
+    reported: Option<i64>,
+    away_since: Option<Time>,
+    /// The generation of the last report that has had to wait to be cleared.
+    untidy: Option<i64>,
+}
+
+impl StatusWriter {
+    pub fn touch(&mut self, address: Address, urgency: Urgency) {
+        self.dirty.insert((urgency, address));
+    }
+
+    pub fn give_head_start(&mut self, now: Time) {
+        self.head_start.get_or_insert(now + HEAD_START);
+    }
+
+    pub fn poll_timeout(&self) -> Option<Time> {
+        self.timers.next().into_iter().chain(self.head_start).min()
+    }
+
+    pub fn forget(&mut self, address: Address) {
+        self.memory.remove(&address);
+        self.timers.cancel(&address);
+    }
+
+    pub fn next(&mut self, now: Time) -> Option<Address> {
+        while let Some(address) = self.timers.pop_due(now) {
+            self.touch(address, Urgency::Change);
+        }
+        self.head_start.take_if(|end| *end <= now);
+        let (urgency, _) = *self.dirty.first()?;
+        let has_room = if urgency == Urgency::First {
+            self.in_flight < 2 * MOST_IN_FLIGHT
+        } else {
+            self.in_flight < MOST_IN_FLIGHT && self.head_start.is_none()
+        };
+        if !has_room {
+            return None;
+        }
+        self.dirty.pop_first().map(|(_, address)| address)
+    }
+
+    pub fn answered(&mut self, address: Address, failure: Option<&Failure>, now: Time) {
+        self.in_flight -= 1;
+        if let Some(memory) = self.memory.get_mut(&address) {
+            memory.sent = None;
+        }
+        if let Some(failure) = failure {
+            self.timers.set(address, now + failure.backoff());
+        }
+    }
+
+    pub fn report(&mut self, facts: &Facts, now: Time) -> Option<Call> {
+        let (address, version) = (facts.assignment.spec.address, facts.assignment.version());
+        let memory = self.memory.entry(address).or_default();
+        let old = facts.assignment.status.clone().unwrap_or_default();
+        let mut new = old.clone();
+        if !matches!(facts.standing, Standing::Away) || old.holder.as_deref() != Some(facts.node) {
+            memory.away_since = None;
+        }
+        if facts.assignment.spec.freed {
+            acknowledge(facts, &mut new);
+        } else if facts.assignment.spec.is_holder(facts.node) {
+            as_holder(facts, &mut new);
+        } else {
+            as_standby(facts, &mut new, memory);
+        }
+        if matches!(facts.standing, Standing::Away) && new.holder.as_deref() == Some(facts.node) {
+            let due = *memory.away_since.get_or_insert(now) + SUCCESSOR_REPORTS;
+            if now < due {
+                self.timers.no_later_than(address, due);
+            } else {
+                step_down(facts, &mut new, &unclaimed());
+            }
+        }
+        let spent = old.stand_in.as_ref().filter(|_| facts.assignment.stand_in().is_none());
+        if let Some(report) = spent.filter(|_| new == VipAssignmentStatus { stand_in: None, ..old.clone() }) {
+            if memory.untidy.replace(report.generation) != Some(report.generation) {
+                self.tidy = now + TIDY_AFTER;
+            }
+            if now < self.tidy {
+                new = old.clone();
+                self.timers.no_later_than(address, self.tidy);
+            }
+        }
+        let only_advertised_to = new == old;
+        match facts.advertised_to.clone().filter(|_| !facts.assignment.spec.freed) {
+            Some(peers) if peers.is_empty() => drop(new.announced_by.remove(facts.node)),
+            Some(peers) => drop(new.announced_by.insert(facts.node.into(), peers)),
+            None => {}
+        }
+        let mut patch = difference(&old, &new);
+        if old.announced_by != new.announced_by {
+            patch["announcedBy"] = json!({facts.node: new.announced_by.get(facts.node)});
+        }
+        // Each node has an entry of its own there, so their writes need not take turns.
+        let version = if only_advertised_to { "" } else { version };
+        let sent = (version.to_owned(), patch);
+        if new == old || memory.sent.as_ref() == Some(&sent) {
+            return None;
+        }
+        self.in_flight += 1;
+        let (_, patch) = memory.sent.insert(sent);
+        Some(Kind::Assignment.named(address.name()).patch_status_at(version, patch.clone()))
+    }
+}
+
+fn unclaimed() -> Problem {
+    Reason::Claiming
+        .because("it has let go, and no other node has reported taking over: see the planned holder's agent")
+}
+
+fn acknowledge(facts: &Facts, status: &mut VipAssignmentStatus) {
+    if !facts.standing.is_holding() && !status.released_by.iter().any(|node| node == facts.node) {
+        status.released_by.push(facts.node.into());
+        if status.holder.as_deref() == Some(facts.node) {
+            step_down(
+                facts,
+                status,
+                &Reason::Released.because("it has let go, because nothing uses the address any more"),
+            );
+        }
+    }
+}
+
+fn as_holder(facts: &Facts, status: &mut VipAssignmentStatus) {
+    let serving = matches!(facts.standing, Standing::Holding { problem: None, .. });
+    match facts.assignment.stand_in() {
+        // The operator decides. Until then the report stands, or the two would overwrite each other.
+        Some(report) if report.witnessed => return,
+        Some(report) => status.stand_in = Some(StandIn { contested: serving, ..report.clone() }),
+        None if matches!(facts.standing, Standing::Away | Standing::Claiming) => {}
+        None => status.stand_in = None,
+    }
+    match facts.standing {
+        Standing::Holding { link, problem, .. } => step_up(facts, status, link, problem.as_ref()),
+        Standing::Failing(problem) => step_down(facts, status, problem),
+        Standing::Away | Standing::Claiming => {}
+    }
+}
+
+fn as_standby(facts: &Facts, status: &mut VipAssignmentStatus, memory: &mut Memory) {
+    let (assignment, generation) = (facts.assignment, facts.assignment.metadata.generation.unwrap_or_default());
+    let current = assignment.stand_in();
+    match facts.standing {
+        Standing::Holding { link, witnessed, problem }
+            if assignment.spec.standbys.iter().any(|node| node == facts.node) =>
+        {
+            let ours = current.filter(|report| report.node == facts.node);
+            if ours.is_some() {
+                memory.reported = Some(generation);
+            }
+            // The other stand-in may have died. It is overwritten once, in case it has not.
+            if current.is_some() && ours.is_none() && (!witnessed || memory.reported == Some(generation)) {
+                return;
+            }
+            let witnessed = *witnessed && problem.as_ref().is_none_or(|problem| problem.reason != Reason::NoCarrier);
+            let contested = ours.is_some_and(|report| report.contested);
+            status.stand_in = Some(StandIn { node: facts.node.into(), generation, witnessed, contested });
+            if ours.is_none() {
+                memory.stood_in_at = Some(assignment.version().into());
+            }
+            if witnessed || assignment.spec.holder.is_none() {
+                step_up(facts, status, link, problem.as_ref());
+            }
+        }
+        Standing::Holding { .. } | Standing::Claiming => {}
+        Standing::Away | Standing::Failing(_) => {
+            memory.reported = None;
+            let landed = status.stand_in.take_if(|report| report.node == facts.node).is_some();
+            if landed || memory.stood_in_at.as_deref() == Some(assignment.version()) {
+                status.withdrawals += 1;
+            }
+            if status.holder.as_deref() == Some(facts.node)
+                && ((landed && current.is_some()) || matches!(facts.standing, Standing::Failing(_)))
+            {
+                step_down(facts, status, &unclaimed());
+            }
+        }
+    }
+}
+
+fn step_up(facts: &Facts, status: &mut VipAssignmentStatus, link: &str, problem: Option<&Problem>) {
+    status.holder = Some(facts.node.into());
+    status.interface = Some(link.into());
+    status.backends = facts.backends.into();
+    match problem {
+        None => Condition::holds(READY, Reason::Serving, format!("{} serves it on {link}", facts.node)),
+        Some(problem) => failure(facts, problem),
+    }
+    .set(&mut status.conditions, facts.date);
+}
+
+fn step_down(facts: &Facts, status: &mut VipAssignmentStatus, problem: &Problem) {
+    status.holder = None;
+    status.interface = None;
+    status.backends.clear();
+    failure(facts, problem).set(&mut status.conditions, facts.date);
+}
+
+fn failure(facts: &Facts, problem: &Problem) -> Condition {
+    Condition::fails(READY, &problem.reason.because(format!("node {}: {}", facts.node, problem.message)))
+}

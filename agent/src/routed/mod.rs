@@ -1,0 +1,288 @@
+//! The announcer for BGP. Routers do the failing over, so nothing is claimed: a node advertises an address while it is
+//! planned to and is able to serve it.
+//!
+//! Only the holder's kernel has a Service's or an egress address, and only the holder carries the label.
+
+mod monitor;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use holdfast_cluster::time::{Time, Timers};
+use holdfast_crds::pool::Attach;
+use holdfast_crds::timing::FALTER_GRACE;
+use holdfast_crds::{Address, Family, Reason};
+
+use self::monitor::{PingKey, PingMonitors};
+use crate::model::action::{Action, Milestone, ORPHAN_GRACE, Outbox, Standing, api_server_not_ready};
+use crate::model::env::Env;
+use crate::model::network::{LOOPBACK, Placement};
+use crate::model::plan::{Plan, Role};
+use crate::model::router::Announcement;
+
+/// An established BGP session.
+#[derive(Clone, PartialEq)]
+pub struct Session {
+    pub router: IpAddr,
+    pub families: Vec<Family>,
+}
+
+struct Route {
+    plan: Plan,
+    healthy: bool,
+    orphaned: bool,
+    placement: Option<Placement>,
+    /// The kernel's answer to the last `Add`.
+    added: Option<Result<(), String>>,
+    monitor: Option<PingKey>,
+    standing: Standing,
+}
+
+#[derive(Default)]
+pub struct Routed {
+    routes: BTreeMap<Address, Route>,
+    monitors: PingMonitors,
+    /// By the names of their BgpPeers.
+    sessions: BTreeMap<String, Session>,
+    /// When a session last ended. The start of this process counts as that.
+    session_ended: Time,
+    /// When to look at every address again, because a session has not come back in time.
+    review_at: Option<Time>,
+    /// When each address whose assignment is gone is forgotten.
+    orphans: Timers<Address>,
+    changed: bool,
+}
+
+impl Route {
+    fn is_willing(&self) -> bool {
+        self.plan.may_hold() && self.healthy
+    }
+
+    /// A service proxy forwards a Service's address whether or not the kernel has it.
+    fn is_announced(&self) -> bool {
+        self.is_willing() && (self.plan.purpose.owned_by_services || !matches!(self.added, Some(Err(_))))
+    }
+
+    /// The first two standbys ping the holder. The second waits three times as long as the first.
+    fn wanted_monitor(&self, env: &Env) -> Option<PingKey> {
+        let Role::Standby(place @ 0..2) = self.plan.role else { return None };
+        let holder = env.peer_nodes.routed_address(self.plan.holder.as_ref()?)?;
+        Some(PingKey {
+            holder,
+            interval: self.plan.failover.interval.0,
+            timeout: self.plan.failover.timeout.0 * (2 * place + 1),
+        })
+    }
+
+    /// With `attach: Link`, an address outside the node's subnets goes on the link of the default route.
+    fn place(&self, env: &Env) -> Placement {
+        let (address, network) = (self.plan.address, &env.network);
+        let uplink = || network.links.iter().find(|(_, link)| !link.routers.is_empty()).map(|(id, _)| *id);
+        let link = network.serving_link(address, self.plan.interface.as_deref()).or_else(uplink);
+        match link.filter(|_| self.plan.attach == Attach::Link) {
+            Some(link) => Placement { address, link, attach: Attach::Link },
+            None => Placement { address, link: LOOPBACK, attach: Attach::Loopback },
+        }
+    }
+}
+
+impl Routed {
+    pub fn standing(&self, address: Address) -> Option<&Standing> {
+        self.routes.get(&address).map(|route| &route.standing)
+    }
+
+    /// Whether [`Self::announcements`] has changed since the last call.
+    pub fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.changed)
+    }
+
+    pub fn announcements(&self) -> impl Iterator<Item = Announcement<'_>> {
+        self.routes.values().filter(|route| route.is_announced()).filter_map(|Route { plan, .. }| {
+            let advertisement = plan.announcers.bgp.as_deref()?;
+            let rank = if let Role::Standby(place) = plan.role { place + 1 } else { 0 };
+            Some(Announcement {
+                address: plan.address,
+                advertisement,
+                rank: advertisement.is_single().then_some(rank),
+                term: plan.term,
+            })
+        })
+    }
+
+    /// The names of the peers that this node advertises the address to.
+    pub fn advertised_to(&self, address: Address) -> Vec<&str> {
+        let route = self.routes.get(&address).filter(|route| route.is_announced());
+        let Some(bgp) = route.and_then(|route| route.plan.announcers.bgp.as_ref()) else { return Vec::new() };
+        let sessions = self
+            .sessions
+            .iter()
+            .filter(|(peer, session)| bgp.is_for(peer) && session.families.contains(&address.family()));
+        sessions.map(|(peer, _)| peer.as_str()).collect()
+    }
+
+    /// Whether the address would be advertised, but for a session that may only be restarting.
+    pub fn awaits_session(&self, address: Address, now: Time) -> bool {
+        self.session_may_be_restarting(now) && self.routes.get(&address).is_some_and(Route::is_announced)
+    }
+
+    fn session_may_be_restarting(&self, now: Time) -> bool {
+        now < self.session_ended + FALTER_GRACE
+    }
+
+    /// `found`: where the kernel has the address already. It matters only for an address that is new here.
+    pub fn set_plan(&mut self, plan: Plan, found: Option<Placement>, env: &Env, out: &mut Outbox) {
+        let address = plan.address;
+        let route = self.routes.entry(address).or_insert_with(|| Route {
+            // Until the first health check, assume that a node that has the address is as healthy as it was.
+            healthy: !plan.purpose.health_gated || found.is_some(),
+            plan: plan.clone(),
+            orphaned: false,
+            placement: found,
+            added: None,
+            monitor: None,
+            standing: Standing::Away,
+        });
+        route.plan = plan;
+        route.orphaned = false;
+        self.orphans.cancel(&address);
+        self.changed = true;
+        self.settle(address, env, out);
+        out.push_back(Action::Changed(address));
+    }
+
+    /// The assignment is gone. The route outlives it for a moment, in case the operator restores it.
+    pub fn drop_plan(&mut self, address: Address, env: &Env) {
+        if let Some(route) = self.routes.get_mut(&address).filter(|route| !route.orphaned) {
+            route.orphaned = true;
+            self.orphans.set(address, env.now + if route.is_announced() { ORPHAN_GRACE } else { Duration::ZERO });
+        }
+    }
+
+    /// Withdraws the address, takes it out of the kernel, and forgets it.
+    pub fn release(&mut self, address: Address, env: &Env, out: &mut Outbox) {
+        let Some(route) = self.routes.get_mut(&address) else { return };
+        route.plan.role = Role::Bystander;
+        self.settle(address, env, out);
+        self.routes.remove(&address);
+        self.orphans.cancel(&address);
+        self.changed = true;
+    }
+
+    /// The same, but the kernel keeps the address, for another process.
+    pub fn forget(&mut self, address: Address, env: &Env, out: &mut Outbox) {
+        if let Some(route) = self.routes.get_mut(&address) {
+            route.placement = None;
+        }
+        self.release(address, env, out);
+    }
+
+    pub fn set_healthy(&mut self, address: Address, healthy: bool, env: &Env, out: &mut Outbox) {
+        if let Some(route) = self.routes.get_mut(&address).filter(|route| route.healthy != healthy) {
+            route.healthy = healthy;
+            self.changed = true;
+            self.settle(address, env, out);
+            out.push_back(Action::Changed(address));
+        }
+    }
+
+    pub fn added(&mut self, address: Address, result: Result<(), String>, env: &Env, out: &mut Outbox) {
+        if let Some(route) = self.routes.get_mut(&address).filter(|route| route.placement.is_some()) {
+            let was_announced = route.is_announced();
+            route.added = Some(result);
+            self.changed |= route.is_announced() != was_announced;
+            self.settle(address, env, out);
+        }
+    }
+
+    /// The kernel has lost the address. No other node has to be asked before it is added again.
+    pub fn vanished(&mut self, address: Address, out: &mut Outbox) {
+        if let Some(route) = self.routes.get(&address) {
+            out.extend(route.placement.map(Action::Add));
+            out.push_back(Action::Reached(address, Milestone::Restored));
+        }
+    }
+
+    pub fn renew_all(&self, out: &mut Outbox) {
+        out.extend(self.routes.values().filter_map(|route| route.placement.map(Action::Add)));
+    }
+
+    pub fn set_sessions(&mut self, sessions: BTreeMap<String, Session>, env: &Env, out: &mut Outbox) {
+        if self.sessions.keys().any(|peer| !sessions.contains_key(peer)) {
+            self.session_ended = env.now;
+        }
+        if std::mem::replace(&mut self.sessions, sessions) != self.sessions || self.session_may_be_restarting(env.now) {
+            self.review(env, out);
+        }
+    }
+
+    /// Looks at every address again, after the sessions, the links or the other nodes have changed.
+    pub fn review(&mut self, env: &Env, out: &mut Outbox) {
+        if self.session_may_be_restarting(env.now) {
+            self.review_at = Some(self.session_ended + FALTER_GRACE);
+        }
+        for address in self.routes.keys().copied().collect::<Vec<_>>() {
+            self.settle(address, env, out);
+            out.push_back(Action::Changed(address));
+        }
+    }
+
+    pub fn handle_ping_reply(&mut self, from: IpAddr, env: &Env, out: &mut Outbox) {
+        let is_router = self.sessions.values().any(|session| session.router == from);
+        for address in self.monitors.handle_reply(from, is_router) {
+            self.settle(address, env, out);
+        }
+    }
+
+    pub fn poll_timeout(&self) -> Option<Time> {
+        [self.orphans.next(), self.monitors.timers.next(), self.review_at].into_iter().flatten().min()
+    }
+
+    /// Handles one timer that was due at `heard`.
+    pub fn handle_timeout(&mut self, heard: Time, env: &Env, out: &mut Outbox) {
+        if let Some(address) = self.orphans.pop_due(heard) {
+            self.release(address, env, out);
+        } else if let Some(key) = self.monitors.timers.pop_due(heard) {
+            self.monitors.handle_timeout(key, self.sessions.values().map(|session| session.router), env.now, out);
+        } else if self.review_at.take_if(|at| *at <= heard).is_some() {
+            self.review(env, out);
+        }
+    }
+
+    /// Brings the monitor, the kernel and the standing in line with everything that is known of the address.
+    fn settle(&mut self, address: Address, env: &Env, out: &mut Outbox) {
+        let unheard = self.advertised_to(address).is_empty() && !self.session_may_be_restarting(env.now);
+        let Some(route) = self.routes.get_mut(&address) else { return };
+        let monitor = route.wanted_monitor(env);
+        self.monitors.subscribe(address, std::mem::replace(&mut route.monitor, monitor), monitor, env.now);
+        let stands_in = !unheard && monitor.is_some_and(|key| self.monitors.holder_is_down(key));
+        let holds = route.is_willing() && (matches!(route.plan.role, Role::Holder | Role::Candidate) || stands_in);
+
+        // Every node that advertises an address of its own programs must accept packets for it.
+        let wanted = (holds || (route.is_willing() && route.plan.purpose.served_by_host)).then(|| route.place(env));
+        let was_only_found = wanted.is_some() && route.added.is_none() && route.standing != Standing::Claiming;
+        if route.placement != wanted || was_only_found {
+            out.extend(wanted.map(Action::Add));
+            out.extend(route.placement.filter(|old| Some(*old) != wanted).map(Action::Remove));
+            self.changed |= matches!(route.added, Some(Err(_)));
+            route.placement = wanted;
+            route.added = None;
+        }
+
+        let standing = match (&route.added, wanted) {
+            _ if route.plan.may_hold() && !route.healthy => Standing::Failing(api_server_not_ready()),
+            (None, Some(_)) => Standing::Claiming,
+            (Some(Err(error)), _) => Standing::Failing(Reason::KernelRefused.because(error)),
+            (_, Some(placement)) if holds => Standing::Holding {
+                link: env.network.links.get(&placement.link).map_or("lo", |link| &link.name).into(),
+                witnessed: true,
+                problem: unheard.then(|| Reason::NoPeering.because("no BGP session is up: see `kubectl get bgppeers`")),
+            },
+            _ => Standing::Away,
+        };
+        if route.standing != standing {
+            route.standing = standing;
+            out.push_back(Action::Changed(address));
+        }
+    }
+}
