@@ -1,9 +1,9 @@
 //! `make demo`.
 
+use crate::lab::net::CLIENT;
+use crate::lab::traffic::{self, Traffic};
+use crate::lab::wait::millis;
 use crate::lab::{BOTH, Lab, POOL, pool};
-use crate::net::CLIENT;
-use crate::traffic::{self, Traffic};
-use crate::wait::millis;
 
 fn step(what: &str) {
     println!("\n== {what}");

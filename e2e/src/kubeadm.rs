@@ -6,13 +6,13 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::api::Api;
+use crate::lab::api::Api;
+use crate::lab::net::{self, LAN, SWITCH};
+use crate::lab::processes::Processes;
+use crate::lab::sandbox::{CGROUP_PREFIX, WORK};
+use crate::lab::tools::{self, Outcome, write};
 use crate::lab::{API_PORT, Lab};
-use crate::net::{self, LAN, SWITCH};
-use crate::processes::Processes;
-use crate::sandbox::{CGROUP_PREFIX, WORK};
-use crate::tools::{self, Outcome, write};
-use crate::{pods, traffic, wait};
+use crate::lab::{pods, traffic, wait};
 
 const MACHINE: &str = "machine";
 /// The cluster lives in a sandbox with no route out, so these need not be secret.

@@ -3,7 +3,8 @@ use std::process::ExitCode;
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
 use holdfast_cluster::safeguard::Safeguards;
-use holdfast_e2e::{bench, cilium, demo, sandbox, sim, soak, wait};
+use holdfast_e2e::lab::{cilium, sandbox, wait};
+use holdfast_e2e::{bench, demo, sim, soak};
 
 /// Runs Holdfast's demo, benchmark, soak test and simulation. The Makefile has a target for each.
 #[derive(Parser)]

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use holdfast_cluster::call::Kind;
 
-use crate::api::text;
+use crate::lab::api::text;
+use crate::lab::net::{self, LAN, MANAGEMENT, SWITCH};
+use crate::lab::traffic::Traffic;
+use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{AGENT, API_SERVER, BOTH, Lab, OPERATOR};
-use crate::net::{self, LAN, MANAGEMENT, SWITCH};
-use crate::traffic::Traffic;
-use crate::wait::{self, millis, seconds};
 
 const MOST_SERVICES: usize = 24;
 /// The programs on this node are never restarted, so that a leak would show.

@@ -4,13 +4,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use holdfast_cluster::call::Kind;
 use holdfast_e2e::kubeadm::Kubeadm;
+use holdfast_e2e::lab::net::{self, SWITCH};
+use holdfast_e2e::lab::routers::{ASN, Make, NODES_ASN, Router, next_hops};
+use holdfast_e2e::lab::sandbox::scenario_with_cgroups as scenario;
+use holdfast_e2e::lab::traffic::Traffic;
+use holdfast_e2e::lab::wait::{millis, seconds, throughout, until, within};
 use holdfast_e2e::lab::{API_VIPS, Lab, V4};
-use holdfast_e2e::net::{self, SWITCH};
-use holdfast_e2e::routers::{ASN, Make, NODES_ASN, Router, next_hops};
-use holdfast_e2e::sandbox::scenario_with_cgroups as scenario;
-use holdfast_e2e::traffic::Traffic;
-use holdfast_e2e::wait::{millis, seconds, throughout, until, within};
-use holdfast_e2e::{api, tools};
+use holdfast_e2e::lab::{api, tools};
 
 const WORKLOADS: &str = "-n holdfast-system daemonset/holdfast-agent deployment/holdfast-operator";
 
@@ -132,7 +132,9 @@ fn three_nodes_from_init_through_upgrade_and_power_cut_to_uninstall() {
         });
 
         tools::run(
-            &mut lab.api.command(&format!("HOME={} helm install holdfast config/chart", holdfast_e2e::sandbox::WORK)),
+            &mut lab
+                .api
+                .command(&format!("HOME={} helm install holdfast config/chart", holdfast_e2e::lab::sandbox::WORK)),
         );
         await_workloads(lab);
     });

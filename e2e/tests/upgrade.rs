@@ -4,13 +4,13 @@
 use std::collections::BTreeMap;
 
 use holdfast_cluster::call::Kind;
+use holdfast_e2e::lab::net::{self, CLIENT, FAR, LAN};
+use holdfast_e2e::lab::routers::{Make, Router, next_hops};
+use holdfast_e2e::lab::sandbox::scenario;
+use holdfast_e2e::lab::tools;
+use holdfast_e2e::lab::traffic::{self, Traffic};
+use holdfast_e2e::lab::wait::{millis, seconds, throughout, until};
 use holdfast_e2e::lab::*;
-use holdfast_e2e::net::{self, CLIENT, FAR, LAN};
-use holdfast_e2e::routers::{Make, Router, next_hops};
-use holdfast_e2e::sandbox::scenario;
-use holdfast_e2e::tools;
-use holdfast_e2e::traffic::{self, Traffic};
-use holdfast_e2e::wait::{millis, seconds, throughout, until};
 
 const EGRESS: [&str; 2] = ["192.0.2.51", "2001:db8::51"];
 const ROUTED: [&str; 2] = ["198.18.0.64", "2001:db8:100::40"];

@@ -5,11 +5,11 @@ use std::time::Instant;
 use nix::sys::signal::Signal;
 
 use super::{Times, pause_at_random, row};
+use crate::lab::net::{self, CLIENT, LAN, ROUTER};
+use crate::lab::routers::{ASN, Make, NODES_ASN, Router, next_hops};
+use crate::lab::traffic;
+use crate::lab::wait::{self, seconds};
 use crate::lab::{API_PORT, API_SERVER, API_VIPS, Lab, Setup};
-use crate::net::{self, CLIENT, LAN, ROUTER};
-use crate::routers::{ASN, Make, NODES_ASN, Router, next_hops};
-use crate::traffic;
-use crate::wait::{self, seconds};
 
 /// Enough good requests in a row to have been through every backend twice.
 const IN_A_ROW: usize = 6;

@@ -6,12 +6,12 @@ use std::time::SystemTime;
 use serde_json::json;
 
 use super::{IPV4_SERVICE, ROUNDS, Times, pause_at_random, row};
-use crate::frames::Tap;
+use crate::lab::frames::Tap;
+use crate::lab::net::{FAR, LAN, ROUTER, SWITCH};
+use crate::lab::routers::{self, ASN, Make, NODES_ASN, Router, birdc, next_hops};
+use crate::lab::traffic::Traffic;
+use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{AGENT, API_SERVER, Lab};
-use crate::net::{FAR, LAN, ROUTER, SWITCH};
-use crate::routers::{self, ASN, Make, NODES_ASN, Router, birdc, next_hops};
-use crate::traffic::Traffic;
-use crate::wait::{self, millis, seconds};
 
 const VIP: &str = "198.18.0.64";
 const ROUTES: u32 = 10_000;

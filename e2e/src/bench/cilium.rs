@@ -5,10 +5,10 @@ use std::time::Duration;
 use holdfast_cluster::call::Kind;
 
 use super::{IPV4_SERVICE, Times, pause_at_random, row};
-use crate::api::items;
-use crate::cilium::{CiliumLab, Flavour, Settings, outside, real};
+use crate::lab::api::items;
+use crate::lab::cilium::{CiliumLab, Flavour, Settings, outside, real};
 use crate::lab::service;
-use crate::wait::{self, millis, seconds};
+use crate::lab::wait::{self, millis, seconds};
 
 const EGRESS: &str = "192.0.2.51";
 const ROUNDS: usize = 7;

@@ -10,12 +10,12 @@ use holdfast_cluster::watch::Scope;
 use serde_json::json;
 
 use super::{IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, pause_at_random, row, time_announcements};
-use crate::api::{items, text};
+use crate::lab::api::{items, text};
+use crate::lab::net::{self, CLIENT, LAN, SWITCH};
+use crate::lab::tools;
+use crate::lab::traffic::Traffic;
+use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{API_SERVER, Lab, POOL, Setup, V4, service};
-use crate::net::{self, CLIENT, LAN, SWITCH};
-use crate::tools;
-use crate::traffic::Traffic;
-use crate::wait::{self, millis, seconds};
 
 const KEEPALIVEDS: &str = "192.0.2.200";
 

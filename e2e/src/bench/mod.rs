@@ -10,12 +10,12 @@ mod strangers;
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
-use holdfast_agent::frame::{Body, Frame};
-use holdfast_agent::wire::codec;
+use holdfast_agent::linux::wire::codec;
+use holdfast_agent::model::frame::{Body, Frame};
 
-use crate::frames::Tap;
-use crate::net::{CLIENT, LAN};
-use crate::wait;
+use crate::lab::frames::Tap;
+use crate::lab::net::{CLIENT, LAN};
+use crate::lab::wait;
 
 pub const PARTS: [(&str, fn()); 14] = [
     ("failover", failover::beside_keepalived),

@@ -15,11 +15,12 @@ use holdfast_crds::names::HAS_IP_PREFIX;
 use serde_json::json;
 
 use super::{IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, pause_at_random, ratio, row, time_announcements};
+use crate::lab::net::{self, CLIENT, LAN, MANAGEMENT, SWITCH};
+use crate::lab::processes::Usage;
+use crate::lab::traffic;
+use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{AGENT, API_SERVER, Lab, OPERATOR, POOL, Setup, service};
-use crate::net::{self, CLIENT, LAN, MANAGEMENT, SWITCH};
-use crate::processes::Usage;
-use crate::wait::{self, millis, seconds};
-use crate::{sim, traffic};
+use crate::sim;
 
 /// A whole number of the agents' and the operator's renewals.
 const AT_REST: Duration = seconds(42);

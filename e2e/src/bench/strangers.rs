@@ -5,10 +5,10 @@ use std::time::Instant;
 use holdfast_cluster::call::Kind;
 
 use super::{IPV4_SERVICE, ROUNDS, Times, pause_at_random, row, time_announcements};
-use crate::frames::{self, Tap};
+use crate::lab::frames::{self, Tap};
+use crate::lab::net::{self, LAN, ROUTER};
+use crate::lab::wait::seconds;
 use crate::lab::{AGENT, BOTH, Setup};
-use crate::net::{self, LAN, ROUTER};
-use crate::wait::seconds;
 
 pub fn flood_and_takeover() {
     let lab = Setup { proxy: None, ..Setup::default() }.start();

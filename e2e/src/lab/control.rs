@@ -6,12 +6,12 @@ use holdfast_cluster::API_NAME;
 use serde_json::{Value, json};
 
 use super::{API_SERVER, Lab, Setup};
-use crate::api::{Api, text};
-use crate::net::{self, LAN, MANAGEMENT, SWITCH};
-use crate::processes::Processes;
-use crate::sandbox::WORK;
-use crate::tools::{self, write};
-use crate::{pki, traffic};
+use crate::lab::api::{Api, text};
+use crate::lab::net::{self, LAN, MANAGEMENT, SWITCH};
+use crate::lab::processes::Processes;
+use crate::lab::sandbox::WORK;
+use crate::lab::tools::{self, write};
+use crate::lab::{pki, traffic};
 
 pub const API_PORT: u16 = 6443;
 /// The control plane's addresses, which the API servers' certificate has.

@@ -8,9 +8,9 @@ use holdfast_crds::names::{self, NAMESPACE};
 use serde_json::{Value, json};
 
 use super::{AGENT, API_VIPS, Lab, OPERATOR, STATIC_POD};
-use crate::api::text;
-use crate::sandbox::WORK;
-use crate::{net, tools, wait};
+use crate::lab::api::text;
+use crate::lab::sandbox::WORK;
+use crate::lab::{net, tools, wait};
 
 /// The folder with the latest release's programs and `config/`.
 pub fn released() -> PathBuf {

@@ -4,8 +4,8 @@ use holdfast_cluster::call::Kind;
 use holdfast_crds::names::SERVICE_CONDITION;
 
 use super::Lab;
-use crate::api::{condition, items, name_of, text};
-use crate::{net, wait};
+use crate::lab::api::{condition, items, name_of, text};
+use crate::lab::{net, wait};
 
 impl Lab {
     /// The nodes whose kernels have the address.

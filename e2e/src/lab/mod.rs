@@ -2,20 +2,31 @@
 //!
 //! Whatever a scenario does, it fails if two Nodes ever carried one address's label or if a program crashed.
 
+pub mod api;
+pub mod cilium;
 mod control;
+pub mod frames;
 mod holdfast;
 mod look;
+pub mod net;
 mod objects;
+mod pki;
+pub mod pods;
+pub mod processes;
+pub mod routers;
+pub mod sandbox;
+pub mod tools;
+pub mod traffic;
+pub mod wait;
 
 use holdfast_cluster::call::Kind;
 use serde_json::json;
 
+use self::api::Api;
 pub use self::control::{API_PORT, API_VIPS, Request};
+use self::net::{DMZ, LAN, MANAGEMENT, ROUTER};
 pub use self::objects::{BOTH, POOL, V4, V6, pool, service};
-use crate::api::Api;
-use crate::net::{self, DMZ, LAN, MANAGEMENT, ROUTER};
-use crate::processes::Processes;
-use crate::{pods, tools, wait};
+use self::processes::Processes;
 
 pub const AGENT: &str = "agent";
 pub const OPERATOR: &str = "operator";

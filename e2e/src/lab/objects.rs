@@ -4,7 +4,7 @@ use holdfast_cluster::call::{Call, Kind};
 use serde_json::{Value, json};
 
 use super::Lab;
-use crate::{pods, traffic, wait};
+use crate::lab::{pods, traffic, wait};
 
 pub const POOL: &str = r#"addresses: [192.0.2.64/27, "2001:db8::100/120"]"#;
 /// The first addresses of [`POOL`].
@@ -103,7 +103,7 @@ impl Lab {
             if self.setup.proxy == Some("iptables") { "iptables-save; ip6tables-save" } else { "nft list ruleset" };
         for node in self.nodes.iter().filter(|_| self.setup.proxy.is_some()) {
             wait::until(&format!("kube-proxy on {node} forwards {addresses:?}"), || {
-                let rules = crate::net::shell(node, dump);
+                let rules = crate::lab::net::shell(node, dump);
                 let forwards = |line: &str| line.contains("goto external-") || line.contains("-j KUBE-EXT-");
                 addresses.iter().all(|address| rules.lines().any(|line| forwards(line) && line.contains(address)))
             });

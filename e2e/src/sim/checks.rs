@@ -13,8 +13,8 @@ use super::Fault::{self, *};
 use super::process::Brain;
 use super::store::Write;
 use super::{CONTROL_PLANE, EGRESS, Expect, Schedule, Sim, Who, node_name};
-use crate::api::{condition, items, text};
-use crate::wait::{millis, seconds};
+use crate::lab::api::{condition, items, text};
+use crate::lab::wait::{millis, seconds};
 
 #[derive(Default)]
 pub struct Checks {
@@ -103,9 +103,10 @@ impl Sim {
         let first = self.checks.holders.keys().next().copied();
         let planned = first.and_then(|address| self.spec(address)).map(|spec| spec.standbys).unwrap_or_default();
         let holder = first.map(|address| self.checks.holders(address)).unwrap_or_default();
-        let mut cast: Vec<_> = (0..self.processes.len()).collect();
+        let mut cast: Vec<_> = (0..self.shape.nodes + super::OPERATORS).collect();
         cast.sort_by_key(|&index| {
-            let leads = matches!(&self.processes[index].brain, Some(Brain::Operator(planner)) if planner.is_leading());
+            let leads =
+                matches!(&self.processes[index].brain, Some(Brain::Operator(controller)) if controller.is_leading());
             let place = planned.iter().position(|standby| *standby == node_name(index));
             (index >= self.shape.nodes, !leads, !holder.contains(&index), place.unwrap_or(usize::MAX))
         });
@@ -158,14 +159,17 @@ impl Sim {
         {
             let (spec, can_witness) = (self.spec(address), self.shape.router || self.shape.nodes > 2);
             let informed = |process: &super::Process| match &process.brain {
-                Some(Brain::Agent(member)) => member.spec(address).is_none() || member.spec(address) == spec.as_ref(),
+                Some(Brain::Agent(agent)) => agent.spec(address).is_none() || agent.spec(address) == spec.as_ref(),
                 _ => true,
             };
             let in_order = self.processes.iter().all(informed)
                 && self.disorder().is_none()
                 && self.checks.holders(address) == [node];
             if in_order && spec.is_none_or(|spec| !spec.standbys.is_empty()) {
-                self.checks.takeover = Some((node, self.now + Failover::default().timeout.0 + millis(100)));
+                // With BGP the routers move the traffic. The standby counts whole pings, and then needs two replies from a router.
+                let Failover { interval, timeout } = Failover::default();
+                let limit = timeout.0 + if self.shape.bgp { 3 * interval.0 } else { millis(100) };
+                self.checks.takeover = Some((node, self.now + limit));
                 let api_works = self.faults.iter().all(|pair| pair.0 == Stopped(Who::Operator(0))) && api_calm;
                 self.checks.relabel =
                     (api_works && can_witness && self.shape.static_pods == 0).then_some((node, self.now + seconds(2)));
@@ -178,6 +182,8 @@ impl Sim {
         let others = self.checks.holders(address);
         self.checks.holders.entry(address).or_default().insert(node);
         self.checks.has_had.insert((address, node_name(node)));
+        // With BGP the routers choose one node, so a second kernel with the address does no harm.
+        let others = if self.shape.bgp { Vec::new() } else { others };
         if !others.is_empty() {
             self.checks.doubled.entry(address).or_insert(self.now);
         }

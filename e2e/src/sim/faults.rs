@@ -7,15 +7,17 @@ use serde_json::json;
 use super::Fault::{self, *};
 use super::process::Message;
 use super::{Event, Sim, Step, Who, node_name};
-use crate::api::text;
-use crate::wait::millis;
+use crate::lab::api::text;
+use crate::lab::wait::millis;
 
 impl Sim {
     pub(super) fn has(&self, fault: Fault) -> bool {
         self.faults.iter().any(|pair| pair.0 == fault)
     }
 
-    pub(super) fn is_awake(&self, node: usize) -> bool {
+    /// Whether a process's machine runs. A node has the number of its agent.
+    pub(super) fn is_awake(&self, process: usize) -> bool {
+        let Who::Agent(node) = self.who(process) else { return true };
         !self.faults.iter().any(|pair| matches!(pair.0, Crashed(down) | Paused(down, _) if down == node))
     }
 
@@ -67,7 +69,9 @@ impl Sim {
         let holders: Vec<_> = first.iter().flat_map(|address| self.checks.holders(*address)).collect();
         match fault {
             Crashed(node) => {
-                self.stop(node);
+                for process in self.programs_on(node) {
+                    self.stop(process);
+                }
                 self.machines[node]
                     .addresses
                     .clone()
@@ -77,7 +81,9 @@ impl Sim {
             Stopped(Who::Agent(node)) => self.stop(node),
             Stopped(Who::Operator(replica)) => self.stop(self.shape.nodes + replica),
             Paused(node, true) => {
-                self.processes[node].epoch += millis(lasts);
+                for process in self.programs_on(node) {
+                    self.processes[process].epoch += millis(lasts);
+                }
                 self.machines[node].addresses.values_mut().for_each(|entry| entry.0 += millis(lasts));
             }
             Move(node) => self.edit(assignment, json!({"spec": {"successor": node_name(node)}})),
@@ -95,7 +101,7 @@ impl Sim {
             AddressRemoved => {
                 for (node, address) in holders.into_iter().zip(first) {
                     self.remove_address(node, address);
-                    self.tell(node, Message::Vanished(address));
+                    self.tell_node(node, || Message::Network);
                 }
             }
             LabelRemoved => {
@@ -116,9 +122,9 @@ impl Sim {
     /// Tells the programs what their kernels and health checks would.
     fn notice(&mut self, fault: Fault) {
         match fault {
-            NoCarrier(node) => self.tell(node, Message::Network),
-            SwitchOff => (0..self.shape.nodes).for_each(|node| self.tell(node, Message::Network)),
-            ApiServerUnready(node) => self.tell(node, Message::Fitness),
+            NoCarrier(node) => self.tell_node(node, || Message::Network),
+            SwitchOff => (0..self.shape.nodes).for_each(|node| self.tell_node(node, || Message::Network)),
+            ApiServerUnready(node) => self.tell_node(node, || Message::Checked),
             _ => {}
         }
     }

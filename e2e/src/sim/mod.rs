@@ -2,6 +2,7 @@
 //!
 //! A [`Schedule`] of faults runs the same way every time. [`checks`] judges every step against the promises.
 
+mod api;
 mod checks;
 mod cilium;
 mod faults;
@@ -25,7 +26,7 @@ use serde_json::json;
 use self::process::{Message, Process, Ticket};
 pub use self::schedule::{Expect, Fault, Schedule, Shape, Step, Who};
 use self::wire::Machine;
-use crate::wait::{millis, seconds};
+use crate::lab::wait::{millis, seconds};
 
 const OPERATORS: usize = 2;
 /// How long the cluster has to recover once every fault has ended.
@@ -36,7 +37,7 @@ const EGRESS: &str = "198.18.200.1";
 
 enum Event {
     /// A frame leaves the switch. The sender is absent for the router and the switch.
-    Frame(Option<usize>, holdfast_agent::frame::Frame),
+    Frame(Option<usize>, holdfast_agent::model::frame::Frame),
     /// A call reaches the API. Its ticket is absent if the caller has given up.
     Land(Call, Option<(usize, u32, Ticket)>),
     /// For one incarnation of a process.
@@ -59,7 +60,7 @@ pub struct Sim {
     events: BTreeMap<(Time, u64), Event>,
     store: store::Store,
     machines: Vec<Machine>,
-    /// Each node's agent or static pod, and then the operators.
+    /// Each node's agent or static pod, then the operators, and then any static pods beside the agents.
     processes: Vec<Process>,
     /// The faults in force, with when each ends.
     faults: Vec<(Fault, Time)>,
@@ -80,7 +81,9 @@ impl Sim {
     fn new(shape: Shape, safeguards: Safeguards, trace: bool) -> Self {
         let mut sim = Self {
             machines: (0..shape.nodes).map(|_| Machine::default()).collect(),
-            processes: (0..shape.nodes + OPERATORS).map(|_| Process::default()).collect(),
+            processes: (0..shape.nodes + OPERATORS + if shape.pods_beside { shape.nodes } else { 0 })
+                .map(|_| Process::default())
+                .collect(),
             random: fastrand::Rng::with_seed(shape.seed),
             shape,
             safeguards,
@@ -98,6 +101,11 @@ impl Sim {
         let mut spec = json!({"addresses": ["198.18.64.0/18", "2001:db8::100/120"]});
         if shape.control_plane {
             spec["controlPlane"] = json!({"addresses": [CONTROL_PLANE]});
+        }
+        if shape.bgp {
+            spec["mode"] = "BGP".into();
+            let peer = json!({"address": wire::router_address(), "asn": 64512, "localAsn": 64513});
+            sim.write(Kind::Peer.named("router").create(json!({"spec": peer}))).unwrap();
         }
         if shape.egress {
             spec["egress"] = json!([{"name": "out", "address": EGRESS}]);

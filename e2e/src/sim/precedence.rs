@@ -4,7 +4,7 @@ use holdfast_cluster::safeguard::Safeguards;
 use holdfast_crds::Address;
 
 use super::{EGRESS, Fault, RECOVERY, Shape, Sim, Step, node_name};
-use crate::wait::{millis, seconds};
+use crate::lab::wait::{millis, seconds};
 
 /// Strikes the holder of an egress address and a third of 90 Services' addresses. Returns how many of those had a new
 /// holder before the egress address had its label.

@@ -3,7 +3,7 @@
 use holdfast_cluster::safeguard::Safeguards;
 
 use super::{Fault, Shape, Sim, Step};
-use crate::wait::seconds;
+use crate::lab::wait::seconds;
 
 #[derive(Debug)]
 pub struct Figures {

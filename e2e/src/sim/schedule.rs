@@ -17,6 +17,12 @@ pub struct Shape {
     pub egress: bool,
     /// This many nodes, counted from the last, have a static pod and no agent.
     pub static_pods: usize,
+    /// Every agent has a static pod beside it.
+    #[serde(default)]
+    pub pods_beside: bool,
+    /// The pool announces by BGP.
+    #[serde(default)]
+    pub bgp: bool,
 }
 
 impl Default for Shape {
@@ -31,6 +37,8 @@ impl Default for Shape {
             control_plane: false,
             egress: false,
             static_pods: 0,
+            pods_beside: false,
+            bgp: false,
         }
     }
 }
@@ -154,7 +162,7 @@ impl Schedule {
         use Fault::*;
         let mut random = fastrand::Rng::with_seed(holdfast_crds::names::stable_hash(&seed.to_string()));
         let (nodes, control_plane) = ([2, 3, 3, 3, 3, 4][random.usize(..6)], random.u8(..5) == 0);
-        let shape = Shape {
+        let mut shape = Shape {
             seed,
             nodes,
             services: if control_plane { 0 } else { [1, 1, 2, 4][random.usize(..4)] },
@@ -164,7 +172,10 @@ impl Schedule {
             control_plane,
             egress: !control_plane && random.u8(..4) == 0,
             static_pods: if control_plane && random.bool() { random.usize(1..=nodes) } else { 0 },
+            ..Shape::default()
         };
+        shape.pods_beside = control_plane && shape.static_pods == 0 && random.bool();
+        shape.bgp = !control_plane && shape.router && random.u8(..8) == 0;
         let count = random.usize(1..=6);
         if random.u8(..8) == 0 {
             return Self::harmless(shape, count, &mut random);

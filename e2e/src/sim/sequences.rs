@@ -25,7 +25,38 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
     let pods = |static_pods| Shape { services: 0, control_plane: true, static_pods, ..usual };
     let steady = [ClaimsOnlyBy(vec![]), PlanStands, NothingDropped(true)];
     let to_b = [ClaimsOnlyBy(vec![B]), ServedAt(1000), EndsOn(B)];
+    let (beside, routed) = (Shape { pods_beside: true, ..pods(0) }, Shape { bgp: true, ..usual });
     vec![
+        (
+            "A's agent stops for longer than an address lives, beside a static pod",
+            sequence(
+                beside,
+                &[(0, 40_000, Stopped(Agent(A)))],
+                &[ClaimsOnlyBy(vec![]), NothingDropped(true), EndsOn(A)],
+            ),
+        ),
+        (
+            "every agent stops, and then A dies, which leaves the address to the static pods",
+            sequence(
+                beside,
+                &[
+                    (0, 9000, Stopped(Agent(A))),
+                    (0, 9000, Stopped(Agent(B))),
+                    (0, 9000, Stopped(Agent(C))),
+                    (2000, 9000, Crashed(A)),
+                ],
+                &[ServedAt(3000)],
+            ),
+        ),
+        (
+            "the assignment is deleted beside a static pod",
+            sequence(beside, &[(0, 1, AssignmentDeleted)], &[ServedAt(1), ServedAt(50), ServedAt(500), ServedAt(3000)]),
+        ),
+        (
+            "A dies in a pool that announces by BGP",
+            sequence(routed, &[(0, 9000, Crashed(A))], &[HeldAt(1000, B), EndsOn(B)]),
+        ),
+        ("B is cut off in a pool that announces by BGP", sequence(routed, &[(0, 9000, Cut(B))], &steady)),
         (
             "one of A's addresses is deleted",
             sequence(many, &[(0, 5000, ServiceDeleted(0))], &[NothingDropped(false), PlanStands]),

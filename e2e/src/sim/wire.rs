@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use holdfast_agent::frame::{Body, Frame};
-use holdfast_agent::ownership::{LinkId, Network, Placement};
+use holdfast_agent::control_plane::locks::MemoryLocks;
+use holdfast_agent::model::frame::{Body, Frame};
+use holdfast_agent::model::network::{LinkId, Network, Placement};
 use holdfast_cluster::time::Time;
 use holdfast_crds::pool::Attach;
 use holdfast_crds::timing::ADDRESS_LIFETIME;
@@ -22,6 +23,7 @@ const ROUTER: usize = 1000;
 pub struct Machine {
     /// Holdfast's addresses, each with when it lapses.
     pub addresses: BTreeMap<Address, (Time, Attach)>,
+    pub locks: MemoryLocks,
     pub echoes_sent: u64,
     /// The labels that its Cilium last saw on the Node.
     pub ciliums_view: serde_json::Value,
@@ -36,6 +38,10 @@ fn ips(host: usize) -> [IpAddr; 2] {
         Ipv4Addr::from_bits(0xc612_0001 + host as u32).into(),
         Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 1, host as u16).into(),
     ]
+}
+
+pub fn router_address() -> IpAddr {
+    ips(ROUTER)[0]
 }
 
 fn subject(body: Body) -> IpAddr {
@@ -80,7 +86,7 @@ impl Sim {
     pub(super) fn lapse(&mut self, node: usize, address: Address) {
         if self.is_awake(node) && self.machines[node].addresses.get(&address).is_some_and(|entry| entry.0 <= self.now) {
             self.remove_address(node, address);
-            self.tell(node, Message::Vanished(address));
+            self.tell_node(node, || Message::Network);
         }
     }
 
@@ -129,8 +135,8 @@ impl Sim {
         for node in if broadcast { 0..self.shape.nodes } else { addressee..self.shape.nodes.min(addressee + 1) } {
             let placed = self.machines[node].addresses.get(&address).map(|entry| entry.1);
             // This only saves time: a node ignores broadcasts about an address that it has no part in.
-            let indifferent =
-                matches!(&self.processes[node].brain, Some(Brain::Agent(member)) if member.spec(address).is_none());
+            let indifferent = matches!(&self.processes[node].brain, Some(Brain::Agent(agent)) if agent.spec(address).is_none())
+                && !self.shape.pods_beside;
             if sender == Some(node) || (broadcast && indifferent && placed.is_none()) || !self.can_hear(sender, node) {
                 continue;
             }
@@ -145,8 +151,27 @@ impl Sim {
                 (own || placed.is_some()) && !self.has(Fault::EchoDropped(node)),
             );
             if !matches!(frame.body, Body::Echo { .. }) {
-                self.receive(node, self.processes[node].incarnation, Message::Frame(frame));
+                for index in self.programs_on(node) {
+                    self.receive(index, self.processes[index].incarnation, Message::Frame(frame));
+                }
             }
+        }
+    }
+
+    /// A ping by the kernel's routes, from a process on `node`.
+    pub(super) fn ping(&mut self, process: usize, node: usize, to: IpAddr) {
+        let answers = match (0..self.shape.nodes).find(|other| ips(*other).contains(&to)) {
+            Some(other) => {
+                self.can_hear(Some(node), other)
+                    && self.can_speak(other)
+                    && !self.has(Fault::EchoDropped(other))
+                    && self.can_hear(Some(other), node)
+            }
+            None => self.shape.router && self.can_hear(None, node),
+        };
+        if answers && self.can_speak(node) {
+            let arrives = self.now + self.micros(100..600);
+            self.at(arrives, Event::Message(process, self.processes[process].incarnation, Message::PingReply(to)));
         }
     }
 

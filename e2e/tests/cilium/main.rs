@@ -4,11 +4,11 @@
 #[path = "../scenarios/cilium.rs"]
 mod shared;
 
-use holdfast_e2e::cilium::{CILIUM, CiliumLab, Flavour, Settings, outside};
+use holdfast_e2e::lab::cilium::{CILIUM, CiliumLab, Flavour, Settings, outside};
+use holdfast_e2e::lab::sandbox::scenario_with_cgroups as cilium_scenario;
+use holdfast_e2e::lab::traffic::{self, Connection, Traffic};
+use holdfast_e2e::lab::wait::{millis, seconds, throughout, until};
 use holdfast_e2e::lab::{AGENT, BOTH, POOL};
-use holdfast_e2e::sandbox::scenario_with_cgroups as cilium_scenario;
-use holdfast_e2e::traffic::{self, Connection, Traffic};
-use holdfast_e2e::wait::{millis, seconds, throughout, until};
 
 use self::shared::{EGRESS, NODES, assert_only_source, with_egress};
 
@@ -40,7 +40,8 @@ fn egress_and_services_fail_over_with_native_routing() {
 fn a_connection_through_the_gateway_outlasts_restarts_of_both_agents() {
     cilium_scenario(|| {
         let cluster = with_egress(Settings::default());
-        let open = |node| Connection::open(&holdfast_e2e::cilium::selected_pod(node), outside::server(EGRESS)).unwrap();
+        let open =
+            |node| Connection::open(&holdfast_e2e::lab::cilium::selected_pod(node), outside::server(EGRESS)).unwrap();
         let mut connections = NODES.map(open);
         let mut all_answer =
             || connections.iter_mut().all(|connection| connection.ask().is_some_and(|answer| answer.client == EGRESS));
@@ -153,7 +154,7 @@ fn fifty_random_faults_each_end_with_traffic_flowing_from_the_egress_address() {
                     outside::source_of_other_pod(node, EGRESS).is_some()
                 });
             }
-            let own = NODES.map(|node| holdfast_e2e::net::LAN.ips(node)[0].to_string());
+            let own = NODES.map(|node| holdfast_e2e::lab::net::LAN.ips(node)[0].to_string());
             assert_eq!(outside::sources_of_other_pods(), own.into());
         }
     });

@@ -1,6 +1,6 @@
 //! A pool, a Service, a client, and labels that follow the address.
 
-use holdfast_e2e::{sandbox::WORK, tools};
+use holdfast_e2e::lab::{sandbox::WORK, tools};
 
 use crate::prelude::*;
 

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use holdfast_e2e::routers::{ASN, Make, NODES_ASN, Router, birdc, next_hops, start_bird};
+use holdfast_e2e::lab::routers::{ASN, Make, NODES_ASN, Router, birdc, next_hops, start_bird};
 
 use crate::prelude::*;
 

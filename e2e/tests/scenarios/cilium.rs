@@ -7,12 +7,12 @@ use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Change;
 use holdfast_cluster::view::Plain;
 use holdfast_cluster::watch::Scope;
-use holdfast_e2e::api::{label_of, name_of};
-use holdfast_e2e::cilium::{CiliumLab, OUTSIDE, Settings, outside, policy};
+use holdfast_e2e::lab::api::{label_of, name_of};
+use holdfast_e2e::lab::cilium::{CiliumLab, OUTSIDE, Settings, outside, policy};
+use holdfast_e2e::lab::net::{self, CLIENT, DMZ, LAN, ROUTER};
+use holdfast_e2e::lab::traffic::{self, Traffic};
+use holdfast_e2e::lab::wait::{self, millis, seconds, throughout, until};
 use holdfast_e2e::lab::{AGENT, API_VIPS, BOTH, POOL};
-use holdfast_e2e::net::{self, CLIENT, DMZ, LAN, ROUTER};
-use holdfast_e2e::traffic::{self, Traffic};
-use holdfast_e2e::wait::{self, millis, seconds, throughout, until};
 use serde_json::json;
 
 use crate::{FLAVOUR, cilium_scenario as scenario};
@@ -130,7 +130,7 @@ fn cilium_finds_an_address_that_was_missing_when_it_last_looked() {
         until("n1 has no standby", || lab.standbys(EGRESS).is_empty());
         let make_cilium_look = |round: &str| {
             lab.api.kubectl(&format!("label --overwrite node n2 round={round}"));
-            let pod = holdfast_e2e::cilium::selected_pod("n3");
+            let pod = holdfast_e2e::lab::cilium::selected_pod("n3");
             until("Cilium drops the traffic", || traffic::Connection::open(&pod, outside::server(EGRESS)).is_none());
         };
 
@@ -357,7 +357,7 @@ fn a_policy_written_for_kube_vip_works_and_stale_copies_of_its_label_go() {
             });
             outside::await_source(&NODES, vip);
             // Cilium delivers a pod's packets to its own node only at addresses that it knows.
-            for pod in NODES.map(holdfast_e2e::cilium::other_pod) {
+            for pod in NODES.map(holdfast_e2e::lab::cilium::other_pod) {
                 until(&format!("{pod} reaches the API at {vip}"), || lab.is_ready_at(&pod, traffic::at(vip, 6443)));
             }
         }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use holdfast_e2e::pods;
-use holdfast_e2e::sandbox::WORK;
-use holdfast_e2e::traffic::Connection;
+use holdfast_e2e::lab::pods;
+use holdfast_e2e::lab::sandbox::WORK;
+use holdfast_e2e::lab::traffic::Connection;
 
 use crate::prelude::*;
 

@@ -1,6 +1,6 @@
 //! Egress addresses, as far as no Cilium agent is needed. The scenarios with one are in `cilium.rs`.
 
-use holdfast_e2e::cilium::{self, OUTSIDE};
+use holdfast_e2e::lab::cilium::{self, OUTSIDE};
 
 use crate::prelude::*;
 
@@ -83,7 +83,7 @@ fn no_address_becomes_the_source_on_a_link_that_has_none() {
         for ip in pod {
             net::ip("calico", &format!("addr add {ip} dev eth0"));
             net::ip("n1", &format!("route add {ip} dev cali0"));
-            holdfast_e2e::pods::serve("calico", "calico", traffic::at(ip, 80));
+            holdfast_e2e::lab::pods::serve("calico", "calico", traffic::at(ip, 80));
             let source = found("the pod answers", || traffic::ask("n1", ip, 80)).client;
             assert!(own.contains(&source.parse().unwrap()), "n1 reaches its pod from {source}");
         }

@@ -1,7 +1,7 @@
 //! The examples in the docs and in `config/examples` work as written.
 
-use holdfast_e2e::cilium::{self, CiliumLab, Flavour, Settings};
-use holdfast_e2e::tools;
+use holdfast_e2e::lab::cilium::{self, CiliumLab, Flavour, Settings};
+use holdfast_e2e::lab::tools;
 
 use crate::prelude::*;
 

@@ -229,7 +229,7 @@ fn saturated_cores_move_nothing() {
         let holder = lab.serve_web("");
         let traffic = Traffic::to(&BOTH);
         for number in 0..4 * std::thread::available_parallelism().unwrap().get() {
-            let mut spin = holdfast_e2e::tools::command("sh");
+            let mut spin = holdfast_e2e::lab::tools::command("sh");
             spin.args(["-c", "while :; do :; done"]);
             lab.run.launch(SWITCH, &format!("spin{number}"), spin);
         }

@@ -16,20 +16,20 @@ mod privilege;
 mod services;
 mod wire;
 
-use holdfast_e2e::cilium::Flavour;
-use holdfast_e2e::sandbox::scenario as cilium_scenario;
+use holdfast_e2e::lab::cilium::Flavour;
+use holdfast_e2e::lab::sandbox::scenario as cilium_scenario;
 
 const FLAVOUR: Flavour = Flavour::StandIn;
 
 /// What nearly every scenario uses.
 mod prelude {
     pub use holdfast_cluster::call::Kind;
-    pub use holdfast_e2e::api::{items, label_of, name_of, text};
+    pub use holdfast_e2e::lab::api::{items, label_of, name_of, text};
+    pub use holdfast_e2e::lab::net::{self, CLIENT, DMZ, FAR, LAN, MANAGEMENT, ROUTER, SWITCH};
+    pub use holdfast_e2e::lab::sandbox::scenario;
+    pub use holdfast_e2e::lab::traffic::{self, Traffic, answerer};
+    pub use holdfast_e2e::lab::wait::{found, millis, seconds, throughout, until};
     pub use holdfast_e2e::lab::*;
-    pub use holdfast_e2e::net::{self, CLIENT, DMZ, FAR, LAN, MANAGEMENT, ROUTER, SWITCH};
-    pub use holdfast_e2e::sandbox::scenario;
-    pub use holdfast_e2e::traffic::{self, Traffic, answerer};
-    pub use holdfast_e2e::wait::{found, millis, seconds, throughout, until};
     pub use serde_json::{Value, json};
 
     /// Changes that make a Service single-stack.

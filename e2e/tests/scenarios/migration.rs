@@ -4,10 +4,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use holdfast_agent::frame::{Body, Frame};
-use holdfast_agent::wire::codec;
+use holdfast_agent::linux::wire::codec;
+use holdfast_agent::model::frame::{Body, Frame};
 use holdfast_crds::Mac;
-use holdfast_e2e::frames::Tap;
+use holdfast_e2e::lab::frames::Tap;
 
 use crate::prelude::*;
 

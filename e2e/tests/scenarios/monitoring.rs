@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use holdfast_e2e::tools;
+use holdfast_e2e::lab::tools;
 
 use crate::prelude::*;
 

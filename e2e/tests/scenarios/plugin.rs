@@ -1,7 +1,7 @@
 //! `kubectl holdfast`, run through kubectl.
 
-use holdfast_e2e::sandbox::WORK;
-use holdfast_e2e::{cilium, tools};
+use holdfast_e2e::lab::sandbox::WORK;
+use holdfast_e2e::lab::{cilium, tools};
 
 use crate::prelude::*;
 

@@ -1,6 +1,6 @@
 //! What a Service can ask for, and what it cannot have.
 
-use holdfast_e2e::pods;
+use holdfast_e2e::lab::pods;
 
 use crate::prelude::*;
 

@@ -1,9 +1,9 @@
 //! Networks that are less than kind: strangers, clever switches, firewalls, floods and second links.
 
-use holdfast_agent::frame::{Body, Frame};
-use holdfast_agent::wire::codec;
+use holdfast_agent::linux::wire::codec;
+use holdfast_agent::model::frame::{Body, Frame};
 use holdfast_crds::Mac;
-use holdfast_e2e::frames::{self, Tap};
+use holdfast_e2e::lab::frames::{self, Tap};
 
 use crate::prelude::*;
 

@@ -66,7 +66,7 @@ pub fn run(command: &mut Command) -> String {
 
 /// Writes a file of the lab's, and returns its path.
 pub fn write(name: &str, content: impl AsRef<[u8]>) -> String {
-    let path = Path::new(crate::sandbox::WORK).join(name);
+    let path = Path::new(crate::lab::sandbox::WORK).join(name);
     std::fs::create_dir_all(path.parent().unwrap()).unwrap();
     std::fs::write(&path, content).unwrap();
     path.display().to_string()

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
 
-use crate::tools::{self, Outcome};
+use crate::lab::tools::{self, Outcome};
 
 /// The sandbox's own namespace, which has the bridges, etcd and the lone API server.
 pub const SWITCH: &str = "switch";
@@ -112,7 +112,7 @@ pub fn pass_frames(host: &str) {
 
 /// The LAN with its router and a client, and a host beyond the router.
 pub fn build() {
-    crate::sandbox::require();
+    crate::lab::sandbox::require();
     prepare(SWITCH);
     [LAN, MANAGEMENT, BEYOND].into_iter().for_each(Segment::create);
     MANAGEMENT.configure(SWITCH, MANAGEMENT.bridge);
@@ -148,7 +148,7 @@ pub fn forward(host: &str) {
 
 /// Runs `work` on a thread in the host's namespace. Sockets and processes that it makes stay there.
 pub fn on<T: Send>(host: &str, work: impl FnOnce() -> T + Send) -> T {
-    crate::sandbox::require();
+    crate::lab::sandbox::require();
     let thread = || {
         if host != SWITCH {
             let namespace = File::open(format!("/run/netns/{host}")).unwrap_or_else(|_| panic!("no host {host:?}"));

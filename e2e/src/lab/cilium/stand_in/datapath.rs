@@ -7,9 +7,9 @@ use holdfast_cluster::call::Kind;
 use serde_json::Value;
 
 use super::addresses::{self, LinkAddress};
-use crate::api::{Api, items, text};
-use crate::net::{DMZ, LAN};
-use crate::{pods, tools, traffic};
+use crate::lab::api::{Api, items, text};
+use crate::lab::net::{DMZ, LAN};
+use crate::lab::{pods, tools, traffic};
 
 /// For IPv4 and for IPv6: the nftables family, and the subnet of all pods.
 const FAMILIES: [(&str, &str); 2] = [("ip", "10.245.0.0/16"), ("ip6", "fd00:245::/32")];

@@ -9,8 +9,8 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::net;
-use crate::sandbox::WORK;
+use crate::lab::net;
+use crate::lab::sandbox::WORK;
 
 struct Process {
     command: Command,

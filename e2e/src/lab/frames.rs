@@ -3,13 +3,13 @@
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
-use holdfast_agent::frame::{Body, Frame, Notice};
-use holdfast_agent::wire::codec;
+use holdfast_agent::linux::wire::codec;
+use holdfast_agent::model::frame::{Body, Frame, Notice};
 use holdfast_crds::{Address, Mac};
 use nix::sys::socket::{bind, getsockopt, setsockopt, sockopt};
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::net;
+use crate::lab::net;
 
 /// It hears every frame on the link from the moment that it is opened.
 pub struct Tap(Socket);

@@ -7,8 +7,8 @@ use holdfast_cluster::call::{Failure, Kind, difference};
 use holdfast_cluster::watch::Scope;
 use serde_json::{Value, json};
 
-use crate::api::{Api, text};
-use crate::wait::millis;
+use crate::lab::api::{Api, text};
+use crate::lab::wait::millis;
 
 const MOST_CONFLICTS: u32 = 10;
 

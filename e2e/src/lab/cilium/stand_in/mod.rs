@@ -33,10 +33,10 @@ use serde_json::json;
 
 use self::datapath::Datapath;
 use super::{CILIUM, Cni, Settings};
-use crate::api::Api;
 use crate::lab::Lab;
-use crate::net::{self, LAN};
-use crate::{tools, wait};
+use crate::lab::api::Api;
+use crate::lab::net::{self, LAN};
+use crate::lab::{tools, wait};
 
 const RELOADED: &str = "reloaded the datapath";
 
@@ -144,7 +144,7 @@ fn serve_health() {
 
 /// The agent. It runs until it is killed.
 pub fn run(options: Options) {
-    crate::sandbox::require_descendant();
+    crate::lab::sandbox::require_descendant();
     let api = Api::new(options.kubeconfig, vec![options.server]);
     node_sync::start(api.another(), options.node.clone());
     let (sender, events) = mpsc::channel();

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use crate::net::{self, LAN, ROUTER, SWITCH};
-use crate::processes::Processes;
-use crate::sandbox::WORK;
-use crate::{tools, wait};
+use crate::lab::net::{self, LAN, ROUTER, SWITCH};
+use crate::lab::processes::Processes;
+use crate::lab::sandbox::WORK;
+use crate::lab::{tools, wait};
 
 pub const ASN: u32 = 64512;
 /// It takes four octets.

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde_json::Value;
 
-use crate::api::{items, text};
-use crate::tools;
+use crate::lab::api::{items, text};
+use crate::lab::tools;
 
 /// The ranges that Cilium calls private, as far as the lab uses them. Its list has the documentation ranges too.
 const PRIVATE: [&str; 7] =

@@ -16,9 +16,9 @@ use serde_json::{Value, json};
 
 use self::real::Real;
 use self::stand_in::StandIn;
+use crate::lab::net::{self, LAN, MANAGEMENT};
 use crate::lab::{API_PORT, Lab, Setup};
-use crate::net::{self, LAN, MANAGEMENT};
-use crate::{pods, tools, wait};
+use crate::lab::{pods, tools, wait};
 
 /// The name of Cilium's agent among a node's processes.
 pub const CILIUM: &str = "cilium";
@@ -215,7 +215,7 @@ impl CiliumLab {
 
     /// Applies the policy that docs/egress.md recommends for an IPv4 address.
     pub fn follow(&self, address: &str) {
-        let selector = json!({"matchLabels": {crate::api::label_of(address): "true"}});
+        let selector = json!({"matchLabels": {crate::lab::api::label_of(address): "true"}});
         self.lab.api.apply(&policy("out", &OUTSIDE[..1], json!({"nodeSelector": selector, "egressIP": address})));
     }
 

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crate::net;
-use crate::wait::{self, millis, seconds};
+use crate::lab::net;
+use crate::lab::wait::{self, millis, seconds};
 
 /// The port of the lab's Services, on TCP and UDP.
 pub const PORT: u16 = 80;

@@ -2,7 +2,7 @@
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
-use crate::tools::write;
+use crate::lab::tools::write;
 
 /// Writes `ca.crt`, and the certificate and key of `server` and of a `client` with no rights.
 pub fn create(server_names: Vec<String>) {

@@ -9,10 +9,10 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::{CILIUM, Cni, Settings};
-use crate::api::{items, text};
 use crate::lab::Lab;
-use crate::sandbox::{CGROUP_PREFIX, WORK};
-use crate::{tools, wait};
+use crate::lab::api::{items, text};
+use crate::lab::sandbox::{CGROUP_PREFIX, WORK};
+use crate::lab::{tools, wait};
 
 const MACHINE: &str = "cilium-machine";
 /// What the folder must hold, and where Cilium's source tree has it.

@@ -17,8 +17,8 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
-use crate::sandbox::WORK;
-use crate::tools::{self, Outcome};
+use crate::lab::sandbox::WORK;
+use crate::lab::tools::{self, Outcome};
 
 pub struct Api {
     pub kubeconfig: String,
@@ -130,15 +130,15 @@ impl Api {
 
     pub fn try_list(&self, kind: Kind) -> Option<Vec<Value>> {
         let api = kube::Api::<DynamicObject>::all_with(self.cluster.client.clone(), &client::resource(kind));
-        let list = self
-            .runtime
-            .block_on(async { tokio::time::timeout(crate::wait::seconds(20), api.list(&ListParams::default())).await });
+        let list = self.runtime.block_on(async {
+            tokio::time::timeout(crate::lab::wait::seconds(20), api.list(&ListParams::default())).await
+        });
         Some(list.ok()?.ok()?.into_iter().map(|object| json!(object)).collect())
     }
 
     #[track_caller]
     pub fn list(&self, kind: Kind) -> Vec<Value> {
-        crate::wait::found("the API answers", || self.try_list(kind))
+        crate::lab::wait::found("the API answers", || self.try_list(kind))
     }
 
     pub fn assignment(&self, address: &str) -> Value {

@@ -4,7 +4,7 @@
 use std::io::Write;
 use std::process::Command;
 
-use crate::tools::{self, run};
+use crate::lab::tools::{self, run};
 
 const INSIDE: &str = "HOLDFAST_SANDBOX";
 /// Where the lab keeps its files. It exists only inside the sandbox.

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use super::{other_pod, selected_pod};
-use crate::api::{items, text};
-use crate::net::{self, BEYOND, FAR};
-use crate::traffic::{self, Traffic};
-use crate::{pods, wait};
+use crate::lab::api::{items, text};
+use crate::lab::net::{self, BEYOND, FAR};
+use crate::lab::traffic::{self, Traffic};
+use crate::lab::{pods, wait};
 
 /// A packet does not say which pod sent it, so the selected pods and the others use different ports.
 const SELECTED_PORT: u16 = traffic::PORT;

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 
-use crate::net;
+use crate::lab::net;
 
 pub const PORT: u16 = 8080;
 /// Every node has a pod at these addresses, so the answer names the node at which a request arrived.

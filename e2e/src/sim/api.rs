@@ -1,0 +1,157 @@
+//! The programs' calls to the API, and their watches.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use holdfast_agent::core::ApiInput;
+use holdfast_cluster::call::{self, Call, Failure, Kind, Reply, Verb};
+use holdfast_cluster::change::{Change, Object};
+use holdfast_crds::names;
+use holdfast_operator::controller::Input;
+use serde_json::Value;
+
+use super::process::{Brain, Message, Ticket};
+use super::store::Write;
+use super::{Event, Fault, Sim, Who, node_name};
+use crate::lab::wait::{millis, seconds};
+
+fn typed<T: Object>(change: Change<Rc<Value>>) -> Change<T> {
+    let read = |value: Rc<Value>| {
+        let mut object = T::deserialize(&*value).unwrap();
+        object.trim();
+        object
+    };
+    match change {
+        Change::Listed(all) => Change::Listed(all.into_iter().map(read).collect()),
+        Change::Applied(object) => Change::Applied(read(object)),
+        Change::Deleted(object) => Change::Deleted(read(object)),
+    }
+}
+
+fn agent_input(kind: Kind, change: Change<Rc<Value>>) -> ApiInput {
+    match kind {
+        Kind::Assignment => ApiInput::Assignments(typed(change)),
+        Kind::Report => ApiInput::VipNodes(typed(change)),
+        Kind::Peer => ApiInput::Peers(typed(change)),
+        _ => ApiInput::Node(typed(change)),
+    }
+}
+
+fn operator_input(kind: Kind, change: Change<Rc<Value>>) -> Input {
+    match kind {
+        Kind::Pool => Input::Pools(typed(change)),
+        Kind::Assignment => Input::Assignments(typed(change)),
+        Kind::Report => Input::Reports(typed(change)),
+        Kind::Node => Input::Nodes(typed(change)),
+        Kind::Namespace => Input::Namespaces(typed(change)),
+        Kind::Service => Input::Services(typed(change)),
+        Kind::Lease => Input::Leases(typed(change)),
+        Kind::Peer => Input::Peers(typed(change)),
+        Kind::CiliumNode => Input::CiliumNodes(typed(change)),
+        Kind::CiliumPolicy => Input::Policies(typed(change)),
+        _ => Input::Servers(Vec::new()),
+    }
+}
+
+impl Sim {
+    pub(super) fn call(&mut self, index: usize, ticket: Ticket, call: Call) {
+        let (who, incarnation) = (self.who(index), self.processes[index].incarnation);
+        let slow = |fault: Fault| {
+            fault == Fault::SlowWrites(who) || (fault == Fault::SlowNodeWrites(who) && call.target.kind == Kind::Node)
+        };
+        let held = self.faults.iter().filter(|pair| call.verb != Verb::Get && slow(pair.0)).map(|pair| pair.1).max();
+        let lands = held.unwrap_or(self.now) + self.micros(500..8000);
+        let timeout = || Message::Answer(ticket.clone(), Err(Failure::Unknown(String::new())));
+        if !self.reaches_api(index) {
+            let wait = if self.random.bool() { millis(100) } else { call::DEADLINE };
+            self.at(self.now + wait, Event::Message(index, incarnation, timeout()));
+        } else if lands > self.now + call::DEADLINE {
+            self.at(self.now + call::DEADLINE, Event::Message(index, incarnation, timeout()));
+            self.at(lands, Event::Land(call, None));
+        } else {
+            self.at(lands, Event::Land(call, Some((index, incarnation, ticket))));
+        }
+    }
+
+    pub(super) fn land(&mut self, call: Call, caller: Option<(usize, u32, Ticket)>) {
+        let lost = Err(Failure::Unknown(String::new()));
+        let reply = if self.has(Fault::ApiDown) { lost.clone() } else { self.write(call) };
+        if let Some((index, incarnation, ticket)) = caller {
+            let (reply, delay) =
+                if self.reaches_api(index) { (reply, self.micros(200..3000)) } else { (lost, seconds(1)) };
+            self.at(self.now + delay, Event::Message(index, incarnation, Message::Answer(ticket, reply)));
+        }
+    }
+
+    pub(super) fn write(&mut self, call: Call) -> Reply {
+        let (reply, write) = self.store.apply(call);
+        if let Some(write) = write {
+            self.check_write(&write);
+            if write.target.kind == Kind::Node {
+                self.prompt_cilium(&write.target.name);
+            }
+            (0..self.processes.len()).for_each(|index| self.notify(index, &write));
+        }
+        reply
+    }
+
+    fn selects(&self, index: usize, kind: Kind, object: &Value) -> bool {
+        match (self.who(index), kind) {
+            (Who::Agent(node), Kind::Node) => object["metadata"]["name"] == node_name(node),
+            (Who::Agent(node), Kind::Assignment) => {
+                object["metadata"]["labels"][names::plan_label(&node_name(node))].is_string()
+            }
+            _ => true,
+        }
+    }
+
+    fn notify(&mut self, index: usize, write: &Write) {
+        let kind = write.target.kind;
+        if !self.processes[index].watches.get(&kind).is_some_and(Option::is_some) {
+            return;
+        }
+        let change = match [&write.old, &write.new]
+            .map(|object| object.as_ref().filter(|object| self.selects(index, kind, object)))
+        {
+            [_, Some(new)] => Change::Applied(new.clone()),
+            [Some(old), None] => {
+                let mut last = Value::clone(old);
+                last["metadata"]["resourceVersion"] = write.version.clone().into();
+                Change::Deleted(last.into())
+            }
+            [None, None] => return,
+        };
+        let arrives = self.now + self.micros(200..6000);
+        let Some(Some(queue)) = self.processes[index].watches.get_mut(&kind) else { return };
+        let arrives = queue.back().map_or(arrives, |last| last.0.max(arrives));
+        queue.push_back((arrives, change));
+        self.at(arrives, Event::Watch(index, kind));
+    }
+
+    pub(super) fn deliver_changes(&mut self, index: usize, kind: Kind) {
+        let who = self.who(index);
+        let late = self.has(Fault::LateWatch(who)) || (kind == Kind::Assignment && self.has(Fault::LatePlans(who)));
+        while self.is_running(index) && self.reaches_api(index) && !late {
+            let change = match self.processes[index].watches.get_mut(&kind) {
+                None => return,
+                Some(Some(queue)) => match queue.pop_front_if(|next| next.0 <= self.now) {
+                    Some((_, change)) => change,
+                    None => return,
+                },
+                Some(watch) => {
+                    *watch = Some(VecDeque::new());
+                    Change::Listed(
+                        self.store.all(kind).filter(|object| self.selects(index, kind, object)).cloned().collect(),
+                    )
+                }
+            };
+            let now = self.clock(index);
+            match &mut self.processes[index].brain {
+                Some(Brain::Agent(agent)) => agent.observe(now, agent_input(kind, change)),
+                Some(Brain::Operator(controller)) => controller.at(now).observe(operator_input(kind, change)),
+                Some(Brain::Pod(_)) | None => {}
+            }
+            self.work(index);
+        }
+    }
+}
