@@ -8,12 +8,13 @@ use holdfast_agent::core::{Agent, ApiInput, BgpOrder, Core, Input, Memory, Outpu
 use holdfast_agent::dataplane::Command;
 use holdfast_agent::health::{Check, Verdict};
 use holdfast_agent::model::frame::Frame;
-use holdfast_agent::model::network::{Found, Network, Placement};
+use holdfast_agent::model::network::{Found, LOOPBACK, Network, Placement};
 use holdfast_agent::report;
 use holdfast_cluster::call::{Kind, Reply};
 use holdfast_cluster::change::Change;
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_crds::bgp::Peering;
+use holdfast_crds::pool::Attach;
 use holdfast_crds::{Address, Family};
 use holdfast_operator::cache::request::Classes;
 use holdfast_operator::controller::{self, Controller};
@@ -248,13 +249,10 @@ impl Sim {
         let mut network = self.network(node);
         for (&address, &(lapses, attach)) in &self.machines[node].addresses {
             if !self.processes[index].placed.contains(&address) {
-                network.found.insert(
-                    address,
-                    Found {
-                        placement: Placement { address, link: LINK, attach },
-                        remaining: lapses.saturating_sub(self.now),
-                    },
-                );
+                // The kernel shows only the device, and not the link on which an address on `lo` is announced.
+                let placement =
+                    Placement { address, link: if attach == Attach::Link { LINK } else { LOOPBACK }, attach };
+                network.found.insert(address, Found { placement, remaining: lapses.saturating_sub(self.now) });
             }
         }
         network

@@ -56,6 +56,10 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
             "A dies in a pool that announces by BGP",
             sequence(routed, &[(0, 9000, Crashed(A))], &[HeldAt(1000, B), EndsOn(B)]),
         ),
+        (
+            "A's agent restarts in a pool that announces by BGP",
+            sequence(routed, &[(0, 1000, Stopped(Agent(A)))], &steady),
+        ),
         ("B is cut off in a pool that announces by BGP", sequence(routed, &[(0, 9000, Cut(B))], &steady)),
         (
             "one of A's addresses is deleted",
