@@ -12,7 +12,7 @@ const DEFAULT_INTERVAL: Duration = Duration::from_millis(300);
 const SLOW: Duration = Duration::from_secs(1);
 const POLL: u8 = 0x20;
 const FINAL: u8 = 0x10;
-/// Authentication and multipoint.
+/// The bits for authentication and multipoint.
 const UNSUPPORTED: u8 = 0x05;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,19 +23,28 @@ enum State {
     Up,
 }
 
+/// The reasons for a change of state, from section 4.1.
+const NO_DIAGNOSTIC: u8 = 0;
+const DETECTION_TIME_EXPIRED: u8 = 1;
+const NEIGHBOUR_SIGNALLED_DOWN: u8 = 3;
+const ADMINISTRATIVELY_DOWN: u8 = 7;
+
+/// The fields are named after the state variables of section 6.8.1.
 pub struct Bfd {
-    transmit: Duration,
-    receive: Duration,
+    desired_min_tx: Duration,
+    required_min_rx: Duration,
     multiplier: u8,
     random: fastrand::Rng,
     state: State,
     diagnostic: u8,
-    ours: u32,
-    theirs: u32,
-    their_receive: Duration,
+    local_discriminator: u32,
+    remote_discriminator: u32,
+    remote_min_rx: Duration,
+    /// Packets carry the Poll bit until the router answers with the Final bit.
     polling: bool,
     owes_final: bool,
-    next: Time,
+    next_packet: Time,
+    /// When the detection time runs out, unless another packet arrives.
     expires: Option<Time>,
     failed: bool,
 }
@@ -43,21 +52,21 @@ pub struct Bfd {
 impl Bfd {
     pub fn new(settings: bgp::Bfd, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
-        let [transmit, receive] = [settings.transmit_interval, settings.receive_interval]
+        let [desired_min_tx, required_min_rx] = [settings.transmit_interval, settings.receive_interval]
             .map(|span| span.map_or(DEFAULT_INTERVAL, |span| span.0));
         Self {
-            transmit,
-            receive,
+            desired_min_tx,
+            required_min_rx,
             multiplier: settings.multiplier.unwrap_or(3) as u8,
-            ours: random.u32(1..),
+            local_discriminator: random.u32(1..),
             random,
             state: State::Down,
-            diagnostic: 0,
-            theirs: 0,
-            their_receive: Duration::from_micros(1),
+            diagnostic: NO_DIAGNOSTIC,
+            remote_discriminator: 0,
+            remote_min_rx: Duration::from_micros(1),
             polling: false,
             owes_final: false,
-            next: Time::ZERO,
+            next_packet: Time::ZERO,
             expires: None,
             failed: false,
         }
@@ -73,76 +82,80 @@ impl Bfd {
     }
 
     fn enter(&mut self, state: State, diagnostic: u8, now: Time) {
-        // Going up shortens the interval, which takes a poll.
         self.state = state;
         self.diagnostic = diagnostic;
+        // The interval gets shorter when the session comes up, and a change of interval needs a Poll Sequence.
         self.polling = state == State::Up;
-        self.next = now;
+        self.next_packet = now;
     }
 
-    /// RFC 5882, 3.2: the router takes this for no failure, so it keeps the routes through a restart.
+    /// A router does not take this for a failure (RFC 5882, 3.2), so it keeps the routes through a restart.
     pub fn shut_down(&mut self, now: Time) {
-        self.enter(State::AdminDown, 7, now);
+        self.enter(State::AdminDown, ADMINISTRATIVELY_DOWN, now);
     }
 
-    pub fn hear(&mut self, packet: &Packet, now: Time) {
+    pub fn handle_packet(&mut self, packet: &Packet, now: Time) {
         let word = |at: usize| u32::from_be_bytes([packet[at], packet[at + 1], packet[at + 2], packet[at + 3]]);
-        let (state, flags) =
-            ([State::AdminDown, State::Down, State::Init, State::Up][usize::from(packet[1] >> 6)], packet[1]);
-        let for_us = word(8) == self.ours || (word(8) == 0 && matches!(state, State::AdminDown | State::Down));
-        if packet[0] >> 5 != 1
-            || packet[2] == 0
-            || packet[3] != 24
-            || flags & UNSUPPORTED != 0
-            || word(4) == 0
-            || !for_us
-        {
+        let [first, flags, multiplier, length, ..] = *packet;
+        let state = [State::AdminDown, State::Down, State::Init, State::Up][usize::from(flags >> 6)];
+        let (my_discriminator, your_discriminator) = (word(4), word(8));
+        let (remote_min_tx, remote_min_rx) =
+            (Duration::from_micros(word(12).into()), Duration::from_micros(word(16).into()));
+
+        // These are the checks of section 6.8.6.
+        let is_valid =
+            first >> 5 == 1 && multiplier != 0 && length == 24 && flags & UNSUPPORTED == 0 && my_discriminator != 0;
+        let is_for_us = your_discriminator == self.local_discriminator
+            || (your_discriminator == 0 && matches!(state, State::AdminDown | State::Down));
+        if !is_valid || !is_for_us {
             return;
         }
-        self.theirs = word(4);
-        self.their_receive = Duration::from_micros(word(16).into());
-        self.expires = Some(now + self.receive.max(Duration::from_micros(word(12).into())) * packet[2].into());
+        self.remote_discriminator = my_discriminator;
+        self.remote_min_rx = remote_min_rx;
+        self.expires = Some(now + self.required_min_rx.max(remote_min_tx) * multiplier.into());
         self.polling &= flags & FINAL == 0;
         self.owes_final |= flags & POLL != 0;
-        self.next = self.next.min(now + self.interval());
+        self.next_packet = self.next_packet.min(now + self.interval());
         match (self.state, state) {
-            (State::Init | State::Up, State::AdminDown) => self.enter(State::Down, 3, now),
+            (State::Init | State::Up, State::AdminDown) => self.enter(State::Down, NEIGHBOUR_SIGNALLED_DOWN, now),
             (State::Up, State::Down) => {
                 self.failed = true;
-                self.enter(State::Down, 3, now);
+                self.enter(State::Down, NEIGHBOUR_SIGNALLED_DOWN, now);
             }
-            (State::Down, State::Down) => self.enter(State::Init, 0, now),
-            (State::Down, State::Init) | (State::Init, State::Init | State::Up) => self.enter(State::Up, 0, now),
+            (State::Down, State::Down) => self.enter(State::Init, NO_DIAGNOSTIC, now),
+            (State::Down, State::Init) | (State::Init, State::Init | State::Up) => {
+                self.enter(State::Up, NO_DIAGNOSTIC, now)
+            }
             _ => {}
         }
     }
 
     fn desired(&self) -> Duration {
-        if self.is_up() { self.transmit } else { self.transmit.max(SLOW) }
+        if self.is_up() { self.desired_min_tx } else { self.desired_min_tx.max(SLOW) }
     }
 
     fn interval(&self) -> Duration {
-        self.desired().max(self.their_receive)
+        self.desired().max(self.remote_min_rx)
     }
 
-    pub fn deadline(&self) -> Time {
-        self.expires.map_or(self.next, |expires| expires.min(self.next))
+    pub fn poll_timeout(&self) -> Time {
+        self.expires.map_or(self.next_packet, |expires| expires.min(self.next_packet))
     }
 
     /// The packet to send now, if any.
     pub fn poll(&mut self, now: Time) -> Option<Packet> {
         if self.expires.take_if(|expires| *expires <= now).is_some() {
-            self.theirs = 0;
+            self.remote_discriminator = 0;
             if matches!(self.state, State::Init | State::Up) {
                 self.failed |= self.is_up();
-                self.enter(State::Down, 1, now);
+                self.enter(State::Down, DETECTION_TIME_EXPIRED, now);
             }
         }
         let flags = if std::mem::take(&mut self.owes_final) {
             FINAL
-        } else if self.next <= now {
-            self.next = now + self.interval().mul_f32(0.75 + 0.15 * self.random.f32());
-            if self.their_receive.is_zero() {
+        } else if self.next_packet <= now {
+            self.next_packet = now + self.interval().mul_f32(0.75 + 0.15 * self.random.f32());
+            if self.remote_min_rx.is_zero() {
                 return None;
             }
             if self.polling { POLL } else { 0 }
@@ -150,8 +163,14 @@ impl Bfd {
             return None;
         };
         let head = u32::from_be_bytes([1 << 5 | self.diagnostic, (self.state as u8) << 6 | flags, self.multiplier, 24]);
-        let words =
-            [head, self.ours, self.theirs, self.desired().as_micros() as u32, self.receive.as_micros() as u32, 0];
+        let words = [
+            head,
+            self.local_discriminator,
+            self.remote_discriminator,
+            self.desired().as_micros() as u32,
+            self.required_min_rx.as_micros() as u32,
+            0,
+        ];
         words.map(u32::to_be_bytes).as_flattened().try_into().ok()
     }
 }
@@ -168,7 +187,9 @@ mod tests {
         while now < Duration::from_secs(3) {
             now += Duration::from_millis(1);
             for from in 0..2 {
-                ends[from].poll(now).into_iter().for_each(|packet| ends[1 - from].hear(&packet, now));
+                if let Some(packet) = ends[from].poll(now) {
+                    ends[1 - from].handle_packet(&packet, now);
+                }
             }
         }
         assert!(ends.iter().all(|end| end.is_up() && !end.polling));
@@ -183,7 +204,7 @@ mod tests {
 
         let ([mut told, mut leaving], now) = pair();
         leaving.shut_down(now);
-        told.hear(&leaving.poll(now).unwrap(), now);
+        told.handle_packet(&leaving.poll(now).unwrap(), now);
         assert!(!told.is_up() && !told.take_failure());
     }
 
@@ -191,11 +212,13 @@ mod tests {
         #[test]
         fn no_packet_makes_it_send_without_pause(damage in prop::collection::vec((0..24_usize, any::<u8>()), 1..6)) {
             let ([mut ours, mut theirs], now) = pair();
-            let mut packet = theirs.poll(theirs.next).unwrap();
-            damage.into_iter().for_each(|(at, byte)| packet[at] = byte);
-            ours.hear(&packet, now);
+            let mut packet = theirs.poll(theirs.next_packet).unwrap();
+            for (at, byte) in damage {
+                packet[at] = byte;
+            }
+            ours.handle_packet(&packet, now);
             prop_assert!(std::iter::from_fn(|| ours.poll(now)).take(3).count() <= 2);
-            prop_assert!(ours.deadline() > now);
+            prop_assert!(ours.poll_timeout() > now);
         }
     }
 }

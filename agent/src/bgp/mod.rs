@@ -36,11 +36,12 @@ struct Task {
 
 pub struct Speaker {
     clock: Clock,
-    /// A router takes one session from an address, and the static pod has it.
+    /// The static pod has the sessions. A router accepts only one from each address, so this process opens none.
     aside: bool,
     wanted: Vec<Peer>,
     tasks: BTreeMap<String, Task>,
     table: watch::Sender<Arc<Table>>,
+    /// The table must be built again, but not before `earliest`.
     stale: bool,
     earliest: Time,
     status: watch::Sender<BTreeMap<String, Peering>>,
@@ -49,7 +50,7 @@ pub struct Speaker {
     thread: Option<Handle>,
 }
 
-/// The main loop waits for the kernel's locks now and then, for longer than BFD allows.
+/// Sessions get a thread of their own, because the main loop can wait for a kernel lock for longer than BFD allows.
 fn start_thread() -> std::io::Result<Handle> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let handle = runtime.handle().clone();
@@ -85,7 +86,7 @@ impl Speaker {
         self.wanted = peers;
     }
 
-    /// Ends every session as a restart would: a router that has agreed to keeps the routes for the next process.
+    /// Ends every session as a restart would: a router that supports graceful restart keeps the routes for the next process.
     pub async fn stop(&mut self) {
         for task in self.tasks.values() {
             task.orders.send_replace(Order::Restart);
@@ -97,8 +98,10 @@ impl Speaker {
     /// Leaves the sessions to the static pod, or takes them back. Its routes replace ours, so none is withdrawn.
     pub fn step_aside(&mut self, aside: bool) {
         self.aside = aside;
-        for (_, task) in self.tasks.extract_if(.., |_, _| aside) {
-            task.orders.send_replace(Order::Restart);
+        if aside {
+            for task in std::mem::take(&mut self.tasks).into_values() {
+                task.orders.send_replace(Order::Restart);
+            }
         }
     }
 

@@ -25,21 +25,30 @@ const LONGEST_MESSAGE: usize = 4096;
 const PER_UPDATE: [usize; 2] = [600, 180];
 const AWAIT_OPEN: Duration = Duration::from_secs(10);
 
+// The types of messages, from RFC 4271 and RFC 2918.
+const OPEN: u8 = 1;
+const UPDATE: u8 = 2;
+const NOTIFICATION: u8 = 3;
+const KEEPALIVE: u8 = 4;
+const ROUTE_REFRESH: u8 = 5;
+
 pub struct Session {
     peer: Peer,
     local: IpAddr,
+    /// What the router has said in its OPEN.
     offer: Option<Offer>,
     pub established: bool,
-    hold: Duration,
-    heard: Time,
-    spoke: Time,
+    hold_time: Duration,
+    last_received: Time,
+    last_keepalive: Time,
     inbox: Vec<u8>,
     /// What is to be written to the connection.
     pub outbox: Vec<u8>,
-    /// Absent: it must be sent again.
+    /// The next hop and path that the router has for each prefix. They are absent if the route must be sent again.
     sent: BTreeMap<IpNet, Option<Arc<(IpAddr, Path)>>>,
     /// The router's routes may differ from the table.
     pub outdated: bool,
+    /// The End-of-RIB markers have been sent (RFC 4724).
     ended_rib: bool,
     /// The families whose routes the session can carry.
     pub families: Vec<Family>,
@@ -59,9 +68,9 @@ impl Session {
             local,
             offer: None,
             established: false,
-            hold: AWAIT_OPEN,
-            heard: now,
-            spoke: now,
+            hold_time: AWAIT_OPEN,
+            last_received: now,
+            last_keepalive: now,
             inbox: Vec::new(),
             outbox: Vec::new(),
             sent: BTreeMap::new(),
@@ -117,7 +126,7 @@ impl Session {
             }
             let Some((message, after)) = rest.split_at_checked(length) else { break };
             rest = after;
-            self.heard = now;
+            self.last_received = now;
             self.handle(message)?;
         }
         self.inbox = rest.into();
@@ -126,12 +135,12 @@ impl Session {
 
     fn handle(&mut self, message: &[u8]) -> Result<(), String> {
         match (message[HEADER - 1], &message[HEADER..], self.offer) {
-            (1, _, None) => return self.accept(message),
+            (OPEN, _, None) => return self.accept(message),
             // An UPDATE is not even parsed, so a full table costs no memory.
-            (2, ..) if self.established => {}
-            (3, &[code, subcode, ..], _) => return Err(message::explain(code, subcode)),
-            (4, [], Some(_)) => self.established = true,
-            (5, ..) if self.established => {
+            (UPDATE, ..) if self.established => {}
+            (NOTIFICATION, &[code, subcode, ..], _) => return Err(message::explain(code, subcode)),
+            (KEEPALIVE, [], Some(_)) => self.established = true,
+            (ROUTE_REFRESH, ..) if self.established => {
                 for path in self.sent.values_mut() {
                     *path = None;
                 }
@@ -164,7 +173,7 @@ impl Session {
             ),
             Ok(offer) => {
                 self.offer = Some(offer);
-                self.hold = self.peer.hold_time().min(Duration::from_secs(offer.hold_time.into()));
+                self.hold_time = self.peer.hold_time().min(Duration::from_secs(offer.hold_time.into()));
                 self.send(BgpMessage::KeepAlive);
                 return Ok(());
             }
@@ -173,23 +182,23 @@ impl Session {
     }
 
     /// Absent if the router has asked for no keepalives.
-    pub fn deadline(&self) -> Option<Time> {
-        let keepalive = self.offer.map(|_| self.spoke + self.hold / 3);
-        keepalive.into_iter().chain([self.heard + self.hold]).min().filter(|_| !self.hold.is_zero())
+    pub fn poll_timeout(&self) -> Option<Time> {
+        let keepalive = self.offer.map(|_| self.last_keepalive + self.hold_time / 3);
+        keepalive.into_iter().chain([self.last_received + self.hold_time]).min().filter(|_| !self.hold_time.is_zero())
     }
 
-    pub fn tick(&mut self, now: Time) -> Result<(), String> {
-        if self.deadline().is_none_or(|deadline| now < deadline) {
+    pub fn handle_timeout(&mut self, now: Time) -> Result<(), String> {
+        if self.poll_timeout().is_none_or(|deadline| now < deadline) {
             return Ok(());
         }
-        if now >= self.heard + self.hold {
+        if now >= self.last_received + self.hold_time {
             let error = HoldTimerExpiredError::Unspecific { sub_code: 0, value: [].into() };
             return self.fail(
                 Notification::HoldTimerExpiredError(error),
-                format!("the router was silent for {:?}", self.hold),
+                format!("the router was silent for {:?}", self.hold_time),
             );
         }
-        self.spoke = now;
+        self.last_keepalive = now;
         if self.outbox.is_empty() {
             self.send(BgpMessage::KeepAlive);
         }
@@ -219,7 +228,7 @@ impl Session {
         self.outdated = false;
         self.obstacle = None;
         self.families = Family::ALL.into_iter().filter(|family| hops[*family as usize].is_ok()).collect();
-        for (path, prefixes) in table.routes_for(&self.peer.name.clone()) {
+        for (path, prefixes) in table.routes_for(&self.peer.name) {
             let routes = hops.clone().map(|hop| hop.map(|hop| Arc::new((hop, path.clone()))));
             for prefix in prefixes {
                 match &routes[Family::of(prefix.addr()) as usize] {
@@ -246,10 +255,9 @@ impl Session {
         }
         self.sent = wanted;
         if !std::mem::replace(&mut self.ended_rib, true) {
-            Family::ALL
-                .into_iter()
-                .filter(|family| offer.families[*family as usize])
-                .for_each(|family| self.send(message::withdrawal(family, &[])));
+            for family in Family::ALL.into_iter().filter(|family| offer.families[*family as usize]) {
+                self.send(message::withdrawal(family, &[]));
+            }
         }
     }
 }
@@ -308,8 +316,8 @@ mod tests {
     #[test]
     fn keepalives_are_sent_and_a_silent_router_is_given_up() {
         let mut ours = established("192.0.2.1");
-        assert_eq!((ours.tick(Duration::from_secs(30)), ours.outbox.len()), (Ok(()), HEADER));
-        assert_eq!(ours.tick(Duration::from_secs(90)), Err("the router was silent for 90s".into()));
+        assert_eq!((ours.handle_timeout(Duration::from_secs(30)), ours.outbox.len()), (Ok(()), HEADER));
+        assert_eq!(ours.handle_timeout(Duration::from_secs(90)), Err("the router was silent for 90s".into()));
     }
 
     proptest! {
@@ -322,7 +330,9 @@ mod tests {
         ) {
             let mut bytes = [session(1, 70_000, "2001:db8::2").outbox, vec![0xff; 16], tail].concat();
             for (at, byte) in damage {
-                bytes.iter_mut().skip(at).take(1).for_each(|old| *old = byte);
+                if let Some(old) = bytes.get_mut(at) {
+                    *old = byte;
+                }
             }
             let mut ours = session(70_000, 1, "2001:db8::1");
             match bytes.chunks(piece).try_for_each(|piece| ours.receive(piece, Time::ZERO)) {

@@ -34,7 +34,7 @@ fn source(peer: &Peer, port: u16) -> SockAddr {
     SocketAddr::new(peer.spec.source_address.map_or(unspecified(peer.spec.address.0), |source| source.0), port).into()
 }
 
-/// RFC 2385. The option's value is `struct tcp_md5sig` of `linux/tcp.h`.
+/// Signs the connection with TCP MD5 (RFC 2385). `password` has at most 80 bytes. The option's value is `struct tcp_md5sig` of `linux/tcp.h`.
 #[allow(unsafe_code)]
 fn sign(socket: &Socket, peer: IpAddr, password: &str) -> io::Result<()> {
     let (family, at) = if peer.is_ipv4() { (libc::AF_INET, 4) } else { (libc::AF_INET6, 8) };
@@ -46,7 +46,7 @@ fn sign(socket: &Socket, peer: IpAddr, password: &str) -> io::Result<()> {
         (130, &length),
         (136, password.as_bytes()),
     ] {
-        value[at..].iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
+        value[at..at + bytes.len()].copy_from_slice(bytes);
     }
     // SAFETY: the kernel reads `value.len()` bytes of `value`, which outlives the call.
     let result = unsafe {
@@ -82,9 +82,10 @@ pub async fn connect(peer: &Peer) -> Result<TcpStream, String> {
     }
 }
 
-type Heard = (IpAddr, Packet);
-/// Its task ends with its last receiver, and frees the port for the static pod or the agent.
-type Listener = (broadcast::Sender<Heard>, JoinHandle<()>);
+/// A BFD packet and its sender.
+type Received = (IpAddr, Packet);
+/// The task ends when its last receiver is dropped. That frees the port for the other Holdfast process on the node.
+type Listener = (broadcast::Sender<Received>, JoinHandle<()>);
 
 /// Every router sends BFD to the same port, so peers share the sockets that listen.
 #[derive(Clone, Default)]
@@ -93,7 +94,7 @@ pub struct Listeners(Arc<Mutex<BTreeMap<SocketAddr, Listener>>>);
 pub struct BfdSockets {
     pub sender: UdpSocket,
     pub to: SocketAddr,
-    pub heard: broadcast::Receiver<Heard>,
+    pub received: broadcast::Receiver<Received>,
 }
 
 impl Listeners {
@@ -101,7 +102,7 @@ impl Listeners {
         let to = SocketAddr::new(peer.spec.address.0, if peer.is_multihop() { 4784 } else { 3784 });
         let at = SocketAddr::new(unspecified(to.ip()), to.port());
         let mut listeners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let heard = match listeners.get(&at).filter(|listener| !listener.1.is_finished()) {
+        let received = match listeners.get(&at).filter(|listener| !listener.1.is_finished()) {
             Some(listener) => listener.0.subscribe(),
             None => listeners.entry(at).insert_entry(listen(peer, at)?).get().0.subscribe(),
         };
@@ -110,13 +111,14 @@ impl Listeners {
         (0..20)
             .find(|_| sender.bind(&source(peer, fastrand::u16(49152..))).is_ok())
             .ok_or(io::ErrorKind::AddrNotAvailable)?;
-        Ok(BfdSockets { sender: UdpSocket::from_std(sender.into())?, to, heard })
+        Ok(BfdSockets { sender: UdpSocket::from_std(sender.into())?, to, received })
     }
 }
 
 fn listen(peer: &Peer, at: SocketAddr) -> io::Result<Listener> {
     let socket = open(peer, Type::DGRAM, 255)?;
     if !peer.is_multihop() {
+        // Only a packet with a TTL of 255 comes from a neighbour (RFC 5881, 5).
         let ttl = (libc::SKF_NET_OFF + if at.is_ipv4() { 8 } else { 7 }) as u32;
         socket.attach_filter(&[
             SockFilter::new((libc::BPF_LD | libc::BPF_B | libc::BPF_ABS) as u16, 0, 0, ttl),

@@ -18,7 +18,7 @@ const STANDBY_MED: u32 = 1 << 31;
 pub struct Path {
     pub communities: Vec<Community>,
     pub local_pref: u32,
-    /// How many more times than once our AS number is in the path, for eBGP.
+    /// How many extra copies of our AS number the path has, for eBGP.
     pub prepend: u32,
     pub med: Option<u32>,
 }
@@ -44,17 +44,15 @@ impl Table {
             let prefix = length
                 .and_then(|length| IpNet::new(address.0, length as u8).ok())
                 .map_or(address.0.into(), |net| net.trunc());
-            // Terms follow the clock, so a new holder beats the route of a dead one that the router still believes in.
+            // A later term gives a lower MED. So a new holder's route beats that of a dead one, which the router may still have.
             let newest_first = STANDBY_MED - 1 - (term / 100).rem_euclid(STANDBY_MED.into()) as u32;
             let preference = rank.map(|rank| (if rank == 0 { newest_first } else { STANDBY_MED + rank }, rank));
             if !table.groups.contains_key(advertisement) {
                 table.groups.insert(advertisement.clone(), BTreeMap::new());
             }
-            table
-                .groups
-                .get_mut(advertisement)
-                .into_iter()
-                .for_each(|group| group.entry(preference).or_default().push(prefix));
+            if let Some(group) = table.groups.get_mut(advertisement) {
+                group.entry(preference).or_default().push(prefix);
+            }
         }
         table
     }
