@@ -117,7 +117,7 @@ impl Active {
     }
 
     /// The node with this MAC says that it does not have the address.
-    pub fn hear_denial(&mut self, from: Mac, view: &PlanView, net: &mut Sender) -> Next {
+    pub fn handle_denial(&mut self, from: Mac, view: &PlanView, net: &mut Sender) -> Next {
         if self.conflict.as_ref().is_some_and(|conflict| conflict.other == from) {
             self.announce_again(view, net)
         } else {

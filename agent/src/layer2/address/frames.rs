@@ -1,0 +1,144 @@
+//! What an address does about ARP, NDP, pings and notices from other hosts.
+
+use super::state::{Context, State, VipInstance};
+use std::time::Duration;
+
+use holdfast_cluster::safeguard::Safeguard;
+use holdfast_crds::Mac;
+use holdfast_crds::pool::Attach;
+
+use crate::layer2::active::Active;
+use crate::layer2::probe::Evidence;
+use crate::layer2::sender::Neighbour;
+use crate::layer2::view::SeenTerm;
+use crate::model::action::Action;
+use crate::model::frame::{Body, Notice, Priority};
+use crate::model::plan::Role;
+
+impl VipInstance {
+    /// A frame about the address has arrived on its link.
+    pub fn handle_frame(&mut self, from: Neighbour, body: Body, cx: &mut Context) {
+        match body {
+            // The kernel answers by itself for an address on the link.
+            Body::Solicit { target, asker } => {
+                if self.active().is_some_and(|active| active.placed && active.placement.attach == Attach::Loopback) {
+                    cx.net.send(from, Body::Answer { target, asker });
+                }
+            }
+            Body::Notice(_, notice) => self.handle_notice(from, notice, cx),
+            _ => self.handle_sign_of_holder(from.mac, body, cx),
+        }
+    }
+
+    /// ARP, NDP or a ping reply says that `from` has the address.
+    fn handle_sign_of_holder(&mut self, from: Mac, body: Body, cx: &mut Context) {
+        let is_last_holder = Some(from) == self.last_holder;
+        let is_node = is_last_holder || cx.net.env.peer_nodes.name(from).is_some();
+        let is_ping_reply = matches!(body, Body::EchoReply { .. });
+        // A switch may answer a request for a dead node, but it makes up neither an announcement nor a ping reply.
+        let from_node_itself = is_node && !matches!(body, Body::Answer { .. });
+        let is_standing_by = self.problem.is_none() && !self.view.is_named();
+        match &mut self.state {
+            State::Probing(_) if is_node && matches!(body, Body::Announce { .. }) => self.follow(from, None, cx),
+            State::Probing(probe) => {
+                probe.note(from, if is_ping_reply { Evidence::PingReply } else { Evidence::Advertised })
+            }
+            _ if !from_node_itself => {}
+            State::Active(_) => {
+                self.while_active(cx, |active, view, net| active.meet_other_holder(from, None, view, net))
+            }
+            State::Backup if is_last_holder => self.silent_since = None,
+            State::Backup if !is_ping_reply => self.follow(from, None, cx),
+            State::Waiting | State::CheckingUplink { .. } if is_standing_by => self.follow(from, None, cx),
+            _ => {}
+        }
+    }
+
+    fn handle_notice(&mut self, from: Neighbour, notice: Notice, cx: &mut Context) {
+        match notice {
+            Notice::Ask => {}
+            Notice::Want(theirs) => self.handle_want(from, theirs, cx),
+            Notice::Have(theirs) => {
+                self.see_term(SeenTerm { term: theirs.term, freed: false }, cx);
+                match self.state {
+                    State::Init => {}
+                    State::Active(_) => self.while_active(cx, |active, view, net| {
+                        active.meet_other_holder(from.mac, Some(theirs), view, net)
+                    }),
+                    _ => self.follow(from.mac, Some(theirs), cx),
+                }
+            }
+            Notice::NotMine => self.handle_denial(from.mac, Evidence::Denied, cx),
+            Notice::Leftover => self.handle_denial(from.mac, Evidence::Leftover, cx),
+            Notice::Gone { term, freed } => {
+                self.see_term(SeenTerm { term, freed }, cx);
+                match self.state {
+                    State::Active(_) if !self.view.may_hold() => self.release(cx),
+                    State::Active(_) => self.while_active(cx, Active::announce_again),
+                    _ if !self.view.may_hold() => drop(self.enter(State::Init, cx)),
+                    State::Waiting if self.view.is_named() => self.wait(Duration::ZERO, cx),
+                    _ => self.handle_denial(from.mac, Evidence::Released, cx),
+                }
+            }
+        }
+    }
+
+    /// The agent behind `from` says that it does not have the address.
+    fn handle_denial(&mut self, from: Mac, evidence: Evidence, cx: &mut Context) {
+        match &mut self.state {
+            State::Probing(probe) => probe.note(from, evidence),
+            State::Active(_) => self.while_active(cx, |active, view, net| active.handle_denial(from, view, net)),
+            State::Backup if Some(from) == self.last_holder => {
+                self.silent_since = None;
+                // The node that the holder has yielded to is probing already, and gets time to finish.
+                let delay = if self.view.is_named() { Duration::ZERO } else { self.view.plan.probe_interval() * 3 };
+                self.wait(delay, cx);
+            }
+            _ => {}
+        }
+    }
+
+    /// Another node is probing for the address.
+    fn handle_want(&mut self, from: Neighbour, theirs: Priority, cx: &mut Context) {
+        let (address, ours, env) = (self.view.address(), self.priority(), cx.net.env);
+        self.see_term(SeenTerm { term: theirs.term, freed: false }, cx);
+        let on_wire = env.safeguards.has(Safeguard::TellOnWire);
+        match &self.state {
+            State::Active(active) => {
+                let is_planned_move = on_wire && theirs.named && theirs.term > ours.term;
+                if is_planned_move || !self.view.healthy || active.orphaned.is_some() {
+                    self.yield_to(from.mac, cx);
+                } else {
+                    cx.net.notify(from, address, Notice::Have(ours));
+                }
+            }
+            _ if on_wire && self.view.is_freed() => cx.net.notify(from, address, self.view.gone()),
+            State::Probing(_) | State::CheckingUplink { .. } if theirs.outranks(from.mac, ours, env.mac(from.link)) => {
+                self.wait(self.view.plan.skew(), cx);
+            }
+            // Its probe may be the shorter one, and end before this node sends its next.
+            State::Probing(_) if self.slow_probe => cx.net.notify(from, address, Notice::Want(ours)),
+            // The planned holder is still trying, so the standbys go on leaving the address to it.
+            State::Waiting if theirs.named && !self.view.is_named() => {
+                self.give_grace(env);
+                self.wait(self.view.plan.skew(), cx);
+            }
+            _ => {}
+        }
+    }
+
+    /// Another agent has spoken of a term, which may be newer than that of this node's plan.
+    fn see_term(&mut self, seen: SeenTerm, cx: &mut Context) {
+        if seen.term <= self.view.plan.term || seen <= self.view.highest_seen_term {
+            return;
+        }
+        self.view.highest_seen_term = seen;
+        if self.view.plan.role != Role::Candidate {
+            self.give_grace(cx.net.env);
+            cx.net.out.push_back(Action::ExpectPlan(self.view.address()));
+        }
+        if matches!(self.state, State::Waiting | State::CheckingUplink { .. } | State::Probing(_)) {
+            self.wait(Duration::ZERO, cx);
+        }
+    }
+}
