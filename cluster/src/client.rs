@@ -81,7 +81,7 @@ impl Cluster {
                 Err(_) => Err(Failure::Unknown(format!("timed out after {DEADLINE:?}"))),
             },
         };
-        // The Lease is the one call that is always made, so it is what judges the server.
+        // Every program renews a Lease regularly, so that call decides whether to try another server.
         if call.target.kind == Kind::Lease && matches!(reply, Err(Failure::Unknown(_))) {
             self.dialer.distrust();
         }

@@ -25,14 +25,14 @@ pub const API_NAME: &str = "kubernetes.default.svc";
 const HANDSHAKE: Duration = Duration::from_secs(2);
 /// The head start that each candidate has on the next.
 const STAGGER: Duration = Duration::from_millis(150);
-/// A dead machine stops acknowledging pings. Its kernel does that however busy it is, so this can be short.
+/// How long sent data may go unacknowledged. A live kernel acknowledges however busy the server is, so this can be short.
 const UNACKNOWLEDGED: Duration = Duration::from_millis(900);
 const PING_EVERY: Duration = Duration::from_millis(500);
 /// A frozen server acknowledges a ping and never answers it.
 const PING_TIMEOUT: Duration = Duration::from_secs(4);
-/// A round of dialling that failed answers for the requests that queued behind it.
+/// For this long after dialling has failed, requests get the same error without dialling again.
 const FAILURE_HOLDS: Duration = Duration::from_millis(100);
-/// When every server is slow, changing servers does not help.
+/// A connection is kept for at least this long, because changing servers does not help when all are slow.
 const KEEP_AT_LEAST: Duration = Duration::from_secs(3);
 
 #[derive(Clone, PartialEq)]

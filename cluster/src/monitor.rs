@@ -44,7 +44,7 @@ pub enum Question {
 
 impl Question {
     pub fn answer(self, waits_for: Option<&'static str>, metrics: impl FnOnce() -> Vec<Metric>) {
-        // The asker may have hung up.
+        // The HTTP client may have disconnected.
         match self {
             Self::Ready(asker) => drop(asker.send(waits_for)),
             Self::Metrics(asker) => drop(asker.send(metrics())),

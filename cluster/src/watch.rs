@@ -148,7 +148,7 @@ impl Cluster {
             Change::Applied(slice) => slice.servers().collect(),
             Change::Deleted(_) => Vec::new(),
         });
-        // The last server to stop empties the list, and is the one to come back to.
+        // The list is empty once every server has stopped. The last known addresses are kept, to dial when they return.
         servers
             .inspect(move |servers: &Vec<_>| {
                 if !servers.is_empty() {

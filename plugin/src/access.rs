@@ -94,7 +94,7 @@ impl Access {
         self.send(http::Request::get(path).body(Vec::new())?).await
     }
 
-    /// Its dependents go first, so it is gone only when they are.
+    /// Deletes an object in the foreground, so that it is gone only when its dependents are.
     pub async fn delete(&self, path: &str) -> anyhow::Result<()> {
         self.send(http::Request::delete(format!("{path}?propagationPolicy=Foreground")).body(Vec::new())?)
             .await

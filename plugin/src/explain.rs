@@ -100,8 +100,12 @@ fn text(explanation: &Explanation) -> Result<String, std::fmt::Error> {
             row.pool,
             if row.owners.is_empty() { "nobody".into() } else { row.owners.join(", ") }
         )?;
-        history.iter().try_for_each(|event| writeln!(text, "Last event: {event}"))?;
-        conditions.iter().try_for_each(|said| writeln!(text, "{}={}: {}", said.kind, said.status, said.message))?;
+        if let Some(event) = history {
+            writeln!(text, "Last event: {event}")?;
+        }
+        for said in conditions {
+            writeln!(text, "{}={}: {}", said.kind, said.status, said.message)?;
+        }
         let line = |row: &NodeRow| {
             [row.node.clone(), row.role.clone(), row.objection.map_or("yes".into(), |why| format!("no: {why}"))]
         };

@@ -14,7 +14,7 @@ use crate::status::AddressRow;
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
 
-/// Waits until each address is served by a node that `suits`, and tells of each as it is.
+/// Waits until each address is served by a node that `suits`, and prints each one when it is.
 async fn follow(
     access: &Access,
     format: Format,

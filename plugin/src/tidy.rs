@@ -14,7 +14,7 @@ use crate::output::{Format, Verdict};
 use crate::{Consent, doctor, snapshot};
 
 const SERVICE_LABEL_PREFIX: &str = "service-provided.kube-vip.io/";
-/// It hangs a Service's deletion once kube-vip's cloud provider is gone.
+/// Once kube-vip's cloud provider is gone, nothing removes this finalizer, and a Service's deletion hangs.
 const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 
 pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::Result<Verdict> {

@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(40);
 /// An agent acknowledges before it has rewritten its nftables tables and routes.
 const KERNEL_FOLLOWS: Duration = Duration::from_secs(2);
 
-/// Returns what is still left when patience runs out.
+/// Returns what is still left when the wait times out.
 async fn wait_for(mut left: impl AsyncFnMut() -> anyhow::Result<Vec<String>>) -> anyhow::Result<Vec<String>> {
     let start = Instant::now();
     loop {

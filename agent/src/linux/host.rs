@@ -84,7 +84,7 @@ impl Host {
         if self.firewall.is_dirty() {
             self.next_commit.get_or_insert(self.clock.now() + GATHER);
         }
-        let times = [self.next_refresh, self.next_commit, self.wire.deadline(), Some(self.next_inspection)];
+        let times = [self.next_refresh, self.next_commit, self.wire.poll_timeout(), Some(self.next_inspection)];
         let deadline = times.into_iter().flatten().fold(core.poll_timeout(), Time::min);
         tokio::select! {
             () = self.wire.readable() => {}

@@ -13,7 +13,7 @@ use crate::control_plane::locks::{Lock, Locks};
 pub struct FileLocks {
     dir: PathBuf,
     held: BTreeMap<Lock, File>,
-    /// It is only read.
+    /// The agent's table, which is only read here.
     agents_firewall: Firewall,
 }
 

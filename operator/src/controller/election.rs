@@ -47,13 +47,13 @@ impl Election {
         }
     }
 
-    pub fn deadline(&self) -> Option<Time> {
+    pub fn poll_timeout(&self) -> Option<Time> {
         let taken = self.holder().is_some_and(|holder| holder != self.identity);
         self.sent.is_none().then(|| if taken { self.earliest.max(self.changed + EXPIRY) } else { self.earliest })
     }
 
     pub fn campaign(&mut self, calendar: Calendar, now: Time) -> Option<Call> {
-        self.deadline().filter(|due| *due <= now)?;
+        self.poll_timeout().filter(|due| *due <= now)?;
         self.sent = Some(now);
         let content = json!({"spec": {"holderIdentity": self.identity, "leaseDurationSeconds": EXPIRY.as_secs(), "renewTime": calendar.micros(now)}});
         let target = Kind::Lease.named(LEADER_LEASE);

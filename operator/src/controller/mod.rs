@@ -138,7 +138,12 @@ impl Controller {
 
     /// When to poll again if nothing arrives.
     pub fn poll_timeout(&self) -> Option<Time> {
-        self.election.deadline().into_iter().chain(self.cx.queue.deadline()).min().filter(|_| self.unlisted.is_empty())
+        self.election
+            .poll_timeout()
+            .into_iter()
+            .chain(self.cx.queue.poll_timeout())
+            .min()
+            .filter(|_| self.unlisted.is_empty())
     }
 
     pub fn observe(&mut self, input: Input) {

@@ -110,7 +110,7 @@ impl Queue {
         self.order.is_empty() && self.busy.is_empty()
     }
 
-    pub fn deadline(&self) -> Option<Time> {
+    pub fn poll_timeout(&self) -> Option<Time> {
         self.timers.next()
     }
 }

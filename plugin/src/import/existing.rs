@@ -1,4 +1,4 @@
-//! Seeing to it that every Service keeps the address that it has.
+//! Makes sure that every Service keeps the address that it has.
 
 use std::collections::BTreeMap;
 

@@ -24,7 +24,7 @@ pub enum Fate {
     Unsupported,
     /// The user has to do something that a manifest cannot.
     ToDo,
-    /// It was converted, but not to the letter.
+    /// It was converted, but behaves a little differently.
     Changed,
 }
 
@@ -44,7 +44,7 @@ impl Notes {
     }
 }
 
-/// People leave the quotes off numbers and booleans.
+/// A value as text. Numbers and booleans count, because people leave the quotes off them.
 pub fn scalar(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),
@@ -137,7 +137,7 @@ impl<'a> Fields<'a> {
         self.text(key)
     }
 
-    /// A link's name. `auto` and `lo` name none to announce on.
+    /// A link's name. It is absent for `auto` and `lo`, which name no link to announce on.
     pub fn link(&self, key: &str, name: Option<String>) -> anyhow::Result<Option<String>> {
         match name {
             Some(name) if name.len() > 15 || name.contains(['/', ' ', ',']) => {

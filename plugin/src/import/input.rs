@@ -49,10 +49,10 @@ fn decode(bytes: &[u8]) -> anyhow::Result<String> {
 fn parse(text: &str) -> anyhow::Result<Vec<Value>> {
     let documents = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<Value>, _>>().or_else(|_| {
         let budget = serde_saphyr::budget! { max_depth: DEEPEST, max_documents: 50_000, max_nodes: 4_000_000, max_events: 8_000_000 };
-        // A snippet could show a password.
+        // The error must not quote the file, because that could show a password.
         let options = serde_saphyr::options! { budget: budget, with_snippet: false, reject_unsupported_tags: true, strict_booleans: true, leading_zero_numbers_as_strings: true };
         serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
-// So could a tag or an alias, which is what an unquoted password that starts with `!` or `*` is.
+// YAML reads an unquoted password that starts with `!` or `*` as a tag or an alias, so errors must not name those.
 let cause = match error.location().filter(|_| ["tag", "alias", "anchor"].iter().any(|word| error.to_string().contains(word))) {
 Some(at) => format!("line {} has a tag or an alias that cannot be used: put such a value in quotes", at.line()),
 None => error.to_string(),
@@ -90,7 +90,8 @@ pub async fn from_cluster(access: &Access) -> anyhow::Result<Vec<Source>> {
     let mut sources = Vec::new();
     let mut keep = |version: &str, kind: &str, objects: Vec<Value>| {
         for mut object in objects {
-            (object["apiVersion"], object["kind"]) = (version.into(), kind.into());
+            object["apiVersion"] = version.into();
+            object["kind"] = kind.into();
             sources.push(Source { origin: "cluster".into(), object });
         }
     };

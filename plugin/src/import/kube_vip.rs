@@ -37,7 +37,7 @@ fn container(pod: &Value) -> Option<&Value> {
     pod["spec"]["containers"].as_array()?.iter().find(|container| container["image"].as_str().is_some_and(is_kube_vip))
 }
 
-/// Each setting that the containers give, the last of a name winning as it does for kubelet.
+/// Each setting that the containers give. If a name is repeated the last value wins, as it does for kubelet.
 fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
     let object = &source.object;
     let pod = if source.is("apps", "DaemonSet") {

@@ -38,7 +38,7 @@ pub fn convert(
     base: Option<&VipPoolSpec>,
     manifests: &mut Manifests,
 ) -> anyhow::Result<()> {
-    // Its name is an option of the provider's.
+    // The provider can be told to use a ConfigMap of another name.
     let has_ranges = |source: &Source| {
         text_map(&source.object["data"]).into_iter().any(|(key, value)| {
             (key.starts_with("cidr-") || key.starts_with("range-"))

@@ -70,7 +70,7 @@ impl Kernel {
         }
     }
 
-    /// Pods come and go all day, and every renewal is an event too.
+    /// Whether an event calls for a refresh. Most do not: they are about pods' links, or about our own renewals.
     fn matters(&self, event: &NetlinkPayload<Message>) -> bool {
         let NetlinkPayload::InnerMessage(message) = event else { return true };
         let known = |index: &u32| self.network.links.contains_key(index);

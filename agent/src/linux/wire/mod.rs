@@ -34,7 +34,10 @@ impl Wire {
     pub fn keep(&mut self, in_use: &BTreeSet<LinkId>, all: &BTreeSet<LinkId>) -> io::Result<()> {
         self.ports.retain(|(link, place), _| in_use.contains(link) || (*place == NOTICES && all.contains(link)));
         let everything = in_use.iter().flat_map(|link| (0..PROTOCOLS.len()).map(|place| (*link, place)));
-        everything.chain(all.iter().map(|link| (*link, NOTICES))).try_for_each(|key| self.open(key).map(drop))
+        for key in everything.chain(all.iter().map(|link| (*link, NOTICES))) {
+            self.open(key)?;
+        }
+        Ok(())
     }
 
     fn open(&mut self, key @ (link, place): (LinkId, usize)) -> io::Result<&mut Port> {
@@ -52,23 +55,23 @@ impl Wire {
 
     /// Completes when there may be frames to receive.
     pub async fn readable(&self) {
-        std::future::poll_fn(|cx| match self.ports.values().filter(|port| port.has_news(cx)).count() {
+        std::future::poll_fn(|cx| match self.ports.values().filter(|port| port.is_readable(cx)).count() {
             0 => Poll::Pending,
             _ => Poll::Ready(()),
         })
         .await;
     }
 
-    /// When a socket that wakes nobody is to be read again.
-    pub fn deadline(&self) -> Option<Time> {
-        self.ports.values().filter_map(Port::deadline).min()
+    /// When a busy socket, which is read by a timer, is due again.
+    pub fn poll_timeout(&self) -> Option<Time> {
+        self.ports.values().filter_map(Port::poll_timeout).min()
     }
 
-    pub fn receive(&mut self, now: Time, mut hear: impl FnMut(LinkId, Frame)) {
+    pub fn receive(&mut self, now: Time, mut handle: impl FnMut(LinkId, Frame)) {
         for ((link, _), port) in &mut self.ports {
             port.receive(now, |bytes| {
                 if let Some(frame) = codec::decode(bytes) {
-                    hear(*link, frame);
+                    handle(*link, frame);
                 }
             });
         }

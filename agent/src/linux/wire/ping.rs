@@ -1,4 +1,4 @@
-//! Echoes that the kernel routes, for nodes that share no link.
+//! Pings that the kernel routes, for nodes that share no link.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
@@ -25,7 +25,7 @@ impl Pinger {
             none => none.insert(Socket::new(domain, Type::RAW.nonblocking(), Some(protocol))?.into()),
         };
         let mut message = [kind, 0, 0, 0, ID[0], ID[1], 0, 0];
-        // For ICMPv6 the kernel puts its own in.
+        // For ICMPv6 the kernel replaces this checksum.
         let sum = checksum(&message, 1);
         message[2..4].copy_from_slice(&sum.to_be_bytes());
         socket.send_to(&message, SocketAddr::new(to, 0)).map(drop)

@@ -13,7 +13,7 @@ use super::socket;
 
 const PERIOD: Duration = Duration::from_millis(100);
 /// The most frames in a period. The kernel drops the rest of a flood.
-const RATION: u32 = 2500;
+const BUDGET: u32 = 2500;
 /// Waking costs more than reading. After this many wakes in a period, the socket is read at a steady pace instead.
 const MOST_WAKES: u32 = 24;
 const STEADY_PACE: Duration = Duration::from_millis(5);
@@ -22,16 +22,18 @@ const STILL_BUSY: u32 = 8;
 
 pub struct Port {
     socket: Arc<Socket>,
-    alarm: Option<AsyncFd<Arc<Socket>>>,
-    ration: u32,
+    /// Absent while the socket is read by a timer, and frames do not wake the runtime.
+    waker: Option<AsyncFd<Arc<Socket>>>,
+    /// How many more frames may be read in this period.
+    budget: u32,
     wakes: u32,
     period_ends: Time,
-    read: Time,
+    last_read: Time,
 }
 
 impl Port {
     pub fn new(socket: Socket) -> Self {
-        Self { socket: socket.into(), alarm: None, ration: 0, wakes: 0, period_ends: Time::ZERO, read: Time::ZERO }
+        Self { socket: socket.into(), waker: None, budget: 0, wakes: 0, period_ends: Time::ZERO, last_read: Time::ZERO }
     }
 
     pub fn send(&self, frame: &[u8]) -> io::Result<()> {
@@ -39,41 +41,41 @@ impl Port {
     }
 
     /// Whether there may be frames to receive. If not, `cx` is woken when there are, or else there is a deadline.
-    pub fn has_news(&self, cx: &mut Context) -> bool {
-        let Some(Poll::Ready(Ok(mut ready))) = self.alarm.as_ref().map(|alarm| alarm.poll_read_ready(cx)) else {
+    pub fn is_readable(&self, cx: &mut Context) -> bool {
+        let Some(Poll::Ready(Ok(mut ready))) = self.waker.as_ref().map(|waker| waker.poll_read_ready(cx)) else {
             return false;
         };
         ready.clear_ready();
         true
     }
 
-    pub fn deadline(&self) -> Option<Time> {
-        self.alarm.is_none().then(|| if self.ration == 0 { self.period_ends } else { self.read + STEADY_PACE })
+    pub fn poll_timeout(&self) -> Option<Time> {
+        self.waker.is_none().then(|| if self.budget == 0 { self.period_ends } else { self.last_read + STEADY_PACE })
     }
 
-    /// Asks the kernel, not the runtime, which may not have noticed yet.
-    pub fn receive(&mut self, now: Time, mut hear: impl FnMut(&[u8])) {
+    /// Reads the socket even if the runtime has not reported it readable, because frames may have arrived since it looked.
+    pub fn receive(&mut self, now: Time, mut handle: impl FnMut(&[u8])) {
         if self.period_ends <= now {
             self.wakes = if self.wakes >= MOST_WAKES + STILL_BUSY { MOST_WAKES } else { 0 };
-            self.ration = RATION;
+            self.budget = BUDGET;
             self.period_ends = now + PERIOD;
         }
-        let (mut buffer, before) = ([0; socket::LONGEST_FRAME], self.ration);
-        while self.ration > 0 {
+        let (mut buffer, before) = ([0; socket::LONGEST_FRAME], self.budget);
+        while self.budget > 0 {
             match (&*self.socket).read(&mut buffer) {
-                Ok(length) => hear(&buffer[..length]),
+                Ok(length) => handle(&buffer[..length]),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 // A link that goes down leaves one error on its sockets.
                 Err(_) => {}
             }
-            self.ration -= 1;
+            self.budget -= 1;
         }
-        self.read = now;
-        self.wakes += u32::from(self.ration < before);
-        if self.ration == 0 || self.wakes >= MOST_WAKES {
-            self.alarm = None;
-        } else if self.alarm.is_none() {
-            self.alarm = socket::alarm(self.socket.clone()).ok();
+        self.last_read = now;
+        self.wakes += u32::from(self.budget < before);
+        if self.budget == 0 || self.wakes >= MOST_WAKES {
+            self.waker = None;
+        } else if self.waker.is_none() {
+            self.waker = socket::register(self.socket.clone()).ok();
         }
     }
 }
@@ -85,23 +87,23 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_busy_socket_is_read_at_a_steady_pace_until_it_is_quiet_and_a_flood_is_rationed() {
+    async fn a_busy_socket_is_read_at_a_steady_pace_until_it_is_quiet_and_a_flood_is_limited() {
         let (wire, socket) = Socket::pair(Domain::UNIX, Type::DGRAM.nonblocking(), None).unwrap();
         let (mut port, mut heard) = (Port::new(socket), 0);
         for read in 1..=MOST_WAKES + STILL_BUSY {
             wire.send(b"frame").unwrap();
             port.receive(Time::ZERO, |_| heard += 1);
-            assert_eq!((heard, port.deadline()), (read, (read >= MOST_WAKES).then_some(STEADY_PACE)));
+            assert_eq!((heard, port.poll_timeout()), (read, (read >= MOST_WAKES).then_some(STEADY_PACE)));
         }
         port.receive(PERIOD, |_| {});
-        assert_eq!(port.deadline(), Some(PERIOD + STEADY_PACE));
+        assert_eq!(port.poll_timeout(), Some(PERIOD + STEADY_PACE));
         port.receive(2 * PERIOD, |_| {});
-        assert_eq!(port.deadline(), None);
+        assert_eq!(port.poll_timeout(), None);
 
         heard = 0;
         wire.send(b"flood").unwrap();
-        std::future::poll_fn(|cx| if port.has_news(cx) { Poll::Ready(()) } else { Poll::Pending }).await;
+        std::future::poll_fn(|cx| if port.is_readable(cx) { Poll::Ready(()) } else { Poll::Pending }).await;
         port.receive(2 * PERIOD, |frame| heard += u32::from(wire.send(frame).is_ok()));
-        assert_eq!((heard, port.deadline()), (RATION, Some(3 * PERIOD)));
+        assert_eq!((heard, port.poll_timeout()), (BUDGET, Some(3 * PERIOD)));
     }
 }
