@@ -52,7 +52,9 @@ impl Kubeadm {
         let cluster =
             Self { nodes, machines: Processes::default(), vip: traffic::at(vip, API_PORT), lab: OnceCell::new() };
         let manifest = net::shell(SWITCH, &format!("holdfast-agent manifest --address {vip} {options}"));
-        cluster.nodes.iter().for_each(|node| cluster.assemble(node, &manifest));
+        for node in &cluster.nodes {
+            cluster.assemble(node, &manifest);
+        }
         for node in &cluster.nodes {
             wait::until("containerd is up", || {
                 cluster.try_on(node, "test -S /run/containerd/containerd.sock").code == Some(0)
@@ -179,7 +181,9 @@ impl Kubeadm {
     /// Nodes are not Ready until they have one.
     pub fn install_cni(&self) {
         let config = json!({"cniVersion": "1.0.0", "name": "none", "plugins": [{"type": "loopback"}]});
-        self.nodes.iter().for_each(|node| drop(self.on(node, &format!("echo '{config}' >/etc/lab-cni/10.conflist"))));
+        for node in &self.nodes {
+            self.on(node, &format!("echo '{config}' >/etc/lab-cni/10.conflist"));
+        }
     }
 
     pub fn is_etcd_leader(&self, node: &str) -> bool {

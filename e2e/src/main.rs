@@ -59,7 +59,9 @@ fn main() -> ExitCode {
         }
         Command::Simulate { first, count } => {
             let failures = sim::explore(first..first + count, Safeguards::ALL, 12);
-            failures.iter().for_each(|(schedule, broken)| println!("{broken}\n  make replay SCHEDULE='{schedule}'"));
+            for (schedule, broken) in failures.iter() {
+                println!("{broken}\n  make replay SCHEDULE='{schedule}'");
+            }
             if failures.is_empty() {
                 println!("{count} schedules kept the promises.");
             }

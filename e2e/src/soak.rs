@@ -78,7 +78,9 @@ pub fn run(length: Duration, seed: u64) {
                 services.remove(&name);
             }
         }
-        new.iter().for_each(|name| drop(lab.api.must(crate::lab::service(name, ""))));
+        for name in new.iter() {
+            lab.api.must(crate::lab::service(name, ""));
+        }
         let (traffic, holder) = (Traffic::to(&BOTH), lab.settled(&BOTH));
         let (fault, harmless) = strike(&lab, &mut random);
         for name in new {

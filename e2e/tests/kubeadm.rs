@@ -90,8 +90,12 @@ fn three_nodes_from_init_through_upgrade_and_power_cut_to_uninstall() {
             format!("node/{heir}\n")
         );
 
-        cluster.nodes.iter().for_each(|node| cluster.power_off(node));
-        cluster.nodes.iter().for_each(|node| cluster.power_on(node));
+        for node in &cluster.nodes {
+            cluster.power_off(node);
+        }
+        for node in &cluster.nodes {
+            cluster.power_on(node);
+        }
         kubectl_works(lab);
         // What was stored before the cut still looks healthy.
         let renewals = || {

@@ -76,7 +76,9 @@ pub fn withdrawal() {
     let lab = Setup { control_plane: true, proxy: None, ..Setup::default() }.wire();
     Router::of(Make::Bird).start(&lab.run, &lab.nodes);
     let options = format!("--bgp-peer {}={ASN} --bgp-local-asn {NODES_ASN}", LAN.ips(ROUTER)[0]);
-    lab.nodes.iter().for_each(|node| lab.start_static_pod(node, &options));
+    for node in &lab.nodes {
+        lab.start_static_pod(node, &options);
+    }
     lab.start_api_servers();
     let announces = || next_hops(API_VIPS[0]).contains(&"n2".into());
     for (signal, what) in [(Signal::SIGKILL, "killed"), (Signal::SIGSTOP, "frozen")] {

@@ -31,7 +31,9 @@ fn outages(lab: &Lab) -> Times {
         outage
     };
     let times = (0..ROUNDS).map(round).collect();
-    lab.nodes.iter().for_each(|node| LAN.mend(node));
+    for node in &lab.nodes {
+        LAN.mend(node);
+    }
     times
 }
 
@@ -75,7 +77,9 @@ pub fn beside_bird() {
 
     // The agent gets its 10,000 plans from disk, as after a restart during an API outage.
     lab.run.kill(SWITCH, API_SERVER);
-    lab.nodes.iter().for_each(|node| lab.run.stop(node, AGENT));
+    for node in &lab.nodes {
+        lab.run.stop(node, AGENT);
+    }
     let many = || (0..ROUTES).map(|number| Ipv4Addr::from_bits(0xc612_4000 + number));
     let path = format!("{}/plan.json", lab.state_dir("n1"));
     let mut state: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
@@ -89,7 +93,9 @@ pub fn beside_bird() {
     bird_announces(&lab, "n1", many(), 0);
     let their_time = announcing();
     lab.run.stop("n1", "bird");
-    lab.nodes.iter().enumerate().for_each(|(place, node)| bird_announces(&lab, node, VIP.parse().into_iter(), place));
+    for (place, node) in lab.nodes.iter().enumerate() {
+        bird_announces(&lab, node, VIP.parse().into_iter(), place);
+    }
     let their_outage = outages(&lab);
 
     row("A node dies, BFD at 100 ms times 3: BIRD", their_outage);

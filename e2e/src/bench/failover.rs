@@ -54,7 +54,9 @@ fn keepalived(lab: &Lab, advert: Duration) -> Times {
         lab.run.launch(node, "keepalived", command);
     }
     let times = outages(lab, KEEPALIVEDS, millis(500) + 2 * advert, |_, _| {});
-    lab.nodes.iter().for_each(|node| lab.run.stop(node, "keepalived"));
+    for node in &lab.nodes {
+        lab.run.stop(node, "keepalived");
+    }
     times
 }
 
@@ -86,7 +88,9 @@ pub fn beside_keepalived() {
 
     lab.settled(&[V4]);
     let traffic = Traffic::connections(CLIENT, &[V4]);
-    lab.nodes.iter().cycle().take(ROUNDS).for_each(|node| lab.move_to(&[V4], node));
+    for node in lab.nodes.iter().cycle().take(ROUNDS) {
+        lab.move_to(&[V4], node);
+    }
     let moves = traffic.finish().remove(0);
 
     lab.apply_pool("lan", &format!("{POOL}, failover: {{interval: 10ms, timeout: 30ms}}"));
@@ -116,7 +120,9 @@ pub fn many_addresses() {
     lab.apply_pool("wide", WIDE_POOL);
     let mut created = 0;
     let [one, many] = [1, 250].map(|count| {
-        (created..count).for_each(|number| drop(lab.api.must(service(&format!("s{number}"), IPV4_SERVICE))));
+        for number in created..count {
+            lab.api.must(service(&format!("s{number}"), IPV4_SERVICE));
+        }
         created = count;
         let all = |is: &dyn Fn(&serde_json::Value) -> bool| {
             lab.api.list(Kind::Assignment).iter().filter(|found| is(found)).count() == count

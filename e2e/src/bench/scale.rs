@@ -185,7 +185,9 @@ pub fn thousand() {
     );
     requests_at_rest(&lab, 1010);
 
-    lab.operators().iter().for_each(|node| lab.run.stop(node, OPERATOR));
+    for node in lab.operators().iter() {
+        lab.run.stop(node, OPERATOR);
+    }
     lab.start_holdfast();
     row("Writes after restarting both operators (target 0)", come_to_rest(&lab).len());
 
@@ -221,10 +223,14 @@ pub fn ten_thousand() {
     let [small, large] = [0..1000, 1000..10_000].map(|numbers| {
         let count = numbers.end as f64;
         // The API server's own time to create a Service grows with their number, so that is left out.
-        lab.operators().iter().for_each(|node| lab.run.stop(node, OPERATOR));
+        for node in lab.operators().iter() {
+            lab.run.stop(node, OPERATOR);
+        }
         all_at_once(&lab, services(numbers.clone(), IPV4_SERVICE));
         cpu -= usage(&lab, AGENT).iter().map(|usage| usage.cpu.as_secs_f64()).sum::<f64>();
-        lab.operators().iter().for_each(|node| lab.run.start(node, OPERATOR));
+        for node in lab.operators().iter() {
+            lab.run.start(node, OPERATOR);
+        }
         time += served.await_count(numbers.end, Instant::now());
         cpu += totals(&lab).0;
         come_to_rest(&lab);
@@ -268,7 +274,9 @@ fn node_dies(lab: &Lab, node: &'static str, served: &Served, meanwhile: Range<us
     let mut died = Instant::now();
     pause_at_random(seconds(2));
     let announced = time_announcements(count, || {
-        [MANAGEMENT, LAN].into_iter().for_each(|segment| segment.cut(node));
+        for segment in [MANAGEMENT, LAN] {
+            segment.cut(node);
+        }
         died = Instant::now();
     });
     lab.crash(node);

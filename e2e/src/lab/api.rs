@@ -99,7 +99,8 @@ impl Api {
     /// Defines another project's kind. Its spec takes any field that `schema` does not forbid.
     pub fn define(&self, api_version: &str, kind: &str, plural: &str, scope: &str, mut schema: Value) {
         let (group, version) = api_version.split_once('/').unwrap();
-        (schema["type"], schema["x-kubernetes-preserve-unknown-fields"]) = ("object".into(), true.into());
+        schema["type"] = "object".into();
+        schema["x-kubernetes-preserve-unknown-fields"] = true.into();
         let schema = json!({"openAPIV3Schema": {"type": "object", "properties": {"spec": schema}}});
         let versions = json!([{"name": version, "served": true, "storage": true, "schema": schema}]);
         let spec =

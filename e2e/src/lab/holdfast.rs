@@ -93,15 +93,21 @@ impl Lab {
     }
 
     pub fn start_holdfast(&self) {
-        self.nodes.iter().for_each(|node| self.run.start(node, AGENT));
-        self.operators().iter().for_each(|node| self.run.start(node, OPERATOR));
+        for node in &self.nodes {
+            self.run.start(node, AGENT);
+        }
+        for node in self.operators().iter() {
+            self.run.start(node, OPERATOR);
+        }
         for node in &self.nodes {
             wait::until(&format!("{node}'s agent has reported"), || {
                 self.api.get(Kind::Report, node).is_object()
                     && self.api.get(Kind::Lease, &names::agent_lease(node)).is_object()
             });
         }
-        self.operators().iter().for_each(|node| self.await_ready(node, OPERATOR));
+        for node in self.operators().iter() {
+            self.await_ready(node, OPERATOR);
+        }
         self.leader();
     }
 

@@ -94,9 +94,13 @@ impl Setup {
         for node in &nodes {
             net::add_host(node);
             net::forward(node);
-            [LAN, MANAGEMENT].into_iter().chain(self.dmz.then_some(DMZ)).for_each(|segment| segment.plug(node));
+            for segment in [LAN, MANAGEMENT].into_iter().chain(self.dmz.then_some(DMZ)) {
+                segment.plug(node);
+            }
             LAN.route(node);
-            self.proxy.into_iter().for_each(|_| pods::create(node));
+            for _ in self.proxy {
+                pods::create(node);
+            }
         }
         let run = Processes::default();
         Lab { api: control::prepare(&self, &run), nodes, run, setup: self }
@@ -124,18 +128,26 @@ impl Lab {
         let hosts = self.api_hosts();
         self.run.start(&hosts[0], API_SERVER);
         wait::until("the first API server is ready", || self.is_api_ready(&hosts[0]));
-        hosts.iter().for_each(|host| self.run.start(host, API_SERVER));
+        for host in hosts.iter() {
+            self.run.start(host, API_SERVER);
+        }
     }
 
     /// Registers the nodes, applies `config/`, and starts what runs on them.
     pub fn install(&self) {
-        self.api_hosts().iter().for_each(|host| wait::until("the API server is ready", || self.is_api_ready(host)));
+        for host in self.api_hosts().iter() {
+            wait::until("the API server is ready", || self.is_api_ready(host));
+        }
         let tree = if self.setup.released { holdfast::released() } else { tools::repository().into() };
         self.api.kubectl(&format!("apply -k '{}'", tree.join("config").display()));
-        self.nodes.iter().for_each(|node| self.register(node));
+        for node in &self.nodes {
+            self.register(node);
+        }
         self.api.watch_labels();
         for node in &self.nodes {
-            self.setup.proxy.into_iter().for_each(|mode| self.start_proxy(node, mode));
+            for mode in self.setup.proxy {
+                self.start_proxy(node, mode);
+            }
             self.define_holdfast(node);
         }
         if self.setup.holdfast {
@@ -174,15 +186,23 @@ impl Lab {
 
     /// The machine stops at once, and its links keep their carrier.
     pub fn crash(&self, node: &str) {
-        [LAN, MANAGEMENT].into_iter().for_each(|segment| segment.cut(node));
-        self.run.names_on(node).iter().for_each(|name| self.run.kill(node, name));
+        for segment in [LAN, MANAGEMENT] {
+            segment.cut(node);
+        }
+        for name in self.run.names_on(node).iter() {
+            self.run.kill(node, name);
+        }
     }
 
     /// The machine comes back with its disk, and with nothing of Holdfast's in its kernel.
     pub fn reboot(&self, node: &str) {
         net::shell(node, "holdfast-agent clean");
-        [LAN, MANAGEMENT].into_iter().for_each(|segment| segment.mend(node));
-        self.run.names_on(node).iter().for_each(|name| self.run.start(node, name));
+        for segment in [LAN, MANAGEMENT] {
+            segment.mend(node);
+        }
+        for name in self.run.names_on(node).iter() {
+            self.run.start(node, name);
+        }
     }
 
     /// A node that is none of these.

@@ -67,7 +67,9 @@ impl Processes {
     }
 
     pub fn signal(&self, host: &str, name: &str, signal: Signal) {
-        self.id(host, name).into_iter().for_each(|id| kill(Pid::from_raw(id as i32), signal).unwrap());
+        for id in self.id(host, name) {
+            kill(Pid::from_raw(id as i32), signal).unwrap();
+        }
     }
 
     fn end(&self, host: &str, name: &str, signal: Signal) {
@@ -116,7 +118,9 @@ impl Processes {
     pub fn print_log(&self, host: &str, name: &str, lines: usize) {
         let log = self.log(host, name);
         eprintln!("--- {name} on {host}");
-        log.lines().skip(log.lines().count().saturating_sub(lines)).for_each(|line| eprintln!("{line:.400}"));
+        for line in log.lines().skip(log.lines().count().saturating_sub(lines)) {
+            eprintln!("{line:.400}");
+        }
     }
 
     pub fn usage(&self, host: &str, name: &str) -> Usage {

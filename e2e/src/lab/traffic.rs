@@ -193,12 +193,16 @@ impl Traffic {
     /// No request was lost, and exactly these nodes answered, in this order.
     #[track_caller]
     pub fn assert_unbroken(self, nodes: &[&str]) {
-        self.finish().iter().for_each(|flow| assert!(flow.lost == 0 && flow.nodes == nodes, "not {nodes:?}: {flow:?}"));
+        for flow in self.finish().iter() {
+            assert!(flow.lost == 0 && flow.nodes == nodes, "not {nodes:?}: {flow:?}");
+        }
     }
 
     /// Exactly these nodes answered, in this order.
     #[track_caller]
     pub fn assert_served_by(self, nodes: &[&str]) {
-        self.finish().iter().for_each(|flow| assert!(flow.nodes == nodes, "not {nodes:?}: {flow:?}"));
+        for flow in self.finish().iter() {
+            assert!(flow.nodes == nodes, "not {nodes:?}: {flow:?}");
+        }
     }
 }

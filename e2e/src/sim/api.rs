@@ -10,7 +10,7 @@ use holdfast_crds::names;
 use holdfast_operator::controller::Input;
 use serde_json::Value;
 
-use super::process::{Brain, Message, Ticket};
+use super::process::{Message, PendingRequest, Program};
 use super::store::Write;
 use super::{Event, Fault, Sim, Who, node_name};
 use crate::lab::wait::{millis, seconds};
@@ -54,14 +54,14 @@ fn operator_input(kind: Kind, change: Change<Rc<Value>>) -> Input {
 }
 
 impl Sim {
-    pub(super) fn call(&mut self, index: usize, ticket: Ticket, call: Call) {
+    pub(super) fn call(&mut self, index: usize, request: PendingRequest, call: Call) {
         let (who, incarnation) = (self.who(index), self.processes[index].incarnation);
         let slow = |fault: Fault| {
             fault == Fault::SlowWrites(who) || (fault == Fault::SlowNodeWrites(who) && call.target.kind == Kind::Node)
         };
         let held = self.faults.iter().filter(|pair| call.verb != Verb::Get && slow(pair.0)).map(|pair| pair.1).max();
         let lands = held.unwrap_or(self.now) + self.micros(500..8000);
-        let timeout = || Message::Answer(ticket.clone(), Err(Failure::Unknown(String::new())));
+        let timeout = || Message::Answer(request.clone(), Err(Failure::Unknown(String::new())));
         if !self.reaches_api(index) {
             let wait = if self.random.bool() { millis(100) } else { call::DEADLINE };
             self.at(self.now + wait, Event::Message(index, incarnation, timeout()));
@@ -69,17 +69,17 @@ impl Sim {
             self.at(self.now + call::DEADLINE, Event::Message(index, incarnation, timeout()));
             self.at(lands, Event::Land(call, None));
         } else {
-            self.at(lands, Event::Land(call, Some((index, incarnation, ticket))));
+            self.at(lands, Event::Land(call, Some((index, incarnation, request))));
         }
     }
 
-    pub(super) fn land(&mut self, call: Call, caller: Option<(usize, u32, Ticket)>) {
+    pub(super) fn land(&mut self, call: Call, caller: Option<(usize, u32, PendingRequest)>) {
         let lost = Err(Failure::Unknown(String::new()));
         let reply = if self.has(Fault::ApiDown) { lost.clone() } else { self.write(call) };
-        if let Some((index, incarnation, ticket)) = caller {
+        if let Some((index, incarnation, request)) = caller {
             let (reply, delay) =
                 if self.reaches_api(index) { (reply, self.micros(200..3000)) } else { (lost, seconds(1)) };
-            self.at(self.now + delay, Event::Message(index, incarnation, Message::Answer(ticket, reply)));
+            self.at(self.now + delay, Event::Message(index, incarnation, Message::Answer(request, reply)));
         }
     }
 
@@ -90,7 +90,9 @@ impl Sim {
             if write.target.kind == Kind::Node {
                 self.prompt_cilium(&write.target.name);
             }
-            (0..self.processes.len()).for_each(|index| self.notify(index, &write));
+            for index in 0..self.processes.len() {
+                self.notify(index, &write);
+            }
         }
         reply
     }
@@ -146,10 +148,10 @@ impl Sim {
                 }
             };
             let now = self.clock(index);
-            match &mut self.processes[index].brain {
-                Some(Brain::Agent(agent)) => agent.observe(now, agent_input(kind, change)),
-                Some(Brain::Operator(controller)) => controller.at(now).observe(operator_input(kind, change)),
-                Some(Brain::Pod(_)) | None => {}
+            match &mut self.processes[index].program {
+                Some(Program::Agent(agent)) => agent.observe(now, agent_input(kind, change)),
+                Some(Program::Operator(controller)) => controller.at(now).observe(operator_input(kind, change)),
+                Some(Program::Pod(_)) | None => {}
             }
             self.work(index);
         }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Fault::{self, *};
-use super::process::Brain;
+use super::process::Program;
 use super::store::Write;
 use super::{CONTROL_PLANE, EGRESS, Expect, Schedule, Sim, Who, node_name};
 use crate::lab::api::{condition, items, text};
@@ -106,14 +106,16 @@ impl Sim {
         let mut cast: Vec<_> = (0..self.shape.nodes + super::OPERATORS).collect();
         cast.sort_by_key(|&index| {
             let leads =
-                matches!(&self.processes[index].brain, Some(Brain::Operator(controller)) if controller.is_leading());
+                matches!(&self.processes[index].program, Some(Program::Operator(controller)) if controller.is_leading());
             let place = planned.iter().position(|standby| *standby == node_name(index));
             (index >= self.shape.nodes, !leads, !holder.contains(&index), place.unwrap_or(usize::MAX))
         });
         self.say(format_args!("CAST {cast:?}"));
-        let checks = &mut self.checks;
-        (checks.first, checks.cast, checks.expect, checks.start, checks.moves) =
-            (first, cast, schedule.expect.clone(), self.now, 0);
+        self.checks.first = first;
+        self.checks.cast = cast;
+        self.checks.expect = schedule.expect.clone();
+        self.checks.start = self.now;
+        self.checks.moves = 0;
     }
 
     /// For how long frames have passed between this node and others like it.
@@ -146,20 +148,22 @@ impl Sim {
         // One replica is enough for the labels.
         let api_calm = self.checks.any_fault.is_none_or(|last| last + seconds(5) < self.now);
         if !(begins && fault == Stopped(Who::Operator(0))) {
-            (self.checks.relabel, self.checks.any_fault) = (None, Some(self.now));
+            self.checks.relabel = None;
+            self.checks.any_fault = Some(self.now);
         }
         if spares_the_wire(fault) {
             return;
         }
         let calm = self.faults.iter().all(|pair| spares_the_wire(pair.0))
             && self.checks.disturbed.is_none_or(|last| last + seconds(5) < self.now);
-        (self.checks.takeover, self.checks.disturbed) = (None, Some(self.now));
+        self.checks.takeover = None;
+        self.checks.disturbed = Some(self.now);
         if let (true, Crashed(node) | Cut(node) | NoCarrier(node) | Paused(node, _), Some(address)) =
             (begins && calm, fault, self.checks.first)
         {
             let (spec, can_witness) = (self.spec(address), self.shape.router || self.shape.nodes > 2);
-            let informed = |process: &super::Process| match &process.brain {
-                Some(Brain::Agent(agent)) => agent.spec(address).is_none() || agent.spec(address) == spec.as_ref(),
+            let informed = |process: &super::Process| match &process.program {
+                Some(Program::Agent(agent)) => agent.spec(address).is_none() || agent.spec(address) == spec.as_ref(),
                 _ => true,
             };
             let in_order = self.processes.iter().all(informed)
@@ -283,7 +287,9 @@ impl Sim {
                 holders.retain(|node| self.on_wire_for(*node).min(self.acting_for(*node)) > seconds(1));
                 (holders.len() > 1).then(|| format!("one holder: nodes {holders:?} have had {address} for a second"))
             });
-        lasting.into_iter().for_each(|what| self.break_promise(what));
+        for what in lasting {
+            self.break_promise(what);
+        }
         let Some(first) = self.checks.first else { return };
         if let Some((old, _)) = self.checks.takeover.take_if(|takeover| takeover.1 < now)
             && self.checks.holders(first).iter().all(|node| *node == old)

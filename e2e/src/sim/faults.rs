@@ -22,7 +22,7 @@ impl Sim {
     }
 
     pub(super) fn is_running(&self, process: usize) -> bool {
-        self.processes[process].brain.is_some() && self.is_awake(process) && !self.has(Frozen(self.who(process)))
+        self.processes[process].program.is_some() && self.is_awake(process) && !self.has(Frozen(self.who(process)))
     }
 
     pub(super) fn reaches_api(&self, process: usize) -> bool {
@@ -84,7 +84,9 @@ impl Sim {
                 for process in self.programs_on(node) {
                     self.processes[process].epoch += millis(lasts);
                 }
-                self.machines[node].addresses.values_mut().for_each(|entry| entry.0 += millis(lasts));
+                for entry in self.machines[node].addresses.values_mut() {
+                    entry.0 += millis(lasts);
+                }
             }
             Move(node) => self.edit(assignment, json!({"spec": {"successor": node_name(node)}})),
             Drained(node) => self
@@ -154,7 +156,7 @@ impl Sim {
         }
         for process in 0..self.processes.len() {
             let who = self.who(process);
-            if self.processes[process].brain.is_none()
+            if self.processes[process].program.is_none()
                 && self.is_awake(process)
                 && !self.has(Stopped(who))
                 && !self.has(Frozen(who))

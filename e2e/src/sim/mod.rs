@@ -23,7 +23,7 @@ use holdfast_cluster::time::Time;
 use holdfast_crds::Address;
 use serde_json::json;
 
-use self::process::{Message, Process, Ticket};
+use self::process::{Message, PendingRequest, Process};
 pub use self::schedule::{Expect, Fault, Schedule, Shape, Step, Who};
 use self::wire::Machine;
 use crate::lab::wait::{millis, seconds};
@@ -38,8 +38,8 @@ const EGRESS: &str = "198.18.200.1";
 enum Event {
     /// A frame leaves the switch. The sender is absent for the router and the switch.
     Frame(Option<usize>, holdfast_agent::model::frame::Frame),
-    /// A call reaches the API. Its ticket is absent if the caller has given up.
-    Land(Call, Option<(usize, u32, Ticket)>),
+    /// A call reaches the API. Its request is absent if the caller has given up.
+    Land(Call, Option<(usize, u32, PendingRequest)>),
     /// For one incarnation of a process.
     Message(usize, u32, Message),
     Watch(usize, Kind),
@@ -97,7 +97,9 @@ impl Sim {
             checks: Default::default(),
             trace,
         };
-        (0..shape.nodes).for_each(|node| sim.register(node));
+        for node in 0..shape.nodes {
+            sim.register(node);
+        }
         let mut spec = json!({"addresses": ["198.18.64.0/18", "2001:db8::100/120"]});
         if shape.control_plane {
             spec["controlPlane"] = json!({"addresses": [CONTROL_PLANE]});
@@ -112,9 +114,13 @@ impl Sim {
             sim.install_cilium();
         }
         sim.write(Kind::Pool.named("lan").create(json!({"spec": spec}))).unwrap();
-        (0..sim.processes.len()).for_each(|process| sim.start(process));
+        for process in 0..sim.processes.len() {
+            sim.start(process);
+        }
         sim.run_until(millis(500));
-        (0..shape.services).for_each(|service| sim.create_service(service));
+        for service in 0..shape.services {
+            sim.create_service(service);
+        }
         sim
     }
 

@@ -27,14 +27,14 @@ const AGENT_WATCHES: &[Kind] = &[Kind::Assignment, Kind::Report, Kind::Node, Kin
 /// What a frozen process's sockets hold.
 const BACKLOG: usize = 2000;
 
-pub enum Brain {
+pub enum Program {
     Agent(Box<Agent>),
     Pod(Box<StaticPod>),
     Operator(Box<Controller>),
 }
 
 #[derive(Clone)]
-pub enum Ticket {
+pub enum PendingRequest {
     Agent(report::PendingRequest),
     Operator(controller::PendingRequest),
 }
@@ -42,7 +42,7 @@ pub enum Ticket {
 pub enum Message {
     Frame(Frame),
     PingReply(IpAddr),
-    Answer(Ticket, Reply),
+    Answer(PendingRequest, Reply),
     /// The kernel's links or addresses have changed.
     Network,
     /// The health checks have a result.
@@ -56,7 +56,7 @@ type Watch = Option<VecDeque<(Time, Change<Rc<Value>>)>>;
 
 #[derive(Default)]
 pub struct Process {
-    pub brain: Option<Brain>,
+    pub program: Option<Program>,
     pub incarnation: u32,
     /// When its clock read zero, and how fast it runs.
     pub epoch: Time,
@@ -72,7 +72,7 @@ pub struct Process {
     spins: u32,
 }
 
-impl Brain {
+impl Program {
     fn core(&mut self) -> Option<&mut dyn Core> {
         match self {
             Self::Agent(agent) => Some(&mut **agent),
@@ -103,11 +103,11 @@ impl Sim {
         let calendar = Calendar(k8s_openapi::jiff::Timestamp::from_millisecond(date).unwrap());
         let seed = self.random.u64(..);
         self.processes[index].placed.clear();
-        let (brain, kinds) = match self.who(index) {
+        let (program, kinds) = match self.who(index) {
             Who::Operator(_) => {
                 let controller =
                     Controller::new(format!("{index}_{seed}"), Classes::default(), calendar, self.safeguards);
-                (Brain::Operator(controller.into()), [&controller::NEEDED[..], &[Kind::CiliumNode]].concat())
+                (Program::Operator(controller.into()), [&controller::NEEDED[..], &[Kind::CiliumNode]].concat())
             }
             Who::Agent(node) => {
                 let (network, locks) =
@@ -115,18 +115,18 @@ impl Sim {
                 if index + self.shape.static_pods >= self.shape.nodes {
                     let settings =
                         Settings { addresses: vec![CONTROL_PLANE.parse().unwrap()], port: 6443, ..Settings::default() };
-                    (Brain::Pod(StaticPod::new(settings, network, locks, self.safeguards, seed).into()), Vec::new())
+                    (Program::Pod(StaticPod::new(settings, network, locks, self.safeguards, seed).into()), Vec::new())
                 } else {
                     let mut agent = Agent::new(&node_name(node), network, locks, calendar, self.safeguards, seed);
                     if let Some(memory) = self.processes[index].disk.clone() {
                         agent.recall(Time::ZERO, memory);
                     }
-                    (Brain::Agent(agent.into()), AGENT_WATCHES.into())
+                    (Program::Agent(agent.into()), AGENT_WATCHES.into())
                 }
             }
         };
         self.processes[index] = Process {
-            brain: Some(brain),
+            program: Some(program),
             incarnation: self.processes[index].incarnation + 1,
             epoch: self.now,
             rate: 0.99 + 0.02 * self.random.f64(),
@@ -138,7 +138,7 @@ impl Sim {
 
     pub(super) fn stop(&mut self, index: usize) {
         let process = &mut self.processes[index];
-        if let Some(Brain::Agent(agent)) = process.brain.take() {
+        if let Some(Program::Agent(agent)) = process.program.take() {
             process.disk = Some(agent.memory());
         }
         process.watches.clear();
@@ -189,7 +189,7 @@ impl Sim {
 
     pub(super) fn receive(&mut self, index: usize, incarnation: u32, message: Message) {
         let process = &self.processes[index];
-        if process.incarnation != incarnation || process.brain.is_none() {
+        if process.incarnation != incarnation || process.program.is_none() {
         } else if self.is_running(index) {
             self.hand(index, message);
             self.work(index);
@@ -200,7 +200,7 @@ impl Sim {
 
     fn input(&mut self, index: usize, input: Input) {
         let now = self.clock(index);
-        if let Some(core) = self.processes[index].brain.as_mut().and_then(Brain::core) {
+        if let Some(core) = self.processes[index].program.as_mut().and_then(Program::core) {
             core.handle(now, input);
         }
     }
@@ -229,13 +229,13 @@ impl Sim {
                 };
                 self.input(index, Input::Sessions(self.processes[index].peers.iter().map(established).collect()));
             }
-            Message::Answer(ticket, reply) => {
+            Message::Answer(request, reply) => {
                 let now = self.clock(index);
-                match (&mut self.processes[index].brain, ticket) {
-                    (Some(Brain::Agent(agent)), Ticket::Agent(request)) => {
+                match (&mut self.processes[index].program, request) {
+                    (Some(Program::Agent(agent)), PendingRequest::Agent(request)) => {
                         agent.observe(now, ApiInput::Answer(request, reply))
                     }
-                    (Some(Brain::Operator(controller)), Ticket::Operator(request)) => {
+                    (Some(Program::Operator(controller)), PendingRequest::Operator(request)) => {
                         controller.at(now).answered(request, reply)
                     }
                     _ => {}
@@ -278,22 +278,22 @@ impl Sim {
     /// Does one thing that is due. If there is none, it returns when there will be.
     fn step(&mut self, index: usize) -> Result<(), Option<Time>> {
         let now = self.clock(index);
-        let brain = self.processes[index].brain.as_mut().ok_or(None)?;
-        if let Brain::Operator(controller) = brain {
+        let program = self.processes[index].program.as_mut().ok_or(None)?;
+        if let Program::Operator(controller) = program {
             let (request, call) = controller.at(now).poll().ok_or_else(|| controller.poll_timeout())?;
-            self.call(index, Ticket::Operator(request), call);
-        } else if let Some(output) = brain.core().ok_or(None)?.poll(now) {
+            self.call(index, PendingRequest::Operator(request), call);
+        } else if let Some(output) = program.core().ok_or(None)?.poll(now) {
             self.carry_out(index, output);
-        } else if let Brain::Agent(agent) = brain
+        } else if let Program::Agent(agent) = program
             && let Some(request) = agent.poll_request(now)
         {
             match request {
-                Request::Call(request, call) => self.call(index, Ticket::Agent(request), call),
+                Request::Call(request, call) => self.call(index, PendingRequest::Agent(request), call),
                 // The disk is written when the agent stops.
                 Request::Save(_) => agent.observe(now, ApiInput::Saved),
             }
         } else {
-            let core = brain.core().ok_or(None)?;
+            let core = program.core().ok_or(None)?;
             if !core.node().is_due(now) {
                 return Err(Some(core.poll_timeout()));
             }

@@ -19,7 +19,9 @@ pub struct Figures {
 pub fn measure(nodes: usize, services: usize) -> Result<Figures, String> {
     let mut sim = Sim::new(Shape { nodes, services, ..Shape::default() }, Safeguards::ALL, false);
     sim.settle(seconds(120), seconds(3));
-    sim.machines.iter_mut().for_each(|machine| machine.echoes_sent = 0);
+    for machine in sim.machines.iter_mut() {
+        machine.echoes_sent = 0;
+    }
     sim.run_until(sim.now + seconds(2));
     let busiest = sim.machines.iter().map(|machine| machine.echoes_sent).max().unwrap_or_default();
     let fullest = sim.machines.iter().map(|machine| machine.addresses.len()).max().unwrap_or_default();

@@ -12,7 +12,7 @@ use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, Link, Mac};
 use ipnet::IpNet;
 
-use super::process::{Brain, Message};
+use super::process::{Message, Program};
 use super::{Event, Fault, Sim};
 
 pub const LINK: LinkId = 2;
@@ -135,7 +135,7 @@ impl Sim {
         for node in if broadcast { 0..self.shape.nodes } else { addressee..self.shape.nodes.min(addressee + 1) } {
             let placed = self.machines[node].addresses.get(&address).map(|entry| entry.1);
             // This only saves time: a node ignores broadcasts about an address that it has no part in.
-            let indifferent = matches!(&self.processes[node].brain, Some(Brain::Agent(agent)) if agent.spec(address).is_none())
+            let indifferent = matches!(&self.processes[node].program, Some(Program::Agent(agent)) if agent.spec(address).is_none())
                 && !self.shape.pods_beside;
             if sender == Some(node) || (broadcast && indifferent && placed.is_none()) || !self.can_hear(sender, node) {
                 continue;

@@ -111,7 +111,9 @@ fn nothing_is_renumbered_by_restarts_or_by_editing_or_deleting_the_pool() {
         lab.create_service("next", "");
         assert_eq!(lab.addresses_of("next"), ["192.0.2.200", "2001:db8::200"]);
         lab.api.kubectl("delete vippool lan");
-        lab.operators().iter().for_each(|node| lab.run.stop(node, OPERATOR));
+        for node in lab.operators().iter() {
+            lab.run.stop(node, OPERATOR);
+        }
         lab.start_holdfast();
         lab.create_service("late", "");
         lab.await_refusal("late", &["NoPool", "apply a VipPool"]);
@@ -150,7 +152,9 @@ fn addresses_spread_evenly_and_their_labels_are_written_in_batches() {
         until("n4 has no link on the subnet", || {
             !lab.api.get(Kind::Report, "n4")["spec"].to_string().contains("192.0.2.")
         });
-        (0..60).for_each(|number| drop(lab.api.must(service(&format!("s{number}"), ""))));
+        for number in 0..60 {
+            lab.api.must(service(&format!("s{number}"), ""));
+        }
         lab.take_requests();
         lab.apply_pool("lan", r#"addresses: [192.0.2.64/26, "2001:db8::100/120"]"#);
         let listed = |node: &Value| {

@@ -281,7 +281,9 @@ fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready(
         let lab = Setup { control_plane: true, proxy: None, ..Setup::default() }.wire();
         let router = Router { bfd: true, ..Router::of(Make::Frr) }.start(&lab.run, &lab.nodes);
         let options = format!("--bgp-bfd --bgp-peer 192.0.2.254={ASN} --bgp-local-asn {NODES_ASN}");
-        ALL.iter().for_each(|node| lab.start_static_pod(node, &options));
+        for node in ALL.iter() {
+            lab.start_static_pod(node, &options);
+        }
         let sessions = |node: &str| lab.run.log(node, STATIC_POD).matches("the BGP session is up").count();
         until("the sessions are up", || ALL.iter().all(|node| sessions(node) >= 1));
         let announced_by = |nodes: &[&str]| {
@@ -293,7 +295,9 @@ fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready(
         throughout(seconds(2), "the joining nodes do not", || {
             announced_by(&["n1"]) && lab.is_ready_at(FAR, traffic::at(API_VIPS[1], API_PORT))
         });
-        ["n2", "n3"].iter().for_each(|node| lab.run.start(node, API_SERVER));
+        for node in ["n2", "n3"].iter() {
+            lab.run.start(node, API_SERVER);
+        }
         until("all announce", || announced_by(&ALL));
 
         lab.install();

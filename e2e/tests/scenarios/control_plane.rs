@@ -32,7 +32,9 @@ fn serving(lab: &Lab) -> [String; 2] {
 fn static_pods_claim_only_behind_a_ready_api_server_and_a_joining_node_adds_nothing() {
     scenario(|| {
         let lab = setup().wire();
-        lab.nodes.iter().for_each(|node| lab.start_static_pod(node, ""));
+        for node in &lab.nodes {
+            lab.start_static_pod(node, "");
+        }
         until("it says what it waits for", || lab.run.log("n1", STATIC_POD).contains("waiting for the API server"));
         throughout(seconds(1), "no node has them", || VIPS.iter().all(|vip| lab.holders(vip).is_empty()));
 
@@ -40,7 +42,9 @@ fn static_pods_claim_only_behind_a_ready_api_server_and_a_joining_node_adds_noth
         lab.run.start("n3", API_SERVER);
         assert_eq!(serving(&lab), ["n3", "n3"]);
         assert_eq!(VIPS.map(|vip| net::device_of("n3", vip).unwrap()), ["lo", "lo"]);
-        ["n1", "n2"].iter().for_each(|node| lab.run.start(node, API_SERVER));
+        for node in ["n1", "n2"].iter() {
+            lab.run.start(node, API_SERVER);
+        }
         until("the others are ready", || {
             assert!(lab.only("n3", &VIPS));
             ["n1", "n2"].iter().all(|node| lab.run.log(node, STATIC_POD).matches("is ready server").count() >= 2)
@@ -81,14 +85,16 @@ fn the_address_goes_from_static_pod_to_daemonset_and_back_under_an_open_connecti
         let mut connections = VIPS.map(|vip| Connection::open(CLIENT, traffic::at(vip, 9345)).unwrap());
         let mut unmoved =
             || lab.only("n2", &VIPS) && connections.iter_mut().all(|connection| connection.ask().is_some());
-        let door_is_closed = || VIPS.iter().all(|vip| traffic::ask(CLIENT, vip, 22).is_none());
-        assert!(door_is_closed());
+        let other_ports_are_closed = || VIPS.iter().all(|vip| traffic::ask(CLIENT, vip, 22).is_none());
+        assert!(other_ports_are_closed());
 
-        ["n1", "n3"].iter().for_each(|node| lab.run.start(node, API_SERVER));
+        for node in ["n1", "n3"].iter() {
+            lab.run.start(node, API_SERVER);
+        }
         lab.install();
         apply_pool(&lab, "extraPorts: [9345]");
         assert_eq!(lab.settled(&VIPS), "n2");
-        assert!(unmoved() && door_is_closed());
+        assert!(unmoved() && other_ports_are_closed());
         assert_eq!(lab.api.get(Kind::Node, "n2")["metadata"]["labels"]["kube-vip.io/has-ip"], VIPS[0]);
         assert_eq!(lab.standbys(VIPS[1]).into_iter().collect::<BTreeSet<_>>(), ["n1".into(), "n3".into()].into());
 
@@ -99,7 +105,9 @@ fn the_address_goes_from_static_pod_to_daemonset_and_back_under_an_open_connecti
         throughout(seconds(2), "the agent has them again", &mut unmoved);
 
         // The worker's kubeconfig names the address, and it goes on without it.
-        lab.api_hosts().iter().for_each(|node| lab.run.kill(node, STATIC_POD));
+        for node in lab.api_hosts().iter() {
+            lab.run.kill(node, STATIC_POD);
+        }
         lab.apply_pool("api", POOL);
         until("the addresses are gone", || VIPS.iter().all(|vip| lab.holders(vip).is_empty()));
         lab.run.kill("n4", AGENT);
@@ -227,7 +235,9 @@ fn balancing_follows_the_servers_health_any_number_of_times() {
 fn a_static_pod_does_not_serve_through_the_balancer_of_a_dead_agent() {
     scenario(|| {
         let (lab, vip) = (setup().start(), API_VIPS[0]);
-        lab.nodes.iter().for_each(|node| lab.start_static_pod(node, ""));
+        for node in &lab.nodes {
+            lab.start_static_pod(node, "");
+        }
         apply_pool(&lab, "loadBalance: true");
         let holder = lab.settled(&[vip]);
         until("it balances", || net::shell(&holder, "nft list table inet holdfast").matches("dnat ip to").count() == 3);

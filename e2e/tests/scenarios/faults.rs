@@ -165,7 +165,9 @@ fn a_planned_move_fails_no_new_connection() {
             lab.move_to(&BOTH, node);
             traffic.iter().for_each(Traffic::await_answers);
         }
-        traffic.into_iter().for_each(|traffic| traffic.assert_unbroken(&["n1", "n2", "n3", "n1"]));
+        for traffic in traffic {
+            traffic.assert_unbroken(&["n1", "n2", "n3", "n1"]);
+        }
     });
 }
 

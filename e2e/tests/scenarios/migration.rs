@@ -29,7 +29,9 @@ fn import(lab: &Lab) {
 
 /// kube-vip puts each address on its holder's link.
 fn kube_vip(verb: &str, node: &str, addresses: &[&str]) {
-    addresses.iter().for_each(|address| drop(net::ip(node, &format!("addr {verb} {address} dev eth0"))));
+    for address in addresses.iter() {
+        net::ip(node, &format!("addr {verb} {address} dev eth0"));
+    }
 }
 
 #[test]
@@ -74,7 +76,9 @@ fn every_service_keeps_its_address_from_kube_vip() {
         kube_vip("del", "n3", &all);
         lab.settled(&BOTH);
         lab.settled(&[fixed]);
-        traffic.finish().iter().for_each(|flow| assert_eq!(flow.lost, 0, "{flow:?}"));
+        for flow in traffic.finish().iter() {
+            assert_eq!(flow.lost, 0, "{flow:?}");
+        }
         assert_eq!(["web", "fixed", "sharer"].map(|name| lab.api.published(name)), [&BOTH[..], &[fixed], &[fixed]]);
         assert_eq!(items(&lab.api.assignment(fixed)["spec"]["owners"]).len(), 2);
 
@@ -177,7 +181,9 @@ fn another_controller_is_not_fought_over_a_services_status() {
         });
         throughout(seconds(2), "it leaves the status alone", || lab.api.published("web") == ["203.0.113.8"]);
 
-        lab.operators().iter().for_each(|node| lab.run.stop(node, OPERATOR));
+        for node in lab.operators().iter() {
+            lab.run.stop(node, OPERATOR);
+        }
         // The second replica may have led for a moment, and it had not given way yet.
         publish(&lab, "web", &["203.0.113.8"]);
         lab.api.kubectl("label node n1 kube-vip.io/has-ip=192.0.2.40");

@@ -52,7 +52,9 @@ fn weights_zones_and_the_cap_decide() {
         };
         assert_eq!([place(1), place(2)], ["n4", "n2"]);
         assert!(lab.standbys(V4).iter().all(|node| node == "n1" || node == "n5"), "{:?}", lab.standbys(V4));
-        (3..=5).for_each(|number| drop(place(number)));
+        for number in 3..=5 {
+            place(number);
+        }
         lab.create_service("extra", &annotated(""));
         lab.await_refusal("extra", &["NodesFull", "maxPerNode"]);
         assert_eq!(loads(&lab), [1; 5]);
@@ -66,7 +68,9 @@ fn draining_hands_over_and_cordoning_does_not_and_rebalancing_is_opt_in() {
     scenario(|| {
         let lab = Lab::start();
         lab.apply_pool("lan", POOL);
-        (0..6).for_each(|number| lab.create_service(&format!("s{number}"), &annotated("")));
+        for number in 0..6 {
+            lab.create_service(&format!("s{number}"), &annotated(""));
+        }
         until("they are spread", || loads(&lab) == [2, 2, 2]);
         let addresses: Vec<_> = (64..70).map(|last| format!("192.0.2.{last}")).collect();
         let addresses: Vec<_> = addresses.iter().map(String::as_str).collect();

@@ -149,7 +149,9 @@ fn uninstall_asks_first_and_leaves_nothing_in_a_kernel_or_on_an_object() {
         assert_ne!(kernels(), before);
 
         // With no kubelet, the operators' pods end by hand.
-        lab.operators().iter().for_each(|node| lab.run.stop(node, OPERATOR));
+        for node in lab.operators().iter() {
+            lab.run.stop(node, OPERATOR);
+        }
         assert_eq!(lab.api.try_kubectl("holdfast uninstall", "y\n").code, Some(0));
         assert_eq!(kernels(), before);
         assert!(!lab.api.kubectl("get nodes,services -o json").contains("holdfast.dev"));

@@ -180,9 +180,11 @@ fn the_annotations_of_kube_vip_and_metallb_are_honoured() {
     });
 }
 
-fn the_door_is_closed(proxy: &'static str) {
+fn only_declared_ports_pass(proxy: &'static str) {
     let lab = Setup { proxy: Some(proxy), ..Setup::default() }.start();
-    lab.nodes.iter().for_each(|node| pods::serve(node, "sshd", traffic::at("::", 22)));
+    for node in &lab.nodes {
+        pods::serve(node, "sshd", traffic::at("::", 22));
+    }
     lab.create_service(
         "other",
         "spec: {type: NodePort, allocateLoadBalancerNodePorts: null, ports: [{name: tcp, port: 80, nodePort: 30080}]}",
@@ -218,10 +220,10 @@ fn the_door_is_closed(proxy: &'static str) {
 
 #[test]
 fn only_declared_ports_pass_beside_kube_proxy_in_nftables_mode() {
-    scenario(|| the_door_is_closed("nftables"));
+    scenario(|| only_declared_ports_pass("nftables"));
 }
 
 #[test]
 fn only_declared_ports_pass_beside_kube_proxy_in_iptables_mode() {
-    scenario(|| the_door_is_closed("iptables"));
+    scenario(|| only_declared_ports_pass("iptables"));
 }

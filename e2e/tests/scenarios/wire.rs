@@ -63,7 +63,9 @@ fn a_switch_that_answers_arp_for_the_dead_holder_does_not_stop_failover() {
             SWITCH,
             &format!("bridge link set dev {port} neigh_suppress on; bridge fdb replace {mac} dev {port} master static"),
         );
-        BOTH.iter().for_each(|address| drop(net::ip(SWITCH, &format!("neigh replace {address} lladdr {mac} dev lan"))));
+        for address in BOTH.iter() {
+            net::ip(SWITCH, &format!("neigh replace {address} lladdr {mac} dev lan"));
+        }
         let traffic = Traffic::to(&BOTH);
 
         // The port stays in the bridge, and so does its entry in the switch's cache.
@@ -134,7 +136,9 @@ fn with_two_links_only_the_failed_links_addresses_move() {
 fn only_one_mac_answers_when_two_links_share_a_switch() {
     scenario(|| {
         let lab = Setup { dmz: true, ..Setup::default() }.start();
-        lab.nodes.iter().for_each(|node| drop(net::ip(SWITCH, &format!("link set {} master lan", DMZ.port(node)))));
+        for node in &lab.nodes {
+            net::ip(SWITCH, &format!("link set {} master lan", DMZ.port(node)));
+        }
         let holder = lab.serve_web("");
         let tap = Tap::open(CLIENT, "eth0");
         net::ip(CLIENT, "neigh flush dev eth0");
@@ -185,8 +189,12 @@ fn arp_keeps_to_the_pools_limit_and_none_is_sent_at_rest() {
             &format!("{POOL}, arpRateLimit: 10, nodeSelector: {{matchLabels: {{kubernetes.io/hostname: n1}}}}"),
         );
         let tap = Tap::open(SWITCH, &LAN.port("n1"));
-        (0..15).for_each(|number| lab.create_service(&format!("s{number}"), &annotated("")));
-        (0..15).for_each(|number| drop(lab.addresses_of(&format!("s{number}"))));
+        for number in 0..15 {
+            lab.create_service(&format!("s{number}"), &annotated(""));
+        }
+        for number in 0..15 {
+            lab.addresses_of(&format!("s{number}"));
+        }
         let announced = |frame: &[u8]| matches!(codec::decode(frame), Some(Frame { body: Body::Announce { .. }, .. }));
         let mut sent = Vec::new();
         until("all are announced", || {
@@ -222,7 +230,9 @@ fn a_flood_costs_bounded_memory_and_log_lines_and_moves_nothing() {
         let holder = lab.serve_web("");
         let tap = Tap::open(ROUTER, "eth0");
         let (memory, lines) = (lab.run.usage(&holder, AGENT).resident_kib, lab.run.log(&holder, AGENT).lines().count());
-        frames::flood(&holder, &BOTH).take(150_000).for_each(|frame| tap.send(&frame));
+        for frame in frames::flood(&holder, &BOTH).take(150_000) {
+            tap.send(&frame);
+        }
         assert_eq!(lab.settled(&BOTH), holder);
         assert!(!lab.api.events(V4).contains("moved"));
         assert!(lab.run.usage(&holder, AGENT).resident_kib < memory + 2048);
