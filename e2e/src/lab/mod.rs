@@ -98,7 +98,7 @@ impl Setup {
                 segment.plug(node);
             }
             LAN.route(node);
-            for _ in self.proxy {
+            if self.proxy.is_some() {
                 pods::create(node);
             }
         }
@@ -145,7 +145,7 @@ impl Lab {
         }
         self.api.watch_labels();
         for node in &self.nodes {
-            for mode in self.setup.proxy {
+            if let Some(mode) = self.setup.proxy {
                 self.start_proxy(node, mode);
             }
             self.define_holdfast(node);

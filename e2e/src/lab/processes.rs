@@ -67,7 +67,7 @@ impl Processes {
     }
 
     pub fn signal(&self, host: &str, name: &str, signal: Signal) {
-        for id in self.id(host, name) {
+        if let Some(id) = self.id(host, name) {
             kill(Pid::from_raw(id as i32), signal).unwrap();
         }
     }

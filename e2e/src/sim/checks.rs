@@ -287,7 +287,7 @@ impl Sim {
                 holders.retain(|node| self.on_wire_for(*node).min(self.acting_for(*node)) > seconds(1));
                 (holders.len() > 1).then(|| format!("one holder: nodes {holders:?} have had {address} for a second"))
             });
-        for what in lasting {
+        if let Some(what) = lasting {
             self.break_promise(what);
         }
         let Some(first) = self.checks.first else { return };
