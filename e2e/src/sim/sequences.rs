@@ -251,6 +251,10 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
             ),
         ),
         (
+            "the assignment is deleted just as its holder is drained",
+            sequence(usual, &[(0, 10, Drained(A)), (2, 1, AssignmentDeleted)], &[]),
+        ),
+        (
             "no API server is ready",
             sequence(
                 pods(0),

@@ -100,6 +100,8 @@ impl AssignmentReconciler {
         spec.successor = None;
         match &stored {
             _ if decision.holder == spec.holder => spec.standbys = decision.standbys,
+            // An assignment that someone has deleted comes back as it was. Its holder must be fenced before it can move.
+            None if spec.holder.is_some() => {}
             Some(stored) if stored.agreed_holder().is_some() && cx.safeguards.has(Safeguard::Fence) => {
                 // With no node to go to, naming the holder as its own successor still ends the agreement.
                 spec.successor = decision.holder.or(spec.holder.clone());
