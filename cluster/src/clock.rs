@@ -31,6 +31,6 @@ impl Clock {
     }
 }
 
-fn since_boot() -> Duration {
+pub fn since_boot() -> Duration {
     nix::time::ClockId::CLOCK_BOOTTIME.now().map(Duration::from).expect("Linux has had CLOCK_BOOTTIME since 2.6.39")
 }

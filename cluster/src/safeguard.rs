@@ -31,6 +31,14 @@ pub enum Safeguard {
     LeaseContact,
     /// Keep a freed address until the nodes in its plan have let go.
     ReserveFreed,
+    /// Claim no address by a plan that has not been confirmed for longer than that reservation.
+    DoubtOldPlans,
+    /// Give any host half a second to answer before a first claim.
+    SlowFirstClaim,
+    /// Wait for the other nodes' answers before a claim, unless it is certainly this node's turn.
+    AwaitRivals,
+    /// Wait longer before a takeover on a link that keeps giving false alarms.
+    Damp,
 }
 
 impl Safeguard {

@@ -39,7 +39,15 @@ pub struct Plain {
 #[serde(default)]
 pub struct Node {
     pub metadata: Meta,
+    pub spec: NodeSpec,
     pub status: NodeStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    #[serde(rename = "podCIDRs")]
+    pub pod_cidrs: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -95,6 +103,10 @@ pub struct ServiceSpec {
     pub load_balancer_class: Option<String>,
     #[serde(rename = "loadBalancerIP")]
     pub load_balancer_ip: Option<String>,
+    #[serde(rename = "clusterIPs")]
+    pub cluster_ips: Vec<String>,
+    #[serde(rename = "externalIPs")]
+    pub external_ips: Vec<String>,
     pub ip_families: Vec<Family>,
     pub ip_family_policy: Option<String>,
     pub external_traffic_policy: Option<String>,
@@ -135,6 +147,20 @@ impl Service {
     pub fn published(&self) -> impl Iterator<Item = IpAddr> {
         self.status.load_balancer.ingress.iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
     }
+}
+
+/// Subnets from which Services get their cluster IPs.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct ServiceCidr {
+    pub metadata: Meta,
+    pub spec: ServiceCidrSpec,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct ServiceCidrSpec {
+    pub cidrs: Vec<String>,
 }
 
 pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
@@ -280,4 +306,4 @@ macro_rules! views {
     )*};
 }
 
-views!(Plain, Node, Service, EndpointSlice, Lease, Policy, Secret);
+views!(Plain, Node, Service, ServiceCidr, EndpointSlice, Lease, Policy, Secret);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use backon::ExponentialBuilder;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt, future};
-use kube::api::{ApiResource, ObjectMeta};
+use kube::api::{ApiResource, ListParams, ObjectMeta};
 use kube::core::DynamicResourceScope;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::utils::ResetTimerBackoff;
@@ -137,6 +137,24 @@ impl Cluster {
             Some((change, (cluster, definitions, objects)))
         })
         .boxed()
+    }
+
+    /// Watches one of Kubernetes' own kinds that older versions lack. If it is not served at the start, nothing of it exists.
+    pub fn watch_if_served<T: Object>(&self, kind: Kind) -> Changes<T> {
+        let cluster = self.clone();
+        let choose = async move {
+            let api = Api::<Parsed<T>>::all_with(cluster.client.clone(), &resource(kind));
+            loop {
+                match api.list(&ListParams::default().limit(1)).await.map_err(|error| classify(&error)) {
+                    Ok(_) => return cluster.watch(kind, Scope::default()),
+                    Err(Failure::NotFound | Failure::Refused(_)) => {
+                        return stream::iter([Change::Listed(Vec::new())]).chain(stream::pending()).boxed();
+                    }
+                    Err(failure) => tokio::time::sleep(failure.backoff()).await,
+                }
+            }
+        };
+        stream::once(choose).flatten().boxed()
     }
 
     /// Follows the API servers' own addresses, and dials those from now on.

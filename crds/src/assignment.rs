@@ -249,7 +249,8 @@ pub struct VipAssignmentStatus {
     pub policies: Vec<String>,
     /// `Ready`: a node has the address. `Protected`: present and false when no standby can take over quickly.
     /// `PoliciesMatch`: Cilium can use the address for every policy that names it. `InPool`: present and false when
-    /// the pool of a control-plane or egress address has been deleted.
+    /// the pool of a control-plane or egress address has been deleted. `Stable`: present and false while moves are damped.
+    /// `PortsFree`: present and false when a `hostPort` on the holder can take the Service's connections.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

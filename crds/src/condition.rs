@@ -12,6 +12,10 @@ pub const PROTECTED: &str = "Protected";
 pub const POLICIES_MATCH: &str = "PoliciesMatch";
 /// Present and false when the pool of a control-plane or egress address has been deleted.
 pub const IN_POOL: &str = "InPool";
+/// Present and false while moves are damped, because a link is slow or keeps failing.
+pub const STABLE: &str = "Stable";
+/// Present and false when a pod on the holder has one of the address's ports as its `hostPort`.
+pub const PORTS_FREE: &str = "PortsFree";
 
 /// One aspect of an object's state.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bgp::Advertisement;
 use crate::timing::Failover;
-use crate::{Condition, is_default};
+use crate::{Address, Condition, Mac, is_default};
 
 /// The addresses that Holdfast may use, and how it serves them.
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -196,8 +196,31 @@ pub struct VipPoolStatus {
     /// How many addresses Services can still get. It is text because an IPv6 pool can exceed 64 bits.
     #[serde(default)]
     pub free: String,
+    /// The addresses that were passed over because another host answered for them. They are tried again when no other
+    /// address is left. At most 256.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub used_elsewhere: Vec<ForeignUse>,
+    /// The addresses that Services have given back, the oldest first. They are used again in this order, after all others.
+    /// At most 1,024.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 1024))]
+    pub recently_freed: Vec<Address>,
     /// `Ready` is false when part of the pool cannot be used. The rest still is.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ForeignUse {
+    /// The address.
+    pub address: Address,
+    /// The MAC that answered for it, if that is known.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mac: Option<Mac>,
+    /// When it last did.
+    #[serde(default)]
+    pub last_seen: String,
 }

@@ -91,7 +91,7 @@ pub enum Reason {
     ///
     /// Ask for another address, or give both Services the same sharing key.
     AddressTaken,
-    /// The address was just freed and a node may still have it, or it is a node's, a router's or a special address.
+    /// The address was just freed and a node may still have it, or the cluster uses it for something else.
     ///
     /// Ask for another address. A freed one is available after two minutes, or once the silent Node is deleted.
     AddressReserved,
@@ -149,6 +149,19 @@ pub enum Reason {
     ///
     /// Free it on the host whose MAC the message names. Holdfast takes it within a second.
     AddressInUse,
+    /// A node serves the address, and another host has begun to use it too. Some clients may reach that host.
+    ///
+    /// Remove the address from the host whose MAC the message names. Holdfast then announces it again.
+    DuplicateAddress,
+    /// A link is slow or keeps failing, so Holdfast waits longer before it moves the address.
+    ///
+    /// Mend the link, or give the pool the `failover` timers that the message suggests.
+    UnstableLink,
+    /// A pod on the holder has one of the Service's ports as its `hostPort`, and kube-proxy is in nftables mode. That pod
+    /// can get the Service's connections.
+    ///
+    /// Give the `hostPort` a `hostIP`, remove it, or keep the pool off that node with `nodeSelector`.
+    HostPortClash,
     /// The kernel would not take the address or its port filter.
     ///
     /// Give the agent `NET_ADMIN`, enable the address family, and load `nf_tables` and `nft_ct`.

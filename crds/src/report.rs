@@ -10,7 +10,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 use crate::bgp::Peering;
-use crate::{Address, Family, is_default};
+use crate::timing::Span;
+use crate::{Address, Family, Port, is_default};
 
 /// The most links in a report, and the most entries in each list of a link.
 pub const LIMIT: usize = 256;
@@ -52,6 +53,32 @@ pub struct VipNodeSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub first_on_link: Vec<Address>,
+    /// The control-plane addresses of the static pod on this node. No Service gets them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub static_pod_addresses: Vec<Address>,
+    /// The addresses that other programs have put on `lo`. A Service gets one only by asking for it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub loopback_addresses: Vec<Address>,
+    /// The links on which holders keep falling silent for a moment, so that this node waits longer before it takes over.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub unstable_links: Vec<UnstableLink>,
+    /// The ports that pods have as `hostPort` on every address of the node. They are listed only beside kube-proxy in
+    /// nftables mode, where they can take a Service's connections.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub host_ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct UnstableLink {
+    /// The link's name.
+    pub name: String,
+    /// The longest silence of the last minute after which a holder answered again.
+    pub longest_silence: Span,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
