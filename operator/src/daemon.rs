@@ -36,6 +36,7 @@ fn watches(cluster: &Cluster) -> BoxStream<'static, Input> {
         cluster.watch(Kind::Node, all()).map(Input::Nodes).boxed(),
         cluster.watch(Kind::Namespace, all()).map(Input::Namespaces).boxed(),
         cluster.watch(Kind::Service, Scope::fields("spec.type=LoadBalancer".into())).map(Input::Services).boxed(),
+        cluster.watch_if_served(Kind::ServiceCidr).map(Input::ServiceCidrs).boxed(),
         cluster.watch(Kind::Lease, all().within(NAMESPACE)).map(Input::Leases).boxed(),
         cluster.watch_optional(Kind::CiliumNode).map(Input::CiliumNodes).boxed(),
         cluster.watch_optional(Kind::CiliumPolicy).map(Input::Policies).boxed(),

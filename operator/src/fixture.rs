@@ -11,7 +11,6 @@ use serde_json::{Value, json};
 use crate::cache::Cache;
 use crate::cache::nodes::{Liveness, NodeInfo};
 use crate::cache::pools::Pools;
-use crate::cache::topology::Topology;
 use crate::reconcile::context::Context;
 
 /// Long enough after the start for every grace period that began then to be over.
@@ -44,7 +43,8 @@ impl Cluster {
     pub fn with_pool(mut self, name: &str, spec: Value) -> Self {
         let (mut pools, _) = std::mem::take(&mut self.0.pools).into_parts();
         pools.push(VipPool::new(name, read(spec)));
-        self.0.pools = Pools::new(pools, Topology::of(&self.0.nodes));
+        self.0.pools = Pools::new(pools, self.0.topology());
+        self.0.pasts.entry(name.into()).or_default();
         self
     }
 

@@ -8,7 +8,6 @@ use holdfast_crds::names::{LEADER_LEASE, NAMESPACE};
 use holdfast_crds::timing::AGENT_LEASE;
 use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec, VipNode, VipPool};
 use holdfast_operator::cache::pools::Pools;
-use holdfast_operator::cache::topology::Topology;
 use holdfast_operator::cache::{Cache, request};
 use holdfast_operator::schedule::{Constraints, Unschedulable};
 use k8s_openapi::jiff::Timestamp;
@@ -76,7 +75,7 @@ impl Snapshot {
         for lease in &self.leases {
             cache.nodes.observe_lease(lease, true, Calendar(Timestamp::now()), Time::ZERO);
         }
-        cache.pools = Pools::new(self.pools.clone(), Topology::of(&cache.nodes));
+        cache.pools = Pools::new(self.pools.clone(), cache.topology());
         for assignment in &self.assignments {
             cache.assignments.intend(assignment.spec.clone());
             cache.assignments.store(assignment.spec.address, Some(assignment.clone()), Time::ZERO);

@@ -393,7 +393,8 @@ spec:
                 description: |-
                   `Ready`: a node has the address. `Protected`: present and false when no standby can take over quickly.
                   `PoliciesMatch`: Cilium can use the address for every policy that names it. `InPool`: present and false when
-                  the pool of a control-plane or egress address has been deleted.
+                  the pool of a control-plane or egress address has been deleted. `Stable`: present and false while moves are damped.
+                  `PortsFree`: present and false when a `hostPort` on the holder can take the Service's connections.
                 items:
                   description: One aspect of an object's state.
                   properties:

@@ -63,6 +63,31 @@ spec:
                     rule: isIP(self)
                 maxItems: 256
                 type: array
+              hostPorts:
+                description: |-
+                  The ports that pods have as `hostPort` on every address of the node. They are listed only beside kube-proxy in
+                  nftables mode, where they can take a Service's connections.
+                items:
+                  properties:
+                    port:
+                      description: The port number.
+                      format: uint16
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    protocol:
+                      default: TCP
+                      description: The protocol.
+                      enum:
+                      - TCP
+                      - UDP
+                      - SCTP
+                      type: string
+                  required:
+                  - port
+                  type: object
+                maxItems: 256
+                type: array
               links:
                 description: The Ethernet links on which the node can announce addresses.
                 items:
@@ -104,6 +129,18 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              loopbackAddresses:
+                description: >-
+                  The addresses that other programs have put on `lo`. A Service gets one only by
+                  asking for it.
+                items:
+                  maxLength: 45
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be an IPv4 or IPv6 address
+                    rule: isIP(self)
+                maxItems: 256
+                type: array
               peerings:
                 description: The node's BGP sessions.
                 items:
@@ -131,6 +168,38 @@ spec:
                   required:
                   - established
                   - peer
+                  type: object
+                maxItems: 256
+                type: array
+              staticPodAddresses:
+                description: >-
+                  The control-plane addresses of the static pod on this node. No Service gets
+                  them.
+                items:
+                  maxLength: 45
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be an IPv4 or IPv6 address
+                    rule: isIP(self)
+                maxItems: 256
+                type: array
+              unstableLinks:
+                description: >-
+                  The links on which holders keep falling silent for a moment, so that this node
+                  waits longer before it takes over.
+                items:
+                  properties:
+                    longestSilence:
+                      description: The longest silence of the last minute after which a holder answered again.
+                      maxLength: 12
+                      pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                      type: string
+                    name:
+                      description: The link's name.
+                      type: string
+                  required:
+                  - longestSilence
+                  - name
                   type: object
                 maxItems: 256
                 type: array

@@ -576,11 +576,50 @@ spec:
                   How many addresses Services can still get. It is text because an IPv6 pool can
                   exceed 64 bits.
                 type: string
+              recentlyFreed:
+                description: |-
+                  The addresses that Services have given back, the oldest first. They are used again in this order, after all others.
+                  At most 1,024.
+                items:
+                  maxLength: 45
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be an IPv4 or IPv6 address
+                    rule: isIP(self)
+                maxItems: 1024
+                type: array
               used:
                 default: 0
                 description: How many of the pool's addresses have an assignment.
                 format: int64
                 type: integer
+              usedElsewhere:
+                description: |-
+                  The addresses that were passed over because another host answered for them. They are tried again when no other
+                  address is left. At most 256.
+                items:
+                  properties:
+                    address:
+                      description: The address.
+                      maxLength: 45
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an IPv4 or IPv6 address
+                        rule: isIP(self)
+                    lastSeen:
+                      default: ""
+                      description: When it last did.
+                      type: string
+                    mac:
+                      description: The MAC that answered for it, if that is known.
+                      nullable: true
+                      pattern: ^[0-9a-f]{2}(:[0-9a-f]{2}){5}$
+                      type: string
+                  required:
+                  - address
+                  type: object
+                maxItems: 256
+                type: array
             type: object
         required:
         - spec

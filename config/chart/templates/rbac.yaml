@@ -12,6 +12,7 @@ rules:
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
 - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
+- {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 - {apiGroups: [cilium.io], resources: [ciliumnodes], verbs: [list, watch, patch]}
 - {apiGroups: [cilium.io], resources: [ciliumegressgatewaypolicies], verbs: [list, watch]}

@@ -2,8 +2,10 @@
 
 pub mod assignments;
 pub mod endpoints;
+pub mod flaps;
 pub mod index;
 pub mod nodes;
+pub mod past;
 pub mod policies;
 pub mod pools;
 pub mod request;
@@ -16,20 +18,24 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use holdfast_cluster::view::{Labels, Service};
-use holdfast_crds::BgpPeer;
+use holdfast_crds::{Address, BgpPeer};
 
 use self::assignments::AssignmentCache;
 use self::endpoints::Endpoints;
 use self::nodes::NodeCache;
+use self::past::PoolPast;
 use self::policies::Policies;
 use self::pools::Pools;
 use self::request::Classes;
 use self::services::Services;
+use self::topology::Topology;
 
 #[derive(Default)]
 pub struct Cache {
     pub classes: Classes,
     pub pools: Pools,
+    /// By the names of their pools.
+    pub pasts: BTreeMap<String, PoolPast>,
     pub assignments: AssignmentCache,
     pub nodes: NodeCache,
     pub services: Services,
@@ -39,9 +45,21 @@ pub struct Cache {
     pub policies: Policies,
     /// The API servers' own addresses.
     pub api_servers: Vec<SocketAddr>,
+    /// The subnets of each ServiceCIDR.
+    pub service_cidrs: BTreeMap<String, Vec<String>>,
 }
 
 impl Cache {
+    pub fn topology(&self) -> Topology {
+        let peers = self.peers.values().map(|peer| &peer.spec);
+        Topology::of(&self.nodes, &self.api_servers, peers, self.service_cidrs.values().flatten())
+    }
+
+    /// The past of the pool that lists the address for Services.
+    pub fn past_of(&mut self, address: Address) -> Option<&mut PoolPast> {
+        self.pasts.get_mut(self.pools.listing(address)?.name())
+    }
+
     /// A namespace that the watch has not delivered yet is taken to have only the label that every namespace has.
     pub fn namespace_labels(&self, service: &Service) -> Labels {
         let name = &service.metadata.namespace;

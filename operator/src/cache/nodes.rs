@@ -8,8 +8,10 @@ use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{Labels, Lease, Meta, Node};
 use holdfast_crds::report::CiliumAgent;
 use holdfast_crds::timing::{AGENT_LEASE, SILENT_NODE};
-use holdfast_crds::{Address, Family, Link, VipNodeSpec, names};
+use holdfast_crds::{Address, Family, Link, Port, VipAssignmentSpec, VipNodeSpec, names};
 use k8s_openapi::jiff::Timestamp;
+
+use super::flaps::Flaps;
 
 /// The leader renews its Lease every two seconds. If the watch on Leases is quiet for longer than this, the replica may
 /// have missed agents' renewals too.
@@ -45,6 +47,7 @@ pub struct NodeInfo {
     pub liveness: Liveness,
     /// A standby has taken over from it since its agent last renewed its Lease.
     pub suspect: bool,
+    pub flaps: Flaps,
     /// When one of its links or BGP sessions last went down.
     pub faltered: Time,
     renewed: Time,
@@ -57,6 +60,7 @@ pub struct Profile {
     drained: bool,
     ready: bool,
     ips: Vec<IpAddr>,
+    pod_cidrs: Vec<String>,
 }
 
 impl NodeInfo {
@@ -77,6 +81,11 @@ impl NodeInfo {
         })
     }
 
+    /// Whether it has just failed, or keeps failing.
+    pub fn is_doubtful(&self, now: Time) -> bool {
+        self.suspect || self.flaps.wait_ends(now).is_some()
+    }
+
     pub fn is_silent(&self) -> bool {
         self.liveness >= Liveness::Silent
     }
@@ -94,19 +103,26 @@ impl NodeInfo {
         self.report.as_ref().and_then(|report| report.cilium).is_some_and(|state| state != CiliumAgent::Running)
     }
 
+    /// A port of a Service's address that a pod on the node has as its `hostPort`.
+    pub fn host_port_among(&self, spec: &VipAssignmentSpec) -> Option<Port> {
+        let report = self.report.as_ref().filter(|_| spec.purpose.properties().owned_by_services)?;
+        report.host_ports.iter().copied().find(|port| spec.settings.ports.contains(port))
+    }
+
     pub fn is_control_plane(&self) -> bool {
         CONTROL_PLANE_ROLES.iter().any(|role| self.labels().contains_key(*role))
     }
 
     pub fn profile(&self) -> Option<Profile> {
-        let ips = self.node.as_ref()?.ips().collect();
+        let node = self.node.as_ref()?;
+        let (ips, pod_cidrs) = (node.ips().collect(), node.spec.pod_cidrs.clone());
         let mut labels = Labels::new();
         for (label, value) in self.labels() {
             if !label.starts_with(names::HAS_IP_PREFIX) && label != names::KUBE_VIP_HAS_IP {
                 labels.insert(label.clone(), value.clone());
             }
         }
-        Some(Profile { labels, drained: self.is_drained(), ready: self.is_ready(), ips })
+        Some(Profile { labels, drained: self.is_drained(), ready: self.is_ready(), ips, pod_cidrs })
     }
 
     /// The node's own addresses: its Node's, then those on its links.

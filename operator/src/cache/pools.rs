@@ -12,6 +12,7 @@ use holdfast_crds::{Address, Problem, Purpose, Reason, VipPool, VipPoolSpec};
 use ipnet::IpNet;
 use kube::core::Selector;
 
+use super::past::PoolPast;
 use super::selector::Matcher;
 use super::space::Space;
 use super::topology::Topology;
@@ -30,8 +31,10 @@ pub struct Pool {
     pub object: VipPool,
     /// The Service addresses that it lists and no older pool does.
     pub listed: Space,
-    /// Those that can be handed out.
+    /// Those that a Service can have.
     pub usable: Space,
+    /// Those that a Service can get without asking for them.
+    pub unasked: Space,
     pub gateways: Vec<Address>,
     pub problems: Vec<Problem>,
     /// A setting cannot be read, so its addresses keep the settings that they have and no more are handed out.
@@ -59,9 +62,12 @@ impl Pool {
     }
 
     /// How many of its addresses Services can still get.
-    pub fn free(&self, taken: &Space) -> u128 {
-        let mut free = self.usable.clone();
+    pub fn free(&self, taken: &Space, past: Option<&PoolPast>) -> u128 {
+        let mut free = self.unasked.clone();
         free.subtract(taken);
+        for sighting in past.into_iter().flat_map(PoolPast::sightings) {
+            free.remove(sighting.entry.address);
+        }
         free.count(self.spec().skip_zero_and_255 == Some(true))
     }
 
@@ -75,6 +81,7 @@ impl Pool {
             object,
             listed: Space::default(),
             usable: Space::default(),
+            unasked: Space::default(),
             gateways: Vec::new(),
             problems: Vec::new(),
             frozen: false,
@@ -155,7 +162,8 @@ impl Pools {
                     "{range} is loopback, multicast, link-local or reserved, and is never handed out: remove it"
                 )));
             }
-            for space in [&unusable, &reserved, &pools.topology.occupied, &pools.topology.node_ips] {
+            for space in [&unusable, &reserved, &pools.topology.occupied, &pools.topology.node_ips, &pools.topology.api]
+            {
                 pool.usable.subtract(space);
             }
             if pool.spec().interface.is_none() && pool.spec().mode != Some(Mode::Bgp) {
@@ -166,6 +174,9 @@ impl Pools {
                     Reason::NotOnAnyLink.because(format!("{range} is on no subnet that an agent reports: check that agents run, correct it, or set interface or mode: BGP"))
                 }));
             }
+            pool.unasked = pool.usable.clone();
+            pool.unasked.subtract(&pools.topology.cluster_subnets);
+            pool.unasked.subtract(&pools.topology.added_by_others);
         }
         pools.all.sort_by_key(|pool| (pool.spec().priority.unwrap_or(i32::MAX), pool.name().to_owned()));
         pools
@@ -190,6 +201,12 @@ impl Pools {
                     Reason::InvalidEntry,
                     "is a node's own address, a router, or a network or broadcast address: choose another".into(),
                 ),
+                Ok(address) if self.topology.api.contains(address) && !purpose.properties().shared_with_static_pods => {
+                    (
+                        Reason::InvalidEntry,
+                        "belongs to an API server, or to the static pods of the control plane: choose another".into(),
+                    )
+                }
                 Ok(address)
                     if purpose == Purpose::ControlPlane && control_plane_families.contains(&address.family()) =>
                 {

@@ -13,6 +13,8 @@ pub struct Services {
     all: BTreeMap<String, Service>,
     /// By the addresses in their status. Such an address is not given to another Service, whoever wrote it there.
     pub by_published: Index<Address, String>,
+    /// By their cluster IPs and external IPs.
+    pub by_other_address: Index<Address, String>,
     pub by_requested: Index<Address, String>,
     pub by_sharing_key: Index<String, String>,
     /// Those with `externalTrafficPolicy: Local`, by their name without the namespace.
@@ -44,6 +46,9 @@ impl Services {
     fn index(&mut self, key: &str, service: &Service, present: bool) {
         for ip in service.published() {
             self.by_published.set(&Address(ip), key.into(), present);
+        }
+        for address in service.spec.cluster_ips.iter().chain(&service.spec.external_ips).flat_map(|text| text.parse()) {
+            self.by_other_address.set(&address, key.into(), present);
         }
         for address in request::addresses(service).unwrap_or_default() {
             self.by_requested.set(&address, key.into(), present);

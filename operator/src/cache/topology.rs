@@ -1,46 +1,98 @@
-//! The addresses that the nodes' networks rule out, and the subnets that they reach.
+//! The addresses that the cluster uses for itself, and the subnets that its nodes reach.
 
-use holdfast_crds::Address;
+use std::net::SocketAddr;
+
+use holdfast_crds::{Address, BgpPeerSpec, Link};
+use ipnet::IpNet;
 
 use super::nodes::NodeCache;
 use super::space::Space;
 
 #[derive(Default, PartialEq)]
 pub struct Topology {
-    /// The nodes' addresses on their links, their routers, and network and broadcast addresses.
+    /// The nodes' addresses on their links, routers and BGP peers, and network and broadcast addresses.
     pub occupied: Space,
     /// The addresses in the Nodes' status. kubelet may have taken another tool's VIP for one, so these are not handed
     /// to Services but may be the control plane's or an egress address.
     pub node_ips: Space,
+    /// The addresses of API servers and of static pods. They may be the control plane's, and nothing else's.
+    pub api: Space,
+    /// The subnets of pods and of cluster IPs. Some CNIs ignore the former, so a Service that has such an address keeps it.
+    pub cluster_subnets: Space,
+    /// The addresses that other programs have added to nodes. A Service may ask for one, and gets it when it has gone.
+    pub added_by_others: Space,
     pub subnets: Space,
 }
 
 impl Topology {
-    pub fn of(nodes: &NodeCache) -> Self {
+    pub fn of<'a>(
+        nodes: &NodeCache,
+        api_servers: &[SocketAddr],
+        peers: impl Iterator<Item = &'a BgpPeerSpec>,
+        service_cidrs: impl Iterator<Item = &'a String>,
+    ) -> Self {
         let mut topology = Self::default();
+        let pod_cidrs = nodes.all.values().flat_map(|info| &info.node).flat_map(|node| &node.spec.pod_cidrs);
+        for cidr in pod_cidrs.map(|cidr| cidr.parse::<IpNet>()).chain(service_cidrs.map(|cidr| cidr.parse())).flatten()
+        {
+            topology.cluster_subnets.insert(cidr);
+        }
+        for server in api_servers {
+            topology.api.insert(Address(server.ip()));
+        }
+        for peer in peers {
+            topology.occupied.insert(peer.address);
+        }
         for info in nodes.all.values() {
             for ip in info.node.iter().flat_map(|node| node.ips()) {
                 topology.node_ips.insert(Address(ip));
             }
-            for link in info.report.iter().flat_map(|report| &report.links) {
-                for own in link.addresses.iter().filter(|own| !link.is_extra(own)) {
-                    topology.occupied.insert(Address(own.addr()));
-                    // A subnet of two addresses has neither a network nor a broadcast address (RFC 3021 and 6164).
-                    if own.prefix_len() + 1 < own.max_prefix_len() {
-                        topology.occupied.insert(Address(own.network()));
-                        if own.addr().is_ipv4() {
-                            topology.occupied.insert(Address(own.broadcast()));
-                        }
-                    }
-                }
-                for router in &link.routers {
-                    topology.occupied.insert(Address(*router));
-                }
-                for subnet in &link.subnets {
-                    topology.subnets.insert(*subnet);
-                }
+            let Some(report) = &info.report else { continue };
+            for &address in &report.static_pod_addresses {
+                topology.api.insert(address);
+            }
+            for &address in &report.loopback_addresses {
+                topology.added_by_others.insert(address);
+            }
+            for link in &report.links {
+                topology.add_link(link);
             }
         }
         topology
+    }
+
+    fn add_link(&mut self, link: &Link) {
+        for own in &link.addresses {
+            if link.is_extra(own) {
+                self.added_by_others.insert(Address(own.addr()));
+                continue;
+            }
+            self.occupied.insert(Address(own.addr()));
+            // A subnet of two addresses has neither a network nor a broadcast address (RFC 3021 and 6164).
+            if own.prefix_len() + 1 < own.max_prefix_len() {
+                self.occupied.insert(Address(own.network()));
+                if own.addr().is_ipv4() {
+                    self.occupied.insert(Address(own.broadcast()));
+                }
+            }
+        }
+        for router in &link.routers {
+            self.occupied.insert(Address(*router));
+        }
+        for subnet in &link.subnets {
+            self.subnets.insert(*subnet);
+        }
+    }
+
+    /// What the cluster uses the address for, as the end of a sentence about it.
+    pub fn use_of(&self, address: Address) -> Option<&'static str> {
+        let uses = [
+            (&self.node_ips, "is a node's own address"),
+            (&self.occupied, "is a node's own address, a router's, or a network or broadcast address"),
+            (&self.api, "belongs to an API server, or to the static pods of the control plane"),
+            (&self.cluster_subnets, "is in the subnet of pods or of cluster IPs"),
+            (&self.added_by_others, "has been put on a node by another program"),
+        ];
+        uses.into_iter().find(|(space, _)| space.contains(address)).map(|(_, text)| text)
     }
 }

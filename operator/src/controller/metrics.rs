@@ -46,7 +46,7 @@ pub fn collect(cx: &Context, waiting_services: usize, moves: &MoveCounts) -> Vec
         Metric::gauge(
             "holdfast_pool_free",
             "A pool's addresses that Services can still get.",
-            per_pool(&|pool| pool.free(&cache.assignments.taken) as f64),
+            per_pool(&|pool| pool.free(&cache.assignments.taken, cache.pasts.get(pool.name())) as f64),
         ),
         Metric::gauge(
             "holdfast_pool_ready",

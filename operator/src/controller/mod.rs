@@ -13,7 +13,7 @@ use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::metric::Metric;
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::{Calendar, Time};
-use holdfast_cluster::view::{EndpointSlice, Lease, Node, Plain, Policy, Service};
+use holdfast_cluster::view::{EndpointSlice, Lease, Node, Plain, Policy, Service, ServiceCidr};
 use holdfast_crds::names::{self, LEADER_LEASE};
 use holdfast_crds::{BgpPeer, VipAssignment, VipNode, VipPool};
 
@@ -31,13 +31,15 @@ use crate::reconcile::triggers::{self, NodesChanged};
 use crate::reconcile::{peer, rebalance};
 
 /// Nothing is decided before these have been listed. The EndpointSlice is that of the API servers.
-pub const NEEDED: [Kind; 9] = [
+pub const NEEDED: [Kind; 11] = [
     Kind::Pool,
     Kind::Assignment,
     Kind::Report,
     Kind::Node,
     Kind::Namespace,
     Kind::Service,
+    Kind::ServiceCidr,
+    Kind::Peer,
     Kind::Lease,
     Kind::EndpointSlice,
     Kind::CiliumPolicy,
@@ -53,6 +55,7 @@ pub enum Input {
     Nodes(Change<Node>),
     Namespaces(Change<Plain>),
     Services(Change<Service>),
+    ServiceCidrs(Change<ServiceCidr>),
     Leases(Change<Lease>),
     /// With the names of the Services that the watch covers. Absent: all of them.
     Slices(Change<EndpointSlice>, Option<BTreeSet<String>>),
@@ -78,6 +81,8 @@ pub struct Controller {
     unlisted: BTreeSet<Kind>,
     /// Which addresses some node may be given has changed since the last poll.
     nodes_changed: bool,
+    /// So may the addresses that the cluster uses.
+    topology_changed: bool,
     /// Calls that follow directly from a reply.
     follow_ups: VecDeque<(Key, Call)>,
     event_calls: usize,
@@ -97,6 +102,7 @@ impl Controller {
             election: Election::new(identity),
             unlisted: NEEDED.into(),
             nodes_changed: false,
+            topology_changed: false,
             follow_ups: VecDeque::new(),
             event_calls: 0,
             services: ServiceReconciler::default(),
@@ -157,7 +163,14 @@ impl Controller {
             Input::Pools(change) => triggers::pools(cx, change),
             Input::Assignments(change) => self.assignments.observe(cx, &mut self.nodes, change),
             Input::Reports(change) => changed = triggers::reports(cx, change),
-            Input::Peers(change) => triggers::peers(cx, change),
+            Input::Peers(change) => {
+                triggers::peers(cx, change);
+                self.topology_changed = true;
+            }
+            Input::ServiceCidrs(change) => {
+                triggers::service_cidrs(cx, change);
+                self.topology_changed = true;
+            }
             Input::Nodes(change) => changed = triggers::nodes(cx, change),
             Input::Namespaces(change) => triggers::namespaces(cx, change),
             Input::Services(change) => triggers::services(cx, change),
@@ -180,7 +193,7 @@ impl Controller {
                 // The last API server to stop empties the list.
                 if !servers.is_empty() && cx.cache.api_servers != servers {
                     cx.cache.api_servers = servers;
-                    self.assignments.wake_improvable(cx);
+                    changed = NodesChanged(true);
                 }
             }
         }
@@ -198,6 +211,9 @@ impl Controller {
         // This is done once for many changes to nodes, because it looks at all of them.
         if std::mem::take(&mut self.nodes_changed) {
             self.assignments.wake_improvable(&mut self.cx);
+            self.topology_changed = true;
+        }
+        if std::mem::take(&mut self.topology_changed) {
             triggers::topology(&mut self.cx);
         }
         if self.cx.leading != self.election.leads(self.cx.now) {
@@ -277,6 +293,9 @@ impl Controller {
         self.services.waiting.clear();
         self.assignments.drop_intentions(cx, &mut self.nodes);
         for pool in &cx.cache.pools.all {
+            if let (Some(past), Some(status)) = (cx.cache.pasts.get_mut(pool.name()), &pool.object.status) {
+                past.read_status(status, cx.now);
+            }
             cx.queue.push(Key::Pool(pool.name().into()), Priority::Urgent);
         }
         for peer in cx.cache.peers.keys() {
@@ -388,10 +407,12 @@ impl Input {
             Self::Nodes(_) => Kind::Node,
             Self::Namespaces(_) => Kind::Namespace,
             Self::Services(_) => Kind::Service,
+            Self::ServiceCidrs(_) => Kind::ServiceCidr,
+            Self::Peers(_) => Kind::Peer,
             Self::Leases(_) => Kind::Lease,
             Self::Policies(_) => Kind::CiliumPolicy,
             Self::Servers(_) => Kind::EndpointSlice,
-            Self::Peers(_) | Self::Slices(..) | Self::CiliumNodes(_) => return None,
+            Self::Slices(..) | Self::CiliumNodes(_) => return None,
         })
     }
 }

@@ -3,12 +3,19 @@
 mod permission;
 mod pick;
 
+use std::time::Duration;
+
+use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Service;
-use holdfast_crds::{Address, Family, Problem, Reason};
+use holdfast_crds::condition::READY;
+use holdfast_crds::{Address, Condition, Family, Problem, Reason};
 
 use self::permission::{may_share, may_take};
 use crate::cache::pools::Pool;
 use crate::cache::{Cache, request};
+
+/// If other hosts have every address that is left, a Service tries another of them this often (RFC 5227, 2.1.1).
+pub const BETWEEN_TRIES: Duration = Duration::from_secs(60);
 
 /// What a Service should have, and why that is not what it asked for.
 #[derive(Debug)]
@@ -18,7 +25,7 @@ pub struct Allocation {
 }
 
 /// `key` is the Service's `namespace/name`.
-pub fn allocate(cache: &Cache, key: &str, service: &Service) -> Allocation {
+pub fn allocate(cache: &Cache, key: &str, service: &Service, now: Time) -> Allocation {
     if let Some(problem) = served_by_another(cache, key, service) {
         return Allocation { addresses: Vec::new(), problem: Some(problem) };
     }
@@ -32,6 +39,9 @@ pub fn allocate(cache: &Cache, key: &str, service: &Service) -> Allocation {
         let wanted = requested.iter().flatten().copied().find(|address| address.family() == family);
         let mut owned = Vec::new();
         for &address in cache.assignments.by_service.get(key).filter(|address| address.family() == family) {
+            if blocking_condition(cache, address).is_some() && cache.pools.listing(address).is_none() {
+                continue;
+            }
             match may_share(cache, key, service, address) {
                 Ok(()) => owned.push(address),
                 // An edit of another Service must not cost this one its address.
@@ -45,7 +55,7 @@ pub fn allocate(cache: &Cache, key: &str, service: &Service) -> Allocation {
         // Two replicas that both led may each have given it an address. It keeps the one that its clients know.
         let owned = owned.into_iter().min_by_key(|address| (Some(*address) != wanted, !service.publishes(*address)));
         had_before.extend(owned);
-        match requested.clone().and_then(|_| choose(cache, key, service, family, wanted, owned)) {
+        match requested.clone().and_then(|_| choose(cache, key, service, family, (wanted, owned), now)) {
             Ok(address) => addresses.push(address),
             // If the requested address is not available, the Service keeps the one that it has.
             Err(problem) => {
@@ -85,14 +95,16 @@ fn choose(
     key: &str,
     service: &Service,
     family: Family,
-    wanted: Option<Address>,
-    owned: Option<Address>,
+    (wanted, owned): (Option<Address>, Option<Address>),
+    now: Time,
 ) -> Result<Address, Problem> {
     let take = |address| may_take(cache, key, service, address).map(|()| address);
     if let Some(address) = wanted {
         return if owned == wanted { Ok(address) } else { take(address) };
     }
-    if let Some(owned) = owned.filter(|address| is_in_named_pool(cache, service, *address)) {
+    let is_usable =
+        |address: &Address| is_in_named_pool(cache, service, *address) && passed_over_since(cache, *address).is_none();
+    if let Some(owned) = owned.filter(is_usable) {
         return Ok(owned);
     }
     if owned.is_none()
@@ -106,10 +118,33 @@ fn choose(
             result => return result,
         }
     }
-    match shared_address(cache, key, service, family).filter(|address| is_in_named_pool(cache, service, *address)) {
-        Some(address) => take(address),
-        None => pick::free_address(cache, service, family),
+    if let Some(address) = shared_address(cache, key, service, family).filter(is_usable) {
+        return take(address);
     }
+    let blocked = owned.and_then(|address| Some((address, passed_over_since(cache, address)?)));
+    let may_try_again = blocked.is_none_or(|(_, since)| now >= since + BETWEEN_TRIES);
+    pick::free_address(cache, service, family, may_try_again).map_err(|refusal| {
+        let condition = blocked.and_then(|(address, _)| Some((address, blocking_condition(cache, address)?)));
+        condition
+            .map_or(refusal, |(address, ready)| Reason::AddressInUse.because(format!("{address}: {}", ready.message)))
+    })
+}
+
+/// The condition that says that another host has an address which no client has been told of yet.
+pub fn blocking_condition(cache: &Cache, address: Address) -> Option<&Condition> {
+    let stored = cache.assignments.stored(address)?;
+    let is_unpublished = !stored.spec.inherited && !cache.services.by_published.contains(&address);
+    stored.condition(READY).filter(|ready| is_unpublished && ready.is(Reason::AddressInUse))
+}
+
+/// Since when a Service should have another address instead of this one. That is never so for one that a Service asks for.
+fn passed_over_since(cache: &Cache, address: Address) -> Option<Time> {
+    blocking_condition(cache, address)?;
+    let owners = &cache.assignments.spec(address)?.owners;
+    if cache.services.by_requested.get(&address).any(|asker| owners.contains(asker)) {
+        return None;
+    }
+    Some(cache.pasts.get(cache.pools.listing(address)?.name())?.sighting(address)?.since)
 }
 
 /// True also if the Service names no pool, or got the address from the named pool before that was edited or deleted.

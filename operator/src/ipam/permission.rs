@@ -45,13 +45,22 @@ pub fn may_take(cache: &Cache, key: &str, service: &Service, address: Address) -
         }
         return may_share(cache, key, service, address);
     }
-    if !pool.usable.contains(address) {
-        if let Some(problem) = pool.unreachable_addresses().filter(|_| !cache.pools.topology.subnets.contains(address))
-        {
-            return Err(problem.clone());
-        }
-        let cause = "is a node's own address, a router, or a network, broadcast or special address: ask for another";
-        return refuse(Reason::AddressReserved, cause);
+    let topology = &cache.pools.topology;
+    if !pool.usable.contains(address) || (topology.cluster_subnets.contains(address) && !publishes) {
+        let off_link = pool.unreachable_addresses().filter(|_| !topology.subnets.contains(address));
+        return match (topology.use_of(address), off_link) {
+            (None, Some(problem)) => Err(problem.clone()),
+            (cause, _) => {
+                let cause = cause.unwrap_or("is a pool's gateway or a special address");
+                refuse(Reason::AddressReserved, &format!("{cause}: ask for another"))
+            }
+        };
+    }
+    if let Some(other) = cache.services.by_other_address.get(&address).find(|other| *other != key && !publishes) {
+        return refuse(
+            Reason::AddressTaken,
+            &format!("is a cluster IP or an external IP of Service {other}: ask for another"),
+        );
     }
     // A Service that has the address from another load balancer comes before one that only asks for it.
     match cache.services.by_published.get(&address).next() {

@@ -5,10 +5,12 @@ use holdfast_crds::pool::Order;
 use holdfast_crds::{Address, Family, Problem, Reason};
 
 use super::permission::may_use_pool;
+use crate::cache::past::{PoolPast, Sighting};
 use crate::cache::pools::Pool;
 use crate::cache::{Cache, request};
 
-pub fn free_address(cache: &Cache, service: &Service, family: Family) -> Result<Address, Problem> {
+/// `may_try_again`: if nothing else is left, an address will do for which another host has answered before.
+pub fn free_address(cache: &Cache, service: &Service, family: Family, may_try_again: bool) -> Result<Address, Problem> {
     let named = request::pool(service);
     let mut refusal = Reason::NoPool.because(match named {
         Some(name) if cache.pools.get(name).is_none() => {
@@ -32,28 +34,62 @@ pub fn free_address(cache: &Cache, service: &Service, family: Family) -> Result<
         } else if let Some(problem) = pool.unreachable_addresses().filter(|_| !pool.usable.has(family)) {
             refusal = problem.reason.because(format!("pool {}: {}", pool.name(), problem.message));
         } else {
-            full.push(pool.name());
+            full.push(pool);
         }
     }
-    if full.is_empty() {
-        return Err(refusal);
+    if let Some(address) = used_elsewhere_longest_ago(cache, &full, family).filter(|_| may_try_again) {
+        return Ok(address);
     }
-    let message = format!("pool {} has no free {family} address: add addresses, or delete a Service", full.join(", "));
-    Err(Reason::PoolExhausted.because(message))
+    let Some(first) = full.first() else { return Err(refusal) };
+    let names = full.iter().map(|pool| pool.name()).collect::<Vec<_>>().join(", ");
+    let example = first
+        .listed
+        .ranges()
+        .find(|range| range.family() == family)
+        .map(|range| Address::from_number(family, *range.numbers().start()));
+    let cure = match example.and_then(|address| Some((address, cache.pools.topology.use_of(address)?))) {
+        Some((address, cause)) if full.iter().all(|pool| !pool.unasked.has(family)) => {
+            format!("the cluster itself uses all that it lists ({address} {cause}): list other addresses")
+        }
+        _ => "add addresses, or delete a Service".into(),
+    };
+    Err(Reason::PoolExhausted.because(format!("pool {names} has no free {family} address: {cure}")))
 }
 
-/// An address that another Service asks for is the last resort.
+fn is_in_use(cache: &Cache, address: Address) -> bool {
+    cache.services.by_published.contains(&address)
+        || cache.services.by_other_address.contains(&address)
+        || cache.policies.by_address.contains(&address)
+}
+
+/// An address that has never been used comes first, then the one that was freed longest ago, and last one that another
+/// Service asks for.
 fn first_free(cache: &Cache, pool: &Pool, family: Family) -> Option<Address> {
-    let descending = pool.spec().order == Some(Order::Descending);
-    let mut requested = None;
-    for address in pool.usable.free(family, &cache.assignments.taken, descending) {
-        if pool.skips(address) || cache.services.by_published.contains(&address) {
+    let (descending, past) = (pool.spec().order == Some(Order::Descending), cache.pasts.get(pool.name()));
+    let mut second_best = Vec::new();
+    for address in pool.unasked.free(family, &cache.assignments.taken, descending) {
+        if pool.skips(address) || is_in_use(cache, address) || past.is_some_and(|past| past.sighting(address).is_some())
+        {
             continue;
         }
-        if !cache.services.by_requested.contains(&address) {
-            return Some(address);
+        match (cache.services.by_requested.contains(&address), past.and_then(|past| past.place_among_freed(address))) {
+            (false, None) => return Some(address),
+            rank => second_best.push((rank, address)),
         }
-        requested.get_or_insert(address);
     }
-    requested
+    second_best.into_iter().min_by_key(|(rank, _)| *rank).map(|(_, address)| address)
+}
+
+fn used_elsewhere_longest_ago(cache: &Cache, pools: &[&Pool], family: Family) -> Option<Address> {
+    let mut candidates = Vec::new();
+    for pool in pools {
+        for Sighting { entry, .. } in cache.pasts.get(pool.name()).into_iter().flat_map(PoolPast::sightings) {
+            let address = entry.address;
+            let is_free = !cache.assignments.taken.contains(address) && !is_in_use(cache, address);
+            if address.family() == family && is_free && pool.unasked.contains(address) && !pool.skips(address) {
+                candidates.push((&entry.last_seen, address));
+            }
+        }
+    }
+    candidates.into_iter().min().map(|(_, address)| address)
 }

@@ -1,8 +1,12 @@
+use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Service;
+use holdfast_crds::pool::ForeignUse;
+use holdfast_crds::{Purpose, VipAssignmentSpec};
 use serde_json::{Value, json};
 
-use super::allocate;
-use crate::fixture::{Cluster, read};
+use super::{BETWEEN_TRIES, allocate};
+use crate::cache::past::Sighting;
+use crate::fixture::{self, Cluster, NOW, read};
 
 /// An IPv4 Service on one port. `key` is `name` or `namespace/name`.
 fn service(key: &str, port: u16, annotations: Value) -> Service {
@@ -47,7 +51,7 @@ fn lan() -> Cluster {
 /// The addresses that the Service gets and the reason of its problem, as one line.
 fn outcome(cluster: Cluster, service: Service, owns: &[&str]) -> String {
     let cluster = cluster.with_service(service.clone(), owns);
-    let allocation = allocate(&cluster.0, &service.key(), &service);
+    let allocation = allocate(&cluster.0, &service.key(), &service, NOW);
     let addresses = allocation.addresses.iter().map(ToString::to_string);
     addresses.chain(allocation.problem.map(|problem| problem.reason.to_string())).collect::<Vec<_>>().join(" ")
 }
@@ -94,8 +98,8 @@ fn a_request_is_met_or_refused_and_never_costs_the_address_that_the_service_has(
     let in_dmz = || json!({"holdfast.dev/pool": "dmz"});
     let has = &["192.0.2.64"][..];
     let mut freed = lan();
-    let spec = crate::fixture::spec("192.0.2.65", holdfast_crds::Purpose::Service, "n1", &[]);
-    freed.0.assignments.intend(holdfast_crds::VipAssignmentSpec { freed: true, ..spec });
+    let spec = fixture::spec("192.0.2.65", Purpose::Service, "n1", &[]);
+    freed.0.assignments.intend(VipAssignmentSpec { freed: true, ..spec });
     for (case, cluster, annotations, owns, expected) in [
         ("a free address", lan(), asking_for("192.0.2.66"), &[][..], "192.0.2.66"),
         ("in place of its own", lan(), asking_for("192.0.2.66"), has, "192.0.2.66"),
@@ -210,5 +214,118 @@ fn a_missing_family_is_a_problem_only_where_both_are_required() {
         ),
     ] {
         assert_eq!(outcome(cluster, dual_stack(policy), owns), expected, "{policy} {owns:?}");
+    }
+}
+
+#[test]
+fn an_address_that_the_cluster_uses_is_skipped_and_refused() {
+    const FIRST: &str = "192.0.2.64";
+    type Edit = fn(&mut Cluster);
+    let cases: [(&str, Edit, &str); 7] = [
+        ("an API server's", |cluster| cluster.0.api_servers = read(json!(["192.0.2.64:6443"])), "AddressReserved"),
+        (
+            "a static pod's",
+            |cluster| cluster.report("n2").static_pod_addresses = read(json!([FIRST])),
+            "AddressReserved",
+        ),
+        (
+            "a pod's",
+            |cluster| cluster.node("n1").node = read(json!({"spec": {"podCIDRs": ["192.0.2.64/32"]}})),
+            "AddressReserved",
+        ),
+        (
+            "a cluster IP's",
+            |cluster| cluster.0.service_cidrs = read(json!({"kubernetes": ["192.0.2.64/32"]})),
+            "AddressReserved",
+        ),
+        (
+            "an external IP",
+            |cluster| {
+                let mut other = service("other", 80, json!({}));
+                other.spec.external_ips = vec![FIRST.into()];
+                cluster.0.services.set("default/other", Some(other));
+            },
+            "AddressTaken",
+        ),
+        ("another program's", |cluster| cluster.report("n3").loopback_addresses = read(json!([FIRST])), FIRST),
+        (
+            "a policy's egressIP",
+            |cluster| {
+                cluster.0.policies.set("out".into(), read(json!({"spec": {"egressGateway": {"egressIP": FIRST}}})));
+            },
+            FIRST,
+        ),
+    ];
+    for (case, edit, when_asked_for) in cases {
+        for (annotations, expected) in [(json!({}), "192.0.2.65"), (asking_for(FIRST), when_asked_for)] {
+            let mut cluster = Cluster::new();
+            edit(&mut cluster);
+            let cluster = cluster.with_pool("lan", json!({"addresses": ["192.0.2.64-192.0.2.66"]}));
+            assert_eq!(outcome(cluster, web(annotations), &[]), expected, "{case}");
+        }
+    }
+}
+
+#[test]
+fn freed_addresses_are_used_last_and_in_the_order_of_their_release() {
+    for (freed, expected) in [(&[64][..], 65), (&[65, 64], 66), (&[66, 64, 65], 66), (&[64, 65, 66, 64], 65)] {
+        let mut cluster = lan();
+        for last in freed {
+            cluster.0.pasts.get_mut("lan").unwrap().release(format!("192.0.2.{last}").parse().unwrap());
+        }
+        assert_eq!(outcome(cluster, web(json!({})), &[]), format!("192.0.2.{expected}"), "{freed:?}");
+    }
+}
+
+#[test]
+fn an_address_that_another_host_has_is_given_up_unless_it_was_asked_for_or_published() {
+    // The Service has .64, for which a host answered at `since`. Hosts answered for the others in `seen` long ago.
+    let blocked = |service: Service, seen: &[u8], since: Time| {
+        let mut cluster = lan().with_service(service.clone(), &["192.0.2.64"]);
+        let spec = cluster.0.assignments.spec("192.0.2.64".parse().unwrap()).unwrap().clone();
+        let status = json!({"conditions": [{"type": "Ready", "status": "False", "reason": "AddressInUse"}]});
+        cluster.0.assignments.store(spec.address, Some(fixture::stored(spec, status)), NOW);
+        for (order, last) in seen.iter().chain(&[64]).enumerate() {
+            let address = format!("192.0.2.{last}").parse().unwrap();
+            let entry = ForeignUse { address, mac: None, last_seen: order.to_string() };
+            cluster.0.pasts.get_mut("lan").unwrap().sight(Sighting { entry, assignment: None, since });
+        }
+        outcome(cluster, service, &[])
+    };
+    let plain = || web(json!({}));
+    assert_eq!(blocked(plain(), &[], NOW), "192.0.2.65");
+    assert_eq!(blocked(plain(), &[65], NOW), "192.0.2.66");
+    assert_eq!(blocked(plain(), &[66, 65], NOW), "192.0.2.64 AddressInUse");
+    assert_eq!(blocked(plain(), &[66, 65], NOW - BETWEEN_TRIES), "192.0.2.66");
+    assert_eq!(blocked(web(asking_for("192.0.2.64")), &[], NOW), "192.0.2.64");
+    assert_eq!(blocked(publishing(plain(), "192.0.2.64"), &[], NOW), "192.0.2.64");
+}
+
+#[test]
+fn of_two_addresses_a_service_keeps_the_one_that_it_asks_for_and_then_the_published_one() {
+    let both = &["192.0.2.64", "192.0.2.65"];
+    assert_eq!(outcome(lan(), publishing(web(json!({})), "192.0.2.65"), both), "192.0.2.65");
+    assert_eq!(outcome(Cluster::new(), publishing(web(asking_for("192.0.2.65")), "192.0.2.64"), both), "192.0.2.65");
+}
+
+#[test]
+fn an_owner_that_is_gone_keeps_newcomers_out_but_not_its_fellow_owners() {
+    for (owns, expected) in [(&["192.0.2.65"][..], "192.0.2.65"), (&[], "AddressTaken")] {
+        let mut cluster = lan().with_service(service("first", 443, json!({})), &["192.0.2.65"]);
+        cluster.0.services.set("default/first", None);
+        assert_eq!(outcome(cluster, web(asking_for("192.0.2.65")), owns), expected);
+    }
+}
+
+#[test]
+fn a_refusal_names_its_true_cause() {
+    let named = |name: &str| web(json!({"holdfast.dev/pool": name}));
+    for (cluster, service, said) in [
+        (lan(), named("dmz"), "there is no pool named"),
+        (pool(json!({"addresses": ["2001:db8::100"]})), named("lan"), "has no IPv4 address"),
+        (pool(json!({"addresses": ["192.0.2.1"]})), web(json!({})), "192.0.2.1 is a node's own address"),
+    ] {
+        let problem = allocate(&cluster.0, "default/web", &service, NOW).problem.unwrap();
+        assert!(problem.message.contains(said), "{problem:?}");
     }
 }

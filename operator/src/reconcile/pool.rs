@@ -3,7 +3,7 @@
 use holdfast_cluster::call::{Call, Kind, Reply, difference, parse};
 use holdfast_cluster::change::Object;
 use holdfast_crds::condition::READY;
-use holdfast_crds::{Condition, Problem, Reason, VipAssignmentSpec, VipPool, VipPoolStatus};
+use holdfast_crds::{Condition, Problem, Reason, VipAssignmentSpec, VipPool};
 
 use super::context::Context;
 use super::queue::{Key, Priority};
@@ -35,7 +35,7 @@ impl PoolReconciler {
             cx.queue.push(Key::Address(spec.address), Priority::Normal);
             cx.cache.assignments.intend(VipAssignmentSpec { owners: Vec::new(), ..spec });
         }
-        write_status(cx, cx.cache.pools.get(name)?, &problems)
+        write_status(cx, name, &problems)
     }
 
     pub fn read_answered(&mut self, name: &str, reply: Reply) {
@@ -86,13 +86,15 @@ fn removed_fixed_addresses(cache: &Cache, pool: &Pool) -> Vec<VipAssignmentSpec>
     specs.filter(is_removed).cloned().collect()
 }
 
-fn write_status(cx: &Context, pool: &Pool, problems: &[Problem]) -> Option<Call> {
+fn write_status(cx: &mut Context, name: &str, problems: &[Problem]) -> Option<Call> {
+    let pool = cx.cache.pools.get(name)?;
     let old = &pool.object.status;
-    let mut status = VipPoolStatus {
-        used: cx.cache.assignments.by_pool.get(pool.name()).len() as i64,
-        free: pool.free(&cx.cache.assignments.taken).to_string(),
-        ..old.clone().unwrap_or_default()
-    };
+    let mut status = old.clone().unwrap_or_default();
+    if let Some(past) = cx.cache.pasts.get_mut(name) {
+        past.write_status(&pool.listed, &mut status);
+    }
+    status.used = cx.cache.assignments.by_pool.get(name).len() as i64;
+    status.free = pool.free(&cx.cache.assignments.taken, cx.cache.pasts.get(name)).to_string();
     let condition = match problems.first() {
         None => Condition::holds(READY, Reason::Usable, "every entry can be used"),
         Some(first) => {

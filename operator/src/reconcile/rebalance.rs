@@ -18,6 +18,10 @@ type Gain = (i32, isize);
 
 /// Begins the one move that gains most, in a pool whose addresses have all come to rest.
 pub fn reconcile(cx: &mut Context, assignments: &mut AssignmentReconciler) {
+    // A node that keeps failing gets nothing back until its wait is over.
+    if let Some(end) = cx.cache.nodes.all.values().filter_map(|info| info.flaps.wait_ends(cx.now)).min() {
+        cx.queue.push_at(Key::Rebalance, end);
+    }
     let mut look_again = false;
     let mut best = None;
     for pool in cx.cache.pools.all.iter().filter(|pool| pool.spec().rebalance == Some(true)) {
@@ -56,7 +60,9 @@ fn better_holder<'a>(cx: &'a Context, spec: &'a VipAssignmentSpec) -> Option<(Ga
     }
     let constraints = Constraints::of(&cx.cache, spec, cx.now)?;
     let holder = spec.holder.as_ref()?;
-    let other = constraints.best_holder().filter(|node| cx.cache.nodes.get(node).is_some_and(|info| !info.suspect))?;
+    let other = constraints
+        .best_holder()
+        .filter(|node| cx.cache.nodes.get(node).is_some_and(|info| !info.is_doubtful(cx.now)))?;
     let held = |node: &str| cx.cache.assignments.load(node).held;
     let gain =
         (constraints.weight(other) - constraints.weight(holder), held(holder) - held(other) - constraints.group_size());

@@ -9,13 +9,15 @@ use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Service;
 use holdfast_crds::condition::{self, READY};
 use holdfast_crds::names::{KUBE_VIP_HOST, SERVICE_CONDITION};
-use holdfast_crds::{Address, Condition, Problem, Purpose, Reason, VipAssignmentSpec};
+use holdfast_crds::pool::ForeignUse;
+use holdfast_crds::{Address, Condition, Mac, Problem, Purpose, Reason, VipAssignmentSpec};
 use serde_json::{Value, json};
 
-use super::context::Context;
+use super::context::{Context, POOL_STATUS};
 use super::events::service_target;
 use super::queue::{Key, Priority};
 use super::settings;
+use crate::cache::past::Sighting;
 use crate::cache::{Cache, request};
 use crate::ipam::{self, Allocation};
 use crate::schedule::EXCLUDE_LABEL;
@@ -66,7 +68,8 @@ impl ServiceReconciler {
             // The watch may be behind, and freeing cannot be undone, so the Service is read afresh first.
             return was_ours.then(|| service_target(key).get());
         };
-        let allocation = ipam::allocate(&cx.cache, key, &service);
+        note_foreign_hosts(cx, key);
+        let allocation = ipam::allocate(&cx.cache, key, &service, cx.now);
         set_addresses(cx, key, &allocation.addresses);
         if allocation.problem.is_some() {
             self.waiting.insert(key.into());
@@ -109,6 +112,24 @@ impl ServiceReconciler {
         notes.times_written = if is_repeat { notes.times_written + 1 } else { 1 };
         notes.written = published;
         notes.written_at = now;
+    }
+}
+
+/// Records the Service's addresses for which another host has answered, so that they are passed over.
+fn note_foreign_hosts(cx: &mut Context, key: &str) {
+    for address in cx.cache.assignments.by_service.get(key).copied().collect::<Vec<_>>() {
+        let Some(ready) = ipam::blocking_condition(&cx.cache, address) else { continue };
+        // Agents of every release name the MAC in the message.
+        let mac = ready.message.split([' ', '(', ')']).find_map(|word| Mac::try_from(word.to_owned()).ok());
+        let Some(stored) = cx.cache.assignments.stored(address) else { continue };
+        let (assignment, pool) = (stored.metadata.uid.clone(), stored.spec.pool.clone());
+        let problem = Reason::AddressInUse.because(&ready.message);
+        let sighting = Sighting { entry: ForeignUse { address, mac, last_seen: cx.date() }, assignment, since: cx.now };
+        if cx.cache.past_of(address).is_some_and(|past| past.sight(sighting)) {
+            cx.tell_of(address, true, problem);
+            cx.queue_after(Key::Pool(pool), POOL_STATUS);
+        }
+        cx.queue_after(Key::Service(key.into()), ipam::BETWEEN_TRIES);
     }
 }
 

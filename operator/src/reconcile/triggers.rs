@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::safeguard::Safeguard;
-use holdfast_cluster::view::{EndpointSlice, Lease, Node, Plain, Policy, Service};
+use holdfast_cluster::view::{EndpointSlice, Lease, Node, Plain, Policy, Service, ServiceCidr};
 use holdfast_crds::{Address, BgpPeer, VipNode, VipPool};
 
 use super::context::{Context, POOL_STATUS};
 use super::queue::{Key, Priority};
 use super::rebalance;
+use crate::cache::past::PoolPast;
 use crate::cache::pools::Pools;
 use crate::cache::topology::Topology;
 
@@ -57,9 +58,9 @@ pub fn pools(cx: &mut Context, change: Change<VipPool>) {
     cx.queue_after(Key::Rebalance, rebalance::PAUSE);
 }
 
-/// Checks the pools again if the nodes' networks have changed.
+/// Checks the pools again if the addresses that the cluster uses have changed.
 pub fn topology(cx: &mut Context) {
-    let topology = Topology::of(&cx.cache.nodes);
+    let topology = cx.cache.topology();
     if topology != cx.cache.pools.topology {
         let (objects, _) = std::mem::take(&mut cx.cache.pools).into_parts();
         set_pools(cx, objects, topology);
@@ -68,10 +69,26 @@ pub fn topology(cx: &mut Context) {
 
 fn set_pools(cx: &mut Context, objects: Vec<VipPool>, topology: Topology) {
     cx.cache.pools = Pools::new(objects, topology);
+    let mut old_pasts = std::mem::take(&mut cx.cache.pasts);
     for pool in &cx.cache.pools.all {
+        let past = old_pasts.remove(pool.name()).unwrap_or_else(|| {
+            let mut past = PoolPast::default();
+            past.read_status(&pool.object.status.clone().unwrap_or_default(), cx.now);
+            past
+        });
+        cx.cache.pasts.insert(pool.name().into(), past);
         cx.queue.push(Key::Pool(pool.name().into()), Priority::Urgent);
     }
     cx.wake_waiting_services();
+}
+
+pub fn service_cidrs(cx: &mut Context, change: Change<ServiceCidr>) {
+    for (name, found) in change.by_name(cx.cache.service_cidrs.keys()) {
+        match found {
+            Some(found) => cx.cache.service_cidrs.insert(name, found.spec.cidrs),
+            None => cx.cache.service_cidrs.remove(&name),
+        };
+    }
 }
 
 pub fn services(cx: &mut Context, change: Change<Service>) {
@@ -228,6 +245,7 @@ pub fn peers(cx: &mut Context, change: Change<BgpPeer>) {
 }
 
 pub fn policies(cx: &mut Context, change: Change<Policy>) {
+    cx.wake_waiting_services();
     for (name, policy) in change.by_name(cx.cache.policies.all.keys()) {
         for address in cx.cache.policies.set(name, policy) {
             cx.queue.push(Key::Address(address), Priority::Normal);

@@ -139,7 +139,11 @@ impl<'a> Constraints<'a> {
         {
             return Some(obstacle);
         }
-        self.endpoint_nodes.as_ref().is_some_and(|nodes| !nodes.contains(name)).then_some(Unschedulable::NoEndpoint)
+        self.lacks_endpoint(name).then_some(Unschedulable::NoEndpoint)
+    }
+
+    pub(super) fn lacks_endpoint(&self, name: &str) -> bool {
+        self.endpoint_nodes.as_ref().is_some_and(|nodes| !nodes.contains(name))
     }
 
     fn is_excluded(&self, info: &NodeInfo) -> bool {
@@ -201,6 +205,9 @@ impl<'a> Constraints<'a> {
                 times.push(info.faltered + FALTER_GRACE);
             }
         }
+        for info in self.spec.named().filter_map(|node| self.cache.nodes.get(node)) {
+            times.extend(info.flaps.wait_ends(self.now));
+        }
         for owner in self.group.iter().flat_map(|(spec, _)| &spec.owners) {
             times.extend(self.cache.endpoints.settles(owner, self.now));
         }
@@ -235,8 +242,16 @@ impl<'a> Constraints<'a> {
             // The node may still have the address, from an assignment that someone deleted.
             let had_it = info.labels().contains_key(&label)
                 || self.cache.assignments.lost.get(&self.spec.address).is_some_and(|node| node == name);
+            let has_host_port = info.host_port_among(self.spec).is_some();
             let load = self.cache.assignments.load(name).held;
-            (info.suspect, !had_it, group_node != Some(name), Reverse(self.weight(name)), load)
+            (
+                info.is_doubtful(self.now),
+                !had_it,
+                group_node != Some(name),
+                has_host_port,
+                Reverse(self.weight(name)),
+                load,
+            )
         };
         let nodes = self.cache.nodes.registered();
         let candidates = nodes.filter(|(name, _)| !self.spec.is_holder(name) && self.check_as_holder(name).is_none());

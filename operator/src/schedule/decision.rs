@@ -65,6 +65,12 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
             if let Some(obstacle @ (Unschedulable::NoNode | Unschedulable::NotSelected)) = obstacle {
                 decision.holder = None;
                 decision.why = Some(obstacle.reason());
+            } else if !spec.settings.announcers().layer2
+                && spec.holder.as_ref().is_some_and(|node| constraints.lacks_endpoint(node))
+            {
+                // Its route would only draw traffic away from another site that can serve it.
+                decision.holder = None;
+                decision.why = Some(Reason::NoEndpoint);
             }
         }
     } else if target.is_none()

@@ -67,7 +67,7 @@ fn next_on_ring<'a>(constraints: &Constraints<'a>, holder: &str, chosen: &[&str]
         {
             continue;
         }
-        let doubtful = info.suspect || spec.is_holder(name);
+        let doubtful = info.is_doubtful(constraints.now) || spec.is_holder(name);
         let same_zone = holders_zone.is_some() && info.labels().get(ZONE_LABEL) == holders_zone;
         let class = (doubtful, same_zone, Reverse(constraints.weight(name)));
         ring.push((class, names::stable_hash(name).wrapping_sub(start), name));

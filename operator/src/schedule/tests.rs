@@ -1,4 +1,6 @@
+use holdfast_cluster::time::Time;
 use holdfast_crds::report::CiliumAgent;
+use holdfast_crds::timing::{FALTER_GRACE, MAX_PER_NODE};
 use holdfast_crds::{Purpose, Reason, VipAssignmentSpec, names};
 use serde_json::{Value, json};
 
@@ -118,7 +120,7 @@ fn a_node_in_the_plan_is_held_to_less_than_a_new_one() {
 #[test]
 fn a_new_address_goes_to_the_preferred_node_and_then_to_the_emptiest() {
     let prefer_fast = json!({"preferredNodes": [{"weight": 5, "selector": {"matchLabels": {"fast": "yes"}}}]});
-    let cases: [(&str, Value, Edit, Option<&str>); 6] = [
+    let cases: [(&str, Value, Edit, Option<&str>); 9] = [
         ("the emptiest", json!({}), |cluster, _| give(cluster, "n1", "192.0.2.70"), Some("n2")),
         (
             "a preferred one though it is fuller",
@@ -139,6 +141,32 @@ fn a_new_address_goes_to_the_preferred_node_and_then_to_the_emptiest() {
             "not one that was just taken over from",
             json!({}),
             |cluster, _| cluster.node("n1").suspect = true,
+            Some("n2"),
+        ),
+        (
+            "one that had it when its assignment was deleted",
+            json!({}),
+            |cluster, spec| cluster.0.assignments.lost.extend([(spec.address, "n4".into())]),
+            Some("n4"),
+        ),
+        (
+            "not one that keeps failing",
+            json!({}),
+            |cluster, _| {
+                for _ in 0..2 {
+                    cluster.node("n1").flaps.gain_address();
+                    cluster.node("n1").flaps.lose_address(NOW);
+                }
+            },
+            Some("n2"),
+        ),
+        (
+            "not one where a pod has its port",
+            json!({}),
+            |cluster, spec| {
+                spec.settings.ports = read(json!([{"port": 80}]));
+                cluster.report("n1").host_ports = spec.settings.ports.clone();
+            },
             Some("n2"),
         ),
         (
@@ -233,7 +261,14 @@ fn standbys_keep_their_order_unless_one_is_of_less_use() {
         }
         drain(cluster, "n3");
     };
-    let cases: [(&str, Purpose, Edit, &[&str]); 7] = [
+    let with_partner: Edit = |cluster, spec| {
+        spec.owners = vec!["default/web".into()];
+        spec.standbys.clear();
+        let other = fixture::spec("2001:db8::100", Purpose::Service, "n1", &["n4", "n3"]);
+        cluster.0.assignments.intend(VipAssignmentSpec { owners: spec.owners.clone(), ..other });
+    };
+    let cases: [(&str, Purpose, Edit, &[&str]); 8] = [
+        ("those of its Service's other address", Purpose::Service, with_partner, &["n4", "n3"]),
         ("all is well", Purpose::Service, |_, _| {}, &["n2", "n3"]),
         ("the first is drained", Purpose::Service, |cluster, _| drain(cluster, "n2"), &["n3", "n4"]),
         ("the first has no report", Purpose::Service, |cluster, _| cluster.node("n2").report = None, &["n3", "n2"]),
@@ -256,4 +291,125 @@ fn standbys_keep_their_order_unless_one_is_of_less_use() {
 fn the_control_planes_first_plan_names_no_holder() {
     let decision = plainly(Purpose::ControlPlane, |_, spec| spec.holder = None);
     assert_eq!((decision.holder, decision.standbys.len(), decision.trouble), (None, 4, None));
+}
+
+/// Makes a `Local` Service an owner of the address, with a ready endpoint on each of the nodes.
+fn local_service(cluster: &mut Cluster, spec: &mut VipAssignmentSpec, name: &str, nodes: &[&str]) {
+    let (key, metadata) = (format!("default/{name}"), json!({"namespace": "default", "name": name}));
+    let service = json!({"metadata": metadata, "spec": {"type": "LoadBalancer", "externalTrafficPolicy": "Local"}});
+    cluster.0.services.set(&key, read(service));
+    if spec.owners.is_empty() {
+        cluster.0.endpoints.restart(None);
+    }
+    spec.owners.push(key);
+    let endpoints: Vec<_> = nodes.iter().map(|node| json!({"nodeName": node})).collect();
+    let metadata = json!({"namespace": "default", "name": name, "labels": {"kubernetes.io/service-name": name}});
+    cluster.0.endpoints.set(&read(json!({"metadata": metadata, "endpoints": endpoints})), true, Default::default());
+}
+
+fn routed(cluster: &mut Cluster, spec: &mut VipAssignmentSpec) {
+    spec.settings.bgp = Some(Default::default());
+    for node in NODES {
+        cluster.report(node).peerings = read(json!([{"peer": "tor", "established": true, "families": ["IPv4"]}]));
+    }
+}
+
+#[test]
+fn a_local_services_address_goes_only_where_every_owner_has_an_endpoint() {
+    let cases: [(&str, Edit, Option<&str>, &[&str]); 4] = [
+        ("one Service", |cluster, spec| local_service(cluster, spec, "a", &["n1", "n3"]), Some("n1"), &["n3"]),
+        (
+            "two that share it",
+            |cluster, spec| {
+                local_service(cluster, spec, "a", &["n1", "n3"]);
+                local_service(cluster, spec, "b", &["n2", "n3"]);
+            },
+            Some("n3"),
+            &[],
+        ),
+        ("no endpoint", |cluster, spec| local_service(cluster, spec, "a", &[]), Some("n1"), &[]),
+        (
+            "no endpoint, with BGP",
+            |cluster, spec| {
+                routed(cluster, spec);
+                local_service(cluster, spec, "a", &[]);
+            },
+            None,
+            &[],
+        ),
+    ];
+    for (case, edit, holder, standbys) in cases {
+        let decision = plainly(Purpose::Service, edit);
+        assert_eq!(decision.holder.as_deref(), holder, "{case}");
+        assert_eq!(decision.standbys, standbys, "{case}");
+    }
+}
+
+#[test]
+fn a_full_node_gets_no_new_part_and_keeps_the_one_that_it_has() {
+    let (cluster, spec) = prepared(Purpose::Service, json!({}), |cluster, _| {
+        for number in 0..MAX_PER_NODE {
+            let address = format!("198.18.{}.{}", number / 256, number % 256);
+            cluster.0.assignments.intend(fixture::spec(&address, Purpose::Service, "n4", &["n2"]));
+        }
+    });
+    let constraints = Constraints::of(&cluster.0, &spec, NOW).unwrap();
+    assert_eq!(["n2", "n4"].map(|node| constraints.check_new(node)), [None, Some(Unschedulable::Full)]);
+}
+
+#[test]
+fn the_control_planes_routed_address_gets_a_holder_whose_api_server_is_ready() {
+    let unready = json!([{"type": "Ready", "status": "False", "reason": "ApiServerNotReady"}]);
+    for (conditions, announced_by, holder) in [
+        (&unready, json!({"n3": "tor"}), "n3"),
+        (&unready, json!({"n1": "tor", "n3": "tor"}), "n1"),
+        (&json!([{"type": "Ready", "status": "True", "reason": "Serving"}]), json!({"n3": "tor"}), "n1"),
+    ] {
+        let status = json!({"conditions": conditions, "announcedBy": announced_by});
+        let decision = decided(Purpose::ControlPlane, json!({}), routed, status.clone(), Circumstances::default());
+        assert_eq!(decision.holder.as_deref(), Some(holder), "{status}");
+    }
+}
+
+#[test]
+fn the_operators_own_move_keeps_its_reason() {
+    for (pending, why) in [("n4", Reason::Drained), ("n3", Reason::Requested)] {
+        let circumstances = Circumstances { pending_move: Some((pending, Reason::Drained)), ..Default::default() };
+        let edit: Edit = |_, spec| spec.successor = Some("n4".into());
+        assert_eq!(decided(Purpose::Service, json!({}), edit, json!({}), circumstances).why, Some(why));
+    }
+}
+
+#[test]
+fn a_plan_is_looked_at_again_when_a_grace_ends_or_another_node_could_improve_it() {
+    let cases: [(&str, Edit, Option<Time>, bool); 4] = [
+        ("all is well", |_, _| {}, None, false),
+        ("a link has just gone down", |cluster, _| cluster.node("n2").faltered = NOW, Some(NOW + FALTER_GRACE), false),
+        ("its grace ends now", |cluster, _| cluster.node("n2").faltered = NOW - FALTER_GRACE, None, false),
+        (
+            "one standby is missing",
+            |cluster, _| {
+                drain(cluster, "n3");
+                drain(cluster, "n4");
+            },
+            None,
+            true,
+        ),
+    ];
+    for (case, edit, next_change, improvable) in cases {
+        let (cluster, spec) = prepared(Purpose::Service, json!({}), edit);
+        let constraints = Constraints::of(&cluster.0, &spec, NOW).unwrap();
+        assert_eq!(constraints.next_change(), next_change, "{case}");
+        assert_eq!(decide(&constraints, Circumstances::default()).improvable, improvable, "{case}");
+    }
+}
+
+#[test]
+fn an_address_with_nowhere_to_go_names_a_few_nodes_for_each_obstacle() {
+    let decision = plainly(Purpose::Service, |cluster, _| NODES.iter().for_each(|node| drain(cluster, node)));
+    let message = decision.trouble.unwrap().message;
+    assert!(
+        message.ends_with("n1, n2, n3 and others: drained (remove the annotation holdfast.dev/drain)"),
+        "{message}"
+    );
 }

@@ -2,10 +2,10 @@
 
 use holdfast_cluster::call::{Call, Kind, difference};
 use holdfast_cluster::change::Object;
-use holdfast_crds::condition::{IN_POOL, POLICIES_MATCH, PROTECTED, READY};
+use holdfast_crds::condition::{IN_POOL, POLICIES_MATCH, PORTS_FREE, PROTECTED, READY, STABLE};
 use holdfast_crds::{Condition, Problem, Reason, VipAssignment, VipAssignmentSpec};
 
-use super::policy;
+use super::{policy, stability};
 use crate::cache::Cache;
 use crate::reconcile::context::Context;
 
@@ -46,10 +46,12 @@ pub fn write(
             && spec.planned().any(|planned| planned == node)
     });
     new.policies = cache.policies.by_address.get(&spec.address).cloned().collect();
-    let deleted_pool = deleted_pool(cache, spec);
+    let (deleted_pool, host_port) = (deleted_pool(cache, spec), host_port_clash(cache, spec));
     for (kind, condition) in [
         (POLICIES_MATCH, policies_match(cache, spec)),
         (IN_POOL, deleted_pool.as_ref().map(|problem| Condition::fails(IN_POOL, problem))),
+        (PORTS_FREE, host_port.as_ref().map(|problem| Condition::fails(PORTS_FREE, problem))),
+        (STABLE, stability::judge(cache, spec, cx.now).map(|problem| Condition::fails(STABLE, &problem))),
         (PROTECTED, missing_protection(cache, spec).map(|problem| Condition::fails(PROTECTED, &problem))),
     ] {
         match condition {
@@ -57,8 +59,10 @@ pub fn write(
             None => new.conditions.retain(|condition| condition.kind != kind),
         }
     }
-    if let Some(problem) = deleted_pool.filter(|_| stored.condition(IN_POOL).is_none()) {
-        cx.tell_of(spec.address, true, problem);
+    for (kind, problem) in [(IN_POOL, deleted_pool), (PORTS_FREE, host_port)] {
+        if let Some(problem) = problem.filter(|_| stored.condition(kind).is_none()) {
+            cx.tell_of(spec.address, true, problem);
+        }
     }
     (new != old)
         .then(|| Kind::Assignment.named(stored.name()).patch_status_at(stored.version(), difference(&old, &new)))
@@ -99,6 +103,16 @@ fn policies_match(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Condition> 
         Some(problem) => Condition::fails(POLICIES_MATCH, &problem),
         None => Condition::holds(POLICIES_MATCH, Reason::Selected, "Cilium can use it for every policy"),
     })
+}
+
+fn host_port_clash(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
+    // With BGP, traffic arrives at every node of the plan, but only the holder's kernel has the address.
+    let holder = spec.holder.as_ref()?;
+    let port = cache.nodes.get(holder)?.host_port_among(spec)?;
+    Some(Reason::HostPortClash.because(format!(
+        "a pod on {holder} has the hostPort {port}, and can get the connections to {}: give that hostPort a hostIP, remove it, or move the address to a node without it",
+        spec.address
+    )))
 }
 
 /// A Service's address is freed with the Service. Nothing frees any other once its pool is gone.
@@ -143,7 +157,7 @@ mod tests {
     #[test]
     fn each_trouble_that_only_the_operator_sees_gets_its_condition() {
         let nowhere = Some(Reason::NoEligibleNode.because("no node can serve it"));
-        let cases: [(&str, Edit, Option<Problem>, &[&str]); 9] = [
+        let cases: [(&str, Edit, Option<Problem>, &[&str]); 12] = [
             ("all is well", |_, _| {}, None, &[]),
             ("no standby", |_, spec| spec.standbys.clear(), None, &["Protected NoStandby"]),
             (
@@ -157,6 +171,34 @@ mod tests {
                 |cluster, _| cluster.report("n2").echo_blocked = vec!["n1".into()],
                 None,
                 &["Protected EchoBlocked"],
+            ),
+            (
+                "a policy selects every node",
+                |cluster, _| {
+                    let policy = json!({"spec": {"egressGateway": {"egressIP": "192.0.2.51"}}});
+                    cluster.0.policies.set("out".into(), fixture::read(policy));
+                },
+                None,
+                &["PoliciesMatch WrongSelector"],
+            ),
+            (
+                "a pod has the Service's port",
+                |cluster, spec| {
+                    spec.purpose = Purpose::Service;
+                    spec.settings.ports = fixture::read(json!([{"port": 80}]));
+                    cluster.report("n1").host_ports = spec.settings.ports.clone();
+                },
+                None,
+                &["PortsFree HostPortClash"],
+            ),
+            (
+                "a standby's link gives false alarms",
+                |cluster, _| {
+                    cluster.report("n2").unstable_links =
+                        fixture::read(json!([{"name": "eth0", "longestSilence": "400ms"}]));
+                },
+                None,
+                &["Stable UnstableLink"],
             ),
             ("the pool is gone", |_, spec| spec.pool = "gone".into(), None, &["InPool NoPool"]),
             ("no holder", |_, spec| spec.holder = None, nowhere.clone(), &["Ready NoEligibleNode"]),

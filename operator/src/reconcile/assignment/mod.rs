@@ -12,6 +12,7 @@ mod notes;
 mod policy;
 mod precedence;
 mod spec;
+mod stability;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,7 +1,9 @@
 //! Puts assignments from the watch into the cache, and queues what each change affects.
 
+use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::{Change, Object};
-use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec};
+use holdfast_crds::condition::READY;
+use holdfast_crds::{Address, Reason, VipAssignment, VipAssignmentSpec};
 
 use crate::cache::Cache;
 use crate::reconcile::context::{Context, POOL_STATUS};
@@ -73,6 +75,7 @@ fn store(cx: &mut Context, assignment: VipAssignment, owners_sent: Option<&Vec<S
     let old_pool = old.map(|old| old.pool.clone());
     let new_in_pool = old_pool.as_ref() != Some(&spec.pool);
 
+    note_consequences(cx, &assignment);
     if purpose.owned_by_services {
         for owner in intended_owners.iter().chain(&spec.owners) {
             cx.queue.push(Key::Service(owner.clone()), Priority::Normal);
@@ -120,6 +123,36 @@ fn store(cx: &mut Context, assignment: VipAssignment, owners_sent: Option<&Vec<S
     if moved_by_other { Observed::MovedByOtherReplica } else { Observed::Other }
 }
 
+/// Records what a new version of an assignment says about its nodes and its pool. The cache still has the old version.
+fn note_consequences(cx: &mut Context, new: &VipAssignment) {
+    let address = new.spec.address;
+    let old = cx.cache.assignments.stored(address);
+    let failed = old.filter(|old| old.stand_in().is_some_and(|report| new.spec.is_holder(&report.node)));
+    let failed = failed.and_then(|old| old.spec.holder.clone()).filter(|node| !new.spec.is_holder(node));
+    let gained = new.spec.holder.as_ref().filter(|node| old.is_none_or(|old| !old.spec.is_holder(node)));
+    let duplicate = new.condition(READY).filter(|ready| ready.is(Reason::DuplicateAddress));
+    let duplicate = duplicate.filter(|ready| old.and_then(|old| old.condition(READY)) != Some(ready));
+
+    if let Some(info) = gained.and_then(|node| cx.cache.nodes.all.get_mut(node)) {
+        info.flaps.gain_address();
+    }
+    if let Some(node) = failed
+        && cx.cache.nodes.entry(&node, cx.now).flaps.lose_address(cx.now)
+    {
+        for &address in cx.cache.assignments.by_node.get(&node) {
+            cx.queue.push(Key::Address(address), Priority::Low);
+        }
+    }
+    // Each Service gets an Event of its own when its condition changes.
+    if let Some(ready) = duplicate.filter(|_| cx.leading) {
+        let (target, uid) = (Kind::Assignment.named(new.name()), new.metadata.uid.as_deref().unwrap_or_default());
+        cx.events.record(target, uid, true, Reason::DuplicateAddress.because(&ready.message));
+    }
+    if new.is_ready() && !new.spec.freed && cx.cache.past_of(address).is_some_and(|past| past.served(address)) {
+        cx.queue_after(Key::Pool(new.spec.pool.clone()), POOL_STATUS);
+    }
+}
+
 fn lose(cx: &mut Context, address: Address) -> Observed {
     let Some(entry) = cx.cache.assignments.get(address).filter(|entry| entry.stored.is_some()) else {
         return Observed::Other;
@@ -145,6 +178,9 @@ fn lose(cx: &mut Context, address: Address) -> Observed {
 pub fn remove(cx: &mut Context, address: Address) {
     let Some(entry) = cx.cache.assignments.remove(address) else { return };
     cx.queue.first.remove(&address);
+    if let Some(past) = cx.cache.past_of(address).filter(|_| entry.spec.freed) {
+        past.release(address);
+    }
     cx.queue_after(Key::Pool(entry.spec.pool), POOL_STATUS);
     if let Some(fixed) = cx.cache.pools.fixed.get(&address) {
         cx.queue.push(Key::Pool(fixed.pool.clone()), Priority::Urgent);
