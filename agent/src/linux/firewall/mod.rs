@@ -1,6 +1,7 @@
 //! Holdfast's own nftables tables: the port filter, the load balancer, reply marks and the ARP filter.
 
 pub mod conntrack;
+mod host_ports;
 mod netlink;
 mod nft;
 mod ruleset;
@@ -8,7 +9,7 @@ mod ruleset;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use holdfast_crds::Address;
+use holdfast_crds::{Address, Port};
 use netlink_packet_netfilter::NetfilterMessageInner::NfTables;
 use netlink_packet_netfilter::nftables::{GenAttribute, GenMessage, NfTablesMessage, SetElementList};
 
@@ -42,6 +43,8 @@ pub struct Firewall {
     arp: ManagedTable,
     /// The ruleset's generation when our tables were last known to be whole.
     generation: Option<u32>,
+    /// The generation when the host ports were last read.
+    host_ports_read: Option<u32>,
 }
 
 impl Firewall {
@@ -62,6 +65,7 @@ impl Firewall {
             ip: kept(libc::NFPROTO_INET, ruleset::ip_table, ruleset::ip_elements),
             arp: kept(libc::NFPROTO_ARP, ruleset::arp_table, ruleset::arp_elements),
             generation: None,
+            host_ports_read: None,
         }
     }
 
@@ -137,6 +141,18 @@ impl Firewall {
             }
         }
         whole
+    }
+
+    /// The `hostPort`s that can take a Service's connections. Absent if no rule has changed since the last call.
+    pub fn host_ports(&mut self) -> io::Result<Option<Vec<Port>>> {
+        let Some(netfilter) = self.netfilter.as_mut().filter(|_| self.ip.table.name == AGENT_TABLE) else {
+            return Ok(None);
+        };
+        let generation = read_generation(netfilter);
+        if std::mem::replace(&mut self.host_ports_read, generation) == generation {
+            return Ok(None);
+        }
+        host_ports::read(netfilter).map(Some)
     }
 
     /// Whether the kernel's table filters the address, whichever process has written it.

@@ -85,6 +85,11 @@ impl Table {
         [self.create(), Message::new(self.family, 0, NfTablesMessage::DeleteTable(self.named()))]
     }
 
+    /// It fails if there is no such table.
+    pub fn look_up(self) -> Message {
+        Message::new(self.family, 0, NfTablesMessage::GetTable(self.named()))
+    }
+
     fn named(self) -> TableMessage {
         TableMessage { attributes: vec![TableAttribute::Name(self.name.into())] }
     }

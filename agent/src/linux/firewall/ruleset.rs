@@ -1,9 +1,12 @@
 //! What Holdfast's tables contain. Rules are few and rarely change; addresses are elements of sets.
+//!
+//! An address is in the sets of every node of its plan, even if it turns out to be another host's. So a rule acts only on
+//! packets that this node takes for itself or has translated, and never on those that it merely sends or forwards.
 
 use holdfast_crds::{Address, Family, Protocol};
 use libc::{
-    NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NFT_CT_DIRECTION, NFT_CT_STATE, NFT_CT_STATUS,
-    NFT_META_L4PROTO,
+    NF_INET_LOCAL_IN, NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NFT_CT_DIRECTION, NFT_CT_STATE,
+    NFT_CT_STATUS, NFT_META_L4PROTO,
 };
 
 use super::netlink::Message;
@@ -14,8 +17,8 @@ use crate::model::network::{LOOPBACK, LinkId};
 
 pub const BOOTSTRAP_TABLE: &str = "holdfast-bootstrap";
 
-/// After connection tracking (-200), and before kube-proxy's DNAT (-100) changes the destination.
-const BEFORE_DNAT: i32 = -160;
+/// After connection tracking (-200), and before the chains of kube-proxy and of firewalls.
+const EARLY: i32 = -160;
 const REPLY: [u8; 1] = [1];
 const RELATED: u32 = 1 << 2;
 const WAS_DNATTED: u32 = 1 << 5;
@@ -65,44 +68,69 @@ pub struct Definition {
 }
 
 pub fn ip_table(table: Table, layout: &Layout) -> Definition {
-    let (mut all, rule) = (Definition::default(), Rule::default);
-    all.chains = vec![
+    let mut all = Definition::default();
+    filter(table, &mut all);
+    if !layout.gateways.is_empty() {
+        mark_replies(table, &layout.gateways, &mut all);
+    }
+    if !layout.balancers.is_empty() {
+        balance(table, &layout.balancers, &mut all);
+    }
+    all
+}
+
+fn filter(table: Table, all: &mut Definition) {
+    let rule = Rule::default;
+    all.chains.extend([
         table.chain("filter", None),
-        table.chain("arriving", Some(("filter", NF_INET_PRE_ROUTING, BEFORE_DNAT))),
-        // A chain of type `route` has the packet routed again when its mark changes.
-        table.chain("leaving", Some(("route", NF_INET_LOCAL_OUT, BEFORE_DNAT))),
-    ];
-    let mut filter = vec![
+        table.chain("local", Some(("filter", NF_INET_LOCAL_IN, EARLY))),
+        // A node port or a host port is translated to a pod's address, and never reaches the chain above.
+        table.chain("translated", Some(("filter", NF_INET_POST_ROUTING, EARLY))),
+    ]);
+    let mut passing = vec![
         rule().conntrack(NFT_CT_DIRECTION).equals(&REPLY),
         rule().conntrack(NFT_CT_STATE).has_bits(RELATED),
         rule().meta(NFT_META_L4PROTO).equals(&[libc::IPPROTO_ICMP as u8]),
         rule().meta(NFT_META_L4PROTO).equals(&[libc::IPPROTO_ICMPV6 as u8]),
     ];
-    let mut hooked = Vec::new();
     for family in Family::ALL {
-        all.sets.push((set("guarded", family), vec![Part::Address(family)]));
-        all.sets.push((set("open", family), vec![Part::Address(family), Part::Protocol, Part::Port]));
-        filter.push(
-            rule().family(family).destination(family).meta(NFT_META_L4PROTO).port().found_in(&set("open", family)),
-        );
-        hooked.push(rule().family(family).destination(family).found_in(&set("guarded", family)).jump("filter"));
+        let (guarded, open) = (set("guarded", family), set("open", family));
+        let translated =
+            rule().family(family).conntrack(NFT_CT_STATUS).has_bits(WAS_DNATTED).original_destination(family);
+        let untranslated = rule().family(family).destination(family);
+        passing.push(translated.clone().meta(NFT_META_L4PROTO).original_port().found_in(&open));
+        passing.push(untranslated.clone().meta(NFT_META_L4PROTO).port().found_in(&open));
+        let check_translated = translated.found_in(&guarded).jump("filter");
+        all.rules.extend([
+            table.rule("local", untranslated.found_in(&guarded).jump("filter")),
+            table.rule("local", check_translated.clone()),
+            table.rule("translated", check_translated),
+        ]);
+        all.sets.push((guarded, vec![Part::Address(family)]));
+        all.sets.push((open, vec![Part::Address(family), Part::Protocol, Part::Port]));
     }
-    for (place, &family) in layout.gateways.iter().enumerate() {
-        all.sets.push((gateway_set(place, family), vec![Part::Address(family)]));
-        let reply = rule().family(family).conntrack(NFT_CT_DIRECTION).equals(&REPLY).original_destination(family);
-        hooked.insert(0, reply.found_in(&gateway_set(place, family)).set_mark(gateways::MASK, gateways::mark(place)));
+    for rule in passing {
+        all.rules.push(table.rule("filter", rule.accept()));
     }
-    all.rules
-        .extend(filter.into_iter().map(Rule::accept).chain([rule().discard()]).map(|rule| table.rule("filter", rule)));
-    all.rules.extend(
-        ["arriving", "leaving"]
-            .into_iter()
-            .flat_map(|chain| hooked.iter().map(move |rule| table.rule(chain, rule.clone()))),
-    );
-    if !layout.balancers.is_empty() {
-        balance(table, &layout.balancers, &mut all);
+    all.rules.push(table.rule("filter", rule().discard()));
+}
+
+fn mark_replies(table: Table, gateways: &[Family], all: &mut Definition) {
+    all.chains.extend([
+        table.chain("arriving", Some(("filter", NF_INET_PRE_ROUTING, EARLY))),
+        // A chain of type `route` has the packet routed again when its mark changes.
+        table.chain("leaving", Some(("route", NF_INET_LOCAL_OUT, EARLY))),
+    ]);
+    for (place, &family) in gateways.iter().enumerate() {
+        let addresses = gateway_set(place, family);
+        let reply = Rule::default().family(family).conntrack(NFT_CT_DIRECTION).equals(&REPLY);
+        let from_pod = reply.clone().conntrack(NFT_CT_STATUS).has_bits(WAS_DNATTED);
+        for (chain, rule) in [("arriving", from_pod), ("leaving", reply)] {
+            let rule = rule.original_destination(family).found_in(&addresses);
+            all.rules.push(table.rule(chain, rule.set_mark(gateways::MASK, gateways::mark(place))));
+        }
+        all.sets.push((addresses, vec![Part::Address(family)]));
     }
-    all
 }
 
 fn balance(table: Table, balancers: &[Balancer], all: &mut Definition) {

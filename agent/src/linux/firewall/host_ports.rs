@@ -1,0 +1,92 @@
+//! Finds the `hostPort`s that can take a Service's connections, in the rules of the CNI plugin `portmap`.
+//!
+//! That plugin translates a port on every address that the node has, virtual ones included. In iptables mode kube-proxy's
+//! rules come before it. In nftables mode the two have the same priority, and the one that was installed later wins.
+
+use std::collections::BTreeSet;
+use std::io;
+
+use holdfast_crds::{Port, Protocol};
+use netlink_packet_netfilter::NetfilterMessageInner::NfTables;
+use netlink_packet_netfilter::nftables::{
+    Cmp, DataAttribute, ExpressionAttribute, Expressions, ListAttribute, Meta, MetaKey, NfTablesMessage, Operator,
+    Payload, RuleAttribute,
+};
+
+use super::netlink::{Netfilter, Reply};
+use super::nft::Table;
+
+/// The plugin's table and the start of its chains' names, when it uses iptables and when it uses nftables.
+const PLACES: [(&str, &str); 2] = [("nat", "CNI-DN-"), ("cni_hostport", "host")];
+
+pub fn read(netfilter: &mut Netfilter) -> io::Result<Vec<Port>> {
+    let mut ports = BTreeSet::new();
+    for family in [libc::NFPROTO_IPV4, libc::NFPROTO_IPV6] {
+        match netfilter.ask(&Table { family, name: "kube-proxy" }.look_up(), |_| {}) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            result => result?,
+        }
+        for (name, chains) in PLACES {
+            netfilter.ask(&Table { family, name }.list_rules(), |reply| ports.extend(port_of_rule(reply, chains)))?;
+        }
+    }
+    Ok(ports.into_iter().collect())
+}
+
+fn port_of_rule(reply: Reply, chains: &str) -> Option<Port> {
+    let NfTables(NfTablesMessage::NewRule(rule)) = reply.content()? else { return None };
+    let mut expressions = Vec::new();
+    for attribute in rule.attributes {
+        match attribute {
+            RuleAttribute::Chain(name) if !name.starts_with(chains) => return None,
+            RuleAttribute::Expressions(list) => expressions.extend(list.into_iter().filter_map(expression)),
+            _ => {}
+        }
+    }
+    mapped_port(&expressions)
+}
+
+fn expression(element: ListAttribute<ExpressionAttribute>) -> Option<Expressions> {
+    let ListAttribute::Element(attributes) = element else { return None };
+    attributes
+        .into_iter()
+        .find_map(|attribute| if let ExpressionAttribute::Data(data) = attribute { Some(data) } else { None })
+}
+
+/// The port that a rule compares packets with. Absent if the rule also tests an address, as one with a `hostIP` does.
+fn mapped_port(expressions: &[Expressions]) -> Option<Port> {
+    let (mut protocol, mut port) = (None, None);
+    for pair in expressions.windows(2) {
+        let [loaded, Expressions::Cmp(comparison)] = pair else { continue };
+        if !comparison.contains(&Cmp::Op(Operator::Equal)) {
+            continue;
+        }
+        let value = comparison.iter().find_map(|attribute| match attribute {
+            Cmp::Data(DataAttribute::Value(value)) => Some(value.as_slice()),
+            _ => None,
+        })?;
+        let is_in = |payload: &[Payload], base: i32| payload.contains(&Payload::Base(base as u32));
+        match (loaded, value) {
+            (Expressions::Meta(meta), &[number])
+                if meta.contains(&Meta::Key(MetaKey::from(libc::NFT_META_L4PROTO as u32))) =>
+            {
+                protocol = Some(number)
+            }
+            (Expressions::Payload(payload), &[number]) if is_in(payload, libc::NFT_PAYLOAD_NETWORK_HEADER) => {
+                protocol = Some(number)
+            }
+            (Expressions::Payload(payload), _) if is_in(payload, libc::NFT_PAYLOAD_NETWORK_HEADER) => return None,
+            (Expressions::Payload(payload), &[high, low]) if payload.contains(&Payload::Offset(2)) => {
+                port = Some(u16::from_be_bytes([high, low]))
+            }
+            _ => {}
+        }
+    }
+    let protocol = match i32::from(protocol?) {
+        libc::IPPROTO_TCP => Protocol::Tcp,
+        libc::IPPROTO_UDP => Protocol::Udp,
+        libc::IPPROTO_SCTP => Protocol::Sctp,
+        _ => return None,
+    };
+    Some(Port { port: port?, protocol })
+}
