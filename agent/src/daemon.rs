@@ -8,6 +8,7 @@ use futures::stream::{self, BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::client::Cluster;
+use holdfast_cluster::clock::since_boot;
 use holdfast_cluster::monitor;
 use holdfast_cluster::program::stop_signal;
 use holdfast_cluster::safeguard::Safeguards;
@@ -42,12 +43,12 @@ fn resume(node: &str, state_dir: &Path, cluster: &Cluster, host: &Host) -> Agent
     let locks = Box::new(FileLocks::new(state_dir));
     let mut agent =
         Agent::new(node, host.network().clone(), locks, host.clock.calendar, Safeguards::ALL, fastrand::u64(..));
-    let memory = FailureLog::default().note("ignoring the saved plan", state::load(state_dir, node)).flatten();
-    let planned = memory.as_ref().map_or(0, |memory| memory.plans.len());
+    let recalled = FailureLog::default().note("ignoring the saved plan", state::recall(state_dir, node)).flatten();
+    let planned = recalled.as_ref().map_or(0, |recalled| recalled.memory.plans.len());
     tracing::info!(node, version = env!("CARGO_PKG_VERSION"), planned, "started");
-    if let Some(memory) = memory {
-        cluster.learn(memory.servers.clone());
-        agent.recall(host.clock.now(), memory);
+    if let Some(recalled) = recalled {
+        cluster.learn(recalled.memory.servers.clone());
+        agent.recall(host.clock.now(), recalled);
     }
     agent
 }
@@ -78,9 +79,9 @@ pub async fn run(
                     let cluster = cluster.clone();
                     calls.push(async move { ApiInput::Answer(request, cluster.call(call).await) }.boxed());
                 }
-                Request::Save(memory) => {
-                    let (dir, node) = (state_dir.clone(), node.clone());
-                    saving = Some(tokio::task::spawn_blocking(move || state::save(&dir, node, memory)));
+                Request::Save(save) => {
+                    let (dir, node, decided) = (state_dir.clone(), node.clone(), since_boot());
+                    saving = Some(tokio::task::spawn_blocking(move || state::write(&dir, node, save, decided)));
                 }
             }
         }
@@ -98,8 +99,8 @@ pub async fn run(
             Some(state) = cilium.next(), if has_cilium => agent.observe(clock.now(), ApiInput::Cilium(state)),
             Some(saved) = OptionFuture::from(saving.as_mut()) => {
                 saving = None;
-                failures.note("cannot save the plan, so a restart needs the API", saved?);
-                agent.observe(clock.now(), ApiInput::Saved);
+                let succeeded = failures.note("cannot save the plan, so a restart needs the API", saved?).is_some();
+                agent.observe(clock.now(), ApiInput::Saved(succeeded));
             }
             Some(question) = questions.recv() => {
                 let metrics = || agent.metrics().into_iter().chain([cluster.error_metric()]).collect();

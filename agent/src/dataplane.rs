@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use holdfast_crds::{Address, Family, Port, VipAssignmentSpec};
 
@@ -12,11 +13,14 @@ use crate::model::network::{LinkId, Network, Placement};
 
 /// Each gateway needs one of the packet marks that four bits can hold.
 pub const MOST_GATEWAYS: usize = 15;
+/// This long after a removal has failed the network is read again, which prompts another try.
+pub const REMOVE_AGAIN: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
     /// Add an address or renew it, and report the result.
     Add(Placement, Audience),
+    /// Remove an address, and report the result.
     Remove(Placement),
     /// Leave an address in the kernel, for another Holdfast process.
     Disown(Address),
@@ -76,9 +80,15 @@ pub struct Dataplane {
     placed: BTreeMap<Address, Placement>,
     /// What another Holdfast process has added.
     others: BTreeSet<Address>,
+    /// What the kernel has refused to remove. If it goes on refusing, the address lapses by itself.
+    stuck: BTreeMap<Address, Placement>,
     /// Addresses that have outlived their plans, and keep their filters until they are removed.
     unplanned: BTreeSet<Address>,
+    /// What the last agent has left in the kernel, and this one has not added or removed yet.
+    adopted: BTreeSet<Address>,
     host_addresses: BTreeSet<Address>,
+    /// The nftables rules have been taken over from the last process.
+    has_rules: bool,
     routes: Routes,
     layout: Layout,
     commands: VecDeque<Command>,
@@ -115,7 +125,9 @@ impl Routes {
 
 impl Dataplane {
     pub fn take_over_rules(&mut self) {
-        self.commands.push_back(Command::TakeOverRules);
+        if !std::mem::replace(&mut self.has_rules, true) {
+            self.commands.push_back(Command::TakeOverRules);
+        }
     }
 
     pub fn take_over_routes(&mut self) {
@@ -124,17 +136,31 @@ impl Dataplane {
 
     pub fn network_was_read(&mut self, network: &Network) {
         self.others = network.found.keys().copied().collect();
+        let gone: Vec<_> =
+            self.stuck.keys().chain(&self.adopted).filter(|address| !self.others.contains(address)).copied().collect();
+        for address in gone {
+            self.release_filter(address);
+        }
+        self.commands.extend(self.stuck.values().copied().map(Command::Remove));
         // The kernel drops a link's routes when the link goes down.
         self.routes.applied.take_if(|applied| !applied.is_empty());
     }
 
-    /// Whether the kernel has the address from another Holdfast process.
+    /// Whether the kernel has the address although this process does not serve it. It must then not deny having it.
     pub fn is_anothers(&self, address: Address) -> bool {
-        self.others.contains(&address)
+        self.others.contains(&address) || self.stuck.contains_key(&address)
+    }
+
+    /// The last agent has left the address in the kernel. Its ports stay closed unless a plan for it is found.
+    pub fn adopt(&mut self, address: Address) {
+        self.adopted.insert(address);
+        self.unplanned.insert(address);
+        let closed = PortFilter { ports: Some(Vec::new()), ..PortFilter::default() };
+        self.commands.push_back(Command::SetFilter(address, Some(closed)));
     }
 
     /// Prepares for an address that this node has or may get. Standbys are prepared too, so that a takeover does not
-    /// wait for nftables.
+    /// wait for nftables. The rules leave packets for the address alone while another host has it.
     pub fn prepare(&mut self, spec: &VipAssignmentSpec, network: &Network) {
         let (address, settings) = (spec.address, &spec.settings);
         self.unplanned.remove(&address);
@@ -169,7 +195,7 @@ impl Dataplane {
     /// This node will not get the address again. If it still has it, the filter stays until it is removed.
     pub fn abandon(&mut self, address: Address) {
         self.routes.by_address.remove(&address);
-        if self.placed.contains_key(&address) {
+        if self.placed.contains_key(&address) || self.stuck.contains_key(&address) || self.adopted.contains(&address) {
             self.unplanned.insert(address);
         } else {
             self.unplanned.remove(&address);
@@ -180,25 +206,42 @@ impl Dataplane {
 
     pub fn add(&mut self, placement: Placement) {
         let audience = if self.host_addresses.contains(&placement.address) { Audience::Host } else { Audience::Pods };
+        self.stuck.remove(&placement.address);
         self.commands.push_back(Command::Add(placement, audience));
     }
 
     /// The kernel has accepted an address.
     pub fn added(&mut self, placement: Placement) {
         self.others.remove(&placement.address);
+        self.adopted.remove(&placement.address);
         self.placed.insert(placement.address, placement);
     }
 
     pub fn remove(&mut self, placement: Placement) {
-        let address = placement.address;
         self.commands.push_back(Command::Remove(placement));
+    }
+
+    pub fn removed(&mut self, placement: Placement, succeeded: bool) {
+        let address = placement.address;
         // An address that moves to another device is added there first, and stays.
-        if self.placed.get(&address).is_none_or(|placed| placed.device() == placement.device()) {
-            self.placed.remove(&address);
-            self.others.remove(&address);
-            if self.unplanned.contains(&address) {
-                self.abandon(address);
-            }
+        if self.placed.get(&address).is_some_and(|placed| placed.device() != placement.device()) {
+            return;
+        }
+        self.placed.remove(&address);
+        self.others.remove(&address);
+        if succeeded {
+            self.release_filter(address);
+        } else {
+            self.stuck.insert(address, placement);
+        }
+    }
+
+    /// The kernel no longer has the address.
+    fn release_filter(&mut self, address: Address) {
+        self.stuck.remove(&address);
+        self.adopted.remove(&address);
+        if self.unplanned.contains(&address) {
+            self.abandon(address);
         }
     }
 
@@ -210,6 +253,8 @@ impl Dataplane {
         if self.placed.remove(&address).is_some() {
             self.others.insert(address);
         }
+        self.adopted.remove(&address);
+        self.stuck.remove(&address);
         self.commands.push_back(Command::Disown(address));
     }
 
@@ -259,6 +304,7 @@ mod tests {
 
     use super::*;
     use crate::model::fixture::{LINK, network, spec};
+    use crate::model::network::Found;
 
     fn commands(dataplane: &mut Dataplane) -> Vec<Command> {
         std::iter::from_fn(|| dataplane.poll()).collect()
@@ -298,10 +344,40 @@ mod tests {
         dataplane.added(new);
         commands(&mut dataplane);
         dataplane.abandon(spec.address);
-        dataplane.remove(old);
-        assert_eq!(commands(&mut dataplane), [Command::Remove(old)]);
-        dataplane.remove(new);
-        assert_eq!(commands(&mut dataplane), [Command::Remove(new), Command::SetFilter(spec.address, None)]);
+        dataplane.removed(old, true);
+        assert_eq!(commands(&mut dataplane), []);
+        dataplane.removed(new, true);
+        assert_eq!(commands(&mut dataplane), [Command::SetFilter(spec.address, None)]);
+    }
+
+    #[test]
+    fn an_address_that_is_left_over_or_cannot_be_removed_stays_filtered_and_undenied_until_it_lapses() {
+        for is_left_over in [true, false] {
+            let (mut dataplane, spec) = (Dataplane::default(), spec(json!({})));
+            let mut with_address = network();
+            with_address
+                .found
+                .insert(spec.address, Found { placement: placement(spec.address), remaining: Default::default() });
+            if is_left_over {
+                dataplane.network_was_read(&with_address);
+                dataplane.adopt(spec.address);
+            } else {
+                dataplane.prepare(&spec, &network());
+                dataplane.added(placement(spec.address));
+                assert!(!dataplane.is_anothers(spec.address));
+                dataplane.removed(placement(spec.address), false);
+            }
+            dataplane.abandon(spec.address);
+            assert!(dataplane.is_anothers(spec.address));
+            dataplane.network_was_read(&with_address);
+            let closed = PortFilter { ports: Some(Vec::new()), ..PortFilter::default() };
+            let mut expected = vec![Command::SetFilter(spec.address, Some(closed))];
+            expected.extend((!is_left_over).then_some(Command::Remove(placement(spec.address))));
+            assert_eq!(commands(&mut dataplane), expected);
+            dataplane.network_was_read(&network());
+            assert_eq!(commands(&mut dataplane), [Command::SetFilter(spec.address, None)]);
+            assert!(!dataplane.is_anothers(spec.address));
+        }
     }
 
     #[test]
@@ -324,6 +400,48 @@ mod tests {
             let expected = expected.into_iter().map(|last| Gateway { link: LINK, router: ip(last) }).collect();
             assert_eq!(commands(&mut dataplane).last(), Some(&Command::SetRoutes(expected)));
         }
+    }
+
+    #[test]
+    fn only_fifteen_gateways_get_a_place_and_a_place_keeps_its_family() {
+        let mut routes = Routes::default();
+        let mut add = |address: u8, router: IpAddr| {
+            routes.add(Address([192, 0, 2, address].into()), Gateway { link: LINK, router })
+        };
+        assert_eq!(add(0, "2001:db8::fe".parse().unwrap()), Some(0));
+        for number in 0..16 {
+            let expected = Some(usize::from(number) + 1).filter(|place| *place < MOST_GATEWAYS);
+            assert_eq!(add(number, [192, 0, 2, 200 + number].into()), expected);
+        }
+    }
+
+    #[test]
+    fn arp_is_filtered_only_on_a_node_with_several_links() {
+        for (second_link, expected) in [(false, None), (true, Some(LINK))] {
+            let (mut dataplane, mut network) = (Dataplane::default(), network());
+            network.links.extend(second_link.then(|| (LINK + 1, Default::default())));
+            dataplane.prepare(&spec(json!({})), &network);
+            assert!(matches!(dataplane.poll(), Some(Command::SetFilter(_, Some(filter))) if filter.link == expected));
+        }
+    }
+
+    #[test]
+    fn rules_are_taken_over_once_and_connections_end_only_after_the_new_backends_are_in_place() {
+        let (mut dataplane, address) = (Dataplane::default(), spec(json!({})).address);
+        let (front, backend) = (SocketAddr::new(address.0, 6443), "192.0.2.2:6443".parse().unwrap());
+        let balancers = vec![Balancer { front, backends: vec![backend] }];
+        dataplane.prepare_for_host(address, Some(Vec::new()));
+        for dropped in [vec![(front, front)], Vec::new()] {
+            dataplane.take_over_rules();
+            dataplane.balance(balancers.clone(), dropped);
+        }
+        let expected = [
+            Command::SetFilter(address, Some(PortFilter { ports: Some(Vec::new()), ..PortFilter::default() })),
+            Command::TakeOverRules,
+            Command::SetLayout(Layout { balancers, gateways: Vec::new() }),
+            Command::EndConnections(vec![(front, front)]),
+        ];
+        assert_eq!(commands(&mut dataplane), expected);
     }
 
     #[test]

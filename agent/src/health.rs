@@ -193,6 +193,19 @@ mod tests {
     }
 
     #[test]
+    fn only_the_patient_check_includes_etcd_and_rests_while_all_is_well() {
+        assert_eq!(Check::ALL.map(|check| check.path().contains("exclude=etcd")), [true, false]);
+        let pauses = |outcome| Check::ALL.map(|check| check.pause_after(outcome).as_millis());
+        assert_eq!([pauses(Ok(200)), pauses(Ok(500))], [[300, 1000], [300, 300]]);
+    }
+
+    #[test]
+    fn the_nodes_own_server_is_checked_in_the_family_of_the_address() {
+        let checked = ["192.0.2.40", "2001:db8::40"].map(|text| local_server(text.parse().unwrap(), 6443).to_string());
+        assert_eq!(checked, ["127.0.0.1:6443", "[::1]:6443"]);
+    }
+
+    #[test]
     fn a_wavering_server_keeps_the_address_but_does_not_claim_it() {
         let server = "127.0.0.1:6443".parse().unwrap();
         let verdict = |health, wavering| Verdict { health, wavering };

@@ -41,6 +41,11 @@ groups:
     expr: sum(increase(holdfast_conflicts_total[10m])) > 0 and sum(increase(holdfast_conflicts_total[10m] offset 10m)) > 0
     labels: {severity: warning}
     annotations: {summary: "Two nodes keep ending up with one address. Look for a link that loses frames."}
+  - alert: HoldfastDuplicateAddress
+    expr: max by (address, mac) (holdfast_address_duplicated) == 1
+    for: 1m
+    labels: {severity: critical}
+    annotations: {summary: "The host {{ $labels.mac }} uses {{ $labels.address }} too, and gets some of its clients. Remove the address there."}
   - alert: HoldfastApiServerOut
     expr: max by (backend) (holdfast_backend_healthy) == 0
     for: 5m

@@ -13,6 +13,7 @@ tests:
   - {series: 'holdfast_pool_ready{pool="lan"}', values: 1x9 0 1x19 0x30}
   - {series: 'holdfast_backend_healthy{backend="192.0.2.1:6443"}', values: 1x9 0 1x19 0x30}
   - {series: 'holdfast_bgp_established{node="n1", peer="tor"}', values: 1x9 0 1x19 0x30}
+  - {series: 'holdfast_address_duplicated{address="192.0.2.64", mac="02:00:00:00:00:fe"}', values: _x10 1 stale _x18 1x30}
   - {series: holdfast_conflicts_total, values: 0x9 1x20 2+1x30}
   promql_expr_test:
   - {eval_time: 10m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
@@ -30,5 +31,6 @@ tests:
     - {labels: '{alertname="HoldfastPoolNearlyFull"}', value: 1}
     - {labels: '{alertname="HoldfastPoolNotReady"}', value: 1}
     - {labels: '{alertname="HoldfastConflicts"}', value: 1}
+    - {labels: '{alertname="HoldfastDuplicateAddress"}', value: 1}
     - {labels: '{alertname="HoldfastApiServerOut"}', value: 1}
     - {labels: '{alertname="HoldfastBgpSessionDown"}', value: 1}

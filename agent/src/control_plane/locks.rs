@@ -46,6 +46,8 @@ pub trait Locks {
     fn take(&mut self, lock: Lock) -> Result<bool, String>;
     fn release(&mut self, lock: Lock);
     fn is_held_by_another(&self, lock: Lock) -> bool;
+    /// The addresses for which another process holds [`Lock::Pod`], in order.
+    fn static_pod_addresses(&self) -> Vec<Address>;
     /// Whether the agent's nftables table filters the address. The table outlives the agent.
     fn agent_filters(&mut self, address: Address) -> bool;
 }
@@ -80,6 +82,13 @@ impl Locks for MemoryLocks {
 
     fn is_held_by_another(&self, lock: Lock) -> bool {
         self.all.borrow().contains(&lock) && !self.ours.contains(&lock)
+    }
+
+    fn static_pod_addresses(&self) -> Vec<Address> {
+        let all = self.all.borrow();
+        all.difference(&self.ours)
+            .filter_map(|lock| if let Lock::Pod(address) = lock { Some(*address) } else { None })
+            .collect()
     }
 
     fn agent_filters(&mut self, _: Address) -> bool {

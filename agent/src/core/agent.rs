@@ -10,23 +10,28 @@ use holdfast_cluster::metric::Metric;
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{Plain, Secret};
-use holdfast_crds::report::{CiliumAgent, LIMIT};
+use holdfast_crds::report::{CiliumAgent, LIMIT, UnstableLink};
+use holdfast_crds::timing::{ADDRESS_LIFETIME, Span};
 use holdfast_crds::{Address, BgpPeer, Link, VipAssignment, VipAssignmentSpec, VipNode};
 
 use super::api_front::ApiFront;
 use super::entry::Core;
 use super::io::{Input, Output};
-use super::memory::{Memory, SaveSchedule};
+use super::memory::{Heartbeat, Memory, Recalled, Save, SaveSchedule};
 use super::node::{LocalNode, Step};
+use super::ownership::Ownership;
 use crate::control_plane::locks::{LOOK_EVERY, Lock, Locks};
-use crate::model::action::{Action, Milestone};
+use crate::model::action::{Action, Milestone, Standing};
 use crate::model::network::Network;
-use crate::model::plan::Plan;
+use crate::model::plan::{Confirmation, Plan};
+use crate::model::reservation::Reservation;
 use crate::model::router::PeerCatalog;
 use crate::report::{Announced, Fence, Fresh, PendingRequest, Reports};
 
-/// How often the list of nodes that do not answer pings is brought up to date.
-const BETWEEN_PING_SURVEYS: Duration = Duration::from_secs(2);
+/// How often the parts of the VipNode are brought up to date whose changes nothing signals.
+const BETWEEN_SURVEYS: Duration = Duration::from_secs(2);
+/// By then the last agent's addresses have lapsed, so its rules protect nothing.
+const RULES_EXPIRE: Time = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(1));
 
 /// What the agent hears and a static pod does not.
 #[expect(clippy::large_enum_variant, reason = "nearly all inputs are of the largest kind")]
@@ -42,14 +47,23 @@ pub enum ApiInput {
     /// The result of a health check of this node's Cilium agent.
     Cilium(CiliumAgent),
     Answer(PendingRequest, Reply),
-    /// The last [`Request::Save`] has ended.
-    Saved,
+    /// The last [`Request::Save`] has ended, and whether it succeeded.
+    Saved(bool),
 }
 
 /// Slow work, which goes on beside the main loop.
 pub enum Request {
     Call(PendingRequest, Call),
-    Save(Memory),
+    Save(Save),
+}
+
+/// Where an assignment has come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    Disk,
+    List,
+    /// An event of the watch, or a reply.
+    Change,
 }
 
 pub struct Agent {
@@ -61,13 +75,14 @@ pub struct Agent {
     assignments: BTreeMap<Address, VipAssignment>,
     /// The addresses whose purpose goes first.
     urgent: BTreeSet<Address>,
+    /// The plans from the disk that the last agent was carrying out a moment ago.
+    admitted_from_disk: BTreeSet<Address>,
     peer_nodes: BTreeMap<String, Vec<Link>>,
     catalog: PeerCatalog,
-    servers: Vec<SocketAddr>,
     /// Until it has plans, from the API or the disk, the agent leaves the rules, routes and file of the last one alone.
     informed: bool,
     saves: SaveSchedule,
-    next_ping_survey: Time,
+    next_survey: Time,
 }
 
 impl Agent {
@@ -89,41 +104,53 @@ impl Agent {
             reports: Reports::new(name, calendar, !safeguards.has(Safeguard::CheckBeforeLabel)),
             assignments: BTreeMap::new(),
             urgent: BTreeSet::new(),
+            admitted_from_disk: BTreeSet::new(),
             peer_nodes: BTreeMap::new(),
             catalog: PeerCatalog::default(),
-            servers: Vec::new(),
             informed: false,
             saves: SaveSchedule::default(),
-            next_ping_survey: Time::ZERO,
+            next_survey: Time::ZERO,
         };
+        agent.survey();
         agent.set_network(network);
         for address in left {
             agent.node.ownership.adopt(address);
+            agent.node.dataplane.adopt(address);
         }
         agent
     }
 
-    /// Carries on from what the last agent saved.
-    pub fn recall(&mut self, now: Time, memory: Memory) {
-        self.node.ownership.set_time(now);
-        self.servers = memory.servers;
-        self.node.ownership.set_peer_nodes(memory.peer_nodes.clone());
+    /// Carries on from what the last agent saved. After a long stop, no plan leads to a claim until it is confirmed.
+    pub fn recall(&mut self, now: Time, recalled: Recalled) {
+        let ownership = &mut self.node.ownership;
+        ownership.set_time(now);
+        let carries_on =
+            recalled.is_restart() || ownership.has_adopted() || !ownership.env.safeguards.has(Safeguard::DoubtOldPlans);
+        if !recalled.reserved_for().is_zero() {
+            ownership.env.reservation = Reservation::inherited(now + recalled.reserved_for());
+        }
+        self.saves.inherit(&recalled, now);
+        let memory = recalled.memory;
+        ownership.env.api_servers = memory.servers;
+        ownership.set_peer_nodes(memory.peer_nodes.clone());
         self.peer_nodes = memory.peer_nodes;
         for spec in memory.plans {
-            self.apply(VipAssignment::new(&spec.address.name(), spec));
+            let address = spec.address;
+            self.apply(VipAssignment::new(&address.name(), spec), Source::Disk);
+            if carries_on && !memory.held_back.contains(&address) {
+                self.admitted_from_disk.insert(address);
+                self.node.ownership.admit(address);
+            }
         }
-        self.node.set_peers(memory.peers);
+        // A session's End-of-RIB would drop the routes that are held back.
+        if carries_on {
+            self.node.set_peers(memory.peers);
+        }
         self.become_informed();
     }
 
     pub fn memory(&self) -> Memory {
-        let plans = self.assignments.values().map(|assignment| assignment.spec.clone()).collect();
-        Memory {
-            servers: self.servers.clone(),
-            peers: self.node.peers.clone(),
-            plans,
-            peer_nodes: self.peer_nodes.clone(),
-        }
+        memory(&self.assignments, &self.peer_nodes, &self.node)
     }
 
     pub fn has_unsaved_changes(&self) -> bool {
@@ -165,36 +192,92 @@ impl Agent {
                 self.catalog.observe_secrets(change);
                 self.select_peers();
             }
-            ApiInput::Servers(servers) if servers.is_empty() || servers == self.servers => {}
-            ApiInput::Servers(servers) => {
-                self.servers = servers;
-                self.save_soon();
-            }
+            ApiInput::Servers(servers) => self.set_servers(servers),
             ApiInput::Cilium(state) => self.reports.vip_node.wanted.cilium = Some(state),
             ApiInput::Answer(request, reply) => self.answered(request, reply),
-            ApiInput::Saved => self.saves.in_flight = false,
+            ApiInput::Saved(succeeded) => {
+                for address in self.saves.finish(succeeded, now) {
+                    self.review(address);
+                }
+            }
         }
     }
 
     /// Call it until it returns nothing, whenever [`Core::poll`] has returned nothing.
     pub fn poll_request(&mut self, now: Time) -> Option<Request> {
         self.node.ownership.set_time(now);
-        let ownership = &self.node.ownership;
-        if self.next_ping_survey <= now {
-            self.next_ping_survey = now + BETWEEN_PING_SURVEYS;
-            let blocked = ownership.layer2.ping_blocked(&ownership.env);
-            self.reports.vip_node.wanted.echo_blocked = blocked.into_iter().take(LIMIT).map(String::from).collect();
+        if self.next_survey <= now {
+            self.survey();
         }
+        let (ownership, saves) = (&self.node.ownership, &self.saves);
         let announced = |address| {
             let peers = ownership.routed.advertised_to(address).join(", ");
             // A restart of the agent or of a session rewrites no status.
             let is_settled = !peers.is_empty() || !ownership.routed.awaits_session(address, now);
-            Announced { standing: ownership.standing(address), advertised_to: is_settled.then_some(peers) }
+            Announced {
+                standing: ownership.standing(address),
+                advertised_to: is_settled.then_some(peers),
+                could_be_revived: saves.could_revive(address),
+            }
         };
         if let Some((request, call)) = self.reports.next_call(&self.assignments, announced, now) {
             return Some(Request::Call(request, call));
         }
-        (self.informed && self.saves.start(now)).then(|| Request::Save(self.memory()))
+        if !self.informed {
+            return None;
+        }
+        let heartbeat = Heartbeat { reserved_for: ownership.env.reservation.remaining(now) };
+        self.saves.start(heartbeat, || memory(&self.assignments, &self.peer_nodes, &self.node), now).map(Request::Save)
+    }
+
+    fn survey(&mut self) {
+        let ownership = &self.node.ownership;
+        for address in ownership.held_back().filter(|address| *ownership.standing(*address) == Standing::Away) {
+            if self.reports.listed {
+                self.reports.reader.read_once(address, ownership.env.now);
+            }
+        }
+        let Ownership { env, layer2, .. } = &mut self.node.ownership;
+        self.next_survey = env.now + BETWEEN_SURVEYS;
+        env.static_pod_addresses = self.front.locks.static_pod_addresses();
+        let wanted = &mut self.reports.vip_node.wanted;
+        wanted.static_pod_addresses = env.static_pod_addresses.iter().take(LIMIT).copied().collect();
+        wanted.echo_blocked = layer2.ping_blocked(env).into_iter().take(LIMIT).map(String::from).collect();
+        wanted.unstable_links.clear();
+        for (link, silence) in layer2.unstable_links(env.now).take(LIMIT) {
+            // Rounding keeps small changes from being written.
+            let rounded = Duration::from_millis((silence.as_millis() as u64).next_multiple_of(100));
+            wanted
+                .unstable_links
+                .push(UnstableLink { name: env.link_name(link).into(), longest_silence: Span(rounded) });
+        }
+    }
+
+    fn set_servers(&mut self, servers: Vec<SocketAddr>) {
+        let known = &mut self.node.ownership.env.api_servers;
+        if servers.is_empty() || servers == *known {
+            return;
+        }
+        let old = std::mem::replace(known, servers.clone());
+        // A plan for an API server's own address is refused.
+        for server in old.iter().chain(&servers) {
+            self.give_plan(Address(server.ip()));
+        }
+        self.save_soon();
+    }
+
+    /// Has the node carry out a plan that the agent has had for a while.
+    fn give_plan(&mut self, address: Address) {
+        let Some(assignment) = self.assignments.get(&address).filter(|known| !self.is_with_static_pod(&known.spec))
+        else {
+            return;
+        };
+        self.node.ownership.set_plan(Plan::of(&assignment.spec, &self.name));
+        if !assignment.version().is_empty() {
+            self.node.ownership.confirm(address, confirmation(assignment));
+        } else if self.admitted_from_disk.contains(&address) {
+            self.node.ownership.admit(address);
+        }
     }
 
     fn save_soon(&mut self) {
@@ -228,9 +311,7 @@ impl Agent {
         let taken = self.front.handover.network_was_read(self.node.now());
         for &address in &taken {
             self.node.ownership.adopt(address);
-            if let Some(assignment) = self.assignments.get(&address) {
-                self.node.ownership.set_plan(Plan::of(&assignment.spec, &self.name));
-            }
+            self.give_plan(address);
             self.review(address);
         }
         if !taken.is_empty() {
@@ -255,14 +336,15 @@ impl Agent {
                     self.remove(address);
                 }
                 for assignment in assignments {
-                    self.apply(assignment);
+                    self.apply(assignment, Source::List);
                 }
+                self.admitted_from_disk.clear();
                 self.node.ownership.remove_unplanned(|address| listed.contains(address));
                 self.reports.assignments_were_listed(self.node.now());
                 self.become_informed();
                 self.select_peers();
             }
-            Change::Applied(assignment) if self.is_news(&assignment) => self.apply(assignment),
+            Change::Applied(assignment) if self.is_news(&assignment) => self.apply(assignment, Source::Change),
             Change::Deleted(assignment) if self.is_news(&assignment) && is_genuine(&assignment) => {
                 self.remove(assignment.spec.address)
             }
@@ -274,12 +356,13 @@ impl Agent {
         self.assignments.get(&assignment.spec.address).is_none_or(|known| !assignment.is_older_than(known))
     }
 
-    fn apply(&mut self, assignment: VipAssignment) {
+    fn apply(&mut self, assignment: VipAssignment, source: Source) {
         if !is_genuine(&assignment) {
             return;
         }
         let (spec, address) = (&assignment.spec, assignment.spec.address);
-        if self.spec(address) != Some(spec) {
+        let is_changed = self.spec(address) != Some(spec);
+        if is_changed {
             let purpose = spec.purpose.properties();
             if purpose.goes_first {
                 self.urgent.insert(address);
@@ -289,6 +372,9 @@ impl Agent {
             prepare_dataplane(spec, &self.name, &mut self.node);
             self.front.handover.touch(address, purpose.shared_with_static_pods);
             if spec.freed {
+                if source != Source::Disk {
+                    self.saves.freed(address);
+                }
                 self.hand_back(address);
             }
             if !self.is_with_static_pod(spec) {
@@ -298,6 +384,21 @@ impl Agent {
                 self.reports.reader.cancel(address);
             }
             self.save_soon();
+        }
+        if source != Source::Disk {
+            let comes_here = spec.is_holder(&self.name) || spec.successor.as_ref() == Some(&self.name);
+            let is_moving = is_changed
+                && source == Source::Change
+                && comes_here
+                && assignment.is_ready()
+                && assignment.reported_holder() != Some(&self.name);
+            let was_held_back = self.node.ownership.is_held_back(address);
+            self.node
+                .ownership
+                .confirm(address, if is_moving { Confirmation::Moving } else { confirmation(&assignment) });
+            if was_held_back && !self.node.ownership.is_held_back(address) {
+                self.save_soon();
+            }
         }
         self.assignments.insert(address, assignment);
         self.review(address);
@@ -372,6 +473,7 @@ impl Agent {
                 }
             }
             Some(Fresh::Gone(address)) => self.remove(address),
+            Some(Fresh::LeaseRenewed(sent)) => self.node.ownership.env.reservation.lease_renewed(sent),
             None => {}
         }
     }
@@ -386,7 +488,7 @@ impl Agent {
         let is_agreed = assignment.agreed_holder() == Some(&self.name);
         let is_named = assignment.spec.named().any(|node| *node == self.name);
         if self.is_news(&assignment) {
-            self.apply(assignment);
+            self.apply(assignment, Source::Change);
             if !is_named {
                 self.remove(address);
             }
@@ -405,6 +507,7 @@ impl Agent {
                 self.review(address);
                 self.front.handover.touch(address, false);
             }
+            Action::Vetted(_) => self.save_soon(),
             Action::Reached(address, Milestone::Restored) => self.reports.labeller.prompt_cilium(address, now),
             Action::Reached(address, Milestone::TookOver { .. }) => self.give_head_start(address),
             _ => {}
@@ -426,6 +529,9 @@ impl Core for Agent {
         self.node.ownership.set_time(now);
         match input {
             Input::Network(network) => return self.set_network(network),
+            Input::HostPorts(ref ports) => {
+                self.reports.vip_node.wanted.host_ports = ports.iter().take(LIMIT).copied().collect()
+            }
             Input::Checked(..) => self.front.handover.due = Some(Time::ZERO),
             Input::Sessions(ref peerings) => self.reports.vip_node.wanted.peerings = peerings.clone(),
             _ => {}
@@ -435,6 +541,9 @@ impl Core for Agent {
 
     fn poll(&mut self, now: Time) -> Option<Output> {
         self.node.ownership.set_time(now);
+        if now >= RULES_EXPIRE {
+            self.node.dataplane.take_over_rules();
+        }
         loop {
             match self.node.next_step() {
                 Some(Step::Output(output)) => return Some(output),
@@ -450,7 +559,7 @@ impl Core for Agent {
         // Nothing signals that a static pod has taken the BGP sessions or given them up.
         let look = (!self.node.peers.is_empty()).then(|| self.node.now() + 2 * LOOK_EVERY);
         let save = self.saves.poll_timeout().filter(|_| self.informed);
-        let times = [look, save, self.front.handover.due, self.reports.poll_timeout(), Some(self.next_ping_survey)];
+        let times = [look, save, self.front.handover.due, self.reports.poll_timeout(), Some(self.next_survey)];
         times.into_iter().flatten().fold(self.node.ownership.poll_timeout(), Time::min)
     }
 
@@ -461,6 +570,26 @@ impl Core for Agent {
     fn has_urgent_request(&self) -> bool {
         self.reports.status.head_start.is_some()
     }
+}
+
+fn memory(
+    assignments: &BTreeMap<Address, VipAssignment>,
+    peer_nodes: &BTreeMap<String, Vec<Link>>,
+    node: &LocalNode,
+) -> Memory {
+    Memory {
+        servers: node.ownership.env.api_servers.clone(),
+        peers: node.peers.clone(),
+        plans: assignments.values().map(|assignment| assignment.spec.clone()).collect(),
+        peer_nodes: peer_nodes.clone(),
+        held_back: node.ownership.held_back().collect(),
+    }
+}
+
+fn confirmation(assignment: &VipAssignment) -> Confirmation {
+    let is_served =
+        assignment.status.as_ref().is_some_and(|status| status.holder.is_some() || !status.announced_by.is_empty());
+    if is_served { Confirmation::Served } else { Confirmation::Unserved }
 }
 
 fn prepare_dataplane(spec: &VipAssignmentSpec, name: &str, node: &mut LocalNode) {

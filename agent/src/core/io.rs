@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use holdfast_crds::Address;
 use holdfast_crds::bgp::Peering;
+use holdfast_crds::{Address, Port};
 
 use crate::dataplane::Command;
 use crate::health::{Check, Verdict};
@@ -19,8 +19,12 @@ pub enum Input {
     Vanished(Address),
     /// The result of [`Command::Add`].
     Added(Placement, Result<(), String>),
+    /// Whether [`Command::Remove`] has succeeded.
+    Removed(Placement, bool),
     Frame(LinkId, Frame),
     PingReply(IpAddr),
+    /// The `hostPort`s that can take a Service's connections have been read.
+    HostPorts(Vec<Port>),
     /// A check's verdict on an API server has changed.
     Checked(SocketAddr, Check, Verdict),
     /// The state of every BGP session, when one has changed.

@@ -15,6 +15,6 @@ mod static_pod;
 pub use self::agent::{Agent, ApiInput, Request};
 pub use self::entry::Core;
 pub use self::io::{BgpOrder, Input, Output};
-pub use self::memory::Memory;
+pub use self::memory::{Heartbeat, Memory, Recalled, Save};
 pub use self::node::LocalNode;
 pub use self::static_pod::{Settings, StaticPod};

@@ -14,7 +14,7 @@ use super::ownership::Ownership;
 use crate::dataplane::Dataplane;
 use crate::health::Servers;
 use crate::model::action::{Action, Standing};
-use crate::model::frame::{Body, Frame};
+use crate::model::frame::{Body, Frame, Notice};
 use crate::model::network::{LinkId, Network};
 use crate::model::router::{Announcement, Peer};
 use crate::report::journal::Journal;
@@ -113,9 +113,11 @@ impl LocalNode {
                 }
                 self.ownership.added(placement.address, result);
             }
+            Input::Removed(placement, succeeded) => self.dataplane.removed(placement, succeeded),
             // The agent and the static pod hear the same frames. Neither may deny having what the other has.
             Input::Frame(_, Frame { body: Body::Notice(address, _), .. }) if self.dataplane.is_anothers(address) => {}
             Input::Frame(link, frame) => self.ownership.handle_frame(link, frame),
+            Input::HostPorts(_) => {}
             Input::PingReply(from) => self.ownership.handle_ping_reply(from),
             Input::Checked(server, check, verdict) => self.servers.record(server, check, verdict),
             Input::Sessions(peerings) => self.ownership.set_sessions(self.established(&peerings)),
@@ -157,6 +159,8 @@ impl LocalNode {
                 return self.dataplane.poll().map(|command| Step::Output(Output::Kernel(command)));
             };
             match action {
+                Action::Send(_, Frame { body: Body::Notice(address, Notice::Gone { .. }), .. })
+                    if self.dataplane.is_anothers(address) => {}
                 Action::Send(link, frame) => return Some(Step::Output(Output::Send(link, frame))),
                 Action::Ping(to) => return Some(Step::Output(Output::Ping(to))),
                 Action::Add(placement) => self.dataplane.add(placement),
@@ -169,7 +173,7 @@ impl LocalNode {
                     self.journal.milestone(address, milestone, self.now());
                     return Some(Step::Action(action));
                 }
-                Action::ReadPlan(_) | Action::ExpectPlan(_) => return Some(Step::Action(action)),
+                Action::ReadPlan(_) | Action::ExpectPlan(_) | Action::Vetted(_) => return Some(Step::Action(action)),
             }
         }
     }

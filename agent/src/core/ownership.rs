@@ -13,14 +13,17 @@ use crate::model::action::{Action, Outbox, Standing};
 use crate::model::env::Env;
 use crate::model::frame::Frame;
 use crate::model::network::{LinkId, Network, Placement};
-use crate::model::plan::{AnnouncerSet, Plan};
+use crate::model::plan::{AnnouncerSet, Confirmation, Plan, Role};
+use crate::model::reservation::RECENT;
 use crate::routed::{Routed, Session};
 
 /// This leaves over ten seconds of an address's lifetime for a restart.
 const RENEWAL: Duration = Duration::from_secs(8);
 /// A gap between two inputs in which a standby could have taken an address over.
 const PAUSE: Duration = Duration::from_millis(300);
-/// How long a renewal waits after such a pause.
+/// A gap in which an address could have been freed.
+const LONG_PAUSE: Duration = Duration::from_secs(15);
+/// How long a renewal waits after a pause.
 const CATCH_UP: Duration = Duration::from_millis(100);
 
 pub struct Ownership {
@@ -29,16 +32,23 @@ pub struct Ownership {
     pub routed: Routed,
     /// Addresses that the kernel had before their plans were known, and when they lapse.
     found: BTreeMap<Address, (Placement, Time)>,
-    /// Addresses whose plans this release cannot carry out.
+    /// Addresses whose plans this node must not carry out.
     refused: BTreeMap<Address, Standing>,
+    /// Routed plans that are not carried out yet, because the API has not confirmed them or another host may have the address.
+    held_back: BTreeMap<Address, Plan>,
     renewal: Time,
     renewal_was_postponed: bool,
     out: Outbox,
 }
 
-/// Why this release cannot announce an address in these ways, if it cannot.
-fn refusal(announcers: &AnnouncerSet) -> Option<Problem> {
-    let ways = match announcers {
+/// Why this node must not carry a plan out, if there is a reason.
+fn refusal(plan: &Plan, env: &Env) -> Option<Problem> {
+    let address = plan.address;
+    // With that address in its kernel, this node could never hear that the plan has been withdrawn.
+    if !plan.purpose.shared_with_static_pods && env.api_servers.iter().any(|server| server.ip() == address.0) {
+        return Some(Reason::AddressInUse.because(format!("{address} is an API server's own address: use another")));
+    }
+    let ways = match &plan.announcers {
         AnnouncerSet { unknown: Some(name), .. } => name.as_str(),
         AnnouncerSet { layer2: true, bgp: Some(_), .. } => "Layer2 and BGP together",
         AnnouncerSet { layer2: false, bgp: None, .. } => "an announcer without its settings",
@@ -58,6 +68,7 @@ impl Ownership {
             routed: Routed::default(),
             found: BTreeMap::new(),
             refused: BTreeMap::new(),
+            held_back: BTreeMap::new(),
             renewal: RENEWAL,
             renewal_was_postponed: false,
             out: Outbox::new(),
@@ -67,7 +78,14 @@ impl Ownership {
     /// Every other method acts at the time last given here.
     pub fn set_time(&mut self, now: Time) {
         let was_paused = now > self.env.now + PAUSE && self.env.safeguards.has(Safeguard::Lapse);
+        if now > self.env.now + LONG_PAUSE {
+            self.env.woke = now;
+        }
+        let may_be_outdated = now > self.env.now + RECENT && self.env.reservation.has_run_out(now);
         self.env.now = now;
+        if may_be_outdated && self.env.safeguards.has(Safeguard::DoubtOldPlans) {
+            self.hold_back_routes();
+        }
         // A renewal would put back an address that lapsed during the pause, so the kernel's events are read first.
         if was_paused && self.renewal <= now + CATCH_UP && !self.renewal_was_postponed {
             self.renewal_was_postponed = true;
@@ -75,8 +93,34 @@ impl Ownership {
         }
     }
 
+    /// Withdraws every route until the API confirms its plan. The control plane's stay, because the API may need them.
+    fn hold_back_routes(&mut self) {
+        let plans = self.routed.plans().filter(|plan| plan.may_hold() && !plan.purpose.shared_with_static_pods);
+        for plan in plans.cloned().collect::<Vec<_>>() {
+            self.routed.release(plan.address, &self.env, &mut self.out);
+            self.held_back.insert(plan.address, plan);
+        }
+    }
+
     pub fn poll(&mut self) -> Option<Action> {
-        self.out.pop_front()
+        let action = self.out.pop_front()?;
+        if let Action::Vetted(address) = action {
+            self.admit(address);
+        }
+        Some(action)
+    }
+
+    pub fn is_held_back(&self, address: Address) -> bool {
+        self.held_back.contains_key(&address)
+    }
+
+    pub fn held_back(&self) -> impl Iterator<Item = Address> {
+        self.held_back.keys().copied()
+    }
+
+    /// Whether the kernel has addresses from the last agent, which therefore ran a moment ago.
+    pub fn has_adopted(&self) -> bool {
+        !self.found.is_empty()
     }
 
     pub fn standing(&self, address: Address) -> &Standing {
@@ -128,7 +172,9 @@ impl Ownership {
         let address = plan.address;
         let found = self.found.remove(&address);
         self.refused.remove(&address);
-        if let Some(problem) = refusal(&plan.announcers) {
+        self.held_back.remove(&address);
+        if let Some(problem) = refusal(&plan, env) {
+            layer2.vetting.cancel(address);
             layer2.release(address, env, out);
             routed.release(address, env, out);
             out.extend(found.map(|(placement, _)| Action::Remove(placement)));
@@ -137,13 +183,47 @@ impl Ownership {
             }
             out.push_back(Action::Changed(address));
         } else if plan.announcers.layer2 {
+            layer2.vetting.cancel(address);
             routed.release(address, env, out);
             let found = found.filter(|(_, lapses)| env.now < *lapses);
             layer2.set_plan(plan, found.map(|(placement, _)| placement), env, out);
         } else {
             layer2.release(address, env, out);
-            routed.set_plan(plan, found.map(|(placement, _)| placement), env, out);
+            let is_new = found.is_none() && !routed.is_planned_here(address) && plan.role != Role::Candidate;
+            if is_new && plan.may_hold() {
+                routed.release(address, env, out);
+                self.held_back.insert(address, plan);
+            } else {
+                layer2.vetting.cancel(address);
+                routed.set_plan(plan, found.map(|(placement, _)| placement), env, out);
+            }
         }
+    }
+
+    /// The API has just given the plan that was last set.
+    pub fn confirm(&mut self, address: Address, confirmation: Confirmation) {
+        self.layer2.confirm(address, confirmation, &self.env, &mut self.out);
+        let Some(plan) = self.held_back.get(&address) else { return };
+        // Static pods may have been announcing the address, and they report that nowhere.
+        let is_unserved = confirmation == Confirmation::Unserved && !plan.purpose.shared_with_static_pods;
+        match self.env.network.serving_link(address, None) {
+            Some(link) if is_unserved => self.layer2.vetting.begin(address, link, self.env.now),
+            _ => self.admit(address),
+        }
+    }
+
+    /// Carries out a routed plan that has been held back.
+    pub fn admit(&mut self, address: Address) {
+        if let Some(plan) = self.held_back.remove(&address) {
+            self.layer2.vetting.cancel(address);
+            self.routed.set_plan(plan, None, &self.env, &mut self.out);
+        }
+    }
+
+    fn drop_unannounced(&mut self, address: Address) {
+        self.refused.remove(&address);
+        self.held_back.remove(&address);
+        self.layer2.vetting.cancel(address);
     }
 
     /// The answer to [`Action::ReadPlan`] has come, and the plan in it has been set.
@@ -153,14 +233,14 @@ impl Ownership {
 
     /// The assignment is gone, or no longer names this node.
     pub fn drop_plan(&mut self, address: Address) {
-        self.refused.remove(&address);
+        self.drop_unannounced(address);
         self.routed.drop_plan(address, &self.env);
         self.layer2.drop_plan(address, &self.env, &mut self.out);
     }
 
     /// Stops acting on an address, and leaves it in the kernel if it is there.
     pub fn forget(&mut self, address: Address) {
-        self.refused.remove(&address);
+        self.drop_unannounced(address);
         self.routed.forget(address, &self.env, &mut self.out);
         self.layer2.forget(address, &self.env, &mut self.out);
     }
@@ -192,6 +272,7 @@ impl Ownership {
 
     pub fn handle_ping_reply(&mut self, from: IpAddr) {
         self.routed.handle_ping_reply(from, &self.env, &mut self.out);
+        self.layer2.handle_routed_reply(Address(from), &self.env, &mut self.out);
     }
 
     pub fn renew_all(&mut self) {
@@ -240,6 +321,7 @@ mod tests {
             ownership.set_network(network());
             let first = spec(json!({"settings": {"bgp": {}}}));
             ownership.set_plan(Plan::of(&first, "n1"));
+            ownership.confirm(first.address, Confirmation::Served);
             ownership.added(first.address, Ok(()));
             ownership.set_plan(Plan::of(&spec(json!({"settings": settings})), "n1"));
             let removed = std::iter::from_fn(|| ownership.poll()).any(|action| matches!(action, Action::Remove(_)));

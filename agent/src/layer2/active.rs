@@ -1,4 +1,5 @@
-//! What a node does while it has an address: it announces it, and settles conflicts over it.
+//! What a node does while it has an address: it announces it, settles conflicts with other nodes, and defends it
+//! against other hosts.
 
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use holdfast_crds::Mac;
 
 use super::announce::Announcer;
 use super::conflict::{self, Conflict, Outcome};
+use super::duplicate::{self, Defence, Sign};
 use super::sender::{Neighbour, Sender};
 use super::view::PlanView;
 use crate::model::action::{Action, Milestone, ORPHAN_GRACE};
@@ -31,6 +33,7 @@ pub struct Active {
     pub orphaned: Option<Time>,
     announcer: Announcer,
     conflict: Option<Conflict>,
+    defence: Defence,
 }
 
 /// What the address's state machine must do next.
@@ -48,8 +51,22 @@ pub enum Next {
 
 impl Active {
     pub fn new(placement: Placement, witnessed: bool, term: i64, now: Time) -> Self {
-        let announcer = Announcer::default();
-        Self { placement, placed: false, witnessed, term, renewed: now, orphaned: None, announcer, conflict: None }
+        Self {
+            placement,
+            placed: false,
+            witnessed,
+            term,
+            renewed: now,
+            orphaned: None,
+            announcer: Announcer::default(),
+            conflict: None,
+            defence: Defence::default(),
+        }
+    }
+
+    /// The other host that uses the address too.
+    pub fn duplicate(&self) -> Option<Mac> {
+        self.defence.duplicate()
     }
 
     pub fn priority(&self, view: &PlanView) -> Priority {
@@ -75,7 +92,7 @@ impl Active {
 
     /// After a restart or a gap in contact a standby may have taken over. Checks for a second holder, and announces the
     /// address only if none answers, because gratuitous ARP would draw its traffic away.
-    pub fn defend(&mut self, view: &PlanView, net: &mut Sender) -> Next {
+    pub fn check_for_other_holder(&mut self, view: &PlanView, net: &mut Sender) -> Next {
         let at = net.env.now + 2 * conflict::ASK_EVERY;
         self.announcer.repeat(at);
         net.ping(Neighbour::broadcast(self.placement.link), view.address().0);
@@ -99,6 +116,9 @@ impl Active {
         net: &mut Sender,
     ) -> Next {
         let (address, ours, now) = (view.address(), self.priority(view), net.env.now);
+        if theirs.is_some() {
+            self.defence.dismiss(other);
+        }
         if !net.env.safeguards.has(Safeguard::ResolveConflicts) {
             return Next::Stay;
         }
@@ -114,6 +134,13 @@ impl Active {
         self.conflict = Some(Conflict::new(other, theirs, now));
         net.out.extend([Action::Reached(address, Milestone::Conflict(other)), Action::ReadPlan(address)]);
         self.step(view, net)
+    }
+
+    /// A host that is not one of Holdfast's uses the address too.
+    pub fn meet_foreign_host(&mut self, host: Mac, sign: Sign, view: &PlanView, net: &mut Sender) -> Next {
+        // A static pod's MAC is not known, but its notice follows its announcement at once.
+        let delay = if view.plan.purpose.shared_with_static_pods { conflict::ASK_EVERY } else { Duration::ZERO };
+        Next::StepBy(self.defence.heard(host, sign, delay, net.env.now))
     }
 
     /// The node with this MAC says that it does not have the address.
@@ -164,11 +191,17 @@ impl Active {
                 }
             }
         }
+        let mut defend_at = None;
+        match self.defence.step(link, address, net) {
+            duplicate::Outcome::Nothing => {}
+            duplicate::Outcome::StepAt(at) => defend_at = Some(at),
+            duplicate::Outcome::Gone => self.announcer.repeat(now),
+        }
         let advertises = view.plan.purpose.shared_with_static_pods;
         if !self.announcer.send_if_due(link, address, ours, net) && advertises {
             net.notify(Neighbour::broadcast(link), address, Notice::Have(ours));
         }
-        let times = [self.announcer.due(), orphan_ends, advertises.then(|| now + ADVERTISE_EVERY)];
+        let times = [self.announcer.due(), defend_at, orphan_ends, advertises.then(|| now + ADVERTISE_EVERY)];
         times.into_iter().flatten().min().map_or(Next::Stay, Next::StepAt)
     }
 }

@@ -36,6 +36,10 @@ impl Bench {
         Sender { env: &self.env, out: &mut self.out, limiters: &mut self.limiters, random: &mut self.random }
     }
 
+    pub fn take_actions(&mut self) -> Outbox {
+        std::mem::take(&mut self.out)
+    }
+
     pub fn sent(&self) -> impl Iterator<Item = Body> {
         self.out.iter().filter_map(|action| if let Action::Send(_, frame) = action { Some(frame.body) } else { None })
     }

@@ -2,12 +2,15 @@
 //!
 //! Each address has a state machine ([`address`]). As a standby it shares a [`monitor`] of the holder with other
 //! addresses. Before a claim it checks this node's [`uplink`], and then asks the link for another holder ([`probe`]).
-//! While it is [`active`] it announces the address ([`announce`]) and settles any [`conflict`].
+//! While it is [`active`] it announces the address ([`announce`]), settles any [`conflict`] with another node, and defends it
+//! against a [`duplicate`]. [`damping`] slows takeovers on a bad link, and [`vetting`] probes for routed addresses.
 
 mod active;
 mod address;
 mod announce;
 mod conflict;
+mod damping;
+mod duplicate;
 #[cfg(test)]
 mod fixture;
 mod monitor;
@@ -15,9 +18,11 @@ mod probe;
 mod rate_limit;
 mod sender;
 mod uplink;
+mod vetting;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use holdfast_cluster::time::{Time, Timers};
 use holdfast_crds::{Address, Link, Mac};
@@ -27,16 +32,18 @@ use self::monitor::{PeerMonitors, Reply};
 use self::rate_limit::ArpRateLimiter;
 use self::sender::{Neighbour, Sender};
 use self::uplink::Uplinks;
+use self::vetting::Vetting;
 use crate::model::action::{Outbox, Standing};
 use crate::model::env::Env;
 use crate::model::frame::{Body, Frame, Notice};
 use crate::model::network::{LinkId, Placement};
-use crate::model::plan::Plan;
+use crate::model::plan::{Confirmation, Plan};
 
 pub struct Layer2 {
     instances: BTreeMap<Address, VipInstance>,
     timers: InstanceTimers,
     shared: Shared,
+    pub vetting: Vetting,
 }
 
 #[derive(Default)]
@@ -81,16 +88,21 @@ impl Layer2 {
             limiters: BTreeMap::new(),
             random: fastrand::Rng::with_seed(seed),
         };
-        Self { instances: BTreeMap::new(), timers: InstanceTimers::default(), shared }
+        Self { instances: BTreeMap::new(), timers: InstanceTimers::default(), shared, vetting: Vetting::default() }
     }
 
     pub fn standing(&self, address: Address) -> Option<&Standing> {
-        self.instances.get(&address).map(|instance| &instance.standing)
+        self.instances.get(&address).map(|instance| &instance.standing).or_else(|| self.vetting.standing(address))
     }
 
     /// The links on which frames matter.
     pub fn links_in_use(&self) -> impl Iterator<Item = LinkId> {
-        self.shared.uplinks.in_use()
+        self.shared.uplinks.in_use().chain(self.vetting.links())
+    }
+
+    /// The links on which takeovers are damped, each with its longest false alarm.
+    pub fn unstable_links(&self, now: Time) -> impl Iterator<Item = (LinkId, Duration)> {
+        self.shared.monitors.unstable_links(now)
     }
 
     /// The nodes that are alive and do not answer pings.
@@ -132,6 +144,16 @@ impl Layer2 {
         instance.settle(&mut cx);
         self.timers.update(&instance);
         self.instances.insert(address, instance);
+    }
+
+    /// The API has just given the plan.
+    pub fn confirm(&mut self, address: Address, confirmation: Confirmation, env: &Env, out: &mut Outbox) {
+        self.dispatch(address, env, out, |instance, cx| instance.confirm(confirmation, cx));
+    }
+
+    /// A ping that the kernel routed has been answered.
+    pub fn handle_routed_reply(&mut self, from: Address, env: &Env, out: &mut Outbox) {
+        self.dispatch(from, env, out, VipInstance::handle_routed_reply);
     }
 
     /// The answer to `Action::ReadPlan` has come, and the plan in it has been set.
@@ -200,7 +222,8 @@ impl Layer2 {
 
     pub fn poll_timeout(&self) -> Option<Time> {
         let Shared { monitors, uplinks, .. } = &self.shared;
-        [monitors.timers.next(), uplinks.timers.next(), self.timers.urgent.next(), self.timers.others.next()]
+        let InstanceTimers { urgent, others } = &self.timers;
+        [monitors.timers.next(), uplinks.timers.next(), urgent.next(), others.next(), self.vetting.timers.next()]
             .into_iter()
             .flatten()
             .min()
@@ -221,6 +244,8 @@ impl Layer2 {
             cx.uplinks.handle_timeout(link, &mut cx.net);
         } else if let Some(address) = self.timers.others.pop_due(earliest) {
             self.instance_timeout(address, env, out);
+        } else if let Some(address) = self.vetting.timers.pop_due(earliest) {
+            self.vetting.handle_timeout(address, &mut self.shared.context(env, out).net);
         }
     }
 
@@ -249,6 +274,15 @@ impl Layer2 {
         }
         let sender = Neighbour { link, mac: from };
         let is_unicast = to != Mac::BROADCAST;
+        // A request from an address says as much as an announcement of it (RFC 5227, 2.4). That is not so for a node, whose
+        // kernel has every Service's address if kube-proxy is in IPVS mode.
+        if let Body::Solicit { asker: Some(asker), .. } = body
+            && env.peer_nodes.name(from).is_none()
+            && self.instances.get(&Address(asker)).is_some_and(|instance| instance.link == Some(link))
+        {
+            let announcement = Body::Announce { target: asker };
+            self.dispatch(Address(asker), env, out, |instance, cx| instance.handle_frame(sender, announcement, cx));
+        }
         let (address, reply) = match body {
             Body::Echo { .. } => return,
             Body::Solicit { target, .. } | Body::Announce { target } => (Address(target), None),
@@ -259,6 +293,7 @@ impl Layer2 {
             }
             Body::Notice(address, _) => (address, None),
         };
+        self.vetting.handle_frame(address, sender, body, env);
         let instance = self.instances.get(&address).filter(|instance| instance.link == Some(link));
         if let Body::Notice(_, question @ (Notice::Ask | Notice::Want(_))) = body {
             let answer = match instance {

@@ -7,13 +7,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::time::Duration;
 
+use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::{Time, Timers};
 use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, Mac};
 
+use super::damping::Damping;
 use super::sender::{Neighbour, Sender};
 use crate::model::env::Env;
 use crate::model::frame::Notice;
+use crate::model::network::LinkId;
 
 /// The timers for a node that holds nothing that this one stands by for.
 const SLOW_INTERVAL: Duration = Duration::from_millis(250);
@@ -58,6 +61,7 @@ pub struct Subscriptions {
 pub struct PeerMonitors {
     monitors: BTreeMap<MonitorKey, PeerMonitor>,
     pub timers: Timers<MonitorKey>,
+    damping: BTreeMap<LinkId, Damping>,
 }
 
 impl PeerMonitors {
@@ -73,7 +77,10 @@ impl PeerMonitors {
     ) {
         let same_role = old.as_backup == as_backup;
         for &key in keys.iter().filter(|key| !(same_role && old.keys.contains(key))) {
-            if let Some(first_check) = self.monitors.entry(key).or_default().join(key, address, as_backup, now) {
+            let damping = self.damping(key.node.link, key.timeout, now);
+            let monitor = self.monitors.entry(key).or_default();
+            monitor.damping = damping;
+            if let Some(first_check) = monitor.join(key, address, as_backup, now) {
                 self.timers.set(key, first_check);
             }
         }
@@ -95,6 +102,16 @@ impl PeerMonitors {
             .is_some_and(|monitor| !monitor.silent && (monitor.unanswered > 1 || !monitor.vip_ping_works))
     }
 
+    /// How much longer than `timeout` a silence must last on this link.
+    pub fn damping(&self, link: LinkId, timeout: Duration, now: Time) -> Duration {
+        self.damping.get(&link).map_or(Duration::ZERO, |damping| damping.extra(timeout, now))
+    }
+
+    /// The damped links, each with its longest false alarm.
+    pub fn unstable_links(&self, now: Time) -> impl Iterator<Item = (LinkId, Duration)> {
+        self.damping.iter().filter_map(move |(link, damping)| Some((*link, damping.longest_silence(now)?)))
+    }
+
     /// The nodes that are alive and do not answer pings.
     pub fn ping_blocked(&self) -> impl Iterator<Item = Mac> {
         let is_blocked = |(key, monitor): &(&MonitorKey, &PeerMonitor)| {
@@ -106,8 +123,18 @@ impl PeerMonitors {
     /// If the node has just come back from a silence, returns the addresses that it may have taken meanwhile.
     pub fn handle_reply(&mut self, node: Neighbour, reply: Reply, env: &Env) -> Vec<Address> {
         let with_timers = |time| MonitorKey { node, interval: time, timeout: time };
-        let monitors = self.monitors.range_mut(with_timers(Duration::ZERO)..=with_timers(Duration::MAX));
-        monitors.flat_map(|(key, monitor)| monitor.handle_reply(*key, reply, env)).collect()
+        let mut may_have_taken = Vec::new();
+        for (&key, monitor) in self.monitors.range_mut(with_timers(Duration::ZERO)..=with_timers(Duration::MAX)) {
+            let damping = self.damping.entry(node.link).or_default();
+            if let Some(silence) = monitor.end_silence(key, reply, env.now)
+                && env.safeguards.has(Safeguard::Damp)
+            {
+                damping.record(silence, key.timeout, env.now);
+            }
+            monitor.damping = damping.extra(key.timeout, env.now);
+            may_have_taken.extend(monitor.handle_reply(key, reply, env));
+        }
+        may_have_taken
     }
 
     /// Returns the addresses that the node seems to have lost.
@@ -151,6 +178,10 @@ struct PeerMonitor {
     solicited: Option<Time>,
     /// Since when ARP or NDP has been the only sign of life.
     arp_only_since: Option<Time>,
+    /// When it last answered as a holder. Absent if checks have not been sent at the holder's rate since then.
+    last_reply: Option<Time>,
+    /// The time by which the timeout is extended.
+    damping: Duration,
 }
 
 impl PeerMonitor {
@@ -184,11 +215,22 @@ impl PeerMonitor {
         }
         self.suspects.remove(&address);
         self.awaited_vip.take_if(|awaited| *awaited == address);
+        if self.held.is_empty() && !self.silent {
+            self.last_reply = None;
+        }
     }
 
     /// The interval and the timeout.
     fn timers(&self, key: MonitorKey) -> (Duration, Duration) {
-        if self.held.is_empty() { (SLOW_INTERVAL, SLOW_TIMEOUT) } else { (key.interval, key.timeout) }
+        if self.held.is_empty() { (SLOW_INTERVAL, SLOW_TIMEOUT) } else { (key.interval, key.timeout + self.damping) }
+    }
+
+    /// Returns for how long a holder has left checks unanswered before this reply, unless this process was to blame.
+    fn end_silence(&mut self, key: MonitorKey, reply: Reply, now: Time) -> Option<Duration> {
+        let is_timed = !self.held.is_empty() && !matches!(reply, Reply::Arp(_));
+        let last = std::mem::replace(&mut self.last_reply, is_timed.then_some(now))?;
+        let was_paused = now > self.wake + key.interval / 2;
+        (self.unanswered >= 2 && !was_paused).then(|| now.saturating_sub(last))
     }
 
     fn handle_reply(&mut self, key: MonitorKey, reply: Reply, env: &Env) -> Vec<Address> {
@@ -225,6 +267,7 @@ impl PeerMonitor {
         // Silence counts only while checks are really being sent.
         let late = now.saturating_sub(self.wake);
         if late > interval / 2 {
+            self.last_reply = None;
             self.deadline += late;
             for deadline in self.suspects.values_mut() {
                 *deadline += late;
@@ -270,7 +313,7 @@ impl PeerMonitor {
         let node = key.node;
         // The node answered the last check, but not for the VIP. If it has lost one it may have lost all.
         if let Some(missed) = self.awaited_vip.take().filter(|_| self.unanswered == 0) {
-            let deadline = net.env.now + key.timeout.saturating_sub(key.interval);
+            let deadline = net.env.now + key.timeout.saturating_sub(key.interval) + self.damping;
             if self.suspects.is_empty() && self.vip_ping_works {
                 self.suspects = self.held.iter().map(|address| (*address, deadline + key.interval)).collect();
             }

@@ -2,17 +2,19 @@
 
 use std::time::Duration;
 
+use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, Mac};
 
 use crate::model::env::Env;
 use crate::model::frame::{Notice, Priority};
 use crate::model::plan::{Plan, Role};
+use crate::model::reservation::RECENT;
 
 /// After an outage of every API server, the holder's gets this long to come back before a ready node asks for the address.
 const RECOVERY: Duration = Duration::from_secs(5);
 /// Static pods have no order, so each waits a random time of up to this before it probes.
-const STATIC_POD_SPREAD_MICROS: u64 = 40_000;
+const STATIC_POD_SPREAD_MICROS: u64 = 10_000;
 
 /// A term that another agent has spoken of, and whether that plan frees the address.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +29,10 @@ pub struct PlanView {
     /// This node can serve the address. Only a health-gated address is ever unhealthy.
     pub healthy: bool,
     pub healthy_since: Time,
+    /// When the API last gave the plan. Absent while it is only known from the disk.
+    pub confirmed: Option<Time>,
+    /// When one of the cluster's nodes, this one included, was last known to have the address.
+    pub last_held: Option<Time>,
 }
 
 impl PlanView {
@@ -35,6 +41,8 @@ impl PlanView {
             healthy: !plan.purpose.health_gated,
             healthy_since: Time::ZERO,
             highest_seen_term: SeenTerm::default(),
+            confirmed: None,
+            last_held: None,
             plan,
         }
     }
@@ -55,6 +63,39 @@ impl PlanView {
 
     pub fn may_hold(&self) -> bool {
         self.plan.may_hold() && !(self.is_stale() && self.highest_seen_term.freed)
+    }
+
+    pub fn was_just_held(&self, now: Time) -> bool {
+        self.last_held.is_some_and(|at| now < at + RECENT)
+    }
+
+    /// Whether the address is still in use, as far as a node can know. If not, a claim could revive one that was freed.
+    pub fn is_current(&self, env: &Env) -> bool {
+        self.plan.role == Role::Candidate
+            || env.static_pod_addresses.contains(&self.address())
+            || self.was_just_held(env.now)
+            || self.confirmed.is_some_and(|at| env.now < at + RECENT)
+            || env.reservation.covers(self.confirmed, env.now)
+            || !env.safeguards.has(Safeguard::DoubtOldPlans)
+    }
+
+    /// Whether no other standby comes before this one, now that `silent` has failed.
+    pub fn is_next(&self, silent: Option<Mac>, env: &Env) -> bool {
+        let first_standby = self.plan.first_standby.as_ref().and_then(|node| env.peer_nodes.mac(node, &self.plan));
+        match self.plan.role {
+            _ if self.is_stale() => false,
+            Role::Standby(0) => true,
+            Role::Standby(1) => silent.is_some() && silent == first_standby,
+            _ => false,
+        }
+    }
+
+    /// The MACs of the other nodes that could claim the address. A static pod stands for any number that are not known.
+    pub fn rivals(&self, env: &Env) -> Vec<Option<Mac>> {
+        if self.plan.role == Role::Candidate {
+            return vec![None];
+        }
+        self.plan.others.iter().map(|node| env.peer_nodes.mac(node, &self.plan)).collect()
     }
 
     pub fn is_freed(&self) -> bool {

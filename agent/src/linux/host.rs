@@ -17,7 +17,7 @@ use super::wire::groups::Groups;
 use super::wire::ping::Pinger;
 use crate::bgp::Speaker;
 use crate::core::{BgpOrder, Core, Input, Output};
-use crate::dataplane::{Audience, Command};
+use crate::dataplane::{Audience, Command, REMOVE_AGAIN};
 use crate::model::failures::FailureLog;
 use crate::model::frame::{Body, Frame};
 use crate::model::network::{LOOPBACK, LinkId, Network, Placement};
@@ -160,7 +160,10 @@ impl Host {
                 let result = self.add(placement, audience).await.map_err(|error| format!("{error:#}"));
                 core.handle(self.clock.now(), Input::Added(placement, result));
             }
-            Command::Remove(placement) => self.remove(placement).await,
+            Command::Remove(placement) => {
+                let succeeded = self.remove(placement).await;
+                core.handle(self.clock.now(), Input::Removed(placement, succeeded));
+            }
             Command::Disown(address) => self.kernel.disown(address),
             Command::SetFilter(address, filter) => self.firewall.set_filter(address, filter),
             Command::SetLayout(layout) => self.firewall.set_layout(layout),
@@ -189,6 +192,11 @@ impl Host {
             if !self.firewall.verify() {
                 tracing::warn!("someone has changed Holdfast's nftables rules: restoring them");
                 self.next_commit = Some(now);
+            }
+            if let Some(Some(ports)) =
+                self.failures.note("cannot read the pods' host ports", self.firewall.host_ports())
+            {
+                core.handle(now, Input::HostPorts(ports));
             }
         }
         if self.next_commit.is_some_and(|due| due <= now) {
@@ -271,14 +279,17 @@ impl Host {
         added.context("the kernel refused the address: the agent needs NET_ADMIN, and the family must be enabled")
     }
 
-    async fn remove(&mut self, placement: Placement) {
+    async fn remove(&mut self, placement: Placement) -> bool {
         match (placement.attach, placement.address.0) {
             (Attach::Loopback, IpAddr::V6(ip)) => self.groups.leave(placement.link, ip),
             (Attach::Loopback, IpAddr::V4(_)) => {}
             (Attach::Link, _) => self.refresh_soon(),
         }
         let removed = self.kernel.remove(placement).await.with_context(|| placement.address);
-        self.failures.note("cannot remove an address, which will lapse by itself", removed);
+        if removed.is_err() {
+            self.next_refresh.get_or_insert(self.clock.now() + REMOVE_AGAIN);
+        }
+        self.failures.note("cannot remove an address: trying again until it lapses", removed).is_some()
     }
 }
 

@@ -1,7 +1,7 @@
 //! The handover's locks, as locks on files in the state directory. The kernel drops them when their process dies.
 
 use std::collections::BTreeMap;
-use std::fs::{File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -53,6 +53,17 @@ impl Locks for FileLocks {
     fn is_held_by_another(&self, lock: Lock) -> bool {
         !self.held.contains_key(&lock)
             && self.open(lock, false).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
+    fn static_pod_addresses(&self) -> Vec<Address> {
+        let mut addresses = Vec::new();
+        for entry in fs::read_dir(&self.dir).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            addresses.extend(name.to_str().and_then(|name| Address::from_name(name.strip_suffix(".pod.lock")?)));
+        }
+        addresses.retain(|address| self.is_held_by_another(Lock::Pod(*address)));
+        addresses.sort();
+        addresses
     }
 
     fn agent_filters(&mut self, address: Address) -> bool {

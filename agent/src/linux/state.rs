@@ -1,17 +1,29 @@
-//! The state directory: the last plan, for a restart while the API is down.
+//! The state directory: the last plan, for a restart while the API is down, and the heartbeat that says how old it is.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use holdfast_cluster::clock::since_boot;
 use serde::{Deserialize, Serialize};
 
-use crate::core::Memory;
+use crate::core::{Heartbeat, Memory, Recalled, Save};
 
 const FILE: &str = "plan.json";
 const FORMAT: u32 = 1;
+const HEARTBEAT_FILE: &str = "heartbeat.json";
+
+/// It has no date, because a machine's calendar can be wrong after it boots.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredHeartbeat {
+    boot_id: String,
+    millis_since_boot: u64,
+    reserved_for_millis: u64,
+}
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -26,7 +38,45 @@ pub fn create_dir(dir: &Path) -> anyhow::Result<()> {
     fs::create_dir_all(dir).with_context(|| format!("cannot create {}: give a writable --state-dir", dir.display()))
 }
 
-pub fn load(dir: &Path, node: &str) -> anyhow::Result<Option<Memory>> {
+fn boot_id() -> std::io::Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
+}
+
+pub fn recall(dir: &Path, node: &str) -> anyhow::Result<Option<Recalled>> {
+    Ok(load(dir, node)?.map(|memory| Recalled { memory, heartbeat: load_heartbeat(dir) }))
+}
+
+/// A heartbeat that cannot be read is as good as none: the plans then wait for the API.
+fn load_heartbeat(dir: &Path) -> Option<(Heartbeat, Duration)> {
+    let stored: StoredHeartbeat = serde_json::from_slice(&fs::read(dir.join(HEARTBEAT_FILE)).ok()?).ok()?;
+    if stored.boot_id != boot_id().ok()? {
+        return None;
+    }
+    let age = since_boot().checked_sub(Duration::from_millis(stored.millis_since_boot))?;
+    Some((Heartbeat { reserved_for: Duration::from_millis(stored.reserved_for_millis) }, age))
+}
+
+/// `decided` is the time since the boot at which the agent asked for the save. This waits for the disk, so it belongs on a
+/// thread of its own.
+pub fn write(dir: &Path, node: String, Save { memory, heartbeat }: Save, decided: Duration) -> anyhow::Result<()> {
+    if let Some(memory) = memory {
+        save(dir, node, memory)?;
+    }
+    // It counts only until the machine stops, so it need not reach the disk.
+    let (path, draft) = (dir.join(HEARTBEAT_FILE), dir.join("heartbeat.json.new"));
+    let write = || {
+        let stored = StoredHeartbeat {
+            boot_id: boot_id()?,
+            millis_since_boot: decided.as_millis() as u64,
+            reserved_for_millis: heartbeat.reserved_for.as_millis() as u64,
+        };
+        fs::write(&draft, serde_json::to_vec(&stored)?)?;
+        fs::rename(&draft, &path)
+    };
+    write().with_context(|| path.display().to_string())
+}
+
+fn load(dir: &Path, node: &str) -> anyhow::Result<Option<Memory>> {
     let path = dir.join(FILE);
     let read = || {
         let stored: Stored = match fs::read(&path) {
@@ -40,7 +90,7 @@ pub fn load(dir: &Path, node: &str) -> anyhow::Result<Option<Memory>> {
     read().with_context(|| path.display().to_string())
 }
 
-/// Replaces the file whole. It waits for the disk, so it belongs on a thread of its own.
+/// Replaces `plan.json` whole.
 pub fn save(dir: &Path, node: String, memory: Memory) -> anyhow::Result<()> {
     let (path, draft) = (dir.join(FILE), dir.join("plan.json.new"));
     let write = || {
@@ -70,6 +120,20 @@ mod tests {
         save(dir.path(), "n1".into(), memory).unwrap();
         let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
         assert_eq!(json(&fs::read_to_string(dir.path().join(FILE)).unwrap()), json(STORED));
+    }
+
+    #[test]
+    fn a_heartbeat_counts_only_in_the_boot_that_wrote_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let heartbeat = Heartbeat { reserved_for: Duration::from_secs(90) };
+        write(dir.path(), "n1".into(), Save { memory: Some(Memory::default()), heartbeat }, since_boot()).unwrap();
+        let found = || recall(dir.path(), "n1").unwrap().unwrap().heartbeat.map(|(heartbeat, _)| heartbeat);
+        assert_eq!(found(), Some(heartbeat));
+        let text = fs::read_to_string(dir.path().join(HEARTBEAT_FILE)).unwrap();
+        for other in [text.replace(&boot_id().unwrap(), "another"), text[..20].into()] {
+            fs::write(dir.path().join(HEARTBEAT_FILE), other).unwrap();
+            assert_eq!(found(), None);
+        }
     }
 
     #[test]

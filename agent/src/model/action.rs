@@ -23,10 +23,12 @@ pub enum Action {
     /// Add an address or renew it. The announcer is told the result.
     Add(Placement),
     Remove(Placement),
-    /// Read the address's assignment afresh, to settle a conflict.
+    /// Read the address's assignment afresh, to settle a conflict or to learn whether the plan still stands.
     ReadPlan(Address),
     /// Another node knows of a newer plan. Read it afresh, unless the watch brings it soon.
     ExpectPlan(Address),
+    /// No other host on the link has this routed address, so it may be announced.
+    Vetted(Address),
     /// The address's [`Standing`] has changed.
     Changed(Address),
     Reached(Address, Milestone),
@@ -40,6 +42,12 @@ pub enum Milestone {
     },
     /// The node with this MAC has the address too.
     Conflict(Mac),
+    /// The host with this MAC, which is no node's agent, uses the address too.
+    Duplicate(Mac),
+    /// It has stopped.
+    DuplicateGone,
+    /// The address would be claimed, but its plan may be out of date.
+    Unconfirmed,
     /// The kernel has lost the address.
     Vanished,
     /// The kernel has it again.

@@ -1,13 +1,14 @@
 //! What an announcer may read.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::Time;
-use holdfast_crds::Mac;
+use holdfast_crds::{Address, Mac};
 
 use super::network::{LinkId, Network};
 use super::peer_nodes::PeerNodes;
+use super::reservation::Reservation;
 
 #[derive(Default)]
 pub struct Env {
@@ -15,6 +16,13 @@ pub struct Env {
     pub safeguards: Safeguards,
     pub network: Network,
     pub peer_nodes: PeerNodes,
+    pub reservation: Reservation,
+    /// When this process last woke from a long pause. What it believed of other nodes before that may be out of date.
+    pub woke: Time,
+    /// The addresses that the static pod on this node serves.
+    pub static_pod_addresses: Vec<Address>,
+    /// The API servers' own addresses.
+    pub api_servers: Vec<SocketAddr>,
 }
 
 impl Env {

@@ -9,4 +9,5 @@ pub mod frame;
 pub mod network;
 pub mod peer_nodes;
 pub mod plan;
+pub mod reservation;
 pub mod router;

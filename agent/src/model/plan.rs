@@ -28,14 +28,24 @@ pub struct Plan {
     pub holder: Option<String>,
     /// The other nodes that may have the address, the likeliest first.
     pub others: Vec<String>,
+    pub first_standby: Option<String>,
     pub purpose: Properties,
-    /// Another load balancer gave the address to its Service, and may still answer for it.
-    pub inherited: bool,
     pub interface: Option<String>,
     pub attach: Attach,
     pub failover: Failover,
     pub arp_rate_limit: Option<usize>,
     pub announcers: AnnouncerSet,
+}
+
+/// What the API has said of an address, beside giving its plan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Confirmation {
+    /// No node serves it.
+    Unserved,
+    /// Its status says that a node does, which may be old news.
+    Served,
+    /// It is being moved here from a node that serves it.
+    Moving,
 }
 
 /// The ways in which an address is announced.
@@ -68,8 +78,8 @@ impl Plan {
             role,
             holder: spec.holder.clone(),
             others,
+            first_standby: spec.standbys.first().cloned(),
             purpose: spec.purpose.properties(),
-            inherited: spec.inherited,
             interface: spec.settings.interface.clone(),
             attach: spec.settings.attach,
             failover: spec.settings.failover,
@@ -90,8 +100,8 @@ impl Plan {
             role: Role::Candidate,
             holder: None,
             others: Vec::new(),
+            first_standby: None,
             purpose: Purpose::ControlPlane.properties(),
-            inherited: false,
             interface,
             attach: Attach::Loopback,
             failover: Failover::default(),
@@ -109,9 +119,20 @@ impl Plan {
         (self.failover.timeout.0 / 16).clamp(Duration::from_millis(1), Duration::from_millis(20))
     }
 
+    /// The longest round trip on the link that `timeout` allows for. `damping` is the time by which that is extended.
+    pub fn longest_round_trip(&self, damping: Duration) -> Duration {
+        ((self.failover.timeout.0 + damping) * 2 / 5).min(Duration::from_secs(1))
+    }
+
     /// The silence after which a standby starts probing. That is shortly before `timeout` ends, so probing adds no delay.
     pub fn down_interval(&self) -> Duration {
-        self.failover.timeout.0.saturating_sub(2 * self.probe_interval())
+        // A static pod does not know the others, so its probe always lasts for a whole round trip.
+        let probing = if self.role == Role::Candidate {
+            self.longest_round_trip(Duration::ZERO) * 3 / 4
+        } else {
+            2 * self.probe_interval()
+        };
+        self.failover.timeout.0.saturating_sub(probing)
     }
 
     /// How much longer each standby waits than the one before it. Two standbys notice a silence up to an interval apart,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use holdfast_cluster::metric::Metric;
 use holdfast_cluster::time::Time;
-use holdfast_crds::Address;
+use holdfast_crds::{Address, Mac, Reason};
 
 use crate::model::action::{Milestone, Standing};
 
@@ -20,6 +20,9 @@ pub struct Journal {
     takeovers: u64,
     takeover_time: Duration,
     conflicts: u64,
+    /// The other host that uses each address too.
+    duplicates: BTreeMap<Address, Mac>,
+    duplicates_seen: u64,
     quiet_until: Time,
 }
 
@@ -30,6 +33,9 @@ impl Journal {
             Standing::Failing(problem) => (None, Some(problem)),
             Standing::Away | Standing::Claiming => (None, None),
         };
+        if problem.is_none_or(|problem| problem.reason != Reason::DuplicateAddress) {
+            self.duplicates.remove(&address);
+        }
         match link {
             Some(link) if self.held.insert(address, link.clone()).is_none() => {
                 tracing::info!(%address, link, "holding")
@@ -52,6 +58,7 @@ impl Journal {
     pub fn hand_over(&mut self, address: Address) {
         self.held.remove(&address);
         self.problems.remove(&address);
+        self.duplicates.remove(&address);
     }
 
     pub fn milestone(&mut self, address: Address, milestone: Milestone, now: Time) {
@@ -68,6 +75,17 @@ impl Journal {
                     tracing::warn!(%address, rival = %other, "another node has the address too: one will let go");
                 }
             }
+            // The problem in the address's standing is logged.
+            Milestone::Duplicate(mac) => {
+                self.duplicates_seen += 1;
+                self.duplicates.insert(address, mac);
+            }
+            Milestone::DuplicateGone => {
+                tracing::info!(%address, "the other host no longer uses the address: announcing it again")
+            }
+            Milestone::Unconfirmed => {
+                tracing::info!(%address, "the plan may be out of date: not claiming the address until the API confirms it")
+            }
             Milestone::Vanished => tracing::warn!(%address, "the address has lapsed or was removed: claiming it again"),
             Milestone::Restored => {}
         }
@@ -78,6 +96,10 @@ impl Journal {
             .held
             .iter()
             .map(|(address, link)| (vec![("address", address.to_string()), ("link", link.clone())], 1.0));
+        let duplicates = self
+            .duplicates
+            .iter()
+            .map(|(address, mac)| (vec![("address", address.to_string()), ("mac", mac.to_string())], 1.0));
         let plain = |value: f64| [(Vec::new(), value)];
         vec![
             Metric::gauge("holdfast_address_held", "1 for each address that this node has.", held),
@@ -95,6 +117,16 @@ impl Journal {
                 "holdfast_conflicts",
                 "Times that another node had one of this node's addresses too.",
                 plain(self.conflicts as f64),
+            ),
+            Metric::gauge(
+                "holdfast_address_duplicated",
+                "1 while another host uses one of this node's addresses.",
+                duplicates,
+            ),
+            Metric::counter(
+                "holdfast_duplicates",
+                "Times that another host began to use one of this node's addresses.",
+                plain(self.duplicates_seen as f64),
             ),
         ]
     }

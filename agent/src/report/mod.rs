@@ -8,6 +8,7 @@ mod reader;
 mod status;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
 use holdfast_cluster::change::Object;
@@ -34,12 +35,14 @@ pub enum PendingRequest {
     VipNode,
 }
 
-/// What a reply has shown of an assignment.
+/// What a reply has shown.
 #[expect(clippy::large_enum_variant, reason = "it is returned and used at once")]
 pub enum Fresh {
     /// The assignment as it was after the request had been sent under this fence.
     Assignment(VipAssignment, Fence),
     Gone(Address),
+    /// With the time at which the renewal was sent.
+    LeaseRenewed(Time),
 }
 
 /// What the announcers say of an address.
@@ -47,6 +50,8 @@ pub struct Announced<'a> {
     pub standing: &'a Standing,
     /// The BGP peers that this node advertises it to. Absent: leave that part of the status as it is.
     pub advertised_to: Option<String>,
+    /// The address is freed, but the plan on disk still has it.
+    pub could_be_revived: bool,
 }
 
 pub struct Reports {
@@ -97,6 +102,10 @@ impl Reports {
     pub fn set_network(&mut self, network: &Network, now: Time) {
         let wanted = &mut self.vip_node.wanted;
         wanted.links = network.links.values().take(LIMIT).cloned().collect();
+        let is_on_link =
+            |ip: &IpAddr| network.links.values().flat_map(|link| &link.addresses).any(|own| own.addr() == *ip);
+        let on_loopback = network.foreign.iter().filter(|ip| !ip.is_loopback() && !is_on_link(ip));
+        wanted.loopback_addresses = on_loopback.take(LIMIT).copied().map(Address).collect();
         // A Cilium policy with no `egressIP` has had another source until now.
         for address in network.first_on_link.iter().filter(|address| !wanted.first_on_link.contains(address)) {
             self.labeller.prompt_cilium(*address, now);
@@ -198,7 +207,10 @@ impl Reports {
             else {
                 continue;
             };
-            let Announced { standing, advertised_to } = announced(address);
+            let Announced { standing, advertised_to, could_be_revived } = announced(address);
+            if assignment.spec.freed && could_be_revived {
+                continue;
+            }
             let backends = self.backends.get(&address).map_or(&[][..], Vec::as_slice);
             let facts = Facts {
                 node: &self.node,
@@ -231,7 +243,7 @@ impl Reports {
                 }
             }
             PendingRequest::Labels => self.labeller.answered(reply, now),
-            PendingRequest::Lease => self.lease.answered(&reply, now),
+            PendingRequest::Lease => return self.lease.answered(&reply, now).map(Fresh::LeaseRenewed),
             PendingRequest::VipNode => self.vip_node.answered(reply, now),
         }
         None

@@ -12,18 +12,21 @@ use serde_json::json;
 pub struct Lease {
     /// Absent while a renewal is on its way.
     pub due: Option<Time>,
+    sent: Time,
     missing: bool,
 }
 
 impl Lease {
     pub fn renew(&mut self, node: &str, calendar: Calendar, now: Time) -> Option<Call> {
         self.due.take_if(|due| *due <= now)?;
+        self.sent = now;
         let spec = json!({"holderIdentity": node, "leaseDurationSeconds": AGENT_LEASE.as_secs(), "renewTime": calendar.micros(now)});
         let (lease, content) = (Kind::Lease.named(names::agent_lease(node)), json!({"spec": spec}));
         Some(if self.missing { lease.create(content) } else { lease.patch(content) })
     }
 
-    pub fn answered(&mut self, reply: &Reply, now: Time) {
+    /// If the renewal has succeeded, returns when it was sent.
+    pub fn answered(&mut self, reply: &Reply, now: Time) -> Option<Time> {
         let was_missing = std::mem::replace(&mut self.missing, *reply == Err(Failure::NotFound));
         let pause = match reply {
             Ok(_) => AGENT_RENEWAL,
@@ -31,6 +34,7 @@ impl Lease {
             Err(_) => Duration::from_secs(1),
         };
         self.due = Some(now + pause);
+        reply.is_ok().then_some(self.sent)
     }
 }
 
@@ -74,9 +78,13 @@ impl VipNodeWriter {
     pub fn answered(&mut self, reply: Reply, now: Time) {
         self.pause = Some(now + reply.as_ref().err().map_or(Duration::from_millis(200), Failure::backoff));
         let kept = parse::<VipNode>(reply).ok().map(|report| report.spec);
-        self.pruned = self.writing.take().zip(kept).filter(|(sent, kept)| {
-            // A patch that met another version can differ in anything, and is worth another try.
-            *kept != *sent && *kept == VipNodeSpec { cilium: None, first_on_link: Vec::new(), ..sent.clone() }
-        });
+        // A patch that met another version can differ in anything, and is worth another try.
+        self.pruned =
+            self.writing.take().zip(kept).filter(|(sent, kept)| sent != kept && only_lacks_fields(kept, sent));
     }
+}
+
+fn only_lacks_fields(kept: &VipNodeSpec, sent: &VipNodeSpec) -> bool {
+    let removed = difference(sent, kept);
+    removed.as_object().is_some_and(|fields| fields.iter().all(|(name, value)| value.is_null() && name != "links"))
 }

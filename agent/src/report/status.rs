@@ -188,7 +188,10 @@ fn acknowledge(facts: &Facts, status: &mut VipAssignmentStatus) {
 }
 
 fn as_holder(facts: &Facts, status: &mut VipAssignmentStatus) {
-    let serving = matches!(facts.standing, Standing::Holding { problem: None, .. });
+    // A duplicate would trouble any other holder too.
+    let is_harmless = |problem: &Problem| problem.reason == Reason::DuplicateAddress;
+    let serving =
+        matches!(facts.standing, Standing::Holding { problem, .. } if problem.as_ref().is_none_or(is_harmless));
     match facts.assignment.stand_in() {
         // The operator decides. Until then the report stands, or the two would overwrite each other.
         Some(report) if report.witnessed => return,

@@ -92,6 +92,16 @@ impl Routed {
         self.routes.get(&address).map(|route| &route.standing)
     }
 
+    /// The plans whose assignments still exist.
+    pub fn plans(&self) -> impl Iterator<Item = &Plan> {
+        self.routes.values().filter(|route| !route.orphaned).map(|route| &route.plan)
+    }
+
+    /// Whether this node is already one of those that advertise the address.
+    pub fn is_planned_here(&self, address: Address) -> bool {
+        self.routes.get(&address).is_some_and(|route| route.plan.may_hold())
+    }
+
     /// Whether [`Self::announcements`] has changed since the last call.
     pub fn take_changed(&mut self) -> bool {
         std::mem::take(&mut self.changed)

@@ -8,6 +8,7 @@ use holdfast_crds::Mac;
 use holdfast_crds::pool::Attach;
 
 use crate::layer2::active::Active;
+use crate::layer2::duplicate::Sign;
 use crate::layer2::probe::Evidence;
 use crate::layer2::sender::Neighbour;
 use crate::layer2::view::SeenTerm;
@@ -23,6 +24,14 @@ impl VipInstance {
             Body::Solicit { target, asker } => {
                 if self.active().is_some_and(|active| active.placed && active.placement.attach == Attach::Loopback) {
                     cx.net.send(from, Body::Answer { target, asker });
+                }
+                // Of two hosts that probe at once, neither may take the address (RFC 5227, 2.1.1).
+                if let State::Probing(probe) = &mut self.state
+                    && asker.is_none()
+                    && probe.is_first_claim()
+                    && !self.view.trusts(from.mac, cx.net.env)
+                {
+                    probe.note(from.mac, Evidence::Probing);
                 }
             }
             Body::Notice(_, notice) => self.handle_notice(from, notice, cx),
@@ -43,11 +52,18 @@ impl VipInstance {
             State::Probing(probe) => {
                 probe.note(from, if is_ping_reply { Evidence::PingReply } else { Evidence::Advertised })
             }
+            State::Active(_) if !is_node => {
+                let sign = if matches!(body, Body::Announce { .. }) { Sign::Spoke } else { Sign::Answered };
+                self.while_active(cx, |active, view, net| active.meet_foreign_host(from, sign, view, net))
+            }
             _ if !from_node_itself => {}
             State::Active(_) => {
                 self.while_active(cx, |active, view, net| active.meet_other_holder(from, None, view, net))
             }
-            State::Backup if is_last_holder => self.silent_since = None,
+            State::Backup if is_last_holder => {
+                self.silent_since = None;
+                self.see_holder(cx.net.env);
+            }
             State::Backup if !is_ping_reply => self.follow(from, None, cx),
             State::Waiting | State::CheckingUplink { .. } if is_standing_by => self.follow(from, None, cx),
             _ => {}
@@ -58,6 +74,12 @@ impl VipInstance {
         match notice {
             Notice::Ask => {}
             Notice::Want(theirs) => self.handle_want(from, theirs, cx),
+            // Only a static pod has the term 0.
+            Notice::Have(Priority { term: 0, .. }) if !self.view.plan.purpose.shared_with_static_pods => {
+                if let State::Probing(probe) = &mut self.state {
+                    probe.note(from.mac, Evidence::StaticPod);
+                }
+            }
             Notice::Have(theirs) => {
                 self.see_term(SeenTerm { term: theirs.term, freed: false }, cx);
                 match self.state {
@@ -69,7 +91,10 @@ impl VipInstance {
                 }
             }
             Notice::NotMine => self.handle_denial(from.mac, Evidence::Denied, cx),
-            Notice::Leftover => self.handle_denial(from.mac, Evidence::Leftover, cx),
+            Notice::Leftover => {
+                self.while_active(cx, |active, view, net| active.meet_foreign_host(from.mac, Sign::Spoke, view, net));
+                self.handle_denial(from.mac, Evidence::Leftover, cx);
+            }
             Notice::Gone { term, freed } => {
                 self.see_term(SeenTerm { term, freed }, cx);
                 match self.state {
@@ -102,6 +127,7 @@ impl VipInstance {
     fn handle_want(&mut self, from: Neighbour, theirs: Priority, cx: &mut Context) {
         let (address, ours, env) = (self.view.address(), self.priority(), cx.net.env);
         self.see_term(SeenTerm { term: theirs.term, freed: false }, cx);
+        self.want_heard = Some(env.now);
         let on_wire = env.safeguards.has(Safeguard::TellOnWire);
         match &self.state {
             State::Active(active) => {
@@ -117,7 +143,7 @@ impl VipInstance {
                 self.wait(self.view.plan.skew(), cx);
             }
             // Its probe may be the shorter one, and end before this node sends its next.
-            State::Probing(_) if self.slow_probe => cx.net.notify(from, address, Notice::Want(ours)),
+            State::Probing(_) | State::CheckingUplink { .. } => cx.net.notify(from, address, Notice::Want(ours)),
             // The planned holder is still trying, so the standbys go on leaving the address to it.
             State::Waiting if theirs.named && !self.view.is_named() => {
                 self.give_grace(env);

@@ -23,13 +23,15 @@ use crate::layer2::view::{PlanView, SeenTerm};
 use crate::model::action::{Action, Milestone, Standing};
 use crate::model::frame::Notice;
 use crate::model::network::Placement;
-use crate::model::plan::{Plan, Role};
+use crate::model::plan::{Confirmation, Plan, Role};
 
 impl VipInstance {
     /// `found`: the kernel has the address there already, and this node carries on with it if the plan allows.
     pub fn new(plan: Plan, found: Option<Placement>, cx: &mut Context) -> Self {
         let mut instance = Self {
-            slow_probe: plan.inherited,
+            slow_probe: true,
+            want_heard: None,
+            awaits_confirmation: false,
             view: PlanView::new(plan),
             link: None,
             timer: None,
@@ -53,7 +55,7 @@ impl VipInstance {
             if on_link && instance.placement() != Some(found) {
                 cx.net.out.push_back(Action::Remove(found));
             }
-            instance.while_active(cx, Active::defend);
+            instance.while_active(cx, Active::check_for_other_holder);
         } else {
             cx.net.out.push_back(Action::Remove(found));
         }
@@ -63,9 +65,6 @@ impl VipInstance {
     pub fn set_plan(&mut self, plan: Plan, cx: &mut Context) {
         let old = std::mem::replace(&mut self.view.plan, plan);
         let moved = old.term != self.view.plan.term;
-        if old.inherited && !self.view.plan.inherited {
-            self.slow_probe = false;
-        }
         let follows_planned =
             matches!(self.state, State::Backup) && self.last_holder == self.view.planned_mac(cx.net.env);
         if moved && !follows_planned {
@@ -91,6 +90,25 @@ impl VipInstance {
         if let Some(wanted) = wanted.filter(|wanted| *wanted != active.placement) {
             let old = std::mem::replace(&mut active.placement, wanted);
             cx.net.out.extend([Action::Add(wanted), Action::Remove(old)]);
+        }
+    }
+
+    /// The API has just given the plan.
+    pub fn confirm(&mut self, confirmation: Confirmation, cx: &mut Context) {
+        self.view.confirmed = Some(cx.net.env.now);
+        if confirmation == Confirmation::Moving {
+            self.view.last_held = Some(cx.net.env.now);
+            self.slow_probe = false;
+        }
+        if std::mem::take(&mut self.awaits_confirmation) && matches!(self.state, State::Waiting) {
+            self.wait(Duration::ZERO, cx);
+        }
+    }
+
+    /// A ping for the address, which the kernel routed, has been answered.
+    pub fn handle_routed_reply(&mut self, cx: &mut Context) {
+        if let State::Probing(probe) = &mut self.state {
+            probe.note_routed_reply(cx.net.env);
         }
     }
 
@@ -145,7 +163,7 @@ impl VipInstance {
             self.problem = None;
             self.wait(self.view.plan.failover.timeout.0, cx);
         } else if carrier {
-            self.while_active(cx, Active::defend);
+            self.while_active(cx, Active::check_for_other_holder);
         }
     }
 
@@ -216,7 +234,7 @@ impl VipInstance {
 
     /// A node that was silent answers again, and may have taken the address meanwhile.
     pub fn peer_node_returned(&mut self, node: Neighbour, cx: &mut Context) {
-        self.while_active(cx, Active::defend);
+        self.while_active(cx, Active::check_for_other_holder);
         cx.net.notify(node, self.view.address(), Notice::Ask);
     }
 

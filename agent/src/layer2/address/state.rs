@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::Time;
-use holdfast_crds::{Mac, Problem, Reason};
+use holdfast_crds::{Address, Mac, Problem, Reason};
 
 use crate::layer2::active::{Active, Next};
 use crate::layer2::monitor::{MonitorKey, PeerMonitors, SURELY_LAPSED, Subscriptions};
-use crate::layer2::probe::{self, Probe, Progress, Question};
+use crate::layer2::probe::{Pace, Probe, Progress, Question};
 use crate::layer2::sender::{Neighbour, Sender};
 use crate::layer2::uplink::Uplinks;
 use crate::layer2::view::PlanView;
@@ -22,6 +22,8 @@ use crate::model::plan::Role;
 pub const MOVE_GRACE: Duration = Duration::from_secs(2);
 /// How often a claim is tried again while something is in its way.
 pub const RETRY: Duration = Duration::from_millis(500);
+/// The pause before asking again for an address that another host or program has.
+const IN_USE_PAUSE: Duration = Duration::from_millis(300);
 /// The planned holder claims without a witness after this long, because the witnesses may all be dead.
 const UNWITNESSED_AFTER: Duration = Duration::from_secs(5);
 
@@ -63,8 +65,12 @@ pub struct VipInstance {
     pub(super) problem: Option<Problem>,
     /// The kernel lost the address, and no other node has been seen with it since.
     pub(super) restoring: bool,
-    /// Another program may have the address, and needs longer to answer than a kernel does.
+    /// No agent has been seen with the address yet, or another host has since. The next probe is that of a first claim.
     pub(super) slow_probe: bool,
+    /// When another node last said that it wants the address.
+    pub(super) want_heard: Option<Time>,
+    /// A claim waits for the API to say that the plan still stands.
+    pub(super) awaits_confirmation: bool,
     pub(super) subscriptions: Subscriptions,
 }
 
@@ -90,6 +96,15 @@ impl VipInstance {
     pub(super) fn enter(&mut self, state: State, cx: &mut Context) -> State {
         if let (State::CheckingUplink { .. }, Some(link)) = (&self.state, self.link) {
             cx.uplinks.stop_waiting(link, self.view.address());
+        }
+        let env = cx.net.env;
+        match &self.state {
+            State::Active(active) if active.placed => self.view.last_held = Some(active.renewed),
+            // A holder that has not been seen since a pause may have let go long ago.
+            State::Backup if self.view.last_held.is_some_and(|at| at >= env.woke) => {
+                self.view.last_held = Some(env.now);
+            }
+            _ => {}
         }
         self.timer = None;
         std::mem::replace(&mut self.state, state)
@@ -148,6 +163,7 @@ impl VipInstance {
         }
         self.last_holder = Some(mac);
         self.silent_since = None;
+        self.awaits_confirmation = false;
         self.problem = None;
         self.restoring = false;
         if holders.is_some() || !view.is_named() {
@@ -156,8 +172,16 @@ impl VipInstance {
         let challenge = view.challenge_after(holders, RETRY, env.now).map(|delay| env.now + delay);
         // Hearing from the holder again must not put off a challenge that is planned already.
         let planned = self.timer.filter(|_| matches!(self.state, State::Backup));
+        self.see_holder(env);
         self.enter(State::Backup, cx);
         self.timer = challenge.map(|at| planned.map_or(at, |planned| planned.min(at)));
+    }
+
+    /// Another node has shown that it has the address. Frames that are read just after a pause may be from before it.
+    pub(super) fn see_holder(&mut self, env: &Env) {
+        if env.woke.is_zero() || env.now > env.woke + RETRY {
+            self.view.last_held = Some(env.now);
+        }
     }
 
     /// The first step of a claim.
@@ -168,10 +192,16 @@ impl VipInstance {
             cx.net.notify(Neighbour::broadcast(link), address, Notice::Ask);
             return self.wait(MOVE_GRACE, cx);
         }
+        // Leaving the state `Backup` records that the holder had the address until now.
+        self.enter(State::Waiting, cx);
+        if !self.view.is_current(env) {
+            return self.await_confirmation(link, cx);
+        }
         if env.network.foreign.contains(&address.0) {
             let message = format!("another program has put {address} on it: stop that program, or remove what it left");
             self.problem = Some(Reason::AddressInUse.because(message));
-            return self.wait(RETRY, cx);
+            self.slow_probe = true;
+            return self.wait(IN_USE_PAUSE, cx);
         }
         let has_witness = cx.uplinks.has_witness(link, self.last_holder);
         if !has_witness || !env.safeguards.has(Safeguard::Witness) {
@@ -180,6 +210,20 @@ impl VipInstance {
         self.enter(State::CheckingUplink { since: env.now }, cx);
         cx.uplinks.wait_for_witness(link, address, self.view.plan.probe_interval(), env.now);
         self.timer = Some(env.now + RETRY);
+    }
+
+    /// Asks the API whether the plan still stands, and the link whether a node has the address. Either answer will do.
+    fn await_confirmation(&mut self, link: LinkId, cx: &mut Context) {
+        let address = self.view.address();
+        cx.net.out.push_back(Action::ReadPlan(address));
+        if !std::mem::replace(&mut self.awaits_confirmation, true) {
+            cx.net.out.push_back(Action::Reached(address, Milestone::Unconfirmed));
+        }
+        cx.net.notify(Neighbour::broadcast(link), address, Notice::Ask);
+        cx.net.ping(Neighbour::broadcast(link), address.0);
+        self.silent_since = None;
+        self.problem = None;
+        self.wait(MOVE_GRACE, cx);
     }
 
     pub(super) fn miss_witness(&mut self, since: Time, cx: &mut Context) {
@@ -199,16 +243,45 @@ impl VipInstance {
         if !env.safeguards.has(Safeguard::AskFirst) {
             return self.take(witnessed, cx);
         }
-        self.enter(State::Probing(Box::new(Probe::new(witnessed, env.now))), cx);
+        let Some(link) = self.link else { return };
+        // The uplink may have been down for a long time.
+        if !self.view.is_current(env) {
+            return self.await_confirmation(link, cx);
+        }
+        let (view, plan) = (&self.view, &self.view.plan);
+        let damping = cx.monitors.damping(link, plan.down_interval(), env.now);
+        let round_trip = plan.longest_round_trip(damping);
+        let silent = self.last_holder.filter(|_| self.silent_since.is_some());
+        let is_contested = self.want_heard.is_some_and(|at| env.now < at + 2 * round_trip);
+        let is_ours_to_take = silent.is_some() && view.is_next(silent, env) && !is_contested && damping.is_zero();
+        let pace = if (self.slow_probe || !view.was_just_held(env.now)) && env.safeguards.has(Safeguard::SlowFirstClaim)
+        {
+            Pace::FirstClaim
+        } else if is_ours_to_take || !env.safeguards.has(Safeguard::AwaitRivals) {
+            Pace::Quick
+        } else {
+            Pace::Careful
+        };
+        let mut rivals = view.rivals(env);
+        rivals.retain(|rival| silent.is_none() || *rival != silent);
+        let question = Question {
+            link,
+            address: plan.address,
+            priority: Some(view.priority()),
+            pace,
+            last_holder: self.last_holder,
+            rivals,
+            interval: plan.probe_interval(),
+            round_trip,
+            witnessed,
+        };
+        self.enter(State::Probing(Box::new(Probe::new(question, env.now))), cx);
         self.timer = Some(env.now);
     }
 
     pub(super) fn step_probe(&mut self, cx: &mut Context) {
-        let (State::Probing(probe), Some(link)) = (&mut self.state, self.link) else { return };
-        let interval = if self.slow_probe { probe::SLOW_INTERVAL } else { self.view.plan.probe_interval() };
-        let (address, priority) = (self.view.address(), self.view.priority());
-        let progress =
-            probe.step(Question { link, address, priority, last_holder: self.last_holder, interval }, &mut cx.net);
+        let State::Probing(probe) = &mut self.state else { return };
+        let progress = probe.step(&mut cx.net);
         let undenied = self.last_holder.filter(|mac| !probe.was_denied_by(*mac));
         match progress {
             Progress::WaitUntil(at) => self.timer = Some(at),
@@ -217,7 +290,7 @@ impl VipInstance {
             Progress::InUse(message) => {
                 self.problem = Some(Reason::AddressInUse.because(message));
                 self.slow_probe = true;
-                self.wait(RETRY - probe::SLOW_INTERVAL, cx);
+                self.wait(IN_USE_PAUSE, cx);
             }
             Progress::Free { witnessed } => {
                 // A node that is alive but drops pings, and whose agent is silent, may have the address until it lapses.
@@ -309,7 +382,11 @@ impl VipInstance {
                 Some(Reason::NoCarrier.because(format!("{link} has no carrier: check the cable and the switch port")))
             }
             _ if !self.view.healthy => Some(api_server_not_ready()),
-            _ => self.problem.clone(),
+            _ => self
+                .active()
+                .and_then(Active::duplicate)
+                .map(|mac| duplicate_problem(self.view.address(), mac))
+                .or_else(|| self.problem.clone()),
         };
         match (&self.state, problem) {
             (State::Active(active), problem) if active.placed => {
@@ -321,4 +398,9 @@ impl VipInstance {
             _ => Standing::Away,
         }
     }
+}
+
+fn duplicate_problem(address: Address, mac: Mac) -> Problem {
+    Reason::DuplicateAddress
+        .because(format!("{mac} uses {address} too, so clients may reach that host: remove the address there"))
 }
