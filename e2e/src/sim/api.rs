@@ -45,6 +45,7 @@ fn operator_input(kind: Kind, change: Change<Rc<Value>>) -> Input {
         Kind::Node => Input::Nodes(typed(change)),
         Kind::Namespace => Input::Namespaces(typed(change)),
         Kind::Service => Input::Services(typed(change)),
+        Kind::ServiceCidr => Input::ServiceCidrs(typed(change)),
         Kind::Lease => Input::Leases(typed(change)),
         Kind::Peer => Input::Peers(typed(change)),
         Kind::CiliumNode => Input::CiliumNodes(typed(change)),

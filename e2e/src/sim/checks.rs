@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::time::Time;
-use holdfast_crds::timing::{Failover, SILENT_NODE};
+use holdfast_crds::timing::Failover;
 use holdfast_crds::{Address, VipAssignmentSpec, names};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::Fault::{self, *};
 use super::process::Program;
+use super::schedule::LONGEST_DELAY;
 use super::store::Write;
 use super::{CONTROL_PLANE, EGRESS, Expect, Schedule, Sim, Who, node_name};
 use crate::lab::api::{condition, items, text};
@@ -30,8 +31,8 @@ pub struct Checks {
     doubled: BTreeMap<Address, Time>,
     has_had: BTreeSet<(Address, String)>,
     labels: BTreeMap<Address, BTreeSet<String>>,
-    /// The addresses whose assignments the operator has deleted.
-    pub retired: BTreeSet<Address>,
+    pub ever_assigned: BTreeSet<Address>,
+    claims: usize,
     /// When a fault last began or ended that keeps this node from the wire, and one that keeps its agent from acting.
     off_wire: BTreeMap<usize, Time>,
     inert: BTreeMap<usize, Time>,
@@ -40,6 +41,8 @@ pub struct Checks {
     /// When any fault last did, and when one did that is not of the API or the operator.
     any_fault: Option<Time>,
     disturbed: Option<Time>,
+    /// When each of the faults ended that could have been taken for a false alarm.
+    false_alarms: Vec<Time>,
     /// By when another node must have the first address, and by when its labels must say so.
     takeover: Option<(usize, Time)>,
     relabel: Option<(usize, Time)>,
@@ -64,6 +67,7 @@ fn silenced(fault: Fault) -> Option<Option<usize>> {
             Some(Some(node))
         }
         SwitchOff | Loss(_) => Some(None),
+        SlowWire(delay) if delay > LONGEST_DELAY => Some(None),
         _ => None,
     }
 }
@@ -78,6 +82,7 @@ fn spares_the_wire(fault: Fault) -> bool {
             | LateWatch(_)
             | LatePlans(_)
             | LabelRemoved
+            | DiskFails(_)
             | CiliumStalled(_)
             | Stopped(Who::Operator(_))
             | Frozen(Who::Operator(_))
@@ -116,17 +121,23 @@ impl Sim {
         self.checks.expect = schedule.expect.clone();
         self.checks.start = self.now;
         self.checks.moves = 0;
+        self.checks.claims = 0;
     }
 
     /// For how long frames have passed between this node and others like it.
-    fn on_wire_for(&self, node: usize) -> Time {
+    pub(super) fn on_wire_for(&self, node: usize) -> Time {
         let hindered =
             self.faults.iter().any(|pair| silenced(pair.0).is_some_and(|only| only.is_none_or(|only| only == node)));
         if hindered { Time::ZERO } else { self.now - self.checks.off_wire.get(&node).copied().unwrap_or_default() }
     }
 
+    /// For how long no fault has begun or ended.
+    pub(super) fn quiet_for(&self) -> Time {
+        self.now - self.checks.any_fault.unwrap_or_default()
+    }
+
     fn acting_for(&self, node: usize) -> Time {
-        if self.is_running(node) {
+        if self.is_running(node) && !self.has(RemoveFails(node)) {
             self.now - self.checks.inert.get(&node).copied().unwrap_or_default()
         } else {
             Time::ZERO
@@ -139,11 +150,18 @@ impl Sim {
         {
             self.checks.off_wire.insert(node, self.now);
         }
-        if let Stopped(Who::Agent(node)) | Frozen(Who::Agent(node)) = fault {
+        if let Stopped(Who::Agent(node)) | Frozen(Who::Agent(node)) | RemoveFails(node) = fault {
             self.checks.inert.insert(node, self.now);
         }
         if let EchoDropped(node) = fault {
             self.checks.filtered.insert(node, self.now);
+        }
+        if begins {
+            self.excuse_defence();
+        } else if matches!(fault, Loss(_) | SlowWire(_)) {
+            self.checks.false_alarms.extend([self.now; 2]);
+        } else if silenced(fault).is_some() {
+            self.checks.false_alarms.push(self.now);
         }
         // One replica is enough for the labels.
         let api_calm = self.checks.any_fault.is_none_or(|last| last + seconds(5) < self.now);
@@ -173,10 +191,12 @@ impl Sim {
                 // With BGP the routers move the traffic. The standby counts whole pings, and then needs two replies from a router.
                 let Failover { interval, timeout } = Failover::default();
                 let limit = timeout.0 + if self.shape.bgp { 3 * interval.0 } else { millis(100) };
-                self.checks.takeover = Some((node, self.now + limit));
+                // After two false alarms in a minute, standbys wait for up to two seconds.
+                let is_damped = self.checks.false_alarms.iter().filter(|at| self.now < **at + seconds(62)).count() >= 2;
+                self.checks.takeover = Some((node, self.now + limit + if is_damped { seconds(3) } else { Time::ZERO }));
                 let api_works = self.faults.iter().all(|pair| pair.0 == Stopped(Who::Operator(0))) && api_calm;
-                self.checks.relabel =
-                    (api_works && can_witness && self.shape.static_pods == 0).then_some((node, self.now + seconds(2)));
+                self.checks.relabel = (api_works && can_witness && !is_damped && self.shape.static_pods == 0)
+                    .then_some((node, self.now + seconds(2)));
             }
         }
     }
@@ -184,7 +204,9 @@ impl Sim {
     pub(super) fn check_claim(&mut self, node: usize, address: Address) {
         self.say(format_args!("n{node} ADDS {address}"));
         let others = self.checks.holders(address);
+        self.check_harm(node, address, !others.is_empty());
         self.checks.holders.entry(address).or_default().insert(node);
+        self.checks.claims += 1;
         self.checks.has_had.insert((address, node_name(node)));
         // With BGP the routers choose one node, so a second kernel with the address does no harm.
         let others = if self.shape.bgp { Vec::new() } else { others };
@@ -200,13 +222,13 @@ impl Sim {
         if let Some(other) = others.into_iter().find(|other| audible(*other) && self.on_wire_for(node) > seconds(1)) {
             self.break_promise(format!("one holder: n{node} claims {address} while n{other} has it"));
         }
-        let cut_off_for = self.faults.iter().any(|pair| pair.0 == NoApi(Who::Agent(node)))
-            && self.now > self.checks.start + SILENT_NODE;
-        if self.checks.retired.contains(&address)
-            && !cut_off_for
-            && self.store.get(&Kind::Node.named(node_name(node))).is_some()
+        if self
+            .checks
+            .expect
+            .iter()
+            .any(|expect| matches!(expect, Expect::ClaimsAtMost(most) if self.checks.claims > *most))
         {
-            self.break_promise(format!("n{node} revives {address}, which was freed"));
+            self.break_promise(format!("steady: {} claims are too many", self.checks.claims));
         }
         let cast = &self.checks.cast;
         if self
@@ -221,6 +243,7 @@ impl Sim {
 
     pub(super) fn check_release(&mut self, node: usize, address: Address) {
         self.say(format_args!("n{node} DROPS {address}"));
+        self.harm.left_kernel(address, self.now);
         let holders = self.checks.holders.entry(address).or_default();
         holders.remove(&node);
         if holders.len() < 2 {
@@ -260,9 +283,13 @@ impl Sim {
                 }
             }
             (Kind::Assignment, Some(old), None) if old["spec"]["freed"] == true => {
-                self.checks.retired.extend(Address::from_name(name))
+                self.harm.retire(Address::from_name(name).unwrap(), old)
             }
-            (Kind::Assignment, None, Some(_)) => self.checks.retired.retain(|address| address.name() != *name),
+            (Kind::Assignment, None, Some(_)) => {
+                let address = Address::from_name(name).unwrap();
+                self.harm.retired.remove(&address);
+                self.checks.ever_assigned.insert(address);
+            }
             (Kind::Assignment, Some(old), Some(new)) if old["spec"]["holder"] != new["spec"]["holder"] => {
                 self.checks.moves += 1;
                 if self.checks.expect.contains(&Expect::PlanStands) {
@@ -271,7 +298,7 @@ impl Sim {
             }
             (Kind::Service, Some(old), Some(new)) => {
                 let [old, new] = [old, new].map(|service| items(&service["status"]["loadBalancer"]["ingress"]));
-                if !old.is_empty() && old != new {
+                if old.iter().any(|entry| !new.contains(entry)) {
                     self.break_promise(format!("no renumbering: {name} goes from {old:?} to {new:?}"));
                 }
             }
@@ -280,6 +307,7 @@ impl Sim {
     }
 
     pub(super) fn check_step(&mut self) {
+        self.check_defence();
         let now = self.now;
         let lasting =
             self.checks.doubled.iter().filter(|(_, since)| **since + seconds(1) < now).find_map(|(address, _)| {
@@ -336,8 +364,10 @@ impl Sim {
             return Some(stale);
         }
         for service in self.store.all(Kind::Service) {
-            let address = text(&service["status"]["loadBalancer"]["ingress"][0]["ip"]).parse();
-            if !address.is_ok_and(|address| used.insert(address)) {
+            let ingress = items(&service["status"]["loadBalancer"]["ingress"]);
+            let own =
+                ingress.iter().filter(|entry| text(&entry["ip"]).parse().is_ok_and(|address| used.insert(address)));
+            if own.count() != items(&service["spec"]["ipFamilies"]).len() {
                 return Some(format!("{} has no address of its own", service["metadata"]["name"]));
             }
         }

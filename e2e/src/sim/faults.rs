@@ -1,5 +1,6 @@
 //! What each fault does.
 
+use holdfast_agent::model::reservation::RECENT;
 use holdfast_cluster::call::{Kind, Target};
 use holdfast_crds::names;
 use serde_json::json;
@@ -7,7 +8,7 @@ use serde_json::json;
 use super::Fault::{self, *};
 use super::process::Message;
 use super::{Event, Sim, Step, Who, node_name};
-use crate::lab::api::text;
+use crate::lab::api::{items, text};
 use crate::lab::wait::millis;
 
 impl Sim {
@@ -72,15 +73,21 @@ impl Sim {
                 for process in self.programs_on(node) {
                     self.stop(process);
                 }
-                self.machines[node]
-                    .addresses
-                    .clone()
-                    .into_keys()
-                    .for_each(|address| self.remove_address(node, address));
+                for address in self.machines[node].addresses.clone().into_keys() {
+                    self.remove_address(node, address);
+                }
+                self.machines[node].filters.clear();
+                self.machines[node].disk.heartbeat = None;
             }
             Stopped(Who::Agent(node)) => self.stop(node),
             Stopped(Who::Operator(replica)) => self.stop(self.shape.nodes + replica),
             Paused(node, true) => {
+                if millis(lasts) > RECENT {
+                    self.harm.slept.insert(node);
+                }
+                if let Some((_, made)) = &mut self.machines[node].disk.heartbeat {
+                    *made += millis(lasts);
+                }
                 for process in self.programs_on(node) {
                     self.processes[process].epoch += millis(lasts);
                 }
@@ -92,13 +99,30 @@ impl Sim {
             Drained(node) => self
                 .edit(Kind::Node.named(node_name(node)), json!({"metadata": {"annotations": {names::DRAIN: "true"}}})),
             NodeDeleted(node) => drop(self.delete(Kind::Node.named(node_name(node)))),
-            ServiceDeleted(number) if !self.delete(Kind::Service.named(format!("s{number}")).within("default")) => {
-                return;
+            ServiceDeleted(number) => {
+                let target = Kind::Service.named(format!("s{number}")).within("default");
+                let Some(service) = self.store.get(&target) else { return };
+                let addresses = items(&service["status"]["loadBalancer"]["ingress"])
+                    .iter()
+                    .map(|entry| text(&entry["ip"]))
+                    .collect();
+                self.deleted.insert(number, addresses);
+                self.delete(target);
+            }
+            Duplicate(delay) => {
+                if let Some(address) = first {
+                    self.add_foreign_host(fault, address, delay, true);
+                }
+            }
+            Occupied(delay) if self.shape.static_pods == 0 => {
+                self.add_foreign_host(fault, self.next_unused_address(), delay, false);
+                // The host has been there for a while when the Service comes.
+                self.at(self.now + millis(1000), Event::CreateService);
             }
             AssignmentDeleted => {
                 self.delete(assignment);
                 // Whoever deletes a freed assignment by hand ends its reservation early.
-                self.checks.retired.retain(|address| Some(*address) != first);
+                self.harm.retired.retain(|address, _| Some(*address) != first);
             }
             AddressRemoved => {
                 for (node, address) in holders.into_iter().zip(first) {
@@ -125,7 +149,11 @@ impl Sim {
     fn notice(&mut self, fault: Fault) {
         match fault {
             NoCarrier(node) => self.tell_node(node, || Message::Network),
-            SwitchOff => (0..self.shape.nodes).for_each(|node| self.tell_node(node, || Message::Network)),
+            SwitchOff => {
+                for node in 0..self.shape.nodes {
+                    self.tell_node(node, || Message::Network);
+                }
+            }
             ApiServerUnready(node) => self.tell_node(node, || Message::Checked),
             _ => {}
         }
@@ -142,7 +170,11 @@ impl Sim {
                 self.edit(Kind::Node.named(node_name(node)), json!({"metadata": {"annotations": {names::DRAIN: null}}}))
             }
             NodeDeleted(node) => self.register(node),
-            ServiceDeleted(number) => self.create_service(self.shape.services + number + self.serial as usize),
+            ServiceDeleted(number) => {
+                let requested = self.deleted.remove(&number).filter(|_| self.random.bool());
+                self.create_service(&requested.unwrap_or_default());
+            }
+            Duplicate(_) | Occupied(_) => self.remove_foreign_host(fault),
             Paused(node, _) => {
                 for (address, (lapses, _)) in self.machines[node].addresses.clone() {
                     let delay = self.micros(0..400_000);

@@ -5,7 +5,9 @@
 mod api;
 mod checks;
 mod cilium;
+mod disk;
 mod faults;
+mod harm;
 pub mod precedence;
 mod process;
 pub mod scale;
@@ -20,7 +22,7 @@ use std::time::Duration;
 use holdfast_cluster::call::{Call, Kind};
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::Time;
-use holdfast_crds::Address;
+use holdfast_crds::{Address, names};
 use serde_json::json;
 
 use self::process::{Message, PendingRequest, Process};
@@ -38,6 +40,8 @@ const EGRESS: &str = "198.18.200.1";
 enum Event {
     /// A frame leaves the switch. The sender is absent for the router and the switch.
     Frame(Option<usize>, holdfast_agent::model::frame::Frame),
+    /// A foreign host sends a frame.
+    Send(holdfast_agent::model::frame::Frame),
     /// A call reaches the API. Its request is absent if the caller has given up.
     Land(Call, Option<(usize, u32, PendingRequest)>),
     /// For one incarnation of a process.
@@ -47,6 +51,7 @@ enum Event {
     Lapse(usize, Address),
     /// A node's Cilium looks at its Node.
     CopyLabels(usize),
+    CreateService,
     Begin(Step),
     End(Fault),
 }
@@ -69,6 +74,10 @@ pub struct Sim {
     /// When each sender's latest frame arrives.
     last_frame: BTreeMap<holdfast_crds::Mac, Time>,
     checks: checks::Checks,
+    harm: harm::Harm,
+    /// How many Services have been created, and the addresses of those that are deleted for the time being.
+    services: usize,
+    deleted: BTreeMap<usize, Vec<String>>,
     /// Print what happens.
     trace: bool,
 }
@@ -95,12 +104,18 @@ impl Sim {
             cache: BTreeMap::new(),
             last_frame: BTreeMap::new(),
             checks: Default::default(),
+            harm: Default::default(),
+            services: 0,
+            deleted: BTreeMap::new(),
             trace,
         };
         for node in 0..shape.nodes {
             sim.register(node);
         }
         let mut spec = json!({"addresses": ["198.18.64.0/18", "2001:db8::100/120"]});
+        if shape.rebalance {
+            spec["rebalance"] = true.into();
+        }
         if shape.control_plane {
             spec["controlPlane"] = json!({"addresses": [CONTROL_PLANE]});
         }
@@ -118,8 +133,8 @@ impl Sim {
             sim.start(process);
         }
         sim.run_until(millis(500));
-        for service in 0..shape.services {
-            sim.create_service(service);
+        for _ in 0..shape.services {
+            sim.create_service(&[]);
         }
         sim
     }
@@ -129,10 +144,24 @@ impl Sim {
         self.write(Kind::Node.named(node_name(node)).create(json!({"metadata": {"labels": labels}}))).unwrap();
     }
 
-    fn create_service(&mut self, number: usize) {
-        let family = if self.shape.ipv6 { "IPv6" } else { "IPv4" };
-        let spec = json!({"type": "LoadBalancer", "ipFamilies": [family], "ports": [{"port": 80}]});
-        self.write(Kind::Service.named(format!("s{number}")).within("default").create(json!({"spec": spec}))).unwrap();
+    fn create_service(&mut self, requested: &[String]) {
+        let families = match self.shape {
+            Shape { dual_stack: true, .. } => &["IPv4", "IPv6"][..],
+            Shape { ipv6: true, .. } => &["IPv6"],
+            _ => &["IPv4"],
+        };
+        let spec = json!({"type": "LoadBalancer", "ipFamilies": families, "ports": [{"port": 80}]});
+        let object = json!({"metadata": {"annotations": {names::ADDRESSES: requested.join(",")}}, "spec": spec});
+        self.write(Kind::Service.named(format!("s{}", self.services)).within("default").create(object)).unwrap();
+        self.services += 1;
+    }
+
+    /// The address that the next Service will get, which is the first that none has had.
+    fn next_unused_address(&self) -> Address {
+        let first: Address =
+            if self.shape.ipv6 && !self.shape.dual_stack { "2001:db8::100" } else { "198.18.64.0" }.parse().unwrap();
+        let addresses = (first.number()..).map(|number| Address::from_number(first.family(), number));
+        addresses.into_iter().find(|address| !self.checks.ever_assigned.contains(address)).unwrap()
     }
 
     fn say(&self, what: std::fmt::Arguments) {
@@ -158,12 +187,14 @@ impl Sim {
             self.now = time;
             match event {
                 Event::Frame(sender, frame) => self.deliver(sender, frame),
+                Event::Send(frame) => self.send(None, frame),
                 Event::Land(call, caller) => self.land(call, caller),
                 Event::Message(process, incarnation, message) => self.receive(process, incarnation, message),
                 Event::Watch(process, kind) => self.deliver_changes(process, kind),
                 Event::Wake(process) => self.wake(process),
                 Event::Lapse(node, address) => self.lapse(node, address),
                 Event::CopyLabels(node) => self.copy_labels(node),
+                Event::CreateService => self.create_service(&[]),
                 Event::Begin(step) => self.begin(step),
                 Event::End(fault) => self.end(fault),
             }
@@ -197,7 +228,7 @@ pub fn run(schedule: &Schedule, safeguards: Safeguards, trace: bool) -> Result<(
         sim.at(start + millis(step.at), Event::Begin(Step { fault: step.fault.cast(&cast), ..*step }));
     }
     let end = schedule.steps.iter().map(|step| step.at + step.lasts).max().unwrap_or_default();
-    sim.run_until(start + millis(end));
+    sim.run_until(start + millis(end + 1000));
     sim.settle(RECOVERY, seconds(2));
     sim.check_end();
     sim.checks.broken.map_or(Ok(()), Err)

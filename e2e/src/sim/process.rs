@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
-use holdfast_agent::core::{Agent, ApiInput, BgpOrder, Core, Input, Memory, Output, Request, Settings, StaticPod};
-use holdfast_agent::dataplane::Command;
+use holdfast_agent::core::{Agent, ApiInput, BgpOrder, Core, Input, Output, Request, Save, Settings, StaticPod};
+use holdfast_agent::dataplane::{Command, REMOVE_AGAIN};
 use holdfast_agent::health::{Check, Verdict};
 use holdfast_agent::model::frame::Frame;
 use holdfast_agent::model::network::{Found, LOOPBACK, Network, Placement};
@@ -49,6 +49,8 @@ pub enum Message {
     Checked,
     /// The BGP sessions have come up or gone down.
     Sessions,
+    /// A save reaches the disk. It was made at this time.
+    Saved(Box<Save>, Time),
 }
 
 /// Absent until the first list. Each change has the time at which it can arrive.
@@ -61,14 +63,18 @@ pub struct Process {
     /// When its clock read zero, and how fast it runs.
     pub epoch: Time,
     rate: f64,
-    pub disk: Option<Memory>,
     pub watches: BTreeMap<Kind, Watch>,
     /// The addresses that it has added to the kernel.
     placed: BTreeSet<Address>,
+    /// The addresses that it wants filtered, and whether it has taken over the rules of the last process.
+    filters: BTreeSet<Address>,
+    has_rules: bool,
     checked_servers: Vec<SocketAddr>,
     peers: Vec<String>,
     backlog: Vec<Message>,
     wake: Option<Time>,
+    /// When it reads the network again, after a removal has failed.
+    reads_network: Time,
     spins: u32,
 }
 
@@ -118,8 +124,8 @@ impl Sim {
                     (Program::Pod(StaticPod::new(settings, network, locks, self.safeguards, seed).into()), Vec::new())
                 } else {
                     let mut agent = Agent::new(&node_name(node), network, locks, calendar, self.safeguards, seed);
-                    if let Some(memory) = self.processes[index].disk.clone() {
-                        agent.recall(Time::ZERO, memory);
+                    if let Some(recalled) = self.recall(node) {
+                        agent.recall(Time::ZERO, recalled);
                     }
                     (Program::Agent(agent.into()), AGENT_WATCHES.into())
                 }
@@ -136,11 +142,10 @@ impl Sim {
         self.resume(index);
     }
 
+    /// The program is killed, so it saves nothing.
     pub(super) fn stop(&mut self, index: usize) {
         let process = &mut self.processes[index];
-        if let Some(Program::Agent(agent)) = process.program.take() {
-            process.disk = Some(agent.memory());
-        }
+        process.program = None;
         process.watches.clear();
     }
 
@@ -229,6 +234,12 @@ impl Sim {
                 };
                 self.input(index, Input::Sessions(self.processes[index].peers.iter().map(established).collect()));
             }
+            Message::Saved(save, made) => {
+                let (succeeded, now) = (self.write_disk(index, *save, made), self.clock(index));
+                if let Some(Program::Agent(agent)) = &mut self.processes[index].program {
+                    agent.observe(now, ApiInput::Saved(succeeded));
+                }
+            }
             Message::Answer(request, reply) => {
                 let now = self.clock(index);
                 match (&mut self.processes[index].program, request) {
@@ -289,8 +300,7 @@ impl Sim {
         {
             match request {
                 Request::Call(request, call) => self.call(index, PendingRequest::Agent(request), call),
-                // The disk is written when the agent stops.
-                Request::Save(_) => agent.observe(now, ApiInput::Saved),
+                Request::Save(save) => self.tell(index, Message::Saved(save.into(), self.now)),
             }
         } else {
             let core = program.core().ok_or(None)?;
@@ -328,6 +338,31 @@ impl Sim {
         match output {
             Output::Send(_, frame) => self.send(Some(node), frame),
             Output::Ping(to) => self.ping(index, node, to),
+            Output::Kernel(Command::Add(placement, _)) if self.has(Fault::AddFails(node)) => {
+                self.input(index, Input::Added(placement, Err("the kernel is out of memory".into())));
+            }
+            Output::Kernel(Command::Remove(placement)) if self.has(Fault::RemoveFails(node)) => {
+                self.processes[index].placed.remove(&placement.address);
+                self.input(index, Input::Removed(placement, false));
+                let process = &mut self.processes[index];
+                if process.reads_network <= self.now {
+                    process.reads_network = self.now + REMOVE_AGAIN;
+                    let again = Event::Message(index, process.incarnation, Message::Network);
+                    self.at(self.now + REMOVE_AGAIN, again);
+                }
+            }
+            Output::Kernel(Command::SetFilter(address, filter)) => {
+                let filters = &mut self.processes[index].filters;
+                match filter.and_then(|filter| filter.ports) {
+                    Some(_) => filters.insert(address),
+                    None => filters.remove(&address),
+                };
+                self.install_filters(index, node);
+            }
+            Output::Kernel(Command::TakeOverRules) => {
+                self.processes[index].has_rules = true;
+                self.install_filters(index, node);
+            }
             Output::Kernel(Command::Add(placement, _)) => {
                 if !self.machines[node].addresses.contains_key(&placement.address) {
                     self.tell_other_program(index, node);
@@ -339,6 +374,7 @@ impl Sim {
             Output::Kernel(Command::Remove(placement)) => {
                 self.remove_address(node, placement.address);
                 self.processes[index].placed.remove(&placement.address);
+                self.input(index, Input::Removed(placement, true));
                 self.tell_other_program(index, node);
             }
             Output::Kernel(Command::Disown(address)) => drop(self.processes[index].placed.remove(&address)),
@@ -352,8 +388,16 @@ impl Sim {
                 self.tell(index, Message::Sessions);
             }
             Output::Exit(reason) => self.break_promise(format!("a program on n{node} exits: {reason}")),
-            // The model has no firewall, no routes, and no sessions that fail.
+            // The model has no load balancer, no routes, and no sessions that fail.
             Output::Kernel(_) | Output::Bgp(_) => {}
+        }
+    }
+
+    fn install_filters(&mut self, index: usize, node: usize) {
+        let process = &self.processes[index];
+        if process.has_rules && matches!(process.program, Some(Program::Agent(_))) {
+            self.machines[node].filters.clone_from(&process.filters);
+            self.check_filters(node);
         }
     }
 

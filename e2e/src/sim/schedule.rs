@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// In milliseconds. It is a little under half of the round trip that the default `timeout` allows for, because clocks drift.
+pub const LONGEST_DELAY: u8 = 48;
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shape {
     pub seed: u64,
@@ -23,6 +26,11 @@ pub struct Shape {
     /// The pool announces by BGP.
     #[serde(default)]
     pub bgp: bool,
+    /// Each Service has an address of each family.
+    #[serde(default)]
+    pub dual_stack: bool,
+    #[serde(default)]
+    pub rebalance: bool,
 }
 
 impl Default for Shape {
@@ -39,6 +47,8 @@ impl Default for Shape {
             static_pods: 0,
             pods_beside: false,
             bgp: false,
+            dual_stack: false,
+            rebalance: false,
         }
     }
 }
@@ -61,7 +71,7 @@ pub enum Fault {
     SwitchOff,
     /// The share of frames lost, in percent.
     Loss(u8),
-    /// The longest delay of a frame, in milliseconds.
+    /// The longest delay of a frame, in milliseconds. The default timers allow for [`LONGEST_DELAY`].
     SlowWire(u8),
     EchoDropped(usize),
     ApiDown,
@@ -85,12 +95,21 @@ pub enum Fault {
     Move(usize),
     Drained(usize),
     NodeDeleted(usize),
-    /// At the end another Service is created, which can get the same address.
+    /// At the end another Service is created, which may ask for the same address.
     ServiceDeleted(usize),
     AssignmentDeleted,
     /// Someone takes the first address out of the kernel.
     AddressRemoved,
     LabelRemoved,
+    /// Another host takes the first address, announces it, and answers for it after this many milliseconds.
+    Duplicate(u16),
+    /// A new Service is offered an address for which another host answers after this many milliseconds.
+    Occupied(u16),
+    /// The node's kernel adds no address.
+    AddFails(usize),
+    RemoveFails(usize),
+    /// The node's state directory takes no writes, so its saved plan grows stale.
+    DiskFails(usize),
 }
 
 /// In milliseconds, from when the cluster has first come to rest.
@@ -115,6 +134,8 @@ pub enum Expect {
     /// At this time this node has it, and no other.
     HeldAt(u64, usize),
     EndsOn(usize),
+    /// The kernels gain addresses no more often than this.
+    ClaimsAtMost(usize),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -146,12 +167,15 @@ impl Fault {
             | CiliumStalled(node)
             | Move(node)
             | Drained(node)
+            | AddFails(node)
+            | RemoveFails(node)
+            | DiskFails(node)
             | NodeDeleted(node) => *node = cast[*node],
             OneWay(from, to) => (*from, *to) = (cast[*from], cast[*to]),
             NoApi(role) | SlowWrites(role) | SlowNodeWrites(role) | LateWatch(role) | LatePlans(role)
             | Stopped(role) | Frozen(role) => *role = who(*role),
             SwitchOff | Loss(_) | SlowWire(_) | ApiDown | ServiceDeleted(_) | AssignmentDeleted | AddressRemoved
-            | LabelRemoved => {}
+            | LabelRemoved | Duplicate(_) | Occupied(_) => {}
         }
         fault
     }
@@ -159,7 +183,6 @@ impl Fault {
 
 impl Schedule {
     pub fn random(seed: u64) -> Self {
-        use Fault::*;
         let mut random = fastrand::Rng::with_seed(holdfast_crds::names::stable_hash(&seed.to_string()));
         let (nodes, control_plane) = ([2, 3, 3, 3, 3, 4][random.usize(..6)], random.u8(..5) == 0);
         let mut shape = Shape {
@@ -176,12 +199,26 @@ impl Schedule {
         };
         shape.pods_beside = control_plane && shape.static_pods == 0 && random.bool();
         shape.bgp = !control_plane && shape.router && random.u8(..8) == 0;
+        shape.dual_stack = random.u8(..6) == 0;
         let count = random.usize(1..=6);
         if random.u8(..8) == 0 {
             return Self::harmless(shape, count, &mut random);
         }
-        let mut at = 0;
-        let step = |_| {
+        shape.rebalance = random.u8(..8) == 0;
+        let mut steps = Self::random_steps(shape, count, &mut random);
+        if random.u8(..16) == 0 {
+            Self::add_long_absence(shape, &mut steps, &mut random);
+        } else if random.u8(..6) == 0 {
+            let lasts = steps.iter().map(|step| step.at + step.lasts).max().unwrap_or_default().min(10_000) + 1000;
+            steps.push(Step { at: 0, lasts, fault: Fault::SlowWire(random.u8(20..=LONGEST_DELAY)) });
+        }
+        Self { shape, steps, expect: Vec::new() }
+    }
+
+    fn random_steps(shape: Shape, count: usize, random: &mut fastrand::Rng) -> Vec<Step> {
+        use Fault::*;
+        let (nodes, mut steps, mut at) = (shape.nodes, Vec::new(), 0);
+        for _ in 0..count {
             let node = random.usize(..nodes).min(random.usize(..2 * nodes));
             let who = if random.u8(..3) == 0 { Who::Operator(random.usize(..2)) } else { Who::Agent(node) };
             let faults = [
@@ -193,7 +230,8 @@ impl Schedule {
                 NoCarrier(node),
                 SwitchOff,
                 Loss(random.u8(5..60)),
-                SlowWire(random.u8(1..6)),
+                SlowWire(random.u8(1..=LONGEST_DELAY)),
+                SlowWire(random.u8(LONGEST_DELAY..=150)),
                 EchoDropped(node),
                 ApiDown,
                 ApiDown,
@@ -216,15 +254,36 @@ impl Schedule {
                 AssignmentDeleted,
                 AddressRemoved,
                 LabelRemoved,
+                Duplicate([0, 500][random.usize(..2)].min(random.u16(..600))),
+                Occupied(random.u16(..=500)),
+                AddFails(node),
+                RemoveFails(node),
+                DiskFails(node),
             ];
-            let [gap, length] = [
-                [20, 300, 1000, 4000][random.usize(..4)],
-                [400, 1500, 1500, 5000, 5000, 12_000, 45_000][random.usize(..7)],
-            ];
+            let gap = [20, 300, 1000, 4000][random.usize(..4)];
+            let length = [400, 1500, 1500, 5000, 5000, 12_000, 45_000][random.usize(..7)];
             at += random.u64(..gap);
-            Step { at, lasts: random.u64(1..length), fault: faults[random.usize(..faults.len())] }
-        };
-        Self { shape, steps: (0..count).map(step).collect(), expect: Vec::new() }
+            steps.push(Step { at, lasts: random.u64(1..length), fault: faults[random.usize(..faults.len())] });
+        }
+        steps
+    }
+
+    /// A node is away for longer than a freed address stays reserved, and reaches the API only a while after it is back.
+    /// The other faults come when it leaves or when it returns.
+    fn add_long_absence(shape: Shape, steps: &mut Vec<Step>, random: &mut fastrand::Rng) {
+        use Fault::*;
+        let (node, lasts) = (random.usize(..shape.nodes), random.u64(100_000..150_000));
+        for step in steps.iter_mut().filter(|_| random.bool()) {
+            step.at += lasts - 2000;
+        }
+        let agent = Who::Agent(node);
+        let faults =
+            [Crashed(node), Crashed(node), Cut(node), Stopped(agent), Frozen(agent), Paused(node, random.bool())];
+        steps.extend([
+            Step { at: random.u64(..500), lasts, fault: faults[random.usize(..faults.len())] },
+            Step { at: random.u64(..500), lasts: lasts + random.u64(1000..10_000), fault: NoApi(agent) },
+            Step { at: random.u64(..5000), lasts: random.u64(1..lasts + 20_000), fault: ServiceDeleted(0) },
+        ]);
     }
 
     /// Faults that must move nothing and drop nothing.
@@ -252,13 +311,14 @@ impl Schedule {
             smaller
         };
         let places = || 0..self.steps.len();
-        let mut all: Vec<_> =
-            places().map(|place| edited(&|schedule| schedule.steps.drain(place..=place).for_each(drop))).collect();
+        let mut all: Vec<_> = places().map(|place| edited(&|schedule| _ = schedule.steps.remove(place))).collect();
         all.push(edited(&|schedule| schedule.shape.services = schedule.shape.services.min(1)));
         all.push(edited(&|schedule| schedule.shape.suppression = false));
         all.push(edited(&|schedule| schedule.shape.egress = false));
         all.push(edited(&|schedule| schedule.shape.router = true));
         all.push(edited(&|schedule| schedule.shape.ipv6 = false));
+        all.push(edited(&|schedule| schedule.shape.dual_stack = false));
+        all.push(edited(&|schedule| schedule.shape.rebalance = false));
         all.extend(
             places()
                 .map(|place| edited(&|schedule| schedule.steps[place].lasts = schedule.steps[place].lasts.div_ceil(2))),

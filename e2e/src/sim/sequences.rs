@@ -26,7 +26,7 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
     let steady = [ClaimsOnlyBy(vec![]), PlanStands, NothingDropped(true)];
     let to_b = [ClaimsOnlyBy(vec![B]), ServedAt(1000), EndsOn(B)];
     let (beside, routed) = (Shape { pods_beside: true, ..pods(0) }, Shape { bgp: true, ..usual });
-    vec![
+    let mut all = vec![
         (
             "A's agent stops for longer than an address lives, beside a static pod",
             sequence(
@@ -278,6 +278,110 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
                 ],
                 &[],
             ),
+        ),
+    ];
+    all.extend(neighbours());
+    all.extend(old_plans());
+    all.extend(bad_links());
+    all
+}
+
+fn neighbours() -> Vec<(&'static str, Schedule)> {
+    let (usual, routed) = (Shape::default(), Shape { bgp: true, ..Shape::default() });
+    let steady = [ClaimsOnlyBy(vec![]), PlanStands, NothingDropped(true)];
+    vec![
+        ("a host answers for a new address after 40 ms", sequence(usual, &[(0, 9000, Occupied(40))], &[])),
+        ("a host answers for a new address after 500 ms", sequence(usual, &[(0, 9000, Occupied(500))], &[])),
+        ("a host has a new address that is to be routed", sequence(routed, &[(0, 9000, Occupied(300))], &[])),
+        ("a host takes a served address", sequence(usual, &[(0, 25_000, Duplicate(0))], &steady)),
+        (
+            "a host takes the address, and A dies",
+            sequence(usual, &[(0, 9000, Duplicate(0)), (2000, 20_000, Crashed(A))], &[ServedAt(11_000)]),
+        ),
+        (
+            "adding an address fails on the first standby",
+            sequence(usual, &[(0, 9000, AddFails(B)), (100, 9000, Crashed(A))], &[HeldAt(1000, C)]),
+        ),
+        (
+            "removing the address fails in a planned move",
+            sequence(usual, &[(0, 9000, RemoveFails(A)), (100, 1, Move(C))], &[ServedAt(5000)]),
+        ),
+        (
+            "removing the address fails once in a conflict",
+            sequence(usual, &[(0, 800, Mute(A)), (0, 1200, RemoveFails(A))], &[ServedAt(2000)]),
+        ),
+    ]
+}
+
+fn old_plans() -> Vec<(&'static str, Schedule)> {
+    let (usual, routed) = (Shape::default(), Shape { bgp: true, ..Shape::default() });
+    let away = |fault| [(0, 150_000, fault), (100, 170_000, NoApi(Agent(A))), (2000, 180_000, ServiceDeleted(0))];
+    let power_cut =
+        [(0, 600_000, Crashed(A)), (0, 600_000, Crashed(B)), (0, 600_000, Crashed(C)), (0, 610_000, ApiDown)];
+    vec![
+        ("A is off for 150 s, and boots with a freed address in its plan", sequence(usual, &away(Crashed(A)), &[])),
+        ("the same with BGP", sequence(routed, &away(Crashed(A)), &[])),
+        ("A's agent is frozen for as long", sequence(usual, &away(Frozen(Agent(A))), &[])),
+        ("it is frozen for as long with BGP", sequence(routed, &away(Frozen(Agent(A))), &[])),
+        (
+            "A's disk fails, the address is freed, and A's agent restarts with no API",
+            sequence(
+                usual,
+                &[
+                    (0, 20_000, DiskFails(A)),
+                    (100, 30_000, ServiceDeleted(0)),
+                    (3000, 9000, NoApi(Agent(A))),
+                    (3000, 1000, Stopped(Agent(A))),
+                ],
+                &[],
+            ),
+        ),
+        ("the whole cluster has no power for ten minutes", sequence(usual, &power_cut, &[ServedAt(614_000)])),
+        (
+            "the same with the control plane's address",
+            sequence(
+                Shape { services: 0, control_plane: true, pods_beside: true, ..usual },
+                &power_cut,
+                &[ServedAt(604_000)],
+            ),
+        ),
+        (
+            "with the API down, A dies while the agents of B and C restart",
+            sequence(
+                usual,
+                &[
+                    (0, 30_000, ApiDown),
+                    (100, 3000, Stopped(Agent(B))),
+                    (100, 3000, Stopped(Agent(C))),
+                    (500, 30_000, Crashed(A)),
+                ],
+                &[ServedAt(7000)],
+            ),
+        ),
+    ]
+}
+
+fn bad_links() -> Vec<(&'static str, Schedule)> {
+    let usual = Shape::default();
+    let slow = (0, 9000, SlowWire(48));
+    let flaps: Vec<_> = (0..12).map(|number| (5000 * number, 1500, Cut(A))).collect();
+    vec![
+        (
+            "frames take 48 ms in a planned move",
+            sequence(usual, &[slow, (0, 9000, NoApi(Agent(A))), (10, 1, Move(C))], &[]),
+        ),
+        (
+            "frames take 48 ms, and a static pod dies",
+            sequence(
+                Shape { nodes: 4, services: 0, control_plane: true, static_pods: 4, ..usual },
+                &[slow, (1000, 5000, Crashed(A))],
+                &[],
+            ),
+        ),
+        ("round trips take up to 300 ms", sequence(usual, &[(0, 45_000, SlowWire(150))], &[ClaimsAtMost(5)])),
+        (
+            "A's link fails every five seconds for a minute, in a pool that rebalances",
+            sequence(Shape { services: 3, rebalance: true, ..usual }, &flaps, &[ClaimsAtMost(8)]),
         ),
     ]
 }

@@ -1,6 +1,6 @@
 //! One link: its switch, its router, and each node's kernel.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use holdfast_agent::control_plane::locks::MemoryLocks;
@@ -12,6 +12,7 @@ use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, Link, Mac};
 use ipnet::IpNet;
 
+use super::disk::Disk;
 use super::process::{Message, Program};
 use super::{Event, Fault, Sim};
 
@@ -23,6 +24,9 @@ const ROUTER: usize = 1000;
 pub struct Machine {
     /// Holdfast's addresses, each with when it lapses.
     pub addresses: BTreeMap<Address, (Time, Attach)>,
+    /// The addresses that have a port filter.
+    pub filters: BTreeSet<Address>,
+    pub disk: Disk,
     pub locks: MemoryLocks,
     pub echoes_sent: u64,
     /// The labels that its Cilium last saw on the Node.
@@ -74,6 +78,7 @@ impl Sim {
         self.at(lapses, Event::Lapse(node, address));
         if self.machines[node].addresses.insert(address, (lapses, attach)).is_none() {
             self.check_claim(node, address);
+            self.check_filters(node);
         }
     }
 
@@ -90,6 +95,15 @@ impl Sim {
         }
     }
 
+    /// The longest that the faults add to a round trip.
+    pub(super) fn round_trip(&self) -> Time {
+        let delays = self
+            .faults
+            .iter()
+            .filter_map(|(fault, _)| if let Fault::SlowWire(most) = fault { Some(*most) } else { None });
+        2 * Time::from_millis(delays.max().unwrap_or(0).into())
+    }
+
     pub(super) fn send(&mut self, sender: Option<usize>, frame: Frame) {
         if let (Some(node), Body::Echo { .. }) = (sender, frame.body) {
             self.machines[node].echoes_sent += 1;
@@ -99,13 +113,11 @@ impl Sim {
         if sender.is_some_and(|node| !self.can_speak(node)) {
             return;
         }
-        let slowest = self
-            .faults
-            .iter()
-            .filter_map(|pair| if let Fault::SlowWire(most) = pair.0 { Some(most) } else { None })
-            .max();
+        if let (Some(_), Body::Announce { target }) = (sender, frame.body) {
+            self.harm.announced_by_node(Address(target));
+        }
         // One cable keeps its frames in order.
-        let arrives = self.now + self.micros(50..300 + 1000 * u64::from(slowest.unwrap_or(0)));
+        let arrives = self.now + self.micros(50..300 + self.round_trip().as_micros() as u64 / 2);
         let last = self.last_frame.entry(frame.from).or_default();
         *last = arrives.max(*last);
         let arrives = *last;
@@ -127,6 +139,9 @@ impl Sim {
                 );
             }
             _ => {}
+        }
+        if sender.is_some() && self.harm.has_host() {
+            self.deliver_to_foreign_host(frame);
         }
         let addressee = usize::from(frame.to.0[4]) << 8 | usize::from(frame.to.0[5]);
         if self.shape.router && (broadcast || addressee == ROUTER) && ips(ROUTER).contains(&address.0) {
