@@ -18,6 +18,8 @@ use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{API_SERVER, Lab, POOL, Setup, V4, service};
 
 const KEEPALIVEDS: &str = "192.0.2.200";
+/// Cuts that are mended sooner are those of a flapping link, on which failover is damped.
+const REAL_FAILURE: Duration = millis(1200);
 
 /// `after` gets the node that was cut off and when, before its cable is mended.
 fn outages(lab: &Lab, address: &str, rest: Duration, mut after: impl FnMut(&str, Instant)) -> Times {
@@ -33,6 +35,7 @@ fn outages(lab: &Lab, address: &str, rest: Duration, mut after: impl FnMut(&str,
         let flow = traffic.finish().remove(0);
         assert_eq!(flow.nodes[0], holder);
         after(&holder, cut);
+        sleep(REAL_FAILURE.saturating_sub(cut.elapsed()));
         LAN.mend(&holder);
         flow.outage
     };
@@ -111,7 +114,13 @@ pub fn beside_keepalived() {
     row("Labels right after the cut (target 1000 ms)", labels.into_iter().collect::<Times>());
     row(
         "New connections that failed in planned moves",
-        format!("{} of {} in {} moves", moves.lost, moves.sent, moves.nodes.len() - 1),
+        format!(
+            "{} of {} in {} moves, {} of them after being accepted",
+            moves.lost,
+            moves.sent,
+            moves.nodes.len() - 1,
+            moves.broken
+        ),
     );
 }
 
@@ -137,6 +146,7 @@ pub fn many_addresses() {
             pause_at_random(seconds(3));
             let time = time_announcements(count, || LAN.cut("n1"));
             wait::until("the moves are confirmed", || all(&|found| text(&found["spec"]["holder"]) != "n1"));
+            sleep(REAL_FAILURE);
             LAN.mend("n1");
             time
         };

@@ -8,6 +8,7 @@ mod control;
 pub mod frames;
 mod holdfast;
 mod look;
+pub mod neighbours;
 pub mod net;
 mod objects;
 mod pki;
@@ -196,7 +197,8 @@ impl Lab {
 
     /// The machine comes back with its disk, and with nothing of Holdfast's in its kernel.
     pub fn reboot(&self, node: &str) {
-        net::shell(node, "holdfast-agent clean");
+        // The heartbeat names the boot, which a real machine would have left.
+        net::shell(node, &format!("holdfast-agent clean; rm -f {}/heartbeat.json", self.state_dir(node)));
         for segment in [LAN, MANAGEMENT] {
             segment.mend(node);
         }

@@ -16,7 +16,7 @@ pub fn search_path() -> Vec<PathBuf> {
     let home = || PathBuf::from(env::var_os("HOME").unwrap_or_default()).join(".cache");
     let fetched = env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("holdfast/tools/bin");
     let path = env::var_os("PATH").unwrap_or_default();
-    let system = ["/usr/sbin", "/sbin", "/usr/lib/frr"].map(PathBuf::from);
+    let system = ["/usr/sbin", "/sbin", "/usr/lib/frr", "/usr/lib/cni"].map(PathBuf::from);
     [built].into_iter().chain(env::split_paths(&path)).chain(system).chain([fetched]).collect()
 }
 

@@ -62,8 +62,17 @@ pub fn udp_socket(host: &str, like: IpAddr) -> UdpSocket {
     net::on(host, || UdpSocket::bind(if like.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })).unwrap()
 }
 
-/// Each request's number, with when it was sent and who answered it.
-type Ledger = Arc<Mutex<BTreeMap<usize, (Instant, Option<String>)>>>;
+#[derive(Clone)]
+struct Request {
+    sent: Instant,
+    /// The node that answered it.
+    node: Option<String>,
+    /// Its connection was accepted, and then reset or left without an answer.
+    broken: bool,
+}
+
+/// The requests by their numbers.
+type Ledger = Arc<Mutex<BTreeMap<usize, Request>>>;
 
 /// Requests at a steady rate to several addresses, until it is finished.
 pub struct Traffic {
@@ -76,7 +85,9 @@ pub struct Traffic {
 pub struct Flow {
     pub address: String,
     pub sent: usize,
+    /// The requests that got no answer, and how many of those were on a connection that had been accepted.
     pub lost: usize,
+    pub broken: usize,
     /// The longest time from a request that was lost to the next one that was answered.
     pub outage: Duration,
     /// The nodes that answered, in turn.
@@ -115,13 +126,13 @@ impl Traffic {
                             .lock()
                             .unwrap()
                             .entry(number)
-                            .and_modify(|entry| entry.1 = words.next().map(String::from));
+                            .and_modify(|entry| entry.node = words.next().map(String::from));
                     }
                 }
             });
             thread::spawn(move || {
                 for number in (0..).take_while(|_| !stop.load(Ordering::Relaxed)) {
-                    ledger.lock().unwrap().insert(number, (Instant::now(), None));
+                    ledger.lock().unwrap().insert(number, Request { sent: Instant::now(), node: None, broken: false });
                     let _ = socket.send_to(number.to_string().as_bytes(), to);
                     thread::sleep(every);
                 }
@@ -129,25 +140,20 @@ impl Traffic {
         })
     }
 
-    /// One new TCP connection after another. One that is established and then ended by a move counts neither way.
+    /// One new TCP connection after another.
     pub fn connections(from: &str, addresses: &[&str]) -> Self {
         Self::start(addresses, |to, ledger, stop| {
             let from = from.to_owned();
             thread::spawn(move || {
                 for number in (0..).take_while(|_| !stop.load(Ordering::Relaxed)) {
                     let sent = Instant::now();
-                    match Connection::try_open(&from, to)
-                        .map(|mut connection| connection.ask())
-                        .map_err(|error| error.kind())
-                    {
-                        Ok(None) | Err(io::ErrorKind::ConnectionReset) => {}
-                        answer => drop(
-                            ledger
-                                .lock()
-                                .unwrap()
-                                .insert(number, (sent, answer.ok().flatten().map(|answer| answer.node))),
-                        ),
-                    }
+                    let (node, broken) = match Connection::try_open(&from, to) {
+                        Ok(mut connection) => {
+                            connection.ask().map_or((None, true), |answer| (Some(answer.node), false))
+                        }
+                        Err(error) => (None, error.kind() == io::ErrorKind::ConnectionReset),
+                    };
+                    ledger.lock().unwrap().insert(number, Request { sent, node, broken });
                     thread::sleep(millis(5));
                 }
             })
@@ -160,7 +166,13 @@ impl Traffic {
         let now = Instant::now();
         for (address, ledger, _) in &self.flows {
             wait::until(&format!("{address} answers"), || {
-                ledger.lock().unwrap().values().rev().take_while(|entry| entry.0 > now).any(|entry| entry.1.is_some())
+                ledger
+                    .lock()
+                    .unwrap()
+                    .values()
+                    .rev()
+                    .take_while(|entry| entry.sent > now)
+                    .any(|entry| entry.node.is_some())
             });
         }
     }
@@ -173,19 +185,20 @@ impl Traffic {
         let flow = |(address, ledger, thread): (String, Ledger, JoinHandle<()>)| {
             thread.join().unwrap();
             let mut requests: Vec<_> =
-                ledger.lock().unwrap().values().skip_while(|entry| entry.1.is_none()).cloned().collect();
-            while requests.pop_if(|entry| entry.1.is_none()).is_some() {}
+                ledger.lock().unwrap().values().skip_while(|entry| entry.node.is_none()).cloned().collect();
+            while requests.pop_if(|entry| entry.node.is_none()).is_some() {}
             let (mut outage, mut since) = (Duration::ZERO, None);
-            for (sent, node) in &requests {
+            for Request { sent, node, .. } in &requests {
                 match node {
                     None => since = since.or(Some(*sent)),
                     Some(_) => outage = outage.max(since.take().map_or(Duration::ZERO, |since| *sent - since)),
                 }
             }
-            let mut nodes: Vec<_> = requests.iter().filter_map(|entry| entry.1.clone()).collect();
+            let mut nodes: Vec<_> = requests.iter().filter_map(|entry| entry.node.clone()).collect();
             let lost = requests.len() - nodes.len();
+            let broken = requests.iter().filter(|request| request.broken).count();
             nodes.dedup();
-            Flow { address, sent: requests.len(), lost, outage, nodes }
+            Flow { address, sent: requests.len(), lost, broken, outage, nodes }
         };
         self.flows.into_iter().map(flow).collect()
     }
@@ -195,6 +208,18 @@ impl Traffic {
     pub fn assert_unbroken(self, nodes: &[&str]) {
         for flow in self.finish().iter() {
             assert!(flow.lost == 0 && flow.nodes == nodes, "not {nodes:?}: {flow:?}");
+        }
+    }
+
+    /// Every new connection was accepted, and exactly these nodes answered. A move still ends the connection that is open at
+    /// that moment, and there is one at a time.
+    #[track_caller]
+    pub fn assert_accepted_by(self, nodes: &[&str]) {
+        for flow in self.finish() {
+            assert!(
+                flow.lost == flow.broken && flow.broken < nodes.len() && flow.nodes == nodes,
+                "not {nodes:?}: {flow:?}"
+            );
         }
     }
 

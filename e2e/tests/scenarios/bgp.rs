@@ -63,6 +63,12 @@ fn every_node_announces_until_it_dies_or_has_no_endpoint(router: Router) {
     lab.set_endpoints("web", &others[1..], &[]);
     lab.edit(Kind::Service, "web", "spec: {externalTrafficPolicy: Local}");
     routed_via(&ROUTED, &others[1..]);
+    lab.set_endpoints("web", &[], &[]);
+    routed_via(&ROUTED, &[]);
+    lab.await_refusal("web", &["NoEndpoint"]);
+    assert_eq!(lab.api.published("web"), ROUTED);
+    lab.set_endpoints("web", &others[..1], &[]);
+    routed_via(&ROUTED, &others[..1]);
     lab.api.kubectl("delete service web");
     routed_via(&ROUTED, &[]);
 }

@@ -89,6 +89,45 @@ fn with_the_api_stopped_agents_restart_and_a_dead_holder_is_replaced() {
 }
 
 #[test]
+fn a_saved_plan_revives_no_freed_address_and_a_power_cut_loses_no_other() {
+    scenario(|| {
+        let lab = without_proxy();
+        lab.serve_web("");
+        lab.create_service("kept", "");
+        let kept = ["192.0.2.65", "2001:db8::101"];
+        lab.settled(&kept);
+        lab.move_to(&BOTH, "n3");
+        let saved = || std::fs::read_to_string(format!("{}/plan.json", lab.state_dir("n3"))).unwrap_or_default();
+        until("n3 has saved that it holds them", || {
+            let plans = items(&serde_json::from_str::<Value>(&saved()).unwrap()["plans"]);
+            BOTH.iter().all(|address| plans.iter().any(|plan| plan["address"] == *address && plan["holder"] == "n3"))
+        });
+        lab.crash("n3");
+        lab.api.kubectl("delete service web");
+        within(seconds(180), "the reservation has ended", || {
+            std::thread::sleep(seconds(1));
+            BOTH.iter().all(|address| lab.api.assignment(address).is_null()).then_some(())
+        });
+        LAN.mend("n3");
+        lab.run.start("n3", AGENT);
+        throughout(seconds(8), "no node has them", || BOTH.iter().all(|address| lab.holders(address).is_empty()));
+        assert!(saved().contains(V4) && lab.run.log("n3", AGENT).contains("until the API confirms it"));
+
+        lab.run.kill(SWITCH, API_SERVER);
+        for node in &lab.nodes {
+            lab.crash(node);
+        }
+        for node in &lab.nodes {
+            lab.reboot(node);
+        }
+        lab.run.start(SWITCH, API_SERVER);
+        lab.settled(&kept);
+        until("n3 has forgotten the freed ones", || !saved().contains(V4));
+        assert!(BOTH.iter().all(|address| lab.holders(address).is_empty()));
+    });
+}
+
+#[test]
 fn a_holder_that_loses_only_the_api_hands_over_in_good_order() {
     scenario(|| {
         let lab = Lab::start();
@@ -155,7 +194,7 @@ fn a_frozen_agents_addresses_lapse_before_another_node_takes_them() {
 }
 
 #[test]
-fn a_planned_move_fails_no_new_connection() {
+fn a_planned_move_refuses_no_new_connection() {
     scenario(|| {
         let lab = Lab::start();
         lab.serve_web("");
@@ -166,7 +205,7 @@ fn a_planned_move_fails_no_new_connection() {
             traffic.iter().for_each(Traffic::await_answers);
         }
         for traffic in traffic {
-            traffic.assert_unbroken(&["n1", "n2", "n3", "n1"]);
+            traffic.assert_accepted_by(&["n1", "n2", "n3", "n1"]);
         }
     });
 }
@@ -190,8 +229,7 @@ fn the_holders_node_object_is_deleted() {
 fn labels_addresses_and_assignments_that_someone_edits_are_put_right() {
     scenario(|| {
         let lab = Lab::start();
-        // The holder puts a deleted address back before a standby's turn, however busy it is.
-        let holder = lab.serve_web("failover: {timeout: 2s}");
+        let holder = lab.serve_web("");
         let (traffic, other) = (Traffic::to(&BOTH), lab.other_than(&[&holder]));
         for address in BOTH {
             let (label, name) = (label_of(address), name_of(address));

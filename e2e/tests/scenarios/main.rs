@@ -1,6 +1,7 @@
 //! Scenarios on the real lab. Each runs in a sandbox of its own, and most use both families at once.
 
 mod bad_input;
+mod bad_links;
 mod basics;
 mod bgp;
 mod cilium;
@@ -10,6 +11,7 @@ mod examples;
 mod faults;
 mod migration;
 mod monitoring;
+mod neighbours;
 mod placement;
 mod plugin;
 mod privilege;
@@ -24,11 +26,11 @@ const FLAVOUR: Flavour = Flavour::StandIn;
 /// What nearly every scenario uses.
 mod prelude {
     pub use holdfast_cluster::call::Kind;
-    pub use holdfast_e2e::lab::api::{items, label_of, name_of, text};
+    pub use holdfast_e2e::lab::api::{condition, items, label_of, name_of, text};
     pub use holdfast_e2e::lab::net::{self, CLIENT, DMZ, FAR, LAN, MANAGEMENT, ROUTER, SWITCH};
     pub use holdfast_e2e::lab::sandbox::scenario;
     pub use holdfast_e2e::lab::traffic::{self, Traffic, answerer};
-    pub use holdfast_e2e::lab::wait::{found, millis, seconds, throughout, until};
+    pub use holdfast_e2e::lab::wait::{found, millis, seconds, throughout, until, within};
     pub use holdfast_e2e::lab::*;
     pub use serde_json::{Value, json};
 

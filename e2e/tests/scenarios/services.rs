@@ -5,10 +5,9 @@ use holdfast_e2e::lab::pods;
 use crate::prelude::*;
 
 #[test]
-fn a_local_service_follows_its_pods_with_no_failed_connection() {
+fn a_local_service_follows_its_pods_and_refuses_no_connection() {
     scenario(|| {
-        // These kube-proxies share their cores with everything else, and have to keep to the same two seconds.
-        let lab = Setup { proxy_pause: "500ms", ..Setup::default() }.start();
+        let lab = Lab::start();
         lab.serve_web("");
         lab.set_endpoints("web", &["n1"], &[]);
         lab.edit(Kind::Service, "web", "spec: {externalTrafficPolicy: Local}");
@@ -26,7 +25,7 @@ fn a_local_service_follows_its_pods_with_no_failed_connection() {
             traffic.await_answers();
             lab.set_endpoints("web", &[new], &[]);
         }
-        traffic.assert_unbroken(&["n1", "n2", "n3"]);
+        traffic.assert_accepted_by(&["n1", "n2", "n3"]);
 
         lab.set_endpoints("web", &["n2", "n3"], &[]);
         until("the node with a pod stands by", || lab.standbys(V6) == ["n2"]);

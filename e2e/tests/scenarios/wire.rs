@@ -1,8 +1,7 @@
-//! Networks that are less than kind: strangers, clever switches, firewalls, floods and second links.
+//! Networks that are less than kind: clever switches, firewalls, floods and second links.
 
 use holdfast_agent::linux::wire::codec;
 use holdfast_agent::model::frame::{Body, Frame};
-use holdfast_crds::Mac;
 use holdfast_e2e::lab::frames::{self, Tap};
 
 use crate::prelude::*;
@@ -16,41 +15,6 @@ fn fails_over(lab: &Lab, holder: &str) {
     let heir = lab.moved(&BOTH, &[holder]);
     traffic.assert_served_by(&[holder, &heir]);
     assert!(lab.api.events(V4).contains("StandIn") || lab.run.log(&heir, AGENT).contains("taking over"));
-}
-
-#[test]
-fn a_strangers_address_is_named_and_left_alone_until_it_is_free() {
-    scenario(|| {
-        let lab = Lab::start();
-        let (add, remove) =
-            ["add", "del"].map(|verb| format!("addr {verb} {V4}/32 dev eth0\naddr {verb} {V6}/128 dev eth0")).into();
-        net::ip(ROUTER, &add);
-        lab.apply_pool("lan", POOL);
-        lab.create_service("web", "");
-        for address in BOTH {
-            lab.await_condition(
-                Kind::Assignment,
-                &name_of(address),
-                "Ready",
-                &["False AddressInUse", &LAN.mac(ROUTER)],
-            );
-        }
-        lab.await_refusal("web", &["AddressInUse", &LAN.mac(ROUTER)]);
-        throughout(seconds(4), "no node takes them", || BOTH.iter().all(|address| lab.holders(address).is_empty()));
-        assert!(lab.api.published("web").is_empty());
-
-        net::ip(ROUTER, &remove);
-        let holder = lab.settled(&BOTH);
-        until("both are published", || lab.api.published("web") == BOTH);
-
-        // A holder never yields to a stranger.
-        net::ip(ROUTER, &add);
-        let (tap, from) = (Tap::open(ROUTER, "eth0"), Mac::try_from(LAN.mac(ROUTER)).unwrap());
-        for target in BOTH.map(|address| address.parse().unwrap()) {
-            tap.send(&codec::encode(Frame { from, to: Mac::BROADCAST, body: Body::Announce { target } }));
-        }
-        throughout(seconds(2), "the holder keeps them", || lab.only(&holder, &BOTH));
-    });
 }
 
 #[test]
@@ -215,11 +179,10 @@ fn arp_keeps_to_the_pools_limit_and_none_is_sent_at_rest() {
         until("there are standbys", || lab.standbys(V4).len() == 2);
         // A kernel confirms a neighbour by unicast now and then. An agent would broadcast or ask for a VIP.
         let ours = |frame: &Vec<u8>| frames::is_arp(frame) && (frame[0] == 0xff || frame[41] >= 64 && frame[41] < 96);
-        until("it is quiet", || {
-            tap.frames();
-            std::thread::sleep(seconds(5));
-            !tap.frames().iter().any(ours)
-        });
+        // A node that gets its first part in an address looks for witnesses for three seconds.
+        std::thread::sleep(seconds(5));
+        tap.frames();
+        throughout(seconds(10), "no ARP is sent", || !tap.frames().iter().any(ours));
     });
 }
 
