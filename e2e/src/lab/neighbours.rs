@@ -63,17 +63,16 @@ pub fn slow_host(addresses: &[(&str, Duration)]) -> Running {
     running
 }
 
-/// Delays each frame between a node and the LAN by a random time of up to `most`. TCP and UDP do not pass, because their
+/// Delays each frame from a node to the LAN by a random time of up to `most`. TCP and UDP do not pass, because their
 /// checksums are left to a network card that is not there.
 pub fn slow_cable(node: &str, most: Duration) -> Running {
     let (inner, outer) = (format!("slow-{node}"), format!("slowed-{node}"));
     net::ip(SWITCH, &format!("link add {inner} type veth peer name {outer}\nlink set {inner} up"));
     let ends = [LAN.port(node), inner].map(|link| Arc::new(Tap::open(SWITCH, &link)));
     let running = Running::default();
-    for (from, to) in [(0, 1), (1, 0)] {
-        let mut random = fastrand::Rng::with_seed(u64::from(net::number(node)) * 2 + from as u64);
-        running.relay(ends[from].clone(), ends[to].clone(), move |frame| Some((most.mul_f64(random.f64()), frame)));
-    }
+    let mut random = fastrand::Rng::with_seed(net::number(node).into());
+    running.relay(ends[0].clone(), ends[1].clone(), move |frame| Some((most.mul_f64(random.f64()), frame)));
+    running.relay(ends[1].clone(), ends[0].clone(), |frame| Some((Duration::ZERO, frame)));
     net::ip(SWITCH, &format!("link set {outer} master {} up\nlink set {} nomaster", LAN.bridge, LAN.port(node)));
     running
 }

@@ -16,13 +16,14 @@ fn a_slow_link_moves_an_address_only_a_few_times_and_the_suggested_timers_end_th
         lab.apply_pool("lan", POOL);
         lab.create_service("web", &annotated(""));
         lab.settled(&[V4]);
-        // A round trip passes four of these delays, and so takes up to 300 ms.
-        let _cables: Vec<_> = lab.nodes.iter().map(|node| slow_cable(node, millis(75))).collect();
+        // A round trip passes two of these delays, and so takes up to 300 ms.
+        let _cables: Vec<_> = lab.nodes.iter().map(|node| slow_cable(node, millis(150))).collect();
         let before = claims(&lab);
-        lab.await_condition(Kind::Assignment, V4, "Stable", &["False UnstableLink", "failover: {"]);
-        throughout(seconds(30), "there are few claims", || claims(&lab) <= before + 5);
+        throughout(seconds(45), "there are few claims", || claims(&lab) <= before + 5);
 
-        let advice = condition(&lab.api.assignment(V4), "Stable");
+        let advice = found("the condition advises", || {
+            Some(condition(&lab.api.assignment(V4), "Stable")).filter(|said| said.starts_with("False UnstableLink"))
+        });
         lab.apply_pool("lan", &format!("{POOL}, {}", &advice[advice.find("failover: {").unwrap()..]));
         until("doctor is content", || lab.api.try_kubectl("holdfast doctor", "").code == Some(0));
         let holder = lab.settled(&[V4]);

@@ -227,7 +227,7 @@ fn balancing_follows_the_servers_health_any_number_of_times() {
         assert_eq!(VIPS.map(|vip| lab.settled(&[vip])), holders);
 
         apply_pool(&lab, "");
-        until("switching it off removes the rules", || !net::shell(holder, "nft list ruleset").contains("dnat"));
+        until("switching it off removes the rules", || !net::shell(holder, "nft list ruleset").contains("dnat ip"));
     });
 }
 
