@@ -127,7 +127,7 @@ impl VipInstance {
     fn handle_want(&mut self, from: Neighbour, theirs: Priority, cx: &mut Context) {
         let (address, ours, env) = (self.view.address(), self.priority(), cx.net.env);
         self.see_term(SeenTerm { term: theirs.term, freed: false }, cx);
-        self.want_heard = Some(env.now);
+        self.rival_heard = Some(env.now);
         let on_wire = env.safeguards.has(Safeguard::TellOnWire);
         match &self.state {
             State::Active(active) => {

@@ -30,7 +30,7 @@ impl VipInstance {
     pub fn new(plan: Plan, found: Option<Placement>, cx: &mut Context) -> Self {
         let mut instance = Self {
             slow_probe: true,
-            want_heard: None,
+            rival_heard: None,
             awaits_confirmation: false,
             view: PlanView::new(plan),
             link: None,
@@ -246,7 +246,7 @@ impl VipInstance {
         if cx.net.env.now > since + timeout.max(Duration::from_millis(200)) {
             self.wait(timeout, cx);
         } else {
-            self.begin_probe(true, cx);
+            self.begin_probe(Some(cx.net.env.now.saturating_sub(since)), cx);
         }
     }
 

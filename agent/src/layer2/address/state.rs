@@ -67,8 +67,8 @@ pub struct VipInstance {
     pub(super) restoring: bool,
     /// No agent has been seen with the address yet, or another host has since. The next probe is that of a first claim.
     pub(super) slow_probe: bool,
-    /// When another node last said that it wants the address.
-    pub(super) want_heard: Option<Time>,
+    /// When another node than `last_holder` last wanted the address, or had it.
+    pub(super) rival_heard: Option<Time>,
     /// A claim waits for the API to say that the plan still stands.
     pub(super) awaits_confirmation: bool,
     pub(super) subscriptions: Subscriptions,
@@ -161,7 +161,9 @@ impl VipInstance {
         if planned_has_it || holders.is_some_and(|holders| holders.term >= self.priority().term) {
             self.grace_ends = Time::ZERO;
         }
-        self.last_holder = Some(mac);
+        if self.last_holder.replace(mac).is_some_and(|last| last != mac) && self.silent_since.is_none() {
+            self.rival_heard = Some(env.now);
+        }
         self.silent_since = None;
         self.awaits_confirmation = false;
         self.problem = None;
@@ -205,7 +207,7 @@ impl VipInstance {
         }
         let has_witness = cx.uplinks.has_witness(link, self.last_holder);
         if !has_witness || !env.safeguards.has(Safeguard::Witness) {
-            return self.begin_probe(has_witness, cx);
+            return self.begin_probe(has_witness.then_some(Duration::ZERO), cx);
         }
         self.enter(State::CheckingUplink { since: env.now }, cx);
         cx.uplinks.wait_for_witness(link, address, self.view.plan.probe_interval(), env.now);
@@ -228,7 +230,7 @@ impl VipInstance {
 
     pub(super) fn miss_witness(&mut self, since: Time, cx: &mut Context) {
         if self.view.is_named() && cx.net.env.now >= since + UNWITNESSED_AFTER {
-            return self.begin_probe(false, cx);
+            return self.begin_probe(None, cx);
         }
         let link = self.link.map_or("", |link| cx.net.env.link_name(link));
         let message = format!("no router or other node answers on {link}: check the cable and the switch");
@@ -238,8 +240,9 @@ impl VipInstance {
         }
     }
 
-    pub(super) fn begin_probe(&mut self, witnessed: bool, cx: &mut Context) {
-        let env = cx.net.env;
+    /// `witness_took` is the time in which a witness has just answered, if one has.
+    pub(super) fn begin_probe(&mut self, witness_took: Option<Duration>, cx: &mut Context) {
+        let (env, witnessed) = (cx.net.env, witness_took.is_some());
         if !env.safeguards.has(Safeguard::AskFirst) {
             return self.take(witnessed, cx);
         }
@@ -251,9 +254,12 @@ impl VipInstance {
         let (view, plan) = (&self.view, &self.view.plan);
         let damping = cx.monitors.damping(link, plan.down_interval(), env.now);
         let round_trip = plan.longest_round_trip(damping);
+        // On a slow link the holder's answer may only be late, so it is awaited like any other node's.
+        let is_slow = witness_took.is_some_and(|took| took > plan.probe_interval() / 2);
         let silent = self.last_holder.filter(|_| self.silent_since.is_some());
-        let is_contested = self.want_heard.is_some_and(|at| env.now < at + 2 * round_trip);
-        let is_ours_to_take = silent.is_some() && view.is_next(silent, env) && !is_contested && damping.is_zero();
+        let is_contested = self.rival_heard.is_some_and(|at| env.now < at + 2 * round_trip + plan.down_interval());
+        let is_ours_to_take =
+            silent.is_some() && view.is_next(silent, env) && !is_contested && !is_slow && damping.is_zero();
         let pace = if (self.slow_probe || !view.was_just_held(env.now)) && env.safeguards.has(Safeguard::SlowFirstClaim)
         {
             Pace::FirstClaim
@@ -263,7 +269,7 @@ impl VipInstance {
             Pace::Careful
         };
         let mut rivals = view.rivals(env);
-        rivals.retain(|rival| silent.is_none() || *rival != silent);
+        rivals.retain(|rival| is_slow || silent.is_none() || *rival != silent);
         let question = Question {
             link,
             address: plan.address,
