@@ -232,7 +232,8 @@ impl Agent {
 
     fn survey(&mut self) {
         let ownership = &self.node.ownership;
-        for address in ownership.held_back().filter(|address| *ownership.standing(*address) == Standing::Away) {
+        let held_back = ownership.held_back().filter(|address| *ownership.standing(*address) == Standing::Away);
+        for address in held_back.chain(ownership.routed.unconfirmed()) {
             if self.reports.listed {
                 self.reports.reader.read_once(address, ownership.env.now);
             }

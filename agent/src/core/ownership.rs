@@ -106,6 +106,7 @@ impl Ownership {
         let action = self.out.pop_front()?;
         if let Action::Vetted(address) = action {
             self.admit(address);
+            self.routed.confirm(address, &self.env, &mut self.out);
         }
         Some(action)
     }
@@ -203,13 +204,18 @@ impl Ownership {
     /// The API has just given the plan that was last set.
     pub fn confirm(&mut self, address: Address, confirmation: Confirmation) {
         self.layer2.confirm(address, confirmation, &self.env, &mut self.out);
-        let Some(plan) = self.held_back.get(&address) else { return };
+        // Vetting goes on even if another node has begun to announce the address. That one may not have heard its host.
+        let is_being_vetted = self.layer2.vetting.standing(address).is_some();
+        let Some(plan) = self.held_back.get(&address).filter(|_| !is_being_vetted) else {
+            return self.routed.confirm(address, &self.env, &mut self.out);
+        };
         // Static pods may have been announcing the address, and they report that nowhere.
         let is_unserved = confirmation == Confirmation::Unserved && !plan.purpose.shared_with_static_pods;
         match self.env.network.serving_link(address, None) {
             Some(link) if is_unserved => self.layer2.vetting.begin(address, link, self.env.now),
             _ => self.admit(address),
         }
+        self.routed.confirm(address, &self.env, &mut self.out);
     }
 
     /// Carries out a routed plan that has been held back.

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, Mac};
 
@@ -74,9 +73,7 @@ impl PlanView {
         self.plan.role == Role::Candidate
             || env.static_pod_addresses.contains(&self.address())
             || self.was_just_held(env.now)
-            || self.confirmed.is_some_and(|at| env.now < at + RECENT)
-            || env.reservation.covers(self.confirmed, env.now)
-            || !env.safeguards.has(Safeguard::DoubtOldPlans)
+            || env.vouches_for(self.confirmed)
     }
 
     /// Whether no other standby comes before this one, now that `silent` has failed.

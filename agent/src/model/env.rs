@@ -2,13 +2,13 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use holdfast_cluster::safeguard::Safeguards;
+use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, Mac};
 
 use super::network::{LinkId, Network};
 use super::peer_nodes::PeerNodes;
-use super::reservation::Reservation;
+use super::reservation::{RECENT, Reservation};
 
 #[derive(Default)]
 pub struct Env {
@@ -26,6 +26,13 @@ pub struct Env {
 }
 
 impl Env {
+    /// Whether a plan that the API last gave at `confirmed` cannot be that of an address which has been freed and forgotten.
+    pub fn vouches_for(&self, confirmed: Option<Time>) -> bool {
+        confirmed.is_some_and(|at| self.now < at + RECENT)
+            || self.reservation.covers(confirmed, self.now)
+            || !self.safeguards.has(Safeguard::DoubtOldPlans)
+    }
+
     pub fn has_carrier(&self, link: LinkId) -> bool {
         self.network.links.get(&link).is_some_and(|link| link.carrier)
     }

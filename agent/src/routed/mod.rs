@@ -32,6 +32,10 @@ struct Route {
     plan: Plan,
     healthy: bool,
     orphaned: bool,
+    /// When the API last gave the plan. Absent while it is only known from the disk.
+    confirmed: Option<Time>,
+    /// This node would stand in, but the plan may be out of date.
+    awaits_confirmation: bool,
     placement: Option<Placement>,
     /// The kernel's answer to the last `Add`.
     added: Option<Result<(), String>>,
@@ -148,6 +152,8 @@ impl Routed {
             healthy: !plan.purpose.health_gated || found.is_some(),
             plan: plan.clone(),
             orphaned: false,
+            confirmed: None,
+            awaits_confirmation: false,
             placement: found,
             added: None,
             monitor: None,
@@ -159,6 +165,20 @@ impl Routed {
         self.changed = true;
         self.settle(address, env, out);
         out.push_back(Action::Changed(address));
+    }
+
+    /// The API has just given the plan.
+    pub fn confirm(&mut self, address: Address, env: &Env, out: &mut Outbox) {
+        let Some(route) = self.routes.get_mut(&address) else { return };
+        route.confirmed = Some(env.now);
+        if route.awaits_confirmation {
+            self.settle(address, env, out);
+        }
+    }
+
+    /// The addresses for which this node stands in as soon as the API confirms their plans.
+    pub fn unconfirmed(&self) -> impl Iterator<Item = Address> {
+        self.routes.iter().filter(|(_, route)| route.awaits_confirmation).map(|(address, _)| *address)
     }
 
     /// The assignment is gone. The route outlives it for a moment, in case the operator restores it.
@@ -265,7 +285,10 @@ impl Routed {
         let Some(route) = self.routes.get_mut(&address) else { return };
         let monitor = route.wanted_monitor(env);
         self.monitors.subscribe(address, std::mem::replace(&mut route.monitor, monitor), monitor, env.now);
-        let stands_in = !unheard && monitor.is_some_and(|key| self.monitors.holder_is_down(key));
+        let holder_is_down = !unheard && monitor.is_some_and(|key| self.monitors.holder_is_down(key));
+        let is_current = env.vouches_for(route.confirmed) || route.placement.is_some();
+        route.awaits_confirmation = holder_is_down && !is_current;
+        let stands_in = holder_is_down && is_current;
         let holds = route.is_willing() && (matches!(route.plan.role, Role::Holder | Role::Candidate) || stands_in);
 
         // Every node that advertises an address of its own programs must accept packets for it.
