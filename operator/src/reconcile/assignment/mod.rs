@@ -121,6 +121,8 @@ impl AssignmentReconciler {
         let notes = self.notes.entry(address).or_default();
         if stored.as_ref().is_some_and(|stored| stored.spec != spec) {
             spec::list_former_nodes(cx, &before, &mut spec, &mut notes.node_left);
+        } else if stored.is_none() && spec.previous.is_empty() {
+            spec.previous = spec::possible_sleepers(&cx.cache, address);
         }
         cx.cache.assignments.intend(spec.clone());
         let Some(stored) = stored else {

@@ -6,7 +6,7 @@ use holdfast_cluster::time::Time;
 use holdfast_crds::assignment::MOST_PREVIOUS;
 use holdfast_crds::names::PLAN_PREFIX;
 use holdfast_crds::timing::AGENT_LEASE;
-use holdfast_crds::{VipAssignment, VipAssignmentSpec};
+use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec};
 use serde_json::{Map, Value, json};
 
 use crate::cache::Cache;
@@ -38,6 +38,17 @@ pub fn list_former_nodes(cx: &Context, before: &VipAssignmentSpec, spec: &mut Vi
         *node_left = cx.now;
     }
     spec.previous = previous;
+}
+
+/// The nodes that may still have a freed address that is now given out again. A virtual machine whose clock has stood
+/// still wakes with all of its addresses. The new holder monitors these nodes, and so notices that.
+pub fn possible_sleepers(cache: &Cache, address: Address) -> Vec<String> {
+    let past = cache.pools.listing(address).and_then(|pool| cache.pasts.get(pool.name()));
+    if past.is_none_or(|past| past.place_among_freed(address).is_none()) {
+        return Vec::new();
+    }
+    let silent = cache.nodes.registered().filter(|(_, info)| info.liveness != Liveness::Alive && info.report.is_some());
+    silent.map(|(name, _)| name.to_owned()).take(MOST_PREVIOUS).collect()
 }
 
 /// Whether every node that may have a freed address has let go of it, has left the cluster or has long been silent.
