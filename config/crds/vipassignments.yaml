@@ -204,6 +204,12 @@ spec:
                           type: string
                         maxItems: 64
                         type: array
+                      requireEndpoints:
+                        description: |-
+                          Withdraw the route of a Service that has no ready endpoint, so that another site takes over. A Service with
+                          `externalTrafficPolicy: Local` always does that. Default: false.
+                        nullable: true
+                        type: boolean
                       singleActive:
                         description: |-
                           One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
@@ -352,6 +358,13 @@ spec:
                 format: int64
                 minimum: 0.0
                 type: integer
+              unfenced:
+                description: |-
+                  A former holder whose label could not be removed, because the API server refuses changes to its Node. No node gets
+                  the label until it has been.
+                maxLength: 253
+                nullable: true
+                type: string
             required:
             - address
             - pool
@@ -391,10 +404,11 @@ spec:
                 type: array
               conditions:
                 description: |-
-                  `Ready`: a node has the address. `Protected`: present and false when no standby can take over quickly.
-                  `PoliciesMatch`: Cilium can use the address for every policy that names it. `InPool`: present and false when
-                  the pool of a control-plane or egress address has been deleted. `Stable`: present and false while moves are damped.
-                  `PortsFree`: present and false when a `hostPort` on the holder can take the Service's connections.
+                  `Ready`: a client would be served. `PoliciesMatch`: Cilium can use the address for every policy that names it.
+                  The others are present only while they are false. `Reachable`: a node has the address, but has nothing to forward
+                  to or cannot be reached. `Protected`: no standby can take over quickly. `InPool`: no pool lists the address any
+                  more. `Stable`: moves are damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's
+                  connections. `Labelled`: the holder's Node cannot be labelled. `InUse`: no policy uses an egress address.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -437,6 +451,45 @@ spec:
                 description: The link on which it announces the address.
                 nullable: true
                 type: string
+              moves:
+                description: >-
+                  The last ten moves, the oldest first. A move is listed up to ten seconds late,
+                  when its cause is known.
+                items:
+                  properties:
+                    cause:
+                      description: Why, as one of Holdfast's reasons.
+                      type: string
+                    from:
+                      description: The node that had it.
+                      type: string
+                    outage:
+                      description: >-
+                        For how long no node answered for the address, as the new holder saw it. Absent
+                        if it could not tell, as with BGP.
+                      maxLength: 12
+                      nullable: true
+                      pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                      type: string
+                    term:
+                      default: 0
+                      description: The term that the move began.
+                      format: int64
+                      type: integer
+                    time:
+                      description: When the address moved.
+                      type: string
+                    to:
+                      description: The node that got it. Absent if none did.
+                      nullable: true
+                      type: string
+                  required:
+                  - cause
+                  - from
+                  - time
+                  type: object
+                maxItems: 10
+                type: array
               policies:
                 description: The CiliumEgressGatewayPolicies that use the address.
                 items:
@@ -470,6 +523,29 @@ spec:
                 - generation
                 - node
                 - witnessed
+                type: object
+              takeover:
+                description: How the holder came to have the address, as it saw that.
+                nullable: true
+                properties:
+                  afterSilence:
+                    description: The last holder had fallen silent. Otherwise it had let go.
+                    type: boolean
+                  node:
+                    description: The node that took the address.
+                    type: string
+                  outage:
+                    description: The time since the last holder had answered, or had let go.
+                    maxLength: 12
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                    type: string
+                  time:
+                    description: When it did.
+                    type: string
+                required:
+                - node
+                - outage
+                - time
                 type: object
               withdrawals:
                 description: >-

@@ -88,6 +88,16 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              labelError:
+                description: Why the API server refuses the agent's changes to its Node's labels.
+                nullable: true
+                type: string
+              leaseError:
+                description: >-
+                  When and why the API server last refused the agent's Lease. A change here shows
+                  that the agent is alive.
+                nullable: true
+                type: string
               links:
                 description: The Ethernet links on which the node can announce addresses.
                 items:
@@ -171,10 +181,43 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              serviceProxy:
+                description: |-
+                  What forwards Services' traffic on the node. `Other`: no health endpoint answers, and nothing shows that forwarding
+                  is broken. `Failing`: a health check fails. `Absent`: none answers, and nor does a cluster IP.
+                enum:
+                - KubeProxy
+                - Cilium
+                - Other
+                - Failing
+                - Absent
+                - null
+                nullable: true
+                type: string
+              silentNodes:
+                description: The nodes that this one monitors, and that do not answer.
+                items:
+                  type: string
+                maxItems: 256
+                type: array
+              stateDirError:
+                description: Why the agent cannot write to its state directory.
+                nullable: true
+                type: string
               staticPodAddresses:
                 description: >-
                   The control-plane addresses of the static pod on this node. No Service gets
                   them.
+                items:
+                  maxLength: 45
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be an IPv4 or IPv6 address
+                    rule: isIP(self)
+                maxItems: 256
+                type: array
+              unreachableAddresses:
+                description: Those of other nodes' `unwatchedAddresses` that have stopped answering this one.
                 items:
                   maxLength: 45
                   type: string
@@ -201,6 +244,18 @@ spec:
                   - longestSilence
                   - name
                   type: object
+                maxItems: 256
+                type: array
+              unwatchedAddresses:
+                description: >-
+                  This node's own addresses on the links where it holds a VIP that has no
+                  standby. Two other nodes ping them.
+                items:
+                  maxLength: 45
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be an IPv4 or IPv6 address
+                    rule: isIP(self)
                 maxItems: 256
                 type: array
             type: object

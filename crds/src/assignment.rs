@@ -11,11 +11,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::bgp::Advertisement;
-use crate::condition::{self, READY};
+use crate::condition;
+use crate::history::{Move, Takeover};
 use crate::pool::Attach;
 pub use crate::purpose::Purpose;
+use crate::report::is_link_local;
 use crate::timing::Failover;
-use crate::{Address, Condition, is_default, names};
+use crate::{Address, Condition, Link, is_default, names};
 
 /// The most standbys, former nodes and owners that an assignment lists.
 pub const MOST_STANDBYS: usize = 63;
@@ -88,6 +90,12 @@ pub struct VipAssignmentSpec {
     /// The address has no owner any more. It stays reserved until the nodes in its plan have let go.
     #[serde(default, skip_serializing_if = "is_default")]
     pub freed: bool,
+
+    /// A former holder whose label could not be removed, because the API server refuses changes to its Node. No node gets
+    /// the label until it has been.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 253))]
+    pub unfenced: Option<String>,
 
     /// Its Service had it from another load balancer, which is given longer to answer before a node first takes it.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -247,10 +255,18 @@ pub struct VipAssignmentStatus {
     /// The CiliumEgressGatewayPolicies that use the address.
     #[serde(default, skip_serializing_if = "is_default")]
     pub policies: Vec<String>,
-    /// `Ready`: a node has the address. `Protected`: present and false when no standby can take over quickly.
-    /// `PoliciesMatch`: Cilium can use the address for every policy that names it. `InPool`: present and false when
-    /// the pool of a control-plane or egress address has been deleted. `Stable`: present and false while moves are damped.
-    /// `PortsFree`: present and false when a `hostPort` on the holder can take the Service's connections.
+    /// How the holder came to have the address, as it saw that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub takeover: Option<Takeover>,
+    /// The last ten moves, the oldest first. A move is listed up to ten seconds late, when its cause is known.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 10))]
+    pub moves: Vec<Move>,
+    /// `Ready`: a client would be served. `PoliciesMatch`: Cilium can use the address for every policy that names it.
+    /// The others are present only while they are false. `Reachable`: a node has the address, but has nothing to forward
+    /// to or cannot be reached. `Protected`: no standby can take over quickly. `InPool`: no pool lists the address any
+    /// more. `Stable`: moves are damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's
+    /// connections. `Labelled`: the holder's Node cannot be labelled. `InUse`: no policy uses an egress address.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -295,6 +311,7 @@ impl VipAssignmentSpec {
             previous: Vec::new(),
             term: 0,
             freed: false,
+            unfenced: None,
             inherited: false,
             settings: Settings::default(),
         }
@@ -319,6 +336,14 @@ impl VipAssignmentSpec {
         self.planned().chain(&self.successor).chain(&self.previous)
     }
 
+    /// The own address by which other nodes check a holder with these links, if the address has no standby. With BGP it is
+    /// that on the link of the default route.
+    pub fn watched_address(&self, links: &[Link]) -> Option<Address> {
+        let serving = Link::serving(links, self.address, self.settings.interface.as_deref());
+        let link = serving.or_else(|| links.iter().find(|link| !link.routers.is_empty()))?;
+        link.own_address(self.address.0).filter(|ip| !is_link_local(*ip)).map(Address)
+    }
+
     /// The labels by which agents select the assignment.
     pub fn plan_labels(&self) -> BTreeMap<String, String> {
         self.named().map(|node| (names::plan_label(node), String::new())).collect()
@@ -332,10 +357,6 @@ impl VipAssignment {
 
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         condition::find(&self.status.as_ref()?.conditions, kind)
-    }
-
-    pub fn is_ready(&self) -> bool {
-        self.condition(READY).is_some_and(Condition::is_true)
     }
 
     /// Whether a Cilium policy follows the address, or can be expected to.

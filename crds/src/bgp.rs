@@ -147,6 +147,10 @@ pub struct Advertisement {
     /// always have a single active node. Default: false, so that the router spreads traffic over all nodes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub single_active: Option<bool>,
+    /// Withdraw the route of a Service that has no ready endpoint, so that another site takes over. A Service with
+    /// `externalTrafficPolicy: Local` always does that. Default: false.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub require_endpoints: Option<bool>,
 }
 
 impl Advertisement {

@@ -10,9 +10,15 @@ pub const READY: &str = "Ready";
 pub const PROTECTED: &str = "Protected";
 /// Whether Cilium can use an address for every policy that names it.
 pub const POLICIES_MATCH: &str = "PoliciesMatch";
-/// Present and false when the pool of a control-plane or egress address has been deleted.
+/// Present and false when a node has an address, but a client would still not be served.
+pub const REACHABLE: &str = "Reachable";
+/// Present and false when the API server refuses to let the label follow the address.
+pub const LABELLED: &str = "Labelled";
+/// Present and false when nothing sends traffic from an egress address.
+pub const IN_USE: &str = "InUse";
+/// Present and false when no pool lists an address that is in use.
 pub const IN_POOL: &str = "InPool";
-/// Present and false while moves are damped, because a link is slow or keeps failing.
+/// Present and false while moves are damped or held.
 pub const STABLE: &str = "Stable";
 /// Present and false when a pod on the holder has one of the address's ports as its `hostPort`.
 pub const PORTS_FREE: &str = "PortsFree";
@@ -46,7 +52,7 @@ impl Condition {
             kind: kind.into(),
             status: "True".into(),
             reason: reason.to_string(),
-            message: message.into(),
+            message: reason.because(message).message,
             ..Self::default()
         }
     }

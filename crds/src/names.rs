@@ -16,6 +16,9 @@ pub const ADDRESSES: &str = "holdfast.dev/addresses";
 pub const POOL: &str = "holdfast.dev/pool";
 /// On a Service: Services with equal keys may share an address.
 pub const SHARING_KEY: &str = "holdfast.dev/sharing-key";
+/// On a Service: `namespace/name=addresses`, written by the operator. A Service that is restored from a backup has no
+/// status, and gets these addresses back.
+pub const LAST_ADDRESSES: &str = "holdfast.dev/last-addresses";
 /// On a Node: `"true"` hands its addresses over to other nodes.
 pub const DRAIN: &str = "holdfast.dev/drain";
 /// On a Node or CiliumNode: changed by the operator to make a pending label write fail.
@@ -25,6 +28,8 @@ pub const FENCE: &str = "holdfast.dev/fence";
 pub const RESTORED: &str = "holdfast.dev/restored";
 /// The type of the condition that Holdfast keeps on a Service.
 pub const SERVICE_CONDITION: &str = "holdfast.dev/Ready";
+/// The type of a Service's condition that is present and false while one of its annotations has no effect.
+pub const ACCEPTED_CONDITION: &str = "holdfast.dev/Accepted";
 
 pub const HAS_IP_PREFIX: &str = "has-ip.holdfast.dev/";
 pub const KUBE_VIP_HAS_IP: &str = "kube-vip.io/has-ip";

@@ -105,7 +105,7 @@ pub struct VipPoolSpec {
     /// Of the pools that admit a Service, the one with the lowest priority is used first. Pools with none come
     /// last, and ties go by name.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(range(min = 0))]
+    #[schemars(range(min = 0, max = 2147483647))]
     pub priority: Option<i32>,
     /// With false, only Services that ask for the pool or one of its addresses get one. Default: true.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -11,7 +11,7 @@ pub enum Reason {
     // All is well.
     /// Every entry of the pool can be used.
     Usable,
-    /// A node has the address and answers for it.
+    /// A node has the address, and nothing that Holdfast can see keeps a client from being served.
     Serving,
     /// Cilium can use the address for every policy that names it.
     Selected,
@@ -24,13 +24,34 @@ pub enum Reason {
     ///
     /// Look at the old holder's link and agent. If neither was down, raise the pool's `failover.timeout`.
     StandIn,
+    /// The holder was silent for longer than the pool's `failover.timeout`, and then answered again.
+    ///
+    /// If that happens often, mend the link or raise the timeout.
+    BriefSilence,
+    /// The holder does not answer on the address's link, although the link has carrier.
+    ///
+    /// Check the switch port, the VLAN and the node's firewall.
+    LinkSilent,
+    /// The holder stopped answering both on its link and through the API, as a machine that has crashed does.
+    ///
+    /// Look at the machine's console and power.
+    NodeDown,
+    /// The node's service proxy fails its health check, or the node has none.
+    ///
+    /// Start kube-proxy or Cilium on the node. If another proxy is in use, set the chart's `agent.proxyHealth`.
+    ProxyUnhealthy,
+    /// Many nodes look unhealthy at once, so the fault may be the API server's, and addresses stay where they are.
+    ///
+    /// Check the API server and the kubelets. Moves resume two minutes after the last node changed. A standby still takes
+    /// over from a holder that is silent on its link.
+    MovesHeld,
     /// Someone asked for the move, for example with `kubectl holdfast move`.
     Requested,
     /// The node has the annotation `holdfast.dev/drain`.
     ///
     /// Remove the annotation when the maintenance is over.
     Drained,
-    /// The node's agent has not renewed its Lease for 30 seconds.
+    /// The node's agent has stopped renewing its Lease.
     ///
     /// Look at the agent's pod, and check that it reaches the API server.
     AgentSilent,
@@ -44,9 +65,9 @@ pub enum Reason {
     ///
     /// Check the cable, the switch port and the pool's `interface`.
     LinkDown,
-    /// The Service has `externalTrafficPolicy: Local`, and the node has no usable endpoint of it.
+    /// The Service has no ready endpoint. With `externalTrafficPolicy: Local`, the node has none.
     ///
-    /// Start one of the Service's pods on an eligible node, or use the policy `Cluster`.
+    /// Start one of the Service's pods, and check its selector. With `Local`, start it on an eligible node.
     NoEndpoint,
     /// The address followed another one that must be on the same node, such as its Service's address of the other
     /// family.
@@ -71,7 +92,7 @@ pub enum Reason {
     /// Check that agents run. Then correct the addresses, or set `interface` or `mode: BGP`.
     NotOnAnyLink,
     // Why a Service waits.
-    /// There is no pool for the Service, or the pool of an address in use has been deleted.
+    /// There is no pool for the Service, or no pool lists an address that is still in use.
     ///
     /// Create the pool, or correct the annotation that names it.
     NoPool,
@@ -111,7 +132,28 @@ pub enum Reason {
     ///
     /// Stop that load balancer, or keep the two apart with `loadBalancerClass`.
     OtherController,
+    /// The Service has an annotation in `holdfast.dev/` that Holdfast does not know.
+    ///
+    /// Correct its spelling, or remove it.
+    UnknownAnnotation,
+    /// The Service has the sharing key of a Service in another namespace, and the pool does not allow that.
+    ///
+    /// Set `shareAcrossNamespaces` on the pool and ask for the other Service's address, or use another key.
+    NotShared,
     // What is wrong with an address.
+    /// Nothing sends traffic from the egress address, or a Service asks for kube-vip's egress, which Holdfast lacks.
+    ///
+    /// Install Cilium with its egress gateway, and apply a CiliumEgressGatewayPolicy that names the address.
+    Unused,
+    /// The API server refuses changes to a Node, so the label cannot follow the address.
+    ///
+    /// Let Holdfast's two ServiceAccounts through the admission policy or webhook that the message quotes.
+    LabelRefused,
+    /// The agent cannot write to its state directory. It then needs the API to restart, and cannot serve the control
+    /// plane's address.
+    ///
+    /// Make the directory writable, or set the chart's `agent.stateDir` to one that is.
+    StateDirUnwritable,
     /// No node may have the address.
     ///
     /// The message says what keeps each node from it.
@@ -215,7 +257,25 @@ impl Reason {
         serde_json::from_value(name.into()).ok()
     }
 
+    /// A message may quote users' text, so one of more than 2,048 bytes loses its middle. The cure is at its end.
     pub fn because(self, message: impl Into<String>) -> Problem {
-        Problem { reason: self, message: message.into() }
+        const KEPT_AT_EACH_END: usize = 1000;
+        let mut message = message.into();
+        if message.len() > 2048 {
+            let end = message.ceil_char_boundary(message.len() - KEPT_AT_EACH_END);
+            message.replace_range(message.floor_char_boundary(KEPT_AT_EACH_END)..end, " [...] ");
+        }
+        Problem { reason: self, message }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_message_keeps_its_cause_and_its_cure() {
+        let message = Reason::NoPool.because(format!("no pool {}: create it", "é".repeat(100_000))).message;
+        assert!(message.len() < 2048 && message.starts_with("no pool é") && message.ends_with("é: create it"));
     }
 }

@@ -70,6 +70,40 @@ pub struct VipNodeSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub host_ports: Vec<Port>,
+    /// What forwards Services' traffic on the node. `Other`: no health endpoint answers, and nothing shows that forwarding
+    /// is broken. `Failing`: a health check fails. `Absent`: none answers, and nor does a cluster IP.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub service_proxy: Option<ServiceProxy>,
+    /// The nodes that this one monitors, and that do not answer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub silent_nodes: Vec<String>,
+    /// This node's own addresses on the links where it holds a VIP that has no standby. Two other nodes ping them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub unwatched_addresses: Vec<Address>,
+    /// Those of other nodes' `unwatchedAddresses` that have stopped answering this one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub unreachable_addresses: Vec<Address>,
+    /// When and why the API server last refused the agent's Lease. A change here shows that the agent is alive.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lease_error: Option<String>,
+    /// Why the API server refuses the agent's changes to its Node's labels.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub label_error: Option<String>,
+    /// Why the agent cannot write to its state directory.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub state_dir_error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ServiceProxy {
+    KubeProxy,
+    Cilium,
+    Other,
+    Failing,
+    Absent,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -13,6 +13,8 @@ pub const ADDRESS_LIFETIME: Duration = Duration::from_secs(20);
 pub const AGENT_LEASE: Duration = Duration::from_secs(30);
 /// How often an agent renews its Lease.
 pub const AGENT_RENEWAL: Duration = Duration::from_secs(7);
+/// An agent that has been silent for this long has missed two renewals. If it has died, its addresses are about to lapse.
+pub const AGENT_OVERDUE: Duration = Duration::from_secs(16);
 /// How long a silent node keeps a freed address reserved.
 pub const SILENT_NODE: Duration = Duration::from_secs(120);
 /// A node keeps its place for this long without carrier or peering. The wire handles a real failure sooner, and

@@ -113,6 +113,12 @@ spec:
                       type: string
                     maxItems: 64
                     type: array
+                  requireEndpoints:
+                    description: |-
+                      Withdraw the route of a Service that has no ready endpoint, so that another site takes over. A Service with
+                      `externalTrafficPolicy: Local` always does that. Default: false.
+                    nullable: true
+                    type: boolean
                   singleActive:
                     description: |-
                       One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
@@ -461,6 +467,7 @@ spec:
                   Of the pools that admit a Service, the one with the lowest priority is used first. Pools with none come
                   last, and ties go by name.
                 format: int32
+                maximum: 2147483647.0
                 minimum: 0.0
                 nullable: true
                 type: integer

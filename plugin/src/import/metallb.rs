@@ -133,6 +133,7 @@ fn bgp(input: &Input, spec: &mut Fields) -> anyhow::Result<VipPoolSpec> {
         community.parse::<Community>().map_err(|error| spec.error("communities", error))?;
     }
     let advertisement = Advertisement {
+        require_endpoints: None,
         peers: spec.texts("peers")?,
         communities,
         local_pref: spec.number("localPref", 0..=u32::MAX.into())?.filter(|preference| *preference > 0),
