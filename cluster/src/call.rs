@@ -7,9 +7,6 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-/// How long a call may take. After that it may still land.
-pub const DEADLINE: Duration = Duration::from_secs(4);
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Pool,
@@ -98,6 +95,9 @@ pub enum Failure {
     /// It did not happen, and will not until someone changes something.
     #[error("refused: {0}")]
     Refused(String),
+    /// It did not happen, because the API server is busy or starting.
+    #[error("throttled")]
+    Throttled,
     /// It may have happened, or may yet.
     #[error("no answer: {0}")]
     Unknown(String),
@@ -109,6 +109,7 @@ impl Failure {
         match self {
             Self::NotFound | Self::Conflict => Duration::from_millis(100),
             Self::Unknown(_) => Duration::from_millis(300),
+            Self::Throttled => Duration::from_secs(1),
             Self::Refused(_) => Duration::from_secs(3),
         }
     }
@@ -117,7 +118,7 @@ impl Failure {
 pub type Reply = Result<Value, Failure>;
 
 pub fn parse<T: DeserializeOwned>(reply: Reply) -> Result<T, Failure> {
-    serde_json::from_value(reply?).map_err(|error| Failure::Refused(format!("the object cannot be read: {error}")))
+    crate::read::read(reply?).map_err(|error| Failure::Refused(format!("the object cannot be read: {error}")))
 }
 
 impl Target {

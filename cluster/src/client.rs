@@ -13,12 +13,14 @@ use kube::{Client, Resource};
 use tokio::time::{Instant, timeout};
 use tower::{BoxError, ServiceBuilder};
 
-use crate::call::{Call, DEADLINE, Failure, Kind, Reply, Verb};
+use crate::call::{Call, Failure, Kind, Reply, Verb};
 use crate::dial::Dialer;
 use crate::metric::Metric;
+use crate::pace::{Class, Pace};
+use crate::throttle::{Sort, Throttle};
 
-/// How long the answer to a list or a watch may take to begin.
-const FIRST_BYTE: Duration = Duration::from_secs(15);
+/// How long any answer may take to begin. Lists and watches have no other deadline.
+const FIRST_BYTE: Duration = Duration::from_secs(40);
 /// A refusal repeats until someone mends its cause. It is logged this often.
 const REPEAT_REFUSAL: Duration = Duration::from_secs(60);
 
@@ -27,13 +29,16 @@ pub struct Cluster {
     pub client: Client,
     pub config: Arc<kube::Config>,
     dialer: Arc<Dialer>,
+    throttle: Arc<Throttle>,
     health: Arc<Mutex<Health>>,
 }
 
 #[derive(Default)]
 struct Health {
+    pace: Pace,
     unreachable: bool,
     refusal_logged: BTreeMap<Kind, Instant>,
+    throttling_logged: Option<Instant>,
     errors: BTreeMap<&'static str, u64>,
 }
 
@@ -47,16 +52,19 @@ impl Cluster {
 
     pub fn with(config: kube::Config, program: &'static str) -> anyhow::Result<Self> {
         let dialer = Arc::new(Dialer::new(&config)?);
+        let throttle = Arc::new(Throttle::default());
         let transport = {
-            let dialer = dialer.clone();
+            let (dialer, throttle) = (dialer.clone(), throttle.clone());
             tower::service_fn(move |mut request: http::Request<Body>| {
                 // The API server names the field manager after it.
                 request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(program));
-                let dialer = dialer.clone();
+                let (dialer, throttle, sort) = (dialer.clone(), throttle.clone(), Sort::of(&request));
                 async move {
-                    Ok::<_, BoxError>(
-                        timeout(FIRST_BYTE, dialer.send(request)).await?.map_err(|error| format!("{error:#}"))?,
-                    )
+                    throttle.wait(&sort).await;
+                    let response =
+                        timeout(FIRST_BYTE, dialer.send(request)).await?.map_err(|error| format!("{error:#}"))?;
+                    throttle.note(sort, &response);
+                    Ok::<_, BoxError>(response)
                 }
             })
         };
@@ -65,7 +73,13 @@ impl Cluster {
             .option_layer(config.auth_layer()?)
             .layer(config.extra_headers_layer()?)
             .service(transport);
-        Ok(Self { client: Client::new(service, "default"), config: config.into(), dialer, health: Arc::default() })
+        Ok(Self {
+            client: Client::new(service, "default"),
+            config: config.into(),
+            dialer,
+            throttle,
+            health: Arc::default(),
+        })
     }
 
     /// Tells the client the API servers' own addresses.
@@ -76,10 +90,7 @@ impl Cluster {
     pub async fn call(&self, call: Call) -> Reply {
         let reply = match request(&call) {
             Err(error) => Err(Failure::Refused(error.to_string())),
-            Ok(request) => match timeout(DEADLINE, self.client.request(request)).await {
-                Ok(result) => result.map_err(|error| classify(&error)),
-                Err(_) => Err(Failure::Unknown(format!("timed out after {DEADLINE:?}"))),
-            },
+            Ok(request) => self.send(Class::of(&call), request).await,
         };
         // Every program renews a Lease regularly, so that call decides whether to try another server.
         if call.target.kind == Kind::Lease && matches!(reply, Err(Failure::Unknown(_))) {
@@ -87,6 +98,23 @@ impl Cluster {
         }
         self.record(call.target.kind, reply.as_ref().err());
         reply
+    }
+
+    async fn send(&self, class: Class, request: http::Request<Vec<u8>>) -> Reply {
+        // This wait does not count against the deadline.
+        self.throttle.wait(&Sort::of(&request)).await;
+        let (deadline, start) = (self.health().pace.deadline(class), Instant::now());
+        match timeout(deadline, self.client.request(request)).await {
+            Ok(Ok(object)) => {
+                self.health().pace.succeeded(class, start.elapsed());
+                Ok(object)
+            }
+            Ok(Err(error)) => Err(classify(&error)),
+            Err(_) => {
+                self.health().pace.timed_out(class, deadline);
+                Err(Failure::Unknown(format!("timed out after {deadline:.0?}")))
+            }
+        }
     }
 
     /// Counts failures, and logs an outage once however many calls it fails.
@@ -97,6 +125,13 @@ impl Cluster {
                 *health.errors.entry("NoAnswer").or_default() += 1;
                 if !std::mem::replace(&mut health.unreachable, true) {
                     tracing::warn!(%why, "the API does not answer");
+                }
+            }
+            Some(Failure::Throttled) => {
+                *health.errors.entry("Throttled").or_default() += 1;
+                if health.throttling_logged.is_none_or(|at| at.elapsed() > REPEAT_REFUSAL) {
+                    health.throttling_logged = Some(Instant::now());
+                    tracing::warn!(kind = kind.names().1, "the API server is busy or starting, and asks to wait");
                 }
             }
             Some(Failure::Refused(why)) => {
@@ -114,7 +149,7 @@ impl Cluster {
     pub fn error_metric(&self) -> Metric {
         let health = self.health();
         let count = |cause| health.errors.get(cause).copied().unwrap_or_default() as f64;
-        let samples = ["NoAnswer", "Refused"].map(|cause| (vec![("cause", cause.into())], count(cause)));
+        let samples = ["NoAnswer", "Refused", "Throttled"].map(|cause| (vec![("cause", cause.into())], count(cause)));
         Metric::counter("holdfast_api_errors", "Failed requests to the Kubernetes API.", samples)
     }
 
@@ -128,7 +163,9 @@ pub(crate) fn classify(error: &kube::Error) -> Failure {
         kube::Error::Api(status) => match status.code {
             404 => Failure::NotFound,
             409 => Failure::Conflict,
-            429 => Failure::Unknown(format!("it is busy or starting: {}", status.message)),
+            429 => Failure::Throttled,
+            // Admission comes before storage, so the write has not happened.
+            500 if status.message.contains("failed calling webhook") => Failure::Refused(status.message.clone()),
             500.. => Failure::Unknown(status.message.clone()),
             _ => Failure::Refused(status.message.clone()),
         },

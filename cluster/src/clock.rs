@@ -10,12 +10,17 @@ use crate::time::{Calendar, Time};
 #[derive(Clone, Copy)]
 pub struct Clock {
     start: Duration,
-    pub calendar: Calendar,
 }
 
 impl Clock {
     pub fn start() -> Self {
-        Self { start: since_boot(), calendar: Calendar(Timestamp::now()) }
+        Self { start: since_boot() }
+    }
+
+    /// The machine's date may be stepped at any time, so a program asks again in each turn of its loop.
+    pub fn calendar(&self) -> Calendar {
+        let date = Timestamp::now();
+        Calendar(date.checked_sub(self.now()).unwrap_or(date))
     }
 
     pub fn now(&self) -> Time {

@@ -1,8 +1,8 @@
 //! What the Holdfast programs share about talking to Kubernetes. Its modules are public only for this project's other
 //! crates and tests, and may change in any release.
 //!
-//! [`call`], [`change`], [`event`], [`metric`], [`safeguard`], [`time`] and [`view`] are plain data, for the code that
-//! decides. [`client`], [`clock`], [`monitor`], [`program`] and [`watch`] do the I/O.
+//! [`call`], [`change`], [`event`], [`metric`], [`pace`], [`read`], [`safeguard`], [`time`] and [`view`] are plain data, for
+//! the code that decides. [`client`], [`clock`], [`monitor`], [`program`] and [`watch`] do the I/O.
 
 pub mod call;
 pub mod change;
@@ -12,8 +12,11 @@ mod dial;
 pub mod event;
 pub mod metric;
 pub mod monitor;
+pub mod pace;
 pub mod program;
+pub mod read;
 pub mod safeguard;
+mod throttle;
 pub mod time;
 pub mod view;
 pub mod watch;

@@ -9,27 +9,42 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::metric::Metric;
+use crate::metric::{Histogram, Metric, Values};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(3);
 const BIND_AGAIN: Duration = Duration::from_secs(5);
 
 impl Collector for Metric {
     fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
-        let kind = if self.is_counter { MetricType::Counter } else { MetricType::Gauge };
+        let kind = match self.values {
+            Values::Gauge(_) => MetricType::Gauge,
+            Values::Counter(_) => MetricType::Counter,
+            Values::Histogram(_) => MetricType::Histogram,
+        };
         let mut family = encoder.encode_descriptor(self.name, self.help, None, kind)?;
-        for (labels, value) in &self.samples {
-            let sample = family.encode_family(labels)?;
-            match kind {
-                MetricType::Counter => ConstCounter::new(*value).encode(sample)?,
-                _ => ConstGauge::new(*value).encode(sample)?,
+        match &self.values {
+            Values::Gauge(samples) => {
+                for (labels, value) in samples {
+                    ConstGauge::new(*value).encode(family.encode_family(labels)?)?;
+                }
+            }
+            Values::Counter(samples) => {
+                for (labels, value) in samples {
+                    ConstCounter::new(*value).encode(family.encode_family(labels)?)?;
+                }
+            }
+            Values::Histogram(samples) => {
+                for (labels, Histogram { sum, buckets }) in samples {
+                    let count = buckets.iter().map(|(_, count)| count).sum();
+                    family.encode_family(labels)?.encode_histogram::<NoLabelSet>(*sum, count, buckets, None)?;
+                }
             }
         }
         Ok(())

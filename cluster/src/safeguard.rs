@@ -39,6 +39,10 @@ pub enum Safeguard {
     AwaitRivals,
     /// Wait longer before a takeover on a link that keeps giving false alarms.
     Damp,
+    /// Keep a standby that looks unhealthy until a better one replaces it.
+    KeepStandbys,
+    /// Move nothing while many nodes look unhealthy at once.
+    HoldMoves,
 }
 
 impl Safeguard {

@@ -220,6 +220,7 @@ pub struct Lease {
 pub struct LeaseSpec {
     pub holder_identity: Option<String>,
     pub renew_time: Option<String>,
+    pub lease_duration_seconds: Option<u32>,
 }
 
 /// A CiliumEgressGatewayPolicy.

@@ -1,11 +1,14 @@
 //! Watches that never end: they retry by themselves, and skip an object that cannot be read.
+//!
+//! After any break a watch lists again, and does not resume. A restore of etcd takes the API back in time, and restarts its
+//! servers. A watch that resumed from a version in the future would get no error, and would miss the changes.
 
 use std::borrow::Cow;
 use std::time::Duration;
 
 use backon::ExponentialBuilder;
 use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt, future};
+use futures::{StreamExt, future};
 use kube::api::{ApiResource, ListParams, ObjectMeta};
 use kube::core::DynamicResourceScope;
 use kube::runtime::WatchStreamExt;
@@ -73,8 +76,19 @@ impl Cluster {
             ..Default::default()
         };
         let cluster = self.clone();
-        let events = watcher::watcher::<Parsed<T>>(api, config).backoff(backoff());
-        let events = events.inspect_err(move |error| cluster.record_watch_error(kind, error)).boxed();
+        let start = move || watcher::watcher::<Parsed<T>>(api.clone(), config.clone()).boxed();
+        let events = stream::unfold((start(), start), move |(mut events, start)| {
+            let cluster = cluster.clone();
+            async move {
+                let event = events.next().await?;
+                if let Err(error) = &event {
+                    cluster.record_watch_error(kind, error);
+                    events = start();
+                }
+                Some((event, (events, start)))
+            }
+        });
+        let events = events.backoff(backoff()).boxed();
         stream::unfold(events, move |mut events| async move {
             let mut listed = Vec::new();
             let change = loop {
@@ -190,7 +204,7 @@ impl<'de, T: Object> Deserialize<'de> for Parsed<T> {
         let field = |name| value["metadata"][name].as_str().map(String::from);
         let metadata =
             ObjectMeta { name: field("name"), resource_version: field("resourceVersion"), ..ObjectMeta::default() };
-        let mut object = T::deserialize(value)
+        let mut object = crate::read::read::<T>(value)
             .inspect_err(|error| tracing::warn!(name = metadata.name, %error, "skipped an object that cannot be read"))
             .ok();
         if let Some(object) = &mut object {
