@@ -19,8 +19,9 @@ use crate::core::{Agent, ApiInput, Core, Request};
 use crate::linux::api_check::Access;
 use crate::linux::firewall::AGENT_TABLE;
 use crate::linux::host::Host;
+use crate::linux::local_checks::{self, ProxyEndpoint};
 use crate::linux::locks::FileLocks;
-use crate::linux::{cilium_check, state};
+use crate::linux::state;
 use crate::model::failures::FailureLog;
 
 /// Changes that are waiting are taken together.
@@ -42,7 +43,7 @@ fn watches(cluster: &Cluster, node: &str) -> BoxStream<'static, ApiInput> {
 fn resume(node: &str, state_dir: &Path, cluster: &Cluster, host: &Host) -> Agent {
     let locks = Box::new(FileLocks::new(state_dir));
     let mut agent =
-        Agent::new(node, host.network().clone(), locks, host.clock.calendar, Safeguards::ALL, fastrand::u64(..));
+        Agent::new(node, host.network().clone(), locks, host.clock.calendar(), Safeguards::ALL, fastrand::u64(..));
     let recalled = FailureLog::default().note("ignoring the saved plan", state::recall(state_dir, node)).flatten();
     let planned = recalled.as_ref().map_or(0, |recalled| recalled.memory.plans.len());
     tracing::info!(node, version = env!("CARGO_PKG_VERSION"), planned, "started");
@@ -58,6 +59,7 @@ pub async fn run(
     state_dir: PathBuf,
     listen: SocketAddr,
     cilium_health: SocketAddr,
+    proxy_health: ProxyEndpoint,
 ) -> anyhow::Result<()> {
     state::create_dir(&state_dir)?;
     let cluster = Cluster::new("holdfast-agent").await?;
@@ -66,12 +68,17 @@ pub async fn run(
     let mut stop = std::pin::pin!(stop_signal()?);
     let mut inputs = watches(&cluster, &node).ready_chunks(INPUTS_PER_TURN);
     let mut secrets = cluster.watch(Kind::Secret, Scope::default().within(names::NAMESPACE));
-    let mut cilium = cilium_check::health(cilium_health)?;
+    let mut cilium = local_checks::cilium(cilium_health)?;
+    let mut proxy = local_checks::service_proxy(proxy_health)?;
     let mut questions = monitor::serve(listen);
     let mut agent = resume(&node, &state_dir, &cluster, &host);
+    if proxy_health == ProxyEndpoint::Off {
+        agent.ignore_service_proxy();
+    }
     let (mut calls, mut saving, mut failures) = (FuturesUnordered::new(), None, FailureLog::default());
     let clock = host.clock;
     loop {
+        agent.set_calendar(clock.calendar());
         host.work(&mut agent).await?;
         while let Some(request) = agent.poll_request(clock.now()) {
             match request {
@@ -97,10 +104,12 @@ pub async fn run(
             }
             Some(change) = secrets.next(), if needs_secrets => agent.observe(clock.now(), ApiInput::Secrets(change)),
             Some(state) = cilium.next(), if has_cilium => agent.observe(clock.now(), ApiInput::Cilium(state)),
+            Some(check) = proxy.next() => agent.observe(clock.now(), ApiInput::Proxy(check)),
             Some(saved) = OptionFuture::from(saving.as_mut()) => {
                 saving = None;
-                let succeeded = failures.note("cannot save the plan, so a restart needs the API", saved?).is_some();
-                agent.observe(clock.now(), ApiInput::Saved(succeeded));
+                let saved = saved?.map_err(|error| format!("{error:#}"));
+                failures.note("cannot save the plan, so a restart needs the API", saved.as_ref());
+                agent.observe(clock.now(), ApiInput::Saved(saved));
             }
             Some(question) = questions.recv() => {
                 let metrics = || agent.metrics().into_iter().chain([cluster.error_metric()]).collect();

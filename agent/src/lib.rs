@@ -8,6 +8,8 @@
 //! | [`layer2`] | The announcer for ARP and NDP: which node has an address, and failover |
 //! | [`routed`] | The announcer for BGP: which addresses this node advertises |
 //! | [`health`] | Whether an API server is ready, from the results of its checks |
+//! | [`proxy_health`] | Whether this node can forward Services' traffic |
+//! | [`lookout`] | Whether holders that have no standby still answer |
 //! | [`dataplane`] | The addresses, filters, NAT and routes that the kernel should have |
 //! | [`control_plane`] | The handover between static pod and agent, and the load balancer's backends |
 //! | [`report`] | Status, labels, the Lease, the VipNode and the log |
@@ -25,7 +27,9 @@ pub mod dataplane;
 pub mod health;
 pub mod layer2;
 pub mod linux;
+pub mod lookout;
 pub mod model;
+pub mod proxy_health;
 pub mod report;
 pub mod routed;
 pub mod static_pod;

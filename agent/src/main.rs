@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
+use holdfast_agent::linux::local_checks::ProxyEndpoint;
 use holdfast_agent::static_pod::{self, manifest};
 use holdfast_agent::{clean, daemon};
 use holdfast_cluster::program::{self, Logging};
@@ -25,6 +26,9 @@ struct Arguments {
     /// Where Cilium's agent serves /healthz. It is asked only on a node that has Cilium
     #[arg(long, env = "HOLDFAST_CILIUM_HEALTH", default_value = "127.0.0.1:9879", value_parser = program::listen_address)]
     cilium_health: SocketAddr,
+    /// Where the service proxy serves /livez or /healthz: auto for kube-proxy and Cilium, off, or IP:PORT
+    #[arg(long, env = "HOLDFAST_PROXY_HEALTH", default_value = "auto")]
+    proxy_health: ProxyEndpoint,
     #[command(flatten)]
     logging: Logging,
     #[command(subcommand)]
@@ -48,7 +52,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Arguments { node_name, state_dir, listen, cilium_health, logging, command } = Arguments::parse();
+    let Arguments { node_name, state_dir, listen, cilium_health, proxy_health, logging, command } = Arguments::parse();
     program::run(&logging, async {
         match command {
             Some(Command::Bootstrap(options)) => static_pod::run(options, state_dir).await,
@@ -66,7 +70,7 @@ fn main() -> ExitCode {
                     valid,
                     "--node-name {node:?} cannot be a Node's name: use the one that `kubectl get nodes` shows"
                 );
-                daemon::run(node, state_dir, listen, cilium_health).await
+                daemon::run(node, state_dir, listen, cilium_health, proxy_health).await
             }
         }
     })

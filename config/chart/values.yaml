@@ -35,6 +35,9 @@ agent:
   port: 9641
   # Cilium's healthPort. It is asked only on nodes that have Cilium.
   ciliumHealthPort: 9879
+  # Where the service proxy's health is checked. "auto" finds kube-proxy and Cilium. For another proxy, give the
+  # IP:PORT at which it serves /livez or /healthz, or "off".
+  proxyHealth: auto
   # On the node. The control plane's static pod must use the same one.
   stateDir: /var/lib/holdfast
   nodeSelector: {}

@@ -14,7 +14,18 @@ struct Crate {
 const CRATES: [Crate; 2] = [
     Crate {
         name: "agent",
-        deciding: &["model", "layer2", "routed", "health", "dataplane", "control_plane", "report", "core"],
+        deciding: &[
+            "model",
+            "layer2",
+            "routed",
+            "health",
+            "proxy_health",
+            "lookout",
+            "dataplane",
+            "control_plane",
+            "report",
+            "core",
+        ],
         acting: &["bgp", "linux", "daemon", "static_pod", "clean"],
     },
     Crate {

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use holdfast_cluster::call::{Call, Reply};
 use holdfast_cluster::change::{Change, Object};
-use holdfast_cluster::metric::Metric;
+use holdfast_cluster::metric::{Metric, service_labels};
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{Plain, Secret};
-use holdfast_crds::report::{CiliumAgent, LIMIT, UnstableLink};
-use holdfast_crds::timing::{ADDRESS_LIFETIME, Span};
+use holdfast_crds::report::{CiliumAgent, LIMIT};
+use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, BgpPeer, Link, VipAssignment, VipAssignmentSpec, VipNode};
 
 use super::api_front::ApiFront;
@@ -19,17 +19,17 @@ use super::entry::Core;
 use super::io::{Input, Output};
 use super::memory::{Heartbeat, Memory, Recalled, Save, SaveSchedule};
 use super::node::{LocalNode, Step};
-use super::ownership::Ownership;
+use super::survey::{self, BETWEEN_SURVEYS};
 use crate::control_plane::locks::{LOOK_EVERY, Lock, Locks};
+use crate::lookout::Lookout;
 use crate::model::action::{Action, Milestone, Standing};
 use crate::model::network::Network;
 use crate::model::plan::{Confirmation, Plan};
 use crate::model::reservation::Reservation;
 use crate::model::router::PeerCatalog;
+use crate::proxy_health::{ProxyCheck, ProxyHealth};
 use crate::report::{Announced, Fence, Fresh, PendingRequest, Reports};
 
-/// How often the parts of the VipNode are brought up to date whose changes nothing signals.
-const BETWEEN_SURVEYS: Duration = Duration::from_secs(2);
 /// By then the last agent's addresses have lapsed, so its rules protect nothing.
 const RULES_EXPIRE: Time = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(1));
 
@@ -46,9 +46,11 @@ pub enum ApiInput {
     Servers(Vec<SocketAddr>),
     /// The result of a health check of this node's Cilium agent.
     Cilium(CiliumAgent),
+    /// The same for its service proxy.
+    Proxy(ProxyCheck),
     Answer(PendingRequest, Reply),
-    /// The last [`Request::Save`] has ended, and whether it succeeded.
-    Saved(bool),
+    /// The last [`Request::Save`] has ended.
+    Saved(Result<(), String>),
 }
 
 /// Slow work, which goes on beside the main loop.
@@ -75,10 +77,14 @@ pub struct Agent {
     assignments: BTreeMap<Address, VipAssignment>,
     /// The addresses whose purpose goes first.
     urgent: BTreeSet<Address>,
+    /// The addresses that this node is to hold with no standby.
+    unprotected: BTreeSet<Address>,
     /// The plans from the disk that the last agent was carrying out a moment ago.
     admitted_from_disk: BTreeSet<Address>,
     peer_nodes: BTreeMap<String, Vec<Link>>,
     catalog: PeerCatalog,
+    lookout: Lookout,
+    proxy: ProxyHealth,
     /// Until it has plans, from the API or the disk, the agent leaves the rules, routes and file of the last one alone.
     informed: bool,
     saves: SaveSchedule,
@@ -104,9 +110,12 @@ impl Agent {
             reports: Reports::new(name, calendar, !safeguards.has(Safeguard::CheckBeforeLabel)),
             assignments: BTreeMap::new(),
             urgent: BTreeSet::new(),
+            unprotected: BTreeSet::new(),
             admitted_from_disk: BTreeSet::new(),
             peer_nodes: BTreeMap::new(),
             catalog: PeerCatalog::default(),
+            lookout: Lookout::default(),
+            proxy: ProxyHealth::default(),
             informed: false,
             saves: SaveSchedule::default(),
             next_survey: Time::ZERO,
@@ -149,6 +158,15 @@ impl Agent {
         self.become_informed();
     }
 
+    pub fn set_calendar(&mut self, calendar: Calendar) {
+        self.reports.calendar = calendar;
+    }
+
+    /// No [`ApiInput::Proxy`] will come, so what the last agent reported must not stand.
+    pub fn ignore_service_proxy(&mut self) {
+        self.reports.vip_node.ignores_proxy = true;
+    }
+
     pub fn memory(&self) -> Memory {
         memory(&self.assignments, &self.peer_nodes, &self.node)
     }
@@ -170,7 +188,8 @@ impl Agent {
     }
 
     pub fn metrics(&self) -> Vec<Metric> {
-        let mut metrics = self.node.metrics();
+        let mut metrics =
+            self.node.metrics(|address| service_labels(self.spec(address).map_or(&[], |spec| spec.services())));
         metrics.push(self.front.metric());
         metrics
     }
@@ -195,10 +214,15 @@ impl Agent {
             ApiInput::Servers(servers) => self.set_servers(servers),
             ApiInput::Cilium(state) => self.reports.vip_node.wanted.cilium = Some(state),
             ApiInput::Answer(request, reply) => self.answered(request, reply),
-            ApiInput::Saved(succeeded) => {
-                for address in self.saves.finish(succeeded, now) {
+            ApiInput::Proxy(check) => {
+                let wanted = &mut self.reports.vip_node.wanted;
+                wanted.service_proxy = self.proxy.record(check, wanted.cilium, now).or(wanted.service_proxy);
+            }
+            ApiInput::Saved(result) => {
+                for address in self.saves.finish(result.is_ok(), now) {
                     self.review(address);
                 }
+                self.reports.vip_node.wanted.state_dir_error = result.err();
             }
         }
     }
@@ -238,20 +262,22 @@ impl Agent {
                 self.reports.reader.read_once(address, ownership.env.now);
             }
         }
-        let Ownership { env, layer2, .. } = &mut self.node.ownership;
+        let env = &mut self.node.ownership.env;
         self.next_survey = env.now + BETWEEN_SURVEYS;
         env.static_pod_addresses = self.front.locks.static_pod_addresses();
         let wanted = &mut self.reports.vip_node.wanted;
-        wanted.static_pod_addresses = env.static_pod_addresses.iter().take(LIMIT).copied().collect();
-        wanted.echo_blocked = layer2.ping_blocked(env).into_iter().take(LIMIT).map(String::from).collect();
-        wanted.unstable_links.clear();
-        for (link, silence) in layer2.unstable_links(env.now).take(LIMIT) {
-            // Rounding keeps small changes from being written.
-            let rounded = Duration::from_millis((silence.as_millis() as u64).next_multiple_of(100));
-            wanted
-                .unstable_links
-                .push(UnstableLink { name: env.link_name(link).into(), longest_silence: Span(rounded) });
-        }
+        survey::fill(wanted, &self.node.ownership, &self.unprotected, &self.assignments);
+        self.lookout.choose_targets(&self.name, &wanted.links, &self.peer_nodes);
+        self.report_unreachable();
+    }
+
+    fn look_out(&mut self, now: Time) {
+        self.node.out.extend(self.lookout.round(now).into_iter().map(Output::Ping));
+        self.report_unreachable();
+    }
+
+    fn report_unreachable(&mut self) {
+        self.reports.vip_node.wanted.unreachable_addresses = self.lookout.unreachable().take(LIMIT).collect();
     }
 
     fn set_servers(&mut self, servers: Vec<SocketAddr>) {
@@ -337,7 +363,13 @@ impl Agent {
                     self.remove(address);
                 }
                 for assignment in assignments {
+                    let address = assignment.spec.address;
+                    let went_back = self.spec(address).is_some_and(|old| assignment.spec.term < old.term);
                     self.apply(assignment, Source::List);
+                    // etcd has been restored, so what other agents have said of newer plans no longer counts.
+                    if went_back {
+                        self.node.ownership.plan_was_read(address);
+                    }
                 }
                 self.admitted_from_disk.clear();
                 self.node.ownership.remove_unplanned(|address| listed.contains(address));
@@ -370,6 +402,11 @@ impl Agent {
             } else {
                 self.urgent.remove(&address);
             }
+            if spec.is_holder(&self.name) && spec.standbys.is_empty() && !spec.freed {
+                self.unprotected.insert(address);
+            } else {
+                self.unprotected.remove(&address);
+            }
             prepare_dataplane(spec, &self.name, &mut self.node);
             self.front.handover.touch(address, purpose.shared_with_static_pods);
             if spec.freed {
@@ -391,7 +428,7 @@ impl Agent {
             let is_moving = is_changed
                 && source == Source::Change
                 && comes_here
-                && assignment.is_ready()
+                && assignment.is_announced()
                 && assignment.reported_holder() != Some(&self.name);
             let was_held_back = self.node.ownership.is_held_back(address);
             self.node
@@ -408,6 +445,7 @@ impl Agent {
     fn remove(&mut self, address: Address) {
         self.assignments.remove(&address);
         self.urgent.remove(&address);
+        self.unprotected.remove(&address);
         self.hand_back(address);
         self.front.handover.leave(address);
         self.front.handover.touch(address, false);
@@ -449,7 +487,12 @@ impl Agent {
         if let Some(ours) = specs.remove(&self.name) {
             self.reports.vip_node.stored = Some(ours);
         }
-        let nodes: Vec<_> = specs.into_iter().map(|(node, spec)| (node, spec.unwrap_or_default().links)).collect();
+        let mut nodes = Vec::new();
+        for (node, spec) in specs {
+            let spec = spec.unwrap_or_default();
+            self.lookout.set_request(&node, spec.unwatched_addresses);
+            nodes.push((node, spec.links));
+        }
         for (node, links) in &nodes {
             let old = if links.is_empty() {
                 self.peer_nodes.remove(node)
@@ -510,7 +553,12 @@ impl Agent {
             }
             Action::Vetted(_) => self.save_soon(),
             Action::Reached(address, Milestone::Restored) => self.reports.labeller.prompt_cilium(address, now),
-            Action::Reached(address, Milestone::TookOver { .. }) => self.give_head_start(address),
+            Action::Reached(address, Milestone::TookOver { outage, after_silence }) => {
+                self.reports.took_over(address, outage, after_silence, now);
+                if after_silence {
+                    self.give_head_start(address);
+                }
+            }
             _ => {}
         }
     }
@@ -533,6 +581,7 @@ impl Core for Agent {
             Input::HostPorts(ref ports) => {
                 self.reports.vip_node.wanted.host_ports = ports.iter().take(LIMIT).copied().collect()
             }
+            Input::PingReply(from) => self.lookout.handle_reply(from),
             Input::Checked(..) => self.front.handover.due = Some(Time::ZERO),
             Input::Sessions(ref peerings) => self.reports.vip_node.wanted.peerings = peerings.clone(),
             _ => {}
@@ -550,6 +599,7 @@ impl Core for Agent {
                 Some(Step::Output(output)) => return Some(output),
                 Some(Step::Action(action)) => self.react(action),
                 None if self.front.handover.due.is_some_and(|due| due <= now) => self.review_control_plane(),
+                None if self.lookout.poll_timeout().is_some_and(|due| due <= now) => self.look_out(now),
                 None if self.front.share_sessions(&mut self.node) => {}
                 None => return None,
             }
@@ -560,8 +610,8 @@ impl Core for Agent {
         // Nothing signals that a static pod has taken the BGP sessions or given them up.
         let look = (!self.node.peers.is_empty()).then(|| self.node.now() + 2 * LOOK_EVERY);
         let save = self.saves.poll_timeout().filter(|_| self.informed);
-        let times = [look, save, self.front.handover.due, self.reports.poll_timeout(), Some(self.next_survey)];
-        times.into_iter().flatten().fold(self.node.ownership.poll_timeout(), Time::min)
+        let times = [look, save, self.front.handover.due, self.reports.poll_timeout(), self.lookout.poll_timeout()];
+        times.into_iter().flatten().fold(self.node.ownership.poll_timeout().min(self.next_survey), Time::min)
     }
 
     fn node(&mut self) -> &mut LocalNode {

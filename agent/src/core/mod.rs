@@ -11,6 +11,7 @@ mod memory;
 mod node;
 mod ownership;
 mod static_pod;
+mod survey;
 
 pub use self::agent::{Agent, ApiInput, Request};
 pub use self::entry::Core;

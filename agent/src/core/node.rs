@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 
-use holdfast_cluster::metric::Metric;
+use holdfast_cluster::metric::{Labels, Metric};
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::Time;
 use holdfast_crds::Address;
@@ -93,8 +93,8 @@ impl LocalNode {
         self.ownership.renew_all();
     }
 
-    pub(super) fn metrics(&self) -> Vec<Metric> {
-        self.journal.metrics()
+    pub(super) fn metrics(&self, owner: impl Fn(Address) -> Labels) -> Vec<Metric> {
+        self.journal.metrics(owner)
     }
 
     pub(super) fn handle(&mut self, input: Input) {

@@ -110,6 +110,11 @@ impl Layer2 {
         self.shared.monitors.ping_blocked().filter_map(|mac| env.peer_nodes.name(mac)).collect()
     }
 
+    /// The nodes that are monitored and do not answer.
+    pub fn silent_nodes<'a>(&self, env: &'a Env) -> BTreeSet<&'a str> {
+        self.shared.monitors.silent().filter_map(|mac| env.peer_nodes.name(mac)).collect()
+    }
+
     /// Hands an event to the address's state machine, if it has one.
     fn dispatch(
         &mut self,
@@ -282,6 +287,11 @@ impl Layer2 {
         {
             let announcement = Body::Announce { target: asker };
             self.dispatch(Address(asker), env, out, |instance, cx| instance.handle_frame(sender, announcement, cx));
+        }
+        if let Body::EchoReply { target, .. } = body
+            && self.instances.get(&Address(target)).is_some_and(|instance| instance.link == Some(link))
+        {
+            return self.dispatch(Address(target), env, out, |instance, cx| instance.handle_offer(from, cx));
         }
         let (address, reply) = match body {
             Body::Echo { .. } => return,

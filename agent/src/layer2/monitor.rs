@@ -120,6 +120,10 @@ impl PeerMonitors {
         self.monitors.iter().filter(is_blocked).map(|(key, _)| key.node.mac)
     }
 
+    pub fn silent(&self) -> impl Iterator<Item = Mac> {
+        self.monitors.iter().filter(|(_, monitor)| monitor.silent).map(|(key, _)| key.node.mac)
+    }
+
     /// If the node has just come back from a silence, returns the addresses that it may have taken meanwhile.
     pub fn handle_reply(&mut self, node: Neighbour, reply: Reply, env: &Env) -> Vec<Address> {
         let with_timers = |time| MonitorKey { node, interval: time, timeout: time };

@@ -141,6 +141,11 @@ impl PlanView {
         self.plan.skew() * places
     }
 
+    /// Whether this node has been healthy for long enough to ask an unhealthy holder for the address.
+    pub fn has_recovered(&self, now: Time) -> bool {
+        self.healthy && now >= self.healthy_since + RECOVERY
+    }
+
     /// When to try for an address that another node has, if at all. `holders` is absent if only that node's kernel has
     /// answered, and `retry` is the pause in that case.
     pub fn challenge_after(&self, holders: Option<Priority>, retry: Duration, now: Time) -> Option<Duration> {

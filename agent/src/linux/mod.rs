@@ -1,10 +1,10 @@
 //! Everything that touches the machine. [`host`] drives a core with the rest.
 
 pub mod api_check;
-pub mod cilium_check;
 pub mod firewall;
 pub mod host;
 pub mod kernel;
+pub mod local_checks;
 pub mod locks;
 pub mod state;
 pub mod wire;

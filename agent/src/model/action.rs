@@ -37,9 +37,8 @@ pub enum Action {
 /// Something worth a log line or a metric.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Milestone {
-    TookOver {
-        silence: Duration,
-    },
+    /// This node takes the address from another, which has been silent for `outage`, or let go that long ago.
+    TookOver { outage: Duration, after_silence: bool },
     /// The node with this MAC has the address too.
     Conflict(Mac),
     /// The host with this MAC, which is no node's agent, uses the address too.

@@ -34,6 +34,10 @@ impl PeerNodes {
         changed
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.links.is_empty()
+    }
+
     pub fn name(&self, mac: Mac) -> Option<&str> {
         self.names.get(&mac).map(String::as_str)
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use holdfast_cluster::metric::Metric;
+use holdfast_cluster::metric::{Histogram, Labels, Metric, Values};
 use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, Mac, Reason};
 
@@ -12,6 +12,20 @@ use crate::model::action::{Milestone, Standing};
 /// Frames from the wire can cause conflicts at any rate.
 const BETWEEN_CONFLICT_LINES: Duration = Duration::from_secs(1);
 
+/// The upper bounds of the histogram of outages, in seconds.
+const OUTAGE_BUCKETS: [f64; 10] = [0.05, 0.1, 0.2, 0.3, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0];
+
+struct Outages {
+    planned: Histogram,
+    unplanned: Histogram,
+}
+
+impl Default for Outages {
+    fn default() -> Self {
+        Self { planned: Histogram::new(&OUTAGE_BUCKETS), unplanned: Histogram::new(&OUTAGE_BUCKETS) }
+    }
+}
+
 #[derive(Default)]
 pub struct Journal {
     /// Each held address's link.
@@ -19,6 +33,7 @@ pub struct Journal {
     problems: BTreeMap<Address, String>,
     takeovers: u64,
     takeover_time: Duration,
+    outages: Outages,
     conflicts: u64,
     /// The other host that uses each address too.
     duplicates: BTreeMap<Address, Mac>,
@@ -63,7 +78,9 @@ impl Journal {
 
     pub fn milestone(&mut self, address: Address, milestone: Milestone, now: Time) {
         match milestone {
-            Milestone::TookOver { silence } => {
+            Milestone::TookOver { outage, after_silence: false } => self.outages.planned.observe(outage.as_secs_f64()),
+            Milestone::TookOver { outage: silence, after_silence: true } => {
+                self.outages.unplanned.observe(silence.as_secs_f64());
                 self.takeovers += 1;
                 self.takeover_time += silence;
                 tracing::info!(%address, silence_ms = silence.as_millis() as u64, "taking over from a silent holder");
@@ -91,15 +108,14 @@ impl Journal {
         }
     }
 
-    pub fn metrics(&self) -> Vec<Metric> {
-        let held = self
-            .held
-            .iter()
-            .map(|(address, link)| (vec![("address", address.to_string()), ("link", link.clone())], 1.0));
-        let duplicates = self
-            .duplicates
-            .iter()
-            .map(|(address, mac)| (vec![("address", address.to_string()), ("mac", mac.to_string())], 1.0));
+    /// `owner` gives the labels that say what an address is for.
+    pub fn metrics(&self, owner: impl Fn(Address) -> Labels) -> Vec<Metric> {
+        let sample =
+            |address: &Address, label| ([vec![("address", address.to_string()), label], owner(*address)].concat(), 1.0);
+        let held = self.held.iter().map(|(address, link)| sample(address, ("link", link.clone())));
+        let duplicates = self.duplicates.iter().map(|(address, mac)| sample(address, ("mac", mac.to_string())));
+        let outages = [("true", &self.outages.planned), ("false", &self.outages.unplanned)]
+            .map(|(planned, histogram)| (vec![("planned", planned.into())], histogram.clone()));
         let plain = |value: f64| [(Vec::new(), value)];
         vec![
             Metric::gauge("holdfast_address_held", "1 for each address that this node has.", held),
@@ -113,6 +129,11 @@ impl Journal {
                 "Time from the holder's last answer to the takeover, summed.",
                 plain(self.takeover_time.as_secs_f64()),
             ),
+            Metric {
+                name: "holdfast_outage_seconds",
+                help: "For how long no node had an address that this node then took over.",
+                values: Values::Histogram(outages.into()),
+            },
             Metric::counter(
                 "holdfast_conflicts",
                 "Times that another node had one of this node's addresses too.",

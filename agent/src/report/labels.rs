@@ -53,6 +53,8 @@ pub struct Labeller {
     restored: Option<String>,
     /// The last write succeeded, so `earliest` is only a pause and not a backoff.
     pausing: bool,
+    /// Why the API server refuses the write that is needed.
+    pub refusal: Option<String>,
     writing: bool,
     earliest: Time,
     written: Time,
@@ -71,6 +73,10 @@ impl Labeller {
     }
 
     pub fn observe(&mut self, change: Change<Plain>, now: Time) {
+        if matches!(change, Change::Listed(_)) {
+            // etcd may have been restored, which takes back what the reads have shown.
+            self.checked.clear();
+        }
         let old = self.node.take();
         self.node = match change {
             Change::Listed(mut nodes) => nodes.pop(),
@@ -175,6 +181,9 @@ impl Labeller {
         }
         annotations.extend(self.restored.iter().map(|date| (names::RESTORED.into(), json!(date))));
         if labels.is_empty() && annotations.is_empty() {
+            if unchecked.is_empty() {
+                self.refusal = None;
+            }
             return (None, unchecked);
         }
         self.writing = true;
@@ -186,6 +195,11 @@ impl Labeller {
     pub fn answered(&mut self, reply: Reply, now: Time) {
         self.writing = false;
         let reply = parse::<Plain>(reply);
+        match &reply {
+            Ok(_) => self.refusal = None,
+            Err(Failure::Refused(why)) => self.refusal = Some(format!("{why:.500}")),
+            Err(_) => {}
+        }
         let labels = self.node.as_ref().map_or(0, |node| node.metadata.labels.len() as u32);
         let pause = (PAUSE_PER_LABEL * labels).clamp(BETWEEN_WRITES, LONGEST_PAUSE);
         self.earliest = now + reply.as_ref().err().map_or(pause, Failure::backoff);

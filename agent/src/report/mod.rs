@@ -9,12 +9,15 @@ mod status;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::time::Duration;
 
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_crds::assignment::Backend;
+use holdfast_crds::history::Takeover;
 use holdfast_crds::report::{CiliumAgent, LIMIT};
+use holdfast_crds::timing::Span;
 use holdfast_crds::{Address, VipAssignment};
 
 pub use self::labels::Fence;
@@ -56,7 +59,7 @@ pub struct Announced<'a> {
 
 pub struct Reports {
     node: String,
-    calendar: Calendar,
+    pub calendar: Calendar,
     /// A label may be added without a fresh read. Only the simulation sets this, to show why the read is needed.
     trust_watch: bool,
     /// The assignments have been listed.
@@ -71,6 +74,8 @@ pub struct Reports {
     /// Addresses whose labels may need a read first.
     to_check: BTreeSet<Address>,
     backends: BTreeMap<Address, Vec<Backend>>,
+    /// How this node came by the addresses that it has taken from others.
+    takeovers: BTreeMap<Address, Takeover>,
 }
 
 impl Reports {
@@ -88,6 +93,7 @@ impl Reports {
             new: BTreeSet::new(),
             to_check: BTreeSet::new(),
             backends: BTreeMap::new(),
+            takeovers: BTreeMap::new(),
         }
     }
 
@@ -125,6 +131,13 @@ impl Reports {
         }
     }
 
+    pub fn took_over(&mut self, address: Address, outage: Duration, after_silence: bool, now: Time) {
+        // The schema has room for six digits.
+        let outage = Span(Duration::from_millis(outage.as_millis().min(999_999) as u64));
+        let takeover = Takeover { node: self.node.clone(), time: self.calendar.seconds(now), outage, after_silence };
+        self.takeovers.insert(address, takeover);
+    }
+
     /// Has an address's status and label looked at again. `with_static_pod`: the agent may not act on it yet.
     pub fn review(&mut self, assignment: &VipAssignment, standing: &Standing, with_static_pod: bool, now: Time) {
         let (spec, address) = (&assignment.spec, assignment.spec.address);
@@ -137,6 +150,9 @@ impl Reports {
             self.new.insert(address);
         }
         let holding = standing.is_holding();
+        if !holding && *standing != Standing::Claiming {
+            self.takeovers.remove(&address);
+        }
         let has_it = holding || with_static_pod || *standing == Standing::Claiming;
         let entry = (has_it && is_holder && !spec.freed && !spec.settings.unlabelled).then(|| Entry {
             agreed: holding && assignment.agreed_holder() == Some(&self.node),
@@ -161,6 +177,7 @@ impl Reports {
     /// The assignment is gone.
     pub fn forget(&mut self, address: Address, now: Time) {
         self.backends.remove(&address);
+        self.takeovers.remove(&address);
         self.new.remove(&address);
         self.status.forget(address);
         self.labeller.set(address, None, now);
@@ -172,6 +189,7 @@ impl Reports {
         announced: impl Fn(Address) -> Announced<'a>,
         now: Time,
     ) -> Option<(PendingRequest, Call)> {
+        self.vip_node.wanted.label_error.clone_from(&self.labeller.refusal);
         if let Some(call) = self.vip_node.write(&self.node, now) {
             return Some((PendingRequest::VipNode, call));
         }
@@ -217,6 +235,7 @@ impl Reports {
                 assignment,
                 standing,
                 backends,
+                takeover: self.takeovers.get(&address),
                 advertised_to,
                 date: &|| self.calendar.seconds(now),
             };
@@ -243,7 +262,11 @@ impl Reports {
                 }
             }
             PendingRequest::Labels => self.labeller.answered(reply, now),
-            PendingRequest::Lease => return self.lease.answered(&reply, now).map(Fresh::LeaseRenewed),
+            PendingRequest::Lease => {
+                let renewed = self.lease.answered(&reply, self.calendar, now);
+                self.vip_node.wanted.lease_error.clone_from(&self.lease.refusal);
+                return renewed.map(Fresh::LeaseRenewed);
+            }
             PendingRequest::VipNode => self.vip_node.answered(reply, now),
         }
         None

@@ -14,6 +14,9 @@ pub struct Lease {
     pub due: Option<Time>,
     sent: Time,
     missing: bool,
+    /// When and why the API server last refused a renewal. It changes as often as the Lease should.
+    pub refusal: Option<String>,
+    next_refusal: Time,
 }
 
 impl Lease {
@@ -26,10 +29,18 @@ impl Lease {
     }
 
     /// If the renewal has succeeded, returns when it was sent.
-    pub fn answered(&mut self, reply: &Reply, now: Time) -> Option<Time> {
+    pub fn answered(&mut self, reply: &Reply, calendar: Calendar, now: Time) -> Option<Time> {
+        match reply {
+            Ok(_) => self.refusal = None,
+            Err(Failure::Refused(why)) if self.next_refusal <= now => {
+                self.next_refusal = now + AGENT_RENEWAL / 2;
+                self.refusal = Some(format!("{}: {why:.500}", calendar.seconds(now)));
+            }
+            Err(_) => {}
+        }
         let was_missing = std::mem::replace(&mut self.missing, *reply == Err(Failure::NotFound));
         let pause = match reply {
-            Ok(_) => AGENT_RENEWAL,
+            Ok(_) => (self.sent + AGENT_RENEWAL).saturating_sub(now),
             Err(Failure::NotFound) if !was_missing => Duration::ZERO,
             Err(_) => Duration::from_secs(1),
         };
@@ -41,6 +52,8 @@ impl Lease {
 #[derive(Default)]
 pub struct VipNodeWriter {
     pub wanted: VipNodeSpec,
+    /// The service proxy is not checked.
+    pub ignores_proxy: bool,
     /// What the API has, once that is known.
     pub stored: Option<Option<VipNodeSpec>>,
     /// The content of the write that is on its way.
@@ -58,9 +71,11 @@ impl VipNodeWriter {
             return None;
         }
         let stored = self.stored.as_ref()?;
-        if self.wanted.cilium.is_none() {
-            // Until the first health check, what the last agent reported is kept.
-            self.wanted.cilium = stored.as_ref().and_then(|stored| stored.cilium);
+        // Until the first health checks, what the last agent reported is kept.
+        if let Some(stored) = stored {
+            self.wanted.cilium = self.wanted.cilium.or(stored.cilium);
+            self.wanted.service_proxy =
+                self.wanted.service_proxy.or(stored.service_proxy.filter(|_| !self.ignores_proxy));
         }
         let is_final = |stored: &VipNodeSpec| {
             *stored == self.wanted

@@ -7,7 +7,8 @@ use holdfast_cluster::call::{Call, Failure, Kind, difference};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::time::{Time, Timers};
 use holdfast_crds::assignment::{Backend, StandIn};
-use holdfast_crds::condition::READY;
+use holdfast_crds::condition::{self, REACHABLE, READY};
+use holdfast_crds::history::Takeover;
 use holdfast_crds::{Address, Condition, Problem, Reason, VipAssignment, VipAssignmentStatus};
 use serde_json::{Value, json};
 
@@ -40,6 +41,7 @@ pub struct Facts<'a> {
     pub assignment: &'a VipAssignment,
     pub standing: &'a Standing,
     pub backends: &'a [Backend],
+    pub takeover: Option<&'a Takeover>,
     /// The BGP peers that this node advertises the address to. Absent: leave that as it is.
     pub advertised_to: Option<String>,
     pub date: &'a dyn Fn() -> String,
@@ -248,14 +250,23 @@ fn as_standby(facts: &Facts, status: &mut VipAssignmentStatus, memory: &mut Memo
 }
 
 fn step_up(facts: &Facts, status: &mut VipAssignmentStatus, link: &str, problem: Option<&Problem>) {
-    status.holder = Some(facts.node.into());
+    // An older definition drops the field, so it is written only once.
+    if status.holder.replace(facts.node.into()).is_none_or(|old| old != facts.node) {
+        status.takeover = facts.takeover.cloned();
+        // The operator's verdict on the last holder says nothing about this one.
+        status.conditions.retain(|said| said.kind != REACHABLE || said.is(Reason::NoEndpoint));
+    }
     status.interface = Some(link.into());
     status.backends = facts.backends.into();
-    match problem {
+    let own = match problem {
         None => Condition::holds(READY, Reason::Serving, format!("{} serves it on {link}", facts.node)),
         Some(problem) => failure(facts, problem),
+    };
+    let conditions =
+        [Some(own), condition::find(&status.conditions, REACHABLE).cloned()].into_iter().flatten().collect();
+    if let Some(ready) = (VipAssignmentStatus { conditions, ..Default::default() }).readiness() {
+        ready.set(&mut status.conditions, facts.date);
     }
-    .set(&mut status.conditions, facts.date);
 }
 
 fn step_down(facts: &Facts, status: &mut VipAssignmentStatus, problem: &Problem) {

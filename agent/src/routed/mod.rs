@@ -286,7 +286,7 @@ impl Routed {
         let monitor = route.wanted_monitor(env);
         self.monitors.subscribe(address, std::mem::replace(&mut route.monitor, monitor), monitor, env.now);
         let holder_is_down = !unheard && monitor.is_some_and(|key| self.monitors.holder_is_down(key));
-        let is_current = env.vouches_for(route.confirmed) || route.placement.is_some();
+        let is_current = (env.vouches_for(route.confirmed) && !route.orphaned) || route.placement.is_some();
         route.awaits_confirmation = holder_is_down && !is_current;
         let stands_in = holder_is_down && is_current;
         let holds = route.is_willing() && (matches!(route.plan.role, Role::Holder | Role::Candidate) || stands_in);

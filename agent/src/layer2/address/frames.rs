@@ -1,12 +1,12 @@
 //! What an address does about ARP, NDP, pings and notices from other hosts.
 
-use super::state::{Context, State, VipInstance};
 use std::time::Duration;
 
 use holdfast_cluster::safeguard::Safeguard;
 use holdfast_crds::Mac;
 use holdfast_crds::pool::Attach;
 
+use super::state::{Context, State, VipInstance};
 use crate::layer2::active::Active;
 use crate::layer2::duplicate::Sign;
 use crate::layer2::probe::Evidence;
@@ -15,6 +15,9 @@ use crate::layer2::view::SeenTerm;
 use crate::model::action::Action;
 use crate::model::frame::{Body, Notice, Priority};
 use crate::model::plan::Role;
+
+/// How often a healthy standby offers to take over from a holder whose notices do not arrive.
+const OFFER_EVERY: Duration = Duration::from_secs(1);
 
 impl VipInstance {
     /// A frame about the address has arrived on its link.
@@ -62,11 +65,35 @@ impl VipInstance {
             }
             State::Backup if is_last_holder => {
                 self.silent_since = None;
+                self.vacant_since = None;
                 self.see_holder(cx.net.env);
+                self.offer_to_take_over(from, cx);
             }
             State::Backup if !is_ping_reply => self.follow(from, None, cx),
             State::Waiting | State::CheckingUplink { .. } if is_standing_by => self.follow(from, None, cx),
             _ => {}
+        }
+    }
+
+    /// A holder that is unhealthy lets go only when a healthy node wants the address. Some networks drop notices, so a
+    /// standby that hears none says that with a ping reply, addressed to the VIP, which nobody has asked for.
+    fn offer_to_take_over(&mut self, holder: Mac, cx: &mut Context) {
+        let (env, target) = (cx.net.env, self.view.address().0);
+        if self.view.plan.purpose.health_gated
+            && self.view.has_recovered(env.now)
+            && self.next_offer <= env.now
+            && let Some(link) = self.link
+            && let Some(source) = env.source(link, target)
+        {
+            self.next_offer = env.now + OFFER_EVERY;
+            cx.net.send(Neighbour { link, mac: holder }, Body::EchoReply { source, target });
+        }
+    }
+
+    /// A healthy node has offered to take the address over.
+    pub fn handle_offer(&mut self, from: Mac, cx: &mut Context) {
+        if self.active().is_some() && !self.view.healthy {
+            self.yield_to(from, cx);
         }
     }
 
@@ -81,6 +108,7 @@ impl VipInstance {
                 }
             }
             Notice::Have(theirs) => {
+                self.next_offer = cx.net.env.now + 2 * OFFER_EVERY;
                 self.see_term(SeenTerm { term: theirs.term, freed: false }, cx);
                 match self.state {
                     State::Init => {}
@@ -97,6 +125,9 @@ impl VipInstance {
             }
             Notice::Gone { term, freed } => {
                 self.see_term(SeenTerm { term, freed }, cx);
+                if self.active().is_none() && !freed {
+                    self.vacant_since.get_or_insert((cx.net.env.now, false));
+                }
                 match self.state {
                     State::Active(_) if !self.view.may_hold() => self.release(cx),
                     State::Active(_) => self.while_active(cx, Active::announce_again),

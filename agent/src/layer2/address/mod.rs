@@ -39,6 +39,8 @@ impl VipInstance {
             state: State::Init,
             last_holder: None,
             silent_since: None,
+            vacant_since: None,
+            next_offer: Time::ZERO,
             grace_ends: Time::ZERO,
             problem: None,
             restoring: false,
@@ -227,7 +229,9 @@ impl VipInstance {
     /// The monitor has found that the holder is silent, or no longer has the address.
     pub fn holder_lost(&mut self, cx: &mut Context) {
         if matches!(self.state, State::Backup) {
-            self.silent_since.get_or_insert(cx.net.env.now);
+            let now = cx.net.env.now;
+            self.silent_since.get_or_insert(now);
+            self.vacant_since.get_or_insert((now.saturating_sub(self.view.plan.down_interval()), true));
             self.wait(Duration::ZERO, cx);
         }
     }

@@ -60,6 +60,10 @@ pub struct VipInstance {
     pub(super) last_holder: Option<Mac>,
     /// Since when `last_holder` has given no sign of still having it.
     pub(super) silent_since: Option<Time>,
+    /// Since when no node is known to have had it, and whether that began with a silence.
+    pub(super) vacant_since: Option<(Time, bool)>,
+    /// When to tell the holder next by ping that this node is healthy, unless its agent is heard from before.
+    pub(super) next_offer: Time,
     /// Only the planned holder claims before this.
     pub(super) grace_ends: Time,
     pub(super) problem: Option<Problem>,
@@ -165,6 +169,7 @@ impl VipInstance {
             self.rival_heard = Some(env.now);
         }
         self.silent_since = None;
+        self.vacant_since = None;
         self.awaits_confirmation = false;
         self.problem = None;
         self.restoring = false;
@@ -315,9 +320,10 @@ impl VipInstance {
 
     pub(super) fn take(&mut self, witnessed: bool, cx: &mut Context) {
         let (Some(placement), now) = (self.placement(), cx.net.env.now) else { return };
-        if let Some(since) = self.silent_since.take() {
-            let silence = now.saturating_sub(since) + self.view.plan.down_interval();
-            cx.net.out.push_back(Action::Reached(placement.address, Milestone::TookOver { silence }));
+        self.silent_since = None;
+        if let Some((since, after_silence)) = self.vacant_since.take() {
+            let milestone = Milestone::TookOver { outage: now.saturating_sub(since), after_silence };
+            cx.net.out.push_back(Action::Reached(placement.address, milestone));
         }
         self.slow_probe = false;
         self.enter(State::Active(Box::new(Active::new(placement, witnessed, self.view.priority().term, now))), cx);

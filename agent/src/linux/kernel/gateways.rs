@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use futures::TryStreamExt;
 use holdfast_crds::{Address, Family};
 use rtnetlink::packet_route::AddressFamily;
-use rtnetlink::packet_route::route::{RouteHeader, RouteMessage, RouteProtocol, RouteType};
+use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType};
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use rtnetlink::{Handle, IpVersion, RouteMessageBuilder};
 
@@ -50,6 +50,10 @@ fn rules(place: usize, gateway: Gateway) -> [RuleMessage; 2] {
     })
 }
 
+pub fn is_ours(rule: &RuleMessage) -> bool {
+    rule.attributes.contains(&RuleAttribute::Protocol(PROTOCOL))
+}
+
 /// Makes the kernel have exactly these gateways. What is right already is left in place.
 pub async fn apply(handle: &Handle, gateways: &[Gateway]) -> anyhow::Result<()> {
     let covers = |found: &RuleMessage, wanted: &RuleMessage| {
@@ -61,7 +65,7 @@ pub async fn apply(handle: &Handle, gateways: &[Gateway]) -> anyhow::Result<()> 
         // A kernel with no IPv6 has no such rules.
         let found: Vec<_> =
             within_deadline(handle.rule().get(version).execute().try_collect()).await.unwrap_or_default();
-        for rule in found.into_iter().filter(|rule| rule.attributes.contains(&RuleAttribute::Protocol(PROTOCOL))) {
+        for rule in found.into_iter().filter(is_ours) {
             match missing.iter().position(|wanted| covers(&rule, wanted)) {
                 Some(place) => drop(missing.remove(place)),
                 None => within_deadline(handle.rule().del(rule).execute()).await?,
@@ -71,20 +75,26 @@ pub async fn apply(handle: &Handle, gateways: &[Gateway]) -> anyhow::Result<()> 
     let ours = handle.route().get(RouteMessage::default()).execute().try_filter(|route| {
         std::future::ready(route.header.protocol == PROTOCOL && route.header.kind != RouteType::Local)
     });
+    let mut present = Vec::new();
     for route in within_deadline(ours.try_collect::<Vec<_>>()).await? {
-        let wanted = |(place, gateway): (usize, &Gateway)| {
-            route
-                .attributes
-                .contains(&rtnetlink::packet_route::route::RouteAttribute::Table(FIRST_TABLE + place as u32))
+        let is_for = |(place, gateway): &(usize, &Gateway)| {
+            route.attributes.contains(&RouteAttribute::Table(FIRST_TABLE + *place as u32))
                 && gateway.router.is_ipv4() == (route.header.address_family == AddressFamily::Inet)
         };
-        if !gateways.iter().enumerate().any(wanted) {
-            within_deadline(handle.route().del(route).execute()).await?;
+        match gateways.iter().enumerate().find(is_for) {
+            None => within_deadline(handle.route().del(route).execute()).await?,
+            Some((place, gateway)) => {
+                let hop = [RouteAttribute::Gateway(gateway.router.into()), RouteAttribute::Oif(gateway.link)];
+                if hop.iter().all(|attribute| route.attributes.contains(attribute)) {
+                    present.push(place);
+                }
+            }
         }
     }
     // A gateway whose link is down or gone must not hold up the others.
     let mut result = Ok(());
-    for (place, gateway) in gateways.iter().enumerate() {
+    // Replacing an IPv6 route with its equal is an event too, which would lead here again.
+    for (place, gateway) in gateways.iter().enumerate().filter(|(place, _)| !present.contains(place)) {
         let route = RouteMessageBuilder::<IpAddr>::new()
             .destination_prefix(Address::from_number(Family::of(gateway.router), 0).0, 0)?
             .gateway(gateway.router)?

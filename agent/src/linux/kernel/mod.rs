@@ -38,10 +38,11 @@ pub struct Kernel {
 
 impl Kernel {
     pub async fn open() -> anyhow::Result<Self> {
-        use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link};
+        use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule, Link};
         // Events have their own socket, so that a burst of them cannot drown a reply.
-        let (listener, _, events) =
-            rtnetlink::new_multicast_connection(&[Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route])?;
+        let (listener, _, events) = rtnetlink::new_multicast_connection(&[
+            Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route, Ipv4Rule, Ipv6Rule,
+        ])?;
         let (connection, handle, _) = rtnetlink::new_connection()?;
         tokio::spawn(listener);
         tokio::spawn(connection);
@@ -92,6 +93,7 @@ impl Kernel {
                     }
                 })
             }
+            Message::DelRule(rule) => gateways::is_ours(rule),
             _ => false,
         }
     }

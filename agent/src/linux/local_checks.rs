@@ -1,0 +1,119 @@
+//! The health checks of this node's Cilium agent and service proxy. They are those that their own pods' probes use.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::str::FromStr;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
+use holdfast_cluster::program::listen_address;
+use holdfast_crds::report::CiliumAgent;
+use kube::client::Body;
+use kube::{Client, Config};
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use crate::proxy_health::ProxyCheck;
+
+const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
+/// Cilium is slow to answer while it compiles its datapath.
+const CILIUM_DEADLINE: Duration = Duration::from_secs(5);
+const PROXY_DEADLINE: Duration = Duration::from_millis(1500);
+const KUBE_PROXY: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 10256);
+
+/// Where the service proxy is checked.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ProxyEndpoint {
+    Auto,
+    Off,
+    At(SocketAddr),
+}
+
+impl FromStr for ProxyEndpoint {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "off" => Ok(Self::Off),
+            _ => listen_address(text).map(Self::At).map_err(|_| "write auto, off, or an IP address and a port".into()),
+        }
+    }
+}
+
+fn client(endpoint: SocketAddr) -> anyhow::Result<Client> {
+    let mut config = Config::new(format!("http://{endpoint}").parse()?);
+    // The image has no certificates to load, and none is needed.
+    config.root_cert = Some(Vec::new());
+    config.default_retry = false;
+    Ok(Client::try_from(config)?)
+}
+
+async fn get(client: &Client, path: &str) -> anyhow::Result<http::StatusCode> {
+    // Without the header Cilium fails the check during an API outage and for a while after it, which must move nothing.
+    let request = http::Request::get(path).header("require-k8s-connectivity", "false").body(Body::empty())?;
+    let response = client.send(request).await?;
+    let status = response.status();
+    // Reading the body frees the connection for the next check.
+    response.into_body().collect_bytes().await?;
+    Ok(status)
+}
+
+/// The result of one check after another. Nothing is checked while the stream is not polled.
+pub fn cilium(endpoint: SocketAddr) -> anyhow::Result<BoxStream<'static, CiliumAgent>> {
+    let checks = stream::unfold((client(endpoint)?, Duration::ZERO), async |(client, pause)| {
+        sleep(pause).await;
+        let healthy =
+            matches!(timeout(CILIUM_DEADLINE, get(&client, "/healthz")).await, Ok(Ok(status)) if status.is_success());
+        Some((if healthy { CiliumAgent::Running } else { CiliumAgent::Stopped }, (client, BETWEEN_CHECKS)))
+    });
+    Ok(checks.boxed())
+}
+
+pub fn service_proxy(endpoint: ProxyEndpoint) -> anyhow::Result<BoxStream<'static, ProxyCheck>> {
+    let client = match endpoint {
+        ProxyEndpoint::Off => return Ok(stream::pending().boxed()),
+        ProxyEndpoint::Auto => client(KUBE_PROXY)?,
+        ProxyEndpoint::At(address) => client(address)?,
+    };
+    let checker = ProxyChecker { client, is_named: endpoint != ProxyEndpoint::Auto, cluster_ip_works: false };
+    let checks = stream::unfold((checker, Duration::ZERO), async |(mut checker, pause)| {
+        sleep(pause).await;
+        Some((checker.check().await, (checker, BETWEEN_CHECKS)))
+    });
+    Ok(checks.boxed())
+}
+
+struct ProxyChecker {
+    client: Client,
+    is_named: bool,
+    cluster_ip_works: bool,
+}
+
+impl ProxyChecker {
+    async fn check(&mut self) -> ProxyCheck {
+        // kube-proxy's /healthz also fails on a node that an autoscaler is about to remove, where it still forwards.
+        let ask = async {
+            match get(&self.client, "/livez").await? {
+                http::StatusCode::NOT_FOUND => get(&self.client, "/healthz").await,
+                status => Ok(status),
+            }
+        };
+        match timeout(PROXY_DEADLINE, ask).await {
+            Ok(Ok(status)) if status.is_success() => ProxyCheck::Passed,
+            Ok(Err(_)) if !self.is_named => ProxyCheck::NoEndpoint(self.try_cluster_ip().await),
+            _ => ProxyCheck::Failed,
+        }
+    }
+
+    /// Connects to the Service `kubernetes`, until that has worked once. Later failures would be the API servers'.
+    async fn try_cluster_ip(&mut self) -> Option<bool> {
+        let variable = |name| std::env::var(name).ok();
+        let (ip, port) = (variable("KUBERNETES_PORT_443_TCP_ADDR")?, variable("KUBERNETES_PORT_443_TCP_PORT")?);
+        if !self.cluster_ip_works {
+            let connect = TcpStream::connect(SocketAddr::new(ip.parse().ok()?, port.parse().ok()?));
+            self.cluster_ip_works = matches!(timeout(PROXY_DEADLINE, connect).await, Ok(Ok(_)));
+        }
+        Some(self.cluster_ip_works)
+    }
+}
