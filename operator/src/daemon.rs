@@ -20,7 +20,7 @@ use holdfast_crds::names::NAMESPACE;
 use crate::cache::request::Classes;
 use crate::controller::{Controller, Input};
 
-/// With more Local Services than fit a selector, every slice is watched.
+/// With more Services than fit a selector, every slice is watched.
 const MOST_NAMED_SERVICES: usize = 200;
 const BETWEEN_SLICE_WATCHES: Duration = Duration::from_millis(250);
 /// Inputs that are waiting are taken together, so that one decision covers them all.
@@ -45,7 +45,7 @@ fn watches(cluster: &Cluster) -> BoxStream<'static, Input> {
     .boxed()
 }
 
-/// Other Services' endpoints change all the time, and are never sent to the operator.
+/// The endpoints of Services of other types change all the time, and are not sent to the operator if that can be helped.
 fn watch_slices(cluster: &Cluster, names: Option<BTreeSet<String>>) -> BoxStream<'static, Input> {
     let selector = match &names {
         Some(names) if names.is_empty() => return stream::pending().boxed(),
@@ -63,19 +63,20 @@ pub async fn run(classes: Classes, listen: SocketAddr) -> anyhow::Result<()> {
     let (cluster, clock, stop) = (Cluster::new("holdfast-operator").await?, Clock::start(), stop_signal()?);
     let identity = format!("{}_{:08x}", std::env::var("POD_NAME").unwrap_or("operator".into()), fastrand::u32(..));
     tracing::info!(identity, version = env!("CARGO_PKG_VERSION"), "started");
-    let mut controller = Controller::new(identity, classes, clock.calendar, Safeguards::ALL);
+    let mut controller = Controller::new(identity, classes, clock.calendar(), Safeguards::ALL);
     let (mut inputs, mut questions, mut calls) =
         (watches(&cluster).ready_chunks(INPUTS_PER_TURN), monitor::serve(listen), FuturesUnordered::new());
     let (mut covered, mut rewatch) = (Some(BTreeSet::new()), Duration::ZERO);
     let mut slices = watch_slices(&cluster, covered.clone());
     tokio::pin!(stop);
     loop {
+        controller.set_calendar(clock.calendar());
         while let Some((request, call)) = controller.at(clock.now()).poll() {
             calls.push(cluster.call(call).map(|reply| (request, reply)));
         }
-        let outdated = covered.as_ref().is_some_and(|covered| !covered.iter().eq(controller.local_services()));
+        let outdated = covered.as_ref().is_some_and(|covered| !covered.iter().eq(controller.service_names()));
         if outdated && rewatch <= clock.now() {
-            covered = Some(controller.local_services().cloned().collect::<BTreeSet<_>>())
+            covered = Some(controller.service_names().cloned().collect::<BTreeSet<_>>())
                 .filter(|names| names.len() <= MOST_NAMED_SERVICES);
             slices = watch_slices(&cluster, covered.clone());
             rewatch = clock.now() + BETWEEN_SLICE_WATCHES;

@@ -41,6 +41,8 @@ pub struct AssignmentCache {
     pub by_pool: Index<String, Address>,
     /// The holders of assignments that were deleted in use, while this replica could not put them back.
     pub lost: BTreeMap<Address, String>,
+    /// The addresses after which someone has named an assignment that is for another address.
+    pub misnamed: BTreeSet<Address>,
     loads: BTreeMap<String, Load>,
 }
 

@@ -1,4 +1,4 @@
-//! The nodes on which `externalTrafficPolicy: Local` Services have endpoints.
+//! Whether Services have endpoints, and on which nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -13,6 +13,8 @@ const PROXY_SYNC: Duration = Duration::from_secs(2);
 #[derive(PartialEq)]
 struct Slice {
     family: Family,
+    /// Some endpoint takes connections, whether or not it is on a node.
+    serves: bool,
     ready: BTreeSet<String>,
     /// Terminating, but still serving.
     draining: BTreeSet<String>,
@@ -40,13 +42,18 @@ impl Endpoints {
     /// Returns the Service whose nodes may have changed.
     pub fn set(&mut self, slice: &EndpointSlice, present: bool, now: Time) -> Option<String> {
         let service = format!("{}/{}", slice.metadata.namespace, slice.metadata.labels.get(SERVICE_NAME_LABEL)?);
+        if slice.address_type == "FQDN" {
+            return None;
+        }
         let family = if slice.address_type == "IPv6" { Family::IPv6 } else { Family::IPv4 };
-        let mut nodes = Slice { family, ready: BTreeSet::new(), draining: BTreeSet::new() };
+        let mut nodes = Slice { family, serves: false, ready: BTreeSet::new(), draining: BTreeSet::new() };
         for endpoint in slice.endpoints.iter().filter(|_| present) {
             // As kube-proxy reads them: an absent `ready` or `serving` is true.
             if endpoint.conditions.ready != Some(false) {
+                nodes.serves = true;
                 nodes.ready.extend(endpoint.node_name.clone());
             } else if endpoint.conditions.serving != Some(false) && endpoint.conditions.terminating == Some(true) {
+                nodes.serves = true;
                 nodes.draining.extend(endpoint.node_name.clone());
             }
         }
@@ -65,6 +72,12 @@ impl Endpoints {
             self.settles.remove(&service);
         }
         changed.then_some(service)
+    }
+
+    /// Absent while the Service's slices are not known.
+    pub fn has_any(&self, service: &Service, family: Family) -> Option<bool> {
+        let mut slices = self.by_service.get(&service.key()).into_iter().flat_map(BTreeMap::values);
+        self.covers(service).then(|| slices.any(|slice| slice.family == family && slice.serves))
     }
 
     pub fn settles(&self, service: &str, now: Time) -> Option<Time> {

@@ -12,6 +12,7 @@ pub mod request;
 pub mod selector;
 pub mod services;
 pub mod space;
+pub mod suspicion;
 pub mod topology;
 
 use std::collections::BTreeMap;
@@ -28,6 +29,7 @@ use self::policies::Policies;
 use self::pools::Pools;
 use self::request::Classes;
 use self::services::Services;
+use self::suspicion::Suspicion;
 use self::topology::Topology;
 
 #[derive(Default)]
@@ -38,6 +40,7 @@ pub struct Cache {
     pub pasts: BTreeMap<String, PoolPast>,
     pub assignments: AssignmentCache,
     pub nodes: NodeCache,
+    pub suspicion: Suspicion,
     pub services: Services,
     pub endpoints: Endpoints,
     pub namespaces: BTreeMap<String, Labels>,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{Labels, Lease, Meta, Node};
 use holdfast_crds::report::CiliumAgent;
-use holdfast_crds::timing::{AGENT_LEASE, SILENT_NODE};
+use holdfast_crds::timing::{AGENT_LEASE, AGENT_OVERDUE, SILENT_NODE};
 use holdfast_crds::{Address, Family, Link, Port, VipAssignmentSpec, VipNodeSpec, names};
 use k8s_openapi::jiff::Timestamp;
 
@@ -45,12 +45,23 @@ pub struct NodeInfo {
     /// When its agent reported that Cilium no longer runs.
     pub cilium_stopped: Time,
     pub liveness: Liveness,
+    /// Its agent has missed two renewals, although its Lease may not have run out yet.
+    pub overdue: bool,
+    /// When the Node last ceased to be Ready.
+    pub became_unready: Time,
+    /// Since when it has been unable to forward Services' traffic.
+    pub proxy_failed: Option<Time>,
+    /// Why the API server refuses the operator's changes to the Node.
+    pub fence_refusal: Option<String>,
+    /// When one of its links last lost carrier.
+    pub lost_carrier: Option<Time>,
     /// A standby has taken over from it since its agent last renewed its Lease.
     pub suspect: bool,
     pub flaps: Flaps,
     /// When one of its links or BGP sessions last went down.
     pub faltered: Time,
-    renewed: Time,
+    /// When its agent last gave a sign of life.
+    pub renewed: Time,
 }
 
 /// The parts of a Node that scheduling reads. Other changes to a Node wake nothing.
@@ -84,6 +95,33 @@ impl NodeInfo {
     /// Whether it has just failed, or keeps failing.
     pub fn is_doubtful(&self, now: Time) -> bool {
         self.suspect || self.flaps.wait_ends(now).is_some()
+    }
+
+    /// Whether the API makes it look unhealthy, which may be the fault of the API.
+    pub fn looks_unhealthy(&self) -> bool {
+        self.node.is_some() && self.report.is_some() && (self.is_overdue() || !self.is_ready())
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        self.overdue || self.is_silent()
+    }
+
+    /// Returns whether that changes what the node can be given.
+    fn sign_of_life(&mut self, now: Time) -> bool {
+        let changed = self.liveness != Liveness::Alive || self.suspect || self.overdue;
+        self.liveness = Liveness::Alive;
+        self.suspect = false;
+        self.overdue = false;
+        self.renewed = now;
+        changed
+    }
+
+    pub fn set_node(&mut self, node: Option<Node>, now: Time) {
+        let was_ready = self.is_ready() || self.node.is_none();
+        self.node = node;
+        if was_ready && !self.is_ready() {
+            self.became_unready = now;
+        }
     }
 
     pub fn is_silent(&self) -> bool {
@@ -151,7 +189,15 @@ impl NodeInfo {
         if working_parts(self.report.as_ref()) < working_parts(old.as_ref()) {
             self.faltered = now;
         }
-        old != self.report
+        let (Some(old), Some(new)) = (&old, &self.report) else { return old != self.report };
+        let has_carrier = |report: &VipNodeSpec| report.links.iter().filter(|link| link.carrier).count();
+        if has_carrier(new) < has_carrier(old) {
+            self.lost_carrier = Some(now);
+        }
+        let changed = *old != VipNodeSpec { lease_error: old.lease_error.clone(), ..new.clone() };
+        // An agent that may not renew its Lease says so here instead.
+        let is_alive = new.lease_error.is_some() && new.lease_error != old.lease_error;
+        (is_alive && self.sign_of_life(now)) || changed
     }
 }
 
@@ -188,6 +234,12 @@ impl NodeCache {
         self.get(name).is_none_or(NodeInfo::is_silent)
     }
 
+    /// The reports of the other nodes whose agents are alive.
+    pub fn observers<'a>(&'a self, of: &'a str) -> impl Iterator<Item = (&'a str, &'a VipNodeSpec)> {
+        let live = self.registered().filter(move |(name, info)| *name != of && !info.is_overdue());
+        live.filter_map(|(name, info)| Some((name, info.report.as_ref()?)))
+    }
+
     /// Takes an agent's Lease. Returns its node if that changes what the node can be given.
     pub fn observe_lease(&mut self, lease: &Lease, listed: bool, calendar: Calendar, now: Time) -> Option<String> {
         let name =
@@ -205,11 +257,7 @@ impl NodeCache {
         if listed && old_version.is_none() && !recent {
             return None;
         }
-        let changed = info.liveness != Liveness::Alive || info.suspect;
-        info.liveness = Liveness::Alive;
-        info.suspect = false;
-        info.renewed = now;
-        changed.then(|| name.clone())
+        info.sign_of_life(now).then(|| name.clone())
     }
 
     /// Forgets a deleted Lease. Returns its node.
@@ -230,6 +278,9 @@ impl NodeCache {
         for (name, info) in &mut self.all {
             if after_gap && forgive_gaps {
                 info.renewed = now;
+            }
+            if now > info.renewed + AGENT_OVERDUE && !std::mem::replace(&mut info.overdue, true) {
+                changed.insert(name.clone());
             }
             let liveness = match now.saturating_sub(info.renewed) {
                 age if age > SILENT_NODE => Liveness::LongSilent,

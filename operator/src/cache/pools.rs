@@ -18,6 +18,7 @@ use super::space::Space;
 use super::topology::Topology;
 
 pub const CONTROL_PLANE_OWNER: &str = "control-plane";
+const MOST_OVERLAPS: usize = 8;
 
 /// A control-plane or egress address.
 #[derive(Clone, PartialEq)]
@@ -76,6 +77,25 @@ impl Pool {
         self.problems.iter().find(|problem| problem.reason == Reason::NotOnAnyLink)
     }
 
+    fn missing_link(&self, topology: &Topology) -> Option<Problem> {
+        let name = self.spec().interface.as_ref().filter(|name| !topology.link_names.contains(*name))?;
+        let known: Vec<_> = topology.link_names.iter().take(8).map(String::as_str).collect();
+        let cure =
+            if known.is_empty() { "start the agents".into() } else { format!("use one of {}", known.join(", ")) };
+        Some(Reason::NoLink.because(format!("interface: no node has a link named {name}: {cure}")))
+    }
+
+    /// A pool may cover some of the cluster's own addresses. It is a mistake if it covers nothing else.
+    fn nothing_left(&self, topology: &Topology) -> Option<Problem> {
+        let range =
+            self.listed.ranges().next().filter(|_| self.usable.count(false) == 0 && self.problems.is_empty())?;
+        let address = Address::from_number(range.family(), *range.numbers().start());
+        let cause = topology.use_of(address)?;
+        Some(Reason::InvalidEntry.because(format!(
+            "the cluster itself uses all that the pool lists ({address} {cause}): list other addresses"
+        )))
+    }
+
     fn read(object: VipPool) -> Self {
         let mut pool = Self {
             object,
@@ -132,22 +152,27 @@ pub struct Pools {
     pub all: Vec<Pool>,
     pub fixed: BTreeMap<Address, Fixed>,
     pub topology: Topology,
+    /// Each pool's place in `all`.
+    places: BTreeMap<String, usize>,
 }
 
 impl Pools {
     pub fn new(mut objects: Vec<VipPool>, topology: Topology) -> Self {
         // Where pools overlap the older one wins, so that a new pool disturbs nothing.
         objects.sort_by_key(|pool| (pool.metadata.creation_timestamp.clone(), pool.metadata.name.clone()));
-        let mut pools = Self { all: Vec::new(), fixed: BTreeMap::new(), topology };
+        let mut pools = Self { topology, ..Self::default() };
+        let mut in_older_pools = Space::default();
         for mut pool in objects.into_iter().map(Pool::read) {
-            for older in &pools.all {
-                if let Some(range) = pool.listed.common(&older.listed).ranges().next() {
-                    pool.problems.push(Reason::Overlap.because(format!(
-                        "{range} is also in pool {}, which keeps it: remove it from one of them",
-                        older.name()
-                    )));
-                }
-                pool.listed.subtract(&older.listed);
+            for range in pool.listed.common(&in_older_pools).ranges().take(MOST_OVERLAPS) {
+                let older = pools.listing(Address::from_number(range.family(), *range.numbers().start()));
+                pool.problems.push(Reason::Overlap.because(format!(
+                    "{range} is also in pool {}, which keeps it: remove it from one of them",
+                    older.map_or("", Pool::name)
+                )));
+            }
+            pool.listed.subtract(&in_older_pools);
+            for range in pool.listed.ranges() {
+                in_older_pools.insert(range);
             }
             pools.read_fixed(&mut pool);
             pools.all.push(pool);
@@ -177,8 +202,10 @@ impl Pools {
             pool.unasked = pool.usable.clone();
             pool.unasked.subtract(&pools.topology.cluster_subnets);
             pool.unasked.subtract(&pools.topology.added_by_others);
+            pool.problems.extend(pool.missing_link(&pools.topology).or_else(|| pool.nothing_left(&pools.topology)));
         }
         pools.all.sort_by_key(|pool| (pool.spec().priority.unwrap_or(i32::MAX), pool.name().to_owned()));
+        pools.places = pools.all.iter().enumerate().map(|(place, pool)| (pool.name().to_owned(), place)).collect();
         pools
     }
 
@@ -235,7 +262,11 @@ impl Pools {
     }
 
     pub fn get(&self, name: &str) -> Option<&Pool> {
-        self.all.iter().find(|pool| pool.name() == name)
+        self.all.get(*self.places.get(name)?)
+    }
+
+    pub fn get_mut(&mut self, name: &str) -> Option<&mut Pool> {
+        self.all.get_mut(*self.places.get(name)?)
     }
 
     /// The pool that has the address among those for Services.

@@ -4,6 +4,7 @@ use holdfast_cluster::view::Service;
 use holdfast_crds::{Address, Family, Problem, Reason, names};
 
 const KUBE_VIP_ADDRESSES: &str = "kube-vip.io/loadbalancerIPs";
+const KUBE_VIP_EGRESS: &str = "kube-vip.io/egress";
 const KUBE_VIP_IGNORE: &str = "kube-vip.io/ignore";
 const KUBE_VIP_INTERFACE: &str = "kube-vip.io/serviceInterface";
 /// In each list, the first that is present wins.
@@ -50,6 +51,35 @@ pub fn pool(service: &Service) -> Option<&str> {
 
 pub fn sharing_key(service: &Service) -> Option<&str> {
     Some(annotation(service, &SHARING_KEY)?.1)
+}
+
+/// The addresses that the Service had when the operator last wrote to it. A copy under another name has had none.
+pub fn last_addresses(service: &Service) -> Vec<Address> {
+    let value = annotation(service, &[names::LAST_ADDRESSES]).and_then(|(_, value)| value.split_once('='));
+    let list = value.filter(|(key, _)| *key == service.key()).map_or("", |(_, list)| list);
+    list.split(',').take(2).filter_map(|text| text.parse().ok()).collect()
+}
+
+/// The value of the annotation that [`last_addresses`] reads.
+pub fn spell_last_addresses(service: &Service, addresses: &[Address]) -> Option<String> {
+    Some(format!("{}={}", service.key(), names::address_list(addresses.iter().copied())?))
+}
+
+/// The first of the Service's annotations that looks as if Holdfast acted on it, and has no effect.
+pub fn idle_annotation(service: &Service) -> Option<Problem> {
+    let known = [names::ADDRESSES, names::POOL, names::SHARING_KEY];
+    let is_unknown = |key: &&String| {
+        key.starts_with("holdfast.dev/") && !known.contains(&key.as_str()) && *key != names::LAST_ADDRESSES
+    };
+    if let Some(key) = service.metadata.annotations.keys().find(is_unknown) {
+        let message = format!("the annotation {key} has no effect: use one of {}, or remove it", known.join(", "));
+        return Some(Reason::UnknownAnnotation.because(message));
+    }
+    annotation(service, &[KUBE_VIP_EGRESS]).filter(|(_, value)| *value == "true").map(|(key, _)| {
+        Reason::Unused.because(format!(
+            "the annotation {key} has no effect, so its pods leave with their nodes' addresses: give the address to a CiliumEgressGatewayPolicy, and remove the annotation"
+        ))
+    })
 }
 
 /// kube-vip has no sharing key: Services that repeat an address in its annotation share it.

@@ -15,10 +15,11 @@ pub struct Services {
     pub by_published: Index<Address, String>,
     /// By their cluster IPs and external IPs.
     pub by_other_address: Index<Address, String>,
+    /// By the addresses that they ask for, or had before they were restored from a backup.
     pub by_requested: Index<Address, String>,
     pub by_sharing_key: Index<String, String>,
-    /// Those with `externalTrafficPolicy: Local`, by their name without the namespace.
-    pub local: Index<String, String>,
+    /// By their name without the namespace, which is how their EndpointSlices are selected.
+    pub by_name: Index<String, String>,
 }
 
 impl Services {
@@ -50,12 +51,13 @@ impl Services {
         for address in service.spec.cluster_ips.iter().chain(&service.spec.external_ips).flat_map(|text| text.parse()) {
             self.by_other_address.set(&address, key.into(), present);
         }
-        for address in request::addresses(service).unwrap_or_default() {
+        let awaited = request::last_addresses(service).into_iter().filter(|_| service.published().next().is_none());
+        for address in request::addresses(service).unwrap_or_default().into_iter().chain(awaited) {
             self.by_requested.set(&address, key.into(), present);
         }
         if let Some(sharing_key) = request::sharing_key(service) {
             self.by_sharing_key.set(&sharing_key.into(), key.into(), present);
         }
-        self.local.set(&service.metadata.name, key.into(), present && request::is_local(service));
+        self.by_name.set(&service.metadata.name, key.into(), present);
     }
 }

@@ -1,5 +1,7 @@
 //! Sets of addresses, kept as ranges, so that a /64 costs no more than a /29.
 
+use std::ops::RangeInclusive;
+
 use holdfast_crds::range::Range;
 use holdfast_crds::{Address, Family};
 use rangemap::RangeInclusiveSet;
@@ -39,7 +41,14 @@ impl Space {
     }
 
     pub fn common(&self, other: &Space) -> Space {
-        Self([0, 1].map(|family| self.0[family].intersection(&other.0[family]).collect()))
+        // This takes time by the size of `self` alone, and `other` may be every address in use.
+        let clip = |ours: &RangeInclusive<u128>, theirs: &RangeInclusive<u128>| {
+            *ours.start().max(theirs.start())..=*ours.end().min(theirs.end())
+        };
+        Self([0, 1].map(|family| {
+            let overlaps = |ours| other.0[family].overlapping(ours).map(move |theirs| clip(ours, theirs));
+            self.0[family].iter().flat_map(overlaps).collect()
+        }))
     }
 
     /// The addresses that are not in `taken`, from either end.

@@ -1,5 +1,6 @@
 //! The addresses that the cluster uses for itself, and the subnets that its nodes reach.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use holdfast_crds::{Address, BgpPeerSpec, Link};
@@ -22,6 +23,7 @@ pub struct Topology {
     /// The addresses that other programs have added to nodes. A Service may ask for one, and gets it when it has gone.
     pub added_by_others: Space,
     pub subnets: Space,
+    pub link_names: BTreeSet<String>,
 }
 
 impl Topology {
@@ -62,6 +64,7 @@ impl Topology {
     }
 
     fn add_link(&mut self, link: &Link) {
+        self.link_names.insert(link.name.clone());
         for own in &link.addresses {
             if link.is_extra(own) {
                 self.added_by_others.insert(Address(own.addr()));

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use holdfast_cluster::call::{Call, Kind, Reply, parse};
+use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
 use holdfast_cluster::change::Object;
+use holdfast_cluster::pace;
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::Lease;
 use holdfast_crds::names::LEADER_LEASE;
@@ -14,6 +15,7 @@ const RETRY: Duration = Duration::from_millis(500);
 /// A leader that cannot renew its Lease stops leading after this, which is before the other replica takes over.
 const TENURE: Duration = Duration::from_secs(8);
 const EXPIRY: Duration = Duration::from_secs(10);
+const LONGEST_EXPIRY: Duration = Duration::from_secs(80);
 
 pub struct Election {
     identity: String,
@@ -23,11 +25,21 @@ pub struct Election {
     leads_until: Time,
     sent: Option<Time>,
     earliest: Time,
+    /// How long a write of the Lease takes, in whole seconds. On a slow API the Lease lasts longer by twice that.
+    latency: Duration,
 }
 
 impl Election {
     pub fn new(identity: String) -> Self {
-        Self { identity, lease: None, changed: Time::ZERO, leads_until: Time::ZERO, sent: None, earliest: Time::ZERO }
+        Self {
+            identity,
+            lease: None,
+            changed: Time::ZERO,
+            leads_until: Time::ZERO,
+            sent: None,
+            earliest: Time::ZERO,
+            latency: Duration::ZERO,
+        }
     }
 
     fn holder(&self) -> Option<&str> {
@@ -49,13 +61,15 @@ impl Election {
 
     pub fn poll_timeout(&self) -> Option<Time> {
         let taken = self.holder().is_some_and(|holder| holder != self.identity);
-        self.sent.is_none().then(|| if taken { self.earliest.max(self.changed + EXPIRY) } else { self.earliest })
+        let stated = self.lease.as_ref().and_then(|lease| lease.spec.lease_duration_seconds).unwrap_or_default();
+        let expiry = Duration::from_secs(stated.into()).clamp(EXPIRY, LONGEST_EXPIRY);
+        self.sent.is_none().then(|| if taken { self.earliest.max(self.changed + expiry) } else { self.earliest })
     }
 
     pub fn campaign(&mut self, calendar: Calendar, now: Time) -> Option<Call> {
         self.poll_timeout().filter(|due| *due <= now)?;
         self.sent = Some(now);
-        let content = json!({"spec": {"holderIdentity": self.identity, "leaseDurationSeconds": EXPIRY.as_secs(), "renewTime": calendar.micros(now)}});
+        let content = json!({"spec": {"holderIdentity": self.identity, "leaseDurationSeconds": (EXPIRY + 2 * self.latency).as_secs(), "renewTime": calendar.micros(now)}});
         let target = Kind::Lease.named(LEADER_LEASE);
         Some(match &self.lease {
             Some(lease) => target.patch_at(lease.version(), content),
@@ -66,8 +80,12 @@ impl Election {
     pub fn answered(&mut self, reply: Reply, now: Time) {
         let sent = self.sent.take().unwrap_or_default();
         self.earliest = now + RETRY;
+        let took = Duration::from_secs(now.saturating_sub(sent).as_secs()).min((LONGEST_EXPIRY - EXPIRY) / 2);
+        if reply.is_ok() || (matches!(reply, Err(Failure::Unknown(_))) && took >= pace::SHORTEST) {
+            self.latency = took;
+        }
         if let Ok(lease) = parse::<Lease>(reply) {
-            self.leads_until = sent + TENURE;
+            self.leads_until = sent + TENURE + 2 * self.latency;
             self.earliest = sent + RENEWAL;
             self.observe(Some(lease), false, now);
         }

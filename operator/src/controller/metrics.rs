@@ -1,11 +1,26 @@
 //! The operator's metrics.
 
-use holdfast_cluster::metric::Metric;
-use holdfast_crds::condition::PROTECTED;
+use holdfast_cluster::metric::{Metric, service_labels};
+use holdfast_crds::condition::{self, PROTECTED};
+use holdfast_crds::names::SERVICE_CONDITION;
+use holdfast_crds::{Reason, VipAssignment};
+use k8s_openapi::jiff::Timestamp;
 
 use crate::cache::pools::Pool;
 use crate::reconcile::assignment::MoveCounts;
 use crate::reconcile::context::Context;
+
+const RECENT_MILLIS: i64 = 10 * 60 * 1000;
+
+fn recent_takeovers(cx: &Context, stored: &VipAssignment) -> usize {
+    use Reason::{BriefSilence, LinkSilent, NoCarrier, NodeDown, StandIn};
+    let moves = stored.status.iter().flat_map(|status| &status.moves);
+    let takeovers = moves.filter(|entry| {
+        matches!(Reason::named(&entry.cause), Some(BriefSilence | LinkSilent | NoCarrier | NodeDown | StandIn))
+    });
+    let dates = takeovers.filter_map(|entry| entry.time.parse::<Timestamp>().ok());
+    dates.filter(|date| cx.calendar.unix_millis(cx.now) - date.as_millisecond() < RECENT_MILLIS).count()
+}
 
 pub fn collect(cx: &Context, waiting_services: usize, moves: &MoveCounts) -> Vec<Metric> {
     let cache = &cx.cache;
@@ -21,8 +36,20 @@ pub fn collect(cx: &Context, waiting_services: usize, moves: &MoveCounts) -> Vec
             ("purpose", format!("{:?}", stored.spec.purpose)),
             ("holder", stored.reported_holder().unwrap_or_default().into()),
         ];
-        (labels, f64::from(stored.is_ready()))
+        ([labels, service_labels(stored.spec.services())].concat(), f64::from(stored.is_ready()))
     });
+    let takeovers = in_use().map(|stored| (stored, recent_takeovers(cx, stored))).filter(|(_, count)| *count > 0);
+    let takeovers = takeovers.map(|(stored, count)| {
+        (
+            [vec![("address", stored.spec.address.to_string())], service_labels(stored.spec.services())].concat(),
+            count as f64,
+        )
+    });
+    let services = cache.services.keys().filter_map(|key| {
+        let ready = condition::find(&cache.our_service(key)?.status.conditions, SERVICE_CONDITION)?;
+        Some((service_labels(std::slice::from_ref(key)), f64::from(ready.is_true())))
+    });
+    let free = |pool: &Pool| pool.free(&cache.assignments.taken, cache.pasts.get(pool.name()));
     let mut agents = Vec::new();
     let mut sessions = Vec::new();
     for (node, info) in cache.nodes.registered() {
@@ -46,14 +73,34 @@ pub fn collect(cx: &Context, waiting_services: usize, moves: &MoveCounts) -> Vec
         Metric::gauge(
             "holdfast_pool_free",
             "A pool's addresses that Services can still get.",
-            per_pool(&|pool| pool.free(&cache.assignments.taken, cache.pasts.get(pool.name())) as f64),
+            per_pool(&|pool| free(pool) as f64),
+        ),
+        Metric::gauge(
+            "holdfast_pool_full",
+            "1 if a pool has addresses for Services, and none of them is free.",
+            per_pool(&|pool| f64::from(free(pool) == 0 && pool.unasked.count(false) > 0)),
         ),
         Metric::gauge(
             "holdfast_pool_ready",
             "1 if all of a pool can be used.",
             per_pool(&|pool| f64::from(pool.problems.is_empty())),
         ),
-        Metric::gauge("holdfast_address_ready", "1 if a node serves the address.", ready),
+        Metric::gauge("holdfast_address_ready", "1 if a client would be served at the address.", ready),
+        Metric::gauge(
+            "holdfast_service_ready",
+            "1 if a client would be served at each of a Service's addresses.",
+            services,
+        ),
+        Metric::gauge(
+            "holdfast_address_recent_takeovers",
+            "An address's takeovers in the last ten minutes, if it has had any.",
+            takeovers,
+        ),
+        Metric::gauge(
+            "holdfast_moves_held",
+            "1 while moves are held, because many nodes look unhealthy at once.",
+            plain(cache.suspicion.hold_ends(cx.now).is_some().into()),
+        ),
         Metric::gauge(
             "holdfast_addresses_unprotected",
             "Addresses that no standby can take over quickly.",

@@ -25,6 +25,7 @@ use crate::reconcile::cilium_node::CiliumNodeReconciler;
 use crate::reconcile::context::{Context, POOL_STATUS};
 use crate::reconcile::node::NodeReconciler;
 use crate::reconcile::pool::PoolReconciler;
+use crate::reconcile::pool_list::PoolList;
 use crate::reconcile::queue::{Key, Priority};
 use crate::reconcile::service::{self, ServiceReconciler};
 use crate::reconcile::triggers::{self, NodesChanged};
@@ -81,8 +82,7 @@ pub struct Controller {
     unlisted: BTreeSet<Kind>,
     /// Which addresses some node may be given has changed since the last poll.
     nodes_changed: bool,
-    /// So may the addresses that the cluster uses.
-    topology_changed: bool,
+    pool_list: PoolList,
     /// Calls that follow directly from a reply.
     follow_ups: VecDeque<(Key, Call)>,
     event_calls: usize,
@@ -102,7 +102,7 @@ impl Controller {
             election: Election::new(identity),
             unlisted: NEEDED.into(),
             nodes_changed: false,
-            topology_changed: false,
+            pool_list: PoolList::default(),
             follow_ups: VecDeque::new(),
             event_calls: 0,
             services: ServiceReconciler::default(),
@@ -119,6 +119,10 @@ impl Controller {
         self
     }
 
+    pub fn set_calendar(&mut self, calendar: Calendar) {
+        self.cx.calendar = calendar;
+    }
+
     /// A kind that has not been listed yet.
     pub fn waits_for(&self) -> Option<&'static str> {
         self.unlisted.first().map(|kind| kind.names().2)
@@ -129,8 +133,8 @@ impl Controller {
     }
 
     /// The names of the Services whose EndpointSlices must be watched.
-    pub fn local_services(&self) -> impl Iterator<Item = &String> {
-        self.cx.cache.services.local.keys()
+    pub fn service_names(&self) -> impl Iterator<Item = &String> {
+        self.cx.cache.services.by_name.keys()
     }
 
     /// The call that lets the other replica lead at once.
@@ -148,6 +152,7 @@ impl Controller {
             .poll_timeout()
             .into_iter()
             .chain(self.cx.queue.poll_timeout())
+            .chain(self.pool_list.poll_timeout())
             .min()
             .filter(|_| self.unlisted.is_empty())
     }
@@ -160,16 +165,16 @@ impl Controller {
         let cx = &mut self.cx;
         let mut changed = NodesChanged(false);
         match input {
-            Input::Pools(change) => triggers::pools(cx, change),
+            Input::Pools(change) => self.pool_list.observe(cx, change),
             Input::Assignments(change) => self.assignments.observe(cx, &mut self.nodes, change),
             Input::Reports(change) => changed = triggers::reports(cx, change),
             Input::Peers(change) => {
                 triggers::peers(cx, change);
-                self.topology_changed = true;
+                self.pool_list.topology_changed = true;
             }
             Input::ServiceCidrs(change) => {
                 triggers::service_cidrs(cx, change);
-                self.topology_changed = true;
+                self.pool_list.topology_changed = true;
             }
             Input::Nodes(change) => changed = triggers::nodes(cx, change),
             Input::Namespaces(change) => triggers::namespaces(cx, change),
@@ -210,12 +215,11 @@ impl Controller {
         }
         // This is done once for many changes to nodes, because it looks at all of them.
         if std::mem::take(&mut self.nodes_changed) {
+            triggers::review_nodes(&mut self.cx);
             self.assignments.wake_improvable(&mut self.cx);
-            self.topology_changed = true;
+            self.pool_list.topology_changed = true;
         }
-        if std::mem::take(&mut self.topology_changed) {
-            triggers::topology(&mut self.cx);
-        }
+        self.pool_list.update_cache(&mut self.cx);
         if self.cx.leading != self.election.leads(self.cx.now) {
             self.change_role();
         }
@@ -240,6 +244,7 @@ impl Controller {
             Key::CiliumNode(name) => self.cilium_nodes.reconcile(cx, name),
             _ if !cx.leading => None,
             Key::Service(key) => self.services.reconcile(cx, key),
+            Key::Pool(name) if !self.pool_list.has(cx, name) => None,
             Key::Pool(name) => self.pools.reconcile(cx, name),
             Key::Peer(name) => peer::reconcile(cx, name),
             Key::Rebalance => {
@@ -349,7 +354,7 @@ impl Controller {
             }
             Key::Pool(name) if read => self.pools.read_answered(name, reply),
             Key::Pool(name) => {
-                let known = cx.cache.pools.get(name).is_some();
+                let known = self.pool_list.has(cx, name);
                 self.take_reply(reply, known, Input::Pools);
             }
             Key::Peer(name) => {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Service;
 use holdfast_crds::condition::READY;
+use holdfast_crds::names::LAST_ADDRESSES;
 use holdfast_crds::{Address, Condition, Family, Problem, Reason};
 
 use self::permission::{may_share, may_take};
@@ -88,8 +89,8 @@ fn served_by_another(cache: &Cache, key: &str, service: &Service) -> Option<Prob
     )
 }
 
-/// The Service's address of one family. In order: the one that it names, the one that it has, the one in its status, that
-/// of a Service with the same sharing key, and a free one.
+/// The Service's address of one family. In order: the one that it names, the one that it has, the one in its status,
+/// the one that it had before a restore, that of a Service with the same sharing key, and a free one.
 fn choose(
     cache: &Cache,
     key: &str,
@@ -107,15 +108,28 @@ fn choose(
     if let Some(owned) = owned.filter(is_usable) {
         return Ok(owned);
     }
-    if owned.is_none()
-        && let Some(published) = service.published().map(Address).find(|address| address.family() == family)
-    {
-        use Reason::{AddressReserved, InvalidSelector, NotOnAnyLink, OutsidePools};
-        match take(published) {
+    let in_status = service.published().map(Address).find(|address| address.family() == family);
+    let before_restore = request::last_addresses(service).into_iter().find(|address| address.family() == family);
+    if let Some(old) = in_status.or(before_restore).filter(|_| owned.is_none()) {
+        use Reason::{AddressReserved, InvalidSelector, NotAdmitted, NotOnAnyLink, OutsidePools};
+        match take(old) {
+            Ok(address) => return Ok(address),
             // These can pass, and waiting is better than renumbering.
-            Err(problem)
-                if !matches!(problem.reason, OutsidePools | AddressReserved | NotOnAnyLink | InvalidSelector) => {}
-            result => return result,
+            Err(problem) if in_status.is_some() => {
+                if matches!(problem.reason, OutsidePools | AddressReserved | NotOnAnyLink | InvalidSelector) {
+                    return Err(problem);
+                }
+            }
+            // In a restore, the labels of a namespace may also be still to come.
+            Err(Problem {
+                reason: reason @ (OutsidePools | AddressReserved | NotOnAnyLink | InvalidSelector | NotAdmitted),
+                message,
+            }) => {
+                return Err(reason.because(format!(
+                    "it waits for the address that it had before: {message}. For a new address, remove the annotation {LAST_ADDRESSES}"
+                )));
+            }
+            Err(_) => {}
         }
     }
     if let Some(address) = shared_address(cache, key, service, family).filter(is_usable) {
@@ -133,7 +147,12 @@ fn choose(
 /// The condition that says that another host has an address which no client has been told of yet.
 pub fn blocking_condition(cache: &Cache, address: Address) -> Option<&Condition> {
     let stored = cache.assignments.stored(address)?;
-    let is_unpublished = !stored.spec.inherited && !cache.services.by_published.contains(&address);
+    let had_it = |owner: &String| {
+        cache.services.get(owner).is_some_and(|service| request::last_addresses(service).contains(&address))
+    };
+    let is_unpublished = !stored.spec.inherited
+        && !cache.services.by_published.contains(&address)
+        && !stored.spec.owners.iter().any(had_it);
     stored.condition(READY).filter(|ready| is_unpublished && ready.is(Reason::AddressInUse))
 }
 
@@ -169,6 +188,30 @@ fn shared_address(cache: &Cache, key: &str, service: &Service, family: Family) -
         }
     }
     candidates.into_iter().min().map(|(_, address)| address)
+}
+
+/// Says so if the Service has the sharing key of a Service in another namespace, and cannot share its address.
+pub fn refused_sharing(cache: &Cache, key: &str, service: &Service) -> Option<Problem> {
+    let partners = cache.services.by_sharing_key.get(request::sharing_key(service)?);
+    let ours = || cache.assignments.by_service.get(key);
+    let is_apart = |other: &&Service| {
+        let mut theirs = cache.assignments.by_service.get(&other.key());
+        let is_older =
+            (&other.metadata.creation_timestamp, other.key()) < (&service.metadata.creation_timestamp, key.into());
+        other.metadata.namespace != service.metadata.namespace
+            && is_older
+            && theirs.len() > 0
+            && !theirs.any(|address| ours().any(|own| own == address))
+    };
+    let pool = cache.pools.get(&cache.assignments.spec(*ours().next()?)?.pool)?;
+    let other = partners.filter_map(|other| cache.our_service(other)).find(is_apart)?;
+    (pool.spec().share_across_namespaces != Some(true)).then(|| {
+        Reason::NotShared.because(format!(
+            "it has the sharing key of Service {} and an address of its own, because pool {} keeps namespaces apart: use another key, or set shareAcrossNamespaces on the pool and ask for that Service's address in holdfast.dev/addresses",
+            other.key(),
+            pool.name()
+        ))
+    })
 }
 
 #[cfg(test)]

@@ -45,6 +45,10 @@ pub fn may_take(cache: &Cache, key: &str, service: &Service, address: Address) -
         }
         return may_share(cache, key, service, address);
     }
+    if cache.assignments.misnamed.contains(&address) {
+        let cure = format!("run `kubectl delete vipassignment {}`", address.name());
+        return refuse(Reason::AddressReserved, &format!("is the name of an assignment for another address: {cure}"));
+    }
     let topology = &cache.pools.topology;
     if !pool.usable.contains(address) || (topology.cluster_subnets.contains(address) && !publishes) {
         let off_link = pool.unreachable_addresses().filter(|_| !topology.subnets.contains(address));

@@ -59,6 +59,7 @@ pub fn free_address(cache: &Cache, service: &Service, family: Family, may_try_ag
 fn is_in_use(cache: &Cache, address: Address) -> bool {
     cache.services.by_published.contains(&address)
         || cache.services.by_other_address.contains(&address)
+        || cache.assignments.misnamed.contains(&address)
         || cache.policies.by_address.contains(&address)
 }
 

@@ -38,6 +38,8 @@ impl Events {
         let Some(stored) = cache.assignments.stored(address) else { return };
         if !warning {
             tracing::info!(%address, reason = %news.reason, "{}", news.message);
+        } else if stored.spec.services().is_empty() {
+            tracing::warn!(%address, reason = %news.reason, "{}", news.message);
         }
         for key in stored.spec.services() {
             if let Some(service) = cache.services.get(key) {

@@ -10,6 +10,7 @@ pub mod events;
 pub mod node;
 pub mod peer;
 pub mod pool;
+pub mod pool_list;
 pub mod queue;
 pub mod rebalance;
 pub mod service;

@@ -11,7 +11,7 @@ use holdfast_cluster::change::Object;
 use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Labels;
-use holdfast_crds::{Address, VipAssignment, names};
+use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec, names};
 use serde_json::{Map, Value, json};
 
 use super::context::Context;
@@ -36,6 +36,11 @@ struct Fence {
     stale: BTreeMap<Address, Time>,
 }
 
+/// The only node that may have the address's label.
+pub fn label_carrier(spec: &VipAssignmentSpec) -> Option<&String> {
+    spec.unfenced.as_ref().or(spec.holder.as_ref().filter(|_| !spec.settings.unlabelled))
+}
+
 #[derive(Default)]
 pub struct NodeReconciler {
     fences: BTreeMap<String, Fence>,
@@ -44,13 +49,12 @@ pub struct NodeReconciler {
 }
 
 impl NodeReconciler {
-    /// Whether the holder has been fenced since this version of the assignment was written. If not, a fence is begun,
-    /// and the address is queued when it is done.
+    /// Whether the node that may have the label has been fenced since this version of the assignment was written. If not,
+    /// a fence is begun, and the address is queued when it is done or refused.
     pub fn fence(&mut self, cx: &mut Context, stored: &VipAssignment) -> bool {
         let (spec, version) = (&stored.spec, stored.version());
-        let Some(holder) = &spec.holder else { return true };
-        if spec.settings.unlabelled
-            || !cx.safeguards.has(Safeguard::Fence)
+        let Some(holder) = label_carrier(spec) else { return true };
+        if !cx.safeguards.has(Safeguard::Fence)
             || self.fenced.get(&spec.address).is_some_and(|fenced| fenced == version)
         {
             return true;
@@ -67,6 +71,11 @@ impl NodeReconciler {
             }
         }
         false
+    }
+
+    /// A restore of etcd brings old versions back, together with the labels that were removed after them.
+    pub fn forget_fences(&mut self) {
+        self.fenced.clear();
     }
 
     /// The assignment is gone.
@@ -99,6 +108,13 @@ impl NodeReconciler {
 
     /// Returns whether the call did what it was for.
     pub fn answered(&mut self, cx: &mut Context, name: &str, kind: Kind, failure: Option<&Failure>) -> bool {
+        if kind == Kind::Node {
+            match failure {
+                Some(Failure::Refused(why)) => self.set_refusal(cx, name, Some(format!("{why:.500}"))),
+                None | Some(Failure::NotFound) => self.set_refusal(cx, name, None),
+                Some(_) => {}
+            }
+        }
         match (kind, failure) {
             (Kind::Node, None | Some(Failure::NotFound)) => {
                 self.fences.entry(name.into()).or_default().node_done = true
@@ -108,6 +124,15 @@ impl NodeReconciler {
             _ => return false,
         }
         true
+    }
+
+    fn set_refusal(&self, cx: &mut Context, name: &str, refusal: Option<String>) {
+        let Some(info) = cx.cache.nodes.all.get_mut(name).filter(|info| info.fence_refusal != refusal) else { return };
+        info.fence_refusal = refusal;
+        let Some(fence) = self.fences.get(name) else { return };
+        for &address in fence.under_way.keys().chain(fence.waiting.keys()) {
+            cx.queue.push(Key::Address(address), Priority::Urgent);
+        }
     }
 
     fn finish(&mut self, cx: &mut Context, name: &str) {

@@ -50,7 +50,7 @@ pub fn reconcile(cx: &mut Context, assignments: &mut AssignmentReconciler) {
 
 fn is_in_motion(entry: &Entry, assignments: &AssignmentReconciler) -> bool {
     assignments.is_about_to_move(entry.spec.address)
-        || entry.stored.as_ref().is_some_and(|stored| stored.is_ready() && stored.agreed_holder().is_none())
+        || entry.stored.as_ref().is_some_and(|stored| stored.is_announced() && stored.agreed_holder().is_none())
 }
 
 fn better_holder<'a>(cx: &'a Context, spec: &'a VipAssignmentSpec) -> Option<(Gain, &'a str)> {
@@ -63,6 +63,9 @@ fn better_holder<'a>(cx: &'a Context, spec: &'a VipAssignmentSpec) -> Option<(Ga
     let other = constraints
         .best_holder()
         .filter(|node| cx.cache.nodes.get(node).is_some_and(|info| !info.is_doubtful(cx.now)))?;
+    if constraints.holds_place_of(holder) {
+        return None;
+    }
     let held = |node: &str| cx.cache.assignments.load(node).held;
     let gain =
         (constraints.weight(other) - constraints.weight(holder), held(holder) - held(other) - constraints.group_size());

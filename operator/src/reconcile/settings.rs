@@ -40,6 +40,7 @@ pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
     if purpose.owned_by_services {
         add_services(cache, spec);
     }
+    spec.settings.unlabelled |= spec.unfenced.is_some();
 }
 
 fn from_pool(pool: &Pool, spec: &VipAssignmentSpec) -> Settings {

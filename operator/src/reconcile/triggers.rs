@@ -1,5 +1,5 @@
-//! Puts what the watches deliver into the cache, and queues what each change affects. Assignments and CiliumNodes are
-//! taken in by their own reconcilers.
+//! Puts what the watches deliver into the cache, and queues what each change affects. Assignments, pools and
+//! CiliumNodes are taken in by modules of their own.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -7,14 +7,13 @@ use std::time::Duration;
 use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::view::{EndpointSlice, Lease, Node, Plain, Policy, Service, ServiceCidr};
-use holdfast_crds::{Address, BgpPeer, VipNode, VipPool};
+use holdfast_crds::names::LAST_ADDRESSES;
+use holdfast_crds::{Address, BgpPeer, VipNode};
 
-use super::context::{Context, POOL_STATUS};
+use super::context::Context;
 use super::queue::{Key, Priority};
 use super::rebalance;
-use crate::cache::past::PoolPast;
-use crate::cache::pools::Pools;
-use crate::cache::topology::Topology;
+use crate::cache::nodes::NodeInfo;
 
 /// Many nodes' sessions come up together, and one status write covers them.
 const PEER_STATUS: Duration = Duration::from_millis(200);
@@ -22,65 +21,6 @@ const PEER_STATUS: Duration = Duration::from_millis(200);
 /// Whether a change affects which addresses some node may be given.
 #[must_use]
 pub struct NodesChanged(pub bool);
-
-pub fn pools(cx: &mut Context, change: Change<VipPool>) {
-    if change.is_outdated(|pool| cx.cache.pools.get(pool.name()).map(|known| &known.object)) {
-        return;
-    }
-    if let Change::Applied(object) = &change {
-        let mut pools = cx.cache.pools.all.iter_mut();
-        if let Some(pool) =
-            pools.find(|pool| pool.object.metadata.uid == object.metadata.uid && pool.object.spec == object.spec)
-        {
-            // Only its status or its metadata has changed.
-            pool.object = object.clone();
-            return cx.queue_after(Key::Pool(object.name().into()), POOL_STATUS);
-        }
-    }
-    let (objects, topology) = std::mem::take(&mut cx.cache.pools).into_parts();
-    let mut objects: BTreeMap<_, _> = objects.into_iter().map(|pool| (pool.name().to_owned(), Some(pool))).collect();
-    objects.extend(change.by_name(objects.keys()));
-    set_pools(cx, objects.into_values().flatten().collect(), topology);
-    for entry in cx.cache.assignments.entries() {
-        cx.queue.push(Key::Address(entry.spec.address), Priority::Low);
-    }
-    // A Service that does without one of its families may be able to have it now.
-    for key in cx.cache.services.keys() {
-        if cx
-            .cache
-            .services
-            .get(key)
-            .is_some_and(|service| service.spec.ip_families.len() > service.published().count())
-        {
-            cx.queue.push(Key::Service(key.clone()), Priority::Low);
-        }
-    }
-    cx.queue_after(Key::Rebalance, rebalance::PAUSE);
-}
-
-/// Checks the pools again if the addresses that the cluster uses have changed.
-pub fn topology(cx: &mut Context) {
-    let topology = cx.cache.topology();
-    if topology != cx.cache.pools.topology {
-        let (objects, _) = std::mem::take(&mut cx.cache.pools).into_parts();
-        set_pools(cx, objects, topology);
-    }
-}
-
-fn set_pools(cx: &mut Context, objects: Vec<VipPool>, topology: Topology) {
-    cx.cache.pools = Pools::new(objects, topology);
-    let mut old_pasts = std::mem::take(&mut cx.cache.pasts);
-    for pool in &cx.cache.pools.all {
-        let past = old_pasts.remove(pool.name()).unwrap_or_else(|| {
-            let mut past = PoolPast::default();
-            past.read_status(&pool.object.status.clone().unwrap_or_default(), cx.now);
-            past
-        });
-        cx.cache.pasts.insert(pool.name().into(), past);
-        cx.queue.push(Key::Pool(pool.name().into()), Priority::Urgent);
-    }
-    cx.wake_waiting_services();
-}
 
 pub fn service_cidrs(cx: &mut Context, change: Change<ServiceCidr>) {
     for (name, found) in change.by_name(cx.cache.service_cidrs.keys()) {
@@ -123,9 +63,10 @@ pub fn services(cx: &mut Context, change: Change<Service>) {
 
 /// Whether the Service asks for something else, or has lost an address from its status.
 fn is_edited(old: &Service, new: &Service) -> bool {
-    old.spec != new.spec
-        || old.metadata.annotations != new.metadata.annotations
-        || old.published().any(|ip| !new.publishes(Address(ip)))
+    fn requests(service: &Service) -> impl Iterator<Item = (&String, &String)> {
+        service.metadata.annotations.iter().filter(|(key, _)| *key != LAST_ADDRESSES)
+    }
+    old.spec != new.spec || !requests(old).eq(requests(new)) || old.published().any(|ip| !new.publishes(Address(ip)))
 }
 
 fn wake_addresses_of(cx: &mut Context, service: &str) {
@@ -143,14 +84,16 @@ pub fn endpoint_slices(cx: &mut Context, change: Change<EndpointSlice>, covered:
             for slice in &slices {
                 endpoints.set(slice, true, cx.now);
             }
-            let local = &cx.cache.services.local;
-            local.keys().flat_map(|name| local.get(name)).cloned().collect()
+            cx.cache.services.keys().cloned().collect()
         }
         Change::Applied(slice) => endpoints.set(&slice, true, cx.now).into_iter().collect(),
         Change::Deleted(slice) => endpoints.set(&slice, false, cx.now).into_iter().collect(),
     };
     for service in affected {
-        wake_addresses_of(cx, &service);
+        if cx.cache.services.get(&service).is_some() {
+            wake_addresses_of(cx, &service);
+            cx.queue.push(Key::Service(service), Priority::Low);
+        }
     }
 }
 
@@ -162,8 +105,8 @@ pub fn nodes(cx: &mut Context, change: Change<Node>) -> NodesChanged {
     for (name, node) in change.by_name(cx.cache.nodes.all.keys()) {
         let info = cx.cache.nodes.entry(&name, cx.now);
         let before = info.profile();
-        info.node = node;
-        if info.profile() != before {
+        info.set_node(node, cx.now);
+        if info.profile() != before || info.report.as_ref().is_some_and(|report| report.label_error.is_some()) {
             changed = true;
             wake_node(cx, &name);
             // A Service's condition says whether its holder has the exclusion label.
@@ -184,9 +127,16 @@ pub fn reports(cx: &mut Context, change: Change<VipNode>) -> NodesChanged {
     for (name, report) in change.by_name(cx.cache.nodes.all.keys()) {
         let info = cx.cache.nodes.entry(&name, cx.now);
         info.report_version = report.as_ref().map(|report| report.version().into());
+        let unreachable = |info: &NodeInfo| info.report.as_ref().map(|report| report.unreachable_addresses.clone());
+        let before = unreachable(info);
         if info.set_report(report.map(|report| report.spec), cx.now) {
             changed = true;
             wake_node(cx, &name);
+        }
+        if cx.cache.nodes.get(&name).and_then(unreachable) != before {
+            for entry in cx.cache.assignments.entries().filter(|entry| entry.spec.standbys.is_empty()) {
+                cx.queue.push(Key::Address(entry.spec.address), Priority::Normal);
+            }
         }
     }
     NodesChanged(changed)
@@ -207,6 +157,13 @@ pub fn agent_leases(cx: &mut Context, leases: BTreeMap<String, Option<Lease>>, l
         wake_node(cx, name);
     }
     NodesChanged(!changed.is_empty())
+}
+
+/// Compares the nodes with each other. That is done once for many changes, because it looks at all of them.
+pub fn review_nodes(cx: &mut Context) {
+    for name in cx.cache.suspicion.review(&mut cx.cache.nodes, cx.now) {
+        wake_node(cx, &name);
+    }
 }
 
 /// Queues everything that names the node, after a change to what it may be given.

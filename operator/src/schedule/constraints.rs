@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::Time;
 use holdfast_crds::purpose::Properties;
 use holdfast_crds::timing::{FALTER_GRACE, MAX_PER_NODE};
@@ -21,9 +22,11 @@ pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-b
 const CILIUM_RESTART: Duration = Duration::from_secs(60);
 
 /// The needs of one address, together with those of its group: the addresses that must be on the same node.
+#[derive(Clone)]
 pub struct Constraints<'a> {
     pub(super) cache: &'a Cache,
     pub(super) now: Time,
+    pub safeguards: Safeguards,
     pub(super) spec: &'a VipAssignmentSpec,
     pub(super) purpose: Properties,
     /// Each address of the group, this one included, with its node selector.
@@ -39,7 +42,7 @@ pub struct Constraints<'a> {
 }
 
 impl<'a> Constraints<'a> {
-    /// Absent while the endpoints of one of the group's `Local` Services are not known.
+    /// Absent while endpoints that matter are not known.
     pub fn of(cache: &'a Cache, spec: &'a VipAssignmentSpec, now: Time) -> Option<Self> {
         let purpose = spec.purpose.properties();
         let others = cache.assignments.group(spec.address).into_iter().filter(|other| *other != spec.address);
@@ -63,6 +66,15 @@ impl<'a> Constraints<'a> {
             }
         }
 
+        if spec.settings.announcers().bgp.is_some_and(|bgp| bgp.require_endpoints == Some(true)) {
+            let services = spec.services().iter().filter_map(|owner| cache.services.get(owner));
+            let served: Option<Vec<_>> =
+                services.map(|service| cache.endpoints.has_any(service, spec.address.family())).collect();
+            if served.as_ref()?.iter().all(|served| !served) && served != Some(Vec::new()) {
+                endpoint_nodes = Some(BTreeSet::new());
+            }
+        }
+
         let pool = cache.pools.get(&spec.pool).map(|pool| pool.spec());
         let preferred = pool.iter().flat_map(|pool| &pool.preferred_nodes);
         let max_per_node = pool.and_then(|pool| pool.max_per_node).filter(|_| !purpose.on_control_plane_nodes);
@@ -70,6 +82,7 @@ impl<'a> Constraints<'a> {
         Some(Self {
             cache,
             now,
+            safeguards: Safeguards::ALL,
             spec,
             purpose,
             group,
@@ -99,6 +112,8 @@ impl<'a> Constraints<'a> {
             Some(Unschedulable::Excluded)
         } else if self.is_passed_over_for_cilium(name, planned) {
             Some(Unschedulable::NoCilium)
+        } else if self.is_passed_over_for_proxy(info, planned) {
+            Some(Unschedulable::ProxyUnhealthy)
         } else if !planned && self.spec.settings.announcers().layer2 && self.is_full(name) && !self.is_in_plan(name) {
             Some(Unschedulable::Full)
         } else {
@@ -122,14 +137,17 @@ impl<'a> Constraints<'a> {
         if self.purpose.shared_with_static_pods && planned && self.spec.settings.announcers().layer2 {
             return None;
         }
-        if info.is_silent() {
+        let is_held = planned && self.holds_place_of(name);
+        if info.is_silent() && !is_held {
             return Some(Unschedulable::NoAgent);
         }
-        if info.liveness == Liveness::Unknown && !planned {
+        if (info.liveness == Liveness::Unknown || info.overdue) && !planned {
             return Some(Unschedulable::Unheard);
         }
         // The agent checks the API server itself, and Nodes are not Ready until a CNI has been installed through it.
-        if !info.is_ready() && !self.purpose.health_gated {
+        // The first Node of a wave waits to see whether others follow.
+        let may_be_ready = is_held || (planned && self.now < info.became_unready + FALTER_GRACE);
+        if !info.is_ready() && !self.purpose.health_gated && !may_be_ready {
             return Some(Unschedulable::NotReady);
         }
         let Some(report) = &info.report else { return (!planned).then_some(Unschedulable::NoAgent) };
@@ -140,6 +158,42 @@ impl<'a> Constraints<'a> {
             return Some(obstacle);
         }
         self.lacks_endpoint(name).then_some(Unschedulable::NoEndpoint)
+    }
+
+    /// Whether the node keeps its part although it looks unhealthy, because many do. The other nodes' checks on the wire
+    /// do not go through the API, so a node that they find silent really is.
+    pub fn holds_place_of(&self, name: &str) -> bool {
+        self.cache.suspicion.hold_ends(self.now).is_some()
+            && self.safeguards.has(Safeguard::HoldMoves)
+            && self.cache.nodes.get(name).is_some_and(|info| info.looks_unhealthy() && !info.suspect)
+            && !self
+                .cache
+                .nodes
+                .observers(name)
+                .any(|(_, report)| report.silent_nodes.iter().any(|silent| silent == name))
+    }
+
+    pub(super) fn lacks_proxy(&self, name: &str) -> bool {
+        self.purpose.owned_by_services && self.cache.nodes.get(name).is_some_and(|info| info.proxy_failed.is_some())
+    }
+
+    /// A proxy's last rules go on working while it restarts, so a node keeps its part for a moment.
+    fn end_of_proxy_restart(&self, info: &NodeInfo) -> Option<Time> {
+        let failed = info.proxy_failed.filter(|_| self.purpose.owned_by_services)?;
+        Some(failed.max(self.cache.suspicion.first_proxy_recovered) + FALTER_GRACE)
+    }
+
+    fn is_passed_over_for_proxy(&self, info: &NodeInfo, planned: bool) -> bool {
+        let is_better = |(other, info): (&str, &NodeInfo)| {
+            info.proxy_failed.is_none() && !self.is_excluded(info) && self.check_alone(other, info, false).is_none()
+        };
+        self.end_of_proxy_restart(info).is_some_and(|end| !planned || end <= self.now)
+            && self.cache.nodes.registered().any(is_better)
+    }
+
+    /// The same needs, except that any node will do whether or not it has an endpoint.
+    pub(super) fn without_endpoints(&self) -> Self {
+        Self { endpoint_nodes: None, all_excluded: OnceCell::new(), ..self.clone() }
     }
 
     pub(super) fn lacks_endpoint(&self, name: &str) -> bool {
@@ -204,6 +258,11 @@ impl<'a> Constraints<'a> {
             if !info.faltered.is_zero() {
                 times.push(info.faltered + FALTER_GRACE);
             }
+            if info.looks_unhealthy() {
+                times.push(info.became_unready + FALTER_GRACE);
+                times.extend(self.cache.suspicion.hold_ends(self.now));
+            }
+            times.extend(self.end_of_proxy_restart(info));
         }
         for info in self.spec.named().filter_map(|node| self.cache.nodes.get(node)) {
             times.extend(info.flaps.wait_ends(self.now));
@@ -271,6 +330,9 @@ impl<'a> Constraints<'a> {
             Some(obstacle @ (Unschedulable::Full | Unschedulable::NoEndpoint)) => obstacle.reason(),
             _ => Reason::NoEligibleNode,
         };
+        if reason == Reason::NoEndpoint && self.endpoint_nodes.as_ref().is_some_and(BTreeSet::is_empty) {
+            return reason.because("no node has a ready endpoint for it: start one of the Service's pods");
+        }
         let mut lines = Vec::new();
         for (obstacle, names) in &by_obstacle {
             let others = if names.len() > MOST_NAMES { " and others" } else { "" };

@@ -57,10 +57,21 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
     let adopting =
         constraints.purpose.shared_with_static_pods && spec.settings.announcers().layer2 && spec.holder.is_none();
     if target.is_none() && !adopting && (spec.holder.is_none() || obstacle.is_some()) {
-        target =
-            constraints.best_holder().map(|node| (node, obstacle.map_or(Reason::Allocated, Unschedulable::reason)));
+        // A holder that may well be serving is not exchanged for a node that has just failed.
+        let is_no_better = |node: &&str| {
+            obstacle.is_some_and(Unschedulable::is_doubt)
+                && constraints.cache.nodes.get(node).is_some_and(|info| info.is_doubtful(constraints.now))
+        };
+        let best = constraints.best_holder().filter(|node| !is_no_better(node));
+        target = best.map(|node| (node, obstacle.map_or(Reason::Allocated, Unschedulable::reason)));
         if target.is_none() {
-            decision.trouble = Some(constraints.why_nowhere());
+            let trouble = constraints.why_nowhere();
+            // A node takes the address before the first pod has started. That shows whether another host has it, and
+            // so the address can be published, which some operators wait for before they start the pod.
+            if trouble.reason == Reason::NoEndpoint && spec.holder.is_none() && spec.settings.announcers().layer2 {
+                target = constraints.without_endpoints().best_holder().map(|node| (node, Reason::Allocated));
+            }
+            decision.trouble = Some(trouble);
             // Any other holder stays, because one that may still be serving is better than none.
             if let Some(obstacle @ (Unschedulable::NoNode | Unschedulable::NotSelected)) = obstacle {
                 decision.holder = None;
@@ -91,6 +102,11 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
     let holder = decision.holder.as_ref().and_then(|node| constraints.cache.nodes.get(node));
     decision.improvable = decision.trouble.is_some()
         || decision.standbys.len() < 2
+        || decision
+            .holder
+            .iter()
+            .chain(&decision.standbys)
+            .any(|node| constraints.lacks_proxy(node) || constraints.check_planned(node).is_some())
         || holder.is_some_and(|info| info.labels().contains_key(EXCLUDE_LABEL))
         || !constraints.purpose.owned_by_services
         || spec.settings.announcers().bgp.is_some();
@@ -107,7 +123,10 @@ fn confirmed_stand_in<'a>(
 ) -> Target<'a> {
     let spec = constraints.spec;
     let report = circumstances.stored?.stand_in()?;
-    if !spec.standbys.contains(&report.node) || constraints.check_planned(&report.node).is_some() {
+    let obstacle = constraints.check_planned(&report.node);
+    if !spec.standbys.contains(&report.node)
+        || obstacle.is_some_and(|obstacle| !obstacle.is_doubt() || obstacle == Unschedulable::NoCarrier)
+    {
         return None;
     }
     decision.uncontested = !report.contested;

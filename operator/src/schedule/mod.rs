@@ -2,6 +2,7 @@
 
 mod constraints;
 mod decision;
+pub mod reachability;
 mod standbys;
 mod unschedulable;
 

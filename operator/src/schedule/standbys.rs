@@ -2,10 +2,12 @@
 
 use std::cmp::Reverse;
 
+use holdfast_cluster::safeguard::Safeguard;
 use holdfast_crds::assignment::MOST_STANDBYS;
 use holdfast_crds::names;
 
 use super::constraints::Constraints;
+use super::unschedulable::Unschedulable;
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const STANDBYS: usize = 2;
@@ -13,7 +15,8 @@ const STANDBYS: usize = 2;
 /// That spreads a dead node's addresses, and limits how many nodes each node has to monitor.
 const RING: usize = 7;
 
-/// Keeps the standbys that still qualify, in their order, and adds more if there are too few.
+/// Keeps the standbys that still qualify, in their order, and adds more if there are too few. A standby that only looks
+/// unhealthy stays until a better one replaces it.
 pub fn choose(constraints: &Constraints, holder: Option<&str>) -> Vec<String> {
     let Constraints { spec, cache, purpose, .. } = constraints;
     if holder.is_none() && !purpose.shared_with_static_pods {
@@ -45,10 +48,18 @@ pub fn choose(constraints: &Constraints, holder: Option<&str>) -> Vec<String> {
         let more = next_on_ring(constraints, holder.unwrap_or_default(), &chosen);
         chosen.extend(more);
     }
+    // Where every node of the plan gets traffic from the routers, an unhealthy one does harm.
+    if constraints.safeguards.has(Safeguard::KeepStandbys) && (!every_node || spec.settings.announcers().layer2) {
+        let is_doubted = |node: &&String| constraints.check_planned(node).is_some_and(Unschedulable::is_doubt);
+        chosen.extend(
+            spec.standbys.iter().filter(|node| Some(node.as_str()) != holder).filter(is_doubted).map(String::as_str),
+        );
+    }
     // Later standbys wait for the first to try. That wait is wasted on a node with no agent or no Cilium.
     chosen.sort_by_key(|node| {
         let no_agent = cache.nodes.get(node).is_none_or(|info| info.is_silent() || info.report.is_none());
-        (no_agent, constraints.lacks_cilium(node))
+        let is_doubted = constraints.is_in_plan(node) && constraints.check_planned(node).is_some();
+        (is_doubted, no_agent && !constraints.holds_place_of(node), constraints.lacks_cilium(node))
     });
     chosen.into_iter().take(wanted).map(String::from).collect()
 }

@@ -17,10 +17,16 @@ pub enum Unschedulable {
     NoEndpoint,
     Excluded,
     NoCilium,
+    ProxyUnhealthy,
     Full,
 }
 
 impl Unschedulable {
+    /// Whether the node only looks unhealthy, and may still be able to serve. Such a node is better than none.
+    pub fn is_doubt(self) -> bool {
+        matches!(self, Self::NoAgent | Self::Unheard | Self::NotReady | Self::NoCarrier | Self::ProxyUnhealthy)
+    }
+
     pub fn reason(self) -> Reason {
         match self {
             Self::NoNode => Reason::NodeGone,
@@ -30,6 +36,7 @@ impl Unschedulable {
             Self::NoPeering => Reason::NoPeering,
             Self::NoEndpoint => Reason::NoEndpoint,
             Self::NoCilium => Reason::CiliumNotRunning,
+            Self::ProxyUnhealthy => Reason::ProxyUnhealthy,
             Self::Full => Reason::NodesFull,
             Self::NotSelected | Self::NotReady | Self::Excluded => Reason::NodeIneligible,
         }
@@ -48,6 +55,7 @@ impl Unschedulable {
             Self::NoEndpoint => "no usable endpoint, and externalTrafficPolicy is Local (start a pod there)",
             Self::Excluded => "labelled exclude-from-external-load-balancers",
             Self::NoCilium => "its Cilium agent is not running (see its pod)",
+            Self::ProxyUnhealthy => "its service proxy is not healthy (see its kube-proxy or Cilium pod)",
             Self::Full => "full (raise the pool's maxPerNode, or add nodes)",
         }
     }

@@ -2,42 +2,71 @@
 
 use holdfast_cluster::call::{Call, Kind, difference};
 use holdfast_cluster::change::Object;
-use holdfast_crds::condition::{IN_POOL, POLICIES_MATCH, PORTS_FREE, PROTECTED, READY, STABLE};
-use holdfast_crds::{Condition, Problem, Reason, VipAssignment, VipAssignmentSpec};
+use holdfast_crds::condition::{
+    IN_POOL, IN_USE, LABELLED, POLICIES_MATCH, PORTS_FREE, PROTECTED, REACHABLE, READY, STABLE,
+};
+use holdfast_crds::history::Move;
+use holdfast_crds::{Condition, Problem, Reason, VipAssignment, VipAssignmentSpec, VipAssignmentStatus, names};
 
 use super::{policy, stability};
 use crate::cache::Cache;
 use crate::reconcile::context::Context;
+use crate::reconcile::node::label_carrier;
+use crate::schedule::{Constraints, reachability};
 
-/// `trouble` is why the address has no holder, or one that it should not have. `silence_reported` is kept by the caller
-/// from one pass to the next.
-pub fn write(
-    cx: &mut Context,
-    stored: &VipAssignment,
+/// What the rules of scheduling say about an address as it is planned.
+pub struct Findings {
+    /// Why the address has no holder, or one that it should not have.
     trouble: Option<Problem>,
-    silence_reported: &mut bool,
-) -> Option<Call> {
+    obstacle: Option<Problem>,
+    /// The holder looks unhealthy, and keeps the address because many nodes do.
+    is_held: bool,
+    /// The standbys that can be counted on.
+    sound_standbys: Vec<String>,
+}
+
+impl Findings {
+    pub fn of(constraints: &Constraints, spec: &VipAssignmentSpec, trouble: Option<Problem>) -> Self {
+        Self {
+            trouble,
+            obstacle: reachability::obstacle(constraints),
+            is_held: spec.holder.as_ref().is_some_and(|holder| constraints.holds_place_of(holder)),
+            sound_standbys: spec
+                .standbys
+                .iter()
+                .filter(|node| constraints.check_planned(node).is_none())
+                .cloned()
+                .collect(),
+        }
+    }
+}
+
+pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves: Vec<Move>) -> Option<Call> {
     let (spec, cache) = (&stored.spec, &cx.cache);
     let old = stored.status.clone().unwrap_or_default();
-    let mut new = old.clone();
+    let mut new = VipAssignmentStatus { moves, ..old.clone() };
 
-    // The holder's agent writes `Ready`. The operator does only when there is no holder, or its agent is silent.
-    let holder_is_silent = trouble.is_some() && spec.holder.as_ref().is_some_and(|node| cache.nodes.is_silent(node));
-    // An agent that has come back may report before its Lease is seen, and its word is then left alone.
-    let already_reported = std::mem::replace(silence_reported, holder_is_silent) && !stored.is_ready();
+    // The holder's agent writes `Ready`. The operator does when there is no holder, and when `Reachable` changes.
     if spec.holder.is_none() && stored.stand_in().is_none() {
         new.holder = None;
         new.interface = None;
-        let problem = trouble.unwrap_or_else(|| {
-            Reason::Claiming
-                .because("no agent has it yet: a static pod may, or else no control-plane node's API server is ready")
-        });
+        let problem = findings.trouble.unwrap_or_else(|| why_unclaimed(cache, spec));
         Condition::fails(READY, &problem).set(&mut new.conditions, || cx.date());
-    } else if let Some(trouble) = trouble.filter(|_| holder_is_silent && !already_reported) {
-        Condition::fails(READY, &Reason::AgentSilent.because(trouble.message)).set(&mut new.conditions, || cx.date());
-    } else if stored.condition(READY).is_none() {
+    } else if stored.condition(READY).is_none()
+        && findings.obstacle.as_ref().is_none_or(|problem| !is_about_node(problem))
+    {
         // A write now would only conflict with the holder's first report.
         return None;
+    }
+    let reachable = match findings.obstacle {
+        None if reachability::awaits_endpoints(cache, spec) => stored.condition(REACHABLE).cloned(),
+        obstacle => obstacle.map(|problem| Condition::fails(REACHABLE, &problem)),
+    };
+    let was_said = |new: &Condition| stored.condition(REACHABLE).is_some_and(|old| old.message == new.message);
+    if let Some(reachable) = reachable.as_ref().filter(|reachable| !was_said(reachable))
+        && stored.condition(READY).is_none_or(|ready| ready.is_true() || stored.is_announced())
+    {
+        Condition { kind: READY.into(), ..reachable.clone() }.set(&mut new.conditions, || cx.date());
     }
 
     new.announced_by.retain(|node, _| {
@@ -46,32 +75,91 @@ pub fn write(
             && spec.planned().any(|planned| planned == node)
     });
     new.policies = cache.policies.by_address.get(&spec.address).cloned().collect();
-    let (deleted_pool, host_port) = (deleted_pool(cache, spec), host_port_clash(cache, spec));
-    for (kind, condition) in [
-        (POLICIES_MATCH, policies_match(cache, spec)),
-        (IN_POOL, deleted_pool.as_ref().map(|problem| Condition::fails(IN_POOL, problem))),
-        (PORTS_FREE, host_port.as_ref().map(|problem| Condition::fails(PORTS_FREE, problem))),
-        (STABLE, stability::judge(cache, spec, cx.now).map(|problem| Condition::fails(STABLE, &problem))),
-        (PROTECTED, missing_protection(cache, spec).map(|problem| Condition::fails(PROTECTED, &problem))),
+    let unstable = if findings.is_held { Some(stability::held_moves()) } else { stability::judge(cache, spec, cx.now) };
+    let mut conditions = vec![(REACHABLE, reachable), (POLICIES_MATCH, policies_match(cache, spec))];
+    let mut warnings = Vec::new();
+    for (kind, problem, warns) in [
+        (IN_POOL, unlisted(cache, spec), true),
+        (PORTS_FREE, host_port_clash(cache, spec), true),
+        (LABELLED, refused_label(cache, spec), true),
+        (IN_USE, unused(cache, spec), false),
+        (STABLE, unstable, false),
+        (PROTECTED, missing_protection(cache, spec, &findings.sound_standbys), false),
     ] {
+        conditions.push((kind, problem.as_ref().map(|problem| Condition::fails(kind, problem))));
+        warnings.extend(problem.filter(|_| warns && stored.condition(kind).is_none()));
+    }
+    for (kind, condition) in conditions {
         match condition {
             Some(condition) => condition.set(&mut new.conditions, || cx.date()),
             None => new.conditions.retain(|condition| condition.kind != kind),
         }
     }
-    for (kind, problem) in [(IN_POOL, deleted_pool), (PORTS_FREE, host_port)] {
-        if let Some(problem) = problem.filter(|_| stored.condition(kind).is_none()) {
-            cx.tell_of(spec.address, true, problem);
-        }
+    for problem in warnings {
+        cx.tell_of(spec.address, true, problem);
     }
-    (new != old)
-        .then(|| Kind::Assignment.named(stored.name()).patch_status_at(stored.version(), difference(&old, &new)))
+    patch(stored, &old, &new)
+}
+
+/// Says why a move waits, if that is because the holder's Node cannot be written.
+pub fn write_refusal(cx: &Context, stored: &VipAssignment) -> Option<Call> {
+    let problem = refused_label(&cx.cache, &stored.spec).filter(|_| cx.leading)?;
+    let old = stored.status.clone().unwrap_or_default();
+    let mut new = old.clone();
+    Condition::fails(LABELLED, &problem).set(&mut new.conditions, || cx.date());
+    patch(stored, &old, &new)
+}
+
+fn patch(stored: &VipAssignment, old: &VipAssignmentStatus, new: &VipAssignmentStatus) -> Option<Call> {
+    (new != old).then(|| Kind::Assignment.named(stored.name()).patch_status_at(stored.version(), difference(old, new)))
+}
+
+fn is_about_node(problem: &Problem) -> bool {
+    matches!(problem.reason, Reason::AgentSilent | Reason::LinkSilent)
+}
+
+/// Why the control plane's address has no holder, although some nodes may have it.
+fn why_unclaimed(cache: &Cache, spec: &VipAssignmentSpec) -> Problem {
+    let error = |node: &String| Some((node.clone(), cache.nodes.get(node)?.report.as_ref()?.state_dir_error.as_ref()?));
+    match spec.standbys.iter().find_map(error) {
+        Some((node, error)) => Reason::StateDirUnwritable.because(format!(
+            "the agent on {node} cannot take it without its state directory ({error}): make that writable"
+        )),
+        None => Reason::Claiming
+            .because("no agent has it yet: a static pod may, or else no control-plane node's API server is ready"),
+    }
+}
+
+fn refused_label(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
+    let node = label_carrier(spec)?;
+    let info = cache.nodes.get(node)?;
+    let is_leaving = spec.unfenced.is_some() || spec.successor.is_some();
+    let lacks_label = !info.labels().contains_key(&names::has_ip(spec.address));
+    let why = match &info.fence_refusal {
+        Some(why) if is_leaving => why,
+        _ => info.report.as_ref()?.label_error.as_ref().filter(|_| lacks_label)?,
+    };
+    Some(Reason::LabelRefused.because(format!(
+        "its label is wrong or cannot move, because the API server refuses changes to Node {node} ({why}): let Holdfast's ServiceAccounts through"
+    )))
+}
+
+fn unused(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
+    if !spec.purpose.properties().needs_cilium || cache.policies.by_address.contains(&spec.address) {
+        return None;
+    }
+    let cure =
+        if cache.nodes.registered().any(|(_, info)| info.has_cilium()) { "apply" } else { "install Cilium, and apply" };
+    Some(Reason::Unused.because(format!(
+        "no pod leaves with {}: {cure} a CiliumEgressGatewayPolicy that has it as its egressIP",
+        spec.address
+    )))
 }
 
 /// Why no standby can take over quickly.
-fn missing_protection(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
+fn missing_protection(cache: &Cache, spec: &VipAssignmentSpec, sound_standbys: &[String]) -> Option<Problem> {
     let holder = spec.holder.as_ref()?;
-    let live: Vec<_> = spec.standbys.iter().filter(|node| !cache.nodes.is_silent(node)).collect();
+    let live: Vec<_> = sound_standbys.iter().filter(|node| !cache.nodes.is_silent(node)).collect();
     if live.is_empty() {
         let cure = if spec.purpose.properties().on_control_plane_nodes {
             "add a control-plane node"
@@ -115,9 +203,17 @@ fn host_port_clash(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     )))
 }
 
-/// A Service's address is freed with the Service. Nothing frees any other once its pool is gone.
-fn deleted_pool(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
-    if spec.purpose.properties().owned_by_services || cache.pools.get(&spec.pool).is_some() {
+/// An address in use outlives its place in a pool.
+fn unlisted(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
+    if spec.purpose.properties().owned_by_services {
+        return cache.pools.listing(spec.address).is_none().then(|| {
+            Reason::NoPool.because(format!(
+                "no pool lists {} any more, and its Service keeps it: list it in a pool again, or ask for another address in holdfast.dev/addresses",
+                spec.address
+            ))
+        });
+    }
+    if cache.pools.get(&spec.pool).is_some() {
         return None;
     }
     Some(Reason::NoPool.because(format!(
@@ -135,18 +231,20 @@ mod tests {
 
     use super::*;
     use crate::cache::nodes::Liveness;
-    use crate::fixture::{self, Cluster};
+    use crate::fixture::{self, Cluster, NOW};
 
     type Edit = fn(&mut Cluster, &mut VipAssignmentSpec);
 
-    /// The conditions that the operator writes for an egress address that n1 serves, after `edit`.
+    /// The conditions that the operator writes for an address that n1 serves, after `edit`.
     fn written(edit: Edit, trouble: Option<Problem>) -> Vec<String> {
-        let mut cluster = Cluster::new().with_pool("lan", json!({}));
-        let mut spec = fixture::spec("192.0.2.51", Purpose::Egress, "n1", &["n2"]);
+        let mut cluster = Cluster::new().with_pool("lan", json!({"addresses": ["192.0.2.51"]}));
+        let mut spec = fixture::spec("192.0.2.51", Purpose::Service, "n1", &["n2"]);
         edit(&mut cluster, &mut spec);
+        cluster.0.assignments.intend(spec.clone());
+        let findings = Findings::of(&Constraints::of(&cluster.0, &spec, NOW).unwrap(), &spec, trouble);
         let stored =
             fixture::stored(spec, json!({"holder": "n1", "conditions": [{"type": "Ready", "status": "True"}]}));
-        let Some(call) = write(&mut cluster.context(), &stored, trouble, &mut false) else { return Vec::new() };
+        let Some(call) = write(&mut cluster.context(), &stored, findings, Vec::new()) else { return Vec::new() };
         let conditions = fixture::patch(&call)["status"]["conditions"].as_array().cloned().unwrap_or_default();
         let failing = conditions.iter().filter(|condition| condition["status"] == "False");
         failing
@@ -157,7 +255,7 @@ mod tests {
     #[test]
     fn each_trouble_that_only_the_operator_sees_gets_its_condition() {
         let nowhere = Some(Reason::NoEligibleNode.because("no node can serve it"));
-        let cases: [(&str, Edit, Option<Problem>, &[&str]); 12] = [
+        let cases: [(&str, Edit, Option<Problem>, &[&str]); 21] = [
             ("all is well", |_, _| {}, None, &[]),
             ("no standby", |_, spec| spec.standbys.clear(), None, &["Protected NoStandby"]),
             (
@@ -184,7 +282,6 @@ mod tests {
             (
                 "a pod has the Service's port",
                 |cluster, spec| {
-                    spec.purpose = Purpose::Service;
                     spec.settings.ports = fixture::read(json!([{"port": 80}]));
                     cluster.report("n1").host_ports = spec.settings.ports.clone();
                 },
@@ -200,14 +297,89 @@ mod tests {
                 None,
                 &["Stable UnstableLink"],
             ),
-            ("the pool is gone", |_, spec| spec.pool = "gone".into(), None, &["InPool NoPool"]),
+            ("no pool lists it", |cluster, _| cluster.0.pools = Default::default(), None, &["InPool NoPool"]),
+            ("no policy uses an egress address", |_, spec| spec.purpose = Purpose::Egress, None, &["InUse Unused"]),
+            (
+                "the agent may not label its Node",
+                |cluster, _| cluster.report("n1").label_error = Some("no".into()),
+                None,
+                &["Labelled LabelRefused"],
+            ),
+            (
+                "the holder's proxy fails",
+                |cluster, _| {
+                    cluster.report("n1").service_proxy = fixture::read(json!("Failing"));
+                    cluster.node("n1").proxy_failed = Some(NOW);
+                },
+                None,
+                &["Ready ProxyUnhealthy", "Reachable ProxyUnhealthy"],
+            ),
+            (
+                "the Service has no endpoint",
+                |cluster, spec| {
+                    spec.owners = vec!["default/web".into()];
+                    cluster.0.services.set(
+                        "default/web",
+                        fixture::read(json!({"metadata": {"namespace": "default", "name": "web"}})),
+                    );
+                    cluster.0.endpoints.restart(None);
+                },
+                None,
+                &["Ready NoEndpoint", "Reachable NoEndpoint"],
+            ),
+            (
+                "a holder with no standby is cut off",
+                |cluster, spec| {
+                    spec.standbys.clear();
+                    cluster.report("n3").unreachable_addresses = fixture::read(json!(["192.0.2.1"]));
+                },
+                None,
+                &["Ready LinkSilent", "Reachable LinkSilent", "Protected NoStandby"],
+            ),
+            (
+                "the only standby does not hear the holder",
+                |cluster, _| cluster.report("n2").silent_nodes = vec!["n1".into()],
+                None,
+                &[],
+            ),
+            (
+                "neither of two standbys does",
+                |cluster, spec| {
+                    spec.standbys.push("n3".into());
+                    for node in ["n2", "n3"] {
+                        cluster.report(node).silent_nodes = vec!["n1".into()];
+                    }
+                },
+                None,
+                &["Ready LinkSilent", "Reachable LinkSilent"],
+            ),
+            (
+                "the control plane's agents have no state directory",
+                |cluster, spec| {
+                    spec.holder = None;
+                    cluster.report("n2").state_dir_error = Some("read-only".into());
+                },
+                None,
+                &["Ready StateDirUnwritable"],
+            ),
+            (
+                "every agent is overdue",
+                |cluster, _| {
+                    for node in ["n1", "n2"] {
+                        cluster.node(node).overdue = true;
+                    }
+                    cluster.0.suspicion.review(&mut cluster.0.nodes, NOW);
+                },
+                None,
+                &["Ready AgentSilent", "Reachable AgentSilent", "Stable MovesHeld"],
+            ),
             ("no holder", |_, spec| spec.holder = None, nowhere.clone(), &["Ready NoEligibleNode"]),
             ("no holder yet", |_, spec| spec.holder = None, None, &["Ready Claiming"]),
             (
-                "a silent holder",
+                "a silent holder, whose standby would take over",
                 |cluster, _| cluster.node("n1").liveness = Liveness::Silent,
                 nowhere.clone(),
-                &["Ready AgentSilent"],
+                &[],
             ),
             ("a live holder with nowhere to go", |_, _| {}, nowhere, &[]),
         ];

@@ -5,9 +5,12 @@
 //! 1. The assignment gets a version in which spec and status do not agree on a node. From then on no agent adds the label.
 //! 2. The old holder's Node is fenced, which removes the label and fails any label write that is on its way.
 //! 3. The new holder is written, on condition that the assignment still has that version.
+//!
+//! If the API server refuses the second step, the address moves without its label until that has been made up for.
 
 mod conditions;
 mod history;
+mod news;
 mod notes;
 mod policy;
 mod precedence;
@@ -24,12 +27,12 @@ use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, Reason, VipAssignment, VipAssignmentSpec};
 use serde_json::json;
 
-pub use self::history::MoveCounts;
+pub use self::news::MoveCounts;
 use self::notes::Notes;
 use self::precedence::Precedence;
 use self::watch::Observed;
 use super::context::Context;
-use super::node::NodeReconciler;
+use super::node::{NodeReconciler, label_carrier};
 use super::queue::{Key, Priority};
 use super::settings;
 use crate::schedule::{self, Constraints};
@@ -64,6 +67,10 @@ impl AssignmentReconciler {
             if spec.freed || spec.owners.is_empty() {
                 return self.retire(cx, nodes, address, stored);
             }
+            if stored.as_ref().is_some_and(|stored| stored.spec.unfenced.is_some() && nodes.fence(cx, stored)) {
+                spec.unfenced = None;
+                spec.settings.unlabelled = false;
+            }
             settings::refresh(&cx.cache, &mut spec);
         } else if spec.freed || stored.as_ref().is_none_or(|stored| stored.stand_in().is_none()) {
             return None;
@@ -72,11 +79,13 @@ impl AssignmentReconciler {
         cx.cache.assignments.intend(spec.clone());
 
         let notes = self.notes.entry(address).or_default();
-        let constraints = Constraints::of(&cx.cache, &spec, cx.now)?;
+        let mut constraints = Constraints::of(&cx.cache, &spec, cx.now)?;
+        constraints.safeguards = cx.safeguards;
         let mut decision = schedule::decide(&constraints, notes.circumstances(cx, stored.as_ref()));
         if !cx.leading && decision.why != Some(Reason::StandIn) && !decision.uncontested {
             return None;
         }
+        let findings = conditions::Findings::of(&constraints, &spec, decision.trouble.take());
         if let Some(at) = constraints.next_change() {
             cx.queue.push_at(Key::Address(address), at);
         }
@@ -107,7 +116,9 @@ impl AssignmentReconciler {
                 // With no node to go to, naming the holder as its own successor still ends the agreement.
                 spec.successor = decision.holder.or(spec.holder.clone());
             }
-            Some(stored) if !nodes.fence(cx, stored) => return None,
+            Some(stored) if !nodes.fence(cx, stored) && !moves_without_label(cx, stored, decision.why, &mut spec) => {
+                return conditions::write_refusal(cx, stored);
+            }
             _ => {
                 spec.holder = decision.holder;
                 spec.standbys = decision.standbys;
@@ -115,7 +126,7 @@ impl AssignmentReconciler {
             }
         }
         // Once Holdfast has served the address, the load balancer that it came from is gone.
-        if before.holder != spec.holder && stored.as_ref().is_some_and(VipAssignment::is_ready) {
+        if before.holder != spec.holder && stored.as_ref().is_some_and(VipAssignment::is_announced) {
             spec.inherited = false;
         }
         let notes = self.notes.entry(address).or_default();
@@ -136,7 +147,8 @@ impl AssignmentReconciler {
         if !cx.leading {
             return None;
         }
-        conditions::write(cx, &stored, decision.trouble, &mut notes.silence_reported)
+        let moves = notes.history.moves(cx, &stored);
+        conditions::write(cx, &stored, findings, moves)
     }
 
     /// Frees an address that has no owner, and deletes it when its nodes have let go.
@@ -218,7 +230,16 @@ impl AssignmentReconciler {
     }
 
     pub fn observe(&mut self, cx: &mut Context, nodes: &mut NodeReconciler, change: Change<VipAssignment>) {
-        for (address, assignment) in watch::updates(&cx.cache, change) {
+        if matches!(change, Change::Listed(_)) {
+            nodes.forget_fences();
+        }
+        for (address, assignment) in watch::updates(cx, change) {
+            if let Some((old, new)) = cx.cache.assignments.stored(address).zip(assignment.as_ref()) {
+                let notes = self.notes.entry(address).or_default();
+                let why =
+                    notes.pending_move.as_ref().filter(|(to, _)| new.spec.holder.as_deref().unwrap_or_default() == to);
+                notes.history.observe(old, new, why.map(|(_, why)| *why), cx.calendar, cx.now);
+            }
             let owners_sent = self.notes.get(&address).and_then(|notes| notes.owners_sent.as_ref());
             match watch::observe(cx, address, assignment, owners_sent) {
                 Observed::MovedByOtherReplica => self.other_replica_wrote = cx.now,
@@ -258,4 +279,23 @@ impl AssignmentReconciler {
     pub fn is_about_to_move(&self, address: Address) -> bool {
         self.notes.get(&address).is_some_and(Notes::is_about_to_move)
     }
+}
+
+/// Whether the address goes on with its move although the old holder's Node cannot be written. If so, `spec` gets the
+/// mark that keeps the label from any other node. An address that Cilium follows is of no use without its label, so it
+/// stays, unless a standby has it already.
+fn moves_without_label(
+    cx: &Context,
+    stored: &VipAssignment,
+    why: Option<Reason>,
+    spec: &mut VipAssignmentSpec,
+) -> bool {
+    let carrier = label_carrier(&stored.spec)
+        .filter(|node| cx.cache.nodes.get(node).is_some_and(|info| info.fence_refusal.is_some()));
+    let moves = carrier.is_some() && (why == Some(Reason::StandIn) || !stored.may_be_followed());
+    if moves {
+        spec.unfenced = carrier.cloned();
+        spec.settings.unlabelled = true;
+    }
+    moves
 }

@@ -6,6 +6,7 @@ use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, Reason, VipAssignment};
 
+use super::history::History;
 use crate::reconcile::context::Context;
 use crate::reconcile::queue::Key;
 use crate::schedule::{Circumstances, Decision};
@@ -25,8 +26,7 @@ pub struct Notes {
     pub owners_sent: Option<Vec<String>>,
     /// When a node last left the plan.
     pub node_left: Time,
-    /// The status has been told that the holder's agent is silent.
-    pub silence_reported: bool,
+    pub history: History,
     /// Since when its move has waited for addresses that go first.
     pub held_back_since: Option<Time>,
     uncontested_since: Option<Time>,

@@ -64,7 +64,8 @@ fn selector_fault(gateway: &Gateway, spec: &VipAssignmentSpec, nodes: &NodeCache
     if let Some((node, _)) = nodes.registered().find(|(_, info)| picks(info, false)) {
         return Some(format!("selects {node} whether or not it has the address"));
     }
-    let is_missed = |node: &&String| nodes.get(node).is_some_and(|info| spec.settings.unlabelled || !picks(info, true));
+    let has_no_label = spec.settings.unlabelled && spec.unfenced.is_none();
+    let is_missed = |node: &&String| nodes.get(node).is_some_and(|info| has_no_label || !picks(info, true));
     spec.planned().find(is_missed).map(|node| format!("does not select {node} when it has the address"))
 }
 

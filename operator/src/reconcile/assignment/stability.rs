@@ -14,6 +14,12 @@ pub fn judge(cache: &Cache, spec: &VipAssignmentSpec, now: Time) -> Option<Probl
     false_alarms(cache, spec).or_else(|| flapping_node(cache, spec, now))
 }
 
+pub fn held_moves() -> Problem {
+    Reason::MovesHeld.because(
+        "its holder is not Ready or its agent is silent, but that has happened to many nodes at once, so it stays for two minutes: check the API server and the kubelets",
+    )
+}
+
 /// The pool's timers with a longer `timeout`, as they are written in a manifest.
 fn timers(spec: &VipAssignmentSpec, timeout: Duration) -> String {
     let (interval, timeout) = (spec.settings.failover.interval, Span(timeout.min(LONGEST_TIMEOUT)));

@@ -5,7 +5,6 @@ use holdfast_cluster::change::{Change, Object};
 use holdfast_crds::condition::READY;
 use holdfast_crds::{Address, Reason, VipAssignment, VipAssignmentSpec};
 
-use crate::cache::Cache;
 use crate::reconcile::context::{Context, POOL_STATUS};
 use crate::reconcile::node::STALE_AFTER;
 use crate::reconcile::queue::{Key, Priority};
@@ -22,17 +21,22 @@ pub enum Observed {
 
 /// A change as addresses, each with its assignment or with none if that is gone. An assignment that is not named after
 /// its address is left out, because only the name keeps an address from being given out twice.
-pub fn updates(cache: &Cache, change: Change<VipAssignment>) -> Vec<(Address, Option<VipAssignment>)> {
-    if change.is_outdated(|assignment| cache.assignments.stored(assignment.spec.address)) {
+pub fn updates(cx: &mut Context, change: Change<VipAssignment>) -> Vec<(Address, Option<VipAssignment>)> {
+    if change.is_outdated(|assignment| cx.cache.assignments.stored(assignment.spec.address)) {
         return Vec::new();
     }
+    let cache = &cx.cache;
     let known =
         cache.assignments.entries().filter(|entry| entry.stored.is_some()).map(|entry| entry.spec.address.name());
+    let known = known.chain(cache.assignments.misnamed.iter().map(|address| address.name()));
     let mut updates = Vec::new();
     for (name, assignment) in change.by_key(|assignment| assignment.name().to_owned(), known) {
-        if let Some(address) = Address::from_name(&name)
-            && assignment.as_ref().is_none_or(|assignment| assignment.spec.address == address)
-        {
+        let Some(address) = Address::from_name(&name) else { continue };
+        if assignment.as_ref().is_some_and(|assignment| assignment.spec.address != address) {
+            cx.cache.assignments.misnamed.insert(address);
+        } else if cx.cache.assignments.misnamed.remove(&address) && assignment.is_none() {
+            cx.wake_waiting_services();
+        } else {
             updates.push((address, assignment));
         }
     }
@@ -148,7 +152,7 @@ fn note_consequences(cx: &mut Context, new: &VipAssignment) {
         let (target, uid) = (Kind::Assignment.named(new.name()), new.metadata.uid.as_deref().unwrap_or_default());
         cx.events.record(target, uid, true, Reason::DuplicateAddress.because(&ready.message));
     }
-    if new.is_ready() && !new.spec.freed && cx.cache.past_of(address).is_some_and(|past| past.served(address)) {
+    if new.is_announced() && !new.spec.freed && cx.cache.past_of(address).is_some_and(|past| past.served(address)) {
         cx.queue_after(Key::Pool(new.spec.pool.clone()), POOL_STATUS);
     }
 }

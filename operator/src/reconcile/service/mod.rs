@@ -1,27 +1,29 @@
 //! Gives a Service its addresses, takes them back, and writes its status.
 
+mod status;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use holdfast_cluster::call::{Call, Verb};
-use holdfast_cluster::change::Object;
+use holdfast_cluster::call::Call;
 use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Service;
-use holdfast_crds::condition::{self, READY};
-use holdfast_crds::names::{KUBE_VIP_HOST, SERVICE_CONDITION};
+use holdfast_crds::condition;
+use holdfast_crds::names::{ACCEPTED_CONDITION, SERVICE_CONDITION};
 use holdfast_crds::pool::ForeignUse;
-use holdfast_crds::{Address, Condition, Mac, Problem, Purpose, Reason, VipAssignmentSpec};
-use serde_json::{Value, json};
+use holdfast_crds::{Address, Mac, Problem, Purpose, Reason, VipAssignmentSpec};
 
+use self::status::Publication;
 use super::context::{Context, POOL_STATUS};
 use super::events::service_target;
 use super::queue::{Key, Priority};
 use super::settings;
 use crate::cache::past::Sighting;
-use crate::cache::{Cache, request};
-use crate::ipam::{self, Allocation};
-use crate::schedule::EXCLUDE_LABEL;
+use crate::cache::request;
+use crate::ipam;
 
+/// A claim takes under a second, and a status write for it would be wasted. One that takes longer than this is reported.
+const CLAIM: Duration = Duration::from_secs(2);
 /// After another controller has undone this many status writes in a row, the Service is left alone for [`BACK_OFF`].
 const MOST_REWRITES: u32 = 3;
 const BACK_OFF: Duration = Duration::from_secs(300);
@@ -32,6 +34,10 @@ const LONGEST_POOL_NAME: usize = 253;
 struct Notes {
     /// The problem that the last Event was about.
     told: Option<Problem>,
+    /// The same for its annotations.
+    told_of_annotation: Option<Problem>,
+    /// Since when one of its addresses has been waiting for a node's report.
+    claiming_since: Option<Time>,
     /// The write that is on its way changes the addresses in the status.
     changing_addresses: bool,
     /// The addresses that were last written to the status, how many times in a row, and when.
@@ -77,8 +83,18 @@ impl ServiceReconciler {
             self.waiting.remove(key);
         }
 
-        let (ingress, mut problem) = to_publish(&cx.cache, key, &service, allocation)?;
+        let Publication { ingress, mut problem, is_claiming } = Publication::of(&cx.cache, key, &service, allocation);
         let notes = self.notes.entry(key.into()).or_default();
+        if is_claiming {
+            let due = *notes.claiming_since.get_or_insert(cx.now) + CLAIM;
+            if cx.now < due {
+                cx.queue.push_at(Key::Service(key.into()), due);
+                return None;
+            }
+        } else {
+            notes.claiming_since = None;
+        }
+        let is_contested = problem.as_ref().is_some_and(|problem| problem.reason == Reason::OtherController);
         notes.changing_addresses = !ingress.iter().map(|address| address.0).eq(service.published());
         let resume = notes.written_at + BACK_OFF;
         if notes.changing_addresses
@@ -91,17 +107,23 @@ impl ServiceReconciler {
                 "another controller keeps rewriting this Service's status: stop it, or give the Service a loadBalancerClass",
             ));
         }
-        if notes.told != problem {
-            notes.told = problem.clone();
-            let said = condition::find(&service.status.conditions, SERVICE_CONDITION).map(|said| &said.message);
-            if let Some(problem) = problem.clone().filter(|problem| said != Some(&problem.message)) {
+        let idle = request::idle_annotation(&service).or_else(|| ipam::refused_sharing(&cx.cache, key, &service));
+        for (kind, told, problem) in
+            [(SERVICE_CONDITION, &mut notes.told, &problem), (ACCEPTED_CONDITION, &mut notes.told_of_annotation, &idle)]
+        {
+            let said = condition::find(&service.status.conditions, kind).map(|said| &said.message);
+            if std::mem::replace(told, problem.clone()) != *problem
+                && let Some(problem) = problem.clone().filter(|problem| said != Some(&problem.message))
+            {
                 cx.events.record(service_target(key), &service.metadata.uid, true, problem);
             }
         }
-        if problem.as_ref().is_some_and(|problem| problem.reason == Reason::OtherController) {
+        // A Service with no class may rightly be the other load balancer's, so its status is left alone.
+        let is_certainly_ours = is_contested && service.spec.load_balancer_class.is_some();
+        if problem.as_ref().is_some_and(|problem| problem.reason == Reason::OtherController) && !is_certainly_ours {
             return None;
         }
-        write_status(cx, key, &service, &ingress, problem)
+        status::write(cx, &service, &ingress, problem, idle)
     }
 
     /// A status write has succeeded, and `service` is its result.
@@ -144,13 +166,7 @@ pub fn dismiss(cx: &mut Context, key: &str, service: Option<Service>) -> Option<
         set_addresses(cx, key, &[]);
         return None;
     };
-    let others: Vec<_> =
-        service.status.conditions.iter().filter(|condition| condition.kind != SERVICE_CONDITION).collect();
-    let mut status = json!({"conditions": others});
-    if service.published().all(|ip| cx.cache.assignments.by_service.get(key).any(|address| address.0 == ip)) {
-        status["loadBalancer"] = json!({"ingress": null});
-    }
-    Some(service_target(key).patch_status_at(service.version(), status))
+    Some(status::clear(&cx.cache, &service))
 }
 
 /// Makes the Service an owner of exactly these addresses. Their own reconciler writes that.
@@ -182,89 +198,4 @@ fn set_addresses(cx: &mut Context, key: &str, addresses: &[Address]) {
         // A Service that waits to share this address may now be able to.
         cx.wake_waiting_services();
     }
-}
-
-/// The addresses for the Service's status, and what is wrong. Absent while one of them is still being claimed, so that
-/// one write does for both families.
-fn to_publish(
-    cache: &Cache,
-    key: &str,
-    service: &Service,
-    allocation: Allocation,
-) -> Option<(Vec<Address>, Option<Problem>)> {
-    let Allocation { addresses, mut problem } = allocation;
-    let mut ingress = Vec::new();
-    for &address in &addresses {
-        let stored =
-            cache.assignments.stored(address).filter(|stored| stored.spec.owners.iter().any(|owner| owner == key))?;
-        let ready = stored.condition(READY).filter(|ready| ready.is_true() || !ready.is(Reason::Claiming))?;
-        if ready.is_true() || service.publishes(address) {
-            ingress.push(address);
-        }
-        if !ready.is_true() {
-            let reason = Reason::named(&ready.reason).unwrap_or(Reason::Claiming);
-            problem.get_or_insert(reason.because(format!("{address}: {}", ready.message)));
-        }
-    }
-    // The status is the only record of an address that the Service waits to get back, so it stays there.
-    for old in service.published().map(Address).filter(|_| problem.is_some()) {
-        if addresses.iter().all(|address| address.family() != old.family()) && may_get_back(cache, service, old) {
-            ingress.push(old);
-        }
-    }
-    Some((ingress, problem))
-}
-
-fn may_get_back(cache: &Cache, service: &Service, address: Address) -> bool {
-    let refused = cache
-        .pools
-        .listing(address)
-        .is_some_and(|pool| !pool.frozen && !pool.admits(&cache.namespace_labels(service), &service.metadata.labels));
-    let taken =
-        cache.assignments.spec(address).is_some_and(|spec| !spec.freed) || cache.pools.fixed.contains_key(&address);
-    !refused && !taken
-}
-
-fn write_status(
-    cx: &Context,
-    key: &str,
-    service: &Service,
-    ingress: &[Address],
-    problem: Option<Problem>,
-) -> Option<Call> {
-    let holder = ingress.first().and_then(|address| cx.cache.assignments.stored(*address)?.reported_holder());
-    let on_excluded_node = holder
-        .and_then(|holder| cx.cache.nodes.get(holder))
-        .is_some_and(|info| info.labels().contains_key(EXCLUDE_LABEL));
-    let list = ingress.iter().map(Address::to_string).collect::<Vec<_>>().join(" and ");
-    let condition = match &problem {
-        Some(problem) => Condition::fails(SERVICE_CONDITION, problem),
-        None if on_excluded_node => Condition::holds(
-            SERVICE_CONDITION,
-            Reason::ExcludedNodesUsed,
-            format!("served at {list}, although every eligible node has the label {EXCLUDE_LABEL}"),
-        ),
-        None => Condition::holds(SERVICE_CONDITION, Reason::Serving, format!("served at {list}")),
-    };
-    let mut conditions = service.status.conditions.clone();
-    condition.set(&mut conditions, || cx.date());
-
-    let new_kube_vip_host = holder.filter(|holder| {
-        request::comes_from_kube_vip(service)
-            && service.metadata.annotations.get(KUBE_VIP_HOST).is_none_or(|old| old != holder)
-    });
-    let same_addresses = ingress.iter().map(|address| address.0).eq(service.published());
-    if same_addresses && conditions == service.status.conditions && new_kube_vip_host.is_none() {
-        return None;
-    }
-    let mut status = json!({"conditions": conditions});
-    if !same_addresses {
-        status["loadBalancer"] = json!({"ingress": ingress.iter().map(|ip| json!({"ip": ip})).collect::<Value>()});
-    }
-    let mut call = service_target(key).patch_status_at(service.version(), status);
-    // A Service's status subresource takes annotations too.
-    if let (Some(host), Verb::PatchStatus(patch)) = (new_kube_vip_host, &mut call.verb) {
-        patch["metadata"]["annotations"] = json!({KUBE_VIP_HOST: host});
-    }
-    Some(call)
 }

@@ -1,0 +1,79 @@
+//! Events and counters for the changes that this replica has written to assignments.
+
+use std::collections::BTreeMap;
+
+use holdfast_crds::{Reason, VipAssignmentSpec};
+
+use crate::reconcile::context::Context;
+
+/// Every reason for a move has a counter from the start, so that its first increase shows.
+const REASONS: [Reason; 14] = [
+    Reason::ProxyUnhealthy,
+    Reason::ApiServerNotReady,
+    Reason::StandIn,
+    Reason::Requested,
+    Reason::Drained,
+    Reason::AgentSilent,
+    Reason::NodeGone,
+    Reason::NodeIneligible,
+    Reason::LinkDown,
+    Reason::NoPeering,
+    Reason::NoEndpoint,
+    Reason::Colocated,
+    Reason::Rebalanced,
+    Reason::CiliumNotRunning,
+];
+
+/// The moves that follow from what somebody has done. Any other is a Warning.
+const PLANNED: [Reason; 6] =
+    [Reason::Allocated, Reason::Requested, Reason::Drained, Reason::NoEndpoint, Reason::Colocated, Reason::Rebalanced];
+
+#[derive(Default)]
+pub struct MoveCounts(BTreeMap<Reason, u64>);
+
+impl MoveCounts {
+    pub fn by_reason(&self) -> impl Iterator<Item = (Reason, u64)> {
+        REASONS.into_iter().map(|reason| (reason, self.0.get(&reason).copied().unwrap_or_default()))
+    }
+
+    /// A write has changed a spec from `old` to `new`. `why` is the reason if it changed the holder.
+    pub(super) fn record(
+        &mut self,
+        cx: &mut Context,
+        old: Option<&VipAssignmentSpec>,
+        new: &VipAssignmentSpec,
+        why: Option<Reason>,
+    ) {
+        let (address, pool) = (new.address, &new.pool);
+        let holder = new.holder.as_deref().unwrap_or("no node");
+        let joined: Vec<_> =
+            new.owners.iter().filter(|owner| old.is_none_or(|old| !old.owners.contains(owner))).cloned().collect();
+        if !joined.is_empty() {
+            let message = format!("{address} of pool {pool} is given to {}, on {holder}", joined.join(", "));
+            cx.tell_of(address, false, Reason::Allocated.because(message));
+        }
+        let Some(old) = old else { return };
+        if new.freed && !old.freed {
+            let message = format!("{address} is no longer used, and returns to pool {pool}");
+            cx.tell_of(address, false, Reason::Released.because(message));
+        } else if old.holder != new.holder {
+            let news = match &old.holder {
+                None => Reason::Allocated.because(format!("{address} is placed on {holder}")),
+                Some(from) => {
+                    why.unwrap_or(Reason::Requested).because(format!("{address} moved from {from} to {holder}"))
+                }
+            };
+            *self.0.entry(news.reason).or_default() += 1;
+            let is_unready =
+                old.holder.as_ref().and_then(|from| cx.cache.nodes.get(from)).is_some_and(|info| !info.is_ready());
+            let is_planned = match news.reason {
+                Reason::NodeIneligible => !is_unready,
+                reason => PLANNED.contains(&reason),
+            };
+            if let (Reason::StandIn, Some(from)) = (news.reason, &old.holder) {
+                cx.cache.nodes.entry(from, cx.now).suspect = true;
+            }
+            cx.tell_of(address, !is_planned, news);
+        }
+    }
+}

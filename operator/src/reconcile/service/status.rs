@@ -1,0 +1,145 @@
+//! A Service's status, and the annotations that are written with it.
+
+use holdfast_cluster::call::{Call, Verb};
+use holdfast_cluster::change::Object;
+use holdfast_cluster::view::Service;
+use holdfast_crds::names::{ACCEPTED_CONDITION, KUBE_VIP_HOST, LAST_ADDRESSES, SERVICE_CONDITION};
+use holdfast_crds::{Address, Condition, Problem, Reason};
+use serde_json::{Map, Value, json};
+
+use crate::cache::{Cache, request};
+use crate::ipam::Allocation;
+use crate::reconcile::context::Context;
+use crate::reconcile::events::service_target;
+use crate::schedule::{EXCLUDE_LABEL, reachability};
+
+/// What a Service's status should say.
+pub struct Publication {
+    pub ingress: Vec<Address>,
+    pub problem: Option<Problem>,
+    /// One of its addresses waits for a node's report.
+    pub is_claiming: bool,
+}
+
+impl Publication {
+    pub fn of(cache: &Cache, key: &str, service: &Service, allocation: Allocation) -> Self {
+        let Allocation { addresses, mut problem } = allocation;
+        let (mut ingress, mut is_claiming) = (Vec::new(), false);
+        for &address in &addresses {
+            let stored =
+                cache.assignments.stored(address).filter(|stored| stored.spec.owners.iter().any(|owner| owner == key));
+            let ready = stored.and_then(|stored| stored.readiness()).filter(|ready| !ready.is(Reason::Claiming));
+            // An address is published before the Service has pods, because some operators start them only then.
+            let awaits_pods = ready.as_ref().is_some_and(|ready| ready.is(Reason::NoEndpoint));
+            if stored.is_some_and(|stored| stored.is_announced()) || awaits_pods || service.publishes(address) {
+                ingress.push(address);
+            }
+            is_claiming |= ready.is_none();
+            let trouble = match ready {
+                None => Some(Reason::Claiming.because(format!(
+                    "{address}: no node has reported having it: see `kubectl holdfast explain {address}`"
+                ))),
+                // Another Service that shares the address may have endpoints.
+                Some(ready) if ready.is_true() => {
+                    reachability::service_without_endpoint(cache, service, address.family())
+                }
+                Some(ready) => Some(
+                    Reason::named(&ready.reason)
+                        .unwrap_or(Reason::Claiming)
+                        .because(format!("{address}: {}", ready.message)),
+                ),
+            };
+            problem = problem.or(trouble);
+        }
+        // An address that the Service waits to get back stays in its status.
+        for old in service.published().map(Address).filter(|_| problem.is_some()) {
+            if addresses.iter().all(|address| address.family() != old.family()) && may_get_back(cache, service, old) {
+                ingress.push(old);
+            }
+        }
+        Self { ingress, problem, is_claiming }
+    }
+}
+
+fn may_get_back(cache: &Cache, service: &Service, address: Address) -> bool {
+    let refused = cache
+        .pools
+        .listing(address)
+        .is_some_and(|pool| !pool.frozen && !pool.admits(&cache.namespace_labels(service), &service.metadata.labels));
+    let taken =
+        cache.assignments.spec(address).is_some_and(|spec| !spec.freed) || cache.pools.fixed.contains_key(&address);
+    !refused && !taken
+}
+
+/// `idle` says why one of the Service's annotations has no effect.
+pub fn write(
+    cx: &Context,
+    service: &Service,
+    ingress: &[Address],
+    problem: Option<Problem>,
+    idle: Option<Problem>,
+) -> Option<Call> {
+    let holder = ingress.first().and_then(|address| cx.cache.assignments.stored(*address)?.reported_holder());
+    let on_excluded_node = holder
+        .and_then(|holder| cx.cache.nodes.get(holder))
+        .is_some_and(|info| info.labels().contains_key(EXCLUDE_LABEL));
+    let list = ingress.iter().map(Address::to_string).collect::<Vec<_>>().join(" and ");
+    let ready = match &problem {
+        Some(problem) => Condition::fails(SERVICE_CONDITION, problem),
+        None if on_excluded_node => Condition::holds(
+            SERVICE_CONDITION,
+            Reason::ExcludedNodesUsed,
+            format!("served at {list}, although every eligible node has the label {EXCLUDE_LABEL}"),
+        ),
+        None => Condition::holds(SERVICE_CONDITION, Reason::Serving, format!("served at {list}")),
+    };
+    let mut conditions = service.status.conditions.clone();
+    ready.set(&mut conditions, || cx.date());
+    match idle {
+        Some(problem) => Condition::fails(ACCEPTED_CONDITION, &problem).set(&mut conditions, || cx.date()),
+        None => conditions.retain(|condition| condition.kind != ACCEPTED_CONDITION),
+    }
+
+    // The record of a Service's addresses changes only when it has all that it is going to get.
+    let is_complete = ingress.iter().all(|address| cx.cache.assignments.spec(*address).is_some())
+        && (problem.is_none() || ingress.len() == request::families(service).len());
+    let mut annotations = Map::new();
+    for (key, value) in [
+        (KUBE_VIP_HOST, holder.filter(|_| request::comes_from_kube_vip(service)).map(String::from)),
+        (LAST_ADDRESSES, request::spell_last_addresses(service, ingress).filter(|_| is_complete)),
+    ] {
+        if let Some(value) = value.filter(|value| service.metadata.annotations.get(key) != Some(value)) {
+            annotations.insert(key.into(), value.into());
+        }
+    }
+    let same_addresses = ingress.iter().map(|address| address.0).eq(service.published());
+    if same_addresses && conditions == service.status.conditions && annotations.is_empty() {
+        return None;
+    }
+    let mut status = json!({"conditions": conditions});
+    if !same_addresses {
+        status["loadBalancer"] = json!({"ingress": ingress.iter().map(|ip| json!({"ip": ip})).collect::<Value>()});
+    }
+    Some(patch(service, status, annotations))
+}
+
+/// Takes out what Holdfast has written to a Service that is no longer its own.
+pub fn clear(cache: &Cache, service: &Service) -> Call {
+    let mut others = service.status.conditions.clone();
+    others.retain(|condition| ![SERVICE_CONDITION, ACCEPTED_CONDITION].contains(&condition.kind.as_str()));
+    let mut status = json!({"conditions": others});
+    if service.published().all(|ip| cache.assignments.by_service.get(&service.key()).any(|address| address.0 == ip)) {
+        status["loadBalancer"] = json!({"ingress": null});
+    }
+    patch(service, status, Map::from_iter([(LAST_ADDRESSES.into(), Value::Null)]))
+}
+
+/// A Service's status subresource takes annotations too. They then belong to another field manager than the manifest's
+/// own, so tools that compare the cluster with Git see no drift.
+fn patch(service: &Service, status: Value, annotations: Map<String, Value>) -> Call {
+    let mut call = service_target(&service.key()).patch_status_at(service.version(), status);
+    if let (false, Verb::PatchStatus(patch)) = (annotations.is_empty(), &mut call.verb) {
+        patch["metadata"]["annotations"] = annotations.into();
+    }
+    call
+}

@@ -1,0 +1,113 @@
+//! What keeps a client from being served, although a node has the address. No agent can know this by itself.
+
+use holdfast_cluster::view::Service;
+use holdfast_crds::report::ServiceProxy;
+use holdfast_crds::{Family, Problem, Reason, VipAssignmentSpec};
+
+use super::constraints::Constraints;
+use crate::cache::nodes::NodeInfo;
+use crate::cache::{Cache, request};
+
+/// The first obstacle between a client and a pod. It is absent for an address that has no holder.
+pub fn obstacle(constraints: &Constraints) -> Option<Problem> {
+    let Constraints { cache, spec, .. } = constraints;
+    let holder = spec.holder.as_deref()?;
+    let info = cache.nodes.get(holder)?;
+    silent_on_link(cache, spec, holder, info)
+        .or_else(|| no_agent(cache, spec, holder))
+        .or_else(|| no_endpoint(constraints, holder))
+        .or_else(|| no_proxy(constraints, holder, info))
+}
+
+/// Whether it cannot be told yet if the address's Services have endpoints.
+pub fn awaits_endpoints(cache: &Cache, spec: &VipAssignmentSpec) -> bool {
+    spec.services().iter().filter_map(|key| cache.services.get(key)).any(|service| !cache.endpoints.covers(service))
+}
+
+pub fn service_without_endpoint(cache: &Cache, service: &Service, family: Family) -> Option<Problem> {
+    (cache.endpoints.has_any(service, family) == Some(false)).then(|| {
+        Reason::NoEndpoint.because(format!(
+            "Service {} has no ready {family} endpoint: start one of its pods, or correct its selector",
+            service.key()
+        ))
+    })
+}
+
+/// With standbys, that is so only if they have failed to take over. One alone may itself be the node that is cut off.
+fn silent_on_link(cache: &Cache, spec: &VipAssignmentSpec, holder: &str, info: &NodeInfo) -> Option<Problem> {
+    let watched = spec.watched_address(&info.report.as_ref()?.links);
+    let (mut standbys, mut witnesses) = (0, Vec::new());
+    for (node, report) in cache.nodes.observers(holder) {
+        let is_standby = spec.standbys.iter().any(|standby| standby == node);
+        standbys += usize::from(is_standby);
+        let finds_silent = if spec.standbys.is_empty() {
+            watched.is_some_and(|address| report.unreachable_addresses.contains(&address))
+        } else {
+            is_standby && report.silent_nodes.iter().any(|silent| silent == holder)
+        };
+        if finds_silent {
+            witnesses.push(node);
+        }
+    }
+    let enough = if spec.standbys.is_empty() { 1 } else { standbys.max(2) };
+    (witnesses.len() >= enough).then(|| {
+        Reason::LinkSilent.because(format!(
+            "{holder} does not answer {} on the link, and no node has taken over: check that machine, its cable and its switch port",
+            witnesses.join(" and ")
+        ))
+    })
+}
+
+/// An address lapses soon after its agent has died. A standby whose agent lives would then take over.
+fn no_agent(cache: &Cache, spec: &VipAssignmentSpec, holder: &str) -> Option<Problem> {
+    let is_overdue = |node: &String| cache.nodes.get(node).is_none_or(NodeInfo::is_overdue);
+    let has_static_pod =
+        |info: &NodeInfo| info.report.iter().any(|report| report.static_pod_addresses.contains(&spec.address));
+    let static_pods_serve = spec.planned().filter_map(|node| cache.nodes.get(node)).any(has_static_pod);
+    (spec.planned().all(is_overdue) && !static_pods_serve).then(|| {
+        Reason::AgentSilent.because(format!(
+            "no agent is heard from on {holder} or on a standby, and an address lapses without one: start the agents' pods, and check that they can write to the API"
+        ))
+    })
+}
+
+fn no_endpoint(constraints: &Constraints, holder: &str) -> Option<Problem> {
+    let Constraints { cache, spec, .. } = constraints;
+    let mut problems = Vec::new();
+    for service in spec.services().iter().filter_map(|key| cache.services.get(key)) {
+        problems.push(service_without_endpoint(cache, service, spec.address.family()));
+    }
+    // An address that several Services share is of use while any of them is.
+    if problems.iter().all(Option::is_some)
+        && let Some(problem) = problems.into_iter().flatten().next()
+    {
+        return Some(problem);
+    }
+    let has_local_endpoint = |key: &String| {
+        cache.services.get(key).is_none_or(|service| !request::is_local(service))
+            || cache.endpoints.nodes(key, spec.address.family(), constraints.now).contains(holder)
+    };
+    (constraints.lacks_endpoint(holder) && !spec.services().iter().any(has_local_endpoint)).then(|| {
+        Reason::NoEndpoint.because(format!(
+            "externalTrafficPolicy is Local, and {holder} has no endpoint: start a pod on a node that may have the address"
+        ))
+    })
+}
+
+fn no_proxy(constraints: &Constraints, holder: &str, info: &NodeInfo) -> Option<Problem> {
+    let spec = constraints.spec;
+    // Routers send clients to every node that announces the address.
+    let is_spread = spec.settings.announcers().bgp.is_some_and(|bgp| !bgp.is_single());
+    let (node, info) = match spec.standbys.iter().find(|node| is_spread && constraints.lacks_proxy(node)) {
+        _ if constraints.lacks_proxy(holder) => (holder, info),
+        standby => (standby?.as_str(), constraints.cache.nodes.get(standby?)?),
+    };
+    let cause = match info.report.as_ref()?.service_proxy? {
+        ServiceProxy::Absent => "has no service proxy",
+        ServiceProxy::Cilium | ServiceProxy::Other => "has no kube-proxy, although other nodes do",
+        ServiceProxy::Failing | ServiceProxy::KubeProxy => "has a service proxy that fails its health check",
+    };
+    Some(Reason::ProxyUnhealthy.because(format!(
+        "{node} {cause}: start kube-proxy or Cilium there, or if you use another proxy set the chart's agent.proxyHealth"
+    )))
+}
