@@ -3,10 +3,10 @@ groups:
 - name: holdfast
   rules:
   - alert: HoldfastAddressDown
-    expr: max by (address, pool) (holdfast_address_ready) == 0
+    expr: max by (address, pool, service_namespace, service_name) (holdfast_address_ready) == 0
     for: 1m
     labels: {severity: critical}
-    annotations: {summary: "No node serves {{ $labels.address }}. Run: kubectl holdfast explain {{ $labels.address }}"}
+    annotations: {summary: "Clients of {{ $labels.address }} are not served. Run: kubectl holdfast explain {{ $labels.address }}"}
   - alert: HoldfastNoLeader
     expr: absent(holdfast_leader == 1)
     for: 2m
@@ -32,6 +32,20 @@ groups:
     for: 15m
     labels: {severity: warning}
     annotations: {summary: "Pool {{ $labels.pool }} is nine tenths full. Add addresses to it."}
+  - alert: HoldfastPoolFull
+    expr: max by (pool) (holdfast_pool_full) == 1
+    for: 15m
+    labels: {severity: warning}
+    annotations: {summary: "Pool {{ $labels.pool }} has no address left for a new Service. Add addresses to it."}
+  - alert: HoldfastAddressFlapping
+    expr: max by (address, service_namespace, service_name) (holdfast_address_recent_takeovers) >= 3
+    labels: {severity: warning}
+    annotations: {summary: "{{ $labels.address }} has failed over {{ $value }} times in ten minutes. Run: kubectl holdfast explain {{ $labels.address }}"}
+  - alert: HoldfastMovesHeld
+    expr: max(holdfast_moves_held) == 1
+    for: 90s
+    labels: {severity: warning}
+    annotations: {summary: "Many nodes are not Ready or have silent agents, so moves are held. Check the API server."}
   - alert: HoldfastPoolNotReady
     expr: max by (pool) (holdfast_pool_ready) == 0
     for: 5m

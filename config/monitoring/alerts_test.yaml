@@ -10,6 +10,9 @@ tests:
   - {series: 'holdfast_services_waiting', values: 0x9 1 0x19 1x30}
   - {series: 'holdfast_pool_used{pool="lan"}', values: 10x9 19 10x19 19x30}
   - {series: 'holdfast_pool_free{pool="lan"}', values: 10x9 1 10x19 1x30}
+  - {series: 'holdfast_pool_full{pool="small"}', values: 0x9 1 0x19 1x30}
+  - {series: 'holdfast_address_recent_takeovers{address="192.0.2.64"}', values: _x10 2x9 stale _x9 5x30}
+  - {series: 'holdfast_moves_held', values: 0x9 1 0x19 1x30}
   - {series: 'holdfast_pool_ready{pool="lan"}', values: 1x9 0 1x19 0x30}
   - {series: 'holdfast_backend_healthy{backend="192.0.2.1:6443"}', values: 1x9 0 1x19 0x30}
   - {series: 'holdfast_bgp_established{node="n1", peer="tor"}', values: 1x9 0 1x19 0x30}
@@ -34,3 +37,6 @@ tests:
     - {labels: '{alertname="HoldfastDuplicateAddress"}', value: 1}
     - {labels: '{alertname="HoldfastApiServerOut"}', value: 1}
     - {labels: '{alertname="HoldfastBgpSessionDown"}', value: 1}
+    - {labels: '{alertname="HoldfastPoolFull"}', value: 1}
+    - {labels: '{alertname="HoldfastAddressFlapping"}', value: 1}
+    - {labels: '{alertname="HoldfastMovesHeld"}', value: 1}

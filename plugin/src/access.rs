@@ -113,12 +113,15 @@ impl Access {
             let Some(mut page) = self.send(kube::core::Request::new(path).list(&params)?).await? else {
                 return Ok(None);
             };
-            all.extend(
-                serde_json::from_value::<Option<Vec<T>>>(page["items"].take())
-                    .with_context(|| format!("cannot read {path}"))?
-                    .into_iter()
-                    .flatten(),
-            );
+            for item in serde_json::from_value::<Option<Vec<Value>>>(page["items"].take())?.into_iter().flatten() {
+                let name = format!("{path}/{}", item["metadata"]["name"].as_str().unwrap_or_default());
+                match holdfast_cluster::read::read(item) {
+                    Ok(object) => all.push(object),
+                    Err(error) => {
+                        eprintln!("warning: {name} cannot be read, and is left out ({error}): correct it or delete it")
+                    }
+                }
+            }
             match page["metadata"]["continue"].as_str() {
                 None | Some("") => return Ok(Some(all)),
                 token => params.continue_token = token.map(String::from),

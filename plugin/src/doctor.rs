@@ -2,9 +2,9 @@
 
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Object;
-use holdfast_crds::condition::{self, READY};
-use holdfast_crds::names::{self, SERVICE_CONDITION};
-use holdfast_crds::{Address, BgpPeer, Condition};
+use holdfast_crds::condition::{self, REACHABLE, READY};
+use holdfast_crds::names::{self, ACCEPTED_CONDITION, SERVICE_CONDITION};
+use holdfast_crds::{Address, BgpPeer, Condition, VipAssignment, VipNode};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -59,7 +59,7 @@ async fn kube_proxy(access: &Access) -> anyhow::Result<Option<Finding>> {
         .then(|| finding("IpvsWithoutStrictArp", "kube-proxy".into(), message)))
 }
 
-fn nodes(snapshot: &Snapshot) -> Vec<Finding> {
+fn nodes(snapshot: &Snapshot, reports: &[VipNode]) -> Vec<Finding> {
     let mut findings = Vec::new();
     let control_plane =
         snapshot.pools.iter().flat_map(|pool| &pool.spec.control_plane).flat_map(|front| &front.addresses);
@@ -76,21 +76,41 @@ fn nodes(snapshot: &Snapshot) -> Vec<Finding> {
             findings.push(finding("VipIsNodeIp", subject.clone(), message));
         }
         let runs_linux = node.metadata.labels.get("kubernetes.io/os").is_none_or(|os| os == "linux");
-        if runs_linux && !snapshot.is_renewed(&names::agent_lease(node.name())) {
-            findings.push(finding(
-                "AgentSilent",
-                subject,
-                "no agent renews its Lease, so it gets no address: see its pod in holdfast-system",
-            ));
+        let report = reports.iter().find(|report| report.name() == node.name()).map(|report| &report.spec);
+        if let Some(error) = report.and_then(|report| report.state_dir_error.as_ref()) {
+            let message = format!("its agent cannot write to its state directory ({error}): make that writable");
+            findings.push(finding("StateDirUnwritable", subject.clone(), message));
+        }
+        if let Some(error) = report.and_then(|report| report.lease_error.as_ref()) {
+            let message = format!("its agent may not renew its Lease ({error}): let its ServiceAccount through");
+            findings.push(finding("AgentSilent", subject, message));
+        } else if runs_linux && !snapshot.leases.has_agent(node.name()) {
+            let message = "no agent renews its Lease, so it gets no address: see its pod in holdfast-system";
+            findings.push(finding("AgentSilent", subject, message));
         }
     }
     findings
 }
 
+fn address(assignment: &VipAssignment) -> Vec<Finding> {
+    let (subject, spec) = (format!("address {}", assignment.spec.address), &assignment.spec);
+    if assignment.name() != spec.address.name() {
+        let message = format!(
+            "it is for {}, and so is ignored: run `kubectl delete vipassignment {}`",
+            spec.address,
+            assignment.name()
+        );
+        return vec![finding("InvalidEntry", format!("assignment {}", assignment.name()), message)];
+    }
+    let conditions = assignment.status.iter().flat_map(|status| &status.conditions);
+    let others = conditions.filter(|said| ![READY, REACHABLE].contains(&said.kind.as_str()));
+    failing(subject, assignment.readiness().iter().chain(others)).collect()
+}
+
 pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
     let snapshot = Snapshot::take(access).await?;
-    let mut findings = nodes(&snapshot);
-    if !snapshot.has_operator() {
+    let mut findings = nodes(&snapshot, &access.ours(Kind::Report).await?);
+    if !snapshot.leases.has_operator {
         findings.push(finding(
             "NoOperator",
             "operator".into(),
@@ -116,10 +136,7 @@ pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
         ));
     }
     for found in snapshot.assignments.iter().filter(|found| !found.spec.freed) {
-        findings.extend(failing(
-            format!("address {}", found.spec.address),
-            found.status.iter().flat_map(|status| &status.conditions),
-        ));
+        findings.extend(address(found));
     }
     for service in &snapshot.services {
         let (subject, ours) =
@@ -135,7 +152,10 @@ pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
                 format!("another controller has written {ip} into its status: stop that controller"),
             ));
         }
-        findings.extend(failing(subject, ours));
+        findings.extend(failing(
+            subject,
+            ours.into_iter().chain(condition::find(&service.status.conditions, ACCEPTED_CONDITION)),
+        ));
     }
     let text = || match findings.as_slice() {
         [] => format!(

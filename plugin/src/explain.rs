@@ -6,11 +6,12 @@ use anyhow::Context;
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Object;
 use holdfast_cluster::view::Service;
-use holdfast_crds::names::SERVICE_CONDITION;
-use holdfast_crds::{Condition, VipAssignment, condition};
+use holdfast_crds::history::Move;
+use holdfast_crds::names::{ACCEPTED_CONDITION, SERVICE_CONDITION};
+use holdfast_crds::{Address, Condition, VipAssignment, condition};
 use kube::api::ListParams;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::access::{Access, path};
 use crate::output::{Format, Verdict, table};
@@ -23,6 +24,8 @@ struct Explanation {
     service: Option<String>,
     summary: String,
     ready: bool,
+    #[serde(rename = "operatorRunning")]
+    operator_running: bool,
     addresses: Vec<Place>,
 }
 
@@ -34,6 +37,27 @@ struct Place {
     history: Option<String>,
     conditions: Vec<Condition>,
     nodes: Vec<NodeRow>,
+    moves: Vec<MoveRow>,
+}
+
+#[derive(Serialize)]
+struct MoveRow {
+    address: Address,
+    #[serde(flatten)]
+    entry: Move,
+}
+
+fn moves(assignment: &VipAssignment) -> impl Iterator<Item = MoveRow> {
+    let entries = assignment.status.iter().flat_map(|status| &status.moves);
+    entries.map(|entry| MoveRow { address: assignment.spec.address, entry: entry.clone() })
+}
+
+fn move_table(moves: &[MoveRow]) -> String {
+    let line = |MoveRow { address, entry }: &MoveRow| {
+        let Move { time, from, to, cause, outage, .. } = entry.clone();
+        [time, address.to_string(), from, to.unwrap_or_default(), cause, outage.map_or("unknown".into(), String::from)]
+    };
+    table(["MOVED", "ADDRESS", "FROM", "TO", "CAUSE", "OUTAGE"], moves.iter().map(line))
 }
 
 #[derive(Serialize)]
@@ -53,7 +77,7 @@ async fn latest_event(access: &Access, kind: Kind, uid: &str) -> Option<String> 
     Some(format!("{} ({})", latest["message"].as_str()?, latest["reason"].as_str()?))
 }
 
-async fn place(access: &Access, scheduling: &Scheduling, assignment: &VipAssignment) -> Place {
+async fn place(access: &Access, snapshot: &Snapshot, scheduling: &Scheduling, assignment: &VipAssignment) -> Place {
     let spec = &assignment.spec;
     let row = |(node, objection): (&str, _)| {
         let standby =
@@ -65,20 +89,25 @@ async fn place(access: &Access, scheduling: &Scheduling, assignment: &VipAssignm
         }
     };
     Place {
-        row: AddressRow::of(assignment),
+        row: AddressRow::checked(assignment, Some(&snapshot.leases)),
         history: latest_event(access, Kind::Assignment, assignment.metadata.uid.as_deref().unwrap_or_default()).await,
         conditions: assignment.status.clone().unwrap_or_default().conditions,
         nodes: scheduling.objections(spec).into_iter().map(row).collect(),
+        moves: moves(assignment).collect(),
     }
 }
 
 async fn summarise(access: &Access, snapshot: &Snapshot, service: &Service) -> (bool, String) {
     if let Some(ready) = condition::find(&service.status.conditions, SERVICE_CONDITION) {
-        return (ready.is_true(), format!("{} ({})", ready.message, ready.reason));
+        let said = [ready].into_iter().chain(condition::find(&service.status.conditions, ACCEPTED_CONDITION));
+        return (
+            ready.is_true(),
+            said.map(|said| format!("{} ({})", said.message, said.reason)).collect::<Vec<_>>().join("; "),
+        );
     }
     let cause = match (latest_event(access, Kind::Service, &service.metadata.uid).await, &service.spec.load_balancer_class) {
         (Some(event), _) => event,
-        _ if !snapshot.has_operator() => "no operator is running: see its pods in holdfast-system".into(),
+        _ if !snapshot.leases.has_operator => "no operator is running: see its pods in holdfast-system".into(),
         (_, Some(class)) => format!("the operator does not serve its class {class}: recreate it with holdfast.dev/vip, or give the operator --extra-class"),
         (_, None) => "the operator leaves it alone: it has the annotation kube-vip.io/ignore, or Services with no class are switched off".into(),
     };
@@ -91,7 +120,7 @@ fn text(explanation: &Explanation) -> Result<String, std::fmt::Error> {
         .as_ref()
         .map(|service| format!("Service {service}: {}\n", explanation.summary))
         .unwrap_or_default();
-    for Place { row, history, conditions, nodes } in &explanation.addresses {
+    for Place { row, history, conditions, nodes, moves } in &explanation.addresses {
         let gap = if text.is_empty() { "" } else { "\n" };
         writeln!(
             text,
@@ -110,18 +139,65 @@ fn text(explanation: &Explanation) -> Result<String, std::fmt::Error> {
             [row.node.clone(), row.role.clone(), row.objection.map_or("yes".into(), |why| format!("no: {why}"))]
         };
         text += &table(["NODE", "ROLE", "ELIGIBLE"], nodes.iter().map(line));
+        if !moves.is_empty() {
+            text += &move_table(moves);
+        }
+    }
+    if !explanation.operator_running {
+        text += "No operator is running, so this may be out of date: see its pods in holdfast-system.\n";
     }
     Ok(text)
 }
 
+/// The addresses that a node holds, and the moves from it and to it.
+fn explain_node(snapshot: &Snapshot, format: Format, node: &str) -> anyhow::Result<Verdict> {
+    let concerns = |row: &MoveRow| row.entry.from == node || row.entry.to.as_deref() == Some(node);
+    let mut moves: Vec<_> = snapshot.assignments.iter().flat_map(moves).filter(concerns).collect();
+    moves.sort_by_key(|row| row.entry.term);
+    // A Node that has been deleted still has a history.
+    anyhow::ensure!(
+        !moves.is_empty() || snapshot.nodes.iter().any(|found| found.name() == node),
+        "there is no Node named {node}"
+    );
+    let in_use = || snapshot.assignments.iter().filter(|found| !found.spec.freed);
+    let held: Vec<_> = in_use()
+        .filter(|found| found.spec.is_holder(node))
+        .map(|found| AddressRow::checked(found, Some(&snapshot.leases)))
+        .collect();
+    let standing_by = in_use().filter(|found| found.spec.standbys.iter().any(|standby| standby == node)).count();
+    let has_agent = snapshot.leases.has_agent(node);
+    let text = || {
+        let agent = if has_agent { "Its agent is running" } else { "Its agent is not heard from" };
+        let mut text =
+            format!("Node {node} holds {} addresses, and stands by for {standing_by}. {agent}.\n", held.len());
+        if !held.is_empty() {
+            let line = |row: &AddressRow| [row.address.to_string(), row.owners.join(","), row.reason.clone()];
+            text += &table(["ADDRESS", "OWNER", "STATE"], held.iter().map(line));
+        }
+        if moves.is_empty() { text + "No address has moved from it or to it.\n" } else { text + &move_table(&moves) }
+    };
+    format.show(
+        &json!({"node": node, "agentRunning": has_agent, "addresses": held, "standingBy": standing_by, "moves": moves}),
+        text,
+    )?;
+    Ok(Verdict::of(has_agent && held.iter().all(|row| row.ready)))
+}
+
 pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Result<Verdict> {
     let snapshot = Snapshot::take(access).await?;
+    let is_service = |key: &str| snapshot.services.iter().any(|service| service.key() == key);
+    if let Some(node) =
+        ["node/", "nodes/"].iter().find_map(|kind| subject.strip_prefix(kind)).filter(|_| !is_service(subject))
+    {
+        return explain_node(&snapshot, format, node);
+    }
+    let operator_running = snapshot.leases.has_operator;
     let (mut explanation, assignments) = if let Ok(address) = crate::address(subject) {
         let found = snapshot
             .assignment(address)
             .with_context(|| format!("{address} is not in use: see `kubectl holdfast status`"))?;
-        let summary = AddressRow::of(found).reason;
-        (Explanation { service: None, summary, ready: found.is_ready(), addresses: Vec::new() }, vec![found])
+        let AddressRow { reason: summary, ready, .. } = AddressRow::checked(found, Some(&snapshot.leases));
+        (Explanation { service: None, summary, ready, operator_running, addresses: Vec::new() }, vec![found])
     } else {
         let name =
             ["service/", "services/", "svc/"].iter().find_map(|kind| subject.strip_prefix(kind)).unwrap_or(subject);
@@ -136,6 +212,7 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
                 service: Some(format!("{}/{}", service.metadata.namespace, service.name())),
                 summary,
                 ready,
+                operator_running,
                 addresses: Vec::new(),
             },
             owned,
@@ -143,8 +220,8 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
     };
     let scheduling = snapshot.scheduling(access).await?;
     for assignment in assignments {
-        explanation.addresses.push(place(access, &scheduling, assignment).await);
+        explanation.addresses.push(place(access, &snapshot, &scheduling, assignment).await);
     }
     format.show(&explanation, || text(&explanation).unwrap_or_default())?;
-    Ok(Verdict::of(explanation.ready))
+    Ok(Verdict::of(explanation.ready && operator_running))
 }

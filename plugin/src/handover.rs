@@ -33,7 +33,7 @@ async fn follow(
             let Some(found) = all.iter().find(|found| found.spec.address == *address && !found.spec.freed) else {
                 return false;
             };
-            let holder = found.agreed_holder().filter(|holder| found.is_ready() && suits(holder));
+            let holder = found.agreed_holder().filter(|holder| found.is_announced() && suits(holder));
             holder.inspect(|holder| eprintln!("{address} is on {holder}")).is_none()
         });
         rows = all.iter().filter(|found| addresses.contains(&found.spec.address)).map(AddressRow::of).collect();
@@ -59,7 +59,7 @@ pub async fn move_to(
         .filter(|found| !found.spec.freed)
         .with_context(|| format!("{address} is not in use"))?
         .spec;
-    ensure!(snapshot.has_operator(), "no operator is running: see its pods in holdfast-system");
+    ensure!(snapshot.leases.has_operator, "no operator is running: see its pods in holdfast-system");
     match snapshot.scheduling(access).await?.objections(spec).into_iter().find(|pair| pair.0 == node) {
         None => bail!("there is no Node named {node}"),
         Some((_, Some(objection))) if !spec.is_holder(node) => bail!("{address} cannot move to {node}: {objection}"),

@@ -6,6 +6,7 @@ mod doctor;
 mod explain;
 mod handover;
 mod import;
+mod leases;
 mod output;
 mod snapshot;
 mod status;
@@ -63,9 +64,9 @@ enum Command {
         #[arg(short, long)]
         watch: bool,
     },
-    /// Say why an address is where it is, or why a Service waits, node by node
+    /// Say why an address is where it is or why a Service waits, and show the last moves
     Explain {
-        /// An address, or a Service as NAME, service/NAME or NAMESPACE/NAME
+        /// An address, a Service as NAME, service/NAME or NAMESPACE/NAME, or a node as node/NAME
         subject: String,
     },
     /// Move an address to a node, with any that must stay beside it

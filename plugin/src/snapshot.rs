@@ -2,18 +2,17 @@
 
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Object;
-use holdfast_cluster::time::{Calendar, Time};
-use holdfast_cluster::view::{Lease, Node, Service};
-use holdfast_crds::names::{LEADER_LEASE, NAMESPACE};
+use holdfast_cluster::time::Time;
+use holdfast_cluster::view::{Node, Service};
 use holdfast_crds::timing::AGENT_LEASE;
 use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec, VipNode, VipPool};
 use holdfast_operator::cache::pools::Pools;
 use holdfast_operator::cache::{Cache, request};
 use holdfast_operator::schedule::{Constraints, Unschedulable};
-use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
 
 use crate::access::{Access, path};
+use crate::leases::Leases;
 
 pub struct Snapshot {
     pub pools: Vec<VipPool>,
@@ -21,7 +20,7 @@ pub struct Snapshot {
     pub nodes: Vec<Node>,
     /// The LoadBalancer Services.
     pub services: Vec<Service>,
-    leases: Vec<Lease>,
+    pub leases: Leases,
 }
 
 pub async fn assignments(access: &Access) -> anyhow::Result<Vec<VipAssignment>> {
@@ -44,23 +43,12 @@ impl Snapshot {
             assignments: assignments(access).await?,
             nodes: access.list(&path(Kind::Node)).await?,
             services: load_balancers(access).await?,
-            leases: access.list(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases")).await?,
+            leases: Leases::read(access).await?,
         })
     }
 
     pub fn assignment(&self, address: Address) -> Option<&VipAssignment> {
         self.assignments.iter().find(|assignment| assignment.spec.address == address)
-    }
-
-    /// Whether a Lease is being renewed, by this machine's clock.
-    pub fn is_renewed(&self, name: &str) -> bool {
-        let lease = self.leases.iter().find(|lease| lease.name() == name && lease.spec.holder_identity.is_some());
-        let renewed = lease.and_then(|lease| lease.spec.renew_time.as_ref()?.parse::<Timestamp>().ok());
-        renewed.is_some_and(|renewed| renewed + AGENT_LEASE > Timestamp::now())
-    }
-
-    pub fn has_operator(&self) -> bool {
-        self.is_renewed(LEADER_LEASE)
     }
 
     /// What the operator would have in its cache at this moment.
@@ -72,8 +60,8 @@ impl Snapshot {
         for report in access.ours::<VipNode>(Kind::Report).await? {
             cache.nodes.entry(report.name(), Time::ZERO).report = Some(report.spec.clone());
         }
-        for lease in &self.leases {
-            cache.nodes.observe_lease(lease, true, Calendar(Timestamp::now()), Time::ZERO);
+        for lease in &self.leases.all {
+            cache.nodes.observe_lease(lease, true, self.leases.calendar, Time::ZERO);
         }
         cache.pools = Pools::new(self.pools.clone(), cache.topology());
         for assignment in &self.assignments {
@@ -84,11 +72,15 @@ impl Snapshot {
             cache.services.set(&service.key(), Some(service.clone()));
         }
         cache.endpoints.restart(None);
-        if self.services.iter().any(request::is_local) {
+        let requires_endpoints = |found: &VipAssignment| {
+            found.spec.settings.bgp.as_ref().is_some_and(|bgp| bgp.require_endpoints == Some(true))
+        };
+        if self.services.iter().any(request::is_local) || self.assignments.iter().any(requires_endpoints) {
             for slice in access.list(&path(Kind::EndpointSlice)).await? {
                 cache.endpoints.set(&slice, true, Time::ZERO);
             }
         }
+        cache.suspicion.review(&mut cache.nodes, Time::ZERO);
         Ok(Scheduling(cache))
     }
 }

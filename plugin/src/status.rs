@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Object;
-use holdfast_crds::condition::{self, READY};
-use holdfast_crds::{Address, Condition, Purpose, VipAssignment, VipPool};
+use holdfast_cluster::view::Service;
+use holdfast_crds::condition::{self, IN_USE, READY};
+use holdfast_crds::names::SERVICE_CONDITION;
+use holdfast_crds::{Address, Condition, Purpose, Reason, VipAssignment, VipPool};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::access::Access;
+use crate::leases::Leases;
 use crate::output::{self, Format, Verdict, table};
 use crate::snapshot;
 
@@ -34,6 +37,16 @@ pub struct AddressRow {
     pub standbys: Vec<String>,
     pub ready: bool,
     pub reason: String,
+    /// It is an egress address that no policy uses.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unused: bool,
+}
+
+/// A Service that is not served.
+#[derive(Serialize)]
+struct ServiceRow {
+    service: String,
+    reason: String,
 }
 
 fn readiness(ready: Option<&Condition>) -> (bool, String) {
@@ -42,7 +55,7 @@ fn readiness(ready: Option<&Condition>) -> (bool, String) {
 
 impl AddressRow {
     pub fn of(assignment: &VipAssignment) -> Self {
-        let (spec, (ready, reason)) = (assignment.spec.clone(), readiness(assignment.condition(READY)));
+        let (spec, (ready, reason)) = (assignment.spec.clone(), readiness(assignment.readiness().as_ref()));
         let holder = assignment.reported_holder().map(String::from);
         Self {
             address: spec.address,
@@ -53,8 +66,25 @@ impl AddressRow {
             standbys: spec.standbys,
             ready,
             reason,
+            unused: assignment.condition(IN_USE).is_some(),
         }
     }
+
+    /// With no operator, nobody would write that the agents have stopped too.
+    pub fn checked(assignment: &VipAssignment, leases: Option<&Leases>) -> Self {
+        let row = Self::of(assignment);
+        let is_abandoned =
+            |leases: &Leases| !leases.has_operator && !assignment.spec.planned().any(|node| leases.has_agent(node));
+        if row.ready && leases.is_some_and(is_abandoned) {
+            return Self { ready: false, reason: Reason::AgentSilent.to_string(), ..row };
+        }
+        row
+    }
+}
+
+fn service_row(service: &Service) -> Option<ServiceRow> {
+    let ready = condition::find(&service.status.conditions, SERVICE_CONDITION).filter(|ready| !ready.is_true())?;
+    Some(ServiceRow { service: service.key(), reason: ready.reason.clone() })
 }
 
 fn pool_row(pool: &VipPool) -> PoolRow {
@@ -63,7 +93,7 @@ fn pool_row(pool: &VipPool) -> PoolRow {
     PoolRow { name: pool.name().into(), used: status.used, free: status.free, ready, reason }
 }
 
-fn text(pools: &[PoolRow], addresses: &[AddressRow]) -> String {
+fn text(pools: &[PoolRow], addresses: &[AddressRow], services: &[ServiceRow], has_operator: bool) -> String {
     let pool = |row: &PoolRow| [row.name.clone(), row.used.to_string(), row.free.clone(), row.reason.clone()];
     let address = |row: &AddressRow| {
         let holder = row.holder.clone().unwrap_or_default();
@@ -74,20 +104,38 @@ fn text(pools: &[PoolRow], addresses: &[AddressRow]) -> String {
             row.owners.join(","),
             holder,
             row.standbys.join(","),
-            row.reason.clone(),
+            if row.ready && row.unused { Reason::Unused.to_string() } else { row.reason.clone() },
         ]
     };
     let addresses =
         table(["ADDRESS", "POOL", "PURPOSE", "OWNER", "HOLDER", "STANDBYS", "STATE"], addresses.iter().map(address));
-    table(["POOL", "USED", "FREE", "STATE"], pools.iter().map(pool)) + "\n" + &addresses
+    let mut text = table(["POOL", "USED", "FREE", "STATE"], pools.iter().map(pool)) + "\n" + &addresses;
+    if !services.is_empty() {
+        text += "\n";
+        text += &table(["SERVICE", "STATE"], services.iter().map(|row| [row.service.clone(), row.reason.clone()]));
+    }
+    if !has_operator {
+        text += "\nNo operator is running, so this may be out of date: see its pods in holdfast-system.\n";
+    }
+    text
 }
 
 async fn look(access: &Access, format: Format) -> anyhow::Result<(String, bool)> {
+    // A user who may read only Holdfast's own kinds still gets the tables.
+    let leases = Leases::read(access).await.ok();
+    let services: Vec<_> =
+        snapshot::load_balancers(access).await.unwrap_or_default().iter().filter_map(service_row).collect();
     let pools: Vec<_> = access.ours(Kind::Pool).await?.iter().map(pool_row).collect();
-    let addresses: Vec<_> = snapshot::assignments(access).await?.iter().map(AddressRow::of).collect();
-    let well = pools.iter().all(|pool| pool.ready)
+    let addresses: Vec<_> =
+        snapshot::assignments(access).await?.iter().map(|found| AddressRow::checked(found, leases.as_ref())).collect();
+    let operator = leases.map(|leases| leases.has_operator);
+    let well = operator != Some(false)
+        && services.is_empty()
+        && pools.iter().all(|pool| pool.ready)
         && addresses.iter().all(|address| address.ready || address.owners.is_empty());
-    Ok((format.render(&json!({"pools": pools, "addresses": addresses}), || text(&pools, &addresses))?, well))
+    let data =
+        json!({"pools": pools, "addresses": addresses, "unservedServices": services, "operatorRunning": operator});
+    Ok((format.render(&data, || text(&pools, &addresses, &services, operator != Some(false)))?, well))
 }
 
 pub async fn run(access: &Access, format: Format, watch: bool) -> anyhow::Result<Verdict> {

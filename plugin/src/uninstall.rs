@@ -9,7 +9,7 @@ use holdfast_cluster::call::{Call, Kind, Verb};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::view::{Plain, Service};
 use holdfast_crds::condition::READY;
-use holdfast_crds::names::{self, NAMESPACE, SERVICE_CONDITION};
+use holdfast_crds::names::{self, ACCEPTED_CONDITION, NAMESPACE, SERVICE_CONDITION};
 use holdfast_crds::{Address, Reason, VipAssignment, condition};
 use kube::api::ListParams;
 use serde_json::{Map, Value, json};
@@ -54,7 +54,7 @@ async fn release(access: &Access) -> anyhow::Result<Vec<String>> {
     eprintln!("releasing the addresses");
     let list = async || access.list::<VipAssignment>(&path(Kind::Assignment)).await;
     for found in list().await?.iter().filter(|found| !found.spec.freed) {
-        let freed = json!({"spec": {"freed": true, "owners": null, "successor": null, "term": found.spec.term + 1}});
+        let freed = json!({"spec": {"freed": true, "owners": null, "successor": null, "term": found.spec.term.saturating_add(1)}});
         access.call(Kind::Assignment.named(found.name()).patch(freed)).await?;
     }
     let silent = wait_for(async || {
@@ -111,13 +111,19 @@ async fn unpublish(access: &Access) -> anyhow::Result<()> {
         assignments.iter().filter(|found| !found.condition(READY).is_some_and(|ready| ready.is(Reason::AddressInUse)));
     let served: BTreeSet<_> = served.map(|found| found.spec.address.0).collect();
     for service in snapshot::load_balancers::<Service>(access).await?.iter().filter(|service| is_ours(service)) {
-        let theirs: Vec<_> = service.status.conditions.iter().filter(|said| said.kind != SERVICE_CONDITION).collect();
-        let mut patch = json!({"status": {"conditions": theirs}});
+        let theirs: Vec<_> = service
+            .status
+            .conditions
+            .iter()
+            .filter(|said| ![SERVICE_CONDITION, ACCEPTED_CONDITION].contains(&said.kind.as_str()))
+            .collect();
+        let mut patch =
+            json!({"metadata": {"annotations": {names::LAST_ADDRESSES: null}}, "status": {"conditions": theirs}});
         if service.published().any(|ip| served.contains(&ip)) {
             let rest: Vec<_> =
                 service.published().filter(|ip| !served.contains(ip)).map(|ip| json!({"ip": ip})).collect();
             patch["status"]["loadBalancer"] = json!({"ingress": rest});
-            patch["metadata"] = json!({"annotations": {names::KUBE_VIP_HOST: null}});
+            patch["metadata"]["annotations"][names::KUBE_VIP_HOST] = Value::Null;
         }
         let target = Kind::Service.named(service.name()).within(&service.metadata.namespace);
         access.call(Call { target, verb: Verb::PatchStatus(patch) }).await?;

@@ -1,0 +1,59 @@
+//! Which of Holdfast's programs run, by their Leases. This machine's clock may be wrong, so it is not relied on.
+
+use std::time::{Duration, Instant};
+
+use holdfast_cluster::change::Object;
+use holdfast_cluster::time::Calendar;
+use holdfast_cluster::view::Lease;
+use holdfast_crds::names::{self, LEADER_LEASE, NAMESPACE};
+use holdfast_crds::timing::AGENT_OVERDUE;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+
+use crate::access::Access;
+
+/// The leader renews its Lease every two seconds.
+const RENEWAL_SHOWS: Duration = Duration::from_millis(2500);
+/// The Lease lasts this much longer than a leader that runs ever needs.
+const SLACK: SignedDuration = SignedDuration::from_secs(5);
+const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
+
+pub struct Leases {
+    pub all: Vec<Lease>,
+    pub has_operator: bool,
+    /// The date in the cluster: that of the leader's last renewal, or this machine's if no operator runs.
+    pub calendar: Calendar,
+}
+
+fn renewed(lease: &Lease) -> Option<Timestamp> {
+    lease.spec.renew_time.as_ref().filter(|_| lease.spec.holder_identity.is_some())?.parse().ok()
+}
+
+impl Leases {
+    pub async fn read(access: &Access) -> anyhow::Result<Self> {
+        let (start, mut first_seen) = (Instant::now(), None);
+        loop {
+            let all: Vec<Lease> =
+                access.list(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases")).await?;
+            let leader = all.iter().find(|lease| lease.name() == LEADER_LEASE);
+            let date = leader.and_then(renewed);
+            let lasts = SignedDuration::from_secs(
+                leader.and_then(|lease| lease.spec.lease_duration_seconds).unwrap_or_default().into(),
+            );
+            let has_changed = *first_seen.get_or_insert(date) != date;
+            let date = date.filter(|date| has_changed || Timestamp::now().duration_since(*date).abs() < lasts - SLACK);
+            if date.is_some() || first_seen == Some(None) || start.elapsed() > RENEWAL_SHOWS {
+                return Ok(Self {
+                    all,
+                    has_operator: date.is_some(),
+                    calendar: Calendar(date.unwrap_or_else(Timestamp::now)),
+                });
+            }
+            tokio::time::sleep(BETWEEN_LOOKS).await;
+        }
+    }
+
+    pub fn has_agent(&self, node: &str) -> bool {
+        let lease = self.all.iter().find(|lease| lease.name() == names::agent_lease(node));
+        lease.and_then(renewed).is_some_and(|date| date + AGENT_OVERDUE > self.calendar.0)
+    }
+}
