@@ -4,8 +4,10 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use holdfast_agent::core::ApiInput;
-use holdfast_cluster::call::{self, Call, Failure, Kind, Reply, Verb};
+use holdfast_cluster::call::{Call, Failure, Kind, Reply, Verb};
 use holdfast_cluster::change::{Change, Object};
+use holdfast_cluster::pace::Class;
+use holdfast_cluster::time::Time;
 use holdfast_crds::names;
 use holdfast_operator::controller::Input;
 use serde_json::Value;
@@ -14,6 +16,14 @@ use super::process::{Message, PendingRequest, Program};
 use super::store::Write;
 use super::{Event, Fault, Sim, Who, node_name};
 use crate::lab::wait::{millis, seconds};
+
+/// The incarnation of a process that waits for an answer.
+pub struct Caller {
+    pub process: usize,
+    pub incarnation: u32,
+    pub request: PendingRequest,
+    sent: Time,
+}
 
 fn typed<T: Object>(change: Change<Rc<Value>>) -> Change<T> {
     let read = |value: Rc<Value>| {
@@ -50,7 +60,7 @@ fn operator_input(kind: Kind, change: Change<Rc<Value>>) -> Input {
         Kind::Peer => Input::Peers(typed(change)),
         Kind::CiliumNode => Input::CiliumNodes(typed(change)),
         Kind::CiliumPolicy => Input::Policies(typed(change)),
-        _ => Input::Servers(Vec::new()),
+        _ => Input::Slices(typed(change), None),
     }
 }
 
@@ -62,26 +72,41 @@ impl Sim {
         };
         let held = self.faults.iter().filter(|pair| call.verb != Verb::Get && slow(pair.0)).map(|pair| pair.1).max();
         let lands = held.unwrap_or(self.now) + self.micros(500..8000);
-        let timeout = || Message::Answer(request.clone(), Err(Failure::Unknown(String::new())));
+        let admission = self.faults.iter().filter_map(|pair| match pair.0 {
+            Fault::SlowApi(delay) if call.verb != Verb::Get => Some(millis(delay.into())),
+            _ => None,
+        });
+        let admission = admission.max().unwrap_or_default();
+        let (class, lands) = (Class::of(&call), lands + admission);
+        let deadline = self.processes[index].pace.deadline(class);
+        let fail = |failure| Event::Message(index, incarnation, Message::Answer(request.clone(), Err(failure)));
         if !self.reaches_api(index) {
-            let wait = if self.random.bool() { millis(100) } else { call::DEADLINE };
-            self.at(self.now + wait, Event::Message(index, incarnation, timeout()));
-        } else if lands > self.now + call::DEADLINE {
-            self.at(self.now + call::DEADLINE, Event::Message(index, incarnation, timeout()));
-            self.at(lands, Event::Land(call, None));
+            // The client finds a dead connection by itself, however long its deadline is.
+            let wait = if self.random.bool() { millis(100) } else { seconds(4) };
+            self.at(self.now + wait, fail(Failure::Unknown(String::new())));
+        } else if let Some(failure) = self.rejection(who, &call) {
+            self.at(self.now + millis(2), fail(failure));
+        } else if lands > self.now + deadline {
+            self.at(self.now + deadline, fail(Failure::Unknown(String::new())));
+            self.processes[index].pace.timed_out(class, deadline);
+            if admission < deadline {
+                self.at(lands, Event::Land(call, None));
+            }
         } else {
-            self.at(lands, Event::Land(call, Some((index, incarnation, request))));
+            self.at(lands, Event::Land(call, Some(Caller { process: index, incarnation, request, sent: self.now })));
         }
     }
 
-    pub(super) fn land(&mut self, call: Call, caller: Option<(usize, u32, PendingRequest)>) {
-        let lost = Err(Failure::Unknown(String::new()));
+    pub(super) fn land(&mut self, call: Call, caller: Option<Caller>) {
+        let (lost, class) = (Err(Failure::Unknown(String::new())), Class::of(&call));
         let reply = if self.has(Fault::ApiDown) { lost.clone() } else { self.write(call) };
-        if let Some((index, incarnation, request)) = caller {
-            let (reply, delay) =
-                if self.reaches_api(index) { (reply, self.micros(200..3000)) } else { (lost, seconds(1)) };
-            self.at(self.now + delay, Event::Message(index, incarnation, Message::Answer(request, reply)));
+        let Some(Caller { process, incarnation, request, sent }) = caller else { return };
+        if reply.is_ok() {
+            self.processes[process].pace.succeeded(class, self.now - sent);
         }
+        let (reply, delay) =
+            if self.reaches_api(process) { (reply, self.micros(200..3000)) } else { (lost, seconds(1)) };
+        self.at(self.now + delay, Event::Message(process, incarnation, Message::Answer(request, reply)));
     }
 
     pub(super) fn write(&mut self, call: Call) -> Reply {
@@ -151,7 +176,12 @@ impl Sim {
             let now = self.clock(index);
             match &mut self.processes[index].program {
                 Some(Program::Agent(agent)) => agent.observe(now, agent_input(kind, change)),
-                Some(Program::Operator(controller)) => controller.at(now).observe(operator_input(kind, change)),
+                Some(Program::Operator(controller)) => {
+                    if kind == Kind::EndpointSlice {
+                        controller.at(now).observe(Input::Servers(Vec::new()));
+                    }
+                    controller.at(now).observe(operator_input(kind, change));
+                }
                 Some(Program::Pod(_)) | None => {}
             }
             self.work(index);

@@ -83,6 +83,10 @@ fn spares_the_wire(fault: Fault) -> bool {
             | LatePlans(_)
             | LabelRemoved
             | DiskFails(_)
+            | Throttled(_)
+            | LeasesRefused
+            | NodeWritesRefused
+            | SlowApi(_)
             | CiliumStalled(_)
             | Stopped(Who::Operator(_))
             | Frozen(Who::Operator(_))
@@ -296,6 +300,12 @@ impl Sim {
                     self.break_promise(format!("steady: {name} is moved"));
                 }
             }
+            (Kind::Assignment, Some(old), Some(new)) if self.checks.expect.contains(&Expect::PlanStands) => {
+                let [old, new] = [old, new].map(|assignment| items(&assignment["spec"]["standbys"]).len());
+                if new < old && self.checks.expect.contains(&Expect::NothingDropped(true)) && !self.shape.bgp {
+                    self.break_promise(format!("steady: {name} loses a standby"));
+                }
+            }
             (Kind::Service, Some(old), Some(new)) => {
                 let [old, new] = [old, new].map(|service| items(&service["status"]["loadBalancer"]["ingress"]));
                 if old.iter().any(|entry| !new.contains(entry)) {
@@ -304,6 +314,17 @@ impl Sim {
             }
             _ => {}
         }
+    }
+
+    /// The store has been replaced by an older one.
+    pub(super) fn check_restore(&mut self) {
+        self.checks.labels.clear();
+        for node in self.store.all(Kind::Node) {
+            for address in labelled(Some(node)) {
+                self.checks.labels.entry(address).or_default().insert(text(&node["metadata"]["name"]));
+            }
+        }
+        self.harm.retired.retain(|address, _| self.store.get(&Kind::Assignment.named(address.name())).is_none());
     }
 
     pub(super) fn check_step(&mut self) {
@@ -333,9 +354,15 @@ impl Sim {
                 self.break_promise(format!("true labels: {stale}"));
             }
         }
-        let due = |expect: &mut Expect| matches!(expect, Expect::ServedAt(at) | Expect::HeldAt(at, _) if self.checks.start + millis(*at) < now);
+        let due = |expect: &mut Expect| matches!(expect, Expect::ServedAt(at) | Expect::HeldAt(at, _) | Expect::ReadyAt(at, _) if self.checks.start + millis(*at) < now);
         let expected = self.checks.expect.extract_if(.., due).next();
-        if let Some(expect) = expected {
+        if let Some(Expect::ReadyAt(_, ready)) = expected {
+            let said =
+                condition(self.store.get(&Kind::Assignment.named(first.name())).unwrap_or(&Value::Null), "Ready");
+            if said.starts_with("True") != ready {
+                self.break_promise(format!("ready means served: {first} is {said}"));
+            }
+        } else if let Some(expect) = expected {
             let mut serving = self.checks.holders(first);
             serving.retain(|node| !self.on_wire_for(*node).is_zero());
             if serving.len() != 1 || matches!(expect, Expect::HeldAt(_, role) if serving != [self.checks.cast[role]]) {

@@ -58,7 +58,7 @@ impl Sim {
         let overlaps = matches!(fault, Paused(node, _) | Crashed(node) if !self.is_awake(node));
         let needs_api = matches!(
             fault,
-            Move(_) | Drained(_) | NodeDeleted(_) | ServiceDeleted(_) | AssignmentDeleted | LabelRemoved
+            Move(_) | Drained(_) | NodeDeleted(_) | ServiceDeleted(_) | AssignmentDeleted | LabelRemoved | Restore
         );
         if self.has(fault) || overlaps || (needs_api && self.has(ApiDown)) {
             return;
@@ -96,8 +96,7 @@ impl Sim {
                 }
             }
             Move(node) => self.edit(assignment, json!({"spec": {"successor": node_name(node)}})),
-            Drained(node) => self
-                .edit(Kind::Node.named(node_name(node)), json!({"metadata": {"annotations": {names::DRAIN: "true"}}})),
+            Restore => self.snapshot = Some(self.store.clone()),
             NodeDeleted(node) => drop(self.delete(Kind::Node.named(node_name(node)))),
             ServiceDeleted(number) => {
                 let target = Kind::Service.named(format!("s{number}")).within("default");
@@ -145,7 +144,7 @@ impl Sim {
         self.notice(fault);
     }
 
-    /// Tells the programs what their kernels and health checks would.
+    /// Tells the programs what their kernels, their health checks and other controllers would.
     fn notice(&mut self, fault: Fault) {
         match fault {
             NoCarrier(node) => self.tell_node(node, || Message::Network),
@@ -155,6 +154,9 @@ impl Sim {
                 }
             }
             ApiServerUnready(node) => self.tell_node(node, || Message::Checked),
+            ProxyDown(node) => self.tell_node(node, || Message::ProxyChecked),
+            Drained(node) | NotReady(node) => self.write_node_state(node),
+            PodsGone(_) => self.write_endpoints(),
             _ => {}
         }
     }
@@ -166,9 +168,7 @@ impl Sim {
         self.notice(fault);
         match fault {
             SwitchOff => self.cache.clear(),
-            Drained(node) => {
-                self.edit(Kind::Node.named(node_name(node)), json!({"metadata": {"annotations": {names::DRAIN: null}}}))
-            }
+            Restore => self.restore_etcd(),
             NodeDeleted(node) => self.register(node),
             ServiceDeleted(number) => {
                 let requested = self.deleted.remove(&number).filter(|_| self.random.bool());

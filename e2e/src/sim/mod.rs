@@ -13,6 +13,7 @@ mod process;
 pub mod scale;
 mod schedule;
 pub mod sequences;
+mod sickness;
 mod store;
 mod wire;
 
@@ -25,7 +26,7 @@ use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, names};
 use serde_json::json;
 
-use self::process::{Message, PendingRequest, Process};
+use self::process::{Message, Process};
 pub use self::schedule::{Expect, Fault, Schedule, Shape, Step, Who};
 use self::wire::Machine;
 use crate::lab::wait::{millis, seconds};
@@ -42,8 +43,8 @@ enum Event {
     Frame(Option<usize>, holdfast_agent::model::frame::Frame),
     /// A foreign host sends a frame.
     Send(holdfast_agent::model::frame::Frame),
-    /// A call reaches the API. Its request is absent if the caller has given up.
-    Land(Call, Option<(usize, u32, PendingRequest)>),
+    /// A call reaches the API. Its caller is absent if that has given up.
+    Land(Call, Option<api::Caller>),
     /// For one incarnation of a process.
     Message(usize, u32, Message),
     Watch(usize, Kind),
@@ -64,6 +65,8 @@ pub struct Sim {
     serial: u64,
     events: BTreeMap<(Time, u64), Event>,
     store: store::Store,
+    /// The backup that a restore of etcd goes back to.
+    snapshot: Option<store::Store>,
     machines: Vec<Machine>,
     /// Each node's agent or static pod, then the operators, and then any static pods beside the agents.
     processes: Vec<Process>,
@@ -100,6 +103,7 @@ impl Sim {
             serial: 0,
             events: BTreeMap::new(),
             store: Default::default(),
+            snapshot: None,
             faults: Vec::new(),
             cache: BTreeMap::new(),
             last_frame: BTreeMap::new(),
@@ -141,7 +145,9 @@ impl Sim {
 
     fn register(&mut self, node: usize) {
         let labels = json!({"node-role.kubernetes.io/control-plane": ""});
-        self.write(Kind::Node.named(node_name(node)).create(json!({"metadata": {"labels": labels}}))).unwrap();
+        // A restore of etcd may have brought the Node back already.
+        let _ = self.write(Kind::Node.named(node_name(node)).create(json!({"metadata": {"labels": labels}})));
+        self.write_node_state(node);
     }
 
     fn create_service(&mut self, requested: &[String]) {
@@ -150,10 +156,12 @@ impl Sim {
             Shape { ipv6: true, .. } => &["IPv6"],
             _ => &["IPv4"],
         };
-        let spec = json!({"type": "LoadBalancer", "ipFamilies": families, "ports": [{"port": 80}]});
+        let policy = if self.shape.local { "Local" } else { "Cluster" };
+        let spec = json!({"type": "LoadBalancer", "ipFamilies": families, "externalTrafficPolicy": policy, "ports": [{"port": 80}]});
         let object = json!({"metadata": {"annotations": {names::ADDRESSES: requested.join(",")}}, "spec": spec});
         self.write(Kind::Service.named(format!("s{}", self.services)).within("default").create(object)).unwrap();
         self.services += 1;
+        self.write_endpoints();
     }
 
     /// The address that the next Service will get, which is the first that none has had.

@@ -9,9 +9,11 @@ use holdfast_agent::dataplane::{Command, REMOVE_AGAIN};
 use holdfast_agent::health::{Check, Verdict};
 use holdfast_agent::model::frame::Frame;
 use holdfast_agent::model::network::{Found, LOOPBACK, Network, Placement};
+use holdfast_agent::proxy_health::ProxyCheck;
 use holdfast_agent::report;
 use holdfast_cluster::call::{Kind, Reply};
 use holdfast_cluster::change::Change;
+use holdfast_cluster::pace::Pace;
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_crds::bgp::Peering;
 use holdfast_crds::pool::Attach;
@@ -47,6 +49,8 @@ pub enum Message {
     Network,
     /// The health checks have a result.
     Checked,
+    /// The service proxy's check has given its result twice.
+    ProxyChecked,
     /// The BGP sessions have come up or gone down.
     Sessions,
     /// A save reaches the disk. It was made at this time.
@@ -64,6 +68,7 @@ pub struct Process {
     pub epoch: Time,
     rate: f64,
     pub watches: BTreeMap<Kind, Watch>,
+    pub pace: Pace,
     /// The addresses that it has added to the kernel.
     placed: BTreeSet<Address>,
     /// The addresses that it wants filtered, and whether it has taken over the rules of the last process.
@@ -139,6 +144,7 @@ impl Sim {
             watches: kinds.iter().map(|kind| (*kind, None)).collect(),
             ..Process::default()
         };
+        self.tell(index, Message::ProxyChecked);
         self.resume(index);
     }
 
@@ -167,9 +173,9 @@ impl Sim {
         }
     }
 
-    /// Some of its watches lose their place.
+    /// Its connection has broken, so its watches list again.
     pub(super) fn lose_watches(&mut self, index: usize) {
-        for watch in self.processes[index].watches.values_mut().filter(|_| self.random.bool()) {
+        for watch in self.processes[index].watches.values_mut() {
             *watch = None;
         }
     }
@@ -225,6 +231,18 @@ impl Sim {
                     }
                 }
             }
+            Message::ProxyChecked => {
+                let is_down = matches!(self.who(index), Who::Agent(node) if self.has(Fault::ProxyDown(node)));
+                let now = self.clock(index);
+                if let Some(Program::Agent(agent)) = &mut self.processes[index].program {
+                    for _ in 0..2 {
+                        agent.observe(
+                            now,
+                            ApiInput::Proxy(if is_down { ProxyCheck::Failed } else { ProxyCheck::Passed }),
+                        );
+                    }
+                }
+            }
             Message::Sessions => {
                 let established = |peer: &String| Peering {
                     peer: peer.clone(),
@@ -237,7 +255,7 @@ impl Sim {
             Message::Saved(save, made) => {
                 let (succeeded, now) = (self.write_disk(index, *save, made), self.clock(index));
                 if let Some(Program::Agent(agent)) = &mut self.processes[index].program {
-                    agent.observe(now, ApiInput::Saved(succeeded));
+                    agent.observe(now, ApiInput::Saved(if succeeded { Ok(()) } else { Err("the disk fails".into()) }));
                 }
             }
             Message::Answer(request, reply) => {

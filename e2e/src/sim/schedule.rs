@@ -31,6 +31,9 @@ pub struct Shape {
     pub dual_stack: bool,
     #[serde(default)]
     pub rebalance: bool,
+    /// The Services have `externalTrafficPolicy: Local`.
+    #[serde(default)]
+    pub local: bool,
 }
 
 impl Default for Shape {
@@ -49,6 +52,7 @@ impl Default for Shape {
             bgp: false,
             dual_stack: false,
             rebalance: false,
+            local: false,
         }
     }
 }
@@ -110,6 +114,22 @@ pub enum Fault {
     RemoveFails(usize),
     /// The node's state directory takes no writes, so its saved plan grows stale.
     DiskFails(usize),
+    /// The API answers the agent's calls with 429. Its watches go on.
+    Throttled(usize),
+    /// Admission refuses the agents' Leases.
+    LeasesRefused,
+    /// It refuses every change that Holdfast makes to a Node.
+    NodeWritesRefused,
+    /// Every write takes this many milliseconds, and is cancelled if its caller gives up.
+    SlowApi(u16),
+    NotReady(usize),
+    /// The node has no endpoint of any Service.
+    PodsGone(usize),
+    ProxyDown(usize),
+    /// The switch drops Holdfast's notices.
+    NoticesDropped,
+    /// At the end, etcd is restored from a snapshot of the start.
+    Restore,
 }
 
 /// In milliseconds, from when the cluster has first come to rest.
@@ -136,6 +156,8 @@ pub enum Expect {
     EndsOn(usize),
     /// The kernels gain addresses no more often than this.
     ClaimsAtMost(usize),
+    /// At this time the first address's assignment is Ready, or is not.
+    ReadyAt(u64, bool),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -170,12 +192,17 @@ impl Fault {
             | AddFails(node)
             | RemoveFails(node)
             | DiskFails(node)
+            | Throttled(node)
+            | NotReady(node)
+            | PodsGone(node)
+            | ProxyDown(node)
             | NodeDeleted(node) => *node = cast[*node],
             OneWay(from, to) => (*from, *to) = (cast[*from], cast[*to]),
             NoApi(role) | SlowWrites(role) | SlowNodeWrites(role) | LateWatch(role) | LatePlans(role)
             | Stopped(role) | Frozen(role) => *role = who(*role),
             SwitchOff | Loss(_) | SlowWire(_) | ApiDown | ServiceDeleted(_) | AssignmentDeleted | AddressRemoved
-            | LabelRemoved | Duplicate(_) | Occupied(_) => {}
+            | LabelRemoved | Duplicate(_) | Occupied(_) | LeasesRefused | NodeWritesRefused | SlowApi(_)
+            | NoticesDropped | Restore => {}
         }
         fault
     }
@@ -200,6 +227,7 @@ impl Schedule {
         shape.pods_beside = control_plane && shape.static_pods == 0 && random.bool();
         shape.bgp = !control_plane && shape.router && random.u8(..8) == 0;
         shape.dual_stack = random.u8(..6) == 0;
+        shape.local = random.u8(..6) == 0;
         let count = random.usize(1..=6);
         if random.u8(..8) == 0 {
             return Self::harmless(shape, count, &mut random);
@@ -259,6 +287,14 @@ impl Schedule {
                 AddFails(node),
                 RemoveFails(node),
                 DiskFails(node),
+                Throttled(node),
+                LeasesRefused,
+                NodeWritesRefused,
+                SlowApi(random.u16(1000..10_000)),
+                NotReady(node),
+                PodsGone(node),
+                ProxyDown(node),
+                Restore,
             ];
             let gap = [20, 300, 1000, 4000][random.usize(..4)];
             let length = [400, 1500, 1500, 5000, 5000, 12_000, 45_000][random.usize(..7)];
@@ -296,7 +332,20 @@ impl Schedule {
             steps.push(Step { at, lasts, fault: Fault::Stopped(who) });
             at += lasts + random.u64(500..3000);
         }
-        steps.push(Step { at: random.u64(..at), lasts: random.u64(1..50_000), fault: Fault::ApiDown });
+        let (at, lasts) = (random.u64(..at), random.u64(1..50_000));
+        // The nodes of a wave return one by one.
+        let mut wave = |fault: fn(usize) -> Fault| {
+            (0..shape.nodes).map(|node| Step { at, lasts: lasts + random.u64(..5000), fault: fault(node) }).collect()
+        };
+        let once = |fault| vec![Step { at, lasts, fault }];
+        steps.extend(match shape.seed % 8 {
+            0 => wave(Fault::Throttled),
+            1 => wave(Fault::NotReady),
+            2 => once(Fault::LeasesRefused),
+            3 => once(Fault::NodeWritesRefused),
+            4 => once(Fault::SlowApi(5000 + (lasts % 5000) as u16)),
+            _ => once(Fault::ApiDown),
+        });
         Self {
             shape,
             steps,
@@ -319,6 +368,7 @@ impl Schedule {
         all.push(edited(&|schedule| schedule.shape.ipv6 = false));
         all.push(edited(&|schedule| schedule.shape.dual_stack = false));
         all.push(edited(&|schedule| schedule.shape.rebalance = false));
+        all.push(edited(&|schedule| schedule.shape.local = false));
         all.extend(
             places()
                 .map(|place| edited(&|schedule| schedule.steps[place].lasts = schedule.steps[place].lasts.div_ceil(2))),

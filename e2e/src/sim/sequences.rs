@@ -283,6 +283,8 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
     all.extend(neighbours());
     all.extend(old_plans());
     all.extend(bad_links());
+    all.extend(sick_cluster());
+    all.extend(truth());
     all
 }
 
@@ -293,6 +295,10 @@ fn neighbours() -> Vec<(&'static str, Schedule)> {
         ("a host answers for a new address after 40 ms", sequence(usual, &[(0, 9000, Occupied(40))], &[])),
         ("a host answers for a new address after 500 ms", sequence(usual, &[(0, 9000, Occupied(500))], &[])),
         ("a host has a new address that is to be routed", sequence(routed, &[(0, 9000, Occupied(300))], &[])),
+        (
+            "the same, and B cannot hear that host",
+            sequence(routed, &[(0, 9000, Occupied(300)), (900, 2000, Deaf(B))], &[]),
+        ),
         ("a host takes a served address", sequence(usual, &[(0, 25_000, Duplicate(0))], &steady)),
         (
             "a host takes the address, and A dies",
@@ -333,6 +339,22 @@ fn old_plans() -> Vec<(&'static str, Schedule)> {
                     (3000, 9000, NoApi(Agent(A))),
                     (3000, 1000, Stopped(Agent(A))),
                 ],
+                &[],
+            ),
+        ),
+        (
+            "A's clock stands still for 150 s, while its address is freed and given out again",
+            sequence(
+                Shape { nodes: 4, ..usual },
+                &[(0, 150_000, Paused(A, true)), (0, 160_000, NoApi(Agent(A))), (10, 135_000, ServiceDeleted(0))],
+                &[],
+            ),
+        ),
+        (
+            "a routed address is freed while B has no API, and A dies long after",
+            sequence(
+                routed,
+                &[(0, 190_000, NoApi(Agent(B))), (100, 200_000, ServiceDeleted(0)), (170_000, 9000, Crashed(A))],
                 &[],
             ),
         ),
@@ -378,10 +400,108 @@ fn bad_links() -> Vec<(&'static str, Schedule)> {
                 &[],
             ),
         ),
+        (
+            "frames take 48 ms, and A hears nothing for a moment",
+            sequence(usual, &[slow, (500, 1200, Deaf(A)), (2900, 3000, Crashed(B))], &[]),
+        ),
         ("round trips take up to 300 ms", sequence(usual, &[(0, 45_000, SlowWire(150))], &[ClaimsAtMost(5)])),
         (
             "A's link fails every five seconds for a minute, in a pool that rebalances",
             sequence(Shape { services: 3, rebalance: true, ..usual }, &flaps, &[ClaimsAtMost(8)]),
+        ),
+    ]
+}
+
+fn sick_cluster() -> Vec<(&'static str, Schedule)> {
+    let (usual, many) = (Shape::default(), Shape { services: 6, ..Shape::default() });
+    let steady = [ClaimsOnlyBy(vec![]), PlanStands, NothingDropped(true)];
+    let wave = |fault: fn(usize) -> Fault| [(0, 45_000, fault(A)), (0, 46_500, fault(B)), (0, 48_000, fault(C))];
+    let reversed = [(0, 48_000, NotReady(A)), (0, 46_500, NotReady(B)), (0, 45_000, NotReady(C))];
+    let standbys_throttled = [(0, 200_000, Throttled(B)), (0, 200_000, Throttled(C)), (180_000, 30_000, Cut(A))];
+    let control_plane = Shape { services: 0, control_plane: true, ..usual };
+    vec![
+        ("every agent is throttled for 45 s", sequence(many, &wave(Throttled), &steady)),
+        (
+            "the same, and A is cut off",
+            sequence(usual, &[&wave(Throttled)[..], &[(40_000, 9000, Cut(A))]].concat(), &[HeldAt(40_400, B)]),
+        ),
+        (
+            "the standbys are throttled for longer than moves are held",
+            sequence(usual, &standbys_throttled, &[ServedAt(180_400)]),
+        ),
+        (
+            "the agents' Leases are refused",
+            sequence(many, &[(0, 90_000, LeasesRefused)], &[&steady[..], &[ReadyAt(80_000, true)]].concat()),
+        ),
+        ("every Node goes NotReady, and they return one by one", sequence(many, &reversed, &steady)),
+        ("A alone goes NotReady", sequence(usual, &[(0, 20_000, NotReady(A))], &[HeldAt(9000, A), EndsOn(B)])),
+        (
+            "writes take 9 s, the leader stops, and the address is asked to move",
+            sequence(
+                usual,
+                &[(0, 150_000, SlowApi(9000)), (0, 150_000, Stopped(Operator(0))), (10, 1, Move(C))],
+                &[HeldAt(140_000, C)],
+            ),
+        ),
+        (
+            "Node writes are refused, and a Local Service's pod moves",
+            sequence(
+                Shape { local: true, ..usual },
+                &[(0, 20_000, NodeWritesRefused), (100, 30_000, PodsGone(A)), (100, 30_000, PodsGone(B))],
+                &[HeldAt(3000, C), ReadyAt(4000, true)],
+            ),
+        ),
+        (
+            "etcd is restored from before a takeover",
+            sequence(usual, &[(0, 5000, Restore), (100, 20_000, Crashed(A))], &[ClaimsOnlyBy(vec![B]), EndsOn(B)]),
+        ),
+        (
+            "etcd is restored from before a planned move",
+            sequence(usual, &[(0, 5000, Restore), (100, 1, Move(C))], &[ServedAt(7000)]),
+        ),
+        (
+            "etcd is restored from before a Service was replaced",
+            sequence(many, &[(0, 9000, Restore), (100, 2000, ServiceDeleted(0))], &[]),
+        ),
+        (
+            "notices are dropped, and A's API server dies",
+            sequence(
+                control_plane,
+                &[(0, 20_000, NoticesDropped), (6000, 9000, ApiServerUnready(A))],
+                &[HeldAt(9000, B)],
+            ),
+        ),
+    ]
+}
+
+fn truth() -> Vec<(&'static str, Schedule)> {
+    let (usual, local) = (Shape::default(), Shape { local: true, ..Shape::default() });
+    let everywhere = |fault: fn(usize) -> Fault| [(0, 40_000, fault(A)), (0, 40_000, fault(B)), (0, 40_000, fault(C))];
+    let alone = |fault| [(0, 30_000, PodsGone(B)), (0, 30_000, PodsGone(C)), (5000, 9000, fault)];
+    let stays_red = [ReadyAt(1000, false), ReadyAt(39_000, false), ClaimsOnlyBy(vec![])];
+    vec![
+        ("the Service has no pods", sequence(usual, &everywhere(PodsGone), &stays_red)),
+        ("no node's proxy works", sequence(usual, &everywhere(ProxyDown), &stays_red)),
+        (
+            "A's proxy fails",
+            sequence(
+                usual,
+                &[(0, 20_000, ProxyDown(A))],
+                &[ReadyAt(1000, false), HeldAt(9000, A), ReadyAt(12_000, true), EndsOn(B)],
+            ),
+        ),
+        ("every agent stops", sequence(usual, &everywhere(|node| Stopped(Agent(node))), &[ReadyAt(19_000, false)])),
+        (
+            "a holder with no standby crashes",
+            sequence(local, &alone(Crashed(A)), &[ReadyAt(4000, true), ReadyAt(9000, false)]),
+        ),
+        (
+            "a holder with no standby is cut off",
+            sequence(local, &alone(Cut(A)), &[ReadyAt(9000, false), ReadyAt(17_000, true)]),
+        ),
+        (
+            "a node that watches such a holder is cut off",
+            sequence(local, &alone(Cut(B)), &[ReadyAt(10_000, true), ReadyAt(14_600, true)]),
         ),
     ]
 }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, Target, Verb};
 use serde_json::{Value, json};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Store {
     objects: BTreeMap<Target, Rc<Value>>,
     version: u64,

@@ -110,7 +110,8 @@ impl Sim {
         } else if sender.is_some() && !matches!(frame.body, Body::EchoReply { .. }) {
             self.say(format_args!("    n{} -> {}: {:?}", frame.from.0[5], frame.to, frame.body));
         }
-        if sender.is_some_and(|node| !self.can_speak(node)) {
+        let is_dropped = matches!(frame.body, Body::Notice(..)) && self.has(Fault::NoticesDropped);
+        if is_dropped || sender.is_some_and(|node| !self.can_speak(node)) {
             return;
         }
         if let (Some(_), Body::Announce { target }) = (sender, frame.body) {
