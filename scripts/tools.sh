@@ -19,7 +19,7 @@ for group in "$@"; do
     case $group in
     demo) ;;
     test)
-        from_apt+=(iptables:iptables bird:bird2 bgpd:frr portmap:containernetworking-plugins)
+        from_apt+=(iptables:iptables bird:bird2 bgpd:frr portmap:containernetworking-plugins faketime:faketime jq:jq)
         fetched+=("kubeadm:kubernetes-node=$KUBERNETES" helm:kubernetes-helm promtool:)
         ;;
     kubeadm)

@@ -7,7 +7,6 @@ use holdfast_cluster::call::Kind;
 use super::{IPV4_SERVICE, Times, pause_at_random, row};
 use crate::lab::api::items;
 use crate::lab::cilium::{CiliumLab, Flavour, Settings, outside, real};
-use crate::lab::service;
 use crate::lab::wait::{self, millis, seconds};
 
 const EGRESS: &str = "192.0.2.51";
@@ -67,7 +66,7 @@ pub fn egress(trigger: Duration) {
     let planned = outages(&cluster, 1, || lab.edit(Kind::Assignment, EGRESS, "spec: {successor: n2}"), || {});
     row("... a planned move", planned);
     for number in 0..300 {
-        lab.api.must(service(&format!("s{number}"), IPV4_SERVICE));
+        lab.create_service(&format!("s{number}"), IPV4_SERVICE);
     }
     row("... it is cut off, and also held 300 Services' addresses", cut(301));
     row("... the sources that the outside saw", format!("{:?}", outside::sources_of_selected_pods()));

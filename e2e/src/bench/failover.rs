@@ -15,7 +15,7 @@ use crate::lab::net::{self, CLIENT, LAN, SWITCH};
 use crate::lab::tools;
 use crate::lab::traffic::Traffic;
 use crate::lab::wait::{self, millis, seconds};
-use crate::lab::{API_SERVER, Lab, POOL, Setup, V4, service};
+use crate::lab::{API_SERVER, Lab, POOL, Setup, V4};
 
 const KEEPALIVEDS: &str = "192.0.2.200";
 /// Cuts that are mended sooner are those of a flapping link, on which failover is damped.
@@ -130,7 +130,7 @@ pub fn many_addresses() {
     let mut created = 0;
     let [one, many] = [1, 250].map(|count| {
         for number in created..count {
-            lab.api.must(service(&format!("s{number}"), IPV4_SERVICE));
+            lab.create_service(&format!("s{number}"), IPV4_SERVICE);
         }
         created = count;
         let all = |is: &dyn Fn(&serde_json::Value) -> bool| {

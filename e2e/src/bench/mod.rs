@@ -17,7 +17,7 @@ use crate::lab::frames::Tap;
 use crate::lab::net::{CLIENT, LAN};
 use crate::lab::wait;
 
-pub const PARTS: [(&str, fn()); 14] = [
+pub const PARTS: [(&str, fn()); 15] = [
     ("failover", failover::beside_keepalived),
     ("many", failover::many_addresses),
     ("api", api::server_dies),
@@ -31,6 +31,7 @@ pub const PARTS: [(&str, fn()); 14] = [
     ("thousand", scale::thousand),
     ("ten-thousand", scale::ten_thousand),
     ("full-node", scale::full_node),
+    ("pools", scale::many_pools),
     ("simulated", scale::simulated),
 ];
 

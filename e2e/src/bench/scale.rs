@@ -11,6 +11,7 @@ use holdfast_cluster::call::{Call, Failure, Kind};
 use holdfast_cluster::change::Change;
 use holdfast_cluster::view::{Plain, Service};
 use holdfast_cluster::watch::Scope;
+use holdfast_crds::Family;
 use holdfast_crds::names::HAS_IP_PREFIX;
 use serde_json::json;
 
@@ -19,7 +20,7 @@ use crate::lab::net::{self, CLIENT, LAN, MANAGEMENT, SWITCH};
 use crate::lab::processes::Usage;
 use crate::lab::traffic;
 use crate::lab::wait::{self, millis, seconds};
-use crate::lab::{AGENT, API_SERVER, Lab, OPERATOR, POOL, Setup, service};
+use crate::lab::{AGENT, API_SERVER, Lab, OPERATOR, POOL, Setup, endpoint_everywhere, service};
 use crate::sim;
 
 /// A whole number of the agents' and the operator's renewals.
@@ -30,13 +31,19 @@ const LONG: Duration = seconds(1200);
 fn all_at_once(lab: &Lab, calls: impl Iterator<Item = Call>) -> Duration {
     let start = Instant::now();
     lab.api.runtime.block_on(futures::stream::iter(calls).for_each_concurrent(32, |call| async move {
-        while let Err(Failure::Unknown(_)) = lab.api.cluster.call(call.clone()).await {}
+        while let Err(Failure::Unknown(_) | Failure::Throttled) = lab.api.cluster.call(call.clone()).await {}
     }));
     start.elapsed()
 }
 
 fn services(numbers: Range<usize>, changes: &str) -> impl Iterator<Item = Call> {
     numbers.map(move |number| service(&format!("s{number}"), changes))
+}
+
+/// Gives the Services pods before they are created, so that they are Ready at once.
+fn prepare_endpoints(lab: &Lab, numbers: Range<usize>, changes: &str) {
+    let family = if changes.contains("IPv6") { Family::IPv6 } else { Family::IPv4 };
+    all_at_once(lab, numbers.map(|number| endpoint_everywhere(&format!("s{number}"), family)));
 }
 
 /// The Services whose status has an address, which it gets once a node serves that.
@@ -62,6 +69,7 @@ impl Served {
 
     /// Creates Services, and returns the time until all are served.
     fn grow(&self, lab: &Lab, numbers: Range<usize>, changes: &str) -> Duration {
+        prepare_endpoints(lab, numbers.clone(), changes);
         let (start, total) = (Instant::now(), self.count() + numbers.len());
         all_at_once(lab, services(numbers, changes));
         self.await_count(total, start)
@@ -226,6 +234,7 @@ pub fn ten_thousand() {
         for node in lab.operators().iter() {
             lab.run.stop(node, OPERATOR);
         }
+        prepare_endpoints(&lab, numbers.clone(), IPV4_SERVICE);
         all_at_once(&lab, services(numbers.clone(), IPV4_SERVICE));
         cpu -= usage(&lab, AGENT).iter().map(|usage| usage.cpu.as_secs_f64()).sum::<f64>();
         for node in lab.operators().iter() {
@@ -254,6 +263,7 @@ pub fn ten_thousand() {
 
 /// A label shows that the assignment's spec and status both name the new holder.
 fn node_dies(lab: &Lab, node: &'static str, served: &Served, meanwhile: Range<usize>) {
+    prepare_endpoints(lab, meanwhile.clone(), IPV4_SERVICE);
     come_to_rest(lab);
     let labels = lab.api.get(Kind::Node, node)["metadata"]["labels"].as_object().cloned().unwrap();
     let mut left: BTreeSet<_> =
@@ -308,6 +318,21 @@ pub fn full_node() {
         format!("{} KiB, {} KiB of it annotations", kib(&node), kib(&node["metadata"]["annotations"])),
     );
     requests_at_rest(&lab, most);
+}
+
+pub fn many_pools() {
+    let lab = Setup { proxy: None, ..Setup::default() }.start();
+    lab.serve_web("");
+    let pool = |number: usize| json!({"spec": {"addresses": [format!("198.18.{}.{}/30", number / 64, number % 64 * 4)], "interface": "eth0"}});
+    all_at_once(&lab, (0..1000).map(|number| Kind::Pool.named(format!("p{number}")).create(pool(number))));
+    come_to_rest(&lab);
+    let (before, start) = (totals(&lab).0, Instant::now());
+    lab.api.kubectl("delete --raw '/apis/holdfast.dev/v1alpha1/vippools?fieldSelector=metadata.name!=lan'");
+    let deleted = start.elapsed();
+    lab.create_service("new", IPV4_SERVICE);
+    lab.addresses_of("new");
+    row("Deleting 1,000 pools", format!("{deleted:.1?}, and {:.1} s of Holdfast's CPU", totals(&lab).0 - before));
+    row("... until a Service that is created next is served", format!("{:.1?}", start.elapsed() - deleted));
 }
 
 pub fn simulated() {

@@ -115,6 +115,24 @@ impl Lab {
         self.is_ready_at(host, managed(host))
     }
 
+    /// Copies etcd's files as a crash would leave them.
+    pub fn back_up_etcd(&self) {
+        self.run.freeze(SWITCH, "etcd");
+        net::shell(SWITCH, &format!("rm -rf {WORK}/etcd-backup; cp -a --sparse=always {WORK}/etcd {WORK}/etcd-backup"));
+        self.run.thaw(SWITCH, "etcd");
+    }
+
+    /// Takes the cluster back to the backup, with every version as it was then.
+    pub fn restore_etcd(&self) {
+        for host in self.api_hosts() {
+            self.run.kill(&host, API_SERVER);
+        }
+        self.run.kill(SWITCH, "etcd");
+        net::shell(SWITCH, &format!("rm -rf {WORK}/etcd; mv {WORK}/etcd-backup {WORK}/etcd"));
+        self.run.start(SWITCH, "etcd");
+        self.start_api_servers();
+    }
+
     /// The requests that Holdfast's programs have made since the last call.
     pub fn take_requests(&self) -> Vec<Request> {
         let mut requests = Vec::new();

@@ -2,6 +2,7 @@
 
 use holdfast_cluster::call::Kind;
 use holdfast_crds::names::SERVICE_CONDITION;
+use serde_json::Value;
 
 use super::Lab;
 use crate::lab::api::{condition, items, name_of, text};
@@ -53,6 +54,34 @@ impl Lab {
     pub fn move_to(&self, addresses: &[&str], node: &str) {
         self.edit(Kind::Assignment, &name_of(addresses[0]), &format!("spec: {{successor: {node}}}"));
         wait::until(&format!("{addresses:?} are on {node}"), || self.settled(addresses) == node);
+    }
+
+    /// Each assignment's holder and standbys.
+    pub fn plans(&self) -> Vec<(String, Vec<String>)> {
+        let plan = |found: &Value| {
+            (text(&found["spec"]["holder"]), items(&found["spec"]["standbys"]).iter().map(text).collect())
+        };
+        self.api.list(Kind::Assignment).iter().map(plan).collect()
+    }
+
+    /// The exit code of `kubectl holdfast`, and both outputs with their spacing made even.
+    pub fn holdfast(&self, arguments: &str) -> (i32, String) {
+        let outcome = self.api.try_kubectl(&format!("holdfast {arguments}"), "");
+        (outcome.code.unwrap(), (outcome.errors + &outcome.out).split_whitespace().collect::<Vec<_>>().join(" "))
+    }
+
+    /// Waits until `kubectl holdfast` ends with this code, and says all of these parts.
+    #[track_caller]
+    pub fn await_holdfast(&self, arguments: &str, code: i32, parts: &[&str]) {
+        let mut last = Default::default();
+        wait::until(&format!("`{arguments}` ends with {code} and says {parts:?}"), || {
+            let said = self.holdfast(arguments);
+            if said != last {
+                eprintln!("{arguments}: {said:?}");
+            }
+            last = said;
+            last.0 == code && parts.iter().all(|part| last.1.contains(part))
+        });
     }
 
     /// Waits for a Service's status to have an address, and returns all that it has.

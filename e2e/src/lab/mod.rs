@@ -19,6 +19,7 @@ pub mod sandbox;
 pub mod tools;
 pub mod traffic;
 pub mod wait;
+pub mod webhook;
 
 use holdfast_cluster::call::Kind;
 use serde_json::json;
@@ -26,7 +27,7 @@ use serde_json::json;
 use self::api::Api;
 pub use self::control::{API_PORT, API_VIPS, Request};
 use self::net::{DMZ, LAN, MANAGEMENT, ROUTER};
-pub use self::objects::{BOTH, POOL, V4, V6, pool, service};
+pub use self::objects::{BOTH, POOL, V4, V6, endpoint_everywhere, pool, service};
 use self::processes::Processes;
 
 pub const AGENT: &str = "agent";
@@ -151,6 +152,10 @@ impl Lab {
             }
             self.define_holdfast(node);
         }
+        // A node whose kube-proxy is still starting would rightly be passed over.
+        for node in self.nodes.iter().filter(|_| self.setup.proxy.is_some() && self.setup.holdfast) {
+            self.await_healthy_proxy(node);
+        }
         if self.setup.holdfast {
             self.start_holdfast();
         }
@@ -183,6 +188,18 @@ impl Lab {
         let mut command = tools::command(PROXY);
         command.arg("--config").arg(tools::write(&format!("{node}/proxy.json"), config.to_string()));
         self.run.launch(node, PROXY, command);
+    }
+
+    pub fn await_healthy_proxy(&self, node: &str) {
+        wait::until(&format!("kube-proxy on {node} is healthy"), || {
+            net::try_shell(node, "curl --fail --silent http://127.0.0.1:10256/livez").code == Some(0)
+        });
+    }
+
+    /// kube-proxy dies, and its rules go too, so that the node forwards nothing. It must be in nftables mode.
+    pub fn break_proxy(&self, node: &str) {
+        self.run.kill(node, PROXY);
+        net::shell(node, "nft delete table ip kube-proxy; nft delete table ip6 kube-proxy; conntrack -F");
     }
 
     /// The machine stops at once, and its links keep their carrier.

@@ -1,6 +1,7 @@
 //! The pools and Services that scenarios start from.
 
-use holdfast_cluster::call::{Call, Kind};
+use holdfast_cluster::call::{Call, Kind, Target};
+use holdfast_crds::Family;
 use serde_json::{Value, json};
 
 use super::Lab;
@@ -33,6 +34,21 @@ pub fn service(name: &str, changes: &str) -> Call {
     Kind::Service.named(name).within(namespace).create(object)
 }
 
+/// Creates the slice that gives a single-stack Service in `default` every node's pod.
+pub fn endpoint_everywhere(name: &str, family: Family) -> Call {
+    let (target, slice) = slice(name, family, json!([{"addresses": [pods::EVERYWHERE[family as usize]]}]));
+    target.create(slice)
+}
+
+fn slice(service: &str, family: Family, endpoints: Value) -> (Target, Value) {
+    let (namespace, name) = split(service);
+    let ports = ["TCP", "UDP"]
+        .map(|protocol| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": pods::PORT}));
+    let labels = json!({"kubernetes.io/service-name": name});
+    let target = Kind::EndpointSlice.named(format!("{name}-{family}").to_lowercase()).within(namespace);
+    (target, json!({"metadata": {"labels": labels}, "addressType": family, "ports": ports, "endpoints": endpoints}))
+}
+
 fn yaml(fields: &str) -> Value {
     serde_saphyr::from_str(&format!("{{{fields}}}")).unwrap()
 }
@@ -44,8 +60,8 @@ impl Lab {
 
     /// Creates a [`service`] that every node's pod serves.
     pub fn create_service(&self, name: &str, changes: &str) {
-        self.api.must(service(name, changes));
         self.serve_everywhere(name);
+        self.api.must(service(name, changes));
     }
 
     pub fn serve_everywhere(&self, service: &str) {
@@ -67,14 +83,8 @@ impl Lab {
 
     /// Gives a Service these IPv4 and IPv6 endpoints.
     pub fn write_slices(&self, service: &str, endpoints: [Value; 2]) {
-        let (namespace, name) = split(service);
-        let ports = ["TCP", "UDP"]
-            .map(|protocol| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": pods::PORT}));
-        for (family, endpoints) in ["IPv4", "IPv6"].into_iter().zip(endpoints) {
-            let labels = json!({"kubernetes.io/service-name": name});
-            let slice =
-                json!({"metadata": {"labels": labels}, "addressType": family, "ports": ports, "endpoints": endpoints});
-            let target = Kind::EndpointSlice.named(format!("{name}-{}", family.to_lowercase())).within(namespace);
+        for (family, endpoints) in Family::ALL.into_iter().zip(endpoints) {
+            let (target, slice) = slice(service, family, endpoints);
             if self.api.call(target.clone().create(slice.clone())).is_err() {
                 self.api.must(target.patch(slice));
             }
@@ -87,6 +97,12 @@ impl Lab {
         let (namespace, name) = split(name);
         let target = if kind == Kind::Service { kind.named(name).within(namespace) } else { kind.named(name) };
         self.api.must(target.patch(yaml(changes)));
+    }
+
+    /// Writes the Node's condition, as kubelet or the node controller would.
+    pub fn set_ready(&self, node: &str, is_ready: bool) {
+        let ready = json!({"type": "Ready", "status": if is_ready { "True" } else { "Unknown" }});
+        self.api.must(Kind::Node.named(node).patch_status_at("", json!({"conditions": [ready]})));
     }
 
     /// Applies [`POOL`] with more fields, and the Service `web`. Returns the node that serves it.

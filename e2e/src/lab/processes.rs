@@ -62,6 +62,11 @@ impl Processes {
         });
     }
 
+    /// It takes effect at the program's next start.
+    pub fn set_variable(&self, host: &str, name: &str, variable: &str, value: &str) {
+        self.with(host, name, |process| _ = process.command.env(variable, value));
+    }
+
     pub fn id(&self, host: &str, name: &str) -> Option<u32> {
         self.with(host, name, |process| process.child.as_ref().map(Child::id))
     }

@@ -153,7 +153,7 @@ fn addresses_spread_evenly_and_their_labels_are_written_in_batches() {
             !lab.api.get(Kind::Report, "n4")["spec"].to_string().contains("192.0.2.")
         });
         for number in 0..60 {
-            lab.api.must(service(&format!("s{number}"), ""));
+            lab.create_service(&format!("s{number}"), "");
         }
         lab.take_requests();
         lab.apply_pool("lan", r#"addresses: [192.0.2.64/26, "2001:db8::100/120"]"#);

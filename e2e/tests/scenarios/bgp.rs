@@ -333,3 +333,29 @@ fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready(
         assert!(others.iter().all(|node| sessions(node) >= 3));
     });
 }
+
+#[test]
+fn a_service_with_no_endpoint_is_withdrawn_if_its_pool_says_so() {
+    scenario(|| {
+        let lab = Lab::start();
+        let router = Router::of(Make::Bird).start(&lab.run, &lab.nodes);
+        serve(&lab, &router.peer("tor", ""), "");
+        lab.set_endpoints("web", &[], &[]);
+        lab.await_refusal("web", &["NoEndpoint"]);
+        routed_via(&ROUTED, &ALL);
+
+        lab.apply_pool("routed", &format!("{ROUTED_POOL}, bgp: {{requireEndpoints: true}}"));
+        routed_via(&ROUTED, &[]);
+        assert_eq!(lab.api.published("web"), ROUTED);
+        lab.serve_everywhere("web");
+        routed_via(&ROUTED, &ALL);
+        lab.await_holdfast("doctor", 0, &[]);
+
+        // The routers would go on sending a third of the clients to a node that cannot forward.
+        let broken = lab.other_than(&[&lab.settled(&ROUTED)]);
+        lab.break_proxy(&broken);
+        lab.await_refusal("web", &["ProxyUnhealthy", &broken]);
+        routed_via(&ROUTED, &Vec::from_iter(ALL.into_iter().filter(|node| *node != broken)));
+        lab.await_holdfast("status", 0, &[]);
+    });
+}

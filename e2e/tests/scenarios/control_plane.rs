@@ -294,3 +294,19 @@ fn a_slow_or_lost_etcd_never_empties_the_backends_and_nodes_come_and_go() {
         assert_eq!(lab.settled(&[vip]), holder);
     });
 }
+
+#[test]
+fn the_address_leaves_a_dead_api_server_where_the_switch_drops_notices() {
+    scenario(|| {
+        let lab = setup().start();
+        apply_pool(&lab, "");
+        let holder = lab.settled(&VIPS[..1]);
+        net::nft(
+            SWITCH,
+            "table bridge strict { chain in { type filter hook forward priority 0; ether type 0x88b5 drop; }; }",
+        );
+        lab.run.kill(&holder, API_SERVER);
+        lab.moved(&VIPS[..1], &[&holder]);
+        assert!(!serving(&lab).contains(&holder));
+    });
+}

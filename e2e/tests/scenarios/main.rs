@@ -1,21 +1,27 @@
 //! Scenarios on the real lab. Each runs in a sandbox of its own, and most use both families at once.
 
+mod backup;
 mod bad_input;
 mod bad_links;
 mod basics;
 mod bgp;
 mod cilium;
 mod control_plane;
+mod cures;
 mod egress;
 mod examples;
 mod faults;
+mod history;
 mod migration;
 mod monitoring;
 mod neighbours;
 mod placement;
 mod plugin;
 mod privilege;
+mod reading;
 mod services;
+mod sick_api;
+mod truth;
 mod wire;
 
 use holdfast_e2e::lab::cilium::Flavour;

@@ -9,6 +9,7 @@ use crate::prelude::*;
 fn metric_names(text: &str) -> BTreeSet<&str> {
     text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_')
         .filter(|word| word.starts_with("holdfast_"))
+        .map(|word| word.trim_end_matches("_bucket"))
         .collect()
 }
 
@@ -23,7 +24,11 @@ fn metrics_tell_what_happened_and_every_query_and_doc_names_real_ones() {
         let scrape = |node: &str, program| lab.monitor(node, program, "/metrics").unwrap();
         let (agent, operators) =
             (scrape(&heir, AGENT), lab.operators().iter().map(|node| scrape(node, OPERATOR)).collect::<String>());
-        for line in [r#"holdfast_address_held{address="192.0.2.64",link="eth0"} 1"#, "holdfast_failovers_total 2"] {
+        for line in [
+            r#"holdfast_address_held{address="192.0.2.64",link="eth0",service_namespace="default",service_name="web"} 1"#,
+            "holdfast_failovers_total 2",
+            r#"holdfast_outage_seconds_count{planned="false"} 2"#,
+        ] {
             assert!(agent.contains(line), "{line}\n{agent}");
         }
         assert!(operators.contains(r#"holdfast_pool_used{pool="lan"} 2"#), "{operators}");

@@ -5,15 +5,9 @@ use holdfast_e2e::lab::{cilium, tools};
 
 use crate::prelude::*;
 
-/// The exit code, and both outputs with their spacing made even.
-fn holdfast(lab: &Lab, arguments: &str) -> (i32, String) {
-    let outcome = lab.api.try_kubectl(&format!("holdfast {arguments}"), "");
-    (outcome.code.unwrap(), (outcome.errors + &outcome.out).split_whitespace().collect::<Vec<_>>().join(" "))
-}
-
 #[track_caller]
 fn says(lab: &Lab, arguments: &str, code: i32, parts: &[&str]) {
-    let said = holdfast(lab, arguments);
+    let said = lab.holdfast(arguments);
     assert!(said.0 == code && parts.iter().all(|part| said.1.contains(part)), "{said:?}");
 }
 
@@ -23,7 +17,7 @@ fn status_and_explain_show_where_an_address_is_and_why() {
         let lab = without_proxy();
         lab.api.kubectl("annotate node n3 holdfast.dev/drain=true");
         assert_eq!(lab.serve_web(""), "n1");
-        until("the pool has counted", || holdfast(&lab, "status").1.contains("lan 2 286 Usable"));
+        until("the pool has counted", || lab.holdfast("status").1.contains("lan 2 286 Usable"));
         says(&lab, "status", 0, &["192.0.2.64 lan Service default/web n1 n2 Serving"]);
         let status: Value = serde_json::from_str(&lab.api.kubectl("holdfast status -o json")).unwrap();
         assert_eq!([&status["addresses"][1]["address"], &status["addresses"][1]["holder"]], [V6, "n1"]);

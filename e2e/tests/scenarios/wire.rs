@@ -139,6 +139,14 @@ fn replies_leave_through_the_pools_gateway_behind_a_strict_router() {
         traffic.assert_served_by(&[&holder, &heir]);
         assert!(DMZ_VIPS.iter().all(|address| traffic::ask(FAR, address, 80).is_some()));
 
+        let events = net::try_shell(&heir, "timeout 3 ip monitor route rule").out;
+        assert!(!events.contains("proto 72"), "the routes are rewritten at rest: {events}");
+        let rules = || net::shell(&heir, "ip rule; ip -6 rule");
+        let before = rules();
+        net::shell(&heir, "ip rule del priority 32701; ip -6 rule del priority 32701");
+        until("the rules are back", || rules() == before);
+        assert!(DMZ_VIPS.iter().all(|address| traffic::ask(FAR, address, 80).is_some()));
+
         lab.apply_pool("dmz", DMZ_POOL);
         until("the rules are gone", || !net::shell(&heir, "ip rule; ip -6 rule").contains("fwmark"));
     });

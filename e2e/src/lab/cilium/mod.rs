@@ -209,8 +209,8 @@ impl CiliumLab {
 
     /// Creates a [`crate::lab::service`] whose only endpoint is the other pod of `node`.
     pub fn create_service(&self, name: &str, changes: &str, node: &str) {
-        self.lab.api.must(crate::lab::service(name, changes));
         self.lab.write_slices(name, self.servers[node].map(|ip| json!([{"addresses": [ip], "nodeName": node}])));
+        self.lab.api.must(crate::lab::service(name, changes));
     }
 
     /// Applies the policy that docs/egress.md recommends for an IPv4 address.

@@ -1,0 +1,75 @@
+//! Compares what real clients get with what Holdfast reports.
+//!
+//! An address is green if its assignment or its Service is Ready. While the API server does not answer, nothing is reported
+//! at all. While no Holdfast program runs, `kubectl holdfast status` is asked instead.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use holdfast_cluster::call::Kind;
+use holdfast_crds::names::SERVICE_CONDITION;
+
+use crate::lab::api::{Api, condition};
+use crate::lab::net::CLIENT;
+use crate::lab::wait::{millis, seconds};
+use crate::lab::{Lab, traffic};
+
+pub const LONGEST_GREEN_OUTAGE: Duration = seconds(5);
+const BETWEEN_LOOKS: Duration = millis(200);
+
+#[derive(Default)]
+struct Shared {
+    programs_stopped: AtomicBool,
+    /// Each time that an address was green while its clients failed, and for how long.
+    green_outages: Mutex<Vec<(String, Duration)>>,
+}
+
+#[derive(Default)]
+pub struct Judge(Arc<Shared>);
+
+impl Judge {
+    pub fn watch(&self, lab: &Lab, service: &'static str, address: String) {
+        let (shared, api) = (Arc::downgrade(&self.0), lab.api.another());
+        thread::spawn(move || {
+            let mut since = None;
+            while let Some(shared) = shared.upgrade() {
+                let asked = Instant::now();
+                let is_green_outage = !answers(address.parse().unwrap())
+                    && is_green(&api, service, &address)
+                    && (!shared.programs_stopped.load(Ordering::Relaxed)
+                        || api.try_kubectl("holdfast status", "").code != Some(3));
+                if is_green_outage {
+                    let length = asked - *since.get_or_insert(asked) + BETWEEN_LOOKS;
+                    shared.green_outages.lock().unwrap().push((address.clone(), length));
+                } else {
+                    since = None;
+                    thread::sleep(BETWEEN_LOOKS);
+                }
+            }
+        });
+    }
+
+    pub fn set_programs_running(&self, running: bool) {
+        self.0.programs_stopped.store(!running, Ordering::Relaxed);
+    }
+
+    /// The longest since the last call.
+    pub fn take_worst(&self) -> (String, Duration) {
+        self.0.green_outages.lock().unwrap().drain(..).max_by_key(|(_, length)| *length).unwrap_or_default()
+    }
+}
+
+/// Each request has a port of its own, so that no tracked connection carries it.
+fn answers(address: IpAddr) -> bool {
+    let socket = traffic::udp_socket(CLIENT, address);
+    socket.set_read_timeout(Some(BETWEEN_LOOKS)).unwrap();
+    socket.send_to(b"0", SocketAddr::new(address, traffic::PORT)).is_ok() && socket.recv(&mut [0; 64]).is_ok()
+}
+
+fn is_green(api: &Api, service: &str, address: &str) -> bool {
+    condition(&api.assignment(address), "Ready").starts_with("True")
+        || condition(&api.get(Kind::Service, service), SERVICE_CONDITION).starts_with("True")
+}

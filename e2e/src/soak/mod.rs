@@ -1,0 +1,135 @@
+//! `make soak`: Services come and go, and faults strike at random, while the promises are checked.
+
+mod faults;
+mod judge;
+
+use std::collections::BTreeMap;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use holdfast_cluster::call::Kind;
+use strum::VariantArray;
+
+use self::faults::{Fault, LONE};
+use self::judge::{Judge, LONGEST_GREEN_OUTAGE};
+use crate::lab::api::text;
+use crate::lab::net;
+use crate::lab::traffic::Traffic;
+use crate::lab::wait::{self, seconds};
+use crate::lab::{AGENT, BOTH, Lab, OPERATOR, service};
+
+const MOST_SERVICES: usize = 24;
+/// The programs on this node are never restarted, so that a leak would show.
+const WATCHED: &str = "n1";
+
+/// Every address is on exactly the node that its assignment and its label name, and no other address is anywhere.
+fn is_in_order(lab: &Lab, services: &BTreeMap<String, Vec<String>>) -> bool {
+    let kernels = lab
+        .nodes
+        .iter()
+        .flat_map(|node| net::addresses(node))
+        .filter(|(ip, device)| device == "lo" && !ip.is_loopback());
+    let all = || services.values().flatten();
+    kernels.count() == all().count() && all().all(|address| lab.agreed(address).is_some())
+}
+
+/// Deletes Services at random, to make room for a few new ones. Returns the names of those.
+fn churn(
+    lab: &Lab,
+    services: &mut BTreeMap<String, Vec<String>>,
+    round: usize,
+    random: &mut fastrand::Rng,
+) -> Vec<String> {
+    let new: Vec<_> = (0..random.usize(..5)).map(|number| format!("s{round}-{number}")).collect();
+    while services.len() + new.len() > MOST_SERVICES {
+        let name = random.choice(Vec::from_iter(services.keys().filter(|name| name.starts_with('s')))).unwrap().clone();
+        let delete = |kind: Kind, name: &str| {
+            let version = text(&lab.api.get(kind, name)["metadata"]["resourceVersion"]);
+            lab.api.call(kind.named(name).within("default").delete_at(&version)).is_ok()
+        };
+        if delete(Kind::Service, &name) {
+            services.remove(&name);
+            for family in ["ipv4", "ipv6"] {
+                delete(Kind::EndpointSlice, &format!("{name}-{family}"));
+            }
+        }
+    }
+    for name in &new {
+        lab.create_service(name, "");
+    }
+    new
+}
+
+pub fn run(length: Duration, seed: u64) {
+    let (lab, mut random, start) = (Lab::start(), fastrand::Rng::with_seed(seed), Instant::now());
+    let both_addresses = |name: &str| {
+        wait::found("it has both addresses", || Some(lab.api.published(name)).filter(|all| all.len() == 2))
+    };
+    lab.serve_web("");
+    lab.set_endpoints(LONE, &["n3"], &[]);
+    lab.api.must(service(LONE, "spec: {externalTrafficPolicy: Local}"));
+    let (mut services, judge) = (BTreeMap::new(), Judge::default());
+    for name in ["web", LONE] {
+        services.insert(name.to_owned(), both_addresses(name));
+        for address in &services[name] {
+            judge.watch(&lab, name, address.clone());
+        }
+    }
+    // For each fault: how often it struck, the longest outage, and the longest that was green.
+    let (mut samples, mut worst) = (Vec::new(), BTreeMap::<Fault, (usize, Duration, Duration)>::new());
+    let mut deck = Vec::new();
+    for round in (0..).take_while(|_| start.elapsed() < length) {
+        if deck.is_empty() {
+            deck = Fault::VARIANTS.to_vec();
+            random.shuffle(&mut deck);
+        }
+        let (fault, new) = (deck.remove(0), churn(&lab, &mut services, round, &mut random));
+        let (traffic, holder) = (Traffic::to(&BOTH), lab.settled(&BOTH));
+        fault.strike(&lab, &judge, &mut random);
+        for name in new {
+            services.insert(name.clone(), both_addresses(&name));
+        }
+        let context = format!("{fault:?} in round {round}");
+        wait::until(&format!("all is in order after {context}"), || is_in_order(&lab, &services));
+        assert!(
+            services.iter().all(|(name, addresses)| lab.api.published(name) == *addresses),
+            "renumbered by {context}"
+        );
+        assert!(lab.api.take_doubled_labels().is_empty(), "{context} left a label on two Nodes");
+        // A node that has rebooted loses nothing once its kube-proxy has caught up.
+        lab.await_proxies(&BOTH);
+        let mut outage = Duration::ZERO;
+        for flow in traffic.finish() {
+            assert!(!fault.is_harmless() || (flow.lost == 0 && flow.nodes == [holder.clone()]), "{context}: {flow:?}");
+            outage = outage.max(flow.outage);
+        }
+        samples.push([AGENT, OPERATOR].map(|program| lab.run.usage(WATCHED, program)));
+        sleep(seconds(1));
+        let (address, green) = judge.take_worst();
+        println!("{:.0?}: {context}, outage {outage:.1?}, green outage {green:.1?}", start.elapsed());
+        assert!(
+            green <= LONGEST_GREEN_OUTAGE,
+            "{context}: {address} was green for {green:.1?} while its clients failed"
+        );
+        let (count, longest, longest_green) = worst.entry(fault).or_default();
+        *count += 1;
+        *longest = outage.max(*longest);
+        *longest_green = green.max(*longest_green);
+    }
+    println!("{} rounds with seed {seed}.\n| Fault | Rounds | Longest outage | Longest green outage |", samples.len());
+    for (fault, (count, outage, green)) in worst {
+        println!("| {fault:?} | {count} | {outage:.1?} | {green:.1?} |");
+    }
+    for (place, program) in [AGENT, OPERATOR].into_iter().enumerate() {
+        let third = |number: usize| {
+            samples.iter().skip(number * samples.len() / 3).take(samples.len() / 3).map(|sample| &sample[place])
+        };
+        let [middle, last] =
+            [1, 2].map(|number| third(number).map(|usage| (usage.resident_kib, usage.open_files)).min().unwrap());
+        println!(
+            "{program}: {} KiB and {} files in the second third, {} KiB and {} in the last",
+            middle.0, middle.1, last.0, last.1
+        );
+        assert!(last.0 <= middle.0 + middle.0 / 10 && last.1 <= middle.1 + 2, "the {program} grows");
+    }
+}
