@@ -188,9 +188,15 @@ impl Api {
                 Change::Applied(node) => nodes.extend([entry(node)]),
                 Change::Deleted(node) => drop(nodes.remove(&node.metadata.name)),
             }
-            let mut seen = BTreeSet::new();
-            let ours = nodes.values().flat_map(Labels::keys).filter(|label| label.starts_with(names::HAS_IP_PREFIX));
-            doubled.lock().unwrap().extend(ours.filter(|label| !seen.insert(*label)).cloned());
+            let mut carriers = BTreeMap::new();
+            for (node, labels) in &nodes {
+                for label in labels.keys().filter(|label| label.starts_with(names::HAS_IP_PREFIX)) {
+                    if let Some(other) = carriers.insert(label, node) {
+                        let now = k8s_openapi::jiff::Timestamp::now();
+                        doubled.lock().unwrap().insert(format!("{label} on {other} and {node} at {now}"));
+                    }
+                }
+            }
         });
     }
 

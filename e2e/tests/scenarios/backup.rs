@@ -71,6 +71,7 @@ fn restored_services_get_their_addresses_back_in_any_order_and_git_sees_no_drift
         // A copy under another name is a new Service.
         let mut copy = objects.iter().find(|object| object["metadata"]["name"] == "b").unwrap().clone();
         copy["metadata"]["name"] = "copy".into();
+        copy["spec"]["ports"][0]["nodePort"].take();
         lab.api.apply(&copy.to_string());
         assert!(!before.concat().contains(&lab.addresses_of("copy")[0]));
         assert!(

@@ -26,7 +26,10 @@ fn each_move_is_kept_with_its_time_its_cause_and_its_outage() {
                 "BriefSilence",
             ),
         ];
+        let mut expected = Vec::new();
         for (node, fault, cause) in faults {
+            expected.extend((lab.settled(&BOTH) != node).then_some("Requested"));
+            expected.push(cause);
             assert_eq!(lab.holdfast(&format!("move {V4} {node}")).0, 0);
             lab.settled(&BOTH[..1]);
             fault(&lab, node);
@@ -39,8 +42,8 @@ fn each_move_is_kept_with_its_time_its_cause_and_its_outage() {
                 "{last}"
             );
         }
-        let causes: Vec<_> = moves().iter().step_by(2).map(|entry| text(&entry["cause"])).collect();
-        assert_eq!(causes, ["Requested"; 4]);
+        let causes: Vec<_> = moves().iter().map(|entry| text(&entry["cause"])).collect();
+        assert_eq!(causes, expected);
         assert!(moves()[0]["outage"].is_string(), "{:?}", moves());
 
         let events = lab.api.list(Kind::Event);

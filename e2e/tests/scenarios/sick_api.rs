@@ -116,7 +116,7 @@ fn an_address_follows_its_pod_although_nodes_cannot_be_labelled() {
         lab.await_holdfast("status", 0, &[]);
         drop(webhook);
         assert_eq!(lab.settled(&BOTH), "n3");
-        lab.await_holdfast("doctor", 0, &[]);
+        until("the condition is gone", || condition(&lab.api.assignment(V4), "Labelled").is_empty());
     });
 }
 
