@@ -49,7 +49,10 @@ fn an_address_whose_pool_is_deleted_is_kept_and_says_how_to_free_it() {
         let doctor = lab.api.try_kubectl("holdfast doctor", "");
         assert!(doctor.code == Some(3) && doctor.out.contains(&cure), "{doctor:?}");
         lab.apply_pool("out", &entry);
-        until("doctor is content", || lab.api.try_kubectl("holdfast doctor", "").code == Some(0));
+        until("doctor finds only that no policy uses it", || {
+            let findings = lab.api.try_kubectl("holdfast doctor", "").out;
+            findings.lines().count() == 1 && findings.contains("(Unused)")
+        });
 
         delete_pool();
         lab.api.kubectl(&cure);

@@ -254,7 +254,7 @@ fn labels_addresses_and_assignments_that_someone_edits_are_put_right() {
         });
         let doubled =
             found("the watch has seen it", || Some(lab.api.take_doubled_labels()).filter(|all| !all.is_empty()));
-        assert_eq!(doubled, [label_of(V6)].into());
+        assert!(doubled.iter().all(|seen| seen.starts_with(&format!("{} on ", label_of(V6)))), "{doubled:?}");
         net::ip(&holder, &format!("addr del {V4}/32 dev lo\naddr del {V6}/128 dev lo"));
         assert_eq!(lab.settled(&BOTH), holder);
         assert_eq!(lab.api.published("web"), BOTH);

@@ -26,7 +26,9 @@ fn each_move_is_kept_with_its_time_its_cause_and_its_outage() {
                 "BriefSilence",
             ),
         ];
-        let mut expected = Vec::new();
+        // Only a node that is in the plan hears the old holder let go, and can time a planned move.
+        assert_eq!(lab.holdfast(&format!("move {V4} {}", lab.standbys(V4)[0])).0, 0);
+        let mut expected = vec!["Requested"];
         for (node, fault, cause) in faults {
             expected.extend((lab.settled(&BOTH) != node).then_some("Requested"));
             expected.push(cause);

@@ -231,7 +231,7 @@ fn a_later_duplicate_is_defended_and_reported_until_it_goes() {
         assert!(doctor.code == Some(3) && doctor.out.contains(&mac), "{doctor:?}");
         let metrics = lab.monitor(&holder, AGENT, "/metrics").unwrap();
         assert!(
-            metrics.contains(&format!(r#"holdfast_address_duplicated{{address="{V4}",mac="{mac}"}} 1"#)),
+            metrics.contains(&format!(r#"holdfast_address_duplicated{{address="{V4}",mac="{mac}",service_namespace="default",service_name="web"}} 1"#)),
             "{metrics}"
         );
 

@@ -21,6 +21,9 @@ fn unready_and_excluded_nodes_are_passed_over_unless_the_label_leaves_none() {
         };
         set(&first, "Ready", "False");
         let second = lab.moved(&BOTH, &[&first]);
+        // Two of three nodes that are not Ready at once would have moves held.
+        lab.api.kubectl(&format!("annotate node {first} holdfast.dev/drain=true"));
+        set(&first, "Ready", "True");
         set(&second, "NetworkUnavailable", "True");
         let third = lab.moved(&BOTH, &[&first, &second]);
 
@@ -28,7 +31,7 @@ fn unready_and_excluded_nodes_are_passed_over_unless_the_label_leaves_none() {
         lab.create_service("next", "");
         lab.await_condition(Kind::Service, "next", "holdfast.dev/Ready", &["True ExcludedNodesUsed", EXCLUDE]);
         lab.await_condition(Kind::Service, "web", "holdfast.dev/Ready", &["True ExcludedNodesUsed"]);
-        set(&first, "Ready", "True");
+        lab.api.kubectl(&format!("annotate node {first} holdfast.dev/drain-"));
         assert_eq!(lab.moved(&BOTH, &[&third]), first);
     });
 }

@@ -36,8 +36,8 @@ struct Notes {
     told: Option<Problem>,
     /// The same for its annotations.
     told_of_annotation: Option<Problem>,
-    /// Since when one of its addresses has been waiting for a node's report.
-    claiming_since: Option<Time>,
+    /// Its addresses while one of them waits for a node's report, and since when it has had those.
+    claiming: Option<(Vec<Address>, Time)>,
     /// The write that is on its way changes the addresses in the status.
     changing_addresses: bool,
     /// The addresses that were last written to the status, how many times in a row, and when.
@@ -83,16 +83,16 @@ impl ServiceReconciler {
             self.waiting.remove(key);
         }
 
+        let addresses = allocation.addresses.clone();
         let Publication { ingress, mut problem, is_claiming } = Publication::of(&cx.cache, key, &service, allocation);
         let notes = self.notes.entry(key.into()).or_default();
+        notes.claiming.take_if(|(claimed, _)| !is_claiming || *claimed != addresses);
         if is_claiming {
-            let due = *notes.claiming_since.get_or_insert(cx.now) + CLAIM;
+            let due = notes.claiming.get_or_insert((addresses, cx.now)).1 + CLAIM;
             if cx.now < due {
                 cx.queue.push_at(Key::Service(key.into()), due);
                 return None;
             }
-        } else {
-            notes.claiming_since = None;
         }
         let is_contested = problem.as_ref().is_some_and(|problem| problem.reason == Reason::OtherController);
         notes.changing_addresses = !ingress.iter().map(|address| address.0).eq(service.published());
