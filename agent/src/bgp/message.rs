@@ -22,6 +22,14 @@ use crate::model::router::Peer;
 /// Stands for a four-octet AS number where only two fit.
 const AS_TRANS: u16 = 23456;
 const FAMILIES: [AddressType; 2] = [AddressType::Ipv4Unicast, AddressType::Ipv6Unicast];
+/// The length of an OPEN's header, version, AS, hold time and identifier.
+const BEFORE_PARAMETERS: usize = 28;
+/// The type of the optional parameter that holds capabilities, and the codes of those that matter here.
+const CAPABILITIES: u8 = 2;
+const MULTIPROTOCOL: u8 = 1;
+const EXTENDED_NEXT_HOP: u8 = 5;
+const FOUR_OCTET_AS: u8 = 65;
+const UNICAST: u8 = 1;
 
 /// What a router's OPEN says.
 #[derive(Clone, Copy, Debug)]
@@ -64,7 +72,12 @@ pub fn open(peer: &Peer, id: Ipv4Addr, restarted: bool) -> BgpMessage {
 }
 
 pub fn read_open(message: &[u8]) -> Result<Offer, String> {
-    let parsed = BgpMessage::parse(&mut SliceReader::new(message), &mut BgpParsingContext::default());
+    let (fixed, parameters) = message.split_at_checked(BEFORE_PARAMETERS).ok_or("it is cut short")?;
+    // RFC 5492, 3 says to ignore a capability that is not understood. netgauze fails on those, or loses its place among
+    // the rest, so it gets the message without any.
+    let mut bare = [fixed, &[0]].concat();
+    bare[16..18].copy_from_slice(&(BEFORE_PARAMETERS as u16 + 1).to_be_bytes());
+    let parsed = BgpMessage::parse(&mut SliceReader::new(&bare), &mut BgpParsingContext::default());
     let BgpMessage::Open(open) = parsed.map_err(|error| error.to_string())? else { return Err("it is no OPEN".into()) };
     let mut offer = Offer {
         asn: open.my_asn4(),
@@ -74,21 +87,52 @@ pub fn read_open(message: &[u8]) -> Result<Offer, String> {
         extended_next_hop: false,
     };
     let mut multiprotocol = false;
-    for capability in open.capabilities() {
+    for capability in capabilities(parameters).ok_or("its optional parameters are cut short")? {
         match capability {
-            BgpCapability::MultiProtocolExtensions(offered) => {
+            (MULTIPROTOCOL, value) => {
                 multiprotocol = true;
-                for (is_offered, family) in offer.families.iter_mut().zip(FAMILIES) {
-                    *is_offered |= family == offered.address_type();
+                if let &[0, afi @ (1 | 2), _, UNICAST] = value {
+                    offer.families[usize::from(afi - 1)] = true;
                 }
             }
-            BgpCapability::FourOctetAs(_) => offer.four_octet = true,
-            BgpCapability::ExtendedNextHopEncoding(_) => offer.extended_next_hop = true,
+            (FOUR_OCTET_AS, &[a, b, c, d]) => {
+                offer.asn = u32::from_be_bytes([a, b, c, d]);
+                offer.four_octet = true;
+            }
+            (EXTENDED_NEXT_HOP, value) => {
+                offer.extended_next_hop |= value.chunks(6).any(|entry| entry == [0, 1, 0, UNICAST, 0, 2])
+            }
             _ => {}
         }
     }
     offer.families[0] |= !multiprotocol;
     Ok(offer)
+}
+
+/// Each capability's code and value. `parameters` begins with their length, and may have the long form of RFC 9072.
+fn capabilities(parameters: &[u8]) -> Option<Vec<(u8, &[u8])>> {
+    let parameters = match parameters {
+        [1..=255, 255, _, _, rest @ ..] => entries(rest, 2)?,
+        [length, rest @ ..] => entries(rest.get(..usize::from(*length))?, 1)?,
+        [] => return None,
+    };
+    let mut all = Vec::new();
+    for (_, value) in parameters.into_iter().filter(|(kind, _)| *kind == CAPABILITIES) {
+        all.extend(entries(value, 1)?);
+    }
+    Some(all)
+}
+
+/// Splits a list whose entries are a type, a length of `length_size` bytes, and a value.
+fn entries(mut bytes: &[u8], length_size: usize) -> Option<Vec<(u8, &[u8])>> {
+    let mut all = Vec::new();
+    while let Some((kind, rest)) = bytes.split_first() {
+        let (length, rest) = rest.split_at_checked(length_size)?;
+        let (value, rest) = rest.split_at_checked(length.iter().fold(0, |sum, byte| sum << 8 | usize::from(*byte)))?;
+        all.push((*kind, value));
+        bytes = rest;
+    }
+    Some(all)
 }
 
 fn nlri(prefixes: &[IpNet]) -> (Box<[Ipv4UnicastAddress]>, Box<[Ipv6UnicastAddress]>) {
@@ -180,4 +224,45 @@ pub fn explain(code: u8, subcode: u8) -> String {
         _ => "see its log",
     };
     format!("the router ended the session with error {code}/{subcode}: {meaning}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An OPEN of AS 70000 that offers `extra`, then both families and IPv6 next hops.
+    fn open_with(extra: &[u8], long_form: bool) -> Vec<u8> {
+        let ours = [
+            &[1, 4, 0, 1, 0, 1][..],
+            &[1, 4, 0, 2, 0, 1],
+            &[65, 4, 0, 1, 0x11, 0x70],
+            &[5, 12, 0, 1, 0, 5, 0, 2, 0, 1, 0, 1, 0, 2],
+        ];
+        let all = [extra, &ours.concat()].concat();
+        let length = all.len() as u8;
+        let parameter =
+            if long_form { vec![255, 255, 0, length + 3, 2, 0, length] } else { vec![length + 2, 2, length] };
+        let body = [&[1, 4, 0x5b, 0xa0, 0, 90, 192, 0, 2, 254][..], &parameter, &all].concat();
+        [&[0xff; 16][..], &(18 + body.len() as u16).to_be_bytes(), &body].concat()
+    }
+
+    #[test]
+    fn capabilities_that_are_not_understood_are_ignored() {
+        for (case, extra) in [
+            ("none", &[][..]),
+            ("multicast VPN", &[1, 4, 0, 1, 0, 5]),
+            ("SR policy", &[1, 4, 0, 2, 0, 73]),
+            ("an unassigned family", &[1, 4, 0x77, 0x77, 0, 99]),
+            ("multiple labels", &[8, 4, 0, 1, 4, 3]),
+            ("graceful restart for multicast VPN", &[64, 6, 0, 120, 0, 1, 5, 0]),
+            ("an unassigned code", &[200, 3, 1, 2, 3]),
+        ] {
+            for long_form in [false, true] {
+                let offer = read_open(&open_with(extra, long_form)).unwrap_or_else(|error| panic!("{case}: {error}"));
+                let read = (offer.asn, offer.hold_time, offer.families, offer.four_octet, offer.extended_next_hop);
+                assert_eq!(read, (70_000, 90, [true; 2], true, true), "{case}");
+            }
+        }
+        assert!(read_open(&open_with(&[200, 200], false)).unwrap_err().contains("cut short"));
+    }
 }
