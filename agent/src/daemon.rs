@@ -56,18 +56,19 @@ fn resume(node: &str, state_dir: &Path, cluster: &Cluster, host: &Host) -> Agent
 
 pub async fn run(
     node: String,
+    namespace: String,
     state_dir: PathBuf,
     listen: SocketAddr,
     cilium_health: SocketAddr,
     proxy_health: ProxyEndpoint,
 ) -> anyhow::Result<()> {
     state::create_dir(&state_dir)?;
-    let cluster = Cluster::new("holdfast-agent").await?;
+    let cluster = Cluster::new("holdfast-agent", namespace).await?;
     let when_refused = "the agent's ServiceAccount may not get /readyz: apply Holdfast's RBAC again";
     let mut host = Host::open(AGENT_TABLE, Access { config: cluster.config.clone(), when_refused }).await?;
     let mut stop = std::pin::pin!(stop_signal()?);
     let mut inputs = watches(&cluster, &node).ready_chunks(INPUTS_PER_TURN);
-    let mut secrets = cluster.watch(Kind::Secret, Scope::default().within(names::NAMESPACE));
+    let mut secrets = cluster.watch(Kind::Secret, Scope::default().within(&cluster.namespace));
     let mut cilium = local_checks::cilium(cilium_health)?;
     let mut proxy = local_checks::service_proxy(proxy_health)?;
     let mut questions = monitor::serve(listen);

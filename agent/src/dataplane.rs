@@ -52,6 +52,8 @@ pub struct PortFilter {
     pub gateway: Option<usize>,
     /// The only link that answers ARP for the address.
     pub link: Option<LinkId>,
+    /// The kernel has the address from kube-proxy too, so other nodes' pings must be answered only while this one holds it.
+    pub gates_pings: bool,
 }
 
 /// The part of the firewall that needs rules of its own. A change to it rebuilds the table.
@@ -180,6 +182,7 @@ impl Dataplane {
             ports: is_filtered.then(|| settings.ports.clone()),
             gateway,
             link: link.filter(|_| network.links.len() > 1),
+            gates_pings: network.has_ipvs && spec.purpose.properties().owned_by_services,
         };
         self.commands.push_back(Command::SetFilter(address, Some(filter)));
         self.set_layout(self.layout.balancers.clone());

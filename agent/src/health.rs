@@ -8,12 +8,20 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
+use holdfast_crds::report::is_link_local;
 use holdfast_crds::{Address, Family};
+
+use crate::model::network::Network;
 
 /// A server that is starting refuses every client for a moment.
 const LASTING_REFUSAL: Duration = Duration::from_secs(10);
 /// A check that overruns its deadline by more than this was held up by a pause of this process, not by the server.
 const OVERRUN: Duration = Duration::from_millis(300);
+
+/// The outcome of a check when nothing listens.
+pub const NO_CONNECTION: &str = "it accepts no connection";
+/// How many of the node's addresses are tried for an API server that does not listen on loopback.
+const MOST_OWN_ADDRESSES: usize = 4;
 
 /// Ready, or why not.
 pub type Health = Result<(), String>;
@@ -145,10 +153,37 @@ impl Servers {
         let is_ready = self.health(server)?.is_ok();
         Some(is_ready && (holding || self.0[&server].iter().all(|verdict| !verdict.wavering)))
     }
+
+    /// Where this node's own API server is checked: on loopback, and on the node's addresses while nothing listens there.
+    pub fn own_candidates(&self, address: Address, port: u16, network: &Network) -> Vec<SocketAddr> {
+        let loopback = on_loopback(address, port);
+        if !matches!(self.health(loopback), Some(Err(why)) if why == NO_CONNECTION) {
+            return vec![loopback];
+        }
+        let own = network.links.values().flat_map(|link| link.addresses.iter().filter(|own| !link.is_extra(own)));
+        let own = own.map(|own| own.addr()).filter(|ip| Family::of(*ip) == address.family() && !is_link_local(*ip));
+        [loopback].into_iter().chain(own.take(MOST_OWN_ADDRESSES).map(|ip| SocketAddr::new(ip, port))).collect()
+    }
+
+    /// The candidate that is ready, or else one that has not been checked yet, or else loopback. A server that is not on
+    /// loopback is bound to that one address, so the VIP reaches it only through the load balancer.
+    pub fn own_server(&self, address: Address, port: u16, network: &Network) -> SocketAddr {
+        let rank = |server: &SocketAddr| match self.health(*server) {
+            Some(Ok(())) => 0,
+            None => 1,
+            Some(Err(_)) => 2,
+        };
+        self.own_candidates(address, port, network).into_iter().min_by_key(rank).unwrap_or(on_loopback(address, port))
+    }
+
+    /// This node's API server, if it is ready and bound to one of the node's addresses.
+    pub fn bound_server(&self, address: Address, port: u16, network: &Network) -> Option<SocketAddr> {
+        Some(self.own_server(address, port, network))
+            .filter(|server| !server.ip().is_loopback() && self.health(*server) == Some(Ok(())))
+    }
 }
 
-/// Where this node's own API server is checked.
-pub fn local_server(address: Address, port: u16) -> SocketAddr {
+fn on_loopback(address: Address, port: u16) -> SocketAddr {
     let ip: IpAddr =
         if address.family() == Family::IPv4 { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
     SocketAddr::new(ip, port)
@@ -201,7 +236,7 @@ mod tests {
 
     #[test]
     fn the_nodes_own_server_is_checked_in_the_family_of_the_address() {
-        let checked = ["192.0.2.40", "2001:db8::40"].map(|text| local_server(text.parse().unwrap(), 6443).to_string());
+        let checked = ["192.0.2.40", "2001:db8::40"].map(|text| on_loopback(text.parse().unwrap(), 6443).to_string());
         assert_eq!(checked, ["127.0.0.1:6443", "[::1]:6443"]);
     }
 
@@ -224,6 +259,33 @@ mod tests {
                 [as_holder, as_standby],
                 "{patient:?}"
             );
+        }
+    }
+
+    #[test]
+    fn the_nodes_own_address_is_tried_only_while_nothing_listens_on_loopback() {
+        let (vip, network) = ("192.0.2.40".parse().unwrap(), crate::model::fixture::network());
+        let [loopback, own] = ["127.0.0.1:6443", "192.0.2.1:6443"].map(|text| text.parse::<SocketAddr>().unwrap());
+        let (refused, unready) = (Some(Err(NO_CONNECTION)), Some(Err("/readyz answers 500")));
+        // The health on loopback and on the own address, which of them counts, and whether it needs the load balancer.
+        for case @ (on_loopback, on_own, counts, is_bound) in [
+            (None, None, loopback, false),
+            (Some(Ok(())), Some(Ok(())), loopback, false),
+            (unready, Some(Ok(())), loopback, false),
+            (refused, None, own, false),
+            (refused, refused, loopback, false),
+            (refused, Some(Ok(())), own, true),
+        ] {
+            let mut servers = Servers::default();
+            servers.keep(&[loopback, own]);
+            for (server, health) in [(loopback, on_loopback), (own, on_own)] {
+                for check in Check::ALL {
+                    let health = health.map(|health| health.map_err(String::from));
+                    servers.record(server, check, Verdict { health, wavering: false });
+                }
+            }
+            assert_eq!(servers.own_server(vip, 6443, &network), counts, "{case:?}");
+            assert_eq!(servers.bound_server(vip, 6443, &network).is_some(), is_bound, "{case:?}");
         }
     }
 }

@@ -9,6 +9,7 @@
 //! | [`routed`] | The announcer for BGP: which addresses this node advertises |
 //! | [`health`] | Whether an API server is ready, from the results of its checks |
 //! | [`proxy_health`] | Whether this node can forward Services' traffic |
+//! | [`host_check`] | Which of the node's sysctls, firewall rules and missing modules are in the way |
 //! | [`lookout`] | Whether holders that have no standby still answer |
 //! | [`dataplane`] | The addresses, filters, NAT and routes that the kernel should have |
 //! | [`control_plane`] | The handover between static pod and agent, and the load balancer's backends |
@@ -25,6 +26,7 @@ pub mod core;
 pub mod daemon;
 pub mod dataplane;
 pub mod health;
+pub mod host_check;
 pub mod layer2;
 pub mod linux;
 pub mod lookout;

@@ -6,9 +6,10 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::{Parser, Subcommand};
 use holdfast_agent::linux::local_checks::ProxyEndpoint;
-use holdfast_agent::static_pod::{self, manifest};
+use holdfast_agent::static_pod::{self, Distribution, manifest};
 use holdfast_agent::{clean, daemon};
 use holdfast_cluster::program::{self, Logging};
+use holdfast_crds::names::NAMESPACE;
 
 /// Holds and announces the virtual IPs that are assigned to this node.
 #[derive(Parser)]
@@ -17,6 +18,9 @@ struct Arguments {
     /// The name of this machine's Node. The host name is never used
     #[arg(long, env = "NODE_NAME")]
     node_name: Option<String>,
+    /// The namespace that Holdfast is installed in
+    #[arg(long, env = "HOLDFAST_NAMESPACE", default_value = NAMESPACE)]
+    namespace: String,
     /// Where the last plan is kept. The agent and the static pod must share it
     #[arg(long, env = "HOLDFAST_STATE_DIR", default_value = "/var/lib/holdfast", global = true)]
     state_dir: PathBuf,
@@ -43,6 +47,9 @@ enum Command {
     Manifest {
         #[command(flatten)]
         options: static_pod::Options,
+        /// The kind of cluster, which decides the credentials, the open ports and the form of the output
+        #[arg(long, value_enum, default_value = "kubeadm")]
+        distribution: Distribution,
         /// The image to run
         #[arg(long, default_value = manifest::IMAGE)]
         image: String,
@@ -52,12 +59,14 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Arguments { node_name, state_dir, listen, cilium_health, proxy_health, logging, command } = Arguments::parse();
+    let Arguments { node_name, namespace, state_dir, listen, cilium_health, proxy_health, logging, command } =
+        Arguments::parse();
     program::run(&logging, async {
         match command {
             Some(Command::Bootstrap(options)) => static_pod::run(options, state_dir).await,
-            Some(Command::Manifest { options, image }) => {
-                Ok(std::io::stdout().write_all(manifest::render(&options, &image, &state_dir)?.as_bytes())?)
+            Some(Command::Manifest { options, distribution, image }) => {
+                Ok(std::io::stdout()
+                    .write_all(manifest::render(options, distribution, &image, &state_dir)?.as_bytes())?)
             }
             Some(Command::Clean) => clean::run().await,
             None => {
@@ -70,7 +79,7 @@ fn main() -> ExitCode {
                     valid,
                     "--node-name {node:?} cannot be a Node's name: use the one that `kubectl get nodes` shows"
                 );
-                daemon::run(node, state_dir, listen, cilium_health, proxy_health).await
+                daemon::run(node, namespace, state_dir, listen, cilium_health, proxy_health).await
             }
         }
     })

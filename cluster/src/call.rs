@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use holdfast_crds::names::NAMESPACE;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
@@ -50,11 +49,12 @@ impl Kind {
     }
 
     pub fn named(self, name: impl Into<String>) -> Target {
-        Target {
-            kind: self,
-            namespace: matches!(self, Self::Lease | Self::Secret).then(|| NAMESPACE.into()),
-            name: name.into(),
-        }
+        Target { kind: self, namespace: None, name: name.into() }
+    }
+
+    /// Whether Holdfast's objects of this kind are in the namespace that it is installed in.
+    pub fn is_in_own_namespace(self) -> bool {
+        matches!(self, Self::Lease | Self::Secret)
     }
 }
 

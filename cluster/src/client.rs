@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::Context;
+use holdfast_crds::names::NAMESPACE;
 use http::header::{HeaderValue, USER_AGENT};
 use kube::api::{ApiResource, DeleteParams, DynamicObject, GetParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::client::{Body, ConfigExt};
@@ -28,6 +29,8 @@ const REPEAT_REFUSAL: Duration = Duration::from_secs(60);
 pub struct Cluster {
     pub client: Client,
     pub config: Arc<kube::Config>,
+    /// The namespace that Holdfast is installed in.
+    pub namespace: String,
     dialer: Arc<Dialer>,
     throttle: Arc<Throttle>,
     health: Arc<Mutex<Health>>,
@@ -44,10 +47,10 @@ struct Health {
 
 impl Cluster {
     /// Reads `KUBECONFIG` or the in-cluster configuration. Nothing is dialled until the first request.
-    pub async fn new(program: &'static str) -> anyhow::Result<Self> {
+    pub async fn new(program: &'static str, namespace: String) -> anyhow::Result<Self> {
         let config =
             kube::Config::infer().await.context("no Kubernetes configuration: run in a pod, or set KUBECONFIG")?;
-        Self::with(config, program)
+        Ok(Self { namespace, ..Self::with(config, program)? })
     }
 
     pub fn with(config: kube::Config, program: &'static str) -> anyhow::Result<Self> {
@@ -76,6 +79,7 @@ impl Cluster {
         Ok(Self {
             client: Client::new(service, "default"),
             config: config.into(),
+            namespace: NAMESPACE.into(),
             dialer,
             throttle,
             health: Arc::default(),
@@ -87,7 +91,10 @@ impl Cluster {
         self.dialer.learn(servers);
     }
 
-    pub async fn call(&self, call: Call) -> Reply {
+    pub async fn call(&self, mut call: Call) -> Reply {
+        if call.target.kind.is_in_own_namespace() {
+            call.target.namespace.get_or_insert_with(|| self.namespace.clone());
+        }
         let reply = match request(&call) {
             Err(error) => Err(Failure::Refused(error.to_string())),
             Ok(request) => self.send(Class::of(&call), request).await,

@@ -150,7 +150,7 @@ spec:
                     type: object
                 type: object
               passwordSecret:
-                description: A Secret in `holdfast-system` whose key `password` is the TCP MD5 password.
+                description: A Secret in Holdfast's namespace whose key `password` is the TCP MD5 password.
                 maxLength: 253
                 minLength: 1
                 nullable: true

@@ -255,7 +255,9 @@ spec:
                     - message: must be an IPv4 or IPv6 address
                       rule: isIP(self)
                   interface:
-                    description: "The link on which the address is announced. Absent: the one whose subnet contains it."
+                    description: |-
+                      The link on which the address is announced. `default`: that of the default route. Absent: the one whose subnet
+                      contains it.
                     nullable: true
                     type: string
                   kubeVipLabel:

@@ -51,6 +51,46 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              findings:
+                description: |-
+                  The node's settings that would keep some kind of address from working. An assignment that one of them affects has
+                  it as a condition.
+                items:
+                  properties:
+                    affects:
+                      description: |-
+                        The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`: those of them that belong to
+                        Services. `Gateway`: those whose pool has `gateways`. `LoadBalance`: the control plane's, with `loadBalance`.
+                      enum:
+                      - Layer2
+                      - Services
+                      - Gateway
+                      - LoadBalance
+                      type: string
+                    blocksTraffic:
+                      description: Whether clients go unserved. Otherwise only a feature is lost.
+                      type: boolean
+                    family:
+                      description: "Only those of this family are affected. Absent: both."
+                      enum:
+                      - IPv4
+                      - IPv6
+                      - null
+                      nullable: true
+                      type: string
+                    link:
+                      description: "Only those on this link are affected. Absent: any link."
+                      nullable: true
+                      type: string
+                    message:
+                      description: The cause, and the command that cures it.
+                      type: string
+                  required:
+                  - affects
+                  - message
+                  type: object
+                maxItems: 256
+                type: array
               firstOnLink:
                 description: |-
                   Holdfast's addresses that come first in their family on their link. Cilium takes the first for the source of a
@@ -110,8 +150,27 @@ spec:
                         type: string
                       maxItems: 256
                       type: array
+                    altNames:
+                      description: Its alternative names.
+                      items:
+                        type: string
+                      maxItems: 256
+                      type: array
                     carrier:
                       description: Whether it is up and has carrier.
+                      type: boolean
+                    defaultRoutes:
+                      description: The families whose default route leaves by it.
+                      items:
+                        description: An IP family, spelled as in a Service's `ipFamilies`.
+                        enum:
+                        - IPv4
+                        - IPv6
+                        type: string
+                      maxItems: 2
+                      type: array
+                    ipv6Disabled:
+                      description: Whether IPv6 is switched off on it.
                       type: boolean
                     mac:
                       description: Its hardware address.
@@ -120,6 +179,15 @@ spec:
                     name:
                       description: The link's name.
                       type: string
+                    otherMacs:
+                      description: >-
+                        The other hardware addresses that its frames may come from, which are those of
+                        a bond's ports.
+                      items:
+                        pattern: ^[0-9a-f]{2}(:[0-9a-f]{2}){5}$
+                        type: string
+                      maxItems: 256
+                      type: array
                     routers:
                       description: The routers that the node uses on it.
                       items:

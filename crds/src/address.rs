@@ -22,7 +22,7 @@ pub const UNUSABLE: [&str; 9] = [
 ];
 
 /// An IP family, spelled as in a Service's `ipFamilies`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum Family {
     IPv4,
     IPv6,

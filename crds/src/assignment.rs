@@ -110,7 +110,8 @@ pub struct VipAssignmentSpec {
 #[serde(rename_all = "camelCase", default)]
 #[schemars(transform = without_defaults)]
 pub struct Settings {
-    /// The link on which the address is announced. Absent: the one whose subnet contains it.
+    /// The link on which the address is announced. `default`: that of the default route. Absent: the one whose subnet
+    /// contains it.
     #[serde(skip_serializing_if = "is_default")]
     pub interface: Option<String>,
     /// Where the holder puts the address. Absent: `Loopback`.

@@ -60,7 +60,7 @@ pub struct BgpPeerSpec {
     /// The router is not on one of the node's links. Default: false.
     #[serde(default, skip_serializing_if = "is_default")]
     pub multihop: Option<bool>,
-    /// A Secret in `holdfast-system` whose key `password` is the TCP MD5 password.
+    /// A Secret in Holdfast's namespace whose key `password` is the TCP MD5 password.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 253), pattern(r"^[a-z0-9.-]+$"))]
     pub password_secret: Option<String>,

@@ -22,6 +22,8 @@ pub const IN_POOL: &str = "InPool";
 pub const STABLE: &str = "Stable";
 /// Present and false when a pod on the holder has one of the address's ports as its `hostPort`.
 pub const PORTS_FREE: &str = "PortsFree";
+/// Present and false when a setting of the holder or of a standby costs the address a feature, or would cost it its traffic.
+pub const HOSTS_READY: &str = "HostsReady";
 
 /// One aspect of an object's state.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

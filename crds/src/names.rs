@@ -2,6 +2,7 @@
 
 use crate::Address;
 
+/// Where Holdfast is installed unless the chart is given another namespace.
 pub const NAMESPACE: &str = "holdfast-system";
 pub const CLASS: &str = "holdfast.dev/vip";
 

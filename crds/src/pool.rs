@@ -67,9 +67,10 @@ pub struct VipPoolSpec {
     /// With `mode: BGP`: to whom, and with which attributes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub bgp: Option<Advertisement>,
-    /// The link on which addresses are announced. Default: the link whose subnet contains the address.
+    /// The link on which addresses are announced, by its name or an alternative name. `default` is the link of the default
+    /// route. Default: the link whose subnet contains the address, or `default` if no node has that subnet.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(length(min = 1, max = 15))]
+    #[schemars(length(min = 1, max = 127))]
     pub interface: Option<String>,
     /// Where the holder puts an address. Default: `Loopback`. Cilium needs `Link` for IPv6 egress. An address on the
     /// link may be taken by kubelet for the node's IP, and by Cilium for the source of all pods.

@@ -87,7 +87,7 @@ pub enum Reason {
     ///
     /// Remove the address from one of them. The message says which one keeps it meanwhile.
     Overlap,
-    /// No node has a link on the pool's subnet.
+    /// No node has a link on the pool's subnet, or a default route for its family.
     ///
     /// Check that agents run. Then correct the addresses, or set `interface` or `mode: BGP`.
     NotOnAnyLink,
@@ -171,9 +171,9 @@ pub enum Reason {
     ///
     /// It passes within a second. If it stays, read the log of the planned holder's agent.
     Claiming,
-    /// The node has no link with the pool's `interface` name, or none on the address's subnet.
+    /// The node has no link with the pool's `interface` name, or none on the address's subnet, or IPv6 is off there.
     ///
-    /// Correct the pool's `interface`.
+    /// Correct the pool's `interface`, or switch IPv6 on.
     NoLink,
     /// The holder's link has no carrier.
     ///
@@ -237,6 +237,11 @@ pub enum Reason {
     ///
     /// Apply Holdfast's RBAC again.
     CiliumNodeStale,
+    /// A node's firewall, one of its sysctls or a missing kernel module keeps the address, or one of its features, from
+    /// working.
+    ///
+    /// Run the command that the message gives on that node, and make the change permanent.
+    HostSetting,
 }
 
 impl fmt::Display for Reason {

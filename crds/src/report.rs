@@ -10,11 +10,14 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 use crate::bgp::Peering;
+use crate::finding::HostFinding;
 use crate::timing::Span;
 use crate::{Address, Family, Port, is_default};
 
 /// The most links in a report, and the most entries in each list of a link.
 pub const LIMIT: usize = 256;
+/// As an `interface`, it stands for the link of the node's default route. Linux allows no link to have this name.
+pub const DEFAULT_ROUTE: &str = "default";
 
 /// The node's links, as its agent finds them.
 #[derive(CustomResource, JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -95,6 +98,11 @@ pub struct VipNodeSpec {
     /// Why the agent cannot write to its state directory.
     #[serde(default, skip_serializing_if = "is_default")]
     pub state_dir_error: Option<String>,
+    /// The node's settings that would keep some kind of address from working. An assignment that one of them affects has
+    /// it as a condition.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub findings: Vec<HostFinding>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -143,6 +151,21 @@ pub struct Link {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "Vec<String>", length(max = 256))]
     pub routers: Vec<IpAddr>,
+    /// The families whose default route leaves by it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 2))]
+    pub default_routes: Vec<Family>,
+    /// Its alternative names.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub alt_names: Vec<String>,
+    /// The other hardware addresses that its frames may come from, which are those of a bond's ports.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub other_macs: Vec<Mac>,
+    /// Whether IPv6 is switched off on it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ipv6_disabled: bool,
 }
 
 impl Link {
@@ -152,15 +175,24 @@ impl Link {
         address: Address,
         interface: Option<&str>,
     ) -> Option<&'a Link> {
-        let mut links = links.into_iter();
+        let mut links = links.into_iter().filter(|link| address.family() == Family::IPv4 || !link.ipv6_disabled);
         match interface {
-            Some(name) => links.find(|link| link.name == name),
+            Some(DEFAULT_ROUTE) => links.find(|link| link.default_routes.contains(&address.family())),
+            Some(name) => links.find(|link| link.names().any(|known| known == name)),
             // The first of equals wins. Carrier is no criterion: an address stays on its link.
             None => links
                 .filter_map(|link| Some((link.narrowness(address.0)?, link)))
                 .min_by_key(|pair| std::cmp::Reverse(pair.0))
                 .map(|pair| pair.1),
         }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        std::iter::once(&self.name).chain(&self.alt_names)
+    }
+
+    pub fn macs(&self) -> impl Iterator<Item = Mac> {
+        std::iter::once(self.mac).chain(self.other_macs.iter().copied())
     }
 
     fn narrowness(&self, ip: IpAddr) -> Option<u8> {
@@ -253,12 +285,20 @@ mod tests {
 
     #[test]
     fn the_narrowest_subnet_serves_unless_a_link_is_named() {
-        let links = [link("eth0", &["192.0.2.1/16"]), link("eth1", &["192.0.2.2/24"]), link("eth2", &["192.0.2.3/24"])];
+        let links = [
+            Link { alt_names: vec!["enp3s0".into()], ..link("eth0", &["192.0.2.1/16"]) },
+            Link { ipv6_disabled: true, ..link("eth1", &["192.0.2.2/24"]) },
+            Link { default_routes: vec![Family::IPv4], ..link("eth2", &["192.0.2.3/24"]) },
+        ];
         let serving =
             |address: &str, name| Link::serving(&links, address.parse().unwrap(), name).map(|link| link.name.as_str());
         assert_eq!(serving("192.0.2.64", None), Some("eth1"));
         assert_eq!(serving("192.0.2.64", Some("eth0")), Some("eth0"));
+        assert_eq!(serving("192.0.2.64", Some("enp3s0")), Some("eth0"));
         assert_eq!(serving("198.51.100.1", None), None);
+        assert_eq!(serving("198.51.100.1", Some("default")), Some("eth2"));
+        assert_eq!(serving("2001:db8::1", Some("default")), None);
+        assert_eq!(serving("2001:db8::1", Some("eth1")), None);
     }
 
     #[test]

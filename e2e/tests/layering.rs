@@ -20,6 +20,7 @@ const CRATES: [Crate; 2] = [
             "routed",
             "health",
             "proxy_health",
+            "host_check",
             "lookout",
             "dataplane",
             "control_plane",
@@ -30,8 +31,8 @@ const CRATES: [Crate; 2] = [
     },
     Crate {
         name: "operator",
-        deciding: &["cache", "ipam", "schedule", "reconcile", "controller"],
-        acting: &["daemon"],
+        deciding: &["cache", "ipam", "schedule", "reconcile", "controller", "replicas"],
+        acting: &["daemon", "scaler"],
     },
 ];
 

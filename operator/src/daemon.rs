@@ -15,7 +15,6 @@ use holdfast_cluster::program::stop_signal;
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::view::SERVICE_NAME_LABEL;
 use holdfast_cluster::watch::Scope;
-use holdfast_crds::names::NAMESPACE;
 
 use crate::cache::request::Classes;
 use crate::controller::{Controller, Input};
@@ -37,7 +36,7 @@ fn watches(cluster: &Cluster) -> BoxStream<'static, Input> {
         cluster.watch(Kind::Namespace, all()).map(Input::Namespaces).boxed(),
         cluster.watch(Kind::Service, Scope::fields("spec.type=LoadBalancer".into())).map(Input::Services).boxed(),
         cluster.watch_if_served(Kind::ServiceCidr).map(Input::ServiceCidrs).boxed(),
-        cluster.watch(Kind::Lease, all().within(NAMESPACE)).map(Input::Leases).boxed(),
+        cluster.watch(Kind::Lease, all().within(&cluster.namespace)).map(Input::Leases).boxed(),
         cluster.watch_optional(Kind::CiliumNode).map(Input::CiliumNodes).boxed(),
         cluster.watch_optional(Kind::CiliumPolicy).map(Input::Policies).boxed(),
         cluster.watch_servers().map(Input::Servers).boxed(),
@@ -59,8 +58,8 @@ fn watch_slices(cluster: &Cluster, names: Option<BTreeSet<String>>) -> BoxStream
     cluster.watch(Kind::EndpointSlice, Scope::labels(selector)).map(input).boxed()
 }
 
-pub async fn run(classes: Classes, listen: SocketAddr) -> anyhow::Result<()> {
-    let (cluster, clock, stop) = (Cluster::new("holdfast-operator").await?, Clock::start(), stop_signal()?);
+pub async fn run(cluster: Cluster, classes: Classes, listen: SocketAddr) -> anyhow::Result<()> {
+    let (clock, stop) = (Clock::start(), stop_signal()?);
     let identity = format!("{}_{:08x}", std::env::var("POD_NAME").unwrap_or("operator".into()), fastrand::u32(..));
     tracing::info!(identity, version = env!("CARGO_PKG_VERSION"), "started");
     let mut controller = Controller::new(identity, classes, clock.calendar(), Safeguards::ALL);

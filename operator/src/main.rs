@@ -2,9 +2,11 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use clap::Parser;
+use holdfast_cluster::client::Cluster;
 use holdfast_cluster::program::{self, Logging};
+use holdfast_crds::names::NAMESPACE;
 use holdfast_operator::cache::request::Classes;
-use holdfast_operator::daemon;
+use holdfast_operator::{daemon, scaler};
 
 /// Gives addresses to Services, the control plane and egress, and chooses the nodes that hold them.
 #[derive(Parser)]
@@ -19,11 +21,23 @@ struct Arguments {
     /// Where /healthz, /readyz and /metrics are served
     #[arg(long, env = "HOLDFAST_LISTEN", default_value = "127.0.0.1:9642", value_parser = program::listen_address)]
     listen: SocketAddr,
+    /// The namespace that Holdfast is installed in
+    #[arg(long, env = "HOLDFAST_NAMESPACE", default_value = NAMESPACE)]
+    namespace: String,
+    /// Keep this Deployment at two replicas, or at one while only one node can run it
+    #[arg(long, env = "HOLDFAST_SCALE", value_name = "DEPLOYMENT")]
+    scale: Option<String>,
     #[command(flatten)]
     logging: Logging,
 }
 
 fn main() -> ExitCode {
-    let Arguments { classless, extra_class, listen, logging } = Arguments::parse();
-    program::run(&logging, daemon::run(Classes { classless, others: extra_class }, listen))
+    let Arguments { classless, extra_class, listen, namespace, scale, logging } = Arguments::parse();
+    program::run(&logging, async {
+        let cluster = Cluster::new("holdfast-operator", namespace).await?;
+        if let Some(deployment) = scale {
+            tokio::spawn(scaler::run(cluster.clone(), deployment));
+        }
+        daemon::run(cluster, Classes { classless, others: extra_class }, listen).await
+    })
 }

@@ -1,11 +1,13 @@
 //! Reaching the cluster as kubectl would.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use holdfast_cluster::call::{Call, Kind};
 use holdfast_cluster::client;
+use holdfast_crds::names::NAMESPACE;
 use kube::api::{DynamicObject, ListParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config, Resource};
@@ -13,6 +15,23 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 const PAGE: u32 = 500;
+/// It has the same name wherever Holdfast is installed, and names the namespace.
+pub const OPERATORS_BINDING: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/holdfast-operator";
+
+/// The user may not do that.
+#[derive(Debug)]
+pub struct Forbidden(String);
+
+impl fmt::Display for Forbidden {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Takes what the user may not read as empty.
+pub fn if_allowed<T: Default>(result: anyhow::Result<T>) -> anyhow::Result<T> {
+    result.or_else(|error| if error.is::<Forbidden>() { Ok(T::default()) } else { Err(error) })
+}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "As in kubectl")]
@@ -46,7 +65,10 @@ pub struct Options {
 pub struct Access {
     client: Client,
     pub server: http::Uri,
+    /// The user's namespace.
     pub namespace: String,
+    /// The namespace that Holdfast is installed in.
+    pub home: String,
     timeout: Duration,
 }
 
@@ -66,7 +88,12 @@ impl Options {
         let (server, namespace) =
             (config.cluster_url.clone(), self.namespace.clone().unwrap_or(config.default_namespace.clone()));
         let timeout = if self.request_timeout.is_zero() { Duration::MAX } else { self.request_timeout };
-        Ok(Access { client: config.try_into()?, server, namespace, timeout })
+        let mut access = Access { client: config.try_into()?, server, namespace, home: NAMESPACE.into(), timeout };
+        let binding = if_allowed(access.get(OPERATORS_BINDING).await)?.unwrap_or_default();
+        if let Some(home) = binding["subjects"][0]["namespace"].as_str() {
+            access.home = home.into();
+        }
+        Ok(access)
     }
 }
 
@@ -81,6 +108,7 @@ impl Access {
         match answer.map_err(|_| anyhow!("{} does not answer", self.server))? {
             Ok(value) => Ok(Some(value)),
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
+            Err(kube::Error::Api(status)) if status.code == 403 => Err(anyhow!(Forbidden(status.message))),
             Err(kube::Error::Api(status)) => Err(anyhow!(status.message)),
             Err(error) => Err(anyhow!("cannot reach {}: {}", self.server, anyhow!(error).root_cause())),
         }

@@ -59,7 +59,7 @@ async fn kube_proxy(access: &Access) -> anyhow::Result<Option<Finding>> {
         .then(|| finding("IpvsWithoutStrictArp", "kube-proxy".into(), message)))
 }
 
-fn nodes(snapshot: &Snapshot, reports: &[VipNode]) -> Vec<Finding> {
+fn nodes(snapshot: &Snapshot, reports: &[VipNode], home: &str) -> Vec<Finding> {
     let mut findings = Vec::new();
     let control_plane =
         snapshot.pools.iter().flat_map(|pool| &pool.spec.control_plane).flat_map(|front| &front.addresses);
@@ -85,7 +85,7 @@ fn nodes(snapshot: &Snapshot, reports: &[VipNode]) -> Vec<Finding> {
             let message = format!("its agent may not renew its Lease ({error}): let its ServiceAccount through");
             findings.push(finding("AgentSilent", subject, message));
         } else if runs_linux && !snapshot.leases.has_agent(node.name()) {
-            let message = "no agent renews its Lease, so it gets no address: see its pod in holdfast-system";
+            let message = format!("no agent renews its Lease, so it gets no address: see its pod in {home}");
             findings.push(finding("AgentSilent", subject, message));
         }
     }
@@ -109,12 +109,12 @@ fn address(assignment: &VipAssignment) -> Vec<Finding> {
 
 pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
     let snapshot = Snapshot::take(access).await?;
-    let mut findings = nodes(&snapshot, &access.ours(Kind::Report).await?);
+    let mut findings = nodes(&snapshot, &access.ours(Kind::Report).await?, &access.home);
     if !snapshot.leases.has_operator {
         findings.push(finding(
             "NoOperator",
             "operator".into(),
-            "no replica leads, so nothing is allocated: see its pods in holdfast-system",
+            format!("no replica leads, so nothing is allocated: see its pods in {}", access.home),
         ));
     }
     findings.extend(kube_proxy(access).await?);

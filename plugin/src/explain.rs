@@ -107,14 +107,14 @@ async fn summarise(access: &Access, snapshot: &Snapshot, service: &Service) -> (
     }
     let cause = match (latest_event(access, Kind::Service, &service.metadata.uid).await, &service.spec.load_balancer_class) {
         (Some(event), _) => event,
-        _ if !snapshot.leases.has_operator => "no operator is running: see its pods in holdfast-system".into(),
+        _ if !snapshot.leases.has_operator => format!("no operator is running: see its pods in {}", access.home),
         (_, Some(class)) => format!("the operator does not serve its class {class}: recreate it with holdfast.dev/vip, or give the operator --extra-class"),
         (_, None) => "the operator leaves it alone: it has the annotation kube-vip.io/ignore, or Services with no class are switched off".into(),
     };
     (false, cause)
 }
 
-fn text(explanation: &Explanation) -> Result<String, std::fmt::Error> {
+fn text(explanation: &Explanation, home: &str) -> Result<String, std::fmt::Error> {
     let mut text = explanation
         .service
         .as_ref()
@@ -138,13 +138,15 @@ fn text(explanation: &Explanation) -> Result<String, std::fmt::Error> {
         let line = |row: &NodeRow| {
             [row.node.clone(), row.role.clone(), row.objection.map_or("yes".into(), |why| format!("no: {why}"))]
         };
-        text += &table(["NODE", "ROLE", "ELIGIBLE"], nodes.iter().map(line));
+        if !nodes.is_empty() {
+            text += &table(["NODE", "ROLE", "ELIGIBLE"], nodes.iter().map(line));
+        }
         if !moves.is_empty() {
             text += &move_table(moves);
         }
     }
     if !explanation.operator_running {
-        text += "No operator is running, so this may be out of date: see its pods in holdfast-system.\n";
+        writeln!(text, "No operator is running, so this may be out of date: see its pods in {home}.")?;
     }
     Ok(text)
 }
@@ -184,7 +186,9 @@ fn explain_node(snapshot: &Snapshot, format: Format, node: &str) -> anyhow::Resu
 }
 
 pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Result<Verdict> {
-    let snapshot = Snapshot::take(access).await?;
+    let name = ["service/", "services/", "svc/"].iter().find_map(|kind| subject.strip_prefix(kind)).unwrap_or(subject);
+    let (namespace, name) = name.split_once('/').unwrap_or((&access.namespace, name));
+    let snapshot = Snapshot::take_all_or_namespace(access, namespace).await?;
     let is_service = |key: &str| snapshot.services.iter().any(|service| service.key() == key);
     if let Some(node) =
         ["node/", "nodes/"].iter().find_map(|kind| subject.strip_prefix(kind)).filter(|_| !is_service(subject))
@@ -199,9 +203,7 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
         let AddressRow { reason: summary, ready, .. } = AddressRow::checked(found, Some(&snapshot.leases));
         (Explanation { service: None, summary, ready, operator_running, addresses: Vec::new() }, vec![found])
     } else {
-        let name =
-            ["service/", "services/", "svc/"].iter().find_map(|kind| subject.strip_prefix(kind)).unwrap_or(subject);
-        let key = if name.contains('/') { name.into() } else { format!("{}/{name}", access.namespace) };
+        let key = format!("{namespace}/{name}");
         let service = snapshot.services.iter().find(|service| service.key() == key);
         let service =
             service.with_context(|| format!("{key} is neither an address nor a Service of type LoadBalancer"))?;
@@ -222,6 +224,6 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
     for assignment in assignments {
         explanation.addresses.push(place(access, &snapshot, &scheduling, assignment).await);
     }
-    format.show(&explanation, || text(&explanation).unwrap_or_default())?;
+    format.show(&explanation, || text(&explanation, &access.home).unwrap_or_default())?;
     Ok(Verdict::of(explanation.ready && operator_running))
 }

@@ -59,7 +59,7 @@ pub async fn move_to(
         .filter(|found| !found.spec.freed)
         .with_context(|| format!("{address} is not in use"))?
         .spec;
-    ensure!(snapshot.leases.has_operator, "no operator is running: see its pods in holdfast-system");
+    ensure!(snapshot.leases.has_operator, "no operator is running: see its pods in {}", access.home);
     match snapshot.scheduling(access).await?.objections(spec).into_iter().find(|pair| pair.0 == node) {
         None => bail!("there is no Node named {node}"),
         Some((_, Some(objection))) if !spec.is_holder(node) => bail!("{address} cannot move to {node}: {objection}"),

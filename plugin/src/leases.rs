@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::time::Calendar;
 use holdfast_cluster::view::Lease;
-use holdfast_crds::names::{self, LEADER_LEASE, NAMESPACE};
+use holdfast_crds::names::{self, LEADER_LEASE};
 use holdfast_crds::timing::AGENT_OVERDUE;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
@@ -20,6 +20,8 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
 pub struct Leases {
     pub all: Vec<Lease>,
     pub has_operator: bool,
+    /// The user may not read them, so every program is taken to run.
+    is_hidden: bool,
     /// The date in the cluster: that of the leader's last renewal, or this machine's if no operator runs.
     pub calendar: Calendar,
 }
@@ -33,7 +35,7 @@ impl Leases {
         let (start, mut first_seen) = (Instant::now(), None);
         loop {
             let all: Vec<Lease> =
-                access.list(&format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases")).await?;
+                access.list(&format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", access.home)).await?;
             let leader = all.iter().find(|lease| lease.name() == LEADER_LEASE);
             let date = leader.and_then(renewed);
             let lasts = SignedDuration::from_secs(
@@ -45,6 +47,7 @@ impl Leases {
                 return Ok(Self {
                     all,
                     has_operator: date.is_some(),
+                    is_hidden: false,
                     calendar: Calendar(date.unwrap_or_else(Timestamp::now)),
                 });
             }
@@ -52,8 +55,12 @@ impl Leases {
         }
     }
 
+    pub fn hidden() -> Self {
+        Self { all: Vec::new(), has_operator: true, is_hidden: true, calendar: Calendar(Timestamp::now()) }
+    }
+
     pub fn has_agent(&self, node: &str) -> bool {
         let lease = self.all.iter().find(|lease| lease.name() == names::agent_lease(node));
-        lease.and_then(renewed).is_some_and(|date| date + AGENT_OVERDUE > self.calendar.0)
+        self.is_hidden || lease.and_then(renewed).is_some_and(|date| date + AGENT_OVERDUE > self.calendar.0)
     }
 }

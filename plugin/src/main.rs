@@ -93,7 +93,7 @@ enum Command {
         #[arg(short, long, value_name = "FILE")]
         filename: Vec<PathBuf>,
     },
-    /// Remove the labels and finalizers that kube-vip has left behind
+    /// Remove the labels, finalizers and Service status that kube-vip or k3s's ServiceLB has left behind
     Tidy(Consent),
     /// Remove Holdfast and everything that it has made
     Uninstall(Consent),

@@ -11,7 +11,7 @@ use holdfast_operator::cache::{Cache, request};
 use holdfast_operator::schedule::{Constraints, Unschedulable};
 use kube::api::ListParams;
 
-use crate::access::{Access, path};
+use crate::access::{Access, Forbidden, if_allowed, path};
 use crate::leases::Leases;
 
 pub struct Snapshot {
@@ -47,6 +47,23 @@ impl Snapshot {
         })
     }
 
+    /// For a tenant: the Services of one namespace, and the addresses if the user may read those. It has no Nodes.
+    pub async fn take_all_or_namespace(access: &Access, namespace: &str) -> anyhow::Result<Self> {
+        match Self::take(access).await {
+            Err(error) if error.is::<Forbidden>() => {}
+            result => return result,
+        }
+        let load_balancers = ListParams::default().fields("spec.type=LoadBalancer");
+        let services = access.try_list(&format!("/api/v1/namespaces/{namespace}/services"), load_balancers).await?;
+        Ok(Self {
+            pools: Vec::new(),
+            assignments: if_allowed(assignments(access).await)?,
+            nodes: Vec::new(),
+            services: services.unwrap_or_default(),
+            leases: Leases::hidden(),
+        })
+    }
+
     pub fn assignment(&self, address: Address) -> Option<&VipAssignment> {
         self.assignments.iter().find(|assignment| assignment.spec.address == address)
     }
@@ -54,6 +71,9 @@ impl Snapshot {
     /// What the operator would have in its cache at this moment.
     pub async fn scheduling(&self, access: &Access) -> anyhow::Result<Scheduling> {
         let mut cache = Cache::default();
+        if self.nodes.is_empty() {
+            return Ok(Scheduling(cache));
+        }
         for node in &self.nodes {
             cache.nodes.entry(node.name(), Time::ZERO).node = Some(node.clone());
         }

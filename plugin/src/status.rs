@@ -115,7 +115,7 @@ fn text(pools: &[PoolRow], addresses: &[AddressRow], services: &[ServiceRow], ha
         text += &table(["SERVICE", "STATE"], services.iter().map(|row| [row.service.clone(), row.reason.clone()]));
     }
     if !has_operator {
-        text += "\nNo operator is running, so this may be out of date: see its pods in holdfast-system.\n";
+        text += "\nNo operator is running, so this may be out of date: see its pods in Holdfast's namespace.\n";
     }
     text
 }

@@ -1,9 +1,9 @@
-//! `tidy`: what kube-vip leaves behind. MetalLB leaves nothing on Nodes or Services that does harm.
+//! `tidy`: what kube-vip and k3s's ServiceLB leave behind. MetalLB leaves nothing on Nodes or Services that does harm.
 
 use anyhow::bail;
-use holdfast_cluster::call::Kind;
+use holdfast_cluster::call::{Call, Kind, Verb};
 use holdfast_cluster::change::Object;
-use holdfast_cluster::view::{Plain, Service};
+use holdfast_cluster::view::{Node, Plain, Service};
 use holdfast_crds::names::{KUBE_VIP_HAS_IP, SERVICE_CONDITION};
 use holdfast_crds::{Address, condition};
 use serde::Deserialize;
@@ -16,9 +16,15 @@ use crate::{Consent, doctor, snapshot};
 const SERVICE_LABEL_PREFIX: &str = "service-provided.kube-vip.io/";
 /// Once kube-vip's cloud provider is gone, nothing removes this finalizer, and a Service's deletion hangs.
 const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
+/// Older releases of ServiceLB have a finalizer of their own.
+const SERVICE_LB_FINALIZER: &str = "svccontroller.k3s.cattle.io/daemonset";
 
 pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::Result<Verdict> {
-    if let Some(pod) = doctor::other_balancers(access).await?.into_iter().find(|pod| pod.contains("kube-vip")) {
+    if let Some(pod) = doctor::other_balancers(access)
+        .await?
+        .into_iter()
+        .find(|pod| pod.contains("kube-vip") || pod.contains("/svclb-"))
+    {
         bail!("{pod} still runs, and needs its labels and finalizers: remove it first");
     }
     let (assignments, mut steps, mut calls) = (snapshot::assignments(access).await?, Vec::new(), Vec::new());
@@ -41,18 +47,35 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
             );
         }
     }
+    let nodes: Vec<Node> = access.list(&path(Kind::Node)).await?;
     for object in snapshot::load_balancers::<Value>(access).await? {
         let (service, finalizers) =
             (Service::deserialize(&object)?, object["metadata"]["finalizers"].as_array().cloned().unwrap_or_default());
         // Any cloud's controller uses the same finalizer.
         let was_kube_vips = service.metadata.labels.get("implementation").is_some_and(|name| name == "kube-vip");
-        if finalizers.contains(&FINALIZER.into())
-            && (was_kube_vips || condition::find(&service.status.conditions, SERVICE_CONDITION).is_some())
-        {
-            steps.push(format!("remove the finalizer {FINALIZER} from Service {}", service.key()));
-            let rest: Vec<_> = finalizers.into_iter().filter(|name| name != FINALIZER).collect();
-            let target = Kind::Service.named(service.name()).within(&service.metadata.namespace);
-            calls.push(target.patch_at(service.version(), json!({"metadata": {"finalizers": rest}})));
+        if !was_kube_vips && condition::find(&service.status.conditions, SERVICE_CONDITION).is_none() {
+            continue;
+        }
+        let target = || Kind::Service.named(service.name()).within(&service.metadata.namespace);
+        let (stale, rest): (Vec<_>, Vec<_>) = finalizers
+            .iter()
+            .filter_map(Value::as_str)
+            .partition(|name| [FINALIZER, SERVICE_LB_FINALIZER].contains(name));
+        steps.extend(stale.iter().map(|name| format!("remove the finalizer {name} from Service {}", service.key())));
+        if !stale.is_empty() {
+            calls.push(target().patch_at(service.version(), json!({"metadata": {"finalizers": rest}})));
+        }
+        // ServiceLB publishes the nodes' own addresses. Holdfast does not renumber a Service unasked, so it would wait.
+        let is_nodes = |ip| nodes.iter().flat_map(Node::ips).any(|own| own == ip);
+        if service.published().next().is_some() && service.published().all(is_nodes) {
+            steps.push(format!(
+                "remove the nodes' addresses from the status of Service {}, so that it gets a new one",
+                service.key()
+            ));
+            calls.push(Call {
+                target: target(),
+                verb: Verb::PatchStatus(json!({"status": {"loadBalancer": {"ingress": null}}})),
+            });
         }
     }
     if steps.is_empty() {

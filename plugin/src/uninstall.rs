@@ -15,7 +15,7 @@ use kube::api::ListParams;
 use serde_json::{Map, Value, json};
 
 use crate::Consent;
-use crate::access::{Access, path};
+use crate::access::{Access, OPERATORS_BINDING, path};
 use crate::output::{Format, Verdict};
 use crate::snapshot;
 
@@ -45,8 +45,8 @@ async fn nodes_running(access: &Access, namespace: &str, program: &str) -> anyho
 
 async fn stop(access: &Access, kind: &str, program: &str) -> anyhow::Result<Vec<String>> {
     eprintln!("stopping {program}");
-    access.delete(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/{kind}/{program}")).await?;
-    wait_for(async || nodes_running(access, NAMESPACE, program).await).await
+    access.delete(&format!("/apis/apps/v1/namespaces/{}/{kind}/{program}", access.home)).await?;
+    wait_for(async || nodes_running(access, &access.home, program).await).await
 }
 
 /// Returns the nodes that have not let go.
@@ -136,18 +136,32 @@ fn is_ours(service: &Service) -> bool {
 }
 
 async fn delete_the_rest(access: &Access) -> anyhow::Result<()> {
-    eprintln!("deleting definitions, permissions and the namespace");
+    eprintln!("deleting definitions and permissions");
+    let (home, rbac) = (&access.home, "/apis/rbac.authorization.k8s.io/v1");
     let definitions = holdfast_crds::definitions().into_iter().filter_map(|definition| definition.metadata.name);
     let mut paths: Vec<_> = definitions.map(|name| format!("{}/{name}", path(Kind::Definition))).collect();
-    for program in ["holdfast-agent", "holdfast-operator"] {
-        paths.extend(
-            ["clusterrolebindings", "clusterroles"]
-                .map(|kind| format!("/apis/rbac.authorization.k8s.io/v1/{kind}/{program}")),
-        );
+    for name in ["holdfast-view", "holdfast-agent", "holdfast-operator"] {
+        paths.extend([
+            format!("{rbac}/clusterrolebindings/{name}"),
+            format!("{rbac}/clusterroles/{name}"),
+            format!("{rbac}/namespaces/{home}/rolebindings/{name}"),
+            format!("{rbac}/namespaces/{home}/roles/{name}"),
+            format!("/api/v1/namespaces/{home}/serviceaccounts/{name}"),
+        ]);
     }
     let policies = ["validatingadmissionpolicybindings", "validatingadmissionpolicies"];
     paths.extend(policies.map(|kind| format!("/apis/admissionregistration.k8s.io/v1/{kind}/holdfast-agent")));
-    paths.push(format!("/api/v1/namespaces/{NAMESPACE}"));
+    paths.push(format!("/apis/policy/v1/namespaces/{home}/poddisruptionbudgets/holdfast-operator"));
+    let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{home}/leases");
+    for lease in access.list::<Plain>(&leases).await? {
+        if lease.name() == names::LEADER_LEASE || lease.name().starts_with(&names::agent_lease("")) {
+            paths.push(format!("{leases}/{}", lease.name()));
+        }
+    }
+    // Any other namespace may have other things in it.
+    paths.extend((home == NAMESPACE).then(|| format!("/api/v1/namespaces/{NAMESPACE}")));
+    // A run that is interrupted finds the namespace by this binding.
+    paths.sort_by_key(|path| path == OPERATORS_BINDING);
     for path in paths {
         access.delete(&path).await?;
     }
@@ -178,8 +192,9 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
             assignments.len()
         ),
         "remove Holdfast's labels and annotations from every Node".into(),
-        format!("delete every VipPool and BgpPeer, the definitions, the permissions and the namespace {NAMESPACE}"),
+        "delete every VipPool and BgpPeer, the definitions and the permissions".into(),
     ];
+    steps.extend((access.home == NAMESPACE).then(|| format!("delete the namespace {NAMESPACE}")));
     steps.extend(fronts.iter().map(|front| match static_pods.is_empty() {
         true => format!("END the control plane's address {front}: no static pod takes it over"),
         false => {

@@ -21,6 +21,7 @@ use super::memory::{Heartbeat, Memory, Recalled, Save, SaveSchedule};
 use super::node::{LocalNode, Step};
 use super::survey::{self, BETWEEN_SURVEYS};
 use crate::control_plane::locks::{LOOK_EVERY, Lock, Locks};
+use crate::host_check;
 use crate::lookout::Lookout;
 use crate::model::action::{Action, Milestone, Standing};
 use crate::model::network::Network;
@@ -267,6 +268,7 @@ impl Agent {
         env.static_pod_addresses = self.front.locks.static_pod_addresses();
         let wanted = &mut self.reports.vip_node.wanted;
         survey::fill(wanted, &self.node.ownership, &self.unprotected, &self.assignments);
+        wanted.findings = host_check::findings(&self.node.settings, self.node.network());
         self.lookout.choose_targets(&self.name, &wanted.links, &self.peer_nodes);
         self.report_unreachable();
     }
@@ -582,7 +584,7 @@ impl Core for Agent {
                 self.reports.vip_node.wanted.host_ports = ports.iter().take(LIMIT).copied().collect()
             }
             Input::PingReply(from) => self.lookout.handle_reply(from),
-            Input::Checked(..) => self.front.handover.due = Some(Time::ZERO),
+            Input::Checked(..) | Input::Settings(_) => self.front.handover.due = Some(Time::ZERO),
             Input::Sessions(ref peerings) => self.reports.vip_node.wanted.peerings = peerings.clone(),
             _ => {}
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use holdfast_cluster::metric::Metric;
-use holdfast_crds::assignment::{Api, Backend};
+use holdfast_crds::assignment::Backend;
 use holdfast_crds::{Address, VipAssignment};
 
 use super::io::{BgpOrder, Output};
@@ -13,7 +13,7 @@ use crate::control_plane::backends::Backends;
 use crate::control_plane::handover::{Event, Facts, Handover};
 use crate::control_plane::locks::Locks;
 use crate::dataplane::Balancer;
-use crate::health::local_server;
+use crate::host_check::can_balance;
 
 pub struct ApiFront {
     pub handover: Handover,
@@ -52,17 +52,26 @@ impl ApiFront {
             let Some(settings) = spec(address).filter(|spec| !spec.freed).map(|spec| &spec.settings) else { continue };
             let Some(api) = &settings.api else { continue };
             let (front, holding) = (SocketAddr::new(address.0, api.port), node.standing(address).is_holding());
-            servers.push(local_server(address, api.server_port));
+            let network = node.network();
+            let mut known = api.backends.clone();
+            if !can_balance(&node.settings, address.family()) {
+                known.retain(|server| network.foreign.contains(&server.ip()));
+            }
+            servers.extend(node.servers.own_candidates(address, api.server_port, network));
             if holding {
-                servers.extend(&api.backends);
+                servers.extend(&known);
             }
             let mut backends = previous.remove(&address).unwrap_or_default();
-            let failed = backends.choose(&api.backends, holding, &node.servers, &node.network().foreign);
+            let failed = backends.choose(&known, holding, &node.servers, &network.foreign);
             dropped.extend(failed.into_iter().map(|server| (front, server)));
             if !backends.serving.is_empty() {
                 balancers.push(Balancer { front, backends: backends.serving.clone() });
+            } else if let Some(server) = node.servers.bound_server(address, api.server_port, network) {
+                balancers.push(Balancer { front, backends: vec![server] });
             }
-            if let Some(healthy) = can_serve(address, api, settings.announcers().bgp.is_some(), &backends, node) {
+            let own = node.servers.own_server(address, api.server_port, network);
+            if let Some(healthy) = can_serve(address, own, &known, settings.announcers().bgp.is_some(), &backends, node)
+            {
                 node.ownership.set_healthy(address, healthy);
             }
             self.backends.insert(address, backends);
@@ -105,13 +114,20 @@ impl ApiFront {
 }
 
 /// Whether this node can serve the API at the address. Absent while that is not known.
-fn can_serve(address: Address, api: &Api, by_bgp: bool, backends: &Backends, node: &LocalNode) -> Option<bool> {
+fn can_serve(
+    address: Address,
+    own: SocketAddr,
+    known: &[SocketAddr],
+    by_bgp: bool,
+    backends: &Backends,
+    node: &LocalNode,
+) -> Option<bool> {
     let holding = node.standing(address).is_holding();
-    let by_own_server = node.servers.can_serve(local_server(address, api.server_port), holding || by_bgp)?;
+    let by_own_server = node.servers.can_serve(own, holding || by_bgp)?;
     if by_own_server || by_bgp {
         return Some(by_own_server);
     }
     // With load balancing, the holder serves the API for as long as any server does.
-    let some_are_unchecked = holding && api.backends.iter().any(|server| node.servers.health(*server).is_none());
+    let some_are_unchecked = holding && known.iter().any(|server| node.servers.health(*server).is_none());
     (backends.any_is_healthy() || !some_are_unchecked).then(|| backends.any_is_healthy())
 }

@@ -10,6 +10,7 @@ use crate::health::{Check, Verdict};
 use crate::model::frame::Frame;
 use crate::model::network::{LinkId, Network, Placement};
 use crate::model::router::Peer;
+use crate::model::settings::HostSettings;
 
 #[derive(Debug)]
 pub enum Input {
@@ -25,6 +26,8 @@ pub enum Input {
     PingReply(IpAddr),
     /// The `hostPort`s that can take a Service's connections have been read.
     HostPorts(Vec<Port>),
+    /// The node's settings, when they have changed.
+    Settings(HostSettings),
     /// A check's verdict on an API server has changed.
     Checked(SocketAddr, Check, Verdict),
     /// The state of every BGP session, when one has changed.

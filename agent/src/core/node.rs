@@ -17,6 +17,7 @@ use crate::model::action::{Action, Standing};
 use crate::model::frame::{Body, Frame, Notice};
 use crate::model::network::{LinkId, Network};
 use crate::model::router::{Announcement, Peer};
+use crate::model::settings::HostSettings;
 use crate::report::journal::Journal;
 use crate::routed::Session;
 
@@ -24,6 +25,7 @@ pub struct LocalNode {
     pub(super) ownership: Ownership,
     pub(super) dataplane: Dataplane,
     pub(super) servers: Servers,
+    pub(super) settings: HostSettings,
     pub(super) peers: Vec<Peer>,
     pub(super) out: VecDeque<Output>,
     journal: Journal,
@@ -42,6 +44,7 @@ impl LocalNode {
             ownership: Ownership::new(safeguards, seed),
             dataplane: Dataplane::default(),
             servers: Servers::default(),
+            settings: HostSettings::default(),
             peers: Vec::new(),
             out: VecDeque::new(),
             journal: Journal::default(),
@@ -118,6 +121,7 @@ impl LocalNode {
             Input::Frame(_, Frame { body: Body::Notice(address, _), .. }) if self.dataplane.is_anothers(address) => {}
             Input::Frame(link, frame) => self.ownership.handle_frame(link, frame),
             Input::HostPorts(_) => {}
+            Input::Settings(settings) => self.settings = settings,
             Input::PingReply(from) => self.ownership.handle_ping_reply(from),
             Input::Checked(server, check, verdict) => self.servers.record(server, check, verdict),
             Input::Sessions(peerings) => self.ownership.set_sessions(self.established(&peerings)),

@@ -272,7 +272,8 @@ impl Ownership {
         self.layer2.vanished(address, &self.env, &mut self.out);
     }
 
-    pub fn handle_frame(&mut self, link: LinkId, frame: Frame) {
+    pub fn handle_frame(&mut self, link: LinkId, mut frame: Frame) {
+        frame.from = self.env.peer_nodes.identify(frame);
         self.layer2.handle_frame(link, frame, |address| self.found.contains_key(&address), &self.env, &mut self.out);
     }
 

@@ -1,9 +1,11 @@
 //! The static pod: it serves the control plane's address with no API, whenever the agent does not.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::Time;
+use holdfast_crds::report::DEFAULT_ROUTE;
 use holdfast_crds::{Address, Port};
 
 use super::entry::Core;
@@ -12,7 +14,6 @@ use super::node::{LocalNode, Step};
 use crate::control_plane::locks::{LOOK_EVERY, Locks};
 use crate::control_plane::pod_turn::{Event, PodTurn};
 use crate::dataplane::Balancer;
-use crate::health::local_server;
 use crate::model::frame::{Body, Frame};
 use crate::model::network::Network;
 use crate::model::plan::Plan;
@@ -38,6 +39,8 @@ pub struct StaticPod {
     next_look: Time,
     /// Addresses that get their plans once the kernel has been read, to see what the agent has left there.
     taken: Vec<Address>,
+    /// The addresses that have been on none of the node's subnets for as long as this process has run.
+    beyond_subnets: BTreeSet<Address>,
     is_ending_sessions: bool,
 }
 
@@ -46,9 +49,50 @@ impl StaticPod {
         let mut node = LocalNode::new(safeguards, seed);
         node.handle(Input::Network(network));
         node.dataplane.take_over_rules();
-        node.check_servers(settings.addresses.iter().map(|address| local_server(*address, settings.port)).collect());
         let turn = PodTurn::new(settings.addresses.clone(), !settings.peers.is_empty());
-        Self { settings, node, turn, locks, next_look: Time::ZERO, taken: Vec::new(), is_ending_sessions: false }
+        let mut pod = Self {
+            beyond_subnets: settings.addresses.iter().copied().collect(),
+            settings,
+            node,
+            turn,
+            locks,
+            next_look: Time::ZERO,
+            taken: Vec::new(),
+            is_ending_sessions: false,
+        };
+        pod.check_servers();
+        pod
+    }
+
+    fn check_servers(&mut self) {
+        let (node, Settings { addresses, port, .. }) = (&self.node, &self.settings);
+        let servers = addresses.iter().flat_map(|address| node.servers.own_candidates(*address, *port, node.network()));
+        self.node.check_servers(servers.collect());
+    }
+
+    fn set_plan(&mut self, address: Address) {
+        let by_bgp = !self.settings.peers.is_empty();
+        let by_route = (self.beyond_subnets.contains(&address) && !by_bgp).then(|| DEFAULT_ROUTE.into());
+        self.node.ownership.set_plan(Plan::of_static_pod(
+            address,
+            self.settings.interface.clone().or(by_route),
+            by_bgp,
+        ));
+    }
+
+    fn network_was_read(&mut self) {
+        let network = self.node.network();
+        let now_on_subnet: Vec<_> =
+            self.beyond_subnets.extract_if(.., |address| network.serving_link(*address, None).is_some()).collect();
+        for address in std::mem::take(&mut self.taken) {
+            self.node.ownership.adopt(address);
+            self.set_plan(address);
+        }
+        for address in now_on_subnet {
+            if self.turn.is_acting(address) {
+                self.set_plan(address);
+            }
+        }
     }
 
     fn take_turns(&mut self) {
@@ -89,10 +133,11 @@ impl StaticPod {
             self.node
                 .dataplane
                 .prepare_for_host(address, self.settings.open_ports.clone().filter(|_| is_acting && !agent_filters));
-            if agent_filters {
-                // Nothing checks the backends that the agent has left, so new connections stay on this node.
-                let front = SocketAddr::new(address.0, self.settings.port);
-                balancers.push(Balancer { front, backends: vec![front] });
+            let front = SocketAddr::new(address.0, self.settings.port);
+            let bound = self.node.servers.bound_server(address, self.settings.port, self.node.network());
+            // Nothing checks the backends that the agent has left, so new connections stay on this node.
+            if let Some(server) = bound.filter(|_| is_acting).or(agent_filters.then_some(front)) {
+                balancers.push(Balancer { front, backends: vec![server] });
             }
         }
         self.node.dataplane.balance(balancers, Vec::new());
@@ -101,7 +146,8 @@ impl StaticPod {
     fn update_health(&mut self) {
         for &address in &self.settings.addresses {
             let holding = self.node.standing(address).is_holding();
-            if let Some(healthy) = self.node.servers.can_serve(local_server(address, self.settings.port), holding) {
+            let own = self.node.servers.own_server(address, self.settings.port, self.node.network());
+            if let Some(healthy) = self.node.servers.can_serve(own, holding) {
                 self.node.ownership.set_healthy(address, healthy);
             }
         }
@@ -116,15 +162,14 @@ impl Core for StaticPod {
             Input::Frame(_, Frame { body: Body::Notice(address, _), .. }) if !self.turn.is_acting(address) => {}
             Input::Network(_) => {
                 self.node.handle(input);
-                for address in std::mem::take(&mut self.taken) {
-                    self.node.ownership.adopt(address);
-                    let by_bgp = !self.settings.peers.is_empty();
-                    self.node.ownership.set_plan(Plan::of_static_pod(address, self.settings.interface.clone(), by_bgp));
-                }
+                self.network_was_read();
+                self.check_servers();
                 self.update_health();
             }
             Input::Checked(..) => {
                 self.node.handle(input);
+                self.check_servers();
+                self.prepare_dataplane();
                 self.update_health();
             }
             _ => self.node.handle(input),

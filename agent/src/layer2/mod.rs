@@ -274,7 +274,7 @@ impl Layer2 {
         out: &mut Outbox,
     ) {
         let Frame { from, to, body } = frame;
-        if !from.is_unicast() || env.network.links.values().any(|ours| ours.mac == from) {
+        if !from.is_unicast() || env.network.links.values().flat_map(Link::macs).any(|ours| ours == from) {
             return;
         }
         let sender = Neighbour { link, mac: from };

@@ -115,7 +115,8 @@ impl PeerMonitors {
     /// The nodes that are alive and do not answer pings.
     pub fn ping_blocked(&self) -> impl Iterator<Item = Mac> {
         let is_blocked = |(key, monitor): &(&MonitorKey, &PeerMonitor)| {
-            !monitor.silent && monitor.timers(**key).0.saturating_mul(monitor.unanswered) >= BLOCKED_AFTER + key.timeout
+            let unanswered_for = monitor.timers(**key).0.saturating_mul(monitor.unanswered);
+            monitor.can_ping && !monitor.silent && unanswered_for >= BLOCKED_AFTER + key.timeout
         };
         self.monitors.iter().filter(is_blocked).map(|(key, _)| key.node.mac)
     }
@@ -171,6 +172,8 @@ struct PeerMonitor {
     checks: u32,
     /// The checks since the last ping reply.
     unanswered: u32,
+    /// Both nodes have an address on the link. Without that a ping is not sent, or its reply takes another link.
+    can_ping: bool,
     /// The VIP of the last check.
     last_vip: Option<Address>,
     /// That VIP, until it answers.
@@ -334,6 +337,7 @@ impl PeerMonitor {
         let after = self.last_vip.map_or(Bound::Unbounded, Bound::Excluded);
         let Some(&vip) = rotation.range((after, Bound::Unbounded)).next().or(rotation.first()) else { return };
         let own = net.env.peer_nodes.own_address(node.mac, vip.0);
+        self.can_ping = own.is_some() && net.env.source(node.link, vip.0).is_some();
         if let Some(own) = own {
             net.ping(node, own);
         }

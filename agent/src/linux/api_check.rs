@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::health::{Check, Judge, Outcome, Verdict};
+use crate::health::{Check, Judge, NO_CONNECTION, Outcome, Verdict};
 
 /// How to reach any API server, and what to say when it refuses the credentials.
 #[derive(Clone)]
@@ -91,6 +91,6 @@ async fn ask(access: &Access, server: SocketAddr, path: &str, client: &mut Optio
             Ok(status)
         }
         Err(error) if format!("{error:?}").contains("Certificate") => Err("its certificate is not from the given CA"),
-        Err(_) => Err("it accepts no connection"),
+        Err(_) => Err(NO_CONNECTION),
     }
 }

@@ -7,11 +7,13 @@ use std::time::Duration;
 use anyhow::Context;
 use holdfast_cluster::clock::Clock;
 use holdfast_cluster::time::Time;
+use holdfast_crds::Family;
 use holdfast_crds::pool::Attach;
 
 use super::api_check::{Access, Checks};
 use super::firewall::{Firewall, conntrack};
-use super::kernel::{self, Kernel, gateways};
+use super::kernel::{Kernel, gateways};
+use super::sysctl;
 use super::wire::Wire;
 use super::wire::groups::Groups;
 use super::wire::ping::Pinger;
@@ -21,6 +23,7 @@ use crate::dataplane::{Audience, Command, REMOVE_AGAIN};
 use crate::model::failures::FailureLog;
 use crate::model::frame::{Body, Frame};
 use crate::model::network::{LOOPBACK, LinkId, Network, Placement};
+use crate::model::settings::HostSettings;
 
 /// Changes to links and addresses come in bursts.
 const BETWEEN_REFRESHES: Duration = Duration::from_millis(50);
@@ -28,6 +31,10 @@ const BETWEEN_REFRESHES: Duration = Duration::from_millis(50);
 const GATHER: Duration = Duration::from_millis(10);
 /// How often the firewall and the ARP settings are inspected. Neither sends an event that is cheap to follow.
 const INSPECT_EVERY: Duration = Duration::from_secs(1);
+/// How often the rest of the node's settings are read.
+const READ_SETTINGS_EVERY: Duration = Duration::from_secs(3);
+/// How often a feature is tried again that the kernel has refused.
+const RETRY_FEATURES_EVERY: Duration = Duration::from_secs(15);
 /// The sockets are read between timers, because in a large takeover another standby may claim an address whose timer is
 /// far down the line.
 const TIMERS_PER_READ: usize = 16;
@@ -47,6 +54,9 @@ pub struct Host {
     next_refresh: Option<Time>,
     next_commit: Option<Time>,
     next_inspection: Time,
+    settings: HostSettings,
+    next_settings: Time,
+    next_retry: Time,
 }
 
 impl Host {
@@ -57,7 +67,7 @@ impl Host {
             .context("cannot open a packet socket: the agent needs the capability NET_RAW")?;
         let (clock, mut firewall) = (Clock::start(), Firewall::new(table));
         firewall.paused = true;
-        Ok(Self {
+        let mut host = Self {
             clock,
             kernel,
             firewall,
@@ -72,7 +82,12 @@ impl Host {
             next_refresh: None,
             next_commit: None,
             next_inspection: Time::ZERO,
-        })
+            settings: HostSettings::default(),
+            next_settings: Time::ZERO,
+            next_retry: Time::ZERO,
+        };
+        host.note_held_addresses();
+        Ok(host)
     }
 
     pub fn network(&self) -> &Network {
@@ -166,7 +181,12 @@ impl Host {
             }
             Command::Disown(address) => self.kernel.disown(address),
             Command::SetFilter(address, filter) => self.firewall.set_filter(address, filter),
-            Command::SetLayout(layout) => self.firewall.set_layout(layout),
+            Command::SetLayout(layout) => {
+                // Whether the node can forward must be known before a check of another node's API server has ended.
+                if self.firewall.set_layout(layout) {
+                    self.next_settings = Time::ZERO;
+                }
+            }
             Command::TakeOverRules => self.firewall.paused = false,
             Command::SetRoutes(routes) => {
                 let result = gateways::apply(&self.kernel.handle, &routes).await;
@@ -206,6 +226,36 @@ impl Host {
         if self.next_refresh.is_some_and(|due| due <= now) {
             self.refresh(core).await;
         }
+        if self.next_retry <= now {
+            self.next_retry = now + RETRY_FEATURES_EVERY;
+            self.firewall.retry_lost_features();
+        }
+        if self.next_settings <= now {
+            self.next_settings = now + READ_SETTINGS_EVERY;
+            self.read_settings(core);
+        }
+    }
+
+    fn read_settings(&mut self, core: &mut impl Core) {
+        let mut settings = HostSettings {
+            links: self.kernel.network.links.iter().map(|(id, link)| (*id, sysctl::of_link(&link.name))).collect(),
+            not_forwarded: Family::ALL.into_iter().filter(|family| !sysctl::forwards(*family)).collect(),
+            ..self.settings.clone()
+        };
+        self.failures.note("cannot read the node's firewall", self.firewall.inspect(&mut settings));
+        let modules =
+            if settings.missing_modules.is_empty() { Ok(()) } else { Err(settings.missing_modules.join(" ")) };
+        self.failures.note("the API's load balancer is off, because the kernel lacks these modules", modules);
+        let arp = settings.arp_filter_error.as_ref().map_or(Ok(()), Err);
+        self.failures.note("cannot filter ARP, so other links of this node may answer for its addresses", arp);
+        if settings != self.settings {
+            self.settings = settings.clone();
+            core.handle(self.clock.now(), Input::Settings(settings));
+        }
+    }
+
+    fn note_held_addresses(&mut self) {
+        self.firewall.set_held(self.kernel.addresses().filter(|_| self.kernel.network.has_ipvs).collect());
     }
 
     async fn refresh(&mut self, core: &mut impl Core) {
@@ -213,6 +263,7 @@ impl Host {
         self.refreshed = self.clock.now();
         self.next_refresh = result.is_err().then(|| self.refreshed + INSPECT_EVERY);
         if let Some(lost) = self.failures.note("cannot read the node's network", result) {
+            self.note_held_addresses();
             for address in lost {
                 core.handle(self.refreshed, Input::Vanished(address));
             }
@@ -221,10 +272,10 @@ impl Host {
     }
 
     fn commit_firewall(&mut self) -> Result<(), String> {
-        let [ip, arp] = self.firewall.commit().map(|result| result.map_err(|error| error.to_string()));
-        self.next_commit = (ip.is_err() || arp.is_err()).then(|| self.clock.now() + 5 * INSPECT_EVERY);
+        let [ip, gate] = self.firewall.commit().map(|result| result.map_err(|error| error.to_string()));
+        self.next_commit = (ip.is_err() || gate.is_err()).then(|| self.clock.now() + 5 * INSPECT_EVERY);
         self.failures.note("cannot program nftables", ip.as_ref());
-        self.failures.note("cannot filter ARP, so other links of this node may answer for its addresses", arp);
+        self.failures.note("cannot filter pings, so beside IPVS other nodes may not notice a dead agent here", gate);
         ip
     }
 
@@ -242,7 +293,7 @@ impl Host {
     fn send(&mut self, link: LinkId, frame: Frame) {
         if let (Body::Answer { target: IpAddr::V4(_), .. }, Some(ours)) =
             (frame.body, self.kernel.network.links.get(&link))
-            && *self.kernel_answers_arp.entry(link).or_insert_with(|| kernel::answers_arp_for_loopback(&ours.name))
+            && *self.kernel_answers_arp.entry(link).or_insert_with(|| sysctl::answers_arp_for_loopback(&ours.name))
         {
             return;
         }
@@ -255,7 +306,7 @@ impl Host {
     async fn add(&mut self, placement: Placement, audience: Audience) -> anyhow::Result<()> {
         let address = placement.address;
         if !self.kernel.is_placed(address)
-            && self.firewall.is_dirty()
+            && self.firewall.filters_are_dirty()
             && let Err(error) = self.commit_firewall()
             && self.firewall.filters(address)
         {
@@ -276,7 +327,9 @@ impl Host {
             _ => {}
         }
         let added = self.kernel.add(placement, audience).await;
-        added.context("the kernel refused the address: the agent needs NET_ADMIN, and the family must be enabled")
+        added.context("the kernel refused the address: the agent needs NET_ADMIN, and the family must be enabled")?;
+        self.failures.note("cannot renew the filter of pings", self.firewall.hold(address, self.clock.now()));
+        Ok(())
     }
 
     async fn remove(&mut self, placement: Placement) -> bool {
@@ -286,6 +339,9 @@ impl Host {
             (Attach::Link, _) => self.refresh_soon(),
         }
         let removed = self.kernel.remove(placement).await.with_context(|| placement.address);
+        if self.kernel.spot(placement.address).is_none() {
+            self.firewall.release(placement.address);
+        }
         if removed.is_err() {
             self.next_refresh.get_or_insert(self.clock.now() + REMOVE_AGAIN);
         }

@@ -7,4 +7,5 @@ pub mod kernel;
 pub mod local_checks;
 pub mod locks;
 pub mod state;
+pub mod sysctl;
 pub mod wire;

@@ -17,7 +17,7 @@ pub fn link(number: u8) -> Link {
         carrier: true,
         addresses,
         subnets,
-        routers: Vec::new(),
+        ..Link::default()
     }
 }
 

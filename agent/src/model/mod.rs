@@ -11,3 +11,4 @@ pub mod peer_nodes;
 pub mod plan;
 pub mod reservation;
 pub mod router;
+pub mod settings;

@@ -37,6 +37,8 @@ pub struct Network {
     pub found: BTreeMap<Address, Found>,
     /// Cilium has run on the node since it booted.
     pub has_cilium: bool,
+    /// kube-proxy runs in IPVS mode, and so the kernel has the address of every Service.
+    pub has_ipvs: bool,
     /// Holdfast's addresses that the kernel lists first in their family on their link.
     pub first_on_link: BTreeSet<Address>,
 }

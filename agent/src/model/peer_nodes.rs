@@ -6,11 +6,15 @@ use std::net::IpAddr;
 use holdfast_crds::report::is_link_local;
 use holdfast_crds::{Link, Mac};
 
+use super::frame::{Body, Frame};
 use super::plan::Plan;
 
 #[derive(Default)]
 pub struct PeerNodes {
+    /// Each link has the MAC that it was last heard to use.
     links: BTreeMap<String, Vec<Link>>,
+    /// The reports of the nodes whose MACs have been heard to change since.
+    outdated_reports: BTreeMap<String, Vec<Link>>,
     names: BTreeMap<Mac, String>,
 }
 
@@ -20,18 +24,44 @@ impl PeerNodes {
         for link in &mut links {
             link.carrier = true;
         }
+        if self.outdated_reports.get(node) == Some(&links) {
+            return false;
+        }
+        self.outdated_reports.remove(node);
         let old = self.links.remove(node).unwrap_or_default();
-        for link in &old {
-            if self.name(link.mac) == Some(node) {
-                self.names.remove(&link.mac);
+        for mac in old.iter().flat_map(Link::macs) {
+            if self.name(mac) == Some(node) {
+                self.names.remove(&mac);
             }
         }
-        self.names.extend(links.iter().map(|link| (link.mac, node.to_owned())));
+        self.names.extend(links.iter().flat_map(Link::macs).map(|mac| (mac, node.to_owned())));
         let changed = old != links;
         if !links.is_empty() {
             self.links.insert(node.into(), links);
         }
         changed
+    }
+
+    /// The MAC by which the sender of a frame is known. A bond may send from the MAC of any of its ports: `balance-alb` does
+    /// all the time, and `fail_over_mac` after a port has failed. Notices and announcements come from the one that the bond
+    /// has now, so they show such a change even while the API is down.
+    pub fn identify(&mut self, Frame { from, body, .. }: Frame) -> Mac {
+        let Some((node, links)) = self.names.get(&from).and_then(|node| Some((node, self.links.get_mut(node)?))) else {
+            return from;
+        };
+        let bond = links.iter().find(|link| link.other_macs.contains(&from));
+        let Some(known) = bond.map(|link| link.mac).filter(|_| links.iter().all(|link| link.mac != from)) else {
+            return from;
+        };
+        if !matches!(body, Body::Notice(..) | Body::Announce { .. }) {
+            return known;
+        }
+        self.outdated_reports.entry(node.clone()).or_insert_with(|| links.clone());
+        for link in links.iter_mut().filter(|link| link.other_macs.contains(&from)) {
+            link.other_macs.retain(|mac| *mac != from);
+            link.other_macs.push(std::mem::replace(&mut link.mac, from));
+        }
+        from
     }
 
     pub fn is_empty(&self) -> bool {
@@ -81,5 +111,33 @@ impl PeerNodes {
                 Some((own.find(|ip| ours.subnets.iter().any(|subnet| subnet.contains(ip)))?, link.mac))
             })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::fixture::link;
+
+    #[test]
+    fn a_bond_is_known_by_the_mac_that_it_last_announced_from_whatever_an_old_report_says() {
+        let (first, second, stranger) = (link(2).mac, Mac([2, 0, 0, 0, 1, 2]), Mac([2, 9, 9, 9, 9, 9]));
+        let (report, own) = (vec![Link { other_macs: vec![second], ..link(2) }], IpAddr::from([192, 0, 2, 2]));
+        let (reply, announcement) = (Body::EchoReply { source: own, target: own }, Body::Announce { target: own });
+        let mut nodes = PeerNodes::default();
+        nodes.set("n2", report.clone());
+        for (from, body, known_as) in [
+            (stranger, announcement, stranger),
+            (second, reply, first),
+            (second, announcement, second),
+            (first, reply, second),
+            (first, announcement, first),
+        ] {
+            assert_eq!(nodes.identify(Frame { from, to: Mac::BROADCAST, body }), known_as, "{from} {body:?}");
+            assert!(!nodes.set("n2", report.clone()));
+            assert_eq!(nodes.owns(known_as, own), from != stranger);
+        }
+        nodes.set("n2", Vec::new());
+        assert_eq!([first, second].map(|mac| nodes.name(mac)), [None, None]);
     }
 }

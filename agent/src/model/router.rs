@@ -6,7 +6,6 @@ use std::time::Duration;
 use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::view::{Labels, Secret};
 use holdfast_crds::bgp::Advertisement;
-use holdfast_crds::names::NAMESPACE;
 use holdfast_crds::{Address, BgpPeer, BgpPeerSpec};
 use kube::core::{Selector, SelectorExt};
 use serde::{Deserialize, Serialize};
@@ -48,7 +47,7 @@ impl Peer {
                 Err(format!("the password is longer than {LONGEST_PASSWORD} bytes: shorten it"))
             }
             (Some(secret), None) => {
-                Err(format!("Secret {secret} in {NAMESPACE} is missing or has no key `password`: create it"))
+                Err(format!("Secret {secret} is missing or has no key `password`: create it in Holdfast's namespace"))
             }
             (_, password) => Ok(password),
         }

@@ -9,6 +9,7 @@ use holdfast_cluster::time::{Time, Timers};
 use holdfast_crds::assignment::{Backend, StandIn};
 use holdfast_crds::condition::{self, REACHABLE, READY};
 use holdfast_crds::history::Takeover;
+use holdfast_crds::report::DEFAULT_ROUTE;
 use holdfast_crds::{Address, Condition, Problem, Reason, VipAssignment, VipAssignmentStatus};
 use serde_json::{Value, json};
 
@@ -259,7 +260,11 @@ fn step_up(facts: &Facts, status: &mut VipAssignmentStatus, link: &str, problem:
     status.interface = Some(link.into());
     status.backends = facts.backends.into();
     let own = match problem {
-        None => Condition::holds(READY, Reason::Serving, format!("{} serves it on {link}", facts.node)),
+        None => {
+            let by_route = facts.assignment.spec.settings.interface.as_deref() == Some(DEFAULT_ROUTE);
+            let remark = if by_route { ", the link of its default route" } else { "" };
+            Condition::holds(READY, Reason::Serving, format!("{} serves it on {link}{remark}", facts.node))
+        }
         Some(problem) => failure(facts, problem),
     };
     let conditions =

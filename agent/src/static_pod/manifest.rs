@@ -3,14 +3,25 @@
 use std::path::Path;
 
 use anyhow::ensure;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::distribution::{Distribution, directory_for};
 use super::options::Options;
 
 pub const IMAGE: &str = concat!("localhost/holdfast:", env!("CARGO_PKG_VERSION"));
 
-pub fn render(options: &Options, image: &str, state_dir: &Path) -> anyhow::Result<String> {
+pub fn render(
+    mut options: Options,
+    distribution: Distribution,
+    image: &str,
+    state_dir: &Path,
+) -> anyhow::Result<String> {
     options.check()?;
+    distribution.complete(&mut options);
+    Ok(serde_saphyr::to_string(&distribution.wrap(pod(&options, image, state_dir)?, state_dir)?)?)
+}
+
+fn pod(options: &Options, image: &str, state_dir: &Path) -> anyhow::Result<Value> {
     let mut arguments = vec!["bootstrap".to_owned()];
     arguments.extend(options.address.iter().map(|address| format!("--address={address}")));
     arguments.push(format!("--port={}", options.port));
@@ -29,15 +40,19 @@ pub fn render(options: &Options, image: &str, state_dir: &Path) -> anyhow::Resul
     ] {
         let Some(path) = path else { continue };
         ensure!(path.is_absolute(), "--{name} {} must be an absolute path on the node", path.display());
-        let file = name != "state-dir";
         arguments.push(format!("--{name}={}", path.display()));
+        let read_only = name != "state-dir";
+        let (path, kind) = match directory_for(path) {
+            None if read_only => (path, "File"),
+            directory => (directory.unwrap_or(path), "DirectoryOrCreate"),
+        };
         // One file may hold both certificate and key.
-        if !mounts.iter().any(|mount: &serde_json::Value| mount["mountPath"] == json!(path)) {
-            volumes.push(json!({"name": name, "hostPath": {"path": path, "type": if file { "File" } else { "DirectoryOrCreate" }}}));
-            mounts.push(json!({"name": name, "mountPath": path, "readOnly": file}));
+        if !mounts.iter().any(|mount: &Value| mount["mountPath"] == json!(path)) {
+            volumes.push(json!({"name": name, "hostPath": {"path": path, "type": kind}}));
+            mounts.push(json!({"name": name, "mountPath": path, "readOnly": read_only}));
         }
     }
-    let pod = json!({
+    Ok(json!({
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {"name": "holdfast", "namespace": "kube-system", "labels": {"app.kubernetes.io/name": "holdfast-bootstrap"}},
@@ -57,10 +72,11 @@ pub fn render(options: &Options, image: &str, state_dir: &Path) -> anyhow::Resul
                     "runAsUser": 0,
                     "allowPrivilegeEscalation": false,
                     "readOnlyRootFilesystem": true,
+                    // SELinux lets no ordinary container write to a host directory.
+                    "seLinuxOptions": {"type": "spc_t", "level": "s0"},
                     "capabilities": {"drop": ["ALL"], "add": ["NET_ADMIN", "NET_RAW"]},
                 },
             }],
         },
-    });
-    Ok(serde_saphyr::to_string(&pod)?)
+    }))
 }

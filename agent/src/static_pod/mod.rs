@@ -1,5 +1,6 @@
 //! The static pod's program: it serves the control plane's address before there is an API to ask.
 
+mod distribution;
 pub mod manifest;
 mod options;
 mod routers;
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use holdfast_cluster::program::stop_signal;
 use holdfast_cluster::safeguard::Safeguards;
 
+pub use self::distribution::Distribution;
 pub use self::options::Options;
 use crate::core::StaticPod;
 use crate::linux::firewall::BOOTSTRAP_TABLE;

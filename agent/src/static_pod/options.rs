@@ -19,7 +19,7 @@ pub struct Options {
     /// The port of this node's API server
     #[arg(long, default_value_t = 6443, value_parser = clap::value_parser!(u16).range(1..))]
     pub port: u16,
-    /// The link to announce on [default: the one whose subnet contains the address]
+    /// The link to announce on [default: the one whose subnet contains the address, or else that of the default route]
     #[arg(long)]
     pub interface: Option<String>,
     /// The cluster's CA, to verify this node's API server [default: not verified]

@@ -277,8 +277,10 @@ spec:
                 maxItems: 2
                 type: array
               interface:
-                description: "The link on which addresses are announced. Default: the link whose subnet contains the address."
-                maxLength: 15
+                description: |-
+                  The link on which addresses are announced, by its name or an alternative name. `default` is the link of the default
+                  route. Default: the link whose subnet contains the address, or `default` if no node has that subnet.
+                maxLength: 127
                 minLength: 1
                 nullable: true
                 type: string

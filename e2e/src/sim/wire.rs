@@ -69,6 +69,7 @@ impl Sim {
             subnets: addresses.iter().map(IpNet::trunc).collect(),
             addresses: addresses.into(),
             routers: ips(ROUTER).into_iter().filter(|_| self.shape.router).collect(),
+            ..Link::default()
         };
         Network { links: [(LINK, link)].into(), foreign: ips(node).into(), ..Network::default() }
     }

@@ -36,6 +36,8 @@ pub struct Pool {
     pub usable: Space,
     /// Those that a Service can get without asking for them.
     pub unasked: Space,
+    /// The first of its ranges that is on no node's subnet, although the pool names no link.
+    pub beyond_subnets: Option<Range>,
     pub gateways: Vec<Address>,
     pub problems: Vec<Problem>,
     /// A setting cannot be read, so its addresses keep the settings that they have and no more are handed out.
@@ -78,7 +80,7 @@ impl Pool {
     }
 
     fn missing_link(&self, topology: &Topology) -> Option<Problem> {
-        let name = self.spec().interface.as_ref().filter(|name| !topology.link_names.contains(*name))?;
+        let name = self.spec().interface.as_ref().filter(|name| !topology.has_link(name))?;
         let known: Vec<_> = topology.link_names.iter().take(8).map(String::as_str).collect();
         let cure =
             if known.is_empty() { "start the agents".into() } else { format!("use one of {}", known.join(", ")) };
@@ -102,6 +104,7 @@ impl Pool {
             listed: Space::default(),
             usable: Space::default(),
             unasked: Space::default(),
+            beyond_subnets: None,
             gateways: Vec::new(),
             problems: Vec::new(),
             frozen: false,
@@ -194,9 +197,13 @@ impl Pools {
             if pool.spec().interface.is_none() && pool.spec().mode != Some(Mode::Bgp) {
                 let mut unreachable = pool.usable.clone();
                 unreachable.subtract(&pools.topology.subnets);
+                pool.beyond_subnets = unreachable.ranges().next();
+                for &family in &pools.topology.default_routes {
+                    unreachable.remove_family(family);
+                }
                 pool.usable.subtract(&unreachable);
                 pool.problems.extend(unreachable.ranges().next().map(|range| {
-                    Reason::NotOnAnyLink.because(format!("{range} is on no subnet that an agent reports: check that agents run, correct it, or set interface or mode: BGP"))
+                    Reason::NotOnAnyLink.because(format!("{range} is on no subnet that an agent reports, and none reports a default route for it: check that agents run, correct it, or set interface or mode: BGP"))
                 }));
             }
             pool.unasked = pool.usable.clone();

@@ -20,6 +20,10 @@ impl Space {
         self.0[range.family() as usize].remove(range.numbers());
     }
 
+    pub fn remove_family(&mut self, family: Family) {
+        self.0[family as usize].clear();
+    }
+
     pub fn contains(&self, address: Address) -> bool {
         self.0[address.family() as usize].contains(&address.number())
     }

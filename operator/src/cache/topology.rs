@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use holdfast_crds::{Address, BgpPeerSpec, Link};
+use holdfast_crds::report::DEFAULT_ROUTE;
+use holdfast_crds::{Address, BgpPeerSpec, Family, Link};
 use ipnet::IpNet;
 
 use super::nodes::NodeCache;
@@ -23,6 +24,8 @@ pub struct Topology {
     /// The addresses that other programs have added to nodes. A Service may ask for one, and gets it when it has gone.
     pub added_by_others: Space,
     pub subnets: Space,
+    /// The families for which some node has a default route.
+    pub default_routes: BTreeSet<Family>,
     pub link_names: BTreeSet<String>,
 }
 
@@ -64,7 +67,8 @@ impl Topology {
     }
 
     fn add_link(&mut self, link: &Link) {
-        self.link_names.insert(link.name.clone());
+        self.link_names.extend(link.names().cloned());
+        self.default_routes.extend(&link.default_routes);
         for own in &link.addresses {
             if link.is_extra(own) {
                 self.added_by_others.insert(Address(own.addr()));
@@ -85,6 +89,10 @@ impl Topology {
         for subnet in &link.subnets {
             self.subnets.insert(*subnet);
         }
+    }
+
+    pub fn has_link(&self, interface: &str) -> bool {
+        self.link_names.contains(interface) || (interface == DEFAULT_ROUTE && !self.default_routes.is_empty())
     }
 
     /// What the cluster uses the address for, as the end of a sentence about it.

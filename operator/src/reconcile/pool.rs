@@ -96,7 +96,12 @@ fn write_status(cx: &mut Context, name: &str, problems: &[Problem]) -> Option<Ca
     status.used = cx.cache.assignments.by_pool.get(name).len() as i64;
     status.free = pool.free(&cx.cache.assignments.taken, cx.cache.pasts.get(name)).to_string();
     let condition = match problems.first() {
-        None => Condition::holds(READY, Reason::Usable, "every entry can be used"),
+        None => {
+            let remark = pool.beyond_subnets.map(|range| {
+                format!(". {range} is on no node's subnet, so it is announced on the link of the default route, whose router must send it there")
+            });
+            Condition::holds(READY, Reason::Usable, format!("every entry can be used{}", remark.unwrap_or_default()))
+        }
         Some(first) => {
             let mut messages: Vec<_> =
                 problems.iter().take(MOST_QUOTED).map(|problem| problem.message.clone()).collect();

@@ -6,14 +6,15 @@ use std::net::SocketAddr;
 use holdfast_crds::assignment::{Api, Settings};
 use holdfast_crds::bgp::Advertisement;
 use holdfast_crds::pool::{ControlPlane, Mode};
+use holdfast_crds::report::DEFAULT_ROUTE;
 use holdfast_crds::{Address, Family, Port, Protocol, VipAssignmentSpec};
 
 use crate::cache::pools::Pool;
 use crate::cache::{Cache, request};
 
 const DEFAULT_API_PORT: u16 = 6443;
-/// The kernel's limit on the name of a link.
-const LONGEST_INTERFACE: usize = 15;
+/// The kernel's limit on an alternative name of a link.
+const LONGEST_INTERFACE: usize = 127;
 
 /// An address whose pool is gone or is not valid keeps the settings that it has.
 pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
@@ -30,7 +31,11 @@ pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
     }
     if let Some(pool) = pool.filter(|pool| !pool.frozen) {
         spec.pool = pool.name().into();
-        spec.settings = Settings { ports: std::mem::take(&mut spec.settings.ports), ..from_pool(pool, spec) };
+        let mut settings = Settings { ports: std::mem::take(&mut spec.settings.ports), ..from_pool(pool, spec) };
+        if settings.interface.is_none() && settings.bgp.is_none() && needs_default_route(cache, spec) {
+            settings.interface = Some(DEFAULT_ROUTE.into());
+        }
+        spec.settings = settings;
         if let Some(control_plane) = pool.spec().control_plane.as_ref().filter(|_| purpose.health_gated) {
             add_control_plane(cache, spec, control_plane);
         }
@@ -41,6 +46,17 @@ pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
         add_services(cache, spec);
     }
     spec.settings.unlabelled |= spec.unfenced.is_some();
+}
+
+/// Whether the address is on no node's subnet. One that has been served by its subnet is not sent to another link when that
+/// subnet goes, because its clients are still on the old one.
+fn needs_default_route(cache: &Cache, spec: &VipAssignmentSpec) -> bool {
+    let topology = &cache.pools.topology;
+    let has_been_placed = spec.holder.is_some() || !spec.previous.is_empty();
+    let was_served_by_subnet = has_been_placed && spec.settings.interface.is_none() && spec.settings.bgp.is_none();
+    let has_route = topology.default_routes.contains(&spec.address.family())
+        || spec.settings.interface.as_deref() == Some(DEFAULT_ROUTE);
+    has_route && !topology.subnets.contains(spec.address) && !was_served_by_subnet
 }
 
 fn from_pool(pool: &Pool, spec: &VipAssignmentSpec) -> Settings {
@@ -127,4 +143,36 @@ fn api_servers(cache: &Cache, vip: Address, port: u16) -> Vec<SocketAddr> {
         }
     }
     servers.into_iter().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixture::Cluster;
+
+    #[test]
+    fn an_address_takes_the_default_route_only_if_it_has_never_been_served_by_a_subnet() {
+        // The address, its holder and its interface before, whether a node has a default route, and its interface after.
+        for case @ (address, holder, before, has_route, after) in [
+            ("192.0.2.64", None, None, true, None),
+            ("198.18.0.1", None, None, true, Some("default")),
+            ("198.18.0.1", None, None, false, None),
+            ("198.18.0.1", Some("n1"), None, true, None),
+            ("198.18.0.1", Some("n1"), Some("eth0"), true, Some("default")),
+            ("198.18.0.1", Some("n1"), Some("default"), false, Some("default")),
+            ("192.0.2.64", Some("n1"), Some("default"), true, None),
+        ] {
+            let mut cluster = Cluster::new();
+            cluster.report("n1").links[0].default_routes.extend(has_route.then_some(Family::IPv4));
+            let cluster = cluster.with_pool("lan", json!({"addresses": [address]}));
+            let mut spec =
+                VipAssignmentSpec::unplaced(address.parse().unwrap(), "lan", holdfast_crds::Purpose::Service);
+            spec.holder = holder.map(String::from);
+            spec.settings.interface = before.map(String::from);
+            refresh(&cluster.0, &mut spec);
+            assert_eq!(spec.settings.interface.as_deref(), after, "{case:?}");
+        }
+    }
 }

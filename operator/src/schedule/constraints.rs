@@ -152,25 +152,32 @@ impl<'a> Constraints<'a> {
         }
         let Some(report) = &info.report else { return (!planned).then_some(Unschedulable::NoAgent) };
         let may_be_restarting = planned && self.now < info.faltered + FALTER_GRACE;
-        if !may_be_restarting
-            && let Some(obstacle) = self.group.iter().find_map(|(spec, _)| check_network(spec, report))
-        {
+        // A node that has no link at all for another address of the group, as with IPv6 off, can still protect this one.
+        let obstacle = |(spec, _): &(&VipAssignmentSpec, _)| {
+            check_network(spec, report)
+                .filter(|found| *found != Unschedulable::NoLink || spec.address == self.spec.address)
+        };
+        if !may_be_restarting && let Some(obstacle) = self.group.iter().find_map(obstacle) {
             return Some(obstacle);
         }
         self.lacks_endpoint(name).then_some(Unschedulable::NoEndpoint)
     }
 
+    /// Whether the node has no link for some address of the group, which would then have to be on another node.
+    pub(super) fn splits_group(&self, name: &str) -> bool {
+        let Some(report) = self.cache.nodes.get(name).and_then(|info| info.report.as_ref()) else { return false };
+        self.group.len() > 1
+            && self.group.iter().any(|(spec, _)| check_network(spec, report) == Some(Unschedulable::NoLink))
+    }
+
     /// Whether the node keeps its part although it looks unhealthy, because many do. The other nodes' checks on the wire
-    /// do not go through the API, so a node that they find silent really is.
+    /// do not go through the API, so a node that two of them find silent really is. One alone may itself be cut off.
     pub fn holds_place_of(&self, name: &str) -> bool {
+        let finds_silent = |(_, report): &(&str, &VipNodeSpec)| report.silent_nodes.iter().any(|silent| silent == name);
         self.cache.suspicion.hold_ends(self.now).is_some()
             && self.safeguards.has(Safeguard::HoldMoves)
             && self.cache.nodes.get(name).is_some_and(|info| info.looks_unhealthy() && !info.suspect)
-            && !self
-                .cache
-                .nodes
-                .observers(name)
-                .any(|(_, report)| report.silent_nodes.iter().any(|silent| silent == name))
+            && self.cache.nodes.observers(name).filter(finds_silent).count() < 2
     }
 
     pub(super) fn lacks_proxy(&self, name: &str) -> bool {
@@ -285,7 +292,8 @@ impl<'a> Constraints<'a> {
 
     /// The holder of the group's most recently placed address, unless it is this address's holder already.
     pub(super) fn group_holder(&self) -> Option<&'a str> {
-        let placed = self.group.iter().map(|(spec, _)| *spec).filter(|spec| spec.holder.is_some());
+        let specs = self.group.iter().map(|(spec, _)| *spec);
+        let placed = specs.filter(|spec| spec.holder.as_ref().is_some_and(|node| !self.splits_group(node)));
         let newest = placed.max_by_key(|spec| (spec.term, Reverse(spec.address)))?;
         newest.holder.as_deref().filter(|node| !self.spec.is_holder(node))
     }
@@ -305,6 +313,7 @@ impl<'a> Constraints<'a> {
             let load = self.cache.assignments.load(name).held;
             (
                 info.is_doubtful(self.now),
+                self.splits_group(name),
                 !had_it,
                 group_node != Some(name),
                 has_host_port,

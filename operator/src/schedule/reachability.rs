@@ -15,8 +15,17 @@ pub fn obstacle(constraints: &Constraints) -> Option<Problem> {
     let info = cache.nodes.get(holder)?;
     silent_on_link(cache, spec, holder, info)
         .or_else(|| no_agent(cache, spec, holder))
+        .or_else(|| host_setting(spec, holder, info, true))
         .or_else(|| no_endpoint(constraints, holder))
         .or_else(|| no_proxy(constraints, holder, info))
+}
+
+/// A setting of the node that affects the address. `only_fatal`: only one that leaves clients unserved.
+pub fn host_setting(spec: &VipAssignmentSpec, node: &str, info: &NodeInfo, only_fatal: bool) -> Option<Problem> {
+    let report = info.report.as_ref()?;
+    let mut findings = report.findings.iter().filter(|finding| finding.blocks_traffic || !only_fatal);
+    let finding = findings.find(|finding| finding.applies_to(spec, &report.links))?;
+    Some(Reason::HostSetting.because(format!("on {node}, {}", finding.message)))
 }
 
 /// Whether it cannot be told yet if the address's Services have endpoints.

@@ -80,7 +80,7 @@ fn next_on_ring<'a>(constraints: &Constraints<'a>, holder: &str, chosen: &[&str]
         }
         let doubtful = info.is_doubtful(constraints.now) || spec.is_holder(name);
         let same_zone = holders_zone.is_some() && info.labels().get(ZONE_LABEL) == holders_zone;
-        let class = (doubtful, same_zone, Reverse(constraints.weight(name)));
+        let class = (doubtful, constraints.splits_group(name), same_zone, Reverse(constraints.weight(name)));
         ring.push((class, names::stable_hash(name).wrapping_sub(start), name));
     }
     ring.sort_unstable();

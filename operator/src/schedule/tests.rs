@@ -413,3 +413,39 @@ fn an_address_with_nowhere_to_go_names_a_few_nodes_for_each_obstacle() {
         "{message}"
     );
 }
+
+#[test]
+fn a_node_that_many_make_look_unhealthy_loses_its_place_only_when_two_others_find_it_silent() {
+    for (witnesses, is_held) in [(&[][..], true), (&["n3"], true), (&["n3", "n4"], false)] {
+        let (mut cluster, spec) = prepared(Purpose::Service, json!({}), |cluster, _| {
+            for node in ["n1", "n2"] {
+                cluster.node(node).liveness = Liveness::Silent;
+            }
+            cluster.0.suspicion.review(&mut cluster.0.nodes, NOW);
+        });
+        for witness in witnesses {
+            cluster.report(witness).silent_nodes = vec!["n1".into()];
+        }
+        assert_eq!(Constraints::of(&cluster.0, &spec, NOW).unwrap().holds_place_of("n1"), is_held, "{witnesses:?}");
+    }
+}
+
+#[test]
+fn a_node_with_ipv6_off_protects_a_services_ipv4_address_and_is_the_last_choice_for_it() {
+    let mut cluster = Cluster::new().with_pool("lan", json!({}));
+    for node in ["n1", "n2", "n3"] {
+        cluster.report(node).links[0].ipv6_disabled = true;
+    }
+    let specs = [ADDRESS, "2001:db8::100"].map(|address| VipAssignmentSpec {
+        owners: vec!["default/web".into()],
+        ..VipAssignmentSpec::unplaced(address.parse().unwrap(), "lan", Purpose::Service)
+    });
+    for spec in &specs {
+        cluster.0.assignments.intend(spec.clone());
+    }
+    let plans = specs.each_ref().map(|spec| {
+        let decision = decide(&Constraints::of(&cluster.0, spec, NOW).unwrap(), Circumstances::default());
+        (decision.holder.unwrap(), decision.standbys.len())
+    });
+    assert_eq!(plans, [("n4".into(), 2), ("n4".into(), 0)]);
+}

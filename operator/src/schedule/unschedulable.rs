@@ -49,7 +49,7 @@ impl Unschedulable {
             Self::NoAgent | Self::Unheard => "no agent is heard from (see its pod)",
             Self::Drained => "drained (remove the annotation holdfast.dev/drain)",
             Self::NotReady => "not Ready, or its network is unavailable",
-            Self::NoLink => "no link for the address (see the pool's interface)",
+            Self::NoLink => "no link for the address (see the pool's interface, and whether IPv6 is off)",
             Self::NoCarrier => "its link has no carrier",
             Self::NoPeering => "no BGP session is up for its family (see the BgpPeers)",
             Self::NoEndpoint => "no usable endpoint, and externalTrafficPolicy is Local (start a pod there)",

@@ -46,7 +46,7 @@ fn port_of_rule(reply: Reply, chains: &str) -> Option<Port> {
     mapped_port(&expressions)
 }
 
-fn expression(element: ListAttribute<ExpressionAttribute>) -> Option<Expressions> {
+pub fn expression(element: ListAttribute<ExpressionAttribute>) -> Option<Expressions> {
     let ListAttribute::Element(attributes) = element else { return None };
     attributes
         .into_iter()

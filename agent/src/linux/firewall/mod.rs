@@ -1,37 +1,32 @@
-//! Holdfast's own nftables tables: the port filter, the load balancer, reply marks and the ARP filter.
+//! Holdfast's own nftables tables: the port filter, the load balancer, reply marks, the ARP filter and the ping gate.
 
 pub mod conntrack;
 mod host_ports;
+mod managed;
+mod modules;
 mod netlink;
 mod nft;
+mod others;
+mod ping_gate;
 mod ruleset;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
+use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, Port};
 use netlink_packet_netfilter::NetfilterMessageInner::NfTables;
-use netlink_packet_netfilter::nftables::{GenAttribute, GenMessage, NfTablesMessage, SetElementList};
+use netlink_packet_netfilter::nftables::{GenAttribute, GenMessage, NfTablesMessage};
 
-use self::netlink::{Message, Netfilter, Reply};
+use self::managed::ManagedTable;
+use self::netlink::{Message, Netfilter};
 use self::nft::Table;
+use self::ping_gate::PingGate;
 pub use self::ruleset::BOOTSTRAP_TABLE;
-use self::ruleset::{Definition, Element};
 use crate::dataplane::{Layout, PortFilter};
+use crate::model::settings::HostSettings;
 
 pub const AGENT_TABLE: &str = "holdfast";
-
-/// One table, and what the kernel is believed to have of it.
-struct ManagedTable {
-    table: Table,
-    define: fn(Table, &Layout) -> Definition,
-    elements_of: fn(Address, &PortFilter) -> Vec<Element>,
-    /// The elements that are wanted, and those that have changed since the last commit.
-    wanted: BTreeSet<Element>,
-    changed: BTreeSet<Element>,
-    /// Absent when the kernel's table is not known. Otherwise whether it exists.
-    installed: Option<bool>,
-}
 
 pub struct Firewall {
     /// Leave the kernel's tables as they are for now.
@@ -41,31 +36,40 @@ pub struct Firewall {
     layout: Layout,
     ip: ManagedTable,
     arp: ManagedTable,
+    gate: PingGate,
+    /// While any is missing, the load balancer is left out of the table.
+    missing_modules: Vec<&'static str>,
+    /// While it is present, only [`Self::retry_lost_features`] tries the ARP table.
+    arp_error: Option<String>,
     /// The ruleset's generation when our tables were last known to be whole.
     generation: Option<u32>,
-    /// The generation when the host ports were last read.
+    /// The generations when the host ports, and other programs' filters, were last read.
     host_ports_read: Option<u32>,
+    others_read: Option<u32>,
 }
 
 impl Firewall {
     pub fn new(name: &'static str) -> Self {
-        let kept = |family, define, elements_of| ManagedTable {
-            table: Table { family, name },
-            define,
-            elements_of,
-            wanted: BTreeSet::new(),
-            changed: BTreeSet::new(),
-            installed: None,
-        };
+        let mut gate = PingGate::new();
+        // That table is the agent's alone.
+        gate.table.installed = (name != AGENT_TABLE).then_some(false);
         Self {
             paused: false,
             netfilter: None,
             filters: BTreeMap::new(),
             layout: Layout::default(),
-            ip: kept(libc::NFPROTO_INET, ruleset::ip_table, ruleset::ip_elements),
-            arp: kept(libc::NFPROTO_ARP, ruleset::arp_table, ruleset::arp_elements),
+            ip: ManagedTable::new(Table { family: libc::NFPROTO_INET, name }, ruleset::ip_table, ruleset::ip_elements),
+            arp: ManagedTable::new(
+                Table { family: libc::NFPROTO_ARP, name },
+                ruleset::arp_table,
+                ruleset::arp_elements,
+            ),
+            gate,
+            missing_modules: Vec::new(),
+            arp_error: None,
             generation: None,
             host_ports_read: None,
+            others_read: None,
         }
     }
 
@@ -74,73 +78,142 @@ impl Firewall {
             Some(filter) => self.filters.insert(address, filter),
             None => self.filters.remove(&address),
         };
-        for kept in [&mut self.ip, &mut self.arp].into_iter().filter(|_| old != filter) {
-            let [old, new] = [&old, &filter].map(|filter| {
-                filter.iter().flat_map(|filter| (kept.elements_of)(address, filter)).collect::<BTreeSet<_>>()
-            });
-            for element in old.symmetric_difference(&new) {
-                for set in [&mut kept.wanted, &mut kept.changed] {
-                    if !set.remove(element) {
-                        set.insert(element.clone());
-                    }
-                }
-            }
+        for table in [&mut self.ip, &mut self.arp, &mut self.gate.table].into_iter().filter(|_| old != filter) {
+            table.replace_filter(address, old.as_ref(), filter.as_ref());
         }
     }
 
-    pub fn set_layout(&mut self, layout: Layout) {
+    /// Returns whether the layout has a load balancer for the first time.
+    pub fn set_layout(&mut self, layout: Layout) -> bool {
+        let begins_to_balance = self.layout.balancers.is_empty() && !layout.balancers.is_empty();
         if self.layout != layout {
             self.layout = layout;
             self.ip.installed = None;
         }
+        if begins_to_balance {
+            self.others_read = None;
+        }
+        begins_to_balance
     }
 
     pub fn filters(&self, address: Address) -> bool {
         self.filters.get(&address).is_some_and(|filter| filter.ports.is_some())
     }
 
-    pub fn is_dirty(&self) -> bool {
-        !self.paused && (self.ip.is_dirty() || self.arp.is_dirty())
+    /// The kernel has Holdfast's copy of exactly these addresses.
+    pub fn set_held(&mut self, addresses: BTreeSet<Address>) {
+        if self.ip.table.name == AGENT_TABLE {
+            self.gate.set_all_held(addresses);
+        }
     }
 
-    /// Brings the kernel up to date. The results are for the IP table and for the ARP table.
+    /// An address has been added or renewed.
+    pub fn hold(&mut self, address: Address, now: Time) -> io::Result<()> {
+        if !self.filters.get(&address).is_some_and(|filter| filter.gates_pings) {
+            return Ok(());
+        }
+        self.gate.set_held(address, true);
+        self.gate.keep_open(open(&mut self.netfilter)?, now)
+    }
+
+    pub fn release(&mut self, address: Address) {
+        self.gate.set_held(address, false);
+    }
+
+    /// Whether an address must wait for a commit before it is added.
+    pub fn filters_are_dirty(&self) -> bool {
+        !self.paused && (self.ip.is_dirty() || (self.arp.is_dirty() && self.arp_error.is_none()))
+    }
+
+    pub fn is_dirty(&self) -> bool {
+        self.filters_are_dirty() || (!self.paused && self.gate.table.is_dirty())
+    }
+
+    /// Brings the kernel up to date. The results are for the IP table and for the ping gate.
     pub fn commit(&mut self) -> [io::Result<()>; 2] {
-        let balances = !self.layout.balancers.is_empty();
-        [(&mut self.ip, balances), (&mut self.arp, false)].map(|(kept, needed)| {
-            let needed = needed || !kept.wanted.is_empty();
-            let result = open(&mut self.netfilter).and_then(|netfilter| kept.commit(netfilter, &self.layout, needed));
-            if result.is_err() && !needed {
-                // A kernel without nftables has nothing to remove.
-                kept.installed = Some(false);
-                return Ok(());
-            }
-            result
-        })
+        let mut ip = self.commit_ip();
+        if ip.is_err() && !self.layout.balancers.is_empty() && self.look_for_modules() {
+            ip = self.commit_ip();
+        }
+        if self.arp_error.is_none() {
+            self.commit_arp();
+        }
+        [ip, self.gate.table.commit(open(&mut self.netfilter), &self.layout, false)]
+    }
+
+    /// The layout, less what the kernel cannot do.
+    fn possible_layout(&self) -> Layout {
+        let balancers = if self.missing_modules.is_empty() { self.layout.balancers.clone() } else { Vec::new() };
+        Layout { balancers, gateways: self.layout.gateways.clone() }
+    }
+
+    fn commit_ip(&mut self) -> io::Result<()> {
+        let layout = self.possible_layout();
+        self.ip.commit(open(&mut self.netfilter), &layout, !layout.balancers.is_empty())
+    }
+
+    fn commit_arp(&mut self) {
+        let result = self.arp.commit(open(&mut self.netfilter), &self.layout, false);
+        self.arp_error = result.err().map(|error| error.to_string());
+    }
+
+    /// Returns whether the list of missing ones has changed.
+    fn look_for_modules(&mut self) -> bool {
+        let missing = open(&mut self.netfilter).map(modules::missing).unwrap_or_default();
+        std::mem::replace(&mut self.missing_modules, missing) != self.missing_modules
+    }
+
+    /// Each try may have the kernel run modprobe, so this is done rarely and never during a claim.
+    pub fn retry_lost_features(&mut self) {
+        if !self.missing_modules.is_empty() && self.look_for_modules() {
+            self.ip.installed = None;
+        }
+        if self.arp_error.is_some() {
+            self.commit_arp();
+        }
     }
 
     /// Looks whether someone has flushed or edited the tables, and if so has the next commit rebuild them.
     pub fn verify(&mut self) -> bool {
+        let layout = self.possible_layout();
+        let ip_is_dirty = self.ip.is_dirty();
+        let tables = [&mut self.ip, &mut self.arp, &mut self.gate.table];
         let Some(netfilter) =
-            self.netfilter.as_mut().filter(|_| self.ip.installed == Some(true) || self.arp.installed == Some(true))
+            self.netfilter.as_mut().filter(|_| tables.iter().any(|table| table.installed == Some(true)))
         else {
             return true;
         };
         let generation = read_generation(netfilter);
-        if generation == self.generation || self.ip.is_dirty() {
+        if generation == self.generation || ip_is_dirty {
             return true;
         }
         self.generation = generation;
         let mut whole = true;
-        for kept in [&mut self.ip, &mut self.arp] {
-            if kept.installed == Some(true)
-                && !kept.is_dirty()
-                && !kept.is_whole(netfilter, &self.layout).unwrap_or(false)
+        for table in tables {
+            if table.installed == Some(true)
+                && !table.is_dirty()
+                && !table.is_whole(netfilter, &layout).unwrap_or(false)
             {
-                kept.installed = None;
+                table.installed = None;
                 whole = false;
             }
         }
         whole
+    }
+
+    /// Brings the parts of `settings` up to date that nftables decides.
+    pub fn inspect(&mut self, settings: &mut HostSettings) -> io::Result<()> {
+        settings.missing_modules.clone_from(&self.missing_modules);
+        settings.arp_filter_error.clone_from(&self.arp_error);
+        let Some(netfilter) = self.netfilter.as_mut() else { return Ok(()) };
+        let generation = read_generation(netfilter);
+        if std::mem::replace(&mut self.others_read, generation) != generation {
+            settings.strict_ipv6_paths = others::has_strict_ipv6_paths(netfilter)?;
+            // kube-proxy has several chains for each Service, and they would all be listed.
+            let balances = !self.layout.balancers.is_empty();
+            settings.forward_drops = if balances { others::forward_drops(netfilter)? } else { Vec::new() };
+        }
+        Ok(())
     }
 
     /// The `hostPort`s that can take a Service's connections. Absent if no rule has changed since the last call.
@@ -182,57 +255,4 @@ fn read_generation(netfilter: &mut Netfilter) -> Option<u32> {
         .attributes
         .into_iter()
         .find_map(|attribute| if let GenAttribute::Id(id) = attribute { Some(id) } else { None })
-}
-
-fn count_elements(reply: Reply) -> usize {
-    let Some(NfTables(NfTablesMessage::NewSetElement(message))) = reply.content() else { return 0 };
-    message
-        .attributes
-        .iter()
-        .map(|attribute| if let SetElementList::Elements(list) = attribute { list.len() } else { 0 })
-        .sum()
-}
-
-impl ManagedTable {
-    fn is_dirty(&self) -> bool {
-        self.installed.is_none() || !self.changed.is_empty()
-    }
-
-    fn commit(&mut self, netfilter: &mut Netfilter, layout: &Layout, needed: bool) -> io::Result<()> {
-        let changed = std::mem::take(&mut self.changed);
-        // If only elements have changed and that fails, another program has changed the table, and the table is rebuilt.
-        if self.installed == Some(needed)
-            && (changed.is_empty() || !needed || netfilter.commit(&self.element_messages(&changed)).is_ok())
-        {
-            return Ok(());
-        }
-        self.installed = None;
-        let mut batch = Vec::from(self.table.remove());
-        if needed {
-            let Definition { sets, chains, rules } = (self.define)(self.table, layout);
-            batch.push(self.table.create());
-            batch.extend(sets.iter().zip(1..).map(|((name, key), id)| self.table.set(name, id, key)));
-            batch.extend(chains.into_iter().chain(rules).chain(self.element_messages(&self.wanted)));
-        }
-        netfilter.commit(&batch)?;
-        self.installed = Some(needed);
-        Ok(())
-    }
-
-    fn element_messages(&self, elements: &BTreeSet<Element>) -> Vec<Message> {
-        let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for element in elements {
-            groups.entry((element.0.as_str(), self.wanted.contains(element))).or_default().push(element.1.clone());
-        }
-        groups.iter().flat_map(|((set, add), keys)| self.table.elements(set, *add, keys)).collect()
-    }
-
-    fn is_whole(&self, netfilter: &mut Netfilter, layout: &Layout) -> io::Result<bool> {
-        let (definition, mut rules, mut elements) = ((self.define)(self.table, layout), 0, 0);
-        netfilter.ask(&self.table.list_rules(), |_| rules += 1)?;
-        for (set, _) in &definition.sets {
-            netfilter.ask(&self.table.list_elements(set), |reply| elements += count_elements(reply))?;
-        }
-        Ok((rules, elements) == (definition.rules.len(), self.wanted.len()))
-    }
 }

@@ -33,6 +33,15 @@ impl Message {
 pub struct Reply<'a>(&'a [u8]);
 
 impl Reply<'_> {
+    pub fn mentions(&self, text: &str) -> bool {
+        self.0.windows(text.len()).any(|bytes| bytes == text.as_bytes())
+    }
+
+    /// The `NFPROTO` number of the table that it is about, which follows the netlink header.
+    pub fn family(&self) -> Option<i32> {
+        NetlinkBuffer::new_checked(self.0).ok()?.payload().first().map(|family| i32::from(*family))
+    }
+
     pub fn content(&self) -> Option<NetfilterMessageInner> {
         match NetlinkMessage::<NetfilterMessage>::deserialize(self.0).ok()?.payload {
             NetlinkPayload::InnerMessage(message) => Some(message.inner),

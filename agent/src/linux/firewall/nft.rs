@@ -1,15 +1,16 @@
 //! The few nftables objects and expressions that Holdfast uses.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use holdfast_crds::{Address, Family};
 use netlink_packet_netfilter::nftables::{
     Bitwise, ChainAttribute, ChainMessage, Cmp, DataAttribute, Expressions, Hook, HookNumber, Immediate, ListAttribute,
     Lookup, Meta, MetaKey, NfTablesMessage, Operator, Payload, Register, RuleAttribute, RuleMessage, SetAttribute,
-    SetElementAttribute, SetElementList, SetElementMessage, SetMessage, TableAttribute, TableMessage, Verdict,
-    VerdictAttribute,
+    SetElementAttribute, SetElementList, SetElementMessage, SetFlags, SetMessage, TableAttribute, TableMessage,
+    Verdict, VerdictAttribute,
 };
-use rtnetlink::packet_core::{DefaultNla, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP};
+use rtnetlink::packet_core::{DefaultNla, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, Nla};
 
 use super::netlink::Message;
 
@@ -27,8 +28,10 @@ const CT_DST_IP: u32 = 20;
 const CT_DST_IP6: u32 = 22;
 const FIB_RESULT: u16 = 2;
 const FIB_RESULT_ADDRTYPE: u32 = 3;
-const FIB_FLAGS: u16 = 3;
+pub const FIB_FLAGS: u16 = 3;
+pub const FIB_F_SADDR: u32 = 1;
 const FIB_F_DADDR: u32 = 2;
+pub const FIB_F_IIF: u32 = 8;
 const NG_MODULUS: u16 = 2;
 const NG_TYPE: u16 = 3;
 const NAT_TYPE: u16 = 1;
@@ -38,6 +41,18 @@ const NAT_REG_PROTO_MIN: u16 = 5;
 
 fn number(kind: u16, value: u32) -> DefaultNla {
     DefaultNla::new(kind, value.to_be_bytes().into())
+}
+
+pub fn read_number(attributes: &[DefaultNla], kind: u16) -> Option<u32> {
+    let attribute = attributes.iter().find(|attribute| attribute.kind() == kind && attribute.value_len() == 4)?;
+    let mut bytes = [0; 4];
+    attribute.emit_value(&mut bytes);
+    Some(u32::from_be_bytes(bytes))
+}
+
+pub fn list_rules(family: i32, table: &str) -> Message {
+    let attributes = vec![RuleAttribute::Table(table.into())];
+    Message::new(family, NLM_F_DUMP, NfTablesMessage::GetRule(RuleMessage { attributes }))
 }
 
 fn value(bytes: &[u8]) -> DataAttribute {
@@ -114,21 +129,34 @@ impl Table {
     }
 
     pub fn list_rules(self) -> Message {
-        let attributes = vec![RuleAttribute::Table(self.name.into())];
-        Message::new(self.family, NLM_F_DUMP, NfTablesMessage::GetRule(RuleMessage { attributes }))
+        list_rules(self.family, self.name)
     }
 
     pub fn set(self, name: &str, id: u32, key: &[Part]) -> Message {
+        self.set_with(name, id, key, Vec::new())
+    }
+
+    /// A set whose elements last only for `lifetime`.
+    pub fn timed_set(self, name: &str, id: u32, key: &[Part], lifetime: Duration) -> Message {
+        self.set_with(
+            name,
+            id,
+            key,
+            vec![SetAttribute::Flags(SetFlags::Timeout), SetAttribute::Timeout(lifetime.as_millis() as u64)],
+        )
+    }
+
+    fn set_with(self, name: &str, id: u32, key: &[Part], mut attributes: Vec<SetAttribute>) -> Message {
         // The type of a concatenation has six bits for the type of each part.
         let kind = key.iter().fold(0, |kind, part| kind << 6 | part.layout().0);
         let length = key.iter().map(|part| part.layout().1).sum();
-        let attributes = vec![
+        attributes.extend([
             SetAttribute::Table(self.name.into()),
             SetAttribute::Name(name.into()),
             SetAttribute::KeyType(kind),
             SetAttribute::KeyLen(length),
             SetAttribute::Id(id),
-        ];
+        ]);
         Message::new(self.family, NLM_F_CREATE, NfTablesMessage::NewSet(SetMessage { attributes }))
     }
 
@@ -148,6 +176,10 @@ impl Table {
 
     pub fn list_elements(self, set: &str) -> Message {
         Message::new(self.family, NLM_F_DUMP, NfTablesMessage::GetSetElement(self.keys_of(set, &[])))
+    }
+
+    pub fn flush(self, set: &str) -> Message {
+        Message::new(self.family, 0, NfTablesMessage::DeleteSetElement(self.keys_of(set, &[])))
     }
 
     /// Adds the keys to the set, or else removes them.
@@ -215,6 +247,10 @@ impl Rule {
     pub fn destination(self, family: Family) -> Self {
         let (offset, length) = if family == Family::IPv4 { (16, 4) } else { (24, 16) };
         self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, length)
+    }
+
+    pub fn time_to_live(self, family: Family) -> Self {
+        self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, if family == Family::IPv4 { 8 } else { 7 }, 1)
     }
 
     pub fn port(self) -> Self {
@@ -303,6 +339,10 @@ impl Rule {
         self.immediate(FIRST, value(&Address(to.ip()).octets()))
             .immediate(register(4), value(&to.port().to_be_bytes()))
             .then(other("nat", nat))
+    }
+
+    pub fn untrack(self) -> Self {
+        self.then(other("notrack", Vec::new()))
     }
 
     pub fn masquerade(self) -> Self {

@@ -23,7 +23,7 @@ const REPLY: [u8; 1] = [1];
 const RELATED: u32 = 1 << 2;
 const WAS_DNATTED: u32 = 1 << 5;
 
-fn set(name: &str, family: Family) -> String {
+pub fn set(name: &str, family: Family) -> String {
     format!("{name}{}", if family == Family::IPv4 { 4 } else { 6 })
 }
 
@@ -63,6 +63,8 @@ pub fn arp_elements(address: Address, filter: &PortFilter) -> Vec<Element> {
 #[derive(Default)]
 pub struct Definition {
     pub sets: Vec<(String, Vec<Part>)>,
+    /// Sets whose elements expire, together with those elements.
+    pub timed: Vec<Message>,
     pub chains: Vec<Message>,
     pub rules: Vec<Message>,
 }
@@ -192,6 +194,7 @@ pub fn arp_table(table: Table, _: &Layout) -> Definition {
     ];
     Definition {
         sets: vec![("guarded".into(), vec![address]), ("served".into(), vec![address, Part::Link])],
+        timed: Vec::new(),
         chains: vec![table.chain("arriving", Some(("filter", libc::NF_ARP_IN, 0)))],
         rules: rules.map(|rule| table.rule("arriving", rule)).into(),
     }

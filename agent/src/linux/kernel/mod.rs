@@ -1,5 +1,6 @@
 //! The node's addresses, by netlink.
 
+mod bonds;
 mod form;
 pub mod gateways;
 mod requests;
@@ -20,7 +21,7 @@ use rtnetlink::{Handle, MulticastGroup};
 
 use self::form::{Form, Spot};
 use self::requests::within_deadline;
-use self::survey::{Marked, is_ciliums, read_address, read_link, read_local_route, read_route};
+use self::survey::{Marked, is_ciliums, is_kube_proxys, read_address, read_link, read_local_route, read_route};
 use crate::dataplane::Audience;
 use crate::model::network::{Found, LOOPBACK, Network, Placement};
 
@@ -78,7 +79,10 @@ impl Kernel {
         let is_expected = |address: Address| self.placed.contains_key(&address) || self.others.contains_key(&address);
         match message {
             Message::NewLink(link) | Message::DelLink(link) => {
-                known(&link.header.index) || is_ciliums(link) || read_link(link).is_some_and(|(_, pods)| !pods)
+                known(&link.header.index)
+                    || is_ciliums(link)
+                    || is_kube_proxys(link)
+                    || read_link(link).is_some_and(|(_, pods)| !pods)
             }
             Message::NewRoute(route) | Message::DelRoute(route) => match read_local_route(route) {
                 Some((address, _)) => is_expected(address) == matches!(message, Message::DelRoute(_)),
@@ -131,6 +135,11 @@ impl Kernel {
         self.placed.contains_key(&address)
     }
 
+    /// The addresses that any Holdfast process has added.
+    pub fn addresses(&self) -> impl Iterator<Item = Address> {
+        self.placed.keys().chain(self.others.keys()).copied()
+    }
+
     /// Where the kernel has the address, whichever Holdfast process put it there.
     pub fn spot(&self, address: Address) -> Option<Spot> {
         self.placed.get(&address).copied().or(self.others.get(&address).map(|marked| marked.spot))
@@ -172,13 +181,4 @@ impl Kernel {
     pub async fn delete(&self, address: Address, spot: Spot) -> anyhow::Result<()> {
         requests::delete(&self.handle, address, spot).await
     }
-}
-
-/// Whether the kernel answers ARP on a link for an address on `lo`. kube-proxy's `strictARP` stops it.
-pub fn answers_arp_for_loopback(link: &str) -> bool {
-    let is_off = |link: &str, setting: &str| {
-        std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{link}/{setting}"))
-            .is_ok_and(|value| value.trim() == "0")
-    };
-    ["all", link].into_iter().all(|link| is_off(link, "arp_ignore") && is_off(link, "arp_filter"))
 }

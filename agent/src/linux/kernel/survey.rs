@@ -10,15 +10,18 @@ use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, Family, Link, Mac};
 use ipnet::IpNet;
 use rtnetlink::Handle;
+use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{
     AddressAttribute, AddressHeaderFlags, AddressMessage, AddressProtocol, AddressScope,
 };
-use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage};
+use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, Prop};
 use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType,
 };
 
+use super::bonds::Bonds;
 use super::form::{Form, MARK, Spot};
+use crate::linux::sysctl;
 use crate::model::network::{LOOPBACK, LinkId, Network};
 
 /// An address that Holdfast added, in this process or another.
@@ -95,9 +98,18 @@ pub fn read_local_route(message: &RouteMessage) -> Option<(Address, Duration)> {
     Some((address?, remaining))
 }
 
+fn is_named(message: &LinkMessage, wanted: &str) -> bool {
+    message.attributes.iter().any(|attribute| matches!(attribute, LinkAttribute::IfName(name) if name == wanted))
+}
+
 /// Cilium's agent makes this link when it first starts, and leaves it when it stops.
 pub fn is_ciliums(message: &LinkMessage) -> bool {
-    message.attributes.iter().any(|attribute| matches!(attribute, LinkAttribute::IfName(name) if name == "cilium_host"))
+    is_named(message, "cilium_host")
+}
+
+/// kube-proxy puts every Service's address on this link in IPVS mode.
+pub fn is_kube_proxys(message: &LinkMessage) -> bool {
+    is_named(message, "kube-ipvs0")
 }
 
 /// The link, if it can carry ARP and NDP, and whether it looks like a pod's.
@@ -112,6 +124,11 @@ pub fn read_link(message: &LinkMessage) -> Option<(Link, bool)> {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name.clone(),
             LinkAttribute::Address(octets) => link.mac = Mac(octets.as_slice().try_into().ok()?),
+            LinkAttribute::PropList(properties) => {
+                let name =
+                    |property: &Prop| if let Prop::AltIfName(name) = property { Some(name.clone()) } else { None };
+                link.alt_names = properties.iter().filter_map(name).take(LIMIT).collect();
+            }
             LinkAttribute::Controller(_) => pods = true,
             LinkAttribute::LinkInfo(infos) => {
                 pods |= infos
@@ -165,16 +182,30 @@ pub fn read_route(message: &RouteMessage) -> Vec<(LinkId, Route)> {
     hops.into_iter().filter(|_| message.header.kind == RouteType::Unicast).filter_map(meaning).collect()
 }
 
+/// The family and the metric of a default route in the main table.
+fn default_route_rank(message: &RouteMessage) -> Option<(Family, u32)> {
+    let header = &message.header;
+    let family = if header.address_family == AddressFamily::Inet { Family::IPv4 } else { Family::IPv6 };
+    let metric = |attribute: &RouteAttribute| {
+        if let RouteAttribute::Priority(metric) = attribute { Some(*metric) } else { None }
+    };
+    (header.table == RouteHeader::RT_TABLE_MAIN && header.destination_prefix_length == 0)
+        .then(|| (family, message.attributes.iter().find_map(metric).unwrap_or_default()))
+}
+
 fn is_subnet(net: IpNet) -> bool {
     net.prefix_len() < net.max_prefix_len() && !is_link_local(net.addr()) && !net.addr().is_multicast()
 }
 
 pub async fn survey(handle: &Handle, kernel_marks: bool) -> Result<Survey, rtnetlink::Error> {
     let (mut survey, mut pods) = (Survey::default(), BTreeSet::new());
-    let Network { links, foreign, has_cilium, first_on_link, .. } = &mut survey.network;
+    let Network { links, foreign, has_cilium, has_ipvs, first_on_link, .. } = &mut survey.network;
+    let mut bonds = Bonds::default();
     let mut messages = handle.link().get().execute();
     while let Some(message) = messages.try_next().await? {
         *has_cilium |= is_ciliums(&message);
+        *has_ipvs |= is_kube_proxys(&message);
+        bonds.read(&message);
         if let Some((link, for_pods)) = read_link(&message) {
             links.insert(message.header.index, link);
             pods.extend(for_pods.then_some(message.header.index));
@@ -208,6 +239,7 @@ pub async fn survey(handle: &Handle, kernel_marks: bool) -> Result<Survey, rtnet
         }
     }
     links.retain(|index, link| !pods.contains(index) || link.addresses.iter().any(|own| !is_link_local(own.addr())));
+    let mut default_routes = BTreeMap::<Family, (u32, LinkId)>::new();
     let mut messages = handle.route().get(RouteMessage::default()).execute();
     while let Some(message) = messages.try_next().await? {
         if let Some((address, remaining)) = read_local_route(&message).filter(|route| !route.1.is_zero()) {
@@ -215,6 +247,10 @@ pub async fn survey(handle: &Handle, kernel_marks: bool) -> Result<Survey, rtnet
             survey.marked.insert(address, Marked { spot, remaining, ahead: false });
         }
         for (index, route) in read_route(&message) {
+            if let Some((family, metric)) = default_route_rank(&message).filter(|_| links.contains_key(&index)) {
+                let best = default_routes.entry(family).or_insert((metric, index));
+                *best = (metric, index).min(*best);
+            }
             match (links.get_mut(&index), route) {
                 (Some(link), Route::Router(router)) => link.routers.push(router),
                 (Some(link), Route::Subnet(subnet)) => link.subnets.push(subnet),
@@ -222,7 +258,10 @@ pub async fn survey(handle: &Handle, kernel_marks: bool) -> Result<Survey, rtnet
             }
         }
     }
-    for link in links.values_mut() {
+    for (index, link) in links.iter_mut() {
+        link.default_routes = default_routes.iter().filter(|(_, best)| best.1 == *index).map(|best| *best.0).collect();
+        link.other_macs = bonds.port_macs(*index).into_iter().filter(|mac| *mac != link.mac).take(LIMIT).collect();
+        link.ipv6_disabled = sysctl::is_ipv6_disabled(&link.name);
         tidy(&mut link.subnets);
         tidy(&mut link.routers);
     }

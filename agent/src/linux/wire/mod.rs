@@ -14,6 +14,7 @@ use std::task::Poll;
 
 use holdfast_cluster::time::Time;
 
+pub use self::build::ECHO_ID;
 use self::port::Port;
 use crate::model::frame::Frame;
 use crate::model::network::LinkId;

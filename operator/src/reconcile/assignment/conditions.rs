@@ -3,7 +3,7 @@
 use holdfast_cluster::call::{Call, Kind, difference};
 use holdfast_cluster::change::Object;
 use holdfast_crds::condition::{
-    IN_POOL, IN_USE, LABELLED, POLICIES_MATCH, PORTS_FREE, PROTECTED, REACHABLE, READY, STABLE,
+    HOSTS_READY, IN_POOL, IN_USE, LABELLED, POLICIES_MATCH, PORTS_FREE, PROTECTED, REACHABLE, READY, STABLE,
 };
 use holdfast_crds::history::Move;
 use holdfast_crds::{Condition, Problem, Reason, VipAssignment, VipAssignmentSpec, VipAssignmentStatus, names};
@@ -82,6 +82,7 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
         (IN_POOL, unlisted(cache, spec), true),
         (PORTS_FREE, host_port_clash(cache, spec), true),
         (LABELLED, refused_label(cache, spec), true),
+        (HOSTS_READY, host_setting(cache, spec), false),
         (IN_USE, unused(cache, spec), false),
         (STABLE, unstable, false),
         (PROTECTED, missing_protection(cache, spec, &findings.sound_standbys), false),
@@ -128,6 +129,10 @@ fn why_unclaimed(cache: &Cache, spec: &VipAssignmentSpec) -> Problem {
         None => Reason::Claiming
             .because("no agent has it yet: a static pod may, or else no control-plane node's API server is ready"),
     }
+}
+
+fn host_setting(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
+    spec.planned().find_map(|node| reachability::host_setting(spec, node, cache.nodes.get(node)?, false))
 }
 
 fn refused_label(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
@@ -255,7 +260,7 @@ mod tests {
     #[test]
     fn each_trouble_that_only_the_operator_sees_gets_its_condition() {
         let nowhere = Some(Reason::NoEligibleNode.because("no node can serve it"));
-        let cases: [(&str, Edit, Option<Problem>, &[&str]); 21] = [
+        let cases: [(&str, Edit, Option<Problem>, &[&str]); 23] = [
             ("all is well", |_, _| {}, None, &[]),
             ("no standby", |_, spec| spec.standbys.clear(), None, &["Protected NoStandby"]),
             (
@@ -372,6 +377,24 @@ mod tests {
                 },
                 None,
                 &["Ready AgentSilent", "Reachable AgentSilent", "Stable MovesHeld"],
+            ),
+            (
+                "the holder's kernel drops the address's packets",
+                |cluster, _| {
+                    cluster.report("n1").findings =
+                        fixture::read(json!([{"affects": "Layer2", "blocksTraffic": true, "message": "cure it"}]));
+                },
+                None,
+                &["Ready HostSetting", "Reachable HostSetting", "HostsReady HostSetting"],
+            ),
+            (
+                "a standby's would",
+                |cluster, _| {
+                    cluster.report("n2").findings =
+                        fixture::read(json!([{"affects": "Layer2", "blocksTraffic": true, "message": "cure it"}]));
+                },
+                None,
+                &["HostsReady HostSetting"],
             ),
             ("no holder", |_, spec| spec.holder = None, nowhere.clone(), &["Ready NoEligibleNode"]),
             ("no holder yet", |_, spec| spec.holder = None, None, &["Ready Claiming"]),

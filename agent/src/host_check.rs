@@ -1,0 +1,232 @@
+//! Which of the node's settings are in Holdfast's way, and the command that cures each.
+
+use holdfast_crds::finding::{Affected, HostFinding};
+use holdfast_crds::report::LIMIT;
+use holdfast_crds::{Family, Link};
+
+use crate::model::network::Network;
+use crate::model::settings::{FORWARD_COMMENT, ForwardDrop, HostSettings, LinkSettings};
+
+const NOT_BALANCED: &str = "so the API's connections stay on that node";
+
+/// Whether the node can pass a connection to the control plane's address on to another node.
+pub fn can_balance(settings: &HostSettings, family: Family) -> bool {
+    balancing(settings).iter().all(|finding| finding.family.is_some_and(|affected| affected != family))
+}
+
+pub fn findings(settings: &HostSettings, network: &Network) -> Vec<HostFinding> {
+    let mut findings = balancing(settings);
+    for (id, link) in network.links.iter().filter(|(_, link)| link.carrier) {
+        let of_link = settings.links.get(id).copied().unwrap_or_default();
+        findings.extend(reverse_path_v4(link, of_link));
+        findings.extend(reverse_path_v6(link).filter(|_| settings.strict_ipv6_paths));
+    }
+    if settings.links.values().any(|link| link.answers_all_arp) {
+        findings.extend(stray_arp(settings, network));
+    }
+    findings.truncate(LIMIT);
+    findings
+}
+
+fn finding(affects: Affected, family: Option<Family>, message: String) -> HostFinding {
+    HostFinding { affects, link: None, family, blocks_traffic: false, message }
+}
+
+fn balancing(settings: &HostSettings) -> Vec<HostFinding> {
+    let mut findings = Vec::new();
+    let mut add = |family, message| findings.push(finding(Affected::LoadBalance, family, message));
+    if !settings.missing_modules.is_empty() {
+        let modules = settings.missing_modules.join(" ");
+        add(None, format!("the kernel lacks {modules}, {NOT_BALANCED}: run `modprobe -a {modules}`"));
+    }
+    for &family in &settings.not_forwarded {
+        let sysctl = if family == Family::IPv4 { "net.ipv4.ip_forward" } else { "net.ipv6.conf.all.forwarding" };
+        add(Some(family), format!("{family} forwarding is off, {NOT_BALANCED}: run `sysctl -w {sysctl}=1`"));
+    }
+    for drop @ ForwardDrop { family, table, chain } in &settings.forward_drops {
+        let cure = accept_translated(drop);
+        add(
+            *family,
+            format!(
+                "the firewall's chain {chain} in table {table} drops forwarded packets, {NOT_BALANCED}: run `{cure}`"
+            ),
+        );
+    }
+    findings
+}
+
+fn accept_translated(ForwardDrop { family, table, chain }: &ForwardDrop) -> String {
+    let (program, nft_family) = match family {
+        Some(Family::IPv4) => ("iptables", "ip"),
+        Some(Family::IPv6) => ("ip6tables", "ip6"),
+        None => ("", "inet"),
+    };
+    // iptables cannot read its own table any more once nft has added a rule to it.
+    if family.is_some() && chain == "FORWARD" {
+        format!(
+            "{program} -t {table} -I FORWARD -m conntrack --ctstate DNAT -m comment --comment {FORWARD_COMMENT} -j ACCEPT"
+        )
+    } else {
+        format!("nft insert rule {nft_family} {table} {chain} ct status dnat accept comment {FORWARD_COMMENT}")
+    }
+}
+
+/// A strict filter drops whatever comes from beyond the link's own subnets, unless the default route leaves by the link.
+/// Hosts on those subnets are still served, so if there are any, only a pool with `gateways` expects more.
+fn dropped_by_path(link: &Link, family: Family, message: String) -> Option<HostFinding> {
+    let has_subnet = link.subnets.iter().any(|subnet| Family::of(subnet.addr()) == family);
+    (!link.default_routes.contains(&family)).then(|| HostFinding {
+        link: Some(link.name.clone()),
+        blocks_traffic: true,
+        ..finding(if has_subnet { Affected::Gateway } else { Affected::Layer2 }, Some(family), message)
+    })
+}
+
+/// The sysctls are written with slashes, because a VLAN's name has a dot. The higher of a link's value and `all` counts.
+fn reverse_path_v4(link: &Link, settings: LinkSettings) -> Option<HostFinding> {
+    let (name, has_address) = (&link.name, link.addresses.iter().any(|own| own.addr().is_ipv4()));
+    let message = match settings.rp_filter {
+        1 if has_address => format!(
+            "rp_filter=1 drops what arrives on {name} from behind a router: run `sysctl -w net/ipv4/conf/{name}/rp_filter=2`"
+        ),
+        // On a link with no IPv4 address, the loose filter is as strict as the other.
+        1.. if !has_address => format!(
+            "rp_filter drops what arrives on {name}, because the node has no IPv4 address there: give it one, or run `sysctl -w net/ipv4/conf/all/rp_filter=0 net/ipv4/conf/{name}/rp_filter=0`"
+        ),
+        _ => return None,
+    };
+    dropped_by_path(link, Family::IPv4, message)
+}
+
+fn reverse_path_v6(link: &Link) -> Option<HostFinding> {
+    let message = format!(
+        "firewalld's IPv6_rpfilter drops what arrives on {}: run `sed -i s/^IPv6_rpfilter=.*/IPv6_rpfilter=no/ /etc/firewalld/firewalld.conf && firewall-cmd --reload`",
+        link.name
+    );
+    dropped_by_path(link, Family::IPv6, message)
+}
+
+/// With `arp_ignore=1` the agent answers ARP in the kernel's place, and only on the address's own link.
+fn stray_arp(settings: &HostSettings, network: &Network) -> Option<HostFinding> {
+    let cure = "`sysctl -w net.ipv4.conf.all.arp_ignore=1`";
+    let (affects, message) = if network.has_ipvs {
+        let cause = "kube-proxy is in IPVS mode, and the node answers ARP for every Service whoever holds it";
+        (Affected::Services, format!("{cause}: set kube-proxy's ipvs.strictARP: true, or run {cure}"))
+    } else {
+        let error = settings.arp_filter_error.as_ref()?;
+        let cause = format!("the kernel refuses the ARP filter ({error}), which needs CONFIG_NF_TABLES_ARP");
+        (Affected::Layer2, format!("{cause}, so the node's other links answer for the address too: run {cure}"))
+    };
+    Some(finding(affects, Some(Family::IPv4), message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::fixture::{LINK, network};
+
+    type Edit = fn(&mut HostSettings, &mut Link, &mut bool);
+
+    fn rp_filter(settings: &mut HostSettings, rp_filter: u8) {
+        settings.links.insert(LINK, LinkSettings { rp_filter, answers_all_arp: false });
+    }
+
+    fn answer_arp(settings: &mut HostSettings) {
+        settings.links.insert(LINK, LinkSettings { rp_filter: 0, answers_all_arp: true });
+    }
+
+    fn strip(link: &mut Link) {
+        link.addresses.clear();
+        link.subnets.clear();
+    }
+
+    fn drop_in(family: Option<Family>, chain: &str) -> Vec<ForwardDrop> {
+        vec![ForwardDrop { family, table: "filter".into(), chain: chain.into() }]
+    }
+
+    #[test]
+    fn each_setting_that_is_in_the_way_is_found_with_its_cure() {
+        use Affected::*;
+        let cases: [(Edit, Option<(Affected, bool, &str)>); 17] = [
+            (|_, _, _| {}, None),
+            (|settings, _, _| rp_filter(settings, 2), None),
+            (|settings, _, _| rp_filter(settings, 1), Some((Gateway, true, "conf/eth0/rp_filter=2"))),
+            (
+                |settings, link, _| {
+                    rp_filter(settings, 1);
+                    link.default_routes = vec![Family::IPv4];
+                },
+                None,
+            ),
+            (|_, link, _| strip(link), None),
+            (
+                |settings, link, _| {
+                    rp_filter(settings, 2);
+                    strip(link);
+                },
+                Some((Layer2, true, "all/rp_filter=0 net/ipv4/conf/eth0/rp_filter=0")),
+            ),
+            (|settings, _, _| settings.strict_ipv6_paths = true, Some((Layer2, true, "IPv6_rpfilter=no"))),
+            (|settings, _, _| answer_arp(settings), None),
+            (|_, _, has_ipvs| *has_ipvs = true, None),
+            (
+                |settings, _, has_ipvs| {
+                    answer_arp(settings);
+                    *has_ipvs = true;
+                },
+                Some((Services, false, "strictARP")),
+            ),
+            (|settings, _, _| settings.arp_filter_error = Some("no".into()), None),
+            (
+                |settings, _, _| {
+                    answer_arp(settings);
+                    settings.arp_filter_error = Some("no".into());
+                },
+                Some((Layer2, false, "CONFIG_NF_TABLES_ARP")),
+            ),
+            (
+                |settings, _, _| settings.missing_modules = vec!["nft_fib_inet"],
+                Some((LoadBalance, false, "modprobe -a nft_fib_inet")),
+            ),
+            (|settings, _, _| settings.not_forwarded = vec![Family::IPv4], Some((LoadBalance, false, "ip_forward=1"))),
+            (
+                |settings, _, _| settings.forward_drops = drop_in(Some(Family::IPv6), "FORWARD"),
+                Some((LoadBalance, false, "`ip6tables -t filter -I FORWARD")),
+            ),
+            (
+                |settings, _, _| settings.forward_drops = drop_in(Some(Family::IPv4), "forward"),
+                Some((LoadBalance, false, "`nft insert rule ip filter forward")),
+            ),
+            (
+                |settings, _, _| settings.forward_drops = drop_in(None, "FORWARD"),
+                Some((LoadBalance, false, "`nft insert rule inet filter FORWARD")),
+            ),
+        ];
+        for (edit, expected) in cases {
+            let (mut settings, mut network) = (HostSettings::default(), network());
+            edit(&mut settings, network.links.get_mut(&LINK).unwrap(), &mut network.has_ipvs);
+            match (findings(&settings, &network).as_slice(), expected) {
+                ([], None) => {}
+                ([found], Some((affects, blocks_traffic, cure))) => {
+                    assert_eq!((found.affects, found.blocks_traffic), (affects, blocks_traffic), "{found:?}");
+                    assert!(found.message.contains(cure), "{found:?}");
+                }
+                (found, _) => panic!("{found:?} instead of {expected:?}, for {settings:?}"),
+            }
+        }
+    }
+
+    #[test]
+    fn only_the_family_that_is_not_forwarded_loses_its_load_balancer() {
+        let for_each_family = |settings| Family::ALL.map(|family| can_balance(&settings, family));
+        assert_eq!(for_each_family(HostSettings::default()), [true, true]);
+        assert_eq!(
+            for_each_family(HostSettings { not_forwarded: vec![Family::IPv6], ..HostSettings::default() }),
+            [true, false]
+        );
+        assert_eq!(
+            for_each_family(HostSettings { forward_drops: drop_in(None, "x"), ..HostSettings::default() }),
+            [false, false]
+        );
+    }
+}

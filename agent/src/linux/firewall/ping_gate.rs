@@ -1,0 +1,106 @@
+//! Makes other nodes' pings tell the truth beside kube-proxy in IPVS mode.
+//!
+//! There every node's kernel has every Service's address, and kube-proxy rejects new pings to it but not those that began
+//! earlier. So a node might answer although it does not hold the address, or not answer although it does. This table lets
+//! an agent's ping past kube-proxy while the kernel has Holdfast's copy of the address, and otherwise drops it. The copies
+//! lapse when the agent is dead, and a moment later so does the gate's one timed set.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::time::Duration;
+
+use holdfast_cluster::time::Time;
+use holdfast_crds::timing::ADDRESS_LIFETIME;
+use holdfast_crds::{Address, Family};
+use libc::{NFT_META_L4PROTO, NFT_PAYLOAD_TRANSPORT_HEADER};
+
+use super::managed::ManagedTable;
+use super::netlink::{Message, Netfilter};
+use super::nft::{Part, Rule, Table};
+use super::ruleset::{Definition, Element, set};
+use crate::dataplane::{Layout, PortFilter};
+use crate::linux::wire::ECHO_ID;
+
+const TABLE: Table = Table { family: libc::NFPROTO_INET, name: "holdfast-ipvs" };
+/// Before connection tracking.
+const RAW: i32 = -300;
+const ALIVE: &str = "alive";
+const RENEW_EVERY: Duration = Duration::from_millis(500);
+/// Longer than an address that was renewed just before the next renewal of this set can last.
+const ALIVE_FOR: Duration = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(1));
+
+pub struct PingGate {
+    pub table: ManagedTable,
+    held: BTreeSet<Address>,
+    next_renewal: Time,
+}
+
+impl PingGate {
+    pub fn new() -> Self {
+        Self { table: ManagedTable::new(TABLE, define, elements), held: BTreeSet::new(), next_renewal: Time::ZERO }
+    }
+
+    pub fn set_held(&mut self, address: Address, is_held: bool) {
+        if is_held {
+            self.held.insert(address)
+        } else {
+            self.held.remove(&address)
+        };
+        self.table.set_element((set("held", address.family()), address.octets()), is_held);
+    }
+
+    pub fn set_all_held(&mut self, addresses: BTreeSet<Address>) {
+        for address in &self.held ^ &addresses {
+            self.set_held(address, addresses.contains(&address));
+        }
+    }
+
+    /// An address has just got a new lifetime.
+    pub fn keep_open(&mut self, netfilter: &mut Netfilter, now: Time) -> io::Result<()> {
+        if self.table.installed != Some(true) || now < self.next_renewal {
+            return Ok(());
+        }
+        self.next_renewal = now + RENEW_EVERY;
+        netfilter.commit(&[TABLE.flush(ALIVE)].into_iter().chain(alive_elements()).collect::<Vec<_>>())
+    }
+}
+
+/// The protocol and the type of an echo request.
+fn echo_request(family: Family) -> (u8, u8) {
+    if family == Family::IPv4 { (libc::IPPROTO_ICMP as u8, 8) } else { (libc::IPPROTO_ICMPV6 as u8, 128) }
+}
+
+fn alive_elements() -> Vec<Message> {
+    TABLE.elements(ALIVE, true, &Family::ALL.map(|family| vec![echo_request(family).0, 0, 0, 0])).collect()
+}
+
+fn elements(address: Address, filter: &PortFilter) -> Vec<Element> {
+    Vec::from_iter(filter.gates_pings.then(|| (set("gated", address.family()), address.octets())))
+}
+
+fn define(table: Table, _: &Layout) -> Definition {
+    let mut all = Definition::default();
+    all.timed.push(table.timed_set(ALIVE, u32::MAX, &[Part::Protocol], ALIVE_FOR));
+    all.timed.extend(alive_elements());
+    all.chains.push(table.chain("arriving", Some(("filter", libc::NF_INET_PRE_ROUTING, RAW))));
+    for family in Family::ALL {
+        let (gated, held, (protocol, kind)) = (set("gated", family), set("held", family), echo_request(family));
+        // An agent's ping has a time to live of 1, so it is never a packet that this node would forward.
+        let ping = Rule::default()
+            .meta(NFT_META_L4PROTO)
+            .equals(&[protocol])
+            .family(family)
+            .payload(NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1)
+            .equals(&[kind])
+            .payload(NFT_PAYLOAD_TRANSPORT_HEADER, 4, 2)
+            .equals(&ECHO_ID)
+            .time_to_live(family)
+            .equals(&[1])
+            .destination(family)
+            .found_in(&gated);
+        let for_held = ping.clone().destination(family).found_in(&held).meta(NFT_META_L4PROTO).found_in(ALIVE);
+        all.rules.extend([table.rule("arriving", for_held.untrack().accept()), table.rule("arriving", ping.discard())]);
+        all.sets.extend([gated, held].map(|name| (name, vec![Part::Address(family)])));
+    }
+    all
+}

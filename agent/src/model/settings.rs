@@ -1,0 +1,43 @@
+//! The settings of this node that Holdfast depends on and never changes.
+
+use std::collections::BTreeMap;
+
+use holdfast_crds::Family;
+
+use super::network::LinkId;
+
+/// By default nothing is in the way.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HostSettings {
+    pub links: BTreeMap<LinkId, LinkSettings>,
+    /// The families that the kernel does not forward.
+    pub not_forwarded: Vec<Family>,
+    /// The chains that would drop the load balancer's connections. They are looked for only while there is a load balancer.
+    pub forward_drops: Vec<ForwardDrop>,
+    /// firewalld drops an IPv6 packet unless the route back to its source leaves by the link that it came from.
+    pub strict_ipv6_paths: bool,
+    /// The kernel modules that the load balancer needs and cannot have.
+    pub missing_modules: Vec<&'static str>,
+    /// Why the kernel refuses the ARP filter.
+    pub arp_filter_error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct LinkSettings {
+    /// The `rp_filter` in effect: 0 is off, 1 is strict and 2 is loose.
+    pub rp_filter: u8,
+    /// The kernel answers ARP on the link for the addresses of every other link.
+    pub answers_all_arp: bool,
+}
+
+/// An nftables chain on the forward hook whose policy is to drop.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ForwardDrop {
+    /// Absent for a table of both families.
+    pub family: Option<Family>,
+    pub table: String,
+    pub chain: String,
+}
+
+/// A table that has a rule with this comment is trusted to let the load balancer's connections through.
+pub const FORWARD_COMMENT: &str = "holdfast-forward";

@@ -1,0 +1,53 @@
+//! Keeps the operator's own Deployment at the number that [`replicas`] decides. Every replica does so, and they agree.
+
+use std::time::Duration;
+
+use holdfast_cluster::client::Cluster;
+use kube::api::{GetParams, ListParams, Patch, PatchParams};
+use kube::core::Request;
+use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+
+use crate::replicas::{self, MOST};
+
+/// A lone replica gets company soon after a second node has joined. Shrinking to one node is rare.
+const WHILE_ALONE: Duration = Duration::from_secs(10);
+const OTHERWISE: Duration = Duration::from_secs(60);
+const DEADLINE: Duration = Duration::from_secs(30);
+/// A cluster with more nodes than this is taken to have room for every replica.
+const MOST_NODES_READ: u32 = 20;
+
+pub async fn run(cluster: Cluster, deployment: String) {
+    loop {
+        let pause = match timeout(DEADLINE, scale(&cluster, &deployment)).await {
+            Ok(Ok(pause)) => pause,
+            Ok(Err(error)) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 403) => {
+                tracing::warn!(%error, "cannot scale the operator: apply Holdfast's RBAC again");
+                OTHERWISE
+            }
+            // An outage of the API is logged elsewhere.
+            _ => WHILE_ALONE,
+        };
+        sleep(pause).await;
+    }
+}
+
+/// Returns the pause before the next look.
+async fn scale(Cluster { client, namespace, .. }: &Cluster, name: &str) -> anyhow::Result<Duration> {
+    let deployments = Request::new(format!("/apis/apps/v1/namespaces/{namespace}/deployments"));
+    let deployment: Value = client.request(deployments.get(name, &GetParams::default())?).await?;
+    let page: Value =
+        client.request(Request::new("/api/v1/nodes").list(&ListParams::default().limit(MOST_NODES_READ))?).await?;
+    let is_large = page["metadata"]["continue"].as_str().is_some_and(|token| !token.is_empty());
+    let nodes = page["items"].as_array().map_or(&[][..], Vec::as_slice);
+    let Some(wanted) = replicas::wanted(&deployment, nodes).map(|wanted| if is_large { MOST } else { wanted }) else {
+        return Ok(OTHERWISE);
+    };
+    if deployment["spec"]["replicas"] != wanted {
+        let version = &deployment["metadata"]["resourceVersion"];
+        let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version}, "spec": {"replicas": wanted}}));
+        client.request::<Value>(deployments.patch_subresource("scale", name, &PatchParams::default(), &patch)?).await?;
+        tracing::info!(replicas = wanted, "scaled the operator to the nodes that can run it");
+    }
+    Ok(if wanted < MOST { WHILE_ALONE } else { OTHERWISE })
+}
