@@ -3,6 +3,11 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: holdfast-agent
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-agent
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -66,7 +71,11 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: holdfast-agent
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-agent
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
 spec:
   policyName: holdfast-agent
   validationActions: [Deny]
-

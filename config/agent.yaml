@@ -3,6 +3,11 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: holdfast-agent
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-agent
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
   namespace: holdfast-system
 spec:
   selector:
@@ -12,16 +17,20 @@ spec:
   minReadySeconds: 2
   template:
     metadata:
-      labels: {app.kubernetes.io/name: holdfast-agent}
+      labels:
+        app.kubernetes.io/instance: holdfast
+        app.kubernetes.io/name: holdfast-agent
+        app.kubernetes.io/part-of: holdfast
+        app.kubernetes.io/version: 0.1.0
     spec:
       # It must run before any CNI does.
       hostNetwork: true
       enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
       serviceAccountName: holdfast-agent
       priorityClassName: system-node-critical
       terminationGracePeriodSeconds: 5
-      nodeSelector:
-        kubernetes.io/os: linux
       tolerations:
       - operator: Exists
       volumes:
@@ -49,6 +58,7 @@ spec:
         env:
         - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
         - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+        - {name: HOLDFAST_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
         - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
         - {name: HOLDFAST_LISTEN, value: "$(HOST_IP):9641"}
         - {name: HOLDFAST_LOG_FORMAT, value: text}
@@ -56,9 +66,18 @@ spec:
         volumeMounts:
         - {name: state, mountPath: /state}
         securityContext:
-          # Kubernetes gives added capabilities to root only.
-          runAsUser: 0
+          # Kubernetes gives added capabilities to root only. SELinux lets no ordinary container write to a host directory.
           allowPrivilegeEscalation: false
+          capabilities:
+            add:
+            - NET_ADMIN
+            - NET_RAW
+            drop:
+            - ALL
           readOnlyRootFilesystem: true
-          seccompProfile: {type: RuntimeDefault}
-          capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW]}
+          runAsUser: 0
+          seLinuxOptions:
+            level: s0
+            type: spc_t
+          seccompProfile:
+            type: RuntimeDefault

@@ -4,5 +4,9 @@ kind: Namespace
 metadata:
   name: holdfast-system
   labels:
-    # Host networking, a host path and NET_ADMIN are beyond the baseline level.
+    # Host networking, a host path and NET_ADMIN are beyond the baseline level of Pod Security.
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
     pod-security.kubernetes.io/enforce: privileged

@@ -3,6 +3,11 @@ apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   name: holdfast-operator
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-operator
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
   namespace: holdfast-system
 spec:
   maxUnavailable: 1
@@ -14,9 +19,14 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: holdfast-operator
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-operator
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
   namespace: holdfast-system
 spec:
-  replicas: 2
+  # The operator sets `replicas`: to 2, or to 1 while only one node can run it.
   selector:
     matchLabels: {app.kubernetes.io/name: holdfast-operator}
   strategy:
@@ -24,18 +34,23 @@ spec:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: holdfast-operator}
+      labels:
+        app.kubernetes.io/instance: holdfast
+        app.kubernetes.io/name: holdfast-operator
+        app.kubernetes.io/part-of: holdfast
+        app.kubernetes.io/version: 0.1.0
     spec:
       # It must run before any CNI does.
       hostNetwork: true
       enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
       serviceAccountName: holdfast-operator
       priorityClassName: system-cluster-critical
       terminationGracePeriodSeconds: 5
-      nodeSelector:
-        kubernetes.io/os: linux
       tolerations:
       - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+      - {key: node-role.kubernetes.io/etcd, operator: Exists}
       - {key: CriticalAddonsOnly, operator: Exists}
       - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
       - {key: node.kubernetes.io/network-unavailable, operator: Exists}
@@ -47,9 +62,10 @@ spec:
       affinity:
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
-          - topologyKey: kubernetes.io/hostname
-            labelSelector:
-              matchLabels: {app.kubernetes.io/name: holdfast-operator}
+          - labelSelector:
+              matchLabels:
+                app.kubernetes.io/name: holdfast-operator
+            topologyKey: kubernetes.io/hostname
       containers:
       - name: operator
         command: [/holdfast-operator]
@@ -74,15 +90,20 @@ spec:
         env:
         - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
         - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+        - {name: HOLDFAST_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
         - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
         - {name: HOLDFAST_LISTEN, value: "$(HOST_IP):9642"}
         - {name: HOLDFAST_LOG_FORMAT, value: text}
         - {name: HOLDFAST_LOG_LEVEL, value: info}
+        - {name: HOLDFAST_SCALE, value: holdfast-operator}
         securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+          runAsGroup: 65532
           runAsNonRoot: true
           runAsUser: 65532
-          runAsGroup: 65532
-          allowPrivilegeEscalation: false
-          readOnlyRootFilesystem: true
-          seccompProfile: {type: RuntimeDefault}
-          capabilities: {drop: [ALL]}
+          seccompProfile:
+            type: RuntimeDefault

@@ -3,18 +3,33 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: holdfast-operator
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-operator
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
   namespace: holdfast-system
 ---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: holdfast-agent
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-agent
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
   namespace: holdfast-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: holdfast-operator
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-operator
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
 rules:
 - {apiGroups: [holdfast.dev], resources: [vippools, bgppeers], verbs: [get, list, watch]}
 - {apiGroups: [holdfast.dev], resources: [vipassignments], verbs: [list, watch, create, patch, delete]}
@@ -38,6 +53,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: holdfast-agent
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-agent
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
 rules:
 - {apiGroups: [holdfast.dev], resources: [vipassignments], verbs: [get, list, watch]}
 - {apiGroups: [holdfast.dev], resources: [vipassignments/status], verbs: [patch]}
@@ -48,9 +68,29 @@ rules:
 - {nonResourceURLs: [/readyz], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: holdfast-view
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-view
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+- {apiGroups: [holdfast.dev], resources: [vippools, vipassignments, vipnodes, bgppeers], verbs: [get, list, watch]}
+# The plugin reads from it which namespace Holdfast is in.
+- {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [holdfast-operator], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: holdfast-operator
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-operator
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: holdfast-operator}
 subjects:
 - {kind: ServiceAccount, name: holdfast-operator, namespace: holdfast-system}
@@ -59,6 +99,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: holdfast-agent
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-agent
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: holdfast-agent}
 subjects:
 - {kind: ServiceAccount, name: holdfast-agent, namespace: holdfast-system}
@@ -67,14 +112,26 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: holdfast-operator
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-operator
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
   namespace: holdfast-system
 rules:
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [apps], resources: [deployments], resourceNames: [holdfast-operator], verbs: [get]}
+- {apiGroups: [apps], resources: [deployments/scale], resourceNames: [holdfast-operator], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: holdfast-agent
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-agent
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
   namespace: holdfast-system
 rules:
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
@@ -85,6 +142,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: holdfast-operator
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-operator
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
   namespace: holdfast-system
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: holdfast-operator}
 subjects:
@@ -94,6 +156,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: holdfast-agent
+  labels:
+    app.kubernetes.io/instance: holdfast
+    app.kubernetes.io/name: holdfast-agent
+    app.kubernetes.io/part-of: holdfast
+    app.kubernetes.io/version: 0.1.0
   namespace: holdfast-system
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: holdfast-agent}
 subjects:

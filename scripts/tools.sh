@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Gets what a target needs. Usage: tools.sh GROUP..., where a group is demo, test, kubeadm, cilium, bench or lint.
+# Gets what a target needs. Usage: tools.sh GROUP..., where a group is demo, test, kubeadm, kernels, cilium, bench, lint
+# or release.
 #
 # A program on PATH is used as it is. System packages come from apt. The rest goes into a cache, from conda-forge
 # if micromamba is there, and else from its makers' releases.
@@ -19,13 +20,21 @@ for group in "$@"; do
     case $group in
     demo) ;;
     test)
-        from_apt+=(iptables:iptables bird:bird2 bgpd:frr portmap:containernetworking-plugins faketime:faketime jq:jq)
-        fetched+=("kubeadm:kubernetes-node=$KUBERNETES" helm:kubernetes-helm promtool:)
+        from_apt+=(iptables:iptables bird:bird2 bgpd:frr portmap:containernetworking-plugins faketime:faketime jq:jq lua5.4:lua5.4)
+        fetched+=("kubeadm:kubernetes-node=$KUBERNETES" helm:kubernetes-helm helm3: helm4: promtool:)
         ;;
     kubeadm)
         from_apt+=(containerd:containerd runc:runc ptp:containernetworking-plugins bird:bird2)
         fetched+=(etcdctl:etcd helm:kubernetes-helm {kubeadm,kubelet}":kubernetes-node=$KUBERNETES"
             kube-{controller-manager,scheduler}":kubernetes-server=$KUBERNETES")
+        ;;
+    kernels)
+        from_apt+=(iptables:iptables ipset:ipset modprobe:kmod cpio:cpio)
+        fetched+=(lab-qemu:)
+        ;;
+    release)
+        from_apt+=(aarch64-linux-gnu-gcc:crossbuild-essential-arm64 skopeo:skopeo jq:jq)
+        fetched+=(helm:kubernetes-helm cargo-deny:cargo-deny)
         ;;
     cilium)
         from_apt+=(iptables:iptables)
@@ -55,11 +64,43 @@ unpack() {
     curl --fail --silent --show-error --location "$2" | tar -xz -C "$tools/bin" --transform 's|.*/||' --wildcards "*$1"
 }
 
+# The chart is tested with both major releases of Helm. Usage: get_helm NAME VERSION
+get_helm() {
+    if has micromamba; then
+        micromamba create --yes --quiet --prefix "$cache/$1" --channel conda-forge "kubernetes-helm=$2"
+        ln -sf "$cache/$1/bin/helm" "$tools/bin/$1"
+    else
+        curl --fail --silent --show-error --location "https://get.helm.sh/helm-v$2-linux-$arch.tar.gz" |
+            tar -xz -C "$tools/bin" --transform "s|.*|$1|" --wildcards '*/helm'
+    fi
+}
+
+# Unpacks Debian's qemu, busybox and 6.1 kernel into a folder. Installing them could remove packages, and would add a kernel
+# to this machine.
+get_guest() {
+    local root=$cache/guest kernel
+    kernel=$(apt-cache search --names-only '^linux-image-6\.1\.0-[0-9]+-amd64$' | cut -d' ' -f1 | sort -V | tail -n 1)
+    mkdir -p "$root" && cd "$root" || return
+    apt-get --simulate install --reinstall --no-install-recommends qemu-system-x86 busybox-static | awk '/^Inst/ { print $2 }' |
+        xargs apt-get -qq download "${kernel:?apt has no Linux 6.1, which is in Debian 12}" || return
+    for package in *.deb; do dpkg --extract "$package" . && rm "$package"; done
+    depmod --basedir . "${kernel#linux-image-}" || return
+    cat >"$tools/bin/lab-qemu" <<END
+#!/bin/sh
+export LD_LIBRARY_PATH=$root/usr/lib/x86_64-linux-gnu:$root/lib/x86_64-linux-gnu QEMU_MODULE_DIR=$root/usr/lib/x86_64-linux-gnu/qemu
+exec $root/usr/bin/qemu-system-x86_64 -L $root/usr/share/qemu -L $root/usr/share/seabios "\$@"
+END
+    chmod +x "$tools/bin/lab-qemu"
+}
+
 download() {
     local github=https://github.com
     case $1 in
     etcd*) unpack "/$1" "$github/etcd-io/etcd/releases/download/v3.6.5/etcd-v3.6.5-linux-$arch.tar.gz" ;;
     helm) unpack /helm "https://get.helm.sh/helm-v3.19.0-linux-$arch.tar.gz" ;;
+    helm3) get_helm helm3 3.19.0 ;;
+    helm4) get_helm helm4 4.2.0 ;;
+    lab-qemu) (get_guest) ;;
     actionlint) unpack actionlint "$github/rhysd/actionlint/releases/download/v1.7.7/actionlint_1.7.7_linux_$arch.tar.gz" ;;
     cargo-deny) cargo install --locked --root "$tools" cargo-deny ;;
     promtool)
@@ -76,7 +117,7 @@ download() {
 }
 
 mapfile -t packages < <(lacking "${from_apt[@]}" | cut -d: -f2 | sort -u)
-if has apt-get && { [ ${#packages[@]} -gt 0 ] || lacking "${fetched[@]}" | grep -q promtool; }; then
+if has apt-get && { [ ${#packages[@]} -gt 0 ] || lacking "${fetched[@]}" | grep -qE "promtool|qemu"; }; then
     echo "installing with apt: ${packages[*]}"
     as_root apt-get -qq update || true
     as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --yes --no-install-recommends "${packages[@]}" >/dev/null || true

@@ -1,7 +1,33 @@
+# Default: the release's namespace. If that is `default`, or if the release has made holdfast-system, it is holdfast-system.
+namespaceOverride: ""
+# Whether the chart makes the namespace. Default: only holdfast-system, and only if nothing else makes it.
+createNamespace:
+# Labels for every object.
+commonLabels: {}
+
+# VipPools and BgpPeers to make, each a name with its spec. For example:
+#   pools:
+#     lan: {addresses: [192.0.2.64/27]}
+pools: {}
+bgpPeers: {}
+
+# RBAC subjects that may read Holdfast's objects, so that `kubectl holdfast explain` shows them their addresses. For example:
+#   - {kind: Group, name: system:authenticated, apiGroup: rbac.authorization.k8s.io}
+viewers: []
+
+# These need the Prometheus Operator.
+monitoring:
+  podMonitor: false
+  rules: false
+  # Labels by which your Prometheus selects the two.
+  labels: {}
+
 image:
   repository: localhost/holdfast
   # Default: the chart's appVersion.
   tag: ""
+  # As sha256:..., which overrules the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -19,7 +45,8 @@ log:
 admissionPolicy: true
 
 operator:
-  replicas: 2
+  # Default: the operator keeps itself at 2, or at 1 while only one node can run it.
+  replicas:
   # Serve LoadBalancer Services that name no loadBalancerClass.
   classless: true
   # Classes to serve beside holdfast.dev/vip.
@@ -27,6 +54,17 @@ operator:
   # Health and metrics, on the node's IP.
   port: 9642
   nodeSelector: {}
+  # Added to those for control-plane and etcd nodes, and for nodes that have no CNI yet.
+  tolerations: []
+  affinity: {}
+  priorityClassName: system-cluster-critical
+  # For the Deployment, and for its pods.
+  annotations: {}
+  podAnnotations: {}
+  podLabels: {}
+  podSecurityContext: {}
+  # Each field replaces that of the container's own security context.
+  securityContext: {}
   resources:
     requests: {cpu: 20m, memory: 64Mi}
 
@@ -40,7 +78,20 @@ agent:
   proxyHealth: auto
   # On the node. The control plane's static pod must use the same one.
   stateDir: /var/lib/holdfast
+  # Whether agents may read the Secrets of their namespace, which BGP passwords need. Default: yes, except in kube-system.
+  readSecrets:
   nodeSelector: {}
+  # Default: every taint is tolerated.
+  tolerations: []
+  affinity: {}
+  priorityClassName: system-node-critical
+  # For the DaemonSet, and for its pods.
+  annotations: {}
+  podAnnotations: {}
+  podLabels: {}
+  podSecurityContext: {}
+  # Each field replaces that of the container's own security context, whose SELinux type is spc_t.
+  securityContext: {}
   # Set no CPU limit: a throttled agent is slow to take over.
   resources:
     requests: {cpu: 50m, memory: 32Mi}

@@ -1,8 +1,79 @@
+{{- /* Whether this release has made the namespace holdfast-system. A lookup finds nothing in `helm template`. */}}
+{{- define "holdfast.ownsSystem" -}}
+{{- $owner := dig "metadata" "annotations" dict (lookup "v1" "Namespace" "" "holdfast-system") -}}
+{{- if and (eq (get $owner "meta.helm.sh/release-name") .Release.Name) (eq (get $owner "meta.helm.sh/release-namespace") .Release.Namespace) }}true{{ end -}}
+{{- end }}
+
+{{- /* An install stays in holdfast-system if it is there already. Nothing is put into `default` unasked. */}}
+{{- define "holdfast.namespace" -}}
+{{- if .Values.namespaceOverride -}}
+{{ .Values.namespaceOverride }}
+{{- else if or (eq .Release.Namespace "default") (include "holdfast.ownsSystem" .) -}}
+holdfast-system
+{{- else -}}
+{{ .Release.Namespace }}
+{{- end -}}
+{{- end }}
+
+{{- /* Takes the root and the object's app.kubernetes.io/name. */}}
+{{- define "holdfast.labels" -}}
+{{- $root := index . 0 -}}
+{{- $labels := dict
+  "app.kubernetes.io/name" (index . 1)
+  "app.kubernetes.io/instance" $root.Release.Name
+  "app.kubernetes.io/version" $root.Chart.AppVersion
+  "app.kubernetes.io/part-of" "holdfast"
+  "app.kubernetes.io/managed-by" $root.Release.Service
+  "helm.sh/chart" (printf "%s-%s" $root.Chart.Name $root.Chart.Version | replace "+" "_" | trunc 63) -}}
+{{- toYaml (merge $labels (index . 2 | default dict) ($root.Values.commonLabels | default dict)) -}}
+{{- end }}
+
+{{- /* The metadata of an object that is in no namespace. Takes the root and the object's name. */}}
+{{- define "holdfast.clusterMetadata" -}}
+name: {{ index . 1 }}
+labels:
+  {{- include "holdfast.labels" (append . dict) | nindent 2 }}
+{{- end }}
+
+{{- define "holdfast.metadata" -}}
+{{ include "holdfast.clusterMetadata" . }}
+namespace: {{ include "holdfast.namespace" (index . 0) }}
+{{- end }}
+
+{{- /* A pod template's metadata. Takes the root, the workload's name and its values. */}}
+{{- define "holdfast.podMetadata" -}}
+{{- $part := index . 2 -}}
+labels:
+  {{- include "holdfast.labels" (list (index . 0) (index . 1) $part.podLabels) | nindent 2 }}
+{{- with $part.podAnnotations }}
+annotations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- /* The first of the two contexts, with the user's changes in the second. A null removes a field. */}}
+{{- define "holdfast.securityContext" -}}
+{{- $context := deepCopy (index . 0) -}}
+{{- range $key, $value := index . 1 -}}
+{{- $_ := set $context $key $value -}}
+{{- if kindIs "invalid" $value }}{{ $_ = unset $context $key }}{{ end -}}
+{{- end -}}
+{{- toYaml $context -}}
+{{- end }}
+
+{{- /* Takes the root and the workload's values. */}}
 {{- define "holdfast.pod" -}}
+{{- $part := index . 1 -}}
 # It must run before any CNI does.
 hostNetwork: true
 enableServiceLinks: false
-{{- with .Values.image.pullSecrets }}
+nodeSelector:
+  {{- toYaml (merge (dict "kubernetes.io/os" "linux") ($part.nodeSelector | default dict)) | nindent 2 }}
+{{- with $part.podSecurityContext }}
+securityContext:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with (index . 0).Values.image.pullSecrets }}
 imagePullSecrets:
 {{- range . }}
 - name: {{ . | quote }}
@@ -13,7 +84,7 @@ imagePullSecrets:
 {{- define "holdfast.container" -}}
 {{- $root := index . 0 -}}
 {{- $part := index . 1 -}}
-image: {{ $root.Values.image.repository }}:{{ $root.Values.image.tag | default $root.Chart.AppVersion }}
+image: {{ $root.Values.image.repository }}:{{ $root.Values.image.tag | default $root.Chart.AppVersion }}{{ with $root.Values.image.digest }}@{{ . }}{{ end }}
 imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 ports:
 - {name: metrics, containerPort: {{ $part.port }}}
@@ -30,6 +101,7 @@ resources:
 env:
 - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
 - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+- {name: HOLDFAST_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
 - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
 - {name: HOLDFAST_LISTEN, value: "$(HOST_IP):{{ $part.port }}"}
 - {name: HOLDFAST_LOG_FORMAT, value: {{ $root.Values.log.format }}}

@@ -2,7 +2,7 @@
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: holdfast-agent
+  {{- include "holdfast.clusterMetadata" (list $ "holdfast-agent") | nindent 2 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -12,7 +12,7 @@ spec:
     - {apiGroups: [holdfast.dev], apiVersions: [v1alpha1], operations: [CREATE, UPDATE], resources: [vipnodes, vipassignments/status]}
   matchConditions:
   - name: agent
-    expression: request.userInfo.username == 'system:serviceaccount:holdfast-system:holdfast-agent'
+    expression: request.userInfo.username == 'system:serviceaccount:{{ include "holdfast.namespace" $ }}:holdfast-agent'
   variables:
   - name: node
     expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
@@ -65,7 +65,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: holdfast-agent
+  {{- include "holdfast.clusterMetadata" (list $ "holdfast-agent") | nindent 2 }}
 spec:
   policyName: holdfast-agent
   validationActions: [Deny]

@@ -1,8 +1,11 @@
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: holdfast-agent
-  namespace: holdfast-system
+  {{- include "holdfast.metadata" (list $ "holdfast-agent") | nindent 2 }}
+  {{- with .Values.agent.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: holdfast-agent}
@@ -11,16 +14,18 @@ spec:
   minReadySeconds: 2
   template:
     metadata:
-      labels: {app.kubernetes.io/name: holdfast-agent}
+      {{- include "holdfast.podMetadata" (list . "holdfast-agent" .Values.agent) | nindent 6 }}
     spec:
-      {{- include "holdfast.pod" . | nindent 6 }}
+      {{- include "holdfast.pod" (list . .Values.agent) | nindent 6 }}
       serviceAccountName: holdfast-agent
-      priorityClassName: system-node-critical
+      priorityClassName: {{ .Values.agent.priorityClassName | default "system-node-critical" }}
       terminationGracePeriodSeconds: 5
-      nodeSelector:
-        {{- toYaml (merge (dict "kubernetes.io/os" "linux") .Values.agent.nodeSelector) | nindent 8 }}
       tolerations:
-      - operator: Exists
+        {{- toYaml (.Values.agent.tolerations | default (list (dict "operator" "Exists"))) | nindent 6 }}
+      {{- with .Values.agent.affinity }}
+      affinity:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       volumes:
       - name: state
         hostPath: {path: {{ .Values.agent.stateDir }}, type: DirectoryOrCreate}
@@ -31,9 +36,12 @@ spec:
         volumeMounts:
         - {name: state, mountPath: /state}
         securityContext:
-          # Kubernetes gives added capabilities to root only.
-          runAsUser: 0
-          allowPrivilegeEscalation: false
-          readOnlyRootFilesystem: true
-          seccompProfile: {type: RuntimeDefault}
-          capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW]}
+          # Kubernetes gives added capabilities to root only. SELinux lets no ordinary container write to a host directory.
+          {{- $context := dict
+            "runAsUser" 0
+            "allowPrivilegeEscalation" false
+            "readOnlyRootFilesystem" true
+            "seccompProfile" (dict "type" "RuntimeDefault")
+            "seLinuxOptions" (dict "type" "spc_t" "level" "s0")
+            "capabilities" (dict "drop" (list "ALL") "add" (list "NET_ADMIN" "NET_RAW")) }}
+          {{- include "holdfast.securityContext" (list $context .Values.agent.securityContext) | nindent 10 }}

@@ -1,7 +1,7 @@
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: holdfast-operator
+  {{- include "holdfast.clusterMetadata" (list $ "holdfast-operator") | nindent 2 }}
 rules:
 - {apiGroups: [holdfast.dev], resources: [vippools, bgppeers], verbs: [get, list, watch]}
 - {apiGroups: [holdfast.dev], resources: [vipassignments], verbs: [list, watch, create, patch, delete]}
@@ -24,15 +24,16 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: holdfast-operator
-  namespace: holdfast-system
+  {{- include "holdfast.metadata" (list $ "holdfast-operator") | nindent 2 }}
 rules:
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [apps], resources: [deployments], resourceNames: [holdfast-operator], verbs: [get]}
+- {apiGroups: [apps], resources: [deployments/scale], resourceNames: [holdfast-operator], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: holdfast-agent
+  {{- include "holdfast.clusterMetadata" (list $ "holdfast-agent") | nindent 2 }}
 rules:
 - {apiGroups: [holdfast.dev], resources: [vipassignments], verbs: [get, list, watch]}
 - {apiGroups: [holdfast.dev], resources: [vipassignments/status], verbs: [patch]}
@@ -45,34 +46,54 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: holdfast-agent
-  namespace: holdfast-system
+  {{- include "holdfast.metadata" (list $ "holdfast-agent") | nindent 2 }}
 rules:
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
+{{- if ternary (ne (include "holdfast.namespace" .) "kube-system") .Values.agent.readSecrets (kindIs "invalid" .Values.agent.readSecrets) }}
 # For BGP passwords.
 - {apiGroups: [""], resources: [secrets], verbs: [list, watch]}
+{{- end }}
 {{- range list "holdfast-operator" "holdfast-agent" }}
 ---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ . }}
-  namespace: holdfast-system
+  {{- include "holdfast.metadata" (list $ .) | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: {{ . }}
+  {{- include "holdfast.clusterMetadata" (list $ .) | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ . }}}
 subjects:
-- {kind: ServiceAccount, name: {{ . }}, namespace: holdfast-system}
+- {kind: ServiceAccount, name: {{ . }}, namespace: {{ include "holdfast.namespace" $ }}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: {{ . }}
-  namespace: holdfast-system
+  {{- include "holdfast.metadata" (list $ .) | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ . }}}
 subjects:
-- {kind: ServiceAccount, name: {{ . }}, namespace: holdfast-system}
+- {kind: ServiceAccount, name: {{ . }}, namespace: {{ include "holdfast.namespace" $ }}}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: holdfast-view
+  labels:
+    {{- include "holdfast.labels" (list . "holdfast-view" (dict "rbac.authorization.k8s.io/aggregate-to-view" "true")) | nindent 4 }}
+rules:
+- {apiGroups: [holdfast.dev], resources: [vippools, vipassignments, vipnodes, bgppeers], verbs: [get, list, watch]}
+# The plugin reads from it which namespace Holdfast is in.
+- {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [holdfast-operator], verbs: [get]}
+{{- with .Values.viewers }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "holdfast.clusterMetadata" (list $ "holdfast-view") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: holdfast-view}
+subjects:
+{{ toYaml . }}
 {{- end }}
