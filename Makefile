@@ -6,12 +6,12 @@ TRIPLE := $(MACHINE)-unknown-linux-gnu
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 RELEASE := $(TARGET)/$(TRIPLE)/release
 # Scenarios mostly wait, so more run at once than there are cores.
-JOBS ?= $(shell echo $$(($$(nproc) + 1)))
+JOBS ?= $(shell echo $$(($$(nproc) + 2)))
 override CILIUM_DIR := $(abspath $(CILIUM_DIR))
 export CILIUM_DIR
 export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/holdfast/tools/bin
 
-.PHONY: help demo test test-upgrade test-kubeadm test-cilium lint simulate replay bench soak image generate tools build release
+.PHONY: help demo test test-upgrade test-kubeadm test-kernels test-cilium lint simulate replay bench soak image generate tools build release
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -36,6 +36,11 @@ test-kubeadm: build image ## Test on real kubeadm clusters in namespaces. It nee
 	@scripts/tools.sh kubeadm
 	HOLDFAST_IMAGE=$(abspath $(TARGET)/holdfast-$(ARCH).tar) cargo test --workspace --test kubeadm -- --test-threads 1 $(ONLY)
 
+test-kernels: release ## Test on Debian's 6.1 kernel under qemu, with bonds, VLANs and IPVS. It needs Debian 12 on amd64
+	@scripts/tools.sh demo kernels
+	cargo build --workspace
+	HOLDFAST_AGENT=$(abspath $(RELEASE)/holdfast-agent) cargo test --workspace --test kernels -- --test-threads 1 $(ONLY)
+
 test-cilium: ## Test beside the real Cilium agent, from the folder CILIUM_DIR. It needs root
 	@scripts/tools.sh cilium
 	cargo build --workspace
@@ -46,9 +51,9 @@ lint: ## Check format, lints, licences, scripts, the chart and the workflow
 	@scripts/tools.sh lint
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- --deny warnings
-	cargo clippy --workspace --test upgrade --test kubeadm --test cilium -- --deny warnings
+	cargo clippy --workspace --test upgrade --test kubeadm --test kernels --test cilium -- --deny warnings
 	cargo-deny --log-level error check licenses sources bans
-	shellcheck .ci/run scripts/*.sh e2e/kubeadm/* e2e/cilium/*
+	shellcheck .ci/run scripts/*.sh e2e/kubeadm/* e2e/kernels/* e2e/cilium/*
 	helm lint --quiet --kube-version 1.31.0 config/chart
 	actionlint
 

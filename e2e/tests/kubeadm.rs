@@ -4,13 +4,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use holdfast_cluster::call::Kind;
 use holdfast_e2e::kubeadm::Kubeadm;
+use holdfast_e2e::lab::api;
 use holdfast_e2e::lab::net::{self, SWITCH};
 use holdfast_e2e::lab::routers::{ASN, Make, NODES_ASN, Router, next_hops};
 use holdfast_e2e::lab::sandbox::scenario_with_cgroups as scenario;
 use holdfast_e2e::lab::traffic::Traffic;
 use holdfast_e2e::lab::wait::{millis, seconds, throughout, until, within};
 use holdfast_e2e::lab::{API_VIPS, Lab, V4};
-use holdfast_e2e::lab::{api, tools};
 
 const WORKLOADS: &str = "-n holdfast-system daemonset/holdfast-agent deployment/holdfast-operator";
 
@@ -135,23 +135,23 @@ fn three_nodes_from_init_through_upgrade_and_power_cut_to_uninstall() {
                 .contains("holdfast")
         });
 
-        tools::run(
-            &mut lab
-                .api
-                .command(&format!("HOME={} helm install holdfast config/chart", holdfast_e2e::lab::sandbox::WORK)),
-        );
+        lab.api.shell("helm install holdfast config/chart");
         await_workloads(lab);
+        let operators = "get -n holdfast-system deployment/holdfast-operator -o jsonpath={.status.readyReplicas}";
+        until("the operator has given itself a second replica", || lab.api.kubectl(operators) == "2");
     });
 }
 
 #[test]
-fn on_ipv6_with_no_node_ip_a_restarted_kubelet_does_not_take_the_address() {
+fn one_node_on_ipv6_keeps_its_own_address_and_the_chart_installs_upgrades_and_drains() {
     scenario(|| {
         let vip = API_VIPS[1];
         let cluster = Kubeadm::boot(1, vip, "");
         let lab = cluster.init();
-        install(lab);
-        lab.apply_pool("api", &format!("controlPlane: {{addresses: ['{vip}']}}"));
+        let release = format!(
+            "holdfast config/chart -n network --wait --timeout 4m --set 'pools.api.controlPlane.addresses={{{vip}}}'"
+        );
+        lab.api.shell(&format!("helm install {release} --create-namespace"));
         assert_eq!(lab.settled(&[vip]), "n1");
 
         let starts = || lab.api.events("n1").matches("Starting kubelet").count();
@@ -164,6 +164,20 @@ fn on_ipv6_with_no_node_ip_a_restarted_kubelet_does_not_take_the_address() {
             ips().split_whitespace().all(|ip| ip == own)
         });
         assert_eq!(api::text(&lab.api.get(Kind::Node, "n1")["status"]["addresses"][0]["address"]), own);
+
+        lab.api.shell(&format!("helm upgrade {release} --set log.level=debug"));
+        lab.api.kubectl("rollout status --timeout=120s -n network deployment/holdfast-operator");
+        lab.api.kubectl("drain n1 --ignore-daemonsets --timeout=120s");
+        assert!(net::has("n1", vip));
+        lab.api.kubectl("uncordon n1");
+        lab.api.kubectl("rollout status --timeout=120s -n network deployment/holdfast-operator");
+        lab.api.kubectl("holdfast uninstall --yes");
+        until("only the namespace is left", || {
+            let left =
+                lab.api.kubectl("get -n network all,leases,roles,serviceaccounts,pdb,clusterrolebindings -o name");
+            !left.contains("holdfast") && !left.contains("node.n1")
+        });
+        assert_eq!(lab.api.kubectl("get namespace network -o jsonpath={.status.phase}"), "Active");
     });
 }
 

@@ -172,3 +172,29 @@ fn with_the_agents_first_and_the_definitions_last_nothing_is_lost() {
         assert_out_of_sight("n2");
     });
 }
+
+#[test]
+fn a_helm_release_is_upgraded_where_it_is() {
+    scenario(|| {
+        let lab = Setup { nodes: 0, ..Setup::default() }.wire();
+        lab.start_api_servers();
+        lab.api.shell("helm3 install holdfast $HOLDFAST_RELEASED/config/chart -n tools --create-namespace --set operator.port=9700");
+        let ours = "namespace/holdfast-system daemonset/holdfast-agent deployment/holdfast-operator";
+        let objects = || {
+            lab.api.kubectl(&format!(
+                "get -n holdfast-system {ours} -o jsonpath='{{..metadata.uid}} {{..deletionTimestamp}}'"
+            ))
+        };
+        let before = objects();
+        for (helm, values) in [
+            ("helm3", "--reuse-values"),
+            ("helm3", "--reset-then-reuse-values"),
+            ("helm4", "--reset-then-reuse-values"),
+        ] {
+            lab.api.shell(&format!("{helm} upgrade holdfast config/chart -n tools {values}"));
+            assert_eq!(objects(), before, "after {helm} {values}");
+            let operator = lab.api.kubectl("get -n holdfast-system deployment/holdfast-operator -o yaml");
+            assert!(operator.contains("9700") && operator.contains("HOLDFAST_NAMESPACE"), "{operator}");
+        }
+    });
+}

@@ -78,7 +78,15 @@ impl Api {
         let mut command = tools::command("sh");
         command.args(["-ec", line]).current_dir(tools::repository());
         command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", format!("{WORK}/kube-cache"));
+        for variable in ["HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"] {
+            command.env(variable, format!("{WORK}/helm"));
+        }
         command
+    }
+
+    #[track_caller]
+    pub fn shell(&self, line: &str) -> String {
+        tools::run(&mut self.command(line))
     }
 
     /// `arguments` are read by a shell.

@@ -77,9 +77,10 @@ pub fn prepare(setup: &Setup, run: &Processes) -> Api {
     ]);
     run.launch(SWITCH, "etcd", command);
     for host in &hosts {
-        let advertised = if host == SWITCH { MANAGEMENT } else { LAN }.ips(host)[0];
+        let advertised = if host == SWITCH || setup.bound { MANAGEMENT } else { LAN }.ips(host)[0];
+        let bound = if setup.bound { advertised.to_string() } else { "::".into() };
         let arguments = format!(
-            "--etcd-servers={etcd} --advertise-address={advertised} --bind-address=:: --secure-port={API_PORT}
+            "--etcd-servers={etcd} --advertise-address={advertised} --bind-address={bound} --secure-port={API_PORT}
              --tls-cert-file=server.crt --tls-private-key-file=server.key --client-ca-file=ca.crt
              --service-account-key-file=server.crt --service-account-signing-key-file=server.key
              --service-account-issuer=https://{API_NAME} --token-auth-file=tokens.csv --authorization-mode=RBAC
@@ -92,7 +93,14 @@ pub fn prepare(setup: &Setup, run: &Processes) -> Api {
         command.current_dir(WORK).args(arguments.split_whitespace());
         run.define(host, API_SERVER, command);
     }
-    Api::new(kubeconfig("admin", managed(&hosts[0]), ADMIN_TOKEN), hosts.iter().map(|host| managed(host)).collect())
+    let mut api = Api::new(
+        kubeconfig("admin", managed(&hosts[0]), ADMIN_TOKEN),
+        hosts.iter().map(|host| managed(host)).collect(),
+    );
+    if let Some(namespace) = setup.namespace {
+        api.cluster.namespace = namespace.into();
+    }
+    api
 }
 
 impl Lab {

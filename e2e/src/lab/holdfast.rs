@@ -36,13 +36,14 @@ fn install(node: &str, program: &str, file: PathBuf) -> PathBuf {
 }
 
 impl Lab {
-    fn confined(&self, node: &str, program: &str) -> Command {
+    pub fn confined(&self, node: &str, program: &str) -> Command {
         let (file, capabilities) = image(program);
         let file = if self.setup.released { released().join(file) } else { tools::find(file) };
         let mut command = tools::command("setpriv");
         command
             .args(["--no-new-privs", "--inh-caps=-all", "--bounding-set", capabilities])
-            .arg(install(node, program, file));
+            .arg(install(node, program, file))
+            .envs(self.setup.namespace.map(|namespace| ("HOLDFAST_NAMESPACE", namespace)));
         command
     }
 
@@ -59,8 +60,9 @@ impl Lab {
     /// A token that is bound to a pod on the node.
     pub fn token(&self, program: &str, node: &str) -> String {
         let (account, client) = (format!("holdfast-{program}"), &self.api.cluster.client);
+        let namespace = self.setup.namespace.unwrap_or(NAMESPACE);
         let post = |path: String, body: Value| {
-            let request = http::Request::post(format!("/api/v1/namespaces/{NAMESPACE}/{path}"));
+            let request = http::Request::post(format!("/api/v1/namespaces/{namespace}/{path}"));
             let request = request.header("content-type", "application/json").body(body.to_string().into_bytes());
             self.api.runtime.block_on(client.request::<Value>(request.unwrap())).unwrap()
         };

@@ -6,8 +6,10 @@ pub mod api;
 pub mod cilium;
 mod control;
 pub mod frames;
+pub mod guest;
 mod holdfast;
 mod look;
+pub mod manual;
 pub mod neighbours;
 pub mod net;
 mod objects;
@@ -25,7 +27,7 @@ use holdfast_cluster::call::Kind;
 use serde_json::json;
 
 use self::api::Api;
-pub use self::control::{API_PORT, API_VIPS, Request};
+pub use self::control::{API_PORT, API_VIPS, PROXY_TOKEN, Request};
 use self::net::{DMZ, LAN, MANAGEMENT, ROUTER};
 pub use self::objects::{BOTH, POOL, V4, V6, endpoint_everywhere, pool, service};
 use self::processes::Processes;
@@ -45,6 +47,10 @@ pub struct Setup {
     /// Each of the first three nodes has an API server, and no other host does.
     pub control_plane: bool,
     pub anonymous: bool,
+    /// The API servers listen only on their hosts' IPv4 addresses on the management network.
+    pub bound: bool,
+    /// Holdfast is installed there by its chart. Absent: it is installed from the plain manifests.
+    pub namespace: Option<&'static str>,
     /// Nodes and router are on a second subnet too.
     pub dmz: bool,
     /// Holdfast's programs are started.
@@ -62,6 +68,8 @@ impl Default for Setup {
             proxy_pause: "1s",
             control_plane: false,
             anonymous: true,
+            bound: false,
+            namespace: None,
             dmz: false,
             holdfast: true,
             released: false,
@@ -141,7 +149,12 @@ impl Lab {
             wait::until("the API server is ready", || self.is_api_ready(host));
         }
         let tree = if self.setup.released { holdfast::released() } else { tools::repository().into() };
-        self.api.kubectl(&format!("apply -k '{}'", tree.join("config").display()));
+        match self.setup.namespace {
+            Some(namespace) => {
+                self.api.shell(&format!("helm install holdfast config/chart -n {namespace} --create-namespace"))
+            }
+            None => self.api.kubectl(&format!("apply -k '{}'", tree.join("config").display())),
+        };
         for node in &self.nodes {
             self.register(node);
         }
@@ -152,8 +165,11 @@ impl Lab {
             }
             self.define_holdfast(node);
         }
-        // A node whose kube-proxy is still starting would rightly be passed over.
-        for node in self.nodes.iter().filter(|_| self.setup.proxy.is_some() && self.setup.holdfast) {
+        // A node whose kube-proxy is still starting would rightly be passed over. With API servers on the nodes, kube-proxy
+        // itself waits for the control plane's address.
+        for node in
+            self.nodes.iter().filter(|_| self.setup.proxy.is_some() && self.setup.holdfast && !self.setup.control_plane)
+        {
             self.await_healthy_proxy(node);
         }
         if self.setup.holdfast {

@@ -1,20 +1,16 @@
 //! The procedures of docs/backup.md.
 
-use holdfast_e2e::lab::tools;
-
 use crate::prelude::*;
 
 const NAMES: [&str; 7] = ["a", "b", "c", "d", "e", "f", "g"];
 
 /// The shell commands of the page's section with this heading.
 fn procedure(heading: &str) -> String {
-    let page = std::fs::read_to_string(tools::repository().join("docs/backup.md")).unwrap();
-    let section = page.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
-    section.split("```sh\n").skip(1).map(|block| block.split("```").next().unwrap()).collect()
+    manual::blocks_under("docs/backup.md", heading, "sh").concat()
 }
 
 fn run(lab: &Lab, commands: &str) -> String {
-    tools::run(&mut lab.api.command(&format!("cd {}\n{commands}", sandbox::WORK)))
+    lab.api.shell(&format!("cd {}\n{commands}", sandbox::WORK))
 }
 
 #[test]

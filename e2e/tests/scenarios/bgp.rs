@@ -244,7 +244,7 @@ fn a_peer_that_does_not_work_says_why_and_a_full_table_costs_no_memory() {
             lab.await_condition(Kind::Peer, "tor", "Ready", &[cause]);
         };
         let signed = router.peer("tor", "passwordSecret: tor");
-        says(signed.clone(), "Secret tor in holdfast-system is missing");
+        says(signed.clone(), "Secret tor is missing");
         lab.api.kubectl("create secret generic tor -n holdfast-system --from-literal=password=wrong");
         says(signed.clone(), "the same password");
         lab.api.kubectl(r#"patch secret tor -n holdfast-system -p '{"stringData": {"password": "sesame"}}'"#);

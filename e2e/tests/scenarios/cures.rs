@@ -189,6 +189,12 @@ fn the_cure_for_each_mistake_in_a_pool_or_on_a_node_works() {
                 reason: "NotOnAnyLink",
                 advice: "set interface",
                 mistake: |lab| {
+                    for node in &lab.nodes {
+                        net::ip(node, "route del default");
+                        until("the route is reported gone", || {
+                            lab.api.get(Kind::Report, node)["spec"]["links"][0]["defaultRoutes"] == json!(["IPv6"])
+                        });
+                    }
                     lab.apply_pool("lan", "addresses: [198.18.7.0/28]");
                     create(lab, "web", "");
                 },

@@ -1,20 +1,10 @@
 //! The examples in the docs and in `config/examples` work as written.
 
 use holdfast_e2e::lab::cilium::{self, CiliumLab, Flavour, Settings};
+use holdfast_e2e::lab::manual::blocks;
 use holdfast_e2e::lab::tools;
 
 use crate::prelude::*;
-
-fn blocks(page: &str, language: &str) -> Vec<String> {
-    let text = std::fs::read_to_string(tools::repository().join(page)).unwrap();
-    let fenced = text
-        .split(&format!("```{language}\n"))
-        .skip(1)
-        .map(|rest| rest.split("```").next().unwrap().to_owned())
-        .collect::<Vec<_>>();
-    assert!(!fenced.is_empty(), "{page} has no example in {language}");
-    fenced
-}
 
 #[test]
 fn every_example_applies_and_its_services_and_egress_are_served() {

@@ -90,7 +90,7 @@ fn the_doctor_finds_each_known_trap() {
         lab.api.kubectl("create configmap kube-proxy -n kube-system --from-literal='config.conf=mode: ipvs'");
         lab.api.kubectl("create serviceaccount default");
         lab.api.kubectl("run speaker --image=quay.io/metallb/speaker");
-        lab.apply_pool("astray", "addresses: [198.18.7.0/28]");
+        lab.apply_pool("astray", "addresses: [198.18.7.0/28], interface: eth9");
         lab.apply_pool(
             "pinned",
             "egress: [{name: out, address: 192.0.2.51}], nodeSelector: {matchLabels: {kubernetes.io/hostname: n2}}",
@@ -107,7 +107,7 @@ fn the_doctor_finds_each_known_trap() {
             ("VipIsNodeIp", "--node-ip"),
             ("IpvsWithoutStrictArp", "strictARP: true"),
             ("OtherController", "loadBalancerClass"),
-            ("NotOnAnyLink", "set interface"),
+            ("NoLink", "use one of eth0"),
             ("EchoBlocked", "allow ICMP echo"),
             ("NoStandby", "explain"),
             ("WrongSelector", "has-ip.holdfast.dev/192.0.2.51"),

@@ -1,0 +1,250 @@
+//! The real agent on Debian's 6.1 kernel, by `make test-kernels`. The three nodes are namespaces in one emulated machine.
+//! Each is on VLAN 100 over a bond: n1's is active-backup with `fail_over_mac`, n2's is LACP and n3's is balance-alb.
+
+use holdfast_cluster::call::Kind;
+use holdfast_e2e::lab::api::{condition, text};
+use holdfast_e2e::lab::guest::Guest;
+use holdfast_e2e::lab::net::{self, CLIENT, LAN, MANAGEMENT, ROUTER, SWITCH};
+use holdfast_e2e::lab::sandbox::{WORK, scenario};
+use holdfast_e2e::lab::wait::{seconds, throughout, within};
+use holdfast_e2e::lab::{AGENT, API_SERVER, API_VIPS, BOTH, Lab, OPERATOR, POOL, PROXY, PROXY_TOKEN, Setup, V4};
+use holdfast_e2e::lab::{manual, pods, tools};
+use serde_json::json;
+
+const NODES: [(&str, &str); 3] =
+    [("n1", "active-backup fail_over_mac active"), ("n2", "802.3ad lacp_rate fast"), ("n3", "balance-alb")];
+
+/// Emulation is slow, so nothing here says how long a step may take.
+#[track_caller]
+fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    within(seconds(400), what, || holds().then_some(()));
+}
+
+struct Nodes<'a> {
+    lab: &'a Lab,
+    guest: Guest<'a>,
+}
+
+impl<'a> Nodes<'a> {
+    fn boot(lab: &'a Lab) -> Self {
+        let guest = Guest::boot(&lab.run);
+        assert!(guest.shell("uname -r").starts_with("6.1."));
+        // The bridge `trunk` is the nodes' switch, and its VLAN 100 is the lab's LAN.
+        guest
+            .shell("ip link add trunk up type bridge; ip link add trunk.100 link trunk master lan up type vlan id 100");
+        let nodes = Self { lab, guest };
+        for (node, mode) in NODES {
+            nodes.wire(node, mode);
+            lab.register(node);
+        }
+        let mut operator = lab.confined(SWITCH, OPERATOR);
+        operator.env("KUBECONFIG", lab.kubeconfig(OPERATOR, &lab.token(OPERATOR, "n1")));
+        lab.run.launch(SWITCH, OPERATOR, operator);
+        nodes
+    }
+
+    fn wire(&self, node: &str, mode: &str) {
+        let is_lacp = mode.starts_with("802.3ad");
+        let mut commands =
+            format!("ip netns add {node}; ip -n {node} link add bond0 type bond miimon 100 mode {mode}\n");
+        if is_lacp {
+            commands += &format!("ip link add {node}-lag master trunk up type bond miimon 100 mode {mode}\n");
+        }
+        for port in 0..2 {
+            let controller = if is_lacp { format!("{node}-lag") } else { "trunk".into() };
+            commands += &format!("ip link add {node}-{port} type veth peer name port{port} netns {node}\n");
+            commands += &format!("ip link set {node}-{port} master {controller}; ip link set {node}-{port} up\n");
+            commands += &format!("ip -n {node} link set port{port} master bond0\n");
+        }
+        commands += &format!("ip link add {node}-mgmt master mgmt up type veth peer name mgmt0 netns {node}");
+        self.guest.shell(&commands);
+        let ([v4, v6], router, pod) = (LAN.ips(node), LAN.ips(ROUTER)[0], pods::EVERYWHERE);
+        let links = format!(
+            "link set lo up\nlink set bond0 up\nlink add bond0.100 link bond0 up type vlan id 100\nlink set mgmt0 up\n\
+             addr add {v4}/24 dev bond0.100\naddr add {v6}/64 dev bond0.100 nodad\nroute add default via {router}\n\
+             addr add {}/24 dev mgmt0\nlink add pod0 up type dummy\naddr add {} dev pod0\naddr add {} dev pod0 nodad",
+            MANAGEMENT.ips(node)[0],
+            pod[0],
+            pod[1]
+        );
+        self.on(node, &format!("ip -batch {}", tools::write(&format!("{node}/links"), links)));
+        tools::write(&format!("{node}/pod/index.html"), node);
+        self.on(node, &format!("/busybox httpd -p {} -h {WORK}/{node}/pod >/dev/null 2>&1", pods::PORT));
+    }
+
+    #[track_caller]
+    fn on(&self, node: &str, command: &str) -> String {
+        self.guest.shell(&format!("ip netns exec {node} {command}"))
+    }
+
+    fn launch(&self, node: &str, name: &str, command: &str) {
+        self.guest.shell(&format!(
+            "ip netns exec {node} {command} >>/tmp/{node}-{name}.log 2>&1 &\necho $! >/tmp/{node}-{name}.pid"
+        ));
+    }
+
+    fn signal_agent(&self, node: &str, signal: &str) {
+        self.guest.shell(&format!("kill -{signal} $(cat /tmp/{node}-{AGENT}.pid)"));
+    }
+
+    fn start_agent(&self, node: &str) {
+        let program =
+            std::env::var("HOLDFAST_AGENT").expect("run this test by `make test-kernels`, which builds the agent");
+        let kubeconfig = self.lab.kubeconfig(&format!("{node}/{AGENT}"), &self.lab.token(AGENT, node));
+        self.launch(
+            node,
+            AGENT,
+            &format!("env KUBECONFIG={kubeconfig} /host{program} --node-name {node} --state-dir /tmp/{node}"),
+        );
+    }
+
+    fn serve_web(&self) {
+        for (node, _) in NODES {
+            self.start_agent(node);
+        }
+        self.lab.apply_pool("lan", POOL);
+        self.lab.create_service("web", "");
+        until("both addresses are protected", || BOTH.iter().all(|address| self.lab.standbys(address).len() == 2));
+    }
+
+    /// The nodes whose kernels have Holdfast's copy of the IPv4 address.
+    fn holders(&self) -> Vec<String> {
+        let look = format!(
+            "for node in n1 n2 n3; do if ip -n $node -brief address show lo | grep -q {V4}; then echo $node; fi; done"
+        );
+        self.guest.shell(&look).lines().map(String::from).collect()
+    }
+
+    fn move_to(&self, node: &str) {
+        until(&format!("{node} has it"), || {
+            self.lab.holdfast(&format!("move {V4} {node}")).0 == 0 && self.holders() == [node]
+        });
+    }
+
+    fn answers_pings(&self) -> bool {
+        BOTH.iter().all(|address| net::try_shell(CLIENT, &format!("ping -c 1 -W 2 {address}")).code == Some(0))
+    }
+
+    /// Cuts or mends both of the node's cables. They keep their carrier.
+    fn set_cables(&self, node: &str, state: &str) {
+        let ports = if node == "n2" { "n2-lag".into() } else { format!("{node}-0 {node}-1") };
+        self.guest.shell(&format!("for port in {ports}; do ip link set $port {state}; done"));
+    }
+
+    /// After a cut another node serves, and after its end only one has the address.
+    fn survives_a_cut_of(&self, node: &str) {
+        self.set_cables(node, "nomaster");
+        until("one other node has it", || self.holders().iter().filter(|holder| *holder != node).count() == 1);
+        until("it answers", || self.answers_pings());
+        self.set_cables(node, "master trunk");
+        until("only one node has it", || self.holders().len() == 1);
+        throughout(seconds(5), "only one node has it", || self.holders().len() == 1);
+    }
+}
+
+impl Drop for Nodes<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() && self.lab.run.crashed().is_empty() {
+            eprintln!(
+                "{}",
+                self.guest.try_shell("tail -n 30 /tmp/*.log | cut -c 1-300").unwrap_or_else(|output| output)
+            );
+        }
+    }
+}
+
+fn lab() -> Lab {
+    Setup { nodes: 0, proxy: None, holdfast: false, ..Setup::default() }.start()
+}
+
+#[test]
+fn on_bonds_and_vlans_one_node_has_the_address_also_after_a_bond_fails_over_with_no_api() {
+    scenario(|| {
+        let lab = lab();
+        let nodes = Nodes::boot(&lab);
+        nodes.serve_web();
+        for node in ["n2", "n3"] {
+            nodes.move_to(node);
+            throughout(seconds(10), "it is served with no alarm", || {
+                let assignment = lab.api.assignment(V4);
+                nodes.answers_pings()
+                    && condition(&assignment, "Protected").is_empty()
+                    && assignment["spec"]["holder"] == node
+            });
+            nodes.survives_a_cut_of(node);
+        }
+        assert!(!lab.api.events("web").contains("Duplicate"), "{}", lab.api.events("web"));
+
+        nodes.move_to("n1");
+        lab.run.kill(SWITCH, API_SERVER);
+        let mac = || nodes.on("n1", "cat /sys/class/net/bond0.100/address");
+        let (before, active) = (mac(), nodes.on("n1", "cat /sys/class/net/bond0/bonding/active_slave"));
+        nodes.guest.shell(&format!("ip link set n1-{} down", active.trim().trim_start_matches("port")));
+        until("the bond has another MAC, and one node serves", || {
+            mac() != before && nodes.holders().len() == 1 && nodes.answers_pings()
+        });
+        nodes.survives_a_cut_of("n1");
+    });
+}
+
+#[test]
+fn without_the_load_balancers_module_only_it_is_lost_and_the_module_is_named() {
+    scenario(|| {
+        let (lab, vip) = (lab(), API_VIPS[0]);
+        let nodes = Nodes::boot(&lab);
+        nodes.guest.shell("echo 'install nft_fib_inet /bin/false' >/etc/modprobe.d/missing.conf");
+        lab.api.kubectl("label nodes --all node-role.kubernetes.io/control-plane=");
+        lab.apply_pool("api", &format!("controlPlane: {{addresses: [{vip}], loadBalance: true}}"));
+        nodes.serve_web();
+        let finding = || condition(&lab.api.assignment(vip), "HostsReady");
+        until("the module is named", || finding().contains("lacks nft_fib_inet,"));
+        nodes.move_to("n1");
+        assert!(nodes.on("n1", "nft list set inet holdfast guarded4").contains(V4));
+        nodes.survives_a_cut_of("n1");
+
+        nodes.guest.shell(&format!("rm /etc/modprobe.d/missing.conf; {}", manual::cure(&finding())));
+        until("the load balancer is back", || nodes.on("n1", "nft list table inet holdfast").contains("fib daddr"));
+        until("the module is not named any more", || !finding().contains("nft_fib_inet"));
+    });
+}
+
+#[test]
+fn beside_kube_proxy_in_ipvs_mode_a_restart_moves_nothing_and_a_dead_agent_is_replaced() {
+    scenario(|| {
+        let lab = lab();
+        let nodes = Nodes::boot(&lab);
+        nodes.guest.shell("modprobe -a ip_vs ip_vs_rr nf_conntrack");
+        for (node, _) in NODES {
+            let config = json!({
+                "apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration",
+                "clientConnection": {"kubeconfig": lab.kubeconfig(PROXY, PROXY_TOKEN)}, "hostnameOverride": node,
+                "mode": "ipvs", "ipvs": {"strictARP": true, "syncPeriod": "1h"}, "conntrack": {"maxPerCore": 0},
+            });
+            let config = tools::write(&format!("{node}/proxy.json"), config.to_string());
+            let program = tools::find(PROXY).canonicalize().unwrap();
+            nodes.launch(node, PROXY, &format!("nice -n 19 /host{} --config {config}", program.display()));
+        }
+        nodes.serve_web();
+        for (node, _) in NODES {
+            let rejects = format!("ip netns exec {node} ipset test KUBE-IPVS-IPS {V4}");
+            until("kube-proxy has the address", || nodes.guest.try_shell(&rejects).is_ok());
+        }
+        let answerer =
+            || net::try_shell(CLIENT, &format!("ip neigh flush all; curl --silent --max-time 5 http://{V4}")).out;
+        nodes.move_to("n2");
+        until("the holder forwards", || answerer() == "n2");
+
+        nodes.signal_agent("n2", "TERM");
+        throughout(seconds(3), "no other node takes it", || nodes.holders() == ["n2"]);
+        nodes.start_agent("n2");
+        throughout(seconds(25), "no other node takes it", || nodes.holders() == ["n2"]);
+
+        nodes.signal_agent("n2", "KILL");
+        until("another node forwards", || {
+            let holders = nodes.holders();
+            assert!(holders.len() <= 1, "{holders:?} have it");
+            holders.first().is_some_and(|holder| holder != "n2" && answerer() == *holder)
+        });
+        until("the plan has followed", || nodes.holders() == [text(&lab.api.assignment(V4)["spec"]["holder"])]);
+    });
+}
