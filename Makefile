@@ -1,7 +1,10 @@
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 MACHINE ?= $(shell uname -m)
 ARCH := $(subst x86_64,amd64,$(subst aarch64,arm64,$(MACHINE)))
-IMAGE ?= localhost/holdfast:$(VERSION)
+# `make dist` needs both: the image's name without a tag, and the URL of the repository on GitHub.
+REPOSITORY ?= localhost/holdfast
+PAGE ?=
+IMAGE ?= $(REPOSITORY):$(VERSION)
 TRIPLE := $(MACHINE)-unknown-linux-gnu
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 RELEASE := $(TARGET)/$(TRIPLE)/release
@@ -9,9 +12,12 @@ RELEASE := $(TARGET)/$(TRIPLE)/release
 JOBS ?= $(shell echo $$(($$(nproc) + 2)))
 override CILIUM_DIR := $(abspath $(CILIUM_DIR))
 export CILIUM_DIR
+ifneq ($(MACHINE),$(shell uname -m))
+export CARGO_TARGET_$(shell echo $(TRIPLE) | tr a-z- A-Z_)_LINKER ?= $(MACHINE)-linux-gnu-gcc
+endif
 export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/holdfast/tools/bin
 
-.PHONY: help demo test test-upgrade test-kubeadm test-kernels test-cilium lint simulate replay bench soak image generate tools build release
+.PHONY: help demo test test-upgrade test-kubeadm test-kernels test-cilium lint simulate replay bench soak image dist generate tools build release
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -71,11 +77,19 @@ soak: release ## Run 30 minutes of churn and faults. MINUTES and SEED change it
 	@scripts/tools.sh demo
 	$(RELEASE)/holdfast-lab soak $(MINUTES:%=--minutes %) $(SEED:%=--seed %)
 
+image: PROGRAMS := --bin holdfast-agent --bin holdfast-operator --bin kubectl-holdfast
 image: release ## Write the image, named IMAGE, to target/holdfast-ARCH.tar
 	rm -rf $(RELEASE)/image
 	install -D -t $(RELEASE)/image $(RELEASE)/holdfast-agent $(RELEASE)/holdfast-operator
 	install -m 644 LICENSE $(RELEASE)/image
 	scripts/pack.sh $(RELEASE)/image $(IMAGE) $(ARCH) $(TARGET)/holdfast-$(ARCH).tar
+
+dist: ## Write a release for amd64 and arm64 to target/dist. It needs REPOSITORY, PAGE and Rust's aarch64 target
+	@test -n "$(PAGE)" || { echo "give PAGE=https://github.com/OWNER/NAME and REPOSITORY=REGISTRY/OWNER/NAME" >&2; exit 2; }
+	@scripts/tools.sh release
+	HOLDFAST_PUBLISHED_IMAGE=$(IMAGE) $(MAKE) image MACHINE=x86_64
+	HOLDFAST_PUBLISHED_IMAGE=$(IMAGE) $(MAKE) image MACHINE=aarch64
+	scripts/dist.sh $(TARGET) $(VERSION) $(REPOSITORY) $(PAGE)
 
 generate: tools ## Rewrite the definitions, the API reference and the plain manifests
 	HOLDFAST_GENERATE=1 cargo test --workspace --test generated
@@ -88,4 +102,4 @@ build: ## Build everything for testing
 	cargo build --workspace --all-targets
 
 release: ## Build static programs
-	RUSTFLAGS='-C target-feature=+crt-static' cargo build --release --locked --workspace --target $(TRIPLE)
+	RUSTFLAGS='-C target-feature=+crt-static' cargo build --release --locked --workspace --target $(TRIPLE) $(PROGRAMS)

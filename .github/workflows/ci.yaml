@@ -2,8 +2,8 @@ name: CI
 on:
   push:
     branches: [main]
-    tags: ["v*"]
   pull_request:
+  workflow_call:
 permissions:
   contents: read
 jobs:
@@ -17,20 +17,3 @@ jobs:
     - run: rustup toolchain install 1.95 --component clippy,rustfmt && rustup default 1.95
     # The kubeadm clusters need root.
     - run: sudo --preserve-env env "PATH=$PATH" bash .ci/run
-  image:
-    if: startsWith(github.ref, 'refs/tags/')
-    needs: test
-    strategy:
-      matrix:
-        include:
-        - {arch: amd64, runner: ubuntu-24.04}
-        - {arch: arm64, runner: ubuntu-24.04-arm}
-    runs-on: ${{ matrix.runner }}
-    steps:
-    - uses: actions/checkout@v4
-    - run: rustup toolchain install 1.95 && rustup default 1.95
-    - run: make image
-    - uses: actions/upload-artifact@v4
-      with:
-        name: holdfast-${{ matrix.arch }}
-        path: target/holdfast-${{ matrix.arch }}.tar

@@ -65,6 +65,6 @@ mod tests {
     fn an_object_without_its_essentials_is_refused_with_the_first_cause() {
         let spec = json!({"address": "nowhere", "pool": "lan", "purpose": "Service"});
         let error = read::<VipAssignment>(json!({"metadata": {}, "spec": spec})).unwrap_err();
-        assert!(error.contains("nowhere"), "{error}");
+        assert!(error.contains("invalid IP address"), "{error}");
     }
 }

@@ -8,7 +8,11 @@ use serde_json::{Value, json};
 use super::distribution::{Distribution, directory_for};
 use super::options::Options;
 
-pub const IMAGE: &str = concat!("localhost/holdfast:", env!("CARGO_PKG_VERSION"));
+/// A build for a release knows the name under which its image is published.
+pub const IMAGE: &str = match option_env!("HOLDFAST_PUBLISHED_IMAGE") {
+    Some(image) => image,
+    None => concat!("localhost/holdfast:", env!("CARGO_PKG_VERSION")),
+};
 
 pub fn render(
     mut options: Options,

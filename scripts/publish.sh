@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Pushes the image and the chart that `make dist` has written. The chart goes to charts/holdfast below the image's name.
+# Usage: publish.sh DIST VERSION IMAGE. With PLAIN_HTTP=1 it talks to a registry that has no TLS.
+set -euo pipefail
+dist=$1 version=$2 image=$3
+skopeo copy --all --preserve-digests ${PLAIN_HTTP:+--dest-tls-verify=false} "oci-archive:$dist/holdfast-image.tar" "docker://$image:$version"
+helm push ${PLAIN_HTTP:+--plain-http} "$dist/holdfast-$version.tgz" "oci://$image/charts"
