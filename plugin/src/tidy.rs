@@ -53,7 +53,15 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
             (Service::deserialize(&object)?, object["metadata"]["finalizers"].as_array().cloned().unwrap_or_default());
         // Any cloud's controller uses the same finalizer.
         let was_kube_vips = service.metadata.labels.get("implementation").is_some_and(|name| name == "kube-vip");
-        if !was_kube_vips && condition::find(&service.status.conditions, SERVICE_CONDITION).is_none() {
+        // ServiceLB publishes the nodes' own addresses, and serves only Services with no class.
+        let is_nodes = |ip| nodes.iter().flat_map(Node::ips).any(|own| own == ip);
+        let was_service_lbs = service.spec.load_balancer_class.is_none()
+            && service.published().next().is_some()
+            && service.published().all(is_nodes);
+        if !was_kube_vips
+            && !was_service_lbs
+            && condition::find(&service.status.conditions, SERVICE_CONDITION).is_none()
+        {
             continue;
         }
         let target = || Kind::Service.named(service.name()).within(&service.metadata.namespace);
@@ -65,9 +73,7 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
         if !stale.is_empty() {
             calls.push(target().patch_at(service.version(), json!({"metadata": {"finalizers": rest}})));
         }
-        // ServiceLB publishes the nodes' own addresses. Holdfast does not renumber a Service unasked, so it would wait.
-        let is_nodes = |ip| nodes.iter().flat_map(Node::ips).any(|own| own == ip);
-        if service.published().next().is_some() && service.published().all(is_nodes) {
+        if was_service_lbs {
             steps.push(format!(
                 "remove the nodes' addresses from the status of Service {}, so that it gets a new one",
                 service.key()

@@ -121,7 +121,7 @@ fn a_service_that_servicelb_has_left_gets_an_address_and_can_be_deleted() {
         lab.api.must(Kind::Service.named("traefik").within("default").patch_status_at("", status));
         lab.apply_pool("lan", POOL);
         lab.start_holdfast();
-        lab.await_refusal("traefik", &["192.0.2.1"]);
+        until("it is left to the other load balancer", || lab.api.events("traefik").contains("OtherController"));
 
         lab.api.shell(&manual::blocks_under(PAGE, "k3s", "sh")[1].replace("tidy", "tidy --yes"));
         until("it has an address of the pool", || lab.api.published("traefik") == [V4]);

@@ -130,10 +130,15 @@ fn api_servers_that_listen_only_on_their_nodes_addresses_get_the_address_too() {
 fn each_reverse_path_filter_that_drops_a_pools_traffic_is_named_and_its_cure_works() {
     scenario(|| {
         let lab = Setup { dmz: true, ..Setup::default() }.start();
+        // A macvlan stands for a VLAN, which this kernel may lack.
+        for node in &lab.nodes {
+            net::ip(node, "addr flush dev eth1\nlink add eth1.100 link eth1 type macvlan");
+            DMZ.configure(node, "eth1.100");
+        }
         let ([v4, v6], [router4, router6]) = (DMZ_VIPS, DMZ.ips(ROUTER));
         lab.apply_pool(
             "dmz",
-            &format!("addresses: [{v4}, '{v6}'], interface: eth1, gateways: [{router4}, '{router6}']"),
+            &format!("addresses: [{v4}, '{v6}'], interface: eth1.100, gateways: [{router4}, '{router6}']"),
         );
         lab.create_service("dmz", "");
         lab.await_proxies(&DMZ_VIPS);
@@ -163,11 +168,11 @@ fn each_reverse_path_filter_that_drops_a_pools_traffic_is_named_and_its_cure_wor
 
         // As on a VLAN that is there only for the pool.
         for node in &lab.nodes {
-            net::ip(node, "addr flush dev eth1 scope global");
+            net::ip(node, "addr flush dev eth1.100 scope global");
         }
         mend(v4, "has no IPv4 address there", &run);
         for node in &lab.nodes {
-            net::ip(node, "addr flush dev eth1");
+            net::ip(node, "addr flush dev eth1.100");
         }
         throughout(seconds(5), "no ping is said to be blocked", || {
             condition(&lab.api.assignment(v4), "Protected").is_empty()

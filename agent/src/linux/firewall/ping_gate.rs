@@ -26,8 +26,9 @@ const TABLE: Table = Table { family: libc::NFPROTO_INET, name: "holdfast-ipvs" }
 const RAW: i32 = -300;
 const ALIVE: &str = "alive";
 const RENEW_EVERY: Duration = Duration::from_millis(500);
-/// Longer than an address that was renewed just before the next renewal of this set can last.
-const ALIVE_FOR: Duration = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(1));
+/// Longer than any address can last. It may have been renewed just before this set was due, and the kernel's timers for
+/// such a span can be two seconds late.
+const ALIVE_FOR: Duration = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(3));
 
 pub struct PingGate {
     pub table: ManagedTable,
