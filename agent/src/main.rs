@@ -45,14 +45,14 @@ enum Command {
     Bootstrap(static_pod::Options),
     /// Print the static pod that runs `bootstrap`
     Manifest {
-        #[command(flatten)]
-        options: static_pod::Options,
         /// The kind of cluster, which decides the credentials, the open ports and the form of the output
         #[arg(long, value_enum, default_value = "kubeadm")]
         distribution: Distribution,
         /// The image to run
         #[arg(long, default_value = manifest::IMAGE)]
         image: String,
+        #[command(flatten)]
+        options: static_pod::Options,
     },
     /// Remove Holdfast's addresses, routes and nftables tables from this machine. Stop its agent first
     Clean,

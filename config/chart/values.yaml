@@ -1,6 +1,6 @@
 # Default: the release's namespace. If that is `default`, or if the release has made holdfast-system, it is holdfast-system.
 namespaceOverride: ""
-# Whether the chart makes the namespace. Default: only holdfast-system, and only if nothing else makes it.
+# Whether the chart makes the namespace. By default it makes holdfast-system if that does not exist, and no other.
 createNamespace:
 # Labels for every object.
 commonLabels: {}
@@ -23,6 +23,7 @@ monitoring:
   labels: {}
 
 image:
+  # Without a tag.
   repository: localhost/holdfast
   # Default: the chart's appVersion.
   tag: ""
@@ -81,7 +82,7 @@ agent:
   # Whether agents may read the Secrets of their namespace, which BGP passwords need. Default: yes, except in kube-system.
   readSecrets:
   nodeSelector: {}
-  # Default: every taint is tolerated.
+  # With none, every taint is tolerated. If you list any, include those of your control-plane nodes.
   tolerations: []
   affinity: {}
   priorityClassName: system-node-critical
@@ -90,7 +91,8 @@ agent:
   podAnnotations: {}
   podLabels: {}
   podSecurityContext: {}
-  # Each field replaces that of the container's own security context, whose SELinux type is spc_t.
+  # Each field replaces that of the container's own security context. That is root, with only NET_ADMIN and NET_RAW, and
+  # the SELinux type spc_t.
   securityContext: {}
   # Set no CPU limit: a throttled agent is slow to take over.
   resources:

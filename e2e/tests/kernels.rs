@@ -1,7 +1,6 @@
 //! The real agent on Debian's 6.1 kernel, by `make test-kernels`. The three nodes are namespaces in one emulated machine.
 //! Each is on VLAN 100 over a bond: n1's is active-backup with `fail_over_mac`, n2's is LACP and n3's is balance-alb.
 
-use holdfast_cluster::call::Kind;
 use holdfast_e2e::lab::api::{condition, text};
 use holdfast_e2e::lab::guest::Guest;
 use holdfast_e2e::lab::net::{self, CLIENT, LAN, MANAGEMENT, ROUTER, SWITCH};

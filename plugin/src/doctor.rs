@@ -110,6 +110,13 @@ fn address(assignment: &VipAssignment) -> Vec<Finding> {
 pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
     let snapshot = Snapshot::take(access).await?;
     let mut findings = nodes(&snapshot, &access.ours(Kind::Report).await?, &access.home);
+    let scheduling = snapshot.scheduling(access).await?;
+    for node in snapshot.nodes.iter().map(|node| node.name()).filter(|node| snapshot.leases.has_agent(node)) {
+        let observers = scheduling.unanswered_by(node).join(" and ");
+        let message =
+            format!("it does not answer {observers} on their link: check the cables, the switch ports and the VLAN");
+        findings.extend((!observers.is_empty()).then(|| finding("LinkSilent", format!("node {node}"), message)));
+    }
     if !snapshot.leases.has_operator {
         findings.push(finding(
             "NoOperator",

@@ -205,8 +205,9 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
     } else {
         let key = format!("{namespace}/{name}");
         let service = snapshot.services.iter().find(|service| service.key() == key);
-        let service =
-            service.with_context(|| format!("{key} is neither an address nor a Service of type LoadBalancer"))?;
+        let service = service.with_context(|| {
+            format!("{key} is neither an address nor a Service of type LoadBalancer. For a node, write node/NAME")
+        })?;
         let (ready, summary) = summarise(access, &snapshot, service).await;
         let owned = snapshot.assignments.iter().filter(|found| found.spec.services().contains(&key)).collect();
         (

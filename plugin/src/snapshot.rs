@@ -113,10 +113,20 @@ impl Scheduling {
     pub fn objections(&self, spec: &VipAssignmentSpec) -> Vec<(&str, Option<&'static str>)> {
         // By then the grace periods are over that the operator gives to what it has only just seen.
         let Some(constraints) = Constraints::of(&self.0, spec, AGENT_LEASE) else { return Vec::new() };
-        self.0
-            .nodes
-            .registered()
-            .map(|(name, _)| (name, constraints.check_new(name).map(Unschedulable::text)))
-            .collect()
+        let cut_off =
+            |name| (!self.unanswered_by(name).is_empty()).then_some("other nodes get no answer from it on their link");
+        let objection = |name| constraints.check_new(name).map(Unschedulable::text).or_else(|| cut_off(name));
+        self.0.nodes.registered().map(|(name, _)| (name, objection(name))).collect()
+    }
+
+    /// The nodes that find this one silent. One that more nodes find silent than this one is itself cut off, and is left out.
+    pub fn unanswered_by<'a>(&'a self, node: &'a str) -> Vec<&'a str> {
+        let listers = |node: &'a str| {
+            let observers = self.0.nodes.observers(node);
+            observers
+                .filter(move |(_, report)| report.silent_nodes.iter().any(|silent| silent == node))
+                .map(|(name, _)| name)
+        };
+        listers(node).filter(|observer| listers(observer).count() <= listers(node).count()).collect()
     }
 }

@@ -22,7 +22,7 @@ pub enum Distribution {
     K3s,
     /// A patch for the control plane's machine configuration
     Talos,
-    /// A patch for a KubeadmControlPlane
+    /// An entry to add to the `files` of a KubeadmControlPlane
     ClusterApi,
 }
 

@@ -76,7 +76,7 @@ securityContext:
 {{- with (index . 0).Values.image.pullSecrets }}
 imagePullSecrets:
 {{- range . }}
-- name: {{ . | quote }}
+- name: {{ if kindIs "map" . }}{{ .name | quote }}{{ else }}{{ . | quote }}{{ end }}
 {{- end }}
 {{- end }}
 {{- end }}

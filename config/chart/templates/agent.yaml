@@ -44,4 +44,9 @@ spec:
             "seccompProfile" (dict "type" "RuntimeDefault")
             "seLinuxOptions" (dict "type" "spc_t" "level" "s0")
             "capabilities" (dict "drop" (list "ALL") "add" (list "NET_ADMIN" "NET_RAW")) }}
-          {{- include "holdfast.securityContext" (list $context .Values.agent.securityContext) | nindent 10 }}
+          {{- $context = include "holdfast.securityContext" (list $context .Values.agent.securityContext) | fromYaml }}
+          {{- $added := dig "capabilities" "add" list $context }}
+          {{- if or $context.runAsNonRoot (not (or $context.privileged (and (has "NET_ADMIN" $added) (has "NET_RAW" $added)))) }}
+            {{- fail "agent.securityContext: the agent must run as root, with NET_ADMIN and NET_RAW in capabilities.add" }}
+          {{- end }}
+          {{- toYaml $context | nindent 10 }}

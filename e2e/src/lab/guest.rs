@@ -1,8 +1,8 @@
 //! A machine with Debian's 6.1 kernel, under qemu's emulation. It is on the LAN and the management network, has no disk, and
 //! reads this machine's programs through a read-only share. `e2e/kernels/init` is its first process.
 
-use std::io::{Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 
 use crate::lab::net::{self, LAN, MANAGEMENT, SWITCH};
 use crate::lab::processes::Processes;
@@ -11,7 +11,7 @@ use crate::lab::{tools, wait};
 
 /// Where the guest runs whatever it is sent. It is reachable only inside the sandbox.
 const SHELL: &str = "198.51.100.200:23";
-const SUCCESS: &str = "the commands have succeeded\n";
+const END: &str = "exit-status=";
 
 pub struct Guest<'a>(&'a Processes);
 
@@ -60,15 +60,24 @@ impl<'a> Guest<'a> {
         assert!(self.0.crashed().is_empty(), "a program has ended: {:?}", self.0.crashed());
         let exchange = || {
             let mut stream = TcpStream::connect_timeout(&SHELL.parse().unwrap(), wait::seconds(2))?;
-            stream.write_all(
-                format!("exec 2>&1; set -e\n{{\n{commands}\n}} </dev/null\nprintf '{SUCCESS}'").as_bytes(),
-            )?;
-            stream.shutdown(Shutdown::Write)?;
+            stream.set_read_timeout(Some(wait::seconds(120)))?;
+            let script =
+                format!("exec 2>&1; set -e; trap 'echo; echo {END}$?' EXIT\n{{\n{commands}\n}} </dev/null\nexit\n");
+            stream.write_all(script.as_bytes())?;
             let mut output = String::new();
-            stream.read_to_string(&mut output).map(|_| output)
+            // A program that the commands leave running may keep the connection open.
+            for line in BufReader::new(stream).lines() {
+                match line?.as_str() {
+                    end if end.starts_with(END) => {
+                        return Ok(if end == format!("{END}0") { Ok(output) } else { Err(output) });
+                    }
+                    "" => {}
+                    line => output += &format!("{line}\n"),
+                }
+            }
+            Ok(Err(output))
         };
-        let output = exchange().map_err(|error| error.to_string())?;
-        output.strip_suffix(SUCCESS).map(String::from).ok_or(output)
+        exchange().map_err(|error: std::io::Error| error.to_string())?
     }
 
     #[track_caller]

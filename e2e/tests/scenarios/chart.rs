@@ -79,6 +79,16 @@ fn it_installs_into_any_namespace_with_the_usual_values_and_as_a_subchart() {
             lab.api.shell(&format!("promtool check rules {}", tools::write("rules.json", rules)));
             lab.api.shell(&format!("{helm} uninstall vips -n {namespace}"));
 
+            for (mistake, cause) in [
+                ("agent.securityContext.capabilities.drop={ALL}", "NET_ADMIN"),
+                ("agent.securityContext.runAsNonRoot=true", "root"),
+                ("image.repository=example.org:5000/holdfast:1", "repository"),
+                ("apiServer.host=https://192.0.2.40", "host"),
+            ] {
+                let said = lab.api.shell(&format!("! {helm} install vips config/chart --set '{mistake}' 2>&1"));
+                assert!(said.contains(cause), "{mistake}: {said}");
+            }
+
             // The arguments, where the pods are, and whether agents may read Secrets there.
             for (arguments, namespace, reads_secrets) in [
                 ("config/chart -n holdfast-system".to_owned(), "holdfast-system", "yes"),

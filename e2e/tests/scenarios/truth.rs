@@ -124,3 +124,19 @@ fn a_read_only_state_directory_is_named_as_the_cause() {
         lab.await_holdfast("doctor", 0, &[]);
     });
 }
+
+#[test]
+fn a_standby_that_is_cut_off_is_named_and_no_address_is_moved_to_it() {
+    scenario(|| {
+        let lab = without_proxy();
+        let holder = lab.serve_web("");
+        let standby = lab.standbys(V4).remove(0);
+        lab.await_holdfast("doctor", 0, &[]);
+        LAN.cut(&standby);
+        lab.await_holdfast("doctor", 3, &[&format!("node {standby} (LinkSilent): it does not answer {holder}")]);
+        lab.await_holdfast(&format!("move {V4} {standby}"), 1, &["no answer from it"]);
+        LAN.mend(&standby);
+        lab.await_holdfast("doctor", 0, &[]);
+        assert_eq!(lab.settled(&BOTH), holder);
+    });
+}
