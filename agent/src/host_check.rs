@@ -147,7 +147,9 @@ mod tests {
     #[test]
     fn each_setting_that_is_in_the_way_is_found_with_its_cure() {
         use Affected::*;
-        let cases: [(Edit, Option<(Affected, bool, &str)>); 17] = [
+        // The finding is given as what it affects, whether it blocks traffic, and a part of its cure.
+        type Case = (Edit, Option<(Affected, bool, &'static str)>);
+        let cases: [Case; 17] = [
             (|_, _, _| {}, None),
             (|settings, _, _| rp_filter(settings, 2), None),
             (|settings, _, _| rp_filter(settings, 1), Some((Gateway, true, "conf/eth0/rp_filter=2"))),

@@ -67,7 +67,8 @@ mod tests {
         use CiliumAgent::{Absent as NoCilium, Running, Stopped};
         let nothing = NoEndpoint(None);
         // The checks come 10 s apart.
-        let cases: [(&str, &[(ProxyCheck, CiliumAgent)], ServiceProxy); 10] = [
+        type Case = (&'static str, &'static [(ProxyCheck, CiliumAgent)], ServiceProxy);
+        let cases: [Case; 10] = [
             ("kube-proxy", &[(Passed, NoCilium)], ServiceProxy::KubeProxy),
             ("it fails once", &[(Passed, NoCilium), (Failed, NoCilium)], ServiceProxy::KubeProxy),
             ("it fails twice", &[(Passed, Running), (Failed, Running), (Failed, Running)], ServiceProxy::Failing),
