@@ -67,7 +67,7 @@ mod tests {
         use CiliumAgent::{Absent as NoCilium, Running, Stopped};
         let nothing = NoEndpoint(None);
         // The checks come 10 s apart.
-        type Case = (&'static str, &'static [(ProxyCheck, CiliumAgent)], ServiceProxy);
+        type Case<'a> = (&'a str, &'a [(ProxyCheck, CiliumAgent)], ServiceProxy);
         let cases: [Case; 10] = [
             ("kube-proxy", &[(Passed, NoCilium)], ServiceProxy::KubeProxy),
             ("it fails once", &[(Passed, NoCilium), (Failed, NoCilium)], ServiceProxy::KubeProxy),
