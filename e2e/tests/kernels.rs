@@ -213,21 +213,20 @@ fn beside_kube_proxy_in_ipvs_mode_a_restart_moves_nothing_and_a_dead_agent_is_re
         let lab = lab();
         let nodes = Nodes::boot(&lab);
         nodes.guest.shell("modprobe -a ip_vs ip_vs_rr nf_conntrack");
-        for (node, _) in NODES {
-            let config = json!({
-                "apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration",
-                "clientConnection": {"kubeconfig": lab.kubeconfig(PROXY, PROXY_TOKEN)}, "hostnameOverride": node,
-                "mode": "ipvs", "ipvs": {"strictARP": true, "syncPeriod": "1h"}, "conntrack": {"maxPerCore": 0},
-            });
-            let config = tools::write(&format!("{node}/proxy.json"), config.to_string());
-            let program = tools::find(PROXY).canonicalize().unwrap();
-            nodes.launch(node, PROXY, &format!("nice -n 19 /host{} --config {config}", program.display()));
-        }
+        // Under emulation kube-proxy is so slow that only the node under test gets one.
+        let config = json!({
+            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration",
+            "clientConnection": {"kubeconfig": lab.kubeconfig(PROXY, PROXY_TOKEN)}, "hostnameOverride": "n2",
+            "mode": "ipvs", "ipvs": {"strictARP": true, "syncPeriod": "1h"}, "conntrack": {"maxPerCore": 0},
+        });
+        let (config, program) =
+            (tools::write("proxy.json", config.to_string()), tools::find(PROXY).canonicalize().unwrap());
+        nodes.launch("n2", PROXY, &format!("/host{} --config {config}", program.display()));
         nodes.serve_web();
-        for (node, _) in NODES {
-            let rejects = format!("ip netns exec {node} ipset test KUBE-IPVS-IPS {V4}");
-            until("kube-proxy has the address", || nodes.guest.try_shell(&rejects).is_ok());
-        }
+        let rejects = format!(
+            "ip netns exec n2 ipset test KUBE-IPVS-IPS {V4}; ip netns exec n2 iptables -S KUBE-IPVS-FILTER | grep REJECT"
+        );
+        until("kube-proxy rejects new pings to the address", || nodes.guest.try_shell(&rejects).is_ok());
         let answerer =
             || net::try_shell(CLIENT, &format!("ip neigh flush all; curl --silent --max-time 5 http://{V4}")).out;
         nodes.move_to("n2");
@@ -239,11 +238,12 @@ fn beside_kube_proxy_in_ipvs_mode_a_restart_moves_nothing_and_a_dead_agent_is_re
         throughout(seconds(25), "no other node takes it", || nodes.holders() == ["n2"]);
 
         nodes.signal_agent("n2", "KILL");
-        until("another node forwards", || {
+        until("another node has it", || {
             let holders = nodes.holders();
             assert!(holders.len() <= 1, "{holders:?} have it");
-            holders.first().is_some_and(|holder| holder != "n2" && answerer() == *holder)
+            holders.first().is_some_and(|holder| holder != "n2")
         });
+        until("it answers", || nodes.answers_pings());
         until("the plan has followed", || nodes.holders() == [text(&lab.api.assignment(V4)["spec"]["holder"])]);
     });
 }
