@@ -6,7 +6,7 @@ use holdfast_cluster::call::{Call, Failure, Kind, Reply, difference, parse};
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_crds::timing::{AGENT_LEASE, AGENT_RENEWAL};
 use holdfast_crds::{VipNode, VipNodeSpec, names};
-use serde_json::json;
+use serde_json::{Value, json};
 
 #[derive(Default)]
 pub struct Lease {
@@ -100,6 +100,34 @@ impl VipNodeWriter {
 }
 
 fn only_lacks_fields(kept: &VipNodeSpec, sent: &VipNodeSpec) -> bool {
-    let removed = difference(sent, kept);
-    removed.as_object().is_some_and(|fields| fields.iter().all(|(name, value)| value.is_null() && name != "links"))
+    kept.links.len() == sent.links.len() && is_part_of(&json!(kept), &json!(sent))
+}
+
+/// Whether `part` is `whole` with some fields left out, at any depth.
+fn is_part_of(part: &Value, whole: &Value) -> bool {
+    match (part, whole) {
+        (Value::Object(fields), _) => fields.iter().all(|(name, value)| is_part_of(value, &whole[name])),
+        (Value::Array(items), Value::Array(all)) => {
+            items.len() == all.len() && items.iter().zip(all).all(|(item, whole)| is_part_of(item, whole))
+        }
+        _ => part == whole,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_crds::{Family, Link};
+
+    use super::*;
+    use crate::model::fixture::link;
+
+    #[test]
+    fn a_write_is_final_if_an_older_definition_has_only_dropped_fields_of_it() {
+        let with_links = |links| VipNodeSpec { links, ..VipNodeSpec::default() };
+        let routed = Link { default_routes: vec![Family::IPv4], ..link(1) };
+        let sent = VipNodeSpec { label_error: Some("no".into()), ..with_links(vec![routed.clone()]) };
+        for (kept, is_final) in [(vec![routed], true), (vec![link(1)], true), (vec![link(2)], false), (vec![], false)] {
+            assert_eq!(only_lacks_fields(&with_links(kept.clone()), &sent), is_final, "{kept:?}");
+        }
+    }
 }
