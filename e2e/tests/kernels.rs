@@ -28,6 +28,8 @@ impl<'a> Nodes<'a> {
     fn boot(lab: &'a Lab) -> Self {
         let guest = Guest::boot(&lab.run);
         assert!(guest.shell("uname -r").starts_with("6.1."));
+        // Under emulation, loading one takes so long that an agent which waits for it would miss its deadlines.
+        guest.shell("modprobe -a nf_tables nft_ct nft_chain_nat nft_nat nft_masq nft_numgen");
         // The bridge `trunk` is the nodes' switch, and its VLAN 100 is the lab's LAN.
         guest
             .shell("ip link add trunk up type bridge; ip link add trunk.100 link trunk master lan up type vlan id 100");
