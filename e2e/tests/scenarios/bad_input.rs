@@ -34,11 +34,12 @@ fn a_bad_entry_is_refused_or_quoted_and_disturbs_nothing() {
             ("192.0.2.0/33", "0 to 32"),
             ("127.0.0.5", "loopback"),
             ("ff02::5", "multicast"),
-            ("198.18.5.5", "on no subnet"),
         ] {
             lab.apply_pool("lan", &format!(r#"addresses: [192.0.2.64/27, "2001:db8::100/120", "{entry}"]"#));
             lab.await_condition(Kind::Pool, "lan", "Ready", &["False", entry, cause]);
         }
+        lab.apply_pool("lan", r#"addresses: [192.0.2.64/27, "2001:db8::100/120", 198.18.5.5]"#);
+        lab.await_condition(Kind::Pool, "lan", "Ready", &["True", "198.18.5.5 is on no node's subnet"]);
         let many = vec!["192.0.2.9"; 2000].join(",");
         for (fields, cause) in [
             ("", "must name an address"),
