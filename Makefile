@@ -42,6 +42,7 @@ test-kubeadm: build image ## Test on real kubeadm clusters in namespaces. It nee
 	@scripts/tools.sh kubeadm
 	HOLDFAST_IMAGE=$(abspath $(TARGET)/holdfast-$(ARCH).tar) cargo test --workspace --test kubeadm -- --test-threads 1 $(ONLY)
 
+test-kernels: PROGRAMS := --bin holdfast-agent
 test-kernels: release ## Test on Debian's 6.1 kernel under qemu, with bonds, VLANs and IPVS. It needs Debian 12 on amd64
 	@scripts/tools.sh demo kernels
 	cargo build --workspace
@@ -77,7 +78,8 @@ soak: release ## Run 30 minutes of churn and faults. MINUTES and SEED change it
 	@scripts/tools.sh demo
 	$(RELEASE)/holdfast-lab soak $(MINUTES:%=--minutes %) $(SEED:%=--seed %)
 
-image: PROGRAMS := --bin holdfast-agent --bin holdfast-operator --bin kubectl-holdfast
+# Linking a program takes minutes, so only those that are needed are built.
+image: PROGRAMS := --bin holdfast-agent --bin holdfast-operator
 image: release ## Write the image, named IMAGE, to target/holdfast-ARCH.tar
 	rm -rf $(RELEASE)/image
 	install -D -t $(RELEASE)/image $(RELEASE)/holdfast-agent $(RELEASE)/holdfast-operator
@@ -87,8 +89,10 @@ image: release ## Write the image, named IMAGE, to target/holdfast-ARCH.tar
 dist: ## Write a release for amd64 and arm64 to target/dist. It needs REPOSITORY, PAGE and Rust's aarch64 target
 	@test -n "$(PAGE)" || { echo "give PAGE=https://github.com/OWNER/NAME and REPOSITORY=REGISTRY/OWNER/NAME" >&2; exit 2; }
 	@scripts/tools.sh release
-	HOLDFAST_PUBLISHED_IMAGE=$(IMAGE) $(MAKE) image MACHINE=x86_64
-	HOLDFAST_PUBLISHED_IMAGE=$(IMAGE) $(MAKE) image MACHINE=aarch64
+	for machine in x86_64 aarch64; do \
+		HOLDFAST_PUBLISHED_IMAGE=$(IMAGE) $(MAKE) image MACHINE=$$machine \
+			PROGRAMS='--bin holdfast-agent --bin holdfast-operator --bin kubectl-holdfast' || exit; \
+	done
 	scripts/dist.sh $(TARGET) $(VERSION) $(REPOSITORY) $(PAGE)
 
 generate: tools ## Rewrite the definitions, the API reference and the plain manifests
