@@ -9,7 +9,7 @@ TRIPLE := $(MACHINE)-unknown-linux-gnu
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 RELEASE := $(TARGET)/$(TRIPLE)/release
 # Scenarios mostly wait, so more run at once than there are cores.
-JOBS ?= $(shell echo $$(($$(nproc) + 2)))
+JOBS ?= $(shell echo $$(($$(nproc) + 1)))
 override CILIUM_DIR := $(abspath $(CILIUM_DIR))
 export CILIUM_DIR
 ifneq ($(MACHINE),$(shell uname -m))
