@@ -418,6 +418,12 @@ fn sick_cluster() -> Vec<(&'static str, Schedule)> {
     let wave = |fault: fn(usize) -> Fault| [(0, 45_000, fault(A)), (0, 46_500, fault(B)), (0, 48_000, fault(C))];
     let reversed = [(0, 48_000, NotReady(A)), (0, 46_500, NotReady(B)), (0, 45_000, NotReady(C))];
     let standbys_throttled = [(0, 200_000, Throttled(B)), (0, 200_000, Throttled(C)), (180_000, 30_000, Cut(A))];
+    let late_agents = [
+        (0, 20_000, ApiDown),
+        (1, 26_000, NoApi(Agent(A))),
+        (1, 26_000, NoApi(Agent(B))),
+        (1, 26_000, NoApi(Agent(C))),
+    ];
     let control_plane = Shape { services: 0, control_plane: true, ..usual };
     vec![
         ("every agent is throttled for 45 s", sequence(many, &wave(Throttled), &steady)),
@@ -432,6 +438,10 @@ fn sick_cluster() -> Vec<(&'static str, Schedule)> {
         (
             "the agents' Leases are refused",
             sequence(many, &[(0, 90_000, LeasesRefused)], &[&steady[..], &[ReadyAt(80_000, true)]].concat()),
+        ),
+        (
+            "the agents reach the API a little later than the operator after an outage",
+            sequence(usual, &late_agents, &[ReadyAt(25_000, true)]),
         ),
         ("every Node goes NotReady, and they return one by one", sequence(many, &reversed, &steady)),
         ("A alone goes NotReady", sequence(usual, &[(0, 20_000, NotReady(A))], &[HeldAt(9000, A), EndsOn(B)])),
