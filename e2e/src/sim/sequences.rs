@@ -136,6 +136,14 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
             sequence(usual, &[(0, 150_000, NoApi(Agent(B))), (100, 140_000, ServiceDeleted(0))], &[]),
         ),
         (
+            "B misses the address's end, and is back on the wire long after it",
+            sequence(
+                usual,
+                &[(0, 55_000, NoApi(Agent(B))), (0, 45_000, Cut(B)), (100, 60_000, ServiceDeleted(0))],
+                &[],
+            ),
+        ),
+        (
             "B misses the address's end on the wire too",
             sequence(usual, &[(0, 20_000, NoApi(Agent(B))), (0, 2000, Cut(B)), (100, 30_000, ServiceDeleted(0))], &[]),
         ),
@@ -294,6 +302,10 @@ fn neighbours() -> Vec<(&'static str, Schedule)> {
     vec![
         ("a host answers for a new address after 40 ms", sequence(usual, &[(0, 9000, Occupied(40))], &[])),
         ("a host answers for a new address after 500 ms", sequence(usual, &[(0, 9000, Occupied(500))], &[])),
+        (
+            "that host has been there for two seconds when the address is given out",
+            sequence(usual, &[(0, 9000, Occupied(500)), (500, 1500, ApiDown)], &[]),
+        ),
         ("a host has a new address that is to be routed", sequence(routed, &[(0, 9000, Occupied(300))], &[])),
         (
             "the same, and B cannot hear that host",
@@ -386,6 +398,7 @@ fn old_plans() -> Vec<(&'static str, Schedule)> {
 fn bad_links() -> Vec<(&'static str, Schedule)> {
     let usual = Shape::default();
     let slow = (0, 9000, SlowWire(48));
+    let blips: Vec<_> = (0..24).map(|number| (1000 * number, 400, Cut([A, B, C][number as usize % 3]))).collect();
     let flaps: Vec<_> = (0..12).map(|number| (5000 * number, 1500, Cut(A))).collect();
     vec![
         (
@@ -404,6 +417,7 @@ fn bad_links() -> Vec<(&'static str, Schedule)> {
             "frames take 48 ms, and A hears nothing for a moment",
             sequence(usual, &[slow, (500, 1200, Deaf(A)), (2900, 3000, Crashed(B))], &[]),
         ),
+        ("each node's link in turn fails for 400 ms", sequence(usual, &blips, &[ClaimsAtMost(8)])),
         ("round trips take up to 300 ms", sequence(usual, &[(0, 45_000, SlowWire(150))], &[ClaimsAtMost(5)])),
         (
             "A's link fails every five seconds for a minute, in a pool that rebalances",
