@@ -28,6 +28,14 @@ fn random_schedules_keep_the_promises() {
     }
 }
 
+/// These depend on the exact delays that their seeds give.
+#[test]
+fn schedules_that_once_failed_keep_the_promises() {
+    for schedule in include_str!("schedules.jsonl").lines() {
+        assert_eq!(sim::run(&serde_json::from_str(schedule).unwrap(), Safeguards::ALL, false), Ok(()), "{schedule}");
+    }
+}
+
 #[test]
 fn without_any_one_safety_rule_some_sequence_fails() {
     let mut toothless = Safeguard::EACH.to_vec();

@@ -74,8 +74,16 @@ impl NodeReconciler {
     }
 
     /// A restore of etcd brings old versions back, together with the labels that were removed after them.
-    pub fn forget_fences(&mut self) {
+    /// A fence that has not ended yet vouches for no version either, so its addresses ask again.
+    pub fn forget_fences(&mut self, cx: &mut Context) {
         self.fenced.clear();
+        for fence in self.fences.values_mut() {
+            let under_way =
+                fence.under_way.iter_mut().filter_map(|(address, version)| version.take().map(|_| *address));
+            for address in std::mem::take(&mut fence.waiting).into_keys().chain(under_way) {
+                cx.queue.push(Key::Address(address), Priority::Urgent);
+            }
+        }
     }
 
     /// The assignment is gone.

@@ -231,7 +231,7 @@ impl AssignmentReconciler {
 
     pub fn observe(&mut self, cx: &mut Context, nodes: &mut NodeReconciler, change: Change<VipAssignment>) {
         if matches!(change, Change::Listed(_)) {
-            nodes.forget_fences();
+            nodes.forget_fences(cx);
         }
         for (address, assignment) in watch::updates(cx, change) {
             if let Some((old, new)) = cx.cache.assignments.stored(address).zip(assignment.as_ref()) {
