@@ -38,7 +38,7 @@ spec:
         hostPath: {path: /var/lib/holdfast, type: DirectoryOrCreate}
       containers:
       - name: agent
-        command: [/holdfast-agent, --state-dir=/state, "--cilium-health=127.0.0.1:9879", "--proxy-health=auto"]
+        command: [/holdfast-agent, --state-dir=/state, "--cilium-health=127.0.0.1:9879", "--proxy-health=auto", "--replication-port=9643"]
         image: localhost/holdfast:0.1.0
         imagePullPolicy: IfNotPresent
         ports:

@@ -21,7 +21,7 @@ use crate::linux::firewall::AGENT_TABLE;
 use crate::linux::host::Host;
 use crate::linux::local_checks::{self, ProxyEndpoint};
 use crate::linux::locks::FileLocks;
-use crate::linux::state;
+use crate::linux::{state, tracker};
 use crate::model::failures::FailureLog;
 
 /// Changes that are waiting are taken together.
@@ -61,11 +61,13 @@ pub async fn run(
     listen: SocketAddr,
     cilium_health: SocketAddr,
     proxy_health: ProxyEndpoint,
+    replication_port: u16,
 ) -> anyhow::Result<()> {
     state::create_dir(&state_dir)?;
     let cluster = Cluster::new("holdfast-agent", namespace).await?;
     let when_refused = "the agent's ServiceAccount may not get /readyz: apply Holdfast's RBAC again";
     let mut host = Host::open(AGENT_TABLE, Access { config: cluster.config.clone(), when_refused }).await?;
+    host.tracker.options = tracker::Options { state_dir: state_dir.clone(), port: replication_port };
     let mut stop = std::pin::pin!(stop_signal()?);
     let mut inputs = watches(&cluster, &node).ready_chunks(INPUTS_PER_TURN);
     let mut secrets = cluster.watch(Kind::Secret, Scope::default().within(&cluster.namespace));

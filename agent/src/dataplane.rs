@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use holdfast_crds::{Address, Family, Port, VipAssignmentSpec};
 
+use crate::model::care::Care;
 use crate::model::network::{LinkId, Network, Placement};
 
 /// Each gateway needs one of the packet marks that four bits can hold.
@@ -26,6 +27,7 @@ pub enum Command {
     Disown(Address),
     SetFilter(Address, Option<PortFilter>),
     SetLayout(Layout),
+    SetCare(Address, Option<Care>),
     /// Replace the nftables rules of the last process. Until this command they stay as they are.
     TakeOverRules,
     SetRoutes(Vec<Gateway>),
@@ -205,6 +207,10 @@ impl Dataplane {
             self.host_addresses.remove(&address);
             self.commands.push_back(Command::SetFilter(address, None));
         }
+    }
+
+    pub fn care_for(&mut self, address: Address, care: Option<Care>) {
+        self.commands.push_back(Command::SetCare(address, care));
     }
 
     pub fn add(&mut self, placement: Placement) {

@@ -24,6 +24,7 @@ pub fn findings(settings: &HostSettings, network: &Network) -> Vec<HostFinding> 
     if settings.links.values().any(|link| link.answers_all_arp) {
         findings.extend(stray_arp(settings, network));
     }
+    findings.extend(keeping_connections(settings, network));
     findings.truncate(LIMIT);
     findings
 }
@@ -51,6 +52,40 @@ fn balancing(settings: &HostSettings) -> Vec<HostFinding> {
                 "the firewall's chain {chain} in table {table} drops forwarded packets, {NOT_BALANCED}: run `{cure}`"
             ),
         );
+    }
+    findings
+}
+
+fn keeping_connections(settings: &HostSettings, network: &Network) -> Vec<HostFinding> {
+    let mut findings = Vec::new();
+    if let Some(error) = &settings.care_error {
+        let modules =
+            "nft_dup_ipv4 nft_dup_ipv6 nft_reject_ipv4 nft_reject_ipv6 nft_fib_ipv4 nft_fib_ipv6 nft_nat nft_chain_nat";
+        let message =
+            format!("the kernel refuses the rules that keep connections ({error}): run `modprobe -a {modules}`");
+        findings.push(finding(Affected::Draining, None, message));
+    }
+    let mut add = |family, message: &str| findings.push(finding(Affected::Replication, family, message.into()));
+    if network.has_ipvs {
+        add(
+            None,
+            "kube-proxy is in IPVS mode, where every node takes replies to the address for itself: use its nftables or iptables mode",
+        );
+    }
+    // A request reaches a pod by the overlay, and the reply leaves by the link.
+    if !network.tunnels.is_empty() {
+        let strict =
+            network.links.iter().filter(|(id, _)| settings.links.get(id).is_some_and(|link| link.rp_filter == 1));
+        if let Some(name) = strict.map(|(_, link)| &link.name).next() {
+            let cure = "run `sysctl -w net.ipv4.conf.all.rp_filter=2`";
+            add(Some(Family::IPv4), &format!("rp_filter=1 on {name} would drop them beside the pods' overlay: {cure}"));
+        }
+        if settings.strict_ipv6_paths {
+            add(
+                Some(Family::IPv6),
+                "firewalld would drop them beside the pods' overlay: set IPv6_rpfilter=no in firewalld.conf",
+            );
+        }
     }
     findings
 }

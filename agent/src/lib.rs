@@ -11,6 +11,7 @@
 //! | [`proxy_health`] | Whether this node can forward Services' traffic |
 //! | [`host_check`] | Which of the node's sysctls, firewall rules and missing modules are in the way |
 //! | [`lookout`] | Whether holders that have no standby still answer |
+//! | [`connections`] | Keeping connections alive when an address moves |
 //! | [`dataplane`] | The addresses, filters, NAT and routes that the kernel should have |
 //! | [`control_plane`] | The handover between static pod and agent, and the load balancer's backends |
 //! | [`report`] | Status, labels, the Lease, the VipNode and the log |
@@ -21,6 +22,7 @@
 
 pub mod bgp;
 pub mod clean;
+pub mod connections;
 pub mod control_plane;
 pub mod core;
 pub mod daemon;

@@ -33,6 +33,9 @@ struct Arguments {
     /// Where the service proxy serves /livez or /healthz: auto for kube-proxy and Cilium, off, or IP:PORT
     #[arg(long, env = "HOLDFAST_PROXY_HEALTH", default_value = "auto")]
     proxy_health: ProxyEndpoint,
+    /// The TCP port on which other agents send connections. It is open only while a pool has connections.replicate
+    #[arg(long, env = "HOLDFAST_REPLICATION_PORT", default_value_t = 9643, value_parser = clap::value_parser!(u16).range(1..))]
+    replication_port: u16,
     #[command(flatten)]
     logging: Logging,
     #[command(subcommand)]
@@ -59,8 +62,17 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Arguments { node_name, namespace, state_dir, listen, cilium_health, proxy_health, logging, command } =
-        Arguments::parse();
+    let Arguments {
+        node_name,
+        namespace,
+        state_dir,
+        listen,
+        cilium_health,
+        proxy_health,
+        replication_port,
+        logging,
+        command,
+    } = Arguments::parse();
     program::run(&logging, async {
         match command {
             Some(Command::Bootstrap(options)) => static_pod::run(options, state_dir).await,
@@ -79,7 +91,7 @@ fn main() -> ExitCode {
                     valid,
                     "--node-name {node:?} cannot be a Node's name: use the one that `kubectl get nodes` shows"
                 );
-                daemon::run(node, namespace, state_dir, listen, cilium_health, proxy_health).await
+                daemon::run(node, namespace, state_dir, listen, cilium_health, proxy_health, replication_port).await
             }
         }
     })

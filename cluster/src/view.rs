@@ -48,6 +48,7 @@ pub struct Node {
 pub struct NodeSpec {
     #[serde(rename = "podCIDRs")]
     pub pod_cidrs: Vec<String>,
+    pub unschedulable: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

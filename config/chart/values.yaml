@@ -77,6 +77,8 @@ agent:
   # Where the service proxy's health is checked. "auto" finds kube-proxy and Cilium. For another proxy, give the
   # IP:PORT at which it serves /livez or /healthz, or "off".
   proxyHealth: auto
+  # The TCP port on which agents send each other connections. It is open only while a pool has connections.replicate.
+  replicationPort: 9643
   # On the node. The control plane's static pod must use the same one.
   stateDir: /var/lib/holdfast
   # Whether agents may read the Secrets of their namespace, which BGP passwords need. Default: yes, except in kube-system.

@@ -69,13 +69,13 @@ spec:
                     description: "The shortest time between the router's packets. Default: `300ms`."
                     maxLength: 12
                     nullable: true
-                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                     type: string
                   transmitInterval:
                     description: "The shortest time between the node's packets. Default: `300ms`."
                     maxLength: 12
                     nullable: true
-                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                     type: string
                 type: object
                 x-kubernetes-validations:
@@ -87,13 +87,13 @@ spec:
                 description: "How long the router keeps a node's routes while its agent restarts, such as `30s`. Default: not at all."
                 maxLength: 12
                 nullable: true
-                pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                 type: string
               holdTime:
                 description: "Silence after which either side ends the session. Default: `90s`."
                 maxLength: 12
                 nullable: true
-                pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                 type: string
               localAsn:
                 description: The nodes' AS number. If it equals `asn`, the peering is iBGP.

@@ -126,6 +126,28 @@ spec:
                     nullable: true
                     type: boolean
                 type: object
+              connections:
+                description: What becomes of TCP connections when an address moves.
+                nullable: true
+                properties:
+                  drainTimeout:
+                    description: |-
+                      For how long after a planned move the old holder goes on serving the connections that it has. `0s` ends them with
+                      the move. Default: `1h`.
+                    maxLength: 12
+                    nullable: true
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                    type: string
+                  replicate:
+                    description: |-
+                      Copy connections to the standbys, so that they survive a crash of the holder. Pods on other nodes then see the
+                      address itself as their client, and the agents open a TCP port to each other. Default: false.
+                    nullable: true
+                    type: boolean
+                type: object
+                x-kubernetes-validations:
+                - message: drainTimeout must be at most 168h
+                  rule: "!has(self.drainTimeout) || duration(self.drainTimeout) <= duration('168h')"
               controlPlane:
                 description: >-
                   The address of the Kubernetes API. It need not lie inside `addresses` and is
@@ -243,7 +265,7 @@ spec:
                       Time between a standby's checks of the holder, such as `1s`. The default is
                       `100ms`.
                     maxLength: 12
-                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                     type: string
                   timeout:
                     default: 250ms
@@ -251,7 +273,7 @@ spec:
                       Silence after which a standby takes over. It must be at least twice the
                       interval. The default is `250ms`.
                     maxLength: 12
-                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                     type: string
                 type: object
                 x-kubernetes-validations:
@@ -276,6 +298,12 @@ spec:
                   type: string
                 maxItems: 2
                 type: array
+              ignoreCordon:
+                description: |-
+                  Treat a cordoned node like any other. Default: false, so it gets no addresses and hands over those that another
+                  node can take.
+                nullable: true
+                type: boolean
               interface:
                 description: |-
                   The link on which addresses are announced, by its name or an alternative name. `default` is the link of the default
@@ -474,9 +502,7 @@ spec:
                 nullable: true
                 type: integer
               rebalance:
-                description: |-
-                  Move addresses, one at a time, to nodes that have returned or are preferred. A move ends the
-                  connections that pass through the old holder. Default: false.
+                description: "Move addresses, one at a time, to nodes that have returned or are preferred. Default: false."
                 nullable: true
                 type: boolean
               serviceSelector:

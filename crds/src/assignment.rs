@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bgp::Advertisement;
 use crate::condition;
+use crate::connections::{Connections, Drain, DrainProgress};
 use crate::history::{Move, Takeover};
 use crate::pool::Attach;
 pub use crate::purpose::Purpose;
@@ -83,6 +84,10 @@ pub struct VipAssignmentSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32), inner(length(max = 253)))]
     pub previous: Vec<String>,
+    /// Former holders that still serve their connections, the latest first. Each is also in `standbys` or `previous`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 8))]
+    pub draining: Vec<Drain>,
     /// Rises whenever the holder changes, so that agents can tell on the wire whose plan is newer.
     #[serde(default)]
     #[schemars(range(min = 0))]
@@ -129,6 +134,12 @@ pub struct Settings {
     /// The nodes that may hold the address.
     #[serde(skip_serializing_if = "is_default")]
     pub node_selector: Option<LabelSelector>,
+    /// A cordoned node is treated like any other.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ignore_cordon: bool,
+    /// What becomes of connections when the address moves. `replicate` is set only where it can work.
+    #[serde(skip_serializing_if = "is_default")]
+    pub connections: Connections,
     /// The ports that pass the filter.
     #[serde(skip_serializing_if = "is_default")]
     pub ports: Vec<Port>,
@@ -247,6 +258,9 @@ pub struct VipAssignmentStatus {
     /// With BGP: the nodes that announce the address, each with the peers that it has told.
     #[serde(default, skip_serializing_if = "is_default")]
     pub announced_by: BTreeMap<String, String>,
+    /// For each node in `spec.draining`, the connections that it has left.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub draining: BTreeMap<String, DrainProgress>,
     /// The nodes that have let go of a freed address.
     #[serde(default, skip_serializing_if = "is_default")]
     pub released_by: Vec<String>,
@@ -268,6 +282,7 @@ pub struct VipAssignmentStatus {
     /// to or cannot be reached. `Protected`: no standby can take over quickly. `InPool`: no pool lists the address any
     /// more. `Stable`: moves are damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's
     /// connections. `Labelled`: the holder's Node cannot be labelled. `InUse`: no policy uses an egress address.
+    /// `KeepsConnections`: a planned move may end connections. `Replicated`: a crash would, in spite of `replicate`.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -310,6 +325,7 @@ impl VipAssignmentSpec {
             standbys: Vec::new(),
             successor: None,
             previous: Vec::new(),
+            draining: Vec::new(),
             term: 0,
             freed: false,
             unfenced: None,
@@ -332,6 +348,16 @@ impl VipAssignmentSpec {
         self.holder.iter().chain(&self.standbys)
     }
 
+    /// Whether routers send clients to every node of the plan, and not only to the holder.
+    pub fn is_spread(&self) -> bool {
+        self.settings.announcers().bgp.is_some_and(|bgp| !bgp.is_single())
+    }
+
+    /// The nodes to which clients' packets are meant to go.
+    pub fn serving(&self) -> impl Iterator<Item = &String> {
+        self.holder.iter().chain(self.standbys.iter().filter(|_| self.is_spread()))
+    }
+
     /// Every node that must see the plan. A node may appear more than once.
     pub fn named(&self) -> impl Iterator<Item = &String> {
         self.planned().chain(&self.successor).chain(&self.previous)
@@ -341,7 +367,7 @@ impl VipAssignmentSpec {
     /// that on the link of the default route.
     pub fn watched_address(&self, links: &[Link]) -> Option<Address> {
         let serving = Link::serving(links, self.address, self.settings.interface.as_deref());
-        let link = serving.or_else(|| links.iter().find(|link| !link.routers.is_empty()))?;
+        let link = serving.or_else(|| Link::of_default_route(links))?;
         link.own_address(self.address.0).filter(|ip| !is_link_local(*ip)).map(Address)
     }
 
@@ -364,6 +390,12 @@ impl VipAssignment {
     pub fn may_be_followed(&self) -> bool {
         !self.spec.purpose.properties().owned_by_services
             || self.status.as_ref().is_some_and(|status| !status.policies.is_empty())
+    }
+
+    /// The connections that a draining node has left. Absent until it has counted them.
+    pub fn flows_left(&self, drain: &Drain) -> Option<u32> {
+        let progress = self.status.as_ref()?.draining.get(&drain.node)?;
+        (progress.id == drain.id).then_some(progress.flows)
     }
 
     /// The stand-in's report, if it is about this plan.

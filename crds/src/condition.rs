@@ -24,6 +24,10 @@ pub const STABLE: &str = "Stable";
 pub const PORTS_FREE: &str = "PortsFree";
 /// Present and false when a setting of the holder or of a standby costs the address a feature, or would cost it its traffic.
 pub const HOSTS_READY: &str = "HostsReady";
+/// Present and false when a planned move may end connections.
+pub const KEEPS_CONNECTIONS: &str = "KeepsConnections";
+/// Present and false when a crash of the holder would end connections although the pool asks for them to be replicated.
+pub const REPLICATED: &str = "Replicated";
 
 /// One aspect of an object's state.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

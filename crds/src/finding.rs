@@ -10,6 +10,7 @@ use crate::{Family, Link, VipAssignmentSpec, is_default};
 pub struct HostFinding {
     /// The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`: those of them that belong to
     /// Services. `Gateway`: those whose pool has `gateways`. `LoadBalance`: the control plane's, with `loadBalance`.
+    /// `Draining`: those that a former holder is draining. `Replication`: those whose pool has `connections.replicate`.
     pub affects: Affected,
     /// Only those on this link are affected. Absent: any link.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -30,6 +31,8 @@ pub enum Affected {
     Services,
     Gateway,
     LoadBalance,
+    Draining,
+    Replication,
 }
 
 impl HostFinding {
@@ -41,6 +44,8 @@ impl HostFinding {
             Affected::Services => settings.announcers().layer2 && spec.purpose.properties().owned_by_services,
             Affected::Gateway => settings.gateway.is_some(),
             Affected::LoadBalance => settings.api.as_ref().is_some_and(|api| !api.backends.is_empty()),
+            Affected::Draining => !spec.draining.is_empty(),
+            Affected::Replication => settings.connections.replicates(),
         };
         let serving = || Link::serving(links, spec.address, settings.interface.as_deref()).map(|link| &link.name);
         is_affected

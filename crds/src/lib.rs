@@ -4,6 +4,7 @@ pub mod address;
 pub mod assignment;
 pub mod bgp;
 pub mod condition;
+pub mod connections;
 pub mod finding;
 pub mod history;
 pub mod names;

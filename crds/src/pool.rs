@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::bgp::Advertisement;
+use crate::connections::Connections;
 use crate::timing::Failover;
 use crate::{Address, Condition, Mac, is_default};
 
@@ -56,10 +57,16 @@ pub struct VipPoolSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 2000))]
     pub max_per_node: Option<i32>,
-    /// Move addresses, one at a time, to nodes that have returned or are preferred. A move ends the
-    /// connections that pass through the old holder. Default: false.
+    /// Move addresses, one at a time, to nodes that have returned or are preferred. Default: false.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rebalance: Option<bool>,
+    /// Treat a cordoned node like any other. Default: false, so it gets no addresses and hands over those that another
+    /// node can take.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ignore_cordon: Option<bool>,
+    /// What becomes of TCP connections when an address moves.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub connections: Option<Connections>,
 
     /// How addresses are announced: by ARP and NDP, or to routers. Default: `Layer2`.
     #[serde(default, skip_serializing_if = "is_default")]

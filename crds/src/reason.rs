@@ -242,6 +242,22 @@ pub enum Reason {
     ///
     /// Run the command that the message gives on that node, and make the change permanent.
     HostSetting,
+    /// The address has left a node that is cordoned.
+    ///
+    /// Run `kubectl uncordon` when the maintenance is over. To leave addresses on cordoned nodes, set the pool's `ignoreCordon`.
+    Cordoned,
+    /// A planned move may end the address's connections, because Cilium or the routers decide where their packets go.
+    ///
+    /// Move the address when few clients use it. `connections.drainTimeout: 0s` accepts this, and removes the condition.
+    NotDrainable,
+    /// The pool has `connections.replicate`, but the cluster's network does not allow it. Connections are served as without it.
+    ///
+    /// Change the setting that the message names, or remove `replicate`.
+    NotReplicable,
+    /// A standby does not have all of the holder's connections.
+    ///
+    /// Let the nodes reach each other on the TCP port that the message names, and read both agents' logs.
+    ReplicationFailing,
 }
 
 impl fmt::Display for Reason {

@@ -10,6 +10,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 use crate::bgp::Peering;
+use crate::connections::Replication;
 use crate::finding::HostFinding;
 use crate::timing::Span;
 use crate::{Address, Family, Port, is_default};
@@ -103,6 +104,9 @@ pub struct VipNodeSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub findings: Vec<HostFinding>,
+    /// Present while the node is in the plan of an address whose connections are replicated.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub replication: Option<Replication>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -185,6 +189,12 @@ impl Link {
                 .min_by_key(|pair| std::cmp::Reverse(pair.0))
                 .map(|pair| pair.1),
         }
+    }
+
+    /// The link of a default route. An older agent reports only which links have routers.
+    pub fn of_default_route<'a>(links: impl IntoIterator<Item = &'a Link>) -> Option<&'a Link> {
+        let routed = links.into_iter().filter(|link| !link.routers.is_empty() || !link.default_routes.is_empty());
+        routed.min_by_key(|link| link.default_routes.is_empty())
     }
 
     pub fn names(&self) -> impl Iterator<Item = &String> {

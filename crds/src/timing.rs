@@ -50,7 +50,7 @@ impl Default for Failover {
     }
 }
 
-/// A length of time, written in `ms`, `s` or `m`.
+/// A length of time, written in `ms`, `s`, `m` or `h`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Span(pub Duration);
@@ -59,7 +59,7 @@ impl TryFrom<String> for Span {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let micros = [("ms", 1e3), ("s", 1e6), ("m", 6e7)].into_iter().find_map(|(unit, scale)| {
+        let micros = [("ms", 1e3), ("s", 1e6), ("m", 6e7), ("h", 3.6e9)].into_iter().find_map(|(unit, scale)| {
             let number: f64 = text.strip_suffix(unit)?.parse().ok()?;
             (0.0..1e6).contains(&number).then_some((number * scale).round() as u64)
         });
@@ -84,7 +84,7 @@ impl JsonSchema for Span {
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({"type": "string", "maxLength": 12, "pattern": r"^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$"})
+        json_schema!({"type": "string", "maxLength": 12, "pattern": r"^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$"})
     }
 }
 
@@ -94,12 +94,17 @@ mod tests {
 
     #[test]
     fn a_span_is_written_back_with_the_same_meaning() {
-        for (typed, written) in
-            [("100ms", "100ms"), ("0.25s", "250ms"), ("1000ms", "1s"), ("1.5m", "90s"), ("7.5ms", "7.5ms")]
-        {
+        for (typed, written) in [
+            ("100ms", "100ms"),
+            ("0.25s", "250ms"),
+            ("1000ms", "1s"),
+            ("1.5m", "90s"),
+            ("7.5ms", "7.5ms"),
+            ("1h", "3600s"),
+        ] {
             assert_eq!(String::from(Span::try_from(typed.to_owned()).unwrap()), written);
         }
-        for bad in ["100", "-1s", "NaNs", "1h"] {
+        for bad in ["100", "-1s", "NaNs", "1d"] {
             assert!(Span::try_from(bad.to_owned()).is_err(), "{bad}");
         }
     }

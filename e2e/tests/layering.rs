@@ -22,6 +22,7 @@ const CRATES: [Crate; 2] = [
             "proxy_health",
             "host_check",
             "lookout",
+            "connections",
             "dataplane",
             "control_plane",
             "report",

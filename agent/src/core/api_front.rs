@@ -1,10 +1,11 @@
 //! The agent's control-plane addresses: it carries out the handover, and gates and balances them by the API servers' health.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use holdfast_cluster::metric::Metric;
 use holdfast_crds::assignment::Backend;
+use holdfast_crds::report::is_link_local;
 use holdfast_crds::{Address, VipAssignment};
 
 use super::io::{BgpOrder, Output};
@@ -14,6 +15,7 @@ use crate::control_plane::handover::{Event, Facts, Handover};
 use crate::control_plane::locks::Locks;
 use crate::dataplane::Balancer;
 use crate::host_check::can_balance;
+use crate::model::network::Network;
 
 pub struct ApiFront {
     pub handover: Handover,
@@ -68,6 +70,11 @@ impl ApiFront {
                 balancers.push(Balancer { front, backends: backends.serving.clone() });
             } else if let Some(server) = node.servers.bound_server(address, api.server_port, network) {
                 balancers.push(Balancer { front, backends: vec![server] });
+            } else if !settings.connections.drain_timeout().is_zero()
+                && let Some(ip) = own_address(network, address, settings.interface.as_deref())
+            {
+                // A socket cannot outlive its address, but a translated connection can.
+                balancers.push(Balancer { front, backends: vec![SocketAddr::new(ip, api.server_port)] });
             }
             let own = node.servers.own_server(address, api.server_port, network);
             if let Some(healthy) = can_serve(address, own, &known, settings.announcers().bgp.is_some(), &backends, node)
@@ -111,6 +118,11 @@ impl ApiFront {
             samples,
         )
     }
+}
+
+fn own_address(network: &Network, address: Address, interface: Option<&str>) -> Option<IpAddr> {
+    let link = network.serving_link(address, interface).or_else(|| network.default_link())?;
+    network.links.get(&link)?.own_address(address.0).filter(|ip| !is_link_local(*ip))
 }
 
 /// Whether this node can serve the API at the address. Absent while that is not known.

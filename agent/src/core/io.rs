@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use holdfast_crds::bgp::Peering;
 use holdfast_crds::{Address, Port};
 
+use crate::connections::duty::{Order, Tally};
 use crate::dataplane::Command;
 use crate::health::{Check, Verdict};
 use crate::model::frame::Frame;
@@ -32,6 +33,8 @@ pub enum Input {
     Checked(SocketAddr, Check, Verdict),
     /// The state of every BGP session, when one has changed.
     Sessions(Vec<Peering>),
+    /// News from the tracker of connections.
+    Tally(Box<Tally>),
 }
 
 /// Each is carried out completely before the core is polled again.
@@ -46,6 +49,7 @@ pub enum Output {
     /// From now on, check exactly these API servers.
     CheckServers(Vec<SocketAddr>),
     Bgp(BgpOrder),
+    Track(Order),
     /// The program cannot go on, for this reason.
     Exit(String),
 }

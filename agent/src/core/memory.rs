@@ -9,6 +9,7 @@ use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, Link, VipAssignmentSpec};
 use serde::{Deserialize, Serialize};
 
+use crate::connections::PublishedKey;
 use crate::model::router::Peer;
 
 /// All of it is written each time, so changes are gathered, and for longer when there are many addresses.
@@ -33,6 +34,9 @@ pub struct Memory {
     /// The routed addresses among the plans that were not announced yet.
     #[serde(default, skip_serializing_if = "Vec::is_empty", rename = "heldBack")]
     pub held_back: Vec<Address>,
+    /// The other nodes' keys for replication.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub keys: BTreeMap<String, PublishedKey>,
 }
 
 /// A note that the agent writes every few seconds. It tells the next agent how far to trust the saved plans.

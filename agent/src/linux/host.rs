@@ -11,13 +11,16 @@ use holdfast_crds::Family;
 use holdfast_crds::pool::Attach;
 
 use super::api_check::{Access, Checks};
-use super::firewall::{Firewall, conntrack};
+use super::conntrack;
+use super::firewall::Firewall;
 use super::kernel::{Kernel, gateways};
 use super::sysctl;
+use super::tracker::Tracker;
 use super::wire::Wire;
 use super::wire::groups::Groups;
 use super::wire::ping::Pinger;
 use crate::bgp::Speaker;
+use crate::connections::duty::Order;
 use crate::core::{BgpOrder, Core, Input, Output};
 use crate::dataplane::{Audience, Command, REMOVE_AGAIN};
 use crate::model::failures::FailureLog;
@@ -41,6 +44,7 @@ const TIMERS_PER_READ: usize = 16;
 
 pub struct Host {
     pub clock: Clock,
+    pub tracker: Tracker,
     kernel: Kernel,
     firewall: Firewall,
     wire: Wire,
@@ -69,6 +73,7 @@ impl Host {
         firewall.paused = true;
         let mut host = Self {
             clock,
+            tracker: Tracker::default(),
             kernel,
             firewall,
             wire,
@@ -105,6 +110,7 @@ impl Host {
             () = self.wire.readable() => {}
             () = self.clock.sleep_until(deadline) => {}
             () = self.speaker.changed() => {}
+            tally = self.tracker.changed() => core.handle(self.clock.now(), Input::Tally(tally.into())),
             Some((server, check, verdict)) = self.checks.next() => core.handle(self.clock.now(), Input::Checked(server, check, verdict)),
             changed = self.kernel.changed() => {
                 changed?;
@@ -163,6 +169,12 @@ impl Host {
                 Output::Bgp(BgpOrder::SetPeers(peers)) => self.speaker.set_peers(peers),
                 Output::Bgp(BgpOrder::StepAside(aside)) => self.speaker.step_aside(aside),
                 Output::Bgp(BgpOrder::Stop) => self.speaker.stop().await,
+                Output::Track(order) => {
+                    if let Order::Surroundings { outward, .. } = &order {
+                        self.firewall.care.set_outward(outward.clone());
+                    }
+                    self.failures.note("cannot start to track connections", self.tracker.give(order));
+                }
                 Output::Exit(reason) => anyhow::bail!(reason),
             }
         }
@@ -187,6 +199,7 @@ impl Host {
                     self.next_settings = Time::ZERO;
                 }
             }
+            Command::SetCare(address, care) => self.firewall.care.set(address, care),
             Command::TakeOverRules => self.firewall.paused = false,
             Command::SetRoutes(routes) => {
                 let result = gateways::apply(&self.kernel.handle, &routes).await;
@@ -248,6 +261,8 @@ impl Host {
         self.failures.note("the API's load balancer is off, because the kernel lacks these modules", modules);
         let arp = settings.arp_filter_error.as_ref().map_or(Ok(()), Err);
         self.failures.note("cannot filter ARP, so other links of this node may answer for its addresses", arp);
+        let care = settings.care_error.as_ref().map_or(Ok(()), Err);
+        self.failures.note("cannot program the rules that keep connections across a move", care);
         if settings != self.settings {
             self.settings = settings.clone();
             core.handle(self.clock.now(), Input::Settings(settings));
@@ -351,7 +366,7 @@ impl Host {
 
 fn end_connections(dropped: Vec<(SocketAddr, SocketAddr)>) {
     for (front, backend) in dropped {
-        if let Err(error) = conntrack::forget(front, backend) {
+        if let Err(error) = conntrack::forget_backend(front, backend) {
             tracing::warn!(%backend, %error, "cannot clear an API server's tracked connections");
         }
     }

@@ -1,11 +1,14 @@
 //! Everything that touches the machine. [`host`] drives a core with the rest.
 
 pub mod api_check;
+pub mod conntrack;
 pub mod firewall;
 pub mod host;
 pub mod kernel;
 pub mod local_checks;
 pub mod locks;
+mod netfilter;
 pub mod state;
 pub mod sysctl;
+pub mod tracker;
 pub mod wire;

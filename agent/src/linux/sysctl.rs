@@ -1,16 +1,18 @@
 //! Reading the kernel's network settings. Holdfast writes none of them.
 
+use std::str::FromStr;
+
 use holdfast_crds::Family;
 
 use crate::model::settings::LinkSettings;
 
-fn read(path: &str) -> Option<u8> {
+fn read<T: FromStr>(path: &str) -> Option<T> {
     std::fs::read_to_string(format!("/proc/sys/net/{path}")).ok()?.trim().parse().ok()
 }
 
 /// The higher of the link's value and that of `all`, which is the one that the kernel goes by.
 fn in_effect(link: &str, setting: &str) -> Option<u8> {
-    Some(read(&format!("ipv4/conf/all/{setting}"))?.max(read(&format!("ipv4/conf/{link}/{setting}"))?))
+    Some(read::<u8>(&format!("ipv4/conf/all/{setting}"))?.max(read(&format!("ipv4/conf/{link}/{setting}"))?))
 }
 
 /// Whether the kernel answers ARP on a link for an address on `lo`. kube-proxy's `strictARP` stops it.
@@ -32,4 +34,13 @@ pub fn is_ipv6_disabled(link: &str) -> bool {
 
 pub fn forwards(family: Family) -> bool {
     read(if family == Family::IPv4 { "ipv4/ip_forward" } else { "ipv6/conf/all/forwarding" }) != Some(0)
+}
+
+/// For how many seconds the kernel tracks a TCP connection that is idle.
+pub fn idle_connection_lifetime() -> u32 {
+    read("netfilter/nf_conntrack_tcp_timeout_established").unwrap_or(86_400)
+}
+
+pub fn reports_connections() -> bool {
+    read("netfilter/nf_conntrack_events") != Some(0)
 }

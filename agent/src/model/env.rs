@@ -1,10 +1,11 @@
 //! What an announcer may read.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::Time;
-use holdfast_crds::{Address, Mac};
+use holdfast_crds::{Address, Link, Mac};
 
 use super::network::{LinkId, Network};
 use super::peer_nodes::PeerNodes;
@@ -31,6 +32,13 @@ impl Env {
         confirmed.is_some_and(|at| self.now < at + RECENT)
             || self.reservation.covers(confirmed, self.now)
             || !self.safeguards.has(Safeguard::DoubtOldPlans)
+    }
+
+    /// The links that lead to other machines. The rest lead to this node's pods.
+    pub fn outward_links(&self) -> BTreeSet<LinkId> {
+        let leads_out = |link: &Link| !link.routers.is_empty() || self.peer_nodes.neighbours(link).next().is_some();
+        let links = self.network.links.iter().filter(|(_, link)| leads_out(link)).map(|(id, _)| id);
+        links.chain(&self.network.tunnels).copied().collect()
     }
 
     pub fn has_carrier(&self, link: LinkId) -> bool {

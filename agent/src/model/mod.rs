@@ -1,10 +1,12 @@
 //! The types that all of the agent's modules share.
 
 pub mod action;
+pub mod care;
 pub mod env;
 pub mod failures;
 #[cfg(test)]
 pub mod fixture;
+pub mod flow;
 pub mod frame;
 pub mod network;
 pub mod peer_nodes;

@@ -39,6 +39,8 @@ pub struct Network {
     pub has_cilium: bool,
     /// kube-proxy runs in IPVS mode, and so the kernel has the address of every Service.
     pub has_ipvs: bool,
+    /// The tunnels that are up, such as those of an overlay for pods.
+    pub tunnels: BTreeSet<LinkId>,
     /// Holdfast's addresses that the kernel lists first in their family on their link.
     pub first_on_link: BTreeSet<Address>,
 }
@@ -46,8 +48,15 @@ pub struct Network {
 impl Network {
     /// The link on which an address is announced: the one named `interface`, or else the one on its subnet.
     pub fn serving_link(&self, address: Address, interface: Option<&str>) -> Option<LinkId> {
-        let name = &Link::serving(self.links.values(), address, interface)?.name;
-        self.links.iter().find(|(_, link)| link.name == *name).map(|(id, _)| *id)
+        self.id_of(Link::serving(self.links.values(), address, interface)?)
+    }
+
+    pub fn default_link(&self) -> Option<LinkId> {
+        self.id_of(Link::of_default_route(self.links.values())?)
+    }
+
+    fn id_of(&self, link: &Link) -> Option<LinkId> {
+        self.links.iter().find(|(_, known)| known.name == link.name).map(|(id, _)| *id)
     }
 }
 

@@ -95,12 +95,12 @@ impl PeerNodes {
         let own = |link: &Link| {
             link.addresses.iter().filter(|own| !link.is_extra(own)).map(|own| own.addr()).find(|ip| !is_link_local(*ip))
         };
-        self.links
-            .get(node)?
-            .iter()
-            .filter_map(|link| Some((link.routers.is_empty(), own(link)?)))
-            .min_by_key(|pair| pair.0)
-            .map(|pair| pair.1)
+        let links = self.links.get(node)?;
+        Link::of_default_route(links).into_iter().chain(links).find_map(own)
+    }
+
+    pub fn links_of(&self, node: &str) -> &[Link] {
+        self.links.get(node).map_or(&[], Vec::as_slice)
     }
 
     /// One address of each node that shares a subnet with a link of ours.

@@ -20,6 +20,8 @@ pub struct HostSettings {
     pub missing_modules: Vec<&'static str>,
     /// Why the kernel refuses the ARP filter.
     pub arp_filter_error: Option<String>,
+    /// Why it refuses the rules that keep connections.
+    pub care_error: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -15,6 +15,7 @@ use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_crds::assignment::Backend;
+use holdfast_crds::connections::DrainProgress;
 use holdfast_crds::history::Takeover;
 use holdfast_crds::report::{CiliumAgent, LIMIT};
 use holdfast_crds::timing::Span;
@@ -55,6 +56,8 @@ pub struct Announced<'a> {
     pub advertised_to: Option<String>,
     /// The address is freed, but the plan on disk still has it.
     pub could_be_revived: bool,
+    /// The connections that this node has left, if it drains the address.
+    pub drain: Option<DrainProgress>,
 }
 
 pub struct Reports {
@@ -129,6 +132,10 @@ impl Reports {
             self.backends.insert(address, backends.into());
             self.status.touch(address, Urgency::Routine);
         }
+    }
+
+    pub fn drain_progressed(&mut self, address: Address) {
+        self.status.touch(address, Urgency::Routine);
     }
 
     pub fn took_over(&mut self, address: Address, outage: Duration, after_silence: bool, now: Time) {
@@ -225,7 +232,7 @@ impl Reports {
             else {
                 continue;
             };
-            let Announced { standing, advertised_to, could_be_revived } = announced(address);
+            let Announced { standing, advertised_to, could_be_revived, drain } = announced(address);
             if assignment.spec.freed && could_be_revived {
                 continue;
             }
@@ -237,6 +244,7 @@ impl Reports {
                 backends,
                 takeover: self.takeovers.get(&address),
                 advertised_to,
+                drain,
                 date: &|| self.calendar.seconds(now),
             };
             if let Some(call) = self.status.report(&facts, now) {

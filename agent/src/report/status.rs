@@ -8,6 +8,7 @@ use holdfast_cluster::change::Object;
 use holdfast_cluster::time::{Time, Timers};
 use holdfast_crds::assignment::{Backend, StandIn};
 use holdfast_crds::condition::{self, REACHABLE, READY};
+use holdfast_crds::connections::DrainProgress;
 use holdfast_crds::history::Takeover;
 use holdfast_crds::report::DEFAULT_ROUTE;
 use holdfast_crds::{Address, Condition, Problem, Reason, VipAssignment, VipAssignmentStatus};
@@ -45,6 +46,7 @@ pub struct Facts<'a> {
     pub takeover: Option<&'a Takeover>,
     /// The BGP peers that this node advertises the address to. Absent: leave that as it is.
     pub advertised_to: Option<String>,
+    pub drain: Option<DrainProgress>,
     pub date: &'a dyn Fn() -> String,
 }
 
@@ -150,18 +152,19 @@ impl StatusWriter {
                 self.timers.no_later_than(address, self.tidy);
             }
         }
-        let only_advertised_to = new == old;
+        let only_own_entries = new == old;
         match facts.advertised_to.clone().filter(|_| !facts.assignment.spec.freed) {
             Some(peers) if peers.is_empty() => drop(new.announced_by.remove(facts.node)),
             Some(peers) => drop(new.announced_by.insert(facts.node.into(), peers)),
             None => {}
         }
+        new.draining.extend(facts.drain.map(|progress| (facts.node.into(), progress)));
         let mut patch = difference(&old, &new);
         if old.announced_by != new.announced_by {
             patch["announcedBy"] = json!({facts.node: new.announced_by.get(facts.node)});
         }
         // Each node has an entry of its own there, so their writes need not take turns.
-        let version = if only_advertised_to { "" } else { version };
+        let version = if only_own_entries { "" } else { version };
         let sent = (version.to_owned(), patch);
         if new == old || memory.sent.as_ref() == Some(&sent) {
             return None;

@@ -82,8 +82,7 @@ impl Route {
     /// With `attach: Link`, an address outside the node's subnets goes on the link of the default route.
     fn place(&self, env: &Env) -> Placement {
         let (address, network) = (self.plan.address, &env.network);
-        let uplink = || network.links.iter().find(|(_, link)| !link.routers.is_empty()).map(|(id, _)| *id);
-        let link = network.serving_link(address, self.plan.interface.as_deref()).or_else(uplink);
+        let link = network.serving_link(address, self.plan.interface.as_deref()).or_else(|| network.default_link());
         match link.filter(|_| self.plan.attach == Attach::Link) {
             Some(link) => Placement { address, link, attach: Attach::Link },
             None => Placement { address, link: LOOPBACK, attach: Attach::Loopback },

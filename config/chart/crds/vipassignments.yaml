@@ -63,6 +63,32 @@ spec:
                 x-kubernetes-validations:
                 - message: must be an IPv4 or IPv6 address
                   rule: isIP(self)
+              draining:
+                description: >-
+                  Former holders that still serve their connections, the latest first. Each is
+                  also in `standbys` or `previous`.
+                items:
+                  description: A former holder that still serves connections.
+                  properties:
+                    id:
+                      description: Tells this drain from an earlier one of the same node.
+                      format: int64
+                      type: integer
+                    node:
+                      description: The node.
+                      maxLength: 253
+                      type: string
+                    until:
+                      description: When its remaining connections are ended.
+                      maxLength: 32
+                      type: string
+                  required:
+                  - id
+                  - node
+                  - until
+                  type: object
+                maxItems: 8
+                type: array
               freed:
                 description: >-
                   The address has no owner any more. It stays reserved until the nodes in its
@@ -217,6 +243,29 @@ spec:
                         nullable: true
                         type: boolean
                     type: object
+                  connections:
+                    description: >-
+                      What becomes of connections when the address moves. `replicate` is set only
+                      where it can work.
+                    properties:
+                      drainTimeout:
+                        description: |-
+                          For how long after a planned move the old holder goes on serving the connections that it has. `0s` ends them with
+                          the move. Default: `1h`.
+                        maxLength: 12
+                        nullable: true
+                        pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                        type: string
+                      replicate:
+                        description: |-
+                          Copy connections to the standbys, so that they survive a crash of the holder. Pods on other nodes then see the
+                          address itself as their client, and the agents open a TCP port to each other. Default: false.
+                        nullable: true
+                        type: boolean
+                    type: object
+                    x-kubernetes-validations:
+                    - message: drainTimeout must be at most 168h
+                      rule: "!has(self.drainTimeout) || duration(self.drainTimeout) <= duration('168h')"
                   failover:
                     description: "The failover timers. Absent: the defaults."
                     properties:
@@ -226,7 +275,7 @@ spec:
                           Time between a standby's checks of the holder, such as `1s`. The default is
                           `100ms`.
                         maxLength: 12
-                        pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                        pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                         type: string
                       timeout:
                         default: 250ms
@@ -234,7 +283,7 @@ spec:
                           Silence after which a standby takes over. It must be at least twice the
                           interval. The default is `250ms`.
                         maxLength: 12
-                        pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                        pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                         type: string
                     type: object
                     x-kubernetes-validations:
@@ -254,6 +303,9 @@ spec:
                     x-kubernetes-validations:
                     - message: must be an IPv4 or IPv6 address
                       rule: isIP(self)
+                  ignoreCordon:
+                    description: A cordoned node is treated like any other.
+                    type: boolean
                   interface:
                     description: |-
                       The link on which the address is announced. `default`: that of the default route. Absent: the one whose subnet
@@ -411,6 +463,7 @@ spec:
                   to or cannot be reached. `Protected`: no standby can take over quickly. `InPool`: no pool lists the address any
                   more. `Stable`: moves are damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's
                   connections. `Labelled`: the holder's Node cannot be labelled. `InUse`: no policy uses an egress address.
+                  `KeepsConnections`: a planned move may end connections. `Replicated`: a crash would, in spite of `replicate`.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -445,6 +498,25 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              draining:
+                additionalProperties:
+                  description: What a draining node has counted.
+                  properties:
+                    flows:
+                      description: The open TCP connections that still pass through the node.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    id:
+                      description: The `id` of the drain.
+                      format: int64
+                      type: integer
+                  required:
+                  - flows
+                  - id
+                  type: object
+                description: For each node in `spec.draining`, the connections that it has left.
+                type: object
               holder:
                 description: The node that has the address.
                 nullable: true
@@ -471,7 +543,7 @@ spec:
                         if it could not tell, as with BGP.
                       maxLength: 12
                       nullable: true
-                      pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                      pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                       type: string
                     term:
                       default: 0
@@ -539,7 +611,7 @@ spec:
                   outage:
                     description: The time since the last holder had answered, or had let go.
                     maxLength: 12
-                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                     type: string
                   time:
                     description: When it did.

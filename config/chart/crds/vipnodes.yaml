@@ -61,11 +61,14 @@ spec:
                       description: |-
                         The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`: those of them that belong to
                         Services. `Gateway`: those whose pool has `gateways`. `LoadBalance`: the control plane's, with `loadBalance`.
+                        `Draining`: those that a former holder is draining. `Replication`: those whose pool has `connections.replicate`.
                       enum:
                       - Layer2
                       - Services
                       - Gateway
                       - LoadBalance
+                      - Draining
+                      - Replication
                       type: string
                     blocksTraffic:
                       description: Whether clients go unserved. Otherwise only a feature is lost.
@@ -249,6 +252,52 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              replication:
+                description: >-
+                  Present while the node is in the plan of an address whose connections are
+                  replicated.
+                nullable: true
+                properties:
+                  error:
+                    description: Why the node can neither send nor receive.
+                    nullable: true
+                    type: string
+                  failures:
+                    description: The nodes to which it cannot send.
+                    items:
+                      properties:
+                        message:
+                          description: What has failed.
+                          type: string
+                        node:
+                          description: The other node.
+                          type: string
+                      required:
+                      - message
+                      - node
+                      type: object
+                    maxItems: 256
+                    type: array
+                  overflowed:
+                    description: >-
+                      Whether it has had to leave connections out in the last five minutes, because a
+                      queue or its table was full.
+                    type: boolean
+                  port:
+                    default: 0
+                    description: The TCP port on which it listens.
+                    format: uint16
+                    maximum: 65535.0
+                    minimum: 0.0
+                    type: integer
+                  publicKey:
+                    default: ""
+                    description: >-
+                      The agent's Ed25519 key, as a SubjectPublicKeyInfo in Base64. Empty if it has
+                      none.
+                    maxLength: 128
+                    type: string
+                type: object
               serviceProxy:
                 description: |-
                   What forwards Services' traffic on the node. `Other`: no health endpoint answers, and nothing shows that forwarding
@@ -303,7 +352,7 @@ spec:
                     longestSilence:
                       description: The longest silence of the last minute after which a holder answered again.
                       maxLength: 12
-                      pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m)$
+                      pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                       type: string
                     name:
                       description: The link's name.

@@ -60,6 +60,8 @@ spec:
         variables.new.?status.?holder.orValue('') in ['', variables.node, string(variables.old.?status.?holder.orValue(''))] &&
         variables.new.?status.?standIn.?node.orValue('') in ['', variables.node, string(variables.old.?status.?standIn.?node.orValue(''))] &&
         variables.new.?status.?announcedBy.orValue({}).all(node, node == variables.node || node in variables.old.?status.?announcedBy.orValue({})) &&
+        variables.new.?status.?draining.orValue({}).all(node, node == variables.node ||
+          variables.new.status.draining[?node] == variables.old.?status.?draining[?node]) &&
         variables.new.?status.?releasedBy.orValue([]).all(node, node == variables.node || node in variables.old.?status.?releasedBy.orValue([])))
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -31,7 +31,7 @@ spec:
         hostPath: {path: {{ .Values.agent.stateDir }}, type: DirectoryOrCreate}
       containers:
       - name: agent
-        command: [/holdfast-agent, --state-dir=/state, "--cilium-health=127.0.0.1:{{ .Values.agent.ciliumHealthPort | default 9879 }}", "--proxy-health={{ .Values.agent.proxyHealth | default "auto" }}"]
+        command: [/holdfast-agent, --state-dir=/state, "--cilium-health=127.0.0.1:{{ .Values.agent.ciliumHealthPort | default 9879 }}", "--proxy-health={{ .Values.agent.proxyHealth | default "auto" }}"{{ with .Values.agent.replicationPort }}, "--replication-port={{ . }}"{{ end }}]
         {{- include "holdfast.container" (list . .Values.agent) | nindent 8 }}
         volumeMounts:
         - {name: state, mountPath: /state}

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
+use holdfast_agent::connections::duty::{Duty, Order, Tally};
 use holdfast_agent::core::{Agent, ApiInput, BgpOrder, Core, Input, Output, Request, Save, Settings, StaticPod};
 use holdfast_agent::dataplane::{Command, REMOVE_AGAIN};
 use holdfast_agent::health::{Check, Verdict};
@@ -16,6 +17,7 @@ use holdfast_cluster::change::Change;
 use holdfast_cluster::pace::Pace;
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_crds::bgp::Peering;
+use holdfast_crds::connections::DrainProgress;
 use holdfast_crds::pool::Attach;
 use holdfast_crds::{Address, Family};
 use holdfast_operator::cache::request::Classes;
@@ -406,6 +408,12 @@ impl Sim {
                 self.tell(index, Message::Sessions);
             }
             Output::Exit(reason) => self.break_promise(format!("a program on n{node} exits: {reason}")),
+            // The model has no connections, so a drain is over as soon as the node has let go.
+            Output::Track(Order::Duty(address, Some(Duty { drain: Some(id), holding: false, .. }))) => {
+                let draining = [(address, DrainProgress { id, flows: 0 })].into();
+                self.input(index, Input::Tally(Tally { draining, ..Tally::default() }.into()));
+            }
+            Output::Track(_) => {}
             // The model has no load balancer, no routes, and no sessions that fail.
             Output::Kernel(_) | Output::Bgp(_) => {}
         }

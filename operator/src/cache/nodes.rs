@@ -69,6 +69,7 @@ pub struct NodeInfo {
 pub struct Profile {
     labels: Labels,
     drained: bool,
+    cordoned: bool,
     ready: bool,
     ips: Vec<IpAddr>,
     pod_cidrs: Vec<String>,
@@ -83,6 +84,10 @@ impl NodeInfo {
     pub fn is_drained(&self) -> bool {
         let annotation = self.node.as_ref().and_then(|node| node.metadata.annotations.get(names::DRAIN));
         annotation.is_some_and(|value| value == "true")
+    }
+
+    pub fn is_cordoned(&self) -> bool {
+        self.node.as_ref().is_some_and(|node| node.spec.unschedulable)
     }
 
     pub fn is_ready(&self) -> bool {
@@ -160,7 +165,14 @@ impl NodeInfo {
                 labels.insert(label.clone(), value.clone());
             }
         }
-        Some(Profile { labels, drained: self.is_drained(), ready: self.is_ready(), ips, pod_cidrs })
+        Some(Profile {
+            labels,
+            drained: self.is_drained(),
+            cordoned: self.is_cordoned(),
+            ready: self.is_ready(),
+            ips,
+            pod_cidrs,
+        })
     }
 
     /// The node's own addresses: its Node's, then those on its links.

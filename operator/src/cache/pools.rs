@@ -60,6 +60,10 @@ impl Pool {
             && Matcher::new(self.spec().service_selector.as_ref()).matches(service)
     }
 
+    pub fn replicates(&self) -> bool {
+        self.spec().connections.is_some_and(|connections| connections.replicates())
+    }
+
     pub fn skips(&self, address: Address) -> bool {
         self.spec().skip_zero_and_255 == Some(true) && address.0.is_ipv4() && matches!(address.number() as u8, 0 | 255)
     }

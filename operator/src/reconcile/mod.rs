@@ -13,6 +13,7 @@ pub mod pool;
 pub mod pool_list;
 pub mod queue;
 pub mod rebalance;
+mod replication;
 pub mod service;
 mod settings;
 pub mod triggers;

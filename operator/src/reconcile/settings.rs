@@ -9,6 +9,7 @@ use holdfast_crds::pool::{ControlPlane, Mode};
 use holdfast_crds::report::DEFAULT_ROUTE;
 use holdfast_crds::{Address, Family, Port, Protocol, VipAssignmentSpec};
 
+use super::replication;
 use crate::cache::pools::Pool;
 use crate::cache::{Cache, request};
 
@@ -36,6 +37,9 @@ pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
             settings.interface = Some(DEFAULT_ROUTE.into());
         }
         spec.settings = settings;
+        if pool.replicates() && replication::obstacle(cache, spec).is_some() {
+            spec.settings.connections.replicate = None;
+        }
         if let Some(control_plane) = pool.spec().control_plane.as_ref().filter(|_| purpose.health_gated) {
             add_control_plane(cache, spec, control_plane);
         }
@@ -70,6 +74,8 @@ fn from_pool(pool: &Pool, spec: &VipAssignmentSpec) -> Settings {
         failover: from.failover.unwrap_or_default(),
         arp_rate_limit: from.arp_rate_limit,
         node_selector: node_selector.filter(|_| !purpose.on_control_plane_nodes).cloned(),
+        ignore_cordon: from.ignore_cordon == Some(true),
+        connections: from.connections.unwrap_or_default(),
         unfiltered: from.filter == Some(false),
         unlabelled: from.node_labels == Some(false) && purpose.owned_by_services,
         bgp: (from.mode == Some(Mode::Bgp)).then(|| advertisement(pool, spec)),

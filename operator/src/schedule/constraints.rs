@@ -116,6 +116,8 @@ impl<'a> Constraints<'a> {
             Some(Unschedulable::ProxyUnhealthy)
         } else if !planned && self.spec.settings.announcers().layer2 && self.is_full(name) && !self.is_in_plan(name) {
             Some(Unschedulable::Full)
+        } else if self.is_passed_over_for_cordon(name, planned) {
+            Some(Unschedulable::Cordoned)
         } else {
             None
         }
@@ -196,6 +198,22 @@ impl<'a> Constraints<'a> {
         };
         self.end_of_proxy_restart(info).is_some_and(|end| !planned || end <= self.now)
             && self.cache.nodes.registered().any(is_better)
+    }
+
+    pub(super) fn is_cordoned(&self, name: &str) -> bool {
+        !self.spec.settings.ignore_cordon && self.cache.nodes.get(name).is_some_and(NodeInfo::is_cordoned)
+    }
+
+    /// A cordoned node is passed over only if another node can take the address. Even then it may be a standby, unless
+    /// routers send traffic to the standbys too.
+    fn is_passed_over_for_cordon(&self, name: &str, planned: bool) -> bool {
+        let may_stand_by = planned && !self.spec.is_holder(name) && !self.spec.is_spread();
+        let can_take_it = |(other, info): (&str, &NodeInfo)| {
+            !info.is_cordoned()
+                && if self.spec.is_holder(other) { self.check_planned(other) } else { self.check_as_holder(other) }
+                    .is_none()
+        };
+        self.is_cordoned(name) && !may_stand_by && self.cache.nodes.registered().any(can_take_it)
     }
 
     /// The same needs, except that any node will do whether or not it has an endpoint.
@@ -305,6 +323,9 @@ impl<'a> Constraints<'a> {
         let group_successor =
             self.group.iter().find_map(|(spec, _)| spec.successor.as_deref().filter(|node| !spec.is_holder(node)));
         let group_node = group_successor.or(self.group_holder());
+        let (services, family) = (self.spec.services(), self.spec.address.family());
+        let with_pods: BTreeSet<_> =
+            services.iter().flat_map(|service| self.cache.endpoints.nodes(service, family, self.now)).collect();
         let rank = |(name, info): &(&str, &NodeInfo)| {
             // The node may still have the address, from an assignment that someone deleted.
             let had_it = info.labels().contains_key(&label)
@@ -319,6 +340,7 @@ impl<'a> Constraints<'a> {
                 has_host_port,
                 Reverse(self.weight(name)),
                 load,
+                !with_pods.contains(name),
             )
         };
         let nodes = self.cache.nodes.registered();

@@ -6,6 +6,7 @@ use holdfast_crds::{Problem, Reason, VipAssignment};
 use super::constraints::{Constraints, EXCLUDE_LABEL};
 use super::standbys;
 use super::unschedulable::Unschedulable;
+use crate::cache::pools::Pool;
 
 /// What the reconciler knows beyond the cache.
 #[derive(Clone, Copy, Default)]
@@ -102,13 +103,12 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
     let holder = decision.holder.as_ref().and_then(|node| constraints.cache.nodes.get(node));
     decision.improvable = decision.trouble.is_some()
         || decision.standbys.len() < 2
-        || decision
-            .holder
-            .iter()
-            .chain(&decision.standbys)
-            .any(|node| constraints.lacks_proxy(node) || constraints.check_planned(node).is_some())
+        || decision.holder.iter().chain(&decision.standbys).any(|node| {
+            constraints.lacks_proxy(node) || constraints.is_cordoned(node) || constraints.check_planned(node).is_some()
+        })
         || holder.is_some_and(|info| info.labels().contains_key(EXCLUDE_LABEL))
         || !constraints.purpose.owned_by_services
+        || constraints.cache.pools.get(&spec.pool).is_some_and(Pool::replicates)
         || spec.settings.announcers().bgp.is_some();
     decision
 }

@@ -105,9 +105,7 @@ fn no_endpoint(constraints: &Constraints, holder: &str) -> Option<Problem> {
 
 fn no_proxy(constraints: &Constraints, holder: &str, info: &NodeInfo) -> Option<Problem> {
     let spec = constraints.spec;
-    // Routers send clients to every node that announces the address.
-    let is_spread = spec.settings.announcers().bgp.is_some_and(|bgp| !bgp.is_single());
-    let (node, info) = match spec.standbys.iter().find(|node| is_spread && constraints.lacks_proxy(node)) {
+    let (node, info) = match spec.standbys.iter().find(|node| spec.is_spread() && constraints.lacks_proxy(node)) {
         _ if constraints.lacks_proxy(holder) => (holder, info),
         standby => (standby?.as_str(), constraints.cache.nodes.get(standby?)?),
     };

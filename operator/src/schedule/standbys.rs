@@ -22,8 +22,7 @@ pub fn choose(constraints: &Constraints, holder: Option<&str>) -> Vec<String> {
     if holder.is_none() && !purpose.shared_with_static_pods {
         return Vec::new();
     }
-    let every_node =
-        purpose.on_control_plane_nodes || spec.settings.announcers().bgp.is_some_and(|bgp| !bgp.is_single());
+    let every_node = purpose.on_control_plane_nodes || spec.is_spread();
     let wanted = if every_node { MOST_STANDBYS } else { STANDBYS };
 
     let mut present: Vec<&String> = spec.standbys.iter().collect();
@@ -44,7 +43,7 @@ pub fn choose(constraints: &Constraints, holder: Option<&str>) -> Vec<String> {
             chosen.push(node);
         }
     }
-    if chosen.iter().filter(|node| !constraints.lacks_cilium(node)).count() < wanted {
+    if chosen.iter().filter(|node| !constraints.lacks_cilium(node) && !constraints.is_cordoned(node)).count() < wanted {
         let more = next_on_ring(constraints, holder.unwrap_or_default(), &chosen);
         chosen.extend(more);
     }
@@ -59,7 +58,12 @@ pub fn choose(constraints: &Constraints, holder: Option<&str>) -> Vec<String> {
     chosen.sort_by_key(|node| {
         let no_agent = cache.nodes.get(node).is_none_or(|info| info.is_silent() || info.report.is_none());
         let is_doubted = constraints.is_in_plan(node) && constraints.check_planned(node).is_some();
-        (is_doubted, no_agent && !constraints.holds_place_of(node), constraints.lacks_cilium(node))
+        (
+            is_doubted,
+            no_agent && !constraints.holds_place_of(node),
+            constraints.lacks_cilium(node),
+            constraints.is_cordoned(node),
+        )
     });
     chosen.into_iter().take(wanted).map(String::from).collect()
 }
@@ -72,13 +76,14 @@ fn next_on_ring<'a>(constraints: &Constraints<'a>, holder: &str, chosen: &[&str]
     let mut ring = Vec::new();
     for (name, info) in cache.nodes.registered() {
         // A node with a static pod needs no agent to stand by.
+        let rules_out = |obstacle| obstacle != Unschedulable::Cordoned || spec.is_spread();
         if name == holder
             || chosen.contains(&name)
-            || constraints.check(name, purpose.shared_with_static_pods).is_some()
+            || constraints.check(name, purpose.shared_with_static_pods).is_some_and(rules_out)
         {
             continue;
         }
-        let doubtful = info.is_doubtful(constraints.now) || spec.is_holder(name);
+        let doubtful = info.is_doubtful(constraints.now) || spec.is_holder(name) || constraints.is_cordoned(name);
         let same_zone = holders_zone.is_some() && info.labels().get(ZONE_LABEL) == holders_zone;
         let class = (doubtful, constraints.splits_group(name), same_zone, Reverse(constraints.weight(name)));
         ring.push((class, names::stable_hash(name).wrapping_sub(start), name));

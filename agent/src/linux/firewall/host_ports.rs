@@ -13,8 +13,8 @@ use netlink_packet_netfilter::nftables::{
     Payload, RuleAttribute,
 };
 
-use super::netlink::{Netfilter, Reply};
 use super::nft::Table;
+use crate::linux::netfilter::{Netfilter, Reply};
 
 /// The plugin's table and the start of its chains' names, when it uses iptables and when it uses nftables.
 const PLACES: [(&str, &str); 2] = [("nat", "CNI-DN-"), ("cni_hostport", "host")];

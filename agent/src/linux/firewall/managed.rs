@@ -3,20 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use holdfast_crds::Address;
 use netlink_packet_netfilter::NetfilterMessageInner::NfTables;
 use netlink_packet_netfilter::nftables::{NfTablesMessage, SetElementList};
 
-use super::netlink::{Message, Netfilter, Reply};
 use super::nft::Table;
 use super::ruleset::{Definition, Element};
-use crate::dataplane::{Layout, PortFilter};
+use crate::linux::netfilter::{Message, Netfilter, Reply};
 
-/// One table, and what the kernel is believed to have of it.
-pub struct ManagedTable {
+/// One table, and what the kernel is believed to have of it. Its rules follow from a layout.
+pub struct ManagedTable<L> {
     pub table: Table,
-    define: fn(Table, &Layout) -> Definition,
-    elements_of: fn(Address, &PortFilter) -> Vec<Element>,
+    define: fn(Table, &L) -> Definition,
+    layout: L,
     /// The elements that are wanted, and those that have changed since the last commit.
     wanted: BTreeSet<Element>,
     changed: BTreeSet<Element>,
@@ -33,13 +31,17 @@ fn count_elements(reply: Reply) -> usize {
         .sum()
 }
 
-impl ManagedTable {
-    pub fn new(
-        table: Table,
-        define: fn(Table, &Layout) -> Definition,
-        elements_of: fn(Address, &PortFilter) -> Vec<Element>,
-    ) -> Self {
-        Self { table, define, elements_of, wanted: BTreeSet::new(), changed: BTreeSet::new(), installed: None }
+impl<L: Default + PartialEq> ManagedTable<L> {
+    pub fn new(table: Table, define: fn(Table, &L) -> Definition) -> Self {
+        Self { table, define, layout: L::default(), wanted: BTreeSet::new(), changed: BTreeSet::new(), installed: None }
+    }
+
+    /// A change rebuilds the table.
+    pub fn set_layout(&mut self, layout: L) {
+        if layout != self.layout {
+            self.layout = layout;
+            self.installed = None;
+        }
     }
 
     pub fn set_element(&mut self, element: Element, present: bool) {
@@ -49,10 +51,9 @@ impl ManagedTable {
         }
     }
 
-    pub fn replace_filter(&mut self, address: Address, old: Option<&PortFilter>, new: Option<&PortFilter>) {
-        for (filter, present) in [(old, false), (new, true)] {
-            for element in filter.into_iter().flat_map(|filter| (self.elements_of)(address, filter)).collect::<Vec<_>>()
-            {
+    pub fn replace(&mut self, old: Option<Vec<Element>>, new: Option<Vec<Element>>) {
+        for (elements, present) in [(old, false), (new, true)] {
+            for element in elements.into_iter().flatten() {
                 self.set_element(element, present);
             }
         }
@@ -63,18 +64,19 @@ impl ManagedTable {
     }
 
     /// The table exists only while it has elements, unless it is `needed` anyway.
-    pub fn commit(&mut self, netfilter: io::Result<&mut Netfilter>, layout: &Layout, needed: bool) -> io::Result<()> {
+    pub fn commit(&mut self, netfilter: io::Result<&mut Netfilter>, needed: bool) -> io::Result<()> {
         let needed = needed || !self.wanted.is_empty();
-        let result = netfilter.and_then(|netfilter| self.write(netfilter, layout, needed));
+        let result = netfilter.and_then(|netfilter| self.write(netfilter, needed));
         if result.is_err() && !needed {
             // A kernel without nftables has nothing to remove.
             self.installed = Some(false);
+            self.changed.clear();
             return Ok(());
         }
         result
     }
 
-    fn write(&mut self, netfilter: &mut Netfilter, layout: &Layout, needed: bool) -> io::Result<()> {
+    fn write(&mut self, netfilter: &mut Netfilter, needed: bool) -> io::Result<()> {
         let changed = std::mem::take(&mut self.changed);
         // If only elements have changed and that fails, another program has changed the table, and the table is rebuilt.
         if self.installed == Some(needed)
@@ -85,7 +87,7 @@ impl ManagedTable {
         self.installed = None;
         let mut batch = Vec::from(self.table.remove());
         if needed {
-            let Definition { sets, timed, chains, rules } = (self.define)(self.table, layout);
+            let Definition { sets, timed, chains, rules } = (self.define)(self.table, &self.layout);
             batch.push(self.table.create());
             batch.extend(sets.iter().zip(1..).map(|((name, key), id)| self.table.set(name, id, key)));
             batch.extend(timed.into_iter().chain(chains).chain(rules).chain(self.element_messages(&self.wanted)));
@@ -103,8 +105,17 @@ impl ManagedTable {
         groups.iter().flat_map(|((set, add), keys)| self.table.elements(set, *add, keys)).collect()
     }
 
-    pub fn is_whole(&self, netfilter: &mut Netfilter, layout: &Layout) -> io::Result<bool> {
-        let (definition, mut rules, mut elements) = ((self.define)(self.table, layout), 0, 0);
+    /// Whether the kernel's table is as it was written. If not, the next commit rebuilds it.
+    pub fn verify(&mut self, netfilter: &mut Netfilter) -> bool {
+        let is_damaged = self.installed == Some(true) && !self.is_dirty() && !self.is_whole(netfilter).unwrap_or(false);
+        if is_damaged {
+            self.installed = None;
+        }
+        !is_damaged
+    }
+
+    fn is_whole(&self, netfilter: &mut Netfilter) -> io::Result<bool> {
+        let (definition, mut rules, mut elements) = ((self.define)(self.table, &self.layout), 0, 0);
         netfilter.ask(&self.table.list_rules(), |_| rules += 1)?;
         for (set, _) in &definition.sets {
             netfilter.ask(&self.table.list_elements(set), |reply| elements += count_elements(reply))?;

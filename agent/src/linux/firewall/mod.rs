@@ -1,10 +1,10 @@
-//! Holdfast's own nftables tables: the port filter, the load balancer, reply marks, the ARP filter and the ping gate.
+//! Holdfast's own nftables tables: the port filter, the load balancer, reply marks, the ARP filter, the ping gate, and
+//! the care of connections.
 
-pub mod conntrack;
+mod care;
 mod host_ports;
 mod managed;
 mod modules;
-mod netlink;
 mod nft;
 mod others;
 mod ping_gate;
@@ -18,12 +18,14 @@ use holdfast_crds::{Address, Port};
 use netlink_packet_netfilter::NetfilterMessageInner::NfTables;
 use netlink_packet_netfilter::nftables::{GenAttribute, GenMessage, NfTablesMessage};
 
+use self::care::CareTables;
 use self::managed::ManagedTable;
-use self::netlink::{Message, Netfilter};
 use self::nft::Table;
 use self::ping_gate::PingGate;
 pub use self::ruleset::BOOTSTRAP_TABLE;
+use self::ruleset::Element;
 use crate::dataplane::{Layout, PortFilter};
+use crate::linux::netfilter::{Message, Netfilter, open};
 use crate::model::settings::HostSettings;
 
 pub const AGENT_TABLE: &str = "holdfast";
@@ -34,9 +36,10 @@ pub struct Firewall {
     netfilter: Option<Netfilter>,
     filters: BTreeMap<Address, PortFilter>,
     layout: Layout,
-    ip: ManagedTable,
-    arp: ManagedTable,
+    ip: ManagedTable<Layout>,
+    arp: ManagedTable<()>,
     gate: PingGate,
+    pub care: CareTables,
     /// While any is missing, the load balancer is left out of the table.
     missing_modules: Vec<&'static str>,
     /// While it is present, only [`Self::retry_lost_features`] tries the ARP table.
@@ -58,13 +61,10 @@ impl Firewall {
             netfilter: None,
             filters: BTreeMap::new(),
             layout: Layout::default(),
-            ip: ManagedTable::new(Table { family: libc::NFPROTO_INET, name }, ruleset::ip_table, ruleset::ip_elements),
-            arp: ManagedTable::new(
-                Table { family: libc::NFPROTO_ARP, name },
-                ruleset::arp_table,
-                ruleset::arp_elements,
-            ),
+            ip: ManagedTable::new(Table { family: libc::NFPROTO_INET, name }, ruleset::ip_table),
+            arp: ManagedTable::new(Table { family: libc::NFPROTO_ARP, name }, ruleset::arp_table),
             gate,
+            care: CareTables::new(name == AGENT_TABLE),
             missing_modules: Vec::new(),
             arp_error: None,
             generation: None,
@@ -78,9 +78,15 @@ impl Firewall {
             Some(filter) => self.filters.insert(address, filter),
             None => self.filters.remove(&address),
         };
-        for table in [&mut self.ip, &mut self.arp, &mut self.gate.table].into_iter().filter(|_| old != filter) {
-            table.replace_filter(address, old.as_ref(), filter.as_ref());
+        if old == filter {
+            return;
         }
+        let of = |elements: fn(Address, &PortFilter) -> Vec<Element>, filter: &Option<PortFilter>| {
+            filter.as_ref().map(|filter| elements(address, filter))
+        };
+        self.ip.replace(of(ruleset::ip_elements, &old), of(ruleset::ip_elements, &filter));
+        self.arp.replace(of(ruleset::arp_elements, &old), of(ruleset::arp_elements, &filter));
+        self.gate.table.replace(of(ping_gate::elements, &old), of(ping_gate::elements, &filter));
     }
 
     /// Returns whether the layout has a load balancer for the first time.
@@ -122,7 +128,8 @@ impl Firewall {
 
     /// Whether an address must wait for a commit before it is added.
     pub fn filters_are_dirty(&self) -> bool {
-        !self.paused && (self.ip.is_dirty() || (self.arp.is_dirty() && self.arp_error.is_none()))
+        !self.paused
+            && (self.ip.is_dirty() || (self.arp.is_dirty() && self.arp_error.is_none()) || self.care.is_dirty())
     }
 
     pub fn is_dirty(&self) -> bool {
@@ -138,7 +145,10 @@ impl Firewall {
         if self.arp_error.is_none() {
             self.commit_arp();
         }
-        [ip, self.gate.table.commit(open(&mut self.netfilter), &self.layout, false)]
+        if self.care.is_dirty() {
+            self.care.commit(&mut self.netfilter);
+        }
+        [ip, self.gate.table.commit(open(&mut self.netfilter), false)]
     }
 
     /// The layout, less what the kernel cannot do.
@@ -149,11 +159,13 @@ impl Firewall {
 
     fn commit_ip(&mut self) -> io::Result<()> {
         let layout = self.possible_layout();
-        self.ip.commit(open(&mut self.netfilter), &layout, !layout.balancers.is_empty())
+        let balances = !layout.balancers.is_empty();
+        self.ip.set_layout(layout);
+        self.ip.commit(open(&mut self.netfilter), balances)
     }
 
     fn commit_arp(&mut self) {
-        let result = self.arp.commit(open(&mut self.netfilter), &self.layout, false);
+        let result = self.arp.commit(open(&mut self.netfilter), false);
         self.arp_error = result.err().map(|error| error.to_string());
     }
 
@@ -171,40 +183,30 @@ impl Firewall {
         if self.arp_error.is_some() {
             self.commit_arp();
         }
+        if self.care.error.is_some() {
+            self.care.commit(&mut self.netfilter);
+        }
     }
 
     /// Looks whether someone has flushed or edited the tables, and if so has the next commit rebuild them.
     pub fn verify(&mut self) -> bool {
-        let layout = self.possible_layout();
-        let ip_is_dirty = self.ip.is_dirty();
-        let tables = [&mut self.ip, &mut self.arp, &mut self.gate.table];
-        let Some(netfilter) =
-            self.netfilter.as_mut().filter(|_| tables.iter().any(|table| table.installed == Some(true)))
-        else {
-            return true;
-        };
+        let Some(netfilter) = self.netfilter.as_mut() else { return true };
         let generation = read_generation(netfilter);
-        if generation == self.generation || ip_is_dirty {
+        if generation == self.generation || self.ip.is_dirty() {
             return true;
         }
         self.generation = generation;
-        let mut whole = true;
-        for table in tables {
-            if table.installed == Some(true)
-                && !table.is_dirty()
-                && !table.is_whole(netfilter, &layout).unwrap_or(false)
-            {
-                table.installed = None;
-                whole = false;
-            }
-        }
-        whole
+        self.ip.verify(netfilter)
+            & self.arp.verify(netfilter)
+            & self.gate.table.verify(netfilter)
+            & self.care.verify(netfilter)
     }
 
     /// Brings the parts of `settings` up to date that nftables decides.
     pub fn inspect(&mut self, settings: &mut HostSettings) -> io::Result<()> {
         settings.missing_modules.clone_from(&self.missing_modules);
         settings.arp_filter_error.clone_from(&self.arp_error);
+        settings.care_error.clone_from(&self.care.error);
         let Some(netfilter) = self.netfilter.as_mut() else { return Ok(()) };
         let generation = read_generation(netfilter);
         if std::mem::replace(&mut self.others_read, generation) != generation {
@@ -235,13 +237,6 @@ impl Firewall {
             let request = self.ip.table.lookup(set, key);
             open(&mut self.netfilter).and_then(|netfilter| netfilter.ask(&request, |_| {})).is_ok()
         })
-    }
-}
-
-fn open(netfilter: &mut Option<Netfilter>) -> io::Result<&mut Netfilter> {
-    match netfilter {
-        Some(netfilter) => Ok(netfilter),
-        None => Ok(netfilter.insert(Netfilter::open()?)),
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use super::netlink::{Message, Netfilter};
 use super::nft::{Rule, Table};
+use crate::linux::netfilter::{Message, Netfilter};
 
 const TABLE: Table = Table { family: libc::NFPROTO_INET, name: "holdfast-trial" };
 

@@ -12,7 +12,8 @@ use netlink_packet_netfilter::nftables::{
 };
 use rtnetlink::packet_core::{DefaultNla, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, Nla};
 
-use super::netlink::Message;
+use crate::linux::netfilter::{Message, protocol_family};
+use crate::model::care::Hop;
 
 /// The first of the registers of four bytes. Consecutive ones make up a concatenation.
 const FIRST: Register = Register::Reg32_00;
@@ -38,6 +39,9 @@ const NAT_TYPE: u16 = 1;
 const NAT_FAMILY: u16 = 2;
 const NAT_REG_ADDR_MIN: u16 = 3;
 const NAT_REG_PROTO_MIN: u16 = 5;
+const DUP_ADDRESS: u16 = 1;
+const DUP_LINK: u16 = 2;
+const REJECT_TYPE: u16 = 1;
 
 fn number(kind: u16, value: u32) -> DefaultNla {
     DefaultNla::new(kind, value.to_be_bytes().into())
@@ -249,6 +253,30 @@ impl Rule {
         self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, length)
     }
 
+    /// The packet came in an Ethernet frame, and this loads its source.
+    pub fn source_mac(self) -> Self {
+        self.payload(libc::NFT_PAYLOAD_LL_HEADER, 6, 6)
+    }
+
+    pub fn protocol(self, protocol: i32) -> Self {
+        self.meta(libc::NFT_META_L4PROTO).equals(&[protocol as u8])
+    }
+
+    /// The packet is TCP, and not the first of a connection.
+    pub fn continues_tcp(self) -> Self {
+        const SYN: u8 = 0x02;
+        const ACK: u8 = 0x10;
+        let flags = self.protocol(libc::IPPROTO_TCP).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1);
+        flags.bitwise(&[SYN | ACK], &[0]).differs_from(&[SYN])
+    }
+
+    /// The kernel has no entry for the packet's connection yet, or finds that the packet does not fit it.
+    pub fn is_unknown(self) -> Self {
+        const INVALID: u32 = 1;
+        const NEW: u32 = 1 << 3;
+        self.conntrack(libc::NFT_CT_STATE).has_bits(INVALID | NEW)
+    }
+
     pub fn time_to_live(self, family: Family) -> Self {
         self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, if family == Family::IPv4 { 8 } else { 7 }, 1)
     }
@@ -290,18 +318,26 @@ impl Rule {
         self.then(Expressions::Lookup(vec![Lookup::Set(set.into()), Lookup::SourceRegister(FIRST)]))
     }
 
-    fn bitwise(self, mask: u32, xor: u32) -> Self {
+    pub fn is_at_most(self, value: &[u8]) -> Self {
+        self.compare((libc::NFT_CMP_LTE as u32).into(), value)
+    }
+
+    fn bitwise(self, mask: &[u8], xor: &[u8]) -> Self {
         self.then(Expressions::Bitwise(vec![
             Bitwise::SourceRegister(FIRST),
             Bitwise::DestinationRegister(FIRST),
-            Bitwise::Length(4),
-            Bitwise::Mask(value(&mask.to_ne_bytes())),
-            Bitwise::Xor(value(&xor.to_ne_bytes())),
+            Bitwise::Length(mask.len() as u32),
+            Bitwise::Mask(value(mask)),
+            Bitwise::Xor(value(xor)),
         ]))
     }
 
     pub fn has_bits(self, bits: u32) -> Self {
-        self.bitwise(bits, 0).differs_from(&[0; 4])
+        self.bitwise(&bits.to_ne_bytes(), &[0; 4]).differs_from(&[0; 4])
+    }
+
+    pub fn lacks_bits(self, bits: u32) -> Self {
+        self.bitwise(&bits.to_ne_bytes(), &[0; 4]).equals(&[0; 4])
     }
 
     pub fn family(self, family: Family) -> Self {
@@ -322,7 +358,7 @@ impl Rule {
 
     pub fn set_mark(self, mask: u32, bits: u32) -> Self {
         let store = Expressions::Meta(vec![Meta::Key(MetaKey::Mark), Meta::SourceRegister(FIRST)]);
-        self.meta(libc::NFT_META_MARK).bitwise(!mask, bits).then(store)
+        self.meta(libc::NFT_META_MARK).bitwise(&(!mask).to_ne_bytes(), &bits.to_ne_bytes()).then(store)
     }
 
     fn immediate(self, register: Register, data: DataAttribute) -> Self {
@@ -339,6 +375,29 @@ impl Rule {
         self.immediate(FIRST, value(&Address(to.ip()).octets()))
             .immediate(register(4), value(&to.port().to_be_bytes()))
             .then(other("nat", nat))
+    }
+
+    /// Translates the source to the address that has just been loaded.
+    pub fn snat(self, family: Family) -> Self {
+        let nat = vec![
+            number(NAT_TYPE, libc::NFT_NAT_SNAT as u32),
+            number(NAT_FAMILY, protocol_family(family) as u32),
+            number(NAT_REG_ADDR_MIN, FIRST.into()),
+        ];
+        self.then(other("nat", nat))
+    }
+
+    /// Sends the packet to a neighbour as it is, whatever the routes say.
+    pub fn pass_to(self, hop: Hop) -> Self {
+        let dup = vec![number(DUP_ADDRESS, FIRST.into()), number(DUP_LINK, register(4).into())];
+        self.immediate(FIRST, value(&Address(hop.ip).octets()))
+            .immediate(register(4), value(&hop.link.to_ne_bytes()))
+            .then(other("dup", dup))
+            .discard()
+    }
+
+    pub fn reset(self) -> Self {
+        self.then(other("reject", vec![number(REJECT_TYPE, libc::NFT_REJECT_TCP_RST as u32)]))
     }
 
     pub fn untrack(self) -> Self {
@@ -361,11 +420,17 @@ impl Rule {
         self.verdict(vec![VerdictAttribute::Code(Verdict::Other(libc::NF_DROP as u32))])
     }
 
+    /// Returns to the chain that has jumped to this one.
+    pub fn go_back(self) -> Self {
+        self.verdict(vec![VerdictAttribute::Code(Verdict::Other(libc::NFT_RETURN as u32))])
+    }
+
+    pub fn and(mut self, more: &Self) -> Self {
+        self.expressions.extend(more.expressions.iter().cloned());
+        self
+    }
+
     pub fn jump(self, chain: &str) -> Self {
         self.verdict(vec![VerdictAttribute::Code(Verdict::Jump), VerdictAttribute::Chain(chain.into())])
     }
-}
-
-pub fn protocol_family(family: Family) -> i32 {
-    if family == Family::IPv4 { libc::NFPROTO_IPV4 } else { libc::NFPROTO_IPV6 }
 }

@@ -10,8 +10,8 @@ use netlink_packet_netfilter::nftables::{
 use rtnetlink::packet_core::NLM_F_DUMP;
 
 use super::host_ports::expression;
-use super::netlink::{Message, Netfilter, Reply};
 use super::nft::{FIB_F_IIF, FIB_F_SADDR, FIB_FLAGS, list_rules, read_number};
+use crate::linux::netfilter::{Message, Netfilter, Reply};
 use crate::model::settings::{FORWARD_COMMENT, ForwardDrop};
 
 pub fn forward_drops(netfilter: &mut Netfilter) -> io::Result<Vec<ForwardDrop>> {

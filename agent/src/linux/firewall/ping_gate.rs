@@ -15,10 +15,10 @@ use holdfast_crds::{Address, Family};
 use libc::{NFT_META_L4PROTO, NFT_PAYLOAD_TRANSPORT_HEADER};
 
 use super::managed::ManagedTable;
-use super::netlink::{Message, Netfilter};
 use super::nft::{Part, Rule, Table};
 use super::ruleset::{Definition, Element, set};
-use crate::dataplane::{Layout, PortFilter};
+use crate::dataplane::PortFilter;
+use crate::linux::netfilter::{Message, Netfilter};
 use crate::linux::wire::ECHO_ID;
 
 const TABLE: Table = Table { family: libc::NFPROTO_INET, name: "holdfast-ipvs" };
@@ -31,14 +31,14 @@ const RENEW_EVERY: Duration = Duration::from_millis(500);
 const ALIVE_FOR: Duration = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(3));
 
 pub struct PingGate {
-    pub table: ManagedTable,
+    pub table: ManagedTable<()>,
     held: BTreeSet<Address>,
     next_renewal: Time,
 }
 
 impl PingGate {
     pub fn new() -> Self {
-        Self { table: ManagedTable::new(TABLE, define, elements), held: BTreeSet::new(), next_renewal: Time::ZERO }
+        Self { table: ManagedTable::new(TABLE, define), held: BTreeSet::new(), next_renewal: Time::ZERO }
     }
 
     pub fn set_held(&mut self, address: Address, is_held: bool) {
@@ -75,11 +75,11 @@ fn alive_elements() -> Vec<Message> {
     TABLE.elements(ALIVE, true, &Family::ALL.map(|family| vec![echo_request(family).0, 0, 0, 0])).collect()
 }
 
-fn elements(address: Address, filter: &PortFilter) -> Vec<Element> {
+pub fn elements(address: Address, filter: &PortFilter) -> Vec<Element> {
     Vec::from_iter(filter.gates_pings.then(|| (set("gated", address.family()), address.octets())))
 }
 
-fn define(table: Table, _: &Layout) -> Definition {
+fn define(table: Table, _: &()) -> Definition {
     let mut all = Definition::default();
     all.timed.push(table.timed_set(ALIVE, u32::MAX, &[Part::Protocol], ALIVE_FOR));
     all.timed.extend(alive_elements());

@@ -9,19 +9,19 @@ use libc::{
     NFT_CT_STATUS, NFT_META_L4PROTO,
 };
 
-use super::netlink::Message;
 use super::nft::{Part, Rule, Table};
 use crate::dataplane::{Balancer, Layout, PortFilter};
 use crate::linux::kernel::gateways;
+use crate::linux::netfilter::Message;
 use crate::model::network::{LOOPBACK, LinkId};
 
 pub const BOOTSTRAP_TABLE: &str = "holdfast-bootstrap";
 
 /// After connection tracking (-200), and before the chains of kube-proxy and of firewalls.
-const EARLY: i32 = -160;
-const REPLY: [u8; 1] = [1];
+pub const EARLY: i32 = -160;
+pub const REPLY: [u8; 1] = [1];
 const RELATED: u32 = 1 << 2;
-const WAS_DNATTED: u32 = 1 << 5;
+pub const WAS_DNATTED: u32 = 1 << 5;
 
 pub fn set(name: &str, family: Family) -> String {
     format!("{name}{}", if family == Family::IPv4 { 4 } else { 6 })
@@ -183,7 +183,7 @@ fn balance(table: Table, balancers: &[Balancer], all: &mut Definition) {
 }
 
 /// Linux answers ARP for any of its addresses on any of its links.
-pub fn arp_table(table: Table, _: &Layout) -> Definition {
+pub fn arp_table(table: Table, _: &()) -> Definition {
     let address = Part::Address(Family::IPv4);
     let target = || Rule::default().payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 24, 4);
     let request = Rule::default().payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 6, 2).differs_from(&[0, 1]).accept();

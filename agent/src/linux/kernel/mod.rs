@@ -3,6 +3,7 @@
 mod bonds;
 mod form;
 pub mod gateways;
+pub mod nearby;
 mod requests;
 mod survey;
 
@@ -21,7 +22,9 @@ use rtnetlink::{Handle, MulticastGroup};
 
 use self::form::{Form, Spot};
 use self::requests::within_deadline;
-use self::survey::{Marked, is_ciliums, is_kube_proxys, read_address, read_link, read_local_route, read_route};
+use self::survey::{
+    Marked, is_ciliums, is_kube_proxys, is_tunnel, read_address, read_link, read_local_route, read_route,
+};
 use crate::dataplane::Audience;
 use crate::model::network::{Found, LOOPBACK, Network, Placement};
 
@@ -82,6 +85,7 @@ impl Kernel {
                 known(&link.header.index)
                     || is_ciliums(link)
                     || is_kube_proxys(link)
+                    || is_tunnel(link)
                     || read_link(link).is_some_and(|(_, pods)| !pods)
             }
             Message::NewRoute(route) | Message::DelRoute(route) => match read_local_route(route) {

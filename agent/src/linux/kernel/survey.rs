@@ -112,6 +112,18 @@ pub fn is_kube_proxys(message: &LinkMessage) -> bool {
     is_named(message, "kube-ipvs0")
 }
 
+/// Whether the link is up, and of a kind that a CNI uses to reach other nodes' pods.
+pub fn is_tunnel(message: &LinkMessage) -> bool {
+    use InfoKind::{Geneve, GreTun, Ip6Tnl, IpIp, Vxlan, Wireguard};
+    let is_of_kind =
+        |info: &LinkInfo| matches!(info, LinkInfo::Kind(Vxlan | Geneve | IpIp | Ip6Tnl | GreTun | Wireguard));
+    message.header.flags.contains(LinkFlags::Up)
+        && message
+            .attributes
+            .iter()
+            .any(|attribute| matches!(attribute, LinkAttribute::LinkInfo(infos) if infos.iter().any(is_of_kind)))
+}
+
 /// The link, if it can carry ARP and NDP, and whether it looks like a pod's.
 pub fn read_link(message: &LinkMessage) -> Option<(Link, bool)> {
     let flags = message.header.flags;
@@ -199,12 +211,13 @@ fn is_subnet(net: IpNet) -> bool {
 
 pub async fn survey(handle: &Handle, kernel_marks: bool) -> Result<Survey, rtnetlink::Error> {
     let (mut survey, mut pods) = (Survey::default(), BTreeSet::new());
-    let Network { links, foreign, has_cilium, has_ipvs, first_on_link, .. } = &mut survey.network;
+    let Network { links, foreign, has_cilium, has_ipvs, tunnels, first_on_link, .. } = &mut survey.network;
     let mut bonds = Bonds::default();
     let mut messages = handle.link().get().execute();
     while let Some(message) = messages.try_next().await? {
         *has_cilium |= is_ciliums(&message);
         *has_ipvs |= is_kube_proxys(&message);
+        tunnels.extend(is_tunnel(&message).then_some(message.header.index));
         bonds.read(&message);
         if let Some((link, for_pods)) = read_link(&message) {
             links.insert(message.header.index, link);

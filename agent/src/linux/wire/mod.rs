@@ -16,6 +16,7 @@ use holdfast_cluster::time::Time;
 
 pub use self::build::ECHO_ID;
 use self::port::Port;
+pub use self::socket::register;
 use crate::model::frame::Frame;
 use crate::model::network::LinkId;
 

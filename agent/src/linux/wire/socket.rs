@@ -32,7 +32,7 @@ pub fn open(link: LinkId, protocol: u16) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// Has each frame wake the runtime, until the result is dropped.
+/// Has each message wake the runtime, until the result is dropped.
 #[allow(unsafe_code)]
 pub fn register(socket: Arc<Socket>) -> io::Result<AsyncFd<Arc<Socket>>> {
     // SAFETY: the `AsyncFd` shares the socket, which keeps its descriptor until it is dropped and is never replaced.

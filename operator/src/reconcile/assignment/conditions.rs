@@ -3,15 +3,17 @@
 use holdfast_cluster::call::{Call, Kind, difference};
 use holdfast_cluster::change::Object;
 use holdfast_crds::condition::{
-    HOSTS_READY, IN_POOL, IN_USE, LABELLED, POLICIES_MATCH, PORTS_FREE, PROTECTED, REACHABLE, READY, STABLE,
+    HOSTS_READY, IN_POOL, IN_USE, KEEPS_CONNECTIONS, LABELLED, POLICIES_MATCH, PORTS_FREE, PROTECTED, REACHABLE, READY,
+    REPLICATED, STABLE,
 };
 use holdfast_crds::history::Move;
 use holdfast_crds::{Condition, Problem, Reason, VipAssignment, VipAssignmentSpec, VipAssignmentStatus, names};
 
-use super::{policy, stability};
+use super::{drains, policy, stability};
 use crate::cache::Cache;
 use crate::reconcile::context::Context;
 use crate::reconcile::node::label_carrier;
+use crate::reconcile::replication;
 use crate::schedule::{Constraints, reachability};
 
 /// What the rules of scheduling say about an address as it is planned.
@@ -74,6 +76,7 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
             && !cache.nodes.is_silent(node)
             && spec.planned().any(|planned| planned == node)
     });
+    new.draining.retain(|node, _| spec.draining.iter().any(|drain| drain.node == *node));
     new.policies = cache.policies.by_address.get(&spec.address).cloned().collect();
     let unstable = if findings.is_held { Some(stability::held_moves()) } else { stability::judge(cache, spec, cx.now) };
     let mut conditions = vec![(REACHABLE, reachable), (POLICIES_MATCH, policies_match(cache, spec))];
@@ -85,6 +88,8 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
         (HOSTS_READY, host_setting(cache, spec), false),
         (IN_USE, unused(cache, spec), false),
         (STABLE, unstable, false),
+        (KEEPS_CONNECTIONS, drains::judge(cache, spec), false),
+        (REPLICATED, replication::judge(cache, spec), false),
         (PROTECTED, missing_protection(cache, spec, &findings.sound_standbys), false),
     ] {
         conditions.push((kind, problem.as_ref().map(|problem| Condition::fails(kind, problem))));

@@ -9,6 +9,7 @@
 //! If the API server refuses the second step, the address moves without its label until that has been made up for.
 
 mod conditions;
+mod drains;
 mod history;
 mod news;
 mod notes;
@@ -129,6 +130,9 @@ impl AssignmentReconciler {
         if before.holder != spec.holder && stored.as_ref().is_some_and(VipAssignment::is_announced) {
             spec.inherited = false;
         }
+        if let Some(stored) = &stored {
+            drains::update(cx, stored, &mut spec, decision.why);
+        }
         let notes = self.notes.entry(address).or_default();
         if stored.as_ref().is_some_and(|stored| stored.spec != spec) {
             spec::list_former_nodes(cx, &before, &mut spec, &mut notes.node_left);
@@ -166,8 +170,9 @@ impl AssignmentReconciler {
         };
         if !stored.spec.freed {
             let term = spec::next_term(cx, &stored.spec);
+            let (owners, draining) = (Vec::new(), Vec::new());
             let spec =
-                VipAssignmentSpec { freed: true, owners: Vec::new(), successor: None, term, ..stored.spec.clone() };
+                VipAssignmentSpec { freed: true, owners, draining, successor: None, term, ..stored.spec.clone() };
             cx.cache.assignments.intend(spec.clone());
             return spec::write(&stored, &spec);
         }

@@ -76,7 +76,8 @@ fn source_fault(gateway: &Gateway, spec: &VipAssignmentSpec, holder: Option<&Vip
     let egress_ip = gateway.egress_ip.as_deref().filter(|ip| !ip.is_empty());
     let interface = gateway.interface.as_deref().filter(|name| !name.is_empty());
     let link = holder.and_then(|holder| Link::serving(&holder.links, address, spec.settings.interface.as_deref()));
-    let uses_link = |link: &Link| interface.map_or(!link.routers.is_empty(), |name| name == link.name);
+    let default_link = holder.and_then(|holder| Link::of_default_route(&holder.links));
+    let uses_link = |link: &Link| interface.map_or(default_link == Some(link), |name| name == link.name);
     // An older agent does not report the order of its addresses.
     let is_first =
         holder.filter(|holder| holder.cilium.is_some()).map(|holder| holder.first_on_link.contains(&address));

@@ -29,7 +29,10 @@ pub fn list_former_nodes(cx: &Context, before: &VipAssignmentSpec, spec: &mut Vi
             .is_some_and(|info| info.node.is_some() && (is_recent || info.liveness != Liveness::Alive))
     };
     let mut previous = Vec::new();
-    for node in before.holder.iter().chain(before.previous.iter().filter(may_not_know)).chain(&before.standbys) {
+    let draining = spec.draining.iter().map(|drain| &drain.node);
+    for node in
+        before.holder.iter().chain(draining).chain(before.previous.iter().filter(may_not_know)).chain(&before.standbys)
+    {
         if !spec.planned().chain(&previous).any(|known| known == node) && previous.len() < MOST_PREVIOUS {
             previous.push(node.clone());
         }

@@ -1,8 +1,9 @@
-//! A socket to netfilter, for batches and dumps.
+//! A socket to netfilter, for batches, dumps and events.
 
 use std::io::{self, Read};
 use std::time::Duration;
 
+use holdfast_crds::Family;
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner};
 use nix::sys::socket::{setsockopt, sockopt};
@@ -30,7 +31,7 @@ impl Message {
 }
 
 /// One message of the kernel's answer. It is parsed only if its content is needed.
-pub struct Reply<'a>(&'a [u8]);
+pub struct Reply<'a>(pub &'a [u8]);
 
 impl Reply<'_> {
     pub fn mentions(&self, text: &str) -> bool {
@@ -55,10 +56,21 @@ pub struct Netfilter {
     sequence: u32,
 }
 
+pub fn socket() -> io::Result<Socket> {
+    Socket::new(Domain::from(libc::AF_NETLINK), Type::RAW, Some(Protocol::from(libc::NETLINK_NETFILTER)))
+}
+
+pub fn protocol_family(family: Family) -> i32 {
+    if family == Family::IPv4 { libc::NFPROTO_IPV4 } else { libc::NFPROTO_IPV6 }
+}
+
+fn error_code(packet: &NetlinkBuffer<&[u8]>) -> i32 {
+    packet.payload().first_chunk().map_or(0, |code| i32::from_ne_bytes(*code))
+}
+
 impl Netfilter {
     pub fn open() -> io::Result<Self> {
-        let socket =
-            Socket::new(Domain::from(libc::AF_NETLINK), Type::RAW, Some(Protocol::from(libc::NETLINK_NETFILTER)))?;
+        let socket = socket()?;
         socket.set_read_timeout(Some(Duration::from_secs(2)))?;
         // A batch must fit the send buffer whole.
         if setsockopt(&socket, sockopt::SndBufForce, &(32 << 20)).is_err() {
@@ -79,7 +91,7 @@ impl Netfilter {
 
     /// Applies nftables messages, all or none.
     pub fn commit(&mut self, messages: &[Message]) -> io::Result<()> {
-        self.sequence += 1;
+        self.sequence = self.sequence.wrapping_add(1);
         let mut batch = Vec::new();
         self.encode(&Message::batch_edge(ControlMessage::BatchBegin), false, &mut batch);
         for (place, message) in messages.iter().enumerate() {
@@ -92,10 +104,32 @@ impl Netfilter {
 
     /// Sends one message, and passes each reply to `each`.
     pub fn ask(&mut self, message: &Message, each: impl FnMut(Reply)) -> io::Result<()> {
-        self.sequence += 1;
+        self.sequence = self.sequence.wrapping_add(1);
         let mut bytes = Vec::new();
         self.encode(message, message.flags & NLM_F_DUMP == 0, &mut bytes);
         self.exchange(&bytes, each)
+    }
+
+    /// Sends messages that each succeed or fail alone. Returns whether each has succeeded. The kernel's errors must fit
+    /// the receive buffer, which has room for about a hundred.
+    pub fn try_each(&mut self, messages: &[Message]) -> io::Result<Vec<bool>> {
+        let (first, mut bytes, mut succeeded) = (self.sequence.wrapping_add(1), Vec::new(), vec![true; messages.len()]);
+        for (place, message) in messages.iter().enumerate() {
+            self.sequence = self.sequence.wrapping_add(1);
+            self.encode(message, place + 1 == messages.len(), &mut bytes);
+        }
+        self.socket.send(&bytes)?;
+        let mut buffer = [0; 1024];
+        loop {
+            let length = (&self.socket).read(&mut buffer)?;
+            let packet = NetlinkBuffer::new_checked(&buffer[..length]).map_err(io::Error::other)?;
+            if let Some(result) = succeeded.get_mut(packet.sequence_number().wrapping_sub(first) as usize) {
+                *result = error_code(&packet) == 0;
+            }
+            if packet.sequence_number() == self.sequence {
+                return Ok(succeeded);
+            }
+        }
     }
 
     fn exchange(&mut self, request: &[u8], mut each: impl FnMut(Reply)) -> io::Result<()> {
@@ -112,7 +146,7 @@ impl Netfilter {
                 match packet.message_type() {
                     _ if packet.sequence_number() != self.sequence => {}
                     NLMSG_ERROR | NLMSG_DONE => {
-                        return match packet.payload().first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
+                        return match error_code(&packet) {
                             code if code < 0 => Err(io::Error::from_raw_os_error(-code)),
                             _ => Ok(()),
                         };
@@ -121,5 +155,13 @@ impl Netfilter {
                 }
             }
         }
+    }
+}
+
+/// The socket, which is opened when it is first needed.
+pub fn open(netfilter: &mut Option<Netfilter>) -> io::Result<&mut Netfilter> {
+    match netfilter {
+        Some(netfilter) => Ok(netfilter),
+        None => Ok(netfilter.insert(Netfilter::open()?)),
     }
 }

@@ -1,11 +1,14 @@
 //! The DaemonSet's agent: it takes plans from the API, has its node carry them out, and reports the result.
 
+mod others;
+mod plans;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use holdfast_cluster::call::{Call, Reply};
-use holdfast_cluster::change::{Change, Object};
+use holdfast_cluster::change::Change;
 use holdfast_cluster::metric::{Metric, service_labels};
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time};
@@ -14,22 +17,23 @@ use holdfast_crds::report::{CiliumAgent, LIMIT};
 use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, BgpPeer, Link, VipAssignment, VipAssignmentSpec, VipNode};
 
+use self::plans::{Source, prepare_dataplane};
 use super::api_front::ApiFront;
 use super::entry::Core;
 use super::io::{Input, Output};
 use super::memory::{Heartbeat, Memory, Recalled, Save, SaveSchedule};
 use super::node::{LocalNode, Step};
 use super::survey::{self, BETWEEN_SURVEYS};
+use crate::connections::Connections;
 use crate::control_plane::locks::{LOOK_EVERY, Lock, Locks};
 use crate::host_check;
 use crate::lookout::Lookout;
 use crate::model::action::{Action, Milestone, Standing};
 use crate::model::network::Network;
-use crate::model::plan::{Confirmation, Plan};
 use crate::model::reservation::Reservation;
 use crate::model::router::PeerCatalog;
 use crate::proxy_health::{ProxyCheck, ProxyHealth};
-use crate::report::{Announced, Fence, Fresh, PendingRequest, Reports};
+use crate::report::{Announced, Fresh, PendingRequest, Reports};
 
 /// By then the last agent's addresses have lapsed, so its rules protect nothing.
 const RULES_EXPIRE: Time = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(1));
@@ -60,15 +64,6 @@ pub enum Request {
     Save(Save),
 }
 
-/// Where an assignment has come from.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Source {
-    Disk,
-    List,
-    /// An event of the watch, or a reply.
-    Change,
-}
-
 pub struct Agent {
     name: String,
     node: LocalNode,
@@ -85,6 +80,7 @@ pub struct Agent {
     peer_nodes: BTreeMap<String, Vec<Link>>,
     catalog: PeerCatalog,
     lookout: Lookout,
+    connections: Connections,
     proxy: ProxyHealth,
     /// Until it has plans, from the API or the disk, the agent leaves the rules, routes and file of the last one alone.
     informed: bool,
@@ -116,6 +112,7 @@ impl Agent {
             peer_nodes: BTreeMap::new(),
             catalog: PeerCatalog::default(),
             lookout: Lookout::default(),
+            connections: Connections::default(),
             proxy: ProxyHealth::default(),
             informed: false,
             saves: SaveSchedule::default(),
@@ -144,6 +141,7 @@ impl Agent {
         ownership.env.api_servers = memory.servers;
         ownership.set_peer_nodes(memory.peer_nodes.clone());
         self.peer_nodes = memory.peer_nodes;
+        self.connections.keys = memory.keys;
         for spec in memory.plans {
             let address = spec.address;
             self.apply(VipAssignment::new(&address.name(), spec), Source::Disk);
@@ -169,7 +167,7 @@ impl Agent {
     }
 
     pub fn memory(&self) -> Memory {
-        memory(&self.assignments, &self.peer_nodes, &self.node)
+        memory(&self.assignments, &self.peer_nodes, &self.node, &self.connections)
     }
 
     pub fn has_unsaved_changes(&self) -> bool {
@@ -192,6 +190,7 @@ impl Agent {
         let mut metrics =
             self.node.metrics(|address| service_labels(self.spec(address).map_or(&[], |spec| spec.services())));
         metrics.push(self.front.metric());
+        metrics.extend(self.connections.metrics());
         metrics
     }
 
@@ -243,6 +242,7 @@ impl Agent {
                 standing: ownership.standing(address),
                 advertised_to: is_settled.then_some(peers),
                 could_be_revived: saves.could_revive(address),
+                drain: self.connections.progress(address),
             }
         };
         if let Some((request, call)) = self.reports.next_call(&self.assignments, announced, now) {
@@ -252,7 +252,9 @@ impl Agent {
             return None;
         }
         let heartbeat = Heartbeat { reserved_for: ownership.env.reservation.remaining(now) };
-        self.saves.start(heartbeat, || memory(&self.assignments, &self.peer_nodes, &self.node), now).map(Request::Save)
+        self.saves
+            .start(heartbeat, || memory(&self.assignments, &self.peer_nodes, &self.node, &self.connections), now)
+            .map(Request::Save)
     }
 
     fn survey(&mut self) {
@@ -271,6 +273,7 @@ impl Agent {
         wanted.findings = host_check::findings(&self.node.settings, self.node.network());
         self.lookout.choose_targets(&self.name, &wanted.links, &self.peer_nodes);
         self.report_unreachable();
+        self.report_channel();
     }
 
     fn look_out(&mut self, now: Time) {
@@ -293,20 +296,6 @@ impl Agent {
             self.give_plan(Address(server.ip()));
         }
         self.save_soon();
-    }
-
-    /// Has the node carry out a plan that the agent has had for a while.
-    fn give_plan(&mut self, address: Address) {
-        let Some(assignment) = self.assignments.get(&address).filter(|known| !self.is_with_static_pod(&known.spec))
-        else {
-            return;
-        };
-        self.node.ownership.set_plan(Plan::of(&assignment.spec, &self.name));
-        if !assignment.version().is_empty() {
-            self.node.ownership.confirm(address, confirmation(assignment));
-        } else if self.admitted_from_disk.contains(&address) {
-            self.node.ownership.admit(address);
-        }
     }
 
     fn save_soon(&mut self) {
@@ -337,6 +326,7 @@ impl Agent {
         for assignment in self.assignments.values() {
             prepare_dataplane(&assignment.spec, &self.name, &mut self.node);
         }
+        self.review_surroundings();
         let taken = self.front.handover.network_was_read(self.node.now());
         for &address in &taken {
             self.node.ownership.adopt(address);
@@ -355,157 +345,12 @@ impl Agent {
         }
     }
 
-    fn observe_assignments(&mut self, change: Change<VipAssignment>) {
-        match change {
-            Change::Listed(assignments) => {
-                let listed: BTreeSet<_> = assignments.iter().map(|assignment| assignment.spec.address).collect();
-                let gone: Vec<_> =
-                    self.assignments.keys().filter(|address| !listed.contains(address)).copied().collect();
-                for address in gone {
-                    self.remove(address);
-                }
-                for assignment in assignments {
-                    let address = assignment.spec.address;
-                    let went_back = self.spec(address).is_some_and(|old| assignment.spec.term < old.term);
-                    self.apply(assignment, Source::List);
-                    // etcd has been restored, so what other agents have said of newer plans no longer counts.
-                    if went_back {
-                        self.node.ownership.plan_was_read(address);
-                    }
-                }
-                self.admitted_from_disk.clear();
-                self.node.ownership.remove_unplanned(|address| listed.contains(address));
-                self.reports.assignments_were_listed(self.node.now());
-                self.become_informed();
-                self.select_peers();
-            }
-            Change::Applied(assignment) if self.is_news(&assignment) => self.apply(assignment, Source::Change),
-            Change::Deleted(assignment) if self.is_news(&assignment) && is_genuine(&assignment) => {
-                self.remove(assignment.spec.address)
-            }
-            _ => {}
-        }
-    }
-
-    fn is_news(&self, assignment: &VipAssignment) -> bool {
-        self.assignments.get(&assignment.spec.address).is_none_or(|known| !assignment.is_older_than(known))
-    }
-
-    fn apply(&mut self, assignment: VipAssignment, source: Source) {
-        if !is_genuine(&assignment) {
-            return;
-        }
-        let (spec, address) = (&assignment.spec, assignment.spec.address);
-        let is_changed = self.spec(address) != Some(spec);
-        if is_changed {
-            let purpose = spec.purpose.properties();
-            if purpose.goes_first {
-                self.urgent.insert(address);
-            } else {
-                self.urgent.remove(&address);
-            }
-            if spec.is_holder(&self.name) && spec.standbys.is_empty() && !spec.freed {
-                self.unprotected.insert(address);
-            } else {
-                self.unprotected.remove(&address);
-            }
-            prepare_dataplane(spec, &self.name, &mut self.node);
-            self.front.handover.touch(address, purpose.shared_with_static_pods);
-            if spec.freed {
-                if source != Source::Disk {
-                    self.saves.freed(address);
-                }
-                self.hand_back(address);
-            }
-            if !self.is_with_static_pod(spec) {
-                self.node.ownership.set_plan(Plan::of(spec, &self.name));
-            }
-            if self.spec(address).is_some_and(|old| old.term < spec.term) {
-                self.reports.reader.cancel(address);
-            }
-            self.save_soon();
-        }
-        if source != Source::Disk {
-            let comes_here = spec.is_holder(&self.name) || spec.successor.as_ref() == Some(&self.name);
-            let is_moving = is_changed
-                && source == Source::Change
-                && comes_here
-                && assignment.is_announced()
-                && assignment.reported_holder() != Some(&self.name);
-            let was_held_back = self.node.ownership.is_held_back(address);
-            self.node
-                .ownership
-                .confirm(address, if is_moving { Confirmation::Moving } else { confirmation(&assignment) });
-            if was_held_back && !self.node.ownership.is_held_back(address) {
-                self.save_soon();
-            }
-        }
-        self.assignments.insert(address, assignment);
-        self.review(address);
-    }
-
-    fn remove(&mut self, address: Address) {
-        self.assignments.remove(&address);
-        self.urgent.remove(&address);
-        self.unprotected.remove(&address);
-        self.hand_back(address);
-        self.front.handover.leave(address);
-        self.front.handover.touch(address, false);
-        self.node.ownership.drop_plan(address);
-        self.node.dataplane.abandon(address);
-        self.reports.forget(address, self.node.now());
-        self.save_soon();
-    }
-
-    /// If a static pod waits for the address, it gets it back without the address leaving the kernel.
-    fn hand_back(&mut self, address: Address) {
-        if self.front.handover.hand_back(address) {
-            self.node.ownership.forget(address);
-        }
-    }
-
-    /// Whether the address is one that a static pod may have, and the handover has not given it to this agent.
-    fn is_with_static_pod(&self, spec: &VipAssignmentSpec) -> bool {
-        spec.purpose.properties().shared_with_static_pods && !self.front.handover.is_serving(spec.address)
-    }
-
     fn review(&mut self, address: Address) {
         if let Some(assignment) = self.assignments.get(&address) {
             let with_static_pod = self.is_with_static_pod(&assignment.spec);
             self.reports.review(assignment, self.node.standing(address), with_static_pod, self.node.now());
         }
-    }
-
-    fn observe_vip_nodes(&mut self, change: Change<VipNode>) {
-        let mut specs = BTreeMap::new();
-        match change {
-            Change::Listed(listed) => {
-                specs.extend(self.peer_nodes.keys().chain([&self.name]).map(|node| (node.clone(), None)));
-                specs.extend(listed.into_iter().map(|node| (node.name().to_owned(), Some(node.spec))));
-            }
-            Change::Applied(node) => specs.extend([(node.name().to_owned(), Some(node.spec))]),
-            Change::Deleted(node) => specs.extend([(node.name().to_owned(), None)]),
-        }
-        if let Some(ours) = specs.remove(&self.name) {
-            self.reports.vip_node.stored = Some(ours);
-        }
-        let mut nodes = Vec::new();
-        for (node, spec) in specs {
-            let spec = spec.unwrap_or_default();
-            self.lookout.set_request(&node, spec.unwatched_addresses);
-            nodes.push((node, spec.links));
-        }
-        for (node, links) in &nodes {
-            let old = if links.is_empty() {
-                self.peer_nodes.remove(node)
-            } else {
-                self.peer_nodes.insert(node.clone(), links.clone())
-            };
-            if old.unwrap_or_default() != *links {
-                self.save_soon();
-            }
-        }
-        self.node.ownership.set_peer_nodes(nodes);
+        self.review_connections([address]);
     }
 
     fn answered(&mut self, request: PendingRequest, reply: Reply) {
@@ -521,26 +366,6 @@ impl Agent {
             Some(Fresh::Gone(address)) => self.remove(address),
             Some(Fresh::LeaseRenewed(sent)) => self.node.ownership.env.reservation.lease_renewed(sent),
             None => {}
-        }
-    }
-
-    /// Takes an assignment from a reply. Unlike the watch, a reply is known to be newer than its request.
-    fn refresh(&mut self, mut assignment: VipAssignment, fence: Fence) {
-        let address = assignment.spec.address;
-        if !self.assignments.contains_key(&address) {
-            return;
-        }
-        assignment.trim();
-        let is_agreed = assignment.agreed_holder() == Some(&self.name);
-        let is_named = assignment.spec.named().any(|node| *node == self.name);
-        if self.is_news(&assignment) {
-            self.apply(assignment, Source::Change);
-            if !is_named {
-                self.remove(address);
-            }
-        }
-        if is_agreed {
-            self.reports.labeller.pass(address, fence, self.node.now());
         }
     }
 
@@ -583,7 +408,16 @@ impl Core for Agent {
             Input::HostPorts(ref ports) => {
                 self.reports.vip_node.wanted.host_ports = ports.iter().take(LIMIT).copied().collect()
             }
-            Input::PingReply(from) => self.lookout.handle_reply(from),
+            Input::PingReply(from) => {
+                self.lookout.handle_reply(from);
+                let affected = self.connections.handle_ping_reply(from);
+                self.review_connections(affected);
+            }
+            Input::Tally(tally) => {
+                let affected = self.connections.set_tally(*tally);
+                self.report_channel();
+                return self.review_connections(affected);
+            }
             Input::Checked(..) | Input::Settings(_) => self.front.handover.due = Some(Time::ZERO),
             Input::Sessions(ref peerings) => self.reports.vip_node.wanted.peerings = peerings.clone(),
             _ => {}
@@ -602,6 +436,10 @@ impl Core for Agent {
                 Some(Step::Action(action)) => self.react(action),
                 None if self.front.handover.due.is_some_and(|due| due <= now) => self.review_control_plane(),
                 None if self.lookout.poll_timeout().is_some_and(|due| due <= now) => self.look_out(now),
+                None if self.connections.poll_timeout().is_some_and(|due| due <= now) => {
+                    let affected = self.connections.handle_timeout(now);
+                    self.review_connections(affected);
+                }
                 None if self.front.share_sessions(&mut self.node) => {}
                 None => return None,
             }
@@ -612,7 +450,14 @@ impl Core for Agent {
         // Nothing signals that a static pod has taken the BGP sessions or given them up.
         let look = (!self.node.peers.is_empty()).then(|| self.node.now() + 2 * LOOK_EVERY);
         let save = self.saves.poll_timeout().filter(|_| self.informed);
-        let times = [look, save, self.front.handover.due, self.reports.poll_timeout(), self.lookout.poll_timeout()];
+        let times = [
+            look,
+            save,
+            self.front.handover.due,
+            self.reports.poll_timeout(),
+            self.lookout.poll_timeout(),
+            self.connections.poll_timeout(),
+        ];
         times.into_iter().flatten().fold(self.node.ownership.poll_timeout().min(self.next_survey), Time::min)
     }
 
@@ -629,6 +474,7 @@ fn memory(
     assignments: &BTreeMap<Address, VipAssignment>,
     peer_nodes: &BTreeMap<String, Vec<Link>>,
     node: &LocalNode,
+    connections: &Connections,
 ) -> Memory {
     Memory {
         servers: node.ownership.env.api_servers.clone(),
@@ -636,24 +482,6 @@ fn memory(
         plans: assignments.values().map(|assignment| assignment.spec.clone()).collect(),
         peer_nodes: peer_nodes.clone(),
         held_back: node.ownership.held_back().collect(),
+        keys: connections.keys.clone(),
     }
-}
-
-fn confirmation(assignment: &VipAssignment) -> Confirmation {
-    let is_served =
-        assignment.status.as_ref().is_some_and(|status| status.holder.is_some() || !status.announced_by.is_empty());
-    if is_served { Confirmation::Served } else { Confirmation::Unserved }
-}
-
-fn prepare_dataplane(spec: &VipAssignmentSpec, name: &str, node: &mut LocalNode) {
-    if !spec.freed && spec.named().any(|named| named == name) {
-        node.dataplane.prepare(spec, &node.ownership.env.network);
-    } else {
-        node.dataplane.abandon(spec.address);
-    }
-}
-
-/// An assignment that is named after its address is the only one for that address. Any other is ignored.
-fn is_genuine(assignment: &VipAssignment) -> bool {
-    assignment.name() == assignment.spec.address.name()
 }

@@ -1,0 +1,96 @@
+//! What the tracker is told, and what it reports. It runs on a thread of its own, so that it never delays a failover.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use holdfast_crds::Address;
+use holdfast_crds::connections::{DrainProgress, Replication};
+
+use crate::model::network::LinkId;
+
+#[derive(Debug, PartialEq)]
+pub enum Order {
+    Duty(Address, Option<Duty>),
+    /// `outward` has the links that do not lead to this node's pods.
+    Surroundings {
+        contacts: BTreeMap<String, Contact>,
+        outward: BTreeSet<LinkId>,
+    },
+    /// Forget the connections that are left of a drain.
+    EndDrain(Address),
+}
+
+/// This node's part in an address's connections.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Duty {
+    pub holding: bool,
+    /// The id of its drain.
+    pub drain: Option<i64>,
+    /// Present if the connections are replicated.
+    pub partners: Option<Partners>,
+}
+
+/// None of the names is this node's.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Partners {
+    /// This node is the holder or a standby, and so takes copies.
+    pub is_planned: bool,
+    /// It gets this node's connections after a planned move.
+    pub holder: Option<String>,
+    /// They get copies while this node has the address.
+    pub receivers: Vec<String>,
+    /// Copies are taken only from these.
+    pub senders: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Contact {
+    pub at: SocketAddr,
+    pub key: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tally {
+    /// Present while the tracker replicates.
+    pub channel: Option<Replication>,
+    pub draining: BTreeMap<Address, DrainProgress>,
+    /// The addresses that this node holds, and whose copies are all in the kernel.
+    pub settled: BTreeSet<Address>,
+    pub replicas: usize,
+    pub overflows: u64,
+}
+
+impl Duty {
+    /// Whether `sender` may give this node copies. A holder takes only those that a former holder hands over.
+    pub fn takes_from(&self, sender: &str, is_handover: bool) -> bool {
+        let is_known =
+            |partners: &Partners| partners.is_planned && partners.senders.iter().any(|known| known == sender);
+        (is_handover || !self.holding) && self.partners.as_ref().is_some_and(is_known)
+    }
+
+    pub fn copies_to(&self, receiver: &str) -> bool {
+        self.holding && self.partners.iter().flat_map(|partners| &partners.receivers).any(|known| known == receiver)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_are_taken_only_from_the_nodes_of_the_plan_and_a_holder_takes_only_a_handover() {
+        for case @ (is_planned, holding, sender, is_handover, takes) in [
+            (true, false, "n2", false, true),
+            (true, false, "n9", false, false),
+            (true, false, "n9", true, false),
+            (false, false, "n2", false, false),
+            (true, true, "n2", false, false),
+            (true, true, "n2", true, true),
+        ] {
+            let partners = Partners { is_planned, senders: vec!["n2".into()], ..Partners::default() };
+            let duty = Duty { holding, drain: None, partners: Some(partners) };
+            assert_eq!(duty.takes_from(sender, is_handover), takes, "{case:?}");
+        }
+        assert!(!Duty::default().takes_from("n2", true));
+    }
+}

@@ -1,0 +1,81 @@
+//! What the agent does about other nodes: it takes their reports, and shares connections with them.
+
+use std::collections::BTreeMap;
+
+use holdfast_cluster::change::{Change, Object};
+use holdfast_crds::{Address, VipNode};
+
+use super::Agent;
+use crate::connections::Need;
+use crate::core::io::Output;
+
+impl Agent {
+    pub(super) fn observe_vip_nodes(&mut self, change: Change<VipNode>) {
+        let mut specs = BTreeMap::new();
+        match change {
+            Change::Listed(listed) => {
+                specs.extend(self.peer_nodes.keys().chain([&self.name]).map(|node| (node.clone(), None)));
+                specs.extend(listed.into_iter().map(|node| (node.name().to_owned(), Some(node.spec))));
+            }
+            Change::Applied(node) => specs.extend([(node.name().to_owned(), Some(node.spec))]),
+            Change::Deleted(node) => specs.extend([(node.name().to_owned(), None)]),
+        }
+        if let Some(ours) = specs.remove(&self.name) {
+            self.reports.vip_node.stored = Some(ours);
+            self.report_channel();
+        }
+        let mut nodes = Vec::new();
+        for (node, spec) in specs {
+            let spec = spec.unwrap_or_default();
+            if self.connections.set_key(&node, spec.replication.as_ref()) {
+                self.save_soon();
+            }
+            self.lookout.set_request(&node, spec.unwatched_addresses);
+            nodes.push((node, spec.links));
+        }
+        for (node, links) in &nodes {
+            let old = if links.is_empty() {
+                self.peer_nodes.remove(node)
+            } else {
+                self.peer_nodes.insert(node.clone(), links.clone())
+            };
+            if old.unwrap_or_default() != *links {
+                self.save_soon();
+            }
+        }
+        self.node.ownership.set_peer_nodes(nodes);
+        self.review_surroundings();
+    }
+
+    /// This node's links or the other nodes have changed.
+    pub(super) fn review_surroundings(&mut self) {
+        self.connections.surroundings_changed(&self.node.ownership.env);
+        self.review_connections(self.connections.addresses());
+    }
+
+    pub(super) fn review_connections(&mut self, addresses: impl IntoIterator<Item = Address>) {
+        for address in addresses {
+            let spec = self.assignments.get(&address).map(|assignment| &assignment.spec);
+            let (holding, reported) = (self.node.standing(address).is_holding(), self.connections.progress(address));
+            self.connections.review(&self.name, address, spec, holding, &self.node.ownership.env);
+            if self.connections.progress(address) != reported {
+                self.reports.drain_progressed(address);
+            }
+        }
+        while let Some(need) = self.connections.poll() {
+            match need {
+                Need::Care(address, care) => self.node.dataplane.care_for(address, care),
+                Need::Track(order) => self.node.out.push_back(Output::Track(order)),
+                Need::Ping(to) => self.node.out.push_back(Output::Ping(to)),
+            }
+        }
+    }
+
+    /// What the last agent has published stands until the tracker has started, so that other nodes keep the key.
+    pub(super) fn report_channel(&mut self) {
+        let writer = &mut self.reports.vip_node;
+        let stored = || writer.stored.as_ref()?.as_ref()?.replication.as_ref();
+        let is_needed = !self.informed || self.connections.replicates();
+        writer.wanted.replication = self.connections.channel().or_else(stored).filter(|_| is_needed).cloned();
+    }
+}

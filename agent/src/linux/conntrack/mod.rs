@@ -1,0 +1,79 @@
+//! The kernel's table of tracked connections.
+
+mod entry;
+pub mod events;
+
+use std::io;
+use std::net::SocketAddr;
+
+use netlink_packet_netfilter::conntrack::ConntrackMessage;
+use rtnetlink::packet_core::NLM_F_DUMP;
+
+pub use self::entry::{Entry, Phase};
+use super::netfilter::{Message, Netfilter};
+use super::sysctl;
+use crate::model::flow::Flow;
+
+/// Each flow takes up to two messages, and both may fail.
+const FLOWS_PER_WRITE: usize = 32;
+
+/// Reads the whole table, so it belongs on a thread of its own.
+pub fn scan(mut each: impl FnMut(Entry)) -> io::Result<()> {
+    let request = Message::new(libc::NFPROTO_UNSPEC, NLM_F_DUMP, ConntrackMessage::Get(Vec::new()));
+    Netfilter::open()?.ask(&request, |reply| Entry::read(&reply).into_iter().for_each(&mut each))
+}
+
+/// Forgets the connections to a backend, so that their clients are reset instead of waiting.
+pub fn forget_backend(front: SocketAddr, backend: SocketAddr) -> io::Result<()> {
+    let mut doomed = Vec::new();
+    scan(|Entry { flow, .. }| {
+        doomed.extend((flow.front == front.into() && flow.backend == backend.into()).then_some(flow))
+    })?;
+    Table::open()?.forget(&doomed)
+}
+
+pub struct Table(Netfilter);
+
+/// The entry that a copy takes the place of.
+#[derive(Clone, Copy)]
+pub enum Replacing {
+    Nothing,
+    /// One for the same client, from when this node last had the address.
+    OldEntry,
+    /// The one that this node has made as the backend's node, for the packets between holder and backend.
+    Transit,
+}
+
+impl Table {
+    pub fn open() -> io::Result<Self> {
+        Netfilter::open().map(Self)
+    }
+
+    /// Adds established TCP connections. Returns for each whether the kernel has taken it.
+    pub fn install(&mut self, flows: &[Flow], replacing: Replacing) -> io::Result<Vec<bool>> {
+        let (mut results, lifetime) =
+            (Vec::new(), if flows.is_empty() { 0 } else { sysctl::idle_connection_lifetime() });
+        for flows in flows.chunks(FLOWS_PER_WRITE) {
+            let mut messages = Vec::new();
+            for flow in flows {
+                messages.extend(match replacing {
+                    Replacing::Nothing => None,
+                    Replacing::OldEntry => Some(entry::delete(flow.client, flow.front)),
+                    Replacing::Transit => Some(entry::delete(flow.source, flow.backend)),
+                });
+                messages.push(entry::create(flow, lifetime));
+            }
+            let succeeded = self.0.try_each(&messages)?;
+            results.extend(succeeded.chunks(messages.len() / flows.len()).filter_map(<[bool]>::last));
+        }
+        Ok(results)
+    }
+
+    /// Deletes TCP connections. Those that the kernel does not have are no error.
+    pub fn forget(&mut self, flows: &[Flow]) -> io::Result<()> {
+        for flows in flows.chunks(FLOWS_PER_WRITE) {
+            self.0.try_each(&flows.iter().map(|flow| entry::delete(flow.client, flow.front)).collect::<Vec<_>>())?;
+        }
+        Ok(())
+    }
+}

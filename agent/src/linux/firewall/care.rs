@@ -1,0 +1,179 @@
+//! The tables that keep connections across a move. There is one for each family, because `inet` has no `dup`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use holdfast_crds::{Address, Family};
+use libc::{
+    NF_INET_FORWARD, NF_INET_LOCAL_IN, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NFT_CT_DIRECTION, NFT_CT_STATUS,
+};
+
+use super::managed::ManagedTable;
+use super::nft::{Part, Rule, Table};
+use super::ruleset::{Definition, EARLY, Element, REPLY, WAS_DNATTED};
+use crate::linux::netfilter::{Netfilter, open, protocol_family};
+use crate::model::care::{Care, Passage};
+use crate::model::network::LinkId;
+
+const NAME: &str = "holdfast-connections";
+const TRANSLATED: &str = "translated";
+const AWAITING: &str = "awaiting-copies";
+/// Before the load balancer's masquerade (90), and those of kube-proxy and the CNI (100).
+const BEFORE_MASQUERADE: i32 = 85;
+/// kube-proxy clears this mark when it masquerades. Left on a packet, it would have an overlay's outer packet masqueraded.
+const KUBE_PROXY_MARK: u32 = 0x4000;
+
+#[derive(Default, PartialEq)]
+struct Layout {
+    passages: BTreeSet<Passage>,
+    /// Present if an address is replicated. It has the links that do not lead to this node's pods.
+    outward: Option<BTreeSet<LinkId>>,
+}
+
+pub struct CareTables {
+    tables: [ManagedTable<Layout>; 2],
+    cares: BTreeMap<Address, Care>,
+    outward: BTreeSet<LinkId>,
+    layouts_are_stale: bool,
+    /// While it is present, the tables are tried again only now and then.
+    pub error: Option<String>,
+}
+
+impl CareTables {
+    /// `is_ours`: this program writes the tables. Otherwise it leaves them alone.
+    pub fn new(is_ours: bool) -> Self {
+        let tables = Family::ALL.map(|family| {
+            let mut table = ManagedTable::new(Table { family: protocol_family(family), name: NAME }, define);
+            table.installed = (!is_ours).then_some(false);
+            table
+        });
+        Self { tables, cares: BTreeMap::new(), outward: BTreeSet::new(), layouts_are_stale: false, error: None }
+    }
+
+    pub fn set(&mut self, address: Address, care: Option<Care>) {
+        let new = care.as_ref().map(|care| elements(address, care));
+        let old = match care {
+            Some(care) => self.cares.insert(address, care),
+            None => self.cares.remove(&address),
+        };
+        self.tables[address.family() as usize].replace(old.map(|old| elements(address, &old)), new);
+        self.layouts_are_stale = true;
+    }
+
+    pub fn set_outward(&mut self, outward: BTreeSet<LinkId>) {
+        self.outward = outward;
+        self.layouts_are_stale = true;
+    }
+
+    pub fn is_dirty(&self) -> bool {
+        self.error.is_none() && (self.layouts_are_stale || self.tables.iter().any(ManagedTable::is_dirty))
+    }
+
+    pub fn commit(&mut self, netfilter: &mut Option<Netfilter>) {
+        self.layouts_are_stale = false;
+        self.error = None;
+        for (table, family) in self.tables.iter_mut().zip(Family::ALL) {
+            let cares = self.cares.iter().filter(|(address, _)| address.family() == family).map(|(_, care)| care);
+            let replicates = cares.clone().any(|care| care.translates || care.awaits_copies);
+            let passages = cares.filter_map(|care| care.passage.clone()).collect();
+            table.set_layout(Layout { passages, outward: replicates.then(|| self.outward.clone()) });
+            if let Err(error) = table.commit(open(netfilter), false) {
+                self.error = Some(error.to_string());
+            }
+        }
+    }
+
+    pub fn verify(&mut self, netfilter: &mut Netfilter) -> bool {
+        self.tables.iter_mut().fold(true, |whole, table| table.verify(netfilter) & whole)
+    }
+}
+
+/// The name of a passage's chain, and of the set of the addresses that use it.
+fn name_of(passage: &Passage) -> String {
+    let mut hasher = DefaultHasher::new();
+    passage.hash(&mut hasher);
+    format!("passage-{:016x}", hasher.finish())
+}
+
+fn elements(address: Address, care: &Care) -> Vec<Element> {
+    let sets = [
+        care.passage.as_ref().map(name_of),
+        care.translates.then(|| TRANSLATED.into()),
+        care.awaits_copies.then(|| AWAITING.into()),
+    ];
+    sets.into_iter().flatten().map(|set| (set, address.octets())).collect()
+}
+
+fn define(table: Table, layout: &Layout) -> Definition {
+    let family = if table.family == libc::NFPROTO_IPV4 { Family::IPv4 } else { Family::IPv6 };
+    let mut all = Definition::default();
+    all.chains.push(table.chain("arriving", Some(("filter", NF_INET_PRE_ROUTING, EARLY))));
+    if let Some(outward) = &layout.outward {
+        replicate(table, family, outward, &mut all);
+    }
+    if !layout.passages.is_empty() {
+        all.chains.push(table.chain("forwarded", Some(("filter", NF_INET_FORWARD, EARLY))));
+    }
+    for passage in &layout.passages {
+        let name = name_of(passage);
+        let unknown = Rule::default().is_unknown().destination(family).found_in(&name);
+        // The error that tells a server to send smaller packets.
+        let (icmp, too_big) = if family == Family::IPv4 { (libc::IPPROTO_ICMP, 3) } else { (libc::IPPROTO_ICMPV6, 2) };
+        let about_size =
+            unknown.clone().protocol(icmp).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1).equals(&[too_big]);
+        all.rules.extend([
+            table.rule("arriving", unknown.clone().continues_tcp().jump(&name)),
+            table.rule("arriving", about_size.clone().jump(&name)),
+            // At the end of the chain, a packet that no service proxy takes would be routed back to the holder.
+            table.rule("forwarded", unknown.continues_tcp().reset()),
+            table.rule("forwarded", about_size.discard()),
+        ]);
+        all.chains.push(table.chain(&name, None));
+        all.rules.extend(pass_on(passage, family, &Rule::default()).into_iter().map(|rule| table.rule(&name, rule)));
+        all.sets.push((name, vec![Part::Address(family)]));
+    }
+    all
+}
+
+/// The rules that send a packet along the passage. `first` is done to it before it leaves.
+pub fn pass_on(passage: &Passage, family: Family, first: &Rule) -> Vec<Rule> {
+    // The kernel lowers the time to live of a packet that it passes on, but does not stop at zero.
+    let mut rules = vec![Rule::default().time_to_live(family).is_at_most(&[1]).discard()];
+    for mac in &passage.upstream {
+        let from_upstream = Rule::default().source_mac().equals(&mac.0);
+        rules.push(match passage.next {
+            Some(hop) => from_upstream.and(first).pass_to(hop),
+            None => from_upstream.go_back(),
+        });
+    }
+    for hop in &passage.entries {
+        rules.push(Rule::default().source_mac().differs_from(&hop.mac.0).and(first).pass_to(*hop));
+    }
+    rules
+}
+
+fn replicate(table: Table, family: Family, outward: &BTreeSet<LinkId>, all: &mut Definition) {
+    all.sets.extend([TRANSLATED, AWAITING].map(|name| (name.into(), vec![Part::Address(family)])));
+    all.chains.extend([
+        table.chain("local", Some(("filter", NF_INET_LOCAL_IN, EARLY))),
+        table.chain("leaving", Some(("nat", NF_INET_POST_ROUTING, BEFORE_MASQUERADE))),
+        table.chain("from-outside", None),
+    ]);
+    let awaited = Rule::default().destination(family).found_in(AWAITING);
+    // A pod on this node answers the address, and the entry for that has not been replaced by the copy yet.
+    let from_own_pod =
+        awaited.clone().conntrack(NFT_CT_DIRECTION).equals(&REPLY).conntrack(NFT_CT_STATUS).lacks_bits(WAS_DNATTED);
+    all.rules.extend([
+        table.rule("arriving", awaited.is_unknown().continues_tcp().for_local_address().discard()),
+        table.rule("local", from_own_pod.protocol(libc::IPPROTO_TCP).discard()),
+    ]);
+    let to_address = Rule::default().protocol(libc::IPPROTO_TCP).conntrack(NFT_CT_STATUS).has_bits(WAS_DNATTED);
+    let to_address = to_address.original_destination(family).found_in(TRANSLATED);
+    for link in outward.iter().map(|link| link.to_ne_bytes()) {
+        let to_other_node = Rule::default().meta(libc::NFT_META_OIF).equals(&link).set_mark(KUBE_PROXY_MARK, 0);
+        all.rules.extend([
+            table.rule("leaving", to_address.clone().meta(libc::NFT_META_IIF).equals(&link).jump("from-outside")),
+            table.rule("from-outside", to_other_node.original_destination(family).snat(family)),
+        ]);
+    }
+}

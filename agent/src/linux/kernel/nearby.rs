@@ -1,0 +1,54 @@
+//! The addresses of this node and of its pods.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use futures::TryStreamExt;
+use ipnet::IpNet;
+use rangemap::RangeInclusiveSet;
+use rtnetlink::Handle;
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType};
+
+use super::requests::within_deadline;
+use crate::model::network::LinkId;
+
+#[derive(Default)]
+pub struct Nearby(RangeInclusiveSet<u128>);
+
+fn number(ip: IpAddr) -> u128 {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().into(),
+        IpAddr::V6(ip) => ip.into(),
+    }
+}
+
+pub fn destination(route: &RouteMessage) -> Option<IpNet> {
+    let ip = route.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Destination(RouteAddress::Inet(ip)) => Some(IpAddr::from(*ip)),
+        RouteAttribute::Destination(RouteAddress::Inet6(ip)) => Some(IpAddr::from(*ip)),
+        _ => None,
+    });
+    IpNet::new(ip?, route.header.destination_prefix_length).ok()
+}
+
+impl Nearby {
+    /// Whatever the kernel delivers to the node itself, or routes by a link that is not in `outward`.
+    pub async fn read(handle: &Handle, outward: &BTreeSet<LinkId>) -> anyhow::Result<Self> {
+        let is_inward =
+            |attribute: &RouteAttribute| matches!(attribute, RouteAttribute::Oif(link) if !outward.contains(link));
+        let add = |mut nearby: Self, route: RouteMessage| {
+            let is_to_pods = route.header.table == RouteHeader::RT_TABLE_MAIN
+                && route.header.kind == RouteType::Unicast
+                && route.attributes.iter().any(is_inward);
+            if let Some(net) = destination(&route).filter(|_| is_to_pods || route.header.kind == RouteType::Local) {
+                nearby.0.insert(number(net.network())..=number(net.broadcast()));
+            }
+            std::future::ready(Ok(nearby))
+        };
+        within_deadline(handle.route().get(RouteMessage::default()).execute().try_fold(Self::default(), add)).await
+    }
+
+    pub fn contains(&self, ip: IpAddr) -> bool {
+        self.0.contains(&number(ip))
+    }
+}

@@ -1,0 +1,92 @@
+//! Keeping connections alive when an address moves.
+
+use std::time::Duration;
+
+use kube::KubeSchema;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::is_default;
+use crate::timing::Span;
+
+/// The most nodes that drain one address at a time. One more ends the oldest drain.
+pub const MOST_DRAINS: usize = 8;
+const DEFAULT_DRAIN_TIMEOUT: Duration = Duration::from_secs(3600);
+
+/// What becomes of TCP connections when an address moves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("!has(self.drainTimeout) || duration(self.drainTimeout) <= duration('168h')").message("drainTimeout must be at most 168h"))]
+#[serde(rename_all = "camelCase")]
+pub struct Connections {
+    /// For how long after a planned move the old holder goes on serving the connections that it has. `0s` ends them with
+    /// the move. Default: `1h`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub drain_timeout: Option<Span>,
+    /// Copy connections to the standbys, so that they survive a crash of the holder. Pods on other nodes then see the
+    /// address itself as their client, and the agents open a TCP port to each other. Default: false.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub replicate: Option<bool>,
+}
+
+impl Connections {
+    pub fn drain_timeout(self) -> Duration {
+        self.drain_timeout.map_or(DEFAULT_DRAIN_TIMEOUT, |span| span.0)
+    }
+
+    pub fn replicates(self) -> bool {
+        self.replicate == Some(true)
+    }
+}
+
+/// A former holder that still serves connections.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Drain {
+    /// The node.
+    #[schemars(length(max = 253))]
+    pub node: String,
+    /// Tells this drain from an earlier one of the same node.
+    pub id: i64,
+    /// When its remaining connections are ended.
+    #[schemars(length(max = 32))]
+    pub until: String,
+}
+
+/// What a draining node has counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct DrainProgress {
+    /// The `id` of the drain.
+    pub id: i64,
+    /// The open TCP connections that still pass through the node.
+    pub flows: u32,
+}
+
+/// A node's end of the channel on which connections are replicated.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Replication {
+    /// The agent's Ed25519 key, as a SubjectPublicKeyInfo in Base64. Empty if it has none.
+    #[serde(default)]
+    #[schemars(length(max = 128))]
+    pub public_key: String,
+    /// The TCP port on which it listens.
+    #[serde(default)]
+    pub port: u16,
+    /// Why the node can neither send nor receive.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub error: Option<String>,
+    /// The nodes to which it cannot send.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub failures: Vec<ChannelFailure>,
+    /// Whether it has had to leave connections out in the last five minutes, because a queue or its table was full.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub overflowed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ChannelFailure {
+    /// The other node.
+    pub node: String,
+    /// What has failed.
+    pub message: String,
+}
