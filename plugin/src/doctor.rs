@@ -2,7 +2,7 @@
 
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Object;
-use holdfast_crds::condition::{self, REACHABLE, READY};
+use holdfast_crds::condition::{self, KEEPS_CONNECTIONS, REACHABLE, READY};
 use holdfast_crds::names::{self, ACCEPTED_CONDITION, SERVICE_CONDITION};
 use holdfast_crds::{Address, BgpPeer, Condition, VipAssignment, VipNode};
 use serde::Serialize;
@@ -103,7 +103,8 @@ fn address(assignment: &VipAssignment) -> Vec<Finding> {
         return vec![finding("InvalidEntry", format!("assignment {}", assignment.name()), message)];
     }
     let conditions = assignment.status.iter().flat_map(|status| &status.conditions);
-    let others = conditions.filter(|said| ![READY, REACHABLE].contains(&said.kind.as_str()));
+    // A sound cluster with Cilium or BGP has `KeepsConnections` on every address.
+    let others = conditions.filter(|said| ![READY, REACHABLE, KEEPS_CONNECTIONS].contains(&said.kind.as_str()));
     failing(subject, assignment.readiness().iter().chain(others)).collect()
 }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use holdfast_cluster::call::Kind;
 use holdfast_crds::{Address, VipAssignment, names};
+use serde::Serialize;
 use serde_json::json;
 
 use crate::access::Access;
@@ -14,21 +15,39 @@ use crate::status::AddressRow;
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
 
+/// How far a move has come.
+#[derive(Serialize)]
+struct Progress {
+    addresses: Vec<AddressRow>,
+    /// The addresses that have not moved.
+    waiting: Vec<Address>,
+    /// Those whose connections have not ended, if that was waited for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    draining: Option<Vec<Address>>,
+    #[serde(skip)]
+    count: usize,
+}
+
+impl Progress {
+    fn show(self, format: Format) -> anyhow::Result<Verdict> {
+        format.show(&json!(self), || {
+            format!("{} of {} addresses have moved\n", self.count - self.waiting.len(), self.count)
+        })?;
+        Ok(Verdict::of(self.waiting.is_empty() && self.draining.is_none_or(|left| left.is_empty())))
+    }
+}
+
+/// Pauses, and reads the assignments. Moving the control plane's address can end this program's own connection.
+async fn look(access: &Access) -> Option<Vec<VipAssignment>> {
+    tokio::time::sleep(BETWEEN_LOOKS).await;
+    tokio::time::timeout(Duration::from_secs(10), snapshot::assignments(access)).await.ok()?.ok()
+}
+
 /// Waits until each address is served by a node that `suits`, and prints each one when it is.
-async fn follow(
-    access: &Access,
-    format: Format,
-    addresses: Vec<Address>,
-    timeout: Duration,
-    suits: impl Fn(&str) -> bool,
-) -> anyhow::Result<Verdict> {
+async fn follow(access: &Access, addresses: Vec<Address>, timeout: Duration, suits: impl Fn(&str) -> bool) -> Progress {
     let (start, mut waiting, mut rows) = (Instant::now(), addresses.clone(), Vec::new());
     while !waiting.is_empty() && start.elapsed() < timeout {
-        tokio::time::sleep(BETWEEN_LOOKS).await;
-        // Moving the control plane's address ends this program's own connection.
-        let Ok(Ok(all)) = tokio::time::timeout(Duration::from_secs(10), snapshot::assignments(access)).await else {
-            continue;
-        };
+        let Some(all) = look(access).await else { continue };
         waiting.retain(|address| {
             let Some(found) = all.iter().find(|found| found.spec.address == *address && !found.spec.freed) else {
                 return false;
@@ -41,9 +60,7 @@ async fn follow(
     for address in &waiting {
         eprintln!("{address} has not moved in {timeout:?}: see `kubectl holdfast explain {address}`")
     }
-    let summary = || format!("{} of {} addresses have moved\n", addresses.len() - waiting.len(), addresses.len());
-    format.show(&json!({"addresses": rows, "waiting": waiting}), summary)?;
-    Ok(Verdict::of(waiting.is_empty()))
+    Progress { addresses: rows, waiting, draining: None, count: addresses.len() }
 }
 
 pub async fn move_to(
@@ -76,7 +93,7 @@ pub async fn move_to(
         eprintln!("moving {} from {} to {node}", spec.address, spec.holder.as_deref().unwrap_or("no node"));
         access.call(Kind::Assignment.named(spec.address.name()).patch(json!({"spec": {"successor": node}}))).await?;
     }
-    follow(access, format, group.iter().map(|spec| spec.address).collect(), timeout, |holder| holder == node).await
+    follow(access, group.iter().map(|spec| spec.address).collect(), timeout, |holder| holder == node).await.show(format)
 }
 
 async fn mark(access: &Access, node: &str, drained: bool) -> anyhow::Result<()> {
@@ -88,7 +105,14 @@ async fn mark(access: &Access, node: &str, drained: bool) -> anyhow::Result<()> 
         .with_context(|| format!("there is no Node named {node}"))
 }
 
-pub async fn drain(access: &Access, format: Format, node: &str, timeout: Duration) -> anyhow::Result<Verdict> {
+/// `connections`: how long to wait after that for the node's connections to end.
+pub async fn drain(
+    access: &Access,
+    format: Format,
+    node: &str,
+    timeout: Duration,
+    connections: Option<Duration>,
+) -> anyhow::Result<Verdict> {
     let all = snapshot::assignments(access).await?;
     mark(access, node, true).await?;
     let held: Vec<_> = all
@@ -97,7 +121,53 @@ pub async fn drain(access: &Access, format: Format, node: &str, timeout: Duratio
         .map(|found| found.spec.address)
         .collect();
     eprintln!("{node} is marked as drained, and has {} addresses to hand over", held.len());
-    follow(access, format, held, timeout, |holder| holder != node).await
+    let mut progress = follow(access, held, timeout, |holder| holder != node).await;
+    match connections {
+        Some(patience) if progress.waiting.is_empty() => {
+            progress.draining = Some(await_connections(access, node, patience).await?);
+        }
+        None if progress.addresses.iter().flat_map(|row| &row.draining).any(|drain| drain.node == node) => {
+            eprintln!("{node} may still serve connections: add --wait-for-connections to wait until they have ended");
+        }
+        _ => {}
+    }
+    progress.show(format)
+}
+
+/// Returns the addresses that the node is still draining when the time is up.
+async fn await_connections(access: &Access, node: &str, patience: Duration) -> anyhow::Result<Vec<Address>> {
+    let (start, mut said) = (Instant::now(), None);
+    loop {
+        let Some(all) = look(access).await else {
+            ensure!(
+                start.elapsed() < patience,
+                "the API server does not answer, so {node} may still serve connections"
+            );
+            continue;
+        };
+        let (mut addresses, mut flows) = (Vec::new(), None);
+        for found in &all {
+            let drain = found.spec.draining.iter().find(|drain| drain.node == node);
+            if drain.is_some() || found.spec.serving().any(|serving| serving == node) {
+                addresses.push(found.spec.address);
+            }
+            if let Some(left) = drain.and_then(|drain| found.flows_left(drain)) {
+                *flows.get_or_insert(0) += left;
+            }
+        }
+        if let Some(count) = flows.filter(|count| *count > 0 && said != flows) {
+            eprintln!("{node} still serves {count} connections");
+        }
+        if addresses.is_empty() {
+            eprintln!("{node} serves no more connections");
+            return Ok(addresses);
+        }
+        if start.elapsed() >= patience {
+            eprintln!("{node} is still draining after {patience:?}: see `kubectl holdfast status`");
+            return Ok(addresses);
+        }
+        said = flows;
+    }
 }
 
 pub async fn undrain(access: &Access, format: Format, node: &str) -> anyhow::Result<Verdict> {

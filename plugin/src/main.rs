@@ -82,6 +82,9 @@ enum Command {
         node: String,
         #[command(flatten)]
         patience: Patience,
+        /// Then wait until the connections through the node have ended, for at most this long
+        #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, default_missing_value = "168h", value_parser = duration)]
+        wait_for_connections: Option<Duration>,
     },
     /// Let a drained node have addresses again. None moves back by itself
     Undrain { node: String },
@@ -118,7 +121,9 @@ async fn run(Arguments { command, output, access }: Arguments) -> anyhow::Result
         Command::Move { address, node, patience } => {
             handover::move_to(&connect().await?, output, address, &node, patience.timeout).await
         }
-        Command::Drain { node, patience } => handover::drain(&connect().await?, output, &node, patience.timeout).await,
+        Command::Drain { node, patience, wait_for_connections } => {
+            handover::drain(&connect().await?, output, &node, patience.timeout, wait_for_connections).await
+        }
         Command::Undrain { node } => handover::undrain(&connect().await?, output, &node).await,
         Command::Doctor => doctor::run(&connect().await?, output).await,
         Command::Import { filename } if filename.is_empty() => {

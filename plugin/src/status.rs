@@ -6,6 +6,7 @@ use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Object;
 use holdfast_cluster::view::Service;
 use holdfast_crds::condition::{self, IN_USE, READY};
+use holdfast_crds::connections::Drain;
 use holdfast_crds::names::SERVICE_CONDITION;
 use holdfast_crds::{Address, Condition, Purpose, Reason, VipAssignment, VipPool};
 use serde::Serialize;
@@ -40,6 +41,17 @@ pub struct AddressRow {
     /// It is an egress address that no policy uses.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unused: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub draining: Vec<DrainRow>,
+}
+
+/// A former holder that still serves connections.
+#[derive(Serialize)]
+pub struct DrainRow {
+    pub node: String,
+    /// Absent until the node has counted them.
+    pub flows: Option<u32>,
+    pub until: String,
 }
 
 /// A Service that is not served.
@@ -57,7 +69,13 @@ impl AddressRow {
     pub fn of(assignment: &VipAssignment) -> Self {
         let (spec, (ready, reason)) = (assignment.spec.clone(), readiness(assignment.readiness().as_ref()));
         let holder = assignment.reported_holder().map(String::from);
+        let drain_row = |drain: &Drain| DrainRow {
+            node: drain.node.clone(),
+            flows: assignment.flows_left(drain),
+            until: drain.until.clone(),
+        };
         Self {
+            draining: spec.draining.iter().map(drain_row).collect(),
             address: spec.address,
             pool: spec.pool,
             purpose: spec.purpose,
@@ -107,9 +125,20 @@ fn text(pools: &[PoolRow], addresses: &[AddressRow], services: &[ServiceRow], ha
             if row.ready && row.unused { Reason::Unused.to_string() } else { row.reason.clone() },
         ]
     };
+    let mut drains = Vec::new();
+    for row in addresses {
+        for DrainRow { node, flows, until } in &row.draining {
+            let flows = flows.map_or("not counted yet".into(), |flows| flows.to_string());
+            drains.push([row.address.to_string(), node.clone(), flows, until.clone()]);
+        }
+    }
     let addresses =
         table(["ADDRESS", "POOL", "PURPOSE", "OWNER", "HOLDER", "STANDBYS", "STATE"], addresses.iter().map(address));
     let mut text = table(["POOL", "USED", "FREE", "STATE"], pools.iter().map(pool)) + "\n" + &addresses;
+    if !drains.is_empty() {
+        text += "\n";
+        text += &table(["ADDRESS", "DRAINING", "CONNECTIONS", "UNTIL"], drains.into_iter());
+    }
     if !services.is_empty() {
         text += "\n";
         text += &table(["SERVICE", "STATE"], services.iter().map(|row| [row.service.clone(), row.reason.clone()]));
