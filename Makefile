@@ -22,7 +22,7 @@ export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/holdfast/tools/bin
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
 
-demo: ## Serve a Service in the lab and kill its holder. KEEP=1 leaves a shell in it
+demo: ## Download from a Service in the lab while its holders are drained and killed. KEEP=1 leaves a shell in it
 	@scripts/tools.sh demo
 	cargo build --workspace
 	@$(TARGET)/debug/holdfast-lab demo $(if $(KEEP),--keep)

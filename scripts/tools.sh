@@ -40,7 +40,7 @@ for group in "$@"; do
         from_apt+=(iptables:iptables)
         fetched+=(helm:kubernetes-helm)
         ;;
-    bench) from_apt+=(keepalived:keepalived bird:bird2) ;;
+    bench) from_apt+=(keepalived:keepalived conntrackd:conntrackd bird:bird2) ;;
     lint)
         from_apt+=(shellcheck:shellcheck)
         fetched+=(helm:kubernetes-helm cargo-deny:cargo-deny actionlint:actionlint)

@@ -1,9 +1,14 @@
 //! `make demo`.
 
-use crate::lab::net::CLIENT;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::lab::fabric::Fabric;
+use crate::lab::herd::Member;
+use crate::lab::net::{self, CLIENT};
 use crate::lab::traffic::{self, Traffic};
-use crate::lab::wait::millis;
-use crate::lab::{BOTH, Lab, POOL, pool};
+use crate::lab::wait::{self, millis};
+use crate::lab::{BOTH, Lab, POOL, pods, pool};
 
 fn step(what: &str) {
     println!("\n== {what}");
@@ -26,24 +31,66 @@ fn show(lab: &Lab) {
     }
 }
 
+/// Reads from a pod for as long as the demo lasts, on one connection.
+fn download(pod: &str) -> Arc<AtomicU64> {
+    let mut stream = wait::found("that pod answers", || {
+        let member = net::on(CLIENT, || Member::open(traffic::at(BOTH[0], traffic::PORT))).ok()?;
+        (member.answer.node == pod && member.answer.client == BOTH[0]).then_some(member)
+    });
+    let received = Arc::<AtomicU64>::default();
+    let counter = received.clone();
+    std::thread::spawn(move || {
+        while let Ok(bytes) = stream.fetch(1000) {
+            counter.fetch_add(bytes, Ordering::Relaxed);
+            std::thread::sleep(millis(20));
+        }
+    });
+    received
+}
+
+fn show_progress(received: &AtomicU64) {
+    let before = received.load(Ordering::Relaxed);
+    wait::until("the download goes on", || received.load(Ordering::Relaxed) > before + (256 << 10));
+    println!("The download goes on, on the same connection: {} KiB so far.", received.load(Ordering::Relaxed) >> 10);
+}
+
 pub fn run(keep: bool) {
     step("Starting etcd, kube-apiserver, three nodes with kube-proxy, and Holdfast");
     let lab = Lab::start();
+    lab.connect_pods(Fabric::Overlay);
     step("Applying a pool and a dual-stack LoadBalancer Service");
-    print!("{}", pool("lan", POOL));
-    let holder = lab.serve_web("");
+    let more = "connections: {replicate: true}";
+    print!("{}", pool("lan", &format!("{POOL}, {more}")));
+    let first = lab.serve_web_from(&["n1", "n2", "n3"], more, "");
     lab.api.kubectl("wait --for=jsonpath={.status.used}=2 vippool/lan");
     show(&lab);
 
-    step(&format!("Killing {holder} while a client sends a request every millisecond"));
+    let holder = lab.other_than(&[&first]);
+    let pod = lab.other_than(&[&first, &holder]);
+    step(&format!("Starting a download from the pod on {pod}, and draining {first}"));
+    let received = download(&pod);
+    show_progress(&received);
+    lab.api.kubectl(&format!("cordon {pod}"));
+    println!("$ kubectl drain {first}\n{}", lab.api.kubectl(&format!("drain {first} --pod-selector=app=web")));
+    assert_eq!(lab.moved(&BOTH, &[&first]), holder);
+    show_progress(&received);
+    lab.api.kubectl(&format!("uncordon {first} {pod}"));
+    lab.await_copies(&BOTH[..1], 1);
+
+    step(&format!("Killing {holder} while a client also sends a request every millisecond"));
+    lab.set_endpoints("web", &[&first, &pod], &[]);
+    wait::until("the holder's pod gets no more requests", || {
+        !net::shell(&holder, "nft list ruleset").contains(&pods::own(&holder)[0])
+    });
     let traffic = Traffic::datagrams(CLIENT, &BOTH, millis(1));
     lab.crash(&holder);
     let flows = traffic.finish();
     lab.moved(&BOTH, &[&holder]);
     show(&lab);
     for flow in flows {
-        println!("{} moved from {}, and was out for {:.0?}.", flow.address, flow.nodes.join(" to "), flow.outage);
+        println!("{} was out for {:.0?}.", flow.address, flow.outage);
     }
+    show_progress(&received);
 
     if keep {
         lab.reboot(&holder);

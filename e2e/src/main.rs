@@ -42,6 +42,9 @@ enum Command {
     },
     /// Say what CILIUM_DIR lacks for the tests with the real Cilium
     CheckCilium,
+    /// Answer as a pod of the lab does
+    #[command(hide = true)]
+    Serve { name: String, at: std::net::SocketAddr },
     /// Stand in for Cilium's agent on one of the lab's nodes
     #[command(hide = true)]
     CiliumStandIn(cilium::stand_in::Options),
@@ -55,7 +58,10 @@ fn main() -> ExitCode {
         Command::Bench { parts } => {
             let chosen =
                 bench::PARTS.into_iter().filter(|(name, _)| parts.is_empty() || parts.iter().any(|part| part == name));
-            chosen.filter(|(name, part)| !sandbox::program(["bench", name].map(String::from), part)).count() == 0
+            chosen
+                .filter(|(name, part)| !sandbox::program(["bench", name].map(String::from), || bench::run(*part)))
+                .count()
+                == 0
         }
         Command::Simulate { first, count } => {
             let failures = sim::explore(first..first + count, Safeguards::ALL, 12);
@@ -69,6 +75,10 @@ fn main() -> ExitCode {
         }
         Command::Replay { schedule } => sim::run(&schedule, Safeguards::ALL, true).is_ok(),
         Command::CheckCilium => cilium::real::folder().inspect_err(|missing| eprintln!("{missing}")).is_ok(),
+        Command::Serve { name, at } => {
+            sandbox::require_descendant();
+            holdfast_e2e::lab::pods::serve_many(&name, at)
+        }
         Command::CiliumStandIn(options) => {
             cilium::stand_in::run(options);
             false

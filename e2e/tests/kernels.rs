@@ -1,6 +1,8 @@
 //! The real agent on Debian's 6.1 kernel, by `make test-kernels`. The three nodes are namespaces in one emulated machine.
 //! Each is on VLAN 100 over a bond: n1's is active-backup with `fail_over_mac`, n2's is LACP and n3's is balance-alb.
 
+use std::io::Write;
+
 use holdfast_e2e::lab::api::{condition, text};
 use holdfast_e2e::lab::guest::Guest;
 use holdfast_e2e::lab::net::{self, CLIENT, LAN, MANAGEMENT, ROUTER, SWITCH};
@@ -29,7 +31,7 @@ impl<'a> Nodes<'a> {
         let guest = Guest::boot(&lab.run);
         assert!(guest.shell("uname -r").starts_with("6.1."));
         // Under emulation, loading one takes so long that an agent which waits for it would miss its deadlines.
-        guest.shell("modprobe -a nf_tables nft_ct nft_chain_nat nft_nat nft_masq nft_numgen");
+        guest.shell("modprobe -a nf_tables nft_ct nft_chain_nat nft_nat nft_masq nft_numgen nft_dup_ipv4 nft_dup_ipv6 nft_reject_ipv4 nft_reject_ipv6 nf_conntrack_netlink");
         // The bridge `trunk` is the nodes' switch, and its VLAN 100 is the lab's LAN.
         guest
             .shell("ip link add trunk up type bridge; ip link add trunk.100 link trunk master lan up type vlan id 100");
@@ -233,6 +235,13 @@ fn beside_kube_proxy_in_ipvs_mode_a_restart_moves_nothing_and_a_dead_agent_is_re
             || net::try_shell(CLIENT, &format!("ip neigh flush all; curl --silent --max-time 5 http://{V4}")).out;
         nodes.move_to("n2");
         until("the holder forwards", || answerer() == "n2");
+
+        let mut open = net::on(CLIENT, || std::net::TcpStream::connect((V4, 80))).unwrap();
+        open.set_read_timeout(Some(seconds(60))).unwrap();
+        nodes.move_to("n1");
+        open.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+        assert!(std::io::read_to_string(open).unwrap().ends_with("n2"), "a connection survives a planned move");
+        nodes.move_to("n2");
 
         nodes.signal_agent("n2", "TERM");
         throughout(seconds(3), "no other node takes it", || nodes.holders() == ["n2"]);

@@ -17,7 +17,7 @@ use crate::lab::traffic::Traffic;
 use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{API_SERVER, Lab, POOL, Setup, V4};
 
-const KEEPALIVEDS: &str = "192.0.2.200";
+pub const KEEPALIVEDS: &str = "192.0.2.200";
 /// Cuts that are mended sooner are those of a flapping link, on which failover is damped.
 const REAL_FAILURE: Duration = millis(1200);
 
@@ -42,7 +42,7 @@ fn outages(lab: &Lab, address: &str, rest: Duration, mut after: impl FnMut(&str,
     (0..ROUNDS).map(round).collect()
 }
 
-fn keepalived(lab: &Lab, advert: Duration) -> Times {
+pub fn start_keepalived(lab: &Lab, advert: Duration) {
     // Its default priority is 100.
     for (node, priority) in lab.nodes.iter().zip([120, 110, 100]) {
         let config = format!(
@@ -56,6 +56,17 @@ fn keepalived(lab: &Lab, advert: Duration) -> Times {
         command.args([format!("--pid=/run/{node}.pid"), format!("--vrrp_pid=/run/{node}-vrrp.pid")]);
         lab.run.launch(node, "keepalived", command);
     }
+}
+
+/// Has kube-proxy forward keepalived's address to the Service.
+pub fn publish_keepaliveds(lab: &Lab, service: &str) {
+    let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": KEEPALIVEDS}]}}});
+    lab.api.kubectl(&format!("patch service {service} --subresource=status --type=merge -p '{status}'"));
+    lab.await_proxies(&[KEEPALIVEDS]);
+}
+
+fn keepalived(lab: &Lab, advert: Duration) -> Times {
+    start_keepalived(lab, advert);
     let times = outages(lab, KEEPALIVEDS, millis(500) + 2 * advert, |_, _| {});
     for node in &lab.nodes {
         lab.run.stop(node, "keepalived");
@@ -69,9 +80,8 @@ pub fn beside_keepalived() {
     lab.create_service("web", IPV4_SERVICE);
     // Its address takes the same path through kube-proxy.
     lab.create_service("theirs", &IPV4_SERVICE.replace('}', ", loadBalancerClass: example.org/keepalived}"));
-    let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": KEEPALIVEDS}]}}});
-    lab.api.kubectl(&format!("patch service theirs --subresource=status --type=merge -p '{status}'"));
-    lab.await_proxies(&[V4, KEEPALIVEDS]);
+    publish_keepaliveds(&lab, "theirs");
+    lab.await_proxies(&[V4]);
     let last_change = Arc::new(Mutex::new(Instant::now()));
     let writer = last_change.clone();
     lab.api.follow(lab.api.cluster.watch::<Plain>(Kind::Node, Scope::default()), move |_| {

@@ -3,11 +3,13 @@
 mod api;
 mod bgp;
 mod cilium;
+mod connections;
 mod failover;
 mod scale;
 mod strangers;
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use holdfast_agent::linux::wire::codec;
@@ -17,9 +19,13 @@ use crate::lab::frames::Tap;
 use crate::lab::net::{CLIENT, LAN};
 use crate::lab::wait;
 
-pub const PARTS: [(&str, fn()); 15] = [
+pub const PARTS: [(&str, fn()); 19] = [
     ("failover", failover::beside_keepalived),
     ("many", failover::many_addresses),
+    ("move", connections::planned_move),
+    ("crash", connections::crash),
+    ("conntrackd", connections::beside_conntrackd),
+    ("replication", connections::cost),
     ("api", api::server_dies),
     ("strangers", strangers::flood_and_takeover),
     ("bgp", bgp::beside_bird),
@@ -73,7 +79,21 @@ impl Times {
 }
 
 fn ratio(found: f64, target: f64) -> String {
-    format!("{found:.2} (target {target}: {})", if found <= target { "met" } else { "MISSED" })
+    format!("{found:.2} (target {target}: {})", verdict(found <= target))
+}
+
+/// Whether a target of the part that runs has been missed.
+static MISSED: AtomicBool = AtomicBool::new(false);
+
+fn verdict(is_met: bool) -> &'static str {
+    MISSED.fetch_or(!is_met, Ordering::Relaxed);
+    if is_met { "met" } else { "MISSED" }
+}
+
+/// Runs a part, and fails if it has missed a target.
+pub fn run(part: fn()) {
+    part();
+    assert!(!MISSED.load(Ordering::Relaxed), "a target is missed");
 }
 
 /// So that a fault falls at a random phase of every timer.

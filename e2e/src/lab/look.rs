@@ -56,6 +56,36 @@ impl Lab {
         wait::until(&format!("{addresses:?} are on {node}"), || self.settled(addresses) == node);
     }
 
+    /// The nodes that drain the address, each with the connections that it has counted.
+    pub fn draining(&self, address: &str) -> Vec<(String, Option<u64>)> {
+        let assignment = self.api.assignment(address);
+        let counted = |drain: &Value| {
+            let node = text(&drain["node"]);
+            let progress = &assignment["status"]["draining"][&node];
+            (node, progress["flows"].as_u64().filter(|_| progress["id"] == drain["id"]))
+        };
+        items(&assignment["spec"]["draining"]).iter().map(counted).collect()
+    }
+
+    /// The sum of an agent's metric over all its labels.
+    pub fn metric(&self, node: &str, name: &str) -> f64 {
+        let page = self.monitor(node, super::AGENT, "/metrics").unwrap_or_default();
+        page.lines()
+            .filter(|line| line.starts_with(name))
+            .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+            .sum()
+    }
+
+    /// Waits until each standby of the addresses has exactly this many copies of connections.
+    #[track_caller]
+    pub fn await_copies(&self, addresses: &[&str], count: usize) {
+        wait::until(&format!("the standbys have {count} copies"), || {
+            let standbys: Vec<_> = addresses.iter().flat_map(|address| self.standbys(address)).collect();
+            let has_them = |node: &String| self.metric(node, "holdfast_replicated_connections") == count as f64;
+            !standbys.is_empty() && standbys.iter().all(has_them)
+        });
+    }
+
     /// Each assignment's holder and standbys.
     pub fn plans(&self) -> Vec<(String, Vec<String>)> {
         let plan = |found: &Value| {

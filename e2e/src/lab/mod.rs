@@ -3,10 +3,13 @@
 //! Whatever a scenario does, it fails if two Nodes ever carried one address's label or if a program crashed.
 
 pub mod api;
+pub mod api_connection;
 pub mod cilium;
 mod control;
+pub mod fabric;
 pub mod frames;
 pub mod guest;
+pub mod herd;
 mod holdfast;
 mod look;
 pub mod manual;

@@ -113,6 +113,16 @@ impl Lab {
         self.settled(&BOTH)
     }
 
+    /// Applies [`POOL`] with more fields, and the Service `web`, which every node forwards to the pods of all `nodes`.
+    /// Returns the node that serves it.
+    pub fn serve_web_from(&self, nodes: &[&str], more: &str, changes: &str) -> String {
+        self.apply_pool("lan", &format!("{POOL}, {more}"));
+        self.set_endpoints("web", nodes, &[]);
+        self.api.must(service("web", changes));
+        self.await_proxies(&BOTH);
+        self.settled(&BOTH)
+    }
+
     /// Waits until every kube-proxy forwards the addresses, so that it does not matter which node has them.
     pub fn await_proxies(&self, addresses: &[&str]) {
         let dump =

@@ -21,3 +21,8 @@ pub fn create(server_names: Vec<String>) {
         write(&format!("{name}.key"), key.serialize_pem());
     }
 }
+
+#[expect(deprecated, reason = "ring has no post-quantum algorithms, and the lab needs none")]
+pub fn provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}

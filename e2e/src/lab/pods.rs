@@ -61,3 +61,18 @@ pub fn serve_here(name: &str, at: SocketAddr) {
         }
     });
 }
+
+/// The same for TCP, with no thread for each connection.
+pub fn serve_many(name: &str, at: SocketAddr) -> ! {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap().block_on(async {
+        let listener = tokio::net::TcpListener::bind(at).await.unwrap();
+        loop {
+            let (mut stream, peer) = listener.accept().await.unwrap();
+            let line = format!("{name} {}\n", peer.ip());
+            tokio::spawn(async move {
+                while stream.read_u8().await.is_ok() && stream.write_all(line.as_bytes()).await.is_ok() {}
+            });
+        }
+    })
+}

@@ -22,6 +22,8 @@ pub struct Processes(Mutex<BTreeMap<(String, String), Process>>);
 
 /// What a process has used so far.
 pub struct Usage {
+    /// The most that has ever been resident.
+    pub peak_kib: u64,
     pub resident_kib: u64,
     /// The part of that which is no copy of a file. The kernel may drop the rest at any time.
     pub own_kib: u64,
@@ -136,6 +138,7 @@ impl Processes {
             status.split_once(field).and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok()).unwrap()
         };
         Usage {
+            peak_kib: kib("VmHWM:"),
             resident_kib: kib("VmRSS:"),
             own_kib: kib("RssAnon:"),
             cpu: nix::time::clock_getcpuclockid(Pid::from_raw(id as i32)).and_then(|clock| clock.now()).unwrap().into(),

@@ -4,6 +4,8 @@
 use std::io::Write;
 use std::process::Command;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
 use crate::lab::tools::{self, run};
 
 const INSIDE: &str = "HOLDFAST_SANDBOX";
@@ -43,6 +45,8 @@ pub fn require_descendant() {
 fn furnish() {
     run(tools::command("mount").args(["-t", "tmpfs", "-o", "mode=755", "lab", "/run"]));
     std::fs::create_dir(WORK).unwrap();
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     // It is no Node's name, and does not resolve.
     nix::unistd::sethostname("nowhere.invalid").unwrap();
 }

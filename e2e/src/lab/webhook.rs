@@ -64,8 +64,7 @@ impl Drop for Webhook<'_> {
 fn serve(listener: &TcpListener, verdict: Verdict) {
     let certificate = CertificateDer::from_pem_file(format!("{WORK}/server.crt")).unwrap();
     let key = PrivateKeyDer::from_pem_file(format!("{WORK}/server.key")).unwrap();
-    #[expect(deprecated, reason = "ring has no post-quantum algorithms, and the lab's webhook needs none")]
-    let builder = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let builder = ServerConfig::builder_with_provider(super::pki::provider());
     let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
     let config = Arc::new(builder.with_single_cert(vec![certificate], key).unwrap());
     for stream in listener.incoming().flatten() {

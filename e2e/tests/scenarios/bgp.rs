@@ -146,6 +146,40 @@ fn with_frr_restarts_and_an_api_outage_lose_no_packet() {
 }
 
 #[test]
+fn connections_survive_a_planned_move_and_the_withdrawal_of_one_of_several_nodes() {
+    scenario(|| {
+        let lab = Lab::start();
+        let router = Router::of(Make::Bird).start(&lab.run, &lab.nodes);
+        let first = serve(&lab, &router.peer("tor", ""), "bgp: {singleActive: true}");
+        routed_via(&ROUTED, &[&first]);
+        let (mut herd, second) = (Herd::open(FAR, &ROUTED, traffic::PORT, 3), lab.other_than(&[&first]));
+        lab.move_to(&ROUTED, &second);
+        routed_via(&ROUTED, &[&second]);
+        herd.assert_alive();
+        assert_eq!(condition(&lab.api.assignment(ROUTED[0]), "KeepsConnections"), "");
+        drop(herd);
+
+        let third = lab.other_than(&[&first, &second]);
+        lab.api.kubectl(&format!("cordon {third}"));
+        lab.apply_pool("routed", &format!("{ROUTED_POOL}, connections: {{replicate: true}}"));
+        routed_via(&ROUTED, &ALL.into_iter().filter(|node| *node != third).collect::<Vec<_>>());
+        lab.await_condition(
+            Kind::Assignment,
+            ROUTED[0],
+            "KeepsConnections",
+            &["False NotDrainable", "resilient hashing"],
+        );
+        lab.await_condition(Kind::Assignment, ROUTED[0], "Replicated", &["False NotReplicable", "with BGP"]);
+        net::sysctl(ROUTER, "ipv4/fib_multipath_hash_policy", "1");
+        let mut herd = Herd::open(FAR, &ROUTED, traffic::PORT, 20);
+        assert!(herd.0.iter().any(|member| member.answer.node == first));
+        lab.api.kubectl(&format!("cordon {first}"));
+        routed_via(&ROUTED, &[&second]);
+        herd.assert_alive();
+    });
+}
+
+#[test]
 fn an_egress_address_has_one_active_node_and_leaves_a_dead_one_even_without_bfd() {
     scenario(|| {
         let lab = without_proxy();

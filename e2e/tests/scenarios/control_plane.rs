@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use holdfast_e2e::lab::api_connection::ApiConnection;
 use holdfast_e2e::lab::pods;
 use holdfast_e2e::lab::sandbox::WORK;
 use holdfast_e2e::lab::traffic::Connection;
@@ -308,5 +309,44 @@ fn the_address_leaves_a_dead_api_server_where_the_switch_drops_notices() {
         lab.run.kill(&holder, API_SERVER);
         lab.moved(&VIPS[..1], &[&holder]);
         assert!(!serving(&lab).contains(&holder));
+    });
+}
+
+#[test]
+fn connections_to_the_api_survive_planned_moves_and_with_replication_a_crash() {
+    scenario(|| {
+        let lab = setup().start();
+        apply_pool(&lab, "");
+        let first = lab.settled(&VIPS[..1]);
+        lab.settled(&VIPS[1..]);
+        lab.move_to(&VIPS[1..], &first);
+        let open = |vip: &str| ApiConnection::open(CLIENT, traffic::at(vip, API_PORT));
+        let (mut connections, second) = (VIPS.map(open), lab.other_than(&[&first]));
+        for (vip, connection) in VIPS.into_iter().zip(&mut connections) {
+            lab.move_to(&[vip], &second);
+            until("the old holder counts it", || lab.draining(vip).contains(&(first.clone(), Some(1))));
+            connection.ask().unwrap();
+        }
+
+        lab.apply_pool(
+            "api",
+            &format!("controlPlane: {{addresses: {VIPS:?}, loadBalance: true}}, connections: {{replicate: true}}"),
+        );
+        // A connection to the holder's own server is not translated, and ends with it.
+        let mut translated = Vec::new();
+        for vip in VIPS.into_iter().flat_map(|vip| [vip; 2]) {
+            translated.push(found("a connection goes to another server", || {
+                let connection = open(vip);
+                let filter = format!("--orig-dst {vip} --reply-dst {vip} --sport {}", connection.port);
+                net::shell(&second, &format!("conntrack -L -p tcp {filter}"))
+                    .contains("ESTABLISHED")
+                    .then_some(connection)
+            }));
+        }
+        lab.await_copies(&VIPS, translated.len());
+        lab.crash(&second);
+        for connection in &mut translated {
+            connection.ask().unwrap();
+        }
     });
 }

@@ -14,6 +14,7 @@ fn every_example_applies_and_its_services_and_egress_are_served() {
         let pages = [
             "README.md",
             "docs/services.md",
+            "docs/connections.md",
             "docs/egress.md",
             "docs/failover.md",
             "docs/bgp.md",

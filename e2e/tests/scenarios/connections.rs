@@ -1,0 +1,121 @@
+//! Planned moves end no connection.
+
+use crate::prelude::*;
+
+const NODES: [&str; 3] = ["n1", "n2", "n3"];
+
+fn open(count: usize) -> Herd {
+    Herd::open(CLIENT, &BOTH, traffic::PORT, count)
+}
+
+#[track_caller]
+fn await_draining(lab: &Lab, expected: &[(&str, u64)]) {
+    let expected: Vec<_> = expected.iter().map(|(node, flows)| (node.to_string(), Some(*flows))).collect();
+    until(&format!("{expected:?} are draining"), || BOTH.iter().all(|address| lab.draining(address) == expected));
+}
+
+fn has_rules(node: &str) -> bool {
+    net::shell(node, "nft list tables").contains("holdfast-connections")
+}
+
+/// Two moves in a row, a restart of every agent, and a move back.
+fn survive_moves(proxy: &'static str, fabric: Fabric) {
+    let lab = Setup { proxy: Some(proxy), ..Setup::default() }.start();
+    lab.connect_pods(fabric);
+    lab.filter_reverse_paths(1);
+    let first = lab.serve_web_from(&NODES, "", "");
+    let second = lab.other_than(&[&first]);
+    let third = lab.other_than(&[&first, &second]);
+    let (mut old, busy) = (open(6), open(4).keep_busy());
+    let mut distant = Herd::open(FAR, &BOTH, traffic::PORT, 1);
+
+    lab.move_to(&BOTH, &second);
+    old.assert_alive();
+    let mut newer = open(5);
+    lab.move_to(&BOTH, &third);
+    await_draining(&lab, &[(&second, 5), (&first, 11)]);
+    lab.await_holdfast(
+        "status",
+        0,
+        &["DRAINING CONNECTIONS", &format!("{V4} {second} 5"), &format!("{V6} {first} 11")],
+    );
+    for node in &lab.nodes {
+        lab.run.kill(node, AGENT);
+        old.assert_alive();
+        lab.run.start(node, AGENT);
+        lab.await_ready(node, AGENT);
+        newer.assert_alive();
+    }
+
+    let mut newest = open(3);
+    lab.move_to(&BOTH, &first);
+    for herd in [&mut old, &mut newer, &mut newest, &mut distant] {
+        herd.assert_alive();
+    }
+    await_draining(&lab, &[(&third, 3), (&second, 5)]);
+    drop((newer, newest));
+    await_draining(&lab, &[]);
+    until("no rule is left", || !NODES.into_iter().any(has_rules));
+    until("no count is left", || lab.api.assignment(V4)["status"]["draining"].is_null());
+    old.assert_alive();
+    busy.assert_alive();
+}
+
+#[test]
+fn connections_survive_moves_with_nftables_over_an_overlay() {
+    scenario(|| survive_moves("nftables", Fabric::Overlay));
+}
+
+#[test]
+fn connections_survive_moves_with_iptables_over_routed_pods() {
+    scenario(|| survive_moves("iptables", Fabric::Routed));
+}
+
+#[test]
+fn a_rolling_update_and_a_cordon_keep_connections_and_a_drain_ends_with_its_time_or_its_node() {
+    scenario(|| {
+        let lab = Lab::start();
+        lab.serve_web_from(&["n1"], "", "spec: {externalTrafficPolicy: Local}");
+        let (mut idle, busy) = (open(3), open(2).keep_busy());
+        lab.set_endpoints("web", &["n2", "n3"], &["n1"]);
+        let holder = lab.moved(&BOTH, &["n1"]);
+        await_draining(&lab, &[("n1", 5)]);
+        idle.assert_alive();
+        busy.assert_alive();
+        let (code, said) = lab.holdfast("drain n1 --wait-for-connections=1s");
+        assert!(code == 3 && said.contains("n1 still serves") && said.contains("still draining after 1s"), "{said}");
+        drop(idle);
+        let (code, said) = lab.holdfast("drain n1 --wait-for-connections");
+        assert!(code == 0 && said.contains("n1 serves no more connections"), "{said}");
+        lab.holdfast("undrain n1");
+
+        let (mut idle, other) = (open(3), lab.other_than(&["n1", &holder]));
+        lab.apply_pool("lan", &format!("{POOL}, ignoreCordon: true, connections: {{drainTimeout: 8s}}"));
+        until("the plan has that", || {
+            BOTH.iter().all(|address| lab.api.assignment(address)["spec"]["settings"]["ignoreCordon"] == true)
+        });
+        lab.api.kubectl(&format!("cordon {holder}"));
+        throughout(seconds(1), "the address stays", || lab.agreed(V4).as_ref() == Some(&holder));
+        lab.apply_pool("lan", &format!("{POOL}, connections: {{drainTimeout: 8s}}"));
+        assert_eq!(lab.moved(&BOTH, &[&holder]), other);
+        idle.assert_alive();
+        until("a cordoned node is better than no standby", || lab.standbys(V4) == [holder.clone()]);
+        await_draining(&lab, &[]);
+        until("the old holder has forgotten them", || {
+            !net::shell(&holder, "conntrack -L -p tcp --dport 80 --state ESTABLISHED").contains("dport=80 ")
+        });
+        idle.assert_reset();
+
+        lab.apply_pool("lan", POOL);
+        let mut idle = open(3);
+        lab.api.kubectl(&format!("uncordon {holder}"));
+        lab.api.kubectl(&format!("cordon {other}"));
+        lab.moved(&BOTH, &[&other]);
+        await_draining(&lab, &[(&other, 3)]);
+        idle.assert_alive();
+        // With no API server, only the new holder itself can notice.
+        lab.run.kill(SWITCH, API_SERVER);
+        lab.crash(&other);
+        idle.assert_reset();
+    });
+}
