@@ -28,6 +28,10 @@ pub fn find(program: &str) -> PathBuf {
 pub fn command(program: &str) -> Command {
     let mut command = Command::new(find(program));
     command.env("PATH", env::join_paths(search_path()).unwrap());
+    // These spend much of their start in collecting garbage, and every scenario starts them.
+    if ["kube-apiserver", "kubectl", "etcd"].contains(&program) {
+        command.env("GOGC", "400");
+    }
     command
 }
 
