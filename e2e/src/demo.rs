@@ -27,7 +27,10 @@ fn show(lab: &Lab) {
         println!("$ kubectl {arguments}\n{}", lab.api.kubectl(arguments));
     }
     for address in BOTH {
-        println!("A client asks {address}, and {} answers.", traffic::answerer(address).expect("it answers"));
+        println!(
+            "A client asks {address}, and the pod on {} answers.",
+            traffic::answerer(address).expect("it answers")
+        );
     }
 }
 
@@ -69,10 +72,10 @@ pub fn run(keep: bool) {
     let pod = lab.other_than(&[&first, &holder]);
     step(&format!("Starting a download from the pod on {pod}, and draining {first}"));
     let received = download(&pod);
-    show_progress(&received);
     lab.api.kubectl(&format!("cordon {pod}"));
     println!("$ kubectl drain {first}\n{}", lab.api.kubectl(&format!("drain {first} --pod-selector=app=web")));
     assert_eq!(lab.moved(&BOTH, &[&first]), holder);
+    println!("{holder} has the addresses now.");
     show_progress(&received);
     lab.api.kubectl(&format!("uncordon {first} {pod}"));
     lab.await_copies(&BOTH[..1], 1);
@@ -80,7 +83,7 @@ pub fn run(keep: bool) {
     step(&format!("Killing {holder} while a client also sends a request every millisecond"));
     lab.set_endpoints("web", &[&first, &pod], &[]);
     wait::until("the holder's pod gets no more requests", || {
-        !net::shell(&holder, "nft list ruleset").contains(&pods::own(&holder)[0])
+        !net::shell(&holder, "nft list ruleset").contains(&format!("dnat to {}", pods::own(&holder)[0]))
     });
     let traffic = Traffic::datagrams(CLIENT, &BOTH, millis(1));
     lab.crash(&holder);
