@@ -43,7 +43,7 @@ rules:
 - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 - {apiGroups: [cilium.io], resources: [ciliumnodes], verbs: [list, watch, patch]}
-- {apiGroups: [cilium.io], resources: [ciliumegressgatewaypolicies], verbs: [list, watch]}
+- {apiGroups: [cilium.io], resources: [ciliumegressgatewaypolicies], verbs: [list, watch, create, patch, delete]}
 - apiGroups: [apiextensions.k8s.io]
   resources: [customresourcedefinitions]
   resourceNames: [ciliumnodes.cilium.io, ciliumegressgatewaypolicies.cilium.io]
@@ -64,6 +64,8 @@ rules:
 - {apiGroups: [holdfast.dev], resources: [vipnodes], verbs: [list, watch, create, patch]}
 - {apiGroups: [holdfast.dev], resources: [bgppeers], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+# For egress entries with selectors. Without one, these are not used.
+- {apiGroups: [""], resources: [pods, namespaces], verbs: [list, watch]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [list, watch]}
 - {nonResourceURLs: [/readyz], verbs: [get]}
 ---

@@ -10,8 +10,11 @@ pub async fn run() -> anyhow::Result<()> {
         tracing::info!(%address, "removed");
     }
     gateways::apply(&kernel.handle, &[]).await?;
+    gateways::apply_relays(&kernel.handle, &[], |_| false).await?;
     for table in [AGENT_TABLE, BOOTSTRAP_TABLE] {
-        for result in Firewall::new(table).commit() {
+        let mut firewall = Firewall::new(table);
+        firewall.outlets.set(Default::default());
+        for result in firewall.commit() {
             result?;
         }
     }

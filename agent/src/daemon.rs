@@ -4,15 +4,16 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use futures::future::OptionFuture;
-use futures::stream::{self, BoxStream, FuturesUnordered};
+use futures::stream::{self, BoxStream, FuturesUnordered, ReadyChunks};
 use futures::{FutureExt, StreamExt};
 use holdfast_cluster::call::Kind;
+use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::client::Cluster;
 use holdfast_cluster::clock::since_boot;
 use holdfast_cluster::monitor;
 use holdfast_cluster::program::stop_signal;
 use holdfast_cluster::safeguard::Safeguards;
-use holdfast_cluster::watch::Scope;
+use holdfast_cluster::watch::{Changes, Scope};
 use holdfast_crds::names;
 
 use crate::core::{Agent, ApiInput, Core, Request};
@@ -31,12 +32,35 @@ const INPUTS_PER_TURN: usize = 64;
 fn watches(cluster: &Cluster, node: &str) -> BoxStream<'static, ApiInput> {
     stream::select_all([
         cluster.watch(Kind::Assignment, Scope::labels(names::plan_label(node))).map(ApiInput::Assignments).boxed(),
+        cluster.watch(Kind::Assignment, Scope::labels(names::SELECTS_PODS.into())).map(ApiInput::Selecting).boxed(),
         cluster.watch(Kind::Report, Scope::default()).map(ApiInput::VipNodes).boxed(),
         cluster.watch(Kind::Node, Scope::name(node)).map(ApiInput::Node).boxed(),
         cluster.watch(Kind::Peer, Scope::default()).map(ApiInput::Peers).boxed(),
         cluster.watch_servers().map(ApiInput::Servers).boxed(),
     ])
     .boxed()
+}
+
+/// A watch that runs only while it is needed.
+struct OnDemand<T> {
+    kind: Kind,
+    scope: Scope,
+    running: Option<ReadyChunks<Changes<T>>>,
+}
+
+impl<T: Object> OnDemand<T> {
+    fn new(kind: Kind, scope: Scope) -> Self {
+        Self { kind, scope, running: None }
+    }
+
+    /// Starts or stops the watch, and waits for its next changes. It may be cancelled.
+    fn next(&mut self, cluster: &Cluster, is_needed: bool) -> impl Future<Output = Option<Vec<Change<T>>>> {
+        self.running.take_if(|_| !is_needed);
+        if is_needed && self.running.is_none() {
+            self.running = Some(cluster.watch(self.kind, self.scope.clone()).ready_chunks(INPUTS_PER_TURN));
+        }
+        OptionFuture::from(self.running.as_mut().map(StreamExt::next)).map(Option::flatten)
+    }
 }
 
 /// Starts from what the kernel has, and from the plan on disk.
@@ -71,6 +95,8 @@ pub async fn run(
     let mut stop = std::pin::pin!(stop_signal()?);
     let mut inputs = watches(&cluster, &node).ready_chunks(INPUTS_PER_TURN);
     let mut secrets = cluster.watch(Kind::Secret, Scope::default().within(&cluster.namespace));
+    let mut pods = OnDemand::new(Kind::Pod, Scope::fields(format!("spec.nodeName={node}")));
+    let mut namespaces = OnDemand::new(Kind::Namespace, Scope::default());
     let mut cilium = local_checks::cilium(cilium_health)?;
     let mut proxy = local_checks::service_proxy(proxy_health)?;
     let mut questions = monitor::serve(listen);
@@ -96,6 +122,7 @@ pub async fn run(
             }
         }
         let (needs_secrets, has_cilium) = (agent.needs_secrets(), host.network().has_cilium);
+        let (needs_pods, needs_namespaces) = (agent.needs_pods(), agent.needs_namespaces());
         tokio::select! {
             () = &mut stop => break,
             result = host.wait(&mut agent) => result?,
@@ -104,6 +131,12 @@ pub async fn run(
                 for input in inputs {
                     agent.observe(clock.now(), input);
                 }
+            }
+            Some(changes) = pods.next(&cluster, needs_pods) => {
+                changes.into_iter().for_each(|change| agent.observe(clock.now(), ApiInput::Pods(change)));
+            }
+            Some(changes) = namespaces.next(&cluster, needs_namespaces) => {
+                changes.into_iter().for_each(|change| agent.observe(clock.now(), ApiInput::Namespaces(change)));
             }
             Some(change) = secrets.next(), if needs_secrets => agent.observe(clock.now(), ApiInput::Secrets(change)),
             Some(state) = cilium.next(), if has_cilium => agent.observe(clock.now(), ApiInput::Cilium(state)),

@@ -11,6 +11,7 @@ use holdfast_crds::{Address, Family, Port, VipAssignmentSpec};
 
 use crate::model::care::Care;
 use crate::model::network::{LinkId, Network, Placement};
+use crate::model::outlet::Outlets;
 
 /// Each gateway needs one of the packet marks that four bits can hold.
 pub const MOST_GATEWAYS: usize = 15;
@@ -28,6 +29,8 @@ pub enum Command {
     SetFilter(Address, Option<PortFilter>),
     SetLayout(Layout),
     SetCare(Address, Option<Care>),
+    /// Until the first of these, the last process's rules and routes for egress stay as they are.
+    SetOutlets(Box<Outlets>),
     /// Replace the nftables rules of the last process. Until this command they stay as they are.
     TakeOverRules,
     SetRoutes(Vec<Gateway>),
@@ -211,6 +214,16 @@ impl Dataplane {
 
     pub fn care_for(&mut self, address: Address, care: Option<Care>) {
         self.commands.push_back(Command::SetCare(address, care));
+    }
+
+    pub fn set_outlets(&mut self, outlets: Outlets) {
+        self.commands.push_back(Command::SetOutlets(outlets.into()));
+    }
+
+    /// The place in [`Layout::gateways`] of the gateway of the address's pool.
+    pub fn gateway_of(&self, address: Address) -> Option<usize> {
+        let gateway = self.routes.by_address.get(&address)?;
+        self.routes.gateways.iter().position(|known| known == gateway)
     }
 
     pub fn add(&mut self, placement: Placement) {

@@ -5,7 +5,7 @@ use holdfast_crds::report::LIMIT;
 use holdfast_crds::{Family, Link};
 
 use crate::model::network::Network;
-use crate::model::settings::{FORWARD_COMMENT, ForwardDrop, HostSettings, LinkSettings};
+use crate::model::settings::{FORWARD_COMMENT, ForwardDrop, HostSettings, LinkSettings, RELAY_COMMENT};
 
 const NOT_BALANCED: &str = "so the API's connections stay on that node";
 
@@ -18,6 +18,7 @@ pub fn findings(settings: &HostSettings, network: &Network) -> Vec<HostFinding> 
     let mut findings = balancing(settings);
     for (id, link) in network.links.iter().filter(|(_, link)| link.carrier) {
         let of_link = settings.links.get(id).copied().unwrap_or_default();
+        findings.extend(settings.relay_drops.iter().flat_map(|drop| dropped_relays(drop, link)));
         findings.extend(reverse_path_v4(link, of_link));
         findings.extend(reverse_path_v6(link).filter(|_| settings.strict_ipv6_paths));
     }
@@ -45,7 +46,7 @@ fn balancing(settings: &HostSettings) -> Vec<HostFinding> {
         add(Some(family), format!("{family} forwarding is off, {NOT_BALANCED}: run `sysctl -w {sysctl}=1`"));
     }
     for drop @ ForwardDrop { family, table, chain } in &settings.forward_drops {
-        let cure = accept_translated(drop);
+        let cure = accept(drop, ("--ctstate DNAT", "ct status dnat"), FORWARD_COMMENT);
         add(
             *family,
             format!(
@@ -90,7 +91,30 @@ fn keeping_connections(settings: &HostSettings, network: &Network) -> Vec<HostFi
     findings
 }
 
-fn accept_translated(ForwardDrop { family, table, chain }: &ForwardDrop) -> String {
+/// Other nodes send their pods' traffic from their own addresses on the link.
+fn dropped_relays(drop: &ForwardDrop, link: &Link) -> Vec<HostFinding> {
+    let of_family = |family| {
+        let subnet = link.subnets.iter().find(|subnet| Family::of(subnet.addr()) == family)?;
+        let header = if family == Family::IPv4 { "ip" } else { "ip6" };
+        let matches = (&*format!("--ctorigsrc {subnet}"), &*format!("ct original {header} saddr {subnet}"));
+        let (cure, ForwardDrop { table, chain, .. }) = (accept(drop, matches, RELAY_COMMENT), drop);
+        let message =
+            format!("the firewall's chain {chain} in table {table} drops other nodes' egress traffic: run `{cure}`");
+        Some(HostFinding {
+            link: Some(link.name.clone()),
+            blocks_traffic: true,
+            ..finding(Affected::Egress, Some(family), message)
+        })
+    };
+    Family::ALL
+        .into_iter()
+        .filter(|family| drop.family.is_none_or(|only| only == *family))
+        .filter_map(of_family)
+        .collect()
+}
+
+/// The command that lets connections through the chain. `matches` describes them for iptables and for nft.
+fn accept(ForwardDrop { family, table, chain }: &ForwardDrop, matches: (&str, &str), comment: &str) -> String {
     let (program, nft_family) = match family {
         Some(Family::IPv4) => ("iptables", "ip"),
         Some(Family::IPv6) => ("ip6tables", "ip6"),
@@ -98,11 +122,9 @@ fn accept_translated(ForwardDrop { family, table, chain }: &ForwardDrop) -> Stri
     };
     // iptables cannot read its own table any more once nft has added a rule to it.
     if family.is_some() && chain == "FORWARD" {
-        format!(
-            "{program} -t {table} -I FORWARD -m conntrack --ctstate DNAT -m comment --comment {FORWARD_COMMENT} -j ACCEPT"
-        )
+        format!("{program} -t {table} -I FORWARD -m conntrack {} -m comment --comment {comment} -j ACCEPT", matches.0)
     } else {
-        format!("nft insert rule {nft_family} {table} {chain} ct status dnat accept comment {FORWARD_COMMENT}")
+        format!("nft insert rule {nft_family} {table} {chain} {} accept comment {comment}", matches.1)
     }
 }
 
@@ -242,7 +264,10 @@ mod tests {
         for (edit, expected) in cases {
             let (mut settings, mut network) = (HostSettings::default(), network());
             edit(&mut settings, network.links.get_mut(&LINK).unwrap(), &mut network.has_ipvs);
-            match (findings(&settings, &network).as_slice(), expected) {
+            let mut found = findings(&settings, &network);
+            let of_replication: Vec<_> = found.extract_if(.., |found| found.affects == Replication).collect();
+            assert_eq!(of_replication.iter().any(|found| found.message.contains("IPVS")), network.has_ipvs);
+            match (found.as_slice(), expected) {
                 ([], None) => {}
                 ([found], Some((affects, blocks_traffic, cure))) => {
                     assert_eq!((found.affects, found.blocks_traffic), (affects, blocks_traffic), "{found:?}");

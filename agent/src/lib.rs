@@ -12,6 +12,7 @@
 //! | [`host_check`] | Which of the node's sysctls, firewall rules and missing modules are in the way |
 //! | [`lookout`] | Whether holders that have no standby still answer |
 //! | [`connections`] | Keeping connections alive when an address moves |
+//! | [`egress`] | Which pods leave with which address |
 //! | [`dataplane`] | The addresses, filters, NAT and routes that the kernel should have |
 //! | [`control_plane`] | The handover between static pod and agent, and the load balancer's backends |
 //! | [`report`] | Status, labels, the Lease, the VipNode and the log |
@@ -27,6 +28,7 @@ pub mod control_plane;
 pub mod core;
 pub mod daemon;
 pub mod dataplane;
+pub mod egress;
 pub mod health;
 pub mod host_check;
 pub mod layer2;

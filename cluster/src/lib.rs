@@ -16,6 +16,7 @@ pub mod pace;
 pub mod program;
 pub mod read;
 pub mod safeguard;
+pub mod selector;
 mod throttle;
 pub mod time;
 pub mod view;

@@ -112,6 +112,7 @@ pub struct ServiceSpec {
     pub ip_family_policy: Option<String>,
     pub external_traffic_policy: Option<String>,
     pub ports: Vec<Port>,
+    pub selector: Labels,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -147,6 +148,40 @@ impl Service {
     /// The addresses in its status.
     pub fn published(&self) -> impl Iterator<Item = IpAddr> {
         self.status.load_balancer.ingress.iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: Meta,
+    pub spec: PodSpec,
+    pub status: PodStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PodSpec {
+    pub node_name: Option<String>,
+    pub host_network: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct PodStatus {
+    pub phase: String,
+    #[serde(rename = "podIPs")]
+    pub ips: Vec<Ingress>,
+}
+
+impl Pod {
+    pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.status.ips.iter().filter_map(|entry| entry.ip.as_ref()?.parse().ok())
+    }
+
+    /// A pod that has ended keeps its addresses in its status, although another may have them by now.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
     }
 }
 
@@ -237,6 +272,9 @@ pub struct Policy {
 pub struct PolicySpec {
     #[serde(rename = "destinationCIDRs")]
     pub destinations: Vec<String>,
+    #[serde(rename = "excludedCIDRs")]
+    pub excluded: Vec<String>,
+    pub selectors: Vec<serde_json::Value>,
     pub egress_gateway: Gateway,
     pub egress_gateways: Vec<Gateway>,
 }
@@ -308,4 +346,4 @@ macro_rules! views {
     )*};
 }
 
-views!(Plain, Node, Service, ServiceCidr, EndpointSlice, Lease, Policy, Secret);
+views!(Plain, Node, Pod, Service, ServiceCidr, EndpointSlice, Lease, Policy, Secret);

@@ -266,6 +266,170 @@ spec:
                     x-kubernetes-validations:
                     - message: drainTimeout must be at most 168h
                       rule: "!has(self.drainTimeout) || duration(self.drainTimeout) <= duration('168h')"
+                  egress:
+                    description: The pods' traffic that leaves with the address.
+                    nullable: true
+                    properties:
+                      byCilium:
+                        description: Cilium carries the traffic, by a policy that the operator writes.
+                        type: boolean
+                      destinations:
+                        description: The networks that they send to.
+                        items:
+                          type: string
+                        type: array
+                      excludedDestinations:
+                        description: The parts of those that are left out.
+                        items:
+                          type: string
+                        type: array
+                      namespaceSelector:
+                        description: "The pods' namespaces. Absent: all."
+                        nullable: true
+                        properties:
+                          matchExpressions:
+                            description: >-
+                              matchExpressions is a list of label selector requirements. The requirements are
+                              ANDed.
+                            items:
+                              description: >-
+                                A label selector requirement is a selector that contains values, a key, and an
+                                operator that relates the key and values.
+                              properties:
+                                key:
+                                  description: key is the label key that the selector applies to.
+                                  type: string
+                                operator:
+                                  description: >-
+                                    operator represents a key's relationship to a set of values. Valid operators
+                                    are In, NotIn, Exists and DoesNotExist.
+                                  type: string
+                                values:
+                                  description: >-
+                                    values is an array of string values. If the operator is In or NotIn, the values
+                                    array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                    array must be empty. This array is replaced during a strategic merge patch.
+                                  items:
+                                    type: string
+                                  type: array
+                              required:
+                              - key
+                              - operator
+                              type: object
+                            type: array
+                          matchLabels:
+                            additionalProperties:
+                              type: string
+                            description: >-
+                              matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                              matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                              "key", the operator is "In", and the values array contains only "value". The
+                              requirements are ANDed.
+                            type: object
+                        type: object
+                      podSelector:
+                        description: "The pods. Absent: all of those namespaces."
+                        nullable: true
+                        properties:
+                          matchExpressions:
+                            description: >-
+                              matchExpressions is a list of label selector requirements. The requirements are
+                              ANDed.
+                            items:
+                              description: >-
+                                A label selector requirement is a selector that contains values, a key, and an
+                                operator that relates the key and values.
+                              properties:
+                                key:
+                                  description: key is the label key that the selector applies to.
+                                  type: string
+                                operator:
+                                  description: >-
+                                    operator represents a key's relationship to a set of values. Valid operators
+                                    are In, NotIn, Exists and DoesNotExist.
+                                  type: string
+                                values:
+                                  description: >-
+                                    values is an array of string values. If the operator is In or NotIn, the values
+                                    array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                    array must be empty. This array is replaced during a strategic merge patch.
+                                  items:
+                                    type: string
+                                  type: array
+                              required:
+                              - key
+                              - operator
+                              type: object
+                            type: array
+                          matchLabels:
+                            additionalProperties:
+                              type: string
+                            description: >-
+                              matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                              matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                              "key", the operator is "In", and the values array contains only "value". The
+                              requirements are ANDed.
+                            type: object
+                        type: object
+                      ports:
+                        description: "The ports that they send to. Absent: every port and protocol."
+                        items:
+                          properties:
+                            port:
+                              description: The port number.
+                              format: uint16
+                              maximum: 65535.0
+                              minimum: 0.0
+                              type: integer
+                            protocol:
+                              default: TCP
+                              description: The protocol.
+                              enum:
+                              - TCP
+                              - UDP
+                              - SCTP
+                              type: string
+                          required:
+                          - port
+                          type: object
+                        type: array
+                      position:
+                        description: The entry's place in its pool's list.
+                        format: uint16
+                        maximum: 65535.0
+                        minimum: 0.0
+                        type: integer
+                      sourcePorts:
+                        description: "The ports that they send from. Absent: any."
+                        items:
+                          properties:
+                            port:
+                              description: The port number.
+                              format: uint16
+                              maximum: 65535.0
+                              minimum: 0.0
+                              type: integer
+                            protocol:
+                              default: TCP
+                              description: The protocol.
+                              enum:
+                              - TCP
+                              - UDP
+                              - SCTP
+                              type: string
+                          required:
+                          - port
+                          type: object
+                        type: array
+                      tag:
+                        description: >-
+                          The number by which other nodes tell the holder which address a packet is for.
+                          With 0 the traffic is dropped.
+                        format: uint8
+                        maximum: 255.0
+                        minimum: 0.0
+                        type: integer
+                    type: object
                   failover:
                     description: "The failover timers. Absent: the defaults."
                     properties:
@@ -462,8 +626,9 @@ spec:
                   The others are present only while they are false. `Reachable`: a node has the address, but has nothing to forward
                   to or cannot be reached. `Protected`: no standby can take over quickly. `InPool`: no pool lists the address any
                   more. `Stable`: moves are damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's
-                  connections. `Labelled`: the holder's Node cannot be labelled. `InUse`: no policy uses an egress address.
+                  connections. `Labelled`: the holder's Node cannot be labelled. `InUse`: no pod or policy uses an egress address.
                   `KeepsConnections`: a planned move may end connections. `Replicated`: a crash would, in spite of `replicate`.
+                  `Enforced`: some of the selected traffic may leave with another source.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -574,6 +739,12 @@ spec:
                 items:
                   type: string
                 type: array
+              selectedPods:
+                description: How many pods leave with the address. Absent if it selects none by itself.
+                format: uint32
+                minimum: 0.0
+                nullable: true
+                type: integer
               standIn:
                 description: >-
                   A standby's report that it has taken over. It counts only for the generation

@@ -189,19 +189,79 @@ spec:
                 type: object
               egress:
                 description: |-
-                  Source addresses for Cilium's egress gateway. They need not lie inside `addresses` and are never given
+                  Source addresses for pods' traffic out of the cluster. They need not lie inside `addresses` and are never given
                   to a Service. At most 256.
                 items:
                   properties:
                     address:
-                      description: The address, which a policy names as its `egressIP`.
+                      description: >-
+                        The address. With no selector, only a Cilium policy that names it as its
+                        `egressIP` uses it.
                       maxLength: 64
                       type: string
+                    destinations:
+                      description: "Only traffic to these networks or addresses does. Default: everything outside the cluster. At most 256."
+                      items:
+                        maxLength: 64
+                        type: string
+                      maxItems: 256
+                      type: array
+                    excludedDestinations:
+                      description: Traffic to these networks or addresses is left alone. At most 256.
+                      items:
+                        maxLength: 64
+                        type: string
+                      maxItems: 256
+                      type: array
                     name:
                       description: A name for the address, shown as its owner.
                       maxLength: 63
                       minLength: 1
                       type: string
+                    namespaceSelector:
+                      description: "The namespaces whose pods leave with the address. Default: all, if there is a `podSelector`."
+                      nullable: true
+                      properties:
+                        matchExpressions:
+                          description: >-
+                            matchExpressions is a list of label selector requirements. The requirements are
+                            ANDed.
+                          items:
+                            description: >-
+                              A label selector requirement is a selector that contains values, a key, and an
+                              operator that relates the key and values.
+                            properties:
+                              key:
+                                description: key is the label key that the selector applies to.
+                                type: string
+                              operator:
+                                description: >-
+                                  operator represents a key's relationship to a set of values. Valid operators
+                                  are In, NotIn, Exists and DoesNotExist.
+                                type: string
+                              values:
+                                description: >-
+                                  values is an array of string values. If the operator is In or NotIn, the values
+                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                  array must be empty. This array is replaced during a strategic merge patch.
+                                items:
+                                  type: string
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                            "key", the operator is "In", and the values array contains only "value". The
+                            requirements are ANDed.
+                          type: object
+                      type: object
                     nodeSelector:
                       description: The nodes that may hold this address. It replaces the pool's `nodeSelector`.
                       nullable: true
@@ -246,10 +306,84 @@ spec:
                             requirements are ANDed.
                           type: object
                       type: object
+                    podSelector:
+                      description: "The pods that leave with the address. Default: all of the selected namespaces."
+                      nullable: true
+                      properties:
+                        matchExpressions:
+                          description: >-
+                            matchExpressions is a list of label selector requirements. The requirements are
+                            ANDed.
+                          items:
+                            description: >-
+                              A label selector requirement is a selector that contains values, a key, and an
+                              operator that relates the key and values.
+                            properties:
+                              key:
+                                description: key is the label key that the selector applies to.
+                                type: string
+                              operator:
+                                description: >-
+                                  operator represents a key's relationship to a set of values. Valid operators
+                                  are In, NotIn, Exists and DoesNotExist.
+                                type: string
+                              values:
+                                description: >-
+                                  values is an array of string values. If the operator is In or NotIn, the values
+                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                  array must be empty. This array is replaced during a strategic merge patch.
+                                items:
+                                  type: string
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                            "key", the operator is "In", and the values array contains only "value". The
+                            requirements are ANDed.
+                          type: object
+                      type: object
+                    ports:
+                      description: "Only traffic to these ports leaves with the address. Default: every port and protocol. At most 64."
+                      items:
+                        properties:
+                          port:
+                            description: The port number.
+                            format: uint16
+                            maximum: 65535.0
+                            minimum: 0.0
+                            type: integer
+                          protocol:
+                            default: TCP
+                            description: The protocol.
+                            enum:
+                            - TCP
+                            - UDP
+                            - SCTP
+                            type: string
+                        required:
+                        - port
+                        type: object
+                      maxItems: 64
+                      type: array
                   required:
                   - address
                   - name
                   type: object
+                  x-kubernetes-validations:
+                  - message: >-
+                      destinations, excludedDestinations and ports need a namespaceSelector or a
+                      podSelector
+                    rule: >-
+                      has(self.namespaceSelector) || has(self.podSelector) ||
+                      !(has(self.destinations) || has(self.excludedDestinations) || has(self.ports))
                 maxItems: 256
                 type: array
                 x-kubernetes-list-map-keys:

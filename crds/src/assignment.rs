@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::bgp::Advertisement;
 use crate::condition;
 use crate::connections::{Connections, Drain, DrainProgress};
+use crate::egress::Selection;
 use crate::history::{Move, Takeover};
 use crate::pool::Attach;
 pub use crate::purpose::Purpose;
@@ -160,6 +161,9 @@ pub struct Settings {
     /// How the address is announced by BGP.
     #[serde(skip_serializing_if = "is_default")]
     pub bgp: Option<Advertisement>,
+    /// The pods' traffic that leaves with the address.
+    #[serde(skip_serializing_if = "is_default")]
+    pub egress: Option<Box<Selection>>,
     /// For a control-plane address: the API servers behind it.
     #[serde(skip_serializing_if = "is_default")]
     pub api: Option<Api>,
@@ -270,6 +274,9 @@ pub struct VipAssignmentStatus {
     /// The CiliumEgressGatewayPolicies that use the address.
     #[serde(default, skip_serializing_if = "is_default")]
     pub policies: Vec<String>,
+    /// How many pods leave with the address. Absent if it selects none by itself.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub selected_pods: Option<u32>,
     /// How the holder came to have the address, as it saw that.
     #[serde(default, skip_serializing_if = "is_default")]
     pub takeover: Option<Takeover>,
@@ -281,8 +288,9 @@ pub struct VipAssignmentStatus {
     /// The others are present only while they are false. `Reachable`: a node has the address, but has nothing to forward
     /// to or cannot be reached. `Protected`: no standby can take over quickly. `InPool`: no pool lists the address any
     /// more. `Stable`: moves are damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's
-    /// connections. `Labelled`: the holder's Node cannot be labelled. `InUse`: no policy uses an egress address.
+    /// connections. `Labelled`: the holder's Node cannot be labelled. `InUse`: no pod or policy uses an egress address.
     /// `KeepsConnections`: a planned move may end connections. `Replicated`: a crash would, in spite of `replicate`.
+    /// `Enforced`: some of the selected traffic may leave with another source.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -348,6 +356,18 @@ impl VipAssignmentSpec {
         self.holder.iter().chain(&self.standbys)
     }
 
+    /// What the agents themselves send out with the address, and not Cilium.
+    pub fn own_egress(&self) -> Option<&Selection> {
+        self.settings.egress.as_deref().filter(|selection| !selection.by_cilium)
+    }
+
+    /// Where several addresses select the same traffic, the lowest of these gets it: pools' entries before Services, then
+    /// by the pool's name, then by the place in its list.
+    pub fn egress_rank(&self) -> impl Ord + use<> {
+        let position = self.settings.egress.as_ref().map(|selection| selection.position);
+        (self.purpose.properties().owned_by_services, self.pool.clone(), position, self.address)
+    }
+
     /// Whether routers send clients to every node of the plan, and not only to the holder.
     pub fn is_spread(&self) -> bool {
         self.settings.announcers().bgp.is_some_and(|bgp| !bgp.is_single())
@@ -373,7 +393,12 @@ impl VipAssignmentSpec {
 
     /// The labels by which agents select the assignment.
     pub fn plan_labels(&self) -> BTreeMap<String, String> {
-        self.named().map(|node| (names::plan_label(node), String::new())).collect()
+        let for_every_node = self.settings.egress.as_ref().map(|_| names::SELECTS_PODS.into());
+        self.named()
+            .map(|node| names::plan_label(node))
+            .chain(for_every_node)
+            .map(|label| (label, String::new()))
+            .collect()
     }
 }
 

@@ -28,6 +28,8 @@ pub const HOSTS_READY: &str = "HostsReady";
 pub const KEEPS_CONNECTIONS: &str = "KeepsConnections";
 /// Present and false when a crash of the holder would end connections although the pool asks for them to be replicated.
 pub const REPLICATED: &str = "Replicated";
+/// Present and false when some of the traffic that an address selects may leave with another source.
+pub const ENFORCED: &str = "Enforced";
 
 /// One aspect of an object's state.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

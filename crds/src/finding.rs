@@ -11,6 +11,7 @@ pub struct HostFinding {
     /// The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`: those of them that belong to
     /// Services. `Gateway`: those whose pool has `gateways`. `LoadBalance`: the control plane's, with `loadBalance`.
     /// `Draining`: those that a former holder is draining. `Replication`: those whose pool has `connections.replicate`.
+    /// `Egress`: those with which agents send pods' traffic out.
     pub affects: Affected,
     /// Only those on this link are affected. Absent: any link.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -33,6 +34,7 @@ pub enum Affected {
     LoadBalance,
     Draining,
     Replication,
+    Egress,
 }
 
 impl HostFinding {
@@ -45,6 +47,7 @@ impl HostFinding {
             Affected::Gateway => settings.gateway.is_some(),
             Affected::LoadBalance => settings.api.as_ref().is_some_and(|api| !api.backends.is_empty()),
             Affected::Draining => !spec.draining.is_empty(),
+            Affected::Egress => spec.own_egress().is_some(),
             Affected::Replication => settings.connections.replicates(),
         };
         let serving = || Link::serving(links, spec.address, settings.interface.as_deref()).map(|link| &link.name);

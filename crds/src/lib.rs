@@ -5,6 +5,7 @@ pub mod assignment;
 pub mod bgp;
 pub mod condition;
 pub mod connections;
+pub mod egress;
 pub mod finding;
 pub mod history;
 pub mod names;

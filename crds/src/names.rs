@@ -35,6 +35,9 @@ pub const ACCEPTED_CONDITION: &str = "holdfast.dev/Accepted";
 pub const HAS_IP_PREFIX: &str = "has-ip.holdfast.dev/";
 pub const KUBE_VIP_HAS_IP: &str = "kube-vip.io/has-ip";
 pub const KUBE_VIP_HOST: &str = "kube-vip.io/vipHost";
+/// On an assignment that selects pods, or once did: every agent watches it. It is never removed, so that an assignment
+/// leaves that watch only by being deleted.
+pub const SELECTS_PODS: &str = "holdfast.dev/selects-pods";
 pub const PLAN_PREFIX: &str = "node.holdfast.dev/";
 
 pub fn has_ip(address: Address) -> String {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::bgp::Advertisement;
 use crate::connections::Connections;
 use crate::timing::Failover;
-use crate::{Address, Condition, Mac, is_default};
+use crate::{Address, Condition, Mac, Port, is_default};
 
 /// The addresses that Holdfast may use, and how it serves them.
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,7 +40,7 @@ pub struct VipPoolSpec {
     /// The address of the Kubernetes API. It need not lie inside `addresses` and is never given to a Service.
     #[serde(default, skip_serializing_if = "is_default")]
     pub control_plane: Option<ControlPlane>,
-    /// Source addresses for Cilium's egress gateway. They need not lie inside `addresses` and are never given
+    /// Source addresses for pods' traffic out of the cluster. They need not lie inside `addresses` and are never given
     /// to a Service. At most 256.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
@@ -149,18 +149,37 @@ pub struct ControlPlane {
     pub extra_ports: Vec<i32>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("has(self.namespaceSelector) || has(self.podSelector) || !(has(self.destinations) || has(self.excludedDestinations) || has(self.ports))").message("destinations, excludedDestinations and ports need a namespaceSelector or a podSelector"))]
 #[serde(rename_all = "camelCase")]
 pub struct Egress {
     /// A name for the address, shown as its owner.
     #[schemars(length(min = 1, max = 63))]
     pub name: String,
-    /// The address, which a policy names as its `egressIP`.
+    /// The address. With no selector, only a Cilium policy that names it as its `egressIP` uses it.
     #[schemars(length(max = 64))]
     pub address: String,
     /// The nodes that may hold this address. It replaces the pool's `nodeSelector`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_selector: Option<LabelSelector>,
+    /// The namespaces whose pods leave with the address. Default: all, if there is a `podSelector`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub namespace_selector: Option<LabelSelector>,
+    /// The pods that leave with the address. Default: all of the selected namespaces.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pod_selector: Option<LabelSelector>,
+    /// Only traffic to these networks or addresses does. Default: everything outside the cluster. At most 256.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256), inner(length(max = 64)))]
+    pub destinations: Vec<String>,
+    /// Traffic to these networks or addresses is left alone. At most 256.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256), inner(length(max = 64)))]
+    pub excluded_destinations: Vec<String>,
+    /// Only traffic to these ports leaves with the address. Default: every port and protocol. At most 64.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 64))]
+    pub ports: Vec<Port>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

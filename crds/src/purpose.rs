@@ -31,7 +31,9 @@ pub struct Properties {
     pub carries_kube_vip_label: bool,
     /// With BGP, routers must prefer one node, because that node keeps the connections' state.
     pub single_active: bool,
-    /// It is useless on a node whose Cilium does not run.
+    /// No connection is made to it. It is only their source.
+    pub only_sends: bool,
+    /// It is useless on a node whose Cilium does not run, unless it selects pods by itself.
     pub needs_cilium: bool,
 }
 
@@ -49,7 +51,9 @@ impl Purpose {
                 carries_kube_vip_label: true,
                 ..none
             },
-            Self::Egress => Properties { goes_first: true, single_active: true, needs_cilium: true, ..none },
+            Self::Egress => {
+                Properties { goes_first: true, single_active: true, only_sends: true, needs_cilium: true, ..none }
+            }
         }
     }
 }

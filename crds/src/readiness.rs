@@ -31,7 +31,11 @@ impl VipAssignment {
 
     /// Whether a node has the address and answers for it, even if nothing behind it would serve a client.
     pub fn is_announced(&self) -> bool {
-        let is_behind_it = |ready: &Condition| ready.is(Reason::NoEndpoint) || ready.is(Reason::ProxyUnhealthy);
+        let is_behind_it = |ready: &Condition| {
+            [Reason::NoEndpoint, Reason::ProxyUnhealthy, Reason::EgressFailing, Reason::PolicyMissing]
+                .into_iter()
+                .any(|reason| ready.is(reason))
+        };
         self.condition(READY)
             .is_some_and(|ready| ready.is_true() || (is_behind_it(ready) && self.reported_holder().is_some()))
     }

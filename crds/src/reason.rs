@@ -83,9 +83,9 @@ pub enum Reason {
     ///
     /// Use `In` or `NotIn` with values, and `Exists` or `DoesNotExist` without.
     InvalidSelector,
-    /// Two pools or entries have the same address.
+    /// Two pools or entries have the same address, or two egress addresses select the same traffic.
     ///
-    /// Remove the address from one of them. The message says which one keeps it meanwhile.
+    /// Remove the address from one of them, or narrow a selector. The message says which one wins meanwhile.
     Overlap,
     /// No node has a link on the pool's subnet, or a default route for its family.
     ///
@@ -141,9 +141,9 @@ pub enum Reason {
     /// Set `shareAcrossNamespaces` on the pool and ask for the other Service's address, or use another key.
     NotShared,
     // What is wrong with an address.
-    /// Nothing sends traffic from the egress address, or a Service asks for kube-vip's egress, which Holdfast lacks.
+    /// Nothing sends traffic from the egress address, or a Service asks for kube-vip's egress and has no selector.
     ///
-    /// Install Cilium with its egress gateway, and apply a CiliumEgressGatewayPolicy that names the address.
+    /// Give the entry a `podSelector` or a `namespaceSelector` that matches pods, or the Service a `selector`.
     Unused,
     /// The API server refuses changes to a Node, so the label cannot follow the address.
     ///
@@ -258,6 +258,14 @@ pub enum Reason {
     ///
     /// Let the nodes reach each other on the TCP port that the message names, and read both agents' logs.
     ReplicationFailing,
+    /// A node cannot send its selected pods' traffic out with the address.
+    ///
+    /// Do on that node what the message says.
+    EgressFailing,
+    /// Cilium carries the cluster's traffic, and the operator cannot write the policy that an egress entry needs.
+    ///
+    /// Switch Cilium's egress gateway on, and apply Holdfast's RBAC again.
+    PolicyMissing,
 }
 
 impl fmt::Display for Reason {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bgp::Peering;
 use crate::connections::Replication;
+use crate::egress::EgressReport;
 use crate::finding::HostFinding;
 use crate::timing::Span;
 use crate::{Address, Family, Port, is_default};
@@ -107,6 +108,10 @@ pub struct VipNodeSpec {
     /// Present while the node is in the plan of an address whose connections are replicated.
     #[serde(default, skip_serializing_if = "is_default")]
     pub replication: Option<Replication>,
+    /// One entry for each address that selects pods, once the agent has read the node's pods.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub egress: Vec<EgressReport>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -23,6 +23,7 @@ const CRATES: [Crate; 2] = [
             "host_check",
             "lookout",
             "connections",
+            "egress",
             "dataplane",
             "control_plane",
             "report",

@@ -1,7 +1,7 @@
 //! What the tracker is told, and what it reports. It runs on a thread of its own, so that it never delays a failover.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use holdfast_crds::Address;
 use holdfast_crds::connections::{DrainProgress, Replication};
@@ -11,13 +11,18 @@ use crate::model::network::LinkId;
 #[derive(Debug, PartialEq)]
 pub enum Order {
     Duty(Address, Option<Duty>),
-    /// `outward` has the links that do not lead to this node's pods.
-    Surroundings {
-        contacts: BTreeMap<String, Contact>,
-        outward: BTreeSet<LinkId>,
-    },
+    Surroundings(Surroundings),
     /// Forget the connections that are left of a drain.
     EndDrain(Address),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Surroundings {
+    pub contacts: BTreeMap<String, Contact>,
+    /// The other nodes' own addresses.
+    pub node_ips: BTreeSet<IpAddr>,
+    /// The links that do not lead to this node's pods.
+    pub outward: BTreeSet<LinkId>,
 }
 
 /// This node's part in an address's connections.

@@ -19,11 +19,11 @@ use holdfast_crds::connections::{DrainProgress, Replication};
 use holdfast_crds::{Address, VipAssignmentSpec};
 use serde::{Deserialize, Serialize};
 
-use self::duty::{Contact, Duty, Order, Partners, Tally};
+use self::duty::{Contact, Duty, Order, Partners, Surroundings, Tally};
+pub use self::passage::hop_to;
 use self::pings::Pings;
 use crate::model::care::Care;
 use crate::model::env::Env;
-use crate::model::network::LinkId;
 
 /// A count that has changed, but not to zero, is reported no more often than this.
 const BETWEEN_REPORTS: Duration = Duration::from_secs(5);
@@ -49,7 +49,7 @@ pub struct Connections {
     pings: Pings,
     pub keys: BTreeMap<String, PublishedKey>,
     /// What the tracker has been told of the other nodes and of this one's links.
-    surroundings: Option<(BTreeMap<String, Contact>, BTreeSet<LinkId>)>,
+    surroundings: Option<Surroundings>,
     tally: Tally,
     out: VecDeque<Need>,
 }
@@ -129,10 +129,11 @@ impl Connections {
                 contacts.insert(node.clone(), Contact { at: SocketAddr::new(ip, *port), key: key.clone() });
             }
         }
-        let surroundings = (contacts, env.outward_links());
+        let surroundings =
+            Surroundings { contacts, node_ips: env.peer_nodes.addresses(), outward: env.outward_links() };
         if self.surroundings.as_ref() != Some(&surroundings) {
             self.surroundings = Some(surroundings.clone());
-            self.out.push_back(Need::Track(Order::Surroundings { contacts: surroundings.0, outward: surroundings.1 }));
+            self.out.push_back(Need::Track(Order::Surroundings(surroundings)));
         }
     }
 
@@ -158,6 +159,10 @@ impl Connections {
                 .filter(|address| self.progress(**address).as_ref() != self.tally.draining.get(address)),
         );
         affected
+    }
+
+    pub fn care(&self, address: Address) -> Care {
+        self.entries.get(&address).map(|entry| entry.care.clone()).unwrap_or_default()
     }
 
     pub fn progress(&self, address: Address) -> Option<DrainProgress> {

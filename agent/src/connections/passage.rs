@@ -19,6 +19,11 @@ pub fn hops(spec: &VipAssignmentSpec, node: &str, env: &Env) -> Vec<Option<Reach
     spec.draining.iter().map(|drain| reach(spec, &drain.node, env).filter(|_| drain.node != node)).collect()
 }
 
+/// Another node of the address's plan, if it shares a link with this one.
+pub fn hop_to(spec: &VipAssignmentSpec, other: &str, env: &Env) -> Option<Hop> {
+    reach(spec, other, env).map(|reachable| reachable.hop)
+}
+
 /// The link on which clients' packets arrive comes first, because a strict reverse-path filter allows no other.
 fn reach(spec: &VipAssignmentSpec, other: &str, env: &Env) -> Option<Reachable> {
     let (address, interface) = (spec.address, spec.settings.interface.as_deref());

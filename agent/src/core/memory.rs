@@ -10,6 +10,7 @@ use holdfast_crds::{Address, Link, VipAssignmentSpec};
 use serde::{Deserialize, Serialize};
 
 use crate::connections::PublishedKey;
+use crate::egress::Remembered;
 use crate::model::router::Peer;
 
 /// All of it is written each time, so changes are gathered, and for longer when there are many addresses.
@@ -37,6 +38,9 @@ pub struct Memory {
     /// The other nodes' keys for replication.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub keys: BTreeMap<String, PublishedKey>,
+    /// The addresses that select pods.
+    #[serde(default, skip_serializing_if = "Remembered::is_empty")]
+    pub egress: Remembered,
 }
 
 /// A note that the agent writes every few seconds. It tells the next agent how far to trust the saved plans.

@@ -7,11 +7,12 @@ use std::time::Duration;
 use anyhow::Context;
 use holdfast_cluster::clock::Clock;
 use holdfast_cluster::time::Time;
-use holdfast_crds::Family;
 use holdfast_crds::pool::Attach;
+use holdfast_crds::{Address, Family};
 
 use super::api_check::{Access, Checks};
 use super::conntrack;
+use super::conntrack::janitor::Janitor;
 use super::firewall::Firewall;
 use super::kernel::{Kernel, gateways};
 use super::sysctl;
@@ -26,6 +27,7 @@ use crate::dataplane::{Audience, Command, REMOVE_AGAIN};
 use crate::model::failures::FailureLog;
 use crate::model::frame::{Body, Frame};
 use crate::model::network::{LOOPBACK, LinkId, Network, Placement};
+use crate::model::outlet::Outlets;
 use crate::model::settings::HostSettings;
 
 /// Changes to links and addresses come in bursts.
@@ -45,6 +47,9 @@ const TIMERS_PER_READ: usize = 16;
 pub struct Host {
     pub clock: Clock,
     pub tracker: Tracker,
+    janitor: Janitor,
+    /// The routes to egress addresses' holders must be looked at again.
+    relays_are_stale: bool,
     kernel: Kernel,
     firewall: Firewall,
     wire: Wire,
@@ -74,6 +79,8 @@ impl Host {
         let mut host = Self {
             clock,
             tracker: Tracker::default(),
+            janitor: Janitor::default(),
+            relays_are_stale: false,
             kernel,
             firewall,
             wire,
@@ -170,14 +177,15 @@ impl Host {
                 Output::Bgp(BgpOrder::StepAside(aside)) => self.speaker.step_aside(aside),
                 Output::Bgp(BgpOrder::Stop) => self.speaker.stop().await,
                 Output::Track(order) => {
-                    if let Order::Surroundings { outward, .. } = &order {
-                        self.firewall.care.set_outward(outward.clone());
+                    if let Order::Surroundings(surroundings) = &order {
+                        self.firewall.care.set_outward(surroundings.outward.clone());
                     }
                     self.failures.note("cannot start to track connections", self.tracker.give(order));
                 }
                 Output::Exit(reason) => anyhow::bail!(reason),
             }
         }
+        self.apply_outlets().await;
         Ok(())
     }
 
@@ -200,6 +208,7 @@ impl Host {
                 }
             }
             Command::SetCare(address, care) => self.firewall.care.set(address, care),
+            Command::SetOutlets(outlets) => self.set_outlets(*outlets, core).await,
             Command::TakeOverRules => self.firewall.paused = false,
             Command::SetRoutes(routes) => {
                 let result = gateways::apply(&self.kernel.handle, &routes).await;
@@ -210,6 +219,36 @@ impl Host {
                     tokio::task::spawn_blocking(move || end_connections(dropped));
                 }
             }
+        }
+    }
+
+    async fn set_outlets(&mut self, outlets: Outlets, core: &mut impl Core) {
+        let old = self.firewall.outlets.wanted.as_ref();
+        self.relays_are_stale |=
+            old.is_none_or(|old| old.layout.outlets != outlets.layout.outlets || old.held != outlets.held);
+        let is_in_use = !outlets.layout.outlets.is_empty();
+        // Without the routes, other nodes' pods would be taken for hosts outside the cluster. If reading them changes the
+        // outlets, the new ones arrive before these are committed.
+        if std::mem::replace(&mut self.kernel.follows_routes, is_in_use) != is_in_use && is_in_use {
+            self.refresh(core).await;
+        }
+        self.firewall.outlets.set(outlets);
+    }
+
+    /// Sends selected pods' traffic the right way at once, because it is dropped or gets the wrong source until then.
+    async fn apply_outlets(&mut self) {
+        let Some(outlets) = self.firewall.outlets.wanted.clone().filter(|_| !self.firewall.paused) else { return };
+        if self.firewall.outlets.is_dirty() {
+            // A failure has been logged, and is tried again later.
+            let _ = self.commit_firewall();
+            if self.firewall.outlets.is_in_use() {
+                self.janitor.clear_for(outlets.clone());
+            }
+        }
+        if std::mem::take(&mut self.relays_are_stale) {
+            let is_local = |ip| self.kernel.spot(Address(ip)).is_some();
+            let result = gateways::apply_relays(&self.kernel.handle, &outlets.layout.outlets, is_local).await;
+            self.failures.note("cannot route pods' traffic to the holder of an egress address", result);
         }
     }
 
@@ -263,6 +302,7 @@ impl Host {
         self.failures.note("cannot filter ARP, so other links of this node may answer for its addresses", arp);
         let care = settings.care_error.as_ref().map_or(Ok(()), Err);
         self.failures.note("cannot program the rules that keep connections across a move", care);
+        self.failures.note("cannot program the rules for egress", settings.outlet_error.as_ref().map_or(Ok(()), Err));
         if settings != self.settings {
             self.settings = settings.clone();
             core.handle(self.clock.now(), Input::Settings(settings));
@@ -279,6 +319,7 @@ impl Host {
         self.next_refresh = result.is_err().then(|| self.refreshed + INSPECT_EVERY);
         if let Some(lost) = self.failures.note("cannot read the node's network", result) {
             self.note_held_addresses();
+            self.relays_are_stale |= self.firewall.outlets.is_in_use();
             for address in lost {
                 core.handle(self.refreshed, Input::Vanished(address));
             }
@@ -343,7 +384,8 @@ impl Host {
         }
         let added = self.kernel.add(placement, audience).await;
         added.context("the kernel refused the address: the agent needs NET_ADMIN, and the family must be enabled")?;
-        self.failures.note("cannot renew the filter of pings", self.firewall.hold(address, self.clock.now()));
+        self.failures
+            .note("cannot renew the rules that depend on an address", self.firewall.hold(address, self.clock.now()));
         Ok(())
     }
 

@@ -9,6 +9,7 @@ pub mod fixture;
 pub mod flow;
 pub mod frame;
 pub mod network;
+pub mod outlet;
 pub mod peer_nodes;
 pub mod plan;
 pub mod reservation;

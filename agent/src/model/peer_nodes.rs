@@ -1,6 +1,6 @@
 //! The other nodes, as their agents report them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use holdfast_crds::report::is_link_local;
@@ -97,6 +97,18 @@ impl PeerNodes {
         };
         let links = self.links.get(node)?;
         Link::of_default_route(links).into_iter().chain(links).find_map(own)
+    }
+
+    pub fn all_links(&self) -> impl Iterator<Item = &Link> {
+        self.links.values().flatten()
+    }
+
+    /// The nodes' own addresses.
+    pub fn addresses(&self) -> BTreeSet<IpAddr> {
+        self.all_links()
+            .flat_map(|link| link.addresses.iter().filter(|own| !link.is_extra(own)))
+            .map(|own| own.addr())
+            .collect()
     }
 
     pub fn links_of(&self, node: &str) -> &[Link] {

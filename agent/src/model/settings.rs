@@ -22,6 +22,10 @@ pub struct HostSettings {
     pub arp_filter_error: Option<String>,
     /// Why it refuses the rules that keep connections.
     pub care_error: Option<String>,
+    /// The same for the rules that send pods' traffic out.
+    pub outlet_error: Option<String>,
+    /// The chains that would drop other nodes' egress traffic. They are looked for only while an address selects pods.
+    pub relay_drops: Vec<ForwardDrop>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -43,3 +47,5 @@ pub struct ForwardDrop {
 
 /// A table that has a rule with this comment is trusted to let the load balancer's connections through.
 pub const FORWARD_COMMENT: &str = "holdfast-forward";
+/// The same for the traffic that other nodes send to an egress address.
+pub const RELAY_COMMENT: &str = "holdfast-egress";

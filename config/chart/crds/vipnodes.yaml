@@ -51,6 +51,42 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              egress:
+                description: >-
+                  One entry for each address that selects pods, once the agent has read the
+                  node's pods.
+                items:
+                  description: What one node does for an address that selects pods.
+                  properties:
+                    address:
+                      description: The address.
+                      maxLength: 45
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an IPv4 or IPv6 address
+                        rule: isIP(self)
+                    error:
+                      description: Why those pods' traffic does not leave with it.
+                      nullable: true
+                      type: string
+                    overriddenBy:
+                      description: An address that comes first, and takes some of the same traffic.
+                      maxLength: 45
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an IPv4 or IPv6 address
+                        rule: isIP(self)
+                    pods:
+                      description: How many of the node's pods it selects.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                  required:
+                  - address
+                  type: object
+                maxItems: 256
+                type: array
               findings:
                 description: |-
                   The node's settings that would keep some kind of address from working. An assignment that one of them affects has
@@ -62,6 +98,7 @@ spec:
                         The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`: those of them that belong to
                         Services. `Gateway`: those whose pool has `gateways`. `LoadBalance`: the control plane's, with `loadBalance`.
                         `Draining`: those that a former holder is draining. `Replication`: those whose pool has `connections.replicate`.
+                        `Egress`: those with which agents send pods' traffic out.
                       enum:
                       - Layer2
                       - Services
@@ -69,6 +106,7 @@ spec:
                       - LoadBalance
                       - Draining
                       - Replication
+                      - Egress
                       type: string
                     blocksTraffic:
                       description: Whether clients go unserved. Otherwise only a feature is lost.

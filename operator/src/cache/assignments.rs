@@ -36,6 +36,8 @@ pub struct AssignmentCache {
     pub taken: Space,
     /// The addresses that have no holder.
     pub unplaced: BTreeSet<Address>,
+    /// The addresses with which pods leave.
+    pub selecting: BTreeSet<Address>,
     pub by_service: Index<String, Address>,
     pub by_node: Index<String, Address>,
     pub by_pool: Index<String, Address>,
@@ -115,6 +117,11 @@ impl AssignmentCache {
         }
         if spec.freed {
             return;
+        }
+        if spec.settings.egress.is_some() && present {
+            self.selecting.insert(address);
+        } else {
+            self.selecting.remove(&address);
         }
         if spec.holder.is_none() && present {
             self.unplaced.insert(address);

@@ -1,6 +1,7 @@
 //! What the API server has, as checked values with indexes. Nothing here decides anything.
 
 pub mod assignments;
+pub mod egress;
 pub mod endpoints;
 pub mod flaps;
 pub mod index;
@@ -9,7 +10,6 @@ pub mod past;
 pub mod policies;
 pub mod pools;
 pub mod request;
-pub mod selector;
 pub mod services;
 pub mod space;
 pub mod suspicion;
@@ -68,7 +68,7 @@ impl Cache {
         let name = &service.metadata.namespace;
         match self.namespaces.get(name) {
             Some(labels) => labels.clone(),
-            None => [("kubernetes.io/metadata.name".into(), name.clone())].into(),
+            None => holdfast_cluster::selector::only_name(name),
         }
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{Labels, Lease, Meta, Node};
+use holdfast_crds::egress::EgressReport;
 use holdfast_crds::report::CiliumAgent;
 use holdfast_crds::timing::{AGENT_LEASE, AGENT_OVERDUE, SILENT_NODE};
 use holdfast_crds::{Address, Family, Link, Port, VipAssignmentSpec, VipNodeSpec, names};
@@ -141,6 +142,15 @@ impl NodeInfo {
         }
     }
 
+    /// Whether Cilium is the node's CNI, even if its agent does not run just now.
+    pub fn uses_cilium(&self) -> bool {
+        self.has_cilium() || self.report.as_ref().is_some_and(|report| report.cilium == Some(CiliumAgent::Stopped))
+    }
+
+    pub fn egress(&self, address: Address) -> Option<&EgressReport> {
+        self.report.as_ref()?.egress.iter().find(|report| report.address == address)
+    }
+
     /// Only an agent's own report counts against its node.
     pub fn lacks_cilium(&self) -> bool {
         self.report.as_ref().and_then(|report| report.cilium).is_some_and(|state| state != CiliumAgent::Running)
@@ -206,7 +216,8 @@ impl NodeInfo {
         if has_carrier(new) < has_carrier(old) {
             self.lost_carrier = Some(now);
         }
-        let changed = *old != VipNodeSpec { lease_error: old.lease_error.clone(), ..new.clone() };
+        let changed =
+            *old != VipNodeSpec { lease_error: old.lease_error.clone(), egress: old.egress.clone(), ..new.clone() };
         // An agent that may not renew its Lease says so here instead.
         let is_alive = new.lease_error.is_some() && new.lease_error != old.lease_error;
         (is_alive && self.sign_of_life(now)) || changed

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use holdfast_cluster::view::{Gateway, Policy};
+use holdfast_cluster::view::{Gateway, Labels, Policy};
 use holdfast_crds::{Address, names};
 
 use super::index::Index;
@@ -11,6 +11,30 @@ use super::index::Index;
 pub struct Policies {
     pub all: BTreeMap<String, Policy>,
     pub by_address: Index<Address, String>,
+    /// Why the API server has not taken the operator's own policy for an address.
+    pub refusals: BTreeMap<Address, String>,
+}
+
+const OWN_PREFIX: &str = "holdfast-";
+const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "holdfast-operator");
+
+/// The name of the operator's own policy for an address.
+pub fn own_name(address: Address) -> String {
+    format!("{OWN_PREFIX}{}", address.name())
+}
+
+pub fn own_labels() -> Labels {
+    [(MANAGED_BY.0.into(), MANAGED_BY.1.into())].into()
+}
+
+/// A user's policy that happens to have such a name is not the operator's.
+pub fn is_own(policy: &Policy) -> bool {
+    policy.metadata.labels.get(MANAGED_BY.0).is_some_and(|by| by == MANAGED_BY.1)
+}
+
+/// The address for which the operator would write a policy of this name.
+pub fn address_named(name: &str) -> Option<Address> {
+    Address::from_name(name.strip_prefix(OWN_PREFIX)?)
 }
 
 /// The addresses that a policy's gateway names, in its selector or as its `egressIP`.
@@ -30,6 +54,10 @@ pub fn addresses_of(gateway: &Gateway) -> Vec<Address> {
 }
 
 impl Policies {
+    pub fn own(&self, address: Address) -> Option<&Policy> {
+        self.all.get(&own_name(address)).filter(|policy| is_own(policy))
+    }
+
     /// Returns the addresses that the policy named before, or names now.
     pub fn set(&mut self, name: String, policy: Option<Policy>) -> Vec<Address> {
         let old = self.all.remove(&name);

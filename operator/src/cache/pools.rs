@@ -12,10 +12,11 @@ use holdfast_crds::{Address, Problem, Purpose, Reason, VipPool, VipPoolSpec};
 use ipnet::IpNet;
 use kube::core::Selector;
 
+use super::egress;
 use super::past::PoolPast;
-use super::selector::Matcher;
 use super::space::Space;
 use super::topology::Topology;
+use holdfast_cluster::selector::Matcher;
 
 pub const CONTROL_PLANE_OWNER: &str = "control-plane";
 const MOST_OVERLAPS: usize = 8;
@@ -120,7 +121,18 @@ impl Pool {
             ("namespaceSelector", &spec.namespace_selector),
             ("serviceSelector", &spec.service_selector),
         ];
-        selectors.extend(spec.egress.iter().map(|egress| ("egress.nodeSelector", &egress.node_selector)));
+        for (position, entry) in spec.egress.iter().enumerate() {
+            selectors.extend([
+                ("egress.nodeSelector", &entry.node_selector),
+                ("egress.namespaceSelector", &entry.namespace_selector),
+                ("egress.podSelector", &entry.pod_selector),
+            ]);
+            if let Ok(Err(cause)) =
+                entry.address.parse().map(|address: Address| egress::of_entry(entry, position, address.family()))
+            {
+                pool.problems.push(Reason::InvalidEntry.because(format!("{}: {cause}", entry.name)));
+            }
+        }
         let selectors = selectors.into_iter().filter_map(|(field, selector)| Some((field, selector.as_ref()?)));
         for (field, selector) in
             selectors.chain(spec.preferred_nodes.iter().map(|preferred| ("preferredNodes", &preferred.selector)))

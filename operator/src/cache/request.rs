@@ -3,8 +3,9 @@
 use holdfast_cluster::view::Service;
 use holdfast_crds::{Address, Family, Problem, Reason, names};
 
+use super::egress;
+
 const KUBE_VIP_ADDRESSES: &str = "kube-vip.io/loadbalancerIPs";
-const KUBE_VIP_EGRESS: &str = "kube-vip.io/egress";
 const KUBE_VIP_IGNORE: &str = "kube-vip.io/ignore";
 const KUBE_VIP_INTERFACE: &str = "kube-vip.io/serviceInterface";
 /// In each list, the first that is present wins.
@@ -75,11 +76,7 @@ pub fn idle_annotation(service: &Service) -> Option<Problem> {
         let message = format!("the annotation {key} has no effect: use one of {}, or remove it", known.join(", "));
         return Some(Reason::UnknownAnnotation.because(message));
     }
-    annotation(service, &[KUBE_VIP_EGRESS]).filter(|(_, value)| *value == "true").map(|(key, _)| {
-        Reason::Unused.because(format!(
-            "the annotation {key} has no effect, so its pods leave with their nodes' addresses: give the address to a CiliumEgressGatewayPolicy, and remove the annotation"
-        ))
-    })
+    families(service).iter().find_map(|family| egress::of_service(service, *family).err())
 }
 
 /// kube-vip has no sharing key: Services that repeat an address in its annotation share it.
@@ -94,6 +91,7 @@ pub fn agree_to_share(one: &Service, other: &Service, address: Address) -> bool 
 /// Whether one of kube-vip's annotations means to Holdfast what it does to kube-vip.
 pub fn is_honoured(key: &str) -> bool {
     [KUBE_VIP_ADDRESSES, KUBE_VIP_IGNORE, KUBE_VIP_INTERFACE, names::KUBE_VIP_HOST].contains(&key)
+        || egress::ANNOTATIONS.contains(&key)
 }
 
 /// The link that the Service names. `auto` asks for the default.

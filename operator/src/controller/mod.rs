@@ -18,8 +18,8 @@ use holdfast_crds::names::{self, LEADER_LEASE};
 use holdfast_crds::{BgpPeer, VipAssignment, VipNode, VipPool};
 
 use self::election::Election;
-use crate::cache::Cache;
 use crate::cache::request::Classes;
+use crate::cache::{Cache, policies};
 use crate::reconcile::assignment::{AssignmentReconciler, SpecWrite};
 use crate::reconcile::cilium_node::CiliumNodeReconciler;
 use crate::reconcile::context::{Context, POOL_STATUS};
@@ -29,7 +29,7 @@ use crate::reconcile::pool_list::PoolList;
 use crate::reconcile::queue::{Key, Priority};
 use crate::reconcile::service::{self, ServiceReconciler};
 use crate::reconcile::triggers::{self, NodesChanged};
-use crate::reconcile::{peer, rebalance};
+use crate::reconcile::{egress, peer, rebalance};
 
 /// Nothing is decided before these have been listed. The EndpointSlice is that of the API servers.
 pub const NEEDED: [Kind; 11] = [
@@ -248,6 +248,7 @@ impl Controller {
             Key::Pool(name) if !self.pool_list.has(cx, name) => None,
             Key::Pool(name) => self.pools.reconcile(cx, name),
             Key::Peer(name) => peer::reconcile(cx, name),
+            Key::Policy(address) => egress::reconcile(cx, *address),
             Key::Rebalance => {
                 rebalance::reconcile(cx, &mut self.assignments);
                 None
@@ -307,6 +308,9 @@ impl Controller {
         for peer in cx.cache.peers.keys() {
             cx.queue.push(Key::Peer(peer.clone()), Priority::Normal);
         }
+        for address in cx.cache.policies.all.keys().filter_map(|name| policies::address_named(name)) {
+            cx.queue.push(Key::Policy(address), Priority::Low);
+        }
         for node in cx.cache.nodes.all.keys() {
             cx.queue.push(Key::Node(node.clone()), Priority::Normal);
             cx.queue.push(Key::CiliumNode(node.clone()), Priority::Normal);
@@ -361,6 +365,12 @@ impl Controller {
             Key::Peer(name) => {
                 let known = cx.cache.peers.contains_key(name);
                 self.take_reply(reply, known, Input::Peers);
+            }
+            Key::Policy(address) => {
+                let pause = egress::answered(cx, *address, &reply);
+                let is_wanted = cx.cache.assignments.selecting.contains(address);
+                cx.queue_after(key, pause);
+                return self.take_reply(reply, is_wanted, Input::Policies);
             }
             Key::WaitingServices | Key::Rebalance => {}
         }

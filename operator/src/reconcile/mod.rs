@@ -6,6 +6,7 @@
 pub mod assignment;
 pub mod cilium_node;
 pub mod context;
+pub mod egress;
 pub mod events;
 pub mod node;
 pub mod peer;

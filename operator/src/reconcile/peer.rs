@@ -7,7 +7,7 @@ use holdfast_crds::{Condition, Reason};
 
 use super::context::Context;
 use crate::cache::nodes::NodeInfo;
-use crate::cache::selector::Matcher;
+use holdfast_cluster::selector::Matcher;
 
 const MOST_QUOTED: usize = 5;
 

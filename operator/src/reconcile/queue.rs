@@ -18,6 +18,8 @@ pub enum Key {
     Service(String),
     Pool(String),
     Peer(String),
+    /// The operator's own CiliumEgressGatewayPolicy for the address.
+    Policy(Address),
     /// The Services that wait for an address.
     WaitingServices,
     Rebalance,

@@ -17,6 +17,10 @@ pub fn obstacle(cache: &Cache, spec: &VipAssignmentSpec) -> Option<String> {
         if info.has_cilium() {
             return Some(format!("Cilium on {node} keeps connections in tables of its own: remove replicate"));
         }
+        // No pod answers an egress address.
+        if spec.purpose.properties().only_sends {
+            continue;
+        }
         let mut findings = report.findings.iter().filter(|finding| finding.affects == Affected::Replication);
         if let Some(finding) =
             findings.find(|finding| finding.family.is_none_or(|family| family == spec.address.family()))

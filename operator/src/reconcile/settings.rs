@@ -9,9 +9,9 @@ use holdfast_crds::pool::{ControlPlane, Mode};
 use holdfast_crds::report::DEFAULT_ROUTE;
 use holdfast_crds::{Address, Family, Port, Protocol, VipAssignmentSpec};
 
-use super::replication;
+use super::{egress, replication};
 use crate::cache::pools::Pool;
-use crate::cache::{Cache, request};
+use crate::cache::{self, Cache, request};
 
 const DEFAULT_API_PORT: u16 = 6443;
 /// The kernel's limit on an alternative name of a link.
@@ -19,7 +19,7 @@ const LONGEST_INTERFACE: usize = 127;
 
 /// An address whose pool is gone or is not valid keeps the settings that it has.
 pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
-    let purpose = spec.purpose.properties();
+    let (purpose, old_egress) = (spec.purpose.properties(), spec.settings.egress.clone());
     let pool = if purpose.owned_by_services {
         cache.pools.listing(spec.address).or_else(|| cache.pools.get(&spec.pool))
     } else {
@@ -47,7 +47,13 @@ pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
         api.backends = api_servers(cache, spec.address, api.server_port);
     }
     if purpose.owned_by_services {
+        spec.settings.egress.clone_from(&old_egress);
         add_services(cache, spec);
+    }
+    if let Some(selection) = &mut spec.settings.egress {
+        egress::complete(cache, spec.address, old_egress.map_or(0, |old| old.tag), selection);
+        // Cilium follows the label.
+        spec.settings.unlabelled &= !selection.by_cilium;
     }
     spec.settings.unlabelled |= spec.unfenced.is_some();
 }
@@ -65,8 +71,10 @@ fn needs_default_route(cache: &Cache, spec: &VipAssignmentSpec) -> bool {
 
 fn from_pool(pool: &Pool, spec: &VipAssignmentSpec) -> Settings {
     let (from, address, purpose) = (pool.spec(), spec.address, spec.purpose.properties());
-    let egress = from.egress.iter().find(|egress| egress.address.parse() == Ok(address));
-    let node_selector = egress.and_then(|egress| egress.node_selector.as_ref()).or(from.node_selector.as_ref());
+    let entry = from.egress.iter().enumerate().find(|(_, entry)| entry.address.parse() == Ok(address));
+    let selection =
+        entry.and_then(|(position, entry)| cache::egress::of_entry(entry, position, address.family()).ok()?);
+    let node_selector = entry.and_then(|(_, entry)| entry.node_selector.as_ref()).or(from.node_selector.as_ref());
     Settings {
         interface: from.interface.clone(),
         attach: from.attach.unwrap_or_default(),
@@ -79,6 +87,7 @@ fn from_pool(pool: &Pool, spec: &VipAssignmentSpec) -> Settings {
         unfiltered: from.filter == Some(false),
         unlabelled: from.node_labels == Some(false) && purpose.owned_by_services,
         bgp: (from.mode == Some(Mode::Bgp)).then(|| advertisement(pool, spec)),
+        egress: selection.map(Box::new),
         ..Settings::default()
     }
 }
@@ -112,6 +121,17 @@ fn add_services(cache: &Cache, spec: &mut VipAssignmentSpec) {
     spec.settings.ports = ports.into_iter().copied().collect();
     if let Some(interface) = owners.iter().find_map(|service| request::interface(service)) {
         spec.settings.interface = Some(interface.chars().take(LONGEST_INTERFACE).collect());
+    }
+    // While an annotation cannot be read, the pods go on leaving as they did.
+    let selections: Result<Vec<_>, _> =
+        owners.iter().map(|service| cache::egress::of_service(service, spec.address.family())).collect();
+    if let Ok(selections) = selections {
+        spec.settings.egress = selections.into_iter().flatten().next().map(Box::new);
+    }
+    // Replies must come to the node that has translated the request.
+    if let Some(bgp) = spec.settings.bgp.as_mut().filter(|_| spec.settings.egress.is_some()) {
+        bgp.single_active = Some(true);
+        stop_aggregating(bgp);
     }
     if let Some(bgp) = &mut spec.settings.bgp
         && owners.iter().any(|service| request::is_local(service))

@@ -14,6 +14,7 @@ use super::context::Context;
 use super::queue::{Key, Priority};
 use super::rebalance;
 use crate::cache::nodes::NodeInfo;
+use crate::cache::policies;
 
 /// Many nodes' sessions come up together, and one status write covers them.
 const PEER_STATUS: Duration = Duration::from_millis(200);
@@ -129,6 +130,11 @@ pub fn reports(cx: &mut Context, change: Change<VipNode>) -> NodesChanged {
         info.report_version = report.as_ref().map(|report| report.version().into());
         let unreachable = |info: &NodeInfo| info.report.as_ref().map(|report| report.unreachable_addresses.clone());
         let before = unreachable(info);
+        if info.report.as_ref().map(|old| &old.egress) != report.as_ref().map(|new| &new.spec.egress) {
+            for &address in &cx.cache.assignments.selecting {
+                cx.queue.push(Key::Address(address), Priority::Low);
+            }
+        }
         if info.set_report(report.map(|report| report.spec), cx.now) {
             changed = true;
             wake_node(cx, &name);
@@ -204,6 +210,9 @@ pub fn peers(cx: &mut Context, change: Change<BgpPeer>) {
 pub fn policies(cx: &mut Context, change: Change<Policy>) {
     cx.wake_waiting_services();
     for (name, policy) in change.by_name(cx.cache.policies.all.keys()) {
+        if let Some(address) = policies::address_named(&name) {
+            cx.queue.push(Key::Policy(address), Priority::Normal);
+        }
         for address in cx.cache.policies.set(name, policy) {
             cx.queue.push(Key::Address(address), Priority::Normal);
             if let Some(holder) = cx.cache.assignments.spec(address).and_then(|spec| spec.holder.clone()) {

@@ -13,8 +13,8 @@ use holdfast_crds::{Link, Problem, Reason, VipAssignment, VipAssignmentSpec, Vip
 
 use super::unschedulable::Unschedulable;
 use crate::cache::nodes::{Liveness, NodeInfo};
-use crate::cache::selector::Matcher;
 use crate::cache::{Cache, request};
+use holdfast_cluster::selector::Matcher;
 
 pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 /// A holder keeps its address for this long after its Cilium has stopped. Cilium's last rules go on working while it
@@ -89,7 +89,8 @@ impl<'a> Constraints<'a> {
             endpoint_nodes,
             preferences: preferred.map(|entry| (entry.weight, Matcher::new(Some(&entry.selector)))).collect(),
             max_per_node: max_per_node.map_or(isize::MAX, |most| most as isize),
-            needs_cilium: purpose.needs_cilium || cache.assignments.stored(spec.address).is_some_and(has_policies),
+            needs_cilium: (purpose.needs_cilium && spec.own_egress().is_none())
+                || cache.assignments.stored(spec.address).is_some_and(has_policies),
             all_excluded: OnceCell::new(),
         })
     }

@@ -108,6 +108,7 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
         })
         || holder.is_some_and(|info| info.labels().contains_key(EXCLUDE_LABEL))
         || !constraints.purpose.owned_by_services
+        || spec.settings.egress.is_some()
         || constraints.cache.pools.get(&spec.pool).is_some_and(Pool::replicates)
         || spec.settings.announcers().bgp.is_some();
     decision

@@ -1,6 +1,7 @@
 //! What keeps a client from being served, although a node has the address. No agent can know this by itself.
 
 use holdfast_cluster::view::Service;
+use holdfast_crds::egress::MOST_TAGS;
 use holdfast_crds::report::ServiceProxy;
 use holdfast_crds::{Family, Problem, Reason, VipAssignmentSpec};
 
@@ -16,6 +17,7 @@ pub fn obstacle(constraints: &Constraints) -> Option<Problem> {
     silent_on_link(cache, spec, holder, info)
         .or_else(|| no_agent(cache, spec, holder))
         .or_else(|| host_setting(spec, holder, info, true))
+        .or_else(|| no_way_out(cache, spec))
         .or_else(|| no_endpoint(constraints, holder))
         .or_else(|| no_proxy(constraints, holder, info))
 }
@@ -78,6 +80,24 @@ fn no_agent(cache: &Cache, spec: &VipAssignmentSpec, holder: &str) -> Option<Pro
             "no agent is heard from on {holder} or on a standby, and an address lapses without one: start the agents' pods, and check that they can write to the API"
         ))
     })
+}
+
+/// Why selected pods' traffic does not leave with the address.
+fn no_way_out(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
+    let (selection, address) = (spec.settings.egress.as_ref()?, spec.address);
+    if selection.by_cilium {
+        let refusal = cache.policies.refusals.get(&address).filter(|_| cache.policies.own(address).is_none())?;
+        return Some(Reason::PolicyMissing.because(format!(
+            "its pods leave with their nodes' addresses, because Cilium has no policy for them. {refusal}"
+        )));
+    }
+    if selection.tag == 0 {
+        let cure = format!("keep to {MOST_TAGS} {} addresses that select pods", address.family());
+        return Some(Reason::EgressFailing.because(format!("the traffic of pods on other nodes is dropped: {cure}")));
+    }
+    let (node, error) =
+        cache.nodes.registered().find_map(|(node, info)| Some((node, info.egress(address)?.error.as_ref()?)))?;
+    Some(Reason::EgressFailing.because(format!("on {node}, {error}")))
 }
 
 fn no_endpoint(constraints: &Constraints, holder: &str) -> Option<Problem> {

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::Context;
+use holdfast_cluster::selector::Matcher;
 use holdfast_cluster::view::Service;
-use holdfast_crds::{Address, Range, VipPoolSpec};
+use holdfast_crds::{Address, Family, Range, VipPoolSpec};
+use holdfast_operator::cache::egress;
 use holdfast_operator::cache::request::{self, Classes};
-use holdfast_operator::cache::selector::Matcher;
 use holdfast_operator::cache::space::Space;
 use serde_json::json;
 
@@ -14,6 +15,9 @@ use super::fields::{Fate, Notes, text_map};
 use super::{Manifests, Source};
 
 const ON_REQUEST: &str = "on-request";
+/// What kube-vip notes for itself about egress, and its choice between iptables and nftables.
+const BOOKKEEPING: [&str; 3] =
+    ["kube-vip.io/active-endpoint", "kube-vip.io/active-endpoint-ipv6", "kube-vip.io/egress-internal"];
 
 fn read(source: &Source) -> anyhow::Result<Service> {
     let (object, annotations) = (&source.object, text_map(&source.object["metadata"]["annotations"]));
@@ -76,7 +80,17 @@ pub fn cover(
             .keys()
             .filter(|key| key.starts_with("kube-vip.io/") && !request::is_honoured(key))
         {
-            notes.add(Fate::Unsupported, format_args!("{source}: {key}"), "Holdfast ignores this annotation");
+            let fate = if BOOKKEEPING.contains(&key.as_str()) { Fate::Unnecessary } else { Fate::Unsupported };
+            notes.add(fate, format_args!("{source}: {key}"), "Holdfast ignores this annotation");
+        }
+        match egress::of_service(&service, Family::IPv4) {
+            Err(problem) => notes.add(Fate::Unsupported, source, problem.message),
+            Ok(Some(_)) => notes.add(
+                Fate::Changed,
+                source,
+                "every pod that it selects leaves with its address, where kube-vip chose one",
+            ),
+            Ok(None) => {}
         }
         let requested = request::addresses(&service).unwrap_or_else(|problem| {
             notes.add(Fate::Unsupported, source, problem.message);

@@ -11,7 +11,15 @@ use super::fields::{ASN, Fate, Fields, Notes, object_name, scalar, text_map};
 use super::{Manifests, Source};
 
 const DEFAULT_ASN: i64 = 65000;
-const UNNECESSARY: [(&[&str], &str); 6] = [
+const UNNECESSARY: [(&[&str], &str); 8] = [
+    (
+        &["egress_podcidr", "egress_servicecidr"],
+        "Holdfast finds the pods' networks in each node's routes, and leaves Services alone",
+    ),
+    (
+        &["egress_withnftables", "egress_clean", "EGRESS_CLEAN"],
+        "Holdfast always uses nftables, and clears its own rules",
+    ),
     (
         &[
             "vip_leaderelection",

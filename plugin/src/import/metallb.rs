@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use holdfast_cluster::selector::Matcher;
 use holdfast_crds::bgp::{Advertisement, Bfd, Community};
 use holdfast_crds::pool::{Mode, PreferredNodes};
 use holdfast_crds::timing::Span;
 use holdfast_crds::{Address, BgpPeerSpec, Range, VipPoolSpec};
-use holdfast_operator::cache::selector::Matcher;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 use k8s_openapi::jiff::SignedDuration;
 use serde_json::Value;

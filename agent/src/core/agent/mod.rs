@@ -12,12 +12,11 @@ use holdfast_cluster::change::Change;
 use holdfast_cluster::metric::{Metric, service_labels};
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time};
-use holdfast_cluster::view::{Plain, Secret};
+use holdfast_cluster::view::{Plain, Pod, Secret};
 use holdfast_crds::report::{CiliumAgent, LIMIT};
 use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, BgpPeer, Link, VipAssignment, VipAssignmentSpec, VipNode};
 
-use self::plans::{Source, prepare_dataplane};
 use super::api_front::ApiFront;
 use super::entry::Core;
 use super::io::{Input, Output};
@@ -26,6 +25,7 @@ use super::node::{LocalNode, Step};
 use super::survey::{self, BETWEEN_SURVEYS};
 use crate::connections::Connections;
 use crate::control_plane::locks::{LOOK_EVERY, Lock, Locks};
+use crate::egress::Egress;
 use crate::host_check;
 use crate::lookout::Lookout;
 use crate::model::action::{Action, Milestone, Standing};
@@ -42,6 +42,11 @@ const RULES_EXPIRE: Time = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(1
 #[expect(clippy::large_enum_variant, reason = "nearly all inputs are of the largest kind")]
 pub enum ApiInput {
     Assignments(Change<VipAssignment>),
+    /// The assignments that select pods, whichever nodes they name.
+    Selecting(Change<VipAssignment>),
+    /// This node's pods.
+    Pods(Change<Pod>),
+    Namespaces(Change<Plain>),
     VipNodes(Change<VipNode>),
     /// This machine's own Node.
     Node(Change<Plain>),
@@ -81,11 +86,29 @@ pub struct Agent {
     catalog: PeerCatalog,
     lookout: Lookout,
     connections: Connections,
+    egress: Egress,
     proxy: ProxyHealth,
     /// Until it has plans, from the API or the disk, the agent leaves the rules, routes and file of the last one alone.
     informed: bool,
     saves: SaveSchedule,
     next_survey: Time,
+}
+
+/// Where an assignment has come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    Disk,
+    List,
+    /// An event of the watch, or a reply.
+    Change,
+}
+
+fn prepare_dataplane(spec: &VipAssignmentSpec, name: &str, node: &mut LocalNode) {
+    if !spec.freed && spec.named().any(|named| named == name) {
+        node.dataplane.prepare(spec, &node.ownership.env.network);
+    } else {
+        node.dataplane.abandon(spec.address);
+    }
 }
 
 impl Agent {
@@ -113,6 +136,7 @@ impl Agent {
             catalog: PeerCatalog::default(),
             lookout: Lookout::default(),
             connections: Connections::default(),
+            egress: Egress::default(),
             proxy: ProxyHealth::default(),
             informed: false,
             saves: SaveSchedule::default(),
@@ -138,6 +162,7 @@ impl Agent {
         }
         self.saves.inherit(&recalled, now);
         let memory = recalled.memory;
+        self.egress.recall(memory.egress, recalled.heartbeat.is_some());
         ownership.env.api_servers = memory.servers;
         ownership.set_peer_nodes(memory.peer_nodes.clone());
         self.peer_nodes = memory.peer_nodes;
@@ -167,7 +192,15 @@ impl Agent {
     }
 
     pub fn memory(&self) -> Memory {
-        memory(&self.assignments, &self.peer_nodes, &self.node, &self.connections)
+        Memory {
+            servers: self.node.ownership.env.api_servers.clone(),
+            peers: self.node.peers.clone(),
+            plans: self.assignments.values().map(|assignment| assignment.spec.clone()).collect(),
+            peer_nodes: self.peer_nodes.clone(),
+            held_back: self.node.ownership.held_back().collect(),
+            keys: self.connections.keys.clone(),
+            egress: self.egress.remembered(),
+        }
     }
 
     pub fn has_unsaved_changes(&self) -> bool {
@@ -180,6 +213,14 @@ impl Agent {
 
     pub fn needs_secrets(&self) -> bool {
         self.catalog.needs_secrets()
+    }
+
+    pub fn needs_pods(&self) -> bool {
+        self.egress.needs_pods()
+    }
+
+    pub fn needs_namespaces(&self) -> bool {
+        self.egress.needs_namespaces()
     }
 
     pub fn spec(&self, address: Address) -> Option<&VipAssignmentSpec> {
@@ -198,6 +239,13 @@ impl Agent {
         self.node.ownership.set_time(now);
         match input {
             ApiInput::Assignments(change) => self.observe_assignments(change),
+            ApiInput::Selecting(change) => {
+                if self.egress.observe_plans(change, now) {
+                    self.save_soon();
+                }
+            }
+            ApiInput::Pods(change) => self.egress.observe_pods(change),
+            ApiInput::Namespaces(change) => self.egress.observe_namespaces(change),
             ApiInput::VipNodes(change) => self.observe_vip_nodes(change),
             ApiInput::Node(change) => {
                 self.reports.labeller.observe(change, now);
@@ -252,9 +300,10 @@ impl Agent {
             return None;
         }
         let heartbeat = Heartbeat { reserved_for: ownership.env.reservation.remaining(now) };
-        self.saves
-            .start(heartbeat, || memory(&self.assignments, &self.peer_nodes, &self.node, &self.connections), now)
-            .map(Request::Save)
+        let mut saves = std::mem::take(&mut self.saves);
+        let save = saves.start(heartbeat, || self.memory(), now);
+        self.saves = saves;
+        save.map(Request::Save)
     }
 
     fn survey(&mut self) {
@@ -274,6 +323,7 @@ impl Agent {
         self.lookout.choose_targets(&self.name, &wanted.links, &self.peer_nodes);
         self.report_unreachable();
         self.report_channel();
+        self.report_egress();
     }
 
     fn look_out(&mut self, now: Time) {
@@ -295,6 +345,7 @@ impl Agent {
         for server in old.iter().chain(&servers) {
             self.give_plan(Address(server.ip()));
         }
+        self.egress.touch();
         self.save_soon();
     }
 
@@ -434,6 +485,7 @@ impl Core for Agent {
             match self.node.next_step() {
                 Some(Step::Output(output)) => return Some(output),
                 Some(Step::Action(action)) => self.react(action),
+                None if self.review_egress() => {}
                 None if self.front.handover.due.is_some_and(|due| due <= now) => self.review_control_plane(),
                 None if self.lookout.poll_timeout().is_some_and(|due| due <= now) => self.look_out(now),
                 None if self.connections.poll_timeout().is_some_and(|due| due <= now) => {
@@ -457,6 +509,7 @@ impl Core for Agent {
             self.reports.poll_timeout(),
             self.lookout.poll_timeout(),
             self.connections.poll_timeout(),
+            self.egress.poll_timeout(),
         ];
         times.into_iter().flatten().fold(self.node.ownership.poll_timeout().min(self.next_survey), Time::min)
     }
@@ -467,21 +520,5 @@ impl Core for Agent {
 
     fn has_urgent_request(&self) -> bool {
         self.reports.status.head_start.is_some()
-    }
-}
-
-fn memory(
-    assignments: &BTreeMap<Address, VipAssignment>,
-    peer_nodes: &BTreeMap<String, Vec<Link>>,
-    node: &LocalNode,
-    connections: &Connections,
-) -> Memory {
-    Memory {
-        servers: node.ownership.env.api_servers.clone(),
-        peers: node.peers.clone(),
-        plans: assignments.values().map(|assignment| assignment.spec.clone()).collect(),
-        peer_nodes: peer_nodes.clone(),
-        held_back: node.ownership.held_back().collect(),
-        keys: connections.keys.clone(),
     }
 }

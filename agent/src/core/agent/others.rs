@@ -1,4 +1,4 @@
-//! What the agent does about other nodes: it takes their reports, and shares connections with them.
+//! What the agent does about other nodes: it takes their reports, and shares connections and egress traffic with them.
 
 use std::collections::BTreeMap;
 
@@ -8,6 +8,7 @@ use holdfast_crds::{Address, VipNode};
 use super::Agent;
 use crate::connections::Need;
 use crate::core::io::Output;
+use crate::egress::Local;
 
 impl Agent {
     pub(super) fn observe_vip_nodes(&mut self, change: Change<VipNode>) {
@@ -23,6 +24,7 @@ impl Agent {
         if let Some(ours) = specs.remove(&self.name) {
             self.reports.vip_node.stored = Some(ours);
             self.report_channel();
+            self.report_egress();
         }
         let mut nodes = Vec::new();
         for (node, spec) in specs {
@@ -49,12 +51,14 @@ impl Agent {
 
     /// This node's links or the other nodes have changed.
     pub(super) fn review_surroundings(&mut self) {
+        self.egress.touch();
         self.connections.surroundings_changed(&self.node.ownership.env);
         self.review_connections(self.connections.addresses());
     }
 
     pub(super) fn review_connections(&mut self, addresses: impl IntoIterator<Item = Address>) {
         for address in addresses {
+            self.egress.touch_address(address);
             let spec = self.assignments.get(&address).map(|assignment| &assignment.spec);
             let (holding, reported) = (self.node.standing(address).is_holding(), self.connections.progress(address));
             self.connections.review(&self.name, address, spec, holding, &self.node.ownership.env);
@@ -69,6 +73,31 @@ impl Agent {
                 Need::Ping(to) => self.node.out.push_back(Output::Ping(to)),
             }
         }
+    }
+
+    /// Returns whether the outlets have changed.
+    pub(super) fn review_egress(&mut self) -> bool {
+        let local = |address| Local {
+            holding: self.node.standing(address).is_holding(),
+            care: self.connections.care(address),
+            gateway: self.node.dataplane.gateway_of(address),
+        };
+        let Some(outlets) = self.egress.poll(&self.name, &self.node.ownership.env, local) else { return false };
+        if !outlets.layout.outlets.is_empty() {
+            self.save_soon();
+        }
+        self.node.dataplane.set_outlets(outlets);
+        self.report_egress();
+        true
+    }
+
+    pub(super) fn report_egress(&mut self) {
+        let writer = &mut self.reports.vip_node;
+        // What the last agent has reported stands until the pods have been read.
+        if let Some(Some(stored)) = writer.stored.as_ref().filter(|_| !self.egress.has_counted()) {
+            writer.wanted.egress.clone_from(&stored.egress);
+        }
+        self.egress.report(&mut writer.wanted.egress, self.node.settings.outlet_error.as_ref(), self.node.now());
     }
 
     /// What the last agent has published stands until the tracker has started, so that other nodes keep the key.

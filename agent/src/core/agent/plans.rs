@@ -5,19 +5,9 @@ use std::collections::BTreeSet;
 use holdfast_cluster::change::{Change, Object};
 use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec};
 
-use super::Agent;
-use crate::core::node::LocalNode;
+use super::{Agent, Source, prepare_dataplane};
 use crate::model::plan::{Confirmation, Plan};
 use crate::report::Fence;
-
-/// Where an assignment has come from.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Source {
-    Disk,
-    List,
-    /// An event of the watch, or a reply.
-    Change,
-}
 
 impl Agent {
     /// Has the node carry out a plan that the agent has had for a while.
@@ -174,14 +164,6 @@ fn confirmation(assignment: &VipAssignment) -> Confirmation {
     let is_served =
         assignment.status.as_ref().is_some_and(|status| status.holder.is_some() || !status.announced_by.is_empty());
     if is_served { Confirmation::Served } else { Confirmation::Unserved }
-}
-
-pub fn prepare_dataplane(spec: &VipAssignmentSpec, name: &str, node: &mut LocalNode) {
-    if !spec.freed && spec.named().any(|named| named == name) {
-        node.dataplane.prepare(spec, &node.ownership.env.network);
-    } else {
-        node.dataplane.abandon(spec.address);
-    }
 }
 
 /// An assignment that is named after its address is the only one for that address. Any other is ignored.

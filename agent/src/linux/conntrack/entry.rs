@@ -1,8 +1,8 @@
-//! One tracked TCP connection, in the kernel's messages.
+//! One tracked connection, in the kernel's messages.
 
 use std::net::IpAddr;
 
-use holdfast_crds::{Address, Family};
+use holdfast_crds::{Address, Family, Port};
 use netlink_packet_netfilter::NetfilterMessageInner::Conntrack;
 use netlink_packet_netfilter::conntrack::ConntrackAttribute::{
     self, CtaProtoInfo, CtaStatus, CtaTimeout, CtaTupleOrig, CtaTupleReply,
@@ -14,6 +14,7 @@ use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NLM_F_CREATE, N
 
 use crate::linux::netfilter::{Message, Reply, protocol_family};
 use crate::model::flow::{Endpoint, Flow};
+use crate::model::outlet::Datagrams;
 
 // From `linux/netfilter/nfnetlink_conntrack.h` and `nf_conntrack_tcp.h`. The library does not have these.
 const NAT_SOURCE: u16 = 6;
@@ -133,4 +134,34 @@ pub fn create(flow: &Flow, lifetime: u32) -> Message {
 /// Deletes the entry that packets from `from` to `to` belong to.
 pub fn delete(from: Endpoint, to: Endpoint) -> Message {
     Message::new(family(from.ip), 0, ConntrackMessage::Delete(vec![CtaTupleOrig(tuple(from, to))]))
+}
+
+pub fn get(from: Endpoint, to: Endpoint) -> Message {
+    Message::new(family(from.ip), 0, ConntrackMessage::Get(vec![CtaTupleOrig(tuple(from, to))]))
+}
+
+/// A flow that is not TCP and whose destination is not translated, with the message that deletes it.
+pub fn read_datagrams(reply: &Reply) -> Option<(Datagrams, Message)> {
+    let Conntrack(ConntrackMessage::New(attributes)) = reply.content()? else { return None };
+    let [CtaTupleOrig(original), CtaTupleReply(reply), ..] = &attributes[..] else { return None };
+    let ([Tuple::Ip(ips), Tuple::Proto(ports)], [Tuple::Ip(reply_ips), ..]) = (&original[..], &reply[..]) else {
+        return None;
+    };
+    let [IPTuple::SourceAddress(client), IPTuple::DestinationAddress(destination)] = ips[..] else { return None };
+    let [IPTuple::SourceAddress(backend), IPTuple::DestinationAddress(source)] = reply_ips[..] else { return None };
+    let ports = match ports[..] {
+        [ProtoTuple::Protocol(Protocol::Tcp), ..] => return None,
+        [
+            ProtoTuple::Protocol(protocol @ (Protocol::Udp | Protocol::Sctp)),
+            ProtoTuple::SourcePort(from),
+            ProtoTuple::DestinationPort(to),
+        ] => {
+            let protocol =
+                if protocol == Protocol::Udp { holdfast_crds::Protocol::Udp } else { holdfast_crds::Protocol::Sctp };
+            Some((Port { port: from, protocol }, Port { port: to, protocol }))
+        }
+        _ => None,
+    };
+    let deletion = Message::new(family(client), 0, ConntrackMessage::Delete(vec![CtaTupleOrig(original.clone())]));
+    (backend == destination).then_some((Datagrams { client, destination, ports, source }, deletion))
 }

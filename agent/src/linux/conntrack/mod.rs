@@ -2,6 +2,7 @@
 
 mod entry;
 pub mod events;
+pub mod janitor;
 
 use std::io;
 use std::net::SocketAddr;
@@ -12,15 +13,15 @@ use rtnetlink::packet_core::NLM_F_DUMP;
 pub use self::entry::{Entry, Phase};
 use super::netfilter::{Message, Netfilter};
 use super::sysctl;
-use crate::model::flow::Flow;
+use crate::model::flow::{Endpoint, Flow};
+use crate::model::outlet::Datagrams;
 
 /// Each flow takes up to two messages, and both may fail.
 const FLOWS_PER_WRITE: usize = 32;
 
 /// Reads the whole table, so it belongs on a thread of its own.
 pub fn scan(mut each: impl FnMut(Entry)) -> io::Result<()> {
-    let request = Message::new(libc::NFPROTO_UNSPEC, NLM_F_DUMP, ConntrackMessage::Get(Vec::new()));
-    Netfilter::open()?.ask(&request, |reply| Entry::read(&reply).into_iter().for_each(&mut each))
+    Netfilter::open()?.ask(&everything(), |reply| Entry::read(&reply).into_iter().for_each(&mut each))
 }
 
 /// Forgets the connections to a backend, so that their clients are reset instead of waiting.
@@ -30,6 +31,20 @@ pub fn forget_backend(front: SocketAddr, backend: SocketAddr) -> io::Result<()> 
         doomed.extend((flow.front == front.into() && flow.backend == backend.into()).then_some(flow))
     })?;
     Table::open()?.forget(&doomed)
+}
+
+/// Forgets the flows of other protocols than TCP that `is_doomed` picks. It reads the whole table too.
+pub fn forget_datagrams(is_doomed: impl Fn(&Datagrams) -> bool) -> io::Result<()> {
+    let (mut netfilter, mut deletions) = (Netfilter::open()?, Vec::new());
+    netfilter.ask(&everything(), |reply| {
+        deletions
+            .extend(entry::read_datagrams(&reply).filter(|(flow, _)| is_doomed(flow)).map(|(_, deletion)| deletion));
+    })?;
+    deletions.chunks(FLOWS_PER_WRITE).try_for_each(|deletions| netfilter.try_each(deletions).map(drop))
+}
+
+fn everything() -> Message {
+    Message::new(libc::NFPROTO_UNSPEC, NLM_F_DUMP, ConntrackMessage::Get(Vec::new()))
 }
 
 pub struct Table(Netfilter);
@@ -67,6 +82,15 @@ impl Table {
             results.extend(succeeded.chunks(messages.len() / flows.len()).filter_map(<[bool]>::last));
         }
         Ok(results)
+    }
+
+    /// The TCP connection that packets from `from` to `to` belong to.
+    pub fn find(&mut self, from: Endpoint, to: Endpoint) -> io::Result<Option<Flow>> {
+        let mut found = None;
+        match self.0.ask(&entry::get(from, to), |reply| found = Entry::read(&reply)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(found.map(|entry| entry.flow)),
+        }
     }
 
     /// Deletes TCP connections. Those that the kernel does not have are no error.

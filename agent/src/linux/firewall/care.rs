@@ -9,7 +9,8 @@ use libc::{
 };
 
 use super::managed::ManagedTable;
-use super::nft::{Part, Rule, Table};
+use super::nft::{Part, Table};
+use super::rule::Rule;
 use super::ruleset::{Definition, EARLY, Element, REPLY, WAS_DNATTED};
 use crate::linux::netfilter::{Netfilter, open, protocol_family};
 use crate::model::care::{Care, Passage};
@@ -105,7 +106,7 @@ fn elements(address: Address, care: &Care) -> Vec<Element> {
 }
 
 fn define(table: Table, layout: &Layout) -> Definition {
-    let family = if table.family == libc::NFPROTO_IPV4 { Family::IPv4 } else { Family::IPv6 };
+    let family = table.ip_family();
     let mut all = Definition::default();
     all.chains.push(table.chain("arriving", Some(("filter", NF_INET_PRE_ROUTING, EARLY))));
     if let Some(outward) = &layout.outward {

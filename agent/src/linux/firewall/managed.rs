@@ -59,6 +59,13 @@ impl<L: Default + PartialEq> ManagedTable<L> {
         }
     }
 
+    pub fn replace_all(&mut self, elements: BTreeSet<Element>) {
+        for element in &self.wanted ^ &elements {
+            let present = elements.contains(&element);
+            self.set_element(element, present);
+        }
+    }
+
     pub fn is_dirty(&self) -> bool {
         self.installed.is_none() || !self.changed.is_empty()
     }
@@ -87,10 +94,10 @@ impl<L: Default + PartialEq> ManagedTable<L> {
         self.installed = None;
         let mut batch = Vec::from(self.table.remove());
         if needed {
-            let Definition { sets, timed, chains, rules } = (self.define)(self.table, &self.layout);
+            let Definition { sets, fixed, chains, rules } = (self.define)(self.table, &self.layout);
             batch.push(self.table.create());
             batch.extend(sets.iter().zip(1..).map(|((name, key), id)| self.table.set(name, id, key)));
-            batch.extend(timed.into_iter().chain(chains).chain(rules).chain(self.element_messages(&self.wanted)));
+            batch.extend(fixed.into_iter().chain(chains).chain(rules).chain(self.element_messages(&self.wanted)));
         }
         netfilter.commit(&batch)?;
         self.installed = Some(needed);

@@ -1,13 +1,17 @@
-//! Holdfast's own nftables tables: the port filter, the load balancer, reply marks, the ARP filter, the ping gate, and
-//! the care of connections.
+//! Holdfast's own nftables tables: the port filter, the load balancer, reply marks, the ARP filter, the ping gate, the
+//! care of connections, and the outlets for egress.
 
+mod alive;
 mod care;
 mod host_ports;
 mod managed;
 mod modules;
 mod nft;
 mod others;
+mod outlet_rules;
+mod outlets;
 mod ping_gate;
+mod rule;
 mod ruleset;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,12 +25,13 @@ use netlink_packet_netfilter::nftables::{GenAttribute, GenMessage, NfTablesMessa
 use self::care::CareTables;
 use self::managed::ManagedTable;
 use self::nft::Table;
+use self::outlets::OutletTables;
 use self::ping_gate::PingGate;
 pub use self::ruleset::BOOTSTRAP_TABLE;
 use self::ruleset::Element;
 use crate::dataplane::{Layout, PortFilter};
 use crate::linux::netfilter::{Message, Netfilter, open};
-use crate::model::settings::HostSettings;
+use crate::model::settings::{FORWARD_COMMENT, HostSettings, RELAY_COMMENT};
 
 pub const AGENT_TABLE: &str = "holdfast";
 
@@ -40,6 +45,7 @@ pub struct Firewall {
     arp: ManagedTable<()>,
     gate: PingGate,
     pub care: CareTables,
+    pub outlets: OutletTables,
     /// While any is missing, the load balancer is left out of the table.
     missing_modules: Vec<&'static str>,
     /// While it is present, only [`Self::retry_lost_features`] tries the ARP table.
@@ -65,6 +71,7 @@ impl Firewall {
             arp: ManagedTable::new(Table { family: libc::NFPROTO_ARP, name }, ruleset::arp_table),
             gate,
             care: CareTables::new(name == AGENT_TABLE),
+            outlets: OutletTables::new(),
             missing_modules: Vec::new(),
             arp_error: None,
             generation: None,
@@ -115,6 +122,7 @@ impl Firewall {
 
     /// An address has been added or renewed.
     pub fn hold(&mut self, address: Address, now: Time) -> io::Result<()> {
+        self.outlets.renew(address, &mut self.netfilter, now)?;
         if !self.filters.get(&address).is_some_and(|filter| filter.gates_pings) {
             return Ok(());
         }
@@ -133,7 +141,7 @@ impl Firewall {
     }
 
     pub fn is_dirty(&self) -> bool {
-        self.filters_are_dirty() || (!self.paused && self.gate.table.is_dirty())
+        self.filters_are_dirty() || (!self.paused && (self.gate.table.is_dirty() || self.outlets.is_dirty()))
     }
 
     /// Brings the kernel up to date. The results are for the IP table and for the ping gate.
@@ -147,6 +155,9 @@ impl Firewall {
         }
         if self.care.is_dirty() {
             self.care.commit(&mut self.netfilter);
+        }
+        if self.outlets.is_dirty() {
+            self.outlets.commit(&mut self.netfilter);
         }
         [ip, self.gate.table.commit(open(&mut self.netfilter), false)]
     }
@@ -183,6 +194,9 @@ impl Firewall {
         if self.arp_error.is_some() {
             self.commit_arp();
         }
+        if self.outlets.error.is_some() {
+            self.outlets.commit(&mut self.netfilter);
+        }
         if self.care.error.is_some() {
             self.care.commit(&mut self.netfilter);
         }
@@ -200,12 +214,14 @@ impl Firewall {
             & self.arp.verify(netfilter)
             & self.gate.table.verify(netfilter)
             & self.care.verify(netfilter)
+            & self.outlets.verify(netfilter)
     }
 
     /// Brings the parts of `settings` up to date that nftables decides.
     pub fn inspect(&mut self, settings: &mut HostSettings) -> io::Result<()> {
         settings.missing_modules.clone_from(&self.missing_modules);
         settings.arp_filter_error.clone_from(&self.arp_error);
+        settings.outlet_error.clone_from(&self.outlets.error);
         settings.care_error.clone_from(&self.care.error);
         let Some(netfilter) = self.netfilter.as_mut() else { return Ok(()) };
         let generation = read_generation(netfilter);
@@ -213,7 +229,10 @@ impl Firewall {
             settings.strict_ipv6_paths = others::has_strict_ipv6_paths(netfilter)?;
             // kube-proxy has several chains for each Service, and they would all be listed.
             let balances = !self.layout.balancers.is_empty();
-            settings.forward_drops = if balances { others::forward_drops(netfilter)? } else { Vec::new() };
+            settings.forward_drops =
+                if balances { others::forward_drops(netfilter, FORWARD_COMMENT)? } else { Vec::new() };
+            let relays = self.outlets.is_in_use();
+            settings.relay_drops = if relays { others::forward_drops(netfilter, RELAY_COMMENT)? } else { Vec::new() };
         }
         Ok(())
     }

@@ -2,7 +2,8 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use super::nft::{Rule, Table};
+use super::nft::Table;
+use super::rule::Rule;
 use crate::linux::netfilter::{Message, Netfilter};
 
 const TABLE: Table = Table { family: libc::NFPROTO_INET, name: "holdfast-trial" };

@@ -1,70 +1,25 @@
-//! The few nftables objects and expressions that Holdfast uses.
+//! The few nftables objects that Holdfast uses.
 
-use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use holdfast_crds::{Address, Family};
 use netlink_packet_netfilter::nftables::{
-    Bitwise, ChainAttribute, ChainMessage, Cmp, DataAttribute, Expressions, Hook, HookNumber, Immediate, ListAttribute,
-    Lookup, Meta, MetaKey, NfTablesMessage, Operator, Payload, Register, RuleAttribute, RuleMessage, SetAttribute,
-    SetElementAttribute, SetElementList, SetElementMessage, SetFlags, SetMessage, TableAttribute, TableMessage,
-    Verdict, VerdictAttribute,
+    ChainAttribute, ChainMessage, Hook, HookNumber, ListAttribute, NfTablesMessage, RuleAttribute, RuleMessage,
+    SetAttribute, SetElementAttribute, SetElementFlags, SetElementList, SetElementMessage, SetFlags, SetMessage,
+    TableAttribute, TableMessage,
 };
-use rtnetlink::packet_core::{DefaultNla, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, Nla};
+use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP};
 
-use crate::linux::netfilter::{Message, protocol_family};
-use crate::model::care::Hop;
+use super::rule::{Rule, value};
+use crate::linux::netfilter::Message;
 
-/// The first of the registers of four bytes. Consecutive ones make up a concatenation.
-const FIRST: Register = Register::Reg32_00;
 /// One message's elements must fit an attribute, whose length has 16 bits.
 const ELEMENTS_PER_MESSAGE: usize = 1000;
-
-// The attributes of expressions that the library does not have, from `linux/netfilter/nf_tables.h`.
-/// The destination register of `ct`, `fib` and `numgen`.
-const DREG: u16 = 1;
-const CT_KEY: u16 = 2;
-const CT_DIRECTION: u16 = 3;
-const CT_DST_IP: u32 = 20;
-const CT_DST_IP6: u32 = 22;
-const FIB_RESULT: u16 = 2;
-const FIB_RESULT_ADDRTYPE: u32 = 3;
-pub const FIB_FLAGS: u16 = 3;
-pub const FIB_F_SADDR: u32 = 1;
-const FIB_F_DADDR: u32 = 2;
-pub const FIB_F_IIF: u32 = 8;
-const NG_MODULUS: u16 = 2;
-const NG_TYPE: u16 = 3;
-const NAT_TYPE: u16 = 1;
-const NAT_FAMILY: u16 = 2;
-const NAT_REG_ADDR_MIN: u16 = 3;
-const NAT_REG_PROTO_MIN: u16 = 5;
-const DUP_ADDRESS: u16 = 1;
-const DUP_LINK: u16 = 2;
-const REJECT_TYPE: u16 = 1;
-
-fn number(kind: u16, value: u32) -> DefaultNla {
-    DefaultNla::new(kind, value.to_be_bytes().into())
-}
-
-pub fn read_number(attributes: &[DefaultNla], kind: u16) -> Option<u32> {
-    let attribute = attributes.iter().find(|attribute| attribute.kind() == kind && attribute.value_len() == 4)?;
-    let mut bytes = [0; 4];
-    attribute.emit_value(&mut bytes);
-    Some(u32::from_be_bytes(bytes))
-}
 
 pub fn list_rules(family: i32, table: &str) -> Message {
     let attributes = vec![RuleAttribute::Table(table.into())];
     Message::new(family, NLM_F_DUMP, NfTablesMessage::GetRule(RuleMessage { attributes }))
-}
-
-fn value(bytes: &[u8]) -> DataAttribute {
-    DataAttribute::Value(bytes.into())
-}
-
-fn register(place: u32) -> Register {
-    (u32::from(FIRST) + place).into()
 }
 
 /// The parts of a set's key: the type by which `nft list` shows each, and its length in the key.
@@ -74,6 +29,8 @@ pub enum Part {
     Protocol,
     Port,
     Link,
+    Mac,
+    Mark,
 }
 
 impl Part {
@@ -84,6 +41,8 @@ impl Part {
             Self::Protocol => (12, 4),
             Self::Port => (13, 4),
             Self::Link => (20, 4),
+            Self::Mark => (19, 4),
+            Self::Mac => (9, 6),
         }
     }
 }
@@ -150,6 +109,35 @@ impl Table {
         )
     }
 
+    /// A set of addresses, with its ranges. They must not touch.
+    pub fn range_set(self, name: &str, id: u32, family: Family, ranges: &[RangeInclusive<u128>]) -> Vec<Message> {
+        let key = |number| SetElementAttribute::Key(value(&Address::from_number(family, number).octets()));
+        let last = u128::MAX >> (128 - family.bits());
+        let mut messages =
+            vec![self.set_with(name, id, &[Part::Address(family)], vec![SetAttribute::Flags(SetFlags::Interval)])];
+        for ranges in ranges.chunks(ELEMENTS_PER_MESSAGE / 2) {
+            let mut elements = Vec::new();
+            for range in ranges {
+                elements.push(ListAttribute::Element(vec![key(*range.start())]));
+                if *range.end() < last {
+                    elements.push(ListAttribute::Element(vec![
+                        key(range.end() + 1),
+                        SetElementAttribute::Flags(SetElementFlags::IntervalEnd),
+                    ]));
+                }
+            }
+            let mut message = self.keys_of(name, &[]);
+            message.attributes.push(SetElementList::Elements(elements));
+            messages.push(Message::new(self.family, NLM_F_CREATE, NfTablesMessage::NewSetElement(message)));
+        }
+        messages
+    }
+
+    /// The family of a table that is not `inet`.
+    pub fn ip_family(self) -> Family {
+        if self.family == libc::NFPROTO_IPV4 { Family::IPv4 } else { Family::IPv6 }
+    }
+
     fn set_with(self, name: &str, id: u32, key: &[Part], mut attributes: Vec<SetAttribute>) -> Message {
         // The type of a concatenation has six bits for the type of each part.
         let kind = key.iter().fold(0, |kind, part| kind << 6 | part.layout().0);
@@ -195,242 +183,5 @@ impl Table {
                 Message::new(self.family, 0, NfTablesMessage::DeleteSetElement(self.keys_of(set, keys)))
             }
         })
-    }
-}
-
-/// Values are loaded one after another, and then compared or looked up together.
-#[derive(Clone, Default)]
-pub struct Rule {
-    expressions: Vec<Expressions>,
-    /// The number of registers that have been loaded.
-    loaded: u32,
-}
-
-fn other(name: &str, attributes: Vec<DefaultNla>) -> Expressions {
-    Expressions::Other { expression_type: name.into(), attributes }
-}
-
-impl Rule {
-    fn then(mut self, expression: Expressions) -> Self {
-        self.expressions.push(expression);
-        self.loaded = 0;
-        self
-    }
-
-    /// Loads `length` bytes into the next free registers.
-    fn load(mut self, length: u32, into: impl FnOnce(Register) -> Expressions) -> Self {
-        self.expressions.push(into(register(self.loaded)));
-        self.loaded += length.div_ceil(4);
-        self
-    }
-
-    fn load_other(self, name: &str, length: u32, mut attributes: Vec<DefaultNla>) -> Self {
-        self.load(length, |register| {
-            attributes.push(number(DREG, register.into()));
-            other(name, attributes)
-        })
-    }
-
-    pub fn meta(self, key: i32) -> Self {
-        self.load(4, |register| {
-            Expressions::Meta(vec![Meta::Key((key as u32).into()), Meta::DestinationRegister(register)])
-        })
-    }
-
-    pub fn payload(self, base: i32, offset: u32, length: u32) -> Self {
-        self.load(length, |register| {
-            Expressions::Payload(vec![
-                Payload::Base(base as u32),
-                Payload::Offset(offset),
-                Payload::Len(length),
-                Payload::DestinationRegister(register),
-            ])
-        })
-    }
-
-    pub fn destination(self, family: Family) -> Self {
-        let (offset, length) = if family == Family::IPv4 { (16, 4) } else { (24, 16) };
-        self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, length)
-    }
-
-    /// The packet came in an Ethernet frame, and this loads its source.
-    pub fn source_mac(self) -> Self {
-        self.payload(libc::NFT_PAYLOAD_LL_HEADER, 6, 6)
-    }
-
-    pub fn protocol(self, protocol: i32) -> Self {
-        self.meta(libc::NFT_META_L4PROTO).equals(&[protocol as u8])
-    }
-
-    /// The packet is TCP, and not the first of a connection.
-    pub fn continues_tcp(self) -> Self {
-        const SYN: u8 = 0x02;
-        const ACK: u8 = 0x10;
-        let flags = self.protocol(libc::IPPROTO_TCP).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1);
-        flags.bitwise(&[SYN | ACK], &[0]).differs_from(&[SYN])
-    }
-
-    /// The kernel has no entry for the packet's connection yet, or finds that the packet does not fit it.
-    pub fn is_unknown(self) -> Self {
-        const INVALID: u32 = 1;
-        const NEW: u32 = 1 << 3;
-        self.conntrack(libc::NFT_CT_STATE).has_bits(INVALID | NEW)
-    }
-
-    pub fn time_to_live(self, family: Family) -> Self {
-        self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, if family == Family::IPv4 { 8 } else { 7 }, 1)
-    }
-
-    pub fn port(self) -> Self {
-        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
-    }
-
-    pub fn conntrack(self, key: i32) -> Self {
-        self.load_other("ct", 4, vec![number(CT_KEY, key as u32)])
-    }
-
-    /// Loads a field of the connection's first packet, as it was before any NAT.
-    fn original(self, key: u32, length: u32) -> Self {
-        self.load_other("ct", length, vec![number(CT_KEY, key), DefaultNla::new(CT_DIRECTION, vec![0])])
-    }
-
-    pub fn original_destination(self, family: Family) -> Self {
-        if family == Family::IPv4 { self.original(CT_DST_IP, 4) } else { self.original(CT_DST_IP6, 16) }
-    }
-
-    pub fn original_port(self) -> Self {
-        self.original(libc::NFT_CT_PROTO_DST as u32, 2)
-    }
-
-    fn compare(self, operator: Operator, bytes: &[u8]) -> Self {
-        self.then(Expressions::Cmp(vec![Cmp::SourceRegister(FIRST), Cmp::Op(operator), Cmp::Data(value(bytes))]))
-    }
-
-    pub fn equals(self, value: &[u8]) -> Self {
-        self.compare(Operator::Equal, value)
-    }
-
-    pub fn differs_from(self, value: &[u8]) -> Self {
-        self.compare(Operator::NotEqual, value)
-    }
-
-    pub fn found_in(self, set: &str) -> Self {
-        self.then(Expressions::Lookup(vec![Lookup::Set(set.into()), Lookup::SourceRegister(FIRST)]))
-    }
-
-    pub fn is_at_most(self, value: &[u8]) -> Self {
-        self.compare((libc::NFT_CMP_LTE as u32).into(), value)
-    }
-
-    fn bitwise(self, mask: &[u8], xor: &[u8]) -> Self {
-        self.then(Expressions::Bitwise(vec![
-            Bitwise::SourceRegister(FIRST),
-            Bitwise::DestinationRegister(FIRST),
-            Bitwise::Length(mask.len() as u32),
-            Bitwise::Mask(value(mask)),
-            Bitwise::Xor(value(xor)),
-        ]))
-    }
-
-    pub fn has_bits(self, bits: u32) -> Self {
-        self.bitwise(&bits.to_ne_bytes(), &[0; 4]).differs_from(&[0; 4])
-    }
-
-    pub fn lacks_bits(self, bits: u32) -> Self {
-        self.bitwise(&bits.to_ne_bytes(), &[0; 4]).equals(&[0; 4])
-    }
-
-    pub fn family(self, family: Family) -> Self {
-        self.meta(libc::NFT_META_NFPROTO).equals(&[protocol_family(family) as u8])
-    }
-
-    /// The packet is for an address that this node has.
-    pub fn for_local_address(self) -> Self {
-        let address_type = vec![number(FIB_RESULT, FIB_RESULT_ADDRTYPE), number(FIB_FLAGS, FIB_F_DADDR)];
-        self.load_other("fib", 4, address_type).equals(&u32::from(libc::RTN_LOCAL).to_ne_bytes())
-    }
-
-    /// Matches one packet in every `count`.
-    pub fn one_in(self, count: usize) -> Self {
-        let counter = vec![number(NG_MODULUS, count as u32), number(NG_TYPE, libc::NFT_NG_INCREMENTAL as u32)];
-        self.load_other("numgen", 4, counter).equals(&[0; 4])
-    }
-
-    pub fn set_mark(self, mask: u32, bits: u32) -> Self {
-        let store = Expressions::Meta(vec![Meta::Key(MetaKey::Mark), Meta::SourceRegister(FIRST)]);
-        self.meta(libc::NFT_META_MARK).bitwise(&(!mask).to_ne_bytes(), &bits.to_ne_bytes()).then(store)
-    }
-
-    fn immediate(self, register: Register, data: DataAttribute) -> Self {
-        self.then(Expressions::Immediate(vec![Immediate::DestinationRegister(register), Immediate::Data(data)]))
-    }
-
-    pub fn dnat(self, to: SocketAddr) -> Self {
-        let nat = vec![
-            number(NAT_TYPE, libc::NFT_NAT_DNAT as u32),
-            number(NAT_FAMILY, protocol_family(Family::of(to.ip())) as u32),
-            number(NAT_REG_ADDR_MIN, FIRST.into()),
-            number(NAT_REG_PROTO_MIN, register(4).into()),
-        ];
-        self.immediate(FIRST, value(&Address(to.ip()).octets()))
-            .immediate(register(4), value(&to.port().to_be_bytes()))
-            .then(other("nat", nat))
-    }
-
-    /// Translates the source to the address that has just been loaded.
-    pub fn snat(self, family: Family) -> Self {
-        let nat = vec![
-            number(NAT_TYPE, libc::NFT_NAT_SNAT as u32),
-            number(NAT_FAMILY, protocol_family(family) as u32),
-            number(NAT_REG_ADDR_MIN, FIRST.into()),
-        ];
-        self.then(other("nat", nat))
-    }
-
-    /// Sends the packet to a neighbour as it is, whatever the routes say.
-    pub fn pass_to(self, hop: Hop) -> Self {
-        let dup = vec![number(DUP_ADDRESS, FIRST.into()), number(DUP_LINK, register(4).into())];
-        self.immediate(FIRST, value(&Address(hop.ip).octets()))
-            .immediate(register(4), value(&hop.link.to_ne_bytes()))
-            .then(other("dup", dup))
-            .discard()
-    }
-
-    pub fn reset(self) -> Self {
-        self.then(other("reject", vec![number(REJECT_TYPE, libc::NFT_REJECT_TCP_RST as u32)]))
-    }
-
-    pub fn untrack(self) -> Self {
-        self.then(other("notrack", Vec::new()))
-    }
-
-    pub fn masquerade(self) -> Self {
-        self.then(other("masq", Vec::new()))
-    }
-
-    fn verdict(self, verdict: Vec<VerdictAttribute>) -> Self {
-        self.immediate(Register::Verdict, DataAttribute::Verdict(verdict))
-    }
-
-    pub fn accept(self) -> Self {
-        self.verdict(vec![VerdictAttribute::Code(Verdict::Other(libc::NF_ACCEPT as u32))])
-    }
-
-    pub fn discard(self) -> Self {
-        self.verdict(vec![VerdictAttribute::Code(Verdict::Other(libc::NF_DROP as u32))])
-    }
-
-    /// Returns to the chain that has jumped to this one.
-    pub fn go_back(self) -> Self {
-        self.verdict(vec![VerdictAttribute::Code(Verdict::Other(libc::NFT_RETURN as u32))])
-    }
-
-    pub fn and(mut self, more: &Self) -> Self {
-        self.expressions.extend(more.expressions.iter().cloned());
-        self
-    }
-
-    pub fn jump(self, chain: &str) -> Self {
-        self.verdict(vec![VerdictAttribute::Code(Verdict::Jump), VerdictAttribute::Chain(chain.into())])
     }
 }

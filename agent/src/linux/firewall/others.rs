@@ -10,11 +10,13 @@ use netlink_packet_netfilter::nftables::{
 use rtnetlink::packet_core::NLM_F_DUMP;
 
 use super::host_ports::expression;
-use super::nft::{FIB_F_IIF, FIB_F_SADDR, FIB_FLAGS, list_rules, read_number};
+use super::nft::list_rules;
+use super::rule::{FIB_F_IIF, FIB_F_SADDR, FIB_FLAGS, read_number};
 use crate::linux::netfilter::{Message, Netfilter, Reply};
-use crate::model::settings::{FORWARD_COMMENT, ForwardDrop};
+use crate::model::settings::ForwardDrop;
 
-pub fn forward_drops(netfilter: &mut Netfilter) -> io::Result<Vec<ForwardDrop>> {
+/// The chains that drop forwarded packets, in tables that have no rule with this comment.
+pub fn forward_drops(netfilter: &mut Netfilter, comment: &str) -> io::Result<Vec<ForwardDrop>> {
     let all_chains = NfTablesMessage::GetChain(ChainMessage { attributes: Vec::new() });
     let mut found = Vec::new();
     netfilter
@@ -22,7 +24,7 @@ pub fn forward_drops(netfilter: &mut Netfilter) -> io::Result<Vec<ForwardDrop>> 
     let mut drops = Vec::new();
     for (family, drop) in found {
         let mut makes_exception = false;
-        netfilter.ask(&list_rules(family, &drop.table), |rule| makes_exception |= rule.mentions(FORWARD_COMMENT))?;
+        netfilter.ask(&list_rules(family, &drop.table), |rule| makes_exception |= rule.mentions(comment))?;
         drops.extend((!makes_exception).then_some(drop));
     }
     Ok(drops)

@@ -7,38 +7,33 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::time::Duration;
 
 use holdfast_cluster::time::Time;
-use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, Family};
 use libc::{NFT_META_L4PROTO, NFT_PAYLOAD_TRANSPORT_HEADER};
 
+use super::alive::{self, Alive};
 use super::managed::ManagedTable;
-use super::nft::{Part, Rule, Table};
+use super::nft::{Part, Table};
+use super::rule::Rule;
 use super::ruleset::{Definition, Element, set};
 use crate::dataplane::PortFilter;
-use crate::linux::netfilter::{Message, Netfilter};
+use crate::linux::netfilter::Netfilter;
 use crate::linux::wire::ECHO_ID;
 
 const TABLE: Table = Table { family: libc::NFPROTO_INET, name: "holdfast-ipvs" };
 /// Before connection tracking.
 const RAW: i32 = -300;
-const ALIVE: &str = "alive";
-const RENEW_EVERY: Duration = Duration::from_millis(500);
-/// Longer than any address can last. It may have been renewed just before this set was due, and the kernel's timers for
-/// such a span can be two seconds late.
-const ALIVE_FOR: Duration = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(3));
 
 pub struct PingGate {
     pub table: ManagedTable<()>,
     held: BTreeSet<Address>,
-    next_renewal: Time,
+    alive: Alive,
 }
 
 impl PingGate {
     pub fn new() -> Self {
-        Self { table: ManagedTable::new(TABLE, define), held: BTreeSet::new(), next_renewal: Time::ZERO }
+        Self { table: ManagedTable::new(TABLE, define), held: BTreeSet::new(), alive: Alive::default() }
     }
 
     pub fn set_held(&mut self, address: Address, is_held: bool) {
@@ -58,11 +53,7 @@ impl PingGate {
 
     /// An address has just got a new lifetime.
     pub fn keep_open(&mut self, netfilter: &mut Netfilter, now: Time) -> io::Result<()> {
-        if self.table.installed != Some(true) || now < self.next_renewal {
-            return Ok(());
-        }
-        self.next_renewal = now + RENEW_EVERY;
-        netfilter.commit(&[TABLE.flush(ALIVE)].into_iter().chain(alive_elements()).collect::<Vec<_>>())
+        self.alive.renew(&self.table, netfilter, now)
     }
 }
 
@@ -71,18 +62,13 @@ fn echo_request(family: Family) -> (u8, u8) {
     if family == Family::IPv4 { (libc::IPPROTO_ICMP as u8, 8) } else { (libc::IPPROTO_ICMPV6 as u8, 128) }
 }
 
-fn alive_elements() -> Vec<Message> {
-    TABLE.elements(ALIVE, true, &Family::ALL.map(|family| vec![echo_request(family).0, 0, 0, 0])).collect()
-}
-
 pub fn elements(address: Address, filter: &PortFilter) -> Vec<Element> {
     Vec::from_iter(filter.gates_pings.then(|| (set("gated", address.family()), address.octets())))
 }
 
 fn define(table: Table, _: &()) -> Definition {
     let mut all = Definition::default();
-    all.timed.push(table.timed_set(ALIVE, u32::MAX, &[Part::Protocol], ALIVE_FOR));
-    all.timed.extend(alive_elements());
+    alive::define(table, &mut all);
     all.chains.push(table.chain("arriving", Some(("filter", libc::NF_INET_PRE_ROUTING, RAW))));
     for family in Family::ALL {
         let (gated, held, (protocol, kind)) = (set("gated", family), set("held", family), echo_request(family));
@@ -99,7 +85,7 @@ fn define(table: Table, _: &()) -> Definition {
             .equals(&[1])
             .destination(family)
             .found_in(&gated);
-        let for_held = ping.clone().destination(family).found_in(&held).meta(NFT_META_L4PROTO).found_in(ALIVE);
+        let for_held = alive::test(ping.clone().destination(family).found_in(&held));
         all.rules.extend([table.rule("arriving", for_held.untrack().accept()), table.rule("arriving", ping.discard())]);
         all.sets.extend([gated, held].map(|name| (name, vec![Part::Address(family)])));
     }

@@ -3,13 +3,14 @@
 //! An address is in the sets of every node of its plan, even if it turns out to be another host's. So a rule acts only on
 //! packets that this node takes for itself or has translated, and never on those that it merely sends or forwards.
 
-use holdfast_crds::{Address, Family, Protocol};
+use holdfast_crds::{Address, Family, Port, Protocol};
 use libc::{
     NF_INET_LOCAL_IN, NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NFT_CT_DIRECTION, NFT_CT_STATE,
     NFT_CT_STATUS, NFT_META_L4PROTO,
 };
 
-use super::nft::{Part, Rule, Table};
+use super::nft::{Part, Table};
+use super::rule::Rule;
 use crate::dataplane::{Balancer, Layout, PortFilter};
 use crate::linux::kernel::gateways;
 use crate::linux::netfilter::Message;
@@ -34,16 +35,19 @@ fn gateway_set(place: usize, family: Family) -> String {
 /// A set's name and a key.
 pub type Element = (String, Vec<u8>);
 
+/// The key of a port in a set of [`Part::Protocol`] and [`Part::Port`].
+pub fn port_key(port: &Port) -> Vec<u8> {
+    let protocol = match port.protocol {
+        Protocol::Tcp => libc::IPPROTO_TCP,
+        Protocol::Udp => libc::IPPROTO_UDP,
+        Protocol::Sctp => libc::IPPROTO_SCTP,
+    };
+    [&[protocol as u8, 0, 0, 0], &port.port.to_be_bytes()[..], &[0, 0]].concat()
+}
+
 pub fn ip_elements(address: Address, filter: &PortFilter) -> Vec<Element> {
     let (family, octets) = (address.family(), address.octets());
-    let open = filter.ports.iter().flatten().map(|port| {
-        let protocol = match port.protocol {
-            Protocol::Tcp => libc::IPPROTO_TCP,
-            Protocol::Udp => libc::IPPROTO_UDP,
-            Protocol::Sctp => libc::IPPROTO_SCTP,
-        };
-        (set("open", family), [&octets[..], &[protocol as u8, 0, 0, 0], &port.port.to_be_bytes(), &[0, 0]].concat())
-    });
+    let open = filter.ports.iter().flatten().map(|port| (set("open", family), [&octets[..], &port_key(port)].concat()));
     let guarded = filter.ports.as_ref().map(|_| (set("guarded", family), octets.clone()));
     open.chain(guarded).chain(filter.gateway.map(|place| (gateway_set(place, family), octets.clone()))).collect()
 }
@@ -63,8 +67,8 @@ pub fn arp_elements(address: Address, filter: &PortFilter) -> Vec<Element> {
 #[derive(Default)]
 pub struct Definition {
     pub sets: Vec<(String, Vec<Part>)>,
-    /// Sets whose elements expire, together with those elements.
-    pub timed: Vec<Message>,
+    /// Sets whose elements expire or change only with the rules, together with those elements.
+    pub fixed: Vec<Message>,
     pub chains: Vec<Message>,
     pub rules: Vec<Message>,
 }
@@ -194,7 +198,7 @@ pub fn arp_table(table: Table, _: &()) -> Definition {
     ];
     Definition {
         sets: vec![("guarded".into(), vec![address]), ("served".into(), vec![address, Part::Link])],
-        timed: Vec::new(),
+        fixed: Vec::new(),
         chains: vec![table.chain("arriving", Some(("filter", libc::NF_ARP_IN, 0)))],
         rules: rules.map(|rule| table.rule("arriving", rule)).into(),
     }

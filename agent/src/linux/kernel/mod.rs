@@ -23,7 +23,8 @@ use rtnetlink::{Handle, MulticastGroup};
 use self::form::{Form, Spot};
 use self::requests::within_deadline;
 use self::survey::{
-    Marked, is_ciliums, is_kube_proxys, is_tunnel, read_address, read_link, read_local_route, read_route,
+    Marked, is_ciliums, is_kube_proxys, is_tunnel, read_address, read_link, read_local_route, read_remote_routes,
+    read_route,
 };
 use crate::dataplane::Audience;
 use crate::model::network::{Found, LOOPBACK, Network, Placement};
@@ -34,6 +35,8 @@ pub struct Kernel {
     /// Linux keeps Holdfast's protocol number on an address from 5.18.
     marks: bool,
     pub network: Network,
+    /// Whether [`Network::remote_routes`] are read.
+    pub follows_routes: bool,
     /// What this process has added, and where.
     placed: BTreeMap<Address, Spot>,
     /// What another Holdfast process has added, before this one or beside it.
@@ -58,6 +61,7 @@ impl Kernel {
             events,
             marks: version >= vec![5, 18],
             network: Network::default(),
+            follows_routes: false,
             placed: BTreeMap::new(),
             others: BTreeMap::new(),
         };
@@ -90,6 +94,8 @@ impl Kernel {
             }
             Message::NewRoute(route) | Message::DelRoute(route) => match read_local_route(route) {
                 Some((address, _)) => is_expected(address) == matches!(message, Message::DelRoute(_)),
+                None if gateways::is_relay(route) => matches!(message, Message::DelRoute(_)),
+                None if self.follows_routes && !read_remote_routes(route, &self.network.tunnels).is_empty() => true,
                 None => read_route(route).iter().any(|(index, _)| known(index)),
             },
             Message::NewAddress(event) | Message::DelAddress(event) => {
@@ -108,8 +114,9 @@ impl Kernel {
 
     /// Reads everything again. Returns the addresses that the kernel has lost.
     pub async fn refresh(&mut self) -> anyhow::Result<Vec<Address>> {
-        let survey =
-            within_deadline(survey::survey(&self.handle, self.marks)).await.context("cannot read the node's links")?;
+        let survey = within_deadline(survey::survey(&self.handle, self.marks, self.follows_routes))
+            .await
+            .context("cannot read the node's links")?;
         self.network = survey.network;
         self.others = survey.marked;
         let mut lost = Vec::new();

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use futures::TryStreamExt;
-use ipnet::IpNet;
 use rangemap::RangeInclusiveSet;
 use rtnetlink::Handle;
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteType};
+use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteType};
 
 use super::requests::within_deadline;
+use super::survey::destination;
 use crate::model::network::LinkId;
 
 #[derive(Default)]
@@ -20,15 +20,6 @@ fn number(ip: IpAddr) -> u128 {
         IpAddr::V4(ip) => ip.to_ipv6_mapped().into(),
         IpAddr::V6(ip) => ip.into(),
     }
-}
-
-pub fn destination(route: &RouteMessage) -> Option<IpNet> {
-    let ip = route.attributes.iter().find_map(|attribute| match attribute {
-        RouteAttribute::Destination(RouteAddress::Inet(ip)) => Some(IpAddr::from(*ip)),
-        RouteAttribute::Destination(RouteAddress::Inet6(ip)) => Some(IpAddr::from(*ip)),
-        _ => None,
-    });
-    IpNet::new(ip?, route.header.destination_prefix_length).ok()
 }
 
 impl Nearby {

@@ -21,8 +21,9 @@ use rtnetlink::packet_route::route::{
 
 use super::bonds::Bonds;
 use super::form::{Form, MARK, Spot};
+use super::gateways;
 use crate::linux::sysctl;
-use crate::model::network::{LOOPBACK, LinkId, Network};
+use crate::model::network::{LOOPBACK, LinkId, Network, RemoteRoute};
 
 /// An address that Holdfast added, in this process or another.
 #[derive(Clone, Copy, Debug)]
@@ -158,33 +159,50 @@ pub enum Route {
     Subnet(IpNet),
 }
 
-/// What a route says about a link. Routes to single hosts and to other nodes' pods say nothing.
-pub fn read_route(message: &RouteMessage) -> Vec<(LinkId, Route)> {
+fn ip(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(ip) => Some((*ip).into()),
+        RouteAddress::Inet6(ip) => Some((*ip).into()),
+        _ => None,
+    }
+}
+
+/// Absent for a default route.
+pub fn destination(message: &RouteMessage) -> Option<IpNet> {
+    let to = message
+        .attributes
+        .iter()
+        .find_map(|attribute| if let RouteAttribute::Destination(to) = attribute { ip(to) } else { None });
+    IpNet::new(to?, message.header.destination_prefix_length).ok()
+}
+
+/// Each link that a route leaves by, with its router.
+fn next_hops(message: &RouteMessage) -> Vec<(LinkId, Option<IpAddr>)> {
     fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
         attributes
             .iter()
             .find_map(|attribute| if let RouteAttribute::Gateway(gateway) = attribute { ip(gateway) } else { None })
     }
-    fn ip(address: &RouteAddress) -> Option<IpAddr> {
-        match address {
-            RouteAddress::Inet(ip) => Some((*ip).into()),
-            RouteAddress::Inet6(ip) => Some((*ip).into()),
-            _ => None,
-        }
-    }
-    let (mut hops, mut subnet) = (Vec::new(), None);
+    let mut hops = Vec::new();
     for attribute in &message.attributes {
         match attribute {
             RouteAttribute::Oif(link) => hops.push((*link, gateway(&message.attributes))),
             RouteAttribute::MultiPath(paths) => {
                 hops.extend(paths.iter().map(|path| (path.interface_index, gateway(&path.attributes))))
             }
-            RouteAttribute::Destination(to) => {
-                subnet = ip(to).and_then(|to| IpNet::new(to, message.header.destination_prefix_length).ok())
-            }
             _ => {}
         }
     }
+    hops
+}
+
+/// What a route says about a link. Routes to single hosts and to other nodes' pods say nothing.
+pub fn read_route(message: &RouteMessage) -> Vec<(LinkId, Route)> {
+    // The routes to an egress address's holder lead to no router.
+    if gateways::is_relay(message) {
+        return Vec::new();
+    }
+    let (hops, subnet) = (next_hops(message), destination(message));
     let main = message.header.table == RouteHeader::RT_TABLE_MAIN;
     let meaning = |(link, gateway)| match (subnet, gateway) {
         (None, Some(router)) => Some((link, Route::Router(router))),
@@ -209,9 +227,25 @@ fn is_subnet(net: IpNet) -> bool {
     net.prefix_len() < net.max_prefix_len() && !is_link_local(net.addr()) && !net.addr().is_multicast()
 }
 
-pub async fn survey(handle: &Handle, kernel_marks: bool) -> Result<Survey, rtnetlink::Error> {
+/// The main table's routes through a router or one of `tunnels`, apart from default routes.
+pub fn read_remote_routes(message: &RouteMessage, tunnels: &BTreeSet<LinkId>) -> Vec<RemoteRoute> {
+    let is_main = message.header.table == RouteHeader::RT_TABLE_MAIN && message.header.kind == RouteType::Unicast;
+    let Some(to) = destination(message).filter(|_| is_main) else { return Vec::new() };
+    let remote = |(link, via): (LinkId, Option<IpAddr>)| {
+        if tunnels.contains(&link) {
+            Some(RemoteRoute { to, via: None })
+        } else {
+            via.map(|via| RemoteRoute { to, via: Some(via) })
+        }
+    };
+    next_hops(message).into_iter().filter_map(remote).collect()
+}
+
+/// `with_remote_routes`: fill in [`Network::remote_routes`].
+pub async fn survey(handle: &Handle, kernel_marks: bool, with_remote_routes: bool) -> Result<Survey, rtnetlink::Error> {
     let (mut survey, mut pods) = (Survey::default(), BTreeSet::new());
-    let Network { links, foreign, has_cilium, has_ipvs, tunnels, first_on_link, .. } = &mut survey.network;
+    let Network { links, foreign, has_cilium, has_ipvs, tunnels, remote_routes, first_on_link, .. } =
+        &mut survey.network;
     let mut bonds = Bonds::default();
     let mut messages = handle.link().get().execute();
     while let Some(message) = messages.try_next().await? {
@@ -258,6 +292,9 @@ pub async fn survey(handle: &Handle, kernel_marks: bool) -> Result<Survey, rtnet
         if let Some((address, remaining)) = read_local_route(&message).filter(|route| !route.1.is_zero()) {
             let spot = Spot { device: LOOPBACK, form: Form::LocalRoute };
             survey.marked.insert(address, Marked { spot, remaining, ahead: false });
+        }
+        if with_remote_routes {
+            remote_routes.extend(read_remote_routes(&message, tunnels));
         }
         for (index, route) in read_route(&message) {
             if let Some((family, metric)) = default_route_rank(&message).filter(|_| links.contains_key(&index)) {

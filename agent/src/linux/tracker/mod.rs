@@ -9,19 +9,11 @@ mod receiving;
 mod sending;
 mod worker;
 
-use std::path::PathBuf;
-
 use tokio::sync::{mpsc, watch};
 
+pub use self::worker::Options;
 use self::worker::Worker;
 use crate::connections::duty::{Order, Tally};
-
-#[derive(Clone, Default)]
-pub struct Options {
-    /// Where the node's key is kept.
-    pub state_dir: PathBuf,
-    pub port: u16,
-}
 
 #[derive(Default)]
 pub struct Tracker {

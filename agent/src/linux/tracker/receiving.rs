@@ -94,7 +94,7 @@ impl Receiving {
                 let is_handed_over = |address| session.is_handover && session.addresses.contains(&address);
                 flows.retain(|flow| flow.is_of_one_family() && takes(&flow.address(), is_handed_over(flow.address())));
                 let (held, others): (Vec<_>, _) = flows.into_iter().partition(|flow| duties[&flow.address()].holding);
-                self.table.install(&held, Replacing::Transit)?;
+                self.adopt(held, nearby)?;
                 self.copy(others, nearby)?;
             }
             Message::Closed(mut flows) => {
@@ -137,8 +137,22 @@ impl Receiving {
     }
 
     /// This node has got the address, so the copies of its own pods' connections can go into the kernel too.
-    pub fn take_over(&mut self, address: Address) -> io::Result<()> {
-        self.table.install(&self.replicas.take(address, false), Replacing::Transit).map(drop)
+    pub fn take_over(&mut self, address: Address, nearby: &Nearby) -> io::Result<()> {
+        let deferred = self.replicas.take(address, false);
+        self.adopt(deferred, nearby)
+    }
+
+    /// Puts connections into the kernel of the node that has their address.
+    fn adopt(&mut self, flows: Vec<Flow>, nearby: &Nearby) -> io::Result<()> {
+        let (relayed, others): (Vec<_>, _) = flows.into_iter().partition(|flow| nearby.contains(flow.client.ip));
+        self.table.install(&others, Replacing::Transit)?;
+        // This node has sent one of its pods' egress connections to the last holder. Its two translations become one.
+        for flow in relayed {
+            if let Some(ours) = self.table.find(flow.front, flow.client)? {
+                self.table.install(&[Flow { client: ours.client, ..flow }], Replacing::OldEntry)?;
+            }
+        }
+        Ok(())
     }
 
     /// This node no longer stands by for the address.

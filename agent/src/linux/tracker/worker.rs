@@ -14,13 +14,12 @@ use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
-use super::Options;
 use super::channel::{self, Accepted};
 use super::identity::Identity;
 use super::leftovers::{self, Chores, Leftovers};
 use super::receiving::{self, Delivery, Received, Receiving};
 use super::sending::Sending;
-use crate::connections::duty::{Contact, Duty, Order, Tally};
+use crate::connections::duty::{Duty, Order, Surroundings, Tally};
 use crate::connections::replicas::Replicas;
 use crate::linux::conntrack::events::Events;
 use crate::linux::conntrack::{self, Entry, Phase, Table};
@@ -28,7 +27,6 @@ use crate::linux::kernel::nearby::Nearby;
 use crate::linux::sysctl;
 use crate::model::failures::FailureLog;
 use crate::model::flow::Flow;
-use crate::model::network::LinkId;
 
 /// Changes are gathered for this long. A connection that is younger may not survive a crash.
 const GATHER: Duration = Duration::from_millis(20);
@@ -57,12 +55,18 @@ struct Scan {
     closed: BTreeSet<Flow>,
 }
 
+#[derive(Clone, Default)]
+pub struct Options {
+    /// Where the node's key is kept.
+    pub state_dir: std::path::PathBuf,
+    pub port: u16,
+}
+
 pub struct Worker {
     options: Options,
     routes: rtnetlink::Handle,
     duties: BTreeMap<Address, Duty>,
-    contacts: BTreeMap<String, Contact>,
-    outward: BTreeSet<LinkId>,
+    surroundings: Surroundings,
     nearby: Arc<Nearby>,
     station: Option<Result<Station, String>>,
     handshakes: Arc<Semaphore>,
@@ -111,8 +115,7 @@ impl Worker {
             options,
             routes,
             duties: BTreeMap::new(),
-            contacts: BTreeMap::new(),
-            outward: BTreeSet::new(),
+            surroundings: Surroundings::default(),
             nearby: Arc::default(),
             station: None,
             handshakes: Arc::new(Semaphore::new(MOST_HANDSHAKES)),
@@ -171,15 +174,12 @@ impl Worker {
     fn obey(&mut self, order: Order) {
         self.next_review = Some(Instant::now());
         match order {
-            Order::Surroundings { contacts, outward } => {
-                self.contacts = contacts;
-                self.outward = outward;
-            }
+            Order::Surroundings(surroundings) => self.surroundings = surroundings,
             Order::EndDrain(address) => self.leftovers.end_drain(address),
             Order::Duty(address, duty) => {
                 self.leftovers.set_duty(address, duty.as_ref());
                 let result = match &duty {
-                    Some(Duty { holding: true, .. }) => self.receiving.take_over(address),
+                    Some(Duty { holding: true, .. }) => self.receiving.take_over(address, &self.nearby),
                     Some(Duty { partners: Some(partners), .. }) if partners.is_planned => Ok(()),
                     _ => self.receiving.abandon(address),
                 };
@@ -219,7 +219,7 @@ impl Worker {
             let receivers = held.flat_map(|partners| &partners.receivers).map(String::as_str);
             self.sending.keep(
                 &receivers.chain(handovers.values().copied()).collect(),
-                &self.contacts,
+                &self.surroundings.contacts,
                 &station.identity,
             );
         }
@@ -232,8 +232,9 @@ impl Worker {
 
     async fn read_nearby(&mut self) {
         self.next_routes = Instant::now() + BETWEEN_ROUTE_READS;
-        if let Some(nearby) =
-            self.failures.note("cannot read the node's routes", Nearby::read(&self.routes, &self.outward).await)
+        if let Some(nearby) = self
+            .failures
+            .note("cannot read the node's routes", Nearby::read(&self.routes, &self.surroundings.outward).await)
         {
             self.nearby = nearby.into();
         }
@@ -295,7 +296,13 @@ impl Worker {
         let mut changes = BTreeMap::new();
         let result = station.events.read(|Entry { flow, phase }| {
             let is_held = self.duties.get(&flow.address()).is_some_and(|duty| duty.holding);
-            if is_held && phase != Phase::Opening && leftovers::is_portable(&flow, |ip| self.nearby.contains(ip)) {
+            // An egress connection from anything but a node is that of a pod here, which may be too new to be known as one.
+            let is_from_afar = flow.front != flow.backend || self.surroundings.node_ips.contains(&flow.client.ip);
+            if is_held
+                && is_from_afar
+                && phase != Phase::Opening
+                && leftovers::is_portable(&flow, |ip| self.nearby.contains(ip))
+            {
                 changes.insert(flow, phase == Phase::Open);
             }
         });
@@ -335,7 +342,7 @@ impl Worker {
 
     fn admit(&mut self, stream: TcpStream, deliver: &mpsc::Sender<Delivery>) {
         let Some(Ok(station)) = &mut self.station else { return };
-        let trusted = self.contacts.values().map(|contact| contact.key.clone()).collect();
+        let trusted = self.surroundings.contacts.values().map(|contact| contact.key.clone()).collect();
         if let (Ok(handshake), Ok(config)) =
             (self.handshakes.clone().try_acquire_owned(), station.identity.server(trusted))
         {
@@ -345,7 +352,7 @@ impl Worker {
 
     /// Dropping the delivery closes its channel. The sender then begins again.
     fn take(&mut self, Delivery { mut session, message, done }: Delivery) {
-        let mut senders = self.contacts.iter().filter(|(_, contact)| contact.key == session.key);
+        let mut senders = self.surroundings.contacts.iter().filter(|(_, contact)| contact.key == session.key);
         // Two nodes with one key have been cloned from one disk, and cannot be told apart.
         let (Some((sender, _)), None) = (senders.next(), senders.next()) else { return };
         let result = self.receiving.handle(sender, &mut session, message, &self.duties, &self.nearby);

@@ -3,8 +3,8 @@
 use holdfast_cluster::call::{Call, Kind, difference};
 use holdfast_cluster::change::Object;
 use holdfast_crds::condition::{
-    HOSTS_READY, IN_POOL, IN_USE, KEEPS_CONNECTIONS, LABELLED, POLICIES_MATCH, PORTS_FREE, PROTECTED, REACHABLE, READY,
-    REPLICATED, STABLE,
+    ENFORCED, HOSTS_READY, IN_POOL, IN_USE, KEEPS_CONNECTIONS, LABELLED, POLICIES_MATCH, PORTS_FREE, PROTECTED,
+    REACHABLE, READY, REPLICATED, STABLE,
 };
 use holdfast_crds::history::Move;
 use holdfast_crds::{Condition, Problem, Reason, VipAssignment, VipAssignmentSpec, VipAssignmentStatus, names};
@@ -13,7 +13,7 @@ use super::{drains, policy, stability};
 use crate::cache::Cache;
 use crate::reconcile::context::Context;
 use crate::reconcile::node::label_carrier;
-use crate::reconcile::replication;
+use crate::reconcile::{egress, replication};
 use crate::schedule::{Constraints, reachability};
 
 /// What the rules of scheduling say about an address as it is planned.
@@ -77,6 +77,7 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
             && spec.planned().any(|planned| planned == node)
     });
     new.draining.retain(|node, _| spec.draining.iter().any(|drain| drain.node == *node));
+    new.selected_pods = egress::selected_pods(cache, spec);
     new.policies = cache.policies.by_address.get(&spec.address).cloned().collect();
     let unstable = if findings.is_held { Some(stability::held_moves()) } else { stability::judge(cache, spec, cx.now) };
     let mut conditions = vec![(REACHABLE, reachable), (POLICIES_MATCH, policies_match(cache, spec))];
@@ -87,6 +88,7 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
         (LABELLED, refused_label(cache, spec), true),
         (HOSTS_READY, host_setting(cache, spec), false),
         (IN_USE, unused(cache, spec), false),
+        (ENFORCED, egress::judge(cache, spec), false),
         (STABLE, unstable, false),
         (KEEPS_CONNECTIONS, drains::judge(cache, spec), false),
         (REPLICATED, replication::judge(cache, spec), false),
@@ -155,15 +157,16 @@ fn refused_label(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
 }
 
 fn unused(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
-    if !spec.purpose.properties().needs_cilium || cache.policies.by_address.contains(&spec.address) {
-        return None;
-    }
-    let cure =
-        if cache.nodes.registered().any(|(_, info)| info.has_cilium()) { "apply" } else { "install Cilium, and apply" };
-    Some(Reason::Unused.because(format!(
-        "no pod leaves with {}: {cure} a CiliumEgressGatewayPolicy that has it as its egressIP",
-        spec.address
-    )))
+    let address = spec.address;
+    let cure = match egress::selected_pods(cache, spec) {
+        _ if !spec.purpose.properties().only_sends => return None,
+        Some(0) => "start a pod that its entry selects, or correct the selectors",
+        None if !cache.policies.by_address.contains(&address) => {
+            "give its entry a podSelector, or apply a CiliumEgressGatewayPolicy that has it as its egressIP"
+        }
+        _ => return None,
+    };
+    Some(Reason::Unused.because(format!("no pod leaves with {address}: {cure}")))
 }
 
 /// Why no standby can take over quickly.
@@ -287,7 +290,7 @@ mod tests {
                     cluster.0.policies.set("out".into(), fixture::read(policy));
                 },
                 None,
-                &["PoliciesMatch WrongSelector"],
+                &["PoliciesMatch WrongSelector", "KeepsConnections NotDrainable"],
             ),
             (
                 "a pod has the Service's port",

@@ -49,7 +49,9 @@ fn end_of(drain: &Drain) -> i64 {
 pub fn judge(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     let holder = spec.holder.as_ref().filter(|_| !spec.settings.connections.drain_timeout().is_zero())?;
     let proxy = cache.nodes.get(holder)?.report.as_ref()?.service_proxy;
-    let cause = if spec.purpose.properties().owned_by_services && proxy == Some(ServiceProxy::Cilium) {
+    let is_ciliums = (spec.purpose.properties().owned_by_services && proxy == Some(ServiceProxy::Cilium))
+        || cache.policies.by_address.contains(&spec.address);
+    let cause = if is_ciliums {
         "a move ends its connections, because Cilium takes their packets before Holdfast can pass them to the old holder"
     } else if spec.is_spread() {
         "a change of its nodes may end connections, because routers then send some of them to other nodes: switch on resilient hashing there, or set bgp.singleActive"

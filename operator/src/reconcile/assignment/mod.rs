@@ -60,6 +60,12 @@ pub struct AssignmentReconciler {
 
 impl AssignmentReconciler {
     pub fn reconcile(&mut self, cx: &mut Context, nodes: &mut NodeReconciler, address: Address) -> Option<Call> {
+        let policies = &cx.cache.policies;
+        if policies.own(address).is_some()
+            || (cx.cache.assignments.selecting.contains(&address) && !policies.refusals.contains_key(&address))
+        {
+            cx.queue.push(Key::Policy(address), Priority::Normal);
+        }
         let entry = cx.cache.assignments.get(address)?;
         let stored = entry.stored.clone();
         let mut spec = stored.as_ref().map_or(&entry.spec, |stored| &stored.spec).clone();

@@ -8,7 +8,7 @@ use holdfast_crds::{Address, Family, Link, Problem, Reason, VipAssignmentSpec, V
 
 use crate::cache::nodes::{NodeCache, NodeInfo};
 use crate::cache::policies::addresses_of;
-use crate::cache::selector::Matcher;
+use holdfast_cluster::selector::Matcher;
 
 /// The first thing that is wrong with the policy's use of the address.
 pub fn judge(policy: &Policy, spec: &VipAssignmentSpec, nodes: &NodeCache) -> Option<Problem> {

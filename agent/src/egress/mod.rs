@@ -1,0 +1,267 @@
+//! Sends the traffic of the pods that an address selects out with that address, on every node.
+//!
+//! [`pods`] says which of this node's pods each address selects. This module turns that into [`Outlets`] for the
+//! firewall, and into a report.
+
+mod pods;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use holdfast_cluster::change::{Change, Object};
+use holdfast_cluster::selector::PodMatcher;
+use holdfast_cluster::time::{Time, Timers};
+use holdfast_cluster::view::{Plain, Pod};
+use holdfast_crds::egress::{EgressReport, Selection};
+use holdfast_crds::report::{LIMIT, is_link_local};
+use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use self::pods::{Census, Pods};
+use crate::connections;
+use crate::model::action::ORPHAN_GRACE;
+use crate::model::care::Care;
+use crate::model::env::Env;
+use crate::model::outlet::{Outlet, OutletLayout, Outlets, Relay};
+
+/// Pods come and go all the time, and every agent hears of each write to a VipNode.
+const BETWEEN_COUNTS: Duration = Duration::from_secs(5);
+/// Multicast, broadcast and link-local addresses.
+const NEVER_OUTSIDE: [&str; 4] = ["224.0.0.0/3", "169.254.0.0/16", "ff00::/8", "fe80::/10"];
+
+/// What lets the next agent carry on with no API.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Remembered {
+    pub plans: Vec<VipAssignmentSpec>,
+    /// The pods' addresses that each selects.
+    pub members: BTreeMap<Address, BTreeSet<IpAddr>>,
+}
+
+impl Remembered {
+    pub fn is_empty(&self) -> bool {
+        self.plans.is_empty()
+    }
+}
+
+/// What other modules know of an address on this node.
+#[derive(Default)]
+pub struct Local {
+    pub holding: bool,
+    pub care: Care,
+    pub gateway: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct Egress {
+    /// Absent until they have been listed or recalled.
+    plans: Option<BTreeMap<Address, VipAssignmentSpec>>,
+    /// When each address is forgotten whose assignment someone has deleted.
+    orphans: Timers<Address>,
+    pods: Pods,
+    /// Absent while it is not known which pods are selected. The last agent's rules then stay as they are.
+    census: Option<Census>,
+    census_is_stale: bool,
+    is_dirty: bool,
+    outlets: Option<Outlets>,
+    next_count: Time,
+}
+
+impl Egress {
+    /// `is_same_boot`: the pods that were selected may still be there.
+    pub fn recall(&mut self, remembered: Remembered, is_same_boot: bool) {
+        self.plans = Some(remembered.plans.into_iter().map(|spec| (spec.address, spec)).collect());
+        let members = if is_same_boot { remembered.members } else { BTreeMap::new() };
+        self.census = Some(Census { members, ..Census::default() });
+        self.touch_pods();
+    }
+
+    pub fn remembered(&self) -> Remembered {
+        Remembered {
+            plans: self.plans.iter().flat_map(BTreeMap::values).cloned().collect(),
+            members: self.census.as_ref().map(|census| census.members.clone()).unwrap_or_default(),
+        }
+    }
+
+    fn selections(&self) -> impl Iterator<Item = (&VipAssignmentSpec, &Selection)> {
+        self.plans.iter().flat_map(BTreeMap::values).filter_map(|spec| Some((spec, spec.settings.egress.as_deref()?)))
+    }
+
+    pub fn needs_pods(&self) -> bool {
+        self.selections().next().is_some()
+    }
+
+    pub fn needs_namespaces(&self) -> bool {
+        self.pods.needs_namespaces
+    }
+
+    /// Something that the outlets depend on may have changed.
+    pub fn touch(&mut self) {
+        self.is_dirty |= self.needs_pods();
+    }
+
+    pub fn touch_address(&mut self, address: Address) {
+        self.is_dirty |= self.plans.as_ref().is_some_and(|plans| plans.contains_key(&address));
+    }
+
+    fn touch_pods(&mut self) {
+        self.census_is_stale = true;
+        self.is_dirty = true;
+        let needs_namespaces =
+            self.selections().any(|(_, selection)| PodMatcher::new(selection).needs_namespace_labels);
+        self.pods.keep(self.needs_pods(), needs_namespaces);
+    }
+
+    /// Returns whether a plan has changed.
+    pub fn observe_plans(&mut self, change: Change<VipAssignment>, now: Time) -> bool {
+        let mut changed = self.plans.is_none();
+        let plans = self.plans.get_or_insert_default();
+        let known: Vec<_> = plans.keys().map(|address| address.name()).collect();
+        for (name, assignment) in change.by_key(|assignment| assignment.name().to_owned(), known.into_iter()) {
+            let Some(address) = Address::from_name(&name) else { continue };
+            let Some(spec) = assignment.map(|assignment| assignment.spec).filter(|spec| spec.address == address) else {
+                // The operator puts back an assignment that is deleted in use. Its pods must not leave meanwhile.
+                if plans.contains_key(&address) {
+                    self.orphans.no_later_than(address, now + ORPHAN_GRACE);
+                }
+                continue;
+            };
+            self.orphans.cancel(&address);
+            changed |= if spec.freed || spec.settings.egress.is_none() {
+                plans.remove(&address).is_some()
+            } else {
+                plans.insert(address, spec.clone()) != Some(spec)
+            };
+        }
+        if changed {
+            self.next_count = Time::ZERO;
+            self.touch_pods();
+        }
+        changed
+    }
+
+    pub fn observe_pods(&mut self, change: Change<Pod>) {
+        self.pods.observe(change);
+        self.census_is_stale = true;
+        self.is_dirty = true;
+    }
+
+    pub fn observe_namespaces(&mut self, change: Change<Plain>) {
+        self.pods.observe_namespaces(change);
+        self.census_is_stale = true;
+        self.is_dirty = true;
+    }
+
+    pub fn poll_timeout(&self) -> Option<Time> {
+        self.orphans.next()
+    }
+
+    /// Returns the outlets if they have changed.
+    pub fn poll(&mut self, node: &str, env: &Env, local: impl Fn(Address) -> Local) -> Option<Outlets> {
+        while let Some(address) = self.orphans.pop_due(env.now) {
+            self.plans.as_mut()?.remove(&address);
+            self.touch_pods();
+        }
+        if !std::mem::take(&mut self.is_dirty) {
+            return None;
+        }
+        let mut ranked: Vec<_> =
+            self.plans.as_ref()?.values().filter_map(|spec| Some((spec, spec.settings.egress.as_deref()?))).collect();
+        ranked.sort_by_cached_key(|(spec, _)| spec.egress_rank());
+        if std::mem::take(&mut self.census_is_stale) {
+            let selections: Vec<_> = ranked.iter().map(|(spec, selection)| (spec.address, *selection)).collect();
+            self.census = self.pods.census(&selections).or(self.census.take());
+        }
+        let (census, mut outlets) = (self.census.as_ref()?, Outlets::default());
+        for (spec, selection) in ranked.into_iter().filter(|(_, selection)| !selection.by_cilium) {
+            let (address, Local { holding, care, gateway }) = (spec.address, local(spec.address));
+            outlets.members.extend(census.members.get(&address).map(|members| (address, members.clone())));
+            outlets.awaited.extend(census.awaited.get(&address));
+            outlets.held.extend(holding.then_some(address));
+            outlets.awaiting_copies.extend(care.awaits_copies.then_some(address));
+            outlets.layout.outlets.push(Outlet {
+                address,
+                tag: selection.tag,
+                destinations: selection.destinations.clone(),
+                excluded: selection.excluded_destinations.clone(),
+                ports: selection.ports.clone(),
+                source_ports: selection.source_ports.clone(),
+                relay: relay(spec, env).filter(|_| selection.tag != 0),
+                is_named: spec.named().any(|named| named == node),
+                gateway,
+                passage: care.passage,
+            });
+        }
+        if !outlets.layout.outlets.is_empty() {
+            outlets.known.clone_from(&census.known);
+            survey(&mut outlets.layout, env);
+        }
+        (self.outlets.as_ref() != Some(&outlets)).then(|| self.outlets.insert(outlets).clone())
+    }
+
+    pub fn has_counted(&self) -> bool {
+        self.census.as_ref().is_some_and(|census| census.is_fresh)
+    }
+
+    /// Brings the node's report up to date. `kernel_error`: why the kernel refuses the rules.
+    pub fn report(&mut self, reports: &mut Vec<EgressReport>, kernel_error: Option<&String>, now: Time) {
+        let Some(census) = self.census.as_ref().filter(|census| census.is_fresh) else { return };
+        let report = |(spec, _): (&VipAssignmentSpec, _)| {
+            let (address, outlets) = (spec.address, self.outlets.as_ref());
+            let outlet = outlets.and_then(|all| all.layout.outlets.iter().find(|outlet| outlet.address == address));
+            let pods = census.counts.get(&address).copied().unwrap_or_default();
+            let error = match (outlet, kernel_error) {
+                (Some(_), Some(error)) => Some(format!(
+                    "the kernel refuses the rules for egress ({error}), so pods leave with the node's address: load the modules that docs/install.md lists"
+                )),
+                (Some(Outlet { relay: None, tag: 1.., .. }), _)
+                    if pods > 0 && outlets.is_some_and(|all| !all.held.contains(&address)) =>
+                {
+                    Some(format!(
+                        "the selected pods' traffic is dropped, because the node has no {} address on the holder's link: give it one, or run the pods elsewhere",
+                        address.family()
+                    ))
+                }
+                _ => None,
+            };
+            EgressReport { address, pods, overridden_by: census.overridden_by.get(&address).copied(), error }
+        };
+        let new: Vec<_> = self.selections().map(report).take(LIMIT).collect();
+        let is_only_a_count =
+            |(old, new): (&EgressReport, &EgressReport)| *old == EgressReport { pods: old.pods, ..new.clone() };
+        let can_wait =
+            new.len() == reports.len() && reports.iter().zip(&new).all(is_only_a_count) && now < self.next_count;
+        if new != *reports && !can_wait {
+            *reports = new;
+            self.next_count = now + BETWEEN_COUNTS;
+        }
+    }
+}
+
+/// With BGP nobody answers ARP for the address, so the plan has to say which node has it.
+fn relay(spec: &VipAssignmentSpec, env: &Env) -> Option<Relay> {
+    let (link, next_hop) = if spec.settings.announcers().layer2 {
+        (env.network.serving_link(spec.address, spec.settings.interface.as_deref())?, spec.address.0)
+    } else {
+        connections::hop_to(spec, spec.holder.as_ref()?, env).map(|hop| (hop.link, hop.ip))?
+    };
+    Some(Relay { link, next_hop, source: env.source(link, next_hop).filter(|ip| !is_link_local(*ip))? })
+}
+
+fn survey(layout: &mut OutletLayout, env: &Env) {
+    layout.node_ips = env.peer_nodes.addresses();
+    layout.node_macs = env.peer_nodes.all_links().flat_map(|link| link.macs()).collect();
+    layout.outward = env.outward_links();
+    layout.uplinks = &layout.outward - &env.network.tunnels;
+    let to_pods =
+        env.network.remote_routes.iter().filter(|route| route.via.is_none_or(|via| layout.node_ips.contains(&via)));
+    let hosts =
+        layout.node_ips.iter().copied().chain(env.api_servers.iter().map(|server| server.ip())).map(IpNet::from);
+    let inside =
+        hosts.chain(to_pods.map(|route| route.to)).chain(NEVER_OUTSIDE.iter().filter_map(|net| net.parse().ok()));
+    layout.inside = IpNet::aggregate(&inside.collect());
+}
+
+#[cfg(test)]
+mod tests;
