@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::access::{Access, path};
 use crate::output::{Format, Verdict, table};
 use crate::snapshot::{Scheduling, Snapshot};
-use crate::status::AddressRow;
+use crate::status::{AddressRow, DrainRow};
 
 #[derive(Serialize)]
 struct Explanation {
@@ -129,6 +129,13 @@ fn text(explanation: &Explanation, home: &str) -> Result<String, std::fmt::Error
             row.pool,
             if row.owners.is_empty() { "nobody".into() } else { row.owners.join(", ") }
         )?;
+        if let Some(pods) = row.selected_pods {
+            writeln!(text, "Pods that leave with it: {pods}")?;
+        }
+        for DrainRow { node, flows, until } in &row.draining {
+            let flows = flows.map_or("its".into(), |flows| flows.to_string());
+            writeln!(text, "{node} still serves {flows} connections, until {until} at the latest.")?;
+        }
         if let Some(event) = history {
             writeln!(text, "Last event: {event}")?;
         }
@@ -195,6 +202,12 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
     {
         return explain_node(&snapshot, format, node);
     }
+    if let Some(pod) =
+        ["pod/", "pods/", "po/"].iter().find_map(|kind| subject.strip_prefix(kind)).filter(|_| !is_service(subject))
+    {
+        let (namespace, name) = pod.split_once('/').unwrap_or((&access.namespace, pod));
+        return crate::explain_pod::run(access, format, namespace, name).await;
+    }
     let operator_running = snapshot.leases.has_operator;
     let (mut explanation, assignments) = if let Ok(address) = crate::address(subject) {
         let found = snapshot
@@ -206,7 +219,7 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
         let key = format!("{namespace}/{name}");
         let service = snapshot.services.iter().find(|service| service.key() == key);
         let service = service.with_context(|| {
-            format!("{key} is neither an address nor a Service of type LoadBalancer. For a node, write node/NAME")
+            format!("{key} is neither an address nor a Service of type LoadBalancer. For a node write node/NAME, and for a pod pod/NAME")
         })?;
         let (ready, summary) = summarise(access, &snapshot, service).await;
         let owned = snapshot.assignments.iter().filter(|found| found.spec.services().contains(&key)).collect();

@@ -4,6 +4,7 @@ mod access;
 mod complete;
 mod doctor;
 mod explain;
+mod explain_pod;
 mod handover;
 mod import;
 mod leases;
@@ -64,9 +65,9 @@ enum Command {
         #[arg(short, long)]
         watch: bool,
     },
-    /// Say why an address is where it is or why a Service waits, and show the last moves
+    /// Say why an address is where it is or why a Service waits, and show the last moves. For a pod, say which address it leaves with
     Explain {
-        /// An address, a Service as NAME, service/NAME or NAMESPACE/NAME, or a node as node/NAME
+        /// An address, a Service as NAME, service/NAME or NAMESPACE/NAME, a node as node/NAME, or a pod as pod/NAME
         subject: String,
     },
     /// Move an address to a node, with any that must stay beside it

@@ -38,11 +38,13 @@ pub struct AddressRow {
     pub standbys: Vec<String>,
     pub ready: bool,
     pub reason: String,
-    /// It is an egress address that no policy uses.
+    /// It is an egress address that no pod or policy uses.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unused: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub draining: Vec<DrainRow>,
+    #[serde(rename = "selectedPods", skip_serializing_if = "Option::is_none")]
+    pub selected_pods: Option<u32>,
 }
 
 /// A former holder that still serves connections.
@@ -76,6 +78,7 @@ impl AddressRow {
         };
         Self {
             draining: spec.draining.iter().map(drain_row).collect(),
+            selected_pods: assignment.status.as_ref().and_then(|status| status.selected_pods),
             address: spec.address,
             pool: spec.pool,
             purpose: spec.purpose,
@@ -119,7 +122,7 @@ fn text(pools: &[PoolRow], addresses: &[AddressRow], services: &[ServiceRow], ha
             row.address.to_string(),
             row.pool.clone(),
             format!("{:?}", row.purpose),
-            row.owners.join(","),
+            row.owners.join(",") + &row.selected_pods.map(|pods| format!(" (pods: {pods})")).unwrap_or_default(),
             holder,
             row.standbys.join(","),
             if row.ready && row.unused { Reason::Unused.to_string() } else { row.reason.clone() },

@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use holdfast_cluster::call::{Call, Kind, Verb};
 use holdfast_cluster::change::Object;
+use holdfast_cluster::view::Policy;
 use holdfast_cluster::view::{Plain, Service};
 use holdfast_crds::condition::READY;
 use holdfast_crds::names::{self, ACCEPTED_CONDITION, NAMESPACE, SERVICE_CONDITION};
 use holdfast_crds::{Address, Reason, VipAssignment, condition};
+use holdfast_operator::cache::policies;
 use kube::api::ListParams;
 use serde_json::{Map, Value, json};
 
@@ -68,6 +70,11 @@ async fn release(access: &Access) -> anyhow::Result<Vec<String>> {
     // Routers drop a node's routes at once when its peer is deleted, and only later when its agent stops.
     for kind in [Kind::Assignment, Kind::Peer] {
         access.delete(&path(kind)).await?;
+    }
+    for policy in
+        access.list::<Policy>(&path(Kind::CiliumPolicy)).await?.iter().filter(|policy| policies::is_own(policy))
+    {
+        access.delete(&format!("{}/{}", path(Kind::CiliumPolicy), policy.name())).await?;
     }
     tokio::time::sleep(KERNEL_FOLLOWS).await;
     Ok(silent)

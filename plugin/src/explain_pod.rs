@@ -1,0 +1,131 @@
+//! `explain pod/NAME`: the addresses that a pod leaves with, and why.
+
+use anyhow::Context;
+use holdfast_cluster::selector::PodMatcher;
+use holdfast_cluster::view::{Labels, Plain, Pod};
+use holdfast_crds::condition::ENFORCED;
+use holdfast_crds::egress::Selection;
+use holdfast_crds::{Address, Family, VipAssignment};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::access::Access;
+use crate::output::{Format, Verdict, table};
+use crate::snapshot;
+
+#[derive(Serialize)]
+struct Row {
+    address: Address,
+    pool: String,
+    owners: Vec<String>,
+    selected: bool,
+    /// The traffic that it takes, or why it takes none.
+    why: String,
+    /// What is wrong with an address that selects the pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    problem: Option<String>,
+}
+
+fn list(items: &[impl ToString]) -> String {
+    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+}
+
+fn traffic(selection: &Selection) -> String {
+    let is_everything = selection.destinations.iter().any(|net| net.prefix_len() == 0);
+    let mut text = format!(
+        "to {}",
+        if is_everything { "everything outside the cluster".into() } else { list(&selection.destinations) }
+    );
+    for (what, items) in [
+        ("except", list(&selection.excluded_destinations)),
+        ("on", list(&selection.ports)),
+        ("from", list(&selection.source_ports)),
+    ] {
+        if !items.is_empty() {
+            text += &format!(" {what} {items}");
+        }
+    }
+    text
+}
+
+fn objection(pod: &Pod, namespace: &Labels, address: Address, selection: &Selection) -> Option<String> {
+    let matcher = PodMatcher::new(selection);
+    let has_family = pod.ips().next().is_none() || pod.ips().any(|ip| Family::of(ip) == address.family());
+    match () {
+        _ if pod.spec.host_network => Some("the pod uses its node's network".into()),
+        _ if pod.has_ended() => Some("the pod has ended".into()),
+        _ if !matcher.matches_namespace(namespace) => {
+            Some("its namespaceSelector does not match the pod's namespace".into())
+        }
+        _ if !matcher.matches_pod(&pod.metadata.labels) => {
+            Some("its podSelector does not match the pod's labels".into())
+        }
+        _ => (!has_family).then(|| format!("the pod has no {} address", address.family())),
+    }
+}
+
+/// The addresses that select pods, in the order in which they win.
+fn rows(pod: &Pod, namespace: &Labels, mut assignments: Vec<VipAssignment>) -> Vec<Row> {
+    assignments.sort_by_cached_key(|found| found.spec.egress_rank());
+    let (mut rows, mut earlier) = (Vec::new(), Vec::<(Address, &Selection)>::new());
+    for found in assignments.iter().filter(|found| !found.spec.freed) {
+        let (Some(selection), address) = (found.spec.settings.egress.as_deref(), found.spec.address) else { continue };
+        let objection = objection(pod, namespace, address, selection);
+        let selected = objection.is_none();
+        let mut why = objection.unwrap_or_else(|| traffic(selection));
+        if let Some((first, _)) = earlier.iter().find(|(_, first)| selected && first.overlaps(selection)) {
+            why += &format!(", unless {first} takes it first");
+        }
+        earlier.extend(selected.then_some((address, selection)));
+        let failing =
+            found.readiness().into_iter().chain(found.condition(ENFORCED).cloned()).find(|said| !said.is_true());
+        let problem = failing.filter(|_| selected).map(|said| format!("{} ({})", said.message, said.reason));
+        rows.push(Row {
+            address,
+            pool: found.spec.pool.clone(),
+            owners: found.spec.owners.clone(),
+            selected,
+            why,
+            problem,
+        });
+    }
+    rows
+}
+
+pub async fn run(access: &Access, format: Format, namespace: &str, name: &str) -> anyhow::Result<Verdict> {
+    let pod = access.get(&format!("/api/v1/namespaces/{namespace}/pods/{name}")).await?;
+    let pod: Pod =
+        serde_json::from_value(pod.with_context(|| format!("there is no pod {name} in namespace {namespace}"))?)?;
+    let home = access
+        .get(&format!("/api/v1/namespaces/{namespace}"))
+        .await?
+        .with_context(|| format!("there is no namespace {namespace}"))?;
+    let rows =
+        rows(&pod, &serde_json::from_value::<Plain>(home)?.metadata.labels, snapshot::assignments(access).await?);
+    let text = || {
+        let sources: Vec<_> = rows.iter().filter(|row| row.selected).map(|row| row.address).collect();
+        let mut text = match sources[..] {
+            [] => format!(
+                "No egress entry selects pod {namespace}/{name}, so its CNI decides which address it leaves with.\n"
+            ),
+            _ => format!("Pod {namespace}/{name} leaves with {}.\n", list(&sources)),
+        };
+        let line = |row: &Row| {
+            [
+                row.address.to_string(),
+                row.pool.clone(),
+                row.owners.join(","),
+                format!("{}: {}", if row.selected { "yes" } else { "no" }, row.why),
+            ]
+        };
+        if !rows.is_empty() {
+            text += &table(["ADDRESS", "POOL", "OWNER", "SELECTED"], rows.iter().map(line));
+        }
+        for row in &rows {
+            text.extend(row.problem.as_ref().map(|problem| format!("{}: {problem}\n", row.address)));
+        }
+        text
+    };
+    format.show(&json!({"pod": format!("{namespace}/{name}"), "node": pod.spec.node_name, "egress": rows}), text)?;
+    Ok(Verdict::of(rows.iter().all(|row| row.problem.is_none())))
+}
