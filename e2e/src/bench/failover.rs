@@ -19,7 +19,7 @@ use crate::lab::{API_SERVER, Lab, POOL, Setup, V4};
 
 pub const KEEPALIVEDS: &str = "192.0.2.200";
 /// Cuts that are mended sooner are those of a flapping link, on which failover is damped.
-const REAL_FAILURE: Duration = millis(1200);
+pub const REAL_FAILURE: Duration = millis(1200);
 
 /// `after` gets the node that was cut off and when, before its cable is mended.
 fn outages(lab: &Lab, address: &str, rest: Duration, mut after: impl FnMut(&str, Instant)) -> Times {

@@ -4,6 +4,7 @@ mod api;
 mod bgp;
 mod cilium;
 mod connections;
+mod egress;
 mod failover;
 mod scale;
 mod strangers;
@@ -19,13 +20,15 @@ use crate::lab::frames::Tap;
 use crate::lab::net::{CLIENT, LAN};
 use crate::lab::wait;
 
-pub const PARTS: [(&str, fn()); 19] = [
+pub const PARTS: [(&str, fn()); 21] = [
     ("failover", failover::beside_keepalived),
     ("many", failover::many_addresses),
     ("move", connections::planned_move),
     ("crash", connections::crash),
     ("conntrackd", connections::beside_conntrackd),
     ("replication", connections::cost),
+    ("egress", egress::failover),
+    ("egress-scale", egress::at_scale),
     ("api", api::server_dies),
     ("strangers", strangers::flood_and_takeover),
     ("bgp", bgp::beside_bird),

@@ -6,6 +6,7 @@ pub mod api;
 pub mod api_connection;
 pub mod cilium;
 mod control;
+pub mod egress;
 pub mod fabric;
 pub mod frames;
 pub mod guest;

@@ -9,6 +9,7 @@ use holdfast_cluster::view::Plain;
 use holdfast_cluster::watch::Scope;
 use holdfast_e2e::lab::api::{label_of, name_of};
 use holdfast_e2e::lab::cilium::{CiliumLab, OUTSIDE, Settings, outside, policy};
+use holdfast_e2e::lab::egress::SELECTOR;
 use holdfast_e2e::lab::net::{self, CLIENT, DMZ, LAN, ROUTER};
 use holdfast_e2e::lab::traffic::{self, Traffic};
 use holdfast_e2e::lab::wait::{self, millis, seconds, throughout, until};
@@ -362,5 +363,40 @@ fn a_policy_written_for_kube_vip_works_and_stale_copies_of_its_label_go() {
             }
         }
         await_policies(&cluster, vip, &["True"]);
+    });
+}
+
+#[test]
+fn for_an_entry_with_a_selector_the_operator_writes_repairs_and_deletes_the_policy() {
+    scenario(|| {
+        let cluster = CiliumLab::start(FLAVOUR, Settings::default());
+        let (lab, name) = (&cluster.lab, format!("holdfast-{EGRESS}"));
+        let entry = |fields: &str| format!("egress: [{{name: payments, address: {EGRESS}, {fields}}}]");
+        let namespace = "namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: default}}";
+        lab.apply_pool("out", &entry(&format!("{SELECTOR}, {namespace}, destinations: [{}]", OUTSIDE[0])));
+        outside::await_source(&NODES, EGRESS);
+        await_policies(&cluster, EGRESS, &["True"]);
+        until("the status counts the pods", || lab.api.assignment(EGRESS)["status"]["selectedPods"] == 3);
+        for node in NODES {
+            until("Cilium alone carries it", || !net::shell(node, "nft list tables").contains("holdfast-egress"));
+            assert_other_pods_leave_as(node, LAN.ips(node)[0]);
+        }
+
+        let written = lab.api.get(Kind::CiliumPolicy, &name)["spec"].clone();
+        lab.edit(
+            Kind::CiliumPolicy,
+            &name,
+            "spec: {destinationCIDRs: [198.18.0.0/24], egressGateway: {nodeSelector: {matchLabels: {a: b}}}}",
+        );
+        until("it is repaired", || lab.api.get(Kind::CiliumPolicy, &name)["spec"] == written);
+        outside::await_source(&NODES, EGRESS);
+        outside::forget();
+        let holder = lab.settled(&[EGRESS]);
+        cluster.cut(&holder);
+        outside::await_source(&NODES.into_iter().filter(|node| *node != holder).collect::<Vec<_>>(), EGRESS);
+        assert_only_source(EGRESS);
+
+        lab.apply_pool("out", &entry(""));
+        until("it is deleted", || lab.api.get(Kind::CiliumPolicy, &name).is_null());
     });
 }

@@ -12,6 +12,7 @@ mod control_plane;
 mod cures;
 mod distributions;
 mod egress;
+mod egress_pods;
 mod examples;
 mod faults;
 mod history;

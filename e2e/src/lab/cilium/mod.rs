@@ -24,8 +24,8 @@ use crate::lab::{pods, tools, wait};
 pub const CILIUM: &str = "cilium";
 /// The subnets of the outside host, as a policy's `destinationCIDRs`.
 pub const OUTSIDE: [&str; 2] = ["203.0.113.0/24", "2001:db8:3::/64"];
-const SELECTED_APP: &str = "payments";
-const OTHER_APP: &str = "other";
+pub const SELECTED_APP: &str = "payments";
+pub const OTHER_APP: &str = "other";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Flavour {
@@ -150,14 +150,10 @@ impl CiliumLab {
 
     /// Does what a kubelet would.
     fn create_pod(&self, node: &str, name: &str, app: &str) -> [IpAddr; 2] {
-        let metadata = json!({"name": name, "labels": {"app": app}});
-        let spec = json!({"nodeName": node, "containers": [{"name": "main", "image": "none"}]});
-        self.lab.api.apply(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}).to_string());
+        self.lab.schedule_pod(node, name, app);
         net::add_host(name);
         let ips = self.cni.wire_pod(&self.lab, node, name);
-        let pod_ips = ips.map(|ip| json!({"ip": ip}));
-        let status = json!({"phase": "Running", "hostIP": LAN.ips(node)[0], "podIP": ips[0], "podIPs": pod_ips});
-        self.lab.api.kubectl(&format!("patch pod {name} --subresource=status -p '{}'", json!({"status": status})));
+        self.lab.report_pod(node, name, &ips);
         ips
     }
 

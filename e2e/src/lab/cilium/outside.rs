@@ -13,7 +13,7 @@ use crate::lab::{pods, wait};
 const SELECTED_PORT: u16 = traffic::PORT;
 const OTHER_PORT: u16 = 81;
 
-pub(super) fn start() {
+pub fn start() {
     let mut table = String::new();
     let mut rules = String::new();
     for port in [SELECTED_PORT, OTHER_PORT] {

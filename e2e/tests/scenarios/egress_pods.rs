@@ -1,0 +1,255 @@
+//! Selected pods leave with an egress address, with no help from the CNI.
+
+use std::collections::BTreeSet;
+
+use holdfast_e2e::lab::cilium::{OTHER_APP, SELECTED_APP, other_pod, outside, selected_pod};
+use holdfast_e2e::lab::egress::{EGRESS, SELECTOR, entries, wire_pod};
+use holdfast_e2e::lab::herd::Member;
+
+use crate::prelude::*;
+
+const NODES: [&str; 3] = ["n1", "n2", "n3"];
+
+fn source(pod: &str, like: &str) -> Option<String> {
+    traffic::ask(pod, &outside::address(like), traffic::PORT).map(|answer| answer.client)
+}
+
+fn connections(nodes: &[&str]) -> Herd {
+    let far = EGRESS.map(outside::address);
+    Herd(
+        nodes
+            .iter()
+            .flat_map(|node| Herd::open(&selected_pod(node), &[&far[0], &far[1]], traffic::PORT, 2).0)
+            .collect(),
+    )
+}
+
+fn streams(nodes: &[&str]) -> Vec<Traffic> {
+    nodes.iter().flat_map(|node| EGRESS.map(|address| outside::stream(node, address, millis(10)))).collect()
+}
+
+#[track_caller]
+fn assert_no_other_source() {
+    assert_eq!(outside::sources_of_selected_pods(), BTreeSet::from(EGRESS.map(String::from)));
+}
+
+fn move_both(lab: &Lab, node: &str) {
+    for address in EGRESS {
+        lab.move_to(&[address], node);
+    }
+}
+
+fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, fabric: Fabric) {
+    let lab = Lab::with_pods(Setup { proxy: Some(proxy), ..Setup::default() }, fabric);
+    lab.serve_web_from(&["n3"], "", "");
+    let cluster_ip = text(&lab.api.get(Kind::Service, "web")["spec"]["clusterIP"]);
+    pods::serve("n3", "n3", traffic::at("::", 2222));
+    let inside = || {
+        let [pod, node] = [pods::own("n3"), LAN.ips("n3").map(|ip| ip.to_string())];
+        let targets = [
+            (&pod[0], pods::PORT),
+            (&pod[1], pods::PORT),
+            (&node[0], 2222),
+            (&node[1], 2222),
+            (&cluster_ip, 80),
+            (&V4.into(), 80),
+        ];
+        ["n1", "n2"].map(|node| targets.map(|(to, port)| traffic::ask(&selected_pod(node), to, port).expect(to)))
+    };
+    let before = inside();
+    lab.send_out_by("n1", "");
+    assert_eq!(inside(), before, "traffic to pods, nodes and Services is untouched");
+    for node in NODES {
+        assert_eq!(
+            EGRESS.map(|like| outside::source_of_other_pod(node, like).unwrap()),
+            LAN.ips(node).map(|ip| ip.to_string())
+        );
+    }
+    until("the status counts them", || {
+        EGRESS.iter().all(|address| lab.api.assignment(address)["status"]["selectedPods"] == 3)
+    });
+    lab.await_holdfast("doctor", 0, &[]);
+    let mut large = net::on(&selected_pod("n2"), || Member::open(outside::server(EGRESS[0]))).unwrap();
+    large.fetch(20_000).unwrap();
+    for far in EGRESS.map(outside::address) {
+        // The first IPv6 reply is too big for the pod's link, and the error about that has to find its way back.
+        net::shell(&selected_pod("n2"), &format!("ping -c 2 -i 0.5 -W 2 -s 3000 {far}"));
+    }
+
+    // Another host of the LAN sends through the holder as a node would.
+    let tag = lab.api.assignment(EGRESS[0])["spec"]["settings"]["egress"]["tag"].as_u64().unwrap();
+    net::ip(CLIENT, &format!("route add 203.0.113.0/24 via {} hoplimit {}", EGRESS[0], 128 + tag));
+    assert_ne!(
+        traffic::ask(CLIENT, &outside::address(EGRESS[0]), 81).map(|answer| answer.client).as_deref(),
+        Some(EGRESS[0])
+    );
+
+    outside::forget();
+    let (streams, mut old, busy) = (streams(&["n1", "n2"]), connections(&NODES), connections(&NODES).keep_busy());
+    move_both(&lab, "n2");
+    old.assert_alive();
+    let mut newer = connections(&NODES);
+    for node in NODES {
+        assert!(
+            net::shell(node, "nft list ruleset").contains("holdfast-egress"),
+            "an administrator can list the rules"
+        );
+    }
+    move_both(&lab, "n3");
+    old.assert_alive();
+    newer.assert_alive();
+    busy.assert_alive();
+    streams.iter().for_each(Traffic::await_answers);
+
+    lab.run.kill(SWITCH, API_SERVER);
+    for node in NODES {
+        lab.run.kill(node, AGENT);
+        streams.iter().for_each(Traffic::await_answers);
+        lab.run.start(node, AGENT);
+    }
+    // A network manager does this when it starts.
+    net::ip("n1", "rule delete priority 32699");
+    for node in NODES {
+        until("it serves again", || lab.monitor(node, AGENT, "/healthz").is_some());
+    }
+    old.assert_alive();
+    lab.crash("n3");
+    streams.iter().for_each(Traffic::await_answers);
+    for address in EGRESS {
+        outside::await_source(&["n1", "n2"], address);
+    }
+    assert_no_other_source();
+}
+
+#[test]
+fn over_an_overlay_pods_leave_with_the_address_through_every_fault() {
+    scenario(|| pods_leave_with_the_address_through_every_fault("nftables", Fabric::Overlay));
+}
+
+#[test]
+fn over_routed_links_pods_leave_with_the_address_through_every_fault() {
+    scenario(|| pods_leave_with_the_address_through_every_fault("iptables", Fabric::Routed));
+}
+
+#[test]
+fn a_new_pod_never_leaves_with_another_source_a_reused_ip_inherits_nothing_and_replicated_connections_survive() {
+    scenario(|| {
+        let lab = Lab::with_pods(Setup::default(), Fabric::Overlay);
+        lab.send_out_by("n1", "connections: {replicate: true}");
+        outside::forget();
+        for node in ["n1", "n2"] {
+            let name = format!("new-{node}");
+            lab.schedule_pod(node, &name, SELECTED_APP);
+            until("the agent has heard of it", || {
+                net::shell(node, "nft list set ip holdfast-egress awaited").contains(EGRESS[0])
+            });
+            // kubelet reports a pod's IP only after it has started its containers.
+            let ips = wire_pod(node, &name, 12);
+            assert_eq!(EGRESS.map(|like| source(&name, like)), [None, None]);
+            assert!(outside::source_of_other_pod(node, EGRESS[0]).is_some());
+            lab.report_pod(node, &name, &ips);
+            for address in EGRESS {
+                until("it leaves with the address", || source(&name, address).as_deref() == Some(address));
+            }
+        }
+        assert_no_other_source();
+        for node in ["n1", "n2"] {
+            let name = format!("new-{node}");
+            let socket = traffic::udp_socket(&name, EGRESS[0].parse().unwrap());
+            socket.set_read_timeout(Some(millis(200))).unwrap();
+            let is_seen_at = |source: &str| {
+                let mut reply = [0; 128];
+                socket.send_to(b"?", outside::server(EGRESS[0])).unwrap();
+                socket.recv(&mut reply).is_ok_and(|length| reply[..length].ends_with(format!(" {source}\n").as_bytes()))
+            };
+            until("its flow has the address", || is_seen_at(EGRESS[0]));
+            lab.api.kubectl(&format!("delete pod {name} --force"));
+            lab.schedule_pod(node, &name, OTHER_APP);
+            lab.report_pod(node, &name, &[format!("10.244.{}.12", net::number(node)).parse().unwrap()]);
+            until("the same flow has the node's address", || is_seen_at(&LAN.ips(node)[0].to_string()));
+        }
+
+        let (mut idle, busy) = (connections(&["n2", "n3"]), connections(&["n2", "n3"]).keep_busy());
+        lab.await_copies(&EGRESS, 16);
+        lab.crash("n1");
+        idle.assert_alive();
+        busy.assert_alive();
+    });
+}
+
+#[test]
+fn entries_and_kube_vips_annotations_choose_traffic_in_a_stated_order_and_leave_nothing_behind() {
+    scenario(|| {
+        let lab = Lab::with_pods(Setup::default(), Fabric::Routed);
+        let (pod, far, own) = (selected_pod("n2"), outside::address(EGRESS[0]), LAN.ips("n2")[0].to_string());
+        pods::serve(CLIENT, CLIENT, traffic::at("::", 80));
+        let client = LAN.ips(CLIENT)[0].to_string();
+        let await_sources = |pod: &str, expected: [&str; 3]| {
+            until(&format!("{pod} is seen at {expected:?}"), || {
+                [(&far, 80), (&far, 81), (&client, 80)]
+                    .map(|(to, port)| traffic::ask(pod, to, port).map(|answer| answer.client).unwrap_or_default())
+                    == expected
+            });
+        };
+        let narrow = format!(
+            "{{name: a, address: 192.0.2.52, {SELECTOR}, destinations: [203.0.113.0/24], ports: [{{port: 80}}]}}"
+        );
+        let wide = |more: &str| {
+            format!("{{name: b, address: {}, namespaceSelector: {{matchLabels: {{team: pay}}}}, {more}}}", EGRESS[0])
+        };
+        lab.apply_pool("out", &format!("egress: [{narrow}, {}]", wide("")));
+        await_sources(&pod, ["192.0.2.52", &own, &own]);
+        lab.await_condition(Kind::Assignment, EGRESS[0], "InUse", &["False Unused", "correct the selectors"]);
+        lab.api.kubectl("label namespace default team=pay");
+        await_sources(&pod, ["192.0.2.52", EGRESS[0], EGRESS[0]]);
+        lab.await_condition(Kind::Assignment, EGRESS[0], "Enforced", &["False Overlap", "192.0.2.52"]);
+        lab.await_holdfast(
+            &format!("explain pod/{pod}"),
+            3,
+            &["leaves with 192.0.2.52, 192.0.2.51", "to 203.0.113.0/24 on 80/TCP", "unless 192.0.2.52"],
+        );
+        lab.await_holdfast(
+            &format!("explain pod/{}", other_pod("n2")),
+            3,
+            &["leaves with 192.0.2.51.", "no: its podSelector"],
+        );
+
+        lab.apply_pool("out", &format!("egress: [{}]", wide(&format!("excludedDestinations: [{client}]"))));
+        await_sources(&pod, [EGRESS[0], EGRESS[0], &own]);
+        lab.apply_pool("out", &format!("egress: [{}]", wide("destinations: [example.org]")));
+        lab.await_condition(Kind::Pool, "out", "Ready", &["False InvalidEntry", "example.org"]);
+        await_sources(&pod, [EGRESS[0], EGRESS[0], &own]);
+        let refused = lab.api.try_kubectl("apply -f -", &pool("bad", &entries("destinations: [203.0.113.0/24]")));
+        assert!(refused.errors.contains("need a namespaceSelector or a podSelector"), "{refused:?}");
+
+        let holder = lab.settled(&EGRESS[..1]);
+        net::shell(
+            &holder,
+            "iptables -P FORWARD DROP; iptables -A FORWARD -s 10.244.0.0/16 -j ACCEPT; iptables -A FORWARD -d 10.244.0.0/16 -j ACCEPT",
+        );
+        lab.await_condition(Kind::Assignment, EGRESS[0], "Ready", &["False HostSetting", &holder]);
+        net::shell(&holder, condition(&lab.api.assignment(EGRESS[0]), "Ready").split('`').nth(1).unwrap());
+        lab.await_condition(Kind::Assignment, EGRESS[0], "Ready", &["True"]);
+        outside::await_source(&NODES, EGRESS[0]);
+        net::shell(&holder, "iptables -P FORWARD ACCEPT");
+
+        lab.apply_pool("out", POOL);
+        let annotations = r#"kube-vip.io/egress: "true", kube-vip.io/egress-destination-ports: "tcp:80", kube-vip.io/egress-denied-networks: 192.0.2.0/24"#;
+        lab.create_service(
+            "web",
+            &format!("metadata: {{annotations: {{{annotations}}}}}, spec: {{selector: {{app: {SELECTED_APP}}}}}"),
+        );
+        await_sources(&pod, [V4, &own, &own]);
+        outside::await_source(&NODES, V4);
+        lab.await_proxies(&[V4]);
+        assert!(answerer(V4).is_some());
+        lab.api.kubectl("annotate service web kube-vip.io/egress-");
+        await_sources(&pod, [&own, &own, &own]);
+        for node in NODES {
+            until("no rule and no route is left", || {
+                let state = net::shell(node, "nft list tables; ip rule; ip -6 rule; ip route show table all");
+                !state.contains("holdfast-egress") && !state.contains("32699") && !state.contains("proto 72")
+            });
+        }
+    });
+}
