@@ -16,6 +16,7 @@ fn every_example_applies_and_its_services_and_egress_are_served() {
             "docs/services.md",
             "docs/connections.md",
             "docs/egress.md",
+            "docs/cilium.md",
             "docs/failover.md",
             "docs/bgp.md",
             "docs/control-plane.md",

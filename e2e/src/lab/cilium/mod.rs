@@ -40,7 +40,7 @@ pub struct Settings {
     /// Pods' traffic is routed between nodes, and not tunnelled. The stand-in always routes it.
     pub native_routing: bool,
     pub host_firewall: bool,
-    /// Cilium leaves Holdfast's labels out of its node's identity, as docs/egress.md recommends.
+    /// Cilium leaves Holdfast's labels out of its node's identity, as docs/cilium.md recommends.
     pub ignores_our_labels: bool,
     /// As in the lab's [`Setup`].
     pub control_plane: bool,
@@ -209,7 +209,7 @@ impl CiliumLab {
         self.lab.api.must(crate::lab::service(name, changes));
     }
 
-    /// Applies the policy that docs/egress.md recommends for an IPv4 address.
+    /// Applies the policy that docs/cilium.md recommends for an IPv4 address.
     pub fn follow(&self, address: &str) {
         let selector = json!({"matchLabels": {crate::lab::api::label_of(address): "true"}});
         self.lab.api.apply(&policy("out", &OUTSIDE[..1], json!({"nodeSelector": selector, "egressIP": address})));
