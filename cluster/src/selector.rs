@@ -11,15 +11,27 @@ pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
 
 /// An absent selector matches everything, and one that is not valid matches nothing.
 #[derive(Clone)]
-pub struct Matcher(Option<Selector>);
+pub struct Matcher {
+    required: Option<Selector>,
+    /// If there are any, one of them must match too.
+    alternatives: Vec<Option<Selector>>,
+}
 
 impl Matcher {
     pub fn new(selector: Option<&LabelSelector>) -> Self {
-        Self(Selector::try_from(selector.cloned().unwrap_or_default()).ok())
+        Self::with_any(selector, &[])
+    }
+
+    pub fn with_any(selector: Option<&LabelSelector>, alternatives: &[LabelSelector]) -> Self {
+        Self {
+            required: Selector::try_from(selector.cloned().unwrap_or_default()).ok(),
+            alternatives: alternatives.iter().map(|selector| Selector::try_from(selector.clone()).ok()).collect(),
+        }
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.as_ref().is_some_and(|selector| selector.matches(labels))
+        let fits = |selector: &Option<Selector>| selector.as_ref().is_some_and(|selector| selector.matches(labels));
+        fits(&self.required) && (self.alternatives.is_empty() || self.alternatives.iter().any(fits))
     }
 }
 
@@ -56,5 +68,30 @@ impl PodMatcher {
 
     pub fn matches_namespace(&self, labels: &Labels) -> bool {
         self.namespaces.matches(labels)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn the_one_selector_and_any_of_the_list_must_match() {
+        let has = |key: &str| json!({"matchLabels": {key: ""}});
+        let broken = json!({"matchExpressions": [{"key": "a", "operator": "Near"}]});
+        for (one, list, expected) in [
+            (json!(null), json!([]), true),
+            (json!(null), json!([has("x"), has("a")]), true),
+            (json!(null), json!([has("x"), has("y")]), false),
+            (json!(null), json!([broken]), false),
+            (has("x"), json!([has("a")]), false),
+            (has("a"), json!([broken, has("a")]), true),
+        ] {
+            let (selector, alternatives): (Option<_>, Vec<_>) = from_value(json!([one, list])).unwrap();
+            let matcher = Matcher::with_any(selector.as_ref(), &alternatives);
+            assert_eq!(matcher.matches(&[("a".into(), String::new())].into()), expected, "{one} {list}");
+        }
     }
 }

@@ -40,17 +40,23 @@ spec:
             description: "A router to which nodes announce the addresses of pools with `mode: BGP`."
             properties:
               address:
-                description: The router's address.
+                default: "fe80::"
+                description: "The router's address. Default: `fe80::`, which stands for whichever router is at the other end of `interface`."
                 maxLength: 45
                 type: string
                 x-kubernetes-validations:
                 - message: must be an IPv4 or IPv6 address
                   rule: isIP(self)
+              anyExternalAsn:
+                description: "Accept whichever AS number the router has, apart from `localAsn`. Default: false."
+                nullable: true
+                type: boolean
               asn:
-                description: The router's AS number.
+                default: 0
+                description: The router's AS number. Leave it out with `anyExternalAsn`.
                 format: int64
                 maximum: 4294967294.0
-                minimum: 1.0
+                minimum: 0.0
                 type: integer
               bfd:
                 description: >-
@@ -94,6 +100,12 @@ spec:
                 maxLength: 12
                 nullable: true
                 pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                type: string
+              interface:
+                description: The link through which the router is reached. A link-local address needs it.
+                maxLength: 15
+                minLength: 1
+                nullable: true
                 type: string
               localAsn:
                 description: The nodes' AS number. If it equals `asn`, the peering is iBGP.
@@ -149,6 +161,56 @@ spec:
                       requirements are ANDed.
                     type: object
                 type: object
+              nodeSelectors:
+                description: A node must also match one of these, if there are any. At most 32.
+                items:
+                  description: >-
+                    A label selector is a label query over a set of resources. The result of
+                    matchLabels and matchExpressions are ANDed. An empty label selector matches all
+                    objects. A null label selector matches no objects.
+                  properties:
+                    matchExpressions:
+                      description: >-
+                        matchExpressions is a list of label selector requirements. The requirements are
+                        ANDed.
+                      items:
+                        description: >-
+                          A label selector requirement is a selector that contains values, a key, and an
+                          operator that relates the key and values.
+                        properties:
+                          key:
+                            description: key is the label key that the selector applies to.
+                            type: string
+                          operator:
+                            description: >-
+                              operator represents a key's relationship to a set of values. Valid operators
+                              are In, NotIn, Exists and DoesNotExist.
+                            type: string
+                          values:
+                            description: >-
+                              values is an array of string values. If the operator is In or NotIn, the values
+                              array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                              array must be empty. This array is replaced during a strategic merge patch.
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - key
+                        - operator
+                        type: object
+                      type: array
+                    matchLabels:
+                      additionalProperties:
+                        type: string
+                      description: >-
+                        matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                        matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                        "key", the operator is "In", and the values array contains only "value". The
+                        requirements are ANDed.
+                      type: object
+                  type: object
+                maxItems: 32
+                type: array
               passwordSecret:
                 description: A Secret in Holdfast's namespace whose key `password` is the TCP MD5 password.
                 maxLength: 253
@@ -179,9 +241,11 @@ spec:
                 x-kubernetes-validations:
                 - message: must be an IPv4 or IPv6 address
                   rule: isIP(self)
+              ttlSecurity:
+                description: "Send with a TTL of 255, and accept no other (RFC 5082). The router must do the same. Default: false."
+                nullable: true
+                type: boolean
             required:
-            - address
-            - asn
             - localAsn
             type: object
             x-kubernetes-validations:
@@ -193,6 +257,12 @@ spec:
               rule: "!has(self.holdTime) || (duration(self.holdTime) >= duration('3s') && duration(self.holdTime) <= duration('65535s'))"
             - message: gracefulRestart must be between 1s and 4095s
               rule: "!has(self.gracefulRestart) || (duration(self.gracefulRestart) >= duration('1s') && duration(self.gracefulRestart) <= duration('4095s'))"
+            - message: "give either asn, of at least 1, or anyExternalAsn: true"
+              rule: (self.asn > 0) != self.?anyExternalAsn.orValue(false)
+            - message: give the router's address, or the interface that leads to it
+              rule: has(self.interface) || self.address != 'fe80::'
+            - message: ttlSecurity accepts only a router on the link, so it cannot go with multihop
+              rule: "!(self.?ttlSecurity.orValue(false) && self.?multihop.orValue(false))"
           status:
             description: The sum of the nodes' reports. Each node's own is in its VipNode.
             nullable: true

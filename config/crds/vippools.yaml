@@ -49,6 +49,103 @@ spec:
                   type: string
                 maxItems: 1024
                 type: array
+              advertisements:
+                description: |-
+                  Several ways in which Services' addresses are told to routers. They replace the peers and attributes in `bgp`. With
+                  `mode: Layer2`, the holder advertises an address as well as answering for it. At most 16.
+                items:
+                  description: One of a pool's `advertisements`.
+                  properties:
+                    aggregationLength:
+                      description: "Announce the IPv4 prefix of this length around the address. Default: 32."
+                      format: int32
+                      maximum: 32.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                    aggregationLengthV6:
+                      description: "The same for IPv6. Default: 128."
+                      format: int32
+                      maximum: 128.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                    communities:
+                      description: >-
+                        As in `bgp`. A prefix that several advertisements give one peer has the
+                        communities of all of them.
+                      items:
+                        maxLength: 40
+                        type: string
+                      maxItems: 64
+                      type: array
+                    localPref:
+                      description: "The local preference, for iBGP peers. Default: 100."
+                      format: int64
+                      maximum: 4294967295.0
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    nodeSelectors:
+                      description: "Only nodes that match one of these advertise in this way. Default: every node."
+                      items:
+                        description: >-
+                          A label selector is a label query over a set of resources. The result of
+                          matchLabels and matchExpressions are ANDed. An empty label selector matches all
+                          objects. A null label selector matches no objects.
+                        properties:
+                          matchExpressions:
+                            description: >-
+                              matchExpressions is a list of label selector requirements. The requirements are
+                              ANDed.
+                            items:
+                              description: >-
+                                A label selector requirement is a selector that contains values, a key, and an
+                                operator that relates the key and values.
+                              properties:
+                                key:
+                                  description: key is the label key that the selector applies to.
+                                  type: string
+                                operator:
+                                  description: >-
+                                    operator represents a key's relationship to a set of values. Valid operators
+                                    are In, NotIn, Exists and DoesNotExist.
+                                  type: string
+                                values:
+                                  description: >-
+                                    values is an array of string values. If the operator is In or NotIn, the values
+                                    array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                    array must be empty. This array is replaced during a strategic merge patch.
+                                  items:
+                                    type: string
+                                  type: array
+                              required:
+                              - key
+                              - operator
+                              type: object
+                            type: array
+                          matchLabels:
+                            additionalProperties:
+                              type: string
+                            description: >-
+                              matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                              matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                              "key", the operator is "In", and the values array contains only "value". The
+                              requirements are ANDed.
+                            type: object
+                        type: object
+                      maxItems: 32
+                      type: array
+                    peers:
+                      description: "The names of the BgpPeers to tell. Default: all."
+                      items:
+                        maxLength: 253
+                        type: string
+                      maxItems: 64
+                      type: array
+                  type: object
+                maxItems: 16
+                type: array
               arpRateLimit:
                 description: |-
                   The most ARP packets that an agent sends on the pool's link in any second, for switches with Dynamic
@@ -263,7 +360,9 @@ spec:
                           type: object
                       type: object
                     nodeSelector:
-                      description: The nodes that may hold this address. It replaces the pool's `nodeSelector`.
+                      description: >-
+                        The nodes that may hold this address. It replaces the pool's `nodeSelector` and
+                        `nodeSelectors`.
                       nullable: true
                       properties:
                         matchExpressions:
@@ -456,10 +555,11 @@ spec:
                 nullable: true
                 type: integer
               mode:
-                description: "How addresses are announced: by ARP and NDP, or to routers. Default: `Layer2`."
+                description: "How addresses are announced: by ARP and NDP, to routers, or not at all. Default: `Layer2`."
                 enum:
                 - Layer2
                 - BGP
+                - None
                 - null
                 nullable: true
                 type: string
@@ -509,6 +609,56 @@ spec:
                       requirements are ANDed.
                     type: object
                 type: object
+              namespaceSelectors:
+                description: The namespace must also match one of these, if there are any. At most 32.
+                items:
+                  description: >-
+                    A label selector is a label query over a set of resources. The result of
+                    matchLabels and matchExpressions are ANDed. An empty label selector matches all
+                    objects. A null label selector matches no objects.
+                  properties:
+                    matchExpressions:
+                      description: >-
+                        matchExpressions is a list of label selector requirements. The requirements are
+                        ANDed.
+                      items:
+                        description: >-
+                          A label selector requirement is a selector that contains values, a key, and an
+                          operator that relates the key and values.
+                        properties:
+                          key:
+                            description: key is the label key that the selector applies to.
+                            type: string
+                          operator:
+                            description: >-
+                              operator represents a key's relationship to a set of values. Valid operators
+                              are In, NotIn, Exists and DoesNotExist.
+                            type: string
+                          values:
+                            description: >-
+                              values is an array of string values. If the operator is In or NotIn, the values
+                              array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                              array must be empty. This array is replaced during a strategic merge patch.
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - key
+                        - operator
+                        type: object
+                      type: array
+                    matchLabels:
+                      additionalProperties:
+                        type: string
+                      description: >-
+                        matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                        matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                        "key", the operator is "In", and the values array contains only "value". The
+                        requirements are ANDed.
+                      type: object
+                  type: object
+                maxItems: 32
+                type: array
               nodeLabels:
                 description: "List the pool's addresses in their holders' labels and annotation. Default: true."
                 nullable: true
@@ -557,6 +707,56 @@ spec:
                       requirements are ANDed.
                     type: object
                 type: object
+              nodeSelectors:
+                description: A node must also match one of these, if there are any. At most 32.
+                items:
+                  description: >-
+                    A label selector is a label query over a set of resources. The result of
+                    matchLabels and matchExpressions are ANDed. An empty label selector matches all
+                    objects. A null label selector matches no objects.
+                  properties:
+                    matchExpressions:
+                      description: >-
+                        matchExpressions is a list of label selector requirements. The requirements are
+                        ANDed.
+                      items:
+                        description: >-
+                          A label selector requirement is a selector that contains values, a key, and an
+                          operator that relates the key and values.
+                        properties:
+                          key:
+                            description: key is the label key that the selector applies to.
+                            type: string
+                          operator:
+                            description: >-
+                              operator represents a key's relationship to a set of values. Valid operators
+                              are In, NotIn, Exists and DoesNotExist.
+                            type: string
+                          values:
+                            description: >-
+                              values is an array of string values. If the operator is In or NotIn, the values
+                              array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                              array must be empty. This array is replaced during a strategic merge patch.
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - key
+                        - operator
+                        type: object
+                      type: array
+                    matchLabels:
+                      additionalProperties:
+                        type: string
+                      description: >-
+                        matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                        matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                        "key", the operator is "In", and the values array contains only "value". The
+                        requirements are ANDed.
+                      type: object
+                  type: object
+                maxItems: 32
+                type: array
               order:
                 description: "The end of the pool from which addresses are handed out. Default: `Ascending`."
                 enum:
@@ -683,6 +883,56 @@ spec:
                       requirements are ANDed.
                     type: object
                 type: object
+              serviceSelectors:
+                description: The Service must also match one of these, if there are any. At most 32.
+                items:
+                  description: >-
+                    A label selector is a label query over a set of resources. The result of
+                    matchLabels and matchExpressions are ANDed. An empty label selector matches all
+                    objects. A null label selector matches no objects.
+                  properties:
+                    matchExpressions:
+                      description: >-
+                        matchExpressions is a list of label selector requirements. The requirements are
+                        ANDed.
+                      items:
+                        description: >-
+                          A label selector requirement is a selector that contains values, a key, and an
+                          operator that relates the key and values.
+                        properties:
+                          key:
+                            description: key is the label key that the selector applies to.
+                            type: string
+                          operator:
+                            description: >-
+                              operator represents a key's relationship to a set of values. Valid operators
+                              are In, NotIn, Exists and DoesNotExist.
+                            type: string
+                          values:
+                            description: >-
+                              values is an array of string values. If the operator is In or NotIn, the values
+                              array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                              array must be empty. This array is replaced during a strategic merge patch.
+                            items:
+                              type: string
+                            type: array
+                        required:
+                        - key
+                        - operator
+                        type: object
+                      type: array
+                    matchLabels:
+                      additionalProperties:
+                        type: string
+                      description: >-
+                        matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                        matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                        "key", the operator is "In", and the values array contains only "value". The
+                        requirements are ANDed.
+                      type: object
+                  type: object
+                maxItems: 32
+                type: array
               shareAcrossNamespaces:
                 description: "Let Services of different namespaces share an address. Default: false."
                 nullable: true
@@ -699,6 +949,10 @@ spec:
                 (has(self.egress) && size(self.egress) > 0)
             - message: "bgp has no effect without mode: BGP"
               rule: "!has(self.bgp) || self.?mode.orValue('') == 'BGP'"
+            - message: "with mode: None no node has an address, so the pool cannot have controlPlane, egress or advertisements"
+              rule: >-
+                self.?mode.orValue('') != 'None' || !(has(self.controlPlane) ||
+                has(self.egress) || has(self.advertisements))
           status:
             description: What the operator makes of the pool.
             nullable: true

@@ -10,7 +10,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::bgp::Advertisement;
+use crate::bgp::{Advertisement, PlannedRoutes};
 use crate::condition;
 use crate::connections::{Connections, Drain, DrainProgress};
 use crate::egress::Selection;
@@ -135,6 +135,9 @@ pub struct Settings {
     /// The nodes that may hold the address.
     #[serde(skip_serializing_if = "is_default")]
     pub node_selector: Option<LabelSelector>,
+    /// They must also match one of these, if there are any.
+    #[serde(skip_serializing_if = "is_default")]
+    pub node_selectors: Vec<LabelSelector>,
     /// A cordoned node is treated like any other.
     #[serde(skip_serializing_if = "is_default")]
     pub ignore_cordon: bool,
@@ -153,14 +156,17 @@ pub struct Settings {
     /// The holder also carries `kube-vip.io/has-ip` for this address.
     #[serde(skip_serializing_if = "is_default")]
     pub kube_vip_label: bool,
-    /// The ways in which the address is announced. Absent: `BGP` if `bgp` is present, and else `Layer2`. An agent
-    /// refuses a list that it does not support.
+    /// The ways in which the address is announced. Absent: `BGP` if `bgp` is present, and else `Layer2`. With `None` no node has
+    /// it. An agent refuses a list that it does not support.
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(length(max = 8), inner(length(max = 32)))]
     pub announcers: Vec<String>,
     /// How the address is announced by BGP.
     #[serde(skip_serializing_if = "is_default")]
     pub bgp: Option<Advertisement>,
+    /// These replace the peers and attributes in `bgp`. With layer 2, the node that has the address advertises them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub advertisements: Vec<PlannedRoutes>,
     /// The pods' traffic that leaves with the address.
     #[serde(skip_serializing_if = "is_default")]
     pub egress: Option<Box<Selection>>,
@@ -180,7 +186,23 @@ pub struct Announcers<'a> {
     pub unknown: Option<&'a str>,
 }
 
+/// The only entry in the `announcers` of an address that Holdfast just allocates.
+pub const UNANNOUNCED: &str = "None";
+
 impl Settings {
+    pub fn is_unannounced(&self) -> bool {
+        self.announcers == [UNANNOUNCED]
+    }
+
+    /// What the node tells routers, if it serves the address.
+    pub fn advertisements_of<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a Advertisement> {
+        let is_own = move |routes: &&PlannedRoutes| {
+            routes.nodes.as_ref().is_none_or(|nodes| nodes.iter().any(|name| name == node))
+        };
+        let only = self.announcers().bgp.filter(|_| self.advertisements.is_empty());
+        only.into_iter().chain(self.advertisements.iter().filter(is_own).map(|routes| &routes.bgp))
+    }
+
     pub fn announcers(&self) -> Announcers<'_> {
         static PLAIN_BGP: LazyLock<Advertisement> = LazyLock::new(Advertisement::default);
         if self.announcers.is_empty() {
@@ -191,6 +213,7 @@ impl Settings {
             match name.as_str() {
                 "Layer2" => announcers.layer2 = true,
                 "BGP" => announcers.bgp = Some(self.bgp.as_ref().unwrap_or(&PLAIN_BGP)),
+                UNANNOUNCED => {}
                 other => announcers.unknown = Some(other),
             }
         }

@@ -1,5 +1,6 @@
 //! `BgpPeer`, and the BGP parts of the other kinds.
 
+use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
@@ -31,19 +32,35 @@ use crate::{Address, Condition, is_default};
 #[x_kube(validation = Rule::new("!has(self.routerId) || (!self.routerId.contains(':') && self.routerId != '0.0.0.0')").message("routerId must be an IPv4 address other than 0.0.0.0"))]
 #[x_kube(validation = Rule::new("!has(self.holdTime) || (duration(self.holdTime) >= duration('3s') && duration(self.holdTime) <= duration('65535s'))").message("holdTime must be between 3s and 65535s"))]
 #[x_kube(validation = Rule::new("!has(self.gracefulRestart) || (duration(self.gracefulRestart) >= duration('1s') && duration(self.gracefulRestart) <= duration('4095s'))").message("gracefulRestart must be between 1s and 4095s"))]
+#[x_kube(validation = Rule::new("(self.asn > 0) != self.?anyExternalAsn.orValue(false)").message("give either asn, of at least 1, or anyExternalAsn: true"))]
+#[x_kube(validation = Rule::new("has(self.interface) || self.address != 'fe80::'").message("give the router's address, or the interface that leads to it"))]
+#[x_kube(validation = Rule::new("!(self.?ttlSecurity.orValue(false) && self.?multihop.orValue(false))").message("ttlSecurity accepts only a router on the link, so it cannot go with multihop"))]
 #[serde(rename_all = "camelCase")]
 pub struct BgpPeerSpec {
-    /// The router's address.
+    /// The router's address. Default: `fe80::`, which stands for whichever router is at the other end of `interface`.
+    #[serde(default = "unnumbered")]
     pub address: Address,
-    /// The router's AS number.
-    #[schemars(range(min = 1, max = 4294967294_i64))]
+    /// The link through which the router is reached. A link-local address needs it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(min = 1, max = 15))]
+    pub interface: Option<String>,
+    /// The router's AS number. Leave it out with `anyExternalAsn`.
+    #[serde(default)]
+    #[schemars(range(min = 0, max = 4294967294_i64))]
     pub asn: i64,
+    /// Accept whichever AS number the router has, apart from `localAsn`. Default: false.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub any_external_asn: Option<bool>,
     /// The nodes' AS number. If it equals `asn`, the peering is iBGP.
     #[schemars(range(min = 1, max = 4294967294_i64))]
     pub local_asn: i64,
     /// The nodes that peer with the router. Default: every node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_selector: Option<LabelSelector>,
+    /// A node must also match one of these, if there are any. At most 32.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 32))]
+    pub node_selectors: Vec<LabelSelector>,
     /// The router's TCP port. Default: 179.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 65535))]
@@ -60,6 +77,9 @@ pub struct BgpPeerSpec {
     /// The router is not on one of the node's links. Default: false.
     #[serde(default, skip_serializing_if = "is_default")]
     pub multihop: Option<bool>,
+    /// Send with a TTL of 255, and accept no other (RFC 5082). The router must do the same. Default: false.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ttl_security: Option<bool>,
     /// A Secret in Holdfast's namespace whose key `password` is the TCP MD5 password.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 253), pattern(r"^[a-z0-9.-]+$"))]
@@ -89,13 +109,24 @@ pub struct Bfd {
     pub multiplier: Option<i32>,
 }
 
+fn unnumbered() -> Address {
+    BgpPeerSpec::UNNUMBERED
+}
+
 impl BgpPeerSpec {
+    /// The `address` of a router that is known only by its link.
+    pub const UNNUMBERED: Address = Address(IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0)));
+
     pub fn new(address: Address, asn: u32, local_asn: u32) -> Self {
         Self {
             address,
             asn: asn.into(),
             local_asn: local_asn.into(),
+            interface: None,
+            any_external_asn: None,
             node_selector: None,
+            node_selectors: Vec::new(),
+            ttl_security: None,
             port: None,
             source_address: None,
             router_id: None,
@@ -151,6 +182,60 @@ pub struct Advertisement {
     /// `externalTrafficPolicy: Local` always does that. Default: false.
     #[serde(default, skip_serializing_if = "is_default")]
     pub require_endpoints: Option<bool>,
+}
+
+/// One of a pool's `advertisements`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Routes {
+    /// Only nodes that match one of these advertise in this way. Default: every node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 32))]
+    pub node_selectors: Vec<LabelSelector>,
+    /// The names of the BgpPeers to tell. Default: all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 64), inner(length(max = 253)))]
+    pub peers: Vec<String>,
+    /// As in `bgp`. A prefix that several advertisements give one peer has the communities of all of them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 64), inner(length(max = 40)))]
+    pub communities: Vec<String>,
+    /// The local preference, for iBGP peers. Default: 100.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 0, max = 4294967295_i64))]
+    pub local_pref: Option<i64>,
+    /// Announce the IPv4 prefix of this length around the address. Default: 32.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1, max = 32))]
+    pub aggregation_length: Option<i32>,
+    /// The same for IPv6. Default: 128.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1, max = 128))]
+    pub aggregation_length_v6: Option<i32>,
+}
+
+impl Routes {
+    pub fn advertisement(&self) -> Advertisement {
+        Advertisement {
+            peers: self.peers.clone(),
+            communities: self.communities.clone(),
+            local_pref: self.local_pref,
+            aggregation_length: self.aggregation_length,
+            aggregation_length_v6: self.aggregation_length_v6,
+            ..Advertisement::default()
+        }
+    }
+}
+
+/// One of a pool's `advertisements`, as it is in a plan.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PlannedRoutes {
+    /// The nodes that advertise in this way. Absent: all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub nodes: Option<Vec<String>>,
+    /// To whom, and with which attributes.
+    #[serde(default)]
+    pub bgp: Advertisement,
 }
 
 impl Advertisement {

@@ -30,6 +30,8 @@ pub const KEEPS_CONNECTIONS: &str = "KeepsConnections";
 pub const REPLICATED: &str = "Replicated";
 /// Present and false when some of the traffic that an address selects may leave with another source.
 pub const ENFORCED: &str = "Enforced";
+/// Present and false when an address is announced on its link, and no router hears its `advertisements`.
+pub const ADVERTISED: &str = "Advertised";
 
 /// One aspect of an object's state.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -5,7 +5,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::bgp::Advertisement;
+use crate::bgp::{Advertisement, Routes};
 use crate::connections::Connections;
 use crate::timing::Failover;
 use crate::{Address, Condition, Mac, Port, is_default};
@@ -30,6 +30,7 @@ use crate::{Address, Condition, Mac, Port, is_default};
 )]
 #[x_kube(validation = Rule::new("(has(self.addresses) && size(self.addresses) > 0) || has(self.controlPlane) || (has(self.egress) && size(self.egress) > 0)").message("a pool must name an address in addresses, controlPlane or egress"))]
 #[x_kube(validation = Rule::new("!has(self.bgp) || self.?mode.orValue('') == 'BGP'").message("bgp has no effect without mode: BGP"))]
+#[x_kube(validation = Rule::new("self.?mode.orValue('') != 'None' || !(has(self.controlPlane) || has(self.egress) || has(self.advertisements))").message("with mode: None no node has an address, so the pool cannot have controlPlane, egress or advertisements"))]
 #[serde(rename_all = "camelCase")]
 pub struct VipPoolSpec {
     /// Addresses for Services, IPv4 and IPv6 mixed: CIDRs (`192.0.2.64/27`), ranges (`192.0.2.200-192.0.2.210`)
@@ -49,6 +50,10 @@ pub struct VipPoolSpec {
     /// Only nodes with these labels hold the pool's addresses, the control plane's aside. Default: every node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_selector: Option<LabelSelector>,
+    /// A node must also match one of these, if there are any. At most 32.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 32))]
+    pub node_selectors: Vec<LabelSelector>,
     /// Nodes to choose first. The node whose matching weights add up highest wins. At most 16.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 16))]
@@ -68,12 +73,17 @@ pub struct VipPoolSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub connections: Option<Connections>,
 
-    /// How addresses are announced: by ARP and NDP, or to routers. Default: `Layer2`.
+    /// How addresses are announced: by ARP and NDP, to routers, or not at all. Default: `Layer2`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub mode: Option<Mode>,
     /// With `mode: BGP`: to whom, and with which attributes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub bgp: Option<Advertisement>,
+    /// Several ways in which Services' addresses are told to routers. They replace the peers and attributes in `bgp`. With
+    /// `mode: Layer2`, the holder advertises an address as well as answering for it. At most 16.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 16))]
+    pub advertisements: Vec<Routes>,
     /// The link on which addresses are announced, by its name or an alternative name. `default` is the link of the default
     /// route. Default: the link whose subnet contains the address, or `default` if no node has that subnet.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -110,6 +120,14 @@ pub struct VipPoolSpec {
     /// Only Services with these labels may use the pool.
     #[serde(default, skip_serializing_if = "is_default")]
     pub service_selector: Option<LabelSelector>,
+    /// The namespace must also match one of these, if there are any. At most 32.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 32))]
+    pub namespace_selectors: Vec<LabelSelector>,
+    /// The Service must also match one of these, if there are any. At most 32.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 32))]
+    pub service_selectors: Vec<LabelSelector>,
     /// Of the pools that admit a Service, the one with the lowest priority is used first. Pools with none come
     /// last, and ties go by name.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -159,7 +177,7 @@ pub struct Egress {
     /// The address. With no selector, only a Cilium policy that names it as its `egressIP` uses it.
     #[schemars(length(max = 64))]
     pub address: String,
-    /// The nodes that may hold this address. It replaces the pool's `nodeSelector`.
+    /// The nodes that may hold this address. It replaces the pool's `nodeSelector` and `nodeSelectors`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_selector: Option<LabelSelector>,
     /// The namespaces whose pods leave with the address. Default: all, if there is a `podSelector`.
@@ -211,6 +229,7 @@ pub enum Mode {
     Layer2,
     #[serde(rename = "BGP")]
     Bgp,
+    None,
 }
 
 /// What the operator makes of the pool.

@@ -13,6 +13,8 @@ pub enum Reason {
     Usable,
     /// A node has the address, and nothing that Holdfast can see keeps a client from being served.
     Serving,
+    /// The address is the Service's. Its pool has `mode: None`, so something else must bring its traffic to the nodes.
+    Unannounced,
     /// Cilium can use the address for every policy that names it.
     Selected,
     /// The address has been given to a Service, the control plane or an egress entry.

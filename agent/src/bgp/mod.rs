@@ -8,6 +8,7 @@ mod peering;
 mod session;
 mod sockets;
 mod table;
+mod unnumbered;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

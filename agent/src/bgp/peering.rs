@@ -9,6 +9,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
 use holdfast_cluster::clock::Clock;
 use holdfast_cluster::time::Time;
+use holdfast_crds::BgpPeerSpec;
 use holdfast_crds::bgp::Peering;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
@@ -136,14 +137,24 @@ impl PeerDriver {
         self.connection.is_none() && self.dialling.is_none()
     }
 
+    fn start_bfd(&mut self, router: IpAddr, listeners: &Listeners) -> Result<(), String> {
+        self.bfd.take_if(|driver| driver.sockets.to.ip() != router);
+        if let (Some(settings), None) = (self.peer.spec.bfd, &self.bfd) {
+            let sockets = listeners.open(&self.peer, router).map_err(|error| {
+                format!(
+                    "cannot open BFD's ports ({error}): stop any other BFD daemon on this node, and check interface"
+                )
+            })?;
+            self.bfd = Some(BfdDriver { bfd: Bfd::new(settings, fastrand::u64(..)), sockets });
+        }
+        Ok(())
+    }
+
     /// Does what is due. An error ends the connection.
     fn work(&mut self, table: &Table, listeners: &Listeners, now: Time) -> Result<(), String> {
         if self.is_idle() && self.retry_at <= now {
-            if let (Some(settings), None) = (self.peer.spec.bfd, &self.bfd) {
-                let sockets = listeners.open(&self.peer).map_err(|error| {
-                    format!("cannot open BFD's ports ({error}): stop any other BFD daemon on this node")
-                })?;
-                self.bfd = Some(BfdDriver { bfd: Bfd::new(settings, fastrand::u64(..)), sockets });
+            if self.peer.spec.address != BgpPeerSpec::UNNUMBERED {
+                self.start_bfd(self.peer.spec.address.0, listeners)?;
             }
             let peer = self.peer.clone();
             self.dialling = Some(async move { sockets::connect(&peer).await }.boxed());
@@ -161,7 +172,9 @@ impl PeerDriver {
         if path_failed { Err("BFD has lost the router".into()) } else { result }
     }
 
-    fn connected(&mut self, stream: TcpStream, table: &Table, now: Time) -> Result<(), String> {
+    fn connected(&mut self, stream: TcpStream, table: &Table, listeners: &Listeners, now: Time) -> Result<(), String> {
+        // An unnumbered router's address is known only now.
+        self.start_bfd(stream.peer_addr().map_err(|error| error.to_string())?.ip(), listeners)?;
         let local = stream.local_addr().map_err(|error| error.to_string())?;
         let session = Session::new(self.peer.clone(), local.ip(), table, self.restarted, now);
         self.connection = Some(Connection { stream, session, since: now });
@@ -237,7 +250,7 @@ pub async fn run(
             }
             Some(dialled) = OptionFuture::from(driver.dialling.as_mut()) => {
                 driver.dialling = None;
-                if let Err(why) = dialled.and_then(|stream| driver.connected(stream, &table, clock.now())) {
+                if let Err(why) = dialled.and_then(|stream| driver.connected(stream, &table, &listeners, clock.now())) {
                     driver.fail(why, clock.now());
                 }
             }

@@ -158,15 +158,14 @@ impl Session {
     }
 
     fn accept(&mut self, open: &[u8]) -> Result<(), String> {
-        let (value, asn) = ([].into(), self.peer.spec.asn);
+        let value = [].into();
         let (error, why) = match message::read_open(open) {
             Err(error) => {
                 (OpenMessageError::Unspecific { value }, format!("the router's OPEN is malformed: {error:.200}"))
             }
-            Ok(offer) if i64::from(offer.asn) != asn => (
-                OpenMessageError::BadPeerAs { value },
-                format!("the router is AS {}, not {asn}: correct asn", offer.asn),
-            ),
+            Ok(offer) if let Some(why) = self.peer.objection_to(offer.asn) => {
+                (OpenMessageError::BadPeerAs { value }, why)
+            }
             Ok(Offer { hold_time: 1 | 2, .. }) => (
                 OpenMessageError::UnacceptableHoldTime { value },
                 "the router's hold time is under 3 s: raise it".into(),
@@ -211,7 +210,8 @@ impl Session {
                 "the router takes no {family} routes on this session: enable the family there, or name other peers in the pool"
             ));
         }
-        let extended = Some(self.local).filter(|local| local.is_ipv6() && offer.extended_next_hop);
+        let extended =
+            Some(self.local).filter(|local| local.is_ipv6() && (offer.extended_next_hop || family == Family::IPv6));
         table
             .address_beside(self.local, family)
             .or(extended)
@@ -232,7 +232,12 @@ impl Session {
             let routes = hops.clone().map(|hop| hop.map(|hop| Arc::new((hop, path.clone()))));
             for prefix in prefixes {
                 match &routes[Family::of(prefix.addr()) as usize] {
-                    Ok(route) => drop(wanted.entry(*prefix).or_insert_with(|| Some(route.clone()))),
+                    Ok(route) => {
+                        let known = wanted.entry(*prefix).or_insert_with(|| Some(route.clone()));
+                        if let Some(known) = known.as_mut().filter(|known| !Arc::ptr_eq(known, route)) {
+                            *known = Arc::new((known.0, known.1.joined_with(&path)));
+                        }
+                    }
                     Err(obstacle) => drop(self.obstacle.get_or_insert_with(|| obstacle.clone())),
                 }
             }

@@ -7,13 +7,15 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use holdfast_crds::{Address, Family};
+use holdfast_crds::report::is_link_local;
+use holdfast_crds::{Address, BgpPeerSpec, Family};
 use socket2::{Domain, SockAddr, SockFilter, Socket, Type};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::broadcast;
 use tokio::task::JoinHandle;
 
 use super::bfd::Packet;
+use super::unnumbered;
 use crate::model::router::Peer;
 
 const BGP_PORT: u16 = 179;
@@ -28,6 +30,21 @@ fn open(peer: &Peer, kind: Type, hops: u32) -> io::Result<Socket> {
     let socket = Socket::new(if v4 { Domain::IPV4 } else { Domain::IPV6 }, kind.nonblocking(), None)?;
     if v4 { socket.set_ttl_v4(hops) } else { socket.set_unicast_hops_v6(hops).and(socket.set_only_v6(true)) }?;
     Ok(socket)
+}
+
+/// Only a packet with a TTL of 255 comes from a neighbour (RFC 5082, and RFC 5881, 5).
+fn accept_only_neighbours(socket: &Socket, like: IpAddr) -> io::Result<()> {
+    let ttl = (libc::SKF_NET_OFF + if like.is_ipv4() { 8 } else { 7 }) as u32;
+    socket.attach_filter(&[
+        SockFilter::new((libc::BPF_LD | libc::BPF_B | libc::BPF_ABS) as u16, 0, 0, ttl),
+        SockFilter::new((libc::BPF_JMP | libc::BPF_JEQ) as u16, 0, 1, 255),
+        SockFilter::new(libc::BPF_RET as u16, 0, 0, u32::MAX),
+        SockFilter::new(libc::BPF_RET as u16, 0, 0, 0),
+    ])
+}
+
+fn bind_to_link(socket: &Socket, peer: &Peer) -> io::Result<()> {
+    peer.spec.interface.as_ref().map_or(Ok(()), |link| socket.bind_device(Some(link.as_bytes())))
 }
 
 fn source(peer: &Peer, port: u16) -> SockAddr {
@@ -62,10 +79,22 @@ fn sign(socket: &Socket, peer: IpAddr, password: &str) -> io::Result<()> {
 }
 
 pub async fn connect(peer: &Peer) -> Result<TcpStream, String> {
+    let router = match (&peer.spec.interface, peer.spec.address) {
+        (Some(link), BgpPeerSpec::UNNUMBERED) => unnumbered::find_router(link).await?,
+        (None, Address(ip)) if ip.is_ipv6() && is_link_local(ip) => {
+            return Err(format!("{ip} is link-local: set interface"));
+        }
+        (_, address) => address.0,
+    };
     let (to, password) =
-        (SocketAddr::new(peer.spec.address.0, peer.spec.port.map_or(BGP_PORT, |port| port as u16)), peer.password()?);
-    let socket = open(peer, Type::STREAM, if peer.is_internal() || peer.is_multihop() { 255 } else { 1 });
+        (SocketAddr::new(router, peer.spec.port.map_or(BGP_PORT, |port| port as u16)), peer.password()?);
+    let is_guarded = peer.spec.ttl_security == Some(true);
+    let socket = open(peer, Type::STREAM, if peer.is_internal() || peer.is_multihop() || is_guarded { 255 } else { 1 });
     let socket = socket.map_err(|error| format!("cannot open a socket: {error}"))?;
+    if is_guarded {
+        accept_only_neighbours(&socket, router).map_err(|error| format!("the kernel refuses TTL security: {error}"))?;
+    }
+    bind_to_link(&socket, peer).map_err(|error| format!("interface is not a link of this node: {error}"))?;
     socket.bind(&source(peer, 0)).map_err(|error| format!("sourceAddress is not this node's: {error}"))?;
     let signed = password.map_or(Ok(()), |password| sign(&socket, to.ip(), password));
     signed.and(socket.set_tcp_nodelay(true)).map_err(|error| format!("the kernel refuses TCP MD5: {error}"))?;
@@ -77,7 +106,7 @@ pub async fn connect(peer: &Peer) -> Result<TcpStream, String> {
         Ok(Err(error)) => Err(format!("{to} cannot be reached ({error}): check address, routes and multihop")),
         // A router drops a segment with the wrong signature in silence.
         Err(_) => Err(format!(
-            "{to} does not answer: check that it is up, and that both sides have the same password or none"
+            "{to} does not answer: check that it is up, and that both sides have the same password or none, and agree on ttlSecurity"
         )),
     }
 }
@@ -98,8 +127,8 @@ pub struct BfdSockets {
 }
 
 impl Listeners {
-    pub fn open(&self, peer: &Peer) -> io::Result<BfdSockets> {
-        let to = SocketAddr::new(peer.spec.address.0, if peer.is_multihop() { 4784 } else { 3784 });
+    pub fn open(&self, peer: &Peer, router: IpAddr) -> io::Result<BfdSockets> {
+        let to = SocketAddr::new(router, if peer.is_multihop() { 4784 } else { 3784 });
         let at = SocketAddr::new(unspecified(to.ip()), to.port());
         let mut listeners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let received = match listeners.get(&at).filter(|listener| !listener.1.is_finished()) {
@@ -108,6 +137,7 @@ impl Listeners {
         };
         // RFC 5881, 4 and 5: one source port from the dynamic range, and a TTL of 255.
         let sender = open(peer, Type::DGRAM, 255)?;
+        bind_to_link(&sender, peer)?;
         (0..20)
             .find(|_| sender.bind(&source(peer, fastrand::u16(49152..))).is_ok())
             .ok_or(io::ErrorKind::AddrNotAvailable)?;
@@ -118,14 +148,7 @@ impl Listeners {
 fn listen(peer: &Peer, at: SocketAddr) -> io::Result<Listener> {
     let socket = open(peer, Type::DGRAM, 255)?;
     if !peer.is_multihop() {
-        // Only a packet with a TTL of 255 comes from a neighbour (RFC 5881, 5).
-        let ttl = (libc::SKF_NET_OFF + if at.is_ipv4() { 8 } else { 7 }) as u32;
-        socket.attach_filter(&[
-            SockFilter::new((libc::BPF_LD | libc::BPF_B | libc::BPF_ABS) as u16, 0, 0, ttl),
-            SockFilter::new((libc::BPF_JMP | libc::BPF_JEQ) as u16, 0, 1, 255),
-            SockFilter::new(libc::BPF_RET as u16, 0, 0, u32::MAX),
-            SockFilter::new(libc::BPF_RET as u16, 0, 0, 0),
-        ])?;
+        accept_only_neighbours(&socket, at.ip())?;
     }
     socket.bind(&at.into())?;
     let (socket, listener) = (UdpSocket::from_std(socket.into())?, broadcast::Sender::new(256));

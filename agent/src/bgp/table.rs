@@ -1,6 +1,6 @@
 //! The routes that a node announces.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
 
 use holdfast_crds::bgp::{Advertisement, Community};
@@ -21,6 +21,18 @@ pub struct Path {
     /// How many extra copies of our AS number the path has, for eBGP.
     pub prepend: u32,
     pub med: Option<u32>,
+}
+
+impl Path {
+    /// The path of a prefix that two advertisements give one peer. No community may be lost, because it can be `no-export`.
+    pub fn joined_with(&self, other: &Self) -> Self {
+        let communities: BTreeSet<_> = self.communities.iter().chain(&other.communities).copied().collect();
+        Self {
+            communities: communities.into_iter().collect(),
+            local_pref: self.local_pref.max(other.local_pref),
+            ..*self
+        }
+    }
 }
 
 /// With a single active node: the MED and the rank.

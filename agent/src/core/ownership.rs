@@ -107,6 +107,8 @@ impl Ownership {
         if let Action::Vetted(address) = action {
             self.admit(address);
             self.routed.confirm(address, &self.env, &mut self.out);
+        } else if let Action::Changed(address) = action {
+            self.routed.set_held_on_layer2(address, self.layer2.standing(address).is_some_and(Standing::is_holding));
         }
         Some(action)
     }
@@ -186,6 +188,7 @@ impl Ownership {
         } else if plan.announcers.layer2 {
             layer2.vetting.cancel(address);
             routed.release(address, env, out);
+            routed.follow_layer2(&plan, layer2.standing(address).is_some_and(Standing::is_holding));
             let found = found.filter(|(_, lapses)| env.now < *lapses);
             layer2.set_plan(plan, found.map(|(placement, _)| placement), env, out);
         } else {

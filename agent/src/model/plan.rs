@@ -53,6 +53,8 @@ pub enum Confirmation {
 pub struct AnnouncerSet {
     pub layer2: bool,
     pub bgp: Option<Box<Advertisement>>,
+    /// What this node tells routers while it serves the address, with either announcer.
+    pub advertisements: Vec<Advertisement>,
     /// The name of one that this release does not have.
     pub unknown: Option<String>,
 }
@@ -87,6 +89,7 @@ impl Plan {
             announcers: AnnouncerSet {
                 layer2: announcers.layer2,
                 bgp: announcers.bgp.cloned().map(Box::new),
+                advertisements: spec.settings.advertisements_of(node).cloned().collect(),
                 unknown: announcers.unknown.map(String::from),
             },
         }
@@ -106,7 +109,12 @@ impl Plan {
             attach: Attach::Loopback,
             failover: Failover::default(),
             arp_rate_limit: None,
-            announcers: AnnouncerSet { layer2: !by_bgp, bgp: by_bgp.then(Box::default), unknown: None },
+            announcers: AnnouncerSet {
+                layer2: !by_bgp,
+                bgp: by_bgp.then(Box::default),
+                advertisements: Vec::from_iter(by_bgp.then(Advertisement::default)),
+                unknown: None,
+            },
         }
     }
 

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use holdfast_cluster::change::{Change, Object};
+use holdfast_cluster::selector::Matcher;
 use holdfast_cluster::view::{Labels, Secret};
 use holdfast_crds::bgp::Advertisement;
 use holdfast_crds::{Address, BgpPeer, BgpPeerSpec};
-use kube::core::{Selector, SelectorExt};
 use serde::{Deserialize, Serialize};
 
 const DEFAULT_HOLD: Duration = Duration::from_secs(90);
@@ -35,6 +35,16 @@ impl Peer {
 
     pub fn is_multihop(&self) -> bool {
         self.spec.multihop == Some(true)
+    }
+
+    /// Why a router of this AS is refused.
+    pub fn objection_to(&self, asn: u32) -> Option<String> {
+        let (asn, wanted) = (i64::from(asn), self.spec.asn);
+        if self.spec.any_external_asn == Some(true) {
+            (asn == self.spec.local_asn).then(|| format!("the router is in the nodes' own AS {asn}: give that as asn"))
+        } else {
+            (asn != wanted).then(|| format!("the router is AS {asn}, not {wanted}: correct asn"))
+        }
     }
 
     pub fn hold_time(&self) -> Duration {
@@ -87,9 +97,7 @@ impl PeerCatalog {
     pub fn select(&self, labels: &Labels) -> Option<Vec<Peer>> {
         let mut chosen = Vec::new();
         for (name, BgpPeer { spec, .. }) in self.peers.as_ref()? {
-            if Selector::try_from(spec.node_selector.clone().unwrap_or_default())
-                .is_ok_and(|selector| selector.matches(labels))
-            {
+            if Matcher::with_any(spec.node_selector.as_ref(), &spec.node_selectors).matches(labels) {
                 let password = match &spec.password_secret {
                     Some(secret) => self.secrets.as_ref()?.get(secret).and_then(Secret::password),
                     None => None,
@@ -97,7 +105,7 @@ impl PeerCatalog {
                 // An edit of the selector is no reason to reset the session.
                 chosen.push(Peer {
                     name: name.clone(),
-                    spec: BgpPeerSpec { node_selector: None, ..spec.clone() },
+                    spec: BgpPeerSpec { node_selector: None, node_selectors: Vec::new(), ..spec.clone() },
                     password,
                 });
             }

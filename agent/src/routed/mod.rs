@@ -3,6 +3,7 @@
 //!
 //! Only the holder's kernel has a Service's or an egress address, and only the holder carries the label.
 
+mod beside_layer2;
 mod monitor;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use holdfast_crds::pool::Attach;
 use holdfast_crds::timing::FALTER_GRACE;
 use holdfast_crds::{Address, Family, Reason};
 
+use self::beside_layer2::BesideLayer2;
 use self::monitor::{PingKey, PingMonitors};
 use crate::model::action::{Action, Milestone, ORPHAN_GRACE, Outbox, Standing, api_server_not_ready};
 use crate::model::env::Env;
@@ -46,6 +48,7 @@ struct Route {
 #[derive(Default)]
 pub struct Routed {
     routes: BTreeMap<Address, Route>,
+    beside_layer2: BesideLayer2,
     monitors: PingMonitors,
     /// By the names of their BgpPeers.
     sessions: BTreeMap<String, Session>,
@@ -111,27 +114,38 @@ impl Routed {
     }
 
     pub fn announcements(&self) -> impl Iterator<Item = Announcement<'_>> {
-        self.routes.values().filter(|route| route.is_announced()).filter_map(|Route { plan, .. }| {
-            let advertisement = plan.announcers.bgp.as_deref()?;
+        let routed = self.routes.values().filter(|route| route.is_announced()).map(|Route { plan, .. }| {
             let rank = if let Role::Standby(place) = plan.role { place + 1 } else { 0 };
-            Some(Announcement {
-                address: plan.address,
-                advertisement,
-                rank: advertisement.is_single().then_some(rank),
-                term: plan.term,
-            })
+            (plan, plan.announcers.bgp.as_ref().filter(|bgp| bgp.is_single()).map(|_| rank))
+        });
+        routed.chain(self.beside_layer2.held().map(|plan| (plan, Some(0)))).flat_map(|(plan, rank)| {
+            let announce =
+                move |advertisement| Announcement { address: plan.address, advertisement, rank, term: plan.term };
+            plan.announcers.advertisements.iter().map(announce)
         })
     }
 
     /// The names of the peers that this node advertises the address to.
     pub fn advertised_to(&self, address: Address) -> Vec<&str> {
-        let route = self.routes.get(&address).filter(|route| route.is_announced());
-        let Some(bgp) = route.and_then(|route| route.plan.announcers.bgp.as_ref()) else { return Vec::new() };
-        let sessions = self
-            .sessions
-            .iter()
-            .filter(|(peer, session)| bgp.is_for(peer) && session.families.contains(&address.family()));
+        let routed = self.routes.get(&address).filter(|route| route.is_announced()).map(|route| &route.plan);
+        let Some(plan) = routed.or_else(|| self.beside_layer2.get_held(address)) else { return Vec::new() };
+        let sessions = self.sessions.iter().filter(|(peer, session)| {
+            plan.announcers.advertisements.iter().any(|bgp| bgp.is_for(peer))
+                && session.families.contains(&address.family())
+        });
         sessions.map(|(peer, _)| peer.as_str()).collect()
+    }
+
+    /// Advertises an address of layer 2 while this node has it, if its plan says so.
+    pub fn follow_layer2(&mut self, plan: &Plan, is_held: bool) {
+        if !plan.announcers.advertisements.is_empty() {
+            self.beside_layer2.set_plan(plan, is_held);
+            self.changed = true;
+        }
+    }
+
+    pub fn set_held_on_layer2(&mut self, address: Address, is_held: bool) {
+        self.changed |= self.beside_layer2.set_held(address, is_held);
     }
 
     /// Whether the address would be advertised, but for a session that may only be restarting.
@@ -182,6 +196,7 @@ impl Routed {
 
     /// The assignment is gone. The route outlives it for a moment, in case the operator restores it.
     pub fn drop_plan(&mut self, address: Address, env: &Env) {
+        self.changed |= self.beside_layer2.remove(address);
         if let Some(route) = self.routes.get_mut(&address).filter(|route| !route.orphaned) {
             route.orphaned = true;
             self.orphans.set(address, env.now + if route.is_announced() { ORPHAN_GRACE } else { Duration::ZERO });
@@ -190,6 +205,7 @@ impl Routed {
 
     /// Withdraws the address, takes it out of the kernel, and forgets it.
     pub fn release(&mut self, address: Address, env: &Env, out: &mut Outbox) {
+        self.changed |= self.beside_layer2.remove(address);
         let Some(route) = self.routes.get_mut(&address) else { return };
         route.plan.role = Role::Bystander;
         self.settle(address, env, out);
@@ -250,6 +266,7 @@ impl Routed {
         if self.session_may_be_restarting(env.now) {
             self.review_at = Some(self.session_ended + FALTER_GRACE);
         }
+        out.extend(self.beside_layer2.held().map(|plan| Action::Changed(plan.address)));
         for address in self.routes.keys().copied().collect::<Vec<_>>() {
             self.settle(address, env, out);
             out.push_back(Action::Changed(address));

@@ -144,10 +144,79 @@ spec:
                   How the address is served. Copied from the pool, so that the address outlives
                   it.
                 properties:
+                  advertisements:
+                    description: >-
+                      These replace the peers and attributes in `bgp`. With layer 2, the node that
+                      has the address advertises them.
+                    items:
+                      description: One of a pool's `advertisements`, as it is in a plan.
+                      properties:
+                        bgp:
+                          default: {}
+                          description: To whom, and with which attributes.
+                          properties:
+                            aggregationLength:
+                              description: "Announce the IPv4 prefix of this length around a Service's address. Default: 32."
+                              format: int32
+                              maximum: 32.0
+                              minimum: 1.0
+                              nullable: true
+                              type: integer
+                            aggregationLengthV6:
+                              description: "The same for IPv6. Default: 128."
+                              format: int32
+                              maximum: 128.0
+                              minimum: 1.0
+                              nullable: true
+                              type: integer
+                            communities:
+                              description: >-
+                                Standard (`64512:100`) and large (`64512:1:100`) communities, `no-export` or
+                                `no-advertise`.
+                              items:
+                                maxLength: 40
+                                type: string
+                              maxItems: 64
+                              type: array
+                            localPref:
+                              description: "The local preference, for iBGP peers. Default: 100."
+                              format: int64
+                              maximum: 4294967295.0
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
+                            peers:
+                              description: "The names of the BgpPeers to tell. Default: all."
+                              items:
+                                maxLength: 253
+                                type: string
+                              maxItems: 64
+                              type: array
+                            requireEndpoints:
+                              description: |-
+                                Withdraw the route of a Service that has no ready endpoint, so that another site takes over. A Service with
+                                `externalTrafficPolicy: Local` always does that. Default: false.
+                              nullable: true
+                              type: boolean
+                            singleActive:
+                              description: |-
+                                One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
+                                always have a single active node. Default: false, so that the router spreads traffic over all nodes.
+                              nullable: true
+                              type: boolean
+                          type: object
+                        nodes:
+                          description: "The nodes that advertise in this way. Absent: all."
+                          items:
+                            type: string
+                          nullable: true
+                          type: array
+                      type: object
+                    type: array
                   announcers:
                     description: |-
-                      The ways in which the address is announced. Absent: `BGP` if `bgp` is present, and else `Layer2`. An agent
-                      refuses a list that it does not support.
+                      The ways in which the address is announced. Absent: `BGP` if `bgp` is present, and else `Layer2`. With `None` no node has
+                      it. An agent refuses a list that it does not support.
                     items:
                       maxLength: 32
                       type: string
@@ -523,6 +592,55 @@ spec:
                           requirements are ANDed.
                         type: object
                     type: object
+                  nodeSelectors:
+                    description: They must also match one of these, if there are any.
+                    items:
+                      description: >-
+                        A label selector is a label query over a set of resources. The result of
+                        matchLabels and matchExpressions are ANDed. An empty label selector matches all
+                        objects. A null label selector matches no objects.
+                      properties:
+                        matchExpressions:
+                          description: >-
+                            matchExpressions is a list of label selector requirements. The requirements are
+                            ANDed.
+                          items:
+                            description: >-
+                              A label selector requirement is a selector that contains values, a key, and an
+                              operator that relates the key and values.
+                            properties:
+                              key:
+                                description: key is the label key that the selector applies to.
+                                type: string
+                              operator:
+                                description: >-
+                                  operator represents a key's relationship to a set of values. Valid operators
+                                  are In, NotIn, Exists and DoesNotExist.
+                                type: string
+                              values:
+                                description: >-
+                                  values is an array of string values. If the operator is In or NotIn, the values
+                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                  array must be empty. This array is replaced during a strategic merge patch.
+                                items:
+                                  type: string
+                                type: array
+                            required:
+                            - key
+                            - operator
+                            type: object
+                          type: array
+                        matchLabels:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                            "key", the operator is "In", and the values array contains only "value". The
+                            requirements are ANDed.
+                          type: object
+                      type: object
+                    type: array
                   ports:
                     description: The ports that pass the filter.
                     items:

@@ -57,8 +57,8 @@ impl Pool {
     }
 
     pub fn admits(&self, namespace: &Labels, service: &Labels) -> bool {
-        Matcher::new(self.spec().namespace_selector.as_ref()).matches(namespace)
-            && Matcher::new(self.spec().service_selector.as_ref()).matches(service)
+        Matcher::with_any(self.spec().namespace_selector.as_ref(), &self.spec().namespace_selectors).matches(namespace)
+            && Matcher::with_any(self.spec().service_selector.as_ref(), &self.spec().service_selectors).matches(service)
     }
 
     pub fn replicates(&self) -> bool {
@@ -134,6 +134,16 @@ impl Pool {
             }
         }
         let selectors = selectors.into_iter().filter_map(|(field, selector)| Some((field, selector.as_ref()?)));
+        let lists = [
+            ("nodeSelectors", &spec.node_selectors),
+            ("namespaceSelectors", &spec.namespace_selectors),
+            ("serviceSelectors", &spec.service_selectors),
+        ];
+        let lists = lists
+            .into_iter()
+            .chain(spec.advertisements.iter().map(|routes| ("advertisements.nodeSelectors", &routes.node_selectors)));
+        let selectors =
+            selectors.chain(lists.flat_map(|(field, list)| list.iter().map(move |selector| (field, selector))));
         for (field, selector) in
             selectors.chain(spec.preferred_nodes.iter().map(|preferred| ("preferredNodes", &preferred.selector)))
         {
@@ -151,8 +161,9 @@ impl Pool {
                     .push(Reason::InvalidEntry.because(format!("gateways: {error}: give the router's address"))),
             }
         }
-        let communities =
-            spec.bgp.iter().flat_map(|bgp| &bgp.communities).filter_map(|text| text.parse::<Community>().err());
+        let of_advertisements = spec.advertisements.iter().flat_map(|routes| &routes.communities);
+        let communities = spec.bgp.iter().flat_map(|bgp| &bgp.communities).chain(of_advertisements);
+        let communities = communities.filter_map(|text| text.parse::<Community>().err());
         pool.problems.extend(communities.map(|error| Reason::InvalidEntry.because(error)));
         pool.frozen = !pool.problems.is_empty();
         for entry in &spec.addresses {
@@ -210,7 +221,7 @@ impl Pools {
             {
                 pool.usable.subtract(space);
             }
-            if pool.spec().interface.is_none() && pool.spec().mode != Some(Mode::Bgp) {
+            if pool.spec().interface.is_none() && pool.spec().mode.unwrap_or_default() == Mode::Layer2 {
                 let mut unreachable = pool.usable.clone();
                 unreachable.subtract(&pools.topology.subnets);
                 pool.beyond_subnets = unreachable.ranges().next();

@@ -13,7 +13,7 @@ const MOST_QUOTED: usize = 5;
 
 pub fn reconcile(cx: &Context, name: &str) -> Option<Call> {
     let peer = cx.cache.peers.get(name)?;
-    let selector = Matcher::new(peer.spec.node_selector.as_ref());
+    let selector = Matcher::with_any(peer.spec.node_selector.as_ref(), &peer.spec.node_selectors);
     let mut selected = 0;
     let mut failures = Vec::new();
     for (node, info) in cx.cache.nodes.registered().filter(|(_, info)| selector.matches(info.labels())) {

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use holdfast_crds::assignment::{Api, Settings};
-use holdfast_crds::bgp::Advertisement;
+use holdfast_cluster::selector::Matcher;
+use holdfast_crds::assignment::{Api, Settings, UNANNOUNCED};
+use holdfast_crds::bgp::{Advertisement, PlannedRoutes, Routes};
 use holdfast_crds::pool::{ControlPlane, Mode};
 use holdfast_crds::report::DEFAULT_ROUTE;
 use holdfast_crds::{Address, Family, Port, Protocol, VipAssignmentSpec};
@@ -33,8 +34,12 @@ pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
     if let Some(pool) = pool.filter(|pool| !pool.frozen) {
         spec.pool = pool.name().into();
         let mut settings = Settings { ports: std::mem::take(&mut spec.settings.ports), ..from_pool(pool, spec) };
-        if settings.interface.is_none() && settings.bgp.is_none() && needs_default_route(cache, spec) {
+        if settings.interface.is_none() && settings.announcers().layer2 && needs_default_route(cache, spec) {
             settings.interface = Some(DEFAULT_ROUTE.into());
+        }
+        if purpose.owned_by_services {
+            settings.advertisements =
+                pool.spec().advertisements.iter().map(|routes| plan_routes(cache, routes)).collect();
         }
         spec.settings = settings;
         if pool.replicates() && replication::obstacle(cache, spec).is_some() {
@@ -63,7 +68,8 @@ pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
 fn needs_default_route(cache: &Cache, spec: &VipAssignmentSpec) -> bool {
     let topology = &cache.pools.topology;
     let has_been_placed = spec.holder.is_some() || !spec.previous.is_empty();
-    let was_served_by_subnet = has_been_placed && spec.settings.interface.is_none() && spec.settings.bgp.is_none();
+    let was_served_by_subnet =
+        has_been_placed && spec.settings.interface.is_none() && spec.settings.announcers().layer2;
     let has_route = topology.default_routes.contains(&spec.address.family())
         || spec.settings.interface.as_deref() == Some(DEFAULT_ROUTE);
     has_route && !topology.subnets.contains(spec.address) && !was_served_by_subnet
@@ -74,7 +80,9 @@ fn from_pool(pool: &Pool, spec: &VipAssignmentSpec) -> Settings {
     let entry = from.egress.iter().enumerate().find(|(_, entry)| entry.address.parse() == Ok(address));
     let selection =
         entry.and_then(|(position, entry)| cache::egress::of_entry(entry, position, address.family()).ok()?);
-    let node_selector = entry.and_then(|(_, entry)| entry.node_selector.as_ref()).or(from.node_selector.as_ref());
+    let own_selector = entry.and_then(|(_, entry)| entry.node_selector.as_ref());
+    let node_selector = own_selector.or(from.node_selector.as_ref());
+    let takes_pools_nodes = own_selector.is_none() && !purpose.on_control_plane_nodes;
     Settings {
         interface: from.interface.clone(),
         attach: from.attach.unwrap_or_default(),
@@ -82,6 +90,8 @@ fn from_pool(pool: &Pool, spec: &VipAssignmentSpec) -> Settings {
         failover: from.failover.unwrap_or_default(),
         arp_rate_limit: from.arp_rate_limit,
         node_selector: node_selector.filter(|_| !purpose.on_control_plane_nodes).cloned(),
+        node_selectors: if takes_pools_nodes { from.node_selectors.clone() } else { Vec::new() },
+        announcers: Vec::from_iter((from.mode == Some(Mode::None)).then(|| UNANNOUNCED.into())),
         ignore_cordon: from.ignore_cordon == Some(true),
         connections: from.connections.unwrap_or_default(),
         unfiltered: from.filter == Some(false),
@@ -90,6 +100,13 @@ fn from_pool(pool: &Pool, spec: &VipAssignmentSpec) -> Settings {
         egress: selection.map(Box::new),
         ..Settings::default()
     }
+}
+
+fn plan_routes(cache: &Cache, routes: &Routes) -> PlannedRoutes {
+    let matcher = Matcher::with_any(None, &routes.node_selectors);
+    let selected = cache.nodes.registered().filter(|(_, info)| matcher.matches(info.labels()));
+    let nodes = (!routes.node_selectors.is_empty()).then(|| selected.map(|(name, _)| name.into()).collect());
+    PlannedRoutes { nodes, bgp: routes.advertisement() }
 }
 
 fn advertisement(pool: &Pool, spec: &VipAssignmentSpec) -> Advertisement {
@@ -126,7 +143,8 @@ fn add_services(cache: &Cache, spec: &mut VipAssignmentSpec) {
     let selections: Result<Vec<_>, _> =
         owners.iter().map(|service| cache::egress::of_service(service, spec.address.family())).collect();
     if let Ok(selections) = selections {
-        spec.settings.egress = selections.into_iter().flatten().next().map(Box::new);
+        let selection = selections.into_iter().flatten().next().filter(|_| !spec.settings.is_unannounced());
+        spec.settings.egress = selection.map(Box::new);
     }
     // Replies must come to the node that has translated the request.
     if let Some(bgp) = spec.settings.bgp.as_mut().filter(|_| spec.settings.egress.is_some()) {

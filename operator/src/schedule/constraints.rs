@@ -47,7 +47,9 @@ impl<'a> Constraints<'a> {
         let purpose = spec.purpose.properties();
         let others = cache.assignments.group(spec.address).into_iter().filter(|other| *other != spec.address);
         let specs = others.filter_map(|other| cache.assignments.spec(other)).chain([spec]);
-        let group: Vec<_> = specs.map(|spec| (spec, Matcher::new(spec.settings.node_selector.as_ref()))).collect();
+        let group: Vec<_> = specs
+            .map(|spec| (spec, Matcher::with_any(spec.settings.node_selector.as_ref(), &spec.settings.node_selectors)))
+            .collect();
 
         let mut endpoint_nodes: Option<BTreeSet<_>> = None;
         for (spec, _) in group.iter().filter(|_| purpose.owned_by_services) {
@@ -130,7 +132,13 @@ impl<'a> Constraints<'a> {
             return Some(Unschedulable::NoNode);
         }
         let selected = self.group.iter().all(|(_, selector)| selector.matches(info.labels()));
-        if !selected || (self.purpose.on_control_plane_nodes && !info.is_control_plane()) {
+        let settings = &self.spec.settings;
+        let advertises = settings.advertisements.is_empty() || settings.advertisements_of(name).next().is_some();
+        if !selected
+            || !advertises
+            || settings.is_unannounced()
+            || (self.purpose.on_control_plane_nodes && !info.is_control_plane())
+        {
             return Some(Unschedulable::NotSelected);
         }
         if info.is_drained() {
@@ -157,7 +165,7 @@ impl<'a> Constraints<'a> {
         let may_be_restarting = planned && self.now < info.faltered + FALTER_GRACE;
         // A node that has no link at all for another address of the group, as with IPv6 off, can still protect this one.
         let obstacle = |(spec, _): &(&VipAssignmentSpec, _)| {
-            check_network(spec, report)
+            check_network(spec, name, report)
                 .filter(|found| *found != Unschedulable::NoLink || spec.address == self.spec.address)
         };
         if !may_be_restarting && let Some(obstacle) = self.group.iter().find_map(obstacle) {
@@ -170,7 +178,7 @@ impl<'a> Constraints<'a> {
     pub(super) fn splits_group(&self, name: &str) -> bool {
         let Some(report) = self.cache.nodes.get(name).and_then(|info| info.report.as_ref()) else { return false };
         self.group.len() > 1
-            && self.group.iter().any(|(spec, _)| check_network(spec, report) == Some(Unschedulable::NoLink))
+            && self.group.iter().any(|(spec, _)| check_network(spec, name, report) == Some(Unschedulable::NoLink))
     }
 
     /// Whether the node keeps its part although it looks unhealthy, because many do. The other nodes' checks on the wire
@@ -375,15 +383,21 @@ impl<'a> Constraints<'a> {
     }
 }
 
+/// Whether the node has a session on which it could advertise the address.
+pub fn has_peering(spec: &VipAssignmentSpec, name: &str, report: &VipNodeSpec) -> bool {
+    let mut peerings = report.peerings.iter().filter(|peering| peering.families.contains(&spec.address.family()));
+    peerings.any(|peering| spec.settings.advertisements_of(name).any(|bgp| bgp.is_for(&peering.peer)))
+}
+
 /// Whether the node has what each of the address's announcers needs.
-fn check_network(spec: &VipAssignmentSpec, report: &VipNodeSpec) -> Option<Unschedulable> {
+fn check_network(spec: &VipAssignmentSpec, name: &str, report: &VipNodeSpec) -> Option<Unschedulable> {
     let announcers = spec.settings.announcers();
     // A static pod may have the node's sessions until the agent has the address in its plan.
-    if let Some(bgp) = announcers.bgp.filter(|_| !spec.purpose.properties().shared_with_static_pods) {
-        let mut peerings = report.peerings.iter();
-        if !peerings.any(|peering| bgp.is_for(&peering.peer) && peering.families.contains(&spec.address.family())) {
-            return Some(Unschedulable::NoPeering);
-        }
+    if announcers.bgp.is_some()
+        && !spec.purpose.properties().shared_with_static_pods
+        && !has_peering(spec, name, report)
+    {
+        return Some(Unschedulable::NoPeering);
     }
     if !announcers.layer2 {
         return None;

@@ -44,6 +44,9 @@ type Target<'a> = Option<(&'a str, Reason)>;
 
 pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a>) -> Decision {
     let spec = constraints.spec;
+    if spec.settings.is_unannounced() {
+        return Decision { why: spec.holder.as_ref().map(|_| Reason::Unannounced), ..Decision::default() };
+    }
     let mut decision = Decision { holder: spec.holder.clone(), ..Decision::default() };
     let obstacle = spec.holder.as_ref().and_then(|holder| constraints.check_planned(holder));
 
@@ -109,6 +112,7 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
         || holder.is_some_and(|info| info.labels().contains_key(EXCLUDE_LABEL))
         || !constraints.purpose.owned_by_services
         || spec.settings.egress.is_some()
+        || !spec.settings.advertisements.is_empty()
         || constraints.cache.pools.get(&spec.pool).is_some_and(Pool::replicates)
         || spec.settings.announcers().bgp.is_some();
     decision

@@ -6,7 +6,7 @@ pub mod reachability;
 mod standbys;
 mod unschedulable;
 
-pub use self::constraints::{Constraints, EXCLUDE_LABEL};
+pub use self::constraints::{Constraints, EXCLUDE_LABEL, has_peering};
 pub use self::decision::{Circumstances, Decision, decide};
 pub use self::unschedulable::Unschedulable;
 

@@ -3,8 +3,8 @@
 use holdfast_cluster::call::{Call, Kind, difference};
 use holdfast_cluster::change::Object;
 use holdfast_crds::condition::{
-    ENFORCED, HOSTS_READY, IN_POOL, IN_USE, KEEPS_CONNECTIONS, LABELLED, POLICIES_MATCH, PORTS_FREE, PROTECTED,
-    REACHABLE, READY, REPLICATED, STABLE,
+    ADVERTISED, ENFORCED, HOSTS_READY, IN_POOL, IN_USE, KEEPS_CONNECTIONS, LABELLED, POLICIES_MATCH, PORTS_FREE,
+    PROTECTED, REACHABLE, READY, REPLICATED, STABLE,
 };
 use holdfast_crds::history::Move;
 use holdfast_crds::{Condition, Problem, Reason, VipAssignment, VipAssignmentSpec, VipAssignmentStatus, names};
@@ -52,8 +52,12 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
     if spec.holder.is_none() && stored.stand_in().is_none() {
         new.holder = None;
         new.interface = None;
-        let problem = findings.trouble.unwrap_or_else(|| why_unclaimed(cache, spec));
-        Condition::fails(READY, &problem).set(&mut new.conditions, || cx.date());
+        let ready = if spec.settings.is_unannounced() {
+            Condition::holds(READY, Reason::Unannounced, "its pool has mode: None, so no node announces it")
+        } else {
+            Condition::fails(READY, &findings.trouble.unwrap_or_else(|| why_unclaimed(cache, spec)))
+        };
+        ready.set(&mut new.conditions, || cx.date());
     } else if stored.condition(READY).is_none()
         && findings.obstacle.as_ref().is_none_or(|problem| !is_about_node(problem))
     {
@@ -72,7 +76,7 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
     }
 
     new.announced_by.retain(|node, _| {
-        spec.settings.announcers().bgp.is_some()
+        spec.settings.advertisements_of(node).next().is_some()
             && !cache.nodes.is_silent(node)
             && spec.planned().any(|planned| planned == node)
     });
@@ -89,6 +93,7 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
         (HOSTS_READY, host_setting(cache, spec), false),
         (IN_USE, unused(cache, spec), false),
         (ENFORCED, egress::judge(cache, spec), false),
+        (ADVERTISED, unadvertised(cache, spec), false),
         (STABLE, unstable, false),
         (KEEPS_CONNECTIONS, drains::judge(cache, spec), false),
         (REPLICATED, replication::judge(cache, spec), false),
@@ -140,6 +145,17 @@ fn why_unclaimed(cache: &Cache, spec: &VipAssignmentSpec) -> Problem {
 
 fn host_setting(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     spec.planned().find_map(|node| reachability::host_setting(spec, node, cache.nodes.get(node)?, false))
+}
+
+/// With BGP alone, a holder that no router hears is not Ready.
+fn unadvertised(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
+    let holder = spec
+        .holder
+        .as_ref()
+        .filter(|_| spec.settings.announcers().layer2 && !spec.settings.advertisements.is_empty())?;
+    (!crate::schedule::has_peering(spec, holder, cache.nodes.get(holder)?.report.as_ref()?)).then(|| {
+        Reason::NoPeering.because(format!("only its own link reaches it, because {holder} has no session with a peer of its advertisements: see `kubectl get bgppeers`"))
+    })
 }
 
 fn refused_label(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
