@@ -9,6 +9,7 @@ mod handover;
 mod import;
 mod leases;
 mod output;
+mod preflight;
 mod snapshot;
 mod status;
 mod tidy;
@@ -97,6 +98,8 @@ enum Command {
         #[arg(short, long, value_name = "FILE")]
         filename: Vec<PathBuf>,
     },
+    /// Say for each address whether Holdfast is ready to take it over from another load balancer, and which ports would close
+    Preflight,
     /// Remove the labels, finalizers and Service status that kube-vip or k3s's ServiceLB has left behind
     Tidy(Consent),
     /// Remove Holdfast and everything that it has made
@@ -131,6 +134,7 @@ async fn run(Arguments { command, output, access }: Arguments) -> anyhow::Result
             import::run(import::from_cluster(&connect().await?).await?, output)
         }
         Command::Import { filename } => import::run(import::from_files(&filename)?, output),
+        Command::Preflight => preflight::run(&connect().await?, output).await,
         Command::Tidy(consent) => tidy::run(&connect().await?, output, consent).await,
         Command::Uninstall(consent) => uninstall::run(&connect().await?, output, consent).await,
         Command::Completion { shell } => {
