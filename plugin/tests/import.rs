@@ -59,28 +59,28 @@ fn metallb_becomes_pools_peers_and_secrets() {
     let (_, objects, notes) = import(METALLB);
     let office = &objects["office"];
     assert_eq!([&office["interface"], &office["priority"]], [&json!("eth0"), &json!(50)]);
-    assert_eq!(office["nodeSelector"]["matchExpressions"][0]["values"], json!(["n1", "n2"]));
+    assert_eq!(
+        office["nodeSelectors"],
+        json!(["n1", "n2"].map(|node| json!({"matchLabels": {"kubernetes.io/hostname": node}})))
+    );
     assert_eq!(office["namespaceSelector"]["matchExpressions"][0]["values"], json!(["default", "team"]));
     let bgp =
         json!({"aggregationLength": 24, "localPref": 200, "communities": ["1234:1", "64512:1:2"], "peers": ["tor"]});
-    assert_eq!([&objects["public"]["mode"], &objects["public"]["bgp"]], [&json!("BGP"), &bgp]);
+    assert_eq!([&objects["public"]["mode"], &objects["public"]["advertisements"]], [&json!("BGP"), &json!([bgp])]);
     let peer = json!({
         "address": "192.0.2.254", "asn": 64512, "localAsn": 4_200_000_001_u32, "holdTime": "90s", "passwordSecret": "bgp-tor",
         "gracefulRestart": "120s", "bfd": {"receiveInterval": "100ms", "transmitInterval": "150ms", "multiplier": 4},
     });
     assert_eq!(objects["tor"], peer);
     assert_eq!(objects["bgp-tor"], json!({"password": "b3Blbi1zZXNhbWU="}));
-    assert!(
-        notes.contains("unsupported: standard input: BGPPeer tor: spec.vrf") && notes.contains("keepaliveTime"),
-        "{notes}"
-    );
+    assert!(notes.contains("unnecessary: standard input: BGPPeer tor: spec.keepaliveTime"), "{notes}");
 }
 
 #[test]
 fn kube_vips_list_of_peers_is_read_and_its_passwords_are_in_no_message() {
     let with_peers = |peers| pod(&[("bgp_enable", "true"), ("bgp_as", "65001"), ("bgp_peers", peers)]);
     let (code, objects, _) = import(with_peers("192.0.2.254:64512:sesame:true, [2001:db8::fe]:64513,192.0.2.253"));
-    let first = json!({"address": "192.0.2.254", "asn": 64512, "localAsn": 65001, "multihop": true, "passwordSecret": "bgp-router-192-0-2-254"});
+    let first = json!({"address": "192.0.2.254", "asn": 64512, "localAsn": 65001, "holdTime": "30s", "multihop": true, "passwordSecret": "bgp-router-192-0-2-254"});
     assert_eq!((code, &objects["router-192-0-2-254"]), (0, &first));
     assert_eq!([&objects["router-2001-db8-fe"]["asn"], &objects["router-192-0-2-253"]["asn"]], [64513, 65000]);
     for bad in [
@@ -93,8 +93,9 @@ fn kube_vips_list_of_peers_is_read_and_its_passwords_are_in_no_message() {
         pod(&[("bgp_enable", "true"), ("bgp_peeraddress", "192.0.2.254:1:sesame")]),
         METALLB.replace("open-sesame", "\"open-sesame"),
     ] {
-        let (code, _, errors) = import(bad);
-        assert!(code == 1 && !errors.contains("sesame"), "{errors}");
+        let (code, objects, errors) = import(bad);
+        assert!(objects["tor"].is_null() && objects["bgp-tor"].is_null(), "{objects}");
+        assert!(code != 0 && !errors.contains("sesame"), "{errors}");
     }
 }
 
@@ -142,10 +143,25 @@ fn the_way_a_file_was_saved_changes_nothing() {
 }
 
 #[test]
-fn bad_input_is_refused_by_file_object_and_field_with_nothing_printed() {
+fn a_file_that_cannot_be_read_is_refused_with_nothing_printed() {
     let bomb: String = (1..12)
         .map(|level| format!("a{level}: &a{level} [{}]\n", vec![format!("*a{}", level - 1); 9].join(",")))
         .collect();
+    for (input, cause) in [
+        ("{\"a\":1}".repeat(3_000_000), "more than 300000 maps"),
+        (String::new(), "none of the 0 objects"),
+        ("just some words".into(), "not a Kubernetes object"),
+        ("[".repeat(100_000), "at most 64 levels"),
+        (format!("a0: &a0 [x]\n{bomb}"), "not YAML or JSON"),
+        (" ".repeat(33 << 20), "larger than 32 MiB"),
+    ] {
+        let (code, objects, errors) = import(input);
+        assert!(code == 1 && objects == json!({}) && errors.contains(cause), "{cause}: {errors:.400}");
+    }
+}
+
+#[test]
+fn a_bad_object_is_named_with_its_field_and_the_rest_is_converted() {
     for (input, cause) in [
         (METALLB.replace("/27", "/33"), "standard input: IPAddressPool office: spec.addresses: \"192.0.2.64/33\""),
         (METALLB.replace("64512\n", "many\n"), "BGPPeer tor: spec.peerASN: \"many\" is not a whole number"),
@@ -158,13 +174,99 @@ fn bad_input_is_refused_by_file_object_and_field_with_nothing_printed() {
         ),
         (METALLB.replace("[eth0]", "[a-name-that-is-too-long]"), "cannot be a link's name"),
         (METALLB.replace("name: office,", "name: My_Office,"), "metadata.name"),
-        (String::new(), "none of the 0 objects"),
-        ("just some words".into(), "not a Kubernetes object"),
-        ("[".repeat(100_000), "at most 64 levels"),
-        (format!("a0: &a0 [x]\n{bomb}"), "not YAML or JSON"),
-        (" ".repeat(33 << 20), "larger than 32 MiB"),
+        (METALLB.replace("bfdProfile: fast", "vrf: red"), "BGPPeer tor: spec.vrf"),
     ] {
         let (code, objects, errors) = import(input);
-        assert!(code == 1 && objects == json!({}) && errors.contains(cause), "{cause}: {errors:.400}");
+        let is_named = errors.lines().any(|line| line.starts_with("skipped: ") && line.contains(cause));
+        assert!(code == 3 && objects != json!({}) && is_named, "{cause}: {errors:.400}");
+        assert!(objects["on-request"].is_null(), "it is not known how to announce {objects}");
     }
+}
+
+fn metallb(objects: &[(&str, &str, &str)]) -> (i32, Value, String) {
+    let object = |(kind, name, spec): &(&str, &str, &str)| {
+        format!("---\n{{apiVersion: metallb.io/v1beta1, kind: {kind}, metadata: {{name: {name}}}, spec: {{{spec}}}}}\n")
+    };
+    import(objects.iter().map(object).collect::<String>())
+}
+
+#[test]
+fn a_pools_advertisements_keep_their_meaning_and_are_never_widened() {
+    let [a, b] = ["a", "b"].map(|key| json!({"matchLabels": {key: "1"}}));
+    let (on_a, on_b) = (format!("nodeSelectors: [{a}]"), format!("nodeSelectors: [{b}]"));
+    let (link, routers) = ("L2Advertisement", "BGPAdvertisement");
+    for (advertisements, expected) in [
+        (vec![], json!({"mode": "None"})),
+        (vec![(link, &*on_a), (link, &on_b)], json!({"nodeSelectors": [a, b]})),
+        (vec![(link, &on_a), (link, "")], json!({})),
+        (vec![(routers, &on_a)], json!({"mode": "BGP", "nodeSelector": a})),
+        (vec![(routers, &on_a), (link, "")], json!({"advertisements": [{"nodeSelectors": [a]}]})),
+        (
+            vec![(routers, "aggregationLength: 24"), (routers, "communities: ['65535:65282']")],
+            json!({"mode": "BGP", "advertisements": [{"aggregationLength": 24}, {"communities": ["65535:65282"]}]}),
+        ),
+        (vec![(link, &format!("serviceSelectors: [{a}]"))], json!({"mode": "None"})),
+    ] {
+        let mut objects = vec![("IPAddressPool", "pool", "addresses: [198.18.0.0/24]")];
+        objects.extend(advertisements.iter().zip(["one", "two"]).map(|((kind, spec), name)| (*kind, name, *spec)));
+        let mut pool = metallb(&objects).1["pool"].take();
+        pool.as_object_mut()
+            .unwrap()
+            .retain(|field, _| !["addresses", "shareAcrossNamespaces"].contains(&field.as_str()));
+        assert_eq!(pool, expected, "{advertisements:?}");
+    }
+}
+
+#[test]
+fn a_tenants_pool_comes_before_a_general_one_and_keeps_every_selector() {
+    let tenant = "addresses: [198.18.1.0/24], serviceAllocation: {namespaces: [shop], namespaceSelectors: [{matchLabels: {a: b}}]}";
+    let objects =
+        metallb(&[("IPAddressPool", "general", "addresses: [198.18.0.0/24]"), ("IPAddressPool", "tenant", tenant)]).1;
+    assert!(
+        objects["general"]["priority"].is_null() && objects["tenant"]["priority"].as_i64().unwrap() < i32::MAX.into()
+    );
+    assert_eq!(objects["tenant"]["namespaceSelectors"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn peers_with_no_address_or_no_as_number_are_converted() {
+    let (code, objects, _) = metallb(&[
+        ("BGPPeer", "bare", "myASN: 1, peerASN: 0, dynamicASN: external, interface: eth1"),
+        ("BGPPeer", "inner", "myASN: 1, dynamicASN: internal, peerAddress: 192.0.2.254"),
+    ]);
+    let bare = json!({"address": "fe80::", "interface": "eth1", "asn": 0, "anyExternalAsn": true, "localAsn": 1});
+    assert_eq!((code, &objects["bare"], &objects["inner"]["asn"]), (0, &bare, &json!(1)));
+}
+
+#[test]
+fn kube_vips_other_settings_for_bgp_are_converted() {
+    let list = "192.0.2.253:2::false:1790::true;100;200;4,unnumbered:eth1";
+    let single = [("bgp_peeraddress", "192.0.2.254"), ("bgp_multihop", "true"), ("bgp_sourceip", "192.0.2.1")];
+    let objects =
+        import(pod(&[&single[..], &[("bgp_enable", "true"), ("bgp_hold_time", "15"), ("bgp_peers", list)]].concat())).1;
+    let (first, second) = (&objects["router-192-0-2-254"], &objects["router-192-0-2-253"]);
+    assert_eq!(
+        json!([first["multihop"], first["holdTime"], first["sourceAddress"]]),
+        json!([true, "15s", "192.0.2.1"])
+    );
+    let bfd = json!({"receiveInterval": "100ms", "transmitInterval": "200ms", "multiplier": 4});
+    assert_eq!(json!([second["port"], second["bfd"]]), json!([1790, bfd]));
+    assert_eq!(
+        json!([objects["router-eth1"]["interface"], objects["router-eth1"]["anyExternalAsn"]]),
+        json!(["eth1", true])
+    );
+}
+
+#[test]
+fn a_mirrored_image_rke2_dhcp_and_a_class_of_the_users_own_are_noticed() {
+    let mirrored = pod(&[("cp_enable", "true"), ("address", "192.0.2.40")])
+        .replace("ghcr.io/kube-vip/kube-vip", "mirror/rke2/kubevip");
+    let dhcp = "{apiVersion: v1, kind: ConfigMap, metadata: {name: kubevip}, data: {cidr-global: 0.0.0.0/32}}";
+    let classy = "{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {type: LoadBalancer, loadBalancerClass: example.org/lb}}";
+    let (_, objects, notes) = import([&mirrored, dhcp, classy].join("\n---\n"));
+    assert_eq!(
+        objects,
+        json!({"control-plane": {"controlPlane": {"addresses": ["192.0.2.40"], "extraPorts": [9345]}}})
+    );
+    assert!(["DHCP", "--extra-class=example.org/lb", "preflight"].iter().all(|part| notes.contains(part)), "{notes}");
 }

@@ -38,23 +38,19 @@ fn space_of(pool: &VipPoolSpec) -> Space {
 }
 
 /// Addresses that no pool has, or whose pool would not admit their Service, go to a pool of their own.
-pub fn cover(
-    sources: &[Source],
-    notes: &Notes,
-    base: Option<VipPoolSpec>,
-    manifests: &mut Manifests,
-) -> anyhow::Result<()> {
+pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manifests: &mut Manifests) {
     let (mut astray, mut users) = (Space::default(), BTreeMap::<Address, Service>::new());
     let control_plane =
         manifests.pools.values().flat_map(|pool| &pool.control_plane).flat_map(|front| &front.addresses);
     let fronts: Vec<Address> = control_plane.filter_map(|text| text.parse().ok()).collect();
+    let lacks_pools = manifests.lacks_pools;
     let link = manifests.pools.get("kube-vip-global").and_then(|global| global.interface.clone());
     let mut spaces: Vec<_> = manifests.pools.iter_mut().map(|(name, pool)| (space_of(pool), name, pool)).collect();
     let mut carved = BTreeMap::<String, (Space, VipPoolSpec)>::new();
     for source in
         sources.iter().filter(|source| source.is("", "Service") && source.object["spec"]["type"] == "LoadBalancer")
     {
-        let service = read(source)?;
+        let Some(service) = notes.attempt(|| read(source)) else { continue };
         let class = service.spec.load_balancer_class.clone().filter(|class| class != holdfast_crds::names::CLASS);
         let known = Classes {
             classless: true,
@@ -65,6 +61,9 @@ pub fn cover(
                 .collect(),
         };
         if !known.serve(&service) {
+            if let Some(class) = class {
+                notes.add(Fate::Changed, source, format!("its class {class} is left alone: if the old tool serves it, give the operator --extra-class={class}, and a pool its address"));
+            }
             continue;
         }
         if let Some(class) = &class {
@@ -119,16 +118,22 @@ pub fn cover(
                 );
             }
             match spaces.iter_mut().find(|(space, ..)| space.contains(address)) {
+                None if lacks_pools => {
+                    notes.add(Fate::ToDo, source, format!("{address} is in no pool: correct what was skipped"))
+                }
                 None => astray.insert(address),
                 Some((space, name, pool)) => {
-                    let by_name = pool
-                        .namespace_selector
-                        .as_ref()
-                        .is_some_and(|selector| json!(selector).to_string().contains("metadata.name"));
-                    let admitted =
-                        Matcher::new(pool.namespace_selector.as_ref().filter(|_| namespace.is_some() || by_name))
+                    // Without the Namespace, only its name is known.
+                    let selectors = || pool.namespace_selector.iter().chain(&pool.namespace_selectors);
+                    let can_judge = namespace.is_some()
+                        || selectors().all(|selector| json!(selector).to_string().contains("metadata.name"));
+                    let admitted = !can_judge
+                        || Matcher::with_any(pool.namespace_selector.as_ref(), &pool.namespace_selectors)
                             .matches(&labels);
-                    if !admitted || !Matcher::new(pool.service_selector.as_ref()).matches(&service.metadata.labels) {
+                    if !admitted
+                        || !Matcher::with_any(pool.service_selector.as_ref(), &pool.service_selectors)
+                            .matches(&service.metadata.labels)
+                    {
                         notes.add(
                             Fate::Changed,
                             source,
@@ -152,7 +157,9 @@ pub fn cover(
         let open = VipPoolSpec {
             addresses: Vec::new(),
             namespace_selector: None,
+            namespace_selectors: Vec::new(),
             service_selector: None,
+            service_selectors: Vec::new(),
             priority: None,
             auto_assign: Some(false),
             share_across_namespaces: Some(true),
@@ -161,5 +168,4 @@ pub fn cover(
         manifests.pools.entry(name).or_insert(open).addresses.extend(space.ranges().map(|range| range.to_string()));
     }
     manifests.pools.retain(|_, pool| !pool.addresses.is_empty() || pool.control_plane.is_some());
-    Ok(())
 }

@@ -35,6 +35,19 @@ impl Notes {
         self.lines.borrow_mut().push(format!("{word}: {place}: {why}"));
     }
 
+    /// Converts one object. If that fails, the error replaces the object's notes, and the rest goes on.
+    pub fn attempt<T>(&self, convert: impl FnOnce() -> anyhow::Result<T>) -> Option<T> {
+        let before = self.lines.borrow().len();
+        convert()
+            .inspect_err(|error| {
+                let mut lines = self.lines.borrow_mut();
+                lines.truncate(before);
+                lines.push(format!("skipped: {error:#}"));
+                self.attention.set(true);
+            })
+            .ok()
+    }
+
     pub fn lines(&self) -> Vec<String> {
         self.lines.borrow().clone()
     }

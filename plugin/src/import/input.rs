@@ -1,5 +1,6 @@
 //! Reading objects from files as people have them, or from the cluster.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -12,6 +13,9 @@ use crate::snapshot;
 
 const MOST_MIB: usize = 32;
 const DEEPEST: usize = 64;
+/// These bound the memory that a file takes once it is parsed. A map takes far more than its text.
+const MOST_VALUES: usize = 1_500_000;
+const MOST_BRACES: usize = 300_000;
 
 pub fn from_files(files: &[PathBuf]) -> anyhow::Result<Vec<Source>> {
     let mut sources = Vec::new();
@@ -47,8 +51,12 @@ fn decode(bytes: &[u8]) -> anyhow::Result<String> {
 }
 
 fn parse(text: &str) -> anyhow::Result<Vec<Value>> {
+    ensure!(
+        text.matches('{').count() <= MOST_BRACES && text.matches([',', '[']).count() <= MOST_VALUES,
+        "it has more than {MOST_BRACES} maps or {MOST_VALUES} values: leave out the objects that are not the load balancer's"
+    );
     let documents = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<Value>, _>>().or_else(|_| {
-        let budget = serde_saphyr::budget! { max_depth: DEEPEST, max_documents: 50_000, max_nodes: 4_000_000, max_events: 8_000_000 };
+        let budget = serde_saphyr::budget! { max_depth: DEEPEST, max_documents: 50_000, max_nodes: MOST_VALUES, max_events: 2 * MOST_VALUES };
         // The error must not quote the file, because that could show a password.
         let options = serde_saphyr::options! { budget: budget, with_snippet: false, reject_unsupported_tags: true, strict_booleans: true, leading_zero_numbers_as_strings: true };
         serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
@@ -86,6 +94,18 @@ fn flatten(mut document: Value, objects: &mut Vec<Value>) -> anyhow::Result<()> 
     Ok(())
 }
 
+/// The ConfigMap that a Deployment of kube-vip's cloud provider has been told to use.
+fn providers_map(deployment: &Value) -> Option<String> {
+    let containers = deployment["spec"]["template"]["spec"]["containers"].as_array()?;
+    let variable = |name: &str| {
+        let mut variables = containers.iter().filter_map(|container| container["env"].as_array()).flatten();
+        variables.rfind(|variable| variable["name"] == name)?["value"].as_str()
+    };
+    let (namespace, name) = (variable("KUBEVIP_NAMESPACE"), variable("KUBEVIP_CONFIG_MAP"));
+    namespace.or(name)?;
+    Some(format!("{}/configmaps/{}", namespace.unwrap_or("kube-system"), name.unwrap_or("kubevip")))
+}
+
 pub async fn from_cluster(access: &Access) -> anyhow::Result<Vec<Source>> {
     let mut sources = Vec::new();
     let mut keep = |version: &str, kind: &str, objects: Vec<Value>| {
@@ -99,7 +119,13 @@ pub async fn from_cluster(access: &Access) -> anyhow::Result<Vec<Source>> {
     keep("v1", "Namespace", access.list("/api/v1/namespaces").await?);
     keep("v1", "Pod", access.list("/api/v1/namespaces/kube-system/pods").await?);
     keep("apps/v1", "DaemonSet", access.list("/apis/apps/v1/daemonsets").await?);
-    for map in ["kube-system/configmaps/kubevip", "metallb-system/configmaps/config"] {
+    let deployments: Vec<Value> = access.list("/apis/apps/v1/deployments").await?;
+    let usual = [
+        "kube-system/configmaps/kubevip",
+        "kube-system/configmaps/kube-vip-cloud-provider",
+        "metallb-system/configmaps/config",
+    ];
+    for map in deployments.iter().filter_map(providers_map).chain(usual.map(String::from)).collect::<BTreeSet<_>>() {
         keep("v1", "ConfigMap", access.get(&format!("/api/v1/namespaces/{map}")).await?.into_iter().collect());
     }
     for (version, kind, plural) in super::metallb::KINDS {

@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_crds::pool::{ControlPlane, Mode};
-use holdfast_crds::{Address, BgpPeerSpec, VipPoolSpec};
+use holdfast_crds::{Address, VipPoolSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde_json::Value;
 
-use super::fields::{ASN, Fate, Fields, Notes, object_name, scalar, text_map};
-use super::{Manifests, Source};
+use super::fields::{Fate, Fields, Notes, scalar, text_map};
+use super::{Manifests, Source, kube_vip_peers};
 
-const DEFAULT_ASN: i64 = 65000;
-const UNNECESSARY: [(&[&str], &str); 8] = [
+const RKE2_SUPERVISOR: i32 = 9345;
+const UNNECESSARY: [(&[&str], &str); 9] = [
+    (&["enable_service_security"], "Holdfast lets only a Service's ports through, unless its pool has filter: false"),
     (
         &["egress_podcidr", "egress_servicecidr"],
         "Holdfast finds the pods' networks in each node's routes, and leaves Services alone",
@@ -41,8 +42,14 @@ const UNNECESSARY: [(&[&str], &str); 8] = [
 ];
 
 fn container(pod: &Value) -> Option<&Value> {
-    let is_kube_vip = |image: &str| image.contains("kube-vip") && !image.contains("cloud-provider");
-    pod["spec"]["containers"].as_array()?.iter().find(|container| container["image"].as_str().is_some_and(is_kube_vip))
+    // A mirror may have renamed the image.
+    let is_kube_vip = |container: &&Value| {
+        let image = container["image"].as_str().unwrap_or_default().replace(['-', '_'], "");
+        let mut variables = container["env"].as_array().into_iter().flatten();
+        (image.contains("kubevip") && !image.contains("cloudprovider"))
+            || variables.any(|variable| variable["name"] == "cp_enable" || variable["name"] == "svc_enable")
+    };
+    pod["spec"]["containers"].as_array()?.iter().find(is_kube_vip)
 }
 
 /// Each setting that the containers give. If a name is repeated the last value wins, as it does for kubelet.
@@ -68,7 +75,7 @@ fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
 }
 
 /// Returns how Services' addresses are announced, if kube-vip serves Services.
-pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> anyhow::Result<Option<VipPoolSpec>> {
+pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> Option<VipPoolSpec> {
     let (mut services, mut seen) = (None, BTreeSet::new());
     for source in sources.iter().filter(|source| settings(source).is_none()) {
         let pod = source.object.pointer("/spec/template").unwrap_or(&source.object);
@@ -76,65 +83,88 @@ pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> 
             notes.add(Fate::Unsupported, source, "it runs kube-vip, but only a v1 Pod or an apps/v1 DaemonSet is read");
         }
     }
+    // RKE2's own pods and the paths that kube-vip mounts have its name.
+    let workloads = sources.iter().filter(|source| source.is("", "Pod") || source.is("apps", "DaemonSet"));
+    let is_rke2 = workloads.into_iter().any(|source| source.object.to_string().contains("rke2"));
     for (source, settings) in sources.iter().filter_map(|source| Some((source, settings(source)?))) {
         let settings = Value::from_iter(settings);
         if !seen.insert(settings.to_string()) {
             continue;
         }
-        let mut env = Fields::new(format!("{source}: "), &settings, notes)?;
-        for (keys, why) in UNNECESSARY {
-            for key in keys {
-                env.dismiss(key, Fate::Unnecessary, why);
-            }
-        }
-        let nodes = Some(text_map(&env.take("nodeSelector"))).filter(|labels| !labels.is_empty());
-        env.dismiss(
-            "affinity",
-            Fate::Changed,
-            "Services' addresses may go to any node, unless you give their pool a nodeSelector",
-        );
-        for key in env.keys() {
-            if settings[&key].is_object() || key == "envFrom" || key.starts_with('-') {
-                env.dismiss(&key, Fate::Unsupported, "only plain environment variables are read: give it as one");
-            }
-        }
-        let (arp, bgp) = (env.is_on("vip_arp")?, env.is_on("bgp_enable")?);
-        if arp && bgp {
-            env.note("vip_arp", Fate::Changed, "a pool has one mode, and BGP was chosen");
-        }
-        let link = env.link_in("vip_interface")?;
-        let base =
-            VipPoolSpec { mode: bgp.then_some(Mode::Bgp), interface: link.filter(|_| !bgp), ..VipPoolSpec::default() };
-        control_plane(&mut env, base.clone(), manifests)?;
-        if env.is_on("svc_enable")? {
-            let link = env.link_in("vip_servicesinterface")?.filter(|_| !bgp).or(base.interface.clone());
-            let node_selector =
-                nodes.map(|labels| LabelSelector { match_labels: Some(labels), ..LabelSelector::default() });
-            let pool = VipPoolSpec { interface: link, node_selector, ..base };
-            let known = services.get_or_insert(pool.clone());
-            if *known != pool {
-                known.interface = None;
-                known.node_selector = None;
-                env.note("svc_enable", Fate::Changed, "another kube-vip has other links or nodes, so every node uses the link whose subnet has the address");
-            }
-            classes(&mut env)?;
-        }
-        if bgp {
-            peers(&mut env, manifests)?;
-        }
-        let idle = ["bgp_", "lb_", "vip_servicesinterface", "port", "address", "vip_address"];
-        for key in env
-            .keys()
-            .iter()
-            .filter(|key| idle.iter().any(|prefix| key.starts_with(prefix) && !(bgp && *prefix == "bgp_")))
-        {
-            env.dismiss(key, Fate::Unnecessary, "the feature that it belongs to is switched off");
-        }
+        manifests.attempt(notes, |manifests| {
+            let mut env = Fields::new(format!("{source}: "), &settings, notes)?;
+            convert_one(&mut env, &settings, is_rke2, &mut services, manifests)
+        });
     }
-    Ok(services)
+    services
 }
 
-fn control_plane(env: &mut Fields, base: VipPoolSpec, manifests: &mut Manifests) -> anyhow::Result<()> {
+fn convert_one(
+    env: &mut Fields,
+    settings: &Value,
+    is_rke2: bool,
+    services: &mut Option<VipPoolSpec>,
+    manifests: &mut Manifests,
+) -> anyhow::Result<()> {
+    for (keys, why) in UNNECESSARY {
+        for key in keys {
+            env.dismiss(key, Fate::Unnecessary, why);
+        }
+    }
+    let nodes = Some(text_map(&env.take("nodeSelector"))).filter(|labels| !labels.is_empty());
+    env.dismiss(
+        "affinity",
+        Fate::Changed,
+        "Services' addresses may go to any node, unless you give their pool a nodeSelector",
+    );
+    for key in env.keys() {
+        if settings[&key].is_object() || key == "envFrom" || key.starts_with('-') {
+            env.dismiss(&key, Fate::Unsupported, "only plain environment variables are read: give it as one");
+        }
+    }
+    let (arp, bgp) = (env.is_on("vip_arp")?, env.is_on("bgp_enable")?);
+    if arp && bgp {
+        env.note("vip_arp", Fate::Changed, "a pool has one mode, and BGP was chosen");
+    }
+    let link = env.link_in("vip_interface")?;
+    let base =
+        VipPoolSpec { mode: bgp.then_some(Mode::Bgp), interface: link.filter(|_| !bgp), ..VipPoolSpec::default() };
+    control_plane(env, base.clone(), is_rke2, manifests)?;
+    if env.is_on("svc_enable")? {
+        let link = env.link_in("vip_servicesinterface")?.filter(|_| !bgp).or(base.interface.clone());
+        let node_selector =
+            nodes.map(|labels| LabelSelector { match_labels: Some(labels), ..LabelSelector::default() });
+        let pool = VipPoolSpec { interface: link, node_selector, ..base };
+        let known = services.get_or_insert(pool.clone());
+        if *known != pool {
+            known.interface = None;
+            known.node_selector = None;
+            env.note(
+                "svc_enable",
+                Fate::Changed,
+                "another kube-vip has other links or nodes, so every node uses the link whose subnet has the address",
+            );
+        }
+        env.note(
+            "svc_enable",
+            Fate::Changed,
+            "a Service can ask only for an address that a pool lists: add the ranges that your users choose from",
+        );
+        classes(env)?;
+    }
+    if bgp {
+        kube_vip_peers::convert(env, manifests)?;
+    }
+    let idle = ["bgp_", "lb_", "vip_servicesinterface", "port", "address", "vip_address"];
+    for key in
+        env.keys().iter().filter(|key| idle.iter().any(|prefix| key.starts_with(prefix) && !(bgp && *prefix == "bgp_")))
+    {
+        env.dismiss(key, Fate::Unnecessary, "the feature that it belongs to is switched off");
+    }
+    Ok(())
+}
+
+fn control_plane(env: &mut Fields, base: VipPoolSpec, is_rke2: bool, manifests: &mut Manifests) -> anyhow::Result<()> {
     if !env.is_on("cp_enable")? {
         return Ok(());
     }
@@ -159,8 +189,9 @@ fn control_plane(env: &mut Fields, base: VipPoolSpec, manifests: &mut Manifests)
         addresses: addresses.iter().map(Address::to_string).collect(),
         port: front.map(|port| port as i32),
         load_balance: balanced.then_some(true),
-        ..ControlPlane::default()
+        extra_ports: Vec::from_iter(is_rke2.then_some(RKE2_SUPERVISOR)),
     };
+    env.note("cp_enable", Fate::Changed, "other ports of the address close, such as an ingress controller's host ports or RKE2's 9345, unless controlPlane.extraPorts lists them: `kubectl holdfast preflight` names them");
     let pool = VipPoolSpec { control_plane: Some(control_plane), ..base };
     let known = manifests.pools.entry("control-plane".into()).or_insert(pool.clone());
     if known.control_plane != pool.control_plane || known.mode != pool.mode {
@@ -187,65 +218,6 @@ fn classes(env: &mut Fields) -> anyhow::Result<()> {
             Fate::ToDo,
             format!("give the operator --extra-class={class} (chart: operator.extraClasses)"),
         );
-    }
-    Ok(())
-}
-
-fn peers(env: &mut Fields, manifests: &mut Manifests) -> anyhow::Result<()> {
-    let local = env.number("bgp_as", ASN)?.unwrap_or(DEFAULT_ASN);
-    let mut all = Vec::new();
-    if let Some(text) = env.text("bgp_peeraddress")? {
-        let address: Address = text
-            .parse()
-            .map_err(|_| env.error("bgp_peeraddress", "it is not one IP address: a list belongs in bgp_peers"))?;
-        all.push((
-            address,
-            env.number("bgp_peeras", ASN)?.unwrap_or(DEFAULT_ASN),
-            env.password("bgp_peerpass")?,
-            false,
-        ));
-    }
-    ["bgp_peeras", "bgp_peerpass"]
-        .iter()
-        .for_each(|key| env.dismiss(key, Fate::Unnecessary, "bgp_peeraddress is not set"));
-    let list = env.text("bgp_peers")?.unwrap_or_default();
-    for (place, entry) in list.split(',').map(str::trim).filter(|entry| !entry.is_empty()).enumerate() {
-        // The entry is not quoted, because a password may be anywhere in one that is malformed.
-        let bad = || {
-            env.error(
-                "bgp_peers",
-                format!("entry {} is not address:AS:password:multihop, with IPv6 in brackets", place + 1),
-            )
-        };
-        let (address, rest) = match entry.strip_prefix('[') {
-            Some(rest) => {
-                rest.split_once(']').map(|(address, rest)| (address, rest.trim_start_matches(':'))).ok_or_else(bad)?
-            }
-            None => entry.split_once(':').unwrap_or((entry, "")),
-        };
-        let mut parts = rest.split(':').map(|part| Some(part).filter(|part| !part.is_empty()));
-        let asn = parts
-            .next()
-            .flatten()
-            .map_or(Some(DEFAULT_ASN), |asn| asn.parse().ok())
-            .filter(|asn| ASN.contains(asn))
-            .ok_or_else(bad)?;
-        let (password, multihop) =
-            (parts.next().flatten().map(String::from), parts.next().flatten().map_or(Ok(false), str::parse));
-        all.push((address.parse().map_err(|_| bad())?, asn, password, multihop.map_err(|_| bad())?));
-        if parts.flatten().next().is_some() {
-            env.note("bgp_peers", Fate::Unsupported, format!("entry {} has fields after multihop", place + 1));
-        }
-    }
-    for (address, asn, password, multihop) in all {
-        let name = object_name(&format!("router-{address}"));
-        let password_secret = password.map(|password| manifests.keep_password(&name, password));
-        let spec = BgpPeerSpec {
-            password_secret,
-            multihop: multihop.then_some(true),
-            ..BgpPeerSpec::new(address, asn as u32, local as u32)
-        };
-        manifests.peers.insert(name, spec);
     }
     Ok(())
 }

@@ -6,7 +6,10 @@ mod existing;
 mod fields;
 mod input;
 mod kube_vip;
+mod kube_vip_peers;
 mod metallb;
+mod metallb_input;
+mod metallb_peers;
 mod provider;
 
 use std::collections::BTreeMap;
@@ -52,18 +55,34 @@ impl std::fmt::Display for Source {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Manifests {
     pools: BTreeMap<String, VipPoolSpec>,
     peers: BTreeMap<String, BgpPeerSpec>,
     passwords: BTreeMap<String, String>,
+    /// A source of addresses was skipped, so it is not known how those outside the other pools are to be announced.
+    lacks_pools: bool,
 }
 
 impl Manifests {
+    /// Converts a source of addresses, wholly or not at all.
+    fn attempt<T>(&mut self, notes: &Notes, convert: impl FnOnce(&mut Self) -> anyhow::Result<T>) -> Option<T> {
+        let before = self.clone();
+        let converted = notes.attempt(|| convert(self));
+        if converted.is_none() {
+            *self = Self { lacks_pools: true, ..before };
+        }
+        converted
+    }
+
     /// Returns the Secret's name.
     fn keep_password(&mut self, peer: &str, password: String) -> String {
         self.passwords.insert(format!("bgp-{peer}"), password);
         format!("bgp-{peer}")
+    }
+
+    fn forget_password(&mut self, peer: &str) {
+        self.passwords.remove(&format!("bgp-{peer}"));
     }
 
     fn objects(&self) -> Vec<Value> {
@@ -83,18 +102,18 @@ impl Manifests {
     }
 }
 
-fn convert(sources: &[Source], notes: &Notes) -> anyhow::Result<Manifests> {
+fn convert(sources: &[Source], notes: &Notes) -> Manifests {
     let mut manifests = Manifests::default();
-    let services = kube_vip::convert(sources, notes, &mut manifests)?;
-    provider::convert(sources, notes, services.as_ref(), &mut manifests)?;
-    metallb::convert(sources, notes, &mut manifests)?;
-    existing::cover(sources, notes, services, &mut manifests)?;
-    Ok(manifests)
+    let services = kube_vip::convert(sources, notes, &mut manifests);
+    provider::convert(sources, notes, services.as_ref(), &mut manifests);
+    metallb::convert(sources, notes, &mut manifests);
+    existing::cover(sources, notes, services, &mut manifests);
+    manifests
 }
 
 pub fn run(sources: Vec<Source>, format: Format) -> anyhow::Result<Verdict> {
     let notes = Notes::default();
-    let objects = convert(&sources, &notes)?.objects();
+    let objects = convert(&sources, &notes).objects();
     for line in &notes.lines() {
         eprintln!("{line}");
     }

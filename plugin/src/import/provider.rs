@@ -26,18 +26,21 @@ fn read_space(data: &mut Fields, key: &str, skip_ends: bool) -> anyhow::Result<S
     for entry in data.text(key)?.unwrap_or_default().split(',').filter(|entry| !entry.trim().is_empty()) {
         let range: Range = entry.parse().map_err(|error| data.error(key, error))?;
         let (first, last) = range.numbers().into_inner();
+        if first == 0 && last == 0 {
+            data.note(
+                key,
+                Fate::Unsupported,
+                "it asks for DHCP: reserve addresses on the DHCP server, and list those in a pool",
+            );
+            continue;
+        }
         let trimmed = skip_ends && entry.contains('/') && !entry.contains(':') && last - first > 1;
         space.insert(if trimmed { Range::from_numbers(range.family(), &(first + 1..=last - 1)) } else { range });
     }
     Ok(space)
 }
 
-pub fn convert(
-    sources: &[Source],
-    notes: &Notes,
-    base: Option<&VipPoolSpec>,
-    manifests: &mut Manifests,
-) -> anyhow::Result<()> {
+pub fn convert(sources: &[Source], notes: &Notes, base: Option<&VipPoolSpec>, manifests: &mut Manifests) {
     // The provider can be told to use a ConfigMap of another name.
     let has_ranges = |source: &Source| {
         text_map(&source.object["data"]).into_iter().any(|(key, value)| {
@@ -48,83 +51,92 @@ pub fn convert(
     for source in
         sources.iter().filter(|source| (source.is("", "ConfigMap") && source.name() == "kubevip") || has_ranges(source))
     {
-        let mut data = Fields::new(format!("{source}: data."), &source.object["data"], notes)?;
-        let skip_ends = data.is_on("skip-end-ips-in-cidr")?;
-        let order = match data.text("search-order")?.as_deref() {
-            Some("desc") => Some(Order::Descending),
-            None | Some("asc") => None,
-            Some(other) => return Err(data.error("search-order", format!("{other:?} is not asc or desc"))),
-        };
-        // The provider looks a namespace up in this order, and takes the first key that exists.
-        let mut spaces = BTreeMap::new();
-        for prefix in ["cidr-", "range-"] {
-            let shadowed = spaces.contains_key(GLOBAL);
-            for key in data.keys() {
-                match key.strip_prefix(prefix) {
-                    Some(namespace) if shadowed || spaces.contains_key(namespace) => {
-                        data.dismiss(&key, Fate::Unnecessary, "the provider never uses it, because a CIDR comes first")
-                    }
-                    Some(namespace) => {
-                        drop(spaces.insert(namespace.to_owned(), (read_space(&mut data, &key, skip_ends)?, key)))
-                    }
-                    None => {}
+        manifests.attempt(notes, |manifests| convert_one(source, notes, base, manifests));
+    }
+}
+
+fn convert_one(
+    source: &Source,
+    notes: &Notes,
+    base: Option<&VipPoolSpec>,
+    manifests: &mut Manifests,
+) -> anyhow::Result<()> {
+    let mut data = Fields::new(format!("{source}: data."), &source.object["data"], notes)?;
+    let skip_ends = data.is_on("skip-end-ips-in-cidr")?;
+    let order = match data.text("search-order")?.as_deref() {
+        Some("desc") => Some(Order::Descending),
+        None | Some("asc") => None,
+        Some(other) => return Err(data.error("search-order", format!("{other:?} is not asc or desc"))),
+    };
+    // The provider looks a namespace up in this order, and takes the first key that exists.
+    let mut spaces = BTreeMap::new();
+    for prefix in ["cidr-", "range-"] {
+        let shadowed = spaces.contains_key(GLOBAL);
+        for key in data.keys() {
+            match key.strip_prefix(prefix) {
+                Some(namespace) if shadowed || spaces.contains_key(namespace) => {
+                    data.dismiss(&key, Fate::Unnecessary, "the provider never uses it, because a CIDR comes first")
                 }
+                Some(namespace) => {
+                    drop(spaces.insert(namespace.to_owned(), (read_space(&mut data, &key, skip_ends)?, key)))
+                }
+                None => {}
             }
         }
-        let (global, global_link) = (spaces.remove(GLOBAL), data.link_in("interface-global")?);
-        let excluded: Vec<_> = spaces.keys().cloned().collect();
-        // Namespaces with the same addresses share a pool. Otherwise an address stays with the smaller list.
-        let mut groups = Vec::<(Vec<String>, Space, String)>::new();
-        for (namespace, (space, key)) in spaces {
-            match groups.iter_mut().find(|group| group.1 == space) {
-                Some(group) => group.0.push(namespace),
-                None => groups.push((vec![namespace], space, key)),
-            }
+    }
+    let (global, global_link) = (spaces.remove(GLOBAL), data.link_in("interface-global")?);
+    let excluded: Vec<_> = spaces.keys().cloned().collect();
+    // Namespaces with the same addresses share a pool. Otherwise an address stays with the smaller list.
+    let mut groups = Vec::<(Vec<String>, Space, String)>::new();
+    for (namespace, (space, key)) in spaces {
+        match groups.iter_mut().find(|group| group.1 == space) {
+            Some(group) => group.0.push(namespace),
+            None => groups.push((vec![namespace], space, key)),
         }
-        groups.sort_by_key(|group| group.1.count(false));
-        groups.extend(global.map(|(space, key)| (vec![GLOBAL.into()], space, key)));
-        let mut taken = Space::default();
-        for (names, mut space, key) in groups {
-            if let Some(range) = space.common(&taken).ranges().next() {
-                data.note(
-                    &key,
-                    Fate::Changed,
-                    format!("{range} stays with the namespace that lists it too: an address is in one pool"),
-                );
-            }
-            space.subtract(&taken);
-            if space.count(false) == 0 {
-                data.note(&key, Fate::ToDo, "no address is left for it: give it some of its own");
-            }
-            for range in space.ranges() {
-                taken.insert(range);
-            }
-            let base = base.cloned().unwrap_or_default();
-            let link = data.link_in(&format!("interface-{}", names[0]))?.or(global_link.clone());
-            let pool = VipPoolSpec {
-                addresses: space.ranges().map(|range| range.to_string()).collect(),
-                namespace_selector: match names[0].as_str() {
-                    GLOBAL => (!excluded.is_empty()).then(|| namespaces("NotIn", excluded.clone())),
-                    _ => Some(namespaces("In", names.clone())),
-                },
-                interface: link.or(base.interface.clone()),
-                order,
-                skip_zero_and_255: Some(true),
-                share_across_namespaces: Some(true),
-                ..base
-            };
-            manifests.pools.extend((!pool.addresses.is_empty()).then(|| (format!("kube-vip-{}", names[0]), pool)));
-        }
-        for key in data.keys().iter().filter(|key| key.starts_with("allow-share-")) {
-            data.dismiss(key, Fate::Unsupported, "Services that share an address go on sharing it, but a new one shares only if given holdfast.dev/sharing-key");
-        }
-        for key in data.keys().iter().filter(|key| key.starts_with("interface-")) {
-            data.dismiss(
-                key,
-                Fate::Unsupported,
-                "the namespace has no pool of its own: give its Services kube-vip.io/serviceInterface",
+    }
+    groups.sort_by_key(|group| group.1.count(false));
+    groups.extend(global.map(|(space, key)| (vec![GLOBAL.into()], space, key)));
+    let mut taken = Space::default();
+    for (names, mut space, key) in groups {
+        if let Some(range) = space.common(&taken).ranges().next() {
+            data.note(
+                &key,
+                Fate::Changed,
+                format!("{range} stays with the namespace that lists it too: an address is in one pool"),
             );
         }
+        space.subtract(&taken);
+        if space.count(false) == 0 {
+            data.note(&key, Fate::ToDo, "no address is left for it: give it some of its own");
+        }
+        for range in space.ranges() {
+            taken.insert(range);
+        }
+        let base = base.cloned().unwrap_or_default();
+        let link = data.link_in(&format!("interface-{}", names[0]))?.or(global_link.clone());
+        let pool = VipPoolSpec {
+            addresses: space.ranges().map(|range| range.to_string()).collect(),
+            namespace_selector: match names[0].as_str() {
+                GLOBAL => (!excluded.is_empty()).then(|| namespaces("NotIn", excluded.clone())),
+                _ => Some(namespaces("In", names.clone())),
+            },
+            interface: link.or(base.interface.clone()),
+            order,
+            skip_zero_and_255: Some(true),
+            share_across_namespaces: Some(true),
+            ..base
+        };
+        manifests.pools.extend((!pool.addresses.is_empty()).then(|| (format!("kube-vip-{}", names[0]), pool)));
+    }
+    for key in data.keys().iter().filter(|key| key.starts_with("allow-share-")) {
+        data.dismiss(key, Fate::Unsupported, "Services that share an address go on sharing it, but a new one shares only if given holdfast.dev/sharing-key");
+    }
+    for key in data.keys().iter().filter(|key| key.starts_with("interface-")) {
+        data.dismiss(
+            key,
+            Fate::Unsupported,
+            "the namespace has no pool of its own: give its Services kube-vip.io/serviceInterface",
+        );
     }
     Ok(())
 }

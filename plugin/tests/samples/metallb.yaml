@@ -47,7 +47,6 @@ items:
     password: open-sesame
     bfdProfile: fast
     enableGracefulRestart: true
-    vrf: red
 - apiVersion: metallb.io/v1beta1
   kind: BFDProfile
   metadata: {name: fast, namespace: metallb-system}
