@@ -87,6 +87,8 @@ pub fn cost() {
     lab.await_proxies(&[V4]);
     await_translation(V4);
     sleep(seconds(3));
+    // Once half of its ports are in TIME-WAIT, the client's search for a free one takes milliseconds.
+    net::sysctl(CLIENT, "ipv4/ip_local_port_range", "1024 65535");
     let cpu = || lab.nodes.iter().map(|node| lab.run.usage(node, AGENT).cpu).collect::<Vec<_>>();
     let (before, began) = (cpu(), Instant::now());
     let failed = net::on(CLIENT, || {
@@ -120,7 +122,7 @@ pub fn cost() {
         ),
         format!(
             "holder {holder:.1}%, standby {standby:.1}% (target 10%: {})",
-            verdict(holder.max(standby) < 10.0 && failed == 0)
+            verdict(holder.max(standby) < 10.0 && failed == 0 && elapsed < SPAN.mul_f64(1.05))
         ),
     );
 
@@ -176,7 +178,10 @@ pub fn beside_conntrackd() {
         lab.run.launch(node, "conntrackd", command);
     }
     start_keepalived(&lab, millis(100));
+    // Whichever has started first keeps the address, and it must be the node with no pods.
+    POD_NODES.iter().for_each(|node| lab.run.stop(node, "keepalived"));
     wait::until("n1 has the address", || lab.holders(KEEPALIVEDS) == ["n1"]);
+    POD_NODES.iter().for_each(|node| lab.run.start(node, "keepalived"));
     await_translation(KEEPALIVEDS);
     survive("The same crash with keepalived at 100 ms and conntrackd", KEEPALIVEDS, false, || lab.crash("n1"));
 }
