@@ -26,7 +26,7 @@ pub struct Router {
     pub password: Option<&'static str>,
     /// The router offers 100 ms times 3, and its BgpPeer keeps the slower default.
     pub bfd: bool,
-    /// More of BIRD's configuration.
+    /// More of BIRD's configuration, or of FRR's `router bgp`.
     pub extra: &'static str,
 }
 
@@ -70,7 +70,8 @@ impl Router {
             }
             Make::Frr => self.start_frr(
                 run,
-                neighbours.map(|(_, address)| format!("neighbor {address} peer-group nodes\n")).collect(),
+                neighbours.map(|(_, address)| format!("neighbor {address} peer-group nodes\n")).collect::<String>()
+                    + self.extra,
             ),
         }
         self

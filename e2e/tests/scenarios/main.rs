@@ -1,5 +1,6 @@
 //! Scenarios on the real lab. Each runs in a sandbox of its own, and most use both families at once.
 
+mod advertisements;
 mod backup;
 mod bad_input;
 mod bad_links;

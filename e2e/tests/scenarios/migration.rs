@@ -62,6 +62,9 @@ fn every_service_keeps_its_address_from_kube_vip() {
         lab.await_proxies(&all);
         let traffic = Traffic::to(&all);
 
+        lab.await_holdfast("preflight", 3, &["Holdfast has not adopted it", "explain default/web"]);
+        let ingress = "containers: [{name: main, image: none, ports: [{containerPort: 443, hostPort: 443}]}]";
+        lab.api.apply(&format!("---\n{{apiVersion: v1, kind: Pod, metadata: {{name: ingress}}, spec: {{{ingress}}}}}"));
         import(&lab);
         assert_eq!(lab.addresses_of("a-new"), ["192.0.2.65", "2001:db8::101"]);
         for address in all {
@@ -72,6 +75,7 @@ fn every_service_keeps_its_address_from_kube_vip() {
                 &["False AddressInUse", "n3", "another program"],
             );
         }
+        lab.await_holdfast("preflight", 0, &["takes it when", "443/TCP", "pod default/ingress"]);
         throughout(seconds(4), "there is no second holder", || lab.only("n3", &all));
         kube_vip("del", "n3", &all);
         lab.settled(&BOTH);

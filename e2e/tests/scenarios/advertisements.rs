@@ -1,0 +1,123 @@
+//! The ways to announce a pool besides plain layer 2 and BGP, and the ways to reach a router.
+
+use holdfast_e2e::lab::routers::{ASN, Make, NODES_ASN, Router, next_hops};
+
+use crate::prelude::*;
+
+const ROUTED: [&str; 2] = ["198.18.0.64", "2001:db8:100::40"];
+const ROUTED_POOL: &str = r#"addresses: [198.18.0.64/27, "2001:db8:100::40/123"]"#;
+
+fn any_of(nodes: &[&str]) -> String {
+    let selectors: Vec<_> = nodes.iter().map(|node| json!({"matchLabels": {"kubernetes.io/hostname": node}})).collect();
+    format!("nodeSelectors: {}", json!(selectors))
+}
+
+fn peer(spec: &str) -> String {
+    format!(
+        "---\n{{apiVersion: holdfast.dev/v1alpha1, kind: BgpPeer, metadata: {{name: tor}}, spec: {{localAsn: {NODES_ASN}, {spec}}}}}"
+    )
+}
+
+#[track_caller]
+fn routed_via(addresses: &[&str], nodes: &[&str]) {
+    until(&format!("the router sends {addresses:?} to {nodes:?}"), || {
+        addresses.iter().all(|address| next_hops(address) == nodes)
+    });
+}
+
+#[test]
+fn a_pool_is_announced_in_no_way_in_several_and_on_the_link_too() {
+    scenario(|| {
+        let lab = Lab::start();
+        let router = Router { bfd: true, ..Router::of(Make::Bird) }.start(&lab.run, &lab.nodes);
+        let is_nowhere =
+            || ROUTED.iter().all(|address| lab.holders(address).is_empty() && next_hops(address).is_empty());
+        lab.api.apply(&router.peer("tor", ""));
+        lab.apply_pool("routed", &format!("{ROUTED_POOL}, mode: None"));
+        lab.create_service("web", "");
+        assert_eq!(lab.addresses_of("web"), ROUTED);
+        lab.await_condition(Kind::Assignment, &name_of(ROUTED[0]), "Ready", &["True Unannounced"]);
+        lab.await_proxies(&ROUTED);
+        assert!(is_nowhere());
+        net::ip(ROUTER, &format!("route add {} via {}", ROUTED[0], LAN.ips("n2")[0]));
+        assert!(traffic::ask(FAR, ROUTED[0], 80).is_some());
+        net::ip(ROUTER, &format!("route del {}", ROUTED[0]));
+
+        let advertisements = [
+            format!("{{aggregationLength: 27, {}}}", any_of(&["n1", "n2"])),
+            format!("{{communities: [no-advertise], {}}}", any_of(&["n2"])),
+            format!("{{communities: ['64512:7'], {}}}", any_of(&["n2"])),
+        ];
+        lab.apply_pool("routed", &format!("{ROUTED_POOL}, mode: BGP, advertisements: [{}]", advertisements.join(",")));
+        routed_via(&["198.18.0.70"], &["n1", "n2"]);
+        routed_via(&ROUTED[..1], &["n2"]);
+        let said = router.describe("198.18.0.64/32");
+        assert!(said.contains("(65535,65282)") && said.contains("(64512,7)"), "{said}");
+        assert!(!router.describe("198.18.0.64/27").contains("65535"));
+
+        lab.apply_pool("routed", &format!("{ROUTED_POOL}, mode: None"));
+        until("no node has the addresses", is_nowhere);
+        lab.await_condition(Kind::Assignment, &name_of(ROUTED[0]), "Ready", &["True Unannounced"]);
+        assert_eq!(lab.api.published("web"), ROUTED);
+
+        lab.apply_pool("both", &format!("addresses: [{V4}], advertisements: [{{}}], {}", any_of(&["n2", "n3"])));
+        lab.create_service(
+            "dual",
+            &format!("metadata: {{annotations: {{metallb.io/address-pool: both}}}}, spec: {{{ONLY_V4}}}"),
+        );
+        lab.await_proxies(&[V4]);
+        let holder = lab.settled(&[V4]);
+        routed_via(&[V4], &[&holder]);
+        until("BFD is up", || lab.api.get(Kind::Report, &holder)["spec"]["peerings"][0]["bfd"] == true);
+        lab.crash(&holder);
+        let next = lab.moved(&[V4], &[&holder]);
+        assert!(holder != "n1" && next != "n1");
+        routed_via(&[V4], &[&next]);
+        until("clients on the link and behind the router are served", || {
+            [CLIENT, FAR].iter().all(|client| traffic::ask(client, V4, 80).is_some())
+        });
+        lab.api.kubectl("delete bgppeer tor");
+        lab.await_condition(Kind::Assignment, &name_of(V4), "Advertised", &["False NoPeering", &next]);
+        assert!(traffic::ask(CLIENT, V4, 80).is_some());
+    });
+}
+
+/// Only n1 has a cable of its own to the router, with no address at either end but the link-local one.
+fn peers_over_a_bare_link(router: Router) {
+    let lab = Lab::start();
+    net::ip("n1", &format!("link add p2p type veth peer name p2p netns {ROUTER}"));
+    for (host, address) in [("n1", "fe80::1"), (ROUTER, "fe80::fe")] {
+        net::ip(host, &format!("link set p2p addrgenmode none\naddr add {address}/64 dev p2p nodad\nlink set p2p up"));
+    }
+    router.start(&lab.run, &[]);
+    lab.apply_pool("routed", &format!("{ROUTED_POOL}, mode: BGP"));
+    lab.create_service("web", "");
+    let guarded = format!("ttlSecurity: true, bfd: {{}}, {}", any_of(&["n1", "n9"]));
+    for names in ["anyExternalAsn: true".into(), format!("address: 'fe80::fe', asn: {ASN}")] {
+        lab.api.apply(&peer(&format!("interface: p2p, {names}, {guarded}")));
+        until("the router has both routes, and BFD is up", || {
+            let is_routed =
+                |address| net::try_shell(ROUTER, &format!("ip route get {address}")).out.contains("fe80::1 dev p2p");
+            ROUTED.iter().all(is_routed) && lab.api.get(Kind::Report, "n1")["spec"]["peerings"][0]["bfd"] == true
+        });
+        lab.await_condition(Kind::Peer, "tor", "Ready", &["True"]);
+        until("a client is served", || ROUTED.iter().all(|address| traffic::ask(FAR, address, 80).is_some()));
+        lab.api.apply(&peer(&format!("address: 'fe80::fe', asn: {ASN}, {}", any_of(&["n1"]))));
+        lab.await_condition(Kind::Peer, "tor", "Ready", &["False", "link-local: set interface"]);
+    }
+    lab.api.apply(&peer("interface: absent, anyExternalAsn: true"));
+    lab.await_condition(Kind::Peer, "tor", "Ready", &["False", "cannot look for a router on absent"]);
+}
+
+#[test]
+fn bird_is_found_on_a_bare_link_with_ttl_security_and_bfd() {
+    let extra = "protocol bgp bare { local as 64512; neighbor fe80::1 % 'p2p' external; passive; ttl security on; bfd on; \
+                 error wait time 1, 1; ipv4 { import all; export none; extended next hop; }; ipv6 { import all; export none; }; }\n";
+    scenario(|| peers_over_a_bare_link(Router { extra, ..Router::of(Make::Bird) }));
+}
+
+#[test]
+fn frr_is_found_on_a_bare_link_with_ttl_security_and_bfd() {
+    let extra = "neighbor p2p interface v6only peer-group nodes\nneighbor nodes ttl-security hops 1\n";
+    scenario(|| peers_over_a_bare_link(Router { extra, bfd: true, ..Router::of(Make::Frr) }));
+}
