@@ -174,6 +174,10 @@ fn a_bad_object_is_named_with_its_field_and_the_rest_is_converted() {
         ),
         (METALLB.replace("[eth0]", "[a-name-that-is-too-long]"), "cannot be a link's name"),
         (METALLB.replace("name: office,", "name: My_Office,"), "metadata.name"),
+        (METALLB.replace("autoAssign", "autoassign"), "public: spec.autoassign: there is no such field"),
+        (METALLB.replace("namespaces:", "namespace:"), "spec.serviceAllocation.namespace: there is no such field"),
+        (METALLB.replace("nodeSelectors", "nodeSelector"), "office: spec.nodeSelector: there is no such field"),
+        (METALLB.replace("password:", "pasword:"), "tor: spec.pasword: there is no such field"),
         (METALLB.replace("bfdProfile: fast", "vrf: red"), "BGPPeer tor: spec.vrf"),
     ] {
         let (code, objects, errors) = import(input);
@@ -269,4 +273,20 @@ fn a_mirrored_image_rke2_dhcp_and_a_class_of_the_users_own_are_noticed() {
         json!({"control-plane": {"controlPlane": {"addresses": ["192.0.2.40"], "extraPorts": [9345]}}})
     );
     assert!(["DHCP", "--extra-class=example.org/lb", "preflight"].iter().all(|part| notes.contains(part)), "{notes}");
+}
+
+#[test]
+fn what_may_leave_a_pool_unannounced_needs_attention() {
+    let pool = ("IPAddressPool", "pool", "addresses: [198.18.0.0/24]");
+    let peer = ("BGPPeer", "r1", "myASN: 1, peerASN: 2, peerAddress: 192.0.2.254");
+    let on_link = ("L2Advertisement", "link", "nodeSelectors: [{matchLabels: {rack: c}}]");
+    for (advertisement, note) in [
+        (("BGPAdvertisment", "one", ""), "this kind is not known"),
+        (("BGPAdvertisement", "one", "peers: [r11]"), "there is no BGPPeer r11"),
+        (("BGPAdvertisement", "one", "nodeSelectors: [{matchLabels: {rack: a}}]"), "match the selectors of both"),
+        (("L2Advertisement", "one", "interfaces: [eth1, eth2]"), "announced on one link"),
+    ] {
+        let (code, _, notes) = metallb(&[pool, peer, on_link, advertisement]);
+        assert!(code == 3 && notes.contains(note), "{note}: {notes}");
+    }
 }

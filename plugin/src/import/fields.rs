@@ -127,6 +127,14 @@ impl<'a> Fields<'a> {
         }
     }
 
+    /// Fails if a setting is left that is not among `unsupported`. Without a misspelt selector, an object would be wider.
+    pub fn refuse_unknown(&self, unsupported: &[&str]) -> anyhow::Result<()> {
+        match self.values.keys().find(|key| !unsupported.contains(&key.as_str())) {
+            Some(key) => Err(self.error(key, "there is no such field: check its spelling")),
+            None => Ok(()),
+        }
+    }
+
     pub fn take(&mut self, key: &str) -> Value {
         self.values.remove(key).unwrap_or_default()
     }

@@ -114,8 +114,8 @@ fn convert_one(
     let nodes = Some(text_map(&env.take("nodeSelector"))).filter(|labels| !labels.is_empty());
     env.dismiss(
         "affinity",
-        Fate::Changed,
-        "Services' addresses may go to any node, unless you give their pool a nodeSelector",
+        Fate::ToDo,
+        "it is not converted: give the Services' pools nodeSelectors that say the same",
     );
     for key in env.keys() {
         if settings[&key].is_object() || key == "envFrom" || key.starts_with('-') {

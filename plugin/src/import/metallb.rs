@@ -41,7 +41,11 @@ enum Way {
 fn layer2(spec: &mut Fields) -> anyhow::Result<Way> {
     let mut links = spec.texts("interfaces")?;
     if links.len() > 1 {
-        spec.note("interfaces", Fate::Changed, "an address is announced on one link: the one whose subnet has it");
+        spec.note(
+            "interfaces",
+            Fate::Unsupported,
+            "an address is announced on one link: check that it is the one whose subnet has it, or set interface",
+        );
         links.clear();
     }
     let mut preferred_nodes = Vec::new();
@@ -66,9 +70,14 @@ fn bgp(input: &Input, spec: &mut Fields, node_selectors: Vec<LabelSelector>) -> 
         *community = alias.as_ref().unwrap_or(community).trim_start_matches("large:").into();
         community.parse::<Community>().map_err(|error| spec.error("communities", error))?;
     }
+    let peers = spec.texts("peers")?;
+    let is_missing = |name: &&String| input.all("BGPPeer").all(|peer| peer.name() != **name);
+    if let Some(name) = peers.iter().find(is_missing).filter(|_| input.all("BGPPeer").next().is_some()) {
+        spec.note("peers", Fate::ToDo, format!("there is no BGPPeer {name:.253} in the input: correct the name"));
+    }
     Ok(Way::Bgp(Routes {
         node_selectors,
-        peers: spec.texts("peers")?,
+        peers,
         communities,
         local_pref: spec.number("localPref", 0..=u32::MAX.into())?.filter(|preference| *preference > 0),
         aggregation_length: spec
@@ -94,6 +103,7 @@ fn advert<'a>(input: &Input, source: &'a Source) -> anyhow::Result<Advert<'a>> {
     let way =
         if source.is(GROUP, "BGPAdvertisement") { bgp(input, &mut spec, nodes.clone()) } else { layer2(&mut spec) }?;
     let (names, selectors) = (spec.texts("ipAddressPools")?, spec.selectors("ipAddressPoolSelectors")?);
+    spec.refuse_unknown(&[])?;
     Ok(Advert { source, names, selectors, nodes, way })
 }
 
@@ -137,6 +147,11 @@ fn announce(pool: &Source, adverts: &[&Advert], notes: &Notes) -> VipPoolSpec {
         }
         (true, _) => spec.mode = Some(Mode::Bgp),
         (false, []) => {}
+        (false, all)
+            if all.iter().all(|routes| !routes.node_selectors.is_empty() && routes.node_selectors != nodes) =>
+        {
+            notes.add(Fate::ToDo, pool, "one node announces an address on the link and by BGP: make sure that some nodes match the selectors of both");
+        }
         (false, _) => {
             notes.add(Fate::Changed, pool, "only the node that answers for an address on the link advertises it by BGP")
         }
@@ -160,7 +175,7 @@ fn pool(input: &Input, source: &Source, announced: VipPoolSpec) -> anyhow::Resul
     selectors.extend((!names.is_empty()).then(|| provider::namespaces("In", names)));
     let (namespace_selector, namespace_selectors) = one_or_list(selectors);
     let (service_selector, service_selectors) = one_or_list(users.selectors("serviceSelectors")?);
-    Ok(VipPoolSpec {
+    let pool = VipPoolSpec {
         addresses,
         auto_assign: spec.switch("autoAssign")?.filter(|automatic| !automatic),
         skip_zero_and_255: spec.is_on("avoidBuggyIPs")?.then_some(true),
@@ -175,7 +190,8 @@ fn pool(input: &Input, source: &Source, announced: VipPoolSpec) -> anyhow::Resul
         service_selectors,
         share_across_namespaces: Some(true),
         ..announced
-    })
+    };
+    spec.refuse_unknown(&[]).and(users.refuse_unknown(&[])).map(|()| pool)
 }
 
 pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) {
@@ -210,7 +226,7 @@ pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) {
         let in_group = source.object["apiVersion"].as_str().is_some_and(|version| version.starts_with(GROUP));
         in_group
             && !KINDS.iter().any(|(_, kind, _)| source.object["kind"] == *kind)
-            && source.object["spec"].as_object().is_some_and(|spec| !spec.is_empty())
+            && !source.object["kind"].as_str().is_some_and(|kind| kind.ends_with("Status") || kind.ends_with("State"))
     };
     let is_legacy = |source: &&Source| {
         source.is(GROUP, "AddressPool")

@@ -87,7 +87,7 @@ fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Re
     }
     spec.dismiss("keepaliveTime", Fate::Unnecessary, "it is a third of the hold time");
     spec.dismiss("connectTime", Fate::Unnecessary, "an agent tries again within five seconds");
-    Ok(BgpPeerSpec {
+    let peer = BgpPeerSpec {
         port: spec.number("peerPort", 0..=65535)?.filter(|port| ![0, 179].contains(port)).map(|port| port as i32),
         source_address,
         router_id: spec.value::<Ipv4Addr>("routerID", "an IPv4 address")?.map(|id| Address(id.into())),
@@ -101,7 +101,8 @@ fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Re
         bfd: profile.transpose()?,
         password_secret,
         ..BgpPeerSpec::new(address, remote as u32, local as u32)
-    })
+    };
+    spec.refuse_unknown(&["disableMP", "dualStackAddressFamily"]).map(|()| peer)
 }
 
 pub fn convert(input: &Input, manifests: &mut Manifests) {
