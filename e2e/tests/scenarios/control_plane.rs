@@ -228,7 +228,13 @@ fn balancing_follows_the_servers_health_any_number_of_times() {
         assert_eq!(VIPS.map(|vip| lab.settled(&[vip])), holders);
 
         apply_pool(&lab, "");
-        until("switching it off removes the rules", || !net::shell(holder, "nft list ruleset").contains("dnat ip"));
+        // The holder goes on translating to its own address, so that a drain can keep those connections.
+        until("switching it off leaves only the holder's own server", || {
+            let rules = net::shell(holder, "nft list ruleset");
+            let backends: Vec<_> =
+                rules.split("dnat ip to ").skip(1).filter_map(|rest| rest.split(':').next()).collect();
+            !backends.is_empty() && backends.iter().all(|backend| *backend == LAN.ips(holder)[0].to_string())
+        });
     });
 }
 

@@ -63,6 +63,7 @@ fn every_service_keeps_its_address_from_kube_vip() {
         let traffic = Traffic::to(&all);
 
         lab.await_holdfast("preflight", 3, &["Holdfast has not adopted it", "explain default/web"]);
+        lab.api.kubectl("create serviceaccount default");
         let ingress = "containers: [{name: main, image: none, ports: [{containerPort: 443, hostPort: 443}]}]";
         lab.api.apply(&format!("---\n{{apiVersion: v1, kind: Pod, metadata: {{name: ingress}}, spec: {{{ingress}}}}}"));
         import(&lab);

@@ -67,10 +67,10 @@ fn weights_zones_and_the_cap_decide() {
 }
 
 #[test]
-fn draining_hands_over_and_cordoning_does_not_and_rebalancing_is_opt_in() {
+fn draining_hands_over_even_where_cordons_are_ignored_and_rebalancing_is_opt_in() {
     scenario(|| {
         let lab = Lab::start();
-        lab.apply_pool("lan", POOL);
+        lab.apply_pool("lan", &format!("{POOL}, ignoreCordon: true"));
         for number in 0..6 {
             lab.create_service(&format!("s{number}"), &annotated(""));
         }
@@ -86,7 +86,7 @@ fn draining_hands_over_and_cordoning_does_not_and_rebalancing_is_opt_in() {
         lab.api.kubectl("annotate node n1 holdfast.dev/drain-");
         throughout(seconds(5), "nothing moves back", || loads(&lab) == [0, 3, 3]);
 
-        lab.apply_pool("lan", &format!("{POOL}, rebalance: true"));
+        lab.apply_pool("lan", &format!("{POOL}, ignoreCordon: true, rebalance: true"));
         until("one has moved", || loads(&lab)[0] == 1);
         until("then another", || loads(&lab) == [2, 2, 2]);
         assert!(traffic.finish().iter().all(|flow| flow.lost == 0));
