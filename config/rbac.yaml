@@ -34,7 +34,7 @@ rules:
 - {apiGroups: [holdfast.dev], resources: [vippools, bgppeers], verbs: [get, list, watch]}
 - {apiGroups: [holdfast.dev], resources: [vipassignments], verbs: [list, watch, create, patch, delete]}
 - {apiGroups: [holdfast.dev], resources: [vipnodes], verbs: [list, watch, delete]}
-- {apiGroups: [holdfast.dev], resources: [vippools/status, vipassignments/status, bgppeers/status], verbs: [patch]}
+- {apiGroups: [holdfast.dev], resources: [vippools/status, vipassignments/status, vipnodes/status, bgppeers/status], verbs: [patch]}
 - {apiGroups: [""], resources: [services], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [services/status], verbs: [patch]}
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}

@@ -1,4 +1,4 @@
-//! The addresses, port filters, load balancers and routes that this node's kernel should have.
+//! The addresses, port filters, load balancers, routes and VLANs that this node's kernel should have.
 //!
 //! This module is their only owner. Announcers and the control plane tell it what they need, and it issues the
 //! [`Command`]s in an order that never leaves an address without its filter.
@@ -7,6 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use holdfast_crds::pool::RoutingTable;
+use holdfast_crds::vlan::Vlan;
 use holdfast_crds::{Address, Family, Port, VipAssignmentSpec};
 
 use crate::model::care::Care;
@@ -34,6 +36,10 @@ pub enum Command {
     /// Replace the nftables rules of the last process. Until this command they stay as they are.
     TakeOverRules,
     SetRoutes(Vec<Gateway>),
+    /// Have exactly these routes for a routing daemon, and renew them.
+    SetExports(BTreeMap<Address, RoutingTable>),
+    /// Have exactly these VLANs' links.
+    SetVlans(Vec<Vlan>),
     /// End the tracked connections from each front to each backend, once the new rules are in place.
     EndConnections(Vec<(SocketAddr, SocketAddr)>),
 }
@@ -97,8 +103,43 @@ pub struct Dataplane {
     /// The nftables rules have been taken over from the last process.
     has_rules: bool,
     routes: Routes,
+    exports: BTreeMap<Address, RoutingTable>,
+    /// The kernel has been given `exports` since they last changed or were renewed.
+    has_exports: bool,
+    vlans: Vlans,
     layout: Layout,
     commands: VecDeque<Command>,
+}
+
+#[derive(Default)]
+struct Vlans {
+    by_address: BTreeMap<Address, Vlan>,
+    /// Those on which a first DHCP lease is asked for.
+    for_leases: Vec<Vlan>,
+    /// What the kernel was last given, and whether that is still all that is wanted.
+    applied: Option<Vec<Vlan>>,
+    is_current: bool,
+}
+
+impl Vlans {
+    fn set(&mut self, address: Address, vlan: Option<&Vlan>) {
+        let old = match vlan {
+            Some(vlan) => self.by_address.insert(address, vlan.clone()),
+            None => self.by_address.remove(&address),
+        };
+        self.is_current &= old.as_ref() == vlan;
+    }
+
+    /// Pools may share a VLAN, and each may name subnets of it.
+    fn wanted(&self) -> Vec<Vlan> {
+        let mut by_id = BTreeMap::<u16, Vlan>::new();
+        for vlan in self.by_address.values().chain(&self.for_leases) {
+            let subnets = &mut by_id.entry(vlan.id).or_insert_with(|| vlan.clone()).subnets;
+            let more: Vec<_> = vlan.subnets.iter().filter(|subnet| !subnets.contains(subnet)).cloned().collect();
+            subnets.extend(more);
+        }
+        by_id.into_values().collect()
+    }
 }
 
 #[derive(Default)]
@@ -171,6 +212,7 @@ impl Dataplane {
     pub fn prepare(&mut self, spec: &VipAssignmentSpec, network: &Network) {
         let (address, settings) = (spec.address, &spec.settings);
         self.unplanned.remove(&address);
+        self.vlans.set(address, settings.vlan.as_deref());
         if spec.purpose.properties().served_by_host || settings.unfiltered {
             self.host_addresses.insert(address);
         } else {
@@ -208,8 +250,42 @@ impl Dataplane {
         } else {
             self.unplanned.remove(&address);
             self.host_addresses.remove(&address);
+            self.vlans.set(address, None);
             self.commands.push_back(Command::SetFilter(address, None));
         }
+    }
+
+    pub fn set_vlans_for_leases(&mut self, vlans: Vec<Vlan>) {
+        self.vlans.is_current &= self.vlans.for_leases == vlans;
+        self.vlans.for_leases = vlans;
+    }
+
+    pub fn export(&mut self, address: Address, table: Option<RoutingTable>) {
+        match table {
+            Some(table) => self.exports.insert(address, table),
+            None => self.exports.remove(&address),
+        };
+        self.has_exports = false;
+    }
+
+    /// Makes the VLANs' links that are needed. `may_remove`: nothing is left to send on the others. Returns whether there is
+    /// a new command.
+    pub fn update_vlans(&mut self, may_remove: bool) -> bool {
+        if !self.routes.is_ours || self.vlans.is_current {
+            return false;
+        }
+        let wanted = self.vlans.wanted();
+        let removes = self.vlans.applied.iter().flatten().any(|old| wanted.iter().all(|new| new.id != old.id));
+        if removes && !may_remove {
+            return false;
+        }
+        self.vlans.is_current = true;
+        let is_new = self.vlans.applied.as_ref() != Some(&wanted);
+        if is_new {
+            self.vlans.applied = Some(wanted.clone());
+            self.commands.push_back(Command::SetVlans(wanted));
+        }
+        is_new
     }
 
     pub fn care_for(&mut self, address: Address, care: Option<Care>) {
@@ -303,6 +379,9 @@ impl Dataplane {
     pub fn update_routes(&mut self) {
         if !self.routes.is_ours {
             return;
+        }
+        if !std::mem::replace(&mut self.has_exports, true) {
+            self.commands.push_back(Command::SetExports(self.exports.clone()));
         }
         if self.routes.by_address.is_empty() && !self.routes.gateways.is_empty() {
             self.routes.gateways.clear();

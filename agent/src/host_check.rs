@@ -26,6 +26,20 @@ pub fn findings(settings: &HostSettings, network: &Network) -> Vec<HostFinding> 
         findings.extend(stray_arp(settings, network));
     }
     findings.extend(keeping_connections(settings, network));
+    if let Some(error) = &settings.export_error {
+        let message = format!(
+            "the kernel refuses the routes for the routing daemon ({error}): run `modprobe veth`, and enable the family"
+        );
+        findings.push(HostFinding { blocks_traffic: true, ..finding(Affected::RoutingTable, None, message) });
+    }
+    for (link, error) in &settings.vlan_errors {
+        let message = format!("the link {link} cannot be made: {error}");
+        findings.push(HostFinding {
+            link: Some(link.clone()),
+            blocks_traffic: true,
+            ..finding(Affected::Vlan, None, message)
+        });
+    }
     findings.truncate(LIMIT);
     findings
 }

@@ -13,6 +13,7 @@
 //! | [`lookout`] | Whether holders that have no standby still answer |
 //! | [`connections`] | Keeping connections alive when an address moves |
 //! | [`egress`] | Which pods leave with which address |
+//! | [`dhcp`] | Getting, renewing and releasing leases |
 //! | [`dataplane`] | The addresses, filters, NAT and routes that the kernel should have |
 //! | [`control_plane`] | The handover between static pod and agent, and the load balancer's backends |
 //! | [`report`] | Status, labels, the Lease, the VipNode and the log |
@@ -28,6 +29,7 @@ pub mod control_plane;
 pub mod core;
 pub mod daemon;
 pub mod dataplane;
+pub mod dhcp;
 pub mod egress;
 pub mod health;
 pub mod host_check;

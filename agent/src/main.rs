@@ -57,7 +57,7 @@ enum Command {
         #[command(flatten)]
         options: static_pod::Options,
     },
-    /// Remove Holdfast's addresses, routes and nftables tables from this machine. Stop its agent first
+    /// Remove Holdfast's addresses, routes, links and nftables tables from this machine. Stop its agent first
     Clean,
 }
 

@@ -2,7 +2,7 @@
 //! crates and tests, and may change in any release.
 //!
 //! [`call`], [`change`], [`event`], [`metric`], [`pace`], [`read`], [`safeguard`], [`time`] and [`view`] are plain data, for
-//! the code that decides. [`client`], [`clock`], [`monitor`], [`program`] and [`watch`] do the I/O.
+//! the code that decides. [`client`], [`clock`], [`monitor`], [`program`], [`resolve`] and [`watch`] do the I/O.
 
 pub mod call;
 pub mod change;
@@ -15,6 +15,7 @@ pub mod monitor;
 pub mod pace;
 pub mod program;
 pub mod read;
+pub mod resolve;
 pub mod safeguard;
 pub mod selector;
 mod throttle;

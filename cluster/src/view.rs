@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use holdfast_crds::{Address, Condition, Family, Port};
+use holdfast_crds::{Address, Condition, Family, Port, names};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde::{Deserialize, Deserializer};
 
@@ -145,9 +145,21 @@ impl Service {
         self.published().any(|ip| ip == address.0)
     }
 
-    /// The addresses in its status.
+    /// The addresses in its status, apart from a router's outside address.
     pub fn published(&self) -> impl Iterator<Item = IpAddr> {
+        let (has_upnp, mut seen_ipv4) = (self.asks_for_upnp(), false);
+        // kube-vip lists the router's address after the Service's own, as Holdfast does.
+        self.ingress().filter(move |ip| !(has_upnp && ip.is_ipv4() && std::mem::replace(&mut seen_ipv4, true)))
+    }
+
+    /// Every address in its status.
+    pub fn ingress(&self) -> impl Iterator<Item = IpAddr> {
         self.status.load_balancer.ingress.iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
+    }
+
+    pub fn asks_for_upnp(&self) -> bool {
+        let value = [names::UPNP, names::KUBE_VIP_UPNP].iter().find_map(|key| self.metadata.annotations.get(*key));
+        value.is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
     }
 }
 

@@ -259,7 +259,9 @@ spec:
                     - Link
                     type: string
                   bgp:
-                    description: How the address is announced by BGP.
+                    description: >-
+                      How the address is announced by BGP. With `RoutingTable`, only `singleActive`
+                      counts.
                     nullable: true
                     properties:
                       aggregationLength:
@@ -335,6 +337,30 @@ spec:
                     x-kubernetes-validations:
                     - message: drainTimeout must be at most 168h
                       rule: "!has(self.drainTimeout) || duration(self.drainTimeout) <= duration('168h')"
+                  dhcp:
+                    description: The address is leased, and its holder renews the lease as this client.
+                    nullable: true
+                    properties:
+                      hostname:
+                        description: The name for dynamic DNS.
+                        maxLength: 253
+                        type: string
+                      id:
+                        description: The IPv4 client identifier, if the lease was taken with one.
+                        maxLength: 253
+                        nullable: true
+                        type: string
+                      mac:
+                        description: The hardware address inside the messages. With IPv6 it is the DUID's.
+                        pattern: ^[0-9a-f]{2}(:[0-9a-f]{2}){5}$
+                        type: string
+                      ownMac:
+                        description: Frames come from `mac` too.
+                        type: boolean
+                    required:
+                    - hostname
+                    - mac
+                    type: object
                   egress:
                     description: The pods' traffic that leaves with the address.
                     nullable: true
@@ -528,6 +554,28 @@ spec:
                       rule: >-
                         duration(self.timeout) >= duration(self.interval) + duration(self.interval) &&
                         duration(self.timeout) <= duration('15s')
+                  forwardedPorts:
+                    description: The ports that the holder has the router forward, by UPnP.
+                    items:
+                      properties:
+                        port:
+                          description: The port number.
+                          format: uint16
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
+                        protocol:
+                          default: TCP
+                          description: The protocol.
+                          enum:
+                          - TCP
+                          - UDP
+                          - SCTP
+                          type: string
+                      required:
+                      - port
+                      type: object
+                    type: array
                   gateway:
                     description: The router through which replies leave.
                     maxLength: 45
@@ -663,12 +711,63 @@ spec:
                       - port
                       type: object
                     type: array
+                  routingTable:
+                    description: "With the announcer `RoutingTable`: where its route goes."
+                    properties:
+                      protocol:
+                        description: "The protocol number on each route. Default: 248."
+                        format: int32
+                        maximum: 255.0
+                        minimum: 5.0
+                        nullable: true
+                        type: integer
+                      table:
+                        description: "The table's number. Default: 198."
+                        format: int32
+                        maximum: 1000000000.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "table cannot be one of the kernel's own: 253, 254 or 255"
+                      rule: "!(self.?table.orValue(0) in [253, 254, 255])"
+                    - message: "protocol 72 marks Holdfast's other routes: choose another"
+                      rule: self.?protocol.orValue(0) != 72
                   unfiltered:
                     description: Every port passes.
                     type: boolean
                   unlabelled:
                     description: The holder does not list the address in its labels.
                     type: boolean
+                  vlan:
+                    description: The VLAN that `interface` is. Each node of the plan makes that link.
+                    nullable: true
+                    properties:
+                      id:
+                        description: The VLAN's id.
+                        format: uint16
+                        maximum: 4094.0
+                        minimum: 1.0
+                        type: integer
+                      parent:
+                        description: "The link that carries it. Default: the link of the default route."
+                        maxLength: 127
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      subnets:
+                        description: >-
+                          The VLAN's subnets. The node gets a route to each, so that it replies to their
+                          hosts directly. At most 8.
+                        items:
+                          maxLength: 64
+                          type: string
+                        maxItems: 8
+                        type: array
+                    required:
+                    - id
+                    type: object
                 type: object
               standbys:
                 description: >-
@@ -746,7 +845,8 @@ spec:
                   more. `Stable`: moves are damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's
                   connections. `Labelled`: the holder's Node cannot be labelled. `InUse`: no pod or policy uses an egress address.
                   `KeepsConnections`: a planned move may end connections. `Replicated`: a crash would, in spite of `replicate`.
-                  `Enforced`: some of the selected traffic may leave with another source.
+                  `Enforced`: some of the selected traffic may leave with another source. `Leased`: the DHCP lease cannot be renewed.
+                  `Forwarded`: the router does not forward every port that UPnP asks for.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -808,6 +908,23 @@ spec:
                 description: The link on which it announces the address.
                 nullable: true
                 type: string
+              lease:
+                description: Present while something is wrong with the address's DHCP lease.
+                nullable: true
+                properties:
+                  error:
+                    description: Why the holder cannot renew the lease.
+                    nullable: true
+                    type: string
+                  replacement:
+                    description: The address that the server has leased in place of this one.
+                    maxLength: 45
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an IPv4 or IPv6 address
+                      rule: isIP(self)
+                type: object
               moves:
                 description: >-
                   The last ten moves, the oldest first. A move is listed up to ten seconds late,
@@ -909,6 +1026,23 @@ spec:
                 - node
                 - outage
                 - time
+                type: object
+              upnp:
+                description: What the router has answered, if the address has `forwardedPorts`.
+                nullable: true
+                properties:
+                  error:
+                    description: Why a port is not forwarded.
+                    nullable: true
+                    type: string
+                  outsideAddress:
+                    description: The router's address on its other side.
+                    maxLength: 45
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an IPv4 or IPv6 address
+                      rule: isIP(self)
                 type: object
               withdrawals:
                 description: >-

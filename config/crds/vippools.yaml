@@ -246,15 +246,13 @@ spec:
                 - message: drainTimeout must be at most 168h
                   rule: "!has(self.drainTimeout) || duration(self.drainTimeout) <= duration('168h')"
               controlPlane:
-                description: >-
-                  The address of the Kubernetes API. It need not lie inside `addresses` and is
-                  never given to a Service.
+                description: The address of the Kubernetes API. It need not lie inside `addresses`.
                 nullable: true
                 properties:
                   addresses:
-                    description: One address, or one of each family.
+                    description: One address, one of each family, or a DNS name.
                     items:
-                      maxLength: 64
+                      maxLength: 254
                       type: string
                     maxItems: 2
                     minItems: 1
@@ -281,8 +279,25 @@ spec:
                     minimum: 1.0
                     nullable: true
                     type: integer
+                  shareWithServices:
+                    description: "Let Services that ask for the address have it too, on other ports. Default: false."
+                    nullable: true
+                    type: boolean
                 required:
                 - addresses
+                type: object
+              dhcp:
+                description: |-
+                  Services lease their addresses from the DHCP server of the pool's link. `{}` switches that on. If `addresses` has any
+                  of a family, only Services that ask for `0.0.0.0` or `::` lease one.
+                nullable: true
+                properties:
+                  ownMac:
+                    description: |-
+                      Send DHCP frames from the Service's own MAC, for switches whose DHCP snooping compares it with the one inside the
+                      message. Default: false, so every frame has the node's MAC.
+                    nullable: true
+                    type: boolean
                 type: object
               egress:
                 description: |-
@@ -555,11 +570,12 @@ spec:
                 nullable: true
                 type: integer
               mode:
-                description: "How addresses are announced: by ARP and NDP, to routers, or not at all. Default: `Layer2`."
+                description: "How addresses are announced: by ARP and NDP, to routers, through a routing daemon on the node, or not at all. Default: `Layer2`."
                 enum:
                 - Layer2
                 - BGP
                 - None
+                - RoutingTable
                 - null
                 nullable: true
                 type: string
@@ -839,6 +855,30 @@ spec:
                 description: "Move addresses, one at a time, to nodes that have returned or are preferred. Default: false."
                 nullable: true
                 type: boolean
+              routingTable:
+                description: "With `mode: RoutingTable`: where the routes go."
+                nullable: true
+                properties:
+                  protocol:
+                    description: "The protocol number on each route. Default: 248."
+                    format: int32
+                    maximum: 255.0
+                    minimum: 5.0
+                    nullable: true
+                    type: integer
+                  table:
+                    description: "The table's number. Default: 198."
+                    format: int32
+                    maximum: 1000000000.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: "table cannot be one of the kernel's own: 253, 254 or 255"
+                  rule: "!(self.?table.orValue(0) in [253, 254, 255])"
+                - message: "protocol 72 marks Holdfast's other routes: choose another"
+                  rule: self.?protocol.orValue(0) != 72
               serviceSelector:
                 description: Only Services with these labels may use the pool.
                 nullable: true
@@ -941,12 +981,54 @@ spec:
                 description: "Never hand out IPv4 addresses that end in .0 or .255. Default: false."
                 nullable: true
                 type: boolean
+              upnp:
+                description: "Let Services with the annotation `holdfast.dev/upnp: \"true\"` have the router forward their ports. Default: false."
+                nullable: true
+                type: boolean
+              vlan:
+                description: >-
+                  Announce on this VLAN. The agents make its link, `holdfast.ID`, and remove it
+                  when no address needs it.
+                nullable: true
+                properties:
+                  id:
+                    description: The VLAN's id.
+                    format: uint16
+                    maximum: 4094.0
+                    minimum: 1.0
+                    type: integer
+                  parent:
+                    description: "The link that carries it. Default: the link of the default route."
+                    maxLength: 127
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  subnets:
+                    description: >-
+                      The VLAN's subnets. The node gets a route to each, so that it replies to their
+                      hosts directly. At most 8.
+                    items:
+                      maxLength: 64
+                      type: string
+                    maxItems: 8
+                    type: array
+                required:
+                - id
+                type: object
             type: object
             x-kubernetes-validations:
-            - message: a pool must name an address in addresses, controlPlane or egress
+            - message: a pool must name an address in addresses, controlPlane or egress, or have dhcp
               rule: >-
                 (has(self.addresses) && size(self.addresses) > 0) || has(self.controlPlane) ||
-                (has(self.egress) && size(self.egress) > 0)
+                (has(self.egress) && size(self.egress) > 0) || has(self.dhcp)
+            - message: "dhcp, vlan and upnp need mode: Layer2"
+              rule: >-
+                self.?mode.orValue('Layer2') == 'Layer2' || !(has(self.dhcp) || has(self.vlan)
+                || self.?upnp.orValue(false))
+            - message: with vlan, give the link that carries it as vlan.parent, and leave interface out
+              rule: "!(has(self.vlan) && has(self.interface))"
+            - message: "routingTable needs mode: RoutingTable, and advertisements cannot go with that"
+              rule: "self.?mode.orValue('') == 'RoutingTable' ? !has(self.advertisements) : !has(self.routingTable)"
             - message: "bgp has no effect without mode: BGP"
               rule: "!has(self.bgp) || self.?mode.orValue('') == 'BGP'"
             - message: "with mode: None no node has an address, so the pool cannot have controlPlane, egress or advertisements"

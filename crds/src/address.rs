@@ -121,6 +121,20 @@ impl Address {
     }
 }
 
+/// The text as a DNS name, in lower case, unless it cannot be one or looks more like a mistyped address.
+pub fn dns_name(text: &str) -> Option<String> {
+    let name = text.trim().to_ascii_lowercase();
+    let labels: Vec<_> = name.strip_suffix('.').unwrap_or(&name).split('.').collect();
+    let is_valid = |label: &&str| {
+        (1..=63).contains(&label.len())
+            && !label.starts_with('-')
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    };
+    let has_no_letter = |label: &str| !label.contains(|letter: char| letter.is_ascii_alphabetic());
+    let looks_numeric = has_no_letter(labels.last()?) || (labels.len() <= 4 && has_no_letter(labels[0]));
+    (name.len() <= 253 && labels.iter().all(is_valid) && !looks_numeric).then_some(name)
+}
+
 impl FromStr for Address {
     type Err = NotAnAddress;
 

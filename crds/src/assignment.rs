@@ -13,12 +13,14 @@ use serde::{Deserialize, Serialize};
 use crate::bgp::{Advertisement, PlannedRoutes};
 use crate::condition;
 use crate::connections::{Connections, Drain, DrainProgress};
+use crate::dhcp::{DhcpClient, LeaseStatus};
 use crate::egress::Selection;
 use crate::history::{Move, Takeover};
-use crate::pool::Attach;
+use crate::pool::{Attach, RoutingTable};
 pub use crate::purpose::Purpose;
 use crate::report::is_link_local;
 use crate::timing::Failover;
+use crate::vlan::Vlan;
 use crate::{Address, Condition, Link, is_default, names};
 
 /// The most standbys, former nodes and owners that an assignment lists.
@@ -120,6 +122,15 @@ pub struct Settings {
     /// contains it.
     #[serde(skip_serializing_if = "is_default")]
     pub interface: Option<String>,
+    /// The VLAN that `interface` is. Each node of the plan makes that link.
+    #[serde(skip_serializing_if = "is_default")]
+    pub vlan: Option<Box<Vlan>>,
+    /// The address is leased, and its holder renews the lease as this client.
+    #[serde(skip_serializing_if = "is_default")]
+    pub dhcp: Option<Box<DhcpClient>>,
+    /// The ports that the holder has the router forward, by UPnP.
+    #[serde(skip_serializing_if = "is_default")]
+    pub forwarded_ports: Vec<Port>,
     /// Where the holder puts the address. Absent: `Loopback`.
     #[serde(skip_serializing_if = "is_default")]
     pub attach: Attach,
@@ -161,7 +172,10 @@ pub struct Settings {
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(length(max = 8), inner(length(max = 32)))]
     pub announcers: Vec<String>,
-    /// How the address is announced by BGP.
+    /// With the announcer `RoutingTable`: where its route goes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub routing_table: RoutingTable,
+    /// How the address is announced by BGP. With `RoutingTable`, only `singleActive` counts.
     #[serde(skip_serializing_if = "is_default")]
     pub bgp: Option<Advertisement>,
     /// These replace the peers and attributes in `bgp`. With layer 2, the node that has the address advertises them.
@@ -181,13 +195,17 @@ pub struct Settings {
 pub struct Announcers<'a> {
     /// One node answers ARP and NDP for it.
     pub layer2: bool,
+    /// Routers are told of it: by the agent's own sessions, unless `table` is present.
     pub bgp: Option<&'a Advertisement>,
+    /// A routing daemon on the node finds it in this table.
+    pub table: Option<RoutingTable>,
     /// The name of an announcer that this release does not have.
     pub unknown: Option<&'a str>,
 }
 
 /// The only entry in the `announcers` of an address that Holdfast just allocates.
 pub const UNANNOUNCED: &str = "None";
+pub const BY_ROUTING_TABLE: &str = "RoutingTable";
 
 impl Settings {
     pub fn is_unannounced(&self) -> bool {
@@ -199,20 +217,25 @@ impl Settings {
         let is_own = move |routes: &&PlannedRoutes| {
             routes.nodes.as_ref().is_none_or(|nodes| nodes.iter().any(|name| name == node))
         };
-        let only = self.announcers().bgp.filter(|_| self.advertisements.is_empty());
+        let announcers = self.announcers();
+        let only = announcers.bgp.filter(|_| self.advertisements.is_empty() && announcers.table.is_none());
         only.into_iter().chain(self.advertisements.iter().filter(is_own).map(|routes| &routes.bgp))
     }
 
     pub fn announcers(&self) -> Announcers<'_> {
         static PLAIN_BGP: LazyLock<Advertisement> = LazyLock::new(Advertisement::default);
         if self.announcers.is_empty() {
-            return Announcers { layer2: self.bgp.is_none(), bgp: self.bgp.as_ref(), unknown: None };
+            return Announcers { layer2: self.bgp.is_none(), bgp: self.bgp.as_ref(), ..Announcers::default() };
         }
         let mut announcers = Announcers::default();
         for name in &self.announcers {
             match name.as_str() {
                 "Layer2" => announcers.layer2 = true,
                 "BGP" => announcers.bgp = Some(self.bgp.as_ref().unwrap_or(&PLAIN_BGP)),
+                BY_ROUTING_TABLE => {
+                    announcers.bgp = Some(self.bgp.as_ref().unwrap_or(&PLAIN_BGP));
+                    announcers.table = Some(self.routing_table);
+                }
                 UNANNOUNCED => {}
                 other => announcers.unknown = Some(other),
             }
@@ -300,6 +323,12 @@ pub struct VipAssignmentStatus {
     /// How many pods leave with the address. Absent if it selects none by itself.
     #[serde(default, skip_serializing_if = "is_default")]
     pub selected_pods: Option<u32>,
+    /// Present while something is wrong with the address's DHCP lease.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lease: Option<LeaseStatus>,
+    /// What the router has answered, if the address has `forwardedPorts`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub upnp: Option<UpnpStatus>,
     /// How the holder came to have the address, as it saw that.
     #[serde(default, skip_serializing_if = "is_default")]
     pub takeover: Option<Takeover>,
@@ -313,10 +342,22 @@ pub struct VipAssignmentStatus {
     /// more. `Stable`: moves are damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's
     /// connections. `Labelled`: the holder's Node cannot be labelled. `InUse`: no pod or policy uses an egress address.
     /// `KeepsConnections`: a planned move may end connections. `Replicated`: a crash would, in spite of `replicate`.
-    /// `Enforced`: some of the selected traffic may leave with another source.
+    /// `Enforced`: some of the selected traffic may leave with another source. `Leased`: the DHCP lease cannot be renewed.
+    /// `Forwarded`: the router does not forward every port that UPnP asks for.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct UpnpStatus {
+    /// The router's address on its other side.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub outside_address: Option<Address>,
+    /// Why a port is not forwarded.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -44,6 +44,10 @@ pub struct BgpPeerSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 15))]
     pub interface: Option<String>,
+    /// The VRF in which the router is reached, by the name of its device.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(min = 1, max = 15))]
+    pub vrf: Option<String>,
     /// The router's AS number. Leave it out with `anyExternalAsn`.
     #[serde(default)]
     #[schemars(range(min = 0, max = 4294967294_i64))]
@@ -123,6 +127,7 @@ impl BgpPeerSpec {
             asn: asn.into(),
             local_asn: local_asn.into(),
             interface: None,
+            vrf: None,
             any_external_asn: None,
             node_selector: None,
             node_selectors: Vec::new(),

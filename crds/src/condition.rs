@@ -32,6 +32,10 @@ pub const REPLICATED: &str = "Replicated";
 pub const ENFORCED: &str = "Enforced";
 /// Present and false when an address is announced on its link, and no router hears its `advertisements`.
 pub const ADVERTISED: &str = "Advertised";
+/// Present and false when the holder cannot renew an address's DHCP lease.
+pub const LEASED: &str = "Leased";
+/// Present and false when the router does not forward every port that UPnP asks for.
+pub const FORWARDED: &str = "Forwarded";
 
 /// One aspect of an object's state.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -11,7 +11,8 @@ pub struct HostFinding {
     /// The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`: those of them that belong to
     /// Services. `Gateway`: those whose pool has `gateways`. `LoadBalance`: the control plane's, with `loadBalance`.
     /// `Draining`: those that a former holder is draining. `Replication`: those whose pool has `connections.replicate`.
-    /// `Egress`: those with which agents send pods' traffic out.
+    /// `Egress`: those with which agents send pods' traffic out. `RoutingTable`: those of that mode. `Vlan`: those on the
+    /// VLAN of `link`.
     pub affects: Affected,
     /// Only those on this link are affected. Absent: any link.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -35,6 +36,8 @@ pub enum Affected {
     Draining,
     Replication,
     Egress,
+    RoutingTable,
+    Vlan,
 }
 
 impl HostFinding {
@@ -49,6 +52,8 @@ impl HostFinding {
             Affected::Draining => !spec.draining.is_empty(),
             Affected::Egress => spec.own_egress().is_some(),
             Affected::Replication => settings.connections.replicates(),
+            Affected::RoutingTable => settings.announcers().table.is_some(),
+            Affected::Vlan => return settings.vlan.is_some() && self.link == settings.interface,
         };
         let serving = || Link::serving(links, spec.address, settings.interface.as_deref()).map(|link| &link.name);
         is_affected

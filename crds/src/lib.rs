@@ -5,6 +5,7 @@ pub mod assignment;
 pub mod bgp;
 pub mod condition;
 pub mod connections;
+pub mod dhcp;
 pub mod egress;
 pub mod finding;
 pub mod history;
@@ -16,6 +17,7 @@ mod readiness;
 mod reason;
 pub mod report;
 pub mod timing;
+pub mod vlan;
 
 pub use address::{Address, Family};
 pub use assignment::{Port, Protocol, Purpose, VipAssignment, VipAssignmentSpec, VipAssignmentStatus};

@@ -17,6 +17,13 @@ pub const ADDRESSES: &str = "holdfast.dev/addresses";
 pub const POOL: &str = "holdfast.dev/pool";
 /// On a Service: Services with equal keys may share an address.
 pub const SHARING_KEY: &str = "holdfast.dev/sharing-key";
+/// On a Service: the name that it gives the DHCP server.
+pub const HOSTNAME: &str = "holdfast.dev/hostname";
+/// On a Service: the MAC by which the DHCP server knows it. The operator writes it, and a user may.
+pub const DHCP_MAC: &str = "holdfast.dev/dhcp-mac";
+/// On a Service: `"true"` has the router forward its ports.
+pub const UPNP: &str = "holdfast.dev/upnp";
+pub const KUBE_VIP_UPNP: &str = "kube-vip.io/forwardUPNP";
 /// On a Service: `namespace/name=addresses`, written by the operator. A Service that is restored from a backup has no
 /// status, and gets these addresses back.
 pub const LAST_ADDRESSES: &str = "holdfast.dev/last-addresses";

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::bgp::{Advertisement, Routes};
 use crate::connections::Connections;
+use crate::dhcp::Dhcp;
 use crate::timing::Failover;
+use crate::vlan::Vlan;
 use crate::{Address, Condition, Mac, Port, is_default};
 
 /// The addresses that Holdfast may use, and how it serves them.
@@ -28,7 +30,10 @@ use crate::{Address, Condition, Mac, Port, is_default};
     printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
-#[x_kube(validation = Rule::new("(has(self.addresses) && size(self.addresses) > 0) || has(self.controlPlane) || (has(self.egress) && size(self.egress) > 0)").message("a pool must name an address in addresses, controlPlane or egress"))]
+#[x_kube(validation = Rule::new("(has(self.addresses) && size(self.addresses) > 0) || has(self.controlPlane) || (has(self.egress) && size(self.egress) > 0) || has(self.dhcp)").message("a pool must name an address in addresses, controlPlane or egress, or have dhcp"))]
+#[x_kube(validation = Rule::new("self.?mode.orValue('Layer2') == 'Layer2' || !(has(self.dhcp) || has(self.vlan) || self.?upnp.orValue(false))").message("dhcp, vlan and upnp need mode: Layer2"))]
+#[x_kube(validation = Rule::new("!(has(self.vlan) && has(self.interface))").message("with vlan, give the link that carries it as vlan.parent, and leave interface out"))]
+#[x_kube(validation = Rule::new("self.?mode.orValue('') == 'RoutingTable' ? !has(self.advertisements) : !has(self.routingTable)").message("routingTable needs mode: RoutingTable, and advertisements cannot go with that"))]
 #[x_kube(validation = Rule::new("!has(self.bgp) || self.?mode.orValue('') == 'BGP'").message("bgp has no effect without mode: BGP"))]
 #[x_kube(validation = Rule::new("self.?mode.orValue('') != 'None' || !(has(self.controlPlane) || has(self.egress) || has(self.advertisements))").message("with mode: None no node has an address, so the pool cannot have controlPlane, egress or advertisements"))]
 #[serde(rename_all = "camelCase")]
@@ -38,7 +43,11 @@ pub struct VipPoolSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 1024), inner(length(max = 128)))]
     pub addresses: Vec<String>,
-    /// The address of the Kubernetes API. It need not lie inside `addresses` and is never given to a Service.
+    /// Services lease their addresses from the DHCP server of the pool's link. `{}` switches that on. If `addresses` has any
+    /// of a family, only Services that ask for `0.0.0.0` or `::` lease one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dhcp: Option<Dhcp>,
+    /// The address of the Kubernetes API. It need not lie inside `addresses`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub control_plane: Option<ControlPlane>,
     /// Source addresses for pods' traffic out of the cluster. They need not lie inside `addresses` and are never given
@@ -73,12 +82,15 @@ pub struct VipPoolSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub connections: Option<Connections>,
 
-    /// How addresses are announced: by ARP and NDP, to routers, or not at all. Default: `Layer2`.
+    /// How addresses are announced: by ARP and NDP, to routers, through a routing daemon on the node, or not at all. Default: `Layer2`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub mode: Option<Mode>,
     /// With `mode: BGP`: to whom, and with which attributes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub bgp: Option<Advertisement>,
+    /// With `mode: RoutingTable`: where the routes go.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub routing_table: Option<RoutingTable>,
     /// Several ways in which Services' addresses are told to routers. They replace the peers and attributes in `bgp`. With
     /// `mode: Layer2`, the holder advertises an address as well as answering for it. At most 16.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -89,6 +101,12 @@ pub struct VipPoolSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 127))]
     pub interface: Option<String>,
+    /// Announce on this VLAN. The agents make its link, `holdfast.ID`, and remove it when no address needs it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub vlan: Option<Vlan>,
+    /// Let Services with the annotation `holdfast.dev/upnp: "true"` have the router forward their ports. Default: false.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub upnp: Option<bool>,
     /// Where the holder puts an address. Default: `Loopback`. Cilium needs `Link` for IPv6 egress. An address on the
     /// link may be taken by kubelet for the node's IP, and by Cilium for the source of all pods.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -150,8 +168,8 @@ pub struct VipPoolSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ControlPlane {
-    /// One address, or one of each family.
-    #[schemars(length(min = 1, max = 2), inner(length(max = 64)))]
+    /// One address, one of each family, or a DNS name.
+    #[schemars(length(min = 1, max = 2), inner(length(max = 254)))]
     pub addresses: Vec<String>,
     /// The port on which clients reach the API at the address. Without `loadBalance` it is the API servers' own.
     /// Default: the port that the API servers advertise.
@@ -165,6 +183,34 @@ pub struct ControlPlane {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32), inner(range(min = 1, max = 65535)))]
     pub extra_ports: Vec<i32>,
+    /// Let Services that ask for the address have it too, on other ports. Default: false.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub share_with_services: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = Rule::new("!(self.?table.orValue(0) in [253, 254, 255])").message("table cannot be one of the kernel's own: 253, 254 or 255"))]
+#[x_kube(validation = Rule::new("self.?protocol.orValue(0) != 72").message("protocol 72 marks Holdfast's other routes: choose another"))]
+#[serde(rename_all = "camelCase")]
+pub struct RoutingTable {
+    /// The table's number. Default: 198.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1, max = 1_000_000_000))]
+    pub table: Option<i32>,
+    /// The protocol number on each route. Default: 248.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 5, max = 255))]
+    pub protocol: Option<i32>,
+}
+
+impl RoutingTable {
+    pub fn table(self) -> u32 {
+        self.table.map_or(198, i32::unsigned_abs)
+    }
+
+    pub fn protocol(self) -> u8 {
+        self.protocol.map_or(248, |protocol| protocol as u8)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -230,6 +276,7 @@ pub enum Mode {
     #[serde(rename = "BGP")]
     Bgp,
     None,
+    RoutingTable,
 }
 
 /// What the operator makes of the pool.

@@ -13,7 +13,8 @@ pub enum Reason {
     Usable,
     /// A node has the address, and nothing that Holdfast can see keeps a client from being served.
     Serving,
-    /// The address is the Service's. Its pool has `mode: None`, so something else must bring its traffic to the nodes.
+    /// The address is the Service's. It is a node's own, or its pool has `mode: None` and something else must bring its
+    /// traffic to the nodes.
     Unannounced,
     /// Cilium can use the address for every policy that names it.
     Selected,
@@ -126,9 +127,9 @@ pub enum Reason {
     ///
     /// Give one IP address per family, joined by a comma.
     InvalidRequest,
-    /// The Service asks for DHCP or a DNS name, or an agent has a plan that its release cannot carry out.
+    /// An agent has a plan that its release cannot carry out, or a Service asks for something that cannot work here.
     ///
-    /// For a Service, name an IP address or remove the request. For an agent, upgrade it to the operator's release.
+    /// Upgrade the agent to the operator's release. For a Service, do what the message says.
     Unsupported,
     /// Another load balancer writes the Service's status.
     ///
@@ -268,6 +269,18 @@ pub enum Reason {
     ///
     /// Switch Cilium's egress gateway on, and apply Holdfast's RBAC again.
     PolicyMissing,
+    /// A DNS name that stands for an address cannot be looked up. An address that is in use stays as it is.
+    ///
+    /// Correct the name, or mend the name servers of the operator's node.
+    LookupFailed,
+    /// No DHCP server leases an address to the Service, or renews its lease. An address that is in use stays as it is.
+    ///
+    /// Check the server and its range, and that the switch lets DHCP through. With DHCP snooping, set `dhcp.ownMac`.
+    NoLease,
+    /// The router does not forward a port that UPnP asks for, or the pool does not allow UPnP.
+    ///
+    /// Switch UPnP on in the router and in the pool, and free the port on the router's outside.
+    NotForwarded,
 }
 
 impl fmt::Display for Reason {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bgp::Peering;
 use crate::connections::Replication;
+use crate::dhcp::{LeaseAnswer, LeaseRequest};
 use crate::egress::EgressReport;
 use crate::finding::HostFinding;
 use crate::timing::Span;
@@ -28,6 +29,7 @@ pub const DEFAULT_ROUTE: &str = "default";
     version = "v1alpha1",
     kind = "VipNode",
     doc = "An agent's report of the links of its node, after which it is named.",
+    status = "VipNodeStatus",
     shortname = "vn",
     category = "holdfast",
     derive = "PartialEq",
@@ -112,6 +114,23 @@ pub struct VipNodeSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub egress: Vec<EgressReport>,
+    /// The answers to `status.leaseRequests`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 64))]
+    pub leases: Vec<LeaseAnswer>,
+    /// kube-proxy runs in IPVS mode.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ipvs: bool,
+}
+
+/// What the operator asks of the agent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct VipNodeStatus {
+    /// The first DHCP leases of new Services.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 64))]
+    pub lease_requests: Vec<LeaseRequest>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -24,6 +24,7 @@ const CRATES: [Crate; 2] = [
             "lookout",
             "connections",
             "egress",
+            "dhcp",
             "dataplane",
             "control_plane",
             "report",
@@ -44,7 +45,7 @@ const ALSO_DECIDING: [&str; 4] = ["bgp::bfd", "bgp::message", "bgp::session", "b
 /// Names through which code reaches a socket, a file, a thread or a clock.
 const IO: &str = "tokio futures nix libc rtnetlink socket2 async fs thread Instant SystemTime TcpStream TcpListener UdpSocket \
     Client std::io std::env std::process Timestamp::now holdfast_cluster::client holdfast_cluster::clock \
-    holdfast_cluster::monitor holdfast_cluster::program holdfast_cluster::watch";
+    holdfast_cluster::monitor holdfast_cluster::program holdfast_cluster::resolve holdfast_cluster::watch";
 
 /// Each module's code by its path, without comments and unit tests.
 fn modules(name: &str) -> BTreeMap<String, String> {

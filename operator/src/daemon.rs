@@ -12,6 +12,7 @@ use holdfast_cluster::client::Cluster;
 use holdfast_cluster::clock::Clock;
 use holdfast_cluster::monitor;
 use holdfast_cluster::program::stop_signal;
+use holdfast_cluster::resolve::resolve;
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::view::SERVICE_NAME_LABEL;
 use holdfast_cluster::watch::Scope;
@@ -67,11 +68,18 @@ pub async fn run(cluster: Cluster, classes: Classes, listen: SocketAddr) -> anyh
         (watches(&cluster).ready_chunks(INPUTS_PER_TURN), monitor::serve(listen), FuturesUnordered::new());
     let (mut covered, mut rewatch) = (Some(BTreeSet::new()), Duration::ZERO);
     let mut slices = watch_slices(&cluster, covered.clone());
+    let mut lookups = FuturesUnordered::new();
     tokio::pin!(stop);
     loop {
         controller.set_calendar(clock.calendar());
         while let Some((request, call)) = controller.at(clock.now()).poll() {
             calls.push(cluster.call(call).map(|reply| (request, reply)));
+        }
+        while let Some(name) = controller.poll_lookup() {
+            lookups.push(async move {
+                let result = resolve(&name).await;
+                Input::Resolved(name, result)
+            });
         }
         let outdated = covered.as_ref().is_some_and(|covered| !covered.iter().eq(controller.service_names()));
         if outdated && rewatch <= clock.now() {
@@ -91,6 +99,7 @@ pub async fn run(cluster: Cluster, classes: Classes, listen: SocketAddr) -> anyh
                 }
             }
             Some(input) = slices.next() => controller.at(clock.now()).observe(input),
+            Some(input) = lookups.next() => controller.at(clock.now()).observe(input),
             Some(question) = questions.recv() => {
                 question.answer(controller.waits_for(), || controller.metrics().into_iter().chain([cluster.error_metric()]).collect());
             }

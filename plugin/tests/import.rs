@@ -178,7 +178,7 @@ fn a_bad_object_is_named_with_its_field_and_the_rest_is_converted() {
         (METALLB.replace("namespaces:", "namespace:"), "spec.serviceAllocation.namespace: there is no such field"),
         (METALLB.replace("nodeSelectors", "nodeSelector"), "office: spec.nodeSelector: there is no such field"),
         (METALLB.replace("password:", "pasword:"), "tor: spec.pasword: there is no such field"),
-        (METALLB.replace("bfdProfile: fast", "vrf: red"), "BGPPeer tor: spec.vrf"),
+        (METALLB.replace("bfdProfile: fast", "vrf: a/b"), "BGPPeer tor: spec.vrf"),
     ] {
         let (code, objects, errors) = import(input);
         let is_named = errors.lines().any(|line| line.starts_with("skipped: ") && line.contains(cause));

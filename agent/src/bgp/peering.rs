@@ -142,7 +142,7 @@ impl PeerDriver {
         if let (Some(settings), None) = (self.peer.spec.bfd, &self.bfd) {
             let sockets = listeners.open(&self.peer, router).map_err(|error| {
                 format!(
-                    "cannot open BFD's ports ({error}): stop any other BFD daemon on this node, and check interface"
+                    "cannot open BFD's ports ({error}): stop any other BFD daemon on this node, and check interface and vrf"
                 )
             })?;
             self.bfd = Some(BfdDriver { bfd: Bfd::new(settings, fastrand::u64(..)), sockets });

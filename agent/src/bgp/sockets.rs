@@ -43,8 +43,10 @@ fn accept_only_neighbours(socket: &Socket, like: IpAddr) -> io::Result<()> {
     ])
 }
 
+/// A link that is in a VRF puts the socket there too.
 fn bind_to_link(socket: &Socket, peer: &Peer) -> io::Result<()> {
-    peer.spec.interface.as_ref().map_or(Ok(()), |link| socket.bind_device(Some(link.as_bytes())))
+    let device = peer.spec.interface.as_ref().or(peer.spec.vrf.as_ref());
+    device.map_or(Ok(()), |device| socket.bind_device(Some(device.as_bytes())))
 }
 
 fn source(peer: &Peer, port: u16) -> SockAddr {
@@ -94,7 +96,8 @@ pub async fn connect(peer: &Peer) -> Result<TcpStream, String> {
     if is_guarded {
         accept_only_neighbours(&socket, router).map_err(|error| format!("the kernel refuses TTL security: {error}"))?;
     }
-    bind_to_link(&socket, peer).map_err(|error| format!("interface is not a link of this node: {error}"))?;
+    let field = if peer.spec.interface.is_some() { "interface" } else { "vrf" };
+    bind_to_link(&socket, peer).map_err(|error| format!("{field} is not a link of this node: {error}"))?;
     socket.bind(&source(peer, 0)).map_err(|error| format!("sourceAddress is not this node's: {error}"))?;
     let signed = password.map_or(Ok(()), |password| sign(&socket, to.ip(), password));
     signed.and(socket.set_tcp_nodelay(true)).map_err(|error| format!("the kernel refuses TCP MD5: {error}"))?;
@@ -116,9 +119,12 @@ type Received = (IpAddr, Packet);
 /// The task ends when its last receiver is dropped. That frees the port for the other Holdfast process on the node.
 type Listener = (broadcast::Sender<Received>, JoinHandle<()>);
 
-/// Every router sends BFD to the same port, so peers share the sockets that listen.
+/// Every router sends BFD to the same port, so peers share the sockets that listen. Each VRF has its own.
 #[derive(Clone, Default)]
-pub struct Listeners(Arc<Mutex<BTreeMap<SocketAddr, Listener>>>);
+pub struct Listeners(Arc<Mutex<BTreeMap<Place, Listener>>>);
+
+/// An address, and the name of its VRF.
+type Place = (SocketAddr, Option<String>);
 
 pub struct BfdSockets {
     pub sender: UdpSocket,
@@ -131,9 +137,15 @@ impl Listeners {
         let to = SocketAddr::new(router, if peer.is_multihop() { 4784 } else { 3784 });
         let at = SocketAddr::new(unspecified(to.ip()), to.port());
         let mut listeners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let received = match listeners.get(&at).filter(|listener| !listener.1.is_finished()) {
+        listeners.retain(|_, listener| !listener.1.is_finished());
+        let place = (at, peer.spec.vrf.clone());
+        // Listeners of several VRFs must share the port. A socket that does not shows whether another program has it.
+        if listeners.keys().all(|(other, _)| *other != at) {
+            bind_in_vrf(&open(peer, Type::DGRAM, 255)?, &place)?;
+        }
+        let received = match listeners.get(&place) {
             Some(listener) => listener.0.subscribe(),
-            None => listeners.entry(at).insert_entry(listen(peer, at)?).get().0.subscribe(),
+            None => listeners.entry(place.clone()).insert_entry(listen(peer, &place)?).get().0.subscribe(),
         };
         // RFC 5881, 4 and 5: one source port from the dynamic range, and a TTL of 255.
         let sender = open(peer, Type::DGRAM, 255)?;
@@ -145,12 +157,20 @@ impl Listeners {
     }
 }
 
-fn listen(peer: &Peer, at: SocketAddr) -> io::Result<Listener> {
+fn bind_in_vrf(socket: &Socket, (at, vrf): &Place) -> io::Result<()> {
+    if let Some(vrf) = vrf {
+        socket.bind_device(Some(vrf.as_bytes()))?;
+    }
+    socket.bind(&(*at).into())
+}
+
+fn listen(peer: &Peer, place: &Place) -> io::Result<Listener> {
     let socket = open(peer, Type::DGRAM, 255)?;
     if !peer.is_multihop() {
-        accept_only_neighbours(&socket, at.ip())?;
+        accept_only_neighbours(&socket, place.0.ip())?;
     }
-    socket.bind(&at.into())?;
+    socket.set_reuse_address(true)?;
+    bind_in_vrf(&socket, place)?;
     let (socket, listener) = (UdpSocket::from_std(socket.into())?, broadcast::Sender::new(256));
     let peers = listener.clone();
     let task = tokio::spawn(async move {

@@ -2,12 +2,14 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use holdfast_crds::assignment::UpnpStatus;
 use holdfast_crds::bgp::Peering;
 use holdfast_crds::{Address, Port};
 
 use crate::connections::duty::{Order, Tally};
 use crate::dataplane::Command;
 use crate::health::{Check, Verdict};
+use crate::model::dhcp::{Answer, Query};
 use crate::model::frame::Frame;
 use crate::model::network::{LinkId, Network, Placement};
 use crate::model::router::Peer;
@@ -35,6 +37,9 @@ pub enum Input {
     Sessions(Vec<Peering>),
     /// News from the tracker of connections.
     Tally(Box<Tally>),
+    Dhcp(LinkId, Answer),
+    /// What the router has made of [`Output::Forward`].
+    Forwarded(Address, UpnpStatus),
 }
 
 /// Each is carried out completely before the core is polled again.
@@ -50,8 +55,18 @@ pub enum Output {
     CheckServers(Vec<SocketAddr>),
     Bgp(BgpOrder),
     Track(Order),
+    Dhcp(LinkId, Box<Query>),
+    /// Have the router forward exactly these ports to the address. Absent: stop renewing them, and leave them open.
+    Forward(Address, Option<Forwarding>),
     /// The program cannot go on, for this reason.
     Exit(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Forwarding {
+    pub ports: Vec<Port>,
+    /// This node's own address on the link, from which the router is looked for.
+    pub own_address: Option<IpAddr>,
 }
 
 #[derive(Debug)]

@@ -15,7 +15,7 @@ mod survey;
 
 pub use self::agent::{Agent, ApiInput, Request};
 pub use self::entry::Core;
-pub use self::io::{BgpOrder, Input, Output};
+pub use self::io::{BgpOrder, Forwarding, Input, Output};
 pub use self::memory::{Heartbeat, Memory, Recalled, Save};
 pub use self::node::LocalNode;
 pub use self::static_pod::{Settings, StaticPod};

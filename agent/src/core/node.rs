@@ -120,7 +120,7 @@ impl LocalNode {
             // The agent and the static pod hear the same frames. Neither may deny having what the other has.
             Input::Frame(_, Frame { body: Body::Notice(address, _), .. }) if self.dataplane.is_anothers(address) => {}
             Input::Frame(link, frame) => self.ownership.handle_frame(link, frame),
-            Input::HostPorts(_) | Input::Tally(_) => {}
+            Input::HostPorts(_) | Input::Tally(_) | Input::Dhcp(..) | Input::Forwarded(..) => {}
             Input::Settings(settings) => self.settings = settings,
             Input::PingReply(from) => self.ownership.handle_ping_reply(from),
             Input::Checked(server, check, verdict) => self.servers.record(server, check, verdict),
@@ -169,6 +169,7 @@ impl LocalNode {
                 Action::Ping(to) => return Some(Step::Output(Output::Ping(to))),
                 Action::Add(placement) => self.dataplane.add(placement),
                 Action::Remove(placement) => self.dataplane.remove(placement),
+                Action::Export(address, table) => self.dataplane.export(address, table),
                 Action::Changed(address) => {
                     self.journal.standing(address, self.ownership.standing(address));
                     return Some(Step::Action(action));

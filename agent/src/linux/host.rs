@@ -8,15 +8,18 @@ use anyhow::Context;
 use holdfast_cluster::clock::Clock;
 use holdfast_cluster::time::Time;
 use holdfast_crds::pool::Attach;
+use holdfast_crds::vlan::Vlan;
 use holdfast_crds::{Address, Family};
 
 use super::api_check::{Access, Checks};
 use super::conntrack;
 use super::conntrack::janitor::Janitor;
+use super::dhcp::DhcpSockets;
 use super::firewall::Firewall;
-use super::kernel::{Kernel, gateways};
+use super::kernel::{Kernel, exports, gateways, vlans};
 use super::sysctl;
 use super::tracker::Tracker;
+use super::upnp::Forwarder;
 use super::wire::Wire;
 use super::wire::groups::Groups;
 use super::wire::ping::Pinger;
@@ -55,6 +58,9 @@ pub struct Host {
     wire: Wire,
     groups: Groups,
     pinger: Pinger,
+    dhcp: DhcpSockets,
+    forwarder: Forwarder,
+    vlans: Vec<Vlan>,
     speaker: Speaker,
     checks: Checks,
     failures: FailureLog,
@@ -86,6 +92,9 @@ impl Host {
             wire,
             groups: Groups::default(),
             pinger: Pinger::default(),
+            dhcp: DhcpSockets::default(),
+            forwarder: Forwarder::default(),
+            vlans: Vec::new(),
             speaker: Speaker::new(clock),
             checks: Checks::new(access),
             failures: FailureLog::default(),
@@ -117,6 +126,8 @@ impl Host {
             () = self.wire.readable() => {}
             () = self.clock.sleep_until(deadline) => {}
             () = self.speaker.changed() => {}
+            () = self.dhcp.readable() => {}
+            Some((address, status)) = self.forwarder.next() => core.handle(self.clock.now(), Input::Forwarded(address, status)),
             tally = self.tracker.changed() => core.handle(self.clock.now(), Input::Tally(tally.into())),
             Some((server, check, verdict)) = self.checks.next() => core.handle(self.clock.now(), Input::Checked(server, check, verdict)),
             changed = self.kernel.changed() => {
@@ -182,6 +193,12 @@ impl Host {
                     }
                     self.failures.note("cannot start to track connections", self.tracker.give(order));
                 }
+                Output::Dhcp(id, query) => {
+                    if let Some(link) = self.kernel.network.links.get(&id) {
+                        self.failures.note("cannot send DHCP", self.dhcp.send((id, link), &query, self.clock.now()));
+                    }
+                }
+                Output::Forward(address, forwarding) => self.forwarder.order(address, forwarding),
                 Output::Exit(reason) => anyhow::bail!(reason),
             }
         }
@@ -214,11 +231,33 @@ impl Host {
                 let result = gateways::apply(&self.kernel.handle, &routes).await;
                 self.failures.note("cannot route replies through a pool's gateway", result);
             }
+            Command::SetExports(routes) => {
+                let export_error =
+                    exports::apply(&self.kernel.handle, &routes).await.err().map(|error| format!("{error:#}"));
+                self.failures
+                    .note("cannot write the routes for the routing daemon", export_error.as_ref().map_or(Ok(()), Err));
+                self.set_settings(HostSettings { export_error, ..self.settings.clone() }, core);
+            }
+            Command::SetVlans(wanted) => {
+                self.vlans = wanted;
+                self.apply_vlans(core).await;
+                // An address must find its link before anything is reported about it.
+                if !self.vlans.is_empty() {
+                    self.refresh(core).await;
+                }
+            }
             Command::EndConnections(dropped) => {
                 if self.commit_firewall().is_ok() {
                     tokio::task::spawn_blocking(move || end_connections(dropped));
                 }
             }
+        }
+    }
+
+    async fn apply_vlans(&mut self, core: &mut impl Core) {
+        let result = vlans::apply(&self.kernel.handle, &self.vlans, &self.kernel.network).await;
+        if let Some(vlan_errors) = self.failures.note("cannot read or remove VLANs' links", result) {
+            self.set_settings(HostSettings { vlan_errors, ..self.settings.clone() }, core);
         }
     }
 
@@ -275,8 +314,13 @@ impl Host {
             // A failure has been logged, and is tried again later.
             let _ = self.commit_firewall();
         }
+        let mut check_vlans = self.next_retry <= now && !self.settings.vlan_errors.is_empty();
         if self.next_refresh.is_some_and(|due| due <= now) {
             self.refresh(core).await;
+            check_vlans |= !self.vlans.is_empty();
+        }
+        if check_vlans {
+            self.apply_vlans(core).await;
         }
         if self.next_retry <= now {
             self.next_retry = now + RETRY_FEATURES_EVERY;
@@ -303,6 +347,10 @@ impl Host {
         let care = settings.care_error.as_ref().map_or(Ok(()), Err);
         self.failures.note("cannot program the rules that keep connections across a move", care);
         self.failures.note("cannot program the rules for egress", settings.outlet_error.as_ref().map_or(Ok(()), Err));
+        self.set_settings(settings, core);
+    }
+
+    fn set_settings(&mut self, settings: HostSettings, core: &mut impl Core) {
         if settings != self.settings {
             self.settings = settings.clone();
             core.handle(self.clock.now(), Input::Settings(settings));
@@ -342,6 +390,7 @@ impl Host {
         self.failures.note("cannot listen on a link", opened);
         let now = self.clock.now();
         self.pinger.receive(|from| core.handle(now, Input::PingReply(from)));
+        self.dhcp.receive(now, |link, answer| core.handle(now, Input::Dhcp(link, answer)));
         self.wire.receive(now, |link, frame| core.handle(now, Input::Frame(link, frame)));
         now
     }

@@ -2,6 +2,7 @@
 
 pub mod api_check;
 pub mod conntrack;
+mod dhcp;
 pub mod firewall;
 pub mod host;
 pub mod kernel;
@@ -11,4 +12,5 @@ mod netfilter;
 pub mod state;
 pub mod sysctl;
 pub mod tracker;
+mod upnp;
 pub mod wire;

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use holdfast_crds::pool::RoutingTable;
 use holdfast_crds::{Address, Mac, Problem, Reason};
 
 use super::frame::Frame;
@@ -23,6 +24,8 @@ pub enum Action {
     /// Add an address or renew it. The announcer is told the result.
     Add(Placement),
     Remove(Placement),
+    /// Add or renew the address's route for a routing daemon. Absent: remove it.
+    Export(Address, Option<RoutingTable>),
     /// Read the address's assignment afresh, to settle a conflict or to learn whether the plan still stands.
     ReadPlan(Address),
     /// Another node knows of a newer plan. Read it afresh, unless the watch brings it soon.

@@ -2,6 +2,7 @@
 
 pub mod action;
 pub mod care;
+pub mod dhcp;
 pub mod env;
 pub mod failures;
 #[cfg(test)]

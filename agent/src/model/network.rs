@@ -66,7 +66,7 @@ impl Network {
         self.id_of(Link::of_default_route(self.links.values())?)
     }
 
-    fn id_of(&self, link: &Link) -> Option<LinkId> {
+    pub fn id_of(&self, link: &Link) -> Option<LinkId> {
         self.links.iter().find(|(_, known)| known.name == link.name).map(|(id, _)| *id)
     }
 }

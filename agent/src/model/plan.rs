@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use holdfast_crds::bgp::Advertisement;
-use holdfast_crds::pool::Attach;
+use holdfast_crds::pool::{Attach, RoutingTable};
 use holdfast_crds::purpose::Properties;
 use holdfast_crds::timing::Failover;
 use holdfast_crds::{Address, Purpose, VipAssignmentSpec};
@@ -53,6 +53,8 @@ pub enum Confirmation {
 pub struct AnnouncerSet {
     pub layer2: bool,
     pub bgp: Option<Box<Advertisement>>,
+    /// A routing daemon tells the routers, in place of the agent's own sessions.
+    pub table: Option<RoutingTable>,
     /// What this node tells routers while it serves the address, with either announcer.
     pub advertisements: Vec<Advertisement>,
     /// The name of one that this release does not have.
@@ -89,6 +91,7 @@ impl Plan {
             announcers: AnnouncerSet {
                 layer2: announcers.layer2,
                 bgp: announcers.bgp.cloned().map(Box::new),
+                table: announcers.table,
                 advertisements: spec.settings.advertisements_of(node).cloned().collect(),
                 unknown: announcers.unknown.map(String::from),
             },
@@ -112,6 +115,7 @@ impl Plan {
             announcers: AnnouncerSet {
                 layer2: !by_bgp,
                 bgp: by_bgp.then(Box::default),
+                table: None,
                 advertisements: Vec::from_iter(by_bgp.then(Advertisement::default)),
                 unknown: None,
             },

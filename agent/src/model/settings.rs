@@ -26,6 +26,10 @@ pub struct HostSettings {
     pub outlet_error: Option<String>,
     /// The chains that would drop other nodes' egress traffic. They are looked for only while an address selects pods.
     pub relay_drops: Vec<ForwardDrop>,
+    /// Why the kernel refuses the routes for a routing daemon.
+    pub export_error: Option<String>,
+    /// Why a VLAN's link cannot be made, by its name.
+    pub vlan_errors: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

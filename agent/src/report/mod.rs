@@ -14,7 +14,6 @@ use std::time::Duration;
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::time::{Calendar, Time};
-use holdfast_crds::assignment::Backend;
 use holdfast_crds::connections::DrainProgress;
 use holdfast_crds::history::Takeover;
 use holdfast_crds::report::{CiliumAgent, LIMIT};
@@ -25,7 +24,7 @@ pub use self::labels::Fence;
 use self::labels::{Entry, Labeller};
 use self::presence::{Lease, VipNodeWriter};
 use self::reader::Reader;
-use self::status::{Facts, StatusWriter, Urgency};
+use self::status::{Extras, Facts, StatusWriter, Urgency};
 use crate::model::action::Standing;
 use crate::model::network::Network;
 
@@ -76,7 +75,7 @@ pub struct Reports {
     new: BTreeSet<Address>,
     /// Addresses whose labels may need a read first.
     to_check: BTreeSet<Address>,
-    backends: BTreeMap<Address, Vec<Backend>>,
+    extras: BTreeMap<Address, Extras>,
     /// How this node came by the addresses that it has taken from others.
     takeovers: BTreeMap<Address, Takeover>,
 }
@@ -95,7 +94,7 @@ impl Reports {
             lease: Lease::default(),
             new: BTreeSet::new(),
             to_check: BTreeSet::new(),
-            backends: BTreeMap::new(),
+            extras: BTreeMap::new(),
             takeovers: BTreeMap::new(),
         }
     }
@@ -110,6 +109,7 @@ impl Reports {
 
     pub fn set_network(&mut self, network: &Network, now: Time) {
         let wanted = &mut self.vip_node.wanted;
+        wanted.ipvs = network.has_ipvs;
         wanted.links = network.links.values().take(LIMIT).cloned().collect();
         let is_on_link =
             |ip: &IpAddr| network.links.values().flat_map(|link| &link.addresses).any(|own| own.addr() == *ip);
@@ -127,9 +127,11 @@ impl Reports {
         }
     }
 
-    pub fn set_backends(&mut self, address: Address, backends: &[Backend]) {
-        if self.backends.get(&address).map(Vec::as_slice) != Some(backends) {
-            self.backends.insert(address, backends.into());
+    pub fn update_extras(&mut self, address: Address, update: impl FnOnce(&mut Extras)) {
+        let extras = self.extras.entry(address).or_default();
+        let old = extras.clone();
+        update(extras);
+        if *extras != old {
             self.status.touch(address, Urgency::Routine);
         }
     }
@@ -159,6 +161,10 @@ impl Reports {
         let holding = standing.is_holding();
         if !holding && *standing != Standing::Claiming {
             self.takeovers.remove(&address);
+            if let Some(extras) = self.extras.get_mut(&address) {
+                extras.lease = None;
+                extras.upnp = None;
+            }
         }
         let has_it = holding || with_static_pod || *standing == Standing::Claiming;
         let entry = (has_it && is_holder && !spec.freed && !spec.settings.unlabelled).then(|| Entry {
@@ -183,7 +189,7 @@ impl Reports {
 
     /// The assignment is gone.
     pub fn forget(&mut self, address: Address, now: Time) {
-        self.backends.remove(&address);
+        self.extras.remove(&address);
         self.takeovers.remove(&address);
         self.new.remove(&address);
         self.status.forget(address);
@@ -236,12 +242,11 @@ impl Reports {
             if assignment.spec.freed && could_be_revived {
                 continue;
             }
-            let backends = self.backends.get(&address).map_or(&[][..], Vec::as_slice);
             let facts = Facts {
                 node: &self.node,
                 assignment,
                 standing,
-                backends,
+                extras: self.extras.get(&address),
                 takeover: self.takeovers.get(&address),
                 advertised_to,
                 drain,

@@ -6,9 +6,10 @@ use std::time::Duration;
 use holdfast_cluster::call::{Call, Failure, Kind, difference};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::time::{Time, Timers};
-use holdfast_crds::assignment::{Backend, StandIn};
+use holdfast_crds::assignment::{Backend, StandIn, UpnpStatus};
 use holdfast_crds::condition::{self, REACHABLE, READY};
 use holdfast_crds::connections::DrainProgress;
+use holdfast_crds::dhcp::LeaseStatus;
 use holdfast_crds::history::Takeover;
 use holdfast_crds::report::DEFAULT_ROUTE;
 use holdfast_crds::{Address, Condition, Problem, Reason, VipAssignment, VipAssignmentStatus};
@@ -37,12 +38,20 @@ pub enum Urgency {
     Routine,
 }
 
+/// What only some addresses' holders have to report. While a part is absent, the status keeps what it has.
+#[derive(Clone, Default, PartialEq)]
+pub struct Extras {
+    pub backends: Vec<Backend>,
+    pub lease: Option<LeaseStatus>,
+    pub upnp: Option<UpnpStatus>,
+}
+
 /// What a report is made from.
 pub struct Facts<'a> {
     pub node: &'a str,
     pub assignment: &'a VipAssignment,
     pub standing: &'a Standing,
-    pub backends: &'a [Backend],
+    pub extras: Option<&'a Extras>,
     pub takeover: Option<&'a Takeover>,
     /// The BGP peers that this node advertises the address to. Absent: leave that as it is.
     pub advertised_to: Option<String>,
@@ -261,7 +270,12 @@ fn step_up(facts: &Facts, status: &mut VipAssignmentStatus, link: &str, problem:
         status.conditions.retain(|said| said.kind != REACHABLE || said.is(Reason::NoEndpoint));
     }
     status.interface = Some(link.into());
-    status.backends = facts.backends.into();
+    let Extras { backends, lease, upnp } = facts.extras.cloned().unwrap_or_default();
+    let settings = &facts.assignment.spec.settings;
+    status.backends = backends;
+    status.lease =
+        lease.or(status.lease.take()).filter(|lease| settings.dhcp.is_some() && *lease != LeaseStatus::default());
+    status.upnp = upnp.or(status.upnp.take()).filter(|_| !settings.forwarded_ports.is_empty());
     let own = match problem {
         None => {
             let by_route = facts.assignment.spec.settings.interface.as_deref() == Some(DEFAULT_ROUTE);

@@ -1,4 +1,4 @@
-//! The announcer for BGP. Routers do the failing over, so nothing is claimed: a node advertises an address while it is
+//! The announcer for BGP and for routing tables. Routers do the failing over, so nothing is claimed: a node advertises an address while it is
 //! planned to and is able to serve it.
 //!
 //! Only the holder's kernel has a Service's or an egress address, and only the holder carries the label.
@@ -11,7 +11,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use holdfast_cluster::time::{Time, Timers};
-use holdfast_crds::pool::Attach;
+use holdfast_crds::pool::{Attach, RoutingTable};
 use holdfast_crds::timing::FALTER_GRACE;
 use holdfast_crds::{Address, Family, Reason};
 
@@ -42,6 +42,8 @@ struct Route {
     /// The kernel's answer to the last `Add`.
     added: Option<Result<(), String>>,
     monitor: Option<PingKey>,
+    /// The table that has its route.
+    exported: Option<RoutingTable>,
     standing: Standing,
 }
 
@@ -125,15 +127,18 @@ impl Routed {
         })
     }
 
-    /// The names of the peers that this node advertises the address to.
-    pub fn advertised_to(&self, address: Address) -> Vec<&str> {
+    /// The names of the peers that this node advertises the address to, or of the table that has its route.
+    pub fn advertised_to(&self, address: Address) -> Vec<String> {
+        if let Some(table) = self.routes.get(&address).and_then(|route| route.exported) {
+            return vec![format!("table {}", table.table())];
+        }
         let routed = self.routes.get(&address).filter(|route| route.is_announced()).map(|route| &route.plan);
         let Some(plan) = routed.or_else(|| self.beside_layer2.get_held(address)) else { return Vec::new() };
         let sessions = self.sessions.iter().filter(|(peer, session)| {
             plan.announcers.advertisements.iter().any(|bgp| bgp.is_for(peer))
                 && session.families.contains(&address.family())
         });
-        sessions.map(|(peer, _)| peer.as_str()).collect()
+        sessions.map(|(peer, _)| peer.clone()).collect()
     }
 
     /// Advertises an address of layer 2 while this node has it, if its plan says so.
@@ -170,6 +175,7 @@ impl Routed {
             placement: found,
             added: None,
             monitor: None,
+            exported: None,
             standing: Standing::Away,
         });
         route.plan = plan;
@@ -250,6 +256,14 @@ impl Routed {
 
     pub fn renew_all(&self, out: &mut Outbox) {
         out.extend(self.routes.values().filter_map(|route| route.placement.map(Action::Add)));
+        let exported = self.routes.iter().filter(|(_, route)| route.exported.is_some());
+        out.extend(exported.map(|(address, route)| Action::Export(*address, route.exported)));
+    }
+
+    /// The routers whose replies show that this node's own network works. A routing daemon's peers are not known.
+    fn routers(&self, env: &Env) -> Vec<IpAddr> {
+        let of_links = env.network.links.values().flat_map(|link| &link.routers).filter(|_| self.sessions.is_empty());
+        self.sessions.values().map(|session| session.router).chain(of_links.copied()).collect()
     }
 
     pub fn set_sessions(&mut self, sessions: BTreeMap<String, Session>, env: &Env, out: &mut Outbox) {
@@ -274,7 +288,7 @@ impl Routed {
     }
 
     pub fn handle_ping_reply(&mut self, from: IpAddr, env: &Env, out: &mut Outbox) {
-        let is_router = self.sessions.values().any(|session| session.router == from);
+        let is_router = self.routers(env).contains(&from);
         for address in self.monitors.handle_reply(from, is_router) {
             self.settle(address, env, out);
         }
@@ -289,7 +303,7 @@ impl Routed {
         if let Some(address) = self.orphans.pop_due(heard) {
             self.release(address, env, out);
         } else if let Some(key) = self.monitors.timers.pop_due(heard) {
-            self.monitors.handle_timeout(key, self.sessions.values().map(|session| session.router), env.now, out);
+            self.monitors.handle_timeout(key, self.routers(env).into_iter(), env.now, out);
         } else if self.review_at.take_if(|at| *at <= heard).is_some() {
             self.review(env, out);
         }
@@ -299,6 +313,7 @@ impl Routed {
     fn settle(&mut self, address: Address, env: &Env, out: &mut Outbox) {
         let unheard = self.advertised_to(address).is_empty() && !self.session_may_be_restarting(env.now);
         let Some(route) = self.routes.get_mut(&address) else { return };
+        let unheard = unheard && route.plan.announcers.table.is_none();
         let monitor = route.wanted_monitor(env);
         self.monitors.subscribe(address, std::mem::replace(&mut route.monitor, monitor), monitor, env.now);
         let holder_is_down = !unheard && monitor.is_some_and(|key| self.monitors.holder_is_down(key));
@@ -316,6 +331,13 @@ impl Routed {
             self.changed |= matches!(route.added, Some(Err(_)));
             route.placement = wanted;
             route.added = None;
+        }
+
+        // A daemon would not pass a standby's worse path on as such, so with one active node only that has the route.
+        let is_single = route.plan.announcers.bgp.as_ref().is_some_and(|bgp| bgp.is_single());
+        let exported = route.plan.announcers.table.filter(|_| route.is_announced() && (holds || !is_single));
+        if std::mem::replace(&mut route.exported, exported) != exported {
+            out.extend([Action::Export(address, exported), Action::Changed(address)]);
         }
 
         let standing = match (&route.added, wanted) {

@@ -7,15 +7,16 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use holdfast_crds::{Address, Port, Protocol};
 
+use super::name::Target;
 use super::routers;
 use crate::core::Settings;
 use crate::linux::api_check::Access;
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Options {
-    /// The control plane's address. Give it twice for IPv4 and IPv6
+    /// The control plane's address. Give it twice for IPv4 and IPv6, or give one DNS name
     #[arg(long, required = true, value_delimiter = ',')]
-    pub address: Vec<Address>,
+    pub address: Vec<Target>,
     /// The port of this node's API server
     #[arg(long, default_value_t = 6443, value_parser = clap::value_parser!(u16).range(1..))]
     pub port: u16,
@@ -42,13 +43,26 @@ pub struct Options {
 }
 
 impl Options {
+    pub fn name(&self) -> Option<&str> {
+        self.address.iter().find_map(|target| if let Target::Name(name) = target { Some(name.as_str()) } else { None })
+    }
+
+    pub fn addresses(&self) -> Vec<Address> {
+        self.address
+            .iter()
+            .filter_map(|target| if let Target::Address(ip) = target { Some(*ip) } else { None })
+            .collect()
+    }
+
     pub fn check(&self) -> anyhow::Result<()> {
-        for (place, address) in self.address.iter().enumerate() {
+        ensure!(self.name().is_none() || self.address.len() == 1, "--address takes a DNS name only by itself");
+        let addresses = self.addresses();
+        for (place, address) in addresses.iter().enumerate() {
             ensure!(
                 address.is_usable(),
                 "--address {address} is loopback, multicast, link-local or unspecified: give an address of the nodes' network"
             );
-            let twin = self.address[..place].iter().find(|other| other.family() == address.family());
+            let twin = addresses[..place].iter().find(|other| other.family() == address.family());
             ensure!(
                 twin.is_none(),
                 "--address {address} is a second {} address: give one per family",
@@ -58,10 +72,10 @@ impl Options {
         self.bgp.check()
     }
 
-    pub fn settings(&self) -> anyhow::Result<Settings> {
+    pub fn settings(&self, addresses: Vec<Address>) -> anyhow::Result<Settings> {
         let ports = self.extra_port.iter().chain([&self.port]).map(|&port| Port { port, protocol: Protocol::Tcp });
         Ok(Settings {
-            addresses: self.address.clone(),
+            addresses,
             port: self.port,
             interface: self.interface.clone(),
             open_ports: (!self.no_filter).then(|| ports.collect()),

@@ -245,6 +245,12 @@ spec:
                 description: "Send with a TTL of 255, and accept no other (RFC 5082). The router must do the same. Default: false."
                 nullable: true
                 type: boolean
+              vrf:
+                description: The VRF in which the router is reached, by the name of its device.
+                maxLength: 15
+                minLength: 1
+                nullable: true
+                type: string
             required:
             - localAsn
             type: object

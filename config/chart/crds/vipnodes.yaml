@@ -98,7 +98,8 @@ spec:
                         The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`: those of them that belong to
                         Services. `Gateway`: those whose pool has `gateways`. `LoadBalance`: the control plane's, with `loadBalance`.
                         `Draining`: those that a former holder is draining. `Replication`: those whose pool has `connections.replicate`.
-                        `Egress`: those with which agents send pods' traffic out.
+                        `Egress`: those with which agents send pods' traffic out. `RoutingTable`: those of that mode. `Vlan`: those on the
+                        VLAN of `link`.
                       enum:
                       - Layer2
                       - Services
@@ -107,6 +108,8 @@ spec:
                       - Draining
                       - Replication
                       - Egress
+                      - RoutingTable
+                      - Vlan
                       type: string
                     blocksTraffic:
                       description: Whether clients go unserved. Otherwise only a feature is lost.
@@ -169,6 +172,9 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              ipvs:
+                description: kube-proxy runs in IPVS mode.
+                type: boolean
               labelError:
                 description: Why the API server refuses the agent's changes to its Node's labels.
                 nullable: true
@@ -179,6 +185,31 @@ spec:
                   that the agent is alive.
                 nullable: true
                 type: string
+              leases:
+                description: The answers to `status.leaseRequests`.
+                items:
+                  properties:
+                    address:
+                      description: The address that has been leased.
+                      maxLength: 45
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an IPv4 or IPv6 address
+                        rule: isIP(self)
+                    error:
+                      description: Why there is none yet.
+                      nullable: true
+                      type: string
+                    serial:
+                      description: The request's number.
+                      format: int64
+                      type: integer
+                  required:
+                  - serial
+                  type: object
+                maxItems: 64
+                type: array
               links:
                 description: The Ethernet links on which the node can announce addresses.
                 items:
@@ -414,9 +445,100 @@ spec:
                 maxItems: 256
                 type: array
             type: object
+          status:
+            description: What the operator asks of the agent.
+            nullable: true
+            properties:
+              leaseRequests:
+                description: The first DHCP leases of new Services.
+                items:
+                  properties:
+                    client:
+                      description: Who asks.
+                      properties:
+                        hostname:
+                          description: The name for dynamic DNS.
+                          maxLength: 253
+                          type: string
+                        id:
+                          description: The IPv4 client identifier, if the lease was taken with one.
+                          maxLength: 253
+                          nullable: true
+                          type: string
+                        mac:
+                          description: The hardware address inside the messages. With IPv6 it is the DUID's.
+                          pattern: ^[0-9a-f]{2}(:[0-9a-f]{2}){5}$
+                          type: string
+                        ownMac:
+                          description: Frames come from `mac` too.
+                          type: boolean
+                      required:
+                      - hostname
+                      - mac
+                      type: object
+                    family:
+                      description: The family of the address.
+                      enum:
+                      - IPv4
+                      - IPv6
+                      type: string
+                    interface:
+                      description: The link to ask on.
+                      type: string
+                    preferred:
+                      description: The address that the Service had before.
+                      maxLength: 45
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an IPv4 or IPv6 address
+                        rule: isIP(self)
+                    serial:
+                      description: The number by which the agent answers.
+                      format: int64
+                      type: integer
+                    vlan:
+                      description: The VLAN that this link is.
+                      nullable: true
+                      properties:
+                        id:
+                          description: The VLAN's id.
+                          format: uint16
+                          maximum: 4094.0
+                          minimum: 1.0
+                          type: integer
+                        parent:
+                          description: "The link that carries it. Default: the link of the default route."
+                          maxLength: 127
+                          minLength: 1
+                          nullable: true
+                          type: string
+                        subnets:
+                          description: >-
+                            The VLAN's subnets. The node gets a route to each, so that it replies to their
+                            hosts directly. At most 8.
+                          items:
+                            maxLength: 64
+                            type: string
+                          maxItems: 8
+                          type: array
+                      required:
+                      - id
+                      type: object
+                  required:
+                  - client
+                  - family
+                  - interface
+                  - serial
+                  type: object
+                maxItems: 64
+                type: array
+            type: object
         required:
         - spec
         title: VipNode
         type: object
     served: true
     storage: true
+    subresources:
+      status: {}

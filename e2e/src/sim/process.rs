@@ -415,7 +415,7 @@ impl Sim {
             }
             Output::Track(_) => {}
             // The model has no load balancer, no routes, and no sessions that fail.
-            Output::Kernel(_) | Output::Bgp(_) => {}
+            Output::Kernel(_) | Output::Bgp(_) | Output::Dhcp(..) | Output::Forward(..) => {}
         }
     }
 

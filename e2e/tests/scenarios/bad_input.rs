@@ -67,8 +67,8 @@ fn a_request_that_cannot_be_met_says_why() {
             ("taken", "holdfast.dev/addresses: 192.0.2.64", ["AddressTaken", "default/web"]),
             ("no-pool", "holdfast.dev/pool: dmz", ["NoPool", "no pool named \"dmz\""]),
             ("garbled", "holdfast.dev/addresses: 192.0.2.300", ["InvalidRequest", "\"192.0.2.300\""]),
-            ("dhcp", "kube-vip.io/loadbalancerIPs: 0.0.0.0", ["Unsupported", "DHCP"]),
-            ("dns", "kube-vip.io/loadbalancerIPs: web.example.org", ["Unsupported", "DNS name"]),
+            ("dhcp", "kube-vip.io/loadbalancerIPs: 0.0.0.0", ["NoPool", "DHCP"]),
+            ("dns", "kube-vip.io/loadbalancerIPs: web.example.org", ["LookupFailed", "web.example.org"]),
         ] {
             lab.create_service(name, &annotated(annotation));
             lab.await_refusal(name, &said);

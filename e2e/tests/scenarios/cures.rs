@@ -80,8 +80,8 @@ fn the_cure_for_each_mistake_in_a_service_works() {
                 cure: |lab| annotate(lab, "holdfast.dev/addresses=192.0.2.70"),
             },
             Case {
-                reason: "Unsupported",
-                advice: "remove it to get one from a pool",
+                reason: "NoPool",
+                advice: "or remove the request",
                 mistake: |lab| create(lab, "web", "kube-vip.io/loadbalancerIPs: 0.0.0.0"),
                 cure: |lab| annotate(lab, "kube-vip.io/loadbalancerIPs-"),
             },
@@ -115,9 +115,9 @@ fn the_cure_for_each_mistake_in_a_service_works() {
             },
             Case {
                 reason: "Unused",
-                advice: "remove the annotation",
+                advice: "give it a selector",
                 mistake: |lab| served(lab, "web", "kube-vip.io/egress: 'true'"),
-                cure: |lab| annotate(lab, "kube-vip.io/egress-"),
+                cure: |lab| lab.edit(Kind::Service, "web", "spec: {selector: {app: web}}"),
             },
             Case {
                 reason: "NotShared",

@@ -5,6 +5,8 @@ pub mod egress;
 pub mod endpoints;
 pub mod flaps;
 pub mod index;
+pub mod leases;
+pub mod lookups;
 pub mod nodes;
 pub mod past;
 pub mod policies;
@@ -23,10 +25,13 @@ use holdfast_crds::{Address, BgpPeer};
 
 use self::assignments::AssignmentCache;
 use self::endpoints::Endpoints;
+use self::index::Index;
+use self::leases::Leases;
+use self::lookups::Lookups;
 use self::nodes::NodeCache;
 use self::past::PoolPast;
 use self::policies::Policies;
-use self::pools::Pools;
+use self::pools::{Pool, Pools};
 use self::request::Classes;
 use self::services::Services;
 use self::suspicion::Suspicion;
@@ -42,6 +47,10 @@ pub struct Cache {
     pub nodes: NodeCache,
     pub suspicion: Suspicion,
     pub services: Services,
+    /// The Services that have been let onto a control-plane address. They are not among its owners.
+    pub guests: Index<Address, String>,
+    pub lookups: Lookups,
+    pub leases: Leases,
     pub endpoints: Endpoints,
     pub namespaces: BTreeMap<String, Labels>,
     pub peers: BTreeMap<String, BgpPeer>,
@@ -55,7 +64,15 @@ pub struct Cache {
 impl Cache {
     pub fn topology(&self) -> Topology {
         let peers = self.peers.values().map(|peer| &peer.spec);
-        Topology::of(&self.nodes, &self.api_servers, peers, self.service_cidrs.values().flatten())
+        let topology = Topology::of(&self.nodes, &self.api_servers, peers, self.service_cidrs.values().flatten());
+        Topology { names: self.lookups.all.clone(), ..topology }
+    }
+
+    /// The pool that has the address for Services: the one that it is leased by, or else the one that lists it.
+    pub fn pool_of(&self, address: Address) -> Option<&Pool> {
+        let leased = self.assignments.spec(address).filter(|spec| spec.settings.dhcp.is_some());
+        let pool = leased.and_then(|spec| self.pools.get(&spec.pool)).filter(|pool| pool.spec().dhcp.is_some());
+        pool.or_else(|| self.pools.listing(address))
     }
 
     /// The past of the pool that lists the address for Services.

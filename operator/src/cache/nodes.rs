@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{Labels, Lease, Meta, Node};
+use holdfast_crds::dhcp::LeaseRequest;
 use holdfast_crds::egress::EgressReport;
 use holdfast_crds::report::CiliumAgent;
 use holdfast_crds::timing::{AGENT_LEASE, AGENT_OVERDUE, SILENT_NODE};
@@ -39,6 +40,8 @@ pub struct NodeInfo {
     pub node: Option<Node>,
     pub report: Option<VipNodeSpec>,
     pub report_version: Option<String>,
+    /// The requests in its VipNode's status.
+    pub lease_requests: Vec<LeaseRequest>,
     pub lease_version: Option<String>,
     pub cilium_node: Option<Meta>,
     /// Why the API server refuses the operator's repair of the CiliumNode.
@@ -216,8 +219,8 @@ impl NodeInfo {
         if has_carrier(new) < has_carrier(old) {
             self.lost_carrier = Some(now);
         }
-        let changed =
-            *old != VipNodeSpec { lease_error: old.lease_error.clone(), egress: old.egress.clone(), ..new.clone() };
+        let (lease_error, egress, leases) = (old.lease_error.clone(), old.egress.clone(), old.leases.clone());
+        let changed = *old != VipNodeSpec { lease_error, egress, leases, ..new.clone() };
         // An agent that may not renew its Lease says so here instead.
         let is_alive = new.lease_error.is_some() && new.lease_error != old.lease_error;
         (is_alive && self.sign_of_life(now)) || changed

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use holdfast_cluster::change::Object;
 use holdfast_cluster::view::Labels;
-use holdfast_crds::address::UNUSABLE;
+use holdfast_crds::address::{UNUSABLE, dns_name};
 use holdfast_crds::bgp::Community;
 use holdfast_crds::pool::Mode;
 use holdfast_crds::range::Range;
-use holdfast_crds::{Address, Problem, Purpose, Reason, VipPool, VipPoolSpec};
+use holdfast_crds::{Address, Family, Problem, Purpose, Reason, VipPool, VipPoolSpec};
 use ipnet::IpNet;
 use kube::core::Selector;
 
@@ -45,6 +45,10 @@ pub struct Pool {
     pub frozen: bool,
     /// A control-plane or egress entry is not valid. It may be a mistyped one that is in use, so none of them is freed.
     pub fixed_in_doubt: bool,
+    /// The control plane's addresses, with names resolved.
+    pub control_plane: Vec<Address>,
+    /// The families for which the control plane's name has had no answer. An address of such a family is not freed.
+    pub unresolved: Vec<Family>,
 }
 
 impl Pool {
@@ -59,6 +63,28 @@ impl Pool {
     pub fn admits(&self, namespace: &Labels, service: &Labels) -> bool {
         Matcher::with_any(self.spec().namespace_selector.as_ref(), &self.spec().namespace_selectors).matches(namespace)
             && Matcher::with_any(self.spec().service_selector.as_ref(), &self.spec().service_selectors).matches(service)
+    }
+
+    /// The DNS names that stand for the control plane's address.
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.spec().control_plane.iter().flat_map(|front| &front.addresses).filter_map(|text| dns_name(text))
+    }
+
+    /// Whether a Service that names no address gets a lease from this pool.
+    pub fn only_leases(&self, family: Family) -> bool {
+        self.spec().dhcp.is_some() && !self.listed.has(family)
+    }
+
+    /// The addresses that it lists singly. A range that covers a node's own address is more likely a mistake.
+    fn single_addresses(&self) -> impl Iterator<Item = Address> {
+        let ranges = self.spec().addresses.iter().filter_map(|entry| entry.parse::<Range>().ok());
+        let singles = ranges.filter(|range| range.numbers().start() == range.numbers().end());
+        singles.map(|range| Address::from_number(range.family(), *range.numbers().start()))
+    }
+
+    /// Whether it names the address singly, and that is a node's own.
+    pub fn lists_nodes_own(&self, address: Address, topology: &Topology) -> bool {
+        topology.own.contains(&address) && self.single_addresses().any(|single| single == address)
     }
 
     pub fn replicates(&self) -> bool {
@@ -85,11 +111,15 @@ impl Pool {
     }
 
     fn missing_link(&self, topology: &Topology) -> Option<Problem> {
-        let name = self.spec().interface.as_ref().filter(|name| !topology.has_link(name))?;
+        let (field, name) = match &self.spec().vlan {
+            Some(vlan) => ("vlan.parent", &vlan.parent),
+            None => ("interface", &self.spec().interface),
+        };
+        let name = name.as_ref().filter(|name| !topology.has_link(name))?;
         let known: Vec<_> = topology.link_names.iter().take(8).map(String::as_str).collect();
         let cure =
             if known.is_empty() { "start the agents".into() } else { format!("use one of {}", known.join(", ")) };
-        Some(Reason::NoLink.because(format!("interface: no node has a link named {name}: {cure}")))
+        Some(Reason::NoLink.because(format!("{field}: no node has a link named {name}: {cure}")))
     }
 
     /// A pool may cover some of the cluster's own addresses. It is a mistake if it covers nothing else.
@@ -114,6 +144,8 @@ impl Pool {
             problems: Vec::new(),
             frozen: false,
             fixed_in_doubt: false,
+            control_plane: Vec::new(),
+            unresolved: Vec::new(),
         };
         let spec = &pool.object.spec;
         let mut selectors = vec![
@@ -165,6 +197,10 @@ impl Pool {
         let communities = spec.bgp.iter().flat_map(|bgp| &bgp.communities).chain(of_advertisements);
         let communities = communities.filter_map(|text| text.parse::<Community>().err());
         pool.problems.extend(communities.map(|error| Reason::InvalidEntry.because(error)));
+        for text in spec.vlan.iter().flat_map(|vlan| vlan.read_subnets().filter_map(Result::err)) {
+            let message = format!("vlan.subnets: {text:?} is not a subnet: write it like 192.0.2.0/24");
+            pool.problems.push(Reason::InvalidEntry.because(message));
+        }
         pool.frozen = !pool.problems.is_empty();
         for entry in &spec.addresses {
             match entry.parse::<Range>() {
@@ -204,6 +240,7 @@ impl Pools {
             for range in pool.listed.ranges() {
                 in_older_pools.insert(range);
             }
+            pools.check_vlan(&mut pool);
             pools.read_fixed(&mut pool);
             pools.all.push(pool);
         }
@@ -221,7 +258,16 @@ impl Pools {
             {
                 pool.usable.subtract(space);
             }
-            if pool.spec().interface.is_none() && pool.spec().mode.unwrap_or_default() == Mode::Layer2 {
+            if pools.topology.has_one_node {
+                let is_own = |address: &Address| pools.topology.own.contains(address) && address.is_usable();
+                for address in pool.single_addresses().filter(is_own).collect::<Vec<_>>() {
+                    if pool.listed.contains(address) {
+                        pool.usable.insert(address);
+                    }
+                }
+            }
+            let names_link = pool.spec().interface.is_some() || pool.spec().vlan.is_some();
+            if !names_link && pool.spec().mode.unwrap_or_default() == Mode::Layer2 {
                 let mut unreachable = pool.usable.clone();
                 unreachable.subtract(&pools.topology.subnets);
                 pool.beyond_subnets = unreachable.ranges().next();
@@ -243,10 +289,40 @@ impl Pools {
         pools
     }
 
+    /// A VLAN's link is named after its id, so a node can have that on only one parent.
+    fn check_vlan(&self, pool: &mut Pool) {
+        let Some(vlan) = &pool.object.spec.vlan else { return };
+        let differs = |older: &&Pool| {
+            older.spec().vlan.as_ref().is_some_and(|theirs| theirs.id == vlan.id && theirs.parent != vlan.parent)
+        };
+        if let Some(older) = self.all.iter().find(differs) {
+            let message = format!("pool {} has VLAN {} on another parent: give both the same", older.name(), vlan.id);
+            pool.problems.push(Reason::Overlap.because(message));
+            pool.frozen = true;
+        }
+    }
+
+    /// The control plane's entries, with each DNS name replaced by its addresses.
+    fn resolve_control_plane(&self, pool: &mut Pool) -> Vec<String> {
+        let mut entries = Vec::new();
+        for text in pool.object.spec.control_plane.iter().flat_map(|control_plane| &control_plane.addresses) {
+            let Some(name) = dns_name(text) else {
+                entries.push(text.clone());
+                continue;
+            };
+            let lookup = self.topology.names.get(&name).cloned().unwrap_or_default();
+            entries.extend(lookup.addresses.values().map(Address::to_string));
+            pool.unresolved.extend(Family::ALL.into_iter().filter(|family| !lookup.addresses.contains_key(family)));
+            pool.problems.extend(lookup.problem(&name));
+        }
+        pool.control_plane = entries.iter().filter_map(|text| text.parse().ok()).collect();
+        entries
+    }
+
     fn read_fixed(&mut self, pool: &mut Pool) {
+        let control_plane = self.resolve_control_plane(pool);
         let spec = &pool.object.spec;
-        let control_plane = spec.control_plane.iter().flat_map(|control_plane| &control_plane.addresses);
-        let control_plane = control_plane.map(|text| (text, Purpose::ControlPlane, CONTROL_PLANE_OWNER));
+        let control_plane = control_plane.iter().map(|text| (text, Purpose::ControlPlane, CONTROL_PLANE_OWNER));
         let mut control_plane_families = Vec::new();
         for (text, purpose, owner) in control_plane
             .chain(spec.egress.iter().map(|egress| (&egress.address, Purpose::Egress, egress.name.as_str())))

@@ -1,13 +1,19 @@
 //! What a Service asks for, in Holdfast's words or in kube-vip's and MetalLB's.
 
 use holdfast_cluster::view::Service;
-use holdfast_crds::{Address, Family, Problem, Reason, names};
+use holdfast_crds::address::dns_name;
+use holdfast_crds::{Address, Family, Mac, Problem, Reason, names};
 
 use super::egress;
 
 const KUBE_VIP_ADDRESSES: &str = "kube-vip.io/loadbalancerIPs";
 const KUBE_VIP_IGNORE: &str = "kube-vip.io/ignore";
 const KUBE_VIP_INTERFACE: &str = "kube-vip.io/serviceInterface";
+const KUBE_VIP_HOSTNAME: &str = "kube-vip.io/loadbalancerHostname";
+const KUBE_VIP_MAC: &str = "kube-vip.io/hwaddr";
+const KUBE_VIP_LEASE: &str = "kube-vip.io/requestedIP";
+/// The first octets of the MACs that Holdfast makes up for DHCP. No vendor's card has them.
+pub const DHCP_MAC_PREFIX: [u8; 2] = [0x02, 0x48];
 /// In each list, the first that is present wins.
 const ADDRESSES: [&str; 4] =
     [names::ADDRESSES, "metallb.io/loadBalancerIPs", "metallb.universe.tf/loadBalancerIPs", KUBE_VIP_ADDRESSES];
@@ -68,13 +74,28 @@ pub fn spell_last_addresses(service: &Service, addresses: &[Address]) -> Option<
 
 /// The first of the Service's annotations that looks as if Holdfast acted on it, and has no effect.
 pub fn idle_annotation(service: &Service) -> Option<Problem> {
-    let known = [names::ADDRESSES, names::POOL, names::SHARING_KEY];
+    let known = [names::ADDRESSES, names::POOL, names::SHARING_KEY, names::HOSTNAME, names::DHCP_MAC, names::UPNP];
     let is_unknown = |key: &&String| {
         key.starts_with("holdfast.dev/") && !known.contains(&key.as_str()) && *key != names::LAST_ADDRESSES
     };
     if let Some(key) = service.metadata.annotations.keys().find(is_unknown) {
         let message = format!("the annotation {key} has no effect: use one of {}, or remove it", known.join(", "));
         return Some(Reason::UnknownAnnotation.because(message));
+    }
+    let invalid = |(key, value): (&str, &str), cure: &str| {
+        Reason::InvalidRequest.because(format!("{key}: {:?} has no effect: {cure}", format!("{value:.100}")))
+    };
+    if let Some(given) =
+        annotation(service, &[names::HOSTNAME, KUBE_VIP_HOSTNAME]).filter(|_| hostname(service).is_none())
+    {
+        return Some(invalid(given, "use letters, digits, hyphens and dots"));
+    }
+    if let Some(given) = annotation(service, &[names::DHCP_MAC]).filter(|_| dhcp_mac(service).is_none()) {
+        return Some(invalid(given, "give a MAC that begins with 02:48"));
+    }
+    let is_switch = |value: &str| ["true", "false"].iter().any(|word| value.eq_ignore_ascii_case(word));
+    if let Some(given) = annotation(service, &[names::UPNP]).filter(|(_, value)| !is_switch(value)) {
+        return Some(invalid(given, "give true or false"));
     }
     families(service).iter().find_map(|family| egress::of_service(service, *family).err())
 }
@@ -90,7 +111,8 @@ pub fn agree_to_share(one: &Service, other: &Service, address: Address) -> bool 
 
 /// Whether one of kube-vip's annotations means to Holdfast what it does to kube-vip.
 pub fn is_honoured(key: &str) -> bool {
-    [KUBE_VIP_ADDRESSES, KUBE_VIP_IGNORE, KUBE_VIP_INTERFACE, names::KUBE_VIP_HOST].contains(&key)
+    [KUBE_VIP_ADDRESSES, KUBE_VIP_IGNORE, KUBE_VIP_INTERFACE, names::KUBE_VIP_HOST, names::KUBE_VIP_UPNP].contains(&key)
+        || [KUBE_VIP_HOSTNAME, KUBE_VIP_MAC, KUBE_VIP_LEASE].contains(&key)
         || egress::ANNOTATIONS.contains(&key)
 }
 
@@ -112,41 +134,70 @@ pub fn families(service: &Service) -> &[Family] {
     if service.spec.ip_families.is_empty() { &[Family::IPv4] } else { &service.spec.ip_families }
 }
 
-pub fn addresses(service: &Service) -> Result<Vec<Address>, Problem> {
+/// The name that the Service has chosen for dynamic DNS.
+pub fn hostname(service: &Service) -> Option<String> {
+    dns_name(annotation(service, &[names::HOSTNAME, KUBE_VIP_HOSTNAME])?.1)
+}
+
+/// Any other MAC could be that of a host, whose lease the Service would then renew or release.
+pub fn dhcp_mac(service: &Service) -> Option<Mac> {
+    let mac = Mac::try_from(annotation(service, &[names::DHCP_MAC])?.1.to_owned()).ok()?;
+    mac.0.starts_with(&DHCP_MAC_PREFIX).then_some(mac)
+}
+
+/// The MAC and the client identifier with which kube-vip has leased the Service's address.
+pub fn kube_vips_client(service: &Service) -> Option<(Mac, Option<String>)> {
+    let mac = Mac::try_from(annotation(service, &[KUBE_VIP_MAC])?.1.split(',').next()?.trim().to_owned()).ok()?;
+    let id = annotation(service, &[KUBE_VIP_HOSTNAME]).map(|(_, name)| name).filter(|name| dns_name(name).is_some());
+    Some((mac, id.map(String::from)))
+}
+
+pub fn kube_vips_lease(service: &Service) -> impl Iterator<Item = Address> {
+    annotation(service, &[KUBE_VIP_LEASE]).into_iter().flat_map(|(_, list)| list.split(',')).flat_map(str::parse)
+}
+
+/// The addresses that a Service asks for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Request {
+    pub addresses: Vec<Address>,
+    /// A DNS name, for the families that the other two leave open.
+    pub name: Option<String>,
+    /// The families for which it asks for DHCP.
+    pub leased: Vec<Family>,
+}
+
+pub fn read(service: &Service) -> Result<Request, Problem> {
     let field =
         service.spec.load_balancer_ip.as_deref().filter(|ip| !ip.is_empty()).map(|ip| ("spec.loadBalancerIP", ip));
-    let Some((source, list)) = annotation(service, &ADDRESSES).or(field) else { return Ok(Vec::new()) };
-    let mut addresses = Vec::<Address>::new();
+    let (mut request, mut given) = (Request::default(), Vec::new());
+    let Some((source, list)) = annotation(service, &ADDRESSES).or(field) else { return Ok(request) };
     for text in list.split(',').map(str::trim).filter(|text| !text.is_empty()) {
         let quoted: String = text.chars().take(100).collect();
-        let refuse = |reason: Reason, cause: &str| Err(reason.because(format!("{source}: {quoted:?} {cause}")));
-        match text.parse::<Address>() {
-            Ok(address) if address.0.is_unspecified() => {
-                return refuse(
-                    Reason::Unsupported,
-                    "asks for DHCP, which is not supported: name an address, or remove it to get one from a pool",
-                );
+        let refuse = |cause: &str| Err(Reason::InvalidRequest.because(format!("{source}: {quoted:?} {cause}")));
+        let Ok(address) = text.parse::<Address>() else {
+            match dns_name(text) {
+                Some(name) if request.name.is_none() => request.name = Some(name),
+                Some(_) => return refuse("is a second DNS name: give one, with a record for each family"),
+                None => {
+                    return refuse(
+                        "is not an IP address or a DNS name: give one address per family, joined by a comma",
+                    );
+                }
             }
-            Err(_) if text.contains(|letter: char| letter.is_ascii_alphabetic()) && !text.contains([':', '/']) => {
-                return refuse(Reason::Unsupported, "is a DNS name, which is not supported: name its address");
-            }
-            Err(_) => {
-                return refuse(
-                    Reason::InvalidRequest,
-                    "is not an IP address: give one address per family, joined by a comma",
-                );
-            }
-            Ok(address) if !families(service).contains(&address.family()) => {
-                return refuse(
-                    Reason::InvalidRequest,
-                    "is of a family that the Service lacks: change ipFamilies or the address",
-                );
-            }
-            Ok(address) if addresses.iter().any(|other| other.family() == address.family()) => {
-                return refuse(Reason::InvalidRequest, "is the second address of its family: give one per family");
-            }
-            Ok(address) => addresses.push(address),
+            continue;
+        };
+        if !families(service).contains(&address.family()) {
+            return refuse("is of a family that the Service lacks: change ipFamilies or the address");
+        }
+        if given.contains(&address.family()) {
+            return refuse("is the second address of its family: give one per family");
+        }
+        given.push(address.family());
+        if address.0.is_unspecified() {
+            request.leased.push(address.family());
+        } else {
+            request.addresses.push(address);
         }
     }
-    Ok(addresses)
+    Ok(request)
 }

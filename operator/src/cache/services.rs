@@ -17,6 +17,8 @@ pub struct Services {
     pub by_other_address: Index<Address, String>,
     /// By the addresses that they ask for, or had before they were restored from a backup.
     pub by_requested: Index<Address, String>,
+    /// By the DNS names that they ask for.
+    pub by_dns_name: Index<String, String>,
     pub by_sharing_key: Index<String, String>,
     /// By their name without the namespace, which is how their EndpointSlices are selected.
     pub by_name: Index<String, String>,
@@ -52,7 +54,11 @@ impl Services {
             self.by_other_address.set(&address, key.into(), present);
         }
         let awaited = request::last_addresses(service).into_iter().filter(|_| service.published().next().is_none());
-        for address in request::addresses(service).unwrap_or_default().into_iter().chain(awaited) {
+        let request = request::read(service).unwrap_or_default();
+        if let Some(name) = &request.name {
+            self.by_dns_name.set(name, key.into(), present);
+        }
+        for address in request.addresses.into_iter().chain(awaited) {
             self.by_requested.set(&address, key.into(), present);
         }
         if let Some(sharing_key) = request::sharing_key(service) {

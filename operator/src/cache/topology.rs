@@ -1,12 +1,13 @@
 //! The addresses that the cluster uses for itself, and the subnets that its nodes reach.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use holdfast_crds::report::DEFAULT_ROUTE;
 use holdfast_crds::{Address, BgpPeerSpec, Family, Link};
 use ipnet::IpNet;
 
+use super::lookups::Lookup;
 use super::nodes::NodeCache;
 use super::space::Space;
 
@@ -27,6 +28,11 @@ pub struct Topology {
     /// The families for which some node has a default route.
     pub default_routes: BTreeSet<Family>,
     pub link_names: BTreeSet<String>,
+    /// The addresses that nodes have on their links.
+    pub own: BTreeSet<Address>,
+    pub has_one_node: bool,
+    /// What DNS names resolve to.
+    pub names: BTreeMap<String, Lookup>,
 }
 
 impl Topology {
@@ -36,7 +42,7 @@ impl Topology {
         peers: impl Iterator<Item = &'a BgpPeerSpec>,
         service_cidrs: impl Iterator<Item = &'a String>,
     ) -> Self {
-        let mut topology = Self::default();
+        let mut topology = Self { has_one_node: nodes.registered().count() == 1, ..Self::default() };
         let pod_cidrs = nodes.all.values().flat_map(|info| &info.node).flat_map(|node| &node.spec.pod_cidrs);
         for cidr in pod_cidrs.map(|cidr| cidr.parse::<IpNet>()).chain(service_cidrs.map(|cidr| cidr.parse())).flatten()
         {
@@ -74,6 +80,7 @@ impl Topology {
                 self.added_by_others.insert(Address(own.addr()));
                 continue;
             }
+            self.own.insert(Address(own.addr()));
             self.occupied.insert(Address(own.addr()));
             // A subnet of two addresses has neither a network nor a broadcast address (RFC 3021 and 6164).
             if own.prefix_len() + 1 < own.max_prefix_len() {

@@ -15,7 +15,7 @@ use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{EndpointSlice, Lease, Node, Plain, Policy, Service, ServiceCidr};
 use holdfast_crds::names::{self, LEADER_LEASE};
-use holdfast_crds::{BgpPeer, VipAssignment, VipNode, VipPool};
+use holdfast_crds::{Address, BgpPeer, VipAssignment, VipNode, VipPool};
 
 use self::election::Election;
 use crate::cache::request::Classes;
@@ -29,7 +29,7 @@ use crate::reconcile::pool_list::PoolList;
 use crate::reconcile::queue::{Key, Priority};
 use crate::reconcile::service::{self, ServiceReconciler};
 use crate::reconcile::triggers::{self, NodesChanged};
-use crate::reconcile::{egress, peer, rebalance};
+use crate::reconcile::{egress, leases, peer, rebalance};
 
 /// Nothing is decided before these have been listed. The EndpointSlice is that of the API servers.
 pub const NEEDED: [Kind; 11] = [
@@ -64,6 +64,8 @@ pub enum Input {
     CiliumNodes(Change<Plain>),
     Policies(Change<Policy>),
     Servers(Vec<SocketAddr>),
+    /// The result for a name from [`Controller::poll_lookup`].
+    Resolved(String, Result<BTreeSet<Address>, String>),
 }
 
 /// Pairs a reply with its call.
@@ -154,6 +156,7 @@ impl Controller {
             .into_iter()
             .chain(self.cx.queue.poll_timeout())
             .chain(self.pool_list.poll_timeout())
+            .chain(self.cx.cache.lookups.poll_timeout())
             .min()
             .filter(|_| self.unlisted.is_empty())
     }
@@ -182,6 +185,7 @@ impl Controller {
             Input::Services(change) => triggers::services(cx, change),
             Input::Slices(change, covered) => triggers::endpoint_slices(cx, change, covered),
             Input::Policies(change) => triggers::policies(cx, change),
+            Input::Resolved(name, result) => self.pool_list.topology_changed |= triggers::lookup(cx, &name, result),
             Input::Leases(change) => {
                 let listed = matches!(change, Change::Listed(_));
                 let mut leases = change.by_name([LEADER_LEASE.to_owned()].iter());
@@ -236,6 +240,14 @@ impl Controller {
         self.next_event()
     }
 
+    /// The next DNS name to look up. Call it until it returns nothing, after [`Self::poll`].
+    pub fn poll_lookup(&mut self) -> Option<String> {
+        let Cache { lookups, services, pools, .. } = &mut self.cx.cache;
+        lookups.poll(self.cx.now, |name| {
+            services.by_dns_name.contains(name) || pools.all.iter().any(|pool| pool.names().any(|own| own == name))
+        })
+    }
+
     fn reconcile(&mut self, key: &Key) -> Option<Call> {
         let cx = &mut self.cx;
         match key {
@@ -248,6 +260,7 @@ impl Controller {
             Key::Pool(name) if !self.pool_list.has(cx, name) => None,
             Key::Pool(name) => self.pools.reconcile(cx, name),
             Key::Peer(name) => peer::reconcile(cx, name),
+            Key::Leases(node) => leases::reconcile(cx, node),
             Key::Policy(address) => egress::reconcile(cx, *address),
             Key::Rebalance => {
                 rebalance::reconcile(cx, &mut self.assignments);
@@ -298,6 +311,7 @@ impl Controller {
         tracing::info!("{}", if cx.leading { "leading" } else { "no longer leading" });
         cx.queue.clear();
         self.services.waiting.clear();
+        cx.cache.leases.clear();
         self.assignments.drop_intentions(cx, &mut self.nodes);
         for pool in &cx.cache.pools.all {
             if let (Some(past), Some(status)) = (cx.cache.pasts.get_mut(pool.name()), &pool.object.status) {
@@ -314,6 +328,7 @@ impl Controller {
         for node in cx.cache.nodes.all.keys() {
             cx.queue.push(Key::Node(node.clone()), Priority::Normal);
             cx.queue.push(Key::CiliumNode(node.clone()), Priority::Normal);
+            cx.queue.push(Key::Leases(node.clone()), Priority::Normal);
         }
         service::queue_in_order(
             cx,
@@ -372,6 +387,10 @@ impl Controller {
                 cx.queue_after(key, pause);
                 return self.take_reply(reply, is_wanted, Input::Policies);
             }
+            Key::Leases(node) => {
+                let known = cx.cache.nodes.get(node).is_some_and(|info| info.report.is_some());
+                self.take_reply(reply, known, Input::Reports);
+            }
             Key::WaitingServices | Key::Rebalance => {}
         }
         let backoff = failure.unwrap_or(Failure::Conflict).backoff();
@@ -428,7 +447,7 @@ impl Input {
             Self::Leases(_) => Kind::Lease,
             Self::Policies(_) => Kind::CiliumPolicy,
             Self::Servers(_) => Kind::EndpointSlice,
-            Self::Slices(..) | Self::CiliumNodes(_) => return None,
+            Self::Slices(..) | Self::CiliumNodes(_) | Self::Resolved(..) => return None,
         })
     }
 }

@@ -1,5 +1,7 @@
 //! Which addresses a Service gets, or why it gets none. It reads the cache and changes nothing.
 
+pub mod guests;
+pub mod lease;
 mod permission;
 mod pick;
 
@@ -11,68 +13,143 @@ use holdfast_crds::condition::READY;
 use holdfast_crds::names::LAST_ADDRESSES;
 use holdfast_crds::{Address, Condition, Family, Problem, Reason};
 
+use self::lease::NewLease;
 use self::permission::{may_share, may_take};
+use self::pick::Choice;
 use crate::cache::pools::Pool;
+use crate::cache::request::Request;
 use crate::cache::{Cache, request};
 
 /// If other hosts have every address that is left, a Service tries another of them this often (RFC 5227, 2.1.1).
 pub const BETWEEN_TRIES: Duration = Duration::from_secs(60);
 
 /// What a Service should have, and why that is not what it asked for.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Allocation {
     pub addresses: Vec<Address>,
     pub problem: Option<Problem>,
+    /// What DHCP is to give it, or has just given it.
+    pub leases: Vec<NewLease>,
 }
 
 /// `key` is the Service's `namespace/name`.
 pub fn allocate(cache: &Cache, key: &str, service: &Service, now: Time) -> Allocation {
     if let Some(problem) = served_by_another(cache, key, service) {
-        return Allocation { addresses: Vec::new(), problem: Some(problem) };
+        return Allocation { problem: Some(problem), ..Allocation::default() };
     }
     let families = request::families(service);
-    let requested = request::addresses(service);
-    let mut addresses = Vec::new();
+    let request = request::read(service);
+    let (mut addresses, mut leases) = (Vec::new(), Vec::new());
     let mut had_before = Vec::new();
     // Each problem, and whether it concerns an address that the Service has or has named.
     let mut problems = Vec::new();
     for &family in families {
-        let wanted = requested.iter().flatten().copied().find(|address| address.family() == family);
-        let mut owned = Vec::new();
-        for &address in cache.assignments.by_service.get(key).filter(|address| address.family() == family) {
-            if blocking_condition(cache, address).is_some() && cache.pools.listing(address).is_none() {
-                continue;
-            }
-            match may_share(cache, key, service, address) {
-                Ok(()) => owned.push(address),
-                // An edit of another Service must not cost this one its address.
-                Err(problem) if problem.reason == Reason::PortClash => {
-                    owned.push(address);
-                    problems.push((problem, true));
-                }
-                Err(_) => {}
-            }
-        }
+        let owned = owned_addresses(cache, key, service, family, &mut problems);
+        let wanted = request.clone().and_then(|request| wanted(cache, service, &request, family, &owned));
+        let named = wanted.clone().ok().flatten();
         // Two replicas that both led may each have given it an address. It keeps the one that its clients know.
-        let owned = owned.into_iter().min_by_key(|address| (Some(*address) != wanted, !service.publishes(*address)));
+        let owned = owned.into_iter().min_by_key(|address| (Some(*address) != named, !service.publishes(*address)));
         had_before.extend(owned);
-        match requested.clone().and_then(|_| choose(cache, key, service, family, (wanted, owned), now)) {
-            Ok(address) => addresses.push(address),
-            // If the requested address is not available, the Service keeps the one that it has.
-            Err(problem) => {
-                addresses.extend(owned);
-                problems.push((problem, wanted.is_some() || owned.is_some()));
-            }
+        if let Some(lease) = owned.filter(|_| named.is_none()).and_then(|old| lease::replacement(cache, key, old)) {
+            had_before.extend(lease.address);
+            addresses.extend(lease.address);
+            leases.push(lease);
+            continue;
         }
+        let asks_for_lease = request.as_ref().is_ok_and(|request| request.leased.contains(&family));
+        let has_lease = owned.and_then(|address| cache.assignments.spec(address)?.settings.dhcp.as_ref()).is_some();
+        let inherits_lease = owned.is_none() && named.is_none() && lease::inherited(service, family).is_some();
+        let choice = match wanted {
+            Ok(_) if (asks_for_lease && !has_lease) || inherits_lease => {
+                lease::pool_for(cache, service).map(Choice::Lease)
+            }
+            Ok(wanted) => choose(cache, key, service, family, (wanted, owned), now),
+            Err(problem) => Err(problem),
+        };
+        let (address, problem) = match choice {
+            Ok(Choice::Address(address)) => (Some(address), None),
+            Ok(Choice::Lease(pool)) => {
+                let (lease, problem) = lease::take(cache, pool, service, family);
+                let address = lease.address;
+                leases.push(lease);
+                (address, problem)
+            }
+            Err(problem) => (None, Some(problem)),
+        };
+        // If the requested address is not available, the Service keeps the one that it has.
+        addresses.extend(address.or(owned));
+        problems.extend(problem.map(|problem| (problem, named.is_some() || owned.is_some() || asks_for_lease)));
     }
+    // An edit of the Service must not take a port from the node either.
+    addresses.retain(|address| {
+        let is_nodes = cache.pools.topology.own.contains(address)
+            && !cache.assignments.spec(*address).is_some_and(|spec| spec.holder.is_some());
+        let clash = guests::spares_node(cache, service, *address).err().filter(|_| is_nodes);
+        problems.extend(clash.clone().map(|problem| (problem, true)));
+        clash.is_none()
+    });
     let one_is_enough = service.spec.ip_family_policy.as_deref() == Some("PreferDualStack") && !addresses.is_empty();
     if addresses.len() < families.len() && !one_is_enough {
         addresses.retain(|address| had_before.contains(address) || service.publishes(*address));
     }
-    let is_acceptable =
-        |problem: &Problem| one_is_enough && matches!(problem.reason, Reason::NoPool | Reason::NotAdmitted);
+    let is_acceptable = |problem: &Problem| {
+        one_is_enough && matches!(problem.reason, Reason::NoPool | Reason::NotAdmitted | Reason::NoLease)
+    };
     let problem = problems.into_iter().find(|(problem, specific)| *specific || !is_acceptable(problem));
-    Allocation { addresses, problem: problem.map(|(problem, _)| problem) }
+    Allocation { addresses, problem: problem.map(|(problem, _)| problem), leases }
+}
+
+/// The Service's addresses of the family that it may keep.
+fn owned_addresses(
+    cache: &Cache,
+    key: &str,
+    service: &Service,
+    family: Family,
+    problems: &mut Vec<(Problem, bool)>,
+) -> Vec<Address> {
+    let mut owned = Vec::new();
+    for &address in cache.assignments.by_service.get(key).filter(|address| address.family() == family) {
+        if blocking_condition(cache, address).is_some() && cache.pools.listing(address).is_none() {
+            continue;
+        }
+        match may_share(cache, key, service, address) {
+            Ok(()) => owned.push(address),
+            // An edit of another Service must not cost this one its address.
+            Err(problem) if problem.reason == Reason::PortClash => {
+                owned.push(address);
+                problems.push((problem, true));
+            }
+            Err(_) => {}
+        }
+    }
+    owned
+}
+
+/// The address of the family that the Service names, by itself or by a DNS name.
+fn wanted(
+    cache: &Cache,
+    service: &Service,
+    request: &Request,
+    family: Family,
+    owned: &[Address],
+) -> Result<Option<Address>, Problem> {
+    let given = request.addresses.iter().copied().find(|address| address.family() == family);
+    let Some(name) = request.name.as_ref().filter(|_| given.is_none() && !request.leased.contains(&family)) else {
+        return Ok(given);
+    };
+    let lookup = cache.lookups.all.get(name).cloned().unwrap_or_default();
+    if let Some(address) = lookup.addresses.get(&family) {
+        return Ok(Some(*address));
+    }
+    // A failed lookup changes nothing.
+    let in_status = service.published().map(Address).find(|address| address.family() == family);
+    let present = in_status.filter(|address| owned.is_empty() || owned.contains(address)).or(owned.first().copied());
+    if present.is_some() || request::families(service).iter().any(|other| lookup.addresses.contains_key(other)) {
+        return Ok(present);
+    }
+    Err(lookup.problem(name).unwrap_or_else(|| {
+        Reason::LookupFailed.because(format!("{name} has no {family} address: add that record, or change ipFamilies"))
+    }))
 }
 
 /// A Service whose status has only addresses that Holdfast knows nothing of is left to whoever wrote them.
@@ -82,6 +159,9 @@ fn served_by_another(cache: &Cache, key: &str, service: &Service) -> Option<Prob
         return None;
     }
     let address = service.published().next()?;
+    if lease::inherited(service, Family::of(address)).is_some() && lease::pool_for(cache, service).is_ok() {
+        return None;
+    }
     let cure = "add the address to a pool, or stop that load balancer and clear the Service's status";
     Some(
         Reason::OtherController
@@ -91,29 +171,34 @@ fn served_by_another(cache: &Cache, key: &str, service: &Service) -> Option<Prob
 
 /// The Service's address of one family. In order: the one that it names, the one that it has, the one in its status,
 /// the one that it had before a restore, that of a Service with the same sharing key, and a free one.
-fn choose(
-    cache: &Cache,
+fn choose<'a>(
+    cache: &'a Cache,
     key: &str,
     service: &Service,
     family: Family,
     (wanted, owned): (Option<Address>, Option<Address>),
     now: Time,
-) -> Result<Address, Problem> {
-    let take = |address| may_take(cache, key, service, address).map(|()| address);
+) -> Result<Choice<'a>, Problem> {
+    let take = |address| may_take(cache, key, service, address).map(|()| Choice::Address(address));
     if let Some(address) = wanted {
-        return if owned == wanted { Ok(address) } else { take(address) };
+        return if owned == wanted { Ok(Choice::Address(address)) } else { take(address) };
     }
     let is_usable =
         |address: &Address| is_in_named_pool(cache, service, *address) && passed_over_since(cache, *address).is_none();
     if let Some(owned) = owned.filter(is_usable) {
-        return Ok(owned);
+        return Ok(Choice::Address(owned));
     }
     let in_status = service.published().map(Address).find(|address| address.family() == family);
     let before_restore = request::last_addresses(service).into_iter().find(|address| address.family() == family);
-    if let Some(old) = in_status.or(before_restore).filter(|_| owned.is_none()) {
+    // The control plane's address is only for as long as the Service asks, and a lease is asked for again.
+    let may_return = |old: &Address| {
+        let was_leased = request::dhcp_mac(service).is_some() && cache.pool_of(*old).is_none();
+        owned.is_none() && guests::host_pool(cache, *old).is_none() && !was_leased
+    };
+    if let Some(old) = in_status.or(before_restore).filter(may_return) {
         use Reason::{AddressReserved, InvalidSelector, NotAdmitted, NotOnAnyLink, OutsidePools};
         match take(old) {
-            Ok(address) => return Ok(address),
+            Ok(choice) => return Ok(choice),
             // These can pass, and waiting is better than renumbering.
             Err(problem) if in_status.is_some() => {
                 if matches!(problem.reason, OutsidePools | AddressReserved | NotOnAnyLink | InvalidSelector) {

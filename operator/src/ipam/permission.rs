@@ -4,6 +4,7 @@ use holdfast_cluster::view::Service;
 use holdfast_crds::assignment::MOST_OWNERS;
 use holdfast_crds::{Address, Problem, Reason};
 
+use super::guests;
 use crate::cache::pools::Pool;
 use crate::cache::{Cache, request};
 
@@ -24,14 +25,23 @@ pub fn may_use_pool(cache: &Cache, pool: &Pool, service: &Service) -> Result<(),
 pub fn may_take(cache: &Cache, key: &str, service: &Service, address: Address) -> Result<(), Problem> {
     let refuse = |reason: Reason, cause: &str| Err(reason.because(format!("{address} {cause}")));
     let spec = cache.assignments.spec(address);
+    if let Some(pool) = guests::host_pool(cache, address) {
+        return guests::may_join(cache, pool, service, address);
+    }
     if cache.pools.fixed.contains_key(&address) || spec.is_some_and(|spec| !spec.purpose.properties().owned_by_services)
     {
-        return refuse(Reason::AddressTaken, "is a control-plane or egress address: ask for another");
+        return refuse(
+            Reason::AddressTaken,
+            "is a control-plane or egress address: ask for another, or for the control plane's set controlPlane.shareWithServices",
+        );
     }
-    let Some(pool) = cache.pools.listing(address) else {
+    let Some(pool) = cache.pool_of(address) else {
         return refuse(Reason::OutsidePools, "is in no pool: add it to a VipPool, or ask for another");
     };
     may_use_pool(cache, pool, service)?;
+    if cache.pools.topology.own.contains(&address) && (pool.usable.contains(address) || spec.is_some()) {
+        guests::spares_node(cache, service, address)?;
+    }
     let publishes = service.publishes(address);
     if let Some(other) = request::pool(service).filter(|other| *other != pool.name() && !publishes) {
         let cause = format!("is in pool {}, not in {other}: ask for one or the other", pool.name());

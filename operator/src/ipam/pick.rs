@@ -4,13 +4,25 @@ use holdfast_cluster::view::Service;
 use holdfast_crds::pool::Order;
 use holdfast_crds::{Address, Family, Problem, Reason};
 
+use super::guests;
 use super::permission::may_use_pool;
 use crate::cache::past::{PoolPast, Sighting};
 use crate::cache::pools::Pool;
 use crate::cache::{Cache, request};
 
+pub enum Choice<'a> {
+    Address(Address),
+    /// The pool's DHCP server chooses.
+    Lease(&'a Pool),
+}
+
 /// `may_try_again`: if nothing else is left, an address will do for which another host has answered before.
-pub fn free_address(cache: &Cache, service: &Service, family: Family, may_try_again: bool) -> Result<Address, Problem> {
+pub fn free_address<'a>(
+    cache: &'a Cache,
+    service: &Service,
+    family: Family,
+    may_try_again: bool,
+) -> Result<Choice<'a>, Problem> {
     let named = request::pool(service);
     let mut refusal = Reason::NoPool.because(match named {
         Some(name) if cache.pools.get(name).is_none() => {
@@ -24,13 +36,18 @@ pub fn free_address(cache: &Cache, service: &Service, family: Family, may_try_ag
     let mut full = Vec::new();
     for pool in &cache.pools.all {
         let offered = named.map_or(pool.spec().auto_assign != Some(false), |name| name == pool.name());
-        if !offered || !pool.listed.has(family) {
+        if !offered || !(pool.listed.has(family) || pool.only_leases(family)) {
             continue;
         }
         if let Err(problem) = may_use_pool(cache, pool, service) {
             refusal = problem;
+        } else if pool.only_leases(family) {
+            return Ok(Choice::Lease(pool));
         } else if let Some(address) = first_free(cache, pool, family) {
-            return Ok(address);
+            match guests::spares_node(cache, service, address) {
+                Err(problem) if cache.pools.topology.own.contains(&address) => refusal = problem,
+                _ => return Ok(Choice::Address(address)),
+            }
         } else if let Some(problem) = pool.unreachable_addresses().filter(|_| !pool.usable.has(family)) {
             refusal = problem.reason.because(format!("pool {}: {}", pool.name(), problem.message));
         } else {
@@ -38,7 +55,7 @@ pub fn free_address(cache: &Cache, service: &Service, family: Family, may_try_ag
         }
     }
     if let Some(address) = used_elsewhere_longest_ago(cache, &full, family).filter(|_| may_try_again) {
-        return Ok(address);
+        return Ok(Choice::Address(address));
     }
     let Some(first) = full.first() else { return Err(refusal) };
     let names = full.iter().map(|pool| pool.name()).collect::<Vec<_>>().join(", ");

@@ -137,7 +137,7 @@ fn a_request_is_met_or_refused_and_never_costs_the_address_that_the_service_has(
         ),
         ("not an address", lan(), asking_for("192.0.2.300"), has, "192.0.2.64 InvalidRequest"),
         ("of the other family", lan(), asking_for("2001:db8::1"), &[], "InvalidRequest"),
-        ("DHCP", lan(), asking_for("0.0.0.0"), &[], "Unsupported"),
+        ("DHCP", lan(), asking_for("0.0.0.0"), &[], "NoPool"),
         ("a pool by name", two_pools(), in_dmz(), &[], "192.0.2.99"),
         ("another pool than its address's", two_pools(), in_dmz(), has, "192.0.2.99"),
         ("its address's pool, now gone", Cluster::new(), json!({"holdfast.dev/pool": "lan"}), has, "192.0.2.64"),

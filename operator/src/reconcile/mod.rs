@@ -8,6 +8,7 @@ pub mod cilium_node;
 pub mod context;
 pub mod egress;
 pub mod events;
+pub mod leases;
 pub mod node;
 pub mod peer;
 pub mod pool;

@@ -22,6 +22,10 @@ impl PoolReconciler {
     pub fn reconcile(&mut self, cx: &mut Context, name: &str) -> Option<Call> {
         let mut problems = cx.cache.pools.get(name)?.problems.clone();
         problems.extend(create_fixed_addresses(cx, name));
+        let mut awaits_lookup = false;
+        for dns_name in cx.cache.pools.get(name)?.names() {
+            awaits_lookup |= cx.cache.lookups.follow(&dns_name, cx.now);
+        }
 
         let pool = cx.cache.pools.get(name)?;
         let removed = removed_fixed_addresses(&cx.cache, pool);
@@ -35,7 +39,7 @@ impl PoolReconciler {
             cx.queue.push(Key::Address(spec.address), Priority::Normal);
             cx.cache.assignments.intend(VipAssignmentSpec { owners: Vec::new(), ..spec });
         }
-        write_status(cx, name, &problems)
+        write_status(cx, name, &problems).filter(|_| !awaits_lookup)
     }
 
     pub fn read_answered(&mut self, name: &str, reply: Reply) {
@@ -80,6 +84,9 @@ fn removed_fixed_addresses(cache: &Cache, pool: &Pool) -> Vec<VipAssignmentSpec>
     let is_removed = |spec: &&VipAssignmentSpec| {
         !spec.purpose.properties().owned_by_services
             && !spec.owners.is_empty()
+            && !(spec.purpose.properties().on_control_plane_nodes
+                && pool.unresolved.contains(&spec.address.family())
+                && pool.control_plane.iter().all(|other| other.family() != spec.address.family()))
             && cache.pools.fixed.get(&spec.address).is_none_or(|fixed| fixed.purpose != spec.purpose)
     };
     let specs = cache.assignments.by_pool.get(pool.name()).filter_map(|address| cache.assignments.spec(*address));

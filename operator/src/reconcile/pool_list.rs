@@ -103,14 +103,14 @@ fn wake_users(cx: &mut Context) {
     for entry in cx.cache.assignments.entries() {
         cx.queue.push(Key::Address(entry.spec.address), Priority::Low);
     }
+    for key in cx.cache.guests.keys().flat_map(|address| cx.cache.guests.get(address)) {
+        cx.queue.push(Key::Service(key.clone()), Priority::Normal);
+    }
     // A Service that does without one of its families may be able to have it now.
     for key in cx.cache.services.keys() {
-        if cx
-            .cache
-            .services
-            .get(key)
-            .is_some_and(|service| service.spec.ip_families.len() > service.published().count())
-        {
+        if cx.cache.services.get(key).is_some_and(|service| {
+            service.spec.ip_families.len() > service.published().count() || service.asks_for_upnp()
+        }) {
             cx.queue.push(Key::Service(key.clone()), Priority::Low);
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use holdfast_cluster::selector::Matcher;
-use holdfast_crds::assignment::{Api, Settings, UNANNOUNCED};
+use holdfast_crds::assignment::{Api, BY_ROUTING_TABLE, Settings, UNANNOUNCED};
 use holdfast_crds::bgp::{Advertisement, PlannedRoutes, Routes};
 use holdfast_crds::pool::{ControlPlane, Mode};
 use holdfast_crds::report::DEFAULT_ROUTE;
@@ -13,6 +13,7 @@ use holdfast_crds::{Address, Family, Port, Protocol, VipAssignmentSpec};
 use super::{egress, replication};
 use crate::cache::pools::Pool;
 use crate::cache::{self, Cache, request};
+use crate::ipam::{guests, lease};
 
 const DEFAULT_API_PORT: u16 = 6443;
 /// The kernel's limit on an alternative name of a link.
@@ -22,7 +23,9 @@ const LONGEST_INTERFACE: usize = 127;
 pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
     let (purpose, old_egress) = (spec.purpose.properties(), spec.settings.egress.clone());
     let pool = if purpose.owned_by_services {
-        cache.pools.listing(spec.address).or_else(|| cache.pools.get(&spec.pool))
+        let leasing =
+            cache.pools.get(&spec.pool).filter(|pool| spec.settings.dhcp.is_some() && pool.spec().dhcp.is_some());
+        leasing.or_else(|| cache.pools.listing(spec.address)).or_else(|| cache.pools.get(&spec.pool))
     } else {
         let fixed = cache.pools.fixed.get(&spec.address).filter(|fixed| fixed.purpose == spec.purpose);
         fixed.and_then(|fixed| cache.pools.get(&fixed.pool))
@@ -34,10 +37,22 @@ pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
     if let Some(pool) = pool.filter(|pool| !pool.frozen) {
         spec.pool = pool.name().into();
         let mut settings = Settings { ports: std::mem::take(&mut spec.settings.ports), ..from_pool(pool, spec) };
+        // An address stops being leased only when a pool without DHCP lists it.
+        let is_listed = pool.spec().dhcp.is_none() && pool.listed.contains(spec.address);
+        settings.dhcp = spec.settings.dhcp.take().filter(|_| !is_listed);
+        if let (Some(client), Some(dhcp)) = (&mut settings.dhcp, pool.spec().dhcp) {
+            client.own_mac = dhcp.own_mac == Some(true);
+        }
+        // The node has its own address already, and a filter would cut it off.
+        let topology = &cache.pools.topology;
+        let stays_own = spec.settings.is_unannounced() && topology.own.contains(&spec.address);
+        if stays_own || (spec.holder.is_none() && pool.lists_nodes_own(spec.address, topology)) {
+            settings = Settings { announcers: vec![UNANNOUNCED.into()], ports: settings.ports, ..Settings::default() };
+        }
         if settings.interface.is_none() && settings.announcers().layer2 && needs_default_route(cache, spec) {
             settings.interface = Some(DEFAULT_ROUTE.into());
         }
-        if purpose.owned_by_services {
+        if purpose.owned_by_services && !settings.is_unannounced() {
             settings.advertisements =
                 pool.spec().advertisements.iter().map(|routes| plan_routes(cache, routes)).collect();
         }
@@ -47,6 +62,8 @@ pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
         }
         if let Some(control_plane) = pool.spec().control_plane.as_ref().filter(|_| purpose.health_gated) {
             add_control_plane(cache, spec, control_plane);
+            // kube-vip's label has room for one address, so it goes to the first.
+            spec.settings.kube_vip_label = pool.control_plane.first() == Some(&spec.address);
         }
     } else if let Some(api) = spec.settings.api.as_mut().filter(|api| !api.backends.is_empty()) {
         api.backends = api_servers(cache, spec.address, api.server_port);
@@ -84,19 +101,26 @@ fn from_pool(pool: &Pool, spec: &VipAssignmentSpec) -> Settings {
     let node_selector = own_selector.or(from.node_selector.as_ref());
     let takes_pools_nodes = own_selector.is_none() && !purpose.on_control_plane_nodes;
     Settings {
-        interface: from.interface.clone(),
+        interface: from.vlan.as_ref().map(|vlan| vlan.link_name()).or(from.interface.clone()),
+        vlan: from.vlan.clone().map(Box::new),
+        routing_table: from.routing_table.unwrap_or_default(),
         attach: from.attach.unwrap_or_default(),
         gateway: pool.gateways.iter().copied().find(|gateway| gateway.family() == address.family()),
         failover: from.failover.unwrap_or_default(),
         arp_rate_limit: from.arp_rate_limit,
         node_selector: node_selector.filter(|_| !purpose.on_control_plane_nodes).cloned(),
         node_selectors: if takes_pools_nodes { from.node_selectors.clone() } else { Vec::new() },
-        announcers: Vec::from_iter((from.mode == Some(Mode::None)).then(|| UNANNOUNCED.into())),
+        announcers: match from.mode.unwrap_or_default() {
+            Mode::Layer2 | Mode::Bgp => Vec::new(),
+            Mode::None => vec![UNANNOUNCED.into()],
+            Mode::RoutingTable => vec![BY_ROUTING_TABLE.into()],
+        },
         ignore_cordon: from.ignore_cordon == Some(true),
         connections: from.connections.unwrap_or_default(),
         unfiltered: from.filter == Some(false),
         unlabelled: from.node_labels == Some(false) && purpose.owned_by_services,
-        bgp: (from.mode == Some(Mode::Bgp)).then(|| advertisement(pool, spec)),
+        // An agent that does not read `announcers` must not take an address of a routing table for one of layer 2.
+        bgp: matches!(from.mode, Some(Mode::Bgp | Mode::RoutingTable)).then(|| advertisement(pool, spec)),
         egress: selection.map(Box::new),
         ..Settings::default()
     }
@@ -138,6 +162,17 @@ fn add_services(cache: &Cache, spec: &mut VipAssignmentSpec) {
     spec.settings.ports = ports.into_iter().copied().collect();
     if let Some(interface) = owners.iter().find_map(|service| request::interface(service)) {
         spec.settings.interface = Some(interface.chars().take(LONGEST_INTERFACE).collect());
+        spec.settings.vlan = None;
+    }
+    if let (Some(client), Some(first)) = (&mut spec.settings.dhcp, owners.first()) {
+        client.hostname = lease::hostname(first);
+    }
+    if let Some(pool) = cache.pools.get(&spec.pool).filter(|pool| !pool.frozen) {
+        let may_forward =
+            pool.spec().upnp == Some(true) && spec.address.0.is_ipv4() && spec.settings.announcers().layer2;
+        let asking = owners.iter().filter(|service| may_forward && service.asks_for_upnp());
+        let ports: BTreeSet<_> = asking.flat_map(|service| &service.spec.ports).collect();
+        spec.settings.forwarded_ports = ports.into_iter().copied().collect();
     }
     // While an annotation cannot be read, the pods go on leaving as they did.
     let selections: Result<Vec<_>, _> =
@@ -166,13 +201,11 @@ fn add_control_plane(cache: &Cache, spec: &mut VipAssignmentSpec, control_plane:
     } else {
         Api { port, server_port: port, backends: Vec::new() }
     };
-    let ports: BTreeSet<_> =
-        control_plane.extra_ports.iter().map(|port| *port as u16).chain([port, api.server_port]).collect();
-    spec.settings.ports = ports.into_iter().map(|port| Port { port, protocol: Protocol::Tcp }).collect();
+    let own = control_plane.extra_ports.iter().map(|port| *port as u16).chain([port, api.server_port]);
+    let mut ports: BTreeSet<_> = own.map(|port| Port { port, protocol: Protocol::Tcp }).collect();
+    ports.extend(guests::guests(cache, spec.address).into_iter().flat_map(|service| &service.spec.ports));
+    spec.settings.ports = ports.into_iter().collect();
     spec.settings.api = Some(api);
-    // kube-vip's label has room for one address, so it goes to the first.
-    spec.settings.kube_vip_label =
-        control_plane.addresses.first().is_some_and(|first| first.parse() == Ok(spec.address));
 }
 
 /// Every API server that is known, whatever its health: control-plane nodes, and servers that have no Node.

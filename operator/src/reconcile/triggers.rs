@@ -7,14 +7,14 @@ use std::time::Duration;
 use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::view::{EndpointSlice, Lease, Node, Plain, Policy, Service, ServiceCidr};
-use holdfast_crds::names::LAST_ADDRESSES;
+use holdfast_crds::names::{DHCP_MAC, LAST_ADDRESSES};
 use holdfast_crds::{Address, BgpPeer, VipNode};
 
 use super::context::Context;
 use super::queue::{Key, Priority};
 use super::rebalance;
 use crate::cache::nodes::NodeInfo;
-use crate::cache::policies;
+use crate::cache::{Cache, policies};
 
 /// Many nodes' sessions come up together, and one status write covers them.
 const PEER_STATUS: Duration = Duration::from_millis(200);
@@ -65,7 +65,7 @@ pub fn services(cx: &mut Context, change: Change<Service>) {
 /// Whether the Service asks for something else, or has lost an address from its status.
 fn is_edited(old: &Service, new: &Service) -> bool {
     fn requests(service: &Service) -> impl Iterator<Item = (&String, &String)> {
-        service.metadata.annotations.iter().filter(|(key, _)| *key != LAST_ADDRESSES)
+        service.metadata.annotations.iter().filter(|(key, _)| ![LAST_ADDRESSES, DHCP_MAC].contains(&key.as_str()))
     }
     old.spec != new.spec || !requests(old).eq(requests(new)) || old.published().any(|ip| !new.publishes(Address(ip)))
 }
@@ -125,8 +125,22 @@ pub fn nodes(cx: &mut Context, change: Change<Node>) -> NodesChanged {
 
 pub fn reports(cx: &mut Context, change: Change<VipNode>) -> NodesChanged {
     let mut changed = false;
+    if let Change::Applied(report) = &change
+        && let Some(known) = cx.cache.nodes.get(report.name()).and_then(|info| info.report_version.as_ref())
+        && holdfast_cluster::change::is_older(report.version(), known)
+    {
+        return NodesChanged(false);
+    }
     for (name, report) in change.by_name(cx.cache.nodes.all.keys()) {
+        for ((service, _), _) in cx.cache.leases.iter().filter(|(_, asked)| asked.node == name) {
+            cx.queue.push(Key::Service(service.clone()), Priority::Normal);
+        }
         let info = cx.cache.nodes.entry(&name, cx.now);
+        let status = report.as_ref().and_then(|report| report.status.clone());
+        let requests = status.unwrap_or_default().lease_requests;
+        if std::mem::replace(&mut info.lease_requests, requests) != info.lease_requests {
+            cx.queue.push(Key::Leases(name.clone()), Priority::Normal);
+        }
         info.report_version = report.as_ref().map(|report| report.version().into());
         let unreachable = |info: &NodeInfo| info.report.as_ref().map(|report| report.unreachable_addresses.clone());
         let before = unreachable(info);
@@ -172,6 +186,17 @@ pub fn review_nodes(cx: &mut Context) {
     }
 }
 
+/// Takes the result of looking a DNS name up. Returns whether anything has changed.
+pub fn lookup(cx: &mut Context, name: &str, result: Result<BTreeSet<Address>, String>) -> bool {
+    let Cache { lookups, assignments, services, .. } = &mut cx.cache;
+    let is_in_use = |address| assignments.get(address).is_some() || services.by_published.contains(&address);
+    let changed = lookups.record(name, result, is_in_use, cx.now);
+    for service in services.by_dns_name.get(name).filter(|_| changed) {
+        cx.queue.push(Key::Service(service.clone()), Priority::Normal);
+    }
+    changed
+}
+
 /// Queues everything that names the node, after a change to what it may be given.
 fn wake_node(cx: &mut Context, name: &str) {
     for &address in cx.cache.assignments.by_node.get(name) {
@@ -179,6 +204,9 @@ fn wake_node(cx: &mut Context, name: &str) {
     }
     for peer in cx.cache.peers.keys() {
         cx.queue.push_at(Key::Peer(peer.clone()), cx.now + PEER_STATUS);
+    }
+    for guest in cx.cache.guests.keys().flat_map(|address| cx.cache.guests.get(address)) {
+        cx.queue.push(Key::Service(guest.clone()), Priority::Low);
     }
     cx.queue.push(Key::Node(name.into()), Priority::Normal);
     cx.queue_after(Key::Rebalance, rebalance::PAUSE);

@@ -394,6 +394,7 @@ fn check_network(spec: &VipAssignmentSpec, name: &str, report: &VipNodeSpec) -> 
     let announcers = spec.settings.announcers();
     // A static pod may have the node's sessions until the agent has the address in its plan.
     if announcers.bgp.is_some()
+        && announcers.table.is_none()
         && !spec.purpose.properties().shared_with_static_pods
         && !has_peering(spec, name, report)
     {
@@ -402,7 +403,12 @@ fn check_network(spec: &VipAssignmentSpec, name: &str, report: &VipNodeSpec) -> 
     if !announcers.layer2 {
         return None;
     }
-    match Link::serving(&report.links, spec.address, spec.settings.interface.as_deref()) {
+    // A node makes a VLAN's link only once it is in the plan.
+    let link = match &spec.settings.vlan {
+        Some(vlan) => vlan.parent_among(&report.links),
+        None => Link::serving(&report.links, spec.address, spec.settings.interface.as_deref()),
+    };
+    match link {
         None => Some(Unschedulable::NoLink),
         Some(link) => (!link.carrier).then_some(Unschedulable::NoCarrier),
     }

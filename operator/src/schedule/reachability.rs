@@ -1,5 +1,6 @@
 //! What keeps a client from being served, although a node has the address. No agent can know this by itself.
 
+use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Service;
 use holdfast_crds::egress::MOST_TAGS;
 use holdfast_crds::report::ServiceProxy;
@@ -40,6 +41,24 @@ pub fn service_without_endpoint(cache: &Cache, service: &Service, family: Family
         Reason::NoEndpoint.because(format!(
             "Service {} has no ready {family} endpoint: start one of its pods, or correct its selector",
             service.key()
+        ))
+    })
+}
+
+/// What keeps a Service from being served at the control plane's address, which does not move for its sake.
+pub fn guest_obstacle(cache: &Cache, service: &Service, family: Family, holder: &str, now: Time) -> Option<Problem> {
+    let cure = "move the control plane's address with `kubectl holdfast move`";
+    if cache.nodes.get(holder)?.proxy_failed.is_some() {
+        return Some(
+            Reason::ProxyUnhealthy.because(format!("{holder} has no working service proxy: start it, or {cure}")),
+        );
+    }
+    let lacks_endpoint = request::is_local(service)
+        && cache.endpoints.covers(service)
+        && !cache.endpoints.nodes(&service.key(), family, now).contains(holder);
+    lacks_endpoint.then(|| {
+        Reason::NoEndpoint.because(format!(
+            "externalTrafficPolicy is Local, and {holder} has no endpoint: run a pod on every control-plane node, or {cure}"
         ))
     })
 }

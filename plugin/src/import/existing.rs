@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::Context;
 use holdfast_cluster::selector::Matcher;
 use holdfast_cluster::view::Service;
+use holdfast_crds::dhcp::Dhcp;
+use holdfast_crds::vlan::Vlan;
 use holdfast_crds::{Address, Family, Range, VipPoolSpec};
 use holdfast_operator::cache::egress;
 use holdfast_operator::cache::request::{self, Classes};
@@ -14,6 +16,7 @@ use serde_json::json;
 use super::fields::{Fate, Notes, text_map};
 use super::{Manifests, Source};
 
+const KUBE_VIP_VLAN: &str = "kube-vip.io/serviceVLAN";
 const ON_REQUEST: &str = "on-request";
 /// What kube-vip notes for itself about egress, and its choice between iptables and nftables.
 const BOOKKEEPING: [&str; 3] =
@@ -33,6 +36,16 @@ fn read(source: &Source) -> anyhow::Result<Service> {
         .with_context(|| format!("{source}: spec or status"))
 }
 
+/// The VLAN that kube-vip makes for the Service. Its annotation is spelled `eth0.100`.
+fn vlan_of(source: &Source, service: &Service) -> anyhow::Result<Option<Vlan>> {
+    let Some(text) = service.metadata.annotations.get(KUBE_VIP_VLAN) else { return Ok(None) };
+    let parts = text.trim().rsplit_once('.').and_then(|(parent, id)| Some((parent, id.parse().ok()?)));
+    let (parent, id) = parts
+        .filter(|(parent, id)| (1..=15).contains(&parent.len()) && (1..=4094).contains(id))
+        .with_context(|| format!("{source}: {KUBE_VIP_VLAN}: write a link and a VLAN's id, like eth0.100"))?;
+    Ok(Some(Vlan { id, parent: Some(parent.into()), subnets: Vec::new() }))
+}
+
 fn space_of(pool: &VipPoolSpec) -> Space {
     pool.addresses.iter().filter_map(|entry| entry.parse::<Range>().ok()).collect()
 }
@@ -46,6 +59,7 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
     let lacks_pools = manifests.lacks_pools;
     let link = manifests.pools.get("kube-vip-global").and_then(|global| global.interface.clone());
     let mut spaces: Vec<_> = manifests.pools.iter_mut().map(|(name, pool)| (space_of(pool), name, pool)).collect();
+    let (mut asks_for_leases, mut shares_control_plane) = (false, false);
     let mut carved = BTreeMap::<String, (Space, VipPoolSpec)>::new();
     for source in
         sources.iter().filter(|source| source.is("", "Service") && source.object["spec"]["type"] == "LoadBalancer")
@@ -77,7 +91,7 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
             .metadata
             .annotations
             .keys()
-            .filter(|key| key.starts_with("kube-vip.io/") && !request::is_honoured(key))
+            .filter(|key| key.starts_with("kube-vip.io/") && !request::is_honoured(key) && *key != KUBE_VIP_VLAN)
         {
             let fate = if BOOKKEEPING.contains(&key.as_str()) { Fate::Unnecessary } else { Fate::Unsupported };
             notes.add(fate, format_args!("{source}: {key}"), "Holdfast ignores this annotation");
@@ -91,22 +105,33 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
             ),
             Ok(None) => {}
         }
-        let requested = request::addresses(&service).unwrap_or_else(|problem| {
+        let request = request::read(&service).unwrap_or_else(|problem| {
             notes.add(Fate::Unsupported, source, problem.message);
-            Vec::new()
+            Default::default()
         });
+        asks_for_leases |= !request.leased.is_empty();
+        if let Some(name) = request.name.as_ref().filter(|_| service.published().next().is_none()) {
+            notes.add(Fate::ToDo, source, format!("it has no address yet: make sure that a pool lists that of {name}"));
+        }
+        let vlan = notes.attempt(|| vlan_of(source, &service)).flatten();
+        if vlan.is_some() && !request.leased.is_empty() {
+            let cure = "give it a pool with dhcp and that vlan, and name the pool in holdfast.dev/pool";
+            notes.add(Fate::ToDo, source, format!("it leases its address on a VLAN: {cure}"));
+        }
+        let published = service.published().map(Address).filter(|address| !request.leased.contains(&address.family()));
+        let addresses: std::collections::BTreeSet<_> = request.addresses.iter().copied().chain(published).collect();
         let namespace = sources.iter().find(|other| other.is("", "Namespace") && other.name() == source.namespace());
         let mut labels = namespace.map(Source::labels).unwrap_or_default();
         labels.insert("kubernetes.io/metadata.name".into(), source.namespace().into());
-        for address in
-            requested.into_iter().chain(service.published().map(Address)).collect::<std::collections::BTreeSet<_>>()
-        {
+        for address in addresses {
             if fronts.contains(&address) {
-                notes.add(
-                    Fate::Unsupported,
-                    source,
-                    format!("{address} is the control plane's, which no Service can share: give it another first"),
-                );
+                shares_control_plane = true;
+                if !request.addresses.contains(&address) && request.name.is_none() {
+                    let cure = format!(
+                        "to go on sharing the control plane's address, ask for {address} in holdfast.dev/addresses"
+                    );
+                    notes.add(Fate::ToDo, source, cure);
+                }
                 continue;
             }
             let first = users.entry(address).or_insert(service.clone());
@@ -116,6 +141,17 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
                     source,
                     format!("it shares {address} with {}: give both the same holdfast.dev/sharing-key", first.key()),
                 );
+            }
+            if let Some(vlan) = &vlan {
+                for (space, _, pool) in spaces.iter_mut().filter(|(space, ..)| space.contains(address)) {
+                    space.remove(address);
+                    pool.addresses = space.ranges().map(|range| range.to_string()).collect();
+                }
+                let pool = VipPoolSpec { vlan: Some(vlan.clone()), ..VipPoolSpec::default() };
+                let name = format!("vlan-{}", vlan.id);
+                notes.add(Fate::ToDo, source, format!("{address} is in pool {name}: give that pool vlan.subnets or gateways, and delete kube-vip's link for the VLAN"));
+                carved.entry(name).or_insert((Space::default(), pool)).0.insert(address);
+                continue;
             }
             match spaces.iter_mut().find(|(space, ..)| space.contains(address)) {
                 None if lacks_pools => {
@@ -152,7 +188,12 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
         }
     }
     let base = base.unwrap_or_default();
-    carved.insert(ON_REQUEST.into(), (astray, VipPoolSpec { interface: link.or(base.interface.clone()), ..base }));
+    let dhcp = (asks_for_leases && base.mode.is_none()).then(Dhcp::default);
+    carved
+        .insert(ON_REQUEST.into(), (astray, VipPoolSpec { interface: link.or(base.interface.clone()), dhcp, ..base }));
+    for front in manifests.pools.values_mut().filter_map(|pool| pool.control_plane.as_mut()) {
+        front.share_with_services = shares_control_plane.then_some(true);
+    }
     for (name, (space, like)) in carved {
         let open = VipPoolSpec {
             addresses: Vec::new(),
@@ -167,5 +208,5 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
         };
         manifests.pools.entry(name).or_insert(open).addresses.extend(space.ranges().map(|range| range.to_string()));
     }
-    manifests.pools.retain(|_, pool| !pool.addresses.is_empty() || pool.control_plane.is_some());
+    manifests.pools.retain(|_, pool| !pool.addresses.is_empty() || pool.control_plane.is_some() || pool.dhcp.is_some());
 }

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use holdfast_crds::pool::{ControlPlane, Mode};
+use holdfast_crds::address::dns_name;
+use holdfast_crds::pool::{ControlPlane, Mode, RoutingTable};
 use holdfast_crds::{Address, VipPoolSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde_json::Value;
@@ -11,7 +12,7 @@ use super::fields::{Fate, Fields, Notes, scalar, text_map};
 use super::{Manifests, Source, kube_vip_peers};
 
 const RKE2_SUPERVISOR: i32 = 9345;
-const UNNECESSARY: [(&[&str], &str); 9] = [
+const UNNECESSARY: [(&[&str], &str); 10] = [
     (&["enable_service_security"], "Holdfast lets only a Service's ports through, unless its pool has filter: false"),
     (
         &["egress_podcidr", "egress_servicecidr"],
@@ -38,7 +39,8 @@ const UNNECESSARY: [(&[&str], &str); 9] = [
     (&["enable_node_labeling"], "Holdfast labels the holder unless a pool says otherwise"),
     (&["vip_nodename", "bgp_routerid", "bgp_routerinterface"], "each agent finds its own"),
     (&["prometheus_server", "vip_loglevel"], "Holdfast's are set in its own manifests"),
-    (&["dns_mode", "dhcp_mode", "lb_fwdmethod"], "it only qualifies a mechanism that Holdfast does not use"),
+    (&["dns_mode", "dhcp_mode"], "a Service's ipFamilies, or a name's records, say which families are used"),
+    (&["lb_fwdmethod"], "it only qualifies a mechanism that Holdfast does not use"),
 ];
 
 fn container(pod: &Value) -> Option<&Value> {
@@ -126,15 +128,21 @@ fn convert_one(
     if arp && bgp {
         env.note("vip_arp", Fate::Changed, "a pool has one mode, and BGP was chosen");
     }
-    let link = env.link_in("vip_interface")?;
-    let base =
-        VipPoolSpec { mode: bgp.then_some(Mode::Bgp), interface: link.filter(|_| !bgp), ..VipPoolSpec::default() };
+    let routing_table = routing_table(env, arp || bgp)?;
+    let mode = bgp.then_some(Mode::Bgp).or(routing_table.map(|_| Mode::RoutingTable));
+    let base = VipPoolSpec {
+        mode,
+        routing_table: routing_table.filter(|table| *table != RoutingTable::default()),
+        interface: env.link_in("vip_interface")?.filter(|_| mode.is_none()),
+        ..VipPoolSpec::default()
+    };
     control_plane(env, base.clone(), is_rke2, manifests)?;
     if env.is_on("svc_enable")? {
-        let link = env.link_in("vip_servicesinterface")?.filter(|_| !bgp).or(base.interface.clone());
+        let link = env.link_in("vip_servicesinterface")?.filter(|_| mode.is_none()).or(base.interface.clone());
+        let upnp = (mode.is_none() && env.is_on("enableUPNP")?).then_some(true);
         let node_selector =
             nodes.map(|labels| LabelSelector { match_labels: Some(labels), ..LabelSelector::default() });
-        let pool = VipPoolSpec { interface: link, node_selector, ..base };
+        let pool = VipPoolSpec { interface: link, node_selector, upnp, ..base };
         let known = services.get_or_insert(pool.clone());
         if *known != pool {
             known.interface = None;
@@ -164,6 +172,31 @@ fn convert_one(
     Ok(())
 }
 
+fn routing_table(env: &mut Fields, has_other_mode: bool) -> anyhow::Result<Option<RoutingTable>> {
+    if !env.is_on("vip_routingtable")? {
+        return Ok(None);
+    }
+    if has_other_mode {
+        env.note("vip_routingtable", Fate::Unsupported, "a pool has one mode, and ARP or BGP was chosen");
+        return Ok(None);
+    }
+    let table = env.number("vip_routingtableid", 1..=1_000_000_000)?;
+    if table.is_some_and(|table| (253..=255).contains(&table)) {
+        return Err(env.error("vip_routingtableid", "Holdfast needs a table that is not one of the kernel's own"));
+    }
+    let protocol = env.number("vip_routingprotocol", 5..=255)?;
+    env.dismiss("vip_cleanroutingtable", Fate::Unnecessary, "Holdfast always removes its own routes");
+    env.note(
+        "vip_routingtable",
+        Fate::Changed,
+        "the routes lead to the link veth-holdfast: check that your daemon's filters pass them",
+    );
+    Ok(Some(RoutingTable {
+        table: table.map(|table| table as i32),
+        protocol: protocol.map(|protocol| protocol as i32),
+    }))
+}
+
 fn control_plane(env: &mut Fields, base: VipPoolSpec, is_rke2: bool, manifests: &mut Manifests) -> anyhow::Result<()> {
     if !env.is_on("cp_enable")? {
         return Ok(());
@@ -175,18 +208,23 @@ fn control_plane(env: &mut Fields, base: VipPoolSpec, is_rke2: bool, manifests: 
             env.text("vip_address")?.ok_or_else(|| env.error("address", "cp_enable is on, and no address is given"))?,
         ),
     };
-    if text.contains(|letter: char| letter.is_ascii_alphabetic()) && !text.contains(':')
-        || ["0.0.0.0", "::"].contains(&text.trim())
-    {
-        env.note(key, Fate::Unsupported, "a DNS name or DHCP: put the address itself in a pool's controlPlane");
+    if ["0.0.0.0", "::"].contains(&text.trim()) || env.is_on("vip_ddns")? {
+        let cure = "the control plane cannot lease its address: reserve it on the DHCP server, and put it in a pool's controlPlane";
+        env.note(key, Fate::Unsupported, cure);
         return Ok(());
     }
-    let addresses =
-        text.split(',').map(|text| env.parse(key, text, "an IP address")).collect::<anyhow::Result<Vec<Address>>>()?;
+    let mut addresses = Vec::new();
+    for entry in text.split(',') {
+        addresses.push(match dns_name(entry) {
+            Some(name) => name,
+            None => env.parse::<Address>(key, entry, "an IP address or a DNS name")?.to_string(),
+        });
+    }
     let (port, balanced) = (env.number("port", 1..=65535)?, env.is_on("lb_enable")?);
     let front = if balanced { env.number("lb_port", 1..=65535)?.or(port) } else { port };
     let control_plane = ControlPlane {
-        addresses: addresses.iter().map(Address::to_string).collect(),
+        addresses,
+        share_with_services: None,
         port: front.map(|port| port as i32),
         load_balance: balanced.then_some(true),
         extra_ports: Vec::from_iter(is_rke2.then_some(RKE2_SUPERVISOR)),

@@ -36,9 +36,6 @@ fn stored_password(input: &Input, name: &str) -> Option<String> {
 
 fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Result<BgpPeerSpec> {
     let (mut spec, name) = (input.spec(source)?, source.name());
-    if spec.text("vrf")?.is_some() {
-        return Err(spec.error("vrf", "Holdfast cannot peer inside a VRF"));
-    }
     let own = spec.number("myASN", ASN)?.ok_or_else(|| spec.error("myASN", "it is missing"))?;
     let local = spec.number("localASN", ASN)?.unwrap_or(own);
     // MetalLB stores a `peerASN` of 0 beside `dynamicASN`.
@@ -96,6 +93,7 @@ fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Re
         node_selector,
         node_selectors,
         interface,
+        vrf: spec.link_in("vrf")?,
         any_external_asn: (remote == 0).then_some(true),
         graceful_restart: spec.is_on("enableGracefulRestart")?.then_some(Span(RESTART_TIME)),
         bfd: profile.transpose()?,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_crds::dhcp::Dhcp;
 use holdfast_crds::pool::Order;
 use holdfast_crds::{Range, VipPoolSpec};
 use holdfast_operator::cache::space::Space;
@@ -21,23 +22,20 @@ pub fn namespaces(operator: &str, names: Vec<String>) -> LabelSelector {
     LabelSelector { match_expressions: Some(vec![requirement]), ..LabelSelector::default() }
 }
 
-fn read_space(data: &mut Fields, key: &str, skip_ends: bool) -> anyhow::Result<Space> {
-    let mut space = Space::default();
+/// A key's addresses, and whether it asks for DHCP.
+fn read_space(data: &mut Fields, key: &str, skip_ends: bool) -> anyhow::Result<(Space, bool)> {
+    let (mut space, mut leases) = (Space::default(), false);
     for entry in data.text(key)?.unwrap_or_default().split(',').filter(|entry| !entry.trim().is_empty()) {
         let range: Range = entry.parse().map_err(|error| data.error(key, error))?;
         let (first, last) = range.numbers().into_inner();
         if first == 0 && last == 0 {
-            data.note(
-                key,
-                Fate::Unsupported,
-                "it asks for DHCP: reserve addresses on the DHCP server, and list those in a pool",
-            );
+            leases = true;
             continue;
         }
         let trimmed = skip_ends && entry.contains('/') && !entry.contains(':') && last - first > 1;
         space.insert(if trimmed { Range::from_numbers(range.family(), &(first + 1..=last - 1)) } else { range });
     }
-    Ok(space)
+    Ok((space, leases))
 }
 
 pub fn convert(sources: &[Source], notes: &Notes, base: Option<&VipPoolSpec>, manifests: &mut Manifests) {
@@ -87,17 +85,17 @@ fn convert_one(
     let (global, global_link) = (spaces.remove(GLOBAL), data.link_in("interface-global")?);
     let excluded: Vec<_> = spaces.keys().cloned().collect();
     // Namespaces with the same addresses share a pool. Otherwise an address stays with the smaller list.
-    let mut groups = Vec::<(Vec<String>, Space, String)>::new();
+    let mut groups = Vec::<(Vec<String>, (Space, bool), String)>::new();
     for (namespace, (space, key)) in spaces {
         match groups.iter_mut().find(|group| group.1 == space) {
             Some(group) => group.0.push(namespace),
             None => groups.push((vec![namespace], space, key)),
         }
     }
-    groups.sort_by_key(|group| group.1.count(false));
+    groups.sort_by_key(|group| group.1.0.count(false));
     groups.extend(global.map(|(space, key)| (vec![GLOBAL.into()], space, key)));
     let mut taken = Space::default();
-    for (names, mut space, key) in groups {
+    for (names, (mut space, leases), key) in groups {
         if let Some(range) = space.common(&taken).ranges().next() {
             data.note(
                 &key,
@@ -106,13 +104,16 @@ fn convert_one(
             );
         }
         space.subtract(&taken);
-        if space.count(false) == 0 {
+        let base = base.cloned().unwrap_or_default();
+        let dhcp = (leases && base.mode.is_none()).then(Dhcp::default);
+        if leases && dhcp.is_none() {
+            data.note(&key, Fate::Unsupported, "it asks for DHCP, which needs layer 2: give it addresses");
+        } else if space.count(false) == 0 && !leases {
             data.note(&key, Fate::ToDo, "no address is left for it: give it some of its own");
         }
         for range in space.ranges() {
             taken.insert(range);
         }
-        let base = base.cloned().unwrap_or_default();
         let link = data.link_in(&format!("interface-{}", names[0]))?.or(global_link.clone());
         let pool = VipPoolSpec {
             addresses: space.ranges().map(|range| range.to_string()).collect(),
@@ -122,11 +123,14 @@ fn convert_one(
             },
             interface: link.or(base.interface.clone()),
             order,
+            dhcp,
             skip_zero_and_255: Some(true),
             share_across_namespaces: Some(true),
             ..base
         };
-        manifests.pools.extend((!pool.addresses.is_empty()).then(|| (format!("kube-vip-{}", names[0]), pool)));
+        manifests
+            .pools
+            .extend((!pool.addresses.is_empty() || dhcp.is_some()).then(|| (format!("kube-vip-{}", names[0]), pool)));
     }
     for key in data.keys().iter().filter(|key| key.starts_with("allow-share-")) {
         data.dismiss(key, Fate::Unsupported, "Services that share an address go on sharing it, but a new one shares only if given holdfast.dev/sharing-key");

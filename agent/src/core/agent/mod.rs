@@ -2,6 +2,7 @@
 
 mod others;
 mod plans;
+mod routers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -19,12 +20,13 @@ use holdfast_crds::{Address, BgpPeer, Link, VipAssignment, VipAssignmentSpec, Vi
 
 use super::api_front::ApiFront;
 use super::entry::Core;
-use super::io::{Input, Output};
+use super::io::{Forwarding, Input, Output};
 use super::memory::{Heartbeat, Memory, Recalled, Save, SaveSchedule};
 use super::node::{LocalNode, Step};
 use super::survey::{self, BETWEEN_SURVEYS};
 use crate::connections::Connections;
 use crate::control_plane::locks::{LOOK_EVERY, Lock, Locks};
+use crate::dhcp::Leases;
 use crate::egress::Egress;
 use crate::host_check;
 use crate::lookout::Lookout;
@@ -87,6 +89,9 @@ pub struct Agent {
     lookout: Lookout,
     connections: Connections,
     egress: Egress,
+    leases: Leases,
+    /// What has been ordered by UPnP.
+    forwarded: BTreeMap<Address, Forwarding>,
     proxy: ProxyHealth,
     /// Until it has plans, from the API or the disk, the agent leaves the rules, routes and file of the last one alone.
     informed: bool,
@@ -137,6 +142,8 @@ impl Agent {
             lookout: Lookout::default(),
             connections: Connections::default(),
             egress: Egress::default(),
+            leases: Leases::new(seed),
+            forwarded: BTreeMap::new(),
             proxy: ProxyHealth::default(),
             informed: false,
             saves: SaveSchedule::default(),
@@ -392,7 +399,7 @@ impl Agent {
     fn review_control_plane(&mut self) {
         self.front.review(&self.assignments, &mut self.node);
         for (address, backends) in self.front.reported() {
-            self.reports.set_backends(address, backends);
+            self.reports.update_extras(address, |extras| extras.backends = backends.into());
         }
     }
 
@@ -402,6 +409,7 @@ impl Agent {
             self.reports.review(assignment, self.node.standing(address), with_static_pod, self.node.now());
         }
         self.review_connections([address]);
+        self.review_routers(address);
     }
 
     fn answered(&mut self, request: PendingRequest, reply: Reply) {
@@ -469,6 +477,13 @@ impl Core for Agent {
                 self.report_channel();
                 return self.review_connections(affected);
             }
+            Input::Dhcp(link, answer) => {
+                self.leases.handle_answer(link, answer, self.node.network(), now);
+                return self.report_leases();
+            }
+            Input::Forwarded(address, status) => {
+                return self.reports.update_extras(address, |extras| extras.upnp = Some(status));
+            }
             Input::Checked(..) | Input::Settings(_) => self.front.handover.due = Some(Time::ZERO),
             Input::Sessions(ref peerings) => self.reports.vip_node.wanted.peerings = peerings.clone(),
             _ => {}
@@ -492,6 +507,8 @@ impl Core for Agent {
                     let affected = self.connections.handle_timeout(now);
                     self.review_connections(affected);
                 }
+                None if self.node.dataplane.update_vlans(!self.leases.is_ending()) => {}
+                None if self.leases.poll_timeout().is_some_and(|due| due <= now) => self.ask_for_leases(),
                 None if self.front.share_sessions(&mut self.node) => {}
                 None => return None,
             }
@@ -510,6 +527,7 @@ impl Core for Agent {
             self.lookout.poll_timeout(),
             self.connections.poll_timeout(),
             self.egress.poll_timeout(),
+            self.leases.poll_timeout(),
         ];
         times.into_iter().flatten().fold(self.node.ownership.poll_timeout().min(self.next_survey), Time::min)
     }

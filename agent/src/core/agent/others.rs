@@ -12,6 +12,16 @@ use crate::egress::Local;
 
 impl Agent {
     pub(super) fn observe_vip_nodes(&mut self, change: Change<VipNode>) {
+        let requests = |node: &VipNode| node.status.clone().unwrap_or_default().lease_requests;
+        let is_ours = |node: &&VipNode| node.name() == self.name;
+        let ours = match &change {
+            Change::Listed(listed) => Some(listed.iter().find(is_ours).map(requests).unwrap_or_default()),
+            Change::Applied(node) => Some(node).filter(is_ours).map(requests),
+            Change::Deleted(node) => is_ours(&node).then(Vec::new),
+        };
+        if let Some(requests) = ours {
+            self.set_lease_requests(requests);
+        }
         let mut specs = BTreeMap::new();
         match change {
             Change::Listed(listed) => {

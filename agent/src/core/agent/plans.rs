@@ -124,6 +124,7 @@ impl Agent {
         self.node.dataplane.abandon(address);
         self.reports.forget(address, self.node.now());
         self.review_connections([address]);
+        self.review_routers(address);
         self.save_soon();
     }
 

@@ -1,11 +1,13 @@
 //! The node's addresses, by netlink.
 
 mod bonds;
+pub mod exports;
 mod form;
 pub mod gateways;
 pub mod nearby;
 mod requests;
 mod survey;
+pub mod vlans;
 
 use std::collections::BTreeMap;
 

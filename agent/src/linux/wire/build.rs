@@ -11,7 +11,7 @@ use pnet_packet::icmpv6::ndp::{
     NeighborAdvertFlags,
 };
 use pnet_packet::icmpv6::{self, Icmpv6Type, Icmpv6Types, MutableIcmpv6Packet};
-use pnet_packet::ip::IpNextHeaderProtocols;
+use pnet_packet::ip::{IpNextHeaderProtocol, IpNextHeaderProtocols};
 use pnet_packet::ipv4::{self, Ipv4Flags, MutableIpv4Packet};
 use pnet_packet::ipv6::MutableIpv6Packet;
 use pnet_packet::{Packet, util};
@@ -23,7 +23,7 @@ const SHORTEST_FRAME: usize = 60;
 /// The sizes of a solicitation or an advertisement, and of the option that holds a MAC.
 const NDP: usize = 24;
 const MAC_OPTION: usize = 8;
-const FITS: &str = "the buffer has the packet's size";
+pub const FITS: &str = "the buffer has the packet's size";
 
 pub fn ethernet(from: Mac, to: Mac, kind: EtherType, payload: &[u8]) -> Vec<u8> {
     let mut bytes = vec![0; SHORTEST_FRAME.max(MutableEthernetPacket::minimum_packet_size() + payload.len())];
@@ -102,19 +102,29 @@ pub fn echo_v4(from: Mac, to: Mac, source: Ipv4Addr, destination: Ipv4Addr, is_r
     let mut message = echo();
     message.set_icmp_type(if is_reply { IcmpTypes::EchoReply } else { IcmpTypes::EchoRequest });
     message.set_checksum(util::checksum(message.packet(), 1));
-    let length = MutableIpv4Packet::minimum_packet_size() + message.packet().len();
+    ethernet(from, to, EtherTypes::Ipv4, &ipv4(source, destination, 1, IpNextHeaderProtocols::Icmp, message.packet()))
+}
+
+pub fn ipv4(
+    source: Ipv4Addr,
+    destination: Ipv4Addr,
+    ttl: u8,
+    protocol: IpNextHeaderProtocol,
+    payload: &[u8],
+) -> Vec<u8> {
+    let length = MutableIpv4Packet::minimum_packet_size() + payload.len();
     let mut ip = MutableIpv4Packet::owned(vec![0; length]).expect(FITS);
     ip.set_version(4);
     ip.set_header_length(5);
     ip.set_total_length(length as u16);
     ip.set_flags(Ipv4Flags::DontFragment);
-    ip.set_ttl(1);
-    ip.set_next_level_protocol(IpNextHeaderProtocols::Icmp);
+    ip.set_ttl(ttl);
+    ip.set_next_level_protocol(protocol);
     ip.set_source(source);
     ip.set_destination(destination);
     ip.set_checksum(ipv4::checksum(&ip.to_immutable()));
-    ip.set_payload(message.packet());
-    ethernet(from, to, EtherTypes::Ipv4, ip.packet())
+    ip.set_payload(payload);
+    ip.packet().into()
 }
 
 pub fn echo_v6(from: Mac, to: Mac, source: Ipv6Addr, destination: Ipv6Addr, is_reply: bool) -> Vec<u8> {
@@ -126,14 +136,24 @@ fn icmp_v6(source: Ipv6Addr, destination: Ipv6Addr, hop_limit: u8, kind: Icmpv6T
     let mut message = MutableIcmpv6Packet::owned(message.into()).expect(FITS);
     message.set_icmpv6_type(kind);
     message.set_checksum(icmpv6::checksum(&message.to_immutable(), &source, &destination));
-    let mut bytes = vec![0; MutableIpv6Packet::minimum_packet_size() + message.packet().len()];
+    ipv6(source, destination, hop_limit, IpNextHeaderProtocols::Icmpv6, message.packet())
+}
+
+pub fn ipv6(
+    source: Ipv6Addr,
+    destination: Ipv6Addr,
+    hop_limit: u8,
+    protocol: IpNextHeaderProtocol,
+    payload: &[u8],
+) -> Vec<u8> {
+    let mut bytes = vec![0; MutableIpv6Packet::minimum_packet_size() + payload.len()];
     let mut ip = MutableIpv6Packet::new(&mut bytes).expect(FITS);
     ip.set_version(6);
-    ip.set_payload_length(message.packet().len() as u16);
-    ip.set_next_header(IpNextHeaderProtocols::Icmpv6);
+    ip.set_payload_length(payload.len() as u16);
+    ip.set_next_header(protocol);
     ip.set_hop_limit(hop_limit);
     ip.set_source(source);
     ip.set_destination(destination);
-    ip.set_payload(message.packet());
+    ip.set_payload(payload);
     bytes
 }

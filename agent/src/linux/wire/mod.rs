@@ -5,7 +5,8 @@ pub mod codec;
 pub mod groups;
 pub mod ping;
 mod port;
-mod socket;
+pub(super) mod socket;
+pub(super) mod udp;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};

@@ -3,6 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
+use holdfast_crds::Family;
+use libc::{BPF_ABS, BPF_B, BPF_H, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, SockAddr, SockAddrStorage, SockFilter, Socket, Type};
 use tokio::io::unix::AsyncFd;
@@ -15,11 +17,28 @@ use crate::model::network::LinkId;
 const BUFFER: usize = 4 << 20;
 /// No frame that matters is longer, but a solicitation may carry options.
 pub const LONGEST_FRAME: usize = 256;
+pub const LONGEST_DATAGRAM: usize = 1536;
 
 pub fn open(link: LinkId, protocol: u16) -> io::Result<Socket> {
+    open_with(link, protocol, &filter(link, protocol))
+}
+
+/// A socket for the UDP datagrams to one port, whatever their destination.
+pub fn open_udp(link: LinkId, family: Family, port: u16) -> io::Result<Socket> {
+    let (udp, port) = (libc::IPPROTO_UDP as u32, port.into());
+    let (protocol, tests) = match family {
+        Family::IPv4 => (IPV4, vec![require(BPF_B, 14, 0x45), require(BPF_B, 23, udp), require(BPF_H, 36, port)]),
+        Family::IPv6 => (IPV6, vec![require(BPF_B, 20, udp), require(BPF_H, 56, port)]),
+    };
+    let mut program = for_this_node(link);
+    program.extend(tests.into_iter().flatten().chain([keep(LONGEST_DATAGRAM)]));
+    open_with(link, protocol, &program)
+}
+
+fn open_with(link: LinkId, protocol: u16, filter: &[SockFilter]) -> io::Result<Socket> {
     // With protocol 0 nothing arrives until `bind`, so nothing gets past the filter.
     let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
-    socket.attach_filter(&filter(link, protocol))?;
+    socket.attach_filter(filter)?;
     // Only the machine's own root may exceed the system's limit.
     if setsockopt(&socket, sockopt::RcvBufForce, &BUFFER)
         .and(setsockopt(&socket, sockopt::SndBufForce, &BUFFER))
@@ -52,23 +71,37 @@ fn link_address(link: LinkId, protocol: u16) -> SockAddr {
     }
 }
 
-/// Classic BPF that keeps the node's ordinary traffic in the kernel.
-fn filter(link: LinkId, protocol: u16) -> Vec<SockFilter> {
-    use libc::{BPF_ABS, BPF_B, BPF_H, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
-    let load = |size: u32, at: u32| SockFilter::new((BPF_LD | size | BPF_ABS) as u16, 0, 0, at);
-    let skip_if = |test: u32, value: u32, yes, no| SockFilter::new((BPF_JMP | test) as u16, yes, no, value);
-    let keep = |length: usize| SockFilter::new(BPF_RET as u16, 0, 0, length as u32);
-    let require = |size, at, value| [load(size, at), skip_if(BPF_JEQ, value, 1, 0), keep(0)];
-    let ancillary = |field: i32| (libc::SKF_AD_OFF + field) as u32;
-    let echo_id = u16::from_be_bytes(ECHO_ID).into();
+fn load(size: u32, at: u32) -> SockFilter {
+    SockFilter::new((BPF_LD | size | BPF_ABS) as u16, 0, 0, at)
+}
 
-    // A socket also gets the frames of VLANs and macvlans on top of its link, and frames for other hosts.
+fn skip_if(test: u32, value: u32, yes: u8, no: u8) -> SockFilter {
+    SockFilter::new((BPF_JMP | test) as u16, yes, no, value)
+}
+
+fn keep(length: usize) -> SockFilter {
+    SockFilter::new(BPF_RET as u16, 0, 0, length as u32)
+}
+
+fn require(size: u32, at: u32, value: u32) -> [SockFilter; 3] {
+    [load(size, at), skip_if(BPF_JEQ, value, 1, 0), keep(0)]
+}
+
+/// A socket also gets the frames of VLANs and macvlans on top of its link, and frames for other hosts.
+fn for_this_node(link: LinkId) -> Vec<SockFilter> {
+    let ancillary = |field: i32| (libc::SKF_AD_OFF + field) as u32;
     let mut program = Vec::from(require(BPF_W, ancillary(libc::SKF_AD_IFINDEX), link));
     program.extend([
         load(BPF_W, ancillary(libc::SKF_AD_PKTTYPE)),
         skip_if(BPF_JGT, libc::PACKET_MULTICAST.into(), 0, 1),
         keep(0),
     ]);
+    program
+}
+
+/// Classic BPF that keeps the node's ordinary traffic in the kernel.
+fn filter(link: LinkId, protocol: u16) -> Vec<SockFilter> {
+    let (mut program, echo_id) = (for_this_node(link), u16::from_be_bytes(ECHO_ID).into());
     match protocol {
         IPV4 => program
             .extend([require(BPF_B, 23, 1), require(BPF_H, 34, 0), require(BPF_H, 38, echo_id)].into_iter().flatten()),

@@ -3,8 +3,8 @@
 use holdfast_cluster::call::{Call, Kind, difference};
 use holdfast_cluster::change::Object;
 use holdfast_crds::condition::{
-    ADVERTISED, ENFORCED, HOSTS_READY, IN_POOL, IN_USE, KEEPS_CONNECTIONS, LABELLED, POLICIES_MATCH, PORTS_FREE,
-    PROTECTED, REACHABLE, READY, REPLICATED, STABLE,
+    ADVERTISED, ENFORCED, FORWARDED, HOSTS_READY, IN_POOL, IN_USE, KEEPS_CONNECTIONS, LABELLED, LEASED, POLICIES_MATCH,
+    PORTS_FREE, PROTECTED, REACHABLE, READY, REPLICATED, STABLE,
 };
 use holdfast_crds::history::Move;
 use holdfast_crds::{Condition, Problem, Reason, VipAssignment, VipAssignmentSpec, VipAssignmentStatus, names};
@@ -53,7 +53,9 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
         new.holder = None;
         new.interface = None;
         let ready = if spec.settings.is_unannounced() {
-            Condition::holds(READY, Reason::Unannounced, "its pool has mode: None, so no node announces it")
+            let is_own = cache.pools.topology.own.contains(&spec.address);
+            let why = if is_own { "it is a node's own address" } else { "its pool has mode: None" };
+            Condition::holds(READY, Reason::Unannounced, format!("{why}, so no node announces it"))
         } else {
             Condition::fails(READY, &findings.trouble.unwrap_or_else(|| why_unclaimed(cache, spec)))
         };
@@ -76,7 +78,7 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
     }
 
     new.announced_by.retain(|node, _| {
-        spec.settings.advertisements_of(node).next().is_some()
+        (spec.settings.advertisements_of(node).next().is_some() || spec.settings.announcers().table.is_some())
             && !cache.nodes.is_silent(node)
             && spec.planned().any(|planned| planned == node)
     });
@@ -94,6 +96,8 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
         (IN_USE, unused(cache, spec), false),
         (ENFORCED, egress::judge(cache, spec), false),
         (ADVERTISED, unadvertised(cache, spec), false),
+        (LEASED, stored.status.as_ref().and_then(|status| unleased(spec, status)), true),
+        (FORWARDED, stored.status.as_ref().and_then(|status| unforwarded(spec, status)), true),
         (STABLE, unstable, false),
         (KEEPS_CONNECTIONS, drains::judge(cache, spec), false),
         (REPLICATED, replication::judge(cache, spec), false),
@@ -156,6 +160,21 @@ fn unadvertised(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     (!crate::schedule::has_peering(spec, holder, cache.nodes.get(holder)?.report.as_ref()?)).then(|| {
         Reason::NoPeering.because(format!("only its own link reaches it, because {holder} has no session with a peer of its advertisements: see `kubectl get bgppeers`"))
     })
+}
+
+fn unleased(spec: &VipAssignmentSpec, status: &VipAssignmentStatus) -> Option<Problem> {
+    let lease = status.lease.as_ref().filter(|_| spec.settings.dhcp.is_some())?;
+    let replaced = |new| {
+        format!(
+            "the DHCP server has leased {new} in its place. If the Service stays here, the cluster uses {new} already: take that out of the server's range"
+        )
+    };
+    lease.replacement.map(replaced).or(lease.error.clone()).map(|message| Reason::NoLease.because(message))
+}
+
+fn unforwarded(spec: &VipAssignmentSpec, status: &VipAssignmentStatus) -> Option<Problem> {
+    let upnp = status.upnp.as_ref().filter(|_| !spec.settings.forwarded_ports.is_empty())?;
+    Some(Reason::NotForwarded.because(upnp.error.as_ref()?))
 }
 
 fn refused_label(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
@@ -235,7 +254,7 @@ fn host_port_clash(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
 /// An address in use outlives its place in a pool.
 fn unlisted(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     if spec.purpose.properties().owned_by_services {
-        return cache.pools.listing(spec.address).is_none().then(|| {
+        return cache.pool_of(spec.address).is_none().then(|| {
             Reason::NoPool.because(format!(
                 "no pool lists {} any more, and its Service keeps it: list it in a pool again, or ask for another address in holdfast.dev/addresses",
                 spec.address

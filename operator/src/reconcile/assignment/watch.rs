@@ -85,6 +85,12 @@ fn store(cx: &mut Context, assignment: VipAssignment, owners_sent: Option<&Vec<S
             cx.queue.push(Key::Service(owner.clone()), Priority::Normal);
         }
     }
+    if purpose.served_by_host {
+        let services = &cx.cache.services;
+        for guest in cx.cache.guests.get(&address).chain(services.by_requested.get(&address)) {
+            cx.queue.push(Key::Service(guest.clone()), Priority::Normal);
+        }
+    }
     if new_in_pool || !purpose.owned_by_services {
         for pool in old_pool.into_iter().chain([spec.pool.clone()]) {
             cx.queue_after(Key::Pool(pool), POOL_STATUS);

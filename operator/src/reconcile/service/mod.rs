@@ -11,22 +11,25 @@ use holdfast_cluster::view::Service;
 use holdfast_crds::condition;
 use holdfast_crds::names::{ACCEPTED_CONDITION, SERVICE_CONDITION};
 use holdfast_crds::pool::ForeignUse;
-use holdfast_crds::{Address, Mac, Problem, Purpose, Reason, VipAssignmentSpec};
+use holdfast_crds::{Address, Family, Mac, Problem, Purpose, Reason, VipAssignmentSpec};
 
 use self::status::Publication;
 use super::context::{Context, POOL_STATUS};
 use super::events::service_target;
 use super::queue::{Key, Priority};
-use super::settings;
+use super::{leases, settings};
 use crate::cache::past::Sighting;
 use crate::cache::request;
 use crate::ipam;
+use crate::ipam::lease::NewLease;
 
 /// A claim takes under a second, and a status write for it would be wasted. One that takes longer than this is reported.
 const CLAIM: Duration = Duration::from_secs(2);
 /// After another controller has undone this many status writes in a row, the Service is left alone for [`BACK_OFF`].
 const MOST_REWRITES: u32 = 3;
 const BACK_OFF: Duration = Duration::from_secs(300);
+/// After a leased address has turned out to be another host's, the next lease waits this long (RFC 2131, 3.1).
+const AFTER_DECLINE: Duration = Duration::from_secs(10);
 const LONGEST_POOL_NAME: usize = 253;
 
 /// What this replica remembers about a Service.
@@ -44,6 +47,8 @@ struct Notes {
     written: Vec<Address>,
     times_written: u32,
     written_at: Time,
+    /// No agent is asked for a lease before this.
+    next_lease: Time,
 }
 
 #[derive(Default)]
@@ -69,14 +74,26 @@ impl ServiceReconciler {
         let Some(service) = cx.cache.our_service(key).cloned() else {
             self.waiting.remove(key);
             self.notes.remove(key);
+            for family in Family::ALL {
+                leases::withdraw(cx, key, family);
+            }
+            set_guest(cx, key, &[]);
             let was_ours = cx.cache.services.get(key).is_some_and(has_our_condition)
                 || cx.cache.assignments.by_service.contains(key);
             // The watch may be behind, and freeing cannot be undone, so the Service is read afresh first.
             return was_ours.then(|| service_target(key).get());
         };
         note_foreign_hosts(cx, key);
-        let allocation = ipam::allocate(&cx.cache, key, &service, cx.now);
-        set_addresses(cx, key, &allocation.addresses);
+        let dns_name = request::read(&service).ok().and_then(|request| request.name);
+        if dns_name.as_ref().is_some_and(|name| cx.cache.lookups.follow(name, cx.now)) {
+            return None;
+        }
+        let mut allocation = ipam::allocate(&cx.cache, key, &service, cx.now);
+        let awaits_lease = self.ask_for_leases(cx, &service, &mut allocation);
+        set_addresses(cx, key, &allocation.addresses, &allocation.leases);
+        if awaits_lease {
+            return None;
+        }
         if allocation.problem.is_some() {
             self.waiting.insert(key.into());
         } else {
@@ -84,7 +101,8 @@ impl ServiceReconciler {
         }
 
         let addresses = allocation.addresses.clone();
-        let Publication { ingress, mut problem, is_claiming } = Publication::of(&cx.cache, key, &service, allocation);
+        let Publication { ingress, mut problem, is_claiming } =
+            Publication::of(&cx.cache, key, &service, allocation, cx.now);
         let notes = self.notes.entry(key.into()).or_default();
         notes.claiming.take_if(|(claimed, _)| !is_claiming || *claimed != addresses);
         if is_claiming {
@@ -108,6 +126,9 @@ impl ServiceReconciler {
             ));
         }
         let idle = request::idle_annotation(&service).or_else(|| ipam::refused_sharing(&cx.cache, key, &service));
+        let failed_lookup = dns_name.and_then(|name| cx.cache.lookups.all.get(&name)?.problem(&name));
+        let idle =
+            idle.or(failed_lookup.filter(|_| problem.is_none())).or_else(|| status::idle_upnp(&cx.cache, &service));
         for (kind, told, problem) in
             [(SERVICE_CONDITION, &mut notes.told, &problem), (ACCEPTED_CONDITION, &mut notes.told_of_annotation, &idle)]
         {
@@ -124,6 +145,29 @@ impl ServiceReconciler {
             return None;
         }
         status::write(cx, &service, &ingress, problem, idle)
+    }
+
+    /// Returns whether the Service's status should wait, because a first answer is on its way.
+    fn ask_for_leases(&mut self, cx: &mut Context, service: &Service, allocation: &mut ipam::Allocation) -> bool {
+        let is_open = |lease: &&NewLease| {
+            !lease.is_held && lease.address.is_none_or(|address| !allocation.addresses.contains(&address))
+        };
+        let (key, open): (_, Vec<_>) = (service.key(), allocation.leases.iter().filter(is_open).collect());
+        let notes = self.notes.entry(key.clone()).or_default();
+        let is_blocked = |address: &Address| ipam::blocking_condition(&cx.cache, *address).is_some();
+        if !open.is_empty() && cx.cache.assignments.by_service.get(&key).any(is_blocked) {
+            notes.next_lease = cx.now + AFTER_DECLINE;
+        }
+        let mut awaited = open.iter().any(|lease| lease.address.is_none());
+        if awaited && cx.now < notes.next_lease {
+            cx.queue.push_at(Key::Service(key), notes.next_lease);
+            return true;
+        }
+        let refusal = leases::ask(cx, service, &open);
+        // With `PreferDualStack`, one family does not wait for the other.
+        awaited &= allocation.addresses.is_empty();
+        allocation.problem = allocation.problem.take().or(refusal.filter(|_| awaited));
+        awaited && allocation.problem.is_none()
     }
 
     /// A status write has succeeded, and `service` is its result.
@@ -146,10 +190,14 @@ fn note_foreign_hosts(cx: &mut Context, key: &str) {
         let Some(stored) = cx.cache.assignments.stored(address) else { continue };
         let (assignment, pool) = (stored.metadata.uid.clone(), stored.spec.pool.clone());
         let problem = Reason::AddressInUse.because(&ready.message);
+        let (is_leased, declined) = (stored.spec.settings.dhcp.is_some(), problem.clone());
         let sighting = Sighting { entry: ForeignUse { address, mac, last_seen: cx.date() }, assignment, since: cx.now };
         if cx.cache.past_of(address).is_some_and(|past| past.sight(sighting)) {
             cx.tell_of(address, true, problem);
             cx.queue_after(Key::Pool(pool), POOL_STATUS);
+        }
+        if is_leased {
+            cx.tell_of(address, true, declined);
         }
         cx.queue_after(Key::Service(key.into()), ipam::BETWEEN_TRIES);
     }
@@ -163,16 +211,31 @@ fn has_our_condition(service: &Service) -> bool {
 /// addresses if that is clear already.
 pub fn dismiss(cx: &mut Context, key: &str, service: Option<Service>) -> Option<Call> {
     let Some(service) = service.filter(has_our_condition) else {
-        set_addresses(cx, key, &[]);
+        set_addresses(cx, key, &[], &[]);
         return None;
     };
     Some(status::clear(&cx.cache, &service))
 }
 
+/// Makes the Service a guest on exactly these addresses of the control plane, which opens its ports there.
+fn set_guest(cx: &mut Context, key: &str, addresses: &[Address]) {
+    for address in cx.cache.guests.keys().chain(addresses).copied().collect::<Vec<_>>() {
+        let (was_guest, is_guest) =
+            (cx.cache.guests.get(&address).any(|guest| guest == key), addresses.contains(&address));
+        cx.cache.guests.set(&address, key.into(), is_guest);
+        if was_guest || is_guest {
+            cx.queue.push(Key::Address(address), Priority::Normal);
+        }
+    }
+}
+
 /// Makes the Service an owner of exactly these addresses. Their own reconciler writes that.
-fn set_addresses(cx: &mut Context, key: &str, addresses: &[Address]) {
+fn set_addresses(cx: &mut Context, key: &str, addresses: &[Address], leases: &[NewLease]) {
+    let (shared, addresses): (Vec<_>, Vec<_>) =
+        addresses.iter().partition(|address| ipam::guests::host_pool(&cx.cache, **address).is_some());
+    set_guest(cx, key, &shared);
     let owned: Vec<_> = cx.cache.assignments.by_service.get(key).copied().collect();
-    for &address in owned.iter().chain(addresses) {
+    for &address in owned.iter().chain(&addresses) {
         let gains = addresses.contains(&address);
         if gains == owned.contains(&address) {
             continue;
@@ -181,7 +244,13 @@ fn set_addresses(cx: &mut Context, key: &str, addresses: &[Address]) {
         let mut spec = cache.assignments.spec(address).cloned().unwrap_or_else(|| {
             let pool = cache.pools.listing(address).map_or("", |pool| pool.name());
             let inherited = cache.services.by_published.contains(&address);
-            VipAssignmentSpec { inherited, ..VipAssignmentSpec::unplaced(address, pool, Purpose::Service) }
+            let mut spec =
+                VipAssignmentSpec { inherited, ..VipAssignmentSpec::unplaced(address, pool, Purpose::Service) };
+            if let Some(lease) = leases.iter().find(|lease| lease.address == Some(address)) {
+                spec.pool.clone_from(&lease.pool);
+                spec.settings.dhcp = Some(Box::new(lease.client.clone()));
+            }
+            spec
         });
         if spec.owners.is_empty() {
             let named = cache.services.get(key).and_then(request::pool);

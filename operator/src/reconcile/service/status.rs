@@ -2,13 +2,14 @@
 
 use holdfast_cluster::call::{Call, Verb};
 use holdfast_cluster::change::Object;
+use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Service;
-use holdfast_crds::names::{ACCEPTED_CONDITION, KUBE_VIP_HOST, LAST_ADDRESSES, SERVICE_CONDITION};
-use holdfast_crds::{Address, Condition, Problem, Reason};
+use holdfast_crds::names::{ACCEPTED_CONDITION, DHCP_MAC, KUBE_VIP_HOST, LAST_ADDRESSES, SERVICE_CONDITION};
+use holdfast_crds::{Address, Condition, Family, Problem, Reason, VipAssignment};
 use serde_json::{Map, Value, json};
 
 use crate::cache::{Cache, request};
-use crate::ipam::Allocation;
+use crate::ipam::{Allocation, guests};
 use crate::reconcile::context::Context;
 use crate::reconcile::events::service_target;
 use crate::schedule::{EXCLUDE_LABEL, reachability};
@@ -22,12 +23,16 @@ pub struct Publication {
 }
 
 impl Publication {
-    pub fn of(cache: &Cache, key: &str, service: &Service, allocation: Allocation) -> Self {
-        let Allocation { addresses, mut problem } = allocation;
+    pub fn of(cache: &Cache, key: &str, service: &Service, allocation: Allocation, now: Time) -> Self {
+        let Allocation { addresses, mut problem, .. } = allocation;
         let (mut ingress, mut is_claiming) = (Vec::new(), false);
         for &address in &addresses {
-            let stored =
-                cache.assignments.stored(address).filter(|stored| stored.spec.owners.iter().any(|owner| owner == key));
+            let is_guest = guests::host_pool(cache, address).is_some();
+            let is_written = |stored: &&VipAssignment| match is_guest {
+                true => service.spec.ports.iter().all(|port| stored.spec.settings.ports.contains(port)),
+                false => stored.spec.owners.iter().any(|owner| owner == key),
+            };
+            let stored = cache.assignments.stored(address).filter(is_written);
             let ready = stored.and_then(|stored| stored.readiness()).filter(|ready| !ready.is(Reason::Claiming));
             // An address is published before the Service has pods, because some operators start them only then.
             let awaits_pods = ready.as_ref().is_some_and(|ready| ready.is(Reason::NoEndpoint));
@@ -41,7 +46,9 @@ impl Publication {
                 ))),
                 // Another Service that shares the address may have endpoints.
                 Some(ready) if ready.is_true() => {
+                    let holder = stored.and_then(VipAssignment::reported_holder).filter(|_| is_guest);
                     reachability::service_without_endpoint(cache, service, address.family())
+                        .or_else(|| reachability::guest_obstacle(cache, service, address.family(), holder?, now))
                 }
                 Some(ready) => Some(
                     Reason::named(&ready.reason)
@@ -68,7 +75,32 @@ fn may_get_back(cache: &Cache, service: &Service, address: Address) -> bool {
         .is_some_and(|pool| !pool.frozen && !pool.admits(&cache.namespace_labels(service), &service.metadata.labels));
     let taken =
         cache.assignments.spec(address).is_some_and(|spec| !spec.freed) || cache.pools.fixed.contains_key(&address);
-    !refused && !taken
+    let clashes = cache.pools.topology.own.contains(&address) && guests::spares_node(cache, service, address).is_err();
+    !refused && !taken && !clashes
+}
+
+/// Says why a Service's request for UPnP has no effect.
+pub fn idle_upnp(cache: &Cache, service: &Service) -> Option<Problem> {
+    let first = service.published().next().filter(|_| service.asks_for_upnp())?;
+    let address = Address(service.published().find(|ip| ip.is_ipv4()).unwrap_or(first));
+    let spec = cache.assignments.spec(address)?;
+    let cause = if address.family() == Family::IPv6 {
+        "UPnP forwards only to IPv4 addresses: give the Service one".into()
+    } else if cache.pools.get(&spec.pool)?.spec().upnp != Some(true) {
+        format!("pool {} does not allow UPnP: set upnp: true on it", spec.pool)
+    } else if spec.services().is_empty() || spec.settings.is_unannounced() {
+        format!("{address} is the control plane's or a node's: forward the port in the router's own settings")
+    } else {
+        return None;
+    };
+    Some(Reason::NotForwarded.because(cause))
+}
+
+/// The address at which the router forwards the Service's ports.
+fn outside_address(cache: &Cache, service: &Service, ingress: &[Address]) -> Option<Address> {
+    let stored = cache.assignments.stored(*ingress.iter().find(|address| address.0.is_ipv4())?)?;
+    let is_forwarded = service.asks_for_upnp() && !stored.spec.settings.forwarded_ports.is_empty();
+    stored.status.as_ref()?.upnp.as_ref()?.outside_address.filter(|outside| is_forwarded && outside.0.is_ipv4())
 }
 
 /// `idle` says why one of the Service's annotations has no effect.
@@ -103,22 +135,29 @@ pub fn write(
     // The record of a Service's addresses changes only when it has all that it is going to get.
     let is_complete = ingress.iter().all(|address| cx.cache.assignments.spec(*address).is_some())
         && (problem.is_none() || ingress.len() == request::families(service).len());
+    let leased = ingress.iter().find_map(|address| cx.cache.assignments.spec(*address)?.settings.dhcp.as_ref());
+    let mac = leased.map(|client| client.mac).filter(|mac| mac.0.starts_with(&request::DHCP_MAC_PREFIX));
     let mut annotations = Map::new();
     for (key, value) in [
         (KUBE_VIP_HOST, holder.filter(|_| request::comes_from_kube_vip(service)).map(String::from)),
         (LAST_ADDRESSES, request::spell_last_addresses(service, ingress).filter(|_| is_complete)),
+        (DHCP_MAC, mac.filter(|_| !service.metadata.annotations.contains_key(DHCP_MAC)).map(String::from)),
     ] {
         if let Some(value) = value.filter(|value| service.metadata.annotations.get(key) != Some(value)) {
             annotations.insert(key.into(), value.into());
         }
     }
-    let same_addresses = ingress.iter().map(|address| address.0).eq(service.published());
+    let outside = outside_address(&cx.cache, service, ingress);
+    let same_addresses = ingress.iter().chain(&outside).map(|address| address.0).eq(service.ingress());
     if same_addresses && conditions == service.status.conditions && annotations.is_empty() {
         return None;
     }
     let mut status = json!({"conditions": conditions});
     if !same_addresses {
-        status["loadBalancer"] = json!({"ingress": ingress.iter().map(|ip| json!({"ip": ip})).collect::<Value>()});
+        // `Proxy` keeps kube-proxy's hands off the router's address.
+        let outside = outside.map(|ip| json!({"ip": ip, "ipMode": "Proxy"}));
+        let entries: Value = ingress.iter().map(|ip| json!({"ip": ip})).chain(outside).collect();
+        status["loadBalancer"] = json!({"ingress": entries});
     }
     Some(patch(service, status, annotations))
 }
@@ -128,7 +167,11 @@ pub fn clear(cache: &Cache, service: &Service) -> Call {
     let mut others = service.status.conditions.clone();
     others.retain(|condition| ![SERVICE_CONDITION, ACCEPTED_CONDITION].contains(&condition.kind.as_str()));
     let mut status = json!({"conditions": others});
-    if service.published().all(|ip| cache.assignments.by_service.get(&service.key()).any(|address| address.0 == ip)) {
+    let is_ours = |address| {
+        cache.pools.fixed.contains_key(&address)
+            || cache.assignments.by_service.get(&service.key()).any(|own| *own == address)
+    };
+    if service.published().map(Address).all(is_ours) {
         status["loadBalancer"] = json!({"ingress": null});
     }
     patch(service, status, Map::from_iter([(LAST_ADDRESSES.into(), Value::Null)]))
