@@ -21,7 +21,8 @@ for group in "$@"; do
     demo) ;;
     test)
         from_apt+=(iptables:iptables bird:bird2 bgpd:frr portmap:containernetworking-plugins faketime:faketime jq:jq lua5.4:lua5.4)
-        fetched+=("kubeadm:kubernetes-node=$KUBERNETES" helm:kubernetes-helm helm3: helm4: promtool:)
+        from_apt+=(dnsmasq:dnsmasq-base)
+        fetched+=("kubeadm:kubernetes-node=$KUBERNETES" helm:kubernetes-helm helm3: helm4: promtool: miniupnpd:)
         ;;
     kubeadm)
         from_apt+=(containerd:containerd runc:runc ptp:containernetworking-plugins bird:bird2)
@@ -64,6 +65,12 @@ unpack() {
     curl --fail --silent --show-error --location "$2" | tar -xz -C "$tools/bin" --transform 's|.*/||' --wildcards "*$1"
 }
 
+# Installing these of Debian's packages would start a server. Usage: take_from_package PACKAGE PATH
+take_from_package() {
+    (cd "$cache" && apt-get -qq download "$1" && dpkg --fsys-tarfile "$1"_*.deb |
+        tar -x -C "$tools/bin" --strip-components 3 "./$2" && rm "$1"_*.deb)
+}
+
 # The chart is tested with both major releases of Helm. Usage: get_helm NAME VERSION
 get_helm() {
     if has micromamba; then
@@ -103,10 +110,9 @@ download() {
     lab-qemu) (get_guest) ;;
     actionlint) unpack actionlint "$github/rhysd/actionlint/releases/download/v1.7.7/actionlint_1.7.7_linux_$arch.tar.gz" ;;
     cargo-deny) cargo install --locked --root "$tools" cargo-deny ;;
+    miniupnpd) take_from_package miniupnpd-nftables usr/sbin/miniupnpd ;;
     promtool)
-        # Installing Debian's package would start a server.
-        (cd "$cache" && apt-get -qq download prometheus && dpkg --fsys-tarfile prometheus_*.deb |
-            tar -x -C "$tools/bin" --strip-components 3 ./usr/bin/promtool && rm prometheus_*.deb) ||
+        take_from_package prometheus usr/bin/promtool ||
             unpack /promtool "$github/prometheus/prometheus/releases/download/v3.5.0/prometheus-3.5.0.linux-$arch.tar.gz"
         ;;
     *)
@@ -117,7 +123,7 @@ download() {
 }
 
 mapfile -t packages < <(lacking "${from_apt[@]}" | cut -d: -f2 | sort -u)
-if has apt-get && { [ ${#packages[@]} -gt 0 ] || lacking "${fetched[@]}" | grep -qE "promtool|qemu"; }; then
+if has apt-get && { [ ${#packages[@]} -gt 0 ] || lacking "${fetched[@]}" | grep -qE "promtool|miniupnpd|qemu"; }; then
     echo "installing with apt: ${packages[*]}"
     as_root apt-get -qq update || true
     as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --yes --no-install-recommends "${packages[@]}" >/dev/null || true

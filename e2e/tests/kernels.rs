@@ -3,9 +3,11 @@
 
 use std::io::Write;
 
+use holdfast_cluster::call::Kind;
 use holdfast_e2e::lab::api::{condition, text};
 use holdfast_e2e::lab::guest::Guest;
 use holdfast_e2e::lab::net::{self, CLIENT, LAN, MANAGEMENT, ROUTER, SWITCH};
+use holdfast_e2e::lab::routers::{Make, Router};
 use holdfast_e2e::lab::sandbox::{WORK, scenario};
 use holdfast_e2e::lab::wait::{seconds, throughout, within};
 use holdfast_e2e::lab::{AGENT, API_SERVER, API_VIPS, BOTH, Lab, OPERATOR, POOL, PROXY, PROXY_TOKEN, Setup, V4};
@@ -256,5 +258,57 @@ fn beside_kube_proxy_in_ipvs_mode_a_restart_moves_nothing_and_a_dead_agent_is_re
         });
         until("it answers", || nodes.answers_pings());
         until("the plan has followed", || nodes.holders() == [text(&lab.api.assignment(V4)["spec"]["holder"])]);
+    });
+}
+
+#[test]
+fn agents_make_and_remove_a_pools_vlan_and_peer_inside_a_vrf() {
+    scenario(|| {
+        let lab = lab();
+        let nodes = Nodes::boot(&lab);
+        let (address, guest) = ("198.19.0.64", &nodes.guest);
+        // The guest's own namespace is a host on VLAN 200.
+        guest.shell("ip link add trunk.200 link trunk up type vlan id 200; ip addr add 198.19.0.250/24 dev trunk.200");
+        let answers = || guest.try_shell(&format!("/busybox ping -c 1 -W 2 {address}")).is_ok();
+        let has_link = |node: &str| nodes.on(node, "ip -brief link").contains("holdfast.200");
+        for (node, _) in NODES {
+            nodes.start_agent(node);
+        }
+        lab.apply_pool("tagged", &format!("addresses: [{address}], vlan: {{id: 100, parent: bond0}}"));
+        lab.create_service("web", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
+        until("a link that exists is left alone", || {
+            condition(&lab.api.assignment(address), "HostsReady").contains("has a link for that VLAN already")
+        });
+        lab.apply_pool(
+            "tagged",
+            &format!("addresses: [{address}], vlan: {{id: 200, parent: bond0, subnets: [198.19.0.0/24]}}"),
+        );
+        until("it is served on the VLAN", || {
+            let assignment = lab.api.assignment(address);
+            answers()
+                && assignment["status"]["interface"] == "holdfast.200"
+                && NODES.iter().all(|(node, _)| has_link(node))
+        });
+        let holder = text(&lab.api.assignment(address)["status"]["holder"]);
+        nodes.set_cables(&holder, "nomaster");
+        until("another node serves it", || lab.api.assignment(address)["spec"]["holder"] != holder && answers());
+        nodes.set_cables(&holder, "master trunk");
+        lab.api.kubectl("delete service web");
+        until("the links are gone", || NODES.iter().all(|(node, _)| !has_link(node)));
+
+        let router = Router { bfd: true, ..Router::of(Make::Bird) }.start(&lab.run, &["n1".into()]);
+        nodes.on("n1", "sh -ec 'ip link add red up type vrf table 10; ip link set bond0.100 master red'");
+        let bfd = "bfd: {transmitInterval: 2s, receiveInterval: 2s}, nodeSelector: {matchLabels: {kubernetes.io/hostname: n1}}";
+        let peer = |more: &str| lab.api.apply(&Router { bfd: false, ..router }.peer("tor", &format!("{bfd}, {more}")));
+        let said = || condition(&lab.api.get(Kind::Peer, "tor"), "Ready");
+        peer("");
+        until("the router cannot be reached outside the VRF", || said().contains("cannot be reached"));
+        peer("vrf: red");
+        lab.apply_pool("tagged", "addresses: [198.18.0.64], mode: BGP");
+        lab.create_service("routed", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
+        until("the router has the route, and BFD is up", || {
+            holdfast_e2e::lab::routers::next_hops("198.18.0.64") == ["n1"]
+                && lab.api.get(Kind::Report, "n1")["spec"]["peerings"][0]["bfd"] == true
+        });
     });
 }

@@ -78,12 +78,6 @@ impl Router {
     }
 
     fn start_frr(self, run: &Processes, neighbours: String) {
-        // FRR insists on a user in its group, and writes outside its own folder.
-        let groups = tools::write("group", "root:x:0:\nfrrvty:x:0:root\n");
-        net::shell(
-            SWITCH,
-            &format!("mount --bind {groups} /etc/group; mount -t tmpfs lab /var/tmp; mkdir -p /run/frr"),
-        );
         let password =
             self.password.map(|password| format!("neighbor nodes password {password}\n")).unwrap_or_default();
         let bgp = format!(
@@ -94,15 +88,7 @@ impl Router {
             if self.bfd { "neighbor nodes bfd profile fast\n" } else { "" }
         );
         let bfd = "bfd\nprofile fast\ntransmit-interval 100\nreceive-interval 100\n";
-        for (daemon, config) in [("zebra", ""), ("bfdd", bfd), ("bgpd", &bgp)] {
-            let mut command = tools::command(daemon);
-            command.args(["--user=root", "--group=root", "--vty_port=0", "--log=stdout", "--config_file"]);
-            command.arg(tools::write(&format!("{daemon}.conf"), config));
-            run.launch(ROUTER, daemon, command);
-            wait::until(&format!("{daemon} is up"), || {
-                std::path::Path::new(&format!("/run/frr/{daemon}.vty")).exists()
-            });
-        }
+        start_frr(run, ROUTER, &[("zebra", ""), ("bfdd", bfd), ("bgpd", &bgp)]);
     }
 
     /// What the router says of its routes to a prefix.
@@ -114,6 +100,20 @@ impl Router {
                 net::try_shell(ROUTER, &format!("vtysh -c 'show bgp {family} unicast {prefix}'")).out
             }
         }
+    }
+}
+
+/// Starts FRR's daemons, each with its configuration. Only one host of a lab can have them.
+pub fn start_frr(run: &Processes, host: &str, daemons: &[(&str, &str)]) {
+    // FRR insists on a user in its group, and writes outside its own folder.
+    let groups = tools::write("group", "root:x:0:\nfrrvty:x:0:root\n");
+    net::shell(SWITCH, &format!("mount --bind {groups} /etc/group; mount -t tmpfs lab /var/tmp; mkdir -p /run/frr"));
+    for (daemon, config) in daemons {
+        let mut command = tools::command(daemon);
+        command.args(["--user=root", "--group=root", "--vty_port=0", "--log=stdout", "--config_file"]);
+        command.arg(tools::write(&format!("{daemon}.conf"), config));
+        run.launch(host, daemon, command);
+        wait::until(&format!("{daemon} is up"), || std::path::Path::new(&format!("/run/frr/{daemon}.vty")).exists());
     }
 }
 

@@ -1,6 +1,6 @@
 //! The ways to announce a pool besides plain layer 2 and BGP, and the ways to reach a router.
 
-use holdfast_e2e::lab::routers::{ASN, Make, NODES_ASN, Router, next_hops};
+use holdfast_e2e::lab::routers::{ASN, Make, NODES_ASN, Router, next_hops, start_bird, start_frr};
 
 use crate::prelude::*;
 
@@ -120,4 +120,50 @@ fn bird_is_found_on_a_bare_link_with_ttl_security_and_bfd() {
 fn frr_is_found_on_a_bare_link_with_ttl_security_and_bfd() {
     let extra = "neighbor p2p interface v6only peer-group nodes\nneighbor nodes ttl-security hops 1\n";
     scenario(|| peers_over_a_bare_link(Router { extra, bfd: true, ..Router::of(Make::Frr) }));
+}
+
+/// The routers' settings are those of the manual. FRR 8 takes only IPv4 routes from a table.
+#[test]
+fn bird_and_frr_export_a_routing_table_and_a_dead_agents_routes_go() {
+    scenario(|| {
+        let lab = Lab::start();
+        Router::of(Make::Bird).start(&lab.run, &lab.nodes);
+        let example = |language| manual::blocks_under("docs/bgp.md", "A routing daemon", language).remove(0);
+        for node in ["n1", "n2"] {
+            // The router spreads traffic only over routes of one origin, and FRR's have this one.
+            let like_frr = "export filter { bgp_origin = ORIGIN_INCOMPLETE; accept; };";
+            start_bird(&lab.run, node, &example("bird").replace("export all;", like_frr));
+        }
+        let frr = example("frr");
+        let (zebra, bgpd) = frr.split_at(frr.find("router bgp").unwrap());
+        start_frr(&lab.run, "n3", &[("zebra", zebra), ("bgpd", bgpd)]);
+        lab.apply_pool("routed", &format!("{ROUTED_POOL}, mode: RoutingTable"));
+        lab.create_service("web", "");
+        routed_via(&ROUTED[..1], &["n1", "n2", "n3"]);
+        routed_via(&ROUTED[1..], &["n1", "n2"]);
+        lab.await_proxies(&ROUTED);
+        lab.settled(&ROUTED);
+        assert!(ROUTED.iter().all(|address| traffic::ask(FAR, address, 80).is_some()));
+        assert_eq!(net::shell("n1", "ip route show table 198 proto 248").lines().count(), 1);
+
+        for node in ["n2", "n3"] {
+            lab.run.kill(node, AGENT);
+        }
+        lab.run.stop("n1", AGENT);
+        lab.run.start("n1", AGENT);
+        within(seconds(90), "only the live agent's node has traffic", || {
+            let hops = ROUTED.map(next_hops);
+            assert!(hops.iter().all(|nodes| nodes.contains(&"n1".into())), "a restart withdraws nothing");
+            (hops == [["n1"], ["n1"]]).then_some(())
+        });
+        lab.run.start("n3", AGENT);
+        routed_via(&ROUTED[..1], &["n1", "n3"]);
+
+        lab.api.kubectl("delete service web");
+        routed_via(&ROUTED, &[]);
+        net::shell("n2", "holdfast-agent clean");
+        until("the link is gone", || {
+            lab.nodes.iter().all(|node| !net::shell(node, "ip link").contains("veth-holdfast"))
+        });
+    });
 }

@@ -1,0 +1,84 @@
+//! The servers of a small site's router: dnsmasq for DNS and DHCP, and miniupnpd.
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+
+use super::Lab;
+use crate::lab::net::{self, BEYOND, LAN, ROUTER, SWITCH};
+use crate::lab::sandbox::WORK;
+use crate::lab::{tools, wait};
+
+pub const DNSMASQ: &str = "dnsmasq";
+pub const MINIUPNPD: &str = "miniupnpd";
+/// What the router says is its outside address. No host has it, and nothing is sent to it. miniupnpd refuses to work with
+/// the addresses that are set aside for tests.
+pub const OUTSIDE_ADDRESS: &str = "192.0.3.1";
+
+/// Makes the router every host's name server. Call it before the programs start that look names up.
+pub fn use_routers_dns() {
+    let settings =
+        tools::write("resolv.conf", format!("nameserver {}\noptions timeout:1 attempts:1\n", LAN.ips(ROUTER)[0]));
+    net::shell(SWITCH, &format!("mount --bind {settings} /etc/resolv.conf"));
+}
+
+/// A line of dnsmasq's file of leases.
+#[derive(Clone, Debug)]
+pub struct Lease {
+    pub ends: u64,
+    pub address: String,
+    pub hostname: String,
+}
+
+pub fn leases() -> Vec<Lease> {
+    let lease = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
+        [ends, _, address, hostname, _] => {
+            Some(Lease { ends: ends.parse().ok()?, address: address.into(), hostname: hostname.into() })
+        }
+        _ => None,
+    };
+    fs::read_to_string(format!("{WORK}/leases")).unwrap_or_default().lines().filter_map(lease).collect()
+}
+
+impl Lab {
+    /// Starts dnsmasq afresh, with the leases that it had. `more` has lines of its configuration.
+    pub fn start_dnsmasq(&self, more: &str) {
+        if self.run.names_on(ROUTER).iter().any(|name| name == DNSMASQ) {
+            self.run.stop(ROUTER, DNSMASQ);
+        }
+        let hosts = format!("{WORK}/hosts");
+        fs::OpenOptions::new().create(true).append(true).open(&hosts).unwrap();
+        let config = format!(
+            "interface={}\nbind-interfaces\nno-resolv\nno-hosts\naddn-hosts={hosts}\ndomain=lab.test\nlocal=/lab.test/\n\
+             dhcp-leasefile={WORK}/leases\ndhcp-authoritative\nno-ping\n{more}\n",
+            LAN.link
+        );
+        let starts = || self.run.log(ROUTER, DNSMASQ).matches(&format!("read {hosts}")).count();
+        let (mut command, before) = (tools::command(DNSMASQ), starts());
+        command.arg("--no-daemon").arg(format!("--conf-file={}", tools::write("dnsmasq.conf", config)));
+        self.run.launch(ROUTER, DNSMASQ, command);
+        wait::until("dnsmasq is up", || starts() > before);
+    }
+
+    /// Gives dnsmasq these names, in the format of `/etc/hosts`.
+    pub fn set_dns(&self, hosts: &str) {
+        tools::write("hosts", hosts);
+        self.run.signal(ROUTER, DNSMASQ, Signal::SIGHUP);
+    }
+
+    /// Starts miniupnpd in secure mode. It refuses ports above 1000.
+    pub fn start_miniupnpd(&self) {
+        let chains = "chain miniupnpd {}\nchain prerouting_miniupnpd {}\nchain postrouting_miniupnpd {}";
+        let hook = "chain prerouting { type nat hook prerouting priority -100; jump prerouting_miniupnpd; }";
+        net::nft(ROUTER, &format!("table inet filter {{\n{chains}\n{hook}\n}}"));
+        let config = format!(
+            "ext_ifname={}\next_ip={OUTSIDE_ADDRESS}\nlistening_ip={}\nipv6_disable=yes\nenable_natpmp=no\nenable_upnp=yes\n\
+             secure_mode=yes\nupnp_table_name=filter\nupnp_nat_table_name=filter\nuuid=00000000-0000-4000-8000-000000000001\n\
+             allow 1-1000 192.0.2.0/24 1-1000\ndeny 0-65535 0.0.0.0/0 0-65535\n",
+            BEYOND.link, LAN.link
+        );
+        let mut command = tools::command(MINIUPNPD);
+        command.args(["-d", "-P", &format!("{WORK}/miniupnpd.pid"), "-f", &tools::write("miniupnpd.conf", config)]);
+        self.run.launch(ROUTER, MINIUPNPD, command);
+    }
+}
