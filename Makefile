@@ -12,15 +12,17 @@ RELEASE := $(TARGET)/$(TRIPLE)/release
 JOBS ?= $(shell echo $$(($$(nproc) + 1)))
 override CILIUM_DIR := $(abspath $(CILIUM_DIR))
 export CILIUM_DIR
+override METALLB_DIR := $(abspath $(METALLB_DIR))
+export METALLB_DIR
 ifneq ($(MACHINE),$(shell uname -m))
 export CARGO_TARGET_$(shell echo $(TRIPLE) | tr a-z- A-Z_)_LINKER ?= $(MACHINE)-linux-gnu-gcc
 endif
 export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/holdfast/tools/bin
 
-.PHONY: help demo test test-upgrade test-kubeadm test-kernels test-cilium lint simulate replay bench soak image dist generate tools build release
+.PHONY: help demo test test-upgrade test-kubeadm test-kernels test-cilium test-migration lint simulate replay bench soak image dist generate tools build release
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
 demo: ## Download from a Service in the lab while its holders are drained and killed. KEEP=1 leaves a shell in it
 	@scripts/tools.sh demo
@@ -54,11 +56,16 @@ test-cilium: ## Test beside the real Cilium agent, from the folder CILIUM_DIR. I
 	@$(TARGET)/debug/holdfast-lab check-cilium
 	cargo test --workspace --test cilium -- --test-threads 1 $(ONLY)
 
+test-migration: tools ## Run docs/migrating.md against the real MetalLB, from the folder METALLB_DIR
+	cargo build --workspace
+	@$(TARGET)/debug/holdfast-lab check-metallb
+	cargo test --workspace --test migration -- --test-threads 1 $(ONLY)
+
 lint: ## Check format, lints, licences, scripts, the chart and the workflow
 	@scripts/tools.sh lint
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- --deny warnings
-	cargo clippy --workspace --test upgrade --test kubeadm --test kernels --test cilium -- --deny warnings
+	cargo clippy --workspace --test upgrade --test kubeadm --test kernels --test cilium --test migration -- --deny warnings
 	cargo-deny --log-level error check licenses sources bans
 	shellcheck .ci/run scripts/*.sh e2e/kubeadm/* e2e/kernels/* e2e/cilium/*
 	helm lint --quiet --kube-version 1.31.0 config/chart

@@ -3,7 +3,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
 use holdfast_cluster::safeguard::Safeguards;
-use holdfast_e2e::lab::{cilium, sandbox, wait};
+use holdfast_e2e::lab::{cilium, metallb, sandbox, wait};
 use holdfast_e2e::{bench, demo, sim, soak};
 
 /// Runs Holdfast's demo, benchmark, soak test and simulation. The Makefile has a target for each.
@@ -42,6 +42,8 @@ enum Command {
     },
     /// Say what CILIUM_DIR lacks for the tests with the real Cilium
     CheckCilium,
+    /// Say what METALLB_DIR lacks for the tests with the real MetalLB
+    CheckMetallb,
     /// Answer as a pod of the lab does
     #[command(hide = true)]
     Serve { name: String, at: std::net::SocketAddr },
@@ -75,6 +77,7 @@ fn main() -> ExitCode {
         }
         Command::Replay { schedule } => sim::run(&schedule, Safeguards::ALL, true).is_ok(),
         Command::CheckCilium => cilium::real::folder().inspect_err(|missing| eprintln!("{missing}")).is_ok(),
+        Command::CheckMetallb => metallb::folder().inspect_err(|missing| eprintln!("{missing}")).is_ok(),
         Command::Serve { name, at } => {
             sandbox::require_descendant();
             holdfast_e2e::lab::pods::serve_many(&name, at)
