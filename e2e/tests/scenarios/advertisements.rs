@@ -136,7 +136,8 @@ fn bird_and_frr_export_a_routing_table_and_a_dead_agents_routes_go() {
         }
         let frr = example("frr");
         let (zebra, bgpd) = frr.split_at(frr.find("router bgp").unwrap());
-        start_frr(&lab.run, "n3", &[("zebra", zebra), ("bgpd", bgpd)]);
+        let (zebra, staticd) = zebra.split_at(zebra.find("ip route").unwrap());
+        start_frr(&lab.run, "n3", &[("zebra", zebra), ("staticd", staticd), ("bgpd", bgpd)]);
         lab.apply_pool("routed", &format!("{ROUTED_POOL}, mode: RoutingTable"));
         lab.create_service("web", "");
         routed_via(&ROUTED[..1], &["n1", "n2", "n3"]);
