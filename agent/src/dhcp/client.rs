@@ -170,7 +170,12 @@ impl Client {
             }
             Verdict::Offer(address) => {
                 // If the server is not known, the right one gets two more discoveries in which to offer the address.
-                let is_lost = is_ours || (self.server.is_none() && *self.since_other_offer.get_or_insert(0) >= 2);
+                if self.server.is_none() && self.since_other_offer.is_none() {
+                    self.since_other_offer = Some(0);
+                    self.sent = 1;
+                    self.due = Some(now + FIRST_WAIT);
+                }
+                let is_lost = is_ours || self.since_other_offer.is_some_and(|count| count >= 2);
                 if Some(address) == self.address || !self.is_in_use || is_lost {
                     self.enter(State::Requesting(address, server), now);
                 }
