@@ -50,8 +50,8 @@ pub fn server_dies() {
     let rule = format!("dnat ip to {}:", LAN.ips(&other)[0]);
     let is_backend = || net::shell(&holder, "nft list table inet holdfast").contains(&rule);
     row(
-        "A frozen server is no backend any more (target 2 s)",
-        time_to_notice(&lab, &other, Signal::SIGSTOP, is_backend),
+        "A frozen server is no backend any more",
+        time_to_notice(&lab, &other, Signal::SIGSTOP, is_backend).all_within(2000.0),
     );
 }
 
@@ -83,8 +83,8 @@ pub fn withdrawal() {
     let announces = || next_hops(API_VIPS[0]).contains(&"n2".into());
     for (signal, what) in [(Signal::SIGKILL, "killed"), (Signal::SIGSTOP, "frozen")] {
         row(
-            &format!("The route to a {what} API server is gone (target 2 s)"),
-            time_to_notice(&lab, "n2", signal, announces),
+            &format!("The route to a {what} API server is gone"),
+            time_to_notice(&lab, "n2", signal, announces).all_within(2000.0),
         );
     }
 }

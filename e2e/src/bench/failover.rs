@@ -9,7 +9,7 @@ use holdfast_cluster::view::Plain;
 use holdfast_cluster::watch::Scope;
 use serde_json::json;
 
-use super::{IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, pause_at_random, row, time_announcements};
+use super::{IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, pause_at_random, row, time_announcements, verdict};
 use crate::lab::api::{items, text};
 use crate::lab::net::{self, CLIENT, LAN, SWITCH};
 use crate::lab::tools;
@@ -114,22 +114,23 @@ pub fn beside_keepalived() {
     row("keepalived, default 1 s adverts", slow);
     row("keepalived, 100 ms adverts", medium);
     row("keepalived, 10 ms adverts", quick);
-    row("Holdfast, defaults", usual);
+    row("Holdfast, defaults", usual.median_within(208.0));
     row("... over keepalived's default", usual.against(slow, 0.1));
     row("... over keepalived at 100 ms", usual.against(medium, 0.9));
     row("Holdfast, 10 ms and 30 ms", fast);
     row("... over keepalived at 10 ms", fast.against(quick, 1.0));
     row("Holdfast, API server down", without_api);
     row("... over API server up", without_api.against(usual, 1.1));
-    row("Labels right after the cut (target 1000 ms)", labels.into_iter().collect::<Times>());
+    row("Labels right after the cut", labels.into_iter().collect::<Times>().all_within(1000.0));
     row(
         "New connections that failed in planned moves",
         format!(
-            "{} of {} in {} moves, {} of them after being accepted",
+            "{} of {} in {} moves, {} of them after being accepted (target 0: {})",
             moves.lost,
             moves.sent,
             moves.nodes.len() - 1,
-            moves.broken
+            moves.broken,
+            verdict(moves.lost == 0)
         ),
     );
 }

@@ -4,9 +4,12 @@ mod api;
 mod bgp;
 mod cilium;
 mod connections;
+mod death;
 mod egress;
 mod failover;
+mod rivals;
 mod scale;
+mod services;
 mod strangers;
 
 use std::collections::BTreeSet;
@@ -20,7 +23,8 @@ use crate::lab::frames::Tap;
 use crate::lab::net::{CLIENT, LAN};
 use crate::lab::wait;
 
-pub const PARTS: [(&str, fn()); 21] = [
+pub const PARTS: [(&str, fn()); 23] = [
+    ("rivals", rivals::beside_metallb),
     ("failover", failover::beside_keepalived),
     ("many", failover::many_addresses),
     ("move", connections::planned_move),
@@ -38,6 +42,7 @@ pub const PARTS: [(&str, fn()); 21] = [
     ("latency", || scale::first_reply("1s")),
     ("eager-latency", || scale::first_reply("1ms")),
     ("thousand", scale::thousand),
+    ("death", death::among_three),
     ("ten-thousand", scale::ten_thousand),
     ("full-node", scale::full_node),
     ("pools", scale::many_pools),
@@ -76,6 +81,15 @@ impl std::fmt::Display for Times {
 }
 
 impl Times {
+    /// Judges the worst of them.
+    fn all_within(self, milliseconds: f64) -> String {
+        format!("{self} (target {milliseconds} ms: {})", verdict(self.worst <= milliseconds))
+    }
+
+    fn median_within(self, milliseconds: f64) -> String {
+        format!("{self} (target for the median {milliseconds} ms: {})", verdict(self.median <= milliseconds))
+    }
+
     fn against(self, other: Self, target: f64) -> String {
         ratio(self.median / other.median, target)
     }
@@ -83,6 +97,10 @@ impl Times {
 
 fn ratio(found: f64, target: f64) -> String {
     format!("{found:.2} (target {target}: {})", verdict(found <= target))
+}
+
+fn within(found: Duration, target: Duration) -> String {
+    format!("{} ms (target {}: {})", found.as_millis(), target.as_millis(), verdict(found <= target))
 }
 
 /// Whether a target of the part that runs has been missed.

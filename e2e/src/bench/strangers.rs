@@ -35,5 +35,8 @@ pub fn flood_and_takeover() {
         pause_at_random(seconds(1));
         time_announcements(1, || drop(net::ip("n3", &format!("addr del {address} dev eth0"))))
     };
-    row("Another program lets go, until Holdfast announces (target 1 s)", (0..ROUNDS).map(round).collect::<Times>());
+    row(
+        "Another program lets go, until Holdfast announces",
+        (0..ROUNDS).map(round).collect::<Times>().all_within(1000.0),
+    );
 }
