@@ -25,6 +25,7 @@ pub struct Meta {
     pub resource_version: String,
     pub creation_timestamp: Option<String>,
     pub deletion_timestamp: Option<String>,
+    pub finalizers: Vec<String>,
     pub labels: Labels,
     pub annotations: Labels,
 }

@@ -8,6 +8,7 @@ pub mod connections;
 pub mod dhcp;
 pub mod egress;
 pub mod finding;
+pub mod handover;
 pub mod history;
 pub mod names;
 pub mod pool;

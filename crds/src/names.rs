@@ -31,6 +31,9 @@ pub const LAST_ADDRESSES: &str = "holdfast.dev/last-addresses";
 pub const DRAIN: &str = "holdfast.dev/drain";
 /// On a Node or CiliumNode: changed by the operator to make a pending label write fail.
 pub const FENCE: &str = "holdfast.dev/fence";
+/// On a Node: the labels that have been passed on to stand-ins ahead of their assignments. The Node has a finalizer of this
+/// name meanwhile.
+pub const HANDED_OVER: &str = "holdfast.dev/handed-over";
 /// On a Node: changed by the agent when it gains an address that a Cilium policy may use. The operator copies it to the
 /// CiliumNode, because Cilium looks for an address only when that changes.
 pub const RESTORED: &str = "holdfast.dev/restored";

@@ -14,6 +14,7 @@ use crate::connections::Replication;
 use crate::dhcp::{LeaseAnswer, LeaseRequest};
 use crate::egress::EgressReport;
 use crate::finding::HostFinding;
+use crate::handover::TakenOver;
 use crate::timing::Span;
 use crate::{Address, Family, Port, is_default};
 
@@ -121,6 +122,13 @@ pub struct VipNodeSpec {
     /// kube-proxy runs in IPVS mode.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ipvs: bool,
+    /// The agent heeds the annotation `holdfast.dev/handed-over` on its Node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub heeds_handovers: bool,
+    /// The addresses that this node has just taken over in large numbers, and whose assignments do not name it yet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
+    pub taken_over: Vec<TakenOver>,
 }
 
 /// What the operator asks of the agent.
@@ -131,6 +139,22 @@ pub struct VipNodeStatus {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64))]
     pub lease_requests: Vec<LeaseRequest>,
+    /// The addresses that the next Services will probably get on this node. The agent probes for them ahead of need.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 16))]
+    pub spares: Vec<Spare>,
+}
+
+/// The most spare addresses in a cluster.
+pub const MOST_SPARES: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Spare {
+    /// The address.
+    pub address: Address,
+    /// The link that its pool names.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub interface: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

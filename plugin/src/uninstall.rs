@@ -98,12 +98,12 @@ async fn unmark(access: &Access) -> anyhow::Result<()> {
                 .map(|key| (key, Value::Null))
                 .collect();
             if !labels.is_empty() || !annotations.is_empty() {
-                access
-                    .call(
-                        kind.named(metadata.name)
-                            .patch(json!({"metadata": {"labels": labels, "annotations": annotations}})),
-                    )
-                    .await?;
+                let mut patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
+                if metadata.finalizers.iter().any(|finalizer| finalizer == names::HANDED_OVER) {
+                    let others = metadata.finalizers.into_iter().filter(|finalizer| finalizer != names::HANDED_OVER);
+                    patch["metadata"]["finalizers"] = others.collect();
+                }
+                access.call(kind.named(metadata.name).patch(patch)).await?;
             }
         }
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::Time;
+use holdfast_crds::report::Spare;
 use holdfast_crds::{Address, Link, Problem, Reason};
 
 use crate::layer2::Layer2;
@@ -151,6 +152,10 @@ impl Ownership {
             self.routed.review(&self.env, &mut self.out);
             self.layer2.peer_nodes_changed(&changed, &self.env, &mut self.out);
         }
+    }
+
+    pub fn set_spares(&mut self, spares: Vec<Spare>) {
+        self.layer2.set_spares(spares, &self.env);
     }
 
     /// If the kernel has the address from another Holdfast process, its plan will find it there.

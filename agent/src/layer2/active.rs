@@ -50,7 +50,7 @@ pub enum Next {
 }
 
 impl Active {
-    pub fn new(placement: Placement, witnessed: bool, term: i64, now: Time) -> Self {
+    pub fn new(placement: Placement, witnessed: bool, among_many: bool, term: i64, now: Time) -> Self {
         Self {
             placement,
             placed: false,
@@ -58,7 +58,7 @@ impl Active {
             term,
             renewed: now,
             orphaned: None,
-            announcer: Announcer::default(),
+            announcer: Announcer::new(among_many),
             conflict: None,
             defence: Defence::default(),
         }
@@ -198,7 +198,7 @@ impl Active {
             duplicate::Outcome::Gone => self.announcer.repeat(now),
         }
         let advertises = view.plan.purpose.shared_with_static_pods;
-        if !self.announcer.send_if_due(link, address, ours, net) && advertises {
+        if !self.announcer.send_if_due(link, view, ours, net) && advertises {
             net.notify(Neighbour::broadcast(link), address, Notice::Have(ours));
         }
         let times = [self.announcer.due(), defend_at, orphan_ends, advertises.then(|| now + ADVERTISE_EVERY)];

@@ -3,22 +3,29 @@
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
-use holdfast_crds::Address;
+use holdfast_crds::Mac;
 
 use super::sender::{Neighbour, Sender};
+use super::view::PlanView;
 use crate::model::frame::{Body, Notice, Priority};
 use crate::model::network::LinkId;
 
 /// The pauses between the announcements after a claim. They are repeated because any one can be lost.
 const PAUSES: [Duration; 3] = [Duration::from_millis(150), Duration::from_millis(450), Duration::from_millis(1400)];
+/// In a large takeover there is one repeat, because a switch's storm control would drop more than the others could make up for.
+const SPARING_PAUSES: [Duration; 1] = [Duration::from_millis(600)];
 
-#[derive(Default)]
 pub struct Announcer {
+    is_sparing: bool,
     /// When the next announcement is due, and which of the pauses follows it.
     next: Option<(Time, usize)>,
 }
 
 impl Announcer {
+    pub fn new(is_sparing: bool) -> Self {
+        Self { is_sparing, next: None }
+    }
+
     /// Begins the announcements after a claim, unless some are planned already.
     pub fn begin(&mut self, now: Time) {
         self.next.get_or_insert((now, 0));
@@ -26,6 +33,7 @@ impl Announcer {
 
     /// Plans a shorter series, for an address that the neighbours may have been told is elsewhere.
     pub fn repeat(&mut self, at: Time) {
+        self.is_sparing = false;
         self.next = Some((at, 1));
     }
 
@@ -34,14 +42,21 @@ impl Announcer {
     }
 
     /// Announces the address to hosts and to the other agents, if that is due. Returns whether it was.
-    pub fn send_if_due(&mut self, link: LinkId, address: Address, ours: Priority, net: &mut Sender) -> bool {
-        let now = net.env.now;
+    pub fn send_if_due(&mut self, link: LinkId, view: &PlanView, ours: Priority, net: &mut Sender) -> bool {
+        let (address, now) = (view.address(), net.env.now);
         let Some((_, sent)) = self.next.filter(|(at, _)| *at <= now) else { return false };
         self.next = match net.try_send(Neighbour::broadcast(link), Body::Announce { target: address.0 }) {
             Ok(()) => {
-                net.notify(Neighbour::broadcast(link), address, Notice::Have(ours));
+                // A node outside the plan learns as much from the announcement itself.
+                let (agents, pauses) = match self.is_sparing {
+                    true => (view.rivals(net.env).into_iter().flatten().collect(), &SPARING_PAUSES[..]),
+                    false => (vec![Mac::BROADCAST], &PAUSES[..]),
+                };
+                for mac in agents {
+                    net.notify(Neighbour { link, mac }, address, Notice::Have(ours));
+                }
                 // Under a limit on ARP, other addresses need the room more than this one needs repeats.
-                PAUSES.get(sent).filter(|_| !net.is_limited(link, address)).map(|pause| (now + *pause, sent + 1))
+                pauses.get(sent).filter(|_| !net.is_limited(link, address)).map(|pause| (now + *pause, sent + 1))
             }
             Err(room) => Some((room, sent)),
         };

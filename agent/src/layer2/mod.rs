@@ -4,6 +4,7 @@
 //! addresses. Before a claim it checks this node's [`uplink`], and then asks the link for another holder ([`probe`]).
 //! While it is [`active`] it announces the address ([`announce`]), settles any [`conflict`] with another node, and defends it
 //! against a [`duplicate`]. [`damping`] slows takeovers on a bad link, and [`vetting`] probes for routed addresses.
+//! [`spares`] probes for addresses that have no plan yet.
 
 mod active;
 mod address;
@@ -17,6 +18,7 @@ mod monitor;
 mod probe;
 mod rate_limit;
 mod sender;
+mod spares;
 mod uplink;
 mod vetting;
 mod view;
@@ -25,12 +27,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use holdfast_cluster::time::{Time, Timers};
+use holdfast_crds::report::Spare;
 use holdfast_crds::{Address, Link, Mac};
 
 use self::address::{Context, VipInstance};
 use self::monitor::{PeerMonitors, Reply};
 use self::rate_limit::ArpRateLimiter;
 use self::sender::{Neighbour, Sender};
+use self::spares::Spares;
 use self::uplink::Uplinks;
 use self::vetting::Vetting;
 use crate::model::action::{Outbox, Standing};
@@ -43,6 +47,7 @@ pub struct Layer2 {
     instances: BTreeMap<Address, VipInstance>,
     timers: InstanceTimers,
     shared: Shared,
+    spares: Spares,
     pub vetting: Vetting,
 }
 
@@ -88,7 +93,13 @@ impl Layer2 {
             limiters: BTreeMap::new(),
             random: fastrand::Rng::with_seed(seed),
         };
-        Self { instances: BTreeMap::new(), timers: InstanceTimers::default(), shared, vetting: Vetting::default() }
+        Self {
+            instances: BTreeMap::new(),
+            timers: InstanceTimers::default(),
+            shared,
+            spares: Spares::default(),
+            vetting: Vetting::default(),
+        }
     }
 
     pub fn standing(&self, address: Address) -> Option<&Standing> {
@@ -97,7 +108,12 @@ impl Layer2 {
 
     /// The links on which frames matter.
     pub fn links_in_use(&self) -> impl Iterator<Item = LinkId> {
-        self.shared.uplinks.in_use().chain(self.vetting.links())
+        self.shared.uplinks.in_use().chain(self.vetting.links()).chain(self.spares.links())
+    }
+
+    pub fn set_spares(&mut self, mut spares: Vec<Spare>, env: &Env) {
+        spares.retain(|spare| !self.instances.contains_key(&spare.address));
+        self.spares.set(spares, env.now);
     }
 
     /// The links on which takeovers are damped, each with its longest false alarm.
@@ -146,6 +162,7 @@ impl Layer2 {
         }
         let mut cx = self.shared.context(env, out);
         let mut instance = VipInstance::new(plan, found, &mut cx);
+        instance.clearance = self.spares.take(address, env.now);
         instance.settle(&mut cx);
         self.timers.update(&instance);
         self.instances.insert(address, instance);
@@ -189,6 +206,7 @@ impl Layer2 {
     /// `old` has this node's links from before the change.
     pub fn links_changed(&mut self, old: &BTreeMap<LinkId, Link>, env: &Env, out: &mut Outbox) {
         let links = &env.network.links;
+        self.spares.begin_again();
         self.shared.limiters.retain(|link, _| links.contains_key(link));
         self.shared.uplinks.survey(|link| old.get(&link) != links.get(&link), env);
         self.dispatch_to_all(env, out, |instance, cx| {
@@ -228,10 +246,17 @@ impl Layer2 {
     pub fn poll_timeout(&self) -> Option<Time> {
         let Shared { monitors, uplinks, .. } = &self.shared;
         let InstanceTimers { urgent, others } = &self.timers;
-        [monitors.timers.next(), uplinks.timers.next(), urgent.next(), others.next(), self.vetting.timers.next()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            monitors.timers.next(),
+            uplinks.timers.next(),
+            urgent.next(),
+            others.next(),
+            self.vetting.timers.next(),
+            self.spares.poll_timeout(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Handles one timer that was due at `heard`: an urgent address's if there is one, and else the earliest.
@@ -241,8 +266,10 @@ impl Layer2 {
             self.instance_timeout(address, env, out);
         } else if let Some(key) = self.shared.monitors.timers.pop_due(earliest) {
             let mut cx = self.shared.context(env, out);
-            for address in cx.monitors.handle_timeout(key, &mut cx.net) {
-                self.dispatch(address, env, out, VipInstance::holder_lost);
+            let lost = cx.monitors.handle_timeout(key, &mut cx.net);
+            let among_many = env.are_many(lost.len());
+            for address in lost {
+                self.dispatch(address, env, out, |instance, cx| instance.holder_lost(among_many, cx));
             }
         } else if let Some(link) = self.shared.uplinks.timers.pop_due(earliest) {
             let mut cx = self.shared.context(env, out);
@@ -251,6 +278,8 @@ impl Layer2 {
             self.instance_timeout(address, env, out);
         } else if let Some(address) = self.vetting.timers.pop_due(earliest) {
             self.vetting.handle_timeout(address, &mut self.shared.context(env, out).net);
+        } else {
+            self.spares.handle_timeout(&mut self.shared.context(env, out).net);
         }
     }
 
@@ -304,6 +333,13 @@ impl Layer2 {
             Body::Notice(address, _) => (address, None),
         };
         self.vetting.handle_frame(address, sender, body, env);
+        let is_node = env.peer_nodes.name(from).is_some();
+        match body {
+            Body::Solicit { asker: Some(asker), .. } => self.spares.note_sign(Address(asker), env.now),
+            // Another node may have been probing for the same address, and a standby may hear of its plan first.
+            Body::Solicit { .. } | Body::Notice(_, Notice::Ask | Notice::NotMine) if is_node => {}
+            _ => self.spares.note_sign(address, env.now),
+        }
         let instance = self.instances.get(&address).filter(|instance| instance.link == Some(link));
         if let Body::Notice(_, question @ (Notice::Ask | Notice::Want(_))) = body {
             let answer = match instance {

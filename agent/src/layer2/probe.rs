@@ -27,7 +27,10 @@ const STALE_AFTER: Duration = Duration::from_millis(500);
 /// After a shorter delay, the frames that have arrived meanwhile are read before the probe concludes.
 const HELD_UP: Duration = Duration::from_millis(30);
 /// The time that a host has to answer in a first claim. Half a second is promised, and the rest is for the wire.
-const SLOW_HOST: Duration = Duration::from_millis(550);
+pub const SLOW_HOST: Duration = Duration::from_millis(550);
+
+/// How long the last probe for a cleared address waits. A kernel on the link answers well within it.
+const LAST_LOOK: Duration = Duration::from_millis(2);
 
 /// What a probe sends in one round.
 #[derive(Clone, Copy)]
@@ -62,6 +65,8 @@ const FIRST_CLAIM: &[Round] = &[
 pub enum Pace {
     /// No node is known to have had the address a moment ago, so any host may have it.
     FirstClaim,
+    /// The same, but this node has been probing for it until now.
+    Cleared,
     /// One of the nodes had it a moment ago, and another may be probing too.
     Careful,
     /// The holder is silent, and it is this node's turn.
@@ -83,6 +88,8 @@ pub struct Question {
     pub round_trip: Duration,
     /// A router or a third node has answered just before the probe.
     pub witnessed: bool,
+    /// Many addresses are probed for at once. Only the first round's ARP or NDP and its `Want` are broadcast.
+    pub is_sparing: bool,
 }
 
 impl Question {
@@ -97,6 +104,7 @@ impl Question {
             interval: Duration::ZERO,
             round_trip: Duration::ZERO,
             witnessed: false,
+            is_sparing: false,
         }
     }
 }
@@ -228,6 +236,11 @@ impl Probe {
         }
         let (rounds, interval) = match self.question.pace {
             Pace::FirstClaim => (FIRST_CLAIM, SLOW_HOST / FIRST_CLAIM.len() as u32),
+            // If a host has answered after all, it gets the usual time to confirm that.
+            Pace::Cleared if self.answers.values().any(|answers| answers.advertised || answers.pinged) => {
+                (TAKEOVER, SLOW_HOST / FIRST_CLAIM.len() as u32)
+            }
+            Pace::Cleared => (&TAKEOVER[..1], LAST_LOOK),
             Pace::Careful | Pace::Quick => (TAKEOVER, self.question.interval),
         };
         let (asked, mut limited_until) = self.ask_those_that_answered(net);
@@ -298,7 +311,9 @@ impl Probe {
         // A frozen agent answers no ARP or NDP for an address on `lo`, but its kernel still answers a ping.
         let Question { link, address, last_holder, .. } = self.question;
         if round.ask_hosts && self.question.priority.is_some() && net.env.safeguards.has(Safeguard::AskKernels) {
-            for mac in last_holder.into_iter().chain([Mac::BROADCAST]) {
+            let others =
+                if self.question.is_sparing { self.question.rivals.clone() } else { vec![Some(Mac::BROADCAST)] };
+            for mac in last_holder.into_iter().chain(others.into_iter().flatten()) {
                 net.ping(Neighbour { link, mac }, address.0);
             }
         }
@@ -313,7 +328,7 @@ impl Probe {
         let Question { link, address, .. } = self.question;
         // Once an answer is being confirmed, a switch's answer to another broadcast would pass for the confirmation.
         let confirming = self.answers.values().any(|answers| answers.advertised);
-        if self.rounds_sent > 0 && (confirming || net.is_limited(link, address)) {
+        if self.rounds_sent > 0 && (confirming || self.question.is_sparing || net.is_limited(link, address)) {
             return Ok(());
         }
         // Probe IPv4 from 0.0.0.0, which updates no cache (RFC 5227). Solicit IPv6 from our own address: `::` would
@@ -329,7 +344,7 @@ impl Probe {
     fn tell_agents(&mut self, tell: Tell, priority: Priority, net: &mut Sender) {
         let Question { link, address, pace, last_holder, round_trip, .. } = self.question;
         let rivals = self.question.rivals.iter().flatten().copied();
-        match tell {
+        match if self.question.is_sparing && self.rounds_sent > 0 { Tell::WantToPlan } else { tell } {
             Tell::Ask => net.notify(Neighbour::broadcast(link), address, Notice::Ask),
             Tell::WantToPlan => {
                 for mac in rivals {

@@ -41,7 +41,8 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Milestone {
     /// This node takes the address from another, which has been silent for `outage`, or let go that long ago.
-    TookOver { outage: Duration, after_silence: bool },
+    /// `among_many`: that node has lost many, and a witness has answered this one.
+    TookOver { outage: Duration, after_silence: bool, among_many: bool },
     /// The node with this MAC has the address too.
     Conflict(Mac),
     /// The host with this MAC, which is no node's agent, uses the address too.

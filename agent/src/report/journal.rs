@@ -78,8 +78,10 @@ impl Journal {
 
     pub fn milestone(&mut self, address: Address, milestone: Milestone, now: Time) {
         match milestone {
-            Milestone::TookOver { outage, after_silence: false } => self.outages.planned.observe(outage.as_secs_f64()),
-            Milestone::TookOver { outage: silence, after_silence: true } => {
+            Milestone::TookOver { outage, after_silence: false, .. } => {
+                self.outages.planned.observe(outage.as_secs_f64())
+            }
+            Milestone::TookOver { outage: silence, after_silence: true, .. } => {
                 self.outages.unplanned.observe(silence.as_secs_f64());
                 self.takeovers += 1;
                 self.takeover_time += silence;

@@ -9,8 +9,10 @@ use std::time::Duration;
 
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
 use holdfast_cluster::change::{Change, Object};
+use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::Plain;
+use holdfast_crds::handover::Handover;
 use holdfast_crds::{Address, names};
 use serde_json::{Map, Value, json};
 
@@ -129,7 +131,7 @@ impl Labeller {
     }
 
     /// Returns the write to make, and the addresses whose assignments must be read first.
-    pub fn write(&mut self, now: Time, calendar: Calendar, trust_watch: bool) -> (Option<Call>, Vec<Address>) {
+    pub fn write(&mut self, now: Time, calendar: Calendar, safeguards: Safeguards) -> (Option<Call>, Vec<Address>) {
         let fence = self.fence();
         let (Some(_), Some(node), false) = (self.due.take_if(|due| *due <= now), &self.node, self.writing) else {
             return (None, Vec::new());
@@ -137,7 +139,11 @@ impl Labeller {
         let meta = &node.metadata;
         let present: BTreeSet<_> = meta.labels.keys().filter_map(|label| names::labelled_address(label)).collect();
         let (mut wanted, mut unchecked) = (BTreeSet::new(), Vec::new());
-        for (address, entry) in &self.entries {
+        let trust_watch = !safeguards.has(Safeguard::CheckBeforeLabel);
+        let handovers =
+            Handover::all_in(&meta.annotations).into_iter().filter(|_| safeguards.has(Safeguard::HeedHandover));
+        let handed_over: BTreeSet<_> = handovers.flat_map(|handover| handover.addresses).collect();
+        for (address, entry) in self.entries.iter().filter(|(address, _)| !handed_over.contains(address)) {
             if present.contains(address) || (entry.agreed && (trust_watch || self.checked.get(address) == Some(&fence)))
             {
                 wanted.insert(*address);

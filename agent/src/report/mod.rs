@@ -6,6 +6,7 @@ mod labels;
 mod presence;
 mod reader;
 mod status;
+mod takeovers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
 use holdfast_cluster::change::Object;
+use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_crds::connections::DrainProgress;
 use holdfast_crds::history::Takeover;
@@ -25,6 +27,7 @@ use self::labels::{Entry, Labeller};
 use self::presence::{Lease, VipNodeWriter};
 use self::reader::Reader;
 use self::status::{Extras, Facts, StatusWriter, Urgency};
+use self::takeovers::Takeovers;
 use crate::model::action::Standing;
 use crate::model::network::Network;
 
@@ -62,14 +65,14 @@ pub struct Announced<'a> {
 pub struct Reports {
     node: String,
     pub calendar: Calendar,
-    /// A label may be added without a fresh read. Only the simulation sets this, to show why the read is needed.
-    trust_watch: bool,
+    safeguards: Safeguards,
     /// The assignments have been listed.
     pub listed: bool,
     pub reader: Reader,
     pub status: StatusWriter,
     pub labeller: Labeller,
     pub vip_node: VipNodeWriter,
+    pub in_bulk: Takeovers,
     lease: Lease,
     /// Services' addresses of which this node is the first holder.
     new: BTreeSet<Address>,
@@ -81,16 +84,19 @@ pub struct Reports {
 }
 
 impl Reports {
-    pub fn new(node: &str, calendar: Calendar, trust_watch: bool) -> Self {
+    pub fn new(node: &str, calendar: Calendar, safeguards: Safeguards) -> Self {
+        let mut vip_node = VipNodeWriter::default();
+        vip_node.wanted.heeds_handovers = true;
         Self {
             node: node.into(),
             calendar,
-            trust_watch,
+            safeguards,
             listed: false,
             reader: Reader::default(),
             status: StatusWriter::default(),
             labeller: Labeller::default(),
-            vip_node: VipNodeWriter::default(),
+            vip_node,
+            in_bulk: Takeovers::default(),
             lease: Lease::default(),
             new: BTreeSet::new(),
             to_check: BTreeSet::new(),
@@ -167,13 +173,19 @@ impl Reports {
             }
         }
         let has_it = holding || with_static_pod || *standing == Standing::Claiming;
-        let entry = (has_it && is_holder && !spec.freed && !spec.settings.unlabelled).then(|| Entry {
-            agreed: holding && assignment.agreed_holder() == Some(&self.node),
-            kube_vip: spec.settings.kube_vip_label,
-            is_new: self.new.contains(&address),
-            urgent: purpose.goes_first,
-            followed: holding && assignment.may_be_followed(),
-        });
+        // A stand-in adds no label, but it keeps one that the operator has handed over.
+        let stands_in = holding && spec.standbys.contains(&self.node) && !spec.freed;
+        let is_taking = stands_in || (*standing == Standing::Claiming && !is_holder);
+        self.in_bulk.review(address, is_taking.then_some(spec.term), is_holder, now);
+        let may_inherit = stands_in && !assignment.may_be_followed();
+        let entry =
+            (((has_it && is_holder) || may_inherit) && !spec.freed && !spec.settings.unlabelled).then(|| Entry {
+                agreed: holding && assignment.agreed_holder() == Some(&self.node),
+                kube_vip: spec.settings.kube_vip_label,
+                is_new: self.new.contains(&address),
+                urgent: purpose.goes_first,
+                followed: holding && assignment.may_be_followed(),
+            });
         self.labeller.set(address, entry, now);
         if entry.is_some() {
             // Read the assignment while Node writes are rate-limited, so that the label makes the next write.
@@ -193,6 +205,7 @@ impl Reports {
         self.takeovers.remove(&address);
         self.new.remove(&address);
         self.status.forget(address);
+        self.in_bulk.review(address, None, false, now);
         self.labeller.set(address, None, now);
     }
 
@@ -203,6 +216,16 @@ impl Reports {
         now: Time,
     ) -> Option<(PendingRequest, Call)> {
         self.vip_node.wanted.label_error.clone_from(&self.labeller.refusal);
+        if self.status.head_start.is_none_or(|end| end <= now)
+            && let Some(list) = self.in_bulk.poll_list(now)
+        {
+            self.vip_node.wanted.taken_over = list;
+        }
+        let has_label =
+            |label: &str| self.labeller.node.as_ref().is_some_and(|node| node.metadata.labels.contains_key(label));
+        for address in self.in_bulk.poll_released(has_label, now) {
+            self.status.touch(address, Urgency::Change);
+        }
         if let Some(call) = self.vip_node.write(&self.node, now) {
             return Some((PendingRequest::VipNode, call));
         }
@@ -210,7 +233,7 @@ impl Reports {
             return Some((PendingRequest::Lease, call));
         }
         if self.listed {
-            let (call, unchecked) = self.labeller.write(now, self.calendar, self.trust_watch);
+            let (call, unchecked) = self.labeller.write(now, self.calendar, self.safeguards);
             for address in unchecked {
                 self.reader.read_once(address, now);
             }
@@ -239,7 +262,7 @@ impl Reports {
                 continue;
             };
             let Announced { standing, advertised_to, could_be_revived, drain } = announced(address);
-            if assignment.spec.freed && could_be_revived {
+            if (assignment.spec.freed && could_be_revived) || self.in_bulk.holds_back(address) {
                 continue;
             }
             let facts = Facts {
@@ -287,7 +310,8 @@ impl Reports {
 
     pub fn poll_timeout(&self) -> Option<Time> {
         let labels = self.labeller.due.filter(|_| self.listed);
-        [self.lease.due, self.vip_node.pause, labels, self.status.poll_timeout(), self.reader.poll_timeout()]
+        let in_bulk = self.in_bulk.poll_timeout().map(|due| due.max(self.status.head_start.unwrap_or_default()));
+        [self.lease.due, self.vip_node.pause, labels, in_bulk, self.status.poll_timeout(), self.reader.poll_timeout()]
             .into_iter()
             .flatten()
             .min()

@@ -147,6 +147,9 @@ spec:
                     rule: isIP(self)
                 maxItems: 256
                 type: array
+              heedsHandovers:
+                description: The agent heeds the annotation `holdfast.dev/handed-over` on its Node.
+                type: boolean
               hostPorts:
                 description: |-
                   The ports that pods have as `hostPort` on every address of the node. They are listed only beside kube-proxy in
@@ -402,6 +405,30 @@ spec:
                     rule: isIP(self)
                 maxItems: 256
                 type: array
+              takenOver:
+                description: >-
+                  The addresses that this node has just taken over in large numbers, and whose
+                  assignments do not name it yet.
+                items:
+                  description: >-
+                    Addresses that a standby has taken from one silent holder, while a witness
+                    answered.
+                  properties:
+                    from:
+                      description: The holder.
+                      type: string
+                    terms:
+                      additionalProperties:
+                        format: int64
+                        type: integer
+                      description: Each address, with the term of its plan.
+                      type: object
+                  required:
+                  - from
+                  - terms
+                  type: object
+                maxItems: 256
+                type: array
               unreachableAddresses:
                 description: Those of other nodes' `unwatchedAddresses` that have stopped answering this one.
                 items:
@@ -532,6 +559,28 @@ spec:
                   - serial
                   type: object
                 maxItems: 64
+                type: array
+              spares:
+                description: >-
+                  The addresses that the next Services will probably get on this node. The agent
+                  probes for them ahead of need.
+                items:
+                  properties:
+                    address:
+                      description: The address.
+                      maxLength: 45
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an IPv4 or IPv6 address
+                        rule: isIP(self)
+                    interface:
+                      description: The link that its pool names.
+                      nullable: true
+                      type: string
+                  required:
+                  - address
+                  type: object
+                maxItems: 16
                 type: array
             type: object
         required:

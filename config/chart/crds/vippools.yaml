@@ -851,6 +851,12 @@ spec:
                 minimum: 0.0
                 nullable: true
                 type: integer
+              probeAhead:
+                description: |-
+                  Keep probing for the next free address of each family, so that a new Service need not wait half a second. That takes
+                  four broadcasts in three seconds for each. Default: true, unless there is an `arpRateLimit`.
+                nullable: true
+                type: boolean
               rebalance:
                 description: "Move addresses, one at a time, to nodes that have returned or are preferred. Default: false."
                 nullable: true

@@ -119,6 +119,14 @@ impl Sim {
             for index in 0..self.processes.len() {
                 self.notify(index, &write);
             }
+            // A finalizer may keep a deleted Node until after its fault has ended.
+            let was_kept = write.old.as_ref().is_some_and(|old| old["metadata"]["deletionTimestamp"].is_string());
+            let node = (0..self.shape.nodes).find(|node| write.target == Kind::Node.named(node_name(*node)));
+            if let Some(node) =
+                node.filter(|node| was_kept && write.new.is_none() && !self.has(Fault::NodeDeleted(*node)))
+            {
+                self.register(node);
+            }
         }
         reply
     }

@@ -390,6 +390,9 @@ impl Sim {
         if let Some(stale) = self.stale_cilium_node() {
             return Some(stale);
         }
+        if let Some(node) = self.store.all(Kind::Node).find(|node| !node["metadata"]["finalizers"][0].is_null()) {
+            return Some(format!("{} still has the record of a handover", node["metadata"]["name"]));
+        }
         for service in self.store.all(Kind::Service) {
             let ingress = items(&service["status"]["loadBalancer"]["ingress"]);
             let own =

@@ -131,6 +131,9 @@ impl Sim {
                     (Program::Pod(StaticPod::new(settings, network, locks, self.safeguards, seed).into()), Vec::new())
                 } else {
                     let mut agent = Agent::new(&node_name(node), network, locks, calendar, self.safeguards, seed);
+                    if self.shape.in_bulk {
+                        agent.take_few_for_many();
+                    }
                     if let Some(recalled) = self.recall(node) {
                         agent.recall(Time::ZERO, recalled);
                     }

@@ -34,6 +34,9 @@ pub struct Shape {
     /// The Services have `externalTrafficPolicy: Local`.
     #[serde(default)]
     pub local: bool,
+    /// Agents treat every takeover as a large one.
+    #[serde(default)]
+    pub in_bulk: bool,
 }
 
 impl Default for Shape {
@@ -53,6 +56,7 @@ impl Default for Shape {
             dual_stack: false,
             rebalance: false,
             local: false,
+            in_bulk: false,
         }
     }
 }
@@ -228,6 +232,7 @@ impl Schedule {
         shape.bgp = !control_plane && shape.router && random.u8(..8) == 0;
         shape.dual_stack = random.u8(..6) == 0;
         shape.local = random.u8(..6) == 0;
+        shape.in_bulk = !control_plane && seed.is_multiple_of(3);
         let count = random.usize(1..=6);
         if random.u8(..8) == 0 {
             return Self::harmless(shape, count, &mut random);
@@ -369,6 +374,7 @@ impl Schedule {
         all.push(edited(&|schedule| schedule.shape.dual_stack = false));
         all.push(edited(&|schedule| schedule.shape.rebalance = false));
         all.push(edited(&|schedule| schedule.shape.local = false));
+        all.push(edited(&|schedule| schedule.shape.in_bulk = false));
         all.extend(
             places()
                 .map(|place| edited(&|schedule| schedule.steps[place].lasts = schedule.steps[place].lasts.div_ceil(2))),

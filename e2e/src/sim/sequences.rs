@@ -26,7 +26,32 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
     let steady = [ClaimsOnlyBy(vec![]), PlanStands, NothingDropped(true)];
     let to_b = [ClaimsOnlyBy(vec![B]), ServedAt(1000), EndsOn(B)];
     let (beside, routed) = (Shape { pods_beside: true, ..pods(0) }, Shape { bgp: true, ..usual });
+    let in_bulk = Shape { in_bulk: true, ..usual };
     let mut all = vec![
+        (
+            "A's label is handed over while A still reaches the API, and B is slow to report",
+            sequence(in_bulk, &[(0, 9000, Cut(A)), (0, 3000, LateWatch(Agent(B)))], &to_b),
+        ),
+        (
+            "B gets A's label, and dies before the assignment follows",
+            sequence(
+                in_bulk,
+                &[(0, 9000, Crashed(A)), (0, 3000, LateWatch(Agent(B))), (500, 9000, Crashed(B))],
+                &[ServedAt(1500), EndsOn(C)],
+            ),
+        ),
+        (
+            "B gets A's label, and A returns before the assignment follows",
+            sequence(in_bulk, &[(0, 500, Cut(A)), (0, 3000, LateWatch(Agent(B)))], &[EndsOn(A)]),
+        ),
+        (
+            "B gets A's label, and A's Node is deleted and made again",
+            sequence(
+                in_bulk,
+                &[(0, 9000, Cut(A)), (0, 3000, LateWatch(Agent(B))), (500, 50, NodeDeleted(A))],
+                &[ServedAt(1500)],
+            ),
+        ),
         (
             "A's agent stops for longer than an address lives, beside a static pod",
             sequence(

@@ -1,4 +1,4 @@
-//! The API server: versions, conflicts, generations and the status subresource.
+//! The API server: versions, conflicts, generations, finalizers and the status subresource.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -71,8 +71,13 @@ impl Store {
         if !condition.is_null() && condition != object["metadata"]["resourceVersion"] {
             return Err(Failure::Conflict);
         }
-        let Some(patch) = patch else { return Ok(None) };
-        json_patch::merge(&mut object, &patch);
+        json_patch::merge(
+            &mut object,
+            &patch.unwrap_or(json!({"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}})),
+        );
+        if object["metadata"]["deletionTimestamp"].is_string() && object["metadata"]["finalizers"][0].is_null() {
+            return Ok(None);
+        }
         if old.is_some_and(|old| old["spec"] != object["spec"]) {
             object["metadata"]["generation"] =
                 (object["metadata"]["generation"].as_i64().unwrap_or_default() + 1).into();

@@ -21,6 +21,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use holdfast_cluster::view::{Labels, Service};
+use holdfast_crds::report::Spare;
 use holdfast_crds::{Address, BgpPeer};
 
 use self::assignments::AssignmentCache;
@@ -51,6 +52,8 @@ pub struct Cache {
     pub guests: Index<Address, String>,
     pub lookups: Lookups,
     pub leases: Leases,
+    /// For each pool, the next free addresses and the nodes that probe for them.
+    pub spares: BTreeMap<String, Vec<(String, Spare)>>,
     pub endpoints: Endpoints,
     pub namespaces: BTreeMap<String, Labels>,
     pub peers: BTreeMap<String, BgpPeer>,

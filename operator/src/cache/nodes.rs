@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{Labels, Lease, Meta, Node};
-use holdfast_crds::dhcp::LeaseRequest;
 use holdfast_crds::egress::EgressReport;
+use holdfast_crds::handover::Handover;
 use holdfast_crds::report::CiliumAgent;
+use holdfast_crds::report::VipNodeStatus;
 use holdfast_crds::timing::{AGENT_LEASE, AGENT_OVERDUE, SILENT_NODE};
 use holdfast_crds::{Address, Family, Link, Port, VipAssignmentSpec, VipNodeSpec, names};
 use k8s_openapi::jiff::Timestamp;
@@ -40,8 +41,11 @@ pub struct NodeInfo {
     pub node: Option<Node>,
     pub report: Option<VipNodeSpec>,
     pub report_version: Option<String>,
-    /// The requests in its VipNode's status.
-    pub lease_requests: Vec<LeaseRequest>,
+    /// Its VipNode's status.
+    pub requests: VipNodeStatus,
+    /// The labels that have been passed on from its Node, and when this replica first saw the newest of those records.
+    pub handovers: Vec<Handover>,
+    pub handed_over: Time,
     pub lease_version: Option<String>,
     pub cilium_node: Option<Meta>,
     /// Why the API server refuses the operator's repair of the CiliumNode.
@@ -127,10 +131,25 @@ impl NodeInfo {
 
     pub fn set_node(&mut self, node: Option<Node>, now: Time) {
         let was_ready = self.is_ready() || self.node.is_none();
+        let handovers = node.as_ref().map(|node| Handover::all_in(&node.metadata.annotations)).unwrap_or_default();
+        if handovers.iter().any(|new| self.handovers.iter().all(|old| old.id != new.id)) {
+            self.handed_over = now;
+        }
+        self.handovers = handovers;
         self.node = node;
         if was_ready && !self.is_ready() {
             self.became_unready = now;
         }
+    }
+
+    pub fn handover_of(&self, address: Address) -> Option<&Handover> {
+        self.handovers.iter().find(|handover| handover.addresses.contains(&address))
+    }
+
+    /// Whether its agent lists the address among those that it has taken over from `holder`.
+    pub fn has_taken(&self, holder: &str, address: Address) -> bool {
+        let mut lists = self.report.iter().flat_map(|report| &report.taken_over);
+        lists.any(|taken| taken.from == holder && taken.terms.contains_key(&address))
     }
 
     pub fn is_silent(&self) -> bool {
@@ -219,8 +238,8 @@ impl NodeInfo {
         if has_carrier(new) < has_carrier(old) {
             self.lost_carrier = Some(now);
         }
-        let (lease_error, egress, leases) = (old.lease_error.clone(), old.egress.clone(), old.leases.clone());
-        let changed = *old != VipNodeSpec { lease_error, egress, leases, ..new.clone() };
+        let VipNodeSpec { lease_error, egress, leases, taken_over, .. } = old.clone();
+        let changed = *old != VipNodeSpec { lease_error, egress, leases, taken_over, ..new.clone() };
         // An agent that may not renew its Lease says so here instead.
         let is_alive = new.lease_error.is_some() && new.lease_error != old.lease_error;
         (is_alive && self.sign_of_life(now)) || changed

@@ -29,7 +29,7 @@ use crate::reconcile::pool_list::PoolList;
 use crate::reconcile::queue::{Key, Priority};
 use crate::reconcile::service::{self, ServiceReconciler};
 use crate::reconcile::triggers::{self, NodesChanged};
-use crate::reconcile::{egress, leases, peer, rebalance};
+use crate::reconcile::{egress, peer, rebalance, requests};
 
 /// Nothing is decided before these have been listed. The EndpointSlice is that of the API servers.
 pub const NEEDED: [Kind; 11] = [
@@ -260,7 +260,7 @@ impl Controller {
             Key::Pool(name) if !self.pool_list.has(cx, name) => None,
             Key::Pool(name) => self.pools.reconcile(cx, name),
             Key::Peer(name) => peer::reconcile(cx, name),
-            Key::Leases(node) => leases::reconcile(cx, node),
+            Key::Requests(node) => requests::reconcile(cx, node),
             Key::Policy(address) => egress::reconcile(cx, *address),
             Key::Rebalance => {
                 rebalance::reconcile(cx, &mut self.assignments);
@@ -312,6 +312,7 @@ impl Controller {
         cx.queue.clear();
         self.services.waiting.clear();
         cx.cache.leases.clear();
+        cx.cache.spares.clear();
         self.assignments.drop_intentions(cx, &mut self.nodes);
         for pool in &cx.cache.pools.all {
             if let (Some(past), Some(status)) = (cx.cache.pasts.get_mut(pool.name()), &pool.object.status) {
@@ -328,7 +329,7 @@ impl Controller {
         for node in cx.cache.nodes.all.keys() {
             cx.queue.push(Key::Node(node.clone()), Priority::Normal);
             cx.queue.push(Key::CiliumNode(node.clone()), Priority::Normal);
-            cx.queue.push(Key::Leases(node.clone()), Priority::Normal);
+            cx.queue.push(Key::Requests(node.clone()), Priority::Low);
         }
         service::queue_in_order(
             cx,
@@ -387,7 +388,7 @@ impl Controller {
                 cx.queue_after(key, pause);
                 return self.take_reply(reply, is_wanted, Input::Policies);
             }
-            Key::Leases(node) => {
+            Key::Requests(node) => {
                 let known = cx.cache.nodes.get(node).is_some_and(|info| info.report.is_some());
                 self.take_reply(reply, known, Input::Reports);
             }

@@ -16,6 +16,7 @@ use holdfast_crds::{Address, Condition, Family, Problem, Reason};
 use self::lease::NewLease;
 use self::permission::{may_share, may_take};
 use self::pick::Choice;
+pub use self::pick::first_free;
 use crate::cache::pools::Pool;
 use crate::cache::request::Request;
 use crate::cache::{Cache, request};

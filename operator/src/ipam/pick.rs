@@ -82,7 +82,7 @@ fn is_in_use(cache: &Cache, address: Address) -> bool {
 
 /// An address that has never been used comes first, then the one that was freed longest ago, and last one that another
 /// Service asks for.
-fn first_free(cache: &Cache, pool: &Pool, family: Family) -> Option<Address> {
+pub fn first_free(cache: &Cache, pool: &Pool, family: Family) -> Option<Address> {
     let (descending, past) = (pool.spec().order == Some(Order::Descending), cache.pasts.get(pool.name()));
     let mut second_best = Vec::new();
     for address in pool.unasked.free(family, &cache.assignments.taken, descending) {

@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use holdfast_cluster::call::{Call, Kind};
 use holdfast_cluster::selector::Matcher;
 use holdfast_cluster::view::Service;
-use holdfast_crds::dhcp::{LeaseRequest, MOST_REQUESTS};
+use holdfast_crds::dhcp::LeaseRequest;
 use holdfast_crds::report::DEFAULT_ROUTE;
 use holdfast_crds::{Address, Family, Link, Problem, Reason, names};
-use serde_json::json;
 
 use super::context::Context;
 use super::queue::{Key, Priority};
@@ -56,7 +54,7 @@ pub fn ask(cx: &mut Context, service: &Service, leases: &[&NewLease]) -> Option<
             continue;
         };
         let (node, ends) = (nodes[place].to_owned(), cx.now + LONGEST_TRY.min(FIRST_TRY * (1 << tries.min(8))));
-        cx.queue.push(Key::Leases(node.clone()), Priority::Normal);
+        cx.queue.push(Key::Requests(node.clone()), Priority::Normal);
         cx.queue.push_at(Key::Service(key.clone()), ends);
         cx.cache.leases.insert((key.clone(), family), Asked { node, request, ends, tries, last_error });
     }
@@ -67,7 +65,7 @@ pub fn withdraw(cx: &mut Context, key: &str, family: Family) {
     if !cx.cache.leases.is_empty()
         && let Some(old) = cx.cache.leases.remove(&(key.into(), family))
     {
-        cx.queue.push(Key::Leases(old.node), Priority::Normal);
+        cx.queue.push(Key::Requests(old.node), Priority::Normal);
     }
 }
 
@@ -99,13 +97,4 @@ fn able_nodes<'a>(cache: &'a Cache, lease: &NewLease, request: &LeaseRequest) ->
         info.liveness == Liveness::Alive && selector.matches(info.labels()) && link.is_some_and(|link| link.carrier)
     };
     cache.nodes.registered().filter(|(_, info)| is_able(info)).map(|(name, _)| name).collect()
-}
-
-/// The write that gives the node's agent its requests.
-pub fn reconcile(cx: &Context, node: &str) -> Option<Call> {
-    let info = cx.cache.nodes.get(node).filter(|info| info.report.is_some())?;
-    let asked = cx.cache.leases.values().filter(|asked| asked.node == node);
-    let requests: Vec<_> = asked.map(|asked| &asked.request).take(MOST_REQUESTS).collect();
-    (!requests.iter().copied().eq(&info.lease_requests))
-        .then(|| Kind::Report.named(node).patch_status_at("", json!({"leaseRequests": requests})))
 }

@@ -16,6 +16,7 @@ pub mod pool_list;
 pub mod queue;
 pub mod rebalance;
 mod replication;
+pub mod requests;
 pub mod service;
 mod settings;
 pub mod triggers;

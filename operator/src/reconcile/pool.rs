@@ -7,6 +7,7 @@ use holdfast_crds::{Condition, Problem, Reason, VipAssignmentSpec, VipPool};
 
 use super::context::Context;
 use super::queue::{Key, Priority};
+use super::requests;
 use crate::cache::Cache;
 use crate::cache::pools::Pool;
 
@@ -20,6 +21,7 @@ pub struct PoolReconciler {
 
 impl PoolReconciler {
     pub fn reconcile(&mut self, cx: &mut Context, name: &str) -> Option<Call> {
+        requests::choose_spares(cx, name);
         let mut problems = cx.cache.pools.get(name)?.problems.clone();
         problems.extend(create_fixed_addresses(cx, name));
         let mut awaits_lookup = false;

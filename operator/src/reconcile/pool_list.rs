@@ -96,6 +96,11 @@ fn set_pools(cx: &mut Context, objects: Vec<VipPool>, topology: Topology) {
         let has_fixed = pool.spec().control_plane.is_some() || !pool.spec().egress.is_empty();
         cx.queue.push(Key::Pool(pool.name().into()), if has_fixed { Priority::Urgent } else { Priority::Low });
     }
+    for (_, spares) in cx.cache.spares.extract_if(.., |name, _| cx.cache.pools.get(name).is_none()) {
+        for (node, _) in spares {
+            cx.queue.push(Key::Requests(node), Priority::Low);
+        }
+    }
     cx.wake_waiting_services();
 }
 

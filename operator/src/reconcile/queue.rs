@@ -20,8 +20,8 @@ pub enum Key {
     Peer(String),
     /// The operator's own CiliumEgressGatewayPolicy for the address.
     Policy(Address),
-    /// The requests for DHCP leases in a node's VipNode.
-    Leases(String),
+    /// The status of a node's VipNode.
+    Requests(String),
     /// The Services that wait for an address.
     WaitingServices,
     Rebalance,

@@ -10,7 +10,7 @@ use holdfast_cluster::view::{EndpointSlice, Lease, Node, Plain, Policy, Service,
 use holdfast_crds::names::{DHCP_MAC, LAST_ADDRESSES};
 use holdfast_crds::{Address, BgpPeer, VipNode};
 
-use super::context::Context;
+use super::context::{Context, POOL_STATUS};
 use super::queue::{Key, Priority};
 use super::rebalance;
 use crate::cache::nodes::NodeInfo;
@@ -137,9 +137,12 @@ pub fn reports(cx: &mut Context, change: Change<VipNode>) -> NodesChanged {
         }
         let info = cx.cache.nodes.entry(&name, cx.now);
         let status = report.as_ref().and_then(|report| report.status.clone());
-        let requests = status.unwrap_or_default().lease_requests;
-        if std::mem::replace(&mut info.lease_requests, requests) != info.lease_requests {
-            cx.queue.push(Key::Leases(name.clone()), Priority::Normal);
+        if std::mem::replace(&mut info.requests, status.unwrap_or_default()) != info.requests || info.report.is_none() {
+            cx.queue.push(Key::Requests(name.clone()), Priority::Low);
+        }
+        let reports = [info.report.as_ref(), report.as_ref().map(|report| &report.spec)];
+        for taken in reports.into_iter().flatten().flat_map(|report| &report.taken_over) {
+            cx.queue.push(Key::Node(taken.from.clone()), Priority::Urgent);
         }
         info.report_version = report.as_ref().map(|report| report.version().into());
         let unreachable = |info: &NodeInfo| info.report.as_ref().map(|report| report.unreachable_addresses.clone());
@@ -204,6 +207,9 @@ fn wake_node(cx: &mut Context, name: &str) {
     }
     for peer in cx.cache.peers.keys() {
         cx.queue.push_at(Key::Peer(peer.clone()), cx.now + PEER_STATUS);
+    }
+    for pool in cx.cache.spares.keys() {
+        cx.queue.push_at(Key::Pool(pool.clone()), cx.now + POOL_STATUS);
     }
     for guest in cx.cache.guests.keys().flat_map(|address| cx.cache.guests.get(address)) {
         cx.queue.push(Key::Service(guest.clone()), Priority::Low);

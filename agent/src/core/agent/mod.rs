@@ -85,6 +85,8 @@ pub struct Agent {
     /// The plans from the disk that the last agent was carrying out a moment ago.
     admitted_from_disk: BTreeSet<Address>,
     peer_nodes: BTreeMap<String, Vec<Link>>,
+    /// The other nodes whose labels can be handed over.
+    heeding: BTreeSet<String>,
     catalog: PeerCatalog,
     lookout: Lookout,
     connections: Connections,
@@ -132,12 +134,13 @@ impl Agent {
             name: name.into(),
             node: LocalNode::new(safeguards, seed),
             front: ApiFront::new(locks),
-            reports: Reports::new(name, calendar, !safeguards.has(Safeguard::CheckBeforeLabel)),
+            reports: Reports::new(name, calendar, safeguards),
             assignments: BTreeMap::new(),
             urgent: BTreeSet::new(),
             unprotected: BTreeSet::new(),
             admitted_from_disk: BTreeSet::new(),
             peer_nodes: BTreeMap::new(),
+            heeding: BTreeSet::new(),
             catalog: PeerCatalog::default(),
             lookout: Lookout::default(),
             connections: Connections::default(),
@@ -196,6 +199,11 @@ impl Agent {
     /// No [`ApiInput::Proxy`] will come, so what the last agent reported must not stand.
     pub fn ignore_service_proxy(&mut self) {
         self.reports.vip_node.ignores_proxy = true;
+    }
+
+    /// Treats any takeover as a large one. The simulation does that, because it has few addresses.
+    pub fn take_few_for_many(&mut self) {
+        self.node.ownership.env.few_are_many = true;
     }
 
     pub fn memory(&self) -> Memory {
@@ -439,13 +447,25 @@ impl Agent {
             }
             Action::Vetted(_) => self.save_soon(),
             Action::Reached(address, Milestone::Restored) => self.reports.labeller.prompt_cilium(address, now),
-            Action::Reached(address, Milestone::TookOver { outage, after_silence }) => {
+            Action::Reached(address, Milestone::TookOver { outage, after_silence, among_many }) => {
+                if among_many {
+                    self.report_in_bulk(address);
+                }
                 self.reports.took_over(address, outage, after_silence, now);
                 if after_silence {
                     self.give_head_start(address);
                 }
             }
             _ => {}
+        }
+    }
+
+    /// An address that a Cilium policy may follow keeps to its own report, which also clears the old holder's CiliumNode.
+    fn report_in_bulk(&mut self, address: Address) {
+        let Some(assignment) = self.assignments.get(&address).filter(|found| !found.may_be_followed()) else { return };
+        let is_heeded = |holder: &&str| self.heeding.contains(*holder) && !assignment.spec.settings.unlabelled;
+        if let Some(holder) = assignment.agreed_holder().filter(is_heeded) {
+            self.reports.in_bulk.add(address, holder, assignment.spec.term, self.node.now());
         }
     }
 

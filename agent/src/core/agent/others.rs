@@ -12,15 +12,16 @@ use crate::egress::Local;
 
 impl Agent {
     pub(super) fn observe_vip_nodes(&mut self, change: Change<VipNode>) {
-        let requests = |node: &VipNode| node.status.clone().unwrap_or_default().lease_requests;
+        let requests = |node: &VipNode| node.status.clone().unwrap_or_default();
         let is_ours = |node: &&VipNode| node.name() == self.name;
         let ours = match &change {
             Change::Listed(listed) => Some(listed.iter().find(is_ours).map(requests).unwrap_or_default()),
             Change::Applied(node) => Some(node).filter(is_ours).map(requests),
-            Change::Deleted(node) => is_ours(&node).then(Vec::new),
+            Change::Deleted(node) => is_ours(&node).then(Default::default),
         };
         if let Some(requests) = ours {
-            self.set_lease_requests(requests);
+            self.set_lease_requests(requests.lease_requests);
+            self.node.ownership.set_spares(requests.spares);
         }
         let mut specs = BTreeMap::new();
         match change {
@@ -36,27 +37,33 @@ impl Agent {
             self.report_channel();
             self.report_egress();
         }
-        let mut nodes = Vec::new();
+        let (mut nodes, mut keys_changed) = (Vec::new(), false);
         for (node, spec) in specs {
             let spec = spec.unwrap_or_default();
-            if self.connections.set_key(&node, spec.replication.as_ref()) {
-                self.save_soon();
+            keys_changed |= self.connections.set_key(&node, spec.replication.as_ref());
+            if spec.heeds_handovers {
+                self.heeding.insert(node.clone());
+            } else {
+                self.heeding.remove(&node);
             }
             self.lookout.set_request(&node, spec.unwatched_addresses);
             nodes.push((node, spec.links));
         }
+        let mut links_changed = false;
         for (node, links) in &nodes {
             let old = if links.is_empty() {
                 self.peer_nodes.remove(node)
             } else {
                 self.peer_nodes.insert(node.clone(), links.clone())
             };
-            if old.unwrap_or_default() != *links {
-                self.save_soon();
-            }
+            links_changed |= old.unwrap_or_default() != *links;
         }
-        self.node.ownership.set_peer_nodes(nodes);
-        self.review_surroundings();
+        // Every agent hears of every report, and most are about something else.
+        if links_changed || keys_changed {
+            self.save_soon();
+            self.node.ownership.set_peer_nodes(nodes);
+            self.review_surroundings();
+        }
     }
 
     /// This node's links or the other nodes have changed.

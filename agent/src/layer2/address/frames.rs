@@ -44,6 +44,7 @@ impl VipInstance {
 
     /// ARP, NDP or a ping reply says that `from` has the address.
     fn handle_sign_of_holder(&mut self, from: Mac, body: Body, cx: &mut Context) {
+        self.clearance = None;
         let is_last_holder = Some(from) == self.last_holder;
         let is_node = is_last_holder || cx.net.env.peer_nodes.name(from).is_some();
         let is_ping_reply = matches!(body, Body::EchoReply { .. });

@@ -30,6 +30,8 @@ impl VipInstance {
     pub fn new(plan: Plan, found: Option<Placement>, cx: &mut Context) -> Self {
         let mut instance = Self {
             slow_probe: true,
+            clearance: None,
+            among_many: false,
             rival_heard: None,
             awaits_confirmation: false,
             view: PlanView::new(plan),
@@ -227,8 +229,9 @@ impl VipInstance {
     }
 
     /// The monitor has found that the holder is silent, or no longer has the address.
-    pub fn holder_lost(&mut self, cx: &mut Context) {
+    pub fn holder_lost(&mut self, among_many: bool, cx: &mut Context) {
         if matches!(self.state, State::Backup) {
+            self.among_many = among_many;
             let now = cx.net.env.now;
             self.silent_since.get_or_insert(now);
             self.vacant_since.get_or_insert((now.saturating_sub(self.view.plan.down_interval()), true));

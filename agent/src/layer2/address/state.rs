@@ -10,6 +10,7 @@ use crate::layer2::active::{Active, Next};
 use crate::layer2::monitor::{MonitorKey, PeerMonitors, SURELY_LAPSED, Subscriptions};
 use crate::layer2::probe::{Pace, Probe, Progress, Question};
 use crate::layer2::sender::{Neighbour, Sender};
+use crate::layer2::spares::Clearance;
 use crate::layer2::uplink::Uplinks;
 use crate::layer2::view::PlanView;
 use crate::model::action::{Action, Milestone, Standing, api_server_not_ready};
@@ -71,6 +72,10 @@ pub struct VipInstance {
     pub(super) restoring: bool,
     /// No agent has been seen with the address yet, or another host has since. The next probe is that of a first claim.
     pub(super) slow_probe: bool,
+    /// The long wait of that probe has been done ahead of need.
+    pub clearance: Option<Clearance>,
+    /// The holder has lost many addresses together with this one.
+    pub(super) among_many: bool,
     /// When another node than `last_holder` last wanted the address, or had it.
     pub(super) rival_heard: Option<Time>,
     /// A claim waits for the API to say that the plan still stands.
@@ -170,6 +175,7 @@ impl VipInstance {
         }
         self.silent_since = None;
         self.vacant_since = None;
+        self.among_many = false;
         self.awaits_confirmation = false;
         self.problem = None;
         self.restoring = false;
@@ -267,7 +273,12 @@ impl VipInstance {
             silent.is_some() && view.is_next(silent, env) && !is_contested && !is_slow && damping.is_zero();
         let pace = if (self.slow_probe || !view.was_just_held(env.now)) && env.safeguards.has(Safeguard::SlowFirstClaim)
         {
-            Pace::FirstClaim
+            let is_clear = self.clearance.take().is_some_and(|clear| clear.link == link && env.now < clear.until);
+            if is_clear && view.is_named() && !is_slow && self.rival_heard.is_none() {
+                Pace::Cleared
+            } else {
+                Pace::FirstClaim
+            }
         } else if is_ours_to_take || !env.safeguards.has(Safeguard::AwaitRivals) {
             Pace::Quick
         } else {
@@ -285,7 +296,9 @@ impl VipInstance {
             interval: plan.probe_interval(),
             round_trip,
             witnessed,
+            is_sparing: self.among_many && pace == Pace::Quick && !plan.purpose.goes_first,
         };
+        self.among_many = question.is_sparing;
         self.enter(State::Probing(Box::new(Probe::new(question, env.now))), cx);
         self.timer = Some(env.now);
     }
@@ -321,12 +334,16 @@ impl VipInstance {
     pub(super) fn take(&mut self, witnessed: bool, cx: &mut Context) {
         let (Some(placement), now) = (self.placement(), cx.net.env.now) else { return };
         self.silent_since = None;
+        let among_many = std::mem::take(&mut self.among_many) && witnessed;
         if let Some((since, after_silence)) = self.vacant_since.take() {
-            let milestone = Milestone::TookOver { outage: now.saturating_sub(since), after_silence };
+            let milestone = Milestone::TookOver { outage: now.saturating_sub(since), after_silence, among_many };
             cx.net.out.push_back(Action::Reached(placement.address, milestone));
         }
         self.slow_probe = false;
-        self.enter(State::Active(Box::new(Active::new(placement, witnessed, self.view.priority().term, now))), cx);
+        self.enter(
+            State::Active(Box::new(Active::new(placement, witnessed, among_many, self.view.priority().term, now))),
+            cx,
+        );
         cx.net.out.push_back(Action::Add(placement));
     }
 

@@ -74,7 +74,7 @@ impl AssignmentReconciler {
             if spec.freed || spec.owners.is_empty() {
                 return self.retire(cx, nodes, address, stored);
             }
-            if stored.as_ref().is_some_and(|stored| stored.spec.unfenced.is_some() && nodes.fence(cx, stored)) {
+            if stored.as_ref().is_some_and(|stored| stored.spec.unfenced.is_some() && nodes.fence(cx, stored, None)) {
                 spec.unfenced = None;
                 spec.settings.unlabelled = false;
             }
@@ -123,7 +123,10 @@ impl AssignmentReconciler {
                 // With no node to go to, naming the holder as its own successor still ends the agreement.
                 spec.successor = decision.holder.or(spec.holder.clone());
             }
-            Some(stored) if !nodes.fence(cx, stored) && !moves_without_label(cx, stored, decision.why, &mut spec) => {
+            Some(stored)
+                if !nodes.fence(cx, stored, decision.holder.as_ref())
+                    && !moves_without_label(cx, stored, decision.why, &mut spec) =>
+            {
                 return conditions::write_refusal(cx, stored);
             }
             _ => {
@@ -183,7 +186,7 @@ impl AssignmentReconciler {
             return spec::write(&stored, &spec);
         }
         let released = spec::is_released(&cx.cache, &stored) || !cx.safeguards.has(Safeguard::ReserveFreed);
-        (released && nodes.fence(cx, &stored))
+        (released && nodes.fence(cx, &stored, None))
             .then(|| Kind::Assignment.named(address.name()).delete_at(stored.version()))
     }
 
