@@ -30,7 +30,7 @@ enum State {
     Ended,
 }
 
-pub struct Client {
+pub struct LeaseClient {
     pub identity: DhcpClient,
     family: Family,
     /// The address that is leased, or that is asked for.
@@ -51,7 +51,7 @@ pub struct Client {
     pub due: Option<Time>,
 }
 
-impl Client {
+impl LeaseClient {
     pub fn new(identity: DhcpClient, family: Family, address: Option<Address>, is_in_use: bool, now: Time) -> Self {
         Self {
             identity,
@@ -203,9 +203,9 @@ mod tests {
 
     /// Plays a script on a client that uses 192.0.2.1. A verb is the next query, which must be that one. `a+2` is an
     /// offer of 192.0.2.2 by the server `a`, `a=2` is its lease, and `a!` is its refusal.
-    fn play(script: &str) -> Client {
+    fn play(script: &str) -> LeaseClient {
         let at = |last: &str| format!("192.0.2.{last}").parse::<Address>().unwrap();
-        let mut client = Client::new(DhcpClient::default(), Family::IPv4, Some(at("1")), true, Time::ZERO);
+        let mut client = LeaseClient::new(DhcpClient::default(), Family::IPv4, Some(at("1")), true, Time::ZERO);
         let (mut now, mut random) = (Time::ZERO, fastrand::Rng::with_seed(1));
         for step in script.split(' ') {
             let verdict = match &step[1..2] {

@@ -8,7 +8,7 @@ use holdfast_cluster::time::Time;
 use holdfast_crds::dhcp::{LeaseAnswer, LeaseRequest, LeaseStatus};
 use holdfast_crds::{Address, Family, Reason, VipAssignmentSpec};
 
-use self::client::Client;
+use self::client::LeaseClient;
 use crate::model::action::Standing;
 use crate::model::dhcp::{Answer, Query, Verb};
 use crate::model::network::{LinkId, Network};
@@ -20,7 +20,7 @@ enum Subject {
 }
 
 struct Lease {
-    client: Client,
+    client: LeaseClient,
     interface: Option<String>,
 }
 
@@ -65,7 +65,7 @@ impl Leases {
         });
         for request in requests {
             self.leases.entry(Subject::Request(request.serial)).or_insert_with(|| Lease {
-                client: Client::new(request.client.clone(), request.family, request.preferred, false, now),
+                client: LeaseClient::new(request.client.clone(), request.family, request.preferred, false, now),
                 interface: Some(request.interface.clone()),
             });
         }
@@ -102,7 +102,7 @@ impl Leases {
             return;
         }
         let lease = self.leases.entry(subject).or_insert_with(|| Lease {
-            client: Client::new(identity.clone(), address.family(), Some(address), true, now),
+            client: LeaseClient::new(identity.clone(), address.family(), Some(address), true, now),
             interface: None,
         });
         lease.interface.clone_from(&spec.settings.interface);
