@@ -43,12 +43,9 @@ fn kube_vip_and_its_provider_become_pools_that_cover_every_service() {
     assert_eq!(objects["kube-vip-global-on-request"]["addresses"], json!(["192.0.2.70"]));
     let fixed = &objects["on-request"];
     assert_eq!([&fixed["addresses"], &fixed["autoAssign"]], [&json!(["192.0.2.130"]), &json!(false)]);
-    for (fate, setting) in [
-        ("unnecessary", "vip_leaseduration"),
-        ("unnecessary", "vip_ddns"),
-        ("unnecessary", "range-team"),
-        ("unsupported", "enable_upnp"),
-    ] {
+    for (fate, setting) in
+        [("unnecessary", "vip_leaseduration"), ("unnecessary", "range-team"), ("unsupported", "enable_upnp")]
+    {
         assert!(notes.lines().any(|line| line.starts_with(fate) && line.contains(setting)), "{setting}: {notes}");
     }
     assert_eq!(code, 3);
@@ -101,13 +98,9 @@ fn kube_vips_list_of_peers_is_read_and_its_passwords_are_in_no_message() {
 
 #[test]
 fn what_would_cost_a_service_its_address_is_converted_with_care_or_reported() {
-    let (code, objects, notes) = import(KUBE_VIP.replace("192.0.2.130", "192.0.2.40"));
-    assert!(
-        code == 3
-            && objects["on-request"].is_null()
-            && notes.contains("Service legacy: 192.0.2.40 is the control plane's"),
-        "{notes}"
-    );
+    let (_, objects, notes) = import(KUBE_VIP.replace("192.0.2.130", "192.0.2.40"));
+    let shares = &objects["control-plane"]["controlPlane"]["shareWithServices"];
+    assert!(shares == true && objects["on-request"].is_null(), "{objects} {notes}");
 
     let nested = import(
         KUBE_VIP.replace("range-team: 192.0.2.150-192.0.2.151", "cidr-dev: 192.0.2.192/26\n  interface-global: auto"),
@@ -268,11 +261,10 @@ fn a_mirrored_image_rke2_dhcp_and_a_class_of_the_users_own_are_noticed() {
     let dhcp = "{apiVersion: v1, kind: ConfigMap, metadata: {name: kubevip}, data: {cidr-global: 0.0.0.0/32}}";
     let classy = "{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {type: LoadBalancer, loadBalancerClass: example.org/lb}}";
     let (_, objects, notes) = import([&mirrored, dhcp, classy].join("\n---\n"));
-    assert_eq!(
-        objects,
-        json!({"control-plane": {"controlPlane": {"addresses": ["192.0.2.40"], "extraPorts": [9345]}}})
-    );
-    assert!(["DHCP", "--extra-class=example.org/lb", "preflight"].iter().all(|part| notes.contains(part)), "{notes}");
+    let front = json!({"addresses": ["192.0.2.40"], "extraPorts": [9345]});
+    let leased = json!({"dhcp": {}, "shareAcrossNamespaces": true, "skipZeroAnd255": true});
+    assert_eq!(objects, json!({"control-plane": {"controlPlane": front}, "kube-vip-global": leased}));
+    assert!(["--extra-class=example.org/lb", "preflight"].iter().all(|part| notes.contains(part)), "{notes}");
 }
 
 #[test]
@@ -289,4 +281,28 @@ fn what_may_leave_a_pool_unannounced_needs_attention() {
         let (code, _, notes) = metallb(&[pool, peer, on_link, advertisement]);
         assert!(code == 3 && notes.contains(note), "{note}: {notes}");
     }
+}
+
+#[test]
+fn kube_vips_names_routing_tables_upnp_and_vlans_are_converted() {
+    let asking = |annotations: &str| {
+        let metadata =
+            format!("{{name: web, annotations: {{kube-vip.io/loadbalancerIPs: 192.0.2.70, {annotations}}}}}");
+        format!("---\n{{apiVersion: v1, kind: Service, metadata: {metadata}, spec: {{type: LoadBalancer}}}}\n")
+    };
+    let serving = |name, value| format!("{}\n{}", pod(&[("svc_enable", "true"), (name, value)]), asking(""));
+    let named = pod(&[("cp_enable", "true"), ("address", "API.example.org")]);
+    let in_vrf = METALLB.replace("bfdProfile: fast", "vrf: red");
+    for (input, place, expected) in [
+        (named, "/control-plane/controlPlane/addresses", json!(["api.example.org"])),
+        (serving("vip_routingtable", "true"), "/on-request/mode", json!("RoutingTable")),
+        (serving("enableUPNP", "true"), "/on-request/upnp", json!(true)),
+        (asking("kube-vip.io/serviceVLAN: eth1.40"), "/vlan-40/vlan", json!({"id": 40, "parent": "eth1"})),
+        (in_vrf, "/tor/vrf", json!("red")),
+    ] {
+        let (_, objects, notes) = import(input);
+        assert_eq!(objects.pointer(place), Some(&expected), "{objects} {notes}");
+    }
+    let (_, _, notes) = import(pod(&[("cp_enable", "true"), ("address", "0.0.0.0")]));
+    assert!(notes.contains("the control plane cannot lease its address"), "{notes}");
 }

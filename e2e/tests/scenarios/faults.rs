@@ -1,5 +1,10 @@
 //! Machines, programs and the API fail, while a client keeps sending.
 
+use holdfast_cluster::change::Change;
+use holdfast_cluster::view::Plain;
+use holdfast_cluster::watch::Scope;
+use holdfast_crds::names::{HANDED_OVER, HAS_IP_PREFIX};
+
 use crate::prelude::*;
 
 /// Longer than an address's lifetime and an agent's Lease.
@@ -39,6 +44,45 @@ fn the_holder_dies_together_with_the_operators_leader() {
         until("it stands by", || lab.standbys(V4).contains(&leader) && lab.standbys(V6).contains(&leader));
         throughout(seconds(3), "nothing moves back", || lab.only(&heir, &BOTH));
         traffic.assert_served_by(&[&leader, &heir]);
+    });
+}
+
+#[test]
+fn a_dead_nodes_many_labels_move_in_one_write_and_its_assignments_follow() {
+    const MANY: usize = 40;
+    scenario(|| {
+        let lab = Setup { nodes: 2, proxy: None, ..Setup::default() }.start();
+        let on_n2 = "preferredNodes: [{weight: 1, selector: {matchLabels: {kubernetes.io/hostname: n2}}}]";
+        lab.apply_pool("lan", &format!("addresses: [192.0.2.64/26], {on_n2}"));
+        for number in 0..MANY {
+            lab.create_service(&format!("s{number}"), &annotated(""));
+        }
+        let metadata = |node| lab.api.get(Kind::Node, node)["metadata"].clone();
+        let has_all = |node| {
+            let is_protected = |found: &Value| items(&found["spec"]["standbys"]).len() == 1;
+            metadata(node)["labels"].to_string().matches(HAS_IP_PREFIX).count() == MANY
+                && lab.api.list(Kind::Assignment).iter().all(|found| found["status"]["holder"] == node)
+                && (node == "n1" || lab.api.list(Kind::Assignment).iter().all(is_protected))
+        };
+        until("n2 has them all", || has_all("n2"));
+        let (writer, counts) = std::sync::mpsc::channel();
+        lab.api.follow(lab.api.cluster.watch::<Plain>(Kind::Node, Scope::default()), move |change| {
+            if let Change::Applied(Plain { metadata }) = change
+                && metadata.annotations.contains_key(HANDED_OVER)
+            {
+                let _ = writer.send(metadata.labels.keys().filter(|label| label.starts_with(HAS_IP_PREFIX)).count());
+            }
+        });
+
+        lab.crash("n2");
+        until("n1 has them all", || has_all("n1"));
+        assert_eq!(counts.try_recv(), Ok(0), "the write that made the record took every label");
+        until("the record and its finalizer are gone", || !metadata("n2").to_string().contains(HANDED_OVER));
+        lab.reboot("n2");
+        until("n2 stands by", || {
+            lab.api.list(Kind::Assignment).iter().all(|found| found["spec"]["standbys"] == json!(["n2"]))
+        });
+        assert!(has_all("n1") && lab.holders(V4) == ["n1"]);
     });
 }
 

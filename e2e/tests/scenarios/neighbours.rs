@@ -114,6 +114,40 @@ fn a_host_that_is_slow_to_answer_keeps_its_address() {
 }
 
 #[test]
+fn the_next_address_is_probed_ahead_and_a_host_that_takes_it_meanwhile_keeps_it() {
+    scenario(|| {
+        let (lab, tap) = (without_proxy(), Tap::open(CLIENT, LAN.link));
+        let probes_for = |address: &str| {
+            let probe = Body::Solicit { target: address.parse().unwrap(), asker: None };
+            tap.frames().iter().filter_map(|frame| codec::decode(frame)).filter(|frame| frame.body == probe).count()
+        };
+        let await_probes = |address| {
+            let mut count = 0;
+            until(&format!("{address} has been probed ahead"), || {
+                count += probes_for(address);
+                count >= 5
+            });
+        };
+        lab.apply_pool("lan", POOL);
+        await_probes(V4);
+        lab.create_service("first", &annotated(""));
+        assert_eq!(lab.addresses_of("first"), [V4]);
+
+        await_probes(NEXT[0]);
+        net::ip(ROUTER, &format!("addr add {}/32 dev eth0", NEXT[0]));
+        lab.create_service("second", &annotated(""));
+        assert_eq!(lab.addresses_of("second"), ["192.0.2.66"]);
+        let logs: String = lab.nodes.iter().map(|node| lab.run.log(node, AGENT)).collect();
+        assert_eq!(logs.matches("holding").count(), 2, "{logs}");
+
+        lab.apply_pool("lan", &format!("{POOL}, probeAhead: false"));
+        until("no node has a spare", || {
+            lab.api.list(Kind::Report).iter().all(|report| items(&report["status"]["spares"]).is_empty())
+        });
+    });
+}
+
+#[test]
 fn a_host_behind_the_router_or_in_a_routed_pool_keeps_its_address() {
     scenario(|| {
         let lab = without_proxy();

@@ -329,3 +329,58 @@ fn a_refusal_names_its_true_cause() {
         assert!(problem.message.contains(said), "{problem:?}");
     }
 }
+
+#[test]
+fn the_control_planes_address_is_shared_only_on_free_ports_and_never_under_ipvs() {
+    const API: &str = "192.0.2.40";
+    let front = |shares: bool| {
+        let mut cluster =
+            pool(json!({"controlPlane": {"addresses": [API], "port": 6443, "shareWithServices": shares}}));
+        cluster.0.assignments.intend(fixture::spec(API, Purpose::ControlPlane, "n1", &[]));
+        cluster
+    };
+    let mut ipvs = front(true);
+    ipvs.report("n2").ipvs = true;
+    let with_guest = || front(true).with_service(publishing(service("first", 443, asking_for(API)), API), &[]);
+    for (case, cluster, port, expected) in [
+        ("not shared", front(false), 80, "AddressTaken"),
+        ("a free port", front(true), 80, API),
+        ("the API's port", front(true), 6443, "PortClash"),
+        ("beside another Service", with_guest(), 80, API),
+        ("that one's port", with_guest(), 443, "PortClash"),
+        ("IPVS", ipvs, 80, "Unsupported"),
+    ] {
+        assert_eq!(outcome(cluster, service("web", port, asking_for(API)), &[]), expected, "{case}");
+    }
+}
+
+#[test]
+fn a_dns_name_is_a_request_for_its_last_address() {
+    let has = &["192.0.2.64"][..];
+    for (answer, owns, expected) in [
+        (Ok("192.0.2.66"), &[][..], "192.0.2.66"),
+        (Ok("192.0.2.66"), has, "192.0.2.66"),
+        (Ok("192.0.2.99"), has, "192.0.2.64 OutsidePools"),
+        (Err("no answer"), &[], "LookupFailed"),
+    ] {
+        let mut cluster = lan();
+        let result = answer.map(|text| [text.parse().unwrap()].into()).map_err(String::from);
+        cluster.0.lookups.record("web.test", result, |_| false, NOW);
+        assert_eq!(outcome(cluster, web(asking_for("web.test")), owns), expected, "{answer:?}");
+    }
+}
+
+#[test]
+fn a_service_cannot_lease_with_a_hosts_mac() {
+    let cluster = pool(json!({"addresses": [], "dhcp": {}}));
+    for (annotation, mac, is_used) in [
+        ("holdfast.dev/dhcp-mac", "02:48:00:00:00:01", true),
+        ("holdfast.dev/dhcp-mac", "02:00:00:00:00:01", false),
+        ("kube-vip.io/hwaddr", "00:00:6c:00:00:01", true),
+        ("kube-vip.io/hwaddr", "02:00:00:00:00:01", false),
+    ] {
+        let (pool, service) = (cluster.0.pools.get("lan").unwrap(), web(json!({annotation: mac})));
+        let (lease, _) = super::lease::take(&cluster.0, pool, &service, holdfast_crds::Family::IPv4);
+        assert_eq!(lease.client.mac.to_string() == mac, is_used, "{annotation}: {mac}");
+    }
+}
