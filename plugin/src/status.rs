@@ -140,7 +140,7 @@ fn text(pools: &[PoolRow], addresses: &[AddressRow], services: &[ServiceRow], ha
     let mut text = table(["POOL", "USED", "FREE", "STATE"], pools.iter().map(pool)) + "\n" + &addresses;
     if !drains.is_empty() {
         text += "\n";
-        text += &table(["ADDRESS", "DRAINING", "CONNECTIONS", "UNTIL"], drains.into_iter());
+        text += &table(["ADDRESS", "DRAINING", "CONNECTIONS", "UNTIL"], drains);
     }
     if !services.is_empty() {
         text += "\n";

@@ -91,8 +91,9 @@ fn measure_metallb(lab: &Lab) -> Figures {
     let wide = object("IPAddressPool", "wide", "addresses: [198.18.0.0/16]");
     let figures = measure(lab, SPEAKER, || lab.api.apply(&wide));
     lab.run.stop(SWITCH, CONTROLLER);
+    // A speaker that is asked to stop can take half a minute.
     for node in &lab.nodes {
-        lab.run.stop(node, SPEAKER);
+        lab.run.kill(node, SPEAKER);
     }
     lab.api.kubectl("delete --raw '/api/v1/namespaces/default/services?fieldSelector=spec.type=LoadBalancer'");
     net::ip(CLIENT, "neigh flush dev eth0");

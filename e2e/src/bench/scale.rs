@@ -210,7 +210,7 @@ pub fn many_pools() {
 
 pub fn simulated() {
     let figures = sim::scale::measure(500, 10_000).unwrap();
-    row("500 simulated nodes, 10,000 addresses: most checks a second", ratio(figures.checks_per_second as f64, 200.0));
+    row("500 simulated nodes, 10,000 addresses: most checks a second", ratio(figures.checks_per_second, 200.0));
     row("... the fullest node over the mean", ratio(figures.imbalance, 1.2));
     row("... moved when a node died", format!("{}, of its {}", figures.moved, figures.dead_nodes_addresses));
 }

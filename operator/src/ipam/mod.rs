@@ -84,7 +84,7 @@ pub fn allocate(cache: &Cache, key: &str, service: &Service, now: Time) -> Alloc
     // An edit of the Service must not take a port from the node either.
     addresses.retain(|address| {
         let is_nodes = cache.pools.topology.own.contains(address)
-            && !cache.assignments.spec(*address).is_some_and(|spec| spec.holder.is_some());
+            && cache.assignments.spec(*address).is_none_or(|spec| spec.holder.is_none());
         let clash = guests::spares_node(cache, service, *address).err().filter(|_| is_nodes);
         problems.extend(clash.clone().map(|problem| (problem, true)));
         clash.is_none()

@@ -84,11 +84,12 @@ fn removed_fixed_addresses(cache: &Cache, pool: &Pool) -> Vec<VipAssignmentSpec>
         return Vec::new();
     }
     let is_removed = |spec: &&VipAssignmentSpec| {
+        let awaits_lookup = spec.purpose.properties().on_control_plane_nodes
+            && pool.unresolved.contains(&spec.address.family())
+            && pool.control_plane.iter().all(|other| other.family() != spec.address.family());
         !spec.purpose.properties().owned_by_services
             && !spec.owners.is_empty()
-            && !(spec.purpose.properties().on_control_plane_nodes
-                && pool.unresolved.contains(&spec.address.family())
-                && pool.control_plane.iter().all(|other| other.family() != spec.address.family()))
+            && !awaits_lookup
             && cache.pools.fixed.get(&spec.address).is_none_or(|fixed| fixed.purpose != spec.purpose)
     };
     let specs = cache.assignments.by_pool.get(pool.name()).filter_map(|address| cache.assignments.spec(*address));

@@ -31,10 +31,12 @@ fn client_port(family: Family) -> u16 {
     if family == Family::IPv4 { 68 } else { 546 }
 }
 
+type Registered = AsyncFd<Arc<Socket>>;
+
 #[derive(Default)]
 pub struct DhcpSockets {
     /// Each with the time at which it is closed.
-    open: BTreeMap<(LinkId, Family), (AsyncFd<Arc<Socket>>, Time)>,
+    open: BTreeMap<(LinkId, Family), (Registered, Time)>,
 }
 
 impl DhcpSockets {

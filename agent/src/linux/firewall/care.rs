@@ -117,7 +117,7 @@ fn define(table: Table, layout: &Layout) -> Definition {
     }
     for passage in &layout.passages {
         let name = name_of(passage);
-        let unknown = Rule::default().is_unknown().destination(family).found_in(&name);
+        let unknown = Rule::default().of_unknown_connection().destination(family).found_in(&name);
         // The error that tells a server to send smaller packets.
         let (icmp, too_big) = if family == Family::IPv4 { (libc::IPPROTO_ICMP, 3) } else { (libc::IPPROTO_ICMPV6, 2) };
         let about_size =
@@ -139,7 +139,7 @@ fn define(table: Table, layout: &Layout) -> Definition {
 /// The rules that send a packet along the passage. `first` is done to it before it leaves.
 pub fn pass_on(passage: &Passage, family: Family, first: &Rule) -> Vec<Rule> {
     // The kernel lowers the time to live of a packet that it passes on, but does not stop at zero.
-    let mut rules = vec![Rule::default().time_to_live(family).is_at_most(&[1]).discard()];
+    let mut rules = vec![Rule::default().time_to_live(family).at_most(&[1]).discard()];
     for mac in &passage.upstream {
         let from_upstream = Rule::default().source_mac().equals(&mac.0);
         rules.push(match passage.next {
@@ -165,7 +165,7 @@ fn replicate(table: Table, family: Family, outward: &BTreeSet<LinkId>, all: &mut
     let from_own_pod =
         awaited.clone().conntrack(NFT_CT_DIRECTION).equals(&REPLY).conntrack(NFT_CT_STATUS).lacks_bits(WAS_DNATTED);
     all.rules.extend([
-        table.rule("arriving", awaited.is_unknown().continues_tcp().for_local_address().discard()),
+        table.rule("arriving", awaited.of_unknown_connection().continues_tcp().for_local_address().discard()),
         table.rule("local", from_own_pod.protocol(libc::IPPROTO_TCP).discard()),
     ]);
     let to_address = Rule::default().protocol(libc::IPPROTO_TCP).conntrack(NFT_CT_STATUS).has_bits(WAS_DNATTED);

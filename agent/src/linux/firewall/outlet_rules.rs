@@ -239,8 +239,8 @@ impl Rules {
         }
         selected.push(no_longer_selected);
         relayed.extend([
-            rule().time_to_live(family).is_at_most(&[FIRST_TIME_TO_LIVE]).accept(),
-            rule().time_to_live(family).is_at_most(&[FIRST_TIME_TO_LIVE + MOST_TAGS]).go_to("from-node"),
+            rule().time_to_live(family).at_most(&[FIRST_TIME_TO_LIVE]).accept(),
+            rule().time_to_live(family).at_most(&[FIRST_TIME_TO_LIVE + MOST_TAGS]).go_to("from-node"),
         ]);
         tagged.push(rule().discard());
         for (name, rules) in

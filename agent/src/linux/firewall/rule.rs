@@ -209,7 +209,7 @@ impl Rule {
     }
 
     /// The kernel has no entry for the packet's connection yet, or finds that the packet does not fit it.
-    pub fn is_unknown(self) -> Self {
+    pub fn of_unknown_connection(self) -> Self {
         const INVALID: u32 = 1;
         const NEW: u32 = 1 << 3;
         self.conntrack(libc::NFT_CT_STATE).has_bits(INVALID | NEW)
@@ -261,7 +261,7 @@ impl Rule {
         self.then(Expressions::Lookup(vec![Lookup::Set(set.into()), Lookup::SourceRegister(FIRST), inverted]))
     }
 
-    pub fn is_at_most(self, value: &[u8]) -> Self {
+    pub fn at_most(self, value: &[u8]) -> Self {
         self.compare((libc::NFT_CMP_LTE as u32).into(), value)
     }
 
