@@ -8,6 +8,11 @@ use k8s_openapi::jiff::Timestamp;
 /// A moment, as the time since the program started.
 pub type Time = Duration;
 
+/// The next whole multiple of `interval`. Periodic work that keeps to such beats shares one waking of the program.
+pub fn next_beat(now: Time, interval: Duration) -> Time {
+    now + interval - Duration::from_nanos(now.as_nanos().checked_rem(interval.as_nanos()).unwrap_or_default() as u64)
+}
+
 /// Turns a [`Time`] into a date, for the few API fields that need one. No decision depends on it.
 #[derive(Clone, Copy, Debug)]
 pub struct Calendar(pub Timestamp);

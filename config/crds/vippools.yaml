@@ -854,7 +854,7 @@ spec:
               probeAhead:
                 description: |-
                   Keep probing for the next free address of each family, so that a new Service need not wait half a second. That takes
-                  four broadcasts in three seconds for each. Default: true, unless there is an `arpRateLimit`.
+                  ten broadcasts in seven seconds for each. Default: true, unless there is an `arpRateLimit`.
                 nullable: true
                 type: boolean
               rebalance:

@@ -8,7 +8,7 @@ use std::ops::Bound;
 use std::time::Duration;
 
 use holdfast_cluster::safeguard::Safeguard;
-use holdfast_cluster::time::{Time, Timers};
+use holdfast_cluster::time::{Time, Timers, next_beat};
 use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, Mac};
 
@@ -149,11 +149,6 @@ impl PeerMonitors {
         self.timers.set(key, monitor.wake);
         lost
     }
-}
-
-/// Monitors with the same interval check at the same moments, so the agent wakes once for all of them.
-fn next_beat(now: Time, interval: Duration) -> Time {
-    now + interval - Duration::from_nanos(now.as_nanos().checked_rem(interval.as_nanos()).unwrap_or_default() as u64)
 }
 
 #[derive(Default)]

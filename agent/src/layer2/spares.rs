@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use holdfast_cluster::time::Time;
+use holdfast_cluster::time::{Time, next_beat};
 use holdfast_crds::Address;
 use holdfast_crds::report::Spare;
 
@@ -13,7 +13,7 @@ use crate::model::frame::Body;
 use crate::model::network::LinkId;
 
 /// With the time that a host may take to answer, this is how long a new host can go unnoticed.
-const BETWEEN_PROBES: Duration = Duration::from_millis(750);
+const BETWEEN_PROBES: Duration = Duration::from_millis(700);
 /// As in a first claim, the first three probes follow each other quickly.
 const FIRST_PROBES: u32 = 3;
 const BETWEEN_FIRST_PROBES: Duration = Duration::from_millis(110);
@@ -97,8 +97,8 @@ impl Spares {
             if watch.probes == 1 {
                 watch.since = now;
             }
-            watch.due =
-                now + if is_sent && watch.probes < FIRST_PROBES { BETWEEN_FIRST_PROBES } else { BETWEEN_PROBES };
+            let is_starting = is_sent && watch.probes < FIRST_PROBES;
+            watch.due = if is_starting { now + BETWEEN_FIRST_PROBES } else { next_beat(now, BETWEEN_PROBES) };
         }
     }
 }

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use holdfast_cluster::clock::Clock;
-use holdfast_cluster::time::Time;
+use holdfast_cluster::time::{Time, next_beat};
 use holdfast_crds::pool::Attach;
 use holdfast_crds::vlan::Vlan;
 use holdfast_crds::{Address, Family};
 
+use super::alarm::Alarm;
 use super::api_check::{Access, Checks};
 use super::conntrack;
 use super::conntrack::janitor::Janitor;
@@ -50,6 +51,7 @@ const TIMERS_PER_READ: usize = 16;
 pub struct Host {
     pub clock: Clock,
     pub tracker: Tracker,
+    alarm: Alarm,
     janitor: Janitor,
     /// The routes to egress addresses' holders must be looked at again.
     relays_are_stale: bool,
@@ -85,6 +87,7 @@ impl Host {
         let mut host = Self {
             clock,
             tracker: Tracker::default(),
+            alarm: Alarm::new().context("cannot make a timer")?,
             janitor: Janitor::default(),
             relays_are_stale: false,
             kernel,
@@ -124,7 +127,7 @@ impl Host {
         let deadline = times.into_iter().flatten().fold(core.poll_timeout(), Time::min);
         tokio::select! {
             () = self.wire.readable() => {}
-            () = self.clock.sleep_until(deadline) => {}
+            rung = self.alarm.wait(deadline, self.clock.now()) => rung?,
             () = self.speaker.changed() => {}
             () = self.dhcp.readable() => {}
             Some((address, status)) = self.forwarder.next() => core.handle(self.clock.now(), Input::Forwarded(address, status)),
@@ -180,7 +183,7 @@ impl Host {
             match output {
                 Output::Send(link, frame) => self.send(link, frame),
                 // A ping that cannot be sent counts as one that was lost.
-                Output::Ping(to) => drop(self.pinger.send(to)),
+                Output::Ping(to) => drop(self.pinger.send(to, self.clock.now())),
                 Output::Kernel(command) => self.execute(command, core).await,
                 Output::ReadNetwork => self.refresh(core).await,
                 Output::CheckServers(servers) => self.checks.keep(&servers),
@@ -298,7 +301,7 @@ impl Host {
     async fn maintain(&mut self, core: &mut impl Core) {
         let now = self.clock.now();
         if self.next_inspection <= now {
-            self.next_inspection = now + INSPECT_EVERY;
+            self.next_inspection = next_beat(now, INSPECT_EVERY);
             self.kernel_answers_arp.clear();
             if !self.firewall.verify() {
                 tracing::warn!("someone has changed Holdfast's nftables rules: restoring them");
@@ -325,9 +328,10 @@ impl Host {
         if self.next_retry <= now {
             self.next_retry = now + RETRY_FEATURES_EVERY;
             self.firewall.retry_lost_features();
+            return_free_memory();
         }
         if self.next_settings <= now {
-            self.next_settings = now + READ_SETTINGS_EVERY;
+            self.next_settings = next_beat(now, READ_SETTINGS_EVERY);
             self.read_settings(core);
         }
     }
@@ -389,7 +393,7 @@ impl Host {
             self.wire.keep(&core.node().links_in_use().collect(), &self.kernel.network.links.keys().copied().collect());
         self.failures.note("cannot listen on a link", opened);
         let now = self.clock.now();
-        self.pinger.receive(|from| core.handle(now, Input::PingReply(from)));
+        self.pinger.receive(now, |from| core.handle(now, Input::PingReply(from)));
         self.dhcp.receive(now, |link, answer| core.handle(now, Input::Dhcp(link, answer)));
         self.wire.receive(now, |link, frame| core.handle(now, Input::Frame(link, frame)));
         now
@@ -452,6 +456,16 @@ impl Host {
             self.next_refresh.get_or_insert(self.clock.now() + REMOVE_AGAIN);
         }
         self.failures.note("cannot remove an address: trying again until it lapses", removed).is_some()
+    }
+}
+
+/// After a burst of work, glibc keeps freed memory that lies between blocks in use.
+#[allow(unsafe_code)]
+fn return_free_memory() {
+    // SAFETY: it takes no pointer, and may be called from any thread at any time.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
     }
 }
 

@@ -1,5 +1,6 @@
 //! Everything that touches the machine. [`host`] drives a core with the rest.
 
+mod alarm;
 pub mod api_check;
 pub mod conntrack;
 mod dhcp;

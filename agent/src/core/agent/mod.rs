@@ -12,7 +12,7 @@ use holdfast_cluster::call::{Call, Reply};
 use holdfast_cluster::change::Change;
 use holdfast_cluster::metric::{Metric, service_labels};
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
-use holdfast_cluster::time::{Calendar, Time};
+use holdfast_cluster::time::{Calendar, Time, next_beat};
 use holdfast_cluster::view::{Plain, Pod, Secret};
 use holdfast_crds::report::{CiliumAgent, LIMIT};
 use holdfast_crds::timing::ADDRESS_LIFETIME;
@@ -41,7 +41,6 @@ use crate::report::{Announced, Fresh, PendingRequest, Reports};
 const RULES_EXPIRE: Time = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(1));
 
 /// What the agent hears and a static pod does not.
-#[expect(clippy::large_enum_variant, reason = "nearly all inputs are of the largest kind")]
 pub enum ApiInput {
     Assignments(Change<VipAssignment>),
     /// The assignments that select pods, whichever nodes they name.
@@ -330,7 +329,7 @@ impl Agent {
             }
         }
         let env = &mut self.node.ownership.env;
-        self.next_survey = env.now + BETWEEN_SURVEYS;
+        self.next_survey = next_beat(env.now, BETWEEN_SURVEYS);
         env.static_pod_addresses = self.front.locks.static_pod_addresses();
         let wanted = &mut self.reports.vip_node.wanted;
         survey::fill(wanted, &self.node.ownership, &self.unprotected, &self.assignments);

@@ -2,7 +2,9 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::time::Duration;
 
+use holdfast_cluster::time::Time;
 use pnet_packet::util::checksum;
 use socket2::{Domain, Protocol, Socket, Type};
 
@@ -11,16 +13,22 @@ use super::codec::ECHO_REPLY_V6;
 const ID: [u8; 2] = *b"HR";
 /// The sockets get all of the node's ICMP. Beyond this much at a time, the kernel drops it.
 const MOST_READS: usize = 512;
+/// For the same reason, they are closed when nothing has been sent for this long.
+const IDLE: Duration = Duration::from_secs(10);
 
 /// A raw socket for each family, opened when it is first needed.
 #[derive(Default)]
-pub struct Pinger([Option<UdpSocket>; 2]);
+pub struct Pinger {
+    sockets: [Option<UdpSocket>; 2],
+    last_sent: Time,
+}
 
 impl Pinger {
-    pub fn send(&mut self, to: IpAddr) -> io::Result<()> {
+    pub fn send(&mut self, to: IpAddr, now: Time) -> io::Result<()> {
+        self.last_sent = now;
         let (domain, protocol, kind) =
             if to.is_ipv4() { (Domain::IPV4, Protocol::ICMPV4, 8) } else { (Domain::IPV6, Protocol::ICMPV6, 128) };
-        let socket = match &mut self.0[usize::from(to.is_ipv6())] {
+        let socket = match &mut self.sockets[usize::from(to.is_ipv6())] {
             Some(socket) => socket,
             none => none.insert(Socket::new(domain, Type::RAW.nonblocking(), Some(protocol))?.into()),
         };
@@ -31,9 +39,9 @@ impl Pinger {
         socket.send_to(&message, SocketAddr::new(to, 0)).map(drop)
     }
 
-    pub fn receive(&self, mut hear: impl FnMut(IpAddr)) {
+    pub fn receive(&mut self, now: Time, mut hear: impl FnMut(IpAddr)) {
         let mut buffer = [0; 96];
-        for socket in self.0.iter().flatten() {
+        for socket in self.sockets.iter().flatten() {
             for _ in 0..MOST_READS {
                 let Ok((length, from)) = socket.recv_from(&mut buffer) else { break };
                 let (header, reply) =
@@ -43,6 +51,9 @@ impl Pinger {
                     hear(from.ip());
                 }
             }
+        }
+        if now > self.last_sent + IDLE {
+            self.sockets = Default::default();
         }
     }
 }

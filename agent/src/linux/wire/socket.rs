@@ -1,12 +1,14 @@
 //! Packet sockets. Each protocol has its own, so that a flood of one cannot crowd out the others.
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use holdfast_crds::Family;
 use libc::{BPF_ABS, BPF_B, BPF_H, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, SockAddr, SockAddrStorage, SockFilter, Socket, Type};
+use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::build::ECHO_ID;
@@ -53,9 +55,9 @@ fn open_with(link: LinkId, protocol: u16, filter: &[SockFilter]) -> io::Result<S
 
 /// Has each message wake the runtime, until the result is dropped.
 #[allow(unsafe_code)]
-pub fn register(socket: Arc<Socket>) -> io::Result<AsyncFd<Arc<Socket>>> {
+pub fn register<T: AsRawFd>(socket: Arc<T>) -> io::Result<AsyncFd<Arc<T>>> {
     // SAFETY: the `AsyncFd` shares the socket, which keeps its descriptor until it is dropped and is never replaced.
-    Ok(unsafe { AsyncFd::register(socket) }?)
+    Ok(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?)
 }
 
 #[allow(unsafe_code)]
