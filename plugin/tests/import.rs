@@ -44,7 +44,7 @@ fn kube_vip_and_its_provider_become_pools_that_cover_every_service() {
     let fixed = &objects["on-request"];
     assert_eq!([&fixed["addresses"], &fixed["autoAssign"]], [&json!(["192.0.2.130"]), &json!(false)]);
     for (fate, setting) in
-        [("unnecessary", "vip_leaseduration"), ("unnecessary", "range-team"), ("unsupported", "enable_upnp")]
+        [("unnecessary", "vip_leaseduration"), ("unnecessary", "range-team"), ("unsupported", "vip_wireguard")]
     {
         assert!(notes.lines().any(|line| line.starts_with(fate) && line.contains(setting)), "{setting}: {notes}");
     }
@@ -296,6 +296,7 @@ fn kube_vips_names_routing_tables_upnp_and_vlans_are_converted() {
     for (input, place, expected) in [
         (named, "/control-plane/controlPlane/addresses", json!(["api.example.org"])),
         (serving("vip_routingtable", "true"), "/on-request/mode", json!("RoutingTable")),
+        (serving("enable_upnp", "true"), "/on-request/upnp", json!(true)),
         (serving("enableUPNP", "true"), "/on-request/upnp", json!(true)),
         (asking("kube-vip.io/serviceVLAN: eth1.40"), "/vlan-40/vlan", json!({"id": 40, "parent": "eth1"})),
         (in_vrf, "/tor/vrf", json!("red")),
@@ -305,4 +306,61 @@ fn kube_vips_names_routing_tables_upnp_and_vlans_are_converted() {
     }
     let (_, _, notes) = import(pod(&[("cp_enable", "true"), ("address", "0.0.0.0")]));
     assert!(notes.contains("the control plane cannot lease its address"), "{notes}");
+}
+
+#[test]
+fn no_service_of_kube_vips_is_served_more_widely_or_left_out_in_silence() {
+    let kube_vip = |variables: &[(&str, &str)]| {
+        let all = [&[("svc_enable", "true")], variables].concat();
+        pod(&all).replace(r#""containers""#, r#""nodeSelector":{"edge":"true"},"containers""#)
+    };
+    let service = |name: &str, asked: &str, vlan: &str| {
+        let mut annotations = json!({"kube-vip.io/loadbalancerIPs": asked});
+        if !vlan.is_empty() {
+            annotations["kube-vip.io/serviceVLAN"] = vlan.into();
+        }
+        let status = json!({"loadBalancer": {"ingress": [{"ip": asked.replace("api.test", "192.0.2.40")}]}});
+        let metadata = json!({"name": name, "annotations": annotations});
+        let object = json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"type": "LoadBalancer"}, "status": status});
+        format!("\n---\n{object}")
+    };
+    let routed = ("vip_routingtable", "true");
+    let provider =
+        "\n---\n{apiVersion: v1, kind: ConfigMap, metadata: {name: kubevip}, data: {cidr-global: 198.18.0.0/24}}";
+    let on_vlan = kube_vip(&[]) + &service("a", "192.0.2.70", "eth0.40");
+    let front = [("cp_enable", "true"), ("address", "api.test")];
+    for (input, place, expected, said) in [
+        (on_vlan.clone(), "/vlan-40/nodeSelector/matchLabels/edge", json!("true"), "once kube-vip is stopped"),
+        (
+            on_vlan.clone() + &service("b", "192.0.2.71", "eth1.40"),
+            "/vlan-40/addresses",
+            json!(["192.0.2.70"]),
+            "another link has VLAN 40",
+        ),
+        (on_vlan.clone() + &service("b", "192.0.2.71", "eth0.5000"), "/on-request", Value::Null, "like eth0.100"),
+        (on_vlan + &service("b", "0.0.0.0", "eth0.40"), "/on-request", Value::Null, "leases its address on a VLAN"),
+        (
+            kube_vip(&[routed, ("vip_routingtableid", "254")]) + provider,
+            "/kube-vip-global/mode",
+            json!("None"),
+            "mode: None",
+        ),
+        (kube_vip(&[routed]) + provider + &service("a", "0.0.0.0", ""), "/on-request", Value::Null, "needs layer 2"),
+        (
+            kube_vip(&[routed, front[0], front[1]]),
+            "/control-plane/mode",
+            json!("RoutingTable"),
+            "static pod has no routing-table",
+        ),
+        (
+            kube_vip(&front) + &service("a", "api.test", ""),
+            "/control-plane/controlPlane/shareWithServices",
+            json!(true),
+            "does not follow",
+        ),
+    ] {
+        let (_, objects, notes) = import(input);
+        assert_eq!(objects.pointer(place).unwrap_or(&Value::Null), &expected, "{objects} {notes}");
+        assert!(notes.contains(said), "{said}: {notes}");
+    }
 }

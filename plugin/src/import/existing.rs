@@ -22,6 +22,9 @@ const ON_REQUEST: &str = "on-request";
 const BOOKKEEPING: [&str; 3] =
     ["kube-vip.io/active-endpoint", "kube-vip.io/active-endpoint-ipv6", "kube-vip.io/egress-internal"];
 
+/// The pools that are made for single addresses, by name.
+type Carved = BTreeMap<String, (Space, VipPoolSpec)>;
+
 fn read(source: &Source) -> anyhow::Result<Service> {
     let (object, annotations) = (&source.object, text_map(&source.object["metadata"]["annotations"]));
     let metadata = json!({"name": source.name(), "namespace": source.namespace(), "labels": source.labels(), "annotations": annotations});
@@ -37,13 +40,22 @@ fn read(source: &Source) -> anyhow::Result<Service> {
 }
 
 /// The VLAN that kube-vip makes for the Service. Its annotation is spelled `eth0.100`.
-fn vlan_of(source: &Source, service: &Service) -> anyhow::Result<Option<Vlan>> {
+fn vlan_of(source: &Source, service: &Service, carved: &Carved) -> anyhow::Result<Option<Vlan>> {
     let Some(text) = service.metadata.annotations.get(KUBE_VIP_VLAN) else { return Ok(None) };
     let parts = text.trim().rsplit_once('.').and_then(|(parent, id)| Some((parent, id.parse().ok()?)));
     let (parent, id) = parts
         .filter(|(parent, id)| (1..=15).contains(&parent.len()) && (1..=4094).contains(id))
         .with_context(|| format!("{source}: {KUBE_VIP_VLAN}: write a link and a VLAN's id, like eth0.100"))?;
-    Ok(Some(Vlan { id, parent: Some(parent.into()), subnets: Vec::new() }))
+    let vlan = Vlan { id, parent: Some(parent.into()), subnets: Vec::new() };
+    anyhow::ensure!(
+        carved.get(&vlan_pool(id)).is_none_or(|(_, pool)| pool.vlan.as_ref() == Some(&vlan)),
+        "{source}: {KUBE_VIP_VLAN}: another link has VLAN {id} too: make {text} yourself, and name it in a pool's interface"
+    );
+    Ok(Some(vlan))
+}
+
+fn vlan_pool(id: u16) -> String {
+    format!("vlan-{id}")
 }
 
 fn space_of(pool: &VipPoolSpec) -> Space {
@@ -55,12 +67,13 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
     let (mut astray, mut users) = (Space::default(), BTreeMap::<Address, Service>::new());
     let control_plane =
         manifests.pools.values().flat_map(|pool| &pool.control_plane).flat_map(|front| &front.addresses);
-    let fronts: Vec<Address> = control_plane.filter_map(|text| text.parse().ok()).collect();
+    let fronts: Vec<String> = control_plane.cloned().collect();
+    let base = base.unwrap_or_default();
     let lacks_pools = manifests.lacks_pools;
     let link = manifests.pools.get("kube-vip-global").and_then(|global| global.interface.clone());
     let mut spaces: Vec<_> = manifests.pools.iter_mut().map(|(name, pool)| (space_of(pool), name, pool)).collect();
     let (mut asks_for_leases, mut shares_control_plane) = (false, false);
-    let mut carved = BTreeMap::<String, (Space, VipPoolSpec)>::new();
+    let mut carved = Carved::new();
     for source in
         sources.iter().filter(|source| source.is("", "Service") && source.object["spec"]["type"] == "LoadBalancer")
     {
@@ -109,14 +122,20 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
             notes.add(Fate::Unsupported, source, problem.message);
             Default::default()
         });
-        asks_for_leases |= !request.leased.is_empty();
         if let Some(name) = request.name.as_ref().filter(|_| service.published().next().is_none()) {
             notes.add(Fate::ToDo, source, format!("it has no address yet: make sure that a pool lists that of {name}"));
         }
-        let vlan = notes.attempt(|| vlan_of(source, &service)).flatten();
-        if vlan.is_some() && !request.leased.is_empty() {
-            let cure = "give it a pool with dhcp and that vlan, and name the pool in holdfast.dev/pool";
-            notes.add(Fate::ToDo, source, format!("it leases its address on a VLAN: {cure}"));
+        let Some(vlan) = notes.attempt(|| vlan_of(source, &service, &carved)) else { continue };
+        if !request.leased.is_empty() {
+            if vlan.is_some() {
+                let cure = "give it a pool with dhcp and that vlan, and name the pool in holdfast.dev/pool";
+                notes.add(Fate::ToDo, source, format!("it leases its address on a VLAN: {cure}"));
+            } else if base.mode.is_some() {
+                let cure = "give it a pool with dhcp, or reserve its address and ask for that";
+                notes.add(Fate::ToDo, source, format!("it leases its address, which needs layer 2: {cure}"));
+            } else {
+                asks_for_leases = true;
+            }
         }
         let published = service.published().map(Address).filter(|address| !request.leased.contains(&address.family()));
         let addresses: std::collections::BTreeSet<_> = request.addresses.iter().copied().chain(published).collect();
@@ -124,8 +143,10 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
         let mut labels = namespace.map(Source::labels).unwrap_or_default();
         labels.insert("kubernetes.io/metadata.name".into(), source.namespace().into());
         for address in addresses {
-            if fronts.contains(&address) {
+            if fronts.contains(&address.to_string()) || request.name.as_ref().is_some_and(|name| fronts.contains(name))
+            {
                 shares_control_plane = true;
+                notes.add(Fate::Changed, source, format!("{address} is the control plane's, so its pool has shareWithServices: the address does not follow the Service's pods, and the API's port is refused"));
                 if !request.addresses.contains(&address) && request.name.is_none() {
                     let cure = format!(
                         "to go on sharing the control plane's address, ask for {address} in holdfast.dev/addresses"
@@ -147,9 +168,14 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
                     space.remove(address);
                     pool.addresses = space.ranges().map(|range| range.to_string()).collect();
                 }
-                let pool = VipPoolSpec { vlan: Some(vlan.clone()), ..VipPoolSpec::default() };
-                let name = format!("vlan-{}", vlan.id);
-                notes.add(Fate::ToDo, source, format!("{address} is in pool {name}: give that pool vlan.subnets or gateways, and delete kube-vip's link for the VLAN"));
+                let pool = VipPoolSpec {
+                    vlan: Some(vlan.clone()),
+                    node_selector: base.node_selector.clone(),
+                    upnp: base.upnp,
+                    ..VipPoolSpec::default()
+                };
+                let name = vlan_pool(vlan.id);
+                notes.add(Fate::ToDo, source, format!("{address} is in pool {name}: give that pool vlan.subnets or gateways, and delete kube-vip's link for the VLAN once kube-vip is stopped"));
                 carved.entry(name).or_insert((Space::default(), pool)).0.insert(address);
                 continue;
             }
@@ -187,8 +213,7 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
             }
         }
     }
-    let base = base.unwrap_or_default();
-    let dhcp = (asks_for_leases && base.mode.is_none()).then(Dhcp::default);
+    let dhcp = asks_for_leases.then(Dhcp::default);
     carved
         .insert(ON_REQUEST.into(), (astray, VipPoolSpec { interface: link.or(base.interface.clone()), dhcp, ..base }));
     for front in manifests.pools.values_mut().filter_map(|pool| pool.control_plane.as_mut()) {

@@ -78,7 +78,7 @@ fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
 
 /// Returns how Services' addresses are announced, if kube-vip serves Services.
 pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> Option<VipPoolSpec> {
-    let (mut services, mut seen) = (None, BTreeSet::new());
+    let (mut services, mut skipped, mut seen) = (None, None, BTreeSet::new());
     for source in sources.iter().filter(|source| settings(source).is_none()) {
         let pod = source.object.pointer("/spec/template").unwrap_or(&source.object);
         if container(pod).is_some() {
@@ -93,12 +93,18 @@ pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> 
         if !seen.insert(settings.to_string()) {
             continue;
         }
-        manifests.attempt(notes, |manifests| {
+        let converted = manifests.attempt(notes, |manifests| {
             let mut env = Fields::new(format!("{source}: "), &settings, notes)?;
             convert_one(&mut env, &settings, is_rke2, &mut services, manifests)
         });
+        if converted.is_none() && settings.get("svc_enable").is_some() {
+            skipped = Some(source);
+        }
     }
-    services
+    services.or_else(|| {
+        notes.add(Fate::ToDo, skipped?, "how it announces Services is not known, so their pools have mode: None");
+        Some(VipPoolSpec { mode: Some(Mode::None), ..VipPoolSpec::default() })
+    })
 }
 
 fn convert_one(
@@ -139,7 +145,7 @@ fn convert_one(
     control_plane(env, base.clone(), is_rke2, manifests)?;
     if env.is_on("svc_enable")? {
         let link = env.link_in("vip_servicesinterface")?.filter(|_| mode.is_none()).or(base.interface.clone());
-        let upnp = (mode.is_none() && env.is_on("enableUPNP")?).then_some(true);
+        let upnp = (mode.is_none() && (env.is_on("enable_upnp")? | env.is_on("enableUPNP")?)).then_some(true);
         let node_selector =
             nodes.map(|labels| LabelSelector { match_labels: Some(labels), ..LabelSelector::default() });
         let pool = VipPoolSpec { interface: link, node_selector, upnp, ..base };
@@ -230,6 +236,13 @@ fn control_plane(env: &mut Fields, base: VipPoolSpec, is_rke2: bool, manifests: 
         extra_ports: Vec::from_iter(is_rke2.then_some(RKE2_SUPERVISOR)),
     };
     env.note("cp_enable", Fate::Changed, "other ports of the address close, such as an ingress controller's host ports or RKE2's 9345, unless controlPlane.extraPorts lists them: `kubectl holdfast preflight` names them");
+    if base.mode == Some(Mode::RoutingTable) {
+        env.note(
+            "cp_enable",
+            Fate::ToDo,
+            "Holdfast's static pod has no routing-table mode: keep kube-vip's, or give it BGP peers",
+        );
+    }
     let pool = VipPoolSpec { control_plane: Some(control_plane), ..base };
     let known = manifests.pools.entry("control-plane".into()).or_insert(pool.clone());
     if known.control_plane != pool.control_plane || known.mode != pool.mode {

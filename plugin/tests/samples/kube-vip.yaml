@@ -24,7 +24,7 @@ spec:
         - {name: lb_enable, value: "true"}
         - {name: lb_port, value: "8443"}
         - {name: vip_ddns, value: "false"}
-        - {name: enable_upnp, value: "true"}
+        - {name: vip_wireguard, value: "true"}
         - {name: address, value: 192.0.2.40}
 ---
 apiVersion: v1
