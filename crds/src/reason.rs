@@ -119,13 +119,13 @@ pub enum Reason {
     ///
     /// Ask for another address. A freed one is available after two minutes, or once the silent Node is deleted.
     AddressReserved,
-    /// Two Services that share an address use the same port, or too many Services share it.
+    /// Another Service, the control plane or the node has that port of the address, or too many Services share it.
     ///
     /// Change the port or the sharing key.
     PortClash,
     /// The requested address cannot be read, or is of a family that the Service lacks.
     ///
-    /// Give one IP address per family, joined by a comma.
+    /// Give one IP address per family, joined by a comma, or a DNS name.
     InvalidRequest,
     /// An agent has a plan that its release cannot carry out, or a Service asks for something that cannot work here.
     ///

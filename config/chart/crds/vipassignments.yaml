@@ -846,7 +846,8 @@ spec:
                   connections. `Labelled`: the holder's Node cannot be labelled. `InUse`: no pod or policy uses an egress address.
                   `KeepsConnections`: a planned move may end connections. `Replicated`: a crash would, in spite of `replicate`.
                   `Enforced`: some of the selected traffic may leave with another source. `Leased`: the DHCP lease cannot be renewed.
-                  `Forwarded`: the router does not forward every port that UPnP asks for.
+                  `Forwarded`: the router does not forward every port that UPnP asks for. `Advertised`: no router hears the
+                  pool's `advertisements`. `HostsReady`: a setting of a node is in the way.
                 items:
                   description: One aspect of an object's state.
                   properties:
