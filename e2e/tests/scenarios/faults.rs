@@ -3,7 +3,8 @@
 use holdfast_cluster::change::Change;
 use holdfast_cluster::view::Plain;
 use holdfast_cluster::watch::Scope;
-use holdfast_crds::names::{HANDED_OVER, HAS_IP_PREFIX};
+use holdfast_crds::handover::Handover;
+use holdfast_crds::names::{HANDED_OVER, HAS_IP_PREFIX, has_ip};
 
 use crate::prelude::*;
 
@@ -48,7 +49,7 @@ fn the_holder_dies_together_with_the_operators_leader() {
 }
 
 #[test]
-fn a_dead_nodes_many_labels_move_in_one_write_and_its_assignments_follow() {
+fn a_dead_nodes_many_labels_are_handed_over_together_and_its_assignments_follow() {
     const MANY: usize = 40;
     scenario(|| {
         let lab = Setup { nodes: 2, proxy: None, ..Setup::default() }.start();
@@ -65,18 +66,20 @@ fn a_dead_nodes_many_labels_move_in_one_write_and_its_assignments_follow() {
                 && (node == "n1" || lab.api.list(Kind::Assignment).iter().all(is_protected))
         };
         until("n2 has them all", || has_all("n2"));
-        let (writer, counts) = std::sync::mpsc::channel();
+        let (writer, records) = std::sync::mpsc::channel();
         lab.api.follow(lab.api.cluster.watch::<Plain>(Kind::Node, Scope::default()), move |change| {
-            if let Change::Applied(Plain { metadata }) = change
-                && metadata.annotations.contains_key(HANDED_OVER)
-            {
-                let _ = writer.send(metadata.labels.keys().filter(|label| label.starts_with(HAS_IP_PREFIX)).count());
+            if let Change::Applied(Plain { metadata }) = change {
+                for handover in Handover::all_in(&metadata.annotations) {
+                    let is_gone =
+                        handover.addresses.iter().all(|address| !metadata.labels.contains_key(&has_ip(*address)));
+                    let _ = writer.send((handover.heir, is_gone));
+                }
             }
         });
 
         lab.crash("n2");
         until("n1 has them all", || has_all("n1"));
-        assert_eq!(counts.try_recv(), Ok(0), "the write that made the record took every label");
+        assert_eq!(records.recv_timeout(seconds(60)), Ok(("n1".into(), true)), "a record has replaced the labels");
         until("the record and its finalizer are gone", || !metadata("n2").to_string().contains(HANDED_OVER));
         lab.reboot("n2");
         until("n2 stands by", || {

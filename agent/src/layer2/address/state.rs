@@ -286,6 +286,7 @@ impl VipInstance {
         };
         let mut rivals = view.rivals(env);
         rivals.retain(|rival| is_slow || silent.is_none() || *rival != silent);
+        self.among_many &= !plan.purpose.goes_first;
         let question = Question {
             link,
             address: plan.address,
@@ -296,9 +297,8 @@ impl VipInstance {
             interval: plan.probe_interval(),
             round_trip,
             witnessed,
-            is_sparing: self.among_many && pace == Pace::Quick && !plan.purpose.goes_first,
+            is_sparing: self.among_many && pace == Pace::Quick,
         };
-        self.among_many = question.is_sparing;
         self.enter(State::Probing(Box::new(Probe::new(question, env.now))), cx);
         self.timer = Some(env.now);
     }
