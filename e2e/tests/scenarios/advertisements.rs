@@ -136,8 +136,8 @@ fn bird_and_frr_export_a_routing_table_and_a_dead_agents_routes_go() {
         }
         let frr = example("frr");
         let (zebra, bgpd) = frr.split_at(frr.find("router bgp").unwrap());
-        let (zebra, staticd) = zebra.split_at(zebra.find("ip route").unwrap());
-        start_frr(&lab.run, "n3", &[("zebra", zebra), ("staticd", staticd), ("bgpd", bgpd)]);
+        let daemons = [("zebra", zebra), ("bgpd", bgpd)];
+        start_frr(&lab.run, "n3", &daemons);
         lab.apply_pool("routed", &format!("{ROUTED_POOL}, mode: RoutingTable"));
         lab.create_service("web", "");
         routed_via(&ROUTED[..1], &["n1", "n2", "n3"]);
@@ -152,11 +152,19 @@ fn bird_and_frr_export_a_routing_table_and_a_dead_agents_routes_go() {
         }
         lab.run.stop("n1", AGENT);
         lab.run.start("n1", AGENT);
-        within(seconds(90), "only the live agent's node has traffic", || {
+        within(seconds(90), "the dead agents' routes have left their kernels, and BIRD has withdrawn them", || {
             let hops = ROUTED.map(next_hops);
             assert!(hops.iter().all(|nodes| nodes.contains(&"n1".into())), "a restart withdraws nothing");
-            (hops == [["n1"], ["n1"]]).then_some(())
+            let has_lapsed = net::shell("n3", "ip -4 route show table all proto 248").is_empty();
+            (has_lapsed && hops.iter().all(|nodes| !nodes.contains(&"n2".into()))).then_some(())
         });
+        // FRR 8.4 misses that, so the manual has this cure.
+        for daemon in ["bgpd", "zebra"] {
+            lab.run.stop("n3", daemon);
+        }
+        net::shell(SWITCH, "rm -f /run/frr/*.vty");
+        start_frr(&lab.run, "n3", &daemons);
+        routed_via(&ROUTED, &["n1"]);
         lab.run.start("n3", AGENT);
         routed_via(&ROUTED[..1], &["n1", "n3"]);
 
