@@ -153,7 +153,7 @@ fn replies_leave_through_the_pools_gateway_behind_a_strict_router() {
 }
 
 #[test]
-fn arp_keeps_to_the_pools_limit_and_none_is_sent_at_rest() {
+fn arp_keeps_to_the_pools_limit_and_only_the_next_address_is_probed_at_rest() {
     scenario(|| {
         let lab = without_proxy();
         lab.apply_pool(
@@ -190,7 +190,11 @@ fn arp_keeps_to_the_pools_limit_and_none_is_sent_at_rest() {
         // A node that gets its first part in an address looks for witnesses for three seconds.
         std::thread::sleep(seconds(5));
         tap.frames();
-        throughout(seconds(10), "no ARP is sent", || !tap.frames().iter().any(ours));
+        let ahead = Body::Solicit { target: "192.0.2.79".parse().unwrap(), asker: None };
+        let is_ahead = |frame: &Vec<u8>| codec::decode(frame).is_some_and(|frame| frame.body == ahead);
+        throughout(seconds(10), "no other ARP is sent", || {
+            tap.frames().into_iter().filter(ours).all(|frame| is_ahead(&frame))
+        });
     });
 }
 
