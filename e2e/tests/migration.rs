@@ -47,7 +47,6 @@ fn go_back(lab: &Lab, from: &str, before: &[Vec<String>; 3], addresses: &[&str])
     for node in lab.operators() {
         lab.run.stop(node, OPERATOR);
     }
-    lab.api.kubectl("delete pods --all --namespace holdfast-system --force");
     lab.api.kubectl("holdfast uninstall --yes");
     for node in &lab.nodes {
         lab.run.stop(node, AGENT);
