@@ -357,8 +357,10 @@ impl Probe {
                     return;
                 }
                 self.agents_until = Some(net.env.now + round_trip);
-                // A node answers in order, so any objection to `Want` arrives before its answer to this.
-                let others = rivals.filter(|mac| pace != Pace::Quick && Some(*mac) != last_holder);
+                // A node answers in order, so any objection to `Want` arrives before its answer to this. A quick probe
+                // does not wait for that. But where the nodes have no addresses to ping, the answer is its only witness.
+                let needs_answers = pace != Pace::Quick || !self.question.witnessed;
+                let others = rivals.filter(|mac| needs_answers && Some(*mac) != last_holder);
                 for mac in last_holder.into_iter().chain(others) {
                     net.notify(Neighbour { link, mac }, address, Notice::Ask);
                 }
@@ -475,6 +477,18 @@ mod tests {
                 matches!(end, Progress::Free { .. }) && took == millis,
                 "{pace:?} {answers:?}: {end:?} after {took} ms"
             );
+        }
+    }
+
+    #[test]
+    fn a_quick_probe_with_no_witness_asks_the_other_nodes_of_the_plan() {
+        for witnessed in [false, true] {
+            let mut bench = Bench::new();
+            run(&mut bench, Question { witnessed, ..question(Pace::Quick) }, PEER_NODE, &[]);
+            let asks = |action: &Action| {
+                matches!(action, Action::Send(_, Frame { to: PEER_NODE, body: Body::Notice(_, Notice::Ask), .. }))
+            };
+            assert_eq!(bench.take_actions().iter().any(asks), !witnessed);
         }
     }
 

@@ -184,6 +184,27 @@ fn each_reverse_path_filter_that_drops_a_pools_traffic_is_named_and_its_cure_wor
 }
 
 #[test]
+fn on_a_link_where_no_node_has_an_address_the_label_follows_a_takeover() {
+    scenario(|| {
+        let lab = Setup { dmz: true, proxy: None, holdfast: false, ..Setup::default() }.start();
+        // A veth with no address would be taken for a pod's.
+        for node in &lab.nodes {
+            net::ip(node, "addr flush dev eth1\nlink add eth1.100 link eth1 up type macvlan");
+        }
+        lab.start_holdfast();
+        let address = DMZ_VIPS[0];
+        lab.apply_pool("dmz", &format!("addresses: [{address}], interface: eth1.100"));
+        lab.create_service("dmz", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
+        let holder = lab.settled(&[address]);
+        until("it has two standbys", || lab.standbys(address).len() == 2);
+        // By then both have heard the holder. It keeps the API, and so goes on reporting that it serves.
+        throughout(seconds(2), "it stays", || lab.only(&holder, &[address]));
+        DMZ.cut(&holder);
+        lab.moved(&[address], &[&holder]);
+    });
+}
+
+#[test]
 fn a_pool_outside_the_nodes_subnets_needs_no_interface_whatever_their_links_are_called() {
     scenario(|| {
         let (lab, routed) = (Lab::start(), ["198.18.7.1", "2001:db8:7::1"]);
