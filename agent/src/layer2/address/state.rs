@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::Time;
-use holdfast_crds::{Address, Mac, Problem, Reason};
+use holdfast_crds::{Address, Mac, Problem, Reason, vlan};
 
 use crate::layer2::active::{Active, Next};
 use crate::layer2::monitor::{MonitorKey, PeerMonitors, SURELY_LAPSED, Subscriptions};
@@ -400,6 +400,9 @@ impl VipInstance {
     pub(super) fn current_standing(&self, env: &Env) -> Standing {
         let link = self.link.map_or("", |link| env.link_name(link));
         let problem = match (self.link, &self.view.plan.interface) {
+            (None, Some(name)) if name.starts_with(vlan::LINK_PREFIX) => Some(Reason::NoLink.because(format!(
+                "it has not made the link {name} for the pool's vlan: if that lasts, the condition HostsReady says why"
+            ))),
             (None, Some(name)) => {
                 Some(Reason::NoLink.because(format!("it has no link named {name}: correct the pool's interface")))
             }
