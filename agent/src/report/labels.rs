@@ -74,10 +74,14 @@ impl Labeller {
         self.due = Some(self.due.map_or(due, |old| old.min(due)));
     }
 
+    /// The API server has been away, so etcd may have been restored. That takes back what the reads have shown.
+    pub fn forget_checks(&mut self) {
+        self.checked.clear();
+    }
+
     pub fn observe(&mut self, change: Change<Plain>, now: Time) {
         if matches!(change, Change::Listed(_)) {
-            // etcd may have been restored, which takes back what the reads have shown.
-            self.checked.clear();
+            self.forget_checks();
         }
         let old = self.node.take();
         self.node = match change {

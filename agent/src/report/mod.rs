@@ -283,6 +283,9 @@ impl Reports {
     }
 
     pub fn answered(&mut self, request: PendingRequest, reply: Reply, now: Time) -> Option<Fresh> {
+        if matches!(reply, Err(Failure::Unknown(_))) {
+            self.labeller.forget_checks();
+        }
         match request {
             PendingRequest::Status(address, fence) => {
                 self.status.answered(address, reply.as_ref().err(), now);

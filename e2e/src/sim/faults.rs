@@ -168,7 +168,11 @@ impl Sim {
         self.notice(fault);
         match fault {
             SwitchOff => self.cache.clear(),
-            Restore => self.restore_etcd(),
+            Restore => {
+                self.restore_etcd();
+                // No API server runs during a restore, and none starts as quickly as this.
+                self.begin(Step { at: 0, lasts: 1000, fault: ApiDown });
+            }
             NodeDeleted(node) => self.register(node),
             ServiceDeleted(number) => {
                 let requested = self.deleted.remove(&number).filter(|_| self.random.bool());

@@ -147,7 +147,7 @@ impl Agent {
             return;
         }
         assignment.trim();
-        let is_agreed = assignment.agreed_holder() == Some(&self.name);
+        let may_label = assignment.agreed_holder() == Some(&self.name) && !assignment.spec.settings.unlabelled;
         let is_named = assignment.spec.named().any(|node| *node == self.name);
         if self.is_news(&assignment) {
             self.apply(assignment, Source::Change);
@@ -155,7 +155,7 @@ impl Agent {
                 self.remove(address);
             }
         }
-        if is_agreed {
+        if may_label {
             self.reports.labeller.pass(address, fence, self.node.now());
         }
     }
