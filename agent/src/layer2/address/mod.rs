@@ -260,11 +260,21 @@ impl VipInstance {
     pub fn handle_timeout(&mut self, cx: &mut Context) {
         match self.state {
             State::Init => {}
+            State::Waiting if self.rivals_probe_ends().is_some_and(|end| cx.net.env.now < end) => {
+                self.timer = self.rivals_probe_ends()
+            }
             State::Backup | State::Waiting => self.check_uplink(cx),
             State::CheckingUplink { since } => self.miss_witness(since, cx),
             State::Probing(_) => self.step_probe(cx),
             State::Active(_) => self.while_active(cx, Active::step),
         }
+    }
+
+    /// A standby lets another node finish its probe. If it began its own, the other might yield, and the wait for an answer
+    /// would begin again.
+    fn rivals_probe_ends(&self) -> Option<Time> {
+        let heard = self.rival_heard.filter(|_| !self.view.is_named())?;
+        Some(heard + self.view.plan.longest_round_trip(Duration::ZERO))
     }
 
     /// Brings the monitors and the standing in line with the state. It is called after every event.
