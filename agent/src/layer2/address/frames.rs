@@ -170,7 +170,13 @@ impl VipInstance {
                     cx.net.notify(from, address, Notice::Have(ours));
                 }
             }
-            _ if on_wire && self.view.is_freed() => cx.net.notify(from, address, self.view.gone()),
+            _ if on_wire && self.view.is_freed() => {
+                cx.net.notify(from, address, self.view.gone());
+                // If this node has only heard of that plan, a restore of etcd may have undone it since.
+                if self.view.is_stale() {
+                    cx.net.out.push_back(Action::ExpectPlan(address));
+                }
+            }
             State::Probing(_) | State::CheckingUplink { .. } if theirs.outranks(from.mac, ours, env.mac(from.link)) => {
                 self.wait(self.view.plan.skew(), cx);
             }
