@@ -138,6 +138,9 @@ impl PeerMonitors {
             }
             monitor.damping = damping.extra(key.timeout, env.now);
             may_have_taken.extend(monitor.handle_reply(key, reply, env));
+            if !matches!(reply, Reply::Arp(_)) && monitor.ask_agent.take().is_some() {
+                self.timers.set(key, monitor.plan_wake());
+            }
         }
         may_have_taken
     }
@@ -159,6 +162,9 @@ struct PeerMonitor {
     not_held: BTreeSet<Address>,
     wake: Time,
     next_check: Time,
+    /// When the holder's agent is asked, unless the last ping has been answered by then. If a firewall has begun to drop
+    /// pings, a question with the next check would leave a slow link too little time for the answer.
+    ask_agent: Option<Time>,
     /// When the node counts as silent, unless it answers.
     deadline: Time,
     silent: bool,
@@ -302,13 +308,23 @@ impl PeerMonitor {
         {
             self.solicited = Some(now);
         }
+        if self.ask_agent.take_if(|at| *at <= now).is_some()
+            && let Some(&vip) = self.held.first()
+        {
+            net.notify(key.node, vip, Notice::Ask);
+        }
         if self.next_check <= now {
             self.check(key, net);
             self.next_check = next_beat(now, interval);
         }
-        let deadlines = self.suspects.values().copied().chain((!self.silent).then_some(self.deadline));
-        self.wake = deadlines.fold(self.next_check, Time::min);
+        self.plan_wake();
         lost
+    }
+
+    fn plan_wake(&mut self) -> Time {
+        let deadlines = self.suspects.values().copied().chain((!self.silent).then_some(self.deadline));
+        self.wake = deadlines.chain(self.ask_agent).fold(self.next_check, Time::min);
+        self.wake
     }
 
     fn check(&mut self, key: MonitorKey, net: &mut Sender) {
@@ -342,6 +358,8 @@ impl PeerMonitor {
         // A firewall may be dropping pings, so the node's agent is asked too.
         if self.unanswered > 0 {
             net.notify(node, vip, Notice::Ask);
+        } else if is_holder {
+            self.ask_agent = Some(net.env.now + key.interval / 2);
         }
         // Now and then the node is asked about an address that it should not have, in case a conflict went unnoticed.
         if self.checks.is_multiple_of(8)
@@ -353,5 +371,51 @@ impl PeerMonitor {
         self.awaited_vip = is_holder.then_some(vip);
         self.checks = self.checks.wrapping_add(1);
         self.unanswered = self.unanswered.saturating_add(1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layer2::fixture::{Bench, LINK, PEER_NODE};
+    use crate::model::frame::Body;
+
+    /// Follows a holder for 400 ms, in which it answers each ping after `delay` ms or never. Returns when its agent was
+    /// first asked, and when the address first counted as lost.
+    fn follow(delay: Option<u64>) -> (Option<u64>, Option<u64>) {
+        let (mut bench, mut monitors) = (Bench::new(), PeerMonitors::default());
+        let node = Neighbour { link: LINK, mac: PEER_NODE };
+        let key = MonitorKey { node, interval: Duration::from_millis(100), timeout: Duration::from_millis(250) };
+        monitors.subscribe("192.0.2.64".parse().unwrap(), &mut Subscriptions::default(), vec![key], true, Time::ZERO);
+        let (mut asked, mut lost, mut replies) = (None, None, Vec::new());
+        for now in 0..400 {
+            bench.env.now = Time::ZERO + Duration::from_millis(now);
+            for (_, target) in replies.extract_if(.., |(due, _)| *due <= now) {
+                monitors.handle_reply(node, Reply::Ping(target), &bench.env);
+            }
+            if monitors.timers.pop_due(bench.env.now).is_some()
+                && !monitors.handle_timeout(key, &mut bench.sender()).is_empty()
+            {
+                lost.get_or_insert(now);
+            }
+            for body in bench.sent() {
+                match body {
+                    Body::Echo { target, .. } => replies.extend(delay.map(|delay| (now + delay, Address(target)))),
+                    Body::Notice(_, Notice::Ask) => asked = asked.or(Some(now)),
+                    _ => {}
+                }
+            }
+            bench.take_actions();
+        }
+        (asked, lost)
+    }
+
+    #[test]
+    fn the_holders_agent_is_asked_half_an_interval_after_a_ping_that_has_no_answer() {
+        for (delay, asked, lost) in
+            [(Some(1), None, None), (Some(45), None, None), (Some(70), Some(150), None), (None, Some(150), Some(250))]
+        {
+            assert_eq!(follow(delay), (asked, lost), "pings are answered after {delay:?} ms");
+        }
     }
 }
