@@ -99,8 +99,8 @@ pub struct VipAssignmentSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub freed: bool,
 
-    /// A former holder whose label could not be removed, because the API server refuses changes to its Node. No node gets
-    /// the label until it has been.
+    /// A former holder whose label has not been removed yet, usually because the API server refuses changes to its Node. No
+    /// node gets the label until it has been.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253))]
     pub unfenced: Option<String>,

@@ -25,7 +25,7 @@ use holdfast_cluster::call::{Call, Failure, Kind, Reply, Verb, parse};
 use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::Time;
-use holdfast_crds::{Address, Reason, VipAssignment, VipAssignmentSpec};
+use holdfast_crds::{Address, Reason, VipAssignment, VipAssignmentSpec, names};
 use serde_json::json;
 
 pub use self::news::MoveCounts;
@@ -147,6 +147,9 @@ impl AssignmentReconciler {
             spec::list_former_nodes(cx, &before, &mut spec, &mut notes.node_left);
         } else if stored.is_none() && spec.previous.is_empty() {
             spec.previous = spec::possible_sleepers(&cx.cache, address);
+        }
+        if stored.is_none() {
+            await_leftover_label(cx, &mut spec);
         }
         cx.cache.assignments.intend(spec.clone());
         let Some(stored) = stored else {
@@ -292,6 +295,17 @@ impl AssignmentReconciler {
 
     pub fn is_about_to_move(&self, address: Address) -> bool {
         self.notes.get(&address).is_some_and(Notes::is_about_to_move)
+    }
+}
+
+/// A Node may still have the label from an earlier assignment of the address, which was deleted or lost in a restore. The
+/// new holder then gets no label until that Node has been fenced.
+fn await_leftover_label(cx: &Context, spec: &mut VipAssignmentSpec) {
+    let label = names::has_ip(spec.address);
+    let mut carriers = cx.cache.nodes.all.iter().filter(|(_, info)| info.labels().contains_key(&label));
+    if let Some((carrier, _)) = carriers.find(|(node, _)| !spec.is_holder(node)) {
+        spec.unfenced = Some(carrier.clone());
+        spec.settings.unlabelled = true;
     }
 }
 
