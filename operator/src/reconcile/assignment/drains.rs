@@ -51,14 +51,18 @@ pub fn judge(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     let proxy = cache.nodes.get(holder)?.report.as_ref()?.service_proxy;
     let is_ciliums = (spec.purpose.properties().owned_by_services && proxy == Some(ServiceProxy::Cilium))
         || cache.policies.by_address.contains(&spec.address);
-    let cause = if is_ciliums {
-        "a move ends its connections, because Cilium takes their packets before Holdfast can pass them to the old holder"
-    } else if spec.is_spread() {
-        "a change of its nodes may end connections, because routers then send some of them to other nodes: switch on resilient hashing there, or set bgp.singleActive"
-    } else {
-        return None;
-    };
-    Some(Reason::NotDrainable.because(cause))
+    if is_ciliums {
+        return Some(Reason::NotDrainable.because(
+            "a move ends its connections, because Cilium takes their packets before Holdfast can pass them to the old holder",
+        ));
+    }
+    // A pool that fills a routing table may have no `bgp` section.
+    let other_cure = if spec.settings.announcers().table.is_some() { "" } else { ", or set bgp.singleActive" };
+    spec.is_spread().then(|| {
+        Reason::NotDrainable.because(format!(
+            "a change of its nodes may end connections, because routers then send some of them to other nodes: switch on resilient hashing there{other_cure}"
+        ))
+    })
 }
 
 #[cfg(test)]
@@ -115,6 +119,20 @@ mod tests {
             edit(&mut cluster, &mut stored, &mut spec);
             update(&mut cluster.context(), &stored, &mut spec, why);
             assert_eq!(spec.draining.iter().map(|drain| &drain.node).collect::<Vec<_>>(), expected, "case {case}");
+        }
+    }
+
+    #[test]
+    fn single_active_is_offered_as_a_cure_only_where_the_pool_can_have_it() {
+        let cluster = Cluster::new();
+        for (settings, cure) in [
+            (json!({"bgp": {}}), "resilient hashing there, or set bgp.singleActive"),
+            (json!({"announcers": ["RoutingTable"]}), "resilient hashing there"),
+        ] {
+            let mut spec = fixture::spec("192.0.2.64", Purpose::Service, "n1", &["n2"]);
+            spec.settings = read(settings);
+            let message = judge(&cluster.0, &spec).unwrap().message;
+            assert!(message.ends_with(cure), "{message}");
         }
     }
 }
