@@ -66,7 +66,10 @@ fn store(cx: &mut Context, assignment: VipAssignment, owners_sent: Option<&Vec<S
     }
     let intended = cx.cache.assignments.spec(address);
     let old = cx.cache.assignments.stored(address);
-    if old.is_some_and(|old| old.version() == assignment.version()) {
+    // The version alone does not tell: after a restore of etcd, a different write can get the same one.
+    if old
+        .is_some_and(|old| old.version() == assignment.version() && old.spec == spec && old.status == assignment.status)
+    {
         return Observed::Other;
     }
     let old = old.map(|old| &old.spec);
