@@ -795,8 +795,8 @@ spec:
                 type: integer
               unfenced:
                 description: |-
-                  A former holder whose label could not be removed, because the API server refuses changes to its Node. No node gets
-                  the label until it has been.
+                  A former holder whose label has not been removed yet, usually because the API server refuses changes to its Node. No
+                  node gets the label until it has been.
                 maxLength: 253
                 nullable: true
                 type: string
