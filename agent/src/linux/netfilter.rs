@@ -9,8 +9,13 @@ use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessa
 use nix::sys::socket::{setsockopt, sockopt};
 use rtnetlink::packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, NetlinkPayload,
+    NlasIterator,
 };
 use socket2::{Domain, Protocol, Socket, Type};
+
+/// The length of the header that comes before a netfilter message's attributes.
+const HEADER_LENGTH: usize = 4;
+const NFTA_SET_ELEM_LIST_ELEMENTS: u16 = 3;
 
 pub struct Message {
     flags: u16,
@@ -41,6 +46,19 @@ impl Reply<'_> {
     /// The `NFPROTO` number of the table that it is about, which follows the netlink header.
     pub fn family(&self) -> Option<i32> {
         NetlinkBuffer::new_checked(self.0).ok()?.payload().first().map(|family| i32::from(*family))
+    }
+
+    /// The number of elements in one part of a set's dump.
+    ///
+    /// [`Self::content`] is far too slow for that. For each element, netlink-packet-netfilter 0.4 formats the whole list
+    /// into an error message that it then discards, and the agent answers nobody meanwhile.
+    pub fn count_set_elements(&self) -> usize {
+        let Ok(packet) = NetlinkBuffer::new_checked(self.0) else { return 0 };
+        NlasIterator::new(packet.payload().get(HEADER_LENGTH..).unwrap_or_default())
+            .map_while(Result::ok)
+            .filter(|attribute| attribute.kind() == NFTA_SET_ELEM_LIST_ELEMENTS)
+            .map(|list| NlasIterator::new(list.value()).map_while(Result::ok).count())
+            .sum()
     }
 
     pub fn content(&self) -> Option<NetfilterMessageInner> {
@@ -163,5 +181,29 @@ pub fn open(netfilter: &mut Option<Netfilter>) -> io::Result<&mut Netfilter> {
     match netfilter {
         Some(netfilter) => Ok(netfilter),
         None => Ok(netfilter.insert(Netfilter::open()?)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use netlink_packet_netfilter::nftables::{ListAttribute, NfTablesMessage, SetElementList, SetElementMessage};
+
+    use super::*;
+
+    #[test]
+    fn the_elements_of_a_set_are_counted_without_its_other_attributes() {
+        for count in [0, 1, 1000] {
+            let elements = SetElementList::Elements(vec![ListAttribute::Element(Vec::new()); count]);
+            let attributes =
+                vec![SetElementList::Table("holdfast".into()), SetElementList::Set("ports".into()), elements];
+            let dump = NfTablesMessage::NewSetElement(SetElementMessage { attributes });
+            let mut packet = NetlinkMessage::from(Message::new(libc::NFPROTO_INET, 0, dump).content);
+            packet.finalize();
+            let mut bytes = vec![0; packet.buffer_len()];
+            packet.serialize(&mut bytes);
+
+            assert_eq!(Reply(&bytes).count_set_elements(), count);
+            assert_eq!(Reply(&bytes[..bytes.len() - 1]).count_set_elements(), 0, "a message that is cut short");
+        }
     }
 }

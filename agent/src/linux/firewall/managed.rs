@@ -3,12 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use netlink_packet_netfilter::NetfilterMessageInner::NfTables;
-use netlink_packet_netfilter::nftables::{NfTablesMessage, SetElementList};
-
 use super::nft::Table;
 use super::ruleset::{Definition, Element};
-use crate::linux::netfilter::{Message, Netfilter, Reply};
+use crate::linux::netfilter::{Message, Netfilter};
 
 /// One table, and what the kernel is believed to have of it. Its rules follow from a layout.
 pub struct ManagedTable<L> {
@@ -20,15 +17,6 @@ pub struct ManagedTable<L> {
     changed: BTreeSet<Element>,
     /// Absent when the kernel's table is not known. Otherwise whether it exists.
     pub installed: Option<bool>,
-}
-
-fn count_elements(reply: Reply) -> usize {
-    let Some(NfTables(NfTablesMessage::NewSetElement(message))) = reply.content() else { return 0 };
-    message
-        .attributes
-        .iter()
-        .map(|attribute| if let SetElementList::Elements(list) = attribute { list.len() } else { 0 })
-        .sum()
 }
 
 impl<L: Default + PartialEq> ManagedTable<L> {
@@ -125,7 +113,7 @@ impl<L: Default + PartialEq> ManagedTable<L> {
         let (definition, mut rules, mut elements) = ((self.define)(self.table, &self.layout), 0, 0);
         netfilter.ask(&self.table.list_rules(), |_| rules += 1)?;
         for (set, _) in &definition.sets {
-            netfilter.ask(&self.table.list_elements(set), |reply| elements += count_elements(reply))?;
+            netfilter.ask(&self.table.list_elements(set), |reply| elements += reply.count_set_elements())?;
         }
         Ok((rules, elements) == (definition.rules.len(), self.wanted.len()))
     }
