@@ -33,6 +33,16 @@ impl Message {
         message.content.header.res_id = libc::NFNL_SUBSYS_NFTABLES as u16;
         message
     }
+
+    fn encode(&self, sequence: u32, acknowledge: bool, to: &mut Vec<u8>) {
+        let mut packet = NetlinkMessage::from(self.content.clone());
+        packet.header.flags = NLM_F_REQUEST | self.flags | if acknowledge { NLM_F_ACK } else { 0 };
+        packet.header.sequence_number = sequence;
+        packet.finalize();
+        let start = to.len();
+        to.resize(start + packet.buffer_len(), 0);
+        packet.serialize(&mut to[start..]);
+    }
 }
 
 /// One message of the kernel's answer. It is parsed only if its content is needed.
@@ -50,8 +60,8 @@ impl Reply<'_> {
 
     /// The number of elements in one part of a set's dump.
     ///
-    /// [`Self::content`] is far too slow for that. For each element, netlink-packet-netfilter 0.4 formats the whole list
-    /// into an error message that it then discards, and the agent answers nobody meanwhile.
+    /// This avoids [`Self::content`], which takes quadratic time: for each element, netlink-packet-netfilter 0.4 formats
+    /// the whole list into an error message that it then discards. The agent cannot answer other nodes during that time.
     pub fn count_set_elements(&self) -> usize {
         let Ok(packet) = NetlinkBuffer::new_checked(self.0) else { return 0 };
         NlasIterator::new(packet.payload().get(HEADER_LENGTH..).unwrap_or_default())
@@ -97,26 +107,16 @@ impl Netfilter {
         Ok(Self { socket, sequence: 0 })
     }
 
-    fn encode(&self, message: &Message, acknowledge: bool, to: &mut Vec<u8>) {
-        let mut packet = NetlinkMessage::from(message.content.clone());
-        packet.header.flags = NLM_F_REQUEST | message.flags | if acknowledge { NLM_F_ACK } else { 0 };
-        packet.header.sequence_number = self.sequence;
-        packet.finalize();
-        let start = to.len();
-        to.resize(start + packet.buffer_len(), 0);
-        packet.serialize(&mut to[start..]);
-    }
-
     /// Applies nftables messages, all or none.
     pub fn commit(&mut self, messages: &[Message]) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut batch = Vec::new();
-        self.encode(&Message::batch_edge(ControlMessage::BatchBegin), false, &mut batch);
+        Message::batch_edge(ControlMessage::BatchBegin).encode(self.sequence, false, &mut batch);
         for (place, message) in messages.iter().enumerate() {
             // The kernel reports any error before it acknowledges the last message.
-            self.encode(message, place + 1 == messages.len(), &mut batch);
+            message.encode(self.sequence, place + 1 == messages.len(), &mut batch);
         }
-        self.encode(&Message::batch_edge(ControlMessage::BatchEnd), false, &mut batch);
+        Message::batch_edge(ControlMessage::BatchEnd).encode(self.sequence, false, &mut batch);
         self.exchange(&batch, |_| {})
     }
 
@@ -124,7 +124,7 @@ impl Netfilter {
     pub fn ask(&mut self, message: &Message, each: impl FnMut(Reply)) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut bytes = Vec::new();
-        self.encode(message, message.flags & NLM_F_DUMP == 0, &mut bytes);
+        message.encode(self.sequence, message.flags & NLM_F_DUMP == 0, &mut bytes);
         self.exchange(&bytes, each)
     }
 
@@ -134,7 +134,7 @@ impl Netfilter {
         let (first, mut bytes, mut succeeded) = (self.sequence.wrapping_add(1), Vec::new(), vec![true; messages.len()]);
         for (place, message) in messages.iter().enumerate() {
             self.sequence = self.sequence.wrapping_add(1);
-            self.encode(message, place + 1 == messages.len(), &mut bytes);
+            message.encode(self.sequence, place + 1 == messages.len(), &mut bytes);
         }
         self.socket.send(&bytes)?;
         let mut buffer = [0; 1024];
@@ -197,10 +197,8 @@ mod tests {
             let attributes =
                 vec![SetElementList::Table("holdfast".into()), SetElementList::Set("ports".into()), elements];
             let dump = NfTablesMessage::NewSetElement(SetElementMessage { attributes });
-            let mut packet = NetlinkMessage::from(Message::new(libc::NFPROTO_INET, 0, dump).content);
-            packet.finalize();
-            let mut bytes = vec![0; packet.buffer_len()];
-            packet.serialize(&mut bytes);
+            let mut bytes = Vec::new();
+            Message::new(libc::NFPROTO_INET, 0, dump).encode(1, false, &mut bytes);
 
             assert_eq!(Reply(&bytes).count_set_elements(), count);
             assert_eq!(Reply(&bytes[..bytes.len() - 1]).count_set_elements(), 0, "a message that is cut short");
