@@ -44,6 +44,8 @@ pub fn require_descendant() {
 
 fn furnish() {
     run(tools::command("mount").args(["-t", "tmpfs", "-o", "mode=755", "lab", "/run"]));
+    // Programs name their shared memory by process id, and every sandbox uses the same ids.
+    run(tools::command("mount").args(["-t", "tmpfs", "lab", "/dev/shm"]));
     std::fs::create_dir(WORK).unwrap();
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
