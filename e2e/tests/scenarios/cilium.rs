@@ -382,6 +382,15 @@ fn for_an_entry_with_a_selector_the_operator_writes_repairs_and_deletes_the_poli
             assert_other_pods_leave_as(node, LAN.ips(node)[0]);
         }
 
+        outside::forget();
+        let holder = lab.settled(&[EGRESS]);
+        cluster.cut(&holder);
+        outside::await_source(&NODES.into_iter().filter(|node| *node != holder).collect::<Vec<_>>(), EGRESS);
+        assert_only_source(EGRESS);
+        cluster.heal(&holder);
+
+        // This comes after the check of the sources. Cilium may apply the wrong policy even after it has been repaired,
+        // and pods then leave with their node's address for one trigger interval.
         let written = lab.api.get(Kind::CiliumPolicy, &name)["spec"].clone();
         lab.edit(
             Kind::CiliumPolicy,
@@ -390,11 +399,6 @@ fn for_an_entry_with_a_selector_the_operator_writes_repairs_and_deletes_the_poli
         );
         until("it is repaired", || lab.api.get(Kind::CiliumPolicy, &name)["spec"] == written);
         outside::await_source(&NODES, EGRESS);
-        outside::forget();
-        let holder = lab.settled(&[EGRESS]);
-        cluster.cut(&holder);
-        outside::await_source(&NODES.into_iter().filter(|node| *node != holder).collect::<Vec<_>>(), EGRESS);
-        assert_only_source(EGRESS);
 
         lab.apply_pool("out", &entry(""));
         until("it is deleted", || lab.api.get(Kind::CiliumPolicy, &name).is_null());
