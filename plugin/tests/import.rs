@@ -255,6 +255,17 @@ fn kube_vips_other_settings_for_bgp_are_converted() {
 }
 
 #[test]
+fn kube_vips_users_are_told_about_the_port_filter_and_addresses_outside_the_pools() {
+    let (_, _, notes) = import(KUBE_VIP.replace("vip_wireguard", "enable_service_security"));
+    for (fate, said) in [
+        ("unnecessary", "enable_service_security: Holdfast lets only a Service's ports through"),
+        ("changed", "a Service can ask only for an address that a pool lists"),
+    ] {
+        assert!(notes.lines().any(|line| line.starts_with(fate) && line.contains(said)), "{said}: {notes}");
+    }
+}
+
+#[test]
 fn a_mirrored_image_rke2_dhcp_and_a_class_of_the_users_own_are_noticed() {
     let mirrored = pod(&[("cp_enable", "true"), ("address", "192.0.2.40")])
         .replace("ghcr.io/kube-vip/kube-vip", "mirror/rke2/kubevip");
