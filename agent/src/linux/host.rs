@@ -179,7 +179,7 @@ impl Host {
 
     /// Carries out all that the core has to say.
     pub async fn flush(&mut self, core: &mut impl Core) -> anyhow::Result<()> {
-        while let Some(output) = core.poll(self.clock.now()) {
+        while let Some(output) = self.renew_until_other_output(core).await {
             match output {
                 Output::Send(link, frame) => self.send(link, frame),
                 // A ping that cannot be sent counts as one that was lost.
@@ -207,6 +207,41 @@ impl Host {
         }
         self.apply_outlets().await;
         Ok(())
+    }
+
+    /// Carries out the renewals that come next together, and returns the output that follows them.
+    async fn renew_until_other_output(&mut self, core: &mut impl Core) -> Option<Output> {
+        let mut renewals = Vec::new();
+        loop {
+            match core.poll(self.clock.now()) {
+                Some(Output::Kernel(Command::Add(placement, audience)))
+                    if self.kernel.is_renewal(placement, audience) && self.prepare_for(placement).is_ok() =>
+                {
+                    renewals.push((placement, audience));
+                }
+                other if renewals.is_empty() => return other,
+                other => {
+                    self.renew(std::mem::take(&mut renewals), core).await;
+                    if other.is_some() {
+                        return other;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn renew(&mut self, renewals: Vec<(Placement, Audience)>, core: &mut impl Core) {
+        let addresses: Vec<_> = renewals.iter().map(|(placement, _)| placement.address).collect();
+        let all_succeeded = self.kernel.renew(&addresses).await;
+        for (placement, audience) in renewals {
+            if all_succeeded {
+                self.renew_rules(placement.address);
+                core.handle(self.clock.now(), Input::Added(placement, Ok(())));
+            } else {
+                // This finds out which of them the kernel refuses, and why.
+                self.execute(Command::Add(placement, audience), core).await;
+            }
+        }
     }
 
     async fn execute(&mut self, command: Command, core: &mut impl Core) {
@@ -413,6 +448,20 @@ impl Host {
     }
 
     async fn add(&mut self, placement: Placement, audience: Audience) -> anyhow::Result<()> {
+        self.prepare_for(placement)?;
+        let added = self.kernel.add(placement, audience).await;
+        added.context("the kernel refused the address: the agent needs NET_ADMIN, and the family must be enabled")?;
+        self.renew_rules(placement.address);
+        Ok(())
+    }
+
+    fn renew_rules(&mut self, address: Address) {
+        self.failures
+            .note("cannot renew the rules that depend on an address", self.firewall.hold(address, self.clock.now()));
+    }
+
+    /// Does what must come before the kernel gets the address.
+    fn prepare_for(&mut self, placement: Placement) -> anyhow::Result<()> {
         let address = placement.address;
         if !self.kernel.is_placed(address)
             && self.firewall.filters_are_dirty()
@@ -435,10 +484,6 @@ impl Host {
             }
             _ => {}
         }
-        let added = self.kernel.add(placement, audience).await;
-        added.context("the kernel refused the address: the agent needs NET_ADMIN, and the family must be enabled")?;
-        self.failures
-            .note("cannot renew the rules that depend on an address", self.firewall.hold(address, self.clock.now()));
         Ok(())
     }
 

@@ -26,6 +26,7 @@ mod placement;
 mod plugin;
 mod privilege;
 mod reading;
+mod renewals;
 mod replication;
 mod services;
 mod shared_addresses;

@@ -5,6 +5,7 @@ pub mod exports;
 mod form;
 pub mod gateways;
 pub mod nearby;
+mod renewals;
 mod requests;
 mod survey;
 pub mod vlans;
@@ -20,9 +21,11 @@ use holdfast_crds::report::is_link_local;
 use holdfast_crds::timing::ADDRESS_LIFETIME;
 use rtnetlink::packet_core::NetlinkPayload;
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
+use rtnetlink::sys::AsyncSocket;
 use rtnetlink::{Handle, MulticastGroup};
 
 use self::form::{Form, Spot};
+use self::renewals::Renewals;
 use self::requests::within_deadline;
 use self::survey::{
     Marked, is_ciliums, is_kube_proxys, is_tunnel, read_address, read_link, read_local_route, read_remote_routes,
@@ -34,6 +37,7 @@ use crate::model::network::{Found, LOOPBACK, Network, Placement};
 pub struct Kernel {
     pub handle: Handle,
     events: BoxStream<'static, NetlinkPayload<Message>>,
+    renewals: Renewals,
     /// Linux keeps Holdfast's protocol number on an address from 5.18.
     marks: bool,
     pub network: Network,
@@ -49,10 +53,11 @@ impl Kernel {
     pub async fn open() -> anyhow::Result<Self> {
         use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule, Link};
         // Events have their own socket, so that a burst of them cannot drown a reply.
-        let (listener, _, events) = rtnetlink::new_multicast_connection(&[
+        let (mut listener, _, events) = rtnetlink::new_multicast_connection(&[
             Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route, Ipv4Rule, Ipv6Rule,
         ])?;
         let (connection, handle, _) = rtnetlink::new_connection()?;
+        let renewals = Renewals::open(listener.socket_mut().socket_ref())?;
         tokio::spawn(listener);
         tokio::spawn(connection);
         let release = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
@@ -61,6 +66,7 @@ impl Kernel {
         let mut kernel = Self {
             handle,
             events,
+            renewals,
             marks: version >= vec![5, 18],
             network: Network::default(),
             follows_routes: false,
@@ -165,11 +171,34 @@ impl Kernel {
         }
     }
 
+    fn wanted_spot(&self, placement: Placement, audience: Audience) -> Spot {
+        let form = Form::choose(placement.address, placement.attach, audience, self.network.has_cilium);
+        Spot { device: placement.device(), form }
+    }
+
+    /// Whether [`Self::add`] would do nothing but renew the address.
+    pub fn is_renewal(&self, placement: Placement, audience: Audience) -> bool {
+        self.placed.get(&placement.address) == Some(&self.wanted_spot(placement, audience))
+    }
+
+    /// Renews addresses that this process has added. Returns whether that has succeeded for all.
+    pub async fn renew(&mut self, addresses: &[Address]) -> bool {
+        for batch in addresses.chunks(renewals::BATCH) {
+            let request =
+                |address: &Address| requests::insertion(&self.handle, *address, *self.placed.get(address)?).ok();
+            let requests: Option<_> = batch.iter().map(request).collect();
+            if !requests.is_some_and(|requests| self.renewals.send(requests)) {
+                return false;
+            }
+            // The listener reads the batch's events meanwhile.
+            tokio::task::yield_now().await;
+        }
+        true
+    }
+
     /// Adds the address or renews it. If the kernel has it elsewhere or in another form, it is moved without a gap.
     pub async fn add(&mut self, placement: Placement, audience: Audience) -> anyhow::Result<()> {
-        let address = placement.address;
-        let form = Form::choose(address, placement.attach, audience, self.network.has_cilium);
-        let wanted = Spot { device: placement.device(), form };
+        let (address, wanted) = (placement.address, self.wanted_spot(placement, audience));
         match self.spot(address) {
             Some(present) if present != wanted => requests::relocate(&self.handle, address, present, wanted).await?,
             _ => requests::insert(&self.handle, address, wanted).await?,

@@ -4,8 +4,11 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use anyhow::Context;
+use futures::StreamExt;
 use holdfast_crds::Address;
 use holdfast_crds::timing::ADDRESS_LIFETIME;
+use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::packet_route::address::{
     AddressAttribute, AddressFlags, AddressMessage, AddressProtocol, AddressScope, CacheInfo,
 };
@@ -36,22 +39,39 @@ fn local_route(address: Address) -> anyhow::Result<RouteMessage> {
     Ok(route.protocol(RouteProtocol::Other(MARK)).build())
 }
 
-/// Adds the address, or renews it.
-pub async fn insert(handle: &Handle, address: Address, spot: Spot) -> anyhow::Result<()> {
+/// The request that adds the address, or renews it.
+pub fn insertion(handle: &Handle, address: Address, spot: Spot) -> anyhow::Result<NetlinkMessage<Message>> {
     if spot.form != Form::LocalRoute {
-        return insert_address(handle, address, address_message(handle, address, spot.device), spot.form).await;
+        return Ok(address_insertion(address, address_message(handle, address, spot.device), spot.form));
     }
     let mut route = local_route(address)?;
     route.attributes.push(RouteAttribute::Expires(ADDRESS_LIFETIME.as_secs() as u32));
-    within_deadline(handle.route().add(route).replace().execute()).await
+    Ok(create_or_replace(Message::NewRoute(route)))
 }
 
-async fn insert_address(
-    handle: &Handle,
-    address: Address,
-    mut message: AddressMessage,
-    form: Form,
-) -> anyhow::Result<()> {
+fn create_or_replace(message: Message) -> NetlinkMessage<Message> {
+    let mut request = NetlinkMessage::from(message);
+    request.header.flags = NLM_F_REQUEST | NLM_F_CREATE | NLM_F_REPLACE;
+    request
+}
+
+async fn execute(handle: &Handle, mut request: NetlinkMessage<Message>) -> anyhow::Result<()> {
+    request.header.flags |= NLM_F_ACK;
+    within_deadline(async {
+        match handle.clone().request(request)?.next().await.map(|reply| reply.payload) {
+            Some(NetlinkPayload::Error(error)) if error.code.is_some() => Err(rtnetlink::Error::NetlinkError(error)),
+            _ => Ok(()),
+        }
+    })
+    .await
+}
+
+/// Adds the address, or renews it.
+pub async fn insert(handle: &Handle, address: Address, spot: Spot) -> anyhow::Result<()> {
+    execute(handle, insertion(handle, address, spot)?).await
+}
+
+fn address_insertion(address: Address, mut message: AddressMessage, form: Form) -> NetlinkMessage<Message> {
     let mut times = CacheInfo::default();
     times.ifa_valid = ADDRESS_LIFETIME.as_secs() as u32;
     let flags = match address.0 {
@@ -72,9 +92,7 @@ async fn insert_address(
         AddressAttribute::Flags(flags),
         AddressAttribute::Protocol(AddressProtocol::Other(MARK)),
     ]);
-    let mut request = handle.address().add(message.header.index, address.0, address.family().bits()).replace();
-    *request.message_mut() = message;
-    within_deadline(request.execute()).await
+    create_or_replace(Message::NewAddress(message))
 }
 
 /// Succeeds if the address is not there.
@@ -108,7 +126,7 @@ pub async fn relocate(handle: &Handle, address: Address, from: Spot, to: Spot) -
     let mut copy = address_message(handle, address, to.device);
     copy.attributes =
         vec![AddressAttribute::Local(address.0), AddressAttribute::Address(Ipv4Addr::new(127, 0, 0, 72).into())];
-    insert_address(handle, address, copy.clone(), to.form).await?;
+    execute(handle, address_insertion(address, copy.clone(), to.form)).await?;
     delete(handle, address, from).await?;
     insert(handle, address, to).await?;
     unless_absent(handle.address().del(copy).execute()).await
