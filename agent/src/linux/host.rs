@@ -29,7 +29,7 @@ use crate::connections::duty::Order;
 use crate::core::{BgpOrder, Core, Input, Output};
 use crate::dataplane::{Audience, Command, REMOVE_AGAIN};
 use crate::model::failures::FailureLog;
-use crate::model::frame::{Body, Frame};
+use crate::model::frame::{Body, Frame, Notice};
 use crate::model::network::{LOOPBACK, LinkId, Network, Placement};
 use crate::model::outlet::Outlets;
 use crate::model::settings::HostSettings;
@@ -440,6 +440,11 @@ impl Host {
             && *self.kernel_answers_arp.entry(link).or_insert_with(|| sysctl::answers_arp_for_loopback(&ours.name))
         {
             return;
+        }
+        // A claim is about to need its filter, which can be written while the probe waits for answers.
+        if matches!(frame.body, Body::Notice(_, Notice::Want(_))) && self.firewall.filters_are_dirty() {
+            let now = self.clock.now();
+            self.next_commit = self.next_commit.filter(|retry| *retry > now + GATHER).or(Some(now));
         }
         // A frame that cannot be sent counts as one that was lost.
         if let Err(error) = self.wire.send(link, frame) {
