@@ -2,13 +2,14 @@
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use futures::future::OptionFuture;
 use futures::stream::{self, BoxStream, FuturesUnordered, ReadyChunks};
 use futures::{FutureExt, StreamExt};
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::{Change, Object};
-use holdfast_cluster::client::Cluster;
+use holdfast_cluster::client::{Caller, Cluster};
 use holdfast_cluster::clock::since_boot;
 use holdfast_cluster::monitor;
 use holdfast_cluster::program::stop_signal;
@@ -25,6 +26,8 @@ use crate::linux::locks::FileLocks;
 use crate::linux::{state, tracker};
 use crate::model::failures::FailureLog;
 
+/// After a takeover an agent writes before it needs its watches, so it can ping less often than the operator.
+const CALLER: Caller = Caller { name: "holdfast-agent", ping_every: Duration::from_secs(2) };
 /// Changes that are waiting are taken together.
 const INPUTS_PER_TURN: usize = 64;
 
@@ -88,7 +91,7 @@ pub async fn run(
     replication_port: u16,
 ) -> anyhow::Result<()> {
     state::create_dir(&state_dir)?;
-    let cluster = Cluster::new("holdfast-agent", namespace).await?;
+    let cluster = Cluster::new(CALLER, namespace).await?;
     let when_refused = "the agent's ServiceAccount may not get /readyz: apply Holdfast's RBAC again";
     let mut host = Host::open(AGENT_TABLE, Access { config: cluster.config.clone(), when_refused }).await?;
     host.tracker.options = tracker::Options { state_dir: state_dir.clone(), port: replication_port };

@@ -25,6 +25,14 @@ const FIRST_BYTE: Duration = Duration::from_secs(40);
 /// A refusal repeats until someone mends its cause. It is logged this often.
 const REPEAT_REFUSAL: Duration = Duration::from_secs(60);
 
+/// The program that makes the calls.
+#[derive(Clone, Copy)]
+pub struct Caller {
+    pub name: &'static str,
+    /// How often an idle connection is pinged. A write finds a dead server by itself, so this matters only to watches.
+    pub ping_every: Duration,
+}
+
 #[derive(Clone)]
 pub struct Cluster {
     pub client: Client,
@@ -47,20 +55,20 @@ struct Health {
 
 impl Cluster {
     /// Reads `KUBECONFIG` or the in-cluster configuration. Nothing is dialled until the first request.
-    pub async fn new(program: &'static str, namespace: String) -> anyhow::Result<Self> {
+    pub async fn new(caller: Caller, namespace: String) -> anyhow::Result<Self> {
         let config =
             kube::Config::infer().await.context("no Kubernetes configuration: run in a pod, or set KUBECONFIG")?;
-        Ok(Self { namespace, ..Self::with(config, program)? })
+        Ok(Self { namespace, ..Self::with(config, caller)? })
     }
 
-    pub fn with(config: kube::Config, program: &'static str) -> anyhow::Result<Self> {
-        let dialer = Arc::new(Dialer::new(&config)?);
+    pub fn with(config: kube::Config, caller: Caller) -> anyhow::Result<Self> {
+        let dialer = Arc::new(Dialer::new(&config, caller.ping_every)?);
         let throttle = Arc::new(Throttle::default());
         let transport = {
             let (dialer, throttle) = (dialer.clone(), throttle.clone());
             tower::service_fn(move |mut request: http::Request<Body>| {
                 // The API server names the field manager after it.
-                request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(program));
+                request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(caller.name));
                 let (dialer, throttle, sort) = (dialer.clone(), throttle.clone(), Sort::of(&request));
                 async move {
                     throttle.wait(&sort).await;

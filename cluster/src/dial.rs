@@ -27,7 +27,6 @@ const HANDSHAKE: Duration = Duration::from_secs(2);
 const STAGGER: Duration = Duration::from_millis(150);
 /// How long sent data may go unacknowledged. A live kernel acknowledges however busy the server is, so this can be short.
 const UNACKNOWLEDGED: Duration = Duration::from_millis(900);
-const PING_EVERY: Duration = Duration::from_millis(500);
 /// A frozen server acknowledges a ping and never answers it.
 const PING_TIMEOUT: Duration = Duration::from_secs(4);
 /// For this long after dialling has failed, requests get the same error without dialling again.
@@ -59,12 +58,13 @@ struct State {
 pub struct Dialer {
     tls: TlsConnector,
     configured: Candidate,
+    ping_every: Duration,
     state: Mutex<State>,
     dialling: tokio::sync::Mutex<()>,
 }
 
 impl Dialer {
-    pub fn new(config: &kube::Config) -> anyhow::Result<Self> {
+    pub fn new(config: &kube::Config, ping_every: Duration) -> anyhow::Result<Self> {
         let url = &config.cluster_url;
         ensure!(url.scheme_str() == Some("https"), "the API server's URL {url} must start with https://");
         let host =
@@ -75,6 +75,7 @@ impl Dialer {
         Ok(Self {
             tls: Arc::new(tls).into(),
             configured: Candidate { host: host.into(), port: url.port_u16().unwrap_or(443), name },
+            ping_every,
             state: Mutex::default(),
             dialling: tokio::sync::Mutex::default(),
         })
@@ -152,7 +153,7 @@ impl Dialer {
                 (to, stream)
             }));
             match timeout(STAGGER, attempts.next()).await {
-                Ok(Some((to, Ok(stream)))) => return speak_http2(to, stream).await,
+                Ok(Some((to, Ok(stream)))) => return speak_http2(to, stream, self.ping_every).await,
                 Ok(Some((to, Err(cause)))) if to == self.configured => {
                     error = cause.context(format!("no API server answers; {} port {}", to.host, to.port));
                 }
@@ -175,11 +176,11 @@ impl Dialer {
     }
 }
 
-async fn speak_http2(to: Candidate, stream: TlsStream<TcpStream>) -> anyhow::Result<Connection> {
+async fn speak_http2(to: Candidate, stream: TlsStream<TcpStream>, ping_every: Duration) -> anyhow::Result<Connection> {
     let socket = socket2::SockRef::from(stream.get_ref().0).try_clone()?;
     let (sender, connection) = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
-        .keep_alive_interval(PING_EVERY)
+        .keep_alive_interval(ping_every)
         .keep_alive_timeout(PING_TIMEOUT)
         .keep_alive_while_idle(true)
         .handshake(TokioIo::new(stream))

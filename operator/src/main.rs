@@ -1,12 +1,16 @@
 use std::net::SocketAddr;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
-use holdfast_cluster::client::Cluster;
+use holdfast_cluster::client::{Caller, Cluster};
 use holdfast_cluster::program::{self, Logging};
 use holdfast_crds::names::NAMESPACE;
 use holdfast_operator::cache::request::Classes;
 use holdfast_operator::{daemon, scaler};
+
+/// Labels follow a failover only once the operator's watches have left an API server that died with the holder.
+const CALLER: Caller = Caller { name: "holdfast-operator", ping_every: Duration::from_millis(500) };
 
 /// Gives addresses to Services, the control plane and egress, and chooses the nodes that hold them.
 #[derive(Parser)]
@@ -34,7 +38,7 @@ struct Arguments {
 fn main() -> ExitCode {
     let Arguments { classless, extra_class, listen, namespace, scale, logging } = Arguments::parse();
     program::run(&logging, async {
-        let cluster = Cluster::new("holdfast-operator", namespace).await?;
+        let cluster = Cluster::new(CALLER, namespace).await?;
         if let Some(deployment) = scale {
             tokio::spawn(scaler::run(cluster.clone(), deployment));
         }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use futures::{Stream, StreamExt};
 use holdfast_cluster::call::{Call, Kind, Reply};
 use holdfast_cluster::change::Change;
-use holdfast_cluster::client::{self, Cluster};
+use holdfast_cluster::client::{self, Caller, Cluster};
 use holdfast_cluster::view::{Labels, Plain};
 use holdfast_cluster::watch::Scope;
 use holdfast_crds::{Address, names};
@@ -19,6 +19,7 @@ use tokio::runtime::Runtime;
 
 use crate::lab::sandbox::WORK;
 use crate::lab::tools::{self, Outcome};
+use crate::lab::wait::millis;
 
 pub struct Api {
     pub kubeconfig: String,
@@ -61,7 +62,7 @@ impl Api {
             let file = Kubeconfig::read_from(&kubeconfig).unwrap();
             Cluster::with(
                 kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.unwrap(),
-                "lab",
+                Caller { name: "lab", ping_every: millis(500) },
             )
         });
         let cluster = cluster.unwrap();
