@@ -142,8 +142,8 @@ pub async fn run(
                 changes.into_iter().for_each(|change| agent.observe(clock.now(), ApiInput::Namespaces(change)));
             }
             Some(change) = secrets.next(), if needs_secrets => agent.observe(clock.now(), ApiInput::Secrets(change)),
-            Some(state) = cilium.next(), if has_cilium => agent.observe(clock.now(), ApiInput::Cilium(state)),
-            Some(check) = proxy.next() => agent.observe(clock.now(), ApiInput::Proxy(check)),
+            Some(state) = cilium.next(&clock), if has_cilium => agent.observe(clock.now(), ApiInput::Cilium(state)),
+            Some(check) = proxy.next(&clock) => agent.observe(clock.now(), ApiInput::Proxy(check)),
             Some(saved) = OptionFuture::from(saving.as_mut()) => {
                 saving = None;
                 let saved = saved?.map_err(|error| format!("{error:#}"));

@@ -4,14 +4,16 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt};
+use holdfast_cluster::clock::Clock;
 use holdfast_cluster::program::listen_address;
+use holdfast_cluster::time::{Time, next_beat};
 use holdfast_crds::report::CiliumAgent;
 use kube::client::Body;
 use kube::{Client, Config};
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::proxy_health::ProxyCheck;
 
@@ -59,29 +61,46 @@ async fn get(client: &Client, path: &str) -> anyhow::Result<http::StatusCode> {
     Ok(status)
 }
 
-/// The result of one check after another. Nothing is checked while the stream is not polled.
-pub fn cilium(endpoint: SocketAddr) -> anyhow::Result<BoxStream<'static, CiliumAgent>> {
-    let checks = stream::unfold((client(endpoint)?, Duration::ZERO), async |(client, pause)| {
-        sleep(pause).await;
-        let healthy =
-            matches!(timeout(CILIUM_DEADLINE, get(&client, "/healthz")).await, Ok(Ok(status)) if status.is_success());
-        Some((if healthy { CiliumAgent::Running } else { CiliumAgent::Stopped }, (client, BETWEEN_CHECKS)))
-    });
-    Ok(checks.boxed())
+/// One check after another.
+pub struct Repeated<T> {
+    results: BoxStream<'static, T>,
+    due: Time,
 }
 
-pub fn service_proxy(endpoint: ProxyEndpoint) -> anyhow::Result<BoxStream<'static, ProxyCheck>> {
+impl<T> Repeated<T> {
+    fn new(results: impl Stream<Item = T> + Send + 'static) -> Self {
+        Self { results: results.boxed(), due: Time::ZERO }
+    }
+
+    /// Waits for a check's result, or returns nothing if none is due. It may be cancelled. It has no timer, because the
+    /// agent wakes on every whole second anyway, and at rest waking is the main cost.
+    pub async fn next(&mut self, clock: &Clock) -> Option<T> {
+        if clock.now() < self.due {
+            return None;
+        }
+        let result = self.results.next().await;
+        self.due = next_beat(clock.now(), BETWEEN_CHECKS);
+        result
+    }
+}
+
+pub fn cilium(endpoint: SocketAddr) -> anyhow::Result<Repeated<CiliumAgent>> {
+    let checks = stream::unfold(client(endpoint)?, async |client| {
+        let healthy =
+            matches!(timeout(CILIUM_DEADLINE, get(&client, "/healthz")).await, Ok(Ok(status)) if status.is_success());
+        Some((if healthy { CiliumAgent::Running } else { CiliumAgent::Stopped }, client))
+    });
+    Ok(Repeated::new(checks))
+}
+
+pub fn service_proxy(endpoint: ProxyEndpoint) -> anyhow::Result<Repeated<ProxyCheck>> {
     let client = match endpoint {
-        ProxyEndpoint::Off => return Ok(stream::pending().boxed()),
+        ProxyEndpoint::Off => return Ok(Repeated::new(stream::pending())),
         ProxyEndpoint::Auto => client(KUBE_PROXY)?,
         ProxyEndpoint::At(address) => client(address)?,
     };
     let checker = ProxyChecker { client, is_named: endpoint != ProxyEndpoint::Auto, cluster_ip_works: false };
-    let checks = stream::unfold((checker, Duration::ZERO), async |(mut checker, pause)| {
-        sleep(pause).await;
-        Some((checker.check().await, (checker, BETWEEN_CHECKS)))
-    });
-    Ok(checks.boxed())
+    Ok(Repeated::new(stream::unfold(checker, async |mut checker| Some((checker.check().await, checker)))))
 }
 
 struct ProxyChecker {
