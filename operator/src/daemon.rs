@@ -67,6 +67,7 @@ pub async fn run(cluster: Cluster, classes: Classes, listen: SocketAddr) -> anyh
     let (mut inputs, mut questions, mut calls) =
         (watches(&cluster).ready_chunks(INPUTS_PER_TURN), monitor::serve(listen), FuturesUnordered::new());
     let (mut covered, mut rewatch) = (Some(BTreeSet::new()), Duration::ZERO);
+    let mut was_outdated = false;
     let mut slices = watch_slices(&cluster, covered.clone());
     let mut lookups = FuturesUnordered::new();
     tokio::pin!(stop);
@@ -82,6 +83,11 @@ pub async fn run(cluster: Cluster, classes: Classes, listen: SocketAddr) -> anyh
             });
         }
         let outdated = covered.as_ref().is_some_and(|covered| !covered.iter().eq(controller.service_names()));
+        // The leader lists at once, because it may need the endpoints to place the address. The other replica has time.
+        if outdated && !was_outdated && !controller.is_leading() {
+            rewatch = clock.now() + BETWEEN_SLICE_WATCHES;
+        }
+        was_outdated = outdated;
         if outdated && rewatch <= clock.now() {
             covered = Some(controller.service_names().cloned().collect::<BTreeSet<_>>())
                 .filter(|names| names.len() <= MOST_NAMED_SERVICES);
