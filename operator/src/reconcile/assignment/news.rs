@@ -7,12 +7,15 @@ use holdfast_crds::{Reason, VipAssignmentSpec};
 use crate::reconcile::context::Context;
 
 /// Every reason for a move has a counter from the start, so that its first increase shows.
-const REASONS: [Reason; 14] = [
+const REASONS: [Reason; 17] = [
     Reason::ProxyUnhealthy,
     Reason::ApiServerNotReady,
     Reason::StandIn,
     Reason::Requested,
     Reason::Drained,
+    Reason::Cordoned,
+    Reason::NodesFull,
+    Reason::Unannounced,
     Reason::AgentSilent,
     Reason::NodeGone,
     Reason::NodeIneligible,
@@ -25,8 +28,16 @@ const REASONS: [Reason; 14] = [
 ];
 
 /// The moves that follow from what somebody has done. Any other is a Warning.
-const PLANNED: [Reason; 6] =
-    [Reason::Allocated, Reason::Requested, Reason::Drained, Reason::NoEndpoint, Reason::Colocated, Reason::Rebalanced];
+const PLANNED: [Reason; 8] = [
+    Reason::Allocated,
+    Reason::Requested,
+    Reason::Drained,
+    Reason::Cordoned,
+    Reason::Unannounced,
+    Reason::NoEndpoint,
+    Reason::Colocated,
+    Reason::Rebalanced,
+];
 
 #[derive(Default)]
 pub struct MoveCounts(BTreeMap<Reason, u64>);
@@ -74,6 +85,35 @@ impl MoveCounts {
                 cx.cache.nodes.entry(from, cx.now).suspect = true;
             }
             cx.tell_of(address, !is_planned, news);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_crds::Purpose;
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixture::{self, Cluster};
+
+    #[test]
+    fn every_move_is_counted_and_only_one_after_a_failure_is_a_warning() {
+        for (why, is_warning) in [
+            (Reason::Drained, false),
+            (Reason::Cordoned, false),
+            (Reason::Unannounced, false),
+            (Reason::NodesFull, true),
+            (Reason::LinkDown, true),
+        ] {
+            let [old, new] = ["n1", "n2"].map(|holder| fixture::spec("192.0.2.64", Purpose::Service, holder, &[]));
+            let (mut cx, mut counts) = (Cluster::new().context(), MoveCounts::default());
+            cx.cache.assignments.intend(new.clone());
+            cx.cache.assignments.store(new.address, Some(fixture::stored(new.clone(), json!({}))), cx.now);
+            counts.record(&mut cx, Some(&old), &new, Some(why));
+            assert_eq!(counts.by_reason().filter(|(_, count)| *count > 0).collect::<Vec<_>>(), [(why, 1)]);
+            let event = cx.events.take_oldest().unwrap();
+            assert_eq!((event.reason, event.warning), (why, is_warning));
         }
     }
 }
