@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use holdfast_crds::Address;
+use holdfast_crds::names::NAMESPACE;
 use holdfast_crds::timing::Span;
 
 use self::output::{Format, Verdict};
@@ -131,9 +132,10 @@ async fn run(Arguments { command, output, access }: Arguments) -> anyhow::Result
         Command::Undrain { node } => handover::undrain(&connect().await?, output, &node).await,
         Command::Doctor => doctor::run(&connect().await?, output).await,
         Command::Import { filename } if filename.is_empty() => {
-            import::run(import::from_cluster(&connect().await?).await?, output)
+            let access = connect().await?;
+            import::run(import::from_cluster(&access).await?, &access.home, output)
         }
-        Command::Import { filename } => import::run(import::from_files(&filename)?, output),
+        Command::Import { filename } => import::run(import::from_files(&filename)?, NAMESPACE, output),
         Command::Preflight => preflight::run(&connect().await?, output).await,
         Command::Tidy(consent) => tidy::run(&connect().await?, output, consent).await,
         Command::Uninstall(consent) => uninstall::run(&connect().await?, output, consent).await,

@@ -14,7 +14,6 @@ mod provider;
 
 use std::collections::BTreeMap;
 
-use holdfast_crds::names::NAMESPACE;
 use holdfast_crds::{BgpPeerSpec, VipPoolSpec};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -85,13 +84,13 @@ impl Manifests {
         self.passwords.remove(&format!("bgp-{peer}"));
     }
 
-    fn objects(&self) -> Vec<Value> {
+    fn objects(&self, home: &str) -> Vec<Value> {
         fn ours<'a>(kind: &'a str, all: &'a BTreeMap<String, impl Serialize>) -> impl Iterator<Item = Value> + 'a {
             all.iter().map(move |(name, spec)| json!({"apiVersion": "holdfast.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec}))
         }
         let secret = |(name, password): (&String, &String)| {
             let data = json!({"password": k8s_openapi::ByteString(password.clone().into())});
-            json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name, "namespace": NAMESPACE}, "data": data})
+            json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name, "namespace": home}, "data": data})
         };
         self.passwords
             .iter()
@@ -111,9 +110,10 @@ fn convert(sources: &[Source], notes: &Notes) -> Manifests {
     manifests
 }
 
-pub fn run(sources: Vec<Source>, format: Format) -> anyhow::Result<Verdict> {
+/// `home` is the namespace that Holdfast is installed in. Agents read Secrets only there.
+pub fn run(sources: Vec<Source>, home: &str, format: Format) -> anyhow::Result<Verdict> {
     let notes = Notes::default();
-    let objects = convert(&sources, &notes).objects();
+    let objects = convert(&sources, &notes).objects(home);
     for line in &notes.lines() {
         eprintln!("{line}");
     }
@@ -127,4 +127,16 @@ pub fn run(sources: Vec<Source>, format: Format) -> anyhow::Result<Verdict> {
     let format = if format == Format::Yaml { Format::Text } else { format };
     format.show(&json!({"apiVersion": "v1", "kind": "List", "items": objects}), || documents)?;
     Ok(Verdict::of(!notes.need_attention()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_goes_into_the_namespace_that_holdfast_is_installed_in() {
+        let mut manifests = Manifests::default();
+        let name = manifests.keep_password("router", "secret".into());
+        assert_eq!(manifests.objects("network")[0]["metadata"], json!({"name": name, "namespace": "network"}));
+    }
 }
