@@ -184,7 +184,7 @@ pub enum Reason {
     NoCarrier,
     /// The node has no BGP session for the address's family.
     ///
-    /// Run `kubectl describe bgppeer`, which has each node's last error.
+    /// Run `kubectl describe bgppeers.holdfast.dev`, which has each node's last error.
     NoPeering,
     /// Neither the router nor another node answers on the link, so this node may be the one that is cut off.
     ///

@@ -347,7 +347,9 @@ impl Routed {
             (_, Some(placement)) if holds => Standing::Holding {
                 link: env.network.links.get(&placement.link).map_or("lo", |link| &link.name).into(),
                 witnessed: true,
-                problem: unheard.then(|| Reason::NoPeering.because("no BGP session is up: see `kubectl get bgppeers`")),
+                problem: unheard.then(|| {
+                    Reason::NoPeering.because("no BGP session is up: see `kubectl get bgppeers.holdfast.dev`")
+                }),
             },
             _ => Standing::Away,
         };

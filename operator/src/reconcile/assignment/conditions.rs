@@ -158,7 +158,7 @@ fn unadvertised(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
         .as_ref()
         .filter(|_| spec.settings.announcers().layer2 && !spec.settings.advertisements.is_empty())?;
     (!crate::schedule::has_peering(spec, holder, cache.nodes.get(holder)?.report.as_ref()?)).then(|| {
-        Reason::NoPeering.because(format!("only its own link reaches it, because {holder} has no session with a peer of its advertisements: see `kubectl get bgppeers`"))
+        Reason::NoPeering.because(format!("only its own link reaches it, because {holder} has no session with a peer of its advertisements: see `kubectl get bgppeers.holdfast.dev`"))
     })
 }
 
