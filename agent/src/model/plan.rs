@@ -26,6 +26,8 @@ pub struct Plan {
     pub term: i64,
     pub role: Role,
     pub holder: Option<String>,
+    /// This node still serves the connections that it had before a planned move.
+    pub is_draining: bool,
     /// The other nodes that may have the address, the likeliest first.
     pub others: Vec<String>,
     pub first_standby: Option<String>,
@@ -81,6 +83,7 @@ impl Plan {
             term: spec.term,
             role,
             holder: spec.holder.clone(),
+            is_draining: !spec.freed && spec.draining.iter().any(|drain| drain.node == node),
             others,
             first_standby: spec.standbys.first().cloned(),
             purpose: spec.purpose.properties(),
@@ -105,6 +108,7 @@ impl Plan {
             term: 0,
             role: Role::Candidate,
             holder: None,
+            is_draining: false,
             others: Vec::new(),
             first_standby: None,
             purpose: Purpose::ControlPlane.properties(),

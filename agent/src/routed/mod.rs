@@ -23,6 +23,10 @@ use crate::model::network::{LOOPBACK, Placement};
 use crate::model::plan::{Plan, Role};
 use crate::model::router::Announcement;
 
+/// A node that leaves the several that advertise a Service's address goes on for this long. The others must have the new plan
+/// before routers send them its connections, or they would reset those.
+const LINGER: Duration = Duration::from_millis(500);
+
 /// An established BGP session.
 #[derive(Clone, PartialEq)]
 pub struct Session {
@@ -34,6 +38,8 @@ struct Route {
     plan: Plan,
     healthy: bool,
     orphaned: bool,
+    /// It is advertised for [`LINGER`] more, although the plan no longer says so.
+    lingers: bool,
     /// When the API last gave the plan. Absent while it is only known from the disk.
     confirmed: Option<Time>,
     /// This node would stand in, but the plan may be out of date.
@@ -60,6 +66,8 @@ pub struct Routed {
     review_at: Option<Time>,
     /// When each address whose assignment is gone is forgotten.
     orphans: Timers<Address>,
+    /// When each address that lingers is withdrawn.
+    lingering: Timers<Address>,
     changed: bool,
 }
 
@@ -70,7 +78,17 @@ impl Route {
 
     /// A service proxy forwards a Service's address whether or not the kernel has it.
     fn is_announced(&self) -> bool {
-        self.is_willing() && (self.plan.purpose.owned_by_services || !matches!(self.added, Some(Err(_))))
+        self.lingers
+            || (self.is_willing() && (self.plan.purpose.owned_by_services || !matches!(self.added, Some(Err(_)))))
+    }
+
+    fn lingers_under(&self, new: &Plan) -> bool {
+        let is_spread = [&self.plan, new].map(|plan| plan.announcers.bgp.as_ref().is_some_and(|bgp| !bgp.is_single()));
+        self.is_announced()
+            && is_spread == [true; 2]
+            && new.purpose.owned_by_services
+            && new.is_draining
+            && !new.may_hold()
     }
 
     /// The first two standbys ping the holder. The second waits three times as long as the first.
@@ -170,6 +188,7 @@ impl Routed {
             healthy: !plan.purpose.health_gated || found.is_some(),
             plan: plan.clone(),
             orphaned: false,
+            lingers: false,
             confirmed: None,
             awaits_confirmation: false,
             placement: found,
@@ -178,6 +197,12 @@ impl Routed {
             exported: None,
             standing: Standing::Away,
         });
+        route.lingers = route.lingers_under(&plan);
+        if route.lingers {
+            self.lingering.no_later_than(address, env.now + LINGER);
+        } else {
+            self.lingering.cancel(&address);
+        }
         route.plan = plan;
         route.orphaned = false;
         self.orphans.cancel(&address);
@@ -214,8 +239,10 @@ impl Routed {
         self.changed |= self.beside_layer2.remove(address);
         let Some(route) = self.routes.get_mut(&address) else { return };
         route.plan.role = Role::Bystander;
+        route.lingers = false;
         self.settle(address, env, out);
         self.routes.remove(&address);
+        self.lingering.cancel(&address);
         self.orphans.cancel(&address);
         self.changed = true;
     }
@@ -295,18 +322,31 @@ impl Routed {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        [self.orphans.next(), self.monitors.timers.next(), self.review_at].into_iter().flatten().min()
+        [self.orphans.next(), self.lingering.next(), self.monitors.timers.next(), self.review_at]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Handles one timer that was due at `heard`.
     pub fn handle_timeout(&mut self, heard: Time, env: &Env, out: &mut Outbox) {
         if let Some(address) = self.orphans.pop_due(heard) {
             self.release(address, env, out);
+        } else if let Some(address) = self.lingering.pop_due(heard) {
+            self.stop_lingering(address, env, out);
         } else if let Some(key) = self.monitors.timers.pop_due(heard) {
             self.monitors.handle_timeout(key, self.routers(env).into_iter(), env.now, out);
         } else if self.review_at.take_if(|at| *at <= heard).is_some() {
             self.review(env, out);
         }
+    }
+
+    fn stop_lingering(&mut self, address: Address, env: &Env, out: &mut Outbox) {
+        let Some(route) = self.routes.get_mut(&address) else { return };
+        route.lingers = false;
+        self.changed = true;
+        self.settle(address, env, out);
+        out.push_back(Action::Changed(address));
     }
 
     /// Brings the monitor, the kernel and the standing in line with everything that is known of the address.
@@ -356,6 +396,42 @@ impl Routed {
         if route.standing != standing {
             route.standing = standing;
             out.push_back(Action::Changed(address));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_crds::VipAssignmentSpec;
+    use serde_json::json;
+
+    use super::*;
+    use crate::model::fixture::spec;
+
+    #[test]
+    fn only_a_node_that_drains_a_spread_service_advertises_it_for_a_moment_longer() {
+        let drains = json!([{"node": "n2", "id": 0, "until": ""}]);
+        for (bgp, change, lingers) in [
+            (json!({}), json!({"draining": drains}), true),
+            (json!({}), json!({}), false),
+            (json!({}), json!({"draining": drains, "freed": true}), false),
+            (json!({"singleActive": true}), json!({"draining": drains}), false),
+        ] {
+            let (mut routed, mut env, mut out) = (Routed::default(), Env::default(), Outbox::new());
+            let before = spec(json!({"settings": {"bgp": bgp}, "standbys": ["n2"]}));
+            let after = VipAssignmentSpec { settings: before.settings.clone(), ..spec(change.clone()) };
+            routed.set_plan(Plan::of(&before, "n2"), None, &env, &mut out);
+            assert_eq!(routed.announcements().count(), 1);
+            // A second version of the plan does not prolong it.
+            for now in [Duration::ZERO, LINGER / 2] {
+                env.now = now;
+                routed.set_plan(Plan::of(&after, "n2"), None, &env, &mut out);
+                assert_eq!(routed.announcements().count(), usize::from(lingers), "{bgp} {change}");
+            }
+            assert_eq!(routed.poll_timeout(), lingers.then_some(LINGER));
+            routed.take_changed();
+            routed.handle_timeout(LINGER, &env, &mut out);
+            assert_eq!((routed.announcements().count(), routed.take_changed()), (0, lingers));
         }
     }
 }
