@@ -62,11 +62,26 @@ pub fn forget() {
     }
 }
 
+/// The source at which the outside sees one UDP request from the pod, in the family of `like`.
+fn source_of_datagram(pod: &str, like: &str) -> Option<String> {
+    let (socket, mut answer) = (traffic::udp_socket(pod, server(like).ip()), [0; 128]);
+    socket.set_read_timeout(Some(wait::millis(200))).unwrap();
+    socket.send_to(b"?", server(like)).ok()?;
+    let length = socket.recv(&mut answer).ok()?;
+    String::from_utf8_lossy(&answer[..length]).split_whitespace().last().map(String::from)
+}
+
 /// Waits until a TCP connection from the selected pod of each node is seen to come from `source`.
+///
+/// UDP is tried first. A connection that is opened under the old rules keeps its old source, and its kernel would go on
+/// repeating its last packets long after [`forget`].
 #[track_caller]
 pub fn await_source(nodes: &[impl AsRef<str>], source: &str) {
     for node in nodes {
         let pod = selected_pod(node.as_ref());
+        wait::until(&format!("the outside sees {pod}'s UDP at {source}"), || {
+            source_of_datagram(&pod, source).is_some_and(|seen| seen == source)
+        });
         wait::until(&format!("the outside sees {pod} at {source}"), || {
             traffic::ask(&pod, &address(source), SELECTED_PORT).is_some_and(|answer| answer.client == source)
         });
