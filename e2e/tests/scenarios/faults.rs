@@ -226,17 +226,29 @@ fn a_frozen_agents_addresses_lapse_before_another_node_takes_them() {
     scenario(|| {
         let lab = Lab::start();
         let holder = lab.serve_web("");
-        let traffic = Traffic::to(&BOTH);
+        let traffic = BOTH.map(|address| Traffic::to(&[address]));
         lab.run.freeze(&holder, AGENT);
-        for address in BOTH {
-            let others = || lab.nodes.iter().any(|node| *node != holder && net::has(node, address));
-            until("another node has it", others);
-            assert!(!net::has(&holder, address));
-        }
+        // The kernel drops each family's address at its own time, so two standbys may take one each. The operator then
+        // brings them together.
+        let takers = std::thread::scope(|scope| {
+            let (nodes, holder) = (&lab.nodes, &holder);
+            let taker = move |address| {
+                let other = || nodes.iter().find(|node| *node != holder && net::has(node, address));
+                let taker = found("another node has it", other);
+                assert!(!net::has(holder, address));
+                taker
+            };
+            BOTH.map(|address| scope.spawn(move || taker(address))).map(|thread| thread.join().unwrap())
+        });
         let heir = lab.moved(&BOTH, &[&holder]);
         lab.run.thaw(&holder, AGENT);
         throughout(seconds(3), "the agent that woke takes nothing back", || lab.only(&heir, &BOTH));
-        traffic.assert_served_by(&[&holder, &heir]);
+        assert!(takers.contains(&&heir), "{takers:?} took the addresses, and {heir} has them");
+        for (traffic, taker) in traffic.into_iter().zip(takers) {
+            let mut nodes = vec![holder.as_str(), taker, &heir];
+            nodes.dedup();
+            traffic.assert_served_by(&nodes);
+        }
     });
 }
 
