@@ -240,7 +240,7 @@ fn entries_and_kube_vips_annotations_choose_traffic_in_a_stated_order_and_leave_
             &format!("metadata: {{annotations: {{{annotations}}}}}, spec: {{selector: {{app: {SELECTED_APP}}}}}"),
         );
         await_sources(&pod, [V4, &own, &own]);
-        outside::await_source(&NODES, V4);
+        outside::await_tcp_source(&NODES, V4);
         lab.await_proxies(&[V4]);
         assert!(answerer(V4).is_some());
         lab.api.kubectl("annotate service web kube-vip.io/egress-");

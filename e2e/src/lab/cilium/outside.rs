@@ -71,7 +71,7 @@ fn source_of_datagram(pod: &str, like: &str) -> Option<String> {
     String::from_utf8_lossy(&answer[..length]).split_whitespace().last().map(String::from)
 }
 
-/// Waits until a TCP connection from the selected pod of each node is seen to come from `source`.
+/// Waits until UDP and TCP from the selected pod of each node are seen to come from `source`.
 ///
 /// UDP is tried first. A connection that is opened under the old rules keeps its old source, and its kernel would go on
 /// repeating its last packets long after [`forget`].
@@ -82,6 +82,15 @@ pub fn await_source(nodes: &[impl AsRef<str>], source: &str) {
         wait::until(&format!("the outside sees {pod}'s UDP at {source}"), || {
             source_of_datagram(&pod, source).is_some_and(|seen| seen == source)
         });
+    }
+    await_tcp_source(nodes, source);
+}
+
+/// Like [`await_source`], for an entry that selects no UDP.
+#[track_caller]
+pub fn await_tcp_source(nodes: &[impl AsRef<str>], source: &str) {
+    for node in nodes {
+        let pod = selected_pod(node.as_ref());
         wait::until(&format!("the outside sees {pod} at {source}"), || {
             traffic::ask(&pod, &address(source), SELECTED_PORT).is_some_and(|answer| answer.client == source)
         });
