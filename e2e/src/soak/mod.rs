@@ -124,8 +124,11 @@ pub fn run(length: Duration, seed: u64) {
         let third = |number: usize| {
             samples.iter().skip(number * samples.len() / 3).take(samples.len() / 3).map(|sample| &sample[place])
         };
-        let [middle, last] =
-            [1, 2].map(|number| third(number).map(|usage| (usage.resident_kib, usage.open_files)).min().unwrap());
+        // Pages of code are left out: the kernel drops and reads them again, which would fake a leak or hide one.
+        let [middle, last] = [1, 2].map(|number| {
+            let memory = third(number).map(|usage| usage.own_kib).min().unwrap();
+            (memory, third(number).map(|usage| usage.open_files).min().unwrap())
+        });
         println!(
             "{program}: {} KiB and {} files in the second third, {} KiB and {} in the last",
             middle.0, middle.1, last.0, last.1
