@@ -70,6 +70,9 @@ trait Cni {
     /// Connects a pod's namespace to its node, and returns the pod's IPv4 and IPv6 address.
     fn wire_pod(&self, lab: &Lab, node: &str, pod: &str) -> [IpAddr; 2];
 
+    /// Waits for whatever the agent still loads after it first reports that it is healthy.
+    fn await_datapath(&self, _lab: &Lab, _node: &str) {}
+
     /// Text that changes whenever the node's datapath is compiled and loaded again.
     fn datapath(&self, lab: &Lab, node: &str) -> String;
 }
@@ -144,6 +147,9 @@ impl CiliumLab {
                 pods::serve(&other_pod(&node), &node, SocketAddr::new(ip, pods::PORT));
             }
             cluster.servers.insert(node, ips);
+        }
+        for node in &cluster.lab.nodes {
+            cluster.cni.await_datapath(&cluster.lab, node);
         }
         cluster
     }

@@ -191,6 +191,15 @@ impl Cni for Real {
         ips.try_into().expect("the pod has an address of each family")
     }
 
+    /// The node's own programs may be compiled after those of its pods. Identity 1 is Cilium's number for the node.
+    fn await_datapath(&self, lab: &Lab, node: &str) {
+        wait::within(wait::seconds(300), &format!("Cilium has attached its programs to the links of {node}"), || {
+            let log = lab.run.log(node, CILIUM);
+            let mut loads = log.lines().filter(|line| line.contains("Reloaded endpoint BPF program"));
+            loads.any(|line| line.split(' ').any(|field| field == "identity=1")).then_some(())
+        });
+    }
+
     fn datapath(&self, lab: &Lab, node: &str) -> String {
         let log = lab.run.log(node, CILIUM);
         let [changes, compilations] =
