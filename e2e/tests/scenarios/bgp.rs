@@ -301,7 +301,7 @@ fn a_peer_that_does_not_work_says_why_and_a_full_table_costs_no_memory() {
         }
 
         says(signed, "True");
-        let before = lab.run.usage("n1", AGENT).own_kib;
+        let before = lab.run.usage("n1", AGENT);
         birdc(ROUTER, "enable full");
         until("the table has been sent and read", || {
             let queues = net::shell(ROUTER, "ss -Htn 'sport = 179'") + &net::shell("n1", "ss -Htn 'dport = 179'");
@@ -309,7 +309,9 @@ fn a_peer_that_does_not_work_says_why_and_a_full_table_costs_no_memory() {
             received.trim().parse::<u32>().unwrap() > 1_500_000
                 && queues.lines().all(|line| line.split_whitespace().skip(1).take(2).eq(["0", "0"]))
         });
-        assert!(lab.run.usage("n1", AGENT).own_kib < before + 512);
+        let after = lab.run.usage("n1", AGENT);
+        assert!(after.resident_kib < before.resident_kib + 512);
+        assert!(after.own_kib < before.own_kib + 512);
         assert!(!net::ip("n1", "route show table all").contains("10.0.0.1"));
         assert!(!lab.run.log("n1", AGENT).contains("sesame"));
     });

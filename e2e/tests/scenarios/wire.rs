@@ -204,13 +204,15 @@ fn a_flood_costs_bounded_memory_and_log_lines_and_moves_nothing() {
         let lab = Lab::start();
         let holder = lab.serve_web("");
         let tap = Tap::open(ROUTER, "eth0");
-        let (memory, lines) = (lab.run.usage(&holder, AGENT).own_kib, lab.run.log(&holder, AGENT).lines().count());
+        let (before, lines) = (lab.run.usage(&holder, AGENT), lab.run.log(&holder, AGENT).lines().count());
         for frame in frames::flood(&holder, &BOTH).take(150_000) {
             tap.send(&frame);
         }
         assert_eq!(lab.settled(&BOTH), holder);
         assert!(!lab.api.events(V4).contains("moved"));
-        assert!(lab.run.usage(&holder, AGENT).own_kib < memory + 2048);
+        let after = lab.run.usage(&holder, AGENT);
+        assert!(after.resident_kib < before.resident_kib + 2048);
+        assert!(after.own_kib < before.own_kib + 2048);
         assert!(lab.run.log(&holder, AGENT).lines().count() <= lines + 5);
     });
 }
