@@ -191,7 +191,7 @@ impl Cni for Real {
         ips.try_into().expect("the pod has an address of each family")
     }
 
-    /// The node's own programs may be compiled after those of its pods. Identity 1 is Cilium's number for the node.
+    /// Cilium may load the BPF programs of the node's links after those of its pods. It logs the node as identity 1.
     fn await_datapath(&self, lab: &Lab, node: &str) {
         wait::within(wait::seconds(300), &format!("Cilium has attached its programs to the links of {node}"), || {
             let log = lab.run.log(node, CILIUM);
