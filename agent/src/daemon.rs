@@ -125,7 +125,7 @@ pub async fn run(
             }
         }
         let (needs_secrets, has_cilium) = (agent.needs_secrets(), host.network().has_cilium);
-        let (needs_pods, needs_namespaces) = (agent.needs_pods(), agent.needs_namespaces());
+        let watched = agent.choose_watches();
         tokio::select! {
             () = &mut stop => break,
             result = host.wait(&mut agent) => result?,
@@ -135,10 +135,10 @@ pub async fn run(
                     agent.observe(clock.now(), input);
                 }
             }
-            Some(changes) = pods.next(&cluster, needs_pods) => {
+            Some(changes) = pods.next(&cluster, watched.pods) => {
                 changes.into_iter().for_each(|change| agent.observe(clock.now(), ApiInput::Pods(change)));
             }
-            Some(changes) = namespaces.next(&cluster, needs_namespaces) => {
+            Some(changes) = namespaces.next(&cluster, watched.namespaces) => {
                 changes.into_iter().for_each(|change| agent.observe(clock.now(), ApiInput::Namespaces(change)));
             }
             Some(change) = secrets.next(), if needs_secrets => agent.observe(clock.now(), ApiInput::Secrets(change)),

@@ -53,6 +53,13 @@ pub struct Local {
     pub gateway: Option<usize>,
 }
 
+/// Which kinds have to be watched.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Watches {
+    pub pods: bool,
+    pub namespaces: bool,
+}
+
 #[derive(Default)]
 pub struct Egress {
     /// Absent until they have been listed or recalled.
@@ -88,12 +95,18 @@ impl Egress {
         self.plans.iter().flat_map(BTreeMap::values).filter_map(|spec| Some((spec, spec.settings.egress.as_deref()?)))
     }
 
-    pub fn needs_pods(&self) -> bool {
+    fn needs_pods(&self) -> bool {
         self.selections().next().is_some()
     }
 
-    pub fn needs_namespaces(&self) -> bool {
-        self.pods.needs_namespaces
+    /// The caller must run exactly these watches from now on, and start each with a list.
+    ///
+    /// What the others have delivered is forgotten here and no earlier. A need can end and return between two calls, and
+    /// the watch then goes on and does not list again.
+    pub fn choose_watches(&mut self) -> Watches {
+        let watches = Watches { pods: self.needs_pods(), namespaces: self.pods.needs_namespaces };
+        self.pods.keep(watches.pods, watches.namespaces);
+        watches
     }
 
     /// Something that the outlets depend on may have changed.
@@ -110,7 +123,7 @@ impl Egress {
         self.is_dirty = true;
         let needs_namespaces =
             self.selections().any(|(_, selection)| PodMatcher::new(selection).needs_namespace_labels);
-        self.pods.keep(self.needs_pods(), needs_namespaces);
+        self.pods.needs_namespaces = needs_namespaces;
     }
 
     /// Returns whether a plan has changed.

@@ -42,7 +42,6 @@ impl Pods {
     pub fn keep(&mut self, pods: bool, namespaces: bool) {
         self.pods.take_if(|_| !pods);
         self.namespaces.take_if(|_| !namespaces);
-        self.needs_namespaces = namespaces;
     }
 
     pub fn observe(&mut self, change: Change<Pod>) {

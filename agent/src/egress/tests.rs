@@ -86,11 +86,11 @@ fn namespaces_are_watched_only_for_labels_beyond_their_name_and_a_pod_waits_for_
     let pods = || vec![pod("a", "pay", Some("10.244.1.2"))];
     let by = |label: &str| vec![assignment(FIRST, json!({"namespaceSelector": {"matchLabels": {label: "shop"}}}))];
     let mut egress = started(by("kubernetes.io/metadata.name"), pods());
-    assert!(!egress.needs_namespaces());
+    assert!(!egress.choose_watches().namespaces);
     assert_eq!(members(&poll(&mut egress).unwrap()), ["10.244.1.2"]);
 
     let mut egress = started(by("team"), pods());
-    assert!(egress.needs_namespaces() && poll(&mut egress).is_none());
+    assert!(egress.choose_watches().namespaces && poll(&mut egress).is_none());
     egress.observe_namespaces(Change::Listed(Vec::new()));
     let outlets = poll(&mut egress).unwrap();
     assert!(outlets.known.is_empty() && !outlets.awaited.is_empty());
@@ -98,6 +98,28 @@ fn namespaces_are_watched_only_for_labels_beyond_their_name_and_a_pod_waits_for_
         from_value(json!({"metadata": {"name": "shop", "labels": {"team": "shop"}}})).unwrap(),
     ));
     assert_eq!(members(&poll(&mut egress).unwrap()), ["10.244.1.2"]);
+}
+
+#[test]
+fn pods_and_namespaces_are_forgotten_only_when_their_watches_stop() {
+    let by_team = |address| assignment(address, json!({"namespaceSelector": {"matchLabels": {"team": "shop"}}}));
+    let shop = from_value::<Plain>(json!({"metadata": {"name": "shop", "labels": {"team": "shop"}}}));
+    let shop = shop.unwrap();
+    for (watches_stop, selected) in [(false, 1), (true, 0)] {
+        let mut egress = started(vec![by_team(FIRST)], vec![pod("a", "pay", Some("10.244.1.2"))]);
+        egress.observe_namespaces(Change::Listed(vec![shop.clone()]));
+        assert_eq!(members(&poll(&mut egress).unwrap()).len(), 1);
+
+        let mut freed = by_team(FIRST);
+        freed.spec.freed = true;
+        egress.observe_plans(Change::Applied(freed), Time::ZERO);
+        if watches_stop {
+            assert_eq!(egress.choose_watches(), Watches { pods: false, namespaces: false });
+        }
+        egress.observe_plans(Change::Applied(by_team(SECOND)), Time::ZERO);
+        assert_eq!(egress.choose_watches(), Watches { pods: true, namespaces: true });
+        assert_eq!(members(&poll(&mut egress).unwrap()).len(), selected, "watches stop: {watches_stop}");
+    }
 }
 
 #[test]
@@ -130,7 +152,7 @@ fn the_selection_outlives_a_restart_and_a_deleted_assignment_but_not_a_reboot() 
     egress.observe_plans(Change::Deleted(assignment(FIRST, paying())), Time::ZERO);
     assert_eq!(poll(&mut egress), None);
     assert_eq!(egress.poll("n1", &Env { now: ORPHAN_GRACE, ..env() }, |_| Local::default()), Some(Outlets::default()));
-    assert!(!egress.needs_pods());
+    assert!(!egress.choose_watches().pods);
 }
 
 #[test]

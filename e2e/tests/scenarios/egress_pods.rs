@@ -253,3 +253,18 @@ fn entries_and_kube_vips_annotations_choose_traffic_in_a_stated_order_and_leave_
         }
     });
 }
+
+#[test]
+fn an_agent_that_hears_at_once_that_the_only_entry_has_gone_and_another_has_come_selects_its_pods() {
+    scenario(|| {
+        let lab = Lab::with_pods(Setup::default(), Fabric::Routed);
+        lab.send_out_by("n1", "");
+        lab.run.freeze("n3", AGENT);
+        lab.apply_pool("out", POOL);
+        until("the addresses are released", || EGRESS.iter().all(|address| lab.holders(address).is_empty()));
+        lab.apply_pool("out", &format!("egress: [{{name: next, address: 192.0.2.52, {SELECTOR}}}]"));
+        until("the next one is planned", || !lab.api.assignment("192.0.2.52")["spec"]["holder"].is_null());
+        lab.run.thaw("n3", AGENT);
+        outside::await_source(&NODES, "192.0.2.52");
+    });
+}

@@ -27,7 +27,7 @@ use super::survey::{self, BETWEEN_SURVEYS};
 use crate::connections::Connections;
 use crate::control_plane::locks::{LOOK_EVERY, Lock, Locks};
 use crate::dhcp::Leases;
-use crate::egress::Egress;
+use crate::egress::{Egress, Watches};
 use crate::host_check;
 use crate::lookout::Lookout;
 use crate::model::action::{Action, Milestone, Standing};
@@ -229,12 +229,9 @@ impl Agent {
         self.catalog.needs_secrets()
     }
 
-    pub fn needs_pods(&self) -> bool {
-        self.egress.needs_pods()
-    }
-
-    pub fn needs_namespaces(&self) -> bool {
-        self.egress.needs_namespaces()
+    /// See [`Egress::choose_watches`].
+    pub fn choose_watches(&mut self) -> Watches {
+        self.egress.choose_watches()
     }
 
     pub fn spec(&self, address: Address) -> Option<&VipAssignmentSpec> {
