@@ -184,7 +184,8 @@ impl Egress {
         ranked.sort_by_cached_key(|(spec, _)| spec.egress_rank());
         if std::mem::take(&mut self.census_is_stale) {
             let selections: Vec<_> = ranked.iter().map(|(spec, selection)| (spec.address, *selection)).collect();
-            self.census = self.pods.census(&selections).or(self.census.take());
+            let outdated = self.census.take().map(|census| Census { is_fresh: false, ..census });
+            self.census = self.pods.census(&selections).or(outdated);
         }
         let (census, mut outlets) = (self.census.as_ref()?, Outlets::default());
         for (spec, selection) in ranked.into_iter().filter(|(_, selection)| !selection.by_cilium) {

@@ -26,7 +26,7 @@ pub struct Pods {
 
 #[derive(Default)]
 pub struct Census {
-    /// It is from the API, and not from the disk.
+    /// It is from the API and for the present selections, and not from the disk or for earlier ones.
     pub is_fresh: bool,
     pub members: BTreeMap<Address, BTreeSet<IpAddr>>,
     pub counts: BTreeMap<Address, u32>,

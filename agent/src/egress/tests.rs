@@ -123,6 +123,22 @@ fn pods_and_namespaces_are_forgotten_only_when_their_watches_stop() {
 }
 
 #[test]
+fn a_first_entry_is_not_reported_until_the_pods_have_been_listed() {
+    let (mut egress, mut reports) = (Egress::default(), Vec::new());
+    egress.observe_plans(Change::Listed(Vec::new()), Time::ZERO);
+    poll(&mut egress);
+    egress.observe_plans(Change::Applied(assignment(FIRST, paying())), Time::ZERO);
+    poll(&mut egress);
+    egress.report(&mut reports, None, Time::ZERO);
+    assert_eq!(reports, []);
+
+    egress.observe_pods(Change::Listed(vec![pod("a", "pay", Some("10.244.1.2"))]));
+    poll(&mut egress);
+    egress.report(&mut reports, None, Time::ZERO);
+    assert_eq!(json!(reports), json!([{"address": FIRST, "pods": 1}]));
+}
+
+#[test]
 fn the_earlier_entry_wins_and_the_later_one_reports_that() {
     let later = json!({"namespaceSelector": {}, "position": 1});
     let mut egress = started(

@@ -268,3 +268,23 @@ fn an_agent_that_hears_at_once_that_the_only_entry_has_gone_and_another_has_come
         outside::await_source(&NODES, "192.0.2.52");
     });
 }
+
+#[test]
+fn an_entry_is_not_called_enforced_while_the_agents_may_not_list_pods() {
+    scenario(|| {
+        let lab = Lab::with_pods(Setup::default(), Fabric::Routed);
+        let role: Value = serde_json::from_str(&lab.api.kubectl("get clusterrole holdfast-agent -o json")).unwrap();
+        let set_rules = |rules: Value| {
+            lab.api.kubectl(&format!("patch clusterrole holdfast-agent -p '{}'", json!({"rules": rules})));
+        };
+        set_rules(items(&role["rules"]).iter().filter(|rule| rule["resources"][0] != "pods").cloned().collect());
+        lab.apply_pool("out", &entries(SELECTOR));
+        lab.await_condition(Kind::Assignment, EGRESS[0], "Ready", &["True"]);
+        let warns = || condition(&lab.api.assignment(EGRESS[0]), "Enforced").contains("may list pods");
+        until("the condition names the permission", warns);
+        throughout(seconds(2), "the condition stays", warns);
+        set_rules(role["rules"].clone());
+        outside::await_source(&NODES, EGRESS[0]);
+        until("the condition has gone", || !warns());
+    });
+}

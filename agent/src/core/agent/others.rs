@@ -110,7 +110,7 @@ impl Agent {
 
     pub(super) fn report_egress(&mut self) {
         let writer = &mut self.reports.vip_node;
-        // What the last agent has reported stands until the pods have been read.
+        // What has been reported, perhaps by the last agent, stands until the pods have been read.
         if let Some(Some(stored)) = writer.stored.as_ref().filter(|_| !self.egress.has_counted()) {
             writer.wanted.egress.clone_from(&stored.egress);
         }
