@@ -26,7 +26,8 @@ pub fn create(node: &str) {
     net::add_host(&pod);
     net::ip(node, &format!("link add pod0 type veth peer name eth0 netns {pod}\nlink set pod0 up"));
     net::ip(&pod, &format!("link set eth0 up\naddr add {own4}/24 dev eth0\naddr add {own6}/64 dev eth0 nodad"));
-    net::ip(&pod, &format!("addr add {shared4} dev lo\naddr add {shared6} dev lo"));
+    // Without `nodad` nothing can bind to an IPv6 address until a kernel worker has seen it, even where DAD is off.
+    net::ip(&pod, &format!("addr add {shared4} dev lo\naddr add {shared6} dev lo nodad"));
     net::ip(&pod, &format!("route add default via {gateway4}\nroute add ::/0 via {gateway6}"));
     net::ip(node, &format!("addr add {gateway4}/24 dev pod0\naddr add {gateway6}/64 dev pod0 nodad"));
     net::ip(node, &format!("route add {shared4} via {own4}\nroute add {shared6} via {own6}"));

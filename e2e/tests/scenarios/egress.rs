@@ -82,9 +82,9 @@ fn no_address_becomes_the_source_on_a_link_that_has_none() {
         net::ip("n1", "link add cali0 type veth peer name eth0 netns calico\nlink set cali0 up");
         net::ip("n1", "addr add fe80::1/64 dev cali0");
         net::ip("calico", "link set eth0 up\nroute add default dev eth0\nroute add ::/0 via fe80::1 dev eth0");
+        net::ip("calico", &format!("addr add {} dev eth0\naddr add {} dev eth0 nodad", pod[0], pod[1]));
         let own = [LAN.ips("n1"), MANAGEMENT.ips("n1")].concat();
         for ip in pod {
-            net::ip("calico", &format!("addr add {ip} dev eth0"));
             net::ip("n1", &format!("route add {ip} dev cali0"));
             holdfast_e2e::lab::pods::serve("calico", "calico", traffic::at(ip, 80));
             let source = found("the pod answers", || traffic::ask("n1", ip, 80)).client;
