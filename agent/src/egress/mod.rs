@@ -67,6 +67,8 @@ pub struct Egress {
     /// When each address is forgotten whose assignment someone has deleted.
     orphans: Timers<Address>,
     pods: Pods,
+    /// Some selection reads the labels of namespaces. It is stored because every turn of the agent's loop asks.
+    needs_namespaces: bool,
     /// Absent while it is not known which pods are selected. The last agent's rules then stay as they are.
     census: Option<Census>,
     census_is_stale: bool,
@@ -99,12 +101,12 @@ impl Egress {
         self.selections().next().is_some()
     }
 
-    /// The caller must run exactly these watches from now on, and start each with a list.
+    /// Returns the watches that the caller must run from now on. It must stop any other, and begin a new one with a list.
     ///
-    /// What the others have delivered is forgotten here and no earlier. A need can end and return between two calls, and
-    /// the watch then goes on and does not list again.
+    /// Pods and namespaces are forgotten only here, when their watch stops. If the last selection goes and another comes
+    /// between two calls, the watch keeps running, so it would not list them again.
     pub fn choose_watches(&mut self) -> Watches {
-        let watches = Watches { pods: self.needs_pods(), namespaces: self.pods.needs_namespaces };
+        let watches = Watches { pods: self.needs_pods(), namespaces: self.needs_namespaces };
         self.pods.keep(watches.pods, watches.namespaces);
         watches
     }
@@ -123,7 +125,7 @@ impl Egress {
         self.is_dirty = true;
         let needs_namespaces =
             self.selections().any(|(_, selection)| PodMatcher::new(selection).needs_namespace_labels);
-        self.pods.needs_namespaces = needs_namespaces;
+        self.needs_namespaces = needs_namespaces;
     }
 
     /// Returns whether a plan has changed.

@@ -21,12 +21,11 @@ pub struct Pods {
     /// By namespace and name. Absent until they have been listed.
     pods: Option<BTreeMap<(String, String), Facts>>,
     namespaces: Option<BTreeMap<String, Labels>>,
-    pub needs_namespaces: bool,
 }
 
 #[derive(Default)]
 pub struct Census {
-    /// It is from the API and for the present selections, and not from the disk or for earlier ones.
+    /// False if this census was read from the disk, or if the selections have changed since it was taken.
     pub is_fresh: bool,
     pub members: BTreeMap<Address, BTreeSet<IpAddr>>,
     pub counts: BTreeMap<Address, u32>,
@@ -81,10 +80,10 @@ impl Pods {
         if selections.is_empty() {
             return Some(census);
         }
-        if self.needs_namespaces && self.namespaces.is_none() {
+        let matchers: Vec<_> = selections.iter().map(|(_, selection)| PodMatcher::new(selection)).collect();
+        if self.namespaces.is_none() && matchers.iter().any(|matcher| matcher.needs_namespace_labels) {
             return None;
         }
-        let matchers: Vec<_> = selections.iter().map(|(_, selection)| PodMatcher::new(selection)).collect();
         // A pod that is being deleted may still show an IP that a newer one has.
         let mut pods: Vec<_> = self.pods.as_ref()?.iter().collect();
         pods.sort_by_key(|(_, facts)| std::cmp::Reverse(&facts.created));

@@ -103,8 +103,7 @@ fn namespaces_are_watched_only_for_labels_beyond_their_name_and_a_pod_waits_for_
 #[test]
 fn pods_and_namespaces_are_forgotten_only_when_their_watches_stop() {
     let by_team = |address| assignment(address, json!({"namespaceSelector": {"matchLabels": {"team": "shop"}}}));
-    let shop = from_value::<Plain>(json!({"metadata": {"name": "shop", "labels": {"team": "shop"}}}));
-    let shop = shop.unwrap();
+    let shop: Plain = from_value(json!({"metadata": {"name": "shop", "labels": {"team": "shop"}}})).unwrap();
     for (watches_stop, selected) in [(false, 1), (true, 0)] {
         let mut egress = started(vec![by_team(FIRST)], vec![pod("a", "pay", Some("10.244.1.2"))]);
         egress.observe_namespaces(Change::Listed(vec![shop.clone()]));
