@@ -12,8 +12,10 @@ use crate::model::network::LinkId;
 pub enum Order {
     Duty(Address, Option<Duty>),
     Surroundings(Surroundings),
-    /// Forget the connections that are left of a drain.
+    /// Forget the connections that are left of a drain. That waits for the next reading of the kernel's table.
     EndDrain(Address),
+    /// Clients send to this node, so an `EndDrain` that is still waiting would hit their new connections. Call it off.
+    Spare(Address),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -72,10 +72,32 @@ impl Connections {
         let serves = holding || spec.is_some_and(|spec| spec.serving().any(|serving| serving == node));
         let spec =
             spec.filter(|spec| !spec.freed && (!spec.draining.is_empty() || spec.settings.connections.replicates()));
-        let old = self.entries.remove(&address);
-        if old.is_none() && spec.is_none() {
-            return;
+        let was_draining = self.drains(address);
+        if spec.is_some() || self.entries.contains_key(&address) {
+            self.update_entry(node, address, spec, holding, env);
         }
+        // Without surroundings, the tracker has never had an order.
+        if serves && self.surroundings.is_some() {
+            self.out.push_back(Need::Track(Order::Spare(address)));
+        } else if was_draining && !self.drains(address) {
+            self.out.push_back(Need::Track(Order::EndDrain(address)));
+        }
+    }
+
+    fn drains(&self, address: Address) -> bool {
+        self.entries.get(&address).is_some_and(|entry| entry.duty.drain.is_some())
+    }
+
+    /// `spec` is absent if the address needs no entry any more.
+    fn update_entry(
+        &mut self,
+        node: &str,
+        address: Address,
+        spec: Option<&VipAssignmentSpec>,
+        holding: bool,
+        env: &Env,
+    ) {
+        let old = self.entries.remove(&address);
         if self.surroundings.is_none() {
             self.survey(env);
         }
@@ -97,10 +119,6 @@ impl Connections {
         }
         if before.map(|entry| &entry.duty) != after.map(|entry| &entry.duty) {
             self.out.push_back(Need::Track(Order::Duty(address, after.map(|entry| entry.duty.clone()))));
-        }
-        let drains = |entry: Option<&Entry>| entry.is_some_and(|entry| entry.duty.drain.is_some());
-        if drains(before) && !drains(after) && !serves {
-            self.out.push_back(Need::Track(Order::EndDrain(address)));
         }
         if let Some(new) = &mut new {
             let counted = self.tally.draining.get(&address).filter(|progress| Some(progress.id) == new.duty.drain);
@@ -262,6 +280,23 @@ mod tests {
             let needs = review(&mut connections, &plan, false, 0);
             assert_eq!(needs.iter().any(|need| matches!(need, Need::Track(Order::EndDrain(_)))), are_ended);
             assert!(matches!(needs[0], Need::Care(_, None)) && connections.addresses().is_empty());
+        }
+    }
+
+    #[test]
+    fn the_tracker_hears_that_a_node_serves_again_after_its_drain_though_it_has_no_duty() {
+        let spare = || Need::Track(Order::Spare(spec(json!({})).address));
+        for (plan, holding, is_spared) in [
+            (json!({"holder": "n2", "standbys": ["n1"]}), false, false),
+            (json!({"holder": "n2", "standbys": ["n1"]}), true, true),
+            (json!({"holder": "n2", "standbys": ["n1"], "settings": {"bgp": {}}}), false, true),
+            (json!({"holder": "n1"}), false, true),
+        ] {
+            let mut connections = Connections::default();
+            assert_eq!(review(&mut connections, &plan, holding, 0), [], "the tracker is not started for that");
+            review(&mut connections, &draining(), false, 0);
+            review(&mut connections, &json!({"holder": "n2"}), false, 0);
+            assert_eq!(review(&mut connections, &plan, holding, 0), Vec::from_iter(is_spared.then(spare)), "{plan}");
         }
     }
 

@@ -157,12 +157,16 @@ fn connections_survive_a_planned_move_and_the_withdrawal_of_one_of_several_nodes
         routed_via(&ROUTED, &[&second]);
         herd.assert_alive();
         assert_eq!(condition(&lab.api.assignment(ROUTED[0]), "KeepsConnections"), "");
-        drop(herd);
-
         let third = lab.other_than(&[&first, &second]);
         lab.api.kubectl(&format!("cordon {third}"));
+        drop(herd);
+
+        // The first node serves again before it has cleared what was left of its drain.
+        until("the drains are over", || ROUTED.iter().all(|address| lab.draining(address).is_empty()));
         lab.apply_pool("routed", &format!("{ROUTED_POOL}, connections: {{replicate: true}}"));
         routed_via(&ROUTED, &ALL.into_iter().filter(|node| *node != third).collect::<Vec<_>>());
+        let mut herd = Herd::open(FAR, &ROUTED, traffic::PORT, 20);
+        throughout(seconds(3), "the new connections are alive", || herd.failures().is_empty());
         lab.await_condition(
             Kind::Assignment,
             ROUTED[0],
@@ -170,8 +174,6 @@ fn connections_survive_a_planned_move_and_the_withdrawal_of_one_of_several_nodes
             &["False NotDrainable", "resilient hashing"],
         );
         lab.await_condition(Kind::Assignment, ROUTED[0], "Replicated", &["False NotReplicable", "with BGP"]);
-        net::sysctl(ROUTER, "ipv4/fib_multipath_hash_policy", "1");
-        let mut herd = Herd::open(FAR, &ROUTED, traffic::PORT, 20);
         assert!(herd.0.iter().any(|member| member.answer.node == first));
         lab.api.kubectl(&format!("cordon {first}"));
         routed_via(&ROUTED, &[&second]);

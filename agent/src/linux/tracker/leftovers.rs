@@ -70,7 +70,6 @@ impl Leftovers {
     pub fn set_duty(&mut self, address: Address, duty: Option<&Duty>) {
         if duty.is_some_and(|duty| duty.holding) {
             self.sweeps.remove(&address);
-            self.ended.remove(&address);
         }
         match duty.and_then(|duty| duty.drain.filter(|_| !duty.holding)) {
             Some(id) if self.drains.get(&address).is_some_and(|drain| drain.id == id) => {}
@@ -83,6 +82,14 @@ impl Leftovers {
 
     pub fn end_drain(&mut self, address: Address) {
         self.ended.insert(address);
+    }
+
+    /// Calls off [`Self::end_drain`], also in the scan that is under way.
+    pub fn spare(&mut self, address: Address, under_way: Option<&mut Chores>) {
+        self.ended.remove(&address);
+        if let Some(chores) = under_way {
+            chores.ended.remove(&address);
+        }
     }
 
     pub fn sweep_soon(&mut self, address: Address) {
@@ -156,6 +163,28 @@ impl Leftovers {
 mod tests {
     use super::*;
     use crate::model::flow::flow;
+
+    #[test]
+    fn the_end_of_a_drain_clears_nothing_once_the_node_serves_the_address_again() {
+        let address: Address = "192.0.2.64".parse().unwrap();
+        let flow = flow("192.0.2.250:9", "192.0.2.64:80", "10.244.2.2:9", "192.0.2.1:9");
+        for case @ (before_scan, during_scan, is_cleared) in
+            [(false, false, true), (true, false, false), (false, true, false)]
+        {
+            let mut leftovers = Leftovers::default();
+            leftovers.end_drain(address);
+            if before_scan {
+                leftovers.spare(address, None);
+            }
+            let mut chores = leftovers.take_chores();
+            if during_scan {
+                leftovers.spare(address, Some(&mut chores));
+            }
+            let doomed =
+                leftovers.finish(&chores, &[(address, Entry { flow, phase: Phase::Open })], |_| false, |_, _| false);
+            assert_eq!(doomed == [flow], is_cleared, "{case:?}");
+        }
+    }
 
     #[test]
     fn a_connection_needs_the_address_unless_it_began_on_this_node_and_can_move_only_if_neither_end_is_here() {

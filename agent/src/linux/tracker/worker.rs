@@ -172,8 +172,11 @@ impl Worker {
     }
 
     fn obey(&mut self, order: Order) {
-        self.next_review = Some(Instant::now());
         match order {
+            // A review could lead to the next such order.
+            Order::Spare(address) => {
+                return self.leftovers.spare(address, self.scan.as_mut().map(|scan| &mut scan.chores));
+            }
             Order::Surroundings(surroundings) => self.surroundings = surroundings,
             Order::EndDrain(address) => self.leftovers.end_drain(address),
             Order::Duty(address, duty) => {
@@ -190,6 +193,7 @@ impl Worker {
                 };
             }
         }
+        self.next_review = Some(Instant::now());
     }
 
     /// Opens and closes channels, and begins a scan if anything needs one.
