@@ -174,5 +174,18 @@ fn bird_and_frr_export_a_routing_table_and_a_dead_agents_routes_go() {
         until("the link is gone", || {
             lab.nodes.iter().all(|node| !net::shell(node, "ip link").contains("veth-holdfast"))
         });
+
+        // The kernel calls a link running only some time after it has come up. Here that lasts until the test ends it.
+        net::ip(
+            "n3",
+            "link add veth-holdfast type veth peer name veth-holdfast-b\nlink set veth-holdfast mode dormant",
+        );
+        lab.create_service("web", &format!("spec: {{{ONLY_V4}}}"));
+        let address = lab.addresses_of("web").remove(0);
+        until("the link is up", || net::shell("n3", "ip link show veth-holdfast").contains("LOWER_UP"));
+        routed_via(&[&address], &["n1"]);
+        throughout(seconds(1), "FRR has nothing", || next_hops(&address) == ["n1"]);
+        net::ip("n3", "link set veth-holdfast state up");
+        routed_via(&[&address], &["n1", "n3"]);
     });
 }

@@ -6,8 +6,9 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use futures::TryStreamExt;
 use holdfast_crds::Address;
 use holdfast_crds::pool::RoutingTable;
@@ -26,16 +27,25 @@ const LINK: &str = "veth-holdfast";
 const OTHER_END: &str = "veth-holdfast-b";
 /// It is link-local, so it is never a source. With a prefix of 32 it could pass for a VIP.
 const KEEP_ALIVE: (Ipv4Addr, u8) = (Ipv4Addr::new(169, 254, 72, 72), 31);
+/// The kernel calls a link running a moment after it has come up. The agent's main loop waits for that, so the wait is short.
+/// After it, the next renewal tries again.
+const MOST_LOOKS: u32 = 10;
+const BETWEEN_LOOKS: Duration = Duration::from_millis(1);
 
 async fn find(handle: &Handle, name: &str) -> Option<LinkHeader> {
     Some(within_deadline(handle.link().get().match_name(name).execute().try_next()).await.ok()??.header)
+}
+
+/// FRR never exports a route that it has seen before its link was running.
+fn is_running(link: &LinkHeader) -> bool {
+    link.flags.contains(LinkFlags::Running)
 }
 
 /// Makes the kernel have exactly these routes, each with a full lifetime.
 pub async fn apply(handle: &Handle, wanted: &BTreeMap<Address, RoutingTable>) -> anyhow::Result<()> {
     let link = match find(handle, LINK).await {
         None if wanted.is_empty() => return Ok(()),
-        Some(link) if link.flags.contains(LinkFlags::Up | LinkFlags::LowerUp) => link.index,
+        Some(link) if wanted.is_empty() || is_running(&link) => link.index,
         present => bring_up(handle, present.is_some()).await.with_context(|| format!("cannot make {LINK}"))?,
     };
     if wanted.keys().any(|address| address.0.is_ipv4()) {
@@ -81,12 +91,17 @@ async fn bring_up(handle: &Handle, exists: bool) -> anyhow::Result<LinkId> {
     if !exists {
         within_deadline(handle.link().add(LinkVeth::new(LINK, OTHER_END).build()).execute()).await?;
     }
-    let mut index = 0;
     for name in [OTHER_END, LINK] {
-        index = find(handle, name).await.with_context(|| format!("{name} is missing"))?.index;
+        let index = find(handle, name).await.with_context(|| format!("{name} is missing"))?.index;
         within_deadline(handle.link().set(LinkUnspec::new_with_index(index).arp(false).up().build()).execute()).await?;
     }
-    Ok(index)
+    for _ in 0..MOST_LOOKS {
+        match find(handle, LINK).await.filter(is_running) {
+            Some(link) => return Ok(link.index),
+            None => tokio::time::sleep(BETWEEN_LOOKS).await,
+        }
+    }
+    bail!("it is up, but not running: see `ip link show {LINK}`")
 }
 
 async fn keep_alive(handle: &Handle, link: LinkId) -> anyhow::Result<()> {
