@@ -332,11 +332,12 @@ impl PeerMonitor {
         // The node answered the last check, but not for the VIP. If it has lost one it may have lost all.
         if let Some(missed) = self.awaited_vip.take().filter(|_| self.unanswered == 0) {
             let deadline = net.env.now + key.timeout.saturating_sub(key.interval) + self.damping;
-            if self.suspects.is_empty() && self.vip_ping_works {
+            if self.suspects.is_empty() && self.vip_ping_works && self.held.len() > 1 {
+                // The others have not been asked yet, so they get one interval more. So does the missed one, or a second
+                // standby that has missed it could overtake a first that has missed another.
                 self.suspects = self.held.iter().map(|address| (*address, deadline + key.interval)).collect();
             }
-            let entry = self.suspects.entry(missed).or_insert(deadline);
-            *entry = deadline.min(*entry);
+            self.suspects.entry(missed).or_insert(deadline);
         }
         for &suspect in self.suspects.keys() {
             net.ping(node, suspect.0);
@@ -408,6 +409,43 @@ mod tests {
             bench.take_actions();
         }
         (asked, lost)
+    }
+
+    /// Follows a holder whose own address answers throughout, and whose VIPs all lapse at 450 ms. Returns when each counted
+    /// as lost.
+    fn follow_through_lapse(count: u8) -> Vec<u64> {
+        let (mut bench, mut monitors) = (Bench::new(), PeerMonitors::default());
+        let node = Neighbour { link: LINK, mac: PEER_NODE };
+        let key = MonitorKey { node, interval: Duration::from_millis(100), timeout: Duration::from_millis(250) };
+        let vips = (64..64 + count).map(|last| Address([192, 0, 2, last].into()));
+        let mut lost: BTreeMap<_, _> = vips.map(|vip| (vip, None)).collect();
+        for &vip in lost.keys() {
+            monitors.subscribe(vip, &mut Subscriptions::default(), vec![key], true, Time::ZERO);
+        }
+        for now in 0..1000 {
+            bench.env.now = Time::ZERO + Duration::from_millis(now);
+            if monitors.timers.pop_due(bench.env.now).is_some() {
+                for vip in monitors.handle_timeout(key, &mut bench.sender()) {
+                    lost.get_mut(&vip).unwrap().get_or_insert(now);
+                }
+            }
+            for body in bench.sent() {
+                if let Body::Echo { target, .. } = body
+                    && (now < 450 || !lost.contains_key(&Address(target)))
+                {
+                    monitors.handle_reply(node, Reply::Ping(Address(target)), &bench.env);
+                }
+            }
+            bench.take_actions();
+        }
+        lost.into_values().flatten().collect()
+    }
+
+    #[test]
+    fn addresses_that_lapse_together_count_as_lost_together() {
+        assert_eq!(follow_through_lapse(1), [750]);
+        assert_eq!(follow_through_lapse(2), [850; 2]);
+        assert_eq!(follow_through_lapse(5), [850; 5]);
     }
 
     #[test]
