@@ -56,13 +56,17 @@ fn beside_ipvs_a_restart_moves_nothing_and_a_dead_agent_is_replaced() {
         throughout(seconds(2), "no other node takes them", others_have_none);
 
         net::nft(&holder, "delete table inet ipvs");
-        let heir = lab.standbys(V4).remove(0);
+        let (standbys, mut lapsed_apart) = (lab.standbys(V4), false);
         lab.run.kill(&holder, AGENT);
-        until("a standby has them", || {
+        let heir = found("a standby has them", || {
             let taken = lab.nodes.iter().any(|node| *node != holder && has_own_copy(node) != [false; 2]);
-            assert!(!taken || has_own_copy(&holder) != [true; 2], "two nodes have them");
-            has_own_copy(&heir) == [true; 2]
+            let left = has_own_copy(&holder);
+            assert!(!taken || left != [true; 2], "two nodes have them");
+            lapsed_apart |= left[0] != left[1];
+            standbys.iter().find(|node| has_own_copy(node) == [true; 2]).cloned()
         });
+        // Now and then the kernel's timers for the two families are 2 s apart, and either standby may miss a single address first.
+        assert!(heir == standbys[0] || lapsed_apart, "{heir} has not waited for its turn");
 
         net::sysctl(&heir, "ipv4/conf/all/arp_ignore", "0");
         until("the plan has followed", || lab.api.assignment(V4)["spec"]["holder"] == heir);
