@@ -124,7 +124,11 @@ impl Processes {
 
     pub fn print_log(&self, host: &str, name: &str, lines: usize) {
         let log = self.log(host, name);
-        eprintln!("--- {name} on {host}");
+        let end = self.with(host, name, |process| process.child.as_mut()?.try_wait().ok()?);
+        eprintln!(
+            "--- {name} on {host}{}",
+            end.map(|status| format!(", which has ended ({status})")).unwrap_or_default()
+        );
         for line in log.lines().skip(log.lines().count().saturating_sub(lines)) {
             eprintln!("{line:.400}");
         }
