@@ -35,8 +35,10 @@ fn beside_ipvs_a_restart_moves_nothing_and_a_dead_agent_is_replaced() {
     scenario(|| {
         let lab = without_proxy();
         let holder = lab.serve_web("");
-        let has_own_copy =
-            |node: &str| BOTH.map(|vip| net::addresses(node).contains(&(vip.parse().unwrap(), "lo".into())));
+        let has_own_copy = |node: &str| {
+            let addresses = net::addresses(node);
+            BOTH.map(|vip| addresses.contains(&(vip.parse().unwrap(), "lo".into())))
+        };
         let reject_new = format!("ct state new ip daddr {V4} reject; ct state new ip6 daddr {V6} reject;");
         for node in &lab.nodes {
             imitate_ipvs(node);
