@@ -64,9 +64,9 @@ pub fn scenario<F: FnOnce()>(body: F) {
     let output = again([name, "--exact", "--nocapture"].map(String::from)).output().expect("cannot run setpriv");
     let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     println!("{errors}{out}");
-    // The harness shows that only after the last scenario, but it does not capture this.
-    let cause: Vec<_> = errors.lines().skip_while(|line| !line.contains("panicked at")).take(2).collect();
     if !output.status.success() {
+        // The test harness holds `println!` back until the last scenario has ended. A direct write appears at once.
+        let cause: Vec<_> = errors.lines().skip_while(|line| !line.contains("panicked at")).take(2).collect();
         let _ = writeln!(std::io::stdout(), "{:.600}", cause.join(" "));
     }
     assert!(out.contains("running 1 test"), "the sandbox did not start: run as root, or allow user namespaces");
