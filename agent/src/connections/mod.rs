@@ -76,7 +76,7 @@ impl Connections {
         if spec.is_some() || self.entries.contains_key(&address) {
             self.update_entry(node, address, spec, holding, env);
         }
-        // Without surroundings, the tracker has never had an order.
+        // `surroundings` is set with the first order. Before that there is nothing to call off, and no tracker to tell.
         if serves && self.surroundings.is_some() {
             self.out.push_back(Need::Track(Order::Spare(address)));
         } else if was_draining && !self.drains(address) {

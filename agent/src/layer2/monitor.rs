@@ -333,8 +333,9 @@ impl PeerMonitor {
         if let Some(missed) = self.awaited_vip.take().filter(|_| self.unanswered == 0) {
             let deadline = net.env.now + key.timeout.saturating_sub(key.interval) + self.damping;
             if self.suspects.is_empty() && self.vip_ping_works && self.held.len() > 1 {
-                // The others have not been asked yet, so they get one interval more. So does the missed one, or a second
-                // standby that has missed it could overtake a first that has missed another.
+                // The other VIPs have not been pinged yet, so they get one interval more. The missed VIP waits with them.
+                // Each standby may have missed a different one, and an earlier deadline for it would let the second
+                // standby claim that VIP before the first does.
                 self.suspects = self.held.iter().map(|address| (*address, deadline + key.interval)).collect();
             }
             self.suspects.entry(missed).or_insert(deadline);

@@ -175,7 +175,7 @@ fn bird_and_frr_export_a_routing_table_and_a_dead_agents_routes_go() {
             lab.nodes.iter().all(|node| !net::shell(node, "ip link").contains("veth-holdfast"))
         });
 
-        // The kernel calls a link running only some time after it has come up. Here that lasts until the test ends it.
+        // FRR must not see a route before its link is running. A dormant link is up, but runs only once the test says so.
         net::ip(
             "n3",
             "link add veth-holdfast type veth peer name veth-holdfast-b\nlink set veth-holdfast mode dormant",

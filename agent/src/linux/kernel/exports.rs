@@ -27,8 +27,8 @@ const LINK: &str = "veth-holdfast";
 const OTHER_END: &str = "veth-holdfast-b";
 /// It is link-local, so it is never a source. With a prefix of 32 it could pass for a VIP.
 const KEEP_ALIVE: (Ipv4Addr, u8) = (Ipv4Addr::new(169, 254, 72, 72), 31);
-/// The kernel calls a link running a moment after it has come up. The agent's main loop waits for that, so the wait is short.
-/// After it, the next renewal tries again.
+/// The kernel marks a link as running a moment after it has come up. Waiting for that blocks the agent's main loop, so the
+/// wait is short. If it runs out, the next renewal tries again.
 const MOST_LOOKS: u32 = 10;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(1);
 

@@ -173,7 +173,7 @@ impl Worker {
 
     fn obey(&mut self, order: Order) {
         match order {
-            // A review could lead to the next such order.
+            // This starts no review: the agent may answer a review's tally with another `Spare`, and the two would loop.
             Order::Spare(address) => {
                 return self.leftovers.spare(address, self.scan.as_mut().map(|scan| &mut scan.chores));
             }
