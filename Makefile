@@ -8,8 +8,11 @@ IMAGE ?= $(REPOSITORY):$(VERSION)
 TRIPLE := $(MACHINE)-unknown-linux-gnu
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 RELEASE := $(TARGET)/$(TRIPLE)/release
-# Scenarios mostly wait, so more run at once than there are cores.
-JOBS ?= $(shell echo $$(($$(nproc) + 1)))
+# Runs the tests that the arguments choose from cargo's. ONLY, SHUFFLE and JOBS are described in docs/contributing.md.
+suite = cargo test --workspace --no-run --message-format=json-render-diagnostics $(1) | \
+	$(TARGET)/debug/holdfast-lab suite $(SHUFFLE:%=--shuffle %) $(JOBS:%=--jobs %) $(ONLY)
+override CNI_DIR := $(abspath $(CNI_DIR))
+export CNI_DIR
 override CILIUM_DIR := $(abspath $(CILIUM_DIR))
 export CILIUM_DIR
 override METALLB_DIR := $(abspath $(METALLB_DIR))
@@ -19,7 +22,7 @@ export CARGO_TARGET_$(shell echo $(TRIPLE) | tr a-z- A-Z_)_LINKER ?= $(MACHINE)-
 endif
 export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/holdfast/tools/bin
 
-.PHONY: help demo test test-upgrade test-kubeadm test-kernels test-cilium test-migration lint simulate replay bench soak image dist generate tools build release
+.PHONY: help demo test test-upgrade test-kubeadm test-cni test-kernels test-cilium test-migration lint simulate replay bench soak image dist generate tools build release
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -32,17 +35,20 @@ demo: ## Download from a Service in the lab while its holders are drained and ki
 test: tools build ## Run unit tests, the quick simulation and every scenario. ONLY=word picks by name
 	scripts/render.sh --check
 	promtool test rules config/monitoring/alerts_test.yaml
-	cargo test --workspace --no-fail-fast -- --test-threads $(JOBS) --skip saturated_cores $(ONLY)
-	$(if $(ONLY),,cargo test --workspace --test scenarios saturated_cores)
+	export CNI_DIR=; $(call suite)
 
 test-upgrade: tools ## Upgrade a cluster of the latest release, built from git history, under traffic
 	scripts/released.sh $(TARGET)
-	cargo build --workspace
-	HOLDFAST_RELEASED=$(abspath $(TARGET)/released) cargo test --workspace --test upgrade -- --test-threads 1 $(ONLY)
+	$(MAKE) build
+	export HOLDFAST_RELEASED=$(abspath $(TARGET)/released); $(call suite,--test upgrade)
 
 test-kubeadm: build image ## Test on real kubeadm clusters in namespaces. It needs root
 	@scripts/tools.sh kubeadm
-	HOLDFAST_IMAGE=$(abspath $(TARGET)/holdfast-$(ARCH).tar) cargo test --workspace --test kubeadm -- --test-threads 1 $(ONLY)
+	export HOLDFAST_IMAGE=$(abspath $(TARGET)/holdfast-$(ARCH).tar); $(call suite,--test kubeadm)
+
+test-cni: build ## Test beside the real flannel, kube-router and Calico, from the folder CNI_DIR
+	@scripts/tools.sh test cni
+	$(call suite,--test scenarios) --real-networks
 
 test-kernels: PROGRAMS := --bin holdfast-agent
 test-kernels: release ## Test on Debian's 6.1 kernel under qemu, with bonds, VLANs and IPVS. It needs Debian 12 on amd64
@@ -67,7 +73,7 @@ lint: ## Check format, lints, licences, scripts, the chart and the workflow
 	cargo clippy --workspace --all-targets -- --deny warnings
 	cargo clippy --workspace --test upgrade --test kubeadm --test kernels --test cilium --test migration -- --deny warnings
 	cargo-deny --log-level error check licenses sources bans
-	shellcheck .ci/run scripts/*.sh e2e/kubeadm/* e2e/kernels/* e2e/cilium/*
+	shellcheck .ci/run scripts/*.sh e2e/kubeadm/* e2e/kernels/* e2e/cilium/* e2e/cni/*
 	helm lint --quiet --kube-version 1.31.0 config/chart
 	actionlint
 

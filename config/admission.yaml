@@ -7,7 +7,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-agent
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -77,7 +77,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-agent
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   policyName: holdfast-agent
   validationActions: [Deny]

@@ -7,7 +7,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-agent
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   namespace: holdfast-system
 spec:
   selector:
@@ -21,7 +21,7 @@ spec:
         app.kubernetes.io/instance: holdfast
         app.kubernetes.io/name: holdfast-agent
         app.kubernetes.io/part-of: holdfast
-        app.kubernetes.io/version: 0.1.0
+        app.kubernetes.io/version: 0.2.0
     spec:
       # It must run before any CNI does.
       hostNetwork: true
@@ -39,7 +39,7 @@ spec:
       containers:
       - name: agent
         command: [/holdfast-agent, --state-dir=/state, "--cilium-health=127.0.0.1:9879", "--proxy-health=auto", "--replication-port=9643"]
-        image: localhost/holdfast:0.1.0
+        image: localhost/holdfast:0.2.0
         imagePullPolicy: IfNotPresent
         ports:
         - {name: metrics, containerPort: 9641}

@@ -14,4 +14,4 @@ resources:
 images:
 - name: localhost/holdfast
   newName: localhost/holdfast
-  newTag: 0.1.0
+  newTag: 0.2.0

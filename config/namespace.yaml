@@ -8,5 +8,5 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     pod-security.kubernetes.io/enforce: privileged

@@ -7,7 +7,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-operator
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   namespace: holdfast-system
 spec:
   maxUnavailable: 1
@@ -23,7 +23,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-operator
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   namespace: holdfast-system
 spec:
   # The operator sets `replicas`: to 2, or to 1 while only one node can run it.
@@ -38,7 +38,7 @@ spec:
         app.kubernetes.io/instance: holdfast
         app.kubernetes.io/name: holdfast-operator
         app.kubernetes.io/part-of: holdfast
-        app.kubernetes.io/version: 0.1.0
+        app.kubernetes.io/version: 0.2.0
     spec:
       # It must run before any CNI does.
       hostNetwork: true
@@ -71,7 +71,7 @@ spec:
         command: [/holdfast-operator]
         args:
         - --classless=true
-        image: localhost/holdfast:0.1.0
+        image: localhost/holdfast:0.2.0
         imagePullPolicy: IfNotPresent
         ports:
         - {name: metrics, containerPort: 9642}

@@ -7,7 +7,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-operator
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   namespace: holdfast-system
 ---
 apiVersion: v1
@@ -18,7 +18,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-agent
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   namespace: holdfast-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -29,7 +29,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-operator
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 rules:
 - {apiGroups: [holdfast.dev], resources: [vippools, bgppeers], verbs: [get, list, watch]}
 - {apiGroups: [holdfast.dev], resources: [vipassignments], verbs: [list, watch, create, patch, delete]}
@@ -57,7 +57,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-agent
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 rules:
 - {apiGroups: [holdfast.dev], resources: [vipassignments], verbs: [get, list, watch]}
 - {apiGroups: [holdfast.dev], resources: [vipassignments/status], verbs: [patch]}
@@ -77,7 +77,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-view
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
 - {apiGroups: [holdfast.dev], resources: [vippools, vipassignments, vipnodes, bgppeers], verbs: [get, list, watch]}
@@ -92,7 +92,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-operator
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: holdfast-operator}
 subjects:
 - {kind: ServiceAccount, name: holdfast-operator, namespace: holdfast-system}
@@ -105,7 +105,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-agent
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: holdfast-agent}
 subjects:
 - {kind: ServiceAccount, name: holdfast-agent, namespace: holdfast-system}
@@ -118,7 +118,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-operator
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   namespace: holdfast-system
 rules:
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, patch, delete]}
@@ -133,7 +133,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-agent
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   namespace: holdfast-system
 rules:
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
@@ -148,7 +148,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-operator
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   namespace: holdfast-system
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: holdfast-operator}
 subjects:
@@ -162,7 +162,7 @@ metadata:
     app.kubernetes.io/instance: holdfast
     app.kubernetes.io/name: holdfast-agent
     app.kubernetes.io/part-of: holdfast
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   namespace: holdfast-system
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: holdfast-agent}
 subjects:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Gets what a target needs. Usage: tools.sh GROUP..., where a group is demo, test, kubeadm, kernels, cilium, bench, lint
-# or release.
+# Gets what a target needs. Usage: tools.sh GROUP..., where a group is demo, test, kubeadm, cni, kernels, cilium,
+# bench, lint or release.
 #
 # A program on PATH is used as it is. System packages come from apt. The rest goes into a cache, from conda-forge
 # if micromamba is there, and else from its makers' releases.
@@ -25,10 +25,11 @@ for group in "$@"; do
         fetched+=("kubeadm:kubernetes-node=$KUBERNETES" helm:kubernetes-helm helm3: helm4: promtool: miniupnpd:)
         ;;
     kubeadm)
-        from_apt+=(containerd:containerd runc:runc ptp:containernetworking-plugins bird:bird2)
+        from_apt+=(containerd:containerd runc:runc ptp:containernetworking-plugins bird:bird2 iptables:iptables)
         fetched+=(etcdctl:etcd helm:kubernetes-helm {kubeadm,kubelet}":kubernetes-node=$KUBERNETES"
             kube-{controller-manager,scheduler}":kubernetes-server=$KUBERNETES")
         ;;
+    cni) from_apt+=(ipset:ipset) ;;
     kernels)
         from_apt+=(iptables:iptables ipset:ipset modprobe:kmod cpio:cpio)
         fetched+=(lab-qemu:)
@@ -41,7 +42,7 @@ for group in "$@"; do
         from_apt+=(iptables:iptables)
         fetched+=(helm:kubernetes-helm)
         ;;
-    bench) from_apt+=(keepalived:keepalived conntrackd:conntrackd bird:bird2) ;;
+    bench) from_apt+=(keepalived:keepalived conntrackd:conntrackd bird:bird2 iptables:iptables) ;;
     lint)
         from_apt+=(shellcheck:shellcheck)
         fetched+=(helm:kubernetes-helm cargo-deny:cargo-deny actionlint:actionlint)

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::lab::fabric::Fabric;
-use crate::lab::herd::Member;
+use crate::lab::cni::Network;
+use crate::lab::judge::Member;
+use crate::lab::judge::Traffic;
 use crate::lab::net::{self, CLIENT};
-use crate::lab::traffic::{self, Traffic};
+use crate::lab::traffic;
 use crate::lab::wait::{self, millis};
-use crate::lab::{BOTH, Lab, POOL, pods, pool};
+use crate::lab::{BOTH, Lab, POOL, Setup, pool};
 
 fn step(what: &str) {
     println!("\n== {what}");
@@ -27,10 +28,8 @@ fn show(lab: &Lab) {
         println!("$ kubectl {arguments}\n{}", lab.api.kubectl(arguments));
     }
     for address in BOTH {
-        println!(
-            "A client asks {address}, and the pod on {} answers.",
-            traffic::answerer(address).expect("it answers")
-        );
+        let answer = traffic::ask(CLIENT, address, traffic::PORT).expect("it answers");
+        println!("A client asks {address}, and the pod on {} answers.", answer.node);
     }
 }
 
@@ -59,8 +58,7 @@ fn show_progress(received: &AtomicU64) {
 
 pub fn run(keep: bool) {
     step("Starting etcd, kube-apiserver, three nodes with kube-proxy, and Holdfast");
-    let lab = Lab::start();
-    lab.connect_pods(Fabric::Overlay);
+    let lab = Setup { network: Some(Network::FlannelVxlan), ..Setup::default() }.start();
     step("Applying a pool and a dual-stack LoadBalancer Service");
     let more = "connections: {replicate: true}";
     print!("{}", pool("lan", &format!("{POOL}, {more}")));
@@ -81,18 +79,18 @@ pub fn run(keep: bool) {
     lab.await_copies(&BOTH[..1], 1);
 
     step(&format!("Killing {holder} while a client also sends a request every millisecond"));
-    lab.set_endpoints("web", &[&first, &pod], &[]);
-    wait::until("the holder's pod gets no more requests", || {
-        !net::shell(&holder, "nft list ruleset").contains(&format!("dnat to {}", pods::own(&holder)[0]))
-    });
     let traffic = Traffic::datagrams(CLIENT, &BOTH, millis(1));
     lab.crash(&holder);
-    let flows = traffic.finish();
+    let scores = traffic.finish();
     lab.moved(&BOTH, &[&holder]);
+    lab.give_up_pod("web", &holder);
     show(&lab);
-    for flow in flows {
-        println!("{} was out for {:.0?}.", flow.address, flow.outage);
+    for score in scores {
+        println!("{score}");
     }
+    println!(
+        "kube-proxy chooses the dead node's pod too, until Kubernetes gives that node up. The demo has done so at once."
+    );
     show_progress(&received);
 
     if keep {

@@ -3,12 +3,14 @@ use std::process::ExitCode;
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
 use holdfast_cluster::safeguard::Safeguards;
-use holdfast_e2e::lab::{cilium, metallb, sandbox, wait};
-use holdfast_e2e::{bench, demo, sim, soak};
+use holdfast_e2e::lab::{cilium, metallb, pods, sandbox, wait};
+use holdfast_e2e::{bench, demo, sim, soak, suite};
 
-/// Runs Holdfast's demo, benchmark, soak test and simulation. The Makefile has a target for each.
+/// Runs Holdfast's tests, demo, benchmark, soak test and simulation. The Makefile has a target for each.
 #[derive(Parser)]
 enum Command {
+    /// Run the tests that `cargo test --no-run --message-format=json` names on standard input
+    Suite(suite::Options),
     /// Serve a Service, kill its holder, and show what happens
     Demo {
         /// Afterwards, open a shell in the lab
@@ -55,6 +57,12 @@ enum Command {
 fn main() -> ExitCode {
     let arguments = std::env::args().skip(1);
     let succeeded = match Command::parse() {
+        Command::Suite(options) => sandbox::program(arguments, || {
+            if let Err(error) = suite::run(&options) {
+                eprintln!("{error}");
+                std::process::exit(1);
+            }
+        }),
         Command::Demo { keep } => sandbox::program(arguments, || demo::run(keep)),
         Command::Soak { minutes, seed } => sandbox::program(arguments, || soak::run(wait::seconds(60 * minutes), seed)),
         Command::Bench { parts } => {
@@ -80,7 +88,10 @@ fn main() -> ExitCode {
         Command::CheckMetallb => metallb::folder().inspect_err(|missing| eprintln!("{missing}")).is_ok(),
         Command::Serve { name, at } => {
             sandbox::require_descendant();
-            holdfast_e2e::lab::pods::serve_many(&name, at)
+            pods::serve_here(&name, at);
+            loop {
+                std::thread::park();
+            }
         }
         Command::CiliumStandIn(options) => {
             cilium::stand_in::run(options);

@@ -14,6 +14,8 @@ use holdfast_e2e::lab::{AGENT, API_SERVER, API_VIPS, BOTH, Lab, OPERATOR, POOL, 
 use holdfast_e2e::lab::{manual, pods, tools};
 use serde_json::json;
 
+/// The emulated nodes have no network between their pods. Each has a pod at these addresses, which answers with its name.
+const POD: [&str; 2] = ["10.244.0.2", "fd00:244::2"];
 const NODES: [(&str, &str); 3] =
     [("n1", "active-backup fail_over_mac active"), ("n2", "802.3ad lacp_rate fast"), ("n3", "balance-alb")];
 
@@ -63,7 +65,7 @@ impl<'a> Nodes<'a> {
         }
         commands += &format!("ip link add {node}-mgmt master mgmt up type veth peer name mgmt0 netns {node}");
         self.guest.shell(&commands);
-        let ([v4, v6], router, pod) = (LAN.ips(node), LAN.ips(ROUTER)[0], pods::EVERYWHERE);
+        let ([v4, v6], router, pod) = (LAN.ips(node), LAN.ips(ROUTER)[0], POD);
         let links = format!(
             "link set lo up\nlink set bond0 up\nlink add bond0.100 link bond0 up type vlan id 100\nlink set mgmt0 up\n\
              addr add {v4}/24 dev bond0.100\naddr add {v6}/64 dev bond0.100 nodad\nroute add default via {router}\n\
@@ -108,7 +110,8 @@ impl<'a> Nodes<'a> {
             self.start_agent(node);
         }
         self.lab.apply_pool("lan", POOL);
-        self.lab.create_service("web", "");
+        self.lab.write_slices("web", POD.map(|ip| serde_json::json!([{"addresses": [ip]}])));
+        self.lab.api.must(service("web", ""));
         until("both addresses are protected", || BOTH.iter().all(|address| self.lab.standbys(address).len() == 2));
     }
 
@@ -159,7 +162,7 @@ impl Drop for Nodes<'_> {
 }
 
 fn lab() -> Lab {
-    Setup { nodes: 0, proxy: None, holdfast: false, ..Setup::default() }.start()
+    Setup { nodes: 0, holdfast: false, ..Setup::bare() }.start()
 }
 
 #[test]
@@ -181,7 +184,7 @@ fn on_bonds_and_vlans_one_node_has_the_address_also_after_a_bond_fails_over_with
         assert!(!lab.api.events("web").contains("Duplicate"), "{}", lab.api.events("web"));
 
         nodes.move_to("n1");
-        lab.run.kill(SWITCH, API_SERVER);
+        lab.run.kill(API_HOST, API_SERVER);
         let mac = || nodes.on("n1", "cat /sys/class/net/bond0.100/address");
         let (before, active) = (mac(), nodes.on("n1", "cat /sys/class/net/bond0/bonding/active_slave"));
         nodes.guest.shell(&format!("ip link set n1-{} down", active.trim().trim_start_matches("port")));

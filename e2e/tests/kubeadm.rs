@@ -1,16 +1,19 @@
 //! Real kubeadm clusters, by `make test-kubeadm`.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use holdfast_cluster::call::Kind;
-use holdfast_e2e::kubeadm::Kubeadm;
+use holdfast_e2e::kubeadm::{IMAGE, Kubeadm};
 use holdfast_e2e::lab::api;
-use holdfast_e2e::lab::net::{self, SWITCH};
+use holdfast_e2e::lab::cilium::outside;
+use holdfast_e2e::lab::judge::{Herd, Traffic};
+use holdfast_e2e::lab::net::{self, CLIENT, FAR, LAN, SWITCH};
 use holdfast_e2e::lab::routers::{ASN, Make, NODES_ASN, Router, next_hops};
+use holdfast_e2e::lab::sandbox::WORK;
 use holdfast_e2e::lab::sandbox::scenario_with_cgroups as scenario;
-use holdfast_e2e::lab::traffic::Traffic;
-use holdfast_e2e::lab::wait::{millis, seconds, throughout, until, within};
-use holdfast_e2e::lab::{API_VIPS, Lab, V4};
+use holdfast_e2e::lab::wait::{found, millis, seconds, throughout, until, within};
+use holdfast_e2e::lab::{API_VIPS, Lab, V4, manual, service, traffic};
 
 const WORKLOADS: &str = "-n holdfast-system daemonset/holdfast-agent deployment/holdfast-operator";
 
@@ -48,10 +51,10 @@ fn three_nodes_from_init_through_upgrade_and_power_cut_to_uninstall() {
     scenario(|| {
         let vip = API_VIPS[0];
         let cluster = Kubeadm::boot(3, vip, "");
-        let lab = cluster.init();
+        let lab = cluster.init("nftables");
         let stays = || ["n1", "n2", "n3"].map(|node| net::has(node, vip)) == [true, false, false];
         meanwhile(
-            || ["n2", "n3"].into_iter().for_each(|node| cluster.join(node)),
+            || ["n2", "n3"].into_iter().for_each(|node| cluster.join_control_plane(node)),
             "only the first node has the address",
             stays,
         );
@@ -70,7 +73,12 @@ fn three_nodes_from_init_through_upgrade_and_power_cut_to_uninstall() {
         assert!(lab.api.kubectl("get nodes").matches("NotReady").count() == 3, "Holdfast runs before any CNI");
 
         cluster.install_cni();
-        lab.create_service("web", "spec: {ipFamilyPolicy: SingleStack}");
+        cluster.deploy_web();
+        let ports = "[{name: tcp, port: 80, targetPort: 8080}, {name: udp, protocol: UDP, port: 80, targetPort: 8080}]";
+        lab.api.must(service(
+            "web",
+            &format!("spec: {{ipFamilyPolicy: SingleStack, selector: {{app: web}}, ports: {ports}}}"),
+        ));
         lab.await_proxies(&[V4]);
         let (holder, traffic) = (lab.settled(&[V4]), Traffic::to(&[V4]));
         let upgrade = || {
@@ -142,12 +150,99 @@ fn three_nodes_from_init_through_upgrade_and_power_cut_to_uninstall() {
     });
 }
 
+/// Each pod of `web` is seen outside at this source, and at no other.
+fn assert_pods_leave_with(cluster: &Kubeadm, source: &str) {
+    let pods = cluster.web_pods();
+    assert_eq!(pods.len(), 3);
+    for pod in pods.iter().map(|pod| cluster.enter(pod)) {
+        let answer =
+            found("the pod reaches the outside", || traffic::ask(&pod, &outside::address(source), traffic::PORT));
+        assert_eq!(answer.client, source, "{pod}");
+    }
+}
+
+#[test]
+fn the_readme_leads_from_the_install_to_a_service_egress_a_rolling_update_and_a_drain() {
+    scenario(|| {
+        let cluster = Kubeadm::boot_plain(3, &LAN.ips("n1")[0].to_string());
+        let lab = cluster.init("iptables");
+        cluster.join_as_worker("n2");
+        cluster.join_as_worker("n3");
+        cluster.install_cni();
+        cluster.deploy_web();
+        assert_eq!(
+            BTreeSet::from_iter(cluster.web_pods().iter().map(|pod| api::text(&pod["spec"]["nodeName"]))).len(),
+            3
+        );
+        outside::start();
+
+        // `make test-kubeadm` has built the image and the plugin.
+        for line in manual::blocks_under("README.md", "Install", "sh")[0].lines() {
+            match line.split(' ').next().unwrap() {
+                "make" => assert!(line.contains(IMAGE)),
+                "cargo" => assert!(line.contains("--path plugin")),
+                "ctr" => {
+                    for node in &cluster.nodes {
+                        cluster.on(node, &format!("cd {WORK}; {line}"));
+                    }
+                }
+                _ => print!("{}", lab.api.shell(line)),
+            }
+        }
+        await_workloads(lab);
+        let [pool_and_service, egress] =
+            <[String; 2]>::try_from(manual::blocks_under("README.md", "Use", "yaml")).unwrap();
+        lab.api.apply(&pool_and_service);
+        assert_eq!(lab.addresses_of("web"), [V4]);
+        lab.await_proxies(&[V4]);
+        let holder = lab.settled(&[V4]);
+        lab.await_holdfast("status", 0, &[&format!("default/web {holder}"), "Serving"]);
+        let clients = [CLIENT, FAR].map(|from| Traffic::connections_every(from, &[V4], millis(20)));
+
+        let address = "192.0.2.51";
+        assert!(egress.contains(address));
+        lab.api.apply(&egress);
+        lab.settled(&[address]);
+        until("every agent has its pod", || lab.api.assignment(address)["status"]["selectedPods"] == 3);
+        assert_pods_leave_with(&cluster, address);
+
+        let commands = manual::blocks_under("README.md", "Use", "sh").concat();
+        let (update, drain) = commands.split_at(commands.find("kubectl drain").unwrap());
+        let old = cluster.web_pods();
+        lab.api.shell(update);
+        assert!(
+            cluster.web_pods().iter().all(|pod| old.iter().all(|old| old["metadata"]["uid"] != pod["metadata"]["uid"]))
+        );
+        assert_pods_leave_with(&cluster, address);
+        for traffic in clients {
+            traffic.assert_unbroken(&[&holder]);
+        }
+
+        until("the old pods have gone", || lab.api.kubectl("get pods -l app=web -o name").lines().count() == 3);
+        assert!(drain.contains("n2"));
+        lab.move_to(&[V4], "n2");
+        lab.move_to(&[address], "n2");
+        let mut herd = Herd::open(CLIENT, &[V4], traffic::PORT, 30).without("n2");
+        let clients = [CLIENT, FAR].map(|from| Traffic::connections_every(from, &[V4], millis(20)));
+        lab.api.shell(drain);
+        lab.api.kubectl("rollout status --timeout=120s deployment/web");
+        let heir = lab.moved(&[V4], &["n2"]);
+        lab.moved(&[address], &["n2"]);
+        herd.assert_alive();
+        for traffic in clients {
+            traffic.assert_unbroken(&["n2", &heir]);
+        }
+        assert_pods_leave_with(&cluster, address);
+        assert_eq!(outside::sources_of_selected_pods(), [address.to_owned()].into());
+    });
+}
+
 #[test]
 fn one_node_on_ipv6_keeps_its_own_address_and_the_chart_installs_upgrades_and_drains() {
     scenario(|| {
         let vip = API_VIPS[1];
         let cluster = Kubeadm::boot(1, vip, "");
-        let lab = cluster.init();
+        let lab = cluster.init("nftables");
         let release = format!(
             "holdfast config/chart -n network --wait --timeout 4m --set 'pools.api.controlPlane.addresses={{{vip}}}'"
         );
@@ -187,7 +282,7 @@ fn with_bgp_a_joining_node_announces_nothing_until_it_serves_the_api() {
         let vip = "198.18.0.40";
         let cluster = Kubeadm::boot(2, vip, &format!("--bgp-peer 192.0.2.254={ASN} --bgp-local-asn {NODES_ASN}"));
         Router::of(Make::Bird).start(&cluster.machines, &cluster.nodes);
-        let lab = cluster.init();
+        let lab = cluster.init("nftables");
         assert_eq!(next_hops(vip), ["n1"]);
         // A server that has been ready is excused one slow answer from etcd.
         let has_served = AtomicBool::new(false);
@@ -197,7 +292,7 @@ fn with_bgp_a_joining_node_announces_nothing_until_it_serves_the_api() {
             has_served.fetch_or(ready, Ordering::Relaxed) || ready
         };
         meanwhile(
-            || cluster.join("n2"),
+            || cluster.join_control_plane("n2"),
             "n2 announces only what it serves",
             || (!net::has("n2", vip) && !next_hops(vip).contains(&"n2".into())) || serves(),
         );

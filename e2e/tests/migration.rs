@@ -1,11 +1,12 @@
 //! docs/migrating.md against the real MetalLB, under traffic, by `make test-migration`.
 
 use holdfast_cluster::call::Kind;
+use holdfast_e2e::lab::judge::Traffic;
 use holdfast_e2e::lab::metallb::{self, CONTROLLER, SPEAKER, object};
 use holdfast_e2e::lab::net::{self, CLIENT, FAR, LAN, ROUTER, SWITCH};
 use holdfast_e2e::lab::routers::{ASN, Make, NODES_ASN, Router, next_hops};
 use holdfast_e2e::lab::sandbox::{WORK, scenario};
-use holdfast_e2e::lab::traffic::{self, Traffic};
+use holdfast_e2e::lab::traffic;
 use holdfast_e2e::lab::wait::{millis, until};
 use holdfast_e2e::lab::{AGENT, Lab, OPERATOR, POOL, manual, tools};
 use serde_json::{Value, json};
@@ -81,9 +82,7 @@ fn on_layer_2_every_service_keeps_its_address_and_its_traffic_and_can_go_back() 
             lab.settled(&[address]);
         }
         lab.api.kubectl("holdfast tidy --yes");
-        for flow in traffic.finish() {
-            assert_eq!(flow.lost, 0, "{flow:?}");
-        }
+        traffic.assert_flawless();
         assert_eq!(SERVICES.map(|name| lab.api.published(name)), before);
         go_back(&lab, CLIENT, &before, &addresses);
     });
@@ -116,9 +115,7 @@ fn with_bgp_the_nodes_move_over_one_by_one_with_no_loss_and_can_go_back() {
             });
             lab.await_holdfast("preflight", 0, &["announces it already"]);
         }
-        for flow in traffic.finish() {
-            assert_eq!(flow.lost, 0, "{flow:?}");
-        }
+        traffic.assert_flawless();
         assert!(Router::of(Make::Bird).describe(&format!("{}/32", addresses[0])).contains("(64512,7)"));
         assert_eq!(SERVICES.map(|name| lab.api.published(name)), before);
         go_back(&lab, FAR, &before, &addresses);

@@ -4,11 +4,12 @@
 use std::collections::BTreeMap;
 
 use holdfast_cluster::call::Kind;
+use holdfast_e2e::lab::judge::Traffic;
 use holdfast_e2e::lab::net::{self, CLIENT, FAR, LAN};
 use holdfast_e2e::lab::routers::{Make, Router, next_hops};
 use holdfast_e2e::lab::sandbox::scenario;
 use holdfast_e2e::lab::tools;
-use holdfast_e2e::lab::traffic::{self, Traffic};
+use holdfast_e2e::lab::traffic;
 use holdfast_e2e::lab::wait::{millis, seconds, throughout, until};
 use holdfast_e2e::lab::*;
 

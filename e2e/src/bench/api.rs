@@ -15,7 +15,7 @@ use crate::lab::{API_PORT, API_SERVER, API_VIPS, Lab, Setup};
 const IN_A_ROW: usize = 6;
 
 pub fn server_dies() {
-    let lab = Setup { control_plane: true, proxy: None, ..Setup::default() }.start();
+    let lab = Setup { control_plane: true, ..Setup::bare() }.start();
     let (vip, front) = (API_VIPS[0], traffic::at(API_VIPS[0], API_PORT));
     for (balance, what) in [(false, "the address moves"), (true, "load balancing takes the server out")] {
         lab.apply_pool("api", &format!("controlPlane: {{addresses: [{vip}], loadBalance: {balance}}}"));
@@ -73,7 +73,7 @@ fn time_to_notice(lab: &Lab, node: &str, signal: Signal, in_use: impl Fn() -> bo
 
 /// With BGP, as the router's kernel sees it.
 pub fn withdrawal() {
-    let lab = Setup { control_plane: true, proxy: None, ..Setup::default() }.wire();
+    let lab = Setup { control_plane: true, ..Setup::bare() }.wire();
     Router::of(Make::Bird).start(&lab.run, &lab.nodes);
     let options = format!("--bgp-peer {}={ASN} --bgp-local-asn {NODES_ASN}", LAN.ips(ROUTER)[0]);
     for node in &lab.nodes {

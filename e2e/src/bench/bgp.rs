@@ -7,9 +7,9 @@ use serde_json::json;
 
 use super::{IPV4_SERVICE, ROUNDS, Times, pause_at_random, row};
 use crate::lab::frames::Tap;
-use crate::lab::net::{FAR, LAN, ROUTER, SWITCH};
+use crate::lab::judge::Traffic;
+use crate::lab::net::{API_HOST, FAR, LAN, ROUTER};
 use crate::lab::routers::{self, ASN, Make, NODES_ASN, Router, birdc, next_hops};
-use crate::lab::traffic::Traffic;
 use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{AGENT, API_SERVER, Lab};
 
@@ -76,7 +76,7 @@ pub fn beside_bird() {
     let our_outage = outages(&lab);
 
     // The agent gets its 10,000 plans from disk, as after a restart during an API outage.
-    lab.run.kill(SWITCH, API_SERVER);
+    lab.run.kill(API_HOST, API_SERVER);
     for node in &lab.nodes {
         lab.run.stop(node, AGENT);
     }

@@ -10,30 +10,29 @@ use holdfast_agent::model::flow::{Endpoint, Flow};
 
 use super::failover::{KEEPALIVEDS, start_keepalived};
 use super::{IPV4_SERVICE, row, verdict};
-use crate::lab::fabric::Fabric;
-use crate::lab::herd::Herd;
+use crate::lab::cni::Network;
+use crate::lab::judge::Herd;
 use crate::lab::net::{self, CLIENT, LAN};
 use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{AGENT, Lab, POOL, Setup, V4, pods, service, tools, traffic};
 
 const OPEN: usize = 10_000;
 const BUSY: usize = 20;
-/// The pods are on the other nodes, because a crash ends those on the holder.
-const POD_NODES: [&str; 2] = ["n2", "n3"];
+const NODES: [&str; 3] = ["n1", "n2", "n3"];
+const STANDBYS: [&str; 2] = ["n2", "n3"];
 const ON_FIRST: &str = "preferredNodes: [{weight: 1, selector: {matchLabels: {kubernetes.io/hostname: n1}}}]";
 /// The pods' port for these connections. Its servers are processes of their own, which have their own limit on open files.
 const POD_PORT: u16 = 8081;
 
-fn start(service_changes: &str, more: &str) -> Lab {
-    let lab = Setup::default().start();
-    lab.connect_pods(Fabric::Overlay);
-    for node in POD_NODES {
+fn start(pod_nodes: &[&str], service_changes: &str, more: &str) -> Lab {
+    let lab = Setup { network: Some(Network::FlannelVxlan), ..Setup::default() }.start();
+    for node in pod_nodes {
         let mut command = tools::command(&std::env::current_exe().unwrap().to_string_lossy());
         command.args(["serve", node, &format!("{}:{POD_PORT}", pods::own(node)[0])]);
         lab.run.launch(&pods::host(node), "server", command);
     }
     lab.apply_pool("lan", &format!("{POOL}, {ON_FIRST}, {more}"));
-    lab.set_endpoints("web", &POD_NODES, &[]);
+    lab.set_endpoints("web", pod_nodes, &[]);
     lab.api.kubectl(&format!("patch endpointslice web-ipv4 --type=json -p '[{{\"op\": \"replace\", \"path\": \"/ports/0/port\", \"value\": {POD_PORT}}}]'"));
     lab.api.must(service("web", service_changes));
     lab
@@ -45,45 +44,58 @@ fn await_translation(address: &str) {
     });
 }
 
-/// Opens the connections, and has `fault` happen when the youngest is 100 ms old.
-fn survive(what: &str, address: &str, is_ours: bool, fault: impl FnOnce()) {
-    let open = |count| Herd::open(CLIENT, &[address], traffic::PORT, count);
-    let (mut idle, busy) = (open(OPEN - BUSY), open(BUSY).keep_busy());
+/// Opens the connections, and has `fault` happen when the youngest is 100 ms old. Those to the pod on `dead` cannot survive it.
+fn survive(what: &str, address: &str, is_ours: bool, dead: Option<&str>, fault: impl FnOnce()) {
+    let open = |count| Herd::open(CLIENT, &[address], traffic::PORT, count).without(dead.unwrap_or_default());
+    let (mut idle, busy) = (open(OPEN - BUSY), open(BUSY));
+    let possible = idle.0.len() + busy.0.len();
+    let busy = busy.keep_busy();
     sleep(millis(100));
     fault();
     sleep(seconds(2));
     let stalls: Vec<_> = busy.finish().into_iter().flatten().collect();
     let survivors = idle.0.len() - idle.failures().len() + stalls.len();
     let stall = stalls.into_iter().max().unwrap_or_default();
-    let figure = format!("{survivors} of {OPEN} survive; the longest stall is {} ms", stall.as_millis());
+    let figure = format!(
+        "{survivors} of {OPEN} survive, and {} were to a pod that died; the longest stall is {} ms",
+        OPEN - possible,
+        stall.as_millis()
+    );
     if is_ours {
-        row(what, format!("{figure} (target all, and 1000 ms: {})", verdict(survivors == OPEN && stall < seconds(1))));
+        row(
+            what,
+            format!(
+                "{figure} (target all others, and 1000 ms: {})",
+                verdict(survivors == possible && stall < seconds(1))
+            ),
+        );
     } else {
         row(what, figure);
     }
 }
 
 pub fn planned_move() {
-    let lab = start(IPV4_SERVICE, "");
+    let lab = start(&NODES, IPV4_SERVICE, "");
     lab.await_proxies(&[V4]);
     lab.settled(&[V4]);
-    survive("A planned move", V4, true, || lab.move_to(&[V4], "n2"));
+    survive("A planned move", V4, true, None, || lab.move_to(&[V4], "n2"));
 }
 
 pub fn crash() {
-    let lab = start(IPV4_SERVICE, "connections: {replicate: true}");
+    let lab = start(&NODES, IPV4_SERVICE, "connections: {replicate: true}");
     lab.await_proxies(&[V4]);
     await_translation(V4);
     lab.await_copies(&[V4], 0);
     sleep(seconds(3));
-    survive("A crash, with replication", V4, true, || lab.crash("n1"));
+    survive("A crash, with replication", V4, true, Some("n1"), || lab.crash("n1"));
 }
 
 /// Each node has 2,000 new connections a second to send or to take, and then 100,000 open ones.
 pub fn cost() {
     const RATE: u32 = 2000;
     const SPAN: Duration = seconds(10);
-    let lab = start(IPV4_SERVICE, "connections: {replicate: true}");
+    // A connection to the holder's own pod would cost nothing.
+    let lab = start(&STANDBYS, IPV4_SERVICE, "connections: {replicate: true}");
     lab.await_proxies(&[V4]);
     await_translation(V4);
     sleep(seconds(3));
@@ -132,7 +144,7 @@ pub fn cost() {
     let flow = |number: u32| Flow {
         client: Endpoint { ip: IpAddr::from((0xc612_0000 + number).to_be_bytes()), port: 40_000 },
         front: end(V4, traffic::PORT),
-        backend: end(&pods::own(POD_NODES[number as usize % 2])[0], 9000),
+        backend: end(&pods::own(STANDBYS[number as usize % 2])[0], 9000),
         source: end(V4, 1024 + (number / 2) as u16),
     };
     let flows: Vec<_> = (0..MANY).map(flow).collect();
@@ -155,7 +167,7 @@ pub fn cost() {
 
 /// conntrackd writes each copy straight into the kernel, and a rule gives connections the address as their source.
 pub fn beside_conntrackd() {
-    let lab = start(&IPV4_SERVICE.replace('}', ", loadBalancerClass: example.org/keepalived}"), "");
+    let lab = start(&NODES, &IPV4_SERVICE.replace('}', ", loadBalancerClass: example.org/keepalived}"), "");
     super::failover::publish_keepaliveds(&lab, "web");
     for node in &lab.nodes {
         let rule =
@@ -178,10 +190,12 @@ pub fn beside_conntrackd() {
         lab.run.launch(node, "conntrackd", command);
     }
     start_keepalived(&lab, millis(100));
-    // Whichever has started first keeps the address, and it must be the node with no pods.
-    POD_NODES.iter().for_each(|node| lab.run.stop(node, "keepalived"));
+    // Whichever has started first keeps the address, and it must be n1.
+    STANDBYS.iter().for_each(|node| lab.run.stop(node, "keepalived"));
     wait::until("n1 has the address", || lab.holders(KEEPALIVEDS) == ["n1"]);
-    POD_NODES.iter().for_each(|node| lab.run.start(node, "keepalived"));
+    STANDBYS.iter().for_each(|node| lab.run.start(node, "keepalived"));
     await_translation(KEEPALIVEDS);
-    survive("The same crash with keepalived at 100 ms and conntrackd", KEEPALIVEDS, false, || lab.crash("n1"));
+    survive("The same crash with keepalived at 100 ms and conntrackd", KEEPALIVEDS, false, Some("n1"), || {
+        lab.crash("n1")
+    });
 }

@@ -80,7 +80,7 @@ pub fn node_dies(lab: &Lab, node: &'static str, served: &Served, meanwhile: Rang
 }
 
 pub fn among_three() {
-    let lab = Setup { proxy: None, ..Setup::default() }.start();
+    let lab = Setup::bare().start();
     lab.apply_pool("wide", WIDE_POOL);
     let served = Served::watch(&lab);
     served.grow(&lab, 0..999, IPV4_SERVICE);

@@ -12,9 +12,9 @@ use serde_json::json;
 use super::failover::REAL_FAILURE;
 use super::{Times, pause_at_random, row, verdict};
 use crate::lab::cilium::{SELECTED_APP, other_pod, outside, selected_pod};
-use crate::lab::egress::{EGRESS, wire_pod};
-use crate::lab::fabric::Fabric;
-use crate::lab::net::{self, FAR, LAN, SWITCH};
+use crate::lab::cni::{self, Network};
+use crate::lab::egress::EGRESS;
+use crate::lab::net::{self, API_HOST, FAR, LAN};
 use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{AGENT, API_SERVER, Lab, Setup, traffic};
 
@@ -42,12 +42,13 @@ fn compare_throughput() -> [f64; 2] {
 }
 
 fn route_by_hand() {
-    let pod = "10.244.2.11";
+    // The third pod of n2 is the one that no entry selects.
+    let [pod, _] = cni::addresses_on("n2", 4);
     net::ip(
         "n2",
         &format!("rule add from {pod} priority 100 table 7\nroute add default via {} table 7", LAN.ips("n1")[0]),
     );
-    for (node, source) in [("n2", pod), ("n1", EGRESS[0])] {
+    for (node, source) in [("n2", pod.as_str()), ("n1", EGRESS[0])] {
         net::nft(
             node,
             &format!(
@@ -81,7 +82,7 @@ fn create_many(lab: &Lab) {
 }
 
 pub fn at_scale() {
-    let lab = Lab::with_pods(Setup::default(), Fabric::Routed);
+    let lab = Lab::with_pods(Setup::default());
     lab.send_out_by("n1", "");
     let listener = net::on(FAR, || TcpListener::bind(traffic::at("0.0.0.0", SINK))).unwrap();
     std::thread::spawn(move || {
@@ -104,9 +105,9 @@ pub fn at_scale() {
     };
     report_throughput("Throughput from another node");
 
-    let start = |last: u8| {
-        let name = format!("new-{last}");
-        let ips = wire_pod("n2", &name, last);
+    let start = |number: u8| {
+        let name = format!("new-{number}");
+        let ips = lab.wire_pod("n2", &name);
         let socket = traffic::udp_socket(&name, ips[0]);
         socket.set_read_timeout(Some(millis(1))).unwrap();
         let is_answered =
@@ -128,7 +129,7 @@ pub fn at_scale() {
         while !is_answered() {}
         (held, reported.elapsed())
     };
-    let starts: Vec<_> = (20..41).map(start).collect();
+    let starts: Vec<_> = (0..21).map(start).collect();
     row(
         "From sending a pod's binding until its traffic is held back",
         starts.iter().map(|start| start.0).collect::<Times>(),
@@ -146,10 +147,10 @@ pub fn at_scale() {
 }
 
 pub fn failover() {
-    let lab = Lab::with_pods(Setup::default(), Fabric::Overlay);
+    let lab = Lab::with_pods(Setup { network: Some(Network::FlannelVxlan), ..Setup::default() });
     lab.send_out_by("n1", "");
     sleep(seconds(2));
-    lab.run.kill(SWITCH, API_SERVER);
+    lab.run.kill(API_HOST, API_SERVER);
     let round = |_| {
         sleep(seconds(2));
         let [holder] = wait::found("one node has it", || <[String; 1]>::try_from(lab.holders(EGRESS[0])).ok());

@@ -11,9 +11,9 @@ use serde_json::json;
 
 use super::{IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, pause_at_random, row, time_announcements, verdict};
 use crate::lab::api::{items, text};
-use crate::lab::net::{self, CLIENT, LAN, SWITCH};
+use crate::lab::judge::Traffic;
+use crate::lab::net::{self, API_HOST, CLIENT, LAN};
 use crate::lab::tools;
-use crate::lab::traffic::Traffic;
 use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{API_SERVER, Lab, POOL, Setup, V4};
 
@@ -94,10 +94,10 @@ pub fn beside_keepalived() {
         labels.push(*last_change.lock().unwrap() - cut);
     });
     sleep(seconds(2));
-    lab.run.kill(SWITCH, API_SERVER);
+    lab.run.kill(API_HOST, API_SERVER);
     let without_api = outages(&lab, V4, seconds(2), |_, _| {});
-    lab.run.start(SWITCH, API_SERVER);
-    wait::until("the API is back", || lab.is_api_ready(SWITCH));
+    lab.run.start(API_HOST, API_SERVER);
+    wait::until("the API is back", || lab.is_api_ready(API_HOST));
 
     lab.settled(&[V4]);
     let traffic = Traffic::connections(CLIENT, &[V4]);
@@ -123,20 +123,20 @@ pub fn beside_keepalived() {
     row("... over API server up", without_api.against(usual, 1.1));
     row("Labels right after the cut", labels.into_iter().collect::<Times>().all_within(1000.0));
     row(
-        "New connections that failed in planned moves",
+        "New connections that failed or were slow in planned moves",
         format!(
             "{} of {} in {} moves, {} of them after being accepted (target 0: {})",
-            moves.lost,
+            moves.bad(),
             moves.sent,
             moves.nodes.len() - 1,
             moves.broken,
-            verdict(moves.lost == 0)
+            verdict(moves.bad() == 0)
         ),
     );
 }
 
 pub fn many_addresses() {
-    let lab = Setup { proxy: None, ..Setup::default() }.start();
+    let lab = Setup::bare().start();
     lab.apply_pool("wide", WIDE_POOL);
     let mut created = 0;
     let [one, many] = [1, 250].map(|count| {

@@ -3,6 +3,7 @@
 mod api;
 mod bgp;
 mod cilium;
+mod clients;
 mod connections;
 mod death;
 mod egress;
@@ -23,7 +24,8 @@ use crate::lab::frames::Tap;
 use crate::lab::net::{CLIENT, LAN};
 use crate::lab::wait;
 
-pub const PARTS: [(&str, fn()); 23] = [
+pub const PARTS: [(&str, fn()); 24] = [
+    ("clients", clients::holder_dies),
     ("rivals", rivals::beside_metallb),
     ("failover", failover::beside_keepalived),
     ("many", failover::many_addresses),

@@ -1,14 +1,14 @@
 //! Holdfast and MetalLB take turns in one lab, with one static DNAT rule in place of kube-proxy.
 
-use std::net::SocketAddr;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use super::services::{AT_REST, Served, first_answer};
 use super::{IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, pause_at_random, ratio, row, verdict};
+use crate::lab::judge::Traffic;
 use crate::lab::metallb::{self, CONTROLLER, SPEAKER, object};
 use crate::lab::net::{self, CLIENT, LAN, SWITCH};
-use crate::lab::traffic::{self, Traffic};
+use crate::lab::traffic;
 use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{AGENT, Lab, POOL, Setup, V4, pods, service};
 
@@ -36,12 +36,14 @@ impl Figures {
     }
 }
 
-fn forward_statically(node: &str) {
-    let server = SocketAddr::new(LAN.ips(node)[0], pods::PORT);
-    pods::serve(node, node, server);
-    let chain = "add chain ip lab in { type nat hook prerouting priority dstnat; }";
-    let rule = format!("add rule ip lab in meta l4proto {{ tcp, udp }} th dport {} dnat to {server}", traffic::PORT);
-    net::shell(node, &format!("nft 'add table ip lab; {chain}; {rule}'"));
+/// Sends each flow to the pod of a node chosen at random, as kube-proxy would.
+fn forward_statically(lab: &Lab, node: &str) {
+    let choices = lab.nodes.iter().enumerate().map(|(place, node)| format!("{place} : {}", pods::own(node)[0]));
+    let pod = format!("numgen random mod {} map {{ {} }}", lab.nodes.len(), Vec::from_iter(choices).join(", "));
+    let to_pod = format!("meta l4proto {{ tcp, udp }} th dport {} dnat to {pod} : {}", traffic::PORT, pods::PORT);
+    let arriving = format!("chain arriving {{ type nat hook prerouting priority dstnat; {to_pod}; }}");
+    let leaving = "chain leaving { type nat hook postrouting priority srcnat; ct status dnat masquerade; }";
+    net::nft(node, &format!("table ip lab {{ {arriving}; {leaving}; }}"));
 }
 
 fn first_reply(lab: &Lab, number: usize) -> Duration {
@@ -50,8 +52,7 @@ fn first_reply(lab: &Lab, number: usize) -> Duration {
     pause_at_random(BETWEEN_SERVICES);
     let start = Instant::now();
     lab.api.must(service(&name, IPV4_SERVICE));
-    first_answer(&format!("192.0.2.{}", 64 + number), || {});
-    start.elapsed()
+    first_answer(&format!("192.0.2.{}", 64 + number), || {}) - start
 }
 
 fn outage() -> Duration {
@@ -103,7 +104,7 @@ fn measure_metallb(lab: &Lab) -> Figures {
 pub fn beside_metallb() {
     let lab = Setup { proxy: None, holdfast: false, ..Setup::default() }.start();
     for node in &lab.nodes {
-        forward_statically(node);
+        forward_statically(&lab, node);
     }
     let theirs = metallb::folder().map(|_| measure_metallb(&lab));
     lab.start_holdfast();

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::death::node_dies;
 use super::services::{AT_REST, Served, all_at_once, come_to_rest, first_answer, prepare_endpoints, services};
 use super::{IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, ratio, row, verdict};
-use crate::lab::net::SWITCH;
+use crate::lab::net::API_HOST;
 use crate::lab::processes::Usage;
 use crate::lab::wait::seconds;
 use crate::lab::{AGENT, API_SERVER, Lab, OPERATOR, POOL, Setup, service};
@@ -38,9 +38,10 @@ pub fn first_reply(proxy_pause: &'static str) {
         let (start, mut status) = (Instant::now(), None);
         lab.api.must(service(&name, IPV4_SERVICE));
         writes.push(start.elapsed());
-        first_answer(&address, || status = status.or((served.count() > number).then(|| start.elapsed())));
-        statuses.push(status.unwrap_or(start.elapsed()));
-        start.elapsed()
+        let answered =
+            first_answer(&address, || status = status.or((served.count() > number).then(|| start.elapsed())));
+        statuses.push(status.unwrap_or(answered - start));
+        answered - start
     };
     let replies: Times = (0..ROUNDS).map(round).collect();
     let writes: Times = writes.into_iter().collect();
@@ -77,7 +78,7 @@ fn requests_at_rest(lab: &Lab, services: usize) {
 }
 
 pub fn thousand() {
-    let lab = Setup { proxy: None, holdfast: false, ..Setup::default() }.start();
+    let lab = Setup { holdfast: false, ..Setup::bare() }.start();
     let foreign = IPV4_SERVICE.replace('}', ", loadBalancerClass: example.org/other}");
     let alone = all_at_once(&lab, services(5000..6000, &foreign));
     lab.api.kubectl("delete --raw '/api/v1/namespaces/default/services?fieldSelector=spec.type=LoadBalancer'");
@@ -89,7 +90,7 @@ pub fn thousand() {
     requests_at_rest(&lab, 10);
 
     let cpu = || {
-        [totals(&lab).0, [API_SERVER, "etcd"].map(|name| lab.run.usage(SWITCH, name).cpu.as_secs_f64()).iter().sum()]
+        [totals(&lab).0, [API_SERVER, "etcd"].map(|name| lab.run.usage(API_HOST, name).cpu.as_secs_f64()).iter().sum()]
     };
     let (before, time, after) = (cpu(), served.grow(&lab, 10..1010, IPV4_SERVICE), cpu());
     let writes = come_to_rest(&lab);
@@ -139,7 +140,7 @@ pub fn thousand() {
 }
 
 pub fn ten_thousand() {
-    let lab = Setup { nodes: 30, proxy: None, ..Setup::default() }.start();
+    let lab = Setup { nodes: 30, ..Setup::bare() }.start();
     lab.apply_pool("wide", WIDE_POOL);
     let (served, empty, mut time, mut cpu) = (Served::watch(&lab), totals(&lab).1, Duration::ZERO, 0.0);
     let [small, large] = [0..1000, 1000..10_000].map(|numbers| {
@@ -176,7 +177,7 @@ pub fn ten_thousand() {
 }
 
 pub fn full_node() {
-    let lab = Setup { nodes: 1, proxy: None, ..Setup::default() }.start();
+    let lab = Setup { nodes: 1, ..Setup::bare() }.start();
     let (most, six) = (holdfast_crds::timing::MAX_PER_NODE, IPV4_SERVICE.replace("IPv4", "IPv6"));
     // The longest addresses make the largest labels and annotation.
     lab.apply_pool("long", "addresses: ['2001:db8:aaaa:bbbb:cccc:dddd:eeee:1000/116'], interface: eth0");
@@ -194,7 +195,7 @@ pub fn full_node() {
 }
 
 pub fn many_pools() {
-    let lab = Setup { proxy: None, ..Setup::default() }.start();
+    let lab = Setup::bare().start();
     lab.serve_web("");
     let pool = |number: usize| json!({"spec": {"addresses": [format!("198.18.{}.{}/30", number / 64, number % 64 * 4)], "interface": "eth0"}});
     all_at_once(&lab, (0..1000).map(|number| Kind::Pool.named(format!("p{number}")).create(pool(number))));

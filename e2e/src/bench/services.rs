@@ -13,9 +13,10 @@ use holdfast_cluster::view::Service;
 use holdfast_cluster::watch::Scope;
 use holdfast_crds::Family;
 
-use crate::lab::net::{self, CLIENT};
+use crate::lab::judge::Traffic;
+use crate::lab::net::CLIENT;
 use crate::lab::wait::{self, millis, seconds};
-use crate::lab::{Lab, endpoint_everywhere, service, traffic};
+use crate::lab::{Lab, endpoints_on_three_nodes, service};
 
 /// A whole number of the agents' and the operator's renewals.
 pub const AT_REST: Duration = seconds(42);
@@ -37,7 +38,7 @@ pub fn services(numbers: Range<usize>, changes: &str) -> impl Iterator<Item = Ca
 /// Gives the Services pods before they are created, so that they are Ready at once.
 pub fn prepare_endpoints(lab: &Lab, numbers: Range<usize>, changes: &str) {
     let family = if changes.contains("IPv6") { Family::IPv6 } else { Family::IPv4 };
-    all_at_once(lab, numbers.map(|number| endpoint_everywhere(&format!("s{number}"), family)));
+    all_at_once(lab, numbers.map(|number| endpoints_on_three_nodes(&format!("s{number}"), family)));
 }
 
 /// The Services whose status has an address, which it gets once a node serves that.
@@ -91,21 +92,16 @@ pub fn come_to_rest(lab: &Lab) -> Vec<String> {
     writes
 }
 
-/// Has the client ask every 2 ms until the address answers, and calls `meanwhile` after each try.
-pub fn first_answer(address: &str, mut meanwhile: impl FnMut() + Send) {
+/// Has the client begin a flow every 2 ms, and returns when the first was answered. `meanwhile` is called as often.
+pub fn first_answer(address: &str, mut meanwhile: impl FnMut()) -> Instant {
     let start = Instant::now();
-    net::on(CLIENT, || {
-        loop {
-            // A request that comes before kube-proxy's rule leaves a tracked connection, so each has its own port.
-            let socket = std::net::UdpSocket::bind("0.0.0.0:0").unwrap();
-            socket.set_read_timeout(Some(millis(2))).unwrap();
-            let is_sent = socket.send_to(b"0", traffic::at(address, traffic::PORT)).is_ok();
-            let is_answered = is_sent && socket.recv(&mut [0; 64]).is_ok();
-            meanwhile();
-            if is_answered {
-                return;
-            }
-            assert!(start.elapsed() < seconds(10), "{address} does not answer");
+    let traffic = Traffic::awaiting(CLIENT, address, millis(1));
+    loop {
+        meanwhile();
+        if let Some(answered) = traffic.first_answer_since(start) {
+            return answered;
         }
-    });
+        assert!(start.elapsed() < seconds(10), "{address} does not answer");
+        sleep(millis(2));
+    }
 }

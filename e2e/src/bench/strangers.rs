@@ -11,7 +11,7 @@ use crate::lab::wait::seconds;
 use crate::lab::{AGENT, BOTH, Setup};
 
 pub fn flood_and_takeover() {
-    let lab = Setup { proxy: None, ..Setup::default() }.start();
+    let lab = Setup::bare().start();
     let holder = lab.serve_web("");
     let (tap, before, start) = (Tap::open(ROUTER, LAN.link), lab.run.usage(&holder, AGENT), Instant::now());
     let flood = frames::flood(&holder, &BOTH).take_while(|_| start.elapsed() < seconds(10));

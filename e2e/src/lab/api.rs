@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use futures::{Stream, StreamExt};
 use holdfast_cluster::call::{Call, Kind, Reply};
@@ -12,20 +14,21 @@ use holdfast_cluster::client::{self, Caller, Cluster};
 use holdfast_cluster::view::{Labels, Plain};
 use holdfast_cluster::watch::Scope;
 use holdfast_crds::{Address, names};
-use kube::api::{DynamicObject, ListParams};
+use kube::api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
 use crate::lab::sandbox::WORK;
 use crate::lab::tools::{self, Outcome};
-use crate::lab::wait::millis;
+use crate::lab::wait::{self, millis};
 
 pub struct Api {
     pub kubeconfig: String,
     pub cluster: Cluster,
     pub runtime: Runtime,
     servers: Vec<SocketAddr>,
+    ping_every: Duration,
     /// Each label that two Nodes have carried at once.
     doubled: Arc<Mutex<BTreeSet<String>>>,
 }
@@ -57,22 +60,27 @@ pub fn condition(object: &Value, kind: &str) -> String {
 
 impl Api {
     pub fn new(kubeconfig: String, servers: Vec<SocketAddr>) -> Self {
+        Self::pinging(kubeconfig, servers, millis(500))
+    }
+
+    /// The client notices that an idle connection is dead only at its next ping.
+    pub fn pinging(kubeconfig: String, servers: Vec<SocketAddr>, ping_every: Duration) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let cluster = runtime.block_on(async {
             let file = Kubeconfig::read_from(&kubeconfig).unwrap();
             Cluster::with(
                 kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.unwrap(),
-                Caller { name: "lab", ping_every: millis(500) },
+                Caller { name: "lab", ping_every },
             )
         });
         let cluster = cluster.unwrap();
         cluster.learn(servers.clone());
-        Self { kubeconfig, servers, cluster, runtime, doubled: Arc::default() }
+        Self { kubeconfig, servers, ping_every, cluster, runtime, doubled: Arc::default() }
     }
 
     /// The same access, for another thread to own.
     pub fn another(&self) -> Self {
-        Self::new(self.kubeconfig.clone(), self.servers.clone())
+        Self::pinging(self.kubeconfig.clone(), self.servers.clone(), self.ping_every)
     }
 
     pub fn command(&self, line: &str) -> Command {
@@ -105,6 +113,47 @@ impl Api {
         tools::feed(&mut self.command("kubectl apply -f -"), manifests);
     }
 
+    /// Applies objects as `kubectl apply --server-side` would, at a hundredth of its CPU.
+    #[track_caller]
+    pub fn apply_all(&self, objects: impl IntoIterator<Item = Value>) {
+        for object in objects {
+            let object: DynamicObject = serde_json::from_value(object).unwrap();
+            let resource = ApiResource::from_gvk(&object.types.as_ref().unwrap().try_into().unwrap());
+            let client = self.cluster.client.clone();
+            let api = match object.metadata.namespace.as_deref() {
+                Some(namespace) => kube::Api::<DynamicObject>::namespaced_with(client, namespace, &resource),
+                None => kube::Api::all_with(client, &resource),
+            };
+            let options = PatchParams::apply("lab").force().validation_strict();
+            let name = object.metadata.name.as_deref().unwrap();
+            if let Err(error) = self.runtime.block_on(api.patch(name, &options, &Patch::Apply(&object))) {
+                panic!("cannot apply {} {name}: {error}", resource.kind);
+            }
+        }
+    }
+
+    /// Applies the plain manifests of a source tree.
+    pub fn install_manifests(&self, tree: &Path) {
+        self.kubectl(&format!("apply -k '{}'", tree.join("config").display()));
+        self.complete_installation();
+    }
+
+    /// Makes the ServiceAccount that the controller manager would, and waits until Holdfast's kinds can be used.
+    pub fn complete_installation(&self) {
+        self.apply_all([
+            json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default", "namespace": "default"}}),
+        ]);
+        for definition in holdfast_crds::definitions() {
+            self.await_definition(&definition.metadata.name.unwrap());
+        }
+    }
+
+    fn await_definition(&self, name: &str) {
+        wait::until(&format!("{name} is established"), || {
+            condition(&self.get(Kind::Definition, name), "Established").starts_with("True")
+        });
+    }
+
     /// Defines another project's kind. Its spec takes any field that `schema` does not forbid.
     pub fn define(&self, api_version: &str, kind: &str, plural: &str, scope: &str, mut schema: Value) {
         let (group, version) = api_version.split_once('/').unwrap();
@@ -115,7 +164,7 @@ impl Api {
         let spec =
             json!({"group": group, "scope": scope, "names": {"kind": kind, "plural": plural}, "versions": versions});
         self.must(Kind::Definition.named(format!("{plural}.{group}")).create(json!({"spec": spec})));
-        self.kubectl(&format!("wait --for=condition=Established crd/{plural}.{group}"));
+        self.await_definition(&format!("{plural}.{group}"));
     }
 
     pub fn call(&self, call: Call) -> Reply {
@@ -140,15 +189,15 @@ impl Api {
 
     pub fn try_list(&self, kind: Kind) -> Option<Vec<Value>> {
         let api = kube::Api::<DynamicObject>::all_with(self.cluster.client.clone(), &client::resource(kind));
-        let list = self.runtime.block_on(async {
-            tokio::time::timeout(crate::lab::wait::seconds(20), api.list(&ListParams::default())).await
-        });
+        let list = self
+            .runtime
+            .block_on(async { tokio::time::timeout(wait::seconds(20), api.list(&ListParams::default())).await });
         Some(list.ok()?.ok()?.into_iter().map(|object| json!(object)).collect())
     }
 
     #[track_caller]
     pub fn list(&self, kind: Kind) -> Vec<Value> {
-        crate::lab::wait::found("the API answers", || self.try_list(kind))
+        wait::found("the API answers", || self.try_list(kind))
     }
 
     pub fn assignment(&self, address: &str) -> Value {

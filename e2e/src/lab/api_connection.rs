@@ -1,12 +1,14 @@
-//! One connection to an API server, which is never replaced by another.
+//! Single connections to an API server, which are never replaced by another.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
 
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
+use super::api_server::ADMIN_TOKEN;
 use super::sandbox::WORK;
 use super::wait::seconds;
 use super::{net, pki};
@@ -17,17 +19,35 @@ pub struct ApiConnection {
     pub port: u16,
 }
 
+fn connect(from: &str, to: SocketAddr, patience: Duration) -> io::Result<StreamOwned<ClientConnection, TcpStream>> {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file(format!("{WORK}/ca.crt")).unwrap()).unwrap();
+    let config = ClientConfig::builder_with_provider(pki::provider()).with_safe_default_protocol_versions().unwrap();
+    let config = config.with_root_certificates(roots).with_no_client_auth();
+    let tls = ClientConnection::new(config.into(), holdfast_cluster::API_NAME.try_into().unwrap()).unwrap();
+    let tcp = net::on(from, || TcpStream::connect_timeout(&to, patience))?;
+    tcp.set_read_timeout(Some(patience))?;
+    Ok(StreamOwned::new(tls, tcp))
+}
+
+/// Whether `/readyz` says yes on a new connection, within two seconds.
+pub fn is_ready(from: &str, server: SocketAddr) -> bool {
+    let patience = seconds(2);
+    let start = std::time::Instant::now();
+    let ask = || {
+        let mut stream = connect(from, server, patience)?;
+        stream.write_all(format!("GET /readyz HTTP/1.0\r\nAuthorization: Bearer {ADMIN_TOKEN}\r\n\r\n").as_bytes())?;
+        let mut status = [0; 12];
+        stream.read_exact(&mut status).map(|()| status)
+    };
+    ask().is_ok_and(|status| status.ends_with(b" 200")) && start.elapsed() < patience
+}
+
 impl ApiConnection {
     pub fn open(from: &str, to: SocketAddr) -> Self {
-        let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_file(format!("{WORK}/ca.crt")).unwrap()).unwrap();
-        let config =
-            ClientConfig::builder_with_provider(pki::provider()).with_safe_default_protocol_versions().unwrap();
-        let config = config.with_root_certificates(roots).with_no_client_auth();
-        let tls = ClientConnection::new(config.into(), "kubernetes.default.svc".try_into().unwrap()).unwrap();
-        let tcp = net::on(from, || TcpStream::connect_timeout(&to, seconds(5))).unwrap();
-        tcp.set_read_timeout(Some(seconds(20))).unwrap();
-        let mut connection = Self { port: tcp.local_addr().unwrap().port(), stream: StreamOwned::new(tls, tcp) };
+        let stream = connect(from, to, seconds(5)).unwrap();
+        stream.sock.set_read_timeout(Some(seconds(20))).unwrap();
+        let mut connection = Self { port: stream.sock.local_addr().unwrap().port(), stream };
         connection.ask().unwrap();
         connection
     }

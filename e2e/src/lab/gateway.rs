@@ -17,8 +17,7 @@ pub const OUTSIDE_ADDRESS: &str = "192.0.3.1";
 
 /// Makes the router every host's name server. Call it before the programs start that look names up.
 pub fn use_routers_dns() {
-    let settings =
-        tools::write("resolv.conf", format!("nameserver {}\noptions timeout:1 attempts:1\n", LAN.ips(ROUTER)[0]));
+    let settings = tools::write("resolv.conf", format!("nameserver {}\n", LAN.ips(ROUTER)[0]));
     net::shell(SWITCH, &format!("mount --bind {settings} /etc/resolv.conf"));
 }
 
@@ -50,7 +49,7 @@ impl Lab {
         fs::OpenOptions::new().create(true).append(true).open(&hosts).unwrap();
         let config = format!(
             "interface={}\nbind-interfaces\nno-resolv\nno-hosts\naddn-hosts={hosts}\ndomain=lab.test\nlocal=/lab.test/\n\
-             dhcp-leasefile={WORK}/leases\ndhcp-authoritative\nno-ping\n{more}\n",
+             dhcp-leasefile={WORK}/leases\n{more}\n",
             LAN.link
         );
         let starts = || self.run.log(ROUTER, DNSMASQ).matches(&format!("read {hosts}")).count();

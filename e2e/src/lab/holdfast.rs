@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{AGENT, API_VIPS, Lab, OPERATOR, STATIC_POD};
 use crate::lab::api::text;
 use crate::lab::sandbox::WORK;
-use crate::lab::{net, tools, wait};
+use crate::lab::{tools, wait};
 
 /// The folder with the latest release's programs and `config/`.
 pub fn released() -> PathBuf {
@@ -132,8 +132,7 @@ impl Lab {
     /// What a program answers at `/healthz`, `/readyz` or `/metrics`, if it succeeds.
     pub fn monitor(&self, node: &str, program: &str, path: &str) -> Option<String> {
         let port = if program == AGENT { 9641 } else { 9642 };
-        let outcome = net::try_shell(node, &format!("curl --fail --silent http://127.0.0.1:{port}{path}"));
-        (outcome.code == Some(0)).then_some(outcome.out)
+        super::http::get(node, super::http::local(port), path)
     }
 
     #[track_caller]

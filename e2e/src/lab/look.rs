@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::Lab;
 use crate::lab::api::{condition, items, name_of, text};
-use crate::lab::{net, wait};
+use crate::lab::{net, tools, wait};
 
 impl Lab {
     /// The nodes whose kernels have the address.
@@ -96,7 +96,8 @@ impl Lab {
 
     /// The exit code of `kubectl holdfast`, and both outputs with their spacing made even.
     pub fn holdfast(&self, arguments: &str) -> (i32, String) {
-        let outcome = self.api.try_kubectl(&format!("holdfast {arguments}"), "");
+        // kubectl would only find this program and run it, and takes far longer to start.
+        let outcome = tools::attempt(&mut self.api.command(&format!("exec kubectl-holdfast {arguments}")), "");
         (outcome.code.unwrap(), (outcome.errors + &outcome.out).split_whitespace().collect::<Vec<_>>().join(" "))
     }
 

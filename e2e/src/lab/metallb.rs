@@ -16,13 +16,13 @@ const MANIFEST: &str = "metallb-native.yaml";
 
 /// The folder, or what it lacks.
 pub fn folder() -> Result<PathBuf, String> {
-    let help = "see docs/contributing.md";
-    let folder = std::env::var_os("METALLB_DIR").filter(|name| !name.is_empty()).map(PathBuf::from);
-    let folder = folder.ok_or(format!("give METALLB_DIR, a folder with MetalLB's programs: {help}"))?;
-    match ["controller", "speaker", MANIFEST, "configsamples"].into_iter().find(|name| !folder.join(name).exists()) {
-        Some(name) => Err(format!("{} lacks {name}: {help}", folder.display())),
-        None => Ok(folder),
-    }
+    let contents = [
+        ("controller", "the program in controller/ of MetalLB's source"),
+        ("speaker", "the program in speaker/ of MetalLB's source"),
+        (MANIFEST, "in config/manifests/ of MetalLB's source"),
+        ("configsamples", "a folder of MetalLB's source"),
+    ];
+    tools::folder_of("METALLB_DIR", "MetalLB's programs and files", &contents)
 }
 
 /// One of MetalLB's objects. `spec` is in YAML's flow style.

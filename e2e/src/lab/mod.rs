@@ -4,15 +4,19 @@
 
 pub mod api;
 pub mod api_connection;
+mod api_server;
 pub mod cilium;
+pub mod cni;
 mod control;
+pub mod cost;
 pub mod egress;
-pub mod fabric;
+mod etcd;
 pub mod frames;
 pub mod gateway;
 pub mod guest;
-pub mod herd;
 mod holdfast;
+mod http;
+pub mod judge;
 mod look;
 pub mod manual;
 pub mod metallb;
@@ -22,8 +26,11 @@ mod objects;
 mod pki;
 pub mod pods;
 pub mod processes;
+mod proxy;
 pub mod routers;
 pub mod sandbox;
+mod setup;
+pub mod shared_api;
 pub mod tools;
 pub mod traffic;
 pub mod wait;
@@ -33,10 +40,13 @@ use holdfast_cluster::call::Kind;
 use serde_json::json;
 
 use self::api::Api;
-pub use self::control::{API_PORT, API_VIPS, PROXY_TOKEN, Request};
-use self::net::{DMZ, LAN, MANAGEMENT, ROUTER};
-pub use self::objects::{BOTH, POOL, V4, V6, endpoint_everywhere, pool, service};
+pub use self::api_server::{API_PORT, API_VIPS, PROXY_TOKEN};
+use self::cni::Cni;
+pub use self::control::Request;
+use self::net::{LAN, MANAGEMENT};
+pub use self::objects::{BOTH, POOL, V4, V6, endpoints_on_three_nodes, pool, service};
 use self::processes::Processes;
+pub use self::setup::Setup;
 
 pub const AGENT: &str = "agent";
 pub const OPERATOR: &str = "operator";
@@ -44,95 +54,24 @@ pub const STATIC_POD: &str = "bootstrap";
 pub const API_SERVER: &str = "kube-apiserver";
 pub const PROXY: &str = "kube-proxy";
 
-pub struct Setup {
-    pub nodes: u8,
-    /// kube-proxy's mode, or none to do without it and without pods.
-    pub proxy: Option<&'static str>,
-    /// The least time between two of kube-proxy's syncs.
-    pub proxy_pause: &'static str,
-    /// Each of the first three nodes has an API server, and no other host does.
-    pub control_plane: bool,
-    pub anonymous: bool,
-    /// The API servers listen only on their hosts' IPv4 addresses on the management network.
-    pub bound: bool,
-    /// Holdfast is installed there by its chart. Absent: it is installed from the plain manifests.
-    pub namespace: Option<&'static str>,
-    /// Nodes and router are on a second subnet too.
-    pub dmz: bool,
-    /// Holdfast's programs are started.
-    pub holdfast: bool,
-    /// They are those of the latest release, with its manifests, until [`Lab::upgrade`].
-    pub released: bool,
-    pub operator_arguments: &'static [&'static str],
-}
-
-impl Default for Setup {
-    fn default() -> Self {
-        Self {
-            nodes: 3,
-            proxy: Some("nftables"),
-            proxy_pause: "1s",
-            control_plane: false,
-            anonymous: true,
-            bound: false,
-            namespace: None,
-            dmz: false,
-            holdfast: true,
-            released: false,
-            operator_arguments: &[],
-        }
-    }
-}
-
 pub struct Lab {
     pub nodes: Vec<String>,
     pub api: Api,
     pub run: Processes,
     setup: Setup,
-}
-
-impl Setup {
-    pub fn start(self) -> Lab {
-        let lab = self.wire();
-        lab.start_api_servers();
-        lab.install();
-        lab
-    }
-
-    /// The network and etcd, with no API server yet.
-    pub fn wire(self) -> Lab {
-        net::build();
-        if self.dmz {
-            DMZ.create();
-            DMZ.plug(ROUTER);
-        }
-        let nodes: Vec<_> = (1..=self.nodes).map(|number| format!("n{number}")).collect();
-        for node in &nodes {
-            net::add_host(node);
-            net::forward(node);
-            for segment in [LAN, MANAGEMENT].into_iter().chain(self.dmz.then_some(DMZ)) {
-                segment.plug(node);
-            }
-            LAN.route(node);
-            if self.proxy.is_some() {
-                pods::create(node);
-            }
-        }
-        let run = Processes::default();
-        Lab { api: control::prepare(&self, &run), nodes, run, setup: self }
-    }
+    cni: Option<Cni>,
 }
 
 impl Lab {
-    /// Three nodes with kube-proxy and an agent each, and two operators.
+    /// Three nodes with kube-proxy, a pod and an agent each, and two operators.
     pub fn start() -> Self {
         Setup::default().start()
     }
 
-    /// The same view of a cluster that something else runs.
-    pub fn around(api: Api, nodes: Vec<String>) -> Self {
+    /// A view of a cluster that something else runs, with kube-proxy in this mode.
+    pub fn around(api: Api, nodes: Vec<String>, proxy: &'static str) -> Self {
         api.watch_labels();
-        Self { nodes, api, run: Processes::default(), setup: Setup::default() }
+        Self { nodes, api, run: Processes::default(), setup: Setup { proxy: Some(proxy), ..Setup::bare() }, cni: None }
     }
 
     pub fn api_hosts(&self) -> Vec<String> {
@@ -154,13 +93,18 @@ impl Lab {
         for host in self.api_hosts().iter() {
             wait::until("the API server is ready", || self.is_api_ready(host));
         }
-        let tree = if self.setup.released { holdfast::released() } else { tools::repository().into() };
         match self.setup.namespace {
             Some(namespace) => {
-                self.api.shell(&format!("helm install holdfast config/chart -n {namespace} --create-namespace"))
+                self.api.shell(&format!("helm install holdfast config/chart -n {namespace} --create-namespace"));
+                self.api.complete_installation();
             }
-            None => self.api.kubectl(&format!("apply -k '{}'", tree.join("config").display())),
-        };
+            None if self.setup.released => self.api.install_manifests(&holdfast::released()),
+            None => self.api.install_manifests(tools::repository()),
+        }
+        self.start_nodes();
+    }
+
+    fn start_nodes(&self) {
         for node in &self.nodes {
             self.register(node);
         }
@@ -173,14 +117,18 @@ impl Lab {
         }
         // A node whose kube-proxy is still starting would rightly be passed over. With API servers on the nodes, kube-proxy
         // itself waits for the control plane's address.
-        for node in
-            self.nodes.iter().filter(|_| self.setup.proxy.is_some() && self.setup.holdfast && !self.setup.control_plane)
-        {
-            self.await_healthy_proxy(node);
+        if self.setup.proxy.is_some() && !self.setup.control_plane {
+            for node in &self.nodes {
+                self.await_healthy_proxy(node);
+            }
+        }
+        if self.cni.is_some() {
+            self.start_pod_network();
         }
         if self.setup.holdfast {
             self.start_holdfast();
         }
+        cost::end_setup();
     }
 
     /// Creates the Node, as its kubelet would.
@@ -191,37 +139,13 @@ impl Lab {
         }
         let addresses = LAN.ips(node).map(|ip| json!({"type": "InternalIP", "address": ip}));
         let status = json!({"addresses": addresses, "conditions": [{"type": "Ready", "status": "True"}]});
-        self.api.must(Kind::Node.named(node).create(json!({"metadata": {"labels": labels}, "status": status})));
-    }
-
-    fn start_proxy(&self, node: &str, mode: &str) {
-        let config = json!({
-            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
-            "kind": "KubeProxyConfiguration",
-            "clientConnection": {"kubeconfig": self.kubeconfig("kube-proxy", control::PROXY_TOKEN)},
-            "hostnameOverride": node,
-            "mode": mode,
-            mode: {"minSyncPeriod": self.setup.proxy_pause},
-
-            "oomScoreAdj": 0,
-            // The size of the table is the machine's, not the namespace's.
-            "conntrack": {"maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},
-        });
-        let mut command = tools::command(PROXY);
-        command.arg("--config").arg(tools::write(&format!("{node}/proxy.json"), config.to_string()));
-        self.run.launch(node, PROXY, command);
-    }
-
-    pub fn await_healthy_proxy(&self, node: &str) {
-        wait::until(&format!("kube-proxy on {node} is healthy"), || {
-            net::try_shell(node, "curl --fail --silent http://127.0.0.1:10256/livez").code == Some(0)
-        });
-    }
-
-    /// kube-proxy dies, and its rules go too, so that the node forwards nothing. It must be in nftables mode.
-    pub fn break_proxy(&self, node: &str) {
-        self.run.kill(node, PROXY);
-        net::shell(node, "nft delete table ip kube-proxy; nft delete table ip6 kube-proxy; conntrack -F");
+        let annotations = json!({"volumes.kubernetes.io/controller-managed-attach-detach": "true"});
+        let mut object = json!({"metadata": {"labels": labels, "annotations": annotations}, "status": status});
+        if self.cni.is_some() {
+            let subnets = cni::subnets_of(node);
+            object["spec"] = json!({"podCIDR": subnets[0], "podCIDRs": subnets});
+        }
+        self.api.must(Kind::Node.named(node).create(object));
     }
 
     /// The machine stops at once, and its links keep their carrier.

@@ -1,6 +1,6 @@
 //! The lab's network. Each host is a network namespace, and the sandbox's own is the switch.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::net::IpAddr;
 
@@ -9,8 +9,10 @@ use serde_json::Value;
 
 use crate::lab::tools::{self, Outcome};
 
-/// The sandbox's own namespace, which has the bridges, etcd and the lone API server.
+/// The sandbox's own namespace, which has the bridges.
 pub const SWITCH: &str = "switch";
+/// The host of etcd and of the lone API server. It is only on the management network.
+pub const API_HOST: &str = "api";
 pub const CLIENT: &str = "client";
 pub const ROUTER: &str = "router";
 /// A host behind the router.
@@ -40,8 +42,13 @@ pub fn number(host: &str) -> u8 {
         SWITCH => 253,
         CLIENT => 250,
         FAR => 249,
+        api if api.starts_with(API_HOST) => 252,
         node => node[1..].parse().unwrap_or_else(|_| panic!("{node:?} is no host of the lab")),
     }
+}
+
+pub fn is_node(host: &str) -> bool {
+    host.strip_prefix('n').is_some_and(|number| number.parse::<u8>().is_ok())
 }
 
 impl Segment {
@@ -66,8 +73,10 @@ impl Segment {
 
     pub fn plug(self, host: &str) {
         let (port, mac, Self { bridge, link, .. }) = (self.port(host), self.mac(host), self);
-        ip(SWITCH, &format!("link add {port} type veth peer name {link} address {mac} netns {host}"));
-        ip(SWITCH, &format!("link set {port} master {bridge} up"));
+        ip(
+            SWITCH,
+            &format!("link add {port} master {bridge} up type veth peer name {link} address {mac} netns {host}"),
+        );
         self.configure(host, link);
     }
 
@@ -131,13 +140,15 @@ pub fn add_host(host: &str) {
 }
 
 fn prepare(host: &str) {
-    for scope in ["all", "default"] {
-        sysctl(host, &format!("ipv6/conf/{scope}/accept_dad"), "0");
-        // A new namespace inherits these from the machine.
-        for setting in ["rp_filter", "arp_ignore", "arp_announce"] {
-            sysctl(host, &format!("ipv4/conf/{scope}/{setting}"), "0");
+    on(host, || {
+        for scope in ["all", "default"] {
+            write_sysctl(&format!("ipv6/conf/{scope}/accept_dad"), "0");
+            // A new namespace inherits these from the machine.
+            for setting in ["rp_filter", "arp_ignore", "arp_announce"] {
+                write_sysctl(&format!("ipv4/conf/{scope}/{setting}"), "0");
+            }
         }
-    }
+    });
     ip(host, "link set lo up");
 }
 
@@ -160,7 +171,11 @@ pub fn on<T: Send>(host: &str, work: impl FnOnce() -> T + Send) -> T {
 }
 
 pub fn sysctl(host: &str, name: &str, value: &str) {
-    on(host, || std::fs::write(format!("/proc/sys/net/{name}"), value).unwrap());
+    on(host, || write_sysctl(name, value));
+}
+
+fn write_sysctl(name: &str, value: &str) {
+    std::fs::write(format!("/proc/sys/net/{name}"), value).unwrap_or_else(|error| panic!("cannot set {name}: {error}"));
 }
 
 /// Runs `ip` commands, one to a line.
@@ -182,15 +197,16 @@ pub fn shell(host: &str, line: &str) -> String {
 
 /// Every address that the host's kernel has, with its device. Beside Cilium, Holdfast adds IPv6 ones as local routes.
 pub fn addresses(host: &str) -> BTreeSet<(IpAddr, String)> {
-    let devices: Vec<Value> =
-        serde_json::from_str(&on(host, || tools::run(tools::command("ip").args(["-json", "address"])))).unwrap();
-    let of_device = |device: &Value| {
-        let name = device["ifname"].as_str().unwrap_or_default().to_owned();
-        let found = device["addr_info"].as_array().cloned().unwrap_or_default();
-        found.into_iter().filter_map(move |found| Some((found["local"].as_str()?.parse().ok()?, name.clone())))
-    };
-    let mut found: BTreeSet<_> = devices.iter().flat_map(of_device).collect();
-    if devices.iter().any(|device| device["ifname"] == "cilium_host") {
+    let mut found = BTreeSet::new();
+    let mut has_cilium = false;
+    for entry in on(host, || Vec::from_iter(nix::ifaddrs::getifaddrs().unwrap())) {
+        has_cilium |= entry.interface_name == "cilium_host";
+        let Some(address) = entry.address else { continue };
+        let v4 = address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
+        let v6 = address.as_sockaddr_in6().map(|v6| IpAddr::from(v6.ip()));
+        found.extend(v4.or(v6).map(|ip| (ip, entry.interface_name)));
+    }
+    if has_cilium {
         let routes: Vec<Value> =
             serde_json::from_str(&shell(host, "ip -6 -json route show table local proto 72")).unwrap();
         // The kernel lists a route for a while after it has expired.
@@ -199,6 +215,20 @@ pub fn addresses(host: &str) -> BTreeSet<(IpAddr, String)> {
         }
     }
     found
+}
+
+/// The node that has each address.
+pub type Owners = BTreeMap<String, String>;
+
+pub fn owners() -> Owners {
+    let mut owners = Owners::new();
+    for entry in std::fs::read_dir("/run/netns").unwrap() {
+        let host = entry.unwrap().file_name().into_string().unwrap();
+        if is_node(&host) {
+            owners.extend(addresses(&host).into_iter().map(|(ip, _)| (ip.to_string(), host.clone())));
+        }
+    }
+    owners
 }
 
 /// The device on which the host has an address.

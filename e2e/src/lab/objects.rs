@@ -5,7 +5,7 @@ use holdfast_crds::Family;
 use serde_json::{Value, json};
 
 use super::Lab;
-use crate::lab::{pods, traffic, wait};
+use crate::lab::{pods, traffic};
 
 pub const POOL: &str = r#"addresses: [192.0.2.64/27, "2001:db8::100/120"]"#;
 /// The first addresses of [`POOL`].
@@ -34,10 +34,19 @@ pub fn service(name: &str, changes: &str) -> Call {
     Kind::Service.named(name).within(namespace).create(object)
 }
 
-/// Creates the slice that gives a single-stack Service in `default` every node's pod.
-pub fn endpoint_everywhere(name: &str, family: Family) -> Call {
-    let (target, slice) = slice(name, family, json!([{"addresses": [pods::EVERYWHERE[family as usize]]}]));
+/// Creates the slice that gives a single-stack Service in `default` the pods of the first three nodes.
+pub fn endpoints_on_three_nodes(name: &str, family: Family) -> Call {
+    let (target, slice) = slice(name, family, endpoints(family, &["n1", "n2", "n3"], &[]));
     target.create(slice)
+}
+
+fn endpoints(family: Family, ready: &[&str], terminating: &[&str]) -> Value {
+    let endpoint = |node: &&str| {
+        let ending = terminating.contains(node);
+        let conditions = json!({"ready": !ending, "serving": true, "terminating": ending});
+        json!({"addresses": [pods::own(node)[family as usize]], "nodeName": node, "conditions": conditions})
+    };
+    ready.iter().chain(terminating).map(endpoint).collect()
 }
 
 fn slice(service: &str, family: Family, endpoints: Value) -> (Target, Value) {
@@ -54,8 +63,9 @@ fn yaml(fields: &str) -> Value {
 }
 
 impl Lab {
+    #[track_caller]
     pub fn apply_pool(&self, name: &str, fields: &str) {
-        self.api.apply(&pool(name, fields));
+        self.api.apply_all([serde_saphyr::from_str(&pool(name, fields)).unwrap()]);
     }
 
     /// Creates a [`service`] that every node's pod serves.
@@ -64,21 +74,24 @@ impl Lab {
         self.api.must(service(name, changes));
     }
 
+    /// Makes every node's pod an endpoint of the Service. A pod stays one when its node dies, as it does in Kubernetes for
+    /// about 50 s.
     pub fn serve_everywhere(&self, service: &str) {
-        self.write_slices(service, pods::EVERYWHERE.map(|ip| json!([{"addresses": [ip]}])));
+        self.set_endpoints(service, &Vec::from_iter(self.nodes.iter().map(String::as_str)), &[]);
+    }
+
+    /// Does what the controller manager does when it gives a node up: its pod is no endpoint of the Service any more.
+    pub fn give_up_pod(&self, service: &str, dead: &str) {
+        let living = Vec::from_iter(self.nodes.iter().map(String::as_str).filter(|node| *node != dead));
+        self.set_endpoints(service, &living, &[]);
+        for node in living {
+            self.await_unused_pod(node, service, dead);
+        }
     }
 
     /// Makes these nodes' pods the Service's endpoints. Those in `terminating` still serve.
     pub fn set_endpoints(&self, service: &str, ready: &[&str], terminating: &[&str]) {
-        let endpoints = |family: usize| {
-            let endpoint = |node: &&str| {
-                let ending = terminating.contains(node);
-                let conditions = json!({"ready": !ending, "serving": true, "terminating": ending});
-                json!({"addresses": [pods::own(node)[family]], "nodeName": node, "conditions": conditions})
-            };
-            ready.iter().chain(terminating).map(endpoint).collect()
-        };
-        self.write_slices(service, [0, 1].map(endpoints));
+        self.write_slices(service, Family::ALL.map(|family| endpoints(family, ready, terminating)));
     }
 
     /// Gives a Service these IPv4 and IPv6 endpoints.
@@ -121,18 +134,5 @@ impl Lab {
         self.api.must(service("web", changes));
         self.await_proxies(&BOTH);
         self.settled(&BOTH)
-    }
-
-    /// Waits until every kube-proxy forwards the addresses, so that it does not matter which node has them.
-    pub fn await_proxies(&self, addresses: &[&str]) {
-        let dump =
-            if self.setup.proxy == Some("iptables") { "iptables-save; ip6tables-save" } else { "nft list ruleset" };
-        for node in self.nodes.iter().filter(|_| self.setup.proxy.is_some()) {
-            wait::until(&format!("kube-proxy on {node} forwards {addresses:?}"), || {
-                let rules = crate::lab::net::shell(node, dump);
-                let forwards = |line: &str| line.contains("goto external-") || line.contains("-j KUBE-EXT-");
-                addresses.iter().all(|address| rules.lines().any(|line| forwards(line) && line.contains(address)))
-            });
-        }
     }
 }

@@ -41,7 +41,8 @@ impl Processes {
     }
 
     fn with<T>(&self, host: &str, name: &str, work: impl FnOnce(&mut Process) -> T) -> T {
-        work(self.all().get_mut(&(host.into(), name.into())).unwrap_or_else(|| panic!("{host} has no {name}")))
+        let hint = if host == net::API_HOST { ": to disturb it, give the lab's Setup `own_api`" } else { "" };
+        work(self.all().get_mut(&(host.into(), name.into())).unwrap_or_else(|| panic!("{host} has no {name}{hint}")))
     }
 
     /// Makes a program known without starting it.

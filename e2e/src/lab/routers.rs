@@ -10,6 +10,7 @@ use crate::lab::{tools, wait};
 pub const ASN: u32 = 64512;
 /// It takes four octets.
 pub const NODES_ASN: u32 = 4_200_000_001;
+const FAST_BFD: &str = r#"interface "*" { interval 100 ms; multiplier 3; };"#;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Make {
@@ -24,15 +25,17 @@ pub struct Router {
     /// The family of the sessions. Each carries both families' routes.
     pub over_ipv6: bool,
     pub password: Option<&'static str>,
-    /// The router offers 100 ms times 3, and its BgpPeer keeps the slower default.
     pub bfd: bool,
+    /// The router keeps its own defaults. Otherwise it only listens, takes a session again a second after an error, and offers
+    /// BFD at 100 ms times 3, which suits scenarios that end many sessions.
+    pub untuned: bool,
     /// More of BIRD's configuration, or of FRR's `router bgp`.
     pub extra: &'static str,
 }
 
 impl Router {
     pub fn of(make: Make) -> Self {
-        Self { make, nodes_asn: NODES_ASN, over_ipv6: false, password: None, bfd: false, extra: "" }
+        Self { make, nodes_asn: NODES_ASN, over_ipv6: false, password: None, bfd: false, untuned: false, extra: "" }
     }
 
     /// The BgpPeer that matches it. `more` is in YAML's flow style.
@@ -54,10 +57,11 @@ impl Router {
         match self.make {
             Make::Bird => {
                 let password = self.password.map(|password| format!("password \"{password}\";")).unwrap_or_default();
+                let tuning = if self.untuned { "" } else { "passive; error wait time 1, 1;" };
                 let session = |(node, address)| {
                     format!(
-                        "protocol bgp {node} {{ local as {ASN}; neighbor {address} as {}; direct; passive; {password} bfd {}; \
-                         error wait time 1, 1; ipv4 {{ import all; export where source = RTS_STATIC; extended next hop; }}; \
+                        "protocol bgp {node} {{ local as {ASN}; neighbor {address} as {}; direct; {tuning} {password} bfd {}; \
+                         ipv4 {{ import all; export where source = RTS_STATIC; extended next hop; }}; \
                          ipv6 {{ import all; export none; }}; }}\n",
                         self.nodes_asn,
                         if self.bfd { "on" } else { "off" }
@@ -66,7 +70,8 @@ impl Router {
                 let kernel = ["ipv4", "ipv6"].map(|family| {
                     format!("protocol kernel {{ merge paths; {family} {{ export where source = RTS_BGP; }}; }}\n")
                 });
-                start_bird(run, ROUTER, &(kernel.concat() + &neighbours.map(session).collect::<String>() + self.extra));
+                let protocols = kernel.concat() + &neighbours.map(session).collect::<String>() + self.extra;
+                launch_bird(run, ROUTER, if self.untuned { "" } else { FAST_BFD }, &protocols);
             }
             Make::Frr => self.start_frr(
                 run,
@@ -80,12 +85,17 @@ impl Router {
     fn start_frr(self, run: &Processes, neighbours: String) {
         let password =
             self.password.map(|password| format!("neighbor nodes password {password}\n")).unwrap_or_default();
+        let passive = if self.untuned { "" } else { "neighbor nodes passive\n" };
+        let bfd = match (self.bfd, self.untuned) {
+            (false, _) => "",
+            (true, false) => "neighbor nodes bfd profile fast\n",
+            (true, true) => "neighbor nodes bfd\n",
+        };
         let bgp = format!(
             "router bgp {ASN}\nbgp router-id 192.0.2.254\nno bgp ebgp-requires-policy\nneighbor nodes peer-group\n\
-             neighbor nodes remote-as {}\nneighbor nodes passive\n{password}{}{neighbours}\
+             neighbor nodes remote-as {}\n{passive}{password}{bfd}{neighbours}\
              address-family ipv6 unicast\nneighbor nodes activate\n",
             self.nodes_asn,
-            if self.bfd { "neighbor nodes bfd profile fast\n" } else { "" }
         );
         let bfd = "bfd\nprofile fast\ntransmit-interval 100\nreceive-interval 100\n";
         start_frr(run, ROUTER, &[("zebra", ""), ("bfdd", bfd), ("bgpd", &bgp)]);
@@ -118,9 +128,12 @@ pub fn start_frr(run: &Processes, host: &str, daemons: &[(&str, &str)]) {
 }
 
 pub fn start_bird(run: &Processes, host: &str, protocols: &str) {
+    launch_bird(run, host, FAST_BFD, protocols);
+}
+
+fn launch_bird(run: &Processes, host: &str, bfd: &str, protocols: &str) {
     let config = format!(
-        "log stderr all; router id {}; protocol device {{}}\n\
-         protocol bfd {{ interface \"*\" {{ interval 100 ms; multiplier 3; }}; }}\n{protocols}",
+        "log stderr all; router id {}; protocol device {{}}\nprotocol bfd {{ {bfd} }}\n{protocols}",
         LAN.ips(host)[0]
     );
     let mut command = tools::command("bird");

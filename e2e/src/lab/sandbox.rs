@@ -2,17 +2,22 @@
 //! removes every process, link and file in it.
 
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::process::Command;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+use crate::lab::cost;
 use crate::lab::tools::{self, run};
 
+/// It is set in every sandbox, to a number that no other has at the same time.
 const INSIDE: &str = "HOLDFAST_SANDBOX";
 /// Where the lab keeps its files. It exists only inside the sandbox.
 pub const WORK: &str = "/run/lab";
+/// Where a scenario that runs in the suite finds the suite's own [`WORK`].
+pub const SUITE: &str = "/run/suite";
 /// How the name of every cgroup that the lab makes begins.
-pub const CGROUP_PREFIX: &str = "holdfast-lab";
+const CGROUP_PREFIX: &str = "holdfast-lab";
 
 fn again(arguments: impl IntoIterator<Item = String>) -> Command {
     let mut command = tools::command("setpriv");
@@ -21,7 +26,7 @@ fn again(arguments: impl IntoIterator<Item = String>) -> Command {
         command.args(["--user", "--map-root-user"]);
     }
     command.args(["--net", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]);
-    command.arg(std::env::current_exe().unwrap()).args(arguments).env(INSIDE, "1");
+    command.arg(std::env::current_exe().unwrap()).args(arguments).env(INSIDE, std::process::id().to_string());
     for proxy in ["http_proxy", "https_proxy", "all_proxy"] {
         command.env_remove(proxy).env_remove(proxy.to_uppercase());
     }
@@ -43,7 +48,17 @@ pub fn require_descendant() {
 }
 
 fn furnish() {
+    let suite = std::fs::File::open(WORK);
     run(tools::command("mount").args(["-t", "tmpfs", "-o", "mode=755", "lab", "/run"]));
+    if let Ok(hidden) = suite {
+        std::fs::create_dir(SUITE).unwrap();
+        run(tools::command("mount").args([
+            "--no-canonicalize",
+            "--bind",
+            &format!("/proc/1/fd/{}", hidden.as_raw_fd()),
+            SUITE,
+        ]));
+    }
     // Programs name their shared memory by process id, and every sandbox uses the same ids.
     run(tools::command("mount").args(["-t", "tmpfs", "lab", "/dev/shm"]));
     std::fs::create_dir(WORK).unwrap();
@@ -56,8 +71,10 @@ fn furnish() {
 /// Runs the calling test again in a sandbox. `body` must be a closure in the test's function, which names it.
 pub fn scenario<F: FnOnce()>(body: F) {
     if is_inside() {
+        cost::start();
         furnish();
-        return body();
+        body();
+        return cost::print();
     }
     let path = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
     let name = path.split_once("::").expect("a test has a path").1;
@@ -73,28 +90,33 @@ pub fn scenario<F: FnOnce()>(body: F) {
     assert!(output.status.success() && out.contains("1 passed"), "the scenario failed: see above");
 }
 
-/// Removes the lab's empty cgroups when it is dropped. They outlive a sandbox.
-struct CgroupSweep;
+/// The name of a cgroup for a host of this sandbox.
+pub fn cgroup(host: &str) -> String {
+    format!("{CGROUP_PREFIX}-{}-{host}", std::env::var(INSIDE).unwrap())
+}
+
+/// Removes the empty cgroups whose names begin like this when it is dropped. They outlive a sandbox.
+struct CgroupSweep(String);
 
 impl Drop for CgroupSweep {
     fn drop(&mut self) {
-        let find = format!("find /sys/fs/cgroup -depth -type d -path '*/{CGROUP_PREFIX}-*' -exec rmdir {{}} +");
+        let find = format!("find /sys/fs/cgroup -depth -type d -path '*/{}-*' -exec rmdir {{}} +", self.0);
         tools::attempt(tools::command("sh").args(["-c", &find]), "");
     }
 }
 
-/// A [`scenario`] that makes cgroups. They are removed afterwards, and before in case an earlier run was killed.
+/// A [`scenario`] that makes cgroups, which are removed afterwards.
 pub fn scenario_with_cgroups<F: FnOnce()>(body: F) {
     assert!(nix::unistd::geteuid().is_root(), "this test makes cgroups: run it as root");
-    drop(CgroupSweep);
-    let _sweep = CgroupSweep;
+    let _sweep = (!is_inside()).then(|| CgroupSweep(format!("{CGROUP_PREFIX}-{}", std::process::id())));
     scenario(body);
 }
 
 /// Runs this program again in a sandbox with these arguments, and returns whether it succeeded. Inside, runs `body`.
 pub fn program(arguments: impl IntoIterator<Item = String>, body: impl FnOnce()) -> bool {
     if !is_inside() {
-        let _sweep = CgroupSweep;
+        // This also removes what a run that was killed has left.
+        let _sweep = CgroupSweep(CGROUP_PREFIX.into());
         return again(arguments).status().expect("cannot run setpriv").success();
     }
     furnish();

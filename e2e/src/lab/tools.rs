@@ -35,6 +35,22 @@ pub fn command(program: &str) -> Command {
     command
 }
 
+/// The folder of another project's programs that a variable names, or everything that is missing. `contents` has each file
+/// that the folder must hold, and where it comes from.
+pub fn folder_of(variable: &str, programs: &str, contents: &[(&str, &str)]) -> Result<PathBuf, String> {
+    let Some(dir) = env::var_os(variable).filter(|dir| !dir.is_empty()) else {
+        return Err(format!("set {variable} to a folder with {programs}: see docs/contributing.md"));
+    };
+    let dir = std::fs::canonicalize(&dir).map_err(|error| format!("{variable} is {dir:?}: {error}"))?;
+    let mut missing = Vec::new();
+    for (file, origin) in contents {
+        if !dir.join(file).exists() {
+            missing.push(format!("{} is missing: it is {origin}", dir.join(file).display()));
+        }
+    }
+    if missing.is_empty() { Ok(dir) } else { Err(missing.join("\n")) }
+}
+
 #[derive(Debug)]
 pub struct Outcome {
     pub code: Option<i32>,

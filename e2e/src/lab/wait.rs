@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 /// Long enough for a Lease to run out on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(60);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
+/// After a look that took long, the pause is longer, up to this. Looking would otherwise take the CPU from what is awaited.
+const LONGEST_PAUSE: Duration = Duration::from_millis(400);
 
 pub const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
@@ -19,11 +21,12 @@ pub const fn millis(count: u64) -> Duration {
 pub fn within<T>(patience: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
+        let asked = Instant::now();
         if let Some(found) = look() {
             return found;
         }
         assert!(start.elapsed() < patience, "gave up waiting until {what}");
-        sleep(BETWEEN_LOOKS);
+        sleep((4 * asked.elapsed()).clamp(BETWEEN_LOOKS, LONGEST_PAUSE));
     }
 }
 

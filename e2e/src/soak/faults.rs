@@ -2,8 +2,8 @@
 
 use std::thread::sleep;
 
-use super::judge::Judge;
-use crate::lab::net::{LAN, MANAGEMENT, SWITCH};
+use super::readiness::Readiness;
+use crate::lab::net::{API_HOST, LAN, MANAGEMENT};
 use crate::lab::wait::{self, millis, seconds};
 use crate::lab::webhook::Verdict;
 use crate::lab::{AGENT, API_SERVER, BOTH, Lab, OPERATOR, PROXY};
@@ -39,10 +39,10 @@ impl Fault {
         self >= Self::NoApi
     }
 
-    pub fn strike(self, lab: &Lab, judge: &Judge, random: &mut fastrand::Rng) {
+    pub fn strike(self, lab: &Lab, readiness: &Readiness, random: &mut fastrand::Rng) {
         // The programs of the first node are never restarted.
         let (node, victim) = (&lab.nodes[random.usize(..3)], &lab.nodes[random.usize(1..3)]);
-        // A short fault is shorter than a restart may take. A long one outlasts what the judge allows.
+        // A short fault is shorter than a restart may take. A long one outlasts the longest green outage that is allowed.
         let (short, long) = (millis(random.u64(200..6000)), millis(random.u64(7000..14_000)));
         let past_leases = seconds(random.u64(20..45));
         let during = |span, begin: &dyn Fn(), end: &dyn Fn()| {
@@ -80,7 +80,7 @@ impl Fault {
             Self::EverythingFrozen => {
                 let programs: Vec<_> =
                     run.list().into_iter().filter(|key| [AGENT, OPERATOR].contains(&key.1.as_str())).collect();
-                judge.set_programs_running(false);
+                readiness.set_programs_running(false);
                 for (host, program) in &programs {
                     run.freeze(host, program);
                 }
@@ -88,14 +88,14 @@ impl Fault {
                 for (host, program) in &programs {
                     run.thaw(host, program);
                 }
-                judge.set_programs_running(true);
+                readiness.set_programs_running(true);
             }
             Self::NoApi => during(short, &|| MANAGEMENT.cut(node), &|| MANAGEMENT.mend(node)),
             Self::AgentKilled => during(short, &|| run.kill(victim, AGENT), &|| run.start(victim, AGENT)),
             Self::AgentFrozen => during(short, &|| run.freeze(node, AGENT), &|| run.thaw(node, AGENT)),
             Self::OperatorKilled => during(short, &|| run.kill("n2", OPERATOR), &|| run.start("n2", OPERATOR)),
-            Self::ApiFrozen => during(short, &|| run.freeze(SWITCH, API_SERVER), &|| run.thaw(SWITCH, API_SERVER)),
-            Self::ApiKilled => during(short, &|| run.kill(SWITCH, API_SERVER), &|| run.start(SWITCH, API_SERVER)),
+            Self::ApiFrozen => during(short, &|| run.freeze(API_HOST, API_SERVER), &|| run.thaw(API_HOST, API_SERVER)),
+            Self::ApiKilled => during(short, &|| run.kill(API_HOST, API_SERVER), &|| run.start(API_HOST, API_SERVER)),
             Self::Throttled => admit(past_leases, &[AGENT], "*/*", Verdict::Throttle(2)),
             Self::LeasesRefused => admit(past_leases, &[AGENT], "leases", Verdict::Refuse),
             Self::NodeWritesRefused => admit(short, &[AGENT, OPERATOR], "nodes", Verdict::Refuse),
@@ -111,6 +111,6 @@ impl Fault {
                 }
             }
         }
-        wait::until("the API is ready", || lab.is_api_ready(SWITCH));
+        wait::until("the API is ready", || lab.is_api_ready(API_HOST));
     }
 }

@@ -1,7 +1,7 @@
 //! `make soak`: Services come and go, and faults strike at random, while the promises are checked.
 
 mod faults;
-mod judge;
+mod readiness;
 
 use std::collections::BTreeMap;
 use std::thread::sleep;
@@ -11,16 +11,26 @@ use holdfast_cluster::call::Kind;
 use strum::VariantArray;
 
 use self::faults::{Fault, LONE};
-use self::judge::{Judge, LONGEST_GREEN_OUTAGE};
+use self::readiness::{LONGEST_GREEN_OUTAGE, Readiness};
 use crate::lab::api::text;
+use crate::lab::judge::Traffic;
 use crate::lab::net;
-use crate::lab::traffic::Traffic;
 use crate::lab::wait::{self, seconds};
 use crate::lab::{AGENT, BOTH, Lab, OPERATOR, service};
 
 const MOST_SERVICES: usize = 24;
 /// The programs on this node are never restarted, so that a leak would show.
 const WATCHED: &str = "n1";
+
+/// What one kind of fault has done to clients, over all of its rounds.
+#[derive(Default)]
+struct Harm {
+    rounds: usize,
+    requests: usize,
+    failed_or_slow: usize,
+    longest_outage: Duration,
+    longest_green_outage: Duration,
+}
 
 /// Every address is on exactly the node that its assignment and its label name, and no other address is anywhere.
 fn is_in_order(lab: &Lab, services: &BTreeMap<String, Vec<String>>) -> bool {
@@ -68,15 +78,14 @@ pub fn run(length: Duration, seed: u64) {
     lab.serve_web("");
     lab.set_endpoints(LONE, &["n3"], &[]);
     lab.api.must(service(LONE, "spec: {externalTrafficPolicy: Local}"));
-    let (mut services, judge) = (BTreeMap::new(), Judge::default());
+    let (mut services, readiness) = (BTreeMap::new(), Readiness::default());
     for name in ["web", LONE] {
         services.insert(name.to_owned(), both_addresses(name));
         for address in &services[name] {
-            judge.watch(&lab, name, address.clone());
+            readiness.watch(&lab, name, address.clone());
         }
     }
-    // For each fault: how often it struck, the longest outage, and the longest that was green.
-    let (mut samples, mut worst) = (Vec::new(), BTreeMap::<Fault, (usize, Duration, Duration)>::new());
+    let (mut samples, mut worst) = (Vec::new(), BTreeMap::<Fault, Harm>::new());
     let mut deck = Vec::new();
     for round in (0..).take_while(|_| start.elapsed() < length) {
         if deck.is_empty() {
@@ -85,7 +94,7 @@ pub fn run(length: Duration, seed: u64) {
         }
         let (fault, new) = (deck.remove(0), churn(&lab, &mut services, round, &mut random));
         let (traffic, holder) = (Traffic::to(&BOTH), lab.settled(&BOTH));
-        fault.strike(&lab, &judge, &mut random);
+        fault.strike(&lab, &readiness, &mut random);
         for name in new {
             services.insert(name.clone(), both_addresses(&name));
         }
@@ -98,27 +107,33 @@ pub fn run(length: Duration, seed: u64) {
         assert!(lab.api.take_doubled_labels().is_empty(), "{context} left a label on two Nodes");
         // A node that has rebooted loses nothing once its kube-proxy has caught up.
         lab.await_proxies(&BOTH);
+        let harm = worst.entry(fault).or_default();
         let mut outage = Duration::ZERO;
-        for flow in traffic.finish() {
-            assert!(!fault.is_harmless() || (flow.lost == 0 && flow.nodes == [holder.clone()]), "{context}: {flow:?}");
-            outage = outage.max(flow.outage);
+        for score in traffic.finish() {
+            let is_unharmed = score.bad() == 0 && score.nodes == [holder.clone()];
+            assert!(score.misdirected == 0 && (is_unharmed || !fault.is_harmless()), "{context}: {score:?}");
+            outage = outage.max(score.outage);
+            harm.requests += score.sent;
+            harm.failed_or_slow += score.bad();
         }
         samples.push([AGENT, OPERATOR].map(|program| lab.run.usage(WATCHED, program)));
         sleep(seconds(1));
-        let (address, green) = judge.take_worst();
+        let (address, green) = readiness.take_worst();
         println!("{:.0?}: {context}, outage {outage:.1?}, green outage {green:.1?}", start.elapsed());
         assert!(
             green <= LONGEST_GREEN_OUTAGE,
             "{context}: {address} was green for {green:.1?} while its clients failed"
         );
-        let (count, longest, longest_green) = worst.entry(fault).or_default();
-        *count += 1;
-        *longest = outage.max(*longest);
-        *longest_green = green.max(*longest_green);
+        harm.rounds += 1;
+        harm.longest_outage = outage.max(harm.longest_outage);
+        harm.longest_green_outage = green.max(harm.longest_green_outage);
     }
-    println!("{} rounds with seed {seed}.\n| Fault | Rounds | Longest outage | Longest green outage |", samples.len());
-    for (fault, (count, outage, green)) in worst {
-        println!("| {fault:?} | {count} | {outage:.1?} | {green:.1?} |");
+    println!("{} rounds with seed {seed}.", samples.len());
+    println!("| Fault | Rounds | Requests that failed or were slow | Longest outage | Longest green outage |");
+    for (fault, Harm { rounds, requests, failed_or_slow, longest_outage, longest_green_outage }) in worst {
+        println!(
+            "| {fault:?} | {rounds} | {failed_or_slow} of {requests} | {longest_outage:.1?} | {longest_green_outage:.1?} |"
+        );
     }
     for (place, program) in [AGENT, OPERATOR].into_iter().enumerate() {
         let third = |number: usize| {

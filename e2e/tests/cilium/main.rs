@@ -5,8 +5,9 @@
 mod shared;
 
 use holdfast_e2e::lab::cilium::{CILIUM, CiliumLab, Flavour, Settings, outside};
+use holdfast_e2e::lab::judge::Traffic;
 use holdfast_e2e::lab::sandbox::scenario_with_cgroups as cilium_scenario;
-use holdfast_e2e::lab::traffic::{self, Connection, Traffic};
+use holdfast_e2e::lab::traffic::{self, Connection};
 use holdfast_e2e::lab::wait::{millis, seconds, throughout, until};
 use holdfast_e2e::lab::{AGENT, BOTH, POOL};
 
@@ -28,7 +29,9 @@ fn egress_and_services_fail_over_with_native_routing() {
         cluster.cut("n1");
         lab.moved(&[EGRESS], &["n1"]);
         outside::await_source(&["n2", "n3"], EGRESS);
-        traffic.assert_served_by(&["n3"]);
+        for score in traffic.finish() {
+            assert_eq!(score.pods, ["n3".to_owned()].into(), "{score:?}");
+        }
         for address in BOTH {
             until(&format!("{address} answers on TCP"), || traffic::answerer(address).is_some());
         }

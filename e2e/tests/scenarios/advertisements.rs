@@ -73,6 +73,7 @@ fn a_pool_is_announced_in_no_way_in_several_and_on_the_link_too() {
         let next = lab.moved(&[V4], &[&holder]);
         assert!(holder != "n1" && next != "n1");
         routed_via(&[V4], &[&next]);
+        lab.give_up_pod("dual", &holder);
         until("clients on the link and behind the router are served", || {
             [CLIENT, FAR].iter().all(|client| traffic::ask(client, V4, 80).is_some())
         });

@@ -22,7 +22,8 @@ fn a_service_is_served_and_moves_with_its_labels_when_the_holder_dies() {
         let heir = lab.moved(&BOTH, &[&holder]);
         traffic.assert_served_by(&[&holder, &heir]);
         assert_eq!([list(&holder), list(&heir)], [String::new(), BOTH.join(",")]);
-        assert_eq!(traffic::ask(FAR, V6, 80).unwrap().node, heir);
+        lab.give_up_pod("web", &holder);
+        assert_eq!(traffic::ask(FAR, V6, 80).unwrap().entry(), heir);
         until("Events tell of it", || {
             ["web", V4]
                 .map(|name| lab.api.events(name))
@@ -89,7 +90,7 @@ fn a_service_gets_the_families_address_pool_and_class_that_it_asks_for() {
 fn services_with_no_class_can_be_left_to_another_load_balancer() {
     scenario(|| {
         let operator_arguments = &["--classless=false", "--extra-class=kube-vip.io/kube-vip-class"];
-        let lab = Setup { proxy: None, operator_arguments, ..Setup::default() }.start();
+        let lab = Setup { operator_arguments, ..Setup::bare() }.start();
         lab.apply_pool("lan", POOL);
         lab.create_service("plain", "");
         lab.create_service("theirs", "spec: {loadBalancerClass: kube-vip.io/kube-vip-class}");
@@ -147,7 +148,7 @@ fn a_service_that_names_a_pool_is_renumbered_only_by_naming_another() {
 #[test]
 fn addresses_spread_evenly_and_their_labels_are_written_in_batches() {
     scenario(|| {
-        let lab = Setup { nodes: 4, proxy: None, ..Setup::default() }.start();
+        let lab = Setup { nodes: 4, ..Setup::bare() }.start();
         net::ip("n4", "addr flush dev eth0");
         until("n4 has no link on the subnet", || {
             !lab.api.get(Kind::Report, "n4")["spec"].to_string().contains("192.0.2.")

@@ -42,7 +42,7 @@ fn every_node_announces_until_it_dies_or_has_no_endpoint(router: Router) {
     routed_via(&ROUTED, &ALL);
     for (address, bits) in ROUTED.into_iter().zip([32, 128]) {
         until("each node answers", || {
-            ALL.iter().all(|node| (0..20).any(|_| traffic::ask(FAR, address, 80).unwrap().node == *node))
+            ALL.iter().all(|node| (0..20).any(|_| traffic::ask(FAR, address, 80).unwrap().entry() == *node))
         });
         let said = router.describe(&format!("{address}/{bits}")).replace(", ", ",").replace(',', ":");
         let path = if router.nodes_asn == ASN { "pref".to_owned() } else { NODES_ASN.to_string() };
@@ -104,7 +104,7 @@ fn frr_by_ibgp_over_ipv4() {
 }
 
 fn restarts_and_an_api_outage_lose_no_packet(make: Make) {
-    let lab = Lab::start();
+    let lab = with_own_api();
     // BIRD 2.0 takes an orderly end of BFD for a failure.
     let router = Router { bfd: make == Make::Frr, ..Router::of(make) }.start(&lab.run, &lab.nodes);
     let holder = serve(&lab, &router.peer("tor", "gracefulRestart: 30s, holdTime: 6s"), "bgp: {singleActive: true}");
@@ -122,7 +122,7 @@ fn restarts_and_an_api_outage_lose_no_packet(make: Make) {
         throughout(seconds(3), "the routes stand", unmoved);
     };
     restart();
-    lab.run.kill(SWITCH, API_SERVER);
+    lab.run.kill(API_HOST, API_SERVER);
     restart();
     traffic.assert_unbroken(&[&holder]);
 
@@ -143,6 +143,43 @@ fn with_bird_restarts_and_an_api_outage_lose_no_packet() {
 #[test]
 fn with_frr_restarts_and_an_api_outage_lose_no_packet() {
     scenario(|| restarts_and_an_api_outage_lose_no_packet(Make::Frr));
+}
+
+fn a_router_at_its_defaults_follows_a_crash_and_a_return(make: Make) {
+    let lab = Lab::start();
+    let router = Router { bfd: true, untuned: true, ..Router::of(make) }.start(&lab.run, &lab.nodes);
+    let holder = serve(&lab, &router.peer("tor", ""), "bgp: {singleActive: true}");
+    routed_via(&ROUTED, &[&holder]);
+    until("BFD is up", || ALL.iter().all(|node| lab.api.get(Kind::Report, node)["spec"]["peerings"][0]["bfd"] == true));
+
+    let traffic = from_afar();
+    lab.crash(&holder);
+    let heir = lab.moved(&ROUTED, &[&holder]);
+    routed_via(&ROUTED, &[&heir]);
+    assert!(
+        traffic.finish().iter().all(|score| score.nodes.first() == Some(&holder) && score.nodes.last() == Some(&heir))
+    );
+
+    // After an error BIRD refuses a session for a minute.
+    let sessions = || lab.run.log(&holder, AGENT).matches("the BGP session is up").count();
+    let before = sessions();
+    lab.reboot(&holder);
+    within(seconds(100), "the session is back", || (sessions() > before).then_some(()));
+    lab.await_holdfast("doctor", 0, &[]);
+    let traffic = from_afar();
+    lab.move_to(&ROUTED, &holder);
+    routed_via(&ROUTED, &[&holder]);
+    traffic.assert_flawless();
+}
+
+#[test]
+fn bird_at_its_defaults_follows_a_crash_and_a_return() {
+    scenario(|| a_router_at_its_defaults_follows_a_crash_and_a_return(Make::Bird));
+}
+
+#[test]
+fn frr_at_its_defaults_follows_a_crash_and_a_return() {
+    scenario(|| a_router_at_its_defaults_follows_a_crash_and_a_return(Make::Frr));
 }
 
 #[test]
@@ -174,7 +211,7 @@ fn connections_survive_a_planned_move_and_the_withdrawal_of_one_of_several_nodes
             &["False NotDrainable", "resilient hashing"],
         );
         lab.await_condition(Kind::Assignment, ROUTED[0], "Replicated", &["False NotReplicable", "with BGP"]);
-        assert!(herd.0.iter().any(|member| member.answer.node == first));
+        assert!(herd.0.iter().any(|member| member.answer.entry() == first));
         lab.api.kubectl(&format!("cordon {first}"));
         routed_via(&ROUTED, &[&second]);
         herd.assert_alive();
@@ -239,7 +276,7 @@ fn edits_reset_no_other_peering_and_a_pool_chooses_peers_and_aggregates() {
 #[test]
 fn a_router_two_hops_away_sees_the_source_address_and_the_router_id() {
     scenario(|| {
-        let lab = Setup { nodes: 1, proxy: None, ..Setup::default() }.start();
+        let lab = Setup { nodes: 1, ..Setup::bare() }.start();
         let (far, source) = (net::BEYOND.ips(FAR)[0], "192.0.2.101");
         net::ip("n1", &format!("addr add {source}/24 dev eth0"));
         let session = format!(
@@ -268,7 +305,7 @@ fn a_router_two_hops_away_sees_the_source_address_and_the_router_id() {
 #[test]
 fn a_peer_that_does_not_work_says_why_and_a_full_table_costs_no_memory() {
     scenario(|| {
-        let lab = Setup { nodes: 1, proxy: None, ..Setup::default() }.start();
+        let lab = Setup { nodes: 1, ..Setup::bare() }.start();
         let route =
             |number: u32| format!("route {}/32 blackhole;\n", std::net::Ipv4Addr::from_bits(0x0a00_0000 + number));
         let extra =
@@ -322,7 +359,7 @@ fn a_peer_that_does_not_work_says_why_and_a_full_table_costs_no_memory() {
 #[test]
 fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready() {
     scenario(|| {
-        let lab = Setup { control_plane: true, proxy: None, ..Setup::default() }.wire();
+        let lab = Setup { control_plane: true, ..Setup::bare() }.wire();
         let router = Router { bfd: true, ..Router::of(Make::Frr) }.start(&lab.run, &lab.nodes);
         let options = format!("--bgp-bfd --bgp-peer 192.0.2.254={ASN} --bgp-local-asn {NODES_ASN}");
         for node in ALL.iter() {

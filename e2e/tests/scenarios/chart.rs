@@ -45,7 +45,7 @@ fn it_installs_into_any_namespace_with_the_usual_values_and_as_a_subchart() {
             let namespace = format!("network-{helm}");
             let agent = &workload(&lab, &namespace, "daemonset/holdfast-agent")["spec"]["template"];
             let container = &agent["spec"]["containers"][0];
-            assert!(text(&container["image"]).contains("0.1.0@sha256:00"), "{agent}");
+            assert!(text(&container["image"]).contains(concat!(env!("CARGO_PKG_VERSION"), "@sha256:00")), "{agent}");
             assert_eq!(agent["spec"]["tolerations"], json!([{"key": "edge", "operator": "Exists"}]));
             assert!(
                 agent["spec"]["affinity"]["nodeAffinity"].is_object()
@@ -118,8 +118,8 @@ fn it_installs_into_any_namespace_with_the_usual_values_and_as_a_subchart() {
 fn in_another_namespace_it_serves_scales_itself_and_explains_to_tenants_and_to_argo_cd() {
     scenario(|| {
         let arguments = &["--scale", "holdfast-operator"];
-        let lab = Setup { namespace: Some("network"), operator_arguments: arguments, ..Setup::default() };
-        let lab = Setup { nodes: 1, proxy: None, ..lab }.start();
+        let lab =
+            Setup { nodes: 1, namespace: Some("network"), operator_arguments: arguments, ..Setup::bare() }.start();
         let replicas = || workload(&lab, "network", "deployment/holdfast-operator")["spec"]["replicas"].clone();
         lab.api.kubectl("label node n1 kubernetes.io/os=linux");
         lab.serve_web("");

@@ -10,8 +10,9 @@ use holdfast_cluster::watch::Scope;
 use holdfast_e2e::lab::api::{label_of, name_of};
 use holdfast_e2e::lab::cilium::{CiliumLab, OUTSIDE, Settings, outside, policy};
 use holdfast_e2e::lab::egress::SELECTOR;
+use holdfast_e2e::lab::judge::{Traffic, known_fault};
 use holdfast_e2e::lab::net::{self, CLIENT, DMZ, LAN, ROUTER};
-use holdfast_e2e::lab::traffic::{self, Traffic};
+use holdfast_e2e::lab::traffic;
 use holdfast_e2e::lab::wait::{self, millis, seconds, throughout, until};
 use holdfast_e2e::lab::{AGENT, API_VIPS, BOTH, POOL};
 use serde_json::json;
@@ -215,7 +216,7 @@ fn a_node_whose_cilium_is_stopped_is_passed_over() {
         await_policies(&cluster, EGRESS, &["False CiliumNotRunning", &second]);
         assert_eq!(lab.api.try_kubectl("holdfast doctor", "").code, Some(3));
         throughout(seconds(10), "the address stays", || lab.holders(EGRESS) == [second.as_str()]);
-        stream.assert_unbroken(&[net::FAR]);
+        stream.assert_flawless();
         wait::within(seconds(120), "the address has left", || lab.agreed(EGRESS).filter(|holder| *holder != second));
         outside::await_source(&["n1", &first], EGRESS);
         await_policies(&cluster, EGRESS, &["True"]);
@@ -298,7 +299,9 @@ fn a_services_address_has_no_node_ports_and_reloads_nothing() {
         lab.run.stop("n2", AGENT);
         lab.run.start("n2", AGENT);
         lab.await_ready("n2", AGENT);
-        traffic.assert_unbroken(&["n3"]);
+        for score in traffic.assert_flawless() {
+            assert_eq!(score.pods, ["n3".to_owned()].into());
+        }
 
         lab.run.kill("n2", AGENT);
         until("the addresses have lapsed on n2", || BOTH.iter().all(|address| !net::has("n2", address)));
@@ -363,6 +366,31 @@ fn a_policy_written_for_kube_vip_works_and_stale_copies_of_its_label_go() {
             }
         }
         await_policies(&cluster, vip, &["True"]);
+    });
+}
+
+/// Cilium's connections to the API server of the dead node hang, so it does not hear that the label has moved.
+#[test]
+fn egress_follows_the_control_planes_address_by_which_cilium_itself_reaches_the_api() {
+    scenario(|| {
+        let settings = Settings { control_plane: true, through_api_address: true, ..Settings::default() };
+        let cluster = CiliumLab::start(FLAVOUR, settings);
+        let vip = API_VIPS[0];
+        let holder = cluster.lab.settled(&[vip]);
+        let gateway = json!({"nodeSelector": {"matchLabels": {"kube-vip.io/has-ip": vip}}, "egressIP": vip});
+        cluster.lab.api.apply(&policy("out", &OUTSIDE[..1], gateway));
+        outside::await_source(&NODES, vip);
+        let stream = outside::stream(&cluster.lab.other_than(&[&holder]), vip, millis(50));
+
+        cluster.cut(&holder);
+        cluster.lab.moved(&[vip], &[&holder]);
+        let score = stream.finish().remove(0);
+        println!("{score}");
+        assert_eq!(score.misdirected, 0, "{score:?}");
+        known_fault(
+            "egress is back within 5 s where Cilium uses the control plane's address",
+            score.outage < seconds(5),
+        );
     });
 }
 

@@ -19,9 +19,8 @@ fn has_rules(node: &str) -> bool {
 }
 
 /// Two moves in a row, a restart of every agent, and a move back.
-fn survive_moves(proxy: &'static str, fabric: Fabric) {
-    let lab = Setup { proxy: Some(proxy), ..Setup::default() }.start();
-    lab.connect_pods(fabric);
+fn survive_moves(proxy: &'static str, network: Network) {
+    let lab = on(network, proxy).start();
     lab.filter_reverse_paths(1);
     let first = lab.serve_web_from(&NODES, "", "");
     let second = lab.other_than(&[&first]);
@@ -63,18 +62,18 @@ fn survive_moves(proxy: &'static str, fabric: Fabric) {
 
 #[test]
 fn connections_survive_moves_with_nftables_over_an_overlay() {
-    scenario(|| survive_moves("nftables", Fabric::Overlay));
+    scenario(|| survive_moves("nftables", Network::FlannelVxlan));
 }
 
 #[test]
 fn connections_survive_moves_with_iptables_over_routed_pods() {
-    scenario(|| survive_moves("iptables", Fabric::Routed));
+    scenario(|| survive_moves("iptables", Network::Calico));
 }
 
 #[test]
 fn a_rolling_update_and_a_cordon_keep_connections_and_a_drain_ends_with_its_time_or_its_node() {
     scenario(|| {
-        let lab = Lab::start();
+        let lab = with_own_api();
         lab.serve_web_from(&["n1"], "", "spec: {externalTrafficPolicy: Local}");
         let (mut idle, busy) = (open(3), open(2).keep_busy());
         lab.set_endpoints("web", &["n2", "n3"], &["n1"]);
@@ -114,7 +113,7 @@ fn a_rolling_update_and_a_cordon_keep_connections_and_a_drain_ends_with_its_time
         await_draining(&lab, &[(&other, 3)]);
         idle.assert_alive();
         // With no API server, only the new holder itself can notice.
-        lab.run.kill(SWITCH, API_SERVER);
+        lab.run.kill(API_HOST, API_SERVER);
         lab.crash(&other);
         idle.assert_reset();
     });

@@ -12,7 +12,7 @@ use crate::prelude::*;
 const VIPS: [&str; 2] = API_VIPS;
 
 fn setup() -> Setup {
-    Setup { control_plane: true, proxy: None, ..Setup::default() }
+    Setup { control_plane: true, ..Setup::bare() }
 }
 
 fn apply_pool(lab: &Lab, more: &str) {
@@ -56,7 +56,7 @@ fn static_pods_claim_only_behind_a_ready_api_server_and_a_joining_node_adds_noth
         lab.run.kill("n3", API_SERVER);
         let holders = serving(&lab);
         assert!(!holders.contains(&"n3".into()));
-        lab.run.kill(SWITCH, "etcd");
+        lab.run.kill(API_HOST, "etcd");
         let stay_put = || VIPS.map(|vip| lab.holders(vip).concat()) == holders;
         let is_unready = |node| {
             lab.run
@@ -120,8 +120,8 @@ fn the_address_goes_from_static_pod_to_daemonset_and_back_under_an_open_connecti
 #[test]
 fn an_agent_keeps_the_api_servers_addresses_however_late_its_plans_come() {
     scenario(|| {
-        let lab = Setup { nodes: 1, proxy: None, holdfast: false, ..Setup::default() }.start();
-        let server = MANAGEMENT.ips(SWITCH)[0].to_string();
+        let lab = Setup { nodes: 1, holdfast: false, ..Setup::bare() }.start();
+        let server = MANAGEMENT.ips(API_HOST)[0].to_string();
         until("the server is listed", || lab.api.get(Kind::EndpointSlice, "kubernetes").to_string().contains(&server));
         lab.api.kubectl("delete crd vipassignments.holdfast.dev");
         lab.run.start("n1", AGENT);
@@ -266,19 +266,19 @@ fn a_slow_or_lost_etcd_never_empties_the_backends_and_nodes_come_and_go() {
         let complaints = || lab.run.log(&holder, AGENT).matches("/readyz answers").count();
         let before = complaints();
         for _ in 0..3 {
-            lab.run.freeze(SWITCH, "etcd");
+            lab.run.freeze(API_HOST, "etcd");
             throughout(millis(1800), "a slow etcd changes nothing", || count() == 3);
-            lab.run.thaw(SWITCH, "etcd");
+            lab.run.thaw(API_HOST, "etcd");
             until("etcd answers", || lab.is_api_ready(&holder));
             throughout(seconds(1), "nor does its return", || count() == 3);
         }
         assert_eq!(complaints(), before);
-        lab.run.freeze(SWITCH, "etcd");
+        lab.run.freeze(API_HOST, "etcd");
         until("every server is unready", || {
             assert!(count() > 0 && lab.only(&holder, &[vip]));
             complaints() >= before + 4
         });
-        lab.run.thaw(SWITCH, "etcd");
+        lab.run.thaw(API_HOST, "etcd");
         until("all are used again", || count() == 3);
 
         let leaver = lab.other_than(&[&holder]);

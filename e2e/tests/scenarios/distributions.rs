@@ -67,8 +67,7 @@ fn start(lab: &Lab, node: &str, pod: &Value) {
 #[test]
 fn each_recipes_static_pods_alone_serve_the_api_and_the_ports_that_nodes_need() {
     scenario(|| {
-        let lab =
-            Setup { control_plane: true, anonymous: false, proxy: None, holdfast: false, ..Setup::default() }.start();
+        let lab = Setup { control_plane: true, anonymous: false, holdfast: false, ..Setup::bare() }.start();
         lab.api.kubectl("create serviceaccount default -n kube-system");
         for node in &lab.nodes {
             write_credentials(node);
@@ -114,7 +113,7 @@ fn each_recipes_static_pods_alone_serve_the_api_and_the_ports_that_nodes_need() 
 #[test]
 fn a_service_that_servicelb_has_left_gets_an_address_and_can_be_deleted() {
     scenario(|| {
-        let lab = Setup { proxy: None, holdfast: false, ..Setup::default() }.start();
+        let lab = Setup { holdfast: false, ..Setup::bare() }.start();
         let finalizers = "[service.kubernetes.io/load-balancer-cleanup, svccontroller.k3s.cattle.io/daemonset]";
         lab.create_service("traefik", &format!("metadata: {{finalizers: {finalizers}}}, spec: {{{ONLY_V4}}}"));
         let status = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}, {"ip": "192.0.2.2"}]}});

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use holdfast_e2e::lab::cilium::{OTHER_APP, SELECTED_APP, other_pod, outside, selected_pod};
-use holdfast_e2e::lab::egress::{EGRESS, SELECTOR, entries, wire_pod};
-use holdfast_e2e::lab::herd::Member;
+use holdfast_e2e::lab::egress::{EGRESS, SELECTOR, entries};
+use holdfast_e2e::lab::judge::Member;
 
 use crate::prelude::*;
 
@@ -39,8 +39,8 @@ fn move_both(lab: &Lab, node: &str) {
     }
 }
 
-fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, fabric: Fabric) {
-    let lab = Lab::with_pods(Setup { proxy: Some(proxy), ..Setup::default() }, fabric);
+fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, network: Network) {
+    let lab = Lab::with_pods(Setup { own_api: true, ..on(network, proxy) });
     lab.serve_web_from(&["n3"], "", "");
     let cluster_ip = text(&lab.api.get(Kind::Service, "web")["spec"]["clusterIP"]);
     pods::serve("n3", "n3", traffic::at("::", 2222));
@@ -101,7 +101,7 @@ fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, fabric: 
     busy.assert_alive();
     streams.iter().for_each(Traffic::await_answers);
 
-    lab.run.kill(SWITCH, API_SERVER);
+    lab.run.kill(API_HOST, API_SERVER);
     for node in NODES {
         lab.run.kill(node, AGENT);
         streams.iter().for_each(Traffic::await_answers);
@@ -119,24 +119,29 @@ fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, fabric: 
         outside::await_source(&["n1", "n2"], address);
     }
     assert_no_other_source();
+    for score in streams.into_iter().flat_map(Traffic::finish) {
+        println!("{score}");
+        assert_eq!(score.misdirected, 0, "{score:?}");
+    }
 }
 
 #[test]
 fn over_an_overlay_pods_leave_with_the_address_through_every_fault() {
-    scenario(|| pods_leave_with_the_address_through_every_fault("nftables", Fabric::Overlay));
+    scenario(|| pods_leave_with_the_address_through_every_fault("nftables", Network::FlannelVxlan));
 }
 
 #[test]
 fn over_routed_links_pods_leave_with_the_address_through_every_fault() {
-    scenario(|| pods_leave_with_the_address_through_every_fault("iptables", Fabric::Routed));
+    scenario(|| pods_leave_with_the_address_through_every_fault("iptables", Network::Calico));
 }
 
 #[test]
 fn a_new_pod_never_leaves_with_another_source_a_reused_ip_inherits_nothing_and_replicated_connections_survive() {
     scenario(|| {
-        let lab = Lab::with_pods(Setup::default(), Fabric::Overlay);
+        let lab = Lab::with_pods(on(Network::Canal, "nftables"));
         lab.send_out_by("n1", "connections: {replicate: true}");
         outside::forget();
+        let mut new_pods = Vec::new();
         for node in ["n1", "n2"] {
             let name = format!("new-{node}");
             lab.schedule_pod(node, &name, SELECTED_APP);
@@ -144,28 +149,25 @@ fn a_new_pod_never_leaves_with_another_source_a_reused_ip_inherits_nothing_and_r
                 net::shell(node, "nft list set ip holdfast-egress awaited").contains(EGRESS[0])
             });
             // kubelet reports a pod's IP only after it has started its containers.
-            let ips = wire_pod(node, &name, 12);
+            let ips = lab.wire_pod(node, &name);
             assert_eq!(EGRESS.map(|like| source(&name, like)), [None, None]);
             assert!(outside::source_of_other_pod(node, EGRESS[0]).is_some());
             lab.report_pod(node, &name, &ips);
             for address in EGRESS {
                 until("it leaves with the address", || source(&name, address).as_deref() == Some(address));
             }
+            new_pods.push((node, name, ips));
         }
         assert_no_other_source();
-        for node in ["n1", "n2"] {
-            let name = format!("new-{node}");
+        for (node, name, ips) in new_pods {
             let socket = traffic::udp_socket(&name, EGRESS[0].parse().unwrap());
-            socket.set_read_timeout(Some(millis(200))).unwrap();
             let is_seen_at = |source: &str| {
-                let mut reply = [0; 128];
-                socket.send_to(b"?", outside::server(EGRESS[0])).unwrap();
-                socket.recv(&mut reply).is_ok_and(|length| reply[..length].ends_with(format!(" {source}\n").as_bytes()))
+                traffic::ask_on(&socket, outside::server(EGRESS[0])).is_some_and(|answer| answer.client == source)
             };
             until("its flow has the address", || is_seen_at(EGRESS[0]));
             lab.api.kubectl(&format!("delete pod {name} --force"));
             lab.schedule_pod(node, &name, OTHER_APP);
-            lab.report_pod(node, &name, &[format!("10.244.{}.12", net::number(node)).parse().unwrap()]);
+            lab.report_pod(node, &name, &ips[..1]);
             until("the same flow has the node's address", || is_seen_at(&LAN.ips(node)[0].to_string()));
         }
 
@@ -180,7 +182,7 @@ fn a_new_pod_never_leaves_with_another_source_a_reused_ip_inherits_nothing_and_r
 #[test]
 fn entries_and_kube_vips_annotations_choose_traffic_in_a_stated_order_and_leave_nothing_behind() {
     scenario(|| {
-        let lab = Lab::with_pods(Setup::default(), Fabric::Routed);
+        let lab = Lab::with_pods(on(Network::Calico, "nftables"));
         let (pod, far, own) = (selected_pod("n2"), outside::address(EGRESS[0]), LAN.ips("n2")[0].to_string());
         pods::serve(CLIENT, CLIENT, traffic::at("::", 80));
         let client = LAN.ips(CLIENT)[0].to_string();
@@ -257,7 +259,7 @@ fn entries_and_kube_vips_annotations_choose_traffic_in_a_stated_order_and_leave_
 #[test]
 fn an_agent_that_hears_at_once_that_the_only_entry_has_gone_and_another_has_come_selects_its_pods() {
     scenario(|| {
-        let lab = Lab::with_pods(Setup::default(), Fabric::Routed);
+        let lab = Lab::with_pods(on(Network::Calico, "nftables"));
         lab.send_out_by("n1", "");
         lab.run.freeze("n3", AGENT);
         lab.apply_pool("out", POOL);
@@ -272,7 +274,7 @@ fn an_agent_that_hears_at_once_that_the_only_entry_has_gone_and_another_has_come
 #[test]
 fn an_entry_is_not_called_enforced_while_the_agents_may_not_list_pods() {
     scenario(|| {
-        let lab = Lab::with_pods(Setup::default(), Fabric::Routed);
+        let lab = Lab::with_pods(on(Network::Calico, "nftables"));
         let role: Value = serde_json::from_str(&lab.api.kubectl("get clusterrole holdfast-agent -o json")).unwrap();
         let set_rules = |rules: Value| {
             lab.api.kubectl(&format!("patch clusterrole holdfast-agent -p '{}'", json!({"rules": rules})));

@@ -52,7 +52,7 @@ fn the_holder_dies_together_with_the_operators_leader() {
 fn a_dead_nodes_many_labels_are_handed_over_together_and_its_assignments_follow() {
     const MANY: usize = 40;
     scenario(|| {
-        let lab = Setup { nodes: 2, proxy: None, ..Setup::default() }.start();
+        let lab = Setup { nodes: 2, ..Setup::bare() }.start();
         let on_n2 = "preferredNodes: [{weight: 1, selector: {matchLabels: {kubernetes.io/hostname: n2}}}]";
         lab.apply_pool("lan", &format!("addresses: [192.0.2.64/26], {on_n2}"));
         for number in 0..MANY {
@@ -92,13 +92,13 @@ fn a_dead_nodes_many_labels_are_handed_over_together_and_its_assignments_follow(
 #[test]
 fn a_long_freeze_of_the_api_and_its_end_move_nothing() {
     scenario(|| {
-        let lab = Lab::start();
+        let lab = with_own_api();
         let holder = lab.serve_web("");
         let (traffic, plan) = (Traffic::to(&BOTH), lab.api.assignment(V4)["spec"].clone());
-        lab.run.freeze(SWITCH, API_SERVER);
+        lab.run.freeze(API_HOST, API_SERVER);
         until("the dead watch is noticed", || lab.run.log(&holder, AGENT).contains("the API does not answer"));
         throughout(seconds(EVERY_TIMER), "the holder keeps them", || lab.only(&holder, &BOTH));
-        lab.run.thaw(SWITCH, API_SERVER);
+        lab.run.thaw(API_HOST, API_SERVER);
         until("the API answers", || lab.api.get(Kind::Node, &holder).is_object());
         lab.create_service("after", "");
         lab.addresses_of("after");
@@ -110,14 +110,14 @@ fn a_long_freeze_of_the_api_and_its_end_move_nothing() {
 #[test]
 fn with_the_api_stopped_agents_restart_and_a_dead_holder_is_replaced() {
     scenario(|| {
-        let lab = Lab::start();
+        let lab = with_own_api();
         let holder = lab.serve_web("");
         for node in &lab.nodes {
             let plan = || std::fs::read_to_string(format!("{}/plan.json", lab.state_dir(node))).unwrap_or_default();
             until("the plan is on disk", || BOTH.iter().all(|address| plan().contains(address)));
         }
         let traffic = Traffic::to(&BOTH);
-        lab.run.kill(SWITCH, API_SERVER);
+        lab.run.kill(API_HOST, API_SERVER);
         for node in &lab.nodes {
             lab.run.kill(node, AGENT);
             lab.run.start(node, AGENT);
@@ -128,8 +128,8 @@ fn with_the_api_stopped_agents_restart_and_a_dead_holder_is_replaced() {
         let traffic = Traffic::to(&BOTH);
         lab.crash(&holder);
         traffic.await_answers();
-        let heir = answerer(V4).unwrap();
-        lab.run.start(SWITCH, API_SERVER);
+        let heir = found("a living pod answers", || answerer(V4));
+        lab.run.start(API_HOST, API_SERVER);
         assert_eq!(lab.moved(&BOTH, &[&holder]), heir);
         traffic.assert_served_by(&[&holder, &heir]);
     });
@@ -138,7 +138,7 @@ fn with_the_api_stopped_agents_restart_and_a_dead_holder_is_replaced() {
 #[test]
 fn a_saved_plan_revives_no_freed_address_and_a_power_cut_loses_no_other() {
     scenario(|| {
-        let lab = without_proxy();
+        let lab = Setup { own_api: true, ..Setup::bare() }.start();
         lab.serve_web("");
         lab.create_service("kept", "");
         let kept = ["192.0.2.65", "2001:db8::101"];
@@ -160,14 +160,14 @@ fn a_saved_plan_revives_no_freed_address_and_a_power_cut_loses_no_other() {
         throughout(seconds(8), "no node has them", || BOTH.iter().all(|address| lab.holders(address).is_empty()));
         assert!(saved().contains(V4) && lab.run.log("n3", AGENT).contains("until the API confirms it"));
 
-        lab.run.kill(SWITCH, API_SERVER);
+        lab.run.kill(API_HOST, API_SERVER);
         for node in &lab.nodes {
             lab.crash(node);
         }
         for node in &lab.nodes {
             lab.reboot(node);
         }
-        lab.run.start(SWITCH, API_SERVER);
+        lab.run.start(API_HOST, API_SERVER);
         lab.settled(&kept);
         until("n3 has forgotten the freed ones", || !saved().contains(V4));
         assert!(BOTH.iter().all(|address| lab.holders(address).is_empty()));
@@ -320,7 +320,7 @@ fn labels_addresses_and_assignments_that_someone_edits_are_put_right() {
     });
 }
 
-/// `make test` runs it alone, so that it starves no other scenario.
+/// The suite knows it by name, and runs no other scenario beside it.
 #[test]
 fn saturated_cores_move_nothing() {
     scenario(|| {

@@ -22,7 +22,7 @@ fn await_addresses(lab: &Lab, service: &str, addresses: &[&str]) {
 #[test]
 fn a_lease_follows_the_holder_is_renewed_with_no_api_and_ends_with_its_service() {
     scenario(|| {
-        let (lab, tap) = (Lab::start(), Tap::open(ROUTER, LAN.link));
+        let (lab, tap) = (with_own_api(), Tap::open(ROUTER, LAN.link));
         lab.start_dnsmasq(RANGES);
         lab.apply_pool("leased", "dhcp: {}");
         lab.create_service("web", "metadata: {annotations: {holdfast.dev/hostname: shop}}");
@@ -40,7 +40,7 @@ fn a_lease_follows_the_holder_is_renewed_with_no_api_and_ends_with_its_service()
         assert!(mac.starts_with("02:48:") && lab.run.log(ROUTER, DNSMASQ).contains(&mac));
         assert!(tap.frames().iter().all(|frame| frame[6..8] != [0x02, 0x48]), "no frame comes from an extra MAC");
 
-        lab.run.kill(SWITCH, API_SERVER);
+        lab.run.kill(API_HOST, API_SERVER);
         lab.crash(&holder);
         let ends = || both.map(|address| lease_of(address).map_or(0, |lease| lease.ends));
         until("a standby serves both", || both.iter().all(|address| answerer(address).is_some()));
@@ -66,10 +66,12 @@ fn a_silent_dhcp_server_changes_nothing_and_a_changed_lease_is_followed() {
         lab.create_service("first", &annotated(""));
         lab.await_refusal("first", &["NoLease", "no DHCP server on eth0"]);
 
-        // kube-vip has leased an address that its client would not get by itself. The server first offers a host's address.
+        // kube-vip has leased an address that its client would not get by itself. The server first offers the address of a
+        // host that does not answer its ping.
         let kept = "192.0.2.139";
         tools::write("leases", format!("4000000000 {KUBE_VIPS_MAC} {kept} * *\n"));
         net::ip(CLIENT, "addr add 192.0.2.140/24 dev eth0");
+        net::sysctl(CLIENT, "ipv4/icmp_echo_ignore_all", "1");
         lab.start_dnsmasq(&format!("{RANGES}\ndhcp-sequential-ip"));
         let theirs = format!("kube-vip.io/loadbalancerIPs: 0.0.0.0, kube-vip.io/hwaddr: '{KUBE_VIPS_MAC}'");
         lab.create_service("old", &annotated(&theirs));
@@ -90,10 +92,30 @@ fn a_silent_dhcp_server_changes_nothing_and_a_changed_lease_is_followed() {
     });
 }
 
+/// OpenWrt keeps its leases in memory, and so loses them in a power cut.
+#[test]
+fn a_dhcp_server_that_has_lost_its_leases_renumbers_nothing() {
+    scenario(|| {
+        let lab = without_proxy();
+        lab.start_dnsmasq(RANGES);
+        lab.apply_pool("leased", "dhcp: {}");
+        lab.create_service("web", &annotated(""));
+        let address = lab.addresses_of("web").remove(0);
+        lab.settled(&[&address]);
+
+        lab.run.kill(ROUTER, DNSMASQ);
+        tools::write("leases", "");
+        lab.start_dnsmasq(RANGES);
+        let lease = within(seconds(100), "the Service has a lease again", || leases().pop());
+        until("the Service has that address", || lab.api.published("web") == [lease.address.clone()]);
+        known_fault("a Service keeps its address when the DHCP server loses its leases", lease.address == address);
+    });
+}
+
 #[test]
 fn a_dns_name_gives_the_address_and_a_failed_lookup_changes_nothing() {
     scenario(|| {
-        let lab = Setup { control_plane: true, proxy: None, ..Setup::default() }.wire();
+        let lab = Setup { control_plane: true, ..Setup::bare() }.wire();
         gateway::use_routers_dns();
         lab.start_dnsmasq("");
         let api = format!("{} api.lab.test\n{} api.lab.test\n", API_VIPS[0], API_VIPS[1]);
@@ -140,7 +162,7 @@ fn a_dns_name_gives_the_address_and_a_failed_lookup_changes_nothing() {
 fn a_router_in_secure_mode_forwards_the_ports_of_a_service_that_asks() {
     scenario(|| {
         let lab = Lab::start();
-        let reached = || traffic::ask(FAR, &BEYOND.ips(ROUTER)[0].to_string(), 80).map(|answer| answer.node);
+        let reached = || traffic::ask(FAR, &BEYOND.ips(ROUTER)[0].to_string(), 80).map(|answer| answer.entry());
         let holder = lab.serve_web("");
         lab.api.kubectl("annotate service web kube-vip.io/forwardUPNP=true");
         lab.await_condition(Kind::Service, "web", "holdfast.dev/Accepted", &["False NotForwarded", "set upnp: true"]);
@@ -157,6 +179,7 @@ fn a_router_in_secure_mode_forwards_the_ports_of_a_service_that_asks() {
         net::nft(ROUTER, "flush chain inet filter prerouting_miniupnpd; flush chain inet filter miniupnpd");
         lab.crash(&holder);
         let next = lab.moved(&BOTH, &[&holder]);
+        lab.give_up_pod("web", &holder);
         lab.run.start(ROUTER, MINIUPNPD);
         until("the new holder has the port forwarded", || reached() == Some(next.clone()));
 

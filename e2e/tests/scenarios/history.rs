@@ -8,7 +8,7 @@ use crate::prelude::*;
 fn each_move_is_kept_with_its_time_its_cause_and_its_outage() {
     scenario(|| {
         // The operators' own nodes never fail, and each fault has a node of its own, so that none is damped.
-        let lab = Setup { nodes: 6, proxy: None, ..Setup::default() }.start();
+        let lab = Setup { nodes: 6, ..Setup::bare() }.start();
         lab.serve_web("");
         let moves = || items(&lab.api.assignment(V4)["status"]["moves"]);
         type Fault = fn(&Lab, &str);

@@ -80,7 +80,7 @@ fn beside_ipvs_a_restart_moves_nothing_and_a_dead_agent_is_replaced() {
 #[test]
 fn behind_a_firewall_that_drops_forwarded_packets_every_connection_to_the_api_succeeds() {
     scenario(|| {
-        let (lab, vip) = (Setup { control_plane: true, proxy: None, ..Setup::default() }.start(), API_VIPS[0]);
+        let (lab, vip) = (Setup { control_plane: true, ..Setup::bare() }.start(), API_VIPS[0]);
         lab.apply_pool("api", &format!("controlPlane: {{addresses: [{vip}], loadBalance: true}}"));
         let holder = lab.settled(&[vip]);
         let backends = || items(&lab.api.assignment(vip)["status"]["backends"]).len();
@@ -110,8 +110,7 @@ fn behind_a_firewall_that_drops_forwarded_packets_every_connection_to_the_api_su
 #[test]
 fn api_servers_that_listen_only_on_their_nodes_addresses_get_the_address_too() {
     scenario(|| {
-        let (lab, vip) =
-            (Setup { control_plane: true, proxy: None, bound: true, ..Setup::default() }.wire(), API_VIPS[0]);
+        let (lab, vip) = (Setup { control_plane: true, bound: true, ..Setup::bare() }.wire(), API_VIPS[0]);
         let is_served = || lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT));
         lab.start_api_servers();
         for node in &lab.nodes {
@@ -192,7 +191,7 @@ fn each_reverse_path_filter_that_drops_a_pools_traffic_is_named_and_its_cure_wor
 #[test]
 fn on_a_link_where_no_node_has_an_address_the_label_follows_a_takeover() {
     scenario(|| {
-        let lab = Setup { dmz: true, proxy: None, holdfast: false, ..Setup::default() }.start();
+        let lab = Setup { dmz: true, holdfast: false, ..Setup::bare() }.start();
         // A veth with no address would be taken for a pod's.
         for node in &lab.nodes {
             net::ip(node, "addr flush dev eth1\nlink add eth1.100 link eth1 up type macvlan");
@@ -218,6 +217,7 @@ fn a_pool_outside_the_nodes_subnets_needs_no_interface_whatever_their_links_are_
             net::ip(node, &format!("link set eth0 down\nlink set eth0 name {name}\naddr flush dev {name}"));
             LAN.configure(node, name);
             LAN.route(node);
+            lab.restore_pod_routes(node);
         }
         net::ip(ROUTER, "route add 198.18.7.0/24 dev eth0\nroute add 2001:db8:7::/64 dev eth0");
         lab.apply_pool("routed", &format!("addresses: {routed:?}"));
@@ -250,7 +250,7 @@ fn a_pool_outside_the_nodes_subnets_needs_no_interface_whatever_their_links_are_
         // The static pod goes by the same rule.
         let mut pod = lab.confined("n1", STATIC_POD);
         pod.args(["bootstrap", "--address=198.18.7.40", "--state-dir", &lab.state_dir("n1")]);
-        let forward = format!("ip daddr 127.0.0.1 tcp dport {API_PORT} dnat to {}", MANAGEMENT.ips(SWITCH)[0]);
+        let forward = format!("ip daddr 127.0.0.1 tcp dport {API_PORT} dnat to {}", MANAGEMENT.ips(API_HOST)[0]);
         let chains = format!(
             "chain out {{ type nat hook output priority 0; {forward}; }}; chain post {{ type nat hook postrouting priority 0; ip saddr 127.0.0.1 oif mgmt0 masquerade; }}"
         );

@@ -1,13 +1,16 @@
 //! Scenarios on the real lab. Each runs in a sandbox of its own, and most use both families at once.
 
 mod advertisements;
+mod annotations;
 mod backup;
 mod bad_input;
 mod bad_links;
 mod basics;
 mod bgp;
+mod calico;
 mod chart;
 mod cilium;
+mod clients;
 mod connections;
 mod control_plane;
 mod cures;
@@ -19,11 +22,14 @@ mod faults;
 mod gateway;
 mod history;
 mod hosts;
+mod kube_router;
 mod migration;
 mod monitoring;
 mod neighbours;
 mod placement;
 mod plugin;
+mod policies;
+mod port_filter;
 mod privilege;
 mod reading;
 mod renewals;
@@ -43,11 +49,11 @@ const FLAVOUR: Flavour = Flavour::StandIn;
 mod prelude {
     pub use holdfast_cluster::call::Kind;
     pub use holdfast_e2e::lab::api::{condition, items, label_of, name_of, text};
-    pub use holdfast_e2e::lab::fabric::Fabric;
-    pub use holdfast_e2e::lab::herd::Herd;
-    pub use holdfast_e2e::lab::net::{self, CLIENT, DMZ, FAR, LAN, MANAGEMENT, ROUTER, SWITCH};
+    pub use holdfast_e2e::lab::cni::Network;
+    pub use holdfast_e2e::lab::judge::{Herd, Traffic, known_fault};
+    pub use holdfast_e2e::lab::net::{self, API_HOST, CLIENT, DMZ, FAR, LAN, MANAGEMENT, ROUTER, SWITCH};
     pub use holdfast_e2e::lab::sandbox::scenario;
-    pub use holdfast_e2e::lab::traffic::{self, Traffic, answerer};
+    pub use holdfast_e2e::lab::traffic::{self, answerer};
     pub use holdfast_e2e::lab::wait::{found, millis, seconds, throughout, until, within};
     pub use holdfast_e2e::lab::*;
     pub use serde_json::{Value, json};
@@ -61,7 +67,17 @@ mod prelude {
         format!("metadata: {{annotations: {{{annotations}}}}}, spec: {{{ONLY_V4}}}")
     }
 
+    /// The usual lab, with an API server that the scenario may stop.
+    pub fn with_own_api() -> Lab {
+        Setup { own_api: true, ..Setup::default() }.start()
+    }
+
+    /// A lab on this network, with kube-proxy in this mode.
+    pub fn on(network: Network, proxy: &'static str) -> Setup {
+        Setup { network: Some(network), proxy: Some(proxy), ..Setup::default() }
+    }
+
     pub fn without_proxy() -> Lab {
-        Setup { proxy: None, ..Setup::default() }.start()
+        Setup::bare().start()
     }
 }

@@ -63,7 +63,6 @@ fn every_service_keeps_its_address_from_kube_vip() {
         let traffic = Traffic::to(&all);
 
         lab.await_holdfast("preflight", 3, &["Holdfast has not adopted it", "explain default/web"]);
-        lab.api.kubectl("create serviceaccount default");
         let ingress = "containers: [{name: main, image: none, ports: [{containerPort: 443, hostPort: 443}]}]";
         lab.api.apply(&format!("---\n{{apiVersion: v1, kind: Pod, metadata: {{name: ingress}}, spec: {{{ingress}}}}}"));
         import(&lab);
@@ -81,9 +80,7 @@ fn every_service_keeps_its_address_from_kube_vip() {
         kube_vip("del", "n3", &all);
         lab.settled(&BOTH);
         lab.settled(&[fixed]);
-        for flow in traffic.finish().iter() {
-            assert_eq!(flow.lost, 0, "{flow:?}");
-        }
+        traffic.assert_flawless();
         assert_eq!(["web", "fixed", "sharer"].map(|name| lab.api.published(name)), [&BOTH[..], &[fixed], &[fixed]]);
         assert_eq!(items(&lab.api.assignment(fixed)["spec"]["owners"]).len(), 2);
 
@@ -201,7 +198,7 @@ fn another_controller_is_not_fought_over_a_services_status() {
 #[test]
 fn the_control_plane_moves_over_from_kube_vip_node_by_node() {
     scenario(|| {
-        let lab = Setup { control_plane: true, proxy: None, ..Setup::default() }.wire();
+        let lab = Setup { control_plane: true, ..Setup::bare() }.wire();
         lab.start_api_servers();
         kube_vip("add", "n3", &API_VIPS);
         let api_answers = || API_VIPS.iter().all(|vip| lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT)));

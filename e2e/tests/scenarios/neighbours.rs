@@ -3,10 +3,10 @@
 use holdfast_agent::linux::wire::codec;
 use holdfast_agent::model::frame::{Body, Frame};
 use holdfast_crds::Mac;
+use holdfast_e2e::lab::cni::HostPort;
 use holdfast_e2e::lab::frames::Tap;
 use holdfast_e2e::lab::neighbours::slow_host;
 use holdfast_e2e::lab::routers::{Make, Router, next_hops};
-use holdfast_e2e::lab::{pods, tools};
 
 use crate::prelude::*;
 
@@ -180,7 +180,7 @@ fn no_service_gets_an_address_that_the_cluster_uses() {
         net::ip("n2", "addr add 198.18.0.2/32 dev lo");
         lab.create_service("old", "spec: {loadBalancerClass: example.org/other, externalIPs: [198.18.0.3]}");
         until("n2 has reported", || lab.api.get(Kind::Report, "n2").to_string().contains("198.18.0.2"));
-        let server = MANAGEMENT.ips(SWITCH)[0].to_string();
+        let server = MANAGEMENT.ips(API_HOST)[0].to_string();
         let used = format!("10.96.0.1, 198.18.0.1-198.18.0.3, 198.18.1.7, {server}");
         lab.apply_pool("wrong", &format!("addresses: [{used}, 203.0.113.9], interface: eth0"));
         lab.create_service("web", &annotated(""));
@@ -215,7 +215,7 @@ fn no_service_gets_an_address_that_the_cluster_uses() {
 #[test]
 fn no_service_gets_the_address_of_the_static_pods() {
     scenario(|| {
-        let lab = Setup { control_plane: true, proxy: None, holdfast: false, ..Setup::default() }.start();
+        let lab = Setup { control_plane: true, holdfast: false, ..Setup::bare() }.start();
         for node in &lab.nodes {
             lab.start_static_pod(node, "");
         }
@@ -315,26 +315,15 @@ fn a_freed_address_is_used_last() {
     });
 }
 
-/// Runs the real CNI plugin, which gives the node's pod port 80 of the host. `command` is `ADD` or `DEL`.
-fn map_host_port(node: &str, command: &str, host_ip: &str) {
-    let mapping = json!({"hostPort": 80, "containerPort": 9, "protocol": "tcp", "hostIP": host_ip});
-    let pod = json!({"cniVersion": "1.0.0", "ips": [{"address": format!("{}/24", pods::own(node)[0])}]});
-    let config = json!({
-        "cniVersion": "1.0.0", "name": "pods", "type": "portmap", "runtimeConfig": {"portMappings": [mapping]}, "prevResult": pod,
-    });
-    let namespace = format!("/run/netns/{}", pods::host(node));
-    let mut plugin = tools::command("portmap");
-    plugin.envs([("CNI_COMMAND", command), ("CNI_CONTAINERID", "pod"), ("CNI_IFNAME", "eth0"), ("CNI_PATH", "/")]);
-    net::on(node, || tools::feed(plugin.env("CNI_NETNS", &namespace), &config.to_string()));
-}
-
 #[test]
 fn a_host_port_that_takes_a_services_connections_is_named_and_its_node_is_avoided() {
     scenario(|| {
         let lab = Lab::start();
         lab.serve_web("");
         lab.move_to(&BOTH, "n1");
-        map_host_port("n1", "ADD", "");
+        let pod = pods::host("n1");
+        let everywhere = HostPort { node: "n1", pod: &pod, ips: &pods::own("n1")[..1], container_port: 9, host_ip: "" };
+        everywhere.add();
         assert_eq!(answerer(V4), None, "the host port does not take the connection, so there is nothing to report");
         lab.await_condition(Kind::Assignment, V4, "PortsFree", &["False HostPortClash", "n1", "80/TCP", "hostIP"]);
         until("the Service is told", || lab.api.events("web").contains("HostPortClash"));
@@ -343,8 +332,8 @@ fn a_host_port_that_takes_a_services_connections_is_named_and_its_node_is_avoide
             assert_ne!(lab.settled(&[&lab.addresses_of(name)[0]]), "n1");
         }
 
-        map_host_port("n1", "DEL", "");
-        map_host_port("n1", "ADD", &LAN.ips("n1")[0].to_string());
+        everywhere.delete();
+        HostPort { host_ip: &LAN.ips("n1")[0].to_string(), ..everywhere }.add();
         until("doctor is content", || lab.api.try_kubectl("holdfast doctor", "").code == Some(0));
         assert_eq!(answerer(V4).as_deref(), Some("n1"));
     });

@@ -39,7 +39,7 @@ fn unready_and_excluded_nodes_are_passed_over_unless_the_label_leaves_none() {
 #[test]
 fn weights_zones_and_the_cap_decide() {
     scenario(|| {
-        let lab = Setup { nodes: 5, proxy: None, ..Setup::default() }.start();
+        let lab = Setup { nodes: 5, ..Setup::bare() }.start();
         lab.api.kubectl("label node n2 n3 n4 topology.kubernetes.io/zone=a");
         lab.api.kubectl("label node n1 n5 topology.kubernetes.io/zone=b");
         let prefer = |node, weight| {
@@ -89,7 +89,7 @@ fn draining_hands_over_even_where_cordons_are_ignored_and_rebalancing_is_opt_in(
         lab.apply_pool("lan", &format!("{POOL}, ignoreCordon: true, rebalance: true"));
         until("one has moved", || loads(&lab)[0] == 1);
         until("then another", || loads(&lab) == [2, 2, 2]);
-        assert!(traffic.finish().iter().all(|flow| flow.lost == 0));
+        traffic.assert_flawless();
     });
 }
 

@@ -88,7 +88,6 @@ fn the_doctor_finds_each_known_trap() {
         let ip = json!({"status": {"addresses": [{"type": "InternalIP", "address": V6}]}});
         lab.api.kubectl(&format!("patch node n3 --subresource=status --type=merge -p '{ip}'"));
         lab.api.kubectl("create configmap kube-proxy -n kube-system --from-literal='config.conf=mode: ipvs'");
-        lab.api.kubectl("create serviceaccount default");
         lab.api.kubectl("run speaker --image=quay.io/metallb/speaker");
         lab.apply_pool("astray", "addresses: [198.18.7.0/28], interface: eth9");
         lab.apply_pool(

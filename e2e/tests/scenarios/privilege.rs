@@ -4,7 +4,7 @@ use crate::prelude::*;
 
 /// kubectl reads an object before it patches it, which an agent may not do.
 fn patch(token: &str, path: &str, change: &Value) -> String {
-    let (server, work) = (MANAGEMENT.ips(SWITCH)[0], holdfast_e2e::lab::sandbox::WORK);
+    let (server, work) = (MANAGEMENT.ips(API_HOST)[0], holdfast_e2e::lab::sandbox::WORK);
     let curl = format!(
         "curl --silent --cacert {work}/ca.crt --oauth2-bearer {token} -H 'content-type: application/merge-patch+json'"
     );

@@ -30,13 +30,14 @@ fn tracked(node: &str) -> usize {
 #[test]
 fn connections_survive_a_crash_with_no_api_server_and_a_strict_filter_over_an_overlay_is_named() {
     scenario(|| {
-        let lab = Lab::start();
-        lab.connect_pods(Fabric::Overlay);
+        let lab = Setup { own_api: true, ..on(Network::FlannelVxlan, "nftables") }.start();
         lab.filter_reverse_paths(1);
         let holder = lab.serve_web_from(&NODES, REPLICATE, "");
         let cure = "sysctl -w net.ipv4.conf.all.rp_filter=2";
-        lab.await_condition(Kind::Assignment, V4, "Replicated", &["False NotReplicable", cure]);
-        lab.await_holdfast("doctor", 3, &["NotReplicable", cure]);
+        if lab.network().is_overlay() {
+            lab.await_condition(Kind::Assignment, V4, "Replicated", &["False NotReplicable", cure]);
+            lab.await_holdfast("doctor", 3, &["NotReplicable", cure]);
+        }
         let mut earlier = Herd::open(CLIENT, &[V4], traffic::PORT, 10);
         for node in NODES {
             net::shell(node, cure);
@@ -49,7 +50,7 @@ fn connections_survive_a_crash_with_no_api_server_and_a_strict_filter_over_an_ov
         let count = idle.0.len() + busy.0.len();
         lab.await_copies(&BOTH, count);
         let busy = busy.keep_busy();
-        lab.run.kill(SWITCH, API_SERVER);
+        lab.run.kill(API_HOST, API_SERVER);
         let restart = |node: &str| {
             lab.run.stop(node, AGENT);
             lab.run.start(node, AGENT);
@@ -67,9 +68,9 @@ fn connections_survive_a_crash_with_no_api_server_and_a_strict_filter_over_an_ov
 #[test]
 fn replicated_connections_survive_a_move_and_then_a_crash_and_a_blocked_channel_is_reported() {
     scenario(|| {
-        let lab = Setup { proxy: Some("iptables"), ..Setup::default() }.start();
-        lab.connect_pods(Fabric::Routed);
-        lab.filter_reverse_paths(1);
+        let lab = on(Network::FlannelHostGw, "iptables").start();
+        // Beside a tunnel, Holdfast replicates only with the loose filter.
+        lab.filter_reverse_paths(if lab.network() == Network::FlannelHostGw { 1 } else { 2 });
         let first = lab.serve_web_from(&NODES, REPLICATE, "");
         let second = lab.other_than(&[&first]);
         let third = lab.other_than(&[&first, &second]);

@@ -74,7 +74,7 @@ fn refused_leases_and_a_wave_of_unready_nodes_change_nothing() {
 #[test]
 fn after_a_restore_of_etcd_every_program_sees_changes_again() {
     scenario(|| {
-        let lab = Lab::start();
+        let lab = with_own_api();
         let first = lab.serve_web("");
         lab.back_up_etcd();
         let second = lab.other_than(&[&first]);
@@ -142,7 +142,7 @@ fn a_dead_webhook_makes_allocation_slow_and_does_not_stop_it() {
 #[test]
 fn stepping_the_clock_under_running_programs_has_no_effect() {
     scenario(|| {
-        let lab = Setup { proxy: None, holdfast: false, ..Setup::default() }.start();
+        let lab = Setup { holdfast: false, ..Setup::bare() }.start();
         let library = net::shell(SWITCH, "faketime -m -f +0 printenv LD_PRELOAD");
         let offset = tools::write("offset", "-2h");
         for (node, program) in lab.run.list().iter().filter(|key| [AGENT, OPERATOR].contains(&key.1.as_str())) {

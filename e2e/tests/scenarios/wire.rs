@@ -78,6 +78,26 @@ fn strict_arp_and_reverse_path_filters_are_no_obstacle() {
     });
 }
 
+/// The other scenarios switch it off, so that their hosts can use their addresses at once.
+#[test]
+fn duplicate_address_detection_is_no_obstacle() {
+    scenario(|| {
+        let lab = Setup { holdfast: false, ..Setup::default() }.start();
+        for node in &lab.nodes {
+            for link in ["all", "default", LAN.link] {
+                net::sysctl(node, &format!("ipv6/conf/{link}/accept_dad"), "1");
+            }
+        }
+        lab.start_holdfast();
+        let first = lab.serve_web("attach: Link");
+        let second = lab.other_than(&[&first]);
+        let traffic = Traffic::to(&BOTH);
+        lab.move_to(&BOTH, &second);
+        traffic.assert_unbroken(&[&first, &second]);
+        fails_over(&lab, &second);
+    });
+}
+
 #[test]
 fn with_two_links_only_the_failed_links_addresses_move() {
     scenario(|| {
@@ -137,6 +157,7 @@ fn replies_leave_through_the_pools_gateway_behind_a_strict_router() {
         lab.crash(&holder);
         let heir = lab.moved(&DMZ_VIPS, &[&holder]);
         traffic.assert_served_by(&[&holder, &heir]);
+        lab.give_up_pod("dmz", &holder);
         assert!(DMZ_VIPS.iter().all(|address| traffic::ask(FAR, address, 80).is_some()));
 
         let events = net::try_shell(&heir, "timeout 3 ip monitor route rule").out;

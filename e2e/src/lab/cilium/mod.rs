@@ -17,8 +17,8 @@ use serde_json::{Value, json};
 use self::real::Real;
 use self::stand_in::StandIn;
 use crate::lab::net::{self, LAN, MANAGEMENT};
-use crate::lab::{API_PORT, Lab, Setup};
-use crate::lab::{pods, tools, wait};
+use crate::lab::{API_PORT, API_VIPS, Lab, Setup};
+use crate::lab::{http, pods, tools, traffic, wait};
 
 /// The name of Cilium's agent among a node's processes.
 pub const CILIUM: &str = "cilium";
@@ -42,6 +42,9 @@ pub struct Settings {
     pub host_firewall: bool,
     /// Cilium leaves Holdfast's labels out of its node's identity, as docs/cilium.md recommends.
     pub ignores_our_labels: bool,
+    /// Cilium reaches the API at the control plane's address, as it does when `k8sServiceHost` names that. The pool `api` has
+    /// the address. Otherwise Cilium has a path of its own, by the management network.
+    pub through_api_address: bool,
     /// As in the lab's [`Setup`].
     pub control_plane: bool,
     pub dmz: bool,
@@ -54,6 +57,7 @@ impl Default for Settings {
             native_routing: false,
             host_firewall: false,
             ignores_our_labels: false,
+            through_api_address: false,
             control_plane: false,
             dmz: false,
         }
@@ -107,14 +111,17 @@ pub fn policy(name: &str, destinations: &[&str], gateway: Value) -> String {
         .to_string()
 }
 
-/// Cilium reaches the API by IPv6 and Holdfast by IPv4, so that a test can stall one and not the other.
-fn api_server(lab: &Lab) -> SocketAddr {
+/// On the management network Cilium uses IPv6 and Holdfast IPv4, so that a test can stall one and not the other.
+fn api_server(lab: &Lab, settings: Settings) -> SocketAddr {
+    if settings.through_api_address {
+        return traffic::at(API_VIPS[0], API_PORT);
+    }
     SocketAddr::new(MANAGEMENT.ips(&lab.api_hosts()[0])[1], API_PORT)
 }
 
-fn kubeconfig(lab: &Lab) -> String {
+fn kubeconfig(lab: &Lab, settings: Settings) -> String {
     let mut config: Value = serde_json::from_slice(&std::fs::read(&lab.api.kubeconfig).unwrap()).unwrap();
-    config["clusters"][0]["cluster"]["server"] = format!("https://{}", api_server(lab)).into();
+    config["clusters"][0]["cluster"]["server"] = format!("https://{}", api_server(lab, settings)).into();
     config["clusters"][0]["cluster"]["tls-server-name"] = holdfast_cluster::API_NAME.into();
     tools::write("cilium.kubeconfig", config.to_string())
 }
@@ -127,13 +134,16 @@ impl CiliumLab {
             // The real Cilium replaces kube-proxy. The stand-in leaves Services to it.
             Flavour::StandIn => (Box::new(StandIn), Some("nftables")),
         };
-        let lab = Setup { proxy, control_plane: settings.control_plane, dmz: settings.dmz, ..Setup::default() }.start();
+        let lab = Setup { proxy, control_plane: settings.control_plane, dmz: settings.dmz, ..Setup::bare() }.start();
+        if settings.through_api_address {
+            lab.apply_pool("api", &format!("controlPlane: {{addresses: [{}]}}", API_VIPS[0]));
+            lab.settled(&API_VIPS[..1]);
+        }
         outside::start();
         for node in &lab.nodes {
             let subnets = pod_subnets(node);
             lab.api.must(Kind::Node.named(node).patch(json!({"spec": {"podCIDR": subnets[0], "podCIDRs": subnets}})));
         }
-        lab.api.kubectl("create serviceaccount default");
         cni.install(&lab, settings);
         for node in &lab.nodes {
             cni.start_agent(&lab, node);
@@ -168,9 +178,7 @@ impl CiliumLab {
         // Three real agents compile their datapaths at once.
         wait::within(wait::seconds(300), &format!("Cilium runs on {node}"), || {
             assert_eq!(self.lab.run.crashed(), [], "a program has ended");
-            net::try_shell(node, "curl --fail --silent --max-time 2 http://127.0.0.1:9879/healthz")
-                .code
-                .filter(|code| *code == 0)
+            http::get(node, http::local(9879), "/healthz")
         });
     }
 

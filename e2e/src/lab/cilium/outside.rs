@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 
 use super::{other_pod, selected_pod};
 use crate::lab::api::{items, text};
+use crate::lab::judge::Traffic;
 use crate::lab::net::{self, BEYOND, FAR};
-use crate::lab::traffic::{self, Traffic};
+use crate::lab::traffic;
 use crate::lab::{pods, wait};
 
 /// A packet does not say which pod sent it, so the selected pods and the others use different ports.
@@ -64,11 +65,7 @@ pub fn forget() {
 
 /// The source at which the outside sees one UDP request from the pod, in the family of `like`.
 fn source_of_datagram(pod: &str, like: &str) -> Option<String> {
-    let (socket, mut answer) = (traffic::udp_socket(pod, server(like).ip()), [0; 128]);
-    socket.set_read_timeout(Some(wait::millis(200))).unwrap();
-    socket.send_to(b"?", server(like)).ok()?;
-    let length = socket.recv(&mut answer).ok()?;
-    String::from_utf8_lossy(&answer[..length]).split_whitespace().last().map(String::from)
+    traffic::ask_on(&traffic::udp_socket(pod, server(like).ip()), server(like)).map(|answer| answer.client)
 }
 
 /// Waits until UDP and TCP from the selected pod of each node are seen to come from `source`.
@@ -102,7 +99,9 @@ pub fn source_of_other_pod(node: &str, like: &str) -> Option<String> {
     traffic::ask(&other_pod(node), &address(like), OTHER_PORT).map(|answer| answer.client)
 }
 
-/// UDP requests from the node's selected pod, in the family of `like`.
-pub fn stream(node: &str, like: &str, every: std::time::Duration) -> Traffic {
-    Traffic::datagrams(&selected_pod(node), &[&address(like)], every)
+/// UDP requests from the node's selected pod. One that the outside sees at another source than `source` is misdirected.
+pub fn stream(node: &str, source: &str, every: std::time::Duration) -> Traffic {
+    let expected = source.to_owned();
+    Traffic::datagrams(&selected_pod(node), &[&address(source)], every)
+        .expecting(move |answer| answer.client == expected)
 }

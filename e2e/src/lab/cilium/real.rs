@@ -11,17 +11,17 @@ use serde_json::{Value, json};
 use super::{CILIUM, Cni, Settings};
 use crate::lab::Lab;
 use crate::lab::api::{items, text};
-use crate::lab::sandbox::{CGROUP_PREFIX, WORK};
+use crate::lab::sandbox::{self, WORK};
 use crate::lab::{tools, wait};
 
 const MACHINE: &str = "cilium-machine";
 /// What the folder must hold, and where Cilium's source tree has it.
 const CONTENTS: [(&str, &str); 5] = [
-    ("cilium-agent", "the program in daemon/"),
-    ("cilium-cni", "the program in plugins/cilium-cni/"),
-    ("bpf/bpf_host.c", "the folder bpf/"),
-    ("crds/v2/ciliumnodes.yaml", "the folder pkg/k8s/apis/cilium.io/client/crds/"),
-    ("chart/Chart.yaml", "the folder install/kubernetes/cilium/"),
+    ("cilium-agent", "the program in daemon/ of Cilium's source"),
+    ("cilium-cni", "the program in plugins/cilium-cni/ of Cilium's source"),
+    ("bpf/bpf_host.c", "in the folder bpf/ of Cilium's source"),
+    ("crds/v2/ciliumnodes.yaml", "in the folder pkg/k8s/apis/cilium.io/client/crds/ of Cilium's source"),
+    ("chart/Chart.yaml", "in the folder install/kubernetes/cilium/ of Cilium's source"),
 ];
 
 pub struct Real {
@@ -30,21 +30,13 @@ pub struct Real {
 
 /// The folder with Cilium in it, or everything that is missing.
 pub fn folder() -> Result<PathBuf, String> {
-    let Some(dir) = std::env::var_os("CILIUM_DIR").filter(|dir| !dir.is_empty()) else {
-        return Err("set CILIUM_DIR to a folder with Cilium's programs and files: see docs/contributing.md".into());
-    };
-    let dir = fs::canonicalize(&dir).map_err(|error| format!("CILIUM_DIR is {dir:?}: {error}"))?;
+    let dir = tools::folder_of("CILIUM_DIR", "Cilium's programs and files", &CONTENTS)?;
     let mut missing = Vec::new();
-    for (file, origin) in CONTENTS {
-        if !dir.join(file).is_file() {
-            missing.push(format!("{} is missing: it comes from {origin} of Cilium's source", dir.join(file).display()));
-        }
-    }
     if !tools::search_path().iter().chain([&dir]).any(|place| place.join("clang").is_file()) {
-        missing.push("clang is missing: put version 18 or later on PATH, or link it into CILIUM_DIR".into());
+        missing.push("clang is missing: put version 18 or later on PATH, or link it into CILIUM_DIR");
     }
     if !nix::unistd::geteuid().is_root() {
-        missing.push("Cilium loads BPF programs, which needs root".into());
+        missing.push("Cilium loads BPF programs, which needs root");
     }
     if missing.is_empty() { Ok(dir) } else { Err(missing.join("\n")) }
 }
@@ -133,7 +125,7 @@ impl Real {
         let paths = json!({
             "procfs": "/proc",
             "lib-dir": "/run/lib",
-            "k8s-kubeconfig-path": super::kubeconfig(lab),
+            "k8s-kubeconfig-path": super::kubeconfig(lab, settings),
             "write-cni-conf-when-ready": "/run/cni/05-cilium.conflist",
         });
         json_patch::merge(&mut map["data"], &paths);
@@ -150,7 +142,7 @@ impl Cni for Real {
         self.write_config(lab, settings);
         for node in &lab.nodes {
             let mut machine = tools::command("bash");
-            machine.arg(tools::repository().join("e2e/cilium/machine")).arg(format!("{CGROUP_PREFIX}-cilium-{node}"));
+            machine.arg(tools::repository().join("e2e/cilium/machine")).arg(sandbox::cgroup(node));
             lab.run.launch(node, MACHINE, machine);
             wait::until(&format!("{node} has its namespaces"), || {
                 assert_eq!(lab.run.crashed(), [], "a program has ended");

@@ -13,6 +13,7 @@
 //! | Other pods leave with a link's public address, else the node's IP, else the lowest | [`addresses`] |
 //! | An address on `lo` gets node ports ahead of nftables, and changing one reloads the datapath | [`addresses`] |
 //! | It marks pods' packets, its host firewall drops unknown EtherTypes, and its rules outlive it | [`datapath`] |
+//! | It notices a dead connection to the API only after 30 s of silence | [`run`] |
 //! | Its definition refuses an IPv6 `egressIP` | [`define`] |
 
 mod addresses;
@@ -39,6 +40,8 @@ use crate::lab::net::{self, LAN};
 use crate::lab::{tools, wait};
 
 const RELOADED: &str = "reloaded the datapath";
+/// The default of client-go, which Cilium keeps.
+const PING_EVERY: Duration = wait::seconds(30);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -87,7 +90,12 @@ impl Cni for StandIn {
             }
             net::ip(node, &commands);
             let mut agent = tools::command("holdfast-lab");
-            agent.args(["cilium-stand-in", node, &super::kubeconfig(lab), &super::api_server(lab).to_string()]);
+            agent.args([
+                "cilium-stand-in",
+                node,
+                &super::kubeconfig(lab, settings),
+                &super::api_server(lab, settings).to_string(),
+            ]);
             agent
                 .arg(settings.trigger.as_millis().to_string())
                 .args(settings.host_firewall.then_some("--host-firewall"));
@@ -145,7 +153,7 @@ fn serve_health() {
 /// The agent. It runs until it is killed.
 pub fn run(options: Options) {
     crate::lab::sandbox::require_descendant();
-    let api = Api::new(options.kubeconfig, vec![options.server]);
+    let api = Api::pinging(options.kubeconfig, vec![options.server], PING_EVERY);
     node_sync::start(api.another(), options.node.clone());
     let (sender, events) = mpsc::channel();
     forward(&api, Kind::CiliumNode, Scope::default(), &sender, Event::Gateways);

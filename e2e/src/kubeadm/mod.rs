@@ -1,5 +1,7 @@
 //! A real kubeadm cluster on the lab's network: kubelet, containerd and Holdfast's own image, with no registry.
 
+mod workloads;
+
 use std::cell::OnceCell;
 use std::net::SocketAddr;
 use std::process::Command;
@@ -7,13 +9,18 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::lab::api::Api;
+use crate::lab::cni::POD_SUBNETS;
 use crate::lab::net::{self, LAN, SWITCH};
 use crate::lab::processes::Processes;
-use crate::lab::sandbox::{CGROUP_PREFIX, WORK};
+use crate::lab::sandbox::{self, WORK};
 use crate::lab::tools::{self, Outcome, write};
 use crate::lab::{API_PORT, Lab};
-use crate::lab::{pods, traffic, wait};
+use crate::lab::{cost, traffic, wait};
 
+pub const IMAGE: &str = "holdfast-amd64.tar";
+const SERVICE_SUBNETS: [&str; 2] = ["10.96.0.0/16", "fd00:96::/112"];
+/// The controller manager refuses a network that has room for more than 65,536 nodes.
+const POD_NETWORKS: [&str; 2] = [POD_SUBNETS[0], "fd00:244::/56"];
 const MACHINE: &str = "machine";
 /// The cluster lives in a sandbox with no route out, so these need not be secret.
 const TOKEN: &str = "abcdef.0123456789abcdef";
@@ -22,6 +29,7 @@ const CERTIFICATE_KEY: &str = "0123456789abcdef0123456789abcdef0123456789abcdef0
 pub struct Kubeadm {
     pub nodes: Vec<String>,
     pub machines: Processes,
+    /// The control plane's endpoint.
     vip: SocketAddr,
     lab: OnceCell<Lab>,
 }
@@ -39,6 +47,23 @@ fn with_shims(mut command: Command) -> Command {
 impl Kubeadm {
     /// Machines with every image, and with the static pod that `holdfast-agent manifest` prints for these options.
     pub fn boot(count: u8, vip: &str, options: &str) -> Self {
+        let cluster = Self::boot_plain(count, vip);
+        let manifest = net::shell(SWITCH, &format!("holdfast-agent manifest --address {vip} {options}"));
+        for node in &cluster.nodes {
+            cluster.on(node, &format!("ctr -n k8s.io images import {WORK}/{IMAGE}"));
+            cluster.on(
+                node,
+                &format!(
+                    "mkdir -p /etc/kubernetes/manifests; cp {} /etc/kubernetes/manifests",
+                    write("holdfast.yaml", &manifest)
+                ),
+            );
+        }
+        cluster
+    }
+
+    /// Machines that have nothing of Holdfast's yet. Its image lies in the lab's folder, as [`IMAGE`].
+    pub fn boot_plain(count: u8, endpoint: &str) -> Self {
         net::build();
         LAN.configure(SWITCH, LAN.bridge);
         LAN.route(SWITCH);
@@ -47,13 +72,12 @@ impl Kubeadm {
         );
         let ours =
             std::env::var("HOLDFAST_IMAGE").expect("run this test by `make test-kubeadm`, which builds the image");
-        std::fs::copy(ours, format!("{WORK}/images/holdfast.tar")).unwrap();
+        std::fs::copy(ours, format!("{WORK}/{IMAGE}")).unwrap();
         let nodes = (1..=count).map(|number| format!("n{number}")).collect();
         let cluster =
-            Self { nodes, machines: Processes::default(), vip: traffic::at(vip, API_PORT), lab: OnceCell::new() };
-        let manifest = net::shell(SWITCH, &format!("holdfast-agent manifest --address {vip} {options}"));
+            Self { nodes, machines: Processes::default(), vip: traffic::at(endpoint, API_PORT), lab: OnceCell::new() };
         for node in &cluster.nodes {
-            cluster.assemble(node, &manifest);
+            cluster.assemble(node);
         }
         for node in &cluster.nodes {
             wait::until("containerd is up", || {
@@ -64,15 +88,13 @@ impl Kubeadm {
         cluster
     }
 
-    fn assemble(&self, node: &str, manifest: &str) {
+    fn assemble(&self, node: &str) {
         net::add_host(node);
         net::forward(node);
         LAN.plug(node);
         LAN.route(node);
         if self.vip.is_ipv6() {
             net::ip(node, &format!("addr del {}/24 dev eth0", LAN.ips(node)[0]));
-        } else {
-            pods::create(node);
         }
         let pause = std::fs::read_to_string(format!("{WORK}/images/pause")).unwrap();
         let containerd = format!(
@@ -83,7 +105,6 @@ impl Kubeadm {
         // Neither the host name nor the Node's name resolves.
         for (file, content) in [
             ("containerd/config.toml", &containerd[..]),
-            ("kubernetes/manifests/holdfast.yaml", manifest),
             ("hosts", "127.0.0.1 localhost\n::1 localhost\n"),
             ("resolv.conf", ""),
             ("machine-id", &format!("{:032}\n", net::number(node))),
@@ -91,7 +112,7 @@ impl Kubeadm {
             write(&format!("{node}/disk/etc/{file}"), content);
         }
         let mut machine = with_shims(Command::new(tools::repository().join("e2e/kubeadm/machine")));
-        machine.args([disk(node), format!("{CGROUP_PREFIX}-{node}")]);
+        machine.args([disk(node), sandbox::cgroup(node)]);
         self.machines.launch(node, MACHINE, machine);
     }
 
@@ -142,7 +163,9 @@ impl Kubeadm {
         self.on(node, &format!("timeout 300 kubeadm {verb} --config {config}"));
     }
 
-    pub fn init(&self) -> &Lab {
+    /// kube-proxy gets this mode.
+    pub fn init(&self, proxy: &'static str) -> &Lab {
+        let family = usize::from(self.vip.is_ipv6());
         let version = self.on("n1", "kubeadm version --output short");
         let documents = vec![
             json!({
@@ -153,37 +176,42 @@ impl Kubeadm {
                 "apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration", "controlPlaneEndpoint": self.vip,
                 "kubernetesVersion": version.trim().split(['-', '+']).next(),
                 "etcd": {"local": {"imageTag": std::fs::read_to_string(format!("{WORK}/images/etcd")).unwrap().trim()}},
-                "networking": {"serviceSubnet": if self.vip.is_ipv6() { "fd00:96::/112" } else { "10.96.0.0/16" }},
+                "networking": {"serviceSubnet": SERVICE_SUBNETS[family], "podSubnet": POD_NETWORKS[family]},
             }),
             json!({
                 "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration", "cgroupDriver": "cgroupfs",
                 "oomScoreAdj": 0, "protectKernelDefaults": true, "failSwapOn": false, "imageGCHighThresholdPercent": 100,
                 "evictionHard": {"nodefs.available": "0%", "imagefs.available": "0%", "nodefs.inodesFree": "0%"},
             }),
-            json!({"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration", "mode": "nftables", "conntrack": {"maxPerCore": 0}}),
+            json!({"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration", "mode": proxy, "conntrack": {"maxPerCore": 0}}),
         ];
         self.kubeadm("n1", "init --upload-certs", documents);
         let servers = self.nodes.iter().map(|node| SocketAddr::new(self.own_address(node), API_PORT)).collect();
         let api = Api::new(format!("{}/etc/kubernetes/admin.conf", disk("n1")), servers);
-        self.lab.get_or_init(|| Lab::around(api, self.nodes.clone()))
+        cost::end_setup();
+        self.lab.get_or_init(|| Lab::around(api, self.nodes.clone(), proxy))
     }
 
-    pub fn join(&self, node: &str) {
+    fn lab(&self) -> &Lab {
+        self.lab.get().expect("the cluster has been made")
+    }
+
+    pub fn join_control_plane(&self, node: &str) {
+        let endpoint = json!({"advertiseAddress": self.own_address(node)});
+        self.join(node, json!({"certificateKey": CERTIFICATE_KEY, "localAPIEndpoint": endpoint}));
+    }
+
+    pub fn join_as_worker(&self, node: &str) {
+        self.join(node, Value::Null);
+    }
+
+    fn join(&self, node: &str, control_plane: Value) {
         let discovery = json!({"bootstrapToken": {"apiServerEndpoint": self.vip, "token": TOKEN, "unsafeSkipCAVerification": true}});
-        let control_plane = json!({"certificateKey": CERTIFICATE_KEY, "localAPIEndpoint": {"advertiseAddress": self.own_address(node)}});
         self.kubeadm(
             node,
             "join",
             vec![json!({"kind": "JoinConfiguration", "discovery": discovery, "controlPlane": control_plane})],
         );
-    }
-
-    /// Nodes are not Ready until they have one.
-    pub fn install_cni(&self) {
-        let config = json!({"cniVersion": "1.0.0", "name": "none", "plugins": [{"type": "loopback"}]});
-        for node in &self.nodes {
-            self.on(node, &format!("echo '{config}' >/etc/lab-cni/10.conflist"));
-        }
     }
 
     pub fn is_etcd_leader(&self, node: &str) -> bool {
@@ -198,6 +226,7 @@ impl Kubeadm {
 
     pub fn power_on(&self, node: &str) {
         net::shell(node, "holdfast-agent clean; nft flush ruleset; conntrack -F");
+        self.masquerade(node);
         LAN.mend(node);
         self.machines.start(node, MACHINE);
     }

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::net;
-use super::traffic::{self, Answer};
-use super::wait::{millis, seconds};
+use crate::lab::net;
+use crate::lab::traffic::{self, Answer};
+use crate::lab::wait::{millis, seconds};
 
 /// Long enough for several retransmissions.
 const PATIENCE: Duration = seconds(20);
@@ -33,8 +33,7 @@ pub struct BusyHerd {
 fn read_answer(stream: &mut BufReader<TcpStream>) -> io::Result<Answer> {
     let mut line = String::new();
     stream.read_line(&mut line)?;
-    let (node, client) = line.trim().split_once(' ').ok_or(io::ErrorKind::UnexpectedEof)?;
-    Ok(Answer { node: node.into(), client: client.into() })
+    Ok(Answer::parse(&line).ok_or(io::ErrorKind::UnexpectedEof)?)
 }
 
 impl Member {

@@ -1,9 +1,8 @@
-//! Compares what real clients get with what Holdfast reports.
+//! Compares what the judge's clients get with what Holdfast reports.
 //!
 //! An address is green if its assignment or its Service is Ready. While the API server does not answer, nothing is reported
 //! at all. While no Holdfast program runs, `kubectl holdfast status` is asked instead.
 
-use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -12,10 +11,11 @@ use std::time::{Duration, Instant};
 use holdfast_cluster::call::Kind;
 use holdfast_crds::names::SERVICE_CONDITION;
 
+use crate::lab::Lab;
 use crate::lab::api::{Api, condition};
+use crate::lab::judge::Traffic;
 use crate::lab::net::CLIENT;
 use crate::lab::wait::{millis, seconds};
-use crate::lab::{Lab, traffic};
 
 pub const LONGEST_GREEN_OUTAGE: Duration = seconds(5);
 const BETWEEN_LOOKS: Duration = millis(200);
@@ -28,16 +28,18 @@ struct Shared {
 }
 
 #[derive(Default)]
-pub struct Judge(Arc<Shared>);
+pub struct Readiness(Arc<Shared>);
 
-impl Judge {
+impl Readiness {
     pub fn watch(&self, lab: &Lab, service: &'static str, address: String) {
         let (shared, api) = (Arc::downgrade(&self.0), lab.api.another());
+        let traffic = Traffic::awaiting(CLIENT, &address, millis(20));
         thread::spawn(move || {
             let mut since = None;
             while let Some(shared) = shared.upgrade() {
                 let asked = Instant::now();
-                let is_green_outage = !answers(address.parse().unwrap())
+                thread::sleep(BETWEEN_LOOKS);
+                let is_green_outage = traffic.first_answer_since(asked).is_none()
                     && is_green(&api, service, &address)
                     && (!shared.programs_stopped.load(Ordering::Relaxed)
                         || api.try_kubectl("holdfast status", "").code != Some(3));
@@ -46,7 +48,6 @@ impl Judge {
                     shared.green_outages.lock().unwrap().push((address.clone(), length));
                 } else {
                     since = None;
-                    thread::sleep(BETWEEN_LOOKS);
                 }
             }
         });
@@ -60,13 +61,6 @@ impl Judge {
     pub fn take_worst(&self) -> (String, Duration) {
         self.0.green_outages.lock().unwrap().drain(..).max_by_key(|(_, length)| *length).unwrap_or_default()
     }
-}
-
-/// Each request has a port of its own, so that no tracked connection carries it.
-fn answers(address: IpAddr) -> bool {
-    let socket = traffic::udp_socket(CLIENT, address);
-    socket.set_read_timeout(Some(BETWEEN_LOOKS)).unwrap();
-    socket.send_to(b"0", SocketAddr::new(address, traffic::PORT)).is_ok() && socket.recv(&mut [0; 64]).is_ok()
 }
 
 fn is_green(api: &Api, service: &str, address: &str) -> bool {

@@ -1,0 +1,110 @@
+//! What a scenario can ask of its lab, and how that lab is put together.
+
+use super::cni::{Cni, Network};
+use super::net::{self, DMZ, LAN, MANAGEMENT, ROUTER};
+use super::processes::Processes;
+use super::{Lab, control, shared_api};
+
+pub struct Setup {
+    pub nodes: u8,
+    /// The pods' network, or none to do without pods.
+    pub network: Option<Network>,
+    /// kube-proxy's mode, or none to do without it.
+    pub proxy: Option<&'static str>,
+    /// The least time between two of kube-proxy's syncs.
+    pub proxy_pause: &'static str,
+    /// The scenario stops, freezes or restores the lone API server or its etcd, so it cannot borrow one from the suite.
+    pub own_api: bool,
+    /// Each of the first three nodes has an API server, and no other host does.
+    pub control_plane: bool,
+    pub anonymous: bool,
+    /// The API servers listen only on their hosts' IPv4 addresses on the management network.
+    pub bound: bool,
+    /// Holdfast is installed there by its chart. Absent: it is installed from the plain manifests.
+    pub namespace: Option<&'static str>,
+    /// Nodes and router are on a second subnet too.
+    pub dmz: bool,
+    /// Holdfast's programs are started.
+    pub holdfast: bool,
+    /// They are those of the latest release, with its manifests, until [`Lab::upgrade`].
+    pub released: bool,
+    pub operator_arguments: &'static [&'static str],
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            nodes: 3,
+            network: Some(Network::FlannelHostGw),
+            proxy: Some("nftables"),
+            proxy_pause: "1s",
+            own_api: false,
+            control_plane: false,
+            anonymous: true,
+            bound: false,
+            namespace: None,
+            dmz: false,
+            holdfast: true,
+            released: false,
+            operator_arguments: &[],
+        }
+    }
+}
+
+impl Setup {
+    /// No pods and no kube-proxy, for a scenario that sends nothing through a Service.
+    pub fn bare() -> Self {
+        Self { network: None, proxy: None, ..Self::default() }
+    }
+
+    pub fn start(self) -> Lab {
+        net::build();
+        let is_usual = !self.control_plane && self.anonymous && self.namespace.is_none() && !self.released;
+        if is_usual && !self.own_api && shared_api::borrow() {
+            let lab = self.add_nodes();
+            lab.start_nodes();
+            return lab;
+        }
+        let lab = self.add_nodes_and_etcd();
+        lab.start_api_servers();
+        lab.install();
+        lab
+    }
+
+    /// The network and etcd, with no API server yet.
+    pub fn wire(self) -> Lab {
+        net::build();
+        self.add_nodes_and_etcd()
+    }
+
+    fn add_nodes_and_etcd(self) -> Lab {
+        let run = Processes::default();
+        control::prepare(&self, &run);
+        let mut lab = self.add_nodes();
+        lab.run = run;
+        lab
+    }
+
+    fn add_nodes(self) -> Lab {
+        if self.dmz {
+            DMZ.create();
+            DMZ.plug(ROUTER);
+        }
+        let nodes: Vec<_> = (1..=self.nodes).map(|number| format!("n{number}")).collect();
+        for node in &nodes {
+            net::add_host(node);
+            net::forward(node);
+            for segment in [LAN, MANAGEMENT].into_iter().chain(self.dmz.then_some(DMZ)) {
+                segment.plug(node);
+            }
+            LAN.route(node);
+        }
+        Lab {
+            api: control::connect(&self),
+            nodes,
+            run: Processes::default(),
+            cni: self.network.map(Cni::new),
+            setup: self,
+        }
+    }
+}

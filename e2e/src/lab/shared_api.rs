@@ -1,0 +1,163 @@
+//! API servers that scenarios borrow in turn, because starting one takes more CPU than most scenarios do.
+//!
+//! The suite's sandbox has the servers, each with its own etcd in its own network namespace, and with Holdfast's manifests
+//! applied. A scenario's sandbox lies inside the suite's. It connects to a Unix socket, and gets a cable to a server that
+//! nobody else uses. When the socket closes, the server's etcd is put back as it was.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use nix::sys::socket::{getsockopt, sockopt};
+
+use super::api::Api;
+use super::api_server::{self, ADMIN_TOKEN, ApiServer};
+use super::etcd::Snapshot;
+use super::net::{self, API_HOST, MANAGEMENT, SWITCH};
+use super::processes::Processes;
+use super::sandbox::{SUITE, WORK};
+use super::{API_SERVER, api_connection, cni, tools, wait};
+
+const SOCKET: &str = "api-servers.socket";
+/// The server's end of the cable to a scenario.
+const CABLE: &str = "cable";
+/// Nothing shows when the API server has taken up a change to these kinds, so a server that had one is not lent again.
+const CONFIGURATION: [&str; 4] = ["customresourcedefinitions", "webhookconfigurations", "admissionpolic", "role"];
+
+struct Server {
+    host: String,
+    run: Processes,
+    fresh: Snapshot,
+}
+
+impl Server {
+    fn start(number: usize) -> Self {
+        let host = format!("{API_HOST}-{number}");
+        net::add_host(&host);
+        net::ip(&host, &format!("link add {} address {} type bridge", MANAGEMENT.link, MANAGEMENT.mac(&host)));
+        MANAGEMENT.configure(&host, MANAGEMENT.link);
+        let address = api_server::managed(&host);
+        let run = Processes::default();
+        run.launch(&host, "etcd", api_server::etcd(&host));
+        let server = ApiServer { advertised: address.ip(), bound: false, anonymous: true };
+        run.launch(&host, API_SERVER, server.command(&host));
+        wait::until("the shared API server is ready", || api_connection::is_ready(&host, address));
+        net::on(&host, || {
+            let api = Api::new(api_server::kubeconfig(&host, address, ADMIN_TOKEN), vec![address]);
+            api.install_manifests(tools::repository());
+            cni::define_kinds(&api);
+        });
+        Self { fresh: Snapshot::take(&host), host, run }
+    }
+
+    /// Returns when the scenario has ended.
+    fn lend(&self, mut scenario: UnixStream) -> io::Result<()> {
+        let process = getsockopt(&scenario, sockopt::PeerCredentials)?.pid();
+        let port = MANAGEMENT.port(API_HOST);
+        let cable =
+            format!("link add {CABLE} master {} up type veth peer name {port} netns {process}", MANAGEMENT.link);
+        net::ip(&self.host, &cable);
+        tools::write(&api_server::audit_log(&self.host), "");
+        writeln!(scenario, "{}", self.host)?;
+        io::copy(&mut scenario, &mut io::sink()).map(drop)
+    }
+
+    /// Removes every trace of the last scenario. Returns whether the server can be lent again.
+    fn reset(&mut self) -> bool {
+        // The cable may have gone with the scenario's namespace already. The next scenario's hosts have the same addresses.
+        let own = MANAGEMENT.ips(&self.host)[0];
+        let unplug = format!(
+            "ip link delete {CABLE} || true; ip neigh flush all; ss --kill --tcp not dst {own} and not dst ::1"
+        );
+        net::try_shell(&self.host, &unplug);
+        loop {
+            let changed = self.fresh.changed_keys();
+            if changed.iter().any(|key| is_configuration(key)) || !self.run.crashed().is_empty() {
+                return false;
+            }
+            if changed.is_empty() {
+                return true;
+            }
+            self.fresh.restore(&changed);
+        }
+    }
+
+    fn stop(self) {
+        for program in [API_SERVER, "etcd"] {
+            self.run.kill(&self.host, program);
+        }
+        std::fs::remove_dir_all(api_server::etcd_folder(&self.host)).unwrap();
+    }
+}
+
+/// A key is `/registry/RESOURCE/...` or `/registry/GROUP/RESOURCE/...`.
+fn is_configuration(key: &str) -> bool {
+    let mut parts = key.split('/').skip(2);
+    let resource = parts.find(|part| !part.contains('.')).unwrap_or_default();
+    CONFIGURATION.iter().any(|kind| resource.contains(kind))
+}
+
+/// Lends servers for as long as this sandbox lasts, and starts one whenever none is free.
+pub fn serve() {
+    api_server::write_files();
+    let listener = UnixListener::bind(format!("{WORK}/{SOCKET}")).unwrap();
+    let free = Arc::<Mutex<Vec<Server>>>::default();
+    let started = Arc::<AtomicUsize>::default();
+    thread::spawn(move || {
+        for scenario in listener.incoming().flatten() {
+            let free = free.clone();
+            let started = started.clone();
+            thread::spawn(move || {
+                let waiting = free.lock().unwrap().pop();
+                let mut server = waiting.unwrap_or_else(|| Server::start(started.fetch_add(1, Ordering::Relaxed)));
+                if server.lend(scenario).is_ok() && server.reset() {
+                    free.lock().unwrap().push(server);
+                } else {
+                    server.stop();
+                }
+            });
+        }
+    });
+}
+
+/// Connects this sandbox's management network to one of the suite's servers, as the host [`API_HOST`], until the sandbox
+/// ends. Returns false if the scenario does not run in the suite.
+pub fn borrow() -> bool {
+    let Ok(suite) = UnixStream::connect(format!("{SUITE}/{SOCKET}")) else { return false };
+    let mut host = String::new();
+    BufReader::new(&suite).read_line(&mut host).unwrap();
+    assert!(!host.is_empty(), "the suite could not start an API server: see its output");
+    // Holdfast's programs write until the sandbox ends, so the socket must stay open until then.
+    std::mem::forget(suite);
+    net::ip(SWITCH, &format!("link set {} master {} up", MANAGEMENT.port(API_HOST), MANAGEMENT.bridge));
+    let link = |theirs: &str, ours: &str| {
+        std::os::unix::fs::symlink(format!("{SUITE}/{theirs}"), format!("{WORK}/{ours}")).unwrap();
+    };
+    for file in ["ca.crt", "server.crt", "server.key", "client.crt", "client.key"] {
+        link(file, file);
+    }
+    link(&api_server::audit_log(host.trim()), &api_server::audit_log(API_HOST));
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_kinds_that_configure_the_server_end_its_use() {
+        for (key, expected) in [
+            ("/registry/apiextensions.k8s.io/customresourcedefinitions/vippools.holdfast.dev", true),
+            ("/registry/validatingwebhookconfigurations/lab", true),
+            ("/registry/validatingadmissionpolicybindings/holdfast-agent", true),
+            ("/registry/clusterroles/holdfast-agent", true),
+            ("/registry/holdfast.dev/vippools/role", false),
+            ("/registry/services/specs/default/role", false),
+            ("/registry/minions/n1", false),
+        ] {
+            assert_eq!(is_configuration(key), expected, "{key}");
+        }
+    }
+}
