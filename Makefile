@@ -9,8 +9,9 @@ TRIPLE := $(MACHINE)-unknown-linux-gnu
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 RELEASE := $(TARGET)/$(TRIPLE)/release
 # Runs the tests that the arguments choose from cargo's. ONLY, SHUFFLE and JOBS are described in docs/contributing.md.
+# Dozens of Go programs share the cores, and with a second thread each would spend CPU on looking for work.
 suite = cargo test --workspace --no-run --message-format=json-render-diagnostics $(1) | \
-	$(TARGET)/debug/holdfast-lab suite $(SHUFFLE:%=--shuffle %) $(JOBS:%=--jobs %) $(ONLY)
+	GOMAXPROCS=1 $(TARGET)/debug/holdfast-lab suite $(SHUFFLE:%=--shuffle %) $(JOBS:%=--jobs %) $(ONLY)
 override CNI_DIR := $(abspath $(CNI_DIR))
 export CNI_DIR
 override CILIUM_DIR := $(abspath $(CILIUM_DIR))
@@ -22,7 +23,7 @@ export CARGO_TARGET_$(shell echo $(TRIPLE) | tr a-z- A-Z_)_LINKER ?= $(MACHINE)-
 endif
 export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/holdfast/tools/bin
 
-.PHONY: help demo test test-upgrade test-kubeadm test-cni test-kernels test-cilium test-migration lint simulate replay bench soak image dist generate tools build release
+.PHONY: help demo test test-upgrade test-kubeadm test-cni test-kernels test-cilium test-migration lint simulate replay bench soak image quick-image dist generate tools build release
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -42,9 +43,10 @@ test-upgrade: tools ## Upgrade a cluster of the latest release, built from git h
 	$(MAKE) build
 	export HOLDFAST_RELEASED=$(abspath $(TARGET)/released); $(call suite,--test upgrade)
 
-test-kubeadm: build image ## Test on real kubeadm clusters in namespaces. It needs root
+# With QUICK=1 the image has the programs of the test build, which saves the minutes that a release build takes.
+test-kubeadm: build $(if $(QUICK),quick-image,image) ## Test on real kubeadm clusters with real pods, in namespaces. It needs root
 	@scripts/tools.sh kubeadm
-	export HOLDFAST_IMAGE=$(abspath $(TARGET)/holdfast-$(ARCH).tar); $(call suite,--test kubeadm)
+	export HOLDFAST_IMAGE=$(abspath $(TARGET)/$(if $(QUICK),quick-image,holdfast-$(ARCH)).tar); $(call suite,--test kubeadm)
 
 test-cni: build ## Test beside the real flannel, kube-router and Calico, from the folder CNI_DIR
 	@scripts/tools.sh test cni
@@ -98,6 +100,11 @@ image: release ## Write the image, named IMAGE, to target/holdfast-ARCH.tar
 	install -D -t $(RELEASE)/image $(RELEASE)/holdfast-agent $(RELEASE)/holdfast-operator
 	install -m 644 LICENSE $(RELEASE)/image
 	scripts/pack.sh $(RELEASE)/image $(IMAGE) $(ARCH) $(TARGET)/holdfast-$(ARCH).tar
+
+quick-image: build
+	rm -rf $(TARGET)/quick-image
+	scripts/layer.sh $(TARGET)/quick-image . $(TARGET)/debug/holdfast-agent $(TARGET)/debug/holdfast-operator
+	scripts/pack.sh $(TARGET)/quick-image $(IMAGE) $(ARCH) $(TARGET)/quick-image.tar
 
 dist: ## Write a release for amd64 and arm64 to target/dist. It needs REPOSITORY, PAGE and Rust's aarch64 target
 	@test -n "$(PAGE)" || { echo "give PAGE=https://github.com/OWNER/NAME and REPOSITORY=REGISTRY/OWNER/NAME" >&2; exit 2; }

@@ -132,9 +132,13 @@ impl Api {
         }
     }
 
-    /// Applies the plain manifests of a source tree.
+    /// Applies the plain manifests of a source tree, as its `kustomization.yaml` lists them.
     pub fn install_manifests(&self, tree: &Path) {
-        self.kubectl(&format!("apply -k '{}'", tree.join("config").display()));
+        let read = |file: &str| std::fs::read_to_string(tree.join("config").join(file)).unwrap();
+        let kustomization: Value = serde_saphyr::from_str(&read("kustomization.yaml")).unwrap();
+        for file in items(&kustomization["resources"]) {
+            self.apply_all(serde_saphyr::from_multiple::<Value>(&read(&text(&file))).unwrap());
+        }
         self.complete_installation();
     }
 

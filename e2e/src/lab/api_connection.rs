@@ -30,13 +30,17 @@ fn connect(from: &str, to: SocketAddr, patience: Duration) -> io::Result<StreamO
     Ok(StreamOwned::new(tls, tcp))
 }
 
-/// Whether `/readyz` says yes on a new connection, within two seconds.
 pub fn is_ready(from: &str, server: SocketAddr) -> bool {
+    answers(from, server, "/readyz")
+}
+
+/// Whether a request for the path succeeds on a new connection, within two seconds.
+pub fn answers(from: &str, server: SocketAddr, path: &str) -> bool {
     let patience = seconds(2);
     let start = std::time::Instant::now();
     let ask = || {
         let mut stream = connect(from, server, patience)?;
-        stream.write_all(format!("GET /readyz HTTP/1.0\r\nAuthorization: Bearer {ADMIN_TOKEN}\r\n\r\n").as_bytes())?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\nAuthorization: Bearer {ADMIN_TOKEN}\r\n\r\n").as_bytes())?;
         let mut status = [0; 12];
         stream.read_exact(&mut status).map(|()| status)
     };

@@ -27,7 +27,10 @@ impl Request {
 }
 
 pub fn hosts(setup: &Setup) -> Vec<String> {
-    if setup.control_plane { CONTROL_PLANE.map(String::from).into() } else { vec![API_HOST.into()] }
+    if !setup.control_plane {
+        return vec![API_HOST.into()];
+    }
+    CONTROL_PLANE.into_iter().take(setup.nodes.into()).map(String::from).collect()
 }
 
 /// Starts the lab's own etcd, and defines its API servers.

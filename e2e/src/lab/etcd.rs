@@ -64,6 +64,10 @@ impl Snapshot {
         Self { host: host.into(), keys: read(host, false) }
     }
 
+    pub fn has(&self, key: &str) -> bool {
+        self.keys.contains_key(key)
+    }
+
     pub fn changed_keys(&self) -> Vec<String> {
         changes(&self.keys, &read(&self.host, true))
     }

@@ -98,7 +98,11 @@ impl Lab {
                 self.api.shell(&format!("helm install holdfast config/chart -n {namespace} --create-namespace"));
                 self.api.complete_installation();
             }
-            None if self.setup.released => self.api.install_manifests(&holdfast::released()),
+            // An upgrade by `kubectl apply` depends on what kubectl has noted on the objects.
+            None if self.setup.released => {
+                self.api.kubectl(&format!("apply -k '{}'", holdfast::released().join("config").display()));
+                self.api.complete_installation();
+            }
             None => self.api.install_manifests(tools::repository()),
         }
         self.start_nodes();

@@ -23,8 +23,9 @@ use super::{API_SERVER, api_connection, cni, tools, wait};
 const SOCKET: &str = "api-servers.socket";
 /// The server's end of the cable to a scenario.
 const CABLE: &str = "cable";
-/// Nothing shows when the API server has taken up a change to these kinds, so a server that had one is not lent again.
-const CONFIGURATION: [&str; 4] = ["customresourcedefinitions", "webhookconfigurations", "admissionpolic", "role"];
+const DEFINITIONS: &str = "/registry/apiextensions.k8s.io/customresourcedefinitions/";
+/// Parts of the names of the kinds that configure the API server itself.
+const CONFIGURATION: [&str; 3] = ["webhookconfigurations", "admissionpolic", "role"];
 
 struct Server {
     host: String,
@@ -74,13 +75,24 @@ impl Server {
         net::try_shell(&self.host, &unplug);
         loop {
             let changed = self.fresh.changed_keys();
-            if changed.iter().any(|key| is_configuration(key)) || !self.run.crashed().is_empty() {
+            // While a kind is not defined, the server's cache of its objects is gone too, and comes back in its own time.
+            let has_lost_a_kind = changed.iter().any(|key| key.starts_with(DEFINITIONS) && self.fresh.has(key));
+            if has_lost_a_kind || !self.run.crashed().is_empty() {
                 return false;
             }
             if changed.is_empty() {
                 return true;
             }
             self.fresh.restore(&changed);
+            for (plural, group) in changed.iter().filter_map(|key| key.strip_prefix(DEFINITIONS)?.split_once('.')) {
+                wait::until(&format!("{plural}.{group} are not served any more"), || {
+                    !api_connection::answers(&self.host, api_server::managed(&self.host), &format!("/apis/{group}"))
+                });
+            }
+            if changed.iter().any(|key| is_configuration(key)) {
+                // The server takes these up through watches of its own, and nothing shows when.
+                thread::sleep(wait::seconds(2));
+            }
         }
     }
 
@@ -99,12 +111,19 @@ fn is_configuration(key: &str) -> bool {
     CONFIGURATION.iter().any(|kind| resource.contains(kind))
 }
 
-/// Lends servers for as long as this sandbox lasts, and starts one whenever none is free.
-pub fn serve() {
+/// Lends servers for as long as this sandbox lasts. It starts `ahead` of them at once, and another whenever none is free.
+pub fn serve(ahead: usize) {
     api_server::write_files();
     let listener = UnixListener::bind(format!("{WORK}/{SOCKET}")).unwrap();
     let free = Arc::<Mutex<Vec<Server>>>::default();
-    let started = Arc::<AtomicUsize>::default();
+    let started = Arc::new(AtomicUsize::new(ahead));
+    for number in 0..ahead {
+        let free = free.clone();
+        thread::spawn(move || {
+            let server = Server::start(number);
+            free.lock().unwrap().push(server);
+        });
+    }
     thread::spawn(move || {
         for scenario in listener.incoming().flatten() {
             let free = free.clone();
@@ -147,9 +166,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_kinds_that_configure_the_server_end_its_use() {
+    fn a_keys_kind_and_not_its_name_says_whether_it_configures_the_server() {
         for (key, expected) in [
-            ("/registry/apiextensions.k8s.io/customresourcedefinitions/vippools.holdfast.dev", true),
             ("/registry/validatingwebhookconfigurations/lab", true),
             ("/registry/validatingadmissionpolicybindings/holdfast-agent", true),
             ("/registry/clusterroles/holdfast-agent", true),

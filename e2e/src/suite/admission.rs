@@ -42,7 +42,7 @@ struct Sample {
 }
 
 pub struct Machine {
-    cores: usize,
+    pub cores: usize,
     free_kib: usize,
     samples: VecDeque<Sample>,
 }

@@ -52,22 +52,25 @@ pub fn run(options: &Options) -> Result<(), String> {
         None => tests.sort_by_key(Test::rank),
     }
     net::ip(SWITCH, "link set lo up");
-    shared_api::serve();
 
     let mut report = Report::new(tests.len());
     // Tests that use all the CPU they get would starve the scenarios, so they go first. The one scenario that saturates the
     // cores on purpose runs beside them.
     let (mut hungry, scenarios): (Vec<_>, Vec<_>) = tests.into_iter().partition(Test::is_hungry);
     hungry.sort_by_key(|test| !test.is_scenario);
-    for phase in [hungry, scenarios] {
-        run_all(phase.into(), options.jobs, &mut report);
-    }
+    let cores = Machine::new().cores;
+    // Starting API servers is hungry work too.
+    let has_many_scenarios = scenarios.len() > 10 * cores;
+    shared_api::serve(if has_many_scenarios && !hungry.is_empty() { 2 * cores } else { 0 });
+    let jobs = options.jobs.map(usize::from);
+    run_all(hungry.into(), Some(jobs.unwrap_or(2 * cores + 1)), &mut report);
+    run_all(scenarios.into(), jobs, &mut report);
     report.print_summary()
 }
 
-fn run_all(mut waiting: VecDeque<Test>, jobs: Option<u16>, report: &mut Report) {
+fn run_all(mut waiting: VecDeque<Test>, jobs: Option<usize>, report: &mut Report) {
     let mut machine = Machine::new();
-    let admission = jobs.map_or_else(|| Admission::for_machine(&machine), |jobs| Admission::exactly(jobs.into()));
+    let admission = jobs.map_or_else(|| Admission::for_machine(&machine), Admission::exactly);
     let (sender, finished) = mpsc::channel::<Finished>();
     let mut running = 0;
     let mut last_start = Instant::now();

@@ -14,7 +14,7 @@ use crate::lab::tools;
 
 /// The test programs of this package that need no lab.
 const WITHOUT_LAB: [&str; 2] = ["simulation", "layering"];
-/// The scenarios that wait for a minute or more. One that started late would run on alone when all others have ended.
+/// The scenarios that wait for most of a minute or longer, longest first. One that started late would run on alone when all others have ended.
 const LONG: &str = include_str!("../../tests/long-scenarios.txt");
 /// The modules of scenarios that run beside every real network.
 const ON_EVERY_NETWORK: [&str; 6] =
@@ -62,10 +62,7 @@ impl Test {
     pub fn run(self) -> Finished {
         let mut command = Command::new(&self.program);
         command.args([&self.name, "--exact", "--nocapture"]).current_dir(&self.folder);
-        match self.network {
-            Some(network) => command.env(NETWORK_VARIABLE, network.to_string()),
-            None => &mut command,
-        };
+        command.envs(self.network.map(|network| (NETWORK_VARIABLE, network.to_string())));
         let start = Instant::now();
         let outcome = tools::attempt(&mut command, "");
         let passed = outcome.code == Some(0) && outcome.out.contains(" 1 passed");

@@ -94,11 +94,13 @@ fn a_strict_filter_stops_replication_only_where_pods_are_reached_through_the_tun
         let lab = on(Network::Calico, "iptables").start();
         lab.filter_reverse_paths(1);
         lab.serve_web("connections: {replicate: true}");
-        let is_replicated = found("the holder translates, or says why it does not", || {
+        // An agent reads its node's settings every three seconds.
+        let end = std::time::Instant::now() + seconds(10);
+        let is_replicated = found("the holder says why it does not translate, or has had time to", || {
             if condition(&lab.api.assignment(V4), "Replicated").starts_with("False NotReplicable") {
                 return Some(false);
             }
-            traffic::ask(CLIENT, V4, traffic::PORT).filter(|answer| answer.client == V4).map(|_| true)
+            (std::time::Instant::now() > end).then(|| traffic::ask(CLIENT, V4, traffic::PORT).unwrap().client == V4)
         });
         if lab.network().is_overlay() {
             assert!(!is_replicated);

@@ -66,7 +66,7 @@ fn an_address_whose_pool_is_deleted_is_kept_and_says_how_to_free_it() {
 #[test]
 fn no_address_becomes_the_source_on_a_link_that_has_none() {
     scenario(|| {
-        let lab = Setup { control_plane: true, ..Setup::bare() }.start();
+        let lab = Setup { nodes: 2, control_plane: true, ..Setup::bare() }.start();
         let (egress, api) = ([EGRESS, "2001:db8::51"], API_VIPS);
         let entries = format!("{{name: a, address: {}}}, {{name: b, address: \"{}\"}}", egress[0], egress[1]);
         lab.apply_pool("all", &format!("{POOL}, egress: [{entries}], controlPlane: {{addresses: {api:?}}}"));

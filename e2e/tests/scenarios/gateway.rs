@@ -115,7 +115,7 @@ fn a_dhcp_server_that_has_lost_its_leases_renumbers_nothing() {
 #[test]
 fn a_dns_name_gives_the_address_and_a_failed_lookup_changes_nothing() {
     scenario(|| {
-        let lab = Setup { control_plane: true, ..Setup::bare() }.wire();
+        let lab = Setup { nodes: 2, control_plane: true, ..Setup::bare() }.wire();
         gateway::use_routers_dns();
         lab.start_dnsmasq("");
         let api = format!("{} api.lab.test\n{} api.lab.test\n", API_VIPS[0], API_VIPS[1]);

@@ -215,7 +215,7 @@ fn no_service_gets_an_address_that_the_cluster_uses() {
 #[test]
 fn no_service_gets_the_address_of_the_static_pods() {
     scenario(|| {
-        let lab = Setup { control_plane: true, holdfast: false, ..Setup::bare() }.start();
+        let lab = Setup { nodes: 2, control_plane: true, holdfast: false, ..Setup::bare() }.start();
         for node in &lab.nodes {
             lab.start_static_pod(node, "");
         }

@@ -108,7 +108,7 @@ fn with_no_agents_the_operator_says_so_and_with_no_programs_the_plugin_does() {
 #[test]
 fn a_read_only_state_directory_is_named_as_the_cause() {
     scenario(|| {
-        let lab = Setup { control_plane: true, holdfast: false, ..Setup::bare() }.start();
+        let lab = Setup { nodes: 2, control_plane: true, holdfast: false, ..Setup::bare() }.start();
         for folder in lab.nodes.iter().map(|node| lab.state_dir(node)) {
             net::shell(SWITCH, &format!("mkdir -p {folder}; mount -t tmpfs -o ro lab {folder}"));
         }

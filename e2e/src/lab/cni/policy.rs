@@ -108,7 +108,7 @@ impl Lab {
         for node in &self.nodes {
             net::nft(
                 node,
-                &format!("table inet hosts {{ chain policy {{ type filter hook {hook} priority 0; {rules}; }}; }}"),
+                &format!("table inet hosts {{ chain check {{ type filter hook {hook} priority 0; {rules}; }}; }}"),
             );
         }
     }

@@ -1,6 +1,8 @@
 //! A cluster of the latest release is upgraded one program at a time, under traffic. `make test-upgrade` builds that
 //! release from git history.
 
+mod stored;
+
 use std::collections::BTreeMap;
 
 use holdfast_cluster::call::Kind;
@@ -24,6 +26,11 @@ fn all_addresses() -> Vec<&'static str> {
     [layer2_addresses(), ROUTED.into()].concat()
 }
 
+fn apply_lan_pool(lab: &Lab, more: &str) {
+    let egress = format!("[{{name: four, address: {}}}, {{name: six, address: \"{}\"}}]", EGRESS[0], EGRESS[1]);
+    lab.apply_pool("lan", &format!("{POOL}, egress: {egress}, controlPlane: {{addresses: {API_VIPS:?}}}, {more}"));
+}
+
 /// Static pods, Services by ARP and by BGP, egress and the control plane, all on the released programs.
 fn released_cluster() -> Lab {
     let lab = Setup { control_plane: true, released: true, ..Setup::default() }.wire();
@@ -34,8 +41,7 @@ fn released_cluster() -> Lab {
     lab.install();
     lab.api.apply(&Router::of(Make::Bird).start(&lab.run, &lab.nodes).peer("tor", "gracefulRestart: 30s"));
     lab.api.kubectl("wait --for=condition=Ready bgppeers --all");
-    let egress = format!("[{{name: four, address: {}}}, {{name: six, address: \"{}\"}}]", EGRESS[0], EGRESS[1]);
-    lab.apply_pool("lan", &format!("{POOL}, egress: {egress}, controlPlane: {{addresses: {API_VIPS:?}}}"));
+    apply_lan_pool(&lab, "");
     lab.apply_pool(
         "routed",
         &format!("mode: BGP, addresses: {ROUTED:?}, bgp: {{singleActive: true}}, autoAssign: false"),
@@ -171,31 +177,58 @@ fn with_the_agents_first_and_the_definitions_last_nothing_is_lost() {
             lab.api.kubectl("apply -k config");
         });
         assert_out_of_sight("n2");
+
+        // The first release had its addresses on the link. They go from there to `lo` without a gap.
+        apply_lan_pool(&lab, "attach: Link");
+        until("they are on the link", || {
+            layer2_addresses().iter().all(|address| {
+                let copies = net::addresses("n2").into_iter().filter(|(ip, _)| ip.to_string() == *address);
+                copies.map(|(_, device)| device).eq([LAN.link])
+            })
+        });
+        without_a_gap(&lab, "n2", || apply_lan_pool(&lab, ""));
+        assert_out_of_sight("n2");
     });
 }
 
+/// Installs a chart in `tools`, which puts Holdfast's pods in `namespace`, and upgrades it in each of the usual ways.
+fn a_helm_release_is_upgraded_where_it_is(chart: &str, namespace: &str) {
+    let lab = Setup { nodes: 0, ..Setup::default() }.wire();
+    lab.start_api_servers();
+    lab.api.shell(&format!("helm3 install holdfast {chart} -n tools --create-namespace --set operator.port=9700"));
+    let ours = format!("namespace/{namespace} daemonset/holdfast-agent deployment/holdfast-operator");
+    let objects = || {
+        lab.api.kubectl(&format!("get -n {namespace} {ours} -o jsonpath='{{..metadata.uid}} {{..deletionTimestamp}}'"))
+    };
+    let before = objects();
+    for (helm, values) in
+        [("helm3", "--reuse-values"), ("helm3", "--reset-then-reuse-values"), ("helm4", "--reset-then-reuse-values")]
+    {
+        lab.api.shell(&format!("{helm} upgrade holdfast config/chart -n tools {values}"));
+        assert_eq!(objects(), before, "after {helm} {values}");
+        let operator = lab.api.kubectl(&format!("get -n {namespace} deployment/holdfast-operator -o yaml"));
+        assert!(operator.contains("9700") && operator.contains("HOLDFAST_NAMESPACE"), "{operator}");
+        assert!(operator.contains(concat!("holdfast:", env!("CARGO_PKG_VERSION"))), "{operator}");
+    }
+}
+
 #[test]
-fn a_helm_release_is_upgraded_where_it_is() {
+fn a_helm_release_of_the_latest_release_is_upgraded_where_it_is() {
+    scenario(|| a_helm_release_is_upgraded_where_it_is("$HOLDFAST_RELEASED/config/chart", "tools"));
+}
+
+#[test]
+fn a_helm_release_of_the_first_release_is_upgraded_where_it_is() {
+    scenario(|| a_helm_release_is_upgraded_where_it_is("$HOLDFAST_RELEASED/first/config/chart", "holdfast-system"));
+}
+
+#[test]
+fn capture() {
     scenario(|| {
-        let lab = Setup { nodes: 0, ..Setup::default() }.wire();
-        lab.start_api_servers();
-        lab.api.shell("helm3 install holdfast $HOLDFAST_RELEASED/config/chart -n tools --create-namespace --set operator.port=9700");
-        let ours = "namespace/holdfast-system daemonset/holdfast-agent deployment/holdfast-operator";
-        let objects = || {
-            lab.api.kubectl(&format!(
-                "get -n holdfast-system {ours} -o jsonpath='{{..metadata.uid}} {{..deletionTimestamp}}'"
-            ))
-        };
-        let before = objects();
-        for (helm, values) in [
-            ("helm3", "--reuse-values"),
-            ("helm3", "--reset-then-reuse-values"),
-            ("helm4", "--reset-then-reuse-values"),
-        ] {
-            lab.api.shell(&format!("{helm} upgrade holdfast config/chart -n tools {values}"));
-            assert_eq!(objects(), before, "after {helm} {values}");
-            let operator = lab.api.kubectl("get -n holdfast-system deployment/holdfast-operator -o yaml");
-            assert!(operator.contains("9700") && operator.contains("HOLDFAST_NAMESPACE"), "{operator}");
-        }
+        let lab = released_cluster();
+        gather(&lab, "n2");
+        lab.move_to(&BOTH, "n3");
+        std::thread::sleep(seconds(5));
+        lab.api.shell("mkdir -p /tmp/old/cap; kubectl get vippools,bgppeers,vipassignments,vipnodes,nodes,services -o json >/tmp/old/cap/objects.json; for n in n1 n2 n3; do cp -r /run/lab/$n/state /tmp/old/cap/$n; done");
     });
 }
