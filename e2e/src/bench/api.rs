@@ -26,14 +26,14 @@ pub fn server_dies() {
             let holder = lab.settled(&[vip]);
             let killed = Instant::now();
             lab.run.kill(&holder, API_SERVER);
-            let good_since = wait::found("requests succeed", || {
+            let good_since = wait::closely(wait::PATIENCE, "requests succeed", || {
                 let start = Instant::now();
                 (0..IN_A_ROW).all(|_| lab.is_ready_at(CLIENT, front)).then_some(start)
             });
             lab.run.start(&holder, API_SERVER);
-            wait::until("the server is ready", || lab.is_api_ready(&holder));
+            wait::closely_until("the server is ready", || lab.is_api_ready(&holder));
             let ready = Instant::now();
-            wait::until("it is a backend again", || {
+            wait::closely_until("it is a backend again", || {
                 !lab.api.assignment(vip)["status"]["backends"].to_string().contains("false")
             });
             returns.push(ready.elapsed());
@@ -62,7 +62,7 @@ fn time_to_notice(lab: &Lab, node: &str, signal: Signal, in_use: impl Fn() -> bo
         pause_at_random(seconds(2));
         let start = Instant::now();
         lab.run.signal(node, API_SERVER, signal);
-        wait::until("it is not", || !in_use());
+        wait::closely_until("it is not", || !in_use());
         let time = start.elapsed();
         lab.run.kill(node, API_SERVER);
         lab.run.start(node, API_SERVER);

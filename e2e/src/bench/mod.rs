@@ -130,7 +130,7 @@ fn time_announcements(count: usize, cut: impl FnOnce()) -> Duration {
     let (tap, mut heard, mut last) = (Tap::open(CLIENT, LAN.link), BTreeSet::new(), Duration::ZERO);
     cut();
     let start = SystemTime::UNIX_EPOCH.elapsed().unwrap();
-    wait::until("every address is announced", || {
+    wait::closely_until("every address is announced", || {
         for (time, frame) in tap.timed_frames().into_iter().filter(|(time, _)| *time > start) {
             if matches!(codec::decode(&frame), Some(Frame { body: Body::Announce { target }, .. }) if heard.insert(target))
             {

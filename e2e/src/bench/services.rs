@@ -75,7 +75,7 @@ impl Served {
     }
 
     pub fn await_count(&self, total: usize, start: Instant) -> Duration {
-        wait::within(LONG, "all are served", || (self.count() >= total).then(|| start.elapsed()))
+        wait::closely(LONG, "all are served", || (self.count() >= total).then(|| start.elapsed()))
     }
 }
 

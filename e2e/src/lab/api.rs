@@ -108,6 +108,7 @@ impl Api {
         tools::attempt(&mut self.command(&format!("kubectl {arguments}")), input)
     }
 
+    /// Applies manifests as a user would.
     #[track_caller]
     pub fn apply(&self, manifests: &str) {
         tools::feed(&mut self.command("kubectl apply -f -"), manifests);
@@ -132,12 +133,18 @@ impl Api {
         }
     }
 
+    /// Like [`Self::apply_all`], for objects in YAML. A namespaced one must name its namespace.
+    #[track_caller]
+    pub fn apply_yaml(&self, manifests: &str) {
+        self.apply_all(serde_saphyr::from_multiple::<Value>(manifests).unwrap());
+    }
+
     /// Applies the plain manifests of a source tree, as its `kustomization.yaml` lists them.
     pub fn install_manifests(&self, tree: &Path) {
         let read = |file: &str| std::fs::read_to_string(tree.join("config").join(file)).unwrap();
         let kustomization: Value = serde_saphyr::from_str(&read("kustomization.yaml")).unwrap();
         for file in items(&kustomization["resources"]) {
-            self.apply_all(serde_saphyr::from_multiple::<Value>(&read(&text(&file))).unwrap());
+            self.apply_yaml(&read(&text(&file)));
         }
         self.complete_installation();
     }

@@ -72,6 +72,16 @@ impl Lab {
         self.is_ready_at(if host == API_HOST { SWITCH } else { host }, managed(host))
     }
 
+    /// The lone API server is gone for good: its machine refuses new connections, and resets the old ones. A borrowed server
+    /// cannot be killed, so an empty host with the same addresses takes its place on the switch.
+    pub fn lose_api_server(&self) {
+        let empty = format!("{API_HOST}-gone");
+        net::add_host(&empty);
+        MANAGEMENT.cut(API_HOST);
+        MANAGEMENT.plug(&empty);
+        assert!(!self.is_api_ready(API_HOST));
+    }
+
     /// Copies etcd's files as a crash would leave them.
     pub fn back_up_etcd(&self) {
         self.run.freeze(API_HOST, "etcd");

@@ -1,20 +1,24 @@
-//! A snapshot of etcd's keys that can be put back under a running API server, whose caches follow as with any write.
+//! A snapshot of etcd's keys. It can be put back under a running API server, whose caches follow as with any write, or be the
+//! start of another etcd.
 
 use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::api::{items, text};
-use super::{api_server, http};
+use super::{api_server, http, wait};
 
 /// The API server renews these keys itself, to say that it runs.
 const HEARTBEATS: [&str; 2] = ["/registry/masterleases/", "/registry/leases/kube-system/apiserver-"];
+/// The endpoints of the Service `kubernetes`, which name the API servers of one cluster.
+const SERVERS: [&str; 2] = ["/registry/endpointslices/", "/registry/services/endpoints/"];
 /// etcd's limit on the operations of one transaction.
 const MOST_OPERATIONS: usize = 128;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Deserialize, Serialize)]
 struct Entry {
     revision: String,
     /// In base64.
@@ -62,6 +66,24 @@ fn changes(before: &Keys, now: &Keys) -> Vec<String> {
 impl Snapshot {
     pub fn take(host: &str) -> Self {
         Self { host: host.into(), keys: read(host, false) }
+    }
+
+    pub fn save(&self, path: &str) {
+        // Nobody must see half of it.
+        let draft = format!("{path}.{}", self.host);
+        std::fs::write(&draft, serde_json::to_vec(&self.keys).unwrap()).unwrap();
+        std::fs::rename(draft, path).unwrap();
+    }
+
+    /// Fills the host's new etcd from a saved snapshot. Returns false if there is no such file.
+    pub fn fill(host: &str, path: &str) -> bool {
+        let Ok(saved) = std::fs::read(path) else { return false };
+        let mut snapshot = Self { host: host.into(), keys: serde_json::from_slice(&saved).unwrap() };
+        let mut keys = Vec::from_iter(snapshot.keys.keys().cloned());
+        keys.retain(|key| !SERVERS.iter().any(|prefix| key.starts_with(prefix)));
+        wait::until("etcd is up", || http::get(host, api_server::etcd_address(), "/health").is_some());
+        snapshot.restore(&keys);
+        true
     }
 
     pub fn has(&self, key: &str) -> bool {

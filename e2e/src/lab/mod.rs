@@ -88,11 +88,15 @@ impl Lab {
         }
     }
 
-    /// Registers the nodes, applies `config/`, and starts what runs on them.
-    pub fn install(&self) {
-        for host in self.api_hosts().iter() {
-            wait::until("the API server is ready", || self.is_api_ready(host));
+    fn await_api_servers(&self) {
+        for host in self.api_hosts() {
+            wait::until("the API server is ready", || self.is_api_ready(&host));
         }
+    }
+
+    /// Applies `config/`, registers the nodes, and starts what runs on them.
+    pub fn install(&self) {
+        self.await_api_servers();
         match self.setup.namespace {
             Some(namespace) => {
                 self.api.shell(&format!("helm install holdfast config/chart -n {namespace} --create-namespace"));

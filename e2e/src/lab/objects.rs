@@ -65,7 +65,7 @@ fn yaml(fields: &str) -> Value {
 impl Lab {
     #[track_caller]
     pub fn apply_pool(&self, name: &str, fields: &str) {
-        self.api.apply_all([serde_saphyr::from_str(&pool(name, fields)).unwrap()]);
+        self.api.apply_yaml(&pool(name, fields));
     }
 
     /// Creates a [`service`] that every node's pod serves.

@@ -5,7 +5,9 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::process::Command;
 
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
 
 use crate::lab::cost;
 use crate::lab::tools::{self, run};
@@ -88,6 +90,15 @@ pub fn scenario<F: FnOnce()>(body: F) {
     }
     assert!(out.contains("running 1 test"), "the sandbox did not start: run as root, or allow user namespaces");
     assert!(output.status.success() && out.contains("1 passed"), "the scenario failed: see above");
+}
+
+/// Confines the calling thread to one core, with every thread and program that it starts from now on.
+pub fn keep_to_one_core() {
+    let this = Pid::from_raw(0);
+    let allowed = sched_getaffinity(this).unwrap();
+    let mut one = CpuSet::new();
+    one.set((0..CpuSet::count()).rfind(|core| allowed.is_set(*core) == Ok(true)).unwrap()).unwrap();
+    sched_setaffinity(this, &one).unwrap();
 }
 
 /// The name of a cgroup for a host of this sandbox.

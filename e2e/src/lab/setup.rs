@@ -13,7 +13,7 @@ pub struct Setup {
     pub proxy: Option<&'static str>,
     /// The least time between two of kube-proxy's syncs.
     pub proxy_pause: &'static str,
-    /// The scenario stops, freezes or restores the lone API server or its etcd, so it cannot borrow one from the suite.
+    /// The scenario restarts, freezes or restores the lone API server or its etcd, so it cannot borrow one from the suite.
     pub own_api: bool,
     /// Each of the first three nodes has an API server, and no other host does.
     pub control_plane: bool,
@@ -59,15 +59,22 @@ impl Setup {
 
     pub fn start(self) -> Lab {
         net::build();
-        let is_usual = !self.control_plane && self.anonymous && self.namespace.is_none() && !self.released;
-        if is_usual && !self.own_api && shared_api::borrow() {
+        let has_plain_manifests = self.namespace.is_none() && !self.released;
+        let has_usual_server = !self.own_api && !self.control_plane && self.anonymous;
+        if has_plain_manifests && has_usual_server && shared_api::borrow() {
             let lab = self.add_nodes();
             lab.start_nodes();
             return lab;
         }
         let lab = self.add_nodes_and_etcd();
+        let is_installed = has_plain_manifests && shared_api::copy_installation();
         lab.start_api_servers();
-        lab.install();
+        if is_installed {
+            lab.await_api_servers();
+            lab.start_nodes();
+        } else {
+            lab.install();
+        }
         lab
     }
 

@@ -21,6 +21,8 @@ use super::sandbox::{SUITE, WORK};
 use super::{API_SERVER, api_connection, cni, tools, wait};
 
 const SOCKET: &str = "api-servers.socket";
+/// The content of etcd with Holdfast's manifests applied.
+const INSTALLED: &str = "installed.json";
 /// The server's end of the cable to a scenario.
 const CABLE: &str = "cable";
 const DEFINITIONS: &str = "/registry/apiextensions.k8s.io/customresourcedefinitions/";
@@ -42,15 +44,26 @@ impl Server {
         let address = api_server::managed(&host);
         let run = Processes::default();
         run.launch(&host, "etcd", api_server::etcd(&host));
+        let installed = format!("{WORK}/{INSTALLED}");
+        let is_installed = Snapshot::fill(&host, &installed);
         let server = ApiServer { advertised: address.ip(), bound: false, anonymous: true };
         run.launch(&host, API_SERVER, server.command(&host));
-        wait::until("the shared API server is ready", || api_connection::is_ready(&host, address));
-        net::on(&host, || {
-            let api = Api::new(api_server::kubeconfig(&host, address, ADMIN_TOKEN), vec![address]);
-            api.install_manifests(tools::repository());
-            cni::define_kinds(&api);
+        wait::until("the shared API server is ready", || {
+            let own_slice = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
+            api_connection::is_ready(&host, address) && api_connection::answers(&host, address, own_slice)
         });
-        Self { fresh: Snapshot::take(&host), host, run }
+        if !is_installed {
+            net::on(&host, || {
+                let api = Api::new(api_server::kubeconfig(&host, address, ADMIN_TOKEN), vec![address]);
+                api.install_manifests(tools::repository());
+                cni::define_kinds(&api);
+            });
+        }
+        let fresh = Snapshot::take(&host);
+        if !is_installed {
+            fresh.save(&installed);
+        }
+        Self { host, run, fresh }
     }
 
     /// Returns when the scenario has ended.
@@ -111,19 +124,13 @@ fn is_configuration(key: &str) -> bool {
     CONFIGURATION.iter().any(|kind| resource.contains(kind))
 }
 
-/// Lends servers for as long as this sandbox lasts. It starts `ahead` of them at once, and another whenever none is free.
-pub fn serve(ahead: usize) {
+/// Lends servers for as long as this sandbox lasts, and starts one whenever none is free. With `ahead`, the first starts before
+/// this returns, so that all others can copy its installation.
+pub fn serve(ahead: bool) {
     api_server::write_files();
     let listener = UnixListener::bind(format!("{WORK}/{SOCKET}")).unwrap();
-    let free = Arc::<Mutex<Vec<Server>>>::default();
-    let started = Arc::new(AtomicUsize::new(ahead));
-    for number in 0..ahead {
-        let free = free.clone();
-        thread::spawn(move || {
-            let server = Server::start(number);
-            free.lock().unwrap().push(server);
-        });
-    }
+    let free = Arc::new(Mutex::new(Vec::from_iter(ahead.then(|| Server::start(0)))));
+    let started = Arc::new(AtomicUsize::new(1));
     thread::spawn(move || {
         for scenario in listener.incoming().flatten() {
             let free = free.clone();
@@ -139,6 +146,11 @@ pub fn serve(ahead: usize) {
             });
         }
     });
+}
+
+/// Fills a lab's own etcd with the suite's installation. Returns false if there is none.
+pub fn copy_installation() -> bool {
+    Snapshot::fill(API_HOST, &format!("{SUITE}/{INSTALLED}"))
 }
 
 /// Connects this sandbox's management network to one of the suite's servers, as the host [`API_HOST`], until the sandbox

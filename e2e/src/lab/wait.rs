@@ -4,10 +4,9 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 /// Long enough for a Lease to run out on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
-/// After a look that took long, the pause is longer, up to this. Looking would otherwise take the CPU from what is awaited.
-const LONGEST_PAUSE: Duration = Duration::from_millis(400);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 pub const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
@@ -17,8 +16,21 @@ pub const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
+/// Looks less often the longer a look takes and the longer the wait lasts. Otherwise looking would cost more CPU than the
+/// programs that are watched.
 #[track_caller]
-pub fn within<T>(patience: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn within<T>(patience: Duration, what: &str, look: impl FnMut() -> Option<T>) -> T {
+    poll(patience, LONGEST_PAUSE, what, look)
+}
+
+/// Looks twenty times a second, for a look that asserts something on the way or whose time is measured.
+#[track_caller]
+pub fn closely<T>(patience: Duration, what: &str, look: impl FnMut() -> Option<T>) -> T {
+    poll(patience, BETWEEN_LOOKS, what, look)
+}
+
+#[track_caller]
+fn poll<T>(patience: Duration, longest_pause: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         let asked = Instant::now();
@@ -26,7 +38,7 @@ pub fn within<T>(patience: Duration, what: &str, mut look: impl FnMut() -> Optio
             return found;
         }
         assert!(start.elapsed() < patience, "gave up waiting until {what}");
-        sleep((4 * asked.elapsed()).clamp(BETWEEN_LOOKS, LONGEST_PAUSE));
+        sleep((8 * asked.elapsed()).max(start.elapsed() / 5).clamp(BETWEEN_LOOKS, longest_pause));
     }
 }
 
@@ -38,6 +50,11 @@ pub fn found<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     found(what, || holds().then_some(()));
+}
+
+#[track_caller]
+pub fn closely_until(what: &str, mut holds: impl FnMut() -> bool) {
+    closely(PATIENCE, what, || holds().then_some(()));
 }
 
 #[track_caller]

@@ -1,14 +1,14 @@
-//! When another test may start.
+//! When another scenario may start.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use crate::lab::wait::millis;
 
-/// The machine's load is measured over this time, and the last test that started must have had as long to show in it.
+/// The machine's load is measured over this time, and the last scenario that started must have had as long to show in it.
 const WINDOW: Duration = millis(500);
-/// Another test starts only while the cores are idle for this share of the time.
-const LEAST_IDLE: f64 = 0.08;
+/// Another scenario starts only while the cores have this share of their time to spare.
+const LEAST_SPARE: f64 = 0.1;
 const MOST_PER_CORE: usize = 10;
 /// What a scenario and its API server need on average, in KiB.
 const MEMORY_PER_TEST: usize = 1 << 20;
@@ -29,15 +29,15 @@ impl Admission {
         Self { least: most.min(machine.cores + 1), most }
     }
 
-    pub fn allows(&self, running: usize, since_last_start: Duration, idle_share: f64) -> bool {
-        running < self.least || (running < self.most && since_last_start >= WINDOW && idle_share >= LEAST_IDLE)
+    pub fn allows(&self, running: usize, since_last_start: Duration, spare_share: f64) -> bool {
+        running < self.least || (running < self.most && since_last_start >= WINDOW && spare_share >= LEAST_SPARE)
     }
 }
 
 /// The time that all cores have spent so far, in the kernel's ticks.
 struct Sample {
     at: Instant,
-    idle: u64,
+    spare: u64,
     total: u64,
 }
 
@@ -55,16 +55,16 @@ impl Machine {
         Self { cores, free_kib: free.unwrap().parse().unwrap(), samples: VecDeque::new() }
     }
 
-    /// The share of the last [`WINDOW`] for which the cores were idle.
-    pub fn idle_share(&mut self) -> f64 {
+    /// The share of the last [`WINDOW`] for which the cores were idle, or ran programs of a low priority.
+    pub fn spare_share(&mut self) -> f64 {
         let stat = std::fs::read_to_string("/proc/stat").unwrap();
         let ticks: Vec<u64> = stat.split_whitespace().skip(1).take(8).map(|field| field.parse().unwrap()).collect();
-        let now = Sample { at: Instant::now(), idle: ticks[3], total: ticks.iter().sum() };
+        let now = Sample { at: Instant::now(), spare: ticks[1] + ticks[3], total: ticks.iter().sum() };
         while self.samples.get(1).is_some_and(|sample| sample.at.elapsed() >= WINDOW) {
             self.samples.pop_front();
         }
         let first = self.samples.front().unwrap_or(&now);
-        let share = now.idle.saturating_sub(first.idle) as f64 / now.total.saturating_sub(first.total).max(1) as f64;
+        let share = now.spare.saturating_sub(first.spare) as f64 / now.total.saturating_sub(first.total).max(1) as f64;
         self.samples.push_back(now);
         share
     }

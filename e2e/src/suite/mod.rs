@@ -8,7 +8,9 @@ mod programs;
 mod report;
 
 use std::collections::VecDeque;
-use std::sync::mpsc;
+use std::sync::Mutex;
+use std::sync::mpsc::{self, Sender};
+use std::thread::JoinHandle;
 use std::time::Instant;
 
 use self::admission::{Admission, Machine};
@@ -26,7 +28,7 @@ pub struct Options {
     /// Run the tests in a random order that this seed gives [default: the longest scenarios first]
     #[arg(long, value_name = "SEED")]
     shuffle: Option<u64>,
-    /// Run this many tests at once [default: as many as the CPU and the memory allow]
+    /// Run this many scenarios at once [default: as many as the CPU and the memory allow]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     jobs: Option<u16>,
     /// Run the scenarios that depend on the pods' network, beside the real programs in CNI_DIR
@@ -52,41 +54,42 @@ pub fn run(options: &Options) -> Result<(), String> {
         None => tests.sort_by_key(Test::rank),
     }
     net::ip(SWITCH, "link set lo up");
+    shared_api::serve(tests.iter().filter(|test| test.may_borrow()).count() > 1);
 
     let mut report = Report::new(tests.len());
-    // Tests that use all the CPU they get would starve the scenarios, so they go first. The one scenario that saturates the
-    // cores on purpose runs beside them.
-    let (mut hungry, scenarios): (Vec<_>, Vec<_>) = tests.into_iter().partition(Test::is_hungry);
-    hungry.sort_by_key(|test| !test.is_scenario);
-    let cores = Machine::new().cores;
-    // Starting API servers is hungry work too.
-    let has_many_scenarios = scenarios.len() > 10 * cores;
-    shared_api::serve(if has_many_scenarios && !hungry.is_empty() { 2 * cores } else { 0 });
-    let jobs = options.jobs.map(usize::from);
-    run_all(hungry.into(), Some(jobs.unwrap_or(2 * cores + 1)), &mut report);
-    run_all(scenarios.into(), jobs, &mut report);
+    let (sender, finished) = mpsc::channel();
+    let (scenarios, others): (Vec<_>, Vec<_>) = tests.into_iter().partition(|test| test.is_scenario);
+    let scenarios = VecDeque::from(scenarios);
+    let others = Mutex::new(VecDeque::from(others));
+    let machine = Machine::new();
+    std::thread::scope(|scope| {
+        // The other tests would use all the CPU that they get. They have a low priority, and take what the scenarios leave.
+        for _ in 0..machine.cores {
+            let sender = sender.clone();
+            let next = || others.lock().unwrap().pop_front();
+            scope.spawn(move || std::iter::from_fn(next).try_for_each(|test| sender.send(test.run())));
+        }
+        scope.spawn(move || run_scenarios(scenarios, machine, options.jobs, &sender));
+        for test in finished {
+            report.add(test);
+        }
+    });
     report.print_summary()
 }
 
-fn run_all(mut waiting: VecDeque<Test>, jobs: Option<usize>, report: &mut Report) {
-    let mut machine = Machine::new();
-    let admission = jobs.map_or_else(|| Admission::for_machine(&machine), Admission::exactly);
-    let (sender, finished) = mpsc::channel::<Finished>();
-    let mut running = 0;
+fn run_scenarios(mut waiting: VecDeque<Test>, mut machine: Machine, jobs: Option<u16>, finished: &Sender<Finished>) {
+    let admission = jobs.map_or_else(|| Admission::for_machine(&machine), |jobs| Admission::exactly(jobs.into()));
+    let mut running = Vec::<JoinHandle<_>>::new();
     let mut last_start = Instant::now();
-    while running > 0 || !waiting.is_empty() {
-        let idle = machine.idle_share();
-        while admission.allows(running, last_start.elapsed(), idle)
+    while !waiting.is_empty() {
+        running.retain(|thread| !thread.is_finished());
+        if admission.allows(running.len(), last_start.elapsed(), machine.spare_share())
             && let Some(test) = waiting.pop_front()
         {
-            let sender = sender.clone();
-            std::thread::spawn(move || sender.send(test.run()));
-            running += 1;
+            let finished = finished.clone();
+            running.push(std::thread::spawn(move || finished.send(test.run())));
             last_start = Instant::now();
         }
-        if let Ok(test) = finished.recv_timeout(millis(100)) {
-            running -= 1;
-            report.add(test);
-        }
+        std::thread::sleep(millis(50));
     }
 }

@@ -47,8 +47,8 @@ impl Test {
         }
     }
 
-    pub fn is_hungry(&self) -> bool {
-        !self.is_scenario || self.name.contains("saturated_cores")
+    pub fn may_borrow(&self) -> bool {
+        self.target == "scenarios"
     }
 
     /// Tests of a lower rank start first.
@@ -60,7 +60,8 @@ impl Test {
     }
 
     pub fn run(self) -> Finished {
-        let mut command = Command::new(&self.program);
+        let mut command = Command::new("nice");
+        command.args(["-n", if self.is_scenario { "0" } else { "19" }]).arg(&self.program);
         command.args([&self.name, "--exact", "--nocapture"]).current_dir(&self.folder);
         command.envs(self.network.map(|network| (NETWORK_VARIABLE, network.to_string())));
         let start = Instant::now();

@@ -32,7 +32,7 @@ fn a_pool_is_announced_in_no_way_in_several_and_on_the_link_too() {
         let router = Router { bfd: true, ..Router::of(Make::Bird) }.start(&lab.run, &lab.nodes);
         let is_nowhere =
             || ROUTED.iter().all(|address| lab.holders(address).is_empty() && next_hops(address).is_empty());
-        lab.api.apply(&router.peer("tor", ""));
+        lab.api.apply_yaml(&router.peer("tor", ""));
         lab.apply_pool("routed", &format!("{ROUTED_POOL}, mode: None"));
         lab.create_service("web", "");
         assert_eq!(lab.addresses_of("web"), ROUTED);
@@ -95,7 +95,7 @@ fn peers_over_a_bare_link(router: Router) {
     lab.create_service("web", "");
     let guarded = format!("ttlSecurity: true, bfd: {{}}, {}", any_of(&["n1", "n9"]));
     for names in ["anyExternalAsn: true".into(), format!("address: 'fe80::fe', asn: {ASN}")] {
-        lab.api.apply(&peer(&format!("interface: p2p, {names}, {guarded}")));
+        lab.api.apply_yaml(&peer(&format!("interface: p2p, {names}, {guarded}")));
         until("the router has both routes, and BFD is up", || {
             let is_routed =
                 |address| net::try_shell(ROUTER, &format!("ip route get {address}")).out.contains("fe80::1 dev p2p");
@@ -103,10 +103,10 @@ fn peers_over_a_bare_link(router: Router) {
         });
         lab.await_condition(Kind::Peer, "tor", "Ready", &["True"]);
         until("a client is served", || ROUTED.iter().all(|address| traffic::ask(FAR, address, 80).is_some()));
-        lab.api.apply(&peer(&format!("address: 'fe80::fe', asn: {ASN}, {}", any_of(&["n1"]))));
+        lab.api.apply_yaml(&peer(&format!("address: 'fe80::fe', asn: {ASN}, {}", any_of(&["n1"]))));
         lab.await_condition(Kind::Peer, "tor", "Ready", &["False", "link-local: set interface"]);
     }
-    lab.api.apply(&peer("interface: absent, anyExternalAsn: true"));
+    lab.api.apply_yaml(&peer("interface: absent, anyExternalAsn: true"));
     lab.await_condition(Kind::Peer, "tor", "Ready", &["False", "cannot look for a router on absent"]);
 }
 
@@ -153,7 +153,7 @@ fn bird_and_frr_export_a_routing_table_and_a_dead_agents_routes_go() {
         }
         lab.run.stop("n1", AGENT);
         lab.run.start("n1", AGENT);
-        within(seconds(90), "the dead agents' routes have left their kernels, and BIRD has withdrawn them", || {
+        closely(seconds(90), "the dead agents' routes have left their kernels, and BIRD has withdrawn them", || {
             let hops = ROUTED.map(next_hops);
             assert!(hops.iter().all(|nodes| nodes.contains(&"n1".into())), "a restart withdraws nothing");
             let has_lapsed = net::shell("n3", "ip -4 route show table all proto 248").is_empty();

@@ -18,8 +18,8 @@ fn routed_via(addresses: &[&str], nodes: &[&str]) {
 }
 
 fn serve(lab: &Lab, peer: &str, more: &str) -> String {
-    lab.api.apply(peer);
-    lab.api.kubectl("wait --for=condition=Ready bgppeers --all");
+    lab.api.apply_yaml(peer);
+    lab.await_condition(Kind::Peer, "tor", "Ready", &["True"]);
     lab.apply_pool("routed", &format!("{ROUTED_POOL}, {more}"));
     lab.create_service("web", "");
     lab.await_proxies(&ROUTED);
@@ -104,7 +104,7 @@ fn frr_by_ibgp_over_ipv4() {
 }
 
 fn restarts_and_an_api_outage_lose_no_packet(make: Make) {
-    let lab = with_own_api();
+    let lab = Lab::start();
     // BIRD 2.0 takes an orderly end of BFD for a failure.
     let router = Router { bfd: make == Make::Frr, ..Router::of(make) }.start(&lab.run, &lab.nodes);
     let holder = serve(&lab, &router.peer("tor", "gracefulRestart: 30s, holdTime: 6s"), "bgp: {singleActive: true}");
@@ -122,7 +122,7 @@ fn restarts_and_an_api_outage_lose_no_packet(make: Make) {
         throughout(seconds(3), "the routes stand", unmoved);
     };
     restart();
-    lab.run.kill(API_HOST, API_SERVER);
+    lab.lose_api_server();
     restart();
     traffic.assert_unbroken(&[&holder]);
 
@@ -222,7 +222,7 @@ fn connections_survive_a_planned_move_and_the_withdrawal_of_one_of_several_nodes
 fn an_egress_address_has_one_active_node_and_leaves_a_dead_one_even_without_bfd() {
     scenario(|| {
         let lab = without_proxy();
-        lab.api.apply(&Router::of(Make::Bird).start(&lab.run, &lab.nodes).peer("tor", ""));
+        lab.api.apply_yaml(&Router::of(Make::Bird).start(&lab.run, &lab.nodes).peer("tor", ""));
         lab.apply_pool("out", &format!("mode: BGP, egress: [{{name: four, address: {}}}]", ROUTED[0]));
         let egress = &ROUTED[..1];
         let holder = lab.settled(egress);
@@ -258,8 +258,9 @@ fn edits_reset_no_other_peering_and_a_pool_chooses_peers_and_aggregates() {
         serve(&lab, &router.peer("tor", ""), "");
         routed_via(&ROUTED, &ALL);
         let absent = Router::of(Make::Bird);
-        lab.api.apply(&absent.peer("spare", "port: 1179"));
-        lab.api.apply(&absent.peer("spare", "port: 1180, nodeSelector: {matchLabels: {kubernetes.io/hostname: n1}}"));
+        lab.api.apply_yaml(&absent.peer("spare", "port: 1179"));
+        lab.api
+            .apply_yaml(&absent.peer("spare", "port: 1180, nodeSelector: {matchLabels: {kubernetes.io/hostname: n1}}"));
         lab.await_condition(Kind::Peer, "spare", "Ready", &["False", "n1: 192.0.2.254:1180 refuses"]);
         assert_eq!(lab.api.get(Kind::Peer, "spare")["status"]["established"], "0/1");
 
@@ -286,7 +287,7 @@ fn a_router_two_hops_away_sees_the_source_address_and_the_router_id() {
         start_bird(&lab.run, FAR, &format!("protocol bgp n1 {{ {session} }}"));
         let peer = |more: &str| {
             let peer = Router::of(Make::Bird).peer("far", &format!("sourceAddress: {source}, {more}"));
-            lab.api.apply(&peer.replace(&LAN.ips(ROUTER)[0].to_string(), &far.to_string()));
+            lab.api.apply_yaml(&peer.replace(&LAN.ips(ROUTER)[0].to_string(), &far.to_string()));
         };
         peer("");
         lab.await_condition(Kind::Peer, "far", "Ready", &["False", "multihop"]);
@@ -313,7 +314,7 @@ fn a_peer_that_does_not_work_says_why_and_a_full_table_costs_no_memory() {
         let router = Router { password: Some("sesame"), extra: extra.leak(), ..Router::of(Make::Bird) }
             .start(&lab.run, &lab.nodes);
         let says = |peer: String, cause: &str| {
-            lab.api.apply(&peer);
+            lab.api.apply_yaml(&peer);
             lab.await_condition(Kind::Peer, "tor", "Ready", &[cause]);
         };
         let signed = router.peer("tor", "passwordSecret: tor");
@@ -328,7 +329,7 @@ fn a_peer_that_does_not_work_says_why_and_a_full_table_costs_no_memory() {
         let impostor = net::on(ROUTER, || std::net::TcpListener::bind("0.0.0.0:1179").unwrap());
         let oversized = [&[0xff; 16][..], &[0xff, 0xff, 2], &[0; 60_000]].concat();
         let malformed = [&[0xff; 16][..], &[0, 30, 1], &[4; 11]].concat();
-        lab.api.apply(&router.peer("tor", "port: 1179"));
+        lab.api.apply_yaml(&router.peer("tor", "port: 1179"));
         for (bytes, cause) in [
             (&b"SSH-2.0-OpenSSH_9.2p1 Debian\r\n"[..], "is not BGP"),
             (&oversized, "65535 bytes"),
@@ -384,14 +385,14 @@ fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready(
         lab.install();
         lab.apply_pool("api", &format!("mode: BGP, controlPlane: {{addresses: {API_VIPS:?}}}"));
         throughout(seconds(3), "agents with no peer leave it to the static pods", || announced_by(&ALL));
-        lab.api.apply(&router.peer("tor", "port: 1179"));
+        lab.api.apply_yaml(&router.peer("tor", "port: 1179"));
         until("agents whose peer does not work give it back", || {
             ALL.iter().all(|node| lab.run.log(node, AGENT).contains("handed the address back") && sessions(node) >= 2)
                 && announced_by(&ALL)
         });
         lab.await_condition(Kind::Peer, "tor", "Ready", &["the static pod has this node's sessions"]);
-        lab.api.apply(&router.peer("tor", "gracefulRestart: 30s"));
-        until("the agents have taken over", || {
+        lab.api.apply_yaml(&router.peer("tor", "gracefulRestart: 30s"));
+        closely_until("the agents have taken over", || {
             assert!(API_VIPS.iter().all(|vip| lab.holders(vip) == ALL));
             API_VIPS.iter().all(|vip| {
                 lab.api.assignment(vip)["status"]["announcedBy"].as_object().is_some_and(|all| all.len() == 3)

@@ -236,16 +236,16 @@ fn ipv6_egress_works_once_the_conditions_cures_are_followed() {
         let named = policy("six", &OUTSIDE[1..], json!({"nodeSelector": selector, "egressIP": EGRESS_V6}));
         assert!(lab.api.try_kubectl("apply -f -", &named).errors.contains("ipv4"));
 
-        lab.api.apply(&policy("six", &OUTSIDE[1..], json!({"nodeSelector": selector})));
+        lab.api.apply_yaml(&policy("six", &OUTSIDE[1..], json!({"nodeSelector": selector})));
         outside::await_source(&NODES, &LAN.ips(&holder)[1].to_string());
         await_policies(&cluster, EGRESS_V6, &["False WrongSource", "attach: Link"]);
         lab.apply_pool("out", &format!("{entry}, attach: Link"));
         outside::await_source(&NODES, EGRESS_V6);
         await_policies(&cluster, EGRESS_V6, &["True"]);
 
-        lab.api.apply(&policy("six", &OUTSIDE[1..], json!({"nodeSelector": selector, "interface": "mgmt0"})));
+        lab.api.apply_yaml(&policy("six", &OUTSIDE[1..], json!({"nodeSelector": selector, "interface": "mgmt0"})));
         await_policies(&cluster, EGRESS_V6, &["False WrongSource", "interface: eth0"]);
-        lab.api.apply(&policy("six", &OUTSIDE[1..], json!({"nodeSelector": selector, "interface": "eth0"})));
+        lab.api.apply_yaml(&policy("six", &OUTSIDE[1..], json!({"nodeSelector": selector, "interface": "eth0"})));
         await_policies(&cluster, EGRESS_V6, &["True"]);
         outside::await_source(&NODES, EGRESS_V6);
 
@@ -350,7 +350,7 @@ fn a_policy_written_for_kube_vip_works_and_stale_copies_of_its_label_go() {
         let (lab, vip) = (&cluster.lab, API_VIPS[0]);
         lab.api.kubectl(&format!("label node n1 n2 n3 kube-vip.io/has-ip={vip}"));
         let gateway = json!({"nodeSelector": {"matchLabels": {"kube-vip.io/has-ip": vip}}, "egressIP": vip});
-        lab.api.apply(&policy("old", &OUTSIDE[..1], gateway));
+        lab.api.apply_yaml(&policy("old", &OUTSIDE[..1], gateway));
         lab.apply_pool("api", &format!("controlPlane: {{addresses: [{vip}]}}"));
         lab.settled(&[vip]);
         for node in ["n3", "n2"] {
@@ -378,9 +378,11 @@ fn egress_follows_the_control_planes_address_by_which_cilium_itself_reaches_the_
         let vip = API_VIPS[0];
         let holder = cluster.lab.settled(&[vip]);
         let gateway = json!({"nodeSelector": {"matchLabels": {"kube-vip.io/has-ip": vip}}, "egressIP": vip});
-        cluster.lab.api.apply(&policy("out", &OUTSIDE[..1], gateway));
+        cluster.lab.api.apply_yaml(&policy("out", &OUTSIDE[..1], gateway));
         outside::await_source(&NODES, vip);
         let stream = outside::stream(&cluster.lab.other_than(&[&holder]), vip, millis(50));
+        // A Cilium that is still at work on the policy would write to its connection, and so learn that it is dead.
+        throughout(seconds(3), "the address stays", || cluster.lab.only(&holder, &[vip]));
 
         cluster.cut(&holder);
         cluster.lab.moved(&[vip], &[&holder]);

@@ -32,6 +32,10 @@ fn a_node_dies(is_holder: bool) {
         known_fault("no client is sent to the pod of a dead node", score.trouble < PROMISED);
     }
 
+    // The nodes still track the connections that were sent to the dead pod, so one that reused a port would follow them.
+    for host in [FAR, &pod] {
+        net::sysctl(host, "ipv4/ip_local_port_range", "61000 65000");
+    }
     let clients = start_clients();
     throughout(seconds(1), "the addresses stay", || lab.agreed(V4).as_ref() == Some(&heir));
     for traffic in clients {

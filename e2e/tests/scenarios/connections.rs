@@ -73,7 +73,7 @@ fn connections_survive_moves_with_iptables_over_routed_pods() {
 #[test]
 fn a_rolling_update_and_a_cordon_keep_connections_and_a_drain_ends_with_its_time_or_its_node() {
     scenario(|| {
-        let lab = with_own_api();
+        let lab = Lab::start();
         lab.serve_web_from(&["n1"], "", "spec: {externalTrafficPolicy: Local}");
         let (mut idle, busy) = (open(3), open(2).keep_busy());
         lab.set_endpoints("web", &["n2", "n3"], &["n1"]);
@@ -113,7 +113,7 @@ fn a_rolling_update_and_a_cordon_keep_connections_and_a_drain_ends_with_its_time
         await_draining(&lab, &[(&other, 3)]);
         idle.assert_alive();
         // With no API server, only the new holder itself can notice.
-        lab.run.kill(API_HOST, API_SERVER);
+        lab.lose_api_server();
         lab.crash(&other);
         idle.assert_reset();
     });

@@ -46,7 +46,7 @@ fn static_pods_claim_only_behind_a_ready_api_server_and_a_joining_node_adds_noth
         for node in ["n1", "n2"].iter() {
             lab.run.start(node, API_SERVER);
         }
-        until("the others are ready", || {
+        closely_until("the others are ready", || {
             assert!(lab.only("n3", &VIPS));
             ["n1", "n2"].iter().all(|node| lab.run.log(node, STATIC_POD).matches("is ready server").count() >= 2)
         });
@@ -64,7 +64,7 @@ fn static_pods_claim_only_behind_a_ready_api_server_and_a_joining_node_adds_noth
                 .rsplit_once("is ready")
                 .map(|parts| parts.1.contains("waiting for the API server"))
         };
-        until("no server is ready", || {
+        closely_until("no server is ready", || {
             assert!(stay_put());
             ["n1", "n2"].map(is_unready) == [Some(true); 2]
         });
@@ -274,7 +274,7 @@ fn a_slow_or_lost_etcd_never_empties_the_backends_and_nodes_come_and_go() {
         }
         assert_eq!(complaints(), before);
         lab.run.freeze(API_HOST, "etcd");
-        until("every server is unready", || {
+        closely_until("every server is unready", || {
             assert!(count() > 0 && lab.only(&holder, &[vip]));
             complaints() >= before + 4
         });

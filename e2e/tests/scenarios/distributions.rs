@@ -67,7 +67,7 @@ fn start(lab: &Lab, node: &str, pod: &Value) {
 #[test]
 fn each_recipes_static_pods_alone_serve_the_api_and_the_ports_that_nodes_need() {
     scenario(|| {
-        let lab = Setup { control_plane: true, anonymous: false, holdfast: false, ..Setup::bare() }.start();
+        let lab = Setup { nodes: 2, control_plane: true, anonymous: false, holdfast: false, ..Setup::bare() }.start();
         lab.api.kubectl("create serviceaccount default -n kube-system");
         for node in &lab.nodes {
             write_credentials(node);

@@ -24,7 +24,7 @@ fn an_entry_has_its_own_selector_and_a_wrong_policy_is_told_what_is_right() {
             (json!({"nodeSelector": following}), ["False WrongSource", "mine", "egressIP: 192.0.2.51"]),
             (json!({"nodeSelector": following, "egressIP": EGRESS}), ["False CiliumNotRunning", "n3", "its pod"]),
         ] {
-            lab.api.apply(&cilium::policy("mine", &OUTSIDE[..1], gateway));
+            lab.api.apply_yaml(&cilium::policy("mine", &OUTSIDE[..1], gateway));
             lab.await_condition(Kind::Assignment, EGRESS, "PoliciesMatch", &said);
         }
     });
@@ -66,7 +66,7 @@ fn an_address_whose_pool_is_deleted_is_kept_and_says_how_to_free_it() {
 #[test]
 fn no_address_becomes_the_source_on_a_link_that_has_none() {
     scenario(|| {
-        let lab = Setup { nodes: 2, control_plane: true, ..Setup::bare() }.start();
+        let lab = Setup { nodes: 1, control_plane: true, ..Setup::bare() }.start();
         let (egress, api) = ([EGRESS, "2001:db8::51"], API_VIPS);
         let entries = format!("{{name: a, address: {}}}, {{name: b, address: \"{}\"}}", egress[0], egress[1]);
         lab.apply_pool("all", &format!("{POOL}, egress: [{entries}], controlPlane: {{addresses: {api:?}}}"));

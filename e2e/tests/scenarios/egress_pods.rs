@@ -40,7 +40,7 @@ fn move_both(lab: &Lab, node: &str) {
 }
 
 fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, network: Network) {
-    let lab = Lab::with_pods(Setup { own_api: true, ..on(network, proxy) });
+    let lab = Lab::with_pods(on(network, proxy));
     lab.serve_web_from(&["n3"], "", "");
     let cluster_ip = text(&lab.api.get(Kind::Service, "web")["spec"]["clusterIP"]);
     pods::serve("n3", "n3", traffic::at("::", 2222));
@@ -101,7 +101,7 @@ fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, network:
     busy.assert_alive();
     streams.iter().for_each(Traffic::await_answers);
 
-    lab.run.kill(API_HOST, API_SERVER);
+    lab.lose_api_server();
     for node in NODES {
         lab.run.kill(node, AGENT);
         streams.iter().for_each(Traffic::await_answers);

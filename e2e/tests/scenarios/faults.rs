@@ -234,7 +234,7 @@ fn a_frozen_agents_addresses_lapse_before_another_node_takes_them() {
             let (nodes, holder) = (&lab.nodes, &holder);
             let taker = move |address| {
                 let other = || nodes.iter().find(|node| *node != holder && net::has(node, address));
-                let taker = found("another node has it", other);
+                let taker = closely(PATIENCE, "another node has it", other);
                 assert!(!net::has(holder, address));
                 taker
             };
@@ -320,10 +320,11 @@ fn labels_addresses_and_assignments_that_someone_edits_are_put_right() {
     });
 }
 
-/// The suite knows it by name, and runs no other scenario beside it.
+/// The whole lab runs on one core, which has four busy programs besides. The other scenarios keep the other cores.
 #[test]
 fn saturated_cores_move_nothing() {
     scenario(|| {
+        sandbox::keep_to_one_core();
         let lab = Lab::start();
         let holder = lab.serve_web("");
         let traffic = Traffic::to(&BOTH);

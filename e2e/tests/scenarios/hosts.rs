@@ -60,7 +60,7 @@ fn beside_ipvs_a_restart_moves_nothing_and_a_dead_agent_is_replaced() {
         net::nft(&holder, "delete table inet ipvs");
         let (standbys, mut lapsed_apart) = (lab.standbys(V4), false);
         lab.run.kill(&holder, AGENT);
-        let heir = found("a standby has them", || {
+        let heir = closely(PATIENCE, "a standby has them", || {
             let taken = lab.nodes.iter().any(|node| *node != holder && has_own_copy(node) != [false; 2]);
             let left = has_own_copy(&holder);
             assert!(!taken || left != [true; 2], "two nodes have them");
@@ -110,7 +110,7 @@ fn behind_a_firewall_that_drops_forwarded_packets_every_connection_to_the_api_su
 #[test]
 fn api_servers_that_listen_only_on_their_nodes_addresses_get_the_address_too() {
     scenario(|| {
-        let (lab, vip) = (Setup { control_plane: true, bound: true, ..Setup::bare() }.wire(), API_VIPS[0]);
+        let (lab, vip) = (Setup { nodes: 2, control_plane: true, bound: true, ..Setup::bare() }.wire(), API_VIPS[0]);
         let is_served = || lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT));
         lab.start_api_servers();
         for node in &lab.nodes {

@@ -54,7 +54,9 @@ mod prelude {
     pub use holdfast_e2e::lab::net::{self, API_HOST, CLIENT, DMZ, FAR, LAN, MANAGEMENT, ROUTER, SWITCH};
     pub use holdfast_e2e::lab::sandbox::scenario;
     pub use holdfast_e2e::lab::traffic::{self, answerer};
-    pub use holdfast_e2e::lab::wait::{found, millis, seconds, throughout, until, within};
+    pub use holdfast_e2e::lab::wait::{
+        PATIENCE, closely, closely_until, found, millis, seconds, throughout, until, within,
+    };
     pub use holdfast_e2e::lab::*;
     pub use serde_json::{Value, json};
 

@@ -65,7 +65,7 @@ fn metrics_tell_what_happened_and_every_query_and_doc_names_real_ones() {
 #[test]
 fn nothing_is_logged_or_written_at_rest_and_logs_can_be_json() {
     scenario(|| {
-        let lab = Setup { own_api: true, operator_arguments: &["--log-format=json"], ..Setup::bare() }.start();
+        let lab = Setup { operator_arguments: &["--log-format=json"], ..Setup::bare() }.start();
         lab.serve_web("");
         until("the pool has counted", || {
             lab.api.get(Kind::Pool, "lan")["status"]["used"] == 2
@@ -89,7 +89,7 @@ fn nothing_is_logged_or_written_at_rest_and_logs_can_be_json() {
             lab.run.log(&lab.leader(), OPERATOR).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
         assert!(lines.iter().any(|line| line["address"] == V4 && line["reason"] == "Allocated"));
 
-        lab.run.kill(API_HOST, API_SERVER);
+        lab.lose_api_server();
         lab.run.stop("n1", AGENT);
         lab.run.start("n1", AGENT);
         until("it is alive", || lab.monitor("n1", AGENT, "/healthz").is_some());

@@ -157,8 +157,8 @@ fn a_host_behind_the_router_or_in_a_routed_pool_keeps_its_address() {
         assert_eq!(lab.addresses_of("far"), ["203.0.113.250"]);
 
         let router = Router::of(Make::Bird).start(&lab.run, &lab.nodes);
-        lab.api.apply(&router.peer("tor", ""));
-        lab.api.kubectl("wait --for=condition=Ready bgppeers --all");
+        lab.api.apply_yaml(&router.peer("tor", ""));
+        lab.await_condition(Kind::Peer, "tor", "Ready", &["True"]);
         let client = LAN.ips(CLIENT)[0].to_string();
         lab.apply_pool("routed", &format!("mode: BGP, addresses: [{client}, 192.0.2.251]"));
         lab.create_service("asks", &asking_for(&[&client]));
@@ -176,7 +176,8 @@ fn no_service_gets_an_address_that_the_cluster_uses() {
     scenario(|| {
         let lab = without_proxy();
         lab.edit(Kind::Node, "n1", "spec: {podCIDR: 198.18.1.0/24, podCIDRs: [198.18.1.0/24]}");
-        lab.api.apply(&Router::of(Make::Bird).peer("tor", "").replace(&LAN.ips(ROUTER)[0].to_string(), "198.18.0.1"));
+        lab.api
+            .apply_yaml(&Router::of(Make::Bird).peer("tor", "").replace(&LAN.ips(ROUTER)[0].to_string(), "198.18.0.1"));
         net::ip("n2", "addr add 198.18.0.2/32 dev lo");
         lab.create_service("old", "spec: {loadBalancerClass: example.org/other, externalIPs: [198.18.0.3]}");
         until("n2 has reported", || lab.api.get(Kind::Report, "n2").to_string().contains("198.18.0.2"));
@@ -215,7 +216,7 @@ fn no_service_gets_an_address_that_the_cluster_uses() {
 #[test]
 fn no_service_gets_the_address_of_the_static_pods() {
     scenario(|| {
-        let lab = Setup { nodes: 2, control_plane: true, holdfast: false, ..Setup::bare() }.start();
+        let lab = Setup { nodes: 1, control_plane: true, holdfast: false, ..Setup::bare() }.start();
         for node in &lab.nodes {
             lab.start_static_pod(node, "");
         }

@@ -30,7 +30,7 @@ fn tracked(node: &str) -> usize {
 #[test]
 fn connections_survive_a_crash_with_no_api_server_and_a_strict_filter_over_an_overlay_is_named() {
     scenario(|| {
-        let lab = Setup { own_api: true, ..on(Network::FlannelVxlan, "nftables") }.start();
+        let lab = on(Network::FlannelVxlan, "nftables").start();
         lab.filter_reverse_paths(1);
         let holder = lab.serve_web_from(&NODES, REPLICATE, "");
         let cure = "sysctl -w net.ipv4.conf.all.rp_filter=2";
@@ -50,7 +50,7 @@ fn connections_survive_a_crash_with_no_api_server_and_a_strict_filter_over_an_ov
         let count = idle.0.len() + busy.0.len();
         lab.await_copies(&BOTH, count);
         let busy = busy.keep_busy();
-        lab.run.kill(API_HOST, API_SERVER);
+        lab.lose_api_server();
         let restart = |node: &str| {
             lab.run.stop(node, AGENT);
             lab.run.start(node, AGENT);

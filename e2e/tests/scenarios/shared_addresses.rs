@@ -9,7 +9,7 @@ fn asking_for(addresses: &[&str], spec: &str) -> String {
 #[test]
 fn a_service_shares_the_control_planes_address_on_other_ports() {
     scenario(|| {
-        let lab = Setup { control_plane: true, ..Setup::default() }.start();
+        let lab = Setup { nodes: 2, control_plane: true, ..Setup::default() }.start();
         let apply = |shares: bool| {
             lab.apply_pool("api", &format!("controlPlane: {{addresses: {API_VIPS:?}, shareWithServices: {shares}}}"));
         };

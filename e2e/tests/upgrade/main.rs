@@ -221,14 +221,3 @@ fn a_helm_release_of_the_latest_release_is_upgraded_where_it_is() {
 fn a_helm_release_of_the_first_release_is_upgraded_where_it_is() {
     scenario(|| a_helm_release_is_upgraded_where_it_is("$HOLDFAST_RELEASED/first/config/chart", "holdfast-system"));
 }
-
-#[test]
-fn capture() {
-    scenario(|| {
-        let lab = released_cluster();
-        gather(&lab, "n2");
-        lab.move_to(&BOTH, "n3");
-        std::thread::sleep(seconds(5));
-        lab.api.shell("mkdir -p /tmp/old/cap; kubectl get vippools,bgppeers,vipassignments,vipnodes,nodes,services -o json >/tmp/old/cap/objects.json; for n in n1 n2 n3; do cp -r /run/lab/$n/state /tmp/old/cap/$n; done");
-    });
-}

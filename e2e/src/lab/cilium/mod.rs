@@ -226,7 +226,7 @@ impl CiliumLab {
     /// Applies the policy that docs/cilium.md recommends for an IPv4 address.
     pub fn follow(&self, address: &str) {
         let selector = json!({"matchLabels": {crate::lab::api::label_of(address): "true"}});
-        self.lab.api.apply(&policy("out", &OUTSIDE[..1], json!({"nodeSelector": selector, "egressIP": address})));
+        self.lab.api.apply_yaml(&policy("out", &OUTSIDE[..1], json!({"nodeSelector": selector, "egressIP": address})));
     }
 
     /// The CiliumNodes that carry the address's label.

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use futures::future::join_all;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
@@ -72,39 +73,42 @@ impl Ledger {
     }
 }
 
-/// Sends requests from the calling thread's network namespace until the ledger is closed, and then lets the last ones end.
-pub fn run(to: SocketAddr, protocol: Protocol, every: Duration, ledger: Arc<Ledger>) {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-        let mut lasting = Vec::new();
-        while protocol == Protocol::Udp && lasting.len() < LASTING_FLOWS {
-            let socket = Arc::new(bind_for(to).await);
-            send(&socket, to, ledger.begin(Some(lasting.len()))).await;
-            tokio::spawn(read_all_answers(socket.clone(), ledger.clone()));
-            lasting.push(socket);
+/// Sends requests from the calling thread's network namespace until the ledgers are closed, and then lets the last ones end.
+pub fn run(targets: Vec<(SocketAddr, Arc<Ledger>)>, protocol: Protocol, every: Duration) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(join_all(targets.into_iter().map(|(to, ledger)| keep_asking(to, protocol, every, ledger))));
+}
+
+async fn keep_asking(to: SocketAddr, protocol: Protocol, every: Duration, ledger: Arc<Ledger>) {
+    let mut lasting = Vec::new();
+    while protocol == Protocol::Udp && lasting.len() < LASTING_FLOWS {
+        let socket = Arc::new(bind_for(to).await);
+        send(&socket, to, ledger.begin(Some(lasting.len()))).await;
+        tokio::spawn(read_all_answers(socket.clone(), ledger.clone()));
+        lasting.push(socket);
+    }
+    let mut ticks = interval(every);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    for round in 0.. {
+        ticks.tick().await;
+        if ledger.is_closed.load(Ordering::Relaxed) {
+            break;
         }
-        let mut ticks = interval(every);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        for round in 0.. {
-            ticks.tick().await;
-            if ledger.is_closed.load(Ordering::Relaxed) {
-                break;
-            }
-            if protocol == Protocol::Tcp {
-                tokio::spawn(timeout(DEADLINE, connect(to, ledger.clone())));
-            } else if round % 2 == 1 {
-                let flow = round / 2 % LASTING_FLOWS;
-                send(&lasting[flow], to, ledger.begin(Some(flow))).await;
-            } else {
-                let socket = bind_for(to).await;
-                send(&socket, to, ledger.begin(None)).await;
-                let ledger = ledger.clone();
-                tokio::spawn(timeout(DEADLINE, async move { read_answer(&socket, &ledger).await }));
-            }
+        if protocol == Protocol::Tcp {
+            tokio::spawn(timeout(DEADLINE, connect(to, ledger.clone())));
+        } else if round % 2 == 1 {
+            let flow = round / 2 % LASTING_FLOWS;
+            send(&lasting[flow], to, ledger.begin(Some(flow))).await;
+        } else {
+            let socket = bind_for(to).await;
+            send(&socket, to, ledger.begin(None)).await;
+            let ledger = ledger.clone();
+            tokio::spawn(timeout(DEADLINE, async move { read_answer(&socket, &ledger).await }));
         }
-        while ledger.awaits_answers() {
-            sleep(millis(10)).await;
-        }
-    });
+    }
+    while ledger.awaits_answers() {
+        sleep(millis(10)).await;
+    }
 }
 
 async fn bind_for(to: SocketAddr) -> UdpSocket {

@@ -34,13 +34,13 @@ pub fn known_fault(right: &str, is_right: bool) {
 struct Client {
     address: String,
     ledger: Arc<Ledger>,
-    thread: JoinHandle<()>,
 }
 
 /// Requests at a steady rate to several addresses, until it is finished or dropped.
 pub struct Traffic {
     clients: Vec<Client>,
     protocol: Protocol,
+    thread: Option<JoinHandle<()>>,
     is_right: Box<dyn Fn(&Answer) -> bool + Send + Sync>,
 }
 
@@ -84,15 +84,15 @@ impl Traffic {
 
     fn start(from: &str, addresses: &[&str], protocol: Protocol, every: Duration) -> Self {
         let mut clients = Vec::new();
+        let mut targets = Vec::new();
         for address in addresses {
             let ledger = Arc::<Ledger>::default();
-            let writer = ledger.clone();
-            let to = at(address, PORT);
-            // A thread stays in the network namespace of the one that has started it.
-            let thread = net::on(from, || thread::spawn(move || clients::run(to, protocol, every, writer)));
-            clients.push(Client { address: address.to_string(), ledger, thread });
+            targets.push((at(address, PORT), ledger.clone()));
+            clients.push(Client { address: address.to_string(), ledger });
         }
-        Self { clients, protocol, is_right: Box::new(|answer| net::is_node(&answer.node)) }
+        // A thread stays in the network namespace of the one that has started it.
+        let thread = net::on(from, || thread::spawn(move || clients::run(targets, protocol, every)));
+        Self { clients, protocol, thread: Some(thread), is_right: Box::new(|answer| net::is_node(&answer.node)) }
     }
 
     /// Says which answers are right. Otherwise those of a Service's pods are, which carry their node's name.
@@ -107,7 +107,7 @@ impl Traffic {
         let now = Instant::now();
         for client in &self.clients {
             let answers = |is_lasting| client.ledger.first_answer_since(now, is_lasting).is_some();
-            wait::until(&format!("{} answers", client.address), || {
+            wait::closely_until(&format!("{} answers", client.address), || {
                 answers(false) && (self.protocol == Protocol::Tcp || answers(true))
             });
         }
@@ -125,10 +125,10 @@ impl Traffic {
     pub fn finish(mut self) -> Vec<Score> {
         self.await_answers();
         self.stop();
+        self.thread.take().unwrap().join().unwrap();
         let owners = net::owners();
         let mut scores = Vec::new();
-        for Client { address, ledger, thread } in std::mem::take(&mut self.clients) {
-            thread.join().unwrap();
+        for Client { address, ledger } in std::mem::take(&mut self.clients) {
             scores.push(Score::of(address, &ledger.take(), &self.is_right, &owners));
         }
         scores
