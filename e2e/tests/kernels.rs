@@ -6,23 +6,29 @@ use std::io::Write;
 use holdfast_cluster::call::Kind;
 use holdfast_e2e::lab::api::{condition, text};
 use holdfast_e2e::lab::guest::Guest;
-use holdfast_e2e::lab::net::{self, CLIENT, LAN, MANAGEMENT, ROUTER, SWITCH};
+use holdfast_e2e::lab::net::{self, API_HOST, CLIENT, LAN, MANAGEMENT, ROUTER, SWITCH};
 use holdfast_e2e::lab::routers::{Make, Router};
 use holdfast_e2e::lab::sandbox::{WORK, scenario};
-use holdfast_e2e::lab::wait::{seconds, throughout, within};
+use holdfast_e2e::lab::wait::{closely, seconds, throughout};
 use holdfast_e2e::lab::{AGENT, API_SERVER, API_VIPS, BOTH, Lab, OPERATOR, POOL, PROXY, PROXY_TOKEN, Setup, V4};
-use holdfast_e2e::lab::{manual, pods, tools};
+use holdfast_e2e::lab::{manual, pods, service, tools};
 use serde_json::json;
 
 /// The emulated nodes have no network between their pods. Each has a pod at these addresses, which answers with its name.
 const POD: [&str; 2] = ["10.244.0.2", "fd00:244::2"];
+
+fn create_service(lab: &Lab, name: &str, changes: &str) {
+    lab.write_slices(name, POD.map(|ip| json!([{"addresses": [ip]}])));
+    lab.api.must(service(name, changes));
+}
+
 const NODES: [(&str, &str); 3] =
     [("n1", "active-backup fail_over_mac active"), ("n2", "802.3ad lacp_rate fast"), ("n3", "balance-alb")];
 
 /// Emulation is slow, so nothing here says how long a step may take.
 #[track_caller]
 fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    within(seconds(400), what, || holds().then_some(()));
+    closely(seconds(400), what, || holds().then_some(()));
 }
 
 struct Nodes<'a> {
@@ -110,8 +116,7 @@ impl<'a> Nodes<'a> {
             self.start_agent(node);
         }
         self.lab.apply_pool("lan", POOL);
-        self.lab.write_slices("web", POD.map(|ip| serde_json::json!([{"addresses": [ip]}])));
-        self.lab.api.must(service("web", ""));
+        create_service(&self.lab, "web", "");
         until("both addresses are protected", || BOTH.iter().all(|address| self.lab.standbys(address).len() == 2));
     }
 
@@ -278,7 +283,7 @@ fn agents_make_and_remove_a_pools_vlan_and_peer_inside_a_vrf() {
             nodes.start_agent(node);
         }
         lab.apply_pool("tagged", &format!("addresses: [{address}], vlan: {{id: 100, parent: bond0}}"));
-        lab.create_service("web", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
+        create_service(lab, "web", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
         until("a link that exists is left alone", || {
             condition(&lab.api.assignment(address), "HostsReady").contains("has a link for that VLAN already")
         });
@@ -308,7 +313,7 @@ fn agents_make_and_remove_a_pools_vlan_and_peer_inside_a_vrf() {
         until("the router cannot be reached outside the VRF", || said().contains("cannot be reached"));
         peer("vrf: red");
         lab.apply_pool("tagged", "addresses: [198.18.0.64], mode: BGP");
-        lab.create_service("routed", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
+        create_service(lab, "routed", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
         until("the router has the route, and BFD is up", || {
             holdfast_e2e::lab::routers::next_hops("198.18.0.64") == ["n1"]
                 && lab.api.get(Kind::Report, "n1")["spec"]["peerings"][0]["bfd"] == true

@@ -11,7 +11,7 @@ use super::services::{AT_REST, Served, all_at_once, come_to_rest, first_answer, 
 use super::{IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, ratio, row, verdict};
 use crate::lab::net::API_HOST;
 use crate::lab::processes::Usage;
-use crate::lab::wait::seconds;
+use crate::lab::wait::{self, seconds};
 use crate::lab::{AGENT, API_SERVER, Lab, OPERATOR, POOL, Setup, service};
 use crate::sim;
 
@@ -204,7 +204,7 @@ pub fn many_pools() {
     lab.api.kubectl("delete --raw '/apis/holdfast.dev/v1alpha1/vippools?fieldSelector=metadata.name!=lan'");
     let deleted = start.elapsed();
     lab.create_service("new", IPV4_SERVICE);
-    lab.addresses_of("new");
+    wait::closely_until("it has an address", || !lab.api.published("new").is_empty());
     row("Deleting 1,000 pools", format!("{deleted:.1?}, and {:.1} s of Holdfast's CPU", totals(&lab).0 - before));
     row("... until a Service that is created next is served", format!("{:.1?}", start.elapsed() - deleted));
 }

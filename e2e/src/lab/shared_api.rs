@@ -110,6 +110,9 @@ impl Server {
     }
 
     fn stop(self) {
+        for (host, program) in self.run.crashed() {
+            self.run.print_log(&host, &program, 25);
+        }
         for program in [API_SERVER, "etcd"] {
             self.run.kill(&self.host, program);
         }

@@ -28,6 +28,7 @@ struct Harm {
     rounds: usize,
     requests: usize,
     failed_or_slow: usize,
+    longest_trouble: Duration,
     longest_outage: Duration,
     longest_green_outage: Duration,
 }
@@ -113,6 +114,7 @@ pub fn run(length: Duration, seed: u64) {
             let is_unharmed = score.bad() == 0 && score.nodes == [holder.clone()];
             assert!(score.misdirected == 0 && (is_unharmed || !fault.is_harmless()), "{context}: {score:?}");
             outage = outage.max(score.outage);
+            harm.longest_trouble = score.trouble.max(harm.longest_trouble);
             harm.requests += score.sent;
             harm.failed_or_slow += score.bad();
         }
@@ -129,10 +131,14 @@ pub fn run(length: Duration, seed: u64) {
         harm.longest_green_outage = green.max(harm.longest_green_outage);
     }
     println!("{} rounds with seed {seed}.", samples.len());
-    println!("| Fault | Rounds | Requests that failed or were slow | Longest outage | Longest green outage |");
-    for (fault, Harm { rounds, requests, failed_or_slow, longest_outage, longest_green_outage }) in worst {
+    println!(
+        "| Fault | Rounds | Requests that failed or were slow | Longest time that went on | Longest outage | Longest green outage |"
+    );
+    for (fault, Harm { rounds, requests, failed_or_slow, longest_trouble, longest_outage, longest_green_outage }) in
+        worst
+    {
         println!(
-            "| {fault:?} | {rounds} | {failed_or_slow} of {requests} | {longest_outage:.1?} | {longest_green_outage:.1?} |"
+            "| {fault:?} | {rounds} | {failed_or_slow} of {requests} | {longest_trouble:.1?} | {longest_outage:.1?} | {longest_green_outage:.1?} |"
         );
     }
     for (place, program) in [AGENT, OPERATOR].into_iter().enumerate() {

@@ -1,5 +1,8 @@
 //! Compares what the judge's clients get with what Holdfast reports.
 //!
+//! An outage is a time in which no new flow is answered. The requests that are lost to a dead node's pod are no outage, and
+//! the soak counts them apart.
+//!
 //! An address is green if its assignment or its Service is Ready. While the API server does not answer, nothing is reported
 //! at all. While no Holdfast program runs, `kubectl holdfast status` is asked instead.
 

@@ -53,6 +53,8 @@ pub fn run(options: &Options) -> Result<(), String> {
         Some(seed) => fastrand::Rng::with_seed(seed).shuffle(&mut tests),
         None => tests.sort_by_key(Test::rank),
     }
+    // The sandbox would end at any thread's panic. One in lending an API server must fail only the scenario that asked for it.
+    drop(std::panic::take_hook());
     net::ip(SWITCH, "link set lo up");
     shared_api::serve(tests.iter().filter(|test| test.may_borrow()).count() > 1);
 

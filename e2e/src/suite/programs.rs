@@ -12,6 +12,8 @@ use crate::lab::api::text;
 use crate::lab::cni::{NETWORK_VARIABLE, Network};
 use crate::lab::tools;
 
+/// Far more than any test takes on a slow machine, so that only one that hangs is ended.
+const TIME_LIMIT: &str = "25m";
 /// The test programs of this package that need no lab.
 const WITHOUT_LAB: [&str; 2] = ["simulation", "layering"];
 /// The scenarios that wait for most of a minute or longer, longest first. One that started late would run on alone when all others have ended.
@@ -60,8 +62,9 @@ impl Test {
     }
 
     pub fn run(self) -> Finished {
-        let mut command = Command::new("nice");
-        command.args(["-n", if self.is_scenario { "0" } else { "19" }]).arg(&self.program);
+        let mut command = Command::new("timeout");
+        command.args(["--foreground", "--verbose", TIME_LIMIT]);
+        command.args(["nice", "-n", if self.is_scenario { "0" } else { "19" }]).arg(&self.program);
         command.args([&self.name, "--exact", "--nocapture"]).current_dir(&self.folder);
         command.envs(self.network.map(|network| (NETWORK_VARIABLE, network.to_string())));
         let start = Instant::now();
@@ -103,7 +106,7 @@ pub fn on_each_network(tests: &[Test]) -> Vec<Test> {
     let mut all = Vec::new();
     for &network in Network::VARIANTS {
         let own = if network.has_felix() { "calico::" } else { "kube_router::" };
-        for test in tests {
+        for test in tests.iter().filter(|test| test.is_scenario) {
             if ON_EVERY_NETWORK.iter().chain([&own]).any(|module| test.name.starts_with(module)) {
                 all.push(Test { network: Some(network), ..test.clone() });
             }

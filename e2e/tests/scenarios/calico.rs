@@ -83,7 +83,12 @@ fn a_flow_to_a_pod_address_that_was_unused_has_the_pods_own_source() {
             let own =
                 found("a new flow is answered", || traffic::ask(&selected_pod(node), &to.ip().to_string(), pods::PORT));
             let is_right = traffic::ask_on(&socket, to).is_some_and(|answer| answer.client == own.client);
-            known_fault("a selected pod's flow to a pod that starts later has the pod's own source", is_right);
+            // Calico alone drops packets to the node's unused addresses, but only the holder routes them as usual.
+            if lab.network() == Network::Calico && node == "n1" {
+                assert!(is_right);
+            } else {
+                known_fault("a selected pod's flow to a pod that starts later has the pod's own source", is_right);
+            }
         }
     });
 }

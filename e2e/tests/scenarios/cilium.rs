@@ -388,7 +388,7 @@ fn egress_follows_the_control_planes_address_by_which_cilium_itself_reaches_the_
         cluster.lab.moved(&[vip], &[&holder]);
         let score = stream.finish().remove(0);
         println!("{score}");
-        assert_eq!(score.misdirected, 0, "{score:?}");
+        assert!(score.misdirected == 0 && score.outage < seconds(40), "{score:?}");
         known_fault(
             "egress is back within 5 s where Cilium uses the control plane's address",
             score.outage < seconds(5),

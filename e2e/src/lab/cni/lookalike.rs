@@ -40,6 +40,11 @@ pub fn start(lab: &Lab) {
             commands +=
                 &format!("link add {link} address {mac} up type {vxlan}\naddr add {address} dev {link} {flags}\n");
         }
+        if network == Network::Calico {
+            // Felix drops what is sent to an unused address of the node's blocks.
+            let [v4, v6] = addresses_on(node, 0);
+            commands += &format!("route add blackhole {v4}/26\nroute add blackhole {v6}/122\n");
+        }
         net::ip(node, &commands);
         route(lab, node);
         let [v4, v6] = POD_SUBNETS;
