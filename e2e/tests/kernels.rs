@@ -283,7 +283,7 @@ fn agents_make_and_remove_a_pools_vlan_and_peer_inside_a_vrf() {
             nodes.start_agent(node);
         }
         lab.apply_pool("tagged", &format!("addresses: [{address}], vlan: {{id: 100, parent: bond0}}"));
-        create_service(lab, "web", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
+        create_service(&lab, "web", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
         until("a link that exists is left alone", || {
             condition(&lab.api.assignment(address), "HostsReady").contains("has a link for that VLAN already")
         });
@@ -313,7 +313,7 @@ fn agents_make_and_remove_a_pools_vlan_and_peer_inside_a_vrf() {
         until("the router cannot be reached outside the VRF", || said().contains("cannot be reached"));
         peer("vrf: red");
         lab.apply_pool("tagged", "addresses: [198.18.0.64], mode: BGP");
-        create_service(lab, "routed", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
+        create_service(&lab, "routed", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
         until("the router has the route, and BFD is up", || {
             holdfast_e2e::lab::routers::next_hops("198.18.0.64") == ["n1"]
                 && lab.api.get(Kind::Report, "n1")["spec"]["peerings"][0]["bfd"] == true

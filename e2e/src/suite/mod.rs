@@ -69,7 +69,11 @@ pub fn run(options: &Options) -> Result<(), String> {
         for _ in 0..machine.cores {
             let sender = sender.clone();
             let next = || others.lock().unwrap().pop_front();
-            scope.spawn(move || std::iter::from_fn(next).try_for_each(|test| sender.send(test.run())));
+            scope.spawn(move || {
+                while let Some(test) = next() {
+                    sender.send(test.run()).unwrap();
+                }
+            });
         }
         scope.spawn(move || run_scenarios(scenarios, machine, options.jobs, &sender));
         for test in finished {
@@ -89,7 +93,7 @@ fn run_scenarios(mut waiting: VecDeque<Test>, mut machine: Machine, jobs: Option
             && let Some(test) = waiting.pop_front()
         {
             let finished = finished.clone();
-            running.push(std::thread::spawn(move || finished.send(test.run())));
+            running.push(std::thread::spawn(move || finished.send(test.run()).unwrap()));
             last_start = Instant::now();
         }
         std::thread::sleep(millis(50));
