@@ -116,7 +116,7 @@ impl<'a> Nodes<'a> {
             self.start_agent(node);
         }
         self.lab.apply_pool("lan", POOL);
-        create_service(&self.lab, "web", "");
+        create_service(self.lab, "web", "");
         until("both addresses are protected", || BOTH.iter().all(|address| self.lab.standbys(address).len() == 2));
     }
 

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::process::Command;
+use std::time::Duration;
 
 use holdfast_cluster::API_NAME;
 use serde_json::json;
@@ -11,6 +12,8 @@ use crate::lab::pki;
 use crate::lab::sandbox::WORK;
 use crate::lab::tools::{self, write};
 
+/// An API server needs seconds of CPU to start, which on a starved machine takes longer than a wait for Holdfast may.
+pub const API_START: Duration = Duration::from_secs(180);
 pub const API_PORT: u16 = 6443;
 pub const ETCD_PORT: u16 = 2379;
 /// The control plane's addresses, which the API servers' certificate has.

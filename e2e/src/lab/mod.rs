@@ -40,7 +40,7 @@ use holdfast_cluster::call::Kind;
 use serde_json::json;
 
 use self::api::Api;
-pub use self::api_server::{API_PORT, API_VIPS, PROXY_TOKEN};
+pub use self::api_server::{API_PORT, API_START, API_VIPS, PROXY_TOKEN};
 use self::cni::Cni;
 pub use self::control::Request;
 use self::net::{LAN, MANAGEMENT};
@@ -78,19 +78,28 @@ impl Lab {
         control::hosts(&self.setup)
     }
 
+    /// Starts the host's API server unless it runs, and waits until it is ready.
+    #[track_caller]
+    pub fn start_api_server(&self, host: &str) {
+        self.run.start(host, API_SERVER);
+        wait::within(API_START, &format!("the API server on {host} is ready"), || {
+            self.is_api_ready(host).then_some(())
+        });
+    }
+
     /// The first fills an empty etcd alone, as in a real cluster.
     pub fn start_api_servers(&self) {
         let hosts = self.api_hosts();
-        self.run.start(&hosts[0], API_SERVER);
-        wait::until("the first API server is ready", || self.is_api_ready(&hosts[0]));
+        self.start_api_server(&hosts[0]);
         for host in hosts.iter() {
             self.run.start(host, API_SERVER);
         }
     }
 
+    /// Starts those that do not run yet, and waits for all.
     fn await_api_servers(&self) {
         for host in self.api_hosts() {
-            wait::until("the API server is ready", || self.is_api_ready(&host));
+            self.start_api_server(&host);
         }
     }
 

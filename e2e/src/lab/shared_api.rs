@@ -48,9 +48,10 @@ impl Server {
         let is_installed = Snapshot::fill(&host, &installed);
         let server = ApiServer { advertised: address.ip(), bound: false, anonymous: true };
         run.launch(&host, API_SERVER, server.command(&host));
-        wait::until("the shared API server is ready", || {
+        wait::within(api_server::API_START, "the shared API server is ready", || {
             let own_slice = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
-            api_connection::is_ready(&host, address) && api_connection::answers(&host, address, own_slice)
+            (api_connection::is_ready(&host, address) && api_connection::answers(&host, address, own_slice))
+                .then_some(())
         });
         if !is_installed {
             net::on(&host, || {

@@ -372,13 +372,13 @@ fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready(
             API_VIPS.iter().all(|vip| lab.holders(vip) == nodes && (nodes.is_empty() || next_hops(vip) == nodes))
         };
         assert!(announced_by(&[]));
-        lab.run.start("n1", API_SERVER);
+        lab.start_api_server("n1");
         until("the first node announces", || announced_by(&["n1"]));
         throughout(seconds(2), "the joining nodes do not", || {
             announced_by(&["n1"]) && lab.is_ready_at(FAR, traffic::at(API_VIPS[1], API_PORT))
         });
         for node in ["n2", "n3"].iter() {
-            lab.run.start(node, API_SERVER);
+            lab.start_api_server(node);
         }
         until("all announce", || announced_by(&ALL));
 

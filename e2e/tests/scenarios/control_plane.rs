@@ -40,15 +40,18 @@ fn static_pods_claim_only_behind_a_ready_api_server_and_a_joining_node_adds_noth
         throughout(seconds(1), "no node has them", || VIPS.iter().all(|vip| lab.holders(vip).is_empty()));
 
         // The node with the highest MAC is first, so that the fixed order is against it.
-        lab.run.start("n3", API_SERVER);
+        lab.start_api_server("n3");
         assert_eq!(serving(&lab), ["n3", "n3"]);
         assert_eq!(VIPS.map(|vip| net::device_of("n3", vip).unwrap()), ["lo", "lo"]);
         for node in ["n1", "n2"].iter() {
             lab.run.start(node, API_SERVER);
         }
-        closely_until("the others are ready", || {
+        closely(API_START, "the others are ready", || {
             assert!(lab.only("n3", &VIPS));
-            ["n1", "n2"].iter().all(|node| lab.run.log(node, STATIC_POD).matches("is ready server").count() >= 2)
+            ["n1", "n2"]
+                .iter()
+                .all(|node| lab.run.log(node, STATIC_POD).matches("is ready server").count() >= 2)
+                .then_some(())
         });
         throughout(seconds(3), "the first node keeps them", || lab.only("n3", &VIPS));
         assert!(["n1", "n2"].iter().all(|node| !lab.run.log(node, STATIC_POD).contains("holding")));
@@ -81,7 +84,7 @@ fn the_address_goes_from_static_pod_to_daemonset_and_back_under_an_open_connecti
             pods::serve(&node, &node, traffic::at("::", 22));
             lab.start_static_pod(&node, "--extra-port 9345");
         }
-        lab.run.start("n2", API_SERVER);
+        lab.start_api_server("n2");
         assert_eq!(serving(&lab), ["n2", "n2"]);
         let mut connections = VIPS.map(|vip| Connection::open(CLIENT, traffic::at(vip, 9345)).unwrap());
         let mut unmoved =
@@ -155,8 +158,7 @@ fn the_daemonset_alone_serves_where_anonymous_requests_are_refused() {
             lab.run.kill(&holder, API_SERVER);
             lab.moved(&[vip], &[&holder]);
             serving(&lab);
-            lab.run.start(&holder, API_SERVER);
-            until("its server is back", || lab.is_api_ready(&holder));
+            lab.start_api_server(&holder);
         }
         let holder = lab.settled(&VIPS[..1]);
         lab.crash(&holder);
@@ -211,7 +213,7 @@ fn balancing_follows_the_servers_health_any_number_of_times() {
                             == text(&backend["address"]).starts_with(&format!("{}:", LAN.ips(node)[0]))
                     })
             });
-            lab.run.start(node, API_SERVER);
+            lab.start_api_server(node);
             spread_over(&["n1", "n2", "n3"]);
         }
 
@@ -290,7 +292,7 @@ fn a_slow_or_lost_etcd_never_empties_the_backends_and_nodes_come_and_go() {
         );
         lab.run.stop(&leaver, API_SERVER);
         until("it is no backend", || listed() == 2);
-        lab.run.start(&leaver, API_SERVER);
+        lab.start_api_server(&leaver);
         lab.register(&leaver);
         until("it is one again", || listed() == 3 && count() == 3);
 

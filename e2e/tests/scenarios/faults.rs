@@ -129,7 +129,7 @@ fn with_the_api_stopped_agents_restart_and_a_dead_holder_is_replaced() {
         lab.crash(&holder);
         traffic.await_answers();
         let heir = found("a living pod answers", || answerer(V4));
-        lab.run.start(API_HOST, API_SERVER);
+        lab.start_api_server(API_HOST);
         assert_eq!(lab.moved(&BOTH, &[&holder]), heir);
         traffic.assert_served_by(&[&holder, &heir]);
     });
@@ -167,7 +167,7 @@ fn a_saved_plan_revives_no_freed_address_and_a_power_cut_loses_no_other() {
         for node in &lab.nodes {
             lab.reboot(node);
         }
-        lab.run.start(API_HOST, API_SERVER);
+        lab.start_api_server(API_HOST);
         lab.settled(&kept);
         until("n3 has forgotten the freed ones", || !saved().contains(V4));
         assert!(BOTH.iter().all(|address| lab.holders(address).is_empty()));
