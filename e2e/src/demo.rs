@@ -89,7 +89,7 @@ pub fn run(keep: bool) {
         println!("{score}");
     }
     println!(
-        "kube-proxy chooses the dead node's pod too, until Kubernetes gives that node up. The demo has done so at once."
+        "That count ends with the takeover. In a real cluster kube-proxy would also choose the dead node's pod for 50 s more."
     );
     show_progress(&received);
 
