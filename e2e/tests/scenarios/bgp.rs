@@ -165,6 +165,11 @@ fn a_router_at_its_defaults_follows_a_crash_and_a_return(make: Make) {
     let before = sessions();
     lab.reboot(&holder);
     within(seconds(100), "the session is back", || (sessions() > before).then_some(()));
+    lab.await_healthy_proxy(&holder);
+    until("the operator knows that the node can serve again", || {
+        let (_, said) = lab.holdfast("explain web");
+        said.contains(&format!("{holder} standby")) && !said.contains(" no: ")
+    });
     lab.await_holdfast("doctor", 0, &[]);
     let traffic = from_afar();
     lab.move_to(&ROUTED, &holder);

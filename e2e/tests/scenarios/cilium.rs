@@ -248,6 +248,9 @@ fn ipv6_egress_works_once_the_conditions_cures_are_followed() {
         lab.api.apply_yaml(&policy("six", &OUTSIDE[1..], json!({"nodeSelector": selector, "interface": "eth0"})));
         await_policies(&cluster, EGRESS_V6, &["True"]);
         outside::await_source(&NODES, EGRESS_V6);
+        // Cilium acts on the last edit up to a second later. If it did so during the move, the old holder would have lost the
+        // address and still have its label, and Cilium would take the node's own address. docs/tested.md lists that fault.
+        throughout(seconds(2), "the address stays", || lab.only(&holder, &[EGRESS_V6]));
 
         outside::forget();
         let rest: Vec<_> = NODES.into_iter().filter(|node| *node != holder).collect();
