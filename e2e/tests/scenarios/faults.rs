@@ -39,12 +39,19 @@ fn the_holder_dies_together_with_the_operators_leader() {
         lab.move_to(&BOTH, &leader);
         let traffic = Traffic::to(&BOTH);
         lab.crash(&leader);
-        let heir = lab.moved(&BOTH, &[&leader]);
+        // Each address fails over by itself. If the kernel holds the first standby up, the second takes one of them, and
+        // only the next leader brings the two together.
+        let stand_ins = BOTH.map(|address| lab.moved(&[address], &[&leader]));
         assert_eq!(lab.leader(), leader, "the labels did not wait for an election");
+        let heir = lab.moved(&BOTH, &[&leader]);
         lab.reboot(&leader);
         until("it stands by", || lab.standbys(V4).contains(&leader) && lab.standbys(V6).contains(&leader));
         throughout(seconds(3), "nothing moves back", || lab.only(&heir, &BOTH));
-        traffic.assert_served_by(&[&leader, &heir]);
+        for (score, stand_in) in traffic.finish().iter().zip(&stand_ins) {
+            let mut nodes = vec![leader.as_str(), stand_in, &heir];
+            nodes.dedup();
+            assert!(score.nodes == nodes && score.misdirected == 0, "not {nodes:?}: {score:?}");
+        }
     });
 }
 
