@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
-use std::sync::LazyLock;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::announce::Announce;
 use crate::bgp::{Advertisement, PlannedRoutes};
 use crate::condition;
 use crate::connections::{Connections, Drain, DrainProgress};
@@ -189,27 +189,24 @@ pub struct Settings {
     pub api: Option<Api>,
 }
 
-/// The ways in which an address is made known to the network.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Announcers<'a> {
-    /// One node answers ARP and NDP for it.
-    pub layer2: bool,
-    /// Routers are told of it: by the agent's own sessions, unless `table` is present.
-    pub bgp: Option<&'a Advertisement>,
-    /// A routing daemon on the node finds it in this table.
-    pub table: Option<RoutingTable>,
-    /// The name of an announcer that this release does not have.
-    pub unknown: Option<&'a str>,
-}
-
-/// The only entry in the `announcers` of an address that Holdfast just allocates.
+/// The entries of `announcers`. An address has at most one.
 pub const UNANNOUNCED: &str = "None";
 pub const BY_ROUTING_TABLE: &str = "RoutingTable";
 
 impl Settings {
+    pub fn announce(&self) -> Announce {
+        let single_active = self.bgp.as_ref().is_some_and(Advertisement::is_single);
+        match &self.announcers[..] {
+            [] if self.bgp.is_some() => Announce::Bgp { single_active },
+            [] => Announce::Layer2 { also_bgp: !self.advertisements.is_empty() },
+            [name] if name == UNANNOUNCED => Announce::None,
+            [name] if name == BY_ROUTING_TABLE => Announce::Table { table: self.routing_table, single_active },
+            names => Announce::Unknown(names.join(" and ")),
+        }
+    }
+
     pub fn is_unannounced(&self) -> bool {
-        self.announcers == [UNANNOUNCED]
+        self.announce() == Announce::None
     }
 
     /// What the node tells routers, if it serves the address.
@@ -217,30 +214,8 @@ impl Settings {
         let is_own = move |routes: &&PlannedRoutes| {
             routes.nodes.as_ref().is_none_or(|nodes| nodes.iter().any(|name| name == node))
         };
-        let announcers = self.announcers();
-        let only = announcers.bgp.filter(|_| self.advertisements.is_empty() && announcers.table.is_none());
+        let only = if self.advertisements.is_empty() && self.announce().is_bgp() { self.bgp.as_ref() } else { None };
         only.into_iter().chain(self.advertisements.iter().filter(is_own).map(|routes| &routes.bgp))
-    }
-
-    pub fn announcers(&self) -> Announcers<'_> {
-        static PLAIN_BGP: LazyLock<Advertisement> = LazyLock::new(Advertisement::default);
-        if self.announcers.is_empty() {
-            return Announcers { layer2: self.bgp.is_none(), bgp: self.bgp.as_ref(), ..Announcers::default() };
-        }
-        let mut announcers = Announcers::default();
-        for name in &self.announcers {
-            match name.as_str() {
-                "Layer2" => announcers.layer2 = true,
-                "BGP" => announcers.bgp = Some(self.bgp.as_ref().unwrap_or(&PLAIN_BGP)),
-                BY_ROUTING_TABLE => {
-                    announcers.bgp = Some(self.bgp.as_ref().unwrap_or(&PLAIN_BGP));
-                    announcers.table = Some(self.routing_table);
-                }
-                UNANNOUNCED => {}
-                other => announcers.unknown = Some(other),
-            }
-        }
-        announcers
     }
 }
 
@@ -435,7 +410,7 @@ impl VipAssignmentSpec {
 
     /// Whether routers send clients to every node of the plan, and not only to the holder.
     pub fn is_spread(&self) -> bool {
-        self.settings.announcers().bgp.is_some_and(|bgp| !bgp.is_single())
+        self.settings.announce().is_spread()
     }
 
     /// The nodes to which clients' packets are meant to go.

@@ -45,14 +45,14 @@ impl HostFinding {
     pub fn applies_to(&self, spec: &VipAssignmentSpec, links: &[Link]) -> bool {
         let settings = &spec.settings;
         let is_affected = match self.affects {
-            Affected::Layer2 => settings.announcers().layer2,
-            Affected::Services => settings.announcers().layer2 && spec.purpose.properties().owned_by_services,
+            Affected::Layer2 => settings.announce().is_layer2(),
+            Affected::Services => settings.announce().is_layer2() && spec.purpose.properties().owned_by_services,
             Affected::Gateway => settings.gateway.is_some(),
             Affected::LoadBalance => settings.api.as_ref().is_some_and(|api| !api.backends.is_empty()),
             Affected::Draining => !spec.draining.is_empty(),
             Affected::Egress => spec.own_egress().is_some(),
             Affected::Replication => settings.connections.replicates(),
-            Affected::RoutingTable => settings.announcers().table.is_some(),
+            Affected::RoutingTable => settings.announce().table().is_some(),
             Affected::Vlan => return settings.vlan.is_some() && self.link == settings.interface,
         };
         let serving = || Link::serving(links, spec.address, settings.interface.as_deref()).map(|link| &link.name);

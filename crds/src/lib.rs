@@ -1,6 +1,7 @@
 //! The `holdfast.dev/v1alpha1` API: its kinds, the address type, and how labels are spelled.
 
 pub mod address;
+pub mod announce;
 pub mod assignment;
 pub mod bgp;
 pub mod condition;
@@ -21,6 +22,7 @@ pub mod timing;
 pub mod vlan;
 
 pub use address::{Address, Family};
+pub use announce::Announce;
 pub use assignment::{Port, Protocol, Purpose, VipAssignment, VipAssignmentSpec, VipAssignmentStatus};
 pub use bgp::{BgpPeer, BgpPeerSpec};
 pub use condition::{Condition, Problem, Reason};

@@ -34,7 +34,7 @@ impl ApiFront {
         let spec = |address| assignments.get(&address).map(|assignment| &assignment.spec);
         let facts = |address| Facts {
             is_planned: spec(address).is_some_and(|spec| !spec.freed),
-            bgp: spec(address).and_then(|spec| spec.settings.announcers().bgp),
+            bgp: spec(address).and_then(|spec| spec.settings.bgp.as_ref()),
             is_advertised: !node.ownership.routed.advertised_to(address).is_empty(),
         };
         for event in self.handover.review(facts, &node.peers, node.now(), &mut *self.locks) {
@@ -77,8 +77,7 @@ impl ApiFront {
                 balancers.push(Balancer { front, backends: vec![SocketAddr::new(ip, api.server_port)] });
             }
             let own = node.servers.own_server(address, api.server_port, network);
-            if let Some(healthy) = can_serve(address, own, &known, settings.announcers().bgp.is_some(), &backends, node)
-            {
+            if let Some(healthy) = can_serve(address, own, &known, settings.announce().is_routed(), &backends, node) {
                 node.ownership.set_healthy(address, healthy);
             }
             self.backends.insert(address, backends);

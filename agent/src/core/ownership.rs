@@ -7,14 +7,14 @@ use std::time::Duration;
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::Time;
 use holdfast_crds::report::Spare;
-use holdfast_crds::{Address, Link, Problem, Reason};
+use holdfast_crds::{Address, Announce, Link, Problem, Reason};
 
 use crate::layer2::Layer2;
 use crate::model::action::{Action, Outbox, Standing};
 use crate::model::env::Env;
 use crate::model::frame::Frame;
 use crate::model::network::{LinkId, Network, Placement};
-use crate::model::plan::{AnnouncerSet, Confirmation, Plan, Role};
+use crate::model::plan::{Confirmation, Plan, Role};
 use crate::model::reservation::RECENT;
 use crate::routed::{Routed, Session};
 
@@ -49,11 +49,10 @@ fn refusal(plan: &Plan, env: &Env) -> Option<Problem> {
     if !plan.purpose.shared_with_static_pods && env.api_servers.iter().any(|server| server.ip() == address.0) {
         return Some(Reason::AddressInUse.because(format!("{address} is an API server's own address: use another")));
     }
-    let ways = match &plan.announcers {
-        AnnouncerSet { unknown: Some(name), .. } => name.as_str(),
-        AnnouncerSet { layer2: true, bgp: Some(_), .. } => "Layer2 and BGP together",
-        AnnouncerSet { layer2: false, bgp: None, .. } => "an announcer without its settings",
-        _ => return None,
+    let ways = match &plan.announce {
+        Announce::Layer2 { .. } | Announce::Bgp { .. } | Announce::Table { .. } => return None,
+        Announce::None => "an announcer without its settings",
+        Announce::Unknown(names) => names,
     };
     Some(
         Reason::Unsupported
@@ -190,7 +189,7 @@ impl Ownership {
                 self.refused.insert(address, Standing::Failing(problem));
             }
             out.push_back(Action::Changed(address));
-        } else if plan.announcers.layer2 {
+        } else if plan.announce.is_layer2() {
             layer2.vetting.cancel(address);
             routed.release(address, env, out);
             routed.follow_layer2(&plan, layer2.standing(address).is_some_and(Standing::is_holding));
@@ -328,9 +327,9 @@ mod tests {
     fn a_plan_that_this_release_cannot_carry_out_is_refused_and_its_address_is_removed() {
         for (settings, refused) in [
             (json!({"bgp": {}}), None),
-            (json!({"bgp": {}, "announcers": ["BGP"]}), None),
+            (json!({"announcers": ["RoutingTable"]}), None),
             (json!({"bgp": {}, "announcers": ["BGP", "OSPF"]}), Some("OSPF")),
-            (json!({"bgp": {}, "announcers": ["BGP", "Layer2"]}), Some("together")),
+            (json!({"bgp": {}, "announcers": ["BGP", "Layer2"]}), Some("BGP and Layer2")),
         ] {
             let mut ownership = Ownership::new(Safeguards::ALL, 0);
             ownership.set_network(network());

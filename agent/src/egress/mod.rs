@@ -257,7 +257,7 @@ impl Egress {
 
 /// With BGP nobody answers ARP for the address, so the plan has to say which node has it.
 fn relay(spec: &VipAssignmentSpec, env: &Env) -> Option<Relay> {
-    let (link, next_hop) = if spec.settings.announcers().layer2 {
+    let (link, next_hop) = if spec.settings.announce().is_layer2() {
         (env.network.serving_link(spec.address, spec.settings.interface.as_deref())?, spec.address.0)
     } else {
         connections::hop_to(spec, spec.holder.as_ref()?, env).map(|hop| (hop.link, hop.ip))?

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use holdfast_crds::bgp::Advertisement;
-use holdfast_crds::pool::{Attach, RoutingTable};
+use holdfast_crds::pool::Attach;
 use holdfast_crds::purpose::Properties;
 use holdfast_crds::timing::Failover;
-use holdfast_crds::{Address, Purpose, VipAssignmentSpec};
+use holdfast_crds::{Address, Announce, Purpose, VipAssignmentSpec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -36,7 +36,9 @@ pub struct Plan {
     pub attach: Attach,
     pub failover: Failover,
     pub arp_rate_limit: Option<usize>,
-    pub announcers: AnnouncerSet,
+    pub announce: Announce,
+    /// What this node tells routers while it serves the address.
+    pub advertisements: Vec<Advertisement>,
 }
 
 /// What the API has said of an address, beside giving its plan.
@@ -48,19 +50,6 @@ pub enum Confirmation {
     Served,
     /// It is being moved here from a node that serves it.
     Moving,
-}
-
-/// The ways in which an address is announced.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct AnnouncerSet {
-    pub layer2: bool,
-    pub bgp: Option<Box<Advertisement>>,
-    /// A routing daemon tells the routers, in place of the agent's own sessions.
-    pub table: Option<RoutingTable>,
-    /// What this node tells routers while it serves the address, with either announcer.
-    pub advertisements: Vec<Advertisement>,
-    /// The name of one that this release does not have.
-    pub unknown: Option<String>,
 }
 
 impl Plan {
@@ -77,7 +66,6 @@ impl Plan {
                 others.push(other.clone());
             }
         }
-        let announcers = spec.settings.announcers();
         Self {
             address: spec.address,
             term: spec.term,
@@ -91,13 +79,8 @@ impl Plan {
             attach: spec.settings.attach,
             failover: spec.settings.failover,
             arp_rate_limit: spec.settings.arp_rate_limit.and_then(|limit| limit.try_into().ok()),
-            announcers: AnnouncerSet {
-                layer2: announcers.layer2,
-                bgp: announcers.bgp.cloned().map(Box::new),
-                table: announcers.table,
-                advertisements: spec.settings.advertisements_of(node).cloned().collect(),
-                unknown: announcers.unknown.map(String::from),
-            },
+            announce: spec.settings.announce(),
+            advertisements: spec.settings.advertisements_of(node).cloned().collect(),
         }
     }
 
@@ -116,13 +99,12 @@ impl Plan {
             attach: Attach::Loopback,
             failover: Failover::default(),
             arp_rate_limit: None,
-            announcers: AnnouncerSet {
-                layer2: !by_bgp,
-                bgp: by_bgp.then(Box::default),
-                table: None,
-                advertisements: Vec::from_iter(by_bgp.then(Advertisement::default)),
-                unknown: None,
+            announce: if by_bgp {
+                Announce::Bgp { single_active: false }
+            } else {
+                Announce::Layer2 { also_bgp: false }
             },
+            advertisements: Vec::from_iter(by_bgp.then(Advertisement::default)),
         }
     }
 

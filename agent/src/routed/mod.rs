@@ -83,9 +83,9 @@ impl Route {
     }
 
     fn lingers_under(&self, new: &Plan) -> bool {
-        let is_spread = [&self.plan, new].map(|plan| plan.announcers.bgp.as_ref().is_some_and(|bgp| !bgp.is_single()));
         self.is_announced()
-            && is_spread == [true; 2]
+            && self.plan.announce.is_spread()
+            && new.announce.is_spread()
             && new.purpose.owned_by_services
             && new.is_draining
             && !new.may_hold()
@@ -136,12 +136,12 @@ impl Routed {
     pub fn announcements(&self) -> impl Iterator<Item = Announcement<'_>> {
         let routed = self.routes.values().filter(|route| route.is_announced()).map(|Route { plan, .. }| {
             let rank = if let Role::Standby(place) = plan.role { place + 1 } else { 0 };
-            (plan, plan.announcers.bgp.as_ref().filter(|bgp| bgp.is_single()).map(|_| rank))
+            (plan, (!plan.announce.is_spread()).then_some(rank))
         });
         routed.chain(self.beside_layer2.held().map(|plan| (plan, Some(0)))).flat_map(|(plan, rank)| {
             let announce =
                 move |advertisement| Announcement { address: plan.address, advertisement, rank, term: plan.term };
-            plan.announcers.advertisements.iter().map(announce)
+            plan.advertisements.iter().map(announce)
         })
     }
 
@@ -153,15 +153,14 @@ impl Routed {
         let routed = self.routes.get(&address).filter(|route| route.is_announced()).map(|route| &route.plan);
         let Some(plan) = routed.or_else(|| self.beside_layer2.get_held(address)) else { return Vec::new() };
         let sessions = self.sessions.iter().filter(|(peer, session)| {
-            plan.announcers.advertisements.iter().any(|bgp| bgp.is_for(peer))
-                && session.families.contains(&address.family())
+            plan.advertisements.iter().any(|bgp| bgp.is_for(peer)) && session.families.contains(&address.family())
         });
         sessions.map(|(peer, _)| peer.clone()).collect()
     }
 
     /// Advertises an address of layer 2 while this node has it, if its plan says so.
     pub fn follow_layer2(&mut self, plan: &Plan, is_held: bool) {
-        if !plan.announcers.advertisements.is_empty() {
+        if !plan.advertisements.is_empty() {
             self.beside_layer2.set_plan(plan, is_held);
             self.changed = true;
         }
@@ -353,7 +352,7 @@ impl Routed {
     fn settle(&mut self, address: Address, env: &Env, out: &mut Outbox) {
         let unheard = self.advertised_to(address).is_empty() && !self.session_may_be_restarting(env.now);
         let Some(route) = self.routes.get_mut(&address) else { return };
-        let unheard = unheard && route.plan.announcers.table.is_none();
+        let unheard = unheard && route.plan.announce.is_bgp();
         let monitor = route.wanted_monitor(env);
         self.monitors.subscribe(address, std::mem::replace(&mut route.monitor, monitor), monitor, env.now);
         let holder_is_down = !unheard && monitor.is_some_and(|key| self.monitors.holder_is_down(key));
@@ -374,8 +373,8 @@ impl Routed {
         }
 
         // A daemon would not pass a standby's worse path on as such, so with one active node only that has the route.
-        let is_single = route.plan.announcers.bgp.as_ref().is_some_and(|bgp| bgp.is_single());
-        let exported = route.plan.announcers.table.filter(|_| route.is_announced() && (holds || !is_single));
+        let is_exported = route.is_announced() && (holds || route.plan.announce.is_spread());
+        let exported = if is_exported { route.plan.announce.table() } else { None };
         if std::mem::replace(&mut route.exported, exported) != exported {
             out.extend([Action::Export(address, exported), Action::Changed(address)]);
         }

@@ -143,7 +143,7 @@ impl AssignmentCache {
         for node in spec.planned().chain(newcomer) {
             let load = self.loads.entry(node.clone()).or_default();
             load.planned += step;
-            if Some(node) == holder || spec.settings.announcers().layer2 {
+            if Some(node) == holder || spec.settings.announce().is_layer2() {
                 load.may_hold += step;
             }
             if Some(node) == holder {

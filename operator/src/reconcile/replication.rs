@@ -9,7 +9,7 @@ use crate::cache::pools::Pool;
 /// Why the holder must not translate clients' addresses to its own. A pod on any node would have to answer that address
 /// directly, so one node on which that fails is enough.
 pub fn obstacle(cache: &Cache, spec: &VipAssignmentSpec) -> Option<String> {
-    if !spec.settings.announcers().layer2 {
+    if !spec.settings.announce().is_layer2() {
         return Some("with BGP, a pod's replies need not pass the holder: use mode: Layer2".into());
     }
     for (node, info) in cache.nodes.registered() {

@@ -49,7 +49,7 @@ pub fn refresh(cache: &Cache, spec: &mut VipAssignmentSpec) {
         if stays_own || (spec.holder.is_none() && pool.lists_nodes_own(spec.address, topology)) {
             settings = Settings { announcers: vec![UNANNOUNCED.into()], ports: settings.ports, ..Settings::default() };
         }
-        if settings.interface.is_none() && settings.announcers().layer2 && needs_default_route(cache, spec) {
+        if settings.interface.is_none() && settings.announce().is_layer2() && needs_default_route(cache, spec) {
             settings.interface = Some(DEFAULT_ROUTE.into());
         }
         if purpose.owned_by_services && !settings.is_unannounced() {
@@ -86,7 +86,7 @@ fn needs_default_route(cache: &Cache, spec: &VipAssignmentSpec) -> bool {
     let topology = &cache.pools.topology;
     let has_been_placed = spec.holder.is_some() || !spec.previous.is_empty();
     let was_served_by_subnet =
-        has_been_placed && spec.settings.interface.is_none() && spec.settings.announcers().layer2;
+        has_been_placed && spec.settings.interface.is_none() && spec.settings.announce().is_layer2();
     let has_route = topology.default_routes.contains(&spec.address.family())
         || spec.settings.interface.as_deref() == Some(DEFAULT_ROUTE);
     has_route && !topology.subnets.contains(spec.address) && !was_served_by_subnet
@@ -169,7 +169,7 @@ fn add_services(cache: &Cache, spec: &mut VipAssignmentSpec) {
     }
     if let Some(pool) = cache.pools.get(&spec.pool).filter(|pool| !pool.frozen) {
         let may_forward =
-            pool.spec().upnp == Some(true) && spec.address.0.is_ipv4() && spec.settings.announcers().layer2;
+            pool.spec().upnp == Some(true) && spec.address.0.is_ipv4() && spec.settings.announce().is_layer2();
         let asking = owners.iter().filter(|service| may_forward && service.asks_for_upnp());
         let ports: BTreeSet<_> = asking.flat_map(|service| &service.spec.ports).collect();
         spec.settings.forwarded_ports = ports.into_iter().copied().collect();

@@ -68,7 +68,7 @@ impl<'a> Constraints<'a> {
             }
         }
 
-        if spec.settings.announcers().bgp.is_some_and(|bgp| bgp.require_endpoints == Some(true)) {
+        if spec.settings.bgp.as_ref().is_some_and(|bgp| bgp.require_endpoints == Some(true)) {
             let services = spec.services().iter().filter_map(|owner| cache.services.get(owner));
             let served: Option<Vec<_>> =
                 services.map(|service| cache.endpoints.has_any(service, spec.address.family())).collect();
@@ -117,7 +117,8 @@ impl<'a> Constraints<'a> {
             Some(Unschedulable::NoCilium)
         } else if self.is_passed_over_for_proxy(info, planned) {
             Some(Unschedulable::ProxyUnhealthy)
-        } else if !planned && self.spec.settings.announcers().layer2 && self.is_full(name) && !self.is_in_plan(name) {
+        } else if !planned && self.spec.settings.announce().is_layer2() && self.is_full(name) && !self.is_in_plan(name)
+        {
             Some(Unschedulable::Full)
         } else if self.is_passed_over_for_cordon(name, planned) {
             Some(Unschedulable::Cordoned)
@@ -145,7 +146,7 @@ impl<'a> Constraints<'a> {
             return Some(Unschedulable::Drained);
         }
         // A static pod may be serving in place of a silent agent. If it is not, the standbys notice on the wire.
-        if self.purpose.shared_with_static_pods && planned && self.spec.settings.announcers().layer2 {
+        if self.purpose.shared_with_static_pods && planned && self.spec.settings.announce().is_layer2() {
             return None;
         }
         let is_held = planned && self.holds_place_of(name);
@@ -280,7 +281,7 @@ impl<'a> Constraints<'a> {
     /// Why the node should not become the holder. The pool's `maxPerNode` limits only holders.
     fn check_as_holder(&self, name: &str) -> Option<Unschedulable> {
         let held = self.cache.assignments.load(name).by_pool.get(&self.spec.pool).copied().unwrap_or_default();
-        let full = held >= self.max_per_node || (!self.spec.settings.announcers().layer2 && self.is_full(name));
+        let full = held >= self.max_per_node || (!self.spec.settings.announce().is_layer2() && self.is_full(name));
         let holds_group = self.group.iter().any(|(spec, _)| spec.is_holder(name));
         self.check_new(name).or((full && !holds_group).then_some(Unschedulable::Full))
     }
@@ -394,16 +395,12 @@ pub fn has_peering(spec: &VipAssignmentSpec, name: &str, report: &VipNodeSpec) -
 
 /// Whether the node has what each of the address's announcers needs.
 fn check_network(spec: &VipAssignmentSpec, name: &str, report: &VipNodeSpec) -> Option<Unschedulable> {
-    let announcers = spec.settings.announcers();
+    let announce = spec.settings.announce();
     // A static pod may have the node's sessions until the agent has the address in its plan.
-    if announcers.bgp.is_some()
-        && announcers.table.is_none()
-        && !spec.purpose.properties().shared_with_static_pods
-        && !has_peering(spec, name, report)
-    {
+    if announce.is_bgp() && !spec.purpose.properties().shared_with_static_pods && !has_peering(spec, name, report) {
         return Some(Unschedulable::NoPeering);
     }
-    if !announcers.layer2 {
+    if !announce.is_layer2() {
         return None;
     }
     // A node makes a VLAN's link only once it is in the plan.

@@ -59,7 +59,7 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
     }
     // The control plane's first plan names no holder. It adopts the node that has the address, or that first gets it.
     let adopting =
-        constraints.purpose.shared_with_static_pods && spec.settings.announcers().layer2 && spec.holder.is_none();
+        constraints.purpose.shared_with_static_pods && spec.settings.announce().is_layer2() && spec.holder.is_none();
     if target.is_none() && !adopting && (spec.holder.is_none() || obstacle.is_some()) {
         // A holder that may well be serving is not exchanged for a node that has just failed.
         let is_no_better = |node: &&str| {
@@ -72,7 +72,7 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
             let trouble = constraints.why_nowhere();
             // A node takes the address before the first pod has started. That shows whether another host has it, and
             // so the address can be published, which some operators wait for before they start the pod.
-            if trouble.reason == Reason::NoEndpoint && spec.holder.is_none() && spec.settings.announcers().layer2 {
+            if trouble.reason == Reason::NoEndpoint && spec.holder.is_none() && spec.settings.announce().is_layer2() {
                 target = constraints.without_endpoints().best_holder().map(|node| (node, Reason::Allocated));
             }
             decision.trouble = Some(trouble);
@@ -80,7 +80,7 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
             if let Some(obstacle @ (Unschedulable::NoNode | Unschedulable::NotSelected)) = obstacle {
                 decision.holder = None;
                 decision.why = Some(obstacle.reason());
-            } else if !spec.settings.announcers().layer2
+            } else if !spec.settings.announce().is_layer2()
                 && spec.holder.as_ref().is_some_and(|node| constraints.lacks_endpoint(node))
             {
                 // Its route would only draw traffic away from another site that can serve it.
@@ -114,7 +114,7 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
         || spec.settings.egress.is_some()
         || !spec.settings.advertisements.is_empty()
         || constraints.cache.pools.get(&spec.pool).is_some_and(Pool::replicates)
-        || spec.settings.announcers().bgp.is_some();
+        || spec.settings.announce().is_routed();
     decision
 }
 

@@ -48,7 +48,7 @@ pub fn choose(constraints: &Constraints, holder: Option<&str>) -> Vec<String> {
         chosen.extend(more);
     }
     // Where every node of the plan gets traffic from the routers, an unhealthy one does harm.
-    if constraints.safeguards.has(Safeguard::KeepStandbys) && (!every_node || spec.settings.announcers().layer2) {
+    if constraints.safeguards.has(Safeguard::KeepStandbys) && (!every_node || spec.settings.announce().is_layer2()) {
         let is_doubted = |node: &&String| constraints.check_planned(node).is_some_and(Unschedulable::is_doubt);
         chosen.extend(
             spec.standbys.iter().filter(|node| Some(node.as_str()) != holder).filter(is_doubted).map(String::as_str),

@@ -78,7 +78,7 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
     }
 
     new.announced_by.retain(|node, _| {
-        (spec.settings.advertisements_of(node).next().is_some() || spec.settings.announcers().table.is_some())
+        (spec.settings.advertisements_of(node).next().is_some() || spec.settings.announce().table().is_some())
             && !cache.nodes.is_silent(node)
             && spec.planned().any(|planned| planned == node)
     });
@@ -156,7 +156,7 @@ fn unadvertised(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     let holder = spec
         .holder
         .as_ref()
-        .filter(|_| spec.settings.announcers().layer2 && !spec.settings.advertisements.is_empty())?;
+        .filter(|_| spec.settings.announce().is_layer2() && !spec.settings.advertisements.is_empty())?;
     (!crate::schedule::has_peering(spec, holder, cache.nodes.get(holder)?.report.as_ref()?)).then(|| {
         Reason::NoPeering.because(format!("only its own link reaches it, because {holder} has no session with a peer of its advertisements: see `kubectl get bgppeers.holdfast.dev`"))
     })

@@ -57,7 +57,7 @@ pub fn judge(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
         ));
     }
     // A pool that fills a routing table may have no `bgp` section.
-    let other_cure = if spec.settings.announcers().table.is_some() { "" } else { ", or set bgp.singleActive" };
+    let other_cure = if spec.settings.announce().table().is_some() { "" } else { ", or set bgp.singleActive" };
     spec.is_spread().then(|| {
         Reason::NotDrainable.because(format!(
             "a change of its nodes may end connections, because routers then send some of them to other nodes: switch on resilient hashing there{other_cure}"

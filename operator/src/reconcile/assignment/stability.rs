@@ -36,7 +36,7 @@ fn false_alarms(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     let (silence, node, link) = spec.planned().filter_map(longest_silence).max()?;
     let Failover { timeout, .. } = spec.settings.failover;
     // Timers that outlast the silences need no advice, even if another pool on the link has shorter ones.
-    (spec.settings.announcers().layer2 && timeout.0 <= silence).then(|| {
+    (spec.settings.announce().is_layer2() && timeout.0 <= silence).then(|| {
         Reason::UnstableLink.because(format!(
             "on {link} of {node}, holders keep falling silent for up to {} and then answering again, so takeovers wait longer: mend the link, or give pool {} {}",
             String::from(Span(silence)),
