@@ -1,7 +1,7 @@
 //! Removing what Holdfast has put into this machine's kernel, for a node whose agent will not run again.
 
 use crate::linux::firewall::{AGENT_TABLE, BOOTSTRAP_TABLE, Firewall};
-use crate::linux::kernel::{Kernel, exports, gateways, vlans};
+use crate::linux::kernel::{Kernel, exports, policy_routes, vlans};
 
 pub async fn run() -> anyhow::Result<()> {
     let kernel = Kernel::open().await?;
@@ -9,13 +9,13 @@ pub async fn run() -> anyhow::Result<()> {
         kernel.delete(*address, marked.spot).await?;
         tracing::info!(%address, "removed");
     }
-    gateways::apply(&kernel.handle, &[]).await?;
-    gateways::apply_relays(&kernel.handle, &[], |_| false).await?;
+    policy_routes::set_gateways(&kernel.handle, &[]).await?;
+    policy_routes::set_relays(&kernel.handle, &[], |_| false).await?;
     exports::apply(&kernel.handle, &Default::default()).await?;
     vlans::apply(&kernel.handle, &[], &kernel.network).await?;
     for table in [AGENT_TABLE, BOOTSTRAP_TABLE] {
         let mut firewall = Firewall::new(table);
-        firewall.outlets.set(Default::default());
+        firewall.egress.set(Default::default());
         for result in firewall.commit() {
             result?;
         }

@@ -11,9 +11,9 @@ use holdfast_crds::pool::RoutingTable;
 use holdfast_crds::vlan::Vlan;
 use holdfast_crds::{Address, Family, Port, VipAssignmentSpec};
 
-use crate::model::care::Care;
+use crate::model::connections::ConnectionRules;
+use crate::model::egress::EgressRules;
 use crate::model::network::{LinkId, Network, Placement};
-use crate::model::outlet::Outlets;
 
 /// Each gateway needs one of the packet marks that four bits can hold.
 pub const MOST_GATEWAYS: usize = 15;
@@ -30,9 +30,9 @@ pub enum Command {
     Disown(Address),
     SetFilter(Address, Option<PortFilter>),
     SetLayout(Layout),
-    SetCare(Address, Option<Care>),
+    SetConnectionRules(Address, Option<ConnectionRules>),
     /// Until the first of these, the last process's rules and routes for egress stay as they are.
-    SetOutlets(Box<Outlets>),
+    SetEgress(Box<EgressRules>),
     /// Replace the nftables rules of the last process. Until this command they stay as they are.
     TakeOverRules,
     SetRoutes(Vec<Gateway>),
@@ -288,12 +288,12 @@ impl Dataplane {
         is_new
     }
 
-    pub fn care_for(&mut self, address: Address, care: Option<Care>) {
-        self.commands.push_back(Command::SetCare(address, care));
+    pub fn set_connection_rules(&mut self, address: Address, care: Option<ConnectionRules>) {
+        self.commands.push_back(Command::SetConnectionRules(address, care));
     }
 
-    pub fn set_outlets(&mut self, outlets: Outlets) {
-        self.commands.push_back(Command::SetOutlets(outlets.into()));
+    pub fn set_egress(&mut self, outlets: EgressRules) {
+        self.commands.push_back(Command::SetEgress(outlets.into()));
     }
 
     /// The place in [`Layout::gateways`] of the gateway of the address's pool.

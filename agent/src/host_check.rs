@@ -73,7 +73,7 @@ fn balancing(settings: &HostSettings) -> Vec<HostFinding> {
 
 fn keeping_connections(settings: &HostSettings, network: &Network) -> Vec<HostFinding> {
     let mut findings = Vec::new();
-    if let Some(error) = &settings.care_error {
+    if let Some(error) = &settings.connections_error {
         let modules =
             "nft_dup_ipv4 nft_dup_ipv6 nft_reject_ipv4 nft_reject_ipv6 nft_fib_ipv4 nft_fib_ipv6 nft_nat nft_chain_nat";
         let message =

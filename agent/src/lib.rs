@@ -10,7 +10,7 @@
 //! | [`health`] | Whether an API server is ready, from the results of its checks |
 //! | [`proxy_health`] | Whether this node can forward Services' traffic |
 //! | [`host_check`] | Which of the node's sysctls, firewall rules and missing modules are in the way |
-//! | [`lookout`] | Whether holders that have no standby still answer |
+//! | [`unprotected`] | Whether holders that have no standby still answer |
 //! | [`connections`] | Keeping connections alive when an address moves |
 //! | [`egress`] | Which pods leave with which address |
 //! | [`dhcp`] | Getting, renewing and releasing leases |
@@ -35,9 +35,9 @@ pub mod health;
 pub mod host_check;
 pub mod layer2;
 pub mod linux;
-pub mod lookout;
 pub mod model;
 pub mod proxy_health;
 pub mod report;
 pub mod routed;
 pub mod static_pod;
+pub mod unprotected;

@@ -7,7 +7,7 @@ use holdfast_cluster::call::Kind;
 use holdfast_e2e::kubeadm::{IMAGE, Kubeadm};
 use holdfast_e2e::lab::api;
 use holdfast_e2e::lab::cilium::outside;
-use holdfast_e2e::lab::judge::{Herd, Traffic};
+use holdfast_e2e::lab::judge::{ConnectionSet, Traffic};
 use holdfast_e2e::lab::net::{self, CLIENT, FAR, LAN, SWITCH};
 use holdfast_e2e::lab::routers::{ASN, Make, NODES_ASN, Router, next_hops};
 use holdfast_e2e::lab::sandbox::WORK;
@@ -222,13 +222,13 @@ fn the_readme_leads_from_the_install_to_a_service_egress_a_rolling_update_and_a_
         assert!(drain.contains("n2"));
         lab.move_to(&[V4], "n2");
         lab.move_to(&[address], "n2");
-        let mut herd = Herd::open(CLIENT, &[V4], traffic::PORT, 30).without("n2");
+        let mut connections = ConnectionSet::open(CLIENT, &[V4], traffic::PORT, 30).without("n2");
         let clients = [CLIENT, FAR].map(|from| Traffic::connections_every(from, &[V4], millis(20)));
         lab.api.shell(drain);
         lab.api.kubectl("rollout status --timeout=120s deployment/web");
         let heir = lab.moved(&[V4], &["n2"]);
         lab.moved(&[address], &["n2"]);
-        herd.assert_alive();
+        connections.assert_alive();
         for traffic in clients {
             traffic.assert_unbroken(&["n2", &heir]);
         }

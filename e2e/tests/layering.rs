@@ -21,7 +21,7 @@ const CRATES: [Crate; 2] = [
             "health",
             "proxy_health",
             "host_check",
-            "lookout",
+            "unprotected",
             "connections",
             "egress",
             "dhcp",

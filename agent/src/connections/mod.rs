@@ -1,11 +1,10 @@
 //! Keeps TCP connections alive when an address moves.
 //!
-//! After a planned move the new holder passes the packets that it does not know along a [`passage`] to the former
+//! After a planned move the new holder passes the packets that it does not know along a [`chain`] to the former
 //! holders. With replication, standbys also keep [`replicas`] of the holder's connections. This module decides on the
-//! firewall's [`Care`], and on the [`duty`] of the tracker, which reads and writes the kernel's table of connections.
+//! firewall's [`ConnectionRules`], and on the [`role`] of the tracker, which reads and writes the kernel's table of connections.
 
-pub mod duty;
-mod passage;
+mod chain;
 mod pings;
 pub mod replicas;
 
@@ -19,11 +18,11 @@ use holdfast_crds::connections::{DrainProgress, Replication};
 use holdfast_crds::{Address, VipAssignmentSpec};
 use serde::{Deserialize, Serialize};
 
-use self::duty::{Contact, Duty, Order, Partners, Surroundings, Tally};
-pub use self::passage::hop_to;
+pub use self::chain::hop_to;
 use self::pings::Pings;
-use crate::model::care::Care;
+use crate::model::connections::ConnectionRules;
 use crate::model::env::Env;
+use crate::model::tracking::{ConnectionRole, Contact, Order, Partners, PeerEndpoints, TrackerStatus};
 
 /// A count that has changed, but not to zero, is reported no more often than this.
 const BETWEEN_REPORTS: Duration = Duration::from_secs(5);
@@ -37,7 +36,7 @@ pub struct PublishedKey {
 
 #[derive(Debug, PartialEq)]
 pub enum Need {
-    Care(Address, Option<Care>),
+    ConnectionRules(Address, Option<ConnectionRules>),
     Track(Order),
     Ping(IpAddr),
 }
@@ -49,15 +48,15 @@ pub struct Connections {
     pings: Pings,
     pub keys: BTreeMap<String, PublishedKey>,
     /// What the tracker has been told of the other nodes and of this one's links.
-    surroundings: Option<Surroundings>,
-    tally: Tally,
+    endpoints: Option<PeerEndpoints>,
+    tally: TrackerStatus,
     out: VecDeque<Need>,
 }
 
 #[derive(Default)]
 struct Entry {
-    care: Care,
-    duty: Duty,
+    care: ConnectionRules,
+    role: ConnectionRole,
     /// The count to report, and when it was taken.
     progress: Option<(DrainProgress, Time)>,
 }
@@ -76,16 +75,16 @@ impl Connections {
         if spec.is_some() || self.entries.contains_key(&address) {
             self.update_entry(node, address, spec, holding, env);
         }
-        // `surroundings` is set with the first order. Before that there is nothing to call off, and no tracker to tell.
-        if serves && self.surroundings.is_some() {
-            self.out.push_back(Need::Track(Order::Spare(address)));
+        // `endpoints` is set with the first order. Before that there is nothing to call off, and no tracker to tell.
+        if serves && self.endpoints.is_some() {
+            self.out.push_back(Need::Track(Order::CancelEndDrain(address)));
         } else if was_draining && !self.drains(address) {
             self.out.push_back(Need::Track(Order::EndDrain(address)));
         }
     }
 
     fn drains(&self, address: Address) -> bool {
-        self.entries.get(&address).is_some_and(|entry| entry.duty.drain.is_some())
+        self.entries.get(&address).is_some_and(|entry| entry.role.drain.is_some())
     }
 
     /// `spec` is absent if the address needs no entry any more.
@@ -98,30 +97,30 @@ impl Connections {
         env: &Env,
     ) {
         let old = self.entries.remove(&address);
-        if self.surroundings.is_none() {
+        if self.endpoints.is_none() {
             self.survey(env);
         }
-        let hops = spec.map(|spec| passage::hops(spec, node, env)).unwrap_or_default();
+        let hops = spec.map(|spec| chain::hops(spec, node, env)).unwrap_or_default();
         self.pings.watch(address, hops.iter().flatten().filter_map(|hop| hop.pinged_at).collect());
         let mut new = spec.map(|spec| {
-            let duty = duty_of(spec, node, holding);
-            let is_planned = duty.partners.as_ref().is_some_and(|partners| partners.is_planned);
-            let care = Care {
-                passage: passage::choose(spec, node, &hops, |ip| self.pings.is_silent(ip)),
+            let role = role_of(spec, node, holding);
+            let is_planned = role.partners.as_ref().is_some_and(|partners| partners.is_planned);
+            let care = ConnectionRules {
+                chain: chain::choose(spec, node, &hops, |ip| self.pings.is_silent(ip)),
                 translates: is_planned && holding,
                 awaits_copies: is_planned && !(holding && self.tally.settled.contains(&address)),
             };
-            Entry { care, duty, progress: None }
+            Entry { care, role, progress: None }
         });
         let [before, after] = [&old, &new].map(Option::as_ref);
         if before.map(|entry| &entry.care) != after.map(|entry| &entry.care) {
-            self.out.push_back(Need::Care(address, after.map(|entry| entry.care.clone())));
+            self.out.push_back(Need::ConnectionRules(address, after.map(|entry| entry.care.clone())));
         }
-        if before.map(|entry| &entry.duty) != after.map(|entry| &entry.duty) {
-            self.out.push_back(Need::Track(Order::Duty(address, after.map(|entry| entry.duty.clone()))));
+        if before.map(|entry| &entry.role) != after.map(|entry| &entry.role) {
+            self.out.push_back(Need::Track(Order::Role(address, after.map(|entry| entry.role.clone()))));
         }
         if let Some(new) = &mut new {
-            let counted = self.tally.draining.get(&address).filter(|progress| Some(progress.id) == new.duty.drain);
+            let counted = self.tally.draining.get(&address).filter(|progress| Some(progress.id) == new.role.drain);
             new.progress = counted.map(|counted| match old.and_then(|old| old.progress) {
                 Some((last, at)) if last == *counted => (last, at),
                 Some((last, at)) if last.id == counted.id && counted.flows > 0 && env.now < at + BETWEEN_REPORTS => {
@@ -135,7 +134,7 @@ impl Connections {
 
     /// This node's links or the other nodes have changed. The addresses must be reviewed afterwards.
     pub fn surroundings_changed(&mut self, env: &Env) {
-        if self.surroundings.is_some() {
+        if self.endpoints.is_some() {
             self.survey(env);
         }
     }
@@ -147,11 +146,10 @@ impl Connections {
                 contacts.insert(node.clone(), Contact { at: SocketAddr::new(ip, *port), key: key.clone() });
             }
         }
-        let surroundings =
-            Surroundings { contacts, node_ips: env.peer_nodes.addresses(), outward: env.outward_links() };
-        if self.surroundings.as_ref() != Some(&surroundings) {
-            self.surroundings = Some(surroundings.clone());
-            self.out.push_back(Need::Track(Order::Surroundings(surroundings)));
+        let endpoints = PeerEndpoints { contacts, node_ips: env.peer_nodes.addresses(), outward: env.outward_links() };
+        if self.endpoints.as_ref() != Some(&endpoints) {
+            self.endpoints = Some(endpoints.clone());
+            self.out.push_back(Need::Track(Order::Endpoints(endpoints)));
         }
     }
 
@@ -167,7 +165,7 @@ impl Connections {
     }
 
     /// Takes the tracker's news. Returns the addresses to review.
-    pub fn set_tally(&mut self, tally: Tally) -> BTreeSet<Address> {
+    pub fn set_status(&mut self, tally: TrackerStatus) -> BTreeSet<Address> {
         let old = std::mem::replace(&mut self.tally, tally);
         let mut affected = &old.settled ^ &self.tally.settled;
         affected.extend(
@@ -179,7 +177,7 @@ impl Connections {
         affected
     }
 
-    pub fn care(&self, address: Address) -> Care {
+    pub fn care(&self, address: Address) -> ConnectionRules {
         self.entries.get(&address).map(|entry| entry.care.clone()).unwrap_or_default()
     }
 
@@ -188,7 +186,7 @@ impl Connections {
     }
 
     pub fn replicates(&self) -> bool {
-        self.entries.values().any(|entry| entry.duty.partners.is_some())
+        self.entries.values().any(|entry| entry.role.partners.is_some())
     }
 
     pub fn channel(&self) -> Option<&Replication> {
@@ -216,7 +214,7 @@ impl Connections {
     }
 
     pub fn metrics(&self) -> [Metric; 3] {
-        let Tally { draining, replicas, overflows, .. } = &self.tally;
+        let TrackerStatus { draining, replicas, overflows, .. } = &self.tally;
         let left =
             draining.iter().map(|(address, left)| (vec![("address", address.to_string())], f64::from(left.flows)));
         [
@@ -239,7 +237,7 @@ impl Connections {
     }
 }
 
-fn duty_of(spec: &VipAssignmentSpec, node: &str, holding: bool) -> Duty {
+fn role_of(spec: &VipAssignmentSpec, node: &str, holding: bool) -> ConnectionRole {
     let is_other = |other: &&String| *other != node;
     let partners = spec.settings.connections.replicates().then(|| Partners {
         is_planned: spec.planned().any(|planned| planned == node),
@@ -247,7 +245,11 @@ fn duty_of(spec: &VipAssignmentSpec, node: &str, holding: bool) -> Duty {
         receivers: spec.planned().filter(is_other).cloned().collect(),
         senders: spec.named().filter(is_other).cloned().collect(),
     });
-    Duty { holding, drain: spec.draining.iter().find(|drain| drain.node == node).map(|drain| drain.id), partners }
+    ConnectionRole {
+        holding,
+        drain: spec.draining.iter().find(|drain| drain.node == node).map(|drain| drain.id),
+        partners,
+    }
 }
 
 #[cfg(test)]
@@ -279,13 +281,13 @@ mod tests {
             assert_eq!(review(&mut connections, &draining(), false, 0), []);
             let needs = review(&mut connections, &plan, false, 0);
             assert_eq!(needs.iter().any(|need| matches!(need, Need::Track(Order::EndDrain(_)))), are_ended);
-            assert!(matches!(needs[0], Need::Care(_, None)) && connections.addresses().is_empty());
+            assert!(matches!(needs[0], Need::ConnectionRules(_, None)) && connections.addresses().is_empty());
         }
     }
 
     #[test]
     fn the_tracker_hears_that_a_node_serves_again_after_its_drain_though_it_has_no_duty() {
-        let spare = || Need::Track(Order::Spare(spec(json!({})).address));
+        let spare = || Need::Track(Order::CancelEndDrain(spec(json!({})).address));
         for (plan, holding, is_spared) in [
             (json!({"holder": "n2", "standbys": ["n1"]}), false, false),
             (json!({"holder": "n2", "standbys": ["n1"]}), true, true),
@@ -306,8 +308,10 @@ mod tests {
         for (second, id, flows, reported) in
             [(0, 6, 0, None), (1, 7, 9, Some(9)), (2, 7, 8, Some(9)), (6, 7, 7, Some(7)), (7, 7, 0, Some(0))]
         {
-            connections
-                .set_tally(Tally { draining: [(address, DrainProgress { id, flows })].into(), ..Tally::default() });
+            connections.set_status(TrackerStatus {
+                draining: [(address, DrainProgress { id, flows })].into(),
+                ..TrackerStatus::default()
+            });
             review(&mut connections, &draining(), false, second);
             assert_eq!(connections.progress(address).map(|progress| progress.flows), reported, "at {second} s");
         }
@@ -323,9 +327,11 @@ mod tests {
             (true, true, true, false),
             (false, true, false, true),
         ] {
-            connections
-                .set_tally(Tally { settled: BTreeSet::from_iter(is_settled.then_some(address)), ..Tally::default() });
-            let care = Need::Care(address, Some(Care { passage: None, translates, awaits_copies }));
+            connections.set_status(TrackerStatus {
+                settled: BTreeSet::from_iter(is_settled.then_some(address)),
+                ..TrackerStatus::default()
+            });
+            let care = Need::ConnectionRules(address, Some(ConnectionRules { chain: None, translates, awaits_copies }));
             assert!(review(&mut connections, &plan, holding, 0).contains(&care), "{care:?}");
         }
     }

@@ -79,7 +79,7 @@ impl Handover {
     }
 
     /// Something about an address has changed. `is_new`: it may be one that has no turn yet.
-    pub fn touch(&mut self, address: Address, is_new: bool) {
+    pub fn mark_dirty(&mut self, address: Address, is_new: bool) {
         if is_new {
             self.turns.entry(address).or_default();
         }
@@ -133,7 +133,7 @@ impl Handover {
             || self.turns.values().any(|turn| turn.by_bgp && turn.stage == Stage::Asking)
     }
 
-    pub fn review<'a>(
+    pub fn update_turns<'a>(
         &mut self,
         facts: impl Fn(Address) -> Facts<'a>,
         peers: &[Peer],

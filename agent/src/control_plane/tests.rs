@@ -39,7 +39,7 @@ impl Node {
             now: Time::ZERO,
         };
         assert_eq!(node.look()[0], pod_turn::Event::Took(address()));
-        node.agent.touch(address(), true);
+        node.agent.mark_dirty(address(), true);
         node
     }
 
@@ -51,15 +51,15 @@ impl Node {
         events
     }
 
-    fn review(&mut self, is_planned: bool, is_advertised: bool) -> Vec<handover::Event> {
+    fn update_turns(&mut self, is_planned: bool, is_advertised: bool) -> Vec<handover::Event> {
         let facts = Facts { is_planned, bgp: self.bgp.as_ref(), is_advertised };
-        self.agent.review(|_| facts, &self.peers, self.now, &mut self.agent_locks)
+        self.agent.update_turns(|_| facts, &self.peers, self.now, &mut self.agent_locks)
     }
 
     fn hand_over(&mut self) {
-        assert_eq!(self.review(true, false), [], "the static pod is still acting");
+        assert_eq!(self.update_turns(true, false), [], "the static pod is still acting");
         assert_eq!(self.look()[0], pod_turn::Event::Left(address()));
-        assert_eq!(self.review(true, false), [handover::Event::ReadNetwork]);
+        assert_eq!(self.update_turns(true, false), [handover::Event::ReadNetwork]);
         assert!(!self.agent.is_serving(address()));
         assert_eq!(self.agent.network_was_read(self.now), [address()]);
         assert!(self.agent.is_serving(address()) && !self.pod.is_acting(address()));
@@ -72,7 +72,7 @@ fn the_address_goes_to_the_agent_and_comes_back_when_its_plan_goes() {
         let mut node = Node::new(by_bgp);
         node.hand_over();
         assert!(node.agent.hand_back(address()));
-        assert_eq!(node.review(false, true), [handover::Event::HandedBack(address())]);
+        assert_eq!(node.update_turns(false, true), [handover::Event::HandedBack(address())]);
         assert_eq!(node.agent.sessions_are_pods(node.now, &node.agent_locks), by_bgp);
         assert_eq!(node.look()[0], pod_turn::Event::Took(address()));
     }
@@ -96,17 +96,17 @@ fn an_agent_whose_session_does_not_come_up_hands_back_until_its_peers_change() {
     node.hand_over();
     node.now += Time::from_secs(6);
     assert_eq!(
-        node.review(true, false),
+        node.update_turns(true, false),
         [handover::Event::StopActing(address()), handover::Event::HandedBack(address())]
     );
     assert_eq!(node.look(), [pod_turn::Event::Took(address()), pod_turn::Event::OpenSessions]);
-    node.review(true, false);
+    node.update_turns(true, false);
     assert_eq!(node.look(), []);
     node.peers[0].spec.asn = 3;
     node.hand_over();
-    node.review(true, true);
+    node.update_turns(true, true);
     node.now += Time::from_secs(60);
-    assert_eq!(node.review(true, false), []);
+    assert_eq!(node.update_turns(true, false), []);
 }
 
 #[test]

@@ -37,7 +37,7 @@ impl ApiFront {
             bgp: spec(address).and_then(|spec| spec.settings.bgp.as_ref()),
             is_advertised: !node.ownership.routed.advertised_to(address).is_empty(),
         };
-        for event in self.handover.review(facts, &node.peers, node.now(), &mut *self.locks) {
+        for event in self.handover.update_turns(facts, &node.peers, node.now(), &mut *self.locks) {
             match event {
                 Event::ReadNetwork => node.out.push_back(Output::ReadNetwork),
                 Event::StopActing(address) => node.ownership.forget(address),

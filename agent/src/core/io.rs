@@ -6,7 +6,6 @@ use holdfast_crds::assignment::UpnpStatus;
 use holdfast_crds::bgp::Peering;
 use holdfast_crds::{Address, Port};
 
-use crate::connections::duty::{Order, Tally};
 use crate::dataplane::Command;
 use crate::health::{Check, Verdict};
 use crate::model::dhcp::{Answer, Query};
@@ -14,6 +13,7 @@ use crate::model::frame::Frame;
 use crate::model::network::{LinkId, Network, Placement};
 use crate::model::router::Peer;
 use crate::model::settings::HostSettings;
+use crate::model::tracking::{Order, TrackerStatus};
 
 #[derive(Debug)]
 pub enum Input {
@@ -36,7 +36,7 @@ pub enum Input {
     /// The state of every BGP session, when one has changed.
     Sessions(Vec<Peering>),
     /// News from the tracker of connections.
-    Tally(Box<Tally>),
+    Tracker(Box<TrackerStatus>),
     Dhcp(LinkId, Answer),
     /// What the router has made of [`Output::Forward`].
     Forwarded(Address, UpnpStatus),

@@ -103,7 +103,7 @@ impl SaveSchedule {
         }
     }
 
-    pub fn touch(&mut self, now: Time, addresses: usize) {
+    pub fn mark_dirty(&mut self, now: Time, addresses: usize) {
         self.due.get_or_insert(now + GATHER + GATHER_PER_ADDRESS * addresses as u32);
     }
 
@@ -172,7 +172,7 @@ mod tests {
             assert!(schedule.start(heartbeat, Memory::default, at(0)).is_some_and(|save| save.memory.is_none()));
             schedule.finish(true, at(0));
             schedule.freed(address);
-            schedule.touch(at(1), 1);
+            schedule.mark_dirty(at(1), 1);
             for &(now, succeeded) in saves {
                 assert!(schedule.start(heartbeat, Memory::default, at(now)).is_some_and(|save| save.memory.is_some()));
                 assert!(schedule.could_revive(address));

@@ -120,7 +120,7 @@ impl LocalNode {
             // The agent and the static pod hear the same frames. Neither may deny having what the other has.
             Input::Frame(_, Frame { body: Body::Notice(address, _), .. }) if self.dataplane.is_anothers(address) => {}
             Input::Frame(link, frame) => self.ownership.handle_frame(link, frame),
-            Input::HostPorts(_) | Input::Tally(_) | Input::Dhcp(..) | Input::Forwarded(..) => {}
+            Input::HostPorts(_) | Input::Tracker(_) | Input::Dhcp(..) | Input::Forwarded(..) => {}
             Input::Settings(settings) => self.settings = settings,
             Input::PingReply(from) => self.ownership.handle_ping_reply(from),
             Input::Checked(server, check, verdict) => self.servers.record(server, check, verdict),
@@ -178,7 +178,9 @@ impl LocalNode {
                     self.journal.milestone(address, milestone, self.now());
                     return Some(Step::Action(action));
                 }
-                Action::ReadPlan(_) | Action::ExpectPlan(_) | Action::Vetted(_) => return Some(Step::Action(action)),
+                Action::ReadPlan(_) | Action::ExpectPlan(_) | Action::ProbedFree(_) => {
+                    return Some(Step::Action(action));
+                }
             }
         }
     }

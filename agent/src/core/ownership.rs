@@ -104,7 +104,7 @@ impl Ownership {
 
     pub fn poll(&mut self) -> Option<Action> {
         let action = self.out.pop_front()?;
-        if let Action::Vetted(address) = action {
+        if let Action::ProbedFree(address) = action {
             self.admit(address);
             self.routed.confirm(address, &self.env, &mut self.out);
         } else if let Action::Changed(address) = action {
@@ -134,7 +134,7 @@ impl Ownership {
     pub fn set_network(&mut self, network: Network) {
         let old = std::mem::replace(&mut self.env.network, network);
         if old.links != self.env.network.links {
-            self.routed.review(&self.env, &mut self.out);
+            self.routed.update_all(&self.env, &mut self.out);
             self.layer2.links_changed(&old.links, &self.env, &mut self.out);
         }
     }
@@ -148,13 +148,13 @@ impl Ownership {
             }
         }
         if !changed.is_empty() {
-            self.routed.review(&self.env, &mut self.out);
+            self.routed.update_all(&self.env, &mut self.out);
             self.layer2.peer_nodes_changed(&changed, &self.env, &mut self.out);
         }
     }
 
-    pub fn set_spares(&mut self, spares: Vec<Spare>) {
-        self.layer2.set_spares(spares, &self.env);
+    pub fn set_probe_ahead(&mut self, spares: Vec<Spare>) {
+        self.layer2.set_probe_ahead(spares, &self.env);
     }
 
     /// If the kernel has the address from another Holdfast process, its plan will find it there.
@@ -181,7 +181,7 @@ impl Ownership {
         self.refused.remove(&address);
         self.held_back.remove(&address);
         if let Some(problem) = refusal(&plan, env) {
-            layer2.vetting.cancel(address);
+            layer2.routed_probes.cancel(address);
             layer2.release(address, env, out);
             routed.release(address, env, out);
             out.extend(found.map(|(placement, _)| Action::Remove(placement)));
@@ -190,7 +190,7 @@ impl Ownership {
             }
             out.push_back(Action::Changed(address));
         } else if plan.announce.is_layer2() {
-            layer2.vetting.cancel(address);
+            layer2.routed_probes.cancel(address);
             routed.release(address, env, out);
             routed.follow_layer2(&plan, layer2.standing(address).is_some_and(Standing::is_holding));
             let found = found.filter(|(_, lapses)| env.now < *lapses);
@@ -202,7 +202,7 @@ impl Ownership {
                 routed.release(address, env, out);
                 self.held_back.insert(address, plan);
             } else {
-                layer2.vetting.cancel(address);
+                layer2.routed_probes.cancel(address);
                 routed.set_plan(plan, found.map(|(placement, _)| placement), env, out);
             }
         }
@@ -211,15 +211,15 @@ impl Ownership {
     /// The API has just given the plan that was last set.
     pub fn confirm(&mut self, address: Address, confirmation: Confirmation) {
         self.layer2.confirm(address, confirmation, &self.env, &mut self.out);
-        // Vetting goes on even if another node has begun to announce the address. That one may not have heard its host.
-        let is_being_vetted = self.layer2.vetting.standing(address).is_some();
-        let Some(plan) = self.held_back.get(&address).filter(|_| !is_being_vetted) else {
+        // RoutedProbes goes on even if another node has begun to announce the address. That one may not have heard its host.
+        let is_being_probed = self.layer2.routed_probes.standing(address).is_some();
+        let Some(plan) = self.held_back.get(&address).filter(|_| !is_being_probed) else {
             return self.routed.confirm(address, &self.env, &mut self.out);
         };
         // Static pods may have been announcing the address, and they report that nowhere.
         let is_unserved = confirmation == Confirmation::Unserved && !plan.purpose.shared_with_static_pods;
         match self.env.network.serving_link(address, None) {
-            Some(link) if is_unserved => self.layer2.vetting.begin(address, link, self.env.now),
+            Some(link) if is_unserved => self.layer2.routed_probes.begin(address, link, self.env.now),
             _ => self.admit(address),
         }
         self.routed.confirm(address, &self.env, &mut self.out);
@@ -228,7 +228,7 @@ impl Ownership {
     /// Carries out a routed plan that has been held back.
     pub fn admit(&mut self, address: Address) {
         if let Some(plan) = self.held_back.remove(&address) {
-            self.layer2.vetting.cancel(address);
+            self.layer2.routed_probes.cancel(address);
             self.routed.set_plan(plan, None, &self.env, &mut self.out);
         }
     }
@@ -236,7 +236,7 @@ impl Ownership {
     fn drop_unannounced(&mut self, address: Address) {
         self.refused.remove(&address);
         self.held_back.remove(&address);
-        self.layer2.vetting.cancel(address);
+        self.layer2.routed_probes.cancel(address);
     }
 
     /// The answer to [`Action::ReadPlan`] has come, and the plan in it has been set.

@@ -30,7 +30,7 @@ enum State {
     Ended,
 }
 
-pub struct LeaseClient {
+pub struct Client {
     pub identity: DhcpClient,
     family: Family,
     /// The address that is leased, or that is asked for.
@@ -40,7 +40,7 @@ pub struct LeaseClient {
     /// The server that last gave the lease.
     server: Option<ServerId>,
     /// `Release` or `Decline`, if the lease is to end.
-    farewell: Option<Verb>,
+    final_message: Option<Verb>,
     state: State,
     transaction: u32,
     /// The queries in this state, and those since the last lease.
@@ -51,7 +51,7 @@ pub struct LeaseClient {
     pub due: Option<Time>,
 }
 
-impl LeaseClient {
+impl Client {
     pub fn new(identity: DhcpClient, family: Family, address: Option<Address>, is_in_use: bool, now: Time) -> Self {
         Self {
             identity,
@@ -59,7 +59,7 @@ impl LeaseClient {
             address,
             is_in_use,
             server: None,
-            farewell: None,
+            final_message: None,
             state: State::Selecting,
             transaction: 0,
             sent: 0,
@@ -83,7 +83,7 @@ impl LeaseClient {
     }
 
     pub fn is_ending(&self) -> bool {
-        self.farewell.is_some()
+        self.final_message.is_some()
     }
 
     pub fn has_ended(&self) -> bool {
@@ -95,8 +95,8 @@ impl LeaseClient {
     }
 
     /// Ends the lease on `address`. A lease that has replaced it is another assignment's, and stays.
-    pub fn end(&mut self, farewell: Verb, address: Address, now: Time) {
-        if self.farewell.replace(farewell).is_none() {
+    pub fn end(&mut self, final_message: Verb, address: Address, now: Time) {
+        if self.final_message.replace(final_message).is_none() {
             self.unanswered = 0;
             self.enter(if self.address == Some(address) { State::Selecting } else { State::Ended }, now);
         }
@@ -121,16 +121,16 @@ impl LeaseClient {
         match self.state {
             State::Bound => self.enter(State::Renewing, now),
             State::Requesting(..) | State::Renewing if self.sent >= TRIES => self.enter(State::Selecting, now),
-            State::Selecting if self.farewell.is_some() && self.sent >= TRIES => self.enter(State::Ended, now),
+            State::Selecting if self.final_message.is_some() && self.sent >= TRIES => self.enter(State::Ended, now),
             _ => {}
         }
         // A DHCPv4 request belongs to the transaction of its offer.
         if self.sent == 0 && !(matches!(self.state, State::Requesting(..)) && self.family == Family::IPv4) {
             self.transaction = random.u32(..1 << 24);
         }
-        let (verb, address, server) = match (&self.state, self.farewell.filter(|_| self.server.is_some())) {
+        let (verb, address, server) = match (&self.state, self.final_message.filter(|_| self.server.is_some())) {
             (State::Ended | State::Bound, _) => return None,
-            (_, Some(farewell)) => (farewell, self.address, self.server.clone()),
+            (_, Some(final_message)) => (final_message, self.address, self.server.clone()),
             (State::Selecting, _) => (Verb::Discover, self.address, None),
             (State::Requesting(address, server), _) => (Verb::Request, Some(*address), Some(server.clone())),
             (State::Renewing, _) => (Verb::Renew, self.address, self.server.clone()),
@@ -140,7 +140,7 @@ impl LeaseClient {
         self.sent += 1;
         self.unanswered = self.unanswered.saturating_add((self.sent > 1 || self.unanswered > 0).into());
         self.since_other_offer = self.since_other_offer.map(|count| count.saturating_add(1));
-        if Some(verb) == self.farewell {
+        if Some(verb) == self.final_message {
             self.enter(State::Ended, now);
         }
         Some(Query {
@@ -162,7 +162,7 @@ impl LeaseClient {
         match verdict {
             Verdict::Offer(_) if self.state != State::Selecting => {}
             Verdict::Offer(address) if address.family() != self.family => {}
-            Verdict::Offer(address) if self.farewell.is_some() => {
+            Verdict::Offer(address) if self.final_message.is_some() => {
                 if Some(address) == self.address {
                     self.server = Some(server);
                     self.due = Some(now);
@@ -203,9 +203,9 @@ mod tests {
 
     /// Plays a script on a client that uses 192.0.2.1. A verb is the next query, which must be that one. `a+2` is an
     /// offer of 192.0.2.2 by the server `a`, `a=2` is its lease, and `a!` is its refusal.
-    fn play(script: &str) -> LeaseClient {
+    fn play(script: &str) -> Client {
         let at = |last: &str| format!("192.0.2.{last}").parse::<Address>().unwrap();
-        let mut client = LeaseClient::new(DhcpClient::default(), Family::IPv4, Some(at("1")), true, Time::ZERO);
+        let mut client = Client::new(DhcpClient::default(), Family::IPv4, Some(at("1")), true, Time::ZERO);
         let (mut now, mut random) = (Time::ZERO, fastrand::Rng::with_seed(1));
         for step in script.split(' ') {
             let verdict = match &step[1..2] {

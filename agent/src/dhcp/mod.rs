@@ -8,7 +8,7 @@ use holdfast_cluster::time::Time;
 use holdfast_crds::dhcp::{LeaseAnswer, LeaseRequest, LeaseStatus};
 use holdfast_crds::{Address, Family, Reason, VipAssignmentSpec};
 
-use self::client::LeaseClient;
+use self::client::Client;
 use crate::model::action::Standing;
 use crate::model::dhcp::{Answer, Query, Verb};
 use crate::model::network::{LinkId, Network};
@@ -20,11 +20,11 @@ enum Subject {
 }
 
 struct Lease {
-    client: LeaseClient,
+    client: Client,
     interface: Option<String>,
 }
 
-pub struct Leases {
+pub struct DhcpClients {
     leases: BTreeMap<Subject, Lease>,
     /// The addresses that this node was the first to try for, and that another host has.
     declined: BTreeSet<Address>,
@@ -52,7 +52,7 @@ impl Lease {
     }
 }
 
-impl Leases {
+impl DhcpClients {
     pub fn new(seed: u64) -> Self {
         Self { leases: BTreeMap::new(), declined: BTreeSet::new(), random: fastrand::Rng::with_seed(seed) }
     }
@@ -65,7 +65,7 @@ impl Leases {
         });
         for request in requests {
             self.leases.entry(Subject::Request(request.serial)).or_insert_with(|| Lease {
-                client: LeaseClient::new(request.client.clone(), request.family, request.preferred, false, now),
+                client: Client::new(request.client.clone(), request.family, request.preferred, false, now),
                 interface: Some(request.interface.clone()),
             });
         }
@@ -102,7 +102,7 @@ impl Leases {
             return;
         }
         let lease = self.leases.entry(subject).or_insert_with(|| Lease {
-            client: LeaseClient::new(identity.clone(), address.family(), Some(address), true, now),
+            client: Client::new(identity.clone(), address.family(), Some(address), true, now),
             interface: None,
         });
         lease.interface.clone_from(&spec.settings.interface);

@@ -1,6 +1,6 @@
 //! Sends the traffic of the pods that an address selects out with that address, on every node.
 //!
-//! [`pods`] says which of this node's pods each address selects. This module turns that into [`Outlets`] for the
+//! [`pods`] says which of this node's pods each address selects. This module turns that into [`EgressRules`] for the
 //! firewall, and into a report.
 
 mod pods;
@@ -19,12 +19,12 @@ use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use self::pods::{Census, Pods};
+use self::pods::{Pods, SelectedPods};
 use crate::connections;
 use crate::model::action::ORPHAN_GRACE;
-use crate::model::care::Care;
+use crate::model::connections::ConnectionRules;
+use crate::model::egress::{EgressLayout, EgressRule, EgressRules, Relay};
 use crate::model::env::Env;
-use crate::model::outlet::{Outlet, OutletLayout, Outlets, Relay};
 
 /// Pods come and go all the time, and every agent hears of each write to a VipNode.
 const BETWEEN_COUNTS: Duration = Duration::from_secs(5);
@@ -49,7 +49,7 @@ impl Remembered {
 #[derive(Default)]
 pub struct Local {
     pub holding: bool,
-    pub care: Care,
+    pub care: ConnectionRules,
     pub gateway: Option<usize>,
 }
 
@@ -70,10 +70,10 @@ pub struct Egress {
     /// Some selection reads the labels of namespaces. It is stored because every turn of the agent's loop asks.
     needs_namespaces: bool,
     /// Absent while it is not known which pods are selected. The last agent's rules then stay as they are.
-    census: Option<Census>,
-    census_is_stale: bool,
+    selected: Option<SelectedPods>,
+    selected_is_stale: bool,
     is_dirty: bool,
-    outlets: Option<Outlets>,
+    rules: Option<EgressRules>,
     next_count: Time,
 }
 
@@ -82,14 +82,14 @@ impl Egress {
     pub fn recall(&mut self, remembered: Remembered, is_same_boot: bool) {
         self.plans = Some(remembered.plans.into_iter().map(|spec| (spec.address, spec)).collect());
         let members = if is_same_boot { remembered.members } else { BTreeMap::new() };
-        self.census = Some(Census { members, ..Census::default() });
+        self.selected = Some(SelectedPods { members, ..SelectedPods::default() });
         self.touch_pods();
     }
 
     pub fn remembered(&self) -> Remembered {
         Remembered {
             plans: self.plans.iter().flat_map(BTreeMap::values).cloned().collect(),
-            members: self.census.as_ref().map(|census| census.members.clone()).unwrap_or_default(),
+            members: self.selected.as_ref().map(|selected| selected.members.clone()).unwrap_or_default(),
         }
     }
 
@@ -112,7 +112,7 @@ impl Egress {
     }
 
     /// Something that the outlets depend on may have changed.
-    pub fn touch(&mut self) {
+    pub fn mark_dirty(&mut self) {
         self.is_dirty |= self.needs_pods();
     }
 
@@ -121,7 +121,7 @@ impl Egress {
     }
 
     fn touch_pods(&mut self) {
-        self.census_is_stale = true;
+        self.selected_is_stale = true;
         self.is_dirty = true;
         let needs_namespaces =
             self.selections().any(|(_, selection)| PodMatcher::new(selection).needs_namespace_labels);
@@ -158,13 +158,13 @@ impl Egress {
 
     pub fn observe_pods(&mut self, change: Change<Pod>) {
         self.pods.observe(change);
-        self.census_is_stale = true;
+        self.selected_is_stale = true;
         self.is_dirty = true;
     }
 
     pub fn observe_namespaces(&mut self, change: Change<Plain>) {
         self.pods.observe_namespaces(change);
-        self.census_is_stale = true;
+        self.selected_is_stale = true;
         self.is_dirty = true;
     }
 
@@ -173,7 +173,7 @@ impl Egress {
     }
 
     /// Returns the outlets if they have changed.
-    pub fn poll(&mut self, node: &str, env: &Env, local: impl Fn(Address) -> Local) -> Option<Outlets> {
+    pub fn poll(&mut self, node: &str, env: &Env, local: impl Fn(Address) -> Local) -> Option<EgressRules> {
         while let Some(address) = self.orphans.pop_due(env.now) {
             self.plans.as_mut()?.remove(&address);
             self.touch_pods();
@@ -184,19 +184,19 @@ impl Egress {
         let mut ranked: Vec<_> =
             self.plans.as_ref()?.values().filter_map(|spec| Some((spec, spec.settings.egress.as_deref()?))).collect();
         ranked.sort_by_cached_key(|(spec, _)| spec.egress_rank());
-        if std::mem::take(&mut self.census_is_stale) {
+        if std::mem::take(&mut self.selected_is_stale) {
             let selections: Vec<_> = ranked.iter().map(|(spec, selection)| (spec.address, *selection)).collect();
-            let outdated = self.census.take().map(|census| Census { is_fresh: false, ..census });
-            self.census = self.pods.census(&selections).or(outdated);
+            let outdated = self.selected.take().map(|selected| SelectedPods { is_fresh: false, ..selected });
+            self.selected = self.pods.selected(&selections).or(outdated);
         }
-        let (census, mut outlets) = (self.census.as_ref()?, Outlets::default());
+        let (selected, mut rules) = (self.selected.as_ref()?, EgressRules::default());
         for (spec, selection) in ranked.into_iter().filter(|(_, selection)| !selection.by_cilium) {
             let (address, Local { holding, care, gateway }) = (spec.address, local(spec.address));
-            outlets.members.extend(census.members.get(&address).map(|members| (address, members.clone())));
-            outlets.awaited.extend(census.awaited.get(&address));
-            outlets.held.extend(holding.then_some(address));
-            outlets.awaiting_copies.extend(care.awaits_copies.then_some(address));
-            outlets.layout.outlets.push(Outlet {
+            rules.members.extend(selected.members.get(&address).map(|members| (address, members.clone())));
+            rules.pending.extend(selected.pending.get(&address));
+            rules.held.extend(holding.then_some(address));
+            rules.awaiting_copies.extend(care.awaits_copies.then_some(address));
+            rules.layout.rules.push(EgressRule {
                 address,
                 tag: selection.tag,
                 destinations: selection.destinations.clone(),
@@ -206,33 +206,33 @@ impl Egress {
                 relay: relay(spec, env).filter(|_| selection.tag != 0),
                 is_named: spec.named().any(|named| named == node),
                 gateway,
-                passage: care.passage,
+                chain: care.chain,
             });
         }
-        if !outlets.layout.outlets.is_empty() {
-            outlets.known.clone_from(&census.known);
-            survey(&mut outlets.layout, env);
+        if !rules.layout.rules.is_empty() {
+            rules.known.clone_from(&selected.known);
+            survey(&mut rules.layout, env);
         }
-        (self.outlets.as_ref() != Some(&outlets)).then(|| self.outlets.insert(outlets).clone())
+        (self.rules.as_ref() != Some(&rules)).then(|| self.rules.insert(rules).clone())
     }
 
     pub fn has_counted(&self) -> bool {
-        self.census.as_ref().is_some_and(|census| census.is_fresh)
+        self.selected.as_ref().is_some_and(|selected| selected.is_fresh)
     }
 
     /// Brings the node's report up to date. `kernel_error`: why the kernel refuses the rules.
     pub fn report(&mut self, reports: &mut Vec<EgressReport>, kernel_error: Option<&String>, now: Time) {
-        let Some(census) = self.census.as_ref().filter(|census| census.is_fresh) else { return };
+        let Some(selected) = self.selected.as_ref().filter(|selected| selected.is_fresh) else { return };
         let report = |(spec, _): (&VipAssignmentSpec, _)| {
-            let (address, outlets) = (spec.address, self.outlets.as_ref());
-            let outlet = outlets.and_then(|all| all.layout.outlets.iter().find(|outlet| outlet.address == address));
-            let pods = census.counts.get(&address).copied().unwrap_or_default();
-            let error = match (outlet, kernel_error) {
+            let (address, rules) = (spec.address, self.rules.as_ref());
+            let rule = rules.and_then(|all| all.layout.rules.iter().find(|rule| rule.address == address));
+            let pods = selected.counts.get(&address).copied().unwrap_or_default();
+            let error = match (rule, kernel_error) {
                 (Some(_), Some(error)) => Some(format!(
                     "the kernel refuses the rules for egress ({error}), so pods leave with the node's address: load the modules that docs/install.md lists"
                 )),
-                (Some(Outlet { relay: None, tag: 1.., .. }), _)
-                    if pods > 0 && outlets.is_some_and(|all| !all.held.contains(&address)) =>
+                (Some(EgressRule { relay: None, tag: 1.., .. }), _)
+                    if pods > 0 && rules.is_some_and(|all| !all.held.contains(&address)) =>
                 {
                     Some(format!(
                         "the selected pods' traffic is dropped, because the node has no {} address on the holder's link: give it one, or run the pods elsewhere",
@@ -241,7 +241,7 @@ impl Egress {
                 }
                 _ => None,
             };
-            EgressReport { address, pods, overridden_by: census.overridden_by.get(&address).copied(), error }
+            EgressReport { address, pods, overridden_by: selected.overridden_by.get(&address).copied(), error }
         };
         let new: Vec<_> = self.selections().map(report).take(LIMIT).collect();
         let is_only_a_count =
@@ -265,7 +265,7 @@ fn relay(spec: &VipAssignmentSpec, env: &Env) -> Option<Relay> {
     Some(Relay { link, next_hop, source: env.source(link, next_hop).filter(|ip| !is_link_local(*ip))? })
 }
 
-fn survey(layout: &mut OutletLayout, env: &Env) {
+fn survey(layout: &mut EgressLayout, env: &Env) {
     layout.node_ips = env.peer_nodes.addresses();
     layout.node_macs = env.peer_nodes.all_links().flat_map(|link| link.macs()).collect();
     layout.outward = env.outward_links();

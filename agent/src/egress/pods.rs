@@ -24,7 +24,7 @@ pub struct Pods {
 }
 
 #[derive(Default)]
-pub struct Census {
+pub struct SelectedPods {
     /// False if this census was read from the disk, or if the selections have changed since it was taken.
     pub is_fresh: bool,
     pub members: BTreeMap<Address, BTreeSet<IpAddr>>,
@@ -33,7 +33,7 @@ pub struct Census {
     /// The addresses of the pods of which it is known who selects them.
     pub known: BTreeSet<IpAddr>,
     /// The addresses that may select a pod whose IP or whose namespace is not known yet.
-    pub awaited: BTreeSet<Address>,
+    pub pending: BTreeSet<Address>,
 }
 
 impl Pods {
@@ -75,10 +75,10 @@ impl Pods {
     }
 
     /// `selections` are in the order in which they win. Absent until everything that they need has been listed.
-    pub fn census(&self, selections: &[(Address, &Selection)]) -> Option<Census> {
-        let mut census = Census { is_fresh: true, ..Census::default() };
+    pub fn selected(&self, selections: &[(Address, &Selection)]) -> Option<SelectedPods> {
+        let mut selected = SelectedPods { is_fresh: true, ..SelectedPods::default() };
         if selections.is_empty() {
-            return Some(census);
+            return Some(selected);
         }
         let matchers: Vec<_> = selections.iter().map(|(_, selection)| PodMatcher::new(selection)).collect();
         if self.namespaces.is_none() && matchers.iter().any(|matcher| matcher.needs_namespace_labels) {
@@ -102,22 +102,22 @@ impl Pods {
                     continue;
                 }
                 if labels.is_none() || facts.ips.is_empty() {
-                    census.awaited.insert(*address);
+                    selected.pending.insert(*address);
                     is_decided = false;
                 } else if let Some(ip) = ips.iter().find(|ip| Family::of(**ip) == address.family()) {
-                    census.members.entry(*address).or_default().insert(*ip);
-                    *census.counts.entry(*address).or_default() += 1;
+                    selected.members.entry(*address).or_default().insert(*ip);
+                    *selected.counts.entry(*address).or_default() += 1;
                     shared.extend(earlier.iter().map(|first: &usize| (place, *first)));
                     earlier.push(place);
                 }
             }
-            census.known.extend(ips.into_iter().filter(|_| is_decided));
+            selected.known.extend(ips.into_iter().filter(|_| is_decided));
         }
         for (later, first) in
             shared.into_iter().filter(|(later, first)| selections[*later].1.overlaps(selections[*first].1))
         {
-            census.overridden_by.entry(selections[later].0).or_insert(selections[first].0);
+            selected.overridden_by.entry(selections[later].0).or_insert(selections[first].0);
         }
-        Some(census)
+        Some(selected)
     }
 }

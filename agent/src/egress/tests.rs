@@ -1,9 +1,9 @@
 use serde_json::{Value, from_value, json};
 
 use super::*;
+use crate::model::egress::Datagrams;
 use crate::model::fixture::{link, network, spec};
 use crate::model::network::RemoteRoute;
-use crate::model::outlet::Datagrams;
 
 const FIRST: &str = "192.0.2.51";
 const SECOND: &str = "192.0.2.50";
@@ -48,12 +48,12 @@ fn started(assignments: Vec<VipAssignment>, pods: Vec<Pod>) -> Egress {
     egress
 }
 
-fn poll(egress: &mut Egress) -> Option<Outlets> {
+fn poll(egress: &mut Egress) -> Option<EgressRules> {
     egress.poll("n1", &env(), |_| Local::default())
 }
 
-fn members(outlets: &Outlets) -> Vec<String> {
-    outlets.members.values().flatten().map(ToString::to_string).collect()
+fn members(rules: &EgressRules) -> Vec<String> {
+    rules.members.values().flatten().map(ToString::to_string).collect()
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn a_pod_is_selected_from_before_its_ip_is_known_until_it_ends_or_a_newer_one_ha
     on_host.spec.host_network = true;
     let mut ended = pod("a", "pay", at);
     ended.status.phase = "Succeeded".into();
-    for (case, (pods, selected, is_awaited)) in [
+    for (case, (pods, selected, is_pending)) in [
         (vec![pod("a", "pay", at)], true, false),
         (vec![pod("a", "web", at)], false, false),
         (vec![pod("a", "pay", None)], false, true),
@@ -76,8 +76,8 @@ fn a_pod_is_selected_from_before_its_ip_is_known_until_it_ends_or_a_newer_one_ha
     .into_iter()
     .enumerate()
     {
-        let outlets = poll(&mut started(vec![assignment(FIRST, paying())], pods)).unwrap();
-        assert_eq!((!members(&outlets).is_empty(), !outlets.awaited.is_empty()), (selected, is_awaited), "case {case}");
+        let rules = poll(&mut started(vec![assignment(FIRST, paying())], pods)).unwrap();
+        assert_eq!((!members(&rules).is_empty(), !rules.pending.is_empty()), (selected, is_pending), "case {case}");
     }
 }
 
@@ -92,8 +92,8 @@ fn namespaces_are_watched_only_for_labels_beyond_their_name_and_a_pod_waits_for_
     let mut egress = started(by("team"), pods());
     assert!(egress.choose_watches().namespaces && poll(&mut egress).is_none());
     egress.observe_namespaces(Change::Listed(Vec::new()));
-    let outlets = poll(&mut egress).unwrap();
-    assert!(outlets.known.is_empty() && !outlets.awaited.is_empty());
+    let rules = poll(&mut egress).unwrap();
+    assert!(rules.known.is_empty() && !rules.pending.is_empty());
     egress.observe_namespaces(Change::Applied(
         from_value(json!({"metadata": {"name": "shop", "labels": {"team": "shop"}}})).unwrap(),
     ));
@@ -144,8 +144,7 @@ fn the_earlier_entry_wins_and_the_later_one_reports_that() {
         vec![assignment(SECOND, later), assignment(FIRST, paying())],
         vec![pod("a", "pay", Some("10.244.1.2"))],
     );
-    let order: Vec<_> =
-        poll(&mut egress).unwrap().layout.outlets.iter().map(|outlet| outlet.address.to_string()).collect();
+    let order: Vec<_> = poll(&mut egress).unwrap().layout.rules.iter().map(|rule| rule.address.to_string()).collect();
     assert_eq!(order, [FIRST, SECOND]);
     let mut reports = Vec::new();
     egress.report(&mut reports, None, Time::ZERO);
@@ -166,17 +165,20 @@ fn the_selection_outlives_a_restart_and_a_deleted_assignment_but_not_a_reboot() 
     }
     egress.observe_plans(Change::Deleted(assignment(FIRST, paying())), Time::ZERO);
     assert_eq!(poll(&mut egress), None);
-    assert_eq!(egress.poll("n1", &Env { now: ORPHAN_GRACE, ..env() }, |_| Local::default()), Some(Outlets::default()));
+    assert_eq!(
+        egress.poll("n1", &Env { now: ORPHAN_GRACE, ..env() }, |_| Local::default()),
+        Some(EgressRules::default())
+    );
     assert!(!egress.choose_watches().pods);
 }
 
 #[test]
 fn the_cluster_is_its_nodes_and_what_lies_behind_them_and_a_flow_with_an_old_source_is_stuck() {
-    let mut outlets =
+    let mut rules =
         poll(&mut started(vec![assignment(FIRST, paying())], vec![pod("a", "pay", Some("10.244.1.2"))])).unwrap();
     for (address, is_inside) in [("192.0.2.2", true), ("10.244.2.9", true), ("192.0.2.250", false), ("10.0.0.9", false)]
     {
-        assert_eq!(outlets.layout.inside.iter().any(|net| net.contains(&ip(address))), is_inside, "{address}");
+        assert_eq!(rules.layout.inside.iter().any(|net| net.contains(&ip(address))), is_inside, "{address}");
     }
     let (pod, far) = ("10.244.1.2", "203.0.113.9");
     for case @ (held, client, destination, source, is_stuck) in [
@@ -191,8 +193,8 @@ fn the_cluster_is_its_nodes_and_what_lies_behind_them_and_a_flow_with_an_old_sou
         (true, "192.0.2.2", far, FIRST, false),
         (false, "192.0.2.2", far, FIRST, true),
     ] {
-        outlets.held = BTreeSet::from_iter(held.then(|| Address(ip(FIRST))));
+        rules.held = BTreeSet::from_iter(held.then(|| Address(ip(FIRST))));
         let flow = Datagrams { client: ip(client), destination: ip(destination), ports: None, source: ip(source) };
-        assert_eq!(outlets.is_stuck(&flow), is_stuck, "{case:?}");
+        assert_eq!(rules.is_stuck(&flow), is_stuck, "{case:?}");
     }
 }

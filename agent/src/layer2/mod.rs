@@ -3,8 +3,8 @@
 //! Each address has a state machine ([`address`]). As a standby it shares a [`monitor`] of the holder with other
 //! addresses. Before a claim it checks this node's [`uplink`], and then asks the link for another holder ([`probe`]).
 //! While it is [`active`] it announces the address ([`announce`]), settles any [`conflict`] with another node, and defends it
-//! against a [`duplicate`]. [`damping`] slows takeovers on a bad link, and [`vetting`] probes for routed addresses.
-//! [`spares`] probes for addresses that have no plan yet.
+//! against a [`duplicate`]. [`damping`] slows takeovers on a bad link, and [`routed_probe`] probes for routed addresses.
+//! [`probe_ahead`] probes for addresses that have no plan yet.
 
 mod active;
 mod address;
@@ -16,11 +16,11 @@ mod duplicate;
 mod fixture;
 mod monitor;
 mod probe;
+mod probe_ahead;
 mod rate_limit;
+mod routed_probe;
 mod sender;
-mod spares;
 mod uplink;
-mod vetting;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -32,11 +32,11 @@ use holdfast_crds::{Address, Link, Mac};
 
 use self::address::{Context, VipInstance};
 use self::monitor::{PeerMonitors, Reply};
+use self::probe_ahead::ProbeAhead;
 use self::rate_limit::ArpRateLimiter;
+use self::routed_probe::RoutedProbes;
 use self::sender::{Neighbour, Sender};
-use self::spares::Spares;
 use self::uplink::Uplinks;
-use self::vetting::Vetting;
 use crate::model::action::{Outbox, Standing};
 use crate::model::env::Env;
 use crate::model::frame::{Body, Frame, Notice};
@@ -47,8 +47,8 @@ pub struct Layer2 {
     instances: BTreeMap<Address, VipInstance>,
     timers: InstanceTimers,
     shared: Shared,
-    spares: Spares,
-    pub vetting: Vetting,
+    probe_ahead: ProbeAhead,
+    pub routed_probes: RoutedProbes,
 }
 
 #[derive(Default)]
@@ -97,23 +97,23 @@ impl Layer2 {
             instances: BTreeMap::new(),
             timers: InstanceTimers::default(),
             shared,
-            spares: Spares::default(),
-            vetting: Vetting::default(),
+            probe_ahead: ProbeAhead::default(),
+            routed_probes: RoutedProbes::default(),
         }
     }
 
     pub fn standing(&self, address: Address) -> Option<&Standing> {
-        self.instances.get(&address).map(|instance| &instance.standing).or_else(|| self.vetting.standing(address))
+        self.instances.get(&address).map(|instance| &instance.standing).or_else(|| self.routed_probes.standing(address))
     }
 
     /// The links on which frames matter.
     pub fn links_in_use(&self) -> impl Iterator<Item = LinkId> {
-        self.shared.uplinks.in_use().chain(self.vetting.links()).chain(self.spares.links())
+        self.shared.uplinks.in_use().chain(self.routed_probes.links()).chain(self.probe_ahead.links())
     }
 
-    pub fn set_spares(&mut self, mut spares: Vec<Spare>, env: &Env) {
+    pub fn set_probe_ahead(&mut self, mut spares: Vec<Spare>, env: &Env) {
         spares.retain(|spare| !self.instances.contains_key(&spare.address));
-        self.spares.set(spares, env.now);
+        self.probe_ahead.set(spares, env.now);
     }
 
     /// The links on which takeovers are damped, each with its longest false alarm.
@@ -162,7 +162,7 @@ impl Layer2 {
         }
         let mut cx = self.shared.context(env, out);
         let mut instance = VipInstance::new(plan, found, &mut cx);
-        instance.clearance = self.spares.take(address, env.now);
+        instance.clearance = self.probe_ahead.take(address, env.now);
         instance.settle(&mut cx);
         self.timers.update(&instance);
         self.instances.insert(address, instance);
@@ -206,9 +206,9 @@ impl Layer2 {
     /// `old` has this node's links from before the change.
     pub fn links_changed(&mut self, old: &BTreeMap<LinkId, Link>, env: &Env, out: &mut Outbox) {
         let links = &env.network.links;
-        self.spares.begin_again();
+        self.probe_ahead.begin_again();
         self.shared.limiters.retain(|link, _| links.contains_key(link));
-        self.shared.uplinks.survey(|link| old.get(&link) != links.get(&link), env);
+        self.shared.uplinks.find_witnesses(|link| old.get(&link) != links.get(&link), env);
         self.dispatch_to_all(env, out, |instance, cx| {
             instance.choose_link(cx);
             if let Some((before, now)) = instance.link.and_then(|link| old.get(&link).zip(links.get(&link)))
@@ -220,7 +220,7 @@ impl Layer2 {
     }
 
     pub fn peer_nodes_changed(&mut self, changed: &BTreeSet<String>, env: &Env, out: &mut Outbox) {
-        self.shared.uplinks.survey(|_| true, env);
+        self.shared.uplinks.find_witnesses(|_| true, env);
         self.dispatch_to_all(env, out, |instance, cx| instance.peer_nodes_changed(|node| changed.contains(node), cx));
     }
 
@@ -251,8 +251,8 @@ impl Layer2 {
             uplinks.timers.next(),
             urgent.next(),
             others.next(),
-            self.vetting.timers.next(),
-            self.spares.poll_timeout(),
+            self.routed_probes.timers.next(),
+            self.probe_ahead.poll_timeout(),
         ]
         .into_iter()
         .flatten()
@@ -276,10 +276,10 @@ impl Layer2 {
             cx.uplinks.handle_timeout(link, &mut cx.net);
         } else if let Some(address) = self.timers.others.pop_due(earliest) {
             self.instance_timeout(address, env, out);
-        } else if let Some(address) = self.vetting.timers.pop_due(earliest) {
-            self.vetting.handle_timeout(address, &mut self.shared.context(env, out).net);
+        } else if let Some(address) = self.routed_probes.timers.pop_due(earliest) {
+            self.routed_probes.handle_timeout(address, &mut self.shared.context(env, out).net);
         } else {
-            self.spares.handle_timeout(&mut self.shared.context(env, out).net);
+            self.probe_ahead.handle_timeout(&mut self.shared.context(env, out).net);
         }
     }
 
@@ -332,13 +332,13 @@ impl Layer2 {
             }
             Body::Notice(address, _) => (address, None),
         };
-        self.vetting.handle_frame(address, sender, body, env);
+        self.routed_probes.handle_frame(address, sender, body, env);
         let is_node = env.peer_nodes.name(from).is_some();
         match body {
-            Body::Solicit { asker: Some(asker), .. } => self.spares.note_sign(Address(asker), env.now),
+            Body::Solicit { asker: Some(asker), .. } => self.probe_ahead.note_sign(Address(asker), env.now),
             // Another node may have been probing for the same address, and a standby may hear of its plan first.
             Body::Solicit { .. } | Body::Notice(_, Notice::Ask | Notice::NotMine) if is_node => {}
-            _ => self.spares.note_sign(address, env.now),
+            _ => self.probe_ahead.note_sign(address, env.now),
         }
         let instance = self.instances.get(&address).filter(|instance| instance.link == Some(link));
         if let Body::Notice(_, question @ (Notice::Ask | Notice::Want(_))) = body {

@@ -16,8 +16,8 @@ use crate::model::network::LinkId;
 /// How many nodes are asked at a time, and how many routers.
 const MOST_ASKED: usize = 4;
 /// A survey finds out who answers, so that their silence means something later. After it, a link at rest is left alone.
-const SURVEY_ROUNDS: u8 = 3;
-const BETWEEN_SURVEY_ROUNDS: Duration = Duration::from_secs(1);
+const SEARCH_ROUNDS: u8 = 3;
+const BETWEEN_SEARCH_ROUNDS: Duration = Duration::from_secs(1);
 /// While a claim waits, the witnesses are asked less and less often, but at least this often.
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
@@ -37,7 +37,7 @@ struct Uplink {
     /// The rounds of asking since the first of them began to wait, and the pause after the first round.
     rounds: u32,
     first_pause: Duration,
-    survey_rounds_left: u8,
+    search_rounds_left: u8,
 }
 
 impl Uplinks {
@@ -48,19 +48,19 @@ impl Uplinks {
     pub fn use_link(&mut self, link: LinkId, env: &Env) {
         if let Entry::Vacant(unused) = self.links.entry(link) {
             unused.insert(Uplink::default());
-            self.survey(|surveyed| surveyed == link, env);
+            self.find_witnesses(|other| other == link, env);
         }
     }
 
     /// Forgets the links that are gone, and surveys the chosen ones again.
-    pub fn survey(&mut self, is_chosen: impl Fn(LinkId) -> bool, env: &Env) {
+    pub fn find_witnesses(&mut self, is_chosen: impl Fn(LinkId) -> bool, env: &Env) {
         self.links.retain(|&link, uplink| {
             let Some(ours) = env.network.links.get(&link) else { return false };
             if is_chosen(link) {
                 uplink
                     .witnesses
                     .retain(|mac, (ip, _)| ours.routers.contains(ip) || env.peer_nodes.name(*mac).is_some());
-                uplink.survey_rounds_left = SURVEY_ROUNDS;
+                uplink.search_rounds_left = SEARCH_ROUNDS;
                 self.timers.no_later_than(link, env.now);
             }
             true
@@ -125,7 +125,7 @@ impl Uplink {
             nodes.sort_by_key(|(_, mac)| Reverse(self.witnesses.get(mac).map(|(_, answered)| *answered)));
             let routers = self.witnesses.iter().filter(|(_, (ip, _))| ours.routers.contains(ip));
             asked.extend(routers.map(|(mac, (ip, _))| (*ip, *mac)));
-        } else if self.survey_rounds_left == 0 {
+        } else if self.search_rounds_left == 0 {
             return None;
         } else {
             nodes.retain(|(_, mac)| !self.witnesses.contains_key(mac) && self.witnesses.len() <= MOST_ASKED);
@@ -133,7 +133,7 @@ impl Uplink {
         asked.extend(nodes.into_iter().take(MOST_ASKED));
 
         // Pings come first, because a switch may limit ARP. ARP goes by unicast, because a switch may answer a broadcast.
-        let also_by_arp = if claim_waits { self.rounds % 4 == 1 } else { self.survey_rounds_left == 1 };
+        let also_by_arp = if claim_waits { self.rounds % 4 == 1 } else { self.search_rounds_left == 1 };
         for (ip, mac) in asked {
             net.ping(Neighbour { link, mac }, ip);
             if also_by_arp {
@@ -150,8 +150,8 @@ impl Uplink {
             self.rounds = self.rounds.wrapping_add(1);
             Some((self.first_pause * self.rounds.clamp(1, 200)).min(LONGEST_PAUSE))
         } else {
-            self.survey_rounds_left -= 1;
-            Some(BETWEEN_SURVEY_ROUNDS)
+            self.search_rounds_left -= 1;
+            Some(BETWEEN_SEARCH_ROUNDS)
         }
     }
 }

@@ -14,10 +14,10 @@ use holdfast_crds::{Address, Family};
 use super::alarm::Alarm;
 use super::api_check::{Access, Checks};
 use super::conntrack;
-use super::conntrack::janitor::Janitor;
+use super::conntrack::cleaner::FlowCleaner;
 use super::dhcp::DhcpSockets;
 use super::firewall::Firewall;
-use super::kernel::{Kernel, exports, gateways, vlans};
+use super::kernel::{Kernel, exports, policy_routes, vlans};
 use super::sysctl;
 use super::tracker::Tracker;
 use super::upnp::Forwarder;
@@ -25,14 +25,14 @@ use super::wire::Wire;
 use super::wire::groups::Groups;
 use super::wire::ping::Pinger;
 use crate::bgp::Speaker;
-use crate::connections::duty::Order;
 use crate::core::{BgpOrder, Core, Input, Output};
 use crate::dataplane::{Audience, Command, REMOVE_AGAIN};
+use crate::model::egress::EgressRules;
 use crate::model::failures::FailureLog;
 use crate::model::frame::{Body, Frame, Notice};
 use crate::model::network::{LOOPBACK, LinkId, Network, Placement};
-use crate::model::outlet::Outlets;
 use crate::model::settings::HostSettings;
+use crate::model::tracking::Order;
 
 /// Changes to links and addresses come in bursts.
 const BETWEEN_REFRESHES: Duration = Duration::from_millis(50);
@@ -52,7 +52,7 @@ pub struct Host {
     pub clock: Clock,
     pub tracker: Tracker,
     alarm: Alarm,
-    janitor: Janitor,
+    cleaner: FlowCleaner,
     /// The routes to egress addresses' holders must be looked at again.
     relays_are_stale: bool,
     kernel: Kernel,
@@ -88,7 +88,7 @@ impl Host {
             clock,
             tracker: Tracker::default(),
             alarm: Alarm::new().context("cannot make a timer")?,
-            janitor: Janitor::default(),
+            cleaner: FlowCleaner::default(),
             relays_are_stale: false,
             kernel,
             firewall,
@@ -131,7 +131,7 @@ impl Host {
             () = self.speaker.changed() => {}
             () = self.dhcp.readable() => {}
             Some((address, status)) = self.forwarder.next() => core.handle(self.clock.now(), Input::Forwarded(address, status)),
-            tally = self.tracker.changed() => core.handle(self.clock.now(), Input::Tally(tally.into())),
+            tally = self.tracker.changed() => core.handle(self.clock.now(), Input::Tracker(tally.into())),
             Some((server, check, verdict)) = self.checks.next() => core.handle(self.clock.now(), Input::Checked(server, check, verdict)),
             changed = self.kernel.changed() => {
                 changed?;
@@ -191,8 +191,8 @@ impl Host {
                 Output::Bgp(BgpOrder::StepAside(aside)) => self.speaker.step_aside(aside),
                 Output::Bgp(BgpOrder::Stop) => self.speaker.stop().await,
                 Output::Track(order) => {
-                    if let Order::Surroundings(surroundings) = &order {
-                        self.firewall.care.set_outward(surroundings.outward.clone());
+                    if let Order::Endpoints(endpoints) = &order {
+                        self.firewall.connections.set_outward(endpoints.outward.clone());
                     }
                     self.failures.note("cannot start to track connections", self.tracker.give(order));
                 }
@@ -205,7 +205,7 @@ impl Host {
                 Output::Exit(reason) => anyhow::bail!(reason),
             }
         }
-        self.apply_outlets().await;
+        self.apply_egress().await;
         Ok(())
     }
 
@@ -262,11 +262,11 @@ impl Host {
                     self.next_settings = Time::ZERO;
                 }
             }
-            Command::SetCare(address, care) => self.firewall.care.set(address, care),
-            Command::SetOutlets(outlets) => self.set_outlets(*outlets, core).await,
+            Command::SetConnectionRules(address, care) => self.firewall.connections.set(address, care),
+            Command::SetEgress(outlets) => self.set_egress(*outlets, core).await,
             Command::TakeOverRules => self.firewall.paused = false,
             Command::SetRoutes(routes) => {
-                let result = gateways::apply(&self.kernel.handle, &routes).await;
+                let result = policy_routes::set_gateways(&self.kernel.handle, &routes).await;
                 self.failures.note("cannot route replies through a pool's gateway", result);
             }
             Command::SetExports(routes) => {
@@ -299,32 +299,32 @@ impl Host {
         }
     }
 
-    async fn set_outlets(&mut self, outlets: Outlets, core: &mut impl Core) {
-        let old = self.firewall.outlets.wanted.as_ref();
+    async fn set_egress(&mut self, outlets: EgressRules, core: &mut impl Core) {
+        let old = self.firewall.egress.wanted.as_ref();
         self.relays_are_stale |=
-            old.is_none_or(|old| old.layout.outlets != outlets.layout.outlets || old.held != outlets.held);
-        let is_in_use = !outlets.layout.outlets.is_empty();
+            old.is_none_or(|old| old.layout.rules != outlets.layout.rules || old.held != outlets.held);
+        let is_in_use = !outlets.layout.rules.is_empty();
         // Without the routes, other nodes' pods would be taken for hosts outside the cluster. If reading them changes the
         // outlets, the new ones arrive before these are committed.
         if std::mem::replace(&mut self.kernel.follows_routes, is_in_use) != is_in_use && is_in_use {
             self.refresh(core).await;
         }
-        self.firewall.outlets.set(outlets);
+        self.firewall.egress.set(outlets);
     }
 
     /// Sends selected pods' traffic the right way at once, because it is dropped or gets the wrong source until then.
-    async fn apply_outlets(&mut self) {
-        let Some(outlets) = self.firewall.outlets.wanted.clone().filter(|_| !self.firewall.paused) else { return };
-        if self.firewall.outlets.is_dirty() {
+    async fn apply_egress(&mut self) {
+        let Some(outlets) = self.firewall.egress.wanted.clone().filter(|_| !self.firewall.paused) else { return };
+        if self.firewall.egress.is_dirty() {
             // A failure has been logged, and is tried again later.
             let _ = self.commit_firewall();
-            if self.firewall.outlets.is_in_use() {
-                self.janitor.clear_for(outlets.clone());
+            if self.firewall.egress.is_in_use() {
+                self.cleaner.clear_for(outlets.clone());
             }
         }
         if std::mem::take(&mut self.relays_are_stale) {
             let is_local = |ip| self.kernel.spot(Address(ip)).is_some();
-            let result = gateways::apply_relays(&self.kernel.handle, &outlets.layout.outlets, is_local).await;
+            let result = policy_routes::set_relays(&self.kernel.handle, &outlets.layout.rules, is_local).await;
             self.failures.note("cannot route pods' traffic to the holder of an egress address", result);
         }
     }
@@ -383,9 +383,9 @@ impl Host {
         self.failures.note("the API's load balancer is off, because the kernel lacks these modules", modules);
         let arp = settings.arp_filter_error.as_ref().map_or(Ok(()), Err);
         self.failures.note("cannot filter ARP, so other links of this node may answer for its addresses", arp);
-        let care = settings.care_error.as_ref().map_or(Ok(()), Err);
+        let care = settings.connections_error.as_ref().map_or(Ok(()), Err);
         self.failures.note("cannot program the rules that keep connections across a move", care);
-        self.failures.note("cannot program the rules for egress", settings.outlet_error.as_ref().map_or(Ok(()), Err));
+        self.failures.note("cannot program the rules for egress", settings.egress_error.as_ref().map_or(Ok(()), Err));
         self.set_settings(settings, core);
     }
 
@@ -406,7 +406,7 @@ impl Host {
         self.next_refresh = result.is_err().then(|| self.refreshed + INSPECT_EVERY);
         if let Some(lost) = self.failures.note("cannot read the node's network", result) {
             self.note_held_addresses();
-            self.relays_are_stale |= self.firewall.outlets.is_in_use();
+            self.relays_are_stale |= self.firewall.egress.is_in_use();
             for address in lost {
                 core.handle(self.refreshed, Input::Vanished(address));
             }

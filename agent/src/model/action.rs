@@ -31,7 +31,7 @@ pub enum Action {
     /// Another node knows of a newer plan. Read it afresh, unless the watch brings it soon.
     ExpectPlan(Address),
     /// No other host on the link has this routed address, so it may be announced.
-    Vetted(Address),
+    ProbedFree(Address),
     /// The address's [`Standing`] has changed.
     Changed(Address),
     Reached(Address, Milestone),

@@ -1,8 +1,9 @@
 //! The types that all of the agent's modules share.
 
 pub mod action;
-pub mod care;
+pub mod connections;
 pub mod dhcp;
+pub mod egress;
 pub mod env;
 pub mod failures;
 #[cfg(test)]
@@ -10,9 +11,9 @@ pub mod fixture;
 pub mod flow;
 pub mod frame;
 pub mod network;
-pub mod outlet;
 pub mod peer_nodes;
 pub mod plan;
 pub mod reservation;
 pub mod router;
 pub mod settings;
+pub mod tracking;

@@ -21,9 +21,9 @@ pub struct HostSettings {
     /// Why the kernel refuses the ARP filter.
     pub arp_filter_error: Option<String>,
     /// Why it refuses the rules that keep connections.
-    pub care_error: Option<String>,
+    pub connections_error: Option<String>,
     /// The same for the rules that send pods' traffic out.
-    pub outlet_error: Option<String>,
+    pub egress_error: Option<String>,
     /// The chains that would drop other nodes' egress traffic. They are looked for only while an address selects pods.
     pub relay_drops: Vec<ForwardDrop>,
     /// Why the kernel refuses the routes for a routing daemon.

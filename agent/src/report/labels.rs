@@ -69,7 +69,7 @@ impl Labeller {
         Fence(self.node.as_ref().map(mark).unwrap_or_default())
     }
 
-    pub fn touch(&mut self, now: Time) {
+    pub fn mark_dirty(&mut self, now: Time) {
         let due = self.earliest.max(now + GATHER);
         self.due = Some(self.due.map_or(due, |old| old.min(due)));
     }
@@ -89,7 +89,7 @@ impl Labeller {
             Change::Applied(node) => old.filter(|old| node.is_older_than(old)).or(Some(node)),
             Change::Deleted(_) => None,
         };
-        self.touch(now);
+        self.mark_dirty(now);
     }
 
     pub fn set(&mut self, address: Address, entry: Option<Entry>, now: Time) {
@@ -106,7 +106,7 @@ impl Labeller {
             Some(_) => {}
         }
         if old != entry {
-            self.touch(now);
+            self.mark_dirty(now);
         }
     }
 
@@ -121,7 +121,7 @@ impl Labeller {
     pub fn pass(&mut self, address: Address, fence: Fence, now: Time) {
         let Some(&Entry { agreed: true, urgent, .. }) = self.entries.get(&address) else { return };
         self.checked.insert(address, fence);
-        self.touch(now);
+        self.mark_dirty(now);
         if urgent && self.pausing {
             self.due = Some(now);
         }
@@ -131,7 +131,7 @@ impl Labeller {
     /// drop its traffic until the next change to a CiliumNode.
     pub fn prompt_cilium(&mut self, address: Address, now: Time) {
         self.unseen_by_cilium.insert(address);
-        self.touch(now);
+        self.mark_dirty(now);
     }
 
     /// Returns the write to make, and the addresses whose assignments must be read first.

@@ -138,12 +138,12 @@ impl Reports {
         let old = extras.clone();
         update(extras);
         if *extras != old {
-            self.status.touch(address, Urgency::Routine);
+            self.status.mark_dirty(address, Urgency::Routine);
         }
     }
 
     pub fn drain_progressed(&mut self, address: Address) {
-        self.status.touch(address, Urgency::Routine);
+        self.status.mark_dirty(address, Urgency::Routine);
     }
 
     pub fn took_over(&mut self, address: Address, outage: Duration, after_silence: bool, now: Time) {
@@ -196,7 +196,7 @@ impl Reports {
             Some(_) => Urgency::Change,
             None => Urgency::Routine,
         };
-        self.status.touch(address, urgency);
+        self.status.mark_dirty(address, urgency);
     }
 
     /// The assignment is gone.
@@ -224,7 +224,7 @@ impl Reports {
         let has_label =
             |label: &str| self.labeller.node.as_ref().is_some_and(|node| node.metadata.labels.contains_key(label));
         for address in self.in_bulk.poll_released(has_label, now) {
-            self.status.touch(address, Urgency::Change);
+            self.status.mark_dirty(address, Urgency::Change);
         }
         if let Some(call) = self.vip_node.write(&self.node, now) {
             return Some((PendingRequest::VipNode, call));
@@ -297,7 +297,7 @@ impl Reports {
                     Ok(assignment) => return Some(Fresh::Assignment(assignment, fence)),
                     Err(Failure::NotFound) => return Some(Fresh::Gone(address)),
                     // The labeller asks for the read again if it still needs it.
-                    Err(failure) => self.labeller.touch(now + failure.backoff()),
+                    Err(failure) => self.labeller.mark_dirty(now + failure.backoff()),
                 }
             }
             PendingRequest::Labels => self.labeller.answered(reply, now),

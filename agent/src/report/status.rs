@@ -84,7 +84,7 @@ struct Memory {
 }
 
 impl StatusWriter {
-    pub fn touch(&mut self, address: Address, urgency: Urgency) {
+    pub fn mark_dirty(&mut self, address: Address, urgency: Urgency) {
         self.dirty.insert((urgency, address));
     }
 
@@ -103,7 +103,7 @@ impl StatusWriter {
 
     pub fn next(&mut self, now: Time) -> Option<Address> {
         while let Some(address) = self.timers.pop_due(now) {
-            self.touch(address, Urgency::Change);
+            self.mark_dirty(address, Urgency::Change);
         }
         self.head_start.take_if(|end| *end <= now);
         let (urgency, _) = *self.dirty.first()?;

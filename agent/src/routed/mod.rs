@@ -63,7 +63,7 @@ pub struct Routed {
     /// When a session last ended. The start of this process counts as that.
     session_ended: Time,
     /// When to look at every address again, because a session has not come back in time.
-    review_at: Option<Time>,
+    update_at: Option<Time>,
     /// When each address whose assignment is gone is forgotten.
     orphans: Timers<Address>,
     /// When each address that lingers is withdrawn.
@@ -297,14 +297,14 @@ impl Routed {
             self.session_ended = env.now;
         }
         if std::mem::replace(&mut self.sessions, sessions) != self.sessions || self.session_may_be_restarting(env.now) {
-            self.review(env, out);
+            self.update_all(env, out);
         }
     }
 
     /// Looks at every address again, after the sessions, the links or the other nodes have changed.
-    pub fn review(&mut self, env: &Env, out: &mut Outbox) {
+    pub fn update_all(&mut self, env: &Env, out: &mut Outbox) {
         if self.session_may_be_restarting(env.now) {
-            self.review_at = Some(self.session_ended + FALTER_GRACE);
+            self.update_at = Some(self.session_ended + FALTER_GRACE);
         }
         out.extend(self.beside_layer2.held().map(|plan| Action::Changed(plan.address)));
         for address in self.routes.keys().copied().collect::<Vec<_>>() {
@@ -321,7 +321,7 @@ impl Routed {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        [self.orphans.next(), self.lingering.next(), self.monitors.timers.next(), self.review_at]
+        [self.orphans.next(), self.lingering.next(), self.monitors.timers.next(), self.update_at]
             .into_iter()
             .flatten()
             .min()
@@ -335,8 +335,8 @@ impl Routed {
             self.stop_lingering(address, env, out);
         } else if let Some(key) = self.monitors.timers.pop_due(heard) {
             self.monitors.handle_timeout(key, self.routers(env).into_iter(), env.now, out);
-        } else if self.review_at.take_if(|at| *at <= heard).is_some() {
-            self.review(env, out);
+        } else if self.update_at.take_if(|at| *at <= heard).is_some() {
+            self.update_all(env, out);
         }
     }
 

@@ -11,7 +11,7 @@ use holdfast_agent::model::flow::{Endpoint, Flow};
 use super::failover::{KEEPALIVEDS, start_keepalived};
 use super::{IPV4_SERVICE, row, verdict};
 use crate::lab::cni::Network;
-use crate::lab::judge::Herd;
+use crate::lab::judge::ConnectionSet;
 use crate::lab::net::{self, CLIENT, LAN};
 use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{AGENT, Lab, POOL, Setup, V4, pods, service, tools, traffic};
@@ -46,7 +46,7 @@ fn await_translation(address: &str) {
 
 /// Opens the connections, and has `fault` happen when the youngest is 100 ms old. Those to the pod on `dead` cannot survive it.
 fn survive(what: &str, address: &str, is_ours: bool, dead: Option<&str>, fault: impl FnOnce()) {
-    let open = |count| Herd::open(CLIENT, &[address], traffic::PORT, count).without(dead.unwrap_or_default());
+    let open = |count| ConnectionSet::open(CLIENT, &[address], traffic::PORT, count).without(dead.unwrap_or_default());
     let (mut idle, busy) = (open(OPEN - BUSY), open(BUSY));
     let possible = idle.0.len() + busy.0.len();
     let busy = busy.keep_busy();

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
-use holdfast_agent::connections::duty::{Duty, Order, Tally};
 use holdfast_agent::core::{Agent, ApiInput, BgpOrder, Core, Input, Output, Request, Save, Settings, StaticPod};
 use holdfast_agent::dataplane::{Command, REMOVE_AGAIN};
 use holdfast_agent::health::{Check, Verdict};
 use holdfast_agent::model::frame::Frame;
 use holdfast_agent::model::network::{Found, LOOPBACK, Network, Placement};
+use holdfast_agent::model::tracking::{ConnectionRole, Order, TrackerStatus};
 use holdfast_agent::proxy_health::ProxyCheck;
 use holdfast_agent::report;
 use holdfast_cluster::call::{Kind, Reply};
@@ -412,9 +412,9 @@ impl Sim {
             }
             Output::Exit(reason) => self.break_promise(format!("a program on n{node} exits: {reason}")),
             // The model has no connections, so a drain is over as soon as the node has let go.
-            Output::Track(Order::Duty(address, Some(Duty { drain: Some(id), holding: false, .. }))) => {
+            Output::Track(Order::Role(address, Some(ConnectionRole { drain: Some(id), holding: false, .. }))) => {
                 let draining = [(address, DrainProgress { id, flows: 0 })].into();
-                self.input(index, Input::Tally(Tally { draining, ..Tally::default() }.into()));
+                self.input(index, Input::Tracker(TrackerStatus { draining, ..TrackerStatus::default() }.into()));
             }
             Output::Track(_) => {}
             // The model has no load balancer, no routes, and no sessions that fail.

@@ -120,7 +120,7 @@ pub enum Fault {
     DiskFails(usize),
     /// The API answers the agent's calls with 429. Its watches go on.
     Throttled(usize),
-    /// Admission refuses the agents' Leases.
+    /// Admission refuses the agents' DhcpClients.
     LeasesRefused,
     /// It refuses every change that Holdfast makes to a Node.
     NodeWritesRefused,

@@ -194,21 +194,22 @@ fn connections_survive_a_planned_move_and_the_withdrawal_of_one_of_several_nodes
         let router = Router::of(Make::Bird).start(&lab.run, &lab.nodes);
         let first = serve(&lab, &router.peer("tor", ""), "bgp: {singleActive: true}");
         routed_via(&ROUTED, &[&first]);
-        let (mut herd, second) = (Herd::open(FAR, &ROUTED, traffic::PORT, 3), lab.other_than(&[&first]));
+        let (mut connections, second) =
+            (ConnectionSet::open(FAR, &ROUTED, traffic::PORT, 3), lab.other_than(&[&first]));
         lab.move_to(&ROUTED, &second);
         routed_via(&ROUTED, &[&second]);
-        herd.assert_alive();
+        connections.assert_alive();
         assert_eq!(condition(&lab.api.assignment(ROUTED[0]), "KeepsConnections"), "");
         let third = lab.other_than(&[&first, &second]);
         lab.api.kubectl(&format!("cordon {third}"));
-        drop(herd);
+        drop(connections);
 
         // The first node serves again before it has cleared what was left of its drain.
         until("the drains are over", || ROUTED.iter().all(|address| lab.draining(address).is_empty()));
         lab.apply_pool("routed", &format!("{ROUTED_POOL}, connections: {{replicate: true}}"));
         routed_via(&ROUTED, &ALL.into_iter().filter(|node| *node != third).collect::<Vec<_>>());
-        let mut herd = Herd::open(FAR, &ROUTED, traffic::PORT, 20);
-        throughout(seconds(3), "the new connections are alive", || herd.failures().is_empty());
+        let mut connections = ConnectionSet::open(FAR, &ROUTED, traffic::PORT, 20);
+        throughout(seconds(3), "the new connections are alive", || connections.failures().is_empty());
         lab.await_condition(
             Kind::Assignment,
             ROUTED[0],
@@ -216,10 +217,10 @@ fn connections_survive_a_planned_move_and_the_withdrawal_of_one_of_several_nodes
             &["False NotDrainable", "resilient hashing"],
         );
         lab.await_condition(Kind::Assignment, ROUTED[0], "Replicated", &["False NotReplicable", "with BGP"]);
-        assert!(herd.0.iter().any(|member| member.answer.entry() == first));
+        assert!(connections.0.iter().any(|member| member.answer.entry() == first));
         lab.api.kubectl(&format!("cordon {first}"));
         routed_via(&ROUTED, &[&second]);
-        herd.assert_alive();
+        connections.assert_alive();
     });
 }
 

@@ -57,12 +57,12 @@ fn where_hosts_may_send_only_to_the_cluster_a_move_keeps_connections_or_says_bef
         }
         Traffic::connections(CLIENT, &BOTH).assert_unbroken(&[&holder]);
 
-        let mut herd = Herd::open(CLIENT, &BOTH, traffic::PORT, 10);
+        let mut connections = ConnectionSet::open(CLIENT, &BOTH, traffic::PORT, 10);
         let has_warned = !is_green(&lab, V4);
         let next = lab.other_than(&[&holder]);
         lab.move_to(&BOTH, &next);
         Traffic::connections(CLIENT, &BOTH).assert_unbroken(&[&next]);
-        let is_right = herd.failures().is_empty() || has_warned;
+        let is_right = connections.failures().is_empty() || has_warned;
         known_fault("a move keeps connections or warns where Calico limits what hosts send", is_right);
     });
 }

@@ -4,8 +4,8 @@ use crate::prelude::*;
 
 const NODES: [&str; 3] = ["n1", "n2", "n3"];
 
-fn open(count: usize) -> Herd {
-    Herd::open(CLIENT, &BOTH, traffic::PORT, count)
+fn open(count: usize) -> ConnectionSet {
+    ConnectionSet::open(CLIENT, &BOTH, traffic::PORT, count)
 }
 
 #[track_caller]
@@ -26,7 +26,7 @@ fn survive_moves(proxy: &'static str, network: Network) {
     let second = lab.other_than(&[&first]);
     let third = lab.other_than(&[&first, &second]);
     let (mut old, busy) = (open(6), open(4).keep_busy());
-    let mut distant = Herd::open(FAR, &BOTH, traffic::PORT, 1);
+    let mut distant = ConnectionSet::open(FAR, &BOTH, traffic::PORT, 1);
 
     lab.move_to(&BOTH, &second);
     old.assert_alive();
@@ -48,8 +48,8 @@ fn survive_moves(proxy: &'static str, network: Network) {
 
     let mut newest = open(3);
     lab.move_to(&BOTH, &first);
-    for herd in [&mut old, &mut newer, &mut newest, &mut distant] {
-        herd.assert_alive();
+    for connections in [&mut old, &mut newer, &mut newest, &mut distant] {
+        connections.assert_alive();
     }
     await_draining(&lab, &[(&third, 3), (&second, 5)]);
     drop((newer, newest));

@@ -14,12 +14,12 @@ fn source(pod: &str, like: &str) -> Option<String> {
     traffic::ask(pod, &outside::address(like), traffic::PORT).map(|answer| answer.client)
 }
 
-fn connections(nodes: &[&str]) -> Herd {
+fn connections(nodes: &[&str]) -> ConnectionSet {
     let far = EGRESS.map(outside::address);
-    Herd(
+    ConnectionSet(
         nodes
             .iter()
-            .flat_map(|node| Herd::open(&selected_pod(node), &[&far[0], &far[1]], traffic::PORT, 2).0)
+            .flat_map(|node| ConnectionSet::open(&selected_pod(node), &[&far[0], &far[1]], traffic::PORT, 2).0)
             .collect(),
     )
 }

@@ -50,7 +50,7 @@ mod prelude {
     pub use holdfast_cluster::call::Kind;
     pub use holdfast_e2e::lab::api::{condition, items, label_of, name_of, text};
     pub use holdfast_e2e::lab::cni::Network;
-    pub use holdfast_e2e::lab::judge::{Herd, Traffic, known_fault};
+    pub use holdfast_e2e::lab::judge::{ConnectionSet, Traffic, known_fault};
     pub use holdfast_e2e::lab::net::{self, API_HOST, CLIENT, DMZ, FAR, LAN, MANAGEMENT, ROUTER, SWITCH};
     pub use holdfast_e2e::lab::sandbox::scenario;
     pub use holdfast_e2e::lab::traffic::{self, answerer};

@@ -37,11 +37,11 @@ fn a_policy_admits_and_denies_the_same_clients_before_and_after_a_move_and_a_cra
         admit_the_client(&lab);
         assert_eq!(are_served(FAR), [false; 2]);
 
-        let mut herd = Herd::open(CLIENT, &BOTH, traffic::PORT, 5);
+        let mut connections = ConnectionSet::open(CLIENT, &BOTH, traffic::PORT, 5);
         let traffic = Traffic::connections(CLIENT, &BOTH);
         lab.move_to(&BOTH, &second);
         traffic.assert_accepted_by(&[&first, &second]);
-        herd.assert_alive();
+        connections.assert_alive();
         assert_eq!(are_served(FAR), [false; 2]);
 
         let traffic = Traffic::to(&BOTH);

@@ -6,8 +6,8 @@ const NODES: [&str; 3] = ["n1", "n2", "n3"];
 const REPLICATE: &str = "connections: {replicate: true}";
 
 /// Connections to the pods that are not on `holder`.
-fn open(holder: &str) -> Herd {
-    Herd::open(CLIENT, &BOTH, traffic::PORT, 15).without(holder)
+fn open(holder: &str) -> ConnectionSet {
+    ConnectionSet::open(CLIENT, &BOTH, traffic::PORT, 15).without(holder)
 }
 
 #[track_caller]
@@ -38,7 +38,7 @@ fn connections_survive_a_crash_with_no_api_server_and_a_strict_filter_over_an_ov
             lab.await_condition(Kind::Assignment, V4, "Replicated", &["False NotReplicable", cure]);
             lab.await_holdfast("doctor", 3, &["NotReplicable", cure]);
         }
-        let mut earlier = Herd::open(CLIENT, &[V4], traffic::PORT, 10);
+        let mut earlier = ConnectionSet::open(CLIENT, &[V4], traffic::PORT, 10);
         for node in NODES {
             net::shell(node, cure);
         }
@@ -86,8 +86,8 @@ fn replicated_connections_survive_a_move_and_then_a_crash_and_a_blocked_channel_
             "Replicated",
             &["False ReplicationFailing", &third, "open TCP port 9643"],
         );
-        let mut idle = Herd::open(CLIENT, &BOTH, traffic::PORT, 20);
-        let busy = Herd::open(CLIENT, &BOTH, traffic::PORT, 6);
+        let mut idle = ConnectionSet::open(CLIENT, &BOTH, traffic::PORT, 20);
+        let busy = ConnectionSet::open(CLIENT, &BOTH, traffic::PORT, 6);
         net::nft(&third, "delete table inet wall");
         await_replication(&lab);
         let on = |node: &str| idle.0.iter().chain(&busy.0).filter(|member| member.answer.node == node).count();

@@ -26,16 +26,16 @@ use super::node::{LocalNode, Step};
 use super::survey::{self, BETWEEN_SURVEYS};
 use crate::connections::Connections;
 use crate::control_plane::locks::{LOOK_EVERY, Lock, Locks};
-use crate::dhcp::Leases;
+use crate::dhcp::DhcpClients;
 use crate::egress::{Egress, Watches};
 use crate::host_check;
-use crate::lookout::Lookout;
 use crate::model::action::{Action, Milestone, Standing};
 use crate::model::network::Network;
 use crate::model::reservation::Reservation;
 use crate::model::router::PeerCatalog;
 use crate::proxy_health::{ProxyCheck, ProxyHealth};
 use crate::report::{Announced, Fresh, PendingRequest, Reports};
+use crate::unprotected::UnprotectedMonitor;
 
 /// By then the last agent's addresses have lapsed, so its rules protect nothing.
 const RULES_EXPIRE: Time = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(1));
@@ -87,10 +87,10 @@ pub struct Agent {
     /// The other nodes whose labels can be handed over.
     heeding: BTreeSet<String>,
     catalog: PeerCatalog,
-    lookout: Lookout,
+    lookout: UnprotectedMonitor,
     connections: Connections,
     egress: Egress,
-    leases: Leases,
+    leases: DhcpClients,
     /// What has been ordered by UPnP.
     forwarded: BTreeMap<Address, Forwarding>,
     proxy: ProxyHealth,
@@ -141,10 +141,10 @@ impl Agent {
             peer_nodes: BTreeMap::new(),
             heeding: BTreeSet::new(),
             catalog: PeerCatalog::default(),
-            lookout: Lookout::default(),
+            lookout: UnprotectedMonitor::default(),
             connections: Connections::default(),
             egress: Egress::default(),
-            leases: Leases::new(seed),
+            leases: DhcpClients::new(seed),
             forwarded: BTreeMap::new(),
             proxy: ProxyHealth::default(),
             informed: false,
@@ -356,12 +356,12 @@ impl Agent {
         for server in old.iter().chain(&servers) {
             self.give_plan(Address(server.ip()));
         }
-        self.egress.touch();
+        self.egress.mark_dirty();
         self.save_soon();
     }
 
     fn save_soon(&mut self) {
-        self.saves.touch(self.node.now(), self.assignments.len());
+        self.saves.mark_dirty(self.node.now(), self.assignments.len());
     }
 
     fn become_informed(&mut self) {
@@ -439,9 +439,9 @@ impl Agent {
             Action::ExpectPlan(address) => self.reports.reader.expect_plan(address, now),
             Action::Changed(address) => {
                 self.review(address);
-                self.front.handover.touch(address, false);
+                self.front.handover.mark_dirty(address, false);
             }
-            Action::Vetted(_) => self.save_soon(),
+            Action::ProbedFree(_) => self.save_soon(),
             Action::Reached(address, Milestone::Restored) => self.reports.labeller.prompt_cilium(address, now),
             Action::Reached(address, Milestone::TookOver { outage, after_silence, among_many }) => {
                 if among_many {
@@ -488,8 +488,8 @@ impl Core for Agent {
                 let affected = self.connections.handle_ping_reply(from);
                 self.review_connections(affected);
             }
-            Input::Tally(tally) => {
-                let affected = self.connections.set_tally(*tally);
+            Input::Tracker(tally) => {
+                let affected = self.connections.set_status(*tally);
                 self.report_channel();
                 return self.review_connections(affected);
             }

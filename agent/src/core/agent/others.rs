@@ -21,7 +21,7 @@ impl Agent {
         };
         if let Some(requests) = ours {
             self.set_lease_requests(requests.lease_requests);
-            self.node.ownership.set_spares(requests.spares);
+            self.node.ownership.set_probe_ahead(requests.spares);
         }
         let mut specs = BTreeMap::new();
         match change {
@@ -68,7 +68,7 @@ impl Agent {
 
     /// This node's links or the other nodes have changed.
     pub(super) fn review_surroundings(&mut self) {
-        self.egress.touch();
+        self.egress.mark_dirty();
         self.connections.surroundings_changed(&self.node.ownership.env);
         self.review_connections(self.connections.addresses());
     }
@@ -85,7 +85,7 @@ impl Agent {
         }
         while let Some(need) = self.connections.poll() {
             match need {
-                Need::Care(address, care) => self.node.dataplane.care_for(address, care),
+                Need::ConnectionRules(address, care) => self.node.dataplane.set_connection_rules(address, care),
                 Need::Track(order) => self.node.out.push_back(Output::Track(order)),
                 Need::Ping(to) => self.node.out.push_back(Output::Ping(to)),
             }
@@ -100,10 +100,10 @@ impl Agent {
             gateway: self.node.dataplane.gateway_of(address),
         };
         let Some(outlets) = self.egress.poll(&self.name, &self.node.ownership.env, local) else { return false };
-        if !outlets.layout.outlets.is_empty() {
+        if !outlets.layout.rules.is_empty() {
             self.save_soon();
         }
-        self.node.dataplane.set_outlets(outlets);
+        self.node.dataplane.set_egress(outlets);
         self.report_egress();
         true
     }
@@ -114,7 +114,7 @@ impl Agent {
         if let Some(Some(stored)) = writer.stored.as_ref().filter(|_| !self.egress.has_counted()) {
             writer.wanted.egress.clone_from(&stored.egress);
         }
-        self.egress.report(&mut writer.wanted.egress, self.node.settings.outlet_error.as_ref(), self.node.now());
+        self.egress.report(&mut writer.wanted.egress, self.node.settings.egress_error.as_ref(), self.node.now());
     }
 
     /// What the last agent has published stands until the tracker has started, so that other nodes keep the key.

@@ -79,7 +79,7 @@ impl Agent {
                 self.unprotected.remove(&address);
             }
             prepare_dataplane(spec, &self.name, &mut self.node);
-            self.front.handover.touch(address, purpose.shared_with_static_pods);
+            self.front.handover.mark_dirty(address, purpose.shared_with_static_pods);
             if spec.freed {
                 if source != Source::Disk {
                     self.saves.freed(address);
@@ -119,7 +119,7 @@ impl Agent {
         self.unprotected.remove(&address);
         self.hand_back(address);
         self.front.handover.leave(address);
-        self.front.handover.touch(address, false);
+        self.front.handover.mark_dirty(address, false);
         self.node.ownership.drop_plan(address);
         self.node.dataplane.abandon(address);
         self.reports.forget(address, self.node.now());

@@ -13,8 +13,8 @@ use netlink_packet_netfilter::conntrack::{
 use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NLM_F_CREATE, NLM_F_EXCL};
 
 use crate::linux::netfilter::{Message, Reply, protocol_family};
+use crate::model::egress::Datagrams;
 use crate::model::flow::{Endpoint, Flow};
-use crate::model::outlet::Datagrams;
 
 // From `linux/netfilter/nfnetlink_conntrack.h` and `nf_conntrack_tcp.h`. The library does not have these.
 const NAT_SOURCE: u16 = 6;

@@ -1,8 +1,8 @@
 //! The kernel's table of tracked connections.
 
+pub mod cleaner;
 mod entry;
 pub mod events;
-pub mod janitor;
 
 use std::io;
 use std::net::SocketAddr;
@@ -13,8 +13,8 @@ use rtnetlink::packet_core::NLM_F_DUMP;
 pub use self::entry::{Entry, Phase};
 use super::netfilter::{Message, Netfilter};
 use super::sysctl;
+use crate::model::egress::Datagrams;
 use crate::model::flow::{Endpoint, Flow};
-use crate::model::outlet::Datagrams;
 
 /// Each flow takes up to two messages, and both may fail.
 const FLOWS_PER_WRITE: usize = 32;
@@ -26,19 +26,18 @@ pub fn scan(mut each: impl FnMut(Entry)) -> io::Result<()> {
 
 /// Forgets the connections to a backend, so that their clients are reset instead of waiting.
 pub fn forget_backend(front: SocketAddr, backend: SocketAddr) -> io::Result<()> {
-    let mut doomed = Vec::new();
+    let mut to_delete = Vec::new();
     scan(|Entry { flow, .. }| {
-        doomed.extend((flow.front == front.into() && flow.backend == backend.into()).then_some(flow))
+        to_delete.extend((flow.front == front.into() && flow.backend == backend.into()).then_some(flow))
     })?;
-    Table::open()?.forget(&doomed)
+    Table::open()?.forget(&to_delete)
 }
 
-/// Forgets the flows of other protocols than TCP that `is_doomed` picks. It reads the whole table too.
-pub fn forget_datagrams(is_doomed: impl Fn(&Datagrams) -> bool) -> io::Result<()> {
+/// Forgets the flows of other protocols than TCP that `must_go` picks. It reads the whole table too.
+pub fn forget_datagrams(must_go: impl Fn(&Datagrams) -> bool) -> io::Result<()> {
     let (mut netfilter, mut deletions) = (Netfilter::open()?, Vec::new());
     netfilter.ask(&everything(), |reply| {
-        deletions
-            .extend(entry::read_datagrams(&reply).filter(|(flow, _)| is_doomed(flow)).map(|(_, deletion)| deletion));
+        deletions.extend(entry::read_datagrams(&reply).filter(|(flow, _)| must_go(flow)).map(|(_, deletion)| deletion));
     })?;
     deletions.chunks(FLOWS_PER_WRITE).try_for_each(|deletions| netfilter.try_each(deletions).map(drop))
 }

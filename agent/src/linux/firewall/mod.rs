@@ -2,14 +2,14 @@
 //! care of connections, and the outlets for egress.
 
 mod alive;
-mod care;
+mod connections;
+mod egress;
+mod egress_rules;
 mod host_ports;
 mod managed;
 mod modules;
 mod nft;
 mod others;
-mod outlet_rules;
-mod outlets;
 mod ping_gate;
 mod rule;
 mod ruleset;
@@ -22,10 +22,10 @@ use holdfast_crds::{Address, Port};
 use netlink_packet_netfilter::NetfilterMessageInner::NfTables;
 use netlink_packet_netfilter::nftables::{GenAttribute, GenMessage, NfTablesMessage};
 
-use self::care::CareTables;
+use self::connections::ConnectionTables;
+use self::egress::EgressTables;
 use self::managed::ManagedTable;
 use self::nft::Table;
-use self::outlets::OutletTables;
 use self::ping_gate::PingGate;
 pub use self::ruleset::BOOTSTRAP_TABLE;
 use self::ruleset::Element;
@@ -44,8 +44,8 @@ pub struct Firewall {
     ip: ManagedTable<Layout>,
     arp: ManagedTable<()>,
     gate: PingGate,
-    pub care: CareTables,
-    pub outlets: OutletTables,
+    pub connections: ConnectionTables,
+    pub egress: EgressTables,
     /// While any is missing, the load balancer is left out of the table.
     missing_modules: Vec<&'static str>,
     /// While it is present, only [`Self::retry_lost_features`] tries the ARP table.
@@ -70,8 +70,8 @@ impl Firewall {
             ip: ManagedTable::new(Table { family: libc::NFPROTO_INET, name }, ruleset::ip_table),
             arp: ManagedTable::new(Table { family: libc::NFPROTO_ARP, name }, ruleset::arp_table),
             gate,
-            care: CareTables::new(name == AGENT_TABLE),
-            outlets: OutletTables::new(),
+            connections: ConnectionTables::new(name == AGENT_TABLE),
+            egress: EgressTables::new(),
             missing_modules: Vec::new(),
             arp_error: None,
             generation: None,
@@ -122,7 +122,7 @@ impl Firewall {
 
     /// An address has been added or renewed.
     pub fn hold(&mut self, address: Address, now: Time) -> io::Result<()> {
-        self.outlets.renew(address, &mut self.netfilter, now)?;
+        self.egress.renew(address, &mut self.netfilter, now)?;
         if !self.filters.get(&address).is_some_and(|filter| filter.gates_pings) {
             return Ok(());
         }
@@ -137,11 +137,11 @@ impl Firewall {
     /// Whether an address must wait for a commit before it is added.
     pub fn filters_are_dirty(&self) -> bool {
         !self.paused
-            && (self.ip.is_dirty() || (self.arp.is_dirty() && self.arp_error.is_none()) || self.care.is_dirty())
+            && (self.ip.is_dirty() || (self.arp.is_dirty() && self.arp_error.is_none()) || self.connections.is_dirty())
     }
 
     pub fn is_dirty(&self) -> bool {
-        self.filters_are_dirty() || (!self.paused && (self.gate.table.is_dirty() || self.outlets.is_dirty()))
+        self.filters_are_dirty() || (!self.paused && (self.gate.table.is_dirty() || self.egress.is_dirty()))
     }
 
     /// Brings the kernel up to date. The results are for the IP table and for the ping gate.
@@ -153,11 +153,11 @@ impl Firewall {
         if self.arp_error.is_none() {
             self.commit_arp();
         }
-        if self.care.is_dirty() {
-            self.care.commit(&mut self.netfilter);
+        if self.connections.is_dirty() {
+            self.connections.commit(&mut self.netfilter);
         }
-        if self.outlets.is_dirty() {
-            self.outlets.commit(&mut self.netfilter);
+        if self.egress.is_dirty() {
+            self.egress.commit(&mut self.netfilter);
         }
         [ip, self.gate.table.commit(open(&mut self.netfilter), false)]
     }
@@ -194,11 +194,11 @@ impl Firewall {
         if self.arp_error.is_some() {
             self.commit_arp();
         }
-        if self.outlets.error.is_some() {
-            self.outlets.commit(&mut self.netfilter);
+        if self.egress.error.is_some() {
+            self.egress.commit(&mut self.netfilter);
         }
-        if self.care.error.is_some() {
-            self.care.commit(&mut self.netfilter);
+        if self.connections.error.is_some() {
+            self.connections.commit(&mut self.netfilter);
         }
     }
 
@@ -213,16 +213,16 @@ impl Firewall {
         self.ip.verify(netfilter)
             & self.arp.verify(netfilter)
             & self.gate.table.verify(netfilter)
-            & self.care.verify(netfilter)
-            & self.outlets.verify(netfilter)
+            & self.connections.verify(netfilter)
+            & self.egress.verify(netfilter)
     }
 
     /// Brings the parts of `settings` up to date that nftables decides.
     pub fn inspect(&mut self, settings: &mut HostSettings) -> io::Result<()> {
         settings.missing_modules.clone_from(&self.missing_modules);
         settings.arp_filter_error.clone_from(&self.arp_error);
-        settings.outlet_error.clone_from(&self.outlets.error);
-        settings.care_error.clone_from(&self.care.error);
+        settings.egress_error.clone_from(&self.egress.error);
+        settings.connections_error.clone_from(&self.connections.error);
         let Some(netfilter) = self.netfilter.as_mut() else { return Ok(()) };
         let generation = read_generation(netfilter);
         if std::mem::replace(&mut self.others_read, generation) != generation {
@@ -231,7 +231,7 @@ impl Firewall {
             let balances = !self.layout.balancers.is_empty();
             settings.forward_drops =
                 if balances { others::forward_drops(netfilter, FORWARD_COMMENT)? } else { Vec::new() };
-            let relays = self.outlets.is_in_use();
+            let relays = self.egress.is_in_use();
             settings.relay_drops = if relays { others::forward_drops(netfilter, RELAY_COMMENT)? } else { Vec::new() };
         }
         Ok(())

@@ -10,7 +10,7 @@ use netlink_packet_netfilter::nftables::{
 use rtnetlink::packet_core::{DefaultNla, Nla};
 
 use crate::linux::netfilter::protocol_family;
-use crate::model::care::Hop;
+use crate::model::connections::Hop;
 
 /// The first of the registers of four bytes. Consecutive ones make up a concatenation.
 const FIRST: Register = Register::Reg32_00;

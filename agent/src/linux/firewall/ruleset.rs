@@ -12,7 +12,7 @@ use libc::{
 use super::nft::{Part, Table};
 use super::rule::Rule;
 use crate::dataplane::{Balancer, Layout, PortFilter};
-use crate::linux::kernel::gateways;
+use crate::linux::kernel::policy_routes;
 use crate::linux::netfilter::Message;
 use crate::model::network::{LOOPBACK, LinkId};
 
@@ -133,7 +133,7 @@ fn mark_replies(table: Table, gateways: &[Family], all: &mut Definition) {
         let from_pod = reply.clone().conntrack(NFT_CT_STATUS).has_bits(WAS_DNATTED);
         for (chain, rule) in [("arriving", from_pod), ("leaving", reply)] {
             let rule = rule.original_destination(family).found_in(&addresses);
-            all.rules.push(table.rule(chain, rule.set_mark(gateways::MASK, gateways::mark(place))));
+            all.rules.push(table.rule(chain, rule.set_mark(policy_routes::MASK, policy_routes::mark(place))));
         }
         all.sets.push((addresses, vec![Part::Address(family)]));
     }

@@ -18,8 +18,8 @@ use rtnetlink::packet_route::link::{LinkFlags, LinkHeader};
 use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteScope};
 use rtnetlink::{Handle, LinkUnspec, LinkVeth, RouteMessageBuilder};
 
+use super::reading::destination;
 use super::requests::within_deadline;
-use super::survey::destination;
 use crate::model::network::LinkId;
 
 /// Every kernel that runs pods has veth. Calico and network managers pass over links whose names begin like that.

@@ -3,11 +3,11 @@
 mod bonds;
 pub mod exports;
 mod form;
-pub mod gateways;
-pub mod nearby;
+pub mod local_networks;
+pub mod policy_routes;
+mod reading;
 mod renewals;
 mod requests;
-mod survey;
 pub mod vlans;
 
 use std::collections::BTreeMap;
@@ -25,12 +25,12 @@ use rtnetlink::sys::AsyncSocket;
 use rtnetlink::{Handle, MulticastGroup};
 
 use self::form::{Form, Spot};
-use self::renewals::Renewals;
-use self::requests::within_deadline;
-use self::survey::{
+use self::reading::{
     Marked, is_ciliums, is_kube_proxys, is_tunnel, read_address, read_link, read_local_route, read_remote_routes,
     read_route,
 };
+use self::renewals::Renewals;
+use self::requests::within_deadline;
 use crate::dataplane::Audience;
 use crate::model::network::{Found, LOOPBACK, Network, Placement};
 
@@ -102,7 +102,7 @@ impl Kernel {
             }
             Message::NewRoute(route) | Message::DelRoute(route) => match read_local_route(route) {
                 Some((address, _)) => is_expected(address) == matches!(message, Message::DelRoute(_)),
-                None if gateways::is_relay(route) => matches!(message, Message::DelRoute(_)),
+                None if policy_routes::is_relay(route) => matches!(message, Message::DelRoute(_)),
                 None if self.follows_routes && !read_remote_routes(route, &self.network.tunnels).is_empty() => true,
                 None => read_route(route).iter().any(|(index, _)| known(index)),
             },
@@ -115,18 +115,18 @@ impl Kernel {
                     }
                 })
             }
-            Message::DelRule(rule) => gateways::is_ours(rule),
+            Message::DelRule(rule) => policy_routes::is_ours(rule),
             _ => false,
         }
     }
 
     /// Reads everything again. Returns the addresses that the kernel has lost.
     pub async fn refresh(&mut self) -> anyhow::Result<Vec<Address>> {
-        let survey = within_deadline(survey::survey(&self.handle, self.marks, self.follows_routes))
+        let reading = within_deadline(reading::read_network(&self.handle, self.marks, self.follows_routes))
             .await
             .context("cannot read the node's links")?;
-        self.network = survey.network;
-        self.others = survey.marked;
+        self.network = reading.network;
+        self.others = reading.marked;
         let mut lost = Vec::new();
         for (address, spot) in self.placed.clone() {
             match self.others.remove(&address) {

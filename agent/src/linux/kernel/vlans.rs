@@ -12,8 +12,8 @@ use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteProtocol
 use rtnetlink::{Handle, LinkUnspec, LinkVlan, RouteMessageBuilder};
 
 use super::form::MARK;
+use super::reading::destination;
 use super::requests::within_deadline;
-use super::survey::destination;
 use crate::model::network::{LinkId, Network};
 
 /// Told apart from the gateways' routes, which have [`MARK`].

@@ -27,10 +27,10 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// From the node that has, or had, the addresses.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Message {
-    /// All connections of these addresses follow. `is_handover`: they come from a former holder, and replace nothing.
+    /// All connections of these addresses follow. `is_transfer`: they come from a former holder, and replace nothing.
     Begin {
         addresses: Vec<Address>,
-        is_handover: bool,
+        is_transfer: bool,
     },
     Open(Vec<Flow>),
     Closed(Vec<Flow>),

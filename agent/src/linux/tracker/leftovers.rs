@@ -8,9 +8,9 @@ use holdfast_crds::Address;
 use holdfast_crds::connections::DrainProgress;
 use tokio::time::Instant;
 
-use crate::connections::duty::Duty;
 use crate::linux::conntrack::{Entry, Phase};
 use crate::model::flow::Flow;
+use crate::model::tracking::ConnectionRole;
 
 /// Clients may go on sending to the old holder for a moment, so a count of zero before this would prove nothing.
 const FIRST_COUNT: Duration = Duration::from_secs(2);
@@ -67,11 +67,11 @@ impl Chores {
 }
 
 impl Leftovers {
-    pub fn set_duty(&mut self, address: Address, duty: Option<&Duty>) {
-        if duty.is_some_and(|duty| duty.holding) {
+    pub fn set_role(&mut self, address: Address, role: Option<&ConnectionRole>) {
+        if role.is_some_and(|role| role.holding) {
             self.sweeps.remove(&address);
         }
-        match duty.and_then(|duty| duty.drain.filter(|_| !duty.holding)) {
+        match role.and_then(|role| role.drain.filter(|_| !role.holding)) {
             Some(id) if self.drains.get(&address).is_some_and(|drain| drain.id == id) => {}
             Some(id) => drop(
                 self.drains.insert(address, Drain { id, since: Instant::now(), is_handed_over: false, flows: None }),
@@ -101,9 +101,9 @@ impl Leftovers {
     }
 
     /// The addresses whose connections have yet to go to the new holder, each with that node.
-    pub fn handovers<'a>(&self, duties: &'a BTreeMap<Address, Duty>) -> BTreeMap<Address, &'a str> {
+    pub fn handovers<'a>(&self, roles: &'a BTreeMap<Address, ConnectionRole>) -> BTreeMap<Address, &'a str> {
         let due = self.drains.iter().filter(|(_, drain)| !drain.is_handed_over && drain.since.elapsed() >= HANDOVER);
-        due.filter_map(|(address, _)| Some((*address, duties.get(address)?.partners.as_ref()?.holder.as_deref()?)))
+        due.filter_map(|(address, _)| Some((*address, roles.get(address)?.partners.as_ref()?.holder.as_deref()?)))
             .collect()
     }
 
@@ -132,7 +132,7 @@ impl Leftovers {
         is_nearby: impl Fn(IpAddr) -> bool + Copy,
         is_kept: impl Fn(Address, &Flow) -> bool,
     ) -> Vec<Flow> {
-        let (mut counts, mut doomed) = (BTreeMap::<Address, u32>::new(), Vec::new());
+        let (mut counts, mut to_delete) = (BTreeMap::<Address, u32>::new(), Vec::new());
         for (address, Entry { flow, phase }) in entries {
             let is_portable = flow.address() == *address && is_portable(flow, is_nearby);
             if self.drains.get(address).is_some_and(|drain| !(is_portable && drain.is_handed_over)) {
@@ -140,7 +140,7 @@ impl Leftovers {
             } else if (chores.ended.contains(address) || (is_portable && chores.swept.contains(address)))
                 && !is_kept(*address, flow)
             {
-                doomed.push(*flow);
+                to_delete.push(*flow);
             }
         }
         for (address, id) in &chores.counted {
@@ -148,7 +148,7 @@ impl Leftovers {
                 drain.flows = Some(counts.get(address).copied().unwrap_or_default());
             }
         }
-        doomed
+        to_delete
     }
 
     pub fn progress(&self) -> BTreeMap<Address, DrainProgress> {
@@ -180,9 +180,9 @@ mod tests {
             if during_scan {
                 leftovers.spare(address, Some(&mut chores));
             }
-            let doomed =
+            let to_delete =
                 leftovers.finish(&chores, &[(address, Entry { flow, phase: Phase::Open })], |_| false, |_, _| false);
-            assert_eq!(doomed == [flow], is_cleared, "{case:?}");
+            assert_eq!(to_delete == [flow], is_cleared, "{case:?}");
         }
     }
 

@@ -13,12 +13,12 @@ use tokio::sync::{mpsc, watch};
 
 pub use self::worker::Options;
 use self::worker::Worker;
-use crate::connections::duty::{Order, Tally};
+use crate::model::tracking::{Order, TrackerStatus};
 
 #[derive(Default)]
 pub struct Tracker {
     pub options: Options,
-    running: Option<(mpsc::UnboundedSender<Order>, watch::Receiver<Tally>)>,
+    running: Option<(mpsc::UnboundedSender<Order>, watch::Receiver<TrackerStatus>)>,
 }
 
 impl Tracker {
@@ -28,7 +28,7 @@ impl Tracker {
             Some(running) => running,
             none => {
                 let ((orders, taken), (reported, tally)) =
-                    (mpsc::unbounded_channel(), watch::channel(Tally::default()));
+                    (mpsc::unbounded_channel(), watch::channel(TrackerStatus::default()));
                 let (options, runtime) =
                     (self.options.clone(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
                 std::thread::Builder::new().name("tracker".into()).spawn(move || {
@@ -45,7 +45,7 @@ impl Tracker {
     }
 
     /// Completes when the tracker has news. It may be cancelled.
-    pub async fn changed(&mut self) -> Tally {
+    pub async fn changed(&mut self) -> TrackerStatus {
         if let Some((_, tally)) = &mut self.running
             && tally.changed().await.is_ok()
         {

@@ -10,11 +10,11 @@ use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
 use super::channel::{self, Accepted, Channel, Message};
-use crate::connections::duty::Duty;
 use crate::connections::replicas::{Insertion, Replicas};
 use crate::linux::conntrack::{Replacing, Table};
-use crate::linux::kernel::nearby::Nearby;
+use crate::linux::kernel::local_networks::LocalNetworks;
 use crate::model::flow::Flow;
+use crate::model::tracking::ConnectionRole;
 
 /// What one channel has begun to send.
 #[derive(Default)]
@@ -23,7 +23,7 @@ pub struct Session {
     pub key: String,
     /// The addresses of the full copy that is under way, as far as they were accepted.
     addresses: BTreeSet<Address>,
-    is_handover: bool,
+    is_transfer: bool,
 }
 
 /// A message, with the state of its channel. The channel reads no more until it has that back.
@@ -67,7 +67,7 @@ pub struct Receiving {
 /// A full copy that has ended.
 pub struct Received {
     pub addresses: Vec<Address>,
-    pub is_handover: bool,
+    pub is_transfer: bool,
 }
 
 impl Receiving {
@@ -76,24 +76,24 @@ impl Receiving {
         sender: &str,
         session: &mut Session,
         message: Message,
-        duties: &BTreeMap<Address, Duty>,
-        nearby: &Nearby,
+        roles: &BTreeMap<Address, ConnectionRole>,
+        nearby: &LocalNetworks,
     ) -> io::Result<Option<Received>> {
-        let takes = |address: &Address, is_handover| {
-            duties.get(address).is_some_and(|duty| duty.takes_from(sender, is_handover))
+        let takes = |address: &Address, is_transfer| {
+            roles.get(address).is_some_and(|role| role.takes_from(sender, is_transfer))
         };
         match message {
-            Message::Begin { addresses, is_handover } => {
-                session.addresses = addresses.into_iter().filter(|address| takes(address, is_handover)).collect();
-                session.is_handover = is_handover;
-                for address in session.addresses.iter().filter(|_| !is_handover) {
+            Message::Begin { addresses, is_transfer } => {
+                session.addresses = addresses.into_iter().filter(|address| takes(address, is_transfer)).collect();
+                session.is_transfer = is_transfer;
+                for address in session.addresses.iter().filter(|_| !is_transfer) {
                     self.replicas.doubt(*address);
                 }
             }
             Message::Open(mut flows) => {
-                let is_handed_over = |address| session.is_handover && session.addresses.contains(&address);
+                let is_handed_over = |address| session.is_transfer && session.addresses.contains(&address);
                 flows.retain(|flow| flow.is_of_one_family() && takes(&flow.address(), is_handed_over(flow.address())));
-                let (held, others): (Vec<_>, _) = flows.into_iter().partition(|flow| duties[&flow.address()].holding);
+                let (held, others): (Vec<_>, _) = flows.into_iter().partition(|flow| roles[&flow.address()].holding);
                 self.adopt(held, nearby)?;
                 self.copy(others, nearby)?;
             }
@@ -102,21 +102,21 @@ impl Receiving {
                 self.table.forget(&flows)?;
             }
             Message::End => {
-                let is_handover = std::mem::take(&mut session.is_handover);
+                let is_transfer = std::mem::take(&mut session.is_transfer);
                 let addresses: Vec<_> = std::mem::take(&mut session.addresses)
                     .into_iter()
-                    .filter(|address| takes(address, is_handover))
+                    .filter(|address| takes(address, is_transfer))
                     .collect();
-                for address in addresses.iter().filter(|_| !is_handover) {
+                for address in addresses.iter().filter(|_| !is_transfer) {
                     self.table.forget(&self.replicas.drop_doubted(*address))?;
                 }
-                return Ok(Some(Received { addresses, is_handover }));
+                return Ok(Some(Received { addresses, is_transfer }));
             }
         }
         Ok(None)
     }
 
-    fn copy(&mut self, flows: Vec<Flow>, nearby: &Nearby) -> io::Result<()> {
+    fn copy(&mut self, flows: Vec<Flow>, nearby: &LocalNetworks) -> io::Result<()> {
         let mut new = Vec::new();
         for flow in flows {
             match self.replicas.insert(flow) {
@@ -137,13 +137,13 @@ impl Receiving {
     }
 
     /// This node has got the address, so the copies of its own pods' connections can go into the kernel too.
-    pub fn take_over(&mut self, address: Address, nearby: &Nearby) -> io::Result<()> {
+    pub fn take_over(&mut self, address: Address, nearby: &LocalNetworks) -> io::Result<()> {
         let deferred = self.replicas.take(address, false);
         self.adopt(deferred, nearby)
     }
 
     /// Puts connections into the kernel of the node that has their address.
-    fn adopt(&mut self, flows: Vec<Flow>, nearby: &Nearby) -> io::Result<()> {
+    fn adopt(&mut self, flows: Vec<Flow>, nearby: &LocalNetworks) -> io::Result<()> {
         let (relayed, others): (Vec<_>, _) = flows.into_iter().partition(|flow| nearby.contains(flow.client.ip));
         self.table.install(&others, Replacing::Transit)?;
         // This node has sent one of its pods' egress connections to the last holder. Its two translations become one.

@@ -14,8 +14,8 @@ use tokio_util::bytes::Bytes;
 
 use super::channel::{self, Accepted, Channel, FLOWS_PER_MESSAGE, Message};
 use super::identity::Identity;
-use crate::connections::duty::{Contact, Duty};
 use crate::model::flow::Flow;
+use crate::model::tracking::{ConnectionRole, Contact};
 
 /// The bytes that may wait for one node. That is enough for as many IPv6 connections as it can take.
 const QUEUE: usize = 20 << 20;
@@ -50,7 +50,7 @@ pub struct Link {
 
 pub struct Transfer {
     pub addresses: BTreeSet<Address>,
-    pub is_handover: bool,
+    pub is_transfer: bool,
     /// Its connections have not been read from the kernel yet.
     pub awaits_scan: bool,
     /// Something was missed after it had begun, so another must follow.
@@ -185,7 +185,7 @@ impl Sending {
                 if accepted.len() < transfer.addresses.len() {
                     link.not_before = Instant::now() + RETRY;
                 }
-                if transfer.is_handover {
+                if transfer.is_transfer {
                     return accepted;
                 }
                 link.in_step.extend(accepted.into_iter().filter(|_| !transfer.is_outdated));
@@ -208,31 +208,31 @@ impl Sending {
     /// Returns the nodes whose queues are full.
     pub fn begin_transfers(
         &mut self,
-        duties: &BTreeMap<Address, Duty>,
+        roles: &BTreeMap<Address, ConnectionRole>,
         handovers: &BTreeMap<Address, &str>,
     ) -> Vec<String> {
         let mut full = Vec::new();
         for (node, link) in &mut self.links {
-            link.in_step.retain(|address| duties.get(address).is_some_and(|duty| duty.copies_to(node)));
+            link.in_step.retain(|address| roles.get(address).is_some_and(|role| role.copies_to(node)));
             if !link.is_connected || link.transfer.is_some() || Instant::now() < link.not_before {
                 continue;
             }
             let mut addresses: BTreeSet<_> =
                 handovers.iter().filter(|(_, to)| *to == node).map(|(address, _)| *address).collect();
-            let is_handover = !addresses.is_empty();
-            if !is_handover {
+            let is_transfer = !addresses.is_empty();
+            if !is_transfer {
                 let lacking =
-                    duties.iter().filter(|(address, duty)| duty.copies_to(node) && !link.in_step.contains(address));
+                    roles.iter().filter(|(address, role)| role.copies_to(node) && !link.in_step.contains(address));
                 addresses = lacking.map(|(address, _)| *address).collect();
             }
             if addresses.is_empty() {
                 continue;
             }
             // It is sent before the kernel is read, so that the changes in between count as part of the copy.
-            if link.send(&Message::Begin { addresses: addresses.iter().copied().collect(), is_handover }).is_err() {
+            if link.send(&Message::Begin { addresses: addresses.iter().copied().collect(), is_transfer }).is_err() {
                 full.push(node.clone());
             }
-            link.transfer = Some(Transfer { addresses, is_handover, awaits_scan: true, is_outdated: false });
+            link.transfer = Some(Transfer { addresses, is_transfer, awaits_scan: true, is_outdated: false });
         }
         full
     }
@@ -253,10 +253,14 @@ impl Sending {
     }
 
     /// `changes` says of each connection whether it is open. Returns the nodes whose queues are full.
-    pub fn send_changes(&self, changes: &BTreeMap<Flow, bool>, duties: &BTreeMap<Address, Duty>) -> Vec<String> {
+    pub fn send_changes(
+        &self,
+        changes: &BTreeMap<Flow, bool>,
+        roles: &BTreeMap<Address, ConnectionRole>,
+    ) -> Vec<String> {
         let mut full = Vec::new();
         for (node, link) in self.links.iter().filter(|(_, link)| link.is_connected) {
-            let is_wanted = |flow: &Flow| duties.get(&flow.address()).is_some_and(|duty| duty.copies_to(node));
+            let is_wanted = |flow: &Flow| roles.get(&flow.address()).is_some_and(|role| role.copies_to(node));
             let those = |open: bool| {
                 changes.iter().filter(move |change| *change.1 == open).map(|change| *change.0).filter(is_wanted)
             };

@@ -19,14 +19,14 @@ use super::identity::Identity;
 use super::leftovers::{self, Chores, Leftovers};
 use super::receiving::{self, Delivery, Received, Receiving};
 use super::sending::Sending;
-use crate::connections::duty::{Duty, Order, Surroundings, Tally};
 use crate::connections::replicas::Replicas;
 use crate::linux::conntrack::events::Events;
 use crate::linux::conntrack::{self, Entry, Phase, Table};
-use crate::linux::kernel::nearby::Nearby;
+use crate::linux::kernel::local_networks::LocalNetworks;
 use crate::linux::sysctl;
 use crate::model::failures::FailureLog;
 use crate::model::flow::Flow;
+use crate::model::tracking::{ConnectionRole, Order, PeerEndpoints, TrackerStatus};
 
 /// Changes are gathered for this long. A connection that is younger may not survive a crash.
 const GATHER: Duration = Duration::from_millis(20);
@@ -65,9 +65,9 @@ pub struct Options {
 pub struct Worker {
     options: Options,
     routes: rtnetlink::Handle,
-    duties: BTreeMap<Address, Duty>,
-    surroundings: Surroundings,
-    nearby: Arc<Nearby>,
+    roles: BTreeMap<Address, ConnectionRole>,
+    endpoints: PeerEndpoints,
+    nearby: Arc<LocalNetworks>,
     station: Option<Result<Station, String>>,
     handshakes: Arc<Semaphore>,
     sending: Sending,
@@ -106,7 +106,7 @@ impl Worker {
     pub async fn run(
         options: Options,
         mut orders: mpsc::UnboundedReceiver<Order>,
-        tally: watch::Sender<Tally>,
+        tally: watch::Sender<TrackerStatus>,
     ) -> anyhow::Result<()> {
         let (connection, routes, _) = rtnetlink::new_connection()?;
         tokio::spawn(connection);
@@ -114,8 +114,8 @@ impl Worker {
         let mut worker = Self {
             options,
             routes,
-            duties: BTreeMap::new(),
-            surroundings: Surroundings::default(),
+            roles: BTreeMap::new(),
+            endpoints: PeerEndpoints::default(),
             nearby: Arc::default(),
             station: None,
             handshakes: Arc::new(Semaphore::new(MOST_HANDSHAKES)),
@@ -174,22 +174,22 @@ impl Worker {
     fn obey(&mut self, order: Order) {
         match order {
             // This starts no review: the agent may answer a review's tally with another `Spare`, and the two would loop.
-            Order::Spare(address) => {
+            Order::CancelEndDrain(address) => {
                 return self.leftovers.spare(address, self.scan.as_mut().map(|scan| &mut scan.chores));
             }
-            Order::Surroundings(surroundings) => self.surroundings = surroundings,
+            Order::Endpoints(endpoints) => self.endpoints = endpoints,
             Order::EndDrain(address) => self.leftovers.end_drain(address),
-            Order::Duty(address, duty) => {
-                self.leftovers.set_duty(address, duty.as_ref());
-                let result = match &duty {
-                    Some(Duty { holding: true, .. }) => self.receiving.take_over(address, &self.nearby),
-                    Some(Duty { partners: Some(partners), .. }) if partners.is_planned => Ok(()),
+            Order::Role(address, role) => {
+                self.leftovers.set_role(address, role.as_ref());
+                let result = match &role {
+                    Some(ConnectionRole { holding: true, .. }) => self.receiving.take_over(address, &self.nearby),
+                    Some(ConnectionRole { partners: Some(partners), .. }) if partners.is_planned => Ok(()),
                     _ => self.receiving.abandon(address),
                 };
                 self.failures.note("cannot write to the kernel's table of connections", result);
-                match duty {
-                    Some(duty) => self.duties.insert(address, duty),
-                    None => self.duties.remove(&address),
+                match role {
+                    Some(role) => self.roles.insert(address, role),
+                    None => self.roles.remove(&address),
                 };
             }
         }
@@ -199,9 +199,9 @@ impl Worker {
     /// Opens and closes channels, and begins a scan if anything needs one.
     async fn review(&mut self) {
         let now = Instant::now();
-        self.next_review = (!self.duties.is_empty() || !self.leftovers.is_idle() || self.scan.is_some())
+        self.next_review = (!self.roles.is_empty() || !self.leftovers.is_idle() || self.scan.is_some())
             .then_some(now + BETWEEN_REVIEWS);
-        if self.duties.values().all(|duty| duty.partners.is_none()) {
+        if self.roles.values().all(|role| role.partners.is_none()) {
             self.station = None;
             self.sending = Sending::default();
         } else if !matches!(self.station, Some(Ok(_))) {
@@ -216,19 +216,19 @@ impl Worker {
             self.next_full_copy = now + BETWEEN_FULL_COPIES;
             self.sending.start_again(|_| true);
         }
-        let handovers = self.leftovers.handovers(&self.duties);
+        let handovers = self.leftovers.handovers(&self.roles);
         if let Some(Ok(station)) = &mut self.station {
             while station.sessions.try_join_next().is_some() {}
-            let held = self.duties.values().filter(|duty| duty.holding).filter_map(|duty| duty.partners.as_ref());
+            let held = self.roles.values().filter(|role| role.holding).filter_map(|role| role.partners.as_ref());
             let receivers = held.flat_map(|partners| &partners.receivers).map(String::as_str);
             self.sending.keep(
                 &receivers.chain(handovers.values().copied()).collect(),
-                &self.surroundings.contacts,
+                &self.endpoints.contacts,
                 &station.identity,
             );
         }
         if self.scan.is_none() {
-            let full = self.sending.begin_transfers(&self.duties, &handovers);
+            let full = self.sending.begin_transfers(&self.roles, &handovers);
             self.drop_links(full);
             self.begin_scan().await;
         }
@@ -238,7 +238,7 @@ impl Worker {
         self.next_routes = Instant::now() + BETWEEN_ROUTE_READS;
         if let Some(nearby) = self
             .failures
-            .note("cannot read the node's routes", Nearby::read(&self.routes, &self.surroundings.outward).await)
+            .note("cannot read the node's routes", LocalNetworks::read(&self.routes, &self.endpoints.outward).await)
         {
             self.nearby = nearby.into();
         }
@@ -283,10 +283,11 @@ impl Worker {
         };
         let is_nearby = |ip| self.nearby.contains(ip);
         let is_kept = |address, flow: &Flow| {
-            self.duties.get(&address).is_some_and(|duty| duty.holding) || self.receiving.replicas.contains(flow)
+            self.roles.get(&address).is_some_and(|role| role.holding) || self.receiving.replicas.contains(flow)
         };
-        let doomed = self.leftovers.finish(&chores, &entries, is_nearby, is_kept);
-        self.failures.note("cannot write to the kernel's table of connections", self.receiving.table.forget(&doomed));
+        let to_delete = self.leftovers.finish(&chores, &entries, is_nearby, is_kept);
+        self.failures
+            .note("cannot write to the kernel's table of connections", self.receiving.table.forget(&to_delete));
         let flows = entries.iter().map(|(_, entry)| entry.flow);
         let full = self
             .sending
@@ -299,9 +300,9 @@ impl Worker {
         let Some(Ok(station)) = &self.station else { return };
         let mut changes = BTreeMap::new();
         let result = station.events.read(|Entry { flow, phase }| {
-            let is_held = self.duties.get(&flow.address()).is_some_and(|duty| duty.holding);
+            let is_held = self.roles.get(&flow.address()).is_some_and(|role| role.holding);
             // An egress connection from anything but a node is that of a pod here, which may be too new to be known as one.
-            let is_from_afar = flow.front != flow.backend || self.surroundings.node_ips.contains(&flow.client.ip);
+            let is_from_afar = flow.front != flow.backend || self.endpoints.node_ips.contains(&flow.client.ip);
             if is_held
                 && is_from_afar
                 && phase != Phase::Opening
@@ -319,12 +320,12 @@ impl Worker {
                 };
             }
         }
-        let full = self.sending.send_changes(&changes, &self.duties);
+        let full = self.sending.send_changes(&changes, &self.roles);
         self.drop_links(full);
         if !matches!(result, Ok(false)) {
             self.next_read = Some(Instant::now());
         }
-        if result.is_err() && self.duties.values().any(|duty| duty.holding) {
+        if result.is_err() && self.roles.values().any(|role| role.holding) {
             self.note_overflow("the kernel reports connections faster than they can be read");
             self.sending.start_again(|_| true);
         }
@@ -346,7 +347,7 @@ impl Worker {
 
     fn admit(&mut self, stream: TcpStream, deliver: &mpsc::Sender<Delivery>) {
         let Some(Ok(station)) = &mut self.station else { return };
-        let trusted = self.surroundings.contacts.values().map(|contact| contact.key.clone()).collect();
+        let trusted = self.endpoints.contacts.values().map(|contact| contact.key.clone()).collect();
         if let (Ok(handshake), Ok(config)) =
             (self.handshakes.clone().try_acquire_owned(), station.identity.server(trusted))
         {
@@ -356,10 +357,10 @@ impl Worker {
 
     /// Dropping the delivery closes its channel. The sender then begins again.
     fn take(&mut self, Delivery { mut session, message, done }: Delivery) {
-        let mut senders = self.surroundings.contacts.iter().filter(|(_, contact)| contact.key == session.key);
+        let mut senders = self.endpoints.contacts.iter().filter(|(_, contact)| contact.key == session.key);
         // Two nodes with one key have been cloned from one disk, and cannot be told apart.
         let (Some((sender, _)), None) = (senders.next(), senders.next()) else { return };
-        let result = self.receiving.handle(sender, &mut session, message, &self.duties, &self.nearby);
+        let result = self.receiving.handle(sender, &mut session, message, &self.roles, &self.nearby);
         if std::mem::take(&mut self.receiving.is_full) {
             self.note_overflow("this node has as many copies as it may");
         }
@@ -367,7 +368,7 @@ impl Worker {
             return;
         };
         match &received {
-            Some(Received { addresses, is_handover: true }) => {
+            Some(Received { addresses, is_transfer: true }) => {
                 self.sending.start_again(|address| addresses.contains(address))
             }
             Some(Received { addresses, .. }) => {
@@ -378,7 +379,7 @@ impl Worker {
         let _ = done.send((session, received.map(|received| Accepted(received.addresses))));
     }
 
-    fn tally(&self) -> Tally {
+    fn tally(&self) -> TrackerStatus {
         let channel = self.station.as_ref().map(|station| Replication {
             public_key: station.as_ref().map(|station| station.identity.public_key()).unwrap_or_default(),
             port: self.options.port,
@@ -386,10 +387,10 @@ impl Worker {
             failures: self.sending.failures(),
             overflowed: self.last_overflow.is_some_and(|last| last.elapsed() < BETWEEN_FULL_COPIES),
         });
-        Tally {
+        TrackerStatus {
             channel,
             draining: self.leftovers.progress(),
-            settled: self.duties.iter().filter(|(_, duty)| duty.holding).map(|(address, _)| *address).collect(),
+            settled: self.roles.iter().filter(|(_, role)| role.holding).map(|(address, _)| *address).collect(),
             replicas: self.receiving.replicas.count(),
             overflows: self.overflows,
         }

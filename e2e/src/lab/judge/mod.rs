@@ -1,10 +1,10 @@
 //! The one judge of scenarios, the soak and the benchmarks: real clients, whose every request counts.
 //!
 //! [`Traffic`] sends requests at a steady rate, whatever becomes of the earlier ones. [`Score`] counts those that failed, were
-//! slow or were answered by the wrong server. A [`Herd`] keeps TCP connections open, and counts those that end.
+//! slow or were answered by the wrong server. A [`ConnectionSet`] keeps TCP connections open, and counts those that end.
 
 mod clients;
-mod herd;
+mod connection_set;
 mod score;
 
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use self::clients::{Ledger, Protocol};
-pub use self::herd::{BusyHerd, Herd, Member};
+pub use self::connection_set::{BusyConnections, ConnectionSet, Member};
 pub use self::score::Score;
 use super::net::{self, CLIENT};
 use super::traffic::{Answer, PORT, at};

@@ -13,7 +13,7 @@ use super::nft::{Part, Table};
 use super::rule::Rule;
 use super::ruleset::{Definition, EARLY, Element, REPLY, WAS_DNATTED};
 use crate::linux::netfilter::{Netfilter, open, protocol_family};
-use crate::model::care::{Care, Passage};
+use crate::model::connections::{ConnectionRules, DrainChain};
 use crate::model::network::LinkId;
 
 const NAME: &str = "holdfast-connections";
@@ -26,21 +26,21 @@ const KUBE_PROXY_MARK: u32 = 0x4000;
 
 #[derive(Default, PartialEq)]
 struct Layout {
-    passages: BTreeSet<Passage>,
+    chains: BTreeSet<DrainChain>,
     /// Present if an address is replicated. It has the links that do not lead to this node's pods.
     outward: Option<BTreeSet<LinkId>>,
 }
 
-pub struct CareTables {
+pub struct ConnectionTables {
     tables: [ManagedTable<Layout>; 2],
-    cares: BTreeMap<Address, Care>,
+    by_address: BTreeMap<Address, ConnectionRules>,
     outward: BTreeSet<LinkId>,
     layouts_are_stale: bool,
     /// While it is present, the tables are tried again only now and then.
     pub error: Option<String>,
 }
 
-impl CareTables {
+impl ConnectionTables {
     /// `is_ours`: this program writes the tables. Otherwise it leaves them alone.
     pub fn new(is_ours: bool) -> Self {
         let tables = Family::ALL.map(|family| {
@@ -48,14 +48,14 @@ impl CareTables {
             table.installed = (!is_ours).then_some(false);
             table
         });
-        Self { tables, cares: BTreeMap::new(), outward: BTreeSet::new(), layouts_are_stale: false, error: None }
+        Self { tables, by_address: BTreeMap::new(), outward: BTreeSet::new(), layouts_are_stale: false, error: None }
     }
 
-    pub fn set(&mut self, address: Address, care: Option<Care>) {
-        let new = care.as_ref().map(|care| elements(address, care));
-        let old = match care {
-            Some(care) => self.cares.insert(address, care),
-            None => self.cares.remove(&address),
+    pub fn set(&mut self, address: Address, rules: Option<ConnectionRules>) {
+        let new = rules.as_ref().map(|rules| elements(address, rules));
+        let old = match rules {
+            Some(rules) => self.by_address.insert(address, rules),
+            None => self.by_address.remove(&address),
         };
         self.tables[address.family() as usize].replace(old.map(|old| elements(address, &old)), new);
         self.layouts_are_stale = true;
@@ -74,10 +74,11 @@ impl CareTables {
         self.layouts_are_stale = false;
         self.error = None;
         for (table, family) in self.tables.iter_mut().zip(Family::ALL) {
-            let cares = self.cares.iter().filter(|(address, _)| address.family() == family).map(|(_, care)| care);
-            let replicates = cares.clone().any(|care| care.translates || care.awaits_copies);
-            let passages = cares.filter_map(|care| care.passage.clone()).collect();
-            table.set_layout(Layout { passages, outward: replicates.then(|| self.outward.clone()) });
+            let by_address =
+                self.by_address.iter().filter(|(address, _)| address.family() == family).map(|(_, rules)| rules);
+            let replicates = by_address.clone().any(|rules| rules.translates || rules.awaits_copies);
+            let chains = by_address.filter_map(|rules| rules.chain.clone()).collect();
+            table.set_layout(Layout { chains, outward: replicates.then(|| self.outward.clone()) });
             if let Err(error) = table.commit(open(netfilter), false) {
                 self.error = Some(error.to_string());
             }
@@ -90,17 +91,17 @@ impl CareTables {
 }
 
 /// The name of a passage's chain, and of the set of the addresses that use it.
-fn name_of(passage: &Passage) -> String {
+fn name_of(chain: &DrainChain) -> String {
     let mut hasher = DefaultHasher::new();
-    passage.hash(&mut hasher);
-    format!("passage-{:016x}", hasher.finish())
+    chain.hash(&mut hasher);
+    format!("drain-{:016x}", hasher.finish())
 }
 
-fn elements(address: Address, care: &Care) -> Vec<Element> {
+fn elements(address: Address, rules: &ConnectionRules) -> Vec<Element> {
     let sets = [
-        care.passage.as_ref().map(name_of),
-        care.translates.then(|| TRANSLATED.into()),
-        care.awaits_copies.then(|| AWAITING.into()),
+        rules.chain.as_ref().map(name_of),
+        rules.translates.then(|| TRANSLATED.into()),
+        rules.awaits_copies.then(|| AWAITING.into()),
     ];
     sets.into_iter().flatten().map(|set| (set, address.octets())).collect()
 }
@@ -112,11 +113,11 @@ fn define(table: Table, layout: &Layout) -> Definition {
     if let Some(outward) = &layout.outward {
         replicate(table, family, outward, &mut all);
     }
-    if !layout.passages.is_empty() {
+    if !layout.chains.is_empty() {
         all.chains.push(table.chain("forwarded", Some(("filter", NF_INET_FORWARD, EARLY))));
     }
-    for passage in &layout.passages {
-        let name = name_of(passage);
+    for chain in &layout.chains {
+        let name = name_of(chain);
         let unknown = Rule::default().of_unknown_connection().destination(family).found_in(&name);
         // The error that tells a server to send smaller packets.
         let (icmp, too_big) = if family == Family::IPv4 { (libc::IPPROTO_ICMP, 3) } else { (libc::IPPROTO_ICMPV6, 2) };
@@ -130,24 +131,24 @@ fn define(table: Table, layout: &Layout) -> Definition {
             table.rule("forwarded", about_size.discard()),
         ]);
         all.chains.push(table.chain(&name, None));
-        all.rules.extend(pass_on(passage, family, &Rule::default()).into_iter().map(|rule| table.rule(&name, rule)));
+        all.rules.extend(pass_on(chain, family, &Rule::default()).into_iter().map(|rule| table.rule(&name, rule)));
         all.sets.push((name, vec![Part::Address(family)]));
     }
     all
 }
 
 /// The rules that send a packet along the passage. `first` is done to it before it leaves.
-pub fn pass_on(passage: &Passage, family: Family, first: &Rule) -> Vec<Rule> {
+pub fn pass_on(chain: &DrainChain, family: Family, first: &Rule) -> Vec<Rule> {
     // The kernel lowers the time to live of a packet that it passes on, but does not stop at zero.
     let mut rules = vec![Rule::default().time_to_live(family).at_most(&[1]).discard()];
-    for mac in &passage.upstream {
+    for mac in &chain.upstream {
         let from_upstream = Rule::default().source_mac().equals(&mac.0);
-        rules.push(match passage.next {
+        rules.push(match chain.next {
             Some(hop) => from_upstream.and(first).pass_to(hop),
             None => from_upstream.go_back(),
         });
     }
-    for hop in &passage.entries {
+    for hop in &chain.entries {
         rules.push(Rule::default().source_mac().differs_from(&hop.mac.0).and(first).pass_to(*hop));
     }
     rules

@@ -21,7 +21,7 @@ use rtnetlink::packet_route::route::{
 
 use super::bonds::Bonds;
 use super::form::{Form, MARK, Spot};
-use super::gateways;
+use super::policy_routes;
 use crate::linux::sysctl;
 use crate::model::network::{LOOPBACK, LinkId, Network, RemoteRoute};
 
@@ -35,7 +35,7 @@ pub struct Marked {
 }
 
 #[derive(Default)]
-pub struct Survey {
+pub struct Reading {
     pub network: Network,
     pub marked: BTreeMap<Address, Marked>,
 }
@@ -199,7 +199,7 @@ fn next_hops(message: &RouteMessage) -> Vec<(LinkId, Option<IpAddr>)> {
 /// What a route says about a link. Routes to single hosts and to other nodes' pods say nothing.
 pub fn read_route(message: &RouteMessage) -> Vec<(LinkId, Route)> {
     // The routes to an egress address's holder lead to no router.
-    if gateways::is_relay(message) {
+    if policy_routes::is_relay(message) {
         return Vec::new();
     }
     let (hops, subnet) = (next_hops(message), destination(message));
@@ -242,10 +242,14 @@ pub fn read_remote_routes(message: &RouteMessage, tunnels: &BTreeSet<LinkId>) ->
 }
 
 /// `with_remote_routes`: fill in [`Network::remote_routes`].
-pub async fn survey(handle: &Handle, kernel_marks: bool, with_remote_routes: bool) -> Result<Survey, rtnetlink::Error> {
-    let (mut survey, mut pods) = (Survey::default(), BTreeSet::new());
+pub async fn read_network(
+    handle: &Handle,
+    kernel_marks: bool,
+    with_remote_routes: bool,
+) -> Result<Reading, rtnetlink::Error> {
+    let (mut reading, mut pods) = (Reading::default(), BTreeSet::new());
     let Network { links, foreign, has_cilium, has_ipvs, tunnels, remote_routes, first_on_link, .. } =
-        &mut survey.network;
+        &mut reading.network;
     let mut bonds = Bonds::default();
     let mut messages = handle.link().get().execute();
     while let Some(message) = messages.try_next().await? {
@@ -268,7 +272,7 @@ pub async fn survey(handle: &Handle, kernel_marks: bool, with_remote_routes: boo
         let is_first = !is_link_local(net.addr()) && seen_on_link.insert((device, net.addr().is_ipv6()));
         if ours {
             let address = Address(net.addr());
-            survey.marked.insert(address, Marked { spot: Spot { device, form }, remaining, ahead: false });
+            reading.marked.insert(address, Marked { spot: Spot { device, form }, remaining, ahead: false });
             if is_first && device != LOOPBACK {
                 first_on_link.insert(address);
             }
@@ -276,7 +280,7 @@ pub async fn survey(handle: &Handle, kernel_marks: bool, with_remote_routes: boo
             foreign.insert(net.addr());
         } else if let Some(link) = links.get_mut(&device).filter(|link| usable && link.addresses.len() < LIMIT) {
             if net.addr().is_ipv4() && !link.addresses.iter().any(|own| own.addr().is_ipv4()) {
-                for (address, marked) in &mut survey.marked {
+                for (address, marked) in &mut reading.marked {
                     marked.ahead |= marked.spot.device == device && address.family() == Family::IPv4
                 }
             }
@@ -291,7 +295,7 @@ pub async fn survey(handle: &Handle, kernel_marks: bool, with_remote_routes: boo
     while let Some(message) = messages.try_next().await? {
         if let Some((address, remaining)) = read_local_route(&message).filter(|route| !route.1.is_zero()) {
             let spot = Spot { device: LOOPBACK, form: Form::LocalRoute };
-            survey.marked.insert(address, Marked { spot, remaining, ahead: false });
+            reading.marked.insert(address, Marked { spot, remaining, ahead: false });
         }
         if with_remote_routes {
             remote_routes.extend(read_remote_routes(&message, tunnels));
@@ -316,7 +320,7 @@ pub async fn survey(handle: &Handle, kernel_marks: bool, with_remote_routes: boo
         tidy(&mut link.routers);
     }
     foreign.retain(|ip| !is_link_local(*ip));
-    Ok(survey)
+    Ok(reading)
 }
 
 fn tidy<T: Ord>(list: &mut Vec<T>) {

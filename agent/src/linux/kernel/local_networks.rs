@@ -8,12 +8,12 @@ use rangemap::RangeInclusiveSet;
 use rtnetlink::Handle;
 use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteType};
 
+use super::reading::destination;
 use super::requests::within_deadline;
-use super::survey::destination;
 use crate::model::network::LinkId;
 
 #[derive(Default)]
-pub struct Nearby(RangeInclusiveSet<u128>);
+pub struct LocalNetworks(RangeInclusiveSet<u128>);
 
 fn number(ip: IpAddr) -> u128 {
     match ip {
@@ -22,19 +22,19 @@ fn number(ip: IpAddr) -> u128 {
     }
 }
 
-impl Nearby {
+impl LocalNetworks {
     /// Whatever the kernel delivers to the node itself, or routes by a link that is not in `outward`.
     pub async fn read(handle: &Handle, outward: &BTreeSet<LinkId>) -> anyhow::Result<Self> {
         let is_inward =
             |attribute: &RouteAttribute| matches!(attribute, RouteAttribute::Oif(link) if !outward.contains(link));
-        let add = |mut nearby: Self, route: RouteMessage| {
+        let add = |mut networks: Self, route: RouteMessage| {
             let is_to_pods = route.header.table == RouteHeader::RT_TABLE_MAIN
                 && route.header.kind == RouteType::Unicast
                 && route.attributes.iter().any(is_inward);
             if let Some(net) = destination(&route).filter(|_| is_to_pods || route.header.kind == RouteType::Local) {
-                nearby.0.insert(number(net.network())..=number(net.broadcast()));
+                networks.0.insert(number(net.network())..=number(net.broadcast()));
             }
-            std::future::ready(Ok(nearby))
+            std::future::ready(Ok(networks))
         };
         within_deadline(handle.route().get(RouteMessage::default()).execute().try_fold(Self::default(), add)).await
     }

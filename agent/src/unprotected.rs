@@ -16,7 +16,7 @@ const INTERVAL: Duration = Duration::from_millis(500);
 const MOST_UNANSWERED: u32 = 4;
 
 #[derive(Default)]
-pub struct Lookout {
+pub struct UnprotectedMonitor {
     /// What each other node asks to have watched.
     requests: BTreeMap<String, Vec<Address>>,
     targets: BTreeMap<IpAddr, Target>,
@@ -32,7 +32,7 @@ struct Target {
     is_witnessed: bool,
 }
 
-impl Lookout {
+impl UnprotectedMonitor {
     pub fn set_request(&mut self, node: &str, addresses: Vec<Address>) {
         if addresses.is_empty() {
             self.requests.remove(node);
@@ -110,9 +110,9 @@ mod tests {
     use crate::model::fixture::link;
 
     /// The node with this number, of five. n4 asks to be watched.
-    fn lookout(number: u8) -> Lookout {
+    fn lookout(number: u8) -> UnprotectedMonitor {
         let others = (1..=5).filter(|other| *other != number).map(|other| (format!("n{other}"), vec![link(other)]));
-        let mut lookout = Lookout::default();
+        let mut lookout = UnprotectedMonitor::default();
         lookout.set_request("n4", vec!["192.0.2.4".parse().unwrap()]);
         lookout.choose_targets(&format!("n{number}"), &[link(number)], &others.collect());
         lookout

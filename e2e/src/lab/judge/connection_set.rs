@@ -22,10 +22,10 @@ pub struct Member {
 
 /// Connections that say nothing until they are asked.
 #[derive(Default)]
-pub struct Herd(pub Vec<Member>);
+pub struct ConnectionSet(pub Vec<Member>);
 
 /// Connections that each ask again as soon as they are answered.
-pub struct BusyHerd {
+pub struct BusyConnections {
     stop: Arc<AtomicBool>,
     threads: Vec<JoinHandle<io::Result<Duration>>>,
 }
@@ -62,7 +62,7 @@ impl Member {
     }
 }
 
-impl Herd {
+impl ConnectionSet {
     /// `count` connections to each address.
     pub fn open(from: &str, addresses: &[&str], port: u16, count: usize) -> Self {
         let targets = addresses.iter().flat_map(|address| std::iter::repeat_n(traffic::at(address, port), count));
@@ -99,7 +99,7 @@ impl Herd {
         assert_eq!(self.failures(), vec![io::ErrorKind::ConnectionReset; self.0.len()]);
     }
 
-    pub fn keep_busy(self) -> BusyHerd {
+    pub fn keep_busy(self) -> BusyConnections {
         let stop = Arc::<AtomicBool>::default();
         let start = |mut member: Member| {
             let stop = stop.clone();
@@ -117,11 +117,11 @@ impl Herd {
                 }
             })
         };
-        BusyHerd { threads: self.0.into_iter().map(start).collect(), stop }
+        BusyConnections { threads: self.0.into_iter().map(start).collect(), stop }
     }
 }
 
-impl BusyHerd {
+impl BusyConnections {
     /// Each connection's longest stall, or what has ended it.
     pub fn finish(self) -> Vec<io::Result<Duration>> {
         self.stop.store(true, Ordering::Relaxed);

@@ -1,4 +1,4 @@
-//! Keeps the tables that send pods' traffic out with an address. [`super::outlet_rules`] has their content.
+//! Keeps the tables that send pods' traffic out with an address. [`super::egress_rules`] has their content.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -8,24 +8,24 @@ use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, Family};
 
 use super::alive::Alive;
+use super::egress_rules::{define, elements};
 use super::managed::ManagedTable;
 use super::nft::Table;
-use super::outlet_rules::{define, elements};
 use crate::linux::netfilter::{Netfilter, open, protocol_family};
-use crate::model::outlet::{OutletLayout, Outlets};
+use crate::model::egress::{EgressLayout, EgressRules};
 
 const NAME: &str = "holdfast-egress";
 
-pub struct OutletTables {
-    tables: [(ManagedTable<OutletLayout>, Alive); 2],
+pub struct EgressTables {
+    tables: [(ManagedTable<EgressLayout>, Alive); 2],
     /// While it is absent, the kernel's tables are left as they are.
-    pub wanted: Option<Arc<Outlets>>,
+    pub wanted: Option<Arc<EgressRules>>,
     is_stale: bool,
     /// While it is present, the tables are tried again only now and then.
     pub error: Option<String>,
 }
 
-impl OutletTables {
+impl EgressTables {
     pub fn new() -> Self {
         let table = |family| {
             (ManagedTable::new(Table { family: protocol_family(family), name: NAME }, define), Alive::default())
@@ -33,8 +33,8 @@ impl OutletTables {
         Self { tables: Family::ALL.map(table), wanted: None, is_stale: false, error: None }
     }
 
-    pub fn set(&mut self, outlets: Outlets) {
-        self.wanted = Some(outlets.into());
+    pub fn set(&mut self, rules: EgressRules) {
+        self.wanted = Some(rules.into());
         self.is_stale = true;
         self.error = None;
     }
@@ -46,7 +46,7 @@ impl OutletTables {
     }
 
     pub fn is_in_use(&self) -> bool {
-        self.wanted.as_ref().is_some_and(|wanted| !wanted.layout.outlets.is_empty())
+        self.wanted.as_ref().is_some_and(|wanted| !wanted.layout.rules.is_empty())
     }
 
     pub fn commit(&mut self, netfilter: &mut Option<Netfilter>) {
@@ -55,10 +55,10 @@ impl OutletTables {
         self.error = None;
         for ((table, _), family) in self.tables.iter_mut().zip(Family::ALL) {
             let mut layout = wanted.layout.clone();
-            layout.outlets.retain(|outlet| outlet.address.family() == family);
-            let is_needed = !layout.outlets.is_empty();
+            layout.rules.retain(|rule| rule.address.family() == family);
+            let is_needed = !layout.rules.is_empty();
             table.replace_all(if is_needed { elements(wanted, family) } else { BTreeSet::new() });
-            table.set_layout(if is_needed { layout } else { OutletLayout::default() });
+            table.set_layout(if is_needed { layout } else { EgressLayout::default() });
             if let Err(error) = table.commit(open(netfilter), is_needed) {
                 self.error = Some(error.to_string());
             }

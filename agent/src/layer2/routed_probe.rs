@@ -19,7 +19,7 @@ use crate::model::network::LinkId;
 const RETRY: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Vetting {
+pub struct RoutedProbes {
     checks: BTreeMap<Address, Check>,
     pub timers: Timers<Address>,
 }
@@ -30,8 +30,8 @@ struct Check {
     standing: Standing,
 }
 
-impl Vetting {
-    /// Goes on until [`Action::Vetted`] says that no other host has the address.
+impl RoutedProbes {
+    /// Goes on until [`Action::ProbedFree`] says that no other host has the address.
     pub fn begin(&mut self, address: Address, link: LinkId, now: Time) {
         if self.checks.get(&address).is_none_or(|check| check.link != link) {
             self.checks.insert(address, Check { link, probe: None, standing: Standing::Claiming });
@@ -79,7 +79,7 @@ impl Vetting {
             }
             Progress::Free { .. } | Progress::HeldByPeerNode(_) => {
                 self.checks.remove(&address);
-                return net.out.push_back(Action::Vetted(address));
+                return net.out.push_back(Action::ProbedFree(address));
             }
         };
         check.probe = None;

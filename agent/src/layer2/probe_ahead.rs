@@ -40,9 +40,9 @@ struct Watch {
 }
 
 #[derive(Default)]
-pub struct Spares(BTreeMap<Address, Watch>);
+pub struct ProbeAhead(BTreeMap<Address, Watch>);
 
-impl Spares {
+impl ProbeAhead {
     pub fn set(&mut self, spares: Vec<Spare>, now: Time) {
         self.0.retain(|address, watch| {
             spares.iter().any(|spare| spare.address == *address && spare.interface == watch.interface)

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use holdfast_crds::report::is_link_local;
 use holdfast_crds::{Address, Link, VipAssignmentSpec};
 
-use crate::model::care::{Hop, Passage};
+use crate::model::connections::{DrainChain, Hop};
 use crate::model::env::Env;
 
 pub struct Reachable {
@@ -46,16 +46,16 @@ pub fn choose(
     node: &str,
     hops: &[Option<Reachable>],
     is_silent: impl Fn(IpAddr) -> bool,
-) -> Option<Passage> {
+) -> Option<DrainChain> {
     let alive = |hops: &[Option<Reachable>]| -> Vec<Hop> {
         hops.iter().flatten().filter(|other| !other.pinged_at.is_some_and(&is_silent)).map(|other| other.hop).collect()
     };
-    let mut passage = Passage { entries: alive(hops).into_iter().take(2).collect(), ..Passage::default() };
+    let mut chain = DrainChain { entries: alive(hops).into_iter().take(2).collect(), ..DrainChain::default() };
     if let Some(place) = spec.draining.iter().position(|drain| drain.node == node) {
-        passage.upstream = hops[..place].iter().flatten().map(|other| other.hop.mac).collect();
-        passage.next = alive(&hops[place..]).first().copied();
+        chain.upstream = hops[..place].iter().flatten().map(|other| other.hop.mac).collect();
+        chain.next = alive(&hops[place..]).first().copied();
     }
-    (!spec.draining.is_empty()).then_some(passage)
+    (!spec.draining.is_empty()).then_some(chain)
 }
 
 #[cfg(test)]
@@ -69,9 +69,9 @@ mod tests {
     use crate::model::network::Network;
 
     /// The passage of the node with this number, among the nodes 1 to 5.
-    fn passage(number: u8, chain: &[u8], silent: Option<u8>) -> Passage {
+    fn chain(number: u8, order: &[u8], silent: Option<u8>) -> DrainChain {
         let draining: Vec<_> =
-            chain.iter().map(|node| json!({"node": format!("n{node}"), "id": 0, "until": ""})).collect();
+            order.iter().map(|node| json!({"node": format!("n{node}"), "id": 0, "until": ""})).collect();
         let mut env =
             Env { network: Network { links: [(LINK, link(number))].into(), ..Network::default() }, ..Env::default() };
         for other in (1..=5).filter(|other| *other != number) {
@@ -83,11 +83,11 @@ mod tests {
     }
 
     /// The nodes that a packet visits which no node knows, by the rules of the firewall.
-    fn journey(start: u8, passage_of: impl Fn(u8) -> Passage) -> Vec<u8> {
+    fn journey(start: u8, chain_of: impl Fn(u8) -> DrainChain) -> Vec<u8> {
         let (mut visited, mut from) = (vec![start], link(250).mac);
         while visited.len() < 20 {
             let here = visited[visited.len() - 1];
-            let Passage { entries, upstream, next } = passage_of(here);
+            let DrainChain { entries, upstream, next } = chain_of(here);
             let hop = if upstream.contains(&from) { next } else { entries.into_iter().find(|hop| hop.mac != from) };
             let Some(hop) = hop else { break };
             from = link(here).mac;
@@ -98,12 +98,12 @@ mod tests {
 
     #[test]
     fn a_packet_visits_each_draining_node_that_is_alive() {
-        assert_eq!(journey(1, |node| passage(node, &[2], None)), [1, 2]);
-        assert_eq!(journey(1, |node| passage(node, &[4, 2, 3], None)), [1, 4, 2, 3]);
-        assert_eq!(journey(1, |node| passage(node, &[4, 2, 3], Some(2))), [1, 4, 3]);
-        assert_eq!(journey(1, |node| passage(node, &[2], Some(2))), [1]);
+        assert_eq!(journey(1, |node| chain(node, &[2], None)), [1, 2]);
+        assert_eq!(journey(1, |node| chain(node, &[4, 2, 3], None)), [1, 4, 2, 3]);
+        assert_eq!(journey(1, |node| chain(node, &[4, 2, 3], Some(2))), [1, 4, 3]);
+        assert_eq!(journey(1, |node| chain(node, &[2], Some(2))), [1]);
         // After a move back, n2 has not yet heard that it is the one that drains.
-        assert_eq!(journey(1, |node| passage(node, &[3 - node], None)), [1, 2]);
+        assert_eq!(journey(1, |node| chain(node, &[3 - node], None)), [1, 2]);
     }
 
     proptest! {
@@ -115,9 +115,9 @@ mod tests {
             length in 1..=5_usize,
             start in 1..=5_u8,
         ) {
-            let chain = &nodes[..length];
-            let visited = journey(start, |node| passage(node, chain, None));
-            prop_assert!(visited.len() <= length + 2 && chain.iter().all(|node| visited.contains(node)), "{visited:?}");
+            let order = &nodes[..length];
+            let visited = journey(start, |node| chain(node, order, None));
+            prop_assert!(visited.len() <= length + 2 && order.iter().all(|node| visited.contains(node)), "{visited:?}");
         }
     }
 }

@@ -7,9 +7,9 @@ use holdfast_crds::Mac;
 use super::network::LinkId;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Care {
+pub struct ConnectionRules {
     /// Present while a former holder drains the address.
-    pub passage: Option<Passage>,
+    pub chain: Option<DrainChain>,
     /// New connections to other nodes get the address as their source, so that their replies follow it.
     pub translates: bool,
     /// If the node gets the address, packets of unknown connections are dropped and not reset. Their copies may be
@@ -22,7 +22,7 @@ pub struct Care {
 /// The draining nodes form a chain, the latest first. A packet enters at the first, goes only forwards, and is answered
 /// with a reset at the end.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Passage {
+pub struct DrainChain {
     /// The first two other nodes of the chain. A packet goes to the first of them that it did not come from.
     pub entries: Vec<Hop>,
     /// The nodes before this one in the chain. What they send is in the chain already.

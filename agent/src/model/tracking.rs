@@ -10,16 +10,16 @@ use crate::model::network::LinkId;
 
 #[derive(Debug, PartialEq)]
 pub enum Order {
-    Duty(Address, Option<Duty>),
-    Surroundings(Surroundings),
+    Role(Address, Option<ConnectionRole>),
+    Endpoints(PeerEndpoints),
     /// Forget the connections that are left of a drain. That waits for the next reading of the kernel's table.
     EndDrain(Address),
     /// Clients send to this node, so an `EndDrain` that is still waiting would hit their new connections. Call it off.
-    Spare(Address),
+    CancelEndDrain(Address),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Surroundings {
+pub struct PeerEndpoints {
     pub contacts: BTreeMap<String, Contact>,
     /// The other nodes' own addresses.
     pub node_ips: BTreeSet<IpAddr>,
@@ -29,7 +29,7 @@ pub struct Surroundings {
 
 /// This node's part in an address's connections.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Duty {
+pub struct ConnectionRole {
     pub holding: bool,
     /// The id of its drain.
     pub drain: Option<i64>,
@@ -57,7 +57,7 @@ pub struct Contact {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tally {
+pub struct TrackerStatus {
     /// Present while the tracker replicates.
     pub channel: Option<Replication>,
     pub draining: BTreeMap<Address, DrainProgress>,
@@ -67,12 +67,12 @@ pub struct Tally {
     pub overflows: u64,
 }
 
-impl Duty {
+impl ConnectionRole {
     /// Whether `sender` may give this node copies. A holder takes only those that a former holder hands over.
-    pub fn takes_from(&self, sender: &str, is_handover: bool) -> bool {
+    pub fn takes_from(&self, sender: &str, is_transfer: bool) -> bool {
         let is_known =
             |partners: &Partners| partners.is_planned && partners.senders.iter().any(|known| known == sender);
-        (is_handover || !self.holding) && self.partners.as_ref().is_some_and(is_known)
+        (is_transfer || !self.holding) && self.partners.as_ref().is_some_and(is_known)
     }
 
     pub fn copies_to(&self, receiver: &str) -> bool {
@@ -86,7 +86,7 @@ mod tests {
 
     #[test]
     fn copies_are_taken_only_from_the_nodes_of_the_plan_and_a_holder_takes_only_a_handover() {
-        for case @ (is_planned, holding, sender, is_handover, takes) in [
+        for case @ (is_planned, holding, sender, is_transfer, takes) in [
             (true, false, "n2", false, true),
             (true, false, "n9", false, false),
             (true, false, "n9", true, false),
@@ -95,9 +95,9 @@ mod tests {
             (true, true, "n2", true, true),
         ] {
             let partners = Partners { is_planned, senders: vec!["n2".into()], ..Partners::default() };
-            let duty = Duty { holding, drain: None, partners: Some(partners) };
-            assert_eq!(duty.takes_from(sender, is_handover), takes, "{case:?}");
+            let role = ConnectionRole { holding, drain: None, partners: Some(partners) };
+            assert_eq!(role.takes_from(sender, is_transfer), takes, "{case:?}");
         }
-        assert!(!Duty::default().takes_from("n2", true));
+        assert!(!ConnectionRole::default().takes_from("n2", true));
     }
 }

@@ -10,19 +10,19 @@ use std::net::IpAddr;
 use holdfast_crds::{Address, Mac, Port};
 use ipnet::IpNet;
 
-use super::care::Passage;
+use super::connections::DrainChain;
 use super::network::LinkId;
 
 /// The rules, and what changes without them.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Outlets {
-    pub layout: OutletLayout,
+pub struct EgressRules {
+    pub layout: EgressLayout,
     /// The pods' addresses that each outlet selects.
     pub members: BTreeMap<Address, BTreeSet<IpAddr>>,
     /// The addresses of all of the node's pods of which it is known who selects them.
     pub known: BTreeSet<IpAddr>,
     /// The outlets that may select a pod which is not among those yet.
-    pub awaited: BTreeSet<Address>,
+    pub pending: BTreeSet<Address>,
     /// The outlets whose addresses this node has.
     pub held: BTreeSet<Address>,
     /// Those for which copies of connections may still be on their way into the kernel.
@@ -30,9 +30,9 @@ pub struct Outlets {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct OutletLayout {
+pub struct EgressLayout {
     /// The first that fits a packet gets it.
-    pub outlets: Vec<Outlet>,
+    pub rules: Vec<EgressRule>,
     /// The networks of the cluster that are reached by an uplink: nodes, and pods behind them.
     pub inside: Vec<IpNet>,
     pub node_ips: BTreeSet<IpAddr>,
@@ -44,7 +44,7 @@ pub struct OutletLayout {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Outlet {
+pub struct EgressRule {
     pub address: Address,
     /// With 0, nothing is relayed.
     pub tag: u8,
@@ -58,7 +58,7 @@ pub struct Outlet {
     pub is_named: bool,
     /// The place of the pool's gateway in the list of gateways.
     pub gateway: Option<usize>,
-    pub passage: Option<Passage>,
+    pub chain: Option<DrainChain>,
 }
 
 /// The way to an address's holder.
@@ -81,7 +81,7 @@ pub struct Datagrams {
     pub source: IpAddr,
 }
 
-impl Outlet {
+impl EgressRule {
     fn covers(&self, flow: &Datagrams) -> bool {
         let has = |nets: &[IpNet]| nets.iter().any(|net| net.contains(&flow.destination));
         let allows =
@@ -91,22 +91,22 @@ impl Outlet {
     }
 }
 
-impl Outlets {
+impl EgressRules {
     /// Whether the flow has another source than the rules would give it now. They drop such a flow for as long as the
     /// kernel remembers it, and each of its packets renews that memory.
     pub fn is_stuck(&self, flow: &Datagrams) -> bool {
         let layout = &self.layout;
-        let is_ours = layout.outlets.iter().any(|outlet| outlet.address.0 == flow.source) && flow.client != flow.source;
+        let is_ours = layout.rules.iter().any(|rule| rule.address.0 == flow.source) && flow.client != flow.source;
         if layout.node_ips.contains(&flow.client) {
             return is_ours && !self.held.contains(&Address(flow.source));
         }
         let selects =
-            |outlet: &&Outlet| self.members.get(&outlet.address).is_some_and(|members| members.contains(&flow.client));
-        match layout.outlets.iter().filter(selects).find(|outlet| outlet.covers(flow)) {
+            |rule: &&EgressRule| self.members.get(&rule.address).is_some_and(|members| members.contains(&flow.client));
+        match layout.rules.iter().filter(selects).find(|rule| rule.covers(flow)) {
             // Such a flow may be one to another pod, and its replies may depend on the entry.
             Some(_) if flow.client == flow.source && !self.is_surely_outside(flow.destination) => false,
-            Some(outlet) if self.held.contains(&outlet.address) => flow.source != outlet.address.0,
-            Some(outlet) => outlet.relay.is_none_or(|relay| flow.source != relay.source),
+            Some(rule) if self.held.contains(&rule.address) => flow.source != rule.address.0,
+            Some(rule) => rule.relay.is_none_or(|relay| flow.source != relay.source),
             None => is_ours,
         }
     }

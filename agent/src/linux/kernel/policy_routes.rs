@@ -16,12 +16,12 @@ use rtnetlink::{Handle, IpVersion, RouteMessageBuilder};
 use super::form::MARK;
 use super::requests::within_deadline;
 use crate::dataplane::Gateway;
-use crate::model::outlet::Outlet;
+use crate::model::egress::EgressRule;
 
 /// Bits of the packet mark that kube-proxy and Calico leave alone, and that Cilium reads only beside its own.
 pub const MASK: u32 = 0xf0;
 /// An outlet's marks have one of the low four bits set, which tells them from a gateway's.
-pub const OUTLET_MASK: u32 = 0xff;
+pub const EGRESS_MASK: u32 = 0xff;
 const FIRST_TABLE: u32 = 0x4846_0000;
 const FIRST_RELAY_TABLE: u32 = FIRST_TABLE + 0x100;
 /// Just before the main table's 32766.
@@ -46,7 +46,7 @@ pub fn drain_mark(tag: u8) -> u32 {
 }
 
 /// One table, and the rules that lead to it.
-struct Detour {
+struct PolicyRoute {
     table: u32,
     via: Gateway,
     rules: Vec<RuleMessage>,
@@ -76,39 +76,39 @@ pub fn is_relay(route: &RouteMessage) -> bool {
 }
 
 /// Makes the kernel have exactly these gateways.
-pub async fn apply(handle: &Handle, gateways: &[Gateway]) -> anyhow::Result<()> {
-    let detour = |(place, &via): (usize, &Gateway)| {
+pub async fn set_gateways(handle: &Handle, gateways: &[Gateway]) -> anyhow::Result<()> {
+    let policy_route = |(place, &via): (usize, &Gateway)| {
         let (table, mark) = (FIRST_TABLE + place as u32, (mark(place), MASK));
         // Routes to pods and to neighbours still come first. Only the default route is replaced.
         let specific = [RuleAttribute::Table(RouteHeader::RT_TABLE_MAIN.into()), RuleAttribute::SuppressPrefixLen(0)];
         let rules =
             vec![rule(via, PRIORITY, mark, &specific), rule(via, PRIORITY + 1, mark, &[RuleAttribute::Table(table)])];
-        Detour { table, via, rules }
+        PolicyRoute { table, via, rules }
     };
-    replace(handle, gateways.iter().enumerate().map(detour).collect(), false, |_| false).await
+    replace(handle, gateways.iter().enumerate().map(policy_route).collect(), false, |_| false).await
 }
 
 /// Makes the kernel have the routes to the holders of exactly these outlets. It refuses a new route through one of its own
 /// addresses, which is what `is_local` tells.
-pub async fn apply_relays(
+pub async fn set_relays(
     handle: &Handle,
-    outlets: &[Outlet],
+    rules: &[EgressRule],
     is_local: impl Fn(IpAddr) -> bool,
 ) -> anyhow::Result<()> {
-    let detour = |outlet: &Outlet| {
-        let via = outlet.relay.map(|relay| Gateway { link: relay.link, router: relay.next_hop })?;
-        let table = FIRST_RELAY_TABLE + u32::from(outlet.tag);
+    let policy_route = |egress: &EgressRule| {
+        let via = egress.relay.map(|relay| Gateway { link: relay.link, router: relay.next_hop })?;
+        let table = FIRST_RELAY_TABLE + u32::from(egress.tag);
         let rules =
-            vec![rule(via, RELAY_PRIORITY, (relay_mark(outlet.tag), OUTLET_MASK), &[RuleAttribute::Table(table)])];
-        Some(Detour { table, via, rules })
+            vec![rule(via, RELAY_PRIORITY, (relay_mark(egress.tag), EGRESS_MASK), &[RuleAttribute::Table(table)])];
+        Some(PolicyRoute { table, via, rules })
     };
-    replace(handle, outlets.iter().filter_map(detour).collect(), true, is_local).await
+    replace(handle, rules.iter().filter_map(policy_route).collect(), true, is_local).await
 }
 
 /// Replaces either all relays or all gateways. What is right already is left in place.
 async fn replace(
     handle: &Handle,
-    mut detours: Vec<Detour>,
+    mut policy_routes: Vec<PolicyRoute>,
     are_relays: bool,
     is_local: impl Fn(IpAddr) -> bool,
 ) -> anyhow::Result<()> {
@@ -119,7 +119,7 @@ async fn replace(
     let is_of_kind = |rule: &RuleMessage| {
         is_ours(rule) && rule.attributes.contains(&RuleAttribute::Priority(RELAY_PRIORITY)) == are_relays
     };
-    let mut missing: Vec<_> = detours.iter().flat_map(|detour| detour.rules.clone()).collect();
+    let mut missing: Vec<_> = policy_routes.iter().flat_map(|policy_route| policy_route.rules.clone()).collect();
     for version in [IpVersion::V4, IpVersion::V6] {
         // A kernel with no IPv6 has no such rules.
         let found: Vec<_> =
@@ -137,26 +137,28 @@ async fn replace(
         )
     });
     for route in within_deadline(ours.try_collect::<Vec<_>>()).await? {
-        let is_for = |detour: &Detour| {
-            route.attributes.contains(&RouteAttribute::Table(detour.table))
-                && detour.via.router.is_ipv4() == (route.header.address_family == AddressFamily::Inet)
+        let is_for = |policy_route: &PolicyRoute| {
+            route.attributes.contains(&RouteAttribute::Table(policy_route.table))
+                && policy_route.via.router.is_ipv4() == (route.header.address_family == AddressFamily::Inet)
         };
-        let Some(place) = detours.iter().position(is_for) else {
+        let Some(place) = policy_routes.iter().position(is_for) else {
             within_deadline(handle.route().del(route).execute()).await?;
             continue;
         };
         // Replacing an IPv6 route with its equal is an event too, which would lead here again.
-        let via = detours[place].via;
+        let via = policy_routes[place].via;
         if [RouteAttribute::Gateway(via.router.into()), RouteAttribute::Oif(via.link)]
             .iter()
             .all(|hop| route.attributes.contains(hop))
         {
-            detours.swap_remove(place);
+            policy_routes.swap_remove(place);
         }
     }
     // A gateway whose link is down or gone must not hold up the others.
     let mut result = Ok(());
-    for Detour { table, via, .. } in detours.into_iter().filter(|detour| !is_local(detour.via.router)) {
+    for PolicyRoute { table, via, .. } in
+        policy_routes.into_iter().filter(|policy_route| !is_local(policy_route.via.router))
+    {
         let route = RouteMessageBuilder::<IpAddr>::new()
             .destination_prefix(Address::from_number(Family::of(via.router), 0).0, 0)?
             .gateway(via.router)?
@@ -183,6 +185,6 @@ mod tests {
     fn every_outlet_has_marks_of_its_own_which_no_gateway_has() {
         let marks: BTreeSet<_> = (1..=MOST_TAGS).flat_map(|tag| [relay_mark(tag), drain_mark(tag)]).collect();
         assert_eq!(marks.len(), 2 * usize::from(MOST_TAGS));
-        assert!(marks.iter().all(|mark| mark & !OUTLET_MASK == 0 && mark & !MASK != 0));
+        assert!(marks.iter().all(|mark| mark & !EGRESS_MASK == 0 && mark & !MASK != 0));
     }
 }

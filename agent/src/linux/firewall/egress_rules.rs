@@ -1,4 +1,4 @@
-//! The rules that send pods' traffic out with an address. [`crate::model::outlet`] describes the way that it takes.
+//! The rules that send pods' traffic out with an address. [`crate::model::egress`] describes the way that it takes.
 //!
 //! They fail closed: a selected packet gets the address as its source, or goes to the holder, or is dropped.
 
@@ -16,12 +16,12 @@ use libc::{
 use rangemap::RangeInclusiveSet;
 
 use super::alive;
-use super::care::pass_on;
+use super::connections::pass_on;
 use super::nft::{Part, Table};
 use super::rule::Rule;
 use super::ruleset::{Definition, Element, REPLY, WAS_DNATTED, port_key};
-use crate::linux::kernel::gateways::{self, OUTLET_MASK, drain_mark, relay_mark};
-use crate::model::outlet::{Outlet, OutletLayout, Outlets};
+use crate::linux::kernel::policy_routes::{self, EGRESS_MASK, drain_mark, relay_mark};
+use crate::model::egress::{EgressLayout, EgressRule, EgressRules};
 
 /// After a Service's address has been translated (-100).
 const AFTER_DNAT: i32 = -90;
@@ -39,7 +39,7 @@ const CONFIRMED: u32 = 1 << 3;
 // The sets whose elements change without the rules.
 const SELECTED: &str = "selected";
 const KNOWN: &str = "known";
-const AWAITED: &str = "awaited";
+const PENDING: &str = "pending";
 const HELD: &str = "held";
 const AWAITING_COPIES: &str = "awaiting-copies";
 
@@ -47,19 +47,19 @@ fn named(what: &str, address: Address) -> String {
     format!("{what}-{}", address.name())
 }
 
-pub fn elements(outlets: &Outlets, family: Family) -> BTreeSet<Element> {
+pub fn elements(egress: &EgressRules, family: Family) -> BTreeSet<Element> {
     let mut elements = BTreeSet::new();
     let mut add = |set: &str, ips: &mut dyn Iterator<Item = IpAddr>| {
         elements.extend(ips.filter(|ip| Family::of(*ip) == family).map(|ip| (set.to_owned(), Address(ip).octets())));
     };
-    for (address, members) in &outlets.members {
+    for (address, members) in &egress.members {
         add(&named("pods", *address), &mut members.iter().copied());
         add(SELECTED, &mut members.iter().copied());
     }
     // It matters only while a pod is awaited.
-    add(KNOWN, &mut outlets.known.iter().copied().filter(|_| !outlets.awaited.is_empty()));
+    add(KNOWN, &mut egress.known.iter().copied().filter(|_| !egress.pending.is_empty()));
     for (set, addresses) in
-        [(AWAITED, &outlets.awaited), (HELD, &outlets.held), (AWAITING_COPIES, &outlets.awaiting_copies)]
+        [(PENDING, &egress.pending), (HELD, &egress.held), (AWAITING_COPIES, &egress.awaiting_copies)]
     {
         add(set, &mut addresses.iter().map(|address| address.0));
     }
@@ -77,14 +77,14 @@ struct Rules {
     all: Definition,
 }
 
-pub fn define(table: Table, layout: &OutletLayout) -> Definition {
+pub fn define(table: Table, layout: &EgressLayout) -> Definition {
     let mut rules = Rules { table, family: table.ip_family(), all: Definition::default() };
-    if !layout.outlets.is_empty() {
+    if !layout.rules.is_empty() {
         rules.define_sets(layout);
         rules.sort_packets(layout);
-        for outlet in &layout.outlets {
-            rules.send_from_pod(outlet);
-            rules.take_from_node(outlet);
+        for entry in &layout.rules {
+            rules.send_from_pod(entry);
+            rules.take_from_node(entry);
         }
         rules.translate(layout);
         rules.guard(layout);
@@ -128,24 +128,24 @@ impl Rules {
         self.all.fixed.extend(self.table.range_set(name, self.next_set_id(), self.family, &Vec::from_iter(set)));
     }
 
-    fn define_sets(&mut self, layout: &OutletLayout) {
+    fn define_sets(&mut self, layout: &EgressLayout) {
         alive::define(self.table, &mut self.all);
-        let of_pods = layout.outlets.iter().map(|outlet| named("pods", outlet.address));
-        let changing = [SELECTED, KNOWN, AWAITED, HELD, AWAITING_COPIES].map(String::from).into_iter().chain(of_pods);
+        let of_pods = layout.rules.iter().map(|entry| named("pods", entry.address));
+        let changing = [SELECTED, KNOWN, PENDING, HELD, AWAITING_COPIES].map(String::from).into_iter().chain(of_pods);
         self.all.sets.extend(changing.map(|name| (name, vec![Part::Address(self.family)])));
         self.network_set("inside", &layout.inside, &[]);
-        self.address_set("addresses", layout.outlets.iter().map(|outlet| outlet.address.0));
+        self.address_set("addresses", layout.rules.iter().map(|entry| entry.address.0));
         self.address_set("nodes", layout.node_ips.iter().copied());
         self.fixed_set("node-macs", &[Part::Mac], layout.node_macs.iter().map(|mac| mac.0.into()));
         for (name, links) in [("outward", &layout.outward), ("uplinks", &layout.uplinks)] {
             self.fixed_set(name, &[Part::Link], links.iter().map(|link| link.to_ne_bytes().into()));
         }
-        for outlet in &layout.outlets {
-            self.network_set(&named("to", outlet.address), &outlet.destinations, &outlet.excluded);
-            for (what, ports) in [("ports", &outlet.ports), ("source-ports", &outlet.source_ports)] {
+        for entry in &layout.rules {
+            self.network_set(&named("to", entry.address), &entry.destinations, &entry.excluded);
+            for (what, ports) in [("ports", &entry.ports), ("source-ports", &entry.source_ports)] {
                 if !ports.is_empty() {
                     self.fixed_set(
-                        &named(what, outlet.address),
+                        &named(what, entry.address),
                         &[Part::Protocol, Part::Port],
                         ports.iter().map(port_key),
                     );
@@ -155,42 +155,42 @@ impl Rules {
     }
 
     /// The packet is of the kind that the outlet takes, whoever has sent it.
-    fn fits(&self, mut rule: Rule, outlet: &Outlet) -> Rule {
-        if !outlet.ports.is_empty() {
-            rule = rule.meta(NFT_META_L4PROTO).port().found_in(&named("ports", outlet.address));
+    fn fits(&self, mut rule: Rule, entry: &EgressRule) -> Rule {
+        if !entry.ports.is_empty() {
+            rule = rule.meta(NFT_META_L4PROTO).port().found_in(&named("ports", entry.address));
         }
-        if !outlet.source_ports.is_empty() {
-            rule = rule.meta(NFT_META_L4PROTO).source_port().found_in(&named("source-ports", outlet.address));
+        if !entry.source_ports.is_empty() {
+            rule = rule.meta(NFT_META_L4PROTO).source_port().found_in(&named("source-ports", entry.address));
         }
-        rule.destination(self.family).found_in(&named("to", outlet.address))
+        rule.destination(self.family).found_in(&named("to", entry.address))
     }
 
-    fn is_selected_by(&self, outlet: &Outlet) -> Rule {
-        self.fits(rule().source(self.family).found_in(&named("pods", outlet.address)), outlet)
+    fn is_selected_by(&self, entry: &EgressRule) -> Rule {
+        self.fits(rule().source(self.family).found_in(&named("pods", entry.address)), entry)
     }
 
     fn has_source(&self, source: IpAddr) -> Rule {
         rule().translated_source(self.family).equals(&Address(source).octets())
     }
 
-    fn is_held(outlet: &Outlet) -> Rule {
-        alive::test(rule().set_has(HELD, outlet.address))
+    fn is_held(entry: &EgressRule) -> Rule {
+        alive::test(rule().set_has(HELD, entry.address))
     }
 
     /// A packet of a TCP connection that this node cannot carry on, while a copy of that may still come.
-    fn await_copy(outlet: &Outlet) -> Rule {
-        Self::is_held(outlet).set_has(AWAITING_COPIES, outlet.address).discard()
+    fn await_copy(entry: &EgressRule) -> Rule {
+        Self::is_held(entry).set_has(AWAITING_COPIES, entry.address).discard()
     }
 
-    fn send_out(outlet: &Outlet, rule: Rule) -> Rule {
-        match outlet.gateway {
-            Some(place) => rule.set_mark(OUTLET_MASK, gateways::mark(place)).accept(),
+    fn send_out(entry: &EgressRule, rule: Rule) -> Rule {
+        match entry.gateway {
+            Some(place) => rule.set_mark(EGRESS_MASK, policy_routes::mark(place)).accept(),
             None => rule.accept(),
         }
     }
 
     /// Finds the outlet of each packet that arrives.
-    fn sort_packets(&mut self, layout: &OutletLayout) {
+    fn sort_packets(&mut self, layout: &EgressLayout) {
         let family = self.family;
         let no_longer_selected = rule().translated_source(family).found_in("addresses").go_to("refuse");
         self.chain(
@@ -221,19 +221,19 @@ impl Rules {
         let mut relayed =
             vec![rule().source(family).missing_from("nodes").accept(), rule().for_local_address().accept()];
         let mut tagged = vec![rule().source_mac().missing_from("node-macs").discard()];
-        for outlet in &layout.outlets {
-            selected.push(self.is_selected_by(outlet).go_to(&named("out", outlet.address)));
-            let may_be_selected = self.fits(rule().set_has(AWAITED, outlet.address), outlet);
+        for entry in &layout.rules {
+            selected.push(self.is_selected_by(entry).go_to(&named("out", entry.address)));
+            let may_be_selected = self.fits(rule().set_has(PENDING, entry.address), entry);
             unknown.extend([may_be_selected.clone().jump("spare-the-cluster"), may_be_selected.discard()]);
-            if outlet.is_named {
-                relayed.push(Self::send_out(outlet, self.has_source(outlet.address.0)));
+            if entry.is_named {
+                relayed.push(Self::send_out(entry, self.has_source(entry.address.0)));
             }
-            if outlet.tag != 0 {
+            if entry.tag != 0 {
                 tagged.push(
                     rule()
                         .time_to_live(family)
-                        .equals(&[FIRST_TIME_TO_LIVE + outlet.tag])
-                        .go_to(&named("in", outlet.address)),
+                        .equals(&[FIRST_TIME_TO_LIVE + entry.tag])
+                        .go_to(&named("in", entry.address)),
                 );
             }
         }
@@ -251,57 +251,57 @@ impl Rules {
     }
 
     /// What becomes of a packet from a selected pod on this node.
-    fn send_from_pod(&mut self, outlet: &Outlet) {
+    fn send_from_pod(&mut self, entry: &EgressRule) {
         let is_first = |rule: Rule| rule.conntrack(NFT_CT_STATUS).lacks_bits(CONFIRMED);
-        let old = named("old", outlet.address);
+        let old = named("old", entry.address);
         let mut rules = vec![
             rule().conntrack(NFT_CT_STATE).has_bits(INVALID_OR_UNTRACKED).discard(),
             // It began while this node had the address. If another has it now, that one passes the replies on.
-            Self::send_out(outlet, self.has_source(outlet.address.0)),
+            Self::send_out(entry, self.has_source(entry.address.0)),
             is_first(rule()).continues_tcp().go_to(&old),
-            Self::send_out(outlet, is_first(Self::is_held(outlet))),
-            Self::is_held(outlet).go_to(&old),
+            Self::send_out(entry, is_first(Self::is_held(entry))),
+            Self::is_held(entry).go_to(&old),
         ];
-        let mut old_rules = vec![Self::await_copy(outlet)];
-        if let Some(relay) = outlet.relay {
+        let mut old_rules = vec![Self::await_copy(entry)];
+        if let Some(relay) = entry.relay {
             for fresh_or_relayed in [is_first(rule()), self.has_source(relay.source)] {
-                rules.push(fresh_or_relayed.set_mark(OUTLET_MASK, relay_mark(outlet.tag)).accept());
+                rules.push(fresh_or_relayed.set_mark(EGRESS_MASK, relay_mark(entry.tag)).accept());
             }
         }
         rules.extend([is_first(rule()).discard(), rule().go_to("refuse")]);
-        if outlet.passage.as_ref().is_some_and(|passage| !passage.entries.is_empty()) {
+        if entry.chain.as_ref().is_some_and(|chain| !chain.entries.is_empty()) {
             let relayed_before = rule().continues_tcp().conntrack(NFT_CT_STATUS).has_bits(CONFIRMED);
             old_rules.extend([
-                relayed_before.set_mark(OUTLET_MASK, drain_mark(outlet.tag)).accept(),
-                Self::is_held(outlet).discard(),
+                relayed_before.set_mark(EGRESS_MASK, drain_mark(entry.tag)).accept(),
+                Self::is_held(entry).discard(),
             ]);
         }
         old_rules.push(rule().go_to("refuse"));
-        self.chain(&named("out", outlet.address), None, rules);
+        self.chain(&named("out", entry.address), None, rules);
         self.chain(&old, None, old_rules);
     }
 
     /// What becomes of a packet from another node, of a connection that this one has not translated.
-    fn take_from_node(&mut self, outlet: &Outlet) {
-        let unknown = named("unknown", outlet.address);
+    fn take_from_node(&mut self, entry: &EgressRule) {
+        let unknown = named("unknown", entry.address);
         self.chain(
-            &named("in", outlet.address),
+            &named("in", entry.address),
             None,
             [
                 rule().continues_tcp().jump(&unknown),
                 rule().continues_tcp().go_to("refuse"),
-                Self::send_out(outlet, Self::is_held(outlet).conntrack(NFT_CT_STATE).has_bits(NEW)),
+                Self::send_out(entry, Self::is_held(entry).conntrack(NFT_CT_STATE).has_bits(NEW)),
                 rule().discard(),
             ],
         );
         // Passing it on lowers its time to live.
-        let keep_tag = rule().set_time_to_live(self.family, FIRST_TIME_TO_LIVE + outlet.tag + 1);
-        let passing = outlet.passage.iter().flat_map(|passage| pass_on(passage, self.family, &keep_tag));
-        self.chain(&unknown, None, [Self::await_copy(outlet)].into_iter().chain(passing).collect::<Vec<_>>());
+        let keep_tag = rule().set_time_to_live(self.family, FIRST_TIME_TO_LIVE + entry.tag + 1);
+        let passing = entry.chain.iter().flat_map(|chain| pass_on(chain, self.family, &keep_tag));
+        self.chain(&unknown, None, [Self::await_copy(entry)].into_iter().chain(passing).collect::<Vec<_>>());
     }
 
     /// Gives the first packet of each connection its source.
-    fn translate(&mut self, layout: &OutletLayout) {
+    fn translate(&mut self, layout: &EgressLayout) {
         let family = self.family;
         let give = |rule: Rule, source: IpAddr| rule.constant(&Address(source).octets()).snat(family);
         let mut rules = vec![
@@ -312,16 +312,16 @@ impl Rules {
             rule().meta(NFT_META_OIF).missing_from("uplinks").accept(),
         ];
         let mut relayed = Vec::new();
-        for outlet in &layout.outlets {
-            if let Some(relay) = outlet.relay {
-                rules.push(give(rule().has_mark(OUTLET_MASK, relay_mark(outlet.tag)), relay.source));
+        for entry in &layout.rules {
+            if let Some(relay) = entry.relay {
+                rules.push(give(rule().has_mark(EGRESS_MASK, relay_mark(entry.tag)), relay.source));
             }
-            rules.push(give(self.is_selected_by(outlet), outlet.address.0));
+            rules.push(give(self.is_selected_by(entry), entry.address.0));
             // Forwarding has lowered its time to live.
-            if outlet.tag != 0 {
+            if entry.tag != 0 {
                 relayed.push(give(
-                    rule().time_to_live(family).equals(&[FIRST_TIME_TO_LIVE + outlet.tag - 1]),
-                    outlet.address.0,
+                    rule().time_to_live(family).equals(&[FIRST_TIME_TO_LIVE + entry.tag - 1]),
+                    entry.address.0,
                 ));
             }
         }
@@ -330,7 +330,7 @@ impl Rules {
     }
 
     /// The last look at each packet, when it has been routed and translated.
-    fn guard(&mut self, layout: &OutletLayout) {
+    fn guard(&mut self, layout: &EgressLayout) {
         let family = self.family;
         let was_relayed = rule().source(family).found_in("addresses").meta(NFT_META_IIF).found_in("outward");
         let is_outbound = was_relayed
@@ -340,52 +340,52 @@ impl Rules {
             .lacks_bits(WAS_DNATTED);
         let mut rules = vec![
             is_outbound.set_time_to_live(family, USUAL_TIME_TO_LIVE),
-            rule().has_mark(OUTLET_MASK & !gateways::MASK, 0).accept(),
+            rule().has_mark(EGRESS_MASK & !policy_routes::MASK, 0).accept(),
         ];
-        for outlet in layout.outlets.iter().filter(|outlet| outlet.tag != 0) {
+        for entry in layout.rules.iter().filter(|entry| entry.tag != 0) {
             let tag =
-                |rule: Rule| rule.set_time_to_live(family, FIRST_TIME_TO_LIVE + outlet.tag).set_mark(OUTLET_MASK, 0);
-            let marked = |mark| rule().has_mark(OUTLET_MASK, mark);
-            if let Some(relay) = outlet.relay {
-                let relayed = marked(relay_mark(outlet.tag)).source(family).equals(&Address(relay.source).octets());
+                |rule: Rule| rule.set_time_to_live(family, FIRST_TIME_TO_LIVE + entry.tag).set_mark(EGRESS_MASK, 0);
+            let marked = |mark| rule().has_mark(EGRESS_MASK, mark);
+            if let Some(relay) = entry.relay {
+                let relayed = marked(relay_mark(entry.tag)).source(family).equals(&Address(relay.source).octets());
                 rules.push(tag(relayed.clone().next_hop(family).equals(&Address(relay.next_hop).octets())).accept());
                 // Someone has removed the route to the holder.
                 rules.push(relayed.discard());
             }
-            if let Some(hop) = outlet.passage.as_ref().and_then(|passage| passage.entries.first()) {
-                rules.push(tag(marked(drain_mark(outlet.tag))).pass_to(*hop));
+            if let Some(hop) = entry.chain.as_ref().and_then(|chain| chain.entries.first()) {
+                rules.push(tag(marked(drain_mark(entry.tag))).pass_to(*hop));
             }
         }
         self.chain("leaving", Some(("filter", NF_INET_POST_ROUTING, AFTER_MASQUERADE)), rules);
     }
 
     /// The ICMP messages that this node itself sends about egress traffic.
-    fn steer_own_errors(&mut self, layout: &OutletLayout) {
+    fn steer_own_errors(&mut self, layout: &EgressLayout) {
         let (family, mut rules) = (self.family, Vec::new());
         let (icmp, redirect) =
             if family == Family::IPv4 { (libc::IPPROTO_ICMP, 5) } else { (libc::IPPROTO_ICMPV6, 137) };
         rules.push(rule().meta(NFT_META_L4PROTO).differs_from(&[icmp as u8]).accept());
         // The holder forwards packets to the link that they came from, and would tell the nodes to bypass it.
-        if layout.outlets.iter().any(|outlet| outlet.is_named) {
+        if layout.rules.iter().any(|entry| entry.is_named) {
             rules.push(
                 rule().protocol(icmp).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1).equals(&[redirect]).discard(),
             );
         }
         // An error about a reply, such as that it is too big for the pod, must take the same way as the pod's packets.
-        for outlet in &layout.outlets {
-            let Some(relay) = outlet.relay else { continue };
+        for entry in &layout.rules {
+            let Some(relay) = entry.relay else { continue };
             let outbound = self.has_source(relay.source).conntrack(NFT_CT_DIRECTION).differs_from(&REPLY);
-            let of_pod = outbound.original_source(family).found_in(&named("pods", outlet.address));
+            let of_pod = outbound.original_source(family).found_in(&named("pods", entry.address));
             let selected = of_pod
                 .conntrack(NFT_CT_STATUS)
                 .lacks_bits(WAS_DNATTED)
                 .destination(family)
-                .found_in(&named("to", outlet.address));
+                .found_in(&named("to", entry.address));
             rules.push(
                 selected
                     .destination(family)
                     .missing_from("inside")
-                    .set_mark(OUTLET_MASK, relay_mark(outlet.tag))
+                    .set_mark(EGRESS_MASK, relay_mark(entry.tag))
                     .accept(),
             );
         }
