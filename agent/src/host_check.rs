@@ -5,17 +5,17 @@ use holdfast_crds::report::LIMIT;
 use holdfast_crds::{Family, Link};
 
 use crate::model::network::Network;
-use crate::model::settings::{FORWARD_COMMENT, ForwardDrop, HostSettings, LinkSettings, RELAY_COMMENT};
+use crate::model::settings::{FORWARD_COMMENT, ForwardDrop, HostSettings, KernelErrors, LinkSettings, RELAY_COMMENT};
 
 const NOT_BALANCED: &str = "so the API's connections stay on that node";
 
 /// Whether the node can pass a connection to the control plane's address on to another node.
-pub fn can_balance(settings: &HostSettings, family: Family) -> bool {
-    balancing(settings).iter().all(|finding| finding.family.is_some_and(|affected| affected != family))
+pub fn can_balance(settings: &HostSettings, errors: &KernelErrors, family: Family) -> bool {
+    balancing(settings, errors).iter().all(|finding| finding.family.is_some_and(|affected| affected != family))
 }
 
-pub fn findings(settings: &HostSettings, network: &Network) -> Vec<HostFinding> {
-    let mut findings = balancing(settings);
+pub fn findings(settings: &HostSettings, errors: &KernelErrors, network: &Network) -> Vec<HostFinding> {
+    let mut findings = balancing(settings, errors);
     for (id, link) in network.links.iter().filter(|(_, link)| link.carrier) {
         let of_link = settings.links.get(id).copied().unwrap_or_default();
         findings.extend(settings.relay_drops.iter().flat_map(|drop| dropped_relays(drop, link)));
@@ -23,16 +23,16 @@ pub fn findings(settings: &HostSettings, network: &Network) -> Vec<HostFinding> 
         findings.extend(reverse_path_v6(link).filter(|_| settings.strict_ipv6_paths));
     }
     if settings.links.values().any(|link| link.answers_all_arp) {
-        findings.extend(stray_arp(settings, network));
+        findings.extend(stray_arp(errors, network));
     }
-    findings.extend(keeping_connections(settings, network));
-    if let Some(error) = &settings.export_error {
+    findings.extend(keeping_connections(settings, errors, network));
+    if let Some(error) = &errors.exports {
         let message = format!(
             "the kernel refuses the routes for the routing daemon ({error}): run `modprobe veth`, and enable the family"
         );
         findings.push(HostFinding { blocks_traffic: true, ..finding(Affected::RoutingTable, None, message) });
     }
-    for (link, error) in &settings.vlan_errors {
+    for (link, error) in &errors.vlans {
         let message = format!("the link {link} cannot be made: {error}");
         findings.push(HostFinding {
             link: Some(link.clone()),
@@ -48,11 +48,11 @@ fn finding(affects: Affected, family: Option<Family>, message: String) -> HostFi
     HostFinding { affects, link: None, family, blocks_traffic: false, message }
 }
 
-fn balancing(settings: &HostSettings) -> Vec<HostFinding> {
+fn balancing(settings: &HostSettings, errors: &KernelErrors) -> Vec<HostFinding> {
     let mut findings = Vec::new();
     let mut add = |family, message| findings.push(finding(Affected::LoadBalance, family, message));
-    if !settings.missing_modules.is_empty() {
-        let modules = settings.missing_modules.join(" ");
+    if !errors.missing_modules.is_empty() {
+        let modules = errors.missing_modules.join(" ");
         add(None, format!("the kernel lacks {modules}, {NOT_BALANCED}: run `modprobe -a {modules}`"));
     }
     for &family in &settings.not_forwarded {
@@ -71,9 +71,9 @@ fn balancing(settings: &HostSettings) -> Vec<HostFinding> {
     findings
 }
 
-fn keeping_connections(settings: &HostSettings, network: &Network) -> Vec<HostFinding> {
+fn keeping_connections(settings: &HostSettings, errors: &KernelErrors, network: &Network) -> Vec<HostFinding> {
     let mut findings = Vec::new();
-    if let Some(error) = &settings.connections_error {
+    if let Some(error) = &errors.connections {
         let modules =
             "nft_dup_ipv4 nft_dup_ipv6 nft_reject_ipv4 nft_reject_ipv6 nft_fib_ipv4 nft_fib_ipv6 nft_nat nft_chain_nat";
         let message =
@@ -178,13 +178,13 @@ fn reverse_path_v6(link: &Link) -> Option<HostFinding> {
 }
 
 /// With `arp_ignore=1` the agent answers ARP in the kernel's place, and only on the address's own link.
-fn stray_arp(settings: &HostSettings, network: &Network) -> Option<HostFinding> {
+fn stray_arp(errors: &KernelErrors, network: &Network) -> Option<HostFinding> {
     let cure = "`sysctl -w net.ipv4.conf.all.arp_ignore=1`";
     let (affects, message) = if network.has_ipvs {
         let cause = "kube-proxy is in IPVS mode, and the node answers ARP for every Service whoever holds it";
         (Affected::Services, format!("{cause}: set kube-proxy's ipvs.strictARP: true, or run {cure}"))
     } else {
-        let error = settings.arp_filter_error.as_ref()?;
+        let error = errors.arp_filter.as_ref()?;
         let cause = format!("the kernel refuses the ARP filter ({error}), which needs CONFIG_NF_TABLES_ARP");
         (Affected::Layer2, format!("{cause}, so the node's other links answer for the address too: run {cure}"))
     };
@@ -196,7 +196,7 @@ mod tests {
     use super::*;
     use crate::model::fixture::{LINK, network};
 
-    type Edit = fn(&mut HostSettings, &mut Link, &mut bool);
+    type Edit = fn(&mut HostSettings, &mut Link, &mut bool, &mut KernelErrors);
 
     fn rp_filter(settings: &mut HostSettings, rp_filter: u8) {
         settings.links.insert(LINK, LinkSettings { rp_filter, answers_all_arp: false });
@@ -221,64 +221,68 @@ mod tests {
         // The finding is given as what it affects, whether it blocks traffic, and a part of its cure.
         type Case = (Edit, Option<(Affected, bool, &'static str)>);
         let cases: [Case; 17] = [
-            (|_, _, _| {}, None),
-            (|settings, _, _| rp_filter(settings, 2), None),
-            (|settings, _, _| rp_filter(settings, 1), Some((Gateway, true, "conf/eth0/rp_filter=2"))),
+            (|_, _, _, _| {}, None),
+            (|settings, _, _, _| rp_filter(settings, 2), None),
+            (|settings, _, _, _| rp_filter(settings, 1), Some((Gateway, true, "conf/eth0/rp_filter=2"))),
             (
-                |settings, link, _| {
+                |settings, link, _, _| {
                     rp_filter(settings, 1);
                     link.default_routes = vec![Family::IPv4];
                 },
                 None,
             ),
-            (|_, link, _| strip(link), None),
+            (|_, link, _, _| strip(link), None),
             (
-                |settings, link, _| {
+                |settings, link, _, _| {
                     rp_filter(settings, 2);
                     strip(link);
                 },
                 Some((Layer2, true, "all/rp_filter=0 net/ipv4/conf/eth0/rp_filter=0")),
             ),
-            (|settings, _, _| settings.strict_ipv6_paths = true, Some((Layer2, true, "IPv6_rpfilter=no"))),
-            (|settings, _, _| answer_arp(settings), None),
-            (|_, _, has_ipvs| *has_ipvs = true, None),
+            (|settings, _, _, _| settings.strict_ipv6_paths = true, Some((Layer2, true, "IPv6_rpfilter=no"))),
+            (|settings, _, _, _| answer_arp(settings), None),
+            (|_, _, has_ipvs, _| *has_ipvs = true, None),
             (
-                |settings, _, has_ipvs| {
+                |settings, _, has_ipvs, _| {
                     answer_arp(settings);
                     *has_ipvs = true;
                 },
                 Some((Services, false, "strictARP")),
             ),
-            (|settings, _, _| settings.arp_filter_error = Some("no".into()), None),
+            (|_, _, _, errors| errors.arp_filter = Some("no".into()), None),
             (
-                |settings, _, _| {
+                |settings, _, _, errors| {
                     answer_arp(settings);
-                    settings.arp_filter_error = Some("no".into());
+                    errors.arp_filter = Some("no".into());
                 },
                 Some((Layer2, false, "CONFIG_NF_TABLES_ARP")),
             ),
             (
-                |settings, _, _| settings.missing_modules = vec!["nft_fib_inet"],
+                |_, _, _, errors| errors.missing_modules = vec!["nft_fib_inet"],
                 Some((LoadBalance, false, "modprobe -a nft_fib_inet")),
             ),
-            (|settings, _, _| settings.not_forwarded = vec![Family::IPv4], Some((LoadBalance, false, "ip_forward=1"))),
             (
-                |settings, _, _| settings.forward_drops = drop_in(Some(Family::IPv6), "FORWARD"),
+                |settings, _, _, _| settings.not_forwarded = vec![Family::IPv4],
+                Some((LoadBalance, false, "ip_forward=1")),
+            ),
+            (
+                |settings, _, _, _| settings.forward_drops = drop_in(Some(Family::IPv6), "FORWARD"),
                 Some((LoadBalance, false, "`ip6tables -t filter -I FORWARD")),
             ),
             (
-                |settings, _, _| settings.forward_drops = drop_in(Some(Family::IPv4), "forward"),
+                |settings, _, _, _| settings.forward_drops = drop_in(Some(Family::IPv4), "forward"),
                 Some((LoadBalance, false, "`nft insert rule ip filter forward")),
             ),
             (
-                |settings, _, _| settings.forward_drops = drop_in(None, "FORWARD"),
+                |settings, _, _, _| settings.forward_drops = drop_in(None, "FORWARD"),
                 Some((LoadBalance, false, "`nft insert rule inet filter FORWARD")),
             ),
         ];
         for (edit, expected) in cases {
             let (mut settings, mut network) = (HostSettings::default(), network());
-            edit(&mut settings, network.links.get_mut(&LINK).unwrap(), &mut network.has_ipvs);
-            let mut found = findings(&settings, &network);
+            let mut errors = KernelErrors::default();
+            edit(&mut settings, network.links.get_mut(&LINK).unwrap(), &mut network.has_ipvs, &mut errors);
+            let mut found = findings(&settings, &errors, &network);
             let of_replication: Vec<_> = found.extract_if(.., |found| found.affects == Replication).collect();
             assert_eq!(of_replication.iter().any(|found| found.message.contains("IPVS")), network.has_ipvs);
             match (found.as_slice(), expected) {
@@ -294,7 +298,8 @@ mod tests {
 
     #[test]
     fn only_the_family_that_is_not_forwarded_loses_its_load_balancer() {
-        let for_each_family = |settings| Family::ALL.map(|family| can_balance(&settings, family));
+        let for_each_family =
+            |settings| Family::ALL.map(|family| can_balance(&settings, &KernelErrors::default(), family));
         assert_eq!(for_each_family(HostSettings::default()), [true, true]);
         assert_eq!(
             for_each_family(HostSettings { not_forwarded: vec![Family::IPv6], ..HostSettings::default() }),

@@ -3,124 +3,137 @@
 //! The holder lists its own addresses on those links in its VipNode. The two nodes that follow it by name, and that share
 //! the subnet, ping them. They take nothing over, and only tell the operator.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
-use holdfast_crds::{Address, Link};
+use holdfast_crds::report::LIMIT;
+use holdfast_crds::{Address, Link, VipNodeSpec};
+
+use crate::feature::{Event, Feature, Need, View};
+use crate::io::{Input, Output};
+use crate::model::maps::SetOrRemove;
+use crate::ping::{PingMonitor, Target, Witnesses};
 
 const WATCHERS: usize = 2;
-const INTERVAL: Duration = Duration::from_millis(500);
-/// After this many pings without a reply, an address is unreachable.
-const MOST_UNANSWERED: u32 = 4;
+const MOST_WITNESSES: usize = 4;
 
 #[derive(Default)]
 pub struct UnprotectedMonitor {
     /// What each other node asks to have watched.
     requests: BTreeMap<String, Vec<Address>>,
-    targets: BTreeMap<IpAddr, Target>,
-    next_round: Time,
+    /// The addresses that this node pings, each with the routers and other nodes on its link.
+    witnesses: BTreeMap<Address, Vec<IpAddr>>,
+    pings: PingMonitor,
 }
 
-#[derive(Default)]
-struct Target {
-    /// The pings since its last reply. Absent until there has been one, because a firewall may drop them all.
-    unanswered: Option<u32>,
-    /// The routers and other nodes on its link. The reply of one shows that it is not this node that is cut off.
-    witnesses: Vec<IpAddr>,
-    is_witnessed: bool,
+fn ping_target(address: Address) -> Target {
+    Target { ip: address.0, interval: Duration::from_millis(500), patience: 3 }
+}
+
+/// The witnesses for one of a holder's own addresses, if this node is one of those that must ping it.
+fn witnesses_for(holder: &str, address: Address, view: &View) -> Option<Vec<IpAddr>> {
+    let link = Link::serving(view.env.network.links.values(), address, None)?;
+    let others = view.env.peer_nodes.by_name().iter().filter(|(node, _)| *node != holder);
+    let neighbours: Vec<_> = others
+        .filter_map(|(node, links)| Some((node.as_str(), Link::serving(links, address, None)?.own_address(address.0)?)))
+        .collect();
+    let place = |node| (node < holder, node);
+    let nearer = neighbours.iter().filter(|(node, _)| place(*node) < place(view.node())).count();
+    let witnesses = link.routers.iter().copied().chain(neighbours.iter().map(|(_, ip)| *ip));
+    (nearer < WATCHERS).then(|| witnesses.take(MOST_WITNESSES).collect())
 }
 
 impl UnprotectedMonitor {
-    pub fn set_request(&mut self, node: &str, addresses: Vec<Address>) {
-        if addresses.is_empty() {
-            self.requests.remove(node);
-        } else {
-            self.requests.insert(node.into(), addresses);
+    fn choose_targets(&mut self, view: &View) {
+        for address in std::mem::take(&mut self.witnesses).into_keys() {
+            self.pings.watch(address, &[], view.env.now);
         }
-    }
-
-    /// Works out which addresses the node `name` has to ping, from its own links and those of the others.
-    pub fn choose_targets(&mut self, name: &str, ours: &[Link], others: &BTreeMap<String, Vec<Link>>) {
-        let mut old = std::mem::take(&mut self.targets);
         for (holder, addresses) in &self.requests {
             for &address in addresses {
-                let Some(link) = Link::serving(ours, address, None) else { continue };
-                let beside = |links| Link::serving(links, address, None)?.own_address(address.0);
-                let neighbours: Vec<_> = others
-                    .iter()
-                    .filter(|(node, _)| *node != holder)
-                    .filter_map(|(node, links)| Some((node.as_str(), beside(links)?)))
-                    .collect();
-                let place = |node| (node < holder.as_str(), node);
-                if neighbours.iter().filter(|(node, _)| place(*node) < place(name)).count() >= WATCHERS {
-                    continue;
+                if let Some(witnesses) = witnesses_for(holder, address, view) {
+                    self.witnesses.insert(address, witnesses);
+                    self.pings.watch(address, &[ping_target(address)], view.env.now);
                 }
-                let witnesses = link.routers.iter().copied().chain(neighbours.iter().map(|(_, ip)| *ip));
-                let target =
-                    Target { witnesses: witnesses.take(4).collect(), ..old.remove(&address.0).unwrap_or_default() };
-                self.targets.insert(address.0, target);
             }
         }
     }
+}
 
-    pub fn poll_timeout(&self) -> Option<Time> {
-        (!self.targets.is_empty()).then_some(self.next_round)
-    }
-
-    /// Returns the addresses to ping now.
-    pub fn round(&mut self, now: Time) -> Vec<IpAddr> {
-        self.next_round = now + INTERVAL;
-        let mut pings = Vec::new();
-        for (&ip, target) in &mut self.targets {
-            if target.unanswered >= Some(MOST_UNANSWERED - 1) && !target.is_witnessed {
-                pings.extend(&target.witnesses);
+impl Feature for UnprotectedMonitor {
+    fn on_change(&mut self, event: Event, view: &View, needs: &mut Vec<Need>) {
+        match event {
+            Event::VipNode(node, object) if node != view.node() => {
+                let request =
+                    object.map(|object| object.spec.unwatched_addresses.clone()).filter(|list| !list.is_empty());
+                if self.requests.set(node.into(), request.clone()) != request {
+                    self.choose_targets(view);
+                }
             }
-            target.unanswered = target.unanswered.map(|count| count.saturating_add(1));
-            pings.push(ip);
-        }
-        pings
-    }
-
-    pub fn handle_reply(&mut self, from: IpAddr) {
-        for (&ip, target) in &mut self.targets {
-            if ip == from {
-                target.unanswered = Some(0);
-                target.is_witnessed = false;
-            } else if target.witnesses.contains(&from) && target.unanswered >= Some(MOST_UNANSWERED) {
-                // After a gap in this node's own link, the target gets one more round to answer.
-                target.unanswered = target.unanswered.min(Some(MOST_UNANSWERED));
-                target.is_witnessed = true;
+            Event::Network => self.choose_targets(view),
+            Event::Input(Input::PingReply(from)) if !self.pings.handle_reply(*from).is_empty() => {
+                needs.push(Need::Report)
             }
+            _ => {}
         }
     }
 
-    pub fn unreachable(&self) -> impl Iterator<Item = Address> {
-        let is_unreachable = |target: &Target| {
-            target.unanswered > Some(MOST_UNANSWERED) && (target.is_witnessed || target.witnesses.is_empty())
+    fn poll(&mut self, view: &View, needs: &mut Vec<Need>) {
+        let witnesses = |ip| match self.witnesses.get(&Address(ip)) {
+            Some(witnesses) if !witnesses.is_empty() => Witnesses::AnyOf(witnesses.clone()),
+            _ => Witnesses::NotNeeded,
         };
-        self.targets.iter().filter(move |(_, target)| is_unreachable(target)).map(|(ip, _)| Address(*ip))
+        while let Some(round) = self.pings.poll(view.env.now, view.env.now, witnesses) {
+            needs.extend(round.pings.into_iter().map(|to| Need::Output(Output::Ping(to))));
+            if !round.affected.is_empty() {
+                needs.push(Need::Report);
+            }
+        }
+    }
+
+    fn poll_timeout(&self) -> Option<Time> {
+        self.pings.poll_timeout()
+    }
+
+    fn report(&mut self, view: &View, _: Option<&VipNodeSpec>, report: &mut VipNodeSpec) {
+        let silent = self.witnesses.keys().filter(|address| self.pings.is_silent(ping_target(**address)));
+        report.unreachable_addresses = silent.take(LIMIT).copied().collect();
+        // Nobody could ping a node that is alone.
+        if !view.env.peer_nodes.is_empty() {
+            let own: BTreeSet<_> =
+                view.plans.unprotected().filter_map(|spec| spec.watched_address(&report.links)).collect();
+            report.unwatched_addresses = own.into_iter().take(LIMIT).collect();
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use holdfast_crds::VipNode;
+
     use super::*;
-    use crate::model::fixture::link;
+    use crate::feature::fixture::Bench;
+    use crate::model::fixture::{LINK, link};
 
     /// The node with this number, of five. n4 asks to be watched.
-    fn lookout(number: u8) -> UnprotectedMonitor {
-        let others = (1..=5).filter(|other| *other != number).map(|other| (format!("n{other}"), vec![link(other)]));
-        let mut lookout = UnprotectedMonitor::default();
-        lookout.set_request("n4", vec!["192.0.2.4".parse().unwrap()]);
-        lookout.choose_targets(&format!("n{number}"), &[link(number)], &others.collect());
-        lookout
+    fn node(number: u8) -> Bench<UnprotectedMonitor> {
+        let mut bench = Bench::new(UnprotectedMonitor::default(), &format!("n{number}"));
+        bench.env.network.links.insert(LINK, link(number));
+        for other in (1..=5).filter(|other| *other != number) {
+            bench.env.peer_nodes.set(&format!("n{other}"), vec![link(other)]);
+        }
+        let spec = VipNodeSpec { unwatched_addresses: vec!["192.0.2.4".parse().unwrap()], ..VipNodeSpec::default() };
+        bench.tell(Event::VipNode("n4", Some(&VipNode::new("n4", spec))));
+        bench
     }
 
     #[test]
     fn the_two_nodes_after_the_holder_watch_it() {
-        assert_eq!([1, 2, 3, 5].map(|number| lookout(number).poll_timeout().is_some()), [true, false, false, true]);
+        assert_eq!(
+            [1, 2, 3, 5].map(|number| node(number).feature.poll_timeout().is_some()),
+            [true, false, false, true]
+        );
     }
 
     #[test]
@@ -135,14 +148,16 @@ mod tests {
             ("h-------ww", true),
             ("hwwwwwh", false),
         ] {
-            let mut lookout = lookout(5);
+            let mut bench = node(5);
             for reply in replies.chars() {
                 let answerer = IpAddr::from([192, 0, 2, if reply == 'h' { 4 } else { 1 }]);
-                if lookout.round(Time::ZERO).contains(&answerer) && reply != '-' {
-                    lookout.handle_reply(answerer);
+                bench.env.now = bench.feature.poll_timeout().unwrap();
+                let is_asked = |need: &Need| matches!(need, Need::Output(Output::Ping(to)) if *to == answerer);
+                if bench.poll().iter().any(is_asked) && reply != '-' {
+                    bench.input(Input::PingReply(answerer));
                 }
             }
-            assert_eq!(lookout.unreachable().count(), usize::from(unreachable), "{replies}");
+            assert_eq!(bench.report().unreachable_addresses.len(), usize::from(unreachable), "{replies}");
         }
     }
 }

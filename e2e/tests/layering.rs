@@ -16,21 +16,28 @@ const CRATES: [Crate; 2] = [
         name: "agent",
         deciding: &[
             "model",
+            "ping",
             "layer2",
             "routed",
+            "bgp",
+            "ownership",
+            "plans",
             "health",
             "proxy_health",
             "host_check",
+            "dataplane",
+            "io",
+            "feature",
             "unprotected",
             "connections",
             "egress",
             "dhcp",
-            "dataplane",
+            "upnp",
             "control_plane",
             "report",
             "core",
         ],
-        acting: &["bgp", "linux", "daemon", "static_pod", "clean"],
+        acting: &["linux", "daemon", "static_pod", "clean"],
     },
     Crate {
         name: "operator",
@@ -38,9 +45,6 @@ const CRATES: [Crate; 2] = [
         acting: &["daemon", "scaler"],
     },
 ];
-
-/// The parts of the BGP speaker that decide.
-const ALSO_DECIDING: [&str; 4] = ["bgp::bfd", "bgp::message", "bgp::session", "bgp::table"];
 
 /// Names through which code reaches a socket, a file, a thread or a clock.
 const IO: &str = "tokio futures nix libc rtnetlink socket2 async fs thread Instant SystemTime TcpStream TcpListener UdpSocket \
@@ -113,7 +117,7 @@ fn top(module: &str) -> &str {
 fn deciding_code_names_no_io_and_no_clock() {
     for Crate { name, deciding, .. } in CRATES {
         for (module, code) in modules(name) {
-            if deciding.contains(&top(&module)) || ALSO_DECIDING.contains(&module.as_str()) {
+            if deciding.contains(&top(&module)) {
                 for path in paths(&code) {
                     let is_io = IO.split_whitespace().any(|io| format!("::{path}::").contains(&format!("::{io}::")));
                     assert!(!is_io, "{name}::{module} decides, so it must not use {path}");

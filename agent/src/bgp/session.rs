@@ -218,6 +218,11 @@ impl Session {
             .ok_or(format!("this node has no {family} address beside {} to be the next hop: add one", self.local))
     }
 
+    /// The path that the router has been sent for a prefix.
+    pub fn sent_path(&self, prefix: IpNet) -> Option<&Path> {
+        Some(&self.sent.get(&prefix)?.as_ref()?.1)
+    }
+
     /// Sends the difference between the table and what the router has. It waits for an empty outbox, so that a
     /// router that does not read costs one table at most.
     pub fn announce(&mut self, table: &Table) {

@@ -2,8 +2,8 @@
 
 use holdfast_cluster::time::Time;
 
-use super::io::{Input, Output};
 use super::node::LocalNode;
+use crate::io::{Input, Output};
 
 pub trait Core {
     fn handle(&mut self, now: Time, input: Input);

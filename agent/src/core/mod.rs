@@ -1,21 +1,19 @@
 //! Joins the deciding modules into the two programs: the DaemonSet's [`Agent`] and the [`StaticPod`].
 //!
-//! Both are a [`Core`]: it takes [`Input`]s and the time, and gives [`Output`]s. On a real node `linux::host` carries
+//! Both are a [`Core`]: it takes [`Input`](crate::io::Input)s and the time, and gives [`Output`](crate::io::Output)s. On a real node `linux::host` carries
 //! those out. In the simulation a model of the kernel and the wire does.
 
 mod agent;
 mod api_front;
 mod entry;
-mod io;
+mod features;
 mod memory;
 mod node;
-mod ownership;
 mod static_pod;
-mod survey;
+mod vip_node;
 
 pub use self::agent::{Agent, ApiInput, Request};
 pub use self::entry::Core;
-pub use self::io::{BgpOrder, Forwarding, Input, Output};
 pub use self::memory::{Heartbeat, Memory, Recalled, Save};
 pub use self::node::LocalNode;
 pub use self::static_pod::{Settings, StaticPod};

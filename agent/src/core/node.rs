@@ -6,28 +6,31 @@ use std::net::SocketAddr;
 use holdfast_cluster::metric::{Labels, Metric};
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::Time;
-use holdfast_crds::Address;
 use holdfast_crds::bgp::Peering;
+use holdfast_crds::{Address, VipAssignmentSpec};
 
-use super::io::{BgpOrder, Input, Output};
-use super::ownership::Ownership;
 use crate::dataplane::Dataplane;
+use crate::feature::View;
 use crate::health::Servers;
+use crate::io::{BgpOrder, Input, Output};
 use crate::model::action::{Action, Standing};
+use crate::model::env::Env;
 use crate::model::frame::{Body, Frame, Notice};
 use crate::model::network::{LinkId, Network};
 use crate::model::router::{Announcement, Peer};
 use crate::model::settings::HostSettings;
+use crate::ownership::Ownership;
+use crate::plans::Plans;
 use crate::report::journal::Journal;
 use crate::routed::Session;
 
 pub struct LocalNode {
-    pub(super) ownership: Ownership,
-    pub(super) dataplane: Dataplane,
-    pub(super) servers: Servers,
-    pub(super) settings: HostSettings,
-    pub(super) peers: Vec<Peer>,
-    pub(super) out: VecDeque<Output>,
+    ownership: Ownership,
+    dataplane: Dataplane,
+    servers: Servers,
+    settings: HostSettings,
+    peers: Vec<Peer>,
+    out: VecDeque<Output>,
     journal: Journal,
 }
 
@@ -51,12 +54,61 @@ impl LocalNode {
         }
     }
 
+    pub(super) fn env(&self) -> &Env {
+        self.ownership.env()
+    }
+
     pub(super) fn now(&self) -> Time {
-        self.ownership.env.now
+        self.env().now
+    }
+
+    pub(super) fn ownership(&self) -> &Ownership {
+        &self.ownership
+    }
+
+    pub(super) fn ownership_mut(&mut self) -> &mut Ownership {
+        &mut self.ownership
+    }
+
+    pub(super) fn dataplane(&self) -> &Dataplane {
+        &self.dataplane
+    }
+
+    pub(super) fn dataplane_mut(&mut self) -> &mut Dataplane {
+        &mut self.dataplane
+    }
+
+    pub(super) fn servers(&self) -> &Servers {
+        &self.servers
+    }
+
+    pub(super) fn settings(&self) -> &HostSettings {
+        &self.settings
+    }
+
+    pub(super) fn peers(&self) -> &[Peer] {
+        &self.peers
+    }
+
+    pub(super) fn view<'a>(&'a self, plans: &'a Plans) -> View<'a> {
+        View { plans, env: self.env(), ownership: &self.ownership, dataplane: &self.dataplane }
+    }
+
+    pub(super) fn emit(&mut self, output: Output) {
+        self.out.push_back(output);
+    }
+
+    /// Has the kernel made ready for the address if the plan names this node, and else forget it.
+    pub(super) fn prepare(&mut self, spec: &VipAssignmentSpec, name: &str) {
+        if !spec.freed && spec.named().any(|named| named == name) {
+            self.dataplane.prepare(spec, &self.ownership.env().network);
+        } else {
+            self.dataplane.abandon(spec.address);
+        }
     }
 
     pub fn network(&self) -> &Network {
-        &self.ownership.env.network
+        &self.env().network
     }
 
     pub fn standing(&self, address: Address) -> &Standing {
@@ -65,17 +117,17 @@ impl LocalNode {
 
     /// The links on which frames matter.
     pub fn links_in_use(&self) -> impl Iterator<Item = LinkId> {
-        self.ownership.layer2.links_in_use()
+        self.ownership.layer2().links_in_use()
     }
 
     /// Whether [`Self::announcements`] has changed since the last call.
     pub fn take_announcements_changed(&mut self) -> bool {
-        self.ownership.routed.take_changed()
+        self.ownership.take_announcements_changed()
     }
 
     /// What to advertise by BGP.
     pub fn announcements(&self) -> impl Iterator<Item = Announcement<'_>> {
-        self.ownership.routed.announcements()
+        self.ownership.routed().announcements()
     }
 
     /// A timer may take silence for an answer. So it fires only if it was due at `heard`, the time up to which every
@@ -120,7 +172,8 @@ impl LocalNode {
             // The agent and the static pod hear the same frames. Neither may deny having what the other has.
             Input::Frame(_, Frame { body: Body::Notice(address, _), .. }) if self.dataplane.is_anothers(address) => {}
             Input::Frame(link, frame) => self.ownership.handle_frame(link, frame),
-            Input::HostPorts(_) | Input::Tracker(_) | Input::Dhcp(..) | Input::Forwarded(..) => {}
+            Input::HostPorts(_) | Input::Tracker(_) | Input::Dhcp(..) | Input::Upnp(..) => {}
+            Input::Errors(errors) => self.dataplane.set_errors(errors, self.now()),
             Input::Settings(settings) => self.settings = settings,
             Input::PingReply(from) => self.ownership.handle_ping_reply(from),
             Input::Checked(server, check, verdict) => self.servers.record(server, check, verdict),
@@ -141,6 +194,12 @@ impl LocalNode {
         self.peers = peers;
     }
 
+    /// Ends every session as a restart would.
+    pub(super) fn stop_sessions(&mut self) {
+        self.peers.clear();
+        self.emit(Output::Bgp(BgpOrder::Stop));
+    }
+
     pub(super) fn check_servers(&mut self, servers: Vec<SocketAddr>) {
         if self.servers.keep(&servers) {
             self.out.push_back(Output::CheckServers(servers));
@@ -159,7 +218,7 @@ impl LocalNode {
                 return Some(Step::Output(output));
             }
             let Some(action) = self.ownership.poll() else {
-                self.dataplane.update_routes();
+                self.dataplane.catch_up(self.now());
                 return self.dataplane.poll().map(|command| Step::Output(Output::Kernel(command)));
             };
             match action {

@@ -9,11 +9,11 @@ use holdfast_crds::report::DEFAULT_ROUTE;
 use holdfast_crds::{Address, Port};
 
 use super::entry::Core;
-use super::io::{BgpOrder, Input, Output};
 use super::node::{LocalNode, Step};
 use crate::control_plane::locks::{LOOK_EVERY, Locks};
 use crate::control_plane::pod_turn::{Event, PodTurn};
 use crate::dataplane::Balancer;
+use crate::io::{Input, Output};
 use crate::model::frame::{Body, Frame};
 use crate::model::network::Network;
 use crate::model::plan::Plan;
@@ -48,7 +48,7 @@ impl StaticPod {
     pub fn new(settings: Settings, network: Network, locks: Box<dyn Locks>, safeguards: Safeguards, seed: u64) -> Self {
         let mut node = LocalNode::new(safeguards, seed);
         node.handle(Input::Network(network));
-        node.dataplane.take_over_rules();
+        node.dataplane_mut().take_over_rules();
         let turn = PodTurn::new(settings.addresses.clone(), !settings.peers.is_empty());
         let mut pod = Self {
             beyond_subnets: settings.addresses.iter().copied().collect(),
@@ -66,14 +66,15 @@ impl StaticPod {
 
     fn check_servers(&mut self) {
         let (node, Settings { addresses, port, .. }) = (&self.node, &self.settings);
-        let servers = addresses.iter().flat_map(|address| node.servers.own_candidates(*address, *port, node.network()));
+        let servers =
+            addresses.iter().flat_map(|address| node.servers().own_candidates(*address, *port, node.network()));
         self.node.check_servers(servers.collect());
     }
 
     fn set_plan(&mut self, address: Address) {
         let by_bgp = !self.settings.peers.is_empty();
         let by_route = (self.beyond_subnets.contains(&address) && !by_bgp).then(|| DEFAULT_ROUTE.into());
-        self.node.ownership.set_plan(Plan::of_static_pod(
+        self.node.ownership_mut().set_plan(Plan::of_static_pod(
             address,
             self.settings.interface.clone().or(by_route),
             by_bgp,
@@ -85,7 +86,7 @@ impl StaticPod {
         let now_on_subnet: Vec<_> =
             self.beyond_subnets.extract_if(.., |address| network.serving_link(*address, None).is_some()).collect();
         for address in std::mem::take(&mut self.taken) {
-            self.node.ownership.adopt(address);
+            self.node.ownership_mut().adopt(address);
             self.set_plan(address);
         }
         for address in now_on_subnet {
@@ -98,26 +99,25 @@ impl StaticPod {
     fn take_turns(&mut self) {
         let events = match self.turn.look(self.node.now(), &mut *self.locks) {
             Ok(events) => events,
-            Err(error) => return self.node.out.push_back(Output::Exit(error)),
+            Err(error) => return self.node.emit(Output::Exit(error)),
         };
         for event in events {
             match event {
                 Event::Took(address) => {
                     tracing::info!(%address, "serving the address whenever this node's API server is ready and no other node has it");
                     self.taken.push(address);
-                    self.node.out.push_back(Output::ReadNetwork);
+                    self.node.dataplane_mut().read_network();
                 }
                 Event::Left(address) => {
                     self.taken.retain(|taken| *taken != address);
-                    self.node.ownership.forget(address);
+                    self.node.ownership_mut().forget(address);
                     self.node.hand_over(address);
                     tracing::info!(%address, "the DaemonSet's agent serves the address now");
                 }
                 Event::OpenSessions => self.node.set_peers(self.settings.peers.clone()),
                 Event::EndSessions => {
                     self.is_ending_sessions = true;
-                    self.node.peers.clear();
-                    self.node.out.push_back(Output::Bgp(BgpOrder::Stop));
+                    self.node.stop_sessions();
                 }
             }
         }
@@ -131,24 +131,24 @@ impl StaticPod {
             // An agent that is restarting has left its own filter, which may know of more ports.
             let agent_filters = is_acting && self.locks.agent_filters(address);
             self.node
-                .dataplane
+                .dataplane_mut()
                 .prepare_for_host(address, self.settings.open_ports.clone().filter(|_| is_acting && !agent_filters));
             let front = SocketAddr::new(address.0, self.settings.port);
-            let bound = self.node.servers.bound_server(address, self.settings.port, self.node.network());
+            let bound = self.node.servers().bound_server(address, self.settings.port, self.node.network());
             // Nothing checks the backends that the agent has left, so new connections stay on this node.
             if let Some(server) = bound.filter(|_| is_acting).or(agent_filters.then_some(front)) {
                 balancers.push(Balancer { front, backends: vec![server] });
             }
         }
-        self.node.dataplane.balance(balancers, Vec::new());
+        self.node.dataplane_mut().balance(balancers, Vec::new());
     }
 
     fn update_health(&mut self) {
         for &address in &self.settings.addresses {
             let holding = self.node.standing(address).is_holding();
-            let own = self.node.servers.own_server(address, self.settings.port, self.node.network());
-            if let Some(healthy) = self.node.servers.can_serve(own, holding) {
-                self.node.ownership.set_healthy(address, healthy);
+            let own = self.node.servers().own_server(address, self.settings.port, self.node.network());
+            if let Some(healthy) = self.node.servers().can_serve(own, holding) {
+                self.node.ownership_mut().set_healthy(address, healthy);
             }
         }
     }
@@ -156,7 +156,7 @@ impl StaticPod {
 
 impl Core for StaticPod {
     fn handle(&mut self, now: Time, input: Input) {
-        self.node.ownership.set_time(now);
+        self.node.ownership_mut().set_time(now);
         match input {
             // Notices about any other address are the agent's to answer.
             Input::Frame(_, Frame { body: Body::Notice(address, _), .. }) if !self.turn.is_acting(address) => {}
@@ -177,7 +177,7 @@ impl Core for StaticPod {
     }
 
     fn poll(&mut self, now: Time) -> Option<Output> {
-        self.node.ownership.set_time(now);
+        self.node.ownership_mut().set_time(now);
         loop {
             match self.node.next_step() {
                 Some(Step::Output(output)) => return Some(output),
@@ -196,7 +196,7 @@ impl Core for StaticPod {
     }
 
     fn poll_timeout(&self) -> Time {
-        self.node.ownership.poll_timeout().min(self.next_look)
+        self.node.ownership().poll_timeout().min(self.next_look)
     }
 
     fn node(&mut self) -> &mut LocalNode {

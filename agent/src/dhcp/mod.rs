@@ -6,11 +6,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_cluster::time::Time;
 use holdfast_crds::dhcp::{LeaseAnswer, LeaseRequest, LeaseStatus};
-use holdfast_crds::{Address, Family, Reason, VipAssignmentSpec};
+use holdfast_crds::vlan::Vlan;
+use holdfast_crds::{Address, Family, Reason, VipNodeSpec};
 
 use self::client::Client;
-use crate::model::action::Standing;
-use crate::model::dhcp::{Answer, Query, Verb};
+use crate::feature::{Event, Feature, Need, View};
+use crate::io::{Input, Output};
+use crate::model::action::{AddressReport, Standing};
+use crate::model::dhcp::{Answer, Verb};
 use crate::model::network::{LinkId, Network};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +31,8 @@ pub struct DhcpClients {
     leases: BTreeMap<Subject, Lease>,
     /// The addresses that this node was the first to try for, and that another host has.
     declined: BTreeSet<Address>,
+    /// The VLANs on which a first lease is asked for.
+    vlans: Vec<Vlan>,
     random: fastrand::Rng,
 }
 
@@ -38,6 +43,12 @@ impl Lease {
             Subject::Request(_) => Address::from_number(self.client.family(), 0),
         };
         network.serving_link(address, self.interface.as_deref())
+    }
+
+    /// The leased address and the error, once a server has answered or has failed to.
+    fn outcome(&self, subject: Subject, network: &Network) -> Option<(Option<Address>, Option<String>)> {
+        let error = self.error(subject, network);
+        (self.client.leased().is_some() || error.is_some()).then(|| (self.client.leased(), error))
     }
 
     fn error(&self, subject: Subject, network: &Network) -> Option<String> {
@@ -54,11 +65,17 @@ impl Lease {
 
 impl DhcpClients {
     pub fn new(seed: u64) -> Self {
-        Self { leases: BTreeMap::new(), declined: BTreeSet::new(), random: fastrand::Rng::with_seed(seed) }
+        Self {
+            leases: BTreeMap::new(),
+            declined: BTreeSet::new(),
+            vlans: Vec::new(),
+            random: fastrand::Rng::with_seed(seed),
+        }
     }
 
     /// A lease whose request is gone is not released, because it has usually become an assignment's.
-    pub fn set_requests(&mut self, requests: &[LeaseRequest], now: Time) {
+    fn set_requests(&mut self, requests: &[LeaseRequest], now: Time) {
+        self.vlans = requests.iter().filter_map(|request| request.vlan.clone()).collect();
         self.leases.retain(|subject, _| match subject {
             Subject::Request(serial) => requests.iter().any(|request| request.serial == *serial),
             Subject::Assignment(_) => true,
@@ -71,15 +88,11 @@ impl DhcpClients {
         }
     }
 
-    /// Starts, stops or ends the address's client. `spec` is absent if the assignment is gone.
-    pub fn review(
-        &mut self,
-        node: &str,
-        address: Address,
-        spec: Option<&VipAssignmentSpec>,
-        standing: &Standing,
-        now: Time,
-    ) {
+    /// Starts, stops or ends the address's client.
+    fn update_address(&mut self, address: Address, view: &View) {
+        let spec = view.plans.spec(address);
+        let standing = view.standing(address);
+        let now = view.env.now;
         let subject = Subject::Assignment(address);
         let Some((spec, identity)) = spec.and_then(|spec| Some((spec, spec.settings.dhcp.as_deref()?))) else {
             self.declined.remove(&address);
@@ -94,7 +107,7 @@ impl DhcpClients {
         } else if standing.is_holding() {
             self.declined.remove(&address);
         }
-        let is_ours = if spec.freed { spec.is_holder(node) } else { standing.is_holding() };
+        let is_ours = if spec.freed { spec.is_holder(view.node()) } else { standing.is_holding() };
         if !is_ours || self.leases.get(&subject).is_some_and(|lease| lease.client.is_ending() && !spec.freed) {
             self.leases.remove(&subject);
         }
@@ -116,12 +129,8 @@ impl DhcpClients {
         }
     }
 
-    /// Drops the clients that have ended, unless their assignments are still there and would start them again.
-    pub fn tidy(&mut self, is_assigned: impl Fn(Address) -> bool) {
-        self.leases.retain(|subject, lease| match subject {
-            Subject::Assignment(address) => !lease.client.has_ended() || is_assigned(*address),
-            Subject::Request(_) => true,
-        });
+    pub fn vlans(&self) -> &[Vlan] {
+        &self.vlans
     }
 
     /// Whether a lease is about to be released.
@@ -129,47 +138,74 @@ impl DhcpClients {
         self.leases.values().any(|lease| lease.client.is_ending() && !lease.client.has_ended())
     }
 
-    pub fn poll_timeout(&self) -> Option<Time> {
+    fn handle_answer(&mut self, link: LinkId, answer: &Answer, view: &View) -> Option<Subject> {
+        let is_for = |(subject, lease): &(&Subject, &mut Lease)| {
+            lease.client.awaits(answer.transaction) && lease.link(**subject, &view.env.network) == Some(link)
+        };
+        let (subject, lease) = self.leases.iter_mut().find(is_for)?;
+        lease.client.handle_answer(answer.clone(), view.env.now);
+        Some(*subject)
+    }
+}
+
+impl Subject {
+    fn report(self) -> Need {
+        match self {
+            Self::Request(_) => Need::Report,
+            Self::Assignment(address) => Need::ReportAddress(address),
+        }
+    }
+}
+
+impl Feature for DhcpClients {
+    fn on_change(&mut self, event: Event, view: &View, needs: &mut Vec<Need>) {
+        match event {
+            Event::Address(address) => self.update_address(address, view),
+            Event::VipNode(node, object) if node == view.node() => {
+                let status = object.and_then(|object| object.status.as_ref());
+                self.set_requests(status.map_or(&[], |status| &status.lease_requests), view.env.now);
+            }
+            Event::Input(Input::Dhcp(link, answer)) => {
+                needs.extend(self.handle_answer(*link, answer, view).map(Subject::report))
+            }
+            _ => {}
+        }
+    }
+
+    fn poll(&mut self, view: &View, needs: &mut Vec<Need>) {
+        self.leases.retain(|subject, lease| {
+            if lease.client.due.is_some_and(|due| due <= view.env.now) {
+                if let Some(query) = lease.client.handle_timeout(view.env.now, &mut self.random)
+                    && let Some(link) = lease.link(*subject, &view.env.network)
+                {
+                    needs.push(Need::Output(Output::Dhcp(link, query.into())));
+                }
+                needs.push(subject.report());
+            }
+            // A client that has ended stays for as long as its assignment, which would start it again.
+            !matches!(subject, Subject::Assignment(address) if lease.client.has_ended() && view.plans.get(*address).is_none())
+        });
+    }
+
+    fn poll_timeout(&self) -> Option<Time> {
         self.leases.values().filter_map(|lease| lease.client.due).min()
     }
 
-    /// Returns the queries to send.
-    pub fn handle_timeout(&mut self, network: &Network, now: Time) -> Vec<(LinkId, Query)> {
-        let mut queries = Vec::new();
-        for (subject, lease) in
-            self.leases.iter_mut().filter(|(_, lease)| lease.client.due.is_some_and(|due| due <= now))
-        {
-            let query = lease.client.handle_timeout(now, &mut self.random);
-            queries.extend(lease.link(*subject, network).zip(query));
-        }
-        queries
-    }
-
-    pub fn handle_answer(&mut self, link: LinkId, answer: Answer, network: &Network, now: Time) {
-        let is_for = |(subject, lease): &(&Subject, &mut Lease)| {
-            lease.client.awaits(answer.transaction) && lease.link(**subject, network) == Some(link)
-        };
-        if let Some((_, lease)) = self.leases.iter_mut().find(is_for) {
-            lease.client.handle_answer(answer, now);
+    fn report(&mut self, view: &View, _: Option<&VipNodeSpec>, report: &mut VipNodeSpec) {
+        for (&subject, lease) in &self.leases {
+            if let Subject::Request(serial) = subject
+                && let Some((address, error)) = lease.outcome(subject, &view.env.network)
+            {
+                report.leases.push(LeaseAnswer { serial, address, error });
+            }
         }
     }
 
-    pub fn answers(&self, network: &Network) -> Vec<LeaseAnswer> {
-        let answer = |(subject, lease): (&Subject, &Lease)| {
-            let Subject::Request(serial) = *subject else { return None };
-            let (address, error) = (lease.client.leased(), lease.error(*subject, network));
-            (address.is_some() || error.is_some()).then_some(LeaseAnswer { serial, address, error })
-        };
-        self.leases.iter().filter_map(answer).collect()
-    }
-
-    /// The status of each held address whose server has answered, or has failed to. An empty one says that all is well.
-    pub fn statuses(&self, network: &Network) -> impl Iterator<Item = (Address, LeaseStatus)> {
-        self.leases.iter().filter_map(|(subject, lease)| {
-            let Subject::Assignment(address) = *subject else { return None };
-            let (leased, error) = (lease.client.leased(), lease.error(*subject, network));
-            let is_known = leased.is_some() || error.is_some();
-            is_known.then(|| (address, LeaseStatus { error, replacement: leased.filter(|leased| *leased != address) }))
-        })
+    /// An empty status says that all is well.
+    fn report_address(&self, address: Address, view: &View, report: &mut AddressReport) {
+        let subject = Subject::Assignment(address);
+        let outcome = self.leases.get(&subject).and_then(|lease| lease.outcome(subject, &view.env.network));
+        report.lease = outcome
+            .map(|(leased, error)| LeaseStatus { error, replacement: leased.filter(|leased| *leased != address) });
     }
 }

@@ -7,6 +7,7 @@ mod pods;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_cluster::change::{Change, Object};
@@ -15,14 +16,14 @@ use holdfast_cluster::time::{Time, Timers};
 use holdfast_cluster::view::{Plain, Pod};
 use holdfast_crds::egress::{EgressReport, Selection};
 use holdfast_crds::report::{LIMIT, is_link_local};
-use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec};
+use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec, VipNodeSpec};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use self::pods::{Pods, SelectedPods};
 use crate::connections;
+use crate::feature::{Event, Feature, Need, View};
 use crate::model::action::ORPHAN_GRACE;
-use crate::model::connections::ConnectionRules;
 use crate::model::egress::{EgressLayout, EgressRule, EgressRules, Relay};
 use crate::model::env::Env;
 
@@ -45,14 +46,6 @@ impl Remembered {
     }
 }
 
-/// What other modules know of an address on this node.
-#[derive(Default)]
-pub struct Local {
-    pub holding: bool,
-    pub care: ConnectionRules,
-    pub gateway: Option<usize>,
-}
-
 /// Which kinds have to be watched.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Watches {
@@ -73,7 +66,8 @@ pub struct Egress {
     selected: Option<SelectedPods>,
     selected_is_stale: bool,
     is_dirty: bool,
-    rules: Option<EgressRules>,
+    rules: Option<Arc<EgressRules>>,
+    reports: Vec<EgressReport>,
     next_count: Time,
 }
 
@@ -83,7 +77,7 @@ impl Egress {
         self.plans = Some(remembered.plans.into_iter().map(|spec| (spec.address, spec)).collect());
         let members = if is_same_boot { remembered.members } else { BTreeMap::new() };
         self.selected = Some(SelectedPods { members, ..SelectedPods::default() });
-        self.touch_pods();
+        self.selections_changed();
     }
 
     pub fn remembered(&self) -> Remembered {
@@ -111,16 +105,11 @@ impl Egress {
         watches
     }
 
-    /// Something that the outlets depend on may have changed.
-    pub fn mark_dirty(&mut self) {
-        self.is_dirty |= self.needs_pods();
-    }
-
-    pub fn touch_address(&mut self, address: Address) {
+    pub fn mark_dirty(&mut self, address: Address) {
         self.is_dirty |= self.plans.as_ref().is_some_and(|plans| plans.contains_key(&address));
     }
 
-    fn touch_pods(&mut self) {
+    fn selections_changed(&mut self) {
         self.selected_is_stale = true;
         self.is_dirty = true;
         let needs_namespaces =
@@ -151,7 +140,7 @@ impl Egress {
         }
         if changed {
             self.next_count = Time::ZERO;
-            self.touch_pods();
+            self.selections_changed();
         }
         changed
     }
@@ -168,15 +157,12 @@ impl Egress {
         self.is_dirty = true;
     }
 
-    pub fn poll_timeout(&self) -> Option<Time> {
-        self.orphans.next()
-    }
-
-    /// Returns the outlets if they have changed.
-    pub fn poll(&mut self, node: &str, env: &Env, local: impl Fn(Address) -> Local) -> Option<EgressRules> {
+    /// Returns the rules if they have changed.
+    fn update_rules(&mut self, view: &View) -> Option<Arc<EgressRules>> {
+        let env = view.env;
         while let Some(address) = self.orphans.pop_due(env.now) {
             self.plans.as_mut()?.remove(&address);
-            self.touch_pods();
+            self.selections_changed();
         }
         if !std::mem::take(&mut self.is_dirty) {
             return None;
@@ -191,11 +177,13 @@ impl Egress {
         }
         let (selected, mut rules) = (self.selected.as_ref()?, EgressRules::default());
         for (spec, selection) in ranked.into_iter().filter(|(_, selection)| !selection.by_cilium) {
-            let (address, Local { holding, care, gateway }) = (spec.address, local(spec.address));
+            let address = spec.address;
+            let holding = view.standing(address).is_holding();
+            let connections = view.dataplane.connection_rules(address).cloned().unwrap_or_default();
             rules.members.extend(selected.members.get(&address).map(|members| (address, members.clone())));
             rules.pending.extend(selected.pending.get(&address));
             rules.held.extend(holding.then_some(address));
-            rules.awaiting_copies.extend(care.awaits_copies.then_some(address));
+            rules.awaiting_copies.extend(connections.awaits_copies.then_some(address));
             rules.layout.rules.push(EgressRule {
                 address,
                 tag: selection.tag,
@@ -203,26 +191,22 @@ impl Egress {
                 excluded: selection.excluded_destinations.clone(),
                 ports: selection.ports.clone(),
                 source_ports: selection.source_ports.clone(),
-                relay: relay(spec, env).filter(|_| selection.tag != 0),
-                is_named: spec.named().any(|named| named == node),
-                gateway,
-                chain: care.chain,
+                relay: if selection.tag == 0 { None } else { relay(spec, env) },
+                is_named: spec.named().any(|named| named == view.node()),
+                gateway: view.dataplane.gateway_of(address),
+                chain: connections.chain,
             });
         }
         if !rules.layout.rules.is_empty() {
             rules.known.clone_from(&selected.known);
-            survey(&mut rules.layout, env);
+            describe_cluster(&mut rules.layout, env);
         }
-        (self.rules.as_ref() != Some(&rules)).then(|| self.rules.insert(rules).clone())
+        (self.rules.as_deref() != Some(&rules)).then(|| self.rules.insert(rules.into()).clone())
     }
 
-    pub fn has_counted(&self) -> bool {
-        self.selected.as_ref().is_some_and(|selected| selected.is_fresh)
-    }
-
-    /// Brings the node's report up to date. `kernel_error`: why the kernel refuses the rules.
-    pub fn report(&mut self, reports: &mut Vec<EgressReport>, kernel_error: Option<&String>, now: Time) {
-        let Some(selected) = self.selected.as_ref().filter(|selected| selected.is_fresh) else { return };
+    /// Returns the report, once the pods have been read. `kernel_error` says why the kernel refuses the rules.
+    fn count(&self, kernel_error: Option<&String>) -> Option<Vec<EgressReport>> {
+        let selected = self.selected.as_ref().filter(|selected| selected.is_fresh)?;
         let report = |(spec, _): (&VipAssignmentSpec, _)| {
             let (address, rules) = (spec.address, self.rules.as_ref());
             let rule = rules.and_then(|all| all.layout.rules.iter().find(|rule| rule.address == address));
@@ -243,15 +227,47 @@ impl Egress {
             };
             EgressReport { address, pods, overridden_by: selected.overridden_by.get(&address).copied(), error }
         };
-        let new: Vec<_> = self.selections().map(report).take(LIMIT).collect();
-        let is_only_a_count =
-            |(old, new): (&EgressReport, &EgressReport)| *old == EgressReport { pods: old.pods, ..new.clone() };
-        let can_wait =
-            new.len() == reports.len() && reports.iter().zip(&new).all(is_only_a_count) && now < self.next_count;
-        if new != *reports && !can_wait {
-            *reports = new;
-            self.next_count = now + BETWEEN_COUNTS;
+        Some(self.selections().map(report).take(LIMIT).collect())
+    }
+}
+
+impl Feature for Egress {
+    fn on_change(&mut self, event: Event, _: &View, _: &mut Vec<Need>) {
+        match event {
+            Event::Address(address) => self.mark_dirty(address),
+            Event::Network => self.is_dirty |= self.needs_pods(),
+            Event::VipNode(..) | Event::Input(_) => {}
         }
+    }
+
+    fn poll(&mut self, view: &View, needs: &mut Vec<Need>) {
+        let Some(rules) = self.update_rules(view) else { return };
+        if !rules.layout.rules.is_empty() {
+            needs.push(Need::Save);
+        }
+        needs.extend([Need::Egress(rules), Need::Report]);
+    }
+
+    fn poll_timeout(&self) -> Option<Time> {
+        self.orphans.next()
+    }
+
+    fn report(&mut self, view: &View, stored: Option<&VipNodeSpec>, report: &mut VipNodeSpec) {
+        if let Some(new) = self.count(view.dataplane.errors().egress.as_ref()) {
+            let is_only_a_count =
+                |(old, new): (&EgressReport, &EgressReport)| *old == EgressReport { pods: old.pods, ..new.clone() };
+            let can_wait = new.len() == self.reports.len()
+                && self.reports.iter().zip(&new).all(is_only_a_count)
+                && view.env.now < self.next_count;
+            if new != self.reports && !can_wait {
+                self.reports = new;
+                self.next_count = view.env.now + BETWEEN_COUNTS;
+            }
+        } else if let Some(stored) = stored {
+            // What has been reported, perhaps by the last agent, stands until the pods have been read.
+            self.reports.clone_from(&stored.egress);
+        }
+        report.egress.clone_from(&self.reports);
     }
 }
 
@@ -265,7 +281,7 @@ fn relay(spec: &VipAssignmentSpec, env: &Env) -> Option<Relay> {
     Some(Relay { link, next_hop, source: env.source(link, next_hop).filter(|ip| !is_link_local(*ip))? })
 }
 
-fn survey(layout: &mut EgressLayout, env: &Env) {
+fn describe_cluster(layout: &mut EgressLayout, env: &Env) {
     layout.node_ips = env.peer_nodes.addresses();
     layout.node_macs = env.peer_nodes.all_links().flat_map(|link| link.macs()).collect();
     layout.outward = env.outward_links();

@@ -1,6 +1,7 @@
 use serde_json::{Value, from_value, json};
 
 use super::*;
+use crate::feature::fixture::Bench;
 use crate::model::egress::Datagrams;
 use crate::model::fixture::{link, network, spec};
 use crate::model::network::RemoteRoute;
@@ -48,8 +49,26 @@ fn started(assignments: Vec<VipAssignment>, pods: Vec<Pod>) -> Egress {
     egress
 }
 
+/// Lends the feature to a node at this time.
+fn on_node<T>(egress: &mut Egress, now: Time, call: impl FnOnce(&mut Bench<Egress>) -> T) -> T {
+    let mut bench = Bench::new(std::mem::take(egress), "n1");
+    bench.env = Env { now, ..env() };
+    let result = call(&mut bench);
+    *egress = bench.feature;
+    result
+}
+
+fn poll_at(egress: &mut Egress, now: Time) -> Option<EgressRules> {
+    let rules = |need| if let Need::Egress(rules) = need { Some(Arc::unwrap_or_clone(rules)) } else { None };
+    on_node(egress, now, Bench::poll).into_iter().find_map(rules)
+}
+
 fn poll(egress: &mut Egress) -> Option<EgressRules> {
-    egress.poll("n1", &env(), |_| Local::default())
+    poll_at(egress, Time::ZERO)
+}
+
+fn report(egress: &mut Egress) -> Value {
+    json!(on_node(egress, Time::ZERO, Bench::report).egress)
 }
 
 fn members(rules: &EgressRules) -> Vec<String> {
@@ -123,18 +142,16 @@ fn pods_and_namespaces_are_forgotten_only_when_their_watches_stop() {
 
 #[test]
 fn a_first_entry_is_not_reported_until_the_pods_have_been_listed() {
-    let (mut egress, mut reports) = (Egress::default(), Vec::new());
+    let mut egress = Egress::default();
     egress.observe_plans(Change::Listed(Vec::new()), Time::ZERO);
     poll(&mut egress);
     egress.observe_plans(Change::Applied(assignment(FIRST, paying())), Time::ZERO);
     poll(&mut egress);
-    egress.report(&mut reports, None, Time::ZERO);
-    assert_eq!(reports, []);
+    assert_eq!(report(&mut egress), json!([]));
 
     egress.observe_pods(Change::Listed(vec![pod("a", "pay", Some("10.244.1.2"))]));
     poll(&mut egress);
-    egress.report(&mut reports, None, Time::ZERO);
-    assert_eq!(json!(reports), json!([{"address": FIRST, "pods": 1}]));
+    assert_eq!(report(&mut egress), json!([{"address": FIRST, "pods": 1}]));
 }
 
 #[test]
@@ -146,10 +163,8 @@ fn the_earlier_entry_wins_and_the_later_one_reports_that() {
     );
     let order: Vec<_> = poll(&mut egress).unwrap().layout.rules.iter().map(|rule| rule.address.to_string()).collect();
     assert_eq!(order, [FIRST, SECOND]);
-    let mut reports = Vec::new();
-    egress.report(&mut reports, None, Time::ZERO);
     assert_eq!(
-        json!(reports),
+        report(&mut egress),
         json!([{"address": SECOND, "pods": 1, "overriddenBy": FIRST}, {"address": FIRST, "pods": 1}])
     );
 }
@@ -165,10 +180,7 @@ fn the_selection_outlives_a_restart_and_a_deleted_assignment_but_not_a_reboot() 
     }
     egress.observe_plans(Change::Deleted(assignment(FIRST, paying())), Time::ZERO);
     assert_eq!(poll(&mut egress), None);
-    assert_eq!(
-        egress.poll("n1", &Env { now: ORPHAN_GRACE, ..env() }, |_| Local::default()),
-        Some(EgressRules::default())
-    );
+    assert_eq!(poll_at(&mut egress, ORPHAN_GRACE), Some(EgressRules::default()));
     assert!(!egress.choose_watches().pods);
 }
 

@@ -162,7 +162,7 @@ impl Layer2 {
         }
         let mut cx = self.shared.context(env, out);
         let mut instance = VipInstance::new(plan, found, &mut cx);
-        instance.clearance = self.probe_ahead.take(address, env.now);
+        instance.history.clearance = self.probe_ahead.take(address, env.now);
         instance.settle(&mut cx);
         self.timers.update(&instance);
         self.instances.insert(address, instance);
@@ -267,7 +267,7 @@ impl Layer2 {
         } else if let Some(key) = self.shared.monitors.timers.pop_due(earliest) {
             let mut cx = self.shared.context(env, out);
             let lost = cx.monitors.handle_timeout(key, &mut cx.net);
-            let among_many = env.are_many(lost.len());
+            let among_many = lost.len() >= env.bulk_threshold;
             for address in lost {
                 self.dispatch(address, env, out, |instance, cx| instance.holder_lost(among_many, cx));
             }

@@ -8,31 +8,29 @@ use anyhow::Context;
 use holdfast_cluster::clock::Clock;
 use holdfast_cluster::time::{Time, next_beat};
 use holdfast_crds::pool::Attach;
-use holdfast_crds::vlan::Vlan;
 use holdfast_crds::{Address, Family};
 
 use super::alarm::Alarm;
 use super::api_check::{Access, Checks};
+use super::bgp::Speaker;
 use super::conntrack;
 use super::conntrack::cleaner::FlowCleaner;
 use super::dhcp::DhcpSockets;
 use super::firewall::Firewall;
 use super::kernel::{Kernel, exports, policy_routes, vlans};
 use super::sysctl;
-use super::tracker::Tracker;
-use super::upnp::Forwarder;
+use super::tracker::TrackerThread;
+use super::upnp::UpnpClient;
 use super::wire::Wire;
 use super::wire::groups::Groups;
 use super::wire::ping::Pinger;
-use crate::bgp::Speaker;
-use crate::core::{BgpOrder, Core, Input, Output};
+use crate::core::Core;
 use crate::dataplane::{Audience, Command, REMOVE_AGAIN};
-use crate::model::egress::EgressRules;
+use crate::io::{BgpOrder, Input, Output};
 use crate::model::failures::FailureLog;
 use crate::model::frame::{Body, Frame, Notice};
 use crate::model::network::{LOOPBACK, LinkId, Network, Placement};
-use crate::model::settings::HostSettings;
-use crate::model::tracking::Order;
+use crate::model::settings::{HostSettings, KernelErrors};
 
 /// Changes to links and addresses come in bursts.
 const BETWEEN_REFRESHES: Duration = Duration::from_millis(50);
@@ -42,27 +40,26 @@ const GATHER: Duration = Duration::from_millis(10);
 const INSPECT_EVERY: Duration = Duration::from_secs(1);
 /// How often the rest of the node's settings are read.
 const READ_SETTINGS_EVERY: Duration = Duration::from_secs(3);
-/// How often a feature is tried again that the kernel has refused.
-const RETRY_FEATURES_EVERY: Duration = Duration::from_secs(15);
+const RETURN_MEMORY_EVERY: Duration = Duration::from_secs(15);
 /// The sockets are read between timers, because in a large takeover another standby may claim an address whose timer is
 /// far down the line.
 const TIMERS_PER_READ: usize = 16;
 
 pub struct Host {
     pub clock: Clock,
-    pub tracker: Tracker,
+    pub tracker: TrackerThread,
     alarm: Alarm,
     cleaner: FlowCleaner,
-    /// The routes to egress addresses' holders must be looked at again.
-    relays_are_stale: bool,
     kernel: Kernel,
     firewall: Firewall,
     wire: Wire,
     groups: Groups,
     pinger: Pinger,
     dhcp: DhcpSockets,
-    forwarder: Forwarder,
-    vlans: Vec<Vlan>,
+    upnp: UpnpClient,
+    /// The results of the commands that the kernel has refused, and what the core has been told of them.
+    errors: KernelErrors,
+    told_errors: KernelErrors,
     speaker: Speaker,
     checks: Checks,
     failures: FailureLog,
@@ -73,7 +70,7 @@ pub struct Host {
     next_inspection: Time,
     settings: HostSettings,
     next_settings: Time,
-    next_retry: Time,
+    next_memory_return: Time,
 }
 
 impl Host {
@@ -86,18 +83,18 @@ impl Host {
         firewall.paused = true;
         let mut host = Self {
             clock,
-            tracker: Tracker::default(),
+            tracker: TrackerThread::default(),
             alarm: Alarm::new().context("cannot make a timer")?,
             cleaner: FlowCleaner::default(),
-            relays_are_stale: false,
             kernel,
             firewall,
             wire,
             groups: Groups::default(),
             pinger: Pinger::default(),
             dhcp: DhcpSockets::default(),
-            forwarder: Forwarder::default(),
-            vlans: Vec::new(),
+            upnp: UpnpClient::default(),
+            errors: KernelErrors::default(),
+            told_errors: KernelErrors::default(),
             speaker: Speaker::new(clock),
             checks: Checks::new(access),
             failures: FailureLog::default(),
@@ -108,7 +105,7 @@ impl Host {
             next_inspection: Time::ZERO,
             settings: HostSettings::default(),
             next_settings: Time::ZERO,
-            next_retry: Time::ZERO,
+            next_memory_return: Time::ZERO,
         };
         host.note_held_addresses();
         Ok(host)
@@ -130,8 +127,8 @@ impl Host {
             rung = self.alarm.wait(deadline, self.clock.now()) => rung?,
             () = self.speaker.changed() => {}
             () = self.dhcp.readable() => {}
-            Some((address, status)) = self.forwarder.next() => core.handle(self.clock.now(), Input::Forwarded(address, status)),
-            tally = self.tracker.changed() => core.handle(self.clock.now(), Input::Tracker(tally.into())),
+            Some((address, reply)) = self.upnp.next() => core.handle(self.clock.now(), Input::Upnp(address, reply)),
+            status = self.tracker.changed() => core.handle(self.clock.now(), Input::Tracker(status.into())),
             Some((server, check, verdict)) = self.checks.next() => core.handle(self.clock.now(), Input::Checked(server, check, verdict)),
             changed = self.kernel.changed() => {
                 changed?;
@@ -185,15 +182,11 @@ impl Host {
                 // A ping that cannot be sent counts as one that was lost.
                 Output::Ping(to) => drop(self.pinger.send(to, self.clock.now())),
                 Output::Kernel(command) => self.execute(command, core).await,
-                Output::ReadNetwork => self.refresh(core).await,
                 Output::CheckServers(servers) => self.checks.keep(&servers),
                 Output::Bgp(BgpOrder::SetPeers(peers)) => self.speaker.set_peers(peers),
                 Output::Bgp(BgpOrder::StepAside(aside)) => self.speaker.step_aside(aside),
                 Output::Bgp(BgpOrder::Stop) => self.speaker.stop().await,
                 Output::Track(order) => {
-                    if let Order::Endpoints(endpoints) = &order {
-                        self.firewall.connections.set_outward(endpoints.outward.clone());
-                    }
                     self.failures.note("cannot start to track connections", self.tracker.give(order));
                 }
                 Output::Dhcp(id, query) => {
@@ -201,11 +194,10 @@ impl Host {
                         self.failures.note("cannot send DHCP", self.dhcp.send((id, link), &query, self.clock.now()));
                     }
                 }
-                Output::Forward(address, forwarding) => self.forwarder.order(address, forwarding),
+                Output::Upnp(address, request) => self.upnp.send(address, request),
                 Output::Exit(reason) => anyhow::bail!(reason),
             }
         }
-        self.apply_egress().await;
         Ok(())
     }
 
@@ -213,6 +205,11 @@ impl Host {
     async fn renew_until_other_output(&mut self, core: &mut impl Core) -> Option<Output> {
         let mut renewals = Vec::new();
         loop {
+            self.firewall.read_errors(&mut self.errors);
+            if self.errors != self.told_errors {
+                self.told_errors = self.errors.clone();
+                core.handle(self.clock.now(), Input::Errors(self.errors.clone()));
+            }
             match core.poll(self.clock.now()) {
                 Some(Output::Kernel(Command::Add(placement, audience)))
                     if self.kernel.is_renewal(placement, audience) && self.prepare_for(placement).is_ok() =>
@@ -263,25 +260,34 @@ impl Host {
                 }
             }
             Command::SetConnectionRules(address, care) => self.firewall.connections.set(address, care),
-            Command::SetEgress(outlets) => self.set_egress(*outlets, core).await,
+            Command::SetOutward(links) => self.firewall.connections.set_outward(links),
+            Command::ReadNetwork => self.refresh(core).await,
+            Command::FollowRoutes(follows) => self.kernel.follows_routes = follows,
+            Command::SetEgress(rules) => {
+                self.firewall.egress.set(rules);
+                // A failure has been logged, and is tried again later.
+                let _ = self.commit_firewall();
+            }
+            Command::ClearStuckFlows(rules) => self.cleaner.clear_for(rules),
+            Command::SetRelays(rules) => {
+                let is_local = |ip| self.kernel.spot(Address(ip)).is_some();
+                let result = policy_routes::set_relays(&self.kernel.handle, &rules.layout.rules, is_local).await;
+                self.failures.note("cannot route pods' traffic to the holder of an egress address", result);
+            }
+            Command::RetryRules => self.firewall.retry_lost_features(),
             Command::TakeOverRules => self.firewall.paused = false,
             Command::SetRoutes(routes) => {
                 let result = policy_routes::set_gateways(&self.kernel.handle, &routes).await;
                 self.failures.note("cannot route replies through a pool's gateway", result);
             }
             Command::SetExports(routes) => {
-                let export_error =
-                    exports::apply(&self.kernel.handle, &routes).await.err().map(|error| format!("{error:#}"));
-                self.failures
-                    .note("cannot write the routes for the routing daemon", export_error.as_ref().map_or(Ok(()), Err));
-                self.set_settings(HostSettings { export_error, ..self.settings.clone() }, core);
+                let result = exports::apply(&self.kernel.handle, &routes).await;
+                self.errors.exports = result.err().map(|error| format!("{error:#}"));
             }
             Command::SetVlans(wanted) => {
-                self.vlans = wanted;
-                self.apply_vlans(core).await;
-                // An address must find its link before anything is reported about it.
-                if !self.vlans.is_empty() {
-                    self.refresh(core).await;
+                let result = vlans::apply(&self.kernel.handle, &wanted, &self.kernel.network).await;
+                if let Some(errors) = self.failures.note("cannot read or remove VLANs' links", result) {
+                    self.errors.vlans = errors;
                 }
             }
             Command::EndConnections(dropped) => {
@@ -289,43 +295,6 @@ impl Host {
                     tokio::task::spawn_blocking(move || end_connections(dropped));
                 }
             }
-        }
-    }
-
-    async fn apply_vlans(&mut self, core: &mut impl Core) {
-        let result = vlans::apply(&self.kernel.handle, &self.vlans, &self.kernel.network).await;
-        if let Some(vlan_errors) = self.failures.note("cannot read or remove VLANs' links", result) {
-            self.set_settings(HostSettings { vlan_errors, ..self.settings.clone() }, core);
-        }
-    }
-
-    async fn set_egress(&mut self, outlets: EgressRules, core: &mut impl Core) {
-        let old = self.firewall.egress.wanted.as_ref();
-        self.relays_are_stale |=
-            old.is_none_or(|old| old.layout.rules != outlets.layout.rules || old.held != outlets.held);
-        let is_in_use = !outlets.layout.rules.is_empty();
-        // Without the routes, other nodes' pods would be taken for hosts outside the cluster. If reading them changes the
-        // outlets, the new ones arrive before these are committed.
-        if std::mem::replace(&mut self.kernel.follows_routes, is_in_use) != is_in_use && is_in_use {
-            self.refresh(core).await;
-        }
-        self.firewall.egress.set(outlets);
-    }
-
-    /// Sends selected pods' traffic the right way at once, because it is dropped or gets the wrong source until then.
-    async fn apply_egress(&mut self) {
-        let Some(outlets) = self.firewall.egress.wanted.clone().filter(|_| !self.firewall.paused) else { return };
-        if self.firewall.egress.is_dirty() {
-            // A failure has been logged, and is tried again later.
-            let _ = self.commit_firewall();
-            if self.firewall.egress.is_in_use() {
-                self.cleaner.clear_for(outlets.clone());
-            }
-        }
-        if std::mem::take(&mut self.relays_are_stale) {
-            let is_local = |ip| self.kernel.spot(Address(ip)).is_some();
-            let result = policy_routes::set_relays(&self.kernel.handle, &outlets.layout.rules, is_local).await;
-            self.failures.note("cannot route pods' traffic to the holder of an egress address", result);
         }
     }
 
@@ -352,17 +321,11 @@ impl Host {
             // A failure has been logged, and is tried again later.
             let _ = self.commit_firewall();
         }
-        let mut check_vlans = self.next_retry <= now && !self.settings.vlan_errors.is_empty();
         if self.next_refresh.is_some_and(|due| due <= now) {
             self.refresh(core).await;
-            check_vlans |= !self.vlans.is_empty();
         }
-        if check_vlans {
-            self.apply_vlans(core).await;
-        }
-        if self.next_retry <= now {
-            self.next_retry = now + RETRY_FEATURES_EVERY;
-            self.firewall.retry_lost_features();
+        if self.next_memory_return <= now {
+            self.next_memory_return = now + RETURN_MEMORY_EVERY;
             return_free_memory();
         }
         if self.next_settings <= now {
@@ -378,18 +341,6 @@ impl Host {
             ..self.settings.clone()
         };
         self.failures.note("cannot read the node's firewall", self.firewall.inspect(&mut settings));
-        let modules =
-            if settings.missing_modules.is_empty() { Ok(()) } else { Err(settings.missing_modules.join(" ")) };
-        self.failures.note("the API's load balancer is off, because the kernel lacks these modules", modules);
-        let arp = settings.arp_filter_error.as_ref().map_or(Ok(()), Err);
-        self.failures.note("cannot filter ARP, so other links of this node may answer for its addresses", arp);
-        let care = settings.connections_error.as_ref().map_or(Ok(()), Err);
-        self.failures.note("cannot program the rules that keep connections across a move", care);
-        self.failures.note("cannot program the rules for egress", settings.egress_error.as_ref().map_or(Ok(()), Err));
-        self.set_settings(settings, core);
-    }
-
-    fn set_settings(&mut self, settings: HostSettings, core: &mut impl Core) {
         if settings != self.settings {
             self.settings = settings.clone();
             core.handle(self.clock.now(), Input::Settings(settings));
@@ -397,7 +348,8 @@ impl Host {
     }
 
     fn note_held_addresses(&mut self) {
-        self.firewall.set_held(self.kernel.addresses().filter(|_| self.kernel.network.has_ipvs).collect());
+        let held = if self.kernel.network.has_ipvs { self.kernel.addresses().collect() } else { BTreeSet::new() };
+        self.firewall.set_held(held);
     }
 
     async fn refresh(&mut self, core: &mut impl Core) {
@@ -406,7 +358,6 @@ impl Host {
         self.next_refresh = result.is_err().then(|| self.refreshed + INSPECT_EVERY);
         if let Some(lost) = self.failures.note("cannot read the node's network", result) {
             self.note_held_addresses();
-            self.relays_are_stale |= self.firewall.egress.is_in_use();
             for address in lost {
                 core.handle(self.refreshed, Input::Vanished(address));
             }

@@ -2,8 +2,9 @@
 
 mod alarm;
 pub mod api_check;
+mod bgp;
 pub mod conntrack;
-mod dhcp;
+pub mod dhcp;
 pub mod firewall;
 pub mod host;
 pub mod kernel;

@@ -1,10 +1,10 @@
-//! Has the router forward ports to an address, by UPnP. Each address has a task.
+//! Carries out requests to a router by UPnP.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_crds::assignment::UpnpStatus;
 use holdfast_crds::{Address, Port, Protocol};
 use http_body_util::{BodyExt, Limited};
 use hyper_util::client::legacy::Client;
@@ -12,14 +12,11 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use igd_next::aio::{Gateway, Provider};
 use igd_next::{AddPortError, PortMappingProtocol, RequestError, SearchOptions};
-use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
 
-use crate::core::Forwarding;
+use crate::model::upnp::{Reply, Request};
+use crate::upnp::LIFETIME;
 
-/// It is short, because a router in secure mode lets nobody remove a mapping once its address is gone.
-const LIFETIME: Duration = Duration::from_secs(120);
-const BETWEEN_RENEWALS: Duration = Duration::from_secs(30);
-const AFTER_FAILURE: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(4);
 const LONGEST_RESPONSE: usize = 65_536;
 const DESCRIPTION: &str = "Holdfast";
@@ -48,124 +45,77 @@ impl Provider for FromAddress {
     }
 }
 
-pub struct Forwarder {
-    /// A task ends when its sender is dropped.
-    orders: BTreeMap<Address, watch::Sender<Forwarding>>,
-    sender: mpsc::Sender<(Address, UpnpStatus)>,
-    results: mpsc::Receiver<(Address, UpnpStatus)>,
+type Router = Arc<Gateway<FromAddress>>;
+
+#[derive(Default)]
+pub struct UpnpClient {
+    routers: BTreeMap<Address, Router>,
+    /// A search ends with the router that it has found.
+    requests: JoinSet<(Address, Reply, Option<Router>)>,
 }
 
-impl Default for Forwarder {
-    fn default() -> Self {
-        let (sender, results) = mpsc::channel(16);
-        Self { orders: BTreeMap::new(), sender, results }
-    }
-}
-
-impl Forwarder {
-    pub fn order(&mut self, address: Address, forwarding: Option<Forwarding>) {
-        match (forwarding, self.orders.get(&address)) {
-            (None, _) => drop(self.orders.remove(&address)),
-            (Some(forwarding), Some(orders)) => drop(orders.send_replace(forwarding)),
-            (Some(forwarding), None) => {
-                let (orders, ordered) = watch::channel(forwarding);
-                tokio::spawn(SOURCE.scope(Some(address.0), run(address, ordered, self.sender.clone())));
-                self.orders.insert(address, orders);
-            }
+impl UpnpClient {
+    pub fn send(&mut self, address: Address, request: Request) {
+        if let Request::Search(own) = request {
+            self.requests.spawn(async move {
+                let router = search(own).await;
+                let reply = router.as_ref().map_or(Reply::NoAnswer, |router| Reply::Address(Address(router.addr.ip())));
+                (address, reply, router)
+            });
+        } else if request == Request::Forget {
+            self.routers.remove(&address);
+        } else if let Some(router) = self.routers.get(&address).cloned() {
+            let source = (!matches!(request, Request::Remove { as_node: true, .. })).then_some(address.0);
+            self.requests
+                .spawn(SOURCE.scope(source, async move { (address, ask(&router, address, request).await, None) }));
         }
     }
 
-    /// It may be cancelled.
-    pub async fn next(&mut self) -> Option<(Address, UpnpStatus)> {
-        self.results.recv().await
+    /// This may be cancelled.
+    pub async fn next(&mut self) -> Option<(Address, Reply)> {
+        let (address, reply, router) = self.requests.join_next().await?.ok()?;
+        self.routers.extend(router.map(|router| (address, router)));
+        Some((address, reply))
     }
 }
 
-async fn run(address: Address, mut orders: watch::Receiver<Forwarding>, results: mpsc::Sender<(Address, UpnpStatus)>) {
-    let mut mappings = Mappings { address, router: None, open: BTreeSet::new() };
-    let mut status = UpnpStatus::default();
-    loop {
-        let order = orders.borrow_and_update().clone();
-        status.error = mappings.update(&order, &mut status).await.err();
-        let pause = if status.error.is_some() { AFTER_FAILURE } else { BETWEEN_RENEWALS };
-        if results.send((address, status.clone())).await.is_err() {
-            return;
-        }
-        if let Ok(Err(_)) = tokio::time::timeout(pause, orders.changed()).await {
-            return;
-        }
-    }
-}
-
-struct Mappings {
-    address: Address,
-    router: Option<Gateway<FromAddress>>,
-    open: BTreeSet<Port>,
-}
-
-fn protocol(port: Port) -> Option<PortMappingProtocol> {
-    match port.protocol {
-        Protocol::Tcp => Some(PortMappingProtocol::TCP),
-        Protocol::Udp => Some(PortMappingProtocol::UDP),
-        Protocol::Sctp => None,
-    }
-}
-
-/// The search is from the node's own address, because the port filter would drop the answer to a multicast.
-async fn find_router(own: Option<IpAddr>) -> Result<Gateway<FromAddress>, String> {
-    let own = own.ok_or("the node has no IPv4 address on the link, from which to look for the router: give it one")?;
+async fn search(own: IpAddr) -> Option<Router> {
     let mut options = SearchOptions::default();
     options.bind_addr = SocketAddr::new(own, 0);
     options.timeout = Some(PATIENCE);
-    let found = igd_next::aio::tokio::search_gateway(options).await.map_err(|_| {
-        "no router answers UPnP: switch that on in the router, and let the node's firewall pass UDP from the router"
-    })?;
+    let found = igd_next::aio::tokio::search_gateway(options).await.ok()?;
     let Gateway { addr, root_url, control_url, control_schema_url, control_schema, service_type, .. } = found;
-    Ok(Gateway { addr, root_url, control_url, control_schema_url, control_schema, service_type, provider: FromAddress })
+    Some(
+        Gateway {
+            addr,
+            root_url,
+            control_url,
+            control_schema_url,
+            control_schema,
+            service_type,
+            provider: FromAddress,
+        }
+        .into(),
+    )
 }
 
-impl Mappings {
-    async fn update(&mut self, order: &Forwarding, status: &mut UpnpStatus) -> Result<(), String> {
-        if order.ports.is_empty() && self.open.is_empty() {
-            return Ok(());
-        }
-        let router = match self.router.take() {
-            Some(router) => router,
-            None => find_router(order.own_address).await?,
-        };
-        for port in self.open.extract_if(.., |port| !order.ports.contains(port)).collect::<Vec<_>>() {
-            let Some(protocol) = protocol(port) else { continue };
-            // The address may have left this node. If the router refuses the node's own too, the mapping lapses.
-            if router.remove_port(protocol, port.port).await.is_err() {
-                let _ = SOURCE.scope(None, router.remove_port(protocol, port.port)).await;
-            }
-        }
-        let mut result = Ok(());
-        for &port in &order.ports {
-            let to = SocketAddr::new(self.address.0, port.port);
-            let Some(protocol) = protocol(port) else {
-                result = Err(format!("UPnP cannot forward {port}: forward it in the router's own settings"));
-                continue;
-            };
-            match router.add_port(protocol, port.port, to, LIFETIME.as_secs() as u32, DESCRIPTION).await {
-                Ok(()) => drop(self.open.insert(port)),
-                // A router that has restarted may listen on another port, so it is looked for again.
+async fn ask(router: &Router, address: Address, request: Request) -> Reply {
+    let protocol =
+        |port: Port| if port.protocol == Protocol::Udp { PortMappingProtocol::UDP } else { PortMappingProtocol::TCP };
+    match request {
+        Request::Add(port) => {
+            let to = SocketAddr::new(address.0, port.port);
+            match router.add_port(protocol(port), port.port, to, LIFETIME.as_secs() as u32, DESCRIPTION).await {
+                Ok(()) => Reply::Done,
                 Err(AddPortError::RequestError(error)) if !matches!(error, RequestError::ErrorCode(..)) => {
-                    return Err(format!(
-                        "the router at {} does not answer UPnP: check that it is up",
-                        router.addr.ip()
-                    ));
+                    Reply::NoAnswer
                 }
-                Err(error) => {
-                    let cure = "free that port on the router's outside, and allow it in the router's UPnP rules";
-                    result = Err(format!("the router refuses to forward {port} ({:.200}): {cure}", error.to_string()));
-                }
+                Err(error) => Reply::Refused(error.to_string()),
             }
         }
-        if let Ok(outside) = router.get_external_ip().await {
-            status.outside_address = Some(Address(outside)).filter(|outside| outside.0 != Ipv4Addr::UNSPECIFIED);
+        Request::Remove { port, .. } => {
+            router.remove_port(protocol(port), port.port).await.map_or(Reply::NoAnswer, |()| Reply::Done)
         }
-        self.router = Some(router);
-        result
+        _ => router.get_external_ip().await.map_or(Reply::NoAnswer, |outside| Reply::Address(Address(outside))),
     }
 }

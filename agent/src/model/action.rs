@@ -4,6 +4,9 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use holdfast_crds::assignment::{Backend, UpnpStatus};
+use holdfast_crds::connections::DrainProgress;
+use holdfast_crds::dhcp::LeaseStatus;
 use holdfast_crds::pool::RoutingTable;
 use holdfast_crds::{Address, Mac, Problem, Reason};
 
@@ -76,6 +79,16 @@ impl Standing {
     pub fn is_holding(&self) -> bool {
         matches!(self, Self::Holding { .. })
     }
+}
+
+/// What only some addresses' nodes have to report. While a part is absent, the status keeps what it has.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AddressReport {
+    pub backends: Vec<Backend>,
+    pub lease: Option<LeaseStatus>,
+    pub upnp: Option<UpnpStatus>,
+    /// The connections that this node has left, if it drains the address.
+    pub drain: Option<DrainProgress>,
 }
 
 pub fn api_server_not_ready() -> Problem {

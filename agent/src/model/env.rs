@@ -24,15 +24,11 @@ pub struct Env {
     pub static_pod_addresses: Vec<Address>,
     /// The API servers' own addresses.
     pub api_servers: Vec<SocketAddr>,
-    pub few_are_many: bool,
+    /// A takeover of at least this many addresses at once is sparing with broadcasts and with API writes.
+    pub bulk_threshold: usize,
 }
 
 impl Env {
-    /// Whether a takeover of this many addresses at once should be sparing with broadcasts and with API writes.
-    pub fn are_many(&self, addresses: usize) -> bool {
-        addresses >= 32 || self.few_are_many
-    }
-
     /// Whether a plan that the API last gave at `confirmed` cannot be that of an address which has been freed and forgotten.
     pub fn vouches_for(&self, confirmed: Option<Time>) -> bool {
         confirmed.is_some_and(|at| self.now < at + RECENT)

@@ -3,6 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 
 use holdfast_crds::Address;
+use ipnet::IpNet;
+use rangemap::RangeInclusiveSet;
 use serde::{Deserialize, Serialize};
 
 /// A third smaller than a `SocketAddr`, which counts when there are hundreds of thousands.
@@ -21,6 +23,55 @@ pub struct Flow {
     pub source: Endpoint,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Opening,
+    /// The connection is established, or closed by only one side.
+    Open,
+    Closed,
+}
+
+/// A TCP connection in the kernel's table.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Entry {
+    pub flow: Flow,
+    pub phase: Phase,
+}
+
+/// The entry that a copy takes the place of.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Replacing {
+    Nothing,
+    /// An entry for the same client, from when this node last had the address.
+    OldEntry,
+    /// The entry that this node has made as the backend's node, for the packets between holder and backend.
+    Transit,
+}
+
+/// The addresses of this node and of its pods.
+#[derive(Debug, Default)]
+pub struct LocalNetworks(RangeInclusiveSet<IpNumber>);
+
+/// An IPv6 address, or an IPv4 address that is mapped into IPv6.
+type IpNumber = u128;
+
+fn number(ip: IpAddr) -> IpNumber {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().into(),
+        IpAddr::V6(ip) => ip.into(),
+    }
+}
+
+impl LocalNetworks {
+    pub fn insert(&mut self, net: IpNet) {
+        self.0.insert(number(net.network())..=number(net.broadcast()));
+    }
+
+    pub fn contains(&self, ip: IpAddr) -> bool {
+        self.0.contains(&number(ip))
+    }
+}
+
 impl From<SocketAddr> for Endpoint {
     fn from(socket: SocketAddr) -> Self {
         Self { ip: socket.ip(), port: socket.port() }
@@ -35,6 +86,24 @@ impl Flow {
 
     pub fn has_translated_source(&self) -> bool {
         self.client.ip != self.source.ip
+    }
+
+    /// Whether the client or the backend is this node, or one of its pods.
+    pub fn has_local_end(&self, local: &LocalNetworks) -> bool {
+        local.contains(self.backend.ip) || local.contains(self.client.ip)
+    }
+
+    /// Whether another node can carry the connection on.
+    pub fn is_portable(&self, local: &LocalNetworks) -> bool {
+        self.has_translated_source() && !self.has_local_end(local)
+    }
+
+    /// The addresses at which the connection's packets may reach this node from elsewhere, the likelier first.
+    pub fn arrives_at(&self, local: &LocalNetworks) -> impl Iterator<Item = Address> + use<> {
+        // A pod's or the node's own connection to a Service is translated here, and never needs the holder.
+        let needs_front = self.front != self.backend && !local.contains(self.client.ip);
+        let by_source = self.has_translated_source().then_some(self.address());
+        by_source.into_iter().chain(needs_front.then_some(Address(self.front.ip)))
     }
 
     pub fn is_of_one_family(&self) -> bool {

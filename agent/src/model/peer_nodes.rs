@@ -99,6 +99,10 @@ impl PeerNodes {
         Link::of_default_route(links).into_iter().chain(links).find_map(own)
     }
 
+    pub fn by_name(&self) -> &BTreeMap<String, Vec<Link>> {
+        &self.links
+    }
+
     pub fn all_links(&self) -> impl Iterator<Item = &Link> {
         self.links.values().flatten()
     }

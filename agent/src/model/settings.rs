@@ -16,20 +16,23 @@ pub struct HostSettings {
     pub forward_drops: Vec<ForwardDrop>,
     /// firewalld drops an IPv6 packet unless the route back to its source leaves by the link that it came from.
     pub strict_ipv6_paths: bool,
-    /// The kernel modules that the load balancer needs and cannot have.
-    pub missing_modules: Vec<&'static str>,
-    /// Why the kernel refuses the ARP filter.
-    pub arp_filter_error: Option<String>,
-    /// Why it refuses the rules that keep connections.
-    pub connections_error: Option<String>,
-    /// The same for the rules that send pods' traffic out.
-    pub egress_error: Option<String>,
     /// The chains that would drop other nodes' egress traffic. They are looked for only while an address selects pods.
     pub relay_drops: Vec<ForwardDrop>,
-    /// Why the kernel refuses the routes for a routing daemon.
-    pub export_error: Option<String>,
-    /// Why a VLAN's link cannot be made, by its name.
-    pub vlan_errors: BTreeMap<String, String>,
+}
+
+/// What the kernel has refused, and why.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct KernelErrors {
+    /// The kernel modules that the load balancer needs and cannot have.
+    pub missing_modules: Vec<&'static str>,
+    pub arp_filter: Option<String>,
+    /// The error for the rules that keep connections.
+    pub connections: Option<String>,
+    pub egress: Option<String>,
+    /// The error for the routes that a routing daemon exports.
+    pub exports: Option<String>,
+    /// The errors by the names of the VLANs' links.
+    pub vlans: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

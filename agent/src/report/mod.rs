@@ -9,27 +9,26 @@ mod status;
 mod takeovers;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::time::Duration;
 
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
-use holdfast_cluster::change::Object;
+use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::{Calendar, Time};
-use holdfast_crds::connections::DrainProgress;
+use holdfast_cluster::view::{Labels, Plain};
 use holdfast_crds::history::Takeover;
-use holdfast_crds::report::{CiliumAgent, LIMIT};
 use holdfast_crds::timing::Span;
-use holdfast_crds::{Address, VipAssignment};
+use holdfast_crds::{Address, VipAssignment, VipNodeSpec};
 
 pub use self::labels::Fence;
 use self::labels::{Entry, Labeller};
 use self::presence::{Lease, VipNodeWriter};
 use self::reader::Reader;
-use self::status::{Extras, Facts, StatusWriter, Urgency};
+use self::status::{Facts, StatusWriter, Urgency};
 use self::takeovers::Takeovers;
-use crate::model::action::Standing;
-use crate::model::network::Network;
+use crate::model::action::{Action, AddressReport, Milestone, Standing};
+use crate::model::maps::SetOrRemove;
+use crate::plans::Plans;
 
 /// Pairs a reply with its call.
 #[derive(Clone, Debug)]
@@ -58,35 +57,31 @@ pub struct Announced<'a> {
     pub advertised_to: Option<String>,
     /// The address is freed, but the plan on disk still has it.
     pub could_be_revived: bool,
-    /// The connections that this node has left, if it drains the address.
-    pub drain: Option<DrainProgress>,
 }
 
 pub struct Reports {
     node: String,
-    pub calendar: Calendar,
+    calendar: Calendar,
     safeguards: Safeguards,
     /// The assignments have been listed.
-    pub listed: bool,
-    pub reader: Reader,
-    pub status: StatusWriter,
-    pub labeller: Labeller,
-    pub vip_node: VipNodeWriter,
-    pub in_bulk: Takeovers,
+    listed: bool,
+    reader: Reader,
+    status: StatusWriter,
+    labeller: Labeller,
+    vip_node: VipNodeWriter,
+    in_bulk: Takeovers,
     lease: Lease,
     /// Services' addresses of which this node is the first holder.
     new: BTreeSet<Address>,
     /// Addresses whose labels may need a read first.
     to_check: BTreeSet<Address>,
-    extras: BTreeMap<Address, Extras>,
+    extras: BTreeMap<Address, AddressReport>,
     /// How this node came by the addresses that it has taken from others.
     takeovers: BTreeMap<Address, Takeover>,
 }
 
 impl Reports {
     pub fn new(node: &str, calendar: Calendar, safeguards: Safeguards) -> Self {
-        let mut vip_node = VipNodeWriter::default();
-        vip_node.wanted.heeds_handovers = true;
         Self {
             node: node.into(),
             calendar,
@@ -95,7 +90,7 @@ impl Reports {
             reader: Reader::default(),
             status: StatusWriter::default(),
             labeller: Labeller::default(),
-            vip_node,
+            vip_node: VipNodeWriter::default(),
             in_bulk: Takeovers::default(),
             lease: Lease::default(),
             new: BTreeSet::new(),
@@ -113,48 +108,109 @@ impl Reports {
         }
     }
 
-    pub fn set_network(&mut self, network: &Network, now: Time) {
-        let wanted = &mut self.vip_node.wanted;
-        wanted.ipvs = network.has_ipvs;
-        wanted.links = network.links.values().take(LIMIT).cloned().collect();
-        let is_on_link =
-            |ip: &IpAddr| network.links.values().flat_map(|link| &link.addresses).any(|own| own.addr() == *ip);
-        let on_loopback = network.foreign.iter().filter(|ip| !ip.is_loopback() && !is_on_link(ip));
-        wanted.loopback_addresses = on_loopback.take(LIMIT).copied().map(Address).collect();
-        // A Cilium policy with no `egressIP` has had another source until now.
-        for address in network.first_on_link.iter().filter(|address| !wanted.first_on_link.contains(address)) {
-            self.labeller.prompt_cilium(*address, now);
-        }
-        wanted.first_on_link = network.first_on_link.iter().take(LIMIT).copied().collect();
-        if network.has_cilium {
-            wanted.cilium.take_if(|state| *state == CiliumAgent::Absent);
-        } else {
-            wanted.cilium = Some(CiliumAgent::Absent);
-        }
+    pub fn set_calendar(&mut self, calendar: Calendar) {
+        self.calendar = calendar;
     }
 
-    pub fn update_extras(&mut self, address: Address, update: impl FnOnce(&mut Extras)) {
-        let extras = self.extras.entry(address).or_default();
-        let old = extras.clone();
-        update(extras);
-        if *extras != old {
+    pub fn observe_node(&mut self, change: Change<Plain>, now: Time) {
+        self.labeller.observe(change, now);
+    }
+
+    pub fn node_labels(&self) -> Option<&Labels> {
+        Some(&self.labeller.node.as_ref()?.metadata.labels)
+    }
+
+    /// The watch has shown this node's VipNode, or that there is none.
+    pub fn observe_vip_node(&mut self, stored: Option<VipNodeSpec>) {
+        self.vip_node.stored = Some(stored);
+    }
+
+    pub fn stored_vip_node(&self) -> Option<&VipNodeSpec> {
+        self.vip_node.stored.as_ref()?.as_ref()
+    }
+
+    /// Takes all of the VipNode but the parts that are about these reports themselves.
+    pub fn set_vip_node(&mut self, spec: VipNodeSpec, now: Time) {
+        let old = std::mem::take(&mut self.vip_node.wanted);
+        // A Cilium policy with no `egressIP` has had another source until now.
+        for address in spec.first_on_link.iter().filter(|address| !old.first_on_link.contains(address)) {
+            self.labeller.prompt_cilium(*address, now);
+        }
+        self.vip_node.wanted = VipNodeSpec { taken_over: old.taken_over, ..spec };
+    }
+
+    pub fn set_extras(&mut self, address: Address, extras: AddressReport) {
+        let extras = (extras != AddressReport::default()).then_some(extras);
+        if self.extras.set(address, extras.clone()) != extras {
             self.status.mark_dirty(address, Urgency::Routine);
         }
     }
 
-    pub fn drain_progressed(&mut self, address: Address) {
-        self.status.mark_dirty(address, Urgency::Routine);
+    /// Reads the assignment afresh, unless a read is on its way.
+    pub fn read_once(&mut self, address: Address, now: Time) {
+        if self.listed {
+            self.reader.read_once(address, now);
+        }
     }
 
-    pub fn took_over(&mut self, address: Address, outage: Duration, after_silence: bool, now: Time) {
+    pub fn cancel_read(&mut self, address: Address) {
+        self.reader.cancel(address);
+    }
+
+    /// A reply to a request that was sent under this fence has shown that this node may have the address's label.
+    pub fn allow_label(&mut self, address: Address, fence: Fence, now: Time) {
+        self.labeller.pass(address, fence, now);
+    }
+
+    /// Whether the report of an address that goes first is waiting to be written.
+    pub fn is_urgent(&self) -> bool {
+        self.status.head_start.is_some()
+    }
+
+    /// Takes an announcer's request for a plan, or its milestone.
+    pub fn handle(&mut self, action: Action, plans: &Plans, now: Time) {
+        match action {
+            Action::ReadPlan(address) => self.reader.read(address, now),
+            Action::ExpectPlan(address) => self.reader.expect_plan(address, now),
+            Action::Reached(address, Milestone::Restored) => self.labeller.prompt_cilium(address, now),
+            Action::Reached(address, Milestone::TookOver { outage, after_silence, among_many }) => {
+                self.took_over(address, outage, after_silence, now);
+                let Some(assignment) = plans.get(address) else { return };
+                let spec = &assignment.spec;
+                // An address that a Cilium policy may follow keeps to its own report, which also clears the old
+                // holder's CiliumNode.
+                if let Some(holder) = assignment.agreed_holder()
+                    && among_many
+                    && !assignment.may_be_followed()
+                    && !spec.settings.unlabelled
+                {
+                    self.in_bulk.add(address, holder, spec.term, now);
+                }
+                // If the silent holder also had an address that goes first, the reports about Services wait a moment,
+                // so that the API server has nothing else to do.
+                if after_silence && spec.holder.is_some() && plans.urgent().any(|urgent| urgent.holder == spec.holder) {
+                    self.status.give_head_start(now);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn took_over(&mut self, address: Address, outage: Duration, after_silence: bool, now: Time) {
         // The schema has room for six digits.
         let outage = Span(Duration::from_millis(outage.as_millis().min(999_999) as u64));
         let takeover = Takeover { node: self.node.clone(), time: self.calendar.seconds(now), outage, after_silence };
         self.takeovers.insert(address, takeover);
     }
 
-    /// Has an address's status and label looked at again. `with_static_pod`: the agent may not act on it yet.
-    pub fn review(&mut self, assignment: &VipAssignment, standing: &Standing, with_static_pod: bool, now: Time) {
+    /// Has an address's status and label looked at again. `with_static_pod` says that the agent may not act on it yet.
+    pub fn update_address(
+        &mut self,
+        assignment: &VipAssignment,
+        standing: &Standing,
+        with_static_pod: bool,
+        now: Time,
+    ) {
         let (spec, address) = (&assignment.spec, assignment.spec.address);
         let purpose = spec.purpose.properties();
         let is_holder = spec.is_holder(&self.node);
@@ -167,16 +223,12 @@ impl Reports {
         let holding = standing.is_holding();
         if !holding && *standing != Standing::Claiming {
             self.takeovers.remove(&address);
-            if let Some(extras) = self.extras.get_mut(&address) {
-                extras.lease = None;
-                extras.upnp = None;
-            }
         }
         let has_it = holding || with_static_pod || *standing == Standing::Claiming;
         // A stand-in adds no label, but it keeps one that the operator has handed over.
         let stands_in = holding && spec.standbys.contains(&self.node) && !spec.freed;
         let is_taking = stands_in || (*standing == Standing::Claiming && !is_holder);
-        self.in_bulk.review(address, is_taking.then_some(spec.term), is_holder, now);
+        self.in_bulk.update(address, is_taking.then_some(spec.term), is_holder, now);
         let may_inherit = stands_in && !assignment.may_be_followed();
         let entry =
             (((has_it && is_holder) || may_inherit) && !spec.freed && !spec.settings.unlabelled).then(|| Entry {
@@ -205,17 +257,18 @@ impl Reports {
         self.takeovers.remove(&address);
         self.new.remove(&address);
         self.status.forget(address);
-        self.in_bulk.review(address, None, false, now);
+        self.in_bulk.update(address, None, false, now);
         self.labeller.set(address, None, now);
     }
 
     pub fn next_call<'a>(
         &mut self,
-        assignments: &BTreeMap<Address, VipAssignment>,
+        plans: &Plans,
         announced: impl Fn(Address) -> Announced<'a>,
         now: Time,
     ) -> Option<(PendingRequest, Call)> {
         self.vip_node.wanted.label_error.clone_from(&self.labeller.refusal);
+        self.vip_node.wanted.lease_error.clone_from(&self.lease.refusal);
         if self.status.head_start.is_none_or(|end| end <= now)
             && let Some(list) = self.in_bulk.poll_list(now)
         {
@@ -245,11 +298,11 @@ impl Reports {
             // The reply that brought the agreement may have been the check already.
             if self.labeller.needs_check(address) {
                 let goes_first =
-                    assignments.get(&address).is_some_and(|assignment| assignment.spec.purpose.properties().goes_first);
+                    plans.get(address).is_some_and(|assignment| assignment.spec.purpose.properties().goes_first);
                 self.reader.read_once(address, if goes_first { Time::ZERO } else { now });
             }
         }
-        if let Some(address) = self.reader.next(now, |address| assignments.contains_key(address)) {
+        if let Some(address) = self.reader.next(now, |address| plans.get(*address).is_some()) {
             return Some((
                 PendingRequest::Read(address, self.labeller.fence()),
                 Kind::Assignment.named(address.name()).get(),
@@ -257,11 +310,10 @@ impl Reports {
         }
         while let Some(address) = self.status.next(now) {
             // An assignment from the disk has no version to write to.
-            let Some(assignment) = assignments.get(&address).filter(|assignment| !assignment.version().is_empty())
-            else {
+            let Some(assignment) = plans.get(address).filter(|assignment| !assignment.version().is_empty()) else {
                 continue;
             };
-            let Announced { standing, advertised_to, could_be_revived, drain } = announced(address);
+            let Announced { standing, advertised_to, could_be_revived } = announced(address);
             if (assignment.spec.freed && could_be_revived) || self.in_bulk.holds_back(address) {
                 continue;
             }
@@ -269,10 +321,9 @@ impl Reports {
                 node: &self.node,
                 assignment,
                 standing,
-                extras: self.extras.get(&address),
+                extras: self.extras.get(&address).cloned().unwrap_or_default(),
                 takeover: self.takeovers.get(&address),
                 advertised_to,
-                drain,
                 date: &|| self.calendar.seconds(now),
             };
             if let Some(call) = self.status.report(&facts, now) {
@@ -301,11 +352,7 @@ impl Reports {
                 }
             }
             PendingRequest::Labels => self.labeller.answered(reply, now),
-            PendingRequest::Lease => {
-                let renewed = self.lease.answered(&reply, self.calendar, now);
-                self.vip_node.wanted.lease_error.clone_from(&self.lease.refusal);
-                return renewed.map(Fresh::LeaseRenewed);
-            }
+            PendingRequest::Lease => return self.lease.answered(&reply, self.calendar, now).map(Fresh::LeaseRenewed),
             PendingRequest::VipNode => self.vip_node.answered(reply, now),
         }
         None

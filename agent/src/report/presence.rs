@@ -52,8 +52,6 @@ impl Lease {
 #[derive(Default)]
 pub struct VipNodeWriter {
     pub wanted: VipNodeSpec,
-    /// The service proxy is not checked.
-    pub ignores_proxy: bool,
     /// What the API has, once that is known.
     pub stored: Option<Option<VipNodeSpec>>,
     /// The content of the write that is on its way.
@@ -71,12 +69,6 @@ impl VipNodeWriter {
             return None;
         }
         let stored = self.stored.as_ref()?;
-        // Until the first health checks, what the last agent reported is kept.
-        if let Some(stored) = stored {
-            self.wanted.cilium = self.wanted.cilium.or(stored.cilium);
-            self.wanted.service_proxy =
-                self.wanted.service_proxy.or(stored.service_proxy.filter(|_| !self.ignores_proxy));
-        }
         let is_final = |stored: &VipNodeSpec| {
             *stored == self.wanted
                 || self.pruned.as_ref().is_some_and(|(sent, kept)| *sent == self.wanted && kept == stored)

@@ -6,16 +6,16 @@ use std::time::Duration;
 use holdfast_cluster::call::{Call, Failure, Kind, difference};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::time::{Time, Timers};
-use holdfast_crds::assignment::{Backend, StandIn, UpnpStatus};
+use holdfast_crds::assignment::StandIn;
 use holdfast_crds::condition::{self, REACHABLE, READY};
-use holdfast_crds::connections::DrainProgress;
 use holdfast_crds::dhcp::LeaseStatus;
 use holdfast_crds::history::Takeover;
 use holdfast_crds::report::DEFAULT_ROUTE;
 use holdfast_crds::{Address, Condition, Problem, Reason, VipAssignment, VipAssignmentStatus};
 use serde_json::{Value, json};
 
-use crate::model::action::Standing;
+use crate::model::action::{AddressReport, Standing};
+use crate::model::maps::SetOrRemove;
 
 const MOST_IN_FLIGHT: usize = 16;
 /// A node that has let go leaves its successor this long to report, which saves a write and a flap of `Ready`.
@@ -38,24 +38,15 @@ pub enum Urgency {
     Routine,
 }
 
-/// What only some addresses' holders have to report. While a part is absent, the status keeps what it has.
-#[derive(Clone, Default, PartialEq)]
-pub struct Extras {
-    pub backends: Vec<Backend>,
-    pub lease: Option<LeaseStatus>,
-    pub upnp: Option<UpnpStatus>,
-}
-
 /// What a report is made from.
 pub struct Facts<'a> {
     pub node: &'a str,
     pub assignment: &'a VipAssignment,
     pub standing: &'a Standing,
-    pub extras: Option<&'a Extras>,
+    pub extras: AddressReport,
     pub takeover: Option<&'a Takeover>,
     /// The BGP peers that this node advertises the address to. Absent: leave that as it is.
     pub advertised_to: Option<String>,
-    pub drain: Option<DrainProgress>,
     pub date: &'a dyn Fn() -> String,
 }
 
@@ -162,12 +153,12 @@ impl StatusWriter {
             }
         }
         let only_own_entries = new == old;
-        match facts.advertised_to.clone().filter(|_| !facts.assignment.spec.freed) {
-            Some(peers) if peers.is_empty() => drop(new.announced_by.remove(facts.node)),
-            Some(peers) => drop(new.announced_by.insert(facts.node.into(), peers)),
-            None => {}
+        if let Some(peers) = &facts.advertised_to
+            && !facts.assignment.spec.freed
+        {
+            new.announced_by.set(facts.node.into(), (!peers.is_empty()).then(|| peers.clone()));
         }
-        new.draining.extend(facts.drain.map(|progress| (facts.node.into(), progress)));
+        new.draining.extend(facts.extras.drain.map(|progress| (facts.node.into(), progress)));
         let mut patch = difference(&old, &new);
         if old.announced_by != new.announced_by {
             patch["announcedBy"] = json!({facts.node: new.announced_by.get(facts.node)});
@@ -263,14 +254,13 @@ fn as_standby(facts: &Facts, status: &mut VipAssignmentStatus, memory: &mut Memo
 }
 
 fn step_up(facts: &Facts, status: &mut VipAssignmentStatus, link: &str, problem: Option<&Problem>) {
-    // An older definition drops the field, so it is written only once.
     if status.holder.replace(facts.node.into()).is_none_or(|old| old != facts.node) {
         status.takeover = facts.takeover.cloned();
         // The operator's verdict on the last holder says nothing about this one.
         status.conditions.retain(|said| said.kind != REACHABLE || said.is(Reason::NoEndpoint));
     }
     status.interface = Some(link.into());
-    let Extras { backends, lease, upnp } = facts.extras.cloned().unwrap_or_default();
+    let AddressReport { backends, lease, upnp, .. } = facts.extras.clone();
     let settings = &facts.assignment.spec.settings;
     status.backends = backends;
     status.lease =

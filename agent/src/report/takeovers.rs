@@ -35,7 +35,7 @@ impl Takeovers {
     }
 
     /// Drops the address, unless this node still stands in for it. `term` is that of the plan, if it does.
-    pub fn review(&mut self, address: Address, term: Option<i64>, is_confirmed: bool, now: Time) {
+    pub fn update(&mut self, address: Address, term: Option<i64>, is_confirmed: bool, now: Time) {
         if self.taken.get(&address).is_some_and(|(_, taken_in)| Some(*taken_in) != term) {
             self.taken.remove(&address);
             self.waiting.remove(&address);
@@ -92,7 +92,7 @@ mod tests {
         );
         assert_eq!(takeovers.poll_released(|_| false, LONGEST_WAIT).len(), 3);
         for (address, is_confirmed, expected) in [(a, true, None), (b, false, Some(1)), (c, true, Some(0))] {
-            takeovers.review(address, None, is_confirmed, GATHER);
+            takeovers.update(address, None, is_confirmed, GATHER);
             assert_eq!(listed(&mut takeovers), expected);
         }
     }

@@ -4,7 +4,6 @@
 //! Only the holder's kernel has a Service's or an egress address, and only the holder carries the label.
 
 mod beside_layer2;
-mod monitor;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -16,12 +15,12 @@ use holdfast_crds::timing::FALTER_GRACE;
 use holdfast_crds::{Address, Family, Reason};
 
 use self::beside_layer2::BesideLayer2;
-use self::monitor::{PingKey, PingMonitors};
 use crate::model::action::{Action, Milestone, ORPHAN_GRACE, Outbox, Standing, api_server_not_ready};
 use crate::model::env::Env;
 use crate::model::network::{LOOPBACK, Placement};
 use crate::model::plan::{Plan, Role};
 use crate::model::router::Announcement;
+use crate::ping::{PingMonitor, Target, Witnesses};
 
 /// A node that leaves the several that advertise a Service's address goes on for this long. The others must have the new plan
 /// before routers send them its connections, or they would reset those.
@@ -47,7 +46,6 @@ struct Route {
     placement: Option<Placement>,
     /// The kernel's answer to the last `Add`.
     added: Option<Result<(), String>>,
-    monitor: Option<PingKey>,
     /// The table that has its route.
     exported: Option<RoutingTable>,
     standing: Standing,
@@ -57,7 +55,8 @@ struct Route {
 pub struct Routed {
     routes: BTreeMap<Address, Route>,
     beside_layer2: BesideLayer2,
-    monitors: PingMonitors,
+    /// Standbys ping the holder, so that its label leaves a dead node without waiting for a Lease.
+    holders: PingMonitor,
     /// By the names of their BgpPeers.
     sessions: BTreeMap<String, Session>,
     /// When a session last ended. The start of this process counts as that.
@@ -92,14 +91,12 @@ impl Route {
     }
 
     /// The first two standbys ping the holder. The second waits three times as long as the first.
-    fn wanted_monitor(&self, env: &Env) -> Option<PingKey> {
+    fn ping_target(&self, env: &Env) -> Option<Target> {
         let Role::Standby(place @ 0..2) = self.plan.role else { return None };
-        let holder = env.peer_nodes.routed_address(self.plan.holder.as_ref()?)?;
-        Some(PingKey {
-            holder,
-            interval: self.plan.failover.interval.0,
-            timeout: self.plan.failover.timeout.0 * (2 * place + 1),
-        })
+        let ip = env.peer_nodes.routed_address(self.plan.holder.as_ref()?)?;
+        let interval = self.plan.failover.interval.0;
+        let timeout = self.plan.failover.timeout.0 * (2 * place + 1);
+        Some(Target { ip, interval, patience: timeout.div_duration_f64(interval).ceil() as u32 })
     }
 
     /// With `attach: Link`, an address outside the node's subnets goes on the link of the default route.
@@ -111,6 +108,15 @@ impl Route {
             None => Placement { address, link: LOOPBACK, attach: Attach::Loopback },
         }
     }
+}
+
+/// The routers whose replies show that this node's own network works. A routing daemon's peers are not known.
+fn routers(sessions: &BTreeMap<String, Session>, env: &Env) -> Witnesses {
+    Witnesses::AnyOf(if sessions.is_empty() {
+        env.network.links.values().flat_map(|link| &link.routers).copied().collect()
+    } else {
+        sessions.values().map(|session| session.router).collect()
+    })
 }
 
 impl Routed {
@@ -170,9 +176,13 @@ impl Routed {
         self.changed |= self.beside_layer2.set_held(address, is_held);
     }
 
-    /// Whether the address would be advertised, but for a session that may only be restarting.
-    pub fn awaits_session(&self, address: Address, now: Time) -> bool {
-        self.session_may_be_restarting(now) && self.routes.get(&address).is_some_and(Route::is_announced)
+    /// What the status is to say of [`Self::advertised_to`]. A restart of the agent or of a session rewrites no status,
+    /// so there is no answer while the address would be advertised but for a session that may only be restarting.
+    pub fn report(&self, address: Address, now: Time) -> Option<String> {
+        let peers = self.advertised_to(address).join(", ");
+        let awaits_session =
+            self.session_may_be_restarting(now) && self.routes.get(&address).is_some_and(Route::is_announced);
+        (!peers.is_empty() || !awaits_session).then_some(peers)
     }
 
     fn session_may_be_restarting(&self, now: Time) -> bool {
@@ -192,7 +202,6 @@ impl Routed {
             awaits_confirmation: false,
             placement: found,
             added: None,
-            monitor: None,
             exported: None,
             standing: Standing::Away,
         });
@@ -286,12 +295,6 @@ impl Routed {
         out.extend(exported.map(|(address, route)| Action::Export(*address, route.exported)));
     }
 
-    /// The routers whose replies show that this node's own network works. A routing daemon's peers are not known.
-    fn routers(&self, env: &Env) -> Vec<IpAddr> {
-        let of_links = env.network.links.values().flat_map(|link| &link.routers).filter(|_| self.sessions.is_empty());
-        self.sessions.values().map(|session| session.router).chain(of_links.copied()).collect()
-    }
-
     pub fn set_sessions(&mut self, sessions: BTreeMap<String, Session>, env: &Env, out: &mut Outbox) {
         if self.sessions.keys().any(|peer| !sessions.contains_key(peer)) {
             self.session_ended = env.now;
@@ -314,14 +317,13 @@ impl Routed {
     }
 
     pub fn handle_ping_reply(&mut self, from: IpAddr, env: &Env, out: &mut Outbox) {
-        let is_router = self.routers(env).contains(&from);
-        for address in self.monitors.handle_reply(from, is_router) {
+        for address in self.holders.handle_reply(from) {
             self.settle(address, env, out);
         }
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        [self.orphans.next(), self.lingering.next(), self.monitors.timers.next(), self.update_at]
+        [self.orphans.next(), self.lingering.next(), self.holders.poll_timeout(), self.update_at]
             .into_iter()
             .flatten()
             .min()
@@ -333,8 +335,8 @@ impl Routed {
             self.release(address, env, out);
         } else if let Some(address) = self.lingering.pop_due(heard) {
             self.stop_lingering(address, env, out);
-        } else if let Some(key) = self.monitors.timers.pop_due(heard) {
-            self.monitors.handle_timeout(key, self.routers(env).into_iter(), env.now, out);
+        } else if let Some(round) = self.holders.poll(heard, env.now, |_| routers(&self.sessions, env)) {
+            out.extend(round.pings.into_iter().map(Action::Ping));
         } else if self.update_at.take_if(|at| *at <= heard).is_some() {
             self.update_all(env, out);
         }
@@ -353,9 +355,9 @@ impl Routed {
         let unheard = self.advertised_to(address).is_empty() && !self.session_may_be_restarting(env.now);
         let Some(route) = self.routes.get_mut(&address) else { return };
         let unheard = unheard && route.plan.announce.is_bgp();
-        let monitor = route.wanted_monitor(env);
-        self.monitors.subscribe(address, std::mem::replace(&mut route.monitor, monitor), monitor, env.now);
-        let holder_is_down = !unheard && monitor.is_some_and(|key| self.monitors.holder_is_down(key));
+        let target = route.ping_target(env);
+        self.holders.watch(address, target.as_slice(), env.now + route.plan.failover.interval.0);
+        let holder_is_down = !unheard && target.is_some_and(|target| self.holders.is_silent(target));
         let is_current = (env.vouches_for(route.confirmed) && !route.orphaned) || route.placement.is_some();
         route.awaits_confirmation = holder_is_down && !is_current;
         let stands_in = holder_is_down && is_current;

@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use holdfast_agent::linux::conntrack::{Replacing, Table};
-use holdfast_agent::model::flow::{Endpoint, Flow};
+use holdfast_agent::linux::conntrack::Table;
+use holdfast_agent::model::flow::{Endpoint, Flow, Replacing};
 
 use super::failover::{KEEPALIVEDS, start_keepalived};
 use super::{IPV4_SERVICE, row, verdict};

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
-use holdfast_agent::core::{Agent, ApiInput, BgpOrder, Core, Input, Output, Request, Save, Settings, StaticPod};
+use holdfast_agent::core::{Agent, ApiInput, Core, Request, Save, Settings, StaticPod};
 use holdfast_agent::dataplane::{Command, REMOVE_AGAIN};
 use holdfast_agent::health::{Check, Verdict};
+use holdfast_agent::io::{BgpOrder, Input, Output};
 use holdfast_agent::model::frame::Frame;
 use holdfast_agent::model::network::{Found, LOOPBACK, Network, Placement};
 use holdfast_agent::model::tracking::{ConnectionRole, Order, TrackerStatus};
@@ -132,7 +133,7 @@ impl Sim {
                 } else {
                     let mut agent = Agent::new(&node_name(node), network, locks, calendar, self.safeguards, seed);
                     if self.shape.in_bulk {
-                        agent.take_few_for_many();
+                        agent.set_bulk_threshold(0);
                     }
                     if let Some(recalled) = self.recall(node) {
                         agent.recall(Time::ZERO, recalled);
@@ -401,7 +402,7 @@ impl Sim {
                 self.tell_other_program(index, node);
             }
             Output::Kernel(Command::Disown(address)) => drop(self.processes[index].placed.remove(&address)),
-            Output::ReadNetwork => self.read_network(index),
+            Output::Kernel(Command::ReadNetwork) => self.read_network(index),
             Output::CheckServers(servers) => {
                 self.processes[index].checked_servers = servers;
                 self.tell(index, Message::Checked);
@@ -418,7 +419,7 @@ impl Sim {
             }
             Output::Track(_) => {}
             // The model has no load balancer, no routes, and no sessions that fail.
-            Output::Kernel(_) | Output::Bgp(_) | Output::Dhcp(..) | Output::Forward(..) => {}
+            Output::Kernel(_) | Output::Bgp(_) | Output::Dhcp(..) | Output::Upnp(..) => {}
         }
     }
 

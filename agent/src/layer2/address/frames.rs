@@ -44,7 +44,7 @@ impl VipInstance {
 
     /// ARP, NDP or a ping reply says that `from` has the address.
     fn handle_sign_of_holder(&mut self, from: Mac, body: Body, cx: &mut Context) {
-        self.clearance = None;
+        self.history.clearance = None;
         let is_last_holder = Some(from) == self.last_holder;
         let is_node = is_last_holder || cx.net.env.peer_nodes.name(from).is_some();
         let is_ping_reply = matches!(body, Body::EchoReply { .. });
@@ -159,7 +159,7 @@ impl VipInstance {
     fn handle_want(&mut self, from: Neighbour, theirs: Priority, cx: &mut Context) {
         let (address, ours, env) = (self.view.address(), self.priority(), cx.net.env);
         self.see_term(SeenTerm { term: theirs.term, freed: false }, cx);
-        self.rival_heard = Some(env.now);
+        self.history.rival_heard = Some(env.now);
         let on_wire = env.safeguards.has(Safeguard::TellOnWire);
         match &self.state {
             State::Active(active) => {

@@ -4,7 +4,10 @@
 //! both lead to. docs/internals.md has the table of states.
 
 mod frames;
+mod history;
 mod state;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 
@@ -14,6 +17,7 @@ use holdfast_crds::Reason;
 use holdfast_crds::pool::Attach;
 use holdfast_crds::timing::ADDRESS_LIFETIME;
 
+use self::history::ClaimHistory;
 pub use self::state::{Context, VipInstance};
 use self::state::{MOVE_GRACE, State};
 use crate::layer2::active::Active;
@@ -29,10 +33,7 @@ impl VipInstance {
     /// `found`: the kernel has the address there already, and this node carries on with it if the plan allows.
     pub fn new(plan: Plan, found: Option<Placement>, cx: &mut Context) -> Self {
         let mut instance = Self {
-            slow_probe: true,
-            clearance: None,
-            among_many: false,
-            rival_heard: None,
+            history: ClaimHistory::default(),
             awaits_confirmation: false,
             view: PlanView::new(plan),
             link: None,
@@ -102,7 +103,7 @@ impl VipInstance {
         self.view.confirmed = Some(cx.net.env.now);
         if confirmation == Confirmation::Moving {
             self.view.last_held = Some(cx.net.env.now);
-            self.slow_probe = false;
+            self.history.is_clusters_own = true;
         }
         if std::mem::take(&mut self.awaits_confirmation) && matches!(self.state, State::Waiting) {
             self.wait(Duration::ZERO, cx);
@@ -231,7 +232,7 @@ impl VipInstance {
     /// The monitor has found that the holder is silent, or no longer has the address.
     pub fn holder_lost(&mut self, among_many: bool, cx: &mut Context) {
         if matches!(self.state, State::Backup) {
-            self.among_many = among_many;
+            self.history.among_many = among_many;
             let now = cx.net.env.now;
             self.silent_since.get_or_insert(now);
             self.vacant_since.get_or_insert((now.saturating_sub(self.view.plan.down_interval()), true));
@@ -273,7 +274,7 @@ impl VipInstance {
     /// A standby lets another node finish its probe. If it began its own, the other might yield, and the wait for an answer
     /// would begin again.
     fn rivals_probe_ends(&self) -> Option<Time> {
-        let heard = self.rival_heard.filter(|_| !self.view.is_named())?;
+        let heard = self.history.rival_heard.filter(|_| !self.view.is_named())?;
         Some(heard + self.view.plan.longest_round_trip(Duration::ZERO))
     }
 

@@ -6,10 +6,10 @@ use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, Mac, Problem, Reason, vlan};
 
+use super::history::{Claim, ClaimHistory};
 use crate::layer2::active::{Active, Next};
 use crate::layer2::monitor::{MonitorKey, PeerMonitors, SURELY_LAPSED, Subscriptions};
 use crate::layer2::probe::{Pace, Probe, Progress, Question};
-use crate::layer2::probe_ahead::Clearance;
 use crate::layer2::sender::{Neighbour, Sender};
 use crate::layer2::uplink::Uplinks;
 use crate::layer2::view::PlanView;
@@ -70,14 +70,7 @@ pub struct VipInstance {
     pub(super) problem: Option<Problem>,
     /// The kernel lost the address, and no other node has been seen with it since.
     pub(super) restoring: bool,
-    /// No agent has been seen with the address yet, or another host has since. The next probe is that of a first claim.
-    pub(super) slow_probe: bool,
-    /// The long wait of that probe has been done ahead of need.
-    pub clearance: Option<Clearance>,
-    /// The holder has lost many addresses together with this one.
-    pub(super) among_many: bool,
-    /// When another node than `last_holder` last wanted the address, or had it.
-    pub(super) rival_heard: Option<Time>,
+    pub history: ClaimHistory,
     /// A claim waits for the API to say that the plan still stands.
     pub(super) awaits_confirmation: bool,
     pub(super) subscriptions: Subscriptions,
@@ -171,16 +164,16 @@ impl VipInstance {
             self.grace_ends = Time::ZERO;
         }
         if self.last_holder.replace(mac).is_some_and(|last| last != mac) && self.silent_since.is_none() {
-            self.rival_heard = Some(env.now);
+            self.history.rival_heard = Some(env.now);
         }
         self.silent_since = None;
         self.vacant_since = None;
-        self.among_many = false;
+        self.history.among_many = false;
         self.awaits_confirmation = false;
         self.problem = None;
         self.restoring = false;
         if holders.is_some() || !view.is_named() {
-            self.slow_probe = false;
+            self.history.is_clusters_own = true;
         }
         let challenge = view.challenge_after(holders, RETRY, env.now).map(|delay| env.now + delay);
         // Hearing from the holder again must not put off a challenge that is planned already.
@@ -213,7 +206,7 @@ impl VipInstance {
         if env.network.foreign.contains(&address.0) {
             let message = format!("another program has put {address} on it: stop that program, or remove what it left");
             self.problem = Some(Reason::AddressInUse.because(message));
-            self.slow_probe = true;
+            self.history.is_clusters_own = false;
             return self.wait(IN_USE_PAUSE, cx);
         }
         let has_witness = cx.uplinks.has_witness(link, self.last_holder);
@@ -268,25 +261,19 @@ impl VipInstance {
         // On a slow link the holder's answer may only be late, so it is awaited like any other node's.
         let is_slow = witness_took.is_some_and(|took| took > plan.probe_interval() / 2);
         let silent = self.last_holder.filter(|_| self.silent_since.is_some());
-        let is_contested = self.rival_heard.is_some_and(|at| env.now < at + 2 * round_trip + plan.down_interval());
-        let is_ours_to_take =
-            silent.is_some() && view.is_next(silent, env) && !is_contested && !is_slow && damping.is_zero();
-        let pace = if (self.slow_probe || !view.was_just_held(env.now)) && env.safeguards.has(Safeguard::SlowFirstClaim)
-        {
-            let is_clear = self.clearance.take().is_some_and(|clear| clear.link == link && env.now < clear.until);
-            if is_clear && view.is_named() && !is_slow && self.rival_heard.is_none() {
-                Pace::Cleared
-            } else {
-                Pace::FirstClaim
-            }
-        } else if is_ours_to_take || !env.safeguards.has(Safeguard::AwaitRivals) {
-            Pace::Quick
-        } else {
-            Pace::Careful
+        let claim = Claim {
+            link,
+            is_named: view.is_named(),
+            was_just_held: view.was_just_held(env.now),
+            is_next: silent.is_some() && view.is_next(silent, env),
+            is_slow,
+            is_damped: !damping.is_zero(),
+            contested_for: 2 * round_trip + plan.down_interval(),
         };
+        let pace = self.history.choose_pace(claim, env);
         let mut rivals = view.rivals(env);
         rivals.retain(|rival| is_slow || silent.is_none() || *rival != silent);
-        self.among_many &= !plan.purpose.goes_first;
+        self.history.among_many &= !plan.purpose.goes_first;
         let question = Question {
             link,
             address: plan.address,
@@ -297,7 +284,7 @@ impl VipInstance {
             interval: plan.probe_interval(),
             round_trip,
             witnessed,
-            is_sparing: self.among_many && pace == Pace::Quick,
+            is_sparing: self.history.among_many && pace == Pace::Quick,
         };
         self.enter(State::Probing(Box::new(Probe::new(question, env.now))), cx);
         self.timer = Some(env.now);
@@ -313,7 +300,7 @@ impl VipInstance {
             Progress::HeldByPeerNode(mac) => self.follow(mac, None, cx),
             Progress::InUse(message) => {
                 self.problem = Some(Reason::AddressInUse.because(message));
-                self.slow_probe = true;
+                self.history.is_clusters_own = false;
                 self.wait(IN_USE_PAUSE, cx);
             }
             Progress::Free { witnessed } => {
@@ -334,12 +321,12 @@ impl VipInstance {
     pub(super) fn take(&mut self, witnessed: bool, cx: &mut Context) {
         let (Some(placement), now) = (self.placement(), cx.net.env.now) else { return };
         self.silent_since = None;
-        let among_many = std::mem::take(&mut self.among_many) && witnessed;
+        let among_many = std::mem::take(&mut self.history.among_many) && witnessed;
         if let Some((since, after_silence)) = self.vacant_since.take() {
             let milestone = Milestone::TookOver { outage: now.saturating_sub(since), after_silence, among_many };
             cx.net.out.push_back(Action::Reached(placement.address, milestone));
         }
-        self.slow_probe = false;
+        self.history.is_clusters_own = true;
         self.enter(
             State::Active(Box::new(Active::new(placement, witnessed, among_many, self.view.priority().term, now))),
             cx,

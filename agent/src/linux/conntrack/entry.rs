@@ -14,7 +14,7 @@ use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NLM_F_CREATE, N
 
 use crate::linux::netfilter::{Message, Reply, protocol_family};
 use crate::model::egress::Datagrams;
-use crate::model::flow::{Endpoint, Flow};
+use crate::model::flow::{Endpoint, Entry, Flow, Phase};
 
 // From `linux/netfilter/nfnetlink_conntrack.h` and `nf_conntrack_tcp.h`. The library does not have these.
 const NAT_SOURCE: u16 = 6;
@@ -28,40 +28,24 @@ pub const LAST_ACK: u8 = 6;
 /// A copy does not know the windows. With this flag the kernel accepts packets outside them.
 const BE_LIBERAL: u8 = 0x08;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    Opening,
-    /// Established, or closed by only one side.
-    Open,
-    Closed,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Entry {
-    pub flow: Flow,
-    pub phase: Phase,
-}
-
-impl Entry {
-    /// Absent for another protocol, and for an event that says nothing about the state.
-    pub fn read(reply: &Reply) -> Option<Self> {
-        let (attributes, mut phase) = match reply.content()? {
-            Conntrack(ConntrackMessage::New(attributes)) => (attributes, None),
-            Conntrack(ConntrackMessage::Delete(attributes)) => (attributes, Some(Phase::Closed)),
-            _ => return None,
-        };
-        let (mut original, mut reply) = (None, None);
-        for attribute in &attributes {
-            match attribute {
-                CtaTupleOrig(tuple) => original = read_tuple(tuple),
-                CtaTupleReply(tuple) => reply = read_tuple(tuple),
-                CtaProtoInfo(infos) => phase = phase.or_else(|| read_phase(infos)),
-                _ => {}
-            }
+/// Returns nothing for another protocol than TCP, and for an event that says nothing about the state.
+pub fn read(reply: &Reply) -> Option<Entry> {
+    let (attributes, mut phase) = match reply.content()? {
+        Conntrack(ConntrackMessage::New(attributes)) => (attributes, None),
+        Conntrack(ConntrackMessage::Delete(attributes)) => (attributes, Some(Phase::Closed)),
+        _ => return None,
+    };
+    let (mut original, mut reply) = (None, None);
+    for attribute in &attributes {
+        match attribute {
+            CtaTupleOrig(tuple) => original = read_tuple(tuple),
+            CtaTupleReply(tuple) => reply = read_tuple(tuple),
+            CtaProtoInfo(infos) => phase = phase.or_else(|| read_phase(infos)),
+            _ => {}
         }
-        let ((client, front), (backend, source)) = (original?, reply?);
-        Some(Self { flow: Flow { client, front, backend, source }, phase: phase? })
     }
+    let ((client, front), (backend, source)) = (original?, reply?);
+    Some(Entry { flow: Flow { client, front, backend, source }, phase: phase? })
 }
 
 fn read_phase(infos: &[ProtoInfo]) -> Option<Phase> {

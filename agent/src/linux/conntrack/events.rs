@@ -1,4 +1,4 @@
-//! The kernel's news of connections that open and close.
+//! The kernel's events about connections that open and close.
 
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
@@ -9,9 +9,10 @@ use rtnetlink::packet_core::NetlinkBuffer;
 use socket2::{SockFilter, Socket};
 use tokio::io::unix::AsyncFd;
 
-use super::entry::{ESTABLISHED, Entry, LAST_ACK};
+use super::entry::{self, ESTABLISHED, LAST_ACK};
 use crate::linux::netfilter::{self, Reply};
 use crate::linux::wire::register;
+use crate::model::flow::Entry;
 
 /// Room for about a second of events at 10,000 new connections a second.
 const BUFFER: usize = 16 << 20;
@@ -80,7 +81,7 @@ impl Events {
             };
             // An event with a port was caused by a program, such as this one when it replaces an entry.
             if NetlinkBuffer::new_checked(&buffer[..length]).is_ok_and(|packet| packet.port_number() == 0) {
-                Entry::read(&Reply(&buffer[..length])).into_iter().for_each(&mut each);
+                entry::read(&Reply(&buffer[..length])).into_iter().for_each(&mut each);
             }
         }
         Ok(true)

@@ -10,27 +10,26 @@ use std::net::SocketAddr;
 use netlink_packet_netfilter::conntrack::ConntrackMessage;
 use rtnetlink::packet_core::NLM_F_DUMP;
 
-pub use self::entry::{Entry, Phase};
-use super::netfilter::{Message, Netfilter};
+use super::netfilter::{Message, Netfilter, Reply};
 use super::sysctl;
 use crate::model::egress::Datagrams;
-use crate::model::flow::{Endpoint, Flow};
+use crate::model::flow::{Endpoint, Entry, Flow, Replacing};
 
 /// Each flow takes up to two messages, and both may fail.
 const FLOWS_PER_WRITE: usize = 32;
 
-/// Reads the whole table, so it belongs on a thread of its own.
-pub fn scan(mut each: impl FnMut(Entry)) -> io::Result<()> {
-    Netfilter::open()?.ask(&everything(), |reply| Entry::read(&reply).into_iter().for_each(&mut each))
+/// Returns the wanted TCP connections. This reads the whole table, so it belongs on a thread of its own.
+pub fn scan(is_wanted: impl Fn(&Flow) -> bool) -> io::Result<Vec<Entry>> {
+    let mut entries = Vec::new();
+    let keep = |reply: Reply| entries.extend(entry::read(&reply).filter(|entry| is_wanted(&entry.flow)));
+    Netfilter::open()?.ask(&everything(), keep)?;
+    Ok(entries)
 }
 
 /// Forgets the connections to a backend, so that their clients are reset instead of waiting.
 pub fn forget_backend(front: SocketAddr, backend: SocketAddr) -> io::Result<()> {
-    let mut to_delete = Vec::new();
-    scan(|Entry { flow, .. }| {
-        to_delete.extend((flow.front == front.into() && flow.backend == backend.into()).then_some(flow))
-    })?;
-    Table::open()?.forget(&to_delete)
+    let entries = scan(|flow| flow.front == front.into() && flow.backend == backend.into())?;
+    Table::open()?.forget(&Vec::from_iter(entries.iter().map(|entry| entry.flow)))
 }
 
 /// Forgets the flows of other protocols than TCP that `must_go` picks. It reads the whole table too.
@@ -47,16 +46,6 @@ fn everything() -> Message {
 }
 
 pub struct Table(Netfilter);
-
-/// The entry that a copy takes the place of.
-#[derive(Clone, Copy)]
-pub enum Replacing {
-    Nothing,
-    /// One for the same client, from when this node last had the address.
-    OldEntry,
-    /// The one that this node has made as the backend's node, for the packets between holder and backend.
-    Transit,
-}
 
 impl Table {
     pub fn open() -> io::Result<Self> {
@@ -86,7 +75,7 @@ impl Table {
     /// The TCP connection that packets from `from` to `to` belong to.
     pub fn find(&mut self, from: Endpoint, to: Endpoint) -> io::Result<Option<Flow>> {
         let mut found = None;
-        match self.0.ask(&entry::get(from, to), |reply| found = Entry::read(&reply)) {
+        match self.0.ask(&entry::get(from, to), |reply| found = entry::read(&reply)) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
             _ => Ok(found.map(|entry| entry.flow)),
         }

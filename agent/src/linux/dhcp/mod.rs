@@ -1,6 +1,6 @@
 //! Sends and receives DHCP on packet sockets, which leaves the client's ports to the node's own DHCP client.
 
-mod codec;
+pub mod codec;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;

@@ -13,6 +13,7 @@ use super::nft::{Part, Table};
 use super::rule::Rule;
 use super::ruleset::{Definition, EARLY, Element, REPLY, WAS_DNATTED};
 use crate::linux::netfilter::{Netfilter, open, protocol_family};
+use crate::linux::wire::icmp::Icmp;
 use crate::model::connections::{ConnectionRules, DrainChain};
 use crate::model::network::LinkId;
 
@@ -119,10 +120,7 @@ fn define(table: Table, layout: &Layout) -> Definition {
     for chain in &layout.chains {
         let name = name_of(chain);
         let unknown = Rule::default().of_unknown_connection().destination(family).found_in(&name);
-        // The error that tells a server to send smaller packets.
-        let (icmp, too_big) = if family == Family::IPv4 { (libc::IPPROTO_ICMP, 3) } else { (libc::IPPROTO_ICMPV6, 2) };
-        let about_size =
-            unknown.clone().protocol(icmp).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1).equals(&[too_big]);
+        let about_size = unknown.clone().icmp(family, Icmp::of(family).too_big);
         all.rules.extend([
             table.rule("arriving", unknown.clone().continues_tcp().jump(&name)),
             table.rule("arriving", about_size.clone().jump(&name)),

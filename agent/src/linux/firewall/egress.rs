@@ -19,7 +19,7 @@ const NAME: &str = "holdfast-egress";
 pub struct EgressTables {
     tables: [(ManagedTable<EgressLayout>, Alive); 2],
     /// While it is absent, the kernel's tables are left as they are.
-    pub wanted: Option<Arc<EgressRules>>,
+    wanted: Option<Arc<EgressRules>>,
     is_stale: bool,
     /// While it is present, the tables are tried again only now and then.
     pub error: Option<String>,
@@ -33,8 +33,8 @@ impl EgressTables {
         Self { tables: Family::ALL.map(table), wanted: None, is_stale: false, error: None }
     }
 
-    pub fn set(&mut self, rules: EgressRules) {
-        self.wanted = Some(rules.into());
+    pub fn set(&mut self, rules: Arc<EgressRules>) {
+        self.wanted = Some(rules);
         self.is_stale = true;
         self.error = None;
     }

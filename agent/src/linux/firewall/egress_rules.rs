@@ -21,6 +21,7 @@ use super::nft::{Part, Table};
 use super::rule::Rule;
 use super::ruleset::{Definition, Element, REPLY, WAS_DNATTED, port_key};
 use crate::linux::kernel::policy_routes::{self, EGRESS_MASK, drain_mark, relay_mark};
+use crate::linux::wire::icmp::Icmp;
 use crate::model::egress::{EgressLayout, EgressRule, EgressRules};
 
 /// After a Service's address has been translated (-100).
@@ -362,14 +363,11 @@ impl Rules {
     /// The ICMP messages that this node itself sends about egress traffic.
     fn steer_own_errors(&mut self, layout: &EgressLayout) {
         let (family, mut rules) = (self.family, Vec::new());
-        let (icmp, redirect) =
-            if family == Family::IPv4 { (libc::IPPROTO_ICMP, 5) } else { (libc::IPPROTO_ICMPV6, 137) };
-        rules.push(rule().meta(NFT_META_L4PROTO).differs_from(&[icmp as u8]).accept());
+        let icmp = Icmp::of(family);
+        rules.push(rule().meta(NFT_META_L4PROTO).differs_from(&[icmp.protocol as u8]).accept());
         // The holder forwards packets to the link that they came from, and would tell the nodes to bypass it.
         if layout.rules.iter().any(|entry| entry.is_named) {
-            rules.push(
-                rule().protocol(icmp).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1).equals(&[redirect]).discard(),
-            );
+            rules.push(rule().icmp(family, icmp.redirect).discard());
         }
         // An error about a reply, such as that it is too big for the pod, must take the same way as the pod's packets.
         for entry in &layout.rules {

@@ -31,7 +31,7 @@ pub use self::ruleset::BOOTSTRAP_TABLE;
 use self::ruleset::Element;
 use crate::dataplane::{Layout, PortFilter};
 use crate::linux::netfilter::{Message, Netfilter, open};
-use crate::model::settings::{FORWARD_COMMENT, HostSettings, RELAY_COMMENT};
+use crate::model::settings::{FORWARD_COMMENT, HostSettings, KernelErrors, RELAY_COMMENT};
 
 pub const AGENT_TABLE: &str = "holdfast";
 
@@ -217,12 +217,16 @@ impl Firewall {
             & self.egress.verify(netfilter)
     }
 
+    /// Fills in what nftables has refused.
+    pub fn read_errors(&self, errors: &mut KernelErrors) {
+        errors.missing_modules.clone_from(&self.missing_modules);
+        errors.arp_filter.clone_from(&self.arp_error);
+        errors.egress.clone_from(&self.egress.error);
+        errors.connections.clone_from(&self.connections.error);
+    }
+
     /// Brings the parts of `settings` up to date that nftables decides.
     pub fn inspect(&mut self, settings: &mut HostSettings) -> io::Result<()> {
-        settings.missing_modules.clone_from(&self.missing_modules);
-        settings.arp_filter_error.clone_from(&self.arp_error);
-        settings.egress_error.clone_from(&self.egress.error);
-        settings.connections_error.clone_from(&self.connections.error);
         let Some(netfilter) = self.netfilter.as_mut() else { return Ok(()) };
         let generation = read_generation(netfilter);
         if std::mem::replace(&mut self.others_read, generation) != generation {

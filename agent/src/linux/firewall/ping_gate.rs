@@ -10,7 +10,7 @@ use std::io;
 
 use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, Family};
-use libc::{NFT_META_L4PROTO, NFT_PAYLOAD_TRANSPORT_HEADER};
+use libc::NFT_PAYLOAD_TRANSPORT_HEADER;
 
 use super::alive::{self, Alive};
 use super::managed::ManagedTable;
@@ -20,6 +20,7 @@ use super::ruleset::{Definition, Element, set};
 use crate::dataplane::PortFilter;
 use crate::linux::netfilter::Netfilter;
 use crate::linux::wire::ECHO_ID;
+use crate::linux::wire::icmp::Icmp;
 
 const TABLE: Table = Table { family: libc::NFPROTO_INET, name: "holdfast-ipvs" };
 /// Before connection tracking.
@@ -57,11 +58,6 @@ impl PingGate {
     }
 }
 
-/// The protocol and the type of an echo request.
-fn echo_request(family: Family) -> (u8, u8) {
-    if family == Family::IPv4 { (libc::IPPROTO_ICMP as u8, 8) } else { (libc::IPPROTO_ICMPV6 as u8, 128) }
-}
-
 pub fn elements(address: Address, filter: &PortFilter) -> Vec<Element> {
     Vec::from_iter(filter.gates_pings.then(|| (set("gated", address.family()), address.octets())))
 }
@@ -71,14 +67,12 @@ fn define(table: Table, _: &()) -> Definition {
     alive::define(table, &mut all);
     all.chains.push(table.chain("arriving", Some(("filter", libc::NF_INET_PRE_ROUTING, RAW))));
     for family in Family::ALL {
-        let (gated, held, (protocol, kind)) = (set("gated", family), set("held", family), echo_request(family));
+        let gated = set("gated", family);
+        let held = set("held", family);
         // An agent's ping has a time to live of 1, so it is never a packet that this node would forward.
         let ping = Rule::default()
-            .meta(NFT_META_L4PROTO)
-            .equals(&[protocol])
             .family(family)
-            .payload(NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1)
-            .equals(&[kind])
+            .icmp(family, Icmp::of(family).echo_request)
             .payload(NFT_PAYLOAD_TRANSPORT_HEADER, 4, 2)
             .equals(&ECHO_ID)
             .time_to_live(family)

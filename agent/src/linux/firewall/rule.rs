@@ -10,6 +10,7 @@ use netlink_packet_netfilter::nftables::{
 use rtnetlink::packet_core::{DefaultNla, Nla};
 
 use crate::linux::netfilter::protocol_family;
+use crate::linux::wire::icmp::Icmp;
 use crate::model::connections::Hop;
 
 /// The first of the registers of four bytes. Consecutive ones make up a concatenation.
@@ -198,6 +199,11 @@ impl Rule {
 
     pub fn protocol(self, protocol: i32) -> Self {
         self.meta(libc::NFT_META_L4PROTO).equals(&[protocol as u8])
+    }
+
+    /// The packet is the family's kind of ICMP, and of this type.
+    pub fn icmp(self, family: Family, kind: u8) -> Self {
+        self.protocol(Icmp::of(family).protocol).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1).equals(&[kind])
     }
 
     /// The packet is TCP, and not the first of a connection.

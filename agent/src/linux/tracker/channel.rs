@@ -1,4 +1,4 @@
-//! The channel between two agents: messages in frames, over TLS. docs/internals.md has the protocol.
+//! The channel between two agents: frames, over TLS. docs/internals.md has the protocol.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -7,44 +7,17 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures::{SinkExt, StreamExt};
-use holdfast_crds::Address;
 use rustls::{ClientConfig, ServerConfig};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
-use tokio_util::bytes::Bytes;
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
 use super::identity;
-use crate::model::flow::Flow;
+use crate::connections::tracker::message::{Accepted, encode};
 
-pub const FLOWS_PER_MESSAGE: usize = 1024;
 const LONGEST_FRAME: usize = 256 << 10;
 const PATIENCE: Duration = Duration::from_secs(5);
-
-/// From the node that has, or had, the addresses.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Message {
-    /// All connections of these addresses follow. `is_transfer`: they come from a former holder, and replace nothing.
-    Begin {
-        addresses: Vec<Address>,
-        is_transfer: bool,
-    },
-    Open(Vec<Flow>),
-    Closed(Vec<Flow>),
-    /// It is answered with [`Accepted`].
-    End,
-}
-
-/// Those addresses of the last [`Message::Begin`] whose connections the receiver has taken.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Accepted(pub Vec<Address>);
-
-pub fn encode(message: &impl Serialize) -> anyhow::Result<Bytes> {
-    Ok(postcard::to_stdvec(message)?.into())
-}
 
 pub fn listen(port: u16) -> io::Result<TcpListener> {
     let listen = |socket: TcpSocket, at| {
@@ -85,7 +58,7 @@ impl Channel {
             let mut channel =
                 Self::new(TlsConnector::from(Arc::new(config)).connect(to.ip().into(), stream).await?.into());
             // In TLS 1.3 a client does not learn from the handshake that its key was refused.
-            channel.receive::<Accepted>().await?;
+            channel.receive().await?;
             Ok(channel)
         };
         tokio::time::timeout(PATIENCE, connect).await.context("no answer")?
@@ -97,16 +70,16 @@ impl Channel {
         let stream = tokio::time::timeout(PATIENCE, TlsAcceptor::from(config).accept(stream)).await??;
         let key = identity::spell(stream.get_ref().1.peer_certificates().and_then(<[_]>::first).context("no key")?);
         let mut channel = Self::new(stream.into());
-        channel.send(encode(&Accepted(Vec::new()))?).await?;
+        channel.send(encode(&Accepted::default())).await?;
         Ok((channel, key))
     }
 
-    pub async fn send(&mut self, frame: Bytes) -> anyhow::Result<()> {
-        Ok(self.0.send(frame).await?)
+    pub async fn send(&mut self, frame: Vec<u8>) -> anyhow::Result<()> {
+        Ok(self.0.send(tokio_util::bytes::Bytes::from(frame)).await?)
     }
 
-    /// It may be cancelled.
-    pub async fn receive<T: DeserializeOwned>(&mut self) -> anyhow::Result<T> {
-        Ok(postcard::from_bytes(&self.0.next().await.context("the other agent has closed the channel")??)?)
+    /// This may be cancelled.
+    pub async fn receive(&mut self) -> anyhow::Result<Vec<u8>> {
+        Ok(self.0.next().await.context("the other agent has closed the channel")??.into())
     }
 }

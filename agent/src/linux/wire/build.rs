@@ -90,19 +90,20 @@ fn ndp(from: Mac, to: Mac, source: Ipv6Addr, destination: Ipv6Addr, kind: Icmpv6
     ethernet(from, to, EtherTypes::Ipv6, &icmp_v6(source, destination, 255, kind, message))
 }
 
-/// An echo message with no type yet. ICMP and ICMPv6 have the same layout.
-fn echo() -> icmp::echo_request::MutableEchoRequestPacket<'static> {
+/// An echo request or reply. ICMPv6 has the same layout as ICMP, but its checksum must be replaced.
+pub fn echo(kind: u8, id: [u8; 2]) -> Vec<u8> {
     let mut message = icmp::echo_request::MutableEchoRequestPacket::owned(vec![0; 8]).expect(FITS);
-    message.set_identifier(u16::from_be_bytes(ECHO_ID));
-    message
+    message.set_icmp_type(icmp::IcmpType(kind));
+    message.set_identifier(u16::from_be_bytes(id));
+    message.set_checksum(util::checksum(message.packet(), 1));
+    message.packet().into()
 }
 
 /// Its time to live is 1, so that no router passes it on.
 pub fn echo_v4(from: Mac, to: Mac, source: Ipv4Addr, destination: Ipv4Addr, is_reply: bool) -> Vec<u8> {
-    let mut message = echo();
-    message.set_icmp_type(if is_reply { IcmpTypes::EchoReply } else { IcmpTypes::EchoRequest });
-    message.set_checksum(util::checksum(message.packet(), 1));
-    ethernet(from, to, EtherTypes::Ipv4, &ipv4(source, destination, 1, IpNextHeaderProtocols::Icmp, message.packet()))
+    let kind = if is_reply { IcmpTypes::EchoReply } else { IcmpTypes::EchoRequest };
+    let message = echo(kind.0, ECHO_ID);
+    ethernet(from, to, EtherTypes::Ipv4, &ipv4(source, destination, 1, IpNextHeaderProtocols::Icmp, &message))
 }
 
 pub fn ipv4(
@@ -129,7 +130,7 @@ pub fn ipv4(
 
 pub fn echo_v6(from: Mac, to: Mac, source: Ipv6Addr, destination: Ipv6Addr, is_reply: bool) -> Vec<u8> {
     let kind = if is_reply { Icmpv6Types::EchoReply } else { Icmpv6Types::EchoRequest };
-    ethernet(from, to, EtherTypes::Ipv6, &icmp_v6(source, destination, 1, kind, echo().packet()))
+    ethernet(from, to, EtherTypes::Ipv6, &icmp_v6(source, destination, 1, kind, &echo(kind.0, ECHO_ID)))
 }
 
 fn icmp_v6(source: Ipv6Addr, destination: Ipv6Addr, hop_limit: u8, kind: Icmpv6Type, message: &[u8]) -> Vec<u8> {

@@ -6,6 +6,10 @@ use holdfast_crds::{Address, Mac};
 use pnet_packet::Packet;
 use pnet_packet::arp::{ArpHardwareTypes, ArpOperations, ArpPacket};
 use pnet_packet::ethernet::{EtherType, EtherTypes, EthernetPacket};
+use pnet_packet::icmp::IcmpTypes;
+use pnet_packet::icmp::echo_reply::EchoReplyPacket;
+use pnet_packet::icmpv6::Icmpv6Types;
+use pnet_packet::icmpv6::ndp::NeighborAdvertFlags;
 use pnet_packet::ip::IpNextHeaderProtocols;
 use pnet_packet::ipv4::Ipv4Packet;
 use pnet_packet::ipv6::Ipv6Packet;
@@ -22,9 +26,9 @@ pub const NOTICE: u16 = 0x88b5;
 /// Ends with the version of the notice format.
 pub const MAGIC: [u8; 4] = *b"HFS1";
 
-pub const ECHO_REPLY_V6: u8 = 129;
-pub const SOLICITATION: u8 = 135;
-pub const ADVERTISEMENT: u8 = 136;
+pub const ECHO_REPLY_V6: u8 = Icmpv6Types::EchoReply.0;
+pub const SOLICITATION: u8 = Icmpv6Types::NeighborSolicit.0;
+pub const ADVERTISEMENT: u8 = Icmpv6Types::NeighborAdvert.0;
 
 pub fn solicited_node(ip: Ipv6Addr) -> Ipv6Addr {
     Ipv6Addr::from_bits(0xff02_0000_0000_0000_0000_0001_ff00_0000 | (ip.to_bits() & 0xff_ffff))
@@ -123,7 +127,7 @@ pub fn decode(bytes: &[u8]) -> Option<Frame> {
             let ip =
                 Ipv4Packet::new(payload).filter(|ip| ip.get_next_level_protocol() == IpNextHeaderProtocols::Icmp)?;
             let message = ip.packet().get(usize::from(ip.get_header_length()) * 4..)?;
-            is_our_reply(message, 0)
+            is_echo(message, IcmpTypes::EchoReply.0, ECHO_ID)
                 .then(|| Body::EchoReply { source: ip.get_source().into(), target: ip.get_destination().into() })?
         }
         IPV6 => decode_icmp6(payload)?,
@@ -137,15 +141,18 @@ fn specified(ip: IpAddr) -> Option<IpAddr> {
     (!ip.is_unspecified()).then_some(ip)
 }
 
-fn is_our_reply(message: &[u8], kind: u8) -> bool {
-    message.starts_with(&[kind, 0]) && message.get(4..6) == Some(&ECHO_ID)
+/// Whether an ICMP or ICMPv6 message is an echo of this kind with this identifier.
+pub fn is_echo(message: &[u8], kind: u8, id: [u8; 2]) -> bool {
+    EchoReplyPacket::new(message).is_some_and(|echo| {
+        echo.get_icmp_type().0 == kind && echo.get_icmp_code().0 == 0 && echo.get_identifier().to_be_bytes() == id
+    })
 }
 
 fn decode_icmp6(payload: &[u8]) -> Option<Body> {
     let ip = Ipv6Packet::new(payload).filter(|ip| ip.get_next_header() == IpNextHeaderProtocols::Icmpv6)?;
     let (source, destination) = (ip.get_source(), ip.get_destination());
     let message = payload.get(Ipv6Packet::minimum_packet_size()..)?.get(..ip.get_payload_length().into())?;
-    if is_our_reply(message, ECHO_REPLY_V6) {
+    if is_echo(message, ECHO_REPLY_V6, ECHO_ID) {
         return Some(Body::EchoReply { source: source.into(), target: destination.into() });
     }
     let (&[kind, code, high, low, flags, ..], rest) = message.split_first_chunk::<8>()?;
@@ -157,7 +164,7 @@ fn decode_icmp6(payload: &[u8]) -> Option<Body> {
     }
     match kind {
         SOLICITATION => Some(Body::Solicit { target, asker: specified(source.into()) }),
-        ADVERTISEMENT if flags & 0x40 == 0 => Some(Body::Announce { target }),
+        ADVERTISEMENT if flags & NeighborAdvertFlags::Solicited == 0 => Some(Body::Announce { target }),
         ADVERTISEMENT => Some(Body::Answer { target, asker: Some(destination.into()) }),
         _ => None,
     }

@@ -1,12 +1,13 @@
 //! Sending and receiving frames.
 
-mod build;
+pub(super) mod build;
 pub mod codec;
 pub mod groups;
+pub mod icmp;
 pub mod ping;
 mod port;
 pub(super) mod socket;
-pub(super) mod udp;
+pub mod udp;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};

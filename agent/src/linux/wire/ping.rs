@@ -5,10 +5,12 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
-use pnet_packet::util::checksum;
-use socket2::{Domain, Protocol, Socket, Type};
+use holdfast_crds::Family;
+use pnet_packet::ipv4::Ipv4Packet;
+use socket2::{Domain, Socket, Type};
 
-use super::codec::ECHO_REPLY_V6;
+use super::icmp::Icmp;
+use super::{build, codec};
 
 const ID: [u8; 2] = *b"HR";
 /// The sockets get all of the node's ICMP. Beyond this much at a time, the kernel drops it.
@@ -23,20 +25,29 @@ pub struct Pinger {
     last_sent: Time,
 }
 
+/// Whether a packet answers one of these pings. A raw socket delivers the IP header only for IPv4.
+pub fn is_reply(family: Family, packet: &[u8]) -> bool {
+    let header = match family {
+        Family::IPv4 => Ipv4Packet::new(packet).map_or(packet.len(), |ip| usize::from(ip.get_header_length()) * 4),
+        Family::IPv6 => 0,
+    };
+    codec::is_echo(packet.get(header..).unwrap_or_default(), Icmp::of(family).echo_reply, ID)
+}
+
 impl Pinger {
     pub fn send(&mut self, to: IpAddr, now: Time) -> io::Result<()> {
         self.last_sent = now;
-        let (domain, protocol, kind) =
-            if to.is_ipv4() { (Domain::IPV4, Protocol::ICMPV4, 8) } else { (Domain::IPV6, Protocol::ICMPV6, 128) };
+        let icmp = Icmp::of(Family::of(to));
+        let to = SocketAddr::new(to, 0);
         let socket = match &mut self.sockets[usize::from(to.is_ipv6())] {
             Some(socket) => socket,
-            none => none.insert(Socket::new(domain, Type::RAW.nonblocking(), Some(protocol))?.into()),
+            none => {
+                let socket = Socket::new(Domain::for_address(to), Type::RAW.nonblocking(), Some(icmp.protocol.into()))?;
+                none.insert(socket.into())
+            }
         };
-        let mut message = [kind, 0, 0, 0, ID[0], ID[1], 0, 0];
-        // For ICMPv6 the kernel replaces this checksum.
-        let sum = checksum(&message, 1);
-        message[2..4].copy_from_slice(&sum.to_be_bytes());
-        socket.send_to(&message, SocketAddr::new(to, 0)).map(drop)
+        // The kernel replaces the checksum of ICMPv6.
+        socket.send_to(&build::echo(icmp.echo_request, ID), to).map(drop)
     }
 
     pub fn receive(&mut self, now: Time, mut hear: impl FnMut(IpAddr)) {
@@ -44,10 +55,7 @@ impl Pinger {
         for socket in self.sockets.iter().flatten() {
             for _ in 0..MOST_READS {
                 let Ok((length, from)) = socket.recv_from(&mut buffer) else { break };
-                let (header, reply) =
-                    if from.is_ipv4() { (usize::from(buffer[0] & 15) * 4, 0) } else { (0, ECHO_REPLY_V6) };
-                if matches!(buffer[..length].get(header..header + 6), Some(&[kind, _, _, _, a, b]) if (kind, [a, b]) == (reply, ID))
-                {
+                if is_reply(Family::of(from.ip()), &buffer[..length]) {
                     hear(from.ip());
                 }
             }

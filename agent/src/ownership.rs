@@ -1,7 +1,7 @@
 //! Gives each address to the announcer that its plan names, and renews the addresses before the kernel drops them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
@@ -15,7 +15,7 @@ use crate::model::env::Env;
 use crate::model::frame::Frame;
 use crate::model::network::{LinkId, Network, Placement};
 use crate::model::plan::{Confirmation, Plan, Role};
-use crate::model::reservation::RECENT;
+use crate::model::reservation::{RECENT, Reservation};
 use crate::routed::{Routed, Session};
 
 /// This leaves over ten seconds of an address's lifetime for a restart.
@@ -26,11 +26,12 @@ const PAUSE: Duration = Duration::from_millis(300);
 const LONG_PAUSE: Duration = Duration::from_secs(15);
 /// How long a renewal waits after a pause.
 const CATCH_UP: Duration = Duration::from_millis(100);
+const BULK_THRESHOLD: usize = 32;
 
 pub struct Ownership {
-    pub env: Env,
-    pub layer2: Layer2,
-    pub routed: Routed,
+    env: Env,
+    layer2: Layer2,
+    routed: Routed,
     /// Addresses that the kernel had before their plans were known, and when they lapse.
     found: BTreeMap<Address, (Placement, Time)>,
     /// Addresses whose plans this node must not carry out.
@@ -63,7 +64,7 @@ fn refusal(plan: &Plan, env: &Env) -> Option<Problem> {
 impl Ownership {
     pub fn new(safeguards: Safeguards, seed: u64) -> Self {
         Self {
-            env: Env { safeguards, ..Env::default() },
+            env: Env { safeguards, bulk_threshold: BULK_THRESHOLD, ..Env::default() },
             layer2: Layer2::new(seed),
             routed: Routed::default(),
             found: BTreeMap::new(),
@@ -73,6 +74,40 @@ impl Ownership {
             renewal_was_postponed: false,
             out: Outbox::new(),
         }
+    }
+
+    pub fn env(&self) -> &Env {
+        &self.env
+    }
+
+    pub fn layer2(&self) -> &Layer2 {
+        &self.layer2
+    }
+
+    pub fn routed(&self) -> &Routed {
+        &self.routed
+    }
+
+    pub fn reservation(&mut self) -> &mut Reservation {
+        &mut self.env.reservation
+    }
+
+    pub fn set_bulk_threshold(&mut self, addresses: usize) {
+        self.env.bulk_threshold = addresses;
+    }
+
+    pub fn set_static_pod_addresses(&mut self, addresses: Vec<Address>) {
+        self.env.static_pod_addresses = addresses;
+    }
+
+    /// Returns the servers that were known before.
+    pub fn set_api_servers(&mut self, servers: Vec<SocketAddr>) -> Vec<SocketAddr> {
+        std::mem::replace(&mut self.env.api_servers, servers)
+    }
+
+    /// Whether the announcements by BGP have changed since the last call.
+    pub fn take_announcements_changed(&mut self) -> bool {
+        self.routed.take_changed()
     }
 
     /// Every other method acts at the time last given here.
@@ -121,6 +156,11 @@ impl Ownership {
         self.held_back.keys().copied()
     }
 
+    /// The routed addresses that wait for nothing but the API's word that their plans still stand.
+    pub fn unconfirmed(&self) -> impl Iterator<Item = Address> {
+        self.held_back().filter(|address| *self.standing(*address) == Standing::Away).chain(self.routed.unconfirmed())
+    }
+
     /// Whether the kernel has addresses from the last agent, which therefore ran a moment ago.
     pub fn has_adopted(&self) -> bool {
         !self.found.is_empty()
@@ -139,8 +179,8 @@ impl Ownership {
         }
     }
 
-    /// Takes other nodes' links. A node with none is forgotten.
-    pub fn set_peer_nodes(&mut self, nodes: impl IntoIterator<Item = (String, Vec<Link>)>) {
+    /// Takes other nodes' links, and returns whether any have changed. A node with none is forgotten.
+    pub fn set_peer_nodes(&mut self, nodes: impl IntoIterator<Item = (String, Vec<Link>)>) -> bool {
         let mut changed = BTreeSet::new();
         for (node, links) in nodes {
             if self.env.peer_nodes.set(&node, links) {
@@ -151,6 +191,7 @@ impl Ownership {
             self.routed.update_all(&self.env, &mut self.out);
             self.layer2.peer_nodes_changed(&changed, &self.env, &mut self.out);
         }
+        !changed.is_empty()
     }
 
     pub fn set_probe_ahead(&mut self, spares: Vec<Spare>) {

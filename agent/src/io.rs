@@ -2,7 +2,6 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use holdfast_crds::assignment::UpnpStatus;
 use holdfast_crds::bgp::Peering;
 use holdfast_crds::{Address, Port};
 
@@ -12,8 +11,9 @@ use crate::model::dhcp::{Answer, Query};
 use crate::model::frame::Frame;
 use crate::model::network::{LinkId, Network, Placement};
 use crate::model::router::Peer;
-use crate::model::settings::HostSettings;
+use crate::model::settings::{HostSettings, KernelErrors};
 use crate::model::tracking::{Order, TrackerStatus};
+use crate::model::upnp;
 
 #[derive(Debug)]
 pub enum Input {
@@ -31,15 +31,15 @@ pub enum Input {
     HostPorts(Vec<Port>),
     /// The node's settings, when they have changed.
     Settings(HostSettings),
+    /// The kernel's refusals, when they have changed.
+    Errors(KernelErrors),
     /// A check's verdict on an API server has changed.
     Checked(SocketAddr, Check, Verdict),
     /// The state of every BGP session, when one has changed.
     Sessions(Vec<Peering>),
-    /// News from the tracker of connections.
     Tracker(Box<TrackerStatus>),
     Dhcp(LinkId, Answer),
-    /// What the router has made of [`Output::Forward`].
-    Forwarded(Address, UpnpStatus),
+    Upnp(Address, upnp::Reply),
 }
 
 /// Each is carried out completely before the core is polled again.
@@ -49,24 +49,14 @@ pub enum Output {
     /// Send a ping by the kernel's routes.
     Ping(IpAddr),
     Kernel(Command),
-    /// Answer with [`Input::Network`].
-    ReadNetwork,
     /// From now on, check exactly these API servers.
     CheckServers(Vec<SocketAddr>),
     Bgp(BgpOrder),
     Track(Order),
     Dhcp(LinkId, Box<Query>),
-    /// Have the router forward exactly these ports to the address. Absent: stop renewing them, and leave them open.
-    Forward(Address, Option<Forwarding>),
+    Upnp(Address, upnp::Request),
     /// The program cannot go on, for this reason.
     Exit(String),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Forwarding {
-    pub ports: Vec<Port>,
-    /// This node's own address on the link, from which the router is looked for.
-    pub own_address: Option<IpAddr>,
 }
 
 #[derive(Debug)]

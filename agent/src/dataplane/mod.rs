@@ -3,89 +3,38 @@
 //! This module is their only owner. Announcers and the control plane tell it what they need, and it issues the
 //! [`Command`]s in an order that never leaves an address without its filter.
 
+mod command;
+mod egress;
+mod routes;
+mod vlans;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_cluster::time::Time;
 use holdfast_crds::pool::RoutingTable;
 use holdfast_crds::vlan::Vlan;
-use holdfast_crds::{Address, Family, Port, VipAssignmentSpec};
+use holdfast_crds::{Address, Port, VipAssignmentSpec};
 
+pub use self::command::{Audience, Balancer, Command, Gateway, Layout, PortFilter};
+use self::egress::EgressState;
+pub use self::routes::MOST_GATEWAYS;
+use self::routes::Routes;
+use self::vlans::Vlans;
 use crate::model::connections::ConnectionRules;
 use crate::model::egress::EgressRules;
+use crate::model::failures::FailureLog;
+use crate::model::maps::SetOrRemove;
 use crate::model::network::{LinkId, Network, Placement};
+use crate::model::settings::KernelErrors;
 
-/// Each gateway needs one of the packet marks that four bits can hold.
-pub const MOST_GATEWAYS: usize = 15;
 /// This long after a removal has failed the network is read again, which prompts another try.
 pub const REMOVE_AGAIN: Duration = Duration::from_millis(250);
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Command {
-    /// Add an address or renew it, and report the result.
-    Add(Placement, Audience),
-    /// Remove an address, and report the result.
-    Remove(Placement),
-    /// Leave an address in the kernel, for another Holdfast process.
-    Disown(Address),
-    SetFilter(Address, Option<PortFilter>),
-    SetLayout(Layout),
-    SetConnectionRules(Address, Option<ConnectionRules>),
-    /// Until the first of these, the last process's rules and routes for egress stay as they are.
-    SetEgress(Box<EgressRules>),
-    /// Replace the nftables rules of the last process. Until this command they stay as they are.
-    TakeOverRules,
-    SetRoutes(Vec<Gateway>),
-    /// Have exactly these routes for a routing daemon, and renew them.
-    SetExports(BTreeMap<Address, RoutingTable>),
-    /// Have exactly these VLANs' links.
-    SetVlans(Vec<Vlan>),
-    /// End the tracked connections from each front to each backend, once the new rules are in place.
-    EndConnections(Vec<(SocketAddr, SocketAddr)>),
-}
-
-/// Who answers at an address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Audience {
-    /// The node's own programs, such as the API server. Cilium must know the address, or it would drop pods' packets
-    /// to it and leave it outside the host firewall.
-    Host,
-    /// Only pods, through a Service or an egress policy.
-    Pods,
-}
-
-/// What the firewall does with one address.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct PortFilter {
-    /// The only ports that are open. Absent: all are.
-    pub ports: Option<Vec<Port>>,
-    /// The place in [`Layout::gateways`] of the gateway for replies.
-    pub gateway: Option<usize>,
-    /// The only link that answers ARP for the address.
-    pub link: Option<LinkId>,
-    /// The kernel has the address from kube-proxy too, so other nodes' pings must be answered only while this one holds it.
-    pub gates_pings: bool,
-}
-
-/// The part of the firewall that needs rules of its own. A change to it rebuilds the table.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Layout {
-    pub balancers: Vec<Balancer>,
-    pub gateways: Vec<Family>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Balancer {
-    pub front: SocketAddr,
-    pub backends: Vec<SocketAddr>,
-}
-
-/// The router through which a pool's replies leave.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Gateway {
-    pub link: LinkId,
-    pub router: IpAddr,
-}
+/// How often the kernel is given again what it has refused. Each try may have it run modprobe.
+const RETRY_EVERY: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Dataplane {
@@ -102,73 +51,17 @@ pub struct Dataplane {
     host_addresses: BTreeSet<Address>,
     /// The nftables rules have been taken over from the last process.
     has_rules: bool,
+    /// Only the DaemonSet's agent keeps the routes and the VLANs, and only once it knows its plans.
+    has_routes: bool,
     routes: Routes,
-    exports: BTreeMap<Address, RoutingTable>,
-    /// The kernel has been given `exports` since they last changed or were renewed.
-    has_exports: bool,
+    connections: BTreeMap<Address, ConnectionRules>,
+    egress: EgressState,
+    errors: KernelErrors,
+    failures: FailureLog,
+    next_retry: Time,
     vlans: Vlans,
     layout: Layout,
     commands: VecDeque<Command>,
-}
-
-#[derive(Default)]
-struct Vlans {
-    by_address: BTreeMap<Address, Vlan>,
-    /// Those on which a first DHCP lease is asked for.
-    for_leases: Vec<Vlan>,
-    /// What the kernel was last given, and whether that is still all that is wanted.
-    applied: Option<Vec<Vlan>>,
-    is_current: bool,
-}
-
-impl Vlans {
-    fn set(&mut self, address: Address, vlan: Option<&Vlan>) {
-        let old = match vlan {
-            Some(vlan) => self.by_address.insert(address, vlan.clone()),
-            None => self.by_address.remove(&address),
-        };
-        self.is_current &= old.as_ref() == vlan;
-    }
-
-    /// Pools may share a VLAN, and each may name subnets of it.
-    fn wanted(&self) -> Vec<Vlan> {
-        let mut by_id = BTreeMap::<u16, Vlan>::new();
-        for vlan in self.by_address.values().chain(&self.for_leases) {
-            let subnets = &mut by_id.entry(vlan.id).or_insert_with(|| vlan.clone()).subnets;
-            let more: Vec<_> = vlan.subnets.iter().filter(|subnet| !subnets.contains(subnet)).cloned().collect();
-            subnets.extend(more);
-        }
-        by_id.into_values().collect()
-    }
-}
-
-#[derive(Default)]
-struct Routes {
-    /// Only the DaemonSet's agent keeps the routes, and only once it knows its plans.
-    is_ours: bool,
-    by_address: BTreeMap<Address, Gateway>,
-    /// A gateway's place decides its packet mark, so places are kept for as long as any address has a gateway.
-    gateways: Vec<Gateway>,
-    /// What the kernel has, if that is known.
-    applied: Option<Vec<Gateway>>,
-}
-
-impl Routes {
-    /// Returns the gateway's place, unless all places are taken.
-    fn add(&mut self, address: Address, gateway: Gateway) -> Option<usize> {
-        self.by_address.insert(address, gateway);
-        if !self.gateways.contains(&gateway) {
-            let is_free = |old: &Gateway| {
-                old.router.is_ipv4() == gateway.router.is_ipv4() && !self.by_address.values().any(|used| used == old)
-            };
-            match self.gateways.iter().position(is_free) {
-                Some(place) => self.gateways[place] = gateway,
-                None if self.gateways.len() < MOST_GATEWAYS => self.gateways.push(gateway),
-                None => {}
-            }
-        }
-        self.gateways.iter().position(|known| *known == gateway)
-    }
 }
 
 impl Dataplane {
@@ -179,7 +72,7 @@ impl Dataplane {
     }
 
     pub fn take_over_routes(&mut self) {
-        self.routes.is_ours = true;
+        self.has_routes = true;
     }
 
     pub fn network_was_read(&mut self, network: &Network) {
@@ -190,8 +83,9 @@ impl Dataplane {
             self.release_filter(address);
         }
         self.commands.extend(self.stuck.values().copied().map(Command::Remove));
-        // The kernel drops a link's routes when the link goes down.
-        self.routes.applied.take_if(|applied| !applied.is_empty());
+        self.routes.network_was_read();
+        self.egress.network_was_read();
+        self.vlans.repair();
     }
 
     /// Whether the kernel has the address although this process does not serve it. It must then not deny having it.
@@ -213,22 +107,16 @@ impl Dataplane {
         let (address, settings) = (spec.address, &spec.settings);
         self.unplanned.remove(&address);
         self.vlans.set(address, settings.vlan.as_deref());
-        if spec.purpose.properties().served_by_host || settings.unfiltered {
-            self.host_addresses.insert(address);
-        } else {
-            self.host_addresses.remove(&address);
-        }
+        self.host_addresses.set(address, spec.purpose.properties().served_by_host || settings.unfiltered);
         let link = network.serving_link(address, settings.interface.as_deref());
-        self.routes.by_address.remove(&address);
-        let gateway = link
-            .zip(settings.gateway)
-            .and_then(|(link, router)| self.routes.add(address, Gateway { link, router: router.0 }));
+        let gateway = link.zip(settings.gateway).map(|(link, router)| Gateway { link, router: router.0 });
+        let gateway = self.routes.set_gateway(address, gateway);
         // Filtering an address that turns out to be the node's own would cut the node off.
         let is_filtered = !settings.unfiltered && !network.foreign.contains(&address.0);
         let filter = PortFilter {
             ports: is_filtered.then(|| settings.ports.clone()),
             gateway,
-            link: link.filter(|_| network.links.len() > 1),
+            link: if network.links.len() > 1 { link } else { None },
             gates_pings: network.has_ipvs && spec.purpose.properties().owned_by_services,
         };
         self.commands.push_back(Command::SetFilter(address, Some(filter)));
@@ -244,7 +132,7 @@ impl Dataplane {
 
     /// This node will not get the address again. If it still has it, the filter stays until it is removed.
     pub fn abandon(&mut self, address: Address) {
-        self.routes.by_address.remove(&address);
+        self.routes.set_gateway(address, None);
         if self.placed.contains_key(&address) || self.stuck.contains_key(&address) || self.adopted.contains(&address) {
             self.unplanned.insert(address);
         } else {
@@ -255,51 +143,70 @@ impl Dataplane {
         }
     }
 
-    pub fn set_vlans_for_leases(&mut self, vlans: Vec<Vlan>) {
-        self.vlans.is_current &= self.vlans.for_leases == vlans;
-        self.vlans.for_leases = vlans;
+    pub fn read_network(&mut self) {
+        self.commands.push_back(Command::ReadNetwork);
+    }
+
+    pub fn set_outward(&mut self, links: BTreeSet<LinkId>) {
+        self.commands.push_back(Command::SetOutward(links));
     }
 
     pub fn export(&mut self, address: Address, table: Option<RoutingTable>) {
-        match table {
-            Some(table) => self.exports.insert(address, table),
-            None => self.exports.remove(&address),
-        };
-        self.has_exports = false;
+        self.routes.export(address, table);
     }
 
-    /// Makes the VLANs' links that are needed. `may_remove`: nothing is left to send on the others. Returns whether there is
-    /// a new command.
-    pub fn update_vlans(&mut self, may_remove: bool) -> bool {
-        if !self.routes.is_ours || self.vlans.is_current {
-            return false;
+    /// Makes the VLANs' links that addresses and first DHCP leases need, and returns whether that takes a command.
+    /// `may_remove` is false while a DHCPRELEASE must still leave by a VLAN link.
+    pub fn update_vlans(&mut self, for_leases: &[Vlan], may_remove: bool) -> bool {
+        if self.has_routes {
+            self.vlans.update(for_leases, may_remove, &mut self.commands);
         }
-        let wanted = self.vlans.wanted();
-        let removes = self.vlans.applied.iter().flatten().any(|old| wanted.iter().all(|new| new.id != old.id));
-        if removes && !may_remove {
-            return false;
-        }
-        self.vlans.is_current = true;
-        let is_new = self.vlans.applied.as_ref() != Some(&wanted);
-        if is_new {
-            self.vlans.applied = Some(wanted.clone());
-            self.commands.push_back(Command::SetVlans(wanted));
-        }
-        is_new
+        !self.commands.is_empty()
     }
 
-    pub fn set_connection_rules(&mut self, address: Address, care: Option<ConnectionRules>) {
-        self.commands.push_back(Command::SetConnectionRules(address, care));
+    pub fn set_connection_rules(&mut self, address: Address, rules: Option<ConnectionRules>) {
+        self.connections.set(address, rules.clone());
+        self.commands.push_back(Command::SetConnectionRules(address, rules));
     }
 
-    pub fn set_egress(&mut self, outlets: EgressRules) {
-        self.commands.push_back(Command::SetEgress(outlets.into()));
+    pub fn connection_rules(&self, address: Address) -> Option<&ConnectionRules> {
+        self.connections.get(&address)
+    }
+
+    pub fn set_egress(&mut self, rules: Arc<EgressRules>) {
+        self.egress.set(rules, &mut self.commands);
+    }
+
+    /// Writes the egress rules once nothing else can change them, and returns whether that takes a command.
+    pub fn update_egress(&mut self) -> bool {
+        if self.has_rules {
+            self.egress.update(&mut self.commands);
+        }
+        !self.commands.is_empty()
     }
 
     /// The place in [`Layout::gateways`] of the gateway of the address's pool.
     pub fn gateway_of(&self, address: Address) -> Option<usize> {
-        let gateway = self.routes.by_address.get(&address)?;
-        self.routes.gateways.iter().position(|known| known == gateway)
+        self.routes.place_of(address)
+    }
+
+    pub fn errors(&self) -> &KernelErrors {
+        &self.errors
+    }
+
+    pub fn set_errors(&mut self, errors: KernelErrors, now: Time) {
+        let modules = (!errors.missing_modules.is_empty()).then(|| errors.missing_modules.join(" "));
+        for (what, error) in [
+            ("the API's load balancer is off, because the kernel lacks these modules", &modules),
+            ("cannot filter ARP, so other links of this node may answer for its addresses", &errors.arp_filter),
+            ("cannot program the rules that keep connections across a move", &errors.connections),
+            ("cannot program the rules for egress", &errors.egress),
+            ("cannot write the routes for the routing daemon", &errors.exports),
+        ] {
+            self.failures.note(what, error.as_ref().map_or(Ok(()), Err));
+        }
+        self.errors = errors;
+        self.next_retry = now + RETRY_EVERY;
     }
 
     pub fn add(&mut self, placement: Placement) {
@@ -365,31 +272,23 @@ impl Dataplane {
     }
 
     fn set_layout(&mut self, balancers: Vec<Balancer>) {
-        let layout = Layout {
-            balancers,
-            gateways: self.routes.gateways.iter().map(|gateway| Family::of(gateway.router)).collect(),
-        };
+        let layout = Layout { balancers, gateways: self.routes.families() };
         if layout != self.layout {
             self.layout = layout.clone();
             self.commands.push_back(Command::SetLayout(layout));
         }
     }
 
-    /// Brings the routes up to date. That is slow, so it is called only when nothing else is left to do.
-    pub fn update_routes(&mut self) {
-        if !self.routes.is_ours {
-            return;
+    /// Brings the routes up to date, and tries again what the kernel has refused. That is slow, so it is called only when
+    /// nothing else is left to do.
+    pub fn catch_up(&mut self, now: Time) {
+        if self.errors != KernelErrors::default() && self.next_retry <= now {
+            self.next_retry = now + RETRY_EVERY;
+            self.commands.push_back(Command::RetryRules);
+            self.vlans.repair();
         }
-        if !std::mem::replace(&mut self.has_exports, true) {
-            self.commands.push_back(Command::SetExports(self.exports.clone()));
-        }
-        if self.routes.by_address.is_empty() && !self.routes.gateways.is_empty() {
-            self.routes.gateways.clear();
+        if self.has_routes && self.routes.update(&mut self.commands) {
             self.set_layout(self.layout.balancers.clone());
-        }
-        if self.routes.applied.as_ref() != Some(&self.routes.gateways) {
-            self.routes.applied = Some(self.routes.gateways.clone());
-            self.commands.push_back(Command::SetRoutes(self.routes.gateways.clone()));
         }
     }
 
@@ -402,6 +301,8 @@ impl Dataplane {
 mod tests {
     use holdfast_crds::pool::Attach;
     use serde_json::{Value, json};
+
+    use std::net::IpAddr;
 
     use super::*;
     use crate::model::fixture::{LINK, network, spec};
@@ -497,7 +398,7 @@ mod tests {
             dataplane
                 .prepare(&spec(json!({"address": ip(address), "settings": {"gateway": gateway.map(ip)}})), &network());
             dataplane.network_was_read(&network());
-            dataplane.update_routes();
+            dataplane.catch_up(Time::ZERO);
             let expected = expected.into_iter().map(|last| Gateway { link: LINK, router: ip(last) }).collect();
             assert_eq!(commands(&mut dataplane).last(), Some(&Command::SetRoutes(expected)));
         }
@@ -507,7 +408,7 @@ mod tests {
     fn only_fifteen_gateways_get_a_place_and_a_place_keeps_its_family() {
         let mut routes = Routes::default();
         let mut add = |address: u8, router: IpAddr| {
-            routes.add(Address([192, 0, 2, address].into()), Gateway { link: LINK, router })
+            routes.set_gateway(Address([192, 0, 2, address].into()), Some(Gateway { link: LINK, router }))
         };
         assert_eq!(add(0, "2001:db8::fe".parse().unwrap()), Some(0));
         for number in 0..16 {
@@ -548,7 +449,7 @@ mod tests {
     #[test]
     fn a_process_leaves_the_routes_alone_until_it_takes_them_over() {
         let mut dataplane = Dataplane::default();
-        dataplane.update_routes();
+        dataplane.catch_up(Time::ZERO);
         assert_eq!(commands(&mut dataplane), []);
     }
 }

@@ -4,17 +4,16 @@ use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddrV6};
 use std::time::Duration;
 
+use pnet_packet::Packet;
+use pnet_packet::icmpv6::ndp::MutableRouterAdvertPacket;
+use pnet_packet::icmpv6::{Icmpv6Type, Icmpv6Types};
 use socket2::{Domain, Protocol, Socket, Type};
 use tokio::net::UdpSocket;
 
+use crate::linux::wire::build::{self, FITS};
+
 const ALL_ROUTERS: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 2);
 const PATIENCE: Duration = Duration::from_secs(2);
-const ECHO_REPLY: u8 = 129;
-const ROUTER_ADVERTISEMENT: u8 = 134;
-// The kernel fills in the checksums.
-const ECHO_REQUEST: [u8; 8] = [128, 0, 0, 0, 0, 0, 0, 0];
-/// A router learns its unnumbered neighbour from this. With a lifetime of zero it offers no route (RFC 4861, 4.2).
-const OWN_ADVERTISEMENT: [u8; 16] = [ROUTER_ADVERTISEMENT, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 
 async fn ask(link: &str) -> io::Result<IpAddr> {
     let socket = Socket::new(Domain::IPV6, Type::RAW.nonblocking(), Some(Protocol::ICMPV6))?;
@@ -23,13 +22,19 @@ async fn ask(link: &str) -> io::Result<IpAddr> {
     // A node forwards packets, so it would answer itself.
     socket.set_multicast_loop_v6(false)?;
     let socket = UdpSocket::from_std(socket.into())?;
-    for message in [&OWN_ADVERTISEMENT[..], &ECHO_REQUEST] {
+    // A router learns its unnumbered neighbour from this. With a lifetime of zero it offers no route (RFC 4861, 4.2).
+    let mut advertisement =
+        MutableRouterAdvertPacket::owned(vec![0; MutableRouterAdvertPacket::minimum_packet_size()]).expect(FITS);
+    advertisement.set_icmpv6_type(Icmpv6Types::RouterAdvert);
+    // The kernel fills in the checksums.
+    for message in [advertisement.packet(), &build::echo(Icmpv6Types::EchoRequest.0, [0; 2])] {
         socket.send_to(message, SocketAddrV6::new(ALL_ROUTERS, 0, 0, 0)).await?;
     }
     let mut kind = [0];
     loop {
         let (_, from) = socket.recv_from(&mut kind).await?;
-        if let ([ECHO_REPLY | ROUTER_ADVERTISEMENT], IpAddr::V6(router)) = (kind, from.ip())
+        if let (Icmpv6Types::EchoReply | Icmpv6Types::RouterAdvert, IpAddr::V6(router)) =
+            (Icmpv6Type(kind[0]), from.ip())
             && router.is_unicast_link_local()
         {
             return Ok(router.into());

@@ -14,8 +14,8 @@ use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::broadcast;
 use tokio::task::JoinHandle;
 
-use super::bfd::Packet;
 use super::unnumbered;
+use crate::bgp::bfd::Packet;
 use crate::model::router::Peer;
 
 const BGP_PORT: u16 = 179;

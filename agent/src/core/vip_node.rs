@@ -1,0 +1,125 @@
+//! Builds this node's VipNode from what the machine and the features report.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use holdfast_cluster::time::Time;
+use holdfast_crds::report::{CiliumAgent, LIMIT, UnstableLink};
+use holdfast_crds::timing::Span;
+use holdfast_crds::{Address, VipNodeSpec};
+
+use super::node::LocalNode;
+use crate::feature::{Feature, View};
+use crate::host_check;
+use crate::io::Input;
+use crate::model::network::Network;
+use crate::proxy_health::{ProxyCheck, ProxyHealth};
+
+#[derive(Default)]
+pub struct VipNodeBuilder {
+    /// The fields that inputs and samples have set.
+    observed: VipNodeSpec,
+    proxy: ProxyHealth,
+    /// The service proxy is not checked, so what the last agent reported of it must not stand.
+    ignores_proxy: bool,
+    is_stale: bool,
+}
+
+impl VipNodeBuilder {
+    pub fn mark_dirty(&mut self) {
+        self.is_stale = true;
+    }
+
+    fn edit(&mut self) -> &mut VipNodeSpec {
+        self.is_stale = true;
+        &mut self.observed
+    }
+
+    pub fn ignore_service_proxy(&mut self) {
+        self.ignores_proxy = true;
+    }
+
+    pub fn handle(&mut self, input: &Input) {
+        match input {
+            Input::Network(network) => self.set_network(network),
+            Input::HostPorts(ports) => self.edit().host_ports = ports.iter().take(LIMIT).copied().collect(),
+            Input::Sessions(peerings) => self.edit().peerings = peerings.clone(),
+            _ => {}
+        }
+    }
+
+    fn set_network(&mut self, network: &Network) {
+        let report = self.edit();
+        report.ipvs = network.has_ipvs;
+        report.links = network.links.values().take(LIMIT).cloned().collect();
+        let is_on_link =
+            |ip: &IpAddr| network.links.values().flat_map(|link| &link.addresses).any(|own| own.addr() == *ip);
+        let on_loopback = network.foreign.iter().filter(|ip| !ip.is_loopback() && !is_on_link(ip));
+        report.loopback_addresses = on_loopback.take(LIMIT).copied().map(Address).collect();
+        report.first_on_link = network.first_on_link.iter().take(LIMIT).copied().collect();
+        if network.has_cilium {
+            report.cilium.take_if(|state| *state == CiliumAgent::Absent);
+        } else {
+            report.cilium = Some(CiliumAgent::Absent);
+        }
+    }
+
+    pub fn set_cilium(&mut self, state: CiliumAgent) {
+        self.edit().cilium = Some(state);
+    }
+
+    pub fn record_proxy_check(&mut self, check: ProxyCheck, now: Time) {
+        if let Some(verdict) = self.proxy.record(check, self.observed.cilium, now) {
+            self.edit().service_proxy = Some(verdict);
+        }
+    }
+
+    pub fn set_state_dir_error(&mut self, error: Option<String>) {
+        self.edit().state_dir_error = error;
+    }
+
+    /// Reads those parts whose changes nothing signals.
+    pub fn sample(&mut self, node: &LocalNode) {
+        let env = node.env();
+        let layer2 = node.ownership().layer2();
+        let names = |nodes: BTreeSet<&str>| nodes.into_iter().take(LIMIT).map(String::from).collect();
+        let report = self.edit();
+        report.static_pod_addresses = env.static_pod_addresses.iter().take(LIMIT).copied().collect();
+        report.echo_blocked = names(layer2.ping_blocked(env));
+        report.silent_nodes = names(layer2.silent_nodes(env));
+        report.findings = host_check::findings(node.settings(), node.dataplane().errors(), &env.network);
+        report.unstable_links.clear();
+        for (link, silence) in layer2.unstable_links(env.now).take(LIMIT) {
+            // Rounding keeps small changes from being written.
+            let rounded = Duration::from_millis((silence.as_millis() as u64).next_multiple_of(100));
+            report
+                .unstable_links
+                .push(UnstableLink { name: env.link_name(link).into(), longest_silence: Span(rounded) });
+        }
+    }
+
+    /// Returns the VipNode's spec, if anything may have changed since the last call.
+    pub fn build<'a>(
+        &mut self,
+        features: impl IntoIterator<Item = &'a mut dyn Feature>,
+        view: &View,
+        stored: Option<&VipNodeSpec>,
+    ) -> Option<VipNodeSpec> {
+        if !std::mem::take(&mut self.is_stale) {
+            return None;
+        }
+        // Until the first health checks, what the last agent reported is kept.
+        if let Some(stored) = stored {
+            self.observed.cilium = self.observed.cilium.or(stored.cilium);
+            if !self.ignores_proxy {
+                self.observed.service_proxy = self.observed.service_proxy.or(stored.service_proxy);
+            }
+        }
+        let mut report = VipNodeSpec { heeds_handovers: true, ..self.observed.clone() };
+        for feature in features {
+            feature.report(view, stored, &mut report);
+        }
+        Some(report)
+    }
+}

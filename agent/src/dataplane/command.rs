@@ -1,0 +1,92 @@
+//! What the kernel is told.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use holdfast_crds::pool::RoutingTable;
+use holdfast_crds::vlan::Vlan;
+use holdfast_crds::{Address, Family, Port};
+
+use crate::model::connections::ConnectionRules;
+use crate::model::egress::EgressRules;
+use crate::model::network::{LinkId, Placement};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Command {
+    /// Read the links and addresses, and report them.
+    ReadNetwork,
+    /// Add an address or renew it, and report the result.
+    Add(Placement, Audience),
+    /// Remove an address, and report the result.
+    Remove(Placement),
+    /// Leave an address in the kernel, for another Holdfast process.
+    Disown(Address),
+    SetFilter(Address, Option<PortFilter>),
+    SetLayout(Layout),
+    SetConnectionRules(Address, Option<ConnectionRules>),
+    /// The links that lead to other machines, for the rules that keep connections.
+    SetOutward(BTreeSet<LinkId>),
+    /// Whether to read the routes to other networks too.
+    FollowRoutes(bool),
+    /// Write these rules at once. Until the first of these commands, the last process's rules for egress stay.
+    SetEgress(Arc<EgressRules>),
+    /// Forget the datagram flows that have another source than these rules give.
+    ClearStuckFlows(Arc<EgressRules>),
+    /// Have exactly the routes to the holders of these rules' addresses.
+    SetRelays(Arc<EgressRules>),
+    /// Try the nftables tables again that the kernel has refused.
+    RetryRules,
+    /// Replace the nftables rules of the last process. Until this command they stay as they are.
+    TakeOverRules,
+    SetRoutes(Vec<Gateway>),
+    /// Have exactly these routes for a routing daemon, and renew them.
+    SetExports(BTreeMap<Address, RoutingTable>),
+    /// Have exactly these VLANs' links.
+    SetVlans(Vec<Vlan>),
+    /// End the tracked connections from each front to each backend, once the new rules are in place.
+    EndConnections(Vec<(SocketAddr, SocketAddr)>),
+}
+
+/// Who answers at an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Audience {
+    /// The node's own programs, such as the API server. Cilium must know the address, or it would drop pods' packets
+    /// to it and leave it outside the host firewall.
+    Host,
+    /// Only pods, through a Service or an egress policy.
+    Pods,
+}
+
+/// What the firewall does with one address.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PortFilter {
+    /// The only ports that are open. Absent: all are.
+    pub ports: Option<Vec<Port>>,
+    /// The place in [`Layout::gateways`] of the gateway for replies.
+    pub gateway: Option<usize>,
+    /// The only link that answers ARP for the address.
+    pub link: Option<LinkId>,
+    /// The kernel has the address from kube-proxy too, so other nodes' pings must be answered only while this one holds it.
+    pub gates_pings: bool,
+}
+
+/// The part of the firewall that needs rules of its own. A change to it rebuilds the table.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Layout {
+    pub balancers: Vec<Balancer>,
+    pub gateways: Vec<Family>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Balancer {
+    pub front: SocketAddr,
+    pub backends: Vec<SocketAddr>,
+}
+
+/// The router through which a pool's replies leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Gateway {
+    pub link: LinkId,
+    pub router: IpAddr,
+}
