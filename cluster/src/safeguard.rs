@@ -26,7 +26,7 @@ pub enum Safeguard {
     /// Write the old holder's Node before naming a new holder.
     Fence,
     /// Add no label that has been handed over to a stand-in.
-    HeedHandover,
+    HeedLabelTransfer,
     /// Write that stand-in's Node before any other node may have the label.
     FenceHeir,
     /// Confirm a stand-in with no witness only if the holder does not contest it.

@@ -14,7 +14,7 @@ use crate::connections::Replication;
 use crate::dhcp::{LeaseAnswer, LeaseRequest};
 use crate::egress::EgressReport;
 use crate::finding::HostFinding;
-use crate::handover::TakenOver;
+use crate::label_transfer::TakenOver;
 use crate::timing::Span;
 use crate::{Address, Family, Port, is_default};
 

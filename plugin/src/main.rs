@@ -5,9 +5,9 @@ mod complete;
 mod doctor;
 mod explain;
 mod explain_pod;
-mod handover;
 mod import;
 mod leases;
+mod moves;
 mod output;
 mod preflight;
 mod snapshot;
@@ -124,12 +124,12 @@ async fn run(Arguments { command, output, access }: Arguments) -> anyhow::Result
         Command::Status { watch } => status::run(&connect().await?, output, watch).await,
         Command::Explain { subject } => explain::run(&connect().await?, output, &subject).await,
         Command::Move { address, node, patience } => {
-            handover::move_to(&connect().await?, output, address, &node, patience.timeout).await
+            moves::move_to(&connect().await?, output, address, &node, patience.timeout).await
         }
         Command::Drain { node, patience, wait_for_connections } => {
-            handover::drain(&connect().await?, output, &node, patience.timeout, wait_for_connections).await
+            moves::drain(&connect().await?, output, &node, patience.timeout, wait_for_connections).await
         }
-        Command::Undrain { node } => handover::undrain(&connect().await?, output, &node).await,
+        Command::Undrain { node } => moves::undrain(&connect().await?, output, &node).await,
         Command::Doctor => doctor::run(&connect().await?, output).await,
         Command::Import { filename } if filename.is_empty() => {
             let access = connect().await?;

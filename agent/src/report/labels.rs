@@ -12,7 +12,7 @@ use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::Plain;
-use holdfast_crds::handover::Handover;
+use holdfast_crds::label_transfer::LabelTransfer;
 use holdfast_crds::{Address, names};
 use serde_json::{Map, Value, json};
 
@@ -144,10 +144,11 @@ impl Labeller {
         let present: BTreeSet<_> = meta.labels.keys().filter_map(|label| names::labelled_address(label)).collect();
         let (mut wanted, mut unchecked) = (BTreeSet::new(), Vec::new());
         let trust_watch = !safeguards.has(Safeguard::CheckBeforeLabel);
-        let handovers =
-            Handover::all_in(&meta.annotations).into_iter().filter(|_| safeguards.has(Safeguard::HeedHandover));
-        let handed_over: BTreeSet<_> = handovers.flat_map(|handover| handover.addresses).collect();
-        for (address, entry) in self.entries.iter().filter(|(address, _)| !handed_over.contains(address)) {
+        let transfers = LabelTransfer::all_in(&meta.annotations)
+            .into_iter()
+            .filter(|_| safeguards.has(Safeguard::HeedLabelTransfer));
+        let transferred: BTreeSet<_> = transfers.flat_map(|transfer| transfer.addresses).collect();
+        for (address, entry) in self.entries.iter().filter(|(address, _)| !transferred.contains(address)) {
             if present.contains(address) || (entry.agreed && (trust_watch || self.checked.get(address) == Some(&fence)))
             {
                 wanted.insert(*address);

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
-use holdfast_crds::handover::TakenOver;
+use holdfast_crds::label_transfer::TakenOver;
 use holdfast_crds::report::LIMIT;
 use holdfast_crds::{Address, names};
 

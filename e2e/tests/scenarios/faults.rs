@@ -3,7 +3,7 @@
 use holdfast_cluster::change::Change;
 use holdfast_cluster::view::Plain;
 use holdfast_cluster::watch::Scope;
-use holdfast_crds::handover::Handover;
+use holdfast_crds::label_transfer::LabelTransfer;
 use holdfast_crds::names::{HANDED_OVER, HAS_IP_PREFIX, has_ip};
 
 use crate::prelude::*;
@@ -76,10 +76,10 @@ fn a_dead_nodes_many_labels_are_handed_over_together_and_its_assignments_follow(
         let (writer, records) = std::sync::mpsc::channel();
         lab.api.follow(lab.api.cluster.watch::<Plain>(Kind::Node, Scope::default()), move |change| {
             if let Change::Applied(Plain { metadata }) = change {
-                for handover in Handover::all_in(&metadata.annotations) {
+                for transfer in LabelTransfer::all_in(&metadata.annotations) {
                     let is_gone =
-                        handover.addresses.iter().all(|address| !metadata.labels.contains_key(&has_ip(*address)));
-                    let _ = writer.send((handover.heir, is_gone));
+                        transfer.addresses.iter().all(|address| !metadata.labels.contains_key(&has_ip(*address)));
+                    let _ = writer.send((transfer.heir, is_gone));
                 }
             }
         });

@@ -7,7 +7,7 @@ use std::time::Duration;
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{Labels, Lease, Meta, Node};
 use holdfast_crds::egress::EgressReport;
-use holdfast_crds::handover::Handover;
+use holdfast_crds::label_transfer::LabelTransfer;
 use holdfast_crds::report::CiliumAgent;
 use holdfast_crds::report::VipNodeStatus;
 use holdfast_crds::timing::{AGENT_LEASE, AGENT_OVERDUE, SILENT_NODE};
@@ -44,8 +44,8 @@ pub struct NodeInfo {
     /// Its VipNode's status.
     pub requests: VipNodeStatus,
     /// The labels that have been passed on from its Node, and when this replica first saw the newest of those records.
-    pub handovers: Vec<Handover>,
-    pub handed_over: Time,
+    pub transfers: Vec<LabelTransfer>,
+    pub transferred: Time,
     pub lease_version: Option<String>,
     pub cilium_node: Option<Meta>,
     /// Why the API server refuses the operator's repair of the CiliumNode.
@@ -131,19 +131,19 @@ impl NodeInfo {
 
     pub fn set_node(&mut self, node: Option<Node>, now: Time) {
         let was_ready = self.is_ready() || self.node.is_none();
-        let handovers = node.as_ref().map(|node| Handover::all_in(&node.metadata.annotations)).unwrap_or_default();
-        if handovers.iter().any(|new| self.handovers.iter().all(|old| old.id != new.id)) {
-            self.handed_over = now;
+        let transfers = node.as_ref().map(|node| LabelTransfer::all_in(&node.metadata.annotations)).unwrap_or_default();
+        if transfers.iter().any(|new| self.transfers.iter().all(|old| old.id != new.id)) {
+            self.transferred = now;
         }
-        self.handovers = handovers;
+        self.transfers = transfers;
         self.node = node;
         if was_ready && !self.is_ready() {
             self.became_unready = now;
         }
     }
 
-    pub fn handover_of(&self, address: Address) -> Option<&Handover> {
-        self.handovers.iter().find(|handover| handover.addresses.contains(&address))
+    pub fn transfer_of(&self, address: Address) -> Option<&LabelTransfer> {
+        self.transfers.iter().find(|transfer| transfer.addresses.contains(&address))
     }
 
     /// Whether its agent lists the address among those that it has taken over from `holder`.

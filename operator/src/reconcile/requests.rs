@@ -52,7 +52,7 @@ pub fn choose_spares(cx: &mut Context, name: &str) {
 pub fn reconcile(cx: &Context, node: &str) -> Option<Call> {
     let info = cx.cache.nodes.get(node).filter(|info| info.report.is_some())?;
     let asked = cx.cache.leases.values().filter(|asked| asked.node == node);
-    // An agent that does not heed handovers knows no spares either, and its definition may have no status.
+    // An agent that does not heed transfers knows no spares either, and its definition may have no status.
     let is_recent = info.report.iter().any(|report| report.heeds_handovers);
     let spares = cx.cache.spares.values().flatten().filter(|(prober, _)| prober == node && is_recent);
     let wanted = VipNodeStatus {

@@ -336,8 +336,8 @@ impl<'a> Constraints<'a> {
         let (services, family) = (self.spec.services(), self.spec.address.family());
         let with_pods: BTreeSet<_> =
             services.iter().flat_map(|service| self.cache.endpoints.nodes(service, family, self.now)).collect();
-        let handover = self.cache.nodes.registered().find_map(|(_, info)| info.handover_of(self.spec.address));
-        let heir = handover.map(|handover| handover.heir.as_str());
+        let transfer = self.cache.nodes.registered().find_map(|(_, info)| info.transfer_of(self.spec.address));
+        let heir = transfer.map(|transfer| transfer.heir.as_str());
         let rank = |(name, info): &(&str, &NodeInfo)| {
             // The node may still have the address, from an assignment that someone deleted.
             let had_it = info.labels().contains_key(&label)

@@ -3,7 +3,7 @@
 //! The write before a move is called a fence. It also changes an annotation, so that a label write which the node's
 //! agent has already sent fails on the Node's version.
 
-mod handover;
+mod transfer;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -13,12 +13,12 @@ use holdfast_cluster::change::Object;
 use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Labels;
-use holdfast_crds::handover::Handover;
+use holdfast_crds::label_transfer::LabelTransfer;
 use holdfast_crds::{Address, VipAssignment, names};
 use serde_json::{Map, Value, json};
 
-pub use self::handover::label_carrier;
-use self::handover::{Grant, Progress};
+pub use self::transfer::label_carrier;
+use self::transfer::{Grant, Progress};
 use super::context::Context;
 use super::queue::{Key, Priority};
 use crate::cache::Cache;
@@ -36,8 +36,8 @@ const LEADERS_TURN: Duration = Duration::from_millis(300);
 enum Proof {
     /// The node has been written since the assignment had this version.
     Version(String),
-    /// The heir has been written since the handover with this id.
-    Handover(String),
+    /// The heir has been written since the transfer with this id.
+    LabelTransfer(String),
 }
 
 /// The changes to the labels of one node.
@@ -53,7 +53,7 @@ struct Fence {
     granted: Vec<Grant>,
     is_granting: bool,
     /// Since when this replica could have handed the node's labels over.
-    could_hand_over: Option<Time>,
+    could_transfer: Option<Time>,
     /// The Node has been written, and the CiliumNode is next.
     node_done: bool,
     /// Since when each stale label has been seen.
@@ -65,7 +65,7 @@ pub struct NodeReconciler {
     fences: BTreeMap<String, Fence>,
     /// The version that each assignment had when its holder was last fenced.
     fenced: BTreeMap<Address, String>,
-    /// The id of each address's last handover whose heir has been fenced since.
+    /// The id of each address's last transfer whose heir has been fenced since.
     revoked: BTreeMap<Address, String>,
 }
 
@@ -79,12 +79,12 @@ impl NodeReconciler {
             (holder.clone(), Proof::Version(version.into()))
         } else {
             // The cache has the Node as that fence has left it, or newer.
-            let handover = cx.cache.nodes.get(holder).and_then(|info| info.handover_of(spec.address));
-            let is_in_way = |handover: &&Handover| {
-                Some(&handover.heir) != next && self.revoked.get(&spec.address) != Some(&handover.id)
+            let transfer = cx.cache.nodes.get(holder).and_then(|info| info.transfer_of(spec.address));
+            let is_in_way = |transfer: &&LabelTransfer| {
+                Some(&transfer.heir) != next && self.revoked.get(&spec.address) != Some(&transfer.id)
             };
-            match handover.filter(is_in_way).filter(|_| cx.safeguards.has(Safeguard::FenceHeir)) {
-                Some(handover) => (handover.heir.clone(), Proof::Handover(handover.id.clone())),
+            match transfer.filter(is_in_way).filter(|_| cx.safeguards.has(Safeguard::FenceHeir)) {
+                Some(transfer) => (transfer.heir.clone(), Proof::LabelTransfer(transfer.id.clone())),
                 None => return true,
             }
         };
@@ -111,59 +111,60 @@ impl NodeReconciler {
 
     /// The node's records without the addresses that need none any more, if it is time to write that. Heirs that must lose
     /// a label first are fenced.
-    fn thin_out(&mut self, cx: &mut Context, name: &str) -> Option<Vec<Handover>> {
+    fn thin_out(&mut self, cx: &mut Context, name: &str) -> Option<Vec<LabelTransfer>> {
         let info = cx.cache.nodes.get(name).filter(|_| cx.leading)?;
         let has_finalizer =
             info.node.as_ref()?.metadata.finalizers.iter().any(|finalizer| finalizer == names::HANDED_OVER);
-        if info.handovers.is_empty() {
+        if info.transfers.is_empty() {
             return has_finalizer.then(Vec::new);
         }
         // The heirs' reports may be behind the Node, and nothing signals the end of the last assignment's move.
-        let (mut handovers, may_revoke) = (info.handovers.clone(), cx.now >= info.handed_over + STALE_AFTER / 2);
+        let (mut transfers, may_revoke) = (info.transfers.clone(), cx.now >= info.transferred + STALE_AFTER / 2);
         cx.queue_after(Key::Node(name.into()), STALE_AFTER / 2);
         let mut frees_label = false;
-        for handover in &mut handovers {
+        for transfer in &mut transfers {
             let mut needless = BTreeSet::new();
-            for &address in &handover.addresses {
-                match handover::progress(&cx.cache, name, handover, address) {
+            for &address in &transfer.addresses {
+                match transfer::progress(&cx.cache, name, transfer, address) {
                     Progress::Followed => drop(needless.insert(address)),
-                    _ if self.revoked.get(&address) == Some(&handover.id) => {
+                    _ if self.revoked.get(&address) == Some(&transfer.id) => {
                         needless.insert(address);
                         frees_label = true;
                     }
                     Progress::Void
-                        if may_revoke && self.ask(&handover.heir, address, Proof::Handover(handover.id.clone())) =>
+                        if may_revoke
+                            && self.ask(&transfer.heir, address, Proof::LabelTransfer(transfer.id.clone())) =>
                     {
-                        cx.queue.push(Key::Node(handover.heir.clone()), Priority::Urgent);
+                        cx.queue.push(Key::Node(transfer.heir.clone()), Priority::Urgent);
                     }
                     Progress::Void | Progress::Pending => {}
                 }
             }
-            handover.addresses.retain(|address| !needless.contains(address));
+            transfer.addresses.retain(|address| !needless.contains(address));
         }
-        handovers.retain(|handover| !handover.addresses.is_empty());
-        (frees_label || handovers.is_empty()).then_some(handovers)
+        transfers.retain(|transfer| !transfer.addresses.is_empty());
+        (frees_label || transfers.is_empty()).then_some(transfers)
     }
 
     /// The node's records as its next write should leave them, if they are to change. New ones take their labels along.
-    fn next_records(&mut self, cx: &mut Context, name: &str, id: &str) -> Option<Vec<Handover>> {
+    fn next_records(&mut self, cx: &mut Context, name: &str, id: &str) -> Option<Vec<LabelTransfer>> {
         let thinned = self.thin_out(cx, name);
-        let (fence, due) = (self.fences.entry(name.into()).or_default(), handover::due(&cx.cache, name, id, cx.now));
+        let (fence, due) = (self.fences.entry(name.into()).or_default(), transfer::due(&cx.cache, name, id, cx.now));
         if due.is_empty() {
-            fence.could_hand_over = None;
+            fence.could_transfer = None;
             return thinned;
         }
-        let turn = *fence.could_hand_over.get_or_insert(cx.now) + LEADERS_TURN;
+        let turn = *fence.could_transfer.get_or_insert(cx.now) + LEADERS_TURN;
         if !cx.leading && cx.now < turn {
             cx.queue.push_at(Key::Node(name.into()), turn);
             return thinned;
         }
-        let mut records = thinned.or_else(|| Some(cx.cache.nodes.get(name)?.handovers.clone()))?;
-        for (handover, grant) in due {
-            for address in &handover.addresses {
+        let mut records = thinned.or_else(|| Some(cx.cache.nodes.get(name)?.transfers.clone()))?;
+        for (transfer, grant) in due {
+            for address in &transfer.addresses {
                 fence.under_way.entry(*address).or_default();
             }
-            records.push(handover);
+            records.push(transfer);
             fence.offered.push(grant);
         }
         Some(records)
@@ -216,7 +217,7 @@ impl NodeReconciler {
         if !fence.under_way.is_empty() || records.is_some() {
             return Some(fence.node_write(cx, name, id, records));
         }
-        if fence.could_hand_over.is_some() {
+        if fence.could_transfer.is_some() {
             return None;
         }
         if fence.stale.is_empty() {
@@ -274,15 +275,15 @@ impl NodeReconciler {
                 Some(Proof::Version(version)) if cx.cache.assignments.get(address).is_some() => {
                     self.fenced.insert(address, version)
                 }
-                Some(Proof::Handover(id)) => self.revoked.insert(address, id),
+                Some(Proof::LabelTransfer(id)) => self.revoked.insert(address, id),
                 _ => continue,
             };
             cx.queue.push(Key::Address(address), Priority::Urgent);
         }
         if !self.revoked.is_empty() {
-            let recording: Vec<_> = cx.cache.nodes.all.iter().filter(|(_, info)| !info.handovers.is_empty()).collect();
+            let recording: Vec<_> = cx.cache.nodes.all.iter().filter(|(_, info)| !info.transfers.is_empty()).collect();
             self.revoked.retain(|_, id| {
-                recording.iter().flat_map(|(_, info)| &info.handovers).any(|handover| handover.id == *id)
+                recording.iter().flat_map(|(_, info)| &info.transfers).any(|transfer| transfer.id == *id)
             });
             for (node, _) in recording.into_iter().filter(|(node, _)| *node != name) {
                 cx.queue.push(Key::Node(node.clone()), Priority::Urgent);
@@ -307,7 +308,7 @@ impl Fence {
         }
     }
 
-    fn node_write(&self, cx: &Context, name: &str, id: String, records: Option<Vec<Handover>>) -> Call {
+    fn node_write(&self, cx: &Context, name: &str, id: String, records: Option<Vec<LabelTransfer>>) -> Call {
         let mut annotations = json!({names::FENCE: id});
         let Some(node) = cx.cache.nodes.get(name).and_then(|info| info.node.as_ref()) else {
             // The Node may exist although the watch has not delivered it.
@@ -320,7 +321,7 @@ impl Fence {
         let mut patch =
             json!({"metadata": {"labels": self.removal(&node.metadata.labels), "annotations": annotations}});
         if let Some(records) = records {
-            handover::record(node, &records, &mut patch["metadata"]);
+            transfer::record(node, &records, &mut patch["metadata"]);
         }
         Kind::Node.named(name).patch_at(node.version(), patch)
     }
@@ -372,8 +373,8 @@ fn stale_labels(cache: &Cache, name: &str) -> BTreeSet<Address> {
     }
     labelled.retain(|address| {
         let Some(spec) = spec(*address).filter(|spec| !spec.freed && !spec.settings.unlabelled) else { return true };
-        let handover = spec.holder.as_ref().and_then(|holder| cache.nodes.get(holder)?.handover_of(*address));
-        !spec.is_holder(name) && handover.is_none_or(|handover| handover.heir != name)
+        let transfer = spec.holder.as_ref().and_then(|holder| cache.nodes.get(holder)?.transfer_of(*address));
+        !spec.is_holder(name) && transfer.is_none_or(|transfer| transfer.heir != name)
     });
     labelled
 }

@@ -1,7 +1,7 @@
 //! Passing many labels from a failed node to its stand-ins with a fixed number of writes.
 //!
 //! A label on the holder's Node is the right to have it: any move removes the label before it names another holder. So the
-//! operator may exchange labels that are present for a [`Handover`], in one conditional write of that Node. While the record
+//! operator may exchange labels that are present for a [`LabelTransfer`], in one conditional write of that Node. While the record
 //! is there, the old holder's agent does not add those labels, and no third node gets one before the heir has been fenced.
 //! A finalizer keeps the Node, and with it the record. The assignments follow one by one, and then the record is erased.
 
@@ -14,17 +14,17 @@ use crate::{Address, names};
 
 /// An entry of the Node's annotation `holdfast.dev/handed-over`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Handover {
+pub struct LabelTransfer {
     /// No other entry has ever had it.
     pub id: String,
     /// The node that may have the labels.
     pub heir: String,
-    /// The highest term of the addresses' plans. One with a higher term is from after the handover.
+    /// The highest term of the addresses' plans. One with a higher term is from after the transfer.
     pub term: i64,
     pub addresses: BTreeSet<Address>,
 }
 
-impl Handover {
+impl LabelTransfer {
     /// The entries in a Node's annotations.
     pub fn all_in(annotations: &BTreeMap<String, String>) -> Vec<Self> {
         annotations.get(names::HANDED_OVER).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()

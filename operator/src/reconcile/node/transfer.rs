@@ -1,4 +1,4 @@
-//! Passes a failed node's labels to its stand-ins ahead of the assignments. `holdfast_crds::handover` says why that is safe.
+//! Passes a failed node's labels to its stand-ins ahead of the assignments. `holdfast_crds::label_transfer` says why that is safe.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,7 +6,7 @@ use holdfast_cluster::call::{Call, Kind};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Node;
-use holdfast_crds::handover::Handover;
+use holdfast_crds::label_transfer::LabelTransfer;
 use holdfast_crds::{Address, VipAssignmentSpec, names};
 use serde_json::{Map, Value, json};
 
@@ -41,8 +41,8 @@ impl Grant {
     }
 }
 
-/// The handovers that the node's stand-ins have asked for, each with its grant. `id` must be new.
-pub fn due(cache: &Cache, name: &str, id: &str, now: Time) -> Vec<(Handover, Grant)> {
+/// The transfers that the node's stand-ins have asked for, each with its grant. `id` must be new.
+pub fn due(cache: &Cache, name: &str, id: &str, now: Time) -> Vec<(LabelTransfer, Grant)> {
     let Some(info) = cache.nodes.get(name).filter(|info| info.report.iter().any(|report| report.heeds_handovers))
     else {
         return Vec::new();
@@ -58,7 +58,7 @@ pub fn due(cache: &Cache, name: &str, id: &str, now: Time) -> Vec<(Handover, Gra
             let Some(stored) = cache.assignments.stored(**address) else { return false };
             let spec = &stored.spec;
             node.metadata.labels.contains_key(&names::has_ip(**address))
-                && info.handover_of(**address).is_none()
+                && info.transfer_of(**address).is_none()
                 && (spec.term, stored.agreed_holder()) == (**term, Some(name))
                 && label_carrier(spec) == spec.holder.as_ref()
                 && spec.standbys.iter().any(|standby| standby == heir)
@@ -72,9 +72,13 @@ pub fn due(cache: &Cache, name: &str, id: &str, now: Time) -> Vec<(Handover, Gra
         let passed: BTreeMap<_, _> = passed.map(|(address, term)| (*address, *term)).collect();
         if let (Some(&term), Some(heirs_node)) = (passed.values().max(), &heirs_info.node) {
             let addresses: BTreeSet<_> = passed.into_keys().collect();
-            let handover =
-                Handover { id: format!("{id}-{}", due.len()), heir: heir.into(), term, addresses: addresses.clone() };
-            due.push((handover, Grant { heir: heir.into(), mark: mark(heirs_node), addresses }));
+            let transfer = LabelTransfer {
+                id: format!("{id}-{}", due.len()),
+                heir: heir.into(),
+                term,
+                addresses: addresses.clone(),
+            };
+            due.push((transfer, Grant { heir: heir.into(), mark: mark(heirs_node), addresses }));
         }
     }
     due
@@ -90,17 +94,17 @@ pub enum Progress {
     Void,
 }
 
-/// What has become of one address of a handover from the node `name`.
-pub fn progress(cache: &Cache, name: &str, handover: &Handover, address: Address) -> Progress {
+/// What has become of one address of a transfer from the node `name`.
+pub fn progress(cache: &Cache, name: &str, transfer: &LabelTransfer, address: Address) -> Progress {
     let Some(stored) = cache.assignments.stored(address).filter(|stored| !stored.spec.freed) else {
         return Progress::Void;
     };
-    let (spec, heir) = (&stored.spec, &handover.heir);
+    let (spec, heir) = (&stored.spec, &transfer.heir);
     let still_has_it = cache.nodes.get(heir).is_some_and(|info| !info.is_silent() && info.has_taken(name, address))
         || stored.stand_in().is_some_and(|report| report.node == *heir);
-    if spec.term > handover.term && label_carrier(spec) == Some(heir) {
+    if spec.term > transfer.term && label_carrier(spec) == Some(heir) {
         Progress::Followed
-    } else if spec.term <= handover.term && spec.is_holder(name) && spec.standbys.contains(heir) && still_has_it {
+    } else if spec.term <= transfer.term && spec.is_holder(name) && spec.standbys.contains(heir) && still_has_it {
         Progress::Pending
     } else {
         Progress::Void
@@ -108,10 +112,10 @@ pub fn progress(cache: &Cache, name: &str, handover: &Handover, address: Address
 }
 
 /// Makes a patch of the Node's metadata leave exactly these records.
-pub fn record(node: &Node, handovers: &[Handover], metadata: &mut Value) {
+pub fn record(node: &Node, transfers: &[LabelTransfer], metadata: &mut Value) {
     let mut finalizers = node.metadata.finalizers.clone();
     finalizers.retain(|finalizer| finalizer != names::HANDED_OVER);
-    finalizers.extend((!handovers.is_empty()).then(|| names::HANDED_OVER.into()));
-    metadata["annotations"][names::HANDED_OVER] = json!((!handovers.is_empty()).then(|| json!(handovers).to_string()));
+    finalizers.extend((!transfers.is_empty()).then(|| names::HANDED_OVER.into()));
+    metadata["annotations"][names::HANDED_OVER] = json!((!transfers.is_empty()).then(|| json!(transfers).to_string()));
     metadata["finalizers"] = json!(finalizers);
 }
