@@ -14,7 +14,7 @@ pub fn next_beat(now: Time, interval: Duration) -> Time {
 }
 
 /// Turns a [`Time`] into a date, for the few API fields that need one. No decision depends on it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Calendar(pub Timestamp);
 
 impl Calendar {

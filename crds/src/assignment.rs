@@ -21,7 +21,7 @@ pub use crate::purpose::Purpose;
 use crate::report::is_link_local;
 use crate::timing::Failover;
 use crate::vlan::Vlan;
-use crate::{Address, Condition, Link, is_default, names};
+use crate::{Address, Condition, Link, Mac, is_default, names};
 
 /// The most standbys, former nodes and owners that an assignment lists.
 pub const MOST_STANDBYS: usize = 63;
@@ -298,6 +298,9 @@ pub struct VipAssignmentStatus {
     /// How many pods leave with the address. Absent if it selects none by itself.
     #[serde(default, skip_serializing_if = "is_default")]
     pub selected_pods: Option<u32>,
+    /// The MAC of the host that answers for the address, while `Ready` has the reason `AddressInUse`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub conflicting_mac: Option<Mac>,
     /// Present while something is wrong with the address's DHCP lease.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lease: Option<LeaseStatus>,
@@ -415,7 +418,8 @@ impl VipAssignmentSpec {
 
     /// The nodes to which clients' packets are meant to go.
     pub fn serving(&self) -> impl Iterator<Item = &String> {
-        self.holder.iter().chain(self.standbys.iter().filter(|_| self.is_spread()))
+        let standbys = if self.is_spread() { &self.standbys[..] } else { &[] };
+        self.holder.iter().chain(standbys)
     }
 
     /// Every node that must see the plan. A node may appear more than once.

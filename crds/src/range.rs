@@ -30,6 +30,10 @@ pub enum BadRange {
 }
 
 impl Range {
+    pub fn first(self) -> Address {
+        self.first
+    }
+
     pub fn family(self) -> Family {
         self.first.family()
     }

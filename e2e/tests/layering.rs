@@ -34,7 +34,21 @@ const CRATES: [Crate; 2] = [
     },
     Crate {
         name: "operator",
-        deciding: &["cache", "ipam", "schedule", "reconcile", "controller", "replicas"],
+        deciding: &[
+            "dns",
+            "cache",
+            "plans",
+            "node_health",
+            "cilium",
+            "dhcp",
+            "ipam",
+            "settings",
+            "schedule",
+            "probe_ahead",
+            "reconcile",
+            "controller",
+            "replicas",
+        ],
         acting: &["daemon", "scaler"],
     },
 ];

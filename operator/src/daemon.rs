@@ -53,7 +53,7 @@ fn watch_slices(cluster: &Cluster, names: Option<BTreeSet<String>>) -> BoxStream
         None => SERVICE_NAME_LABEL.into(),
     };
     let input = move |change| {
-        let covered = names.clone().filter(|_| matches!(change, Change::Listed(_)));
+        let covered = if matches!(change, Change::Listed(_)) { names.clone() } else { None };
         Input::Slices(change, covered)
     };
     cluster.watch(Kind::EndpointSlice, Scope::labels(selector)).map(input).boxed()

@@ -1,8 +1,8 @@
 //! A cache to start unit tests from.
 
 use holdfast_cluster::call::{Call, Verb};
-use holdfast_cluster::safeguard::Safeguards;
-use holdfast_cluster::time::{Calendar, Time};
+
+use holdfast_cluster::time::Time;
 use holdfast_cluster::view::{Node, Service};
 use holdfast_crds::{Purpose, VipAssignment, VipAssignmentSpec, VipNodeSpec, VipPool};
 use serde::de::DeserializeOwned;
@@ -11,7 +11,9 @@ use serde_json::{Value, json};
 use crate::cache::Cache;
 use crate::cache::nodes::{Liveness, NodeInfo};
 use crate::cache::pools::Pools;
+use crate::ipam::Facts;
 use crate::reconcile::context::Context;
+use crate::schedule::Constraints;
 
 /// Long enough after the start for every grace period that began then to be over.
 pub const NOW: Time = Time::from_secs(1000);
@@ -21,7 +23,10 @@ pub fn read<T: DeserializeOwned>(value: Value) -> T {
 }
 
 /// Healthy nodes n1 to n4 at 192.0.2.1 to .4, with the router at .254.
-pub struct Cluster(pub Cache);
+pub struct Cluster {
+    pub cache: Cache,
+    pub cx: Context,
+}
 
 impl Cluster {
     pub fn new() -> Self {
@@ -37,31 +42,34 @@ impl Cluster {
             info.report = Some(read(json!({"links": [link], "cilium": "Running"})));
             info.liveness = Liveness::Alive;
         }
-        Self(cache)
+        let mut cx = Context::default();
+        cx.now = NOW;
+        cx.leading = true;
+        Self { cache, cx }
     }
 
     pub fn with_pool(mut self, name: &str, spec: Value) -> Self {
-        let (mut pools, _) = std::mem::take(&mut self.0.pools).into_parts();
+        let (mut pools, _) = std::mem::take(&mut self.cache.pools).into_parts();
         pools.push(VipPool::new(name, read(spec)));
-        self.0.pools = Pools::new(pools, self.0.topology());
-        self.0.pasts.entry(name.into()).or_default();
+        self.cache.pools = Pools::new(pools, self.cache.topology(&self.cx.lookups));
+
         self
     }
 
     /// Adds a Service to the cache, with an assignment for each address in `owns`.
     pub fn with_service(mut self, service: Service, owns: &[&str]) -> Self {
         for address in owns {
-            let known = self.0.assignments.spec(address.parse().unwrap()).cloned();
+            let known = self.cx.plans.get(address.parse().unwrap()).cloned();
             let mut spec = known.unwrap_or_else(|| spec(address, Purpose::Service, "n1", &[]));
             spec.owners.push(service.key());
-            self.0.assignments.intend(spec);
+            self.cx.plans.intend(spec);
         }
-        self.0.services.set(&service.key(), Some(service));
+        self.cache.services.set(&service.key(), Some(service));
         self
     }
 
     pub fn node(&mut self, name: &str) -> &mut NodeInfo {
-        self.0.nodes.all.get_mut(name).unwrap()
+        self.cache.nodes.all.get_mut(name).unwrap()
     }
 
     pub fn label(&mut self, name: &str, label: &str, value: &str) {
@@ -72,11 +80,22 @@ impl Cluster {
         self.node(name).report.as_mut().unwrap()
     }
 
-    pub fn context(self) -> Context {
-        let mut cx = Context::new(self.0, Calendar(Default::default()), Safeguards::ALL, 0);
-        cx.now = NOW;
-        cx.leading = true;
-        cx
+    pub fn with_stored(mut self, spec: VipAssignmentSpec, status: Value) -> Self {
+        self.cx.plans.intend(spec.clone());
+        self.cache.assignments.insert(spec.address, stored(spec, status));
+        self
+    }
+
+    pub fn facts(&self) -> Facts<'_> {
+        self.cx.facts(&self.cache)
+    }
+
+    pub fn constraints<'a>(&'a self, spec: &'a VipAssignmentSpec) -> Constraints<'a> {
+        Constraints::of(&self.cache, &self.cx.plans, &self.cx.health, spec, NOW).unwrap()
+    }
+
+    pub fn compare_nodes(&mut self) {
+        self.cx.health.compare(&self.cache.nodes, NOW);
     }
 }
 

@@ -4,9 +4,16 @@
 //!
 //! | Module | Job |
 //! |---|---|
+//! | [`dns`] | What DNS names have resolved to, and when to look again |
 //! | [`cache`] | What the API server has, as checked values with indexes |
+//! | [`plans`] | The spec that this replica intends for each address |
+//! | [`node_health`] | Which nodes have failed, and when moves are held |
+//! | [`cilium`] | What Cilium carries |
+//! | [`dhcp`] | The first leases that agents have been asked for |
 //! | [`ipam`] | Which addresses a Service gets, or why it gets none |
+//! | [`settings`] | How an address is served |
 //! | [`schedule`] | Which nodes may have an address, and which of them should |
+//! | [`probe_ahead`] | The free addresses that nodes probe for |
 //! | [`reconcile`] | For each kind of object, the next write that it needs |
 //! | [`controller`] | Leader election, and joining the reconcilers to one work queue |
 //! | [`replicas`] | How many replicas of the operator the cluster has room for |
@@ -14,13 +21,20 @@
 //! | [`scaler`] | Keeps the operator's Deployment at that number |
 
 pub mod cache;
+pub mod cilium;
 pub mod controller;
 pub mod daemon;
+pub mod dhcp;
+pub mod dns;
 pub mod ipam;
+pub mod node_health;
+pub mod plans;
+pub mod probe_ahead;
 pub mod reconcile;
 pub mod replicas;
 pub mod scaler;
 pub mod schedule;
+pub mod settings;
 
 #[cfg(test)]
 mod fixture;

@@ -8,6 +8,9 @@ use holdfast_crds::timing::AGENT_LEASE;
 use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec, VipNode, VipPool};
 use holdfast_operator::cache::pools::Pools;
 use holdfast_operator::cache::{Cache, request};
+use holdfast_operator::dns::Lookups;
+use holdfast_operator::node_health::NodeHealth;
+use holdfast_operator::plans::Plans;
 use holdfast_operator::schedule::{Constraints, Unschedulable};
 use kube::api::ListParams;
 
@@ -70,9 +73,9 @@ impl Snapshot {
 
     /// What the operator would have in its cache at this moment.
     pub async fn scheduling(&self, access: &Access) -> anyhow::Result<Scheduling> {
-        let mut cache = Cache::default();
+        let Scheduling { mut cache, mut plans, mut health } = Scheduling::default();
         if self.nodes.is_empty() {
-            return Ok(Scheduling(cache));
+            return Ok(Scheduling { cache, plans, health });
         }
         for node in &self.nodes {
             cache.nodes.entry(node.name(), Time::ZERO).node = Some(node.clone());
@@ -83,10 +86,10 @@ impl Snapshot {
         for lease in &self.leases.all {
             cache.nodes.observe_lease(lease, true, self.leases.calendar, Time::ZERO);
         }
-        cache.pools = Pools::new(self.pools.clone(), cache.topology());
+        cache.pools = Pools::new(self.pools.clone(), cache.topology(&Lookups::default()));
         for assignment in &self.assignments {
-            cache.assignments.intend(assignment.spec.clone());
-            cache.assignments.store(assignment.spec.address, Some(assignment.clone()), Time::ZERO);
+            plans.intend(assignment.spec.clone());
+            cache.assignments.insert(assignment.spec.address, assignment.clone());
         }
         for service in &self.services {
             cache.services.set(&service.key(), Some(service.clone()));
@@ -100,33 +103,35 @@ impl Snapshot {
                 cache.endpoints.set(&slice, true, Time::ZERO);
             }
         }
-        cache.suspicion.review(&mut cache.nodes, Time::ZERO);
-        Ok(Scheduling(cache))
+        health.compare(&cache.nodes, Time::ZERO);
+        Ok(Scheduling { cache, plans, health })
     }
 }
 
 /// The operator's rules for scheduling, applied to a snapshot.
-pub struct Scheduling(Cache);
+#[derive(Default)]
+pub struct Scheduling {
+    cache: Cache,
+    plans: Plans,
+    health: NodeHealth,
+}
 
 impl Scheduling {
     /// Each Node, and what keeps the address from moving to it.
     pub fn objections(&self, spec: &VipAssignmentSpec) -> Vec<(&str, Option<&'static str>)> {
         // By then the grace periods are over that the operator gives to what it has only just seen.
-        let Some(constraints) = Constraints::of(&self.0, spec, AGENT_LEASE) else { return Vec::new() };
+        let Some(constraints) = Constraints::of(&self.cache, &self.plans, &self.health, spec, AGENT_LEASE) else {
+            return Vec::new();
+        };
         let cut_off =
             |name| (!self.unanswered_by(name).is_empty()).then_some("other nodes get no answer from it on their link");
         let objection = |name| constraints.check_new(name).map(Unschedulable::text).or_else(|| cut_off(name));
-        self.0.nodes.registered().map(|(name, _)| (name, objection(name))).collect()
+        self.cache.nodes.registered().map(|(name, _)| (name, objection(name))).collect()
     }
 
     /// The nodes that find this one silent. One that more nodes find silent than this one is itself cut off, and is left out.
     pub fn unanswered_by<'a>(&'a self, node: &'a str) -> Vec<&'a str> {
-        let listers = |node: &'a str| {
-            let observers = self.0.nodes.observers(node);
-            observers
-                .filter(move |(_, report)| report.silent_nodes.iter().any(|silent| silent == node))
-                .map(|(name, _)| name)
-        };
+        let listers = |node| self.cache.nodes.finding_silent(node);
         listers(node).filter(|observer| listers(observer).count() <= listers(node).count()).collect()
     }
 }

@@ -47,7 +47,8 @@ impl Endpoints {
         }
         let family = if slice.address_type == "IPv6" { Family::IPv6 } else { Family::IPv4 };
         let mut nodes = Slice { family, serves: false, ready: BTreeSet::new(), draining: BTreeSet::new() };
-        for endpoint in slice.endpoints.iter().filter(|_| present) {
+        let endpoints = if present { &slice.endpoints[..] } else { &[] };
+        for endpoint in endpoints {
             // As kube-proxy reads them: an absent `ready` or `serving` is true.
             if endpoint.conditions.ready != Some(false) {
                 nodes.serves = true;

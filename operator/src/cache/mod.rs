@@ -1,59 +1,44 @@
 //! What the API server has, as checked values with indexes. Nothing here decides anything.
 
-pub mod assignments;
 pub mod egress;
 pub mod endpoints;
-pub mod flaps;
 pub mod index;
-pub mod leases;
-pub mod lookups;
+pub mod intake;
+pub mod link;
 pub mod nodes;
-pub mod past;
 pub mod policies;
+pub mod pool_list;
 pub mod pools;
 pub mod request;
 pub mod services;
 pub mod space;
-pub mod suspicion;
 pub mod topology;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use holdfast_cluster::view::{Labels, Service};
-use holdfast_crds::report::Spare;
-use holdfast_crds::{Address, BgpPeer};
 
-use self::assignments::AssignmentCache;
+use holdfast_crds::{Address, BgpPeer, VipAssignment};
+
 use self::endpoints::Endpoints;
-use self::index::Index;
-use self::leases::Leases;
-use self::lookups::Lookups;
 use self::nodes::NodeCache;
-use self::past::PoolPast;
 use self::policies::Policies;
 use self::pools::{Pool, Pools};
 use self::request::Classes;
 use self::services::Services;
-use self::suspicion::Suspicion;
 use self::topology::Topology;
+use crate::dns::Lookups;
 
 #[derive(Default)]
 pub struct Cache {
     pub classes: Classes,
     pub pools: Pools,
-    /// By the names of their pools.
-    pub pasts: BTreeMap<String, PoolPast>,
-    pub assignments: AssignmentCache,
+    pub assignments: BTreeMap<Address, VipAssignment>,
+    /// The addresses after which someone has named an assignment that is for another address.
+    pub misnamed: BTreeSet<Address>,
     pub nodes: NodeCache,
-    pub suspicion: Suspicion,
     pub services: Services,
-    /// The Services that have been let onto a control-plane address. They are not among its owners.
-    pub guests: Index<Address, String>,
-    pub lookups: Lookups,
-    pub leases: Leases,
-    /// For each pool, the next free addresses and the nodes that probe for them.
-    pub spares: BTreeMap<String, Vec<(String, Spare)>>,
     pub endpoints: Endpoints,
     pub namespaces: BTreeMap<String, Labels>,
     pub peers: BTreeMap<String, BgpPeer>,
@@ -65,26 +50,18 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn topology(&self) -> Topology {
+    pub fn topology(&self, lookups: &Lookups) -> Topology {
         let peers = self.peers.values().map(|peer| &peer.spec);
         let topology = Topology::of(&self.nodes, &self.api_servers, peers, self.service_cidrs.values().flatten());
-        Topology { names: self.lookups.all.clone(), ..topology }
+        Topology { names: lookups.all().clone(), ..topology }
     }
 
-    /// The pool that has the address for Services: the one that it is leased by, or else the one that lists it.
-    pub fn pool_of(&self, address: Address) -> Option<&Pool> {
-        let leased = self.assignments.spec(address).filter(|spec| spec.settings.dhcp.is_some());
-        let pool = leased.and_then(|spec| self.pools.get(&spec.pool)).filter(|pool| pool.spec().dhcp.is_some());
-        pool.or_else(|| self.pools.listing(address))
-    }
-
-    /// The past of the pool that lists the address for Services.
-    pub fn past_of(&mut self, address: Address) -> Option<&mut PoolPast> {
-        self.pasts.get_mut(self.pools.listing(address)?.name())
+    pub fn stored(&self, address: Address) -> Option<&VipAssignment> {
+        self.assignments.get(&address)
     }
 
     /// A namespace that the watch has not delivered yet is taken to have only the label that every namespace has.
-    pub fn namespace_labels(&self, service: &Service) -> Labels {
+    fn namespace_labels(&self, service: &Service) -> Labels {
         let name = &service.metadata.namespace;
         match self.namespaces.get(name) {
             Some(labels) => labels.clone(),
@@ -92,8 +69,20 @@ impl Cache {
         }
     }
 
+    pub fn admits(&self, pool: &Pool, service: &Service) -> bool {
+        pools::admits(pool.spec(), &self.namespace_labels(service), &service.metadata.labels)
+    }
+
     /// The Service with this `namespace/name`, if it is Holdfast's to serve.
     pub fn our_service(&self, key: &str) -> Option<&Service> {
         self.services.get(key).filter(|service| self.classes.serve(service))
+    }
+}
+
+/// Sets or removes the key's value, and returns the old one.
+pub(crate) fn put<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) -> Option<V> {
+    match value {
+        Some(value) => map.insert(key, value),
+        None => map.remove(&key),
     }
 }

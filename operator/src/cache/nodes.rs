@@ -14,8 +14,6 @@ use holdfast_crds::timing::{AGENT_LEASE, AGENT_OVERDUE, SILENT_NODE};
 use holdfast_crds::{Address, Family, Link, Port, VipAssignmentSpec, VipNodeSpec, names};
 use k8s_openapi::jiff::Timestamp;
 
-use super::flaps::Flaps;
-
 /// The leader renews its Lease every two seconds. If the watch on Leases is quiet for longer than this, the replica may
 /// have missed agents' renewals too.
 const CONTACT_GAP: Duration = Duration::from_secs(6);
@@ -48,8 +46,7 @@ pub struct NodeInfo {
     pub transferred: Time,
     pub lease_version: Option<String>,
     pub cilium_node: Option<Meta>,
-    /// Why the API server refuses the operator's repair of the CiliumNode.
-    pub cilium_node_refusal: Option<String>,
+
     /// When its agent reported that Cilium no longer runs.
     pub cilium_stopped: Time,
     pub liveness: Liveness,
@@ -57,19 +54,22 @@ pub struct NodeInfo {
     pub overdue: bool,
     /// When the Node last ceased to be Ready.
     pub became_unready: Time,
-    /// Since when it has been unable to forward Services' traffic.
-    pub proxy_failed: Option<Time>,
-    /// Why the API server refuses the operator's changes to the Node.
-    pub fence_refusal: Option<String>,
+
     /// When one of its links last lost carrier.
     pub lost_carrier: Option<Time>,
-    /// A standby has taken over from it since its agent last renewed its Lease.
-    pub suspect: bool,
-    pub flaps: Flaps,
+
     /// When one of its links or BGP sessions last went down.
     pub faltered: Time,
     /// When its agent last gave a sign of life.
     pub renewed: Time,
+}
+
+/// What a report or a Lease has shown of a node's agent.
+#[derive(Clone, Copy, Default)]
+pub struct AgentChange {
+    /// The agent has given a sign of life.
+    pub is_heard: bool,
+    pub affects_scheduling: bool,
 }
 
 /// The parts of a Node that scheduling reads. Other changes to a Node wake nothing.
@@ -105,14 +105,13 @@ impl NodeInfo {
         })
     }
 
-    /// Whether it has just failed, or keeps failing.
-    pub fn is_doubtful(&self, now: Time) -> bool {
-        self.suspect || self.flaps.wait_ends(now).is_some()
-    }
-
     /// Whether the API makes it look unhealthy, which may be the fault of the API.
     pub fn looks_unhealthy(&self) -> bool {
         self.node.is_some() && self.report.is_some() && (self.is_overdue() || !self.is_ready())
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.node.is_none() && self.is_silent()
     }
 
     pub fn is_overdue(&self) -> bool {
@@ -121,9 +120,9 @@ impl NodeInfo {
 
     /// Returns whether that changes what the node can be given.
     fn sign_of_life(&mut self, now: Time) -> bool {
-        let changed = self.liveness != Liveness::Alive || self.suspect || self.overdue;
+        let changed = self.liveness != Liveness::Alive || self.overdue;
         self.liveness = Liveness::Alive;
-        self.suspect = false;
+
         self.overdue = false;
         self.renewed = now;
         changed
@@ -156,9 +155,13 @@ impl NodeInfo {
         self.liveness >= Liveness::Silent
     }
 
-    /// An agent that is too old to say whether Cilium runs is believed to have it if its node has a CiliumNode.
+    pub fn cilium(&self) -> Option<CiliumAgent> {
+        self.report.as_ref()?.cilium
+    }
+
+    /// Until its agent has said whether Cilium runs, a node is believed to have it if there is a CiliumNode.
     pub fn has_cilium(&self) -> bool {
-        match self.report.as_ref().and_then(|report| report.cilium) {
+        match self.cilium() {
             Some(state) => state == CiliumAgent::Running,
             None => self.cilium_node.is_some(),
         }
@@ -166,7 +169,7 @@ impl NodeInfo {
 
     /// Whether Cilium is the node's CNI, even if its agent does not run just now.
     pub fn uses_cilium(&self) -> bool {
-        self.has_cilium() || self.report.as_ref().is_some_and(|report| report.cilium == Some(CiliumAgent::Stopped))
+        self.has_cilium() || self.cilium() == Some(CiliumAgent::Stopped)
     }
 
     pub fn egress(&self, address: Address) -> Option<&EgressReport> {
@@ -175,13 +178,15 @@ impl NodeInfo {
 
     /// Only an agent's own report counts against its node.
     pub fn lacks_cilium(&self) -> bool {
-        self.report.as_ref().and_then(|report| report.cilium).is_some_and(|state| state != CiliumAgent::Running)
+        self.cilium().is_some_and(|state| state != CiliumAgent::Running)
     }
 
     /// A port of a Service's address that a pod on the node has as its `hostPort`.
     pub fn host_port_among(&self, spec: &VipAssignmentSpec) -> Option<Port> {
-        let report = self.report.as_ref().filter(|_| spec.purpose.properties().owned_by_services)?;
-        report.host_ports.iter().copied().find(|port| spec.settings.ports.contains(port))
+        if !spec.purpose.properties().owned_by_services {
+            return None;
+        }
+        self.report.as_ref()?.host_ports.iter().copied().find(|port| spec.settings.ports.contains(port))
     }
 
     pub fn is_control_plane(&self) -> bool {
@@ -223,8 +228,8 @@ impl NodeInfo {
         of_node.chain(link.and_then(|link| link.own_address(vip.0))).chain(self.ips()).find(usable)
     }
 
-    /// Takes the agent's report. Returns whether it has changed.
-    pub fn set_report(&mut self, report: Option<VipNodeSpec>, now: Time) -> bool {
+    /// Takes the agent's report.
+    pub fn set_report(&mut self, report: Option<VipNodeSpec>, now: Time) -> AgentChange {
         let had_cilium = !self.lacks_cilium();
         let old = std::mem::replace(&mut self.report, report);
         if had_cilium && self.lacks_cilium() {
@@ -233,7 +238,9 @@ impl NodeInfo {
         if working_parts(self.report.as_ref()) < working_parts(old.as_ref()) {
             self.faltered = now;
         }
-        let (Some(old), Some(new)) = (&old, &self.report) else { return old != self.report };
+        let (Some(old), Some(new)) = (&old, &self.report) else {
+            return AgentChange { is_heard: false, affects_scheduling: old != self.report };
+        };
         let has_carrier = |report: &VipNodeSpec| report.links.iter().filter(|link| link.carrier).count();
         if has_carrier(new) < has_carrier(old) {
             self.lost_carrier = Some(now);
@@ -241,8 +248,8 @@ impl NodeInfo {
         let VipNodeSpec { lease_error, egress, leases, taken_over, .. } = old.clone();
         let changed = *old != VipNodeSpec { lease_error, egress, leases, taken_over, ..new.clone() };
         // An agent that may not renew its Lease says so here instead.
-        let is_alive = new.lease_error.is_some() && new.lease_error != old.lease_error;
-        (is_alive && self.sign_of_life(now)) || changed
+        let is_heard = new.lease_error.is_some() && new.lease_error != old.lease_error;
+        AgentChange { is_heard, affects_scheduling: (is_heard && self.sign_of_life(now)) || changed }
     }
 }
 
@@ -270,6 +277,17 @@ impl NodeCache {
         self.all.entry(name.into()).or_insert_with(|| NodeInfo { renewed: now, ..NodeInfo::default() })
     }
 
+    /// Forgets a node of which no object is left. Returns whether it did.
+    pub fn remove_if_gone(&mut self, name: &str) -> bool {
+        let is_gone = self.get(name).is_some_and(|info| {
+            info.has_left()
+                && info.report_version.is_none()
+                && info.lease_version.is_none()
+                && info.cilium_node.is_none()
+        });
+        is_gone && self.all.remove(name).is_some()
+    }
+
     /// The nodes that have a Node.
     pub fn registered(&self) -> impl Iterator<Item = (&str, &NodeInfo)> + Clone {
         self.all.iter().filter(|(_, info)| info.node.is_some()).map(|(name, info)| (name.as_str(), info))
@@ -285,8 +303,21 @@ impl NodeCache {
         live.filter_map(|(name, info)| Some((name, info.report.as_ref()?)))
     }
 
-    /// Takes an agent's Lease. Returns its node if that changes what the node can be given.
-    pub fn observe_lease(&mut self, lease: &Lease, listed: bool, calendar: Calendar, now: Time) -> Option<String> {
+    /// The observers that get no answer from the node on their link.
+    pub fn finding_silent<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a str> {
+        let listing =
+            self.observers(node).filter(move |(_, report)| report.silent_nodes.iter().any(|silent| silent == node));
+        listing.map(|(name, _)| name)
+    }
+
+    /// Takes an agent's Lease. Returns its node if the Lease is a sign of life.
+    pub fn observe_lease(
+        &mut self,
+        lease: &Lease,
+        listed: bool,
+        calendar: Calendar,
+        now: Time,
+    ) -> Option<(String, AgentChange)> {
         let name =
             lease.spec.holder_identity.as_ref().filter(|name| names::agent_lease(name) == lease.metadata.name)?;
         let info = self.entry(name, now);
@@ -302,7 +333,7 @@ impl NodeCache {
         if listed && old_version.is_none() && !recent {
             return None;
         }
-        info.sign_of_life(now).then(|| name.clone())
+        Some((name.clone(), AgentChange { is_heard: true, affects_scheduling: info.sign_of_life(now) }))
     }
 
     /// Forgets a deleted Lease. Returns its node.

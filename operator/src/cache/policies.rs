@@ -11,8 +11,6 @@ use super::index::Index;
 pub struct Policies {
     pub all: BTreeMap<String, Policy>,
     pub by_address: Index<Address, String>,
-    /// Why the API server has not taken the operator's own policy for an address.
-    pub refusals: BTreeMap<Address, String>,
 }
 
 const OWN_PREFIX: &str = "holdfast-";

@@ -8,12 +8,12 @@ use holdfast_crds::address::{UNUSABLE, dns_name};
 use holdfast_crds::bgp::Community;
 use holdfast_crds::pool::Mode;
 use holdfast_crds::range::Range;
-use holdfast_crds::{Address, Family, Problem, Purpose, Reason, VipPool, VipPoolSpec};
+use holdfast_crds::{Address, Family, Problem, Purpose, Reason, VipAssignmentSpec, VipPool, VipPoolSpec};
 use ipnet::IpNet;
 use kube::core::Selector;
 
 use super::egress;
-use super::past::PoolPast;
+
 use super::space::Space;
 use super::topology::Topology;
 use holdfast_cluster::selector::Matcher;
@@ -51,6 +51,12 @@ pub struct Pool {
     pub unresolved: Vec<Family>,
 }
 
+/// Whether a pool's selectors admit a Service with these labels, in a namespace with those.
+pub fn admits(pool: &VipPoolSpec, namespace: &Labels, service: &Labels) -> bool {
+    Matcher::with_any(pool.namespace_selector.as_ref(), &pool.namespace_selectors).matches(namespace)
+        && Matcher::with_any(pool.service_selector.as_ref(), &pool.service_selectors).matches(service)
+}
+
 impl Pool {
     pub fn name(&self) -> &str {
         self.object.name()
@@ -58,11 +64,6 @@ impl Pool {
 
     pub fn spec(&self) -> &VipPoolSpec {
         &self.object.spec
-    }
-
-    pub fn admits(&self, namespace: &Labels, service: &Labels) -> bool {
-        Matcher::with_any(self.spec().namespace_selector.as_ref(), &self.spec().namespace_selectors).matches(namespace)
-            && Matcher::with_any(self.spec().service_selector.as_ref(), &self.spec().service_selectors).matches(service)
     }
 
     /// The DNS names that stand for the control plane's address.
@@ -79,7 +80,7 @@ impl Pool {
     fn single_addresses(&self) -> impl Iterator<Item = Address> {
         let ranges = self.spec().addresses.iter().filter_map(|entry| entry.parse::<Range>().ok());
         let singles = ranges.filter(|range| range.numbers().start() == range.numbers().end());
-        singles.map(|range| Address::from_number(range.family(), *range.numbers().start()))
+        singles.map(Range::first)
     }
 
     /// Whether it names the address singly, and that is a node's own.
@@ -96,11 +97,11 @@ impl Pool {
     }
 
     /// How many of its addresses Services can still get.
-    pub fn free(&self, taken: &Space, past: Option<&PoolPast>) -> u128 {
+    pub fn free(&self, taken: &Space, used_elsewhere: impl Iterator<Item = Address>) -> u128 {
         let mut free = self.unasked.clone();
         free.subtract(taken);
-        for sighting in past.into_iter().flat_map(PoolPast::sightings) {
-            free.remove(sighting.entry.address);
+        for address in used_elsewhere {
+            free.remove(address);
         }
         free.count(self.spec().skip_zero_and_255 == Some(true))
     }
@@ -124,9 +125,10 @@ impl Pool {
 
     /// A pool may cover some of the cluster's own addresses. It is a mistake if it covers nothing else.
     fn nothing_left(&self, topology: &Topology) -> Option<Problem> {
-        let range =
-            self.listed.ranges().next().filter(|_| self.usable.count(false) == 0 && self.problems.is_empty())?;
-        let address = Address::from_number(range.family(), *range.numbers().start());
+        if self.usable.count(false) > 0 || !self.problems.is_empty() {
+            return None;
+        }
+        let address = self.listed.ranges().next()?.first();
         let cause = topology.use_of(address)?;
         Some(Reason::InvalidEntry.because(format!(
             "the cluster itself uses all that the pool lists ({address} {cause}): list other addresses"
@@ -230,7 +232,7 @@ impl Pools {
         let mut in_older_pools = Space::default();
         for mut pool in objects.into_iter().map(Pool::read) {
             for range in pool.listed.common(&in_older_pools).ranges().take(MOST_OVERLAPS) {
-                let older = pools.listing(Address::from_number(range.family(), *range.numbers().start()));
+                let older = pools.listing(range.first());
                 pool.problems.push(Reason::Overlap.because(format!(
                     "{range} is also in pool {}, which keeps it: remove it from one of them",
                     older.map_or("", Pool::name)
@@ -377,6 +379,21 @@ impl Pools {
 
     pub fn get_mut(&mut self, name: &str) -> Option<&mut Pool> {
         self.all.get_mut(*self.places.get(name)?)
+    }
+
+    /// The pool that has the address for Services: the one by which its plan leases it, or else the one that lists it.
+    pub fn offering(&self, address: Address, plan: Option<&VipAssignmentSpec>) -> Option<&Pool> {
+        let leased = plan.filter(|spec| spec.settings.dhcp.is_some());
+        let pool = leased.and_then(|spec| self.get(&spec.pool)).filter(|pool| pool.spec().dhcp.is_some());
+        pool.or_else(|| self.listing(address))
+    }
+
+    /// The pool whose settings an address takes. A Service's address that no pool offers stays with the pool that it came from.
+    pub fn governing(&self, spec: &VipAssignmentSpec) -> Option<&Pool> {
+        if spec.purpose.properties().owned_by_services {
+            return self.offering(spec.address, Some(spec)).or_else(|| self.get(&spec.pool));
+        }
+        self.get(&self.fixed.get(&spec.address).filter(|fixed| fixed.purpose == spec.purpose)?.pool)
     }
 
     /// The pool that has the address among those for Services.

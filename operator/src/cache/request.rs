@@ -85,12 +85,14 @@ pub fn idle_annotation(service: &Service) -> Option<Problem> {
     let invalid = |(key, value): (&str, &str), cure: &str| {
         Reason::InvalidRequest.because(format!("{key}: {:?} has no effect: {cure}", format!("{value:.100}")))
     };
-    if let Some(given) =
-        annotation(service, &[names::HOSTNAME, KUBE_VIP_HOSTNAME]).filter(|_| hostname(service).is_none())
+    if let Some(given) = annotation(service, &[names::HOSTNAME, KUBE_VIP_HOSTNAME])
+        && hostname(service).is_none()
     {
         return Some(invalid(given, "use letters, digits, hyphens and dots"));
     }
-    if let Some(given) = annotation(service, &[names::DHCP_MAC]).filter(|_| dhcp_mac(service).is_none()) {
+    if let Some(given) = annotation(service, &[names::DHCP_MAC])
+        && dhcp_mac(service).is_none()
+    {
         return Some(invalid(given, "give a MAC that begins with 02:48"));
     }
     let is_switch = |value: &str| ["true", "false"].iter().any(|word| value.eq_ignore_ascii_case(word));

@@ -53,12 +53,13 @@ impl Services {
         for address in service.spec.cluster_ips.iter().chain(&service.spec.external_ips).flat_map(|text| text.parse()) {
             self.by_other_address.set(&address, key.into(), present);
         }
-        let awaited = request::last_addresses(service).into_iter().filter(|_| service.published().next().is_none());
+        let before_restore =
+            if service.published().next().is_none() { request::last_addresses(service) } else { Vec::new() };
         let request = request::read(service).unwrap_or_default();
         if let Some(name) = &request.name {
             self.by_dns_name.set(name, key.into(), present);
         }
-        for address in request.addresses.into_iter().chain(awaited) {
+        for address in request.addresses.into_iter().chain(before_restore) {
             self.by_requested.set(&address, key.into(), present);
         }
         if let Some(sharing_key) = request::sharing_key(service) {

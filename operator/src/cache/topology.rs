@@ -7,9 +7,9 @@ use holdfast_crds::report::DEFAULT_ROUTE;
 use holdfast_crds::{Address, BgpPeerSpec, Family, Link};
 use ipnet::IpNet;
 
-use super::lookups::Lookup;
 use super::nodes::NodeCache;
 use super::space::Space;
+use crate::dns::Lookup;
 
 #[derive(Default, PartialEq)]
 pub struct Topology {

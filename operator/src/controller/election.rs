@@ -17,6 +17,7 @@ const TENURE: Duration = Duration::from_secs(8);
 const EXPIRY: Duration = Duration::from_secs(10);
 const LONGEST_EXPIRY: Duration = Duration::from_secs(80);
 
+#[derive(Default)]
 pub struct Election {
     identity: String,
     lease: Option<Lease>,
@@ -31,15 +32,7 @@ pub struct Election {
 
 impl Election {
     pub fn new(identity: String) -> Self {
-        Self {
-            identity,
-            lease: None,
-            changed: Time::ZERO,
-            leads_until: Time::ZERO,
-            sent: None,
-            earliest: Time::ZERO,
-            latency: Duration::ZERO,
-        }
+        Self { identity, ..Self::default() }
     }
 
     fn holder(&self) -> Option<&str> {
@@ -93,7 +86,10 @@ impl Election {
 
     /// Lets another replica lead at once.
     pub fn resign(&self) -> Option<Call> {
-        let lease = self.lease.as_ref().filter(|_| self.holder() == Some(&self.identity))?;
+        if self.holder() != Some(&self.identity) {
+            return None;
+        }
+        let lease = self.lease.as_ref()?;
         Some(Kind::Lease.named(LEADER_LEASE).patch_at(lease.version(), json!({"spec": {"holderIdentity": null}})))
     }
 }

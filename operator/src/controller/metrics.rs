@@ -6,6 +6,7 @@ use holdfast_crds::names::SERVICE_CONDITION;
 use holdfast_crds::{Reason, VipAssignment};
 use k8s_openapi::jiff::Timestamp;
 
+use crate::cache::Cache;
 use crate::cache::pools::Pool;
 use crate::reconcile::assignment::MoveCounts;
 use crate::reconcile::context::Context;
@@ -22,13 +23,11 @@ fn recent_takeovers(cx: &Context, stored: &VipAssignment) -> usize {
     dates.filter(|date| cx.calendar.unix_millis(cx.now) - date.as_millisecond() < RECENT_MILLIS).count()
 }
 
-pub fn collect(cx: &Context, waiting_services: usize, moves: &MoveCounts) -> Vec<Metric> {
-    let cache = &cx.cache;
+pub fn collect(cache: &Cache, cx: &Context, waiting_services: usize, moves: &MoveCounts) -> Vec<Metric> {
     let per_pool = |value: &dyn Fn(&Pool) -> f64| -> Vec<_> {
         cache.pools.all.iter().map(|pool| (vec![("pool", pool.name().to_owned())], value(pool))).collect()
     };
-    let in_use =
-        || cache.assignments.entries().filter_map(|entry| entry.stored.as_ref()).filter(|stored| !stored.spec.freed);
+    let in_use = || cache.assignments.values().filter(|stored| !stored.spec.freed);
     let ready = in_use().map(|stored| {
         let labels = vec![
             ("address", stored.spec.address.to_string()),
@@ -49,7 +48,7 @@ pub fn collect(cx: &Context, waiting_services: usize, moves: &MoveCounts) -> Vec
         let ready = condition::find(&cache.our_service(key)?.status.conditions, SERVICE_CONDITION)?;
         Some((service_labels(std::slice::from_ref(key)), f64::from(ready.is_true())))
     });
-    let free = |pool: &Pool| pool.free(&cache.assignments.taken, cache.pasts.get(pool.name()));
+    let free = |pool: &Pool| cx.histories.free_in(pool, &cx.plans.taken);
     let mut agents = Vec::new();
     let mut sessions = Vec::new();
     for (node, info) in cache.nodes.registered() {
@@ -68,7 +67,7 @@ pub fn collect(cx: &Context, waiting_services: usize, moves: &MoveCounts) -> Vec
         Metric::gauge(
             "holdfast_pool_used",
             "A pool's addresses that have an assignment.",
-            per_pool(&|pool| cache.assignments.by_pool.get(pool.name()).len() as f64),
+            per_pool(&|pool| cx.plans.by_pool.get(pool.name()).len() as f64),
         ),
         Metric::gauge(
             "holdfast_pool_free",
@@ -99,7 +98,7 @@ pub fn collect(cx: &Context, waiting_services: usize, moves: &MoveCounts) -> Vec
         Metric::gauge(
             "holdfast_moves_held",
             "1 while moves are held, because many nodes look unhealthy at once.",
-            plain(cache.suspicion.hold_ends(cx.now).is_some().into()),
+            plain(cx.health.hold_ends(cx.now).is_some().into()),
         ),
         Metric::gauge(
             "holdfast_addresses_unprotected",

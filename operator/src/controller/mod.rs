@@ -11,13 +11,15 @@ use std::net::SocketAddr;
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, Verb, parse};
 use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::metric::Metric;
-use holdfast_cluster::safeguard::Safeguards;
+use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{EndpointSlice, Lease, Node, Plain, Policy, Service, ServiceCidr};
 use holdfast_crds::names::{self, LEADER_LEASE};
 use holdfast_crds::{Address, BgpPeer, VipAssignment, VipNode, VipPool};
 
 use self::election::Election;
+use crate::cache::intake::Changed;
+use crate::cache::pool_list::PoolList;
 use crate::cache::request::Classes;
 use crate::cache::{Cache, policies};
 use crate::reconcile::assignment::{AssignmentReconciler, SpecWrite};
@@ -25,10 +27,9 @@ use crate::reconcile::cilium_node::CiliumNodeReconciler;
 use crate::reconcile::context::{Context, POOL_STATUS};
 use crate::reconcile::node::NodeReconciler;
 use crate::reconcile::pool::PoolReconciler;
-use crate::reconcile::pool_list::PoolList;
 use crate::reconcile::queue::{Key, Priority};
 use crate::reconcile::service::{self, ServiceReconciler};
-use crate::reconcile::triggers::{self, NodesChanged};
+use crate::reconcile::triggers::{self, REBALANCE_PAUSE};
 use crate::reconcile::{egress, peer, rebalance, requests};
 
 /// Nothing is decided before these have been listed. The EndpointSlice is that of the API servers.
@@ -79,7 +80,9 @@ enum Origin {
     Reconciler { key: Key, kind: Kind, read: bool, spec_write: Option<Box<SpecWrite>> },
 }
 
+#[derive(Default)]
 pub struct Controller {
+    cache: Cache,
     cx: Context,
     election: Election,
     unlisted: BTreeSet<Kind>,
@@ -99,20 +102,12 @@ pub struct Controller {
 impl Controller {
     /// `identity` must differ between replicas and between runs.
     pub fn new(identity: String, classes: Classes, calendar: Calendar, safeguards: Safeguards) -> Self {
-        let cache = Cache { classes, ..Cache::default() };
         Self {
-            cx: Context::new(cache, calendar, safeguards, names::stable_hash(&identity) >> 32),
+            cache: Cache { classes, ..Cache::default() },
+            cx: Context::new(calendar, safeguards, names::stable_hash(&identity) >> 32),
             election: Election::new(identity),
             unlisted: NEEDED.into(),
-            nodes_changed: false,
-            pool_list: PoolList::default(),
-            follow_ups: VecDeque::new(),
-            event_calls: 0,
-            services: ServiceReconciler::default(),
-            assignments: AssignmentReconciler::default(),
-            nodes: NodeReconciler::default(),
-            cilium_nodes: CiliumNodeReconciler::default(),
-            pools: PoolReconciler::default(),
+            ..Self::default()
         }
     }
 
@@ -137,7 +132,7 @@ impl Controller {
 
     /// The names of the Services whose EndpointSlices must be watched.
     pub fn service_names(&self) -> impl Iterator<Item = &String> {
-        self.cx.cache.services.by_name.keys()
+        self.cache.services.by_name.keys()
     }
 
     /// The call that lets the other replica lead at once.
@@ -146,19 +141,21 @@ impl Controller {
     }
 
     pub fn metrics(&self) -> Vec<Metric> {
-        metrics::collect(&self.cx, self.services.waiting.len(), &self.assignments.moves)
+        metrics::collect(&self.cache, &self.cx, self.services.waiting.len(), &self.assignments.moves)
     }
 
     /// When to poll again if nothing arrives.
     pub fn poll_timeout(&self) -> Option<Time> {
-        self.election
-            .poll_timeout()
-            .into_iter()
-            .chain(self.cx.queue.poll_timeout())
-            .chain(self.pool_list.poll_timeout())
-            .chain(self.cx.cache.lookups.poll_timeout())
-            .min()
-            .filter(|_| self.unlisted.is_empty())
+        if !self.unlisted.is_empty() {
+            return None;
+        }
+        let timeouts = [
+            self.election.poll_timeout(),
+            self.cx.queue.poll_timeout(),
+            self.pool_list.poll_timeout(),
+            self.cx.lookups.poll_timeout(),
+        ];
+        timeouts.into_iter().flatten().min()
     }
 
     pub fn observe(&mut self, input: Input) {
@@ -166,48 +163,61 @@ impl Controller {
         if let Some(kind) = input.needed_kind() {
             self.unlisted.remove(&kind);
         }
-        let cx = &mut self.cx;
-        let mut changed = NodesChanged(false);
-        match input {
-            Input::Pools(change) => self.pool_list.observe(cx, change),
-            Input::Assignments(change) => self.assignments.observe(cx, &mut self.nodes, change),
-            Input::Reports(change) => changed = triggers::reports(cx, change),
-            Input::Peers(change) => {
-                triggers::peers(cx, change);
-                self.pool_list.topology_changed = true;
+        let cache = &mut self.cache;
+        let now = self.cx.now;
+        let changes = match input {
+            Input::Pools(change) => self.pool_list.observe(cache, change),
+            Input::Assignments(change) => {
+                if matches!(change, Change::Listed(_)) {
+                    self.nodes.forget_fences(&mut self.cx);
+                }
+                cache.set_assignments(change)
             }
-            Input::ServiceCidrs(change) => {
-                triggers::service_cidrs(cx, change);
-                self.pool_list.topology_changed = true;
-            }
-            Input::Nodes(change) => changed = triggers::nodes(cx, change),
-            Input::Namespaces(change) => triggers::namespaces(cx, change),
-            Input::Services(change) => triggers::services(cx, change),
-            Input::Slices(change, covered) => triggers::endpoint_slices(cx, change, covered),
-            Input::Policies(change) => triggers::policies(cx, change),
-            Input::Resolved(name, result) => self.pool_list.topology_changed |= triggers::lookup(cx, &name, result),
+            Input::Reports(change) => cache.set_reports(change, now),
+            Input::Peers(change) => cache.set_peers(change),
+            Input::ServiceCidrs(change) => cache.set_service_cidrs(change),
+            Input::Nodes(change) => cache.set_nodes(change, now),
+            Input::Namespaces(change) => cache.set_namespaces(change),
+            Input::Services(change) => cache.set_services(change),
+            Input::Slices(change, covered) => cache.set_slices(change, covered, now),
+            Input::Policies(change) => cache.set_policies(change),
+            Input::CiliumNodes(change) => cache.set_cilium_nodes(change, now),
+            Input::Servers(servers) => cache.set_api_servers(servers),
             Input::Leases(change) => {
                 let listed = matches!(change, Change::Listed(_));
                 let mut leases = change.by_name([LEADER_LEASE.to_owned()].iter());
                 if let Some(lease) = leases.remove(LEADER_LEASE) {
-                    self.election.observe(lease, listed, cx.now);
+                    self.election.observe(lease, listed, now);
                 }
-                changed = triggers::agent_leases(cx, leases, listed);
+                cache.set_leases(leases, listed, self.cx.safeguards.has(Safeguard::LeaseContact), self.cx.calendar, now)
             }
-            Input::CiliumNodes(change) => {
-                for (name, node) in change.by_name(cx.cache.nodes.all.keys()) {
-                    self.cilium_nodes.observe(cx, name, node.map(|node| node.metadata));
-                }
-            }
-            Input::Servers(servers) => {
-                // The last API server to stop empties the list.
-                if !servers.is_empty() && cx.cache.api_servers != servers {
-                    cx.cache.api_servers = servers;
-                    changed = NodesChanged(true);
-                }
-            }
+            Input::Resolved(name, result) => return self.resolved(&name, result),
+        };
+        for changed in changes {
+            self.follow(changed);
         }
-        self.nodes_changed |= changed.0;
+    }
+
+    fn follow(&mut self, changed: Changed) {
+        match &changed {
+            Changed::Assignment { old: Some(old), .. } => {
+                self.assignments.observe(&self.cache, &mut self.cx, &mut self.nodes, old)
+            }
+            Changed::CiliumNode { name, old } => self.cilium_nodes.observe(&self.cache, name, old.as_deref()),
+            _ => {}
+        }
+        let outdated = triggers::queue(&self.cache, &mut self.cx, changed);
+        self.nodes_changed |= outdated.nodes;
+        self.pool_list.topology_changed |= outdated.topology;
+    }
+
+    fn resolved(&mut self, name: &str, result: Result<BTreeSet<Address>, String>) {
+        let Self { cache, cx, .. } = self;
+        let is_in_use = |address| cx.plans.get(address).is_some() || cache.services.by_published.contains(&address);
+        if cx.lookups.record(name, result, is_in_use, cx.now) {
+            cx.queue.push_all(Key::Service, cache.services.by_dns_name.get(name), Priority::Normal);
+            self.pool_list.topology_changed = true;
+        }
     }
 
     /// The next call to make. Call it until it returns nothing, after every input and at every timeout.
@@ -220,15 +230,19 @@ impl Controller {
         }
         // This is done once for many changes to nodes, because it looks at all of them.
         if std::mem::take(&mut self.nodes_changed) {
-            triggers::review_nodes(&mut self.cx);
+            for node in self.cx.health.compare(&self.cache.nodes, self.cx.now) {
+                triggers::wake_node(&self.cache, &mut self.cx, &node);
+            }
             self.assignments.wake_improvable(&mut self.cx);
             self.pool_list.topology_changed = true;
         }
-        self.pool_list.update_cache(&mut self.cx);
+        if let Some(changed) = self.pool_list.update_cache(&mut self.cache, &self.cx.lookups, self.cx.now) {
+            self.follow(changed);
+        }
         if self.cx.leading != self.election.leads(self.cx.now) {
             self.change_role();
         }
-        self.assignments.release_held_back(&mut self.cx);
+        self.assignments.release_held_back(&self.cache, &mut self.cx);
         if let Some((key, call)) = self.follow_ups.pop_front() {
             return Some(self.send(key, call));
         }
@@ -242,32 +256,40 @@ impl Controller {
 
     /// The next DNS name to look up. Call it until it returns nothing, after [`Self::poll`].
     pub fn poll_lookup(&mut self) -> Option<String> {
-        let Cache { lookups, services, pools, .. } = &mut self.cx.cache;
-        lookups.poll(self.cx.now, |name| {
+        let Cache { services, pools, .. } = &self.cache;
+        self.cx.lookups.poll(self.cx.now, |name| {
             services.by_dns_name.contains(name) || pools.all.iter().any(|pool| pool.names().any(|own| own == name))
         })
     }
 
     fn reconcile(&mut self, key: &Key) -> Option<Call> {
+        let cache = &self.cache;
         let cx = &mut self.cx;
         match key {
             // Any replica may confirm a stand-in, which takes these three.
-            Key::Address(address) => self.assignments.reconcile(cx, &mut self.nodes, *address),
-            Key::Node(name) => self.nodes.reconcile(cx, name),
-            Key::CiliumNode(name) => self.cilium_nodes.reconcile(cx, name),
+            Key::Address(address) => self.assignments.reconcile(cache, cx, &mut self.nodes, *address),
+            Key::Node(name) => {
+                let call = self.nodes.reconcile(cache, cx, name);
+                if call.is_none() && self.nodes.is_done_with(name) && self.cache.nodes.remove_if_gone(name) {
+                    cx.health.forget(name);
+                    cx.refusals.set_node(name, None);
+                }
+                call
+            }
+            Key::CiliumNode(name) => self.cilium_nodes.reconcile(cache, cx, name),
             _ if !cx.leading => None,
-            Key::Service(key) => self.services.reconcile(cx, key),
-            Key::Pool(name) if !self.pool_list.has(cx, name) => None,
-            Key::Pool(name) => self.pools.reconcile(cx, name),
-            Key::Peer(name) => peer::reconcile(cx, name),
-            Key::Requests(node) => requests::reconcile(cx, node),
-            Key::Policy(address) => egress::reconcile(cx, *address),
+            Key::Service(key) => self.services.reconcile(cache, cx, key),
+            Key::Pool(name) if !self.pool_list.has(cache, name) => None,
+            Key::Pool(name) => self.pools.reconcile(cache, cx, name),
+            Key::Peer(name) => peer::reconcile(cache, cx, name),
+            Key::Requests(node) => requests::reconcile(cache, cx, node),
+            Key::Policy(address) => egress::reconcile(cache, cx, *address),
             Key::Rebalance => {
-                rebalance::reconcile(cx, &mut self.assignments);
+                rebalance::reconcile(cache, cx, &mut self.assignments);
                 None
             }
             Key::WaitingServices => {
-                service::queue_in_order(cx, self.services.waiting.iter().cloned().collect());
+                service::queue_in_order(cache, cx, self.services.waiting.iter().cloned().collect());
                 None
             }
         }
@@ -276,7 +298,7 @@ impl Controller {
     fn send(&mut self, key: Key, call: Call) -> (PendingRequest, Call) {
         self.cx.queue.set_busy(&key, true);
         let spec_write = match key {
-            Key::Address(address) => self.assignments.sending(&self.cx, address, &call).map(Box::new),
+            Key::Address(address) => self.assignments.sending(&self.cache, &mut self.cx, address, &call).map(Box::new),
             _ => None,
         };
         (
@@ -306,40 +328,36 @@ impl Controller {
     /// Looks at everything again. Owned addresses come before Services, and Services before addresses with no owner,
     /// so that nothing is freed that a Service is about to take back.
     fn change_role(&mut self) {
+        let cache = &self.cache;
         let cx = &mut self.cx;
         cx.leading = !cx.leading;
         tracing::info!("{}", if cx.leading { "leading" } else { "no longer leading" });
         cx.queue.clear();
         self.services.waiting.clear();
-        cx.cache.leases.clear();
-        cx.cache.spares.clear();
-        self.assignments.drop_intentions(cx, &mut self.nodes);
-        for pool in &cx.cache.pools.all {
-            if let (Some(past), Some(status)) = (cx.cache.pasts.get_mut(pool.name()), &pool.object.status) {
-                past.read_status(status, cx.now);
+        cx.dhcp = Default::default();
+        cx.probe_ahead = Default::default();
+        self.assignments.drop_intentions(cache, cx, &mut self.nodes);
+        for pool in &cache.pools.all {
+            if let Some(status) = &pool.object.status {
+                cx.histories.of_mut(pool).read_status(status, cx.now);
             }
             cx.queue.push(Key::Pool(pool.name().into()), Priority::Urgent);
         }
-        for peer in cx.cache.peers.keys() {
-            cx.queue.push(Key::Peer(peer.clone()), Priority::Normal);
-        }
-        for address in cx.cache.policies.all.keys().filter_map(|name| policies::address_named(name)) {
+        cx.queue.push_all(Key::Peer, cache.peers.keys(), Priority::Normal);
+        for address in cache.policies.all.keys().filter_map(|name| policies::address_named(name)) {
             cx.queue.push(Key::Policy(address), Priority::Low);
         }
-        for node in cx.cache.nodes.all.keys() {
+        for node in cache.nodes.all.keys() {
             cx.queue.push(Key::Node(node.clone()), Priority::Normal);
             cx.queue.push(Key::CiliumNode(node.clone()), Priority::Normal);
             cx.queue.push(Key::Requests(node.clone()), Priority::Low);
         }
-        service::queue_in_order(
-            cx,
-            cx.cache.services.keys().chain(cx.cache.assignments.by_service.keys()).cloned().collect(),
-        );
-        for entry in cx.cache.assignments.entries() {
-            let priority = if entry.spec.owners.is_empty() { Priority::Low } else { Priority::Normal };
-            cx.queue.push(Key::Address(entry.spec.address), priority);
+        service::queue_in_order(cache, cx, cache.services.keys().chain(cx.plans.by_service.keys()).cloned().collect());
+        for spec in cx.plans.all() {
+            let priority = if spec.owners.is_empty() { Priority::Low } else { Priority::Normal };
+            cx.queue.push(Key::Address(spec.address), priority);
         }
-        cx.queue_after(Key::Rebalance, rebalance::PAUSE);
+        cx.queue_after(Key::Rebalance, REBALANCE_PAUSE);
     }
 
     pub fn answered(&mut self, PendingRequest(origin): PendingRequest, reply: Reply) {
@@ -348,6 +366,7 @@ impl Controller {
             Origin::Event => return self.event_calls -= 1,
             Origin::Reconciler { key, kind, read, spec_write } => (key, kind, read, spec_write),
         };
+        let cache = &self.cache;
         let cx = &mut self.cx;
         cx.queue.set_busy(&key, false);
         let failure = reply.as_ref().err().cloned();
@@ -362,34 +381,48 @@ impl Controller {
                 if let Ok(service) = parse::<Service>(reply.clone()) {
                     self.services.written(name, &service, cx.now);
                 }
-                let known = cx.cache.services.get(name).is_some();
+                let known = cache.services.get(name).is_some();
                 self.take_reply(reply, known, Input::Services);
             }
             Key::Node(name) => {
-                succeeded = self.nodes.answered(cx, name, kind, failure.as_ref());
+                succeeded = self.nodes.answered(cache, cx, name, kind, failure.as_ref());
                 self.take_reply(reply, kind == Kind::Node, Input::Nodes);
             }
-            Key::CiliumNode(name) => succeeded = self.cilium_nodes.answered(cx, name, read, reply),
+            Key::CiliumNode(name) => succeeded = self.cilium_nodes.answered(cache, cx, name, read, reply),
             Key::Address(address) => {
-                self.assignments.answered(cx, &mut self.nodes, *address, spec_write.map(|write| *write), reply)
+                let mut written = parse::<VipAssignment>(reply).ok();
+                written.iter_mut().for_each(Object::trim);
+                if let Some(change) = self.assignments.answered(
+                    cache,
+                    cx,
+                    *address,
+                    spec_write.as_deref(),
+                    failure.as_ref(),
+                    written.as_ref(),
+                ) {
+                    self.observe(Input::Assignments(change));
+                }
+                if let (Some(write), Some(written)) = (spec_write, written) {
+                    self.assignments.written(&self.cache, &mut self.cx, *write, &written.spec);
+                }
             }
             Key::Pool(name) if read => self.pools.read_answered(name, reply),
             Key::Pool(name) => {
-                let known = self.pool_list.has(cx, name);
+                let known = self.pool_list.has(cache, name);
                 self.take_reply(reply, known, Input::Pools);
             }
             Key::Peer(name) => {
-                let known = cx.cache.peers.contains_key(name);
+                let known = cache.peers.contains_key(name);
                 self.take_reply(reply, known, Input::Peers);
             }
             Key::Policy(address) => {
-                let pause = egress::answered(cx, *address, &reply);
-                let is_wanted = cx.cache.assignments.selecting.contains(address);
+                let pause = egress::answered(cache, cx, *address, &reply);
+                let is_wanted = cx.plans.selecting.contains(address);
                 cx.queue_after(key, pause);
                 return self.take_reply(reply, is_wanted, Input::Policies);
             }
             Key::Requests(node) => {
-                let known = cx.cache.nodes.get(node).is_some_and(|info| info.report.is_some());
+                let known = cache.nodes.get(node).is_some_and(|info| info.report.is_some());
                 self.take_reply(reply, known, Input::Reports);
             }
             Key::WaitingServices | Key::Rebalance => {}
@@ -415,15 +448,16 @@ impl Controller {
 
     /// Takes a fresh read of a Service that the cache shows as gone or not ours. Returns whether that settles it.
     fn service_read(&mut self, key: &str, reply: Reply) -> bool {
+        let cache = &self.cache;
         let cx = &mut self.cx;
         match parse::<Service>(reply) {
-            Ok(service) if cx.cache.classes.serve(&service) => {
+            Ok(service) if cache.classes.serve(&service) => {
                 // The watch is behind, and will bring the Service.
                 cx.queue_after(Key::Service(key.into()), Failure::Refused(String::new()).backoff());
                 true
             }
-            result @ (Ok(_) | Err(Failure::NotFound)) if cx.leading && cx.cache.our_service(key).is_none() => {
-                if let Some(call) = service::dismiss(cx, key, result.ok()) {
+            result @ (Ok(_) | Err(Failure::NotFound)) if cx.leading && cache.our_service(key).is_none() => {
+                if let Some(call) = service::dismiss(cache, cx, key, result.ok()) {
                     self.follow_ups.push_back((Key::Service(key.into()), call));
                 }
                 true

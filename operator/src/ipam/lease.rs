@@ -4,36 +4,26 @@ use holdfast_cluster::view::Service;
 use holdfast_crds::dhcp::DhcpClient;
 use holdfast_crds::{Address, Family, Mac, Problem, Reason, names};
 
+use super::facts::Facts;
 use super::permission::may_use_pool;
 use crate::cache::pools::Pool;
-use crate::cache::{Cache, request};
+use crate::cache::request;
+use crate::dhcp::NewLease;
 
 /// The first octets of the MACs that kube-vip makes up.
 const KUBE_VIP_MAC_PREFIX: [u8; 3] = [0x00, 0x00, 0x6c];
 const LONGEST_LABEL: usize = 63;
 
-/// A lease that has no assignment yet.
-#[derive(Debug)]
-pub struct NewLease {
-    pub pool: String,
-    pub client: DhcpClient,
-    pub family: Family,
-    /// Absent until an agent has one that can be used.
-    pub address: Option<Address>,
-    /// The Service has it already, so no agent has to be asked.
-    pub is_held: bool,
-}
-
 /// The pool for a Service that asks for DHCP.
-pub fn pool_for<'a>(cache: &'a Cache, service: &Service) -> Result<&'a Pool, Problem> {
+pub fn pool_for<'a>(facts: Facts<'a>, service: &Service) -> Result<&'a Pool, Problem> {
     let named = request::pool(service);
     let mut refusal = Reason::NoPool.because(match named {
         Some(name) => format!("it asks for DHCP, and there is no pool {name:?} with dhcp: give that pool dhcp: {{}}"),
         None => "it asks for DHCP, and no pool has that: apply a VipPool with dhcp: {}, or remove the request".into(),
     });
-    for pool in &cache.pools.all {
+    for pool in &facts.cache.pools.all {
         if pool.spec().dhcp.is_some() && named.is_none_or(|name| name == pool.name()) {
-            match may_use_pool(cache, pool, service) {
+            match may_use_pool(facts, pool, service) {
                 Ok(()) => return Ok(pool),
                 Err(problem) => refusal = problem,
             }
@@ -49,18 +39,17 @@ pub fn hostname(service: &Service) -> String {
     })
 }
 
-fn client(cache: &Cache, pool: &Pool, service: &Service) -> DhcpClient {
+fn client(facts: Facts, pool: &Pool, service: &Service) -> DhcpClient {
     let key = service.key();
     let is_anothers = |mac: Mac| {
-        let specs = cache.assignments.entries().map(|entry| &entry.spec).filter(|spec| !spec.freed);
+        let specs = facts.plans.all().filter(|spec| !spec.freed);
         let assigned =
             specs.filter(|spec| !spec.owners.contains(&key)).filter_map(|spec| spec.settings.dhcp.as_deref());
-        let asking =
-            cache.leases.iter().filter(|((other, _), _)| *other != key).map(|(_, asked)| &asked.request.client);
+        let asking = facts.dhcp.all().filter(|(other, _)| **other != key).map(|(_, asked)| &asked.request.client);
         assigned.chain(asking).any(|client| client.mac == mac)
     };
     // Whoever may edit a Service can write any MAC there, but not an address in its status.
-    let has_address = service.published().next().is_some() && !cache.assignments.by_service.contains(&key);
+    let has_address = service.published().next().is_some() && !facts.plans.by_service.contains(&key);
     let inherited =
         request::kube_vips_client(service).filter(|(mac, _)| has_address || mac.0.starts_with(&KUBE_VIP_MAC_PREFIX));
     let given = inherited.or(request::dhcp_mac(service).map(|mac| (mac, None))).filter(|(mac, _)| !is_anothers(*mac));
@@ -81,20 +70,21 @@ pub fn inherited(service: &Service, family: Family) -> Option<Address> {
         .then_some(address)
 }
 
-fn objection(cache: &Cache, key: &str, address: Address) -> Option<String> {
-    let is_anothers = cache
+fn objection(facts: Facts, key: &str, address: Address) -> Option<String> {
+    let is_anothers = facts
+        .cache
         .services
         .by_published
         .get(&address)
-        .chain(cache.services.by_other_address.get(&address))
+        .chain(facts.cache.services.by_other_address.get(&address))
         .any(|other| other != key);
-    let topology = &cache.pools.topology;
+    let topology = &facts.cache.pools.topology;
     let cause = match topology.use_of(address) {
         _ if !address.is_usable() => "is a special address",
         // kube-vip still has the address of a Service that it serves.
-        Some(cause) if !cache.services.by_published.contains(&address) => cause,
-        _ if cache.assignments.spec(address).is_some_and(|spec| spec.freed) => "was just freed",
-        _ if is_anothers || cache.assignments.get(address).is_some() || cache.pools.fixed.contains_key(&address) => {
+        Some(cause) if !facts.cache.services.by_published.contains(&address) => cause,
+        _ if facts.plans.get(address).is_some_and(|spec| spec.freed) => "was just freed",
+        _ if is_anothers || facts.plans.get(address).is_some() || facts.cache.pools.fixed.contains_key(&address) => {
             "is in use in the cluster"
         }
         _ => return None,
@@ -103,30 +93,36 @@ fn objection(cache: &Cache, key: &str, address: Address) -> Option<String> {
 }
 
 /// The Service's lease of one family, and why it has no address yet. There is no problem during the first try.
-pub fn take(cache: &Cache, pool: &Pool, service: &Service, family: Family) -> (NewLease, Option<Problem>) {
+pub fn take(facts: Facts, pool: &Pool, service: &Service, family: Family) -> (NewLease, Option<Problem>) {
     let key = service.key();
-    let inherited = inherited(service, family).filter(|address| objection(cache, &key, *address).is_none());
+    let inherited = inherited(service, family).filter(|address| objection(facts, &key, *address).is_none());
     let mut lease = NewLease {
         pool: pool.name().into(),
-        client: client(cache, pool, service),
+        client: client(facts, pool, service),
         family,
         address: inherited,
         is_held: inherited.is_some(),
     };
-    let Some(asked) = cache.leases.get(&(key.clone(), family)).filter(|_| !lease.is_held) else { return (lease, None) };
-    let leased = asked.answer(&cache.nodes).and_then(|answer| answer.address).filter(|found| found.family() == family);
-    let error = leased.map_or_else(|| asked.error(&cache.nodes), |address| objection(cache, &key, address));
-    lease.address = leased.filter(|_| error.is_none());
+    if lease.is_held {
+        return (lease, None);
+    }
+    let Some(asked) = facts.dhcp.get(&key, family) else { return (lease, None) };
+    let leased =
+        asked.answer(&facts.cache.nodes).and_then(|answer| answer.address).filter(|found| found.family() == family);
+    let error = leased.map_or_else(|| asked.error(&facts.cache.nodes), |address| objection(facts, &key, address));
+    if error.is_none() {
+        lease.address = leased;
+    }
     (lease, error.map(|error| Reason::NoLease.because(error)))
 }
 
 /// The lease that the server has given in place of the one for this address.
-pub fn replacement(cache: &Cache, key: &str, address: Address) -> Option<NewLease> {
-    let stored = cache.assignments.stored(address)?;
+pub fn replacement(facts: Facts, key: &str, address: Address) -> Option<NewLease> {
+    let stored = facts.cache.stored(address)?;
     let new = stored.status.as_ref()?.lease.as_ref()?.replacement.filter(|new| new.family() == address.family())?;
     let client = *stored.spec.settings.dhcp.clone()?;
     let is_first_owner = stored.spec.owners.first().is_some_and(|owner| owner == key);
-    (is_first_owner && objection(cache, key, new).is_none()).then(|| NewLease {
+    (is_first_owner && objection(facts, key, new).is_none()).then(|| NewLease {
         pool: stored.spec.pool.clone(),
         client,
         family: new.family(),

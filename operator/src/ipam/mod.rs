@@ -1,9 +1,11 @@
 //! Which addresses a Service gets, or why it gets none. It reads the cache and changes nothing.
 
-pub mod guests;
+mod facts;
+pub mod history;
 pub mod lease;
 mod permission;
 mod pick;
+pub mod shared;
 
 use std::time::Duration;
 
@@ -13,13 +15,14 @@ use holdfast_crds::condition::READY;
 use holdfast_crds::names::LAST_ADDRESSES;
 use holdfast_crds::{Address, Condition, Family, Problem, Reason};
 
-use self::lease::NewLease;
+pub use self::facts::Facts;
 use self::permission::{may_share, may_take};
 use self::pick::Choice;
 pub use self::pick::first_free;
 use crate::cache::pools::Pool;
 use crate::cache::request::Request;
 use crate::cache::{Cache, request};
+use crate::dhcp::NewLease;
 
 /// If other hosts have every address that is left, a Service tries another of them this often (RFC 5227, 2.1.1).
 pub const BETWEEN_TRIES: Duration = Duration::from_secs(60);
@@ -34,8 +37,8 @@ pub struct Allocation {
 }
 
 /// `key` is the Service's `namespace/name`.
-pub fn allocate(cache: &Cache, key: &str, service: &Service, now: Time) -> Allocation {
-    if let Some(problem) = served_by_another(cache, key, service) {
+pub fn allocate(facts: Facts, key: &str, service: &Service, now: Time) -> Allocation {
+    if let Some(problem) = served_by_another(facts, key, service) {
         return Allocation { problem: Some(problem), ..Allocation::default() };
     }
     let families = request::families(service);
@@ -45,32 +48,34 @@ pub fn allocate(cache: &Cache, key: &str, service: &Service, now: Time) -> Alloc
     // Each problem, and whether it concerns an address that the Service has or has named.
     let mut problems = Vec::new();
     for &family in families {
-        let owned = owned_addresses(cache, key, service, family, &mut problems);
-        let wanted = request.clone().and_then(|request| wanted(cache, service, &request, family, &owned));
+        let owned = owned_addresses(facts, key, service, family, &mut problems);
+        let wanted = request.clone().and_then(|request| wanted(facts, service, &request, family, &owned));
         let named = wanted.clone().ok().flatten();
         // Two replicas that both led may each have given it an address. It keeps the one that its clients know.
         let owned = owned.into_iter().min_by_key(|address| (Some(*address) != named, !service.publishes(*address)));
         had_before.extend(owned);
-        if let Some(lease) = owned.filter(|_| named.is_none()).and_then(|old| lease::replacement(cache, key, old)) {
+        if named.is_none()
+            && let Some(lease) = owned.and_then(|old| lease::replacement(facts, key, old))
+        {
             had_before.extend(lease.address);
             addresses.extend(lease.address);
             leases.push(lease);
             continue;
         }
         let asks_for_lease = request.as_ref().is_ok_and(|request| request.leased.contains(&family));
-        let has_lease = owned.and_then(|address| cache.assignments.spec(address)?.settings.dhcp.as_ref()).is_some();
+        let has_lease = owned.and_then(|address| facts.plans.get(address)?.settings.dhcp.as_ref()).is_some();
         let inherits_lease = owned.is_none() && named.is_none() && lease::inherited(service, family).is_some();
         let choice = match wanted {
             Ok(_) if (asks_for_lease && !has_lease) || inherits_lease => {
-                lease::pool_for(cache, service).map(Choice::Lease)
+                lease::pool_for(facts, service).map(Choice::Lease)
             }
-            Ok(wanted) => choose(cache, key, service, family, (wanted, owned), now),
+            Ok(wanted) => choose(facts, key, service, family, (wanted, owned), now),
             Err(problem) => Err(problem),
         };
         let (address, problem) = match choice {
             Ok(Choice::Address(address)) => (Some(address), None),
             Ok(Choice::Lease(pool)) => {
-                let (lease, problem) = lease::take(cache, pool, service, family);
+                let (lease, problem) = lease::take(facts, pool, service, family);
                 let address = lease.address;
                 leases.push(lease);
                 (address, problem)
@@ -83,11 +88,13 @@ pub fn allocate(cache: &Cache, key: &str, service: &Service, now: Time) -> Alloc
     }
     // An edit of the Service must not take a port from the node either.
     addresses.retain(|address| {
-        let is_nodes = cache.pools.topology.own.contains(address)
-            && cache.assignments.spec(*address).is_none_or(|spec| spec.holder.is_none());
-        let clash = guests::spares_node(cache, service, *address).err().filter(|_| is_nodes);
-        problems.extend(clash.clone().map(|problem| (problem, true)));
-        clash.is_none()
+        let is_nodes = facts.cache.pools.topology.own.contains(address)
+            && facts.plans.get(*address).is_none_or(|spec| spec.holder.is_none());
+        if is_nodes && let Err(problem) = shared::check_node_ports(facts.cache, service, *address) {
+            problems.push((problem, true));
+            return false;
+        }
+        true
     });
     let one_is_enough = service.spec.ip_family_policy.as_deref() == Some("PreferDualStack") && !addresses.is_empty();
     if addresses.len() < families.len() && !one_is_enough {
@@ -102,18 +109,18 @@ pub fn allocate(cache: &Cache, key: &str, service: &Service, now: Time) -> Alloc
 
 /// The Service's addresses of the family that it may keep.
 fn owned_addresses(
-    cache: &Cache,
+    facts: Facts,
     key: &str,
     service: &Service,
     family: Family,
     problems: &mut Vec<(Problem, bool)>,
 ) -> Vec<Address> {
     let mut owned = Vec::new();
-    for &address in cache.assignments.by_service.get(key).filter(|address| address.family() == family) {
-        if blocking_condition(cache, address).is_some() && cache.pools.listing(address).is_none() {
+    for &address in facts.plans.by_service.get(key).filter(|address| address.family() == family) {
+        if blocking_condition(facts.cache, address).is_some() && facts.cache.pools.listing(address).is_none() {
             continue;
         }
-        match may_share(cache, key, service, address) {
+        match may_share(facts, key, service, address) {
             Ok(()) => owned.push(address),
             // An edit of another Service must not cost this one its address.
             Err(problem) if problem.reason == Reason::PortClash => {
@@ -128,17 +135,18 @@ fn owned_addresses(
 
 /// The address of the family that the Service names, by itself or by a DNS name.
 fn wanted(
-    cache: &Cache,
+    facts: Facts,
     service: &Service,
     request: &Request,
     family: Family,
     owned: &[Address],
 ) -> Result<Option<Address>, Problem> {
     let given = request.addresses.iter().copied().find(|address| address.family() == family);
-    let Some(name) = request.name.as_ref().filter(|_| given.is_none() && !request.leased.contains(&family)) else {
-        return Ok(given);
+    let name = match &request.name {
+        Some(name) if given.is_none() && !request.leased.contains(&family) => name,
+        _ => return Ok(given),
     };
-    let lookup = cache.lookups.all.get(name).cloned().unwrap_or_default();
+    let lookup = facts.lookups.all().get(name).cloned().unwrap_or_default();
     if let Some(address) = lookup.addresses.get(&family) {
         return Ok(Some(*address));
     }
@@ -154,13 +162,13 @@ fn wanted(
 }
 
 /// A Service whose status has only addresses that Holdfast knows nothing of is left to whoever wrote them.
-fn served_by_another(cache: &Cache, key: &str, service: &Service) -> Option<Problem> {
-    let is_foreign = |address| cache.pools.listing(address).is_none() && cache.assignments.get(address).is_none();
-    if cache.assignments.by_service.contains(key) || !service.published().map(Address).all(is_foreign) {
+fn served_by_another(facts: Facts, key: &str, service: &Service) -> Option<Problem> {
+    let is_foreign = |address| facts.cache.pools.listing(address).is_none() && facts.plans.get(address).is_none();
+    if facts.plans.by_service.contains(key) || !service.published().map(Address).all(is_foreign) {
         return None;
     }
     let address = service.published().next()?;
-    if lease::inherited(service, Family::of(address)).is_some() && lease::pool_for(cache, service).is_ok() {
+    if lease::inherited(service, Family::of(address)).is_some() && lease::pool_for(facts, service).is_ok() {
         return None;
     }
     let cure = "add the address to a pool, or stop that load balancer and clear the Service's status";
@@ -173,19 +181,19 @@ fn served_by_another(cache: &Cache, key: &str, service: &Service) -> Option<Prob
 /// The Service's address of one family. In order: the one that it names, the one that it has, the one in its status,
 /// the one that it had before a restore, that of a Service with the same sharing key, and a free one.
 fn choose<'a>(
-    cache: &'a Cache,
+    facts: Facts<'a>,
     key: &str,
     service: &Service,
     family: Family,
     (wanted, owned): (Option<Address>, Option<Address>),
     now: Time,
 ) -> Result<Choice<'a>, Problem> {
-    let take = |address| may_take(cache, key, service, address).map(|()| Choice::Address(address));
+    let take = |address| may_take(facts, key, service, address).map(|()| Choice::Address(address));
     if let Some(address) = wanted {
         return if owned == wanted { Ok(Choice::Address(address)) } else { take(address) };
     }
     let is_usable =
-        |address: &Address| is_in_named_pool(cache, service, *address) && passed_over_since(cache, *address).is_none();
+        |address: &Address| is_in_named_pool(facts, service, *address) && passed_over_since(facts, *address).is_none();
     if let Some(owned) = owned.filter(is_usable) {
         return Ok(Choice::Address(owned));
     }
@@ -193,8 +201,8 @@ fn choose<'a>(
     let before_restore = request::last_addresses(service).into_iter().find(|address| address.family() == family);
     // The control plane's address is only for as long as the Service asks, and a lease is asked for again.
     let may_return = |old: &Address| {
-        let was_leased = request::dhcp_mac(service).is_some() && cache.pool_of(*old).is_none();
-        owned.is_none() && guests::host_pool(cache, *old).is_none() && !was_leased
+        let was_leased = request::dhcp_mac(service).is_some() && facts.pool_of(*old).is_none();
+        owned.is_none() && shared::host_pool(facts.cache, facts.plans, *old).is_none() && !was_leased
     };
     if let Some(old) = in_status.or(before_restore).filter(may_return) {
         use Reason::{AddressReserved, InvalidSelector, NotAdmitted, NotOnAnyLink, OutsidePools};
@@ -218,13 +226,13 @@ fn choose<'a>(
             Err(_) => {}
         }
     }
-    if let Some(address) = shared_address(cache, key, service, family).filter(is_usable) {
+    if let Some(address) = shared_address(facts, key, service, family).filter(is_usable) {
         return take(address);
     }
-    let blocked = owned.and_then(|address| Some((address, passed_over_since(cache, address)?)));
+    let blocked = owned.and_then(|address| Some((address, passed_over_since(facts, address)?)));
     let may_try_again = blocked.is_none_or(|(_, since)| now >= since + BETWEEN_TRIES);
-    pick::free_address(cache, service, family, may_try_again).map_err(|refusal| {
-        let condition = blocked.and_then(|(address, _)| Some((address, blocking_condition(cache, address)?)));
+    pick::free_address(facts, service, family, may_try_again).map_err(|refusal| {
+        let condition = blocked.and_then(|(address, _)| Some((address, blocking_condition(facts.cache, address)?)));
         condition
             .map_or(refusal, |(address, ready)| Reason::AddressInUse.because(format!("{address}: {}", ready.message)))
     })
@@ -232,7 +240,7 @@ fn choose<'a>(
 
 /// The condition that says that another host has an address which no client has been told of yet.
 pub fn blocking_condition(cache: &Cache, address: Address) -> Option<&Condition> {
-    let stored = cache.assignments.stored(address)?;
+    let stored = cache.stored(address)?;
     let had_it = |owner: &String| {
         cache.services.get(owner).is_some_and(|service| request::last_addresses(service).contains(&address))
     };
@@ -243,31 +251,32 @@ pub fn blocking_condition(cache: &Cache, address: Address) -> Option<&Condition>
 }
 
 /// Since when a Service should have another address instead of this one. That is never so for one that a Service asks for.
-fn passed_over_since(cache: &Cache, address: Address) -> Option<Time> {
-    blocking_condition(cache, address)?;
-    let owners = &cache.assignments.spec(address)?.owners;
-    if cache.services.by_requested.get(&address).any(|asker| owners.contains(asker)) {
+fn passed_over_since(facts: Facts, address: Address) -> Option<Time> {
+    blocking_condition(facts.cache, address)?;
+    let owners = &facts.plans.get(address)?.owners;
+    if facts.cache.services.by_requested.get(&address).any(|asker| owners.contains(asker)) {
         return None;
     }
-    Some(cache.pasts.get(cache.pools.listing(address)?.name())?.sighting(address)?.since)
+    Some(facts.histories.of(facts.cache.pools.listing(address)?).conflict(address)?.since)
 }
 
 /// True also if the Service names no pool, or got the address from the named pool before that was edited or deleted.
-fn is_in_named_pool(cache: &Cache, service: &Service, address: Address) -> bool {
+fn is_in_named_pool(facts: Facts, service: &Service, address: Address) -> bool {
     let Some(named) = request::pool(service) else { return true };
-    let spec = cache.assignments.spec(address);
+    let spec = facts.plans.get(address);
     spec.is_some_and(|spec| spec.pool == named || spec.requested_pool.as_deref() == Some(named))
-        || cache.pools.listing(address).map(Pool::name) == Some(named)
+        || facts.cache.pools.listing(address).map(Pool::name) == Some(named)
 }
 
 /// The address of a Service with the same sharing key. One on which a port clashes is returned if there is no other, so
 /// that the Service is told of the clash.
-fn shared_address(cache: &Cache, key: &str, service: &Service, family: Family) -> Option<Address> {
-    let partners = cache.services.by_sharing_key.get(request::sharing_key(service)?).filter(|other| *other != key);
-    let addresses = partners.flat_map(|other| cache.assignments.by_service.get(other));
+fn shared_address(facts: Facts, key: &str, service: &Service, family: Family) -> Option<Address> {
+    let partners =
+        facts.cache.services.by_sharing_key.get(request::sharing_key(service)?).filter(|other| *other != key);
+    let addresses = partners.flat_map(|other| facts.plans.by_service.get(other));
     let mut candidates = Vec::new();
     for &address in addresses.filter(|address| address.family() == family) {
-        match may_take(cache, key, service, address) {
+        match may_take(facts, key, service, address) {
             Ok(()) => candidates.push((false, address)),
             Err(problem) if problem.reason == Reason::PortClash => candidates.push((true, address)),
             Err(_) => {}
@@ -277,11 +286,11 @@ fn shared_address(cache: &Cache, key: &str, service: &Service, family: Family) -
 }
 
 /// Says so if the Service has the sharing key of a Service in another namespace, and cannot share its address.
-pub fn refused_sharing(cache: &Cache, key: &str, service: &Service) -> Option<Problem> {
-    let partners = cache.services.by_sharing_key.get(request::sharing_key(service)?);
-    let ours = || cache.assignments.by_service.get(key);
+pub fn refused_sharing(facts: Facts, key: &str, service: &Service) -> Option<Problem> {
+    let partners = facts.cache.services.by_sharing_key.get(request::sharing_key(service)?);
+    let ours = || facts.plans.by_service.get(key);
     let is_apart = |other: &&Service| {
-        let mut theirs = cache.assignments.by_service.get(&other.key());
+        let mut theirs = facts.plans.by_service.get(&other.key());
         let is_older =
             (&other.metadata.creation_timestamp, other.key()) < (&service.metadata.creation_timestamp, key.into());
         other.metadata.namespace != service.metadata.namespace
@@ -289,8 +298,8 @@ pub fn refused_sharing(cache: &Cache, key: &str, service: &Service) -> Option<Pr
             && theirs.len() > 0
             && !theirs.any(|address| ours().any(|own| own == address))
     };
-    let pool = cache.pools.get(&cache.assignments.spec(*ours().next()?)?.pool)?;
-    let other = partners.filter_map(|other| cache.our_service(other)).find(is_apart)?;
+    let pool = facts.cache.pools.get(&facts.plans.get(*ours().next()?)?.pool)?;
+    let other = partners.filter_map(|other| facts.cache.our_service(other)).find(is_apart)?;
     (pool.spec().share_across_namespaces != Some(true)).then(|| {
         Reason::NotShared.because(format!(
             "it has the sharing key of Service {} and an address of its own, because pool {} keeps namespaces apart: use another key, or set shareAcrossNamespaces on the pool and ask for that Service's address in holdfast.dev/addresses",

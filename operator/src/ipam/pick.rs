@@ -2,11 +2,12 @@
 
 use holdfast_cluster::view::Service;
 use holdfast_crds::pool::Order;
-use holdfast_crds::{Address, Family, Problem, Reason};
+use holdfast_crds::{Address, Family, Problem, Range, Reason};
 
-use super::guests;
+use super::facts::Facts;
+use super::history::AddressConflict;
 use super::permission::may_use_pool;
-use crate::cache::past::{PoolPast, Sighting};
+use super::shared;
 use crate::cache::pools::Pool;
 use crate::cache::{Cache, request};
 
@@ -18,14 +19,14 @@ pub enum Choice<'a> {
 
 /// `may_try_again`: if nothing else is left, an address will do for which another host has answered before.
 pub fn free_address<'a>(
-    cache: &'a Cache,
+    facts: Facts<'a>,
     service: &Service,
     family: Family,
     may_try_again: bool,
 ) -> Result<Choice<'a>, Problem> {
     let named = request::pool(service);
     let mut refusal = Reason::NoPool.because(match named {
-        Some(name) if cache.pools.get(name).is_none() => {
+        Some(name) if facts.cache.pools.get(name).is_none() => {
             format!("there is no pool named {name:?}: create it, or correct the Service's annotation")
         }
         Some(name) => format!("pool {name} has no {family} address: add some, or change the Service's ipFamilies"),
@@ -34,37 +35,35 @@ pub fn free_address<'a>(
         ),
     });
     let mut full = Vec::new();
-    for pool in &cache.pools.all {
+    for pool in &facts.cache.pools.all {
         let offered = named.map_or(pool.spec().auto_assign != Some(false), |name| name == pool.name());
         if !offered || !(pool.listed.has(family) || pool.only_leases(family)) {
             continue;
         }
-        if let Err(problem) = may_use_pool(cache, pool, service) {
+        if let Err(problem) = may_use_pool(facts, pool, service) {
             refusal = problem;
         } else if pool.only_leases(family) {
             return Ok(Choice::Lease(pool));
-        } else if let Some(address) = first_free(cache, pool, family) {
-            match guests::spares_node(cache, service, address) {
-                Err(problem) if cache.pools.topology.own.contains(&address) => refusal = problem,
+        } else if let Some(address) = first_free(facts, pool, family) {
+            match shared::check_node_ports(facts.cache, service, address) {
+                Err(problem) if facts.cache.pools.topology.own.contains(&address) => refusal = problem,
                 _ => return Ok(Choice::Address(address)),
             }
-        } else if let Some(problem) = pool.unreachable_addresses().filter(|_| !pool.usable.has(family)) {
+        } else if let Some(problem) = pool.unreachable_addresses()
+            && !pool.usable.has(family)
+        {
             refusal = problem.reason.because(format!("pool {}: {}", pool.name(), problem.message));
         } else {
             full.push(pool);
         }
     }
-    if let Some(address) = used_elsewhere_longest_ago(cache, &full, family).filter(|_| may_try_again) {
+    if may_try_again && let Some(address) = used_elsewhere_longest_ago(facts, &full, family) {
         return Ok(Choice::Address(address));
     }
     let Some(first) = full.first() else { return Err(refusal) };
     let names = full.iter().map(|pool| pool.name()).collect::<Vec<_>>().join(", ");
-    let example = first
-        .listed
-        .ranges()
-        .find(|range| range.family() == family)
-        .map(|range| Address::from_number(family, *range.numbers().start()));
-    let cure = match example.and_then(|address| Some((address, cache.pools.topology.use_of(address)?))) {
+    let example = first.listed.ranges().find(|range| range.family() == family).map(Range::first);
+    let cure = match example.and_then(|address| Some((address, facts.cache.pools.topology.use_of(address)?))) {
         Some((address, cause)) if full.iter().all(|pool| !pool.unasked.has(family)) => {
             format!("the cluster itself uses all that it lists ({address} {cause}): list other addresses")
         }
@@ -76,21 +75,21 @@ pub fn free_address<'a>(
 fn is_in_use(cache: &Cache, address: Address) -> bool {
     cache.services.by_published.contains(&address)
         || cache.services.by_other_address.contains(&address)
-        || cache.assignments.misnamed.contains(&address)
+        || cache.misnamed.contains(&address)
         || cache.policies.by_address.contains(&address)
 }
 
 /// An address that has never been used comes first, then the one that was freed longest ago, and last one that another
 /// Service asks for.
-pub fn first_free(cache: &Cache, pool: &Pool, family: Family) -> Option<Address> {
-    let (descending, past) = (pool.spec().order == Some(Order::Descending), cache.pasts.get(pool.name()));
+pub fn first_free(facts: Facts, pool: &Pool, family: Family) -> Option<Address> {
+    let descending = pool.spec().order == Some(Order::Descending);
+    let history = facts.histories.of(pool);
     let mut second_best = Vec::new();
-    for address in pool.unasked.free(family, &cache.assignments.taken, descending) {
-        if pool.skips(address) || is_in_use(cache, address) || past.is_some_and(|past| past.sighting(address).is_some())
-        {
+    for address in pool.unasked.free(family, &facts.plans.taken, descending) {
+        if pool.skips(address) || is_in_use(facts.cache, address) || history.conflict(address).is_some() {
             continue;
         }
-        match (cache.services.by_requested.contains(&address), past.and_then(|past| past.place_among_freed(address))) {
+        match (facts.cache.services.by_requested.contains(&address), history.place_among_freed(address)) {
             (false, None) => return Some(address),
             rank => second_best.push((rank, address)),
         }
@@ -98,12 +97,12 @@ pub fn first_free(cache: &Cache, pool: &Pool, family: Family) -> Option<Address>
     second_best.into_iter().min_by_key(|(rank, _)| *rank).map(|(_, address)| address)
 }
 
-fn used_elsewhere_longest_ago(cache: &Cache, pools: &[&Pool], family: Family) -> Option<Address> {
+fn used_elsewhere_longest_ago(facts: Facts, pools: &[&Pool], family: Family) -> Option<Address> {
     let mut candidates = Vec::new();
     for pool in pools {
-        for Sighting { entry, .. } in cache.pasts.get(pool.name()).into_iter().flat_map(PoolPast::sightings) {
+        for AddressConflict { entry, .. } in facts.histories.of(pool).conflicts() {
             let address = entry.address;
-            let is_free = !cache.assignments.taken.contains(address) && !is_in_use(cache, address);
+            let is_free = !facts.plans.taken.contains(address) && !is_in_use(facts.cache, address);
             if address.family() == family && is_free && pool.unasked.contains(address) && !pool.skips(address) {
                 candidates.push((&entry.last_seen, address));
             }

@@ -4,8 +4,8 @@ use holdfast_crds::pool::ForeignUse;
 use holdfast_crds::{Purpose, VipAssignmentSpec};
 use serde_json::{Value, json};
 
+use super::history::AddressConflict;
 use super::{BETWEEN_TRIES, allocate};
-use crate::cache::past::Sighting;
 use crate::fixture::{self, Cluster, NOW, read};
 
 /// An IPv4 Service on one port. `key` is `name` or `namespace/name`.
@@ -51,7 +51,7 @@ fn lan() -> Cluster {
 /// The addresses that the Service gets and the reason of its problem, as one line.
 fn outcome(cluster: Cluster, service: Service, owns: &[&str]) -> String {
     let cluster = cluster.with_service(service.clone(), owns);
-    let allocation = allocate(&cluster.0, &service.key(), &service, NOW);
+    let allocation = allocate(cluster.facts(), &service.key(), &service, NOW);
     let addresses = allocation.addresses.iter().map(ToString::to_string);
     addresses.chain(allocation.problem.map(|problem| problem.reason.to_string())).collect::<Vec<_>>().join(" ")
 }
@@ -99,7 +99,7 @@ fn a_request_is_met_or_refused_and_never_costs_the_address_that_the_service_has(
     let has = &["192.0.2.64"][..];
     let mut freed = lan();
     let spec = fixture::spec("192.0.2.65", Purpose::Service, "n1", &[]);
-    freed.0.assignments.intend(VipAssignmentSpec { freed: true, ..spec });
+    freed.cx.plans.intend(VipAssignmentSpec { freed: true, ..spec });
     for (case, cluster, annotations, owns, expected) in [
         ("a free address", lan(), asking_for("192.0.2.66"), &[][..], "192.0.2.66"),
         ("in place of its own", lan(), asking_for("192.0.2.66"), has, "192.0.2.66"),
@@ -222,7 +222,7 @@ fn an_address_that_the_cluster_uses_is_skipped_and_refused() {
     const FIRST: &str = "192.0.2.64";
     type Edit = fn(&mut Cluster);
     let cases: [(&str, Edit, &str); 7] = [
-        ("an API server's", |cluster| cluster.0.api_servers = read(json!(["192.0.2.64:6443"])), "AddressReserved"),
+        ("an API server's", |cluster| cluster.cache.api_servers = read(json!(["192.0.2.64:6443"])), "AddressReserved"),
         (
             "a static pod's",
             |cluster| cluster.report("n2").static_pod_addresses = read(json!([FIRST])),
@@ -235,7 +235,7 @@ fn an_address_that_the_cluster_uses_is_skipped_and_refused() {
         ),
         (
             "a cluster IP's",
-            |cluster| cluster.0.service_cidrs = read(json!({"kubernetes": ["192.0.2.64/32"]})),
+            |cluster| cluster.cache.service_cidrs = read(json!({"kubernetes": ["192.0.2.64/32"]})),
             "AddressReserved",
         ),
         (
@@ -243,7 +243,7 @@ fn an_address_that_the_cluster_uses_is_skipped_and_refused() {
             |cluster| {
                 let mut other = service("other", 80, json!({}));
                 other.spec.external_ips = vec![FIRST.into()];
-                cluster.0.services.set("default/other", Some(other));
+                cluster.cache.services.set("default/other", Some(other));
             },
             "AddressTaken",
         ),
@@ -251,7 +251,7 @@ fn an_address_that_the_cluster_uses_is_skipped_and_refused() {
         (
             "a policy's egressIP",
             |cluster| {
-                cluster.0.policies.set("out".into(), read(json!({"spec": {"egressGateway": {"egressIP": FIRST}}})));
+                cluster.cache.policies.set("out".into(), read(json!({"spec": {"egressGateway": {"egressIP": FIRST}}})));
             },
             FIRST,
         ),
@@ -271,7 +271,11 @@ fn freed_addresses_are_used_last_and_in_the_order_of_their_release() {
     for (freed, expected) in [(&[64][..], 65), (&[65, 64], 66), (&[66, 64, 65], 66), (&[64, 65, 66, 64], 65)] {
         let mut cluster = lan();
         for last in freed {
-            cluster.0.pasts.get_mut("lan").unwrap().release(format!("192.0.2.{last}").parse().unwrap());
+            cluster
+                .cx
+                .histories
+                .of_mut(cluster.cache.pools.get("lan").unwrap())
+                .release(format!("192.0.2.{last}").parse().unwrap());
         }
         assert_eq!(outcome(cluster, web(json!({})), &[]), format!("192.0.2.{expected}"), "{freed:?}");
     }
@@ -282,13 +286,17 @@ fn an_address_that_another_host_has_is_given_up_unless_it_was_asked_for_or_publi
     // The Service has .64, for which a host answered at `since`. Hosts answered for the others in `seen` long ago.
     let blocked = |service: Service, seen: &[u8], since: Time| {
         let mut cluster = lan().with_service(service.clone(), &["192.0.2.64"]);
-        let spec = cluster.0.assignments.spec("192.0.2.64".parse().unwrap()).unwrap().clone();
+        let spec = cluster.cx.plans.get("192.0.2.64".parse().unwrap()).unwrap().clone();
         let status = json!({"conditions": [{"type": "Ready", "status": "False", "reason": "AddressInUse"}]});
-        cluster.0.assignments.store(spec.address, Some(fixture::stored(spec, status)), NOW);
+        cluster = cluster.with_stored(spec, status);
         for (order, last) in seen.iter().chain(&[64]).enumerate() {
             let address = format!("192.0.2.{last}").parse().unwrap();
             let entry = ForeignUse { address, mac: None, last_seen: order.to_string() };
-            cluster.0.pasts.get_mut("lan").unwrap().sight(Sighting { entry, assignment: None, since });
+            cluster.cx.histories.of_mut(cluster.cache.pools.get("lan").unwrap()).note_conflict(AddressConflict {
+                entry,
+                assignment: None,
+                since,
+            });
         }
         outcome(cluster, service, &[])
     };
@@ -312,7 +320,7 @@ fn of_two_addresses_a_service_keeps_the_one_that_it_asks_for_and_then_the_publis
 fn an_owner_that_is_gone_keeps_newcomers_out_but_not_its_fellow_owners() {
     for (owns, expected) in [(&["192.0.2.65"][..], "192.0.2.65"), (&[], "AddressTaken")] {
         let mut cluster = lan().with_service(service("first", 443, json!({})), &["192.0.2.65"]);
-        cluster.0.services.set("default/first", None);
+        cluster.cache.services.set("default/first", None);
         assert_eq!(outcome(cluster, web(asking_for("192.0.2.65")), owns), expected);
     }
 }
@@ -325,7 +333,7 @@ fn a_refusal_names_its_true_cause() {
         (pool(json!({"addresses": ["2001:db8::100"]})), named("lan"), "has no IPv4 address"),
         (pool(json!({"addresses": ["192.0.2.1"]})), web(json!({})), "192.0.2.1 is a node's own address"),
     ] {
-        let problem = allocate(&cluster.0, "default/web", &service, NOW).problem.unwrap();
+        let problem = allocate(cluster.facts(), "default/web", &service, NOW).problem.unwrap();
         assert!(problem.message.contains(said), "{problem:?}");
     }
 }
@@ -336,18 +344,18 @@ fn the_control_planes_address_is_shared_only_on_free_ports_and_never_under_ipvs(
     let front = |shares: bool| {
         let mut cluster =
             pool(json!({"controlPlane": {"addresses": [API], "port": 6443, "shareWithServices": shares}}));
-        cluster.0.assignments.intend(fixture::spec(API, Purpose::ControlPlane, "n1", &[]));
+        cluster.cx.plans.intend(fixture::spec(API, Purpose::ControlPlane, "n1", &[]));
         cluster
     };
     let mut ipvs = front(true);
     ipvs.report("n2").ipvs = true;
-    let with_guest = || front(true).with_service(publishing(service("first", 443, asking_for(API)), API), &[]);
+    let with_other = || front(true).with_service(publishing(service("first", 443, asking_for(API)), API), &[]);
     for (case, cluster, port, expected) in [
         ("not shared", front(false), 80, "AddressTaken"),
         ("a free port", front(true), 80, API),
         ("the API's port", front(true), 6443, "PortClash"),
-        ("beside another Service", with_guest(), 80, API),
-        ("that one's port", with_guest(), 443, "PortClash"),
+        ("beside another Service", with_other(), 80, API),
+        ("that one's port", with_other(), 443, "PortClash"),
         ("IPVS", ipvs, 80, "Unsupported"),
     ] {
         assert_eq!(outcome(cluster, service("web", port, asking_for(API)), &[]), expected, "{case}");
@@ -365,7 +373,7 @@ fn a_dns_name_is_a_request_for_its_last_address() {
     ] {
         let mut cluster = lan();
         let result = answer.map(|text| [text.parse().unwrap()].into()).map_err(String::from);
-        cluster.0.lookups.record("web.test", result, |_| false, NOW);
+        cluster.cx.lookups.record("web.test", result, |_| false, NOW);
         assert_eq!(outcome(cluster, web(asking_for("web.test")), owns), expected, "{answer:?}");
     }
 }
@@ -379,8 +387,8 @@ fn a_service_cannot_lease_with_a_hosts_mac() {
         ("kube-vip.io/hwaddr", "00:00:6c:00:00:01", true),
         ("kube-vip.io/hwaddr", "02:00:00:00:00:01", false),
     ] {
-        let (pool, service) = (cluster.0.pools.get("lan").unwrap(), web(json!({annotation: mac})));
-        let (lease, _) = super::lease::take(&cluster.0, pool, &service, holdfast_crds::Family::IPv4);
+        let (pool, service) = (cluster.cache.pools.get("lan").unwrap(), web(json!({annotation: mac})));
+        let (lease, _) = super::lease::take(cluster.facts(), pool, &service, holdfast_crds::Family::IPv4);
         assert_eq!(lease.client.mac.to_string() == mac, is_used, "{annotation}: {mac}");
     }
 }

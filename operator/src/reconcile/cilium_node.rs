@@ -14,7 +14,7 @@ use holdfast_crds::{Address, names};
 use serde_json::{Map, Value, json};
 
 use super::context::Context;
-use super::queue::{Key, Priority};
+use super::queue::Key;
 use crate::cache::Cache;
 
 /// The time that Cilium has to copy a change by itself.
@@ -41,34 +41,27 @@ pub struct CiliumNodeReconciler {
 }
 
 impl CiliumNodeReconciler {
-    /// Takes a CiliumNode from the watch. `None`: it is gone.
-    pub fn observe(&mut self, cx: &mut Context, name: String, metadata: Option<Meta>) {
-        let cached = &mut cx.cache.nodes.entry(&name, cx.now).cilium_node;
-        let old = std::mem::replace(cached, metadata);
-        if let Some(new) = cached {
-            let repair = self.repairs.entry(name.clone()).or_default();
+    /// Notes that the cache has replaced or deleted the CiliumNode `old`.
+    pub fn observe(&mut self, cache: &Cache, name: &str, old: Option<&Meta>) {
+        if let Some(new) = cache.nodes.get(name).and_then(|info| info.cilium_node.as_ref()) {
+            let repair = self.repairs.entry(name.into()).or_default();
             if let Some(value) = new.annotations.get(names::RESTORED) {
                 repair.prompted = Some(value.clone());
             }
-            if old.as_ref().is_none_or(|old| old.labels != new.labels) {
+            if old.is_none_or(|old| old.labels != new.labels) {
                 // Cilium is catching up, so it gets another turn.
                 repair.differs_since = None;
             }
         } else {
-            self.repairs.remove(&name);
+            self.repairs.remove(name);
         }
-        if old.is_some() != cached.is_some() {
-            cx.wake_followed_addresses(&name);
-            cx.queue.push(Key::Node(name.clone()), Priority::Normal);
-        }
-        cx.queue.push(Key::CiliumNode(name), Priority::Urgent);
     }
 
     /// A repair reads the Node afresh, and is conditional on the CiliumNode's version from before that read. A fence
     /// writes the Node first and the CiliumNode second, so a repair can never put back a label that a fence took off.
-    pub fn reconcile(&mut self, cx: &mut Context, name: &str) -> Option<Call> {
+    pub fn reconcile(&mut self, cache: &Cache, cx: &mut Context, name: &str) -> Option<Call> {
         let repair = self.repairs.get_mut(name)?;
-        let info = cx.cache.nodes.get(name)?;
+        let info = cache.nodes.get(name)?;
         let cilium_node = info.cilium_node.as_ref()?;
         let fresh = repair.reading.take().and_then(|(version, node)| Some((version, node?)));
         let no_node = Meta::default();
@@ -77,13 +70,13 @@ impl CiliumNodeReconciler {
             (None, Some(node)) => &node.metadata,
             (None, None) => &no_node,
         };
-        let Some(patch) = patch(&cx.cache, node, cilium_node, repair.prompted.as_ref()) else {
+        let Some(patch) = patch(cache, node, cilium_node, repair.prompted.as_ref()) else {
             repair.differs_since = None;
             if fresh.is_some() {
                 // The watch on Nodes is behind, so look again in case it never delivers what was just read.
                 cx.queue_after(Key::CiliumNode(name.into()), BETWEEN_WRITES);
             }
-            set_refusal(cx, name, None);
+            set_refusal(cache, cx, name, None);
             return None;
         };
         if let Some((version, _)) = fresh {
@@ -101,12 +94,12 @@ impl CiliumNodeReconciler {
     }
 
     /// Takes the reply to a repair's read or write. Returns whether the repair can go on at once.
-    pub fn answered(&mut self, cx: &mut Context, name: &str, read: bool, reply: Reply) -> bool {
+    pub fn answered(&mut self, cache: &Cache, cx: &mut Context, name: &str, read: bool, reply: Reply) -> bool {
         let node = match parse::<Plain>(reply) {
             Ok(node) if read => node.metadata,
             Err(Failure::NotFound) if read => Meta::default(),
             Err(Failure::Refused(why)) => {
-                set_refusal(cx, name, Some(why));
+                set_refusal(cache, cx, name, Some(why));
                 return false;
             }
             _ => return false,
@@ -122,7 +115,7 @@ impl CiliumNodeReconciler {
 fn patch(cache: &Cache, node: &Meta, cilium_node: &Meta, prompted: Option<&String>) -> Option<Value> {
     let is_ours = |label: &str, value: &str| {
         let named = Address::from_kube_vip_spelling(value).filter(|_| label == names::KUBE_VIP_HAS_IP);
-        let stored = named.and_then(|address| cache.assignments.stored(address));
+        let stored = named.and_then(|address| cache.stored(address));
         label.starts_with(names::HAS_IP_PREFIX)
             || stored.is_some_and(|stored| stored.spec.purpose.properties().carries_kube_vip_label)
     };
@@ -143,9 +136,8 @@ fn patch(cache: &Cache, node: &Meta, cilium_node: &Meta, prompted: Option<&Strin
     needed.then(|| json!({"metadata": {"labels": labels, "annotations": annotations}}))
 }
 
-fn set_refusal(cx: &mut Context, name: &str, refusal: Option<String>) {
-    if let Some(info) = cx.cache.nodes.all.get_mut(name).filter(|info| info.cilium_node_refusal != refusal) {
-        info.cilium_node_refusal = refusal;
-        cx.wake_followed_addresses(name);
+fn set_refusal(cache: &Cache, cx: &mut Context, name: &str, refusal: Option<String>) {
+    if cache.nodes.get(name).is_some() && cx.refusals.set_node(name, refusal) {
+        cx.wake_followed_addresses(cache, name);
     }
 }

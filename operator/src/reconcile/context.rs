@@ -1,27 +1,43 @@
-//! What all reconcilers share.
+//! What all reconcilers share and may change. The cache is not part of it: they get that only to read.
 
 use std::time::Duration;
 
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::{Calendar, Time};
-use holdfast_crds::{Address, Problem};
 
 use super::events::Events;
 use super::queue::{Key, Priority, Queue};
 use crate::cache::Cache;
+use crate::cilium::Refusals;
+use crate::dhcp::DhcpRequests;
+use crate::dns::Lookups;
+use crate::ipam::Facts;
+use crate::ipam::history::Histories;
+use crate::ipam::shared::SharedAddresses;
+use crate::node_health::NodeHealth;
+use crate::plans::Plans;
+use crate::probe_ahead::ProbeAhead;
 
 /// A pool's counts change with every Service, so its status is written no more often than this.
 pub const POOL_STATUS: Duration = Duration::from_secs(1);
 /// Changes that may help a waiting Service come in bursts, and are gathered for this long.
 const GATHER: Duration = Duration::from_millis(20);
 
+#[derive(Default)]
 pub struct Context {
     pub now: Time,
     pub calendar: Calendar,
     pub safeguards: Safeguards,
     /// This replica is the leader. The other one only confirms stand-ins and repairs CiliumNodes.
     pub leading: bool,
-    pub cache: Cache,
+    pub plans: Plans,
+    pub health: NodeHealth,
+    pub histories: Histories,
+    pub shared: SharedAddresses,
+    pub dhcp: DhcpRequests,
+    pub lookups: Lookups,
+    pub probe_ahead: ProbeAhead,
+    pub refusals: Refusals,
     pub queue: Queue,
     pub events: Events,
     serial: u64,
@@ -29,17 +45,13 @@ pub struct Context {
 
 impl Context {
     /// `first_serial` should differ between replicas.
-    pub fn new(cache: Cache, calendar: Calendar, safeguards: Safeguards, first_serial: u64) -> Self {
-        Self {
-            now: Time::ZERO,
-            calendar,
-            safeguards,
-            leading: false,
-            cache,
-            queue: Queue::default(),
-            events: Events::default(),
-            serial: first_serial,
-        }
+    pub fn new(calendar: Calendar, safeguards: Safeguards, first_serial: u64) -> Self {
+        Self { calendar, safeguards, serial: first_serial, ..Self::default() }
+    }
+
+    pub fn facts<'a>(&'a self, cache: &'a Cache) -> Facts<'a> {
+        let Self { plans, histories, shared, dhcp, lookups, .. } = self;
+        Facts { cache, plans, histories, shared, dhcp, lookups }
     }
 
     /// A number that makes a name or an annotation unique.
@@ -63,16 +75,11 @@ impl Context {
     }
 
     /// Queues the addresses that the node holds and that a Cilium policy uses.
-    pub fn wake_followed_addresses(&mut self, node: &str) {
-        for &address in self.cache.policies.by_address.keys() {
-            if self.cache.assignments.spec(address).is_some_and(|spec| spec.is_holder(node)) {
+    pub fn wake_followed_addresses(&mut self, cache: &Cache, node: &str) {
+        for &address in cache.policies.by_address.keys() {
+            if self.plans.get(address).is_some_and(|spec| spec.is_holder(node)) {
                 self.queue.push(Key::Address(address), Priority::Normal);
             }
         }
-    }
-
-    /// Records an Event on an assignment and on each of its Services.
-    pub fn tell_of(&mut self, address: Address, warning: bool, news: Problem) {
-        self.events.about_address(&self.cache, address, warning, news);
     }
 }

@@ -1,13 +1,11 @@
-//! An address that selects pods: its part of the plan, the policy for Cilium, and what the nodes report of it.
+//! An address that selects pods: the policy for Cilium, and what the nodes report of it.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use holdfast_cluster::call::{Call, Failure, Kind, Reply};
 use holdfast_cluster::change::Object;
 use holdfast_cluster::view::PolicySpec;
-use holdfast_crds::egress::{MOST_TAGS, Selection};
-use holdfast_crds::report::ServiceProxy;
+
 use holdfast_crds::{Address, Family, Link, Problem, Reason, VipAssignmentSpec, names};
 use serde_json::{Value, json};
 
@@ -15,37 +13,16 @@ use super::context::Context;
 use super::queue::{Key, Priority};
 use crate::cache::nodes::NodeInfo;
 use crate::cache::{Cache, policies};
+use crate::cilium::{self, Traffic};
 
 /// Cilium's egress gateway may be switched on at any time, and no watch tells of a definition with no objects.
 const ASK_AGAIN: Duration = Duration::from_secs(10);
 
-/// Gives the selection its tag, and says who carries its traffic. `old_tag` is the one that the address has had.
-pub fn complete(cache: &Cache, address: Address, old_tag: u8, selection: &mut Selection) {
-    let others =
-        cache.assignments.selecting.iter().filter(|other| **other != address && other.family() == address.family());
-    let tags: Vec<_> = others
-        .filter_map(|other| Some((*other, cache.assignments.spec(*other)?.settings.egress.as_ref()?.tag)))
-        .collect();
-    // A node with an old plan would take a tag that is used again for the wrong address, so that is made rare.
-    let start = (names::stable_hash(&address.name()) % u64::from(MOST_TAGS)) as u8;
-    let taken: BTreeSet<_> = tags.iter().map(|(_, tag)| *tag).collect();
-    let is_ours = old_tag != 0 && !tags.iter().any(|(other, tag)| *tag == old_tag && *other < address);
-    let mut unused = (0..MOST_TAGS).map(|step| (start + step) % MOST_TAGS + 1).filter(|tag| !taken.contains(tag));
-    selection.tag = if is_ours { old_tag } else { unused.next().unwrap_or_default() };
-
-    // Without kube-proxy, Cilium forwards pods' packets past nftables.
-    let bypasses = |info: &NodeInfo| {
-        info.uses_cilium() && info.report.iter().any(|report| report.service_proxy != Some(ServiceProxy::KubeProxy))
-    };
-    selection.by_cilium =
-        cache.policies.own(address).is_some() || cache.nodes.registered().any(|(_, info)| bypasses(info));
-}
-
 /// Absent if the address needs no policy.
 fn wanted_policy(cache: &Cache, address: Address) -> Option<Value> {
-    let spec = &cache.assignments.stored(address)?.spec;
-    let selection = spec.settings.egress.as_ref().filter(|_| !spec.freed)?;
-    if !cache.nodes.registered().any(|(_, info)| info.uses_cilium()) {
+    let spec = &cache.stored(address)?.spec;
+    let selection = spec.settings.egress.as_ref()?;
+    if spec.freed || !cilium::carries(cache, Traffic::Pods) {
         return None;
     }
     let mut pods = json!({"podSelector": selection.pod_selector.clone().unwrap_or_default()});
@@ -71,15 +48,13 @@ fn wanted_policy(cache: &Cache, address: Address) -> Option<Value> {
 }
 
 /// Creates, corrects or deletes the operator's own CiliumEgressGatewayPolicy for the address.
-pub fn reconcile(cx: &mut Context, address: Address) -> Option<Call> {
-    let (target, own) = (Kind::CiliumPolicy.named(policies::own_name(address)), cx.cache.policies.own(address));
-    let Some(spec) = wanted_policy(&cx.cache, address) else {
+pub fn reconcile(cache: &Cache, cx: &mut Context, address: Address) -> Option<Call> {
+    let (target, own) = (Kind::CiliumPolicy.named(policies::own_name(address)), cache.policies.own(address));
+    let Some(spec) = wanted_policy(cache, address) else {
         // The policy outlives an assignment that someone has deleted and that is being put back.
-        let is_coming_back =
-            cx.cache.assignments.selecting.contains(&address) && cx.cache.assignments.stored(address).is_none();
-        let call = own.filter(|_| !is_coming_back).map(|policy| target.delete_at(policy.version()));
-        cx.cache.policies.refusals.remove(&address);
-        return call;
+        let is_coming_back = cx.plans.selecting.contains(&address) && cache.stored(address).is_none();
+        cx.refusals.set_policy(address, None);
+        return if is_coming_back { None } else { own.map(|policy| target.delete_at(policy.version())) };
     };
     let Some(policy) = own else {
         return Some(target.create(json!({"metadata": {"labels": policies::own_labels()}, "spec": spec})));
@@ -105,11 +80,9 @@ pub fn reconcile(cx: &mut Context, address: Address) -> Option<Call> {
 }
 
 /// Returns the pause before the policy is looked at again.
-pub fn answered(cx: &mut Context, address: Address, reply: &Reply) -> Duration {
+pub fn answered(cache: &Cache, cx: &mut Context, address: Address, reply: &Reply) -> Duration {
     let refusal = match reply {
-        _ if cx.cache.policies.own(address).is_some()
-            && matches!(reply, Err(Failure::NotFound | Failure::Conflict)) =>
-        {
+        _ if cache.policies.own(address).is_some() && matches!(reply, Err(Failure::NotFound | Failure::Conflict)) => {
             None
         }
         Err(Failure::NotFound) => {
@@ -124,11 +97,7 @@ pub fn answered(cx: &mut Context, address: Address, reply: &Reply) -> Duration {
         _ => None,
     };
     let pause = if refusal.is_some() { ASK_AGAIN } else { Duration::from_secs(1) };
-    let old = match refusal.clone() {
-        Some(refusal) => cx.cache.policies.refusals.insert(address, refusal),
-        None => cx.cache.policies.refusals.remove(&address),
-    };
-    if old != refusal {
+    if cx.refusals.set_policy(address, refusal) {
         cx.queue.push(Key::Address(address), Priority::Normal);
     }
     pause
@@ -167,10 +136,14 @@ pub fn judge(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use holdfast_crds::Purpose;
+    use holdfast_crds::egress::{MOST_TAGS, Selection};
 
     use super::*;
     use crate::fixture::{self, Cluster, read};
+    use crate::settings::egress::complete;
 
     fn selecting(address: &str, selection: Value) -> VipAssignmentSpec {
         let mut spec = fixture::spec(address, Purpose::Egress, "n1", &[]);
@@ -180,11 +153,11 @@ mod tests {
 
     #[test]
     fn each_address_of_a_family_gets_its_own_tag_and_keeps_it() {
-        let mut cache = Cache::default();
+        let mut cluster = Cluster::new();
         let mut tag_for = |address: &str, old| {
             let mut selection = Selection::default();
-            complete(&cache, address.parse().unwrap(), old, &mut selection);
-            cache.assignments.intend(selecting(address, json!({"tag": selection.tag})));
+            complete(cluster.facts(), address.parse().unwrap(), old, &mut selection);
+            cluster.cx.plans.intend(selecting(address, json!({"tag": selection.tag})));
             selection.tag
         };
         assert_eq!(tag_for("192.0.2.1", 7), 7);
@@ -211,9 +184,9 @@ mod tests {
                 cluster.report(node).service_proxy = read(json!(proxy));
             }
             let policy = has_policy.then(|| read(json!({"metadata": {"labels": policies::own_labels()}})));
-            cluster.0.policies.set(policies::own_name(address), policy);
+            cluster.cache.policies.set(policies::own_name(address), policy);
             let mut selection = Selection::default();
-            complete(&cluster.0, address, 0, &mut selection);
+            complete(cluster.facts(), address, 0, &mut selection);
             assert_eq!(selection.by_cilium, by_cilium, "{case:?}");
         }
     }
@@ -224,16 +197,19 @@ mod tests {
             "192.0.2.51",
             json!({"podSelector": {"matchLabels": {"app": "pay"}}, "destinations": ["0.0.0.0/0"]}),
         );
-        let (mut cx, address) = (Cluster::new().context(), spec.address);
-        cx.cache.assignments.intend(spec.clone());
-        cx.cache.assignments.store(address, Some(fixture::stored(spec, json!({}))), cx.now);
-        let created = fixture::patch(&reconcile(&mut cx, address).unwrap()).clone();
+        let address = spec.address;
+        let Cluster { mut cache, mut cx } = Cluster::new().with_stored(spec, json!({}));
+        let created = fixture::patch(&reconcile(&cache, &mut cx, address).unwrap()).clone();
         assert_eq!(created["spec"]["egressGateway"]["egressIP"], "192.0.2.51");
-        cx.cache.policies.set(policies::own_name(address), read(created));
-        assert_eq!(reconcile(&mut cx, address), None);
-        cx.cache.assignments.remove(address);
-        assert!(matches!(reconcile(&mut cx, address).unwrap().verb, holdfast_cluster::call::Verb::Delete { .. }));
-        cx.cache.policies.set(policies::own_name(address), read(json!({})));
-        assert_eq!(reconcile(&mut cx, address), None);
+        cache.policies.set(policies::own_name(address), read(created));
+        assert_eq!(reconcile(&cache, &mut cx, address), None);
+        cache.assignments.clear();
+        cx.plans.remove(address);
+        assert!(matches!(
+            reconcile(&cache, &mut cx, address).unwrap().verb,
+            holdfast_cluster::call::Verb::Delete { .. }
+        ));
+        cache.policies.set(policies::own_name(address), read(json!({})));
+        assert_eq!(reconcile(&cache, &mut cx, address), None);
     }
 }

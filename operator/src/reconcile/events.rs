@@ -35,7 +35,7 @@ impl Events {
 
     /// Records an Event on an assignment and on each of its Services.
     pub fn about_address(&mut self, cache: &Cache, address: Address, warning: bool, news: Problem) {
-        let Some(stored) = cache.assignments.stored(address) else { return };
+        let Some(stored) = cache.stored(address) else { return };
         if !warning {
             tracing::info!(%address, reason = %news.reason, "{}", news.message);
         } else if stored.spec.services().is_empty() {

@@ -6,17 +6,18 @@ use holdfast_crds::condition::READY;
 use holdfast_crds::{Condition, Reason};
 
 use super::context::Context;
+use crate::cache::Cache;
 use crate::cache::nodes::NodeInfo;
 use holdfast_cluster::selector::Matcher;
 
 const MOST_QUOTED: usize = 5;
 
-pub fn reconcile(cx: &Context, name: &str) -> Option<Call> {
-    let peer = cx.cache.peers.get(name)?;
+pub fn reconcile(cache: &Cache, cx: &Context, name: &str) -> Option<Call> {
+    let peer = cache.peers.get(name)?;
     let selector = Matcher::with_any(peer.spec.node_selector.as_ref(), &peer.spec.node_selectors);
     let mut selected = 0;
     let mut failures = Vec::new();
-    for (node, info) in cx.cache.nodes.registered().filter(|(_, info)| selector.matches(info.labels())) {
+    for (node, info) in cache.nodes.registered().filter(|(_, info)| selector.matches(info.labels())) {
         selected += 1;
         if let Some(failure) = session_failure(info, name) {
             failures.push(format!("{node}: {failure}"));
@@ -43,9 +44,9 @@ pub fn reconcile(cx: &Context, name: &str) -> Option<Call> {
 
 fn session_failure<'a>(info: &'a NodeInfo, peer: &str) -> Option<&'a str> {
     let peering = info.report.iter().flat_map(|report| &report.peerings).find(|peering| peering.peer == peer);
-    match peering.filter(|_| !info.is_silent()) {
-        Some(peering) if peering.established => None,
-        Some(peering) if !peering.last_error.is_empty() => Some(&peering.last_error),
+    match peering {
+        Some(peering) if !info.is_silent() && peering.established => None,
+        Some(peering) if !info.is_silent() && !peering.last_error.is_empty() => Some(&peering.last_error),
         _ => Some("its agent has not reported a session"),
     }
 }

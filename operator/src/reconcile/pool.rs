@@ -7,9 +7,10 @@ use holdfast_crds::{Condition, Problem, Reason, VipAssignmentSpec, VipPool};
 
 use super::context::Context;
 use super::queue::{Key, Priority};
-use super::requests;
 use crate::cache::Cache;
 use crate::cache::pools::Pool;
+use crate::plans::Plans;
+use crate::probe_ahead;
 
 const MOST_QUOTED: usize = 5;
 
@@ -20,17 +21,18 @@ pub struct PoolReconciler {
 }
 
 impl PoolReconciler {
-    pub fn reconcile(&mut self, cx: &mut Context, name: &str) -> Option<Call> {
-        requests::choose_spares(cx, name);
-        let mut problems = cx.cache.pools.get(name)?.problems.clone();
-        problems.extend(create_fixed_addresses(cx, name));
+    pub fn reconcile(&mut self, cache: &Cache, cx: &mut Context, name: &str) -> Option<Call> {
+        let probes = probe_ahead::choose(cx.facts(cache), &cx.health, name, cx.now);
+        cx.queue.push_all(Key::Requests, &cx.probe_ahead.set(name, probes), Priority::Low);
+        let pool = cache.pools.get(name)?;
+        let mut problems = pool.problems.clone();
+        problems.extend(create_fixed_addresses(cache, cx, name));
         let mut awaits_lookup = false;
-        for dns_name in cx.cache.pools.get(name)?.names() {
-            awaits_lookup |= cx.cache.lookups.follow(&dns_name, cx.now);
+        for dns_name in pool.names() {
+            awaits_lookup |= cx.lookups.follow(&dns_name, cx.now);
         }
 
-        let pool = cx.cache.pools.get(name)?;
-        let removed = removed_fixed_addresses(&cx.cache, pool);
+        let removed = removed_fixed_addresses(cache, &cx.plans, pool);
         // The watch may be behind, and freeing cannot be undone, so a fresh read must show the same version first.
         if !removed.is_empty()
             && self.last_read.take_if(|(read, version)| read == name && version == pool.object.version()).is_none()
@@ -39,9 +41,10 @@ impl PoolReconciler {
         }
         for spec in removed {
             cx.queue.push(Key::Address(spec.address), Priority::Normal);
-            cx.cache.assignments.intend(VipAssignmentSpec { owners: Vec::new(), ..spec });
+            cx.plans.intend(VipAssignmentSpec { owners: Vec::new(), ..spec });
         }
-        write_status(cx, name, &problems).filter(|_| !awaits_lookup)
+        let call = write_status(cx, pool, &problems);
+        if awaits_lookup { None } else { call }
     }
 
     pub fn read_answered(&mut self, name: &str, reply: Reply) {
@@ -50,14 +53,13 @@ impl PoolReconciler {
 }
 
 /// Returns a problem for each address that a Service has already.
-fn create_fixed_addresses(cx: &mut Context, name: &str) -> Vec<Problem> {
-    let Cache { pools, assignments, .. } = &mut cx.cache;
+fn create_fixed_addresses(cache: &Cache, cx: &mut Context, name: &str) -> Vec<Problem> {
     let mut problems = Vec::new();
-    if pools.get(name).is_some_and(|pool| pool.frozen) {
+    if cache.pools.get(name).is_some_and(|pool| pool.frozen) {
         return problems;
     }
-    for (&address, fixed) in pools.fixed.iter().filter(|(_, fixed)| fixed.pool == name) {
-        let spec = match assignments.spec(address) {
+    for (&address, fixed) in cache.pools.fixed.iter().filter(|(_, fixed)| fixed.pool == name) {
+        let spec = match cx.plans.get(address) {
             None => VipAssignmentSpec::unplaced(address, name, fixed.purpose),
             Some(old) if old.purpose.properties().owned_by_services && !old.freed => {
                 problems.push(Reason::AddressTaken.because(format!(
@@ -72,14 +74,14 @@ fn create_fixed_addresses(cx: &mut Context, name: &str) -> Vec<Problem> {
             Some(old) if old.owners == [fixed.owner.as_str()] => continue,
             Some(old) => old.clone(),
         };
-        assignments.intend(VipAssignmentSpec { owners: vec![fixed.owner.clone()], ..spec });
+        cx.plans.intend(VipAssignmentSpec { owners: vec![fixed.owner.clone()], ..spec });
         cx.queue.push(Key::Address(address), Priority::Urgent);
     }
     problems
 }
 
 /// The control-plane and egress addresses that came from the pool, and that no pool lists any more.
-fn removed_fixed_addresses(cache: &Cache, pool: &Pool) -> Vec<VipAssignmentSpec> {
+fn removed_fixed_addresses(cache: &Cache, plans: &Plans, pool: &Pool) -> Vec<VipAssignmentSpec> {
     if pool.fixed_in_doubt {
         return Vec::new();
     }
@@ -92,19 +94,16 @@ fn removed_fixed_addresses(cache: &Cache, pool: &Pool) -> Vec<VipAssignmentSpec>
             && !awaits_lookup
             && cache.pools.fixed.get(&spec.address).is_none_or(|fixed| fixed.purpose != spec.purpose)
     };
-    let specs = cache.assignments.by_pool.get(pool.name()).filter_map(|address| cache.assignments.spec(*address));
+    let specs = plans.by_pool.get(pool.name()).filter_map(|address| plans.get(*address));
     specs.filter(is_removed).cloned().collect()
 }
 
-fn write_status(cx: &mut Context, name: &str, problems: &[Problem]) -> Option<Call> {
-    let pool = cx.cache.pools.get(name)?;
+fn write_status(cx: &mut Context, pool: &Pool, problems: &[Problem]) -> Option<Call> {
     let old = &pool.object.status;
     let mut status = old.clone().unwrap_or_default();
-    if let Some(past) = cx.cache.pasts.get_mut(name) {
-        past.write_status(&pool.listed, &mut status);
-    }
-    status.used = cx.cache.assignments.by_pool.get(name).len() as i64;
-    status.free = pool.free(&cx.cache.assignments.taken, cx.cache.pasts.get(name)).to_string();
+    cx.histories.of_mut(pool).write_status(&pool.listed, &mut status);
+    status.used = cx.plans.by_pool.get(pool.name()).len() as i64;
+    status.free = cx.histories.free_in(pool, &cx.plans.taken).to_string();
     let condition = match problems.first() {
         None => {
             let remark = pool.beyond_subnets.map(|range| {

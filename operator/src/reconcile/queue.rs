@@ -65,6 +65,17 @@ impl Queue {
         self.order.insert((priority, self.serial), key);
     }
 
+    pub fn push_all<'a, T: Clone + 'a>(
+        &mut self,
+        key: fn(T) -> Key,
+        names: impl IntoIterator<Item = &'a T>,
+        priority: Priority,
+    ) {
+        for name in names {
+            self.push(key(name.clone()), priority);
+        }
+    }
+
     pub fn push_at(&mut self, key: Key, at: Time) {
         self.timers.no_later_than(key, at);
     }

@@ -1,46 +1,14 @@
-//! Whether an address's connections can be replicated, and whether they are.
+//! Whether an address's connections are replicated as its pool asks.
 
-use holdfast_crds::finding::Affected;
-use holdfast_crds::{Link, Problem, Reason, VipAssignmentSpec};
+use holdfast_crds::{Problem, Reason, VipAssignmentSpec};
 
 use crate::cache::Cache;
-use crate::cache::pools::Pool;
-
-/// Why the holder must not translate clients' addresses to its own. A pod on any node would have to answer that address
-/// directly, so one node on which that fails is enough.
-pub fn obstacle(cache: &Cache, spec: &VipAssignmentSpec) -> Option<String> {
-    if !spec.settings.announce().is_layer2() {
-        return Some("with BGP, a pod's replies need not pass the holder: use mode: Layer2".into());
-    }
-    for (node, info) in cache.nodes.registered() {
-        let Some(report) = &info.report else { continue };
-        if info.has_cilium() {
-            return Some(format!("Cilium on {node} keeps connections in tables of its own: remove replicate"));
-        }
-        // No pod answers an egress address.
-        if spec.purpose.properties().only_sends {
-            continue;
-        }
-        let mut findings = report.findings.iter().filter(|finding| finding.affects == Affected::Replication);
-        if let Some(finding) =
-            findings.find(|finding| finding.family.is_none_or(|family| family == spec.address.family()))
-        {
-            return Some(format!("on {node}, {}", finding.message));
-        }
-        if Link::serving(&report.links, spec.address, None).is_none() {
-            return Some(format!(
-                "{node} is not on the subnet of {}, so its pods' replies would depend on a router: use a subnet that every node is on",
-                spec.address
-            ));
-        }
-    }
-    None
-}
+use crate::settings::replication::obstacle;
 
 /// Why a crash of the holder would end connections although the pool asks for them to be replicated.
 pub fn judge(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     if !spec.settings.connections.replicates() {
-        cache.pools.get(&spec.pool).filter(|pool| Pool::replicates(pool))?;
+        cache.pools.get(&spec.pool).filter(|pool| pool.replicates())?;
         return Some(
             Reason::NotReplicable.because(format!("connections are not replicated: {}", obstacle(cache, spec)?)),
         );
@@ -77,7 +45,7 @@ mod tests {
 
     use super::*;
     use crate::fixture::{self, Cluster, read};
-    use crate::reconcile::settings;
+    use crate::settings;
 
     #[test]
     fn a_plan_replicates_only_where_every_node_allows_it_and_each_failure_is_named() {
@@ -117,9 +85,9 @@ mod tests {
             }
             edit(&mut cluster);
             let mut spec = fixture::spec("192.0.2.64", Purpose::Service, "n1", &["n2"]);
-            settings::refresh(&cluster.0, &mut spec);
+            settings::refresh(cluster.facts(), &mut spec);
             assert_eq!(spec.settings.connections.replicates(), replicates, "{message:?}");
-            let said = judge(&cluster.0, &spec).map(|problem| problem.message);
+            let said = judge(&cluster.cache, &spec).map(|problem| problem.message);
             assert_eq!(said.is_some(), message.is_some(), "{said:?}");
             assert!(said.iter().zip(message).all(|(said, part)| said.contains(part)), "{said:?}");
         }

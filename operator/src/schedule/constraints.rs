@@ -9,11 +9,13 @@ use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::Time;
 use holdfast_crds::purpose::Properties;
 use holdfast_crds::timing::{FALTER_GRACE, MAX_PER_NODE};
-use holdfast_crds::{Link, Problem, Reason, VipAssignment, VipAssignmentSpec, VipNodeSpec, names};
+use holdfast_crds::{Problem, Reason, VipAssignment, VipAssignmentSpec, VipNodeSpec, names};
 
 use super::unschedulable::Unschedulable;
 use crate::cache::nodes::{Liveness, NodeInfo};
-use crate::cache::{Cache, request};
+use crate::cache::{Cache, link, request};
+use crate::node_health::NodeHealth;
+use crate::plans::Plans;
 use holdfast_cluster::selector::Matcher;
 
 pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
@@ -25,6 +27,8 @@ const CILIUM_RESTART: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub struct Constraints<'a> {
     pub(super) cache: &'a Cache,
+    pub(super) plans: &'a Plans,
+    pub(super) health: &'a NodeHealth,
     pub(super) now: Time,
     pub safeguards: Safeguards,
     pub(super) spec: &'a VipAssignmentSpec,
@@ -43,17 +47,23 @@ pub struct Constraints<'a> {
 
 impl<'a> Constraints<'a> {
     /// Absent while endpoints that matter are not known.
-    pub fn of(cache: &'a Cache, spec: &'a VipAssignmentSpec, now: Time) -> Option<Self> {
+    pub fn of(
+        cache: &'a Cache,
+        plans: &'a Plans,
+        health: &'a NodeHealth,
+        spec: &'a VipAssignmentSpec,
+        now: Time,
+    ) -> Option<Self> {
         let purpose = spec.purpose.properties();
-        let others = cache.assignments.group(spec.address).into_iter().filter(|other| *other != spec.address);
-        let specs = others.filter_map(|other| cache.assignments.spec(other)).chain([spec]);
+        let others = plans.group(spec.address).into_iter().filter(|other| *other != spec.address);
+        let specs = others.filter_map(|other| plans.get(other)).chain([spec]);
         let group: Vec<_> = specs
             .map(|spec| (spec, Matcher::with_any(spec.settings.node_selector.as_ref(), &spec.settings.node_selectors)))
             .collect();
 
         let mut endpoint_nodes: Option<BTreeSet<_>> = None;
-        for (spec, _) in group.iter().filter(|_| purpose.owned_by_services) {
-            for owner in &spec.owners {
+        for (spec, _) in &group {
+            for owner in spec.services() {
                 let Some(service) = cache.services.get(owner).filter(|service| request::is_local(service)) else {
                     continue;
                 };
@@ -79,10 +89,12 @@ impl<'a> Constraints<'a> {
 
         let pool = cache.pools.get(&spec.pool).map(|pool| pool.spec());
         let preferred = pool.iter().flat_map(|pool| &pool.preferred_nodes);
-        let max_per_node = pool.and_then(|pool| pool.max_per_node).filter(|_| !purpose.on_control_plane_nodes);
+        let max_per_node = if purpose.on_control_plane_nodes { None } else { pool.and_then(|pool| pool.max_per_node) };
         let has_policies = |stored: &VipAssignment| stored.status.iter().any(|status| !status.policies.is_empty());
         Some(Self {
             cache,
+            plans,
+            health,
             now,
             safeguards: Safeguards::ALL,
             spec,
@@ -92,7 +104,7 @@ impl<'a> Constraints<'a> {
             preferences: preferred.map(|entry| (entry.weight, Matcher::new(Some(&entry.selector)))).collect(),
             max_per_node: max_per_node.map_or(isize::MAX, |most| most as isize),
             needs_cilium: (purpose.needs_cilium && spec.own_egress().is_none())
-                || cache.assignments.stored(spec.address).is_some_and(has_policies),
+                || cache.stored(spec.address).is_some_and(has_policies),
             all_excluded: OnceCell::new(),
         })
     }
@@ -115,7 +127,7 @@ impl<'a> Constraints<'a> {
             Some(Unschedulable::Excluded)
         } else if self.is_passed_over_for_cilium(name, planned) {
             Some(Unschedulable::NoCilium)
-        } else if self.is_passed_over_for_proxy(info, planned) {
+        } else if self.is_passed_over_for_proxy(name, planned) {
             Some(Unschedulable::ProxyUnhealthy)
         } else if !planned && self.spec.settings.announce().is_layer2() && self.is_full(name) && !self.is_in_plan(name)
         {
@@ -185,28 +197,28 @@ impl<'a> Constraints<'a> {
     /// Whether the node keeps its part although it looks unhealthy, because many do. The other nodes' checks on the wire
     /// do not go through the API, so a node that two of them find silent really is. One alone may itself be cut off.
     pub fn holds_place_of(&self, name: &str) -> bool {
-        let finds_silent = |(_, report): &(&str, &VipNodeSpec)| report.silent_nodes.iter().any(|silent| silent == name);
-        self.cache.suspicion.hold_ends(self.now).is_some()
+        self.health.hold_ends(self.now).is_some()
             && self.safeguards.has(Safeguard::HoldMoves)
-            && self.cache.nodes.get(name).is_some_and(|info| info.looks_unhealthy() && !info.suspect)
-            && self.cache.nodes.observers(name).filter(finds_silent).count() < 2
+            && self.cache.nodes.get(name).is_some_and(NodeInfo::looks_unhealthy)
+            && !self.health.is_suspect(name)
+            && self.cache.nodes.finding_silent(name).count() < 2
     }
 
     pub(super) fn lacks_proxy(&self, name: &str) -> bool {
-        self.purpose.owned_by_services && self.cache.nodes.get(name).is_some_and(|info| info.proxy_failed.is_some())
+        self.purpose.owned_by_services && self.health.lacks_proxy(name)
     }
 
     /// A proxy's last rules go on working while it restarts, so a node keeps its part for a moment.
-    fn end_of_proxy_restart(&self, info: &NodeInfo) -> Option<Time> {
-        let failed = info.proxy_failed.filter(|_| self.purpose.owned_by_services)?;
-        Some(failed.max(self.cache.suspicion.first_proxy_recovered) + FALTER_GRACE)
+    fn end_of_proxy_restart(&self, name: &str) -> Option<Time> {
+        let failed = self.health.proxy_behind_since(name)?;
+        self.purpose.owned_by_services.then_some(failed + FALTER_GRACE)
     }
 
-    fn is_passed_over_for_proxy(&self, info: &NodeInfo, planned: bool) -> bool {
+    fn is_passed_over_for_proxy(&self, name: &str, planned: bool) -> bool {
         let is_better = |(other, info): (&str, &NodeInfo)| {
-            info.proxy_failed.is_none() && !self.is_excluded(info) && self.check_alone(other, info, false).is_none()
+            !self.health.lacks_proxy(other) && !self.is_excluded(info) && self.check_alone(other, info, false).is_none()
         };
-        self.end_of_proxy_restart(info).is_some_and(|end| !planned || end <= self.now)
+        self.end_of_proxy_restart(name).is_some_and(|end| !planned || end <= self.now)
             && self.cache.nodes.registered().any(is_better)
     }
 
@@ -266,12 +278,13 @@ impl<'a> Constraints<'a> {
     fn end_of_cilium_restart(&self) -> Option<Time> {
         let holder = self.spec.holder.as_ref().filter(|holder| self.lacks_cilium(holder))?;
         let stopped = self.cache.nodes.get(holder)?.cilium_stopped;
-        let last_move = self.cache.assignments.get(self.spec.address)?.last_move.as_ref();
+
+        let last_move = self.plans.last_move(self.spec.address);
         last_move.is_none_or(|(_, at)| *at <= stopped).then_some(stopped + CILIUM_RESTART)
     }
 
     fn is_full(&self, name: &str) -> bool {
-        self.purpose.owned_by_services && self.cache.assignments.load(name).may_hold >= MAX_PER_NODE as isize
+        self.purpose.owned_by_services && self.plans.load(name).may_hold >= MAX_PER_NODE as isize
     }
 
     pub(super) fn is_in_plan(&self, name: &str) -> bool {
@@ -280,7 +293,7 @@ impl<'a> Constraints<'a> {
 
     /// Why the node should not become the holder. The pool's `maxPerNode` limits only holders.
     fn check_as_holder(&self, name: &str) -> Option<Unschedulable> {
-        let held = self.cache.assignments.load(name).by_pool.get(&self.spec.pool).copied().unwrap_or_default();
+        let held = self.plans.load(name).by_pool.get(&self.spec.pool).copied().unwrap_or_default();
         let full = held >= self.max_per_node || (!self.spec.settings.announce().is_layer2() && self.is_full(name));
         let holds_group = self.group.iter().any(|(spec, _)| spec.is_holder(name));
         self.check_new(name).or((full && !holds_group).then_some(Unschedulable::Full))
@@ -289,18 +302,19 @@ impl<'a> Constraints<'a> {
     /// The next time at which a check can give another result although nothing has changed.
     pub fn next_change(&self) -> Option<Time> {
         let mut times = Vec::from_iter(self.end_of_cilium_restart());
-        for info in self.spec.planned().filter_map(|node| self.cache.nodes.get(node)) {
+        for name in self.spec.planned() {
+            let Some(info) = self.cache.nodes.get(name) else { continue };
             if !info.faltered.is_zero() {
                 times.push(info.faltered + FALTER_GRACE);
             }
             if info.looks_unhealthy() {
                 times.push(info.became_unready + FALTER_GRACE);
-                times.extend(self.cache.suspicion.hold_ends(self.now));
+                times.extend(self.health.hold_ends(self.now));
             }
-            times.extend(self.end_of_proxy_restart(info));
+            times.extend(self.end_of_proxy_restart(name));
         }
-        for info in self.spec.named().filter_map(|node| self.cache.nodes.get(node)) {
-            times.extend(info.flaps.wait_ends(self.now));
+        for name in self.spec.named() {
+            times.extend(self.health.flaps(name).wait_ends(self.now));
         }
         for owner in self.group.iter().flat_map(|(spec, _)| &spec.owners) {
             times.extend(self.cache.endpoints.settles(owner, self.now));
@@ -342,11 +356,11 @@ impl<'a> Constraints<'a> {
             // The node may still have the address, from an assignment that someone deleted.
             let had_it = info.labels().contains_key(&label)
                 || heir == Some(name)
-                || self.cache.assignments.lost.get(&self.spec.address).is_some_and(|node| node == name);
+                || self.plans.lost.get(&self.spec.address).is_some_and(|node| node == name);
             let has_host_port = info.host_port_among(self.spec).is_some();
-            let load = self.cache.assignments.load(name).held;
+            let load = self.plans.load(name).held;
             (
-                info.is_doubtful(self.now),
+                self.health.is_doubtful(name, self.now),
                 self.splits_group(name),
                 !had_it,
                 group_node != Some(name),
@@ -403,12 +417,7 @@ fn check_network(spec: &VipAssignmentSpec, name: &str, report: &VipNodeSpec) -> 
     if !announce.is_layer2() {
         return None;
     }
-    // A node makes a VLAN's link only once it is in the plan.
-    let link = match &spec.settings.vlan {
-        Some(vlan) => vlan.parent_among(&report.links),
-        None => Link::serving(&report.links, spec.address, spec.settings.interface.as_deref()),
-    };
-    match link {
+    match link::needed(&report.links, spec.address, spec.settings.interface.as_deref(), spec.settings.vlan.as_deref()) {
         None => Some(Unschedulable::NoLink),
         Some(link) => (!link.carrier).then_some(Unschedulable::NoCarrier),
     }

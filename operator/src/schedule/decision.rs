@@ -63,8 +63,7 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
     if target.is_none() && !adopting && (spec.holder.is_none() || obstacle.is_some()) {
         // A holder that may well be serving is not exchanged for a node that has just failed.
         let is_no_better = |node: &&str| {
-            obstacle.is_some_and(Unschedulable::is_doubt)
-                && constraints.cache.nodes.get(node).is_some_and(|info| info.is_doubtful(constraints.now))
+            obstacle.is_some_and(Unschedulable::is_doubt) && constraints.health.is_doubtful(node, constraints.now)
         };
         let best = constraints.best_holder().filter(|node| !is_no_better(node));
         target = best.map(|node| (node, obstacle.map_or(Reason::Allocated, Unschedulable::reason)));

@@ -9,16 +9,18 @@ use holdfast_crds::{Family, Problem, Reason, VipAssignmentSpec};
 use super::constraints::Constraints;
 use crate::cache::nodes::NodeInfo;
 use crate::cache::{Cache, request};
+use crate::cilium::Refusals;
+use crate::node_health::NodeHealth;
 
 /// The first obstacle between a client and a pod. It is absent for an address that has no holder.
-pub fn obstacle(constraints: &Constraints) -> Option<Problem> {
+pub fn obstacle(constraints: &Constraints, refusals: &Refusals) -> Option<Problem> {
     let Constraints { cache, spec, .. } = constraints;
     let holder = spec.holder.as_deref()?;
     let info = cache.nodes.get(holder)?;
     silent_on_link(cache, spec, holder, info)
         .or_else(|| no_agent(cache, spec, holder))
         .or_else(|| host_setting(spec, holder, info, true))
-        .or_else(|| no_way_out(cache, spec))
+        .or_else(|| no_way_out(cache, refusals, spec))
         .or_else(|| no_endpoint(constraints, holder))
         .or_else(|| no_proxy(constraints, holder, info))
 }
@@ -46,9 +48,17 @@ pub fn service_without_endpoint(cache: &Cache, service: &Service, family: Family
 }
 
 /// What keeps a Service from being served at the control plane's address, which does not move for its sake.
-pub fn guest_obstacle(cache: &Cache, service: &Service, family: Family, holder: &str, now: Time) -> Option<Problem> {
+pub fn shared_address_obstacle(
+    cache: &Cache,
+    health: &NodeHealth,
+    service: &Service,
+    family: Family,
+    holder: &str,
+    now: Time,
+) -> Option<Problem> {
     let cure = "move the control plane's address with `kubectl holdfast move`";
-    if cache.nodes.get(holder)?.proxy_failed.is_some() {
+    cache.nodes.get(holder)?;
+    if health.lacks_proxy(holder) {
         return Some(
             Reason::ProxyUnhealthy.because(format!("{holder} has no working service proxy: start it, or {cure}")),
         );
@@ -102,10 +112,13 @@ fn no_agent(cache: &Cache, spec: &VipAssignmentSpec, holder: &str) -> Option<Pro
 }
 
 /// Why selected pods' traffic does not leave with the address.
-fn no_way_out(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
+fn no_way_out(cache: &Cache, refusals: &Refusals, spec: &VipAssignmentSpec) -> Option<Problem> {
     let (selection, address) = (spec.settings.egress.as_ref()?, spec.address);
     if selection.by_cilium {
-        let refusal = cache.policies.refusals.get(&address).filter(|_| cache.policies.own(address).is_none())?;
+        if cache.policies.own(address).is_some() {
+            return None;
+        }
+        let refusal = refusals.of_policy(address)?;
         return Some(Reason::PolicyMissing.because(format!(
             "its pods leave with their nodes' addresses, because Cilium has no policy for them. {refusal}"
         )));

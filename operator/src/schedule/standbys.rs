@@ -83,7 +83,9 @@ fn next_on_ring<'a>(constraints: &Constraints<'a>, holder: &str, chosen: &[&str]
         {
             continue;
         }
-        let doubtful = info.is_doubtful(constraints.now) || spec.is_holder(name) || constraints.is_cordoned(name);
+        let doubtful = constraints.health.is_doubtful(name, constraints.now)
+            || spec.is_holder(name)
+            || constraints.is_cordoned(name);
         let same_zone = holders_zone.is_some() && info.labels().get(ZONE_LABEL) == holders_zone;
         let class = (doubtful, constraints.splits_group(name), same_zone, Reverse(constraints.weight(name)));
         ring.push((class, names::stable_hash(name).wrapping_sub(start), name));
@@ -92,7 +94,7 @@ fn next_on_ring<'a>(constraints: &Constraints<'a>, holder: &str, chosen: &[&str]
 
     // Among equally good nodes, the first standby is the one that would inherit the fewest of the holder's addresses.
     let best_class = ring.iter().take_while(|next| next.0 == ring[0].0).count();
-    let inherited = |name: &str| cache.assignments.load(holder).by_first_standby.get(name).copied().unwrap_or_default();
+    let inherited = |name: &str| constraints.plans.load(holder).by_first_standby.get(name).copied().unwrap_or_default();
     if chosen.is_empty()
         && let Some(first) = (0..best_class.min(RING)).min_by_key(|place| inherited(ring[*place].2))
     {

@@ -4,7 +4,7 @@ use holdfast_crds::timing::{FALTER_GRACE, MAX_PER_NODE};
 use holdfast_crds::{Purpose, Reason, VipAssignmentSpec, names};
 use serde_json::{Value, json};
 
-use super::{Circumstances, Constraints, Decision, EXCLUDE_LABEL, Unschedulable, decide};
+use super::{Circumstances, Decision, EXCLUDE_LABEL, Unschedulable, decide};
 use crate::cache::nodes::Liveness;
 use crate::fixture::{self, Cluster, NOW, read};
 
@@ -21,14 +21,14 @@ fn prepared(purpose: Purpose, pool: Value, edit: Edit) -> (Cluster, VipAssignmen
     }
     let mut spec = fixture::spec(ADDRESS, purpose, "n1", &["n2", "n3"]);
     edit(&mut cluster, &mut spec);
-    cluster.0.assignments.intend(spec.clone());
+    cluster.cx.plans.intend(spec.clone());
     (cluster, spec)
 }
 
 fn decided(purpose: Purpose, pool: Value, edit: Edit, status: Value, circumstances: Circumstances) -> Decision {
     let (cluster, spec) = prepared(purpose, pool, edit);
     let stored = fixture::stored(spec.clone(), status);
-    decide(&Constraints::of(&cluster.0, &spec, NOW).unwrap(), Circumstances { stored: Some(&stored), ..circumstances })
+    decide(&cluster.constraints(&spec), Circumstances { stored: Some(&stored), ..circumstances })
 }
 
 fn plainly(purpose: Purpose, edit: Edit) -> Decision {
@@ -50,7 +50,7 @@ fn stop_cilium(cluster: &mut Cluster, node: &str, seconds_ago: u64) {
 }
 
 fn give(cluster: &mut Cluster, node: &str, address: &str) {
-    cluster.0.assignments.intend(fixture::spec(address, Purpose::Service, node, &[]));
+    cluster.cx.plans.intend(fixture::spec(address, Purpose::Service, node, &[]));
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn a_node_in_the_plan_is_held_to_less_than_a_new_one() {
         (Egress, |cluster, _| stop_cilium(cluster, "n1", 59), Some(NoCilium), None),
         (Egress, |cluster, _| stop_cilium(cluster, "n1", 60), Some(NoCilium), Some(NoCilium)),
         (Egress, |cluster, _| NODES.iter().for_each(|node| stop_cilium(cluster, node, 100)), None, None),
-        // The other agents are too old to report, and the cluster has no Cilium.
+        // The other agents have not reported Cilium yet, and the cluster has no Cilium.
         (
             Egress,
             |cluster, _| {
@@ -112,7 +112,7 @@ fn a_node_in_the_plan_is_held_to_less_than_a_new_one() {
     ];
     for (row, (purpose, edit, as_new, as_planned)) in cases.into_iter().enumerate() {
         let (cluster, spec) = prepared(purpose, json!({}), edit);
-        let constraints = Constraints::of(&cluster.0, &spec, NOW).unwrap();
+        let constraints = cluster.constraints(&spec);
         assert_eq!((constraints.check_new("n1"), constraints.check_planned("n1")), (as_new, as_planned), "row {row}");
     }
 }
@@ -137,16 +137,11 @@ fn a_new_address_goes_to_the_preferred_node_and_then_to_the_emptiest() {
             |cluster, _| cluster.label("n4", "has-ip.holdfast.dev/192.0.2.64", "true"),
             Some("n4"),
         ),
-        (
-            "not one that was just taken over from",
-            json!({}),
-            |cluster, _| cluster.node("n1").suspect = true,
-            Some("n2"),
-        ),
+        ("not one that was just taken over from", json!({}), |cluster, _| cluster.cx.health.suspect("n1"), Some("n2")),
         (
             "one that had it when its assignment was deleted",
             json!({}),
-            |cluster, spec| cluster.0.assignments.lost.extend([(spec.address, "n4".into())]),
+            |cluster, spec| cluster.cx.plans.lost.extend([(spec.address, "n4".into())]),
             Some("n4"),
         ),
         (
@@ -154,8 +149,8 @@ fn a_new_address_goes_to_the_preferred_node_and_then_to_the_emptiest() {
             json!({}),
             |cluster, _| {
                 for _ in 0..2 {
-                    cluster.node("n1").flaps.gain_address();
-                    cluster.node("n1").flaps.lose_address(NOW);
+                    cluster.cx.health.gain_address("n1");
+                    cluster.cx.health.lose_address("n1", NOW);
                 }
             },
             Some("n2"),
@@ -175,7 +170,7 @@ fn a_new_address_goes_to_the_preferred_node_and_then_to_the_emptiest() {
             |cluster, spec| {
                 spec.owners = vec!["default/web".into()];
                 let other = fixture::spec("2001:db8::100", Purpose::Service, "n3", &[]);
-                cluster.0.assignments.intend(VipAssignmentSpec { owners: spec.owners.clone(), ..other });
+                cluster.cx.plans.intend(VipAssignmentSpec { owners: spec.owners.clone(), ..other });
             },
             Some("n3"),
         ),
@@ -189,8 +184,8 @@ fn a_new_address_goes_to_the_preferred_node_and_then_to_the_emptiest() {
     for (case, pool, edit, expected) in cases {
         let (mut cluster, spec) = prepared(Purpose::Service, pool, edit);
         let spec = VipAssignmentSpec { holder: None, standbys: Vec::new(), ..spec };
-        cluster.0.assignments.intend(spec.clone());
-        let decision = decide(&Constraints::of(&cluster.0, &spec, NOW).unwrap(), Circumstances::default());
+        cluster.cx.plans.intend(spec.clone());
+        let decision = decide(&cluster.constraints(&spec), Circumstances::default());
         assert_eq!(decision.holder.as_deref(), expected, "{case}");
         assert_eq!(decision.standbys.len(), if expected.is_some() { 2 } else { 0 }, "{case}");
         assert_eq!(
@@ -265,7 +260,7 @@ fn standbys_keep_their_order_unless_one_is_of_less_use() {
         spec.owners = vec!["default/web".into()];
         spec.standbys.clear();
         let other = fixture::spec("2001:db8::100", Purpose::Service, "n1", &["n4", "n3"]);
-        cluster.0.assignments.intend(VipAssignmentSpec { owners: spec.owners.clone(), ..other });
+        cluster.cx.plans.intend(VipAssignmentSpec { owners: spec.owners.clone(), ..other });
     };
     let cases: [(&str, Purpose, Edit, &[&str]); 8] = [
         ("those of its Service's other address", Purpose::Service, with_partner, &["n4", "n3"]),
@@ -297,14 +292,14 @@ fn the_control_planes_first_plan_names_no_holder() {
 fn local_service(cluster: &mut Cluster, spec: &mut VipAssignmentSpec, name: &str, nodes: &[&str]) {
     let (key, metadata) = (format!("default/{name}"), json!({"namespace": "default", "name": name}));
     let service = json!({"metadata": metadata, "spec": {"type": "LoadBalancer", "externalTrafficPolicy": "Local"}});
-    cluster.0.services.set(&key, read(service));
+    cluster.cache.services.set(&key, read(service));
     if spec.owners.is_empty() {
-        cluster.0.endpoints.restart(None);
+        cluster.cache.endpoints.restart(None);
     }
     spec.owners.push(key);
     let endpoints: Vec<_> = nodes.iter().map(|node| json!({"nodeName": node})).collect();
     let metadata = json!({"namespace": "default", "name": name, "labels": {"kubernetes.io/service-name": name}});
-    cluster.0.endpoints.set(&read(json!({"metadata": metadata, "endpoints": endpoints})), true, Default::default());
+    cluster.cache.endpoints.set(&read(json!({"metadata": metadata, "endpoints": endpoints})), true, Default::default());
 }
 
 fn routed(cluster: &mut Cluster, spec: &mut VipAssignmentSpec) {
@@ -350,10 +345,10 @@ fn a_full_node_gets_no_new_part_and_keeps_the_one_that_it_has() {
     let (cluster, spec) = prepared(Purpose::Service, json!({}), |cluster, _| {
         for number in 0..MAX_PER_NODE {
             let address = format!("198.18.{}.{}", number / 256, number % 256);
-            cluster.0.assignments.intend(fixture::spec(&address, Purpose::Service, "n4", &["n2"]));
+            cluster.cx.plans.intend(fixture::spec(&address, Purpose::Service, "n4", &["n2"]));
         }
     });
-    let constraints = Constraints::of(&cluster.0, &spec, NOW).unwrap();
+    let constraints = cluster.constraints(&spec);
     assert_eq!(["n2", "n4"].map(|node| constraints.check_new(node)), [None, Some(Unschedulable::Full)]);
 }
 
@@ -398,7 +393,7 @@ fn a_plan_is_looked_at_again_when_a_grace_ends_or_another_node_could_improve_it(
     ];
     for (case, edit, next_change, improvable) in cases {
         let (cluster, spec) = prepared(Purpose::Service, json!({}), edit);
-        let constraints = Constraints::of(&cluster.0, &spec, NOW).unwrap();
+        let constraints = cluster.constraints(&spec);
         assert_eq!(constraints.next_change(), next_change, "{case}");
         assert_eq!(decide(&constraints, Circumstances::default()).improvable, improvable, "{case}");
     }
@@ -421,12 +416,12 @@ fn a_node_that_many_make_look_unhealthy_loses_its_place_only_when_two_others_fin
             for node in ["n1", "n2"] {
                 cluster.node(node).liveness = Liveness::Silent;
             }
-            cluster.0.suspicion.review(&mut cluster.0.nodes, NOW);
+            cluster.compare_nodes();
         });
         for witness in witnesses {
             cluster.report(witness).silent_nodes = vec!["n1".into()];
         }
-        assert_eq!(Constraints::of(&cluster.0, &spec, NOW).unwrap().holds_place_of("n1"), is_held, "{witnesses:?}");
+        assert_eq!(cluster.constraints(&spec).holds_place_of("n1"), is_held, "{witnesses:?}");
     }
 }
 
@@ -441,10 +436,10 @@ fn a_node_with_ipv6_off_protects_a_services_ipv4_address_and_is_the_last_choice_
         ..VipAssignmentSpec::unplaced(address.parse().unwrap(), "lan", Purpose::Service)
     });
     for spec in &specs {
-        cluster.0.assignments.intend(spec.clone());
+        cluster.cx.plans.intend(spec.clone());
     }
     let plans = specs.each_ref().map(|spec| {
-        let decision = decide(&Constraints::of(&cluster.0, spec, NOW).unwrap(), Circumstances::default());
+        let decision = decide(&cluster.constraints(spec), Circumstances::default());
         (decision.holder.unwrap(), decision.standbys.len())
     });
     assert_eq!(plans, [("n4".into(), 2), ("n4".into(), 0)]);

@@ -7,10 +7,13 @@ use holdfast_crds::condition::{
     PORTS_FREE, PROTECTED, REACHABLE, READY, REPLICATED, STABLE,
 };
 use holdfast_crds::history::Move;
-use holdfast_crds::{Condition, Problem, Reason, VipAssignment, VipAssignmentSpec, VipAssignmentStatus, names};
+use holdfast_crds::{
+    Announce, Condition, Problem, Reason, VipAssignment, VipAssignmentSpec, VipAssignmentStatus, names,
+};
 
 use super::{drains, policy, stability};
 use crate::cache::Cache;
+use crate::cilium::Refusals;
 use crate::reconcile::context::Context;
 use crate::reconcile::node::label_carrier;
 use crate::reconcile::{egress, replication};
@@ -28,10 +31,15 @@ pub struct Findings {
 }
 
 impl Findings {
-    pub fn of(constraints: &Constraints, spec: &VipAssignmentSpec, trouble: Option<Problem>) -> Self {
+    pub fn of(
+        constraints: &Constraints,
+        refusals: &Refusals,
+        spec: &VipAssignmentSpec,
+        trouble: Option<Problem>,
+    ) -> Self {
         Self {
             trouble,
-            obstacle: reachability::obstacle(constraints),
+            obstacle: reachability::obstacle(constraints, refusals),
             is_held: spec.holder.as_ref().is_some_and(|holder| constraints.holds_place_of(holder)),
             sound_standbys: spec
                 .standbys
@@ -43,8 +51,14 @@ impl Findings {
     }
 }
 
-pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves: Vec<Move>) -> Option<Call> {
-    let (spec, cache) = (&stored.spec, &cx.cache);
+pub fn write(
+    cache: &Cache,
+    cx: &mut Context,
+    stored: &VipAssignment,
+    findings: Findings,
+    moves: Vec<Move>,
+) -> Option<Call> {
+    let spec = &stored.spec;
     let old = stored.status.clone().unwrap_or_default();
     let mut new = VipAssignmentStatus { moves, ..old.clone() };
 
@@ -85,13 +99,17 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
     new.draining.retain(|node, _| spec.draining.iter().any(|drain| drain.node == *node));
     new.selected_pods = egress::selected_pods(cache, spec);
     new.policies = cache.policies.by_address.get(&spec.address).cloned().collect();
-    let unstable = if findings.is_held { Some(stability::held_moves()) } else { stability::judge(cache, spec, cx.now) };
-    let mut conditions = vec![(REACHABLE, reachable), (POLICIES_MATCH, policies_match(cache, spec))];
+    let unstable = if findings.is_held {
+        Some(stability::held_moves())
+    } else {
+        stability::judge(cache, &cx.health, spec, cx.now)
+    };
+    let mut conditions = vec![(REACHABLE, reachable), (POLICIES_MATCH, policies_match(cache, &cx.refusals, spec))];
     let mut warnings = Vec::new();
     for (kind, problem, warns) in [
         (IN_POOL, unlisted(cache, spec), true),
         (PORTS_FREE, host_port_clash(cache, spec), true),
-        (LABELLED, refused_label(cache, spec), true),
+        (LABELLED, refused_label(cache, cx, spec), true),
         (HOSTS_READY, host_setting(cache, spec), false),
         (IN_USE, unused(cache, spec), false),
         (ENFORCED, egress::judge(cache, spec), false),
@@ -104,7 +122,9 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
         (PROTECTED, missing_protection(cache, spec, &findings.sound_standbys), false),
     ] {
         conditions.push((kind, problem.as_ref().map(|problem| Condition::fails(kind, problem))));
-        warnings.extend(problem.filter(|_| warns && stored.condition(kind).is_none()));
+        if warns && stored.condition(kind).is_none() {
+            warnings.extend(problem);
+        }
     }
     for (kind, condition) in conditions {
         match condition {
@@ -113,14 +133,17 @@ pub fn write(cx: &mut Context, stored: &VipAssignment, findings: Findings, moves
         }
     }
     for problem in warnings {
-        cx.tell_of(spec.address, true, problem);
+        cx.events.about_address(cache, spec.address, true, problem);
     }
     patch(stored, &old, &new)
 }
 
 /// Says why a move waits, if that is because the holder's Node cannot be written.
-pub fn write_refusal(cx: &Context, stored: &VipAssignment) -> Option<Call> {
-    let problem = refused_label(&cx.cache, &stored.spec).filter(|_| cx.leading)?;
+pub fn write_refusal(cache: &Cache, cx: &Context, stored: &VipAssignment) -> Option<Call> {
+    if !cx.leading {
+        return None;
+    }
+    let problem = refused_label(cache, cx, &stored.spec)?;
     let old = stored.status.clone().unwrap_or_default();
     let mut new = old.clone();
     Condition::fails(LABELLED, &problem).set(&mut new.conditions, || cx.date());
@@ -153,17 +176,16 @@ fn host_setting(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
 
 /// With BGP alone, a holder that no router hears is not Ready.
 fn unadvertised(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
-    let holder = spec
-        .holder
-        .as_ref()
-        .filter(|_| spec.settings.announce().is_layer2() && !spec.settings.advertisements.is_empty())?;
-    (!crate::schedule::has_peering(spec, holder, cache.nodes.get(holder)?.report.as_ref()?)).then(|| {
+    let holder = spec.holder.as_ref()?;
+    let also_bgp = spec.settings.announce() == Announce::Layer2 { also_bgp: true };
+    (also_bgp && !crate::schedule::has_peering(spec, holder, cache.nodes.get(holder)?.report.as_ref()?)).then(|| {
         Reason::NoPeering.because(format!("only its own link reaches it, because {holder} has no session with a peer of its advertisements: see `kubectl get bgppeers.holdfast.dev`"))
     })
 }
 
 fn unleased(spec: &VipAssignmentSpec, status: &VipAssignmentStatus) -> Option<Problem> {
-    let lease = status.lease.as_ref().filter(|_| spec.settings.dhcp.is_some())?;
+    spec.settings.dhcp.as_ref()?;
+    let lease = status.lease.as_ref()?;
     let replaced = |new| {
         format!(
             "the DHCP server has leased {new} in its place. If the Service stays here, the cluster uses {new} already: take that out of the server's range"
@@ -173,18 +195,19 @@ fn unleased(spec: &VipAssignmentSpec, status: &VipAssignmentStatus) -> Option<Pr
 }
 
 fn unforwarded(spec: &VipAssignmentSpec, status: &VipAssignmentStatus) -> Option<Problem> {
-    let upnp = status.upnp.as_ref().filter(|_| !spec.settings.forwarded_ports.is_empty())?;
-    Some(Reason::NotForwarded.because(upnp.error.as_ref()?))
+    let error = status.upnp.as_ref()?.error.as_ref()?;
+    (!spec.settings.forwarded_ports.is_empty()).then(|| Reason::NotForwarded.because(error))
 }
 
-fn refused_label(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
+fn refused_label(cache: &Cache, cx: &Context, spec: &VipAssignmentSpec) -> Option<Problem> {
     let node = label_carrier(spec)?;
     let info = cache.nodes.get(node)?;
     let is_leaving = spec.unfenced.is_some() || spec.successor.is_some();
     let lacks_label = !info.labels().contains_key(&names::has_ip(spec.address));
-    let why = match &info.fence_refusal {
+    let why = match cx.health.fence_refusal(node) {
         Some(why) if is_leaving => why,
-        _ => info.report.as_ref()?.label_error.as_ref().filter(|_| lacks_label)?,
+        _ if lacks_label => info.report.as_ref()?.label_error.as_ref()?,
+        _ => return None,
     };
     Some(Reason::LabelRefused.because(format!(
         "its label is wrong or cannot move, because the API server refuses changes to Node {node} ({why}): let Holdfast's ServiceAccounts through"
@@ -226,14 +249,14 @@ fn missing_protection(cache: &Cache, spec: &VipAssignmentSpec, sound_standbys: &
 }
 
 /// Absent if no policy uses the address.
-fn policies_match(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Condition> {
+fn policies_match(cache: &Cache, refusals: &Refusals, spec: &VipAssignmentSpec) -> Option<Condition> {
     if !cache.policies.by_address.contains(&spec.address) {
         return None;
     }
     let mut policies = cache.policies.by_address.get(&spec.address).filter_map(|name| cache.policies.all.get(name));
     let problem = policies.find_map(|found| policy::judge(found, spec, &cache.nodes)).or_else(|| {
         let holder = spec.holder.as_ref()?;
-        policy::judge_holder(holder, cache.nodes.get(holder)?)
+        policy::judge_holder(holder, cache.nodes.get(holder)?, refusals.of_node(holder))
     });
     Some(match problem {
         Some(problem) => Condition::fails(POLICIES_MATCH, &problem),
@@ -254,7 +277,7 @@ fn host_port_clash(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
 /// An address in use outlives its place in a pool.
 fn unlisted(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     if spec.purpose.properties().owned_by_services {
-        return cache.pool_of(spec.address).is_none().then(|| {
+        return cache.pools.offering(spec.address, Some(spec)).is_none().then(|| {
             Reason::NoPool.because(format!(
                 "no pool lists {} any more, and its Service keeps it: list it in a pool again, or ask for another address in holdfast.dev/addresses",
                 spec.address
@@ -279,7 +302,7 @@ mod tests {
 
     use super::*;
     use crate::cache::nodes::Liveness;
-    use crate::fixture::{self, Cluster, NOW};
+    use crate::fixture::{self, Cluster};
 
     type Edit = fn(&mut Cluster, &mut VipAssignmentSpec);
 
@@ -288,11 +311,13 @@ mod tests {
         let mut cluster = Cluster::new().with_pool("lan", json!({"addresses": ["192.0.2.51"]}));
         let mut spec = fixture::spec("192.0.2.51", Purpose::Service, "n1", &["n2"]);
         edit(&mut cluster, &mut spec);
-        cluster.0.assignments.intend(spec.clone());
-        let findings = Findings::of(&Constraints::of(&cluster.0, &spec, NOW).unwrap(), &spec, trouble);
+        cluster.cx.plans.intend(spec.clone());
+        let findings = Findings::of(&cluster.constraints(&spec), &cluster.cx.refusals, &spec, trouble);
         let stored =
             fixture::stored(spec, json!({"holder": "n1", "conditions": [{"type": "Ready", "status": "True"}]}));
-        let Some(call) = write(&mut cluster.context(), &stored, findings, Vec::new()) else { return Vec::new() };
+        let Some(call) = write(&cluster.cache, &mut cluster.cx, &stored, findings, Vec::new()) else {
+            return Vec::new();
+        };
         let conditions = fixture::patch(&call)["status"]["conditions"].as_array().cloned().unwrap_or_default();
         let failing = conditions.iter().filter(|condition| condition["status"] == "False");
         failing
@@ -322,7 +347,7 @@ mod tests {
                 "a policy selects every node",
                 |cluster, _| {
                     let policy = json!({"spec": {"egressGateway": {"egressIP": "192.0.2.51"}}});
-                    cluster.0.policies.set("out".into(), fixture::read(policy));
+                    cluster.cache.policies.set("out".into(), fixture::read(policy));
                 },
                 None,
                 &["PoliciesMatch WrongSelector", "KeepsConnections NotDrainable"],
@@ -345,7 +370,7 @@ mod tests {
                 None,
                 &["Stable UnstableLink"],
             ),
-            ("no pool lists it", |cluster, _| cluster.0.pools = Default::default(), None, &["InPool NoPool"]),
+            ("no pool lists it", |cluster, _| cluster.cache.pools = Default::default(), None, &["InPool NoPool"]),
             ("no policy uses an egress address", |_, spec| spec.purpose = Purpose::Egress, None, &["InUse Unused"]),
             (
                 "the agent may not label its Node",
@@ -357,7 +382,7 @@ mod tests {
                 "the holder's proxy fails",
                 |cluster, _| {
                     cluster.report("n1").service_proxy = fixture::read(json!("Failing"));
-                    cluster.node("n1").proxy_failed = Some(NOW);
+                    cluster.compare_nodes();
                 },
                 None,
                 &["Ready ProxyUnhealthy", "Reachable ProxyUnhealthy"],
@@ -366,11 +391,11 @@ mod tests {
                 "the Service has no endpoint",
                 |cluster, spec| {
                     spec.owners = vec!["default/web".into()];
-                    cluster.0.services.set(
+                    cluster.cache.services.set(
                         "default/web",
                         fixture::read(json!({"metadata": {"namespace": "default", "name": "web"}})),
                     );
-                    cluster.0.endpoints.restart(None);
+                    cluster.cache.endpoints.restart(None);
                 },
                 None,
                 &["Ready NoEndpoint", "Reachable NoEndpoint"],
@@ -416,7 +441,7 @@ mod tests {
                     for node in ["n1", "n2"] {
                         cluster.node(node).overdue = true;
                     }
-                    cluster.0.suspicion.review(&mut cluster.0.nodes, NOW);
+                    cluster.compare_nodes();
                 },
                 None,
                 &["Ready AgentSilent", "Reachable AgentSilent", "Stable MovesHeld"],

@@ -1,16 +1,23 @@
 //! Which former holders go on serving their connections, and for how long.
 
 use holdfast_crds::connections::{Drain, MOST_DRAINS};
-use holdfast_crds::report::ServiceProxy;
+
 use holdfast_crds::{Problem, Reason, VipAssignment, VipAssignmentSpec};
 use k8s_openapi::jiff::Timestamp;
 
 use crate::cache::Cache;
+use crate::cilium::{self, Traffic};
 use crate::reconcile::context::Context;
 use crate::reconcile::queue::Key;
 
 /// Brings `spec.draining` up to date, for the write that turns `stored` into `spec`. `why` is the reason for a move.
-pub fn update(cx: &mut Context, stored: &VipAssignment, spec: &mut VipAssignmentSpec, why: Option<Reason>) {
+pub fn update(
+    cache: &Cache,
+    cx: &mut Context,
+    stored: &VipAssignment,
+    spec: &mut VipAssignmentSpec,
+    why: Option<Reason>,
+) {
     let timeout = spec.settings.connections.drain_timeout();
     let now = cx.calendar.unix_millis(cx.now);
     let mut drains = Vec::new();
@@ -30,7 +37,7 @@ pub fn update(cx: &mut Context, stored: &VipAssignment, spec: &mut VipAssignment
         }
     }
     drains.retain(|drain| {
-        let is_there = cx.cache.nodes.get(&drain.node).is_some_and(|info| info.node.is_some() && !info.is_silent());
+        let is_there = cache.nodes.get(&drain.node).is_some_and(|info| info.node.is_some() && !info.is_silent());
         is_there && !timeout.is_zero() && now < end_of(drain)
     });
     drains.truncate(MOST_DRAINS);
@@ -47,11 +54,11 @@ fn end_of(drain: &Drain) -> i64 {
 
 /// Why a planned move may end connections, if the pool has not accepted that.
 pub fn judge(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
-    let holder = spec.holder.as_ref().filter(|_| !spec.settings.connections.drain_timeout().is_zero())?;
-    let proxy = cache.nodes.get(holder)?.report.as_ref()?.service_proxy;
-    let is_ciliums = (spec.purpose.properties().owned_by_services && proxy == Some(ServiceProxy::Cilium))
-        || cache.policies.by_address.contains(&spec.address);
-    if is_ciliums {
+    cache.nodes.get(spec.holder.as_ref()?)?.report.as_ref()?;
+    if spec.settings.connections.drain_timeout().is_zero() {
+        return None;
+    }
+    if cilium::carries(cache, Traffic::Connections(spec)) {
         return Some(Reason::NotDrainable.because(
             "a move ends its connections, because Cilium takes their packets before Holdfast can pass them to the old holder",
         ));
@@ -117,7 +124,7 @@ mod tests {
             let mut stored = fixture::stored(before, status);
             let mut spec = fixture::spec("192.0.2.64", Purpose::Service, holder, &[]);
             edit(&mut cluster, &mut stored, &mut spec);
-            update(&mut cluster.context(), &stored, &mut spec, why);
+            update(&cluster.cache, &mut cluster.cx, &stored, &mut spec, why);
             assert_eq!(spec.draining.iter().map(|drain| &drain.node).collect::<Vec<_>>(), expected, "case {case}");
         }
     }
@@ -131,7 +138,7 @@ mod tests {
         ] {
             let mut spec = fixture::spec("192.0.2.64", Purpose::Service, "n1", &["n2"]);
             spec.settings = read(settings);
-            let message = judge(&cluster.0, &spec).unwrap().message;
+            let message = judge(&cluster.cache, &spec).unwrap().message;
             assert!(message.ends_with(cure), "{message}");
         }
     }

@@ -19,7 +19,6 @@ const AFTER_PLANNED_MOVE: Duration = Duration::from_secs(3);
 const AFTER_TAKEOVER: Duration = AGENT_RENEWAL.saturating_add(Duration::from_secs(2));
 /// The report that a link has lost carrier may come before the standby's.
 const JUST_BEFORE: Duration = Duration::from_secs(3);
-const MOST_TRIES: u8 = 10;
 
 #[derive(Default)]
 pub struct History {
@@ -33,7 +32,6 @@ struct Unwritten {
     is_takeover: bool,
     /// Whether the old holder was silent or let go. Absent until the new holder has said.
     after_silence: Option<bool>,
-    tries: u8,
 }
 
 impl History {
@@ -60,7 +58,7 @@ impl History {
             };
             // Only the leader knows the reason for a planned move.
             if is_takeover || why.is_some() {
-                self.unwritten.push(Unwritten { entry, seen: now, is_takeover, after_silence: None, tries: 0 });
+                self.unwritten.push(Unwritten { entry, seen: now, is_takeover, after_silence: None });
             }
         }
         let Some(status) = &new.status else { return };
@@ -77,10 +75,9 @@ impl History {
     }
 
     /// The list as the status should have it now. The address is queued for when the next move is due.
-    pub fn moves(&mut self, cx: &mut Context, stored: &VipAssignment) -> Vec<Move> {
+    pub fn moves(&mut self, cache: &Cache, cx: &mut Context, stored: &VipAssignment) -> Vec<Move> {
         let mut moves = stored.status.as_ref().map(|status| status.moves.clone()).unwrap_or_default();
-        // An older definition of the resource drops the list, so a move that never shows there is given up.
-        self.unwritten.retain(|noted| noted.tries < MOST_TRIES);
+
         for noted in &mut self.unwritten {
             let due = noted.seen + if noted.is_takeover { AFTER_TAKEOVER } else { AFTER_PLANNED_MOVE };
             if cx.now < due {
@@ -88,9 +85,9 @@ impl History {
                 break;
             }
             if std::mem::take(&mut noted.is_takeover) {
-                noted.entry.cause = cause_of_takeover(&cx.cache, &stored.spec, noted).to_string();
+                noted.entry.cause = cause_of_takeover(cache, &stored.spec, noted).to_string();
             }
-            noted.tries += 1;
+
             moves.push(noted.entry.clone());
         }
         moves.split_off(moves.len().saturating_sub(MOST_MOVES))
@@ -101,7 +98,7 @@ fn cause_of_takeover(cache: &Cache, spec: &VipAssignmentSpec, noted: &Unwritten)
     let Some(old) = cache.nodes.get(&noted.entry.from) else { return Reason::NodeGone };
     let new = noted.entry.to.as_ref().and_then(|node| cache.nodes.get(node)?.report.as_ref());
     let is_alive = old.renewed > noted.seen;
-    // With BGP, and with an older agent, nothing says whether the old holder answers again.
+    // With BGP, nothing says whether the old holder answers again.
     let answers = noted.after_silence.is_some() && new.is_some_and(|new| !new.silent_nodes.contains(&noted.entry.from));
     if old.lost_carrier.is_some_and(|at| noted.seen < at + JUST_BEFORE) {
         Reason::NoCarrier
@@ -149,13 +146,13 @@ mod tests {
             let (mut cluster, mut history) = (Cluster::new(), History::default());
             edit(&mut cluster);
             cluster.node("n1").renewed = if renews { NOW + AGENT_RENEWAL } else { NOW };
-            let mut cx = cluster.context();
+            let Cluster { cache, mut cx } = cluster;
             history.observe(&old, &new, None, cx.calendar, NOW);
-            assert_eq!(history.moves(&mut cx, &new), []);
+            assert_eq!(history.moves(&cache, &mut cx, &new), []);
             cx.now = cx.queue.poll_timeout().unwrap();
             let expected =
                 json!([{"time": "then", "from": "n1", "to": "n2", "cause": cause, "outage": "252ms", "term": 2}]);
-            assert_eq!(json!(history.moves(&mut cx, &new)), expected);
+            assert_eq!(json!(history.moves(&cache, &mut cx, &new)), expected);
         }
     }
 }

@@ -22,8 +22,7 @@ const LEADERS_TURN: Duration = Duration::from_millis(500);
 pub struct Notes {
     /// The node that the address is to move to, and why.
     pub pending_move: Option<(String, Reason)>,
-    /// The owners in the write that is on its way. They tell its echo on the watch from someone else's edit.
-    pub owners_sent: Option<Vec<String>>,
+
     /// When a node last left the plan.
     pub node_left: Time,
     pub history: History,

@@ -31,13 +31,13 @@ pub fn judge(policy: &Policy, spec: &VipAssignmentSpec, nodes: &NodeCache) -> Op
 }
 
 /// What keeps the holder's Cilium from acting on any policy.
-pub fn judge_holder(name: &str, info: &NodeInfo) -> Option<Problem> {
-    let cause = match info.report.as_ref().and_then(|report| report.cilium) {
+pub fn judge_holder(name: &str, info: &NodeInfo, refusal: Option<&String>) -> Option<Problem> {
+    let cause = match info.cilium() {
         Some(CiliumAgent::Stopped) => "fails its health check: see its pod, or set agent.ciliumHealthPort if it runs",
         Some(CiliumAgent::Absent) => "has not started: see its pod",
         _ if info.cilium_node.is_none() => "has made no CiliumNode: restart its pod",
         _ => {
-            let refusal = info.cilium_node_refusal.as_ref()?;
+            let refusal = refusal?;
             return Some(Reason::CiliumNodeStale.because(format!(
                 "the CiliumNode {name} is out of date, and cannot be repaired ({refusal}): apply Holdfast's RBAC again"
             )));
@@ -78,9 +78,7 @@ fn source_fault(gateway: &Gateway, spec: &VipAssignmentSpec, holder: Option<&Vip
     let link = holder.and_then(|holder| Link::serving(&holder.links, address, spec.settings.interface.as_deref()));
     let default_link = holder.and_then(|holder| Link::of_default_route(&holder.links));
     let uses_link = |link: &Link| interface.map_or(default_link == Some(link), |name| name == link.name);
-    // An older agent does not report the order of its addresses.
-    let is_first =
-        holder.filter(|holder| holder.cilium.is_some()).map(|holder| holder.first_on_link.contains(&address));
+    let is_first = holder.map(|holder| holder.first_on_link.contains(&address));
     if address.family() == Family::IPv4 {
         return match (egress_ip, interface) {
             (Some(_), Some(_)) => {
@@ -138,7 +136,7 @@ mod tests {
         spec.settings.attach = attach;
         let link = json!({
             "name": "eth0", "mac": "02:00:00:00:00:01", "carrier": true,
-            "subnets": ["192.0.2.0/24", "2001:db8::/64"], "routers": ["192.0.2.254"],
+            "subnets": ["192.0.2.0/24", "2001:db8::/64"], "defaultRoutes": ["IPv4"],
         });
         let report =
             json!({"links": [link], "cilium": "Running", "firstOnLink": Vec::from_iter(first.then_some(address))});

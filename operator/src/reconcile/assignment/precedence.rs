@@ -9,6 +9,7 @@ use std::time::Duration;
 use holdfast_crds::{Address, Reason, VipAssignmentSpec, names};
 
 use super::notes::Notes;
+use crate::cache::Cache;
 use crate::cache::index::Index;
 use crate::reconcile::context::Context;
 use crate::reconcile::queue::{Key, Priority};
@@ -33,14 +34,16 @@ impl Precedence {
     /// Whether the address must wait before it leaves its holder. `why` is the reason for its move, if it has to move.
     pub fn holds_back(
         &mut self,
+        cache: &Cache,
         cx: &mut Context,
         spec: &VipAssignmentSpec,
         why: Option<Reason>,
         notes: &mut BTreeMap<Address, Notes>,
     ) -> bool {
-        let holder = spec.holder.as_ref().filter(|_| why.is_some() && !spec.purpose.properties().goes_first);
-        let departure = holder.map(|node| Departure { node: node.clone(), failed: why == Some(Reason::StandIn) });
-        let departure = departure.filter(|departure| departure.has_urgent_address(cx, notes));
+        let may_wait = why.is_some() && !spec.purpose.properties().goes_first;
+        let departure =
+            spec.holder.as_ref().map(|node| Departure { node: node.clone(), failed: why == Some(Reason::StandIn) });
+        let departure = departure.filter(|departure| may_wait && departure.has_urgent_address(cache, cx, notes));
         let since = &mut notes.entry(spec.address).or_default().held_back_since;
         let Some(departure) = departure else {
             *since = None;
@@ -55,9 +58,13 @@ impl Precedence {
     }
 
     /// Queues the addresses that have nothing to wait for any more.
-    pub fn release(&mut self, cx: &mut Context, notes: &BTreeMap<Address, Notes>) {
-        let clear: Vec<_> =
-            self.held_back.keys().filter(|departure| !departure.has_urgent_address(cx, notes)).cloned().collect();
+    pub fn release(&mut self, cache: &Cache, cx: &mut Context, notes: &BTreeMap<Address, Notes>) {
+        let clear: Vec<_> = self
+            .held_back
+            .keys()
+            .filter(|departure| !departure.has_urgent_address(cache, cx, notes))
+            .cloned()
+            .collect();
         for departure in clear {
             for address in self.held_back.remove(&departure) {
                 cx.queue.push(Key::Address(address), Priority::Urgent);
@@ -68,18 +75,19 @@ impl Precedence {
 
 impl Departure {
     /// Whether an address that goes first is on its way from the node to another, and does not have its label there yet.
-    fn has_urgent_address(&self, cx: &Context, notes: &BTreeMap<Address, Notes>) -> bool {
-        cx.queue.first.iter().filter_map(|address| cx.cache.assignments.get(*address)).any(|entry| {
-            let Some(spec) = entry.stored.as_ref().map(|stored| &stored.spec).filter(|spec| !spec.freed) else {
+    fn has_urgent_address(&self, cache: &Cache, cx: &Context, notes: &BTreeMap<Address, Notes>) -> bool {
+        cx.queue.first.iter().filter_map(|address| cache.stored(*address)).any(|stored| {
+            let spec = &stored.spec;
+            if spec.freed {
                 return false;
-            };
+            }
             if spec.is_holder(&self.node) {
                 return (self.failed && !spec.standbys.is_empty())
                     || spec.successor.is_some()
                     || notes.get(&spec.address).is_some_and(|notes| notes.pending_move.is_some());
             }
-            let new_holder = spec.holder.as_ref().and_then(|holder| cx.cache.nodes.get(holder));
-            entry.last_move.as_ref().is_some_and(|(from, at)| *from == self.node && cx.now < *at + LONGEST_WAIT)
+            let new_holder = spec.holder.as_ref().and_then(|holder| cache.nodes.get(holder));
+            cx.plans.last_move(spec.address).is_some_and(|(from, at)| *from == self.node && cx.now < *at + LONGEST_WAIT)
                 && new_holder.is_some_and(|info| !info.labels().contains_key(&names::has_ip(spec.address)))
         })
     }

@@ -20,13 +20,16 @@ pub fn next_term(cx: &Context, spec: &VipAssignmentSpec) -> i64 {
 
 /// Sets `spec.previous`. A node that leaves the plan stays in that list, and so goes on watching the assignment, until
 /// it has certainly seen that it left. `node_left` is when a node last did.
-pub fn list_former_nodes(cx: &Context, before: &VipAssignmentSpec, spec: &mut VipAssignmentSpec, node_left: &mut Time) {
+pub fn list_former_nodes(
+    cache: &Cache,
+    cx: &Context,
+    before: &VipAssignmentSpec,
+    spec: &mut VipAssignmentSpec,
+    node_left: &mut Time,
+) {
     let is_recent = cx.now < *node_left + AGENT_LEASE;
     let may_not_know = |node: &&String| {
-        cx.cache
-            .nodes
-            .get(node)
-            .is_some_and(|info| info.node.is_some() && (is_recent || info.liveness != Liveness::Alive))
+        cache.nodes.get(node).is_some_and(|info| info.node.is_some() && (is_recent || info.liveness != Liveness::Alive))
     };
     let mut previous = Vec::new();
     let draining = spec.draining.iter().map(|drain| &drain.node);
@@ -45,9 +48,9 @@ pub fn list_former_nodes(cx: &Context, before: &VipAssignmentSpec, spec: &mut Vi
 
 /// The nodes that may still have a freed address that is now given out again. A virtual machine whose clock has stood
 /// still wakes with all of its addresses. The new holder monitors these nodes, and so notices that.
-pub fn possible_sleepers(cache: &Cache, address: Address) -> Vec<String> {
-    let past = cache.pools.listing(address).and_then(|pool| cache.pasts.get(pool.name()));
-    if past.is_none_or(|past| past.place_among_freed(address).is_none()) {
+pub fn possible_sleepers(cache: &Cache, cx: &Context, address: Address) -> Vec<String> {
+    let history = cache.pools.listing(address).map(|pool| cx.histories.of(pool));
+    if history.is_none_or(|history| history.place_among_freed(address).is_none()) {
         return Vec::new();
     }
     let silent = cache.nodes.registered().filter(|(_, info)| info.liveness != Liveness::Alive && info.report.is_some());

@@ -7,11 +7,12 @@ use holdfast_crds::timing::{Failover, Span};
 use holdfast_crds::{Link, Problem, Reason, VipAssignmentSpec};
 
 use crate::cache::Cache;
+use crate::node_health::NodeHealth;
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(15);
 
-pub fn judge(cache: &Cache, spec: &VipAssignmentSpec, now: Time) -> Option<Problem> {
-    false_alarms(cache, spec).or_else(|| flapping_node(cache, spec, now))
+pub fn judge(cache: &Cache, health: &NodeHealth, spec: &VipAssignmentSpec, now: Time) -> Option<Problem> {
+    false_alarms(cache, spec).or_else(|| flapping_node(cache, health, spec, now))
 }
 
 pub fn held_moves() -> Problem {
@@ -46,11 +47,11 @@ fn false_alarms(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     })
 }
 
-fn flapping_node(cache: &Cache, spec: &VipAssignmentSpec, now: Time) -> Option<Problem> {
+fn flapping_node(cache: &Cache, health: &NodeHealth, spec: &VipAssignmentSpec, now: Time) -> Option<Problem> {
     cache.pools.get(&spec.pool).filter(|pool| pool.spec().rebalance == Some(true))?;
-    let (node, flaps) = spec.named().find_map(|node| {
-        Some((node, cache.nodes.get(node)?.flaps)).filter(|(_, flaps)| flaps.wait_ends(now).is_some())
-    })?;
+    let (node, flaps) = spec
+        .named()
+        .find_map(|node| Some((node, health.flaps(node))).filter(|(_, flaps)| flaps.wait_ends(now).is_some()))?;
     Some(Reason::UnstableLink.because(format!(
         "{node} has failed {} times in a row, so addresses wait before they return to it: mend its link, or if it only fails for a moment give pool {} {}",
         flaps.failures,

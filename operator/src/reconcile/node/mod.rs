@@ -72,20 +72,25 @@ pub struct NodeReconciler {
 impl NodeReconciler {
     /// Whether no node but `next` can have the label any more, by fences since this version of the assignment was written. If
     /// not, a fence is begun, and the address is queued when it is done or refused.
-    pub fn fence(&mut self, cx: &mut Context, stored: &VipAssignment, next: Option<&String>) -> bool {
+    pub fn fence(&mut self, cache: &Cache, cx: &mut Context, stored: &VipAssignment, next: Option<&String>) -> bool {
         let (spec, version) = (&stored.spec, stored.version());
-        let Some(holder) = label_carrier(spec).filter(|_| cx.safeguards.has(Safeguard::Fence)) else { return true };
+        if !cx.safeguards.has(Safeguard::Fence) {
+            return true;
+        }
+        let Some(holder) = label_carrier(spec) else { return true };
         let (node, proof) = if self.fenced.get(&spec.address).is_none_or(|fenced| fenced != version) {
             (holder.clone(), Proof::Version(version.into()))
         } else {
             // The cache has the Node as that fence has left it, or newer.
-            let transfer = cx.cache.nodes.get(holder).and_then(|info| info.transfer_of(spec.address));
+            let transfer = cache.nodes.get(holder).and_then(|info| info.transfer_of(spec.address));
             let is_in_way = |transfer: &&LabelTransfer| {
                 Some(&transfer.heir) != next && self.revoked.get(&spec.address) != Some(&transfer.id)
             };
-            match transfer.filter(is_in_way).filter(|_| cx.safeguards.has(Safeguard::FenceHeir)) {
-                Some(transfer) => (transfer.heir.clone(), Proof::LabelTransfer(transfer.id.clone())),
-                None => return true,
+            match transfer.filter(is_in_way) {
+                Some(transfer) if cx.safeguards.has(Safeguard::FenceHeir) => {
+                    (transfer.heir.clone(), Proof::LabelTransfer(transfer.id.clone()))
+                }
+                _ => return true,
             }
         };
         if self.ask(&node, spec.address, proof) {
@@ -111,8 +116,8 @@ impl NodeReconciler {
 
     /// The node's records without the addresses that need none any more, if it is time to write that. Heirs that must lose
     /// a label first are fenced.
-    fn thin_out(&mut self, cx: &mut Context, name: &str) -> Option<Vec<LabelTransfer>> {
-        let info = cx.cache.nodes.get(name).filter(|_| cx.leading)?;
+    fn thin_out(&mut self, cache: &Cache, cx: &mut Context, name: &str) -> Option<Vec<LabelTransfer>> {
+        let info = cache.nodes.get(name)?;
         let has_finalizer =
             info.node.as_ref()?.metadata.finalizers.iter().any(|finalizer| finalizer == names::HANDED_OVER);
         if info.transfers.is_empty() {
@@ -125,8 +130,10 @@ impl NodeReconciler {
         for transfer in &mut transfers {
             let mut needless = BTreeSet::new();
             for &address in &transfer.addresses {
-                match transfer::progress(&cx.cache, name, transfer, address) {
-                    Progress::Followed => drop(needless.insert(address)),
+                match transfer::progress(cache, name, transfer, address) {
+                    Progress::Followed => {
+                        needless.insert(address);
+                    }
                     _ if self.revoked.get(&address) == Some(&transfer.id) => {
                         needless.insert(address);
                         frees_label = true;
@@ -147,9 +154,9 @@ impl NodeReconciler {
     }
 
     /// The node's records as its next write should leave them, if they are to change. New ones take their labels along.
-    fn next_records(&mut self, cx: &mut Context, name: &str, id: &str) -> Option<Vec<LabelTransfer>> {
-        let thinned = self.thin_out(cx, name);
-        let (fence, due) = (self.fences.entry(name.into()).or_default(), transfer::due(&cx.cache, name, id, cx.now));
+    fn next_records(&mut self, cache: &Cache, cx: &mut Context, name: &str, id: &str) -> Option<Vec<LabelTransfer>> {
+        let thinned = if cx.leading { self.thin_out(cache, cx, name) } else { None };
+        let (fence, due) = (self.fences.entry(name.into()).or_default(), transfer::due(cache, cx, name, id));
         if due.is_empty() {
             fence.could_transfer = None;
             return thinned;
@@ -159,7 +166,7 @@ impl NodeReconciler {
             cx.queue.push_at(Key::Node(name.into()), turn);
             return thinned;
         }
-        let mut records = thinned.or_else(|| Some(cx.cache.nodes.get(name)?.transfers.clone()))?;
+        let mut records = thinned.or_else(|| Some(cache.nodes.get(name)?.transfers.clone()))?;
         for (transfer, grant) in due {
             for address in &transfer.addresses {
                 fence.under_way.entry(*address).or_default();
@@ -186,36 +193,41 @@ impl NodeReconciler {
         }
     }
 
-    /// The assignment is gone.
+    /// Whether no change to the labels of the node is waiting or under way.
+    pub fn is_done_with(&self, name: &str) -> bool {
+        !self.fences.contains_key(name)
+    }
+
+    /// Forgets an assignment that is gone.
     pub fn forget(&mut self, address: Address) {
         self.fenced.remove(&address);
     }
 
-    pub fn reconcile(&mut self, cx: &mut Context, name: &str) -> Option<Call> {
+    pub fn reconcile(&mut self, cache: &Cache, cx: &mut Context, name: &str) -> Option<Call> {
         let fence = self.fences.entry(name.into()).or_default();
         if fence.node_done {
-            let call = fence.cilium_node_write(cx, name);
+            let call = fence.cilium_node_write(cache, cx, name);
             if call.is_none() {
-                self.finish(cx, name);
+                self.finish(cache, cx, name);
                 cx.queue.push(Key::Node(name.into()), Priority::Urgent);
             }
             return call;
         }
         // A fence would void the grants, so they go first.
-        fence.granted.retain(|grant| grant.write(&cx.cache).is_some());
-        if let Some(call) = fence.granted.first().and_then(|grant| grant.write(&cx.cache)) {
+        fence.granted.retain(|grant| grant.write(cache).is_some());
+        if let Some(call) = fence.granted.first().and_then(|grant| grant.write(cache)) {
             fence.is_granting = true;
             return Some(call);
         }
-        fence.add_stale_labels(cx, name);
+        fence.add_stale_labels(cache, cx, name);
         let id = fence_id(cx);
-        let records = self.next_records(cx, name, &id);
+        let records = self.next_records(cache, cx, name, &id);
         let fence = self.fences.entry(name.into()).or_default();
         for (address, proof) in std::mem::take(&mut fence.waiting) {
             fence.under_way.insert(address, Some(proof));
         }
         if !fence.under_way.is_empty() || records.is_some() {
-            return Some(fence.node_write(cx, name, id, records));
+            return Some(fence.node_write(cache, name, id, records));
         }
         if fence.could_transfer.is_some() {
             return None;
@@ -223,11 +235,18 @@ impl NodeReconciler {
         if fence.stale.is_empty() {
             self.fences.remove(name);
         }
-        clean_up_after(cx, name)
+        clean_up_after(cache, cx, name)
     }
 
     /// Returns whether the call did what it was for.
-    pub fn answered(&mut self, cx: &mut Context, name: &str, kind: Kind, failure: Option<&Failure>) -> bool {
+    pub fn answered(
+        &mut self,
+        cache: &Cache,
+        cx: &mut Context,
+        name: &str,
+        kind: Kind,
+        failure: Option<&Failure>,
+    ) -> bool {
         let fence = self.fences.entry(name.into()).or_default();
         if std::mem::take(&mut fence.is_granting) {
             // The labels come with the assignments anyway, so only a conflict is worth another try.
@@ -236,14 +255,17 @@ impl NodeReconciler {
             }
             return failure.is_none();
         }
-        for grant in std::mem::take(&mut fence.offered).into_iter().filter(|_| failure.is_none()) {
+        if failure.is_some() {
+            fence.offered.clear();
+        }
+        for grant in std::mem::take(&mut fence.offered) {
             cx.queue.push(Key::Node(grant.heir.clone()), Priority::Urgent);
             self.fences.entry(grant.heir.clone()).or_default().granted.push(grant);
         }
         if kind == Kind::Node {
             match failure {
-                Some(Failure::Refused(why)) => self.set_refusal(cx, name, Some(format!("{why:.500}"))),
-                None | Some(Failure::NotFound) => self.set_refusal(cx, name, None),
+                Some(Failure::Refused(why)) => self.set_refusal(cache, cx, name, Some(format!("{why:.500}"))),
+                None | Some(Failure::NotFound) => self.set_refusal(cache, cx, name, None),
                 Some(_) => {}
             }
         }
@@ -252,27 +274,26 @@ impl NodeReconciler {
                 self.fences.entry(name.into()).or_default().node_done = true
             }
             // Being refused the CiliumNode must not stop failover.
-            (Kind::CiliumNode, None | Some(Failure::NotFound | Failure::Refused(_))) => self.finish(cx, name),
+            (Kind::CiliumNode, None | Some(Failure::NotFound | Failure::Refused(_))) => self.finish(cache, cx, name),
             _ => return false,
         }
         true
     }
 
-    fn set_refusal(&self, cx: &mut Context, name: &str, refusal: Option<String>) {
-        let Some(info) = cx.cache.nodes.all.get_mut(name).filter(|info| info.fence_refusal != refusal) else { return };
-        info.fence_refusal = refusal;
-        let Some(fence) = self.fences.get(name) else { return };
-        for &address in fence.under_way.keys().chain(fence.waiting.keys()) {
-            cx.queue.push(Key::Address(address), Priority::Urgent);
+    fn set_refusal(&self, cache: &Cache, cx: &mut Context, name: &str, refusal: Option<String>) {
+        if cache.nodes.get(name).is_none() || !cx.health.set_fence_refusal(name, refusal) {
+            return;
         }
+        let Some(fence) = self.fences.get(name) else { return };
+        cx.queue.push_all(Key::Address, fence.under_way.keys().chain(fence.waiting.keys()), Priority::Urgent);
     }
 
-    fn finish(&mut self, cx: &mut Context, name: &str) {
+    fn finish(&mut self, cache: &Cache, cx: &mut Context, name: &str) {
         let fence = self.fences.entry(name.into()).or_default();
         fence.node_done = false;
         for (address, proof) in std::mem::take(&mut fence.under_way) {
             match proof {
-                Some(Proof::Version(version)) if cx.cache.assignments.get(address).is_some() => {
+                Some(Proof::Version(version)) if cx.plans.get(address).is_some() => {
                     self.fenced.insert(address, version)
                 }
                 Some(Proof::LabelTransfer(id)) => self.revoked.insert(address, id),
@@ -281,7 +302,7 @@ impl NodeReconciler {
             cx.queue.push(Key::Address(address), Priority::Urgent);
         }
         if !self.revoked.is_empty() {
-            let recording: Vec<_> = cx.cache.nodes.all.iter().filter(|(_, info)| !info.transfers.is_empty()).collect();
+            let recording: Vec<_> = cache.nodes.all.iter().filter(|(_, info)| !info.transfers.is_empty()).collect();
             self.revoked.retain(|_, id| {
                 recording.iter().flat_map(|(_, info)| &info.transfers).any(|transfer| transfer.id == *id)
             });
@@ -294,8 +315,8 @@ impl NodeReconciler {
 
 impl Fence {
     /// Adds the labels that have looked stale for long enough to the present write.
-    fn add_stale_labels(&mut self, cx: &mut Context, name: &str) {
-        let stale = if cx.leading { stale_labels(&cx.cache, name) } else { BTreeSet::new() };
+    fn add_stale_labels(&mut self, cache: &Cache, cx: &mut Context, name: &str) {
+        let stale = if cx.leading { stale_labels(cache, name) } else { BTreeSet::new() };
         self.stale.retain(|address, _| stale.contains(address));
         for address in stale {
             let due = *self.stale.entry(address).or_insert(cx.now) + STALE_AFTER;
@@ -308,9 +329,9 @@ impl Fence {
         }
     }
 
-    fn node_write(&self, cx: &Context, name: &str, id: String, records: Option<Vec<LabelTransfer>>) -> Call {
+    fn node_write(&self, cache: &Cache, name: &str, id: String, records: Option<Vec<LabelTransfer>>) -> Call {
         let mut annotations = json!({names::FENCE: id});
-        let Some(node) = cx.cache.nodes.get(name).and_then(|info| info.node.as_ref()) else {
+        let Some(node) = cache.nodes.get(name).and_then(|info| info.node.as_ref()) else {
             // The Node may exist although the watch has not delivered it.
             let labels = self.removal(&Labels::new());
             return Kind::Node.named(name).patch(json!({"metadata": {"labels": labels, "annotations": annotations}}));
@@ -328,10 +349,10 @@ impl Fence {
 
     /// Absent if no policy can follow any of the addresses. Their labels are left to the paced repair of the CiliumNode,
     /// because a stream of writes here could make Cilium's agent exit.
-    fn cilium_node_write(&self, cx: &mut Context, name: &str) -> Option<Call> {
+    fn cilium_node_write(&self, cache: &Cache, cx: &mut Context, name: &str) -> Option<Call> {
         let is_followed =
-            |address: &Address| cx.queue.first.contains(address) || cx.cache.policies.by_address.contains(address);
-        let cilium_node = cx.cache.nodes.get(name)?.cilium_node.as_ref()?;
+            |address: &Address| cx.queue.first.contains(address) || cache.policies.by_address.contains(address);
+        let cilium_node = cache.nodes.get(name)?.cilium_node.as_ref()?;
         if !self.under_way.keys().any(is_followed) {
             return None;
         }
@@ -363,7 +384,7 @@ fn fence_id(cx: &mut Context) -> String {
 /// The addresses whose labels the Node carries although it is not their holder.
 fn stale_labels(cache: &Cache, name: &str) -> BTreeSet<Address> {
     let Some(labels) = cache.nodes.get(name).map(|info| info.labels()) else { return BTreeSet::new() };
-    let spec = |address: Address| cache.assignments.stored(address).map(|stored| &stored.spec);
+    let spec = |address: Address| cache.stored(address).map(|stored| &stored.spec);
     let mut labelled: BTreeSet<_> = labels.keys().filter_map(|label| names::labelled_address(label)).collect();
     // kube-vip's label is left alone unless it names our control-plane address, and Holdfast has taken that over.
     if let Some(address) = labels.get(names::KUBE_VIP_HAS_IP).and_then(|value| Address::from_kube_vip_spelling(value))
@@ -379,17 +400,14 @@ fn stale_labels(cache: &Cache, name: &str) -> BTreeSet<Address> {
     labelled
 }
 
-/// Deletes the VipNode and then the Lease of a node that has left the cluster, and then forgets the node.
-fn clean_up_after(cx: &mut Context, name: &str) -> Option<Call> {
-    let info = cx.cache.nodes.get(name).filter(|info| info.node.is_none() && info.is_silent())?;
+/// Deletes the VipNode and then the Lease of a node that has left the cluster.
+fn clean_up_after(cache: &Cache, cx: &Context, name: &str) -> Option<Call> {
+    let info = cache.nodes.get(name).filter(|info| cx.leading && info.has_left())?;
     if let Some(version) = &info.report_version {
-        return cx.leading.then(|| Kind::Report.named(name).delete_at(version));
+        return Some(Kind::Report.named(name).delete_at(version));
     }
-    if let Some(version) = &info.lease_version {
-        return cx.leading.then(|| Kind::Lease.named(names::agent_lease(name)).delete_at(version));
-    }
-    if info.cilium_node.is_none() {
-        cx.cache.nodes.all.remove(name);
-    }
-    None
+    Some(Kind::Lease.named(names::agent_lease(name)).delete_at(info.lease_version.as_ref()?))
 }
+
+#[cfg(test)]
+mod tests;

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_cluster::call::{Call, Kind};
 use holdfast_cluster::change::Object;
-use holdfast_cluster::time::Time;
+
 use holdfast_cluster::view::Node;
 use holdfast_crds::label_transfer::LabelTransfer;
 use holdfast_crds::{Address, VipAssignmentSpec, names};
 use serde_json::{Map, Value, json};
 
 use crate::cache::Cache;
+use crate::reconcile::context::Context;
 use crate::schedule::Constraints;
 
 /// The only node that may have the address's label, unless that node has handed it over.
@@ -42,9 +43,8 @@ impl Grant {
 }
 
 /// The transfers that the node's stand-ins have asked for, each with its grant. `id` must be new.
-pub fn due(cache: &Cache, name: &str, id: &str, now: Time) -> Vec<(LabelTransfer, Grant)> {
-    let Some(info) = cache.nodes.get(name).filter(|info| info.report.iter().any(|report| report.heeds_handovers))
-    else {
+pub fn due(cache: &Cache, cx: &Context, name: &str, id: &str) -> Vec<(LabelTransfer, Grant)> {
+    let Some(info) = cache.nodes.get(name).filter(|info| info.report.is_some()) else {
         return Vec::new();
     };
     // A Node that is being deleted takes no finalizer.
@@ -55,7 +55,7 @@ pub fn due(cache: &Cache, name: &str, id: &str, now: Time) -> Vec<(LabelTransfer
     for (heir, heirs_info) in cache.nodes.registered() {
         let lists = heirs_info.report.iter().flat_map(|report| &report.taken_over).filter(|taken| taken.from == name);
         let may_pass = |(address, term): &(&Address, &i64)| {
-            let Some(stored) = cache.assignments.stored(**address) else { return false };
+            let Some(stored) = cache.stored(**address) else { return false };
             let spec = &stored.spec;
             node.metadata.labels.contains_key(&names::has_ip(**address))
                 && info.transfer_of(**address).is_none()
@@ -64,7 +64,7 @@ pub fn due(cache: &Cache, name: &str, id: &str, now: Time) -> Vec<(LabelTransfer
                 && spec.standbys.iter().any(|standby| standby == heir)
                 && !stored.may_be_followed()
                 && !cache.policies.by_address.contains(address)
-                && Constraints::of(cache, spec, now)
+                && Constraints::of(cache, &cx.plans, &cx.health, spec, cx.now)
                     .is_some_and(|constraints| constraints.check_planned(heir).is_none())
         };
         let passed =
@@ -96,7 +96,7 @@ pub enum Progress {
 
 /// What has become of one address of a transfer from the node `name`.
 pub fn progress(cache: &Cache, name: &str, transfer: &LabelTransfer, address: Address) -> Progress {
-    let Some(stored) = cache.assignments.stored(address).filter(|stored| !stored.spec.freed) else {
+    let Some(stored) = cache.stored(address).filter(|stored| !stored.spec.freed) else {
         return Progress::Void;
     };
     let (spec, heir) = (&stored.spec, &transfer.heir);

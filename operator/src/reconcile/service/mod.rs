@@ -1,5 +1,6 @@
 //! Gives a Service its addresses, takes them back, and writes its status.
 
+mod dhcp;
 mod status;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,17 +12,18 @@ use holdfast_cluster::view::Service;
 use holdfast_crds::condition;
 use holdfast_crds::names::{ACCEPTED_CONDITION, SERVICE_CONDITION};
 use holdfast_crds::pool::ForeignUse;
-use holdfast_crds::{Address, Family, Mac, Problem, Purpose, Reason, VipAssignmentSpec};
+use holdfast_crds::{Address, Family, Problem, Purpose, Reason, VipAssignmentSpec};
 
 use self::status::Publication;
 use super::context::{Context, POOL_STATUS};
 use super::events::service_target;
 use super::queue::{Key, Priority};
-use super::{leases, settings};
-use crate::cache::past::Sighting;
+use crate::cache::Cache;
 use crate::cache::request;
+use crate::dhcp::NewLease;
 use crate::ipam;
-use crate::ipam::lease::NewLease;
+use crate::ipam::history::AddressConflict;
+use crate::settings;
 
 /// A claim takes under a second, and a status write for it would be wasted. One that takes longer than this is reported.
 const CLAIM: Duration = Duration::from_secs(2);
@@ -59,9 +61,9 @@ pub struct ServiceReconciler {
 }
 
 /// Queues Services for allocation. Those that have an address come first, and then the oldest.
-pub fn queue_in_order(cx: &mut Context, mut keys: Vec<String>) {
+pub fn queue_in_order(cache: &Cache, cx: &mut Context, mut keys: Vec<String>) {
     keys.sort_by_cached_key(|key| {
-        let service = cx.cache.services.get(key)?;
+        let service = cache.services.get(key)?;
         Some((service.published().next().is_none(), service.metadata.creation_timestamp.clone()))
     });
     for key in keys {
@@ -70,27 +72,26 @@ pub fn queue_in_order(cx: &mut Context, mut keys: Vec<String>) {
 }
 
 impl ServiceReconciler {
-    pub fn reconcile(&mut self, cx: &mut Context, key: &str) -> Option<Call> {
-        let Some(service) = cx.cache.our_service(key).cloned() else {
+    pub fn reconcile(&mut self, cache: &Cache, cx: &mut Context, key: &str) -> Option<Call> {
+        let Some(service) = cache.our_service(key) else {
             self.waiting.remove(key);
             self.notes.remove(key);
             for family in Family::ALL {
-                leases::withdraw(cx, key, family);
+                dhcp::withdraw(cx, key, family);
             }
-            set_guest(cx, key, &[]);
-            let was_ours = cx.cache.services.get(key).is_some_and(has_our_condition)
-                || cx.cache.assignments.by_service.contains(key);
+            set_shared(cx, key, &[]);
+            let was_ours = cache.services.get(key).is_some_and(has_our_condition) || cx.plans.by_service.contains(key);
             // The watch may be behind, and freeing cannot be undone, so the Service is read afresh first.
             return was_ours.then(|| service_target(key).get());
         };
-        note_foreign_hosts(cx, key);
-        let dns_name = request::read(&service).ok().and_then(|request| request.name);
-        if dns_name.as_ref().is_some_and(|name| cx.cache.lookups.follow(name, cx.now)) {
+        note_foreign_hosts(cache, cx, key);
+        let dns_name = request::read(service).ok().and_then(|request| request.name);
+        if dns_name.as_ref().is_some_and(|name| cx.lookups.follow(name, cx.now)) {
             return None;
         }
-        let mut allocation = ipam::allocate(&cx.cache, key, &service, cx.now);
-        let awaits_lease = self.ask_for_leases(cx, &service, &mut allocation);
-        set_addresses(cx, key, &allocation.addresses, &allocation.leases);
+        let mut allocation = ipam::allocate(cx.facts(cache), key, service, cx.now);
+        let awaits_lease = self.ask_for_leases(cache, cx, service, &mut allocation);
+        set_addresses(cache, cx, key, &allocation.addresses, &allocation.leases);
         if awaits_lease {
             return None;
         }
@@ -101,8 +102,7 @@ impl ServiceReconciler {
         }
 
         let addresses = allocation.addresses.clone();
-        let Publication { ingress, mut problem, is_claiming } =
-            Publication::of(&cx.cache, key, &service, allocation, cx.now);
+        let Publication { ingress, mut problem, is_claiming } = Publication::of(cache, cx, key, service, allocation);
         let notes = self.notes.entry(key.into()).or_default();
         notes.claiming.take_if(|(claimed, _)| !is_claiming || *claimed != addresses);
         if is_claiming {
@@ -125,10 +125,10 @@ impl ServiceReconciler {
                 "another controller keeps rewriting this Service's status: stop it, or give the Service a loadBalancerClass",
             ));
         }
-        let idle = request::idle_annotation(&service).or_else(|| ipam::refused_sharing(&cx.cache, key, &service));
-        let failed_lookup = dns_name.and_then(|name| cx.cache.lookups.all.get(&name)?.problem(&name));
-        let idle =
-            idle.or(failed_lookup.filter(|_| problem.is_none())).or_else(|| status::idle_upnp(&cx.cache, &service));
+        let idle = request::idle_annotation(service).or_else(|| ipam::refused_sharing(cx.facts(cache), key, service));
+        let failed_lookup = dns_name.and_then(|name| cx.lookups.all().get(&name)?.problem(&name));
+        let idle = if problem.is_none() { idle.or(failed_lookup) } else { idle };
+        let idle = idle.or_else(|| status::idle_upnp(cache, cx, service));
         for (kind, told, problem) in
             [(SERVICE_CONDITION, &mut notes.told, &problem), (ACCEPTED_CONDITION, &mut notes.told_of_annotation, &idle)]
         {
@@ -144,18 +144,24 @@ impl ServiceReconciler {
         if problem.as_ref().is_some_and(|problem| problem.reason == Reason::OtherController) && !is_certainly_ours {
             return None;
         }
-        status::write(cx, &service, &ingress, problem, idle)
+        status::write(cache, cx, service, &ingress, problem, idle)
     }
 
     /// Returns whether the Service's status should wait, because a first answer is on its way.
-    fn ask_for_leases(&mut self, cx: &mut Context, service: &Service, allocation: &mut ipam::Allocation) -> bool {
+    fn ask_for_leases(
+        &mut self,
+        cache: &Cache,
+        cx: &mut Context,
+        service: &Service,
+        allocation: &mut ipam::Allocation,
+    ) -> bool {
         let is_open = |lease: &&NewLease| {
             !lease.is_held && lease.address.is_none_or(|address| !allocation.addresses.contains(&address))
         };
         let (key, open): (_, Vec<_>) = (service.key(), allocation.leases.iter().filter(is_open).collect());
         let notes = self.notes.entry(key.clone()).or_default();
-        let is_blocked = |address: &Address| ipam::blocking_condition(&cx.cache, *address).is_some();
-        if !open.is_empty() && cx.cache.assignments.by_service.get(&key).any(is_blocked) {
+        let is_blocked = |address: &Address| ipam::blocking_condition(cache, *address).is_some();
+        if !open.is_empty() && cx.plans.by_service.get(&key).any(is_blocked) {
             notes.next_lease = cx.now + AFTER_DECLINE;
         }
         let mut awaited = open.iter().any(|lease| lease.address.is_none());
@@ -163,10 +169,12 @@ impl ServiceReconciler {
             cx.queue.push_at(Key::Service(key), notes.next_lease);
             return true;
         }
-        let refusal = leases::ask(cx, service, &open);
+        let refusal = dhcp::ask(cache, cx, service, &open);
         // With `PreferDualStack`, one family does not wait for the other.
         awaited &= allocation.addresses.is_empty();
-        allocation.problem = allocation.problem.take().or(refusal.filter(|_| awaited));
+        if awaited && allocation.problem.is_none() {
+            allocation.problem = refusal;
+        }
         awaited && allocation.problem.is_none()
     }
 
@@ -182,22 +190,21 @@ impl ServiceReconciler {
 }
 
 /// Records the Service's addresses for which another host has answered, so that they are passed over.
-fn note_foreign_hosts(cx: &mut Context, key: &str) {
-    for address in cx.cache.assignments.by_service.get(key).copied().collect::<Vec<_>>() {
-        let Some(ready) = ipam::blocking_condition(&cx.cache, address) else { continue };
-        // Agents of every release name the MAC in the message.
-        let mac = ready.message.split([' ', '(', ')']).find_map(|word| Mac::try_from(word.to_owned()).ok());
-        let Some(stored) = cx.cache.assignments.stored(address) else { continue };
-        let (assignment, pool) = (stored.metadata.uid.clone(), stored.spec.pool.clone());
+fn note_foreign_hosts(cache: &Cache, cx: &mut Context, key: &str) {
+    for address in cx.plans.by_service.get(key).copied().collect::<Vec<_>>() {
+        let Some(ready) = ipam::blocking_condition(cache, address) else { continue };
+
+        let Some(stored) = cache.stored(address) else { continue };
+        let mac = stored.status.as_ref().and_then(|status| status.conflicting_mac);
         let problem = Reason::AddressInUse.because(&ready.message);
-        let (is_leased, declined) = (stored.spec.settings.dhcp.is_some(), problem.clone());
-        let sighting = Sighting { entry: ForeignUse { address, mac, last_seen: cx.date() }, assignment, since: cx.now };
-        if cx.cache.past_of(address).is_some_and(|past| past.sight(sighting)) {
-            cx.tell_of(address, true, problem);
-            cx.queue_after(Key::Pool(pool), POOL_STATUS);
+        let entry = ForeignUse { address, mac, last_seen: cx.date() };
+        let conflict = AddressConflict { entry, assignment: stored.metadata.uid.clone(), since: cx.now };
+        if cache.pools.listing(address).is_some_and(|pool| cx.histories.of_mut(pool).note_conflict(conflict)) {
+            cx.events.about_address(cache, address, true, problem.clone());
+            cx.queue_after(Key::Pool(stored.spec.pool.clone()), POOL_STATUS);
         }
-        if is_leased {
-            cx.tell_of(address, true, declined);
+        if stored.spec.settings.dhcp.is_some() {
+            cx.events.about_address(cache, address, true, problem);
         }
         cx.queue_after(Key::Service(key.into()), ipam::BETWEEN_TRIES);
     }
@@ -209,40 +216,33 @@ fn has_our_condition(service: &Service) -> bool {
 
 /// A fresh read has shown that the Service is gone or not ours. Returns the write that clears its status, or frees its
 /// addresses if that is clear already.
-pub fn dismiss(cx: &mut Context, key: &str, service: Option<Service>) -> Option<Call> {
+pub fn dismiss(cache: &Cache, cx: &mut Context, key: &str, service: Option<Service>) -> Option<Call> {
     let Some(service) = service.filter(has_our_condition) else {
-        set_addresses(cx, key, &[], &[]);
+        set_addresses(cache, cx, key, &[], &[]);
         return None;
     };
-    Some(status::clear(&cx.cache, &service))
+    Some(status::clear(cache, cx, &service))
 }
 
-/// Makes the Service a guest on exactly these addresses of the control plane, which opens its ports there.
-fn set_guest(cx: &mut Context, key: &str, addresses: &[Address]) {
-    for address in cx.cache.guests.keys().chain(addresses).copied().collect::<Vec<_>>() {
-        let (was_guest, is_guest) =
-            (cx.cache.guests.get(&address).any(|guest| guest == key), addresses.contains(&address));
-        cx.cache.guests.set(&address, key.into(), is_guest);
-        if was_guest || is_guest {
-            cx.queue.push(Key::Address(address), Priority::Normal);
-        }
-    }
+/// Lets the Service onto exactly these addresses of the control plane, which opens its ports there.
+fn set_shared(cx: &mut Context, key: &str, addresses: &[Address]) {
+    cx.queue.push_all(Key::Address, &cx.shared.set(key, addresses), Priority::Normal);
 }
 
 /// Makes the Service an owner of exactly these addresses. Their own reconciler writes that.
-fn set_addresses(cx: &mut Context, key: &str, addresses: &[Address], leases: &[NewLease]) {
+fn set_addresses(cache: &Cache, cx: &mut Context, key: &str, addresses: &[Address], leases: &[NewLease]) {
     let (shared, addresses): (Vec<_>, Vec<_>) =
-        addresses.iter().partition(|address| ipam::guests::host_pool(&cx.cache, **address).is_some());
-    set_guest(cx, key, &shared);
-    let owned: Vec<_> = cx.cache.assignments.by_service.get(key).copied().collect();
+        addresses.iter().partition(|address| ipam::shared::host_pool(cache, &cx.plans, **address).is_some());
+    set_shared(cx, key, &shared);
+    let owned: Vec<_> = cx.plans.by_service.get(key).copied().collect();
     for &address in owned.iter().chain(&addresses) {
         let gains = addresses.contains(&address);
         if gains == owned.contains(&address) {
             continue;
         }
-        let cache = &cx.cache;
-        let mut spec = cache.assignments.spec(address).cloned().unwrap_or_else(|| {
-            let pool = cache.pools.listing(address).map_or("", |pool| pool.name());
+
+        let mut spec = cx.plans.get(address).cloned().unwrap_or_else(|| {
+            let pool = cache.pools.offering(address, None).map_or("", |pool| pool.name());
             let inherited = cache.services.by_published.contains(&address);
             let mut spec =
                 VipAssignmentSpec { inherited, ..VipAssignmentSpec::unplaced(address, pool, Purpose::Service) };
@@ -261,10 +261,13 @@ fn set_addresses(cx: &mut Context, key: &str, addresses: &[Address], leases: &[N
             spec.owners.push(key.into());
         }
         // Scheduling the Service's other address depends on this one's settings.
-        settings::refresh(cache, &mut spec);
-        cx.cache.assignments.intend(spec);
+        settings::refresh(cx.facts(cache), &mut spec);
+        cx.plans.intend(spec);
         cx.queue.push(Key::Address(address), Priority::Normal);
         // A Service that waits to share this address may now be able to.
         cx.wake_waiting_services();
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -2,14 +2,15 @@
 
 use holdfast_cluster::call::{Call, Verb};
 use holdfast_cluster::change::Object;
-use holdfast_cluster::time::Time;
+
 use holdfast_cluster::view::Service;
+use holdfast_crds::condition::READY;
 use holdfast_crds::names::{ACCEPTED_CONDITION, DHCP_MAC, KUBE_VIP_HOST, LAST_ADDRESSES, SERVICE_CONDITION};
 use holdfast_crds::{Address, Condition, Family, Problem, Reason, VipAssignment};
 use serde_json::{Map, Value, json};
 
 use crate::cache::{Cache, request};
-use crate::ipam::{Allocation, guests};
+use crate::ipam::{Allocation, shared};
 use crate::reconcile::context::Context;
 use crate::reconcile::events::service_target;
 use crate::schedule::{EXCLUDE_LABEL, reachability};
@@ -23,19 +24,19 @@ pub struct Publication {
 }
 
 impl Publication {
-    pub fn of(cache: &Cache, key: &str, service: &Service, allocation: Allocation, now: Time) -> Self {
+    pub fn of(cache: &Cache, cx: &Context, key: &str, service: &Service, allocation: Allocation) -> Self {
         let Allocation { addresses, mut problem, .. } = allocation;
         let (mut ingress, mut is_claiming) = (Vec::new(), false);
         for &address in &addresses {
-            let is_guest = guests::host_pool(cache, address).is_some();
-            let is_written = |stored: &&VipAssignment| match is_guest {
+            let is_shared = shared::host_pool(cache, &cx.plans, address).is_some();
+            let is_written = |stored: &&VipAssignment| match is_shared {
                 true => service.spec.ports.iter().all(|port| stored.spec.settings.ports.contains(port)),
                 false => stored.spec.owners.iter().any(|owner| owner == key),
             };
-            let stored = cache.assignments.stored(address).filter(is_written);
-            let ready = stored.and_then(|stored| stored.readiness()).filter(|ready| !ready.is(Reason::Claiming));
+            let stored = cache.stored(address).filter(is_written);
+            let ready = stored.and_then(|stored| stored.condition(READY)).filter(|ready| !ready.is(Reason::Claiming));
             // An address is published before the Service has pods, because some operators start them only then.
-            let awaits_pods = ready.as_ref().is_some_and(|ready| ready.is(Reason::NoEndpoint));
+            let awaits_pods = ready.is_some_and(|ready| ready.is(Reason::NoEndpoint));
             if stored.is_some_and(|stored| stored.is_announced()) || awaits_pods || service.publishes(address) {
                 ingress.push(address);
             }
@@ -46,9 +47,20 @@ impl Publication {
                 ))),
                 // Another Service that shares the address may have endpoints.
                 Some(ready) if ready.is_true() => {
-                    let holder = stored.and_then(VipAssignment::reported_holder).filter(|_| is_guest);
-                    reachability::service_without_endpoint(cache, service, address.family())
-                        .or_else(|| reachability::guest_obstacle(cache, service, address.family(), holder?, now))
+                    let without_endpoint = reachability::service_without_endpoint(cache, service, address.family());
+                    match stored.and_then(VipAssignment::reported_holder) {
+                        Some(holder) if is_shared && without_endpoint.is_none() => {
+                            reachability::shared_address_obstacle(
+                                cache,
+                                &cx.health,
+                                service,
+                                address.family(),
+                                holder,
+                                cx.now,
+                            )
+                        }
+                        _ => without_endpoint,
+                    }
                 }
                 Some(ready) => Some(
                     Reason::named(&ready.reason)
@@ -59,8 +71,11 @@ impl Publication {
             problem = problem.or(trouble);
         }
         // An address that the Service waits to get back stays in its status.
-        for old in service.published().map(Address).filter(|_| problem.is_some()) {
-            if addresses.iter().all(|address| address.family() != old.family()) && may_get_back(cache, service, old) {
+        for old in service.published().map(Address) {
+            if problem.is_some()
+                && addresses.iter().all(|address| address.family() != old.family())
+                && may_get_back(cache, cx, service, old)
+            {
                 ingress.push(old);
             }
         }
@@ -68,22 +83,22 @@ impl Publication {
     }
 }
 
-fn may_get_back(cache: &Cache, service: &Service, address: Address) -> bool {
-    let refused = cache
-        .pools
-        .listing(address)
-        .is_some_and(|pool| !pool.frozen && !pool.admits(&cache.namespace_labels(service), &service.metadata.labels));
-    let taken =
-        cache.assignments.spec(address).is_some_and(|spec| !spec.freed) || cache.pools.fixed.contains_key(&address);
-    let clashes = cache.pools.topology.own.contains(&address) && guests::spares_node(cache, service, address).is_err();
+fn may_get_back(cache: &Cache, cx: &Context, service: &Service, address: Address) -> bool {
+    let refused = cache.pools.listing(address).is_some_and(|pool| !pool.frozen && !cache.admits(pool, service));
+    let taken = cx.plans.get(address).is_some_and(|spec| !spec.freed) || cache.pools.fixed.contains_key(&address);
+    let clashes =
+        cache.pools.topology.own.contains(&address) && shared::check_node_ports(cache, service, address).is_err();
     !refused && !taken && !clashes
 }
 
 /// Says why a Service's request for UPnP has no effect.
-pub fn idle_upnp(cache: &Cache, service: &Service) -> Option<Problem> {
-    let first = service.published().next().filter(|_| service.asks_for_upnp())?;
+pub fn idle_upnp(cache: &Cache, cx: &Context, service: &Service) -> Option<Problem> {
+    if !service.asks_for_upnp() {
+        return None;
+    }
+    let first = service.published().next()?;
     let address = Address(service.published().find(|ip| ip.is_ipv4()).unwrap_or(first));
-    let spec = cache.assignments.spec(address)?;
+    let spec = cx.plans.get(address)?;
     let cause = if address.family() == Family::IPv6 {
         "UPnP forwards only to IPv4 addresses: give the Service one".into()
     } else if cache.pools.get(&spec.pool)?.spec().upnp != Some(true) {
@@ -98,23 +113,23 @@ pub fn idle_upnp(cache: &Cache, service: &Service) -> Option<Problem> {
 
 /// The address at which the router forwards the Service's ports.
 fn outside_address(cache: &Cache, service: &Service, ingress: &[Address]) -> Option<Address> {
-    let stored = cache.assignments.stored(*ingress.iter().find(|address| address.0.is_ipv4())?)?;
+    let stored = cache.stored(*ingress.iter().find(|address| address.0.is_ipv4())?)?;
     let is_forwarded = service.asks_for_upnp() && !stored.spec.settings.forwarded_ports.is_empty();
     stored.status.as_ref()?.upnp.as_ref()?.outside_address.filter(|outside| is_forwarded && outside.0.is_ipv4())
 }
 
 /// `idle` says why one of the Service's annotations has no effect.
 pub fn write(
+    cache: &Cache,
     cx: &Context,
     service: &Service,
     ingress: &[Address],
     problem: Option<Problem>,
     idle: Option<Problem>,
 ) -> Option<Call> {
-    let holder = ingress.first().and_then(|address| cx.cache.assignments.stored(*address)?.reported_holder());
-    let on_excluded_node = holder
-        .and_then(|holder| cx.cache.nodes.get(holder))
-        .is_some_and(|info| info.labels().contains_key(EXCLUDE_LABEL));
+    let holder = ingress.first().and_then(|address| cache.stored(*address)?.reported_holder());
+    let on_excluded_node =
+        holder.and_then(|holder| cache.nodes.get(holder)).is_some_and(|info| info.labels().contains_key(EXCLUDE_LABEL));
     let list = ingress.iter().map(Address::to_string).collect::<Vec<_>>().join(" and ");
     let ready = match &problem {
         Some(problem) => Condition::fails(SERVICE_CONDITION, problem),
@@ -133,21 +148,21 @@ pub fn write(
     }
 
     // The record of a Service's addresses changes only when it has all that it is going to get.
-    let is_complete = ingress.iter().all(|address| cx.cache.assignments.spec(*address).is_some())
+    let is_complete = ingress.iter().all(|address| cx.plans.get(*address).is_some())
         && (problem.is_none() || ingress.len() == request::families(service).len());
-    let leased = ingress.iter().find_map(|address| cx.cache.assignments.spec(*address)?.settings.dhcp.as_ref());
+    let leased = ingress.iter().find_map(|address| cx.plans.get(*address)?.settings.dhcp.as_ref());
     let mac = leased.map(|client| client.mac).filter(|mac| mac.0.starts_with(&request::DHCP_MAC_PREFIX));
     let mut annotations = Map::new();
-    for (key, value) in [
-        (KUBE_VIP_HOST, holder.filter(|_| request::comes_from_kube_vip(service)).map(String::from)),
-        (LAST_ADDRESSES, request::spell_last_addresses(service, ingress).filter(|_| is_complete)),
-        (DHCP_MAC, mac.filter(|_| !service.metadata.annotations.contains_key(DHCP_MAC)).map(String::from)),
+    for (key, applies, value) in [
+        (KUBE_VIP_HOST, request::comes_from_kube_vip(service), holder.map(String::from)),
+        (LAST_ADDRESSES, is_complete, request::spell_last_addresses(service, ingress)),
+        (DHCP_MAC, !service.metadata.annotations.contains_key(DHCP_MAC), mac.map(String::from)),
     ] {
-        if let Some(value) = value.filter(|value| service.metadata.annotations.get(key) != Some(value)) {
+        if applies && let Some(value) = value.filter(|value| service.metadata.annotations.get(key) != Some(value)) {
             annotations.insert(key.into(), value.into());
         }
     }
-    let outside = outside_address(&cx.cache, service, ingress);
+    let outside = outside_address(cache, service, ingress);
     let same_addresses = ingress.iter().chain(&outside).map(|address| address.0).eq(service.ingress());
     if same_addresses && conditions == service.status.conditions && annotations.is_empty() {
         return None;
@@ -163,13 +178,12 @@ pub fn write(
 }
 
 /// Takes out what Holdfast has written to a Service that is no longer its own.
-pub fn clear(cache: &Cache, service: &Service) -> Call {
+pub fn clear(cache: &Cache, cx: &Context, service: &Service) -> Call {
     let mut others = service.status.conditions.clone();
     others.retain(|condition| ![SERVICE_CONDITION, ACCEPTED_CONDITION].contains(&condition.kind.as_str()));
     let mut status = json!({"conditions": others});
     let is_ours = |address| {
-        cache.pools.fixed.contains_key(&address)
-            || cache.assignments.by_service.get(&service.key()).any(|own| *own == address)
+        cache.pools.fixed.contains_key(&address) || cx.plans.by_service.get(&service.key()).any(|own| *own == address)
     };
     if service.published().map(Address).all(is_ours) {
         status["loadBalancer"] = json!({"ingress": null});

@@ -32,12 +32,16 @@ impl Lookup {
 
 #[derive(Default)]
 pub struct Lookups {
-    pub all: BTreeMap<String, Lookup>,
+    all: BTreeMap<String, Lookup>,
     timers: Timers<String>,
     under_way: usize,
 }
 
 impl Lookups {
+    pub fn all(&self) -> &BTreeMap<String, Lookup> {
+        &self.all
+    }
+
     /// Has the name looked up from now on. Returns whether its first lookup is still to end.
     pub fn follow(&mut self, name: &str, now: Time) -> bool {
         if !self.all.contains_key(name) {
@@ -47,7 +51,7 @@ impl Lookups {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        self.timers.next().filter(|_| self.under_way < MOST_AT_ONCE)
+        if self.under_way < MOST_AT_ONCE { self.timers.next() } else { None }
     }
 
     /// The next name to look up. Those that are no longer needed are forgotten.

@@ -1,37 +1,106 @@
-//! What follows from comparing the nodes with each other.
+//! What this replica has concluded about the nodes, from their failures and from comparing them with each other.
 //!
 //! When many look unhealthy at once, the cause is more likely the API server, or the controller that judges Nodes. They
 //! will then return one by one, and the first to do so must not be given every address.
 
-use std::collections::BTreeSet;
+mod flaps;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
 use holdfast_crds::report::ServiceProxy;
 
-use super::nodes::{NodeCache, NodeInfo};
+pub use self::flaps::Flaps;
+use crate::cache::nodes::{NodeCache, NodeInfo};
+use crate::cache::put;
 
 /// For how long moves are held after the last node has joined or left the many.
 const HOLD: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
-pub struct Suspicion {
+pub struct NodeHealth {
+    flaps: BTreeMap<String, Flaps>,
+    /// The nodes that a standby has taken over from since their agents last renewed their Leases.
+    suspects: BTreeSet<String>,
+    /// Since when each node has been unable to forward Services' traffic.
+    failed_proxies: BTreeMap<String, Time>,
+    /// Why the API server refuses the operator's changes to each Node.
+    fence_refusals: BTreeMap<String, String>,
     unhealthy: BTreeSet<String>,
     held_until: Time,
     /// When a service proxy last became healthy after none had been. The others get time to follow.
-    pub first_proxy_recovered: Time,
+    first_proxy_recovered: Time,
     no_proxy_works: bool,
 }
 
-impl Suspicion {
-    /// Absent unless moves are held.
+impl NodeHealth {
+    pub fn flaps(&self, node: &str) -> Flaps {
+        self.flaps.get(node).copied().unwrap_or_default()
+    }
+
+    /// Notes that a standby has taken an address over from the node. Returns whether that is a new failure.
+    pub fn lose_address(&mut self, node: &str, now: Time) -> bool {
+        self.flaps.entry(node.into()).or_default().lose_address(now)
+    }
+
+    pub fn gain_address(&mut self, node: &str) {
+        if let Some(flaps) = self.flaps.get_mut(node) {
+            flaps.gain_address();
+        }
+    }
+
+    pub fn suspect(&mut self, node: &str) {
+        self.suspects.insert(node.into());
+    }
+
+    /// Notes a sign of life from the node's agent. Returns whether that ends a suspicion.
+    pub fn hear_from(&mut self, node: &str) -> bool {
+        self.suspects.remove(node)
+    }
+
+    pub fn is_suspect(&self, node: &str) -> bool {
+        self.suspects.contains(node)
+    }
+
+    /// Whether the node has just failed, or keeps failing.
+    pub fn is_doubtful(&self, node: &str, now: Time) -> bool {
+        self.is_suspect(node) || self.flaps(node).wait_ends(now).is_some()
+    }
+
+    pub fn lacks_proxy(&self, node: &str) -> bool {
+        self.failed_proxies.contains_key(node)
+    }
+
+    /// Since when the node's proxy has been worse than another's.
+    pub fn proxy_behind_since(&self, node: &str) -> Option<Time> {
+        Some(self.first_proxy_recovered.max(*self.failed_proxies.get(node)?))
+    }
+
+    pub fn fence_refusal(&self, node: &str) -> Option<&String> {
+        self.fence_refusals.get(node)
+    }
+
+    /// Returns whether the refusal has changed.
+    pub fn set_fence_refusal(&mut self, node: &str, refusal: Option<String>) -> bool {
+        put(&mut self.fence_refusals, node.into(), refusal.clone()) != refusal
+    }
+
+    pub fn forget(&mut self, node: &str) {
+        self.flaps.remove(node);
+        self.suspects.remove(node);
+        self.failed_proxies.remove(node);
+        self.fence_refusals.remove(node);
+    }
+
+    /// When moves resume, if they are held.
     pub fn hold_ends(&self, now: Time) -> Option<Time> {
         Some(self.held_until).filter(|end| now < *end && !self.unhealthy.is_empty())
     }
 
-    /// Call it after any change to the nodes. Returns those that are now judged differently.
-    pub fn review(&mut self, nodes: &mut NodeCache, now: Time) -> BTreeSet<String> {
-        let mut changed = self.review_proxies(nodes, now);
+    /// Compares the nodes, after any change to them. Returns the nodes that are now judged differently.
+    pub fn compare(&mut self, nodes: &NodeCache, now: Time) -> BTreeSet<String> {
+        let mut changed = self.compare_proxies(nodes, now);
         let with_agents = nodes.registered().filter(|(_, info)| info.report.is_some());
         let unhealthy: BTreeSet<_> =
             with_agents.clone().filter(|(_, info)| info.looks_unhealthy()).map(|(name, _)| name.to_owned()).collect();
@@ -50,23 +119,23 @@ impl Suspicion {
         changed
     }
 
-    fn review_proxies(&mut self, nodes: &mut NodeCache, now: Time) -> BTreeSet<String> {
+    fn compare_proxies(&mut self, nodes: &NodeCache, now: Time) -> BTreeSet<String> {
         let proxy = |info: &NodeInfo| info.report.as_ref()?.service_proxy;
         let uses_kube_proxy =
             nodes.registered().any(|(_, info)| proxy(info) == Some(ServiceProxy::KubeProxy) && !info.is_silent());
         let mut changed = BTreeSet::new();
-        for (name, info) in &mut nodes.all {
+        for (name, info) in &nodes.all {
             let has_failed = match proxy(info) {
                 Some(ServiceProxy::Failing | ServiceProxy::Absent) => true,
                 Some(ServiceProxy::Cilium | ServiceProxy::Other) => uses_kube_proxy,
                 Some(ServiceProxy::KubeProxy) | None => false,
             };
-            if has_failed != info.proxy_failed.is_some() {
-                info.proxy_failed = has_failed.then_some(now);
+            if has_failed != self.lacks_proxy(name) {
+                put(&mut self.failed_proxies, name.clone(), has_failed.then_some(now));
                 changed.insert(name.clone());
             }
         }
-        let none_works = nodes.registered().all(|(_, info)| info.proxy_failed.is_some() || info.report.is_none());
+        let none_works = nodes.registered().all(|(name, info)| self.lacks_proxy(name) || info.report.is_none());
         if std::mem::replace(&mut self.no_proxy_works, none_works) && !none_works {
             self.first_proxy_recovered = now;
         }
@@ -81,7 +150,7 @@ mod tests {
 
     #[test]
     fn moves_are_held_from_when_many_look_unhealthy_until_the_last_has_had_time_to_return() {
-        let (mut cluster, mut suspicion, at) = (Cluster::new(), Suspicion::default(), Time::from_secs);
+        let (mut cluster, mut suspicion, at) = (Cluster::new(), NodeHealth::default(), Time::from_secs);
         // The time, how many of the four nodes are overdue from then on, and until when moves are held.
         for (now, overdue, held_until) in
             [(0, 1, None), (10, 4, Some(130)), (200, 4, None), (600, 3, Some(720)), (610, 1, Some(730)), (620, 0, None)]
@@ -89,7 +158,7 @@ mod tests {
             for number in 1..=4 {
                 cluster.node(&format!("n{number}")).overdue = number <= overdue;
             }
-            suspicion.review(&mut cluster.0.nodes, at(now));
+            suspicion.compare(&cluster.cache.nodes, at(now));
             assert_eq!(suspicion.hold_ends(at(now)), held_until.map(at), "at {now} s");
         }
     }
@@ -108,8 +177,8 @@ mod tests {
             let mut cluster = Cluster::new();
             cluster.report("n1").service_proxy = first;
             cluster.report("n2").service_proxy = second;
-            Suspicion::default().review(&mut cluster.0.nodes, Time::ZERO);
-            assert_eq!(cluster.node("n1").proxy_failed.is_some(), has_failed, "{first:?} beside {second:?}");
+            cluster.cx.health.compare(&cluster.cache.nodes, Time::ZERO);
+            assert_eq!(cluster.cx.health.lacks_proxy("n1"), has_failed, "{first:?} beside {second:?}");
         }
     }
 }

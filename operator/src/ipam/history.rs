@@ -6,29 +6,60 @@ use holdfast_cluster::time::Time;
 use holdfast_crds::pool::ForeignUse;
 use holdfast_crds::{Address, VipPoolStatus};
 
-use super::space::Space;
+use crate::cache::pools::{Pool, Pools};
+use crate::cache::space::Space;
 
 const MOST_FREED: usize = 1024;
 /// A host that answers for every address, such as a router with proxy ARP, must not make Holdfast try them all.
 const MOST_USED_ELSEWHERE: usize = 256;
 
+/// The histories, by the names of their pools.
 #[derive(Default)]
-pub struct PoolPast {
+pub struct Histories(BTreeMap<String, PoolHistory>);
+
+impl Histories {
+    pub fn of(&self, pool: &Pool) -> &PoolHistory {
+        static NONE: PoolHistory = PoolHistory { freed: BTreeMap::new(), releases: 0, used_elsewhere: BTreeMap::new() };
+        self.0.get(pool.name()).unwrap_or(&NONE)
+    }
+
+    pub fn of_mut(&mut self, pool: &Pool) -> &mut PoolHistory {
+        self.0.entry(pool.name().into()).or_default()
+    }
+
+    /// Reads the history of each new pool from its status, and forgets deleted pools.
+    pub fn follow(&mut self, pools: &Pools, now: Time) {
+        self.0.retain(|name, _| pools.get(name).is_some());
+        for pool in &pools.all {
+            if !self.0.contains_key(pool.name()) {
+                self.of_mut(pool).read_status(&pool.object.status.clone().unwrap_or_default(), now);
+            }
+        }
+    }
+
+    /// How many of the pool's addresses Services can still get.
+    pub fn free_in(&self, pool: &Pool, taken: &Space) -> u128 {
+        pool.free(taken, self.of(pool).used_elsewhere.keys().copied())
+    }
+}
+
+#[derive(Default)]
+pub struct PoolHistory {
     /// The freed addresses, each with its place in the order of their release.
     freed: BTreeMap<Address, u64>,
     releases: u64,
-    used_elsewhere: BTreeMap<Address, Sighting>,
+    used_elsewhere: BTreeMap<Address, AddressConflict>,
 }
 
 /// Another host has answered for an address.
-pub struct Sighting {
+pub struct AddressConflict {
     pub entry: ForeignUse,
     /// The UID of the assignment whose claim it blocked, and when this replica first saw that.
     pub assignment: Option<String>,
     pub since: Time,
 }
 
-impl PoolPast {
+impl PoolHistory {
     /// Takes in what the last leader wrote. The releases that this replica has seen for itself are newer.
     pub fn read_status(&mut self, status: &VipPoolStatus, now: Time) {
         let mut seen = self.freed_in_order();
@@ -37,8 +68,8 @@ impl PoolPast {
         for &address in status.recently_freed.iter().chain(&seen) {
             self.release(address);
         }
-        let sighting = |entry: &ForeignUse| Sighting { entry: entry.clone(), assignment: None, since: now };
-        self.used_elsewhere = status.used_elsewhere.iter().map(|entry| (entry.address, sighting(entry))).collect();
+        let conflict = |entry: &ForeignUse| AddressConflict { entry: entry.clone(), assignment: None, since: now };
+        self.used_elsewhere = status.used_elsewhere.iter().map(|entry| (entry.address, conflict(entry))).collect();
     }
 
     /// Forgets the addresses that the pool no longer lists, and puts the others into its status.
@@ -46,7 +77,7 @@ impl PoolPast {
         self.used_elsewhere.retain(|address, _| listed.contains(*address));
         self.freed.retain(|address, _| listed.contains(*address) && !self.used_elsewhere.contains_key(address));
         status.recently_freed = self.freed_in_order();
-        status.used_elsewhere = self.used_elsewhere.values().map(|sighting| sighting.entry.clone()).collect();
+        status.used_elsewhere = self.used_elsewhere.values().map(|conflict| conflict.entry.clone()).collect();
     }
 
     fn freed_in_order(&self) -> Vec<Address> {
@@ -72,13 +103,13 @@ impl PoolPast {
     }
 
     /// Returns whether that is news.
-    pub fn sight(&mut self, sighting: Sighting) -> bool {
-        let is_news = match self.used_elsewhere.get(&sighting.entry.address) {
-            Some(known) => known.assignment != sighting.assignment,
+    pub fn note_conflict(&mut self, conflict: AddressConflict) -> bool {
+        let is_news = match self.used_elsewhere.get(&conflict.entry.address) {
+            Some(known) => known.assignment != conflict.assignment,
             None => self.used_elsewhere.len() < MOST_USED_ELSEWHERE,
         };
         if is_news {
-            self.used_elsewhere.insert(sighting.entry.address, sighting);
+            self.used_elsewhere.insert(conflict.entry.address, conflict);
         }
         is_news
     }
@@ -87,11 +118,11 @@ impl PoolPast {
         self.freed.get(&address).copied()
     }
 
-    pub fn sighting(&self, address: Address) -> Option<&Sighting> {
+    pub fn conflict(&self, address: Address) -> Option<&AddressConflict> {
         self.used_elsewhere.get(&address)
     }
 
-    pub fn sightings(&self) -> impl Iterator<Item = &Sighting> {
+    pub fn conflicts(&self) -> impl Iterator<Item = &AddressConflict> {
         self.used_elsewhere.values()
     }
 }
@@ -106,34 +137,37 @@ mod tests {
         Address::from_number(Family::IPv4, 0xc612_0000 + number as u128)
     }
 
-    fn status(past: &mut PoolPast) -> VipPoolStatus {
+    fn status(history: &mut PoolHistory) -> VipPoolStatus {
         let mut status = VipPoolStatus::default();
-        past.write_status(&Space::from_iter(["198.18.0.0/16".parse::<Range>().unwrap()]), &mut status);
+        history.write_status(&Space::from_iter(["198.18.0.0/16".parse::<Range>().unwrap()]), &mut status);
         status
     }
 
     #[test]
     fn a_new_leader_puts_the_releases_that_only_it_has_seen_last() {
-        let mut past = PoolPast::default();
+        let mut history = PoolHistory::default();
         for number in [5, 9, 1, 0x1_0000] {
-            past.release(address(number));
+            history.release(address(number));
         }
-        past.read_status(
+        history.read_status(
             &VipPoolStatus { recently_freed: [7, 5].map(address).into(), ..Default::default() },
             Time::ZERO,
         );
-        assert_eq!(status(&mut past).recently_freed, [7, 5, 9, 1].map(address));
+        assert_eq!(status(&mut history).recently_freed, [7, 5, 9, 1].map(address));
     }
 
     #[test]
     fn both_lists_are_bounded() {
-        let mut past = PoolPast::default();
+        let mut history = PoolHistory::default();
         for number in 0..2000 {
-            past.release(address(number));
+            history.release(address(number));
             let entry = ForeignUse { address: address(number), mac: None, last_seen: String::new() };
-            assert_eq!(past.sight(Sighting { entry, assignment: None, since: Time::ZERO }), number < 256);
+            assert_eq!(
+                history.note_conflict(AddressConflict { entry, assignment: None, since: Time::ZERO }),
+                number < 256
+            );
         }
-        let status = status(&mut past);
+        let status = status(&mut history);
         assert_eq!((status.recently_freed.len(), status.recently_freed[0]), (1024, address(976)));
         assert_eq!(status.used_elsewhere.len(), 256);
     }

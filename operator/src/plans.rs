@@ -1,20 +1,15 @@
-//! Every address in use, and the indexes that are derived from them.
+//! The spec that this replica intends for each address in use, with indexes.
+//!
+//! A plan is the stored spec together with the changes that are about to be written. Decisions count on plans, so that two
+//! Services get different addresses before either assignment exists.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_cluster::time::Time;
-use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec};
+use holdfast_crds::{Address, VipAssignmentSpec};
 
-use super::index::Index;
-use super::space::Space;
-
-pub struct Entry {
-    /// The spec as this replica intends it: what is stored, with the changes that it is about to write.
-    pub spec: VipAssignmentSpec,
-    pub stored: Option<VipAssignment>,
-    /// The node that the address last moved from, and when this replica saw that.
-    pub last_move: Option<(String, Time)>,
-}
+use crate::cache::index::Index;
+use crate::cache::space::Space;
 
 /// How many addresses a node has.
 #[derive(Default)]
@@ -31,8 +26,8 @@ pub struct Load {
 }
 
 #[derive(Default)]
-pub struct AssignmentCache {
-    entries: BTreeMap<Address, Entry>,
+pub struct Plans {
+    specs: BTreeMap<Address, VipAssignmentSpec>,
     pub taken: Space,
     /// The addresses that have no holder.
     pub unplaced: BTreeSet<Address>,
@@ -43,28 +38,29 @@ pub struct AssignmentCache {
     pub by_pool: Index<String, Address>,
     /// The holders of assignments that were deleted in use, while this replica could not put them back.
     pub lost: BTreeMap<Address, String>,
-    /// The addresses after which someone has named an assignment that is for another address.
-    pub misnamed: BTreeSet<Address>,
+    /// The node that each address last moved from, and when this replica saw that.
+    last_moves: BTreeMap<Address, (String, Time)>,
+    /// The owners in each write that is on its way, which tell its echo on the watch from someone else's edit.
+    owners_sent: BTreeMap<Address, Vec<String>>,
     loads: BTreeMap<String, Load>,
 }
 
-impl AssignmentCache {
-    pub fn get(&self, address: Address) -> Option<&Entry> {
-        self.entries.get(&address)
+impl Plans {
+    pub fn get(&self, address: Address) -> Option<&VipAssignmentSpec> {
+        self.specs.get(&address)
     }
 
-    /// The spec as this replica intends it.
-    pub fn spec(&self, address: Address) -> Option<&VipAssignmentSpec> {
-        Some(&self.get(address)?.spec)
+    pub fn all(&self) -> impl Iterator<Item = &VipAssignmentSpec> {
+        self.specs.values()
     }
 
-    /// The assignment as the API server has it.
-    pub fn stored(&self, address: Address) -> Option<&VipAssignment> {
-        self.get(address)?.stored.as_ref()
+    /// The plans that name the node, in any role.
+    pub fn naming(&self, node: &str) -> impl Iterator<Item = &VipAssignmentSpec> {
+        self.by_node.get(node).filter_map(|address| self.get(*address))
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.values()
+    pub fn last_move(&self, address: Address) -> Option<&(String, Time)> {
+        self.last_moves.get(&address)
     }
 
     pub fn load(&self, node: &str) -> &Load {
@@ -75,33 +71,49 @@ impl AssignmentCache {
 
     /// Records the spec that this replica intends, so that later decisions count on it before it is written.
     pub fn intend(&mut self, spec: VipAssignmentSpec) {
-        if self.spec(spec.address) == Some(&spec) {
+        if self.get(spec.address) == Some(&spec) {
             return;
         }
-        let old = self.remove(spec.address);
-        self.index(&spec, true);
-        let entry = match old {
-            Some(old) => Entry { spec, ..old },
-            None => Entry { spec, stored: None, last_move: None },
-        };
-        self.entries.insert(entry.spec.address, entry);
-    }
-
-    /// Records what the API server has for an address whose spec has been given to [`Self::intend`].
-    pub fn store(&mut self, address: Address, stored: Option<VipAssignment>, now: Time) {
-        let Some(entry) = self.entries.get_mut(&address) else { return };
-        if let (Some(old), Some(new)) = (&entry.stored, &stored)
-            && let Some(from) = old.spec.holder.as_ref().filter(|from| !new.spec.is_holder(from))
-        {
-            entry.last_move = Some((from.clone(), now));
+        if let Some(old) = self.specs.remove(&spec.address) {
+            self.index(&old, false);
         }
-        entry.stored = stored;
+        self.index(&spec, true);
+        self.specs.insert(spec.address, spec);
     }
 
-    pub fn remove(&mut self, address: Address) -> Option<Entry> {
-        let entry = self.entries.remove(&address)?;
-        self.index(&entry.spec, false);
-        Some(entry)
+    /// Takes a new version of the stored spec. A leader keeps the owners that it has decided on and not written yet, unless
+    /// someone else has edited the owners.
+    pub fn follow(&mut self, old: Option<&VipAssignmentSpec>, new: &VipAssignmentSpec, leading: bool, now: Time) {
+        let mut spec = new.clone();
+        let address = spec.address;
+        let owners_are_ours =
+            old.is_some_and(|old| old.owners == new.owners) || self.owners_sent.get(&address) == Some(&new.owners);
+        if leading && owners_are_ours && !spec.freed {
+            spec.owners = self.get(address).map(|intended| intended.owners.clone()).unwrap_or_default();
+        }
+        if let Some(from) = old.and_then(|old| old.holder.as_ref())
+            && !new.is_holder(from)
+        {
+            self.last_moves.insert(address, (from.clone(), now));
+        }
+        self.lost.remove(&address);
+        self.intend(spec);
+    }
+
+    pub fn begin_write(&mut self, address: Address) {
+        self.owners_sent.extend(self.specs.get(&address).map(|spec| (address, spec.owners.clone())));
+    }
+
+    pub fn end_write(&mut self, address: Address) {
+        self.owners_sent.remove(&address);
+    }
+
+    pub fn remove(&mut self, address: Address) -> Option<VipAssignmentSpec> {
+        self.last_moves.remove(&address);
+        self.owners_sent.remove(&address);
+        let spec = self.specs.remove(&address)?;
+        self.index(&spec, false);
+        Some(spec)
     }
 
     fn index(&mut self, spec: &VipAssignmentSpec, present: bool) {
@@ -164,7 +176,7 @@ impl AssignmentCache {
         let mut group = BTreeSet::from([address]);
         let mut unvisited = vec![address];
         while let Some(next) = unvisited.pop() {
-            let Some(spec) = self.spec(next).filter(|spec| spec.purpose.properties().owned_by_services) else { break };
+            let Some(spec) = self.get(next).filter(|spec| spec.purpose.properties().owned_by_services) else { break };
             for &other in spec.owners.iter().flat_map(|owner| self.by_service.get(owner)) {
                 if group.insert(other) {
                     unvisited.push(other);

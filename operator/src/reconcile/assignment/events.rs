@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use holdfast_crds::{Reason, VipAssignmentSpec};
 
+use crate::cache::Cache;
 use crate::reconcile::context::Context;
 
 /// Every reason for a move has a counter from the start, so that its first increase shows.
@@ -50,6 +51,7 @@ impl MoveCounts {
     /// A write has changed a spec from `old` to `new`. `why` is the reason if it changed the holder.
     pub(super) fn record(
         &mut self,
+        cache: &Cache,
         cx: &mut Context,
         old: Option<&VipAssignmentSpec>,
         new: &VipAssignmentSpec,
@@ -61,12 +63,12 @@ impl MoveCounts {
             new.owners.iter().filter(|owner| old.is_none_or(|old| !old.owners.contains(owner))).cloned().collect();
         if !joined.is_empty() {
             let message = format!("{address} of pool {pool} is given to {}, on {holder}", joined.join(", "));
-            cx.tell_of(address, false, Reason::Allocated.because(message));
+            cx.events.about_address(cache, address, false, Reason::Allocated.because(message));
         }
         let Some(old) = old else { return };
         if new.freed && !old.freed {
             let message = format!("{address} is no longer used, and returns to pool {pool}");
-            cx.tell_of(address, false, Reason::Released.because(message));
+            cx.events.about_address(cache, address, false, Reason::Released.because(message));
         } else if old.holder != new.holder {
             let news = match &old.holder {
                 None => Reason::Allocated.because(format!("{address} is placed on {holder}")),
@@ -76,15 +78,17 @@ impl MoveCounts {
             };
             *self.0.entry(news.reason).or_default() += 1;
             let is_unready =
-                old.holder.as_ref().and_then(|from| cx.cache.nodes.get(from)).is_some_and(|info| !info.is_ready());
+                old.holder.as_ref().and_then(|from| cache.nodes.get(from)).is_some_and(|info| !info.is_ready());
             let is_planned = match news.reason {
                 Reason::NodeIneligible => !is_unready,
                 reason => PLANNED.contains(&reason),
             };
-            if let (Reason::StandIn, Some(from)) = (news.reason, &old.holder) {
-                cx.cache.nodes.entry(from, cx.now).suspect = true;
+            if let (Reason::StandIn, Some(from)) = (news.reason, &old.holder)
+                && cache.nodes.get(from).is_some()
+            {
+                cx.health.suspect(from);
             }
-            cx.tell_of(address, !is_planned, news);
+            cx.events.about_address(cache, address, !is_planned, news);
         }
     }
 }
@@ -107,10 +111,9 @@ mod tests {
             (Reason::LinkDown, true),
         ] {
             let [old, new] = ["n1", "n2"].map(|holder| fixture::spec("192.0.2.64", Purpose::Service, holder, &[]));
-            let (mut cx, mut counts) = (Cluster::new().context(), MoveCounts::default());
-            cx.cache.assignments.intend(new.clone());
-            cx.cache.assignments.store(new.address, Some(fixture::stored(new.clone(), json!({}))), cx.now);
-            counts.record(&mut cx, Some(&old), &new, Some(why));
+            let Cluster { cache, mut cx } = Cluster::new().with_stored(new.clone(), json!({}));
+            let mut counts = MoveCounts::default();
+            counts.record(&cache, &mut cx, Some(&old), &new, Some(why));
             assert_eq!(counts.by_reason().filter(|(_, count)| *count > 0).collect::<Vec<_>>(), [(why, 1)]);
             let event = cx.events.take_oldest().unwrap();
             assert_eq!((event.reason, event.warning), (why, is_warning));

@@ -1,0 +1,67 @@
+//! The settings that an address takes from its Services.
+
+use std::collections::BTreeSet;
+
+use holdfast_cluster::view::Service;
+use holdfast_crds::{Port, VipAssignmentSpec};
+
+use super::pool::stop_aggregating;
+use crate::cache::link::LinkChoice;
+use crate::cache::{Cache, egress, request};
+use crate::ipam::lease;
+
+/// Changes nothing while one of the address's Services is missing from the cache.
+pub fn add(cache: &Cache, spec: &mut VipAssignmentSpec) {
+    let owners: Option<Vec<_>> = spec.owners.iter().map(|owner| cache.services.get(owner)).collect();
+    let Some(owners) = owners else { return };
+    let settings = &mut spec.settings;
+    // Services that shared the address under another load balancer become its owners one by one. The ports of those
+    // that are still to come must not be closed meanwhile.
+    let publishers = cache.services.by_published.get(&spec.address).filter_map(|key| cache.our_service(key));
+    settings.ports = ports_of(owners.iter().copied().chain(publishers));
+    let link = LinkChoice { interface: settings.interface.take(), vlan: settings.vlan.take().map(|vlan| *vlan) }
+        .for_services(&owners);
+    settings.interface = link.interface;
+    settings.vlan = link.vlan.map(Box::new);
+    if let (Some(client), Some(first)) = (&mut settings.dhcp, owners.first()) {
+        client.hostname = lease::hostname(first);
+    }
+    add_upnp(cache, &owners, spec);
+    add_egress(&owners, spec);
+    if let Some(bgp) = &mut spec.settings.bgp
+        && owners.iter().any(|service| request::is_local(service))
+    {
+        stop_aggregating(bgp);
+    }
+}
+
+fn ports_of<'a>(services: impl Iterator<Item = &'a Service>) -> Vec<Port> {
+    let ports: BTreeSet<_> = services.flat_map(|service| &service.spec.ports).collect();
+    ports.into_iter().copied().collect()
+}
+
+fn add_upnp(cache: &Cache, owners: &[&Service], spec: &mut VipAssignmentSpec) {
+    let Some(pool) = cache.pools.get(&spec.pool).filter(|pool| !pool.frozen) else { return };
+    let may_forward =
+        pool.spec().upnp == Some(true) && spec.address.0.is_ipv4() && spec.settings.announce().is_layer2();
+    spec.settings.forwarded_ports =
+        ports_of(owners.iter().copied().filter(|service| may_forward && service.asks_for_upnp()));
+}
+
+fn add_egress(owners: &[&Service], spec: &mut VipAssignmentSpec) {
+    let settings = &mut spec.settings;
+    let selections: Result<Vec<_>, _> =
+        owners.iter().map(|service| egress::of_service(service, spec.address.family())).collect();
+    match selections {
+        Ok(_) if settings.is_unannounced() => settings.egress = None,
+        Ok(selections) => settings.egress = selections.into_iter().flatten().next().map(Box::new),
+        // While an annotation cannot be read, the pods go on leaving as they did.
+        Err(_) => {}
+    }
+    // Replies must come to the node that has translated the request.
+    if settings.egress.is_some() && settings.announce().is_routed() {
+        let bgp = settings.bgp.get_or_insert_default();
+        bgp.single_active = Some(true);
+        stop_aggregating(bgp);
+    }
+}
