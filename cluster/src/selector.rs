@@ -4,7 +4,7 @@ use holdfast_crds::egress::Selection;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 
-use crate::view::Labels;
+use crate::view::{Labels, Pod};
 
 /// The label that every namespace has, with its name.
 pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
@@ -38,6 +38,11 @@ impl Matcher {
 /// The labels of a namespace that has no others.
 pub fn only_name(namespace: &str) -> Labels {
     [(NAMESPACE_NAME.into(), namespace.into())].into()
+}
+
+/// Why no address selects the pod, whatever its labels are.
+pub fn exemption(pod: &Pod) -> Option<&'static str> {
+if pod.spec.host_network { Some("the pod uses its node's network") } else { pod.has_ended().then_some("the pod has ended") }
 }
 
 /// The pods that an address selects for egress.

@@ -1,6 +1,6 @@
 //! Reaching the cluster as kubectl would.
 
-use std::fmt;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -19,14 +19,9 @@ const PAGE: u32 = 500;
 pub const OPERATORS_BINDING: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/holdfast-operator";
 
 /// The user may not do that.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Forbidden(String);
-
-impl fmt::Display for Forbidden {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
 
 /// Takes what the user may not read as empty.
 pub fn if_allowed<T: Default>(result: anyhow::Result<T>) -> anyhow::Result<T> {
@@ -78,10 +73,7 @@ impl Options {
             KubeConfigOptions { context: self.context.clone(), cluster: self.cluster.clone(), user: self.user.clone() };
         let mut config = match self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
             Ok(file) => Config::from_custom_kubeconfig(file, &choice).await?,
-            Err(error) => Config::incluster()
-                .ok()
-                .filter(|_| self.kubeconfig.is_none())
-                .ok_or(anyhow!("{error}: set KUBECONFIG or --kubeconfig"))?,
+            Err(error) => match Config::incluster() { Ok(config) if self.kubeconfig.is_none() => config, _ => anyhow::bail!("{error}: set KUBECONFIG or --kubeconfig") },
         };
         config.cluster_url = self.server.clone().unwrap_or(config.cluster_url);
         config.auth_info.impersonate = self.impersonate.clone().or(config.auth_info.impersonate);

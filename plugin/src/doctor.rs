@@ -105,7 +105,7 @@ fn address(assignment: &VipAssignment) -> Vec<Finding> {
     let conditions = assignment.status.iter().flat_map(|status| &status.conditions);
     // A sound cluster with Cilium or BGP has `KeepsConnections` on every address.
     let others = conditions.filter(|said| ![READY, REACHABLE, KEEPS_CONNECTIONS].contains(&said.kind.as_str()));
-    failing(subject, assignment.readiness().iter().chain(others)).collect()
+    failing(subject, assignment.condition(READY).into_iter().chain(others)).collect()
 }
 
 pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {

@@ -1,9 +1,9 @@
 //! `explain pod/NAME`: the addresses that a pod leaves with, and why.
 
 use anyhow::Context;
-use holdfast_cluster::selector::PodMatcher;
+use holdfast_cluster::selector::{self, PodMatcher};
 use holdfast_cluster::view::{Labels, Plain, Pod};
-use holdfast_crds::condition::ENFORCED;
+use holdfast_crds::condition::{ENFORCED, READY};
 use holdfast_crds::egress::Selection;
 use holdfast_crds::{Address, Family, VipAssignment};
 use serde::Serialize;
@@ -51,17 +51,10 @@ fn traffic(selection: &Selection) -> String {
 fn objection(pod: &Pod, namespace: &Labels, address: Address, selection: &Selection) -> Option<String> {
     let matcher = PodMatcher::new(selection);
     let has_family = pod.ips().next().is_none() || pod.ips().any(|ip| Family::of(ip) == address.family());
-    match () {
-        _ if pod.spec.host_network => Some("the pod uses its node's network".into()),
-        _ if pod.has_ended() => Some("the pod has ended".into()),
-        _ if !matcher.matches_namespace(namespace) => {
-            Some("its namespaceSelector does not match the pod's namespace".into())
-        }
-        _ if !matcher.matches_pod(&pod.metadata.labels) => {
-            Some("its podSelector does not match the pod's labels".into())
-        }
-        _ => (!has_family).then(|| format!("the pod has no {} address", address.family())),
-    }
+    if let Some(exemption) = selector::exemption(pod) { Some(exemption.into()) }
+else if !matcher.matches_namespace(namespace) { Some("its namespaceSelector does not match the pod's namespace".into()) }
+else if !matcher.matches_pod(&pod.metadata.labels) { Some("its podSelector does not match the pod's labels".into()) }
+else { (!has_family).then(|| format!("the pod has no {} address", address.family())) }
 }
 
 /// The addresses that select pods, in the order in which they win.
@@ -78,8 +71,8 @@ fn rows(pod: &Pod, namespace: &Labels, mut assignments: Vec<VipAssignment>) -> V
         }
         earlier.extend(selected.then_some((address, selection)));
         let failing =
-            found.readiness().into_iter().chain(found.condition(ENFORCED).cloned()).find(|said| !said.is_true());
-        let problem = failing.filter(|_| selected).map(|said| format!("{} ({})", said.message, said.reason));
+            [READY, ENFORCED].into_iter().filter_map(|kind| found.condition(kind)).find(|said| selected && !said.is_true());
+        let problem = failing.map(|said| format!("{} ({})", said.message, said.reason));
         rows.push(Row {
             address,
             pool: found.spec.pool.clone(),

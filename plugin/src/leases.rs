@@ -27,7 +27,8 @@ pub struct Leases {
 }
 
 fn renewed(lease: &Lease) -> Option<Timestamp> {
-    lease.spec.renew_time.as_ref().filter(|_| lease.spec.holder_identity.is_some())?.parse().ok()
+    lease.spec.holder_identity.as_ref()?;
+lease.spec.renew_time.as_ref()?.parse().ok()
 }
 
 impl Leases {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_cluster::view::Service;
+use holdfast_crds::condition::READY;
 use holdfast_crds::{Address, Port, Protocol, Reason, VipAssignment};
 use serde::Serialize;
 use serde_json::Value;
@@ -55,11 +56,11 @@ async fn host_ports(access: &Access) -> anyhow::Result<BTreeMap<Port, String>> {
 }
 
 fn judge(assignment: &VipAssignment, scheduling: &Scheduling) -> Result<String, String> {
-    let (spec, ready) = (&assignment.spec, assignment.readiness().ok_or("no node has reported on it yet")?);
+    let (spec, ready) = (&assignment.spec, assignment.condition(READY).ok_or("no node has reported on it yet")?);
     if spec.settings.is_unannounced() {
         return Ok("no node will announce it, because its pool has mode: None".into());
     }
-    let Some(holder) = spec.planned().next() else { return Err(ready.message) };
+    let Some(holder) = spec.planned().next() else { return Err(ready.message.clone()) };
     // A node that waits for the old tool reports only that, so its link and its sessions are checked here.
     if let Some((_, Some(objection))) = scheduling.objections(spec).into_iter().find(|(node, _)| node == holder) {
         Err(format!("{holder}: {objection}"))
@@ -68,7 +69,7 @@ fn judge(assignment: &VipAssignment, scheduling: &Scheduling) -> Result<String, 
     } else if ready.is(Reason::AddressInUse) {
         Ok(format!("{holder} takes it when the host that has it now lets go"))
     } else {
-        Err(ready.message)
+        Err(ready.message.clone())
     }
 }
 

@@ -69,7 +69,7 @@ fn readiness(ready: Option<&Condition>) -> (bool, String) {
 
 impl AddressRow {
     pub fn of(assignment: &VipAssignment) -> Self {
-        let (spec, (ready, reason)) = (assignment.spec.clone(), readiness(assignment.readiness().as_ref()));
+        let (spec, (ready, reason)) = (assignment.spec.clone(), readiness(assignment.condition(READY)));
         let holder = assignment.reported_holder().map(String::from);
         let drain_row = |drain: &Drain| DrainRow {
             node: drain.node.clone(),

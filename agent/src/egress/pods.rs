@@ -54,7 +54,7 @@ impl Pods {
         };
         let Some(known) = &mut self.pods else { return };
         for pod in pods {
-            let (is_kept, ips) = (present && !pod.spec.host_network && !pod.has_ended(), pod.ips().collect());
+            let (is_kept, ips) = (present && selector::exemption(&pod).is_none(), pod.ips().collect());
             let key = (pod.metadata.namespace, pod.metadata.name);
             if is_kept {
                 known.insert(key, Facts { created: pod.metadata.creation_timestamp, labels: pod.metadata.labels, ips });

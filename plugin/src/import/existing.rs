@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Context;
-use holdfast_cluster::selector::Matcher;
+use holdfast_cluster::selector;
 use holdfast_cluster::view::Service;
 use holdfast_crds::dhcp::Dhcp;
 use holdfast_crds::vlan::Vlan;
 use holdfast_crds::{Address, Family, Range, VipPoolSpec};
-use holdfast_operator::cache::egress;
-use holdfast_operator::cache::request::{self, Classes};
+use holdfast_operator::cache::{egress, pools};
+use holdfast_operator::cache::request::{self, Classes, Request};
 use holdfast_operator::cache::space::Space;
 use serde_json::json;
 
@@ -64,21 +64,26 @@ fn space_of(pool: &VipPoolSpec) -> Space {
 
 /// Addresses that no pool has, or whose pool would not admit their Service, go to a pool of their own.
 pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manifests: &mut Manifests) {
-    let (mut astray, mut users) = (Space::default(), BTreeMap::<Address, Service>::new());
-    let control_plane =
-        manifests.pools.values().flat_map(|pool| &pool.control_plane).flat_map(|front| &front.addresses);
-    let fronts: Vec<String> = control_plane.cloned().collect();
-    let base = base.unwrap_or_default();
-    let lacks_pools = manifests.lacks_pools;
-    let link = manifests.pools.get("kube-vip-global").and_then(|global| global.interface.clone());
-    let mut spaces: Vec<_> = manifests.pools.iter_mut().map(|(name, pool)| (space_of(pool), name, pool)).collect();
-    let (mut asks_for_leases, mut shares_control_plane) = (false, false);
-    let mut carved = Carved::new();
-    for source in
-        sources.iter().filter(|source| source.is("", "Service") && source.object["spec"]["type"] == "LoadBalancer")
-    {
-        let Some(service) = notes.attempt(|| read(source)) else { continue };
-        let class = service.spec.load_balancer_class.clone().filter(|class| class != holdfast_crds::names::CLASS);
+let control_plane = manifests.pools.values().flat_map(|pool| &pool.control_plane);
+let mut cover = Cover {
+fronts: control_plane.flat_map(|front| front.addresses.clone()).collect(),
+spaces: manifests.pools.iter().map(|(name, pool)| (name.clone(), space_of(pool))).collect(),
+base: base.unwrap_or_default(),
+manifests: std::mem::take(manifests),
+..Cover::default()
+};
+for source in sources.iter().filter(|source| source.is("", "Service") && source.object["spec"]["type"] == "LoadBalancer") {
+if let Some(service) = notes.attempt(|| read(source)) && check_class(source, &service, notes) {
+let namespace = sources.iter().find(|other| other.is("", "Namespace") && other.name() == source.namespace());
+cover.add_service(source, &service, namespace, notes);
+}
+}
+*manifests = cover.finish();
+}
+
+/// Returns whether the Service is the old tool's.
+fn check_class(source: &Source, service: &Service, notes: &Notes) -> bool {
+let class = service.spec.load_balancer_class.clone().filter(|class| class != holdfast_crds::names::CLASS);
         let known = Classes {
             classless: true,
             others: class
@@ -87,11 +92,11 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
                 .cloned()
                 .collect(),
         };
-        if !known.serve(&service) {
+        if !known.serve(service) {
             if let Some(class) = class {
                 notes.add(Fate::Changed, source, format!("its class {class} is left alone: if the old tool serves it, give the operator --extra-class={class}, and a pool its address"));
             }
-            continue;
+            return false;
         }
         if let Some(class) = &class {
             notes.add(
@@ -100,7 +105,12 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
                 format!("its class cannot change, so give the operator --extra-class={class}"),
             )
         }
-        for key in service
+        true
+}
+
+/// Notes what Holdfast does differently for the Service's annotations, and returns what they ask for.
+fn check_request(source: &Source, service: &Service, notes: &Notes) -> Request {
+for key in service
             .metadata
             .annotations
             .keys()
@@ -109,7 +119,7 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
             let fate = if BOOKKEEPING.contains(&key.as_str()) { Fate::Unnecessary } else { Fate::Unsupported };
             notes.add(fate, format_args!("{source}: {key}"), "Holdfast ignores this annotation");
         }
-        match egress::of_service(&service, Family::IPv4) {
+        match egress::of_service(service, Family::IPv4) {
             Err(problem) => notes.add(Fate::Unsupported, source, problem.message),
             Ok(Some(_)) => notes.add(
                 Fate::Changed,
@@ -118,34 +128,69 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
             ),
             Ok(None) => {}
         }
-        let request = request::read(&service).unwrap_or_else(|problem| {
+        let request = request::read(service).unwrap_or_else(|problem| {
             notes.add(Fate::Unsupported, source, problem.message);
             Default::default()
         });
-        if let Some(name) = request.name.as_ref().filter(|_| service.published().next().is_none()) {
+        if let Some(name) = &request.name && service.published().next().is_none() {
             notes.add(Fate::ToDo, source, format!("it has no address yet: make sure that a pool lists that of {name}"));
         }
-        let Some(vlan) = notes.attempt(|| vlan_of(source, &service, &carved)) else { continue };
-        if !request.leased.is_empty() {
+        request
+}
+
+/// Whether the pool admits the Service, as far as the input shows. Without the Namespace, only its name is known.
+fn admits(pool: &VipPoolSpec, source: &Source, namespace: Option<&Source>) -> bool {
+let mut labels = namespace.map(Source::labels).unwrap_or_default();
+labels.extend(selector::only_name(source.namespace()));
+let mut pool = pool.clone();
+let mut selectors = pool.namespace_selector.iter().chain(&pool.namespace_selectors);
+if namespace.is_none() && !selectors.all(|selector| json!(selector).to_string().contains("metadata.name")) {
+pool.namespace_selector = None;
+pool.namespace_selectors.clear();
+}
+pools::admits(&pool, &labels, &source.labels())
+}
+
+/// The manifests, and what the Services that have been read so far need of them.
+#[derive(Default)]
+struct Cover {
+manifests: Manifests,
+/// How the old tool announces Services.
+base: VipPoolSpec,
+/// The control plane's addresses and names.
+fronts: Vec<String>,
+/// The addresses of each pool in the manifests.
+spaces: BTreeMap<String, Space>,
+carved: Carved,
+/// The addresses that no pool has.
+astray: Space,
+/// The first Service with each address.
+users: BTreeMap<Address, Service>,
+asks_for_leases: bool,
+shares_control_plane: bool,
+}
+
+impl Cover {
+fn add_service(&mut self, source: &Source, service: &Service, namespace: Option<&Source>, notes: &Notes) {
+let request = check_request(source, service, notes);
+let Some(vlan) = notes.attempt(|| vlan_of(source, service, &self.carved)) else { return };
+if !request.leased.is_empty() {
             if vlan.is_some() {
                 let cure = "give it a pool with dhcp and that vlan, and name the pool in holdfast.dev/pool";
                 notes.add(Fate::ToDo, source, format!("it leases its address on a VLAN: {cure}"));
-            } else if base.mode.is_some() {
+            } else if self.base.mode.is_some() {
                 let cure = "give it a pool with dhcp, or reserve its address and ask for that";
                 notes.add(Fate::ToDo, source, format!("it leases its address, which needs layer 2: {cure}"));
             } else {
-                asks_for_leases = true;
+                self.asks_for_leases = true;
             }
         }
         let published = service.published().map(Address).filter(|address| !request.leased.contains(&address.family()));
         let addresses: std::collections::BTreeSet<_> = request.addresses.iter().copied().chain(published).collect();
-        let namespace = sources.iter().find(|other| other.is("", "Namespace") && other.name() == source.namespace());
-        let mut labels = namespace.map(Source::labels).unwrap_or_default();
-        labels.insert("kubernetes.io/metadata.name".into(), source.namespace().into());
         for address in addresses {
-            if fronts.contains(&address.to_string()) || request.name.as_ref().is_some_and(|name| fronts.contains(name))
+            if self.fronts.contains(&address.to_string()) || request.name.as_ref().is_some_and(|name| self.fronts.contains(name))
             {
-                shares_control_plane = true;
+                self.shares_control_plane = true;
                 notes.add(Fate::Changed, source, format!("{address} is the control plane's, so its pool has shareWithServices: the address does not follow the Service's pods, and the API's port is refused"));
                 if !request.addresses.contains(&address) && request.name.is_none() {
                     let cure = format!(
@@ -155,65 +200,55 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
                 }
                 continue;
             }
-            let first = users.entry(address).or_insert(service.clone());
-            if first.key() != service.key() && !request::agree_to_share(first, &service, address) {
+            let first = self.users.entry(address).or_insert(service.clone());
+            if first.key() != service.key() && !request::agree_to_share(first, service, address) {
                 notes.add(
                     Fate::ToDo,
                     source,
                     format!("it shares {address} with {}: give both the same holdfast.dev/sharing-key", first.key()),
                 );
             }
-            if let Some(vlan) = &vlan {
-                for (space, _, pool) in spaces.iter_mut().filter(|(space, ..)| space.contains(address)) {
-                    space.remove(address);
-                    pool.addresses = space.ranges().map(|range| range.to_string()).collect();
-                }
-                let pool = VipPoolSpec {
-                    vlan: Some(vlan.clone()),
-                    node_selector: base.node_selector.clone(),
-                    upnp: base.upnp,
-                    ..VipPoolSpec::default()
-                };
-                let name = vlan_pool(vlan.id);
+            match &vlan {
+Some(vlan) => self.put_on_vlan(source, address, vlan, notes),
+None => self.put_in_pool(source, address, namespace, notes),
+}
+}
+}
+
+fn put_on_vlan(&mut self, source: &Source, address: Address, vlan: &Vlan, notes: &Notes) {
+while let Some(name) = self.pool_of(address) { self.take_out(&name, address); }
+let pool = VipPoolSpec { vlan: Some(vlan.clone()), node_selector: self.base.node_selector.clone(), upnp: self.base.upnp, ..VipPoolSpec::default() };
+let name = vlan_pool(vlan.id);
                 notes.add(Fate::ToDo, source, format!("{address} is in pool {name}: give that pool vlan.subnets or gateways, and delete kube-vip's link for the VLAN once kube-vip is stopped"));
-                carved.entry(name).or_insert((Space::default(), pool)).0.insert(address);
-                continue;
-            }
-            match spaces.iter_mut().find(|(space, ..)| space.contains(address)) {
-                None if lacks_pools => {
-                    notes.add(Fate::ToDo, source, format!("{address} is in no pool: correct what was skipped"))
+                self.carved.entry(name).or_insert((Space::default(), pool)).0.insert(address);
                 }
-                None => astray.insert(address),
-                Some((space, name, pool)) => {
-                    // Without the Namespace, only its name is known.
-                    let selectors = || pool.namespace_selector.iter().chain(&pool.namespace_selectors);
-                    let can_judge = namespace.is_some()
-                        || selectors().all(|selector| json!(selector).to_string().contains("metadata.name"));
-                    let admitted = !can_judge
-                        || Matcher::with_any(pool.namespace_selector.as_ref(), &pool.namespace_selectors)
-                            .matches(&labels);
-                    if !admitted
-                        || !Matcher::with_any(pool.service_selector.as_ref(), &pool.service_selectors)
-                            .matches(&service.metadata.labels)
-                    {
-                        notes.add(
-                            Fate::Changed,
-                            source,
-                            format!("the pool of {address} would not admit it, so the address is in pool {name}-{ON_REQUEST}"),
-                        );
-                        space.remove(address);
-                        pool.addresses = space.ranges().map(|range| range.to_string()).collect();
-                        carved
-                            .entry(format!("{name}-{ON_REQUEST}"))
-                            .or_insert((Space::default(), pool.clone()))
-                            .0
-                            .insert(address);
-                    }
-                }
-            }
-        }
-    }
-    let dhcp = asks_for_leases.then(Dhcp::default);
+
+fn put_in_pool(&mut self, source: &Source, address: Address, namespace: Option<&Source>, notes: &Notes) {
+match self.pool_of(address) {
+None if self.manifests.lacks_pools => notes.add(Fate::ToDo, source, format!("{address} is in no pool: correct what was skipped")),
+None => self.astray.insert(address),
+Some(name) if admits(&self.manifests.pools[&name], source, namespace) => {}
+Some(name) => {
+let own = format!("{name}-{ON_REQUEST}");
+notes.add(Fate::Changed, source, format!("the pool of {address} would not admit it, so the address is in pool {own}"));
+self.take_out(&name, address);
+self.carved.entry(own).or_insert((Space::default(), self.manifests.pools[&name].clone())).0.insert(address);
+}
+}
+}
+
+fn pool_of(&self, address: Address) -> Option<String> { self.spaces.iter().find(|(_, space)| space.contains(address)).map(|(name, _)| name.clone()) }
+
+fn take_out(&mut self, name: &str, address: Address) {
+let space = self.spaces.entry(name.into()).or_default();
+space.remove(address);
+self.manifests.pools.entry(name.into()).or_default().addresses = space.ranges().map(|range| range.to_string()).collect();
+}
+
+fn finish(self) -> Manifests {
+let Self { mut manifests, base, mut carved, astray, asks_for_leases, shares_control_plane, .. } = self;
+let link = manifests.pools.get("kube-vip-global").and_then(|global| global.interface.clone());
+let dhcp = asks_for_leases.then(Dhcp::default);
     carved
         .insert(ON_REQUEST.into(), (astray, VipPoolSpec { interface: link.or(base.interface.clone()), dhcp, ..base }));
     for front in manifests.pools.values_mut().filter_map(|pool| pool.control_plane.as_mut()) {
@@ -234,4 +269,6 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
         manifests.pools.entry(name).or_insert(open).addresses.extend(space.ranges().map(|range| range.to_string()));
     }
     manifests.pools.retain(|_, pool| !pool.addresses.is_empty() || pool.control_plane.is_some() || pool.dhcp.is_some());
+manifests
+}
 }

@@ -59,20 +59,21 @@ fn parse(text: &str) -> anyhow::Result<Vec<Value>> {
         let budget = serde_saphyr::budget! { max_depth: DEEPEST, max_documents: 50_000, max_nodes: MOST_VALUES, max_events: 2 * MOST_VALUES };
         // The error must not quote the file, because that could show a password.
         let options = serde_saphyr::options! { budget: budget, with_snippet: false, reject_unsupported_tags: true, strict_booleans: true, leading_zero_numbers_as_strings: true };
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
-// YAML reads an unquoted password that starts with `!` or `*` as a tag or an alias, so errors must not name those.
-let cause = match error.location().filter(|_| ["tag", "alias", "anchor"].iter().any(|word| error.to_string().contains(word))) {
-Some(at) => format!("line {} has a tag or an alias that cannot be used: put such a value in quotes", at.line()),
-None => error.to_string(),
-};
-anyhow!("it is not YAML or JSON of at most {DEEPEST} levels: {cause}")})
-    })?;
+        serde_saphyr::from_multiple_with_options(text, options).map_err(yaml_error)
+        })?;
     let mut objects = Vec::new();
     for (place, document) in documents.into_iter().enumerate() {
         flatten(document, &mut objects).with_context(|| format!("document {}", place + 1))?;
     }
     Ok(objects)
 }
+
+/// YAML reads an unquoted password that starts with `!` or `*` as a tag or an alias, so errors must not name those.
+fn yaml_error(error: serde_saphyr::Error) -> anyhow::Error {
+let cause = match error.location() { Some(at) if ["tag", "alias", "anchor"].iter().any(|word| error.to_string().contains(word)) => format!("line {} has a tag or an alias that cannot be used: put such a value in quotes", at.line()),
+_ => error.to_string(),
+};
+anyhow!("it is not YAML or JSON of at most {DEEPEST} levels: {cause}")}
 
 fn flatten(mut document: Value, objects: &mut Vec<Value>) -> anyhow::Result<()> {
     match (document["kind"].as_str().map(String::from), &mut document) {

@@ -59,9 +59,7 @@ fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
     let object = &source.object;
     let pod = if source.is("apps", "DaemonSet") {
         &object["spec"]["template"]
-    } else {
-        Some(object).filter(|_| source.is("", "Pod"))?
-    };
+    } else if source.is("", "Pod") { object } else { return None };
     let container = container(pod)?;
     let list = |part: &str| container[part].as_array().into_iter().flatten();
     let variable = |variable: &Value| {
@@ -136,15 +134,16 @@ fn convert_one(
     }
     let routing_table = routing_table(env, arp || bgp)?;
     let mode = bgp.then_some(Mode::Bgp).or(routing_table.map(|_| Mode::RoutingTable));
-    let base = VipPoolSpec {
-        mode,
+    let link = env.link_in("vip_interface")?;
+let base = VipPoolSpec { mode,
         routing_table: routing_table.filter(|table| *table != RoutingTable::default()),
-        interface: env.link_in("vip_interface")?.filter(|_| mode.is_none()),
+        interface: if mode.is_none() { link } else { None },
         ..VipPoolSpec::default()
     };
     control_plane(env, base.clone(), is_rke2, manifests)?;
     if env.is_on("svc_enable")? {
-        let link = env.link_in("vip_servicesinterface")?.filter(|_| mode.is_none()).or(base.interface.clone());
+        let link = env.link_in("vip_servicesinterface")?;
+let link = if mode.is_none() { link.or(base.interface.clone()) } else { None };
         let upnp = (mode.is_none() && (env.is_on("enable_upnp")? | env.is_on("enableUPNP")?)).then_some(true);
         let node_selector =
             nodes.map(|labels| LabelSelector { match_labels: Some(labels), ..LabelSelector::default() });

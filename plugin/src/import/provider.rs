@@ -15,7 +15,7 @@ const GLOBAL: &str = "global";
 
 pub fn namespaces(operator: &str, names: Vec<String>) -> LabelSelector {
     let requirement = LabelSelectorRequirement {
-        key: "kubernetes.io/metadata.name".into(),
+        key: holdfast_cluster::selector::NAMESPACE_NAME.into(),
         operator: operator.into(),
         values: Some(names),
     };
@@ -76,7 +76,7 @@ fn convert_one(
                     data.dismiss(&key, Fate::Unnecessary, "the provider never uses it, because a CIDR comes first")
                 }
                 Some(namespace) => {
-                    drop(spaces.insert(namespace.to_owned(), (read_space(&mut data, &key, skip_ends)?, key)))
+                    spaces.insert(namespace.to_owned(), (read_space(&mut data, &key, skip_ends)?, key));
                 }
                 None => {}
             }
