@@ -61,8 +61,12 @@ impl Question {
     pub fn answer(self, waits_for: Option<&'static str>, metrics: impl FnOnce() -> Vec<Metric>) {
         // The HTTP client may have disconnected.
         match self {
-            Self::Ready(asker) => { let _ = asker.send(waits_for); }
-            Self::Metrics(asker) => { let _ = asker.send(metrics()); }
+            Self::Ready(asker) => {
+                let _ = asker.send(waits_for);
+            }
+            Self::Metrics(asker) => {
+                let _ = asker.send(metrics());
+            }
         }
     }
 }

@@ -42,7 +42,11 @@ pub fn only_name(namespace: &str) -> Labels {
 
 /// Why no address selects the pod, whatever its labels are.
 pub fn exemption(pod: &Pod) -> Option<&'static str> {
-if pod.spec.host_network { Some("the pod uses its node's network") } else { pod.has_ended().then_some("the pod has ended") }
+    if pod.spec.host_network {
+        Some("the pod uses its node's network")
+    } else {
+        pod.has_ended().then_some("the pod has ended")
+    }
 }
 
 /// The pods that an address selects for egress.

@@ -1,8 +1,8 @@
 //! Whether an address is served. Conditions, metrics and the plugin all take the answer from here.
 //!
 //! The holder's agent knows whether it has the address, and writes `Ready`. The operator knows what else a client needs,
-//! and writes `Reachable` when any of that is missing. Each of the two puts that verdict into `Ready` as well, but an
-//! agent of an older release does not, so readers combine the two conditions again.
+//! and writes `Reachable` when any of that is missing. Each of the two puts that verdict into `Ready` as well, so readers
+//! need only `Ready`.
 
 use crate::condition::{self, REACHABLE, READY};
 use crate::{Condition, Reason, VipAssignment, VipAssignmentStatus};
@@ -20,13 +20,9 @@ impl VipAssignmentStatus {
 }
 
 impl VipAssignment {
-    pub fn readiness(&self) -> Option<Condition> {
-        self.status.as_ref()?.readiness()
-    }
-
     /// Whether a client would be served.
     pub fn is_ready(&self) -> bool {
-        self.readiness().is_some_and(|ready| ready.is_true())
+        self.condition(READY).is_some_and(Condition::is_true)
     }
 
     /// Whether a node has the address and answers for it, even if nothing behind it would serve a client.
@@ -62,8 +58,10 @@ mod tests {
         ] {
             let spec = json!({"address": "192.0.2.64", "pool": "lan", "purpose": "Service"});
             let object = json!({"metadata": {}, "spec": spec, "status": {"holder": "n1", "conditions": conditions}});
-            let assignment: VipAssignment = serde_json::from_value(object).unwrap();
-            assert_eq!(assignment.readiness().map(|ready| ready.reason).as_deref(), reason, "{conditions}");
+            let mut assignment: VipAssignment = serde_json::from_value(object).unwrap();
+            let status = assignment.status.as_mut().unwrap();
+            status.conditions = Vec::from_iter(status.readiness());
+            assert_eq!(assignment.condition(READY).map(|ready| ready.reason.as_str()), reason, "{conditions}");
             assert_eq!(assignment.is_ready(), reason == Some("Serving"), "{conditions}");
             assert_eq!(assignment.is_announced(), announced, "{conditions}");
         }

@@ -239,10 +239,9 @@ impl Link {
         }
     }
 
-    /// The link of a default route. An older agent reports only which links have routers.
+    /// The link of a default route.
     pub fn of_default_route<'a>(links: impl IntoIterator<Item = &'a Link>) -> Option<&'a Link> {
-        let routed = links.into_iter().filter(|link| !link.routers.is_empty() || !link.default_routes.is_empty());
-        routed.min_by_key(|link| link.default_routes.is_empty())
+        links.into_iter().find(|link| !link.default_routes.is_empty())
     }
 
     pub fn names(&self) -> impl Iterator<Item = &String> {

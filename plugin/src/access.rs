@@ -1,6 +1,5 @@
 //! Reaching the cluster as kubectl would.
 
-
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -73,7 +72,10 @@ impl Options {
             KubeConfigOptions { context: self.context.clone(), cluster: self.cluster.clone(), user: self.user.clone() };
         let mut config = match self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
             Ok(file) => Config::from_custom_kubeconfig(file, &choice).await?,
-            Err(error) => match Config::incluster() { Ok(config) if self.kubeconfig.is_none() => config, _ => anyhow::bail!("{error}: set KUBECONFIG or --kubeconfig") },
+            Err(error) => match Config::incluster() {
+                Ok(config) if self.kubeconfig.is_none() => config,
+                _ => anyhow::bail!("{error}: set KUBECONFIG or --kubeconfig"),
+            },
         };
         config.cluster_url = self.server.clone().unwrap_or(config.cluster_url);
         config.auth_info.impersonate = self.impersonate.clone().or(config.auth_info.impersonate);

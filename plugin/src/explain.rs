@@ -197,11 +197,13 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
     let (namespace, name) = name.split_once('/').unwrap_or((&access.namespace, name));
     let snapshot = Snapshot::take_all_or_namespace(access, namespace).await?;
     let is_service = |key: &str| snapshot.services.iter().any(|service| service.key() == key);
-    if !is_service(subject) && let Some(node) = ["node/", "nodes/"].iter().find_map(|kind| subject.strip_prefix(kind))
+    if !is_service(subject)
+        && let Some(node) = ["node/", "nodes/"].iter().find_map(|kind| subject.strip_prefix(kind))
     {
         return explain_node(&snapshot, format, node);
     }
-    if !is_service(subject) && let Some(pod) = ["pod/", "pods/", "po/"].iter().find_map(|kind| subject.strip_prefix(kind))
+    if !is_service(subject)
+        && let Some(pod) = ["pod/", "pods/", "po/"].iter().find_map(|kind| subject.strip_prefix(kind))
     {
         let (namespace, name) = pod.split_once('/').unwrap_or((&access.namespace, pod));
         return crate::explain_pod::run(access, format, namespace, name).await;
@@ -221,16 +223,7 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
         })?;
         let (ready, summary) = summarise(access, &snapshot, service).await;
         let owned = snapshot.assignments.iter().filter(|found| found.spec.services().contains(&key)).collect();
-        (
-            Explanation {
-                service: Some(key),
-                summary,
-                ready,
-                operator_running,
-                addresses: Vec::new(),
-            },
-            owned,
-        )
+        (Explanation { service: Some(key), summary, ready, operator_running, addresses: Vec::new() }, owned)
     };
     let scheduling = snapshot.scheduling(access).await?;
     for assignment in assignments {

@@ -51,10 +51,15 @@ fn traffic(selection: &Selection) -> String {
 fn objection(pod: &Pod, namespace: &Labels, address: Address, selection: &Selection) -> Option<String> {
     let matcher = PodMatcher::new(selection);
     let has_family = pod.ips().next().is_none() || pod.ips().any(|ip| Family::of(ip) == address.family());
-    if let Some(exemption) = selector::exemption(pod) { Some(exemption.into()) }
-else if !matcher.matches_namespace(namespace) { Some("its namespaceSelector does not match the pod's namespace".into()) }
-else if !matcher.matches_pod(&pod.metadata.labels) { Some("its podSelector does not match the pod's labels".into()) }
-else { (!has_family).then(|| format!("the pod has no {} address", address.family())) }
+    if let Some(exemption) = selector::exemption(pod) {
+        Some(exemption.into())
+    } else if !matcher.matches_namespace(namespace) {
+        Some("its namespaceSelector does not match the pod's namespace".into())
+    } else if !matcher.matches_pod(&pod.metadata.labels) {
+        Some("its podSelector does not match the pod's labels".into())
+    } else {
+        (!has_family).then(|| format!("the pod has no {} address", address.family()))
+    }
 }
 
 /// The addresses that select pods, in the order in which they win.
@@ -70,8 +75,10 @@ fn rows(pod: &Pod, namespace: &Labels, mut assignments: Vec<VipAssignment>) -> V
             why += &format!(", unless {first} takes it first");
         }
         earlier.extend(selected.then_some((address, selection)));
-        let failing =
-            [READY, ENFORCED].into_iter().filter_map(|kind| found.condition(kind)).find(|said| selected && !said.is_true());
+        let failing = [READY, ENFORCED]
+            .into_iter()
+            .filter_map(|kind| found.condition(kind))
+            .find(|said| selected && !said.is_true());
         let problem = failing.map(|said| format!("{} ({})", said.message, said.reason));
         rows.push(Row {
             address,

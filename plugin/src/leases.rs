@@ -28,7 +28,7 @@ pub struct Leases {
 
 fn renewed(lease: &Lease) -> Option<Timestamp> {
     lease.spec.holder_identity.as_ref()?;
-lease.spec.renew_time.as_ref()?.parse().ok()
+    lease.spec.renew_time.as_ref()?.parse().ok()
 }
 
 impl Leases {

@@ -69,6 +69,7 @@ impl Sim {
             subnets: addresses.iter().map(IpNet::trunc).collect(),
             addresses: addresses.into(),
             routers: ips(ROUTER).into_iter().filter(|_| self.shape.router).collect(),
+            default_routes: if self.shape.router { holdfast_crds::Family::ALL.into() } else { Vec::new() },
             ..Link::default()
         };
         Network { links: [(LINK, link)].into(), foreign: ips(node).into(), ..Network::default() }

@@ -70,10 +70,14 @@ fn parse(text: &str) -> anyhow::Result<Vec<Value>> {
 
 /// YAML reads an unquoted password that starts with `!` or `*` as a tag or an alias, so errors must not name those.
 fn yaml_error(error: serde_saphyr::Error) -> anyhow::Error {
-let cause = match error.location() { Some(at) if ["tag", "alias", "anchor"].iter().any(|word| error.to_string().contains(word)) => format!("line {} has a tag or an alias that cannot be used: put such a value in quotes", at.line()),
-_ => error.to_string(),
-};
-anyhow!("it is not YAML or JSON of at most {DEEPEST} levels: {cause}")}
+    let cause = match error.location() {
+        Some(at) if ["tag", "alias", "anchor"].iter().any(|word| error.to_string().contains(word)) => {
+            format!("line {} has a tag or an alias that cannot be used: put such a value in quotes", at.line())
+        }
+        _ => error.to_string(),
+    };
+    anyhow!("it is not YAML or JSON of at most {DEEPEST} levels: {cause}")
+}
 
 fn flatten(mut document: Value, objects: &mut Vec<Value>) -> anyhow::Result<()> {
     match (document["kind"].as_str().map(String::from), &mut document) {

@@ -59,7 +59,11 @@ fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
     let object = &source.object;
     let pod = if source.is("apps", "DaemonSet") {
         &object["spec"]["template"]
-    } else if source.is("", "Pod") { object } else { return None };
+    } else if source.is("", "Pod") {
+        object
+    } else {
+        return None;
+    };
     let container = container(pod)?;
     let list = |part: &str| container[part].as_array().into_iter().flatten();
     let variable = |variable: &Value| {
@@ -135,7 +139,8 @@ fn convert_one(
     let routing_table = routing_table(env, arp || bgp)?;
     let mode = bgp.then_some(Mode::Bgp).or(routing_table.map(|_| Mode::RoutingTable));
     let link = env.link_in("vip_interface")?;
-let base = VipPoolSpec { mode,
+    let base = VipPoolSpec {
+        mode,
         routing_table: routing_table.filter(|table| *table != RoutingTable::default()),
         interface: if mode.is_none() { link } else { None },
         ..VipPoolSpec::default()
@@ -143,7 +148,7 @@ let base = VipPoolSpec { mode,
     control_plane(env, base.clone(), is_rke2, manifests)?;
     if env.is_on("svc_enable")? {
         let link = env.link_in("vip_servicesinterface")?;
-let link = if mode.is_none() { link.or(base.interface.clone()) } else { None };
+        let link = if mode.is_none() { link.or(base.interface.clone()) } else { None };
         let upnp = (mode.is_none() && (env.is_on("enable_upnp")? | env.is_on("enableUPNP")?)).then_some(true);
         let node_selector =
             nodes.map(|labels| LabelSelector { match_labels: Some(labels), ..LabelSelector::default() });

@@ -72,7 +72,9 @@ fn bgp(input: &Input, spec: &mut Fields, node_selectors: Vec<LabelSelector>) -> 
     }
     let peers = spec.texts("peers")?;
     let is_missing = |name: &&String| input.all("BGPPeer").all(|peer| peer.name() != **name);
-    if let Some(name) = peers.iter().find(is_missing) && input.all("BGPPeer").next().is_some() {
+    if let Some(name) = peers.iter().find(is_missing)
+        && input.all("BGPPeer").next().is_some()
+    {
         spec.note("peers", Fate::ToDo, format!("there is no BGPPeer {name:.253} in the input: correct the name"));
     }
     Ok(Way::Bgp(Routes {

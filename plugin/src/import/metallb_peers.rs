@@ -106,7 +106,9 @@ fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Re
 pub fn convert(input: &Input, manifests: &mut Manifests) {
     for source in input.all("BGPPeer") {
         match input.notes.attempt(|| peer(input, source, manifests)) {
-            Some(peer) => { manifests.peers.insert(source.name(), peer); }
+            Some(peer) => {
+                manifests.peers.insert(source.name(), peer);
+            }
             None => manifests.forget_password(&source.name()),
         }
     }
