@@ -4,6 +4,10 @@
 //! waiting, and use up what a rolling update and a drain are allowed to take down. So the manifests name no number, and the
 //! operator sets it.
 
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::{Node, PodSpec, Taint, Toleration};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
+use kube::ResourceExt;
 use serde_json::Value;
 
 pub const MOST: usize = 2;
@@ -11,41 +15,38 @@ pub const MOST: usize = 2;
 const OURS: &str = "holdfast-operator";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
-fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
 /// Absent if someone else has chosen the number, in a manifest or with `kubectl scale`.
-pub fn wanted(deployment: &Value, nodes: &[Value]) -> Option<usize> {
+pub fn wanted(deployment: &Deployment, nodes: &[Node]) -> Option<usize> {
     // Whoever creates an object without applying it also becomes the manager of the default, which is no choice.
-    let chose = |manager: &Value| {
-        manager["manager"] != OURS
-            && (manager["operation"] == "Apply" || manager["subresource"] == "scale")
-            && manager["fieldsV1"]["f:spec"]["f:replicas"].is_object()
+    let chose = |entry: &ManagedFieldsEntry| {
+        entry.manager.as_deref() != Some(OURS)
+            && (entry.operation.as_deref() == Some("Apply") || entry.subresource.as_deref() == Some("scale"))
+            && entry.fields_v1.as_ref().is_some_and(|fields| fields.0["f:spec"]["f:replicas"].is_object())
     };
-    let applied = deployment["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
-    let is_chosen = list(&deployment["metadata"]["managedFields"]).iter().any(chose)
-        || serde_json::from_str::<Value>(applied).is_ok_and(|applied| applied["spec"]["replicas"].is_number())
-        || deployment["spec"]["replicas"] == 0;
-    let pod = &deployment["spec"]["template"]["spec"];
+    let spec = deployment.spec.as_ref()?;
+    let applied = deployment.annotations().get(LAST_APPLIED).and_then(|text| serde_json::from_str::<Value>(text).ok());
+    let is_chosen = deployment.managed_fields().iter().any(chose)
+        || applied.is_some_and(|applied| applied["spec"]["replicas"].is_number())
+        || spec.replicas == Some(0);
+    let pod = spec.template.spec.as_ref()?;
     (!is_chosen).then(|| nodes.iter().filter(|node| can_run(pod, node)).count().clamp(1, MOST))
 }
 
 /// Node affinity is not looked at, and nor are the taints with which Kubernetes marks a node's passing state.
-fn can_run(pod: &Value, node: &Value) -> bool {
-    let mut selector = pod["nodeSelector"].as_object().into_iter().flatten();
-    let is_harmless = |taint: &Value| {
-        taint["effect"] == "PreferNoSchedule"
-            || taint["key"].as_str().is_some_and(|key| key.starts_with("node.kubernetes.io/"))
-            || list(&pod["tolerations"]).iter().any(|toleration| tolerates(toleration, taint))
+fn can_run(pod: &PodSpec, node: &Node) -> bool {
+    let is_harmless = |taint: &Taint| {
+        taint.effect == "PreferNoSchedule"
+            || taint.key.starts_with("node.kubernetes.io/")
+            || pod.tolerations.iter().flatten().any(|toleration| tolerates(toleration, taint))
     };
-    selector.all(|(label, value)| node["metadata"]["labels"][label] == *value)
-        && list(&node["spec"]["taints"]).iter().all(is_harmless)
+    pod.node_selector.iter().flatten().all(|(label, value)| node.labels().get(label) == Some(value))
+        && node.spec.iter().flat_map(|spec| &spec.taints).flatten().all(is_harmless)
 }
 
-fn tolerates(toleration: &Value, taint: &Value) -> bool {
-    let covers = |field| toleration[field].is_null() || toleration[field] == taint[field];
-    covers("key") && covers("effect") && (toleration["operator"] == "Exists" || toleration["value"] == taint["value"])
+fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+    toleration.key.as_ref().is_none_or(|key| *key == taint.key)
+        && toleration.effect.as_ref().is_none_or(|effect| *effect == taint.effect)
+        && (toleration.operator.as_deref() == Some("Exists") || toleration.value == taint.value)
 }
 
 #[cfg(test)]
@@ -53,16 +54,17 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::fixture::read;
 
-    fn deployment(metadata: Value, replicas: u8) -> Value {
+    fn deployment(metadata: Value, replicas: u8) -> Deployment {
         let tolerations =
             json!([{"key": "etcd", "operator": "Exists"}, {"key": "team", "value": "a", "effect": "NoSchedule"}]);
         let pod = json!({"nodeSelector": {"os": "linux"}, "tolerations": tolerations});
-        json!({"metadata": metadata, "spec": {"replicas": replicas, "template": {"spec": pod}}})
+        read(json!({"metadata": metadata, "spec": {"replicas": replicas, "template": {"spec": pod}}}))
     }
 
-    fn node(os: &str, taints: Value) -> Value {
-        json!({"metadata": {"labels": {"os": os}}, "spec": {"taints": taints}})
+    fn node(os: &str, taints: Value) -> Node {
+        read(json!({"metadata": {"labels": {"os": os}}, "spec": {"taints": taints}}))
     }
 
     #[test]
@@ -79,7 +81,7 @@ mod tests {
             (tainted("node.kubernetes.io/unschedulable", "", "NoSchedule"), 2),
         ] {
             let nodes = [node("linux", Value::Null), second];
-            assert_eq!(wanted(&deployment(json!({}), 1), &nodes), Some(replicas), "{}", nodes[1]);
+            assert_eq!(wanted(&deployment(json!({}), 1), &nodes), Some(replicas), "{:?}", nodes[1]);
         }
         assert_eq!(wanted(&deployment(json!({}), 2), &[]), Some(1));
         assert_eq!(wanted(&deployment(json!({}), 1), &vec![node("linux", Value::Null); 5]), Some(2));

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use holdfast_cluster::client::Cluster;
-use kube::api::{GetParams, ListParams, Patch, PatchParams};
-use kube::core::Request;
-use serde_json::{Value, json};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Api, ListParams, Patch, PatchParams};
+use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use crate::replicas::{self, MOST};
@@ -34,19 +35,18 @@ pub async fn run(cluster: Cluster, deployment: String) {
 
 /// Returns the pause before the next look.
 async fn scale(Cluster { client, namespace, .. }: &Cluster, name: &str) -> anyhow::Result<Duration> {
-    let deployments = Request::new(format!("/apis/apps/v1/namespaces/{namespace}/deployments"));
-    let deployment: Value = client.request(deployments.get(name, &GetParams::default())?).await?;
-    let page: Value =
-        client.request(Request::new("/api/v1/nodes").list(&ListParams::default().limit(MOST_NODES_READ))?).await?;
-    let is_large = page["metadata"]["continue"].as_str().is_some_and(|token| !token.is_empty());
-    let nodes = page["items"].as_array().map_or(&[][..], Vec::as_slice);
-    let Some(wanted) = replicas::wanted(&deployment, nodes).map(|wanted| if is_large { MOST } else { wanted }) else {
+    let deployments = Api::<Deployment>::namespaced(client.clone(), namespace);
+    let deployment = deployments.get(name).await?;
+    let page = Api::<Node>::all(client.clone()).list(&ListParams::default().limit(MOST_NODES_READ)).await?;
+    let is_large = page.metadata.continue_.is_some_and(|token| !token.is_empty());
+    let Some(wanted) = replicas::wanted(&deployment, &page.items).map(|wanted| if is_large { MOST } else { wanted })
+    else {
         return Ok(OTHERWISE);
     };
-    if deployment["spec"]["replicas"] != wanted {
-        let version = &deployment["metadata"]["resourceVersion"];
+    if deployment.spec.and_then(|spec| spec.replicas) != Some(wanted as i32) {
+        let version = deployment.metadata.resource_version;
         let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version}, "spec": {"replicas": wanted}}));
-        client.request::<Value>(deployments.patch_subresource("scale", name, &PatchParams::default(), &patch)?).await?;
+        deployments.patch_scale(name, &PatchParams::default(), &patch).await?;
         tracing::info!(replicas = wanted, "scaled the operator to the nodes that can run it");
     }
     Ok(if wanted < MOST { WHILE_ALONE } else { OTHERWISE })
