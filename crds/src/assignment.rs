@@ -8,6 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::apply;
 
 use crate::announce::Announce;
 use crate::bgp::{Advertisement, PlannedRoutes};
@@ -29,6 +30,11 @@ pub const MOST_PREVIOUS: usize = 32;
 pub const MOST_OWNERS: usize = 256;
 
 /// The plan for one address, written by the operator.
+#[apply(
+    Option => #[serde(default, skip_serializing_if = "is_default")],
+    Vec => #[serde(default, skip_serializing_if = "is_default")],
+    bool => #[serde(default, skip_serializing_if = "is_default")],
+)]
 #[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[kube(
     group = "holdfast.dev",
@@ -61,34 +67,27 @@ pub struct VipAssignmentSpec {
     #[schemars(length(max = 253))]
     pub pool: String,
     /// The pool that its Service named. The Service keeps the address for as long as it names this one.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253))]
     pub requested_pool: Option<String>,
     /// What it is for.
     pub purpose: Purpose,
     /// Who uses it: Services as `namespace/name`, an egress entry's name, or `control-plane`.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256), inner(length(max = 320)))]
     pub owners: Vec<String>,
 
     /// The node that should have the address. Absent when no node is eligible.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253))]
     pub holder: Option<String>,
     /// The nodes that watch the holder and take over, in this order. With BGP they announce too.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 63), inner(length(max = 253)))]
     pub standbys: Vec<String>,
     /// The node that the address is about to move to. Set it to ask for a move; the operator clears it.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253))]
     pub successor: Option<String>,
     /// Nodes that have left the plan, the last holder first. They still hear of changes to it.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32), inner(length(max = 253)))]
     pub previous: Vec<String>,
     /// Former holders that still serve their connections, the latest first. Each is also in `standbys` or `previous`.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 8))]
     pub draining: Vec<Drain>,
     /// Rises whenever the holder changes, so that agents can tell on the wire whose plan is newer.
@@ -96,17 +95,14 @@ pub struct VipAssignmentSpec {
     #[schemars(range(min = 0))]
     pub term: i64,
     /// The address has no owner any more. It stays reserved until the nodes in its plan have let go.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub freed: bool,
 
     /// A former holder whose label has not been removed yet, usually because the API server refuses changes to its Node. No
     /// node gets the label until it has been.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 253))]
     pub unfenced: Option<String>,
 
     /// Its Service had it from another load balancer, which is given longer to answer before a node first takes it.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub inherited: bool,
 
     /// How the address is served. Copied from the pool, so that the address outlives it.
@@ -114,78 +110,57 @@ pub struct VipAssignmentSpec {
     pub settings: Settings,
 }
 
+#[apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[schemars(transform = without_defaults)]
 pub struct Settings {
     /// The link on which the address is announced. `default`: that of the default route. Absent: the one whose subnet
     /// contains it.
-    #[serde(skip_serializing_if = "is_default")]
     pub interface: Option<String>,
     /// The VLAN that `interface` is. Each node of the plan makes that link.
-    #[serde(skip_serializing_if = "is_default")]
     pub vlan: Option<Box<Vlan>>,
     /// The address is leased, and its holder renews the lease as this client.
-    #[serde(skip_serializing_if = "is_default")]
     pub dhcp: Option<Box<DhcpClient>>,
     /// The ports that the holder has the router forward, by UPnP.
-    #[serde(skip_serializing_if = "is_default")]
     pub forwarded_ports: Vec<Port>,
     /// Where the holder puts the address. Absent: `Loopback`.
-    #[serde(skip_serializing_if = "is_default")]
     pub attach: Attach,
     /// The router through which replies leave.
-    #[serde(skip_serializing_if = "is_default")]
     pub gateway: Option<Address>,
     /// The failover timers. Absent: the defaults.
-    #[serde(skip_serializing_if = "is_default")]
     pub failover: Failover,
     /// The most ARP packets a second on the link.
-    #[serde(skip_serializing_if = "is_default")]
     pub arp_rate_limit: Option<i32>,
     /// The nodes that may hold the address.
-    #[serde(skip_serializing_if = "is_default")]
     pub node_selector: Option<LabelSelector>,
     /// They must also match one of these, if there are any.
-    #[serde(skip_serializing_if = "is_default")]
     pub node_selectors: Vec<LabelSelector>,
     /// A cordoned node is treated like any other.
-    #[serde(skip_serializing_if = "is_default")]
     pub ignore_cordon: bool,
     /// What becomes of connections when the address moves. `replicate` is set only where it can work.
-    #[serde(skip_serializing_if = "is_default")]
     pub connections: Connections,
     /// The ports that pass the filter.
-    #[serde(skip_serializing_if = "is_default")]
     pub ports: Vec<Port>,
     /// Every port passes.
-    #[serde(skip_serializing_if = "is_default")]
     pub unfiltered: bool,
     /// The holder does not list the address in its labels.
-    #[serde(skip_serializing_if = "is_default")]
     pub unlabelled: bool,
     /// The holder also carries `kube-vip.io/has-ip` for this address.
-    #[serde(skip_serializing_if = "is_default")]
     pub kube_vip_label: bool,
     /// The ways in which the address is announced. Absent: `BGP` if `bgp` is present, and else `Layer2`. With `None` no node has
     /// it. An agent refuses a list that it does not support.
-    #[serde(skip_serializing_if = "is_default")]
     #[schemars(length(max = 8), inner(length(max = 32)))]
     pub announcers: Vec<String>,
     /// With the announcer `RoutingTable`: where its route goes.
-    #[serde(skip_serializing_if = "is_default")]
     pub routing_table: RoutingTable,
     /// How the address is announced by BGP. With `RoutingTable`, only `singleActive` counts.
-    #[serde(skip_serializing_if = "is_default")]
     pub bgp: Option<Advertisement>,
     /// These replace the peers and attributes in `bgp`. With layer 2, the node that has the address advertises them.
-    #[serde(skip_serializing_if = "is_default")]
     pub advertisements: Vec<PlannedRoutes>,
     /// The pods' traffic that leaves with the address.
-    #[serde(skip_serializing_if = "is_default")]
     pub egress: Option<Box<Selection>>,
     /// For a control-plane address: the API servers behind it.
-    #[serde(skip_serializing_if = "is_default")]
     pub api: Option<Api>,
 }
 
@@ -265,53 +240,39 @@ impl fmt::Display for Port {
 }
 
 /// What is so, written mostly by agents.
+#[apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct VipAssignmentStatus {
     /// The node that has the address.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub holder: Option<String>,
     /// The link on which it announces the address.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub interface: Option<String>,
     /// A standby's report that it has taken over. It counts only for the generation that it names.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub stand_in: Option<StandIn>,
     /// Rises when a stand-in withdraws, so that its report fails if it is still on its way.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub withdrawals: i64,
     /// With BGP: the nodes that announce the address, each with the peers that it has told.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub announced_by: BTreeMap<String, String>,
     /// For each node in `spec.draining`, the connections that it has left.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub draining: BTreeMap<String, DrainProgress>,
     /// The nodes that have let go of a freed address.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub released_by: Vec<String>,
     /// With load balancing: each API server, as the holder sees it.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub backends: Vec<Backend>,
     /// The CiliumEgressGatewayPolicies that use the address.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub policies: Vec<String>,
     /// How many pods leave with the address. Absent if it selects none by itself.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub selected_pods: Option<u32>,
     /// The MAC of the host that answers for the address, while `Ready` has the reason `AddressInUse`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub conflicting_mac: Option<Mac>,
     /// Present while something is wrong with the address's DHCP lease.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub lease: Option<LeaseStatus>,
     /// What the router has answered, if the address has `forwardedPorts`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub upnp: Option<UpnpStatus>,
     /// How the holder came to have the address, as it saw that.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub takeover: Option<Takeover>,
     /// The last ten moves, the oldest first. A move is listed up to ten seconds late, when its cause is known.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 10))]
     pub moves: Vec<Move>,
     /// `Ready`: a client would be served. `PoliciesMatch`: Cilium can use the address for every policy that names it.
@@ -323,7 +284,6 @@ pub struct VipAssignmentStatus {
     /// `Enforced`: some of the selected traffic may leave with another source. `Leased`: the DHCP lease cannot be renewed.
     /// `Forwarded`: the router does not forward every port that UPnP asks for. `Advertised`: no router hears the
     /// pool's `advertisements`. `HostsReady`: a setting of a node is in the way.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
 }

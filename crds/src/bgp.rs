@@ -7,11 +7,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::apply;
 
 use crate::timing::Span;
 use crate::{Address, Condition, is_default};
 
 /// A router to which nodes announce the addresses of pools with `mode: BGP`.
+#[apply(Option => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[kube(
     group = "holdfast.dev",
@@ -41,11 +43,9 @@ pub struct BgpPeerSpec {
     #[serde(default = "unnumbered")]
     pub address: Address,
     /// The link through which the router is reached. A link-local address needs it.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 15))]
     pub interface: Option<String>,
     /// The VRF in which the router is reached, by the name of its device.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 15))]
     pub vrf: Option<String>,
     /// The router's AS number. Leave it out with `anyExternalAsn`.
@@ -53,46 +53,35 @@ pub struct BgpPeerSpec {
     #[schemars(range(min = 0, max = 4294967294_i64))]
     pub asn: i64,
     /// Accept whichever AS number the router has, apart from `localAsn`. Default: false.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub any_external_asn: Option<bool>,
     /// The nodes' AS number. If it equals `asn`, the peering is iBGP.
     #[schemars(range(min = 1, max = 4294967294_i64))]
     pub local_asn: i64,
     /// The nodes that peer with the router. Default: every node.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub node_selector: Option<LabelSelector>,
     /// A node must also match one of these, if there are any. At most 32.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32))]
     pub node_selectors: Vec<LabelSelector>,
     /// The router's TCP port. Default: 179.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 65535))]
     pub port: Option<i32>,
     /// The node's address for the session. Default: the kernel's choice.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub source_address: Option<Address>,
     /// The node's BGP identifier. Default: one of its IPv4 addresses, else a hash of its address.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub router_id: Option<Address>,
     /// Silence after which either side ends the session. Default: `90s`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub hold_time: Option<Span>,
     /// The router is not on one of the node's links. Default: false.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub multihop: Option<bool>,
     /// Send with a TTL of 255, and accept no other (RFC 5082). The router must do the same. Default: false.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub ttl_security: Option<bool>,
     /// A Secret in Holdfast's namespace whose key `password` is the TCP MD5 password.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 253), pattern(r"^[a-z0-9.-]+$"))]
     pub password_secret: Option<String>,
     /// Lets the router notice a dead node in milliseconds. `{}` switches it on with the defaults.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub bfd: Option<Bfd>,
     /// How long the router keeps a node's routes while its agent restarts, such as `30s`. Default: not at all.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub graceful_restart: Option<Span>,
 }
 
@@ -156,65 +145,54 @@ pub struct BgpPeerStatus {
     pub conditions: Vec<Condition>,
 }
 
+#[apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Advertisement {
     /// The names of the BgpPeers to tell. Default: all.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64), inner(length(max = 253)))]
     pub peers: Vec<String>,
     /// Standard (`64512:100`) and large (`64512:1:100`) communities, `no-export` or `no-advertise`.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64), inner(length(max = 40)))]
     pub communities: Vec<String>,
     /// The local preference, for iBGP peers. Default: 100.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 0, max = 4294967295_i64))]
     pub local_pref: Option<i64>,
     /// Announce the IPv4 prefix of this length around a Service's address. Default: 32.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 32))]
     pub aggregation_length: Option<i32>,
     /// The same for IPv6. Default: 128.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 128))]
     pub aggregation_length_v6: Option<i32>,
     /// One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
     /// always have a single active node. Default: false, so that the router spreads traffic over all nodes.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub single_active: Option<bool>,
     /// Withdraw the route of a Service that has no ready endpoint, so that another site takes over. A Service with
     /// `externalTrafficPolicy: Local` always does that. Default: false.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub require_endpoints: Option<bool>,
 }
 
 /// One of a pool's `advertisements`.
+#[apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Routes {
     /// Only nodes that match one of these advertise in this way. Default: every node.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32))]
     pub node_selectors: Vec<LabelSelector>,
     /// The names of the BgpPeers to tell. Default: all.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64), inner(length(max = 253)))]
     pub peers: Vec<String>,
     /// As in `bgp`. A prefix that several advertisements give one peer has the communities of all of them.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64), inner(length(max = 40)))]
     pub communities: Vec<String>,
     /// The local preference, for iBGP peers. Default: 100.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 0, max = 4294967295_i64))]
     pub local_pref: Option<i64>,
     /// Announce the IPv4 prefix of this length around the address. Default: 32.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 32))]
     pub aggregation_length: Option<i32>,
     /// The same for IPv6. Default: 128.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 128))]
     pub aggregation_length_v6: Option<i32>,
 }

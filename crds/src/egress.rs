@@ -4,6 +4,7 @@ use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::apply;
 
 use crate::{Address, Port, is_default};
 
@@ -11,37 +12,29 @@ use crate::{Address, Port, is_default};
 pub const MOST_TAGS: u8 = 120;
 
 /// The traffic that leaves with an address.
+#[apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Selection {
     /// The pods' namespaces. Absent: all.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub namespace_selector: Option<LabelSelector>,
     /// The pods. Absent: all of those namespaces.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub pod_selector: Option<LabelSelector>,
     /// The networks that they send to.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "Vec<String>")]
     pub destinations: Vec<IpNet>,
     /// The parts of those that are left out.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "Vec<String>")]
     pub excluded_destinations: Vec<IpNet>,
     /// The ports that they send to. Absent: every port and protocol.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub ports: Vec<Port>,
     /// The ports that they send from. Absent: any.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub source_ports: Vec<Port>,
     /// The entry's place in its pool's list.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub position: u16,
     /// The number by which other nodes tell the holder which address a packet is for. With 0 the traffic is dropped.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub tag: u8,
     /// Cilium carries the traffic, by a policy that the operator writes.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub by_cilium: bool,
 }
 

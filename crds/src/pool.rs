@@ -4,6 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::apply;
 
 use crate::bgp::{Advertisement, Routes};
 use crate::connections::Connections;
@@ -13,6 +14,7 @@ use crate::vlan::Vlan;
 use crate::{Address, Condition, Mac, Port, is_default};
 
 /// The addresses that Holdfast may use, and how it serves them.
+#[apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[kube(
     group = "holdfast.dev",
@@ -40,132 +42,98 @@ use crate::{Address, Condition, Mac, Port, is_default};
 pub struct VipPoolSpec {
     /// Addresses for Services, IPv4 and IPv6 mixed: CIDRs (`192.0.2.64/27`), ranges (`192.0.2.200-192.0.2.210`)
     /// and single addresses. At most 1,024 entries, each of any size.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 1024), inner(length(max = 128)))]
     pub addresses: Vec<String>,
     /// Services lease their addresses from the DHCP server of the pool's link. `{}` switches that on. If `addresses` has any
     /// of a family, only Services that ask for `0.0.0.0` or `::` lease one.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub dhcp: Option<Dhcp>,
     /// The address of the Kubernetes API. It need not lie inside `addresses`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub control_plane: Option<ControlPlane>,
     /// Source addresses for pods' traffic out of the cluster. They need not lie inside `addresses` and are never given
     /// to a Service. At most 256.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub egress: Vec<Egress>,
 
     /// Only nodes with these labels hold the pool's addresses, the control plane's aside. Default: every node.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub node_selector: Option<LabelSelector>,
     /// A node must also match one of these, if there are any. At most 32.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32))]
     pub node_selectors: Vec<LabelSelector>,
     /// Nodes to choose first. The node whose matching weights add up highest wins. At most 16.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 16))]
     pub preferred_nodes: Vec<PreferredNodes>,
     /// The most addresses of this pool that the operator places on one node. A takeover may exceed it.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 1, max = 2000))]
     pub max_per_node: Option<i32>,
     /// Move addresses, one at a time, to nodes that have returned or are preferred. Default: false.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub rebalance: Option<bool>,
     /// Treat a cordoned node like any other. Default: false, so it gets no addresses and hands over those that another
     /// node can take.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub ignore_cordon: Option<bool>,
     /// What becomes of TCP connections when an address moves.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub connections: Option<Connections>,
 
     /// How addresses are announced: by ARP and NDP, to routers, through a routing daemon on the node, or not at all. Default: `Layer2`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub mode: Option<Mode>,
     /// With `mode: BGP`: to whom, and with which attributes.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub bgp: Option<Advertisement>,
     /// With `mode: RoutingTable`: where the routes go.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub routing_table: Option<RoutingTable>,
     /// Several ways in which Services' addresses are told to routers. They replace the peers and attributes in `bgp`. With
     /// `mode: Layer2`, the holder advertises an address as well as answering for it. At most 16.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 16))]
     pub advertisements: Vec<Routes>,
     /// The link on which addresses are announced, by its name or an alternative name. `default` is the link of the default
     /// route. Default: the link whose subnet contains the address, or `default` if no node has that subnet.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 127))]
     pub interface: Option<String>,
     /// Announce on this VLAN. The agents make its link, `holdfast.ID`, and remove it when no address needs it.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub vlan: Option<Vlan>,
     /// Let Services with the annotation `holdfast.dev/upnp: "true"` have the router forward their ports. Default: false.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub upnp: Option<bool>,
     /// Where the holder puts an address. Default: `Loopback`. Cilium needs `Link` for IPv6 egress. An address on the
     /// link may be taken by kubelet for the node's IP, and by Cilium for the source of all pods.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub attach: Option<Attach>,
     /// The router of the pool's subnet, one per family. Replies from the pool's addresses leave through it,
     /// whatever the node's default route is.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 2), inner(length(max = 64)))]
     pub gateways: Vec<String>,
     /// How fast a standby notices that the holder is gone.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub failover: Option<Failover>,
     /// The most ARP packets that an agent sends on the pool's link in any second, for switches with Dynamic
     /// ARP Inspection. It comes before the failover time. Of several pools on a link, the lowest applies.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 3, max = 10000))]
     pub arp_rate_limit: Option<i32>,
     /// Keep probing for the next free address of each family, so that a new Service need not wait half a second. That takes
     /// ten broadcasts in seven seconds for each. Default: true, unless there is an `arpRateLimit`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub probe_ahead: Option<bool>,
     /// Let only declared ports, ICMP and replies through the pool's addresses. Default: true.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub filter: Option<bool>,
     /// List the pool's addresses in their holders' labels and annotation. Default: true.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub node_labels: Option<bool>,
 
     /// Only Services in namespaces with these labels may use the pool. Every namespace has the label
     /// `kubernetes.io/metadata.name`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub namespace_selector: Option<LabelSelector>,
     /// Only Services with these labels may use the pool.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub service_selector: Option<LabelSelector>,
     /// The namespace must also match one of these, if there are any. At most 32.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32))]
     pub namespace_selectors: Vec<LabelSelector>,
     /// The Service must also match one of these, if there are any. At most 32.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 32))]
     pub service_selectors: Vec<LabelSelector>,
     /// Of the pools that admit a Service, the one with the lowest priority is used first. Pools with none come
     /// last, and ties go by name.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 0, max = 2147483647))]
     pub priority: Option<i32>,
     /// With false, only Services that ask for the pool or one of its addresses get one. Default: true.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub auto_assign: Option<bool>,
     /// Never hand out IPv4 addresses that end in .0 or .255. Default: false.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub skip_zero_and_255: Option<bool>,
     /// The end of the pool from which addresses are handed out. Default: `Ascending`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub order: Option<Order>,
     /// Let Services of different namespaces share an address. Default: false.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub share_across_namespaces: Option<bool>,
 }
 
@@ -217,6 +185,10 @@ impl RoutingTable {
     }
 }
 
+#[apply(
+    Option => #[serde(default, skip_serializing_if = "is_default")],
+    Vec => #[serde(default, skip_serializing_if = "is_default")],
+)]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[x_kube(validation = Rule::new("has(self.namespaceSelector) || has(self.podSelector) || !(has(self.destinations) || has(self.excludedDestinations) || has(self.ports))").message("destinations, excludedDestinations and ports need a namespaceSelector or a podSelector"))]
 #[serde(rename_all = "camelCase")]
@@ -228,24 +200,18 @@ pub struct Egress {
     #[schemars(length(max = 64))]
     pub address: String,
     /// The nodes that may hold this address. It replaces the pool's `nodeSelector` and `nodeSelectors`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub node_selector: Option<LabelSelector>,
     /// The namespaces whose pods leave with the address. Default: all, if there is a `podSelector`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub namespace_selector: Option<LabelSelector>,
     /// The pods that leave with the address. Default: all of the selected namespaces.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub pod_selector: Option<LabelSelector>,
     /// Only traffic to these networks or addresses does. Default: everything outside the cluster. At most 256.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256), inner(length(max = 64)))]
     pub destinations: Vec<String>,
     /// Traffic to these networks or addresses is left alone. At most 256.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256), inner(length(max = 64)))]
     pub excluded_destinations: Vec<String>,
     /// Only traffic to these ports leaves with the address. Default: every port and protocol. At most 64.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64))]
     pub ports: Vec<Port>,
 }

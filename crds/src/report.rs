@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
+use serde_with::apply;
 
 use crate::bgp::Peering;
 use crate::connections::Replication;
@@ -24,6 +25,7 @@ pub const LIMIT: usize = 256;
 pub const DEFAULT_ROUTE: &str = "default";
 
 /// The node's links, as its agent finds them.
+#[apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(CustomResource, JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[kube(
     group = "holdfast.dev",
@@ -42,91 +44,68 @@ pub const DEFAULT_ROUTE: &str = "default";
 #[serde(rename_all = "camelCase")]
 pub struct VipNodeSpec {
     /// The Ethernet links on which the node can announce addresses.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub links: Vec<Link>,
     /// The nodes that answer this one's ARP or NDP but not its echoes.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub echo_blocked: Vec<String>,
     /// The node's BGP sessions.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub peerings: Vec<Peering>,
     /// Whether the node's Cilium agent answers its health check. `Absent`: the node has no link `cilium_host`.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub cilium: Option<CiliumAgent>,
     /// Holdfast's addresses that come first in their family on their link. Cilium takes the first for the source of a
     /// policy that has no `egressIP`.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub first_on_link: Vec<Address>,
     /// The control-plane addresses of the static pod on this node. No Service gets them.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub static_pod_addresses: Vec<Address>,
     /// The addresses that other programs have put on `lo`. A Service gets one only by asking for it.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub loopback_addresses: Vec<Address>,
     /// The links on which holders keep falling silent for a moment, so that this node waits longer before it takes over.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub unstable_links: Vec<UnstableLink>,
     /// The ports that pods have as `hostPort` on every address of the node. They are listed only beside kube-proxy in
     /// nftables mode, where they can take a Service's connections.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub host_ports: Vec<Port>,
     /// What forwards Services' traffic on the node. `Other`: no health endpoint answers, and nothing shows that forwarding
     /// is broken. `Failing`: a health check fails. `Absent`: none answers, and nor does a cluster IP.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub service_proxy: Option<ServiceProxy>,
     /// The nodes that this one monitors, and that do not answer.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub silent_nodes: Vec<String>,
     /// This node's own addresses on the links where it holds a VIP that has no standby. Two other nodes ping them.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub unwatched_addresses: Vec<Address>,
     /// Those of other nodes' `unwatchedAddresses` that have stopped answering this one.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub unreachable_addresses: Vec<Address>,
     /// When and why the API server last refused the agent's Lease. A change here shows that the agent is alive.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub lease_error: Option<String>,
     /// Why the API server refuses the agent's changes to its Node's labels.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub label_error: Option<String>,
     /// Why the agent cannot write to its state directory.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub state_dir_error: Option<String>,
     /// The node's settings that would keep some kind of address from working. An assignment that one of them affects has
     /// it as a condition.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub findings: Vec<HostFinding>,
     /// Present while the node is in the plan of an address whose connections are replicated.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub replication: Option<Replication>,
     /// One entry for each address that selects pods, once the agent has read the node's pods.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub egress: Vec<EgressReport>,
     /// The answers to `status.leaseRequests`.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64))]
     pub leases: Vec<LeaseAnswer>,
     /// kube-proxy runs in IPVS mode.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub ipvs: bool,
     /// The agent heeds the annotation `holdfast.dev/handed-over` on its Node.
-    #[serde(default, skip_serializing_if = "is_default")]
     pub heeds_handovers: bool,
     /// The addresses that this node has just taken over in large numbers, and whose assignments do not name it yet.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub taken_over: Vec<TakenOver>,
 }
@@ -182,6 +161,7 @@ pub enum CiliumAgent {
     Absent,
 }
 
+#[apply(Vec => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Link {
@@ -192,27 +172,21 @@ pub struct Link {
     /// Whether it is up and has carrier.
     pub carrier: bool,
     /// The node's addresses on it, with their prefix lengths. Holdfast's own are left out.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "Vec<String>", length(max = 256))]
     pub addresses: Vec<IpNet>,
     /// The subnets that it reaches directly.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "Vec<String>", length(max = 256))]
     pub subnets: Vec<IpNet>,
     /// The routers that the node uses on it.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "Vec<String>", length(max = 256))]
     pub routers: Vec<IpAddr>,
     /// The families whose default route leaves by it.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 2))]
     pub default_routes: Vec<Family>,
     /// Its alternative names.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub alt_names: Vec<String>,
     /// The other hardware addresses that its frames may come from, which are those of a bond's ports.
-    #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub other_macs: Vec<Mac>,
     /// Whether IPv6 is switched off on it.
