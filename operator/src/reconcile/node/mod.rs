@@ -3,7 +3,7 @@
 //! The write before a move is called a fence. It also changes an annotation, so that a label write which the node's
 //! agent has already sent fails on the Node's version.
 
-mod handover;
+mod transfer;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -13,12 +13,12 @@ use holdfast_cluster::change::Object;
 use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Labels;
-use holdfast_crds::handover::Handover;
+use holdfast_crds::label_transfer::LabelTransfer;
 use holdfast_crds::{Address, VipAssignment, names};
 use serde_json::{Map, Value, json};
 
-pub use self::handover::label_carrier;
-use self::handover::{Grant, Progress};
+pub use self::transfer::label_carrier;
+use self::transfer::{Grant, Progress};
 use super::context::Context;
 use super::queue::{Key, Priority};
 use crate::cache::Cache;
@@ -36,8 +36,8 @@ const LEADERS_TURN: Duration = Duration::from_millis(300);
 enum Proof {
     /// The node has been written since the assignment had this version.
     Version(String),
-    /// The heir has been written since the handover with this id.
-    Handover(String),
+    /// The heir has been written since the transfer with this id.
+    LabelTransfer(String),
 }
 
 /// The changes to the labels of one node.
@@ -53,7 +53,7 @@ struct Fence {
     granted: Vec<Grant>,
     is_granting: bool,
     /// Since when this replica could have handed the node's labels over.
-    could_hand_over: Option<Time>,
+    could_transfer: Option<Time>,
     /// The Node has been written, and the CiliumNode is next.
     node_done: bool,
     /// Since when each stale label has been seen.
@@ -65,27 +65,32 @@ pub struct NodeReconciler {
     fences: BTreeMap<String, Fence>,
     /// The version that each assignment had when its holder was last fenced.
     fenced: BTreeMap<Address, String>,
-    /// The id of each address's last handover whose heir has been fenced since.
+    /// The id of each address's last transfer whose heir has been fenced since.
     revoked: BTreeMap<Address, String>,
 }
 
 impl NodeReconciler {
     /// Whether no node but `next` can have the label any more, by fences since this version of the assignment was written. If
     /// not, a fence is begun, and the address is queued when it is done or refused.
-    pub fn fence(&mut self, cx: &mut Context, stored: &VipAssignment, next: Option<&String>) -> bool {
+    pub fn fence(&mut self, cache: &Cache, cx: &mut Context, stored: &VipAssignment, next: Option<&String>) -> bool {
         let (spec, version) = (&stored.spec, stored.version());
-        let Some(holder) = label_carrier(spec).filter(|_| cx.safeguards.has(Safeguard::Fence)) else { return true };
+        if !cx.safeguards.has(Safeguard::Fence) {
+            return true;
+        }
+        let Some(holder) = label_carrier(spec) else { return true };
         let (node, proof) = if self.fenced.get(&spec.address).is_none_or(|fenced| fenced != version) {
             (holder.clone(), Proof::Version(version.into()))
         } else {
             // The cache has the Node as that fence has left it, or newer.
-            let handover = cx.cache.nodes.get(holder).and_then(|info| info.handover_of(spec.address));
-            let is_in_way = |handover: &&Handover| {
-                Some(&handover.heir) != next && self.revoked.get(&spec.address) != Some(&handover.id)
+            let transfer = cache.nodes.get(holder).and_then(|info| info.transfer_of(spec.address));
+            let is_in_way = |transfer: &&LabelTransfer| {
+                Some(&transfer.heir) != next && self.revoked.get(&spec.address) != Some(&transfer.id)
             };
-            match handover.filter(is_in_way).filter(|_| cx.safeguards.has(Safeguard::FenceHeir)) {
-                Some(handover) => (handover.heir.clone(), Proof::Handover(handover.id.clone())),
-                None => return true,
+            match transfer.filter(is_in_way) {
+                Some(transfer) if cx.safeguards.has(Safeguard::FenceHeir) => {
+                    (transfer.heir.clone(), Proof::LabelTransfer(transfer.id.clone()))
+                }
+                _ => return true,
             }
         };
         if self.ask(&node, spec.address, proof) {
@@ -111,59 +116,62 @@ impl NodeReconciler {
 
     /// The node's records without the addresses that need none any more, if it is time to write that. Heirs that must lose
     /// a label first are fenced.
-    fn thin_out(&mut self, cx: &mut Context, name: &str) -> Option<Vec<Handover>> {
-        let info = cx.cache.nodes.get(name).filter(|_| cx.leading)?;
+    fn thin_out(&mut self, cache: &Cache, cx: &mut Context, name: &str) -> Option<Vec<LabelTransfer>> {
+        let info = cache.nodes.get(name)?;
         let has_finalizer =
             info.node.as_ref()?.metadata.finalizers.iter().any(|finalizer| finalizer == names::HANDED_OVER);
-        if info.handovers.is_empty() {
+        if info.transfers.is_empty() {
             return has_finalizer.then(Vec::new);
         }
         // The heirs' reports may be behind the Node, and nothing signals the end of the last assignment's move.
-        let (mut handovers, may_revoke) = (info.handovers.clone(), cx.now >= info.handed_over + STALE_AFTER / 2);
+        let (mut transfers, may_revoke) = (info.transfers.clone(), cx.now >= info.transferred + STALE_AFTER / 2);
         cx.queue_after(Key::Node(name.into()), STALE_AFTER / 2);
         let mut frees_label = false;
-        for handover in &mut handovers {
+        for transfer in &mut transfers {
             let mut needless = BTreeSet::new();
-            for &address in &handover.addresses {
-                match handover::progress(&cx.cache, name, handover, address) {
-                    Progress::Followed => drop(needless.insert(address)),
-                    _ if self.revoked.get(&address) == Some(&handover.id) => {
+            for &address in &transfer.addresses {
+                match transfer::progress(cache, name, transfer, address) {
+                    Progress::Followed => {
+                        needless.insert(address);
+                    }
+                    _ if self.revoked.get(&address) == Some(&transfer.id) => {
                         needless.insert(address);
                         frees_label = true;
                     }
                     Progress::Void
-                        if may_revoke && self.ask(&handover.heir, address, Proof::Handover(handover.id.clone())) =>
+                        if may_revoke
+                            && self.ask(&transfer.heir, address, Proof::LabelTransfer(transfer.id.clone())) =>
                     {
-                        cx.queue.push(Key::Node(handover.heir.clone()), Priority::Urgent);
+                        cx.queue.push(Key::Node(transfer.heir.clone()), Priority::Urgent);
                     }
                     Progress::Void | Progress::Pending => {}
                 }
             }
-            handover.addresses.retain(|address| !needless.contains(address));
+            transfer.addresses.retain(|address| !needless.contains(address));
         }
-        handovers.retain(|handover| !handover.addresses.is_empty());
-        (frees_label || handovers.is_empty()).then_some(handovers)
+        transfers.retain(|transfer| !transfer.addresses.is_empty());
+        (frees_label || transfers.is_empty()).then_some(transfers)
     }
 
     /// The node's records as its next write should leave them, if they are to change. New ones take their labels along.
-    fn next_records(&mut self, cx: &mut Context, name: &str, id: &str) -> Option<Vec<Handover>> {
-        let thinned = self.thin_out(cx, name);
-        let (fence, due) = (self.fences.entry(name.into()).or_default(), handover::due(&cx.cache, name, id, cx.now));
+    fn next_records(&mut self, cache: &Cache, cx: &mut Context, name: &str, id: &str) -> Option<Vec<LabelTransfer>> {
+        let thinned = if cx.leading { self.thin_out(cache, cx, name) } else { None };
+        let (fence, due) = (self.fences.entry(name.into()).or_default(), transfer::due(cache, cx, name, id));
         if due.is_empty() {
-            fence.could_hand_over = None;
+            fence.could_transfer = None;
             return thinned;
         }
-        let turn = *fence.could_hand_over.get_or_insert(cx.now) + LEADERS_TURN;
+        let turn = *fence.could_transfer.get_or_insert(cx.now) + LEADERS_TURN;
         if !cx.leading && cx.now < turn {
             cx.queue.push_at(Key::Node(name.into()), turn);
             return thinned;
         }
-        let mut records = thinned.or_else(|| Some(cx.cache.nodes.get(name)?.handovers.clone()))?;
-        for (handover, grant) in due {
-            for address in &handover.addresses {
+        let mut records = thinned.or_else(|| Some(cache.nodes.get(name)?.transfers.clone()))?;
+        for (transfer, grant) in due {
+            for address in &transfer.addresses {
                 fence.under_way.entry(*address).or_default();
             }
-            records.push(handover);
+            records.push(transfer);
             fence.offered.push(grant);
         }
         Some(records)
@@ -185,48 +193,60 @@ impl NodeReconciler {
         }
     }
 
-    /// The assignment is gone.
+    /// Whether no change to the labels of the node is waiting or under way.
+    pub fn is_done_with(&self, name: &str) -> bool {
+        !self.fences.contains_key(name)
+    }
+
+    /// Forgets an assignment that is gone.
     pub fn forget(&mut self, address: Address) {
         self.fenced.remove(&address);
     }
 
-    pub fn reconcile(&mut self, cx: &mut Context, name: &str) -> Option<Call> {
+    pub fn reconcile(&mut self, cache: &Cache, cx: &mut Context, name: &str) -> Option<Call> {
         let fence = self.fences.entry(name.into()).or_default();
         if fence.node_done {
-            let call = fence.cilium_node_write(cx, name);
+            let call = fence.cilium_node_write(cache, cx, name);
             if call.is_none() {
-                self.finish(cx, name);
+                self.finish(cache, cx, name);
                 cx.queue.push(Key::Node(name.into()), Priority::Urgent);
             }
             return call;
         }
         // A fence would void the grants, so they go first.
-        fence.granted.retain(|grant| grant.write(&cx.cache).is_some());
-        if let Some(call) = fence.granted.first().and_then(|grant| grant.write(&cx.cache)) {
+        fence.granted.retain(|grant| grant.write(cache).is_some());
+        if let Some(call) = fence.granted.first().and_then(|grant| grant.write(cache)) {
             fence.is_granting = true;
             return Some(call);
         }
-        fence.add_stale_labels(cx, name);
+        fence.add_stale_labels(cache, cx, name);
         let id = fence_id(cx);
-        let records = self.next_records(cx, name, &id);
+        let records = self.next_records(cache, cx, name, &id);
         let fence = self.fences.entry(name.into()).or_default();
         for (address, proof) in std::mem::take(&mut fence.waiting) {
             fence.under_way.insert(address, Some(proof));
         }
         if !fence.under_way.is_empty() || records.is_some() {
-            return Some(fence.node_write(cx, name, id, records));
+            return Some(fence.node_write(cache, name, id, records));
         }
-        if fence.could_hand_over.is_some() {
+        if fence.could_transfer.is_some() {
             return None;
         }
         if fence.stale.is_empty() {
             self.fences.remove(name);
         }
-        clean_up_after(cx, name)
+        clean_up_after(cache, cx, name)
     }
 
     /// Returns whether the call did what it was for.
-    pub fn answered(&mut self, cx: &mut Context, name: &str, kind: Kind, failure: Option<&Failure>) -> bool {
+    pub fn answered(
+        &mut self,
+        cache: &Cache,
+        cx: &mut Context,
+        name: &str,
+        kind: Kind,
+        failure: Option<&Failure>,
+    ) -> bool {
         let fence = self.fences.entry(name.into()).or_default();
         if std::mem::take(&mut fence.is_granting) {
             // The labels come with the assignments anyway, so only a conflict is worth another try.
@@ -235,14 +255,17 @@ impl NodeReconciler {
             }
             return failure.is_none();
         }
-        for grant in std::mem::take(&mut fence.offered).into_iter().filter(|_| failure.is_none()) {
+        if failure.is_some() {
+            fence.offered.clear();
+        }
+        for grant in std::mem::take(&mut fence.offered) {
             cx.queue.push(Key::Node(grant.heir.clone()), Priority::Urgent);
             self.fences.entry(grant.heir.clone()).or_default().granted.push(grant);
         }
         if kind == Kind::Node {
             match failure {
-                Some(Failure::Refused(why)) => self.set_refusal(cx, name, Some(format!("{why:.500}"))),
-                None | Some(Failure::NotFound) => self.set_refusal(cx, name, None),
+                Some(Failure::Refused(why)) => self.set_refusal(cache, cx, name, Some(format!("{why:.500}"))),
+                None | Some(Failure::NotFound) => self.set_refusal(cache, cx, name, None),
                 Some(_) => {}
             }
         }
@@ -251,38 +274,37 @@ impl NodeReconciler {
                 self.fences.entry(name.into()).or_default().node_done = true
             }
             // Being refused the CiliumNode must not stop failover.
-            (Kind::CiliumNode, None | Some(Failure::NotFound | Failure::Refused(_))) => self.finish(cx, name),
+            (Kind::CiliumNode, None | Some(Failure::NotFound | Failure::Refused(_))) => self.finish(cache, cx, name),
             _ => return false,
         }
         true
     }
 
-    fn set_refusal(&self, cx: &mut Context, name: &str, refusal: Option<String>) {
-        let Some(info) = cx.cache.nodes.all.get_mut(name).filter(|info| info.fence_refusal != refusal) else { return };
-        info.fence_refusal = refusal;
-        let Some(fence) = self.fences.get(name) else { return };
-        for &address in fence.under_way.keys().chain(fence.waiting.keys()) {
-            cx.queue.push(Key::Address(address), Priority::Urgent);
+    fn set_refusal(&self, cache: &Cache, cx: &mut Context, name: &str, refusal: Option<String>) {
+        if cache.nodes.get(name).is_none() || !cx.health.set_fence_refusal(name, refusal) {
+            return;
         }
+        let Some(fence) = self.fences.get(name) else { return };
+        cx.queue.push_all(Key::Address, fence.under_way.keys().chain(fence.waiting.keys()), Priority::Urgent);
     }
 
-    fn finish(&mut self, cx: &mut Context, name: &str) {
+    fn finish(&mut self, cache: &Cache, cx: &mut Context, name: &str) {
         let fence = self.fences.entry(name.into()).or_default();
         fence.node_done = false;
         for (address, proof) in std::mem::take(&mut fence.under_way) {
             match proof {
-                Some(Proof::Version(version)) if cx.cache.assignments.get(address).is_some() => {
+                Some(Proof::Version(version)) if cx.plans.get(address).is_some() => {
                     self.fenced.insert(address, version)
                 }
-                Some(Proof::Handover(id)) => self.revoked.insert(address, id),
+                Some(Proof::LabelTransfer(id)) => self.revoked.insert(address, id),
                 _ => continue,
             };
             cx.queue.push(Key::Address(address), Priority::Urgent);
         }
         if !self.revoked.is_empty() {
-            let recording: Vec<_> = cx.cache.nodes.all.iter().filter(|(_, info)| !info.handovers.is_empty()).collect();
+            let recording: Vec<_> = cache.nodes.all.iter().filter(|(_, info)| !info.transfers.is_empty()).collect();
             self.revoked.retain(|_, id| {
-                recording.iter().flat_map(|(_, info)| &info.handovers).any(|handover| handover.id == *id)
+                recording.iter().flat_map(|(_, info)| &info.transfers).any(|transfer| transfer.id == *id)
             });
             for (node, _) in recording.into_iter().filter(|(node, _)| *node != name) {
                 cx.queue.push(Key::Node(node.clone()), Priority::Urgent);
@@ -293,8 +315,8 @@ impl NodeReconciler {
 
 impl Fence {
     /// Adds the labels that have looked stale for long enough to the present write.
-    fn add_stale_labels(&mut self, cx: &mut Context, name: &str) {
-        let stale = if cx.leading { stale_labels(&cx.cache, name) } else { BTreeSet::new() };
+    fn add_stale_labels(&mut self, cache: &Cache, cx: &mut Context, name: &str) {
+        let stale = if cx.leading { stale_labels(cache, name) } else { BTreeSet::new() };
         self.stale.retain(|address, _| stale.contains(address));
         for address in stale {
             let due = *self.stale.entry(address).or_insert(cx.now) + STALE_AFTER;
@@ -307,9 +329,9 @@ impl Fence {
         }
     }
 
-    fn node_write(&self, cx: &Context, name: &str, id: String, records: Option<Vec<Handover>>) -> Call {
+    fn node_write(&self, cache: &Cache, name: &str, id: String, records: Option<Vec<LabelTransfer>>) -> Call {
         let mut annotations = json!({names::FENCE: id});
-        let Some(node) = cx.cache.nodes.get(name).and_then(|info| info.node.as_ref()) else {
+        let Some(node) = cache.nodes.get(name).and_then(|info| info.node.as_ref()) else {
             // The Node may exist although the watch has not delivered it.
             let labels = self.removal(&Labels::new());
             return Kind::Node.named(name).patch(json!({"metadata": {"labels": labels, "annotations": annotations}}));
@@ -320,17 +342,17 @@ impl Fence {
         let mut patch =
             json!({"metadata": {"labels": self.removal(&node.metadata.labels), "annotations": annotations}});
         if let Some(records) = records {
-            handover::record(node, &records, &mut patch["metadata"]);
+            transfer::record(node, &records, &mut patch["metadata"]);
         }
         Kind::Node.named(name).patch_at(node.version(), patch)
     }
 
     /// Absent if no policy can follow any of the addresses. Their labels are left to the paced repair of the CiliumNode,
     /// because a stream of writes here could make Cilium's agent exit.
-    fn cilium_node_write(&self, cx: &mut Context, name: &str) -> Option<Call> {
+    fn cilium_node_write(&self, cache: &Cache, cx: &mut Context, name: &str) -> Option<Call> {
         let is_followed =
-            |address: &Address| cx.queue.first.contains(address) || cx.cache.policies.by_address.contains(address);
-        let cilium_node = cx.cache.nodes.get(name)?.cilium_node.as_ref()?;
+            |address: &Address| cx.queue.first.contains(address) || cache.policies.by_address.contains(address);
+        let cilium_node = cache.nodes.get(name)?.cilium_node.as_ref()?;
         if !self.under_way.keys().any(is_followed) {
             return None;
         }
@@ -362,7 +384,7 @@ fn fence_id(cx: &mut Context) -> String {
 /// The addresses whose labels the Node carries although it is not their holder.
 fn stale_labels(cache: &Cache, name: &str) -> BTreeSet<Address> {
     let Some(labels) = cache.nodes.get(name).map(|info| info.labels()) else { return BTreeSet::new() };
-    let spec = |address: Address| cache.assignments.stored(address).map(|stored| &stored.spec);
+    let spec = |address: Address| cache.stored(address).map(|stored| &stored.spec);
     let mut labelled: BTreeSet<_> = labels.keys().filter_map(|label| names::labelled_address(label)).collect();
     // kube-vip's label is left alone unless it names our control-plane address, and Holdfast has taken that over.
     if let Some(address) = labels.get(names::KUBE_VIP_HAS_IP).and_then(|value| Address::from_kube_vip_spelling(value))
@@ -372,23 +394,20 @@ fn stale_labels(cache: &Cache, name: &str) -> BTreeSet<Address> {
     }
     labelled.retain(|address| {
         let Some(spec) = spec(*address).filter(|spec| !spec.freed && !spec.settings.unlabelled) else { return true };
-        let handover = spec.holder.as_ref().and_then(|holder| cache.nodes.get(holder)?.handover_of(*address));
-        !spec.is_holder(name) && handover.is_none_or(|handover| handover.heir != name)
+        let transfer = spec.holder.as_ref().and_then(|holder| cache.nodes.get(holder)?.transfer_of(*address));
+        !spec.is_holder(name) && transfer.is_none_or(|transfer| transfer.heir != name)
     });
     labelled
 }
 
-/// Deletes the VipNode and then the Lease of a node that has left the cluster, and then forgets the node.
-fn clean_up_after(cx: &mut Context, name: &str) -> Option<Call> {
-    let info = cx.cache.nodes.get(name).filter(|info| info.node.is_none() && info.is_silent())?;
+/// Deletes the VipNode and then the Lease of a node that has left the cluster.
+fn clean_up_after(cache: &Cache, cx: &Context, name: &str) -> Option<Call> {
+    let info = cache.nodes.get(name).filter(|info| cx.leading && info.has_left())?;
     if let Some(version) = &info.report_version {
-        return cx.leading.then(|| Kind::Report.named(name).delete_at(version));
+        return Some(Kind::Report.named(name).delete_at(version));
     }
-    if let Some(version) = &info.lease_version {
-        return cx.leading.then(|| Kind::Lease.named(names::agent_lease(name)).delete_at(version));
-    }
-    if info.cilium_node.is_none() {
-        cx.cache.nodes.all.remove(name);
-    }
-    None
+    Some(Kind::Lease.named(names::agent_lease(name)).delete_at(info.lease_version.as_ref()?))
 }
+
+#[cfg(test)]
+mod tests;
