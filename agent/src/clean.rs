@@ -1,4 +1,5 @@
-//! Removing what Holdfast has put into this machine's kernel, for a node whose agent will not run again.
+//! Removing what Holdfast has put into this machine's kernel, for a node whose agent will not run
+//! again.
 
 use crate::linux::firewall::{AGENT_TABLE, BOOTSTRAP_TABLE, Firewall};
 use crate::linux::kernel::{Kernel, exports, policy_routes, vlans};

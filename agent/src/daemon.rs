@@ -26,7 +26,8 @@ use crate::linux::locks::FileLocks;
 use crate::linux::{state, tracker};
 use crate::model::failures::FailureLog;
 
-/// After a takeover an agent writes before it needs its watches, so it can ping less often than the operator.
+/// After a takeover an agent writes before it needs its watches, so it can ping less often than the
+/// operator.
 const CALLER: Caller = Caller { name: "holdfast-agent", ping_every: Duration::from_secs(2) };
 /// Changes that are waiting are taken together.
 const INPUTS_PER_TURN: usize = 64;
@@ -34,8 +35,14 @@ const INPUTS_PER_TURN: usize = 64;
 /// Only a watch that has news is polled.
 fn watches(cluster: &Cluster, node: &str) -> BoxStream<'static, ApiInput> {
     stream::select_all([
-        cluster.watch(Kind::Assignment, Scope::labels(names::plan_label(node))).map(ApiInput::Assignments).boxed(),
-        cluster.watch(Kind::Assignment, Scope::labels(names::SELECTS_PODS.into())).map(ApiInput::Selecting).boxed(),
+        cluster
+            .watch(Kind::Assignment, Scope::labels(names::plan_label(node)))
+            .map(ApiInput::Assignments)
+            .boxed(),
+        cluster
+            .watch(Kind::Assignment, Scope::labels(names::SELECTS_PODS.into()))
+            .map(ApiInput::Selecting)
+            .boxed(),
         cluster.watch(Kind::Report, Scope::default()).map(ApiInput::VipNodes).boxed(),
         cluster.watch(Kind::Node, Scope::name(node)).map(ApiInput::Node).boxed(),
         cluster.watch(Kind::Peer, Scope::default()).map(ApiInput::Peers).boxed(),
@@ -57,10 +64,15 @@ impl<T: Object> OnDemand<T> {
     }
 
     /// Starts or stops the watch, and waits for its next changes. It may be cancelled.
-    fn next(&mut self, cluster: &Cluster, is_needed: bool) -> impl Future<Output = Option<Vec<Change<T>>>> {
+    fn next(
+        &mut self,
+        cluster: &Cluster,
+        is_needed: bool,
+    ) -> impl Future<Output = Option<Vec<Change<T>>>> {
         self.running.take_if(|_| !is_needed);
         if is_needed && self.running.is_none() {
-            self.running = Some(cluster.watch(self.kind, self.scope.clone()).ready_chunks(INPUTS_PER_TURN));
+            self.running =
+                Some(cluster.watch(self.kind, self.scope.clone()).ready_chunks(INPUTS_PER_TURN));
         }
         OptionFuture::from(self.running.as_mut().map(StreamExt::next)).map(Option::flatten)
     }
@@ -69,9 +81,17 @@ impl<T: Object> OnDemand<T> {
 /// Starts from what the kernel has, and from the plan on disk.
 fn resume(node: &str, state_dir: &Path, cluster: &Cluster, host: &Host) -> Agent {
     let locks = Box::new(FileLocks::new(state_dir));
-    let mut agent =
-        Agent::new(node, host.network().clone(), locks, host.clock.calendar(), Safeguards::ALL, fastrand::u64(..));
-    let recalled = FailureLog::default().note("ignoring the saved plan", state::recall(state_dir, node)).flatten();
+    let mut agent = Agent::new(
+        node,
+        host.network().clone(),
+        locks,
+        host.clock.calendar(),
+        Safeguards::ALL,
+        fastrand::u64(..),
+    );
+    let recalled = FailureLog::default()
+        .note("ignoring the saved plan", state::recall(state_dir, node))
+        .flatten();
     let planned = recalled.as_ref().map_or(0, |recalled| recalled.memory.plans.len());
     tracing::info!(node, version = env!("CARGO_PKG_VERSION"), planned, "started");
     if let Some(recalled) = recalled {
@@ -92,9 +112,12 @@ pub async fn run(
 ) -> anyhow::Result<()> {
     state::create_dir(&state_dir)?;
     let cluster = Cluster::new(CALLER, namespace).await?;
-    let when_refused = "the agent's ServiceAccount may not get /readyz: apply Holdfast's RBAC again";
-    let mut host = Host::open(AGENT_TABLE, Access { config: cluster.config.clone(), when_refused }).await?;
-    host.tracker.options = tracker::Options { state_dir: state_dir.clone(), port: replication_port };
+    let when_refused =
+        "the agent's ServiceAccount may not get /readyz: apply Holdfast's RBAC again";
+    let mut host =
+        Host::open(AGENT_TABLE, Access { config: cluster.config.clone(), when_refused }).await?;
+    host.tracker.options =
+        tracker::Options { state_dir: state_dir.clone(), port: replication_port };
     let mut stop = std::pin::pin!(stop_signal()?);
     let mut inputs = watches(&cluster, &node).ready_chunks(INPUTS_PER_TURN);
     let mut secrets = cluster.watch(Kind::Secret, Scope::default().within(&cluster.namespace));
@@ -107,7 +130,9 @@ pub async fn run(
     if proxy_health == ProxyEndpoint::Off {
         agent.ignore_service_proxy();
     }
-    let (mut calls, mut saving, mut failures) = (FuturesUnordered::new(), None, FailureLog::default());
+    let mut calls = FuturesUnordered::new();
+    let mut saving = None;
+    let mut failures = FailureLog::default();
     let clock = host.clock;
     loop {
         agent.set_calendar(clock.calendar());
@@ -116,15 +141,22 @@ pub async fn run(
             match request {
                 Request::Call(request, call) => {
                     let cluster = cluster.clone();
-                    calls.push(async move { ApiInput::Answer(request, cluster.call(call).await) }.boxed());
+                    calls.push(
+                        async move { ApiInput::Answer(request, cluster.call(call).await) }.boxed(),
+                    );
                 }
                 Request::Save(save) => {
-                    let (dir, node, decided) = (state_dir.clone(), node.clone(), since_boot());
-                    saving = Some(tokio::task::spawn_blocking(move || state::write(&dir, node, save, decided)));
+                    let dir = state_dir.clone();
+                    let node = node.clone();
+                    let decided = since_boot();
+                    saving = Some(tokio::task::spawn_blocking(move || {
+                        state::write(&dir, node, save, decided)
+                    }));
                 }
             }
         }
-        let (needs_secrets, has_cilium) = (agent.needs_secrets(), host.network().has_cilium);
+        let needs_secrets = agent.needs_secrets();
+        let has_cilium = host.network().has_cilium;
         let watched = agent.choose_watches();
         tokio::select! {
             () = &mut stop => break,
@@ -156,7 +188,8 @@ pub async fn run(
             }
         }
     }
-    // Stopping releases nothing. The addresses get their full lifetime, for the next agent to start in.
+    // Stopping releases nothing. The addresses get their full lifetime, for the next agent to start
+    // in.
     agent.node().renew_all(clock.now());
     host.flush(&mut agent).await?;
     host.stop().await;

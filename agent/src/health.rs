@@ -1,7 +1,8 @@
 //! Whether an API server is ready, from the results of its checks.
 //!
-//! Each server has two checks. The quick one leaves etcd out and reacts within two seconds. The patient one includes
-//! etcd. A healthy server may take two seconds over etcd, and a slow etcd is no reason to prefer one server to another.
+//! Each server has two checks. The quick one leaves etcd out and reacts within two seconds. The
+//! patient one includes etcd. A healthy server may take two seconds over etcd, and a slow etcd is
+//! no reason to prefer one server to another.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -15,7 +16,8 @@ use crate::model::network::Network;
 
 /// A server that is starting refuses every client for a moment.
 const LASTING_REFUSAL: Duration = Duration::from_secs(10);
-/// A check that overruns its deadline by more than this was held up by a pause of this process, not by the server.
+/// A check that overruns its deadline by more than this was held up by a pause of this process, not
+/// by the server.
 const OVERRUN: Duration = Duration::from_millis(300);
 
 /// The outcome of a check when nothing listens.
@@ -80,13 +82,20 @@ pub struct Judge {
 
 impl Judge {
     pub fn new(check: Check, when_refused: &'static str) -> Self {
-        Self { check, when_refused, verdict: Verdict::default(), failing_since: None, refused_since: None }
+        Self {
+            check,
+            when_refused,
+            verdict: Verdict::default(),
+            failing_since: None,
+            refused_since: None,
+        }
     }
 
     /// Returns the verdict if it has changed.
     pub fn record(&mut self, outcome: Outcome, started: Time, now: Time) -> Option<Verdict> {
         self.failing_since = (outcome != Ok(200)).then(|| self.failing_since.unwrap_or(started));
-        self.refused_since = matches!(outcome, Ok(401 | 403)).then(|| self.refused_since.unwrap_or(started));
+        self.refused_since =
+            matches!(outcome, Ok(401 | 403)).then(|| self.refused_since.unwrap_or(started));
         let lasted = |since: Option<Time>| since.map_or(Duration::ZERO, |since| now - since);
         let was_paused = now - started > self.check.deadline() + OVERRUN;
         let was_ready = self.verdict.health == Some(Ok(()));
@@ -94,13 +103,21 @@ impl Judge {
             Ok(200) => Some(Ok(())),
             // Refused credentials say nothing about the server's health.
             Ok(401 | 403) if was_ready || lasted(self.refused_since) <= LASTING_REFUSAL => None,
-            Ok(code @ (401 | 403)) => Some(Err(format!("/readyz answers {code}: {}", self.when_refused))),
-            _ if was_paused || (was_ready && lasted(self.failing_since) < self.check.patience()) => None,
+            Ok(code @ (401 | 403)) => {
+                Some(Err(format!("/readyz answers {code}: {}", self.when_refused)))
+            }
+            _ if was_paused
+                || (was_ready && lasted(self.failing_since) < self.check.patience()) =>
+            {
+                None
+            }
             Ok(code) => Some(Err(format!("/readyz answers {code}"))),
             Err(why) => Some(Err(why.into())),
         };
-        let verdict =
-            Verdict { health: health.or(self.verdict.health.clone()), wavering: outcome != Ok(200) && !was_paused };
+        let verdict = Verdict {
+            health: health.or(self.verdict.health.clone()),
+            wavering: outcome != Ok(200) && !was_paused,
+        };
         if verdict == self.verdict {
             return None;
         }
@@ -147,45 +164,72 @@ impl Servers {
         }
     }
 
-    /// Whether a node may serve the address with this server. One failed attempt stops a node from claiming the address,
-    /// but does not make the holder give it up. So the address stays where it is when all servers fail at once.
+    /// Whether a node may serve the address with this server. One failed attempt stops a node from
+    /// claiming the address, but does not make the holder give it up. So the address stays where it
+    /// is when all servers fail at once.
     pub fn can_serve(&self, server: SocketAddr, holding: bool) -> Option<bool> {
         let is_ready = self.health(server)?.is_ok();
         Some(is_ready && (holding || self.0[&server].iter().all(|verdict| !verdict.wavering)))
     }
 
-    /// Where this node's own API server is checked: on loopback, and on the node's addresses while nothing listens there.
-    pub fn own_candidates(&self, address: Address, port: u16, network: &Network) -> Vec<SocketAddr> {
+    /// Where this node's own API server is checked: on loopback, and on the node's addresses while
+    /// nothing listens there.
+    pub fn own_candidates(
+        &self,
+        address: Address,
+        port: u16,
+        network: &Network,
+    ) -> Vec<SocketAddr> {
         let loopback = on_loopback(address, port);
         if !matches!(self.health(loopback), Some(Err(why)) if why == NO_CONNECTION) {
             return vec![loopback];
         }
-        let own = network.links.values().flat_map(|link| link.addresses.iter().filter(|own| !link.is_extra(own)));
-        let own = own.map(|own| own.addr()).filter(|ip| Family::of(*ip) == address.family() && !is_link_local(*ip));
-        [loopback].into_iter().chain(own.take(MOST_OWN_ADDRESSES).map(|ip| SocketAddr::new(ip, port))).collect()
+        let own = network
+            .links
+            .values()
+            .flat_map(|link| link.addresses.iter().filter(|own| !link.is_extra(own)));
+        let own = own
+            .map(|own| own.addr())
+            .filter(|ip| Family::of(*ip) == address.family() && !is_link_local(*ip));
+        [loopback]
+            .into_iter()
+            .chain(own.take(MOST_OWN_ADDRESSES).map(|ip| SocketAddr::new(ip, port)))
+            .collect()
     }
 
-    /// The candidate that is ready, or else one that has not been checked yet, or else loopback. A server that is not on
-    /// loopback is bound to that one address, so the VIP reaches it only through the load balancer.
+    /// The candidate that is ready, or else one that has not been checked yet, or else loopback. A
+    /// server that is not on loopback is bound to that one address, so the VIP reaches it only
+    /// through the load balancer.
     pub fn own_server(&self, address: Address, port: u16, network: &Network) -> SocketAddr {
         let rank = |server: &SocketAddr| match self.health(*server) {
             Some(Ok(())) => 0,
             None => 1,
             Some(Err(_)) => 2,
         };
-        self.own_candidates(address, port, network).into_iter().min_by_key(rank).unwrap_or(on_loopback(address, port))
+        self.own_candidates(address, port, network)
+            .into_iter()
+            .min_by_key(rank)
+            .unwrap_or(on_loopback(address, port))
     }
 
     /// This node's API server, if it is ready and bound to one of the node's addresses.
-    pub fn bound_server(&self, address: Address, port: u16, network: &Network) -> Option<SocketAddr> {
+    pub fn bound_server(
+        &self,
+        address: Address,
+        port: u16,
+        network: &Network,
+    ) -> Option<SocketAddr> {
         Some(self.own_server(address, port, network))
             .filter(|server| !server.ip().is_loopback() && self.health(*server) == Some(Ok(())))
     }
 }
 
 fn on_loopback(address: Address, port: u16) -> SocketAddr {
-    let ip: IpAddr =
-        if address.family() == Family::IPv4 { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+    let ip: IpAddr = if address.family() == Family::IPv4 {
+        Ipv4Addr::LOCALHOST.into()
+    } else {
+        Ipv6Addr::LOCALHOST.into()
+    };
     SocketAddr::new(ip, port)
 }
 
@@ -203,12 +247,48 @@ mod tests {
             ("ready", Check::Quick, &[(Ok(200), 0, 5)], Some(true), false),
             ("never ready", Check::Quick, &[(Ok(500), 0, 5)], Some(false), true),
             ("one failure", Check::Quick, &[(Ok(200), 0, 5), (DOWN, 300, 305)], Some(true), true),
-            ("two failures", Check::Quick, &[(Ok(200), 0, 5), (DOWN, 300, 305), (DOWN, 600, 605)], Some(false), true),
-            ("failures apart", Check::Quick, &[(DOWN, 0, 5), (Ok(200), 300, 305), (DOWN, 600, 605)], Some(true), true),
-            ("slow etcd", Check::Patient, &[(Ok(200), 0, 5), (Ok(500), 1000, 6000)], Some(true), true),
-            ("this process was paused", Check::Quick, &[(Ok(200), 0, 5), (DOWN, 300, 9000)], Some(true), false),
-            ("refused while starting", Check::Quick, &[(Ok(403), 0, 5), (Ok(403), 9000, 9005)], None, true),
-            ("refused for good", Check::Quick, &[(Ok(401), 0, 5), (Ok(401), 10_000, 10_005)], Some(false), true),
+            (
+                "two failures",
+                Check::Quick,
+                &[(Ok(200), 0, 5), (DOWN, 300, 305), (DOWN, 600, 605)],
+                Some(false),
+                true,
+            ),
+            (
+                "failures apart",
+                Check::Quick,
+                &[(DOWN, 0, 5), (Ok(200), 300, 305), (DOWN, 600, 605)],
+                Some(true),
+                true,
+            ),
+            (
+                "slow etcd",
+                Check::Patient,
+                &[(Ok(200), 0, 5), (Ok(500), 1000, 6000)],
+                Some(true),
+                true,
+            ),
+            (
+                "this process was paused",
+                Check::Quick,
+                &[(Ok(200), 0, 5), (DOWN, 300, 9000)],
+                Some(true),
+                false,
+            ),
+            (
+                "refused while starting",
+                Check::Quick,
+                &[(Ok(403), 0, 5), (Ok(403), 9000, 9005)],
+                None,
+                true,
+            ),
+            (
+                "refused for good",
+                Check::Quick,
+                &[(Ok(401), 0, 5), (Ok(401), 10_000, 10_005)],
+                Some(false),
+                true,
+            ),
             (
                 "refused once ready",
                 Check::Quick,
@@ -223,7 +303,11 @@ mod tests {
                 judge.record(*outcome, Time::from_millis(*start), Time::from_millis(*end))
             });
             let last = verdicts.last().unwrap();
-            assert_eq!((last.health.map(|health| health.is_ok()), last.wavering), (ready, wavering), "{case}");
+            assert_eq!(
+                (last.health.map(|health| health.is_ok()), last.wavering),
+                (ready, wavering),
+                "{case}"
+            );
         }
     }
 
@@ -236,7 +320,8 @@ mod tests {
 
     #[test]
     fn the_nodes_own_server_is_checked_in_the_family_of_the_address() {
-        let checked = ["192.0.2.40", "2001:db8::40"].map(|text| on_loopback(text.parse().unwrap(), 6443).to_string());
+        let checked = ["192.0.2.40", "2001:db8::40"]
+            .map(|text| on_loopback(text.parse().unwrap(), 6443).to_string());
         assert_eq!(checked, ["127.0.0.1:6443", "[::1]:6443"]);
     }
 
@@ -264,10 +349,14 @@ mod tests {
 
     #[test]
     fn the_nodes_own_address_is_tried_only_while_nothing_listens_on_loopback() {
-        let (vip, network) = ("192.0.2.40".parse().unwrap(), crate::model::fixture::network());
-        let [loopback, own] = ["127.0.0.1:6443", "192.0.2.1:6443"].map(|text| text.parse::<SocketAddr>().unwrap());
-        let (refused, unready) = (Some(Err(NO_CONNECTION)), Some(Err("/readyz answers 500")));
-        // The health on loopback and on the own address, which of them counts, and whether it needs the load balancer.
+        let vip = "192.0.2.40".parse().unwrap();
+        let network = crate::model::fixture::network();
+        let [loopback, own] =
+            ["127.0.0.1:6443", "192.0.2.1:6443"].map(|text| text.parse::<SocketAddr>().unwrap());
+        let refused = Some(Err(NO_CONNECTION));
+        let unready = Some(Err("/readyz answers 500"));
+        // The health on loopback and on the own address, which of them counts, and whether it needs
+        // the load balancer.
         for case @ (on_loopback, on_own, counts, is_bound) in [
             (None, None, loopback, false),
             (Some(Ok(())), Some(Ok(())), loopback, false),

@@ -5,16 +5,24 @@ use holdfast_crds::report::LIMIT;
 use holdfast_crds::{Family, Link};
 
 use crate::model::network::Network;
-use crate::model::settings::{FORWARD_COMMENT, ForwardDrop, HostSettings, KernelErrors, LinkSettings, RELAY_COMMENT};
+use crate::model::settings::{
+    FORWARD_COMMENT, ForwardDrop, HostSettings, KernelErrors, LinkSettings, RELAY_COMMENT,
+};
 
 const NOT_BALANCED: &str = "so the API's connections stay on that node";
 
 /// Whether the node can pass a connection to the control plane's address on to another node.
 pub fn can_balance(settings: &HostSettings, errors: &KernelErrors, family: Family) -> bool {
-    balancing(settings, errors).iter().all(|finding| finding.family.is_some_and(|affected| affected != family))
+    balancing(settings, errors)
+        .iter()
+        .all(|finding| finding.family.is_some_and(|affected| affected != family))
 }
 
-pub fn findings(settings: &HostSettings, errors: &KernelErrors, network: &Network) -> Vec<HostFinding> {
+pub fn findings(
+    settings: &HostSettings,
+    errors: &KernelErrors,
+    network: &Network,
+) -> Vec<HostFinding> {
     let mut findings = balancing(settings, errors);
     for (id, link) in network.links.iter().filter(|(_, link)| link.carrier) {
         let of_link = settings.links.get(id).copied().unwrap_or_default();
@@ -30,7 +38,10 @@ pub fn findings(settings: &HostSettings, errors: &KernelErrors, network: &Networ
         let message = format!(
             "the kernel refuses the routes for the routing daemon ({error}): run `modprobe veth`, and enable the family"
         );
-        findings.push(HostFinding { blocks_traffic: true, ..finding(Affected::RoutingTable, None, message) });
+        findings.push(HostFinding {
+            blocks_traffic: true,
+            ..finding(Affected::RoutingTable, None, message)
+        });
     }
     for (link, error) in &errors.vlans {
         let message = format!("the link {link} cannot be made: {error}");
@@ -53,11 +64,21 @@ fn balancing(settings: &HostSettings, errors: &KernelErrors) -> Vec<HostFinding>
     let mut add = |family, message| findings.push(finding(Affected::LoadBalance, family, message));
     if !errors.missing_modules.is_empty() {
         let modules = errors.missing_modules.join(" ");
-        add(None, format!("the kernel lacks {modules}, {NOT_BALANCED}: run `modprobe -a {modules}`"));
+        add(
+            None,
+            format!("the kernel lacks {modules}, {NOT_BALANCED}: run `modprobe -a {modules}`"),
+        );
     }
     for &family in &settings.not_forwarded {
-        let sysctl = if family == Family::IPv4 { "net.ipv4.ip_forward" } else { "net.ipv6.conf.all.forwarding" };
-        add(Some(family), format!("{family} forwarding is off, {NOT_BALANCED}: run `sysctl -w {sysctl}=1`"));
+        let sysctl = if family == Family::IPv4 {
+            "net.ipv4.ip_forward"
+        } else {
+            "net.ipv6.conf.all.forwarding"
+        };
+        add(
+            Some(family),
+            format!("{family} forwarding is off, {NOT_BALANCED}: run `sysctl -w {sysctl}=1`"),
+        );
     }
     for drop @ ForwardDrop { family, table, chain } in &settings.forward_drops {
         let cure = accept(drop, ("--ctstate DNAT", "ct status dnat"), FORWARD_COMMENT);
@@ -71,16 +92,22 @@ fn balancing(settings: &HostSettings, errors: &KernelErrors) -> Vec<HostFinding>
     findings
 }
 
-fn keeping_connections(settings: &HostSettings, errors: &KernelErrors, network: &Network) -> Vec<HostFinding> {
+fn keeping_connections(
+    settings: &HostSettings,
+    errors: &KernelErrors,
+    network: &Network,
+) -> Vec<HostFinding> {
     let mut findings = Vec::new();
     if let Some(error) = &errors.connections {
-        let modules =
-            "nft_dup_ipv4 nft_dup_ipv6 nft_reject_ipv4 nft_reject_ipv6 nft_fib_ipv4 nft_fib_ipv6 nft_nat nft_chain_nat";
-        let message =
-            format!("the kernel refuses the rules that keep connections ({error}): run `modprobe -a {modules}`");
+        let modules = "nft_dup_ipv4 nft_dup_ipv6 nft_reject_ipv4 nft_reject_ipv6 nft_fib_ipv4 nft_fib_ipv6 nft_nat nft_chain_nat";
+        let message = format!(
+            "the kernel refuses the rules that keep connections ({error}): run `modprobe -a {modules}`"
+        );
         findings.push(finding(Affected::Draining, None, message));
     }
-    let mut add = |family, message: &str| findings.push(finding(Affected::Replication, family, message.into()));
+    let mut add = |family, message: &str| {
+        findings.push(finding(Affected::Replication, family, message.into()))
+    };
     if network.has_ipvs {
         add(
             None,
@@ -89,11 +116,16 @@ fn keeping_connections(settings: &HostSettings, errors: &KernelErrors, network: 
     }
     // A request reaches a pod by the overlay, and the reply leaves by the link.
     if !network.tunnels.is_empty() {
-        let strict =
-            network.links.iter().filter(|(id, _)| settings.links.get(id).is_some_and(|link| link.rp_filter == 1));
+        let strict = network
+            .links
+            .iter()
+            .filter(|(id, _)| settings.links.get(id).is_some_and(|link| link.rp_filter == 1));
         if let Some(name) = strict.map(|(_, link)| &link.name).next() {
             let cure = "run `sysctl -w net.ipv4.conf.all.rp_filter=2`";
-            add(Some(Family::IPv4), &format!("rp_filter=1 on {name} would drop them beside the pods' overlay: {cure}"));
+            add(
+                Some(Family::IPv4),
+                &format!("rp_filter=1 on {name} would drop them beside the pods' overlay: {cure}"),
+            );
         }
         if settings.strict_ipv6_paths {
             add(
@@ -110,10 +142,13 @@ fn dropped_relays(drop: &ForwardDrop, link: &Link) -> Vec<HostFinding> {
     let of_family = |family| {
         let subnet = link.subnets.iter().find(|subnet| Family::of(subnet.addr()) == family)?;
         let header = if family == Family::IPv4 { "ip" } else { "ip6" };
-        let matches = (&*format!("--ctorigsrc {subnet}"), &*format!("ct original {header} saddr {subnet}"));
-        let (cure, ForwardDrop { table, chain, .. }) = (accept(drop, matches, RELAY_COMMENT), drop);
-        let message =
-            format!("the firewall's chain {chain} in table {table} drops other nodes' egress traffic: run `{cure}`");
+        let matches =
+            (&*format!("--ctorigsrc {subnet}"), &*format!("ct original {header} saddr {subnet}"));
+        let cure = accept(drop, matches, RELAY_COMMENT);
+        let ForwardDrop { table, chain, .. } = drop;
+        let message = format!(
+            "the firewall's chain {chain} in table {table} drops other nodes' egress traffic: run `{cure}`"
+        );
         Some(HostFinding {
             link: Some(link.name.clone()),
             blocks_traffic: true,
@@ -127,8 +162,13 @@ fn dropped_relays(drop: &ForwardDrop, link: &Link) -> Vec<HostFinding> {
         .collect()
 }
 
-/// The command that lets connections through the chain. `matches` describes them for iptables and for nft.
-fn accept(ForwardDrop { family, table, chain }: &ForwardDrop, matches: (&str, &str), comment: &str) -> String {
+/// The command that lets connections through the chain. `matches` describes them for iptables and
+/// for nft.
+fn accept(
+    ForwardDrop { family, table, chain }: &ForwardDrop,
+    matches: (&str, &str),
+    comment: &str,
+) -> String {
     let (program, nft_family) = match family {
         Some(Family::IPv4) => ("iptables", "ip"),
         Some(Family::IPv6) => ("ip6tables", "ip6"),
@@ -136,26 +176,39 @@ fn accept(ForwardDrop { family, table, chain }: &ForwardDrop, matches: (&str, &s
     };
     // iptables cannot read its own table any more once nft has added a rule to it.
     if family.is_some() && chain == "FORWARD" {
-        format!("{program} -t {table} -I FORWARD -m conntrack {} -m comment --comment {comment} -j ACCEPT", matches.0)
+        format!(
+            "{program} -t {table} -I FORWARD -m conntrack {} -m comment --comment {comment} -j ACCEPT",
+            matches.0
+        )
     } else {
-        format!("nft insert rule {nft_family} {table} {chain} {} accept comment {comment}", matches.1)
+        format!(
+            "nft insert rule {nft_family} {table} {chain} {} accept comment {comment}",
+            matches.1
+        )
     }
 }
 
-/// A strict filter drops whatever comes from beyond the link's own subnets, unless the default route leaves by the link.
-/// Hosts on those subnets are still served, so if there are any, only a pool with `gateways` expects more.
+/// A strict filter drops whatever comes from beyond the link's own subnets, unless the default
+/// route leaves by the link. Hosts on those subnets are still served, so if there are any, only a
+/// pool with `gateways` expects more.
 fn dropped_by_path(link: &Link, family: Family, message: String) -> Option<HostFinding> {
     let has_subnet = link.subnets.iter().any(|subnet| Family::of(subnet.addr()) == family);
     (!link.default_routes.contains(&family)).then(|| HostFinding {
         link: Some(link.name.clone()),
         blocks_traffic: true,
-        ..finding(if has_subnet { Affected::Gateway } else { Affected::Layer2 }, Some(family), message)
+        ..finding(
+            if has_subnet { Affected::Gateway } else { Affected::Layer2 },
+            Some(family),
+            message,
+        )
     })
 }
 
-/// The sysctls are written with slashes, because a VLAN's name has a dot. The higher of a link's value and `all` counts.
+/// The sysctls are written with slashes, because a VLAN's name has a dot. The higher of a link's
+/// value and `all` counts.
 fn reverse_path_v4(link: &Link, settings: LinkSettings) -> Option<HostFinding> {
-    let (name, has_address) = (&link.name, link.addresses.iter().any(|own| own.addr().is_ipv4()));
+    let name = &link.name;
+    let has_address = link.addresses.iter().any(|own| own.addr().is_ipv4());
     let message = match settings.rp_filter {
         1 if has_address => format!(
             "rp_filter=1 drops what arrives on {name} from behind a router: run `sysctl -w net/ipv4/conf/{name}/rp_filter=2`"
@@ -177,16 +230,25 @@ fn reverse_path_v6(link: &Link) -> Option<HostFinding> {
     dropped_by_path(link, Family::IPv6, message)
 }
 
-/// With `arp_ignore=1` the agent answers ARP in the kernel's place, and only on the address's own link.
+/// With `arp_ignore=1` the agent answers ARP in the kernel's place, and only on the address's own
+/// link.
 fn stray_arp(errors: &KernelErrors, network: &Network) -> Option<HostFinding> {
     let cure = "`sysctl -w net.ipv4.conf.all.arp_ignore=1`";
     let (affects, message) = if network.has_ipvs {
         let cause = "kube-proxy is in IPVS mode, and the node answers ARP for every Service whoever holds it";
-        (Affected::Services, format!("{cause}: set kube-proxy's ipvs.strictARP: true, or run {cure}"))
+        (
+            Affected::Services,
+            format!("{cause}: set kube-proxy's ipvs.strictARP: true, or run {cure}"),
+        )
     } else {
         let error = errors.arp_filter.as_ref()?;
-        let cause = format!("the kernel refuses the ARP filter ({error}), which needs CONFIG_NF_TABLES_ARP");
-        (Affected::Layer2, format!("{cause}, so the node's other links answer for the address too: run {cure}"))
+        let cause = format!(
+            "the kernel refuses the ARP filter ({error}), which needs CONFIG_NF_TABLES_ARP"
+        );
+        (
+            Affected::Layer2,
+            format!("{cause}, so the node's other links answer for the address too: run {cure}"),
+        )
     };
     Some(finding(affects, Some(Family::IPv4), message))
 }
@@ -218,12 +280,16 @@ mod tests {
     #[test]
     fn each_setting_that_is_in_the_way_is_found_with_its_cure() {
         use Affected::*;
-        // The finding is given as what it affects, whether it blocks traffic, and a part of its cure.
+        // The finding is given as what it affects, whether it blocks traffic, and a part of its
+        // cure.
         type Case = (Edit, Option<(Affected, bool, &'static str)>);
         let cases: [Case; 17] = [
             (|_, _, _, _| {}, None),
             (|settings, _, _, _| rp_filter(settings, 2), None),
-            (|settings, _, _, _| rp_filter(settings, 1), Some((Gateway, true, "conf/eth0/rp_filter=2"))),
+            (
+                |settings, _, _, _| rp_filter(settings, 1),
+                Some((Gateway, true, "conf/eth0/rp_filter=2")),
+            ),
             (
                 |settings, link, _, _| {
                     rp_filter(settings, 1);
@@ -239,7 +305,10 @@ mod tests {
                 },
                 Some((Layer2, true, "all/rp_filter=0 net/ipv4/conf/eth0/rp_filter=0")),
             ),
-            (|settings, _, _, _| settings.strict_ipv6_paths = true, Some((Layer2, true, "IPv6_rpfilter=no"))),
+            (
+                |settings, _, _, _| settings.strict_ipv6_paths = true,
+                Some((Layer2, true, "IPv6_rpfilter=no")),
+            ),
             (|settings, _, _, _| answer_arp(settings), None),
             (|_, _, has_ipvs, _| *has_ipvs = true, None),
             (
@@ -279,16 +348,30 @@ mod tests {
             ),
         ];
         for (edit, expected) in cases {
-            let (mut settings, mut network) = (HostSettings::default(), network());
+            let mut settings = HostSettings::default();
+            let mut network = network();
             let mut errors = KernelErrors::default();
-            edit(&mut settings, network.links.get_mut(&LINK).unwrap(), &mut network.has_ipvs, &mut errors);
+            edit(
+                &mut settings,
+                network.links.get_mut(&LINK).unwrap(),
+                &mut network.has_ipvs,
+                &mut errors,
+            );
             let mut found = findings(&settings, &errors, &network);
-            let of_replication: Vec<_> = found.extract_if(.., |found| found.affects == Replication).collect();
-            assert_eq!(of_replication.iter().any(|found| found.message.contains("IPVS")), network.has_ipvs);
+            let of_replication: Vec<_> =
+                found.extract_if(.., |found| found.affects == Replication).collect();
+            assert_eq!(
+                of_replication.iter().any(|found| found.message.contains("IPVS")),
+                network.has_ipvs
+            );
             match (found.as_slice(), expected) {
                 ([], None) => {}
                 ([found], Some((affects, blocks_traffic, cure))) => {
-                    assert_eq!((found.affects, found.blocks_traffic), (affects, blocks_traffic), "{found:?}");
+                    assert_eq!(
+                        (found.affects, found.blocks_traffic),
+                        (affects, blocks_traffic),
+                        "{found:?}"
+                    );
                     assert!(found.message.contains(cure), "{found:?}");
                 }
                 (found, _) => panic!("{found:?} instead of {expected:?}, for {settings:?}"),
@@ -298,15 +381,22 @@ mod tests {
 
     #[test]
     fn only_the_family_that_is_not_forwarded_loses_its_load_balancer() {
-        let for_each_family =
-            |settings| Family::ALL.map(|family| can_balance(&settings, &KernelErrors::default(), family));
+        let for_each_family = |settings| {
+            Family::ALL.map(|family| can_balance(&settings, &KernelErrors::default(), family))
+        };
         assert_eq!(for_each_family(HostSettings::default()), [true, true]);
         assert_eq!(
-            for_each_family(HostSettings { not_forwarded: vec![Family::IPv6], ..HostSettings::default() }),
+            for_each_family(HostSettings {
+                not_forwarded: vec![Family::IPv6],
+                ..HostSettings::default()
+            }),
             [true, false]
         );
         assert_eq!(
-            for_each_family(HostSettings { forward_drops: drop_in(None, "x"), ..HostSettings::default() }),
+            for_each_family(HostSettings {
+                forward_drops: drop_in(None, "x"),
+                ..HostSettings::default()
+            }),
             [false, false]
         );
     }

@@ -65,6 +65,7 @@ pub enum BgpOrder {
     SetPeers(Vec<Peer>),
     /// Leave the sessions to the static pod, or take them back.
     StepAside(bool),
-    /// End every session as a restart would, so that the routers keep the routes for the next process.
+    /// End every session as a restart would, so that the routers keep the routes for the next
+    /// process.
     Stop,
 }

@@ -1,4 +1,5 @@
-//! The Holdfast agent. Its modules are public only for this project's tests, and may change in any release.
+//! The Holdfast agent. Its modules are public only for this project's tests, and may change in any
+//! release.
 //!
 //! docs/architecture.md says what each module is for, and in which order they may use each other.
 

@@ -30,10 +30,12 @@ struct Arguments {
     /// Where Cilium's agent serves /healthz. It is asked only on a node that has Cilium
     #[arg(long, env = "HOLDFAST_CILIUM_HEALTH", default_value = "127.0.0.1:9879", value_parser = program::listen_address)]
     cilium_health: SocketAddr,
-    /// Where the service proxy serves /livez or /healthz: auto for kube-proxy and Cilium, off, or IP:PORT
+    /// Where the service proxy serves /livez or /healthz: auto for kube-proxy and Cilium, off, or
+    /// IP:PORT
     #[arg(long, env = "HOLDFAST_PROXY_HEALTH", default_value = "auto")]
     proxy_health: ProxyEndpoint,
-    /// The TCP port on which other agents send connections. It is open only while a pool has connections.replicate
+    /// The TCP port on which other agents send connections. It is open only while a pool has
+    /// connections.replicate
     #[arg(long, env = "HOLDFAST_REPLICATION_PORT", default_value_t = 9643, value_parser = clap::value_parser!(u16).range(1..))]
     replication_port: u16,
     #[command(flatten)]
@@ -48,7 +50,8 @@ enum Command {
     Bootstrap(static_pod::Options),
     /// Print the static pod that runs `bootstrap`
     Manifest {
-        /// The kind of cluster, which decides the credentials, the open ports and the form of the output
+        /// The kind of cluster, which decides the credentials, the open ports and the form of the
+        /// output
         #[arg(long, value_enum, default_value = "kubeadm")]
         distribution: Distribution,
         /// The image to run
@@ -57,7 +60,8 @@ enum Command {
         #[command(flatten)]
         options: static_pod::Options,
     },
-    /// Remove Holdfast's addresses, routes, links and nftables tables from this machine. Stop its agent first
+    /// Remove Holdfast's addresses, routes, links and nftables tables from this machine. Stop its
+    /// agent first
     Clean,
 }
 
@@ -76,22 +80,33 @@ fn main() -> ExitCode {
     program::run(&logging, async {
         match command {
             Some(Command::Bootstrap(options)) => static_pod::run(options, state_dir).await,
-            Some(Command::Manifest { options, distribution, image }) => {
-                Ok(std::io::stdout()
-                    .write_all(manifest::render(options, distribution, &image, &state_dir)?.as_bytes())?)
-            }
+            Some(Command::Manifest { options, distribution, image }) => Ok(std::io::stdout()
+                .write_all(
+                    manifest::render(options, distribution, &image, &state_dir)?.as_bytes(),
+                )?),
             Some(Command::Clean) => clean::run().await,
             None => {
                 let node = node_name
                     .filter(|name| !name.is_empty())
                     .context("give the Node's name in --node-name or NODE_NAME")?;
                 let valid = node.len() <= 253
-                    && node.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'));
+                    && node
+                        .bytes()
+                        .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'));
                 anyhow::ensure!(
                     valid,
                     "--node-name {node:?} cannot be a Node's name: use the one that `kubectl get nodes` shows"
                 );
-                daemon::run(node, namespace, state_dir, listen, cilium_health, proxy_health, replication_port).await
+                daemon::run(
+                    node,
+                    namespace,
+                    state_dir,
+                    listen,
+                    cilium_health,
+                    proxy_health,
+                    replication_port,
+                )
+                .await
             }
         }
     })

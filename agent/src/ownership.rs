@@ -1,4 +1,5 @@
-//! Gives each address to the announcer that its plan names, and renews the addresses before the kernel drops them.
+//! Gives each address to the announcer that its plan names, and renews the addresses before the
+//! kernel drops them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -36,7 +37,8 @@ pub struct Ownership {
     found: BTreeMap<Address, (Placement, Time)>,
     /// Addresses whose plans this node must not carry out.
     refused: BTreeMap<Address, Standing>,
-    /// Routed plans that are not carried out yet, because the API has not confirmed them or another host may have the address.
+    /// Routed plans that are not carried out yet, because the API has not confirmed them or another
+    /// host may have the address.
     held_back: BTreeMap<Address, Plan>,
     renewal: Time,
     renewal_was_postponed: bool,
@@ -47,18 +49,22 @@ pub struct Ownership {
 fn refusal(plan: &Plan, env: &Env) -> Option<Problem> {
     let address = plan.address;
     // With that address in its kernel, this node could never hear that the plan has been withdrawn.
-    if !plan.purpose.shared_with_static_pods && env.api_servers.iter().any(|server| server.ip() == address.0) {
-        return Some(Reason::AddressInUse.because(format!("{address} is an API server's own address: use another")));
+    if !plan.purpose.shared_with_static_pods
+        && env.api_servers.iter().any(|server| server.ip() == address.0)
+    {
+        return Some(
+            Reason::AddressInUse
+                .because(format!("{address} is an API server's own address: use another")),
+        );
     }
     let ways = match &plan.announce {
         Announce::Layer2 { .. } | Announce::Bgp { .. } | Announce::Table { .. } => return None,
         Announce::None => "an announcer without its settings",
         Announce::Unknown(names) => names,
     };
-    Some(
-        Reason::Unsupported
-            .because(format!("its agent cannot announce by {ways}: upgrade the agent to the operator's release")),
-    )
+    Some(Reason::Unsupported.because(format!(
+        "its agent cannot announce by {ways}: upgrade the agent to the operator's release"
+    )))
 }
 
 impl Ownership {
@@ -121,16 +127,21 @@ impl Ownership {
         if may_be_outdated && self.env.safeguards.has(Safeguard::DoubtOldPlans) {
             self.hold_back_routes();
         }
-        // A renewal would put back an address that lapsed during the pause, so the kernel's events are read first.
+        // A renewal would put back an address that lapsed during the pause, so the kernel's events
+        // are read first.
         if was_paused && self.renewal <= now + CATCH_UP && !self.renewal_was_postponed {
             self.renewal_was_postponed = true;
             self.renewal = now + CATCH_UP;
         }
     }
 
-    /// Withdraws every route until the API confirms its plan. The control plane's stay, because the API may need them.
+    /// Withdraws every route until the API confirms its plan. The control plane's stay, because the
+    /// API may need them.
     fn hold_back_routes(&mut self) {
-        let plans = self.routed.plans().filter(|plan| plan.may_hold() && !plan.purpose.shared_with_static_pods);
+        let plans = self
+            .routed
+            .plans()
+            .filter(|plan| plan.may_hold() && !plan.purpose.shared_with_static_pods);
         for plan in plans.cloned().collect::<Vec<_>>() {
             self.routed.release(plan.address, &self.env, &mut self.out);
             self.held_back.insert(plan.address, plan);
@@ -143,7 +154,10 @@ impl Ownership {
             self.admit(address);
             self.routed.confirm(address, &self.env, &mut self.out);
         } else if let Action::Changed(address) = action {
-            self.routed.set_held_on_layer2(address, self.layer2.standing(address).is_some_and(Standing::is_holding));
+            self.routed.set_held_on_layer2(
+                address,
+                self.layer2.standing(address).is_some_and(Standing::is_holding),
+            );
         }
         Some(action)
     }
@@ -158,7 +172,9 @@ impl Ownership {
 
     /// The routed addresses that wait for nothing but the API's word that their plans still stand.
     pub fn unconfirmed(&self) -> impl Iterator<Item = Address> {
-        self.held_back().filter(|address| *self.standing(*address) == Standing::Away).chain(self.routed.unconfirmed())
+        self.held_back()
+            .filter(|address| *self.standing(*address) == Standing::Away)
+            .chain(self.routed.unconfirmed())
     }
 
     /// Whether the kernel has addresses from the last agent, which therefore ran a moment ago.
@@ -179,7 +195,8 @@ impl Ownership {
         }
     }
 
-    /// Takes other nodes' links, and returns whether any have changed. A node with none is forgotten.
+    /// Takes other nodes' links, and returns whether any have changed. A node with none is
+    /// forgotten.
     pub fn set_peer_nodes(&mut self, nodes: impl IntoIterator<Item = (String, Vec<Link>)>) -> bool {
         let mut changed = BTreeSet::new();
         for (node, links) in nodes {
@@ -238,7 +255,8 @@ impl Ownership {
             layer2.set_plan(plan, found.map(|(placement, _)| placement), env, out);
         } else {
             layer2.release(address, env, out);
-            let is_new = found.is_none() && !routed.is_planned_here(address) && plan.role != Role::Candidate;
+            let is_new =
+                found.is_none() && !routed.is_planned_here(address) && plan.role != Role::Candidate;
             if is_new && plan.may_hold() {
                 routed.release(address, env, out);
                 self.held_back.insert(address, plan);
@@ -252,15 +270,19 @@ impl Ownership {
     /// The API has just given the plan that was last set.
     pub fn confirm(&mut self, address: Address, confirmation: Confirmation) {
         self.layer2.confirm(address, confirmation, &self.env, &mut self.out);
-        // RoutedProbes goes on even if another node has begun to announce the address. That one may not have heard its host.
+        // RoutedProbes goes on even if another node has begun to announce the address. That one may
+        // not have heard its host.
         let is_being_probed = self.layer2.routed_probes.standing(address).is_some();
         let Some(plan) = self.held_back.get(&address).filter(|_| !is_being_probed) else {
             return self.routed.confirm(address, &self.env, &mut self.out);
         };
         // Static pods may have been announcing the address, and they report that nowhere.
-        let is_unserved = confirmation == Confirmation::Unserved && !plan.purpose.shared_with_static_pods;
+        let is_unserved =
+            confirmation == Confirmation::Unserved && !plan.purpose.shared_with_static_pods;
         match self.env.network.serving_link(address, None) {
-            Some(link) if is_unserved => self.layer2.routed_probes.begin(address, link, self.env.now),
+            Some(link) if is_unserved => {
+                self.layer2.routed_probes.begin(address, link, self.env.now)
+            }
             _ => self.admit(address),
         }
         self.routed.confirm(address, &self.env, &mut self.out);
@@ -322,7 +344,13 @@ impl Ownership {
 
     pub fn handle_frame(&mut self, link: LinkId, mut frame: Frame) {
         frame.from = self.env.peer_nodes.identify(frame);
-        self.layer2.handle_frame(link, frame, |address| self.found.contains_key(&address), &self.env, &mut self.out);
+        self.layer2.handle_frame(
+            link,
+            frame,
+            |address| self.found.contains_key(&address),
+            &self.env,
+            &mut self.out,
+        );
     }
 
     pub fn handle_ping_reply(&mut self, from: IpAddr) {
@@ -338,7 +366,10 @@ impl Ownership {
     }
 
     pub fn poll_timeout(&self) -> Time {
-        [self.layer2.poll_timeout(), self.routed.poll_timeout()].into_iter().flatten().fold(self.renewal, Time::min)
+        [self.layer2.poll_timeout(), self.routed.poll_timeout()]
+            .into_iter()
+            .flatten()
+            .fold(self.renewal, Time::min)
     }
 
     /// Handles one timer that was due at `heard`, from the announcer that has the earliest.
@@ -379,13 +410,19 @@ mod tests {
             ownership.confirm(first.address, Confirmation::Served);
             ownership.added(first.address, Ok(()));
             ownership.set_plan(Plan::of(&spec(json!({"settings": settings})), "n1"));
-            let removed = std::iter::from_fn(|| ownership.poll()).any(|action| matches!(action, Action::Remove(_)));
+            let removed = std::iter::from_fn(|| ownership.poll())
+                .any(|action| matches!(action, Action::Remove(_)));
             assert_eq!(removed, refused.is_some(), "{settings}");
             match (ownership.standing(first.address), refused) {
                 (Standing::Failing(problem), Some(cause)) => {
-                    assert!(problem.reason == Reason::Unsupported && problem.message.contains(cause), "{problem:?}")
+                    assert!(
+                        problem.reason == Reason::Unsupported && problem.message.contains(cause),
+                        "{problem:?}"
+                    )
                 }
-                (standing, refused) => assert!(standing.is_holding() && refused.is_none(), "{settings}: {standing:?}"),
+                (standing, refused) => {
+                    assert!(standing.is_holding() && refused.is_none(), "{settings}: {standing:?}")
+                }
             }
         }
     }

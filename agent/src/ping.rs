@@ -1,4 +1,5 @@
-//! Finds out whether other nodes still answer pings that the kernel routes. Each user brings its own thresholds.
+//! Finds out whether other nodes still answer pings that the kernel routes. Each user brings its
+//! own thresholds.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -7,16 +8,16 @@ use std::time::Duration;
 use holdfast_cluster::time::{Time, Timers};
 use holdfast_crds::Address;
 
-/// A silence must be confirmed in two rounds, because a witness's first reply may predate the failure of this node's
-/// own link, or be the first after a gap in it.
+/// A silence must be confirmed in two rounds, because a witness's first reply may predate the
+/// failure of this node's own link, or be the first after a gap in it.
 const CONFIRMATIONS: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Target {
     pub ip: IpAddr,
     pub interval: Duration,
-    /// The number of pings that may go unanswered before the target is suspected. Silence is counted in pings that
-    /// were really sent, so a pause of this process is not taken for one.
+    /// The number of pings that may go unanswered before the target is suspected. Silence is
+    /// counted in pings that were really sent, so a pause of this process is not taken for one.
     pub patience: u32,
 }
 
@@ -37,7 +38,8 @@ pub struct Round {
 struct Progress {
     /// The addresses for whose sake the target is pinged.
     addresses: BTreeSet<Address>,
-    /// The pings since the last reply. Counting begins with the first reply, because a firewall may drop them all.
+    /// The pings since the last reply. Counting begins with the first reply, because a firewall may
+    /// drop them all.
     unanswered: Option<u32>,
     /// The witnesses that were pinged in this round, until one of them answers.
     asked: Vec<IpAddr>,
@@ -57,7 +59,8 @@ impl Progress {
 }
 
 impl PingMonitor {
-    /// From now on, the address needs exactly these targets. A new target is first pinged at `first_ping`.
+    /// From now on, the address needs exactly these targets. A new target is first pinged at
+    /// `first_ping`.
     pub fn watch(&mut self, address: Address, targets: &[Target], first_ping: Time) {
         for (target, progress) in &mut self.targets {
             if !targets.contains(target) {
@@ -81,7 +84,12 @@ impl PingMonitor {
     }
 
     /// Begins the next round for one target, if any was due at `due`.
-    pub fn poll(&mut self, due: Time, now: Time, witnesses: impl FnOnce(IpAddr) -> Witnesses) -> Option<Round> {
+    pub fn poll(
+        &mut self,
+        due: Time,
+        now: Time,
+        witnesses: impl FnOnce(IpAddr) -> Witnesses,
+    ) -> Option<Round> {
         let target = self.timers.pop_due(due)?;
         let progress = self.targets.get_mut(&target)?;
         let mut round = Round::default();
@@ -157,13 +165,23 @@ mod tests {
             let mut affected = Vec::new();
             for reply in replies.chars() {
                 let now = monitor.poll_timeout().unwrap();
-                let witnesses = |_| if needs_witness { Witnesses::AnyOf(vec![ROUTER]) } else { Witnesses::NotNeeded };
+                let witnesses = |_| {
+                    if needs_witness {
+                        Witnesses::AnyOf(vec![ROUTER])
+                    } else {
+                        Witnesses::NotNeeded
+                    }
+                };
                 affected.extend(monitor.poll(now, now, witnesses).unwrap().affected);
                 if reply != '-' {
                     affected.extend(monitor.handle_reply(if reply == 'n' { NODE } else { ROUTER }));
                 }
             }
-            assert_eq!((monitor.is_silent(TARGET), affected), (is_silent, vec![address; changes]), "{replies}");
+            assert_eq!(
+                (monitor.is_silent(TARGET), affected),
+                (is_silent, vec![address; changes]),
+                "{replies}"
+            );
         }
     }
 

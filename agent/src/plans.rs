@@ -55,8 +55,8 @@ impl Plans {
         &self.node
     }
 
-    /// Whether the plans have come from the API or from the disk. Until then, the agent leaves the rules, the routes and
-    /// the file of the last agent alone.
+    /// Whether the plans have come from the API or from the disk. Until then, the agent leaves the
+    /// rules, the routes and the file of the last agent alone.
     pub fn is_known(&self) -> bool {
         self.is_known
     }
@@ -94,11 +94,20 @@ impl Plans {
         self.carried_on.contains(&address)
     }
 
-    /// Takes the plans from the disk. `carries_on` tells those that the last agent was carrying out a moment ago.
-    pub fn recall(&mut self, specs: Vec<VipAssignmentSpec>, carries_on: impl Fn(Address) -> bool) -> Vec<PlanChange> {
+    /// Takes the plans from the disk. `carries_on` tells those that the last agent was carrying out
+    /// a moment ago.
+    pub fn recall(
+        &mut self,
+        specs: Vec<VipAssignmentSpec>,
+        carries_on: impl Fn(Address) -> bool,
+    ) -> Vec<PlanChange> {
         self.is_known = true;
-        self.carried_on = specs.iter().map(|spec| spec.address).filter(|address| carries_on(*address)).collect();
-        specs.into_iter().filter_map(|spec| self.store(VipAssignment::new(&spec.address.name(), spec), None)).collect()
+        self.carried_on =
+            specs.iter().map(|spec| spec.address).filter(|address| carries_on(*address)).collect();
+        specs
+            .into_iter()
+            .filter_map(|spec| self.store(VipAssignment::new(&spec.address.name(), spec), None))
+            .collect()
     }
 
     pub fn observe(&mut self, change: Change<VipAssignment>) -> Vec<PlanChange> {
@@ -110,9 +119,16 @@ impl Plans {
                 self.is_known = true;
                 self.is_listed = true;
                 self.carried_on.clear();
-                let listed: BTreeSet<_> = assignments.iter().map(|assignment| assignment.spec.address).collect();
-                let gone: Vec<_> = self.assignments.keys().filter(|known| !listed.contains(known)).copied().collect();
-                let mut changes: Vec<_> = gone.into_iter().map(|address| self.remove(address)).collect();
+                let listed: BTreeSet<_> =
+                    assignments.iter().map(|assignment| assignment.spec.address).collect();
+                let gone: Vec<_> = self
+                    .assignments
+                    .keys()
+                    .filter(|known| !listed.contains(known))
+                    .copied()
+                    .collect();
+                let mut changes: Vec<_> =
+                    gone.into_iter().map(|address| self.remove(address)).collect();
                 for assignment in assignments {
                     let confirmation = confirmation(&assignment);
                     changes.extend(self.store(assignment, Some(confirmation)));
@@ -120,11 +136,16 @@ impl Plans {
                 changes
             }
             Change::Applied(assignment) => {
-                let confirmation =
-                    if self.is_moving_here(&assignment) { Confirmation::Moving } else { confirmation(&assignment) };
+                let confirmation = if self.is_moving_here(&assignment) {
+                    Confirmation::Moving
+                } else {
+                    confirmation(&assignment)
+                };
                 Vec::from_iter(self.store(assignment, Some(confirmation)))
             }
-            Change::Deleted(assignment) if is_genuine(&assignment) => vec![self.remove(assignment.spec.address)],
+            Change::Deleted(assignment) if is_genuine(&assignment) => {
+                vec![self.remove(assignment.spec.address)]
+            }
             Change::Deleted(_) => Vec::new(),
         }
     }
@@ -144,7 +165,11 @@ impl Plans {
             && assignment.reported_holder() != Some(&self.node)
     }
 
-    fn store(&mut self, assignment: VipAssignment, confirmation: Option<Confirmation>) -> Option<PlanChange> {
+    fn store(
+        &mut self,
+        assignment: VipAssignment,
+        confirmation: Option<Confirmation>,
+    ) -> Option<PlanChange> {
         if !is_genuine(&assignment) {
             return None;
         }
@@ -158,19 +183,23 @@ impl Plans {
             confirmation,
         };
         self.urgent.set(address, spec.purpose.properties().goes_first);
-        self.unprotected.set(address, spec.is_holder(&self.node) && spec.standbys.is_empty() && !spec.freed);
+        self.unprotected
+            .set(address, spec.is_holder(&self.node) && spec.standbys.is_empty() && !spec.freed);
         self.assignments.insert(address, assignment);
         Some(PlanChange::Stored(address, update))
     }
 }
 
 fn confirmation(assignment: &VipAssignment) -> Confirmation {
-    let is_served =
-        assignment.status.as_ref().is_some_and(|status| status.holder.is_some() || !status.announced_by.is_empty());
+    let is_served = assignment
+        .status
+        .as_ref()
+        .is_some_and(|status| status.holder.is_some() || !status.announced_by.is_empty());
     if is_served { Confirmation::Served } else { Confirmation::Unserved }
 }
 
-/// An assignment that is named after its address is the only one for that address. Any other is ignored.
+/// An assignment that is named after its address is the only one for that address. Any other is
+/// ignored.
 fn is_genuine(assignment: &VipAssignment) -> bool {
     assignment.name() == assignment.spec.address.name()
 }

@@ -1,7 +1,8 @@
-//! Whether this node can forward Services' traffic, from the health checks of kube-proxy and Cilium.
+//! Whether this node can forward Services' traffic, from the health checks of kube-proxy and
+//! Cilium.
 //!
-//! Clusters have other proxies too, so a node where neither has ever answered is not called unhealthy for that alone.
-//! The operator compares it with the other nodes.
+//! Clusters have other proxies too, so a node where neither has ever answered is not called
+//! unhealthy for that alone. The operator compares it with the other nodes.
 
 use std::time::Duration;
 
@@ -17,10 +18,11 @@ const CILIUM_RESTART: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProxyCheck {
     Passed,
-    /// The health endpoint reports a failure, or was named by the administrator and does not answer.
+    /// The health endpoint reports a failure, or was named by the administrator and does not
+    /// answer.
     Failed,
-    /// Nothing listens at kube-proxy's usual port. The field says whether a connection to a cluster IP has ever succeeded,
-    /// if the agent knows one.
+    /// Nothing listens at kube-proxy's usual port. The field says whether a connection to a cluster
+    /// IP has ever succeeded, if the agent knows one.
     NoEndpoint(Option<bool>),
 }
 
@@ -33,7 +35,12 @@ pub struct ProxyHealth {
 
 impl ProxyHealth {
     /// Returns the verdict, unless the last one still stands.
-    pub fn record(&mut self, check: ProxyCheck, cilium: Option<CiliumAgent>, now: Time) -> Option<ServiceProxy> {
+    pub fn record(
+        &mut self,
+        check: ProxyCheck,
+        cilium: Option<CiliumAgent>,
+        now: Time,
+    ) -> Option<ServiceProxy> {
         if cilium == Some(CiliumAgent::Running) {
             self.cilium_last_ran = Some(now);
         }
@@ -51,9 +58,12 @@ impl ProxyHealth {
             (ProxyCheck::NoEndpoint(Some(false)), _) => ServiceProxy::Absent,
             (ProxyCheck::NoEndpoint(_), _) => ServiceProxy::Other,
         };
-        self.failures = if check == ProxyCheck::Passed { 0 } else { self.failures.saturating_add(1) };
-        let is_doubtful = matches!(verdict, ServiceProxy::Failing | ServiceProxy::Absent) || self.has_passed;
-        (check == ProxyCheck::Passed || !is_doubtful || self.failures >= FAILURES_THAT_COUNT).then_some(verdict)
+        self.failures =
+            if check == ProxyCheck::Passed { 0 } else { self.failures.saturating_add(1) };
+        let is_doubtful =
+            matches!(verdict, ServiceProxy::Failing | ServiceProxy::Absent) || self.has_passed;
+        (check == ProxyCheck::Passed || !is_doubtful || self.failures >= FAILURES_THAT_COUNT)
+            .then_some(verdict)
     }
 }
 
@@ -71,19 +81,42 @@ mod tests {
         let cases: [Case; 10] = [
             ("kube-proxy", &[(Passed, NoCilium)], ServiceProxy::KubeProxy),
             ("it fails once", &[(Passed, NoCilium), (Failed, NoCilium)], ServiceProxy::KubeProxy),
-            ("it fails twice", &[(Passed, Running), (Failed, Running), (Failed, Running)], ServiceProxy::Failing),
-            ("it has died", &[(Passed, NoCilium), (nothing, NoCilium), (nothing, NoCilium)], ServiceProxy::Failing),
-            ("Cilium replaces it", &[(Passed, Running), (nothing, Running), (nothing, Running)], ServiceProxy::Cilium),
-            ("Cilium restarts", &[(nothing, Running), (nothing, Stopped), (nothing, Stopped)], ServiceProxy::Cilium),
-            ("Cilium does not start", &[(nothing, Stopped), (nothing, Stopped)], ServiceProxy::Failing),
+            (
+                "it fails twice",
+                &[(Passed, Running), (Failed, Running), (Failed, Running)],
+                ServiceProxy::Failing,
+            ),
+            (
+                "it has died",
+                &[(Passed, NoCilium), (nothing, NoCilium), (nothing, NoCilium)],
+                ServiceProxy::Failing,
+            ),
+            (
+                "Cilium replaces it",
+                &[(Passed, Running), (nothing, Running), (nothing, Running)],
+                ServiceProxy::Cilium,
+            ),
+            (
+                "Cilium restarts",
+                &[(nothing, Running), (nothing, Stopped), (nothing, Stopped)],
+                ServiceProxy::Cilium,
+            ),
+            (
+                "Cilium does not start",
+                &[(nothing, Stopped), (nothing, Stopped)],
+                ServiceProxy::Failing,
+            ),
             ("another proxy", &[(NoEndpoint(Some(true)), NoCilium)], ServiceProxy::Other),
             ("no cluster IP to try", &[(nothing, NoCilium)], ServiceProxy::Other),
             ("no proxy", &[(NoEndpoint(Some(false)), NoCilium); 2], ServiceProxy::Absent),
         ];
         for (case, checks, expected) in cases {
-            let (mut health, mut last) = (ProxyHealth::default(), None);
+            let mut health = ProxyHealth::default();
+            let mut last = None;
             for (number, &(check, cilium)) in checks.iter().enumerate() {
-                last = health.record(check, Some(cilium), Time::from_secs(10 * number as u64)).or(last);
+                last = health
+                    .record(check, Some(cilium), Time::from_secs(10 * number as u64))
+                    .or(last);
             }
             assert_eq!(last, Some(expected), "{case}");
         }

@@ -1,7 +1,9 @@
-//! Pings the holders of addresses that have no standby. Nothing else would notice that such a node has died or is cut off.
+//! Pings the holders of addresses that have no standby. Nothing else would notice that such a node
+//! has died or is cut off.
 //!
-//! The holder lists its own addresses on those links in its VipNode. The two nodes that follow it by name, and that share
-//! the subnet, ping them. They take nothing over, and only tell the operator.
+//! The holder lists its own addresses on those links in its VipNode. The two nodes that follow it
+//! by name, and that share the subnet, ping them. They take nothing over, and only tell the
+//! operator.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -32,12 +34,15 @@ fn ping_target(address: Address) -> Target {
     Target { ip: address.0, interval: Duration::from_millis(500), patience: 3 }
 }
 
-/// The witnesses for one of a holder's own addresses, if this node is one of those that must ping it.
+/// The witnesses for one of a holder's own addresses, if this node is one of those that must ping
+/// it.
 fn witnesses_for(holder: &str, address: Address, view: &View) -> Option<Vec<IpAddr>> {
     let link = Link::serving(view.env.network.links.values(), address, None)?;
     let others = view.env.peer_nodes.by_name().iter().filter(|(node, _)| *node != holder);
     let neighbours: Vec<_> = others
-        .filter_map(|(node, links)| Some((node.as_str(), Link::serving(links, address, None)?.own_address(address.0)?)))
+        .filter_map(|(node, links)| {
+            Some((node.as_str(), Link::serving(links, address, None)?.own_address(address.0)?))
+        })
         .collect();
     let place = |node| (node < holder, node);
     let nearer = neighbours.iter().filter(|(node, _)| place(*node) < place(view.node())).count();
@@ -65,8 +70,9 @@ impl Feature for UnprotectedMonitor {
     fn on_change(&mut self, event: Event, view: &View, needs: &mut Vec<Need>) {
         match event {
             Event::VipNode(node, object) if node != view.node() => {
-                let request =
-                    object.map(|object| object.spec.unwatched_addresses.clone()).filter(|list| !list.is_empty());
+                let request = object
+                    .map(|object| object.spec.unwatched_addresses.clone())
+                    .filter(|list| !list.is_empty());
                 if self.requests.set(node.into(), request.clone()) != request {
                     self.choose_targets(view);
                 }
@@ -97,12 +103,16 @@ impl Feature for UnprotectedMonitor {
     }
 
     fn report(&mut self, view: &View, _: Option<&VipNodeSpec>, report: &mut VipNodeSpec) {
-        let silent = self.witnesses.keys().filter(|address| self.pings.is_silent(ping_target(**address)));
+        let silent =
+            self.witnesses.keys().filter(|address| self.pings.is_silent(ping_target(**address)));
         report.unreachable_addresses = silent.take(LIMIT).copied().collect();
         // Nobody could ping a node that is alone.
         if !view.env.peer_nodes.is_empty() {
-            let own: BTreeSet<_> =
-                view.plans.unprotected().filter_map(|spec| spec.watched_address(&report.links)).collect();
+            let own: BTreeSet<_> = view
+                .plans
+                .unprotected()
+                .filter_map(|spec| spec.watched_address(&report.links))
+                .collect();
             report.unwatched_addresses = own.into_iter().take(LIMIT).collect();
         }
     }
@@ -123,7 +133,10 @@ mod tests {
         for other in (1..=5).filter(|other| *other != number) {
             bench.env.peer_nodes.set(&format!("n{other}"), vec![link(other)]);
         }
-        let spec = VipNodeSpec { unwatched_addresses: vec!["192.0.2.4".parse().unwrap()], ..VipNodeSpec::default() };
+        let spec = VipNodeSpec {
+            unwatched_addresses: vec!["192.0.2.4".parse().unwrap()],
+            ..VipNodeSpec::default()
+        };
         bench.tell(Event::VipNode("n4", Some(&VipNode::new("n4", spec))));
         bench
     }
@@ -152,12 +165,17 @@ mod tests {
             for reply in replies.chars() {
                 let answerer = IpAddr::from([192, 0, 2, if reply == 'h' { 4 } else { 1 }]);
                 bench.env.now = bench.feature.poll_timeout().unwrap();
-                let is_asked = |need: &Need| matches!(need, Need::Output(Output::Ping(to)) if *to == answerer);
+                let is_asked =
+                    |need: &Need| matches!(need, Need::Output(Output::Ping(to)) if *to == answerer);
                 if bench.poll().iter().any(is_asked) && reply != '-' {
                     bench.input(Input::PingReply(answerer));
                 }
             }
-            assert_eq!(bench.report().unreachable_addresses.len(), usize::from(unreachable), "{replies}");
+            assert_eq!(
+                bench.report().unreachable_addresses.len(),
+                usize::from(unreachable),
+                "{replies}"
+            );
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Has the router forward ports to the addresses that this node holds, by UPnP. An address has one request at a time.
+//! Has the router forward ports to the addresses that this node holds, by UPnP. An address has one
+//! request at a time.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
@@ -13,7 +14,8 @@ use crate::io::{Input, Output};
 use crate::model::action::AddressReport;
 use crate::model::upnp::{Reply, Request};
 
-/// A mapping's lifetime is short, because a router in secure mode lets nobody remove a mapping once its address is gone.
+/// A mapping's lifetime is short, because a router in secure mode lets nobody remove a mapping once
+/// its address is gone.
 pub const LIFETIME: Duration = Duration::from_secs(120);
 const BETWEEN_RENEWALS: Duration = Duration::from_secs(30);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
@@ -62,8 +64,9 @@ impl Mappings {
         self.round.extend(unwanted.map(|&port| Request::Remove { port, as_node: false }));
         for &port in &self.wanted {
             if port.protocol == Protocol::Sctp {
-                self.progress.error =
-                    Some(format!("UPnP cannot forward {port}: forward it in the router's own settings"));
+                self.progress.error = Some(format!(
+                    "UPnP cannot forward {port}: forward it in the router's own settings"
+                ));
             } else {
                 self.round.push_back(Request::Add(port));
             }
@@ -85,7 +88,8 @@ impl Mappings {
             ),
             (Request::Remove { port, as_node }, _) => {
                 self.open.remove(&port);
-                // The address may have left this node. If the router refuses the node's own too, the mapping lapses.
+                // The address may have left this node. If the router refuses the node's own too,
+                // the mapping lapses.
                 if *reply != Reply::Done && !as_node {
                     self.round.push_front(Request::Remove { port, as_node: true });
                 }
@@ -98,7 +102,8 @@ impl Mappings {
                 self.progress.error = Some(format!("the router refuses to forward {port} ({why:.200}): {cure}"));
             }
             (Request::Add(_), _) => {
-                // A router that has restarted may listen on another port, so it is looked for again.
+                // A router that has restarted may listen on another port, so it is looked for
+                // again.
                 if let Some(router) = self.router.take() {
                     self.give_up(&format!("the router at {router} does not answer UPnP: check that it is up"));
                 }
@@ -124,7 +129,10 @@ impl Mappings {
 
 impl Upnp {
     fn update_address(&mut self, address: Address, view: &View) {
-        let spec = view.plans.spec(address).filter(|spec| spec.freed || view.standing(address).is_holding());
+        let spec = view
+            .plans
+            .spec(address)
+            .filter(|spec| spec.freed || view.standing(address).is_holding());
         let Some(spec) = spec else {
             if let Some(mappings) = self.0.get_mut(&address) {
                 mappings.has_left = true;
@@ -167,8 +175,11 @@ impl Feature for Upnp {
             if mappings.due().is_none_or(|due| view.env.now < due) {
                 return true;
             }
-            // The ports of a freed address are closed even if its assignment has gone before the round could begin.
-            let must_close = mappings.wanted.is_empty() && mappings.router.is_some() && !mappings.open.is_empty();
+            // The ports of a freed address are closed even if its assignment has gone before the
+            // round could begin.
+            let must_close = mappings.wanted.is_empty()
+                && mappings.router.is_some()
+                && !mappings.open.is_empty();
             if mappings.has_left && !must_close {
                 needs.push(Need::Output(Output::Upnp(address, Request::Forget)));
                 return false;
@@ -184,8 +195,11 @@ impl Feature for Upnp {
     }
 
     fn report_address(&self, address: Address, _: &View, report: &mut AddressReport) {
-        report.upnp =
-            self.0.get(&address).filter(|mappings| !mappings.has_left).and_then(|mappings| mappings.status.clone());
+        report.upnp = self
+            .0
+            .get(&address)
+            .filter(|mappings| !mappings.has_left)
+            .and_then(|mappings| mappings.status.clone());
     }
 }
 
@@ -208,12 +222,16 @@ mod tests {
         while let Some(Need::Output(Output::Upnp(_, request))) = needs.pop() {
             assert!(needs.is_empty(), "one request at a time");
             let (short, usual) = match request {
-                Request::Search(_) => ("search".into(), Reply::Address("192.0.2.254".parse().unwrap())),
+                Request::Search(_) => {
+                    ("search".into(), Reply::Address("192.0.2.254".parse().unwrap()))
+                }
                 Request::Add(port) => (format!("+{}", port.port), Reply::Done),
                 Request::Remove { port, as_node } => {
                     (format!("-{}{}", port.port, if as_node { "n" } else { "" }), Reply::Done)
                 }
-                Request::OutsideAddress => ("outside".into(), Reply::Address("203.0.113.1".parse().unwrap())),
+                Request::OutsideAddress => {
+                    ("outside".into(), Reply::Address("203.0.113.1".parse().unwrap()))
+                }
                 Request::Forget => ("forget".into(), Reply::Done),
             };
             needs = bench.input(Input::Upnp(address(), router(&short).unwrap_or(usual)));
@@ -225,20 +243,43 @@ mod tests {
     #[test]
     fn a_failure_is_reported_with_its_cause_and_tried_again_sooner() {
         let refused = Reply::Refused("718".into());
-        // The columns: the request that fails and how, the first round, the error, and the second round.
+        // The columns: the request that fails and how, the first round, the error, and the second
+        // round.
         for (failing, reply, first, error, second) in [
             ("", Reply::Done, "search +80 +443 outside", None, "+80 +443 outside"),
-            ("search", Reply::NoAnswer, "search", Some("no router answers"), "search +80 +443 outside"),
-            ("+80", refused, "search +80 +443 outside", Some("refuses to forward 80/TCP (718)"), "+80 +443 outside"),
-            ("+80", Reply::NoAnswer, "search +80", Some("192.0.2.254 does not answer"), "search +80 +443 outside"),
+            (
+                "search",
+                Reply::NoAnswer,
+                "search",
+                Some("no router answers"),
+                "search +80 +443 outside",
+            ),
+            (
+                "+80",
+                refused,
+                "search +80 +443 outside",
+                Some("refuses to forward 80/TCP (718)"),
+                "+80 +443 outside",
+            ),
+            (
+                "+80",
+                Reply::NoAnswer,
+                "search +80",
+                Some("192.0.2.254 does not answer"),
+                "search +80 +443 outside",
+            ),
             ("outside", Reply::NoAnswer, "search +80 +443 outside", None, "+80 +443 outside"),
         ] {
             let mut bench = Bench::new(Upnp::default(), "n1");
             bench.plan(&forwarding(&[80, 443]), true);
-            assert_eq!(round(&mut bench, |request| (request == failing).then(|| reply.clone())), first);
+            assert_eq!(
+                round(&mut bench, |request| (request == failing).then(|| reply.clone())),
+                first
+            );
             let said = bench.report_address().upnp.unwrap().error;
             assert!(
-                said.is_some() == error.is_some() && said.iter().zip(error).all(|(said, part)| said.contains(part)),
+                said.is_some() == error.is_some()
+                    && said.iter().zip(error).all(|(said, part)| said.contains(part)),
                 "{said:?}"
             );
             assert_eq!(
@@ -247,7 +288,10 @@ mod tests {
             );
             assert_eq!(round(&mut bench, |_| None), second);
             let outside_address = "203.0.113.1".parse().ok();
-            assert_eq!(bench.report_address().upnp, Some(UpnpStatus { outside_address, error: None }));
+            assert_eq!(
+                bench.report_address().upnp,
+                Some(UpnpStatus { outside_address, error: None })
+            );
         }
     }
 
@@ -267,7 +311,10 @@ mod tests {
                 bench.plan(plan, holding);
             }
             assert_eq!(bench.feature.poll_timeout(), Some(Time::ZERO));
-            assert_eq!(round(&mut bench, |request| (request == "-80").then_some(Reply::NoAnswer)), expected);
+            assert_eq!(
+                round(&mut bench, |request| (request == "-80").then_some(Reply::NoAnswer)),
+                expected
+            );
         }
     }
 }

@@ -16,8 +16,7 @@ fn step(what: &str) {
 }
 
 fn show(lab: &Lab) {
-    let labels =
-        r"get nodes -o 'custom-columns=NODE:.metadata.name,ADDRESSES:.metadata.annotations.holdfast\.dev/addresses'";
+    let labels = r"get nodes -o 'custom-columns=NODE:.metadata.name,ADDRESSES:.metadata.annotations.holdfast\.dev/addresses'";
     for arguments in [
         "get vippools",
         "get service web",
@@ -53,7 +52,10 @@ fn download(pod: &str) -> Arc<AtomicU64> {
 fn show_progress(received: &AtomicU64) {
     let before = received.load(Ordering::Relaxed);
     wait::until("the download goes on", || received.load(Ordering::Relaxed) > before + (256 << 10));
-    println!("The download goes on, on the same connection: {} KiB so far.", received.load(Ordering::Relaxed) >> 10);
+    println!(
+        "The download goes on, on the same connection: {} KiB so far.",
+        received.load(Ordering::Relaxed) >> 10
+    );
 }
 
 pub fn run(keep: bool) {
@@ -71,7 +73,10 @@ pub fn run(keep: bool) {
     step(&format!("Starting a download from the pod on {pod}, and draining {first}"));
     let received = download(&pod);
     lab.api.kubectl(&format!("cordon {pod}"));
-    println!("$ kubectl drain {first}\n{}", lab.api.kubectl(&format!("drain {first} --pod-selector=app=web")));
+    println!(
+        "$ kubectl drain {first}\n{}",
+        lab.api.kubectl(&format!("drain {first} --pod-selector=app=web"))
+    );
     assert_eq!(lab.moved(&BOTH, &[&first]), holder);
     println!("{holder} has the addresses now.");
     show_progress(&received);

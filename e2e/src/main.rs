@@ -6,7 +6,8 @@ use holdfast_cluster::safeguard::Safeguards;
 use holdfast_e2e::lab::{cilium, metallb, pods, sandbox, wait};
 use holdfast_e2e::{bench, demo, sim, soak, suite};
 
-/// Runs Holdfast's tests, demo, benchmark, soak test and simulation. The Makefile has a target for each.
+/// Runs Holdfast's tests, demo, benchmark, soak test and simulation. The Makefile has a target for
+/// each.
 #[derive(Parser)]
 enum Command {
     /// Run the tests that `cargo test --no-run --message-format=json` names on standard input
@@ -64,12 +65,17 @@ fn main() -> ExitCode {
             }
         }),
         Command::Demo { keep } => sandbox::program(arguments, || demo::run(keep)),
-        Command::Soak { minutes, seed } => sandbox::program(arguments, || soak::run(wait::seconds(60 * minutes), seed)),
+        Command::Soak { minutes, seed } => {
+            sandbox::program(arguments, || soak::run(wait::seconds(60 * minutes), seed))
+        }
         Command::Bench { parts } => {
-            let chosen =
-                bench::PARTS.into_iter().filter(|(name, _)| parts.is_empty() || parts.iter().any(|part| part == name));
+            let chosen = bench::PARTS
+                .into_iter()
+                .filter(|(name, _)| parts.is_empty() || parts.iter().any(|part| part == name));
             chosen
-                .filter(|(name, part)| !sandbox::program(["bench", name].map(String::from), || bench::run(*part)))
+                .filter(|(name, part)| {
+                    !sandbox::program(["bench", name].map(String::from), || bench::run(*part))
+                })
                 .count()
                 == 0
         }
@@ -84,8 +90,12 @@ fn main() -> ExitCode {
             failures.is_empty()
         }
         Command::Replay { schedule } => sim::run(&schedule, Safeguards::ALL, true).is_ok(),
-        Command::CheckCilium => cilium::real::folder().inspect_err(|missing| eprintln!("{missing}")).is_ok(),
-        Command::CheckMetallb => metallb::folder().inspect_err(|missing| eprintln!("{missing}")).is_ok(),
+        Command::CheckCilium => {
+            cilium::real::folder().inspect_err(|missing| eprintln!("{missing}")).is_ok()
+        }
+        Command::CheckMetallb => {
+            metallb::folder().inspect_err(|missing| eprintln!("{missing}")).is_ok()
+        }
         Command::Serve { name, at } => {
             sandbox::require_descendant();
             pods::serve_here(&name, at);

@@ -1,5 +1,6 @@
-//! The real agent on Debian's 6.1 kernel, by `make test-kernels`. The three nodes are namespaces in one emulated machine.
-//! Each is on VLAN 100 over a bond: n1's is active-backup with `fail_over_mac`, n2's is LACP and n3's is balance-alb.
+//! The real agent on Debian's 6.1 kernel, by `make test-kernels`. The three nodes are namespaces in
+//! one emulated machine. Each is on VLAN 100 over a bond: n1's is active-backup with
+//! `fail_over_mac`, n2's is LACP and n3's is balance-alb.
 
 use std::io::Write;
 
@@ -10,11 +11,14 @@ use holdfast_e2e::lab::net::{self, API_HOST, CLIENT, LAN, MANAGEMENT, ROUTER, SW
 use holdfast_e2e::lab::routers::{Make, Router};
 use holdfast_e2e::lab::sandbox::{WORK, scenario};
 use holdfast_e2e::lab::wait::{closely, seconds, throughout};
-use holdfast_e2e::lab::{AGENT, API_SERVER, API_VIPS, BOTH, Lab, OPERATOR, POOL, PROXY, PROXY_TOKEN, Setup, V4};
+use holdfast_e2e::lab::{
+    AGENT, API_SERVER, API_VIPS, BOTH, Lab, OPERATOR, POOL, PROXY, PROXY_TOKEN, Setup, V4,
+};
 use holdfast_e2e::lab::{manual, pods, service, tools};
 use serde_json::json;
 
-/// The emulated nodes have no network between their pods. Each has a pod at these addresses, which answers with its name.
+/// The emulated nodes have no network between their pods. Each has a pod at these addresses, which
+/// answers with its name.
 const POD: [&str; 2] = ["10.244.0.2", "fd00:244::2"];
 
 fn create_service(lab: &Lab, name: &str, changes: &str) {
@@ -22,8 +26,11 @@ fn create_service(lab: &Lab, name: &str, changes: &str) {
     lab.api.must(service(name, changes));
 }
 
-const NODES: [(&str, &str); 3] =
-    [("n1", "active-backup fail_over_mac active"), ("n2", "802.3ad lacp_rate fast"), ("n3", "balance-alb")];
+const NODES: [(&str, &str); 3] = [
+    ("n1", "active-backup fail_over_mac active"),
+    ("n2", "802.3ad lacp_rate fast"),
+    ("n3", "balance-alb"),
+];
 
 /// Emulation is slow, so nothing here says how long a step may take.
 #[track_caller]
@@ -40,7 +47,8 @@ impl<'a> Nodes<'a> {
     fn boot(lab: &'a Lab) -> Self {
         let guest = Guest::boot(&lab.run);
         assert!(guest.shell("uname -r").starts_with("6.1."));
-        // Under emulation, loading one takes so long that an agent which waits for it would miss its deadlines.
+        // Under emulation, loading one takes so long that an agent which waits for it would miss
+        // its deadlines.
         guest.shell("modprobe -a nf_tables nft_ct nft_chain_nat nft_nat nft_masq nft_numgen nft_dup_ipv4 nft_dup_ipv6 nft_reject_ipv4 nft_reject_ipv6 nf_conntrack_netlink");
         // The bridge `trunk` is the nodes' switch, and its VLAN 100 is the lab's LAN.
         guest
@@ -58,20 +66,30 @@ impl<'a> Nodes<'a> {
 
     fn wire(&self, node: &str, mode: &str) {
         let is_lacp = mode.starts_with("802.3ad");
-        let mut commands =
-            format!("ip netns add {node}; ip -n {node} link add bond0 type bond miimon 100 mode {mode}\n");
+        let mut commands = format!(
+            "ip netns add {node}; ip -n {node} link add bond0 type bond miimon 100 mode {mode}\n"
+        );
         if is_lacp {
-            commands += &format!("ip link add {node}-lag master trunk up type bond miimon 100 mode {mode}\n");
+            commands += &format!(
+                "ip link add {node}-lag master trunk up type bond miimon 100 mode {mode}\n"
+            );
         }
         for port in 0..2 {
             let controller = if is_lacp { format!("{node}-lag") } else { "trunk".into() };
-            commands += &format!("ip link add {node}-{port} type veth peer name port{port} netns {node}\n");
-            commands += &format!("ip link set {node}-{port} master {controller}; ip link set {node}-{port} up\n");
+            commands +=
+                &format!("ip link add {node}-{port} type veth peer name port{port} netns {node}\n");
+            commands += &format!(
+                "ip link set {node}-{port} master {controller}; ip link set {node}-{port} up\n"
+            );
             commands += &format!("ip -n {node} link set port{port} master bond0\n");
         }
-        commands += &format!("ip link add {node}-mgmt master mgmt up type veth peer name mgmt0 netns {node}");
+        commands += &format!(
+            "ip link add {node}-mgmt master mgmt up type veth peer name mgmt0 netns {node}"
+        );
         self.guest.shell(&commands);
-        let ([v4, v6], router, pod) = (LAN.ips(node), LAN.ips(ROUTER)[0], POD);
+        let [v4, v6] = LAN.ips(node);
+        let router = LAN.ips(ROUTER)[0];
+        let pod = POD;
         let links = format!(
             "link set lo up\nlink set bond0 up\nlink add bond0.100 link bond0 up type vlan id 100\nlink set mgmt0 up\n\
              addr add {v4}/24 dev bond0.100\naddr add {v6}/64 dev bond0.100 nodad\nroute add default via {router}\n\
@@ -82,7 +100,10 @@ impl<'a> Nodes<'a> {
         );
         self.on(node, &format!("ip -batch {}", tools::write(&format!("{node}/links"), links)));
         tools::write(&format!("{node}/pod/index.html"), node);
-        self.on(node, &format!("/busybox httpd -p {} -h {WORK}/{node}/pod >/dev/null 2>&1", pods::PORT));
+        self.on(
+            node,
+            &format!("/busybox httpd -p {} -h {WORK}/{node}/pod >/dev/null 2>&1", pods::PORT),
+        );
     }
 
     #[track_caller]
@@ -101,9 +122,10 @@ impl<'a> Nodes<'a> {
     }
 
     fn start_agent(&self, node: &str) {
-        let program =
-            std::env::var("HOLDFAST_AGENT").expect("run this test by `make test-kernels`, which builds the agent");
-        let kubeconfig = self.lab.kubeconfig(&format!("{node}/{AGENT}"), &self.lab.token(AGENT, node));
+        let program = std::env::var("HOLDFAST_AGENT")
+            .expect("run this test by `make test-kernels`, which builds the agent");
+        let kubeconfig =
+            self.lab.kubeconfig(&format!("{node}/{AGENT}"), &self.lab.token(AGENT, node));
         self.launch(
             node,
             AGENT,
@@ -117,7 +139,9 @@ impl<'a> Nodes<'a> {
         }
         self.lab.apply_pool("lan", POOL);
         create_service(self.lab, "web", "");
-        until("both addresses are protected", || BOTH.iter().all(|address| self.lab.standbys(address).len() == 2));
+        until("both addresses are protected", || {
+            BOTH.iter().all(|address| self.lab.standbys(address).len() == 2)
+        });
     }
 
     /// The nodes whose kernels have Holdfast's copy of the IPv4 address.
@@ -135,7 +159,9 @@ impl<'a> Nodes<'a> {
     }
 
     fn answers_pings(&self) -> bool {
-        BOTH.iter().all(|address| net::try_shell(CLIENT, &format!("ping -c 1 -W 2 {address}")).code == Some(0))
+        BOTH.iter().all(|address| {
+            net::try_shell(CLIENT, &format!("ping -c 1 -W 2 {address}")).code == Some(0)
+        })
     }
 
     /// Cuts or mends both of the node's cables. They keep their carrier.
@@ -147,7 +173,9 @@ impl<'a> Nodes<'a> {
     /// After a cut another node serves, and after its end only one has the address.
     fn survives_a_cut_of(&self, node: &str) {
         self.set_cables(node, "nomaster");
-        until("one other node has it", || self.holders().iter().filter(|holder| *holder != node).count() == 1);
+        until("one other node has it", || {
+            self.holders().iter().filter(|holder| *holder != node).count() == 1
+        });
         until("it answers", || self.answers_pings());
         self.set_cables(node, "master trunk");
         until("only one node has it", || self.holders().len() == 1);
@@ -160,7 +188,9 @@ impl Drop for Nodes<'_> {
         if std::thread::panicking() && self.lab.run.crashed().is_empty() {
             eprintln!(
                 "{}",
-                self.guest.try_shell("tail -n 30 /tmp/*.log | cut -c 1-300").unwrap_or_else(|output| output)
+                self.guest
+                    .try_shell("tail -n 30 /tmp/*.log | cut -c 1-300")
+                    .unwrap_or_else(|output| output)
             );
         }
     }
@@ -191,8 +221,11 @@ fn on_bonds_and_vlans_one_node_has_the_address_also_after_a_bond_fails_over_with
         nodes.move_to("n1");
         lab.run.kill(API_HOST, API_SERVER);
         let mac = || nodes.on("n1", "cat /sys/class/net/bond0.100/address");
-        let (before, active) = (mac(), nodes.on("n1", "cat /sys/class/net/bond0/bonding/active_slave"));
-        nodes.guest.shell(&format!("ip link set n1-{} down", active.trim().trim_start_matches("port")));
+        let before = mac();
+        let active = nodes.on("n1", "cat /sys/class/net/bond0/bonding/active_slave");
+        nodes
+            .guest
+            .shell(&format!("ip link set n1-{} down", active.trim().trim_start_matches("port")));
         until("the bond has another MAC, and one node serves", || {
             mac() != before && nodes.holders().len() == 1 && nodes.answers_pings()
         });
@@ -203,7 +236,8 @@ fn on_bonds_and_vlans_one_node_has_the_address_also_after_a_bond_fails_over_with
 #[test]
 fn without_the_load_balancers_module_only_it_is_lost_and_the_module_is_named() {
     scenario(|| {
-        let (lab, vip) = (lab(), API_VIPS[0]);
+        let lab = lab();
+        let vip = API_VIPS[0];
         let nodes = Nodes::boot(&lab);
         nodes.guest.shell("echo 'install nft_fib_inet /bin/false' >/etc/modprobe.d/missing.conf");
         lab.api.kubectl("label nodes --all node-role.kubernetes.io/control-plane=");
@@ -215,8 +249,12 @@ fn without_the_load_balancers_module_only_it_is_lost_and_the_module_is_named() {
         assert!(nodes.on("n1", "nft list set inet holdfast guarded4").contains(V4));
         nodes.survives_a_cut_of("n1");
 
-        nodes.guest.shell(&format!("rm /etc/modprobe.d/missing.conf; {}", manual::cure(&finding())));
-        until("the load balancer is back", || nodes.on("n1", "nft list table inet holdfast").contains("fib daddr"));
+        nodes
+            .guest
+            .shell(&format!("rm /etc/modprobe.d/missing.conf; {}", manual::cure(&finding())));
+        until("the load balancer is back", || {
+            nodes.on("n1", "nft list table inet holdfast").contains("fib daddr")
+        });
         until("the module is not named any more", || !finding().contains("nft_fib_inet"));
     });
 }
@@ -233,16 +271,23 @@ fn beside_kube_proxy_in_ipvs_mode_a_restart_moves_nothing_and_a_dead_agent_is_re
             "clientConnection": {"kubeconfig": lab.kubeconfig(PROXY, PROXY_TOKEN)}, "hostnameOverride": "n2",
             "mode": "ipvs", "ipvs": {"strictARP": true, "syncPeriod": "1h"}, "conntrack": {"maxPerCore": 0},
         });
-        let (config, program) =
-            (tools::write("proxy.json", config.to_string()), tools::find(PROXY).canonicalize().unwrap());
+        let config = tools::write("proxy.json", config.to_string());
+        let program = tools::find(PROXY).canonicalize().unwrap();
         nodes.launch("n2", PROXY, &format!("/host{} --config {config}", program.display()));
         nodes.serve_web();
         let rejects = format!(
             "ip netns exec n2 ipset test KUBE-IPVS-IPS {V4}; ip netns exec n2 iptables -S KUBE-IPVS-FILTER | grep REJECT"
         );
-        until("kube-proxy rejects new pings to the address", || nodes.guest.try_shell(&rejects).is_ok());
-        let answerer =
-            || net::try_shell(CLIENT, &format!("ip neigh flush all; curl --silent --max-time 5 http://{V4}")).out;
+        until("kube-proxy rejects new pings to the address", || {
+            nodes.guest.try_shell(&rejects).is_ok()
+        });
+        let answerer = || {
+            net::try_shell(
+                CLIENT,
+                &format!("ip neigh flush all; curl --silent --max-time 5 http://{V4}"),
+            )
+            .out
+        };
         nodes.move_to("n2");
         until("the holder forwards", || answerer() == "n2");
 
@@ -250,7 +295,10 @@ fn beside_kube_proxy_in_ipvs_mode_a_restart_moves_nothing_and_a_dead_agent_is_re
         open.set_read_timeout(Some(seconds(60))).unwrap();
         nodes.move_to("n1");
         open.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
-        assert!(std::io::read_to_string(open).unwrap().ends_with("n2"), "a connection survives a planned move");
+        assert!(
+            std::io::read_to_string(open).unwrap().ends_with("n2"),
+            "a connection survives a planned move"
+        );
         nodes.move_to("n2");
 
         nodes.signal_agent("n2", "TERM");
@@ -265,7 +313,9 @@ fn beside_kube_proxy_in_ipvs_mode_a_restart_moves_nothing_and_a_dead_agent_is_re
             holders.first().is_some_and(|holder| holder != "n2")
         });
         until("it answers", || nodes.answers_pings());
-        until("the plan has followed", || nodes.holders() == [text(&lab.api.assignment(V4)["spec"]["holder"])]);
+        until("the plan has followed", || {
+            nodes.holders() == [text(&lab.api.assignment(V4)["spec"]["holder"])]
+        });
     });
 }
 
@@ -274,7 +324,8 @@ fn agents_make_and_remove_a_pools_vlan_and_peer_inside_a_vrf() {
     scenario(|| {
         let lab = lab();
         let nodes = Nodes::boot(&lab);
-        let (address, guest) = ("198.19.0.64", &nodes.guest);
+        let address = "198.19.0.64";
+        let guest = &nodes.guest;
         // The guest's own namespace is a host on VLAN 200.
         guest.shell("ip link add trunk.200 link trunk up type vlan id 200; ip addr add 198.19.0.250/24 dev trunk.200");
         let answers = || guest.try_shell(&format!("/busybox ping -c 1 -W 2 {address}")).is_ok();
@@ -282,14 +333,20 @@ fn agents_make_and_remove_a_pools_vlan_and_peer_inside_a_vrf() {
         for (node, _) in NODES {
             nodes.start_agent(node);
         }
-        lab.apply_pool("tagged", &format!("addresses: [{address}], vlan: {{id: 100, parent: bond0}}"));
+        lab.apply_pool(
+            "tagged",
+            &format!("addresses: [{address}], vlan: {{id: 100, parent: bond0}}"),
+        );
         create_service(&lab, "web", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
         until("a link that exists is left alone", || {
-            condition(&lab.api.assignment(address), "HostsReady").contains("has a link for that VLAN already")
+            condition(&lab.api.assignment(address), "HostsReady")
+                .contains("has a link for that VLAN already")
         });
         lab.apply_pool(
             "tagged",
-            &format!("addresses: [{address}], vlan: {{id: 200, parent: bond0, subnets: [198.19.0.0/24]}}"),
+            &format!(
+                "addresses: [{address}], vlan: {{id: 200, parent: bond0, subnets: [198.19.0.0/24]}}"
+            ),
         );
         until("it is served on the VLAN", || {
             let assignment = lab.api.assignment(address);
@@ -299,18 +356,27 @@ fn agents_make_and_remove_a_pools_vlan_and_peer_inside_a_vrf() {
         });
         let holder = text(&lab.api.assignment(address)["status"]["holder"]);
         nodes.set_cables(&holder, "nomaster");
-        until("another node serves it", || lab.api.assignment(address)["spec"]["holder"] != holder && answers());
+        until("another node serves it", || {
+            lab.api.assignment(address)["spec"]["holder"] != holder && answers()
+        });
         nodes.set_cables(&holder, "master trunk");
         lab.api.kubectl("delete service web");
         until("the links are gone", || NODES.iter().all(|(node, _)| !has_link(node)));
 
         let router = Router { bfd: true, ..Router::of(Make::Bird) }.start(&lab.run, &["n1".into()]);
-        nodes.on("n1", "sh -ec 'ip link add red up type vrf table 10; ip link set bond0.100 master red'");
+        nodes.on(
+            "n1",
+            "sh -ec 'ip link add red up type vrf table 10; ip link set bond0.100 master red'",
+        );
         let bfd = "bfd: {transmitInterval: 2s, receiveInterval: 2s}, nodeSelector: {matchLabels: {kubernetes.io/hostname: n1}}";
-        let peer = |more: &str| lab.api.apply(&Router { bfd: false, ..router }.peer("tor", &format!("{bfd}, {more}")));
+        let peer = |more: &str| {
+            lab.api.apply(&Router { bfd: false, ..router }.peer("tor", &format!("{bfd}, {more}")))
+        };
         let said = || condition(&lab.api.get(Kind::Peer, "tor"), "Ready");
         peer("");
-        until("the router cannot be reached outside the VRF", || said().contains("cannot be reached"));
+        until("the router cannot be reached outside the VRF", || {
+            said().contains("cannot be reached")
+        });
         peer("vrf: red");
         lab.apply_pool("tagged", "addresses: [198.18.0.64], mode: BGP");
         create_service(&lab, "routed", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");

@@ -32,7 +32,9 @@ fn meanwhile(work: impl FnOnce(), what: &str, holds: impl Fn() -> bool + Sync) {
     std::thread::scope(|scope| {
         let holds = &holds;
         scope.spawn(move || {
-            while finished.recv_timeout(millis(100)) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
+            while finished.recv_timeout(millis(100))
+                == Err(std::sync::mpsc::RecvTimeoutError::Timeout)
+            {
                 assert!(holds(), "it is no longer so that {what}");
             }
         });
@@ -43,7 +45,9 @@ fn meanwhile(work: impl FnOnce(), what: &str, holds: impl Fn() -> bool + Sync) {
 
 fn kubectl_works(lab: &Lab) {
     let write = "--request-timeout=3s annotate --overwrite namespace default touched=$(date +%N)";
-    within(seconds(240), "kubectl works", || (lab.api.try_kubectl(write, "").code == Some(0)).then_some(()));
+    within(seconds(240), "kubectl works", || {
+        (lab.api.try_kubectl(write, "").code == Some(0)).then_some(())
+    });
 }
 
 #[test]
@@ -64,23 +68,31 @@ fn three_nodes_from_init_through_upgrade_and_power_cut_to_uninstall() {
             install(lab);
             lab.apply_pool(
                 "lan",
-                &format!("addresses: [{V4}], controlPlane: {{addresses: [{vip}], loadBalance: true}}"),
+                &format!(
+                    "addresses: [{V4}], controlPlane: {{addresses: [{vip}], loadBalance: true}}"
+                ),
             );
             await_workloads(lab);
             assert_eq!(lab.settled(&[vip]), "n1");
         };
         meanwhile(take_over, "the address stays through the install", stays);
-        assert!(lab.api.kubectl("get nodes").matches("NotReady").count() == 3, "Holdfast runs before any CNI");
+        assert!(
+            lab.api.kubectl("get nodes").matches("NotReady").count() == 3,
+            "Holdfast runs before any CNI"
+        );
 
         cluster.install_cni();
         cluster.deploy_web();
         let ports = "[{name: tcp, port: 80, targetPort: 8080}, {name: udp, protocol: UDP, port: 80, targetPort: 8080}]";
         lab.api.must(service(
             "web",
-            &format!("spec: {{ipFamilyPolicy: SingleStack, selector: {{app: web}}, ports: {ports}}}"),
+            &format!(
+                "spec: {{ipFamilyPolicy: SingleStack, selector: {{app: web}}, ports: {ports}}}"
+            ),
         ));
         lab.await_proxies(&[V4]);
-        let (holder, traffic) = (lab.settled(&[V4]), Traffic::to(&[V4]));
+        let holder = lab.settled(&[V4]);
+        let traffic = Traffic::to(&[V4]);
         let upgrade = || {
             lab.api.kubectl(&format!("rollout restart {WORKLOADS}"));
             await_workloads(lab);
@@ -132,10 +144,23 @@ fn three_nodes_from_init_through_upgrade_and_power_cut_to_uninstall() {
             || net::has(&holder, vip),
         );
         for node in &cluster.nodes {
-            let kernel = net::shell(node, "ip -brief address; ip rule; ip route show table all; nft list tables");
-            assert!(!kernel.contains(V4) && !kernel.contains("fwmark") && !kernel.contains("holdfast\n"), "{kernel}");
+            let kernel = net::shell(
+                node,
+                "ip -brief address; ip rule; ip route show table all; nft list tables",
+            );
+            assert!(
+                !kernel.contains(V4)
+                    && !kernel.contains("fwmark")
+                    && !kernel.contains("holdfast\n"),
+                "{kernel}"
+            );
         }
-        assert!(!lab.api.kubectl("get nodes,services -o json").replace("localhost/holdfast", "").contains("holdfast"));
+        assert!(
+            !lab.api
+                .kubectl("get nodes,services -o json")
+                .replace("localhost/holdfast", "")
+                .contains("holdfast")
+        );
         assert!(lab.api.published("web").is_empty());
         until("nothing of ours is left", || {
             !lab.api
@@ -146,7 +171,9 @@ fn three_nodes_from_init_through_upgrade_and_power_cut_to_uninstall() {
         lab.api.shell("helm install holdfast config/chart");
         await_workloads(lab);
         let operators = "get -n holdfast-system deployment/holdfast-operator -o jsonpath={.status.readyReplicas}";
-        until("the operator has given itself a second replica", || lab.api.kubectl(operators) == "2");
+        until("the operator has given itself a second replica", || {
+            lab.api.kubectl(operators) == "2"
+        });
     });
 }
 
@@ -155,8 +182,9 @@ fn assert_pods_leave_with(cluster: &Kubeadm, source: &str) {
     let pods = cluster.web_pods();
     assert_eq!(pods.len(), 3);
     for pod in pods.iter().map(|pod| cluster.enter(pod)) {
-        let answer =
-            found("the pod reaches the outside", || traffic::ask(&pod, &outside::address(source), traffic::PORT));
+        let answer = found("the pod reaches the outside", || {
+            traffic::ask(&pod, &outside::address(source), traffic::PORT)
+        });
         assert_eq!(answer.client, source, "{pod}");
     }
 }
@@ -171,7 +199,10 @@ fn the_readme_leads_from_the_install_to_a_service_egress_a_rolling_update_and_a_
         cluster.install_cni();
         cluster.deploy_web();
         assert_eq!(
-            BTreeSet::from_iter(cluster.web_pods().iter().map(|pod| api::text(&pod["spec"]["nodeName"]))).len(),
+            BTreeSet::from_iter(
+                cluster.web_pods().iter().map(|pod| api::text(&pod["spec"]["nodeName"]))
+            )
+            .len(),
             3
         );
         outside::start();
@@ -203,7 +234,9 @@ fn the_readme_leads_from_the_install_to_a_service_egress_a_rolling_update_and_a_
         assert!(egress.contains(address));
         lab.api.apply(&egress);
         lab.settled(&[address]);
-        until("every agent has its pod", || lab.api.assignment(address)["status"]["selectedPods"] == 3);
+        until("every agent has its pod", || {
+            lab.api.assignment(address)["status"]["selectedPods"] == 3
+        });
         assert_pods_leave_with(&cluster, address);
 
         let commands = manual::blocks_under("README.md", "Use", "sh").concat();
@@ -211,14 +244,19 @@ fn the_readme_leads_from_the_install_to_a_service_egress_a_rolling_update_and_a_
         let old = cluster.web_pods();
         lab.api.shell(update);
         assert!(
-            cluster.web_pods().iter().all(|pod| old.iter().all(|old| old["metadata"]["uid"] != pod["metadata"]["uid"]))
+            cluster
+                .web_pods()
+                .iter()
+                .all(|pod| old.iter().all(|old| old["metadata"]["uid"] != pod["metadata"]["uid"]))
         );
         assert_pods_leave_with(&cluster, address);
         for traffic in clients {
             traffic.assert_unbroken(&[&holder]);
         }
 
-        until("the old pods have gone", || lab.api.kubectl("get pods -l app=web -o name").lines().count() == 3);
+        until("the old pods have gone", || {
+            lab.api.kubectl("get pods -l app=web -o name").lines().count() == 3
+        });
         assert!(drain.contains("n2"));
         lab.move_to(&[V4], "n2");
         lab.move_to(&[address], "n2");
@@ -253,12 +291,19 @@ fn one_node_on_ipv6_keeps_its_own_address_and_the_chart_installs_upgrades_and_dr
         let before = starts();
         cluster.on("n1", "systemctl restart kubelet");
         until("kubelet has started again", || starts() > before);
-        let ips = || lab.api.kubectl("get nodes,pods -A -o jsonpath='{..addresses[0].address} {..podIP} {..hostIP}'");
+        let ips = || {
+            lab.api.kubectl(
+                "get nodes,pods -A -o jsonpath='{..addresses[0].address} {..podIP} {..hostIP}'",
+            )
+        };
         let own = net::LAN.ips("n1")[1].to_string();
         throughout(seconds(20), "the Node and its pods have the node's own address", || {
             ips().split_whitespace().all(|ip| ip == own)
         });
-        assert_eq!(api::text(&lab.api.get(Kind::Node, "n1")["status"]["addresses"][0]["address"]), own);
+        assert_eq!(
+            api::text(&lab.api.get(Kind::Node, "n1")["status"]["addresses"][0]["address"]),
+            own
+        );
 
         lab.api.shell(&format!("helm upgrade {release} --set log.level=debug"));
         lab.api.kubectl("rollout status --timeout=120s -n network deployment/holdfast-operator");
@@ -268,8 +313,9 @@ fn one_node_on_ipv6_keeps_its_own_address_and_the_chart_installs_upgrades_and_dr
         lab.api.kubectl("rollout status --timeout=120s -n network deployment/holdfast-operator");
         lab.api.kubectl("holdfast uninstall --yes");
         until("only the namespace is left", || {
-            let left =
-                lab.api.kubectl("get -n network all,leases,roles,serviceaccounts,pdb,clusterrolebindings -o name");
+            let left = lab.api.kubectl(
+                "get -n network all,leases,roles,serviceaccounts,pdb,clusterrolebindings -o name",
+            );
             !left.contains("holdfast") && !left.contains("node.n1")
         });
         assert_eq!(lab.api.kubectl("get namespace network -o jsonpath={.status.phase}"), "Active");
@@ -280,15 +326,23 @@ fn one_node_on_ipv6_keeps_its_own_address_and_the_chart_installs_upgrades_and_dr
 fn with_bgp_a_joining_node_announces_nothing_until_it_serves_the_api() {
     scenario(|| {
         let vip = "198.18.0.40";
-        let cluster = Kubeadm::boot(2, vip, &format!("--bgp-peer 192.0.2.254={ASN} --bgp-local-asn {NODES_ASN}"));
+        let cluster = Kubeadm::boot(
+            2,
+            vip,
+            &format!("--bgp-peer 192.0.2.254={ASN} --bgp-local-asn {NODES_ASN}"),
+        );
         Router::of(Make::Bird).start(&cluster.machines, &cluster.nodes);
         let lab = cluster.init("nftables");
         assert_eq!(next_hops(vip), ["n1"]);
         // A server that has been ready is excused one slow answer from etcd.
         let has_served = AtomicBool::new(false);
         let serves = || {
-            let ready =
-                net::try_shell(SWITCH, "curl --fail --silent --insecure https://192.0.2.2:6443/readyz").code == Some(0);
+            let ready = net::try_shell(
+                SWITCH,
+                "curl --fail --silent --insecure https://192.0.2.2:6443/readyz",
+            )
+            .code
+                == Some(0);
             has_served.fetch_or(ready, Ordering::Relaxed) || ready
         };
         meanwhile(

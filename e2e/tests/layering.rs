@@ -68,16 +68,22 @@ const IO: &str = "tokio futures nix libc rtnetlink socket2 async fs thread Insta
 /// Each module's code by its path, without comments and unit tests.
 fn modules(name: &str) -> BTreeMap<String, String> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(name).join("src");
-    let (mut modules, mut folders) = (BTreeMap::new(), vec![root.clone()]);
+    let mut modules = BTreeMap::new();
+    let mut folders = vec![root.clone()];
     while let Some(folder) = folders.pop() {
         for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
             if path.is_dir() {
                 folders.push(path);
-            } else if !["lib.rs", "main.rs", "tests.rs", "fixture.rs"].iter().any(|file| path.ends_with(file)) {
+            } else if !["lib.rs", "main.rs", "tests.rs", "fixture.rs"]
+                .iter()
+                .any(|file| path.ends_with(file))
+            {
                 let text = fs::read_to_string(&path).unwrap();
                 let lines = text.split("#[cfg(test)]\nmod tests {").next().unwrap().lines();
-                let code: Vec<_> = lines.filter(|line| !line.trim_start().starts_with("//")).collect();
-                let module = path.strip_prefix(&root).unwrap().with_extension("").display().to_string();
+                let code: Vec<_> =
+                    lines.filter(|line| !line.trim_start().starts_with("//")).collect();
+                let module =
+                    path.strip_prefix(&root).unwrap().with_extension("").display().to_string();
                 modules.insert(module.trim_end_matches("/mod").replace('/', "::"), code.join("\n"));
             }
         }
@@ -87,7 +93,8 @@ fn modules(name: &str) -> BTreeMap<String, String> {
 
 /// The paths in some code. A group such as `a::{b, c}` gives `a::b` and `a::c`.
 fn paths(code: &str) -> Vec<String> {
-    let (mut paths, mut groups) = (Vec::new(), Vec::new());
+    let mut paths = Vec::new();
+    let mut groups = Vec::new();
     let is_separator = |letter: char| !(letter.is_alphanumeric() || letter == '_' || letter == ':');
     for piece in code.split_inclusive(is_separator) {
         let word = piece.trim_end_matches(is_separator);
@@ -117,7 +124,10 @@ fn imports(module: &str, modules: &BTreeMap<String, String>) -> BTreeSet<String>
                 _ => parts.push(part),
             }
         }
-        (1..=parts.len()).rev().map(|length| parts[..length].join("::")).find(|name| modules.contains_key(name))
+        (1..=parts.len())
+            .rev()
+            .map(|length| parts[..length].join("::"))
+            .find(|name| modules.contains_key(name))
     };
     let qualified = paths(&modules[module]).into_iter().filter(|path| path.contains("::"));
     qualified.filter_map(resolve).filter(|other| other != module).collect()
@@ -133,7 +143,9 @@ fn deciding_code_names_no_io_and_no_clock() {
         for (module, code) in modules(name) {
             if deciding.contains(&top(&module)) {
                 for path in paths(&code) {
-                    let is_io = IO.split_whitespace().any(|io| format!("::{path}::").contains(&format!("::{io}::")));
+                    let is_io = IO
+                        .split_whitespace()
+                        .any(|io| format!("::{path}::").contains(&format!("::{io}::")));
                     assert!(!is_io, "{name}::{module} decides, so it must not use {path}");
                 }
             }
@@ -146,7 +158,9 @@ fn a_module_uses_only_the_layers_before_it() {
     for Crate { name, deciding, acting } in CRATES {
         let layer = |module: &str| {
             let place = deciding.iter().chain(acting).position(|layer| *layer == top(module));
-            place.unwrap_or_else(|| panic!("give {name}::{module} a place in this test and in docs/architecture.md"))
+            place.unwrap_or_else(|| {
+                panic!("give {name}::{module} a place in this test and in docs/architecture.md")
+            })
         };
         let modules = modules(name);
         for module in modules.keys() {

@@ -26,10 +26,14 @@ fn serve_by_metallb(lab: &Lab, objects: &str, fixed: &str, web: &str) -> [Vec<St
     lab.start_metallb(objects);
     lab.create_service("web", web);
     for (name, ports) in [("fixed", ""), ("sharer", "ports: [{port: 53}]")] {
-        let spec = format!("ipFamilyPolicy: SingleStack, ipFamilies: [IPv4], loadBalancerIP: {fixed}, {ports}");
+        let spec = format!(
+            "ipFamilyPolicy: SingleStack, ipFamilies: [IPv4], loadBalancerIP: {fixed}, {ports}"
+        );
         lab.create_service(
             name,
-            &format!("metadata: {{annotations: {{metallb.io/allow-shared-ip: k}}}}, spec: {{{spec}}}"),
+            &format!(
+                "metadata: {{annotations: {{metallb.io/allow-shared-ip: k}}}}, spec: {{{spec}}}"
+            ),
         );
     }
     SERVICES.map(|name| lab.addresses_of(name))
@@ -53,8 +57,12 @@ fn go_back(lab: &Lab, from: &str, before: &[Vec<String>; 3], addresses: &[&str])
         lab.run.stop(node, AGENT);
     }
     lab.resume_metallb();
-    until("MetalLB gives each Service its address again", || SERVICES.map(|name| lab.api.published(name)) == *before);
-    until("it serves them", || addresses.iter().all(|address| traffic::ask(from, address, 80).is_some()));
+    until("MetalLB gives each Service its address again", || {
+        SERVICES.map(|name| lab.api.published(name)) == *before
+    });
+    until("it serves them", || {
+        addresses.iter().all(|address| traffic::ask(from, address, 80).is_some())
+    });
     assert!(addresses.iter().all(|address| lab.holders(address).is_empty()));
 }
 
@@ -73,7 +81,10 @@ fn on_layer_2_every_service_keeps_its_address_and_its_traffic_and_can_go_back() 
         lab.await_holdfast("preflight", 0, &[]);
         // An agent cannot hear a speaker on its own node, and both then answer with the same MAC.
         for (address, mac) in addresses.iter().zip(speakers) {
-            assert!(lab.holders(address).iter().all(|node| mac.contains(&LAN.mac(node))), "{address} is on two nodes");
+            assert!(
+                lab.holders(address).iter().all(|node| mac.contains(&LAN.mac(node))),
+                "{address} is on two nodes"
+            );
         }
         for node in &lab.nodes {
             lab.run.stop(node, SPEAKER);
@@ -94,12 +105,17 @@ fn with_bgp_the_nodes_move_over_one_by_one_with_no_loss_and_can_go_back() {
     scenario(|| {
         let lab = Lab::start();
         Router::of(Make::Bird).start(&lab.run, &lab.nodes);
-        let peer = format!("myASN: {NODES_ASN}, peerASN: {ASN}, peerAddress: {}", LAN.ips(ROUTER)[0]);
+        let peer =
+            format!("myASN: {NODES_ASN}, peerASN: {ASN}, peerAddress: {}", LAN.ips(ROUTER)[0]);
         let objects = object("IPAddressPool", "routed", "addresses: [198.18.0.64/27]")
             + &object("BGPAdvertisement", "all", "communities: ['64512:7']")
             + &object("BGPPeer", "tor", &peer);
-        let before =
-            serve_by_metallb(&lab, &objects, "198.18.0.90", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
+        let before = serve_by_metallb(
+            &lab,
+            &objects,
+            "198.18.0.90",
+            "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}",
+        );
         let addresses = [before[0][0].as_str(), &before[1][0]];
         let is_spread = || addresses.iter().all(|address| next_hops(address) == lab.nodes);
         lab.await_proxies(&addresses);
@@ -110,13 +126,16 @@ fn with_bgp_the_nodes_move_over_one_by_one_with_no_loss_and_can_go_back() {
         for node in &lab.nodes {
             lab.run.stop(node, SPEAKER);
             until(&format!("the agent on {node} has taken its place"), || {
-                let is_told = |address| lab.api.assignment(address)["status"]["announcedBy"][node] == "tor";
+                let is_told =
+                    |address| lab.api.assignment(address)["status"]["announcedBy"][node] == "tor";
                 addresses.into_iter().all(is_told) && is_spread()
             });
             lab.await_holdfast("preflight", 0, &["announces it already"]);
         }
         traffic.assert_flawless();
-        assert!(Router::of(Make::Bird).describe(&format!("{}/32", addresses[0])).contains("(64512,7)"));
+        assert!(
+            Router::of(Make::Bird).describe(&format!("{}/32", addresses[0])).contains("(64512,7)")
+        );
         assert_eq!(SERVICES.map(|name| lab.api.published(name)), before);
         go_back(&lab, FAR, &before, &addresses);
     });
@@ -125,18 +144,29 @@ fn with_bgp_the_nodes_move_over_one_by_one_with_no_loss_and_can_go_back() {
 #[test]
 fn each_of_metallbs_samples_converts_and_is_accepted() {
     scenario(|| {
-        let lab = holdfast_e2e::lab::Setup { nodes: 1, proxy: None, holdfast: false, ..Default::default() }.start();
+        let lab = holdfast_e2e::lab::Setup {
+            nodes: 1,
+            proxy: None,
+            holdfast: false,
+            ..Default::default()
+        }
+        .start();
         let samples = metallb::folder().unwrap().join("configsamples");
-        let mut files: Vec<_> = std::fs::read_dir(samples).unwrap().map(|entry| entry.unwrap().path()).collect();
+        let mut files: Vec<_> =
+            std::fs::read_dir(samples).unwrap().map(|entry| entry.unwrap().path()).collect();
         files.sort();
         assert!(!files.is_empty());
         for file in files {
-            // Some samples are only an advertisement or a peer, and name objects that they leave to the reader.
+            // Some samples are only an advertisement or a peer, and name objects that they leave to
+            // the reader.
             let text = std::fs::read_to_string(&file).unwrap();
             let mut input = text.clone();
             if !text.contains("kind: IPAddressPool") && text.contains("Advertisement") {
                 let pool = |name| json!({"apiVersion": "metallb.io/v1beta1", "kind": "IPAddressPool", "metadata": {"name": name}, "spec": {"addresses": ["198.18.0.0/24"]}});
-                let listed = text.split("ipAddressPools:").nth(1).and_then(|rest| rest.split_whitespace().nth(1));
+                let listed = text
+                    .split("ipAddressPools:")
+                    .nth(1)
+                    .and_then(|rest| rest.split_whitespace().nth(1));
                 input += &format!("\n---\n{}\n", pool(listed.unwrap_or("any")));
             }
             let outcome = lab.api.try_kubectl("holdfast import -o json -f -", &input);
@@ -146,14 +176,21 @@ fn each_of_metallbs_samples_converts_and_is_accepted() {
             assert!(outcome.code == Some(0) || needs_only_its_secret, "{outcome:?}");
             let list: Value = serde_json::from_str(&outcome.out).unwrap();
             for (theirs, ours) in [("IPAddressPool", Kind::Pool), ("BGPPeer", Kind::Peer)] {
-                let converted = list["items"].as_array().unwrap().iter().filter(|item| item["kind"] == ours.names().1);
+                let converted = list["items"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .filter(|item| item["kind"] == ours.names().1);
                 assert_eq!(
                     converted.count(),
                     input.matches(&format!("kind: {theirs}\n")).count()
                         + input.matches(&format!("\"kind\":\"{theirs}\"")).count()
                 );
             }
-            assert_eq!(lab.api.try_kubectl("apply --dry-run=server -f -", &outcome.out).code, Some(0));
+            assert_eq!(
+                lab.api.try_kubectl("apply --dry-run=server -f -", &outcome.out).code,
+                Some(0)
+            );
         }
     });
 }

@@ -4,7 +4,10 @@ use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_e2e::sim::{self, Schedule, Shape, sequences};
 
 fn seeded(schedule: &Schedule, seed: u64) -> Schedule {
-    Schedule { shape: Shape { seed, ipv6: schedule.shape.ipv6 || seed % 2 == 1, ..schedule.shape }, ..schedule.clone() }
+    Schedule {
+        shape: Shape { seed, ipv6: schedule.shape.ipv6 || seed % 2 == 1, ..schedule.shape },
+        ..schedule.clone()
+    }
 }
 
 #[test]
@@ -32,7 +35,11 @@ fn random_schedules_keep_the_promises() {
 #[test]
 fn schedules_that_once_failed_keep_the_promises() {
     for schedule in include_str!("schedules.jsonl").lines() {
-        assert_eq!(sim::run(&serde_json::from_str(schedule).unwrap(), Safeguards::ALL, false), Ok(()), "{schedule}");
+        assert_eq!(
+            sim::run(&serde_json::from_str(schedule).unwrap(), Safeguards::ALL, false),
+            Ok(()),
+            "{schedule}"
+        );
     }
 }
 
@@ -43,7 +50,9 @@ fn without_any_one_safety_rule_some_sequence_fails() {
     all.sort_by_key(|(_, schedule)| schedule.steps.iter().map(|step| step.lasts).max());
     toothless.retain(|rule| {
         (0..6).all(|seed| {
-            all.iter().all(|(_, schedule)| sim::run(&seeded(schedule, seed), Safeguards::without(*rule), false).is_ok())
+            all.iter().all(|(_, schedule)| {
+                sim::run(&seeded(schedule, seed), Safeguards::without(*rule), false).is_ok()
+            })
         })
     });
     assert_eq!(toothless, []);
@@ -54,7 +63,10 @@ fn a_failure_shrinks_and_replays() {
     let careless = Safeguards::without(Safeguard::ResolveConflicts);
     let (schedule, broken) = sim::explore(0..100, careless, 1).remove(0);
     assert!(schedule.steps.len() <= 2, "{schedule}");
-    assert_eq!(sim::run(&serde_json::from_str(&schedule.to_string()).unwrap(), careless, false), Err(broken));
+    assert_eq!(
+        sim::run(&serde_json::from_str(&schedule.to_string()).unwrap(), careless, false),
+        Err(broken)
+    );
 }
 
 #[test]
@@ -68,7 +80,12 @@ fn in_a_larger_cluster_addresses_are_even_and_only_a_dead_nodes_move() {
 fn an_egress_address_is_confirmed_and_labelled_before_any_services() {
     for fault in [sim::Fault::Crashed, sim::Fault::Drained] {
         for seed in 0..3 {
-            assert_eq!(sim::precedence::services_confirmed_before_egress(seed, fault), Ok(0), "{:?}", fault(0));
+            assert_eq!(
+                sim::precedence::services_confirmed_before_egress(seed, fault),
+                Ok(0),
+                "{:?}",
+                fault(0)
+            );
         }
     }
 }

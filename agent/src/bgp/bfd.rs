@@ -52,8 +52,9 @@ pub struct Bfd {
 impl Bfd {
     pub fn new(settings: bgp::Bfd, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
-        let [desired_min_tx, required_min_rx] = [settings.transmit_interval, settings.receive_interval]
-            .map(|span| span.map_or(DEFAULT_INTERVAL, |span| span.0));
+        let [desired_min_tx, required_min_rx] =
+            [settings.transmit_interval, settings.receive_interval]
+                .map(|span| span.map_or(DEFAULT_INTERVAL, |span| span.0));
         Self {
             desired_min_tx,
             required_min_rx,
@@ -84,27 +85,36 @@ impl Bfd {
     fn enter(&mut self, state: State, diagnostic: u8, now: Time) {
         self.state = state;
         self.diagnostic = diagnostic;
-        // The interval gets shorter when the session comes up, and a change of interval needs a Poll Sequence.
+        // The interval gets shorter when the session comes up, and a change of interval needs a
+        // Poll Sequence.
         self.polling = state == State::Up;
         self.next_packet = now;
     }
 
-    /// A router does not take this for a failure (RFC 5882, 3.2), so it keeps the routes through a restart.
+    /// A router does not take this for a failure (RFC 5882, 3.2), so it keeps the routes through a
+    /// restart.
     pub fn shut_down(&mut self, now: Time) {
         self.enter(State::AdminDown, ADMINISTRATIVELY_DOWN, now);
     }
 
     pub fn handle_packet(&mut self, packet: &Packet, now: Time) {
-        let word = |at: usize| u32::from_be_bytes([packet[at], packet[at + 1], packet[at + 2], packet[at + 3]]);
+        let word = |at: usize| {
+            u32::from_be_bytes([packet[at], packet[at + 1], packet[at + 2], packet[at + 3]])
+        };
         let [first, flags, multiplier, length, ..] = *packet;
-        let state = [State::AdminDown, State::Down, State::Init, State::Up][usize::from(flags >> 6)];
-        let (my_discriminator, your_discriminator) = (word(4), word(8));
-        let (remote_min_tx, remote_min_rx) =
-            (Duration::from_micros(word(12).into()), Duration::from_micros(word(16).into()));
+        let state =
+            [State::AdminDown, State::Down, State::Init, State::Up][usize::from(flags >> 6)];
+        let my_discriminator = word(4);
+        let your_discriminator = word(8);
+        let remote_min_tx = Duration::from_micros(word(12).into());
+        let remote_min_rx = Duration::from_micros(word(16).into());
 
         // These are the checks of section 6.8.6.
-        let is_valid =
-            first >> 5 == 1 && multiplier != 0 && length == 24 && flags & UNSUPPORTED == 0 && my_discriminator != 0;
+        let is_valid = first >> 5 == 1
+            && multiplier != 0
+            && length == 24
+            && flags & UNSUPPORTED == 0
+            && my_discriminator != 0;
         let is_for_us = your_discriminator == self.local_discriminator
             || (your_discriminator == 0 && matches!(state, State::AdminDown | State::Down));
         if !is_valid || !is_for_us {
@@ -117,7 +127,9 @@ impl Bfd {
         self.owes_final |= flags & POLL != 0;
         self.next_packet = self.next_packet.min(now + self.interval());
         match (self.state, state) {
-            (State::Init | State::Up, State::AdminDown) => self.enter(State::Down, NEIGHBOUR_SIGNALLED_DOWN, now),
+            (State::Init | State::Up, State::AdminDown) => {
+                self.enter(State::Down, NEIGHBOUR_SIGNALLED_DOWN, now)
+            }
             (State::Up, State::Down) => {
                 self.failed = true;
                 self.enter(State::Down, NEIGHBOUR_SIGNALLED_DOWN, now);
@@ -162,7 +174,12 @@ impl Bfd {
         } else {
             return None;
         };
-        let head = u32::from_be_bytes([1 << 5 | self.diagnostic, (self.state as u8) << 6 | flags, self.multiplier, 24]);
+        let head = u32::from_be_bytes([
+            1 << 5 | self.diagnostic,
+            (self.state as u8) << 6 | flags,
+            self.multiplier,
+            24,
+        ]);
         let words = [
             head,
             self.local_discriminator,
@@ -183,7 +200,8 @@ mod tests {
 
     /// Two ends that have talked for three seconds, and the time.
     fn pair() -> ([Bfd; 2], Time) {
-        let (mut ends, mut now) = ([1, 2].map(|seed| Bfd::new(bgp::Bfd::default(), seed)), Time::ZERO);
+        let mut ends = [1, 2].map(|seed| Bfd::new(bgp::Bfd::default(), seed));
+        let mut now = Time::ZERO;
         while now < Duration::from_secs(3) {
             now += Duration::from_millis(1);
             for from in 0..2 {

@@ -24,7 +24,8 @@ const AS_TRANS: u16 = 23456;
 const FAMILIES: [AddressType; 2] = [AddressType::Ipv4Unicast, AddressType::Ipv6Unicast];
 /// The length of an OPEN's header, version, AS, hold time and identifier.
 const BEFORE_PARAMETERS: usize = 28;
-/// The type of the optional parameter that holds capabilities, and the codes of those that matter here.
+/// The type of the optional parameter that holds capabilities, and the codes of those that matter
+/// here.
 const CAPABILITIES: u8 = 2;
 const MULTIPROTOCOL: u8 = 1;
 const EXTENDED_NEXT_HOP: u8 = 5;
@@ -46,16 +47,22 @@ fn short(asn: u32) -> u16 {
     asn.try_into().unwrap_or(AS_TRANS)
 }
 
-/// `restarted`: this process has had no session with the router, which may still have the last one's routes.
+/// `restarted`: this process has had no session with the router, which may still have the last
+/// one's routes.
 pub fn open(peer: &Peer, id: Ipv4Addr, restarted: bool) -> BgpMessage {
     let asn = peer.spec.local_asn as u32;
-    let mut capabilities = Vec::from(
-        FAMILIES.map(|family| BgpCapability::MultiProtocolExtensions(MultiProtocolExtensionsCapability::new(family))),
-    );
-    capabilities.extend([BgpCapability::RouteRefresh, BgpCapability::FourOctetAs(FourOctetAsCapability::new(asn))]);
+    let mut capabilities = Vec::from(FAMILIES.map(|family| {
+        BgpCapability::MultiProtocolExtensions(MultiProtocolExtensionsCapability::new(family))
+    }));
+    capabilities.extend([
+        BgpCapability::RouteRefresh,
+        BgpCapability::FourOctetAs(FourOctetAsCapability::new(asn)),
+    ]);
     if peer.spec.address.0.is_ipv6() {
         let encoding = ExtendedNextHopEncoding::new(AddressType::Ipv4Unicast, AddressFamily::IPv6);
-        capabilities.push(BgpCapability::ExtendedNextHopEncoding(ExtendedNextHopEncodingCapability::new([encoding])));
+        capabilities.push(BgpCapability::ExtendedNextHopEncoding(
+            ExtendedNextHopEncodingCapability::new([encoding]),
+        ));
     }
     capabilities.extend(peer.spec.graceful_restart.map(|time| {
         // The kernel goes on forwarding without the agent.
@@ -68,17 +75,25 @@ pub fn open(peer: &Peer, id: Ipv4Addr, restarted: bool) -> BgpMessage {
         ))
     }));
     let parameters = [BgpOpenMessageParameter::new_capabilities(capabilities)];
-    BgpMessage::Open(BgpOpenMessage::new(short(asn), peer.hold_time().as_secs() as u16, id, parameters))
+    BgpMessage::Open(BgpOpenMessage::new(
+        short(asn),
+        peer.hold_time().as_secs() as u16,
+        id,
+        parameters,
+    ))
 }
 
 pub fn read_open(message: &[u8]) -> Result<Offer, String> {
-    let (fixed, parameters) = message.split_at_checked(BEFORE_PARAMETERS).ok_or("it is cut short")?;
-    // RFC 5492, 3 says to ignore a capability that is not understood. netgauze fails on those, or loses its place among
-    // the rest, so it gets the message without any.
+    let (fixed, parameters) =
+        message.split_at_checked(BEFORE_PARAMETERS).ok_or("it is cut short")?;
+    // RFC 5492, 3 says to ignore a capability that is not understood. netgauze fails on those, or
+    // loses its place among the rest, so it gets the message without any.
     let mut bare = [fixed, &[0]].concat();
     bare[16..18].copy_from_slice(&(BEFORE_PARAMETERS as u16 + 1).to_be_bytes());
     let parsed = BgpMessage::parse(&mut SliceReader::new(&bare), &mut BgpParsingContext::default());
-    let BgpMessage::Open(open) = parsed.map_err(|error| error.to_string())? else { return Err("it is no OPEN".into()) };
+    let BgpMessage::Open(open) = parsed.map_err(|error| error.to_string())? else {
+        return Err("it is no OPEN".into());
+    };
     let mut offer = Offer {
         asn: open.my_asn4(),
         hold_time: open.hold_time(),
@@ -100,7 +115,8 @@ pub fn read_open(message: &[u8]) -> Result<Offer, String> {
                 offer.four_octet = true;
             }
             (EXTENDED_NEXT_HOP, value) => {
-                offer.extended_next_hop |= value.chunks(6).any(|entry| entry == [0, 1, 0, UNICAST, 0, 2])
+                offer.extended_next_hop |=
+                    value.chunks(6).any(|entry| entry == [0, 1, 0, UNICAST, 0, 2])
             }
             _ => {}
         }
@@ -109,7 +125,8 @@ pub fn read_open(message: &[u8]) -> Result<Offer, String> {
     Ok(offer)
 }
 
-/// Each capability's code and value. `parameters` begins with their length, and may have the long form of RFC 9072.
+/// Each capability's code and value. `parameters` begins with their length, and may have the long
+/// form of RFC 9072.
 fn capabilities(parameters: &[u8]) -> Option<Vec<(u8, &[u8])>> {
     let parameters = match parameters {
         [1..=255, 255, _, _, rest @ ..] => entries(rest, 2)?,
@@ -128,7 +145,8 @@ fn entries(mut bytes: &[u8], length_size: usize) -> Option<Vec<(u8, &[u8])>> {
     let mut all = Vec::new();
     while let Some((kind, rest)) = bytes.split_first() {
         let (length, rest) = rest.split_at_checked(length_size)?;
-        let (value, rest) = rest.split_at_checked(length.iter().fold(0, |sum, byte| sum << 8 | usize::from(*byte)))?;
+        let (value, rest) = rest
+            .split_at_checked(length.iter().fold(0, |sum, byte| sum << 8 | usize::from(*byte)))?;
         all.push((*kind, value));
         bytes = rest;
     }
@@ -136,11 +154,16 @@ fn entries(mut bytes: &[u8], length_size: usize) -> Option<Vec<(u8, &[u8])>> {
 }
 
 fn nlri(prefixes: &[IpNet]) -> (Box<[Ipv4UnicastAddress]>, Box<[Ipv6UnicastAddress]>) {
-    let (mut v4, mut v6) = (Vec::new(), Vec::new());
+    let mut v4 = Vec::new();
+    let mut v6 = Vec::new();
     for prefix in prefixes {
         match *prefix {
-            IpNet::V4(net) => v4.extend(Ipv4Unicast::from_net(net).map(|net| Ipv4UnicastAddress::new(None, net))),
-            IpNet::V6(net) => v6.extend(Ipv6Unicast::from_net(net).map(|net| Ipv6UnicastAddress::new(None, net))),
+            IpNet::V4(net) => {
+                v4.extend(Ipv4Unicast::from_net(net).map(|net| Ipv4UnicastAddress::new(None, net)))
+            }
+            IpNet::V6(net) => {
+                v6.extend(Ipv6Unicast::from_net(net).map(|net| Ipv6UnicastAddress::new(None, net)))
+            }
         }
     }
     (v4.into(), v6.into())
@@ -160,19 +183,38 @@ fn attribute(value: PathAttributeValue) -> Option<PathAttribute> {
 /// With no prefixes it is the End-of-RIB marker.
 pub fn withdrawal(family: Family, prefixes: &[IpNet]) -> BgpMessage {
     let (v4, nlri) = nlri(prefixes);
-    let unreachable =
-        (family == Family::IPv6).then_some(PathAttributeValue::MpUnreach(MpUnreach::Ipv6Unicast { nlri }));
-    BgpMessage::Update(BgpUpdateMessage::new(v4, Vec::from_iter(unreachable.and_then(attribute)), []))
+    let unreachable = (family == Family::IPv6)
+        .then_some(PathAttributeValue::MpUnreach(MpUnreach::Ipv6Unicast { nlri }));
+    BgpMessage::Update(BgpUpdateMessage::new(
+        v4,
+        Vec::from_iter(unreachable.and_then(attribute)),
+        [],
+    ))
 }
 
-pub fn announcement(peer: &Peer, offer: Offer, path: &Path, next_hop: IpAddr, prefixes: &[IpNet]) -> BgpMessage {
-    let (asn, sequence) = (peer.spec.local_asn as u32, AsPathSegmentType::AsSequence);
+pub fn announcement(
+    peer: &Peer,
+    offer: Offer,
+    path: &Path,
+    next_hop: IpAddr,
+    prefixes: &[IpNet],
+) -> BgpMessage {
+    let asn = peer.spec.local_asn as u32;
+    let sequence = AsPathSegmentType::AsSequence;
     let hops = Some(vec![asn; path.prepend as usize + 1]).filter(|_| !peer.is_internal());
-    let wide: Box<[_]> = hops.iter().map(|hops| As4PathSegment::new(sequence, hops.clone())).collect();
-    let narrow = hops.iter().map(|hops| As2PathSegment::new(sequence, vec![short(asn); hops.len()])).collect();
-    let as_path =
-        if offer.four_octet { AsPath::As4PathSegments(wide.clone()) } else { AsPath::As2PathSegments(narrow) };
-    let (mut standard, mut large) = (Vec::new(), Vec::new());
+    let wide: Box<[_]> =
+        hops.iter().map(|hops| As4PathSegment::new(sequence, hops.clone())).collect();
+    let narrow = hops
+        .iter()
+        .map(|hops| As2PathSegment::new(sequence, vec![short(asn); hops.len()]))
+        .collect();
+    let as_path = if offer.four_octet {
+        AsPath::As4PathSegments(wide.clone())
+    } else {
+        AsPath::As2PathSegments(narrow)
+    };
+    let mut standard = Vec::new();
+    let mut large = Vec::new();
     for community in &path.communities {
         match *community {
             Community::Standard(value) => standard.push(community::Community::new(value)),
@@ -182,24 +224,34 @@ pub fn announcement(peer: &Peer, offer: Offer, path: &Path, next_hop: IpAddr, pr
     let (mut v4, v6) = nlri(prefixes);
     let (plain_hop, reach) = match next_hop {
         IpAddr::V4(hop) => (Some(NextHop::new(hop)), None),
-        IpAddr::V6(hop) if v4.is_empty() => {
-            (None, Some(MpReach::Ipv6Unicast { next_hop_global: hop, next_hop_local: None, nlri: v6 }))
-        }
-        IpAddr::V6(_) => {
-            (None, Some(MpReach::Ipv4Unicast { next_hop, next_hop_local: None, nlri: std::mem::take(&mut v4) }))
-        }
+        IpAddr::V6(hop) if v4.is_empty() => (
+            None,
+            Some(MpReach::Ipv6Unicast { next_hop_global: hop, next_hop_local: None, nlri: v6 }),
+        ),
+        IpAddr::V6(_) => (
+            None,
+            Some(MpReach::Ipv4Unicast {
+                next_hop,
+                next_hop_local: None,
+                nlri: std::mem::take(&mut v4),
+            }),
+        ),
     };
     let attributes = [
         Some(PathAttributeValue::Origin(Origin::IGP)),
         Some(PathAttributeValue::AsPath(as_path)),
         plain_hop.map(PathAttributeValue::NextHop),
-        path.med.map(|med| PathAttributeValue::MultiExitDiscriminator(MultiExitDiscriminator::new(med))),
-        peer.is_internal().then(|| PathAttributeValue::LocalPreference(LocalPreference::new(path.local_pref))),
+        path.med.map(|med| {
+            PathAttributeValue::MultiExitDiscriminator(MultiExitDiscriminator::new(med))
+        }),
+        peer.is_internal()
+            .then(|| PathAttributeValue::LocalPreference(LocalPreference::new(path.local_pref))),
         (!standard.is_empty()).then(|| PathAttributeValue::Communities(Communities::new(standard))),
         reach.map(PathAttributeValue::MpReach),
         (!offer.four_octet && short(asn) == AS_TRANS && !wide.is_empty())
             .then(|| PathAttributeValue::As4Path(As4Path::new(wide))),
-        (!large.is_empty()).then(|| PathAttributeValue::LargeCommunities(LargeCommunities::new(large))),
+        (!large.is_empty())
+            .then(|| PathAttributeValue::LargeCommunities(LargeCommunities::new(large))),
     ];
     BgpMessage::Update(BgpUpdateMessage::new(
         [],
@@ -240,8 +292,11 @@ mod tests {
         ];
         let all = [extra, &ours.concat()].concat();
         let length = all.len() as u8;
-        let parameter =
-            if long_form { vec![255, 255, 0, length + 3, 2, 0, length] } else { vec![length + 2, 2, length] };
+        let parameter = if long_form {
+            vec![255, 255, 0, length + 3, 2, 0, length]
+        } else {
+            vec![length + 2, 2, length]
+        };
         let body = [&[1, 4, 0x5b, 0xa0, 0, 90, 192, 0, 2, 254][..], &parameter, &all].concat();
         [&[0xff; 16][..], &(18 + body.len() as u16).to_be_bytes(), &body].concat()
     }
@@ -258,8 +313,15 @@ mod tests {
             ("an unassigned code", &[200, 3, 1, 2, 3]),
         ] {
             for long_form in [false, true] {
-                let offer = read_open(&open_with(extra, long_form)).unwrap_or_else(|error| panic!("{case}: {error}"));
-                let read = (offer.asn, offer.hold_time, offer.families, offer.four_octet, offer.extended_next_hop);
+                let offer = read_open(&open_with(extra, long_form))
+                    .unwrap_or_else(|error| panic!("{case}: {error}"));
+                let read = (
+                    offer.asn,
+                    offer.hold_time,
+                    offer.families,
+                    offer.four_octet,
+                    offer.extended_next_hop,
+                );
                 assert_eq!(read, (70_000, 90, [true; 2], true, true), "{case}");
             }
         }

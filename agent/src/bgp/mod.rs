@@ -1,4 +1,5 @@
-//! An announce-only BGP speaker, with BFD. It installs no route that it receives. `linux::bgp` has its sockets.
+//! An announce-only BGP speaker, with BFD. It installs no route that it receives. `linux::bgp` has
+//! its sockets.
 
 pub mod bfd;
 mod message;

@@ -1,4 +1,5 @@
-//! Everything about one router: when to dial it, its BGP session, and what BFD means for that session.
+//! Everything about one router: when to dial it, its BGP session, and what BFD means for that
+//! session.
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -15,14 +16,16 @@ use crate::model::router::Peer;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// The time between closing the BGP connection and ending BFD. FRR 8 drops the routes if it sees the two in the other order.
+/// The time between closing the BGP connection and ending BFD. FRR 8 drops the routes if it sees
+/// the two in the other order.
 const BEFORE_BFD_ENDS: Duration = Duration::from_millis(250);
 /// A session that has lasted this long is not flapping, so the pause after it is short again.
 const STABLE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, PartialEq)]
 pub enum Command {
-    /// Open the sockets for BFD with this router, in place of any others. Report a failure to [`PeerState::bfd_failed`].
+    /// Open the sockets for BFD with this router, in place of any others. Report a failure to
+    /// [`PeerState::bfd_failed`].
     OpenBfd(IpAddr),
     SendBfd(Packet),
     /// Connect, and tell [`PeerState::connected`] or [`PeerState::fail`].
@@ -35,7 +38,8 @@ pub enum Command {
 pub enum Ending {
     /// The peer is gone or has been edited, so the router must drop the routes.
     Cease,
-    /// This process is ending, and a router with graceful restart keeps the routes for the next one.
+    /// This process is ending, and a router with graceful restart keeps the routes for the next
+    /// one.
     Restart,
 }
 
@@ -112,7 +116,10 @@ impl PeerState {
         let State::Connected { session, .. } = &mut self.state else { return };
         let result = match bytes {
             [] if session.established => Err("the router closed the connection".into()),
-            [] => Err("the router closes the connection: configure this node's address as its neighbour".into()),
+            [] => Err(
+                "the router closes the connection: configure this node's address as its neighbour"
+                    .into(),
+            ),
             _ => session.receive(bytes, now),
         };
         self.restarted &= !session.established;
@@ -123,8 +130,7 @@ impl PeerState {
 
     /// Ends the connection, and dials again after a pause.
     pub fn fail(&mut self, why: String, now: Time) {
-        let was_stable =
-            matches!(&self.state, State::Connected { session, since } if session.established && now > *since + STABLE);
+        let was_stable = matches!(&self.state, State::Connected { session, since } if session.established && now > *since + STABLE);
         self.pause = if was_stable { FIRST_PAUSE } else { LONGEST_PAUSE.min(2 * self.pause) };
         self.last_error = why;
         let retry_at = now + self.pause.mul_f32(0.5 + self.random.f32() / 2.0);
@@ -213,7 +219,10 @@ impl PeerState {
             established: session.is_some(),
             families: session.map(|session| session.families.clone()).unwrap_or_default(),
             bfd: self.bfd.as_ref().map(|(_, bfd)| bfd.is_up()),
-            last_error: session.and_then(|session| session.obstacle.as_ref()).unwrap_or(&self.last_error).clone(),
+            last_error: session
+                .and_then(|session| session.obstacle.as_ref())
+                .unwrap_or(&self.last_error)
+                .clone(),
         }
     }
 }
@@ -229,7 +238,14 @@ mod tests {
 
     fn peer(address: IpAddr, bfd: &Value) -> PeerState {
         let spec = json!({"address": address, "asn": 64512, "localAsn": 64512, "bfd": bfd});
-        PeerState::new(Peer { name: "router".into(), spec: serde_json::from_value(spec).unwrap(), password: None }, 0)
+        PeerState::new(
+            Peer {
+                name: "router".into(),
+                spec: serde_json::from_value(spec).unwrap(),
+                password: None,
+            },
+            0,
+        )
     }
 
     fn commands(peer: &mut PeerState, now: Time) -> Vec<Command> {
@@ -257,7 +273,11 @@ mod tests {
             ends.reverse();
         }
         let [(node, ..), _] = ends;
-        assert!(node.status().established && node.status().bfd != Some(false), "{:?}", node.status());
+        assert!(
+            node.status().established && node.status().bfd != Some(false),
+            "{:?}",
+            node.status()
+        );
         node
     }
 
@@ -277,7 +297,9 @@ mod tests {
 
     #[test]
     fn only_a_session_that_has_lasted_is_dialled_again_at_once() {
-        for (closed_at, pauses) in [(Time::from_secs(5), 200..=400), (Time::from_secs(11), 100..=200)] {
+        for (closed_at, pauses) in
+            [(Time::from_secs(5), 200..=400), (Time::from_secs(11), 100..=200)]
+        {
             let mut node = established(&Value::Null);
             node.receive(&[], closed_at);
             assert_eq!(node.status().last_error, "the router closed the connection");
@@ -289,7 +311,9 @@ mod tests {
     fn bfd_ends_the_session_with_a_silent_router_long_before_the_hold_time() {
         for (bfd, error) in [(json!({}), "BFD has lost the router"), (Value::Null, "")] {
             let mut node = established(&bfd);
-            let closes = commands(&mut node, Time::from_secs(4)).iter().any(|sent| matches!(sent, Command::Close(_)));
+            let closes = commands(&mut node, Time::from_secs(4))
+                .iter()
+                .any(|sent| matches!(sent, Command::Close(_)));
             assert_eq!((closes, node.status().last_error.as_str()), (!error.is_empty(), error));
         }
     }
@@ -300,7 +324,10 @@ mod tests {
         assert_eq!(node.poll(&Table::default(), Time::ZERO), Some(Command::OpenBfd(ROUTER)));
         node.bfd_failed("in use".into(), Time::ZERO);
         assert_eq!(commands(&mut node, Time::ZERO), [Command::Close(Vec::new())]);
-        assert_eq!(commands(&mut node, Time::from_secs(1))[..2], [Command::OpenBfd(ROUTER), Command::Dial]);
+        assert_eq!(
+            commands(&mut node, Time::from_secs(1))[..2],
+            [Command::OpenBfd(ROUTER), Command::Dial]
+        );
     }
 
     #[test]
@@ -309,10 +336,16 @@ mod tests {
         for (ending, says_goodbye) in [(Ending::Restart, false), (Ending::Cease, true)] {
             let mut node = established(&json!({}));
             node.end(ending, now);
-            assert!(matches!(&commands(&mut node, now)[0], Command::Close(last) if last.is_empty() != says_goodbye));
+            assert!(
+                matches!(&commands(&mut node, now)[0], Command::Close(last) if last.is_empty() != says_goodbye)
+            );
             assert!(!node.has_ended());
-            let is_admin_down = |last: &Command| matches!(last, Command::SendBfd(packet) if packet[1] >> 6 == 0);
-            assert!(commands(&mut node, now + BEFORE_BFD_ENDS).last().is_some_and(is_admin_down) && node.has_ended());
+            let is_admin_down =
+                |last: &Command| matches!(last, Command::SendBfd(packet) if packet[1] >> 6 == 0);
+            assert!(
+                commands(&mut node, now + BEFORE_BFD_ENDS).last().is_some_and(is_admin_down)
+                    && node.has_ended()
+            );
         }
     }
 }

@@ -11,7 +11,8 @@ use ipnet::IpNet;
 use netgauze_bgp_pkt::BgpMessage;
 use netgauze_bgp_pkt::notification::BgpNotificationMessage::{self as Notification};
 use netgauze_bgp_pkt::notification::{
-    CeaseError, FiniteStateMachineError, HoldTimerExpiredError, MessageHeaderError, OpenMessageError,
+    CeaseError, FiniteStateMachineError, HoldTimerExpiredError, MessageHeaderError,
+    OpenMessageError,
 };
 use netgauze_parse_utils::WritablePdu;
 
@@ -44,7 +45,8 @@ pub struct Session {
     inbox: Vec<u8>,
     /// What is to be written to the connection.
     pub outbox: Vec<u8>,
-    /// The next hop and path that the router has for each prefix. They are absent if the route must be sent again.
+    /// The next hop and path that the router has for each prefix. They are absent if the route must
+    /// be sent again.
     sent: BTreeMap<IpNet, Option<Arc<(IpAddr, Path)>>>,
     /// The router's routes may differ from the table.
     pub outdated: bool,
@@ -98,9 +100,9 @@ impl Session {
 
     /// Has the router drop our routes at once, whatever was agreed about restarts.
     pub fn cease(&mut self) {
-        self.send(BgpMessage::Notification(Notification::CeaseError(CeaseError::OtherConfigurationChange {
-            value: [].into(),
-        })));
+        self.send(BgpMessage::Notification(Notification::CeaseError(
+            CeaseError::OtherConfigurationChange { value: [].into() },
+        )));
     }
 
     /// After an error the session is over, once its outbox has been written.
@@ -109,7 +111,8 @@ impl Session {
         inbox.extend(bytes);
         let mut rest = inbox.as_slice();
         while let Some(header) = rest.first_chunk::<HEADER>() {
-            let (length, value) = (usize::from(u16::from_be_bytes([header[16], header[17]])), header[16..18].into());
+            let length = usize::from(u16::from_be_bytes([header[16], header[17]]));
+            let value = header[16..18].into();
             if header[..16] != [0xff; 16] {
                 let error = MessageHeaderError::ConnectionNotSynchronized { value: [].into() };
                 return self.fail(
@@ -121,8 +124,12 @@ impl Session {
                 let why = format!(
                     "the router sent a message of {length} bytes, where {HEADER} to {LONGEST_MESSAGE} are allowed"
                 );
-                return self
-                    .fail(Notification::MessageHeaderError(MessageHeaderError::BadMessageLength { value }), why);
+                return self.fail(
+                    Notification::MessageHeaderError(MessageHeaderError::BadMessageLength {
+                        value,
+                    }),
+                    why,
+                );
             }
             let Some((message, after)) = rest.split_at_checked(length) else { break };
             rest = after;
@@ -150,7 +157,9 @@ impl Session {
                 let error = FiniteStateMachineError::Unspecific { value: [].into() };
                 return self.fail(
                     Notification::FiniteStateMachineError(error),
-                    format!("the router sent a message of type {kind} that is malformed or out of turn"),
+                    format!(
+                        "the router sent a message of type {kind} that is malformed or out of turn"
+                    ),
                 );
             }
         }
@@ -160,9 +169,10 @@ impl Session {
     fn accept(&mut self, open: &[u8]) -> Result<(), String> {
         let value = [].into();
         let (error, why) = match message::read_open(open) {
-            Err(error) => {
-                (OpenMessageError::Unspecific { value }, format!("the router's OPEN is malformed: {error:.200}"))
-            }
+            Err(error) => (
+                OpenMessageError::Unspecific { value },
+                format!("the router's OPEN is malformed: {error:.200}"),
+            ),
             Ok(offer) if let Some(why) = self.peer.objection_to(offer.asn) => {
                 (OpenMessageError::BadPeerAs { value }, why)
             }
@@ -172,7 +182,8 @@ impl Session {
             ),
             Ok(offer) => {
                 self.offer = Some(offer);
-                self.hold_time = self.peer.hold_time().min(Duration::from_secs(offer.hold_time.into()));
+                self.hold_time =
+                    self.peer.hold_time().min(Duration::from_secs(offer.hold_time.into()));
                 self.send(BgpMessage::KeepAlive);
                 return Ok(());
             }
@@ -183,7 +194,11 @@ impl Session {
     /// Absent if the router has asked for no keepalives.
     pub fn poll_timeout(&self) -> Option<Time> {
         let keepalive = self.offer.map(|_| self.last_keepalive + self.hold_time / 3);
-        keepalive.into_iter().chain([self.last_received + self.hold_time]).min().filter(|_| !self.hold_time.is_zero())
+        keepalive
+            .into_iter()
+            .chain([self.last_received + self.hold_time])
+            .min()
+            .filter(|_| !self.hold_time.is_zero())
     }
 
     pub fn handle_timeout(&mut self, now: Time) -> Result<(), String> {
@@ -210,12 +225,12 @@ impl Session {
                 "the router takes no {family} routes on this session: enable the family there, or name other peers in the pool"
             ));
         }
-        let extended =
-            Some(self.local).filter(|local| local.is_ipv6() && (offer.extended_next_hop || family == Family::IPv6));
-        table
-            .address_beside(self.local, family)
-            .or(extended)
-            .ok_or(format!("this node has no {family} address beside {} to be the next hop: add one", self.local))
+        let extended = Some(self.local)
+            .filter(|local| local.is_ipv6() && (offer.extended_next_hop || family == Family::IPv6));
+        table.address_beside(self.local, family).or(extended).ok_or(format!(
+            "this node has no {family} address beside {} to be the next hop: add one",
+            self.local
+        ))
     }
 
     /// The path that the router has been sent for a prefix.
@@ -223,23 +238,29 @@ impl Session {
         Some(&self.sent.get(&prefix)?.as_ref()?.1)
     }
 
-    /// Sends the difference between the table and what the router has. It waits for an empty outbox, so that a
-    /// router that does not read costs one table at most.
+    /// Sends the difference between the table and what the router has. It waits for an empty
+    /// outbox, so that a router that does not read costs one table at most.
     pub fn announce(&mut self, table: &Table) {
-        let Some(offer) = self.offer.filter(|_| self.established && self.outdated && self.outbox.is_empty()) else {
+        let Some(offer) =
+            self.offer.filter(|_| self.established && self.outdated && self.outbox.is_empty())
+        else {
             return;
         };
-        let (hops, mut wanted) = (Family::ALL.map(|family| self.next_hop(family, offer, table)), BTreeMap::new());
+        let hops = Family::ALL.map(|family| self.next_hop(family, offer, table));
+        let mut wanted = BTreeMap::new();
         self.outdated = false;
         self.obstacle = None;
-        self.families = Family::ALL.into_iter().filter(|family| hops[*family as usize].is_ok()).collect();
+        self.families =
+            Family::ALL.into_iter().filter(|family| hops[*family as usize].is_ok()).collect();
         for (path, prefixes) in table.routes_for(&self.peer.name) {
             let routes = hops.clone().map(|hop| hop.map(|hop| Arc::new((hop, path.clone()))));
             for prefix in prefixes {
                 match &routes[Family::of(prefix.addr()) as usize] {
                     Ok(route) => {
                         let known = wanted.entry(*prefix).or_insert_with(|| Some(route.clone()));
-                        if let Some(known) = known.as_mut().filter(|known| !Arc::ptr_eq(known, route)) {
+                        if let Some(known) =
+                            known.as_mut().filter(|known| !Arc::ptr_eq(known, route))
+                        {
                             *known = Arc::new((known.0, known.1.joined_with(&path)));
                         }
                     }
@@ -248,24 +269,34 @@ impl Session {
             }
         }
         let mut changes = BTreeMap::<_, Vec<_>>::new();
-        let gone = self.sent.keys().filter(|prefix| !wanted.contains_key(*prefix)).map(|prefix| (prefix, &None));
-        for (prefix, route) in
-            gone.chain(wanted.iter().filter(|(prefix, route)| self.sent.get(*prefix) != Some(*route)))
+        let gone = self
+            .sent
+            .keys()
+            .filter(|prefix| !wanted.contains_key(*prefix))
+            .map(|prefix| (prefix, &None));
+        for (prefix, route) in gone
+            .chain(wanted.iter().filter(|(prefix, route)| self.sent.get(*prefix) != Some(*route)))
         {
             // A covering prefix is announced before a narrower one is withdrawn.
-            changes.entry((route.is_none(), Family::of(prefix.addr()), route.clone())).or_default().push(*prefix);
+            changes
+                .entry((route.is_none(), Family::of(prefix.addr()), route.clone()))
+                .or_default()
+                .push(*prefix);
         }
         for ((_, family, route), prefixes) in changes {
             for prefixes in prefixes.chunks(PER_UPDATE[family as usize]) {
                 self.send(match route.as_deref() {
-                    Some((hop, path)) => message::announcement(&self.peer, offer, path, *hop, prefixes),
+                    Some((hop, path)) => {
+                        message::announcement(&self.peer, offer, path, *hop, prefixes)
+                    }
                     None => message::withdrawal(family, prefixes),
                 });
             }
         }
         self.sent = wanted;
         if !std::mem::replace(&mut self.ended_rib, true) {
-            for family in Family::ALL.into_iter().filter(|family| offer.families[*family as usize]) {
+            for family in Family::ALL.into_iter().filter(|family| offer.families[*family as usize])
+            {
                 self.send(message::withdrawal(family, &[]));
             }
         }
@@ -283,13 +314,17 @@ mod tests {
 
     /// A session of this AS with a router of the other.
     fn session(asn: u32, other: u32, local: &str) -> Session {
-        let peer =
-            Peer { name: "r".into(), spec: BgpPeerSpec::new(local.parse().unwrap(), other, asn), password: None };
+        let peer = Peer {
+            name: "r".into(),
+            spec: BgpPeerSpec::new(local.parse().unwrap(), other, asn),
+            password: None,
+        };
         Session::new(peer, local.parse().unwrap(), &Table::default(), true, Time::ZERO)
     }
 
     fn established(local: &str) -> Session {
-        let (mut ours, mut theirs) = (session(70_000, 1, local), session(1, 70_000, local));
+        let mut ours = session(70_000, 1, local);
+        let mut theirs = session(1, 70_000, local);
         theirs.receive(&std::mem::take(&mut ours.outbox), Time::ZERO).unwrap();
         ours.receive(&theirs.outbox, Time::ZERO).unwrap();
         ours.outbox.clear();
@@ -303,17 +338,20 @@ mod tests {
             communities: (0..64).map(|number| format!("1:2:{number}")).collect(),
             ..Advertisement::default()
         };
-        for (local, family, first) in
-            [("192.0.2.1", Family::IPv4, 0xc612_0000_u128), ("2001:db8::1", Family::IPv6, 0x2001 << 112)]
-        {
-            let address = |number: u128| holdfast_crds::Address::from_number(family, first + number);
+        for (local, family, first) in [
+            ("192.0.2.1", Family::IPv4, 0xc612_0000_u128),
+            ("2001:db8::1", Family::IPv6, 0x2001 << 112),
+        ] {
+            let address =
+                |number: u128| holdfast_crds::Address::from_number(family, first + number);
             let all = (0..2000).map(|number| Announcement {
                 address: address(number),
                 advertisement: &advertisement,
                 rank: Some(2),
                 term: 1,
             });
-            let (table, mut ours) = (Table::new(all, Vec::new()), established(local));
+            let table = Table::new(all, Vec::new());
+            let mut ours = established(local);
             ours.announce(&table);
             assert!(ours.outbox.len() > 2000 * 5 && ours.obstacle.is_none());
             established(local).receive(&std::mem::take(&mut ours.outbox), Time::ZERO).unwrap();
@@ -326,8 +364,14 @@ mod tests {
     #[test]
     fn keepalives_are_sent_and_a_silent_router_is_given_up() {
         let mut ours = established("192.0.2.1");
-        assert_eq!((ours.handle_timeout(Duration::from_secs(30)), ours.outbox.len()), (Ok(()), HEADER));
-        assert_eq!(ours.handle_timeout(Duration::from_secs(90)), Err("the router was silent for 90s".into()));
+        assert_eq!(
+            (ours.handle_timeout(Duration::from_secs(30)), ours.outbox.len()),
+            (Ok(()), HEADER)
+        );
+        assert_eq!(
+            ours.handle_timeout(Duration::from_secs(90)),
+            Err("the router was silent for 90s".into())
+        );
     }
 
     proptest! {

@@ -24,9 +24,11 @@ pub struct Path {
 }
 
 impl Path {
-    /// The path of a prefix that two advertisements give one peer. No community may be lost, because it can be `no-export`.
+    /// The path of a prefix that two advertisements give one peer. No community may be lost,
+    /// because it can be `no-export`.
     pub fn joined_with(&self, other: &Self) -> Self {
-        let communities: BTreeSet<_> = self.communities.iter().chain(&other.communities).copied().collect();
+        let communities: BTreeSet<_> =
+            self.communities.iter().chain(&other.communities).copied().collect();
         Self {
             communities: communities.into_iter().collect(),
             local_pref: self.local_pref.max(other.local_pref),
@@ -45,7 +47,10 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new<'a>(announcements: impl Iterator<Item = Announcement<'a>>, links: Vec<Link>) -> Self {
+    pub fn new<'a>(
+        announcements: impl Iterator<Item = Announcement<'a>>,
+        links: Vec<Link>,
+    ) -> Self {
         let mut table = Self { groups: BTreeMap::new(), links };
         for Announcement { address, advertisement, rank, term } in announcements {
             let length = if address.0.is_ipv4() {
@@ -56,9 +61,11 @@ impl Table {
             let prefix = length
                 .and_then(|length| IpNet::new(address.0, length as u8).ok())
                 .map_or(address.0.into(), |net| net.trunc());
-            // A later term gives a lower MED. So a new holder's route beats that of a dead one, which the router may still have.
+            // A later term gives a lower MED. So a new holder's route beats that of a dead one,
+            // which the router may still have.
             let newest_first = STANDBY_MED - 1 - (term / 100).rem_euclid(STANDBY_MED.into()) as u32;
-            let preference = rank.map(|rank| (if rank == 0 { newest_first } else { STANDBY_MED + rank }, rank));
+            let preference =
+                rank.map(|rank| (if rank == 0 { newest_first } else { STANDBY_MED + rank }, rank));
             if !table.groups.contains_key(advertisement) {
                 table.groups.insert(advertisement.clone(), BTreeMap::new());
             }
@@ -74,8 +81,15 @@ impl Table {
             group.iter().map(move |(preference, prefixes)| {
                 let rank = preference.map_or(0, |pair| pair.1);
                 let path = Path {
-                    communities: bgp.communities.iter().filter_map(|text| text.parse().ok()).collect(),
-                    local_pref: bgp.local_pref.map_or(DEFAULT_LOCAL_PREF, |pref| pref as u32).saturating_sub(rank),
+                    communities: bgp
+                        .communities
+                        .iter()
+                        .filter_map(|text| text.parse().ok())
+                        .collect(),
+                    local_pref: bgp
+                        .local_pref
+                        .map_or(DEFAULT_LOCAL_PREF, |pref| pref as u32)
+                        .saturating_sub(rank),
                     prepend: rank.min(2),
                     med: preference.map(|pair| pair.0),
                 };
@@ -86,10 +100,15 @@ impl Table {
 
     /// This node's address of a family on the link of a session's own address.
     pub fn address_beside(&self, local: IpAddr, family: Family) -> Option<IpAddr> {
-        let link = self.links.iter().find(|link| link.addresses.iter().any(|own| own.addr() == local));
-        let beside =
-            link.into_iter().flat_map(|link| link.addresses.iter().filter(|own| !link.is_extra(own)).map(IpNet::addr));
-        [local].into_iter().chain(beside).find(|ip| Family::of(*ip) == family && !is_link_local(*ip))
+        let link =
+            self.links.iter().find(|link| link.addresses.iter().any(|own| own.addr() == local));
+        let beside = link.into_iter().flat_map(|link| {
+            link.addresses.iter().filter(|own| !link.is_extra(own)).map(IpNet::addr)
+        });
+        [local]
+            .into_iter()
+            .chain(beside)
+            .find(|ip| Family::of(*ip) == family && !is_link_local(*ip))
     }
 
     pub fn router_id(&self, local: IpAddr) -> Ipv4Addr {

@@ -14,9 +14,13 @@ pub struct Reachable {
     pub pinged_at: Option<IpAddr>,
 }
 
-/// One for each entry of `spec.draining`. It is absent for this node, and for one that shares no link with it.
+/// One for each entry of `spec.draining`. It is absent for this node, and for one that shares no
+/// link with it.
 pub fn hops(spec: &VipAssignmentSpec, node: &str, env: &Env) -> Vec<Option<Reachable>> {
-    spec.draining.iter().map(|drain| reach(spec, &drain.node, env).filter(|_| drain.node != node)).collect()
+    spec.draining
+        .iter()
+        .map(|drain| reach(spec, &drain.node, env).filter(|_| drain.node != node))
+        .collect()
 }
 
 /// Another node of the address's plan, if it shares a link with this one.
@@ -24,15 +28,17 @@ pub fn hop_to(spec: &VipAssignmentSpec, other: &str, env: &Env) -> Option<Hop> {
     reach(spec, other, env).map(|reachable| reachable.hop)
 }
 
-/// The link on which clients' packets arrive comes first, because a strict reverse-path filter allows no other.
+/// The link on which clients' packets arrive comes first, because a strict reverse-path filter
+/// allows no other.
 fn reach(spec: &VipAssignmentSpec, other: &str, env: &Env) -> Option<Reachable> {
-    let (address, interface) = (spec.address, spec.settings.interface.as_deref());
+    let address = spec.address;
+    let interface = spec.settings.interface.as_deref();
     let theirs = env.peer_nodes.links_of(other);
-    let by_plan = env.network.serving_link(address, interface).zip(Link::serving(theirs, address, interface));
-    let by_subnet = Link::of_default_route(theirs)
-        .into_iter()
-        .chain(theirs)
-        .filter_map(|link| Some((env.network.serving_link(Address(link.own_address(address.0)?), None)?, link)));
+    let by_plan =
+        env.network.serving_link(address, interface).zip(Link::serving(theirs, address, interface));
+    let by_subnet = Link::of_default_route(theirs).into_iter().chain(theirs).filter_map(|link| {
+        Some((env.network.serving_link(Address(link.own_address(address.0)?), None)?, link))
+    });
     by_plan.into_iter().chain(by_subnet).find_map(|(ours, link)| {
         let hop = Hop { link: ours, ip: link.own_address(address.0)?, mac: link.mac };
         let mut own = [hop.ip].into_iter().chain(link.addresses.iter().map(|own| own.addr()));
@@ -40,7 +46,8 @@ fn reach(spec: &VipAssignmentSpec, other: &str, env: &Env) -> Option<Reachable> 
     })
 }
 
-/// Absent if no node drains the address. A node that is silent is left out, so that its clients are reset.
+/// Absent if no node drains the address. A node that is silent is left out, so that its clients are
+/// reset.
 pub fn choose(
     spec: &VipAssignmentSpec,
     node: &str,
@@ -48,9 +55,14 @@ pub fn choose(
     is_silent: impl Fn(IpAddr) -> bool,
 ) -> Option<DrainChain> {
     let alive = |hops: &[Option<Reachable>]| -> Vec<Hop> {
-        hops.iter().flatten().filter(|other| !other.pinged_at.is_some_and(&is_silent)).map(|other| other.hop).collect()
+        hops.iter()
+            .flatten()
+            .filter(|other| !other.pinged_at.is_some_and(&is_silent))
+            .map(|other| other.hop)
+            .collect()
     };
-    let mut chain = DrainChain { entries: alive(hops).into_iter().take(2).collect(), ..DrainChain::default() };
+    let mut chain =
+        DrainChain { entries: alive(hops).into_iter().take(2).collect(), ..DrainChain::default() };
     if let Some(place) = spec.draining.iter().position(|drain| drain.node == node) {
         chain.upstream = hops[..place].iter().flatten().map(|other| other.hop.mac).collect();
         chain.next = alive(&hops[place..]).first().copied();
@@ -70,25 +82,35 @@ mod tests {
 
     /// The passage of the node with this number, among the nodes 1 to 5.
     fn chain(number: u8, order: &[u8], silent: Option<u8>) -> DrainChain {
-        let draining: Vec<_> =
-            order.iter().map(|node| json!({"node": format!("n{node}"), "id": 0, "until": ""})).collect();
-        let mut env =
-            Env { network: Network { links: [(LINK, link(number))].into(), ..Network::default() }, ..Env::default() };
+        let draining: Vec<_> = order
+            .iter()
+            .map(|node| json!({"node": format!("n{node}"), "id": 0, "until": ""}))
+            .collect();
+        let mut env = Env {
+            network: Network { links: [(LINK, link(number))].into(), ..Network::default() },
+            ..Env::default()
+        };
         for other in (1..=5).filter(|other| *other != number) {
             env.peer_nodes.set(&format!("n{other}"), vec![link(other)]);
         }
-        let (spec, node) = (spec(json!({"draining": draining})), format!("n{number}"));
+        let spec = spec(json!({"draining": draining}));
+        let node = format!("n{number}");
         let is_silent = |ip| silent.is_some_and(|silent| ip == link(silent).addresses[0].addr());
         choose(&spec, &node, &hops(&spec, &node, &env), is_silent).unwrap()
     }
 
     /// The nodes that a packet visits which no node knows, by the rules of the firewall.
     fn journey(start: u8, chain_of: impl Fn(u8) -> DrainChain) -> Vec<u8> {
-        let (mut visited, mut from) = (vec![start], link(250).mac);
+        let mut visited = vec![start];
+        let mut from = link(250).mac;
         while visited.len() < 20 {
             let here = visited[visited.len() - 1];
             let DrainChain { entries, upstream, next } = chain_of(here);
-            let hop = if upstream.contains(&from) { next } else { entries.into_iter().find(|hop| hop.mac != from) };
+            let hop = if upstream.contains(&from) {
+                next
+            } else {
+                entries.into_iter().find(|hop| hop.mac != from)
+            };
             let Some(hop) = hop else { break };
             from = link(here).mac;
             visited.push(hop.mac.0[5]);

@@ -1,8 +1,9 @@
 //! Keeps TCP connections alive when an address moves.
 //!
-//! After a planned move the new holder passes the packets that it does not know along a [`chain`] of the former holders.
-//! With replication, standbys also keep copies of the holder's connections. This module decides on the firewall's
-//! [`ConnectionRules`], and on the orders for the [`tracker`], which reads and writes the kernel's table of connections.
+//! After a planned move the new holder passes the packets that it does not know along a [`chain`]
+//! of the former holders. With replication, standbys also keep copies of the holder's connections.
+//! This module decides on the firewall's [`ConnectionRules`], and on the orders for the
+//! [`tracker`], which reads and writes the kernel's table of connections.
 
 mod chain;
 #[cfg(test)]
@@ -26,7 +27,9 @@ use crate::model::action::AddressReport;
 use crate::model::connections::ConnectionRules;
 use crate::model::env::Env;
 use crate::model::maps::SetOrRemove;
-use crate::model::tracking::{ConnectionRole, Contact, Order, Partners, PeerEndpoints, TrackerStatus};
+use crate::model::tracking::{
+    ConnectionRole, Contact, Order, Partners, PeerEndpoints, TrackerStatus,
+};
 use crate::ping::{PingMonitor, Target, Witnesses};
 
 /// A count that has changed, but not to zero, is reported no more often than this.
@@ -45,7 +48,8 @@ pub struct Connections {
     entries: BTreeMap<Address, Entry>,
     draining_nodes: PingMonitor,
     pub keys: BTreeMap<String, PublishedKey>,
-    /// What the tracker has been told of the other nodes and of this one's links. That is its first order.
+    /// What the tracker has been told of the other nodes and of this one's links. That is its first
+    /// order.
     endpoints: Option<PeerEndpoints>,
     status: TrackerStatus,
 }
@@ -88,7 +92,9 @@ impl Feature for Connections {
     }
 
     fn poll(&mut self, view: &View, needs: &mut Vec<Need>) {
-        while let Some(round) = self.draining_nodes.poll(view.env.now, view.env.now, |_| Witnesses::NotNeeded) {
+        while let Some(round) =
+            self.draining_nodes.poll(view.env.now, view.env.now, |_| Witnesses::NotNeeded)
+        {
             needs.extend(round.pings.into_iter().map(|to| Need::Output(Output::Ping(to))));
             for address in round.affected {
                 self.update_address(address, view, needs);
@@ -100,10 +106,14 @@ impl Feature for Connections {
         self.draining_nodes.poll_timeout()
     }
 
-    /// What the last agent has published stands until the tracker has started, so that other nodes keep the key.
+    /// What the last agent has published stands until the tracker has started, so that other nodes
+    /// keep the key.
     fn report(&mut self, view: &View, stored: Option<&VipNodeSpec>, report: &mut VipNodeSpec) {
-        if !view.plans.is_known() || self.entries.values().any(|entry| entry.role.partners.is_some()) {
-            report.replication = self.status.channel.clone().or_else(|| stored?.replication.clone());
+        if !view.plans.is_known()
+            || self.entries.values().any(|entry| entry.role.partners.is_some())
+        {
+            report.replication =
+                self.status.channel.clone().or_else(|| stored?.replication.clone());
         }
     }
 
@@ -117,8 +127,9 @@ impl Connections {
         let spec = view.plans.spec(address);
         let serves = view.standing(address).is_holding()
             || spec.is_some_and(|spec| spec.serving().any(|serving| serving == view.node()));
-        let spec =
-            spec.filter(|spec| !spec.freed && (!spec.draining.is_empty() || spec.settings.connections.replicates()));
+        let spec = spec.filter(|spec| {
+            !spec.freed && (!spec.draining.is_empty() || spec.settings.connections.replicates())
+        });
         let was_draining = self.drains(address);
         if spec.is_some() || self.entries.contains_key(&address) {
             self.update_entry(address, spec, view, needs);
@@ -140,20 +151,30 @@ impl Connections {
     }
 
     /// `spec` is absent if the address needs no entry any more.
-    fn update_entry(&mut self, address: Address, spec: Option<&VipAssignmentSpec>, view: &View, needs: &mut Vec<Need>) {
+    fn update_entry(
+        &mut self,
+        address: Address,
+        spec: Option<&VipAssignmentSpec>,
+        view: &View,
+        needs: &mut Vec<Need>,
+    ) {
         if self.endpoints.is_none() {
             self.send_endpoints(view.env, needs);
         }
         let hops = spec.map(|spec| chain::hops(spec, view.node(), view.env)).unwrap_or_default();
-        let targets: Vec<_> = hops.iter().flatten().filter_map(|hop| hop.pinged_at).map(ping_target).collect();
+        let targets: Vec<_> =
+            hops.iter().flatten().filter_map(|hop| hop.pinged_at).map(ping_target).collect();
         self.draining_nodes.watch(address, &targets, view.env.now);
         let new = spec.map(|spec| {
             let role = role_of(spec, view.node(), view.standing(address).is_holding());
             let is_planned = role.partners.as_ref().is_some_and(|partners| partners.is_planned);
             let rules = ConnectionRules {
-                chain: chain::choose(spec, view.node(), &hops, |ip| self.draining_nodes.is_silent(ping_target(ip))),
+                chain: chain::choose(spec, view.node(), &hops, |ip| {
+                    self.draining_nodes.is_silent(ping_target(ip))
+                }),
                 translates: is_planned && role.holding,
-                awaits_copies: is_planned && !(role.holding && self.status.settled.contains(&address)),
+                awaits_copies: is_planned
+                    && !(role.holding && self.status.settled.contains(&address)),
             };
             Entry { rules, progress: self.count_to_report(address, role.drain, view.env.now), role }
         });
@@ -170,12 +191,23 @@ impl Connections {
         }
     }
 
-    fn count_to_report(&self, address: Address, drain: Option<i64>, now: Time) -> Option<(DrainProgress, Time)> {
-        let counted = *self.status.draining.get(&address).filter(|progress| Some(progress.id) == drain)?;
+    fn count_to_report(
+        &self,
+        address: Address,
+        drain: Option<i64>,
+        now: Time,
+    ) -> Option<(DrainProgress, Time)> {
+        let counted =
+            *self.status.draining.get(&address).filter(|progress| Some(progress.id) == drain)?;
         let still_stands = |(last, at): &(DrainProgress, Time)| {
-            *last == counted || (last.id == counted.id && counted.flows > 0 && now < *at + BETWEEN_REPORTS)
+            *last == counted
+                || (last.id == counted.id && counted.flows > 0 && now < *at + BETWEEN_REPORTS)
         };
-        self.entries.get(&address).and_then(|entry| entry.progress).filter(still_stands).or(Some((counted, now)))
+        self.entries
+            .get(&address)
+            .and_then(|entry| entry.progress)
+            .filter(still_stands)
+            .or(Some((counted, now)))
     }
 
     /// Returns the addresses to update.
@@ -190,28 +222,41 @@ impl Connections {
         let mut contacts = BTreeMap::new();
         for (node, PublishedKey { key, port }) in &self.keys {
             if let Some(ip) = env.peer_nodes.routed_address(node) {
-                contacts.insert(node.clone(), Contact { at: SocketAddr::new(ip, *port), key: key.clone() });
+                contacts.insert(
+                    node.clone(),
+                    Contact { at: SocketAddr::new(ip, *port), key: key.clone() },
+                );
             }
         }
-        let endpoints = PeerEndpoints { contacts, node_ips: env.peer_nodes.addresses(), outward: env.outward_links() };
+        let endpoints = PeerEndpoints {
+            contacts,
+            node_ips: env.peer_nodes.addresses(),
+            outward: env.outward_links(),
+        };
         if self.endpoints.replace(endpoints.clone()) != self.endpoints {
-            needs.extend([Need::Outward(endpoints.outward.clone()), track(Order::Endpoints(endpoints))]);
+            needs.extend([
+                Need::Outward(endpoints.outward.clone()),
+                track(Order::Endpoints(endpoints)),
+            ]);
         }
     }
 
     /// Returns whether the node's key has changed.
     fn set_key(&mut self, node: &str, object: Option<&VipNode>) -> bool {
         let published = object.and_then(|object| object.spec.replication.as_ref());
-        let new = published
-            .filter(|published| !published.public_key.is_empty())
-            .map(|published| PublishedKey { key: published.public_key.clone(), port: published.port });
+        let new = published.filter(|published| !published.public_key.is_empty()).map(|published| {
+            PublishedKey { key: published.public_key.clone(), port: published.port }
+        });
         self.keys.set(node.into(), new.clone()) != new
     }
 
     /// Returns the addresses to update.
     fn set_status(&mut self, status: &TrackerStatus) -> Vec<Address> {
         let mut affected = &self.status.settled ^ &status.settled;
-        let recounted = status.draining.iter().filter(|(address, left)| self.progress(**address) != Some(**left));
+        let recounted = status
+            .draining
+            .iter()
+            .filter(|(address, left)| self.progress(**address) != Some(**left));
         affected.extend(recounted.map(|(address, _)| address));
         self.status = status.clone();
         affected.into_iter().collect()
@@ -219,8 +264,9 @@ impl Connections {
 
     pub fn metrics(&self) -> [Metric; 3] {
         let TrackerStatus { draining, replicas, overflows, .. } = &self.status;
-        let left =
-            draining.iter().map(|(address, left)| (vec![("address", address.to_string())], f64::from(left.flows)));
+        let left = draining
+            .iter()
+            .map(|(address, left)| (vec![("address", address.to_string())], f64::from(left.flows)));
         [
             Metric::gauge(
                 "holdfast_draining_connections",

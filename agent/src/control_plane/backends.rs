@@ -27,21 +27,28 @@ impl Backends {
         let checked = if holding { known } else { &[] };
         let report = |server: &SocketAddr| {
             let health = checks.health(*server).unwrap_or(Err("not checked yet".into()));
-            Backend { address: server.to_string(), healthy: health.is_ok(), message: health.err().unwrap_or_default() }
+            Backend {
+                address: server.to_string(),
+                healthy: health.is_ok(),
+                message: health.err().unwrap_or_default(),
+            }
         };
         self.reported = checked.iter().map(report).collect();
         if self.any_is_healthy() {
             let old = std::mem::take(&mut self.serving);
             // A server that has not been checked yet keeps its place.
-            let serves =
-                |server: &SocketAddr| checks.health(*server).map_or(old.contains(server), |health| health.is_ok());
+            let serves = |server: &SocketAddr| {
+                checks.health(*server).map_or(old.contains(server), |health| health.is_ok())
+            };
             self.serving = known.iter().copied().filter(serves).collect();
             return old.into_iter().filter(|server| !self.serving.contains(server)).collect();
         }
         // When every server fails, the last ones that worked are the best guess.
         if !holding || !self.serving.iter().any(|server| known.contains(server)) {
-            // A standby claims the address only while its own server is ready, so that is the one to start with.
-            self.serving = known.iter().copied().filter(|server| own.contains(&server.ip())).collect();
+            // A standby claims the address only while its own server is ready, so that is the one
+            // to start with.
+            self.serving =
+                known.iter().copied().filter(|server| own.contains(&server.ip())).collect();
         }
         Vec::new()
     }
@@ -62,8 +69,10 @@ mod tests {
 
     #[test]
     fn the_backends_are_the_healthy_servers_and_never_none() {
-        // Servers 1 to 3 are known, and 1 is this node's. The columns: holding, serving before, ready, failed, serving after, dropped.
-        type Case = (bool, &'static [u8], &'static [u8], &'static [u8], &'static [u8], &'static [u8]);
+        // Servers 1 to 3 are known, and 1 is this node's. The columns: holding, serving before,
+        // ready, failed, serving after, dropped.
+        type Case =
+            (bool, &'static [u8], &'static [u8], &'static [u8], &'static [u8], &'static [u8]);
         let cases: [Case; 7] = [
             (false, &[2, 3], &[1, 2, 3], &[], &[1], &[]),
             (true, &[1], &[1, 2, 3], &[], &[1, 2, 3], &[]),
@@ -74,13 +83,19 @@ mod tests {
             (true, &[4], &[], &[1, 2, 3], &[1], &[]),
         ];
         for case @ (holding, before, ready, failed, after, dropped) in cases {
-            let (known, mut checks) = (servers(&[1, 2, 3]), Servers::default());
+            let known = servers(&[1, 2, 3]);
+            let mut checks = Servers::default();
             checks.keep(&known);
             for (numbers, health) in [(ready, Ok(())), (failed, Err("down".to_owned()))] {
-                for (server, check) in
-                    servers(numbers).into_iter().flat_map(|server| Check::ALL.map(|check| (server, check)))
+                for (server, check) in servers(numbers)
+                    .into_iter()
+                    .flat_map(|server| Check::ALL.map(|check| (server, check)))
                 {
-                    checks.record(server, check, Verdict { health: Some(health.clone()), wavering: false });
+                    checks.record(
+                        server,
+                        check,
+                        Verdict { health: Some(health.clone()), wavering: false },
+                    );
                 }
             }
             let mut backends = Backends { serving: servers(before), reported: Vec::new() };

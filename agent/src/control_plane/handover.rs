@@ -1,4 +1,5 @@
-//! The agent's side of the handover: taking a control-plane address from the static pod, and giving it back.
+//! The agent's side of the handover: taking a control-plane address from the static pod, and giving
+//! it back.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,7 +12,8 @@ use super::locks::{LOOK_EVERY, Lock, Locks};
 use crate::model::failures::FailureLog;
 use crate::model::router::Peer;
 
-/// How long the agent has to open a BGP session. It is shorter than the time for which routers keep the static pod's routes.
+/// How long the agent has to open a BGP session. It is shorter than the time for which routers keep
+/// the static pod's routes.
 const TRIAL: Duration = Duration::from_secs(6);
 /// How often the locks are looked at while nothing changes.
 const AT_REST: Duration = Duration::from_secs(1);
@@ -104,8 +106,10 @@ impl Handover {
 
     /// Ends the agent's turn.
     pub fn leave(&mut self, address: Address) {
-        if let Some(turn) =
-            self.turns.get_mut(&address).filter(|turn| matches!(turn.stage, Stage::Reading | Stage::Serving))
+        if let Some(turn) = self
+            .turns
+            .get_mut(&address)
+            .filter(|turn| matches!(turn.stage, Stage::Reading | Stage::Serving))
         {
             turn.stage = Stage::Leaving;
         }
@@ -114,7 +118,9 @@ impl Handover {
     /// Returns the addresses on which the agent may act from now on.
     pub fn network_was_read(&mut self, now: Time) -> Vec<Address> {
         let mut taken = Vec::new();
-        for (address, turn) in self.turns.iter_mut().filter(|(_, turn)| turn.stage == Stage::Reading) {
+        for (address, turn) in
+            self.turns.iter_mut().filter(|(_, turn)| turn.stage == Stage::Reading)
+        {
             turn.stage = Stage::Serving;
             turn.trial_ends = (turn.by_bgp && turn.has_static_pod).then_some(now + TRIAL);
             taken.push(*address);
@@ -140,7 +146,8 @@ impl Handover {
         now: Time,
         locks: &mut dyn Locks,
     ) -> Vec<Event> {
-        let (mut events, mut pause) = (Vec::new(), AT_REST);
+        let mut events = Vec::new();
+        let mut pause = AT_REST;
         for (address, mut turn) in std::mem::take(&mut self.turns) {
             let facts = facts(address);
             turn.has_static_pod = locks.is_held_by_another(Lock::Pod(address));
@@ -169,7 +176,10 @@ impl Handover {
             if matches!(turn.stage, Stage::Idle | Stage::Asking) {
                 if !turn.may_ask(facts, peers) {
                     turn.unlock(address, locks);
-                } else if self.failures.note("cannot serve the control plane", turn.lock(address, locks)) == Some(true)
+                } else if self
+                    .failures
+                    .note("cannot serve the control plane", turn.lock(address, locks))
+                    == Some(true)
                 {
                     events.push(Event::ReadNetwork);
                 } else {

@@ -1,4 +1,5 @@
-//! The locks by which the static pod and the agent on one node take turns. A process loses its locks when it dies.
+//! The locks by which the static pod and the agent on one node take turns. A process loses its
+//! locks when it dies.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -21,7 +22,8 @@ pub enum Lock {
     Pod(Address),
     /// Held by the static pod while it has BGP sessions.
     Speaker,
-    /// Held by an agent that knows its plans. If such an agent lets go of an address, it is not merely restarting.
+    /// Held by an agent that knows its plans. If such an agent lets go of an address, it is not
+    /// merely restarting.
     Informed,
 }
 
@@ -40,7 +42,8 @@ impl Lock {
     }
 }
 
-/// One process's access to the locks. These are the only questions that deciding code asks and has answered at once.
+/// One process's access to the locks. These are the only questions that deciding code asks and has
+/// answered at once.
 pub trait Locks {
     /// Returns whether this process holds the lock now.
     fn take(&mut self, lock: Lock) -> Result<bool, String>;

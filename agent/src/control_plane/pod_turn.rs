@@ -1,4 +1,5 @@
-//! The static pod's side of the handover: it idles while the agent has an address in its plan, and resumes when it does not.
+//! The static pod's side of the handover: it idles while the agent has an address in its plan, and
+//! resumes when it does not.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -8,10 +9,11 @@ use holdfast_crds::Address;
 
 use super::locks::{Lock, Locks};
 
-/// How long an agent that has gone is awaited. The static pod's BGP session would replace that of a restarting agent,
-/// and with it the routes of every Service.
+/// How long an agent that has gone is awaited. The static pod's BGP session would replace that of a
+/// restarting agent, and with it the routes of every Service.
 const AGENT_RESTART: Duration = Duration::from_secs(10);
-/// How long the second address is awaited. A session that began with one of two addresses would withdraw the other.
+/// How long the second address is awaited. A session that began with one of two addresses would
+/// withdraw the other.
 const HAND_BACK: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +69,10 @@ impl PodTurn {
             if is_agents && self.acting.remove(&address) {
                 locks.release(Lock::Acting(address));
                 events.push(Event::Left(address));
-            } else if !is_agents && !self.acting.contains(&address) && locks.take(Lock::Acting(address))? {
+            } else if !is_agents
+                && !self.acting.contains(&address)
+                && locks.take(Lock::Acting(address))?
+            {
                 self.acting.insert(address);
                 events.push(Event::Took(address));
             }
@@ -77,7 +82,8 @@ impl PodTurn {
             events.push(Event::EndSessions);
         } else if self.acting.is_empty() {
             self.awaits_second_until = now + HAND_BACK;
-        } else if self.by_bgp && !self.has_sessions && (has_all || self.awaits_second_until <= now) {
+        } else if self.by_bgp && !self.has_sessions && (has_all || self.awaits_second_until <= now)
+        {
             self.has_sessions = locks.take(Lock::Speaker)?;
             events.push(Event::OpenSessions);
         }

@@ -27,8 +27,11 @@ impl Node {
     /// The static pod has the address, and the agent has just seen its assignment.
     fn new(by_bgp: bool) -> Self {
         let pod_locks = MemoryLocks::default();
-        let peer =
-            Peer { name: "tor".into(), spec: BgpPeerSpec::new("192.0.2.254".parse().unwrap(), 1, 2), password: None };
+        let peer = Peer {
+            name: "tor".into(),
+            spec: BgpPeerSpec::new("192.0.2.254".parse().unwrap(), 1, 2),
+            password: None,
+        };
         let mut node = Self {
             pod: PodTurn::new(vec![address()], by_bgp),
             agent_locks: pod_locks.for_another_process(),
@@ -111,7 +114,13 @@ fn an_agent_whose_session_does_not_come_up_hands_back_until_its_peers_change() {
 
 #[test]
 fn lock_files_have_the_names_that_released_programs_read() {
-    let locks = [Lock::Acting(address()), Lock::Agent(address()), Lock::Pod(address()), Lock::Speaker, Lock::Informed];
+    let locks = [
+        Lock::Acting(address()),
+        Lock::Agent(address()),
+        Lock::Pod(address()),
+        Lock::Speaker,
+        Lock::Informed,
+    ];
     let names = [
         "192.0.2.10.acting.lock",
         "192.0.2.10.agent.lock",

@@ -1,4 +1,5 @@
-//! The agent's control-plane addresses: it carries out the handover, and gates and balances them by the API servers' health.
+//! The agent's control-plane addresses: it carries out the handover, and gates and balances them by
+//! the API servers' health.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -30,10 +31,16 @@ pub struct ApiFront {
 
 impl ApiFront {
     pub fn new(locks: Box<dyn Locks>) -> Self {
-        Self { handover: Handover::default(), locks, backends: BTreeMap::new(), stepped_aside: false }
+        Self {
+            handover: Handover::default(),
+            locks,
+            backends: BTreeMap::new(),
+            stepped_aside: false,
+        }
     }
 
-    /// Whether the address is one that a static pod may have, and the handover has not given it to this agent.
+    /// Whether the address is one that a static pod may have, and the handover has not given it to
+    /// this agent.
     pub fn is_with_static_pod(&self, spec: &VipAssignmentSpec) -> bool {
         spec.purpose.properties().shared_with_static_pods && !self.handover.is_serving(spec.address)
     }
@@ -49,9 +56,12 @@ impl ApiFront {
         }
     }
 
-    /// Has the node carry out a plan that the agent has had for a while, unless a static pod has the address.
+    /// Has the node carry out a plan that the agent has had for a while, unless a static pod has
+    /// the address.
     pub fn resume_plan(&self, address: Address, plans: &Plans, node: &mut LocalNode) {
-        let Some(spec) = plans.spec(address).filter(|spec| !self.is_with_static_pod(spec)) else { return };
+        let Some(spec) = plans.spec(address).filter(|spec| !self.is_with_static_pod(spec)) else {
+            return;
+        };
         let ownership = node.ownership_mut();
         ownership.set_plan(Plan::of(spec, plans.node()));
         if let Some(confirmation) = plans.confirmation(address) {
@@ -68,7 +78,8 @@ impl ApiFront {
         node.ownership_mut().drop_plan(address);
     }
 
-    /// If a static pod waits for the address, it gets it back without the address leaving the kernel.
+    /// If a static pod waits for the address, it gets it back without the address leaving the
+    /// kernel.
     fn hand_back(&mut self, address: Address, node: &mut LocalNode) {
         if self.handover.hand_back(address) {
             node.ownership_mut().forget(address);
@@ -126,12 +137,19 @@ impl ApiFront {
             }
         }
 
-        let (mut servers, mut balancers, mut dropped) = (Vec::new(), Vec::new(), Vec::new());
+        let mut servers = Vec::new();
+        let mut balancers = Vec::new();
+        let mut dropped = Vec::new();
         let mut previous = std::mem::take(&mut self.backends);
         for address in self.handover.addresses() {
-            let Some(settings) = spec(address).filter(|spec| !spec.freed).map(|spec| &spec.settings) else { continue };
+            let Some(settings) =
+                spec(address).filter(|spec| !spec.freed).map(|spec| &spec.settings)
+            else {
+                continue;
+            };
             let Some(api) = &settings.api else { continue };
-            let (front, holding) = (SocketAddr::new(address.0, api.port), node.standing(address).is_holding());
+            let front = SocketAddr::new(address.0, api.port);
+            let holding = node.standing(address).is_holding();
             let network = node.network();
             let mut known = api.backends.clone();
             if !can_balance(node.settings(), node.dataplane().errors(), address.family()) {
@@ -146,16 +164,21 @@ impl ApiFront {
             dropped.extend(failed.into_iter().map(|server| (front, server)));
             if !backends.serving.is_empty() {
                 balancers.push(Balancer { front, backends: backends.serving.clone() });
-            } else if let Some(server) = node.servers().bound_server(address, api.server_port, network) {
+            } else if let Some(server) =
+                node.servers().bound_server(address, api.server_port, network)
+            {
                 balancers.push(Balancer { front, backends: vec![server] });
             } else if !settings.connections.drain_timeout().is_zero()
                 && let Some(ip) = own_address(network, address, settings.interface.as_deref())
             {
                 // A socket cannot outlive its address, but a translated connection can.
-                balancers.push(Balancer { front, backends: vec![SocketAddr::new(ip, api.server_port)] });
+                balancers
+                    .push(Balancer { front, backends: vec![SocketAddr::new(ip, api.server_port)] });
             }
             let own = node.servers().own_server(address, api.server_port, network);
-            if let Some(healthy) = can_serve(address, own, &known, settings.announce().is_routed(), &backends, node) {
+            if let Some(healthy) =
+                can_serve(address, own, &known, settings.announce().is_routed(), &backends, node)
+            {
                 node.ownership_mut().set_healthy(address, healthy);
             }
             self.backends.insert(address, backends);
@@ -165,10 +188,12 @@ impl ApiFront {
         self.backends.keys().copied().collect()
     }
 
-    /// A router accepts one session from a node, so the agent opens none while the static pod has its own.
-    /// Returns whether there is a new order for the speaker.
+    /// A router accepts one session from a node, so the agent opens none while the static pod has
+    /// its own. Returns whether there is a new order for the speaker.
     pub fn share_sessions(&mut self, node: &mut LocalNode) -> bool {
-        if node.peers().is_empty() || self.handover.sessions_are_pods(node.now(), &*self.locks) == self.stepped_aside {
+        if node.peers().is_empty()
+            || self.handover.sessions_are_pods(node.now(), &*self.locks) == self.stepped_aside
+        {
             return false;
         }
         self.stepped_aside = !self.stepped_aside;
@@ -218,6 +243,7 @@ fn can_serve(
         return Some(by_own_server);
     }
     // With load balancing, the holder serves the API for as long as any server does.
-    let some_are_unchecked = holding && known.iter().any(|server| node.servers().health(*server).is_none());
+    let some_are_unchecked =
+        holding && known.iter().any(|server| node.servers().health(*server).is_none());
     (backends.any_is_healthy() || !some_are_unchecked).then(|| backends.any_is_healthy())
 }

@@ -13,11 +13,13 @@ use crate::connections::PublishedKey;
 use crate::egress::Remembered;
 use crate::model::router::Peer;
 
-/// All of it is written each time, so changes are gathered, and for longer when there are many addresses.
+/// All of it is written each time, so changes are gathered, and for longer when there are many
+/// addresses.
 const GATHER: Duration = Duration::from_millis(100);
 const GATHER_PER_ADDRESS: Duration = Duration::from_micros(500);
 const BETWEEN_HEARTBEATS: Duration = Duration::from_secs(7);
-/// The greatest age of a heartbeat after a restart. It is the pause between two, and an address's lifetime.
+/// The greatest age of a heartbeat after a restart. It is the pause between two, and an address's
+/// lifetime.
 const RESTART: Duration = BETWEEN_HEARTBEATS.saturating_add(ADDRESS_LIFETIME);
 
 /// The content of `plan.json`. Its keys are a released format.
@@ -43,10 +45,12 @@ pub struct Memory {
     pub egress: Remembered,
 }
 
-/// A note that the agent writes every few seconds. It tells the next agent how far to trust the saved plans.
+/// A note that the agent writes every few seconds. It tells the next agent how far to trust the
+/// saved plans.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Heartbeat {
-    /// For how much longer the operator was certain to wait for this node before it forgets a freed address.
+    /// For how much longer the operator was certain to wait for this node before it forgets a freed
+    /// address.
     pub reserved_for: Duration,
 }
 
@@ -71,7 +75,8 @@ impl Recalled {
     }
 
     pub fn reserved_for(&self) -> Duration {
-        self.heartbeat.map_or(Duration::ZERO, |(heartbeat, age)| heartbeat.reserved_for.saturating_sub(age))
+        self.heartbeat
+            .map_or(Duration::ZERO, |(heartbeat, age)| heartbeat.reserved_for.saturating_sub(age))
     }
 }
 
@@ -107,7 +112,8 @@ impl SaveSchedule {
         self.due.get_or_insert(now + GATHER + GATHER_PER_ADDRESS * addresses as u32);
     }
 
-    /// An address has been freed. The operator must not be told that this node has let go until a restart cannot revive it.
+    /// An address has been freed. The operator must not be told that this node has let go until a
+    /// restart cannot revive it.
     pub fn freed(&mut self, address: Address) {
         self.unsaved_freed.insert(address);
     }
@@ -122,17 +128,24 @@ impl SaveSchedule {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        self.in_flight.is_none().then(|| self.due.map_or(self.next_heartbeat, |due| due.min(self.next_heartbeat)))
+        self.in_flight
+            .is_none()
+            .then(|| self.due.map_or(self.next_heartbeat, |due| due.min(self.next_heartbeat)))
     }
 
     /// Returns the save to start now, if one is due.
-    pub fn start(&mut self, heartbeat: Heartbeat, memory: impl FnOnce() -> Memory, now: Time) -> Option<Save> {
+    pub fn start(
+        &mut self,
+        heartbeat: Heartbeat,
+        memory: impl FnOnce() -> Memory,
+        now: Time,
+    ) -> Option<Save> {
         self.poll_timeout().filter(|due| *due <= now)?;
         let has_memory = self.is_dirty();
         self.due = None;
         self.next_heartbeat = now + BETWEEN_HEARTBEATS;
-        let (trusted_until, freed) =
-            (now + heartbeat.reserved_for.max(RESTART), std::mem::take(&mut self.unsaved_freed));
+        let trusted_until = now + heartbeat.reserved_for.max(RESTART);
+        let freed = std::mem::take(&mut self.unsaved_freed);
         self.in_flight = Some(InFlight { trusted_until, freed, has_memory });
         Some(Save { memory: has_memory.then(memory), heartbeat })
     }
@@ -157,7 +170,8 @@ mod tests {
 
     #[test]
     fn a_freed_address_could_be_revived_until_it_is_saved_or_the_last_heartbeat_has_run_out() {
-        let (at, address) = (Time::from_secs, "192.0.2.64".parse().unwrap());
+        let at = Time::from_secs;
+        let address = "192.0.2.64".parse().unwrap();
         let heartbeat = Heartbeat { reserved_for: at(100) };
         // When each save is made and whether it succeeds, after one that succeeded at 0.
         let cases: [(&[(u64, bool)], bool); 5] = [
@@ -169,12 +183,20 @@ mod tests {
         ];
         for (saves, could_revive) in cases {
             let mut schedule = SaveSchedule::default();
-            assert!(schedule.start(heartbeat, Memory::default, at(0)).is_some_and(|save| save.memory.is_none()));
+            assert!(
+                schedule
+                    .start(heartbeat, Memory::default, at(0))
+                    .is_some_and(|save| save.memory.is_none())
+            );
             schedule.finish(true, at(0));
             schedule.freed(address);
             schedule.mark_dirty(at(1), 1);
             for &(now, succeeded) in saves {
-                assert!(schedule.start(heartbeat, Memory::default, at(now)).is_some_and(|save| save.memory.is_some()));
+                assert!(
+                    schedule
+                        .start(heartbeat, Memory::default, at(now))
+                        .is_some_and(|save| save.memory.is_some())
+                );
                 assert!(schedule.could_revive(address));
                 schedule.finish(succeeded, at(now));
             }

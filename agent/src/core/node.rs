@@ -1,4 +1,5 @@
-//! What the agent and the static pod have in common: announcers, the dataplane, health checks and the journal.
+//! What the agent and the static pod have in common: announcers, the dataplane, health checks and
+//! the journal.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
@@ -130,8 +131,8 @@ impl LocalNode {
         self.ownership.routed().announcements()
     }
 
-    /// A timer may take silence for an answer. So it fires only if it was due at `heard`, the time up to which every
-    /// frame has been handled.
+    /// A timer may take silence for an answer. So it fires only if it was due at `heard`, the time
+    /// up to which every frame has been handled.
     pub fn is_due(&self, heard: Time) -> bool {
         self.ownership.poll_timeout() <= heard
     }
@@ -169,8 +170,10 @@ impl LocalNode {
                 self.ownership.added(placement.address, result);
             }
             Input::Removed(placement, succeeded) => self.dataplane.removed(placement, succeeded),
-            // The agent and the static pod hear the same frames. Neither may deny having what the other has.
-            Input::Frame(_, Frame { body: Body::Notice(address, _), .. }) if self.dataplane.is_anothers(address) => {}
+            // The agent and the static pod hear the same frames. Neither may deny having what the
+            // other has.
+            Input::Frame(_, Frame { body: Body::Notice(address, _), .. })
+                if self.dataplane.is_anothers(address) => {}
             Input::Frame(link, frame) => self.ownership.handle_frame(link, frame),
             Input::HostPorts(_) | Input::Tracker(_) | Input::Dhcp(..) | Input::Upnp(..) => {}
             Input::Errors(errors) => self.dataplane.set_errors(errors, self.now()),
@@ -184,7 +187,10 @@ impl LocalNode {
     fn established(&self, peerings: &[Peering]) -> BTreeMap<String, Session> {
         let session = |peering: &Peering| {
             let peer = self.peers.iter().find(|peer| peer.name == peering.peer)?;
-            Some((peer.name.clone(), Session { router: peer.spec.address.0, families: peering.families.clone() }))
+            Some((
+                peer.name.clone(),
+                Session { router: peer.spec.address.0, families: peering.families.clone() },
+            ))
         };
         peerings.iter().filter(|peering| peering.established).filter_map(session).collect()
     }
@@ -214,7 +220,9 @@ impl LocalNode {
 
     pub(super) fn next_step(&mut self) -> Option<Step> {
         loop {
-            if let Some(output) = self.dataplane.poll().map(Output::Kernel).or_else(|| self.out.pop_front()) {
+            if let Some(output) =
+                self.dataplane.poll().map(Output::Kernel).or_else(|| self.out.pop_front())
+            {
                 return Some(Step::Output(output));
             }
             let Some(action) = self.ownership.poll() else {

@@ -37,15 +37,23 @@ pub struct StaticPod {
     turn: PodTurn,
     locks: Box<dyn Locks>,
     next_look: Time,
-    /// Addresses that get their plans once the kernel has been read, to see what the agent has left there.
+    /// Addresses that get their plans once the kernel has been read, to see what the agent has left
+    /// there.
     taken: Vec<Address>,
-    /// The addresses that have been on none of the node's subnets for as long as this process has run.
+    /// The addresses that have been on none of the node's subnets for as long as this process has
+    /// run.
     beyond_subnets: BTreeSet<Address>,
     is_ending_sessions: bool,
 }
 
 impl StaticPod {
-    pub fn new(settings: Settings, network: Network, locks: Box<dyn Locks>, safeguards: Safeguards, seed: u64) -> Self {
+    pub fn new(
+        settings: Settings,
+        network: Network,
+        locks: Box<dyn Locks>,
+        safeguards: Safeguards,
+        seed: u64,
+    ) -> Self {
         let mut node = LocalNode::new(safeguards, seed);
         node.handle(Input::Network(network));
         node.dataplane_mut().take_over_rules();
@@ -65,15 +73,18 @@ impl StaticPod {
     }
 
     fn check_servers(&mut self) {
-        let (node, Settings { addresses, port, .. }) = (&self.node, &self.settings);
-        let servers =
-            addresses.iter().flat_map(|address| node.servers().own_candidates(*address, *port, node.network()));
+        let node = &self.node;
+        let Settings { addresses, port, .. } = &self.settings;
+        let servers = addresses
+            .iter()
+            .flat_map(|address| node.servers().own_candidates(*address, *port, node.network()));
         self.node.check_servers(servers.collect());
     }
 
     fn set_plan(&mut self, address: Address) {
         let by_bgp = !self.settings.peers.is_empty();
-        let by_route = (self.beyond_subnets.contains(&address) && !by_bgp).then(|| DEFAULT_ROUTE.into());
+        let by_route =
+            (self.beyond_subnets.contains(&address) && !by_bgp).then(|| DEFAULT_ROUTE.into());
         self.node.ownership_mut().set_plan(Plan::of_static_pod(
             address,
             self.settings.interface.clone().or(by_route),
@@ -83,8 +94,10 @@ impl StaticPod {
 
     fn network_was_read(&mut self) {
         let network = self.node.network();
-        let now_on_subnet: Vec<_> =
-            self.beyond_subnets.extract_if(.., |address| network.serving_link(*address, None).is_some()).collect();
+        let now_on_subnet: Vec<_> = self
+            .beyond_subnets
+            .extract_if(.., |address| network.serving_link(*address, None).is_some())
+            .collect();
         for address in std::mem::take(&mut self.taken) {
             self.node.ownership_mut().adopt(address);
             self.set_plan(address);
@@ -130,12 +143,15 @@ impl StaticPod {
             let is_acting = self.turn.is_acting(address);
             // An agent that is restarting has left its own filter, which may know of more ports.
             let agent_filters = is_acting && self.locks.agent_filters(address);
-            self.node
-                .dataplane_mut()
-                .prepare_for_host(address, self.settings.open_ports.clone().filter(|_| is_acting && !agent_filters));
+            self.node.dataplane_mut().prepare_for_host(
+                address,
+                self.settings.open_ports.clone().filter(|_| is_acting && !agent_filters),
+            );
             let front = SocketAddr::new(address.0, self.settings.port);
-            let bound = self.node.servers().bound_server(address, self.settings.port, self.node.network());
-            // Nothing checks the backends that the agent has left, so new connections stay on this node.
+            let bound =
+                self.node.servers().bound_server(address, self.settings.port, self.node.network());
+            // Nothing checks the backends that the agent has left, so new connections stay on this
+            // node.
             if let Some(server) = bound.filter(|_| is_acting).or(agent_filters.then_some(front)) {
                 balancers.push(Balancer { front, backends: vec![server] });
             }
@@ -146,7 +162,8 @@ impl StaticPod {
     fn update_health(&mut self) {
         for &address in &self.settings.addresses {
             let holding = self.node.standing(address).is_holding();
-            let own = self.node.servers().own_server(address, self.settings.port, self.node.network());
+            let own =
+                self.node.servers().own_server(address, self.settings.port, self.node.network());
             if let Some(healthy) = self.node.servers().can_serve(own, holding) {
                 self.node.ownership_mut().set_healthy(address, healthy);
             }
@@ -159,7 +176,8 @@ impl Core for StaticPod {
         self.node.ownership_mut().set_time(now);
         match input {
             // Notices about any other address are the agent's to answer.
-            Input::Frame(_, Frame { body: Body::Notice(address, _), .. }) if !self.turn.is_acting(address) => {}
+            Input::Frame(_, Frame { body: Body::Notice(address, _), .. })
+                if !self.turn.is_acting(address) => {}
             Input::Network(_) => {
                 self.node.handle(input);
                 self.network_was_read();

@@ -43,7 +43,9 @@ impl VipNodeBuilder {
     pub fn handle(&mut self, input: &Input) {
         match input {
             Input::Network(network) => self.set_network(network),
-            Input::HostPorts(ports) => self.edit().host_ports = ports.iter().take(LIMIT).copied().collect(),
+            Input::HostPorts(ports) => {
+                self.edit().host_ports = ports.iter().take(LIMIT).copied().collect()
+            }
             Input::Sessions(peerings) => self.edit().peerings = peerings.clone(),
             _ => {}
         }
@@ -53,8 +55,9 @@ impl VipNodeBuilder {
         let report = self.edit();
         report.ipvs = network.has_ipvs;
         report.links = network.links.values().take(LIMIT).cloned().collect();
-        let is_on_link =
-            |ip: &IpAddr| network.links.values().flat_map(|link| &link.addresses).any(|own| own.addr() == *ip);
+        let is_on_link = |ip: &IpAddr| {
+            network.links.values().flat_map(|link| &link.addresses).any(|own| own.addr() == *ip)
+        };
         let on_loopback = network.foreign.iter().filter(|ip| !ip.is_loopback() && !is_on_link(ip));
         report.loopback_addresses = on_loopback.take(LIMIT).copied().map(Address).collect();
         report.first_on_link = network.first_on_link.iter().take(LIMIT).copied().collect();
@@ -83,19 +86,23 @@ impl VipNodeBuilder {
     pub fn sample(&mut self, node: &LocalNode) {
         let env = node.env();
         let layer2 = node.ownership().layer2();
-        let names = |nodes: BTreeSet<&str>| nodes.into_iter().take(LIMIT).map(String::from).collect();
+        let names =
+            |nodes: BTreeSet<&str>| nodes.into_iter().take(LIMIT).map(String::from).collect();
         let report = self.edit();
-        report.static_pod_addresses = env.static_pod_addresses.iter().take(LIMIT).copied().collect();
+        report.static_pod_addresses =
+            env.static_pod_addresses.iter().take(LIMIT).copied().collect();
         report.echo_blocked = names(layer2.ping_blocked(env));
         report.silent_nodes = names(layer2.silent_nodes(env));
-        report.findings = host_check::findings(node.settings(), node.dataplane().errors(), &env.network);
+        report.findings =
+            host_check::findings(node.settings(), node.dataplane().errors(), &env.network);
         report.unstable_links.clear();
         for (link, silence) in layer2.unstable_links(env.now).take(LIMIT) {
             // Rounding keeps small changes from being written.
             let rounded = Duration::from_millis((silence.as_millis() as u64).next_multiple_of(100));
-            report
-                .unstable_links
-                .push(UnstableLink { name: env.link_name(link).into(), longest_silence: Span(rounded) });
+            report.unstable_links.push(UnstableLink {
+                name: env.link_name(link).into(),
+                longest_silence: Span(rounded),
+            });
         }
     }
 

@@ -29,7 +29,8 @@ pub enum Command {
     SetOutward(BTreeSet<LinkId>),
     /// Whether to read the routes to other networks too.
     FollowRoutes(bool),
-    /// Write these rules at once. Until the first of these commands, the last process's rules for egress stay.
+    /// Write these rules at once. Until the first of these commands, the last process's rules for
+    /// egress stay.
     SetEgress(Arc<EgressRules>),
     /// Forget the datagram flows that have another source than these rules give.
     ClearStuckFlows(Arc<EgressRules>),
@@ -44,15 +45,16 @@ pub enum Command {
     SetExports(BTreeMap<Address, RoutingTable>),
     /// Have exactly these VLANs' links.
     SetVlans(Vec<Vlan>),
-    /// End the tracked connections from each front to each backend, once the new rules are in place.
+    /// End the tracked connections from each front to each backend, once the new rules are in
+    /// place.
     EndConnections(Vec<(SocketAddr, SocketAddr)>),
 }
 
 /// Who answers at an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Audience {
-    /// The node's own programs, such as the API server. Cilium must know the address, or it would drop pods' packets
-    /// to it and leave it outside the host firewall.
+    /// The node's own programs, such as the API server. Cilium must know the address, or it would
+    /// drop pods' packets to it and leave it outside the host firewall.
     Host,
     /// Only pods, through a Service or an egress policy.
     Pods,
@@ -67,7 +69,8 @@ pub struct PortFilter {
     pub gateway: Option<usize>,
     /// The only link that answers ARP for the address.
     pub link: Option<LinkId>,
-    /// The kernel has the address from kube-proxy too, so other nodes' pings must be answered only while this one holds it.
+    /// The kernel has the address from kube-proxy too, so other nodes' pings must be answered only
+    /// while this one holds it.
     pub gates_pings: bool,
 }
 

@@ -23,7 +23,8 @@ impl EgressState {
         let was_in_use = self.is_in_use();
         let old = self.rules.replace(new.clone());
         self.rules_are_stale = true;
-        self.relays_are_stale |= old.is_none_or(|old| old.layout.rules != new.layout.rules || old.held != new.held);
+        self.relays_are_stale |=
+            old.is_none_or(|old| old.layout.rules != new.layout.rules || old.held != new.held);
         if self.is_in_use() != was_in_use {
             out.push_back(Command::FollowRoutes(!was_in_use));
             // Without the routes, other nodes' pods would be taken for hosts outside the cluster.

@@ -1,7 +1,8 @@
-//! The addresses, port filters, load balancers, routes and VLANs that this node's kernel should have.
+//! The addresses, port filters, load balancers, routes and VLANs that this node's kernel should
+//! have.
 //!
-//! This module is their only owner. Announcers and the control plane tell it what they need, and it issues the
-//! [`Command`]s in an order that never leaves an address without its filter.
+//! This module is their only owner. Announcers and the control plane tell it what they need, and it
+//! issues the [`Command`]s in an order that never leaves an address without its filter.
 
 mod command;
 mod egress;
@@ -77,8 +78,13 @@ impl Dataplane {
 
     pub fn network_was_read(&mut self, network: &Network) {
         self.others = network.found.keys().copied().collect();
-        let gone: Vec<_> =
-            self.stuck.keys().chain(&self.adopted).filter(|address| !self.others.contains(address)).copied().collect();
+        let gone: Vec<_> = self
+            .stuck
+            .keys()
+            .chain(&self.adopted)
+            .filter(|address| !self.others.contains(address))
+            .copied()
+            .collect();
         for address in gone {
             self.release_filter(address);
         }
@@ -88,12 +94,14 @@ impl Dataplane {
         self.vlans.repair();
     }
 
-    /// Whether the kernel has the address although this process does not serve it. It must then not deny having it.
+    /// Whether the kernel has the address although this process does not serve it. It must then not
+    /// deny having it.
     pub fn is_anothers(&self, address: Address) -> bool {
         self.others.contains(&address) || self.stuck.contains_key(&address)
     }
 
-    /// The last agent has left the address in the kernel. Its ports stay closed unless a plan for it is found.
+    /// The last agent has left the address in the kernel. Its ports stay closed unless a plan for
+    /// it is found.
     pub fn adopt(&mut self, address: Address) {
         self.adopted.insert(address);
         self.unplanned.insert(address);
@@ -101,15 +109,19 @@ impl Dataplane {
         self.commands.push_back(Command::SetFilter(address, Some(closed)));
     }
 
-    /// Prepares for an address that this node has or may get. Standbys are prepared too, so that a takeover does not
-    /// wait for nftables. The rules leave packets for the address alone while another host has it.
+    /// Prepares for an address that this node has or may get. Standbys are prepared too, so that a
+    /// takeover does not wait for nftables. The rules leave packets for the address alone while
+    /// another host has it.
     pub fn prepare(&mut self, spec: &VipAssignmentSpec, network: &Network) {
-        let (address, settings) = (spec.address, &spec.settings);
+        let address = spec.address;
+        let settings = &spec.settings;
         self.unplanned.remove(&address);
         self.vlans.set(address, settings.vlan.as_deref());
-        self.host_addresses.set(address, spec.purpose.properties().served_by_host || settings.unfiltered);
+        self.host_addresses
+            .set(address, spec.purpose.properties().served_by_host || settings.unfiltered);
         let link = network.serving_link(address, settings.interface.as_deref());
-        let gateway = link.zip(settings.gateway).map(|(link, router)| Gateway { link, router: router.0 });
+        let gateway =
+            link.zip(settings.gateway).map(|(link, router)| Gateway { link, router: router.0 });
         let gateway = self.routes.set_gateway(address, gateway);
         // Filtering an address that turns out to be the node's own would cut the node off.
         let is_filtered = !settings.unfiltered && !network.foreign.contains(&address.0);
@@ -130,10 +142,14 @@ impl Dataplane {
         self.commands.push_back(Command::SetFilter(address, filter));
     }
 
-    /// This node will not get the address again. If it still has it, the filter stays until it is removed.
+    /// This node will not get the address again. If it still has it, the filter stays until it is
+    /// removed.
     pub fn abandon(&mut self, address: Address) {
         self.routes.set_gateway(address, None);
-        if self.placed.contains_key(&address) || self.stuck.contains_key(&address) || self.adopted.contains(&address) {
+        if self.placed.contains_key(&address)
+            || self.stuck.contains_key(&address)
+            || self.adopted.contains(&address)
+        {
             self.unplanned.insert(address);
         } else {
             self.unplanned.remove(&address);
@@ -155,8 +171,8 @@ impl Dataplane {
         self.routes.export(address, table);
     }
 
-    /// Makes the VLANs' links that addresses and first DHCP leases need, and returns whether that takes a command.
-    /// `may_remove` is false while a DHCPRELEASE must still leave by a VLAN link.
+    /// Makes the VLANs' links that addresses and first DHCP leases need, and returns whether that
+    /// takes a command. `may_remove` is false while a DHCPRELEASE must still leave by a VLAN link.
     pub fn update_vlans(&mut self, for_leases: &[Vlan], may_remove: bool) -> bool {
         if self.has_routes {
             self.vlans.update(for_leases, may_remove, &mut self.commands);
@@ -177,7 +193,8 @@ impl Dataplane {
         self.egress.set(rules, &mut self.commands);
     }
 
-    /// Writes the egress rules once nothing else can change them, and returns whether that takes a command.
+    /// Writes the egress rules once nothing else can change them, and returns whether that takes a
+    /// command.
     pub fn update_egress(&mut self) -> bool {
         if self.has_rules {
             self.egress.update(&mut self.commands);
@@ -195,10 +212,14 @@ impl Dataplane {
     }
 
     pub fn set_errors(&mut self, errors: KernelErrors, now: Time) {
-        let modules = (!errors.missing_modules.is_empty()).then(|| errors.missing_modules.join(" "));
+        let modules =
+            (!errors.missing_modules.is_empty()).then(|| errors.missing_modules.join(" "));
         for (what, error) in [
             ("the API's load balancer is off, because the kernel lacks these modules", &modules),
-            ("cannot filter ARP, so other links of this node may answer for its addresses", &errors.arp_filter),
+            (
+                "cannot filter ARP, so other links of this node may answer for its addresses",
+                &errors.arp_filter,
+            ),
             ("cannot program the rules that keep connections across a move", &errors.connections),
             ("cannot program the rules for egress", &errors.egress),
             ("cannot write the routes for the routing daemon", &errors.exports),
@@ -210,7 +231,11 @@ impl Dataplane {
     }
 
     pub fn add(&mut self, placement: Placement) {
-        let audience = if self.host_addresses.contains(&placement.address) { Audience::Host } else { Audience::Pods };
+        let audience = if self.host_addresses.contains(&placement.address) {
+            Audience::Host
+        } else {
+            Audience::Pods
+        };
         self.stuck.remove(&placement.address);
         self.commands.push_back(Command::Add(placement, audience));
     }
@@ -279,8 +304,8 @@ impl Dataplane {
         }
     }
 
-    /// Brings the routes up to date, and tries again what the kernel has refused. That is slow, so it is called only when
-    /// nothing else is left to do.
+    /// Brings the routes up to date, and tries again what the kernel has refused. That is slow, so
+    /// it is called only when nothing else is left to do.
     pub fn catch_up(&mut self, now: Time) {
         if self.errors != KernelErrors::default() && self.next_retry <= now {
             self.next_retry = now + RETRY_EVERY;
@@ -322,26 +347,38 @@ mod tests {
         let cases: [(Value, Option<usize>, Audience); 5] = [
             (json!({"settings": {"ports": ports}}), Some(1), Audience::Pods),
             (json!({"purpose": "Egress"}), Some(0), Audience::Pods),
-            (json!({"purpose": "ControlPlane", "settings": {"ports": ports}}), Some(1), Audience::Host),
+            (
+                json!({"purpose": "ControlPlane", "settings": {"ports": ports}}),
+                Some(1),
+                Audience::Host,
+            ),
             (json!({"settings": {"ports": ports, "unfiltered": true}}), None, Audience::Host),
             (json!({"address": "192.0.2.1", "settings": {"ports": ports}}), None, Audience::Pods),
         ];
         for (fields, open_ports, audience) in cases {
-            let (mut dataplane, spec) = (Dataplane::default(), spec(fields.clone()));
+            let mut dataplane = Dataplane::default();
+            let spec = spec(fields.clone());
             dataplane.prepare(&spec, &network());
             dataplane.add(placement(spec.address));
             let commands = commands(&mut dataplane);
-            let [Command::SetFilter(_, Some(filter)), Command::Add(_, actual)] = &commands[..] else {
+            let [Command::SetFilter(_, Some(filter)), Command::Add(_, actual)] = &commands[..]
+            else {
                 panic!("{commands:?}")
             };
-            assert_eq!((filter.ports.as_ref().map(Vec::len), *actual), (open_ports, audience), "{fields}");
+            assert_eq!(
+                (filter.ports.as_ref().map(Vec::len), *actual),
+                (open_ports, audience),
+                "{fields}"
+            );
         }
     }
 
     #[test]
     fn an_address_keeps_its_filter_until_the_kernel_has_lost_it() {
-        let (mut dataplane, spec) = (Dataplane::default(), spec(json!({})));
-        let (old, new) = (Placement { attach: Attach::Link, ..placement(spec.address) }, placement(spec.address));
+        let mut dataplane = Dataplane::default();
+        let spec = spec(json!({}));
+        let old = Placement { attach: Attach::Link, ..placement(spec.address) };
+        let new = placement(spec.address);
         dataplane.prepare(&spec, &network());
         dataplane.added(new);
         commands(&mut dataplane);
@@ -353,13 +390,16 @@ mod tests {
     }
 
     #[test]
-    fn an_address_that_is_left_over_or_cannot_be_removed_stays_filtered_and_undenied_until_it_lapses() {
+    fn an_address_that_is_left_over_or_cannot_be_removed_stays_filtered_and_undenied_until_it_lapses()
+     {
         for is_left_over in [true, false] {
-            let (mut dataplane, spec) = (Dataplane::default(), spec(json!({})));
+            let mut dataplane = Dataplane::default();
+            let spec = spec(json!({}));
             let mut with_address = network();
-            with_address
-                .found
-                .insert(spec.address, Found { placement: placement(spec.address), remaining: Default::default() });
+            with_address.found.insert(
+                spec.address,
+                Found { placement: placement(spec.address), remaining: Default::default() },
+            );
             if is_left_over {
                 dataplane.network_was_read(&with_address);
                 dataplane.adopt(spec.address);
@@ -386,7 +426,8 @@ mod tests {
     fn a_gateway_keeps_its_place_and_a_free_place_is_used_again() {
         let mut dataplane = Dataplane::default();
         dataplane.take_over_routes();
-        // The address, its gateway, and the gateways that the kernel has afterwards. All are in 192.0.2.0/24.
+        // The address, its gateway, and the gateways that the kernel has afterwards. All are in
+        // 192.0.2.0/24.
         for (address, gateway, expected) in [
             (64, Some(250), vec![250]),
             (65, Some(251), vec![250, 251]),
@@ -395,11 +436,14 @@ mod tests {
             (65, None, vec![]),
         ] {
             let ip = |last: u8| IpAddr::from([192, 0, 2, last]);
-            dataplane
-                .prepare(&spec(json!({"address": ip(address), "settings": {"gateway": gateway.map(ip)}})), &network());
+            dataplane.prepare(
+                &spec(json!({"address": ip(address), "settings": {"gateway": gateway.map(ip)}})),
+                &network(),
+            );
             dataplane.network_was_read(&network());
             dataplane.catch_up(Time::ZERO);
-            let expected = expected.into_iter().map(|last| Gateway { link: LINK, router: ip(last) }).collect();
+            let expected =
+                expected.into_iter().map(|last| Gateway { link: LINK, router: ip(last) }).collect();
             assert_eq!(commands(&mut dataplane).last(), Some(&Command::SetRoutes(expected)));
         }
     }
@@ -408,7 +452,10 @@ mod tests {
     fn only_fifteen_gateways_get_a_place_and_a_place_keeps_its_family() {
         let mut routes = Routes::default();
         let mut add = |address: u8, router: IpAddr| {
-            routes.set_gateway(Address([192, 0, 2, address].into()), Some(Gateway { link: LINK, router }))
+            routes.set_gateway(
+                Address([192, 0, 2, address].into()),
+                Some(Gateway { link: LINK, router }),
+            )
         };
         assert_eq!(add(0, "2001:db8::fe".parse().unwrap()), Some(0));
         for number in 0..16 {
@@ -420,17 +467,22 @@ mod tests {
     #[test]
     fn arp_is_filtered_only_on_a_node_with_several_links() {
         for (second_link, expected) in [(false, None), (true, Some(LINK))] {
-            let (mut dataplane, mut network) = (Dataplane::default(), network());
+            let mut dataplane = Dataplane::default();
+            let mut network = network();
             network.links.extend(second_link.then(|| (LINK + 1, Default::default())));
             dataplane.prepare(&spec(json!({})), &network);
-            assert!(matches!(dataplane.poll(), Some(Command::SetFilter(_, Some(filter))) if filter.link == expected));
+            assert!(
+                matches!(dataplane.poll(), Some(Command::SetFilter(_, Some(filter))) if filter.link == expected)
+            );
         }
     }
 
     #[test]
     fn rules_are_taken_over_once_and_connections_end_only_after_the_new_backends_are_in_place() {
-        let (mut dataplane, address) = (Dataplane::default(), spec(json!({})).address);
-        let (front, backend) = (SocketAddr::new(address.0, 6443), "192.0.2.2:6443".parse().unwrap());
+        let mut dataplane = Dataplane::default();
+        let address = spec(json!({})).address;
+        let front = SocketAddr::new(address.0, 6443);
+        let backend = "192.0.2.2:6443".parse().unwrap();
         let balancers = vec![Balancer { front, backends: vec![backend] }];
         dataplane.prepare_for_host(address, Some(Vec::new()));
         for dropped in [vec![(front, front)], Vec::new()] {
@@ -438,7 +490,10 @@ mod tests {
             dataplane.balance(balancers.clone(), dropped);
         }
         let expected = [
-            Command::SetFilter(address, Some(PortFilter { ports: Some(Vec::new()), ..PortFilter::default() })),
+            Command::SetFilter(
+                address,
+                Some(PortFilter { ports: Some(Vec::new()), ..PortFilter::default() }),
+            ),
             Command::TakeOverRules,
             Command::SetLayout(Layout { balancers, gateways: Vec::new() }),
             Command::EndConnections(vec![(front, front)]),

@@ -14,7 +14,8 @@ pub const MOST_GATEWAYS: usize = 15;
 #[derive(Default)]
 pub struct Routes {
     by_address: BTreeMap<Address, Gateway>,
-    /// A gateway's place decides its packet mark, so places are kept for as long as any address has a gateway.
+    /// A gateway's place decides its packet mark, so places are kept for as long as any address has
+    /// a gateway.
     gateways: Vec<Gateway>,
     /// The gateways that the kernel has, if that is known.
     applied: Option<Vec<Gateway>>,
@@ -30,7 +31,8 @@ impl Routes {
         let gateway = gateway?;
         if !self.gateways.contains(&gateway) {
             let is_free = |old: &Gateway| {
-                old.router.is_ipv4() == gateway.router.is_ipv4() && !self.by_address.values().any(|used| used == old)
+                old.router.is_ipv4() == gateway.router.is_ipv4()
+                    && !self.by_address.values().any(|used| used == old)
             };
             match self.gateways.iter().position(is_free) {
                 Some(place) => self.gateways[place] = gateway,

@@ -39,7 +39,8 @@ impl Vlans {
         }
         self.for_leases = for_leases.into();
         let wanted = self.wanted();
-        let removes = self.applied.iter().flatten().any(|old| wanted.iter().all(|new| new.id != old.id));
+        let removes =
+            self.applied.iter().flatten().any(|old| wanted.iter().all(|new| new.id != old.id));
         self.is_current = may_remove || !removes;
         if self.is_current && self.applied.as_ref() != Some(&wanted) {
             out.push_back(Command::SetVlans(wanted.clone()));
@@ -56,7 +57,8 @@ impl Vlans {
         let mut by_id = BTreeMap::<u16, Vlan>::new();
         for vlan in self.by_address.values().chain(&self.for_leases) {
             let subnets = &mut by_id.entry(vlan.id).or_insert_with(|| vlan.clone()).subnets;
-            let more: Vec<_> = vlan.subnets.iter().filter(|subnet| !subnets.contains(subnet)).cloned().collect();
+            let more: Vec<_> =
+                vlan.subnets.iter().filter(|subnet| !subnets.contains(subnet)).cloned().collect();
             subnets.extend(more);
         }
         by_id.into_values().collect()

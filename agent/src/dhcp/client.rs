@@ -1,8 +1,8 @@
 //! The life of one lease (RFC 2131 and 8415).
 //!
-//! Nothing is handed from one holder to the next. A node that gets the address asks for it as the same client, and so learns
-//! the server and the lease's length. The address is never given up for want of an answer: a server that is down leases it
-//! to nobody else.
+//! Nothing is handed from one holder to the next. A node that gets the address asks for it as the
+//! same client, and so learns the server and the lease's length. The address is never given up for
+//! want of an answer: a server that is down leases it to nobody else.
 
 use std::time::Duration;
 
@@ -52,7 +52,13 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(identity: DhcpClient, family: Family, address: Option<Address>, is_in_use: bool, now: Time) -> Self {
+    pub fn new(
+        identity: DhcpClient,
+        family: Family,
+        address: Option<Address>,
+        is_in_use: bool,
+        now: Time,
+    ) -> Self {
         Self {
             identity,
             family,
@@ -94,11 +100,15 @@ impl Client {
         self.transaction == transaction && self.sent > 0
     }
 
-    /// Ends the lease on `address`. A lease that has replaced it is another assignment's, and stays.
+    /// Ends the lease on `address`. A lease that has replaced it is another assignment's, and
+    /// stays.
     pub fn end(&mut self, final_message: Verb, address: Address, now: Time) {
         if self.final_message.replace(final_message).is_none() {
             self.unanswered = 0;
-            self.enter(if self.address == Some(address) { State::Selecting } else { State::Ended }, now);
+            self.enter(
+                if self.address == Some(address) { State::Selecting } else { State::Ended },
+                now,
+            );
         }
     }
 
@@ -120,25 +130,35 @@ impl Client {
     pub fn handle_timeout(&mut self, now: Time, random: &mut fastrand::Rng) -> Option<Query> {
         match self.state {
             State::Bound => self.enter(State::Renewing, now),
-            State::Requesting(..) | State::Renewing if self.sent >= TRIES => self.enter(State::Selecting, now),
-            State::Selecting if self.final_message.is_some() && self.sent >= TRIES => self.enter(State::Ended, now),
+            State::Requesting(..) | State::Renewing if self.sent >= TRIES => {
+                self.enter(State::Selecting, now)
+            }
+            State::Selecting if self.final_message.is_some() && self.sent >= TRIES => {
+                self.enter(State::Ended, now)
+            }
             _ => {}
         }
         // A DHCPv4 request belongs to the transaction of its offer.
-        if self.sent == 0 && !(matches!(self.state, State::Requesting(..)) && self.family == Family::IPv4) {
+        if self.sent == 0
+            && !(matches!(self.state, State::Requesting(..)) && self.family == Family::IPv4)
+        {
             self.transaction = random.u32(..1 << 24);
         }
-        let (verb, address, server) = match (&self.state, self.final_message.filter(|_| self.server.is_some())) {
-            (State::Ended | State::Bound, _) => return None,
-            (_, Some(final_message)) => (final_message, self.address, self.server.clone()),
-            (State::Selecting, _) => (Verb::Discover, self.address, None),
-            (State::Requesting(address, server), _) => (Verb::Request, Some(*address), Some(server.clone())),
-            (State::Renewing, _) => (Verb::Renew, self.address, self.server.clone()),
-        };
+        let (verb, address, server) =
+            match (&self.state, self.final_message.filter(|_| self.server.is_some())) {
+                (State::Ended | State::Bound, _) => return None,
+                (_, Some(final_message)) => (final_message, self.address, self.server.clone()),
+                (State::Selecting, _) => (Verb::Discover, self.address, None),
+                (State::Requesting(address, server), _) => {
+                    (Verb::Request, Some(*address), Some(server.clone()))
+                }
+                (State::Renewing, _) => (Verb::Renew, self.address, self.server.clone()),
+            };
         let wait = LONGEST_WAIT.min(FIRST_WAIT * (1 << self.sent.min(8)));
         self.due = Some(now + wait.mul_f32(0.9 + random.f32() / 5.0));
         self.sent += 1;
-        self.unanswered = self.unanswered.saturating_add((self.sent > 1 || self.unanswered > 0).into());
+        self.unanswered =
+            self.unanswered.saturating_add((self.sent > 1 || self.unanswered > 0).into());
         self.since_other_offer = self.since_other_offer.map(|count| count.saturating_add(1));
         if Some(verb) == self.final_message {
             self.enter(State::Ended, now);
@@ -169,7 +189,8 @@ impl Client {
                 }
             }
             Verdict::Offer(address) => {
-                // If the server is not known, the right one gets two more discoveries in which to offer the address.
+                // If the server is not known, the right one gets two more discoveries in which to
+                // offer the address.
                 if self.server.is_none() && self.since_other_offer.is_none() {
                     self.since_other_offer = Some(0);
                     self.sent = 1;
@@ -201,12 +222,15 @@ impl Client {
 mod tests {
     use super::*;
 
-    /// Plays a script on a client that uses 192.0.2.1. A verb is the next query, which must be that one. `a+2` is an
-    /// offer of 192.0.2.2 by the server `a`, `a=2` is its lease, and `a!` is its refusal.
+    /// Plays a script on a client that uses 192.0.2.1. A verb is the next query, which must be that
+    /// one. `a+2` is an offer of 192.0.2.2 by the server `a`, `a=2` is its lease, and `a!` is its
+    /// refusal.
     fn play(script: &str) -> Client {
         let at = |last: &str| format!("192.0.2.{last}").parse::<Address>().unwrap();
-        let mut client = Client::new(DhcpClient::default(), Family::IPv4, Some(at("1")), true, Time::ZERO);
-        let (mut now, mut random) = (Time::ZERO, fastrand::Rng::with_seed(1));
+        let mut client =
+            Client::new(DhcpClient::default(), Family::IPv4, Some(at("1")), true, Time::ZERO);
+        let mut now = Time::ZERO;
+        let mut random = fastrand::Rng::with_seed(1);
         for step in script.split(' ') {
             let verdict = match &step[1..2] {
                 "+" => Verdict::Offer(at(&step[2..])),
@@ -219,11 +243,18 @@ mod tests {
                 _ => {
                     now = client.due.unwrap_or(now);
                     let query = client.handle_timeout(now, &mut random);
-                    assert_eq!(query.map_or("nothing".into(), |query| format!("{:?}", query.verb)), step, "{script}");
+                    assert_eq!(
+                        query.map_or("nothing".into(), |query| format!("{:?}", query.verb)),
+                        step,
+                        "{script}"
+                    );
                     continue;
                 }
             };
-            client.handle_answer(Answer { transaction: client.transaction, server: step[..1].into(), verdict }, now);
+            client.handle_answer(
+                Answer { transaction: client.transaction, server: step[..1].into(), verdict },
+                now,
+            );
         }
         client
     }
@@ -233,7 +264,13 @@ mod tests {
         let bound = "Discover a+1 Request a=1";
         for (script, leased, is_failing) in [
             (format!("{bound} Renew a=1 Renew"), "192.0.2.1", false),
-            (format!("{bound} Renew Renew Renew Discover b+2 Discover b+2 Discover b+2 Discover"), "192.0.2.1", true),
+            (
+                format!(
+                    "{bound} Renew Renew Renew Discover b+2 Discover b+2 Discover b+2 Discover"
+                ),
+                "192.0.2.1",
+                true,
+            ),
             (format!("{bound} Renew b! Renew"), "192.0.2.1", false),
             (format!("{bound} Renew a! Discover a+2 Request a=2"), "192.0.2.2", false),
             ("Discover b+2 Discover b+2 a+1 Request b=2 a=1".into(), "192.0.2.1", false),

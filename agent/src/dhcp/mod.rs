@@ -1,4 +1,5 @@
-//! This node's DHCP clients: one for each first lease that the operator asks for, and one for each leased address that it holds.
+//! This node's DHCP clients: one for each first lease that the operator asks for, and one for each
+//! leased address that it holds.
 
 mod client;
 
@@ -46,7 +47,11 @@ impl Lease {
     }
 
     /// The leased address and the error, once a server has answered or has failed to.
-    fn outcome(&self, subject: Subject, network: &Network) -> Option<(Option<Address>, Option<String>)> {
+    fn outcome(
+        &self,
+        subject: Subject,
+        network: &Network,
+    ) -> Option<(Option<Address>, Option<String>)> {
         let error = self.error(subject, network);
         (self.client.leased().is_some() || error.is_some()).then(|| (self.client.leased(), error))
     }
@@ -73,7 +78,8 @@ impl DhcpClients {
         }
     }
 
-    /// A lease whose request is gone is not released, because it has usually become an assignment's.
+    /// A lease whose request is gone is not released, because it has usually become an
+    /// assignment's.
     fn set_requests(&mut self, requests: &[LeaseRequest], now: Time) {
         self.vlans = requests.iter().filter_map(|request| request.vlan.clone()).collect();
         self.leases.retain(|subject, _| match subject {
@@ -82,7 +88,13 @@ impl DhcpClients {
         });
         for request in requests {
             self.leases.entry(Subject::Request(request.serial)).or_insert_with(|| Lease {
-                client: Client::new(request.client.clone(), request.family, request.preferred, false, now),
+                client: Client::new(
+                    request.client.clone(),
+                    request.family,
+                    request.preferred,
+                    false,
+                    now,
+                ),
                 interface: Some(request.interface.clone()),
             });
         }
@@ -94,7 +106,9 @@ impl DhcpClients {
         let standing = view.standing(address);
         let now = view.env.now;
         let subject = Subject::Assignment(address);
-        let Some((spec, identity)) = spec.and_then(|spec| Some((spec, spec.settings.dhcp.as_deref()?))) else {
+        let Some((spec, identity)) =
+            spec.and_then(|spec| Some((spec, spec.settings.dhcp.as_deref()?)))
+        else {
             self.declined.remove(&address);
             // The assignment may go before its server has been found.
             if self.leases.get(&subject).is_some_and(|lease| !lease.client.is_ending()) {
@@ -102,13 +116,20 @@ impl DhcpClients {
             }
             return;
         };
-        if matches!(standing, Standing::Failing(problem) if problem.reason == Reason::AddressInUse) && !spec.inherited {
+        if matches!(standing, Standing::Failing(problem) if problem.reason == Reason::AddressInUse)
+            && !spec.inherited
+        {
             self.declined.insert(address);
         } else if standing.is_holding() {
             self.declined.remove(&address);
         }
         let is_ours = if spec.freed { spec.is_holder(view.node()) } else { standing.is_holding() };
-        if !is_ours || self.leases.get(&subject).is_some_and(|lease| lease.client.is_ending() && !spec.freed) {
+        if !is_ours
+            || self
+                .leases
+                .get(&subject)
+                .is_some_and(|lease| lease.client.is_ending() && !spec.freed)
+        {
             self.leases.remove(&subject);
         }
         if !is_ours {
@@ -140,7 +161,8 @@ impl DhcpClients {
 
     fn handle_answer(&mut self, link: LinkId, answer: &Answer, view: &View) -> Option<Subject> {
         let is_for = |(subject, lease): &(&Subject, &mut Lease)| {
-            lease.client.awaits(answer.transaction) && lease.link(**subject, &view.env.network) == Some(link)
+            lease.client.awaits(answer.transaction)
+                && lease.link(**subject, &view.env.network) == Some(link)
         };
         let (subject, lease) = self.leases.iter_mut().find(is_for)?;
         lease.client.handle_answer(answer.clone(), view.env.now);
@@ -163,7 +185,10 @@ impl Feature for DhcpClients {
             Event::Address(address) => self.update_address(address, view),
             Event::VipNode(node, object) if node == view.node() => {
                 let status = object.and_then(|object| object.status.as_ref());
-                self.set_requests(status.map_or(&[], |status| &status.lease_requests), view.env.now);
+                self.set_requests(
+                    status.map_or(&[], |status| &status.lease_requests),
+                    view.env.now,
+                );
             }
             Event::Input(Input::Dhcp(link, answer)) => {
                 needs.extend(self.handle_answer(*link, answer, view).map(Subject::report))
@@ -182,7 +207,8 @@ impl Feature for DhcpClients {
                 }
                 needs.push(subject.report());
             }
-            // A client that has ended stays for as long as its assignment, which would start it again.
+            // A client that has ended stays for as long as its assignment, which would start it
+            // again.
             !matches!(subject, Subject::Assignment(address) if lease.client.has_ended() && view.plans.get(*address).is_none())
         });
     }
@@ -204,8 +230,11 @@ impl Feature for DhcpClients {
     /// An empty status says that all is well.
     fn report_address(&self, address: Address, view: &View, report: &mut AddressReport) {
         let subject = Subject::Assignment(address);
-        let outcome = self.leases.get(&subject).and_then(|lease| lease.outcome(subject, &view.env.network));
-        report.lease = outcome
-            .map(|(leased, error)| LeaseStatus { error, replacement: leased.filter(|leased| *leased != address) });
+        let outcome =
+            self.leases.get(&subject).and_then(|lease| lease.outcome(subject, &view.env.network));
+        report.lease = outcome.map(|(leased, error)| LeaseStatus {
+            error,
+            replacement: leased.filter(|leased| *leased != address),
+        });
     }
 }

@@ -1,7 +1,7 @@
 //! Sends the traffic of the pods that an address selects out with that address, on every node.
 //!
-//! [`pods`] says which of this node's pods each address selects. This module turns that into [`EgressRules`] for the
-//! firewall, and into a report.
+//! [`pods`] says which of this node's pods each address selects. This module turns that into
+//! [`EgressRules`] for the firewall, and into a report.
 
 mod pods;
 
@@ -60,9 +60,11 @@ pub struct Egress {
     /// When each address is forgotten whose assignment someone has deleted.
     orphans: Timers<Address>,
     pods: Pods,
-    /// Some selection reads the labels of namespaces. It is stored because every turn of the agent's loop asks.
+    /// Some selection reads the labels of namespaces. It is stored because every turn of the
+    /// agent's loop asks.
     needs_namespaces: bool,
-    /// Absent while it is not known which pods are selected. The last agent's rules then stay as they are.
+    /// Absent while it is not known which pods are selected. The last agent's rules then stay as
+    /// they are.
     selected: Option<SelectedPods>,
     selected_is_stale: bool,
     is_dirty: bool,
@@ -83,22 +85,31 @@ impl Egress {
     pub fn remembered(&self) -> Remembered {
         Remembered {
             plans: self.plans.iter().flat_map(BTreeMap::values).cloned().collect(),
-            members: self.selected.as_ref().map(|selected| selected.members.clone()).unwrap_or_default(),
+            members: self
+                .selected
+                .as_ref()
+                .map(|selected| selected.members.clone())
+                .unwrap_or_default(),
         }
     }
 
     fn selections(&self) -> impl Iterator<Item = (&VipAssignmentSpec, &Selection)> {
-        self.plans.iter().flat_map(BTreeMap::values).filter_map(|spec| Some((spec, spec.settings.egress.as_deref()?)))
+        self.plans
+            .iter()
+            .flat_map(BTreeMap::values)
+            .filter_map(|spec| Some((spec, spec.settings.egress.as_deref()?)))
     }
 
     fn needs_pods(&self) -> bool {
         self.selections().next().is_some()
     }
 
-    /// Returns the watches that the caller must run from now on. It must stop any other, and begin a new one with a list.
+    /// Returns the watches that the caller must run from now on. It must stop any other, and begin
+    /// a new one with a list.
     ///
-    /// Pods and namespaces are forgotten only here, when their watch stops. If the last selection goes and another comes
-    /// between two calls, the watch keeps running, so it would not list them again.
+    /// Pods and namespaces are forgotten only here, when their watch stops. If the last selection
+    /// goes and another comes between two calls, the watch keeps running, so it would not list them
+    /// again.
     pub fn choose_watches(&mut self) -> Watches {
         let watches = Watches { pods: self.needs_pods(), namespaces: self.needs_namespaces };
         self.pods.keep(watches.pods, watches.namespaces);
@@ -112,8 +123,9 @@ impl Egress {
     fn selections_changed(&mut self) {
         self.selected_is_stale = true;
         self.is_dirty = true;
-        let needs_namespaces =
-            self.selections().any(|(_, selection)| PodMatcher::new(selection).needs_namespace_labels);
+        let needs_namespaces = self
+            .selections()
+            .any(|(_, selection)| PodMatcher::new(selection).needs_namespace_labels);
         self.needs_namespaces = needs_namespaces;
     }
 
@@ -122,10 +134,15 @@ impl Egress {
         let mut changed = self.plans.is_none();
         let plans = self.plans.get_or_insert_default();
         let known: Vec<_> = plans.keys().map(|address| address.name()).collect();
-        for (name, assignment) in change.by_key(|assignment| assignment.name().to_owned(), known.into_iter()) {
+        for (name, assignment) in
+            change.by_key(|assignment| assignment.name().to_owned(), known.into_iter())
+        {
             let Some(address) = Address::from_name(&name) else { continue };
-            let Some(spec) = assignment.map(|assignment| assignment.spec).filter(|spec| spec.address == address) else {
-                // The operator puts back an assignment that is deleted in use. Its pods must not leave meanwhile.
+            let Some(spec) =
+                assignment.map(|assignment| assignment.spec).filter(|spec| spec.address == address)
+            else {
+                // The operator puts back an assignment that is deleted in use. Its pods must not
+                // leave meanwhile.
                 if plans.contains_key(&address) {
                     self.orphans.no_later_than(address, now + ORPHAN_GRACE);
                 }
@@ -167,20 +184,29 @@ impl Egress {
         if !std::mem::take(&mut self.is_dirty) {
             return None;
         }
-        let mut ranked: Vec<_> =
-            self.plans.as_ref()?.values().filter_map(|spec| Some((spec, spec.settings.egress.as_deref()?))).collect();
+        let mut ranked: Vec<_> = self
+            .plans
+            .as_ref()?
+            .values()
+            .filter_map(|spec| Some((spec, spec.settings.egress.as_deref()?)))
+            .collect();
         ranked.sort_by_cached_key(|(spec, _)| spec.egress_rank());
         if std::mem::take(&mut self.selected_is_stale) {
-            let selections: Vec<_> = ranked.iter().map(|(spec, selection)| (spec.address, *selection)).collect();
-            let outdated = self.selected.take().map(|selected| SelectedPods { is_fresh: false, ..selected });
+            let selections: Vec<_> =
+                ranked.iter().map(|(spec, selection)| (spec.address, *selection)).collect();
+            let outdated =
+                self.selected.take().map(|selected| SelectedPods { is_fresh: false, ..selected });
             self.selected = self.pods.selected(&selections).or(outdated);
         }
-        let (selected, mut rules) = (self.selected.as_ref()?, EgressRules::default());
+        let selected = self.selected.as_ref()?;
+        let mut rules = EgressRules::default();
         for (spec, selection) in ranked.into_iter().filter(|(_, selection)| !selection.by_cilium) {
             let address = spec.address;
             let holding = view.standing(address).is_holding();
             let connections = view.dataplane.connection_rules(address).cloned().unwrap_or_default();
-            rules.members.extend(selected.members.get(&address).map(|members| (address, members.clone())));
+            rules
+                .members
+                .extend(selected.members.get(&address).map(|members| (address, members.clone())));
             rules.pending.extend(selected.pending.get(&address));
             rules.held.extend(holding.then_some(address));
             rules.awaiting_copies.extend(connections.awaits_copies.then_some(address));
@@ -204,12 +230,15 @@ impl Egress {
         (self.rules.as_deref() != Some(&rules)).then(|| self.rules.insert(rules.into()).clone())
     }
 
-    /// Returns the report, once the pods have been read. `kernel_error` says why the kernel refuses the rules.
+    /// Returns the report, once the pods have been read. `kernel_error` says why the kernel refuses
+    /// the rules.
     fn count(&self, kernel_error: Option<&String>) -> Option<Vec<EgressReport>> {
         let selected = self.selected.as_ref().filter(|selected| selected.is_fresh)?;
         let report = |(spec, _): (&VipAssignmentSpec, _)| {
-            let (address, rules) = (spec.address, self.rules.as_ref());
-            let rule = rules.and_then(|all| all.layout.rules.iter().find(|rule| rule.address == address));
+            let address = spec.address;
+            let rules = self.rules.as_ref();
+            let rule =
+                rules.and_then(|all| all.layout.rules.iter().find(|rule| rule.address == address));
             let pods = selected.counts.get(&address).copied().unwrap_or_default();
             let error = match (rule, kernel_error) {
                 (Some(_), Some(error)) => Some(format!(
@@ -225,7 +254,12 @@ impl Egress {
                 }
                 _ => None,
             };
-            EgressReport { address, pods, overridden_by: selected.overridden_by.get(&address).copied(), error }
+            EgressReport {
+                address,
+                pods,
+                overridden_by: selected.overridden_by.get(&address).copied(),
+                error,
+            }
         };
         Some(self.selections().map(report).take(LIMIT).collect())
     }
@@ -254,8 +288,9 @@ impl Feature for Egress {
 
     fn report(&mut self, view: &View, stored: Option<&VipNodeSpec>, report: &mut VipNodeSpec) {
         if let Some(new) = self.count(view.dataplane.errors().egress.as_ref()) {
-            let is_only_a_count =
-                |(old, new): (&EgressReport, &EgressReport)| *old == EgressReport { pods: old.pods, ..new.clone() };
+            let is_only_a_count = |(old, new): (&EgressReport, &EgressReport)| {
+                *old == EgressReport { pods: old.pods, ..new.clone() }
+            };
             let can_wait = new.len() == self.reports.len()
                 && self.reports.iter().zip(&new).all(is_only_a_count)
                 && view.env.now < self.next_count;
@@ -264,7 +299,8 @@ impl Feature for Egress {
                 self.next_count = view.env.now + BETWEEN_COUNTS;
             }
         } else if let Some(stored) = stored {
-            // What has been reported, perhaps by the last agent, stands until the pods have been read.
+            // What has been reported, perhaps by the last agent, stands until the pods have been
+            // read.
             self.reports.clone_from(&stored.egress);
         }
         report.egress.clone_from(&self.reports);
@@ -274,11 +310,18 @@ impl Feature for Egress {
 /// With BGP nobody answers ARP for the address, so the plan has to say which node has it.
 fn relay(spec: &VipAssignmentSpec, env: &Env) -> Option<Relay> {
     let (link, next_hop) = if spec.settings.announce().is_layer2() {
-        (env.network.serving_link(spec.address, spec.settings.interface.as_deref())?, spec.address.0)
+        (
+            env.network.serving_link(spec.address, spec.settings.interface.as_deref())?,
+            spec.address.0,
+        )
     } else {
         connections::hop_to(spec, spec.holder.as_ref()?, env).map(|hop| (hop.link, hop.ip))?
     };
-    Some(Relay { link, next_hop, source: env.source(link, next_hop).filter(|ip| !is_link_local(*ip))? })
+    Some(Relay {
+        link,
+        next_hop,
+        source: env.source(link, next_hop).filter(|ip| !is_link_local(*ip))?,
+    })
 }
 
 fn describe_cluster(layout: &mut EgressLayout, env: &Env) {
@@ -286,12 +329,20 @@ fn describe_cluster(layout: &mut EgressLayout, env: &Env) {
     layout.node_macs = env.peer_nodes.all_links().flat_map(|link| link.macs()).collect();
     layout.outward = env.outward_links();
     layout.uplinks = &layout.outward - &env.network.tunnels;
-    let to_pods =
-        env.network.remote_routes.iter().filter(|route| route.via.is_none_or(|via| layout.node_ips.contains(&via)));
-    let hosts =
-        layout.node_ips.iter().copied().chain(env.api_servers.iter().map(|server| server.ip())).map(IpNet::from);
-    let inside =
-        hosts.chain(to_pods.map(|route| route.to)).chain(NEVER_OUTSIDE.iter().filter_map(|net| net.parse().ok()));
+    let to_pods = env
+        .network
+        .remote_routes
+        .iter()
+        .filter(|route| route.via.is_none_or(|via| layout.node_ips.contains(&via)));
+    let hosts = layout
+        .node_ips
+        .iter()
+        .copied()
+        .chain(env.api_servers.iter().map(|server| server.ip()))
+        .map(IpNet::from);
+    let inside = hosts
+        .chain(to_pods.map(|route| route.to))
+        .chain(NEVER_OUTSIDE.iter().filter_map(|net| net.parse().ok()));
     layout.inside = IpNet::aggregate(&inside.collect());
 }
 

@@ -25,7 +25,8 @@ pub struct Pods {
 
 #[derive(Default)]
 pub struct SelectedPods {
-    /// False if this census was read from the disk, or if the selections have changed since it was taken.
+    /// False if this census was read from the disk, or if the selections have changed since it was
+    /// taken.
     pub is_fresh: bool,
     pub members: BTreeMap<Address, BTreeSet<IpAddr>>,
     pub counts: BTreeMap<Address, u32>,
@@ -54,10 +55,18 @@ impl Pods {
         };
         let Some(known) = &mut self.pods else { return };
         for pod in pods {
-            let (is_kept, ips) = (present && selector::exemption(&pod).is_none(), pod.ips().collect());
+            let is_kept = present && selector::exemption(&pod).is_none();
+            let ips = pod.ips().collect();
             let key = (pod.metadata.namespace, pod.metadata.name);
             if is_kept {
-                known.insert(key, Facts { created: pod.metadata.creation_timestamp, labels: pod.metadata.labels, ips });
+                known.insert(
+                    key,
+                    Facts {
+                        created: pod.metadata.creation_timestamp,
+                        labels: pod.metadata.labels,
+                        ips,
+                    },
+                );
             } else {
                 known.remove(&key);
             }
@@ -74,25 +83,31 @@ impl Pods {
         }
     }
 
-    /// `selections` are in the order in which they win. Absent until everything that they need has been listed.
+    /// `selections` are in the order in which they win. Absent until everything that they need has
+    /// been listed.
     pub fn selected(&self, selections: &[(Address, &Selection)]) -> Option<SelectedPods> {
         let mut selected = SelectedPods { is_fresh: true, ..SelectedPods::default() };
         if selections.is_empty() {
             return Some(selected);
         }
-        let matchers: Vec<_> = selections.iter().map(|(_, selection)| PodMatcher::new(selection)).collect();
-        if self.namespaces.is_none() && matchers.iter().any(|matcher| matcher.needs_namespace_labels) {
+        let matchers: Vec<_> =
+            selections.iter().map(|(_, selection)| PodMatcher::new(selection)).collect();
+        if self.namespaces.is_none()
+            && matchers.iter().any(|matcher| matcher.needs_namespace_labels)
+        {
             return None;
         }
         // A pod that is being deleted may still show an IP that a newer one has.
         let mut pods: Vec<_> = self.pods.as_ref()?.iter().collect();
         pods.sort_by_key(|(_, facts)| std::cmp::Reverse(&facts.created));
-        let (mut seen, mut shared) = (BTreeSet::new(), BTreeSet::new());
+        let mut seen = BTreeSet::new();
+        let mut shared = BTreeSet::new();
         for ((namespace, _), facts) in pods {
             let ips: Vec<_> = facts.ips.iter().copied().filter(|ip| seen.insert(*ip)).collect();
-            let (by_name, labels) =
-                (selector::only_name(namespace), self.namespaces.as_ref().and_then(|all| all.get(namespace)));
-            let (mut is_decided, mut earlier) = (true, Vec::new());
+            let by_name = selector::only_name(namespace);
+            let labels = self.namespaces.as_ref().and_then(|all| all.get(namespace));
+            let mut is_decided = true;
+            let mut earlier = Vec::new();
             for (place, ((address, _), matcher)) in selections.iter().zip(&matchers).enumerate() {
                 if !matcher.matches_pod(&facts.labels) {
                     continue;
@@ -104,7 +119,8 @@ impl Pods {
                 if labels.is_none() || facts.ips.is_empty() {
                     selected.pending.insert(*address);
                     is_decided = false;
-                } else if let Some(ip) = ips.iter().find(|ip| Family::of(**ip) == address.family()) {
+                } else if let Some(ip) = ips.iter().find(|ip| Family::of(**ip) == address.family())
+                {
                     selected.members.entry(*address).or_default().insert(*ip);
                     *selected.counts.entry(*address).or_default() += 1;
                     shared.extend(earlier.iter().map(|first: &usize| (place, *first)));
@@ -113,8 +129,9 @@ impl Pods {
             }
             selected.known.extend(ips.into_iter().filter(|_| is_decided));
         }
-        for (later, first) in
-            shared.into_iter().filter(|(later, first)| selections[*later].1.overlaps(selections[*first].1))
+        for (later, first) in shared
+            .into_iter()
+            .filter(|(later, first)| selections[*later].1.overlaps(selections[*first].1))
         {
             selected.overridden_by.entry(selections[later].0).or_insert(selections[first].0);
         }

@@ -18,7 +18,9 @@ fn assignment(address: &str, mut selection: Value) -> VipAssignment {
     selection["tag"] = 1.into();
     VipAssignment::new(
         address,
-        spec(json!({"address": address, "purpose": "Egress", "holder": "n2", "settings": {"egress": selection}})),
+        spec(
+            json!({"address": address, "purpose": "Egress", "holder": "n2", "settings": {"egress": selection}}),
+        ),
     )
 }
 
@@ -37,7 +39,8 @@ fn env() -> Env {
     let mut env = Env { network: network(), ..Env::default() };
     env.peer_nodes.set("n2", vec![link(2)]);
     let route = |to: &str, via| RemoteRoute { to: to.parse().unwrap(), via: Some(ip(via)) };
-    env.network.remote_routes = vec![route("10.244.2.0/24", "192.0.2.2"), route("10.0.0.0/16", "192.0.2.254")];
+    env.network.remote_routes =
+        vec![route("10.244.2.0/24", "192.0.2.2"), route("10.0.0.0/16", "192.0.2.254")];
     env
 }
 
@@ -59,7 +62,9 @@ fn on_node<T>(egress: &mut Egress, now: Time, call: impl FnOnce(&mut Bench<Egres
 }
 
 fn poll_at(egress: &mut Egress, now: Time) -> Option<EgressRules> {
-    let rules = |need| if let Need::Egress(rules) = need { Some(Arc::unwrap_or_clone(rules)) } else { None };
+    let rules = |need| {
+        if let Need::Egress(rules) = need { Some(Arc::unwrap_or_clone(rules)) } else { None }
+    };
     on_node(egress, now, Bench::poll).into_iter().find_map(rules)
 }
 
@@ -96,14 +101,20 @@ fn a_pod_is_selected_from_before_its_ip_is_known_until_it_ends_or_a_newer_one_ha
     .enumerate()
     {
         let rules = poll(&mut started(vec![assignment(FIRST, paying())], pods)).unwrap();
-        assert_eq!((!members(&rules).is_empty(), !rules.pending.is_empty()), (selected, is_pending), "case {case}");
+        assert_eq!(
+            (!members(&rules).is_empty(), !rules.pending.is_empty()),
+            (selected, is_pending),
+            "case {case}"
+        );
     }
 }
 
 #[test]
 fn namespaces_are_watched_only_for_labels_beyond_their_name_and_a_pod_waits_for_its_own() {
     let pods = || vec![pod("a", "pay", Some("10.244.1.2"))];
-    let by = |label: &str| vec![assignment(FIRST, json!({"namespaceSelector": {"matchLabels": {label: "shop"}}}))];
+    let by = |label: &str| {
+        vec![assignment(FIRST, json!({"namespaceSelector": {"matchLabels": {label: "shop"}}}))]
+    };
     let mut egress = started(by("kubernetes.io/metadata.name"), pods());
     assert!(!egress.choose_watches().namespaces);
     assert_eq!(members(&poll(&mut egress).unwrap()), ["10.244.1.2"]);
@@ -121,8 +132,11 @@ fn namespaces_are_watched_only_for_labels_beyond_their_name_and_a_pod_waits_for_
 
 #[test]
 fn pods_and_namespaces_are_forgotten_only_when_their_watches_stop() {
-    let by_team = |address| assignment(address, json!({"namespaceSelector": {"matchLabels": {"team": "shop"}}}));
-    let shop: Plain = from_value(json!({"metadata": {"name": "shop", "labels": {"team": "shop"}}})).unwrap();
+    let by_team = |address| {
+        assignment(address, json!({"namespaceSelector": {"matchLabels": {"team": "shop"}}}))
+    };
+    let shop: Plain =
+        from_value(json!({"metadata": {"name": "shop", "labels": {"team": "shop"}}})).unwrap();
     for (watches_stop, selected) in [(false, 1), (true, 0)] {
         let mut egress = started(vec![by_team(FIRST)], vec![pod("a", "pay", Some("10.244.1.2"))]);
         egress.observe_namespaces(Change::Listed(vec![shop.clone()]));
@@ -136,7 +150,11 @@ fn pods_and_namespaces_are_forgotten_only_when_their_watches_stop() {
         }
         egress.observe_plans(Change::Applied(by_team(SECOND)), Time::ZERO);
         assert_eq!(egress.choose_watches(), Watches { pods: true, namespaces: true });
-        assert_eq!(members(&poll(&mut egress).unwrap()).len(), selected, "watches stop: {watches_stop}");
+        assert_eq!(
+            members(&poll(&mut egress).unwrap()).len(),
+            selected,
+            "watches stop: {watches_stop}"
+        );
     }
 }
 
@@ -161,7 +179,13 @@ fn the_earlier_entry_wins_and_the_later_one_reports_that() {
         vec![assignment(SECOND, later), assignment(FIRST, paying())],
         vec![pod("a", "pay", Some("10.244.1.2"))],
     );
-    let order: Vec<_> = poll(&mut egress).unwrap().layout.rules.iter().map(|rule| rule.address.to_string()).collect();
+    let order: Vec<_> = poll(&mut egress)
+        .unwrap()
+        .layout
+        .rules
+        .iter()
+        .map(|rule| rule.address.to_string())
+        .collect();
     assert_eq!(order, [FIRST, SECOND]);
     assert_eq!(
         report(&mut egress),
@@ -171,7 +195,8 @@ fn the_earlier_entry_wins_and_the_later_one_reports_that() {
 
 #[test]
 fn the_selection_outlives_a_restart_and_a_deleted_assignment_but_not_a_reboot() {
-    let mut egress = started(vec![assignment(FIRST, paying())], vec![pod("a", "pay", Some("10.244.1.2"))]);
+    let mut egress =
+        started(vec![assignment(FIRST, paying())], vec![pod("a", "pay", Some("10.244.1.2"))]);
     poll(&mut egress);
     for (is_same_boot, expected) in [(true, 1), (false, 0)] {
         let mut next = Egress::default();
@@ -186,13 +211,22 @@ fn the_selection_outlives_a_restart_and_a_deleted_assignment_but_not_a_reboot() 
 
 #[test]
 fn the_cluster_is_its_nodes_and_what_lies_behind_them_and_a_flow_with_an_old_source_is_stuck() {
-    let mut rules =
-        poll(&mut started(vec![assignment(FIRST, paying())], vec![pod("a", "pay", Some("10.244.1.2"))])).unwrap();
-    for (address, is_inside) in [("192.0.2.2", true), ("10.244.2.9", true), ("192.0.2.250", false), ("10.0.0.9", false)]
+    let mut rules = poll(&mut started(
+        vec![assignment(FIRST, paying())],
+        vec![pod("a", "pay", Some("10.244.1.2"))],
+    ))
+    .unwrap();
+    for (address, is_inside) in
+        [("192.0.2.2", true), ("10.244.2.9", true), ("192.0.2.250", false), ("10.0.0.9", false)]
     {
-        assert_eq!(rules.layout.inside.iter().any(|net| net.contains(&ip(address))), is_inside, "{address}");
+        assert_eq!(
+            rules.layout.inside.iter().any(|net| net.contains(&ip(address))),
+            is_inside,
+            "{address}"
+        );
     }
-    let (pod, far) = ("10.244.1.2", "203.0.113.9");
+    let pod = "10.244.1.2";
+    let far = "203.0.113.9";
     for case @ (held, client, destination, source, is_stuck) in [
         (false, pod, far, "192.0.2.1", false),
         (true, pod, far, "192.0.2.1", true),
@@ -206,7 +240,12 @@ fn the_cluster_is_its_nodes_and_what_lies_behind_them_and_a_flow_with_an_old_sou
         (false, "192.0.2.2", far, FIRST, true),
     ] {
         rules.held = BTreeSet::from_iter(held.then(|| Address(ip(FIRST))));
-        let flow = Datagrams { client: ip(client), destination: ip(destination), ports: None, source: ip(source) };
+        let flow = Datagrams {
+            client: ip(client),
+            destination: ip(destination),
+            ports: None,
+            source: ip(source),
+        };
         assert_eq!(rules.is_stuck(&flow), is_stuck, "{case:?}");
     }
 }

@@ -40,9 +40,11 @@ impl<F: Feature> Bench<F> {
         call(feature, &View { plans, env, ownership, dataplane })
     }
 
-    /// Gives the address a plan with these fields, or with `null` none, and says whether this node has it.
+    /// Gives the address a plan with these fields, or with `null` none, and says whether this node
+    /// has it.
     pub fn plan(&mut self, fields: &Value, holding: bool) -> Vec<Need> {
-        let assignments = fields.is_object().then(|| VipAssignment::new(&address().name(), spec(fields.clone())));
+        let assignments =
+            fields.is_object().then(|| VipAssignment::new(&address().name(), spec(fields.clone())));
         self.plans.observe(Change::Listed(Vec::from_iter(assignments)));
         self.ownership.forget(address());
         if holding {

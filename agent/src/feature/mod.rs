@@ -1,6 +1,7 @@
 //! The interface between the agent and each of its features.
 //!
-//! A feature follows the addresses and adds something to them. It reads a [`View`], and asks for whatever it [`Need`]s.
+//! A feature follows the addresses and adds something to them. It reads a [`View`], and asks for
+//! whatever it [`Need`]s.
 
 #[cfg(test)]
 pub mod fixture;
@@ -73,7 +74,8 @@ pub trait Feature {
 
     fn poll_timeout(&self) -> Option<Time>;
 
-    /// Fills in the feature's part of this node's VipNode. `stored` is what the API has, perhaps from the last agent.
+    /// Fills in the feature's part of this node's VipNode. `stored` is what the API has, perhaps
+    /// from the last agent.
     fn report(&mut self, _view: &View, _stored: Option<&VipNodeSpec>, _report: &mut VipNodeSpec) {}
 
     /// Fills in the feature's part of an assignment's status.

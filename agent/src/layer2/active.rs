@@ -1,5 +1,5 @@
-//! What a node does while it has an address: it announces it, settles conflicts with other nodes, and defends it
-//! against other hosts.
+//! What a node does while it has an address: it announces it, settles conflicts with other nodes,
+//! and defends it against other hosts.
 
 use std::time::Duration;
 
@@ -17,8 +17,8 @@ use crate::model::frame::{Notice, Priority};
 use crate::model::network::Placement;
 use crate::model::plan::Role;
 
-/// How often the holder of an address that static pods may serve tells the other agents so. Static pods know no nodes to
-/// monitor, so this is how two holders find each other after a partition.
+/// How often the holder of an address that static pods may serve tells the other agents so. Static
+/// pods know no nodes to monitor, so this is how two holders find each other after a partition.
 pub const ADVERTISE_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Active {
@@ -50,7 +50,13 @@ pub enum Next {
 }
 
 impl Active {
-    pub fn new(placement: Placement, witnessed: bool, among_many: bool, term: i64, now: Time) -> Self {
+    pub fn new(
+        placement: Placement,
+        witnessed: bool,
+        among_many: bool,
+        term: i64,
+        now: Time,
+    ) -> Self {
         Self {
             placement,
             placed: false,
@@ -86,12 +92,17 @@ impl Active {
 
     /// Tells the other agents, but not the hosts, that this node has the address.
     pub fn advertise(&self, view: &PlanView, net: &mut Sender) -> Next {
-        net.notify(Neighbour::broadcast(self.placement.link), view.address(), Notice::Have(self.priority(view)));
+        net.notify(
+            Neighbour::broadcast(self.placement.link),
+            view.address(),
+            Notice::Have(self.priority(view)),
+        );
         Next::StepBy(net.env.now + ADVERTISE_EVERY)
     }
 
-    /// After a restart or a gap in contact a standby may have taken over. Checks for a second holder, and announces the
-    /// address only if none answers, because gratuitous ARP would draw its traffic away.
+    /// After a restart or a gap in contact a standby may have taken over. Checks for a second
+    /// holder, and announces the address only if none answers, because gratuitous ARP would draw
+    /// its traffic away.
     pub fn check_for_other_holder(&mut self, view: &PlanView, net: &mut Sender) -> Next {
         let at = net.env.now + 2 * conflict::ASK_EVERY;
         self.announcer.repeat(at);
@@ -115,7 +126,9 @@ impl Active {
         view: &PlanView,
         net: &mut Sender,
     ) -> Next {
-        let (address, ours, now) = (view.address(), self.priority(view), net.env.now);
+        let address = view.address();
+        let ours = self.priority(view);
+        let now = net.env.now;
         if theirs.is_some() {
             self.defence.dismiss(other);
         }
@@ -132,14 +145,27 @@ impl Active {
             return Next::Stay;
         }
         self.conflict = Some(Conflict::new(other, theirs, now));
-        net.out.extend([Action::Reached(address, Milestone::Conflict(other)), Action::ReadPlan(address)]);
+        net.out.extend([
+            Action::Reached(address, Milestone::Conflict(other)),
+            Action::ReadPlan(address),
+        ]);
         self.step(view, net)
     }
 
     /// A host that is not one of Holdfast's uses the address too.
-    pub fn meet_foreign_host(&mut self, host: Mac, sign: Sign, view: &PlanView, net: &mut Sender) -> Next {
+    pub fn meet_foreign_host(
+        &mut self,
+        host: Mac,
+        sign: Sign,
+        view: &PlanView,
+        net: &mut Sender,
+    ) -> Next {
         // A static pod's MAC is not known, but its notice follows its announcement at once.
-        let delay = if view.plan.purpose.shared_with_static_pods { conflict::ASK_EVERY } else { Duration::ZERO };
+        let delay = if view.plan.purpose.shared_with_static_pods {
+            conflict::ASK_EVERY
+        } else {
+            Duration::ZERO
+        };
         Next::StepBy(self.defence.heard(host, sign, delay, net.env.now))
     }
 
@@ -165,7 +191,10 @@ impl Active {
 
     /// Does whatever is due.
     pub fn step(&mut self, view: &PlanView, net: &mut Sender) -> Next {
-        let (link, address, ours, now) = (self.placement.link, view.address(), self.priority(view), net.env.now);
+        let link = self.placement.link;
+        let address = view.address();
+        let ours = self.priority(view);
+        let now = net.env.now;
         if !self.placed {
             return Next::Stay;
         }
@@ -201,7 +230,12 @@ impl Active {
         if !self.announcer.send_if_due(link, view, ours, net) && advertises {
             net.notify(Neighbour::broadcast(link), address, Notice::Have(ours));
         }
-        let times = [self.announcer.due(), defend_at, orphan_ends, advertises.then(|| now + ADVERTISE_EVERY)];
+        let times = [
+            self.announcer.due(),
+            defend_at,
+            orphan_ends,
+            advertises.then(|| now + ADVERTISE_EVERY),
+        ];
         times.into_iter().flatten().min().map_or(Next::Stay, Next::StepAt)
     }
 }

@@ -10,9 +10,12 @@ use super::view::PlanView;
 use crate::model::frame::{Body, Notice, Priority};
 use crate::model::network::LinkId;
 
-/// The pauses between the announcements after a claim. They are repeated because any one can be lost.
-const PAUSES: [Duration; 3] = [Duration::from_millis(150), Duration::from_millis(450), Duration::from_millis(1400)];
-/// In a large takeover there is one repeat, because a switch's storm control would drop more than the others could make up for.
+/// The pauses between the announcements after a claim. They are repeated because any one can be
+/// lost.
+const PAUSES: [Duration; 3] =
+    [Duration::from_millis(150), Duration::from_millis(450), Duration::from_millis(1400)];
+/// In a large takeover there is one repeat, because a switch's storm control would drop more than
+/// the others could make up for.
 const SPARING_PAUSES: [Duration; 1] = [Duration::from_millis(600)];
 
 pub struct Announcer {
@@ -41,22 +44,38 @@ impl Announcer {
         self.next.map(|(at, _)| at)
     }
 
-    /// Announces the address to hosts and to the other agents, if that is due. Returns whether it was.
-    pub fn send_if_due(&mut self, link: LinkId, view: &PlanView, ours: Priority, net: &mut Sender) -> bool {
-        let (address, now) = (view.address(), net.env.now);
+    /// Announces the address to hosts and to the other agents, if that is due. Returns whether it
+    /// was.
+    pub fn send_if_due(
+        &mut self,
+        link: LinkId,
+        view: &PlanView,
+        ours: Priority,
+        net: &mut Sender,
+    ) -> bool {
+        let address = view.address();
+        let now = net.env.now;
         let Some((_, sent)) = self.next.filter(|(at, _)| *at <= now) else { return false };
-        self.next = match net.try_send(Neighbour::broadcast(link), Body::Announce { target: address.0 }) {
+        self.next = match net
+            .try_send(Neighbour::broadcast(link), Body::Announce { target: address.0 })
+        {
             Ok(()) => {
                 // A node outside the plan learns as much from the announcement itself.
                 let (agents, pauses) = match self.is_sparing {
-                    true => (view.rivals(net.env).into_iter().flatten().collect(), &SPARING_PAUSES[..]),
+                    true => {
+                        (view.rivals(net.env).into_iter().flatten().collect(), &SPARING_PAUSES[..])
+                    }
                     false => (vec![Mac::BROADCAST], &PAUSES[..]),
                 };
                 for mac in agents {
                     net.notify(Neighbour { link, mac }, address, Notice::Have(ours));
                 }
-                // Under a limit on ARP, other addresses need the room more than this one needs repeats.
-                pauses.get(sent).filter(|_| !net.is_limited(link, address)).map(|pause| (now + *pause, sent + 1))
+                // Under a limit on ARP, other addresses need the room more than this one needs
+                // repeats.
+                pauses
+                    .get(sent)
+                    .filter(|_| !net.is_limited(link, address))
+                    .map(|pause| (now + *pause, sent + 1))
             }
             Err(room) => Some((room, sent)),
         };

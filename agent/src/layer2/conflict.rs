@@ -1,4 +1,5 @@
-//! Two nodes have one address. The API decides which keeps it, or a fixed order if the API does not answer in time.
+//! Two nodes have one address. The API decides which keeps it, or a fixed order if the API does not
+//! answer in time.
 
 use std::time::Duration;
 
@@ -35,7 +36,13 @@ impl Conflict {
     }
 
     /// The node `from` has shown that it has the address. `ours` is this node's priority and MAC.
-    pub fn heard(&mut self, from: Mac, priority: Option<Priority>, ours: (Priority, Mac), now: Time) {
+    pub fn heard(
+        &mut self,
+        from: Mac,
+        priority: Option<Priority>,
+        ours: (Priority, Mac),
+        now: Time,
+    ) {
         if from == self.other {
             self.priority = priority.or(self.priority);
             self.last_heard = now;
@@ -45,8 +52,8 @@ impl Conflict {
         }
     }
 
-    /// Applies the fixed order once the API has had its time. `assumed` is the priority that the other node should have by
-    /// the plan, for when its agent has not spoken.
+    /// Applies the fixed order once the API has had its time. `assumed` is the priority that the
+    /// other node should have by the plan, for when its agent has not spoken.
     pub fn outcome(&self, ours: (Priority, Mac), assumed: Priority, now: Time) -> Outcome {
         if now < self.deadline {
             return Outcome::Undecided(self.deadline.min(now + ASK_EVERY));
@@ -60,8 +67,8 @@ impl Conflict {
         }
     }
 
-    /// Whether to yield, now that a fresh read of the assignment has named the node with MAC `planned`. A planned holder
-    /// whose API server is not ready would only hand the address back.
+    /// Whether to yield, now that a fresh read of the assignment has named the node with MAC
+    /// `planned`. A planned holder whose API server is not ready would only hand the address back.
     pub fn yields_to_plan(&self, planned: Option<Mac>, healthy: bool) -> bool {
         Some(self.other) == planned && self.priority.is_none_or(|theirs| theirs.healthy || !healthy)
     }
@@ -87,16 +94,36 @@ mod tests {
             ("equal, with the lower MAC", LOW, Some(PLAIN), 300, Outcome::Yield),
             ("equal, with the higher MAC", HIGH, Some(PLAIN), 300, Outcome::Keep),
             ("named by the plan", HIGH, Some(named), 300, Outcome::Yield),
-            ("named by an older plan", LOW, Some(Priority { term: 6, ..named }), 300, Outcome::Keep),
+            (
+                "named by an older plan",
+                LOW,
+                Some(Priority { term: 6, ..named }),
+                300,
+                Outcome::Keep,
+            ),
             ("a newer term", HIGH, Some(Priority { term: 8, ..PLAIN }), 300, Outcome::Yield),
-            ("unhealthy", LOW, Some(Priority { term: 8, healthy: false, ..named }), 300, Outcome::Keep),
+            (
+                "unhealthy",
+                LOW,
+                Some(Priority { term: 8, healthy: false, ..named }),
+                300,
+                Outcome::Keep,
+            ),
             ("only its kernel answers, and the plan names it", HIGH, None, 300, Outcome::Yield),
             ("it was heard just in time", LOW, Some(named), 181, Outcome::Yield),
             ("it has stopped answering", LOW, Some(named), 180, Outcome::Keep),
         ] {
             let mut conflict = Conflict::new(other, theirs, at(0));
-            assert_eq!(conflict.outcome((PLAIN, OURS), named, at(0)), Outcome::Undecided(at(60)), "{case}");
-            assert_eq!(conflict.outcome((PLAIN, OURS), named, at(299)), Outcome::Undecided(at(300)), "{case}");
+            assert_eq!(
+                conflict.outcome((PLAIN, OURS), named, at(0)),
+                Outcome::Undecided(at(60)),
+                "{case}"
+            );
+            assert_eq!(
+                conflict.outcome((PLAIN, OURS), named, at(299)),
+                Outcome::Undecided(at(300)),
+                "{case}"
+            );
             conflict.heard(other, None, (PLAIN, OURS), at(last_heard));
             assert_eq!(conflict.outcome((PLAIN, OURS), named, at(300)), outcome, "{case}");
         }
@@ -104,7 +131,9 @@ mod tests {
 
     #[test]
     fn a_third_holder_counts_only_if_it_wins() {
-        for (third, priority, other) in [(LOW, Some(PLAIN), LOW), (LOW, None, HIGH), (Mac([4; 6]), Some(PLAIN), HIGH)] {
+        for (third, priority, other) in
+            [(LOW, Some(PLAIN), LOW), (LOW, None, HIGH), (Mac([4; 6]), Some(PLAIN), HIGH)]
+        {
             let mut conflict = Conflict::new(HIGH, Some(PLAIN), at(0));
             conflict.heard(third, priority, (PLAIN, OURS), at(10));
             assert_eq!(conflict.other, other);

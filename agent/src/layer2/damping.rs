@@ -1,7 +1,8 @@
-//! Waits longer before a takeover, on a link where holders keep falling silent and then answering again.
+//! Waits longer before a takeover, on a link where holders keep falling silent and then answering
+//! again.
 //!
-//! A holder that is dead does not answer again, and one false alarm changes nothing. So a failover on a sound link is
-//! never delayed.
+//! A holder that is dead does not answer again, and one false alarm changes nothing. So a failover
+//! on a sound link is never delayed.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -20,7 +21,8 @@ pub struct Damping {
 }
 
 impl Damping {
-    /// A holder has answered after `silence`. `timeout` is the silence after which its pool's timers call it dead.
+    /// A holder has answered after `silence`. `timeout` is the silence after which its pool's
+    /// timers call it dead.
     pub fn record(&mut self, silence: Duration, timeout: Duration, now: Time) {
         // A longer silence was a real failure, which no sensible timeout would have outlasted.
         if silence <= timeout || silence > (3 * timeout).max(Duration::from_secs(1)) {
@@ -28,7 +30,9 @@ impl Damping {
         }
         match self.alarms.back_mut() {
             // When this node's own link fails, every holder falls silent at once.
-            Some((ended, length)) if now.saturating_sub(silence) < *ended => *length = silence.max(*length),
+            Some((ended, length)) if now.saturating_sub(silence) < *ended => {
+                *length = silence.max(*length)
+            }
             _ => self.alarms.push_back((now, silence)),
         }
         if self.alarms.len() > MOST_REMEMBERED {
@@ -38,13 +42,18 @@ impl Damping {
 
     /// Absent unless the link is damped.
     pub fn longest_silence(&self, now: Time) -> Option<Duration> {
-        let recent = self.alarms.iter().filter(|(ended, _)| now < *ended + MEMORY).map(|(_, length)| *length);
+        let recent = self
+            .alarms
+            .iter()
+            .filter(|(ended, _)| now < *ended + MEMORY)
+            .map(|(_, length)| *length);
         if recent.clone().count() >= ALARMS_TO_DAMP { recent.max() } else { None }
     }
 
     /// How much longer than `timeout` to wait.
     pub fn extra(&self, timeout: Duration, now: Time) -> Duration {
-        self.longest_silence(now).map_or(Duration::ZERO, |longest| (2 * longest).saturating_sub(timeout))
+        self.longest_silence(now)
+            .map_or(Duration::ZERO, |longest| (2 * longest).saturating_sub(timeout))
     }
 }
 
@@ -54,8 +63,10 @@ mod tests {
 
     #[test]
     fn two_short_silences_within_a_minute_make_the_wait_twice_the_longer_one() {
-        let (ms, timeout) = (Duration::from_millis, Duration::from_millis(250));
-        // When each silence ended and its length, the present time, and the whole wait. All are in milliseconds.
+        let ms = Duration::from_millis;
+        let timeout = Duration::from_millis(250);
+        // When each silence ended and its length, the present time, and the whole wait. All are in
+        // milliseconds.
         type Case = (&'static str, &'static [(u64, u64)], u64, u64);
         let cases: [Case; 8] = [
             ("none", &[], 9000, 250),

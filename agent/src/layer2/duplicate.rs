@@ -1,4 +1,5 @@
-//! Another host uses an address that this node has. The node keeps it and defends it, as in RFC 5227, 2.4 (c).
+//! Another host uses an address that this node has. The node keeps it and defends it, as in RFC
+//! 5227, 2.4 (c).
 //!
 //! IPv6 has no such rule of its own, and gets the same one with neighbour advertisements.
 
@@ -14,7 +15,8 @@ use crate::model::network::LinkId;
 
 /// The least time between two defences, so that two hosts that both defend do not flood the link.
 const DEFEND_INTERVAL: Duration = Duration::from_secs(10);
-/// The host is asked by unicast whether it still has the address, which changes no other host's cache.
+/// The host is asked by unicast whether it still has the address, which changes no other host's
+/// cache.
 const ASK_EVERY: Duration = Duration::from_secs(1);
 const GONE_AFTER: Duration = Duration::from_millis(3500);
 
@@ -59,7 +61,8 @@ impl Defence {
         self.suspect.as_ref()?.reported
     }
 
-    /// Returns when to call [`Self::step`]. A host that is new has `delay` to turn out to be a static pod.
+    /// Returns when to call [`Self::step`]. A host that is new has `delay` to turn out to be a
+    /// static pod.
     pub fn heard(&mut self, from: Mac, sign: Sign, delay: Duration, now: Time) -> Time {
         let suspect = self.suspect.get_or_insert(Suspect {
             latest: from,
@@ -75,7 +78,8 @@ impl Defence {
         if is_confirmed || sign == Sign::Spoke {
             suspect.last_heard = now;
             suspect.undefended = true;
-            // Only an answer replaces the host that is named, so a flood from made-up MACs is reported once.
+            // Only an answer replaces the host that is named, so a flood from made-up MACs is
+            // reported once.
             if is_confirmed || suspect.proven.is_none() {
                 suspect.proven = Some(from);
             }
@@ -86,18 +90,22 @@ impl Defence {
         suspect.next_step
     }
 
-    /// The host has turned out to be one of Holdfast's, and the conflict with it is settled in another way.
+    /// The host has turned out to be one of Holdfast's, and the conflict with it is settled in
+    /// another way.
     pub fn dismiss(&mut self, mac: Mac) {
         self.suspect.take_if(|suspect| suspect.proven.unwrap_or(suspect.latest) == mac);
     }
 
     pub fn step(&mut self, link: LinkId, address: Address, net: &mut Sender) -> Outcome {
-        let (Some(suspect), now) = (&mut self.suspect, net.env.now) else { return Outcome::Nothing };
+        let (Some(suspect), now) = (&mut self.suspect, net.env.now) else {
+            return Outcome::Nothing;
+        };
         if now < suspect.next_step {
             return Outcome::StepAt(suspect.next_step);
         }
         if now >= suspect.last_heard + GONE_AFTER {
-            let was_reported = self.suspect.take().is_some_and(|suspect| suspect.reported.is_some());
+            let was_reported =
+                self.suspect.take().is_some_and(|suspect| suspect.reported.is_some());
             if !was_reported {
                 return Outcome::Nothing;
             }
@@ -110,7 +118,9 @@ impl Defence {
         }
         if suspect.undefended
             && self.next_defence <= now
-            && net.try_send(Neighbour::broadcast(link), Body::Announce { target: address.0 }).is_ok()
+            && net
+                .try_send(Neighbour::broadcast(link), Body::Announce { target: address.0 })
+                .is_ok()
         {
             suspect.undefended = false;
             self.next_defence = now + DEFEND_INTERVAL;
@@ -133,10 +143,12 @@ mod tests {
     use super::*;
     use crate::layer2::fixture::{Bench, FOREIGN_HOST, LINK};
 
-    /// A host shows itself at these times, and answers requests during `present`. Returns what the node does in 30 s, with
-    /// the times. All times are in milliseconds.
+    /// A host shows itself at these times, and answers requests during `present`. Returns what the
+    /// node does in 30 s, with the times. All times are in milliseconds.
     fn story(signs: impl Iterator<Item = (u64, Sign)>, present: Range<u64>) -> Vec<String> {
-        let (mut bench, mut defence, mut story) = (Bench::new(), Defence::default(), Vec::new());
+        let mut bench = Bench::new();
+        let mut defence = Defence::default();
+        let mut story = Vec::new();
         let mut signs = signs.peekable();
         for millis in (0..30_000).step_by(10) {
             bench.env.now = Time::from_millis(millis);
@@ -152,8 +164,12 @@ mod tests {
                     Action::Send(_, frame) if frame.body.is_arp() && present.contains(&millis) => {
                         defence.heard(frame.to, Sign::Answered, Duration::ZERO, bench.env.now);
                     }
-                    Action::Reached(_, Milestone::Duplicate(FOREIGN_HOST)) => story.push(format!("report {millis}")),
-                    Action::Reached(_, Milestone::DuplicateGone) => story.push(format!("gone {millis}")),
+                    Action::Reached(_, Milestone::Duplicate(FOREIGN_HOST)) => {
+                        story.push(format!("report {millis}"))
+                    }
+                    Action::Reached(_, Milestone::DuplicateGone) => {
+                        story.push(format!("gone {millis}"))
+                    }
                     _ => {}
                 }
             }
@@ -166,9 +182,19 @@ mod tests {
         let once = |sign| [(0, sign)].into_iter();
         let babble = (0..25_000).step_by(100).map(|at| (at, Sign::Spoke));
         assert_eq!(story(once(Sign::Spoke), 0..0), ["report 0", "defend 0", "gone 4000"]);
-        assert_eq!(story(once(Sign::Spoke), 0..12_000), ["report 0", "defend 0", "defend 10000", "gone 15000"]);
-        assert_eq!(story(babble, 0..0), ["report 0", "defend 0", "defend 10000", "defend 20000", "gone 29000"]);
+        assert_eq!(
+            story(once(Sign::Spoke), 0..12_000),
+            ["report 0", "defend 0", "defend 10000", "gone 15000"]
+        );
+        assert_eq!(
+            story(babble, 0..0),
+            ["report 0", "defend 0", "defend 10000", "defend 20000", "gone 29000"]
+        );
         assert_eq!(story(once(Sign::Answered), 0..2000), ["report 10", "defend 10", "gone 5010"]);
-        assert_eq!(story(once(Sign::Answered), 0..0), [""; 0], "a switch has answered for a host that is gone");
+        assert_eq!(
+            story(once(Sign::Answered), 0..0),
+            [""; 0],
+            "a switch has answered for a host that is gone"
+        );
     }
 }

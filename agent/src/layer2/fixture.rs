@@ -29,11 +29,21 @@ impl Bench {
         let mut env = Env::default();
         env.network.links.insert(LINK, link(1));
         env.peer_nodes.set("n2", vec![link(2)]);
-        Self { env, limiters: BTreeMap::new(), out: Outbox::new(), random: fastrand::Rng::with_seed(0) }
+        Self {
+            env,
+            limiters: BTreeMap::new(),
+            out: Outbox::new(),
+            random: fastrand::Rng::with_seed(0),
+        }
     }
 
     pub fn sender(&mut self) -> Sender<'_> {
-        Sender { env: &self.env, out: &mut self.out, limiters: &mut self.limiters, random: &mut self.random }
+        Sender {
+            env: &self.env,
+            out: &mut self.out,
+            limiters: &mut self.limiters,
+            random: &mut self.random,
+        }
     }
 
     pub fn take_actions(&mut self) -> Outbox {
@@ -41,6 +51,8 @@ impl Bench {
     }
 
     pub fn sent(&self) -> impl Iterator<Item = Body> {
-        self.out.iter().filter_map(|action| if let Action::Send(_, frame) = action { Some(frame.body) } else { None })
+        self.out.iter().filter_map(|action| {
+            if let Action::Send(_, frame) = action { Some(frame.body) } else { None }
+        })
     }
 }

@@ -1,10 +1,12 @@
-//! The announcer for ARP and NDP: exactly one node has an address, and a standby takes over when it falls silent.
+//! The announcer for ARP and NDP: exactly one node has an address, and a standby takes over when it
+//! falls silent.
 //!
-//! Each address has a state machine ([`address`]). As a standby it shares a [`monitor`] of the holder with other
-//! addresses. Before a claim it checks this node's [`uplink`], and then asks the link for another holder ([`probe`]).
-//! While it is [`active`] it announces the address ([`announce`]), settles any [`conflict`] with another node, and defends it
-//! against a [`duplicate`]. [`damping`] slows takeovers on a bad link, and [`routed_probe`] probes for routed addresses.
-//! [`probe_ahead`] probes for addresses that have no plan yet.
+//! Each address has a state machine ([`address`]). As a standby it shares a [`monitor`] of the
+//! holder with other addresses. Before a claim it checks this node's [`uplink`], and then asks the
+//! link for another holder ([`probe`]). While it is [`active`] it announces the address
+//! ([`announce`]), settles any [`conflict`] with another node, and defends it against a
+//! [`duplicate`]. [`damping`] slows takeovers on a bad link, and [`routed_probe`] probes for routed
+//! addresses. [`probe_ahead`] probes for addresses that have no plan yet.
 
 mod active;
 mod address;
@@ -103,12 +105,19 @@ impl Layer2 {
     }
 
     pub fn standing(&self, address: Address) -> Option<&Standing> {
-        self.instances.get(&address).map(|instance| &instance.standing).or_else(|| self.routed_probes.standing(address))
+        self.instances
+            .get(&address)
+            .map(|instance| &instance.standing)
+            .or_else(|| self.routed_probes.standing(address))
     }
 
     /// The links on which frames matter.
     pub fn links_in_use(&self) -> impl Iterator<Item = LinkId> {
-        self.shared.uplinks.in_use().chain(self.routed_probes.links()).chain(self.probe_ahead.links())
+        self.shared
+            .uplinks
+            .in_use()
+            .chain(self.routed_probes.links())
+            .chain(self.probe_ahead.links())
     }
 
     pub fn set_probe_ahead(&mut self, mut spares: Vec<Spare>, env: &Env) {
@@ -140,7 +149,8 @@ impl Layer2 {
         event: impl FnOnce(&mut VipInstance, &mut Context),
     ) {
         let Some(instance) = self.instances.get_mut(&address) else { return };
-        let (mut cx, timer) = (self.shared.context(env, out), instance.timer);
+        let mut cx = self.shared.context(env, out);
+        let timer = instance.timer;
         event(instance, &mut cx);
         instance.settle(&mut cx);
         if instance.timer != timer {
@@ -148,13 +158,19 @@ impl Layer2 {
         }
     }
 
-    fn dispatch_to_all(&mut self, env: &Env, out: &mut Outbox, mut event: impl FnMut(&mut VipInstance, &mut Context)) {
+    fn dispatch_to_all(
+        &mut self,
+        env: &Env,
+        out: &mut Outbox,
+        mut event: impl FnMut(&mut VipInstance, &mut Context),
+    ) {
         for address in self.instances.keys().copied().collect::<Vec<_>>() {
             self.dispatch(address, env, out, &mut event);
         }
     }
 
-    /// `found`: where the kernel has the address already. It matters only for an address that is new here.
+    /// `found`: where the kernel has the address already. It matters only for an address that is
+    /// new here.
     pub fn set_plan(&mut self, plan: Plan, found: Option<Placement>, env: &Env, out: &mut Outbox) {
         let address = plan.address;
         if self.instances.contains_key(&address) {
@@ -169,7 +185,13 @@ impl Layer2 {
     }
 
     /// The API has just given the plan.
-    pub fn confirm(&mut self, address: Address, confirmation: Confirmation, env: &Env, out: &mut Outbox) {
+    pub fn confirm(
+        &mut self,
+        address: Address,
+        confirmation: Confirmation,
+        env: &Env,
+        out: &mut Outbox,
+    ) {
         self.dispatch(address, env, out, |instance, cx| instance.confirm(confirmation, cx));
     }
 
@@ -211,7 +233,8 @@ impl Layer2 {
         self.shared.uplinks.find_witnesses(|link| old.get(&link) != links.get(&link), env);
         self.dispatch_to_all(env, out, |instance, cx| {
             instance.choose_link(cx);
-            if let Some((before, now)) = instance.link.and_then(|link| old.get(&link).zip(links.get(&link)))
+            if let Some((before, now)) =
+                instance.link.and_then(|link| old.get(&link).zip(links.get(&link)))
                 && (before.carrier, before.mac) != (now.carrier, now.mac)
             {
                 instance.link_changed(now.carrier, cx);
@@ -221,14 +244,22 @@ impl Layer2 {
 
     pub fn peer_nodes_changed(&mut self, changed: &BTreeSet<String>, env: &Env, out: &mut Outbox) {
         self.shared.uplinks.find_witnesses(|_| true, env);
-        self.dispatch_to_all(env, out, |instance, cx| instance.peer_nodes_changed(|node| changed.contains(node), cx));
+        self.dispatch_to_all(env, out, |instance, cx| {
+            instance.peer_nodes_changed(|node| changed.contains(node), cx)
+        });
     }
 
     pub fn set_healthy(&mut self, address: Address, healthy: bool, env: &Env, out: &mut Outbox) {
         self.dispatch(address, env, out, |instance, cx| instance.set_healthy(healthy, cx));
     }
 
-    pub fn added(&mut self, address: Address, result: Result<(), String>, env: &Env, out: &mut Outbox) {
+    pub fn added(
+        &mut self,
+        address: Address,
+        result: Result<(), String>,
+        env: &Env,
+        out: &mut Outbox,
+    ) {
         self.dispatch(address, env, out, |instance, cx| instance.added(result, cx));
     }
 
@@ -259,7 +290,8 @@ impl Layer2 {
         .min()
     }
 
-    /// Handles one timer that was due at `heard`: an urgent address's if there is one, and else the earliest.
+    /// Handles one timer that was due at `heard`: an urgent address's if there is one, and else the
+    /// earliest.
     pub fn handle_timeout(&mut self, heard: Time, env: &Env, out: &mut Outbox) {
         let Some(earliest) = self.poll_timeout().filter(|due| *due <= heard) else { return };
         if let Some(address) = self.timers.urgent.pop_due(heard) {
@@ -269,7 +301,9 @@ impl Layer2 {
             let lost = cx.monitors.handle_timeout(key, &mut cx.net);
             let among_many = lost.len() >= env.bulk_threshold;
             for address in lost {
-                self.dispatch(address, env, out, |instance, cx| instance.holder_lost(among_many, cx));
+                self.dispatch(address, env, out, |instance, cx| {
+                    instance.holder_lost(among_many, cx)
+                });
             }
         } else if let Some(link) = self.shared.uplinks.timers.pop_due(earliest) {
             let mut cx = self.shared.context(env, out);
@@ -293,7 +327,8 @@ impl Layer2 {
         }
     }
 
-    /// `awaits_plan` says whether the kernel has an address of Holdfast's whose plan has not arrived yet.
+    /// `awaits_plan` says whether the kernel has an address of Holdfast's whose plan has not
+    /// arrived yet.
     pub fn handle_frame(
         &mut self,
         link: LinkId,
@@ -303,24 +338,37 @@ impl Layer2 {
         out: &mut Outbox,
     ) {
         let Frame { from, to, body } = frame;
-        if !from.is_unicast() || env.network.links.values().flat_map(Link::macs).any(|ours| ours == from) {
+        if !from.is_unicast()
+            || env.network.links.values().flat_map(Link::macs).any(|ours| ours == from)
+        {
             return;
         }
         let sender = Neighbour { link, mac: from };
         let is_unicast = to != Mac::BROADCAST;
-        // A request from an address says as much as an announcement of it (RFC 5227, 2.4). That is not so for a node, whose
-        // kernel has every Service's address if kube-proxy is in IPVS mode.
+        // A request from an address says as much as an announcement of it (RFC 5227, 2.4). That is
+        // not so for a node, whose kernel has every Service's address if kube-proxy is in IPVS
+        // mode.
         if let Body::Solicit { asker: Some(asker), .. } = body
             && env.peer_nodes.name(from).is_none()
-            && self.instances.get(&Address(asker)).is_some_and(|instance| instance.link == Some(link))
+            && self
+                .instances
+                .get(&Address(asker))
+                .is_some_and(|instance| instance.link == Some(link))
         {
             let announcement = Body::Announce { target: asker };
-            self.dispatch(Address(asker), env, out, |instance, cx| instance.handle_frame(sender, announcement, cx));
+            self.dispatch(Address(asker), env, out, |instance, cx| {
+                instance.handle_frame(sender, announcement, cx)
+            });
         }
         if let Body::EchoReply { target, .. } = body
-            && self.instances.get(&Address(target)).is_some_and(|instance| instance.link == Some(link))
+            && self
+                .instances
+                .get(&Address(target))
+                .is_some_and(|instance| instance.link == Some(link))
         {
-            return self.dispatch(Address(target), env, out, |instance, cx| instance.handle_offer(from, cx));
+            return self.dispatch(Address(target), env, out, |instance, cx| {
+                instance.handle_offer(from, cx)
+            });
         }
         let (address, reply) = match body {
             Body::Echo { .. } => return,
@@ -335,15 +383,19 @@ impl Layer2 {
         self.routed_probes.handle_frame(address, sender, body, env);
         let is_node = env.peer_nodes.name(from).is_some();
         match body {
-            Body::Solicit { asker: Some(asker), .. } => self.probe_ahead.note_sign(Address(asker), env.now),
-            // Another node may have been probing for the same address, and a standby may hear of its plan first.
+            Body::Solicit { asker: Some(asker), .. } => {
+                self.probe_ahead.note_sign(Address(asker), env.now)
+            }
+            // Another node may have been probing for the same address, and a standby may hear of
+            // its plan first.
             Body::Solicit { .. } | Body::Notice(_, Notice::Ask | Notice::NotMine) if is_node => {}
             _ => self.probe_ahead.note_sign(address, env.now),
         }
         let instance = self.instances.get(&address).filter(|instance| instance.link == Some(link));
         if let Body::Notice(_, question @ (Notice::Ask | Notice::Want(_))) = body {
             let answer = match instance {
-                // The holder's answer to `Want` depends on who wants it, so its state machine gives that.
+                // The holder's answer to `Want` depends on who wants it, so its state machine gives
+                // that.
                 Some(holder) if holder.active().is_some() => {
                     (question == Notice::Ask).then(|| Notice::Have(holder.priority()))
                 }
@@ -359,14 +411,18 @@ impl Layer2 {
             if matches!(body, Body::Notice(..)) && !instance.view.trusts(from, env) {
                 return;
             }
-            self.dispatch(address, env, out, |instance, cx| instance.handle_frame(sender, body, cx));
+            self.dispatch(address, env, out, |instance, cx| {
+                instance.handle_frame(sender, body, cx)
+            });
         }
         // Only a reply to this node shows that frames pass in both directions.
         if let Some(reply) = reply.filter(|_| is_unicast) {
             let may_have_taken = self.shared.monitors.handle_reply(sender, reply, env);
             let witnessed = self.shared.uplinks.handle_reply(sender, address.0, env);
             for address in may_have_taken {
-                self.dispatch(address, env, out, |instance, cx| instance.peer_node_returned(sender, cx));
+                self.dispatch(address, env, out, |instance, cx| {
+                    instance.peer_node_returned(sender, cx)
+                });
             }
             for address in witnessed {
                 self.dispatch(address, env, out, VipInstance::witness_answered);

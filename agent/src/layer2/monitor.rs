@@ -1,7 +1,7 @@
 //! Checks on other nodes: once for each node and link, however many addresses the node holds.
 //!
-//! A standby pings the holder's own address, and one of its VIPs in turn. A holder pings the nodes that could also have
-//! its addresses, more slowly, so that it notices when a partition heals.
+//! A standby pings the holder's own address, and one of its VIPs in turn. A holder pings the nodes
+//! that could also have its addresses, more slowly, so that it notices when a partition heals.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
@@ -65,8 +65,8 @@ pub struct PeerMonitors {
 }
 
 impl PeerMonitors {
-    /// Makes the address use exactly the monitors in `keys`. `as_backup`: the node holds the address, and this one would
-    /// take over. Otherwise the node should not have it.
+    /// Makes the address use exactly the monitors in `keys`. `as_backup`: the node holds the
+    /// address, and this one would take over. Otherwise the node should not have it.
     pub fn subscribe(
         &mut self,
         address: Address,
@@ -95,11 +95,12 @@ impl PeerMonitors {
         *old = Subscriptions { keys, as_backup };
     }
 
-    /// Whether the node is alive, but a ping that it does not answer would not show that it lacks an address.
+    /// Whether the node is alive, but a ping that it does not answer would not show that it lacks
+    /// an address.
     pub fn hides_addresses(&self, key: MonitorKey) -> bool {
-        self.monitors
-            .get(&key)
-            .is_some_and(|monitor| !monitor.silent && (monitor.unanswered > 1 || !monitor.vip_ping_works))
+        self.monitors.get(&key).is_some_and(|monitor| {
+            !monitor.silent && (monitor.unanswered > 1 || !monitor.vip_ping_works)
+        })
     }
 
     /// How much longer than `timeout` a silence must last on this link.
@@ -109,7 +110,9 @@ impl PeerMonitors {
 
     /// The damped links, each with its longest false alarm.
     pub fn unstable_links(&self, now: Time) -> impl Iterator<Item = (LinkId, Duration)> {
-        self.damping.iter().filter_map(move |(link, damping)| Some((*link, damping.longest_silence(now)?)))
+        self.damping
+            .iter()
+            .filter_map(move |(link, damping)| Some((*link, damping.longest_silence(now)?)))
     }
 
     /// The nodes that are alive and do not answer pings.
@@ -125,11 +128,14 @@ impl PeerMonitors {
         self.monitors.iter().filter(|(_, monitor)| monitor.silent).map(|(key, _)| key.node.mac)
     }
 
-    /// If the node has just come back from a silence, returns the addresses that it may have taken meanwhile.
+    /// If the node has just come back from a silence, returns the addresses that it may have taken
+    /// meanwhile.
     pub fn handle_reply(&mut self, node: Neighbour, reply: Reply, env: &Env) -> Vec<Address> {
         let with_timers = |time| MonitorKey { node, interval: time, timeout: time };
         let mut may_have_taken = Vec::new();
-        for (&key, monitor) in self.monitors.range_mut(with_timers(Duration::ZERO)..=with_timers(Duration::MAX)) {
+        for (&key, monitor) in
+            self.monitors.range_mut(with_timers(Duration::ZERO)..=with_timers(Duration::MAX))
+        {
             let damping = self.damping.entry(node.link).or_default();
             if let Some(silence) = monitor.end_silence(key, reply, env.now)
                 && env.safeguards.has(Safeguard::Damp)
@@ -162,8 +168,9 @@ struct PeerMonitor {
     not_held: BTreeSet<Address>,
     wake: Time,
     next_check: Time,
-    /// When the holder's agent is asked, unless the last ping has been answered by then. If a firewall has begun to drop
-    /// pings, a question with the next check would leave a slow link too little time for the answer.
+    /// When the holder's agent is asked, unless the last ping has been answered by then. If a
+    /// firewall has begun to drop pings, a question with the next check would leave a slow link too
+    /// little time for the answer.
     ask_agent: Option<Time>,
     /// When the node counts as silent, unless it answers.
     deadline: Time,
@@ -173,7 +180,8 @@ struct PeerMonitor {
     checks: u32,
     /// The checks since the last ping reply.
     unanswered: u32,
-    /// Both nodes have an address on the link. Without that a ping is not sent, or its reply takes another link.
+    /// Both nodes have an address on the link. Without that a ping is not sent, or its reply takes
+    /// another link.
     can_ping: bool,
     /// The VIP of the last check.
     last_vip: Option<Address>,
@@ -186,7 +194,8 @@ struct PeerMonitor {
     solicited: Option<Time>,
     /// Since when ARP or NDP has been the only sign of life.
     arp_only_since: Option<Time>,
-    /// When it last answered as a holder. Absent if checks have not been sent at the holder's rate since then.
+    /// When it last answered as a holder. Absent if checks have not been sent at the holder's rate
+    /// since then.
     last_reply: Option<Time>,
     /// The time by which the timeout is extended.
     damping: Duration,
@@ -194,7 +203,13 @@ struct PeerMonitor {
 
 impl PeerMonitor {
     /// Returns the time of the first check, if the address changes how often the node is checked.
-    fn join(&mut self, key: MonitorKey, address: Address, as_backup: bool, now: Time) -> Option<Time> {
+    fn join(
+        &mut self,
+        key: MonitorKey,
+        address: Address,
+        as_backup: bool,
+        now: Time,
+    ) -> Option<Time> {
         let is_first = self.held.is_empty() && (as_backup || self.not_held.is_empty());
         if as_backup {
             self.held.insert(address);
@@ -202,7 +217,8 @@ impl PeerMonitor {
             self.not_held.insert(address);
         }
         let (interval, timeout) = self.timers(key);
-        // An address becomes a backup only on a fresh sign of its holder, so that node is not silent any more.
+        // An address becomes a backup only on a fresh sign of its holder, so that node is not
+        // silent any more.
         if is_first || (as_backup && self.silent) {
             self.deadline = now + timeout;
             self.silent &= !as_backup;
@@ -230,10 +246,15 @@ impl PeerMonitor {
 
     /// The interval and the timeout.
     fn timers(&self, key: MonitorKey) -> (Duration, Duration) {
-        if self.held.is_empty() { (SLOW_INTERVAL, SLOW_TIMEOUT) } else { (key.interval, key.timeout + self.damping) }
+        if self.held.is_empty() {
+            (SLOW_INTERVAL, SLOW_TIMEOUT)
+        } else {
+            (key.interval, key.timeout + self.damping)
+        }
     }
 
-    /// Returns for how long a holder has left checks unanswered before this reply, unless this process was to blame.
+    /// Returns for how long a holder has left checks unanswered before this reply, unless this
+    /// process was to blame.
     fn end_silence(&mut self, key: MonitorKey, reply: Reply, now: Time) -> Option<Duration> {
         let is_timed = !self.held.is_empty() && !matches!(reply, Reply::Arp(_));
         let last = std::mem::replace(&mut self.last_reply, is_timed.then_some(now))?;
@@ -254,10 +275,14 @@ impl PeerMonitor {
                 self.arp_only_since = None;
                 self.solicited = None;
             }
-            // Only an answer to this monitor's unicast counts, because a switch may answer the kernel's broadcasts.
+            // Only an answer to this monitor's unicast counts, because a switch may answer the
+            // kernel's broadcasts.
             Reply::Arp(address) => {
                 let was_asked = self.solicited.is_some_and(|at| env.now < at + key.timeout);
-                if !was_asked || !(env.peer_nodes.owns(key.node.mac, address.0) || self.held.contains(&address)) {
+                if !was_asked
+                    || !(env.peer_nodes.owns(key.node.mac, address.0)
+                        || self.held.contains(&address))
+                {
                     return Vec::new();
                 }
                 self.arp_only_since.get_or_insert(env.now);
@@ -266,7 +291,11 @@ impl PeerMonitor {
         }
         self.deadline = env.now + timeout;
         self.silent = false;
-        if std::mem::take(&mut self.was_away) { self.not_held.iter().copied().collect() } else { Vec::new() }
+        if std::mem::take(&mut self.was_away) {
+            self.not_held.iter().copied().collect()
+        } else {
+            Vec::new()
+        }
     }
 
     fn handle_timeout(&mut self, key: MonitorKey, net: &mut Sender) -> Vec<Address> {
@@ -281,15 +310,19 @@ impl PeerMonitor {
                 *deadline += late;
             }
         }
-        // The node may have taken over while this process was paused, without ever seeing it as silent.
+        // The node may have taken over while this process was paused, without ever seeing it as
+        // silent.
         if late > PAUSED {
             for &address in &self.not_held {
                 net.notify(key.node, address, Notice::Ask);
             }
         }
 
-        let mut lost: Vec<_> =
-            self.suspects.extract_if(.., |_, deadline| *deadline <= now).map(|(address, _)| address).collect();
+        let mut lost: Vec<_> = self
+            .suspects
+            .extract_if(.., |_, deadline| *deadline <= now)
+            .map(|(address, _)| address)
+            .collect();
         let falls_silent = !self.silent && self.deadline <= now;
         if falls_silent {
             lost = self.held.iter().copied().collect();
@@ -301,10 +334,16 @@ impl PeerMonitor {
             lost = self.held.iter().copied().collect();
             self.arp_only_since = Some(now);
         }
-        let arp_is_due = self.arp_only_since.is_some() && self.solicited.is_none_or(|at| at + ARP_INTERVAL <= now);
+        let arp_is_due = self.arp_only_since.is_some()
+            && self.solicited.is_none_or(|at| at + ARP_INTERVAL <= now);
         if (falls_silent || arp_is_due)
             && let Some(vip) = self.held.first()
-            && net.solicit(key.node, net.env.peer_nodes.own_address(key.node.mac, vip.0).unwrap_or(vip.0)).is_ok()
+            && net
+                .solicit(
+                    key.node,
+                    net.env.peer_nodes.own_address(key.node.mac, vip.0).unwrap_or(vip.0),
+                )
+                .is_ok()
         {
             self.solicited = Some(now);
         }
@@ -322,21 +361,25 @@ impl PeerMonitor {
     }
 
     fn plan_wake(&mut self) -> Time {
-        let deadlines = self.suspects.values().copied().chain((!self.silent).then_some(self.deadline));
+        let deadlines =
+            self.suspects.values().copied().chain((!self.silent).then_some(self.deadline));
         self.wake = deadlines.chain(self.ask_agent).fold(self.next_check, Time::min);
         self.wake
     }
 
     fn check(&mut self, key: MonitorKey, net: &mut Sender) {
         let node = key.node;
-        // The node answered the last check, but not for the VIP. If it has lost one it may have lost all.
+        // The node answered the last check, but not for the VIP. If it has lost one it may have
+        // lost all.
         if let Some(missed) = self.awaited_vip.take().filter(|_| self.unanswered == 0) {
             let deadline = net.env.now + key.timeout.saturating_sub(key.interval) + self.damping;
             if self.suspects.is_empty() && self.vip_ping_works && self.held.len() > 1 {
-                // The other VIPs have not been pinged yet, so they get one interval more. The missed VIP waits with them.
-                // Each standby may have missed a different one, and an earlier deadline for it would let the second
-                // standby claim that VIP before the first does.
-                self.suspects = self.held.iter().map(|address| (*address, deadline + key.interval)).collect();
+                // The other VIPs have not been pinged yet, so they get one interval more. The
+                // missed VIP waits with them. Each standby may have missed a different one, and an
+                // earlier deadline for it would let the second standby claim that VIP before the
+                // first does.
+                self.suspects =
+                    self.held.iter().map(|address| (*address, deadline + key.interval)).collect();
             }
             self.suspects.entry(missed).or_insert(deadline);
         }
@@ -348,7 +391,10 @@ impl PeerMonitor {
         let is_holder = !self.held.is_empty();
         let rotation = if is_holder { &self.held } else { &self.not_held };
         let after = self.last_vip.map_or(Bound::Unbounded, Bound::Excluded);
-        let Some(&vip) = rotation.range((after, Bound::Unbounded)).next().or(rotation.first()) else { return };
+        let Some(&vip) = rotation.range((after, Bound::Unbounded)).next().or(rotation.first())
+        else {
+            return;
+        };
         let own = net.env.peer_nodes.own_address(node.mac, vip.0);
         self.can_ping = own.is_some() && net.env.source(node.link, vip.0).is_some();
         if let Some(own) = own {
@@ -363,7 +409,8 @@ impl PeerMonitor {
         } else if is_holder {
             self.ask_agent = Some(net.env.now + key.interval / 2);
         }
-        // Now and then the node is asked about an address that it should not have, in case a conflict went unnoticed.
+        // Now and then the node is asked about an address that it should not have, in case a
+        // conflict went unnoticed.
         if self.checks.is_multiple_of(8)
             && let Some(&address) = net.random.choice(&self.not_held)
         {
@@ -382,14 +429,27 @@ mod tests {
     use crate::layer2::fixture::{Bench, LINK, PEER_NODE};
     use crate::model::frame::Body;
 
-    /// Follows a holder for 400 ms, in which it answers each ping after `delay` ms or never. Returns when its agent was
-    /// first asked, and when the address first counted as lost.
+    /// Follows a holder for 400 ms, in which it answers each ping after `delay` ms or never.
+    /// Returns when its agent was first asked, and when the address first counted as lost.
     fn follow(delay: Option<u64>) -> (Option<u64>, Option<u64>) {
-        let (mut bench, mut monitors) = (Bench::new(), PeerMonitors::default());
+        let mut bench = Bench::new();
+        let mut monitors = PeerMonitors::default();
         let node = Neighbour { link: LINK, mac: PEER_NODE };
-        let key = MonitorKey { node, interval: Duration::from_millis(100), timeout: Duration::from_millis(250) };
-        monitors.subscribe("192.0.2.64".parse().unwrap(), &mut Subscriptions::default(), vec![key], true, Time::ZERO);
-        let (mut asked, mut lost, mut replies) = (None, None, Vec::new());
+        let key = MonitorKey {
+            node,
+            interval: Duration::from_millis(100),
+            timeout: Duration::from_millis(250),
+        };
+        monitors.subscribe(
+            "192.0.2.64".parse().unwrap(),
+            &mut Subscriptions::default(),
+            vec![key],
+            true,
+            Time::ZERO,
+        );
+        let mut asked = None;
+        let mut lost = None;
+        let mut replies = Vec::new();
         for now in 0..400 {
             bench.env.now = Time::ZERO + Duration::from_millis(now);
             for (_, target) in replies.extract_if(.., |(due, _)| *due <= now) {
@@ -402,7 +462,9 @@ mod tests {
             }
             for body in bench.sent() {
                 match body {
-                    Body::Echo { target, .. } => replies.extend(delay.map(|delay| (now + delay, Address(target)))),
+                    Body::Echo { target, .. } => {
+                        replies.extend(delay.map(|delay| (now + delay, Address(target))))
+                    }
                     Body::Notice(_, Notice::Ask) => asked = asked.or(Some(now)),
                     _ => {}
                 }
@@ -412,12 +474,17 @@ mod tests {
         (asked, lost)
     }
 
-    /// Follows a holder whose own address answers throughout, and whose VIPs all lapse at 450 ms. Returns when each counted
-    /// as lost.
+    /// Follows a holder whose own address answers throughout, and whose VIPs all lapse at 450 ms.
+    /// Returns when each counted as lost.
     fn follow_through_lapse(count: u8) -> Vec<u64> {
-        let (mut bench, mut monitors) = (Bench::new(), PeerMonitors::default());
+        let mut bench = Bench::new();
+        let mut monitors = PeerMonitors::default();
         let node = Neighbour { link: LINK, mac: PEER_NODE };
-        let key = MonitorKey { node, interval: Duration::from_millis(100), timeout: Duration::from_millis(250) };
+        let key = MonitorKey {
+            node,
+            interval: Duration::from_millis(100),
+            timeout: Duration::from_millis(250),
+        };
         let vips = (64..64 + count).map(|last| Address([192, 0, 2, last].into()));
         let mut lost: BTreeMap<_, _> = vips.map(|vip| (vip, None)).collect();
         for &vip in lost.keys() {
@@ -451,9 +518,12 @@ mod tests {
 
     #[test]
     fn the_holders_agent_is_asked_half_an_interval_after_a_ping_that_has_no_answer() {
-        for (delay, asked, lost) in
-            [(Some(1), None, None), (Some(45), None, None), (Some(70), Some(150), None), (None, Some(150), Some(250))]
-        {
+        for (delay, asked, lost) in [
+            (Some(1), None, None),
+            (Some(45), None, None),
+            (Some(70), Some(150), None),
+            (None, Some(150), Some(250)),
+        ] {
             assert_eq!(follow(delay), (asked, lost), "pings are answered after {delay:?} ms");
         }
     }

@@ -1,8 +1,8 @@
 //! Asks whether any host has an address, before this node claims it.
 //!
-//! Two nodes that probe at once must hear of each other before either concludes, and frames take time. So only one node
-//! may be quick: the first standby of a silent holder. Any other waits for a whole round trip, or until every other node
-//! of the plan has answered.
+//! Two nodes that probe at once must hear of each other before either concludes, and frames take
+//! time. So only one node may be quick: the first standby of a silent holder. Any other waits for a
+//! whole round trip, or until every other node of the plan has answered.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,19 +17,23 @@ use crate::model::env::Env;
 use crate::model::frame::{Body, Notice, Priority};
 use crate::model::network::LinkId;
 
-/// A switch may answer a broadcast for a dead host. So an answer counts only if it is repeated to one of this many
-/// unicast requests.
+/// A switch may answer a broadcast for a dead host. So an answer counts only if it is repeated to
+/// one of this many unicast requests.
 const CONFIRMATIONS: u8 = 2;
 /// More answers than this are a flood.
 const MOST_ANSWERS: usize = 16;
-/// If the agent was held up for this long during a probe, the answers no longer say who has the address.
+/// If the agent was held up for this long during a probe, the answers no longer say who has the
+/// address.
 const STALE_AFTER: Duration = Duration::from_millis(500);
-/// After a shorter delay, the frames that have arrived meanwhile are read before the probe concludes.
+/// After a shorter delay, the frames that have arrived meanwhile are read before the probe
+/// concludes.
 const HELD_UP: Duration = Duration::from_millis(30);
-/// The time that a host has to answer in a first claim. Half a second is promised, and the rest is for the wire.
+/// The time that a host has to answer in a first claim. Half a second is promised, and the rest is
+/// for the wire.
 pub const SLOW_HOST: Duration = Duration::from_millis(550);
 
-/// How long the last probe for a cleared address waits. A kernel on the link answers well within it.
+/// How long the last probe for a cleared address waits. A kernel on the link answers well within
+/// it.
 const LAST_LOOK: Duration = Duration::from_millis(2);
 
 /// What a probe sends in one round.
@@ -51,8 +55,8 @@ enum Tell {
 }
 
 const TAKEOVER: &[Round] = &[Round { ask_hosts: true, tell: Tell::WantToAll }; 2];
-/// There are three probes, as in RFC 5227. `Want` goes to all only after them, because a static pod that has the address
-/// would take that for a planned move and let go.
+/// There are three probes, as in RFC 5227. `Want` goes to all only after them, because a static pod
+/// that has the address would take that for a planned move and let go.
 const FIRST_CLAIM: &[Round] = &[
     Round { ask_hosts: true, tell: Tell::Ask },
     Round { ask_hosts: true, tell: Tell::WantToPlan },
@@ -81,14 +85,16 @@ pub struct Question {
     pub priority: Option<Priority>,
     pub pace: Pace,
     pub last_holder: Option<Mac>,
-    /// The MAC of each node that could claim the address too, or none for a node whose MAC is not known.
+    /// The MAC of each node that could claim the address too, or none for a node whose MAC is not
+    /// known.
     pub rivals: Vec<Option<Mac>>,
     /// The pause between two rounds, except in a first claim.
     pub interval: Duration,
     pub round_trip: Duration,
     /// A router or a third node has answered just before the probe.
     pub witnessed: bool,
-    /// Many addresses are probed for at once. Only the first round's ARP or NDP and its `Want` are broadcast.
+    /// Many addresses are probed for at once. Only the first round's ARP or NDP and its `Want` are
+    /// broadcast.
     pub is_sparing: bool,
 }
 
@@ -197,7 +203,8 @@ impl Probe {
         {
             return;
         }
-        let (answers, agreed) = (self.answers.entry(mac).or_default(), self.agents_until.is_some());
+        let answers = self.answers.entry(mac).or_default();
+        let agreed = self.agents_until.is_some();
         match evidence {
             Evidence::Advertised => {
                 answers.advertised = true;
@@ -230,14 +237,19 @@ impl Probe {
         if self.rounds_sent > 0 && now > self.due + STALE_AFTER {
             return Progress::Stale;
         }
-        if self.rounds_sent > 0 && now > self.due + HELD_UP && !std::mem::replace(&mut self.was_held_up, true) {
+        if self.rounds_sent > 0
+            && now > self.due + HELD_UP
+            && !std::mem::replace(&mut self.was_held_up, true)
+        {
             self.due = now + Duration::from_millis(1);
             return Progress::WaitUntil(self.due);
         }
         let (rounds, interval) = match self.question.pace {
             Pace::FirstClaim => (FIRST_CLAIM, SLOW_HOST / FIRST_CLAIM.len() as u32),
             // If a host has answered after all, it gets the usual time to confirm that.
-            Pace::Cleared if self.answers.values().any(|answers| answers.advertised || answers.pinged) => {
+            Pace::Cleared
+                if self.answers.values().any(|answers| answers.advertised || answers.pinged) =>
+            {
                 (TAKEOVER, SLOW_HOST / FIRST_CLAIM.len() as u32)
             }
             Pace::Cleared => (&TAKEOVER[..1], LAST_LOOK),
@@ -251,9 +263,12 @@ impl Probe {
         if let Some(&round) = rounds.get(self.rounds_sent) {
             limited_until = limited_until.or_else(|| self.send_round(round, net).err());
         } else if !asked {
-            let end = self.hosts_until.max(self.agents_until.filter(|_| self.awaits_agents()).unwrap_or_default());
+            let end = self
+                .hosts_until
+                .max(self.agents_until.filter(|_| self.awaits_agents()).unwrap_or_default());
             if end <= now {
-                let witnessed = self.question.witnessed || self.answers.values().any(|answers| answers.denied);
+                let witnessed =
+                    self.question.witnessed || self.answers.values().any(|answers| answers.denied);
                 return Progress::Free { witnessed };
             }
             self.due = self.due.min(end);
@@ -263,24 +278,30 @@ impl Probe {
     }
 
     fn awaits_agents(&self) -> bool {
-        let has_agreed =
-            |mac: &Option<Mac>| mac.and_then(|mac| self.answers.get(&mac)).is_some_and(|answers| answers.agreed);
+        let has_agreed = |mac: &Option<Mac>| {
+            mac.and_then(|mac| self.answers.get(&mac)).is_some_and(|answers| answers.agreed)
+        };
         self.question.pace != Pace::Quick && !self.question.rivals.iter().all(has_agreed)
     }
 
-    /// An address outside the link's subnets may belong to a host behind a router, which hears no ARP.
+    /// An address outside the link's subnets may belong to a host behind a router, which hears no
+    /// ARP.
     fn looks_beyond_link(&self, env: &Env) -> bool {
         let Question { link, address, .. } = self.question;
-        let is_on_link = |link: &holdfast_crds::Link| link.subnets.iter().any(|subnet| subnet.contains(&address.0));
+        let is_on_link = |link: &holdfast_crds::Link| {
+            link.subnets.iter().any(|subnet| subnet.contains(&address.0))
+        };
         self.is_first_claim() && !env.network.links.get(&link).is_some_and(is_on_link)
     }
 
     /// Returns whether there was any to ask, and until when the limit on ARP holds a request up.
     fn ask_those_that_answered(&mut self, net: &mut Sender) -> (bool, Option<Time>) {
         let Question { link, address, pace, .. } = self.question;
-        let (mut asked, mut limited_until) = (false, None);
+        let mut asked = false;
+        let mut limited_until = None;
         for (&mac, answers) in &mut self.answers {
-            let unconfirmed = answers.advertised && !answers.confirmed && answers.times_asked < CONFIRMATIONS;
+            let unconfirmed =
+                answers.advertised && !answers.confirmed && answers.times_asked < CONFIRMATIONS;
             let only_pinged = answers.pinged && answers.times_asked == 0;
             if !unconfirmed && !only_pinged {
                 continue;
@@ -308,11 +329,18 @@ impl Probe {
         if let Some(priority) = self.question.priority {
             self.tell_agents(round.tell, priority, net);
         }
-        // A frozen agent answers no ARP or NDP for an address on `lo`, but its kernel still answers a ping.
+        // A frozen agent answers no ARP or NDP for an address on `lo`, but its kernel still answers
+        // a ping.
         let Question { link, address, last_holder, .. } = self.question;
-        if round.ask_hosts && self.question.priority.is_some() && net.env.safeguards.has(Safeguard::AskKernels) {
-            let others =
-                if self.question.is_sparing { self.question.rivals.clone() } else { vec![Some(Mac::BROADCAST)] };
+        if round.ask_hosts
+            && self.question.priority.is_some()
+            && net.env.safeguards.has(Safeguard::AskKernels)
+        {
+            let others = if self.question.is_sparing {
+                self.question.rivals.clone()
+            } else {
+                vec![Some(Mac::BROADCAST)]
+            };
             for mac in last_holder.into_iter().chain(others.into_iter().flatten()) {
                 net.ping(Neighbour { link, mac }, address.0);
             }
@@ -326,13 +354,16 @@ impl Probe {
 
     fn solicit_all(&mut self, net: &mut Sender) -> Result<(), Time> {
         let Question { link, address, .. } = self.question;
-        // Once an answer is being confirmed, a switch's answer to another broadcast would pass for the confirmation.
+        // Once an answer is being confirmed, a switch's answer to another broadcast would pass for
+        // the confirmation.
         let confirming = self.answers.values().any(|answers| answers.advertised);
-        if self.rounds_sent > 0 && (confirming || self.question.is_sparing || net.is_limited(link, address)) {
+        if self.rounds_sent > 0
+            && (confirming || self.question.is_sparing || net.is_limited(link, address))
+        {
             return Ok(());
         }
-        // Probe IPv4 from 0.0.0.0, which updates no cache (RFC 5227). Solicit IPv6 from our own address: `::` would
-        // fail another host's duplicate address detection (RFC 4862).
+        // Probe IPv4 from 0.0.0.0, which updates no cache (RFC 5227). Solicit IPv6 from our own
+        // address: `::` would fail another host's duplicate address detection (RFC 4862).
         let asker = net.env.source(link, address.0).filter(|source| source.is_ipv6());
         net.try_send(Neighbour::broadcast(link), Body::Solicit { target: address.0, asker })?;
         if self.rounds_sent == 0 && self.is_first_claim() {
@@ -344,7 +375,8 @@ impl Probe {
     fn tell_agents(&mut self, tell: Tell, priority: Priority, net: &mut Sender) {
         let Question { link, address, pace, last_holder, round_trip, .. } = self.question;
         let rivals = self.question.rivals.iter().flatten().copied();
-        match if self.question.is_sparing && self.rounds_sent > 0 { Tell::WantToPlan } else { tell } {
+        match if self.question.is_sparing && self.rounds_sent > 0 { Tell::WantToPlan } else { tell }
+        {
             Tell::Ask => net.notify(Neighbour::broadcast(link), address, Notice::Ask),
             Tell::WantToPlan => {
                 for mac in rivals {
@@ -357,8 +389,9 @@ impl Probe {
                     return;
                 }
                 self.agents_until = Some(net.env.now + round_trip);
-                // A node answers in order, so any objection to `Want` arrives before its answer to this. A quick probe
-                // does not wait for that. But where the nodes have no addresses to ping, the answer is its only witness.
+                // A node answers in order, so any objection to `Want` arrives before its answer to
+                // this. A quick probe does not wait for that. But where the nodes have no addresses
+                // to ping, the answer is its only witness.
                 let needs_answers = pace != Pace::Quick || !self.question.witnessed;
                 let others = rivals.filter(|mac| needs_answers && Some(*mac) != last_holder);
                 for mac in last_holder.into_iter().chain(others) {
@@ -373,9 +406,10 @@ impl Probe {
         let address = self.question.address;
         let elsewhere = "free the address there, or take it out of the pool";
         for (&mac, answers) in &self.answers {
-            let answers_arp =
-                answers.confirmed || (answers.advertised && !env.safeguards.has(Safeguard::ConfirmByUnicast));
-            // With kube-proxy in IPVS mode every kernel has the address, so an agent's denial outweighs a ping reply.
+            let answers_arp = answers.confirmed
+                || (answers.advertised && !env.safeguards.has(Safeguard::ConfirmByUnicast));
+            // With kube-proxy in IPVS mode every kernel has the address, so an agent's denial
+            // outweighs a ping reply.
             let has_it = answers_arp || (answers.pinged && !answers.denied);
             let message = match env.peer_nodes.name(mac) {
                 _ if answers.static_pod => {
@@ -390,14 +424,19 @@ impl Probe {
                     "another program on node {node} ({mac}) answers for {address}: stop it, or set strictARP if it is kube-proxy"
                 ),
                 Some(_) if has_it => return Some(Progress::HeldByPeerNode(mac)),
-                None if has_it || answers.leftover => format!("{mac} already answers for {address}: {elsewhere}"),
+                None if has_it || answers.leftover => {
+                    format!("{mac} already answers for {address}: {elsewhere}")
+                }
                 None if answers.probing => format!("{mac} is about to take {address}: {elsewhere}"),
                 _ => continue,
             };
             return Some(Progress::InUse(message));
         }
-        self.answered_from_afar
-            .then(|| Progress::InUse(format!("a host behind a router answers pings for {address}: {elsewhere}")))
+        self.answered_from_afar.then(|| {
+            Progress::InUse(format!(
+                "a host behind a router answers pings for {address}: {elsewhere}"
+            ))
+        })
     }
 }
 
@@ -419,9 +458,16 @@ mod tests {
         }
     }
 
-    /// Runs a probe in which `from` gives one list of answers after each step. Returns its end, and when that came.
-    fn run(bench: &mut Bench, question: Question, from: Mac, answers: &[&[Evidence]]) -> (Progress, u128) {
-        let (mut probe, mut answers) = (Probe::new(question, Time::ZERO), answers.iter());
+    /// Runs a probe in which `from` gives one list of answers after each step. Returns its end, and
+    /// when that came.
+    fn run(
+        bench: &mut Bench,
+        question: Question,
+        from: Mac,
+        answers: &[&[Evidence]],
+    ) -> (Progress, u128) {
+        let mut probe = Probe::new(question, Time::ZERO);
+        let mut answers = answers.iter();
         loop {
             match probe.step(&mut bench.sender()) {
                 Progress::WaitUntil(at) => bench.env.now = at,
@@ -436,7 +482,8 @@ mod tests {
     #[test]
     fn a_first_claim_gives_a_host_half_a_second_for_each_answer() {
         for (delay, is_in_use) in [(0, true), (40, true), (300, true), (500, true), (600, false)] {
-            let (mut bench, mut probe) = (Bench::new(), Probe::new(question(Pace::FirstClaim), Time::ZERO));
+            let mut bench = Bench::new();
+            let mut probe = Probe::new(question(Pace::FirstClaim), Time::ZERO);
             let mut answers = Vec::new();
             let end = loop {
                 for _ in answers.extract_if(.., |at| *at <= bench.env.now) {
@@ -458,7 +505,8 @@ mod tests {
     #[test]
     fn only_the_first_standby_concludes_before_the_other_nodes_can_have_answered() {
         use Pace::*;
-        // The pace, whether every rival's MAC is known, the other node's answers, and the milliseconds until the claim.
+        // The pace, whether every rival's MAC is known, the other node's answers, and the
+        // milliseconds until the claim.
         let cases: [(Pace, bool, &[&[Evidence]], u128); 8] = [
             (Quick, true, &[], 20),
             (Careful, true, &[], 100),
@@ -486,7 +534,13 @@ mod tests {
             let mut bench = Bench::new();
             run(&mut bench, Question { witnessed, ..question(Pace::Quick) }, PEER_NODE, &[]);
             let asks = |action: &Action| {
-                matches!(action, Action::Send(_, Frame { to: PEER_NODE, body: Body::Notice(_, Notice::Ask), .. }))
+                matches!(
+                    action,
+                    Action::Send(
+                        _,
+                        Frame { to: PEER_NODE, body: Body::Notice(_, Notice::Ask), .. }
+                    )
+                )
             };
             assert_eq!(bench.take_actions().iter().any(asks), !witnessed);
         }
@@ -504,7 +558,9 @@ mod tests {
             let (end, _) = run(&mut bench, question(Pace::FirstClaim), FOREIGN_HOST, answers);
             assert!(format!("{end:?}").contains(said), "{end:?}");
             for action in bench.take_actions() {
-                if let Action::Send(_, Frame { to, body: Body::Notice(_, Notice::Want(_)), .. }) = action {
+                if let Action::Send(_, Frame { to, body: Body::Notice(_, Notice::Want(_)), .. }) =
+                    action
+                {
                     assert_eq!(to, PEER_NODE, "{said}");
                 }
             }
@@ -518,12 +574,17 @@ mod tests {
             ("198.18.0.1", Pace::Quick, false),
             ("192.0.2.64", Pace::FirstClaim, false),
         ] {
-            let (mut bench, address) = (Bench::new(), address.parse().unwrap());
+            let mut bench = Bench::new();
+            let address = address.parse().unwrap();
             let mut probe = Probe::new(Question { address, ..question(pace) }, Time::ZERO);
             probe.step(&mut bench.sender());
             assert_eq!(bench.take_actions().contains(&Action::Ping(address.0)), pings);
             probe.note_routed_reply(&bench.env);
-            assert_eq!(matches!(probe.step(&mut bench.sender()), Progress::InUse(_)), pings, "{address} {pace:?}");
+            assert_eq!(
+                matches!(probe.step(&mut bench.sender()), Progress::InUse(_)),
+                pings,
+                "{address} {pace:?}"
+            );
         }
     }
 
@@ -533,8 +594,20 @@ mod tests {
         type Case = (&'static str, Mac, &'static [&'static [Evidence]], &'static str, u128);
         let cases: [Case; 11] = [
             ("silence", PEER_NODE, &[], "Free { witnessed: false }", 20),
-            ("a switch answers for a dead node", PEER_NODE, &[&[Advertised]], "Free { witnessed: false }", 30),
-            ("a foreign host confirms", FOREIGN_HOST, &[&[Advertised], &[Advertised]], "already answers", 20),
+            (
+                "a switch answers for a dead node",
+                PEER_NODE,
+                &[&[Advertised]],
+                "Free { witnessed: false }",
+                30,
+            ),
+            (
+                "a foreign host confirms",
+                FOREIGN_HOST,
+                &[&[Advertised], &[Advertised]],
+                "already answers",
+                20,
+            ),
             (
                 "it confirms only the second time",
                 FOREIGN_HOST,
@@ -550,9 +623,27 @@ mod tests {
                 30,
             ),
             ("a node's kernel answers a ping", PEER_NODE, &[&[PingReply]], "HeldByPeerNode", 20),
-            ("IPVS answers the ping", PEER_NODE, &[&[PingReply], &[Denied]], "Free { witnessed: true }", 20),
-            ("a program on a node answers ARP", PEER_NODE, &[&[Advertised], &[Advertised, Denied]], "strictARP", 20),
-            ("kube-vip has left it on a node", PEER_NODE, &[&[Leftover]], "remove what it left", 10),
+            (
+                "IPVS answers the ping",
+                PEER_NODE,
+                &[&[PingReply], &[Denied]],
+                "Free { witnessed: true }",
+                20,
+            ),
+            (
+                "a program on a node answers ARP",
+                PEER_NODE,
+                &[&[Advertised], &[Advertised, Denied]],
+                "strictARP",
+                20,
+            ),
+            (
+                "kube-vip has left it on a node",
+                PEER_NODE,
+                &[&[Leftover]],
+                "remove what it left",
+                10,
+            ),
             (
                 "the holder lets go meanwhile",
                 PEER_NODE,
@@ -560,11 +651,20 @@ mod tests {
                 "Free { witnessed: true }",
                 20,
             ),
-            ("the last holder's agent denies it", PEER_NODE, &[&[Denied]], "Free { witnessed: true }", 20),
+            (
+                "the last holder's agent denies it",
+                PEER_NODE,
+                &[&[Denied]],
+                "Free { witnessed: true }",
+                20,
+            ),
         ];
         for (case, from, answers, expected, millis) in cases {
             let (end, took) = run(&mut Bench::new(), question(Pace::Quick), from, answers);
-            assert!(format!("{end:?}").contains(expected) && took == millis, "{case}: {end:?} after {took} ms");
+            assert!(
+                format!("{end:?}").contains(expected) && took == millis,
+                "{case}: {end:?} after {took} ms"
+            );
         }
     }
 
@@ -573,7 +673,8 @@ mod tests {
         for (pace, limit, probes) in
             [(Pace::Quick, None, 2), (Pace::FirstClaim, None, 3), (Pace::FirstClaim, Some(10), 1)]
         {
-            let (mut bench, address) = (Bench::new(), question(pace).address);
+            let mut bench = Bench::new();
+            let address = question(pace).address;
             bench.limiters.entry(LINK).or_default().set(address, limit);
             run(&mut bench, question(pace), PEER_NODE, &[]);
             let arp: Vec<_> = bench.sent().filter(|body| body.is_arp()).collect();
@@ -596,10 +697,13 @@ mod tests {
     #[test]
     fn a_probe_that_was_held_up_reads_the_wire_first_or_begins_again() {
         let at = Time::from_millis;
-        for (now, progress) in
-            [(40, Progress::WaitUntil(at(50))), (510, Progress::WaitUntil(at(511))), (511, Progress::Stale)]
-        {
-            let (mut bench, mut probe) = (Bench::new(), Probe::new(question(Pace::Quick), Time::ZERO));
+        for (now, progress) in [
+            (40, Progress::WaitUntil(at(50))),
+            (510, Progress::WaitUntil(at(511))),
+            (511, Progress::Stale),
+        ] {
+            let mut bench = Bench::new();
+            let mut probe = Probe::new(question(Pace::Quick), Time::ZERO);
             assert_eq!(probe.step(&mut bench.sender()), Progress::WaitUntil(at(10)));
             bench.env.now = at(now);
             assert_eq!(probe.step(&mut bench.sender()), progress);

@@ -1,4 +1,5 @@
-//! Probes for the addresses that the next Services will get, so that the long wait of a first claim is over before it begins.
+//! Probes for the addresses that the next Services will get, so that the long wait of a first claim
+//! is over before it begins.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -45,7 +46,9 @@ pub struct ProbeAhead(BTreeMap<Address, Watch>);
 impl ProbeAhead {
     pub fn set(&mut self, spares: Vec<Spare>, now: Time) {
         self.0.retain(|address, watch| {
-            spares.iter().any(|spare| spare.address == *address && spare.interface == watch.interface)
+            spares
+                .iter()
+                .any(|spare| spare.address == *address && spare.interface == watch.interface)
         });
         for Spare { address, interface } in spares {
             self.0.entry(address).or_insert(Watch { interface, due: now, ..Watch::default() });
@@ -83,22 +86,31 @@ impl ProbeAhead {
     }
 
     pub fn handle_timeout(&mut self, net: &mut Sender) {
-        let (env, now) = (net.env, net.env.now);
+        let env = net.env;
+        let now = net.env.now;
         for (&address, watch) in self.0.iter_mut().filter(|(_, watch)| watch.due <= now) {
-            let link =
-                env.network.serving_link(address, watch.interface.as_deref()).filter(|link| env.has_carrier(*link));
+            let link = env
+                .network
+                .serving_link(address, watch.interface.as_deref())
+                .filter(|link| env.has_carrier(*link));
             // The sockets of a link open after its first use, so that probe does not count.
-            let is_unbroken = std::mem::replace(&mut watch.link, link) == link && now <= watch.due + LATE;
+            let is_unbroken =
+                std::mem::replace(&mut watch.link, link) == link && now <= watch.due + LATE;
             let is_sent = link.filter(|link| !net.is_limited(*link, address)).is_some_and(|link| {
                 let asker = env.source(link, address.0).filter(|source| source.is_ipv6());
-                net.try_send(Neighbour::broadcast(link), Body::Solicit { target: address.0, asker }).is_ok()
+                net.try_send(Neighbour::broadcast(link), Body::Solicit { target: address.0, asker })
+                    .is_ok()
             });
             watch.probes = if is_sent && is_unbroken { watch.probes.saturating_add(1) } else { 0 };
             if watch.probes == 1 {
                 watch.since = now;
             }
             let is_starting = is_sent && watch.probes < FIRST_PROBES;
-            watch.due = if is_starting { now + BETWEEN_FIRST_PROBES } else { next_beat(now, BETWEEN_PROBES) };
+            watch.due = if is_starting {
+                now + BETWEEN_FIRST_PROBES
+            } else {
+                next_beat(now, BETWEEN_PROBES)
+            };
         }
     }
 }

@@ -31,7 +31,8 @@ impl ArpRateLimiter {
         self.lowest.is_some()
     }
 
-    /// Counts one packet, or says when there is room. Bursts leave a third of the limit for answers to clients.
+    /// Counts one packet, or says when there is room. Bursts leave a third of the limit for answers
+    /// to clients.
     pub fn take(&mut self, now: Time, is_answer: bool) -> Result<(), Time> {
         let Some(limit) = self.lowest else { return Ok(()) };
         while self.sent.pop_front_if(|sent| *sent + WINDOW <= now).is_some() {}
@@ -52,7 +53,8 @@ mod tests {
 
     #[test]
     fn the_lowest_limit_applies_and_leaves_room_for_answers() {
-        let (mut limiter, now) = (ArpRateLimiter::default(), Time::ZERO);
+        let mut limiter = ArpRateLimiter::default();
+        let now = Time::ZERO;
         limiter.set("192.0.2.1".parse().unwrap(), Some(30));
         limiter.set("192.0.2.2".parse().unwrap(), Some(3));
         assert_eq!(

@@ -1,6 +1,8 @@
-//! Asks whether another host has an address that is to be announced by BGP, but that lies in the subnet of a link.
+//! Asks whether another host has an address that is to be announced by BGP, but that lies in the
+//! subnet of a link.
 //!
-//! The holder's kernel would answer ARP for it there, and the route would draw that host's traffic away.
+//! The holder's kernel would answer ARP for it there, and the route would draw that host's traffic
+//! away.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -54,7 +56,9 @@ impl RoutedProbes {
 
     /// Another node's answer does not count, because any number of nodes may have a routed address.
     pub fn handle_frame(&mut self, address: Address, from: Neighbour, body: Body, env: &Env) {
-        let Some(Check { link, probe: Some(probe), .. }) = self.checks.get_mut(&address) else { return };
+        let Some(Check { link, probe: Some(probe), .. }) = self.checks.get_mut(&address) else {
+            return;
+        };
         if *link == from.link
             && env.peer_nodes.name(from.mac).is_none()
             && matches!(body, Body::Answer { .. } | Body::Announce { .. })
@@ -65,7 +69,9 @@ impl RoutedProbes {
 
     pub fn handle_timeout(&mut self, address: Address, net: &mut Sender) {
         let (Some(check), now) = (self.checks.get_mut(&address), net.env.now) else { return };
-        let probe = check.probe.get_or_insert_with(|| Probe::new(Question::to_hosts(check.link, address), now));
+        let probe = check
+            .probe
+            .get_or_insert_with(|| Probe::new(Question::to_hosts(check.link, address), now));
         let next = match probe.step(net) {
             Progress::WaitUntil(at) => return self.timers.set(address, at),
             Progress::Stale => now,

@@ -43,7 +43,10 @@ impl Sender<'_> {
         {
             limiter.take(self.env.now, matches!(body, Body::Answer { .. }))?;
         }
-        self.out.push_back(Action::Send(to.link, Frame { from: self.env.mac(to.link), to: to.mac, body }));
+        self.out.push_back(Action::Send(
+            to.link,
+            Frame { from: self.env.mac(to.link), to: to.mac, body },
+        ));
         Ok(())
     }
 

@@ -1,4 +1,5 @@
-//! Whether this node's own link works. It does if a witness answers: a router or another node on the link.
+//! Whether this node's own link works. It does if a witness answers: a router or another node on
+//! the link.
 
 use std::cmp::Reverse;
 use std::collections::btree_map::Entry;
@@ -15,7 +16,8 @@ use crate::model::network::LinkId;
 
 /// How many nodes are asked at a time, and how many routers.
 const MOST_ASKED: usize = 4;
-/// A survey finds out who answers, so that their silence means something later. After it, a link at rest is left alone.
+/// A survey finds out who answers, so that their silence means something later. After it, a link at
+/// rest is left alone.
 const SEARCH_ROUNDS: u8 = 3;
 const BETWEEN_SEARCH_ROUNDS: Duration = Duration::from_secs(1);
 /// While a claim waits, the witnesses are asked less and less often, but at least this often.
@@ -34,7 +36,8 @@ struct Uplink {
     witnesses: BTreeMap<Mac, (IpAddr, Time)>,
     /// The addresses whose claims wait for an answer.
     waiting: BTreeSet<Address>,
-    /// The rounds of asking since the first of them began to wait, and the pause after the first round.
+    /// The rounds of asking since the first of them began to wait, and the pause after the first
+    /// round.
     rounds: u32,
     first_pause: Duration,
     search_rounds_left: u8,
@@ -57,9 +60,9 @@ impl Uplinks {
         self.links.retain(|&link, uplink| {
             let Some(ours) = env.network.links.get(&link) else { return false };
             if is_chosen(link) {
-                uplink
-                    .witnesses
-                    .retain(|mac, (ip, _)| ours.routers.contains(ip) || env.peer_nodes.name(*mac).is_some());
+                uplink.witnesses.retain(|mac, (ip, _)| {
+                    ours.routers.contains(ip) || env.peer_nodes.name(*mac).is_some()
+                });
                 uplink.search_rounds_left = SEARCH_ROUNDS;
                 self.timers.no_later_than(link, env.now);
             }
@@ -69,10 +72,18 @@ impl Uplinks {
 
     /// Whether any host but the address's holder has ever answered on the link.
     pub fn has_witness(&self, link: LinkId, holder: Option<Mac>) -> bool {
-        self.links.get(&link).is_some_and(|uplink| uplink.witnesses.keys().any(|mac| Some(*mac) != holder))
+        self.links
+            .get(&link)
+            .is_some_and(|uplink| uplink.witnesses.keys().any(|mac| Some(*mac) != holder))
     }
 
-    pub fn wait_for_witness(&mut self, link: LinkId, address: Address, first_pause: Duration, now: Time) {
+    pub fn wait_for_witness(
+        &mut self,
+        link: LinkId,
+        address: Address,
+        first_pause: Duration,
+        now: Time,
+    ) {
         let uplink = self.links.entry(link).or_default();
         if uplink.waiting.is_empty() {
             uplink.rounds = 0;
@@ -88,15 +99,19 @@ impl Uplinks {
         }
     }
 
-    /// Takes a reply from the address `ip` to something that this node sent. Returns the addresses that waited for one.
+    /// Takes a reply from the address `ip` to something that this node sent. Returns the addresses
+    /// that waited for one.
     pub fn handle_reply(&mut self, from: Neighbour, ip: IpAddr, env: &Env) -> BTreeSet<Address> {
-        let is_router = env.network.links.get(&from.link).is_some_and(|link| link.routers.contains(&ip));
+        let is_router =
+            env.network.links.get(&from.link).is_some_and(|link| link.routers.contains(&ip));
         let own = if is_router || env.peer_nodes.owns(from.mac, ip) {
             Some(ip)
         } else {
             env.peer_nodes.own_address(from.mac, ip)
         };
-        let (Some(own), Some(uplink)) = (own, self.links.get_mut(&from.link)) else { return BTreeSet::new() };
+        let (Some(own), Some(uplink)) = (own, self.links.get_mut(&from.link)) else {
+            return BTreeSet::new();
+        };
         if is_router && !uplink.witnesses.contains_key(&from.mac) {
             // The router has another MAC now.
             uplink.witnesses.retain(|_, (ip, _)| *ip != own);
@@ -122,18 +137,24 @@ impl Uplink {
         let claim_waits = !self.waiting.is_empty();
         let mut asked = Vec::new();
         if claim_waits {
-            nodes.sort_by_key(|(_, mac)| Reverse(self.witnesses.get(mac).map(|(_, answered)| *answered)));
+            nodes.sort_by_key(|(_, mac)| {
+                Reverse(self.witnesses.get(mac).map(|(_, answered)| *answered))
+            });
             let routers = self.witnesses.iter().filter(|(_, (ip, _))| ours.routers.contains(ip));
             asked.extend(routers.map(|(mac, (ip, _))| (*ip, *mac)));
         } else if self.search_rounds_left == 0 {
             return None;
         } else {
-            nodes.retain(|(_, mac)| !self.witnesses.contains_key(mac) && self.witnesses.len() <= MOST_ASKED);
+            nodes.retain(|(_, mac)| {
+                !self.witnesses.contains_key(mac) && self.witnesses.len() <= MOST_ASKED
+            });
         }
         asked.extend(nodes.into_iter().take(MOST_ASKED));
 
-        // Pings come first, because a switch may limit ARP. ARP goes by unicast, because a switch may answer a broadcast.
-        let also_by_arp = if claim_waits { self.rounds % 4 == 1 } else { self.search_rounds_left == 1 };
+        // Pings come first, because a switch may limit ARP. ARP goes by unicast, because a switch
+        // may answer a broadcast.
+        let also_by_arp =
+            if claim_waits { self.rounds % 4 == 1 } else { self.search_rounds_left == 1 };
         for (ip, mac) in asked {
             net.ping(Neighbour { link, mac }, ip);
             if also_by_arp {
@@ -142,7 +163,9 @@ impl Uplink {
         }
         for &router in ours.routers.iter().take(MOST_ASKED) {
             // A router that has stopped answering may have been replaced by one with another MAC.
-            if !self.witnesses.values().any(|(ip, _)| *ip == router) || (claim_waits && self.rounds % 8 == 7) {
+            if !self.witnesses.values().any(|(ip, _)| *ip == router)
+                || (claim_waits && self.rounds % 8 == 7)
+            {
                 let _ = net.solicit(Neighbour::broadcast(link), router);
             }
         }

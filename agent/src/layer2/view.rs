@@ -10,7 +10,8 @@ use crate::model::frame::{Notice, Priority};
 use crate::model::plan::{Plan, Role};
 use crate::model::reservation::RECENT;
 
-/// After an outage of every API server, the holder's gets this long to come back before a ready node asks for the address.
+/// After an outage of every API server, the holder's gets this long to come back before a ready
+/// node asks for the address.
 const RECOVERY: Duration = Duration::from_secs(5);
 /// Static pods have no order, so each waits a random time of up to this before it probes.
 const STATIC_POD_SPREAD_MICROS: u64 = 10_000;
@@ -68,7 +69,8 @@ impl PlanView {
         self.last_held.is_some_and(|at| now < at + RECENT)
     }
 
-    /// Whether the address is still in use, as far as a node can know. If not, a claim could revive one that was freed.
+    /// Whether the address is still in use, as far as a node can know. If not, a claim could revive
+    /// one that was freed.
     pub fn is_current(&self, env: &Env) -> bool {
         self.plan.role == Role::Candidate
             || env.static_pod_addresses.contains(&self.address())
@@ -78,7 +80,8 @@ impl PlanView {
 
     /// Whether no other standby comes before this one, now that `silent` has failed.
     pub fn is_next(&self, silent: Option<Mac>, env: &Env) -> bool {
-        let first_standby = self.plan.first_standby.as_ref().and_then(|node| env.peer_nodes.mac(node, &self.plan));
+        let first_standby =
+            self.plan.first_standby.as_ref().and_then(|node| env.peer_nodes.mac(node, &self.plan));
         match self.plan.role {
             _ if self.is_stale() => false,
             Role::Standby(0) => true,
@@ -87,7 +90,8 @@ impl PlanView {
         }
     }
 
-    /// The MACs of the other nodes that could claim the address. A static pod stands for any number that are not known.
+    /// The MACs of the other nodes that could claim the address. A static pod stands for any number
+    /// that are not known.
     pub fn rivals(&self, env: &Env) -> Vec<Option<Mac>> {
         if self.plan.role == Role::Candidate {
             return vec![None];
@@ -113,8 +117,8 @@ impl PlanView {
         Notice::Gone { term: self.priority().term, freed: self.is_freed() }
     }
 
-    /// Whether to believe a notice from this MAC. Static pods do not report their MACs, so any host is believed about an
-    /// address that they may serve.
+    /// Whether to believe a notice from this MAC. Static pods do not report their MACs, so any host
+    /// is believed about an address that they may serve.
     pub fn trusts(&self, mac: Mac, env: &Env) -> bool {
         env.peer_nodes.name(mac).is_some() || self.plan.purpose.shared_with_static_pods
     }
@@ -124,16 +128,26 @@ impl PlanView {
         env.peer_nodes.mac(self.plan.holder.as_ref()?, &self.plan)
     }
 
-    /// How long this node leaves the address to those that come before it. `last_holder` is the node that fell silent.
-    pub fn skew(&self, last_holder: Option<Mac>, env: &Env, random: &mut fastrand::Rng) -> Duration {
+    /// How long this node leaves the address to those that come before it. `last_holder` is the
+    /// node that fell silent.
+    pub fn skew(
+        &self,
+        last_holder: Option<Mac>,
+        env: &Env,
+        random: &mut fastrand::Rng,
+    ) -> Duration {
         let places = match self.plan.role {
-            Role::Candidate => return Duration::from_micros(random.u64(..STATIC_POD_SPREAD_MICROS)),
+            Role::Candidate => {
+                return Duration::from_micros(random.u64(..STATIC_POD_SPREAD_MICROS));
+            }
             // The newer plan may not name this node at all, so it goes last.
             _ if self.is_stale() => self.plan.others.len() as u32 + 1,
             Role::Standby(place) => {
-                // If the node that fell silent was itself a stand-in, one standby fewer comes before this one.
-                let stand_in_failed =
-                    self.plan.holder.is_some() && last_holder.is_some() && last_holder != self.planned_mac(env);
+                // If the node that fell silent was itself a stand-in, one standby fewer comes
+                // before this one.
+                let stand_in_failed = self.plan.holder.is_some()
+                    && last_holder.is_some()
+                    && last_holder != self.planned_mac(env);
                 place.saturating_sub(stand_in_failed.into())
             }
             _ => 0,
@@ -141,20 +155,31 @@ impl PlanView {
         self.plan.skew() * places
     }
 
-    /// Whether this node has been healthy for long enough to ask an unhealthy holder for the address.
+    /// Whether this node has been healthy for long enough to ask an unhealthy holder for the
+    /// address.
     pub fn has_recovered(&self, now: Time) -> bool {
         self.healthy && now >= self.healthy_since + RECOVERY
     }
 
-    /// When to try for an address that another node has, if at all. `holders` is absent if only that node's kernel has
-    /// answered, and `retry` is the pause in that case.
-    pub fn challenge_after(&self, holders: Option<Priority>, retry: Duration, now: Time) -> Option<Duration> {
+    /// When to try for an address that another node has, if at all. `holders` is absent if only
+    /// that node's kernel has answered, and `retry` is the pause in that case.
+    pub fn challenge_after(
+        &self,
+        holders: Option<Priority>,
+        retry: Duration,
+        now: Time,
+    ) -> Option<Duration> {
         match holders {
             Some(holders) if !holders.healthy && self.healthy => {
                 let place = if let Role::Standby(place) = self.plan.role { place } else { 0 };
-                Some((self.healthy_since + RECOVERY).saturating_sub(now) + self.plan.probe_interval() * 4 * place)
+                Some(
+                    (self.healthy_since + RECOVERY).saturating_sub(now)
+                        + self.plan.probe_interval() * 4 * place,
+                )
             }
-            Some(holders) => (self.is_named() && holders.term < self.plan.term).then(|| self.plan.skew()),
+            Some(holders) => {
+                (self.is_named() && holders.term < self.plan.term).then(|| self.plan.skew())
+            }
             None => self.is_named().then_some(retry),
         }
     }

@@ -1,4 +1,5 @@
-//! The main loop's timer. Tokio's own wakes a second time for any wait of over 64 ms, and at rest waking is the main cost.
+//! The main loop's timer. Tokio's own wakes a second time for any wait of over 64 ms, and at rest
+//! waking is the main cost.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -18,7 +19,10 @@ pub struct Alarm {
 
 impl Alarm {
     pub fn new() -> io::Result<Self> {
-        let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC)?;
+        let timer = TimerFd::new(
+            ClockId::CLOCK_BOOTTIME,
+            TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC,
+        )?;
         let waker = register(Arc::new(timer.as_fd().try_clone_to_owned()?))?;
         Ok(Self { timer, waker, set_for: None })
     }
@@ -30,7 +34,8 @@ impl Alarm {
             return Ok(());
         }
         if self.set_for.replace(deadline) != Some(deadline) {
-            self.timer.set(Expiration::OneShot((deadline - now).into()), TimerSetTimeFlags::empty())?;
+            self.timer
+                .set(Expiration::OneShot((deadline - now).into()), TimerSetTimeFlags::empty())?;
         }
         self.waker.readable().await?.clear_ready();
         self.set_for = None;
@@ -49,11 +54,13 @@ mod tests {
 
     #[tokio::test]
     async fn it_rings_for_each_deadline_and_a_nearer_one_replaces_a_cancelled_one() {
-        let (mut alarm, clock) = (Alarm::new().unwrap(), Clock::start());
+        let mut alarm = Alarm::new().unwrap();
+        let clock = Clock::start();
         assert!(alarm.wait(Duration::from_secs(3600), clock.now()).now_or_never().is_none());
         for _ in 0..3 {
             let deadline = clock.now() + Duration::from_millis(2);
-            let wait = tokio::time::timeout(Duration::from_secs(60), alarm.wait(deadline, clock.now()));
+            let wait =
+                tokio::time::timeout(Duration::from_secs(60), alarm.wait(deadline, clock.now()));
             wait.await.unwrap().unwrap();
             assert!(clock.now() >= deadline);
         }

@@ -41,7 +41,9 @@ impl Checks {
         self.servers.retain(|server, _| servers.contains(server));
         for &server in servers {
             let start = |check| run(self.access.clone(), server, check, self.sender.clone());
-            self.servers.entry(server).or_insert_with(|| Check::ALL.into_iter().map(start).collect());
+            self.servers
+                .entry(server)
+                .or_insert_with(|| Check::ALL.into_iter().map(start).collect());
         }
     }
 
@@ -52,10 +54,13 @@ impl Checks {
 }
 
 async fn run(access: Access, server: SocketAddr, check: Check, news: mpsc::Sender<News>) {
-    let (epoch, mut judge, mut client) = (Instant::now(), Judge::new(check, access.when_refused), None);
+    let epoch = Instant::now();
+    let mut judge = Judge::new(check, access.when_refused);
+    let mut client = None;
     loop {
         let started = epoch.elapsed();
-        let outcome = timeout(check.deadline(), ask(&access, server, check.path(), &mut client)).await;
+        let outcome =
+            timeout(check.deadline(), ask(&access, server, check.path(), &mut client)).await;
         let outcome = outcome.unwrap_or(Err("it does not answer"));
         if !matches!(outcome, Ok(200 | 500)) {
             // A new client has a new connection, and reads the credentials again.
@@ -70,19 +75,29 @@ async fn run(access: Access, server: SocketAddr, check: Check, news: mpsc::Sende
     }
 }
 
-async fn ask(access: &Access, server: SocketAddr, path: &str, client: &mut Option<Client>) -> Outcome {
+async fn ask(
+    access: &Access,
+    server: SocketAddr,
+    path: &str,
+    client: &mut Option<Client>,
+) -> Outcome {
     let client = match client {
         Some(client) => client,
         None => {
             let mut config = Config::clone(&access.config);
-            config.cluster_url = format!("https://{server}").parse().map_err(|_| "its address is not valid")?;
+            config.cluster_url =
+                format!("https://{server}").parse().map_err(|_| "its address is not valid")?;
             config.tls_server_name = Some(API_NAME.into());
             config.proxy_url = None;
             config.default_retry = false;
-            client.insert(Client::try_from(config).map_err(|_| "the CA or the client certificate cannot be read")?)
+            client.insert(
+                Client::try_from(config)
+                    .map_err(|_| "the CA or the client certificate cannot be read")?,
+            )
         }
     };
-    let request = http::Request::get(path).body(Body::empty()).map_err(|_| "its address is not valid")?;
+    let request =
+        http::Request::get(path).body(Body::empty()).map_err(|_| "its address is not valid")?;
     match client.send(request).await {
         Ok(response) => {
             let status = response.status().as_u16();
@@ -90,7 +105,9 @@ async fn ask(access: &Access, server: SocketAddr, path: &str, client: &mut Optio
             let _ = response.into_body().collect_bytes().await;
             Ok(status)
         }
-        Err(error) if format!("{error:?}").contains("Certificate") => Err("its certificate is not from the given CA"),
+        Err(error) if format!("{error:?}").contains("Certificate") => {
+            Err("its certificate is not from the given CA")
+        }
         Err(_) => Err(NO_CONNECTION),
     }
 }

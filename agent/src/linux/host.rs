@@ -1,4 +1,5 @@
-//! Drives a [`Core`] on this machine: tells it what the kernel, the wire and the routers say, and carries out its output.
+//! Drives a [`Core`] on this machine: tells it what the kernel, the wire and the routers say, and
+//! carries out its output.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -36,13 +37,14 @@ use crate::model::settings::{HostSettings, KernelErrors};
 const BETWEEN_REFRESHES: Duration = Duration::from_millis(50);
 /// How long changes to the firewall are gathered, unless an address is waiting for them.
 const GATHER: Duration = Duration::from_millis(10);
-/// How often the firewall and the ARP settings are inspected. Neither sends an event that is cheap to follow.
+/// How often the firewall and the ARP settings are inspected. Neither sends an event that is cheap
+/// to follow.
 const INSPECT_EVERY: Duration = Duration::from_secs(1);
 /// How often the rest of the node's settings are read.
 const READ_SETTINGS_EVERY: Duration = Duration::from_secs(3);
 const RETURN_MEMORY_EVERY: Duration = Duration::from_secs(15);
-/// The sockets are read between timers, because in a large takeover another standby may claim an address whose timer is
-/// far down the line.
+/// The sockets are read between timers, because in a large takeover another standby may claim an
+/// address whose timer is far down the line.
 const TIMERS_PER_READ: usize = 16;
 
 pub struct Host {
@@ -57,7 +59,8 @@ pub struct Host {
     pinger: Pinger,
     dhcp: DhcpSockets,
     upnp: UpnpClient,
-    /// The results of the commands that the kernel has refused, and what the core has been told of them.
+    /// The results of the commands that the kernel has refused, and what the core has been told of
+    /// them.
     errors: KernelErrors,
     told_errors: KernelErrors,
     speaker: Speaker,
@@ -76,10 +79,12 @@ pub struct Host {
 impl Host {
     /// `table` names this program's nftables tables.
     pub async fn open(table: &'static str, access: Access) -> anyhow::Result<Self> {
-        let (mut wire, kernel) = (Wire::default(), Kernel::open().await?);
+        let mut wire = Wire::default();
+        let kernel = Kernel::open().await?;
         wire.keep(&BTreeSet::new(), &[LOOPBACK].into())
             .context("cannot open a packet socket: the agent needs the capability NET_RAW")?;
-        let (clock, mut firewall) = (Clock::start(), Firewall::new(table));
+        let clock = Clock::start();
+        let mut firewall = Firewall::new(table);
         firewall.paused = true;
         let mut host = Self {
             clock,
@@ -120,7 +125,12 @@ impl Host {
         if self.firewall.is_dirty() {
             self.next_commit.get_or_insert(self.clock.now() + GATHER);
         }
-        let times = [self.next_refresh, self.next_commit, self.wire.poll_timeout(), Some(self.next_inspection)];
+        let times = [
+            self.next_refresh,
+            self.next_commit,
+            self.wire.poll_timeout(),
+            Some(self.next_inspection),
+        ];
         let deadline = times.into_iter().flatten().fold(core.poll_timeout(), Time::min);
         tokio::select! {
             () = self.wire.readable() => {}
@@ -162,7 +172,9 @@ impl Host {
         }
         let node = core.node();
         let changed = node.take_announcements_changed();
-        if let Some(peerings) = self.speaker.work(changed, node.announcements(), &self.kernel.network.links)? {
+        if let Some(peerings) =
+            self.speaker.work(changed, node.announcements(), &self.kernel.network.links)?
+        {
             core.handle(self.clock.now(), Input::Sessions(peerings));
             self.flush(core).await?;
         }
@@ -187,11 +199,15 @@ impl Host {
                 Output::Bgp(BgpOrder::StepAside(aside)) => self.speaker.step_aside(aside),
                 Output::Bgp(BgpOrder::Stop) => self.speaker.stop().await,
                 Output::Track(order) => {
-                    self.failures.note("cannot start to track connections", self.tracker.give(order));
+                    self.failures
+                        .note("cannot start to track connections", self.tracker.give(order));
                 }
                 Output::Dhcp(id, query) => {
                     if let Some(link) = self.kernel.network.links.get(&id) {
-                        self.failures.note("cannot send DHCP", self.dhcp.send((id, link), &query, self.clock.now()));
+                        self.failures.note(
+                            "cannot send DHCP",
+                            self.dhcp.send((id, link), &query, self.clock.now()),
+                        );
                     }
                 }
                 Output::Upnp(address, request) => self.upnp.send(address, request),
@@ -212,7 +228,8 @@ impl Host {
             }
             match core.poll(self.clock.now()) {
                 Some(Output::Kernel(Command::Add(placement, audience)))
-                    if self.kernel.is_renewal(placement, audience) && self.prepare_for(placement).is_ok() =>
+                    if self.kernel.is_renewal(placement, audience)
+                        && self.prepare_for(placement).is_ok() =>
                 {
                     renewals.push((placement, audience));
                 }
@@ -244,7 +261,8 @@ impl Host {
     async fn execute(&mut self, command: Command, core: &mut impl Core) {
         match command {
             Command::Add(placement, audience) => {
-                let result = self.add(placement, audience).await.map_err(|error| format!("{error:#}"));
+                let result =
+                    self.add(placement, audience).await.map_err(|error| format!("{error:#}"));
                 core.handle(self.clock.now(), Input::Added(placement, result));
             }
             Command::Remove(placement) => {
@@ -254,12 +272,15 @@ impl Host {
             Command::Disown(address) => self.kernel.disown(address),
             Command::SetFilter(address, filter) => self.firewall.set_filter(address, filter),
             Command::SetLayout(layout) => {
-                // Whether the node can forward must be known before a check of another node's API server has ended.
+                // Whether the node can forward must be known before a check of another node's API
+                // server has ended.
                 if self.firewall.set_layout(layout) {
                     self.next_settings = Time::ZERO;
                 }
             }
-            Command::SetConnectionRules(address, care) => self.firewall.connections.set(address, care),
+            Command::SetConnectionRules(address, care) => {
+                self.firewall.connections.set(address, care)
+            }
             Command::SetOutward(links) => self.firewall.connections.set_outward(links),
             Command::ReadNetwork => self.refresh(core).await,
             Command::FollowRoutes(follows) => self.kernel.follows_routes = follows,
@@ -271,8 +292,11 @@ impl Host {
             Command::ClearStuckFlows(rules) => self.cleaner.clear_for(rules),
             Command::SetRelays(rules) => {
                 let is_local = |ip| self.kernel.spot(Address(ip)).is_some();
-                let result = policy_routes::set_relays(&self.kernel.handle, &rules.layout.rules, is_local).await;
-                self.failures.note("cannot route pods' traffic to the holder of an egress address", result);
+                let result =
+                    policy_routes::set_relays(&self.kernel.handle, &rules.layout.rules, is_local)
+                        .await;
+                self.failures
+                    .note("cannot route pods' traffic to the holder of an egress address", result);
             }
             Command::RetryRules => self.firewall.retry_lost_features(),
             Command::TakeOverRules => self.firewall.paused = false,
@@ -286,7 +310,9 @@ impl Host {
             }
             Command::SetVlans(wanted) => {
                 let result = vlans::apply(&self.kernel.handle, &wanted, &self.kernel.network).await;
-                if let Some(errors) = self.failures.note("cannot read or remove VLANs' links", result) {
+                if let Some(errors) =
+                    self.failures.note("cannot read or remove VLANs' links", result)
+                {
                     self.errors.vlans = errors;
                 }
             }
@@ -336,8 +362,17 @@ impl Host {
 
     fn read_settings(&mut self, core: &mut impl Core) {
         let mut settings = HostSettings {
-            links: self.kernel.network.links.iter().map(|(id, link)| (*id, sysctl::of_link(&link.name))).collect(),
-            not_forwarded: Family::ALL.into_iter().filter(|family| !sysctl::forwards(*family)).collect(),
+            links: self
+                .kernel
+                .network
+                .links
+                .iter()
+                .map(|(id, link)| (*id, sysctl::of_link(&link.name)))
+                .collect(),
+            not_forwarded: Family::ALL
+                .into_iter()
+                .filter(|family| !sysctl::forwards(*family))
+                .collect(),
             ..self.settings.clone()
         };
         self.failures.note("cannot read the node's firewall", self.firewall.inspect(&mut settings));
@@ -348,7 +383,11 @@ impl Host {
     }
 
     fn note_held_addresses(&mut self) {
-        let held = if self.kernel.network.has_ipvs { self.kernel.addresses().collect() } else { BTreeSet::new() };
+        let held = if self.kernel.network.has_ipvs {
+            self.kernel.addresses().collect()
+        } else {
+            BTreeSet::new()
+        };
         self.firewall.set_held(held);
     }
 
@@ -366,17 +405,24 @@ impl Host {
     }
 
     fn commit_firewall(&mut self) -> Result<(), String> {
-        let [ip, gate] = self.firewall.commit().map(|result| result.map_err(|error| error.to_string()));
-        self.next_commit = (ip.is_err() || gate.is_err()).then(|| self.clock.now() + 5 * INSPECT_EVERY);
+        let [ip, gate] =
+            self.firewall.commit().map(|result| result.map_err(|error| error.to_string()));
+        self.next_commit =
+            (ip.is_err() || gate.is_err()).then(|| self.clock.now() + 5 * INSPECT_EVERY);
         self.failures.note("cannot program nftables", ip.as_ref());
-        self.failures.note("cannot filter pings, so beside IPVS other nodes may not notice a dead agent here", gate);
+        self.failures.note(
+            "cannot filter pings, so beside IPVS other nodes may not notice a dead agent here",
+            gate,
+        );
         ip
     }
 
     /// Returns the time up to which every frame has been handled.
     fn listen(&mut self, core: &mut impl Core) -> Time {
-        let opened =
-            self.wire.keep(&core.node().links_in_use().collect(), &self.kernel.network.links.keys().copied().collect());
+        let opened = self.wire.keep(
+            &core.node().links_in_use().collect(),
+            &self.kernel.network.links.keys().copied().collect(),
+        );
         self.failures.note("cannot listen on a link", opened);
         let now = self.clock.now();
         self.pinger.receive(now, |from| core.handle(now, Input::PingReply(from)));
@@ -388,12 +434,18 @@ impl Host {
     fn send(&mut self, link: LinkId, frame: Frame) {
         if let (Body::Answer { target: IpAddr::V4(_), .. }, Some(ours)) =
             (frame.body, self.kernel.network.links.get(&link))
-            && *self.kernel_answers_arp.entry(link).or_insert_with(|| sysctl::answers_arp_for_loopback(&ours.name))
+            && *self
+                .kernel_answers_arp
+                .entry(link)
+                .or_insert_with(|| sysctl::answers_arp_for_loopback(&ours.name))
         {
             return;
         }
-        // A claim is about to need its filter, which can be written while the probe waits for answers.
-        if matches!(frame.body, Body::Notice(_, Notice::Want(_))) && self.firewall.filters_are_dirty() {
+        // A claim is about to need its filter, which can be written while the probe waits for
+        // answers.
+        if matches!(frame.body, Body::Notice(_, Notice::Want(_)))
+            && self.firewall.filters_are_dirty()
+        {
             let now = self.clock.now();
             self.next_commit = self.next_commit.filter(|retry| *retry > now + GATHER).or(Some(now));
         }
@@ -412,8 +464,10 @@ impl Host {
     }
 
     fn renew_rules(&mut self, address: Address) {
-        self.failures
-            .note("cannot renew the rules that depend on an address", self.firewall.hold(address, self.clock.now()));
+        self.failures.note(
+            "cannot renew the rules that depend on an address",
+            self.firewall.hold(address, self.clock.now()),
+        );
     }
 
     /// Does what must come before the kernel gets the address.
@@ -430,12 +484,14 @@ impl Host {
         }
         match (placement.attach, address.0) {
             (Attach::Loopback, IpAddr::V6(ip)) if placement.link != LOOPBACK => {
-                self.groups
-                    .join(placement.link, ip)
-                    .context("cannot join the address's multicast group: enable IPv6 on the link")?;
+                self.groups.join(placement.link, ip).context(
+                    "cannot join the address's multicast group: enable IPv6 on the link",
+                )?;
             }
             // The order of the link's addresses is about to change.
-            (Attach::Link, _) if self.kernel.spot(address).is_none_or(|spot| spot.device != placement.link) => {
+            (Attach::Link, _)
+                if self.kernel.spot(address).is_none_or(|spot| spot.device != placement.link) =>
+            {
                 self.refresh_soon()
             }
             _ => {}
@@ -456,7 +512,9 @@ impl Host {
         if removed.is_err() {
             self.next_refresh.get_or_insert(self.clock.now() + REMOVE_AGAIN);
         }
-        self.failures.note("cannot remove an address: trying again until it lapses", removed).is_some()
+        self.failures
+            .note("cannot remove an address: trying again until it lapses", removed)
+            .is_some()
     }
 }
 

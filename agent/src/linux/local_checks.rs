@@ -1,4 +1,5 @@
-//! The health checks of this node's Cilium agent and service proxy. They are those that their own pods' probes use.
+//! The health checks of this node's Cilium agent and service proxy. They are those that their own
+//! pods' probes use.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::str::FromStr;
@@ -38,7 +39,9 @@ impl FromStr for ProxyEndpoint {
         match text {
             "auto" => Ok(Self::Auto),
             "off" => Ok(Self::Off),
-            _ => listen_address(text).map(Self::At).map_err(|_| "write auto, off, or an IP address and a port".into()),
+            _ => listen_address(text)
+                .map(Self::At)
+                .map_err(|_| "write auto, off, or an IP address and a port".into()),
         }
     }
 }
@@ -52,8 +55,10 @@ fn client(endpoint: SocketAddr) -> anyhow::Result<Client> {
 }
 
 async fn get(client: &Client, path: &str) -> anyhow::Result<http::StatusCode> {
-    // Without the header Cilium fails the check during an API outage and for a while after it, which must move nothing.
-    let request = http::Request::get(path).header("require-k8s-connectivity", "false").body(Body::empty())?;
+    // Without the header Cilium fails the check during an API outage and for a while after it,
+    // which must move nothing.
+    let request =
+        http::Request::get(path).header("require-k8s-connectivity", "false").body(Body::empty())?;
     let response = client.send(request).await?;
     let status = response.status();
     // Reading the body frees the connection for the next check.
@@ -72,8 +77,9 @@ impl<T> Repeated<T> {
         Self { results: results.boxed(), due: Time::ZERO }
     }
 
-    /// Waits for a check's result, or returns nothing if none is due. It may be cancelled. It has no timer, because the
-    /// agent wakes on every whole second anyway, and at rest waking is the main cost.
+    /// Waits for a check's result, or returns nothing if none is due. It may be cancelled. It has
+    /// no timer, because the agent wakes on every whole second anyway, and at rest waking is the
+    /// main cost.
     pub async fn next(&mut self, clock: &Clock) -> Option<T> {
         if clock.now() < self.due {
             return None;
@@ -86,8 +92,7 @@ impl<T> Repeated<T> {
 
 pub fn cilium(endpoint: SocketAddr) -> anyhow::Result<Repeated<CiliumAgent>> {
     let checks = stream::unfold(client(endpoint)?, async |client| {
-        let healthy =
-            matches!(timeout(CILIUM_DEADLINE, get(&client, "/healthz")).await, Ok(Ok(status)) if status.is_success());
+        let healthy = matches!(timeout(CILIUM_DEADLINE, get(&client, "/healthz")).await, Ok(Ok(status)) if status.is_success());
         Some((if healthy { CiliumAgent::Running } else { CiliumAgent::Stopped }, client))
     });
     Ok(Repeated::new(checks))
@@ -99,8 +104,11 @@ pub fn service_proxy(endpoint: ProxyEndpoint) -> anyhow::Result<Repeated<ProxyCh
         ProxyEndpoint::Auto => client(KUBE_PROXY)?,
         ProxyEndpoint::At(address) => client(address)?,
     };
-    let checker = ProxyChecker { client, is_named: endpoint != ProxyEndpoint::Auto, cluster_ip_works: false };
-    Ok(Repeated::new(stream::unfold(checker, async |mut checker| Some((checker.check().await, checker)))))
+    let checker =
+        ProxyChecker { client, is_named: endpoint != ProxyEndpoint::Auto, cluster_ip_works: false };
+    Ok(Repeated::new(stream::unfold(checker, async |mut checker| {
+        Some((checker.check().await, checker))
+    })))
 }
 
 struct ProxyChecker {
@@ -111,7 +119,8 @@ struct ProxyChecker {
 
 impl ProxyChecker {
     async fn check(&mut self) -> ProxyCheck {
-        // kube-proxy's /healthz also fails on a node that an autoscaler is about to remove, where it still forwards.
+        // kube-proxy's /healthz also fails on a node that an autoscaler is about to remove, where
+        // it still forwards.
         let ask = async {
             match get(&self.client, "/livez").await? {
                 http::StatusCode::NOT_FOUND => get(&self.client, "/healthz").await,
@@ -125,10 +134,12 @@ impl ProxyChecker {
         }
     }
 
-    /// Connects to the Service `kubernetes`, until that has worked once. Later failures would be the API servers'.
+    /// Connects to the Service `kubernetes`, until that has worked once. Later failures would be
+    /// the API servers'.
     async fn try_cluster_ip(&mut self) -> Option<bool> {
         let variable = |name| std::env::var(name).ok();
-        let (ip, port) = (variable("KUBERNETES_PORT_443_TCP_ADDR")?, variable("KUBERNETES_PORT_443_TCP_PORT")?);
+        let ip = variable("KUBERNETES_PORT_443_TCP_ADDR")?;
+        let port = variable("KUBERNETES_PORT_443_TCP_PORT")?;
         if !self.cluster_ip_works {
             let connect = TcpStream::connect(SocketAddr::new(ip.parse().ok()?, port.parse().ok()?));
             self.cluster_ip_works = matches!(timeout(PROXY_DEADLINE, connect).await, Ok(Ok(_)));

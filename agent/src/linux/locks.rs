@@ -1,4 +1,5 @@
-//! The handover's locks, as locks on files in the state directory. The kernel drops them when their process dies.
+//! The handover's locks, as locks on files in the state directory. The kernel drops them when their
+//! process dies.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
@@ -23,7 +24,11 @@ impl FileLocks {
     }
 
     fn open(&self, lock: Lock, create: bool) -> io::Result<File> {
-        File::options().write(true).create(create).truncate(false).open(self.dir.join(lock.file_name()))
+        File::options()
+            .write(true)
+            .create(create)
+            .truncate(false)
+            .open(self.dir.join(lock.file_name()))
     }
 }
 
@@ -33,7 +38,10 @@ impl Locks for FileLocks {
             return Ok(true);
         }
         let explain = |error| {
-            format!("cannot lock a file in {}: the state directory must be writable: {error}", self.dir.display())
+            format!(
+                "cannot lock a file in {}: the state directory must be writable: {error}",
+                self.dir.display()
+            )
         };
         let file = self.open(lock, true).map_err(explain)?;
         match file.try_lock() {
@@ -52,14 +60,18 @@ impl Locks for FileLocks {
 
     fn is_held_by_another(&self, lock: Lock) -> bool {
         !self.held.contains_key(&lock)
-            && self.open(lock, false).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+            && self
+                .open(lock, false)
+                .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
     }
 
     fn static_pod_addresses(&self) -> Vec<Address> {
         let mut addresses = Vec::new();
         for entry in fs::read_dir(&self.dir).into_iter().flatten().flatten() {
             let name = entry.file_name();
-            addresses.extend(name.to_str().and_then(|name| Address::from_name(name.strip_suffix(".pod.lock")?)));
+            addresses.extend(
+                name.to_str().and_then(|name| Address::from_name(name.strip_suffix(".pod.lock")?)),
+            );
         }
         addresses.retain(|address| self.is_held_by_another(Lock::Pod(*address)));
         addresses.sort();

@@ -8,8 +8,8 @@ use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner};
 use nix::sys::socket::{setsockopt, sockopt};
 use rtnetlink::packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, NetlinkPayload,
-    NlasIterator,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage,
+    NetlinkPayload, NlasIterator,
 };
 use socket2::{Domain, Protocol, Socket, Type};
 
@@ -25,7 +25,13 @@ pub struct Message {
 impl Message {
     /// `family` is one of the `NFPROTO` numbers.
     pub fn new(family: i32, flags: u16, content: impl Into<NetfilterMessageInner>) -> Self {
-        Self { flags, content: NetfilterMessage::new(NetfilterHeader::new((family as u8).into(), 0, 0), content) }
+        Self {
+            flags,
+            content: NetfilterMessage::new(
+                NetfilterHeader::new((family as u8).into(), 0, 0),
+                content,
+            ),
+        }
     }
 
     fn batch_edge(edge: ControlMessage) -> Self {
@@ -60,8 +66,9 @@ impl Reply<'_> {
 
     /// The number of elements in one part of a set's dump.
     ///
-    /// This avoids [`Self::content`], which takes quadratic time: for each element, netlink-packet-netfilter 0.4 formats
-    /// the whole list into an error message that it then discards. The agent cannot answer other nodes during that time.
+    /// This avoids [`Self::content`], which takes quadratic time: for each element,
+    /// netlink-packet-netfilter 0.4 formats the whole list into an error message that it then
+    /// discards. The agent cannot answer other nodes during that time.
     pub fn count_set_elements(&self) -> usize {
         let Ok(packet) = NetlinkBuffer::new_checked(self.0) else { return 0 };
         NlasIterator::new(packet.payload().get(HEADER_LENGTH..).unwrap_or_default())
@@ -85,7 +92,11 @@ pub struct Netfilter {
 }
 
 pub fn socket() -> io::Result<Socket> {
-    Socket::new(Domain::from(libc::AF_NETLINK), Type::RAW, Some(Protocol::from(libc::NETLINK_NETFILTER)))
+    Socket::new(
+        Domain::from(libc::AF_NETLINK),
+        Type::RAW,
+        Some(Protocol::from(libc::NETLINK_NETFILTER)),
+    )
 }
 
 pub fn protocol_family(family: Family) -> i32 {
@@ -128,10 +139,12 @@ impl Netfilter {
         self.exchange(&bytes, each)
     }
 
-    /// Sends messages that each succeed or fail alone. Returns whether each has succeeded. The kernel's errors must fit
-    /// the receive buffer, which has room for about a hundred.
+    /// Sends messages that each succeed or fail alone. Returns whether each has succeeded. The
+    /// kernel's errors must fit the receive buffer, which has room for about a hundred.
     pub fn try_each(&mut self, messages: &[Message]) -> io::Result<Vec<bool>> {
-        let (first, mut bytes, mut succeeded) = (self.sequence.wrapping_add(1), Vec::new(), vec![true; messages.len()]);
+        let first = self.sequence.wrapping_add(1);
+        let mut bytes = Vec::new();
+        let mut succeeded = vec![true; messages.len()];
         for (place, message) in messages.iter().enumerate() {
             self.sequence = self.sequence.wrapping_add(1);
             message.encode(self.sequence, place + 1 == messages.len(), &mut bytes);
@@ -141,7 +154,9 @@ impl Netfilter {
         loop {
             let length = (&self.socket).read(&mut buffer)?;
             let packet = NetlinkBuffer::new_checked(&buffer[..length]).map_err(io::Error::other)?;
-            if let Some(result) = succeeded.get_mut(packet.sequence_number().wrapping_sub(first) as usize) {
+            if let Some(result) =
+                succeeded.get_mut(packet.sequence_number().wrapping_sub(first) as usize)
+            {
                 *result = error_code(&packet) == 0;
             }
             if packet.sequence_number() == self.sequence {
@@ -186,22 +201,32 @@ pub fn open(netfilter: &mut Option<Netfilter>) -> io::Result<&mut Netfilter> {
 
 #[cfg(test)]
 mod tests {
-    use netlink_packet_netfilter::nftables::{ListAttribute, NfTablesMessage, SetElementList, SetElementMessage};
+    use netlink_packet_netfilter::nftables::{
+        ListAttribute, NfTablesMessage, SetElementList, SetElementMessage,
+    };
 
     use super::*;
 
     #[test]
     fn the_elements_of_a_set_are_counted_without_its_other_attributes() {
         for count in [0, 1, 1000] {
-            let elements = SetElementList::Elements(vec![ListAttribute::Element(Vec::new()); count]);
-            let attributes =
-                vec![SetElementList::Table("holdfast".into()), SetElementList::Set("ports".into()), elements];
+            let elements =
+                SetElementList::Elements(vec![ListAttribute::Element(Vec::new()); count]);
+            let attributes = vec![
+                SetElementList::Table("holdfast".into()),
+                SetElementList::Set("ports".into()),
+                elements,
+            ];
             let dump = NfTablesMessage::NewSetElement(SetElementMessage { attributes });
             let mut bytes = Vec::new();
             Message::new(libc::NFPROTO_INET, 0, dump).encode(1, false, &mut bytes);
 
             assert_eq!(Reply(&bytes).count_set_elements(), count);
-            assert_eq!(Reply(&bytes[..bytes.len() - 1]).count_set_elements(), 0, "a message that is cut short");
+            assert_eq!(
+                Reply(&bytes[..bytes.len() - 1]).count_set_elements(),
+                0,
+                "a message that is cut short"
+            );
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The state directory: the last plan, for a restart while the API is down, and the heartbeat that says how old it is.
+//! The state directory: the last plan, for a restart while the API is down, and the heartbeat that
+//! says how old it is.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
@@ -35,7 +36,8 @@ struct Stored {
 }
 
 pub fn create_dir(dir: &Path) -> anyhow::Result<()> {
-    fs::create_dir_all(dir).with_context(|| format!("cannot create {}: give a writable --state-dir", dir.display()))
+    fs::create_dir_all(dir)
+        .with_context(|| format!("cannot create {}: give a writable --state-dir", dir.display()))
 }
 
 fn boot_id() -> std::io::Result<String> {
@@ -48,7 +50,8 @@ pub fn recall(dir: &Path, node: &str) -> anyhow::Result<Option<Recalled>> {
 
 /// A heartbeat that cannot be read is as good as none: the plans then wait for the API.
 fn load_heartbeat(dir: &Path) -> Option<(Heartbeat, Duration)> {
-    let stored: StoredHeartbeat = serde_json::from_slice(&fs::read(dir.join(HEARTBEAT_FILE)).ok()?).ok()?;
+    let stored: StoredHeartbeat =
+        serde_json::from_slice(&fs::read(dir.join(HEARTBEAT_FILE)).ok()?).ok()?;
     if stored.boot_id != boot_id().ok()? {
         return None;
     }
@@ -56,14 +59,20 @@ fn load_heartbeat(dir: &Path) -> Option<(Heartbeat, Duration)> {
     Some((Heartbeat { reserved_for: Duration::from_millis(stored.reserved_for_millis) }, age))
 }
 
-/// `decided` is the time since the boot at which the agent asked for the save. This waits for the disk, so it belongs on a
-/// thread of its own.
-pub fn write(dir: &Path, node: String, Save { memory, heartbeat }: Save, decided: Duration) -> anyhow::Result<()> {
+/// `decided` is the time since the boot at which the agent asked for the save. This waits for the
+/// disk, so it belongs on a thread of its own.
+pub fn write(
+    dir: &Path,
+    node: String,
+    Save { memory, heartbeat }: Save,
+    decided: Duration,
+) -> anyhow::Result<()> {
     if let Some(memory) = memory {
         save(dir, node, memory)?;
     }
     // It counts only until the machine stops, so it need not reach the disk.
-    let (path, draft) = (dir.join(HEARTBEAT_FILE), dir.join("heartbeat.json.new"));
+    let path = dir.join(HEARTBEAT_FILE);
+    let draft = dir.join("heartbeat.json.new");
     let write = || {
         let stored = StoredHeartbeat {
             boot_id: boot_id()?,
@@ -92,9 +101,11 @@ fn load(dir: &Path, node: &str) -> anyhow::Result<Option<Memory>> {
 
 /// Replaces `plan.json` whole.
 pub fn save(dir: &Path, node: String, memory: Memory) -> anyhow::Result<()> {
-    let (path, draft) = (dir.join(FILE), dir.join("plan.json.new"));
+    let path = dir.join(FILE);
+    let draft = dir.join("plan.json.new");
     let write = || {
-        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
         file.write_all(&serde_json::to_vec(&Stored { format: FORMAT, node, memory })?)?;
         file.sync_all()?;
         fs::rename(&draft, &path)
@@ -126,8 +137,15 @@ mod tests {
     fn a_heartbeat_counts_only_in_the_boot_that_wrote_it() {
         let dir = tempfile::tempdir().unwrap();
         let heartbeat = Heartbeat { reserved_for: Duration::from_secs(90) };
-        write(dir.path(), "n1".into(), Save { memory: Some(Memory::default()), heartbeat }, since_boot()).unwrap();
-        let found = || recall(dir.path(), "n1").unwrap().unwrap().heartbeat.map(|(heartbeat, _)| heartbeat);
+        write(
+            dir.path(),
+            "n1".into(),
+            Save { memory: Some(Memory::default()), heartbeat },
+            since_boot(),
+        )
+        .unwrap();
+        let found =
+            || recall(dir.path(), "n1").unwrap().unwrap().heartbeat.map(|(heartbeat, _)| heartbeat);
         assert_eq!(found(), Some(heartbeat));
         let text = fs::read_to_string(dir.path().join(HEARTBEAT_FILE)).unwrap();
         for other in [text.replace(&boot_id().unwrap(), "another"), text[..20].into()] {
@@ -139,7 +157,9 @@ mod tests {
     #[test]
     fn a_file_that_is_cut_short_or_another_nodes_is_refused_by_name() {
         let dir = tempfile::tempdir().unwrap();
-        for (content, node, cause) in [(&STORED[..40], "n1", "EOF"), (STORED, "n2", "belongs to node n1")] {
+        for (content, node, cause) in
+            [(&STORED[..40], "n1", "EOF"), (STORED, "n2", "belongs to node n1")]
+        {
             fs::write(dir.path().join(FILE), content).unwrap();
             let error = format!("{:#}", load(dir.path(), node).unwrap_err());
             assert!(error.contains(FILE) && error.contains(cause), "{error}");

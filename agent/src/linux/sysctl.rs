@@ -12,10 +12,14 @@ fn read<T: FromStr>(path: &str) -> Option<T> {
 
 /// The higher of the link's value and that of `all`, which is the one that the kernel goes by.
 fn in_effect(link: &str, setting: &str) -> Option<u8> {
-    Some(read::<u8>(&format!("ipv4/conf/all/{setting}"))?.max(read(&format!("ipv4/conf/{link}/{setting}"))?))
+    Some(
+        read::<u8>(&format!("ipv4/conf/all/{setting}"))?
+            .max(read(&format!("ipv4/conf/{link}/{setting}"))?),
+    )
 }
 
-/// Whether the kernel answers ARP on a link for an address on `lo`. kube-proxy's `strictARP` stops it.
+/// Whether the kernel answers ARP on a link for an address on `lo`. kube-proxy's `strictARP` stops
+/// it.
 pub fn answers_arp_for_loopback(link: &str) -> bool {
     ["arp_ignore", "arp_filter"].into_iter().all(|setting| in_effect(link, setting) == Some(0))
 }
@@ -33,7 +37,8 @@ pub fn is_ipv6_disabled(link: &str) -> bool {
 }
 
 pub fn forwards(family: Family) -> bool {
-    read(if family == Family::IPv4 { "ipv4/ip_forward" } else { "ipv6/conf/all/forwarding" }) != Some(0)
+    read(if family == Family::IPv4 { "ipv4/ip_forward" } else { "ipv6/conf/all/forwarding" })
+        != Some(0)
 }
 
 /// For how many seconds the kernel tracks a TCP connection that is idle.

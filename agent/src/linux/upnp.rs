@@ -26,17 +26,21 @@ tokio::task_local! {
     static SOURCE: Option<IpAddr>;
 }
 
-/// A router in secure mode takes a mapping only from the mapped address, and the library's own client cannot choose its source.
+/// A router in secure mode takes a mapping only from the mapped address, and the library's own
+/// client cannot choose its source.
 struct FromAddress;
 
 impl Provider for FromAddress {
     async fn send_async(url: &str, action: &str, body: &str) -> Result<String, RequestError> {
         let mut connector = HttpConnector::new();
         connector.set_local_address(SOURCE.get());
-        let request = http::Request::post(url).header("SOAPAction", action).header("Content-Type", "text/xml");
+        let request = http::Request::post(url)
+            .header("SOAPAction", action)
+            .header("Content-Type", "text/xml");
         let request = request.body(body.to_owned())?;
         let exchange = async {
-            let response = Client::builder(TokioExecutor::new()).build(connector).request(request).await?;
+            let response =
+                Client::builder(TokioExecutor::new()).build(connector).request(request).await?;
             let body = Limited::new(response.into_body(), LONGEST_RESPONSE).collect().await;
             let body = body.map_err(|error| RequestError::InvalidResponse(error.to_string()))?;
             Ok(String::from_utf8(body.to_bytes().into())?)
@@ -59,15 +63,19 @@ impl UpnpClient {
         if let Request::Search(own) = request {
             self.requests.spawn(async move {
                 let router = search(own).await;
-                let reply = router.as_ref().map_or(Reply::NoAnswer, |router| Reply::Address(Address(router.addr.ip())));
+                let reply = router
+                    .as_ref()
+                    .map_or(Reply::NoAnswer, |router| Reply::Address(Address(router.addr.ip())));
                 (address, reply, router)
             });
         } else if request == Request::Forget {
             self.routers.remove(&address);
         } else if let Some(router) = self.routers.get(&address).cloned() {
-            let source = (!matches!(request, Request::Remove { as_node: true, .. })).then_some(address.0);
-            self.requests
-                .spawn(SOURCE.scope(source, async move { (address, ask(&router, address, request).await, None) }));
+            let source =
+                (!matches!(request, Request::Remove { as_node: true, .. })).then_some(address.0);
+            self.requests.spawn(SOURCE.scope(source, async move {
+                (address, ask(&router, address, request).await, None)
+            }));
         }
     }
 
@@ -84,7 +92,15 @@ async fn search(own: IpAddr) -> Option<Router> {
     options.bind_addr = SocketAddr::new(own, 0);
     options.timeout = Some(PATIENCE);
     let found = igd_next::aio::tokio::search_gateway(options).await.ok()?;
-    let Gateway { addr, root_url, control_url, control_schema_url, control_schema, service_type, .. } = found;
+    let Gateway {
+        addr,
+        root_url,
+        control_url,
+        control_schema_url,
+        control_schema,
+        service_type,
+        ..
+    } = found;
     Some(
         Gateway {
             addr,
@@ -100,22 +116,36 @@ async fn search(own: IpAddr) -> Option<Router> {
 }
 
 async fn ask(router: &Router, address: Address, request: Request) -> Reply {
-    let protocol =
-        |port: Port| if port.protocol == Protocol::Udp { PortMappingProtocol::UDP } else { PortMappingProtocol::TCP };
+    let protocol = |port: Port| {
+        if port.protocol == Protocol::Udp {
+            PortMappingProtocol::UDP
+        } else {
+            PortMappingProtocol::TCP
+        }
+    };
     match request {
         Request::Add(port) => {
             let to = SocketAddr::new(address.0, port.port);
-            match router.add_port(protocol(port), port.port, to, LIFETIME.as_secs() as u32, DESCRIPTION).await {
+            match router
+                .add_port(protocol(port), port.port, to, LIFETIME.as_secs() as u32, DESCRIPTION)
+                .await
+            {
                 Ok(()) => Reply::Done,
-                Err(AddPortError::RequestError(error)) if !matches!(error, RequestError::ErrorCode(..)) => {
+                Err(AddPortError::RequestError(error))
+                    if !matches!(error, RequestError::ErrorCode(..)) =>
+                {
                     Reply::NoAnswer
                 }
                 Err(error) => Reply::Refused(error.to_string()),
             }
         }
-        Request::Remove { port, .. } => {
-            router.remove_port(protocol(port), port.port).await.map_or(Reply::NoAnswer, |()| Reply::Done)
-        }
-        _ => router.get_external_ip().await.map_or(Reply::NoAnswer, |outside| Reply::Address(Address(outside))),
+        Request::Remove { port, .. } => router
+            .remove_port(protocol(port), port.port)
+            .await
+            .map_or(Reply::NoAnswer, |()| Reply::Done),
+        _ => router
+            .get_external_ip()
+            .await
+            .map_or(Reply::NoAnswer, |outside| Reply::Address(Address(outside))),
     }
 }

@@ -13,7 +13,8 @@ use holdfast_crds::{Address, Mac, Problem, Reason};
 use super::frame::Frame;
 use super::network::{LinkId, Placement};
 
-/// How long an address outlives its assignment, so that the operator can restore one that was deleted by mistake.
+/// How long an address outlives its assignment, so that the operator can restore one that was
+/// deleted by mistake.
 pub const ORPHAN_GRACE: Duration = Duration::from_secs(10);
 
 /// An announcer only ever adds to it.
@@ -29,7 +30,8 @@ pub enum Action {
     Remove(Placement),
     /// Add or renew the address's route for a routing daemon. Absent: remove it.
     Export(Address, Option<RoutingTable>),
-    /// Read the address's assignment afresh, to settle a conflict or to learn whether the plan still stands.
+    /// Read the address's assignment afresh, to settle a conflict or to learn whether the plan
+    /// still stands.
     ReadPlan(Address),
     /// Another node knows of a newer plan. Read it afresh, unless the watch brings it soon.
     ExpectPlan(Address),
@@ -43,8 +45,8 @@ pub enum Action {
 /// Something worth a log line or a metric.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Milestone {
-    /// This node takes the address from another, which has been silent for `outage`, or let go that long ago.
-    /// `among_many`: that node has lost many, and a witness has answered this one.
+    /// This node takes the address from another, which has been silent for `outage`, or let go that
+    /// long ago. `among_many`: that node has lost many, and a witness has answered this one.
     TookOver { outage: Duration, after_silence: bool, among_many: bool },
     /// The node with this MAC has the address too.
     Conflict(Mac),
@@ -81,7 +83,8 @@ impl Standing {
     }
 }
 
-/// What only some addresses' nodes have to report. While a part is absent, the status keeps what it has.
+/// What only some addresses' nodes have to report. While a part is absent, the status keeps what it
+/// has.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct AddressReport {
     pub backends: Vec<Backend>,
@@ -92,5 +95,6 @@ pub struct AddressReport {
 }
 
 pub fn api_server_not_ready() -> Problem {
-    Reason::ApiServerNotReady.because("its API server is not ready: see that server's /readyz?verbose")
+    Reason::ApiServerNotReady
+        .because("its API server is not ready: see that server's /readyz?verbose")
 }

@@ -10,20 +10,22 @@ use super::network::LinkId;
 pub struct ConnectionRules {
     /// Present while a former holder drains the address.
     pub chain: Option<DrainChain>,
-    /// New connections to other nodes get the address as their source, so that their replies follow it.
+    /// New connections to other nodes get the address as their source, so that their replies follow
+    /// it.
     pub translates: bool,
-    /// If the node gets the address, packets of unknown connections are dropped and not reset. Their copies may be
-    /// on their way into the kernel.
+    /// If the node gets the address, packets of unknown connections are dropped and not reset.
+    /// Their copies may be on their way into the kernel.
     pub awaits_copies: bool,
 }
 
 /// Where this node sends the packets of TCP connections that it does not know.
 ///
-/// The draining nodes form a chain, the latest first. A packet enters at the first, goes only forwards, and is answered
-/// with a reset at the end.
+/// The draining nodes form a chain, the latest first. A packet enters at the first, goes only
+/// forwards, and is answered with a reset at the end.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DrainChain {
-    /// The first two other nodes of the chain. A packet goes to the first of them that it did not come from.
+    /// The first two other nodes of the chain. A packet goes to the first of them that it did not
+    /// come from.
     pub entries: Vec<Hop>,
     /// The nodes before this one in the chain. What they send is in the chain already.
     pub upstream: Vec<Mac>,

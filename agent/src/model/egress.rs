@@ -1,8 +1,9 @@
 //! What the firewall does to send pods' traffic out with an address.
 //!
-//! A node that does not have the address gives a pod's packet its own address as the source, and sends it to the MAC that
-//! answers for the address. So the packet follows the address by ARP alone, and passes any reverse-path filter. The time to
-//! live tells the holder which of its addresses is meant, and the holder translates the source a second time.
+//! A node that does not have the address gives a pod's packet its own address as the source, and
+//! sends it to the MAC that answers for the address. So the packet follows the address by ARP
+//! alone, and passes any reverse-path filter. The time to live tells the holder which of its
+//! addresses is meant, and the holder translates the source a second time.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -84,27 +85,35 @@ pub struct Datagrams {
 impl EgressRule {
     fn covers(&self, flow: &Datagrams) -> bool {
         let has = |nets: &[IpNet]| nets.iter().any(|net| net.contains(&flow.destination));
-        let allows =
-            |ports: &[Port], port: Option<Port>| ports.is_empty() || port.is_some_and(|port| ports.contains(&port));
+        let allows = |ports: &[Port], port: Option<Port>| {
+            ports.is_empty() || port.is_some_and(|port| ports.contains(&port))
+        };
         let (from, to) = flow.ports.unzip();
-        has(&self.destinations) && !has(&self.excluded) && allows(&self.ports, to) && allows(&self.source_ports, from)
+        has(&self.destinations)
+            && !has(&self.excluded)
+            && allows(&self.ports, to)
+            && allows(&self.source_ports, from)
     }
 }
 
 impl EgressRules {
-    /// Whether the flow has another source than the rules would give it now. They drop such a flow for as long as the
-    /// kernel remembers it, and each of its packets renews that memory.
+    /// Whether the flow has another source than the rules would give it now. They drop such a flow
+    /// for as long as the kernel remembers it, and each of its packets renews that memory.
     pub fn is_stuck(&self, flow: &Datagrams) -> bool {
         let layout = &self.layout;
-        let is_ours = layout.rules.iter().any(|rule| rule.address.0 == flow.source) && flow.client != flow.source;
+        let is_ours = layout.rules.iter().any(|rule| rule.address.0 == flow.source)
+            && flow.client != flow.source;
         if layout.node_ips.contains(&flow.client) {
             return is_ours && !self.held.contains(&Address(flow.source));
         }
-        let selects =
-            |rule: &&EgressRule| self.members.get(&rule.address).is_some_and(|members| members.contains(&flow.client));
+        let selects = |rule: &&EgressRule| {
+            self.members.get(&rule.address).is_some_and(|members| members.contains(&flow.client))
+        };
         match layout.rules.iter().filter(selects).find(|rule| rule.covers(flow)) {
             // Such a flow may be one to another pod, and its replies may depend on the entry.
-            Some(_) if flow.client == flow.source && !self.is_surely_outside(flow.destination) => false,
+            Some(_) if flow.client == flow.source && !self.is_surely_outside(flow.destination) => {
+                false
+            }
             Some(rule) if self.held.contains(&rule.address) => flow.source != rule.address.0,
             Some(rule) => rule.relay.is_none_or(|relay| flow.source != relay.source),
             None => is_ours,

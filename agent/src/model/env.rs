@@ -18,18 +18,21 @@ pub struct Env {
     pub network: Network,
     pub peer_nodes: PeerNodes,
     pub reservation: Reservation,
-    /// When this process last woke from a long pause. What it believed of other nodes before that may be out of date.
+    /// When this process last woke from a long pause. What it believed of other nodes before that
+    /// may be out of date.
     pub woke: Time,
     /// The addresses that the static pod on this node serves.
     pub static_pod_addresses: Vec<Address>,
     /// The API servers' own addresses.
     pub api_servers: Vec<SocketAddr>,
-    /// A takeover of at least this many addresses at once is sparing with broadcasts and with API writes.
+    /// A takeover of at least this many addresses at once is sparing with broadcasts and with API
+    /// writes.
     pub bulk_threshold: usize,
 }
 
 impl Env {
-    /// Whether a plan that the API last gave at `confirmed` cannot be that of an address which has been freed and forgotten.
+    /// Whether a plan that the API last gave at `confirmed` cannot be that of an address which has
+    /// been freed and forgotten.
     pub fn vouches_for(&self, confirmed: Option<Time>) -> bool {
         confirmed.is_some_and(|at| self.now < at + RECENT)
             || self.reservation.covers(confirmed, self.now)
@@ -38,7 +41,9 @@ impl Env {
 
     /// The links that lead to other machines. The rest lead to this node's pods.
     pub fn outward_links(&self) -> BTreeSet<LinkId> {
-        let leads_out = |link: &Link| !link.routers.is_empty() || self.peer_nodes.neighbours(link).next().is_some();
+        let leads_out = |link: &Link| {
+            !link.routers.is_empty() || self.peer_nodes.neighbours(link).next().is_some()
+        };
         let links = self.network.links.iter().filter(|(_, link)| leads_out(link)).map(|(id, _)| id);
         links.chain(&self.network.tunnels).copied().collect()
     }

@@ -10,7 +10,8 @@ pub const LINK: LinkId = 2;
 /// The link of the node at 192.0.2.`number`.
 pub fn link(number: u8) -> Link {
     let address: ipnet::IpNet = format!("192.0.2.{number}/24").parse().unwrap();
-    let (addresses, subnets) = (vec![address], vec![address.trunc()]);
+    let addresses = vec![address];
+    let subnets = vec![address.trunc()];
     Link {
         name: "eth0".into(),
         mac: Mac([2, 0, 0, 0, 0, number]),
@@ -23,7 +24,11 @@ pub fn link(number: u8) -> Link {
 
 /// The network of the node n1, at 192.0.2.1.
 pub fn network() -> Network {
-    Network { links: [(LINK, link(1))].into(), foreign: [[192, 0, 2, 1].into()].into(), ..Network::default() }
+    Network {
+        links: [(LINK, link(1))].into(),
+        foreign: [[192, 0, 2, 1].into()].into(),
+        ..Network::default()
+    }
 }
 
 /// The plan of a Service's address that n1 holds, with these fields replaced.

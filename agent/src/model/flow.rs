@@ -14,7 +14,8 @@ pub struct Endpoint {
     pub port: u16,
 }
 
-/// The client sends to `front`. After this node's translations, the packet goes from `source` to `backend`.
+/// The client sends to `front`. After this node's translations, the packet goes from `source` to
+/// `backend`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Flow {
     pub client: Endpoint,
@@ -44,7 +45,8 @@ pub enum Replacing {
     Nothing,
     /// An entry for the same client, from when this node last had the address.
     OldEntry,
-    /// The entry that this node has made as the backend's node, for the packets between holder and backend.
+    /// The entry that this node has made as the backend's node, for the packets between holder and
+    /// backend.
     Transit,
 }
 
@@ -79,7 +81,8 @@ impl From<SocketAddr> for Endpoint {
 }
 
 impl Flow {
-    /// The address to which the backend replies. Only a flow for which that is a VIP can be carried on by another node.
+    /// The address to which the backend replies. Only a flow for which that is a VIP can be carried
+    /// on by another node.
     pub fn address(&self) -> Address {
         Address(self.source.ip)
     }
@@ -98,16 +101,20 @@ impl Flow {
         self.has_translated_source() && !self.has_local_end(local)
     }
 
-    /// The addresses at which the connection's packets may reach this node from elsewhere, the likelier first.
+    /// The addresses at which the connection's packets may reach this node from elsewhere, the
+    /// likelier first.
     pub fn arrives_at(&self, local: &LocalNetworks) -> impl Iterator<Item = Address> + use<> {
-        // A pod's or the node's own connection to a Service is translated here, and never needs the holder.
+        // A pod's or the node's own connection to a Service is translated here, and never needs the
+        // holder.
         let needs_front = self.front != self.backend && !local.contains(self.client.ip);
         let by_source = self.has_translated_source().then_some(self.address());
         by_source.into_iter().chain(needs_front.then_some(Address(self.front.ip)))
     }
 
     pub fn is_of_one_family(&self) -> bool {
-        [self.front, self.backend, self.source].iter().all(|end| end.ip.is_ipv4() == self.client.ip.is_ipv4())
+        [self.front, self.backend, self.source]
+            .iter()
+            .all(|end| end.ip.is_ipv4() == self.client.ip.is_ipv4())
     }
 }
 

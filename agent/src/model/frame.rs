@@ -39,8 +39,8 @@ pub enum Body {
     Notice(Address, Notice),
 }
 
-/// What one agent tells another about an address. Failover works without notices, but they settle in one
-/// round trip what pings and ARP leave open.
+/// What one agent tells another about an address. Failover works without notices, but they settle
+/// in one round trip what pings and ARP leave open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
     /// Do you have it?
@@ -71,7 +71,8 @@ pub struct Priority {
 impl Priority {
     /// Both sides of a conflict compute the same winner. Between equals, the lower MAC wins.
     pub fn outranks(self, mac: Mac, other: Priority, other_mac: Mac) -> bool {
-        (self.healthy, self.term, self.named, other_mac) > (other.healthy, other.term, other.named, mac)
+        (self.healthy, self.term, self.named, other_mac)
+            > (other.healthy, other.term, other.named, mac)
     }
 }
 

@@ -42,8 +42,8 @@ pub struct Network {
     pub has_ipvs: bool,
     /// The tunnels that are up, such as those of an overlay for pods.
     pub tunnels: BTreeSet<LinkId>,
-    /// The main table's routes through a router or a tunnel, apart from default routes. They are read only while an
-    /// address selects pods.
+    /// The main table's routes through a router or a tunnel, apart from default routes. They are
+    /// read only while an address selects pods.
     pub remote_routes: Vec<RemoteRoute>,
     /// Holdfast's addresses that the kernel lists first in their family on their link.
     pub first_on_link: BTreeSet<Address>,
@@ -57,7 +57,8 @@ pub struct RemoteRoute {
 }
 
 impl Network {
-    /// The link on which an address is announced: the one named `interface`, or else the one on its subnet.
+    /// The link on which an address is announced: the one named `interface`, or else the one on its
+    /// subnet.
     pub fn serving_link(&self, address: Address, interface: Option<&str>) -> Option<LinkId> {
         self.id_of(Link::serving(self.links.values(), address, interface)?)
     }

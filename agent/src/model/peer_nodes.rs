@@ -42,15 +42,20 @@ impl PeerNodes {
         changed
     }
 
-    /// The MAC by which the sender of a frame is known. A bond may send from the MAC of any of its ports: `balance-alb` does
-    /// all the time, and `fail_over_mac` after a port has failed. Notices and announcements come from the one that the bond
-    /// has now, so they show such a change even while the API is down.
+    /// The MAC by which the sender of a frame is known. A bond may send from the MAC of any of its
+    /// ports: `balance-alb` does all the time, and `fail_over_mac` after a port has failed. Notices
+    /// and announcements come from the one that the bond has now, so they show such a change even
+    /// while the API is down.
     pub fn identify(&mut self, Frame { from, body, .. }: Frame) -> Mac {
-        let Some((node, links)) = self.names.get(&from).and_then(|node| Some((node, self.links.get_mut(node)?))) else {
+        let Some((node, links)) =
+            self.names.get(&from).and_then(|node| Some((node, self.links.get_mut(node)?)))
+        else {
             return from;
         };
         let bond = links.iter().find(|link| link.other_macs.contains(&from));
-        let Some(known) = bond.map(|link| link.mac).filter(|_| links.iter().all(|link| link.mac != from)) else {
+        let Some(known) =
+            bond.map(|link| link.mac).filter(|_| links.iter().all(|link| link.mac != from))
+        else {
             return from;
         };
         if !matches!(body, Body::Notice(..) | Body::Announce { .. }) {
@@ -87,13 +92,21 @@ impl PeerNodes {
 
     /// The own address of the node behind a MAC, in the family of `like`.
     pub fn own_address(&self, mac: Mac, like: IpAddr) -> Option<IpAddr> {
-        self.links.get(self.name(mac)?)?.iter().filter(|link| link.mac == mac).find_map(|link| link.own_address(like))
+        self.links
+            .get(self.name(mac)?)?
+            .iter()
+            .filter(|link| link.mac == mac)
+            .find_map(|link| link.own_address(like))
     }
 
     /// The node's own address on the link of its default route, or else its first.
     pub fn routed_address(&self, node: &str) -> Option<IpAddr> {
         let own = |link: &Link| {
-            link.addresses.iter().filter(|own| !link.is_extra(own)).map(|own| own.addr()).find(|ip| !is_link_local(*ip))
+            link.addresses
+                .iter()
+                .filter(|own| !link.is_extra(own))
+                .map(|own| own.addr())
+                .find(|ip| !is_link_local(*ip))
         };
         let links = self.links.get(node)?;
         Link::of_default_route(links).into_iter().chain(links).find_map(own)
@@ -123,8 +136,12 @@ impl PeerNodes {
     pub fn neighbours<'a>(&'a self, ours: &'a Link) -> impl Iterator<Item = (IpAddr, Mac)> + 'a {
         self.links.values().filter_map(|links| {
             links.iter().find_map(|link| {
-                let mut own = link.addresses.iter().filter(|own| !link.is_extra(own)).map(|own| own.addr());
-                Some((own.find(|ip| ours.subnets.iter().any(|subnet| subnet.contains(ip)))?, link.mac))
+                let mut own =
+                    link.addresses.iter().filter(|own| !link.is_extra(own)).map(|own| own.addr());
+                Some((
+                    own.find(|ip| ours.subnets.iter().any(|subnet| subnet.contains(ip)))?,
+                    link.mac,
+                ))
             })
         })
     }
@@ -137,9 +154,13 @@ mod tests {
 
     #[test]
     fn a_bond_is_known_by_the_mac_that_it_last_announced_from_whatever_an_old_report_says() {
-        let (first, second, stranger) = (link(2).mac, Mac([2, 0, 0, 0, 1, 2]), Mac([2, 9, 9, 9, 9, 9]));
-        let (report, own) = (vec![Link { other_macs: vec![second], ..link(2) }], IpAddr::from([192, 0, 2, 2]));
-        let (reply, announcement) = (Body::EchoReply { source: own, target: own }, Body::Announce { target: own });
+        let first = link(2).mac;
+        let second = Mac([2, 0, 0, 0, 1, 2]);
+        let stranger = Mac([2, 9, 9, 9, 9, 9]);
+        let report = vec![Link { other_macs: vec![second], ..link(2) }];
+        let own = IpAddr::from([192, 0, 2, 2]);
+        let reply = Body::EchoReply { source: own, target: own };
+        let announcement = Body::Announce { target: own };
         let mut nodes = PeerNodes::default();
         nodes.set("n2", report.clone());
         for (from, body, known_as) in [
@@ -149,7 +170,11 @@ mod tests {
             (first, reply, second),
             (first, announcement, first),
         ] {
-            assert_eq!(nodes.identify(Frame { from, to: Mac::BROADCAST, body }), known_as, "{from} {body:?}");
+            assert_eq!(
+                nodes.identify(Frame { from, to: Mac::BROADCAST, body }),
+                known_as,
+                "{from} {body:?}"
+            );
             assert!(!nodes.set("n2", report.clone()));
             assert_eq!(nodes.owns(known_as, own), from != stranger);
         }

@@ -117,12 +117,14 @@ impl Plan {
         (self.failover.timeout.0 / 16).clamp(Duration::from_millis(1), Duration::from_millis(20))
     }
 
-    /// The longest round trip on the link that `timeout` allows for. `damping` is the time by which that is extended.
+    /// The longest round trip on the link that `timeout` allows for. `damping` is the time by which
+    /// that is extended.
     pub fn longest_round_trip(&self, damping: Duration) -> Duration {
         ((self.failover.timeout.0 + damping) * 2 / 5).min(Duration::from_secs(1))
     }
 
-    /// The silence after which a standby starts probing. That is shortly before `timeout` ends, so probing adds no delay.
+    /// The silence after which a standby starts probing. That is shortly before `timeout` ends, so
+    /// probing adds no delay.
     pub fn down_interval(&self) -> Duration {
         // A static pod does not know the others, so its probe always lasts for a whole round trip.
         let probing = if self.role == Role::Candidate {
@@ -133,8 +135,9 @@ impl Plan {
         self.failover.timeout.0.saturating_sub(probing)
     }
 
-    /// How much longer each standby waits than the one before it. Two standbys notice a silence up to an interval apart,
-    /// and the first must have finished probing by the time that the second begins.
+    /// How much longer each standby waits than the one before it. Two standbys notice a silence up
+    /// to an interval apart, and the first must have finished probing by the time that the second
+    /// begins.
     pub fn skew(&self) -> Duration {
         self.failover.interval.0 + 4 * self.probe_interval()
     }

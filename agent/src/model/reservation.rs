@@ -1,24 +1,29 @@
 //! For how long a plan can be acted on without asking the API.
 //!
-//! The operator keeps a freed address reserved until each node in its plan has acknowledged that, or has not renewed its
-//! Lease for [`SILENT_NODE`]. So a node that has been silent for longer cannot know that its plans still stand.
+//! The operator keeps a freed address reserved until each node in its plan has acknowledged that,
+//! or has not renewed its Lease for [`SILENT_NODE`]. So a node that has been silent for longer
+//! cannot know that its plans still stand.
 
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
 use holdfast_crds::timing::SILENT_NODE;
 
-/// For how long a word from the API, or the sight of another node with the address, shows that an address is in use.
+/// For how long a word from the API, or the sight of another node with the address, shows that an
+/// address is in use.
 pub const RECENT: Duration = Duration::from_secs(30);
-/// It is shorter than the operator's wait, which leaves room for clocks that run at different rates.
+/// It is shorter than the operator's wait, which leaves room for clocks that run at different
+/// rates.
 const LENGTH: Duration = SILENT_NODE.saturating_sub(Duration::from_secs(20));
-/// After an interruption, the watch has this long to catch up before the plans are vouched for to the next agent.
+/// After an interruption, the watch has this long to catch up before the plans are vouched for to
+/// the next agent.
 const CATCH_UP: Duration = Duration::from_secs(60);
 
 /// The present unbroken run of Lease renewals.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reservation {
-    /// When the run began. Absent if it was taken over from the last agent, and so covers the plans on disk.
+    /// When the run began. Absent if it was taken over from the last agent, and so covers the plans
+    /// on disk.
     since: Option<Time>,
     until: Time,
     caught_up: Time,
@@ -38,10 +43,11 @@ impl Reservation {
         self.until = sent + LENGTH;
     }
 
-    /// Whether the operator would still wait for this node. `confirmed` is when the API last gave the plan, and is absent
-    /// for a plan from the disk.
+    /// Whether the operator would still wait for this node. `confirmed` is when the API last gave
+    /// the plan, and is absent for a plan from the disk.
     pub fn covers(&self, confirmed: Option<Time>, now: Time) -> bool {
-        now < self.until && self.since.is_none_or(|since| confirmed.is_some_and(|at| since <= at + RECENT))
+        now < self.until
+            && self.since.is_none_or(|since| confirmed.is_some_and(|at| since <= at + RECENT))
     }
 
     pub fn has_run_out(&self, now: Time) -> bool {
@@ -61,11 +67,20 @@ mod tests {
     #[test]
     fn a_plan_is_covered_only_if_no_renewal_has_been_missed_for_long_since_the_api_gave_it() {
         let at = Time::from_secs;
-        // What was left of the last agent's reservation, the renewals, when the API gave the plan, and the present time.
+        // What was left of the last agent's reservation, the renewals, when the API gave the plan,
+        // and the present time.
         type Case = (&'static str, u64, &'static [u64], Option<u64>, u64, bool, u64);
         let cases: [Case; 9] = [
             ("from the disk after a long stop", 0, &[], None, 1, false, 0),
-            ("the same, with the Lease renewed before the plans are listed", 0, &[1], None, 2, false, 99),
+            (
+                "the same, with the Lease renewed before the plans are listed",
+                0,
+                &[1],
+                None,
+                2,
+                false,
+                99,
+            ),
             ("from the disk after a restart", 90, &[], None, 89, true, 1),
             ("the same, with the API still down", 90, &[], None, 90, false, 0),
             ("the same, with the API back in time", 90, &[80], None, 150, true, 30),

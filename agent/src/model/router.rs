@@ -39,9 +39,11 @@ impl Peer {
 
     /// Why a router of this AS is refused.
     pub fn objection_to(&self, asn: u32) -> Option<String> {
-        let (asn, wanted) = (i64::from(asn), self.spec.asn);
+        let asn = i64::from(asn);
+        let wanted = self.spec.asn;
         if self.spec.any_external_asn == Some(true) {
-            (asn == self.spec.local_asn).then(|| format!("the router is in the nodes' own AS {asn}: give that as asn"))
+            (asn == self.spec.local_asn)
+                .then(|| format!("the router is in the nodes' own AS {asn}: give that as asn"))
         } else {
             (asn != wanted).then(|| format!("the router is AS {asn}, not {wanted}: correct asn"))
         }
@@ -56,9 +58,9 @@ impl Peer {
             (_, Some(password)) if password.len() > LONGEST_PASSWORD => {
                 Err(format!("the password is longer than {LONGEST_PASSWORD} bytes: shorten it"))
             }
-            (Some(secret), None) => {
-                Err(format!("Secret {secret} is missing or has no key `password`: create it in Holdfast's namespace"))
-            }
+            (Some(secret), None) => Err(format!(
+                "Secret {secret} is missing or has no key `password`: create it in Holdfast's namespace"
+            )),
             (_, password) => Ok(password),
         }
     }
@@ -74,7 +76,9 @@ pub struct PeerCatalog {
 fn follow<T: Object>(known: &mut Option<BTreeMap<String, T>>, change: Change<T>) {
     let known = known.get_or_insert_default();
     match change {
-        Change::Listed(all) => *known = all.into_iter().map(|object| (object.name().into(), object)).collect(),
+        Change::Listed(all) => {
+            *known = all.into_iter().map(|object| (object.name().into(), object)).collect()
+        }
         Change::Applied(object) => drop(known.insert(object.name().into(), object)),
         Change::Deleted(object) => drop(known.remove(object.name())),
     }
@@ -97,7 +101,8 @@ impl PeerCatalog {
     pub fn select(&self, labels: &Labels) -> Option<Vec<Peer>> {
         let mut chosen = Vec::new();
         for (name, BgpPeer { spec, .. }) in self.peers.as_ref()? {
-            if Matcher::with_any(spec.node_selector.as_ref(), &spec.node_selectors).matches(labels) {
+            if Matcher::with_any(spec.node_selector.as_ref(), &spec.node_selectors).matches(labels)
+            {
                 let password = match &spec.password_secret {
                     Some(secret) => self.secrets.as_ref()?.get(secret).and_then(Secret::password),
                     None => None,
@@ -105,7 +110,11 @@ impl PeerCatalog {
                 // An edit of the selector is no reason to reset the session.
                 chosen.push(Peer {
                     name: name.clone(),
-                    spec: BgpPeerSpec { node_selector: None, node_selectors: Vec::new(), ..spec.clone() },
+                    spec: BgpPeerSpec {
+                        node_selector: None,
+                        node_selectors: Vec::new(),
+                        ..spec.clone()
+                    },
                     password,
                 });
             }

@@ -12,11 +12,14 @@ pub struct HostSettings {
     pub links: BTreeMap<LinkId, LinkSettings>,
     /// The families that the kernel does not forward.
     pub not_forwarded: Vec<Family>,
-    /// The chains that would drop the load balancer's connections. They are looked for only while there is a load balancer.
+    /// The chains that would drop the load balancer's connections. They are looked for only while
+    /// there is a load balancer.
     pub forward_drops: Vec<ForwardDrop>,
-    /// firewalld drops an IPv6 packet unless the route back to its source leaves by the link that it came from.
+    /// firewalld drops an IPv6 packet unless the route back to its source leaves by the link that
+    /// it came from.
     pub strict_ipv6_paths: bool,
-    /// The chains that would drop other nodes' egress traffic. They are looked for only while an address selects pods.
+    /// The chains that would drop other nodes' egress traffic. They are looked for only while an
+    /// address selects pods.
     pub relay_drops: Vec<ForwardDrop>,
 }
 
@@ -52,7 +55,8 @@ pub struct ForwardDrop {
     pub chain: String,
 }
 
-/// A table that has a rule with this comment is trusted to let the load balancer's connections through.
+/// A table that has a rule with this comment is trusted to let the load balancer's connections
+/// through.
 pub const FORWARD_COMMENT: &str = "holdfast-forward";
 /// The same for the traffic that other nodes send to an egress address.
 pub const RELAY_COMMENT: &str = "holdfast-egress";

@@ -1,4 +1,5 @@
-//! What the tracker is told, and what it reports. It runs on a thread of its own, so that it never delays a failover.
+//! What the tracker is told, and what it reports. It runs on a thread of its own, so that it never
+//! delays a failover.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -12,9 +13,11 @@ use crate::model::network::LinkId;
 pub enum Order {
     Role(Address, Option<ConnectionRole>),
     Endpoints(PeerEndpoints),
-    /// Forget the connections that are left of a drain. That waits for the next reading of the kernel's table.
+    /// Forget the connections that are left of a drain. That waits for the next reading of the
+    /// kernel's table.
     EndDrain(Address),
-    /// Clients send to this node, so an `EndDrain` that is still waiting would hit their new connections. Call it off.
+    /// Clients send to this node, so an `EndDrain` that is still waiting would hit their new
+    /// connections. Call it off.
     CancelEndDrain(Address),
 }
 
@@ -68,15 +71,22 @@ pub struct TrackerStatus {
 }
 
 impl ConnectionRole {
-    /// Whether `sender` may give this node copies. A holder takes only those that a former holder hands over.
+    /// Whether `sender` may give this node copies. A holder takes only those that a former holder
+    /// hands over.
     pub fn takes_from(&self, sender: &str, is_transfer: bool) -> bool {
-        let is_known =
-            |partners: &Partners| partners.is_planned && partners.senders.iter().any(|known| known == sender);
+        let is_known = |partners: &Partners| {
+            partners.is_planned && partners.senders.iter().any(|known| known == sender)
+        };
         (is_transfer || !self.holding) && self.partners.as_ref().is_some_and(is_known)
     }
 
     pub fn copies_to(&self, receiver: &str) -> bool {
-        self.holding && self.partners.iter().flat_map(|partners| &partners.receivers).any(|known| known == receiver)
+        self.holding
+            && self
+                .partners
+                .iter()
+                .flat_map(|partners| &partners.receivers)
+                .any(|known| known == receiver)
     }
 }
 
@@ -94,7 +104,8 @@ mod tests {
             (true, true, "n2", false, false),
             (true, true, "n2", true, true),
         ] {
-            let partners = Partners { is_planned, senders: vec!["n2".into()], ..Partners::default() };
+            let partners =
+                Partners { is_planned, senders: vec!["n2".into()], ..Partners::default() };
             let role = ConnectionRole { holding, drain: None, partners: Some(partners) };
             assert_eq!(role.takes_from(sender, is_transfer), takes, "{case:?}");
         }

@@ -6,7 +6,8 @@ use holdfast_crds::{Address, Port};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Request {
-    /// Look for the router from this address of the node. The port filter would drop an answer to the VIP.
+    /// Look for the router from this address of the node. The port filter would drop an answer to
+    /// the VIP.
     Search(IpAddr),
     Add(Port),
     /// With `as_node`, the request comes from the node's own address and not from the VIP.

@@ -22,7 +22,10 @@ struct Outages {
 
 impl Default for Outages {
     fn default() -> Self {
-        Self { planned: Histogram::new(&OUTAGE_BUCKETS), unplanned: Histogram::new(&OUTAGE_BUCKETS) }
+        Self {
+            planned: Histogram::new(&OUTAGE_BUCKETS),
+            unplanned: Histogram::new(&OUTAGE_BUCKETS),
+        }
     }
 }
 
@@ -60,7 +63,8 @@ impl Journal {
         }
         match problem {
             Some(problem)
-                if self.problems.insert(address, problem.message.clone()).as_ref() != Some(&problem.message) =>
+                if self.problems.insert(address, problem.message.clone()).as_ref()
+                    != Some(&problem.message) =>
             {
                 tracing::warn!(%address, reason = %problem.reason, "this node cannot serve the address: {}", problem.message);
             }
@@ -105,17 +109,21 @@ impl Journal {
             Milestone::Unconfirmed => {
                 tracing::info!(%address, "the plan may be out of date: not claiming the address until the API confirms it")
             }
-            Milestone::Vanished => tracing::warn!(%address, "the address has lapsed or was removed: claiming it again"),
+            Milestone::Vanished => {
+                tracing::warn!(%address, "the address has lapsed or was removed: claiming it again")
+            }
             Milestone::Restored => {}
         }
     }
 
     /// `owner` gives the labels that say what an address is for.
     pub fn metrics(&self, owner: impl Fn(Address) -> Labels) -> Vec<Metric> {
-        let sample =
-            |address: &Address, label| ([vec![("address", address.to_string()), label], owner(*address)].concat(), 1.0);
+        let sample = |address: &Address, label| {
+            ([vec![("address", address.to_string()), label], owner(*address)].concat(), 1.0)
+        };
         let held = self.held.iter().map(|(address, link)| sample(address, ("link", link.clone())));
-        let duplicates = self.duplicates.iter().map(|(address, mac)| sample(address, ("mac", mac.to_string())));
+        let duplicates =
+            self.duplicates.iter().map(|(address, mac)| sample(address, ("mac", mac.to_string())));
         let outages = [("true", &self.outages.planned), ("false", &self.outages.unplanned)]
             .map(|(planned, histogram)| (vec![("planned", planned.into())], histogram.clone()));
         let plain = |value: f64| [(Vec::new(), value)];

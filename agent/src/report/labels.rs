@@ -1,8 +1,9 @@
 //! This node's list of addresses, in its Node's labels and annotation.
 //!
-//! A label is added only after a fresh read of its assignment has shown spec and status agreeing on this node,
-//! and only if the operator has not fenced the Node since before that read. The operator fences a Node before
-//! it names another holder, so a write that was decided too early fails however late it arrives.
+//! A label is added only after a fresh read of its assignment has shown spec and status agreeing on
+//! this node, and only if the operator has not fenced the Node since before that read. The operator
+//! fences a Node before it names another holder, so a write that was decided too early fails
+//! however late it arrives.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -19,7 +20,8 @@ use serde_json::{Map, Value, json};
 /// Every write of a Node wakes everything that watches Nodes, so changes are gathered.
 const GATHER: Duration = Duration::from_millis(10);
 const BETWEEN_WRITES: Duration = Duration::from_millis(200);
-/// A write costs the API server more the more labels there are, so a full node waits longer between two.
+/// A write costs the API server more the more labels there are, so a full node waits longer between
+/// two.
 const PAUSE_PER_LABEL: Duration = Duration::from_millis(3);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// New Services' labels can wait longer still.
@@ -65,7 +67,9 @@ pub struct Labeller {
 
 impl Labeller {
     pub fn fence(&self) -> Fence {
-        let mark = |node: &Plain| format!("{} {:?}", node.metadata.uid, node.metadata.annotations.get(names::FENCE));
+        let mark = |node: &Plain| {
+            format!("{} {:?}", node.metadata.uid, node.metadata.annotations.get(names::FENCE))
+        };
         Fence(self.node.as_ref().map(mark).unwrap_or_default())
     }
 
@@ -74,7 +78,8 @@ impl Labeller {
         self.due = Some(self.due.map_or(due, |old| old.min(due)));
     }
 
-    /// The API server has been away, so etcd may have been restored. That takes back what the reads have shown.
+    /// The API server has been away, so etcd may have been restored. That takes back what the reads
+    /// have shown.
     pub fn forget_checks(&mut self) {
         self.checked.clear();
     }
@@ -102,7 +107,9 @@ impl Labeller {
         };
         match entry {
             None => drop(self.unseen_by_cilium.remove(&address)),
-            Some(entry) if entry.followed && !old.is_some_and(|old| old.followed) => self.prompt_cilium(address, now),
+            Some(entry) if entry.followed && !old.is_some_and(|old| old.followed) => {
+                self.prompt_cilium(address, now)
+            }
             Some(_) => {}
         }
         if old != entry {
@@ -114,7 +121,10 @@ impl Labeller {
     pub fn needs_check(&self, address: Address) -> bool {
         self.entries.get(&address).is_some_and(|entry| entry.agreed && !entry.is_new)
             && self.checked.get(&address) != Some(&self.fence())
-            && self.node.as_ref().is_some_and(|node| !node.metadata.labels.contains_key(&names::has_ip(address)))
+            && self
+                .node
+                .as_ref()
+                .is_some_and(|node| !node.metadata.labels.contains_key(&names::has_ip(address)))
     }
 
     /// A request sent under `fence` has shown agreement on this node.
@@ -127,29 +137,41 @@ impl Labeller {
         }
     }
 
-    /// The address may have been missing when Cilium last looked for it, while its label stayed. Cilium would then
-    /// drop its traffic until the next change to a CiliumNode.
+    /// The address may have been missing when Cilium last looked for it, while its label stayed.
+    /// Cilium would then drop its traffic until the next change to a CiliumNode.
     pub fn prompt_cilium(&mut self, address: Address, now: Time) {
         self.unseen_by_cilium.insert(address);
         self.mark_dirty(now);
     }
 
     /// Returns the write to make, and the addresses whose assignments must be read first.
-    pub fn write(&mut self, now: Time, calendar: Calendar, safeguards: Safeguards) -> (Option<Call>, Vec<Address>) {
+    pub fn write(
+        &mut self,
+        now: Time,
+        calendar: Calendar,
+        safeguards: Safeguards,
+    ) -> (Option<Call>, Vec<Address>) {
         let fence = self.fence();
-        let (Some(_), Some(node), false) = (self.due.take_if(|due| *due <= now), &self.node, self.writing) else {
+        let (Some(_), Some(node), false) =
+            (self.due.take_if(|due| *due <= now), &self.node, self.writing)
+        else {
             return (None, Vec::new());
         };
         let meta = &node.metadata;
-        let present: BTreeSet<_> = meta.labels.keys().filter_map(|label| names::labelled_address(label)).collect();
-        let (mut wanted, mut unchecked) = (BTreeSet::new(), Vec::new());
+        let present: BTreeSet<_> =
+            meta.labels.keys().filter_map(|label| names::labelled_address(label)).collect();
+        let mut wanted = BTreeSet::new();
+        let mut unchecked = Vec::new();
         let trust_watch = !safeguards.has(Safeguard::CheckBeforeLabel);
         let transfers = LabelTransfer::all_in(&meta.annotations)
             .into_iter()
             .filter(|_| safeguards.has(Safeguard::HeedLabelTransfer));
         let transferred: BTreeSet<_> = transfers.flat_map(|transfer| transfer.addresses).collect();
-        for (address, entry) in self.entries.iter().filter(|(address, _)| !transferred.contains(address)) {
-            if present.contains(address) || (entry.agreed && (trust_watch || self.checked.get(address) == Some(&fence)))
+        for (address, entry) in
+            self.entries.iter().filter(|(address, _)| !transferred.contains(address))
+        {
+            if present.contains(address)
+                || (entry.agreed && (trust_watch || self.checked.get(address) == Some(&fence)))
             {
                 wanted.insert(*address);
             } else if entry.agreed {
@@ -160,7 +182,8 @@ impl Labeller {
         if self.unseen_by_cilium.extract_if(.., |address| wanted.contains(address)).count() > 0 {
             self.restored = Some(calendar.micros(now));
         }
-        let new_labels_due = self.written + LONGEST_NEW_PAUSE.min(NEW_PAUSE_PER_LABEL * present.len() as u32);
+        let new_labels_due =
+            self.written + LONGEST_NEW_PAUSE.min(NEW_PAUSE_PER_LABEL * present.len() as u32);
         let mut changes = wanted.symmetric_difference(&present).peekable();
         if now < new_labels_due
             && self.restored.is_none()
@@ -178,9 +201,18 @@ impl Labeller {
             .filter(|label| meta.labels.get(label).is_none_or(|value| value != "true"));
         labels.extend(missing.map(|label| (label, "true".into())));
         let theirs = meta.labels.get(names::KUBE_VIP_HAS_IP);
-        match wanted.iter().find(|address| self.entries[address].kube_vip).map(|address| address.kube_vip_spelling()) {
-            Some(value) if theirs != Some(&value) => labels.extend([(names::KUBE_VIP_HAS_IP.into(), value.into())]),
-            None if present.difference(&wanted).any(|gone| theirs == Some(&gone.kube_vip_spelling())) => {
+        match wanted
+            .iter()
+            .find(|address| self.entries[address].kube_vip)
+            .map(|address| address.kube_vip_spelling())
+        {
+            Some(value) if theirs != Some(&value) => {
+                labels.extend([(names::KUBE_VIP_HAS_IP.into(), value.into())])
+            }
+            None if present
+                .difference(&wanted)
+                .any(|gone| theirs == Some(&gone.kube_vip_spelling())) =>
+            {
                 labels.insert(names::KUBE_VIP_HAS_IP.into(), Value::Null);
             }
             _ => {}
@@ -225,11 +257,14 @@ impl Labeller {
         }
     }
 
-    /// Whether an address that goes first has passed its check, and the Node does not have its label yet.
+    /// Whether an address that goes first has passed its check, and the Node does not have its
+    /// label yet.
     fn lacks_urgent_label(&self) -> bool {
         let Some(node) = &self.node else { return false };
-        let mut urgent =
-            self.checked.keys().filter(|address| self.entries.get(address).is_some_and(|entry| entry.urgent));
+        let mut urgent = self
+            .checked
+            .keys()
+            .filter(|address| self.entries.get(address).is_some_and(|entry| entry.urgent));
         urgent.any(|address| !node.metadata.labels.contains_key(&names::has_ip(*address)))
     }
 }

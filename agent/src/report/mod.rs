@@ -1,5 +1,5 @@
-//! What this node tells the API: assignments' [`status`], its Node's [`labels`], and its Lease and VipNode
-//! ([`presence`]). The [`journal`] tells the log and the metrics.
+//! What this node tells the API: assignments' [`status`], its Node's [`labels`], and its Lease and
+//! VipNode ([`presence`]). The [`journal`] tells the log and the metrics.
 
 pub mod journal;
 mod labels;
@@ -53,7 +53,8 @@ pub enum Fresh {
 /// What the announcers say of an address.
 pub struct Announced<'a> {
     pub standing: &'a Standing,
-    /// The BGP peers that this node advertises it to. Absent: leave that part of the status as it is.
+    /// The BGP peers that this node advertises it to. Absent: leave that part of the status as it
+    /// is.
     pub advertised_to: Option<String>,
     /// The address is freed, but the plan on disk still has it.
     pub could_be_revived: bool,
@@ -133,7 +134,9 @@ impl Reports {
     pub fn set_vip_node(&mut self, spec: VipNodeSpec, now: Time) {
         let old = std::mem::take(&mut self.vip_node.wanted);
         // A Cilium policy with no `egressIP` has had another source until now.
-        for address in spec.first_on_link.iter().filter(|address| !old.first_on_link.contains(address)) {
+        for address in
+            spec.first_on_link.iter().filter(|address| !old.first_on_link.contains(address))
+        {
             self.labeller.prompt_cilium(*address, now);
         }
         self.vip_node.wanted = VipNodeSpec { taken_over: old.taken_over, ..spec };
@@ -157,7 +160,8 @@ impl Reports {
         self.reader.cancel(address);
     }
 
-    /// A reply to a request that was sent under this fence has shown that this node may have the address's label.
+    /// A reply to a request that was sent under this fence has shown that this node may have the
+    /// address's label.
     pub fn allow_label(&mut self, address: Address, fence: Fence, now: Time) {
         self.labeller.pass(address, fence, now);
     }
@@ -172,13 +176,15 @@ impl Reports {
         match action {
             Action::ReadPlan(address) => self.reader.read(address, now),
             Action::ExpectPlan(address) => self.reader.expect_plan(address, now),
-            Action::Reached(address, Milestone::Restored) => self.labeller.prompt_cilium(address, now),
+            Action::Reached(address, Milestone::Restored) => {
+                self.labeller.prompt_cilium(address, now)
+            }
             Action::Reached(address, Milestone::TookOver { outage, after_silence, among_many }) => {
                 self.took_over(address, outage, after_silence, now);
                 let Some(assignment) = plans.get(address) else { return };
                 let spec = &assignment.spec;
-                // An address that a Cilium policy may follow keeps to its own report, which also clears the old
-                // holder's CiliumNode.
+                // An address that a Cilium policy may follow keeps to its own report, which also
+                // clears the old holder's CiliumNode.
                 if let Some(holder) = assignment.agreed_holder()
                     && among_many
                     && !assignment.may_be_followed()
@@ -186,9 +192,12 @@ impl Reports {
                 {
                     self.in_bulk.add(address, holder, spec.term, now);
                 }
-                // If the silent holder also had an address that goes first, the reports about Services wait a moment,
-                // so that the API server has nothing else to do.
-                if after_silence && spec.holder.is_some() && plans.urgent().any(|urgent| urgent.holder == spec.holder) {
+                // If the silent holder also had an address that goes first, the reports about
+                // Services wait a moment, so that the API server has nothing else to do.
+                if after_silence
+                    && spec.holder.is_some()
+                    && plans.urgent().any(|urgent| urgent.holder == spec.holder)
+                {
                     self.status.give_head_start(now);
                 }
             }
@@ -199,11 +208,17 @@ impl Reports {
     fn took_over(&mut self, address: Address, outage: Duration, after_silence: bool, now: Time) {
         // The schema has room for six digits.
         let outage = Span(Duration::from_millis(outage.as_millis().min(999_999) as u64));
-        let takeover = Takeover { node: self.node.clone(), time: self.calendar.seconds(now), outage, after_silence };
+        let takeover = Takeover {
+            node: self.node.clone(),
+            time: self.calendar.seconds(now),
+            outage,
+            after_silence,
+        };
         self.takeovers.insert(address, takeover);
     }
 
-    /// Has an address's status and label looked at again. `with_static_pod` says that the agent may not act on it yet.
+    /// Has an address's status and label looked at again. `with_static_pod` says that the agent may
+    /// not act on it yet.
     pub fn update_address(
         &mut self,
         assignment: &VipAssignment,
@@ -211,12 +226,15 @@ impl Reports {
         with_static_pod: bool,
         now: Time,
     ) {
-        let (spec, address) = (&assignment.spec, assignment.spec.address);
+        let spec = &assignment.spec;
+        let address = assignment.spec.address;
         let purpose = spec.purpose.properties();
         let is_holder = spec.is_holder(&self.node);
         if !is_holder {
             self.new.remove(&address);
-        } else if purpose.owned_by_services && assignment.status.is_none() && assignment.metadata.generation == Some(1)
+        } else if purpose.owned_by_services
+            && assignment.status.is_none()
+            && assignment.metadata.generation == Some(1)
         {
             self.new.insert(address);
         }
@@ -231,16 +249,18 @@ impl Reports {
         self.in_bulk.update(address, is_taking.then_some(spec.term), is_holder, now);
         let may_inherit = stands_in && !assignment.may_be_followed();
         let entry =
-            (((has_it && is_holder) || may_inherit) && !spec.freed && !spec.settings.unlabelled).then(|| Entry {
-                agreed: holding && assignment.agreed_holder() == Some(&self.node),
-                kube_vip: spec.settings.kube_vip_label,
-                is_new: self.new.contains(&address),
-                urgent: purpose.goes_first,
-                followed: holding && assignment.may_be_followed(),
-            });
+            (((has_it && is_holder) || may_inherit) && !spec.freed && !spec.settings.unlabelled)
+                .then(|| Entry {
+                    agreed: holding && assignment.agreed_holder() == Some(&self.node),
+                    kube_vip: spec.settings.kube_vip_label,
+                    is_new: self.new.contains(&address),
+                    urgent: purpose.goes_first,
+                    followed: holding && assignment.may_be_followed(),
+                });
         self.labeller.set(address, entry, now);
         if entry.is_some() {
-            // Read the assignment while Node writes are rate-limited, so that the label makes the next write.
+            // Read the assignment while Node writes are rate-limited, so that the label makes the
+            // next write.
             self.to_check.insert(address);
         }
         let urgency = match assignment.status {
@@ -274,8 +294,9 @@ impl Reports {
         {
             self.vip_node.wanted.taken_over = list;
         }
-        let has_label =
-            |label: &str| self.labeller.node.as_ref().is_some_and(|node| node.metadata.labels.contains_key(label));
+        let has_label = |label: &str| {
+            self.labeller.node.as_ref().is_some_and(|node| node.metadata.labels.contains_key(label))
+        };
         for address in self.in_bulk.poll_released(has_label, now) {
             self.status.mark_dirty(address, Urgency::Change);
         }
@@ -297,8 +318,9 @@ impl Reports {
         while let Some(address) = self.to_check.pop_first() {
             // The reply that brought the agreement may have been the check already.
             if self.labeller.needs_check(address) {
-                let goes_first =
-                    plans.get(address).is_some_and(|assignment| assignment.spec.purpose.properties().goes_first);
+                let goes_first = plans
+                    .get(address)
+                    .is_some_and(|assignment| assignment.spec.purpose.properties().goes_first);
                 self.reader.read_once(address, if goes_first { Time::ZERO } else { now });
             }
         }
@@ -310,7 +332,9 @@ impl Reports {
         }
         while let Some(address) = self.status.next(now) {
             // An assignment from the disk has no version to write to.
-            let Some(assignment) = plans.get(address).filter(|assignment| !assignment.version().is_empty()) else {
+            let Some(assignment) =
+                plans.get(address).filter(|assignment| !assignment.version().is_empty())
+            else {
                 continue;
             };
             let Announced { standing, advertised_to, could_be_revived } = announced(address);
@@ -352,7 +376,9 @@ impl Reports {
                 }
             }
             PendingRequest::Labels => self.labeller.answered(reply, now),
-            PendingRequest::Lease => return self.lease.answered(&reply, self.calendar, now).map(Fresh::LeaseRenewed),
+            PendingRequest::Lease => {
+                return self.lease.answered(&reply, self.calendar, now).map(Fresh::LeaseRenewed);
+            }
             PendingRequest::VipNode => self.vip_node.answered(reply, now),
         }
         None
@@ -360,10 +386,20 @@ impl Reports {
 
     pub fn poll_timeout(&self) -> Option<Time> {
         let labels = self.labeller.due.filter(|_| self.listed);
-        let in_bulk = self.in_bulk.poll_timeout().map(|due| due.max(self.status.head_start.unwrap_or_default()));
-        [self.lease.due, self.vip_node.pause, labels, in_bulk, self.status.poll_timeout(), self.reader.poll_timeout()]
-            .into_iter()
-            .flatten()
-            .min()
+        let in_bulk = self
+            .in_bulk
+            .poll_timeout()
+            .map(|due| due.max(self.status.head_start.unwrap_or_default()));
+        [
+            self.lease.due,
+            self.vip_node.pause,
+            labels,
+            in_bulk,
+            self.status.poll_timeout(),
+            self.reader.poll_timeout(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 }

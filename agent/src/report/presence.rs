@@ -24,7 +24,8 @@ impl Lease {
         self.due.take_if(|due| *due <= now)?;
         self.sent = now;
         let spec = json!({"holderIdentity": node, "leaseDurationSeconds": AGENT_LEASE.as_secs(), "renewTime": calendar.micros(now)});
-        let (lease, content) = (Kind::Lease.named(names::agent_lease(node)), json!({"spec": spec}));
+        let lease = Kind::Lease.named(names::agent_lease(node));
+        let content = json!({"spec": spec});
         Some(if self.missing { lease.create(content) } else { lease.patch(content) })
     }
 
@@ -56,7 +57,8 @@ pub struct VipNodeWriter {
     pub stored: Option<Option<VipNodeSpec>>,
     /// The content of the write that is on its way.
     writing: Option<VipNodeSpec>,
-    /// What was last written, and what the API made of it. An older definition drops the fields that it does not know.
+    /// What was last written, and what the API made of it. An older definition drops the fields
+    /// that it does not know.
     pruned: Option<(VipNodeSpec, VipNodeSpec)>,
     /// Until then the watch may not yet show the last write.
     pub pause: Option<Time>,
@@ -71,23 +73,32 @@ impl VipNodeWriter {
         let stored = self.stored.as_ref()?;
         let is_final = |stored: &VipNodeSpec| {
             *stored == self.wanted
-                || self.pruned.as_ref().is_some_and(|(sent, kept)| *sent == self.wanted && kept == stored)
+                || self
+                    .pruned
+                    .as_ref()
+                    .is_some_and(|(sent, kept)| *sent == self.wanted && kept == stored)
         };
         let call = match stored {
             None => Kind::Report.named(node).create(json!({"spec": self.wanted})),
             Some(stored) if is_final(stored) => return None,
-            Some(stored) => Kind::Report.named(node).patch(json!({"spec": difference(stored, &self.wanted)})),
+            Some(stored) => {
+                Kind::Report.named(node).patch(json!({"spec": difference(stored, &self.wanted)}))
+            }
         };
         self.writing = Some(self.wanted.clone());
         Some(call)
     }
 
     pub fn answered(&mut self, reply: Reply, now: Time) {
-        self.pause = Some(now + reply.as_ref().err().map_or(Duration::from_millis(200), Failure::backoff));
+        self.pause =
+            Some(now + reply.as_ref().err().map_or(Duration::from_millis(200), Failure::backoff));
         let kept = parse::<VipNode>(reply).ok().map(|report| report.spec);
         // A patch that met another version can differ in anything, and is worth another try.
-        self.pruned =
-            self.writing.take().zip(kept).filter(|(sent, kept)| sent != kept && only_lacks_fields(kept, sent));
+        self.pruned = self
+            .writing
+            .take()
+            .zip(kept)
+            .filter(|(sent, kept)| sent != kept && only_lacks_fields(kept, sent));
     }
 }
 
@@ -98,9 +109,12 @@ fn only_lacks_fields(kept: &VipNodeSpec, sent: &VipNodeSpec) -> bool {
 /// Whether `part` is `whole` with some fields left out, at any depth.
 fn is_part_of(part: &Value, whole: &Value) -> bool {
     match (part, whole) {
-        (Value::Object(fields), _) => fields.iter().all(|(name, value)| is_part_of(value, &whole[name])),
+        (Value::Object(fields), _) => {
+            fields.iter().all(|(name, value)| is_part_of(value, &whole[name]))
+        }
         (Value::Array(items), Value::Array(all)) => {
-            items.len() == all.len() && items.iter().zip(all).all(|(item, whole)| is_part_of(item, whole))
+            items.len() == all.len()
+                && items.iter().zip(all).all(|(item, whole)| is_part_of(item, whole))
         }
         _ => part == whole,
     }
@@ -117,8 +131,11 @@ mod tests {
     fn a_write_is_final_if_an_older_definition_has_only_dropped_fields_of_it() {
         let with_links = |links| VipNodeSpec { links, ..VipNodeSpec::default() };
         let routed = Link { default_routes: vec![Family::IPv4], ..link(1) };
-        let sent = VipNodeSpec { label_error: Some("no".into()), ..with_links(vec![routed.clone()]) };
-        for (kept, is_final) in [(vec![routed], true), (vec![link(1)], true), (vec![link(2)], false), (vec![], false)] {
+        let sent =
+            VipNodeSpec { label_error: Some("no".into()), ..with_links(vec![routed.clone()]) };
+        for (kept, is_final) in
+            [(vec![routed], true), (vec![link(1)], true), (vec![link(2)], false), (vec![], false)]
+        {
             assert_eq!(only_lacks_fields(&with_links(kept.clone()), &sent), is_final, "{kept:?}");
         }
     }

@@ -1,4 +1,5 @@
-//! Fresh reads of assignments. Unlike the watch, a read is known to be newer than the moment at which it was sent.
+//! Fresh reads of assignments. Unlike the watch, a read is known to be newer than the moment at
+//! which it was sent.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -18,14 +18,16 @@ use crate::model::action::{AddressReport, Standing};
 use crate::model::maps::SetOrRemove;
 
 const MOST_IN_FLIGHT: usize = 16;
-/// A node that has let go leaves its successor this long to report, which saves a write and a flap of `Ready`.
+/// A node that has let go leaves its successor this long to report, which saves a write and a flap
+/// of `Ready`.
 const SUCCESSOR_REPORTS: Duration = Duration::from_secs(1);
-/// A confirmed stand-in's report counts for nothing. It is cleared once no other has been confirmed for this long, so
-/// that those writes do not hold up the labels.
+/// A confirmed stand-in's report counts for nothing. It is cleared once no other has been confirmed
+/// for this long, so that those writes do not hold up the labels.
 const TIDY_AFTER: Duration = Duration::from_secs(2);
 
-/// How long Services' reports wait for a control-plane or egress address of the same dead node. That is enough for its
-/// label on an API server with nothing else to do. The operator waits longer if need be.
+/// How long Services' reports wait for a control-plane or egress address of the same dead node.
+/// That is enough for its label on an API server with nothing else to do. The operator waits longer
+/// if need be.
 const HEAD_START: Duration = Duration::from_millis(300);
 
 /// The order in which reports are written.
@@ -120,7 +122,8 @@ impl StatusWriter {
     }
 
     pub fn report(&mut self, facts: &Facts, now: Time) -> Option<Call> {
-        let (address, version) = (facts.assignment.spec.address, facts.assignment.version());
+        let address = facts.assignment.spec.address;
+        let version = facts.assignment.version();
         let memory = self.memory.entry(address).or_default();
         let old = facts.assignment.status.clone().unwrap_or_default();
         let mut new = old.clone();
@@ -143,7 +146,9 @@ impl StatusWriter {
             }
         }
         let spent = old.stand_in.as_ref().filter(|_| facts.assignment.stand_in().is_none());
-        if let Some(report) = spent.filter(|_| new == VipAssignmentStatus { stand_in: None, ..old.clone() }) {
+        if let Some(report) =
+            spent.filter(|_| new == VipAssignmentStatus { stand_in: None, ..old.clone() })
+        {
             if memory.untidy.replace(report.generation) != Some(report.generation) {
                 self.tidy = now + TIDY_AFTER;
             }
@@ -176,8 +181,9 @@ impl StatusWriter {
 }
 
 fn unclaimed() -> Problem {
-    Reason::Claiming
-        .because("it has let go, and no other node has reported taking over: see the planned holder's agent")
+    Reason::Claiming.because(
+        "it has let go, and no other node has reported taking over: see the planned holder's agent",
+    )
 }
 
 fn acknowledge(facts: &Facts, status: &mut VipAssignmentStatus) {
@@ -187,7 +193,8 @@ fn acknowledge(facts: &Facts, status: &mut VipAssignmentStatus) {
             step_down(
                 facts,
                 status,
-                &Reason::Released.because("it has let go, because nothing uses the address any more"),
+                &Reason::Released
+                    .because("it has let go, because nothing uses the address any more"),
             );
         }
     }
@@ -196,10 +203,10 @@ fn acknowledge(facts: &Facts, status: &mut VipAssignmentStatus) {
 fn as_holder(facts: &Facts, status: &mut VipAssignmentStatus) {
     // A duplicate would trouble any other holder too.
     let is_harmless = |problem: &Problem| problem.reason == Reason::DuplicateAddress;
-    let serving =
-        matches!(facts.standing, Standing::Holding { problem, .. } if problem.as_ref().is_none_or(is_harmless));
+    let serving = matches!(facts.standing, Standing::Holding { problem, .. } if problem.as_ref().is_none_or(is_harmless));
     match facts.assignment.stand_in() {
-        // The operator decides. Until then the report stands, or the two would overwrite each other.
+        // The operator decides. Until then the report stands, or the two would overwrite each
+        // other.
         Some(report) if report.witnessed => return,
         Some(report) => status.stand_in = Some(StandIn { contested: serving, ..report.clone() }),
         None if matches!(facts.standing, Standing::Away | Standing::Claiming) => {}
@@ -213,7 +220,8 @@ fn as_holder(facts: &Facts, status: &mut VipAssignmentStatus) {
 }
 
 fn as_standby(facts: &Facts, status: &mut VipAssignmentStatus, memory: &mut Memory) {
-    let (assignment, generation) = (facts.assignment, facts.assignment.metadata.generation.unwrap_or_default());
+    let assignment = facts.assignment;
+    let generation = facts.assignment.metadata.generation.unwrap_or_default();
     let current = assignment.stand_in();
     match facts.standing {
         Standing::Holding { link, witnessed, problem }
@@ -224,12 +232,17 @@ fn as_standby(facts: &Facts, status: &mut VipAssignmentStatus, memory: &mut Memo
                 memory.reported = Some(generation);
             }
             // The other stand-in may have died. It is overwritten once, in case it has not.
-            if current.is_some() && ours.is_none() && (!witnessed || memory.reported == Some(generation)) {
+            if current.is_some()
+                && ours.is_none()
+                && (!witnessed || memory.reported == Some(generation))
+            {
                 return;
             }
-            let witnessed = *witnessed && problem.as_ref().is_none_or(|problem| problem.reason != Reason::NoCarrier);
+            let witnessed = *witnessed
+                && problem.as_ref().is_none_or(|problem| problem.reason != Reason::NoCarrier);
             let contested = ours.is_some_and(|report| report.contested);
-            status.stand_in = Some(StandIn { node: facts.node.into(), generation, witnessed, contested });
+            status.stand_in =
+                Some(StandIn { node: facts.node.into(), generation, witnessed, contested });
             if ours.is_none() {
                 memory.stood_in_at = Some(assignment.version().into());
             }
@@ -263,19 +276,27 @@ fn step_up(facts: &Facts, status: &mut VipAssignmentStatus, link: &str, problem:
     let AddressReport { backends, lease, upnp, .. } = facts.extras.clone();
     let settings = &facts.assignment.spec.settings;
     status.backends = backends;
-    status.lease =
-        lease.or(status.lease.take()).filter(|lease| settings.dhcp.is_some() && *lease != LeaseStatus::default());
+    status.lease = lease
+        .or(status.lease.take())
+        .filter(|lease| settings.dhcp.is_some() && *lease != LeaseStatus::default());
     status.upnp = upnp.or(status.upnp.take()).filter(|_| !settings.forwarded_ports.is_empty());
     let own = match problem {
         None => {
-            let by_route = facts.assignment.spec.settings.interface.as_deref() == Some(DEFAULT_ROUTE);
+            let by_route =
+                facts.assignment.spec.settings.interface.as_deref() == Some(DEFAULT_ROUTE);
             let remark = if by_route { ", the link of its default route" } else { "" };
-            Condition::holds(READY, Reason::Serving, format!("{} serves it on {link}{remark}", facts.node))
+            Condition::holds(
+                READY,
+                Reason::Serving,
+                format!("{} serves it on {link}{remark}", facts.node),
+            )
         }
         Some(problem) => failure(facts, problem),
     };
-    let conditions =
-        [Some(own), condition::find(&status.conditions, REACHABLE).cloned()].into_iter().flatten().collect();
+    let conditions = [Some(own), condition::find(&status.conditions, REACHABLE).cloned()]
+        .into_iter()
+        .flatten()
+        .collect();
     if let Some(ready) = (VipAssignmentStatus { conditions, ..Default::default() }).readiness() {
         ready.set(&mut status.conditions, facts.date);
     }
@@ -289,5 +310,8 @@ fn step_down(facts: &Facts, status: &mut VipAssignmentStatus, problem: &Problem)
 }
 
 fn failure(facts: &Facts, problem: &Problem) -> Condition {
-    Condition::fails(READY, &problem.reason.because(format!("node {}: {}", facts.node, problem.message)))
+    Condition::fails(
+        READY,
+        &problem.reason.because(format!("node {}: {}", facts.node, problem.message)),
+    )
 }

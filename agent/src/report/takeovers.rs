@@ -1,6 +1,8 @@
-//! Reports a large takeover in one write of the VipNode, so that the operator can pass all of its labels on at once.
+//! Reports a large takeover in one write of the VipNode, so that the operator can pass all of its
+//! labels on at once.
 //!
-//! The addresses' own reports would keep the API server busy for seconds, so they wait until the labels are here.
+//! The addresses' own reports would keep the API server busy for seconds, so they wait until the
+//! labels are here.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -34,12 +36,14 @@ impl Takeovers {
         self.wait_ends = now + LONGEST_WAIT;
     }
 
-    /// Drops the address, unless this node still stands in for it. `term` is that of the plan, if it does.
+    /// Drops the address, unless this node still stands in for it. `term` is that of the plan, if
+    /// it does.
     pub fn update(&mut self, address: Address, term: Option<i64>, is_confirmed: bool, now: Time) {
         if self.taken.get(&address).is_some_and(|(_, taken_in)| Some(*taken_in) != term) {
             self.taken.remove(&address);
             self.waiting.remove(&address);
-            // An entry with an old term counts for nothing, so it can stay until the last has been confirmed.
+            // An entry with an old term counts for nothing, so it can stay until the last has been
+            // confirmed.
             if !is_confirmed || self.taken.is_empty() {
                 self.due.get_or_insert(now);
             }
@@ -57,13 +61,24 @@ impl Takeovers {
         for (address, (holder, term)) in &self.taken {
             by_holder.entry(holder).or_default().insert(*address, *term);
         }
-        Some(by_holder.into_iter().map(|(from, terms)| TakenOver { from: from.clone(), terms }).take(LIMIT).collect())
+        Some(
+            by_holder
+                .into_iter()
+                .map(|(from, terms)| TakenOver { from: from.clone(), terms })
+                .take(LIMIT)
+                .collect(),
+        )
     }
 
-    /// The addresses whose reports need wait no longer. `has_label` is asked about the Node's labels.
-    pub fn poll_released(&mut self, has_label: impl Fn(&str) -> bool, now: Time) -> BTreeSet<Address> {
-        let is_over =
-            now >= self.wait_ends || self.waiting.iter().rev().all(|address| has_label(&names::has_ip(*address)));
+    /// The addresses whose reports need wait no longer. `has_label` is asked about the Node's
+    /// labels.
+    pub fn poll_released(
+        &mut self,
+        has_label: impl Fn(&str) -> bool,
+        now: Time,
+    ) -> BTreeSet<Address> {
+        let is_over = now >= self.wait_ends
+            || self.waiting.iter().rev().all(|address| has_label(&names::has_ip(*address)));
         if is_over { std::mem::take(&mut self.waiting) } else { BTreeSet::new() }
     }
 
@@ -88,10 +103,13 @@ mod tests {
         }
         assert_eq!((takeovers.poll_list(Time::ZERO), listed(&mut takeovers)), (None, Some(3)));
         assert!(
-            takeovers.poll_released(|label| label != names::has_ip(a), GATHER).is_empty() && takeovers.holds_back(b)
+            takeovers.poll_released(|label| label != names::has_ip(a), GATHER).is_empty()
+                && takeovers.holds_back(b)
         );
         assert_eq!(takeovers.poll_released(|_| false, LONGEST_WAIT).len(), 3);
-        for (address, is_confirmed, expected) in [(a, true, None), (b, false, Some(1)), (c, true, Some(0))] {
+        for (address, is_confirmed, expected) in
+            [(a, true, None), (b, false, Some(1)), (c, true, Some(0))]
+        {
             takeovers.update(address, None, is_confirmed, GATHER);
             assert_eq!(listed(&mut takeovers), expected);
         }

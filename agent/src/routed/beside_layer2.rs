@@ -1,4 +1,5 @@
-//! Addresses that are announced on the link and also by BGP. Layer 2 decides who has one, and that node advertises it.
+//! Addresses that are announced on the link and also by BGP. Layer 2 decides who has one, and that
+//! node advertises it.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +22,9 @@ impl BesideLayer2 {
 
     /// Returns whether that is news.
     pub fn set_held(&mut self, address: Address, is_held: bool) -> bool {
-        self.0.get_mut(&address).is_some_and(|(_, held)| std::mem::replace(held, is_held) != is_held)
+        self.0
+            .get_mut(&address)
+            .is_some_and(|(_, held)| std::mem::replace(held, is_held) != is_held)
     }
 
     pub fn held(&self) -> impl Iterator<Item = &Plan> {

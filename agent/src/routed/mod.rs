@@ -1,7 +1,8 @@
-//! The announcer for BGP and for routing tables. Routers do the failing over, so nothing is claimed: a node advertises an address while it is
-//! planned to and is able to serve it.
+//! The announcer for BGP and for routing tables. Routers do the failing over, so nothing is
+//! claimed: a node advertises an address while it is planned to and is able to serve it.
 //!
-//! Only the holder's kernel has a Service's or an egress address, and only the holder carries the label.
+//! Only the holder's kernel has a Service's or an egress address, and only the holder carries the
+//! label.
 
 mod beside_layer2;
 
@@ -15,15 +16,18 @@ use holdfast_crds::timing::FALTER_GRACE;
 use holdfast_crds::{Address, Family, Reason};
 
 use self::beside_layer2::BesideLayer2;
-use crate::model::action::{Action, Milestone, ORPHAN_GRACE, Outbox, Standing, api_server_not_ready};
+use crate::model::action::{
+    Action, Milestone, ORPHAN_GRACE, Outbox, Standing, api_server_not_ready,
+};
 use crate::model::env::Env;
 use crate::model::network::{LOOPBACK, Placement};
 use crate::model::plan::{Plan, Role};
 use crate::model::router::Announcement;
 use crate::ping::{PingMonitor, Target, Witnesses};
 
-/// A node that leaves the several that advertise a Service's address goes on for this long. The others must have the new plan
-/// before routers send them its connections, or they would reset those.
+/// A node that leaves the several that advertise a Service's address goes on for this long. The
+/// others must have the new plan before routers send them its connections, or they would reset
+/// those.
 const LINGER: Duration = Duration::from_millis(500);
 
 /// An established BGP session.
@@ -78,7 +82,8 @@ impl Route {
     /// A service proxy forwards a Service's address whether or not the kernel has it.
     fn is_announced(&self) -> bool {
         self.lingers
-            || (self.is_willing() && (self.plan.purpose.owned_by_services || !matches!(self.added, Some(Err(_)))))
+            || (self.is_willing()
+                && (self.plan.purpose.owned_by_services || !matches!(self.added, Some(Err(_)))))
     }
 
     fn lingers_under(&self, new: &Plan) -> bool {
@@ -99,10 +104,14 @@ impl Route {
         Some(Target { ip, interval, patience: timeout.div_duration_f64(interval).ceil() as u32 })
     }
 
-    /// With `attach: Link`, an address outside the node's subnets goes on the link of the default route.
+    /// With `attach: Link`, an address outside the node's subnets goes on the link of the default
+    /// route.
     fn place(&self, env: &Env) -> Placement {
-        let (address, network) = (self.plan.address, &env.network);
-        let link = network.serving_link(address, self.plan.interface.as_deref()).or_else(|| network.default_link());
+        let address = self.plan.address;
+        let network = &env.network;
+        let link = network
+            .serving_link(address, self.plan.interface.as_deref())
+            .or_else(|| network.default_link());
         match link.filter(|_| self.plan.attach == Attach::Link) {
             Some(link) => Placement { address, link, attach: Attach::Link },
             None => Placement { address, link: LOOPBACK, attach: Attach::Loopback },
@@ -110,7 +119,8 @@ impl Route {
     }
 }
 
-/// The routers whose replies show that this node's own network works. A routing daemon's peers are not known.
+/// The routers whose replies show that this node's own network works. A routing daemon's peers are
+/// not known.
 fn routers(sessions: &BTreeMap<String, Session>, env: &Env) -> Witnesses {
     Witnesses::AnyOf(if sessions.is_empty() {
         env.network.links.values().flat_map(|link| &link.routers).copied().collect()
@@ -140,26 +150,39 @@ impl Routed {
     }
 
     pub fn announcements(&self) -> impl Iterator<Item = Announcement<'_>> {
-        let routed = self.routes.values().filter(|route| route.is_announced()).map(|Route { plan, .. }| {
-            let rank = if let Role::Standby(place) = plan.role { place + 1 } else { 0 };
-            (plan, (!plan.announce.is_spread()).then_some(rank))
-        });
-        routed.chain(self.beside_layer2.held().map(|plan| (plan, Some(0)))).flat_map(|(plan, rank)| {
-            let announce =
-                move |advertisement| Announcement { address: plan.address, advertisement, rank, term: plan.term };
-            plan.advertisements.iter().map(announce)
-        })
+        let routed = self.routes.values().filter(|route| route.is_announced()).map(
+            |Route { plan, .. }| {
+                let rank = if let Role::Standby(place) = plan.role { place + 1 } else { 0 };
+                (plan, (!plan.announce.is_spread()).then_some(rank))
+            },
+        );
+        routed.chain(self.beside_layer2.held().map(|plan| (plan, Some(0)))).flat_map(
+            |(plan, rank)| {
+                let announce = move |advertisement| Announcement {
+                    address: plan.address,
+                    advertisement,
+                    rank,
+                    term: plan.term,
+                };
+                plan.advertisements.iter().map(announce)
+            },
+        )
     }
 
-    /// The names of the peers that this node advertises the address to, or of the table that has its route.
+    /// The names of the peers that this node advertises the address to, or of the table that has
+    /// its route.
     pub fn advertised_to(&self, address: Address) -> Vec<String> {
         if let Some(table) = self.routes.get(&address).and_then(|route| route.exported) {
             return vec![format!("table {}", table.table())];
         }
-        let routed = self.routes.get(&address).filter(|route| route.is_announced()).map(|route| &route.plan);
-        let Some(plan) = routed.or_else(|| self.beside_layer2.get_held(address)) else { return Vec::new() };
+        let routed =
+            self.routes.get(&address).filter(|route| route.is_announced()).map(|route| &route.plan);
+        let Some(plan) = routed.or_else(|| self.beside_layer2.get_held(address)) else {
+            return Vec::new();
+        };
         let sessions = self.sessions.iter().filter(|(peer, session)| {
-            plan.advertisements.iter().any(|bgp| bgp.is_for(peer)) && session.families.contains(&address.family())
+            plan.advertisements.iter().any(|bgp| bgp.is_for(peer))
+                && session.families.contains(&address.family())
         });
         sessions.map(|(peer, _)| peer.clone()).collect()
     }
@@ -176,12 +199,13 @@ impl Routed {
         self.changed |= self.beside_layer2.set_held(address, is_held);
     }
 
-    /// What the status is to say of [`Self::advertised_to`]. A restart of the agent or of a session rewrites no status,
-    /// so there is no answer while the address would be advertised but for a session that may only be restarting.
+    /// What the status is to say of [`Self::advertised_to`]. A restart of the agent or of a session
+    /// rewrites no status, so there is no answer while the address would be advertised but for a
+    /// session that may only be restarting.
     pub fn report(&self, address: Address, now: Time) -> Option<String> {
         let peers = self.advertised_to(address).join(", ");
-        let awaits_session =
-            self.session_may_be_restarting(now) && self.routes.get(&address).is_some_and(Route::is_announced);
+        let awaits_session = self.session_may_be_restarting(now)
+            && self.routes.get(&address).is_some_and(Route::is_announced);
         (!peers.is_empty() || !awaits_session).then_some(peers)
     }
 
@@ -189,11 +213,13 @@ impl Routed {
         now < self.session_ended + FALTER_GRACE
     }
 
-    /// `found`: where the kernel has the address already. It matters only for an address that is new here.
+    /// `found`: where the kernel has the address already. It matters only for an address that is
+    /// new here.
     pub fn set_plan(&mut self, plan: Plan, found: Option<Placement>, env: &Env, out: &mut Outbox) {
         let address = plan.address;
         let route = self.routes.entry(address).or_insert_with(|| Route {
-            // Until the first health check, assume that a node that has the address is as healthy as it was.
+            // Until the first health check, assume that a node that has the address is as healthy
+            // as it was.
             healthy: !plan.purpose.health_gated || found.is_some(),
             plan: plan.clone(),
             orphaned: false,
@@ -230,15 +256,22 @@ impl Routed {
 
     /// The addresses for which this node stands in as soon as the API confirms their plans.
     pub fn unconfirmed(&self) -> impl Iterator<Item = Address> {
-        self.routes.iter().filter(|(_, route)| route.awaits_confirmation).map(|(address, _)| *address)
+        self.routes
+            .iter()
+            .filter(|(_, route)| route.awaits_confirmation)
+            .map(|(address, _)| *address)
     }
 
-    /// The assignment is gone. The route outlives it for a moment, in case the operator restores it.
+    /// The assignment is gone. The route outlives it for a moment, in case the operator restores
+    /// it.
     pub fn drop_plan(&mut self, address: Address, env: &Env) {
         self.changed |= self.beside_layer2.remove(address);
         if let Some(route) = self.routes.get_mut(&address).filter(|route| !route.orphaned) {
             route.orphaned = true;
-            self.orphans.set(address, env.now + if route.is_announced() { ORPHAN_GRACE } else { Duration::ZERO });
+            self.orphans.set(
+                address,
+                env.now + if route.is_announced() { ORPHAN_GRACE } else { Duration::ZERO },
+            );
         }
     }
 
@@ -264,7 +297,8 @@ impl Routed {
     }
 
     pub fn set_healthy(&mut self, address: Address, healthy: bool, env: &Env, out: &mut Outbox) {
-        if let Some(route) = self.routes.get_mut(&address).filter(|route| route.healthy != healthy) {
+        if let Some(route) = self.routes.get_mut(&address).filter(|route| route.healthy != healthy)
+        {
             route.healthy = healthy;
             self.changed = true;
             self.settle(address, env, out);
@@ -272,8 +306,15 @@ impl Routed {
         }
     }
 
-    pub fn added(&mut self, address: Address, result: Result<(), String>, env: &Env, out: &mut Outbox) {
-        if let Some(route) = self.routes.get_mut(&address).filter(|route| route.placement.is_some()) {
+    pub fn added(
+        &mut self,
+        address: Address,
+        result: Result<(), String>,
+        env: &Env,
+        out: &mut Outbox,
+    ) {
+        if let Some(route) = self.routes.get_mut(&address).filter(|route| route.placement.is_some())
+        {
             let was_announced = route.is_announced();
             route.added = Some(result);
             self.changed |= route.is_announced() != was_announced;
@@ -295,11 +336,18 @@ impl Routed {
         out.extend(exported.map(|(address, route)| Action::Export(*address, route.exported)));
     }
 
-    pub fn set_sessions(&mut self, sessions: BTreeMap<String, Session>, env: &Env, out: &mut Outbox) {
+    pub fn set_sessions(
+        &mut self,
+        sessions: BTreeMap<String, Session>,
+        env: &Env,
+        out: &mut Outbox,
+    ) {
         if self.sessions.keys().any(|peer| !sessions.contains_key(peer)) {
             self.session_ended = env.now;
         }
-        if std::mem::replace(&mut self.sessions, sessions) != self.sessions || self.session_may_be_restarting(env.now) {
+        if std::mem::replace(&mut self.sessions, sessions) != self.sessions
+            || self.session_may_be_restarting(env.now)
+        {
             self.update_all(env, out);
         }
     }
@@ -335,7 +383,9 @@ impl Routed {
             self.release(address, env, out);
         } else if let Some(address) = self.lingering.pop_due(heard) {
             self.stop_lingering(address, env, out);
-        } else if let Some(round) = self.holders.poll(heard, env.now, |_| routers(&self.sessions, env)) {
+        } else if let Some(round) =
+            self.holders.poll(heard, env.now, |_| routers(&self.sessions, env))
+        {
             out.extend(round.pings.into_iter().map(Action::Ping));
         } else if self.update_at.take_if(|at| *at <= heard).is_some() {
             self.update_all(env, out);
@@ -350,22 +400,29 @@ impl Routed {
         out.push_back(Action::Changed(address));
     }
 
-    /// Brings the monitor, the kernel and the standing in line with everything that is known of the address.
+    /// Brings the monitor, the kernel and the standing in line with everything that is known of the
+    /// address.
     fn settle(&mut self, address: Address, env: &Env, out: &mut Outbox) {
-        let unheard = self.advertised_to(address).is_empty() && !self.session_may_be_restarting(env.now);
+        let unheard =
+            self.advertised_to(address).is_empty() && !self.session_may_be_restarting(env.now);
         let Some(route) = self.routes.get_mut(&address) else { return };
         let unheard = unheard && route.plan.announce.is_bgp();
         let target = route.ping_target(env);
         self.holders.watch(address, target.as_slice(), env.now + route.plan.failover.interval.0);
-        let holder_is_down = !unheard && target.is_some_and(|target| self.holders.is_silent(target));
-        let is_current = (env.vouches_for(route.confirmed) && !route.orphaned) || route.placement.is_some();
+        let holder_is_down =
+            !unheard && target.is_some_and(|target| self.holders.is_silent(target));
+        let is_current =
+            (env.vouches_for(route.confirmed) && !route.orphaned) || route.placement.is_some();
         route.awaits_confirmation = holder_is_down && !is_current;
         let stands_in = holder_is_down && is_current;
-        let holds = route.is_willing() && (matches!(route.plan.role, Role::Holder | Role::Candidate) || stands_in);
+        let holds = route.is_willing()
+            && (matches!(route.plan.role, Role::Holder | Role::Candidate) || stands_in);
 
         // Every node that advertises an address of its own programs must accept packets for it.
-        let wanted = (holds || (route.is_willing() && route.plan.purpose.served_by_host)).then(|| route.place(env));
-        let was_only_found = wanted.is_some() && route.added.is_none() && route.standing != Standing::Claiming;
+        let wanted = (holds || (route.is_willing() && route.plan.purpose.served_by_host))
+            .then(|| route.place(env));
+        let was_only_found =
+            wanted.is_some() && route.added.is_none() && route.standing != Standing::Claiming;
         if route.placement != wanted || was_only_found {
             out.extend(wanted.map(Action::Add));
             out.extend(route.placement.filter(|old| Some(*old) != wanted).map(Action::Remove));
@@ -374,7 +431,8 @@ impl Routed {
             route.added = None;
         }
 
-        // A daemon would not pass a standby's worse path on as such, so with one active node only that has the route.
+        // A daemon would not pass a standby's worse path on as such, so with one active node only
+        // that has the route.
         let is_exported = route.is_announced() && (holds || route.plan.announce.is_spread());
         let exported = if is_exported { route.plan.announce.table() } else { None };
         if std::mem::replace(&mut route.exported, exported) != exported {
@@ -382,14 +440,17 @@ impl Routed {
         }
 
         let standing = match (&route.added, wanted) {
-            _ if route.plan.may_hold() && !route.healthy => Standing::Failing(api_server_not_ready()),
+            _ if route.plan.may_hold() && !route.healthy => {
+                Standing::Failing(api_server_not_ready())
+            }
             (None, Some(_)) => Standing::Claiming,
             (Some(Err(error)), _) => Standing::Failing(Reason::KernelRefused.because(error)),
             (_, Some(placement)) if holds => Standing::Holding {
                 link: env.network.links.get(&placement.link).map_or("lo", |link| &link.name).into(),
                 witnessed: true,
                 problem: unheard.then(|| {
-                    Reason::NoPeering.because("no BGP session is up: see `kubectl get bgppeers.holdfast.dev`")
+                    Reason::NoPeering
+                        .because("no BGP session is up: see `kubectl get bgppeers.holdfast.dev`")
                 }),
             },
             _ => Standing::Away,
@@ -418,9 +479,12 @@ mod tests {
             (json!({}), json!({"draining": drains, "freed": true}), false),
             (json!({"singleActive": true}), json!({"draining": drains}), false),
         ] {
-            let (mut routed, mut env, mut out) = (Routed::default(), Env::default(), Outbox::new());
+            let mut routed = Routed::default();
+            let mut env = Env::default();
+            let mut out = Outbox::new();
             let before = spec(json!({"settings": {"bgp": bgp}, "standbys": ["n2"]}));
-            let after = VipAssignmentSpec { settings: before.settings.clone(), ..spec(change.clone()) };
+            let after =
+                VipAssignmentSpec { settings: before.settings.clone(), ..spec(change.clone()) };
             routed.set_plan(Plan::of(&before, "n2"), None, &env, &mut out);
             assert_eq!(routed.announcements().count(), 1);
             // A second version of the plan does not prolong it.

@@ -8,7 +8,8 @@ use super::options::Options;
 
 /// Nodes join RKE2 through its supervisor.
 const RKE2_SUPERVISOR: u16 = 9345;
-/// Talos workers get their certificates from trustd, which they look for at the cluster's endpoint too.
+/// Talos workers get their certificates from trustd, which they look for at the cluster's endpoint
+/// too.
 const TALOS_TRUSTD: u16 = 50001;
 const KUBELET_PKI: &str = "/var/lib/kubelet/pki";
 
@@ -29,10 +30,15 @@ pub enum Distribution {
 impl Distribution {
     /// Adds what the distribution needs. Files that the user has named are kept.
     pub fn complete(self, options: &mut Options) {
-        // kube-proxy's certificate has the fewest rights of those that are written before kubelet starts.
+        // kube-proxy's certificate has the fewest rights of those that are written before kubelet
+        // starts.
         let rancher = |name: &str| {
             let file = |file: &str| PathBuf::from(format!("/var/lib/rancher/{name}/agent/{file}"));
-            (Some(file("server-ca.crt")), file("client-kube-proxy.crt"), file("client-kube-proxy.key"))
+            (
+                Some(file("server-ca.crt")),
+                file("client-kube-proxy.crt"),
+                file("client-kube-proxy.key"),
+            )
         };
         let kubelets = Path::new(KUBELET_PKI).join("kubelet-client-current.pem");
         let ((ca, certificate, key), port) = match self {
@@ -44,7 +50,9 @@ impl Distribution {
         options.ca = options.ca.take().or(ca);
         options.client_cert.get_or_insert(certificate);
         options.client_key.get_or_insert(key);
-        options.extra_port.extend(port.filter(|port| !options.no_filter && !options.extra_port.contains(port)));
+        options
+            .extra_port
+            .extend(port.filter(|port| !options.no_filter && !options.extra_port.contains(port)));
     }
 
     /// What to print for this pod.
@@ -52,7 +60,8 @@ impl Distribution {
         Ok(match self {
             Self::Kubeadm | Self::Rke2 | Self::K3s => pod,
             Self::Talos => {
-                // Talos runs kubelet in a container, which sees only the directories that are mounted into it.
+                // Talos runs kubelet in a container, which sees only the directories that are
+                // mounted into it.
                 let mount = json!({"destination": state_dir, "source": state_dir, "type": "bind", "options": ["bind", "rshared", "rw"]});
                 json!({"machine": {"kubelet": {"extraMounts": [mount]}, "pods": [pod]}})
             }
@@ -65,7 +74,8 @@ impl Distribution {
     }
 }
 
-/// The directory to mount in place of a file. kubelet's certificate is a link, which it points at a new file now and then.
+/// The directory to mount in place of a file. kubelet's certificate is a link, which it points at a
+/// new file now and then.
 pub fn directory_for(file: &Path) -> Option<&Path> {
     file.parent().filter(|parent| *parent == Path::new(KUBELET_PKI))
 }

@@ -34,7 +34,8 @@ fn pod(options: &Options, image: &str, state_dir: &Path) -> anyhow::Result<Value
     arguments.extend(options.no_filter.then(|| "--no-filter".into()));
 
     arguments.extend(options.bgp.arguments());
-    let (mut volumes, mut mounts) = (Vec::new(), Vec::new());
+    let mut volumes = Vec::new();
+    let mut mounts = Vec::new();
     for (name, path) in [
         ("state-dir", Some(state_dir)),
         ("ca", options.ca.as_deref()),
@@ -43,7 +44,11 @@ fn pod(options: &Options, image: &str, state_dir: &Path) -> anyhow::Result<Value
         ("bgp-password-file", options.bgp.bgp_password_file.as_deref()),
     ] {
         let Some(path) = path else { continue };
-        ensure!(path.is_absolute(), "--{name} {} must be an absolute path on the node", path.display());
+        ensure!(
+            path.is_absolute(),
+            "--{name} {} must be an absolute path on the node",
+            path.display()
+        );
         arguments.push(format!("--{name}={}", path.display()));
         let read_only = name != "state-dir";
         let (path, kind) = match directory_for(path) {

@@ -30,12 +30,14 @@ pub async fn run(options: Options, state_dir: PathBuf) -> anyhow::Result<()> {
         () = &mut stop => return Ok(()),
         name = OptionFuture::from(options.name().map(|name| Name::find(name, &state_dir))) => name,
     };
-    let settings =
-        options.settings(name.as_ref().map_or_else(|| options.addresses(), |name| name.addresses.clone()))?;
+    let settings = options.settings(
+        name.as_ref().map_or_else(|| options.addresses(), |name| name.addresses.clone()),
+    )?;
     let mut renamed = std::pin::pin!(OptionFuture::from(name.as_mut().map(Name::changed)));
     let mut host = Host::open(BOOTSTRAP_TABLE, access).await?;
     let locks = Box::new(FileLocks::new(&state_dir));
-    let mut pod = StaticPod::new(settings, host.network().clone(), locks, Safeguards::ALL, fastrand::u64(..));
+    let mut pod =
+        StaticPod::new(settings, host.network().clone(), locks, Safeguards::ALL, fastrand::u64(..));
     loop {
         host.work(&mut pod).await?;
         tokio::select! {

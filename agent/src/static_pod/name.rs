@@ -38,17 +38,21 @@ impl fmt::Display for Target {
     }
 }
 
-/// One address of each family. One of `known` stays while the name has it, or has none of its family.
+/// One address of each family. One of `known` stays while the name has it, or has none of its
+/// family.
 fn choose(found: &BTreeSet<Address>, known: &[Address]) -> Vec<Address> {
     let of_family = |family: Family| {
-        let records = found.iter().filter(|address| address.family() == family && address.is_usable());
-        records.min_by_key(|address| !known.contains(address)).or(known.iter().find(|old| old.family() == family))
+        let records =
+            found.iter().filter(|address| address.family() == family && address.is_usable());
+        records
+            .min_by_key(|address| !known.contains(address))
+            .or(known.iter().find(|old| old.family() == family))
     };
     Family::ALL.into_iter().filter_map(of_family).copied().collect()
 }
 
-/// The addresses of a name. The last answer is kept in the state directory, because after a power cut the name servers may
-/// need the cluster.
+/// The addresses of a name. The last answer is kept in the state directory, because after a power
+/// cut the name servers may need the cluster.
 pub struct Name<'a> {
     name: &'a str,
     state_dir: &'a Path,
@@ -61,7 +65,8 @@ impl<'a> Name<'a> {
         let saved = std::fs::read_to_string(state_dir.join("bootstrap-name")).unwrap_or_default();
         let (of, list) = saved.split_once('=').unwrap_or_default();
         let addresses = list.split(',').filter(|_| of == name).flat_map(str::parse).collect();
-        let (mut found, mut failures) = (Self { name, state_dir, addresses }, FailureLog::default());
+        let mut found = Self { name, state_dir, addresses };
+        let mut failures = FailureLog::default();
         found.look_up(&mut failures).await;
         if found.addresses.is_empty() {
             found.changed().await;
@@ -82,16 +87,22 @@ impl<'a> Name<'a> {
 
     async fn look_up(&mut self, failures: &mut FailureLog) -> bool {
         let result = resolve(self.name).await.map_err(|error| format!("{}: {error}", self.name));
-        let Some(found) = failures.note("cannot look the name in --address up", result) else { return false };
+        let Some(found) = failures.note("cannot look the name in --address up", result) else {
+            return false;
+        };
         let addresses = choose(&found, &self.addresses);
         if addresses == self.addresses {
             return false;
         }
         self.addresses = addresses;
         let list: Vec<_> = self.addresses.iter().map(Address::to_string).collect();
-        let (draft, file) = (self.state_dir.join("bootstrap-name.new"), self.state_dir.join("bootstrap-name"));
+        let draft = self.state_dir.join("bootstrap-name.new");
+        let file = self.state_dir.join("bootstrap-name");
         let saved = std::fs::write(&draft, format!("{}={}", self.name, list.join(",")));
-        failures.note("cannot save the name's addresses", saved.and_then(|()| std::fs::rename(draft, file)));
+        failures.note(
+            "cannot save the name's addresses",
+            saved.and_then(|()| std::fs::rename(draft, file)),
+        );
         true
     }
 }

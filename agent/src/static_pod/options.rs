@@ -20,7 +20,8 @@ pub struct Options {
     /// The port of this node's API server
     #[arg(long, default_value_t = 6443, value_parser = clap::value_parser!(u16).range(1..))]
     pub port: u16,
-    /// The link to announce on [default: the one whose subnet contains the address, or else that of the default route]
+    /// The link to announce on [default: the one whose subnet contains the address, or else that of
+    /// the default route]
     #[arg(long)]
     pub interface: Option<String>,
     /// The cluster's CA, to verify this node's API server [default: not verified]
@@ -44,7 +45,9 @@ pub struct Options {
 
 impl Options {
     pub fn name(&self) -> Option<&str> {
-        self.address.iter().find_map(|target| if let Target::Name(name) = target { Some(name.as_str()) } else { None })
+        self.address.iter().find_map(|target| {
+            if let Target::Name(name) = target { Some(name.as_str()) } else { None }
+        })
     }
 
     pub fn addresses(&self) -> Vec<Address> {
@@ -55,7 +58,10 @@ impl Options {
     }
 
     pub fn check(&self) -> anyhow::Result<()> {
-        ensure!(self.name().is_none() || self.address.len() == 1, "--address takes a DNS name only by itself");
+        ensure!(
+            self.name().is_none() || self.address.len() == 1,
+            "--address takes a DNS name only by itself"
+        );
         let addresses = self.addresses();
         for (place, address) in addresses.iter().enumerate() {
             ensure!(
@@ -73,7 +79,11 @@ impl Options {
     }
 
     pub fn settings(&self, addresses: Vec<Address>) -> anyhow::Result<Settings> {
-        let ports = self.extra_port.iter().chain([&self.port]).map(|&port| Port { port, protocol: Protocol::Tcp });
+        let ports = self
+            .extra_port
+            .iter()
+            .chain([&self.port])
+            .map(|&port| Port { port, protocol: Protocol::Tcp });
         Ok(Settings {
             addresses,
             port: self.port,
@@ -98,7 +108,9 @@ impl Options {
         config.auth_info.client_key = path(&self.client_key);
         let when_refused = match self.client_cert {
             None => "anonymous requests are refused, so give --client-cert and --client-key",
-            Some(_) => "the certificate in --client-cert is not accepted, so give one that the cluster's CA signed",
+            Some(_) => {
+                "the certificate in --client-cert is not accepted, so give one that the cluster's CA signed"
+            }
         };
         Ok(Access { config: Arc::new(config), when_refused })
     }

@@ -11,7 +11,8 @@ use holdfast_crds::{Address, BgpPeerSpec};
 
 use crate::model::router::Peer;
 
-/// Long enough for the DaemonSet's agent to take a session over, and shorter than an address's lifetime.
+/// Long enough for the DaemonSet's agent to take a session over, and shorter than an address's
+/// lifetime.
 const HANDOVER: Duration = Duration::from_secs(10);
 /// Until BFD or the DaemonSet is there, this is how long a router sends to a dead node.
 const HOLD_TIME: Duration = Duration::from_secs(9);
@@ -44,9 +45,12 @@ impl FromStr for Router {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parts =
-            text.split_once('=').and_then(|(address, asn)| Some(Self(address.parse().ok()?, asn.trim().parse().ok()?)));
-        parts.filter(|router| router.1 > 0).ok_or("write an address and an AS number, such as 192.0.2.254=64512")
+        let parts = text
+            .split_once('=')
+            .and_then(|(address, asn)| Some(Self(address.parse().ok()?, asn.trim().parse().ok()?)));
+        parts
+            .filter(|router| router.1 > 0)
+            .ok_or("write an address and an AS number, such as 192.0.2.254=64512")
     }
 }
 
@@ -63,17 +67,20 @@ impl Options {
 
     /// The same options as flags, the password's file aside.
     pub fn arguments(&self) -> impl Iterator<Item = String> {
-        let peers = self.bgp_peer.iter().map(|Router(address, asn)| format!("--bgp-peer={address}={asn}"));
-        let switches =
-            [("--bgp-multihop", self.bgp_multihop), ("--bgp-bfd", self.bgp_bfd)].into_iter().filter(|pair| pair.1);
+        let peers =
+            self.bgp_peer.iter().map(|Router(address, asn)| format!("--bgp-peer={address}={asn}"));
+        let switches = [("--bgp-multihop", self.bgp_multihop), ("--bgp-bfd", self.bgp_bfd)]
+            .into_iter()
+            .filter(|pair| pair.1);
         peers
             .chain(self.bgp_local_asn.map(|asn| format!("--bgp-local-asn={asn}")))
             .chain(switches.map(|pair| pair.0.into()))
     }
 
     pub fn peers(&self) -> anyhow::Result<Vec<Peer>> {
-        let read =
-            |file: &PathBuf| std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()));
+        let read = |file: &PathBuf| {
+            std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))
+        };
         let password = self
             .bgp_password_file
             .as_ref()

@@ -16,9 +16,15 @@ const IN_A_ROW: usize = 6;
 
 pub fn server_dies() {
     let lab = Setup { control_plane: true, ..Setup::bare() }.start();
-    let (vip, front) = (API_VIPS[0], traffic::at(API_VIPS[0], API_PORT));
-    for (balance, what) in [(false, "the address moves"), (true, "load balancing takes the server out")] {
-        lab.apply_pool("api", &format!("controlPlane: {{addresses: [{vip}], loadBalance: {balance}}}"));
+    let vip = API_VIPS[0];
+    let front = traffic::at(API_VIPS[0], API_PORT);
+    for (balance, what) in
+        [(false, "the address moves"), (true, "load balancing takes the server out")]
+    {
+        lab.apply_pool(
+            "api",
+            &format!("controlPlane: {{addresses: [{vip}], loadBalance: {balance}}}"),
+        );
         let mut returns = Vec::new();
         let round = |_| {
             // A standby takes over only when its own server has been ready for five seconds.
@@ -39,9 +45,15 @@ pub fn server_dies() {
             returns.push(ready.elapsed());
             good_since - killed
         };
-        row(&format!("The holder's API server dies and {what}"), (0..7).map(round).collect::<Times>());
+        row(
+            &format!("The holder's API server dies and {what}"),
+            (0..7).map(round).collect::<Times>(),
+        );
         if balance {
-            row("A server that is ready again is a backend", returns.into_iter().collect::<Times>());
+            row(
+                "A server that is ready again is a backend",
+                returns.into_iter().collect::<Times>(),
+            );
         }
     }
 

@@ -44,9 +44,13 @@ fn announcing() -> Times {
         std::thread::sleep(seconds(1));
         let tap = Tap::open(ROUTER, LAN.link);
         birdc(ROUTER, "enable n1");
-        let is_open = |frame: &[u8]| frame.windows(19).any(|header| header[..16] == [0xff; 16] && header[18] == 1);
+        let is_open = |frame: &[u8]| {
+            frame.windows(19).any(|header| header[..16] == [0xff; 16] && header[18] == 1)
+        };
         let start = loop {
-            if let Some((time, _)) = tap.timed_frames().into_iter().find(|(_, frame)| is_open(frame)) {
+            if let Some((time, _)) =
+                tap.timed_frames().into_iter().find(|(_, frame)| is_open(frame))
+            {
                 break time;
             }
             std::thread::sleep(millis(1));
@@ -63,14 +67,24 @@ fn bird_announces(lab: &Lab, node: &str, routes: impl Iterator<Item = Ipv4Addr>,
         "local as {NODES_ASN}; neighbor 192.0.2.254 as {ASN}; bfd; connect delay time 1; connect retry time 1; \
          error wait time 1, 1; ipv4 {{ import none; export filter {{ bgp_med = {med}; accept; }}; }};"
     );
-    routers::start_bird(&lab.run, node, &format!("protocol static {{ ipv4; {routes} }}\nprotocol bgp {{ {session} }}"));
+    routers::start_bird(
+        &lab.run,
+        node,
+        &format!("protocol static {{ ipv4; {routes} }}\nprotocol bgp {{ {session} }}"),
+    );
 }
 
 pub fn beside_bird() {
     let lab = Lab::start();
     Router { bfd: true, ..Router::of(Make::Bird) }.start(&lab.run, &lab.nodes);
-    lab.api.apply(&Router::of(Make::Bird).peer("tor", "bfd: {transmitInterval: 100ms, receiveInterval: 100ms}"));
-    lab.apply_pool("routed", &format!("mode: BGP, addresses: [{VIP}], bgp: {{singleActive: true}}"));
+    lab.api.apply(
+        &Router::of(Make::Bird)
+            .peer("tor", "bfd: {transmitInterval: 100ms, receiveInterval: 100ms}"),
+    );
+    lab.apply_pool(
+        "routed",
+        &format!("mode: BGP, addresses: [{VIP}], bgp: {{singleActive: true}}"),
+    );
     lab.create_service("web", IPV4_SERVICE);
     lab.await_proxies(&[VIP]);
     let our_outage = outages(&lab);
@@ -82,7 +96,8 @@ pub fn beside_bird() {
     }
     let many = || (0..ROUTES).map(|number| Ipv4Addr::from_bits(0xc612_4000 + number));
     let path = format!("{}/plan.json", lab.state_dir("n1"));
-    let mut state: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    let mut state: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
     let plan = |address| json!({"address": address, "pool": "routed", "purpose": "Service", "holder": "n2", "standbys": ["n1"], "settings": {"bgp": {}}});
     state["plans"] = many().map(plan).collect();
     std::fs::write(path, state.to_string()).unwrap();

@@ -34,11 +34,17 @@ fn outages(cluster: &CiliumLab, count: usize, fault: impl Fn(), mend: impl Fn())
         pause_at_random(seconds(4));
         let streams = ["n2", "n3"].map(|node| outside::stream(node, EGRESS, millis(2)));
         fault();
-        // A planned move can lose packets after the first answer from the new gateway, and nothing here may load the API.
+        // A planned move can lose packets after the first answer from the new gateway, and nothing
+        // here may load the API.
         std::thread::sleep(seconds(3));
         let outage = streams.into_iter().map(|stream| stream.finish()[0].outage).max().unwrap();
         wait::until("every move is confirmed", || {
-            cluster.lab.api.list(Kind::Assignment).iter().all(|found| found["spec"]["holder"] != "n1")
+            cluster
+                .lab
+                .api
+                .list(Kind::Assignment)
+                .iter()
+                .all(|found| found["spec"]["holder"] != "n1")
         });
         mend();
         outage
@@ -48,14 +54,20 @@ fn outages(cluster: &CiliumLab, count: usize, fault: impl Fn(), mend: impl Fn())
 
 pub fn egress(trigger: Duration) {
     if let Err(missing) = real::folder() {
-        return row("Egress beside Cilium", format!("not measured: {}", missing.replace('\n', "; ")));
+        return row(
+            "Egress beside Cilium",
+            format!("not measured: {}", missing.replace('\n', "; ")),
+        );
     }
     let cluster = CiliumLab::start(Flavour::Real, Settings { trigger, ..Settings::default() });
     let lab = &cluster.lab;
-    // The Services' addresses sort before the egress address, so that no order favours it by chance.
+    // The Services' addresses sort before the egress address, so that no order favours it by
+    // chance.
     lab.apply_pool(
         "all",
-        &format!("addresses: [100.64.0.0/16], interface: eth0, egress: [{{name: a, address: {EGRESS}}}]"),
+        &format!(
+            "addresses: [100.64.0.0/16], interface: eth0, egress: [{{name: a, address: {EGRESS}}}]"
+        ),
     );
     cluster.follow(EGRESS);
     gather(&cluster, 1);
@@ -63,11 +75,15 @@ pub fn egress(trigger: Duration) {
 
     let cut = |count| outages(&cluster, count, || cluster.cut("n1"), || cluster.heal("n1"));
     row(&format!("Cilium's trigger at {trigger:?}: the gateway is cut off"), cut(1));
-    let planned = outages(&cluster, 1, || lab.edit(Kind::Assignment, EGRESS, "spec: {successor: n2}"), || {});
+    let planned =
+        outages(&cluster, 1, || lab.edit(Kind::Assignment, EGRESS, "spec: {successor: n2}"), || {});
     row("... a planned move", planned);
     for number in 0..300 {
         lab.create_service(&format!("s{number}"), IPV4_SERVICE);
     }
     row("... it is cut off, and also held 300 Services' addresses", cut(301));
-    row("... the sources that the outside saw", format!("{:?}", outside::sources_of_selected_pods()));
+    row(
+        "... the sources that the outside saw",
+        format!("{:?}", outside::sources_of_selected_pods()),
+    );
 }

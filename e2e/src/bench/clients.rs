@@ -14,7 +14,9 @@ use crate::lab::{POOL, Setup, V4};
 const GRACE_PERIOD: Duration = seconds(50);
 
 pub fn holder_dies() {
-    let lab = Setup { network: Some(Network::FlannelVxlan), proxy: Some("iptables"), ..Setup::default() }.start();
+    let lab =
+        Setup { network: Some(Network::FlannelVxlan), proxy: Some("iptables"), ..Setup::default() }
+            .start();
     lab.apply_pool("lan", POOL);
     lab.create_service("web", IPV4_SERVICE);
     lab.await_proxies(&[V4]);

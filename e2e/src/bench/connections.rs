@@ -20,8 +20,10 @@ const OPEN: usize = 10_000;
 const BUSY: usize = 20;
 const NODES: [&str; 3] = ["n1", "n2", "n3"];
 const STANDBYS: [&str; 2] = ["n2", "n3"];
-const ON_FIRST: &str = "preferredNodes: [{weight: 1, selector: {matchLabels: {kubernetes.io/hostname: n1}}}]";
-/// The pods' port for these connections. Its servers are processes of their own, which have their own limit on open files.
+const ON_FIRST: &str =
+    "preferredNodes: [{weight: 1, selector: {matchLabels: {kubernetes.io/hostname: n1}}}]";
+/// The pods' port for these connections. Its servers are processes of their own, which have their
+/// own limit on open files.
 const POD_PORT: u16 = 8081;
 
 fn start(pod_nodes: &[&str], service_changes: &str, more: &str) -> Lab {
@@ -44,10 +46,15 @@ fn await_translation(address: &str) {
     });
 }
 
-/// Opens the connections, and has `fault` happen when the youngest is 100 ms old. Those to the pod on `dead` cannot survive it.
+/// Opens the connections, and has `fault` happen when the youngest is 100 ms old. Those to the pod
+/// on `dead` cannot survive it.
 fn survive(what: &str, address: &str, is_ours: bool, dead: Option<&str>, fault: impl FnOnce()) {
-    let open = |count| ConnectionSet::open(CLIENT, &[address], traffic::PORT, count).without(dead.unwrap_or_default());
-    let (mut idle, busy) = (open(OPEN - BUSY), open(BUSY));
+    let open = |count| {
+        ConnectionSet::open(CLIENT, &[address], traffic::PORT, count)
+            .without(dead.unwrap_or_default())
+    };
+    let mut idle = open(OPEN - BUSY);
+    let busy = open(BUSY);
     let possible = idle.0.len() + busy.0.len();
     let busy = busy.keep_busy();
     sleep(millis(100));
@@ -99,13 +106,16 @@ pub fn cost() {
     lab.await_proxies(&[V4]);
     await_translation(V4);
     sleep(seconds(3));
-    // Once half of its ports are in TIME-WAIT, the client's search for a free one takes milliseconds.
+    // Once half of its ports are in TIME-WAIT, the client's search for a free one takes
+    // milliseconds.
     net::sysctl(CLIENT, "ipv4/ip_local_port_range", "1024 65535");
     let cpu = || lab.nodes.iter().map(|node| lab.run.usage(node, AGENT).cpu).collect::<Vec<_>>();
-    let (before, began) = (cpu(), Instant::now());
+    let before = cpu();
+    let began = Instant::now();
     let failed = net::on(CLIENT, || {
         // Each stays open for 100 ms, so that a standby has to add it and to delete it.
-        let (mut open, mut failed) = (std::collections::VecDeque::new(), 0);
+        let mut open = std::collections::VecDeque::new();
+        let mut failed = 0;
         for number in 0..RATE * SPAN.as_secs() as u32 {
             sleep((seconds(1) / RATE * number).saturating_sub(began.elapsed()));
             let asked = TcpStream::connect(traffic::at(V4, traffic::PORT))
@@ -126,7 +136,8 @@ pub fn cost() {
         .zip(before)
         .map(|(after, before)| (after - before).div_duration_f64(elapsed) * 100.0)
         .collect();
-    let (holder, standby) = (shares[0], shares[1].max(shares[2]));
+    let holder = shares[0];
+    let standby = shares[1].max(shares[2]);
     row(
         &format!(
             "Agents' CPU at {:.0} new connections a second, of which {failed} failed",
@@ -138,7 +149,8 @@ pub fn cost() {
         ),
     );
 
-    // No process here may have so many sockets, so the entries are written into the holder's kernel.
+    // No process here may have so many sockets, so the entries are written into the holder's
+    // kernel.
     const MANY: u32 = 100_000;
     let end = |ip: &str, port| Endpoint::from(SocketAddr::new(ip.parse().unwrap(), port));
     let flow = |number: u32| Flow {
@@ -152,8 +164,10 @@ pub fn cost() {
     lab.run.stop("n1", AGENT);
     lab.run.start("n1", AGENT);
     lab.await_copies(&[V4], MANY as usize);
-    let peaks: Vec<_> = lab.nodes.iter().map(|node| lab.run.usage(node, AGENT).peak_kib as f64 / 1024.0).collect();
-    let (holder, standby) = (peaks[0], peaks[1].max(peaks[2]));
+    let peaks: Vec<_> =
+        lab.nodes.iter().map(|node| lab.run.usage(node, AGENT).peak_kib as f64 / 1024.0).collect();
+    let holder = peaks[0];
+    let standby = peaks[1].max(peaks[2]);
     row(
         "Agents' peak memory with 100,000 connections",
         format!(
@@ -162,19 +176,30 @@ pub fn cost() {
         ),
     );
     let time = super::time_announcements(1, || lab.crash("n1"));
-    row("From a crash with those until the address is announced", format!("{} ms", time.as_millis()));
+    row(
+        "From a crash with those until the address is announced",
+        format!("{} ms", time.as_millis()),
+    );
 }
 
-/// conntrackd writes each copy straight into the kernel, and a rule gives connections the address as their source.
+/// conntrackd writes each copy straight into the kernel, and a rule gives connections the address
+/// as their source.
 pub fn beside_conntrackd() {
-    let lab = start(&NODES, &IPV4_SERVICE.replace('}', ", loadBalancerClass: example.org/keepalived}"), "");
+    let lab = start(
+        &NODES,
+        &IPV4_SERVICE.replace('}', ", loadBalancerClass: example.org/keepalived}"),
+        "",
+    );
     super::failover::publish_keepaliveds(&lab, "web");
     for node in &lab.nodes {
-        let rule =
-            format!("ct original ip daddr {KEEPALIVEDS} oifname flannel.1 meta mark set 0 snat ip to {KEEPALIVEDS}");
+        let rule = format!(
+            "ct original ip daddr {KEEPALIVEDS} oifname flannel.1 meta mark set 0 snat ip to {KEEPALIVEDS}"
+        );
         net::nft(
             node,
-            &format!("table inet theirs {{ chain leaving {{ type nat hook postrouting priority 85; {rule}; }}; }}"),
+            &format!(
+                "table inet theirs {{ chain leaving {{ type nat hook postrouting priority 85; {rule}; }}; }}"
+            ),
         );
         let config = format!(
             "Sync {{\n Mode FTFW {{\n DisableExternalCache On\n }}\n Multicast {{\n IPv4_address 225.0.0.50\n Group 3780\n \
@@ -195,7 +220,11 @@ pub fn beside_conntrackd() {
     wait::until("n1 has the address", || lab.holders(KEEPALIVEDS) == ["n1"]);
     STANDBYS.iter().for_each(|node| lab.run.start(node, "keepalived"));
     await_translation(KEEPALIVEDS);
-    survive("The same crash with keepalived at 100 ms and conntrackd", KEEPALIVEDS, false, Some("n1"), || {
-        lab.crash("n1")
-    });
+    survive(
+        "The same crash with keepalived at 100 ms and conntrackd",
+        KEEPALIVEDS,
+        false,
+        Some("n1"),
+        || lab.crash("n1"),
+    );
 }

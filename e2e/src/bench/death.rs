@@ -29,10 +29,15 @@ pub fn node_dies(lab: &Lab, node: &'static str, served: &Served, meanwhile: Rang
     prepare_endpoints(lab, meanwhile.clone(), IPV4_SERVICE);
     come_to_rest(lab);
     let labels = lab.api.get(Kind::Node, node)["metadata"]["labels"].as_object().cloned().unwrap();
-    let mut left: BTreeSet<_> =
-        labels.into_iter().map(|pair| pair.0).filter(|key| key.starts_with(HAS_IP_PREFIX)).collect();
+    let mut left: BTreeSet<_> = labels
+        .into_iter()
+        .map(|pair| pair.0)
+        .filter(|key| key.starts_with(HAS_IP_PREFIX))
+        .collect();
     let held = left.clone();
-    let (count, before, names) = (left.len(), served.count(), served.0.clone());
+    let count = left.len();
+    let before = served.count();
+    let names = served.0.clone();
     let (done, labelled) = std::sync::mpsc::channel();
     lab.api.follow(lab.api.cluster.watch::<Plain>(Kind::Node, Scope::default()), move |change| {
         if let Change::Applied(Plain { metadata }) = change
@@ -64,7 +69,11 @@ pub fn node_dies(lab: &Lab, node: &'static str, served: &Served, meanwhile: Rang
     );
     row(
         &format!("... all have their labels, with {} Services created meanwhile", meanwhile.len()),
-        format!("{}, when {} of those are served", within(at - died, seconds(2)), then_served - before),
+        format!(
+            "{}, when {} of those are served",
+            within(at - died, seconds(2)),
+            then_served - before
+        ),
     );
     sleep(LAST_ANNOUNCEMENT);
     let about_them = |frame: &Vec<u8>| {

@@ -23,8 +23,12 @@ const MANY: usize = 5000;
 
 /// In Gbit/s, for one TCP connection.
 fn throughput(pod: &str) -> f64 {
-    let mut stream = net::on(pod, || TcpStream::connect(traffic::at(&outside::address(EGRESS[0]), SINK))).unwrap();
-    let (block, began, mut sent) = (vec![0; 1 << 17], Instant::now(), 0);
+    let mut stream =
+        net::on(pod, || TcpStream::connect(traffic::at(&outside::address(EGRESS[0]), SINK)))
+            .unwrap();
+    let block = vec![0; 1 << 17];
+    let began = Instant::now();
+    let mut sent = 0;
     while began.elapsed() < seconds(1) {
         sent += stream.write(&block).unwrap();
     }
@@ -33,7 +37,8 @@ fn throughput(pod: &str) -> f64 {
 
 /// The medians of seven turns each: by Holdfast, and by hand-written rules on the same nodes.
 fn compare_throughput() -> [f64; 2] {
-    let turns: Vec<_> = (0..7).map(|_| [selected_pod("n2"), other_pod("n2")].map(|pod| throughput(&pod))).collect();
+    let turns: Vec<_> =
+        (0..7).map(|_| [selected_pod("n2"), other_pod("n2")].map(|pod| throughput(&pod))).collect();
     [0, 1].map(|which| {
         let mut figures: Vec<_> = turns.iter().map(|turn| turn[which]).collect();
         figures.sort_by(f64::total_cmp);
@@ -46,7 +51,10 @@ fn route_by_hand() {
     let [pod, _] = cni::addresses_on("n2", 4);
     net::ip(
         "n2",
-        &format!("rule add from {pod} priority 100 table 7\nroute add default via {} table 7", LAN.ips("n1")[0]),
+        &format!(
+            "rule add from {pod} priority 100 table 7\nroute add default via {} table 7",
+            LAN.ips("n1")[0]
+        ),
     );
     for (node, source) in [("n2", pod.as_str()), ("n1", EGRESS[0])] {
         net::nft(
@@ -61,17 +69,21 @@ fn route_by_hand() {
 fn create_many(lab: &Lab) {
     let create = |number: usize| async move {
         let spec = json!({"nodeName": lab.nodes[number % 3], "containers": [{"name": "main", "image": "none"}]});
-        let (pod, ip) = (
-            Kind::Pod.named(format!("many-{number}")).within("default"),
-            IpAddr::from([10, 250, (number / 250) as u8, (number % 250) as u8]),
-        );
+        let pod = Kind::Pod.named(format!("many-{number}")).within("default");
+        let ip = IpAddr::from([10, 250, (number / 250) as u8, (number % 250) as u8]);
         let cluster = &lab.api.cluster;
         cluster
-            .call(pod.clone().create(json!({"metadata": {"labels": {"app": SELECTED_APP}}, "spec": spec})))
+            .call(
+                pod.clone()
+                    .create(json!({"metadata": {"labels": {"app": SELECTED_APP}}, "spec": spec})),
+            )
             .await
             .unwrap();
         cluster
-            .call(pod.patch_status_at("", json!({"phase": "Running", "podIP": ip, "podIPs": [{"ip": ip}]})))
+            .call(pod.patch_status_at(
+                "",
+                json!({"phase": "Running", "podIP": ip, "podIPs": [{"ip": ip}]}),
+            ))
             .await
             .unwrap();
     };
@@ -86,10 +98,9 @@ pub fn at_scale() {
     lab.send_out_by("n1", "");
     let listener = net::on(FAR, || TcpListener::bind(traffic::at("0.0.0.0", SINK))).unwrap();
     std::thread::spawn(move || {
-        listener
-            .incoming()
-            .flatten()
-            .for_each(|stream| drop(io::copy(&mut io::BufReader::with_capacity(1 << 17, stream), &mut io::sink())))
+        listener.incoming().flatten().for_each(|stream| {
+            drop(io::copy(&mut io::BufReader::with_capacity(1 << 17, stream), &mut io::sink()))
+        })
     });
     route_by_hand();
     let report_throughput = |what: &str| {
@@ -110,15 +121,19 @@ pub fn at_scale() {
         let ips = lab.wire_pod("n2", &name);
         let socket = traffic::udp_socket(&name, ips[0]);
         socket.set_read_timeout(Some(millis(1))).unwrap();
-        let is_answered =
-            || socket.send_to(b"?", outside::server(EGRESS[0])).is_ok() && socket.recv(&mut [0; 64]).is_ok();
+        let is_answered = || {
+            socket.send_to(b"?", outside::server(EGRESS[0])).is_ok()
+                && socket.recv(&mut [0; 64]).is_ok()
+        };
         let bound = Instant::now();
         lab.schedule_pod("n2", &name, SELECTED_APP);
-        // Each request is a new flow, which leaves with the node's address until the agent has heard of the pod.
+        // Each request is a new flow, which leaves with the node's address until the agent has
+        // heard of the pod.
         let leaks = || {
             let socket = traffic::udp_socket(&name, ips[0]);
             socket.set_read_timeout(Some(millis(100))).unwrap();
-            socket.send_to(b"?", outside::server(EGRESS[0])).is_ok() && socket.recv(&mut [0; 64]).is_ok()
+            socket.send_to(b"?", outside::server(EGRESS[0])).is_ok()
+                && socket.recv(&mut [0; 64]).is_ok()
         };
         let mut held = bound.elapsed();
         while leaks() {
@@ -134,11 +149,16 @@ pub fn at_scale() {
         "From sending a pod's binding until its traffic is held back",
         starts.iter().map(|start| start.0).collect::<Times>(),
     );
-    row("From sending its IP until it leaves with the address", starts.iter().map(|start| start.1).collect::<Times>());
+    row(
+        "From sending its IP until it leaves with the address",
+        starts.iter().map(|start| start.1).collect::<Times>(),
+    );
 
     create_many(&lab);
     sleep(seconds(3));
-    let most = lab.nodes.iter().map(|node| lab.run.usage(node, AGENT).resident_kib).max().unwrap() as f64 / 1024.0;
+    let most = lab.nodes.iter().map(|node| lab.run.usage(node, AGENT).resident_kib).max().unwrap()
+        as f64
+        / 1024.0;
     row(
         "The largest agent with 5,000 selected pods",
         format!("{most:.0} MiB (target 30 MiB: {})", verdict(most < 30.0)),
@@ -153,9 +173,11 @@ pub fn failover() {
     lab.run.kill(API_HOST, API_SERVER);
     let round = |_| {
         sleep(seconds(2));
-        let [holder] = wait::found("one node has it", || <[String; 1]>::try_from(lab.holders(EGRESS[0])).ok());
+        let [holder] =
+            wait::found("one node has it", || <[String; 1]>::try_from(lab.holders(EGRESS[0])).ok());
         let others = lab.nodes.iter().filter(|node| **node != holder);
-        let streams: Vec<_> = others.map(|node| outside::stream(node, EGRESS[0], millis(2))).collect();
+        let streams: Vec<_> =
+            others.map(|node| outside::stream(node, EGRESS[0], millis(2))).collect();
         outside::forget();
         pause_at_random(Duration::ZERO);
         LAN.cut(&holder);

@@ -9,7 +9,9 @@ use holdfast_cluster::view::Plain;
 use holdfast_cluster::watch::Scope;
 use serde_json::json;
 
-use super::{IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, pause_at_random, row, time_announcements, verdict};
+use super::{
+    IPV4_SERVICE, ROUNDS, Times, WIDE_POOL, pause_at_random, row, time_announcements, verdict,
+};
 use crate::lab::api::{items, text};
 use crate::lab::judge::Traffic;
 use crate::lab::net::{self, API_HOST, CLIENT, LAN};
@@ -22,11 +24,18 @@ pub const KEEPALIVEDS: &str = "192.0.2.200";
 pub const REAL_FAILURE: Duration = millis(1200);
 
 /// `after` gets the node that was cut off and when, before its cable is mended.
-fn outages(lab: &Lab, address: &str, rest: Duration, mut after: impl FnMut(&str, Instant)) -> Times {
+fn outages(
+    lab: &Lab,
+    address: &str,
+    rest: Duration,
+    mut after: impl FnMut(&str, Instant),
+) -> Times {
     let round = |_| {
         sleep(rest);
-        let [holder] = wait::found("one node has it", || <[String; 1]>::try_from(lab.holders(address)).ok());
-        // kube-proxy forwards on a node that has lost the address, so the client may still be sending there.
+        let [holder] =
+            wait::found("one node has it", || <[String; 1]>::try_from(lab.holders(address)).ok());
+        // kube-proxy forwards on a node that has lost the address, so the client may still be
+        // sending there.
         net::ip(CLIENT, "neigh flush dev eth0");
         let traffic = Traffic::datagrams(CLIENT, &[address], millis(1));
         pause_at_random(Duration::ZERO);
@@ -53,7 +62,8 @@ pub fn start_keepalived(lab: &Lab, advert: Duration) {
         let mut command = tools::command("keepalived");
         command.args(["--dont-fork", "--log-console", "--no-syslog", "--vrrp", "--use-file"]);
         command.arg(tools::write(&format!("{node}/keepalived.conf"), config));
-        command.args([format!("--pid=/run/{node}.pid"), format!("--vrrp_pid=/run/{node}-vrrp.pid")]);
+        command
+            .args([format!("--pid=/run/{node}.pid"), format!("--vrrp_pid=/run/{node}-vrrp.pid")]);
         lab.run.launch(node, "keepalived", command);
     }
 }
@@ -61,7 +71,9 @@ pub fn start_keepalived(lab: &Lab, advert: Duration) {
 /// Has kube-proxy forward keepalived's address to the Service.
 pub fn publish_keepaliveds(lab: &Lab, service: &str) {
     let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": KEEPALIVEDS}]}}});
-    lab.api.kubectl(&format!("patch service {service} --subresource=status --type=merge -p '{status}'"));
+    lab.api.kubectl(&format!(
+        "patch service {service} --subresource=status --type=merge -p '{status}'"
+    ));
     lab.await_proxies(&[KEEPALIVEDS]);
 }
 
@@ -79,7 +91,10 @@ pub fn beside_keepalived() {
     lab.apply_pool("lan", POOL);
     lab.create_service("web", IPV4_SERVICE);
     // Its address takes the same path through kube-proxy.
-    lab.create_service("theirs", &IPV4_SERVICE.replace('}', ", loadBalancerClass: example.org/keepalived}"));
+    lab.create_service(
+        "theirs",
+        &IPV4_SERVICE.replace('}', ", loadBalancerClass: example.org/keepalived}"),
+    );
     publish_keepaliveds(&lab, "theirs");
     lab.await_proxies(&[V4]);
     let last_change = Arc::new(Mutex::new(Instant::now()));
@@ -153,10 +168,14 @@ pub fn many_addresses() {
                 all(&|found| found["spec"]["holder"] == "n1" && found["status"]["holder"] == "n1")
             });
             lab.api.kubectl("annotate node n2 n3 holdfast.dev/drain-");
-            wait::until("all have standbys", || all(&|found| items(&found["spec"]["standbys"]).len() == 2));
+            wait::until("all have standbys", || {
+                all(&|found| items(&found["spec"]["standbys"]).len() == 2)
+            });
             pause_at_random(seconds(3));
             let time = time_announcements(count, || LAN.cut("n1"));
-            wait::until("the moves are confirmed", || all(&|found| text(&found["spec"]["holder"]) != "n1"));
+            wait::until("the moves are confirmed", || {
+                all(&|found| text(&found["spec"]["holder"]) != "n1")
+            });
             sleep(REAL_FAILURE);
             LAN.mend("n1");
             time

@@ -53,7 +53,8 @@ pub const PARTS: [(&str, fn()); 24] = [
 
 /// How often a fault is repeated.
 const ROUNDS: usize = 21;
-/// Room for any number of addresses. Nodes announce them on the LAN, though they are not of its subnet.
+/// Room for any number of addresses. Nodes announce them on the LAN, though they are not of its
+/// subnet.
 const WIDE_POOL: &str = "addresses: [198.18.0.0/16], interface: eth0";
 const IPV4_SERVICE: &str = "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}";
 
@@ -89,7 +90,10 @@ impl Times {
     }
 
     fn median_within(self, milliseconds: f64) -> String {
-        format!("{self} (target for the median {milliseconds} ms: {})", verdict(self.median <= milliseconds))
+        format!(
+            "{self} (target for the median {milliseconds} ms: {})",
+            verdict(self.median <= milliseconds)
+        )
     }
 
     fn against(self, other: Self, target: f64) -> String {
@@ -102,7 +106,12 @@ fn ratio(found: f64, target: f64) -> String {
 }
 
 fn within(found: Duration, target: Duration) -> String {
-    format!("{} ms (target {}: {})", found.as_millis(), target.as_millis(), verdict(found <= target))
+    format!(
+        "{} ms (target {}: {})",
+        found.as_millis(),
+        target.as_millis(),
+        verdict(found <= target)
+    )
 }
 
 /// Whether a target of the part that runs has been missed.
@@ -124,10 +133,12 @@ fn pause_at_random(at_least: Duration) {
     std::thread::sleep(at_least + wait::millis(fastrand::u64(..1000)));
 }
 
-/// Cuts a node off, and returns how long the client waits until other nodes have announced `count` addresses.
-/// A node announces an address once its kernel has it.
+/// Cuts a node off, and returns how long the client waits until other nodes have announced `count`
+/// addresses. A node announces an address once its kernel has it.
 fn time_announcements(count: usize, cut: impl FnOnce()) -> Duration {
-    let (tap, mut heard, mut last) = (Tap::open(CLIENT, LAN.link), BTreeSet::new(), Duration::ZERO);
+    let tap = Tap::open(CLIENT, LAN.link);
+    let mut heard = BTreeSet::new();
+    let mut last = Duration::ZERO;
     cut();
     let start = SystemTime::UNIX_EPOCH.elapsed().unwrap();
     wait::closely_until("every address is announced", || {

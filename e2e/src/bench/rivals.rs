@@ -32,17 +32,34 @@ impl Figures {
         row(&format!("{name}: a new Service's first reply"), self.first_reply);
         row("... outage after a silent cut", self.outage);
         row("... 1,000 Services are created and served in", format!("{:.1?}", self.thousand));
-        row("... per node at rest with those", format!("{:.1} MiB, {:.2}% of a core", self.mib, self.percent_of_core));
+        row(
+            "... per node at rest with those",
+            format!("{:.1} MiB, {:.2}% of a core", self.mib, self.percent_of_core),
+        );
     }
 }
 
 /// Sends each flow to the pod of a node chosen at random, as kube-proxy would.
 fn forward_statically(lab: &Lab, node: &str) {
-    let choices = lab.nodes.iter().enumerate().map(|(place, node)| format!("{place} : {}", pods::own(node)[0]));
-    let pod = format!("numgen random mod {} map {{ {} }}", lab.nodes.len(), Vec::from_iter(choices).join(", "));
-    let to_pod = format!("meta l4proto {{ tcp, udp }} th dport {} dnat to {pod} : {}", traffic::PORT, pods::PORT);
-    let arriving = format!("chain arriving {{ type nat hook prerouting priority dstnat; {to_pod}; }}");
-    let leaving = "chain leaving { type nat hook postrouting priority srcnat; ct status dnat masquerade; }";
+    let choices = lab
+        .nodes
+        .iter()
+        .enumerate()
+        .map(|(place, node)| format!("{place} : {}", pods::own(node)[0]));
+    let pod = format!(
+        "numgen random mod {} map {{ {} }}",
+        lab.nodes.len(),
+        Vec::from_iter(choices).join(", ")
+    );
+    let to_pod = format!(
+        "meta l4proto {{ tcp, udp }} th dport {} dnat to {pod} : {}",
+        traffic::PORT,
+        pods::PORT
+    );
+    let arriving =
+        format!("chain arriving {{ type nat hook prerouting priority dstnat; {to_pod}; }}");
+    let leaving =
+        "chain leaving { type nat hook postrouting priority srcnat; ct status dnat masquerade; }";
     net::nft(node, &format!("table ip lab {{ {arriving}; {leaving}; }}"));
 }
 
@@ -65,7 +82,8 @@ fn outage() -> Duration {
     sleep(super::failover::REAL_FAILURE);
     LAN.mend(&holder);
     sleep(AFTER_CUT);
-    // The static rule answers on a node that has lost the address, so the client may still be sending there.
+    // The static rule answers on a node that has lost the address, so the client may still be
+    // sending there.
     net::ip(CLIENT, "neigh flush dev eth0");
     flow.outage
 }
@@ -84,11 +102,19 @@ fn measure(lab: &Lab, program: &str, add_wide_pool: impl FnOnce()) -> Figures {
     let after = usage();
     let cpu = after.iter().zip(before).map(|(after, before)| after.cpu - before.cpu).max().unwrap();
     let mib = after.iter().map(|usage| usage.resident_kib).max().unwrap() as f64 / 1024.0;
-    Figures { first_reply, outage, thousand, percent_of_core: 100.0 * cpu.div_duration_f64(AT_REST), mib }
+    Figures {
+        first_reply,
+        outage,
+        thousand,
+        percent_of_core: 100.0 * cpu.div_duration_f64(AT_REST),
+        mib,
+    }
 }
 
 fn measure_metallb(lab: &Lab) -> Figures {
-    lab.start_metallb(&(object("IPAddressPool", "lan", POOL) + &object("L2Advertisement", "all", "")));
+    lab.start_metallb(
+        &(object("IPAddressPool", "lan", POOL) + &object("L2Advertisement", "all", "")),
+    );
     let wide = object("IPAddressPool", "wide", "addresses: [198.18.0.0/16]");
     let figures = measure(lab, SPEAKER, || lab.api.apply(&wide));
     lab.run.stop(SWITCH, CONTROLLER);
@@ -96,7 +122,9 @@ fn measure_metallb(lab: &Lab) -> Figures {
     for node in &lab.nodes {
         lab.run.kill(node, SPEAKER);
     }
-    lab.api.kubectl("delete --raw '/api/v1/namespaces/default/services?fieldSelector=spec.type=LoadBalancer'");
+    lab.api.kubectl(
+        "delete --raw '/api/v1/namespaces/default/services?fieldSelector=spec.type=LoadBalancer'",
+    );
     net::ip(CLIENT, "neigh flush dev eth0");
     figures
 }
@@ -115,8 +143,14 @@ pub fn beside_metallb() {
     match theirs {
         Ok(theirs) => {
             theirs.print("MetalLB");
-            row("Holdfast's first reply over MetalLB's", ours.first_reply.against(theirs.first_reply, 1.0));
-            row("Holdfast's CPU at rest over MetalLB's", ratio(ours.percent_of_core / theirs.percent_of_core, 0.8));
+            row(
+                "Holdfast's first reply over MetalLB's",
+                ours.first_reply.against(theirs.first_reply, 1.0),
+            );
+            row(
+                "Holdfast's CPU at rest over MetalLB's",
+                ratio(ours.percent_of_core / theirs.percent_of_core, 0.8),
+            );
         }
         Err(missing) => row("MetalLB is left out", missing),
     }

@@ -25,9 +25,14 @@ pub const LONG: Duration = seconds(1200);
 /// Makes the calls 32 at a time.
 pub fn all_at_once(lab: &Lab, calls: impl Iterator<Item = Call>) -> Duration {
     let start = Instant::now();
-    lab.api.runtime.block_on(futures::stream::iter(calls).for_each_concurrent(32, |call| async move {
-        while let Err(Failure::Unknown(_) | Failure::Throttled) = lab.api.cluster.call(call.clone()).await {}
-    }));
+    lab.api.runtime.block_on(futures::stream::iter(calls).for_each_concurrent(
+        32,
+        |call| async move {
+            while let Err(Failure::Unknown(_) | Failure::Throttled) =
+                lab.api.cluster.call(call.clone()).await
+            {}
+        },
+    ));
     start.elapsed()
 }
 
@@ -48,24 +53,30 @@ impl Served {
     pub fn watch(lab: &Lab) -> Self {
         let served = Self(Arc::default());
         let names = served.0.clone();
-        lab.api.follow(lab.api.cluster.watch::<Service>(Kind::Service, Scope::default()), move |change| {
-            let services = match change {
-                Change::Listed(all) => all,
-                Change::Applied(one) => vec![one],
-                Change::Deleted(_) => Vec::new(),
-            };
-            names
-                .lock()
-                .unwrap()
-                .extend(services.iter().filter(|service| service.published().count() > 0).map(Service::key));
-        });
+        lab.api.follow(
+            lab.api.cluster.watch::<Service>(Kind::Service, Scope::default()),
+            move |change| {
+                let services = match change {
+                    Change::Listed(all) => all,
+                    Change::Applied(one) => vec![one],
+                    Change::Deleted(_) => Vec::new(),
+                };
+                names.lock().unwrap().extend(
+                    services
+                        .iter()
+                        .filter(|service| service.published().count() > 0)
+                        .map(Service::key),
+                );
+            },
+        );
         served
     }
 
     /// Creates Services, and returns the time until all are served.
     pub fn grow(&self, lab: &Lab, numbers: Range<usize>, changes: &str) -> Duration {
         prepare_endpoints(lab, numbers.clone(), changes);
-        let (start, total) = (Instant::now(), self.count() + numbers.len());
+        let start = Instant::now();
+        let total = self.count() + numbers.len();
         all_at_once(lab, services(numbers, changes));
         self.await_count(total, start)
     }
@@ -79,12 +90,16 @@ impl Served {
     }
 }
 
-/// Waits until nothing but Leases is written. Returns the other writes since requests were last taken, Events aside.
+/// Waits until nothing but Leases is written. Returns the other writes since requests were last
+/// taken, Events aside.
 pub fn come_to_rest(lab: &Lab) -> Vec<String> {
     let mut writes = Vec::new();
     wait::within(LONG, "the cluster is at rest", || {
         sleep(seconds(2));
-        let new = lab.take_requests().into_iter().filter(|request| request.writes() && request.resource != "leases");
+        let new = lab
+            .take_requests()
+            .into_iter()
+            .filter(|request| request.writes() && request.resource != "leases");
         let new: Vec<_> = new.map(|request| request.resource).collect();
         writes.extend(new.iter().filter(|resource| *resource != "events").cloned());
         new.is_empty().then_some(())
@@ -92,7 +107,8 @@ pub fn come_to_rest(lab: &Lab) -> Vec<String> {
     writes
 }
 
-/// Has the client begin a flow every 2 ms, and returns when the first was answered. `meanwhile` is called as often.
+/// Has the client begin a flow every 2 ms, and returns when the first was answered. `meanwhile` is
+/// called as often.
 pub fn first_answer(address: &str, mut meanwhile: impl FnMut()) -> Instant {
     let start = Instant::now();
     let traffic = Traffic::awaiting(CLIENT, address, millis(1));

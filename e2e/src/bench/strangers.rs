@@ -13,9 +13,12 @@ use crate::lab::{AGENT, BOTH, Setup};
 pub fn flood_and_takeover() {
     let lab = Setup::bare().start();
     let holder = lab.serve_web("");
-    let (tap, before, start) = (Tap::open(ROUTER, LAN.link), lab.run.usage(&holder, AGENT), Instant::now());
+    let tap = Tap::open(ROUTER, LAN.link);
+    let before = lab.run.usage(&holder, AGENT);
+    let start = Instant::now();
     let flood = frames::flood(&holder, &BOTH).take_while(|_| start.elapsed() < seconds(10));
-    let rate = flood.inspect(|frame| tap.send(frame)).count() as f64 / start.elapsed().as_secs_f64();
+    let rate =
+        flood.inspect(|frame| tap.send(frame)).count() as f64 / start.elapsed().as_secs_f64();
     let cpu = (lab.run.usage(&holder, AGENT).cpu - before.cpu).div_duration_f64(start.elapsed());
     assert_eq!(lab.settled(&BOTH), holder);
     row(

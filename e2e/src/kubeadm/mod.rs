@@ -1,4 +1,5 @@
-//! A real kubeadm cluster on the lab's network: kubelet, containerd and Holdfast's own image, with no registry.
+//! A real kubeadm cluster on the lab's network: kubelet, containerd and Holdfast's own image, with
+//! no registry.
 
 mod workloads;
 
@@ -45,10 +46,12 @@ fn with_shims(mut command: Command) -> Command {
 }
 
 impl Kubeadm {
-    /// Machines with every image, and with the static pod that `holdfast-agent manifest` prints for these options.
+    /// Machines with every image, and with the static pod that `holdfast-agent manifest` prints for
+    /// these options.
     pub fn boot(count: u8, vip: &str, options: &str) -> Self {
         let cluster = Self::boot_plain(count, vip);
-        let manifest = net::shell(SWITCH, &format!("holdfast-agent manifest --address {vip} {options}"));
+        let manifest =
+            net::shell(SWITCH, &format!("holdfast-agent manifest --address {vip} {options}"));
         for node in &cluster.nodes {
             cluster.on(node, &format!("ctr -n k8s.io images import {WORK}/{IMAGE}"));
             cluster.on(
@@ -62,20 +65,26 @@ impl Kubeadm {
         cluster
     }
 
-    /// Machines that have nothing of Holdfast's yet. Its image lies in the lab's folder, as [`IMAGE`].
+    /// Machines that have nothing of Holdfast's yet. Its image lies in the lab's folder, as
+    /// [`IMAGE`].
     pub fn boot_plain(count: u8, endpoint: &str) -> Self {
         net::build();
         LAN.configure(SWITCH, LAN.bridge);
         LAN.route(SWITCH);
         tools::run(
-            with_shims(Command::new(tools::repository().join("e2e/kubeadm/images"))).arg(format!("{WORK}/images")),
+            with_shims(Command::new(tools::repository().join("e2e/kubeadm/images")))
+                .arg(format!("{WORK}/images")),
         );
-        let ours =
-            std::env::var("HOLDFAST_IMAGE").expect("run this test by `make test-kubeadm`, which builds the image");
+        let ours = std::env::var("HOLDFAST_IMAGE")
+            .expect("run this test by `make test-kubeadm`, which builds the image");
         std::fs::copy(ours, format!("{WORK}/{IMAGE}")).unwrap();
         let nodes = (1..=count).map(|number| format!("n{number}")).collect();
-        let cluster =
-            Self { nodes, machines: Processes::default(), vip: traffic::at(endpoint, API_PORT), lab: OnceCell::new() };
+        let cluster = Self {
+            nodes,
+            machines: Processes::default(),
+            vip: traffic::at(endpoint, API_PORT),
+            lab: OnceCell::new(),
+        };
         for node in &cluster.nodes {
             cluster.assemble(node);
         }
@@ -83,7 +92,12 @@ impl Kubeadm {
             wait::until("containerd is up", || {
                 cluster.try_on(node, "test -S /run/containerd/containerd.sock").code == Some(0)
             });
-            cluster.on(node, &format!("for image in {WORK}/images/*.tar; do ctr -n k8s.io images import $image; done"));
+            cluster.on(
+                node,
+                &format!(
+                    "for image in {WORK}/images/*.tar; do ctr -n k8s.io images import $image; done"
+                ),
+            );
         }
         cluster
     }
@@ -118,16 +132,20 @@ impl Kubeadm {
 
     pub fn try_on(&self, node: &str, line: &str) -> Outcome {
         let outer = self.machines.id(node, MACHINE).expect("the machine is on");
-        let children = || std::fs::read_to_string(format!("/proc/{outer}/task/{outer}/children")).ok();
+        let children =
+            || std::fs::read_to_string(format!("/proc/{outer}/task/{outer}/children")).ok();
         let is_first = |id: &String| {
             std::fs::read_to_string(format!("/proc/{id}/status"))
                 .is_ok_and(|status| status.contains(&format!("NSpid:\t{id}\t1\n")))
         };
-        let first = wait::found("the machine has started", || Some(children()?.trim().to_owned()).filter(is_first));
+        let first = wait::found("the machine has started", || {
+            Some(children()?.trim().to_owned()).filter(is_first)
+        });
         let mut command = with_shims(tools::command("nsenter"));
         tools::attempt(
             command.args([
-                "--target", &first, "--mount", "--uts", "--ipc", "--net", "--pid", "--cgroup", "sh", "-ec", line,
+                "--target", &first, "--mount", "--uts", "--ipc", "--net", "--pid", "--cgroup",
+                "sh", "-ec", line,
             ]),
             "",
         )
@@ -136,7 +154,12 @@ impl Kubeadm {
     #[track_caller]
     pub fn on(&self, node: &str, line: &str) -> String {
         let outcome = self.try_on(node, line);
-        assert!(outcome.code == Some(0), "`{line}` failed on {node}:\n{}{}", outcome.out, outcome.errors);
+        assert!(
+            outcome.code == Some(0),
+            "`{line}` failed on {node}:\n{}{}",
+            outcome.out,
+            outcome.errors
+        );
         outcome.out
     }
 
@@ -186,7 +209,11 @@ impl Kubeadm {
             json!({"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration", "mode": proxy, "conntrack": {"maxPerCore": 0}}),
         ];
         self.kubeadm("n1", "init --upload-certs", documents);
-        let servers = self.nodes.iter().map(|node| SocketAddr::new(self.own_address(node), API_PORT)).collect();
+        let servers = self
+            .nodes
+            .iter()
+            .map(|node| SocketAddr::new(self.own_address(node), API_PORT))
+            .collect();
         let api = Api::new(format!("{}/etc/kubernetes/admin.conf", disk("n1")), servers);
         cost::end_setup();
         self.lab.get_or_init(|| Lab::around(api, self.nodes.clone(), proxy))
@@ -216,7 +243,8 @@ impl Kubeadm {
 
     pub fn is_etcd_leader(&self, node: &str) -> bool {
         let files = "--cacert ca.crt --cert peer.crt --key peer.key";
-        self.on(node, &format!("cd /etc/kubernetes/pki/etcd; etcdctl {files} endpoint status")).contains(", true, ")
+        self.on(node, &format!("cd /etc/kubernetes/pki/etcd; etcdctl {files} endpoint status"))
+            .contains(", true, ")
     }
 
     pub fn power_off(&self, node: &str) {
@@ -233,7 +261,11 @@ impl Kubeadm {
 
     /// What Holdfast's containers on a node have logged.
     pub fn logs(&self, node: &str, lines: usize) -> String {
-        net::try_shell(SWITCH, &format!("cd {}/var/log/pods; tail -n {lines} *holdfast*/*/*.log", disk(node))).out
+        net::try_shell(
+            SWITCH,
+            &format!("cd {}/var/log/pods; tail -n {lines} *holdfast*/*/*.log", disk(node)),
+        )
+        .out
     }
 }
 
@@ -243,7 +275,11 @@ impl Drop for Kubeadm {
             self.machines.print_log(node, MACHINE, 10);
             eprintln!(
                 "{}",
-                net::try_shell(SWITCH, &format!("cd {}/var/log; tail -n 8 *.log | cut -c1-400", disk(node))).out
+                net::try_shell(
+                    SWITCH,
+                    &format!("cd {}/var/log; tail -n 8 *.log | cut -c1-400", disk(node))
+                )
+                .out
             );
             eprintln!("{}", self.logs(node, 12));
         }

@@ -10,10 +10,14 @@ use crate::lab::net::{self, LAN, SWITCH};
 use crate::lab::{pods, wait};
 
 impl Kubeadm {
-    /// Gives IPv4 pods the network that k3s has with host-gw: the `bridge` plugin with br_netfilter, a route to each node's
-    /// subnet, and masquerading towards the outside. Nodes are not Ready until they have a network.
+    /// Gives IPv4 pods the network that k3s has with host-gw: the `bridge` plugin with
+    /// br_netfilter, a route to each node's subnet, and masquerading towards the outside. Nodes are
+    /// not Ready until they have a network.
     pub fn install_cni(&self) {
-        assert!(std::fs::exists("/proc/sys/net/bridge").unwrap(), "the pods' network needs `modprobe br_netfilter`");
+        assert!(
+            std::fs::exists("/proc/sys/net/bridge").unwrap(),
+            "the pods' network needs `modprobe br_netfilter`"
+        );
         let subnet_of = |node: &str| {
             wait::found("the node has a subnet", || {
                 self.lab().api.get(Kind::Node, node)["spec"]["podCIDR"].as_str().map(String::from)
@@ -28,18 +32,23 @@ impl Kubeadm {
             let ipam = json!({"type": "host-local", "ranges": [[{"subnet": subnet_of(node)}]]});
             let bridge = json!({"type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "hairpinMode": true, "ipam": ipam});
             let portmap = json!({"type": "portmap", "capabilities": {"portMappings": true}});
-            let config = json!({"cniVersion": "1.0.0", "name": "cbr0", "plugins": [bridge, portmap]});
+            let config =
+                json!({"cniVersion": "1.0.0", "name": "cbr0", "plugins": [bridge, portmap]});
             self.on(node, &format!("echo '{config}' >/etc/lab-cni/10.conflist"));
         }
     }
 
     pub(super) fn masquerade(&self, node: &str) {
         let pods = POD_SUBNETS[0];
-        net::shell(node, &format!("iptables -t nat -A POSTROUTING -s {pods} ! -d {pods} -j MASQUERADE"));
+        net::shell(
+            node,
+            &format!("iptables -t nat -A POSTROUTING -s {pods} ! -d {pods} -j MASQUERADE"),
+        );
     }
 
-    /// Applies the Deployment `web`, with the label `app: web` and a pod for each node, and waits until it is ready.
-    /// Its pods answer with their node's name. They serve for three seconds after they are told to stop, as kube-proxy needs.
+    /// Applies the Deployment `web`, with the label `app: web` and a pod for each node, and waits
+    /// until it is ready. Its pods answer with their node's name. They serve for three seconds
+    /// after they are told to stop, as kube-proxy needs.
     pub fn deploy_web(&self) {
         let labels = json!({"app": "web"});
         let variables = json!([
@@ -74,17 +83,25 @@ impl Kubeadm {
         let mut pods = self.lab().api.list(Kind::Pod);
         pods.retain(|pod| {
             let is_ready = condition(pod, "Ready").starts_with("True");
-            pod["metadata"]["labels"]["app"] == "web" && is_ready && pod["metadata"]["deletionTimestamp"].is_null()
+            pod["metadata"]["labels"]["app"] == "web"
+                && is_ready
+                && pod["metadata"]["deletionTimestamp"].is_null()
         });
         pods
     }
 
-    /// Makes the network namespace of a pod of `web` a host of the lab, so that clients can run in it. Returns its name.
+    /// Makes the network namespace of a pod of `web` a host of the lab, so that clients can run in
+    /// it. Returns its name.
     pub fn enter(&self, pod: &Value) -> String {
         let name = text(&pod["metadata"]["name"]);
         if !std::fs::exists(format!("/run/netns/{name}")).unwrap() {
-            let found = net::try_shell(SWITCH, &format!("grep -lsz '^HOSTNAME={name}$' /proc/[0-9]*/environ")).out;
-            let process = found.split('/').nth(2).unwrap_or_else(|| panic!("{name} has no process"));
+            let found = net::try_shell(
+                SWITCH,
+                &format!("grep -lsz '^HOSTNAME={name}$' /proc/[0-9]*/environ"),
+            )
+            .out;
+            let process =
+                found.split('/').nth(2).unwrap_or_else(|| panic!("{name} has no process"));
             net::ip(SWITCH, &format!("netns attach {name} {process}"));
         }
         name

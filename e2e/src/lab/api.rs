@@ -52,9 +52,17 @@ pub fn items(list: &Value) -> Vec<Value> {
 
 /// An object's condition as `status reason: message`, or nothing.
 pub fn condition(object: &Value, kind: &str) -> String {
-    let found = items(&object["status"]["conditions"]).into_iter().find(|condition| condition["type"] == kind);
-    let spell =
-        |found: Value| format!("{} {}: {}", text(&found["status"]), text(&found["reason"]), text(&found["message"]));
+    let found = items(&object["status"]["conditions"])
+        .into_iter()
+        .find(|condition| condition["type"] == kind);
+    let spell = |found: Value| {
+        format!(
+            "{} {}: {}",
+            text(&found["status"]),
+            text(&found["reason"]),
+            text(&found["message"])
+        )
+    };
     found.map(spell).unwrap_or_default()
 }
 
@@ -65,11 +73,17 @@ impl Api {
 
     /// The client notices that an idle connection is dead only at its next ping.
     pub fn pinging(kubeconfig: String, servers: Vec<SocketAddr>, ping_every: Duration) -> Self {
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
         let cluster = runtime.block_on(async {
             let file = Kubeconfig::read_from(&kubeconfig).unwrap();
             Cluster::with(
-                kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.unwrap(),
+                kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+                    .await
+                    .unwrap(),
                 Caller { name: "lab", ping_every },
             )
         });
@@ -86,7 +100,9 @@ impl Api {
     pub fn command(&self, line: &str) -> Command {
         let mut command = tools::command("sh");
         command.args(["-ec", line]).current_dir(tools::repository());
-        command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", format!("{WORK}/kube-cache"));
+        command
+            .env("KUBECONFIG", &self.kubeconfig)
+            .env("KUBECACHEDIR", format!("{WORK}/kube-cache"));
         for variable in ["HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"] {
             command.env(variable, format!("{WORK}/helm"));
         }
@@ -119,15 +135,20 @@ impl Api {
     pub fn apply_all(&self, objects: impl IntoIterator<Item = Value>) {
         for object in objects {
             let object: DynamicObject = serde_json::from_value(object).unwrap();
-            let resource = ApiResource::from_gvk(&object.types.as_ref().unwrap().try_into().unwrap());
+            let resource =
+                ApiResource::from_gvk(&object.types.as_ref().unwrap().try_into().unwrap());
             let client = self.cluster.client.clone();
             let api = match object.metadata.namespace.as_deref() {
-                Some(namespace) => kube::Api::<DynamicObject>::namespaced_with(client, namespace, &resource),
+                Some(namespace) => {
+                    kube::Api::<DynamicObject>::namespaced_with(client, namespace, &resource)
+                }
                 None => kube::Api::all_with(client, &resource),
             };
             let options = PatchParams::apply("lab").force().validation_strict();
             let name = object.metadata.name.as_deref().unwrap();
-            if let Err(error) = self.runtime.block_on(api.patch(name, &options, &Patch::Apply(&object))) {
+            if let Err(error) =
+                self.runtime.block_on(api.patch(name, &options, &Patch::Apply(&object)))
+            {
                 panic!("cannot apply {} {name}: {error}", resource.kind);
             }
         }
@@ -149,7 +170,8 @@ impl Api {
         self.complete_installation();
     }
 
-    /// Makes the ServiceAccount that the controller manager would, and waits until Holdfast's kinds can be used.
+    /// Makes the ServiceAccount that the controller manager would, and waits until Holdfast's kinds
+    /// can be used.
     pub fn complete_installation(&self) {
         self.apply_all([
             json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default", "namespace": "default"}}),
@@ -166,15 +188,24 @@ impl Api {
     }
 
     /// Defines another project's kind. Its spec takes any field that `schema` does not forbid.
-    pub fn define(&self, api_version: &str, kind: &str, plural: &str, scope: &str, mut schema: Value) {
+    pub fn define(
+        &self,
+        api_version: &str,
+        kind: &str,
+        plural: &str,
+        scope: &str,
+        mut schema: Value,
+    ) {
         let (group, version) = api_version.split_once('/').unwrap();
         schema["type"] = "object".into();
         schema["x-kubernetes-preserve-unknown-fields"] = true.into();
         let schema = json!({"openAPIV3Schema": {"type": "object", "properties": {"spec": schema}}});
-        let versions = json!([{"name": version, "served": true, "storage": true, "schema": schema}]);
-        let spec =
-            json!({"group": group, "scope": scope, "names": {"kind": kind, "plural": plural}, "versions": versions});
-        self.must(Kind::Definition.named(format!("{plural}.{group}")).create(json!({"spec": spec})));
+        let versions =
+            json!([{"name": version, "served": true, "storage": true, "schema": schema}]);
+        let spec = json!({"group": group, "scope": scope, "names": {"kind": kind, "plural": plural}, "versions": versions});
+        self.must(
+            Kind::Definition.named(format!("{plural}.{group}")).create(json!({"spec": spec})),
+        );
         self.await_definition(&format!("{plural}.{group}"));
     }
 
@@ -199,10 +230,13 @@ impl Api {
     }
 
     pub fn try_list(&self, kind: Kind) -> Option<Vec<Value>> {
-        let api = kube::Api::<DynamicObject>::all_with(self.cluster.client.clone(), &client::resource(kind));
-        let list = self
-            .runtime
-            .block_on(async { tokio::time::timeout(wait::seconds(20), api.list(&ListParams::default())).await });
+        let api = kube::Api::<DynamicObject>::all_with(
+            self.cluster.client.clone(),
+            &client::resource(kind),
+        );
+        let list = self.runtime.block_on(async {
+            tokio::time::timeout(wait::seconds(20), api.list(&ListParams::default())).await
+        });
         Some(list.ok()?.ok()?.into_iter().map(|object| json!(object)).collect())
     }
 
@@ -222,7 +256,8 @@ impl Api {
 
     /// The objects of a kind that carry the address's label.
     pub fn carriers(&self, kind: Kind, address: &str) -> Vec<String> {
-        let (label, nodes) = (label_of(address), self.list(kind));
+        let label = label_of(address);
+        let nodes = self.list(kind);
         let carriers = nodes.iter().filter(|node| node["metadata"]["labels"][&label] == "true");
         carriers.map(|node| text(&node["metadata"]["name"])).collect()
     }
@@ -230,17 +265,29 @@ impl Api {
     /// The addresses in a Service's status.
     pub fn published(&self, service: &str) -> Vec<String> {
         let service = self.get(Kind::Service, service);
-        items(&service["status"]["loadBalancer"]["ingress"]).iter().map(|ingress| text(&ingress["ip"])).collect()
+        items(&service["status"]["loadBalancer"]["ingress"])
+            .iter()
+            .map(|ingress| text(&ingress["ip"]))
+            .collect()
     }
 
     /// The Events about objects of this name, as `reason: message` lines.
     pub fn events(&self, name: &str) -> String {
-        let events = self.list(Kind::Event).into_iter().filter(|event| event["involvedObject"]["name"] == name);
-        events.map(|event| format!("{}: {}\n", text(&event["reason"]), text(&event["message"]))).collect()
+        let events = self
+            .list(Kind::Event)
+            .into_iter()
+            .filter(|event| event["involvedObject"]["name"] == name);
+        events
+            .map(|event| format!("{}: {}\n", text(&event["reason"]), text(&event["message"])))
+            .collect()
     }
 
     /// Hands every item of a stream to `each`, on the client's thread.
-    pub fn follow<T>(&self, stream: impl Stream<Item = T> + Send + 'static, mut each: impl FnMut(T) + Send + 'static) {
+    pub fn follow<T>(
+        &self,
+        stream: impl Stream<Item = T> + Send + 'static,
+        mut each: impl FnMut(T) + Send + 'static,
+    ) {
         self.runtime.spawn(stream.for_each(move |item| {
             each(item);
             std::future::ready(())
@@ -249,7 +296,8 @@ impl Api {
 
     /// Checks every version of every Node from now on, for a label that two carry.
     pub fn watch_labels(&self) {
-        let (doubled, mut nodes) = (self.doubled.clone(), BTreeMap::<String, Labels>::new());
+        let doubled = self.doubled.clone();
+        let mut nodes = BTreeMap::<String, Labels>::new();
         self.follow(self.cluster.watch::<Plain>(Kind::Node, Scope::default()), move |change| {
             let entry = |node: Plain| (node.metadata.name, node.metadata.labels);
             match change {
@@ -262,7 +310,10 @@ impl Api {
                 for label in labels.keys().filter(|label| label.starts_with(names::HAS_IP_PREFIX)) {
                     if let Some(other) = carriers.insert(label, node) {
                         let now = k8s_openapi::jiff::Timestamp::now();
-                        doubled.lock().unwrap().insert(format!("{label} on {other} and {node} at {now}"));
+                        doubled
+                            .lock()
+                            .unwrap()
+                            .insert(format!("{label} on {other} and {node} at {now}"));
                     }
                 }
             }

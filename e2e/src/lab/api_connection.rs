@@ -19,12 +19,19 @@ pub struct ApiConnection {
     pub port: u16,
 }
 
-fn connect(from: &str, to: SocketAddr, patience: Duration) -> io::Result<StreamOwned<ClientConnection, TcpStream>> {
+fn connect(
+    from: &str,
+    to: SocketAddr,
+    patience: Duration,
+) -> io::Result<StreamOwned<ClientConnection, TcpStream>> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(format!("{WORK}/ca.crt")).unwrap()).unwrap();
-    let config = ClientConfig::builder_with_provider(pki::provider()).with_safe_default_protocol_versions().unwrap();
+    let config = ClientConfig::builder_with_provider(pki::provider())
+        .with_safe_default_protocol_versions()
+        .unwrap();
     let config = config.with_root_certificates(roots).with_no_client_auth();
-    let tls = ClientConnection::new(config.into(), holdfast_cluster::API_NAME.try_into().unwrap()).unwrap();
+    let tls = ClientConnection::new(config.into(), holdfast_cluster::API_NAME.try_into().unwrap())
+        .unwrap();
     let tcp = net::on(from, || TcpStream::connect_timeout(&to, patience))?;
     tcp.set_read_timeout(Some(patience))?;
     Ok(StreamOwned::new(tls, tcp))
@@ -40,7 +47,10 @@ pub fn answers(from: &str, server: SocketAddr, path: &str) -> bool {
     let start = std::time::Instant::now();
     let ask = || {
         let mut stream = connect(from, server, patience)?;
-        stream.write_all(format!("GET {path} HTTP/1.0\r\nAuthorization: Bearer {ADMIN_TOKEN}\r\n\r\n").as_bytes())?;
+        stream.write_all(
+            format!("GET {path} HTTP/1.0\r\nAuthorization: Bearer {ADMIN_TOKEN}\r\n\r\n")
+                .as_bytes(),
+        )?;
         let mut status = [0; 12];
         stream.read_exact(&mut status).map(|()| status)
     };

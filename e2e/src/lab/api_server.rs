@@ -12,7 +12,8 @@ use crate::lab::pki;
 use crate::lab::sandbox::WORK;
 use crate::lab::tools::{self, write};
 
-/// An API server needs seconds of CPU to start, which on a starved machine takes longer than a wait for Holdfast may.
+/// An API server needs seconds of CPU to start, which on a starved machine takes longer than a wait
+/// for Holdfast may.
 pub const API_START: Duration = Duration::from_secs(180);
 pub const API_PORT: u16 = 6443;
 pub const ETCD_PORT: u16 = 2379;
@@ -41,17 +42,20 @@ pub fn kubeconfig(name: &str, server: SocketAddr, token: &str) -> String {
     write(&format!("{name}.kubeconfig"), config.to_string())
 }
 
-/// Writes the certificates, the tokens and the audit policy. The webhook on the switch uses the servers' certificate too.
+/// Writes the certificates, the tokens and the audit policy. The webhook on the switch uses the
+/// servers' certificate too.
 pub fn write_files() {
     let mut names: Vec<String> = API_VIPS.into_iter().chain([API_NAME]).map(String::from).collect();
     for host in CONTROL_PLANE.into_iter().chain([API_HOST, SWITCH]) {
         names.push(MANAGEMENT.ips(host)[0].to_string());
     }
     pki::create(names);
-    write("tokens.csv", format!("{ADMIN_TOKEN},admin,1,system:masters\n{PROXY_TOKEN},system:kube-proxy,2\n"));
+    write(
+        "tokens.csv",
+        format!("{ADMIN_TOKEN},admin,1,system:masters\n{PROXY_TOKEN},system:kube-proxy,2\n"),
+    );
     let rule = json!({"level": "Metadata", "userGroups": ["system:serviceaccounts"]});
-    let audit =
-        json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": [rule]});
+    let audit = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": [rule]});
     write("audit.json", audit.to_string());
 }
 
@@ -70,7 +74,14 @@ pub fn etcd_address() -> SocketAddr {
 pub fn etcd(host: &str) -> Command {
     let url = format!("http://{}", etcd_address());
     let mut command = tools::command("etcd");
-    command.args(["--data-dir", &etcd_folder(host), "--listen-client-urls", &url, "--advertise-client-urls", &url]);
+    command.args([
+        "--data-dir",
+        &etcd_folder(host),
+        "--listen-client-urls",
+        &url,
+        "--advertise-client-urls",
+        &url,
+    ]);
     command
 }
 

@@ -41,7 +41,11 @@ pub fn prepare(setup: &Setup, run: &Processes) {
     run.launch(API_HOST, "etcd", api_server::etcd(API_HOST));
     for host in hosts(setup) {
         let segment = if host == API_HOST || setup.bound { MANAGEMENT } else { LAN };
-        let server = ApiServer { advertised: segment.ips(&host)[0], bound: setup.bound, anonymous: setup.anonymous };
+        let server = ApiServer {
+            advertised: segment.ips(&host)[0],
+            bound: setup.bound,
+            anonymous: setup.anonymous,
+        };
         run.define(&host, API_SERVER, server.command(&host));
     }
 }
@@ -59,7 +63,11 @@ pub fn connect(setup: &Setup) -> Api {
 impl Lab {
     /// With API servers on the nodes, it names the control plane's address, as kubeadm's do.
     pub fn kubeconfig(&self, name: &str, token: &str) -> String {
-        let server = if self.setup.control_plane { traffic::at(API_VIPS[0], API_PORT) } else { managed(API_HOST) };
+        let server = if self.setup.control_plane {
+            traffic::at(API_VIPS[0], API_PORT)
+        } else {
+            managed(API_HOST)
+        };
         api_server::kubeconfig(name, server, token)
     }
 
@@ -72,8 +80,9 @@ impl Lab {
         self.is_ready_at(if host == API_HOST { SWITCH } else { host }, managed(host))
     }
 
-    /// The lone API server is gone for good: its machine refuses new connections, and resets the old ones. A borrowed server
-    /// cannot be killed, so an empty host with the same addresses takes its place on the switch.
+    /// The lone API server is gone for good: its machine refuses new connections, and resets the
+    /// old ones. A borrowed server cannot be killed, so an empty host with the same addresses takes
+    /// its place on the switch.
     pub fn lose_api_server(&self) {
         let empty = format!("{API_HOST}-gone");
         net::add_host(&empty);
@@ -86,7 +95,10 @@ impl Lab {
     pub fn back_up_etcd(&self) {
         self.run.freeze(API_HOST, "etcd");
         let folder = api_server::etcd_folder(API_HOST);
-        net::shell(SWITCH, &format!("rm -rf {folder}-backup; cp -a --sparse=always {folder} {folder}-backup"));
+        net::shell(
+            SWITCH,
+            &format!("rm -rf {folder}-backup; cp -a --sparse=always {folder} {folder}-backup"),
+        );
         self.run.thaw(API_HOST, "etcd");
     }
 
@@ -109,18 +121,21 @@ impl Lab {
             let path = format!("{WORK}/{}", api_server::audit_log(&host));
             let log = std::fs::read_to_string(&path).unwrap_or_default();
             std::fs::write(path, "").unwrap();
-            let events =
-                log.lines().filter_map(|line| serde_json::from_str::<Value>(line.trim_start_matches('\0')).ok());
+            let events = log.lines().filter_map(|line| {
+                serde_json::from_str::<Value>(line.trim_start_matches('\0')).ok()
+            });
             // A watch is logged when it starts and when it ends.
             requests.extend(
-                events.filter(|event| (event["verb"] == "watch") == (event["stage"] == "ResponseStarted")).map(
-                    |event| Request {
+                events
+                    .filter(|event| {
+                        (event["verb"] == "watch") == (event["stage"] == "ResponseStarted")
+                    })
+                    .map(|event| Request {
                         program: text(&event["userAgent"]),
                         verb: text(&event["verb"]),
                         resource: text(&event["objectRef"]["resource"]),
                         code: event["responseStatus"]["code"].as_i64().unwrap_or_default(),
-                    },
-                ),
+                    }),
             );
         }
         requests

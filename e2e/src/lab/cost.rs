@@ -36,17 +36,24 @@ pub fn end_setup() {
     }
 }
 
-/// The user and system time of a process, and of the children that it has waited for, from its `stat` file.
+/// The user and system time of a process, and of the children that it has waited for, from its
+/// `stat` file.
 fn ticks(stat: &str) -> u32 {
     let after_name = stat.rsplit(')').next().unwrap_or_default();
-    after_name.split_whitespace().skip(11).take(4).filter_map(|field| field.parse::<u32>().ok()).sum()
+    after_name
+        .split_whitespace()
+        .skip(11)
+        .take(4)
+        .filter_map(|field| field.parse::<u32>().ok())
+        .sum()
 }
 
 pub(super) fn print() {
     let mut cpu = Duration::ZERO;
     for entry in std::fs::read_dir("/proc").unwrap().flatten() {
         if entry.file_name().to_string_lossy().parse::<u32>().is_ok() {
-            cpu += TICK * ticks(&std::fs::read_to_string(entry.path().join("stat")).unwrap_or_default());
+            cpu += TICK
+                * ticks(&std::fs::read_to_string(entry.path().join("stat")).unwrap_or_default());
         }
     }
     let (start, ready) = TIMES.lock().unwrap().unwrap();

@@ -1,5 +1,5 @@
-//! Pods that the API knows, for egress with no Cilium. They are named as in the [`super::cilium`] lab, and send to its
-//! [`outside`] host.
+//! Pods that the API knows, for egress with no Cilium. They are named as in the [`super::cilium`]
+//! lab, and send to its [`outside`] host.
 
 use super::cilium::{OTHER_APP, SELECTED_APP, other_pod, outside, selected_pod};
 use super::{Lab, Setup};
@@ -16,7 +16,8 @@ pub fn entries(fields: &str) -> String {
 }
 
 impl Lab {
-    /// A lab with strict reverse-path filters, and on each node a pod that [`SELECTOR`] matches and one that it does not.
+    /// A lab with strict reverse-path filters, and on each node a pod that [`SELECTOR`] matches and
+    /// one that it does not.
     pub fn with_pods(setup: Setup) -> Self {
         let lab = setup.start();
         lab.filter_reverse_paths(1);
@@ -32,10 +33,12 @@ impl Lab {
         lab
     }
 
-    /// Applies the pool `out` with [`entries`] for [`SELECTOR`], on `holder`, and waits until every selected pod uses them.
+    /// Applies the pool `out` with [`entries`] for [`SELECTOR`], on `holder`, and waits until every
+    /// selected pod uses them.
     pub fn send_out_by(&self, holder: &str, more: &str) {
-        let preferred =
-            format!("preferredNodes: [{{weight: 1, selector: {{matchLabels: {{kubernetes.io/hostname: {holder}}}}}}}]");
+        let preferred = format!(
+            "preferredNodes: [{{weight: 1, selector: {{matchLabels: {{kubernetes.io/hostname: {holder}}}}}}}]"
+        );
         self.apply_pool("out", &format!("{}, {preferred}, {more}", entries(SELECTOR)));
         assert_eq!(self.settled(&EGRESS), holder);
         for address in EGRESS {

@@ -1,5 +1,5 @@
-//! A snapshot of etcd's keys. It can be put back under a running API server, whose caches follow as with any write, or be the
-//! start of another etcd.
+//! A snapshot of etcd's keys. It can be put back under a running API server, whose caches follow as
+//! with any write, or be the start of another etcd.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,8 @@ use super::api::{items, text};
 use super::{api_server, http, wait};
 
 /// The API server renews these keys itself, to say that it runs.
-const HEARTBEATS: [&str; 2] = ["/registry/masterleases/", "/registry/leases/kube-system/apiserver-"];
+const HEARTBEATS: [&str; 2] =
+    ["/registry/masterleases/", "/registry/leases/kube-system/apiserver-"];
 /// The endpoints of the Service `kubernetes`, which name the API servers of one cluster.
 const SERVERS: [&str; 2] = ["/registry/endpointslices/", "/registry/services/endpoints/"];
 /// etcd's limit on the operations of one transaction.
@@ -34,18 +35,28 @@ pub struct Snapshot {
 
 fn call(host: &str, path: &str, request: &Value) -> Value {
     let answer = http::post(host, api_server::etcd_address(), path, &request.to_string());
-    serde_json::from_str(&answer.unwrap_or_else(|error| panic!("etcd on {host} refuses {path}: {error}"))).unwrap()
+    serde_json::from_str(
+        &answer.unwrap_or_else(|error| panic!("etcd on {host} refuses {path}: {error}")),
+    )
+    .unwrap()
 }
 
 fn read(host: &str, keys_only: bool) -> Keys {
     // `0` follows `/`, so the range has every key with the prefix.
     let [first, end] = ["/registry/", "/registry0"].map(|key| BASE64_STANDARD.encode(key));
-    let found = call(host, "/v3/kv/range", &json!({"key": first, "range_end": end, "keys_only": keys_only}));
+    let found = call(
+        host,
+        "/v3/kv/range",
+        &json!({"key": first, "range_end": end, "keys_only": keys_only}),
+    );
     let mut keys = Keys::new();
     for entry in items(&found["kvs"]) {
         let key = String::from_utf8(BASE64_STANDARD.decode(text(&entry["key"])).unwrap()).unwrap();
         if !HEARTBEATS.iter().any(|prefix| key.starts_with(prefix)) {
-            keys.insert(key, Entry { revision: text(&entry["mod_revision"]), value: text(&entry["value"]) });
+            keys.insert(
+                key,
+                Entry { revision: text(&entry["mod_revision"]), value: text(&entry["value"]) },
+            );
         }
     }
     keys
@@ -78,10 +89,13 @@ impl Snapshot {
     /// Fills the host's new etcd from a saved snapshot. Returns false if there is no such file.
     pub fn fill(host: &str, path: &str) -> bool {
         let Ok(saved) = std::fs::read(path) else { return false };
-        let mut snapshot = Self { host: host.into(), keys: serde_json::from_slice(&saved).unwrap() };
+        let mut snapshot =
+            Self { host: host.into(), keys: serde_json::from_slice(&saved).unwrap() };
         let mut keys = Vec::from_iter(snapshot.keys.keys().cloned());
         keys.retain(|key| !SERVERS.iter().any(|prefix| key.starts_with(prefix)));
-        wait::until("etcd is up", || http::get(host, api_server::etcd_address(), "/health").is_some());
+        wait::until("etcd is up", || {
+            http::get(host, api_server::etcd_address(), "/health").is_some()
+        });
         snapshot.restore(&keys);
         true
     }

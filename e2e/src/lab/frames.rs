@@ -19,11 +19,17 @@ impl Tap {
         net::on(host, || {
             let every_protocol = Protocol::from(i32::from((libc::ETH_P_ALL as u16).to_be()));
             let socket = Socket::new(Domain::PACKET, Type::RAW, Some(every_protocol)).unwrap();
-            let addresses = nix::ifaddrs::getifaddrs().unwrap().filter(|found| found.interface_name == link);
-            let address = addresses.filter_map(|found| found.address?.as_link_addr().copied()).next().unwrap();
+            let addresses =
+                nix::ifaddrs::getifaddrs().unwrap().filter(|found| found.interface_name == link);
+            let address = addresses
+                .filter_map(|found| found.address?.as_link_addr().copied())
+                .next()
+                .unwrap();
             bind(socket.as_raw_fd(), &address).unwrap();
             let room = 64 * getsockopt(&socket, sockopt::RcvBuf).unwrap();
-            setsockopt(&socket, sockopt::RcvBufForce, &room).or(setsockopt(&socket, sockopt::RcvBuf, &room)).unwrap();
+            setsockopt(&socket, sockopt::RcvBufForce, &room)
+                .or(setsockopt(&socket, sockopt::RcvBuf, &room))
+                .unwrap();
             socket.set_nonblocking(true).unwrap();
             setsockopt(&socket, sockopt::ReceiveTimestamp, &true).unwrap();
             Self(socket)
@@ -43,11 +49,20 @@ impl Tap {
 
     fn next_frame(&self) -> Option<(Duration, Vec<u8>)> {
         use nix::sys::socket::{ControlMessageOwned::ScmTimestamp, MsgFlags, recvmsg};
-        let (mut buffer, mut control) = ([0; 2048], nix::cmsg_space!(nix::sys::time::TimeVal));
+        let mut buffer = [0; 2048];
+        let mut control = nix::cmsg_space!(nix::sys::time::TimeVal);
         let mut slices = [std::io::IoSliceMut::new(&mut buffer)];
-        let message = recvmsg::<()>(self.0.as_raw_fd(), &mut slices, Some(&mut control), MsgFlags::empty()).ok()?;
-        let (Some(ScmTimestamp(time)), length) = (message.cmsgs().ok()?.next(), message.bytes) else { return None };
-        Some((Duration::new(time.tv_sec() as u64, time.tv_usec() as u32 * 1000), buffer[..length].to_vec()))
+        let message =
+            recvmsg::<()>(self.0.as_raw_fd(), &mut slices, Some(&mut control), MsgFlags::empty())
+                .ok()?;
+        let (Some(ScmTimestamp(time)), length) = (message.cmsgs().ok()?.next(), message.bytes)
+        else {
+            return None;
+        };
+        Some((
+            Duration::new(time.tv_sec() as u64, time.tv_usec() as u32 * 1000),
+            buffer[..length].to_vec(),
+        ))
     }
 
     /// The frames since the last call.
@@ -63,7 +78,8 @@ impl Tap {
 
 /// Endless frames about these addresses from made-up hosts to a node, half of them damaged.
 pub fn flood(node: &str, addresses: &[&str]) -> impl Iterator<Item = Vec<u8>> {
-    let (to, mut random) = (Mac::try_from(net::LAN.mac(node)).unwrap(), fastrand::Rng::with_seed(1));
+    let to = Mac::try_from(net::LAN.mac(node)).unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
     std::iter::repeat_with(move || {
         let from = Mac([6, 0, 0, random.u8(..), random.u8(..), random.u8(..)]);
         let target = addresses[random.usize(..addresses.len())].parse().unwrap();

@@ -11,8 +11,8 @@ use crate::lab::{tools, wait};
 
 pub const DNSMASQ: &str = "dnsmasq";
 pub const MINIUPNPD: &str = "miniupnpd";
-/// What the router says is its outside address. No host has it, and nothing is sent to it. miniupnpd refuses to work with
-/// the addresses that are set aside for tests.
+/// What the router says is its outside address. No host has it, and nothing is sent to it.
+/// miniupnpd refuses to work with the addresses that are set aside for tests.
 pub const OUTSIDE_ADDRESS: &str = "192.0.3.1";
 
 /// Makes the router every host's name server. Call it before the programs start that look names up.
@@ -31,12 +31,18 @@ pub struct Lease {
 
 pub fn leases() -> Vec<Lease> {
     let lease = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
-        [ends, _, address, hostname, _] => {
-            Some(Lease { ends: ends.parse().ok()?, address: address.into(), hostname: hostname.into() })
-        }
+        [ends, _, address, hostname, _] => Some(Lease {
+            ends: ends.parse().ok()?,
+            address: address.into(),
+            hostname: hostname.into(),
+        }),
         _ => None,
     };
-    fs::read_to_string(format!("{WORK}/leases")).unwrap_or_default().lines().filter_map(lease).collect()
+    fs::read_to_string(format!("{WORK}/leases"))
+        .unwrap_or_default()
+        .lines()
+        .filter_map(lease)
+        .collect()
 }
 
 impl Lab {
@@ -53,8 +59,11 @@ impl Lab {
             LAN.link
         );
         let starts = || self.run.log(ROUTER, DNSMASQ).matches(&format!("read {hosts}")).count();
-        let (mut command, before) = (tools::command(DNSMASQ), starts());
-        command.arg("--no-daemon").arg(format!("--conf-file={}", tools::write("dnsmasq.conf", config)));
+        let mut command = tools::command(DNSMASQ);
+        let before = starts();
+        command
+            .arg("--no-daemon")
+            .arg(format!("--conf-file={}", tools::write("dnsmasq.conf", config)));
         self.run.launch(ROUTER, DNSMASQ, command);
         wait::until("dnsmasq is up", || starts() > before);
     }
@@ -67,7 +76,8 @@ impl Lab {
 
     /// Starts miniupnpd in secure mode. It refuses ports above 1000.
     pub fn start_miniupnpd(&self) {
-        let chains = "chain miniupnpd {}\nchain prerouting_miniupnpd {}\nchain postrouting_miniupnpd {}";
+        let chains =
+            "chain miniupnpd {}\nchain prerouting_miniupnpd {}\nchain postrouting_miniupnpd {}";
         let hook = "chain prerouting { type nat hook prerouting priority -100; jump prerouting_miniupnpd; }";
         net::nft(ROUTER, &format!("table inet filter {{\n{chains}\n{hook}\n}}"));
         let config = format!(
@@ -77,7 +87,13 @@ impl Lab {
             BEYOND.link, LAN.link
         );
         let mut command = tools::command(MINIUPNPD);
-        command.args(["-d", "-P", &format!("{WORK}/miniupnpd.pid"), "-f", &tools::write("miniupnpd.conf", config)]);
+        command.args([
+            "-d",
+            "-P",
+            &format!("{WORK}/miniupnpd.pid"),
+            "-f",
+            &tools::write("miniupnpd.conf", config),
+        ]);
         self.run.launch(ROUTER, MINIUPNPD, command);
     }
 }

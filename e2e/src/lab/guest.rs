@@ -1,5 +1,6 @@
-//! A machine with Debian's 6.1 kernel, under qemu's emulation. It is on the LAN and the management network, has no disk, and
-//! reads this machine's programs through a read-only share. `e2e/kernels/init` is its first process.
+//! A machine with Debian's 6.1 kernel, under qemu's emulation. It is on the LAN and the management
+//! network, has no disk, and reads this machine's programs through a read-only share.
+//! `e2e/kernels/init` is its first process.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -17,7 +18,8 @@ pub struct Guest<'a>(&'a Processes);
 
 impl<'a> Guest<'a> {
     pub fn boot(run: &'a Processes) -> Self {
-        let root = tools::find("lab-qemu").ancestors().nth(3).unwrap().join("guest").display().to_string();
+        let root =
+            tools::find("lab-qemu").ancestors().nth(3).unwrap().join("guest").display().to_string();
         let scripts = tools::repository().join("e2e/kernels").display().to_string();
         net::shell(SWITCH, &format!("'{scripts}/initramfs' '{root}' {WORK}/boot"));
         let mut qemu = tools::command("lab-qemu");
@@ -34,18 +36,29 @@ impl<'a> Guest<'a> {
             "-cpu",
             "max",
         ]);
-        qemu.args(["-kernel", &format!("{WORK}/boot/kernel"), "-initrd", &format!("{WORK}/boot/initramfs")]);
+        qemu.args([
+            "-kernel",
+            &format!("{WORK}/boot/kernel"),
+            "-initrd",
+            &format!("{WORK}/boot/initramfs"),
+        ]);
         qemu.args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]);
-        for (tag, path, access) in [("host", "/", ",readonly=on"), ("debian", &root, ",readonly=on"), ("lab", WORK, "")]
+        for (tag, path, access) in
+            [("host", "/", ",readonly=on"), ("debian", &root, ",readonly=on"), ("lab", WORK, "")]
         {
             qemu.args([
                 "-virtfs",
-                &format!("local,path={path},mount_tag={tag},security_model=none,multidevs=remap{access}"),
+                &format!(
+                    "local,path={path},mount_tag={tag},security_model=none,multidevs=remap{access}"
+                ),
             ]);
         }
         for segment in [LAN, MANAGEMENT] {
             let tap = segment.port("guest");
-            net::ip(SWITCH, &format!("tuntap add {tap} mode tap\nlink set {tap} master {} up", segment.bridge));
+            net::ip(
+                SWITCH,
+                &format!("tuntap add {tap} mode tap\nlink set {tap} master {} up", segment.bridge),
+            );
             qemu.args(["-netdev", &format!("tap,id={tap},ifname={tap},script=no,downscript=no")]);
             qemu.args(["-device", &format!("virtio-net-pci,netdev={tap},romfile=")]);
         }
@@ -61,8 +74,9 @@ impl<'a> Guest<'a> {
         let exchange = || {
             let mut stream = TcpStream::connect_timeout(&SHELL.parse().unwrap(), wait::seconds(2))?;
             stream.set_read_timeout(Some(wait::seconds(120)))?;
-            let script =
-                format!("exec 2>&1; set -e; trap 'echo; echo {END}$?' EXIT\n{{\n{commands}\n}} </dev/null\nexit\n");
+            let script = format!(
+                "exec 2>&1; set -e; trap 'echo; echo {END}$?' EXIT\n{{\n{commands}\n}} </dev/null\nexit\n"
+            );
             stream.write_all(script.as_bytes())?;
             let mut output = String::new();
             // A program that the commands leave running may keep the connection open.
@@ -82,6 +96,7 @@ impl<'a> Guest<'a> {
 
     #[track_caller]
     pub fn shell(&self, commands: &str) -> String {
-        self.try_shell(commands).unwrap_or_else(|output| panic!("`{commands}` failed in the guest:\n{output}"))
+        self.try_shell(commands)
+            .unwrap_or_else(|output| panic!("`{commands}` failed in the guest:\n{output}"))
     }
 }

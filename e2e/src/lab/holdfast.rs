@@ -1,4 +1,5 @@
-//! Running Holdfast's programs as their pods would: with their ServiceAccounts and their capabilities.
+//! Running Holdfast's programs as their pods would: with their ServiceAccounts and their
+//! capabilities.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -21,10 +22,15 @@ pub fn released() -> PathBuf {
 
 /// The file that a program runs from, and the capabilities of its pod.
 fn image(program: &str) -> (&'static str, &'static str) {
-    if program == OPERATOR { ("holdfast-operator", "-all") } else { ("holdfast-agent", "-all,+net_admin,+net_raw") }
+    if program == OPERATOR {
+        ("holdfast-operator", "-all")
+    } else {
+        ("holdfast-agent", "-all,+net_admin,+net_raw")
+    }
 }
 
-/// Makes a program on a node run from `file` the next time that it starts. Returns the path to start it by.
+/// Makes a program on a node run from `file` the next time that it starts. Returns the path to
+/// start it by.
 fn install(node: &str, program: &str, file: PathBuf) -> PathBuf {
     let link = PathBuf::from(format!("{WORK}/{node}/programs/{program}/{}", image(program).0));
     std::fs::create_dir_all(link.parent().unwrap()).unwrap();
@@ -59,15 +65,21 @@ impl Lab {
 
     /// A token that is bound to a pod on the node.
     pub fn token(&self, program: &str, node: &str) -> String {
-        let (account, client) = (format!("holdfast-{program}"), &self.api.cluster.client);
+        let account = format!("holdfast-{program}");
+        let client = &self.api.cluster.client;
         let namespace = self.setup.namespace.unwrap_or(NAMESPACE);
         let post = |path: String, body: Value| {
             let request = http::Request::post(format!("/api/v1/namespaces/{namespace}/{path}"));
-            let request = request.header("content-type", "application/json").body(body.to_string().into_bytes());
+            let request = request
+                .header("content-type", "application/json")
+                .body(body.to_string().into_bytes());
             self.api.runtime.block_on(client.request::<Value>(request.unwrap())).unwrap()
         };
         let spec = json!({"nodeName": node, "serviceAccountName": account, "containers": [{"name": program, "image": "none"}]});
-        let pod = post("pods".into(), json!({"metadata": {"generateName": format!("{account}-")}, "spec": spec}));
+        let pod = post(
+            "pods".into(),
+            json!({"metadata": {"generateName": format!("{account}-")}, "spec": spec}),
+        );
         let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": pod["metadata"]["name"]});
         let request = json!({"spec": {"boundObjectRef": bound, "expirationSeconds": 86_400}});
         text(&post(format!("serviceaccounts/{account}/token"), request)["status"]["token"])
@@ -83,13 +95,22 @@ impl Lab {
     }
 
     pub(super) fn define_holdfast(&self, node: &str) {
-        let kubeconfig = |program| self.kubeconfig(&format!("{node}/{program}"), &self.token(program, node));
+        let kubeconfig =
+            |program| self.kubeconfig(&format!("{node}/{program}"), &self.token(program, node));
         let mut agent = self.confined(node, AGENT);
-        agent.env("KUBECONFIG", kubeconfig(AGENT)).args(["--node-name", node, "--state-dir", &self.state_dir(node)]);
+        agent.env("KUBECONFIG", kubeconfig(AGENT)).args([
+            "--node-name",
+            node,
+            "--state-dir",
+            &self.state_dir(node),
+        ]);
         self.run.define(node, AGENT, agent);
         if self.operators().iter().any(|host| host == node) {
             let mut operator = self.confined(node, OPERATOR);
-            operator.env("KUBECONFIG", kubeconfig(OPERATOR)).env("POD_NAME", node).args(self.setup.operator_arguments);
+            operator
+                .env("KUBECONFIG", kubeconfig(OPERATOR))
+                .env("POD_NAME", node)
+                .args(self.setup.operator_arguments);
             self.run.define(node, OPERATOR, operator);
         }
     }
@@ -116,7 +137,13 @@ impl Lab {
     /// Serves both of the control plane's addresses, with no kubeconfig.
     pub fn start_static_pod(&self, node: &str, options: &str) {
         let mut pod = self.confined(node, STATIC_POD);
-        pod.args(["bootstrap", "--address", &API_VIPS.join(","), "--state-dir", &self.state_dir(node)]);
+        pod.args([
+            "bootstrap",
+            "--address",
+            &API_VIPS.join(","),
+            "--state-dir",
+            &self.state_dir(node),
+        ]);
         pod.args(options.split_whitespace()).env("KUBECONFIG", "/nonexistent");
         self.run.launch(node, STATIC_POD, pod);
     }
@@ -124,7 +151,8 @@ impl Lab {
     /// The node whose operator leads.
     pub fn leader(&self) -> String {
         wait::found("an operator leads", || {
-            let identity = text(&self.api.get(Kind::Lease, names::LEADER_LEASE)["spec"]["holderIdentity"]);
+            let identity =
+                text(&self.api.get(Kind::Lease, names::LEADER_LEASE)["spec"]["holderIdentity"]);
             identity.split_once('_').map(|parts| parts.0.to_owned())
         })
     }
@@ -137,6 +165,8 @@ impl Lab {
 
     #[track_caller]
     pub fn await_ready(&self, node: &str, program: &str) {
-        wait::until(&format!("the {program} on {node} is ready"), || self.monitor(node, program, "/readyz").is_some());
+        wait::until(&format!("the {program} on {node} is ready"), || {
+            self.monitor(node, program, "/readyz").is_some()
+        });
     }
 }

@@ -1,4 +1,5 @@
-//! One HTTP request from a host of the lab. Scenarios ask many times a second, which would cost too much with `curl`.
+//! One HTTP request from a host of the lab. Scenarios ask many times a second, which would cost too
+//! much with `curl`.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -12,7 +13,11 @@ pub fn get(from: &str, server: SocketAddr, path: &str) -> Option<String> {
 }
 
 pub fn post(from: &str, server: SocketAddr, path: &str, body: &str) -> io::Result<String> {
-    exchange(from, server, &format!("POST {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len()))
+    exchange(
+        from,
+        server,
+        &format!("POST {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len()),
+    )
 }
 
 /// A port of the host's own loopback address.

@@ -22,16 +22,22 @@ impl Lab {
     pub fn agreed(&self, address: &str) -> Option<String> {
         let assignment = self.api.assignment(address);
         let holder = assignment["spec"]["holder"].as_str()?;
-        let reported = assignment["status"]["holder"] == holder && condition(&assignment, "Ready").starts_with("True");
-        (reported && self.api.labelled(address) == [holder] && net::has(holder, address)).then(|| holder.into())
+        let reported = assignment["status"]["holder"] == holder
+            && condition(&assignment, "Ready").starts_with("True");
+        (reported && self.api.labelled(address) == [holder] && net::has(holder, address))
+            .then(|| holder.into())
     }
 
     /// Waits until one node, which is none of `not`, is [`Self::agreed`] for all the addresses.
     #[track_caller]
     pub fn moved(&self, addresses: &[&str], not: &[&str]) -> String {
         wait::found(&format!("{addresses:?} settle on one node, and not on {not:?}"), || {
-            let holder = self.agreed(addresses[0]).filter(|holder| !not.contains(&holder.as_str()))?;
-            addresses[1..].iter().all(|address| self.agreed(address).as_ref() == Some(&holder)).then_some(holder)
+            let holder =
+                self.agreed(addresses[0]).filter(|holder| !not.contains(&holder.as_str()))?;
+            addresses[1..]
+                .iter()
+                .all(|address| self.agreed(address).as_ref() == Some(&holder))
+                .then_some(holder)
         })
     }
 
@@ -52,7 +58,11 @@ impl Lab {
     /// Asks for a planned move, and waits for it.
     #[track_caller]
     pub fn move_to(&self, addresses: &[&str], node: &str) {
-        self.edit(Kind::Assignment, &name_of(addresses[0]), &format!("spec: {{successor: {node}}}"));
+        self.edit(
+            Kind::Assignment,
+            &name_of(addresses[0]),
+            &format!("spec: {{successor: {node}}}"),
+        );
         wait::until(&format!("{addresses:?} are on {node}"), || self.settled(addresses) == node);
     }
 
@@ -80,8 +90,11 @@ impl Lab {
     #[track_caller]
     pub fn await_copies(&self, addresses: &[&str], count: usize) {
         wait::until(&format!("the standbys have {count} copies"), || {
-            let standbys: Vec<_> = addresses.iter().flat_map(|address| self.standbys(address)).collect();
-            let has_them = |node: &String| self.metric(node, "holdfast_replicated_connections") == count as f64;
+            let standbys: Vec<_> =
+                addresses.iter().flat_map(|address| self.standbys(address)).collect();
+            let has_them = |node: &String| {
+                self.metric(node, "holdfast_replicated_connections") == count as f64
+            };
             !standbys.is_empty() && standbys.iter().all(has_them)
         });
     }
@@ -89,7 +102,10 @@ impl Lab {
     /// Each assignment's holder and standbys.
     pub fn plans(&self) -> Vec<(String, Vec<String>)> {
         let plan = |found: &Value| {
-            (text(&found["spec"]["holder"]), items(&found["spec"]["standbys"]).iter().map(text).collect())
+            (
+                text(&found["spec"]["holder"]),
+                items(&found["spec"]["standbys"]).iter().map(text).collect(),
+            )
         };
         self.api.list(Kind::Assignment).iter().map(plan).collect()
     }
@@ -97,8 +113,14 @@ impl Lab {
     /// The exit code of `kubectl holdfast`, and both outputs with their spacing made even.
     pub fn holdfast(&self, arguments: &str) -> (i32, String) {
         // kubectl would only find this program and run it, and takes far longer to start.
-        let outcome = tools::attempt(&mut self.api.command(&format!("exec kubectl-holdfast {arguments}")), "");
-        (outcome.code.unwrap(), (outcome.errors + &outcome.out).split_whitespace().collect::<Vec<_>>().join(" "))
+        let outcome = tools::attempt(
+            &mut self.api.command(&format!("exec kubectl-holdfast {arguments}")),
+            "",
+        );
+        (
+            outcome.code.unwrap(),
+            (outcome.errors + &outcome.out).split_whitespace().collect::<Vec<_>>().join(" "),
+        )
     }
 
     /// Waits until `kubectl holdfast` ends with this code, and says all of these parts.
@@ -135,7 +157,12 @@ impl Lab {
     /// Waits until a Service's condition and one of its Events say why it waits.
     #[track_caller]
     pub fn await_refusal(&self, service: &str, parts: &[&str]) {
-        self.await_condition(Kind::Service, service, SERVICE_CONDITION, &[&["False"], parts].concat());
+        self.await_condition(
+            Kind::Service,
+            service,
+            SERVICE_CONDITION,
+            &[&["False"], parts].concat(),
+        );
         wait::until(&format!("an Event of {service} says {parts:?}"), || {
             let events = self.api.events(service.rsplit('/').next().unwrap());
             events.lines().any(|event| parts.iter().all(|part| event.contains(part)))

@@ -1,4 +1,5 @@
-//! The commands and manifests of the manual, and the commands in messages, for tests to run as they are written.
+//! The commands and manifests of the manual, and the commands in messages, for tests to run as they
+//! are written.
 
 use crate::lab::tools;
 
@@ -9,7 +10,11 @@ fn page(path: &str) -> String {
 #[track_caller]
 fn fenced(text: &str, language: &str) -> Vec<String> {
     let start = format!("```{language}\n");
-    let blocks: Vec<_> = text.split(&start).skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect();
+    let blocks: Vec<_> = text
+        .split(&start)
+        .skip(1)
+        .map(|rest| rest.split("```").next().unwrap().to_owned())
+        .collect();
     assert!(!blocks.is_empty(), "there is no example in {language}");
     blocks
 }
@@ -22,7 +27,10 @@ pub fn blocks(path: &str, language: &str) -> Vec<String> {
 /// The same, from the section whose heading begins with `heading`.
 #[track_caller]
 pub fn blocks_under(path: &str, heading: &str, language: &str) -> Vec<String> {
-    fenced(page(path).split("\n## ").find(|section| section.starts_with(heading)).unwrap(), language)
+    fenced(
+        page(path).split("\n## ").find(|section| section.starts_with(heading)).unwrap(),
+        language,
+    )
 }
 
 /// The last command that a message quotes.

@@ -1,4 +1,5 @@
-//! The real MetalLB, from the folder that `METALLB_DIR` names, with its own manifest and at its defaults.
+//! The real MetalLB, from the folder that `METALLB_DIR` names, with its own manifest and at its
+//! defaults.
 
 use std::path::PathBuf;
 
@@ -44,9 +45,12 @@ impl Lab {
         self.api.kubectl("wait --for=condition=Established crd --all");
         self.api.apply(objects);
         let key = tools::write("memberlist/secretkey", "a key for the lab alone");
-        for (host, part) in self.nodes.iter().map(|node| (node.as_str(), "speaker")).chain([(SWITCH, "controller")]) {
+        for (host, part) in
+            self.nodes.iter().map(|node| (node.as_str(), "speaker")).chain([(SWITCH, "controller")])
+        {
             let pod = format!("{part}-{host}");
-            let token = self.api.kubectl(&format!("create token {part} -n {NAMESPACE} --duration 24h"));
+            let token =
+                self.api.kubectl(&format!("create token {part} -n {NAMESPACE} --duration 24h"));
             let mut command = std::process::Command::new(folder.join(part));
             command.env("KUBECONFIG", self.kubeconfig(&pod, token.trim())).args([
                 "--namespace",
@@ -55,7 +59,8 @@ impl Lab {
                 &pod,
             ]);
             let mut spec = json!({"serviceAccountName": part, "containers": [{"name": part, "image": "none"}]});
-            let mut status = json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
+            let mut status =
+                json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
             if part == "speaker" {
                 let ip = LAN.ips(host)[0].to_string();
                 command.args([
@@ -66,22 +71,30 @@ impl Lab {
                     "--ml-labels",
                     "app=metallb,component=speaker",
                 ]);
-                command.args(["--ml-bindport", "7946", "--ml-secret-key-path", key.trim_end_matches("/secretkey")]);
+                command.args([
+                    "--ml-bindport",
+                    "7946",
+                    "--ml-secret-key-path",
+                    key.trim_end_matches("/secretkey"),
+                ]);
                 spec["nodeName"] = host.into();
                 status["podIP"] = ip.into();
             } else {
                 command.arg("--webhook-mode=disabled");
             }
-            let (target, labels) =
-                (Kind::Pod.named(&pod).within(NAMESPACE), json!({"app": "metallb", "component": part}));
-            self.api.must(target.clone().create(json!({"metadata": {"labels": labels}, "spec": spec})));
+            let target = Kind::Pod.named(&pod).within(NAMESPACE);
+            let labels = json!({"app": "metallb", "component": part});
+            self.api
+                .must(target.clone().create(json!({"metadata": {"labels": labels}, "spec": spec})));
             self.api.must(target.patch_status_at("", status));
             self.run.define(host, if part == "speaker" { SPEAKER } else { CONTROLLER }, command);
         }
         self.resume_metallb();
         wait::until("MetalLB has read its pools", || {
-            let pools: Value =
-                serde_json::from_str(&self.api.kubectl(&format!("get ipaddresspools -n {NAMESPACE} -o json"))).unwrap();
+            let pools: Value = serde_json::from_str(
+                &self.api.kubectl(&format!("get ipaddresspools -n {NAMESPACE} -o json")),
+            )
+            .unwrap();
             pools["items"][0]["status"].is_object()
         });
     }

@@ -1,6 +1,8 @@
-//! A cluster of real parts: etcd, kube-apiserver, kube-proxy and Holdfast's programs, on the lab's network.
+//! A cluster of real parts: etcd, kube-apiserver, kube-proxy and Holdfast's programs, on the lab's
+//! network.
 //!
-//! Whatever a scenario does, it fails if two Nodes ever carried one address's label or if a program crashed.
+//! Whatever a scenario does, it fails if two Nodes ever carried one address's label or if a program
+//! crashed.
 
 pub mod api;
 pub mod api_connection;
@@ -71,7 +73,13 @@ impl Lab {
     /// A view of a cluster that something else runs, with kube-proxy in this mode.
     pub fn around(api: Api, nodes: Vec<String>, proxy: &'static str) -> Self {
         api.watch_labels();
-        Self { nodes, api, run: Processes::default(), setup: Setup { proxy: Some(proxy), ..Setup::bare() }, cni: None }
+        Self {
+            nodes,
+            api,
+            run: Processes::default(),
+            setup: Setup { proxy: Some(proxy), ..Setup::bare() },
+            cni: None,
+        }
     }
 
     pub fn api_hosts(&self) -> Vec<String> {
@@ -108,12 +116,17 @@ impl Lab {
         self.await_api_servers();
         match self.setup.namespace {
             Some(namespace) => {
-                self.api.shell(&format!("helm install holdfast config/chart -n {namespace} --create-namespace"));
+                self.api.shell(&format!(
+                    "helm install holdfast config/chart -n {namespace} --create-namespace"
+                ));
                 self.api.complete_installation();
             }
             // An upgrade by `kubectl apply` depends on what kubectl has noted on the objects.
             None if self.setup.released => {
-                self.api.kubectl(&format!("apply -k '{}'", holdfast::released().join("config").display()));
+                self.api.kubectl(&format!(
+                    "apply -k '{}'",
+                    holdfast::released().join("config").display()
+                ));
                 self.api.complete_installation();
             }
             None => self.api.install_manifests(tools::repository()),
@@ -132,8 +145,8 @@ impl Lab {
             }
             self.define_holdfast(node);
         }
-        // A node whose kube-proxy is still starting would rightly be passed over. With API servers on the nodes, kube-proxy
-        // itself waits for the control plane's address.
+        // A node whose kube-proxy is still starting would rightly be passed over. With API servers
+        // on the nodes, kube-proxy itself waits for the control plane's address.
         if self.setup.proxy.is_some() && !self.setup.control_plane {
             for node in &self.nodes {
                 self.await_healthy_proxy(node);
@@ -155,9 +168,11 @@ impl Lab {
             labels["node-role.kubernetes.io/control-plane"] = "".into();
         }
         let addresses = LAN.ips(node).map(|ip| json!({"type": "InternalIP", "address": ip}));
-        let status = json!({"addresses": addresses, "conditions": [{"type": "Ready", "status": "True"}]});
+        let status =
+            json!({"addresses": addresses, "conditions": [{"type": "Ready", "status": "True"}]});
         let annotations = json!({"volumes.kubernetes.io/controller-managed-attach-detach": "true"});
-        let mut object = json!({"metadata": {"labels": labels, "annotations": annotations}, "status": status});
+        let mut object =
+            json!({"metadata": {"labels": labels, "annotations": annotations}, "status": status});
         if self.cni.is_some() {
             let subnets = cni::subnets_of(node);
             object["spec"] = json!({"podCIDR": subnets[0], "podCIDRs": subnets});
@@ -178,7 +193,10 @@ impl Lab {
     /// The machine comes back with its disk, and with nothing of Holdfast's in its kernel.
     pub fn reboot(&self, node: &str) {
         // The heartbeat names the boot, which a real machine would have left.
-        net::shell(node, &format!("holdfast-agent clean; rm -f {}/heartbeat.json", self.state_dir(node)));
+        net::shell(
+            node,
+            &format!("holdfast-agent clean; rm -f {}/heartbeat.json", self.state_dir(node)),
+        );
         for segment in [LAN, MANAGEMENT] {
             segment.mend(node);
         }
@@ -196,17 +214,30 @@ impl Lab {
         let crashed = self.run.crashed();
         for key @ (host, name) in &self.run.list() {
             let unready = name == API_SERVER && !self.is_api_ready(host);
-            if crashed.contains(key) || unready || ![API_SERVER, PROXY, "etcd"].contains(&name.as_str()) {
+            if crashed.contains(key)
+                || unready
+                || ![API_SERVER, PROXY, "etcd"].contains(&name.as_str())
+            {
                 self.run.print_log(host, name, 25);
             }
         }
         for node in self.nodes.iter().take(5) {
-            eprintln!("--- addresses of {node}\n{:.600}", net::try_shell(node, "ip -brief address").out);
+            eprintln!(
+                "--- addresses of {node}\n{:.600}",
+                net::try_shell(node, "ip -brief address").out
+            );
         }
         for kind in [Kind::Pool, Kind::Peer, Kind::Assignment, Kind::Service] {
             for object in self.api.try_list(kind).iter().flatten().take(6) {
-                let spec = if kind == Kind::Assignment { object["spec"].to_string() } else { String::new() };
-                eprintln!("--- {kind:?} {} {spec} {}", object["metadata"]["name"], object["status"]);
+                let spec = if kind == Kind::Assignment {
+                    object["spec"].to_string()
+                } else {
+                    String::new()
+                };
+                eprintln!(
+                    "--- {kind:?} {} {spec} {}",
+                    object["metadata"]["name"], object["status"]
+                );
             }
         }
     }
@@ -214,11 +245,15 @@ impl Lab {
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        let (doubled, crashed) = (self.api.take_doubled_labels(), self.run.crashed());
+        let doubled = self.api.take_doubled_labels();
+        let crashed = self.run.crashed();
         let sound = doubled.is_empty() && crashed.is_empty();
         if std::thread::panicking() || !sound {
             self.print_state();
         }
-        assert!(sound || std::thread::panicking(), "labels on two Nodes: {doubled:?}; crashed: {crashed:?}");
+        assert!(
+            sound || std::thread::panicking(),
+            "labels on two Nodes: {doubled:?}; crashed: {crashed:?}"
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! A host that is slow to answer, and a cable that is slow to carry frames. The kernel here may have no `netem`.
+//! A host that is slow to answer, and a cable that is slow to carry frames. The kernel here may
+//! have no `netem`.
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -26,7 +27,8 @@ impl Drop for Running {
 }
 
 impl Running {
-    /// Sends on `to` whatever `react` makes of each frame on `from`, in order and after the delay that it gives.
+    /// Sends on `to` whatever `react` makes of each frame on `from`, in order and after the delay
+    /// that it gives.
     fn relay(
         &self,
         from: Arc<Tap>,
@@ -40,7 +42,8 @@ impl Running {
                 for (delay, frame) in from.frames().into_iter().filter_map(&mut react) {
                     waiting.push_back((Instant::now() + delay, frame));
                 }
-                while let Some((_, frame)) = waiting.pop_front_if(|(due, _)| *due <= Instant::now()) {
+                while let Some((_, frame)) = waiting.pop_front_if(|(due, _)| *due <= Instant::now())
+                {
                     to.send(&frame);
                 }
                 thread::sleep(millis(2));
@@ -49,30 +52,44 @@ impl Running {
     }
 }
 
-/// The client answers ARP and NDP for each address after its delay, and answers nothing else for it.
+/// The client answers ARP and NDP for each address after its delay, and answers nothing else for
+/// it.
 pub fn slow_host(addresses: &[(&str, Duration)]) -> Running {
     let delays: Vec<(IpAddr, _)> =
         addresses.iter().map(|(address, delay)| (address.parse().unwrap(), *delay)).collect();
-    let (running, tap) = (Running::default(), Arc::new(Tap::open(CLIENT, LAN.link)));
+    let running = Running::default();
+    let tap = Arc::new(Tap::open(CLIENT, LAN.link));
     let mac = Mac::try_from(LAN.mac(CLIENT)).unwrap();
     running.relay(tap.clone(), tap, move |bytes| {
-        let Frame { from, body: Body::Solicit { target, asker }, .. } = codec::decode(&bytes)? else { return None };
+        let Frame { from, body: Body::Solicit { target, asker }, .. } = codec::decode(&bytes)?
+        else {
+            return None;
+        };
         let (_, delay) = delays.iter().find(|(address, _)| *address == target)?;
-        Some((*delay, codec::encode(Frame { from: mac, to: from, body: Body::Answer { target, asker } })))
+        Some((
+            *delay,
+            codec::encode(Frame { from: mac, to: from, body: Body::Answer { target, asker } }),
+        ))
     });
     running
 }
 
-/// Delays each frame from a node to the LAN by a random time of up to `most`. TCP and UDP do not pass, because their
-/// checksums are left to a network card that is not there.
+/// Delays each frame from a node to the LAN by a random time of up to `most`. TCP and UDP do not
+/// pass, because their checksums are left to a network card that is not there.
 pub fn slow_cable(node: &str, most: Duration) -> Running {
-    let (inner, outer) = (format!("slow-{node}"), format!("slowed-{node}"));
+    let inner = format!("slow-{node}");
+    let outer = format!("slowed-{node}");
     net::ip(SWITCH, &format!("link add {inner} type veth peer name {outer}\nlink set {inner} up"));
     let ends = [LAN.port(node), inner].map(|link| Arc::new(Tap::open(SWITCH, &link)));
     let running = Running::default();
     let mut random = fastrand::Rng::with_seed(net::number(node).into());
-    running.relay(ends[0].clone(), ends[1].clone(), move |frame| Some((most.mul_f64(random.f64()), frame)));
+    running.relay(ends[0].clone(), ends[1].clone(), move |frame| {
+        Some((most.mul_f64(random.f64()), frame))
+    });
     running.relay(ends[1].clone(), ends[0].clone(), |frame| Some((Duration::ZERO, frame)));
-    net::ip(SWITCH, &format!("link set {outer} master {} up\nlink set {} nomaster", LAN.bridge, LAN.port(node)));
+    net::ip(
+        SWITCH,
+        &format!("link set {outer} master {} up\nlink set {} nomaster", LAN.bridge, LAN.port(node)),
+    );
     running
 }

@@ -27,11 +27,13 @@ pub struct Segment {
     prefixes: (&'static str, &'static str),
 }
 
-pub const LAN: Segment = Segment { bridge: "lan", link: "eth0", number: 0, prefixes: ("192.0.2.", "2001:db8::") };
+pub const LAN: Segment =
+    Segment { bridge: "lan", link: "eth0", number: 0, prefixes: ("192.0.2.", "2001:db8::") };
 /// The nodes' path to the API, so that it can fail apart from the LAN.
 pub const MANAGEMENT: Segment =
     Segment { bridge: "mgmt", link: "mgmt0", number: 1, prefixes: ("198.51.100.", "2001:db8:1::") };
-pub const DMZ: Segment = Segment { bridge: "dmz", link: "eth1", number: 2, prefixes: ("198.19.0.", "2001:db8:2::") };
+pub const DMZ: Segment =
+    Segment { bridge: "dmz", link: "eth1", number: 2, prefixes: ("198.19.0.", "2001:db8:2::") };
 pub const BEYOND: Segment =
     Segment { bridge: "out", link: "out0", number: 3, prefixes: ("203.0.113.", "2001:db8:3::") };
 
@@ -54,7 +56,8 @@ pub fn is_node(host: &str) -> bool {
 impl Segment {
     /// The host's IPv4 and IPv6 address.
     pub fn ips(self, host: &str) -> [IpAddr; 2] {
-        let ((v4, v6), number) = (self.prefixes, number(host));
+        let (v4, v6) = self.prefixes;
+        let number = number(host);
         [format!("{v4}{number}"), format!("{v6}1:{number}")].map(|text| text.parse().unwrap())
     }
 
@@ -72,17 +75,26 @@ impl Segment {
     }
 
     pub fn plug(self, host: &str) {
-        let (port, mac, Self { bridge, link, .. }) = (self.port(host), self.mac(host), self);
+        let port = self.port(host);
+        let mac = self.mac(host);
+        let Self { bridge, link, .. } = self;
         ip(
             SWITCH,
-            &format!("link add {port} master {bridge} up type veth peer name {link} address {mac} netns {host}"),
+            &format!(
+                "link add {port} master {bridge} up type veth peer name {link} address {mac} netns {host}"
+            ),
         );
         self.configure(host, link);
     }
 
     pub fn configure(self, host: &str, link: &str) {
         let [v4, v6] = self.ips(host);
-        ip(host, &format!("addr add {v4}/24 dev {link}\naddr add {v6}/64 dev {link} nodad\nlink set {link} up"));
+        ip(
+            host,
+            &format!(
+                "addr add {v4}/24 dev {link}\naddr add {v6}/64 dev {link} nodad\nlink set {link} up"
+            ),
+        );
     }
 
     /// Gives the host default routes through the router.
@@ -105,13 +117,19 @@ impl Segment {
     }
 }
 
-/// The switch drops every frame to and from the host on these segments. Unlike [`Segment::cut`], it remembers the
-/// host's port. Otherwise it would flood the host's frames to the other nodes, whose Cilium would answer them.
+/// The switch drops every frame to and from the host on these segments. Unlike [`Segment::cut`], it
+/// remembers the host's port. Otherwise it would flood the host's frames to the other nodes, whose
+/// Cilium would answer them.
 pub fn drop_frames(host: &str, segments: &[Segment]) {
-    let ports: Vec<_> = segments.iter().map(|segment| format!("{:?}", segment.port(host))).collect();
+    let ports: Vec<_> =
+        segments.iter().map(|segment| format!("{:?}", segment.port(host))).collect();
     let ports = ports.join(", ");
-    let arriving = format!("chain arriving {{ type filter hook prerouting priority 0; iifname {{ {ports} }} drop; }}");
-    let leaving = format!("chain leaving {{ type filter hook postrouting priority 0; oifname {{ {ports} }} drop; }}");
+    let arriving = format!(
+        "chain arriving {{ type filter hook prerouting priority 0; iifname {{ {ports} }} drop; }}"
+    );
+    let leaving = format!(
+        "chain leaving {{ type filter hook postrouting priority 0; oifname {{ {ports} }} drop; }}"
+    );
     nft(SWITCH, &format!("table bridge cut-{host} {{\n{arriving}\n{leaving}\n}}"));
 }
 
@@ -162,12 +180,15 @@ pub fn on<T: Send>(host: &str, work: impl FnOnce() -> T + Send) -> T {
     crate::lab::sandbox::require();
     let thread = || {
         if host != SWITCH {
-            let namespace = File::open(format!("/run/netns/{host}")).unwrap_or_else(|_| panic!("no host {host:?}"));
+            let namespace = File::open(format!("/run/netns/{host}"))
+                .unwrap_or_else(|_| panic!("no host {host:?}"));
             setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
         }
         work()
     };
-    std::thread::scope(|scope| scope.spawn(thread).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    std::thread::scope(|scope| {
+        scope.spawn(thread).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 pub fn sysctl(host: &str, name: &str, value: &str) {
@@ -175,7 +196,8 @@ pub fn sysctl(host: &str, name: &str, value: &str) {
 }
 
 fn write_sysctl(name: &str, value: &str) {
-    std::fs::write(format!("/proc/sys/net/{name}"), value).unwrap_or_else(|error| panic!("cannot set {name}: {error}"));
+    std::fs::write(format!("/proc/sys/net/{name}"), value)
+        .unwrap_or_else(|error| panic!("cannot set {name}: {error}"));
 }
 
 /// Runs `ip` commands, one to a line.
@@ -195,7 +217,8 @@ pub fn shell(host: &str, line: &str) -> String {
     on(host, || tools::run(tools::command("sh").args(["-ec", line])))
 }
 
-/// Every address that the host's kernel has, with its device. Beside Cilium, Holdfast adds IPv6 ones as local routes.
+/// Every address that the host's kernel has, with its device. Beside Cilium, Holdfast adds IPv6
+/// ones as local routes.
 pub fn addresses(host: &str) -> BTreeSet<(IpAddr, String)> {
     let mut found = BTreeSet::new();
     let mut has_cilium = false;
@@ -208,7 +231,8 @@ pub fn addresses(host: &str) -> BTreeSet<(IpAddr, String)> {
     }
     if has_cilium {
         let routes: Vec<Value> =
-            serde_json::from_str(&shell(host, "ip -6 -json route show table local proto 72")).unwrap();
+            serde_json::from_str(&shell(host, "ip -6 -json route show table local proto 72"))
+                .unwrap();
         // The kernel lists a route for a while after it has expired.
         for route in routes.iter().filter(|route| route["expires"].as_i64() > Some(0)) {
             found.insert((route["dst"].as_str().unwrap().parse().unwrap(), "lo".into()));
@@ -225,7 +249,8 @@ pub fn owners() -> Owners {
     for entry in std::fs::read_dir("/run/netns").unwrap() {
         let host = entry.unwrap().file_name().into_string().unwrap();
         if is_node(&host) {
-            owners.extend(addresses(&host).into_iter().map(|(ip, _)| (ip.to_string(), host.clone())));
+            owners
+                .extend(addresses(&host).into_iter().map(|(ip, _)| (ip.to_string(), host.clone())));
         }
     }
     owners

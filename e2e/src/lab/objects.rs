@@ -24,17 +24,20 @@ fn split(name: &str) -> (&str, &str) {
     name.split_once('/').unwrap_or(("default", name))
 }
 
-/// Creates a dual-stack Service with port 80 on TCP and UDP. `changes` is merged in, and is in YAML's flow style.
+/// Creates a dual-stack Service with port 80 on TCP and UDP. `changes` is merged in, and is in
+/// YAML's flow style.
 pub fn service(name: &str, changes: &str) -> Call {
     let ports = ["TCP", "UDP"]
         .map(|protocol| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": traffic::PORT}));
     let spec = json!({"type": "LoadBalancer", "ipFamilyPolicy": "RequireDualStack", "ports": ports, "allocateLoadBalancerNodePorts": false});
-    let (mut object, (namespace, name)) = (json!({"spec": spec}), split(name));
+    let mut object = json!({"spec": spec});
+    let (namespace, name) = split(name);
     json_patch::merge(&mut object, &yaml(changes));
     Kind::Service.named(name).within(namespace).create(object)
 }
 
-/// Creates the slice that gives a single-stack Service in `default` the pods of the first three nodes.
+/// Creates the slice that gives a single-stack Service in `default` the pods of the first three
+/// nodes.
 pub fn endpoints_on_three_nodes(name: &str, family: Family) -> Call {
     let (target, slice) = slice(name, family, endpoints(family, &["n1", "n2", "n3"], &[]));
     target.create(slice)
@@ -54,8 +57,12 @@ fn slice(service: &str, family: Family, endpoints: Value) -> (Target, Value) {
     let ports = ["TCP", "UDP"]
         .map(|protocol| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": pods::PORT}));
     let labels = json!({"kubernetes.io/service-name": name});
-    let target = Kind::EndpointSlice.named(format!("{name}-{family}").to_lowercase()).within(namespace);
-    (target, json!({"metadata": {"labels": labels}, "addressType": family, "ports": ports, "endpoints": endpoints}))
+    let target =
+        Kind::EndpointSlice.named(format!("{name}-{family}").to_lowercase()).within(namespace);
+    (
+        target,
+        json!({"metadata": {"labels": labels}, "addressType": family, "ports": ports, "endpoints": endpoints}),
+    )
 }
 
 fn yaml(fields: &str) -> Value {
@@ -74,15 +81,17 @@ impl Lab {
         self.api.must(service(name, changes));
     }
 
-    /// Makes every node's pod an endpoint of the Service. A pod stays one when its node dies, as it does in Kubernetes for
-    /// about 50 s.
+    /// Makes every node's pod an endpoint of the Service. A pod stays one when its node dies, as it
+    /// does in Kubernetes for about 50 s.
     pub fn serve_everywhere(&self, service: &str) {
         self.set_endpoints(service, &Vec::from_iter(self.nodes.iter().map(String::as_str)), &[]);
     }
 
-    /// Does what the controller manager does when it gives a node up: its pod is no endpoint of the Service any more.
+    /// Does what the controller manager does when it gives a node up: its pod is no endpoint of the
+    /// Service any more.
     pub fn give_up_pod(&self, service: &str, dead: &str) {
-        let living = Vec::from_iter(self.nodes.iter().map(String::as_str).filter(|node| *node != dead));
+        let living =
+            Vec::from_iter(self.nodes.iter().map(String::as_str).filter(|node| *node != dead));
         self.set_endpoints(service, &living, &[]);
         for node in living {
             self.await_unused_pod(node, service, dead);
@@ -108,7 +117,11 @@ impl Lab {
     #[track_caller]
     pub fn edit(&self, kind: Kind, name: &str, changes: &str) {
         let (namespace, name) = split(name);
-        let target = if kind == Kind::Service { kind.named(name).within(namespace) } else { kind.named(name) };
+        let target = if kind == Kind::Service {
+            kind.named(name).within(namespace)
+        } else {
+            kind.named(name)
+        };
         self.api.must(target.patch(yaml(changes)));
     }
 
@@ -126,8 +139,8 @@ impl Lab {
         self.settled(&BOTH)
     }
 
-    /// Applies [`POOL`] with more fields, and the Service `web`, which every node forwards to the pods of all `nodes`.
-    /// Returns the node that serves it.
+    /// Applies [`POOL`] with more fields, and the Service `web`, which every node forwards to the
+    /// pods of all `nodes`. Returns the node that serves it.
     pub fn serve_web_from(&self, nodes: &[&str], more: &str, changes: &str) -> String {
         self.apply_pool("lan", &format!("{POOL}, {more}"));
         self.set_endpoints("web", nodes, &[]);

@@ -1,4 +1,5 @@
-//! Servers that stand for pods. Each answers with its node's name and the address that it sees the client at.
+//! Servers that stand for pods. Each answers with its node's name and the address that it sees the
+//! client at.
 
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 
@@ -31,7 +32,10 @@ pub fn serve_here(name: &str, at: SocketAddr) {
     let name = name.to_owned();
     std::thread::spawn(move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
-        runtime.block_on(futures::future::join(answer_connections(tcp, &name), answer_datagrams(udp, &name)));
+        runtime.block_on(futures::future::join(
+            answer_connections(tcp, &name),
+            answer_datagrams(udp, &name),
+        ));
     });
 }
 
@@ -58,6 +62,8 @@ async fn answer_datagrams(socket: UdpSocket, name: &str) {
     let socket = tokio::net::UdpSocket::from_std(socket).unwrap();
     let mut request = [0; 64];
     while let Ok((length, peer)) = socket.recv_from(&mut request).await {
-        let _ = socket.send_to(&[&request[..length], b" ", answer(name, peer).as_bytes()].concat(), peer).await;
+        let _ = socket
+            .send_to(&[&request[..length], b" ", answer(name, peer).as_bytes()].concat(), peer)
+            .await;
     }
 }

@@ -41,8 +41,16 @@ impl Processes {
     }
 
     fn with<T>(&self, host: &str, name: &str, work: impl FnOnce(&mut Process) -> T) -> T {
-        let hint = if host == net::API_HOST { ": to disturb it, give the lab's Setup `own_api`" } else { "" };
-        work(self.all().get_mut(&(host.into(), name.into())).unwrap_or_else(|| panic!("{host} has no {name}{hint}")))
+        let hint = if host == net::API_HOST {
+            ": to disturb it, give the lab's Setup `own_api`"
+        } else {
+            ""
+        };
+        work(
+            self.all()
+                .get_mut(&(host.into(), name.into()))
+                .unwrap_or_else(|| panic!("{host} has no {name}{hint}")),
+        )
     }
 
     /// Makes a program known without starting it.
@@ -114,9 +122,13 @@ impl Processes {
 
     /// The programs that have ended without being told to.
     pub fn crashed(&self) -> Vec<(String, String)> {
-        let ended =
-            |process: &mut Process| process.child.as_mut().is_some_and(|child| child.try_wait().unwrap().is_some());
-        self.all().iter_mut().filter_map(|(key, process)| ended(process).then(|| key.clone())).collect()
+        let ended = |process: &mut Process| {
+            process.child.as_mut().is_some_and(|child| child.try_wait().unwrap().is_some())
+        };
+        self.all()
+            .iter_mut()
+            .filter_map(|(key, process)| ended(process).then(|| key.clone()))
+            .collect()
     }
 
     pub fn log(&self, host: &str, name: &str) -> String {
@@ -140,13 +152,19 @@ impl Processes {
         let dir = format!("/proc/{id}");
         let status = fs::read_to_string(format!("{dir}/status")).unwrap();
         let kib = |field: &str| {
-            status.split_once(field).and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok()).unwrap()
+            status
+                .split_once(field)
+                .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok())
+                .unwrap()
         };
         Usage {
             peak_kib: kib("VmHWM:"),
             resident_kib: kib("VmRSS:"),
             own_kib: kib("RssAnon:"),
-            cpu: nix::time::clock_getcpuclockid(Pid::from_raw(id as i32)).and_then(|clock| clock.now()).unwrap().into(),
+            cpu: nix::time::clock_getcpuclockid(Pid::from_raw(id as i32))
+                .and_then(|clock| clock.now())
+                .unwrap()
+                .into(),
             open_files: fs::read_dir(format!("{dir}/fd")).unwrap().count(),
         }
     }

@@ -18,7 +18,9 @@ impl Lab {
             "conntrack": {"maxPerCore": 0},
         });
         let mut command = tools::command(PROXY);
-        command.arg("--config").arg(tools::write(&format!("{node}/proxy.json"), config.to_string()));
+        command
+            .arg("--config")
+            .arg(tools::write(&format!("{node}/proxy.json"), config.to_string()));
         self.run.launch(node, PROXY, command);
     }
 
@@ -28,10 +30,14 @@ impl Lab {
         });
     }
 
-    /// kube-proxy dies, and its rules go too, so that the node forwards nothing. It must be in nftables mode.
+    /// kube-proxy dies, and its rules go too, so that the node forwards nothing. It must be in
+    /// nftables mode.
     pub fn break_proxy(&self, node: &str) {
         self.run.kill(node, PROXY);
-        net::shell(node, "nft delete table ip kube-proxy; nft delete table ip6 kube-proxy; conntrack -F");
+        net::shell(
+            node,
+            "nft delete table ip kube-proxy; nft delete table ip6 kube-proxy; conntrack -F",
+        );
     }
 
     fn proxy_rules(&self, node: &str) -> String {
@@ -42,18 +48,23 @@ impl Lab {
         net::try_shell(node, dump).out
     }
 
-    /// Waits until every kube-proxy forwards the addresses, so that it does not matter which node has them.
+    /// Waits until every kube-proxy forwards the addresses, so that it does not matter which node
+    /// has them.
     pub fn await_proxies(&self, addresses: &[&str]) {
         for node in self.nodes.iter().filter(|_| self.setup.proxy.is_some()) {
             wait::until(&format!("kube-proxy on {node} forwards {addresses:?}"), || {
                 let rules = self.proxy_rules(node);
-                let forwards = |line: &str| line.contains("goto external-") || line.contains("-j KUBE-EXT-");
-                addresses.iter().all(|address| rules.lines().any(|line| forwards(line) && line.contains(address)))
+                let forwards =
+                    |line: &str| line.contains("goto external-") || line.contains("-j KUBE-EXT-");
+                addresses.iter().all(|address| {
+                    rules.lines().any(|line| forwards(line) && line.contains(address))
+                })
             });
         }
     }
 
-    /// Waits until the node's kube-proxy sends none of the Service's traffic to the pod on `pod_node`.
+    /// Waits until the node's kube-proxy sends none of the Service's traffic to the pod on
+    /// `pod_node`.
     pub(super) fn await_unused_pod(&self, node: &str, service: &str, pod_node: &str) {
         let chooses_it = |rule: &str| {
             let is_choice = rule.contains("goto endpoint-") || rule.contains("-j KUBE-SEP-");

@@ -26,8 +26,9 @@ pub struct Router {
     pub over_ipv6: bool,
     pub password: Option<&'static str>,
     pub bfd: bool,
-    /// The router keeps its own defaults. Otherwise it only listens, takes a session again a second after an error, and offers
-    /// BFD at 100 ms times 3, which suits scenarios that end many sessions.
+    /// The router keeps its own defaults. Otherwise it only listens, takes a session again a second
+    /// after an error, and offers BFD at 100 ms times 3, which suits scenarios that end many
+    /// sessions.
     pub untuned: bool,
     /// More of BIRD's configuration, or of FRR's `router bgp`.
     pub extra: &'static str,
@@ -35,14 +36,23 @@ pub struct Router {
 
 impl Router {
     pub fn of(make: Make) -> Self {
-        Self { make, nodes_asn: NODES_ASN, over_ipv6: false, password: None, bfd: false, untuned: false, extra: "" }
+        Self {
+            make,
+            nodes_asn: NODES_ASN,
+            over_ipv6: false,
+            password: None,
+            bfd: false,
+            untuned: false,
+            extra: "",
+        }
     }
 
     /// The BgpPeer that matches it. `more` is in YAML's flow style.
     pub fn peer(self, name: &str, more: &str) -> String {
         let address = LAN.ips(ROUTER)[usize::from(self.over_ipv6)];
         let bfd = if self.bfd { "bfd: {}," } else { "" };
-        let spec = format!("address: '{address}', asn: {ASN}, localAsn: {}, {bfd} {more}", self.nodes_asn);
+        let spec =
+            format!("address: '{address}', asn: {ASN}, localAsn: {}, {bfd} {more}", self.nodes_asn);
         format!(
             "---\n{{apiVersion: holdfast.dev/v1alpha1, kind: BgpPeer, metadata: {{name: {name}}}, spec: {{{spec}}}}}\n"
         )
@@ -53,10 +63,14 @@ impl Router {
             // Spread connections by their ports too.
             net::sysctl(ROUTER, &format!("{family}/fib_multipath_hash_policy"), "1");
         }
-        let neighbours = nodes.iter().map(|node| (node, LAN.ips(node)[usize::from(self.over_ipv6)]));
+        let neighbours =
+            nodes.iter().map(|node| (node, LAN.ips(node)[usize::from(self.over_ipv6)]));
         match self.make {
             Make::Bird => {
-                let password = self.password.map(|password| format!("password \"{password}\";")).unwrap_or_default();
+                let password = self
+                    .password
+                    .map(|password| format!("password \"{password}\";"))
+                    .unwrap_or_default();
                 let tuning = if self.untuned { "" } else { "passive; error wait time 1, 1;" };
                 let session = |(node, address)| {
                     format!(
@@ -70,12 +84,15 @@ impl Router {
                 let kernel = ["ipv4", "ipv6"].map(|family| {
                     format!("protocol kernel {{ merge paths; {family} {{ export where source = RTS_BGP; }}; }}\n")
                 });
-                let protocols = kernel.concat() + &neighbours.map(session).collect::<String>() + self.extra;
+                let protocols =
+                    kernel.concat() + &neighbours.map(session).collect::<String>() + self.extra;
                 launch_bird(run, ROUTER, if self.untuned { "" } else { FAST_BFD }, &protocols);
             }
             Make::Frr => self.start_frr(
                 run,
-                neighbours.map(|(_, address)| format!("neighbor {address} peer-group nodes\n")).collect::<String>()
+                neighbours
+                    .map(|(_, address)| format!("neighbor {address} peer-group nodes\n"))
+                    .collect::<String>()
                     + self.extra,
             ),
         }
@@ -83,8 +100,10 @@ impl Router {
     }
 
     fn start_frr(self, run: &Processes, neighbours: String) {
-        let password =
-            self.password.map(|password| format!("neighbor nodes password {password}\n")).unwrap_or_default();
+        let password = self
+            .password
+            .map(|password| format!("neighbor nodes password {password}\n"))
+            .unwrap_or_default();
         let passive = if self.untuned { "" } else { "neighbor nodes passive\n" };
         let bfd = match (self.bfd, self.untuned) {
             (false, _) => "",
@@ -107,7 +126,8 @@ impl Router {
             Make::Bird => birdc(ROUTER, &format!("show route {prefix} all")),
             Make::Frr => {
                 let family = if prefix.contains(':') { "ipv6" } else { "ipv4" };
-                net::try_shell(ROUTER, &format!("vtysh -c 'show bgp {family} unicast {prefix}'")).out
+                net::try_shell(ROUTER, &format!("vtysh -c 'show bgp {family} unicast {prefix}'"))
+                    .out
             }
         }
     }
@@ -117,13 +137,26 @@ impl Router {
 pub fn start_frr(run: &Processes, host: &str, daemons: &[(&str, &str)]) {
     // FRR insists on a user in its group, and writes outside its own folder.
     let groups = tools::write("group", "root:x:0:\nfrrvty:x:0:root\n");
-    net::shell(SWITCH, &format!("mount --bind {groups} /etc/group; mount -t tmpfs lab /var/tmp; mkdir -p /run/frr"));
+    net::shell(
+        SWITCH,
+        &format!(
+            "mount --bind {groups} /etc/group; mount -t tmpfs lab /var/tmp; mkdir -p /run/frr"
+        ),
+    );
     for (daemon, config) in daemons {
         let mut command = tools::command(daemon);
-        command.args(["--user=root", "--group=root", "--vty_port=0", "--log=stdout", "--config_file"]);
+        command.args([
+            "--user=root",
+            "--group=root",
+            "--vty_port=0",
+            "--log=stdout",
+            "--config_file",
+        ]);
         command.arg(tools::write(&format!("{daemon}.conf"), config));
         run.launch(host, daemon, command);
-        wait::until(&format!("{daemon} is up"), || std::path::Path::new(&format!("/run/frr/{daemon}.vty")).exists());
+        wait::until(&format!("{daemon} is up"), || {
+            std::path::Path::new(&format!("/run/frr/{daemon}.vty")).exists()
+        });
     }
 }
 
@@ -155,9 +188,8 @@ pub fn birdc(host: &str, command: &str) -> String {
 /// The nodes to which the router's kernel sends an address.
 pub fn next_hops(address: &str) -> Vec<String> {
     let route = net::try_shell(ROUTER, &format!("ip route get fibmatch {address}")).out;
-    let hops = route
-        .split("via ")
-        .skip(1)
-        .filter_map(|rest| rest.trim_start_matches("inet6 ").split(' ').next()?.rsplit(['.', ':']).next());
+    let hops = route.split("via ").skip(1).filter_map(|rest| {
+        rest.trim_start_matches("inet6 ").split(' ').next()?.rsplit(['.', ':']).next()
+    });
     hops.map(|number| format!("n{number}")).collect::<BTreeSet<_>>().into_iter().collect()
 }

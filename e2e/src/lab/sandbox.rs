@@ -1,5 +1,5 @@
-//! Running in namespaces of our own. The sandbox has no route out, and when its first process ends the kernel
-//! removes every process, link and file in it.
+//! Running in namespaces of our own. The sandbox has no route out, and when its first process ends
+//! the kernel removes every process, link and file in it.
 
 use std::io::Write;
 use std::os::fd::AsRawFd;
@@ -28,7 +28,10 @@ fn again(arguments: impl IntoIterator<Item = String>) -> Command {
         command.args(["--user", "--map-root-user"]);
     }
     command.args(["--net", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]);
-    command.arg(std::env::current_exe().unwrap()).args(arguments).env(INSIDE, std::process::id().to_string());
+    command
+        .arg(std::env::current_exe().unwrap())
+        .args(arguments)
+        .env(INSIDE, std::process::id().to_string());
     for proxy in ["http_proxy", "https_proxy", "all_proxy"] {
         command.env_remove(proxy).env_remove(proxy.to_uppercase());
     }
@@ -70,7 +73,8 @@ fn furnish() {
     nix::unistd::sethostname("nowhere.invalid").unwrap();
 }
 
-/// Runs the calling test again in a sandbox. `body` must be a closure in the test's function, which names it.
+/// Runs the calling test again in a sandbox. `body` must be a closure in the test's function, which
+/// names it.
 pub fn scenario<F: FnOnce()>(body: F) {
     if is_inside() {
         cost::start();
@@ -80,19 +84,28 @@ pub fn scenario<F: FnOnce()>(body: F) {
     }
     let path = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
     let name = path.split_once("::").expect("a test has a path").1;
-    let output = again([name, "--exact", "--nocapture"].map(String::from)).output().expect("cannot run setpriv");
-    let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    let output = again([name, "--exact", "--nocapture"].map(String::from))
+        .output()
+        .expect("cannot run setpriv");
+    let [out, errors] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     println!("{errors}{out}");
     if !output.status.success() {
-        // The test harness holds `println!` back until the last scenario has ended. A direct write appears at once.
-        let cause: Vec<_> = errors.lines().skip_while(|line| !line.contains("panicked at")).take(2).collect();
+        // The test harness holds `println!` back until the last scenario has ended. A direct write
+        // appears at once.
+        let cause: Vec<_> =
+            errors.lines().skip_while(|line| !line.contains("panicked at")).take(2).collect();
         let _ = writeln!(std::io::stdout(), "{:.600}", cause.join(" "));
     }
-    assert!(out.contains("running 1 test"), "the sandbox did not start: run as root, or allow user namespaces");
+    assert!(
+        out.contains("running 1 test"),
+        "the sandbox did not start: run as root, or allow user namespaces"
+    );
     assert!(output.status.success() && out.contains("1 passed"), "the scenario failed: see above");
 }
 
-/// Confines the calling thread to one core, with every thread and program that it starts from now on.
+/// Confines the calling thread to one core, with every thread and program that it starts from now
+/// on.
 pub fn keep_to_one_core() {
     let this = Pid::from_raw(0);
     let allowed = sched_getaffinity(this).unwrap();
@@ -106,12 +119,14 @@ pub fn cgroup(host: &str) -> String {
     format!("{CGROUP_PREFIX}-{}-{host}", std::env::var(INSIDE).unwrap())
 }
 
-/// Removes the empty cgroups whose names begin like this when it is dropped. They outlive a sandbox.
+/// Removes the empty cgroups whose names begin like this when it is dropped. They outlive a
+/// sandbox.
 struct CgroupSweep(String);
 
 impl Drop for CgroupSweep {
     fn drop(&mut self) {
-        let find = format!("find /sys/fs/cgroup -depth -type d -path '*/{}-*' -exec rmdir {{}} +", self.0);
+        let find =
+            format!("find /sys/fs/cgroup -depth -type d -path '*/{}-*' -exec rmdir {{}} +", self.0);
         tools::attempt(tools::command("sh").args(["-c", &find]), "");
     }
 }
@@ -119,11 +134,13 @@ impl Drop for CgroupSweep {
 /// A [`scenario`] that makes cgroups, which are removed afterwards.
 pub fn scenario_with_cgroups<F: FnOnce()>(body: F) {
     assert!(nix::unistd::geteuid().is_root(), "this test makes cgroups: run it as root");
-    let _sweep = (!is_inside()).then(|| CgroupSweep(format!("{CGROUP_PREFIX}-{}", std::process::id())));
+    let _sweep =
+        (!is_inside()).then(|| CgroupSweep(format!("{CGROUP_PREFIX}-{}", std::process::id())));
     scenario(body);
 }
 
-/// Runs this program again in a sandbox with these arguments, and returns whether it succeeded. Inside, runs `body`.
+/// Runs this program again in a sandbox with these arguments, and returns whether it succeeded.
+/// Inside, runs `body`.
 pub fn program(arguments: impl IntoIterator<Item = String>, body: impl FnOnce()) -> bool {
     if !is_inside() {
         // This also removes what a run that was killed has left.

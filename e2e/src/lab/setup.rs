@@ -13,7 +13,8 @@ pub struct Setup {
     pub proxy: Option<&'static str>,
     /// The least time between two of kube-proxy's syncs.
     pub proxy_pause: &'static str,
-    /// The scenario restarts, freezes or restores the lone API server or its etcd, so it cannot borrow one from the suite.
+    /// The scenario restarts, freezes or restores the lone API server or its etcd, so it cannot
+    /// borrow one from the suite.
     pub own_api: bool,
     /// Each of the first three nodes has an API server, and no other host does.
     pub control_plane: bool,

@@ -1,8 +1,10 @@
-//! API servers that scenarios borrow in turn, because starting one takes more CPU than most scenarios do.
+//! API servers that scenarios borrow in turn, because starting one takes more CPU than most
+//! scenarios do.
 //!
-//! The suite's sandbox has the servers, each with its own etcd in its own network namespace, and with Holdfast's manifests
-//! applied. A scenario's sandbox lies inside the suite's. It connects to a Unix socket, and gets a cable to a server that
-//! nobody else uses. When the socket closes, the server's etcd is put back as it was.
+//! The suite's sandbox has the servers, each with its own etcd in its own network namespace, and
+//! with Holdfast's manifests applied. A scenario's sandbox lies inside the suite's. It connects to
+//! a Unix socket, and gets a cable to a server that nobody else uses. When the socket closes, the
+//! server's etcd is put back as it was.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -39,7 +41,10 @@ impl Server {
     fn start(number: usize) -> Self {
         let host = format!("{API_HOST}-{number}");
         net::add_host(&host);
-        net::ip(&host, &format!("link add {} address {} type bridge", MANAGEMENT.link, MANAGEMENT.mac(&host)));
+        net::ip(
+            &host,
+            &format!("link add {} address {} type bridge", MANAGEMENT.link, MANAGEMENT.mac(&host)),
+        );
         MANAGEMENT.configure(&host, MANAGEMENT.link);
         let address = api_server::managed(&host);
         let run = Processes::default();
@@ -49,13 +54,16 @@ impl Server {
         let server = ApiServer { advertised: address.ip(), bound: false, anonymous: true };
         run.launch(&host, API_SERVER, server.command(&host));
         wait::within(api_server::API_START, "the shared API server is ready", || {
-            let own_slice = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
-            (api_connection::is_ready(&host, address) && api_connection::answers(&host, address, own_slice))
-                .then_some(())
+            let own_slice =
+                "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
+            (api_connection::is_ready(&host, address)
+                && api_connection::answers(&host, address, own_slice))
+            .then_some(())
         });
         if !is_installed {
             net::on(&host, || {
-                let api = Api::new(api_server::kubeconfig(&host, address, ADMIN_TOKEN), vec![address]);
+                let api =
+                    Api::new(api_server::kubeconfig(&host, address, ADMIN_TOKEN), vec![address]);
                 api.install_manifests(tools::repository());
                 cni::define_kinds(&api);
             });
@@ -71,8 +79,10 @@ impl Server {
     fn lend(&self, mut scenario: UnixStream) -> io::Result<()> {
         let process = getsockopt(&scenario, sockopt::PeerCredentials)?.pid();
         let port = MANAGEMENT.port(API_HOST);
-        let cable =
-            format!("link add {CABLE} master {} up type veth peer name {port} netns {process}", MANAGEMENT.link);
+        let cable = format!(
+            "link add {CABLE} master {} up type veth peer name {port} netns {process}",
+            MANAGEMENT.link
+        );
         net::ip(&self.host, &cable);
         tools::write(&api_server::audit_log(&self.host), "");
         writeln!(scenario, "{}", self.host)?;
@@ -81,7 +91,8 @@ impl Server {
 
     /// Removes every trace of the last scenario. Returns whether the server can be lent again.
     fn reset(&mut self) -> bool {
-        // The cable may have gone with the scenario's namespace already. The next scenario's hosts have the same addresses.
+        // The cable may have gone with the scenario's namespace already. The next scenario's hosts
+        // have the same addresses.
         let own = MANAGEMENT.ips(&self.host)[0];
         let unplug = format!(
             "ip link delete {CABLE} || true; ip neigh flush all; ss --kill --tcp not dst {own} and not dst ::1"
@@ -89,8 +100,10 @@ impl Server {
         net::try_shell(&self.host, &unplug);
         loop {
             let changed = self.fresh.changed_keys();
-            // While a kind is not defined, the server's cache of its objects is gone too, and comes back in its own time.
-            let has_lost_a_kind = changed.iter().any(|key| key.starts_with(DEFINITIONS) && self.fresh.has(key));
+            // While a kind is not defined, the server's cache of its objects is gone too, and comes
+            // back in its own time.
+            let has_lost_a_kind =
+                changed.iter().any(|key| key.starts_with(DEFINITIONS) && self.fresh.has(key));
             if has_lost_a_kind || !self.run.crashed().is_empty() {
                 return false;
             }
@@ -98,9 +111,15 @@ impl Server {
                 return true;
             }
             self.fresh.restore(&changed);
-            for (plural, group) in changed.iter().filter_map(|key| key.strip_prefix(DEFINITIONS)?.split_once('.')) {
+            for (plural, group) in
+                changed.iter().filter_map(|key| key.strip_prefix(DEFINITIONS)?.split_once('.'))
+            {
                 wait::until(&format!("{plural}.{group} are not served any more"), || {
-                    !api_connection::answers(&self.host, api_server::managed(&self.host), &format!("/apis/{group}"))
+                    !api_connection::answers(
+                        &self.host,
+                        api_server::managed(&self.host),
+                        &format!("/apis/{group}"),
+                    )
                 });
             }
             if changed.iter().any(|key| is_configuration(key)) {
@@ -128,8 +147,8 @@ fn is_configuration(key: &str) -> bool {
     CONFIGURATION.iter().any(|kind| resource.contains(kind))
 }
 
-/// Lends servers for as long as this sandbox lasts, and starts one whenever none is free. With `ahead`, the first starts before
-/// this returns, so that all others can copy its installation.
+/// Lends servers for as long as this sandbox lasts, and starts one whenever none is free. With
+/// `ahead`, the first starts before this returns, so that all others can copy its installation.
 pub fn serve(ahead: bool) {
     api_server::write_files();
     let listener = UnixListener::bind(format!("{WORK}/{SOCKET}")).unwrap();
@@ -141,7 +160,8 @@ pub fn serve(ahead: bool) {
             let started = started.clone();
             thread::spawn(move || {
                 let waiting = free.lock().unwrap().pop();
-                let mut server = waiting.unwrap_or_else(|| Server::start(started.fetch_add(1, Ordering::Relaxed)));
+                let mut server = waiting
+                    .unwrap_or_else(|| Server::start(started.fetch_add(1, Ordering::Relaxed)));
                 if server.lend(scenario).is_ok() && server.reset() {
                     free.lock().unwrap().push(server);
                 } else {
@@ -157,8 +177,8 @@ pub fn copy_installation() -> bool {
     Snapshot::fill(API_HOST, &format!("{SUITE}/{INSTALLED}"))
 }
 
-/// Connects this sandbox's management network to one of the suite's servers, as the host [`API_HOST`], until the sandbox
-/// ends. Returns false if the scenario does not run in the suite.
+/// Connects this sandbox's management network to one of the suite's servers, as the host
+/// [`API_HOST`], until the sandbox ends. Returns false if the scenario does not run in the suite.
 pub fn borrow() -> bool {
     let Ok(suite) = UnixStream::connect(format!("{SUITE}/{SOCKET}")) else { return false };
     let mut host = String::new();
@@ -166,7 +186,10 @@ pub fn borrow() -> bool {
     assert!(!host.is_empty(), "the suite could not start an API server: see its output");
     // Holdfast's programs write until the sandbox ends, so the socket must stay open until then.
     std::mem::forget(suite);
-    net::ip(SWITCH, &format!("link set {} master {} up", MANAGEMENT.port(API_HOST), MANAGEMENT.bridge));
+    net::ip(
+        SWITCH,
+        &format!("link set {} master {} up", MANAGEMENT.port(API_HOST), MANAGEMENT.bridge),
+    );
     let link = |theirs: &str, ours: &str| {
         std::os::unix::fs::symlink(format!("{SUITE}/{theirs}"), format!("{WORK}/{ours}")).unwrap();
     };

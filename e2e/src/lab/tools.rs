@@ -14,7 +14,8 @@ pub fn search_path() -> Vec<PathBuf> {
     let this = env::current_exe().unwrap();
     let built = this.ancestors().skip(1).find(|dir| !dir.ends_with("deps")).unwrap().to_owned();
     let home = || PathBuf::from(env::var_os("HOME").unwrap_or_default()).join(".cache");
-    let fetched = env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("holdfast/tools/bin");
+    let fetched =
+        env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("holdfast/tools/bin");
     let path = env::var_os("PATH").unwrap_or_default();
     let system = ["/usr/sbin", "/sbin", "/usr/lib/frr", "/usr/lib/cni"].map(PathBuf::from);
     [built].into_iter().chain(env::split_paths(&path)).chain(system).chain([fetched]).collect()
@@ -35,13 +36,20 @@ pub fn command(program: &str) -> Command {
     command
 }
 
-/// The folder of another project's programs that a variable names, or everything that is missing. `contents` has each file
-/// that the folder must hold, and where it comes from.
-pub fn folder_of(variable: &str, programs: &str, contents: &[(&str, &str)]) -> Result<PathBuf, String> {
+/// The folder of another project's programs that a variable names, or everything that is missing.
+/// `contents` has each file that the folder must hold, and where it comes from.
+pub fn folder_of(
+    variable: &str,
+    programs: &str,
+    contents: &[(&str, &str)],
+) -> Result<PathBuf, String> {
     let Some(dir) = env::var_os(variable).filter(|dir| !dir.is_empty()) else {
-        return Err(format!("set {variable} to a folder with {programs}: see docs/contributing.md"));
+        return Err(format!(
+            "set {variable} to a folder with {programs}: see docs/contributing.md"
+        ));
     };
-    let dir = std::fs::canonicalize(&dir).map_err(|error| format!("{variable} is {dir:?}: {error}"))?;
+    let dir =
+        std::fs::canonicalize(&dir).map_err(|error| format!("{variable} is {dir:?}: {error}"))?;
     let mut missing = Vec::new();
     for (file, origin) in contents {
         if !dir.join(file).exists() {
@@ -61,7 +69,8 @@ pub struct Outcome {
 pub fn attempt(command: &mut Command, input: impl AsRef<[u8]>) -> Outcome {
     let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = piped.spawn().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-    let (mut stdin, input) = (child.stdin.take().unwrap(), input.as_ref());
+    let mut stdin = child.stdin.take().unwrap();
+    let input = input.as_ref();
     let output = std::thread::scope(|scope| {
         // A program may end without reading its input.
         scope.spawn(move || drop(stdin.write_all(input)));
@@ -75,7 +84,11 @@ pub fn attempt(command: &mut Command, input: impl AsRef<[u8]>) -> Outcome {
 pub fn feed(command: &mut Command, input: &str) -> String {
     let Outcome { code, out, errors } = attempt(command, input);
     let arguments: Vec<_> = command.get_args().collect();
-    assert!(code == Some(0), "{:?} {arguments:?} ended with {code:?}:\n{errors}{out}", command.get_program());
+    assert!(
+        code == Some(0),
+        "{:?} {arguments:?} ended with {code:?}:\n{errors}{out}",
+        command.get_program()
+    );
     out
 }
 

@@ -1,4 +1,5 @@
-//! Single requests, and what a server's answer says. The [`super::judge`] sends them by the hundred.
+//! Single requests, and what a server's answer says. The [`super::judge`] sends them by the
+//! hundred.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
@@ -30,8 +31,8 @@ impl Answer {
         Some(Self { node: node.into(), client: client.into() })
     }
 
-    /// The node at which the request entered the cluster. That node gives the request its own address as the source, except
-    /// for a `Local` Service, whose pod is on that node.
+    /// The node at which the request entered the cluster. That node gives the request its own
+    /// address as the source, except for a `Local` Service, whose pod is on that node.
     pub fn entry(&self) -> String {
         self.entry_among(&net::owners())
     }

@@ -16,21 +16,27 @@ pub const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-/// Looks less often the longer a look takes and the longer the wait lasts. Otherwise looking would cost more CPU than the
-/// programs that are watched.
+/// Looks less often the longer a look takes and the longer the wait lasts. Otherwise looking would
+/// cost more CPU than the programs that are watched.
 #[track_caller]
 pub fn within<T>(patience: Duration, what: &str, look: impl FnMut() -> Option<T>) -> T {
     poll(patience, LONGEST_PAUSE, what, look)
 }
 
-/// Looks twenty times a second, for a look that asserts something on the way or whose time is measured.
+/// Looks twenty times a second, for a look that asserts something on the way or whose time is
+/// measured.
 #[track_caller]
 pub fn closely<T>(patience: Duration, what: &str, look: impl FnMut() -> Option<T>) -> T {
     poll(patience, BETWEEN_LOOKS, what, look)
 }
 
 #[track_caller]
-fn poll<T>(patience: Duration, longest_pause: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+fn poll<T>(
+    patience: Duration,
+    longest_pause: Duration,
+    what: &str,
+    mut look: impl FnMut() -> Option<T>,
+) -> T {
     let start = Instant::now();
     loop {
         let asked = Instant::now();

@@ -28,13 +28,16 @@ pub enum Verdict {
 pub struct Webhook<'a>(&'a Lab);
 
 impl Lab {
-    /// The verdict falls on every write to `resource` by these programs. The lab must have a single API server.
+    /// The verdict falls on every write to `resource` by these programs. The lab must have a single
+    /// API server.
     pub fn admit(&self, programs: &[&str], resource: &str, verdict: Verdict) -> Webhook<'_> {
         let listener = TcpListener::bind((MANAGEMENT.ips(SWITCH)[0], 0)).unwrap();
         let url = format!("https://{}", listener.local_addr().unwrap());
         thread::spawn(move || serve(&listener, verdict));
-        let users: Vec<_> =
-            programs.iter().map(|program| format!("system:serviceaccount:{NAMESPACE}:holdfast-{program}")).collect();
+        let users: Vec<_> = programs
+            .iter()
+            .map(|program| format!("system:serviceaccount:{NAMESPACE}:holdfast-{program}"))
+            .collect();
         let ca = k8s_openapi::ByteString(std::fs::read(format!("{WORK}/ca.crt")).unwrap());
         let webhook = json!({
             "name": "lab.example.org",
@@ -70,16 +73,23 @@ fn serve(listener: &TcpListener, verdict: Verdict) {
     for stream in listener.incoming().flatten() {
         let connection = ServerConnection::new(config.clone()).unwrap();
         // It ends with an error when the API server closes the connection.
-        thread::spawn(move || answer(BufReader::new(StreamOwned::new(connection, stream)), verdict));
+        thread::spawn(move || {
+            answer(BufReader::new(StreamOwned::new(connection, stream)), verdict)
+        });
     }
 }
 
-fn answer(mut stream: BufReader<StreamOwned<ServerConnection, TcpStream>>, verdict: Verdict) -> io::Result<()> {
+fn answer(
+    mut stream: BufReader<StreamOwned<ServerConnection, TcpStream>>,
+    verdict: Verdict,
+) -> io::Result<()> {
     loop {
         let mut length = 0;
         for line in stream.by_ref().lines() {
             match line?.split_once(": ") {
-                Some(("Content-Length", value)) => length = value.parse().map_err(io::Error::other)?,
+                Some(("Content-Length", value)) => {
+                    length = value.parse().map_err(io::Error::other)?
+                }
                 None if length > 0 => break,
                 _ => {}
             }
@@ -94,7 +104,8 @@ fn answer(mut stream: BufReader<StreamOwned<ServerConnection, TcpStream>>, verdi
             Verdict::Refuse => json!({"code": 403, "message": "not today"}),
             Verdict::Hang(_) => continue,
         };
-        review["response"] = json!({"uid": review["request"].take()["uid"], "allowed": false, "status": status});
+        review["response"] =
+            json!({"uid": review["request"].take()["uid"], "allowed": false, "status": status});
         let body = review.to_string();
         write!(
             stream.get_mut(),

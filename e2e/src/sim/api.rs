@@ -66,20 +66,30 @@ fn operator_input(kind: Kind, change: Change<Rc<Value>>) -> Input {
 
 impl Sim {
     pub(super) fn call(&mut self, index: usize, request: PendingRequest, call: Call) {
-        let (who, incarnation) = (self.who(index), self.processes[index].incarnation);
+        let who = self.who(index);
+        let incarnation = self.processes[index].incarnation;
         let slow = |fault: Fault| {
-            fault == Fault::SlowWrites(who) || (fault == Fault::SlowNodeWrites(who) && call.target.kind == Kind::Node)
+            fault == Fault::SlowWrites(who)
+                || (fault == Fault::SlowNodeWrites(who) && call.target.kind == Kind::Node)
         };
-        let held = self.faults.iter().filter(|pair| call.verb != Verb::Get && slow(pair.0)).map(|pair| pair.1).max();
+        let held = self
+            .faults
+            .iter()
+            .filter(|pair| call.verb != Verb::Get && slow(pair.0))
+            .map(|pair| pair.1)
+            .max();
         let lands = held.unwrap_or(self.now) + self.micros(500..8000);
         let admission = self.faults.iter().filter_map(|pair| match pair.0 {
             Fault::SlowApi(delay) if call.verb != Verb::Get => Some(millis(delay.into())),
             _ => None,
         });
         let admission = admission.max().unwrap_or_default();
-        let (class, lands) = (Class::of(&call), lands + admission);
+        let class = Class::of(&call);
+        let lands = lands + admission;
         let deadline = self.processes[index].pace.deadline(class);
-        let fail = |failure| Event::Message(index, incarnation, Message::Answer(request.clone(), Err(failure)));
+        let fail = |failure| {
+            Event::Message(index, incarnation, Message::Answer(request.clone(), Err(failure)))
+        };
         if !self.reaches_api(index) {
             // The client finds a dead connection by itself, however long its deadline is.
             let wait = if self.random.bool() { millis(100) } else { seconds(4) };
@@ -93,20 +103,33 @@ impl Sim {
                 self.at(lands, Event::Land(call, None));
             }
         } else {
-            self.at(lands, Event::Land(call, Some(Caller { process: index, incarnation, request, sent: self.now })));
+            self.at(
+                lands,
+                Event::Land(
+                    call,
+                    Some(Caller { process: index, incarnation, request, sent: self.now }),
+                ),
+            );
         }
     }
 
     pub(super) fn land(&mut self, call: Call, caller: Option<Caller>) {
-        let (lost, class) = (Err(Failure::Unknown(String::new())), Class::of(&call));
+        let lost = Err(Failure::Unknown(String::new()));
+        let class = Class::of(&call);
         let reply = if self.has(Fault::ApiDown) { lost.clone() } else { self.write(call) };
         let Some(Caller { process, incarnation, request, sent }) = caller else { return };
         if reply.is_ok() {
             self.processes[process].pace.succeeded(class, self.now - sent);
         }
-        let (reply, delay) =
-            if self.reaches_api(process) { (reply, self.micros(200..3000)) } else { (lost, seconds(1)) };
-        self.at(self.now + delay, Event::Message(process, incarnation, Message::Answer(request, reply)));
+        let (reply, delay) = if self.reaches_api(process) {
+            (reply, self.micros(200..3000))
+        } else {
+            (lost, seconds(1))
+        };
+        self.at(
+            self.now + delay,
+            Event::Message(process, incarnation, Message::Answer(request, reply)),
+        );
     }
 
     pub(super) fn write(&mut self, call: Call) -> Reply {
@@ -120,11 +143,15 @@ impl Sim {
                 self.notify(index, &write);
             }
             // A finalizer may keep a deleted Node until after its fault has ended.
-            let was_kept = write.old.as_ref().is_some_and(|old| old["metadata"]["deletionTimestamp"].is_string());
-            let node = (0..self.shape.nodes).find(|node| write.target == Kind::Node.named(node_name(*node)));
-            if let Some(node) =
-                node.filter(|node| was_kept && write.new.is_none() && !self.has(Fault::NodeDeleted(*node)))
-            {
+            let was_kept = write
+                .old
+                .as_ref()
+                .is_some_and(|old| old["metadata"]["deletionTimestamp"].is_string());
+            let node = (0..self.shape.nodes)
+                .find(|node| write.target == Kind::Node.named(node_name(*node)));
+            if let Some(node) = node.filter(|node| {
+                was_kept && write.new.is_none() && !self.has(Fault::NodeDeleted(*node))
+            }) {
                 self.register(node);
             }
         }
@@ -166,7 +193,8 @@ impl Sim {
 
     pub(super) fn deliver_changes(&mut self, index: usize, kind: Kind) {
         let who = self.who(index);
-        let late = self.has(Fault::LateWatch(who)) || (kind == Kind::Assignment && self.has(Fault::LatePlans(who)));
+        let late = self.has(Fault::LateWatch(who))
+            || (kind == Kind::Assignment && self.has(Fault::LatePlans(who)));
         while self.is_running(index) && self.reaches_api(index) && !late {
             let change = match self.processes[index].watches.get_mut(&kind) {
                 None => return,
@@ -177,7 +205,11 @@ impl Sim {
                 Some(watch) => {
                     *watch = Some(VecDeque::new());
                     Change::Listed(
-                        self.store.all(kind).filter(|object| self.selects(index, kind, object)).cloned().collect(),
+                        self.store
+                            .all(kind)
+                            .filter(|object| self.selects(index, kind, object))
+                            .cloned()
+                            .collect(),
                     )
                 }
             };

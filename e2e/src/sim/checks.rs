@@ -33,7 +33,8 @@ pub struct Checks {
     labels: BTreeMap<Address, BTreeSet<String>>,
     pub ever_assigned: BTreeSet<Address>,
     claims: usize,
-    /// When a fault last began or ended that keeps this node from the wire, and one that keeps its agent from acting.
+    /// When a fault last began or ended that keeps this node from the wire, and one that keeps its
+    /// agent from acting.
     off_wire: BTreeMap<usize, Time>,
     inert: BTreeMap<usize, Time>,
     /// When this node's firewall last began or ceased to drop echo.
@@ -63,9 +64,13 @@ impl Checks {
 /// The nodes whose frames a fault loses. `None` stands for all.
 fn silenced(fault: Fault) -> Option<Option<usize>> {
     match fault {
-        Cut(node) | Deaf(node) | Mute(node) | OneWay(node, _) | NoCarrier(node) | Paused(node, _) | Crashed(node) => {
-            Some(Some(node))
-        }
+        Cut(node)
+        | Deaf(node)
+        | Mute(node)
+        | OneWay(node, _)
+        | NoCarrier(node)
+        | Paused(node, _)
+        | Crashed(node) => Some(Some(node)),
         SwitchOff | Loss(_) => Some(None),
         SlowWire(delay) if delay > LONGEST_DELAY => Some(None),
         _ => None,
@@ -101,16 +106,25 @@ pub fn labelled(node: Option<&Value>) -> BTreeSet<Address> {
 impl Sim {
     pub(super) fn break_promise(&mut self, what: String) {
         self.say(format_args!("BROKEN {what}"));
-        self.checks.broken.get_or_insert(format!("at {:.3?}: {what}", self.now.saturating_sub(self.checks.start)));
+        self.checks.broken.get_or_insert(format!(
+            "at {:.3?}: {what}",
+            self.now.saturating_sub(self.checks.start)
+        ));
     }
 
     pub(super) fn spec(&self, address: Address) -> Option<VipAssignmentSpec> {
-        VipAssignmentSpec::deserialize(&self.store.get(&Kind::Assignment.named(address.name()))?["spec"]).ok()
+        VipAssignmentSpec::deserialize(
+            &self.store.get(&Kind::Assignment.named(address.name()))?["spec"],
+        )
+        .ok()
     }
 
     pub(super) fn begin_checks(&mut self, schedule: &Schedule) {
         let first = self.checks.holders.keys().next().copied();
-        let planned = first.and_then(|address| self.spec(address)).map(|spec| spec.standbys).unwrap_or_default();
+        let planned = first
+            .and_then(|address| self.spec(address))
+            .map(|spec| spec.standbys)
+            .unwrap_or_default();
         let holder = first.map(|address| self.checks.holders(address)).unwrap_or_default();
         let mut cast: Vec<_> = (0..self.shape.nodes + super::OPERATORS).collect();
         cast.sort_by_key(|&index| {
@@ -130,9 +144,15 @@ impl Sim {
 
     /// For how long frames have passed between this node and others like it.
     pub(super) fn on_wire_for(&self, node: usize) -> Time {
-        let hindered =
-            self.faults.iter().any(|pair| silenced(pair.0).is_some_and(|only| only.is_none_or(|only| only == node)));
-        if hindered { Time::ZERO } else { self.now - self.checks.off_wire.get(&node).copied().unwrap_or_default() }
+        let hindered = self
+            .faults
+            .iter()
+            .any(|pair| silenced(pair.0).is_some_and(|only| only.is_none_or(|only| only == node)));
+        if hindered {
+            Time::ZERO
+        } else {
+            self.now - self.checks.off_wire.get(&node).copied().unwrap_or_default()
+        }
     }
 
     /// For how long no fault has begun or ended.
@@ -149,9 +169,9 @@ impl Sim {
     }
 
     pub(super) fn check_fault(&mut self, fault: Fault, begins: bool) {
-        for node in (0..self.shape.nodes)
-            .filter(|node| silenced(fault).is_some_and(|only| only.is_none_or(|only| only == *node)))
-        {
+        for node in (0..self.shape.nodes).filter(|node| {
+            silenced(fault).is_some_and(|only| only.is_none_or(|only| only == *node))
+        }) {
             self.checks.off_wire.insert(node, self.now);
         }
         if let Stopped(Who::Agent(node)) | Frozen(Who::Agent(node)) | RemoveFails(node) = fault {
@@ -180,27 +200,45 @@ impl Sim {
             && self.checks.disturbed.is_none_or(|last| last + seconds(5) < self.now);
         self.checks.takeover = None;
         self.checks.disturbed = Some(self.now);
-        if let (true, Crashed(node) | Cut(node) | NoCarrier(node) | Paused(node, _), Some(address)) =
-            (begins && calm, fault, self.checks.first)
+        if let (
+            true,
+            Crashed(node) | Cut(node) | NoCarrier(node) | Paused(node, _),
+            Some(address),
+        ) = (begins && calm, fault, self.checks.first)
         {
-            let (spec, can_witness) = (self.spec(address), self.shape.router || self.shape.nodes > 2);
+            let spec = self.spec(address);
+            let can_witness = self.shape.router || self.shape.nodes > 2;
             let informed = |process: &super::Process| match &process.program {
-                Some(Program::Agent(agent)) => agent.spec(address).is_none() || agent.spec(address) == spec.as_ref(),
+                Some(Program::Agent(agent)) => {
+                    agent.spec(address).is_none() || agent.spec(address) == spec.as_ref()
+                }
                 _ => true,
             };
             let in_order = self.processes.iter().all(informed)
                 && self.disorder().is_none()
                 && self.checks.holders(address) == [node];
             if in_order && spec.is_none_or(|spec| !spec.standbys.is_empty()) {
-                // With BGP the routers move the traffic. The standby counts whole pings, and then needs two replies from a router.
+                // With BGP the routers move the traffic. The standby counts whole pings, and then
+                // needs two replies from a router.
                 let Failover { interval, timeout } = Failover::default();
                 let limit = timeout.0 + if self.shape.bgp { 3 * interval.0 } else { millis(100) };
                 // After two false alarms in a minute, standbys wait for up to two seconds.
-                let is_damped = self.checks.false_alarms.iter().filter(|at| self.now < **at + seconds(62)).count() >= 2;
-                self.checks.takeover = Some((node, self.now + limit + if is_damped { seconds(3) } else { Time::ZERO }));
-                let api_works = self.faults.iter().all(|pair| pair.0 == Stopped(Who::Operator(0))) && api_calm;
-                self.checks.relabel = (api_works && can_witness && !is_damped && self.shape.static_pods == 0)
-                    .then_some((node, self.now + seconds(2)));
+                let is_damped = self
+                    .checks
+                    .false_alarms
+                    .iter()
+                    .filter(|at| self.now < **at + seconds(62))
+                    .count()
+                    >= 2;
+                self.checks.takeover = Some((
+                    node,
+                    self.now + limit + if is_damped { seconds(3) } else { Time::ZERO },
+                ));
+                let api_works =
+                    self.faults.iter().all(|pair| pair.0 == Stopped(Who::Operator(0))) && api_calm;
+                self.checks.relabel =
+                    (api_works && can_witness && !is_damped && self.shape.static_pods == 0)
+                        .then_some((node, self.now + seconds(2)));
             }
         }
     }
@@ -217,21 +255,24 @@ impl Sim {
         if !others.is_empty() {
             self.checks.doubled.entry(address).or_insert(self.now);
         }
-        // A node whose agent does not run and whose firewall drops echo cannot be told from a dead one.
+        // A node whose agent does not run and whose firewall drops echo cannot be told from a dead
+        // one.
         let audible = |other: usize| {
             let filters = self.has(EchoDropped(other))
                 || self.checks.filtered.get(&other).is_some_and(|at| self.now < *at + seconds(1));
-            self.on_wire_for(other) > seconds(1) && (self.acting_for(other) > seconds(1) || !filters)
+            self.on_wire_for(other) > seconds(1)
+                && (self.acting_for(other) > seconds(1) || !filters)
         };
-        if let Some(other) = others.into_iter().find(|other| audible(*other) && self.on_wire_for(node) > seconds(1)) {
-            self.break_promise(format!("one holder: n{node} claims {address} while n{other} has it"));
-        }
-        if self
-            .checks
-            .expect
-            .iter()
-            .any(|expect| matches!(expect, Expect::ClaimsAtMost(most) if self.checks.claims > *most))
+        if let Some(other) =
+            others.into_iter().find(|other| audible(*other) && self.on_wire_for(node) > seconds(1))
         {
+            self.break_promise(format!(
+                "one holder: n{node} claims {address} while n{other} has it"
+            ));
+        }
+        if self.checks.expect.iter().any(
+            |expect| matches!(expect, Expect::ClaimsAtMost(most) if self.checks.claims > *most),
+        ) {
             self.break_promise(format!("steady: {} claims are too many", self.checks.claims));
         }
         let cast = &self.checks.cast;
@@ -264,14 +305,17 @@ impl Sim {
     }
 
     pub(super) fn check_write(&mut self, Write { target, old, new, .. }: &Write) {
-        let (name, old, new) = (&target.name, old.as_deref(), new.as_deref());
+        let name = &target.name;
+        let old = old.as_deref();
+        let new = new.as_deref();
         if self.trace && matches!(target.kind, Kind::Node | Kind::Assignment) {
             let change = holdfast_cluster::call::difference(&old, &new);
             self.say(format_args!("  API {name} {:.400}", change.to_string()));
         }
         match (target.kind, old, new) {
             (Kind::Node, ..) => {
-                let (before, after) = (labelled(old), labelled(new));
+                let before = labelled(old);
+                let after = labelled(new);
                 for address in before.difference(&after) {
                     self.checks.labels.entry(*address).or_default().remove(name);
                 }
@@ -282,7 +326,9 @@ impl Sim {
                         let what = format!("true labels: {carriers:?} all carry {address}");
                         self.break_promise(what);
                     } else if !self.checks.has_had.contains(&(address, name.clone())) {
-                        self.break_promise(format!("true labels: {name} carries {address} before it has it"));
+                        self.break_promise(format!(
+                            "true labels: {name} carries {address} before it has it"
+                        ));
                     }
                 }
             }
@@ -294,22 +340,33 @@ impl Sim {
                 self.harm.retired.remove(&address);
                 self.checks.ever_assigned.insert(address);
             }
-            (Kind::Assignment, Some(old), Some(new)) if old["spec"]["holder"] != new["spec"]["holder"] => {
+            (Kind::Assignment, Some(old), Some(new))
+                if old["spec"]["holder"] != new["spec"]["holder"] =>
+            {
                 self.checks.moves += 1;
                 if self.checks.expect.contains(&Expect::PlanStands) {
                     self.break_promise(format!("steady: {name} is moved"));
                 }
             }
-            (Kind::Assignment, Some(old), Some(new)) if self.checks.expect.contains(&Expect::PlanStands) => {
-                let [old, new] = [old, new].map(|assignment| items(&assignment["spec"]["standbys"]).len());
-                if new < old && self.checks.expect.contains(&Expect::NothingDropped(true)) && !self.shape.bgp {
+            (Kind::Assignment, Some(old), Some(new))
+                if self.checks.expect.contains(&Expect::PlanStands) =>
+            {
+                let [old, new] =
+                    [old, new].map(|assignment| items(&assignment["spec"]["standbys"]).len());
+                if new < old
+                    && self.checks.expect.contains(&Expect::NothingDropped(true))
+                    && !self.shape.bgp
+                {
                     self.break_promise(format!("steady: {name} loses a standby"));
                 }
             }
             (Kind::Service, Some(old), Some(new)) => {
-                let [old, new] = [old, new].map(|service| items(&service["status"]["loadBalancer"]["ingress"]));
+                let [old, new] =
+                    [old, new].map(|service| items(&service["status"]["loadBalancer"]["ingress"]));
                 if old.iter().any(|entry| !new.contains(entry)) {
-                    self.break_promise(format!("no renumbering: {name} goes from {old:?} to {new:?}"));
+                    self.break_promise(format!(
+                        "no renumbering: {name} goes from {old:?} to {new:?}"
+                    ));
                 }
             }
             _ => {}
@@ -321,21 +378,33 @@ impl Sim {
         self.checks.labels.clear();
         for node in self.store.all(Kind::Node) {
             for address in labelled(Some(node)) {
-                self.checks.labels.entry(address).or_default().insert(text(&node["metadata"]["name"]));
+                self.checks
+                    .labels
+                    .entry(address)
+                    .or_default()
+                    .insert(text(&node["metadata"]["name"]));
             }
         }
-        self.harm.retired.retain(|address, _| self.store.get(&Kind::Assignment.named(address.name())).is_none());
+        self.harm
+            .retired
+            .retain(|address, _| self.store.get(&Kind::Assignment.named(address.name())).is_none());
     }
 
     pub(super) fn check_step(&mut self) {
         self.check_defence();
         let now = self.now;
         let lasting =
-            self.checks.doubled.iter().filter(|(_, since)| **since + seconds(1) < now).find_map(|(address, _)| {
-                let mut holders = self.checks.holders(*address);
-                holders.retain(|node| self.on_wire_for(*node).min(self.acting_for(*node)) > seconds(1));
-                (holders.len() > 1).then(|| format!("one holder: nodes {holders:?} have had {address} for a second"))
-            });
+            self.checks.doubled.iter().filter(|(_, since)| **since + seconds(1) < now).find_map(
+                |(address, _)| {
+                    let mut holders = self.checks.holders(*address);
+                    holders.retain(|node| {
+                        self.on_wire_for(*node).min(self.acting_for(*node)) > seconds(1)
+                    });
+                    (holders.len() > 1).then(|| {
+                        format!("one holder: nodes {holders:?} have had {address} for a second")
+                    })
+                },
+            );
         if let Some(what) = lasting {
             self.break_promise(what);
         }
@@ -346,10 +415,17 @@ impl Sim {
             self.break_promise(format!("fast: nobody has taken {first} over from n{old}"));
         }
         if let Some((old, _)) = self.checks.relabel.take_if(|relabel| relabel.1 < now) {
-            let heirs: BTreeSet<_> =
-                self.checks.holders(first).into_iter().filter(|node| *node != old).map(node_name).collect();
+            let heirs: BTreeSet<_> = self
+                .checks
+                .holders(first)
+                .into_iter()
+                .filter(|node| *node != old)
+                .map(node_name)
+                .collect();
             if self.checks.labels.get(&first) != Some(&heirs) {
-                self.break_promise(format!("true labels: they have not followed {first} from n{old}"));
+                self.break_promise(format!(
+                    "true labels: they have not followed {first} from n{old}"
+                ));
             } else if let Some(stale) = self.stale_cilium_node() {
                 self.break_promise(format!("true labels: {stale}"));
             }
@@ -357,69 +433,86 @@ impl Sim {
         let due = |expect: &mut Expect| matches!(expect, Expect::ServedAt(at) | Expect::HeldAt(at, _) | Expect::ReadyAt(at, _) if self.checks.start + millis(*at) < now);
         let expected = self.checks.expect.extract_if(.., due).next();
         if let Some(Expect::ReadyAt(_, ready)) = expected {
-            let said =
-                condition(self.store.get(&Kind::Assignment.named(first.name())).unwrap_or(&Value::Null), "Ready");
+            let said = condition(
+                self.store.get(&Kind::Assignment.named(first.name())).unwrap_or(&Value::Null),
+                "Ready",
+            );
             if said.starts_with("True") != ready {
                 self.break_promise(format!("ready means served: {first} is {said}"));
             }
         } else if let Some(expect) = expected {
             let mut serving = self.checks.holders(first);
             serving.retain(|node| !self.on_wire_for(*node).is_zero());
-            if serving.len() != 1 || matches!(expect, Expect::HeldAt(_, role) if serving != [self.checks.cast[role]]) {
+            if serving.len() != 1
+                || matches!(expect, Expect::HeldAt(_, role) if serving != [self.checks.cast[role]])
+            {
                 self.break_promise(format!("nodes {serving:?} serve {first}"));
             }
         }
     }
 
     pub(super) fn check_end(&mut self) {
-        let holders = self.checks.first.map(|address| self.checks.holders(address)).unwrap_or_default();
-        if self
-            .checks
-            .expect
-            .iter()
-            .any(|expect| matches!(expect, Expect::EndsOn(role) if holders != [self.checks.cast[*role]]))
-        {
+        let holders =
+            self.checks.first.map(|address| self.checks.holders(address)).unwrap_or_default();
+        if self.checks.expect.iter().any(
+            |expect| matches!(expect, Expect::EndsOn(role) if holders != [self.checks.cast[*role]]),
+        ) {
             self.break_promise(format!("the address ends on nodes {holders:?}"));
         }
     }
 
     /// What is not yet as it should be at rest.
     pub(super) fn disorder(&self) -> Option<String> {
-        let mut used = BTreeSet::from_iter(CONTROL_PLANE.parse::<Address>().ok().filter(|_| self.shape.control_plane));
+        let mut used = BTreeSet::from_iter(
+            CONTROL_PLANE.parse::<Address>().ok().filter(|_| self.shape.control_plane),
+        );
         used.extend(EGRESS.parse::<Address>().ok().filter(|_| self.shape.egress));
         if let Some(stale) = self.stale_cilium_node() {
             return Some(stale);
         }
-        if let Some(node) = self.store.all(Kind::Node).find(|node| !node["metadata"]["finalizers"][0].is_null()) {
-            return Some(format!("{} still has the record of a handover", node["metadata"]["name"]));
+        if let Some(node) =
+            self.store.all(Kind::Node).find(|node| !node["metadata"]["finalizers"][0].is_null())
+        {
+            return Some(format!(
+                "{} still has the record of a handover",
+                node["metadata"]["name"]
+            ));
         }
         for service in self.store.all(Kind::Service) {
             let ingress = items(&service["status"]["loadBalancer"]["ingress"]);
-            let own =
-                ingress.iter().filter(|entry| text(&entry["ip"]).parse().is_ok_and(|address| used.insert(address)));
+            let own = ingress.iter().filter(|entry| {
+                text(&entry["ip"]).parse().is_ok_and(|address| used.insert(address))
+            });
             if own.count() != items(&service["spec"]["ipFamilies"]).len() {
                 return Some(format!("{} has no address of its own", service["metadata"]["name"]));
             }
         }
-        let planned =
-            self.store.all(Kind::Assignment).filter_map(|assignment| text(&assignment["spec"]["address"]).parse().ok());
+        let planned = self
+            .store
+            .all(Kind::Assignment)
+            .filter_map(|assignment| text(&assignment["spec"]["address"]).parse().ok());
         let held = self.checks.holders.iter().filter(|pair| !pair.1.is_empty()).map(|pair| *pair.0);
-        let labelled = self.checks.labels.iter().filter(|pair| !pair.1.is_empty()).map(|pair| *pair.0);
-        if let Some(address) = planned.chain(held).chain(labelled).find(|address| !used.contains(address)) {
+        let labelled =
+            self.checks.labels.iter().filter(|pair| !pair.1.is_empty()).map(|pair| *pair.0);
+        if let Some(address) =
+            planned.chain(held).chain(labelled).find(|address| !used.contains(address))
+        {
             return Some(format!("{address} is left over"));
         }
         used.into_iter().find_map(|address| {
             let &[holder] = &self.checks.holders(address)[..] else {
                 return Some(format!("nodes {:?} have {address}", self.checks.holders(address)));
             };
-            let (name, labels) = (node_name(holder), self.checks.carriers(address));
+            let name = node_name(holder);
+            let labels = self.checks.carriers(address);
             if holder + self.shape.static_pods >= self.shape.nodes {
                 return labels
                     .iter()
                     .find(|node| **node != name)
                     .map(|node| format!("{node} carries {address}, and {name} has it"));
             }
-            let assignment = self.store.get(&Kind::Assignment.named(address.name())).unwrap_or(&Value::Null);
+            let assignment =
+                self.store.get(&Kind::Assignment.named(address.name())).unwrap_or(&Value::Null);
             let agreed = assignment["spec"]["holder"] == name
                 && assignment["status"]["holder"] == name
                 && labels == [name.clone()].into();

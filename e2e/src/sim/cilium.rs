@@ -19,27 +19,33 @@ impl Sim {
 
     /// The node's Cilium will soon look at its Node.
     pub(super) fn prompt_cilium(&mut self, name: &str) {
-        if let Some(node) = (0..self.shape.nodes).find(|node| self.shape.egress && node_name(*node) == name) {
+        if let Some(node) =
+            (0..self.shape.nodes).find(|node| self.shape.egress && node_name(*node) == name)
+        {
             let delay = self.micros(2000..60_000);
             self.at(self.now + delay, Event::CopyLabels(node));
         }
     }
 
-    /// Cilium writes only if the Node differs from its own last view, and then replaces all labels and annotations.
+    /// Cilium writes only if the Node differs from its own last view, and then replaces all labels
+    /// and annotations.
     pub(super) fn copy_labels(&mut self, node: usize) {
         if self.has(Fault::CiliumStalled(node)) || !self.reaches_api(node) {
             return;
         }
         let name = node_name(node);
-        let Some(labels) = self.store.get(&Kind::Node.named(&name)).map(|node| node["metadata"]["labels"].clone())
+        let Some(labels) =
+            self.store.get(&Kind::Node.named(&name)).map(|node| node["metadata"]["labels"].clone())
         else {
             return;
         };
         if self.machines[node].ciliums_view == labels {
             return;
         }
-        let present = &self.store.get(&Kind::CiliumNode.named(&name)).unwrap_or(&Value::Null)["metadata"]["labels"];
-        let patch = json!({"metadata": {"labels": difference(present, &labels), "annotations": null}});
+        let present = &self.store.get(&Kind::CiliumNode.named(&name)).unwrap_or(&Value::Null)["metadata"]
+            ["labels"];
+        let patch =
+            json!({"metadata": {"labels": difference(present, &labels), "annotations": null}});
         self.write(Kind::CiliumNode.named(name).patch(patch)).unwrap();
         self.machines[node].ciliums_view = labels;
     }
@@ -48,9 +54,11 @@ impl Sim {
     pub(super) fn stale_cilium_node(&self) -> Option<String> {
         self.store.all(Kind::CiliumNode).find_map(|cilium| {
             let name = cilium["metadata"]["name"].as_str()?;
-            let [copy, original] =
-                [Some(&**cilium), self.store.get(&Kind::Node.named(name))].map(super::checks::labelled);
-            (copy != original).then(|| format!("the CiliumNode {name} carries {copy:?}, and the Node {original:?}"))
+            let [copy, original] = [Some(&**cilium), self.store.get(&Kind::Node.named(name))]
+                .map(super::checks::labelled);
+            (copy != original).then(|| {
+                format!("the CiliumNode {name} carries {copy:?}, and the Node {original:?}")
+            })
         })
     }
 }

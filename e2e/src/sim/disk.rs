@@ -1,4 +1,5 @@
-//! Each node's state directory. A write takes time, can fail, and is lost if its program dies first.
+//! Each node's state directory. A write takes time, can fail, and is lost if its program dies
+//! first.
 
 use holdfast_agent::core::{Heartbeat, Memory, Recalled, Save};
 use holdfast_cluster::time::Time;
@@ -15,7 +16,8 @@ pub struct Disk {
 impl Sim {
     pub(super) fn recall(&self, node: usize) -> Option<Recalled> {
         let Disk { memory, heartbeat } = &self.machines[node].disk;
-        let heartbeat = heartbeat.map(|(heartbeat, made)| (heartbeat, self.now.saturating_sub(made)));
+        let heartbeat =
+            heartbeat.map(|(heartbeat, made)| (heartbeat, self.now.saturating_sub(made)));
         Some(Recalled { memory: memory.clone()?, heartbeat })
     }
 

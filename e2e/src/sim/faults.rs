@@ -19,11 +19,16 @@ impl Sim {
     /// Whether a process's machine runs. A node has the number of its agent.
     pub(super) fn is_awake(&self, process: usize) -> bool {
         let Who::Agent(node) = self.who(process) else { return true };
-        !self.faults.iter().any(|pair| matches!(pair.0, Crashed(down) | Paused(down, _) if down == node))
+        !self
+            .faults
+            .iter()
+            .any(|pair| matches!(pair.0, Crashed(down) | Paused(down, _) if down == node))
     }
 
     pub(super) fn is_running(&self, process: usize) -> bool {
-        self.processes[process].program.is_some() && self.is_awake(process) && !self.has(Frozen(self.who(process)))
+        self.processes[process].program.is_some()
+            && self.is_awake(process)
+            && !self.has(Frozen(self.who(process)))
     }
 
     pub(super) fn reaches_api(&self, process: usize) -> bool {
@@ -36,16 +41,23 @@ impl Sim {
 
     pub(super) fn can_speak(&self, node: usize) -> bool {
         self.faults.is_empty()
-            || self.is_awake(node) && self.has_carrier(node) && !self.has(Cut(node)) && !self.has(Mute(node))
+            || self.is_awake(node)
+                && self.has_carrier(node)
+                && !self.has(Cut(node))
+                && !self.has(Mute(node))
     }
 
     pub(super) fn can_listen(&self, node: usize) -> bool {
         self.faults.is_empty()
-            || self.is_awake(node) && self.has_carrier(node) && !self.has(Cut(node)) && !self.has(Deaf(node))
+            || self.is_awake(node)
+                && self.has_carrier(node)
+                && !self.has(Cut(node))
+                && !self.has(Deaf(node))
     }
 
     fn delete(&mut self, target: Target) -> bool {
-        let version = self.store.get(&target).map(|object| text(&object["metadata"]["resourceVersion"]));
+        let version =
+            self.store.get(&target).map(|object| text(&object["metadata"]["resourceVersion"]));
         version.is_some_and(|version| self.write(target.delete_at(&version)).is_ok())
     }
 
@@ -58,16 +70,25 @@ impl Sim {
         let overlaps = matches!(fault, Paused(node, _) | Crashed(node) if !self.is_awake(node));
         let needs_api = matches!(
             fault,
-            Move(_) | Drained(_) | NodeDeleted(_) | ServiceDeleted(_) | AssignmentDeleted | LabelRemoved | Restore
+            Move(_)
+                | Drained(_)
+                | NodeDeleted(_)
+                | ServiceDeleted(_)
+                | AssignmentDeleted
+                | LabelRemoved
+                | Restore
         );
         if self.has(fault) || overlaps || (needs_api && self.has(ApiDown)) {
             return;
         }
         self.say(format_args!("BEGIN {fault:?}"));
         self.check_fault(fault, true);
-        let (first, ends) = (self.checks.first, self.now + millis(lasts));
-        let assignment = Kind::Assignment.named(first.map(|address| address.name()).unwrap_or_default());
-        let holders: Vec<_> = first.iter().flat_map(|address| self.checks.holders(*address)).collect();
+        let first = self.checks.first;
+        let ends = self.now + millis(lasts);
+        let assignment =
+            Kind::Assignment.named(first.map(|address| address.name()).unwrap_or_default());
+        let holders: Vec<_> =
+            first.iter().flat_map(|address| self.checks.holders(*address)).collect();
         match fault {
             Crashed(node) => {
                 for process in self.programs_on(node) {

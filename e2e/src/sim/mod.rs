@@ -1,6 +1,8 @@
-//! The operator's and the agents' real deciding code, in virtual time, over models of the API and the wire.
+//! The operator's and the agents' real deciding code, in virtual time, over models of the API and
+//! the wire.
 //!
-//! A [`Schedule`] of faults runs the same way every time. [`checks`] judges every step against the promises.
+//! A [`Schedule`] of faults runs the same way every time. [`checks`] judges every step against the
+//! promises.
 
 mod api;
 mod checks;
@@ -68,7 +70,8 @@ pub struct Sim {
     /// The backup that a restore of etcd goes back to.
     snapshot: Option<store::Store>,
     machines: Vec<Machine>,
-    /// Each node's agent or static pod, then the operators, and then any static pods beside the agents.
+    /// Each node's agent or static pod, then the operators, and then any static pods beside the
+    /// agents.
     processes: Vec<Process>,
     /// The faults in force, with when each ends.
     faults: Vec<(Fault, Time)>,
@@ -78,7 +81,8 @@ pub struct Sim {
     last_frame: BTreeMap<holdfast_crds::Mac, Time>,
     checks: checks::Checks,
     harm: harm::Harm,
-    /// How many Services have been created, and the addresses of those that are deleted for the time being.
+    /// How many Services have been created, and the addresses of those that are deleted for the
+    /// time being.
     services: usize,
     deleted: BTreeMap<usize, Vec<String>>,
     /// Print what happens.
@@ -93,7 +97,9 @@ impl Sim {
     fn new(shape: Shape, safeguards: Safeguards, trace: bool) -> Self {
         let mut sim = Self {
             machines: (0..shape.nodes).map(|_| Machine::default()).collect(),
-            processes: (0..shape.nodes + OPERATORS + if shape.pods_beside { shape.nodes } else { 0 })
+            processes: (0..shape.nodes
+                + OPERATORS
+                + if shape.pods_beside { shape.nodes } else { 0 })
                 .map(|_| Process::default())
                 .collect(),
             random: fastrand::Rng::with_seed(shape.seed),
@@ -146,7 +152,9 @@ impl Sim {
     fn register(&mut self, node: usize) {
         let labels = json!({"node-role.kubernetes.io/control-plane": ""});
         // A restore of etcd may have brought the Node back already.
-        let _ = self.write(Kind::Node.named(node_name(node)).create(json!({"metadata": {"labels": labels}})));
+        let _ = self.write(
+            Kind::Node.named(node_name(node)).create(json!({"metadata": {"labels": labels}})),
+        );
         self.write_node_state(node);
     }
 
@@ -159,7 +167,10 @@ impl Sim {
         let policy = if self.shape.local { "Local" } else { "Cluster" };
         let spec = json!({"type": "LoadBalancer", "ipFamilies": families, "externalTrafficPolicy": policy, "ports": [{"port": 80}]});
         let object = json!({"metadata": {"annotations": {names::ADDRESSES: requested.join(",")}}, "spec": spec});
-        self.write(Kind::Service.named(format!("s{}", self.services)).within("default").create(object)).unwrap();
+        self.write(
+            Kind::Service.named(format!("s{}", self.services)).within("default").create(object),
+        )
+        .unwrap();
         self.services += 1;
         self.write_endpoints();
     }
@@ -167,8 +178,11 @@ impl Sim {
     /// The address that the next Service will get, which is the first that none has had.
     fn next_unused_address(&self) -> Address {
         let first: Address =
-            if self.shape.ipv6 && !self.shape.dual_stack { "2001:db8::100" } else { "198.18.64.0" }.parse().unwrap();
-        let addresses = (first.number()..).map(|number| Address::from_number(first.family(), number));
+            if self.shape.ipv6 && !self.shape.dual_stack { "2001:db8::100" } else { "198.18.64.0" }
+                .parse()
+                .unwrap();
+        let addresses =
+            (first.number()..).map(|number| Address::from_number(first.family(), number));
         addresses.into_iter().find(|address| !self.checks.ever_assigned.contains(address)).unwrap()
     }
 
@@ -197,7 +211,9 @@ impl Sim {
                 Event::Frame(sender, frame) => self.deliver(sender, frame),
                 Event::Send(frame) => self.send(None, frame),
                 Event::Land(call, caller) => self.land(call, caller),
-                Event::Message(process, incarnation, message) => self.receive(process, incarnation, message),
+                Event::Message(process, incarnation, message) => {
+                    self.receive(process, incarnation, message)
+                }
                 Event::Watch(process, kind) => self.deliver_changes(process, kind),
                 Event::Wake(process) => self.wake(process),
                 Event::Lapse(node, address) => self.lapse(node, address),
@@ -213,11 +229,14 @@ impl Sim {
 
     /// Runs until the cluster has been in order for a while.
     fn settle(&mut self, patience: Duration, steady_for: Duration) {
-        let (deadline, mut since) = (self.now + patience, self.now);
+        let deadline = self.now + patience;
+        let mut since = self.now;
         while self.checks.broken.is_none() && self.now < since + steady_for {
             self.run_until(self.now + millis(500));
             match self.disorder() {
-                Some(disorder) if self.now > deadline => self.break_promise(format!("no recovery: {disorder}")),
+                Some(disorder) if self.now > deadline => {
+                    self.break_promise(format!("no recovery: {disorder}"))
+                }
                 Some(_) => since = self.now,
                 None => {}
             }
@@ -231,9 +250,13 @@ pub fn run(schedule: &Schedule, safeguards: Safeguards, trace: bool) -> Result<(
     // Nodes find their witnesses in the first three seconds.
     sim.settle(RECOVERY, seconds(3));
     sim.begin_checks(schedule);
-    let (start, cast) = (sim.now, sim.checks.cast.clone());
+    let start = sim.now;
+    let cast = sim.checks.cast.clone();
     for step in &schedule.steps {
-        sim.at(start + millis(step.at), Event::Begin(Step { fault: step.fault.cast(&cast), ..*step }));
+        sim.at(
+            start + millis(step.at),
+            Event::Begin(Step { fault: step.fault.cast(&cast), ..*step }),
+        );
     }
     let end = schedule.steps.iter().map(|step| step.at + step.lasts).max().unwrap_or_default();
     sim.run_until(start + millis(end + 1000));
@@ -244,15 +267,23 @@ pub fn run(schedule: &Schedule, safeguards: Safeguards, trace: bool) -> Result<(
 
 /// The smallest schedule to be found that still breaks a promise.
 pub fn shrink(mut schedule: Schedule, safeguards: Safeguards) -> Schedule {
-    while let Some(smaller) = schedule.smaller().into_iter().find(|smaller| run(smaller, safeguards, false).is_err()) {
+    while let Some(smaller) =
+        schedule.smaller().into_iter().find(|smaller| run(smaller, safeguards, false).is_err())
+    {
         schedule = smaller;
     }
     schedule
 }
 
-/// Runs the random schedules with these seeds on every core. Returns those that fail, shrunk, up to `most`.
-pub fn explore(seeds: std::ops::Range<u64>, safeguards: Safeguards, most: usize) -> Vec<(Schedule, String)> {
-    let (seeds, failures) = (std::sync::Mutex::new(seeds), std::sync::Mutex::new(Vec::new()));
+/// Runs the random schedules with these seeds on every core. Returns those that fail, shrunk, up to
+/// `most`.
+pub fn explore(
+    seeds: std::ops::Range<u64>,
+    safeguards: Safeguards,
+    most: usize,
+) -> Vec<(Schedule, String)> {
+    let seeds = std::sync::Mutex::new(seeds);
+    let failures = std::sync::Mutex::new(Vec::new());
     let next = || seeds.lock().unwrap().next().filter(|_| failures.lock().unwrap().len() < most);
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().map_or(1, Into::into) {

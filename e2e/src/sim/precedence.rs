@@ -6,13 +6,21 @@ use holdfast_crds::Address;
 use super::{EGRESS, Fault, RECOVERY, Shape, Sim, Step, node_name};
 use crate::lab::wait::{millis, seconds};
 
-/// Strikes the holder of an egress address and a third of 90 Services' addresses. Returns how many of those had a new
-/// holder before the egress address had its label.
-pub fn services_confirmed_before_egress(seed: u64, fault: fn(usize) -> Fault) -> Result<usize, String> {
-    let mut sim = Sim::new(Shape { seed, services: 90, egress: true, ..Shape::default() }, Safeguards::ALL, false);
+/// Strikes the holder of an egress address and a third of 90 Services' addresses. Returns how many
+/// of those had a new holder before the egress address had its label.
+pub fn services_confirmed_before_egress(
+    seed: u64,
+    fault: fn(usize) -> Fault,
+) -> Result<usize, String> {
+    let mut sim = Sim::new(
+        Shape { seed, services: 90, egress: true, ..Shape::default() },
+        Safeguards::ALL,
+        false,
+    );
     sim.settle(RECOVERY, seconds(3));
     let egress: Address = EGRESS.parse().unwrap();
-    let (holder, start) = (sim.checks.holders(egress)[0], sim.now);
+    let holder = sim.checks.holders(egress)[0];
+    let start = sim.now;
     sim.checks.moves = 0;
     sim.begin(Step { at: 0, lasts: 60_000, fault: fault(holder) });
     while sim.checks.carriers(egress).iter().all(|node| *node == node_name(holder)) {

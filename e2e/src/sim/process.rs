@@ -1,4 +1,5 @@
-//! The programs, each with its own clock. This is what `linux::host` and the daemons are on a real node.
+//! The programs, each with its own clock. This is what `linux::host` and the daemons are on a real
+//! node.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
@@ -74,7 +75,8 @@ pub struct Process {
     pub pace: Pace,
     /// The addresses that it has added to the kernel.
     placed: BTreeSet<Address>,
-    /// The addresses that it wants filtered, and whether it has taken over the rules of the last process.
+    /// The addresses that it wants filtered, and whether it has taken over the rules of the last
+    /// process.
     filters: BTreeSet<Address>,
     has_rules: bool,
     checked_servers: Vec<SocketAddr>,
@@ -97,7 +99,8 @@ impl Program {
 }
 
 impl Sim {
-    /// A static pod beside an agent shares the agent's faults, except that it goes on when the agent is stopped.
+    /// A static pod beside an agent shares the agent's faults, except that it goes on when the
+    /// agent is stopped.
     pub(super) fn who(&self, process: usize) -> Who {
         match process.checked_sub(self.shape.nodes) {
             None => Who::Agent(process),
@@ -108,7 +111,9 @@ impl Sim {
 
     /// The processes on a node.
     pub(super) fn programs_on(&self, node: usize) -> impl Iterator<Item = usize> + use<> {
-        [Some(node), self.shape.pods_beside.then_some(self.shape.nodes + OPERATORS + node)].into_iter().flatten()
+        [Some(node), self.shape.pods_beside.then_some(self.shape.nodes + OPERATORS + node)]
+            .into_iter()
+            .flatten()
     }
 
     pub(super) fn start(&mut self, index: usize) {
@@ -119,19 +124,41 @@ impl Sim {
         self.processes[index].placed.clear();
         let (program, kinds) = match self.who(index) {
             Who::Operator(_) => {
-                let controller =
-                    Controller::new(format!("{index}_{seed}"), Classes::default(), calendar, self.safeguards);
-                (Program::Operator(controller.into()), [&controller::NEEDED[..], &[Kind::CiliumNode]].concat())
+                let controller = Controller::new(
+                    format!("{index}_{seed}"),
+                    Classes::default(),
+                    calendar,
+                    self.safeguards,
+                );
+                (
+                    Program::Operator(controller.into()),
+                    [&controller::NEEDED[..], &[Kind::CiliumNode]].concat(),
+                )
             }
             Who::Agent(node) => {
-                let (network, locks) =
-                    (self.network_of(index, node), Box::new(self.machines[node].locks.for_another_process()));
+                let network = self.network_of(index, node);
+                let locks = Box::new(self.machines[node].locks.for_another_process());
                 if index + self.shape.static_pods >= self.shape.nodes {
-                    let settings =
-                        Settings { addresses: vec![CONTROL_PLANE.parse().unwrap()], port: 6443, ..Settings::default() };
-                    (Program::Pod(StaticPod::new(settings, network, locks, self.safeguards, seed).into()), Vec::new())
+                    let settings = Settings {
+                        addresses: vec![CONTROL_PLANE.parse().unwrap()],
+                        port: 6443,
+                        ..Settings::default()
+                    };
+                    (
+                        Program::Pod(
+                            StaticPod::new(settings, network, locks, self.safeguards, seed).into(),
+                        ),
+                        Vec::new(),
+                    )
                 } else {
-                    let mut agent = Agent::new(&node_name(node), network, locks, calendar, self.safeguards, seed);
+                    let mut agent = Agent::new(
+                        &node_name(node),
+                        network,
+                        locks,
+                        calendar,
+                        self.safeguards,
+                        seed,
+                    );
                     if self.shape.in_bulk {
                         agent.set_bulk_threshold(0);
                     }
@@ -194,7 +221,10 @@ impl Sim {
 
     fn tell(&mut self, index: usize, message: Message) {
         let delay = self.micros(100..20_000);
-        self.at(self.now + delay, Event::Message(index, self.processes[index].incarnation, message));
+        self.at(
+            self.now + delay,
+            Event::Message(index, self.processes[index].incarnation, message),
+        );
     }
 
     /// Tells every program on a node, a moment later.
@@ -229,8 +259,10 @@ impl Sim {
             Message::Network => self.read_network(index),
             Message::Checked => {
                 let unready = matches!(self.who(index), Who::Agent(node) if self.has(Fault::ApiServerUnready(node)));
-                let verdict =
-                    Verdict { health: Some(if unready { Err("unready".into()) } else { Ok(()) }), wavering: unready };
+                let verdict = Verdict {
+                    health: Some(if unready { Err("unready".into()) } else { Ok(()) }),
+                    wavering: unready,
+                };
                 for server in self.processes[index].checked_servers.clone() {
                     for check in Check::ALL {
                         self.input(index, Input::Checked(server, check, verdict.clone()));
@@ -238,13 +270,18 @@ impl Sim {
                 }
             }
             Message::ProxyChecked => {
-                let is_down = matches!(self.who(index), Who::Agent(node) if self.has(Fault::ProxyDown(node)));
+                let is_down =
+                    matches!(self.who(index), Who::Agent(node) if self.has(Fault::ProxyDown(node)));
                 let now = self.clock(index);
                 if let Some(Program::Agent(agent)) = &mut self.processes[index].program {
                     for _ in 0..2 {
                         agent.observe(
                             now,
-                            ApiInput::Proxy(if is_down { ProxyCheck::Failed } else { ProxyCheck::Passed }),
+                            ApiInput::Proxy(if is_down {
+                                ProxyCheck::Failed
+                            } else {
+                                ProxyCheck::Passed
+                            }),
                         );
                     }
                 }
@@ -256,12 +293,23 @@ impl Sim {
                     families: vec![Family::IPv4, Family::IPv6],
                     ..Peering::default()
                 };
-                self.input(index, Input::Sessions(self.processes[index].peers.iter().map(established).collect()));
+                self.input(
+                    index,
+                    Input::Sessions(self.processes[index].peers.iter().map(established).collect()),
+                );
             }
             Message::Saved(save, made) => {
-                let (succeeded, now) = (self.write_disk(index, *save, made), self.clock(index));
+                let succeeded = self.write_disk(index, *save, made);
+                let now = self.clock(index);
                 if let Some(Program::Agent(agent)) = &mut self.processes[index].program {
-                    agent.observe(now, ApiInput::Saved(if succeeded { Ok(()) } else { Err("the disk fails".into()) }));
+                    agent.observe(
+                        now,
+                        ApiInput::Saved(if succeeded {
+                            Ok(())
+                        } else {
+                            Err("the disk fails".into())
+                        }),
+                    );
                 }
             }
             Message::Answer(request, reply) => {
@@ -279,15 +327,23 @@ impl Sim {
         }
     }
 
-    /// The node's network as one process reads it: any address that it has not added itself is another process's.
+    /// The node's network as one process reads it: any address that it has not added itself is
+    /// another process's.
     fn network_of(&self, index: usize, node: usize) -> Network {
         let mut network = self.network(node);
         for (&address, &(lapses, attach)) in &self.machines[node].addresses {
             if !self.processes[index].placed.contains(&address) {
-                // The kernel shows only the device, and not the link on which an address on `lo` is announced.
-                let placement =
-                    Placement { address, link: if attach == Attach::Link { LINK } else { LOOPBACK }, attach };
-                network.found.insert(address, Found { placement, remaining: lapses.saturating_sub(self.now) });
+                // The kernel shows only the device, and not the link on which an address on `lo` is
+                // announced.
+                let placement = Placement {
+                    address,
+                    link: if attach == Attach::Link { LINK } else { LOOPBACK },
+                    attach,
+                };
+                network.found.insert(
+                    address,
+                    Found { placement, remaining: lapses.saturating_sub(self.now) },
+                );
             }
         }
         network
@@ -296,8 +352,10 @@ impl Sim {
     fn read_network(&mut self, index: usize) {
         let Who::Agent(node) = self.who(index) else { return };
         let present = &self.machines[node].addresses;
-        let lost: Vec<_> =
-            self.processes[index].placed.extract_if(.., |address| !present.contains_key(address)).collect();
+        let lost: Vec<_> = self.processes[index]
+            .placed
+            .extract_if(.., |address| !present.contains_key(address))
+            .collect();
         for address in lost {
             self.input(index, Input::Vanished(address));
         }
@@ -305,7 +363,9 @@ impl Sim {
     }
 
     pub(super) fn wake(&mut self, index: usize) {
-        if self.processes[index].wake.take_if(|wake| *wake == self.now).is_some() && self.is_running(index) {
+        if self.processes[index].wake.take_if(|wake| *wake == self.now).is_some()
+            && self.is_running(index)
+        {
             self.work(index);
         }
     }
@@ -315,7 +375,8 @@ impl Sim {
         let now = self.clock(index);
         let program = self.processes[index].program.as_mut().ok_or(None)?;
         if let Program::Operator(controller) = program {
-            let (request, call) = controller.at(now).poll().ok_or_else(|| controller.poll_timeout())?;
+            let (request, call) =
+                controller.at(now).poll().ok_or_else(|| controller.poll_timeout())?;
             self.call(index, PendingRequest::Operator(request), call);
         } else if let Some(output) = program.core().ok_or(None)?.poll(now) {
             self.carry_out(index, output);
@@ -323,7 +384,9 @@ impl Sim {
             && let Some(request) = agent.poll_request(now)
         {
             match request {
-                Request::Call(request, call) => self.call(index, PendingRequest::Agent(request), call),
+                Request::Call(request, call) => {
+                    self.call(index, PendingRequest::Agent(request), call)
+                }
                 Request::Save(save) => self.tell(index, Message::Saved(save.into(), self.now)),
             }
         } else {
@@ -347,13 +410,17 @@ impl Sim {
         let Some(deadline) = deadline else { return };
         let due = process.epoch + deadline.div_f64(process.rate) + Time::from_micros(1);
         process.spins = if due <= self.now { process.spins + 1 } else { 0 };
-        let (due, spins) = (due.max(self.now + Time::from_micros(50)), process.spins);
+        let due = due.max(self.now + Time::from_micros(50));
+        let spins = process.spins;
         if process.wake.is_none_or(|wake| due < wake) {
             process.wake = Some(due);
             self.at(due, Event::Wake(index));
         }
         if spins > 1000 {
-            self.break_promise(format!("{:?} spins on a deadline that has passed", self.who(index)));
+            self.break_promise(format!(
+                "{:?} spins on a deadline that has passed",
+                self.who(index)
+            ));
         }
     }
 
@@ -363,7 +430,10 @@ impl Sim {
             Output::Send(_, frame) => self.send(Some(node), frame),
             Output::Ping(to) => self.ping(index, node, to),
             Output::Kernel(Command::Add(placement, _)) if self.has(Fault::AddFails(node)) => {
-                self.input(index, Input::Added(placement, Err("the kernel is out of memory".into())));
+                self.input(
+                    index,
+                    Input::Added(placement, Err("the kernel is out of memory".into())),
+                );
             }
             Output::Kernel(Command::Remove(placement)) if self.has(Fault::RemoveFails(node)) => {
                 self.processes[index].placed.remove(&placement.address);
@@ -401,7 +471,9 @@ impl Sim {
                 self.input(index, Input::Removed(placement, true));
                 self.tell_other_program(index, node);
             }
-            Output::Kernel(Command::Disown(address)) => drop(self.processes[index].placed.remove(&address)),
+            Output::Kernel(Command::Disown(address)) => {
+                self.processes[index].placed.remove(&address);
+            }
             Output::Kernel(Command::ReadNetwork) => self.read_network(index),
             Output::CheckServers(servers) => {
                 self.processes[index].checked_servers = servers;
@@ -411,11 +483,19 @@ impl Sim {
                 self.processes[index].peers = peers.into_iter().map(|peer| peer.name).collect();
                 self.tell(index, Message::Sessions);
             }
-            Output::Exit(reason) => self.break_promise(format!("a program on n{node} exits: {reason}")),
+            Output::Exit(reason) => {
+                self.break_promise(format!("a program on n{node} exits: {reason}"))
+            }
             // The model has no connections, so a drain is over as soon as the node has let go.
-            Output::Track(Order::Role(address, Some(ConnectionRole { drain: Some(id), holding: false, .. }))) => {
+            Output::Track(Order::Role(
+                address,
+                Some(ConnectionRole { drain: Some(id), holding: false, .. }),
+            )) => {
                 let draining = [(address, DrainProgress { id, flows: 0 })].into();
-                self.input(index, Input::Tracker(TrackerStatus { draining, ..TrackerStatus::default() }.into()));
+                self.input(
+                    index,
+                    Input::Tracker(TrackerStatus { draining, ..TrackerStatus::default() }.into()),
+                );
             }
             Output::Track(_) => {}
             // The model has no load balancer, no routes, and no sessions that fail.

@@ -24,9 +24,11 @@ pub fn measure(nodes: usize, services: usize) -> Result<Figures, String> {
     }
     sim.run_until(sim.now + seconds(2));
     let busiest = sim.machines.iter().map(|machine| machine.echoes_sent).max().unwrap_or_default();
-    let fullest = sim.machines.iter().map(|machine| machine.addresses.len()).max().unwrap_or_default();
+    let fullest =
+        sim.machines.iter().map(|machine| machine.addresses.len()).max().unwrap_or_default();
 
-    let (dead_nodes_addresses, before) = (sim.machines[0].addresses.len(), sim.checks.moves);
+    let dead_nodes_addresses = sim.machines[0].addresses.len();
+    let before = sim.checks.moves;
     sim.begin(Step { at: 0, lasts: 600_000, fault: Fault::Crashed(0) });
     sim.settle(seconds(10), seconds(2));
     let figures = Figures {

@@ -1,8 +1,10 @@
-//! A cluster's shape and its faults, as data that can be drawn at random, shrunk, printed and replayed.
+//! A cluster's shape and its faults, as data that can be drawn at random, shrunk, printed and
+//! replayed.
 
 use serde::{Deserialize, Serialize};
 
-/// In milliseconds. It is a little under half of the round trip that the default `timeout` allows for, because clocks drift.
+/// In milliseconds. It is a little under half of the round trip that the default `timeout` allows
+/// for, because clocks drift.
 pub const LONGEST_DELAY: u8 = 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -79,7 +81,8 @@ pub enum Fault {
     SwitchOff,
     /// The share of frames lost, in percent.
     Loss(u8),
-    /// The longest delay of a frame, in milliseconds. The default timers allow for [`LONGEST_DELAY`].
+    /// The longest delay of a frame, in milliseconds. The default timers allow for
+    /// [`LONGEST_DELAY`].
     SlowWire(u8),
     EchoDropped(usize),
     ApiDown,
@@ -109,9 +112,11 @@ pub enum Fault {
     /// Someone takes the first address out of the kernel.
     AddressRemoved,
     LabelRemoved,
-    /// Another host takes the first address, announces it, and answers for it after this many milliseconds.
+    /// Another host takes the first address, announces it, and answers for it after this many
+    /// milliseconds.
     Duplicate(u16),
-    /// A new Service is offered an address for which another host answers after this many milliseconds.
+    /// A new Service is offered an address for which another host answers after this many
+    /// milliseconds.
     Occupied(u16),
     /// The node's kernel adds no address.
     AddFails(usize),
@@ -202,11 +207,11 @@ impl Fault {
             | ProxyDown(node)
             | NodeDeleted(node) => *node = cast[*node],
             OneWay(from, to) => (*from, *to) = (cast[*from], cast[*to]),
-            NoApi(role) | SlowWrites(role) | SlowNodeWrites(role) | LateWatch(role) | LatePlans(role)
-            | Stopped(role) | Frozen(role) => *role = who(*role),
-            SwitchOff | Loss(_) | SlowWire(_) | ApiDown | ServiceDeleted(_) | AssignmentDeleted | AddressRemoved
-            | LabelRemoved | Duplicate(_) | Occupied(_) | LeasesRefused | NodeWritesRefused | SlowApi(_)
-            | NoticesDropped | Restore => {}
+            NoApi(role) | SlowWrites(role) | SlowNodeWrites(role) | LateWatch(role)
+            | LatePlans(role) | Stopped(role) | Frozen(role) => *role = who(*role),
+            SwitchOff | Loss(_) | SlowWire(_) | ApiDown | ServiceDeleted(_) | AssignmentDeleted
+            | AddressRemoved | LabelRemoved | Duplicate(_) | Occupied(_) | LeasesRefused
+            | NodeWritesRefused | SlowApi(_) | NoticesDropped | Restore => {}
         }
         fault
     }
@@ -214,8 +219,10 @@ impl Fault {
 
 impl Schedule {
     pub fn random(seed: u64) -> Self {
-        let mut random = fastrand::Rng::with_seed(holdfast_crds::names::stable_hash(&seed.to_string()));
-        let (nodes, control_plane) = ([2, 3, 3, 3, 3, 4][random.usize(..6)], random.u8(..5) == 0);
+        let mut random =
+            fastrand::Rng::with_seed(holdfast_crds::names::stable_hash(&seed.to_string()));
+        let nodes = [2, 3, 3, 3, 3, 4][random.usize(..6)];
+        let control_plane = random.u8(..5) == 0;
         let mut shape = Shape {
             seed,
             nodes,
@@ -242,18 +249,30 @@ impl Schedule {
         if random.u8(..16) == 0 {
             Self::add_long_absence(shape, &mut steps, &mut random);
         } else if random.u8(..6) == 0 {
-            let lasts = steps.iter().map(|step| step.at + step.lasts).max().unwrap_or_default().min(10_000) + 1000;
-            steps.push(Step { at: 0, lasts, fault: Fault::SlowWire(random.u8(20..=LONGEST_DELAY)) });
+            let lasts =
+                steps.iter().map(|step| step.at + step.lasts).max().unwrap_or_default().min(10_000)
+                    + 1000;
+            steps.push(Step {
+                at: 0,
+                lasts,
+                fault: Fault::SlowWire(random.u8(20..=LONGEST_DELAY)),
+            });
         }
         Self { shape, steps, expect: Vec::new() }
     }
 
     fn random_steps(shape: Shape, count: usize, random: &mut fastrand::Rng) -> Vec<Step> {
         use Fault::*;
-        let (nodes, mut steps, mut at) = (shape.nodes, Vec::new(), 0);
+        let nodes = shape.nodes;
+        let mut steps = Vec::new();
+        let mut at = 0;
         for _ in 0..count {
             let node = random.usize(..nodes).min(random.usize(..2 * nodes));
-            let who = if random.u8(..3) == 0 { Who::Operator(random.usize(..2)) } else { Who::Agent(node) };
+            let who = if random.u8(..3) == 0 {
+                Who::Operator(random.usize(..2))
+            } else {
+                Who::Agent(node)
+            };
             let faults = [
                 Cut(node),
                 Cut(node),
@@ -304,43 +323,69 @@ impl Schedule {
             let gap = [20, 300, 1000, 4000][random.usize(..4)];
             let length = [400, 1500, 1500, 5000, 5000, 12_000, 45_000][random.usize(..7)];
             at += random.u64(..gap);
-            steps.push(Step { at, lasts: random.u64(1..length), fault: faults[random.usize(..faults.len())] });
+            steps.push(Step {
+                at,
+                lasts: random.u64(1..length),
+                fault: faults[random.usize(..faults.len())],
+            });
         }
         steps
     }
 
-    /// A node is away for longer than a freed address stays reserved, and reaches the API only a while after it is back.
-    /// The other faults come when it leaves or when it returns.
+    /// A node is away for longer than a freed address stays reserved, and reaches the API only a
+    /// while after it is back. The other faults come when it leaves or when it returns.
     fn add_long_absence(shape: Shape, steps: &mut Vec<Step>, random: &mut fastrand::Rng) {
         use Fault::*;
-        let (node, lasts) = (random.usize(..shape.nodes), random.u64(100_000..150_000));
+        let node = random.usize(..shape.nodes);
+        let lasts = random.u64(100_000..150_000);
         for step in steps.iter_mut().filter(|_| random.bool()) {
             step.at += lasts - 2000;
         }
         let agent = Who::Agent(node);
-        let faults =
-            [Crashed(node), Crashed(node), Cut(node), Stopped(agent), Frozen(agent), Paused(node, random.bool())];
+        let faults = [
+            Crashed(node),
+            Crashed(node),
+            Cut(node),
+            Stopped(agent),
+            Frozen(agent),
+            Paused(node, random.bool()),
+        ];
         steps.extend([
             Step { at: random.u64(..500), lasts, fault: faults[random.usize(..faults.len())] },
-            Step { at: random.u64(..500), lasts: lasts + random.u64(1000..10_000), fault: NoApi(agent) },
-            Step { at: random.u64(..5000), lasts: random.u64(1..lasts + 20_000), fault: ServiceDeleted(0) },
+            Step {
+                at: random.u64(..500),
+                lasts: lasts + random.u64(1000..10_000),
+                fault: NoApi(agent),
+            },
+            Step {
+                at: random.u64(..5000),
+                lasts: random.u64(1..lasts + 20_000),
+                fault: ServiceDeleted(0),
+            },
         ]);
     }
 
     /// Faults that must move nothing and drop nothing.
     fn harmless(shape: Shape, count: usize, random: &mut fastrand::Rng) -> Self {
-        let (mut steps, mut at) = (Vec::new(), 0);
+        let mut steps = Vec::new();
+        let mut at = 0;
         for _ in 0..count.min(3) {
-            let who =
-                if random.bool() { Who::Operator(random.usize(..2)) } else { Who::Agent(random.usize(..shape.nodes)) };
+            let who = if random.bool() {
+                Who::Operator(random.usize(..2))
+            } else {
+                Who::Agent(random.usize(..shape.nodes))
+            };
             let lasts = random.u64(1..10_000);
             steps.push(Step { at, lasts, fault: Fault::Stopped(who) });
             at += lasts + random.u64(500..3000);
         }
-        let (at, lasts) = (random.u64(..at), random.u64(1..50_000));
+        let at = random.u64(..at);
+        let lasts = random.u64(1..50_000);
         // The nodes of a wave return one by one.
         let mut wave = |fault: fn(usize) -> Fault| {
-            (0..shape.nodes).map(|node| Step { at, lasts: lasts + random.u64(..5000), fault: fault(node) }).collect()
+            (0..shape.nodes)
+                .map(|node| Step { at, lasts: lasts + random.u64(..5000), fault: fault(node) })
+                .collect()
         };
         let once = |fault| vec![Step { at, lasts, fault }];
         steps.extend(match shape.seed % 8 {
@@ -354,7 +399,11 @@ impl Schedule {
         Self {
             shape,
             steps,
-            expect: vec![Expect::ClaimsOnlyBy(Vec::new()), Expect::PlanStands, Expect::NothingDropped(true)],
+            expect: vec![
+                Expect::ClaimsOnlyBy(Vec::new()),
+                Expect::PlanStands,
+                Expect::NothingDropped(true),
+            ],
         }
     }
 
@@ -365,7 +414,8 @@ impl Schedule {
             smaller
         };
         let places = || 0..self.steps.len();
-        let mut all: Vec<_> = places().map(|place| edited(&|schedule| _ = schedule.steps.remove(place))).collect();
+        let mut all: Vec<_> =
+            places().map(|place| edited(&|schedule| _ = schedule.steps.remove(place))).collect();
         all.push(edited(&|schedule| schedule.shape.services = schedule.shape.services.min(1)));
         all.push(edited(&|schedule| schedule.shape.suppression = false));
         all.push(edited(&|schedule| schedule.shape.egress = false));
@@ -375,10 +425,11 @@ impl Schedule {
         all.push(edited(&|schedule| schedule.shape.rebalance = false));
         all.push(edited(&|schedule| schedule.shape.local = false));
         all.push(edited(&|schedule| schedule.shape.in_bulk = false));
-        all.extend(
-            places()
-                .map(|place| edited(&|schedule| schedule.steps[place].lasts = schedule.steps[place].lasts.div_ceil(2))),
-        );
+        all.extend(places().map(|place| {
+            edited(&|schedule| {
+                schedule.steps[place].lasts = schedule.steps[place].lasts.div_ceil(2)
+            })
+        }));
         all.retain(|smaller| smaller != self);
         all
     }

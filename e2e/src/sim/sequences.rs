@@ -20,12 +20,14 @@ fn sequence(shape: Shape, steps: &[(u64, u64, Fault)], expect: &[Expect]) -> Sch
 
 pub fn all() -> Vec<(&'static str, Schedule)> {
     let usual = Shape::default();
-    let (many, pair) = (Shape { services: 9, ..usual }, Shape { nodes: 2, router: false, ..usual });
+    let many = Shape { services: 9, ..usual };
+    let pair = Shape { nodes: 2, router: false, ..usual };
     let egress = Shape { services: 0, egress: true, ..usual };
     let pods = |static_pods| Shape { services: 0, control_plane: true, static_pods, ..usual };
     let steady = [ClaimsOnlyBy(vec![]), PlanStands, NothingDropped(true)];
     let to_b = [ClaimsOnlyBy(vec![B]), ServedAt(1000), EndsOn(B)];
-    let (beside, routed) = (Shape { pods_beside: true, ..pods(0) }, Shape { bgp: true, ..usual });
+    let beside = Shape { pods_beside: true, ..pods(0) };
+    let routed = Shape { bgp: true, ..usual };
     let in_bulk = Shape { in_bulk: true, ..usual };
     let mut all = vec![
         (
@@ -75,7 +77,11 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
         ),
         (
             "the assignment is deleted beside a static pod",
-            sequence(beside, &[(0, 1, AssignmentDeleted)], &[ServedAt(1), ServedAt(50), ServedAt(500), ServedAt(3000)]),
+            sequence(
+                beside,
+                &[(0, 1, AssignmentDeleted)],
+                &[ServedAt(1), ServedAt(50), ServedAt(500), ServedAt(3000)],
+            ),
         ),
         (
             "A dies in a pool that announces by BGP",
@@ -85,15 +91,25 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
             "A's agent restarts in a pool that announces by BGP",
             sequence(routed, &[(0, 1000, Stopped(Agent(A)))], &steady),
         ),
-        ("B is cut off in a pool that announces by BGP", sequence(routed, &[(0, 9000, Cut(B))], &steady)),
+        (
+            "B is cut off in a pool that announces by BGP",
+            sequence(routed, &[(0, 9000, Cut(B))], &steady),
+        ),
         (
             "one of A's addresses is deleted",
             sequence(many, &[(0, 5000, ServiceDeleted(0))], &[NothingDropped(false), PlanStands]),
         ),
-        ("one of A's addresses is moved", sequence(many, &[(0, 5000, Move(B))], &[NothingDropped(false), EndsOn(B)])),
+        (
+            "one of A's addresses is moved",
+            sequence(many, &[(0, 5000, Move(B))], &[NothingDropped(false), EndsOn(B)]),
+        ),
         (
             "the switch reboots with the API down",
-            sequence(usual, &[(0, 40_000, ApiDown), (500, 25_000, SwitchOff)], &[ServedAt(27_000), EndsOn(A)]),
+            sequence(
+                usual,
+                &[(0, 40_000, ApiDown), (500, 25_000, SwitchOff)],
+                &[ServedAt(27_000), EndsOn(A)],
+            ),
         ),
         (
             "B's report lands after A has woken",
@@ -117,7 +133,11 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
         ),
         (
             "A's label is removed and added again while its Cilium sees neither change",
-            sequence(egress, &[(0, 9000, CiliumStalled(A)), (10, 1, Move(B)), (3000, 1, Move(A))], &[EndsOn(A)]),
+            sequence(
+                egress,
+                &[(0, 9000, CiliumStalled(A)), (10, 1, Move(B)), (3000, 1, Move(A))],
+                &[EndsOn(A)],
+            ),
         ),
         (
             "the leader dies with A, whose CiliumNode keeps its Services' labels",
@@ -131,7 +151,10 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
         ("B's link dies", sequence(usual, &[(0, 15_000, Cut(B))], &steady)),
         ("A of a pair loses carrier", sequence(pair, &[(0, 15_000, NoCarrier(A))], &to_b)),
         ("A of a pair is cut off", sequence(pair, &[(0, 15_000, Cut(A))], &[ServedAt(1000)])),
-        ("B of a pair is cut off", sequence(pair, &[(0, 15_000, Cut(B))], &[ServedAt(1000), PlanStands, EndsOn(A)])),
+        (
+            "B of a pair is cut off",
+            sequence(pair, &[(0, 15_000, Cut(B))], &[ServedAt(1000), PlanStands, EndsOn(A)]),
+        ),
         (
             "C is slow to take a planned move",
             sequence(
@@ -158,19 +181,35 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
         ),
         (
             "B loses the API, and the address goes to another Service",
-            sequence(usual, &[(0, 150_000, NoApi(Agent(B))), (100, 140_000, ServiceDeleted(0))], &[]),
+            sequence(
+                usual,
+                &[(0, 150_000, NoApi(Agent(B))), (100, 140_000, ServiceDeleted(0))],
+                &[],
+            ),
         ),
         (
             "B misses the address's end, and is back on the wire long after it",
             sequence(
                 usual,
-                &[(0, 55_000, NoApi(Agent(B))), (0, 45_000, Cut(B)), (100, 60_000, ServiceDeleted(0))],
+                &[
+                    (0, 55_000, NoApi(Agent(B))),
+                    (0, 45_000, Cut(B)),
+                    (100, 60_000, ServiceDeleted(0)),
+                ],
                 &[],
             ),
         ),
         (
             "B misses the address's end on the wire too",
-            sequence(usual, &[(0, 20_000, NoApi(Agent(B))), (0, 2000, Cut(B)), (100, 30_000, ServiceDeleted(0))], &[]),
+            sequence(
+                usual,
+                &[
+                    (0, 20_000, NoApi(Agent(B))),
+                    (0, 2000, Cut(B)),
+                    (100, 30_000, ServiceDeleted(0)),
+                ],
+                &[],
+            ),
         ),
         (
             "B stands in with the API down, and dies too",
@@ -184,28 +223,50 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
             "the API returns after ten minutes, to one agent after another",
             sequence(
                 usual,
-                &[(0, 600_000, ApiDown), (1, 620_000, NoApi(Agent(A))), (1, 605_000, NoApi(Agent(B)))],
+                &[
+                    (0, 600_000, ApiDown),
+                    (1, 620_000, NoApi(Agent(A))),
+                    (1, 605_000, NoApi(Agent(B))),
+                ],
                 &steady,
             ),
         ),
         (
             "B is paused and wakes",
-            sequence(usual, &[(0, 3000, Paused(B, false)), (5000, 3000, Frozen(Agent(B)))], &steady),
+            sequence(
+                usual,
+                &[(0, 3000, Paused(B, false)), (5000, 3000, Frozen(Agent(B)))],
+                &steady,
+            ),
         ),
         (
             "A's agent is frozen",
-            sequence(Shape { ipv6: true, ..usual }, &[(0, 30_000, Frozen(Agent(A)))], &[ServedAt(21_000), EndsOn(B)]),
+            sequence(
+                Shape { ipv6: true, ..usual },
+                &[(0, 30_000, Frozen(Agent(A)))],
+                &[ServedAt(21_000), EndsOn(B)],
+            ),
         ),
         (
             "B starts afresh while A's agent is frozen",
-            sequence(Shape { ipv6: true, ..usual }, &[(0, 9000, Frozen(Agent(A))), (100, 1000, Cut(B))], &steady),
+            sequence(
+                Shape { ipv6: true, ..usual },
+                &[(0, 9000, Frozen(Agent(A))), (100, 1000, Cut(B))],
+                &steady,
+            ),
         ),
-        ("A's agent restarts", sequence(usual, &[(0, 9000, ApiDown), (100, 5000, Stopped(Agent(A)))], &steady)),
+        (
+            "A's agent restarts",
+            sequence(usual, &[(0, 9000, ApiDown), (100, 5000, Stopped(Agent(A)))], &steady),
+        ),
         (
             "the switch answers ARP for dead A",
             sequence(Shape { suppression: true, ..usual }, &[(0, 15_000, Crashed(A))], &to_b),
         ),
-        ("a firewall drops echo from midway", sequence(usual, &[(0, 30_000, EchoDropped(A))], &steady)),
+        (
+            "a firewall drops echo from midway",
+            sequence(usual, &[(0, 30_000, EchoDropped(A))], &steady),
+        ),
         (
             "a firewall drops echo from the start, and A dies",
             sequence(
@@ -219,7 +280,10 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
                 &[ServedAt(5500)],
             ),
         ),
-        ("A's frames to B are lost", sequence(usual, &[(0, 9000, OneWay(A, B))], &[ServedAt(12_000)])),
+        (
+            "A's frames to B are lost",
+            sequence(usual, &[(0, 9000, OneWay(A, B))], &[ServedAt(12_000)]),
+        ),
         ("A hears nothing", sequence(usual, &[(0, 9000, Deaf(A))], &to_b)),
         ("nobody hears A", sequence(usual, &[(0, 9000, Mute(A))], &to_b)),
         (
@@ -236,7 +300,11 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
         ),
         (
             "one node has only a static pod",
-            sequence(pods(1), &[(0, 9000, Crashed(A)), (3000, 3000, Crashed(B))], &[ServedAt(1000), ServedAt(4000)]),
+            sequence(
+                pods(1),
+                &[(0, 9000, Crashed(A)), (3000, 3000, Crashed(B))],
+                &[ServedAt(1000), ServedAt(4000)],
+            ),
         ),
         (
             "two static pods that have never met both have it",
@@ -244,13 +312,21 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
         ),
         (
             "the address is removed while A's agent is frozen",
-            sequence(usual, &[(0, 6000, Frozen(Agent(A))), (1000, 1, AddressRemoved)], &[EndsOn(B)]),
+            sequence(
+                usual,
+                &[(0, 6000, Frozen(Agent(A))), (1000, 1, AddressRemoved)],
+                &[EndsOn(B)],
+            ),
         ),
         (
             "a freed address is asked to move",
             sequence(
                 Shape { nodes: 4, ..usual },
-                &[(0, 1000, SlowNodeWrites(Operator(0))), (500, 1, ServiceDeleted(0)), (800, 1, Move(3))],
+                &[
+                    (0, 1000, SlowNodeWrites(Operator(0))),
+                    (500, 1, ServiceDeleted(0)),
+                    (800, 1, Move(3)),
+                ],
                 &[],
             ),
         ),
@@ -266,7 +342,11 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
             "B wakes, and C hears of another address before it has asked",
             sequence(
                 Shape { services: 4, ..usual },
-                &[(407, 83, Drained(A)), (425, 3467, NoApi(Agent(C))), (443, 1410, Paused(B, true))],
+                &[
+                    (407, 83, Drained(A)),
+                    (425, 3467, NoApi(Agent(C))),
+                    (443, 1410, Paused(B, true)),
+                ],
                 &[],
             ),
         ),
@@ -291,7 +371,11 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
             "no API server is ready",
             sequence(
                 pods(0),
-                &[(0, 9000, ApiServerUnready(B)), (0, 9000, ApiServerUnready(C)), (100, 9500, ApiServerUnready(A))],
+                &[
+                    (0, 9000, ApiServerUnready(B)),
+                    (0, 9000, ApiServerUnready(C)),
+                    (100, 9500, ApiServerUnready(A)),
+                ],
                 &steady,
             ),
         ),
@@ -322,16 +406,26 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
 }
 
 fn neighbours() -> Vec<(&'static str, Schedule)> {
-    let (usual, routed) = (Shape::default(), Shape { bgp: true, ..Shape::default() });
+    let usual = Shape::default();
+    let routed = Shape { bgp: true, ..Shape::default() };
     let steady = [ClaimsOnlyBy(vec![]), PlanStands, NothingDropped(true)];
     vec![
-        ("a host answers for a new address after 40 ms", sequence(usual, &[(0, 9000, Occupied(40))], &[])),
-        ("a host answers for a new address after 500 ms", sequence(usual, &[(0, 9000, Occupied(500))], &[])),
+        (
+            "a host answers for a new address after 40 ms",
+            sequence(usual, &[(0, 9000, Occupied(40))], &[]),
+        ),
+        (
+            "a host answers for a new address after 500 ms",
+            sequence(usual, &[(0, 9000, Occupied(500))], &[]),
+        ),
         (
             "that host has been there for two seconds when the address is given out",
             sequence(usual, &[(0, 9000, Occupied(500)), (500, 1500, ApiDown)], &[]),
         ),
-        ("a host has a new address that is to be routed", sequence(routed, &[(0, 9000, Occupied(300))], &[])),
+        (
+            "a host has a new address that is to be routed",
+            sequence(routed, &[(0, 9000, Occupied(300))], &[]),
+        ),
         (
             "the same, and B cannot hear that host",
             sequence(routed, &[(0, 9000, Occupied(300)), (900, 2000, Deaf(B))], &[]),
@@ -339,7 +433,11 @@ fn neighbours() -> Vec<(&'static str, Schedule)> {
         ("a host takes a served address", sequence(usual, &[(0, 25_000, Duplicate(0))], &steady)),
         (
             "a host takes the address, and A dies",
-            sequence(usual, &[(0, 9000, Duplicate(0)), (2000, 20_000, Crashed(A))], &[ServedAt(11_000)]),
+            sequence(
+                usual,
+                &[(0, 9000, Duplicate(0)), (2000, 20_000, Crashed(A))],
+                &[ServedAt(11_000)],
+            ),
         ),
         (
             "adding an address fails on the first standby",
@@ -357,12 +455,22 @@ fn neighbours() -> Vec<(&'static str, Schedule)> {
 }
 
 fn old_plans() -> Vec<(&'static str, Schedule)> {
-    let (usual, routed) = (Shape::default(), Shape { bgp: true, ..Shape::default() });
-    let away = |fault| [(0, 150_000, fault), (100, 170_000, NoApi(Agent(A))), (2000, 180_000, ServiceDeleted(0))];
-    let power_cut =
-        [(0, 600_000, Crashed(A)), (0, 600_000, Crashed(B)), (0, 600_000, Crashed(C)), (0, 610_000, ApiDown)];
+    let usual = Shape::default();
+    let routed = Shape { bgp: true, ..Shape::default() };
+    let away = |fault| {
+        [(0, 150_000, fault), (100, 170_000, NoApi(Agent(A))), (2000, 180_000, ServiceDeleted(0))]
+    };
+    let power_cut = [
+        (0, 600_000, Crashed(A)),
+        (0, 600_000, Crashed(B)),
+        (0, 600_000, Crashed(C)),
+        (0, 610_000, ApiDown),
+    ];
     vec![
-        ("A is off for 150 s, and boots with a freed address in its plan", sequence(usual, &away(Crashed(A)), &[])),
+        (
+            "A is off for 150 s, and boots with a freed address in its plan",
+            sequence(usual, &away(Crashed(A)), &[]),
+        ),
         ("the same with BGP", sequence(routed, &away(Crashed(A)), &[])),
         ("A's agent is frozen for as long", sequence(usual, &away(Frozen(Agent(A))), &[])),
         ("it is frozen for as long with BGP", sequence(routed, &away(Frozen(Agent(A))), &[])),
@@ -383,7 +491,11 @@ fn old_plans() -> Vec<(&'static str, Schedule)> {
             "A's clock stands still for 150 s, while its address is freed and given out again",
             sequence(
                 Shape { nodes: 4, ..usual },
-                &[(0, 150_000, Paused(A, true)), (0, 160_000, NoApi(Agent(A))), (10, 135_000, ServiceDeleted(0))],
+                &[
+                    (0, 150_000, Paused(A, true)),
+                    (0, 160_000, NoApi(Agent(A))),
+                    (10, 135_000, ServiceDeleted(0)),
+                ],
                 &[],
             ),
         ),
@@ -391,11 +503,18 @@ fn old_plans() -> Vec<(&'static str, Schedule)> {
             "a routed address is freed while B has no API, and A dies long after",
             sequence(
                 routed,
-                &[(0, 190_000, NoApi(Agent(B))), (100, 200_000, ServiceDeleted(0)), (170_000, 9000, Crashed(A))],
+                &[
+                    (0, 190_000, NoApi(Agent(B))),
+                    (100, 200_000, ServiceDeleted(0)),
+                    (170_000, 9000, Crashed(A)),
+                ],
                 &[],
             ),
         ),
-        ("the whole cluster has no power for ten minutes", sequence(usual, &power_cut, &[ServedAt(614_000)])),
+        (
+            "the whole cluster has no power for ten minutes",
+            sequence(usual, &power_cut, &[ServedAt(614_000)]),
+        ),
         (
             "the same with the control plane's address",
             sequence(
@@ -423,7 +542,8 @@ fn old_plans() -> Vec<(&'static str, Schedule)> {
 fn bad_links() -> Vec<(&'static str, Schedule)> {
     let usual = Shape::default();
     let slow = (0, 9000, SlowWire(48));
-    let blips: Vec<_> = (0..24).map(|number| (1000 * number, 400, Cut([A, B, C][number as usize % 3]))).collect();
+    let blips: Vec<_> =
+        (0..24).map(|number| (1000 * number, 400, Cut([A, B, C][number as usize % 3]))).collect();
     let flaps: Vec<_> = (0..12).map(|number| (5000 * number, 1500, Cut(A))).collect();
     vec![
         (
@@ -443,7 +563,10 @@ fn bad_links() -> Vec<(&'static str, Schedule)> {
             sequence(usual, &[slow, (500, 1200, Deaf(A)), (2900, 3000, Crashed(B))], &[]),
         ),
         ("each node's link in turn fails for 400 ms", sequence(usual, &blips, &[ClaimsAtMost(8)])),
-        ("round trips take up to 300 ms", sequence(usual, &[(0, 45_000, SlowWire(150))], &[ClaimsAtMost(5)])),
+        (
+            "round trips take up to 300 ms",
+            sequence(usual, &[(0, 45_000, SlowWire(150))], &[ClaimsAtMost(5)]),
+        ),
         (
             "A's link fails every five seconds for a minute, in a pool that rebalances",
             sequence(Shape { services: 3, rebalance: true, ..usual }, &flaps, &[ClaimsAtMost(8)]),
@@ -452,11 +575,15 @@ fn bad_links() -> Vec<(&'static str, Schedule)> {
 }
 
 fn sick_cluster() -> Vec<(&'static str, Schedule)> {
-    let (usual, many) = (Shape::default(), Shape { services: 6, ..Shape::default() });
+    let usual = Shape::default();
+    let many = Shape { services: 6, ..Shape::default() };
     let steady = [ClaimsOnlyBy(vec![]), PlanStands, NothingDropped(true)];
-    let wave = |fault: fn(usize) -> Fault| [(0, 45_000, fault(A)), (0, 46_500, fault(B)), (0, 48_000, fault(C))];
+    let wave = |fault: fn(usize) -> Fault| {
+        [(0, 45_000, fault(A)), (0, 46_500, fault(B)), (0, 48_000, fault(C))]
+    };
     let reversed = [(0, 48_000, NotReady(A)), (0, 46_500, NotReady(B)), (0, 45_000, NotReady(C))];
-    let standbys_throttled = [(0, 200_000, Throttled(B)), (0, 200_000, Throttled(C)), (180_000, 30_000, Cut(A))];
+    let standbys_throttled =
+        [(0, 200_000, Throttled(B)), (0, 200_000, Throttled(C)), (180_000, 30_000, Cut(A))];
     let late_agents = [
         (0, 20_000, ApiDown),
         (1, 26_000, NoApi(Agent(A))),
@@ -468,7 +595,11 @@ fn sick_cluster() -> Vec<(&'static str, Schedule)> {
         ("every agent is throttled for 45 s", sequence(many, &wave(Throttled), &steady)),
         (
             "the same, and A is cut off",
-            sequence(usual, &[&wave(Throttled)[..], &[(40_000, 9000, Cut(A))]].concat(), &[HeldAt(40_400, B)]),
+            sequence(
+                usual,
+                &[&wave(Throttled)[..], &[(40_000, 9000, Cut(A))]].concat(),
+                &[HeldAt(40_400, B)],
+            ),
         ),
         (
             "the standbys are throttled for longer than moves are held",
@@ -476,19 +607,33 @@ fn sick_cluster() -> Vec<(&'static str, Schedule)> {
         ),
         (
             "the agents' Leases are refused",
-            sequence(many, &[(0, 90_000, LeasesRefused)], &[&steady[..], &[ReadyAt(80_000, true)]].concat()),
+            sequence(
+                many,
+                &[(0, 90_000, LeasesRefused)],
+                &[&steady[..], &[ReadyAt(80_000, true)]].concat(),
+            ),
         ),
         (
             "the agents reach the API a little later than the operator after an outage",
             sequence(usual, &late_agents, &[ReadyAt(25_000, true)]),
         ),
-        ("every Node goes NotReady, and they return one by one", sequence(many, &reversed, &steady)),
-        ("A alone goes NotReady", sequence(usual, &[(0, 20_000, NotReady(A))], &[HeldAt(9000, A), EndsOn(B)])),
+        (
+            "every Node goes NotReady, and they return one by one",
+            sequence(many, &reversed, &steady),
+        ),
+        (
+            "A alone goes NotReady",
+            sequence(usual, &[(0, 20_000, NotReady(A))], &[HeldAt(9000, A), EndsOn(B)]),
+        ),
         (
             "writes take 9 s, the leader stops, and the address is asked to move",
             sequence(
                 usual,
-                &[(0, 150_000, SlowApi(9000)), (0, 150_000, Stopped(Operator(0))), (10, 1, Move(C))],
+                &[
+                    (0, 150_000, SlowApi(9000)),
+                    (0, 150_000, Stopped(Operator(0))),
+                    (10, 1, Move(C)),
+                ],
                 &[HeldAt(140_000, C)],
             ),
         ),
@@ -496,13 +641,21 @@ fn sick_cluster() -> Vec<(&'static str, Schedule)> {
             "Node writes are refused, and a Local Service's pod moves",
             sequence(
                 Shape { local: true, ..usual },
-                &[(0, 20_000, NodeWritesRefused), (100, 30_000, PodsGone(A)), (100, 30_000, PodsGone(B))],
+                &[
+                    (0, 20_000, NodeWritesRefused),
+                    (100, 30_000, PodsGone(A)),
+                    (100, 30_000, PodsGone(B)),
+                ],
                 &[HeldAt(3000, C), ReadyAt(4000, true)],
             ),
         ),
         (
             "etcd is restored from before a takeover",
-            sequence(usual, &[(0, 5000, Restore), (100, 20_000, Crashed(A))], &[ClaimsOnlyBy(vec![B]), EndsOn(B)]),
+            sequence(
+                usual,
+                &[(0, 5000, Restore), (100, 20_000, Crashed(A))],
+                &[ClaimsOnlyBy(vec![B]), EndsOn(B)],
+            ),
         ),
         (
             "etcd is restored from before a planned move",
@@ -524,8 +677,11 @@ fn sick_cluster() -> Vec<(&'static str, Schedule)> {
 }
 
 fn truth() -> Vec<(&'static str, Schedule)> {
-    let (usual, local) = (Shape::default(), Shape { local: true, ..Shape::default() });
-    let everywhere = |fault: fn(usize) -> Fault| [(0, 40_000, fault(A)), (0, 40_000, fault(B)), (0, 40_000, fault(C))];
+    let usual = Shape::default();
+    let local = Shape { local: true, ..Shape::default() };
+    let everywhere = |fault: fn(usize) -> Fault| {
+        [(0, 40_000, fault(A)), (0, 40_000, fault(B)), (0, 40_000, fault(C))]
+    };
     let alone = |fault| [(0, 30_000, PodsGone(B)), (0, 30_000, PodsGone(C)), (5000, 9000, fault)];
     let stays_red = [ReadyAt(1000, false), ReadyAt(39_000, false), ClaimsOnlyBy(vec![])];
     vec![
@@ -539,7 +695,10 @@ fn truth() -> Vec<(&'static str, Schedule)> {
                 &[ReadyAt(1000, false), HeldAt(9000, A), ReadyAt(12_000, true), EndsOn(B)],
             ),
         ),
-        ("every agent stops", sequence(usual, &everywhere(|node| Stopped(Agent(node))), &[ReadyAt(19_000, false)])),
+        (
+            "every agent stops",
+            sequence(usual, &everywhere(|node| Stopped(Agent(node))), &[ReadyAt(19_000, false)]),
+        ),
         (
             "a holder with no standby crashes",
             sequence(local, &alone(Crashed(A)), &[ReadyAt(4000, true), ReadyAt(9000, false)]),

@@ -1,4 +1,5 @@
-//! The faults of a cluster that is partly sick: what other controllers write, what admission refuses, and a restore of etcd.
+//! The faults of a cluster that is partly sick: what other controllers write, what admission
+//! refuses, and a restore of etcd.
 
 use holdfast_cluster::call::{Call, Failure, Kind, Verb};
 use holdfast_cluster::view::SERVICE_NAME_LABEL;
@@ -13,7 +14,9 @@ impl Sim {
     /// Why the API turns a program's call away.
     pub(super) fn rejection(&self, who: Who, call: &Call) -> Option<Failure> {
         let refused = match (who, call.target.kind) {
-            (Who::Agent(node), _) if self.has(Fault::Throttled(node)) => return Some(Failure::Throttled),
+            (Who::Agent(node), _) if self.has(Fault::Throttled(node)) => {
+                return Some(Failure::Throttled);
+            }
             (Who::Agent(_), Kind::Lease) => self.has(Fault::LeasesRefused),
             (_, Kind::Node) => self.has(Fault::NodeWritesRefused) && call.verb != Verb::Get,
             _ => false,
@@ -23,10 +26,10 @@ impl Sim {
 
     /// Gives the Node the condition and the annotation that the faults in force call for.
     pub(super) fn write_node_state(&mut self, node: usize) {
-        let ready =
-            json!({"type": "Ready", "status": if self.has(Fault::NotReady(node)) { "Unknown" } else { "True" }});
+        let ready = json!({"type": "Ready", "status": if self.has(Fault::NotReady(node)) { "Unknown" } else { "True" }});
         let annotations = json!({names::DRAIN: self.has(Fault::Drained(node)).then_some("true")});
-        let patch = json!({"metadata": {"annotations": annotations}, "status": {"conditions": [ready]}});
+        let patch =
+            json!({"metadata": {"annotations": annotations}, "status": {"conditions": [ready]}});
         // The Node may be gone.
         let _ = self.write(Kind::Node.named(node_name(node)).patch(patch));
     }
@@ -38,10 +41,13 @@ impl Sim {
         for service in self.store.all(Kind::Service).cloned().collect::<Vec<_>>() {
             let name = text(&service["metadata"]["name"]);
             for family in items(&service["spec"]["ipFamilies"]) {
-                let target = Kind::EndpointSlice.named(format!("{name}-{}", text(&family))).within("default");
+                let target = Kind::EndpointSlice
+                    .named(format!("{name}-{}", text(&family)))
+                    .within("default");
                 let slice = json!({"metadata": {"labels": {SERVICE_NAME_LABEL: name}}, "addressType": family, "endpoints": endpoints});
                 let exists = self.store.get(&target).is_some();
-                self.write(if exists { target.patch(slice) } else { target.create(slice) }).unwrap();
+                self.write(if exists { target.patch(slice) } else { target.create(slice) })
+                    .unwrap();
             }
         }
     }

@@ -36,7 +36,9 @@ impl Store {
         let old = self.objects.get(&target).cloned();
         let new = match self.outcome(&target, old.as_deref(), verb) {
             Err(failure) => return (Err(failure), None),
-            Ok(new) if new.as_ref() == old.as_deref() => return (Ok(new.unwrap_or_default()), None),
+            Ok(new) if new.as_ref() == old.as_deref() => {
+                return (Ok(new.unwrap_or_default()), None);
+            }
             Ok(new) => new,
         };
         self.version += 1;
@@ -52,7 +54,12 @@ impl Store {
         (Ok(new.as_deref().cloned().unwrap_or_default()), Some(Write { target, old, new, version }))
     }
 
-    fn outcome(&self, target: &Target, old: Option<&Value>, verb: Verb) -> Result<Option<Value>, Failure> {
+    fn outcome(
+        &self,
+        target: &Target,
+        old: Option<&Value>,
+        verb: Verb,
+    ) -> Result<Option<Value>, Failure> {
         let (mut object, patch, condition) = match (old, verb) {
             (None, Verb::Create(mut object)) => {
                 let metadata = json!({"uid": self.version.to_string(), "generation": 1, "namespace": target.namespace});
@@ -75,7 +82,9 @@ impl Store {
             &mut object,
             &patch.unwrap_or(json!({"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}})),
         );
-        if object["metadata"]["deletionTimestamp"].is_string() && object["metadata"]["finalizers"][0].is_null() {
+        if object["metadata"]["deletionTimestamp"].is_string()
+            && object["metadata"]["finalizers"][0].is_null()
+        {
             return Ok(None);
         }
         if old.is_some_and(|old| old["spec"] != object["spec"]) {

@@ -61,7 +61,8 @@ fn subject(body: Body) -> IpAddr {
 
 impl Sim {
     pub(super) fn network(&self, node: usize) -> Network {
-        let addresses = ips(node).map(|ip| IpNet::new(ip, if ip.is_ipv4() { 16 } else { 64 }).unwrap());
+        let addresses =
+            ips(node).map(|ip| IpNet::new(ip, if ip.is_ipv4() { 16 } else { 64 }).unwrap());
         let link = Link {
             name: "eth0".into(),
             mac: mac(node),
@@ -69,13 +70,21 @@ impl Sim {
             subnets: addresses.iter().map(IpNet::trunc).collect(),
             addresses: addresses.into(),
             routers: ips(ROUTER).into_iter().filter(|_| self.shape.router).collect(),
-            default_routes: if self.shape.router { holdfast_crds::Family::ALL.into() } else { Vec::new() },
+            default_routes: if self.shape.router {
+                holdfast_crds::Family::ALL.into()
+            } else {
+                Vec::new()
+            },
             ..Link::default()
         };
         Network { links: [(LINK, link)].into(), foreign: ips(node).into(), ..Network::default() }
     }
 
-    pub(super) fn add_address(&mut self, node: usize, Placement { address, attach, .. }: Placement) {
+    pub(super) fn add_address(
+        &mut self,
+        node: usize,
+        Placement { address, attach, .. }: Placement,
+    ) {
         let lapses = self.now + ADDRESS_LIFETIME + self.micros(0..400_000);
         self.at(lapses, Event::Lapse(node, address));
         if self.machines[node].addresses.insert(address, (lapses, attach)).is_none() {
@@ -91,7 +100,9 @@ impl Sim {
     }
 
     pub(super) fn lapse(&mut self, node: usize, address: Address) {
-        if self.is_awake(node) && self.machines[node].addresses.get(&address).is_some_and(|entry| entry.0 <= self.now) {
+        if self.is_awake(node)
+            && self.machines[node].addresses.get(&address).is_some_and(|entry| entry.0 <= self.now)
+        {
             self.remove_address(node, address);
             self.tell_node(node, || Message::Network);
         }
@@ -99,10 +110,9 @@ impl Sim {
 
     /// The longest that the faults add to a round trip.
     pub(super) fn round_trip(&self) -> Time {
-        let delays = self
-            .faults
-            .iter()
-            .filter_map(|(fault, _)| if let Fault::SlowWire(most) = fault { Some(*most) } else { None });
+        let delays = self.faults.iter().filter_map(|(fault, _)| {
+            if let Fault::SlowWire(most) = fault { Some(*most) } else { None }
+        });
         2 * Time::from_millis(delays.max().unwrap_or(0).into())
     }
 
@@ -128,17 +138,25 @@ impl Sim {
     }
 
     pub(super) fn deliver(&mut self, sender: Option<usize>, frame: Frame) {
-        let (address, broadcast) = (Address(subject(frame.body)), frame.to == Mac::BROADCAST);
+        let address = Address(subject(frame.body));
+        let broadcast = frame.to == Mac::BROADCAST;
         match frame.body {
-            Body::Announce { .. } | Body::Answer { .. } if self.shape.suppression && sender.is_some() => {
+            Body::Announce { .. } | Body::Answer { .. }
+                if self.shape.suppression && sender.is_some() =>
+            {
                 self.cache.extend([(address, frame.from)])
             }
             Body::Solicit { target, asker }
-                if broadcast && self.cache.get(&address).is_some_and(|known| *known != frame.from) =>
+                if broadcast
+                    && self.cache.get(&address).is_some_and(|known| *known != frame.from) =>
             {
                 return self.send(
                     None,
-                    Frame { from: self.cache[&address], to: frame.from, body: Body::Answer { target, asker } },
+                    Frame {
+                        from: self.cache[&address],
+                        to: frame.from,
+                        body: Body::Answer { target, asker },
+                    },
                 );
             }
             _ => {}
@@ -147,15 +165,26 @@ impl Sim {
             self.deliver_to_foreign_host(frame);
         }
         let addressee = usize::from(frame.to.0[4]) << 8 | usize::from(frame.to.0[5]);
-        if self.shape.router && (broadcast || addressee == ROUTER) && ips(ROUTER).contains(&address.0) {
+        if self.shape.router
+            && (broadcast || addressee == ROUTER)
+            && ips(ROUTER).contains(&address.0)
+        {
             self.answer(None, mac(ROUTER), frame, true, true);
         }
-        for node in if broadcast { 0..self.shape.nodes } else { addressee..self.shape.nodes.min(addressee + 1) } {
+        for node in if broadcast {
+            0..self.shape.nodes
+        } else {
+            addressee..self.shape.nodes.min(addressee + 1)
+        } {
             let placed = self.machines[node].addresses.get(&address).map(|entry| entry.1);
-            // This only saves time: a node ignores broadcasts about an address that it has no part in.
+            // This only saves time: a node ignores broadcasts about an address that it has no part
+            // in.
             let indifferent = matches!(&self.processes[node].program, Some(Program::Agent(agent)) if agent.spec(address).is_none())
                 && !self.shape.pods_beside;
-            if sender == Some(node) || (broadcast && indifferent && placed.is_none()) || !self.can_hear(sender, node) {
+            if sender == Some(node)
+                || (broadcast && indifferent && placed.is_none())
+                || !self.can_hear(sender, node)
+            {
                 continue;
             }
             let own = ips(node).contains(&address.0);
@@ -189,21 +218,35 @@ impl Sim {
         };
         if answers && self.can_speak(node) {
             let arrives = self.now + self.micros(100..600);
-            self.at(arrives, Event::Message(process, self.processes[process].incarnation, Message::PingReply(to)));
+            self.at(
+                arrives,
+                Event::Message(
+                    process,
+                    self.processes[process].incarnation,
+                    Message::PingReply(to),
+                ),
+            );
         }
     }
 
     fn answer(&mut self, host: Option<usize>, from: Mac, frame: Frame, arp: bool, echo: bool) {
         let body = match frame.body {
             Body::Solicit { target, asker } if arp => Body::Answer { target, asker },
-            Body::Echo { source, target } if echo => Body::EchoReply { source: target, target: source },
+            Body::Echo { source, target } if echo => {
+                Body::EchoReply { source: target, target: source }
+            }
             _ => return,
         };
         self.send(host, Frame { from, to: frame.from, body });
     }
 
     fn can_hear(&mut self, sender: Option<usize>, node: usize) -> bool {
-        let lost = self.faults.iter().any(|pair| matches!(pair.0, Fault::Loss(share) if self.random.u8(..100) < share));
-        !lost && self.can_listen(node) && !sender.is_some_and(|sender| self.has(Fault::OneWay(sender, node)))
+        let lost = self
+            .faults
+            .iter()
+            .any(|pair| matches!(pair.0, Fault::Loss(share) if self.random.u8(..100) < share));
+        !lost
+            && self.can_listen(node)
+            && !sender.is_some_and(|sender| self.has(Fault::OneWay(sender, node)))
     }
 }

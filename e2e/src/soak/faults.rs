@@ -8,7 +8,8 @@ use crate::lab::wait::{self, millis, seconds};
 use crate::lab::webhook::Verdict;
 use crate::lab::{AGENT, API_SERVER, BOTH, Lab, OPERATOR, PROXY};
 
-/// A Service with `externalTrafficPolicy: Local` and one pod, so that its addresses have no standby.
+/// A Service with `externalTrafficPolicy: Local` and one pod, so that its addresses have no
+/// standby.
 pub const LONE: &str = "lone";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::VariantArray)]
@@ -41,9 +42,12 @@ impl Fault {
 
     pub fn strike(self, lab: &Lab, readiness: &Readiness, random: &mut fastrand::Rng) {
         // The programs of the first node are never restarted.
-        let (node, victim) = (&lab.nodes[random.usize(..3)], &lab.nodes[random.usize(1..3)]);
-        // A short fault is shorter than a restart may take. A long one outlasts the longest green outage that is allowed.
-        let (short, long) = (millis(random.u64(200..6000)), millis(random.u64(7000..14_000)));
+        let node = &lab.nodes[random.usize(..3)];
+        let victim = &lab.nodes[random.usize(1..3)];
+        // A short fault is shorter than a restart may take. A long one outlasts the longest green
+        // outage that is allowed.
+        let short = millis(random.u64(200..6000));
+        let long = millis(random.u64(7000..14_000));
         let past_leases = seconds(random.u64(20..45));
         let during = |span, begin: &dyn Fn(), end: &dyn Fn()| {
             begin();
@@ -56,7 +60,9 @@ impl Fault {
         };
         let run = &lab.run;
         match self {
-            Self::Cut => during(random.choice([short, long]).unwrap(), &|| LAN.cut(node), &|| LAN.mend(node)),
+            Self::Cut => {
+                during(random.choice([short, long]).unwrap(), &|| LAN.cut(node), &|| LAN.mend(node))
+            }
             Self::NoCarrier => during(long, &|| LAN.drop_carrier(node), &|| LAN.mend(node)),
             Self::Crash => during(long, &|| lab.crash(victim), &|| lab.reboot(victim)),
             Self::PodsGone => {
@@ -78,8 +84,11 @@ impl Fault {
                 &|| lab.restore_etcd(),
             ),
             Self::EverythingFrozen => {
-                let programs: Vec<_> =
-                    run.list().into_iter().filter(|key| [AGENT, OPERATOR].contains(&key.1.as_str())).collect();
+                let programs: Vec<_> = run
+                    .list()
+                    .into_iter()
+                    .filter(|key| [AGENT, OPERATOR].contains(&key.1.as_str()))
+                    .collect();
                 readiness.set_programs_running(false);
                 for (host, program) in &programs {
                     run.freeze(host, program);
@@ -91,15 +100,27 @@ impl Fault {
                 readiness.set_programs_running(true);
             }
             Self::NoApi => during(short, &|| MANAGEMENT.cut(node), &|| MANAGEMENT.mend(node)),
-            Self::AgentKilled => during(short, &|| run.kill(victim, AGENT), &|| run.start(victim, AGENT)),
-            Self::AgentFrozen => during(short, &|| run.freeze(node, AGENT), &|| run.thaw(node, AGENT)),
-            Self::OperatorKilled => during(short, &|| run.kill("n2", OPERATOR), &|| run.start("n2", OPERATOR)),
-            Self::ApiFrozen => during(short, &|| run.freeze(API_HOST, API_SERVER), &|| run.thaw(API_HOST, API_SERVER)),
-            Self::ApiKilled => during(short, &|| run.kill(API_HOST, API_SERVER), &|| run.start(API_HOST, API_SERVER)),
+            Self::AgentKilled => {
+                during(short, &|| run.kill(victim, AGENT), &|| run.start(victim, AGENT))
+            }
+            Self::AgentFrozen => {
+                during(short, &|| run.freeze(node, AGENT), &|| run.thaw(node, AGENT))
+            }
+            Self::OperatorKilled => {
+                during(short, &|| run.kill("n2", OPERATOR), &|| run.start("n2", OPERATOR))
+            }
+            Self::ApiFrozen => during(short, &|| run.freeze(API_HOST, API_SERVER), &|| {
+                run.thaw(API_HOST, API_SERVER)
+            }),
+            Self::ApiKilled => during(short, &|| run.kill(API_HOST, API_SERVER), &|| {
+                run.start(API_HOST, API_SERVER)
+            }),
             Self::Throttled => admit(past_leases, &[AGENT], "*/*", Verdict::Throttle(2)),
             Self::LeasesRefused => admit(past_leases, &[AGENT], "leases", Verdict::Refuse),
             Self::NodeWritesRefused => admit(short, &[AGENT, OPERATOR], "nodes", Verdict::Refuse),
-            Self::SlowWrites => admit(past_leases, &[AGENT, OPERATOR], "*/*", Verdict::Hang(random.u32(5..=10))),
+            Self::SlowWrites => {
+                admit(past_leases, &[AGENT, OPERATOR], "*/*", Verdict::Hang(random.u32(5..=10)))
+            }
             Self::NotReadyWave => {
                 for node in &lab.nodes {
                     lab.set_ready(node, false);

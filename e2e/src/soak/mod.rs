@@ -33,7 +33,8 @@ struct Harm {
     longest_green_outage: Duration,
 }
 
-/// Every address is on exactly the node that its assignment and its label name, and no other address is anywhere.
+/// Every address is on exactly the node that its assignment and its label name, and no other
+/// address is anywhere.
 fn is_in_order(lab: &Lab, services: &BTreeMap<String, Vec<String>>) -> bool {
     let kernels = lab
         .nodes
@@ -53,7 +54,10 @@ fn churn(
 ) -> Vec<String> {
     let new: Vec<_> = (0..random.usize(..5)).map(|number| format!("s{round}-{number}")).collect();
     while services.len() + new.len() > MOST_SERVICES {
-        let name = random.choice(Vec::from_iter(services.keys().filter(|name| name.starts_with('s')))).unwrap().clone();
+        let name = random
+            .choice(Vec::from_iter(services.keys().filter(|name| name.starts_with('s'))))
+            .unwrap()
+            .clone();
         let delete = |kind: Kind, name: &str| {
             let version = text(&lab.api.get(kind, name)["metadata"]["resourceVersion"]);
             lab.api.call(kind.named(name).within("default").delete_at(&version)).is_ok()
@@ -72,29 +76,37 @@ fn churn(
 }
 
 pub fn run(length: Duration, seed: u64) {
-    let (lab, mut random, start) = (Lab::start(), fastrand::Rng::with_seed(seed), Instant::now());
+    let lab = Lab::start();
+    let mut random = fastrand::Rng::with_seed(seed);
+    let start = Instant::now();
     let both_addresses = |name: &str| {
-        wait::found("it has both addresses", || Some(lab.api.published(name)).filter(|all| all.len() == 2))
+        wait::found("it has both addresses", || {
+            Some(lab.api.published(name)).filter(|all| all.len() == 2)
+        })
     };
     lab.serve_web("");
     lab.set_endpoints(LONE, &["n3"], &[]);
     lab.api.must(service(LONE, "spec: {externalTrafficPolicy: Local}"));
-    let (mut services, readiness) = (BTreeMap::new(), Readiness::default());
+    let mut services = BTreeMap::new();
+    let readiness = Readiness::default();
     for name in ["web", LONE] {
         services.insert(name.to_owned(), both_addresses(name));
         for address in &services[name] {
             readiness.watch(&lab, name, address.clone());
         }
     }
-    let (mut samples, mut worst) = (Vec::new(), BTreeMap::<Fault, Harm>::new());
+    let mut samples = Vec::new();
+    let mut worst = BTreeMap::<Fault, Harm>::new();
     let mut deck = Vec::new();
     for round in (0..).take_while(|_| start.elapsed() < length) {
         if deck.is_empty() {
             deck = Fault::VARIANTS.to_vec();
             random.shuffle(&mut deck);
         }
-        let (fault, new) = (deck.remove(0), churn(&lab, &mut services, round, &mut random));
-        let (traffic, holder) = (Traffic::to(&BOTH), lab.settled(&BOTH));
+        let fault = deck.remove(0);
+        let new = churn(&lab, &mut services, round, &mut random);
+        let traffic = Traffic::to(&BOTH);
+        let holder = lab.settled(&BOTH);
         fault.strike(&lab, &readiness, &mut random);
         for name in new {
             services.insert(name.clone(), both_addresses(&name));
@@ -112,7 +124,10 @@ pub fn run(length: Duration, seed: u64) {
         let mut outage = Duration::ZERO;
         for score in traffic.finish() {
             let is_unharmed = score.bad() == 0 && score.nodes == [holder.clone()];
-            assert!(score.misdirected == 0 && (is_unharmed || !fault.is_harmless()), "{context}: {score:?}");
+            assert!(
+                score.misdirected == 0 && (is_unharmed || !fault.is_harmless()),
+                "{context}: {score:?}"
+            );
             outage = outage.max(score.outage);
             harm.longest_trouble = score.trouble.max(harm.longest_trouble);
             harm.requests += score.sent;
@@ -121,7 +136,10 @@ pub fn run(length: Duration, seed: u64) {
         samples.push([AGENT, OPERATOR].map(|program| lab.run.usage(WATCHED, program)));
         sleep(seconds(1));
         let (address, green) = readiness.take_worst();
-        println!("{:.0?}: {context}, outage {outage:.1?}, green outage {green:.1?}", start.elapsed());
+        println!(
+            "{:.0?}: {context}, outage {outage:.1?}, green outage {green:.1?}",
+            start.elapsed()
+        );
         assert!(
             green <= LONGEST_GREEN_OUTAGE,
             "{context}: {address} was green for {green:.1?} while its clients failed"
@@ -134,8 +152,17 @@ pub fn run(length: Duration, seed: u64) {
     println!(
         "| Fault | Rounds | Requests that failed or were slow | Longest time that went on | Longest outage | Longest green outage |"
     );
-    for (fault, Harm { rounds, requests, failed_or_slow, longest_trouble, longest_outage, longest_green_outage }) in
-        worst
+    for (
+        fault,
+        Harm {
+            rounds,
+            requests,
+            failed_or_slow,
+            longest_trouble,
+            longest_outage,
+            longest_green_outage,
+        },
+    ) in worst
     {
         println!(
             "| {fault:?} | {rounds} | {failed_or_slow} of {requests} | {longest_trouble:.1?} | {longest_outage:.1?} | {longest_green_outage:.1?} |"
@@ -143,9 +170,14 @@ pub fn run(length: Duration, seed: u64) {
     }
     for (place, program) in [AGENT, OPERATOR].into_iter().enumerate() {
         let third = |number: usize| {
-            samples.iter().skip(number * samples.len() / 3).take(samples.len() / 3).map(|sample| &sample[place])
+            samples
+                .iter()
+                .skip(number * samples.len() / 3)
+                .take(samples.len() / 3)
+                .map(|sample| &sample[place])
         };
-        // Pages of code are left out: the kernel drops and reads them again, which would fake a leak or hide one.
+        // Pages of code are left out: the kernel drops and reads them again, which would fake a
+        // leak or hide one.
         let [middle, last] = [1, 2].map(|number| {
             let memory = third(number).map(|usage| usage.own_kib).min().unwrap();
             (memory, third(number).map(|usage| usage.open_files).min().unwrap())
@@ -154,6 +186,9 @@ pub fn run(length: Duration, seed: u64) {
             "{program}: {} KiB and {} files in the second third, {} KiB and {} in the last",
             middle.0, middle.1, last.0, last.1
         );
-        assert!(last.0 <= middle.0 + middle.0 / 10 && last.1 <= middle.1 + 2, "the {program} grows");
+        assert!(
+            last.0 <= middle.0 + middle.0 / 10 && last.1 <= middle.1 + 2,
+            "the {program} grows"
+        );
     }
 }

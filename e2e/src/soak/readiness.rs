@@ -1,10 +1,11 @@
 //! Compares what the judge's clients get with what Holdfast reports.
 //!
-//! An outage is a time in which no new flow is answered. The requests that are lost to a dead node's pod are no outage, and
-//! the soak counts them apart.
+//! An outage is a time in which no new flow is answered. The requests that are lost to a dead
+//! node's pod are no outage, and the soak counts them apart.
 //!
-//! An address is green if its assignment or its Service is Ready. While the API server does not answer, nothing is reported
-//! at all. While no Holdfast program runs, `kubectl holdfast status` is asked instead.
+//! An address is green if its assignment or its Service is Ready. While the API server does not
+//! answer, nothing is reported at all. While no Holdfast program runs, `kubectl holdfast status` is
+//! asked instead.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -35,7 +36,8 @@ pub struct Readiness(Arc<Shared>);
 
 impl Readiness {
     pub fn watch(&self, lab: &Lab, service: &'static str, address: String) {
-        let (shared, api) = (Arc::downgrade(&self.0), lab.api.another());
+        let shared = Arc::downgrade(&self.0);
+        let api = lab.api.another();
         let traffic = Traffic::awaiting(CLIENT, &address, millis(20));
         thread::spawn(move || {
             let mut since = None;
@@ -62,7 +64,13 @@ impl Readiness {
 
     /// The longest since the last call.
     pub fn take_worst(&self) -> (String, Duration) {
-        self.0.green_outages.lock().unwrap().drain(..).max_by_key(|(_, length)| *length).unwrap_or_default()
+        self.0
+            .green_outages
+            .lock()
+            .unwrap()
+            .drain(..)
+            .max_by_key(|(_, length)| *length)
+            .unwrap_or_default()
     }
 }
 

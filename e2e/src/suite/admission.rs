@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use crate::lab::wait::millis;
 
-/// The machine's load is measured over this time, and the last scenario that started must have had as long to show in it.
+/// The machine's load is measured over this time, and the last scenario that started must have had
+/// as long to show in it.
 const WINDOW: Duration = millis(500);
 /// Another scenario starts only while the cores have this share of their time to spare.
 const LEAST_SPARE: f64 = 0.1;
@@ -30,7 +31,8 @@ impl Admission {
     }
 
     pub fn allows(&self, running: usize, since_last_start: Duration, spare_share: f64) -> bool {
-        running < self.least || (running < self.most && since_last_start >= WINDOW && spare_share >= LEAST_SPARE)
+        running < self.least
+            || (running < self.most && since_last_start >= WINDOW && spare_share >= LEAST_SPARE)
     }
 }
 
@@ -50,21 +52,26 @@ pub struct Machine {
 impl Machine {
     pub fn new() -> Self {
         let memory = std::fs::read_to_string("/proc/meminfo").unwrap();
-        let free = memory.split_once("MemAvailable:").and_then(|(_, rest)| rest.split_whitespace().next());
+        let free =
+            memory.split_once("MemAvailable:").and_then(|(_, rest)| rest.split_whitespace().next());
         let cores = std::thread::available_parallelism().map_or(1, Into::into);
         Self { cores, free_kib: free.unwrap().parse().unwrap(), samples: VecDeque::new() }
     }
 
-    /// The share of the last [`WINDOW`] for which the cores were idle, or ran programs of a low priority.
+    /// The share of the last [`WINDOW`] for which the cores were idle, or ran programs of a low
+    /// priority.
     pub fn spare_share(&mut self) -> f64 {
         let stat = std::fs::read_to_string("/proc/stat").unwrap();
-        let ticks: Vec<u64> = stat.split_whitespace().skip(1).take(8).map(|field| field.parse().unwrap()).collect();
-        let now = Sample { at: Instant::now(), spare: ticks[1] + ticks[3], total: ticks.iter().sum() };
+        let ticks: Vec<u64> =
+            stat.split_whitespace().skip(1).take(8).map(|field| field.parse().unwrap()).collect();
+        let now =
+            Sample { at: Instant::now(), spare: ticks[1] + ticks[3], total: ticks.iter().sum() };
         while self.samples.get(1).is_some_and(|sample| sample.at.elapsed() >= WINDOW) {
             self.samples.pop_front();
         }
         let first = self.samples.front().unwrap_or(&now);
-        let share = now.spare.saturating_sub(first.spare) as f64 / now.total.saturating_sub(first.total).max(1) as f64;
+        let share = now.spare.saturating_sub(first.spare) as f64
+            / now.total.saturating_sub(first.total).max(1) as f64;
         self.samples.push_back(now);
         share
     }

@@ -1,7 +1,8 @@
 //! Runs tests, each as a process of its own, and as many at once as the machine has CPU for.
 //!
-//! Scenarios mostly wait, so far more of them fit than there are cores. They borrow their API servers from
-//! [`shared_api`]. The run ends with its failures, its known faults and its slowest scenarios.
+//! Scenarios mostly wait, so far more of them fit than there are cores. They borrow their API
+//! servers from [`shared_api`]. The run ends with its failures, its known faults and its slowest
+//! scenarios.
 
 mod admission;
 mod programs;
@@ -36,7 +37,8 @@ pub struct Options {
     real_networks: bool,
 }
 
-/// Reads what `cargo test --no-run --message-format=json` prints from standard input, and runs the tests of those programs.
+/// Reads what `cargo test --no-run --message-format=json` prints from standard input, and runs the
+/// tests of those programs.
 pub fn run(options: &Options) -> Result<(), String> {
     let mut tests = programs::list(std::io::stdin().lock())?;
     if options.real_networks {
@@ -47,25 +49,31 @@ pub fn run(options: &Options) -> Result<(), String> {
         tests.retain(|test| test.title().contains(word));
     }
     if tests.is_empty() {
-        return Err(format!("no test has {:?} in its name", options.only.as_deref().unwrap_or_default()));
+        return Err(format!(
+            "no test has {:?} in its name",
+            options.only.as_deref().unwrap_or_default()
+        ));
     }
     match options.shuffle {
         Some(seed) => fastrand::Rng::with_seed(seed).shuffle(&mut tests),
         None => tests.sort_by_key(Test::rank),
     }
-    // The sandbox would end at any thread's panic. One in lending an API server must fail only the scenario that asked for it.
+    // The sandbox would end at any thread's panic. One in lending an API server must fail only the
+    // scenario that asked for it.
     drop(std::panic::take_hook());
     net::ip(SWITCH, "link set lo up");
     shared_api::serve(tests.iter().filter(|test| test.may_borrow()).count() > 1);
 
     let mut report = Report::new(tests.len());
     let (sender, finished) = mpsc::channel();
-    let (scenarios, others): (Vec<_>, Vec<_>) = tests.into_iter().partition(|test| test.is_scenario);
+    let (scenarios, others): (Vec<_>, Vec<_>) =
+        tests.into_iter().partition(|test| test.is_scenario);
     let scenarios = VecDeque::from(scenarios);
     let others = Mutex::new(VecDeque::from(others));
     let machine = Machine::new();
     std::thread::scope(|scope| {
-        // The other tests would use all the CPU that they get. They have a low priority, and take what the scenarios leave.
+        // The other tests would use all the CPU that they get. They have a low priority, and take
+        // what the scenarios leave.
         for _ in 0..machine.cores {
             let sender = sender.clone();
             let next = || others.lock().unwrap().pop_front();
@@ -83,8 +91,14 @@ pub fn run(options: &Options) -> Result<(), String> {
     report.print_summary()
 }
 
-fn run_scenarios(mut waiting: VecDeque<Test>, mut machine: Machine, jobs: Option<u16>, finished: &Sender<Finished>) {
-    let admission = jobs.map_or_else(|| Admission::for_machine(&machine), |jobs| Admission::exactly(jobs.into()));
+fn run_scenarios(
+    mut waiting: VecDeque<Test>,
+    mut machine: Machine,
+    jobs: Option<u16>,
+    finished: &Sender<Finished>,
+) {
+    let admission = jobs
+        .map_or_else(|| Admission::for_machine(&machine), |jobs| Admission::exactly(jobs.into()));
     let mut running = Vec::<JoinHandle<_>>::new();
     let mut last_start = Instant::now();
     while !waiting.is_empty() {

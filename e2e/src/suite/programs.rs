@@ -16,11 +16,18 @@ use crate::lab::tools;
 const TIME_LIMIT: &str = "25m";
 /// The test programs of this package that need no lab.
 const WITHOUT_LAB: [&str; 2] = ["simulation", "layering"];
-/// The scenarios that wait for most of a minute or longer, longest first. One that started late would run on alone when all others have ended.
+/// The scenarios that wait for most of a minute or longer, longest first. One that started late
+/// would run on alone when all others have ended.
 const LONG: &str = include_str!("../../tests/long-scenarios.txt");
 /// The modules of scenarios that run beside every real network.
-const ON_EVERY_NETWORK: [&str; 6] =
-    ["services::", "port_filter::", "connections::", "replication::", "egress_pods::", "policies::"];
+const ON_EVERY_NETWORK: [&str; 6] = [
+    "services::",
+    "port_filter::",
+    "connections::",
+    "replication::",
+    "egress_pods::",
+    "policies::",
+];
 
 #[derive(Clone)]
 pub struct Test {
@@ -70,7 +77,12 @@ impl Test {
         let start = Instant::now();
         let outcome = tools::attempt(&mut command, "");
         let passed = outcome.code == Some(0) && outcome.out.contains(" 1 passed");
-        Finished { test: self, passed, output: outcome.out + &outcome.errors, time: start.elapsed() }
+        Finished {
+            test: self,
+            passed,
+            output: outcome.out + &outcome.errors,
+            time: start.elapsed(),
+        }
     }
 }
 
@@ -80,8 +92,8 @@ pub fn list(messages: impl BufRead) -> Result<Vec<Test>, String> {
     let mut is_built = false;
     for line in messages.lines() {
         let line = line.map_err(|error| format!("cannot read cargo's messages: {error}"))?;
-        let message: Value =
-            serde_json::from_str(&line).map_err(|_| format!("this is no message of cargo's: {line}"))?;
+        let message: Value = serde_json::from_str(&line)
+            .map_err(|_| format!("this is no message of cargo's: {line}"))?;
         is_built |= message["reason"] == "build-finished" && message["success"] == true;
         let Some(program) = message["executable"].as_str() else { continue };
         if message["profile"]["test"] != true {
@@ -94,7 +106,9 @@ pub fn list(messages: impl BufRead) -> Result<Vec<Test>, String> {
             && !WITHOUT_LAB.contains(&target.as_str());
         for line in tools::run(Command::new(program).args(["--list", "--format=terse"])).lines() {
             let name = line.trim_end_matches(": test").to_owned();
-            let (program, folder, target) = (program.into(), folder.clone(), target.clone());
+            let program = program.into();
+            let folder = folder.clone();
+            let target = target.clone();
             tests.push(Test { program, folder, target, name, is_scenario, network: None });
         }
     }

@@ -19,7 +19,9 @@ pub struct Report {
 fn line(finished: &Finished) -> String {
     let verdict = if finished.passed { "ok" } else { "FAILED" };
     let cost = match Cost::in_output(&finished.output) {
-        Some(Cost { setup, cpu }) => format!("{:6.1}s {:6.1}s", setup.as_secs_f64(), cpu.as_secs_f64()),
+        Some(Cost { setup, cpu }) => {
+            format!("{:6.1}s {:6.1}s", setup.as_secs_f64(), cpu.as_secs_f64())
+        }
         None => String::new(),
     };
     format!("{verdict:6} {:6.1}s {cost:15} {}", finished.time.as_secs_f64(), finished.test.title())
@@ -27,7 +29,9 @@ fn line(finished: &Finished) -> String {
 
 impl Report {
     pub fn new(count: usize) -> Self {
-        println!("Running {count} tests. Of those that pass, only the scenarios are listed.\n{HEADING}");
+        println!(
+            "Running {count} tests. Of those that pass, only the scenarios are listed.\n{HEADING}"
+        );
         Self { start: Instant::now(), finished: Vec::new() }
     }
 
@@ -45,7 +49,9 @@ impl Report {
     pub fn print_summary(mut self) -> Result<(), String> {
         let mut faults = BTreeMap::<&str, usize>::new();
         for finished in &self.finished {
-            for (_, fault) in finished.output.lines().filter_map(|line| line.split_once(KNOWN_FAULT)) {
+            for (_, fault) in
+                finished.output.lines().filter_map(|line| line.split_once(KNOWN_FAULT))
+            {
                 *faults.entry(fault).or_default() += 1;
             }
         }
@@ -56,9 +62,18 @@ impl Report {
             println!("{count:3}  {fault}");
         }
 
-        let failed: Vec<_> = self.finished.iter().filter(|test| !test.passed).map(|test| test.test.title()).collect();
+        let failed: Vec<_> = self
+            .finished
+            .iter()
+            .filter(|test| !test.passed)
+            .map(|test| test.test.title())
+            .collect();
         let count = self.finished.len();
-        println!("\n{} of {count} tests passed, in {:.0?}.", count - failed.len(), self.start.elapsed());
+        println!(
+            "\n{} of {count} tests passed, in {:.0?}.",
+            count - failed.len(),
+            self.start.elapsed()
+        );
         self.finished.retain(|finished| finished.test.is_scenario);
         self.finished.sort_by_key(|finished| Reverse(finished.time));
         if !self.finished.is_empty() {
@@ -67,6 +82,10 @@ impl Report {
         for finished in self.finished.iter().take(SLOWEST) {
             println!("{}", line(finished));
         }
-        if failed.is_empty() { Ok(()) } else { Err(format!("\nThese tests have failed:\n{}", failed.join("\n"))) }
+        if failed.is_empty() {
+            Ok(())
+        } else {
+            Err(format!("\nThese tests have failed:\n{}", failed.join("\n")))
+        }
     }
 }

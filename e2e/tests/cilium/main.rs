@@ -1,5 +1,5 @@
-//! Holdfast beside the real Cilium agent: the scenarios that CI runs with the stand-in, and those that only the real
-//! one can show.
+//! Holdfast beside the real Cilium agent: the scenarios that CI runs with the stand-in, and those
+//! that only the real one can show.
 
 #[path = "../scenarios/cilium.rs"]
 mod shared;
@@ -43,11 +43,19 @@ fn egress_and_services_fail_over_with_native_routing() {
 fn a_connection_through_the_gateway_outlasts_restarts_of_both_agents() {
     cilium_scenario(|| {
         let cluster = with_egress(Settings::default());
-        let open =
-            |node| Connection::open(&holdfast_e2e::lab::cilium::selected_pod(node), outside::server(EGRESS)).unwrap();
+        let open = |node| {
+            Connection::open(
+                &holdfast_e2e::lab::cilium::selected_pod(node),
+                outside::server(EGRESS),
+            )
+            .unwrap()
+        };
         let mut connections = NODES.map(open);
-        let mut all_answer =
-            || connections.iter_mut().all(|connection| connection.ask().is_some_and(|answer| answer.client == EGRESS));
+        let mut all_answer = || {
+            connections
+                .iter_mut()
+                .all(|connection| connection.ask().is_some_and(|answer| answer.client == EGRESS))
+        };
         cluster.lab.run.stop("n1", AGENT);
         assert!(all_answer());
         cluster.lab.run.start("n1", AGENT);
@@ -65,9 +73,13 @@ fn with_our_labels_left_out_of_identities_a_service_attaches_no_program() {
     cilium_scenario(|| {
         let cluster = with_egress(Settings { ignores_our_labels: true, ..Settings::default() });
         let lab = &cluster.lab;
-        let attachments = || NODES.map(|node| lab.run.log(node, CILIUM).matches("link for program").count());
+        let attachments =
+            || NODES.map(|node| lab.run.log(node, CILIUM).matches("link for program").count());
         let before = attachments();
-        assert!(before.iter().all(|count| *count > 0), "this Cilium logs an attachment in other words");
+        assert!(
+            before.iter().all(|count| *count > 0),
+            "this Cilium logs an attachment in other words"
+        );
         lab.apply_pool("lan", POOL);
         cluster.create_service("web", "", "n3");
         lab.settled(&BOTH);
@@ -95,7 +107,10 @@ enum Fault {
 impl Fault {
     fn random(random: &mut fastrand::Rng) -> Self {
         match random.u8(..10) {
-            0..4 => Self::Cut { length: [1, 3, 8, 30][random.usize(..4)], move_back: random.u8(..3) > 0 },
+            0..4 => Self::Cut {
+                length: [1, 3, 8, 30][random.usize(..4)],
+                move_back: random.u8(..3) > 0,
+            },
             4..6 => Self::Move,
             // After 20 s the address lapses.
             6..8 => Self::RestartAgent { length: [0, 5, 25][random.usize(..3)] },
@@ -132,7 +147,8 @@ impl Fault {
 /// A node that has just returned is refused until its agent has reported again.
 fn move_when_eligible(cluster: &CiliumLab, node: &str) {
     until(&format!("the address has moved to {node}"), || {
-        cluster.lab.api.try_kubectl(&format!("holdfast move {EGRESS} {node} --timeout 5s"), "").code == Some(0)
+        cluster.lab.api.try_kubectl(&format!("holdfast move {EGRESS} {node} --timeout 5s"), "").code
+            == Some(0)
     });
 }
 
@@ -144,7 +160,8 @@ fn fifty_random_faults_each_end_with_traffic_flowing_from_the_egress_address() {
         let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().expect("SEED is a number"));
         let mut random = fastrand::Rng::with_seed(seed);
         for round in 1..=50 {
-            let (fault, holder) = (Fault::random(&mut random), cluster.lab.settled(&[EGRESS]));
+            let fault = Fault::random(&mut random);
+            let holder = cluster.lab.settled(&[EGRESS]);
             let node = if random.bool() { &holder } else { NODES[random.usize(..3)] };
             println!("round {round}: {fault:?} with the address on {holder}, and {node} drawn");
             fault.strike(&cluster, &holder, node);

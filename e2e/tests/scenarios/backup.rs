@@ -24,7 +24,10 @@ fn restored_services_get_their_addresses_back_in_any_order_and_git_sees_no_drift
         for (place, name) in NAMES.into_iter().rev().enumerate() {
             let policy = if place % 3 == 0 { "RequireDualStack" } else { "SingleStack" };
             let key = if place == 1 || place == 2 { "holdfast.dev/sharing-key: pair" } else { "" };
-            let spec = format!("type: LoadBalancer, ipFamilyPolicy: {policy}, ports: [{{port: {}}}]", 80 + place);
+            let spec = format!(
+                "type: LoadBalancer, ipFamilyPolicy: {policy}, ports: [{{port: {}}}]",
+                80 + place
+            );
             let manifest = format!(
                 "---\n{{apiVersion: v1, kind: Service, metadata: {{name: {name}, annotations: {{{key}}}}}, spec: {{{spec}}}}}\n"
             );
@@ -42,7 +45,8 @@ fn restored_services_get_their_addresses_back_in_any_order_and_git_sees_no_drift
         }
 
         run(&lab, &procedure("Back up"));
-        let backup = std::fs::read_to_string(format!("{}/holdfast-backup.json", sandbox::WORK)).unwrap();
+        let backup =
+            std::fs::read_to_string(format!("{}/holdfast-backup.json", sandbox::WORK)).unwrap();
         let mut objects = items(&serde_json::from_str::<Value>(&backup).unwrap()["items"]);
         for order in 0..5 {
             lab.api.kubectl(&format!("delete service {}", NAMES.join(" ")));
@@ -52,26 +56,34 @@ fn restored_services_get_their_addresses_back_in_any_order_and_git_sees_no_drift
                 run(&lab, &procedure("Restore from"));
             } else {
                 fastrand::Rng::with_seed(order).shuffle(&mut objects);
-                // The pool that the Services did not use comes first, and in one order theirs comes last.
+                // The pool that the Services did not use comes first, and in one order theirs comes
+                // last.
                 objects.sort_by_key(|object| {
-                    (object["metadata"]["name"] != "spare", order == 1 && object["kind"] == "VipPool")
+                    (
+                        object["metadata"]["name"] != "spare",
+                        order == 1 && object["kind"] == "VipPool",
+                    )
                 });
                 for object in &objects {
                     lab.api.apply(&object.to_string());
                 }
             }
-            until("all are served", || addresses().iter().zip(&before).all(|(now, before)| now.len() == before.len()));
+            until("all are served", || {
+                addresses().iter().zip(&before).all(|(now, before)| now.len() == before.len())
+            });
             assert_eq!(addresses(), before, "in order {order}");
         }
 
         // A copy under another name is a new Service.
-        let mut copy = objects.iter().find(|object| object["metadata"]["name"] == "b").unwrap().clone();
+        let mut copy =
+            objects.iter().find(|object| object["metadata"]["name"] == "b").unwrap().clone();
         copy["metadata"]["name"] = "copy".into();
         copy["spec"]["ports"][0]["nodePort"].take();
         lab.api.apply(&copy.to_string());
         assert!(!before.concat().contains(&lab.addresses_of("copy")[0]));
         assert!(
-            run(&lab, &procedure("Keep the addresses in Git")).contains(&format!("default/b {}", before[1].join(",")))
+            run(&lab, &procedure("Keep the addresses in Git"))
+                .contains(&format!("default/b {}", before[1].join(",")))
         );
     });
 }
@@ -86,10 +98,13 @@ fn services_are_renumbered_one_at_a_time_and_only_when_asked() {
             lab.addresses_of(name);
         }
         lab.await_proxies(&["192.0.2.65"]);
-        let (traffic, holder) = (Traffic::to(&["192.0.2.65"]), lab.settled(&["192.0.2.65"]));
+        let traffic = Traffic::to(&["192.0.2.65"]);
+        let holder = lab.settled(&["192.0.2.65"]);
         run(&lab, &procedure("Renumber"));
         assert_eq!(lab.api.published("web"), ["192.0.2.128"]);
-        until("it is served there", || answerer("192.0.2.128").is_some() && lab.holders(V4).is_empty());
+        until("it is served there", || {
+            answerer("192.0.2.128").is_some() && lab.holders(V4).is_empty()
+        });
         assert_eq!(
             lab.api.get(Kind::Service, "web")["metadata"]["annotations"]["holdfast.dev/last-addresses"],
             "default/web=192.0.2.128"

@@ -12,8 +12,14 @@ fn a_pool_is_read_as_typed_and_never_gives_out_what_the_network_uses() {
         // Not the network's address, the three nodes', the router's or the broadcast address.
         assert_eq!(lab.addresses_of("web"), ["192.0.2.4", "2001:db8::1"]);
         lab.create_service("second", &annotated(""));
-        lab.await_refusal("second", &["PoolExhausted", "pool lan has no free IPv4 address", "add addresses"]);
-        lab.create_service("node", &format!("spec: {{{ONLY_V6}, loadBalancerIP: '{}'}}", LAN.ips("n2")[1]));
+        lab.await_refusal(
+            "second",
+            &["PoolExhausted", "pool lan has no free IPv4 address", "add addresses"],
+        );
+        lab.create_service(
+            "node",
+            &format!("spec: {{{ONLY_V6}, loadBalancerIP: '{}'}}", LAN.ips("n2")[1]),
+        );
         lab.await_refusal("node", &["AddressReserved", "node's own address"]);
 
         lab.api.kubectl("delete service web");
@@ -35,11 +41,19 @@ fn a_bad_entry_is_refused_or_quoted_and_disturbs_nothing() {
             ("127.0.0.5", "loopback"),
             ("ff02::5", "multicast"),
         ] {
-            lab.apply_pool("lan", &format!(r#"addresses: [192.0.2.64/27, "2001:db8::100/120", "{entry}"]"#));
+            lab.apply_pool(
+                "lan",
+                &format!(r#"addresses: [192.0.2.64/27, "2001:db8::100/120", "{entry}"]"#),
+            );
             lab.await_condition(Kind::Pool, "lan", "Ready", &["False", entry, cause]);
         }
         lab.apply_pool("lan", r#"addresses: [192.0.2.64/27, "2001:db8::100/120", 198.18.5.5]"#);
-        lab.await_condition(Kind::Pool, "lan", "Ready", &["True", "198.18.5.5 is on no node's subnet"]);
+        lab.await_condition(
+            Kind::Pool,
+            "lan",
+            "Ready",
+            &["True", "198.18.5.5 is on no node's subnet"],
+        );
         let many = vec!["192.0.2.9"; 2000].join(",");
         for (fields, cause) in [
             ("", "must name an address"),
@@ -52,7 +66,12 @@ fn a_bad_entry_is_refused_or_quoted_and_disturbs_nothing() {
             assert!(refusal.contains(cause), "{refusal:.300}");
         }
         lab.apply_pool("later", "addresses: [192.0.2.90-192.0.2.100]");
-        lab.await_condition(Kind::Pool, "later", "Ready", &["False Overlap", "192.0.2.90-192.0.2.95", "pool lan"]);
+        lab.await_condition(
+            Kind::Pool,
+            "later",
+            "Ready",
+            &["False Overlap", "192.0.2.90-192.0.2.95", "pool lan"],
+        );
         traffic.assert_unbroken(&[&holder]);
     });
 }
@@ -63,19 +82,34 @@ fn a_request_that_cannot_be_met_says_why() {
         let lab = without_proxy();
         let holder = lab.serve_web("");
         for (name, annotation, said) in [
-            ("outside", "holdfast.dev/addresses: 192.0.2.222", ["OutsidePools", "add it to a VipPool"]),
+            (
+                "outside",
+                "holdfast.dev/addresses: 192.0.2.222",
+                ["OutsidePools", "add it to a VipPool"],
+            ),
             ("taken", "holdfast.dev/addresses: 192.0.2.64", ["AddressTaken", "default/web"]),
             ("no-pool", "holdfast.dev/pool: dmz", ["NoPool", "no pool named \"dmz\""]),
-            ("garbled", "holdfast.dev/addresses: 192.0.2.300", ["InvalidRequest", "\"192.0.2.300\""]),
+            (
+                "garbled",
+                "holdfast.dev/addresses: 192.0.2.300",
+                ["InvalidRequest", "\"192.0.2.300\""],
+            ),
             ("dhcp", "kube-vip.io/loadbalancerIPs: 0.0.0.0", ["NoPool", "DHCP"]),
-            ("dns", "kube-vip.io/loadbalancerIPs: web.example.org", ["LookupFailed", "web.example.org"]),
+            (
+                "dns",
+                "kube-vip.io/loadbalancerIPs: web.example.org",
+                ["LookupFailed", "web.example.org"],
+            ),
         ] {
             lab.create_service(name, &annotated(annotation));
             lab.await_refusal(name, &said);
             assert!(lab.api.published(name).is_empty());
         }
 
-        lab.apply_pool("edge", "addresses: [192.0.2.200], nodeSelector: {matchLabels: {edge: 'true'}}");
+        lab.apply_pool(
+            "edge",
+            "addresses: [192.0.2.200], nodeSelector: {matchLabels: {edge: 'true'}}",
+        );
         lab.create_service("homeless", &annotated("holdfast.dev/pool: edge"));
         lab.await_refusal("homeless", &["NoEligibleNode", "nodeSelector"]);
         lab.api.kubectl("label node n3 edge=true");

@@ -22,9 +22,13 @@ fn a_slow_link_moves_an_address_only_a_few_times_and_the_suggested_timers_end_th
         throughout(seconds(45), "there are few claims", || claims(&lab) <= before + 5);
 
         let advice = found("the condition advises", || {
-            Some(condition(&lab.api.assignment(V4), "Stable")).filter(|said| said.starts_with("False UnstableLink"))
+            Some(condition(&lab.api.assignment(V4), "Stable"))
+                .filter(|said| said.starts_with("False UnstableLink"))
         });
-        lab.apply_pool("lan", &format!("{POOL}, {}", &advice[advice.find("failover: {").unwrap()..]));
+        lab.apply_pool(
+            "lan",
+            &format!("{POOL}, {}", &advice[advice.find("failover: {").unwrap()..]),
+        );
         until("doctor is content", || lab.api.try_kubectl("holdfast doctor", "").code == Some(0));
         let holder = lab.settled(&[V4]);
         throughout(seconds(5), "it stays", || lab.only(&holder, &[V4]));
@@ -37,7 +41,8 @@ fn a_slow_link_moves_an_address_only_a_few_times_and_the_suggested_timers_end_th
 fn rebalancing_waits_for_a_node_that_keeps_failing() {
     scenario(|| {
         let lab = without_proxy();
-        let preferred = "preferredNodes: [{weight: 1, selector: {matchLabels: {kubernetes.io/hostname: n3}}}]";
+        let preferred =
+            "preferredNodes: [{weight: 1, selector: {matchLabels: {kubernetes.io/hostname: n3}}}]";
         lab.apply_pool("lan", &format!("{POOL}, rebalance: true, {preferred}"));
         lab.create_service("web", &annotated(""));
         for _ in 0..2 {

@@ -11,8 +11,11 @@ fn a_service_is_served_and_moves_with_its_labels_when_the_holder_dies() {
         let holder = lab.serve_web("");
         assert_eq!(lab.addresses_of("web"), BOTH);
         assert_eq!(BOTH.map(answerer), [Some(holder.clone()), Some(holder.clone())]);
-        let list =
-            |node: &str| text(&lab.api.get(Kind::Node, node)["metadata"]["annotations"]["holdfast.dev/addresses"]);
+        let list = |node: &str| {
+            text(
+                &lab.api.get(Kind::Node, node)["metadata"]["annotations"]["holdfast.dev/addresses"],
+            )
+        };
         assert_eq!(list(&holder), BOTH.join(","));
         assert_eq!(lab.standbys(V4).len(), 2);
         assert_eq!(BOTH.map(|address| net::device_of(&holder, address).unwrap()), ["lo", "lo"]);
@@ -39,14 +42,21 @@ fn kubectl_shows_explains_and_waits() {
         let lab = without_proxy();
         let holder = lab.serve_web("");
         lab.api.kubectl(&format!("wait --for=condition=Ready vippool/lan vipassignment/{V4}"));
-        let words = |arguments: &str| lab.api.kubectl(arguments).split_whitespace().collect::<Vec<_>>().join(" ");
+        let words = |arguments: &str| {
+            lab.api.kubectl(arguments).split_whitespace().collect::<Vec<_>>().join(" ")
+        };
         until("the pool counts its addresses", || {
             words("get vp").starts_with("NAME USED FREE READY REASON AGE lan 2 286 True")
         });
-        let row = format!("NAME ADDRESS PURPOSE OWNER HOLDER READY AGE {V4} {V4} Service default/web {holder} True");
+        let row = format!(
+            "NAME ADDRESS PURPOSE OWNER HOLDER READY AGE {V4} {V4} Service default/web {holder} True"
+        );
         assert!(words("get vip").starts_with(&row), "{}", words("get vip"));
         until("the schema is published", || {
-            lab.api.try_kubectl("explain vippool.spec.failover.timeout", "").out.contains("Silence after which")
+            lab.api
+                .try_kubectl("explain vippool.spec.failover.timeout", "")
+                .out
+                .contains("Silence after which")
         });
     });
 }
@@ -62,21 +72,40 @@ fn a_service_gets_the_families_address_pool_and_class_that_it_asks_for() {
             ("both", "spec: {ipFamilies: [IPv6, IPv4]}".into(), &["2001:db8::101", V4]),
             (
                 "asks",
-                "metadata: {annotations: {holdfast.dev/addresses: '2001:DB8::1f0, 192.0.2.90'}}".into(),
+                "metadata: {annotations: {holdfast.dev/addresses: '2001:DB8::1f0, 192.0.2.90'}}"
+                    .into(),
                 &["192.0.2.90", "2001:db8::1f0"],
             ),
             ("pooled", annotated("holdfast.dev/pool: spare"), &["192.0.2.200"]),
-            ("field", format!("spec: {{{ONLY_V4}, loadBalancerIP: 192.0.2.205}}"), &["192.0.2.205"]),
-            ("classy", format!("spec: {{{ONLY_V4}, loadBalancerClass: holdfast.dev/vip}}"), &["192.0.2.65"]),
+            (
+                "field",
+                format!("spec: {{{ONLY_V4}, loadBalancerIP: 192.0.2.205}}"),
+                &["192.0.2.205"],
+            ),
+            (
+                "classy",
+                format!("spec: {{{ONLY_V4}, loadBalancerClass: holdfast.dev/vip}}"),
+                &["192.0.2.65"],
+            ),
         ] {
-            lab.create_service(&format!("foreign-{name}"), "spec: {loadBalancerClass: example.org/other}");
+            lab.create_service(
+                &format!("foreign-{name}"),
+                "spec: {loadBalancerClass: example.org/other}",
+            );
             lab.create_service(name, &changes);
             assert_eq!(lab.addresses_of(name), expected, "{name}");
             lab.settled(expected);
-            assert_eq!(lab.api.get(Kind::Service, &format!("foreign-{name}"))["status"], json!({"loadBalancer": {}}));
+            assert_eq!(
+                lab.api.get(Kind::Service, &format!("foreign-{name}"))["status"],
+                json!({"loadBalancer": {}})
+            );
         }
 
-        lab.edit(Kind::Service, "both", "spec: {type: ClusterIP, allocateLoadBalancerNodePorts: null}");
+        lab.edit(
+            Kind::Service,
+            "both",
+            "spec: {type: ClusterIP, allocateLoadBalancerNodePorts: null}",
+        );
         until("its status and its addresses are gone", || {
             lab.api.get(Kind::Service, "both")["status"] == json!({"loadBalancer": {}})
                 && lab.api.assignment(V4).is_null()
@@ -159,24 +188,35 @@ fn addresses_spread_evenly_and_their_labels_are_written_in_batches() {
         lab.take_requests();
         lab.apply_pool("lan", r#"addresses: [192.0.2.64/26, "2001:db8::100/120"]"#);
         let listed = |node: &Value| {
-            let labels =
-                node["metadata"]["labels"].as_object().unwrap().keys().filter(|key| key.starts_with("has-ip."));
+            let labels = node["metadata"]["labels"]
+                .as_object()
+                .unwrap()
+                .keys()
+                .filter(|key| key.starts_with("has-ip."));
             (
                 labels.count(),
-                text(&node["metadata"]["annotations"]["holdfast.dev/addresses"]).split_terminator(',').count(),
+                text(&node["metadata"]["annotations"]["holdfast.dev/addresses"])
+                    .split_terminator(',')
+                    .count(),
             )
         };
         until("three nodes list 40 each", || {
             lab.api.list(Kind::Node).iter().map(listed).eq([(40, 40), (40, 40), (40, 40), (0, 0)])
         });
         for assignment in lab.api.list(Kind::Assignment) {
-            let mut planned =
-                [vec![assignment["spec"]["holder"].clone()], items(&assignment["spec"]["standbys"])].concat();
+            let mut planned = [
+                vec![assignment["spec"]["holder"].clone()],
+                items(&assignment["spec"]["standbys"]),
+            ]
+            .concat();
             planned.sort_by_key(text);
             assert_eq!(planned, ["n1", "n2", "n3"]);
         }
-        let node_writes =
-            lab.take_requests().iter().filter(|request| request.writes() && request.resource == "nodes").count();
+        let node_writes = lab
+            .take_requests()
+            .iter()
+            .filter(|request| request.writes() && request.resource == "nodes")
+            .count();
         assert!(node_writes < 120, "{node_writes} writes for 120 labels");
     });
 }
@@ -186,9 +226,14 @@ fn the_other_replica_allocates_when_the_leader_dies() {
     scenario(|| {
         let lab = without_proxy();
         let leader = lab.leader();
-        let leading = |node: &String| lab.monitor(node, OPERATOR, "/metrics").unwrap().contains("\nholdfast_leader 1");
+        let leading = |node: &String| {
+            lab.monitor(node, OPERATOR, "/metrics").unwrap().contains("\nholdfast_leader 1")
+        };
         until("it knows that it leads", || leading(&leader));
-        assert_eq!(lab.operators().iter().filter(|node| leading(node)).collect::<Vec<_>>(), [&leader]);
+        assert_eq!(
+            lab.operators().iter().filter(|node| leading(node)).collect::<Vec<_>>(),
+            [&leader]
+        );
         lab.run.kill(&leader, OPERATOR);
         lab.serve_web("");
         assert_ne!(lab.leader(), leader);
@@ -206,7 +251,9 @@ fn an_ipv6_address_is_never_the_one_that_kubeadm_or_the_kernel_would_choose() {
             "init.json",
             r#"{"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration", "kubernetesVersion": "v1.34.0"}"#,
         );
-        let migrate = format!("cd {WORK}; kubeadm config migrate --old-config {config} | grep advertiseAddress");
+        let migrate = format!(
+            "cd {WORK}; kubeadm config migrate --old-config {config} | grep advertiseAddress"
+        );
         assert_eq!(net::shell(&holder, &migrate).trim(), format!("advertiseAddress: {own}"));
         assert!(net::ip(&holder, "route get 2001:db8::101").contains(&format!("src {own}")));
 

@@ -32,7 +32,8 @@ fn from_afar() -> Traffic {
 
 fn every_node_announces_until_it_dies_or_has_no_endpoint(router: Router) {
     let lab = Lab::start();
-    let router = Router { bfd: true, password: Some("sesame"), ..router }.start(&lab.run, &lab.nodes);
+    let router =
+        Router { bfd: true, password: Some("sesame"), ..router }.start(&lab.run, &lab.nodes);
     lab.api.kubectl("create secret generic tor -n holdfast-system --from-literal=password=sesame");
     let holder = serve(
         &lab,
@@ -42,23 +43,31 @@ fn every_node_announces_until_it_dies_or_has_no_endpoint(router: Router) {
     routed_via(&ROUTED, &ALL);
     for (address, bits) in ROUTED.into_iter().zip([32, 128]) {
         until("each node answers", || {
-            ALL.iter().all(|node| (0..20).any(|_| traffic::ask(FAR, address, 80).unwrap().entry() == *node))
+            ALL.iter().all(|node| {
+                (0..20).any(|_| traffic::ask(FAR, address, 80).unwrap().entry() == *node)
+            })
         });
-        let said = router.describe(&format!("{address}/{bits}")).replace(", ", ",").replace(',', ":");
+        let said =
+            router.describe(&format!("{address}/{bits}")).replace(", ", ",").replace(',', ":");
         let path = if router.nodes_asn == ASN { "pref".to_owned() } else { NODES_ASN.to_string() };
         assert!(["64512:7", "64512:1:2", &path].iter().all(|part| said.contains(part)), "{said}");
         assert_eq!(said.contains(" 250"), router.nodes_asn == ASN, "{said}");
         until("status names them", || {
-            lab.api.assignment(address)["status"]["announcedBy"] == json!({"n1": "tor", "n2": "tor", "n3": "tor"})
+            lab.api.assignment(address)["status"]["announcedBy"]
+                == json!({"n1": "tor", "n2": "tor", "n3": "tor"})
         });
     }
-    until("BFD is up", || ALL.iter().all(|node| lab.api.get(Kind::Report, node)["spec"]["peerings"][0]["bfd"] == true));
+    until("BFD is up", || {
+        ALL.iter().all(|node| lab.api.get(Kind::Report, node)["spec"]["peerings"][0]["bfd"] == true)
+    });
 
     lab.crash(&holder);
     let others: Vec<_> = ALL.into_iter().filter(|node| *node != holder).collect();
     routed_via(&ROUTED, &others);
     lab.moved(&ROUTED, &[&holder]);
-    until("a standby, not the Lease, moved the label", || lab.api.events(ROUTED[0]).contains("StandIn"));
+    until("a standby, not the Lease, moved the label", || {
+        lab.api.events(ROUTED[0]).contains("StandIn")
+    });
 
     lab.set_endpoints("web", &others[1..], &[]);
     lab.edit(Kind::Service, "web", "spec: {externalTrafficPolicy: Local}");
@@ -92,14 +101,20 @@ fn bird_by_ibgp_over_ipv6() {
 #[test]
 fn frr_by_ebgp_over_ipv6() {
     scenario(|| {
-        every_node_announces_until_it_dies_or_has_no_endpoint(Router { over_ipv6: true, ..Router::of(Make::Frr) })
+        every_node_announces_until_it_dies_or_has_no_endpoint(Router {
+            over_ipv6: true,
+            ..Router::of(Make::Frr)
+        })
     });
 }
 
 #[test]
 fn frr_by_ibgp_over_ipv4() {
     scenario(|| {
-        every_node_announces_until_it_dies_or_has_no_endpoint(Router { nodes_asn: ASN, ..Router::of(Make::Frr) })
+        every_node_announces_until_it_dies_or_has_no_endpoint(Router {
+            nodes_asn: ASN,
+            ..Router::of(Make::Frr)
+        })
     });
 }
 
@@ -107,11 +122,16 @@ fn restarts_and_an_api_outage_lose_no_packet(make: Make) {
     let lab = Lab::start();
     // BIRD 2.0 takes an orderly end of BFD for a failure.
     let router = Router { bfd: make == Make::Frr, ..Router::of(make) }.start(&lab.run, &lab.nodes);
-    let holder = serve(&lab, &router.peer("tor", "gracefulRestart: 30s, holdTime: 6s"), "bgp: {singleActive: true}");
+    let holder = serve(
+        &lab,
+        &router.peer("tor", "gracefulRestart: 30s, holdTime: 6s"),
+        "bgp: {singleActive: true}",
+    );
     routed_via(&ROUTED, &[&holder]);
     let is_up = |node: &str| lab.api.get(Kind::Report, node)["spec"]["peerings"][0]["bfd"] == true;
     until("BFD is up", || !router.bfd || ALL.into_iter().all(is_up));
-    let (traffic, unmoved) = (from_afar(), || ROUTED.iter().all(|address| next_hops(address) == [holder.clone()]));
+    let traffic = from_afar();
+    let unmoved = || ROUTED.iter().all(|address| next_hops(address) == [holder.clone()]);
     let restart = || {
         let sessions = || lab.run.log(&holder, AGENT).matches("the BGP session is up").count();
         let before = sessions();
@@ -129,10 +149,9 @@ fn restarts_and_an_api_outage_lose_no_packet(make: Make) {
     // The router fails over by itself.
     let traffic = from_afar();
     lab.crash(&holder);
-    traffic
-        .finish()
-        .iter()
-        .for_each(|flow| assert!(flow.nodes.len() == 2 && next_hops(&flow.address).len() == 1, "{flow:?}"));
+    traffic.finish().iter().for_each(|flow| {
+        assert!(flow.nodes.len() == 2 && next_hops(&flow.address).len() == 1, "{flow:?}")
+    });
 }
 
 #[test]
@@ -147,17 +166,23 @@ fn with_frr_restarts_and_an_api_outage_lose_no_packet() {
 
 fn a_router_at_its_defaults_follows_a_crash_and_a_return(make: Make) {
     let lab = Lab::start();
-    let router = Router { bfd: true, untuned: true, ..Router::of(make) }.start(&lab.run, &lab.nodes);
+    let router =
+        Router { bfd: true, untuned: true, ..Router::of(make) }.start(&lab.run, &lab.nodes);
     let holder = serve(&lab, &router.peer("tor", ""), "bgp: {singleActive: true}");
     routed_via(&ROUTED, &[&holder]);
-    until("BFD is up", || ALL.iter().all(|node| lab.api.get(Kind::Report, node)["spec"]["peerings"][0]["bfd"] == true));
+    until("BFD is up", || {
+        ALL.iter().all(|node| lab.api.get(Kind::Report, node)["spec"]["peerings"][0]["bfd"] == true)
+    });
 
     let traffic = from_afar();
     lab.crash(&holder);
     let heir = lab.moved(&ROUTED, &[&holder]);
     routed_via(&ROUTED, &[&heir]);
     assert!(
-        traffic.finish().iter().all(|score| score.nodes.first() == Some(&holder) && score.nodes.last() == Some(&heir))
+        traffic
+            .finish()
+            .iter()
+            .all(|score| score.nodes.first() == Some(&holder) && score.nodes.last() == Some(&heir))
     );
 
     // After an error BIRD refuses a session for a minute.
@@ -194,8 +219,8 @@ fn connections_survive_a_planned_move_and_the_withdrawal_of_one_of_several_nodes
         let router = Router::of(Make::Bird).start(&lab.run, &lab.nodes);
         let first = serve(&lab, &router.peer("tor", ""), "bgp: {singleActive: true}");
         routed_via(&ROUTED, &[&first]);
-        let (mut connections, second) =
-            (ConnectionSet::open(FAR, &ROUTED, traffic::PORT, 3), lab.other_than(&[&first]));
+        let mut connections = ConnectionSet::open(FAR, &ROUTED, traffic::PORT, 3);
+        let second = lab.other_than(&[&first]);
         lab.move_to(&ROUTED, &second);
         routed_via(&ROUTED, &[&second]);
         connections.assert_alive();
@@ -205,18 +230,27 @@ fn connections_survive_a_planned_move_and_the_withdrawal_of_one_of_several_nodes
         drop(connections);
 
         // The first node serves again before it has cleared what was left of its drain.
-        until("the drains are over", || ROUTED.iter().all(|address| lab.draining(address).is_empty()));
+        until("the drains are over", || {
+            ROUTED.iter().all(|address| lab.draining(address).is_empty())
+        });
         lab.apply_pool("routed", &format!("{ROUTED_POOL}, connections: {{replicate: true}}"));
         routed_via(&ROUTED, &ALL.into_iter().filter(|node| *node != third).collect::<Vec<_>>());
         let mut connections = ConnectionSet::open(FAR, &ROUTED, traffic::PORT, 20);
-        throughout(seconds(3), "the new connections are alive", || connections.failures().is_empty());
+        throughout(seconds(3), "the new connections are alive", || {
+            connections.failures().is_empty()
+        });
         lab.await_condition(
             Kind::Assignment,
             ROUTED[0],
             "KeepsConnections",
             &["False NotDrainable", "resilient hashing"],
         );
-        lab.await_condition(Kind::Assignment, ROUTED[0], "Replicated", &["False NotReplicable", "with BGP"]);
+        lab.await_condition(
+            Kind::Assignment,
+            ROUTED[0],
+            "Replicated",
+            &["False NotReplicable", "with BGP"],
+        );
         assert!(connections.0.iter().any(|member| member.answer.entry() == first));
         lab.api.kubectl(&format!("cordon {first}"));
         routed_via(&ROUTED, &[&second]);
@@ -229,7 +263,10 @@ fn an_egress_address_has_one_active_node_and_leaves_a_dead_one_even_without_bfd(
     scenario(|| {
         let lab = without_proxy();
         lab.api.apply_yaml(&Router::of(Make::Bird).start(&lab.run, &lab.nodes).peer("tor", ""));
-        lab.apply_pool("out", &format!("mode: BGP, egress: [{{name: four, address: {}}}]", ROUTED[0]));
+        lab.apply_pool(
+            "out",
+            &format!("mode: BGP, egress: [{{name: four, address: {}}}]", ROUTED[0]),
+        );
         let egress = &ROUTED[..1];
         let holder = lab.settled(egress);
         routed_via(egress, &[&holder]);
@@ -258,25 +295,43 @@ fn an_egress_address_has_one_active_node_and_leaves_a_dead_one_even_without_bfd(
 fn edits_reset_no_other_peering_and_a_pool_chooses_peers_and_aggregates() {
     scenario(|| {
         let lab = Lab::start();
-        let router = Router { over_ipv6: true, ..Router::of(Make::Bird) }.start(&lab.run, &lab.nodes);
+        let router =
+            Router { over_ipv6: true, ..Router::of(Make::Bird) }.start(&lab.run, &lab.nodes);
         // With no IPv4 address on its link, a node gives an IPv6 next hop.
         net::ip("n3", "addr del 192.0.2.3/24 dev eth0");
         serve(&lab, &router.peer("tor", ""), "");
         routed_via(&ROUTED, &ALL);
         let absent = Router::of(Make::Bird);
         lab.api.apply_yaml(&absent.peer("spare", "port: 1179"));
-        lab.api
-            .apply_yaml(&absent.peer("spare", "port: 1180, nodeSelector: {matchLabels: {kubernetes.io/hostname: n1}}"));
-        lab.await_condition(Kind::Peer, "spare", "Ready", &["False", "n1: 192.0.2.254:1180 refuses"]);
+        lab.api.apply_yaml(&absent.peer(
+            "spare",
+            "port: 1180, nodeSelector: {matchLabels: {kubernetes.io/hostname: n1}}",
+        ));
+        lab.await_condition(
+            Kind::Peer,
+            "spare",
+            "Ready",
+            &["False", "n1: 192.0.2.254:1180 refuses"],
+        );
         assert_eq!(lab.api.get(Kind::Peer, "spare")["status"]["established"], "0/1");
 
-        lab.apply_pool("routed", &format!("{ROUTED_POOL}, bgp: {{aggregationLength: 24, aggregationLengthV6: 64}}"));
+        lab.apply_pool(
+            "routed",
+            &format!("{ROUTED_POOL}, bgp: {{aggregationLength: 24, aggregationLengthV6: 64}}"),
+        );
         routed_via(&["198.18.0.1", "2001:db8:100::1"], &ALL);
         until("the host route is gone", || !router.describe("198.18.0.64/32").contains("via"));
         lab.apply_pool("routed", &format!("{ROUTED_POOL}, bgp: {{peers: [spare]}}"));
         routed_via(&ROUTED, &[]);
         lab.await_refusal("web", &["no BGP session is up"]);
-        assert!(ALL.iter().all(|node| lab.run.log(node, AGENT).matches("the BGP session is up").count() == 1));
+        assert!(
+            ALL.iter().all(|node| lab
+                .run
+                .log(node, AGENT)
+                .matches("the BGP session is up")
+                .count()
+                == 1)
+        );
     });
 }
 
@@ -284,7 +339,8 @@ fn edits_reset_no_other_peering_and_a_pool_chooses_peers_and_aggregates() {
 fn a_router_two_hops_away_sees_the_source_address_and_the_router_id() {
     scenario(|| {
         let lab = Setup { nodes: 1, ..Setup::bare() }.start();
-        let (far, source) = (net::BEYOND.ips(FAR)[0], "192.0.2.101");
+        let far = net::BEYOND.ips(FAR)[0];
+        let source = "192.0.2.101";
         net::ip("n1", &format!("addr add {source}/24 dev eth0"));
         let session = format!(
             "local {far} as {ASN}; neighbor {source} as {NODES_ASN}; multihop; passive; bfd; error wait time 1, 1; \
@@ -292,7 +348,8 @@ fn a_router_two_hops_away_sees_the_source_address_and_the_router_id() {
         );
         start_bird(&lab.run, FAR, &format!("protocol bgp n1 {{ {session} }}"));
         let peer = |more: &str| {
-            let peer = Router::of(Make::Bird).peer("far", &format!("sourceAddress: {source}, {more}"));
+            let peer =
+                Router::of(Make::Bird).peer("far", &format!("sourceAddress: {source}, {more}"));
             lab.api.apply_yaml(&peer.replace(&LAN.ips(ROUTER)[0].to_string(), &far.to_string()));
         };
         peer("");
@@ -302,7 +359,8 @@ fn a_router_two_hops_away_sees_the_source_address_and_the_router_id() {
         lab.apply_pool("routed", ROUTED_POOL);
         lab.create_service("web", &annotated(""));
         until("the router has the route", || {
-            birdc(FAR, &format!("show route {}/32 all", ROUTED[0])).contains(&format!("next_hop: {source}"))
+            birdc(FAR, &format!("show route {}/32 all", ROUTED[0]))
+                .contains(&format!("next_hop: {source}"))
         });
         assert!(birdc(FAR, "show protocols all n1").contains("10.9.8.7"));
         until("BFD is up", || birdc(FAR, "show bfd sessions").contains(" Up "));
@@ -313,21 +371,28 @@ fn a_router_two_hops_away_sees_the_source_address_and_the_router_id() {
 fn a_peer_that_does_not_work_says_why_and_a_full_table_costs_no_memory() {
     scenario(|| {
         let lab = Setup { nodes: 1, ..Setup::bare() }.start();
-        let route =
-            |number: u32| format!("route {}/32 blackhole;\n", std::net::Ipv4Addr::from_bits(0x0a00_0000 + number));
-        let extra =
-            format!("protocol static full {{ disabled; ipv4; {} }}", (0..300_000).map(route).collect::<String>());
-        let router = Router { password: Some("sesame"), extra: extra.leak(), ..Router::of(Make::Bird) }
-            .start(&lab.run, &lab.nodes);
+        let route = |number: u32| {
+            format!("route {}/32 blackhole;\n", std::net::Ipv4Addr::from_bits(0x0a00_0000 + number))
+        };
+        let extra = format!(
+            "protocol static full {{ disabled; ipv4; {} }}",
+            (0..300_000).map(route).collect::<String>()
+        );
+        let router =
+            Router { password: Some("sesame"), extra: extra.leak(), ..Router::of(Make::Bird) }
+                .start(&lab.run, &lab.nodes);
         let says = |peer: String, cause: &str| {
             lab.api.apply_yaml(&peer);
             lab.await_condition(Kind::Peer, "tor", "Ready", &[cause]);
         };
         let signed = router.peer("tor", "passwordSecret: tor");
         says(signed.clone(), "Secret tor is missing");
-        lab.api.kubectl("create secret generic tor -n holdfast-system --from-literal=password=wrong");
+        lab.api
+            .kubectl("create secret generic tor -n holdfast-system --from-literal=password=wrong");
         says(signed.clone(), "the same password");
-        lab.api.kubectl(r#"patch secret tor -n holdfast-system -p '{"stringData": {"password": "sesame"}}'"#);
+        lab.api.kubectl(
+            r#"patch secret tor -n holdfast-system -p '{"stringData": {"password": "sesame"}}'"#,
+        );
         says(signed.replace("asn: 64512", "asn: 64513"), "the router is AS 64512, not 64513");
         says(signed.replace(&NODES_ASN.to_string(), "65000"), "correct localAsn");
         says(router.peer("tor", "").replace(".254", ".77"), "192.0.2.77:179");
@@ -350,8 +415,12 @@ fn a_peer_that_does_not_work_says_why_and_a_full_table_costs_no_memory() {
         let before = lab.run.usage("n1", AGENT);
         birdc(ROUTER, "enable full");
         until("the table has been sent and read", || {
-            let queues = net::shell(ROUTER, "ss -Htn 'sport = 179'") + &net::shell("n1", "ss -Htn 'dport = 179'");
-            let received = net::shell("n1", "ss -Hitn 'dport = 179' | grep -o 'bytes_received:[0-9]*' | cut -d: -f2");
+            let queues = net::shell(ROUTER, "ss -Htn 'sport = 179'")
+                + &net::shell("n1", "ss -Htn 'dport = 179'");
+            let received = net::shell(
+                "n1",
+                "ss -Hitn 'dport = 179' | grep -o 'bytes_received:[0-9]*' | cut -d: -f2",
+            );
             received.trim().parse::<u32>().unwrap() > 1_500_000
                 && queues.lines().all(|line| line.split_whitespace().skip(1).take(2).eq(["0", "0"]))
         });
@@ -372,10 +441,13 @@ fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready(
         for node in ALL.iter() {
             lab.start_static_pod(node, &options);
         }
-        let sessions = |node: &str| lab.run.log(node, STATIC_POD).matches("the BGP session is up").count();
+        let sessions =
+            |node: &str| lab.run.log(node, STATIC_POD).matches("the BGP session is up").count();
         until("the sessions are up", || ALL.iter().all(|node| sessions(node) >= 1));
         let announced_by = |nodes: &[&str]| {
-            API_VIPS.iter().all(|vip| lab.holders(vip) == nodes && (nodes.is_empty() || next_hops(vip) == nodes))
+            API_VIPS.iter().all(|vip| {
+                lab.holders(vip) == nodes && (nodes.is_empty() || next_hops(vip) == nodes)
+            })
         };
         assert!(announced_by(&[]));
         lab.start_api_server("n1");
@@ -390,28 +462,46 @@ fn a_joining_node_announces_the_control_plane_only_once_its_api_server_is_ready(
 
         lab.install();
         lab.apply_pool("api", &format!("mode: BGP, controlPlane: {{addresses: {API_VIPS:?}}}"));
-        throughout(seconds(3), "agents with no peer leave it to the static pods", || announced_by(&ALL));
+        throughout(seconds(3), "agents with no peer leave it to the static pods", || {
+            announced_by(&ALL)
+        });
         lab.api.apply_yaml(&router.peer("tor", "port: 1179"));
         until("agents whose peer does not work give it back", || {
-            ALL.iter().all(|node| lab.run.log(node, AGENT).contains("handed the address back") && sessions(node) >= 2)
-                && announced_by(&ALL)
+            ALL.iter().all(|node| {
+                lab.run.log(node, AGENT).contains("handed the address back") && sessions(node) >= 2
+            }) && announced_by(&ALL)
         });
-        lab.await_condition(Kind::Peer, "tor", "Ready", &["the static pod has this node's sessions"]);
+        lab.await_condition(
+            Kind::Peer,
+            "tor",
+            "Ready",
+            &["the static pod has this node's sessions"],
+        );
         lab.api.apply_yaml(&router.peer("tor", "gracefulRestart: 30s"));
         closely_until("the agents have taken over", || {
             assert!(API_VIPS.iter().all(|vip| lab.holders(vip) == ALL));
             API_VIPS.iter().all(|vip| {
-                lab.api.assignment(vip)["status"]["announcedBy"].as_object().is_some_and(|all| all.len() == 3)
+                lab.api.assignment(vip)["status"]["announcedBy"]
+                    .as_object()
+                    .is_some_and(|all| all.len() == 3)
             })
         });
         let holder = lab.moved(&API_VIPS[..1], &[]);
         lab.run.kill(&holder, API_SERVER);
-        until("it withdraws", || announced_by(&ALL.into_iter().filter(|node| *node != holder).collect::<Vec<_>>()));
+        until("it withdraws", || {
+            announced_by(&ALL.into_iter().filter(|node| *node != holder).collect::<Vec<_>>())
+        });
         lab.moved(&API_VIPS[..1], &[&holder]);
 
         let others: Vec<_> = ALL.into_iter().filter(|node| *node != holder).collect();
-        lab.api.must(Kind::Pool.named("api").patch(json!({"spec": {"controlPlane": null, "addresses": [ROUTED[0]]}})));
-        throughout(seconds(13), "the routes stay as the static pods take over again", || announced_by(&others));
+        lab.api.must(
+            Kind::Pool
+                .named("api")
+                .patch(json!({"spec": {"controlPlane": null, "addresses": [ROUTED[0]]}})),
+        );
+        throughout(seconds(13), "the routes stay as the static pods take over again", || {
+            announced_by(&others)
+        });
         assert!(others.iter().all(|node| sessions(node) >= 3));
     });
 }

@@ -1,4 +1,5 @@
-//! What is particular to Calico and Canal: host policies, links to pods that have no subnet, and an idle tunnel.
+//! What is particular to Calico and Canal: host policies, links to pods that have no subnet, and an
+//! idle tunnel.
 
 use holdfast_e2e::lab::cilium::{OTHER_APP, other_pod, outside, selected_pod};
 use holdfast_e2e::lab::cni::policy::HostPolicy;
@@ -7,7 +8,9 @@ use holdfast_e2e::lab::egress::EGRESS;
 use crate::prelude::*;
 
 fn is_green(lab: &Lab, address: &str) -> bool {
-    items(&lab.api.assignment(address)["status"]["conditions"]).iter().all(|condition| condition["status"] == "True")
+    items(&lab.api.assignment(address)["status"]["conditions"])
+        .iter()
+        .all(|condition| condition["status"] == "True")
 }
 
 #[test]
@@ -30,21 +33,29 @@ fn where_hosts_forward_only_pods_traffic_egress_flows_or_says_that_it_does_not()
         assert!(far.iter().all(|far| traffic::ask(CLIENT, far, 81).is_some()));
         lab.apply_host_policy(HostPolicy::ForwardOnlyPods);
         for far in &far {
-            until("the holder forwards nothing for other hosts", || traffic::ask(CLIENT, far, 81).is_none());
+            until("the holder forwards nothing for other hosts", || {
+                traffic::ask(CLIENT, far, 81).is_none()
+            });
         }
 
         for (address, far) in EGRESS.into_iter().zip(&far) {
-            let source = |pod: &str| traffic::ask(pod, far, traffic::PORT).map(|answer| answer.client);
+            let source =
+                |pod: &str| traffic::ask(pod, far, traffic::PORT).map(|answer| answer.client);
             assert_eq!(source(&selected_pod("n1")).as_deref(), Some(address));
             assert!(source(&other_pod("n2")).is_some(), "the policy lets pods out");
-            let is_right = source(&selected_pod("n2")).as_deref() == Some(address) || !is_green(&lab, address);
-            known_fault("egress flows or is not Ready where Calico forwards only pods' traffic", is_right);
+            let is_right =
+                source(&selected_pod("n2")).as_deref() == Some(address) || !is_green(&lab, address);
+            known_fault(
+                "egress flows or is not Ready where Calico forwards only pods' traffic",
+                is_right,
+            );
         }
     });
 }
 
 #[test]
-fn where_hosts_may_send_only_to_the_cluster_a_move_keeps_connections_or_says_beforehand_that_it_will_not() {
+fn where_hosts_may_send_only_to_the_cluster_a_move_keeps_connections_or_says_beforehand_that_it_will_not()
+ {
     scenario(|| {
         let lab = on(Network::Canal, "iptables").start();
         let holder = lab.serve_web("");
@@ -52,7 +63,9 @@ fn where_hosts_may_send_only_to_the_cluster_a_move_keeps_connections_or_says_bef
         lab.apply_host_policy(HostPolicy::SendOnlyToCluster);
         for node in &lab.nodes {
             for router in LAN.ips(ROUTER) {
-                until("the policy is in force", || traffic::ask(node, &router.to_string(), traffic::PORT).is_none());
+                until("the policy is in force", || {
+                    traffic::ask(node, &router.to_string(), traffic::PORT).is_none()
+                });
             }
         }
         Traffic::connections(CLIENT, &BOTH).assert_unbroken(&[&holder]);
@@ -63,7 +76,10 @@ fn where_hosts_may_send_only_to_the_cluster_a_move_keeps_connections_or_says_bef
         lab.move_to(&BOTH, &next);
         Traffic::connections(CLIENT, &BOTH).assert_unbroken(&[&next]);
         let is_right = connections.failures().is_empty() || has_warned;
-        known_fault("a move keeps connections or warns where Calico limits what hosts send", is_right);
+        known_fault(
+            "a move keeps connections or warns where Calico limits what hosts send",
+            is_right,
+        );
     });
 }
 
@@ -80,14 +96,20 @@ fn a_flow_to_a_pod_address_that_was_unused_has_the_pods_own_source() {
             let name = format!("new-{node}");
             lab.start_pod(node, &name, OTHER_APP);
             pods::serve(&name, &name, to);
-            let own =
-                found("a new flow is answered", || traffic::ask(&selected_pod(node), &to.ip().to_string(), pods::PORT));
-            let is_right = traffic::ask_on(&socket, to).is_some_and(|answer| answer.client == own.client);
-            // Calico alone drops packets to the node's unused addresses, but only the holder routes them as usual.
+            let own = found("a new flow is answered", || {
+                traffic::ask(&selected_pod(node), &to.ip().to_string(), pods::PORT)
+            });
+            let is_right =
+                traffic::ask_on(&socket, to).is_some_and(|answer| answer.client == own.client);
+            // Calico alone drops packets to the node's unused addresses, but only the holder routes
+            // them as usual.
             if lab.network() == Network::Calico && node == "n1" {
                 assert!(is_right);
             } else {
-                known_fault("a selected pod's flow to a pod that starts later has the pod's own source", is_right);
+                known_fault(
+                    "a selected pod's flow to a pod that starts later has the pod's own source",
+                    is_right,
+                );
             }
         }
     });
@@ -101,16 +123,23 @@ fn a_strict_filter_stops_replication_only_where_pods_are_reached_through_the_tun
         lab.serve_web("connections: {replicate: true}");
         // An agent reads its node's settings every three seconds.
         let end = std::time::Instant::now() + seconds(10);
-        let is_replicated = found("the holder says why it does not translate, or has had time to", || {
-            if condition(&lab.api.assignment(V4), "Replicated").starts_with("False NotReplicable") {
-                return Some(false);
-            }
-            (std::time::Instant::now() > end).then(|| traffic::ask(CLIENT, V4, traffic::PORT).unwrap().client == V4)
-        });
+        let is_replicated =
+            found("the holder says why it does not translate, or has had time to", || {
+                if condition(&lab.api.assignment(V4), "Replicated")
+                    .starts_with("False NotReplicable")
+                {
+                    return Some(false);
+                }
+                (std::time::Instant::now() > end)
+                    .then(|| traffic::ask(CLIENT, V4, traffic::PORT).unwrap().client == V4)
+            });
         if lab.network().is_overlay() {
             assert!(!is_replicated);
         } else {
-            known_fault("connections are replicated with a strict filter beside Calico's idle tunnel", is_replicated);
+            known_fault(
+                "connections are replicated with a strict filter beside Calico's idle tunnel",
+                is_replicated,
+            );
         }
     });
 }

@@ -1,4 +1,5 @@
-//! Holdfast beside Cilium. `make test` runs these with the stand-in, and `make test-cilium` with the real agent.
+//! Holdfast beside Cilium. `make test` runs these with the stand-in, and `make test-cilium` with
+//! the real agent.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -23,7 +24,8 @@ pub const EGRESS: &str = "192.0.2.51";
 const EGRESS_V6: &str = "2001:db8::51";
 pub const NODES: [&str; 3] = ["n1", "n2", "n3"];
 
-/// A cluster whose selected pods leave through n1 with [`EGRESS`]. Of several matching nodes, Cilium would take n1.
+/// A cluster whose selected pods leave through n1 with [`EGRESS`]. Of several matching nodes,
+/// Cilium would take n1.
 pub fn with_egress(settings: Settings) -> CiliumLab {
     let cluster = CiliumLab::start(FLAVOUR, settings);
     cluster.lab.apply_pool("out", &format!("egress: [{{name: payments, address: {EGRESS}}}]"));
@@ -63,7 +65,8 @@ fn egress_follows_the_address_when_its_gateway_is_cut_off() {
         let cluster = with_egress(Settings::default());
         let lab = &cluster.lab;
         assert_eq!(lab.api.assignment(EGRESS)["status"]["policies"], json!(["out"]));
-        // Versions of all kinds come from one counter in etcd, so they give the order of the writes.
+        // Versions of all kinds come from one counter in etcd, so they give the order of the
+        // writes.
         let history = Arc::new(Mutex::new(Vec::new()));
         for kind in [Kind::Node, Kind::CiliumNode] {
             let history = history.clone();
@@ -83,8 +86,17 @@ fn egress_follows_the_address_when_its_gateway_is_cut_off() {
         outside::await_source(&["n2", "n3"], EGRESS);
         streams.iter().for_each(Traffic::await_answers);
         assert_only_source(EGRESS);
-        let first = |wanted| history.lock().unwrap().iter().find(|step| (step.1, step.2, step.3) == wanted).unwrap().0;
-        let unlabelled = first((Kind::Node, true, false)).max(first((Kind::CiliumNode, true, false)));
+        let first = |wanted| {
+            history
+                .lock()
+                .unwrap()
+                .iter()
+                .find(|step| (step.1, step.2, step.3) == wanted)
+                .unwrap()
+                .0
+        };
+        let unlabelled =
+            first((Kind::Node, true, false)).max(first((Kind::CiliumNode, true, false)));
         assert!(unlabelled < first((Kind::Node, false, true)));
     });
 }
@@ -112,7 +124,11 @@ fn the_cilium_node_follows_the_node_though_cilium_misses_the_changes() {
         outside::await_source(&NODES, EGRESS);
         assert_only_source(EGRESS);
 
-        let versions = || NODES.map(|node| lab.api.get(Kind::CiliumNode, node)["metadata"]["resourceVersion"].clone());
+        let versions = || {
+            NODES.map(|node| {
+                lab.api.get(Kind::CiliumNode, node)["metadata"]["resourceVersion"].clone()
+            })
+        };
         let at_rest = versions();
         throughout(seconds(5), "nobody writes a CiliumNode", || versions() == at_rest);
     });
@@ -127,13 +143,17 @@ fn cilium_finds_an_address_that_was_missing_when_it_last_looked() {
         let entry = format!("{{name: payments, address: {EGRESS}}}");
         lab.apply_pool(
             "out",
-            &format!("egress: [{entry}], nodeSelector: {{matchLabels: {{kubernetes.io/hostname: n1}}}}"),
+            &format!(
+                "egress: [{entry}], nodeSelector: {{matchLabels: {{kubernetes.io/hostname: n1}}}}"
+            ),
         );
         until("n1 has no standby", || lab.standbys(EGRESS).is_empty());
         let make_cilium_look = |round: &str| {
             lab.api.kubectl(&format!("label --overwrite node n2 round={round}"));
             let pod = holdfast_e2e::lab::cilium::selected_pod("n3");
-            until("Cilium drops the traffic", || traffic::Connection::open(&pod, outside::server(EGRESS)).is_none());
+            until("Cilium drops the traffic", || {
+                traffic::Connection::open(&pod, outside::server(EGRESS)).is_none()
+            });
         };
 
         lab.run.kill("n1", AGENT);
@@ -143,7 +163,10 @@ fn cilium_finds_an_address_that_was_missing_when_it_last_looked() {
         outside::await_source(&NODES, EGRESS);
 
         lab.run.freeze("n1", AGENT);
-        net::ip("n1", &format!("addr del {EGRESS}/32 dev {}", net::device_of("n1", EGRESS).unwrap()));
+        net::ip(
+            "n1",
+            &format!("addr del {EGRESS}/32 dev {}", net::device_of("n1", EGRESS).unwrap()),
+        );
         make_cilium_look("removed");
         lab.run.thaw("n1", AGENT);
         outside::await_source(&NODES, EGRESS);
@@ -154,13 +177,18 @@ fn cilium_finds_an_address_that_was_missing_when_it_last_looked() {
 #[test]
 fn pods_that_no_policy_selects_never_leave_with_a_vip() {
     scenario(|| {
-        // Cilium counts the documentation ranges as private. This range is retired, and the lab has no route out.
-        let (public, low) = ("192.88.99.51", "198.19.0.51");
+        // Cilium counts the documentation ranges as private. This range is retired, and the lab has
+        // no route out.
+        let public = "192.88.99.51";
+        let low = "198.19.0.51";
         let cluster = CiliumLab::start(FLAVOUR, Settings { dmz: true, ..Settings::default() });
         let lab = &cluster.lab;
         let on_n1 = "nodeSelector: {matchLabels: {kubernetes.io/hostname: n1}}";
         net::ip(ROUTER, &format!("route add {public} dev eth0"));
-        lab.apply_pool("public", &format!("egress: [{{name: a, address: {public}}}], interface: eth0, {on_n1}"));
+        lab.apply_pool(
+            "public",
+            &format!("egress: [{{name: a, address: {public}}}], interface: eth0, {on_n1}"),
+        );
         lab.settled(&[public]);
         cluster.follow(public);
         outside::await_source(&NODES, public);
@@ -168,11 +196,15 @@ fn pods_that_no_policy_selects_never_leave_with_a_vip() {
         let own = LAN.ips("n1")[0];
         assert_other_pods_leave_as("n1", own);
         throughout(seconds(15), "the other pod leaves as its node", || {
-            outside::source_of_other_pod("n1", public).is_none_or(|source| source == own.to_string())
+            outside::source_of_other_pod("n1", public)
+                .is_none_or(|source| source == own.to_string())
         });
 
         let own = "198.19.0.101";
-        net::ip("n1", &format!("addr del {}/24 dev eth1\naddr add {own}/24 dev eth1", DMZ.ips("n1")[0]));
+        net::ip(
+            "n1",
+            &format!("addr del {}/24 dev eth1\naddr add {own}/24 dev eth1", DMZ.ips("n1")[0]),
+        );
         net::ip("n1", &format!("route add {} via {}", OUTSIDE[0], DMZ.ips(ROUTER)[0]));
         until("the other pod leaves by the second link", || {
             outside::source_of_other_pod("n1", low).is_some_and(|source| source == own)
@@ -198,7 +230,10 @@ fn a_node_whose_cilium_is_stopped_is_passed_over() {
         cluster.stop_cilium(&first);
         until("it is the last standby", || lab.standbys(EGRESS) == [second.as_str(), &first]);
         let refusal = lab.api.try_kubectl(&format!("holdfast move {EGRESS} {first}"), "");
-        assert!(refusal.code == Some(1) && refusal.errors.contains("Cilium agent is not running"), "{refusal:?}");
+        assert!(
+            refusal.code == Some(1) && refusal.errors.contains("Cilium agent is not running"),
+            "{refusal:?}"
+        );
         lab.edit(Kind::Assignment, EGRESS, &format!("spec: {{successor: {first}}}"));
         until("the operator refuses too", || lab.api.events(EGRESS).contains("CiliumNotRunning"));
         assert_eq!(lab.settled(&[EGRESS]), "n1");
@@ -217,7 +252,9 @@ fn a_node_whose_cilium_is_stopped_is_passed_over() {
         assert_eq!(lab.api.try_kubectl("holdfast doctor", "").code, Some(3));
         throughout(seconds(10), "the address stays", || lab.holders(EGRESS) == [second.as_str()]);
         stream.assert_flawless();
-        wait::within(seconds(120), "the address has left", || lab.agreed(EGRESS).filter(|holder| *holder != second));
+        wait::within(seconds(120), "the address has left", || {
+            lab.agreed(EGRESS).filter(|holder| *holder != second)
+        });
         outside::await_source(&["n1", &first], EGRESS);
         await_policies(&cluster, EGRESS, &["True"]);
         assert_only_source(EGRESS);
@@ -233,7 +270,8 @@ fn ipv6_egress_works_once_the_conditions_cures_are_followed() {
         lab.apply_pool("out", &entry);
         let holder = lab.settled(&[EGRESS_V6]);
         let selector = json!({"matchLabels": {label_of(EGRESS_V6): "true"}});
-        let named = policy("six", &OUTSIDE[1..], json!({"nodeSelector": selector, "egressIP": EGRESS_V6}));
+        let named =
+            policy("six", &OUTSIDE[1..], json!({"nodeSelector": selector, "egressIP": EGRESS_V6}));
         assert!(lab.api.try_kubectl("apply -f -", &named).errors.contains("ipv4"));
 
         lab.api.apply_yaml(&policy("six", &OUTSIDE[1..], json!({"nodeSelector": selector})));
@@ -243,13 +281,22 @@ fn ipv6_egress_works_once_the_conditions_cures_are_followed() {
         outside::await_source(&NODES, EGRESS_V6);
         await_policies(&cluster, EGRESS_V6, &["True"]);
 
-        lab.api.apply_yaml(&policy("six", &OUTSIDE[1..], json!({"nodeSelector": selector, "interface": "mgmt0"})));
+        lab.api.apply_yaml(&policy(
+            "six",
+            &OUTSIDE[1..],
+            json!({"nodeSelector": selector, "interface": "mgmt0"}),
+        ));
         await_policies(&cluster, EGRESS_V6, &["False WrongSource", "interface: eth0"]);
-        lab.api.apply_yaml(&policy("six", &OUTSIDE[1..], json!({"nodeSelector": selector, "interface": "eth0"})));
+        lab.api.apply_yaml(&policy(
+            "six",
+            &OUTSIDE[1..],
+            json!({"nodeSelector": selector, "interface": "eth0"}),
+        ));
         await_policies(&cluster, EGRESS_V6, &["True"]);
         outside::await_source(&NODES, EGRESS_V6);
-        // Cilium acts on the last edit up to a second later. If it did so during the move, the old holder would have lost the
-        // address and still have its label, and Cilium would take the node's own address. docs/tested.md lists that fault.
+        // Cilium acts on the last edit up to a second later. If it did so during the move, the old
+        // holder would have lost the address and still have its label, and Cilium would take the
+        // node's own address. docs/tested.md lists that fault.
         throughout(seconds(2), "the address stays", || lab.only(&holder, &[EGRESS_V6]));
 
         outside::forget();
@@ -281,7 +328,9 @@ fn a_services_address_has_no_node_ports_and_reloads_nothing() {
             "n3",
         );
         for ip in LAN.ips("n1") {
-            until("the node port answers", || traffic::ask(CLIENT, &ip.to_string(), 30080).is_some());
+            until("the node port answers", || {
+                traffic::ask(CLIENT, &ip.to_string(), 30080).is_some()
+            });
         }
         let datapaths = || NODES.map(|node| cluster.datapath(node));
         let before = datapaths();
@@ -307,7 +356,9 @@ fn a_services_address_has_no_node_ports_and_reloads_nothing() {
         }
 
         lab.run.kill("n2", AGENT);
-        until("the addresses have lapsed on n2", || BOTH.iter().all(|address| !net::has("n2", address)));
+        until("the addresses have lapsed on n2", || {
+            BOTH.iter().all(|address| !net::has("n2", address))
+        });
         let heir = lab.settled(&BOTH);
         lab.run.stop(&heir, AGENT);
         net::shell(&heir, "holdfast-agent clean");
@@ -349,42 +400,52 @@ fn addresses_move_and_fail_over_behind_the_host_firewall() {
 #[test]
 fn a_policy_written_for_kube_vip_works_and_stale_copies_of_its_label_go() {
     scenario(|| {
-        let cluster = CiliumLab::start(FLAVOUR, Settings { control_plane: true, ..Settings::default() });
-        let (lab, vip) = (&cluster.lab, API_VIPS[0]);
+        let cluster =
+            CiliumLab::start(FLAVOUR, Settings { control_plane: true, ..Settings::default() });
+        let lab = &cluster.lab;
+        let vip = API_VIPS[0];
         lab.api.kubectl(&format!("label node n1 n2 n3 kube-vip.io/has-ip={vip}"));
-        let gateway = json!({"nodeSelector": {"matchLabels": {"kube-vip.io/has-ip": vip}}, "egressIP": vip});
+        let gateway =
+            json!({"nodeSelector": {"matchLabels": {"kube-vip.io/has-ip": vip}}, "egressIP": vip});
         lab.api.apply_yaml(&policy("old", &OUTSIDE[..1], gateway));
         lab.apply_pool("api", &format!("controlPlane: {{addresses: [{vip}]}}"));
         lab.settled(&[vip]);
         for node in ["n3", "n2"] {
             lab.move_to(&[vip], node);
             until("only the holder has the label", || {
-                let carriers = lab.api.kubectl("get nodes,ciliumnodes -l kube-vip.io/has-ip -o name");
+                let carriers =
+                    lab.api.kubectl("get nodes,ciliumnodes -l kube-vip.io/has-ip -o name");
                 carriers == format!("node/{node}\nciliumnode.cilium.io/{node}\n")
             });
             outside::await_source(&NODES, vip);
             // Cilium delivers a pod's packets to its own node only at addresses that it knows.
             for pod in NODES.map(holdfast_e2e::lab::cilium::other_pod) {
-                until(&format!("{pod} reaches the API at {vip}"), || lab.is_ready_at(&pod, traffic::at(vip, 6443)));
+                until(&format!("{pod} reaches the API at {vip}"), || {
+                    lab.is_ready_at(&pod, traffic::at(vip, 6443))
+                });
             }
         }
         await_policies(&cluster, vip, &["True"]);
     });
 }
 
-/// Cilium's connections to the API server of the dead node hang, so it does not hear that the label has moved.
+/// Cilium's connections to the API server of the dead node hang, so it does not hear that the label
+/// has moved.
 #[test]
 fn egress_follows_the_control_planes_address_by_which_cilium_itself_reaches_the_api() {
     scenario(|| {
-        let settings = Settings { control_plane: true, through_api_address: true, ..Settings::default() };
+        let settings =
+            Settings { control_plane: true, through_api_address: true, ..Settings::default() };
         let cluster = CiliumLab::start(FLAVOUR, settings);
         let vip = API_VIPS[0];
         let holder = cluster.lab.settled(&[vip]);
-        let gateway = json!({"nodeSelector": {"matchLabels": {"kube-vip.io/has-ip": vip}}, "egressIP": vip});
+        let gateway =
+            json!({"nodeSelector": {"matchLabels": {"kube-vip.io/has-ip": vip}}, "egressIP": vip});
         cluster.lab.api.apply_yaml(&policy("out", &OUTSIDE[..1], gateway));
         outside::await_source(&NODES, vip);
         let stream = outside::stream(&cluster.lab.other_than(&[&holder]), vip, millis(50));
-        // A Cilium that is still at work on the policy would write to its connection, and so learn that it is dead.
+        // A Cilium that is still at work on the policy would write to its connection, and so learn
+        // that it is dead.
         throughout(seconds(3), "the address stays", || cluster.lab.only(&holder, &[vip]));
 
         cluster.cut(&holder);
@@ -403,27 +464,40 @@ fn egress_follows_the_control_planes_address_by_which_cilium_itself_reaches_the_
 fn for_an_entry_with_a_selector_the_operator_writes_repairs_and_deletes_the_policy() {
     scenario(|| {
         let cluster = CiliumLab::start(FLAVOUR, Settings::default());
-        let (lab, name) = (&cluster.lab, format!("holdfast-{EGRESS}"));
-        let entry = |fields: &str| format!("egress: [{{name: payments, address: {EGRESS}, {fields}}}]");
+        let lab = &cluster.lab;
+        let name = format!("holdfast-{EGRESS}");
+        let entry =
+            |fields: &str| format!("egress: [{{name: payments, address: {EGRESS}, {fields}}}]");
         let namespace = "namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: default}}";
-        lab.apply_pool("out", &entry(&format!("{SELECTOR}, {namespace}, destinations: [{}]", OUTSIDE[0])));
+        lab.apply_pool(
+            "out",
+            &entry(&format!("{SELECTOR}, {namespace}, destinations: [{}]", OUTSIDE[0])),
+        );
         outside::await_source(&NODES, EGRESS);
         await_policies(&cluster, EGRESS, &["True"]);
-        until("the status counts the pods", || lab.api.assignment(EGRESS)["status"]["selectedPods"] == 3);
+        until("the status counts the pods", || {
+            lab.api.assignment(EGRESS)["status"]["selectedPods"] == 3
+        });
         for node in NODES {
-            until("Cilium alone carries it", || !net::shell(node, "nft list tables").contains("holdfast-egress"));
+            until("Cilium alone carries it", || {
+                !net::shell(node, "nft list tables").contains("holdfast-egress")
+            });
             assert_other_pods_leave_as(node, LAN.ips(node)[0]);
         }
 
         outside::forget();
         let holder = lab.settled(&[EGRESS]);
         cluster.cut(&holder);
-        outside::await_source(&NODES.into_iter().filter(|node| *node != holder).collect::<Vec<_>>(), EGRESS);
+        outside::await_source(
+            &NODES.into_iter().filter(|node| *node != holder).collect::<Vec<_>>(),
+            EGRESS,
+        );
         assert_only_source(EGRESS);
         cluster.heal(&holder);
 
-        // This comes after the check of the sources. Cilium may apply the wrong policy even after it has been repaired,
-        // and pods then leave with their node's address for one trigger interval.
+        // This comes after the check of the sources. Cilium may apply the wrong policy even after
+        // it has been repaired, and pods then leave with their node's address for one trigger
+        // interval.
         let written = lab.api.get(Kind::CiliumPolicy, &name)["spec"].clone();
         lab.edit(
             Kind::CiliumPolicy,

@@ -5,7 +5,8 @@ use crate::prelude::*;
 /// The failover's `timeout` and 100 ms, and as long again for a busy machine.
 const PROMISED: std::time::Duration = millis(700);
 
-/// Kills the holder or another node under TCP and UDP from outside and from a pod, and gives its pod up three seconds later.
+/// Kills the holder or another node under TCP and UDP from outside and from a pod, and gives its
+/// pod up three seconds later.
 fn a_node_dies(is_holder: bool) {
     let lab = on(Network::FlannelVxlan, "iptables").start();
     let holder = lab.serve_web("");
@@ -24,7 +25,9 @@ fn a_node_dies(is_holder: bool) {
     lab.crash(&dead);
     let heir = lab.moved(&BOTH, &[&dead]);
     assert!(is_holder || heir == holder);
-    throughout(seconds(3), "the addresses are Ready", || BOTH.iter().all(|address| lab.agreed(address).is_some()));
+    throughout(seconds(3), "the addresses are Ready", || {
+        BOTH.iter().all(|address| lab.agreed(address).is_some())
+    });
     lab.give_up_pod("web", &dead);
     for score in clients.into_iter().flat_map(Traffic::finish) {
         println!("{score}");
@@ -32,7 +35,8 @@ fn a_node_dies(is_holder: bool) {
         known_fault("no client is sent to the pod of a dead node", score.trouble < PROMISED);
     }
 
-    // The nodes still track the connections that were sent to the dead pod, so one that reused a port would follow them.
+    // The nodes still track the connections that were sent to the dead pod, so one that reused a
+    // port would follow them.
     for host in [FAR, &pod] {
         net::sysctl(host, "ipv4/ip_local_port_range", "61000 65000");
     }
@@ -83,7 +87,9 @@ fn the_judge_counts_requests_that_fail_are_slow_or_reach_the_wrong_pod() {
             [score.failed, score.slow, score.misdirected].map(|count| count > 0)
         };
         let add = |kind: &str, verdict: &str| {
-            let rule = format!("type {kind} hook output priority 0; ip daddr {V4} tcp flags syn {verdict}");
+            let rule = format!(
+                "type {kind} hook output priority 0; ip daddr {V4} tcp flags syn {verdict}"
+            );
             net::nft(CLIENT, &format!("table ip fault {{ chain out {{ {rule}; }}; }}"));
         };
         let remove = || drop(net::nft(CLIENT, "delete table ip fault"));
@@ -91,7 +97,10 @@ fn the_judge_counts_requests_that_fail_are_slow_or_reach_the_wrong_pod() {
 
         assert_eq!(score_of(&|| {}, &|| {}), [false, false, false]);
         assert_eq!(score_of(&|| add("filter", "reject"), &remove), [true, false, false]);
-        assert!(score_of(&|| add("filter", "drop"), &remove)[1], "a SYN that was sent again is slow");
+        assert!(
+            score_of(&|| add("filter", "drop"), &remove)[1],
+            "a SYN that was sent again is slow"
+        );
         assert!(score_of(&|| add("nat", &format!("dnat to {}", LAN.ips(ROUTER)[0])), &remove)[2]);
     });
 }

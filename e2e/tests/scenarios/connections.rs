@@ -10,8 +10,11 @@ fn open(count: usize) -> ConnectionSet {
 
 #[track_caller]
 fn await_draining(lab: &Lab, expected: &[(&str, u64)]) {
-    let expected: Vec<_> = expected.iter().map(|(node, flows)| (node.to_string(), Some(*flows))).collect();
-    until(&format!("{expected:?} are draining"), || BOTH.iter().all(|address| lab.draining(address) == expected));
+    let expected: Vec<_> =
+        expected.iter().map(|(node, flows)| (node.to_string(), Some(*flows))).collect();
+    until(&format!("{expected:?} are draining"), || {
+        BOTH.iter().all(|address| lab.draining(address) == expected)
+    });
 }
 
 fn has_rules(node: &str) -> bool {
@@ -25,7 +28,8 @@ fn survive_moves(proxy: &'static str, network: Network) {
     let first = lab.serve_web_from(&NODES, "", "");
     let second = lab.other_than(&[&first]);
     let third = lab.other_than(&[&first, &second]);
-    let (mut old, busy) = (open(6), open(4).keep_busy());
+    let mut old = open(6);
+    let busy = open(4).keep_busy();
     let mut distant = ConnectionSet::open(FAR, &BOTH, traffic::PORT, 1);
 
     lab.move_to(&BOTH, &second);
@@ -75,23 +79,35 @@ fn a_rolling_update_and_a_cordon_keep_connections_and_a_drain_ends_with_its_time
     scenario(|| {
         let lab = Lab::start();
         lab.serve_web_from(&["n1"], "", "spec: {externalTrafficPolicy: Local}");
-        let (mut idle, busy) = (open(3), open(2).keep_busy());
+        let mut idle = open(3);
+        let busy = open(2).keep_busy();
         lab.set_endpoints("web", &["n2", "n3"], &["n1"]);
         let holder = lab.moved(&BOTH, &["n1"]);
         await_draining(&lab, &[("n1", 5)]);
         idle.assert_alive();
         busy.assert_alive();
         let (code, said) = lab.holdfast("drain n1 --wait-for-connections=1s");
-        assert!(code == 3 && said.contains("n1 still serves") && said.contains("still draining after 1s"), "{said}");
+        assert!(
+            code == 3
+                && said.contains("n1 still serves")
+                && said.contains("still draining after 1s"),
+            "{said}"
+        );
         drop(idle);
         let (code, said) = lab.holdfast("drain n1 --wait-for-connections");
         assert!(code == 0 && said.contains("n1 serves no more connections"), "{said}");
         lab.holdfast("undrain n1");
 
-        let (mut idle, other) = (open(3), lab.other_than(&["n1", &holder]));
-        lab.apply_pool("lan", &format!("{POOL}, ignoreCordon: true, connections: {{drainTimeout: 8s}}"));
+        let mut idle = open(3);
+        let other = lab.other_than(&["n1", &holder]);
+        lab.apply_pool(
+            "lan",
+            &format!("{POOL}, ignoreCordon: true, connections: {{drainTimeout: 8s}}"),
+        );
         until("the plan has that", || {
-            BOTH.iter().all(|address| lab.api.assignment(address)["spec"]["settings"]["ignoreCordon"] == true)
+            BOTH.iter().all(|address| {
+                lab.api.assignment(address)["spec"]["settings"]["ignoreCordon"] == true
+            })
         });
         lab.api.kubectl(&format!("cordon {holder}"));
         throughout(seconds(1), "the address stays", || lab.agreed(V4).as_ref() == Some(&holder));
@@ -101,7 +117,8 @@ fn a_rolling_update_and_a_cordon_keep_connections_and_a_drain_ends_with_its_time
         until("a cordoned node is better than no standby", || lab.standbys(V4) == [holder.clone()]);
         await_draining(&lab, &[]);
         until("the old holder has forgotten them", || {
-            !net::shell(&holder, "conntrack -L -p tcp --dport 80 --state ESTABLISHED").contains("dport=80 ")
+            !net::shell(&holder, "conntrack -L -p tcp --dport 80 --state ESTABLISHED")
+                .contains("dport=80 ")
         });
         idle.assert_reset();
 

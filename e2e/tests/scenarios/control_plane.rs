@@ -24,7 +24,8 @@ fn serving(lab: &Lab) -> [String; 2] {
     VIPS.map(|vip| {
         found(&format!("one node serves the API at {vip}"), || {
             let [holder] = lab.holders(vip).try_into().ok()?;
-            (lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT)) && lab.only(&holder, &[vip])).then_some(holder)
+            (lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT)) && lab.only(&holder, &[vip]))
+                .then_some(holder)
         })
     })
 }
@@ -36,8 +37,12 @@ fn static_pods_claim_only_behind_a_ready_api_server_and_a_joining_node_adds_noth
         for node in &lab.nodes {
             lab.start_static_pod(node, "");
         }
-        until("it says what it waits for", || lab.run.log("n1", STATIC_POD).contains("waiting for the API server"));
-        throughout(seconds(1), "no node has them", || VIPS.iter().all(|vip| lab.holders(vip).is_empty()));
+        until("it says what it waits for", || {
+            lab.run.log("n1", STATIC_POD).contains("waiting for the API server")
+        });
+        throughout(seconds(1), "no node has them", || {
+            VIPS.iter().all(|vip| lab.holders(vip).is_empty())
+        });
 
         // The node with the highest MAC is first, so that the fixed order is against it.
         lab.start_api_server("n3");
@@ -86,10 +91,14 @@ fn the_address_goes_from_static_pod_to_daemonset_and_back_under_an_open_connecti
         }
         lab.start_api_server("n2");
         assert_eq!(serving(&lab), ["n2", "n2"]);
-        let mut connections = VIPS.map(|vip| Connection::open(CLIENT, traffic::at(vip, 9345)).unwrap());
-        let mut unmoved =
-            || lab.only("n2", &VIPS) && connections.iter_mut().all(|connection| connection.ask().is_some());
-        let other_ports_are_closed = || VIPS.iter().all(|vip| traffic::ask(CLIENT, vip, 22).is_none());
+        let mut connections =
+            VIPS.map(|vip| Connection::open(CLIENT, traffic::at(vip, 9345)).unwrap());
+        let mut unmoved = || {
+            lab.only("n2", &VIPS)
+                && connections.iter_mut().all(|connection| connection.ask().is_some())
+        };
+        let other_ports_are_closed =
+            || VIPS.iter().all(|vip| traffic::ask(CLIENT, vip, 22).is_none());
         assert!(other_ports_are_closed());
 
         for node in ["n1", "n3"].iter() {
@@ -99,8 +108,14 @@ fn the_address_goes_from_static_pod_to_daemonset_and_back_under_an_open_connecti
         apply_pool(&lab, "extraPorts: [9345]");
         assert_eq!(lab.settled(&VIPS), "n2");
         assert!(unmoved() && other_ports_are_closed());
-        assert_eq!(lab.api.get(Kind::Node, "n2")["metadata"]["labels"]["kube-vip.io/has-ip"], VIPS[0]);
-        assert_eq!(lab.standbys(VIPS[1]).into_iter().collect::<BTreeSet<_>>(), ["n1".into(), "n3".into()].into());
+        assert_eq!(
+            lab.api.get(Kind::Node, "n2")["metadata"]["labels"]["kube-vip.io/has-ip"],
+            VIPS[0]
+        );
+        assert_eq!(
+            lab.standbys(VIPS[1]).into_iter().collect::<BTreeSet<_>>(),
+            ["n1".into(), "n3".into()].into()
+        );
 
         lab.run.kill("n2", AGENT);
         throughout(seconds(23), "the static pod renews them", &mut unmoved);
@@ -125,11 +140,16 @@ fn an_agent_keeps_the_api_servers_addresses_however_late_its_plans_come() {
     scenario(|| {
         let lab = Setup { nodes: 1, holdfast: false, ..Setup::bare() }.start();
         let server = MANAGEMENT.ips(API_HOST)[0].to_string();
-        until("the server is listed", || lab.api.get(Kind::EndpointSlice, "kubernetes").to_string().contains(&server));
+        until("the server is listed", || {
+            lab.api.get(Kind::EndpointSlice, "kubernetes").to_string().contains(&server)
+        });
         lab.api.kubectl("delete crd vipassignments.holdfast.dev");
         lab.run.start("n1", AGENT);
         until("the agent has reported", || lab.api.get(Kind::Report, "n1").is_object());
-        let saved = || std::fs::read_to_string(format!("{}/plan.json", lab.state_dir("n1"))).unwrap_or_default();
+        let saved = || {
+            std::fs::read_to_string(format!("{}/plan.json", lab.state_dir("n1")))
+                .unwrap_or_default()
+        };
         throughout(seconds(2), "nothing is saved without the plans", || saved().is_empty());
         lab.api.kubectl("apply -k config");
         until("the server is on disk", || saved().contains(&server));
@@ -142,12 +162,16 @@ fn the_daemonset_alone_serves_where_anonymous_requests_are_refused() {
         let lab = Setup { anonymous: false, ..setup() }.start();
         lab.start_static_pod("n1", "");
         until("a lasting 401 names the option", || {
-            lab.run.log("n1", STATIC_POD).contains("401: anonymous requests are refused, so give --client-cert")
+            lab.run
+                .log("n1", STATIC_POD)
+                .contains("401: anonymous requests are refused, so give --client-cert")
         });
         lab.run.stop("n1", STATIC_POD);
         lab.start_static_pod(
             "n1",
-            &format!("--ca {WORK}/ca.crt --client-cert {WORK}/client.crt --client-key {WORK}/client.key"),
+            &format!(
+                "--ca {WORK}/ca.crt --client-cert {WORK}/client.crt --client-key {WORK}/client.key"
+            ),
         );
         assert_eq!(serving(&lab), ["n1", "n1"]);
         lab.run.stop("n1", STATIC_POD);
@@ -178,9 +202,13 @@ fn the_daemonset_alone_serves_where_anonymous_requests_are_refused() {
 fn backends(lab: &Lab, from: &str, vip: &str, holder: &str) -> Option<Vec<String>> {
     let family = if vip.contains(':') { "ipv6" } else { "ipv4" };
     net::try_shell(holder, &format!("conntrack -D -f {family} -d {vip} -p tcp --dport 8443"));
-    let connections: Option<Vec<_>> = (0..12).map(|_| Connection::open(from, traffic::at(vip, 8443))).collect();
-    let tracked = net::shell(holder, &format!("conntrack -L -f {family} -d {vip} -p tcp --dport 8443"));
-    let used = |node: &&String| LAN.ips(node).iter().any(|ip| tracked.contains(&format!("dport=8443 src={ip} ")));
+    let connections: Option<Vec<_>> =
+        (0..12).map(|_| Connection::open(from, traffic::at(vip, 8443))).collect();
+    let tracked =
+        net::shell(holder, &format!("conntrack -L -f {family} -d {vip} -p tcp --dport 8443"));
+    let used = |node: &&String| {
+        LAN.ips(node).iter().any(|ip| tracked.contains(&format!("dport=8443 src={ip} ")))
+    };
     connections.map(|_| lab.nodes.iter().filter(used).cloned().collect())
 }
 
@@ -201,16 +229,24 @@ fn balancing_follows_the_servers_health_any_number_of_times() {
             }
         };
         spread_over(&["n1", "n2", "n3"]);
-        let (holder, other) = (holders[0].as_str(), lab.other_than(&[&holders[0]]));
+        let holder = holders[0].as_str();
+        let other = lab.other_than(&[&holders[0]]);
         for node in [holder, &other, holder] {
             lab.run.kill(node, API_SERVER);
-            spread_over(&lab.nodes.iter().map(String::as_str).filter(|other| *other != node).collect::<Vec<_>>());
+            spread_over(
+                &lab.nodes
+                    .iter()
+                    .map(String::as_str)
+                    .filter(|other| *other != node)
+                    .collect::<Vec<_>>(),
+            );
             until("status shows it", || {
                 let backends = items(&lab.api.assignment(VIPS[0])["status"]["backends"]);
                 backends.len() == 3
                     && backends.iter().all(|backend| {
                         (backend["healthy"] == false)
-                            == text(&backend["address"]).starts_with(&format!("{}:", LAN.ips(node)[0]))
+                            == text(&backend["address"])
+                                .starts_with(&format!("{}:", LAN.ips(node)[0]))
                     })
             });
             lab.start_api_server(node);
@@ -218,8 +254,14 @@ fn balancing_follows_the_servers_health_any_number_of_times() {
         }
 
         // A frozen server sends no reset, so its clients depend on their connections being cleared.
-        let _open: Vec<_> = (0..6).map(|_| Connection::open(CLIENT, traffic::at(VIPS[0], 8443))).collect();
-        let tracked = || net::shell(holder, &format!("conntrack -L -d {} --reply-src {}", VIPS[0], LAN.ips(&other)[0]));
+        let _open: Vec<_> =
+            (0..6).map(|_| Connection::open(CLIENT, traffic::at(VIPS[0], 8443))).collect();
+        let tracked = || {
+            net::shell(
+                holder,
+                &format!("conntrack -L -d {} --reply-src {}", VIPS[0], LAN.ips(&other)[0]),
+            )
+        };
         assert_ne!(tracked(), "");
         lab.run.freeze(&other, API_SERVER);
         until("its connections are cleared", || tracked().is_empty());
@@ -230,12 +272,17 @@ fn balancing_follows_the_servers_health_any_number_of_times() {
         assert_eq!(VIPS.map(|vip| lab.settled(&[vip])), holders);
 
         apply_pool(&lab, "");
-        // The holder goes on translating to its own address, so that a drain can keep those connections.
+        // The holder goes on translating to its own address, so that a drain can keep those
+        // connections.
         until("switching it off leaves only the holder's own server", || {
             let rules = net::shell(holder, "nft list ruleset");
-            let backends: Vec<_> =
-                rules.split("dnat ip to ").skip(1).filter_map(|rest| rest.split(':').next()).collect();
-            !backends.is_empty() && backends.iter().all(|backend| *backend == LAN.ips(holder)[0].to_string())
+            let backends: Vec<_> = rules
+                .split("dnat ip to ")
+                .skip(1)
+                .filter_map(|rest| rest.split(':').next())
+                .collect();
+            !backends.is_empty()
+                && backends.iter().all(|backend| *backend == LAN.ips(holder)[0].to_string())
         });
     });
 }
@@ -243,16 +290,21 @@ fn balancing_follows_the_servers_health_any_number_of_times() {
 #[test]
 fn a_static_pod_does_not_serve_through_the_balancer_of_a_dead_agent() {
     scenario(|| {
-        let (lab, vip) = (setup().start(), API_VIPS[0]);
+        let lab = setup().start();
+        let vip = API_VIPS[0];
         for node in &lab.nodes {
             lab.start_static_pod(node, "");
         }
         apply_pool(&lab, "loadBalance: true");
         let holder = lab.settled(&[vip]);
-        until("it balances", || net::shell(&holder, "nft list table inet holdfast").matches("dnat ip to").count() == 3);
+        until("it balances", || {
+            net::shell(&holder, "nft list table inet holdfast").matches("dnat ip to").count() == 3
+        });
         lab.run.kill(&holder, AGENT);
         lab.run.kill(&lab.other_than(&[&holder]), API_SERVER);
-        until("every request succeeds", || (0..9).all(|_| lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT))));
+        until("every request succeeds", || {
+            (0..9).all(|_| lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT)))
+        });
         assert!(lab.only(&holder, &[vip]));
     });
 }
@@ -262,7 +314,8 @@ fn a_slow_or_lost_etcd_never_empties_the_backends_and_nodes_come_and_go() {
     scenario(|| {
         let lab = setup().start();
         apply_pool(&lab, "loadBalance: true, port: 8443");
-        let (vip, holder) = (VIPS[0], lab.settled(&VIPS[..1]));
+        let vip = VIPS[0];
+        let holder = lab.settled(&VIPS[..1]);
         let count = || backends(&lab, CLIENT, vip, &holder).map_or(0, |used| used.len());
         until("all are used", || count() == 3);
         let complaints = || lab.run.log(&holder, AGENT).matches("/readyz answers").count();
@@ -329,10 +382,13 @@ fn connections_to_the_api_survive_planned_moves_and_with_replication_a_crash() {
         lab.settled(&VIPS[1..]);
         lab.move_to(&VIPS[1..], &first);
         let open = |vip: &str| ApiConnection::open(CLIENT, traffic::at(vip, API_PORT));
-        let (mut connections, second) = (VIPS.map(open), lab.other_than(&[&first]));
+        let mut connections = VIPS.map(open);
+        let second = lab.other_than(&[&first]);
         for (vip, connection) in VIPS.into_iter().zip(&mut connections) {
             lab.move_to(&[vip], &second);
-            until("the old holder counts it", || lab.draining(vip).contains(&(first.clone(), Some(1))));
+            until("the old holder counts it", || {
+                lab.draining(vip).contains(&(first.clone(), Some(1)))
+            });
             connection.ask().unwrap();
         }
 
@@ -345,7 +401,8 @@ fn connections_to_the_api_survive_planned_moves_and_with_replication_a_crash() {
         for vip in VIPS.into_iter().flat_map(|vip| [vip; 2]) {
             translated.push(found("a connection goes to another server", || {
                 let connection = open(vip);
-                let filter = format!("--orig-dst {vip} --reply-dst {vip} --sport {}", connection.port);
+                let filter =
+                    format!("--orig-dst {vip} --reply-dst {vip} --sport {}", connection.port);
                 net::shell(&second, &format!("conntrack -L -p tcp {filter}"))
                     .contains("ESTABLISHED")
                     .then_some(connection)

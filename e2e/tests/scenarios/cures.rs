@@ -41,9 +41,14 @@ fn try_all(cases: &[Case]) {
         cure(&lab);
         lab.await_holdfast("doctor", 0, &[]);
         until("every Service is served", || {
-            let services =
-                lab.api.list(Kind::Service).into_iter().filter(|service| service["spec"]["type"] == "LoadBalancer");
-            services.into_iter().all(|service| condition(&service, "holdfast.dev/Ready").starts_with("True"))
+            let services = lab
+                .api
+                .list(Kind::Service)
+                .into_iter()
+                .filter(|service| service["spec"]["type"] == "LoadBalancer");
+            services
+                .into_iter()
+                .all(|service| condition(&service, "holdfast.dev/Ready").starts_with("True"))
         });
         lab.api.kubectl("delete service --all-namespaces --field-selector spec.type=LoadBalancer");
         lab.api.kubectl("delete vippools --all");
@@ -70,7 +75,9 @@ fn the_cure_for_each_mistake_in_a_service_works() {
             Case {
                 reason: "OutsidePools",
                 advice: "remove the annotation holdfast.dev/last-addresses",
-                mistake: |lab| create(lab, "web", "holdfast.dev/last-addresses: default/web=198.18.0.1"),
+                mistake: |lab| {
+                    create(lab, "web", "holdfast.dev/last-addresses: default/web=198.18.0.1")
+                },
                 cure: |lab| annotate(lab, "holdfast.dev/last-addresses-"),
             },
             Case {
@@ -89,11 +96,18 @@ fn the_cure_for_each_mistake_in_a_service_works() {
                 reason: "AddressTaken",
                 advice: "give both the same holdfast.dev/sharing-key",
                 mistake: |lab| {
-                    lab.create_service("first", &format!("spec: {{{ONLY_V4}, ports: [{{port: 81}}]}}"));
+                    lab.create_service(
+                        "first",
+                        &format!("spec: {{{ONLY_V4}, ports: [{{port: 81}}]}}"),
+                    );
                     lab.addresses_of("first");
                     create(lab, "web", "holdfast.dev/addresses: 192.0.2.64");
                 },
-                cure: |lab| drop(lab.api.kubectl("annotate service first web holdfast.dev/sharing-key=both")),
+                cure: |lab| {
+                    drop(
+                        lab.api.kubectl("annotate service first web holdfast.dev/sharing-key=both"),
+                    )
+                },
             },
             Case {
                 reason: "PortClash",
@@ -125,7 +139,10 @@ fn the_cure_for_each_mistake_in_a_service_works() {
                 mistake: |lab| {
                     served(lab, "web", "holdfast.dev/sharing-key: both");
                     let metadata = "metadata: {annotations: {holdfast.dev/sharing-key: both}}";
-                    lab.create_service("other/web", &format!("{metadata}, spec: {{{ONLY_V4}, ports: [{{port: 81}}]}}"));
+                    lab.create_service(
+                        "other/web",
+                        &format!("{metadata}, spec: {{{ONLY_V4}, ports: [{{port: 81}}]}}"),
+                    );
                 },
                 cure: |lab| {
                     pool(lab, "shareAcrossNamespaces: true");
@@ -173,10 +190,16 @@ fn the_cure_for_each_mistake_in_a_pool_or_on_a_node_works() {
                 reason: "InvalidSelector",
                 advice: "Exists or DoesNotExist without",
                 mistake: |lab| {
-                    pool(lab, "nodeSelector: {matchExpressions: [{key: kubernetes.io/hostname, operator: In}]}")
+                    pool(
+                        lab,
+                        "nodeSelector: {matchExpressions: [{key: kubernetes.io/hostname, operator: In}]}",
+                    )
                 },
                 cure: |lab| {
-                    pool(lab, "nodeSelector: {matchExpressions: [{key: kubernetes.io/hostname, operator: Exists}]}")
+                    pool(
+                        lab,
+                        "nodeSelector: {matchExpressions: [{key: kubernetes.io/hostname, operator: Exists}]}",
+                    )
                 },
             },
             Case {
@@ -192,7 +215,8 @@ fn the_cure_for_each_mistake_in_a_pool_or_on_a_node_works() {
                     for node in &lab.nodes {
                         net::ip(node, "route del default");
                         until("the route is reported gone", || {
-                            lab.api.get(Kind::Report, node)["spec"]["links"][0]["defaultRoutes"] == json!(["IPv6"])
+                            lab.api.get(Kind::Report, node)["spec"]["links"][0]["defaultRoutes"]
+                                == json!(["IPv6"])
                         });
                     }
                     lab.apply_pool("lan", "addresses: [198.18.7.0/28]");
@@ -239,7 +263,8 @@ fn the_cure_for_each_mistake_in_a_pool_or_on_a_node_works() {
                 reason: "InvalidEntry",
                 advice: "run `kubectl delete vipassignment 192.0.2.64`",
                 mistake: |lab| {
-                    let spec = json!({"address": "192.0.2.200", "pool": "lan", "purpose": "Service"});
+                    let spec =
+                        json!({"address": "192.0.2.200", "pool": "lan", "purpose": "Service"});
                     lab.api.must(Kind::Assignment.named(V4).create(json!({"spec": spec})));
                     served(lab, "other", "");
                     create(lab, "web", "holdfast.dev/addresses: 192.0.2.64");

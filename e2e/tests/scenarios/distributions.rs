@@ -1,5 +1,6 @@
-//! The recipes of docs/distributions.md, against API servers that refuse anonymous requests. The distributions themselves do
-//! not run here, so each node gets the files that they would have written.
+//! The recipes of docs/distributions.md, against API servers that refuse anonymous requests. The
+//! distributions themselves do not run here, so each node gets the files that they would have
+//! written.
 
 use holdfast_e2e::lab::sandbox::WORK;
 
@@ -16,13 +17,17 @@ fn on_disk(node: &str, text: &str) -> String {
 }
 
 fn read(node: &str, path: &str) -> Value {
-    serde_saphyr::from_str(&std::fs::read_to_string(format!("{WORK}/{node}/{path}")).unwrap()).unwrap()
+    serde_saphyr::from_str(&std::fs::read_to_string(format!("{WORK}/{node}/{path}")).unwrap())
+        .unwrap()
 }
 
 /// Runs the section's commands on the node, and returns the static pod that they have written.
 fn follow(heading: &str, node: &str) -> Value {
     let commands = on_disk(node, &manual::blocks_under(PAGE, heading, "sh")[0]);
-    net::shell(node, &format!("cd {WORK}/{node}\ntalosctl() {{ :; }}\nkubectl() {{ :; }}\n{commands}"));
+    net::shell(
+        node,
+        &format!("cd {WORK}/{node}\ntalosctl() {{ :; }}\nkubectl() {{ :; }}\n{commands}"),
+    );
     match heading {
         "RKE2" | "k3s" => {
             let name = heading.to_lowercase();
@@ -46,8 +51,9 @@ fn write_credentials(node: &str) {
     commands += "ln -s kubelet-client-2026.pem /var/lib/kubelet/pki/kubelet-client-current.pem\n";
     for agent in ["/var/lib/rancher/rke2/agent", "/var/lib/rancher/k3s/agent"] {
         commands += &format!("mkdir -p {agent}; cp ca.crt {agent}/server-ca.crt\n");
-        commands +=
-            &format!("cp client.crt {agent}/client-kube-proxy.crt; cp client.key {agent}/client-kube-proxy.key\n");
+        commands += &format!(
+            "cp client.crt {agent}/client-kube-proxy.crt; cp client.key {agent}/client-kube-proxy.key\n"
+        );
     }
     net::shell(node, &on_disk(node, &commands));
 }
@@ -57,7 +63,10 @@ fn start(lab: &Lab, node: &str, pod: &Value) {
     let arguments: Vec<_> = items(&container["args"]).iter().map(text).collect();
     for (_, path) in arguments.iter().filter_map(|argument| argument.split_once("=/")) {
         let is_mounted = |mount: &Value| format!("/{path}").starts_with(&text(&mount["mountPath"]));
-        assert!(items(&container["volumeMounts"]).iter().any(is_mounted), "/{path} is not mounted: {pod}");
+        assert!(
+            items(&container["volumeMounts"]).iter().any(is_mounted),
+            "/{path} is not mounted: {pod}"
+        );
     }
     let mut command = lab.confined(node, STATIC_POD);
     command.args(arguments.iter().map(|argument| on_disk(node, argument)));
@@ -67,7 +76,14 @@ fn start(lab: &Lab, node: &str, pod: &Value) {
 #[test]
 fn each_recipes_static_pods_alone_serve_the_api_and_the_ports_that_nodes_need() {
     scenario(|| {
-        let lab = Setup { nodes: 2, control_plane: true, anonymous: false, holdfast: false, ..Setup::bare() }.start();
+        let lab = Setup {
+            nodes: 2,
+            control_plane: true,
+            anonymous: false,
+            holdfast: false,
+            ..Setup::bare()
+        }
+        .start();
         lab.api.kubectl("create serviceaccount default -n kube-system");
         for node in &lab.nodes {
             write_credentials(node);
@@ -88,8 +104,10 @@ fn each_recipes_static_pods_alone_serve_the_api_and_the_ports_that_nodes_need() 
             until(&format!("{heading}'s static pods serve the API"), || {
                 lab.is_ready_at(CLIENT, traffic::at(VIP, API_PORT))
             });
-            let open: Vec<_> =
-                [22, 9345, 50001].into_iter().filter(|port| traffic::ask(CLIENT, VIP, *port).is_some()).collect();
+            let open: Vec<_> = [22, 9345, 50001]
+                .into_iter()
+                .filter(|port| traffic::ask(CLIENT, VIP, *port).is_some())
+                .collect();
             assert_eq!(open, extra_ports, "{heading}");
 
             // The pool keeps the same ports open once the agents have the address.
@@ -106,7 +124,10 @@ fn each_recipes_static_pods_alone_serve_the_api_and_the_ports_that_nodes_need() 
         }
         // `make test-kubeadm` runs this pod on real clusters.
         let kubeadms = net::shell("n1", &format!("holdfast-agent manifest --address {VIP}"));
-        assert_eq!(follow("Cluster API", "n1"), serde_saphyr::from_str::<Value>(&kubeadms).unwrap());
+        assert_eq!(
+            follow("Cluster API", "n1"),
+            serde_saphyr::from_str::<Value>(&kubeadms).unwrap()
+        );
     });
 }
 
@@ -114,13 +135,20 @@ fn each_recipes_static_pods_alone_serve_the_api_and_the_ports_that_nodes_need() 
 fn a_service_that_servicelb_has_left_gets_an_address_and_can_be_deleted() {
     scenario(|| {
         let lab = Setup { holdfast: false, ..Setup::bare() }.start();
-        let finalizers = "[service.kubernetes.io/load-balancer-cleanup, svccontroller.k3s.cattle.io/daemonset]";
-        lab.create_service("traefik", &format!("metadata: {{finalizers: {finalizers}}}, spec: {{{ONLY_V4}}}"));
-        let status = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}, {"ip": "192.0.2.2"}]}});
+        let finalizers =
+            "[service.kubernetes.io/load-balancer-cleanup, svccontroller.k3s.cattle.io/daemonset]";
+        lab.create_service(
+            "traefik",
+            &format!("metadata: {{finalizers: {finalizers}}}, spec: {{{ONLY_V4}}}"),
+        );
+        let status =
+            json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}, {"ip": "192.0.2.2"}]}});
         lab.api.must(Kind::Service.named("traefik").within("default").patch_status_at("", status));
         lab.apply_pool("lan", POOL);
         lab.start_holdfast();
-        until("it is left to the other load balancer", || lab.api.events("traefik").contains("OtherController"));
+        until("it is left to the other load balancer", || {
+            lab.api.events("traefik").contains("OtherController")
+        });
 
         lab.api.shell(&manual::blocks_under(PAGE, "k3s", "sh")[1].replace("tidy", "tidy --yes"));
         until("it has an address of the pool", || lab.api.published("traefik") == [V4]);

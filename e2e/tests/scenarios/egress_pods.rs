@@ -19,13 +19,18 @@ fn connections(nodes: &[&str]) -> ConnectionSet {
     ConnectionSet(
         nodes
             .iter()
-            .flat_map(|node| ConnectionSet::open(&selected_pod(node), &[&far[0], &far[1]], traffic::PORT, 2).0)
+            .flat_map(|node| {
+                ConnectionSet::open(&selected_pod(node), &[&far[0], &far[1]], traffic::PORT, 2).0
+            })
             .collect(),
     )
 }
 
 fn streams(nodes: &[&str]) -> Vec<Traffic> {
-    nodes.iter().flat_map(|node| EGRESS.map(|address| outside::stream(node, address, millis(10)))).collect()
+    nodes
+        .iter()
+        .flat_map(|node| EGRESS.map(|address| outside::stream(node, address, millis(10))))
+        .collect()
 }
 
 #[track_caller]
@@ -54,7 +59,9 @@ fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, network:
             (&cluster_ip, 80),
             (&V4.into(), 80),
         ];
-        ["n1", "n2"].map(|node| targets.map(|(to, port)| traffic::ask(&selected_pod(node), to, port).expect(to)))
+        ["n1", "n2"].map(|node| {
+            targets.map(|(to, port)| traffic::ask(&selected_pod(node), to, port).expect(to))
+        })
     };
     let before = inside();
     lab.send_out_by("n1", "");
@@ -69,10 +76,12 @@ fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, network:
         EGRESS.iter().all(|address| lab.api.assignment(address)["status"]["selectedPods"] == 3)
     });
     lab.await_holdfast("doctor", 0, &[]);
-    let mut large = net::on(&selected_pod("n2"), || Member::open(outside::server(EGRESS[0]))).unwrap();
+    let mut large =
+        net::on(&selected_pod("n2"), || Member::open(outside::server(EGRESS[0]))).unwrap();
     large.fetch(20_000).unwrap();
     for far in EGRESS.map(outside::address) {
-        // The first IPv6 reply is too big for the pod's link, and the error about that has to find its way back.
+        // The first IPv6 reply is too big for the pod's link, and the error about that has to find
+        // its way back.
         net::shell(&selected_pod("n2"), &format!("ping -c 2 -i 0.5 -W 2 -s 3000 {far}"));
     }
 
@@ -80,12 +89,16 @@ fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, network:
     let tag = lab.api.assignment(EGRESS[0])["spec"]["settings"]["egress"]["tag"].as_u64().unwrap();
     net::ip(CLIENT, &format!("route add 203.0.113.0/24 via {} hoplimit {}", EGRESS[0], 128 + tag));
     assert_ne!(
-        traffic::ask(CLIENT, &outside::address(EGRESS[0]), 81).map(|answer| answer.client).as_deref(),
+        traffic::ask(CLIENT, &outside::address(EGRESS[0]), 81)
+            .map(|answer| answer.client)
+            .as_deref(),
         Some(EGRESS[0])
     );
 
     outside::forget();
-    let (streams, mut old, busy) = (streams(&["n1", "n2"]), connections(&NODES), connections(&NODES).keep_busy());
+    let streams = streams(&["n1", "n2"]);
+    let mut old = connections(&NODES);
+    let busy = connections(&NODES).keep_busy();
     move_both(&lab, "n2");
     old.assert_alive();
     let mut newer = connections(&NODES);
@@ -136,7 +149,8 @@ fn over_routed_links_pods_leave_with_the_address_through_every_fault() {
 }
 
 #[test]
-fn a_new_pod_never_leaves_with_another_source_a_reused_ip_inherits_nothing_and_replicated_connections_survive() {
+fn a_new_pod_never_leaves_with_another_source_a_reused_ip_inherits_nothing_and_replicated_connections_survive()
+ {
     scenario(|| {
         let lab = Lab::with_pods(on(Network::Canal, "nftables"));
         lab.send_out_by("n1", "connections: {replicate: true}");
@@ -154,7 +168,9 @@ fn a_new_pod_never_leaves_with_another_source_a_reused_ip_inherits_nothing_and_r
             assert!(outside::source_of_other_pod(node, EGRESS[0]).is_some());
             lab.report_pod(node, &name, &ips);
             for address in EGRESS {
-                until("it leaves with the address", || source(&name, address).as_deref() == Some(address));
+                until("it leaves with the address", || {
+                    source(&name, address).as_deref() == Some(address)
+                });
             }
             new_pods.push((node, name, ips));
         }
@@ -162,16 +178,20 @@ fn a_new_pod_never_leaves_with_another_source_a_reused_ip_inherits_nothing_and_r
         for (node, name, ips) in new_pods {
             let socket = traffic::udp_socket(&name, EGRESS[0].parse().unwrap());
             let is_seen_at = |source: &str| {
-                traffic::ask_on(&socket, outside::server(EGRESS[0])).is_some_and(|answer| answer.client == source)
+                traffic::ask_on(&socket, outside::server(EGRESS[0]))
+                    .is_some_and(|answer| answer.client == source)
             };
             until("its flow has the address", || is_seen_at(EGRESS[0]));
             lab.api.kubectl(&format!("delete pod {name} --force"));
             lab.schedule_pod(node, &name, OTHER_APP);
             lab.report_pod(node, &name, &ips[..1]);
-            until("the same flow has the node's address", || is_seen_at(&LAN.ips(node)[0].to_string()));
+            until("the same flow has the node's address", || {
+                is_seen_at(&LAN.ips(node)[0].to_string())
+            });
         }
 
-        let (mut idle, busy) = (connections(&["n2", "n3"]), connections(&["n2", "n3"]).keep_busy());
+        let mut idle = connections(&["n2", "n3"]);
+        let busy = connections(&["n2", "n3"]).keep_busy();
         lab.await_copies(&EGRESS, 16);
         lab.crash("n1");
         idle.assert_alive();
@@ -183,32 +203,51 @@ fn a_new_pod_never_leaves_with_another_source_a_reused_ip_inherits_nothing_and_r
 fn entries_and_kube_vips_annotations_choose_traffic_in_a_stated_order_and_leave_nothing_behind() {
     scenario(|| {
         let lab = Lab::with_pods(on(Network::Calico, "nftables"));
-        let (pod, far, own) = (selected_pod("n2"), outside::address(EGRESS[0]), LAN.ips("n2")[0].to_string());
+        let pod = selected_pod("n2");
+        let far = outside::address(EGRESS[0]);
+        let own = LAN.ips("n2")[0].to_string();
         pods::serve(CLIENT, CLIENT, traffic::at("::", 80));
         let client = LAN.ips(CLIENT)[0].to_string();
         let await_sources = |pod: &str, expected: [&str; 3]| {
             until(&format!("{pod} is seen at {expected:?}"), || {
-                [(&far, 80), (&far, 81), (&client, 80)]
-                    .map(|(to, port)| traffic::ask(pod, to, port).map(|answer| answer.client).unwrap_or_default())
-                    == expected
+                [(&far, 80), (&far, 81), (&client, 80)].map(|(to, port)| {
+                    traffic::ask(pod, to, port).map(|answer| answer.client).unwrap_or_default()
+                }) == expected
             });
         };
         let narrow = format!(
             "{{name: a, address: 192.0.2.52, {SELECTOR}, destinations: [203.0.113.0/24], ports: [{{port: 80}}]}}"
         );
         let wide = |more: &str| {
-            format!("{{name: b, address: {}, namespaceSelector: {{matchLabels: {{team: pay}}}}, {more}}}", EGRESS[0])
+            format!(
+                "{{name: b, address: {}, namespaceSelector: {{matchLabels: {{team: pay}}}}, {more}}}",
+                EGRESS[0]
+            )
         };
         lab.apply_pool("out", &format!("egress: [{narrow}, {}]", wide("")));
         await_sources(&pod, ["192.0.2.52", &own, &own]);
-        lab.await_condition(Kind::Assignment, EGRESS[0], "InUse", &["False Unused", "correct the selectors"]);
+        lab.await_condition(
+            Kind::Assignment,
+            EGRESS[0],
+            "InUse",
+            &["False Unused", "correct the selectors"],
+        );
         lab.api.kubectl("label namespace default team=pay");
         await_sources(&pod, ["192.0.2.52", EGRESS[0], EGRESS[0]]);
-        lab.await_condition(Kind::Assignment, EGRESS[0], "Enforced", &["False Overlap", "192.0.2.52"]);
+        lab.await_condition(
+            Kind::Assignment,
+            EGRESS[0],
+            "Enforced",
+            &["False Overlap", "192.0.2.52"],
+        );
         lab.await_holdfast(
             &format!("explain pod/{pod}"),
             3,
-            &["leaves with 192.0.2.52, 192.0.2.51", "to 203.0.113.0/24 on 80/TCP", "unless 192.0.2.52"],
+            &[
+                "leaves with 192.0.2.52, 192.0.2.51",
+                "to 203.0.113.0/24 on 80/TCP",
+                "unless 192.0.2.52",
+            ],
         );
         lab.await_holdfast(
             &format!("explain pod/{}", other_pod("n2")),
@@ -216,13 +255,21 @@ fn entries_and_kube_vips_annotations_choose_traffic_in_a_stated_order_and_leave_
             &["leaves with 192.0.2.51.", "no: its podSelector"],
         );
 
-        lab.apply_pool("out", &format!("egress: [{}]", wide(&format!("excludedDestinations: [{client}]"))));
+        lab.apply_pool(
+            "out",
+            &format!("egress: [{}]", wide(&format!("excludedDestinations: [{client}]"))),
+        );
         await_sources(&pod, [EGRESS[0], EGRESS[0], &own]);
         lab.apply_pool("out", &format!("egress: [{}]", wide("destinations: [example.org]")));
         lab.await_condition(Kind::Pool, "out", "Ready", &["False InvalidEntry", "example.org"]);
         await_sources(&pod, [EGRESS[0], EGRESS[0], &own]);
-        let refused = lab.api.try_kubectl("apply -f -", &pool("bad", &entries("destinations: [203.0.113.0/24]")));
-        assert!(refused.errors.contains("need a namespaceSelector or a podSelector"), "{refused:?}");
+        let refused = lab
+            .api
+            .try_kubectl("apply -f -", &pool("bad", &entries("destinations: [203.0.113.0/24]")));
+        assert!(
+            refused.errors.contains("need a namespaceSelector or a podSelector"),
+            "{refused:?}"
+        );
 
         let holder = lab.settled(&EGRESS[..1]);
         net::shell(
@@ -230,7 +277,10 @@ fn entries_and_kube_vips_annotations_choose_traffic_in_a_stated_order_and_leave_
             "iptables -P FORWARD DROP; iptables -A FORWARD -s 10.244.0.0/16 -j ACCEPT; iptables -A FORWARD -d 10.244.0.0/16 -j ACCEPT",
         );
         lab.await_condition(Kind::Assignment, EGRESS[0], "Ready", &["False HostSetting", &holder]);
-        net::shell(&holder, condition(&lab.api.assignment(EGRESS[0]), "Ready").split('`').nth(1).unwrap());
+        net::shell(
+            &holder,
+            condition(&lab.api.assignment(EGRESS[0]), "Ready").split('`').nth(1).unwrap(),
+        );
         lab.await_condition(Kind::Assignment, EGRESS[0], "Ready", &["True"]);
         outside::await_source(&NODES, EGRESS[0]);
         net::shell(&holder, "iptables -P FORWARD ACCEPT");
@@ -249,23 +299,36 @@ fn entries_and_kube_vips_annotations_choose_traffic_in_a_stated_order_and_leave_
         await_sources(&pod, [&own, &own, &own]);
         for node in NODES {
             until("no rule and no route is left", || {
-                let state = net::shell(node, "nft list tables; ip rule; ip -6 rule; ip route show table all");
-                !state.contains("holdfast-egress") && !state.contains("32699") && !state.contains("proto 72")
+                let state = net::shell(
+                    node,
+                    "nft list tables; ip rule; ip -6 rule; ip route show table all",
+                );
+                !state.contains("holdfast-egress")
+                    && !state.contains("32699")
+                    && !state.contains("proto 72")
             });
         }
     });
 }
 
 #[test]
-fn an_agent_that_hears_at_once_that_the_only_entry_has_gone_and_another_has_come_selects_its_pods() {
+fn an_agent_that_hears_at_once_that_the_only_entry_has_gone_and_another_has_come_selects_its_pods()
+{
     scenario(|| {
         let lab = Lab::with_pods(on(Network::Calico, "nftables"));
         lab.send_out_by("n1", "");
         lab.run.freeze("n3", AGENT);
         lab.apply_pool("out", POOL);
-        until("the addresses are released", || EGRESS.iter().all(|address| lab.holders(address).is_empty()));
-        lab.apply_pool("out", &format!("egress: [{{name: next, address: 192.0.2.52, {SELECTOR}}}]"));
-        until("the next one is planned", || !lab.api.assignment("192.0.2.52")["spec"]["holder"].is_null());
+        until("the addresses are released", || {
+            EGRESS.iter().all(|address| lab.holders(address).is_empty())
+        });
+        lab.apply_pool(
+            "out",
+            &format!("egress: [{{name: next, address: 192.0.2.52, {SELECTOR}}}]"),
+        );
+        until("the next one is planned", || {
+            !lab.api.assignment("192.0.2.52")["spec"]["holder"].is_null()
+        });
         lab.run.thaw("n3", AGENT);
         outside::await_source(&NODES, "192.0.2.52");
     });
@@ -275,14 +338,26 @@ fn an_agent_that_hears_at_once_that_the_only_entry_has_gone_and_another_has_come
 fn an_entry_is_not_called_enforced_while_the_agents_may_not_list_pods() {
     scenario(|| {
         let lab = Lab::with_pods(on(Network::Calico, "nftables"));
-        let role: Value = serde_json::from_str(&lab.api.kubectl("get clusterrole holdfast-agent -o json")).unwrap();
+        let role: Value =
+            serde_json::from_str(&lab.api.kubectl("get clusterrole holdfast-agent -o json"))
+                .unwrap();
         let set_rules = |rules: Value| {
-            lab.api.kubectl(&format!("patch clusterrole holdfast-agent -p '{}'", json!({"rules": rules})));
+            lab.api.kubectl(&format!(
+                "patch clusterrole holdfast-agent -p '{}'",
+                json!({"rules": rules})
+            ));
         };
-        set_rules(items(&role["rules"]).iter().filter(|rule| rule["resources"][0] != "pods").cloned().collect());
+        set_rules(
+            items(&role["rules"])
+                .iter()
+                .filter(|rule| rule["resources"][0] != "pods")
+                .cloned()
+                .collect(),
+        );
         lab.apply_pool("out", &entries(SELECTOR));
         lab.await_condition(Kind::Assignment, EGRESS[0], "Ready", &["True"]);
-        let warns = || condition(&lab.api.assignment(EGRESS[0]), "Enforced").contains("may list pods");
+        let warns =
+            || condition(&lab.api.assignment(EGRESS[0]), "Enforced").contains("may list pods");
         until("the condition names the permission", warns);
         throughout(seconds(2), "the condition stays", warns);
         set_rules(role["rules"].clone());

@@ -9,7 +9,8 @@ use crate::prelude::*;
 #[test]
 fn every_example_applies_and_its_services_and_egress_are_served() {
     scenario(|| {
-        let cluster = CiliumLab::start(Flavour::StandIn, Settings { dmz: true, ..Settings::default() });
+        let cluster =
+            CiliumLab::start(Flavour::StandIn, Settings { dmz: true, ..Settings::default() });
         let lab = &cluster.lab;
         let pages = [
             "README.md",
@@ -21,17 +22,29 @@ fn every_example_applies_and_its_services_and_egress_are_served() {
             "docs/bgp.md",
             "docs/control-plane.md",
         ];
-        let example = std::fs::read_to_string(tools::repository().join("config/examples/first-service.yaml")).unwrap();
-        for manifests in pages.map(|page| blocks(page, "yaml").join("---\n")).into_iter().chain([example]) {
+        let example =
+            std::fs::read_to_string(tools::repository().join("config/examples/first-service.yaml"))
+                .unwrap();
+        for manifests in
+            pages.map(|page| blocks(page, "yaml").join("---\n")).into_iter().chain([example])
+        {
             let file = tools::write("example.yaml", manifests);
             for object in lab.api.kubectl(&format!("apply -f {file} -o name")).lines() {
                 match object.split_once('/').unwrap() {
                     ("service", name) => drop(lab.addresses_of(name)),
-                    ("vippool.holdfast.dev", name) => lab.await_condition(Kind::Pool, name, "Ready", &["True"]),
+                    ("vippool.holdfast.dev", name) => {
+                        lab.await_condition(Kind::Pool, name, "Ready", &["True"])
+                    }
                     ("ciliumegressgatewaypolicy.cilium.io", name) => {
-                        let address = if name.ends_with("v6") { "2001:db8::51" } else { "192.0.2.51" };
+                        let address =
+                            if name.ends_with("v6") { "2001:db8::51" } else { "192.0.2.51" };
                         cilium::outside::await_source(&lab.nodes, address);
-                        lab.await_condition(Kind::Assignment, &name_of(address), "PoliciesMatch", &["True"]);
+                        lab.await_condition(
+                            Kind::Assignment,
+                            &name_of(address),
+                            "PoliciesMatch",
+                            &["True"],
+                        );
                     }
                     _ => {}
                 }
@@ -44,7 +57,8 @@ fn every_example_applies_and_its_services_and_egress_are_served() {
 #[test]
 fn the_routers_accept_their_examples() {
     scenario(|| {
-        let [bird, frr] = ["bird", "frr"].map(|router| tools::write(router, blocks("docs/bgp.md", router).concat()));
+        let [bird, frr] = ["bird", "frr"]
+            .map(|router| tools::write(router, blocks("docs/bgp.md", router).concat()));
         net::shell(SWITCH, &format!("bird -p -c {bird}; vtysh --dryrun --inputfile {frr}"));
     });
 }

@@ -7,7 +7,8 @@ use holdfast_e2e::lab::net::BEYOND;
 use crate::prelude::*;
 
 /// Two minutes is dnsmasq's shortest lease.
-const RANGES: &str = "dhcp-range=192.0.2.100,192.0.2.145,2m\ndhcp-range=2001:db8::d:0,2001:db8::d:ff,64,2m";
+const RANGES: &str =
+    "dhcp-range=192.0.2.100,192.0.2.145,2m\ndhcp-range=2001:db8::d:0,2001:db8::d:ff,64,2m";
 const KUBE_VIPS_MAC: &str = "00:00:6c:01:02:03";
 
 fn lease_of(address: &str) -> Option<Lease> {
@@ -22,23 +23,30 @@ fn await_addresses(lab: &Lab, service: &str, addresses: &[&str]) {
 #[test]
 fn a_lease_follows_the_holder_is_renewed_with_no_api_and_ends_with_its_service() {
     scenario(|| {
-        let (lab, tap) = (with_own_api(), Tap::open(ROUTER, LAN.link));
+        let lab = with_own_api();
+        let tap = Tap::open(ROUTER, LAN.link);
         lab.start_dnsmasq(RANGES);
         lab.apply_pool("leased", "dhcp: {}");
         lab.create_service("web", "metadata: {annotations: {holdfast.dev/hostname: shop}}");
         let addresses = lab.addresses_of("web");
         let both = [addresses[0].as_str(), &addresses[1]];
         assert!(
-            both.iter().all(|address| lease_of(address).is_some_and(|lease| lease.hostname == "shop")),
+            both.iter()
+                .all(|address| lease_of(address).is_some_and(|lease| lease.hostname == "shop")),
             "{:?}",
             leases()
         );
         lab.await_proxies(&both);
         let holder = lab.settled(&both);
         assert!(both.iter().all(|address| answerer(address) == Some(holder.clone())));
-        let mac = text(&lab.api.get(Kind::Service, "web")["metadata"]["annotations"]["holdfast.dev/dhcp-mac"]);
+        let mac = text(
+            &lab.api.get(Kind::Service, "web")["metadata"]["annotations"]["holdfast.dev/dhcp-mac"],
+        );
         assert!(mac.starts_with("02:48:") && lab.run.log(ROUTER, DNSMASQ).contains(&mac));
-        assert!(tap.frames().iter().all(|frame| frame[6..8] != [0x02, 0x48]), "no frame comes from an extra MAC");
+        assert!(
+            tap.frames().iter().all(|frame| frame[6..8] != [0x02, 0x48]),
+            "no frame comes from an extra MAC"
+        );
 
         lab.run.kill(API_HOST, API_SERVER);
         lab.crash(&holder);
@@ -66,14 +74,15 @@ fn a_silent_dhcp_server_changes_nothing_and_a_changed_lease_is_followed() {
         lab.create_service("first", &annotated(""));
         lab.await_refusal("first", &["NoLease", "no DHCP server on eth0"]);
 
-        // kube-vip has leased an address that its client would not get by itself. The server first offers the address of a
-        // host that does not answer its ping.
+        // kube-vip has leased an address that its client would not get by itself. The server first
+        // offers the address of a host that does not answer its ping.
         let kept = "192.0.2.139";
         tools::write("leases", format!("4000000000 {KUBE_VIPS_MAC} {kept} * *\n"));
         net::ip(CLIENT, "addr add 192.0.2.140/24 dev eth0");
         net::sysctl(CLIENT, "ipv4/icmp_echo_ignore_all", "1");
         lab.start_dnsmasq(&format!("{RANGES}\ndhcp-sequential-ip"));
-        let theirs = format!("kube-vip.io/loadbalancerIPs: 0.0.0.0, kube-vip.io/hwaddr: '{KUBE_VIPS_MAC}'");
+        let theirs =
+            format!("kube-vip.io/loadbalancerIPs: 0.0.0.0, kube-vip.io/hwaddr: '{KUBE_VIPS_MAC}'");
         lab.create_service("old", &annotated(&theirs));
         await_addresses(&lab, "old", &[kept]);
         assert_ne!(lab.addresses_of("first"), ["192.0.2.140"]);
@@ -87,7 +96,9 @@ fn a_silent_dhcp_server_changes_nothing_and_a_changed_lease_is_followed() {
 
         lab.start_dnsmasq(&format!("{RANGES}\ndhcp-host={KUBE_VIPS_MAC},192.0.2.150"));
         await_addresses(&lab, "old", &["192.0.2.150"]);
-        until("the old address is gone", || lab.holders(kept).is_empty() && lab.api.assignment(kept).is_null());
+        until("the old address is gone", || {
+            lab.holders(kept).is_empty() && lab.api.assignment(kept).is_null()
+        });
         assert!(lease_of("192.0.2.150").is_some());
     });
 }
@@ -107,8 +118,13 @@ fn a_dhcp_server_that_has_lost_its_leases_renumbers_nothing() {
         tools::write("leases", "");
         lab.start_dnsmasq(RANGES);
         let lease = within(seconds(100), "the Service has a lease again", || leases().pop());
-        until("the Service has that address", || lab.api.published("web") == [lease.address.clone()]);
-        known_fault("a Service keeps its address when the DHCP server loses its leases", lease.address == address);
+        until("the Service has that address", || {
+            lab.api.published("web") == [lease.address.clone()]
+        });
+        known_fault(
+            "a Service keeps its address when the DHCP server loses its leases",
+            lease.address == address,
+        );
     });
 }
 
@@ -127,7 +143,10 @@ fn a_dns_name_gives_the_address_and_a_failed_lookup_changes_nothing() {
         until("the static pod serves both", || lab.only("n1", &API_VIPS));
         lab.install();
         lab.apply_pool("lan", &format!("{POOL}, controlPlane: {{addresses: [api.lab.test]}}"));
-        lab.create_service("web", "metadata: {annotations: {kube-vip.io/loadbalancerIPs: Web.lab.test}}");
+        lab.create_service(
+            "web",
+            "metadata: {annotations: {kube-vip.io/loadbalancerIPs: Web.lab.test}}",
+        );
         lab.create_service("typo", &annotated("holdfast.dev/addresses: wbe.lab.test"));
         await_addresses(&lab, "web", &["192.0.2.70", "2001:db8::170"]);
         assert_eq!(lab.settled(&API_VIPS), "n1");
@@ -162,29 +181,54 @@ fn a_dns_name_gives_the_address_and_a_failed_lookup_changes_nothing() {
 fn a_router_in_secure_mode_forwards_the_ports_of_a_service_that_asks() {
     scenario(|| {
         let lab = Lab::start();
-        let reached = || traffic::ask(FAR, &BEYOND.ips(ROUTER)[0].to_string(), 80).map(|answer| answer.entry());
+        let reached = || {
+            traffic::ask(FAR, &BEYOND.ips(ROUTER)[0].to_string(), 80).map(|answer| answer.entry())
+        };
         let holder = lab.serve_web("");
         lab.api.kubectl("annotate service web kube-vip.io/forwardUPNP=true");
-        lab.await_condition(Kind::Service, "web", "holdfast.dev/Accepted", &["False NotForwarded", "set upnp: true"]);
+        lab.await_condition(
+            Kind::Service,
+            "web",
+            "holdfast.dev/Accepted",
+            &["False NotForwarded", "set upnp: true"],
+        );
         lab.apply_pool("lan", &format!("{POOL}, upnp: true"));
-        lab.await_condition(Kind::Assignment, V4, "Forwarded", &["False NotForwarded", "no router answers"]);
+        lab.await_condition(
+            Kind::Assignment,
+            V4,
+            "Forwarded",
+            &["False NotForwarded", "no router answers"],
+        );
 
         lab.start_miniupnpd();
         until("a client outside is served", || reached() == Some(holder.clone()));
         await_addresses(&lab, "web", &[V4, V6, OUTSIDE_ADDRESS]);
         until("nothing is wrong", || lab.holdfast("doctor").0 == 0);
 
-        // The router forgets its mappings when it restarts, so only the new holder can have made the next.
+        // The router forgets its mappings when it restarts, so only the new holder can have made
+        // the next.
         lab.run.kill(ROUTER, MINIUPNPD);
-        net::nft(ROUTER, "flush chain inet filter prerouting_miniupnpd; flush chain inet filter miniupnpd");
+        net::nft(
+            ROUTER,
+            "flush chain inet filter prerouting_miniupnpd; flush chain inet filter miniupnpd",
+        );
         lab.crash(&holder);
         let next = lab.moved(&BOTH, &[&holder]);
         lab.give_up_pod("web", &holder);
         lab.run.start(ROUTER, MINIUPNPD);
         until("the new holder has the port forwarded", || reached() == Some(next.clone()));
 
-        lab.edit(Kind::Service, "web", "spec: {ports: [{name: tcp, port: 80}, {name: high, port: 8443}]}");
-        lab.await_condition(Kind::Assignment, V4, "Forwarded", &["False NotForwarded", "refuses to forward 8443/TCP"]);
+        lab.edit(
+            Kind::Service,
+            "web",
+            "spec: {ports: [{name: tcp, port: 80}, {name: high, port: 8443}]}",
+        );
+        lab.await_condition(
+            Kind::Assignment,
+            V4,
+            "Forwarded",
+            &["False NotForwarded", "refuses to forward 8443/TCP"],
+        );
         lab.api.kubectl("annotate service web kube-vip.io/forwardUPNP-");
         until("the router has no mapping", || !net::shell(ROUTER, "nft list ruleset").contains(V4));
         await_addresses(&lab, "web", &BOTH);

@@ -7,7 +7,8 @@ use crate::prelude::*;
 #[test]
 fn each_move_is_kept_with_its_time_its_cause_and_its_outage() {
     scenario(|| {
-        // The operators' own nodes never fail, and each fault has a node of its own, so that none is damped.
+        // The operators' own nodes never fail, and each fault has a node of its own, so that none
+        // is damped.
         let lab = Setup { nodes: 6, ..Setup::bare() }.start();
         lab.serve_web("");
         let moves = || items(&lab.api.assignment(V4)["status"]["moves"]);
@@ -36,11 +37,14 @@ fn each_move_is_kept_with_its_time_its_cause_and_its_outage() {
             lab.settled(&BOTH[..1]);
             fault(&lab, node);
             let heir = lab.moved(&BOTH, &[node]);
-            let last = found("the takeover is listed", || moves().pop().filter(|last| last["from"] == node));
+            let last = found("the takeover is listed", || {
+                moves().pop().filter(|last| last["from"] == node)
+            });
             assert_eq!([&last["to"], &last["cause"]], [&heir, cause], "{last}");
             let outage = Span::try_from(text(&last["outage"])).unwrap().0;
             assert!(
-                outage >= millis(200) && text(&last["time"]).parse::<k8s_openapi::jiff::Timestamp>().is_ok(),
+                outage >= millis(200)
+                    && text(&last["time"]).parse::<k8s_openapi::jiff::Timestamp>().is_ok(),
                 "{last}"
             );
         }
@@ -50,9 +54,15 @@ fn each_move_is_kept_with_its_time_its_cause_and_its_outage() {
 
         let events = lab.api.list(Kind::Event);
         for (reason, kind) in [("StandIn", "Warning"), ("Requested", "Normal")] {
-            let types: Vec<_> =
-                events.iter().filter(|event| event["reason"] == reason).map(|event| &event["type"]).collect();
-            assert!(!types.is_empty() && types.iter().all(|found| *found == kind), "{reason}: {types:?}");
+            let types: Vec<_> = events
+                .iter()
+                .filter(|event| event["reason"] == reason)
+                .map(|event| &event["type"])
+                .collect();
+            assert!(
+                !types.is_empty() && types.iter().all(|found| *found == kind),
+                "{reason}: {types:?}"
+            );
         }
         lab.api.kubectl("delete events --all");
         for node in lab.operators() {
@@ -61,9 +71,18 @@ fn each_move_is_kept_with_its_time_its_cause_and_its_outage() {
         for node in lab.operators() {
             lab.run.start(node, OPERATOR);
         }
-        lab.await_holdfast("explain web", 0, &["NoCarrier", "LinkSilent", "NodeDown", "BriefSilence"]);
+        lab.await_holdfast(
+            "explain web",
+            0,
+            &["NoCarrier", "LinkSilent", "NodeDown", "BriefSilence"],
+        );
         let (_, said) = lab.holdfast("explain node/n4");
-        assert!(said.contains("LinkSilent") && said.contains("n4 Requested") && !said.contains("NodeDown"), "{said}");
+        assert!(
+            said.contains("LinkSilent")
+                && said.contains("n4 Requested")
+                && !said.contains("NodeDown"),
+            "{said}"
+        );
         let metrics = lab.monitor(&lab.leader(), OPERATOR, "/metrics").unwrap();
         assert!(
             metrics.contains(r#"takeovers{address="192.0.2.64",service_namespace="default",service_name="web"} 4"#),

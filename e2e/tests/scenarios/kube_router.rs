@@ -18,12 +18,15 @@ fn the_cure_for_a_forward_policy_of_drop_lets_in_no_client_that_a_policy_denies(
         await_denial(&lab, CLIENT);
 
         // flannel has these two rules.
-        let [from_pods, to_pods] =
-            ["-s", "-d"].map(|side| format!("iptables -A FORWARD {side} {} -j ACCEPT", POD_SUBNETS[0]));
+        let [from_pods, to_pods] = ["-s", "-d"]
+            .map(|side| format!("iptables -A FORWARD {side} {} -j ACCEPT", POD_SUBNETS[0]));
         net::shell("n1", &format!("{from_pods}; {to_pods}; iptables -P FORWARD DROP"));
         lab.await_condition(Kind::Assignment, EGRESS[0], "Ready", &["False HostSetting", "n1"]);
         assert_eq!(answerer(V4), None);
         net::shell("n1", manual::cure(&condition(&lab.api.assignment(EGRESS[0]), "Ready")));
-        known_fault("the cure for a forward policy of drop weakens no NetworkPolicy", answerer(V4).is_none());
+        known_fault(
+            "the cure for a forward policy of drop weakens no NetworkPolicy",
+            answerer(V4).is_none(),
+        );
     });
 }

@@ -1,4 +1,5 @@
-//! Scenarios on the real lab. Each runs in a sandbox of its own, and most use both families at once.
+//! Scenarios on the real lab. Each runs in a sandbox of its own, and most use both families at
+//! once.
 
 mod advertisements;
 mod annotations;
@@ -51,7 +52,9 @@ mod prelude {
     pub use holdfast_e2e::lab::api::{condition, items, label_of, name_of, text};
     pub use holdfast_e2e::lab::cni::Network;
     pub use holdfast_e2e::lab::judge::{ConnectionSet, Traffic, known_fault};
-    pub use holdfast_e2e::lab::net::{self, API_HOST, CLIENT, DMZ, FAR, LAN, MANAGEMENT, ROUTER, SWITCH};
+    pub use holdfast_e2e::lab::net::{
+        self, API_HOST, CLIENT, DMZ, FAR, LAN, MANAGEMENT, ROUTER, SWITCH,
+    };
     pub use holdfast_e2e::lab::sandbox::scenario;
     pub use holdfast_e2e::lab::traffic::{self, answerer};
     pub use holdfast_e2e::lab::wait::{

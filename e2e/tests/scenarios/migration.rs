@@ -1,5 +1,5 @@
-//! Switching from kube-vip and MetalLB under traffic. Neither runs here: each scenario starts from the objects and
-//! the kernel state that it leaves.
+//! Switching from kube-vip and MetalLB under traffic. Neither runs here: each scenario starts from
+//! the objects and the kernel state that it leaves.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -38,7 +38,8 @@ fn kube_vip(verb: &str, node: &str, addresses: &[&str]) {
 fn every_service_keeps_its_address_from_kube_vip() {
     scenario(|| {
         let lab = Lab::start();
-        let (fixed, all) = ("192.0.2.130", [V4, V6, "192.0.2.130"]);
+        let fixed = "192.0.2.130";
+        let all = [V4, V6, "192.0.2.130"];
         lab.api.kubectl("create configmap kubevip -n kube-system --from-literal=range-global=192.0.2.64-192.0.2.66,2001:db8::100-2001:db8::102");
         let theirs = |address: &str, spec: &str| {
             let marks = "labels: {implementation: kube-vip}, finalizers: [service.kubernetes.io/load-balancer-cleanup]";
@@ -63,8 +64,11 @@ fn every_service_keeps_its_address_from_kube_vip() {
         let traffic = Traffic::to(&all);
 
         lab.await_holdfast("preflight", 3, &["Holdfast has not adopted it", "explain default/web"]);
-        let ingress = "containers: [{name: main, image: none, ports: [{containerPort: 443, hostPort: 443}]}]";
-        lab.api.apply(&format!("---\n{{apiVersion: v1, kind: Pod, metadata: {{name: ingress}}, spec: {{{ingress}}}}}"));
+        let ingress =
+            "containers: [{name: main, image: none, ports: [{containerPort: 443, hostPort: 443}]}]";
+        lab.api.apply(&format!(
+            "---\n{{apiVersion: v1, kind: Pod, metadata: {{name: ingress}}, spec: {{{ingress}}}}}"
+        ));
         import(&lab);
         assert_eq!(lab.addresses_of("a-new"), ["192.0.2.65", "2001:db8::101"]);
         for address in all {
@@ -81,7 +85,10 @@ fn every_service_keeps_its_address_from_kube_vip() {
         lab.settled(&BOTH);
         lab.settled(&[fixed]);
         traffic.assert_flawless();
-        assert_eq!(["web", "fixed", "sharer"].map(|name| lab.api.published(name)), [&BOTH[..], &[fixed], &[fixed]]);
+        assert_eq!(
+            ["web", "fixed", "sharer"].map(|name| lab.api.published(name)),
+            [&BOTH[..], &[fixed], &[fixed]]
+        );
         assert_eq!(items(&lab.api.assignment(fixed)["spec"]["owners"]).len(), 2);
 
         let left = || lab.api.kubectl("get nodes,services -o json");
@@ -96,11 +103,14 @@ fn every_service_keeps_its_address_from_kube_vip() {
     });
 }
 
-/// Answers ARP and NDP from user space, as MetalLB's speaker does on a busy node, while the flag is set.
+/// Answers ARP and NDP from user space, as MetalLB's speaker does on a busy node, while the flag is
+/// set.
 fn speaker(node: &str, addresses: [&str; 2]) -> Arc<AtomicBool> {
-    let (tap, running, from) =
-        (Arc::new(Tap::open(node, LAN.link)), Arc::new(AtomicBool::new(true)), Mac::try_from(LAN.mac(node)).unwrap());
-    let (flag, ours) = (running.clone(), addresses.map(|address| address.parse().unwrap()));
+    let tap = Arc::new(Tap::open(node, LAN.link));
+    let running = Arc::new(AtomicBool::new(true));
+    let from = Mac::try_from(LAN.mac(node)).unwrap();
+    let flag = running.clone();
+    let ours = addresses.map(|address| address.parse().unwrap());
     std::thread::spawn(move || {
         while flag.load(Ordering::Relaxed) {
             for frame in tap
@@ -113,8 +123,9 @@ fn speaker(node: &str, addresses: [&str; 2]) -> Arc<AtomicBool> {
                     && ours.contains(&target)
                     && frame.from != from
                 {
-                    let (tap, answer) =
-                        (tap.clone(), Frame { from, to: frame.from, body: Body::Answer { target, asker } });
+                    let tap = tap.clone();
+                    let answer =
+                        Frame { from, to: frame.from, body: Body::Answer { target, asker } };
                     std::thread::spawn(move || {
                         std::thread::sleep(millis(50));
                         tap.send(&codec::encode(answer));
@@ -131,7 +142,9 @@ fn every_service_keeps_its_address_from_metallb() {
     scenario(|| {
         let lab = Setup { nodes: 4, ..Setup::default() }.start();
         let given = ["192.0.2.77", "2001:db8::177"];
-        for (kind, plural) in [("IPAddressPool", "ipaddresspools"), ("L2Advertisement", "l2advertisements")] {
+        for (kind, plural) in
+            [("IPAddressPool", "ipaddresspools"), ("L2Advertisement", "l2advertisements")]
+        {
             lab.api.define("metallb.io/v1beta1", kind, plural, "Namespaced", json!({}));
         }
         let object = |kind: &str, spec: &str| {
@@ -139,7 +152,9 @@ fn every_service_keeps_its_address_from_metallb() {
                 "---\n{{apiVersion: metallb.io/v1beta1, kind: {kind}, metadata: {{name: lan}}, spec: {{{spec}}}}}\n"
             )
         };
-        lab.api.apply(&(object("IPAddressPool", POOL) + &object("L2Advertisement", "interfaces: [eth0]")));
+        lab.api.apply(
+            &(object("IPAddressPool", POOL) + &object("L2Advertisement", "interfaces: [eth0]")),
+        );
         for (name, ports) in [("web", ""), ("dns", "ports: [{port: 53}]")] {
             lab.create_service(
                 name,
@@ -155,7 +170,12 @@ fn every_service_keeps_its_address_from_metallb() {
 
         import(&lab);
         for address in given {
-            lab.await_condition(Kind::Assignment, &name_of(address), "Ready", &["False AddressInUse", &LAN.mac("n4")]);
+            lab.await_condition(
+                Kind::Assignment,
+                &name_of(address),
+                "Ready",
+                &["False AddressInUse", &LAN.mac("n4")],
+            );
             assert!(lab.holders(address).is_empty());
         }
         speaking.store(false, Ordering::Relaxed);
@@ -173,7 +193,10 @@ fn another_controller_is_not_fought_over_a_services_status() {
         publish(&lab, "theirs", &["203.0.113.7"]);
         lab.serve_web("");
         until("an Event says why", || {
-            lab.api.events("theirs").lines().any(|event| event.contains("203.0.113.7") && event.contains("in no pool"))
+            lab.api
+                .events("theirs")
+                .lines()
+                .any(|event| event.contains("203.0.113.7") && event.contains("in no pool"))
         });
         assert_eq!(lab.api.published("theirs"), ["203.0.113.7"]);
 
@@ -181,7 +204,9 @@ fn another_controller_is_not_fought_over_a_services_status() {
             publish(&lab, "web", &["203.0.113.8"]);
             lab.api.events("web").contains("keeps rewriting")
         });
-        throughout(seconds(2), "it leaves the status alone", || lab.api.published("web") == ["203.0.113.8"]);
+        throughout(seconds(2), "it leaves the status alone", || {
+            lab.api.published("web") == ["203.0.113.8"]
+        });
 
         for node in lab.operators().iter() {
             lab.run.stop(node, OPERATOR);
@@ -190,7 +215,10 @@ fn another_controller_is_not_fought_over_a_services_status() {
         publish(&lab, "web", &["203.0.113.8"]);
         lab.api.kubectl("label node n1 kube-vip.io/has-ip=192.0.2.40");
         lab.api.kubectl("holdfast uninstall --yes");
-        assert_eq!(["theirs", "web"].map(|name| lab.api.published(name)), [["203.0.113.7"], ["203.0.113.8"]]);
+        assert_eq!(
+            ["theirs", "web"].map(|name| lab.api.published(name)),
+            [["203.0.113.7"], ["203.0.113.8"]]
+        );
         assert_eq!(lab.api.kubectl("get nodes -l kube-vip.io/has-ip -o name"), "node/n1\n");
     });
 }
@@ -201,20 +229,31 @@ fn the_control_plane_moves_over_from_kube_vip_node_by_node() {
         let lab = Setup { control_plane: true, ..Setup::bare() }.wire();
         lab.start_api_servers();
         kube_vip("add", "n3", &API_VIPS);
-        let api_answers = || API_VIPS.iter().all(|vip| lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT)));
+        let api_answers =
+            || API_VIPS.iter().all(|vip| lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT)));
         until("the API answers", api_answers);
         for node in ["n1", "n2"] {
             lab.start_static_pod(node, "");
             until("it waits, and says so", || {
-                lab.run.log(node, STATIC_POD).matches(&format!("{} already answers", LAN.mac("n3"))).count() == 2
+                lab.run
+                    .log(node, STATIC_POD)
+                    .matches(&format!("{} already answers", LAN.mac("n3")))
+                    .count()
+                    == 2
             });
             assert!(lab.only("n3", &API_VIPS) && api_answers());
         }
         // kube-vip is killed on its holder, and leaves the addresses there.
         lab.start_static_pod("n3", "");
-        until("the leftover is named", || lab.run.log("n3", STATIC_POD).matches("remove what it left").count() == 2);
-        throughout(seconds(2), "there is no second holder", || lab.only("n3", &API_VIPS) && api_answers());
+        until("the leftover is named", || {
+            lab.run.log("n3", STATIC_POD).matches("remove what it left").count() == 2
+        });
+        throughout(seconds(2), "there is no second holder", || {
+            lab.only("n3", &API_VIPS) && api_answers()
+        });
         kube_vip("del", "n3", &API_VIPS);
-        until("a static pod has each", || API_VIPS.iter().all(|vip| lab.holders(vip).len() == 1) && api_answers());
+        until("a static pod has each", || {
+            API_VIPS.iter().all(|vip| lab.holders(vip).len() == 1) && api_answers()
+        });
     });
 }

@@ -22,8 +22,9 @@ fn metrics_tell_what_happened_and_every_query_and_doc_names_real_ones() {
         lab.crash("n3");
         let heir = lab.moved(&BOTH, &["n3"]);
         let scrape = |node: &str, program| lab.monitor(node, program, "/metrics").unwrap();
-        let (agent, operators) =
-            (scrape(&heir, AGENT), lab.operators().iter().map(|node| scrape(node, OPERATOR)).collect::<String>());
+        let agent = scrape(&heir, AGENT);
+        let operators =
+            lab.operators().iter().map(|node| scrape(node, OPERATOR)).collect::<String>();
         for line in [
             r#"holdfast_address_held{address="192.0.2.64",link="eth0",service_namespace="default",service_name="web"} 1"#,
             "holdfast_failovers_total 2",
@@ -32,21 +33,29 @@ fn metrics_tell_what_happened_and_every_query_and_doc_names_real_ones() {
             assert!(agent.contains(line), "{line}\n{agent}");
         }
         assert!(operators.contains(r#"holdfast_pool_used{pool="lan"} 2"#), "{operators}");
-        let moves =
-            operators.lines().filter_map(|line| line.strip_prefix(r#"holdfast_moves_total{reason="StandIn"} "#));
+        let moves = operators
+            .lines()
+            .filter_map(|line| line.strip_prefix(r#"holdfast_moves_total{reason="StandIn"} "#));
         assert!(moves.map(|count| count.parse::<f64>().unwrap()).sum::<f64>() >= 1.0);
         assert_eq!(lab.monitor(&holder, AGENT, "/healthz").as_deref(), Some("ok\n"));
 
         let both = agent + &operators;
-        let declared = both.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
-        let real: BTreeSet<_> =
-            declared.map(|(name, kind)| format!("{name}{}", if kind == "counter" { "_total" } else { "" })).collect();
+        let declared =
+            both.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
+        let real: BTreeSet<_> = declared
+            .map(|(name, kind)| format!("{name}{}", if kind == "counter" { "_total" } else { "" }))
+            .collect();
         let read = |file| std::fs::read_to_string(tools::repository().join(file)).unwrap();
-        assert_eq!(metric_names(&read("docs/operations.md")), real.iter().map(String::as_str).collect());
-        let (alerts, dashboard) = (read("config/monitoring/alerts.yaml"), read("config/monitoring/dashboard.json"));
+        assert_eq!(
+            metric_names(&read("docs/operations.md")),
+            real.iter().map(String::as_str).collect()
+        );
+        let alerts = read("config/monitoring/alerts.yaml");
+        let dashboard = read("config/monitoring/dashboard.json");
         for text in [&alerts, &dashboard] {
             assert!(
-                metric_names(text).len() > 5 && metric_names(text).iter().all(|name| real.contains(*name)),
+                metric_names(text).len() > 5
+                    && metric_names(text).iter().all(|name| real.contains(*name)),
                 "{:?}",
                 metric_names(text)
             );
@@ -57,7 +66,10 @@ fn metrics_tell_what_happened_and_every_query_and_doc_names_real_ones() {
             .flat_map(|panel| items(&panel["targets"]))
             .map(|target| json!({"record": "query", "expr": target["expr"]}))
             .collect();
-        let file = tools::write("queries.json", json!({"groups": [{"name": "dashboard", "rules": rules}]}).to_string());
+        let file = tools::write(
+            "queries.json",
+            json!({"groups": [{"name": "dashboard", "rules": rules}]}).to_string(),
+        );
         net::shell(SWITCH, &format!("promtool check rules {file}"));
     });
 }
@@ -84,9 +96,16 @@ fn nothing_is_logged_or_written_at_rest_and_logs_can_be_json() {
         lab.take_requests();
         throughout(seconds(15), "no line is logged", || logs() == before);
         let requests = lab.take_requests();
-        assert!(!requests.is_empty() && requests.iter().all(|request| request.resource == "leases"), "{requests:?}");
-        let lines: Vec<Value> =
-            lab.run.log(&lab.leader(), OPERATOR).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        assert!(
+            !requests.is_empty() && requests.iter().all(|request| request.resource == "leases"),
+            "{requests:?}"
+        );
+        let lines: Vec<Value> = lab
+            .run
+            .log(&lab.leader(), OPERATOR)
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect();
         assert!(lines.iter().any(|line| line["address"] == V4 && line["reason"] == "Allocated"));
 
         lab.lose_api_server();

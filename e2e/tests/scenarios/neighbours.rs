@@ -20,13 +20,19 @@ fn occupy(verb: &str) {
 
 fn asking_for(addresses: &[&str]) -> String {
     let family = if addresses.len() == 1 { ONLY_V4 } else { "" };
-    format!("metadata: {{annotations: {{holdfast.dev/addresses: '{}'}}}}, spec: {{{family}}}", addresses.join(","))
+    format!(
+        "metadata: {{annotations: {{holdfast.dev/addresses: '{}'}}}}, spec: {{{family}}}",
+        addresses.join(",")
+    )
 }
 
 /// The addresses that the pool says other hosts have, each with its MAC.
 fn used_elsewhere(lab: &Lab, pool: &str) -> Vec<String> {
     let entries = items(&lab.api.get(Kind::Pool, pool)["status"]["usedElsewhere"]);
-    entries.iter().map(|entry| format!("{} {}", text(&entry["address"]), text(&entry["mac"]))).collect()
+    entries
+        .iter()
+        .map(|entry| format!("{} {}", text(&entry["address"]), text(&entry["mac"])))
+        .collect()
 }
 
 #[test]
@@ -49,12 +55,18 @@ fn a_host_whose_address_is_asked_for_keeps_it_and_its_traffic_until_it_lets_go()
             lab.await_condition(Kind::Assignment, &name_of(address), "Ready", &said);
         }
         lab.await_refusal("web", &["AddressInUse", &LAN.mac(ROUTER)]);
-        let hosts: Vec<_> = lab.nodes.iter().flat_map(|node| [node.clone(), pods::host(node)]).collect();
-        throughout(seconds(4), "no node takes them, and every node and pod reaches that host", || {
-            BOTH.iter().all(|address| {
-                lab.holders(address).is_empty() && hosts.iter().all(|host| traffic::ask(host, address, NFS).is_some())
-            })
-        });
+        let hosts: Vec<_> =
+            lab.nodes.iter().flat_map(|node| [node.clone(), pods::host(node)]).collect();
+        throughout(
+            seconds(4),
+            "no node takes them, and every node and pod reaches that host",
+            || {
+                BOTH.iter().all(|address| {
+                    lab.holders(address).is_empty()
+                        && hosts.iter().all(|host| traffic::ask(host, address, NFS).is_some())
+                })
+            },
+        );
         assert!(lab.api.published("web").is_empty());
 
         occupy("del");
@@ -77,7 +89,9 @@ fn a_service_that_asks_for_no_address_passes_over_those_of_other_hosts() {
         until("an Event tells of it", || lab.api.events("web").contains("AddressInUse"));
 
         // The next leader reads that list.
-        until("they are given up", || BOTH.iter().all(|address| lab.api.assignment(address).is_null()));
+        until("they are given up", || {
+            BOTH.iter().all(|address| lab.api.assignment(address).is_null())
+        });
         for node in lab.operators() {
             lab.run.stop(node, OPERATOR);
         }
@@ -86,8 +100,11 @@ fn a_service_that_asks_for_no_address_passes_over_those_of_other_hosts() {
         assert_eq!(lab.addresses_of("next"), ["192.0.2.66", "2001:db8::102"]);
         assert!(!lab.api.events("next").contains("AddressInUse"));
 
-        // With nothing else left, a Service waits at such an address, and both cures in the message work.
-        let small = |addresses: &str| lab.apply_pool("small", &format!("addresses: [{addresses}], autoAssign: false"));
+        // With nothing else left, a Service waits at such an address, and both cures in the message
+        // work.
+        let small = |addresses: &str| {
+            lab.apply_pool("small", &format!("addresses: [{addresses}], autoAssign: false"))
+        };
         small("192.0.2.250");
         lab.create_service("last", &annotated("holdfast.dev/pool: small"));
         lab.await_refusal("last", &["AddressInUse", &LAN.mac(CLIENT), "take it out of the pool"]);
@@ -116,10 +133,15 @@ fn a_host_that_is_slow_to_answer_keeps_its_address() {
 #[test]
 fn the_next_address_is_probed_ahead_and_a_host_that_takes_it_meanwhile_keeps_it() {
     scenario(|| {
-        let (lab, tap) = (without_proxy(), Tap::open(CLIENT, LAN.link));
+        let lab = without_proxy();
+        let tap = Tap::open(CLIENT, LAN.link);
         let probes_for = |address: &str| {
             let probe = Body::Solicit { target: address.parse().unwrap(), asker: None };
-            tap.frames().iter().filter_map(|frame| codec::decode(frame)).filter(|frame| frame.body == probe).count()
+            tap.frames()
+                .iter()
+                .filter_map(|frame| codec::decode(frame))
+                .filter(|frame| frame.body == probe)
+                .count()
         };
         let await_probes = |address| {
             let mut count = 0;
@@ -142,7 +164,10 @@ fn the_next_address_is_probed_ahead_and_a_host_that_takes_it_meanwhile_keeps_it(
 
         lab.apply_pool("lan", &format!("{POOL}, probeAhead: false"));
         until("no node has a spare", || {
-            lab.api.list(Kind::Report).iter().all(|report| items(&report["status"]["spares"]).is_empty())
+            lab.api
+                .list(Kind::Report)
+                .iter()
+                .all(|report| items(&report["status"]["spares"]).is_empty())
         });
     });
 }
@@ -176,11 +201,19 @@ fn no_service_gets_an_address_that_the_cluster_uses() {
     scenario(|| {
         let lab = without_proxy();
         lab.edit(Kind::Node, "n1", "spec: {podCIDR: 198.18.1.0/24, podCIDRs: [198.18.1.0/24]}");
-        lab.api
-            .apply_yaml(&Router::of(Make::Bird).peer("tor", "").replace(&LAN.ips(ROUTER)[0].to_string(), "198.18.0.1"));
+        lab.api.apply_yaml(
+            &Router::of(Make::Bird)
+                .peer("tor", "")
+                .replace(&LAN.ips(ROUTER)[0].to_string(), "198.18.0.1"),
+        );
         net::ip("n2", "addr add 198.18.0.2/32 dev lo");
-        lab.create_service("old", "spec: {loadBalancerClass: example.org/other, externalIPs: [198.18.0.3]}");
-        until("n2 has reported", || lab.api.get(Kind::Report, "n2").to_string().contains("198.18.0.2"));
+        lab.create_service(
+            "old",
+            "spec: {loadBalancerClass: example.org/other, externalIPs: [198.18.0.3]}",
+        );
+        until("n2 has reported", || {
+            lab.api.get(Kind::Report, "n2").to_string().contains("198.18.0.2")
+        });
         let server = MANAGEMENT.ips(API_HOST)[0].to_string();
         let used = format!("10.96.0.1, 198.18.0.1-198.18.0.3, 198.18.1.7, {server}");
         lab.apply_pool("wrong", &format!("addresses: [{used}, 203.0.113.9], interface: eth0"));
@@ -201,7 +234,8 @@ fn no_service_gets_an_address_that_the_cluster_uses() {
         // An earlier release may have saved a plan for the API server's address.
         lab.run.stop("n3", AGENT);
         let path = format!("{}/plan.json", lab.state_dir("n3"));
-        let mut saved: Value = serde_json::from_str(&std::fs::read_to_string(&path).unwrap()).unwrap();
+        let mut saved: Value =
+            serde_json::from_str(&std::fs::read_to_string(&path).unwrap()).unwrap();
         let plan = |settings| json!([{"address": server, "pool": "wrong", "purpose": "Service", "holder": "n3", "settings": settings}]);
         for settings in [json!({}), json!({"bgp": {}})] {
             saved["plans"] = plan(settings);
@@ -240,12 +274,17 @@ fn a_later_duplicate_is_defended_and_reported_until_it_goes() {
         assert!(BOTH.iter().all(|address| answerer(address).is_some()));
         let is_known_at_holder =
             |address| net::ip(CLIENT, &format!("neigh show {address}")).contains(&LAN.mac(&holder));
-        let (router, heard) = (Tap::open(ROUTER, "eth0"), Tap::open(CLIENT, "eth0"));
+        let router = Tap::open(ROUTER, "eth0");
+        let heard = Tap::open(CLIENT, "eth0");
         let mac = LAN.mac(ROUTER);
         let announce = || {
             for target in BOTH.map(|address| address.parse().unwrap()) {
                 let from = Mac::try_from(mac.clone()).unwrap();
-                router.send(&codec::encode(Frame { from, to: Mac::BROADCAST, body: Body::Announce { target } }));
+                router.send(&codec::encode(Frame {
+                    from,
+                    to: Mac::BROADCAST,
+                    body: Body::Announce { target },
+                }));
             }
         };
         // The announcements after the claim take two seconds.
@@ -254,12 +293,19 @@ fn a_later_duplicate_is_defended_and_reported_until_it_goes() {
         occupy("add");
         announce();
         for address in BOTH {
-            lab.await_condition(Kind::Assignment, &name_of(address), "Ready", &["False DuplicateAddress", &mac]);
+            lab.await_condition(
+                Kind::Assignment,
+                &name_of(address),
+                "Ready",
+                &["False DuplicateAddress", &mac],
+            );
             until("the client is back with the holder", || is_known_at_holder(address));
         }
         lab.await_refusal("web", &["DuplicateAddress", &mac]);
         until("the assignment has a Warning", || {
-            let is_it = |event: &Value| event["involvedObject"]["name"] == V4 && event["reason"] == "DuplicateAddress";
+            let is_it = |event: &Value| {
+                event["involvedObject"]["name"] == V4 && event["reason"] == "DuplicateAddress"
+            };
             lab.api.list(Kind::Event).iter().any(|event| is_it(event) && event["type"] == "Warning")
         });
         let doctor = lab.api.try_kubectl("holdfast doctor", "");
@@ -278,8 +324,12 @@ fn a_later_duplicate_is_defended_and_reported_until_it_goes() {
             matches!(codec::decode(frame), Some(Frame { from, body: Body::Announce { target }, .. })
                 if from.to_string() == LAN.mac(&holder) && target.is_ipv4())
         };
-        let defences: Vec<_> =
-            heard.timed_frames().into_iter().filter(|(_, frame)| is_defence(frame)).map(|(at, _)| at).collect();
+        let defences: Vec<_> = heard
+            .timed_frames()
+            .into_iter()
+            .filter(|(_, frame)| is_defence(frame))
+            .map(|(at, _)| at)
+            .collect();
         assert!(
             defences.len() >= 2 && defences.windows(2).all(|pair| pair[1] - pair[0] > millis(9500)),
             "{defences:?}"
@@ -306,7 +356,9 @@ fn a_freed_address_is_used_last() {
         assert_eq!([create("a"), create("b")], [V4, NEXT[0]]);
         for (name, freed) in [("b", json!([NEXT[0]])), ("a", json!([NEXT[0], V4]))] {
             lab.api.kubectl(&format!("delete service {name}"));
-            until("the pool lists it", || lab.api.get(Kind::Pool, "lan")["status"]["recentlyFreed"] == freed);
+            until("the pool lists it", || {
+                lab.api.get(Kind::Pool, "lan")["status"]["recentlyFreed"] == freed
+            });
         }
         for node in lab.operators() {
             lab.run.stop(node, OPERATOR);
@@ -323,10 +375,25 @@ fn a_host_port_that_takes_a_services_connections_is_named_and_its_node_is_avoide
         lab.serve_web("");
         lab.move_to(&BOTH, "n1");
         let pod = pods::host("n1");
-        let everywhere = HostPort { node: "n1", pod: &pod, ips: &pods::own("n1")[..1], container_port: 9, host_ip: "" };
+        let everywhere = HostPort {
+            node: "n1",
+            pod: &pod,
+            ips: &pods::own("n1")[..1],
+            container_port: 9,
+            host_ip: "",
+        };
         everywhere.add();
-        assert_eq!(answerer(V4), None, "the host port does not take the connection, so there is nothing to report");
-        lab.await_condition(Kind::Assignment, V4, "PortsFree", &["False HostPortClash", "n1", "80/TCP", "hostIP"]);
+        assert_eq!(
+            answerer(V4),
+            None,
+            "the host port does not take the connection, so there is nothing to report"
+        );
+        lab.await_condition(
+            Kind::Assignment,
+            V4,
+            "PortsFree",
+            &["False HostPortClash", "n1", "80/TCP", "hostIP"],
+        );
         until("the Service is told", || lab.api.events("web").contains("HostPortClash"));
         for name in ["a", "b", "c"] {
             lab.create_service(name, "");

@@ -6,7 +6,9 @@ const EXCLUDE: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 
 fn loads(lab: &Lab) -> Vec<usize> {
     let assignments = lab.api.list(Kind::Assignment);
-    let held = |node: &String| assignments.iter().filter(|assignment| assignment["status"]["holder"] == *node).count();
+    let held = |node: &String| {
+        assignments.iter().filter(|assignment| assignment["status"]["holder"] == *node).count()
+    };
     lab.nodes.iter().map(held).collect()
 }
 
@@ -29,8 +31,18 @@ fn unready_and_excluded_nodes_are_passed_over_unless_the_label_leaves_none() {
 
         lab.api.kubectl(&format!("label node {third} {EXCLUDE}="));
         lab.create_service("next", "");
-        lab.await_condition(Kind::Service, "next", "holdfast.dev/Ready", &["True ExcludedNodesUsed", EXCLUDE]);
-        lab.await_condition(Kind::Service, "web", "holdfast.dev/Ready", &["True ExcludedNodesUsed"]);
+        lab.await_condition(
+            Kind::Service,
+            "next",
+            "holdfast.dev/Ready",
+            &["True ExcludedNodesUsed", EXCLUDE],
+        );
+        lab.await_condition(
+            Kind::Service,
+            "web",
+            "holdfast.dev/Ready",
+            &["True ExcludedNodesUsed"],
+        );
         lab.api.kubectl(&format!("annotate node {first} holdfast.dev/drain-"));
         assert_eq!(lab.moved(&BOTH, &[&third]), first);
     });
@@ -43,18 +55,28 @@ fn weights_zones_and_the_cap_decide() {
         lab.api.kubectl("label node n2 n3 n4 topology.kubernetes.io/zone=a");
         lab.api.kubectl("label node n1 n5 topology.kubernetes.io/zone=b");
         let prefer = |node, weight| {
-            format!("{{weight: {weight}, selector: {{matchLabels: {{kubernetes.io/hostname: {node}}}}}}}")
+            format!(
+                "{{weight: {weight}, selector: {{matchLabels: {{kubernetes.io/hostname: {node}}}}}}}"
+            )
         };
         lab.apply_pool(
             "lan",
-            &format!("{POOL}, maxPerNode: 1, preferredNodes: [{}, {}]", prefer("n4", 50), prefer("n2", 10)),
+            &format!(
+                "{POOL}, maxPerNode: 1, preferredNodes: [{}, {}]",
+                prefer("n4", 50),
+                prefer("n2", 10)
+            ),
         );
         let place = |number: u8| {
             lab.create_service(&format!("s{number}"), &annotated(""));
             lab.settled(&[&lab.addresses_of(&format!("s{number}"))[0]])
         };
         assert_eq!([place(1), place(2)], ["n4", "n2"]);
-        assert!(lab.standbys(V4).iter().all(|node| node == "n1" || node == "n5"), "{:?}", lab.standbys(V4));
+        assert!(
+            lab.standbys(V4).iter().all(|node| node == "n1" || node == "n5"),
+            "{:?}",
+            lab.standbys(V4)
+        );
         for number in 3..=5 {
             place(number);
         }
@@ -99,7 +121,9 @@ fn a_pool_can_switch_labels_off() {
         let lab = without_proxy();
         let holder = lab.serve_web("");
         lab.apply_pool("lan", &format!("{POOL}, nodeLabels: false"));
-        until("the Node lists nothing", || !lab.api.get(Kind::Node, &holder)["metadata"].to_string().contains(V4));
+        until("the Node lists nothing", || {
+            !lab.api.get(Kind::Node, &holder)["metadata"].to_string().contains(V4)
+        });
         assert!(lab.only(&holder, &BOTH));
     });
 }

@@ -19,15 +19,24 @@ fn status_and_explain_show_where_an_address_is_and_why() {
         assert_eq!(lab.serve_web(""), "n1");
         until("the pool has counted", || lab.holdfast("status").1.contains("lan 2 286 Usable"));
         says(&lab, "status", 0, &["192.0.2.64 lan Service default/web n1 n2 Serving"]);
-        let status: Value = serde_json::from_str(&lab.api.kubectl("holdfast status -o json")).unwrap();
-        assert_eq!([&status["addresses"][1]["address"], &status["addresses"][1]["holder"]], [V6, "n1"]);
+        let status: Value =
+            serde_json::from_str(&lab.api.kubectl("holdfast status -o json")).unwrap();
+        assert_eq!(
+            [&status["addresses"][1]["address"], &status["addresses"][1]["holder"]],
+            [V6, "n1"]
+        );
 
         for subject in ["web", "svc/web", "default/web", V6, &name_of(V6)] {
             says(
                 &lab,
                 &format!("explain {subject}"),
                 0,
-                &["n1 holder yes", "n2 standby 1 yes", "n3 <none> no: drained", "is given to default/web"],
+                &[
+                    "n1 holder yes",
+                    "n2 standby 1 yes",
+                    "n3 <none> no: drained",
+                    "is given to default/web",
+                ],
             );
         }
         lab.create_service("picky", &annotated("holdfast.dev/pool: none"));
@@ -37,16 +46,22 @@ fn status_and_explain_show_where_an_address_is_and_why() {
         says(&lab, "status --context absent", 1, &["absent"]);
         says(&lab, "explain", 2, &["Usage"]);
         says(&lab, "completion bash", 0, &["undrain"]);
-        std::os::unix::fs::symlink(tools::find("kubectl-holdfast"), format!("{WORK}/kubectl_complete-holdfast"))
-            .unwrap();
+        std::os::unix::fs::symlink(
+            tools::find("kubectl-holdfast"),
+            format!("{WORK}/kubectl_complete-holdfast"),
+        )
+        .unwrap();
         for (typed, offered) in [
             ("un", "undrain uninstall :4"),
             ("drain n1 --ti", "--timeout :4"),
             ("status -o j", "json :4"),
             ("import -f ''", ":0"),
         ] {
-            let said =
-                tools::run(&mut lab.api.command(&format!("PATH={WORK}:$PATH kubectl __complete holdfast {typed}")));
+            let said = tools::run(
+                &mut lab
+                    .api
+                    .command(&format!("PATH={WORK}:$PATH kubectl __complete holdfast {typed}")),
+            );
             assert_eq!(said.split_whitespace().collect::<Vec<_>>().join(" "), offered);
         }
 
@@ -54,7 +69,11 @@ fn status_and_explain_show_where_an_address_is_and_why() {
         until("it shows the start", || lab.run.log(SWITCH, "watch").contains(V4));
         lab.move_to(&BOTH, "n2");
         until("it shows the move", || {
-            lab.run.log(SWITCH, "watch").split_whitespace().collect::<String>().contains("default/webn2")
+            lab.run
+                .log(SWITCH, "watch")
+                .split_whitespace()
+                .collect::<String>()
+                .contains("default/webn2")
         });
     });
 }
@@ -87,7 +106,9 @@ fn the_doctor_finds_each_known_trap() {
 
         let ip = json!({"status": {"addresses": [{"type": "InternalIP", "address": V6}]}});
         lab.api.kubectl(&format!("patch node n3 --subresource=status --type=merge -p '{ip}'"));
-        lab.api.kubectl("create configmap kube-proxy -n kube-system --from-literal='config.conf=mode: ipvs'");
+        lab.api.kubectl(
+            "create configmap kube-proxy -n kube-system --from-literal='config.conf=mode: ipvs'",
+        );
         lab.api.kubectl("run speaker --image=quay.io/metallb/speaker");
         lab.apply_pool("astray", "addresses: [198.18.7.0/28], interface: eth9");
         lab.apply_pool(
@@ -99,8 +120,7 @@ fn the_doctor_finds_each_known_trap() {
             "table inet wall { chain in { type filter hook input priority 0; icmp type echo-request drop; icmpv6 type echo-request drop; }; }",
         );
         cilium::stand_in::define(&lab.api);
-        let pinned =
-            json!({"nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "n2"}}, "egressIP": "192.0.2.51"});
+        let pinned = json!({"nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "n2"}}, "egressIP": "192.0.2.51"});
         lab.api.apply(&cilium::policy("out", &cilium::OUTSIDE[..1], pinned));
         for (reason, cure) in [
             ("VipIsNodeIp", "--node-ip"),
@@ -113,9 +133,12 @@ fn the_doctor_finds_each_known_trap() {
         ] {
             until(&format!("it finds {reason}"), || {
                 let outcome = lab.api.try_kubectl("holdfast doctor -o json", "");
-                let findings = items(&serde_json::from_str::<Value>(&outcome.out).unwrap()["findings"]);
+                let findings =
+                    items(&serde_json::from_str::<Value>(&outcome.out).unwrap()["findings"]);
                 outcome.code == Some(3)
-                    && findings.iter().any(|found| found["reason"] == reason && text(&found["message"]).contains(cure))
+                    && findings.iter().any(|found| {
+                        found["reason"] == reason && text(&found["message"]).contains(cure)
+                    })
             });
         }
     });
@@ -135,7 +158,8 @@ fn uninstall_asks_first_and_leaves_nothing_in_a_kernel_or_on_an_object() {
                 .collect::<Vec<_>>()
         };
         let before = kernels();
-        let holder = lab.serve_web("gateways: [192.0.2.254], egress: [{name: out, address: 192.0.2.51}]");
+        let holder =
+            lab.serve_web("gateways: [192.0.2.254], egress: [{name: out, address: 192.0.2.51}]");
         lab.move_to(&BOTH, &lab.other_than(&[&holder]));
         says(&lab, "uninstall", 1, &["release 3 addresses", "Go ahead?", "nothing was changed"]);
         says(&lab, "uninstall --dry-run", 0, &["1 Services"]);

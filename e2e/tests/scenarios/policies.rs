@@ -7,8 +7,8 @@ use holdfast_e2e::lab::egress::EGRESS;
 
 use crate::prelude::*;
 
-/// Lets the Services' pods be reached only by the client, and by pods and nodes, whose addresses kube-proxy gives to requests.
-/// Returns when the policy is in force on every node.
+/// Lets the Services' pods be reached only by the client, and by pods and nodes, whose addresses
+/// kube-proxy gives to requests. Returns when the policy is in force on every node.
 pub fn admit_the_client(lab: &Lab) {
     let mut peers = lab.pods_and_nodes();
     peers.extend(LAN.ips(CLIENT).map(|ip| ip.to_string()));
@@ -21,7 +21,9 @@ pub fn await_denial(lab: &Lab, host: &str) {
     for node in &lab.nodes {
         for (pod, own) in pods::own(node).iter().zip(LAN.ips(node)) {
             net::ip(host, &format!("route replace {pod} via {own}"));
-            until(&format!("{host} is denied at {pod}"), || traffic::ask(host, pod, pods::PORT).is_none());
+            until(&format!("{host} is denied at {pod}"), || {
+                traffic::ask(host, pod, pods::PORT).is_none()
+            });
         }
     }
 }
@@ -30,9 +32,11 @@ pub fn await_denial(lab: &Lab, host: &str) {
 fn a_policy_admits_and_denies_the_same_clients_before_and_after_a_move_and_a_crash() {
     scenario(|| {
         let lab = on(Network::FlannelVxlan, "iptables").start();
-        let first = lab.serve_web_from(&["n1", "n2", "n3"], "", "spec: {externalTrafficPolicy: Local}");
+        let first =
+            lab.serve_web_from(&["n1", "n2", "n3"], "", "spec: {externalTrafficPolicy: Local}");
         let second = lab.other_than(&[&first]);
-        let are_served = |from| BOTH.map(|address| traffic::ask(from, address, traffic::PORT).is_some());
+        let are_served =
+            |from| BOTH.map(|address| traffic::ask(from, address, traffic::PORT).is_some());
         assert_eq!(are_served(FAR), [true; 2]);
         admit_the_client(&lab);
         assert_eq!(are_served(FAR), [false; 2]);
@@ -68,8 +72,12 @@ fn switching_replication_on_refuses_no_client_that_a_policy_admits() {
         throughout(seconds(3), "the addresses stay", || lab.only(&holder, &BOTH));
         for score in traffic.finish() {
             println!("{score}");
-            let is_named = condition(&lab.api.assignment(&score.address), "Replicated").contains("NetworkPolicy");
-            known_fault("replication refuses no client that a NetworkPolicy admits", score.bad() == 0 || is_named);
+            let is_named = condition(&lab.api.assignment(&score.address), "Replicated")
+                .contains("NetworkPolicy");
+            known_fault(
+                "replication refuses no client that a NetworkPolicy admits",
+                score.bad() == 0 || is_named,
+            );
         }
     });
 }
@@ -81,8 +89,9 @@ fn an_egress_address_opens_no_way_out_that_a_policy_denies() {
         lab.send_out_by("n1", "");
         pods::serve(CLIENT, CLIENT, traffic::at("::", traffic::PORT));
         let client = LAN.ips(CLIENT).map(|ip| ip.to_string());
-        let source =
-            |node: &str, to: &str| traffic::ask(&selected_pod(node), to, traffic::PORT).map(|answer| answer.client);
+        let source = |node: &str, to: &str| {
+            traffic::ask(&selected_pod(node), to, traffic::PORT).map(|answer| answer.client)
+        };
         for node in ["n1", "n2"] {
             assert_eq!(client.each_ref().map(|to| source(node, to).unwrap()), EGRESS);
         }

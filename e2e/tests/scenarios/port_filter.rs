@@ -39,7 +39,9 @@ fn only_declared_ports_pass(proxy: &'static str) {
     net::nft(&holder, "delete table inet holdfast");
     until("the filter is back", || !is_open(CLIENT, V6, 22));
     lab.apply_pool("lan", &format!("{POOL}, filter: false"));
-    until("the pool has switched it off", || BOTH.iter().all(|address| is_open(CLIENT, address, 22)));
+    until("the pool has switched it off", || {
+        BOTH.iter().all(|address| is_open(CLIENT, address, 22))
+    });
 }
 
 #[test]
@@ -61,25 +63,50 @@ fn a_host_ports_pod_cannot_be_reached_through_the_address() {
         let ips = lab.start_pod(&holder, "ingress", "ingress").map(|ip| ip.to_string());
         pods::serve("ingress", "ingress", traffic::at("::", pods::PORT));
         lab.await_network("ingress");
-        HostPort { node: &holder, pod: "ingress", ips: &ips, container_port: pods::PORT, host_ip: "" }.add();
-        let server = |from: &str, address: &str| traffic::ask(from, address, 80).map(|answer| answer.node);
+        HostPort {
+            node: &holder,
+            pod: "ingress",
+            ips: &ips,
+            container_port: pods::PORT,
+            host_ip: "",
+        }
+        .add();
+        let server =
+            |from: &str, address: &str| traffic::ask(from, address, 80).map(|answer| answer.node);
         for own in LAN.ips(&holder) {
-            until("the host port works", || server(CLIENT, &own.to_string()).as_deref() == Some("ingress"));
+            until("the host port works", || {
+                server(CLIENT, &own.to_string()).as_deref() == Some("ingress")
+            });
         }
 
-        // The plugin appends its rule, so kube-proxy's comes first for the clients that the Service takes.
+        // The plugin appends its rule, so kube-proxy's comes first for the clients that the Service
+        // takes.
         Traffic::connections(CLIENT, &BOTH).assert_unbroken(&[&holder]);
         let [v4, v6] = net::BEYOND.ips(FAR);
-        lab.edit(Kind::Service, "web", &format!("spec: {{loadBalancerSourceRanges: [{v4}/32, '{v6}/128']}}"));
+        lab.edit(
+            Kind::Service,
+            "web",
+            &format!("spec: {{loadBalancerSourceRanges: [{v4}/32, '{v6}/128']}}"),
+        );
         for address in BOTH {
-            until("the Service denies the client", || !server(CLIENT, address).is_some_and(|name| net::is_node(&name)));
+            until("the Service denies the client", || {
+                !server(CLIENT, address).is_some_and(|name| net::is_node(&name))
+            });
             assert!(server(FAR, address).is_some_and(|name| net::is_node(&name)));
-            known_fault("a client that a Service denies reaches no hostPort pod", server(CLIENT, address).is_none());
+            known_fault(
+                "a client that a Service denies reaches no hostPort pod",
+                server(CLIENT, address).is_none(),
+            );
         }
         lab.set_endpoints("web", &[], &[]);
         for address in BOTH {
-            until("the Service has no pod", || !server(FAR, address).is_some_and(|name| net::is_node(&name)));
-            known_fault("a Service with no endpoint leads to no hostPort pod", server(FAR, address).is_none());
+            until("the Service has no pod", || {
+                !server(FAR, address).is_some_and(|name| net::is_node(&name))
+            });
+            known_fault(
+                "a Service with no endpoint leads to no hostPort pod",
+                server(FAR, address).is_none(),
+            );
         }
     });
 }

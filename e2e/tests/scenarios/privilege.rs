@@ -4,11 +4,17 @@ use crate::prelude::*;
 
 /// kubectl reads an object before it patches it, which an agent may not do.
 fn patch(token: &str, path: &str, change: &Value) -> String {
-    let (server, work) = (MANAGEMENT.ips(API_HOST)[0], holdfast_e2e::lab::sandbox::WORK);
+    let server = MANAGEMENT.ips(API_HOST)[0];
+    let work = holdfast_e2e::lab::sandbox::WORK;
     let curl = format!(
         "curl --silent --cacert {work}/ca.crt --oauth2-bearer {token} -H 'content-type: application/merge-patch+json'"
     );
-    net::shell(SWITCH, &format!("{curl} -X PATCH --data '{change}' 'https://{server}:{API_PORT}{path}?dryRun=All'"))
+    net::shell(
+        SWITCH,
+        &format!(
+            "{curl} -X PATCH --data '{change}' 'https://{server}:{API_PORT}{path}?dryRun=All'"
+        ),
+    )
 }
 
 #[test]
@@ -23,19 +29,41 @@ fn an_agent_can_write_only_what_is_its_own() {
         lab.settled(&["192.0.2.51"]);
         let bound = lab.token(AGENT, "n1");
         let ours = json!({"metadata": {"labels": {"has-ip.holdfast.dev/192.0.2.9": "true"}}});
-        let (own, group) = ("/api/v1/nodes/n1", "/apis/holdfast.dev/v1alpha1");
+        let own = "/api/v1/nodes/n1";
+        let group = "/apis/holdfast.dev/v1alpha1";
         let status = |address| format!("{group}/vipassignments/{address}/status");
-        let lease = |name| format!("/apis/coordination.k8s.io/v1/namespaces/holdfast-system/leases/{name}");
+        let lease =
+            |name| format!("/apis/coordination.k8s.io/v1/namespaces/holdfast-system/leases/{name}");
         for (path, change, answer) in [
             (own, ours.clone(), "has-ip.holdfast.dev/192.0.2.9"),
             ("/api/v1/nodes/n2", ours.clone(), "only its own Node"),
             (own, json!({"metadata": {"labels": {"role": "x"}}}), "only Holdfast's labels"),
-            (own, json!({"metadata": {"labels": {"kubernetes.io/hostname": null}}}), "only Holdfast's labels"),
-            (own, json!({"metadata": {"annotations": {"holdfast.dev/drain": "true"}}}), "only its own annotations"),
-            (own, json!({"metadata": {"annotations": {"holdfast.dev/fence": "1"}}}), "only its own annotations"),
+            (
+                own,
+                json!({"metadata": {"labels": {"kubernetes.io/hostname": null}}}),
+                "only Holdfast's labels",
+            ),
+            (
+                own,
+                json!({"metadata": {"annotations": {"holdfast.dev/drain": "true"}}}),
+                "only its own annotations",
+            ),
+            (
+                own,
+                json!({"metadata": {"annotations": {"holdfast.dev/fence": "1"}}}),
+                "only its own annotations",
+            ),
             (own, json!({"spec": {"unschedulable": true}}), "spec, owners or finalizers"),
-            (own, json!({"metadata": {"finalizers": ["example.org/x"]}}), "spec, owners or finalizers"),
-            (&status("192.0.2.51"), json!({"status": {"holder": "n1"}}), "assignments that name its node"),
+            (
+                own,
+                json!({"metadata": {"finalizers": ["example.org/x"]}}),
+                "spec, owners or finalizers",
+            ),
+            (
+                &status("192.0.2.51"),
+                json!({"status": {"holder": "n1"}}),
+                "assignments that name its node",
+            ),
             (
                 &status(V4),
                 json!({"status": {"standIn": {"node": "n3", "generation": 1, "witnessed": true}}}),
@@ -43,10 +71,18 @@ fn an_agent_can_write_only_what_is_its_own() {
             ),
             (&status(V4), json!({"status": {"announcedBy": {"n2": "tor"}}}), "for another node"),
             (&status(V4), json!({"status": {"releasedBy": ["n2"]}}), "for another node"),
-            (&format!("{group}/vipassignments/{V4}"), json!({"spec": {"successor": "n1"}}), "cannot patch"),
+            (
+                &format!("{group}/vipassignments/{V4}"),
+                json!({"spec": {"successor": "n1"}}),
+                "cannot patch",
+            ),
             (&format!("{group}/vipnodes/n2"), json!({"spec": {"links": []}}), "its own VipNode"),
             (&lease("node.n2"), json!({"spec": {"holderIdentity": "n1"}}), "only its own Lease"),
-            (&lease("holdfast-operator"), json!({"spec": {"holderIdentity": "n1"}}), "only its own Lease"),
+            (
+                &lease("holdfast-operator"),
+                json!({"spec": {"holderIdentity": "n1"}}),
+                "only its own Lease",
+            ),
         ] {
             let said = patch(&bound, path, &change);
             assert!(said.contains(answer), "{path} {change}: {said}");
@@ -56,7 +92,12 @@ fn an_agent_can_write_only_what_is_its_own() {
 
         for account in ["agent", "operator"] {
             let account = format!("--as=system:serviceaccount:holdfast-system:holdfast-{account}");
-            assert_eq!(lab.api.try_kubectl(&format!("auth can-i list secrets -n default {account}"), "").out, "no\n");
+            assert_eq!(
+                lab.api
+                    .try_kubectl(&format!("auth can-i list secrets -n default {account}"), "")
+                    .out,
+                "no\n"
+            );
         }
         assert!(
             !lab.api

@@ -36,15 +36,22 @@ const TEXTS: [&str; 24] = [
     "999999m",
     "64512:1",
 ];
-const NUMBERS: [i64; 10] = [0, 1, 2, 80, -1, 65_536, 3_000_000_000, 4_294_967_296, i64::MAX, i64::MIN];
+const NUMBERS: [i64; 10] =
+    [0, 1, 2, 80, -1, 65_536, 3_000_000_000, 4_294_967_296, i64::MAX, i64::MIN];
 
-/// A value with the schema's shape. Where the schema has rules of its own, the value mostly keeps them.
+/// A value with the schema's shape. Where the schema has rules of its own, the value mostly keeps
+/// them.
 fn arbitrary(schema: &Value, random: &mut fastrand::Rng) -> Value {
     let fits = |text: &&&str| match schema["pattern"].as_str() {
-        Some(pattern) if pattern.contains("ms|s|m") => text.starts_with(['1', '9']) && text.ends_with(['s', 'm']),
+        Some(pattern) if pattern.contains("ms|s|m") => {
+            text.starts_with(['1', '9']) && text.ends_with(['s', 'm'])
+        }
         Some(pattern) if pattern.contains("a-f") => text.starts_with("02:"),
         Some(_) => **text == "x",
-        None => !schema["x-kubernetes-validations"].is_array() || text.parse::<std::net::IpAddr>().is_ok(),
+        None => {
+            !schema["x-kubernetes-validations"].is_array()
+                || text.parse::<std::net::IpAddr>().is_ok()
+        }
     };
     let in_range = |number: &&i64| {
         schema["minimum"].as_f64().is_none_or(|least| **number as f64 >= least)
@@ -59,12 +66,14 @@ fn arbitrary(schema: &Value, random: &mut fastrand::Rng) -> Value {
         _ => {
             let mut object = json!({});
             for (name, field) in schema["properties"].as_object().into_iter().flatten() {
-                if items(&schema["required"]).contains(&name.as_str().into()) || random.u8(..3) == 0 {
+                if items(&schema["required"]).contains(&name.as_str().into()) || random.u8(..3) == 0
+                {
                     object[name] = arbitrary(field, random);
                 }
             }
             if schema["additionalProperties"].is_object() {
-                object[TEXTS[random.usize(..TEXTS.len())]] = arbitrary(&schema["additionalProperties"], random);
+                object[TEXTS[random.usize(..TEXTS.len())]] =
+                    arbitrary(&schema["additionalProperties"], random);
             }
             object
         }
@@ -73,8 +82,11 @@ fn arbitrary(schema: &Value, random: &mut fastrand::Rng) -> Value {
 
 /// Stores arbitrary objects of one of Holdfast's kinds, each with an arbitrary status.
 fn store_arbitrary<T: DeserializeOwned>(lab: &Lab, kind: Kind, random: &mut fastrand::Rng) {
-    let definition = holdfast_crds::definitions().into_iter().find(|found| found.spec.names.kind == kind.names().1);
-    let schema = json!(definition.unwrap().spec.versions[0].schema)["openAPIV3Schema"]["properties"].take();
+    let definition = holdfast_crds::definitions()
+        .into_iter()
+        .find(|found| found.spec.names.kind == kind.names().1);
+    let schema =
+        json!(definition.unwrap().spec.versions[0].schema)["openAPIV3Schema"]["properties"].take();
     let mut accepted = 0;
     for number in 0..1000 {
         let mut spec = arbitrary(&schema["spec"], random);
@@ -86,8 +98,12 @@ fn store_arbitrary<T: DeserializeOwned>(lab: &Lab, kind: Kind, random: &mut fast
         if kind == Kind::Assignment && number % 8 != 0 {
             spec["address"] = name.as_str().into();
         }
-        let Ok(created) = lab.api.call(kind.named(&name).create(json!({"spec": spec}))) else { continue };
-        let status = lab.api.call(kind.named(&name).patch_status_at("", arbitrary(&schema["status"], random)));
+        let Ok(created) = lab.api.call(kind.named(&name).create(json!({"spec": spec}))) else {
+            continue;
+        };
+        let status = lab
+            .api
+            .call(kind.named(&name).patch_status_at("", arbitrary(&schema["status"], random)));
         for object in [Ok(created), status].into_iter().flatten() {
             assert!(read::<T>(object.clone()).is_ok(), "{object}");
         }
@@ -107,7 +123,11 @@ fn vary<T: DeserializeOwned>(lab: &Lab, call: &Call, fields: &[(&str, &[Value])]
         for value in *values {
             let mut changed = object.clone();
             *changed.pointer_mut(pointer).unwrap() = value.clone();
-            let verb = if pointer.starts_with("/status") { Verb::PatchStatus(changed) } else { Verb::Patch(changed) };
+            let verb = if pointer.starts_with("/status") {
+                Verb::PatchStatus(changed)
+            } else {
+                Verb::Patch(changed)
+            };
             if let Ok(stored) = lab.api.call(Call { target: call.target.clone(), verb }) {
                 assert!(read::<T>(stored.clone()).is_ok(), "{stored}");
             }
@@ -121,18 +141,25 @@ fn whatever_the_api_server_accepts_is_read_and_stops_nothing() {
         let lab = without_proxy();
         let holder = lab.serve_web("");
         // The released definition has no upper limit.
-        let limit = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/priority/maximum";
+        let limit =
+            "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/priority/maximum";
         lab.api.kubectl(&format!(
             "patch crd vippools.holdfast.dev --type=json -p '{}'",
             json!([{"op": "remove", "path": limit}])
         ));
         let huge = pool("huge", "addresses: [192.0.2.128/28], priority: 3000000000");
-        until("the API server takes it", || lab.api.try_kubectl("apply -f -", &huge).code == Some(0));
+        until("the API server takes it", || {
+            lab.api.try_kubectl("apply -f -", &huge).code == Some(0)
+        });
         lab.await_holdfast("status", 0, &["huge 0 16 Usable"]);
 
-        lab.create_service("long", &annotated(&format!("holdfast.dev/pool: {}", "x".repeat(200_000))));
+        lab.create_service(
+            "long",
+            &annotated(&format!("holdfast.dev/pool: {}", "x".repeat(200_000))),
+        );
         lab.await_refusal("long", &["NoPool", "[...]", "correct the Service's annotation"]);
-        let said = condition(&lab.api.get(Kind::Service, "long"), "holdfast.dev/Ready") + &lab.api.events("long");
+        let said = condition(&lab.api.get(Kind::Service, "long"), "holdfast.dev/Ready")
+            + &lab.api.events("long");
         assert!(said.len() < 5000 && lab.run.log(&lab.leader(), OPERATOR).len() < 20_000);
 
         let mut random = fastrand::Rng::with_seed(1);
@@ -144,7 +171,11 @@ fn whatever_the_api_server_accepts_is_read_and_stops_nothing() {
         let texts = &[TEXTS.map(Value::from).as_slice(), &[Value::Null]].concat();
         let numbers = &[NUMBERS.map(Value::from).as_slice(), &[Value::Null]].concat();
         let status = json!({"addresses": [{"type": "InternalIP", "address": "x"}], "conditions": [{"type": "Other", "status": "x"}]});
-        let fields = ["/status/addresses/0/type", "/status/addresses/0/address", "/status/conditions/0/status"];
+        let fields = [
+            "/status/addresses/0/type",
+            "/status/addresses/0/address",
+            "/status/conditions/0/status",
+        ];
         vary::<Node>(
             &lab,
             &Kind::Node.named("odd").create(json!({"status": status})),
@@ -153,14 +184,20 @@ fn whatever_the_api_server_accepts_is_read_and_stops_nothing() {
 
         let endpoints = json!([{"addresses": ["10.244.0.2"], "nodeName": "n1"}]);
         let slice = json!({"metadata": {"labels": {"kubernetes.io/service-name": "odd"}}, "addressType": "IPv4", "ports": [{"port": 1}], "endpoints": endpoints});
-        let fields =
-            [("/ports/0/port", &numbers[..]), ("/endpoints/0/nodeName", texts), ("/endpoints", &[Value::Null])];
-        vary::<EndpointSlice>(&lab, &Kind::EndpointSlice.named("odd").within("default").create(slice), &fields);
+        let fields = [
+            ("/ports/0/port", &numbers[..]),
+            ("/endpoints/0/nodeName", texts),
+            ("/endpoints", &[Value::Null]),
+        ];
+        vary::<EndpointSlice>(
+            &lab,
+            &Kind::EndpointSlice.named("odd").within("default").create(slice),
+            &fields,
+        );
 
         let theirs = json!({"type": "Other", "status": "Unknown", "reason": "X", "message": "", "observedGeneration": 1, "lastTransitionTime": "2020-01-01T00:00:00Z"});
         let status = json!({"conditions": [theirs], "loadBalancer": {"ingress": [{"ip": null, "hostname": "x"}]}});
-        let odd =
-            json!({"spec": {"type": "LoadBalancer", "loadBalancerIP": "x", "ports": [{"port": 80}]}, "status": status});
+        let odd = json!({"spec": {"type": "LoadBalancer", "loadBalancerIP": "x", "ports": [{"port": 80}]}, "status": status});
         let fields = [
             ("/status/conditions/0/observedGeneration", &numbers[..]),
             ("/status/conditions/0/lastTransitionTime", texts),
@@ -175,7 +212,10 @@ fn whatever_the_api_server_accepts_is_read_and_stops_nothing() {
         assert_eq!(lab.settled(&BOTH), holder);
         for command in ["status", "doctor", "explain web", "explain node/n1"] {
             let said = lab.holdfast(command);
-            assert!([0, 3].contains(&said.0) && !said.1.contains("cannot be read"), "{command}: {said:?}");
+            assert!(
+                [0, 3].contains(&said.0) && !said.1.contains("cannot be read"),
+                "{command}: {said:?}"
+            );
         }
     });
 }

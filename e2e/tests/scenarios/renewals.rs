@@ -11,7 +11,8 @@ use crate::prelude::*;
 
 /// The seconds that each of Holdfast's addresses has left.
 fn lifetimes() -> Vec<u64> {
-    let links: Value = serde_json::from_str(&net::shell(SWITCH, "ip -json address show dynamic")).unwrap();
+    let links: Value =
+        serde_json::from_str(&net::shell(SWITCH, "ip -json address show dynamic")).unwrap();
     let addresses = items(&links).into_iter().flat_map(|link| items(&link["addr_info"]));
     addresses.filter_map(|address| address["valid_life_time"].as_u64()).collect()
 }
@@ -39,12 +40,21 @@ fn many_addresses_are_renewed_without_a_survey_and_a_refusal_is_noticed() {
             assert!(kernel.renew(&addresses).await);
             let renewed = lifetimes().into_iter().filter(|left| *left > longest).count();
             assert_eq!(renewed, addresses.len());
-            assert!(timeout(millis(100), kernel.changed()).await.is_err(), "the events have called for a survey");
+            assert!(
+                timeout(millis(100), kernel.changed()).await.is_err(),
+                "the events have called for a survey"
+            );
 
             net::ip(SWITCH, "link delete one");
-            assert!(timeout(seconds(10), kernel.changed()).await.is_ok(), "other programs' changes are still heard");
+            assert!(
+                timeout(seconds(10), kernel.changed()).await.is_ok(),
+                "other programs' changes are still heard"
+            );
             assert!(!kernel.renew(&addresses).await, "one address has lost its link");
-            assert!(kernel.renew(&addresses[..100]).await, "the refusal is not held against the next batch");
+            assert!(
+                kernel.renew(&addresses[..100]).await,
+                "the refusal is not held against the next batch"
+            );
         });
     });
 }

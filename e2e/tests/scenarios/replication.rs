@@ -14,8 +14,11 @@ fn open(holder: &str) -> ConnectionSet {
 fn await_replication(lab: &Lab) {
     until("the holder translates", || {
         BOTH.iter().all(|address| {
-            let is_healthy = condition(&lab.api.assignment(address), "Replicated").trim().is_empty();
-            is_healthy && traffic::ask(CLIENT, address, traffic::PORT).is_some_and(|answer| answer.client == *address)
+            let is_healthy =
+                condition(&lab.api.assignment(address), "Replicated").trim().is_empty();
+            is_healthy
+                && traffic::ask(CLIENT, address, traffic::PORT)
+                    .is_some_and(|answer| answer.client == *address)
         })
     });
 }
@@ -46,7 +49,8 @@ fn connections_survive_a_crash_with_no_api_server_and_a_strict_filter_over_an_ov
         earlier.assert_alive();
         drop(earlier);
 
-        let (mut idle, busy) = (open(&holder), open(&holder));
+        let mut idle = open(&holder);
+        let busy = open(&holder);
         let count = idle.0.len() + busy.0.len();
         lab.await_copies(&BOTH, count);
         let busy = busy.keep_busy();
@@ -57,7 +61,9 @@ fn connections_survive_a_crash_with_no_api_server_and_a_strict_filter_over_an_ov
         };
         NODES.into_iter().for_each(restart);
         for node in NODES.into_iter().filter(|node| *node != holder) {
-            until("the copies are back", || lab.metric(node, "holdfast_replicated_connections") == count as f64);
+            until("the copies are back", || {
+                lab.metric(node, "holdfast_replicated_connections") == count as f64
+            });
         }
         lab.crash(&holder);
         idle.assert_alive();
@@ -90,17 +96,26 @@ fn replicated_connections_survive_a_move_and_then_a_crash_and_a_blocked_channel_
         let busy = ConnectionSet::open(CLIENT, &BOTH, traffic::PORT, 6);
         net::nft(&third, "delete table inet wall");
         await_replication(&lab);
-        let on = |node: &str| idle.0.iter().chain(&busy.0).filter(|member| member.answer.node == node).count();
+        let on = |node: &str| {
+            idle.0.iter().chain(&busy.0).filter(|member| member.answer.node == node).count()
+        };
         let [on_first, on_second, on_third] = [&first, &second, &third].map(|node| on(node));
         lab.await_copies(&BOTH, on_second + on_third);
-        assert_eq!((tracked(&second), tracked(&third)), (on_third, on_second), "only its own pod's have to wait");
+        assert_eq!(
+            (tracked(&second), tracked(&third)),
+            (on_third, on_second),
+            "only its own pod's have to wait"
+        );
 
         let busy = busy.keep_busy();
         lab.move_to(&BOTH, &second);
         idle.assert_alive();
         lab.await_copies(&BOTH, on_third);
         until("only the old holder's own pod is left to it", || {
-            BOTH.iter().flat_map(|address| lab.draining(address)).filter_map(|(_, flows)| flows).sum::<u64>()
+            BOTH.iter()
+                .flat_map(|address| lab.draining(address))
+                .filter_map(|(_, flows)| flows)
+                .sum::<u64>()
                 == on_first as u64
         });
         busy.assert_alive();
@@ -114,7 +129,9 @@ fn replicated_connections_survive_a_move_and_then_a_crash_and_a_blocked_channel_
         lab.apply_pool("lan", POOL);
         for node in [&first, &third] {
             until("the port is closed", || net::shell(node, "ss -Hltn sport = 9643").is_empty());
-            until("the key is withdrawn", || lab.api.get(Kind::Report, node)["spec"]["replication"].is_null());
+            until("the key is withdrawn", || {
+                lab.api.get(Kind::Report, node)["spec"]["replication"].is_null()
+            });
             until("no copy is left", || tracked(node) == 0);
         }
     });

@@ -3,7 +3,10 @@
 use crate::prelude::*;
 
 fn asking_for(addresses: &[&str], spec: &str) -> String {
-    format!("metadata: {{annotations: {{holdfast.dev/addresses: '{}'}}}}, spec: {{{spec}}}", addresses.join(","))
+    format!(
+        "metadata: {{annotations: {{holdfast.dev/addresses: '{}'}}}}, spec: {{{spec}}}",
+        addresses.join(",")
+    )
 }
 
 #[test]
@@ -11,9 +14,13 @@ fn a_service_shares_the_control_planes_address_on_other_ports() {
     scenario(|| {
         let lab = Setup { nodes: 2, control_plane: true, ..Setup::default() }.start();
         let apply = |shares: bool| {
-            lab.apply_pool("api", &format!("controlPlane: {{addresses: {API_VIPS:?}, shareWithServices: {shares}}}"));
+            lab.apply_pool(
+                "api",
+                &format!("controlPlane: {{addresses: {API_VIPS:?}, shareWithServices: {shares}}}"),
+            );
         };
-        let api_answers = || API_VIPS.iter().all(|vip| lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT)));
+        let api_answers =
+            || API_VIPS.iter().all(|vip| lab.is_ready_at(CLIENT, traffic::at(vip, API_PORT)));
         let web_answers = || API_VIPS.map(|vip| answerer(vip).is_some());
         apply(false);
         lab.create_service("web", &asking_for(&API_VIPS, ""));
@@ -29,7 +36,9 @@ fn a_service_shares_the_control_planes_address_on_other_ports() {
 
         let next = lab.other_than(&[&lab.settled(&API_VIPS[..1])]);
         lab.move_to(&API_VIPS[..1], &next);
-        until("the Service has moved with it", || answerer(API_VIPS[0]) == Some(next.clone()) && api_answers());
+        until("the Service has moved with it", || {
+            answerer(API_VIPS[0]) == Some(next.clone()) && api_answers()
+        });
         lab.api.kubectl("delete service web");
         assert_eq!(lab.addresses_of("twin"), API_VIPS);
         lab.edit(Kind::Service, "twin", "spec: {ports: [{port: 6443}]}");
@@ -51,8 +60,11 @@ fn on_one_node_a_pool_may_be_the_nodes_own_address_and_nothing_is_filtered() {
         for address in &own {
             pods::serve("n1", "sshd", traffic::at(address, 22));
         }
-        let all_answer =
-            || own.iter().all(|address| answerer(address).is_some() && traffic::ask(CLIENT, address, 22).is_some());
+        let all_answer = || {
+            own.iter().all(|address| {
+                answerer(address).is_some() && traffic::ask(CLIENT, address, 22).is_some()
+            })
+        };
         let before = net::addresses("n1");
         lab.apply_pool("lan", "addresses: [192.0.2.0/31, '2001:db8::1:0/127']");
         lab.create_service("web", "");
@@ -61,12 +73,22 @@ fn on_one_node_a_pool_may_be_the_nodes_own_address_and_nothing_is_filtered() {
         lab.apply_pool("lan", &format!("addresses: {own:?}"));
         assert_eq!(lab.addresses_of("web"), own);
         until("the Service and the node's own programs answer", all_answer);
-        lab.await_condition(Kind::Assignment, &own[0], "Ready", &["True Unannounced", "a node's own address"]);
-        lab.create_service("kubelet", &asking_for(&[&own[0]], &format!("{ONLY_V4}, ports: [{{port: 10250}}]")));
+        lab.await_condition(
+            Kind::Assignment,
+            &own[0],
+            "Ready",
+            &["True Unannounced", "a node's own address"],
+        );
+        lab.create_service(
+            "kubelet",
+            &asking_for(&[&own[0]], &format!("{ONLY_V4}, ports: [{{port: 10250}}]")),
+        );
         lab.await_refusal("kubelet", &["PortClash", "the node's own"]);
 
         lab.register("n2");
-        throughout(seconds(2), "a second node changes nothing", || lab.api.published("web") == own && all_answer());
+        throughout(seconds(2), "a second node changes nothing", || {
+            lab.api.published("web") == own && all_answer()
+        });
         lab.api.kubectl("delete service web kubelet");
         until("the assignments are gone", || lab.api.list(Kind::Assignment).is_empty());
         assert_eq!(net::addresses("n1"), before);

@@ -23,25 +23,35 @@ fn throttled_agents_back_off_and_keep_their_plans_and_failover_still_works() {
     scenario(|| {
         let lab = Lab::start();
         let holder = serve_twelve(&lab);
-        let (plans, traffic) = (lab.plans(), Traffic::to(&BOTH));
+        let plans = lab.plans();
+        let traffic = Traffic::to(&BOTH);
         let webhook = lab.admit(&[AGENT], "*/*", Verdict::Throttle(5));
         lab.take_requests();
         throughout(seconds(45), "the plans stand", || lab.plans() == plans);
-        let tries =
-            lab.take_requests().iter().filter(|request| request.code == 429 && request.resource == "leases").count();
+        let tries = lab
+            .take_requests()
+            .iter()
+            .filter(|request| request.code == 429 && request.resource == "leases")
+            .count();
         assert!((3..=3 * 10).contains(&tries), "{tries} renewals in 45 s, with Retry-After: 5");
         lab.await_condition(Kind::Assignment, V4, "Stable", &["False MovesHeld"]);
-        assert!(lab.monitor(&lab.leader(), OPERATOR, "/metrics").unwrap().contains("holdfast_moves_held 1"));
+        assert!(
+            lab.monitor(&lab.leader(), OPERATOR, "/metrics")
+                .unwrap()
+                .contains("holdfast_moves_held 1")
+        );
         traffic.assert_unbroken(&[&holder]);
 
-        let (traffic, heir) = (Traffic::to(&BOTH), lab.standbys(V4).remove(0));
+        let traffic = Traffic::to(&BOTH);
+        let heir = lab.standbys(V4).remove(0);
         LAN.cut(&holder);
         traffic.assert_served_by(&[&holder, &heir]);
         drop(webhook);
         assert_eq!(lab.moved(&BOTH, &[&holder]), heir);
         LAN.mend(&holder);
         lab.await_holdfast("doctor", 0, &[]);
-        let kept = lab.plans().into_iter().zip(plans).filter(|(now, before)| now.0 == before.0).count();
+        let kept =
+            lab.plans().into_iter().zip(plans).filter(|(now, before)| now.0 == before.0).count();
         assert_eq!(kept, 8, "only the addresses of the node that was cut off have moved");
     });
 }
@@ -55,7 +65,8 @@ fn refused_leases_and_a_wave_of_unready_nodes_change_nothing() {
         let is_steady = || lab.plans() == plans && lab.agreed(V4).is_some();
         let webhook = lab.admit(&[AGENT], "leases", Verdict::Refuse);
         throughout(seconds(15), "nothing changes", is_steady);
-        // A node that is alone in being NotReady does lose its addresses, but not these, and not yet.
+        // A node that is alone in being NotReady does lose its addresses, but not these, and not
+        // yet.
         for node in &lab.nodes {
             lab.set_ready(node, false);
         }
@@ -111,12 +122,21 @@ fn an_address_follows_its_pod_although_nodes_cannot_be_labelled() {
 
         let webhook = lab.admit(&[AGENT, OPERATOR], "nodes", Verdict::Refuse);
         lab.set_endpoints("web", &["n3"], &[]);
-        until("the new pod answers", || BOTH.iter().all(|address| answerer(address).as_deref() == Some("n3")));
-        lab.await_condition(Kind::Assignment, V4, "Labelled", &["False LabelRefused", "n1", "not today"]);
+        until("the new pod answers", || {
+            BOTH.iter().all(|address| answerer(address).as_deref() == Some("n3"))
+        });
+        lab.await_condition(
+            Kind::Assignment,
+            V4,
+            "Labelled",
+            &["False LabelRefused", "n1", "not today"],
+        );
         lab.await_holdfast("status", 0, &[]);
         drop(webhook);
         assert_eq!(lab.settled(&BOTH), "n3");
-        until("the condition is gone", || condition(&lab.api.assignment(V4), "Labelled").is_empty());
+        until("the condition is gone", || {
+            condition(&lab.api.assignment(V4), "Labelled").is_empty()
+        });
     });
 }
 
@@ -134,7 +154,9 @@ fn a_dead_webhook_makes_allocation_slow_and_does_not_stop_it() {
             lab.run.start(node, OPERATOR);
         }
         lab.create_service("new", &annotated(""));
-        within(seconds(150), "it is served", || (lab.api.published("new") == ["192.0.2.65"]).then_some(()));
+        within(seconds(150), "it is served", || {
+            (lab.api.published("new") == ["192.0.2.65"]).then_some(())
+        });
         assert!(plans.iter().all(|plan| lab.plans().contains(plan)));
     });
 }
@@ -145,7 +167,9 @@ fn stepping_the_clock_under_running_programs_has_no_effect() {
         let lab = Setup { holdfast: false, ..Setup::bare() }.start();
         let library = net::shell(SWITCH, "faketime -m -f +0 printenv LD_PRELOAD");
         let offset = tools::write("offset", "-2h");
-        for (node, program) in lab.run.list().iter().filter(|key| [AGENT, OPERATOR].contains(&key.1.as_str())) {
+        for (node, program) in
+            lab.run.list().iter().filter(|key| [AGENT, OPERATOR].contains(&key.1.as_str()))
+        {
             for (variable, value) in [
                 ("LD_PRELOAD", library.trim()),
                 ("FAKETIME_TIMESTAMP_FILE", &offset),
@@ -167,7 +191,10 @@ fn stepping_the_clock_under_running_programs_has_no_effect() {
 
         tools::write("offset", "+0");
         until("the Leases have the new time", || {
-            ["holdfast-operator", "node.n1", "node.n2", "node.n3"].map(age).iter().all(|age| *age < 10)
+            ["holdfast-operator", "node.n1", "node.n2", "node.n3"]
+                .map(age)
+                .iter()
+                .all(|age| *age < 10)
         });
         assert_eq!(lab.holdfast("doctor").0, 0);
         assert_eq!(lab.settled(&BOTH), holder);

@@ -4,7 +4,8 @@ use holdfast_crds::names::SERVICE_CONDITION;
 
 use crate::prelude::*;
 
-/// Waits until the assignment, the Service, the plugin and the metrics all give this reason for `web`.
+/// Waits until the assignment, the Service, the plugin and the metrics all give this reason for
+/// `web`.
 #[track_caller]
 fn everything_says(lab: &Lab, reason: &str) {
     let (status, code, value) = if reason == "Serving" { ("True", 0, 1) } else { ("False", 3, 0) };
@@ -18,7 +19,10 @@ fn everything_says(lab: &Lab, reason: &str) {
     let metrics = lab.monitor(&lab.leader(), OPERATOR, "/metrics").unwrap();
     for name in [&format!("holdfast_address_ready{{address=\"{V4}\""), "holdfast_service_ready{"] {
         let end = format!("service_namespace=\"default\",service_name=\"web\"}} {value}");
-        assert!(metrics.lines().any(|line| line.starts_with(name) && line.contains(&end)), "{metrics}");
+        assert!(
+            metrics.lines().any(|line| line.starts_with(name) && line.contains(&end)),
+            "{metrics}"
+        );
     }
 }
 
@@ -36,7 +40,9 @@ fn a_service_with_no_pod_has_its_address_and_is_not_ready() {
         until("the pod answers", || answerer(V4).as_deref() == Some("n3"));
 
         // No other node can stand by, and so none would notice by itself.
-        until("two nodes watch n3", || lab.api.get(Kind::Report, "n3")["spec"]["unwatchedAddresses"].is_array());
+        until("two nodes watch n3", || {
+            lab.api.get(Kind::Report, "n3")["spec"]["unwatchedAddresses"].is_array()
+        });
         throughout(seconds(2), "it is served", || lab.agreed(V4).is_some());
         LAN.cut("n3");
         everything_says(&lab, "LinkSilent");
@@ -96,7 +102,9 @@ fn with_no_agents_the_operator_says_so_and_with_no_programs_the_plugin_does() {
         lab.start_holdfast();
         everything_says(&lab, "Serving");
 
-        for (node, program) in lab.run.list().iter().filter(|key| [AGENT, OPERATOR].contains(&key.1.as_str())) {
+        for (node, program) in
+            lab.run.list().iter().filter(|key| [AGENT, OPERATOR].contains(&key.1.as_str()))
+        {
             lab.run.kill(node, program);
         }
         lab.await_holdfast("status", 3, &["No operator is running"]);
@@ -114,7 +122,12 @@ fn a_read_only_state_directory_is_named_as_the_cause() {
         }
         lab.start_holdfast();
         lab.apply_pool("api", &format!("controlPlane: {{addresses: [{}]}}", API_VIPS[0]));
-        lab.await_condition(Kind::Assignment, API_VIPS[0], "Ready", &["False StateDirUnwritable", "Read-only"]);
+        lab.await_condition(
+            Kind::Assignment,
+            API_VIPS[0],
+            "Ready",
+            &["False StateDirUnwritable", "Read-only"],
+        );
         lab.await_holdfast("doctor", 3, &["node n2 (StateDirUnwritable)"]);
 
         for node in &lab.nodes {
@@ -133,7 +146,11 @@ fn a_standby_that_is_cut_off_is_named_and_no_address_is_moved_to_it() {
         let standby = lab.standbys(V4).remove(0);
         lab.await_holdfast("doctor", 0, &[]);
         LAN.cut(&standby);
-        lab.await_holdfast("doctor", 3, &[&format!("node {standby} (LinkSilent): it does not answer {holder}")]);
+        lab.await_holdfast(
+            "doctor",
+            3,
+            &[&format!("node {standby} (LinkSilent): it does not answer {holder}")],
+        );
         lab.await_holdfast(&format!("move {V4} {standby}"), 1, &["no answer from it"]);
         LAN.mend(&standby);
         lab.await_holdfast("doctor", 0, &[]);

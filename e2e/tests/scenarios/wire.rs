@@ -14,7 +14,9 @@ fn fails_over(lab: &Lab, holder: &str) {
     lab.crash(holder);
     let heir = lab.moved(&BOTH, &[holder]);
     traffic.assert_served_by(&[holder, &heir]);
-    assert!(lab.api.events(V4).contains("StandIn") || lab.run.log(&heir, AGENT).contains("taking over"));
+    assert!(
+        lab.api.events(V4).contains("StandIn") || lab.run.log(&heir, AGENT).contains("taking over")
+    );
 }
 
 #[test]
@@ -22,10 +24,13 @@ fn a_switch_that_answers_arp_for_the_dead_holder_does_not_stop_failover() {
     scenario(|| {
         let lab = Lab::start();
         let holder = lab.serve_web("");
-        let (port, mac) = (LAN.port(&holder), LAN.mac(&holder));
+        let port = LAN.port(&holder);
+        let mac = LAN.mac(&holder);
         net::shell(
             SWITCH,
-            &format!("bridge link set dev {port} neigh_suppress on; bridge fdb replace {mac} dev {port} master static"),
+            &format!(
+                "bridge link set dev {port} neigh_suppress on; bridge fdb replace {mac} dev {port} master static"
+            ),
         );
         for address in BOTH.iter() {
             net::ip(SWITCH, &format!("neigh replace {address} lladdr {mac} dev lan"));
@@ -56,7 +61,12 @@ fn a_firewall_that_drops_echo_moves_nothing_and_is_named() {
                 "table inet wall { chain in { type filter hook input priority 0; icmp type echo-request drop; icmpv6 type echo-request drop; }; }",
             );
         }
-        lab.await_condition(Kind::Assignment, V4, "Protected", &["False EchoBlocked", "allow ICMP echo"]);
+        lab.await_condition(
+            Kind::Assignment,
+            V4,
+            "Protected",
+            &["False EchoBlocked", "allow ICMP echo"],
+        );
         traffic.assert_unbroken(&[&holder]);
         fails_over(&lab, &holder);
     });
@@ -66,8 +76,10 @@ fn a_firewall_that_drops_echo_moves_nothing_and_is_named() {
 fn strict_arp_and_reverse_path_filters_are_no_obstacle() {
     scenario(|| {
         let lab = Setup { holdfast: false, ..Setup::default() }.start();
-        for (node, setting) in
-            lab.nodes.iter().flat_map(|node| ["arp_ignore", "rp_filter"].map(|setting| (node, setting)))
+        for (node, setting) in lab
+            .nodes
+            .iter()
+            .flat_map(|node| ["arp_ignore", "rp_filter"].map(|setting| (node, setting)))
         {
             net::sysctl(node, &format!("ipv4/conf/all/{setting}"), "1");
         }
@@ -108,7 +120,8 @@ fn with_two_links_only_the_failed_links_addresses_move() {
         lab.await_proxies(&DMZ_VIPS);
         lab.move_to(&DMZ_VIPS, &holder);
         assert_eq!(lab.api.assignment(DMZ_VIPS[1])["status"]["interface"], "eth1");
-        let (steady, moving) = (Traffic::to(&BOTH), Traffic::to(&DMZ_VIPS));
+        let steady = Traffic::to(&BOTH);
+        let moving = Traffic::to(&DMZ_VIPS);
         DMZ.cut(&holder);
         let heir = lab.moved(&DMZ_VIPS, &[&holder]);
         moving.assert_served_by(&[&holder, &heir]);
@@ -128,7 +141,9 @@ fn only_one_mac_answers_when_two_links_share_a_switch() {
         net::ip(CLIENT, "neigh flush dev eth0");
         assert_eq!(BOTH.map(answerer), [Some(holder.clone()), Some(holder.clone())]);
         let answers = tap.frames().into_iter().filter_map(|frame| match codec::decode(&frame)? {
-            Frame { from, body: Body::Answer { target, .. }, .. } if BOTH.contains(&target.to_string().as_str()) => {
+            Frame { from, body: Body::Answer { target, .. }, .. }
+                if BOTH.contains(&target.to_string().as_str()) =>
+            {
                 Some(from.to_string())
             }
             _ => None,
@@ -169,7 +184,9 @@ fn replies_leave_through_the_pools_gateway_behind_a_strict_router() {
         assert!(DMZ_VIPS.iter().all(|address| traffic::ask(FAR, address, 80).is_some()));
 
         lab.apply_pool("dmz", DMZ_POOL);
-        until("the rules are gone", || !net::shell(&heir, "ip rule; ip -6 rule").contains("fwmark"));
+        until("the rules are gone", || {
+            !net::shell(&heir, "ip rule; ip -6 rule").contains("fwmark")
+        });
     });
 }
 
@@ -188,14 +205,14 @@ fn arp_keeps_to_the_pools_limit_and_only_the_next_address_is_probed_at_rest() {
         for number in 0..15 {
             lab.addresses_of(&format!("s{number}"));
         }
-        let announced = |frame: &[u8]| matches!(codec::decode(frame), Some(Frame { body: Body::Announce { .. }, .. }));
+        let announced = |frame: &[u8]| {
+            matches!(codec::decode(frame), Some(Frame { body: Body::Announce { .. }, .. }))
+        };
         let mut sent = Vec::new();
         until("all are announced", || {
-            sent.extend(
-                tap.timed_frames()
-                    .into_iter()
-                    .filter(|(_, frame)| frames::is_arp(frame) && frames::sender(frame) == LAN.mac("n1")),
-            );
+            sent.extend(tap.timed_frames().into_iter().filter(|(_, frame)| {
+                frames::is_arp(frame) && frames::sender(frame) == LAN.mac("n1")
+            }));
             sent.iter().filter(|(_, frame)| announced(frame)).count() >= 15
         });
         assert!(
@@ -206,13 +223,17 @@ fn arp_keeps_to_the_pools_limit_and_only_the_next_address_is_probed_at_rest() {
 
         lab.apply_pool("lan", POOL);
         until("there are standbys", || lab.standbys(V4).len() == 2);
-        // A kernel confirms a neighbour by unicast now and then. An agent would broadcast or ask for a VIP.
-        let ours = |frame: &Vec<u8>| frames::is_arp(frame) && (frame[0] == 0xff || frame[41] >= 64 && frame[41] < 96);
+        // A kernel confirms a neighbour by unicast now and then. An agent would broadcast or ask
+        // for a VIP.
+        let ours = |frame: &Vec<u8>| {
+            frames::is_arp(frame) && (frame[0] == 0xff || frame[41] >= 64 && frame[41] < 96)
+        };
         // A node that gets its first part in an address looks for witnesses for three seconds.
         std::thread::sleep(seconds(5));
         tap.frames();
         let ahead = Body::Solicit { target: "192.0.2.79".parse().unwrap(), asker: None };
-        let is_ahead = |frame: &Vec<u8>| codec::decode(frame).is_some_and(|frame| frame.body == ahead);
+        let is_ahead =
+            |frame: &Vec<u8>| codec::decode(frame).is_some_and(|frame| frame.body == ahead);
         throughout(seconds(10), "no other ARP is sent", || {
             tap.frames().into_iter().filter(ours).all(|frame| is_ahead(&frame))
         });
@@ -225,7 +246,8 @@ fn a_flood_costs_bounded_memory_and_log_lines_and_moves_nothing() {
         let lab = Lab::start();
         let holder = lab.serve_web("");
         let tap = Tap::open(ROUTER, "eth0");
-        let (before, lines) = (lab.run.usage(&holder, AGENT), lab.run.log(&holder, AGENT).lines().count());
+        let before = lab.run.usage(&holder, AGENT);
+        let lines = lab.run.log(&holder, AGENT).lines().count();
         for frame in frames::flood(&holder, &BOTH).take(150_000) {
             tap.send(&frame);
         }

@@ -1,5 +1,5 @@
-//! A cluster of the latest release is upgraded one program at a time, under traffic. `make test-upgrade` builds that
-//! release from git history.
+//! A cluster of the latest release is upgraded one program at a time, under traffic.
+//! `make test-upgrade` builds that release from git history.
 
 mod stored;
 
@@ -27,11 +27,18 @@ fn all_addresses() -> Vec<&'static str> {
 }
 
 fn apply_lan_pool(lab: &Lab, more: &str) {
-    let egress = format!("[{{name: four, address: {}}}, {{name: six, address: \"{}\"}}]", EGRESS[0], EGRESS[1]);
-    lab.apply_pool("lan", &format!("{POOL}, egress: {egress}, controlPlane: {{addresses: {API_VIPS:?}}}, {more}"));
+    let egress = format!(
+        "[{{name: four, address: {}}}, {{name: six, address: \"{}\"}}]",
+        EGRESS[0], EGRESS[1]
+    );
+    lab.apply_pool(
+        "lan",
+        &format!("{POOL}, egress: {egress}, controlPlane: {{addresses: {API_VIPS:?}}}, {more}"),
+    );
 }
 
-/// Static pods, Services by ARP and by BGP, egress and the control plane, all on the released programs.
+/// Static pods, Services by ARP and by BGP, egress and the control plane, all on the released
+/// programs.
 fn released_cluster() -> Lab {
     let lab = Setup { control_plane: true, released: true, ..Setup::default() }.wire();
     for node in &lab.nodes {
@@ -39,12 +46,16 @@ fn released_cluster() -> Lab {
     }
     lab.start_api_servers();
     lab.install();
-    lab.api.apply(&Router::of(Make::Bird).start(&lab.run, &lab.nodes).peer("tor", "gracefulRestart: 30s"));
+    lab.api.apply(
+        &Router::of(Make::Bird).start(&lab.run, &lab.nodes).peer("tor", "gracefulRestart: 30s"),
+    );
     lab.api.kubectl("wait --for=condition=Ready bgppeers --all");
     apply_lan_pool(&lab, "");
     lab.apply_pool(
         "routed",
-        &format!("mode: BGP, addresses: {ROUTED:?}, bgp: {{singleActive: true}}, autoAssign: false"),
+        &format!(
+            "mode: BGP, addresses: {ROUTED:?}, bgp: {{singleActive: true}}, autoAssign: false"
+        ),
     );
     lab.create_service("web", "");
     lab.create_service("routed", "metadata: {annotations: {holdfast.dev/pool: routed}}");
@@ -53,17 +64,21 @@ fn released_cluster() -> Lab {
 }
 
 fn gather(lab: &Lab, node: &str) {
-    for addresses in [&BOTH[..], &ROUTED, &EGRESS[..1], &EGRESS[1..], &API_VIPS[..1], &API_VIPS[1..]] {
+    for addresses in
+        [&BOTH[..], &ROUTED, &EGRESS[..1], &EGRESS[1..], &API_VIPS[..1], &API_VIPS[1..]]
+    {
         lab.settled(addresses);
         lab.move_to(addresses, node);
     }
     until("the router has followed", || ROUTED.iter().all(|address| next_hops(address) == [node]));
 }
 
-/// Replays what `ip monitor` saw, and fails if the kernel was ever without one of the addresses, however briefly.
+/// Replays what `ip monitor` saw, and fails if the kernel was ever without one of the addresses,
+/// however briefly.
 fn assert_never_absent(changes: &str, node: &str, mut copies: BTreeMap<String, Vec<String>>) {
     for line in changes.lines() {
-        let mut words = line.split_whitespace().skip_while(|word| !word.starts_with("inet")).skip(1);
+        let mut words =
+            line.split_whitespace().skip_while(|word| !word.starts_with("inet")).skip(1);
         let address = words.next().and_then(|word| word.split('/').next()).unwrap_or_default();
         let Some(present) = copies.get_mut(address) else { continue };
         let device = line.trim_start_matches("Deleted ").split_whitespace().nth(1).unwrap();
@@ -76,11 +91,15 @@ fn assert_never_absent(changes: &str, node: &str, mut copies: BTreeMap<String, V
     }
 }
 
-/// With every address on `node`, runs `upgrade`. No packet is lost, and nothing moves or changes its address.
+/// With every address on `node`, runs `upgrade`. No packet is lost, and nothing moves or changes
+/// its address.
 fn without_a_gap(lab: &Lab, node: &str, upgrade: impl FnOnce()) {
     gather(lab, node);
     let terms = || {
-        all_addresses().iter().map(|address| lab.api.assignment(address)["spec"]["term"].clone()).collect::<Vec<_>>()
+        all_addresses()
+            .iter()
+            .map(|address| lab.api.assignment(address)["spec"]["term"].clone())
+            .collect::<Vec<_>>()
     };
     let before = terms();
     let copies = all_addresses()
@@ -119,7 +138,9 @@ fn fails_over_from(lab: &Lab, node: &str) {
     assert!(traffic.finish().iter().all(|flow| flow.nodes.last().is_some_and(|last| last != node)));
     LAN.mend(node);
     until("it has let go", || all_addresses().iter().all(|address| !net::has(node, address)));
-    until("its session is up", || lab.api.get(Kind::Report, node)["spec"]["peerings"][0]["established"] == true);
+    until("its session is up", || {
+        lab.api.get(Kind::Report, node)["spec"]["peerings"][0]["established"] == true
+    });
 }
 
 fn upgrade_operators(lab: &Lab) {
@@ -136,7 +157,10 @@ fn upgrade_node(lab: &Lab, node: &str) {
 /// No IPv4 address is left on the link or with global scope, where it could become a source.
 fn assert_out_of_sight(node: &str) {
     let global = net::shell(node, "ip -4 -oneline address show scope global");
-    assert!(all_addresses().iter().all(|address| !global.contains(&format!(" {address}/"))), "{global}");
+    assert!(
+        all_addresses().iter().all(|address| !global.contains(&format!(" {address}/"))),
+        "{global}"
+    );
 }
 
 #[test]
@@ -168,9 +192,15 @@ fn with_the_agents_first_and_the_definitions_last_nothing_is_lost() {
             }
         });
         lab.take_requests();
-        throughout(seconds(2), "no agent keeps writing a field that the old definition drops", || {
-            !lab.take_requests().iter().any(|request| request.resource == "vipnodes" && request.writes())
-        });
+        throughout(
+            seconds(2),
+            "no agent keeps writing a field that the old definition drops",
+            || {
+                !lab.take_requests()
+                    .iter()
+                    .any(|request| request.resource == "vipnodes" && request.writes())
+            },
+        );
         fails_over_from(&lab, "n3");
         without_a_gap(&lab, "n2", || {
             upgrade_operators(&lab);
@@ -178,11 +208,13 @@ fn with_the_agents_first_and_the_definitions_last_nothing_is_lost() {
         });
         assert_out_of_sight("n2");
 
-        // The first release had its addresses on the link. They go from there to `lo` without a gap.
+        // The first release had its addresses on the link. They go from there to `lo` without a
+        // gap.
         apply_lan_pool(&lab, "attach: Link");
         until("they are on the link", || {
             layer2_addresses().iter().all(|address| {
-                let copies = net::addresses("n2").into_iter().filter(|(ip, _)| ip.to_string() == *address);
+                let copies =
+                    net::addresses("n2").into_iter().filter(|(ip, _)| ip.to_string() == *address);
                 copies.map(|(_, device)| device).eq([LAN.link])
             })
         });
@@ -191,22 +223,31 @@ fn with_the_agents_first_and_the_definitions_last_nothing_is_lost() {
     });
 }
 
-/// Installs a chart in `tools`, which puts Holdfast's pods in `namespace`, and upgrades it in each of the usual ways.
+/// Installs a chart in `tools`, which puts Holdfast's pods in `namespace`, and upgrades it in each
+/// of the usual ways.
 fn a_helm_release_is_upgraded_where_it_is(chart: &str, namespace: &str) {
     let lab = Setup { nodes: 0, ..Setup::default() }.wire();
     lab.start_api_servers();
-    lab.api.shell(&format!("helm3 install holdfast {chart} -n tools --create-namespace --set operator.port=9700"));
-    let ours = format!("namespace/{namespace} daemonset/holdfast-agent deployment/holdfast-operator");
+    lab.api.shell(&format!(
+        "helm3 install holdfast {chart} -n tools --create-namespace --set operator.port=9700"
+    ));
+    let ours =
+        format!("namespace/{namespace} daemonset/holdfast-agent deployment/holdfast-operator");
     let objects = || {
-        lab.api.kubectl(&format!("get -n {namespace} {ours} -o jsonpath='{{..metadata.uid}} {{..deletionTimestamp}}'"))
+        lab.api.kubectl(&format!(
+            "get -n {namespace} {ours} -o jsonpath='{{..metadata.uid}} {{..deletionTimestamp}}'"
+        ))
     };
     let before = objects();
-    for (helm, values) in
-        [("helm3", "--reuse-values"), ("helm3", "--reset-then-reuse-values"), ("helm4", "--reset-then-reuse-values")]
-    {
+    for (helm, values) in [
+        ("helm3", "--reuse-values"),
+        ("helm3", "--reset-then-reuse-values"),
+        ("helm4", "--reset-then-reuse-values"),
+    ] {
         lab.api.shell(&format!("{helm} upgrade holdfast config/chart -n tools {values}"));
         assert_eq!(objects(), before, "after {helm} {values}");
-        let operator = lab.api.kubectl(&format!("get -n {namespace} deployment/holdfast-operator -o yaml"));
+        let operator =
+            lab.api.kubectl(&format!("get -n {namespace} deployment/holdfast-operator -o yaml"));
         assert!(operator.contains("9700") && operator.contains("HOLDFAST_NAMESPACE"), "{operator}");
         assert!(operator.contains(concat!("holdfast:", env!("CARGO_PKG_VERSION"))), "{operator}");
     }
@@ -219,5 +260,10 @@ fn a_helm_release_of_the_latest_release_is_upgraded_where_it_is() {
 
 #[test]
 fn a_helm_release_of_the_first_release_is_upgraded_where_it_is() {
-    scenario(|| a_helm_release_is_upgraded_where_it_is("$HOLDFAST_RELEASED/first/config/chart", "holdfast-system"));
+    scenario(|| {
+        a_helm_release_is_upgraded_where_it_is(
+            "$HOLDFAST_RELEASED/first/config/chart",
+            "holdfast-system",
+        )
+    });
 }

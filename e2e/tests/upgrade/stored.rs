@@ -1,5 +1,6 @@
-//! What the first release stored opens whole. Its programs wrote the objects and the state directories in `047c8c1/`, in the
-//! cluster of [`super::released_cluster`], with `web` on n3 and every other address on n2.
+//! What the first release stored opens whole. Its programs wrote the objects and the state
+//! directories in `047c8c1/`, in the cluster of [`super::released_cluster`], with `web` on n3 and
+//! every other address on n2.
 
 use holdfast_cluster::read::read;
 use holdfast_crds::{BgpPeer, VipAssignment, VipNode, VipPool};
@@ -15,7 +16,10 @@ fn objects() -> Vec<(Kind, Value)> {
     let mut objects = Vec::new();
     for line in include_str!("047c8c1/objects.jsonl").lines() {
         let object: Value = serde_json::from_str(line).unwrap();
-        objects.push((kinds.into_iter().find(|kind| object["kind"] == kind.names().1).unwrap(), object));
+        objects.push((
+            kinds.into_iter().find(|kind| object["kind"] == kind.names().1).unwrap(),
+            object,
+        ));
     }
     objects
 }
@@ -51,8 +55,8 @@ fn assert_opens_whole(lab: &Lab, kind: Kind, stored: &Value) {
     assert_eq!(merged, opened);
 }
 
-/// With no API server, an agent has only its state directory to go by. The first release wrote no heartbeat, so the
-/// agent claims nothing yet.
+/// With no API server, an agent has only its state directory to go by. The first release wrote no
+/// heartbeat, so the agent claims nothing yet.
 fn assert_state_opens(lab: &Lab, node: &str) {
     let mut agent = lab.confined(node, AGENT);
     agent.env("KUBECONFIG", lab.kubeconfig("nobody", "none")).args([
@@ -64,7 +68,8 @@ fn assert_state_opens(lab: &Lab, node: &str) {
     lab.run.launch(node, AGENT, agent);
     until("the agent has its plans from the disk", || {
         let log = lab.run.log(node, AGENT);
-        log.contains(&format!("planned={}", all_addresses().len())) && log.contains("until the API confirms it")
+        log.contains(&format!("planned={}", all_addresses().len()))
+            && log.contains("until the API confirms it")
     });
     lab.run.stop(node, AGENT);
 }
@@ -76,7 +81,9 @@ fn what_the_first_release_stored_opens_whole_and_every_address_returns_to_its_no
         Router::of(Make::Bird).start(&lab.run, &lab.nodes);
         for node in &lab.nodes {
             let folder = lab.state_dir(node);
-            lab.api.shell(&format!("mkdir -p {folder}; cp e2e/tests/upgrade/047c8c1/{node}/* {folder}"));
+            lab.api.shell(&format!(
+                "mkdir -p {folder}; cp e2e/tests/upgrade/047c8c1/{node}/* {folder}"
+            ));
             assert_state_opens(&lab, node);
         }
 
@@ -84,7 +91,8 @@ fn what_the_first_release_stored_opens_whole_and_every_address_returns_to_its_no
         lab.start_api_servers();
         lab.api.kubectl("apply -k $HOLDFAST_RELEASED/first/config");
         lab.api.complete_installation();
-        let (nodes, others): (Vec<_>, Vec<_>) = objects().into_iter().partition(|(kind, _)| *kind == Kind::Node);
+        let (nodes, others): (Vec<_>, Vec<_>) =
+            objects().into_iter().partition(|(kind, _)| *kind == Kind::Node);
         for (kind, object) in &others {
             store(&lab, *kind, object);
         }
@@ -109,7 +117,9 @@ fn what_the_first_release_stored_opens_whole_and_every_address_returns_to_its_no
         }
         assert_eq!([lab.api.published("web"), lab.api.published("routed")], [BOTH, ROUTED]);
         Traffic::to(&BOTH).assert_unbroken(&["n3"]);
-        until("the router has followed", || ROUTED.iter().all(|address| next_hops(address) == ["n2"]));
+        until("the router has followed", || {
+            ROUTED.iter().all(|address| next_hops(address) == ["n2"])
+        });
         Traffic::datagrams(FAR, &ROUTED, millis(10)).assert_unbroken(&["n2"]);
         fails_over_from(&lab, "n2");
     });

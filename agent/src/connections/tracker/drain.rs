@@ -1,4 +1,5 @@
-//! The connections that this node has of addresses that it does not hold. They are counted, transferred and cleared.
+//! The connections that this node has of addresses that it does not hold. They are counted,
+//! transferred and cleared.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -11,7 +12,8 @@ use super::io::Roles;
 use crate::model::flow::{Flow, LocalNetworks};
 use crate::model::tracking::ConnectionRole;
 
-/// Clients may go on sending to the old holder for a moment, so a count of zero before this would prove nothing.
+/// Clients may go on sending to the old holder for a moment, so a count of zero before this would
+/// prove nothing.
 const FIRST_COUNT: Duration = Duration::from_secs(2);
 /// After this long, the firewall has stopped giving new connections the address as their source.
 const BEFORE_TRANSFER: Duration = Duration::from_millis(100);
@@ -53,7 +55,8 @@ impl DrainedFlows {
             return;
         };
         if self.drains.get(&address).is_none_or(|drain| drain.id != id) {
-            self.drains.insert(address, Drain { id, since: now, is_transferred: false, flows: None });
+            self.drains
+                .insert(address, Drain { id, since: now, is_transferred: false, flows: None });
         }
     }
 
@@ -77,9 +80,14 @@ impl DrainedFlows {
 
     /// The addresses whose connections have yet to go to the new holder, each with that node.
     pub fn transfers<'a>(&self, roles: &'a Roles, now: Time) -> BTreeMap<Address, &'a str> {
-        let due = self.drains.iter().filter(|(_, drain)| !drain.is_transferred && now >= drain.since + BEFORE_TRANSFER);
-        due.filter_map(|(address, _)| Some((*address, roles.get(address)?.partners.as_ref()?.holder.as_deref()?)))
-            .collect()
+        let due = self
+            .drains
+            .iter()
+            .filter(|(_, drain)| !drain.is_transferred && now >= drain.since + BEFORE_TRANSFER);
+        due.filter_map(|(address, _)| {
+            Some((*address, roles.get(address)?.partners.as_ref()?.holder.as_deref()?))
+        })
+        .collect()
     }
 
     pub fn was_transferred(&mut self, address: Address, now: Time) {
@@ -89,12 +97,17 @@ impl DrainedFlows {
         }
     }
 
-    /// Takes on the work that is due, and returns the addresses whose connections a scan must read for it.
+    /// Takes on the work that is due, and returns the addresses whose connections a scan must read
+    /// for it.
     pub fn begin_scan(&mut self, now: Time) -> impl Iterator<Item = Address> {
         let counted = self.drains.iter().filter(|(_, drain)| now >= drain.since + FIRST_COUNT);
         self.work = ScanWork {
             counted: counted.map(|(address, drain)| (*address, drain.id)).collect(),
-            swept: self.sweeps.extract_if(.., |_, due| *due <= now).map(|(address, _)| address).collect(),
+            swept: self
+                .sweeps
+                .extract_if(.., |_, due| *due <= now)
+                .map(|(address, _)| address)
+                .collect(),
             ended: std::mem::take(&mut self.ended),
         };
         self.work.counted.keys().chain(&self.work.swept).chain(&self.work.ended).copied()
@@ -104,7 +117,8 @@ impl DrainedFlows {
         self.work = ScanWork::default();
     }
 
-    /// Counts the connections, and returns those to clear. `is_kept` tells those that this node holds or stands by for.
+    /// Counts the connections, and returns those to clear. `is_kept` tells those that this node
+    /// holds or stands by for.
     pub fn finish_scan(
         &mut self,
         flows: impl Iterator<Item = (Address, Flow)>,
@@ -116,8 +130,10 @@ impl DrainedFlows {
         let mut to_delete = Vec::new();
         for (address, flow) in flows {
             let is_portable = flow.address() == address && flow.is_portable(local);
-            let is_over = work.ended.contains(&address) || (is_portable && work.swept.contains(&address));
-            if self.drains.get(&address).is_some_and(|drain| !(is_portable && drain.is_transferred)) {
+            let is_over =
+                work.ended.contains(&address) || (is_portable && work.swept.contains(&address));
+            if self.drains.get(&address).is_some_and(|drain| !(is_portable && drain.is_transferred))
+            {
                 *counts.entry(address).or_default() += 1;
             } else if is_over && !is_kept(address, &flow) {
                 to_delete.push(flow);
@@ -134,7 +150,9 @@ impl DrainedFlows {
     pub fn progress(&self) -> BTreeMap<Address, DrainProgress> {
         self.drains
             .iter()
-            .filter_map(|(address, drain)| Some((*address, DrainProgress { id: drain.id, flows: drain.flows? })))
+            .filter_map(|(address, drain)| {
+                Some((*address, DrainProgress { id: drain.id, flows: drain.flows? }))
+            })
             .collect()
     }
 }
@@ -160,15 +178,24 @@ mod tests {
             if during_scan {
                 drained.cancel_end_drain(address);
             }
-            let to_delete = drained.finish_scan([(address, flow)].into_iter(), &LocalNetworks::default(), |_, _| false);
+            let to_delete = drained.finish_scan(
+                [(address, flow)].into_iter(),
+                &LocalNetworks::default(),
+                |_, _| false,
+            );
             assert_eq!(to_delete == [flow], is_cleared, "{case:?}");
         }
     }
 
     #[test]
-    fn a_connection_needs_the_address_unless_it_began_on_this_node_and_can_move_only_if_neither_end_is_here() {
-        let (vip, client, own_pod, far_pod) = ("192.0.2.64:80", "192.0.2.250:9", "10.244.1.2:9", "10.244.2.2:9");
-        let (node, translated) = ("192.0.2.1:9", "192.0.2.64:9");
+    fn a_connection_needs_the_address_unless_it_began_on_this_node_and_can_move_only_if_neither_end_is_here()
+     {
+        let vip = "192.0.2.64:80";
+        let client = "192.0.2.250:9";
+        let own_pod = "10.244.1.2:9";
+        let far_pod = "10.244.2.2:9";
+        let node = "192.0.2.1:9";
+        let translated = "192.0.2.64:9";
         let mut local = LocalNetworks::default();
         local.insert("192.0.2.1/32".parse().unwrap());
         local.insert("10.244.1.0/24".parse().unwrap());

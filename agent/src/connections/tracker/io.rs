@@ -53,10 +53,12 @@ pub enum ChannelEvent {
     Failed(String),
 }
 
-/// Each command is carried out before the tracker is polled again, except that a scan and the channels go on by themselves.
+/// Each command is carried out before the tracker is polled again, except that a scan and the
+/// channels go on by themselves.
 #[derive(Debug, PartialEq)]
 pub enum Command {
-    /// Take channels from other nodes, and follow the kernel's events. Answer with [`Input::Listening`].
+    /// Take channels from other nodes, and follow the kernel's events. Answer with
+    /// [`Input::Listening`].
     Listen,
     StopListening,
     /// Answer with [`Input::Networks`]. The links are those that lead to other machines.

@@ -10,7 +10,8 @@ pub const FLOWS_PER_MESSAGE: usize = 1024;
 /// A message from the node that has, or had, the addresses.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Message {
-    /// All connections of these addresses follow. In a transfer they come from a former holder, and replace nothing.
+    /// All connections of these addresses follow. In a transfer they come from a former holder, and
+    /// replace nothing.
     Begin {
         addresses: Vec<Address>,
         is_transfer: bool,

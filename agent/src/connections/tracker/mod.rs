@@ -1,6 +1,8 @@
-//! The tracker counts the connections of a drain, and replicates connections between holder and standbys.
+//! The tracker counts the connections of a drain, and replicates connections between holder and
+//! standbys.
 //!
-//! On a node it runs on a thread of its own, so that it never delays a failover. `linux::tracker` carries its commands out.
+//! On a node it runs on a thread of its own, so that it never delays a failover. `linux::tracker`
+//! carries its commands out.
 
 mod drain;
 mod io;
@@ -33,9 +35,11 @@ use crate::model::tracking::{ConnectionRole, Order, PeerEndpoints, TrackerStatus
 const GATHER: Duration = Duration::from_millis(20);
 const BETWEEN_UPDATES: Duration = Duration::from_millis(250);
 const BETWEEN_COUNTS: Duration = Duration::from_secs(1);
-/// A large table is read less often, so that reading takes at most one part in this many of the time.
+/// A large table is read less often, so that reading takes at most one part in this many of the
+/// time.
 const SCAN_SHARE: u32 = 20;
-/// The kernel reports no end of a connection that began while no agent was listening, so everything is sent again.
+/// The kernel reports no end of a connection that began while no agent was listening, so everything
+/// is sent again.
 const BETWEEN_FULL_COPIES: Duration = Duration::from_secs(300);
 const BETWEEN_ROUTE_READS: Duration = Duration::from_secs(30);
 
@@ -84,10 +88,12 @@ impl Tracker {
             Input::Installed { replacing, taken, refused } => {
                 self.receiver.installed(replacing, &taken, refused, &mut self.out)
             }
-            // This node has sent one of its pods' egress connections to the last holder. Its two translations become one.
-            Input::Found(copy, ours) => {
-                self.out.push_front(Command::Install(vec![Flow { client: ours.client, ..copy }], Replacing::OldEntry))
-            }
+            // This node has sent one of its pods' egress connections to the last holder. Its two
+            // translations become one.
+            Input::Found(copy, ours) => self.out.push_front(Command::Install(
+                vec![Flow { client: ours.client, ..copy }],
+                Replacing::OldEntry,
+            )),
             Input::Channel(node, event) => {
                 if matches!(event, ChannelEvent::Overflowed) {
                     self.note_overflow("a standby takes connections too slowly", now);
@@ -100,8 +106,9 @@ impl Tracker {
         }
     }
 
-    /// Takes a frame from the node with this key. Returns the answer, if there is one, to send once the commands have
-    /// been carried out. After an error the channel must be closed, and the sender begins again.
+    /// Takes a frame from the node with this key. Returns the answer, if there is one, to send once
+    /// the commands have been carried out. After an error the channel must be closed, and the
+    /// sender begins again.
     pub fn receive(
         &mut self,
         now: Time,
@@ -115,7 +122,8 @@ impl Tracker {
             return Err("the key is not that of exactly one node".into());
         };
         let message = postcard::from_bytes(frame).map_err(|error| error.to_string())?;
-        let ended = self.receiver.handle(sender, session, message, &self.roles, &self.local, &mut self.out);
+        let ended =
+            self.receiver.handle(sender, session, message, &self.roles, &self.local, &mut self.out);
         if std::mem::take(&mut self.receiver.is_full) {
             self.note_overflow("this node has as many copies as it may", now);
         }
@@ -168,7 +176,8 @@ impl Tracker {
 
     fn obey(&mut self, order: Order, now: Time) {
         match order {
-            // This starts no update: the agent may answer an update's report with the same order, and the two would loop.
+            // This starts no update: the agent may answer an update's report with the same order,
+            // and the two would loop.
             Order::CancelEndDrain(address) => return self.drained.cancel_end_drain(address),
             Order::Endpoints(endpoints) => self.endpoints = endpoints,
             Order::EndDrain(address) => self.drained.end_drain(address),
@@ -178,7 +187,8 @@ impl Tracker {
                     Some(ConnectionRole { holding: true, .. }) => {
                         self.receiver.take_over(address, &self.local, &mut self.out)
                     }
-                    Some(ConnectionRole { partners: Some(partners), .. }) if partners.is_planned => {}
+                    Some(ConnectionRole { partners: Some(partners), .. })
+                        if partners.is_planned => {}
                     _ => self.receiver.abandon(address, &mut self.out),
                 }
                 self.roles.set(address, role);
@@ -208,7 +218,11 @@ impl Tracker {
         let transfers = self.drained.transfers(&self.roles, now);
         let mut wanted = BTreeSet::new();
         if self.is_listening() {
-            let held = self.roles.values().filter(|role| role.holding).filter_map(|role| role.partners.as_ref());
+            let held = self
+                .roles
+                .values()
+                .filter(|role| role.holding)
+                .filter_map(|role| role.partners.as_ref());
             wanted.extend(held.flat_map(|partners| &partners.receivers).map(String::as_str));
             wanted.extend(transfers.values());
         }
@@ -238,27 +252,44 @@ impl Tracker {
         self.next_count = now + BETWEEN_COUNTS.max(now.saturating_sub(began) * SCAN_SHARE);
         let Some(entries) = entries else {
             self.drained.abandon_scan();
-            return self.sender.fail_all("the kernel's table of connections cannot be read", now, &mut self.out);
+            return self.sender.fail_all(
+                "the kernel's table of connections cannot be read",
+                now,
+                &mut self.out,
+            );
         };
         let Self { roles, local, receiver, .. } = self;
         let local = &*local;
-        let flows = entries.iter().filter(|entry| entry.phase != Phase::Closed).filter_map(|Entry { flow, .. }| {
-            Some((flow.arrives_at(local).find(|address| addresses.contains(address))?, *flow))
-        });
+        let flows = entries.iter().filter(|entry| entry.phase != Phase::Closed).filter_map(
+            |Entry { flow, .. }| {
+                Some((flow.arrives_at(local).find(|address| addresses.contains(address))?, *flow))
+            },
+        );
         let is_kept = |address, flow: &Flow| {
             roles.get(&address).is_some_and(|role| role.holding) || receiver.replicas.contains(flow)
         };
-        self.out.push_back(Command::Forget(self.drained.finish_scan(flows.clone(), local, is_kept)));
-        let portable = flows.map(|(_, flow)| flow).filter(|flow| flow.is_portable(local) && !closed.contains(flow));
+        self.out.push_back(Command::Forget(self.drained.finish_scan(
+            flows.clone(),
+            local,
+            is_kept,
+        )));
+        let portable = flows
+            .map(|(_, flow)| flow)
+            .filter(|flow| flow.is_portable(local) && !closed.contains(flow));
         self.sender.send_scanned(portable, &mut self.out);
     }
 
     fn send_changes(&mut self, entries: Vec<Entry>, backlog: Backlog, now: Time) {
         let mut changes = BTreeMap::new();
         for Entry { flow, phase } in entries {
-            // An egress connection from anything but a node is that of a pod here, which may be too new to be known as one.
-            let is_from_afar = flow.front != flow.backend || self.endpoints.node_ips.contains(&flow.client.ip);
-            if self.is_held(flow.address()) && is_from_afar && phase != Phase::Opening && flow.is_portable(&self.local)
+            // An egress connection from anything but a node is that of a pod here, which may be too
+            // new to be known as one.
+            let is_from_afar =
+                flow.front != flow.backend || self.endpoints.node_ips.contains(&flow.client.ip);
+            if self.is_held(flow.address())
+                && is_from_afar
+                && phase != Phase::Opening
+                && flow.is_portable(&self.local)
             {
                 changes.insert(flow, phase == Phase::Open);
             }

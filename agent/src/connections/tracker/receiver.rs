@@ -1,4 +1,5 @@
-//! The standby's side of replication: it takes copies from the nodes of the plan, and has them put into the kernel.
+//! The standby's side of replication: it takes copies from the nodes of the plan, and has them put
+//! into the kernel.
 
 use std::collections::BTreeSet;
 
@@ -40,7 +41,8 @@ impl Receiver {
         };
         match message {
             Message::Begin { addresses, is_transfer } => {
-                let addresses = addresses.into_iter().filter(|address| takes(address, is_transfer)).collect();
+                let addresses =
+                    addresses.into_iter().filter(|address| takes(address, is_transfer)).collect();
                 *session = Session { addresses, is_transfer };
                 if !is_transfer {
                     for address in &session.addresses {
@@ -49,9 +51,14 @@ impl Receiver {
                 }
             }
             Message::Open(mut flows) => {
-                let is_transferred = |address| session.is_transfer && session.addresses.contains(&address);
-                flows.retain(|flow| flow.is_of_one_family() && takes(&flow.address(), is_transferred(flow.address())));
-                let (held, others) = flows.into_iter().partition(|flow| roles[&flow.address()].holding);
+                let is_transferred =
+                    |address| session.is_transfer && session.addresses.contains(&address);
+                flows.retain(|flow| {
+                    flow.is_of_one_family()
+                        && takes(&flow.address(), is_transferred(flow.address()))
+                });
+                let (held, others) =
+                    flows.into_iter().partition(|flow| roles[&flow.address()].holding);
                 adopt(held, local, out);
                 self.copy(others, local, out);
             }
@@ -64,7 +71,10 @@ impl Receiver {
                 ended.addresses.retain(|address| takes(address, ended.is_transfer));
                 if !ended.is_transfer {
                     out.extend(
-                        ended.addresses.iter().map(|address| Command::Forget(self.replicas.drop_doubted(*address))),
+                        ended
+                            .addresses
+                            .iter()
+                            .map(|address| Command::Forget(self.replicas.drop_doubted(*address))),
                     );
                 }
                 return Some(ended);
@@ -85,8 +95,15 @@ impl Receiver {
         out.push_back(Command::Install(new, Replacing::Nothing));
     }
 
-    /// A copy that the kernel has refused meets an entry from when this node last had the address, and replaces that.
-    pub fn installed(&mut self, replacing: Replacing, taken: &[Flow], refused: Vec<Flow>, out: &mut Commands) {
+    /// A copy that the kernel has refused meets an entry from when this node last had the address,
+    /// and replaces that.
+    pub fn installed(
+        &mut self,
+        replacing: Replacing,
+        taken: &[Flow],
+        refused: Vec<Flow>,
+        out: &mut Commands,
+    ) {
         for flow in taken {
             self.replicas.installed(flow);
         }
@@ -95,7 +112,8 @@ impl Receiver {
         }
     }
 
-    /// This node has got the address, so the copies of its own pods' connections can go into the kernel too.
+    /// This node has got the address, so the copies of its own pods' connections can go into the
+    /// kernel too.
     pub fn take_over(&mut self, address: Address, local: &LocalNetworks, out: &mut Commands) {
         adopt(self.replicas.take(address, false), local, out);
     }
@@ -108,7 +126,8 @@ impl Receiver {
 
 /// Puts connections into the kernel of the node that has their address.
 fn adopt(flows: Vec<Flow>, local: &LocalNetworks, out: &mut Commands) {
-    let (relayed, others): (Vec<_>, _) = flows.into_iter().partition(|flow| local.contains(flow.client.ip));
+    let (relayed, others): (Vec<_>, _) =
+        flows.into_iter().partition(|flow| local.contains(flow.client.ip));
     out.push_back(Command::Install(others, Replacing::Transit));
     out.extend(relayed.into_iter().map(Command::Find));
 }

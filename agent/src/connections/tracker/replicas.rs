@@ -6,7 +6,8 @@ use holdfast_crds::Address;
 
 use crate::model::flow::Flow;
 
-/// The most copies on one node. Each takes about 150 bytes here, and an entry in the kernel's table.
+/// The most copies on one node. Each takes about 150 bytes here, and an entry in the kernel's
+/// table.
 pub const MOST_REPLICAS: usize = 200_000;
 
 #[derive(Default)]
@@ -17,8 +18,8 @@ pub struct Replicas {
 
 #[derive(Clone, Copy, Default)]
 struct Replica {
-    /// Otherwise the kernel has an entry of its own for the connection, whose pod is here. The copy can replace that
-    /// only when this node has the address.
+    /// Otherwise the kernel has an entry of its own for the connection, whose pod is here. The copy
+    /// can replace that only when this node has the address.
     in_kernel: bool,
     /// The holder is sending all of its connections, and has not sent this one yet.
     in_doubt: bool,
@@ -55,7 +56,9 @@ impl Replicas {
     }
 
     pub fn installed(&mut self, flow: &Flow) {
-        if let Some(replica) = self.by_address.get_mut(&flow.address()).and_then(|flows| flows.get_mut(flow)) {
+        if let Some(replica) =
+            self.by_address.get_mut(&flow.address()).and_then(|flows| flows.get_mut(flow))
+        {
             replica.in_kernel = true;
         }
     }
@@ -69,23 +72,31 @@ impl Replicas {
 
     /// The holder begins to send all of the address's connections.
     pub fn doubt(&mut self, address: Address) {
-        for replica in self.by_address.get_mut(&address).into_iter().flat_map(BTreeMap::values_mut) {
+        for replica in self.by_address.get_mut(&address).into_iter().flat_map(BTreeMap::values_mut)
+        {
             replica.in_doubt = true;
         }
     }
 
-    /// It has finished, and the copies that it has not sent are dropped. Returns those that the kernel has.
+    /// It has finished, and the copies that it has not sent are dropped. Returns those that the
+    /// kernel has.
     pub fn drop_doubted(&mut self, address: Address) -> Vec<Flow> {
         let Some(flows) = self.by_address.get_mut(&address) else { return Vec::new() };
-        let dropped = flows.extract_if(.., |_, replica| replica.in_doubt).inspect(|_| self.count -= 1);
+        let dropped =
+            flows.extract_if(.., |_, replica| replica.in_doubt).inspect(|_| self.count -= 1);
         dropped.filter(|(_, replica)| replica.in_kernel).map(|(flow, _)| flow).collect()
     }
 
-    /// Drops all of the address's copies. Returns those that are in the kernel, or else those that are not.
+    /// Drops all of the address's copies. Returns those that are in the kernel, or else those that
+    /// are not.
     pub fn take(&mut self, address: Address, in_kernel: bool) -> Vec<Flow> {
         let flows = self.by_address.remove(&address).unwrap_or_default();
         self.count -= flows.len();
-        flows.into_iter().filter(|(_, replica)| replica.in_kernel == in_kernel).map(|(flow, _)| flow).collect()
+        flows
+            .into_iter()
+            .filter(|(_, replica)| replica.in_kernel == in_kernel)
+            .map(|(flow, _)| flow)
+            .collect()
     }
 }
 
@@ -102,13 +113,16 @@ mod tests {
 
     #[test]
     fn a_full_copy_drops_what_the_holder_no_longer_has_and_a_takeover_gets_what_the_kernel_lacks() {
-        let (mut replicas, flows @ [kept, ended, deferred, ended_deferred]) =
-            (Replicas::default(), [0, 1, 2, 3].map(numbered));
+        let mut replicas = Replicas::default();
+        let flows @ [kept, ended, deferred, ended_deferred] = [0, 1, 2, 3].map(numbered);
         assert_eq!(flows.map(|flow| replicas.insert(flow)), [const { Insertion::New }; 4]);
         replicas.installed(&kept);
         replicas.installed(&ended);
         replicas.doubt(kept.address());
-        assert_eq!([kept, deferred].map(|flow| replicas.insert(flow)), [const { Insertion::Known }; 2]);
+        assert_eq!(
+            [kept, deferred].map(|flow| replicas.insert(flow)),
+            [const { Insertion::Known }; 2]
+        );
         assert_eq!(replicas.drop_doubted(kept.address()), [ended]);
         assert!(!replicas.contains(&ended_deferred) && replicas.count() == 2);
         assert_eq!(replicas.take(kept.address(), false), [deferred]);
@@ -118,8 +132,14 @@ mod tests {
     #[test]
     fn a_full_table_refuses_new_copies_and_keeps_the_old() {
         let mut replicas = Replicas::default();
-        assert!((0..MOST_REPLICAS as u32).all(|number| replicas.insert(numbered(number)) == Insertion::New));
-        assert_eq!([u32::MAX, 0].map(|number| replicas.insert(numbered(number))), [Insertion::Full, Insertion::Known]);
+        assert!(
+            (0..MOST_REPLICAS as u32)
+                .all(|number| replicas.insert(numbered(number)) == Insertion::New)
+        );
+        assert_eq!(
+            [u32::MAX, 0].map(|number| replicas.insert(numbered(number))),
+            [Insertion::Full, Insertion::Known]
+        );
         assert!(!replicas.remove(&numbered(0)));
         assert_eq!(replicas.insert(numbered(u32::MAX)), Insertion::New);
     }

@@ -1,4 +1,5 @@
-//! The holder's side of replication: a channel to each standby, all connections once, and then each change.
+//! The holder's side of replication: a channel to each standby, all connections once, and then each
+//! change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -48,7 +49,12 @@ pub struct Sender {
     failures: BTreeMap<String, Failure>,
 }
 
-fn send_flows(node: &str, flows: impl Iterator<Item = Flow>, as_message: fn(Vec<Flow>) -> Message, out: &mut Commands) {
+fn send_flows(
+    node: &str,
+    flows: impl Iterator<Item = Flow>,
+    as_message: fn(Vec<Flow>) -> Message,
+    out: &mut Commands,
+) {
     let mut flows = flows.peekable();
     while flows.peek().is_some() {
         let message = as_message(flows.by_ref().take(FLOWS_PER_MESSAGE).collect());
@@ -71,7 +77,9 @@ impl Sender {
         });
         out.extend(unwanted.map(|(node, _)| Command::Disconnect(node)));
         for (node, contact) in contacts.iter().filter(|(node, _)| wanted.contains(node.as_str())) {
-            if self.failures.get(node).is_none_or(|failure| failure.retry <= now) && !self.channels.contains_key(node) {
+            if self.failures.get(node).is_none_or(|failure| failure.retry <= now)
+                && !self.channels.contains_key(node)
+            {
                 out.push_back(Command::Connect(node.clone(), contact.clone()));
                 let channel = Channel {
                     contact: contact.clone(),
@@ -102,12 +110,24 @@ impl Sender {
     }
 
     pub fn lasting_failures(&self, now: Time) -> Vec<ChannelFailure> {
-        let lasting = self.failures.iter().filter(|(_, failure)| now >= failure.since + REPORT_AFTER);
-        lasting.map(|(node, failure)| ChannelFailure { node: node.clone(), message: failure.why.clone() }).collect()
+        let lasting =
+            self.failures.iter().filter(|(_, failure)| now >= failure.since + REPORT_AFTER);
+        lasting
+            .map(|(node, failure)| ChannelFailure {
+                node: node.clone(),
+                message: failure.why.clone(),
+            })
+            .collect()
     }
 
     /// Returns the addresses whose transfer the node has accepted.
-    pub fn handle(&mut self, node: &str, event: ChannelEvent, now: Time, out: &mut Commands) -> Vec<Address> {
+    pub fn handle(
+        &mut self,
+        node: &str,
+        event: ChannelEvent,
+        now: Time,
+        out: &mut Commands,
+    ) -> Vec<Address> {
         let Some(channel) = self.channels.get_mut(node) else { return Vec::new() };
         match event {
             ChannelEvent::Connected => {
@@ -134,8 +154,8 @@ impl Sender {
         }
     }
 
-    /// Begins a full copy on each channel that needs one, and returns the addresses that a scan must read for them.
-    /// `transfers` has the node to which each drained address's connections go.
+    /// Begins a full copy on each channel that needs one, and returns the addresses that a scan
+    /// must read for them. `transfers` has the node to which each drained address's connections go.
     pub fn begin_copies(
         &mut self,
         roles: &Roles,
@@ -145,25 +165,36 @@ impl Sender {
     ) -> BTreeSet<Address> {
         let mut to_scan = BTreeSet::new();
         for (node, channel) in &mut self.channels {
-            channel.in_step.retain(|address| roles.get(address).is_some_and(|role| role.copies_to(node)));
+            channel
+                .in_step
+                .retain(|address| roles.get(address).is_some_and(|role| role.copies_to(node)));
             if !channel.is_connected || channel.copy.is_some() || now < channel.not_before {
                 continue;
             }
-            let mut addresses: BTreeSet<_> =
-                transfers.iter().filter(|(_, to)| *to == node).map(|(address, _)| *address).collect();
+            let mut addresses: BTreeSet<_> = transfers
+                .iter()
+                .filter(|(_, to)| *to == node)
+                .map(|(address, _)| *address)
+                .collect();
             let is_transfer = !addresses.is_empty();
             if !is_transfer {
-                let wanted = roles.iter().filter(|(_, role)| role.copies_to(node)).map(|(address, _)| *address);
+                let wanted = roles
+                    .iter()
+                    .filter(|(_, role)| role.copies_to(node))
+                    .map(|(address, _)| *address);
                 addresses = wanted.filter(|address| !channel.in_step.contains(address)).collect();
             }
             if addresses.is_empty() {
                 continue;
             }
-            // This goes out before the kernel is read, so that the changes in between count as part of the copy.
-            let begin = Message::Begin { addresses: addresses.iter().copied().collect(), is_transfer };
+            // This goes out before the kernel is read, so that the changes in between count as part
+            // of the copy.
+            let begin =
+                Message::Begin { addresses: addresses.iter().copied().collect(), is_transfer };
             out.push_back(Command::Send(node.clone(), encode(&begin)));
             to_scan.extend(&addresses);
-            channel.copy = Some(FullCopy { addresses, is_transfer, awaits_scan: true, is_outdated: false });
+            channel.copy =
+                Some(FullCopy { addresses, is_transfer, awaits_scan: true, is_outdated: false });
         }
         to_scan
     }
@@ -171,9 +202,16 @@ impl Sender {
     /// Sends what the kernel has to the channels that wait for it.
     pub fn send_scanned(&mut self, flows: impl Iterator<Item = Flow> + Clone, out: &mut Commands) {
         for (node, channel) in &mut self.channels {
-            let Some(copy) = channel.copy.as_mut().filter(|copy| copy.awaits_scan) else { continue };
+            let Some(copy) = channel.copy.as_mut().filter(|copy| copy.awaits_scan) else {
+                continue;
+            };
             copy.awaits_scan = false;
-            send_flows(node, flows.clone().filter(|flow| copy.addresses.contains(&flow.address())), Message::Open, out);
+            send_flows(
+                node,
+                flows.clone().filter(|flow| copy.addresses.contains(&flow.address())),
+                Message::Open,
+                out,
+            );
             out.push_back(Command::Send(node.clone(), encode(&Message::End)));
         }
     }
@@ -181,9 +219,13 @@ impl Sender {
     /// `changes` says of each connection whether it is open.
     pub fn send_changes(&self, changes: &BTreeMap<Flow, bool>, roles: &Roles, out: &mut Commands) {
         for (node, _) in self.channels.iter().filter(|(_, channel)| channel.is_connected) {
-            let is_wanted = |flow: &Flow| roles.get(&flow.address()).is_some_and(|role| role.copies_to(node));
-            let flows = |open: bool| changes.iter().filter(move |change| *change.1 == open).map(|change| *change.0);
-            // The closed connections go first, because a client may have used the port of one again.
+            let is_wanted =
+                |flow: &Flow| roles.get(&flow.address()).is_some_and(|role| role.copies_to(node));
+            let flows = |open: bool| {
+                changes.iter().filter(move |change| *change.1 == open).map(|change| *change.0)
+            };
+            // The closed connections go first, because a client may have used the port of one
+            // again.
             send_flows(node, flows(false).filter(is_wanted), Message::Closed, out);
             send_flows(node, flows(true).filter(is_wanted), Message::Open, out);
         }

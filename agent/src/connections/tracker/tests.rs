@@ -1,4 +1,5 @@
-//! Three trackers, joined by queues, each with a model of its kernel's table. The pods of node N are in 10.244.N.0/24.
+//! Three trackers, joined by queues, each with a model of its kernel's table. The pods of node N
+//! are in 10.244.N.0/24.
 
 use std::collections::VecDeque;
 
@@ -11,7 +12,8 @@ const NODES: [&str; 3] = ["n0", "n1", "n2"];
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
-    /// The first node holds the address, the second drains it if there is one, and the rest stand by.
+    /// The first node holds the address, the second drains it if there is one, and the rest stand
+    /// by.
     Plan(usize, Option<usize>),
     /// The node leaves the plan.
     Leave(usize),
@@ -56,10 +58,14 @@ impl Cluster {
     fn new() -> Self {
         let mut cluster = Self::default();
         for (node, name) in cluster.nodes.iter_mut().zip(NODES) {
-            let contact = |other: &str| (other.into(), Contact { at: ([192, 0, 2, 1], 1).into(), key: other.into() });
+            let contact = |other: &str| {
+                (other.into(), Contact { at: ([192, 0, 2, 1], 1).into(), key: other.into() })
+            };
             let contacts = NODES.into_iter().filter(|other| *other != name).map(contact).collect();
-            node.inbox
-                .push_back(Input::Order(Order::Endpoints(PeerEndpoints { contacts, ..PeerEndpoints::default() })));
+            node.inbox.push_back(Input::Order(Order::Endpoints(PeerEndpoints {
+                contacts,
+                ..PeerEndpoints::default()
+            })));
         }
         cluster
     }
@@ -86,13 +92,17 @@ impl Cluster {
                 node.inbox.push_back(Input::Scanned(Some(entries.collect())));
             }
             Command::ReadEvents => {
-                let backlog = if std::mem::take(&mut node.has_lost_events) { Backlog::Lost } else { Backlog::Empty };
+                let backlog = if std::mem::take(&mut node.has_lost_events) {
+                    Backlog::Lost
+                } else {
+                    Backlog::Empty
+                };
                 return Some(Input::Events(std::mem::take(&mut node.events), backlog));
             }
             Command::Install(flows, replacing) => {
-                let (refused, taken): (_, Vec<_>) = flows
-                    .into_iter()
-                    .partition(|flow| replacing != Replacing::OldEntry && node.table.contains_key(&flow.client.port));
+                let (refused, taken): (_, Vec<_>) = flows.into_iter().partition(|flow| {
+                    replacing != Replacing::OldEntry && node.table.contains_key(&flow.client.port)
+                });
                 node.table.extend(taken.iter().map(|flow| (flow.client.port, *flow)));
                 return Some(Input::Installed { replacing, taken, refused });
             }
@@ -100,7 +110,11 @@ impl Cluster {
             Command::Connect(to, _) => {
                 node.channels.insert(to.clone(), Session::default());
                 let is_refused = self.nodes[place(&to)].is_unreachable;
-                let event = if is_refused { ChannelEvent::Failed("refused".into()) } else { ChannelEvent::Connected };
+                let event = if is_refused {
+                    ChannelEvent::Failed("refused".into())
+                } else {
+                    ChannelEvent::Connected
+                };
                 self.nodes[index].inbox.push_back(Input::Channel(to, event));
             }
             Command::Disconnect(to) => {
@@ -112,11 +126,14 @@ impl Cluster {
                 if receiver.is_unreachable {
                     return Some(Input::Channel(to, ChannelEvent::Failed("reset".into())));
                 }
-                let answer = receiver.tracker.receive(self.now, NODES[index], &mut session, &frame).unwrap();
+                let answer =
+                    receiver.tracker.receive(self.now, NODES[index], &mut session, &frame).unwrap();
                 self.flush(place(&to));
                 let node = &mut self.nodes[index];
                 node.channels.insert(to.clone(), session);
-                node.inbox.extend(answer.map(|answer| Input::Channel(to, ChannelEvent::Received(answer))));
+                node.inbox.extend(
+                    answer.map(|answer| Input::Channel(to, ChannelEvent::Received(answer))),
+                );
             }
             Command::Report(status) => node.status = status,
             Command::StopListening | Command::Find(_) => {}
@@ -128,20 +145,36 @@ impl Cluster {
         match step {
             Plan(holder, draining) => {
                 for (index, node) in self.nodes.iter_mut().enumerate() {
-                    let others: Vec<_> =
-                        NODES.iter().filter(|other| place(other) != index).map(|other| other.to_string()).collect();
+                    let others: Vec<_> = NODES
+                        .iter()
+                        .filter(|other| place(other) != index)
+                        .map(|other| other.to_string())
+                        .collect();
                     let new_holder = (index != holder).then(|| NODES[holder].into());
-                    let partners =
-                        Partners { is_planned: true, holder: new_holder, receivers: others.clone(), senders: others };
+                    let partners = Partners {
+                        is_planned: true,
+                        holder: new_holder,
+                        receivers: others.clone(),
+                        senders: others,
+                    };
                     let drain = (draining == Some(index)).then_some(7);
-                    let role = ConnectionRole { holding: index == holder, drain, partners: Some(partners) };
+                    let role = ConnectionRole {
+                        holding: index == holder,
+                        drain,
+                        partners: Some(partners),
+                    };
                     node.inbox.push_back(Input::Order(Order::Role(address(), Some(role))));
                 }
             }
-            Leave(node) => self.nodes[node].inbox.push_back(Input::Order(Order::Role(address(), None))),
+            Leave(node) => {
+                self.nodes[node].inbox.push_back(Input::Order(Order::Role(address(), None)))
+            }
             Open(node, port, pods) => {
-                let [client, backend, source] =
-                    [format!("192.0.2.250:{port}"), format!("10.244.{pods}.2:80"), format!("192.0.2.64:{port}")];
+                let [client, backend, source] = [
+                    format!("192.0.2.250:{port}"),
+                    format!("10.244.{pods}.2:80"),
+                    format!("192.0.2.64:{port}"),
+                ];
                 let flow = flow(&client, "192.0.2.64:80", &backend, &source);
                 self.nodes[node].table.insert(port, flow);
                 self.nodes[node].events.push(Entry { flow, phase: Phase::Open });
@@ -192,10 +225,22 @@ impl Cluster {
 fn each_kernel_ends_with_the_connections_that_it_may_have_to_carry_on() {
     let cases: &[(&str, &[Step], [&[u16]; 3])] = &[
         ("a standby installs all but those of its own pods", &[], [&[10, 11, 12], &[12], &[11]]),
-        ("a new connection follows", &[Open(0, 13, 2), Wait(50)], [&[10, 11, 12, 13], &[12, 13], &[11]]),
+        (
+            "a new connection follows",
+            &[Open(0, 13, 2), Wait(50)],
+            [&[10, 11, 12, 13], &[12, 13], &[11]],
+        ),
         ("and so does an end", &[Close(0, 12), Wait(50)], [&[10, 11], &[], &[11]]),
-        ("a new holder installs those of its own pods", &[Plan(1, None), Wait(10)], [&[10, 11, 12], &[11, 12], &[11]]),
-        ("a node that leaves the plan drops its copies", &[Leave(1), Wait(10)], [&[10, 11, 12], &[], &[11]]),
+        (
+            "a new holder installs those of its own pods",
+            &[Plan(1, None), Wait(10)],
+            [&[10, 11, 12], &[11, 12], &[11]],
+        ),
+        (
+            "a node that leaves the plan drops its copies",
+            &[Leave(1), Wait(10)],
+            [&[10, 11, 12], &[], &[11]],
+        ),
         (
             "lost events lead to a full copy",
             &[Close(0, 12), Open(0, 13, 1), LoseEvents(0), Wait(500)],
@@ -203,12 +248,26 @@ fn each_kernel_ends_with_the_connections_that_it_may_have_to_carry_on() {
         ),
         (
             "so does a channel that has failed",
-            &[Reachable(1, false), Close(0, 12), Open(0, 13, 2), Wait(500), Reachable(1, true), Wait(1500)],
+            &[
+                Reachable(1, false),
+                Close(0, 12),
+                Open(0, 13, 2),
+                Wait(500),
+                Reachable(1, true),
+                Wait(1500),
+            ],
             [&[10, 11, 13], &[13], &[11]],
         ),
         (
             "a planned move transfers what the new holder has missed",
-            &[Reachable(1, false), Open(0, 13, 2), Wait(100), Reachable(1, true), Plan(1, Some(0)), Wait(5000)],
+            &[
+                Reachable(1, false),
+                Open(0, 13, 2),
+                Wait(100),
+                Reachable(1, true),
+                Plan(1, Some(0)),
+                Wait(5000),
+            ],
             [&[10, 11, 12, 13], &[11, 12, 13], &[11]],
         ),
         (
@@ -218,7 +277,9 @@ fn each_kernel_ends_with_the_connections_that_it_may_have_to_carry_on() {
         ),
     ];
     for (name, steps, expected) in cases {
-        let tables = Cluster::after(steps.iter().copied()).nodes.map(|node| Vec::from_iter(node.table.into_keys()));
+        let tables = Cluster::after(steps.iter().copied())
+            .nodes
+            .map(|node| Vec::from_iter(node.table.into_keys()));
         assert_eq!(tables, *expected, "{name}");
     }
 }
@@ -228,7 +289,10 @@ fn a_drain_counts_only_what_the_new_holder_cannot_carry_on() {
     for (steps, flows) in [
         (vec![Plan(1, Some(0)), Wait(1500)], None),
         (vec![Plan(1, Some(0)), Wait(3500)], Some(1)),
-        (vec![Reachable(1, false), Open(0, 13, 2), Wait(100), Plan(1, Some(0)), Wait(3500)], Some(4)),
+        (
+            vec![Reachable(1, false), Open(0, 13, 2), Wait(100), Plan(1, Some(0)), Wait(3500)],
+            Some(4),
+        ),
         (vec![Plan(1, Some(0)), Wait(3500), Close(0, 10), Wait(1500)], Some(0)),
     ] {
         let status = &Cluster::after(steps.clone()).nodes[0].status;
@@ -248,7 +312,13 @@ fn a_channel_is_reported_once_it_has_failed_for_longer_than_a_restart_takes() {
 fn a_frame_from_a_stranger_or_one_that_cannot_be_read_closes_the_channel() {
     let tracker = &mut Cluster::after([]).nodes[1].tracker;
     let end = message::encode(&message::Message::End);
-    for (key, frame, is_taken) in [("n0", &end[..], true), ("n9", &end[..], false), ("n0", &[9, 9][..], false)] {
-        assert_eq!(tracker.receive(Time::ZERO, key, &mut Session::default(), frame).is_ok(), is_taken, "{key}");
+    for (key, frame, is_taken) in
+        [("n0", &end[..], true), ("n9", &end[..], false), ("n0", &[9, 9][..], false)]
+    {
+        assert_eq!(
+            tracker.receive(Time::ZERO, key, &mut Session::default(), frame).is_ok(),
+            is_taken,
+            "{key}"
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! The DaemonSet's agent. It only wires the plans, the node, the features and the reports to each other.
+//! The DaemonSet's agent. It only wires the plans, the node, the features and the reports to each
+//! other.
 
 #[cfg(test)]
 mod tests;
@@ -90,8 +91,12 @@ impl Agent {
         safeguards: Safeguards,
         seed: u64,
     ) -> Self {
-        let left: Vec<_> =
-            network.found.keys().copied().filter(|address| !locks.is_held_by_another(Lock::Acting(*address))).collect();
+        let left: Vec<_> = network
+            .found
+            .keys()
+            .copied()
+            .filter(|address| !locks.is_held_by_another(Lock::Acting(*address)))
+            .collect();
         let mut agent = Self {
             plans: Plans::new(name),
             node: LocalNode::new(safeguards, seed),
@@ -112,7 +117,8 @@ impl Agent {
         agent
     }
 
-    /// Carries on from what the last agent saved. After a long stop, no plan leads to a claim until it is confirmed.
+    /// Carries on from what the last agent saved. After a long stop, no plan leads to a claim until
+    /// it is confirmed.
     pub fn recall(&mut self, now: Time, recalled: Recalled) {
         let ownership = self.node.ownership_mut();
         ownership.set_time(now);
@@ -128,7 +134,8 @@ impl Agent {
         ownership.set_peer_nodes(peer_nodes);
         self.features.egress.recall(egress, recalled.heartbeat.is_some());
         self.features.connections.keys = keys;
-        let changes = self.plans.recall(plans, |address| carries_on && !held_back.contains(&address));
+        let changes =
+            self.plans.recall(plans, |address| carries_on && !held_back.contains(&address));
         self.follow_plans(changes);
         // A session's End-of-RIB would drop the routes that are held back.
         if carries_on {
@@ -157,7 +164,8 @@ impl Agent {
         self.vip_node.ignore_service_proxy();
     }
 
-    /// The simulation lowers the size from which a takeover counts as large, because it has few addresses.
+    /// The simulation lowers the size from which a takeover counts as large, because it has few
+    /// addresses.
     pub fn set_bulk_threshold(&mut self, addresses: usize) {
         self.node.ownership_mut().set_bulk_threshold(addresses);
     }
@@ -184,8 +192,9 @@ impl Agent {
     }
 
     pub fn metrics(&self) -> Vec<Metric> {
-        let mut metrics =
-            self.node.metrics(|address| service_labels(self.spec(address).map_or(&[], |spec| spec.services())));
+        let mut metrics = self.node.metrics(|address| {
+            service_labels(self.spec(address).map_or(&[], |spec| spec.services()))
+        });
         metrics.push(self.front.metric());
         metrics.extend(self.features.connections.metrics());
         metrics
@@ -235,7 +244,9 @@ impl Agent {
             self.sample();
         }
         let view = self.node.view(&self.plans);
-        if let Some(spec) = self.vip_node.build(self.features.all_mut(), &view, self.reports.stored_vip_node()) {
+        if let Some(spec) =
+            self.vip_node.build(self.features.all_mut(), &view, self.reports.stored_vip_node())
+        {
             self.reports.set_vip_node(spec, now);
         }
         let announced = |address| Announced {
@@ -272,7 +283,9 @@ impl Agent {
         let changes = self.plans.observe(change);
         self.follow_plans(changes);
         if is_list {
-            self.node.ownership_mut().remove_unplanned(|address| self.plans.get(*address).is_some());
+            self.node
+                .ownership_mut()
+                .remove_unplanned(|address| self.plans.get(*address).is_some());
             self.reports.assignments_were_listed(self.node.now());
             self.select_peers();
         }
@@ -340,12 +353,15 @@ impl Agent {
                 let change = self.plans.remove(address);
                 self.follow_plans(vec![change]);
             }
-            Some(Fresh::LeaseRenewed(sent)) => self.node.ownership_mut().reservation().lease_renewed(sent),
+            Some(Fresh::LeaseRenewed(sent)) => {
+                self.node.ownership_mut().reservation().lease_renewed(sent)
+            }
             None => {}
         }
     }
 
-    /// Unlike the watch, a reply is known to be newer than its request. It may also no longer name this node.
+    /// Unlike the watch, a reply is known to be newer than its request. It may also no longer name
+    /// this node.
     fn take_reply(&mut self, mut assignment: VipAssignment, fence: Fence) {
         let address = assignment.spec.address;
         if self.plans.get(address).is_none() {
@@ -353,7 +369,8 @@ impl Agent {
         }
         assignment.trim();
         let name = self.plans.node();
-        let may_label = assignment.agreed_holder() == Some(name) && !assignment.spec.settings.unlabelled;
+        let may_label =
+            assignment.agreed_holder() == Some(name) && !assignment.spec.settings.unlabelled;
         let is_named = assignment.spec.named().any(|node| node == name);
         let changes = self.plans.observe(Change::Applied(assignment));
         let must_go = !is_named && !changes.is_empty();
@@ -372,13 +389,16 @@ impl Agent {
         let changed = change.by_name(self.node.env().peer_nodes.by_name().keys().chain([&name]));
         if let Some(ours) = changed.get(&name) {
             let status = ours.as_ref().and_then(|ours| ours.status.as_ref());
-            self.node.ownership_mut().set_probe_ahead(status.map(|status| status.spares.clone()).unwrap_or_default());
+            self.node
+                .ownership_mut()
+                .set_probe_ahead(status.map(|status| status.spares.clone()).unwrap_or_default());
             self.reports.observe_vip_node(ours.as_ref().map(|ours| ours.spec.clone()));
             self.vip_node.mark_dirty();
         }
         let others = changed.iter().filter(|(node, _)| **node != name);
-        let links = others
-            .map(|(node, object)| (node.clone(), object.iter().flat_map(|object| object.spec.links.clone()).collect()));
+        let links = others.map(|(node, object)| {
+            (node.clone(), object.iter().flat_map(|object| object.spec.links.clone()).collect())
+        });
         // Every agent hears of every VipNode, and most changes are about something else.
         let links_changed = self.node.ownership_mut().set_peer_nodes(links);
         for (node, object) in &changed {
@@ -403,10 +423,12 @@ impl Agent {
         self.save_soon();
     }
 
-    /// No session starts before the plans are known, because its End-of-RIB would drop the routes of the last agent.
+    /// No session starts before the plans are known, because its End-of-RIB would drop the routes
+    /// of the last agent.
     fn select_peers(&mut self) {
         if self.plans.is_listed()
-            && let Some(peers) = self.reports.node_labels().and_then(|labels| self.catalog.select(labels))
+            && let Some(peers) =
+                self.reports.node_labels().and_then(|labels| self.catalog.select(labels))
             && peers != self.node.peers()
         {
             self.node.set_peers(peers);
@@ -438,7 +460,12 @@ impl Agent {
     fn address_changed(&mut self, address: Address) {
         if let Some(assignment) = self.plans.get(address) {
             let with_static_pod = self.front.is_with_static_pod(&assignment.spec);
-            self.reports.update_address(assignment, self.node.standing(address), with_static_pod, self.node.now());
+            self.reports.update_address(
+                assignment,
+                self.node.standing(address),
+                with_static_pod,
+                self.node.now(),
+            );
         }
         self.notify(Event::Address(address));
         self.report_address(address);
@@ -446,7 +473,10 @@ impl Agent {
 
     fn report_address(&mut self, address: Address) {
         if self.plans.get(address).is_some() {
-            let mut report = AddressReport { backends: self.front.backends(address), ..AddressReport::default() };
+            let mut report = AddressReport {
+                backends: self.front.backends(address),
+                ..AddressReport::default()
+            };
             for feature in self.features.all() {
                 feature.report_address(address, &self.node.view(&self.plans), &mut report);
             }
@@ -543,8 +573,9 @@ impl Core for Agent {
     fn poll_timeout(&self) -> Time {
         let save = if self.plans.is_known() { self.saves.poll_timeout() } else { None };
         let features = self.features.all().map(|feature| feature.poll_timeout());
-        let times =
-            [save, self.front.poll_timeout(&self.node), self.reports.poll_timeout()].into_iter().chain(features);
+        let times = [save, self.front.poll_timeout(&self.node), self.reports.poll_timeout()]
+            .into_iter()
+            .chain(features);
         times.flatten().fold(self.node.ownership().poll_timeout().min(self.next_sample), Time::min)
     }
 

@@ -45,10 +45,20 @@ impl Machine {
         let mut network = network();
         let address = spec(json!({})).address;
         let placement = Placement { address, link: LOOPBACK, attach: Attach::Loopback };
-        network.found.extend(has_address.then_some((address, Found { placement, remaining: ADDRESS_LIFETIME })));
+        network.found.extend(
+            has_address.then_some((address, Found { placement, remaining: ADDRESS_LIFETIME })),
+        );
         let calendar = Calendar(Default::default());
-        let agent = Agent::new("n1", network, Box::new(MemoryLocks::default()), calendar, Safeguards::ALL, 0);
-        let mut machine = Self { agent, now: Time::ZERO, log: Vec::new(), has_address, vip_node: Value::Null };
+        let agent = Agent::new(
+            "n1",
+            network,
+            Box::new(MemoryLocks::default()),
+            calendar,
+            Safeguards::ALL,
+            0,
+        );
+        let mut machine =
+            Self { agent, now: Time::ZERO, log: Vec::new(), has_address, vip_node: Value::Null };
         for step in steps {
             machine.take(step.clone());
             machine.work();
@@ -59,7 +69,9 @@ impl Machine {
     fn take(&mut self, step: Step) {
         let input = match step {
             Recall(fields, age) => {
-                let heartbeat = age.map(|age| (Heartbeat { reserved_for: Duration::ZERO }, Duration::from_secs(age)));
+                let heartbeat = age.map(|age| {
+                    (Heartbeat { reserved_for: Duration::ZERO }, Duration::from_secs(age))
+                });
                 let memory = Memory { plans: vec![spec(fields)], ..Memory::default() };
                 return self.agent.recall(self.now, Recalled { memory, heartbeat });
             }
@@ -74,9 +86,15 @@ impl Machine {
                 let listed = listed.map(|(version, fields)| assignment(version, fields));
                 ApiInput::Assignments(Change::Listed(Vec::from_iter(listed)))
             }
-            Apply(version, fields) => ApiInput::Assignments(Change::Applied(assignment(version, fields))),
-            Delete(version) => ApiInput::Assignments(Change::Deleted(assignment(version, json!({})))),
-            Stored(spec) => ApiInput::VipNodes(Change::Applied(VipNode::new("n1", from_value(spec).unwrap()))),
+            Apply(version, fields) => {
+                ApiInput::Assignments(Change::Applied(assignment(version, fields)))
+            }
+            Delete(version) => {
+                ApiInput::Assignments(Change::Deleted(assignment(version, json!({}))))
+            }
+            Stored(spec) => {
+                ApiInput::VipNodes(Change::Applied(VipNode::new("n1", from_value(spec).unwrap())))
+            }
             Servers(server) => ApiInput::Servers(vec![server.parse().unwrap()]),
         };
         self.agent.observe(self.now, input);
@@ -94,11 +112,15 @@ impl Machine {
                     self.log.extend(save.memory.map(|_| "save"));
                     self.agent.observe(self.now, ApiInput::Saved(Ok(())));
                 }
-                Some(Request::Call(_, Call { target, verb: Verb::Patch(patch) })) if target.kind == Kind::Report => {
+                Some(Request::Call(_, Call { target, verb: Verb::Patch(patch) }))
+                    if target.kind == Kind::Report =>
+                {
                     self.vip_node = patch["spec"].clone();
                 }
                 Some(Request::Call(..)) => {}
-                None if self.agent.node.is_due(self.now) => self.agent.node.handle_timeout(self.now, self.now),
+                None if self.agent.node.is_due(self.now) => {
+                    self.agent.node.handle_timeout(self.now, self.now)
+                }
                 None => return,
             }
         }
@@ -115,8 +137,12 @@ impl Machine {
                 self.log.push("remove");
                 self.agent.handle(self.now, Input::Removed(placement, true));
             }
-            Command::SetFilter(_, filter) => self.log.push(if filter.is_some() { "filter" } else { "unfilter" }),
-            Command::SetConnectionRules(_, rules) => self.log.push(if rules.is_some() { "drain" } else { "undrain" }),
+            Command::SetFilter(_, filter) => {
+                self.log.push(if filter.is_some() { "filter" } else { "unfilter" })
+            }
+            Command::SetConnectionRules(_, rules) => {
+                self.log.push(if rules.is_some() { "drain" } else { "undrain" })
+            }
             Command::TakeOverRules => self.log.push("rules"),
             _ => {}
         }
@@ -128,16 +154,26 @@ fn the_kernel_and_the_disk_follow_the_plans_in_a_safe_order() {
     let ours = || json!({});
     let routed = || json!({"settings": {"bgp": {}}});
     let theirs = json!({"holder": "n2", "standbys": ["n1"], "term": 2});
-    let draining =
-        json!({"holder": "n2", "previous": ["n1"], "term": 2, "draining": [{"node": "n1", "id": 2, "until": ""}]});
+    let draining = json!({"holder": "n2", "previous": ["n1"], "term": 2, "draining": [{"node": "n1", "id": 2, "until": ""}]});
     let held = [List(Some((5, ours()))), Wait(1000)];
     let then = |steps: &[Step]| [&held[..], steps, &[Wait(200)]].concat();
-    // The columns: the kernel has the address from the last agent, the steps, and what the kernel and the disk are told.
+    // The columns: the kernel has the address from the last agent, the steps, and what the kernel
+    // and the disk are told.
     let cases: &[(&str, bool, Vec<Step>, &str)] = &[
         ("nothing is touched before the plans are known", false, vec![Wait(5000)], ""),
         ("the filter comes before the address", false, then(&[]), "filter rules save add"),
-        ("the same plan again changes nothing", false, then(&[Apply(6, ours())]), "filter rules save add"),
-        ("an older version is ignored", false, then(&[Apply(4, theirs.clone()), Delete(4)]), "filter rules save add"),
+        (
+            "the same plan again changes nothing",
+            false,
+            then(&[Apply(6, ours())]),
+            "filter rules save add",
+        ),
+        (
+            "an older version is ignored",
+            false,
+            then(&[Apply(4, theirs.clone()), Delete(4)]),
+            "filter rules save add",
+        ),
         (
             "a list is never too old",
             false,
@@ -156,7 +192,12 @@ fn the_kernel_and_the_disk_follow_the_plans_in_a_safe_order() {
             then(&[Apply(6, json!({"freed": true}))]),
             "filter rules save add remove unfilter save",
         ),
-        ("an address outlives its assignment", false, then(&[Delete(6)]), "filter rules save add save"),
+        (
+            "an address outlives its assignment",
+            false,
+            then(&[Delete(6)]),
+            "filter rules save add save",
+        ),
         (
             "an API server's own address is given up",
             false,
@@ -165,9 +206,24 @@ fn the_kernel_and_the_disk_follow_the_plans_in_a_safe_order() {
         ),
         ("an adopted address stays", true, then(&[]), "filter filter rules save"),
         ("unless it has no plan", true, vec![List(None)], "filter rules remove unfilter"),
-        ("a restart carries a route on", false, vec![Recall(routed(), Some(1)), Wait(1000)], "filter rules add save"),
-        ("a long stop does not", false, vec![Recall(routed(), Some(600)), Wait(1000)], "filter rules save"),
-        ("nor does a reboot lead to a claim", false, vec![Recall(ours(), None), Wait(5000)], "filter rules save"),
+        (
+            "a restart carries a route on",
+            false,
+            vec![Recall(routed(), Some(1)), Wait(1000)],
+            "filter rules add save",
+        ),
+        (
+            "a long stop does not",
+            false,
+            vec![Recall(routed(), Some(600)), Wait(1000)],
+            "filter rules save",
+        ),
+        (
+            "nor does a reboot lead to a claim",
+            false,
+            vec![Recall(ours(), None), Wait(5000)],
+            "filter rules save",
+        ),
         (
             "until the API confirms the plan",
             false,

@@ -25,7 +25,9 @@ impl VipInstance {
         match body {
             // The kernel answers by itself for an address on the link.
             Body::Solicit { target, asker } => {
-                if self.active().is_some_and(|active| active.placed && active.placement.attach == Attach::Loopback) {
+                if self.active().is_some_and(|active| {
+                    active.placed && active.placement.attach == Attach::Loopback
+                }) {
                     cx.net.send(from, Body::Answer { target, asker });
                 }
                 // Of two hosts that probe at once, neither may take the address (RFC 5227, 2.1.1).
@@ -48,22 +50,30 @@ impl VipInstance {
         let is_last_holder = Some(from) == self.last_holder;
         let is_node = is_last_holder || cx.net.env.peer_nodes.name(from).is_some();
         let is_ping_reply = matches!(body, Body::EchoReply { .. });
-        // A switch may answer a request for a dead node, but it makes up neither an announcement nor a ping reply.
+        // A switch may answer a request for a dead node, but it makes up neither an announcement
+        // nor a ping reply.
         let from_node_itself = is_node && !matches!(body, Body::Answer { .. });
         let is_standing_by = self.problem.is_none() && !self.view.is_named();
         match &mut self.state {
-            State::Probing(_) if is_node && matches!(body, Body::Announce { .. }) => self.follow(from, None, cx),
-            State::Probing(probe) => {
-                probe.note(from, if is_ping_reply { Evidence::PingReply } else { Evidence::Advertised })
+            State::Probing(_) if is_node && matches!(body, Body::Announce { .. }) => {
+                self.follow(from, None, cx)
             }
+            State::Probing(probe) => probe
+                .note(from, if is_ping_reply { Evidence::PingReply } else { Evidence::Advertised }),
             State::Active(_) if !is_node => {
-                let sign = if matches!(body, Body::Announce { .. }) { Sign::Spoke } else { Sign::Answered };
-                self.while_active(cx, |active, view, net| active.meet_foreign_host(from, sign, view, net))
+                let sign = if matches!(body, Body::Announce { .. }) {
+                    Sign::Spoke
+                } else {
+                    Sign::Answered
+                };
+                self.while_active(cx, |active, view, net| {
+                    active.meet_foreign_host(from, sign, view, net)
+                })
             }
             _ if !from_node_itself => {}
-            State::Active(_) => {
-                self.while_active(cx, |active, view, net| active.meet_other_holder(from, None, view, net))
-            }
+            State::Active(_) => self.while_active(cx, |active, view, net| {
+                active.meet_other_holder(from, None, view, net)
+            }),
             State::Backup if is_last_holder => {
                 self.silent_since = None;
                 self.vacant_since = None;
@@ -71,15 +81,19 @@ impl VipInstance {
                 self.offer_to_take_over(from, cx);
             }
             State::Backup if !is_ping_reply => self.follow(from, None, cx),
-            State::Waiting | State::CheckingUplink { .. } if is_standing_by => self.follow(from, None, cx),
+            State::Waiting | State::CheckingUplink { .. } if is_standing_by => {
+                self.follow(from, None, cx)
+            }
             _ => {}
         }
     }
 
-    /// A holder that is unhealthy lets go only when a healthy node wants the address. Some networks drop notices, so a
-    /// standby that hears none says that with a ping reply, addressed to the VIP, which nobody has asked for.
+    /// A holder that is unhealthy lets go only when a healthy node wants the address. Some networks
+    /// drop notices, so a standby that hears none says that with a ping reply, addressed to the
+    /// VIP, which nobody has asked for.
     fn offer_to_take_over(&mut self, holder: Mac, cx: &mut Context) {
-        let (env, target) = (cx.net.env, self.view.address().0);
+        let env = cx.net.env;
+        let target = self.view.address().0;
         if self.view.plan.purpose.health_gated
             && self.view.has_recovered(env.now)
             && self.next_offer <= env.now
@@ -103,7 +117,9 @@ impl VipInstance {
             Notice::Ask => {}
             Notice::Want(theirs) => self.handle_want(from, theirs, cx),
             // Only a static pod has the term 0.
-            Notice::Have(Priority { term: 0, .. }) if !self.view.plan.purpose.shared_with_static_pods => {
+            Notice::Have(Priority { term: 0, .. })
+                if !self.view.plan.purpose.shared_with_static_pods =>
+            {
                 if let State::Probing(probe) = &mut self.state {
                     probe.note(from.mac, Evidence::StaticPod);
                 }
@@ -121,7 +137,9 @@ impl VipInstance {
             }
             Notice::NotMine => self.handle_denial(from.mac, Evidence::Denied, cx),
             Notice::Leftover => {
-                self.while_active(cx, |active, view, net| active.meet_foreign_host(from.mac, Sign::Spoke, view, net));
+                self.while_active(cx, |active, view, net| {
+                    active.meet_foreign_host(from.mac, Sign::Spoke, view, net)
+                });
                 self.handle_denial(from.mac, Evidence::Leftover, cx);
             }
             Notice::Gone { term, freed } => {
@@ -144,11 +162,18 @@ impl VipInstance {
     fn handle_denial(&mut self, from: Mac, evidence: Evidence, cx: &mut Context) {
         match &mut self.state {
             State::Probing(probe) => probe.note(from, evidence),
-            State::Active(_) => self.while_active(cx, |active, view, net| active.handle_denial(from, view, net)),
+            State::Active(_) => {
+                self.while_active(cx, |active, view, net| active.handle_denial(from, view, net))
+            }
             State::Backup if Some(from) == self.last_holder => {
                 self.silent_since = None;
-                // The node that the holder has yielded to is probing already, and gets time to finish.
-                let delay = if self.view.is_named() { Duration::ZERO } else { self.view.plan.probe_interval() * 3 };
+                // The node that the holder has yielded to is probing already, and gets time to
+                // finish.
+                let delay = if self.view.is_named() {
+                    Duration::ZERO
+                } else {
+                    self.view.plan.probe_interval() * 3
+                };
                 self.wait(delay, cx);
             }
             _ => {}
@@ -157,7 +182,9 @@ impl VipInstance {
 
     /// Another node is probing for the address.
     fn handle_want(&mut self, from: Neighbour, theirs: Priority, cx: &mut Context) {
-        let (address, ours, env) = (self.view.address(), self.priority(), cx.net.env);
+        let address = self.view.address();
+        let ours = self.priority();
+        let env = cx.net.env;
         self.see_term(SeenTerm { term: theirs.term, freed: false }, cx);
         self.history.rival_heard = Some(env.now);
         let on_wire = env.safeguards.has(Safeguard::TellOnWire);
@@ -172,16 +199,21 @@ impl VipInstance {
             }
             _ if on_wire && self.view.is_freed() => {
                 cx.net.notify(from, address, self.view.gone());
-                // If this node has only heard of that plan, a restore of etcd may have undone it since.
+                // If this node has only heard of that plan, a restore of etcd may have undone it
+                // since.
                 if self.view.is_stale() {
                     cx.net.out.push_back(Action::ExpectPlan(address));
                 }
             }
-            State::Probing(_) | State::CheckingUplink { .. } if theirs.outranks(from.mac, ours, env.mac(from.link)) => {
+            State::Probing(_) | State::CheckingUplink { .. }
+                if theirs.outranks(from.mac, ours, env.mac(from.link)) =>
+            {
                 self.wait(self.view.plan.skew(), cx);
             }
             // Its probe may be the shorter one, and end before this node sends its next.
-            State::Probing(_) | State::CheckingUplink { .. } => cx.net.notify(from, address, Notice::Want(ours)),
+            State::Probing(_) | State::CheckingUplink { .. } => {
+                cx.net.notify(from, address, Notice::Want(ours))
+            }
             // The planned holder is still trying, so the standbys go on leaving the address to it.
             State::Waiting if theirs.named && !self.view.is_named() => {
                 self.give_grace(env);

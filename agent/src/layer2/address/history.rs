@@ -1,4 +1,5 @@
-//! What has lately happened to an address, as far as it decides how carefully the next claim probes.
+//! What has lately happened to an address, as far as it decides how carefully the next claim
+//! probes.
 
 use std::time::Duration;
 
@@ -42,14 +43,24 @@ pub struct Claim {
 
 impl ClaimHistory {
     pub fn choose_pace(&mut self, claim: Claim, env: &Env) -> Pace {
-        if !(self.is_clusters_own && claim.was_just_held) && env.safeguards.has(Safeguard::SlowFirstClaim) {
-            let is_clear = self.clearance.take().is_some_and(|clear| clear.link == claim.link && env.now < clear.until);
-            let may_skip_wait = is_clear && claim.is_named && !claim.is_slow && self.rival_heard.is_none();
+        if !(self.is_clusters_own && claim.was_just_held)
+            && env.safeguards.has(Safeguard::SlowFirstClaim)
+        {
+            let is_clear = self
+                .clearance
+                .take()
+                .is_some_and(|clear| clear.link == claim.link && env.now < clear.until);
+            let may_skip_wait =
+                is_clear && claim.is_named && !claim.is_slow && self.rival_heard.is_none();
             return if may_skip_wait { Pace::Cleared } else { Pace::FirstClaim };
         }
         let is_contested = self.rival_heard.is_some_and(|at| env.now < at + claim.contested_for);
         let is_ours_to_take = claim.is_next && !is_contested && !claim.is_slow && !claim.is_damped;
-        if is_ours_to_take || !env.safeguards.has(Safeguard::AwaitRivals) { Pace::Quick } else { Pace::Careful }
+        if is_ours_to_take || !env.safeguards.has(Safeguard::AwaitRivals) {
+            Pace::Quick
+        } else {
+            Pace::Careful
+        }
     }
 }
 
@@ -58,12 +69,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_first_standby_of_a_silent_holder_is_quick_and_only_a_cleared_first_claim_skips_its_wait() {
+    fn only_the_first_standby_of_a_silent_holder_is_quick_and_only_a_cleared_first_claim_skips_its_wait()
+     {
         let second = Duration::from_secs;
         let env = Env { now: second(10), ..Env::default() };
-        let takeover = Claim { was_just_held: true, is_next: true, contested_for: second(1), ..Claim::default() };
+        let takeover = Claim {
+            was_just_held: true,
+            is_next: true,
+            contested_for: second(1),
+            ..Claim::default()
+        };
         let first = Claim { is_named: true, ..Claim::default() };
-        // The columns: an agent was seen with it, the end of a clearance, when a rival was heard, the claim, its pace.
+        // The columns: an agent was seen with it, the end of a clearance, when a rival was heard,
+        // the claim, its pace.
         for (case, (is_clusters_own, cleared_until, rival_heard, claim, pace)) in [
             (true, None, None, takeover, Pace::Quick),
             (true, None, Some(9), takeover, Pace::Quick),
@@ -85,8 +103,12 @@ mod tests {
         .enumerate()
         {
             let clearance = cleared_until.map(|until| Clearance { link: 0, until: second(until) });
-            let mut history =
-                ClaimHistory { is_clusters_own, clearance, among_many: false, rival_heard: rival_heard.map(second) };
+            let mut history = ClaimHistory {
+                is_clusters_own,
+                clearance,
+                among_many: false,
+                rival_heard: rival_heard.map(second),
+            };
             assert_eq!(history.choose_pace(claim, &env), pace, "case {case}");
             assert_eq!(history.clearance, None, "a clearance is used only once");
         }

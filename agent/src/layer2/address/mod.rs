@@ -1,7 +1,7 @@
 //! The state machine of one address on this node. No other module changes its state.
 //!
-//! This file has the events from this node, [`frames`] those from other hosts, and [`state`] the changes of state that
-//! both lead to. docs/internals.md has the table of states.
+//! This file has the events from this node, [`frames`] those from other hosts, and [`state`] the
+//! changes of state that both lead to. docs/internals.md has the table of states.
 
 mod frames;
 mod history;
@@ -30,7 +30,8 @@ use crate::model::network::Placement;
 use crate::model::plan::{Confirmation, Plan, Role};
 
 impl VipInstance {
-    /// `found`: the kernel has the address there already, and this node carries on with it if the plan allows.
+    /// `found`: the kernel has the address there already, and this node carries on with it if the
+    /// plan allows.
     pub fn new(plan: Plan, found: Option<Placement>, cx: &mut Context) -> Self {
         let mut instance = Self {
             history: ClaimHistory::default(),
@@ -70,13 +71,14 @@ impl VipInstance {
     pub fn set_plan(&mut self, plan: Plan, cx: &mut Context) {
         let old = std::mem::replace(&mut self.view.plan, plan);
         let moved = old.term != self.view.plan.term;
-        let follows_planned =
-            matches!(self.state, State::Backup) && self.last_holder == self.view.planned_mac(cx.net.env);
+        let follows_planned = matches!(self.state, State::Backup)
+            && self.last_holder == self.view.planned_mac(cx.net.env);
         if moved && !follows_planned {
             self.give_grace(cx.net.env);
         }
         self.choose_link(cx);
-        let (wanted, plan) = (self.placement(), &self.view.plan);
+        let wanted = self.placement();
+        let plan = &self.view.plan;
         let State::Active(active) = &mut self.state else {
             if !self.view.may_hold() || !old.may_hold() || (moved && !follows_planned) {
                 self.start(cx);
@@ -117,7 +119,8 @@ impl VipInstance {
         }
     }
 
-    /// The plan has just been read afresh, which overrules whatever other agents have said of a newer one.
+    /// The plan has just been read afresh, which overrules whatever other agents have said of a
+    /// newer one.
     pub fn plan_was_read(&mut self, cx: &mut Context) {
         let was_misled = self.view.is_stale();
         self.view.highest_seen_term = SeenTerm::default();
@@ -127,7 +130,8 @@ impl VipInstance {
         self.while_active(cx, |active, view, net| active.plan_was_read(view, net));
     }
 
-    /// The assignment is gone. An address that this node has is kept for a moment, in case the operator restores it.
+    /// The assignment is gone. An address that this node has is kept for a moment, in case the
+    /// operator restores it.
     pub fn orphan(&mut self, cx: &mut Context) {
         self.while_active(cx, |active, view, net| {
             active.orphaned.get_or_insert(net.env.now);
@@ -143,11 +147,14 @@ impl VipInstance {
 
     /// Chooses the link again, after the plan or the links have changed.
     pub fn choose_link(&mut self, cx: &mut Context) {
-        let (network, plan) = (&cx.net.env.network, &self.view.plan);
+        let network = &cx.net.env.network;
+        let plan = &self.view.plan;
         let link = network.serving_link(plan.address, plan.interface.as_deref());
-        // A network manager that renews a lease takes the node's address, and with it the subnet, away for a moment.
-        let subnet_is_missing =
-            link.is_none() && plan.interface.is_none() && self.link.is_some_and(|old| network.links.contains_key(&old));
+        // A network manager that renews a lease takes the node's address, and with it the subnet,
+        // away for a moment.
+        let subnet_is_missing = link.is_none()
+            && plan.interface.is_none()
+            && self.link.is_some_and(|old| network.links.contains_key(&old));
         if link != self.link && !(subnet_is_missing && self.active().is_some()) {
             self.release(cx);
             self.leave_link(cx);
@@ -156,7 +163,11 @@ impl VipInstance {
             self.start(cx);
         }
         if let Some(link) = self.link {
-            cx.net.limiters.entry(link).or_default().set(self.view.address(), self.view.plan.arp_rate_limit);
+            cx.net
+                .limiters
+                .entry(link)
+                .or_default()
+                .set(self.view.address(), self.view.plan.arp_rate_limit);
             cx.uplinks.use_link(link, cx.net.env);
         }
     }
@@ -185,7 +196,9 @@ impl VipInstance {
         }
         self.view.healthy_since = cx.net.env.now;
         match (&self.state, self.link, self.last_holder) {
-            (State::Active(_), ..) => self.while_active(cx, |active, view, net| active.advertise(view, net)),
+            (State::Active(_), ..) => {
+                self.while_active(cx, |active, view, net| active.advertise(view, net))
+            }
             // The holder may be unhealthy, and waiting for a node like this one.
             (State::Backup, Some(link), Some(mac)) => {
                 cx.net.notify(Neighbour { link, mac }, self.view.address(), Notice::Ask)
@@ -220,7 +233,8 @@ impl VipInstance {
         cx.net.out.push_back(Action::Add(active.placement));
     }
 
-    /// The kernel no longer has the address. A standby may have taken over already, so this node probes again.
+    /// The kernel no longer has the address. A standby may have taken over already, so this node
+    /// probes again.
     pub fn vanished(&mut self, cx: &mut Context) {
         if self.remove_address(cx).is_some_and(|active| active.orphaned.is_none()) {
             cx.net.out.push_back(Action::Reached(self.view.address(), Milestone::Vanished));
@@ -235,7 +249,8 @@ impl VipInstance {
             self.history.among_many = among_many;
             let now = cx.net.env.now;
             self.silent_since.get_or_insert(now);
-            self.vacant_since.get_or_insert((now.saturating_sub(self.view.plan.down_interval()), true));
+            self.vacant_since
+                .get_or_insert((now.saturating_sub(self.view.plan.down_interval()), true));
             self.wait(Duration::ZERO, cx);
         }
     }
@@ -250,7 +265,8 @@ impl VipInstance {
         let State::CheckingUplink { since } = self.state else { return };
         let timeout = self.view.plan.failover.timeout.0;
         self.problem.take_if(|problem| problem.reason == Reason::NoWitness);
-        // A late answer means that this node was the one cut off, so the holder gets time to answer too.
+        // A late answer means that this node was the one cut off, so the holder gets time to answer
+        // too.
         if cx.net.env.now > since + timeout.max(Duration::from_millis(200)) {
             self.wait(timeout, cx);
         } else {
@@ -271,8 +287,8 @@ impl VipInstance {
         }
     }
 
-    /// A standby lets another node finish its probe. If it began its own, the other might yield, and the wait for an answer
-    /// would begin again.
+    /// A standby lets another node finish its probe. If it began its own, the other might yield,
+    /// and the wait for an answer would begin again.
     fn rivals_probe_ends(&self) -> Option<Time> {
         let heard = self.history.rival_heard.filter(|_| !self.view.is_named())?;
         Some(heard + self.view.plan.longest_round_trip(Duration::ZERO))
@@ -280,8 +296,10 @@ impl VipInstance {
 
     /// Brings the monitors and the standing in line with the state. It is called after every event.
     pub fn settle(&mut self, cx: &mut Context) {
-        let (env, plan) = (cx.net.env, &self.view.plan);
-        let mut macs = Vec::from_iter(self.last_holder.filter(|_| !matches!(self.state, State::Init)));
+        let env = cx.net.env;
+        let plan = &self.view.plan;
+        let mut macs =
+            Vec::from_iter(self.last_holder.filter(|_| !matches!(self.state, State::Init)));
         if self.active().is_some() {
             macs.extend(plan.others.iter().filter_map(|node| env.peer_nodes.mac(node, plan)));
             macs.sort();

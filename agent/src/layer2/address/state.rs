@@ -25,7 +25,8 @@ pub const MOVE_GRACE: Duration = Duration::from_secs(2);
 pub const RETRY: Duration = Duration::from_millis(500);
 /// The pause before asking again for an address that another host or program has.
 const IN_USE_PAUSE: Duration = Duration::from_millis(300);
-/// The planned holder claims without a witness after this long, because the witnesses may all be dead.
+/// The planned holder claims without a witness after this long, because the witnesses may all be
+/// dead.
 const UNWITNESSED_AFTER: Duration = Duration::from_secs(5);
 
 /// What the addresses of a node share.
@@ -63,7 +64,8 @@ pub struct VipInstance {
     pub(super) silent_since: Option<Time>,
     /// Since when no node is known to have had it, and whether that began with a silence.
     pub(super) vacant_since: Option<(Time, bool)>,
-    /// When to tell the holder next by ping that this node is healthy, unless its agent is heard from before.
+    /// When to tell the holder next by ping that this node is healthy, unless its agent is heard
+    /// from before.
     pub(super) next_offer: Time,
     /// Only the planned holder claims before this.
     pub(super) grace_ends: Time,
@@ -90,7 +92,11 @@ impl VipInstance {
         if let Some(active) = self.remove_address(cx)
             && cx.net.env.safeguards.has(Safeguard::TellOnWire)
         {
-            cx.net.notify(Neighbour::broadcast(active.placement.link), self.view.address(), self.view.gone());
+            cx.net.notify(
+                Neighbour::broadcast(active.placement.link),
+                self.view.address(),
+                self.view.gone(),
+            );
         }
     }
 
@@ -120,25 +126,33 @@ impl VipInstance {
     }
 
     pub(super) fn give_grace(&mut self, env: &Env) {
-        if env.safeguards.has(Safeguard::MoveGrace) && (self.view.plan.holder.is_some() || self.view.is_stale()) {
+        if env.safeguards.has(Safeguard::MoveGrace)
+            && (self.view.plan.holder.is_some() || self.view.is_stale())
+        {
             self.grace_ends = env.now + MOVE_GRACE;
         }
     }
 
     /// Begins afresh, and asks the planned holder whether it has the address.
     pub(super) fn start(&mut self, cx: &mut Context) {
-        let (env, plan) = (cx.net.env, &self.view.plan);
+        let env = cx.net.env;
+        let plan = &self.view.plan;
         self.problem = None;
         self.silent_since = None;
-        self.last_holder = self.last_holder.or(plan.others.first().and_then(|node| env.peer_nodes.mac(node, plan)));
+        self.last_holder = self
+            .last_holder
+            .or(plan.others.first().and_then(|node| env.peer_nodes.mac(node, plan)));
         self.wait(Duration::ZERO, cx);
-        if let (State::Waiting, Some(link), Some(mac)) = (&self.state, self.link, self.view.planned_mac(env)) {
+        if let (State::Waiting, Some(link), Some(mac)) =
+            (&self.state, self.link, self.view.planned_mac(env))
+        {
             cx.net.notify(Neighbour { link, mac }, self.view.address(), Notice::Ask);
             cx.net.ping(Neighbour { link, mac }, self.view.address().0);
         }
     }
 
-    /// Waits for `delay`. Any node but the planned holder also waits for the grace to end, and then for its turn.
+    /// Waits for `delay`. Any node but the planned holder also waits for the grace to end, and then
+    /// for its turn.
     pub(super) fn wait(&mut self, delay: Duration, cx: &mut Context) {
         let env = cx.net.env;
         if !self.view.may_hold() || !self.link.is_some_and(|link| env.has_carrier(link)) {
@@ -155,15 +169,19 @@ impl VipInstance {
 
     /// The node with this MAC has the address. `holders` is absent if only its kernel has answered.
     pub(super) fn follow(&mut self, mac: Mac, holders: Option<Priority>, cx: &mut Context) {
-        let (view, env) = (&self.view, cx.net.env);
+        let view = &self.view;
+        let env = cx.net.env;
         if !view.may_hold() {
             return;
         }
-        let planned_has_it = Some(mac) == view.planned_mac(env) && !view.is_stale() && holders.is_none();
+        let planned_has_it =
+            Some(mac) == view.planned_mac(env) && !view.is_stale() && holders.is_none();
         if planned_has_it || holders.is_some_and(|holders| holders.term >= self.priority().term) {
             self.grace_ends = Time::ZERO;
         }
-        if self.last_holder.replace(mac).is_some_and(|last| last != mac) && self.silent_since.is_none() {
+        if self.last_holder.replace(mac).is_some_and(|last| last != mac)
+            && self.silent_since.is_none()
+        {
             self.history.rival_heard = Some(env.now);
         }
         self.silent_since = None;
@@ -183,7 +201,8 @@ impl VipInstance {
         self.timer = challenge.map(|at| planned.map_or(at, |planned| planned.min(at)));
     }
 
-    /// Another node has shown that it has the address. Frames that are read just after a pause may be from before it.
+    /// Another node has shown that it has the address. Frames that are read just after a pause may
+    /// be from before it.
     pub(super) fn see_holder(&mut self, env: &Env) {
         if env.woke.is_zero() || env.now > env.woke + RETRY {
             self.view.last_held = Some(env.now);
@@ -192,9 +211,12 @@ impl VipInstance {
 
     /// The first step of a claim.
     pub(super) fn check_uplink(&mut self, cx: &mut Context) {
-        let (Some(link), address, env) = (self.link, self.view.address(), cx.net.env) else { return };
+        let (Some(link), address, env) = (self.link, self.view.address(), cx.net.env) else {
+            return;
+        };
         if !self.view.healthy {
-            // Keep looking for the holder, so as to be monitoring it by the time that this node is healthy.
+            // Keep looking for the holder, so as to be monitoring it by the time that this node is
+            // healthy.
             cx.net.notify(Neighbour::broadcast(link), address, Notice::Ask);
             return self.wait(MOVE_GRACE, cx);
         }
@@ -204,7 +226,9 @@ impl VipInstance {
             return self.await_confirmation(link, cx);
         }
         if env.network.foreign.contains(&address.0) {
-            let message = format!("another program has put {address} on it: stop that program, or remove what it left");
+            let message = format!(
+                "another program has put {address} on it: stop that program, or remove what it left"
+            );
             self.problem = Some(Reason::AddressInUse.because(message));
             self.history.is_clusters_own = false;
             return self.wait(IN_USE_PAUSE, cx);
@@ -218,7 +242,8 @@ impl VipInstance {
         self.timer = Some(env.now + RETRY);
     }
 
-    /// Asks the API whether the plan still stands, and the link whether a node has the address. Either answer will do.
+    /// Asks the API whether the plan still stands, and the link whether a node has the address.
+    /// Either answer will do.
     fn await_confirmation(&mut self, link: LinkId, cx: &mut Context) {
         let address = self.view.address();
         cx.net.out.push_back(Action::ReadPlan(address));
@@ -237,7 +262,8 @@ impl VipInstance {
             return self.begin_probe(None, cx);
         }
         let link = self.link.map_or("", |link| cx.net.env.link_name(link));
-        let message = format!("no router or other node answers on {link}: check the cable and the switch");
+        let message =
+            format!("no router or other node answers on {link}: check the cable and the switch");
         self.problem = Some(Reason::NoWitness.because(message));
         if self.view.is_named() {
             self.timer = Some(since + UNWITNESSED_AFTER);
@@ -246,7 +272,8 @@ impl VipInstance {
 
     /// `witness_took` is the time in which a witness has just answered, if one has.
     pub(super) fn begin_probe(&mut self, witness_took: Option<Duration>, cx: &mut Context) {
-        let (env, witnessed) = (cx.net.env, witness_took.is_some());
+        let env = cx.net.env;
+        let witnessed = witness_took.is_some();
         if !env.safeguards.has(Safeguard::AskFirst) {
             return self.take(witnessed, cx);
         }
@@ -255,10 +282,12 @@ impl VipInstance {
         if !self.view.is_current(env) {
             return self.await_confirmation(link, cx);
         }
-        let (view, plan) = (&self.view, &self.view.plan);
+        let view = &self.view;
+        let plan = &self.view.plan;
         let damping = cx.monitors.damping(link, plan.down_interval(), env.now);
         let round_trip = plan.longest_round_trip(damping);
-        // On a slow link the holder's answer may only be late, so it is awaited like any other node's.
+        // On a slow link the holder's answer may only be late, so it is awaited like any other
+        // node's.
         let is_slow = witness_took.is_some_and(|took| took > plan.probe_interval() / 2);
         let silent = self.last_holder.filter(|_| self.silent_since.is_some());
         let claim = Claim {
@@ -304,9 +333,11 @@ impl VipInstance {
                 self.wait(IN_USE_PAUSE, cx);
             }
             Progress::Free { witnessed } => {
-                // A node that is alive but drops pings, and whose agent is silent, may have the address until it lapses.
-                let may_hide_it =
-                    undenied.and_then(|mac| self.monitor_key(mac)).is_some_and(|key| cx.monitors.hides_addresses(key));
+                // A node that is alive but drops pings, and whose agent is silent, may have the
+                // address until it lapses.
+                let may_hide_it = undenied
+                    .and_then(|mac| self.monitor_key(mac))
+                    .is_some_and(|key| cx.monitors.hides_addresses(key));
                 match self.silent_since.map(|since| since + SURELY_LAPSED) {
                     Some(lapsed) if may_hide_it && cx.net.env.now < lapsed => {
                         self.enter(State::Backup, cx);
@@ -323,12 +354,22 @@ impl VipInstance {
         self.silent_since = None;
         let among_many = std::mem::take(&mut self.history.among_many) && witnessed;
         if let Some((since, after_silence)) = self.vacant_since.take() {
-            let milestone = Milestone::TookOver { outage: now.saturating_sub(since), after_silence, among_many };
+            let milestone = Milestone::TookOver {
+                outage: now.saturating_sub(since),
+                after_silence,
+                among_many,
+            };
             cx.net.out.push_back(Action::Reached(placement.address, milestone));
         }
         self.history.is_clusters_own = true;
         self.enter(
-            State::Active(Box::new(Active::new(placement, witnessed, among_many, self.view.priority().term, now))),
+            State::Active(Box::new(Active::new(
+                placement,
+                witnessed,
+                among_many,
+                self.view.priority().term,
+                now,
+            ))),
             cx,
         );
         cx.net.out.push_back(Action::Add(placement));
@@ -350,7 +391,8 @@ impl VipInstance {
         }
     }
 
-    /// Leaves the state `Active`, and returns it. An address whose assignment is gone is not tried for again.
+    /// Leaves the state `Active`, and returns it. An address whose assignment is gone is not tried
+    /// for again.
     pub(super) fn remove_address(&mut self, cx: &mut Context) -> Option<Box<Active>> {
         self.active()?;
         let State::Active(active) = self.enter(State::Init, cx) else { return None };
@@ -372,7 +414,11 @@ impl VipInstance {
     }
 
     pub(super) fn placement(&self) -> Option<Placement> {
-        Some(Placement { address: self.view.address(), link: self.link?, attach: self.view.plan.attach })
+        Some(Placement {
+            address: self.view.address(),
+            link: self.link?,
+            attach: self.view.plan.attach,
+        })
     }
 
     pub(super) fn monitor_key(&self, mac: Mac) -> Option<MonitorKey> {
@@ -413,13 +459,16 @@ impl VipInstance {
             }
             (State::Backup, _) if self.problem.is_none() => Standing::Away,
             (_, Some(problem)) if self.view.may_hold() => Standing::Failing(problem),
-            (State::CheckingUplink { .. } | State::Probing(_) | State::Active(_), _) => Standing::Claiming,
+            (State::CheckingUplink { .. } | State::Probing(_) | State::Active(_), _) => {
+                Standing::Claiming
+            }
             _ => Standing::Away,
         }
     }
 }
 
 fn duplicate_problem(address: Address, mac: Mac) -> Problem {
-    Reason::DuplicateAddress
-        .because(format!("{mac} uses {address} too, so clients may reach that host: remove the address there"))
+    Reason::DuplicateAddress.because(format!(
+        "{mac} uses {address} too, so clients may reach that host: remove the address there"
+    ))
 }

@@ -43,7 +43,13 @@ struct Node {
 
 impl Node {
     fn hear(&mut self, from: Mac, body: Body) {
-        self.layer2.handle_frame(LINK, Frame { from, to: link(1).mac, body }, |_| false, &self.env, &mut self.out);
+        self.layer2.handle_frame(
+            LINK,
+            Frame { from, to: link(1).mac, body },
+            |_| false,
+            &self.env,
+            &mut self.out,
+        );
     }
 
     fn carry_out(&mut self) {
@@ -55,9 +61,13 @@ impl Node {
                     self.layer2.added(placement.address, result, &self.env, &mut self.out);
                 }
                 (Action::Remove(_), _) => self.kernel.push('-'),
-                (Action::Send(_, Frame { to, body, .. }), Some(host)) if to == host || to == Mac::BROADCAST => {
+                (Action::Send(_, Frame { to, body, .. }), Some(host))
+                    if to == host || to == Mac::BROADCAST =>
+                {
                     match body {
-                        Body::Solicit { target: VIP, asker } => self.hear(host, Body::Answer { target: VIP, asker }),
+                        Body::Solicit { target: VIP, asker } => {
+                            self.hear(host, Body::Answer { target: VIP, asker })
+                        }
                         Body::Echo { source, target } => {
                             self.hear(host, Body::EchoReply { source: target, target: source })
                         }
@@ -130,7 +140,13 @@ fn each_event_leads_to_its_state_and_changes_the_kernel_no_more_than_it_must() {
     let first = &[Answers(Some(PEER_NODE)), standby(json!(["n1", "n3"])), Wait(1000)][..];
     let second = &[Answers(Some(PEER_NODE)), standby(json!(["n3", "n1"])), Wait(1000)][..];
     let cases: &[(&str, &[Step], &[Step], &str, &str)] = &[
-        ("a first claim probes for half a second", &[], &[holder.clone(), Wait(500)], "Probing", ""),
+        (
+            "a first claim probes for half a second",
+            &[],
+            &[holder.clone(), Wait(500)],
+            "Probing",
+            "",
+        ),
         ("then it takes the address", holding, &[], "Active", "+"),
         (
             "another host has it",
@@ -147,10 +163,34 @@ fn each_event_leads_to_its_state_and_changes_the_kernel_no_more_than_it_must() {
             "+",
         ),
         ("the link has no carrier", &[Carrier(false)], holding, "Init NoCarrier", ""),
-        ("the carrier returns", &[Carrier(false), holder.clone()], &[Carrier(true), Wait(1000)], "Active", "+"),
-        ("the kernel refuses the address", &[KernelRefuses], holding, "Waiting KernelRefused", "+-"),
-        ("a node outside the plan does nothing", &[], &[standby(json!([])), Wait(5000)], "Init", ""),
-        ("a standby leaves the holder time to claim", &[], &[standby(json!(["n1"])), Wait(1900)], "Waiting", ""),
+        (
+            "the carrier returns",
+            &[Carrier(false), holder.clone()],
+            &[Carrier(true), Wait(1000)],
+            "Active",
+            "+",
+        ),
+        (
+            "the kernel refuses the address",
+            &[KernelRefuses],
+            holding,
+            "Waiting KernelRefused",
+            "+-",
+        ),
+        (
+            "a node outside the plan does nothing",
+            &[],
+            &[standby(json!([])), Wait(5000)],
+            "Init",
+            "",
+        ),
+        (
+            "a standby leaves the holder time to claim",
+            &[],
+            &[standby(json!(["n1"])), Wait(1900)],
+            "Waiting",
+            "",
+        ),
         ("but not for ever", &[], &[standby(json!(["n1"])), Wait(3000)], "Active", "+"),
         ("a standby follows the holder", first, &[Wait(5000)], "Backup", ""),
         (
@@ -160,9 +200,21 @@ fn each_event_leads_to_its_state_and_changes_the_kernel_no_more_than_it_must() {
             "Backup",
             "",
         ),
-        ("the first standby takes over within the timeout", first, &[Answers(None), Wait(250)], "Active", "+"),
+        (
+            "the first standby takes over within the timeout",
+            first,
+            &[Answers(None), Wait(250)],
+            "Active",
+            "+",
+        ),
         ("the second waits for the first", second, &[Answers(None), Wait(300)], "Waiting", ""),
-        ("and follows it", second, &[Answers(None), Wait(250), Hear(THIRD_NODE, Notice::Have(named(1)))], "Backup", ""),
+        (
+            "and follows it",
+            second,
+            &[Answers(None), Wait(250), Hear(THIRD_NODE, Notice::Have(named(1)))],
+            "Backup",
+            "",
+        ),
         ("or takes over in its place", second, &[Answers(None), Wait(600)], "Active", "+"),
         (
             "a standby hears that the address is freed",
@@ -171,16 +223,52 @@ fn each_event_leads_to_its_state_and_changes_the_kernel_no_more_than_it_must() {
             "Init",
             "",
         ),
-        ("the holder keeps it from a standby", holding, &[Hear(PEER_NODE, Notice::Want(named(1)))], "Active", "+"),
-        ("it yields to a newer plan's holder", holding, &[Hear(PEER_NODE, Notice::Want(named(2)))], "Waiting", "+-"),
-        ("it believes no stranger", holding, &[Hear(FOREIGN_HOST, Notice::Want(named(2)))], "Active", "+"),
+        (
+            "the holder keeps it from a standby",
+            holding,
+            &[Hear(PEER_NODE, Notice::Want(named(1)))],
+            "Active",
+            "+",
+        ),
+        (
+            "it yields to a newer plan's holder",
+            holding,
+            &[Hear(PEER_NODE, Notice::Want(named(2)))],
+            "Waiting",
+            "+-",
+        ),
+        (
+            "it believes no stranger",
+            holding,
+            &[Hear(FOREIGN_HOST, Notice::Want(named(2)))],
+            "Active",
+            "+",
+        ),
         ("it lets go when the plan moves", holding, &[moved], "Waiting", "+-"),
-        ("it lets go when the address is freed", holding, &[Planned(json!({"freed": true}))], "Init", "+-"),
+        (
+            "it lets go when the address is freed",
+            holding,
+            &[Planned(json!({"freed": true}))],
+            "Init",
+            "+-",
+        ),
         ("it keeps it with no carrier", holding, &[Carrier(false)], "Active NoCarrier", "+"),
-        ("it claims again what the kernel has lost", holding, &[KernelLoses, Wait(200)], "Active", "+-+"),
+        (
+            "it claims again what the kernel has lost",
+            holding,
+            &[KernelLoses, Wait(200)],
+            "Active",
+            "+-+",
+        ),
         ("it outlives a deleted assignment", holding, &[Deleted, Wait(9000)], "Active", "+"),
         ("for ten seconds", holding, &[Deleted, Wait(10_100)], "gone", "+-"),
-        ("unless that is restored", holding, &[Deleted, Wait(9000), holder.clone(), Wait(5000)], "Active", "+"),
+        (
+            "unless that is restored",
+            holding,
+            &[Deleted, Wait(9000), holder.clone(), Wait(5000)],
+            "Active",
+            "+",
+        ),
     ];
     for (name, setup, steps, state, kernel) in cases {
         let mut env = Env { network: network(), bulk_threshold: 32, ..Env::default() };

@@ -1,4 +1,5 @@
-//! Runs the BGP speaker: each peer has a [`task`], and all of them share a thread and the table of routes.
+//! Runs the BGP speaker: each peer has a [`task`], and all of them share a thread and the table of
+//! routes.
 
 mod sockets;
 mod task;
@@ -39,7 +40,8 @@ impl Task {
 
 pub struct Speaker {
     clock: Clock,
-    /// The static pod has the sessions. A router accepts only one from each address, so this process opens none.
+    /// The static pod has the sessions. A router accepts only one from each address, so this
+    /// process opens none.
     aside: bool,
     wanted: Vec<Peer>,
     tasks: BTreeMap<String, Task>,
@@ -53,11 +55,14 @@ pub struct Speaker {
     thread: Option<Handle>,
 }
 
-/// Sessions get a thread of their own, because the main loop can wait for a kernel lock for longer than BFD allows.
+/// Sessions get a thread of their own, because the main loop can wait for a kernel lock for longer
+/// than BFD allows.
 fn start_thread() -> std::io::Result<Handle> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let handle = runtime.handle().clone();
-    std::thread::Builder::new().name("bgp".into()).spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    std::thread::Builder::new()
+        .name("bgp".into())
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
     Ok(handle)
 }
 
@@ -84,19 +89,24 @@ impl Speaker {
         for (_, task) in self.tasks.extract_if(.., |_, task| !peers.contains(&task.peer)) {
             task.end(Ending::Cease);
         }
-        self.status
-            .send_if_modified(|status| status.extract_if(.., |name, _| !self.tasks.contains_key(name)).count() > 0);
+        self.status.send_if_modified(|status| {
+            status.extract_if(.., |name, _| !self.tasks.contains_key(name)).count() > 0
+        });
         self.wanted = peers;
     }
 
-    /// Ends every session as a restart would: a router that supports graceful restart keeps the routes for the next process.
+    /// Ends every session as a restart would: a router that supports graceful restart keeps the
+    /// routes for the next process.
     pub async fn stop(&mut self) {
-        futures::future::join_all(std::mem::take(&mut self.tasks).into_values().map(|task| task.end(Ending::Restart)))
-            .await;
+        futures::future::join_all(
+            std::mem::take(&mut self.tasks).into_values().map(|task| task.end(Ending::Restart)),
+        )
+        .await;
         self.set_peers(Vec::new());
     }
 
-    /// Leaves the sessions to the static pod, or takes them back. Its routes replace ours, so none is withdrawn.
+    /// Leaves the sessions to the static pod, or takes them back. Its routes replace ours, so none
+    /// is withdrawn.
     pub fn step_aside(&mut self, aside: bool) {
         self.aside = aside;
         if aside {
@@ -115,8 +125,8 @@ impl Speaker {
         }
     }
 
-    /// Advertises the announcements, which may have `changed` since the last call. Returns the state of the sessions if
-    /// that has changed.
+    /// Advertises the announcements, which may have `changed` since the last call. Returns the
+    /// state of the sessions if that has changed.
     pub fn work<'a>(
         &mut self,
         changed: bool,
@@ -128,7 +138,9 @@ impl Speaker {
         if self.earliest <= now && !self.wanted.is_empty() {
             if std::mem::take(&mut self.stale) {
                 self.earliest = now + BETWEEN_TABLES;
-                self.table.send_replace(Table::new(announcements, links.values().cloned().collect()).into());
+                self.table.send_replace(
+                    Table::new(announcements, links.values().cloned().collect()).into(),
+                );
             }
             self.start_tasks()?;
         }
@@ -140,13 +152,20 @@ impl Speaker {
         if let Some((name, _)) = self.tasks.iter().find(|(_, task)| task.handle.is_finished()) {
             anyhow::bail!("the session with {name} has crashed");
         }
-        for peer in self.wanted.iter().filter(|peer| !self.tasks.contains_key(&peer.name)).cloned().collect::<Vec<_>>()
+        for peer in self
+            .wanted
+            .iter()
+            .filter(|peer| !self.tasks.contains_key(&peer.name))
+            .cloned()
+            .collect::<Vec<_>>()
         {
             if self.aside {
                 let last_error =
                     "the static pod has this node's sessions: put its addresses in a pool with mode: BGP".into();
                 let waiting = Peering { peer: peer.name.clone(), last_error, ..Peering::default() };
-                self.status.send_if_modified(|status| status.insert(peer.name, waiting.clone()) != Some(waiting));
+                self.status.send_if_modified(|status| {
+                    status.insert(peer.name, waiting.clone()) != Some(waiting)
+                });
                 continue;
             }
             let (ending, ended) = oneshot::channel();

@@ -27,8 +27,13 @@ fn unspecified(like: IpAddr) -> IpAddr {
 
 fn open(peer: &Peer, kind: Type, hops: u32) -> io::Result<Socket> {
     let v4 = peer.spec.address.0.is_ipv4();
-    let socket = Socket::new(if v4 { Domain::IPV4 } else { Domain::IPV6 }, kind.nonblocking(), None)?;
-    if v4 { socket.set_ttl_v4(hops) } else { socket.set_unicast_hops_v6(hops).and(socket.set_only_v6(true)) }?;
+    let socket =
+        Socket::new(if v4 { Domain::IPV4 } else { Domain::IPV6 }, kind.nonblocking(), None)?;
+    if v4 {
+        socket.set_ttl_v4(hops)
+    } else {
+        socket.set_unicast_hops_v6(hops).and(socket.set_only_v6(true))
+    }?;
     Ok(socket)
 }
 
@@ -50,10 +55,15 @@ fn bind_to_link(socket: &Socket, peer: &Peer) -> io::Result<()> {
 }
 
 fn source(peer: &Peer, port: u16) -> SockAddr {
-    SocketAddr::new(peer.spec.source_address.map_or(unspecified(peer.spec.address.0), |source| source.0), port).into()
+    SocketAddr::new(
+        peer.spec.source_address.map_or(unspecified(peer.spec.address.0), |source| source.0),
+        port,
+    )
+    .into()
 }
 
-/// Signs the connection with TCP MD5 (RFC 2385). `password` has at most 80 bytes. The option's value is `struct tcp_md5sig` of `linux/tcp.h`.
+/// Signs the connection with TCP MD5 (RFC 2385). `password` has at most 80 bytes. The option's
+/// value is `struct tcp_md5sig` of `linux/tcp.h`.
 #[allow(unsafe_code)]
 fn sign(socket: &Socket, peer: IpAddr, password: &str) -> io::Result<()> {
     let (family, at) = if peer.is_ipv4() { (libc::AF_INET, 4) } else { (libc::AF_INET6, 8) };
@@ -88,25 +98,38 @@ pub async fn connect(peer: &Peer) -> Result<TcpStream, String> {
         }
         (_, address) => address.0,
     };
-    let (to, password) =
-        (SocketAddr::new(router, peer.spec.port.map_or(BGP_PORT, |port| port as u16)), peer.password()?);
+    let to = SocketAddr::new(router, peer.spec.port.map_or(BGP_PORT, |port| port as u16));
+    let password = peer.password()?;
     let is_guarded = peer.spec.ttl_security == Some(true);
-    let socket = open(peer, Type::STREAM, if peer.is_internal() || peer.is_multihop() || is_guarded { 255 } else { 1 });
+    let socket = open(
+        peer,
+        Type::STREAM,
+        if peer.is_internal() || peer.is_multihop() || is_guarded { 255 } else { 1 },
+    );
     let socket = socket.map_err(|error| format!("cannot open a socket: {error}"))?;
     if is_guarded {
-        accept_only_neighbours(&socket, router).map_err(|error| format!("the kernel refuses TTL security: {error}"))?;
+        accept_only_neighbours(&socket, router)
+            .map_err(|error| format!("the kernel refuses TTL security: {error}"))?;
     }
     let field = if peer.spec.interface.is_some() { "interface" } else { "vrf" };
-    bind_to_link(&socket, peer).map_err(|error| format!("{field} is not a link of this node: {error}"))?;
-    socket.bind(&source(peer, 0)).map_err(|error| format!("sourceAddress is not this node's: {error}"))?;
+    bind_to_link(&socket, peer)
+        .map_err(|error| format!("{field} is not a link of this node: {error}"))?;
+    socket
+        .bind(&source(peer, 0))
+        .map_err(|error| format!("sourceAddress is not this node's: {error}"))?;
     let signed = password.map_or(Ok(()), |password| sign(&socket, to.ip(), password));
-    signed.and(socket.set_tcp_nodelay(true)).map_err(|error| format!("the kernel refuses TCP MD5: {error}"))?;
-    match tokio::time::timeout(CONNECT, TcpSocket::from_std_stream(socket.into()).connect(to)).await {
+    signed
+        .and(socket.set_tcp_nodelay(true))
+        .map_err(|error| format!("the kernel refuses TCP MD5: {error}"))?;
+    match tokio::time::timeout(CONNECT, TcpSocket::from_std_stream(socket.into()).connect(to)).await
+    {
         Ok(Ok(stream)) => Ok(stream),
         Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
             Err(format!("{to} refuses the connection: start BGP there, or correct port"))
         }
-        Ok(Err(error)) => Err(format!("{to} cannot be reached ({error}): check address, routes and multihop")),
+        Ok(Err(error)) => {
+            Err(format!("{to} cannot be reached ({error}): check address, routes and multihop"))
+        }
         // A router drops a segment with the wrong signature in silence.
         Err(_) => Err(format!(
             "{to} does not answer: check that it is up, and that both sides have the same password or none, and agree on ttlSecurity"
@@ -116,10 +139,12 @@ pub async fn connect(peer: &Peer) -> Result<TcpStream, String> {
 
 /// A BFD packet and its sender.
 type Received = (IpAddr, Packet);
-/// The task ends when its last receiver is dropped. That frees the port for the other Holdfast process on the node.
+/// The task ends when its last receiver is dropped. That frees the port for the other Holdfast
+/// process on the node.
 type Listener = (broadcast::Sender<Received>, JoinHandle<()>);
 
-/// Every router sends BFD to the same port, so peers share the sockets that listen. Each VRF has its own.
+/// Every router sends BFD to the same port, so peers share the sockets that listen. Each VRF has
+/// its own.
 #[derive(Clone, Default)]
 pub struct Listeners(Arc<Mutex<BTreeMap<Place, Listener>>>);
 
@@ -139,13 +164,19 @@ impl Listeners {
         let mut listeners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         listeners.retain(|_, listener| !listener.1.is_finished());
         let place = (at, peer.spec.vrf.clone());
-        // Listeners of several VRFs must share the port. A socket that does not shows whether another program has it.
+        // Listeners of several VRFs must share the port. A socket that does not shows whether
+        // another program has it.
         if listeners.keys().all(|(other, _)| *other != at) {
             bind_in_vrf(&open(peer, Type::DGRAM, 255)?, &place)?;
         }
         let received = match listeners.get(&place) {
             Some(listener) => listener.0.subscribe(),
-            None => listeners.entry(place.clone()).insert_entry(listen(peer, &place)?).get().0.subscribe(),
+            None => listeners
+                .entry(place.clone())
+                .insert_entry(listen(peer, &place)?)
+                .get()
+                .0
+                .subscribe(),
         };
         // RFC 5881, 4 and 5: one source port from the dynamic range, and a TTL of 255.
         let sender = open(peer, Type::DGRAM, 255)?;
@@ -171,7 +202,8 @@ fn listen(peer: &Peer, place: &Place) -> io::Result<Listener> {
     }
     socket.set_reuse_address(true)?;
     bind_in_vrf(&socket, place)?;
-    let (socket, listener) = (UdpSocket::from_std(socket.into())?, broadcast::Sender::new(256));
+    let socket = UdpSocket::from_std(socket.into())?;
+    let listener = broadcast::Sender::new(256);
     let peers = listener.clone();
     let task = tokio::spawn(async move {
         let mut packet = Packet::default();

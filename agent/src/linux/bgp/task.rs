@@ -29,7 +29,8 @@ struct Driver {
 
 impl Driver {
     fn work(&mut self, table: &Table, now: Time) {
-        // After a pause of this process the router's packets are waiting, and must be read before the timers are checked.
+        // After a pause of this process the router's packets are waiting, and must be read before
+        // the timers are checked.
         while let Some(Ok((from, packet))) = self.bfd.as_mut().map(|bfd| bfd.received.try_recv()) {
             self.state.handle_bfd(from, &packet, now);
         }
@@ -49,7 +50,8 @@ impl Driver {
 
     fn write(&mut self) {
         if let Some(session) = self.state.session().filter(|session| !session.outbox.is_empty())
-            && let Some(Ok(written)) = self.stream.as_ref().map(|stream| stream.try_write(&session.outbox))
+            && let Some(Ok(written)) =
+                self.stream.as_ref().map(|stream| stream.try_write(&session.outbox))
         {
             session.outbox.drain(..written);
         }
@@ -62,8 +64,10 @@ impl Driver {
                 match self.listeners.open(&self.peer, router) {
                     Ok(sockets) => self.bfd = Some(sockets),
                     Err(error) => {
-                        let cure = "stop any other BFD daemon on this node, and check interface and vrf";
-                        self.state.bfd_failed(format!("cannot open BFD's ports ({error}): {cure}"), now);
+                        let cure =
+                            "stop any other BFD daemon on this node, and check interface and vrf";
+                        self.state
+                            .bfd_failed(format!("cannot open BFD's ports ({error}): {cure}"), now);
                     }
                 }
             }
@@ -116,7 +120,8 @@ pub async fn run(
             report(&status, driver.state.status());
         }
         let has_bytes = driver.state.session().is_some_and(|session| !session.outbox.is_empty());
-        let interest = if has_bytes { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+        let interest =
+            if has_bytes { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
         let timeout = driver.state.poll_timeout().map(|at| clock.sleep_until(at));
         tokio::select! {
             Some(how) = OptionFuture::from(ending.as_mut()) => {

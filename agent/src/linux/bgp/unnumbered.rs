@@ -22,9 +22,11 @@ async fn ask(link: &str) -> io::Result<IpAddr> {
     // A node forwards packets, so it would answer itself.
     socket.set_multicast_loop_v6(false)?;
     let socket = UdpSocket::from_std(socket.into())?;
-    // A router learns its unnumbered neighbour from this. With a lifetime of zero it offers no route (RFC 4861, 4.2).
+    // A router learns its unnumbered neighbour from this. With a lifetime of zero it offers no
+    // route (RFC 4861, 4.2).
     let mut advertisement =
-        MutableRouterAdvertPacket::owned(vec![0; MutableRouterAdvertPacket::minimum_packet_size()]).expect(FITS);
+        MutableRouterAdvertPacket::owned(vec![0; MutableRouterAdvertPacket::minimum_packet_size()])
+            .expect(FITS);
     advertisement.set_icmpv6_type(Icmpv6Types::RouterAdvert);
     // The kernel fills in the checksums.
     for message in [advertisement.packet(), &build::echo(Icmpv6Types::EchoRequest.0, [0; 2])] {

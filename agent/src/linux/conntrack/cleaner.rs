@@ -22,9 +22,12 @@ impl FlowCleaner {
             tokio::spawn(async move {
                 let mut failures = FailureLog::default();
                 while latest.changed().await.is_ok() {
-                    let (rules, began) = (latest.borrow_and_update().clone(), Instant::now());
-                    let cleared =
-                        tokio::task::spawn_blocking(move || super::forget_datagrams(|flow| rules.is_stuck(flow))).await;
+                    let rules = latest.borrow_and_update().clone();
+                    let began = Instant::now();
+                    let cleared = tokio::task::spawn_blocking(move || {
+                        super::forget_datagrams(|flow| rules.is_stuck(flow))
+                    })
+                    .await;
                     failures.note(
                         "cannot clear pods' UDP flows, so some may stall",
                         cleared.unwrap_or_else(|error| Err(error.into())),

@@ -8,7 +8,8 @@ use netlink_packet_netfilter::conntrack::ConntrackAttribute::{
     self, CtaProtoInfo, CtaStatus, CtaTimeout, CtaTupleOrig, CtaTupleReply,
 };
 use netlink_packet_netfilter::conntrack::{
-    ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Protocol, Status, TCPFlags, Tuple,
+    ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Protocol, Status, TCPFlags,
+    Tuple,
 };
 use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NLM_F_CREATE, NLM_F_EXCL};
 
@@ -16,7 +17,8 @@ use crate::linux::netfilter::{Message, Reply, protocol_family};
 use crate::model::egress::Datagrams;
 use crate::model::flow::{Endpoint, Entry, Flow, Phase};
 
-// From `linux/netfilter/nfnetlink_conntrack.h` and `nf_conntrack_tcp.h`. The library does not have these.
+// From `linux/netfilter/nfnetlink_conntrack.h` and `nf_conntrack_tcp.h`. The library does not have
+// these.
 const NAT_SOURCE: u16 = 6;
 const NAT_DESTINATION: u16 = 13;
 const NAT_V4_ADDRESS: u16 = 1;
@@ -28,14 +30,16 @@ pub const LAST_ACK: u8 = 6;
 /// A copy does not know the windows. With this flag the kernel accepts packets outside them.
 const BE_LIBERAL: u8 = 0x08;
 
-/// Returns nothing for another protocol than TCP, and for an event that says nothing about the state.
+/// Returns nothing for another protocol than TCP, and for an event that says nothing about the
+/// state.
 pub fn read(reply: &Reply) -> Option<Entry> {
     let (attributes, mut phase) = match reply.content()? {
         Conntrack(ConntrackMessage::New(attributes)) => (attributes, None),
         Conntrack(ConntrackMessage::Delete(attributes)) => (attributes, Some(Phase::Closed)),
         _ => return None,
     };
-    let (mut original, mut reply) = (None, None);
+    let mut original = None;
+    let mut reply = None;
     for attribute in &attributes {
         match attribute {
             CtaTupleOrig(tuple) => original = read_tuple(tuple),
@@ -44,7 +48,8 @@ pub fn read(reply: &Reply) -> Option<Entry> {
             _ => {}
         }
     }
-    let ((client, front), (backend, source)) = (original?, reply?);
+    let (client, front) = original?;
+    let (backend, source) = reply?;
     Some(Entry { flow: Flow { client, front, backend, source }, phase: phase? })
 }
 
@@ -60,9 +65,14 @@ fn read_phase(infos: &[ProtoInfo]) -> Option<Phase> {
 
 fn read_tuple(tuple: &[Tuple]) -> Option<(Endpoint, Endpoint)> {
     let [Tuple::Ip(ips), Tuple::Proto(ports)] = tuple else { return None };
-    let [IPTuple::SourceAddress(from), IPTuple::DestinationAddress(to)] = ips[..] else { return None };
-    let [ProtoTuple::Protocol(Protocol::Tcp), ProtoTuple::SourcePort(from_port), ProtoTuple::DestinationPort(to_port)] =
-        ports[..]
+    let [IPTuple::SourceAddress(from), IPTuple::DestinationAddress(to)] = ips[..] else {
+        return None;
+    };
+    let [
+        ProtoTuple::Protocol(Protocol::Tcp),
+        ProtoTuple::SourcePort(from_port),
+        ProtoTuple::DestinationPort(to_port),
+    ] = ports[..]
     else {
         return None;
     };
@@ -87,8 +97,10 @@ fn nested(kind: u16, inner: &[DefaultNla]) -> DefaultNla {
 }
 
 fn translation(kind: u16, to: Endpoint) -> ConntrackAttribute {
-    let address =
-        DefaultNla::new(if to.ip.is_ipv4() { NAT_V4_ADDRESS } else { NAT_V6_ADDRESS }, Address(to.ip).octets());
+    let address = DefaultNla::new(
+        if to.ip.is_ipv4() { NAT_V4_ADDRESS } else { NAT_V6_ADDRESS },
+        Address(to.ip).octets(),
+    );
     let port = nested(NAT_PORTS, &[DefaultNla::new(NAT_FIRST_PORT, to.port.to_be_bytes().into())]);
     ConntrackAttribute::Other(nested(kind, &[address, port]))
 }
@@ -112,7 +124,11 @@ pub fn create(flow: &Flow, lifetime: u32) -> Message {
         translation(NAT_DESTINATION, flow.backend),
         translation(NAT_SOURCE, flow.source),
     ];
-    Message::new(family(flow.client.ip), NLM_F_CREATE | NLM_F_EXCL, ConntrackMessage::New(attributes))
+    Message::new(
+        family(flow.client.ip),
+        NLM_F_CREATE | NLM_F_EXCL,
+        ConntrackMessage::New(attributes),
+    )
 }
 
 /// Deletes the entry that packets from `from` to `to` belong to.
@@ -124,15 +140,23 @@ pub fn get(from: Endpoint, to: Endpoint) -> Message {
     Message::new(family(from.ip), 0, ConntrackMessage::Get(vec![CtaTupleOrig(tuple(from, to))]))
 }
 
-/// A flow that is not TCP and whose destination is not translated, with the message that deletes it.
+/// A flow that is not TCP and whose destination is not translated, with the message that deletes
+/// it.
 pub fn read_datagrams(reply: &Reply) -> Option<(Datagrams, Message)> {
     let Conntrack(ConntrackMessage::New(attributes)) = reply.content()? else { return None };
     let [CtaTupleOrig(original), CtaTupleReply(reply), ..] = &attributes[..] else { return None };
-    let ([Tuple::Ip(ips), Tuple::Proto(ports)], [Tuple::Ip(reply_ips), ..]) = (&original[..], &reply[..]) else {
+    let ([Tuple::Ip(ips), Tuple::Proto(ports)], [Tuple::Ip(reply_ips), ..]) =
+        (&original[..], &reply[..])
+    else {
         return None;
     };
-    let [IPTuple::SourceAddress(client), IPTuple::DestinationAddress(destination)] = ips[..] else { return None };
-    let [IPTuple::SourceAddress(backend), IPTuple::DestinationAddress(source)] = reply_ips[..] else { return None };
+    let [IPTuple::SourceAddress(client), IPTuple::DestinationAddress(destination)] = ips[..] else {
+        return None;
+    };
+    let [IPTuple::SourceAddress(backend), IPTuple::DestinationAddress(source)] = reply_ips[..]
+    else {
+        return None;
+    };
     let ports = match ports[..] {
         [ProtoTuple::Protocol(Protocol::Tcp), ..] => return None,
         [
@@ -140,12 +164,19 @@ pub fn read_datagrams(reply: &Reply) -> Option<(Datagrams, Message)> {
             ProtoTuple::SourcePort(from),
             ProtoTuple::DestinationPort(to),
         ] => {
-            let protocol =
-                if protocol == Protocol::Udp { holdfast_crds::Protocol::Udp } else { holdfast_crds::Protocol::Sctp };
+            let protocol = if protocol == Protocol::Udp {
+                holdfast_crds::Protocol::Udp
+            } else {
+                holdfast_crds::Protocol::Sctp
+            };
             Some((Port { port: from, protocol }, Port { port: to, protocol }))
         }
         _ => None,
     };
-    let deletion = Message::new(family(client), 0, ConntrackMessage::Delete(vec![CtaTupleOrig(original.clone())]));
+    let deletion = Message::new(
+        family(client),
+        0,
+        ConntrackMessage::Delete(vec![CtaTupleOrig(original.clone())]),
+    );
     (backend == destination).then_some((Datagrams { client, destination, ports, source }, deletion))
 }

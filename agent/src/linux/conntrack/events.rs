@@ -23,15 +23,17 @@ pub struct Events(AsyncFd<Arc<Socket>>);
 /// Drops the changes of state that neither open nor close a connection, which are most of them.
 fn filter() -> [SockFilter; 13] {
     use libc::{
-        BPF_ABS, BPF_ADD, BPF_ALU, BPF_B, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_K, BPF_LD, BPF_LDX,
-        BPF_MISC, BPF_RET, BPF_TAX,
+        BPF_ABS, BPF_ADD, BPF_ALU, BPF_B, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_K,
+        BPF_LD, BPF_LDX, BPF_MISC, BPF_RET, BPF_TAX,
     };
     const FIRST_ATTRIBUTE: u32 = 20;
     const PROTOINFO: u32 = 4;
     /// In `CTA_PROTOINFO`, the state is the first attribute of the first attribute.
     const STATE: u32 = 12;
     let step = |code: u32, value: u32| SockFilter::new(code as u16, 0, 0, value);
-    let jump = |test: u32, value: u32, yes, no| SockFilter::new((BPF_JMP | test | BPF_K) as u16, yes, no, value);
+    let jump = |test: u32, value: u32, yes, no| {
+        SockFilter::new((BPF_JMP | test | BPF_K) as u16, yes, no, value)
+    };
     // The low byte of the message's type, which is 0 for a change and 2 for a deletion.
     let kind = if cfg!(target_endian = "little") { 4 } else { 5 };
     [
@@ -59,7 +61,8 @@ impl Events {
             socket.set_recv_buffer_size(BUFFER)?;
         }
         socket.attach_filter(&filter())?;
-        let groups = 1 << (libc::NFNLGRP_CONNTRACK_UPDATE - 1) | 1 << (libc::NFNLGRP_CONNTRACK_DESTROY - 1);
+        let groups =
+            1 << (libc::NFNLGRP_CONNTRACK_UPDATE - 1) | 1 << (libc::NFNLGRP_CONNTRACK_DESTROY - 1);
         bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
         register(socket.into()).map(Self)
     }
@@ -79,8 +82,11 @@ impl Events {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
                 result => result?,
             };
-            // An event with a port was caused by a program, such as this one when it replaces an entry.
-            if NetlinkBuffer::new_checked(&buffer[..length]).is_ok_and(|packet| packet.port_number() == 0) {
+            // An event with a port was caused by a program, such as this one when it replaces an
+            // entry.
+            if NetlinkBuffer::new_checked(&buffer[..length])
+                .is_ok_and(|packet| packet.port_number() == 0)
+            {
                 entry::read(&Reply(&buffer[..length])).into_iter().for_each(&mut each);
             }
         }

@@ -18,10 +18,12 @@ use crate::model::flow::{Endpoint, Entry, Flow, Replacing};
 /// Each flow takes up to two messages, and both may fail.
 const FLOWS_PER_WRITE: usize = 32;
 
-/// Returns the wanted TCP connections. This reads the whole table, so it belongs on a thread of its own.
+/// Returns the wanted TCP connections. This reads the whole table, so it belongs on a thread of its
+/// own.
 pub fn scan(is_wanted: impl Fn(&Flow) -> bool) -> io::Result<Vec<Entry>> {
     let mut entries = Vec::new();
-    let keep = |reply: Reply| entries.extend(entry::read(&reply).filter(|entry| is_wanted(&entry.flow)));
+    let keep =
+        |reply: Reply| entries.extend(entry::read(&reply).filter(|entry| is_wanted(&entry.flow)));
     Netfilter::open()?.ask(&everything(), keep)?;
     Ok(entries)
 }
@@ -32,13 +34,21 @@ pub fn forget_backend(front: SocketAddr, backend: SocketAddr) -> io::Result<()> 
     Table::open()?.forget(&Vec::from_iter(entries.iter().map(|entry| entry.flow)))
 }
 
-/// Forgets the flows of other protocols than TCP that `must_go` picks. It reads the whole table too.
+/// Forgets the flows of other protocols than TCP that `must_go` picks. It reads the whole table
+/// too.
 pub fn forget_datagrams(must_go: impl Fn(&Datagrams) -> bool) -> io::Result<()> {
-    let (mut netfilter, mut deletions) = (Netfilter::open()?, Vec::new());
+    let mut netfilter = Netfilter::open()?;
+    let mut deletions = Vec::new();
     netfilter.ask(&everything(), |reply| {
-        deletions.extend(entry::read_datagrams(&reply).filter(|(flow, _)| must_go(flow)).map(|(_, deletion)| deletion));
+        deletions.extend(
+            entry::read_datagrams(&reply)
+                .filter(|(flow, _)| must_go(flow))
+                .map(|(_, deletion)| deletion),
+        );
     })?;
-    deletions.chunks(FLOWS_PER_WRITE).try_for_each(|deletions| netfilter.try_each(deletions).map(drop))
+    deletions
+        .chunks(FLOWS_PER_WRITE)
+        .try_for_each(|deletions| netfilter.try_each(deletions).map(drop))
 }
 
 fn everything() -> Message {
@@ -54,8 +64,8 @@ impl Table {
 
     /// Adds established TCP connections. Returns for each whether the kernel has taken it.
     pub fn install(&mut self, flows: &[Flow], replacing: Replacing) -> io::Result<Vec<bool>> {
-        let (mut results, lifetime) =
-            (Vec::new(), if flows.is_empty() { 0 } else { sysctl::idle_connection_lifetime() });
+        let mut results = Vec::new();
+        let lifetime = if flows.is_empty() { 0 } else { sysctl::idle_connection_lifetime() };
         for flows in flows.chunks(FLOWS_PER_WRITE) {
             let mut messages = Vec::new();
             for flow in flows {
@@ -67,7 +77,8 @@ impl Table {
                 messages.push(entry::create(flow, lifetime));
             }
             let succeeded = self.0.try_each(&messages)?;
-            results.extend(succeeded.chunks(messages.len() / flows.len()).filter_map(<[bool]>::last));
+            results
+                .extend(succeeded.chunks(messages.len() / flows.len()).filter_map(<[bool]>::last));
         }
         Ok(results)
     }
@@ -84,7 +95,12 @@ impl Table {
     /// Deletes TCP connections. Those that the kernel does not have are no error.
     pub fn forget(&mut self, flows: &[Flow]) -> io::Result<()> {
         for flows in flows.chunks(FLOWS_PER_WRITE) {
-            self.0.try_each(&flows.iter().map(|flow| entry::delete(flow.client, flow.front)).collect::<Vec<_>>())?;
+            self.0.try_each(
+                &flows
+                    .iter()
+                    .map(|flow| entry::delete(flow.client, flow.front))
+                    .collect::<Vec<_>>(),
+            )?;
         }
         Ok(())
     }

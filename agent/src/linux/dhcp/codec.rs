@@ -1,6 +1,7 @@
 //! The bytes of DHCP messages.
 //!
-//! A server is always asked to broadcast its IPv4 answers. So the MAC inside a message need not be one that the node listens on.
+//! A server is always asked to broadcast its IPv4 answers. So the MAC inside a message need not be
+//! one that the node listens on.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
@@ -25,12 +26,22 @@ pub fn encode(query: &Query) -> Result<Vec<u8>, EncodeError> {
     }
 }
 
-fn encode_v4(Query { verb, transaction, client, address, server, .. }: &Query) -> Result<Vec<u8>, EncodeError> {
+fn encode_v4(
+    Query { verb, transaction, client, address, server, .. }: &Query,
+) -> Result<Vec<u8>, EncodeError> {
     use v4::{DhcpOption, MessageType, OptionCode};
     let none = Ipv4Addr::UNSPECIFIED;
-    let address = address.and_then(|address| if let IpAddr::V4(ip) = address.0 { Some(ip) } else { None });
+    let address =
+        address.and_then(|address| if let IpAddr::V4(ip) = address.0 { Some(ip) } else { None });
     let released = address.filter(|_| *verb == Verb::Release);
-    let mut message = v4::Message::new_with_id(*transaction, released.unwrap_or(none), none, none, none, &client.mac.0);
+    let mut message = v4::Message::new_with_id(
+        *transaction,
+        released.unwrap_or(none),
+        none,
+        none,
+        none,
+        &client.mac.0,
+    );
     let kind = match verb {
         Verb::Discover => MessageType::Discover,
         Verb::Request | Verb::Renew => MessageType::Request,
@@ -40,20 +51,29 @@ fn encode_v4(Query { verb, transaction, client, address, server, .. }: &Query) -
     let mut options = vec![DhcpOption::MessageType(kind)];
     options.extend(address.filter(|_| released.is_none()).map(DhcpOption::RequestedIpAddress));
     options.extend(client.id.clone().map(|id| DhcpOption::ClientIdentifier(id.into())));
-    // A renewal has the form of a request after a reboot (RFC 2131, 4.3.2), because only that is answered by broadcast.
-    let server = server.as_deref().filter(|_| *verb != Verb::Renew).and_then(|id| <[u8; 4]>::try_from(id).ok());
+    // A renewal has the form of a request after a reboot (RFC 2131, 4.3.2), because only that is
+    // answered by broadcast.
+    let server = server
+        .as_deref()
+        .filter(|_| *verb != Verb::Renew)
+        .and_then(|id| <[u8; 4]>::try_from(id).ok());
     options.extend(server.map(|id| DhcpOption::ServerIdentifier(id.into())));
     if !matches!(verb, Verb::Release | Verb::Decline) {
         message.set_flags(v4::Flags::default().set_broadcast());
         options.push(DhcpOption::Hostname(client.hostname.clone()));
-        options.push(DhcpOption::ParameterRequestList(vec![OptionCode::SubnetMask, OptionCode::AddressLeaseTime]));
+        options.push(DhcpOption::ParameterRequestList(vec![
+            OptionCode::SubnetMask,
+            OptionCode::AddressLeaseTime,
+        ]));
     }
     let mut bytes = message.set_opts(options.into_iter().collect()).to_vec()?;
     bytes.resize(bytes.len().max(SHORTEST_V4), 0);
     Ok(bytes)
 }
 
-fn encode_v6(Query { verb, transaction, client, address, server, .. }: &Query) -> Result<Vec<u8>, EncodeError> {
+fn encode_v6(
+    Query { verb, transaction, client, address, server, .. }: &Query,
+) -> Result<Vec<u8>, EncodeError> {
     use v6::{DhcpOption, IAAddr, IANA, MessageType, ORO, OptionCode, UnknownOption};
     let kind = match verb {
         Verb::Discover => MessageType::Solicit,
@@ -63,7 +83,8 @@ fn encode_v6(Query { verb, transaction, client, address, server, .. }: &Query) -
         Verb::Decline => MessageType::Decline,
     };
     let [_, _, a, b, c, d] = client.mac.0;
-    let mut association = IANA { id: u32::from_be_bytes([a, b, c, d]), t1: 0, t2: 0, opts: Default::default() };
+    let mut association =
+        IANA { id: u32::from_be_bytes([a, b, c, d]), t1: 0, t2: 0, opts: Default::default() };
     if let Some(Address(IpAddr::V6(addr))) = *address {
         association.opts.insert(DhcpOption::IAAddr(IAAddr {
             addr,
@@ -73,7 +94,8 @@ fn encode_v6(Query { verb, transaction, client, address, server, .. }: &Query) -
         }));
     }
     let duid = [&DUID_OF_MAC[..], &client.mac.0].concat();
-    let mut options = vec![DhcpOption::ClientId(duid), DhcpOption::IANA(association), DhcpOption::ElapsedTime(0)];
+    let mut options =
+        vec![DhcpOption::ClientId(duid), DhcpOption::IANA(association), DhcpOption::ElapsedTime(0)];
     options.extend(server.clone().map(DhcpOption::ServerId));
     if !matches!(verb, Verb::Release | Verb::Decline) {
         // A name with no dot is left open, for the server to add its domain.
@@ -104,8 +126,11 @@ pub fn decode(family: Family, bytes: &[u8]) -> Option<Answer> {
 fn decode_v4(bytes: &[u8]) -> Option<Answer> {
     use v4::{DhcpOption, MessageType, OptionCode};
     let message = v4::Message::from_bytes(bytes).ok()?;
-    let (options, address) = (message.opts(), Address(message.yiaddr().into()));
-    let DhcpOption::ServerIdentifier(server) = options.get(OptionCode::ServerIdentifier)? else { return None };
+    let options = message.opts();
+    let address = Address(message.yiaddr().into());
+    let DhcpOption::ServerIdentifier(server) = options.get(OptionCode::ServerIdentifier)? else {
+        return None;
+    };
     let verdict = match (options.msg_type()?, options.get(OptionCode::AddressLeaseTime)) {
         (MessageType::Offer, _) => Verdict::Offer(address),
         (MessageType::Ack, Some(DhcpOption::AddressLeaseTime(time))) => {
@@ -120,18 +145,27 @@ fn decode_v4(bytes: &[u8]) -> Option<Answer> {
 fn decode_v6(bytes: &[u8]) -> Option<Answer> {
     use v6::{DhcpOption, MessageType, OptionCode};
     let message = v6::Message::from_bytes(bytes).ok()?;
-    let DhcpOption::ServerId(server) = message.opts().get(OptionCode::ServerId)? else { return None };
+    let DhcpOption::ServerId(server) = message.opts().get(OptionCode::ServerId)? else {
+        return None;
+    };
     let associations = message
         .opts()
         .iter()
         .filter_map(|option| if let DhcpOption::IANA(found) = option { Some(found) } else { None });
-    let lease = associations.flat_map(|association| association.opts.iter()).find_map(|option| match option {
-        DhcpOption::IAAddr(lease) if lease.valid_life > 0 => Some((Address(lease.addr.into()), lease.valid_life)),
-        _ => None,
-    });
+    let lease =
+        associations.flat_map(|association| association.opts.iter()).find_map(
+            |option| match option {
+                DhcpOption::IAAddr(lease) if lease.valid_life > 0 => {
+                    Some((Address(lease.addr.into()), lease.valid_life))
+                }
+                _ => None,
+            },
+        );
     let verdict = match (message.msg_type(), lease) {
         (MessageType::Advertise, Some((address, _))) => Verdict::Offer(address),
-        (MessageType::Reply, Some((address, time))) => Verdict::Lease(address, Duration::from_secs(time.into())),
+        (MessageType::Reply, Some((address, time))) => {
+            Verdict::Lease(address, Duration::from_secs(time.into()))
+        }
         (MessageType::Reply, None) => Verdict::Refusal,
         _ => return None,
     };
@@ -148,8 +182,8 @@ mod tests {
     fn no_damaged_message_causes_a_panic() {
         let mut random = fastrand::Rng::with_seed(1);
         for address in ["192.0.2.1", "2001:db8::1"].map(|text| text.parse::<Address>().unwrap()) {
-            let (client, family) =
-                (DhcpClient { hostname: "web.example.org".into(), ..DhcpClient::default() }, address.family());
+            let client = DhcpClient { hostname: "web.example.org".into(), ..DhcpClient::default() };
+            let family = address.family();
             let query = Query {
                 verb: Verb::Request,
                 transaction: 1,

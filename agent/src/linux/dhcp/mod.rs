@@ -1,4 +1,5 @@
-//! Sends and receives DHCP on packet sockets, which leaves the client's ports to the node's own DHCP client.
+//! Sends and receives DHCP on packet sockets, which leaves the client's ports to the node's own
+//! DHCP client.
 
 pub mod codec;
 
@@ -22,7 +23,8 @@ use crate::model::dhcp::{Answer, Query};
 use crate::model::network::LinkId;
 
 const ALL_SERVERS: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 1, 2);
-/// A socket is open for this long after a query. Other hosts' DHCP does not wake an agent that waits for nothing.
+/// A socket is open for this long after a query. Other hosts' DHCP does not wake an agent that
+/// waits for nothing.
 const ANSWERED_WITHIN: Duration = Duration::from_secs(10);
 const MOST_READS: usize = 256;
 
@@ -40,12 +42,22 @@ pub struct DhcpSockets {
 }
 
 impl DhcpSockets {
-    pub fn send(&mut self, (id, link): (LinkId, &Link), query: &Query, now: Time) -> anyhow::Result<()> {
-        let (family, message) = (query.family, codec::encode(query)?);
-        let (from, port) = (if query.client.own_mac { query.client.mac } else { link.mac }, client_port(family));
+    pub fn send(
+        &mut self,
+        (id, link): (LinkId, &Link),
+        query: &Query,
+        now: Time,
+    ) -> anyhow::Result<()> {
+        let family = query.family;
+        let message = codec::encode(query)?;
+        let from = if query.client.own_mac { query.client.mac } else { link.mac };
+        let port = client_port(family);
         let frame = match family {
             Family::IPv4 => {
-                let ends = (SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port), SocketAddrV4::new(Ipv4Addr::BROADCAST, 67));
+                let ends = (
+                    SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port),
+                    SocketAddrV4::new(Ipv4Addr::BROADCAST, 67),
+                );
                 udp::over_ipv4(from, Mac::BROADCAST, ends, &message)
             }
             Family::IPv6 => {
@@ -53,9 +65,12 @@ impl DhcpSockets {
                     IpAddr::V6(ip) if is_link_local(ip.into()) => Some(ip),
                     _ => None,
                 });
-                let own = own.with_context(|| format!("{} has no link-local IPv6 address", link.name))?;
-                // The answer comes to the node's own address, so the frame must not teach the server another MAC for it.
-                let ends = (SocketAddrV6::new(own, port, 0, 0), SocketAddrV6::new(ALL_SERVERS, 547, 0, 0));
+                let own =
+                    own.with_context(|| format!("{} has no link-local IPv6 address", link.name))?;
+                // The answer comes to the node's own address, so the frame must not teach the
+                // server another MAC for it.
+                let ends =
+                    (SocketAddrV6::new(own, port, 0, 0), SocketAddrV6::new(ALL_SERVERS, 547, 0, 0));
                 udp::over_ipv6(link.mac, Mac([0x33, 0x33, 0, 1, 0, 2]), ends, &message)
             }
         };
@@ -74,7 +89,9 @@ impl DhcpSockets {
     pub async fn readable(&self) {
         std::future::poll_fn(|cx| {
             let mut ready = self.open.values().map(|(socket, _)| socket.poll_read_ready(cx));
-            let Some(Poll::Ready(Ok(mut guard))) = ready.find(Poll::is_ready) else { return Poll::Pending };
+            let Some(Poll::Ready(Ok(mut guard))) = ready.find(Poll::is_ready) else {
+                return Poll::Pending;
+            };
             guard.clear_ready();
             Poll::Ready(())
         })
@@ -86,8 +103,8 @@ impl DhcpSockets {
             let mut buffer = [0; socket::LONGEST_DATAGRAM];
             for _ in 0..MOST_READS {
                 let Ok(length) = (&**socket.get_ref()).read(&mut buffer) else { break };
-                if let Some(answer) =
-                    udp::payload(*family, &buffer[..length]).and_then(|bytes| codec::decode(*family, bytes))
+                if let Some(answer) = udp::payload(*family, &buffer[..length])
+                    .and_then(|bytes| codec::decode(*family, bytes))
                 {
                     handle(*link, answer);
                 }

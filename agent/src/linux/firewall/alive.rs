@@ -1,5 +1,5 @@
-//! A set that empties itself a moment after the addresses of a dead agent have lapsed. Rules that are right only while the
-//! node has an address test it too.
+//! A set that empties itself a moment after the addresses of a dead agent have lapsed. Rules that
+//! are right only while the node has an address test it too.
 
 use std::io;
 use std::time::Duration;
@@ -15,8 +15,8 @@ use crate::linux::netfilter::{Message, Netfilter};
 
 const SET: &str = "alive";
 const RENEW_EVERY: Duration = Duration::from_millis(500);
-/// Longer than any address can last. It may have been renewed just before this set was due, and the kernel's timers for
-/// such a span can be two seconds late.
+/// Longer than any address can last. It may have been renewed just before this set was due, and the
+/// kernel's timers for such a span can be two seconds late.
 const ALIVE_FOR: Duration = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(3));
 
 #[derive(Default)]
@@ -26,12 +26,22 @@ pub struct Alive {
 
 impl Alive {
     /// An address has just got a new lifetime.
-    pub fn renew<L>(&mut self, managed: &ManagedTable<L>, netfilter: &mut Netfilter, now: Time) -> io::Result<()> {
+    pub fn renew<L>(
+        &mut self,
+        managed: &ManagedTable<L>,
+        netfilter: &mut Netfilter,
+        now: Time,
+    ) -> io::Result<()> {
         if managed.installed != Some(true) || now < self.next_renewal {
             return Ok(());
         }
         self.next_renewal = now + RENEW_EVERY;
-        netfilter.commit(&[managed.table.flush(SET)].into_iter().chain(element(managed.table)).collect::<Vec<_>>())
+        netfilter.commit(
+            &[managed.table.flush(SET)]
+                .into_iter()
+                .chain(element(managed.table))
+                .collect::<Vec<_>>(),
+        )
     }
 }
 

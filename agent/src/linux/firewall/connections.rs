@@ -1,11 +1,13 @@
-//! The tables that keep connections across a move. There is one for each family, because `inet` has no `dup`.
+//! The tables that keep connections across a move. There is one for each family, because `inet` has
+//! no `dup`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use holdfast_crds::{Address, Family};
 use libc::{
-    NF_INET_FORWARD, NF_INET_LOCAL_IN, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NFT_CT_DIRECTION, NFT_CT_STATUS,
+    NF_INET_FORWARD, NF_INET_LOCAL_IN, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NFT_CT_DIRECTION,
+    NFT_CT_STATUS,
 };
 
 use super::managed::ManagedTable;
@@ -22,7 +24,8 @@ const TRANSLATED: &str = "translated";
 const AWAITING: &str = "awaiting-copies";
 /// Before the load balancer's masquerade (90), and those of kube-proxy and the CNI (100).
 const BEFORE_MASQUERADE: i32 = 85;
-/// kube-proxy clears this mark when it masquerades. Left on a packet, it would have an overlay's outer packet masqueraded.
+/// kube-proxy clears this mark when it masquerades. Left on a packet, it would have an overlay's
+/// outer packet masqueraded.
 const KUBE_PROXY_MARK: u32 = 0x4000;
 
 #[derive(Default, PartialEq)]
@@ -45,11 +48,18 @@ impl ConnectionTables {
     /// `is_ours`: this program writes the tables. Otherwise it leaves them alone.
     pub fn new(is_ours: bool) -> Self {
         let tables = Family::ALL.map(|family| {
-            let mut table = ManagedTable::new(Table { family: protocol_family(family), name: NAME }, define);
+            let mut table =
+                ManagedTable::new(Table { family: protocol_family(family), name: NAME }, define);
             table.installed = (!is_ours).then_some(false);
             table
         });
-        Self { tables, by_address: BTreeMap::new(), outward: BTreeSet::new(), layouts_are_stale: false, error: None }
+        Self {
+            tables,
+            by_address: BTreeMap::new(),
+            outward: BTreeSet::new(),
+            layouts_are_stale: false,
+            error: None,
+        }
     }
 
     pub fn set(&mut self, address: Address, rules: Option<ConnectionRules>) {
@@ -68,16 +78,21 @@ impl ConnectionTables {
     }
 
     pub fn is_dirty(&self) -> bool {
-        self.error.is_none() && (self.layouts_are_stale || self.tables.iter().any(ManagedTable::is_dirty))
+        self.error.is_none()
+            && (self.layouts_are_stale || self.tables.iter().any(ManagedTable::is_dirty))
     }
 
     pub fn commit(&mut self, netfilter: &mut Option<Netfilter>) {
         self.layouts_are_stale = false;
         self.error = None;
         for (table, family) in self.tables.iter_mut().zip(Family::ALL) {
-            let by_address =
-                self.by_address.iter().filter(|(address, _)| address.family() == family).map(|(_, rules)| rules);
-            let replicates = by_address.clone().any(|rules| rules.translates || rules.awaits_copies);
+            let by_address = self
+                .by_address
+                .iter()
+                .filter(|(address, _)| address.family() == family)
+                .map(|(_, rules)| rules);
+            let replicates =
+                by_address.clone().any(|rules| rules.translates || rules.awaits_copies);
             let chains = by_address.filter_map(|rules| rules.chain.clone()).collect();
             table.set_layout(Layout { chains, outward: replicates.then(|| self.outward.clone()) });
             if let Err(error) = table.commit(open(netfilter), false) {
@@ -124,12 +139,17 @@ fn define(table: Table, layout: &Layout) -> Definition {
         all.rules.extend([
             table.rule("arriving", unknown.clone().continues_tcp().jump(&name)),
             table.rule("arriving", about_size.clone().jump(&name)),
-            // At the end of the chain, a packet that no service proxy takes would be routed back to the holder.
+            // At the end of the chain, a packet that no service proxy takes would be routed back to
+            // the holder.
             table.rule("forwarded", unknown.continues_tcp().reset()),
             table.rule("forwarded", about_size.discard()),
         ]);
         all.chains.push(table.chain(&name, None));
-        all.rules.extend(pass_on(chain, family, &Rule::default()).into_iter().map(|rule| table.rule(&name, rule)));
+        all.rules.extend(
+            pass_on(chain, family, &Rule::default())
+                .into_iter()
+                .map(|rule| table.rule(&name, rule)),
+        );
         all.sets.push((name, vec![Part::Address(family)]));
     }
     all
@@ -160,19 +180,32 @@ fn replicate(table: Table, family: Family, outward: &BTreeSet<LinkId>, all: &mut
         table.chain("from-outside", None),
     ]);
     let awaited = Rule::default().destination(family).found_in(AWAITING);
-    // A pod on this node answers the address, and the entry for that has not been replaced by the copy yet.
-    let from_own_pod =
-        awaited.clone().conntrack(NFT_CT_DIRECTION).equals(&REPLY).conntrack(NFT_CT_STATUS).lacks_bits(WAS_DNATTED);
+    // A pod on this node answers the address, and the entry for that has not been replaced by the
+    // copy yet.
+    let from_own_pod = awaited
+        .clone()
+        .conntrack(NFT_CT_DIRECTION)
+        .equals(&REPLY)
+        .conntrack(NFT_CT_STATUS)
+        .lacks_bits(WAS_DNATTED);
     all.rules.extend([
-        table.rule("arriving", awaited.of_unknown_connection().continues_tcp().for_local_address().discard()),
+        table.rule(
+            "arriving",
+            awaited.of_unknown_connection().continues_tcp().for_local_address().discard(),
+        ),
         table.rule("local", from_own_pod.protocol(libc::IPPROTO_TCP).discard()),
     ]);
-    let to_address = Rule::default().protocol(libc::IPPROTO_TCP).conntrack(NFT_CT_STATUS).has_bits(WAS_DNATTED);
+    let to_address =
+        Rule::default().protocol(libc::IPPROTO_TCP).conntrack(NFT_CT_STATUS).has_bits(WAS_DNATTED);
     let to_address = to_address.original_destination(family).found_in(TRANSLATED);
     for link in outward.iter().map(|link| link.to_ne_bytes()) {
-        let to_other_node = Rule::default().meta(libc::NFT_META_OIF).equals(&link).set_mark(KUBE_PROXY_MARK, 0);
+        let to_other_node =
+            Rule::default().meta(libc::NFT_META_OIF).equals(&link).set_mark(KUBE_PROXY_MARK, 0);
         all.rules.extend([
-            table.rule("leaving", to_address.clone().meta(libc::NFT_META_IIF).equals(&link).jump("from-outside")),
+            table.rule(
+                "leaving",
+                to_address.clone().meta(libc::NFT_META_IIF).equals(&link).jump("from-outside"),
+            ),
             table.rule("from-outside", to_other_node.original_destination(family).snat(family)),
         ]);
     }

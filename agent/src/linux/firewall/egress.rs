@@ -1,4 +1,5 @@
-//! Keeps the tables that send pods' traffic out with an address. [`super::egress_rules`] has their content.
+//! Keeps the tables that send pods' traffic out with an address. [`super::egress_rules`] has their
+//! content.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -28,7 +29,10 @@ pub struct EgressTables {
 impl EgressTables {
     pub fn new() -> Self {
         let table = |family| {
-            (ManagedTable::new(Table { family: protocol_family(family), name: NAME }, define), Alive::default())
+            (
+                ManagedTable::new(Table { family: protocol_family(family), name: NAME }, define),
+                Alive::default(),
+            )
         };
         Self { tables: Family::ALL.map(table), wanted: None, is_stale: false, error: None }
     }
@@ -66,9 +70,18 @@ impl EgressTables {
     }
 
     /// The address has just got a new lifetime.
-    pub fn renew(&mut self, address: Address, netfilter: &mut Option<Netfilter>, now: Time) -> io::Result<()> {
+    pub fn renew(
+        &mut self,
+        address: Address,
+        netfilter: &mut Option<Netfilter>,
+        now: Time,
+    ) -> io::Result<()> {
         let (table, alive) = &mut self.tables[address.family() as usize];
-        if table.installed == Some(true) { alive.renew(table, open(netfilter)?, now) } else { Ok(()) }
+        if table.installed == Some(true) {
+            alive.renew(table, open(netfilter)?, now)
+        } else {
+            Ok(())
+        }
     }
 
     pub fn verify(&mut self, netfilter: &mut Netfilter) -> bool {

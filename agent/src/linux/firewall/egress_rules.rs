@@ -1,6 +1,8 @@
-//! The rules that send pods' traffic out with an address. [`crate::model::egress`] describes the way that it takes.
+//! The rules that send pods' traffic out with an address. [`crate::model::egress`] describes the
+//! way that it takes.
 //!
-//! They fail closed: a selected packet gets the address as its source, or goes to the holder, or is dropped.
+//! They fail closed: a selected packet gets the address as its source, or goes to the holder, or is
+//! dropped.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -10,8 +12,8 @@ use holdfast_crds::egress::MOST_TAGS;
 use holdfast_crds::{Address, Family};
 use ipnet::IpNet;
 use libc::{
-    NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NFT_CT_DIRECTION, NFT_CT_STATE, NFT_CT_STATUS,
-    NFT_META_IIF, NFT_META_L4PROTO, NFT_META_OIF,
+    NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NFT_CT_DIRECTION, NFT_CT_STATE,
+    NFT_CT_STATUS, NFT_META_IIF, NFT_META_L4PROTO, NFT_META_OIF,
 };
 use rangemap::RangeInclusiveSet;
 
@@ -51,7 +53,10 @@ fn named(what: &str, address: Address) -> String {
 pub fn elements(egress: &EgressRules, family: Family) -> BTreeSet<Element> {
     let mut elements = BTreeSet::new();
     let mut add = |set: &str, ips: &mut dyn Iterator<Item = IpAddr>| {
-        elements.extend(ips.filter(|ip| Family::of(*ip) == family).map(|ip| (set.to_owned(), Address(ip).octets())));
+        elements.extend(
+            ips.filter(|ip| Family::of(*ip) == family)
+                .map(|ip| (set.to_owned(), Address(ip).octets())),
+        );
     };
     for (address, members) in &egress.members {
         add(&named("pods", *address), &mut members.iter().copied());
@@ -59,9 +64,11 @@ pub fn elements(egress: &EgressRules, family: Family) -> BTreeSet<Element> {
     }
     // It matters only while a pod is awaited.
     add(KNOWN, &mut egress.known.iter().copied().filter(|_| !egress.pending.is_empty()));
-    for (set, addresses) in
-        [(PENDING, &egress.pending), (HELD, &egress.held), (AWAITING_COPIES, &egress.awaiting_copies)]
-    {
+    for (set, addresses) in [
+        (PENDING, &egress.pending),
+        (HELD, &egress.held),
+        (AWAITING_COPIES, &egress.awaiting_copies),
+    ] {
         add(set, &mut addresses.iter().map(|address| address.0));
     }
     elements
@@ -95,7 +102,12 @@ pub fn define(table: Table, layout: &EgressLayout) -> Definition {
 }
 
 impl Rules {
-    fn chain(&mut self, name: &str, hook: Option<(&str, i32, i32)>, rules: impl IntoIterator<Item = Rule>) {
+    fn chain(
+        &mut self,
+        name: &str,
+        hook: Option<(&str, i32, i32)>,
+        rules: impl IntoIterator<Item = Rule>,
+    ) {
         self.all.chains.push(self.table.chain(name, hook));
         self.all.rules.extend(rules.into_iter().map(|rule| self.table.rule(name, rule)));
     }
@@ -122,17 +134,26 @@ impl Rules {
     fn network_set(&mut self, name: &str, networks: &[IpNet], excluded: &[IpNet]) {
         let ranges = |networks: &[IpNet]| -> Vec<RangeInclusive<u128>> {
             let ours = networks.iter().filter(|net| Family::of(net.addr()) == self.family);
-            ours.map(|net| Address(net.network()).number()..=Address(net.broadcast()).number()).collect()
+            ours.map(|net| Address(net.network()).number()..=Address(net.broadcast()).number())
+                .collect()
         };
         let mut set: RangeInclusiveSet<_> = ranges(networks).into_iter().collect();
         ranges(excluded).into_iter().for_each(|range| set.remove(range));
-        self.all.fixed.extend(self.table.range_set(name, self.next_set_id(), self.family, &Vec::from_iter(set)));
+        self.all.fixed.extend(self.table.range_set(
+            name,
+            self.next_set_id(),
+            self.family,
+            &Vec::from_iter(set),
+        ));
     }
 
     fn define_sets(&mut self, layout: &EgressLayout) {
         alive::define(self.table, &mut self.all);
         let of_pods = layout.rules.iter().map(|entry| named("pods", entry.address));
-        let changing = [SELECTED, KNOWN, PENDING, HELD, AWAITING_COPIES].map(String::from).into_iter().chain(of_pods);
+        let changing = [SELECTED, KNOWN, PENDING, HELD, AWAITING_COPIES]
+            .map(String::from)
+            .into_iter()
+            .chain(of_pods);
         self.all.sets.extend(changing.map(|name| (name, vec![Part::Address(self.family)])));
         self.network_set("inside", &layout.inside, &[]);
         self.address_set("addresses", layout.rules.iter().map(|entry| entry.address.0));
@@ -161,7 +182,10 @@ impl Rules {
             rule = rule.meta(NFT_META_L4PROTO).port().found_in(&named("ports", entry.address));
         }
         if !entry.source_ports.is_empty() {
-            rule = rule.meta(NFT_META_L4PROTO).source_port().found_in(&named("source-ports", entry.address));
+            rule = rule
+                .meta(NFT_META_L4PROTO)
+                .source_port()
+                .found_in(&named("source-ports", entry.address));
         }
         rule.destination(self.family).found_in(&named("to", entry.address))
     }
@@ -178,7 +202,8 @@ impl Rules {
         alive::test(rule().set_has(HELD, entry.address))
     }
 
-    /// A packet of a TCP connection that this node cannot carry on, while a copy of that may still come.
+    /// A packet of a TCP connection that this node cannot carry on, while a copy of that may still
+    /// come.
     fn await_copy(entry: &EgressRule) -> Rule {
         Self::is_held(entry).set_has(AWAITING_COPIES, entry.address).discard()
     }
@@ -193,7 +218,8 @@ impl Rules {
     /// Finds the outlet of each packet that arrives.
     fn sort_packets(&mut self, layout: &EgressLayout) {
         let family = self.family;
-        let no_longer_selected = rule().translated_source(family).found_in("addresses").go_to("refuse");
+        let no_longer_selected =
+            rule().translated_source(family).found_in("addresses").go_to("refuse");
         self.chain(
             "arriving",
             Some(("filter", NF_INET_PRE_ROUTING, AFTER_DNAT)),
@@ -204,7 +230,12 @@ impl Rules {
                 rule().source(family).found_in(SELECTED).go_to("from-selected"),
                 rule().for_local_address().accept(),
                 no_longer_selected.clone(),
-                rule().conntrack(NFT_CT_STATE).has_bits(NEW).source(family).missing_from(KNOWN).go_to("from-unknown"),
+                rule()
+                    .conntrack(NFT_CT_STATE)
+                    .has_bits(NEW)
+                    .source(family)
+                    .missing_from(KNOWN)
+                    .go_to("from-unknown"),
             ],
         );
         self.chain("refuse", None, [rule().protocol(libc::IPPROTO_TCP).reset(), rule().discard()]);
@@ -218,14 +249,20 @@ impl Rules {
                 rule().route_link().differs_from(&[0; 4]).accept(),
             ],
         );
-        let (mut selected, mut unknown) = (vec![rule().jump("spare-the-cluster")], Vec::new());
-        let mut relayed =
-            vec![rule().source(family).missing_from("nodes").accept(), rule().for_local_address().accept()];
+        let mut selected = vec![rule().jump("spare-the-cluster")];
+        let mut unknown = Vec::new();
+        let mut relayed = vec![
+            rule().source(family).missing_from("nodes").accept(),
+            rule().for_local_address().accept(),
+        ];
         let mut tagged = vec![rule().source_mac().missing_from("node-macs").discard()];
         for entry in &layout.rules {
             selected.push(self.is_selected_by(entry).go_to(&named("out", entry.address)));
             let may_be_selected = self.fits(rule().set_has(PENDING, entry.address), entry);
-            unknown.extend([may_be_selected.clone().jump("spare-the-cluster"), may_be_selected.discard()]);
+            unknown.extend([
+                may_be_selected.clone().jump("spare-the-cluster"),
+                may_be_selected.discard(),
+            ]);
             if entry.is_named {
                 relayed.push(Self::send_out(entry, self.has_source(entry.address.0)));
             }
@@ -241,12 +278,18 @@ impl Rules {
         selected.push(no_longer_selected);
         relayed.extend([
             rule().time_to_live(family).at_most(&[FIRST_TIME_TO_LIVE]).accept(),
-            rule().time_to_live(family).at_most(&[FIRST_TIME_TO_LIVE + MOST_TAGS]).go_to("from-node"),
+            rule()
+                .time_to_live(family)
+                .at_most(&[FIRST_TIME_TO_LIVE + MOST_TAGS])
+                .go_to("from-node"),
         ]);
         tagged.push(rule().discard());
-        for (name, rules) in
-            [("from-selected", selected), ("from-unknown", unknown), ("from-outside", relayed), ("from-node", tagged)]
-        {
+        for (name, rules) in [
+            ("from-selected", selected),
+            ("from-unknown", unknown),
+            ("from-outside", relayed),
+            ("from-node", tagged),
+        ] {
             self.chain(name, None, rules);
         }
     }
@@ -257,7 +300,8 @@ impl Rules {
         let old = named("old", entry.address);
         let mut rules = vec![
             rule().conntrack(NFT_CT_STATE).has_bits(INVALID_OR_UNTRACKED).discard(),
-            // It began while this node had the address. If another has it now, that one passes the replies on.
+            // It began while this node had the address. If another has it now, that one passes the
+            // replies on.
             Self::send_out(entry, self.has_source(entry.address.0)),
             is_first(rule()).continues_tcp().go_to(&old),
             Self::send_out(entry, is_first(Self::is_held(entry))),
@@ -271,7 +315,8 @@ impl Rules {
         }
         rules.extend([is_first(rule()).discard(), rule().go_to("refuse")]);
         if entry.chain.as_ref().is_some_and(|chain| !chain.entries.is_empty()) {
-            let relayed_before = rule().continues_tcp().conntrack(NFT_CT_STATUS).has_bits(CONFIRMED);
+            let relayed_before =
+                rule().continues_tcp().conntrack(NFT_CT_STATUS).has_bits(CONFIRMED);
             old_rules.extend([
                 relayed_before.set_mark(EGRESS_MASK, drain_mark(entry.tag)).accept(),
                 Self::is_held(entry).discard(),
@@ -282,7 +327,8 @@ impl Rules {
         self.chain(&old, None, old_rules);
     }
 
-    /// What becomes of a packet from another node, of a connection that this one has not translated.
+    /// What becomes of a packet from another node, of a connection that this one has not
+    /// translated.
     fn take_from_node(&mut self, entry: &EgressRule) {
         let unknown = named("unknown", entry.address);
         self.chain(
@@ -298,16 +344,26 @@ impl Rules {
         // Passing it on lowers its time to live.
         let keep_tag = rule().set_time_to_live(self.family, FIRST_TIME_TO_LIVE + entry.tag + 1);
         let passing = entry.chain.iter().flat_map(|chain| pass_on(chain, self.family, &keep_tag));
-        self.chain(&unknown, None, [Self::await_copy(entry)].into_iter().chain(passing).collect::<Vec<_>>());
+        self.chain(
+            &unknown,
+            None,
+            [Self::await_copy(entry)].into_iter().chain(passing).collect::<Vec<_>>(),
+        );
     }
 
     /// Gives the first packet of each connection its source.
     fn translate(&mut self, layout: &EgressLayout) {
         let family = self.family;
-        let give = |rule: Rule, source: IpAddr| rule.constant(&Address(source).octets()).snat(family);
+        let give =
+            |rule: Rule, source: IpAddr| rule.constant(&Address(source).octets()).snat(family);
         let mut rules = vec![
             rule().conntrack(NFT_CT_STATUS).has_bits(WAS_DNATTED).accept(),
-            rule().meta(NFT_META_IIF).found_in("outward").source(family).found_in("nodes").go_to("translate-relayed"),
+            rule()
+                .meta(NFT_META_IIF)
+                .found_in("outward")
+                .source(family)
+                .found_in("nodes")
+                .go_to("translate-relayed"),
             rule().source(family).missing_from(SELECTED).accept(),
             rule().destination(family).found_in("inside").accept(),
             rule().meta(NFT_META_OIF).missing_from("uplinks").accept(),
@@ -333,7 +389,8 @@ impl Rules {
     /// The last look at each packet, when it has been routed and translated.
     fn guard(&mut self, layout: &EgressLayout) {
         let family = self.family;
-        let was_relayed = rule().source(family).found_in("addresses").meta(NFT_META_IIF).found_in("outward");
+        let was_relayed =
+            rule().source(family).found_in("addresses").meta(NFT_META_IIF).found_in("outward");
         let is_outbound = was_relayed
             .conntrack(NFT_CT_DIRECTION)
             .differs_from(&REPLY)
@@ -344,12 +401,19 @@ impl Rules {
             rule().has_mark(EGRESS_MASK & !policy_routes::MASK, 0).accept(),
         ];
         for entry in layout.rules.iter().filter(|entry| entry.tag != 0) {
-            let tag =
-                |rule: Rule| rule.set_time_to_live(family, FIRST_TIME_TO_LIVE + entry.tag).set_mark(EGRESS_MASK, 0);
+            let tag = |rule: Rule| {
+                rule.set_time_to_live(family, FIRST_TIME_TO_LIVE + entry.tag)
+                    .set_mark(EGRESS_MASK, 0)
+            };
             let marked = |mark| rule().has_mark(EGRESS_MASK, mark);
             if let Some(relay) = entry.relay {
-                let relayed = marked(relay_mark(entry.tag)).source(family).equals(&Address(relay.source).octets());
-                rules.push(tag(relayed.clone().next_hop(family).equals(&Address(relay.next_hop).octets())).accept());
+                let relayed = marked(relay_mark(entry.tag))
+                    .source(family)
+                    .equals(&Address(relay.source).octets());
+                rules.push(
+                    tag(relayed.clone().next_hop(family).equals(&Address(relay.next_hop).octets()))
+                        .accept(),
+                );
                 // Someone has removed the route to the holder.
                 rules.push(relayed.discard());
             }
@@ -362,17 +426,21 @@ impl Rules {
 
     /// The ICMP messages that this node itself sends about egress traffic.
     fn steer_own_errors(&mut self, layout: &EgressLayout) {
-        let (family, mut rules) = (self.family, Vec::new());
+        let family = self.family;
+        let mut rules = Vec::new();
         let icmp = Icmp::of(family);
         rules.push(rule().meta(NFT_META_L4PROTO).differs_from(&[icmp.protocol as u8]).accept());
-        // The holder forwards packets to the link that they came from, and would tell the nodes to bypass it.
+        // The holder forwards packets to the link that they came from, and would tell the nodes to
+        // bypass it.
         if layout.rules.iter().any(|entry| entry.is_named) {
             rules.push(rule().icmp(family, icmp.redirect).discard());
         }
-        // An error about a reply, such as that it is too big for the pod, must take the same way as the pod's packets.
+        // An error about a reply, such as that it is too big for the pod, must take the same way as
+        // the pod's packets.
         for entry in &layout.rules {
             let Some(relay) = entry.relay else { continue };
-            let outbound = self.has_source(relay.source).conntrack(NFT_CT_DIRECTION).differs_from(&REPLY);
+            let outbound =
+                self.has_source(relay.source).conntrack(NFT_CT_DIRECTION).differs_from(&REPLY);
             let of_pod = outbound.original_source(family).found_in(&named("pods", entry.address));
             let selected = of_pod
                 .conntrack(NFT_CT_STATUS)

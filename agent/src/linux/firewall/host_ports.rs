@@ -1,7 +1,9 @@
-//! Finds the `hostPort`s that can take a Service's connections, in the rules of the CNI plugin `portmap`.
+//! Finds the `hostPort`s that can take a Service's connections, in the rules of the CNI plugin
+//! `portmap`.
 //!
-//! That plugin translates a port on every address that the node has, virtual ones included. In iptables mode kube-proxy's
-//! rules come before it. In nftables mode the two have the same priority, and the one that was installed later wins.
+//! That plugin translates a port on every address that the node has, virtual ones included. In
+//! iptables mode kube-proxy's rules come before it. In nftables mode the two have the same
+//! priority, and the one that was installed later wins.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -9,14 +11,15 @@ use std::io;
 use holdfast_crds::{Port, Protocol};
 use netlink_packet_netfilter::NetfilterMessageInner::NfTables;
 use netlink_packet_netfilter::nftables::{
-    Cmp, DataAttribute, ExpressionAttribute, Expressions, ListAttribute, Meta, MetaKey, NfTablesMessage, Operator,
-    Payload, RuleAttribute,
+    Cmp, DataAttribute, ExpressionAttribute, Expressions, ListAttribute, Meta, MetaKey,
+    NfTablesMessage, Operator, Payload, RuleAttribute,
 };
 
 use super::nft::Table;
 use crate::linux::netfilter::{Netfilter, Reply};
 
-/// The plugin's table and the start of its chains' names, when it uses iptables and when it uses nftables.
+/// The plugin's table and the start of its chains' names, when it uses iptables and when it uses
+/// nftables.
 const PLACES: [(&str, &str); 2] = [("nat", "CNI-DN-"), ("cni_hostport", "host")];
 
 pub fn read(netfilter: &mut Netfilter) -> io::Result<Vec<Port>> {
@@ -27,7 +30,9 @@ pub fn read(netfilter: &mut Netfilter) -> io::Result<Vec<Port>> {
             result => result?,
         }
         for (name, chains) in PLACES {
-            netfilter.ask(&Table { family, name }.list_rules(), |reply| ports.extend(port_of_rule(reply, chains)))?;
+            netfilter.ask(&Table { family, name }.list_rules(), |reply| {
+                ports.extend(port_of_rule(reply, chains))
+            })?;
         }
     }
     Ok(ports.into_iter().collect())
@@ -39,7 +44,9 @@ fn port_of_rule(reply: Reply, chains: &str) -> Option<Port> {
     for attribute in rule.attributes {
         match attribute {
             RuleAttribute::Chain(name) if !name.starts_with(chains) => return None,
-            RuleAttribute::Expressions(list) => expressions.extend(list.into_iter().filter_map(expression)),
+            RuleAttribute::Expressions(list) => {
+                expressions.extend(list.into_iter().filter_map(expression))
+            }
             _ => {}
         }
     }
@@ -48,14 +55,16 @@ fn port_of_rule(reply: Reply, chains: &str) -> Option<Port> {
 
 pub fn expression(element: ListAttribute<ExpressionAttribute>) -> Option<Expressions> {
     let ListAttribute::Element(attributes) = element else { return None };
-    attributes
-        .into_iter()
-        .find_map(|attribute| if let ExpressionAttribute::Data(data) = attribute { Some(data) } else { None })
+    attributes.into_iter().find_map(|attribute| {
+        if let ExpressionAttribute::Data(data) = attribute { Some(data) } else { None }
+    })
 }
 
-/// The port that a rule compares packets with. Absent if the rule also tests an address, as one with a `hostIP` does.
+/// The port that a rule compares packets with. Absent if the rule also tests an address, as one
+/// with a `hostIP` does.
 fn mapped_port(expressions: &[Expressions]) -> Option<Port> {
-    let (mut protocol, mut port) = (None, None);
+    let mut protocol = None;
+    let mut port = None;
     for pair in expressions.windows(2) {
         let [loaded, Expressions::Cmp(comparison)] = pair else { continue };
         if !comparison.contains(&Cmp::Op(Operator::Equal)) {
@@ -72,11 +81,19 @@ fn mapped_port(expressions: &[Expressions]) -> Option<Port> {
             {
                 protocol = Some(number)
             }
-            (Expressions::Payload(payload), &[number]) if is_in(payload, libc::NFT_PAYLOAD_NETWORK_HEADER) => {
+            (Expressions::Payload(payload), &[number])
+                if is_in(payload, libc::NFT_PAYLOAD_NETWORK_HEADER) =>
+            {
                 protocol = Some(number)
             }
-            (Expressions::Payload(payload), _) if is_in(payload, libc::NFT_PAYLOAD_NETWORK_HEADER) => return None,
-            (Expressions::Payload(payload), &[high, low]) if payload.contains(&Payload::Offset(2)) => {
+            (Expressions::Payload(payload), _)
+                if is_in(payload, libc::NFT_PAYLOAD_NETWORK_HEADER) =>
+            {
+                return None;
+            }
+            (Expressions::Payload(payload), &[high, low])
+                if payload.contains(&Payload::Offset(2)) =>
+            {
                 port = Some(u16::from_be_bytes([high, low]))
             }
             _ => {}

@@ -1,5 +1,5 @@
-//! Holdfast's own nftables tables: the port filter, the load balancer, reply marks, the ARP filter, the ping gate, the
-//! care of connections, and the outlets for egress.
+//! Holdfast's own nftables tables: the port filter, the load balancer, reply marks, the ARP filter,
+//! the ping gate, the care of connections, and the outlets for egress.
 
 mod alive;
 mod connections;
@@ -88,7 +88,8 @@ impl Firewall {
         if old == filter {
             return;
         }
-        let of = |elements: fn(Address, &PortFilter) -> Vec<Element>, filter: &Option<PortFilter>| {
+        let of = |elements: fn(Address, &PortFilter) -> Vec<Element>,
+                  filter: &Option<PortFilter>| {
             filter.as_ref().map(|filter| elements(address, filter))
         };
         self.ip.replace(of(ruleset::ip_elements, &old), of(ruleset::ip_elements, &filter));
@@ -137,11 +138,14 @@ impl Firewall {
     /// Whether an address must wait for a commit before it is added.
     pub fn filters_are_dirty(&self) -> bool {
         !self.paused
-            && (self.ip.is_dirty() || (self.arp.is_dirty() && self.arp_error.is_none()) || self.connections.is_dirty())
+            && (self.ip.is_dirty()
+                || (self.arp.is_dirty() && self.arp_error.is_none())
+                || self.connections.is_dirty())
     }
 
     pub fn is_dirty(&self) -> bool {
-        self.filters_are_dirty() || (!self.paused && (self.gate.table.is_dirty() || self.egress.is_dirty()))
+        self.filters_are_dirty()
+            || (!self.paused && (self.gate.table.is_dirty() || self.egress.is_dirty()))
     }
 
     /// Brings the kernel up to date. The results are for the IP table and for the ping gate.
@@ -164,7 +168,11 @@ impl Firewall {
 
     /// The layout, less what the kernel cannot do.
     fn possible_layout(&self) -> Layout {
-        let balancers = if self.missing_modules.is_empty() { self.layout.balancers.clone() } else { Vec::new() };
+        let balancers = if self.missing_modules.is_empty() {
+            self.layout.balancers.clone()
+        } else {
+            Vec::new()
+        };
         Layout { balancers, gateways: self.layout.gateways.clone() }
     }
 
@@ -202,7 +210,8 @@ impl Firewall {
         }
     }
 
-    /// Looks whether someone has flushed or edited the tables, and if so has the next commit rebuild them.
+    /// Looks whether someone has flushed or edited the tables, and if so has the next commit
+    /// rebuild them.
     pub fn verify(&mut self) -> bool {
         let Some(netfilter) = self.netfilter.as_mut() else { return true };
         let generation = read_generation(netfilter);
@@ -233,17 +242,23 @@ impl Firewall {
             settings.strict_ipv6_paths = others::has_strict_ipv6_paths(netfilter)?;
             // kube-proxy has several chains for each Service, and they would all be listed.
             let balances = !self.layout.balancers.is_empty();
-            settings.forward_drops =
-                if balances { others::forward_drops(netfilter, FORWARD_COMMENT)? } else { Vec::new() };
+            settings.forward_drops = if balances {
+                others::forward_drops(netfilter, FORWARD_COMMENT)?
+            } else {
+                Vec::new()
+            };
             let relays = self.egress.is_in_use();
-            settings.relay_drops = if relays { others::forward_drops(netfilter, RELAY_COMMENT)? } else { Vec::new() };
+            settings.relay_drops =
+                if relays { others::forward_drops(netfilter, RELAY_COMMENT)? } else { Vec::new() };
         }
         Ok(())
     }
 
-    /// The `hostPort`s that can take a Service's connections. Absent if no rule has changed since the last call.
+    /// The `hostPort`s that can take a Service's connections. Absent if no rule has changed since
+    /// the last call.
     pub fn host_ports(&mut self) -> io::Result<Option<Vec<Port>>> {
-        let Some(netfilter) = self.netfilter.as_mut().filter(|_| self.ip.table.name == AGENT_TABLE) else {
+        let Some(netfilter) = self.netfilter.as_mut().filter(|_| self.ip.table.name == AGENT_TABLE)
+        else {
             return Ok(None);
         };
         let generation = read_generation(netfilter);
@@ -255,7 +270,10 @@ impl Firewall {
 
     /// Whether the kernel's table filters the address, whichever process has written it.
     pub fn kernel_filters(&mut self, address: Address) -> bool {
-        let guard = ruleset::ip_elements(address, &PortFilter { ports: Some(Vec::new()), ..PortFilter::default() });
+        let guard = ruleset::ip_elements(
+            address,
+            &PortFilter { ports: Some(Vec::new()), ..PortFilter::default() },
+        );
         guard.iter().all(|(set, key)| {
             let request = self.ip.table.lookup(set, key);
             open(&mut self.netfilter).and_then(|netfilter| netfilter.ask(&request, |_| {})).is_ok()
@@ -265,7 +283,11 @@ impl Firewall {
 
 /// A number that rises with every change to any table.
 fn read_generation(netfilter: &mut Netfilter) -> Option<u32> {
-    let request = Message::new(libc::NFPROTO_UNSPEC, 0, NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() }));
+    let request = Message::new(
+        libc::NFPROTO_UNSPEC,
+        0,
+        NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() }),
+    );
     let mut content = None;
     netfilter.ask(&request, |reply| content = reply.content()).ok()?;
     let NfTables(NfTablesMessage::NewGen(message)) = content? else { return None };

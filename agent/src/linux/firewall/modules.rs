@@ -1,4 +1,5 @@
-//! Finds out which of the load balancer's kernel modules are missing, by trying each in a table that is never kept.
+//! Finds out which of the load balancer's kernel modules are missing, by trying each in a table
+//! that is never kept.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -12,7 +13,9 @@ const TABLE: Table = Table { family: libc::NFPROTO_INET, name: "holdfast-trial" 
 pub fn missing(netfilter: &mut Netfilter) -> Vec<&'static str> {
     let mut accepts = |trial: Option<Message>| {
         let setup = [TABLE.create(), TABLE.chain("trial", None)];
-        netfilter.commit(&setup.into_iter().chain(trial).chain(TABLE.remove()).collect::<Vec<_>>()).is_ok()
+        netfilter
+            .commit(&setup.into_iter().chain(trial).chain(TABLE.remove()).collect::<Vec<_>>())
+            .is_ok()
     };
     if !accepts(None) {
         return Vec::new();
@@ -25,5 +28,8 @@ pub fn missing(netfilter: &mut Netfilter) -> Vec<&'static str> {
         ("nft_nat", rule(Rule::default().dnat(SocketAddr::from((Ipv4Addr::LOCALHOST, 1))))),
         ("nft_numgen", rule(Rule::default().one_in(2))),
     ];
-    trials.into_iter().filter_map(|(module, trial)| (!accepts(Some(trial))).then_some(module)).collect()
+    trials
+        .into_iter()
+        .filter_map(|(module, trial)| (!accepts(Some(trial))).then_some(module))
+        .collect()
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use holdfast_crds::{Address, Family};
 use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, Hook, HookNumber, ListAttribute, NfTablesMessage, RuleAttribute, RuleMessage,
-    SetAttribute, SetElementAttribute, SetElementFlags, SetElementList, SetElementMessage, SetFlags, SetMessage,
-    TableAttribute, TableMessage,
+    ChainAttribute, ChainMessage, Hook, HookNumber, ListAttribute, NfTablesMessage, RuleAttribute,
+    RuleMessage, SetAttribute, SetElementAttribute, SetElementFlags, SetElementList,
+    SetElementMessage, SetFlags, SetMessage, TableAttribute, TableMessage,
 };
 use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP};
 
@@ -74,7 +74,8 @@ impl Table {
 
     /// `hook` is the chain's type, its hook and its priority.
     pub fn chain(self, name: &str, hook: Option<(&str, i32, i32)>) -> Message {
-        let mut attributes = vec![ChainAttribute::Table(self.name.into()), ChainAttribute::Name(name.into())];
+        let mut attributes =
+            vec![ChainAttribute::Table(self.name.into()), ChainAttribute::Name(name.into())];
         if let Some((kind, hook, priority)) = hook {
             attributes.push(ChainAttribute::Hook(vec![
                 Hook::Number(HookNumber::Other(hook as u32)),
@@ -82,13 +83,26 @@ impl Table {
             ]));
             attributes.push(ChainAttribute::Type(kind.into()));
         }
-        Message::new(self.family, NLM_F_CREATE, NfTablesMessage::NewChain(ChainMessage { attributes }))
+        Message::new(
+            self.family,
+            NLM_F_CREATE,
+            NfTablesMessage::NewChain(ChainMessage { attributes }),
+        )
     }
 
     pub fn rule(self, chain: &str, rule: Rule) -> Message {
-        let expressions = RuleAttribute::Expressions(rule.expressions.into_iter().map(Into::into).collect());
-        let attributes = vec![RuleAttribute::Table(self.name.into()), RuleAttribute::Chain(chain.into()), expressions];
-        Message::new(self.family, NLM_F_CREATE | NLM_F_APPEND, NfTablesMessage::NewRule(RuleMessage { attributes }))
+        let expressions =
+            RuleAttribute::Expressions(rule.expressions.into_iter().map(Into::into).collect());
+        let attributes = vec![
+            RuleAttribute::Table(self.name.into()),
+            RuleAttribute::Chain(chain.into()),
+            expressions,
+        ];
+        Message::new(
+            self.family,
+            NLM_F_CREATE | NLM_F_APPEND,
+            NfTablesMessage::NewRule(RuleMessage { attributes }),
+        )
     }
 
     pub fn list_rules(self) -> Message {
@@ -105,16 +119,31 @@ impl Table {
             name,
             id,
             key,
-            vec![SetAttribute::Flags(SetFlags::Timeout), SetAttribute::Timeout(lifetime.as_millis() as u64)],
+            vec![
+                SetAttribute::Flags(SetFlags::Timeout),
+                SetAttribute::Timeout(lifetime.as_millis() as u64),
+            ],
         )
     }
 
     /// A set of addresses, with its ranges. They must not touch.
-    pub fn range_set(self, name: &str, id: u32, family: Family, ranges: &[RangeInclusive<u128>]) -> Vec<Message> {
-        let key = |number| SetElementAttribute::Key(value(&Address::from_number(family, number).octets()));
+    pub fn range_set(
+        self,
+        name: &str,
+        id: u32,
+        family: Family,
+        ranges: &[RangeInclusive<u128>],
+    ) -> Vec<Message> {
+        let key = |number| {
+            SetElementAttribute::Key(value(&Address::from_number(family, number).octets()))
+        };
         let last = u128::MAX >> (128 - family.bits());
-        let mut messages =
-            vec![self.set_with(name, id, &[Part::Address(family)], vec![SetAttribute::Flags(SetFlags::Interval)])];
+        let mut messages = vec![self.set_with(
+            name,
+            id,
+            &[Part::Address(family)],
+            vec![SetAttribute::Flags(SetFlags::Interval)],
+        )];
         for ranges in ranges.chunks(ELEMENTS_PER_MESSAGE / 2) {
             let mut elements = Vec::new();
             for range in ranges {
@@ -128,7 +157,11 @@ impl Table {
             }
             let mut message = self.keys_of(name, &[]);
             message.attributes.push(SetElementList::Elements(elements));
-            messages.push(Message::new(self.family, NLM_F_CREATE, NfTablesMessage::NewSetElement(message)));
+            messages.push(Message::new(
+                self.family,
+                NLM_F_CREATE,
+                NfTablesMessage::NewSetElement(message),
+            ));
         }
         messages
     }
@@ -138,7 +171,13 @@ impl Table {
         if self.family == libc::NFPROTO_IPV4 { Family::IPv4 } else { Family::IPv6 }
     }
 
-    fn set_with(self, name: &str, id: u32, key: &[Part], mut attributes: Vec<SetAttribute>) -> Message {
+    fn set_with(
+        self,
+        name: &str,
+        id: u32,
+        key: &[Part],
+        mut attributes: Vec<SetAttribute>,
+    ) -> Message {
         // The type of a concatenation has six bits for the type of each part.
         let kind = key.iter().fold(0, |kind, part| kind << 6 | part.layout().0);
         let length = key.iter().map(|part| part.layout().1).sum();
@@ -153,9 +192,11 @@ impl Table {
     }
 
     fn keys_of(self, set: &str, keys: &[Vec<u8>]) -> SetElementMessage {
-        let mut attributes = vec![SetElementList::Table(self.name.into()), SetElementList::Set(set.into())];
+        let mut attributes =
+            vec![SetElementList::Table(self.name.into()), SetElementList::Set(set.into())];
         if !keys.is_empty() {
-            let element = |key: &Vec<u8>| ListAttribute::Element(vec![SetElementAttribute::Key(value(key))]);
+            let element =
+                |key: &Vec<u8>| ListAttribute::Element(vec![SetElementAttribute::Key(value(key))]);
             attributes.push(SetElementList::Elements(keys.iter().map(element).collect()));
         }
         SetElementMessage { attributes }
@@ -163,11 +204,19 @@ impl Table {
 
     /// It fails if the set lacks the key.
     pub fn lookup(self, set: &str, key: &[u8]) -> Message {
-        Message::new(self.family, 0, NfTablesMessage::GetSetElement(self.keys_of(set, &[key.into()])))
+        Message::new(
+            self.family,
+            0,
+            NfTablesMessage::GetSetElement(self.keys_of(set, &[key.into()])),
+        )
     }
 
     pub fn list_elements(self, set: &str) -> Message {
-        Message::new(self.family, NLM_F_DUMP, NfTablesMessage::GetSetElement(self.keys_of(set, &[])))
+        Message::new(
+            self.family,
+            NLM_F_DUMP,
+            NfTablesMessage::GetSetElement(self.keys_of(set, &[])),
+        )
     }
 
     pub fn flush(self, set: &str) -> Message {
@@ -178,9 +227,17 @@ impl Table {
     pub fn elements(self, set: &str, add: bool, keys: &[Vec<u8>]) -> impl Iterator<Item = Message> {
         keys.chunks(ELEMENTS_PER_MESSAGE).map(move |keys| {
             if add {
-                Message::new(self.family, NLM_F_CREATE, NfTablesMessage::NewSetElement(self.keys_of(set, keys)))
+                Message::new(
+                    self.family,
+                    NLM_F_CREATE,
+                    NfTablesMessage::NewSetElement(self.keys_of(set, keys)),
+                )
             } else {
-                Message::new(self.family, 0, NfTablesMessage::DeleteSetElement(self.keys_of(set, keys)))
+                Message::new(
+                    self.family,
+                    0,
+                    NfTablesMessage::DeleteSetElement(self.keys_of(set, keys)),
+                )
             }
         })
     }

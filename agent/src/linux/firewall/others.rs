@@ -1,4 +1,5 @@
-//! Reads what other firewalls on the node do to Holdfast's traffic. Rules of iptables-legacy cannot be seen from here.
+//! Reads what other firewalls on the node do to Holdfast's traffic. Rules of iptables-legacy cannot
+//! be seen from here.
 
 use std::io;
 
@@ -19,12 +20,15 @@ use crate::model::settings::ForwardDrop;
 pub fn forward_drops(netfilter: &mut Netfilter, comment: &str) -> io::Result<Vec<ForwardDrop>> {
     let all_chains = NfTablesMessage::GetChain(ChainMessage { attributes: Vec::new() });
     let mut found = Vec::new();
-    netfilter
-        .ask(&Message::new(libc::NFPROTO_UNSPEC, NLM_F_DUMP, all_chains), |reply| found.extend(forward_drop(reply)))?;
+    netfilter.ask(&Message::new(libc::NFPROTO_UNSPEC, NLM_F_DUMP, all_chains), |reply| {
+        found.extend(forward_drop(reply))
+    })?;
     let mut drops = Vec::new();
     for (family, drop) in found {
         let mut makes_exception = false;
-        netfilter.ask(&list_rules(family, &drop.table), |rule| makes_exception |= rule.mentions(comment))?;
+        netfilter.ask(&list_rules(family, &drop.table), |rule| {
+            makes_exception |= rule.mentions(comment)
+        })?;
         drops.extend((!makes_exception).then_some(drop));
     }
     Ok(drops)
@@ -39,9 +43,11 @@ fn forward_drop(reply: Reply) -> Option<(i32, ForwardDrop)> {
         _ => return None,
     };
     let NfTables(NfTablesMessage::NewChain(message)) = reply.content()? else { return None };
-    let (mut table, mut chain, mut forwards, mut drops) = (None, None, false, false);
-    let is_forward =
-        |hook: &Hook| matches!(hook, Hook::Number(hook) if u32::from(*hook) == libc::NF_INET_FORWARD as u32);
+    let mut table = None;
+    let mut chain = None;
+    let mut forwards = false;
+    let mut drops = false;
+    let is_forward = |hook: &Hook| matches!(hook, Hook::Number(hook) if u32::from(*hook) == libc::NF_INET_FORWARD as u32);
     for attribute in message.attributes {
         match attribute {
             ChainAttribute::Table(name) => table = Some(name),
@@ -54,7 +60,8 @@ fn forward_drop(reply: Reply) -> Option<(i32, ForwardDrop)> {
     (forwards && drops).then_some((number, ForwardDrop { family, table: table?, chain: chain? }))
 }
 
-/// Whether firewalld has its rule `fib saddr . iif oif missing drop`. Its loose form does not look at the incoming link.
+/// Whether firewalld has its rule `fib saddr . iif oif missing drop`. Its loose form does not look
+/// at the incoming link.
 pub fn has_strict_ipv6_paths(netfilter: &mut Netfilter) -> io::Result<bool> {
     let mut is_strict = false;
     netfilter.ask(&list_rules(libc::NFPROTO_INET, "firewalld"), |rule| {
@@ -65,13 +72,13 @@ pub fn has_strict_ipv6_paths(netfilter: &mut Netfilter) -> io::Result<bool> {
 
 fn checks_path(reply: Reply) -> bool {
     let Some(NfTables(NfTablesMessage::NewRule(rule))) = reply.content() else { return false };
-    let lists = rule
-        .attributes
-        .into_iter()
-        .filter_map(|attribute| if let RuleAttribute::Expressions(list) = attribute { Some(list) } else { None });
+    let lists = rule.attributes.into_iter().filter_map(|attribute| {
+        if let RuleAttribute::Expressions(list) = attribute { Some(list) } else { None }
+    });
     lists.flatten().filter_map(expression).any(|found| {
         let Expressions::Other { expression_type, attributes } = found else { return false };
         let strict = FIB_F_SADDR | FIB_F_IIF;
-        expression_type == "fib" && read_number(&attributes, FIB_FLAGS).is_some_and(|flags| flags & strict == strict)
+        expression_type == "fib"
+            && read_number(&attributes, FIB_FLAGS).is_some_and(|flags| flags & strict == strict)
     })
 }

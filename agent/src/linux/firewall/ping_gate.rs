@@ -1,9 +1,10 @@
 //! Makes other nodes' pings tell the truth beside kube-proxy in IPVS mode.
 //!
-//! There every node's kernel has every Service's address, and kube-proxy rejects new pings to it but not those that began
-//! earlier. So a node might answer although it does not hold the address, or not answer although it does. This table lets
-//! an agent's ping past kube-proxy while the kernel has Holdfast's copy of the address, and otherwise drops it. The copies
-//! lapse when the agent is dead, and a moment later so does the gate's one timed set.
+//! There every node's kernel has every Service's address, and kube-proxy rejects new pings to it
+//! but not those that began earlier. So a node might answer although it does not hold the address,
+//! or not answer although it does. This table lets an agent's ping past kube-proxy while the kernel
+//! has Holdfast's copy of the address, and otherwise drops it. The copies lapse when the agent is
+//! dead, and a moment later so does the gate's one timed set.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -34,7 +35,11 @@ pub struct PingGate {
 
 impl PingGate {
     pub fn new() -> Self {
-        Self { table: ManagedTable::new(TABLE, define), held: BTreeSet::new(), alive: Alive::default() }
+        Self {
+            table: ManagedTable::new(TABLE, define),
+            held: BTreeSet::new(),
+            alive: Alive::default(),
+        }
     }
 
     pub fn set_held(&mut self, address: Address, is_held: bool) {
@@ -69,7 +74,8 @@ fn define(table: Table, _: &()) -> Definition {
     for family in Family::ALL {
         let gated = set("gated", family);
         let held = set("held", family);
-        // An agent's ping has a time to live of 1, so it is never a packet that this node would forward.
+        // An agent's ping has a time to live of 1, so it is never a packet that this node would
+        // forward.
         let ping = Rule::default()
             .family(family)
             .icmp(family, Icmp::of(family).echo_request)
@@ -80,7 +86,10 @@ fn define(table: Table, _: &()) -> Definition {
             .destination(family)
             .found_in(&gated);
         let for_held = alive::test(ping.clone().destination(family).found_in(&held));
-        all.rules.extend([table.rule("arriving", for_held.untrack().accept()), table.rule("arriving", ping.discard())]);
+        all.rules.extend([
+            table.rule("arriving", for_held.untrack().accept()),
+            table.rule("arriving", ping.discard()),
+        ]);
         all.sets.extend([gated, held].map(|name| (name, vec![Part::Address(family)])));
     }
     all

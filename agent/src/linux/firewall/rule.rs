@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use holdfast_crds::{Address, Family};
 use netlink_packet_netfilter::nftables::{
-    Bitwise, Cmp, DataAttribute, Expressions, Immediate, Lookup, Meta, MetaKey, Operator, Payload, Register, Verdict,
-    VerdictAttribute,
+    Bitwise, Cmp, DataAttribute, Expressions, Immediate, Lookup, Meta, MetaKey, Operator, Payload,
+    Register, Verdict, VerdictAttribute,
 };
 use rtnetlink::packet_core::{DefaultNla, Nla};
 
@@ -55,7 +55,9 @@ fn number(kind: u16, value: u32) -> DefaultNla {
 }
 
 pub fn read_number(attributes: &[DefaultNla], kind: u16) -> Option<u32> {
-    let attribute = attributes.iter().find(|attribute| attribute.kind() == kind && attribute.value_len() == 4)?;
+    let attribute = attributes
+        .iter()
+        .find(|attribute| attribute.kind() == kind && attribute.value_len() == 4)?;
     let mut bytes = [0; 4];
     attribute.emit_value(&mut bytes);
     Some(u32::from_be_bytes(bytes))
@@ -104,7 +106,10 @@ impl Rule {
 
     pub fn meta(self, key: i32) -> Self {
         self.load(4, |register| {
-            Expressions::Meta(vec![Meta::Key((key as u32).into()), Meta::DestinationRegister(register)])
+            Expressions::Meta(vec![
+                Meta::Key((key as u32).into()),
+                Meta::DestinationRegister(register),
+            ])
         })
     }
 
@@ -135,11 +140,15 @@ impl Rule {
 
     pub fn constant(self, bytes: &[u8]) -> Self {
         self.load(bytes.len() as u32, |register| {
-            Expressions::Immediate(vec![Immediate::DestinationRegister(register), Immediate::Data(value(bytes))])
+            Expressions::Immediate(vec![
+                Immediate::DestinationRegister(register),
+                Immediate::Data(value(bytes)),
+            ])
         })
     }
 
-    /// The set has the address. nft crashes when it lists a rule that looks a constant up, so this computes it from a field.
+    /// The set has the address. nft crashes when it lists a rule that looks a constant up, so this
+    /// computes it from a field.
     pub fn set_has(self, set: &str, address: Address) -> Self {
         let octets = address.octets();
         self.destination(address.family()).bitwise(&vec![0; octets.len()], &octets).found_in(set)
@@ -151,13 +160,21 @@ impl Rule {
     }
 
     pub fn original_source(self, family: Family) -> Self {
-        if family == Family::IPv4 { self.original(CT_SRC_IP, 4) } else { self.original(CT_SRC_IP6, 16) }
+        if family == Family::IPv4 {
+            self.original(CT_SRC_IP, 4)
+        } else {
+            self.original(CT_SRC_IP6, 16)
+        }
     }
 
     /// Loads the source that this node gives the connection's packets.
     pub fn translated_source(self, family: Family) -> Self {
         let (key, length) = if family == Family::IPv4 { (CT_DST_IP, 4) } else { (CT_DST_IP6, 16) };
-        self.load_other("ct", length, vec![number(CT_KEY, key), DefaultNla::new(CT_DIRECTION, vec![1])])
+        self.load_other(
+            "ct",
+            length,
+            vec![number(CT_KEY, key), DefaultNla::new(CT_DIRECTION, vec![1])],
+        )
     }
 
     /// Loads the neighbour to which a packet that has been routed is about to go.
@@ -168,11 +185,17 @@ impl Rule {
 
     /// Loads the link by which the packet would leave, or 0 if there is no route.
     pub fn route_link(self) -> Self {
-        self.load_other("fib", 4, vec![number(FIB_RESULT, FIB_RESULT_OIF), number(FIB_FLAGS, FIB_F_DADDR)])
+        self.load_other(
+            "fib",
+            4,
+            vec![number(FIB_RESULT, FIB_RESULT_OIF), number(FIB_FLAGS, FIB_F_DADDR)],
+        )
     }
 
     pub fn has_mark(self, mask: u32, bits: u32) -> Self {
-        self.meta(libc::NFT_META_MARK).bitwise(&mask.to_ne_bytes(), &[0; 4]).equals(&bits.to_ne_bytes())
+        self.meta(libc::NFT_META_MARK)
+            .bitwise(&mask.to_ne_bytes(), &[0; 4])
+            .equals(&bits.to_ne_bytes())
     }
 
     pub fn set_time_to_live(self, family: Family, hops: u8) -> Self {
@@ -203,18 +226,22 @@ impl Rule {
 
     /// The packet is the family's kind of ICMP, and of this type.
     pub fn icmp(self, family: Family, kind: u8) -> Self {
-        self.protocol(Icmp::of(family).protocol).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1).equals(&[kind])
+        self.protocol(Icmp::of(family).protocol)
+            .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 1)
+            .equals(&[kind])
     }
 
     /// The packet is TCP, and not the first of a connection.
     pub fn continues_tcp(self) -> Self {
         const SYN: u8 = 0x02;
         const ACK: u8 = 0x10;
-        let flags = self.protocol(libc::IPPROTO_TCP).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1);
+        let flags =
+            self.protocol(libc::IPPROTO_TCP).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1);
         flags.bitwise(&[SYN | ACK], &[0]).differs_from(&[SYN])
     }
 
-    /// The kernel has no entry for the packet's connection yet, or finds that the packet does not fit it.
+    /// The kernel has no entry for the packet's connection yet, or finds that the packet does not
+    /// fit it.
     pub fn of_unknown_connection(self) -> Self {
         const INVALID: u32 = 1;
         const NEW: u32 = 1 << 3;
@@ -222,7 +249,11 @@ impl Rule {
     }
 
     pub fn time_to_live(self, family: Family) -> Self {
-        self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, if family == Family::IPv4 { 8 } else { 7 }, 1)
+        self.payload(
+            libc::NFT_PAYLOAD_NETWORK_HEADER,
+            if family == Family::IPv4 { 8 } else { 7 },
+            1,
+        )
     }
 
     pub fn port(self) -> Self {
@@ -235,11 +266,19 @@ impl Rule {
 
     /// Loads a field of the connection's first packet, as it was before any NAT.
     fn original(self, key: u32, length: u32) -> Self {
-        self.load_other("ct", length, vec![number(CT_KEY, key), DefaultNla::new(CT_DIRECTION, vec![0])])
+        self.load_other(
+            "ct",
+            length,
+            vec![number(CT_KEY, key), DefaultNla::new(CT_DIRECTION, vec![0])],
+        )
     }
 
     pub fn original_destination(self, family: Family) -> Self {
-        if family == Family::IPv4 { self.original(CT_DST_IP, 4) } else { self.original(CT_DST_IP6, 16) }
+        if family == Family::IPv4 {
+            self.original(CT_DST_IP, 4)
+        } else {
+            self.original(CT_DST_IP6, 16)
+        }
     }
 
     pub fn original_port(self) -> Self {
@@ -247,7 +286,11 @@ impl Rule {
     }
 
     fn compare(self, operator: Operator, bytes: &[u8]) -> Self {
-        self.then(Expressions::Cmp(vec![Cmp::SourceRegister(FIRST), Cmp::Op(operator), Cmp::Data(value(bytes))]))
+        self.then(Expressions::Cmp(vec![
+            Cmp::SourceRegister(FIRST),
+            Cmp::Op(operator),
+            Cmp::Data(value(bytes)),
+        ]))
     }
 
     pub fn equals(self, value: &[u8]) -> Self {
@@ -264,7 +307,11 @@ impl Rule {
 
     pub fn missing_from(self, set: &str) -> Self {
         let inverted = Lookup::Other(number(LOOKUP_FLAGS, libc::NFT_LOOKUP_F_INV as u32));
-        self.then(Expressions::Lookup(vec![Lookup::Set(set.into()), Lookup::SourceRegister(FIRST), inverted]))
+        self.then(Expressions::Lookup(vec![
+            Lookup::Set(set.into()),
+            Lookup::SourceRegister(FIRST),
+            inverted,
+        ]))
     }
 
     pub fn at_most(self, value: &[u8]) -> Self {
@@ -295,23 +342,32 @@ impl Rule {
 
     /// The packet is for an address that this node has.
     pub fn for_local_address(self) -> Self {
-        let address_type = vec![number(FIB_RESULT, FIB_RESULT_ADDRTYPE), number(FIB_FLAGS, FIB_F_DADDR)];
+        let address_type =
+            vec![number(FIB_RESULT, FIB_RESULT_ADDRTYPE), number(FIB_FLAGS, FIB_F_DADDR)];
         self.load_other("fib", 4, address_type).equals(&u32::from(libc::RTN_LOCAL).to_ne_bytes())
     }
 
     /// Matches one packet in every `count`.
     pub fn one_in(self, count: usize) -> Self {
-        let counter = vec![number(NG_MODULUS, count as u32), number(NG_TYPE, libc::NFT_NG_INCREMENTAL as u32)];
+        let counter = vec![
+            number(NG_MODULUS, count as u32),
+            number(NG_TYPE, libc::NFT_NG_INCREMENTAL as u32),
+        ];
         self.load_other("numgen", 4, counter).equals(&[0; 4])
     }
 
     pub fn set_mark(self, mask: u32, bits: u32) -> Self {
         let store = Expressions::Meta(vec![Meta::Key(MetaKey::Mark), Meta::SourceRegister(FIRST)]);
-        self.meta(libc::NFT_META_MARK).bitwise(&(!mask).to_ne_bytes(), &bits.to_ne_bytes()).then(store)
+        self.meta(libc::NFT_META_MARK)
+            .bitwise(&(!mask).to_ne_bytes(), &bits.to_ne_bytes())
+            .then(store)
     }
 
     fn immediate(self, register: Register, data: DataAttribute) -> Self {
-        self.then(Expressions::Immediate(vec![Immediate::DestinationRegister(register), Immediate::Data(data)]))
+        self.then(Expressions::Immediate(vec![
+            Immediate::DestinationRegister(register),
+            Immediate::Data(data),
+        ]))
     }
 
     pub fn dnat(self, to: SocketAddr) -> Self {
@@ -388,6 +444,9 @@ impl Rule {
     }
 
     pub fn jump(self, chain: &str) -> Self {
-        self.verdict(vec![VerdictAttribute::Code(Verdict::Jump), VerdictAttribute::Chain(chain.into())])
+        self.verdict(vec![
+            VerdictAttribute::Code(Verdict::Jump),
+            VerdictAttribute::Chain(chain.into()),
+        ])
     }
 }

@@ -1,12 +1,13 @@
 //! What Holdfast's tables contain. Rules are few and rarely change; addresses are elements of sets.
 //!
-//! An address is in the sets of every node of its plan, even if it turns out to be another host's. So a rule acts only on
-//! packets that this node takes for itself or has translated, and never on those that it merely sends or forwards.
+//! An address is in the sets of every node of its plan, even if it turns out to be another host's.
+//! So a rule acts only on packets that this node takes for itself or has translated, and never on
+//! those that it merely sends or forwards.
 
 use holdfast_crds::{Address, Family, Port, Protocol};
 use libc::{
-    NF_INET_LOCAL_IN, NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NFT_CT_DIRECTION, NFT_CT_STATE,
-    NFT_CT_STATUS, NFT_META_L4PROTO,
+    NF_INET_LOCAL_IN, NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING,
+    NFT_CT_DIRECTION, NFT_CT_STATE, NFT_CT_STATUS, NFT_META_L4PROTO,
 };
 
 use super::nft::{Part, Table};
@@ -46,10 +47,17 @@ pub fn port_key(port: &Port) -> Vec<u8> {
 }
 
 pub fn ip_elements(address: Address, filter: &PortFilter) -> Vec<Element> {
-    let (family, octets) = (address.family(), address.octets());
-    let open = filter.ports.iter().flatten().map(|port| (set("open", family), [&octets[..], &port_key(port)].concat()));
+    let family = address.family();
+    let octets = address.octets();
+    let open = filter
+        .ports
+        .iter()
+        .flatten()
+        .map(|port| (set("open", family), [&octets[..], &port_key(port)].concat()));
     let guarded = filter.ports.as_ref().map(|_| (set("guarded", family), octets.clone()));
-    open.chain(guarded).chain(filter.gateway.map(|place| (gateway_set(place, family), octets.clone()))).collect()
+    open.chain(guarded)
+        .chain(filter.gateway.map(|place| (gateway_set(place, family), octets.clone())))
+        .collect()
 }
 
 pub fn arp_elements(address: Address, filter: &PortFilter) -> Vec<Element> {
@@ -90,7 +98,8 @@ fn filter(table: Table, all: &mut Definition) {
     all.chains.extend([
         table.chain("filter", None),
         table.chain("local", Some(("filter", NF_INET_LOCAL_IN, EARLY))),
-        // A node port or a host port is translated to a pod's address, and never reaches the chain above.
+        // A node port or a host port is translated to a pod's address, and never reaches the chain
+        // above.
         table.chain("translated", Some(("filter", NF_INET_POST_ROUTING, EARLY))),
     ]);
     let mut passing = vec![
@@ -100,9 +109,13 @@ fn filter(table: Table, all: &mut Definition) {
         rule().meta(NFT_META_L4PROTO).equals(&[libc::IPPROTO_ICMPV6 as u8]),
     ];
     for family in Family::ALL {
-        let (guarded, open) = (set("guarded", family), set("open", family));
-        let translated =
-            rule().family(family).conntrack(NFT_CT_STATUS).has_bits(WAS_DNATTED).original_destination(family);
+        let guarded = set("guarded", family);
+        let open = set("open", family);
+        let translated = rule()
+            .family(family)
+            .conntrack(NFT_CT_STATUS)
+            .has_bits(WAS_DNATTED)
+            .original_destination(family);
         let untranslated = rule().family(family).destination(family);
         passing.push(translated.clone().meta(NFT_META_L4PROTO).original_port().found_in(&open));
         passing.push(untranslated.clone().meta(NFT_META_L4PROTO).port().found_in(&open));
@@ -133,7 +146,9 @@ fn mark_replies(table: Table, gateways: &[Family], all: &mut Definition) {
         let from_pod = reply.clone().conntrack(NFT_CT_STATUS).has_bits(WAS_DNATTED);
         for (chain, rule) in [("arriving", from_pod), ("leaving", reply)] {
             let rule = rule.original_destination(family).found_in(&addresses);
-            all.rules.push(table.rule(chain, rule.set_mark(policy_routes::MASK, policy_routes::mark(place))));
+            all.rules.push(
+                table.rule(chain, rule.set_mark(policy_routes::MASK, policy_routes::mark(place))),
+            );
         }
         all.sets.push((addresses, vec![Part::Address(family)]));
     }
@@ -147,10 +162,17 @@ fn balance(table: Table, balancers: &[Balancer], all: &mut Definition) {
         ("balance-leaving", NF_INET_LOCAL_OUT, priority),
         ("balance-back", NF_INET_POST_ROUTING, 90),
     ];
-    all.chains.extend(hooks.map(|(name, hook, priority)| table.chain(name, Some(("nat", hook, priority)))));
+    all.chains.extend(
+        hooks.map(|(name, hook, priority)| table.chain(name, Some(("nat", hook, priority)))),
+    );
     for (place, Balancer { front, backends }) in balancers.iter().enumerate() {
-        let (address, port, chain) = (Address(front.ip()), front.port().to_be_bytes(), format!("backends{place}"));
-        let tcp = Rule::default().family(address.family()).meta(NFT_META_L4PROTO).equals(&[libc::IPPROTO_TCP as u8]);
+        let address = Address(front.ip());
+        let port = front.port().to_be_bytes();
+        let chain = format!("backends{place}");
+        let tcp = Rule::default()
+            .family(address.family())
+            .meta(NFT_META_L4PROTO)
+            .equals(&[libc::IPPROTO_TCP as u8]);
         // On a node that does not have the address, `for_local_address` makes the rules do nothing.
         let entry = tcp
             .clone()
@@ -190,7 +212,10 @@ fn balance(table: Table, balancers: &[Balancer], all: &mut Definition) {
 pub fn arp_table(table: Table, _: &()) -> Definition {
     let address = Part::Address(Family::IPv4);
     let target = || Rule::default().payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 24, 4);
-    let request = Rule::default().payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 6, 2).differs_from(&[0, 1]).accept();
+    let request = Rule::default()
+        .payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 6, 2)
+        .differs_from(&[0, 1])
+        .accept();
     let rules = [
         request,
         target().meta(libc::NFT_META_IIF).found_in("served").accept(),

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_crds::Mac;
-use rtnetlink::packet_route::link::{InfoBondPort, InfoKind, InfoPortData, LinkAttribute, LinkInfo, LinkMessage};
+use rtnetlink::packet_route::link::{
+    InfoBondPort, InfoKind, InfoPortData, LinkAttribute, LinkInfo, LinkMessage,
+};
 
 use crate::model::network::LinkId;
 
@@ -17,7 +19,10 @@ pub struct Bonds {
 
 impl Bonds {
     pub fn read(&mut self, message: &LinkMessage) {
-        let (mut controller, mut parent, mut macs, mut infos) = (None, None, Vec::new(), [].as_slice());
+        let mut controller = None;
+        let mut parent = None;
+        let mut macs = Vec::new();
+        let mut infos = [].as_slice();
         for attribute in &message.attributes {
             match attribute {
                 LinkAttribute::Controller(index) => controller = Some(*index),
@@ -33,12 +38,11 @@ impl Bonds {
                     self.parents.insert(message.header.index, parent);
                 }
                 (LinkInfo::PortData(InfoPortData::BondPort(port)), Some(bond), _) => {
-                    macs.extend(
-                        port.iter().filter_map(|found| {
-                            if let InfoBondPort::PermHwaddr(mac) = found { Some(mac) } else { None }
-                        }),
-                    );
-                    let macs = macs.iter().filter_map(|octets| octets.as_slice().try_into().ok().map(Mac));
+                    macs.extend(port.iter().filter_map(|found| {
+                        if let InfoBondPort::PermHwaddr(mac) = found { Some(mac) } else { None }
+                    }));
+                    let macs =
+                        macs.iter().filter_map(|octets| octets.as_slice().try_into().ok().map(Mac));
                     self.ports.entry(bond).or_default().extend(macs);
                 }
                 _ => {}

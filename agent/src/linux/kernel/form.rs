@@ -1,8 +1,10 @@
-//! The form in which the kernel is given an address, so that it is never used for traffic that did not ask for it.
+//! The form in which the kernel is given an address, so that it is never used for traffic that did
+//! not ask for it.
 //!
-//! Linux takes an IPv4 address of global scope on `lo` for the source towards any link that has no address, such as
-//! Calico's. Cilium builds every address on `lo` into its datapath unless its scope is narrower than `host`: it then
-//! serves node ports on it, and reloads all its programs whenever one comes or goes.
+//! Linux takes an IPv4 address of global scope on `lo` for the source towards any link that has no
+//! address, such as Calico's. Cilium builds every address on `lo` into its datapath unless its
+//! scope is narrower than `host`: it then serves node ports on it, and reloads all its programs
+//! whenever one comes or goes.
 
 use holdfast_crds::pool::Attach;
 use holdfast_crds::{Address, Family};
@@ -15,13 +17,15 @@ pub const MARK: u8 = 0x48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
-    /// An address of global scope. An IPv6 one is deprecated, which keeps Linux from choosing it as a source.
+    /// An address of global scope. An IPv6 one is deprecated, which keeps Linux from choosing it as
+    /// a source.
     Global,
     /// An IPv4 address of scope `host`: never a source, but known to Cilium.
     HostScope,
     /// An IPv4 address of scope `nowhere`, which Cilium finds only when a policy names it.
     NoScope,
-    /// No address, but a route of type `local`. An IPv6 address has no scope to choose, and Cilium ignores the route.
+    /// No address, but a route of type `local`. An IPv6 address has no scope to choose, and Cilium
+    /// ignores the route.
     LocalRoute,
 }
 
@@ -33,7 +37,12 @@ pub struct Spot {
 }
 
 impl Form {
-    pub fn choose(address: Address, attach: Attach, audience: Audience, beside_cilium: bool) -> Self {
+    pub fn choose(
+        address: Address,
+        attach: Attach,
+        audience: Audience,
+        beside_cilium: bool,
+    ) -> Self {
         match (attach, address.family(), audience) {
             (Attach::Link, ..) => Self::Global,
             (Attach::Loopback, Family::IPv4, Audience::Host) => Self::HostScope,
@@ -50,7 +59,8 @@ mod tests {
 
     #[test]
     fn only_an_address_of_the_host_or_on_the_link_is_shown_to_cilium() {
-        let (v4, v6) = ("192.0.2.64".parse().unwrap(), "2001:db8::100".parse().unwrap());
+        let v4 = "192.0.2.64".parse().unwrap();
+        let v6 = "2001:db8::100".parse().unwrap();
         for (address, attach, audience, beside_cilium, form) in [
             (v4, Attach::Loopback, Audience::Pods, false, Form::NoScope),
             (v4, Attach::Loopback, Audience::Pods, true, Form::NoScope),

@@ -11,10 +11,10 @@ use super::requests::within_deadline;
 use crate::model::flow::LocalNetworks;
 use crate::model::network::LinkId;
 
-/// Returns whatever the kernel delivers to the node itself, or routes by a link that is not in `outward`.
+/// Returns whatever the kernel delivers to the node itself, or routes by a link that is not in
+/// `outward`.
 pub async fn read(handle: &Handle, outward: &BTreeSet<LinkId>) -> anyhow::Result<LocalNetworks> {
-    let is_inward =
-        |attribute: &RouteAttribute| matches!(attribute, RouteAttribute::Oif(link) if !outward.contains(link));
+    let is_inward = |attribute: &RouteAttribute| matches!(attribute, RouteAttribute::Oif(link) if !outward.contains(link));
     let add = |mut networks: LocalNetworks, route: RouteMessage| {
         let is_to_pods = route.header.table == RouteHeader::RT_TABLE_MAIN
             && route.header.kind == RouteType::Unicast
@@ -26,5 +26,12 @@ pub async fn read(handle: &Handle, outward: &BTreeSet<LinkId>) -> anyhow::Result
         }
         std::future::ready(Ok(networks))
     };
-    within_deadline(handle.route().get(RouteMessage::default()).execute().try_fold(LocalNetworks::default(), add)).await
+    within_deadline(
+        handle
+            .route()
+            .get(RouteMessage::default())
+            .execute()
+            .try_fold(LocalNetworks::default(), add),
+    )
+    .await
 }

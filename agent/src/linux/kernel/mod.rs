@@ -26,8 +26,8 @@ use rtnetlink::{Handle, MulticastGroup};
 
 use self::form::{Form, Spot};
 use self::reading::{
-    Marked, is_ciliums, is_kube_proxys, is_tunnel, read_address, read_link, read_local_route, read_remote_routes,
-    read_route,
+    Marked, is_ciliums, is_kube_proxys, is_tunnel, read_address, read_link, read_local_route,
+    read_remote_routes, read_route,
 };
 use self::renewals::Renewals;
 use self::requests::within_deadline;
@@ -51,7 +51,9 @@ pub struct Kernel {
 
 impl Kernel {
     pub async fn open() -> anyhow::Result<Self> {
-        use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule, Link};
+        use MulticastGroup::{
+            Ipv4Ifaddr, Ipv4Route, Ipv4Rule, Ipv6Ifaddr, Ipv6Route, Ipv6Rule, Link,
+        };
         // Events have their own socket, so that a burst of them cannot drown a reply.
         let (mut listener, _, events) = rtnetlink::new_multicast_connection(&[
             Link, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route, Ipv4Rule, Ipv6Rule,
@@ -61,7 +63,8 @@ impl Kernel {
         tokio::spawn(listener);
         tokio::spawn(connection);
         let release = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
-        let version: Vec<u32> = release.split(['.', '-']).take(2).filter_map(|part| part.parse().ok()).collect();
+        let version: Vec<u32> =
+            release.split(['.', '-']).take(2).filter_map(|part| part.parse().ok()).collect();
         let events = events.map(|(message, _)| message.payload).boxed();
         let mut kernel = Self {
             handle,
@@ -87,11 +90,14 @@ impl Kernel {
         }
     }
 
-    /// Whether an event calls for a refresh. Most do not: they are about pods' links, or about our own renewals.
+    /// Whether an event calls for a refresh. Most do not: they are about pods' links, or about our
+    /// own renewals.
     fn matters(&self, event: &NetlinkPayload<Message>) -> bool {
         let NetlinkPayload::InnerMessage(message) = event else { return true };
         let known = |index: &u32| self.network.links.contains_key(index);
-        let is_expected = |address: Address| self.placed.contains_key(&address) || self.others.contains_key(&address);
+        let is_expected = |address: Address| {
+            self.placed.contains_key(&address) || self.others.contains_key(&address)
+        };
         match message {
             Message::NewLink(link) | Message::DelLink(link) => {
                 known(&link.header.index)
@@ -101,9 +107,15 @@ impl Kernel {
                     || read_link(link).is_some_and(|(_, pods)| !pods)
             }
             Message::NewRoute(route) | Message::DelRoute(route) => match read_local_route(route) {
-                Some((address, _)) => is_expected(address) == matches!(message, Message::DelRoute(_)),
+                Some((address, _)) => {
+                    is_expected(address) == matches!(message, Message::DelRoute(_))
+                }
                 None if policy_routes::is_relay(route) => matches!(message, Message::DelRoute(_)),
-                None if self.follows_routes && !read_remote_routes(route, &self.network.tunnels).is_empty() => true,
+                None if self.follows_routes
+                    && !read_remote_routes(route, &self.network.tunnels).is_empty() =>
+                {
+                    true
+                }
                 None => read_route(route).iter().any(|(index, _)| known(index)),
             },
             Message::NewAddress(event) | Message::DelAddress(event) => {
@@ -122,9 +134,10 @@ impl Kernel {
 
     /// Reads everything again. Returns the addresses that the kernel has lost.
     pub async fn refresh(&mut self) -> anyhow::Result<Vec<Address>> {
-        let reading = within_deadline(reading::read_network(&self.handle, self.marks, self.follows_routes))
-            .await
-            .context("cannot read the node's links")?;
+        let reading =
+            within_deadline(reading::read_network(&self.handle, self.marks, self.follows_routes))
+                .await
+                .context("cannot read the node's links")?;
         self.network = reading.network;
         self.others = reading.marked;
         let mut lost = Vec::new();
@@ -143,9 +156,13 @@ impl Kernel {
         for (&address, marked) in &self.others {
             let link = marked.spot.device;
             let attach = if link == LOOPBACK { Attach::Loopback } else { Attach::Link };
-            self.network
-                .found
-                .insert(address, Found { placement: Placement { address, link, attach }, remaining: marked.remaining });
+            self.network.found.insert(
+                address,
+                Found {
+                    placement: Placement { address, link, attach },
+                    remaining: marked.remaining,
+                },
+            );
         }
         Ok(lost)
     }
@@ -172,7 +189,8 @@ impl Kernel {
     }
 
     fn wanted_spot(&self, placement: Placement, audience: Audience) -> Spot {
-        let form = Form::choose(placement.address, placement.attach, audience, self.network.has_cilium);
+        let form =
+            Form::choose(placement.address, placement.attach, audience, self.network.has_cilium);
         Spot { device: placement.device(), form }
     }
 
@@ -184,8 +202,9 @@ impl Kernel {
     /// Renews addresses that this process has added. Returns whether that has succeeded for all.
     pub async fn renew(&mut self, addresses: &[Address]) -> bool {
         for batch in addresses.chunks(renewals::BATCH) {
-            let request =
-                |address: &Address| requests::insertion(&self.handle, *address, *self.placed.get(address)?).ok();
+            let request = |address: &Address| {
+                requests::insertion(&self.handle, *address, *self.placed.get(address)?).ok()
+            };
             let requests: Option<_> = batch.iter().map(request).collect();
             if !requests.is_some_and(|requests| self.renewals.send(requests)) {
                 return false;
@@ -196,11 +215,15 @@ impl Kernel {
         true
     }
 
-    /// Adds the address or renews it. If the kernel has it elsewhere or in another form, it is moved without a gap.
+    /// Adds the address or renews it. If the kernel has it elsewhere or in another form, it is
+    /// moved without a gap.
     pub async fn add(&mut self, placement: Placement, audience: Audience) -> anyhow::Result<()> {
-        let (address, wanted) = (placement.address, self.wanted_spot(placement, audience));
+        let address = placement.address;
+        let wanted = self.wanted_spot(placement, audience);
         match self.spot(address) {
-            Some(present) if present != wanted => requests::relocate(&self.handle, address, present, wanted).await?,
+            Some(present) if present != wanted => {
+                requests::relocate(&self.handle, address, present, wanted).await?
+            }
             _ => requests::insert(&self.handle, address, wanted).await?,
         }
         self.others.remove(&address);
@@ -210,10 +233,12 @@ impl Kernel {
 
     /// Removes the address, unless it has been moved to another device since.
     pub async fn remove(&mut self, placement: Placement) -> anyhow::Result<()> {
-        let (address, device) = (placement.address, placement.device());
+        let address = placement.address;
+        let device = placement.device();
         let Some(spot) = self.spot(address).filter(|spot| spot.device == device) else {
             // The last survey may have been too early to see it.
-            return requests::delete(&self.handle, address, Spot { device, form: Form::Global }).await;
+            return requests::delete(&self.handle, address, Spot { device, form: Form::Global })
+                .await;
         };
         self.others.remove(&address);
         self.placed.remove(&address);

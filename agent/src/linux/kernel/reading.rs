@@ -14,7 +14,9 @@ use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{
     AddressAttribute, AddressHeaderFlags, AddressMessage, AddressProtocol, AddressScope,
 };
-use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, Prop};
+use rtnetlink::packet_route::link::{
+    InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, Prop,
+};
 use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType,
 };
@@ -50,20 +52,27 @@ pub struct KernelAddress {
 }
 
 pub fn read_address(message: &AddressMessage, kernel_marks: bool) -> Option<KernelAddress> {
-    let (mut ip, mut marked, mut remaining) = (None, false, Duration::MAX);
+    let mut ip = None;
+    let mut marked = false;
+    let mut remaining = Duration::MAX;
     for attribute in &message.attributes {
         match attribute {
             AddressAttribute::Local(local) => ip = Some(*local),
             AddressAttribute::Address(address) => ip = ip.or(Some(*address)),
-            AddressAttribute::Protocol(protocol) => marked = *protocol == AddressProtocol::Other(MARK),
-            AddressAttribute::CacheInfo(times) => remaining = Duration::from_secs(times.ifa_valid.into()),
+            AddressAttribute::Protocol(protocol) => {
+                marked = *protocol == AddressProtocol::Other(MARK)
+            }
+            AddressAttribute::CacheInfo(times) => {
+                remaining = Duration::from_secs(times.ifa_valid.into())
+            }
             _ => {}
         }
     }
     let net = IpNet::new(ip?, message.header.prefix_len).ok()?;
     let looks_ours = net.prefix_len() == net.max_prefix_len() && remaining <= ADDRESS_LIFETIME;
     // The flag that makes an IPv4 address secondary makes an IPv6 one temporary.
-    let temporary = net.addr().is_ipv6() && message.header.flags.contains(AddressHeaderFlags::Secondary);
+    let temporary =
+        net.addr().is_ipv6() && message.header.flags.contains(AddressHeaderFlags::Secondary);
     let usable = !temporary && !message.header.flags.contains(AddressHeaderFlags::Dadfailed);
     Some(KernelAddress {
         net,
@@ -79,19 +88,26 @@ pub fn read_address(message: &AddressMessage, kernel_marks: bool) -> Option<Kern
     })
 }
 
-/// The address that one of Holdfast's local routes stands for, and the time until the route expires.
+/// The address that one of Holdfast's local routes stands for, and the time until the route
+/// expires.
 pub fn read_local_route(message: &RouteMessage) -> Option<(Address, Duration)> {
-    /// The kernel gives the time in hundredths of a second, and goes on listing an expired route with a negative one.
+    /// The kernel gives the time in hundredths of a second, and goes on listing an expired route
+    /// with a negative one.
     fn until_expiry(ticks: u32) -> Duration {
         Duration::from_millis(10) * u32::try_from(ticks.cast_signed()).unwrap_or(0)
     }
-    if message.header.kind != RouteType::Local || message.header.protocol != RouteProtocol::Other(MARK) {
+    if message.header.kind != RouteType::Local
+        || message.header.protocol != RouteProtocol::Other(MARK)
+    {
         return None;
     }
-    let (mut address, mut remaining) = (None, Duration::ZERO);
+    let mut address = None;
+    let mut remaining = Duration::ZERO;
     for attribute in &message.attributes {
         match attribute {
-            RouteAttribute::Destination(RouteAddress::Inet6(ip)) => address = Some(Address((*ip).into())),
+            RouteAttribute::Destination(RouteAddress::Inet6(ip)) => {
+                address = Some(Address((*ip).into()))
+            }
             RouteAttribute::CacheInfo(times) => remaining = until_expiry(times.expires),
             _ => {}
         }
@@ -100,7 +116,10 @@ pub fn read_local_route(message: &RouteMessage) -> Option<(Address, Duration)> {
 }
 
 fn is_named(message: &LinkMessage, wanted: &str) -> bool {
-    message.attributes.iter().any(|attribute| matches!(attribute, LinkAttribute::IfName(name) if name == wanted))
+    message
+        .attributes
+        .iter()
+        .any(|attribute| matches!(attribute, LinkAttribute::IfName(name) if name == wanted))
 }
 
 /// Cilium's agent makes this link when it first starts, and leaves it when it stops.
@@ -116,8 +135,9 @@ pub fn is_kube_proxys(message: &LinkMessage) -> bool {
 /// Whether the link is up, and of a kind that a CNI uses to reach other nodes' pods.
 pub fn is_tunnel(message: &LinkMessage) -> bool {
     use InfoKind::{Geneve, GreTun, Ip6Tnl, IpIp, Vxlan, Wireguard};
-    let is_of_kind =
-        |info: &LinkInfo| matches!(info, LinkInfo::Kind(Vxlan | Geneve | IpIp | Ip6Tnl | GreTun | Wireguard));
+    let is_of_kind = |info: &LinkInfo| {
+        matches!(info, LinkInfo::Kind(Vxlan | Geneve | IpIp | Ip6Tnl | GreTun | Wireguard))
+    };
     message.header.flags.contains(LinkFlags::Up)
         && message
             .attributes
@@ -131,22 +151,27 @@ pub fn read_link(message: &LinkMessage) -> Option<(Link, bool)> {
     if message.header.link_layer_type != LinkLayerType::Ether || flags.contains(LinkFlags::Noarp) {
         return None;
     }
-    let (mut link, mut pods) =
-        (Link { carrier: flags.contains(LinkFlags::Up | LinkFlags::LowerUp), ..Link::default() }, false);
+    let mut link =
+        Link { carrier: flags.contains(LinkFlags::Up | LinkFlags::LowerUp), ..Link::default() };
+    let mut pods = false;
     for attribute in &message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name.clone(),
             LinkAttribute::Address(octets) => link.mac = Mac(octets.as_slice().try_into().ok()?),
             LinkAttribute::PropList(properties) => {
-                let name =
-                    |property: &Prop| if let Prop::AltIfName(name) = property { Some(name.clone()) } else { None };
+                let name = |property: &Prop| {
+                    if let Prop::AltIfName(name) = property { Some(name.clone()) } else { None }
+                };
                 link.alt_names = properties.iter().filter_map(name).take(LIMIT).collect();
             }
             LinkAttribute::Controller(_) => pods = true,
             LinkAttribute::LinkInfo(infos) => {
-                pods |= infos
-                    .iter()
-                    .any(|info| matches!(info, LinkInfo::Kind(InfoKind::Veth | InfoKind::Netkit | InfoKind::Tun)));
+                pods |= infos.iter().any(|info| {
+                    matches!(
+                        info,
+                        LinkInfo::Kind(InfoKind::Veth | InfoKind::Netkit | InfoKind::Tun)
+                    )
+                });
             }
             _ => {}
         }
@@ -169,27 +194,25 @@ fn ip(address: &RouteAddress) -> Option<IpAddr> {
 
 /// Absent for a default route.
 pub fn destination(message: &RouteMessage) -> Option<IpNet> {
-    let to = message
-        .attributes
-        .iter()
-        .find_map(|attribute| if let RouteAttribute::Destination(to) = attribute { ip(to) } else { None });
+    let to = message.attributes.iter().find_map(|attribute| {
+        if let RouteAttribute::Destination(to) = attribute { ip(to) } else { None }
+    });
     IpNet::new(to?, message.header.destination_prefix_length).ok()
 }
 
 /// Each link that a route leaves by, with its router.
 fn next_hops(message: &RouteMessage) -> Vec<(LinkId, Option<IpAddr>)> {
     fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
-        attributes
-            .iter()
-            .find_map(|attribute| if let RouteAttribute::Gateway(gateway) = attribute { ip(gateway) } else { None })
+        attributes.iter().find_map(|attribute| {
+            if let RouteAttribute::Gateway(gateway) = attribute { ip(gateway) } else { None }
+        })
     }
     let mut hops = Vec::new();
     for attribute in &message.attributes {
         match attribute {
             RouteAttribute::Oif(link) => hops.push((*link, gateway(&message.attributes))),
-            RouteAttribute::MultiPath(paths) => {
-                hops.extend(paths.iter().map(|path| (path.interface_index, gateway(&path.attributes))))
-            }
+            RouteAttribute::MultiPath(paths) => hops
+                .extend(paths.iter().map(|path| (path.interface_index, gateway(&path.attributes)))),
             _ => {}
         }
     }
@@ -202,20 +225,25 @@ pub fn read_route(message: &RouteMessage) -> Vec<(LinkId, Route)> {
     if policy_routes::is_relay(message) {
         return Vec::new();
     }
-    let (hops, subnet) = (next_hops(message), destination(message));
+    let hops = next_hops(message);
+    let subnet = destination(message);
     let main = message.header.table == RouteHeader::RT_TABLE_MAIN;
     let meaning = |(link, gateway)| match (subnet, gateway) {
         (None, Some(router)) => Some((link, Route::Router(router))),
         (Some(subnet), None) if main && is_subnet(subnet) => Some((link, Route::Subnet(subnet))),
         _ => None,
     };
-    hops.into_iter().filter(|_| message.header.kind == RouteType::Unicast).filter_map(meaning).collect()
+    hops.into_iter()
+        .filter(|_| message.header.kind == RouteType::Unicast)
+        .filter_map(meaning)
+        .collect()
 }
 
 /// The family and the metric of a default route in the main table.
 fn default_route_rank(message: &RouteMessage) -> Option<(Family, u32)> {
     let header = &message.header;
-    let family = if header.address_family == AddressFamily::Inet { Family::IPv4 } else { Family::IPv6 };
+    let family =
+        if header.address_family == AddressFamily::Inet { Family::IPv4 } else { Family::IPv6 };
     let metric = |attribute: &RouteAttribute| {
         if let RouteAttribute::Priority(metric) = attribute { Some(*metric) } else { None }
     };
@@ -224,12 +252,15 @@ fn default_route_rank(message: &RouteMessage) -> Option<(Family, u32)> {
 }
 
 fn is_subnet(net: IpNet) -> bool {
-    net.prefix_len() < net.max_prefix_len() && !is_link_local(net.addr()) && !net.addr().is_multicast()
+    net.prefix_len() < net.max_prefix_len()
+        && !is_link_local(net.addr())
+        && !net.addr().is_multicast()
 }
 
 /// The main table's routes through a router or one of `tunnels`, apart from default routes.
 pub fn read_remote_routes(message: &RouteMessage, tunnels: &BTreeSet<LinkId>) -> Vec<RemoteRoute> {
-    let is_main = message.header.table == RouteHeader::RT_TABLE_MAIN && message.header.kind == RouteType::Unicast;
+    let is_main = message.header.table == RouteHeader::RT_TABLE_MAIN
+        && message.header.kind == RouteType::Unicast;
     let Some(to) = destination(message).filter(|_| is_main) else { return Vec::new() };
     let remote = |(link, via): (LinkId, Option<IpAddr>)| {
         if tunnels.contains(&link) {
@@ -247,9 +278,11 @@ pub async fn read_network(
     kernel_marks: bool,
     with_remote_routes: bool,
 ) -> Result<Reading, rtnetlink::Error> {
-    let (mut reading, mut pods) = (Reading::default(), BTreeSet::new());
-    let Network { links, foreign, has_cilium, has_ipvs, tunnels, remote_routes, first_on_link, .. } =
-        &mut reading.network;
+    let mut reading = Reading::default();
+    let mut pods = BTreeSet::new();
+    let Network {
+        links, foreign, has_cilium, has_ipvs, tunnels, remote_routes, first_on_link, ..
+    } = &mut reading.network;
     let mut bonds = Bonds::default();
     let mut messages = handle.link().get().execute();
     while let Some(message) = messages.try_next().await? {
@@ -265,20 +298,26 @@ pub async fn read_network(
     let mut seen_on_link = BTreeSet::new();
     let mut messages = handle.address().get().execute();
     while let Some(message) = messages.try_next().await? {
-        let Some(KernelAddress { net, device, ours, form, remaining, usable }) = read_address(&message, kernel_marks)
+        let Some(KernelAddress { net, device, ours, form, remaining, usable }) =
+            read_address(&message, kernel_marks)
         else {
             continue;
         };
-        let is_first = !is_link_local(net.addr()) && seen_on_link.insert((device, net.addr().is_ipv6()));
+        let is_first =
+            !is_link_local(net.addr()) && seen_on_link.insert((device, net.addr().is_ipv6()));
         if ours {
             let address = Address(net.addr());
-            reading.marked.insert(address, Marked { spot: Spot { device, form }, remaining, ahead: false });
+            reading
+                .marked
+                .insert(address, Marked { spot: Spot { device, form }, remaining, ahead: false });
             if is_first && device != LOOPBACK {
                 first_on_link.insert(address);
             }
         } else if device == LOOPBACK {
             foreign.insert(net.addr());
-        } else if let Some(link) = links.get_mut(&device).filter(|link| usable && link.addresses.len() < LIMIT) {
+        } else if let Some(link) =
+            links.get_mut(&device).filter(|link| usable && link.addresses.len() < LIMIT)
+        {
             if net.addr().is_ipv4() && !link.addresses.iter().any(|own| own.addr().is_ipv4()) {
                 for (address, marked) in &mut reading.marked {
                     marked.ahead |= marked.spot.device == device && address.family() == Family::IPv4
@@ -289,11 +328,15 @@ pub async fn read_network(
             link.subnets.extend(Some(net.trunc()).filter(|net| is_subnet(*net)));
         }
     }
-    links.retain(|index, link| !pods.contains(index) || link.addresses.iter().any(|own| !is_link_local(own.addr())));
+    links.retain(|index, link| {
+        !pods.contains(index) || link.addresses.iter().any(|own| !is_link_local(own.addr()))
+    });
     let mut default_routes = BTreeMap::<Family, (u32, LinkId)>::new();
     let mut messages = handle.route().get(RouteMessage::default()).execute();
     while let Some(message) = messages.try_next().await? {
-        if let Some((address, remaining)) = read_local_route(&message).filter(|route| !route.1.is_zero()) {
+        if let Some((address, remaining)) =
+            read_local_route(&message).filter(|route| !route.1.is_zero())
+        {
             let spot = Spot { device: LOOPBACK, form: Form::LocalRoute };
             reading.marked.insert(address, Marked { spot, remaining, ahead: false });
         }
@@ -301,7 +344,9 @@ pub async fn read_network(
             remote_routes.extend(read_remote_routes(&message, tunnels));
         }
         for (index, route) in read_route(&message) {
-            if let Some((family, metric)) = default_route_rank(&message).filter(|_| links.contains_key(&index)) {
+            if let Some((family, metric)) =
+                default_route_rank(&message).filter(|_| links.contains_key(&index))
+            {
                 let best = default_routes.entry(family).or_insert((metric, index));
                 *best = (metric, index).min(*best);
             }
@@ -313,8 +358,17 @@ pub async fn read_network(
         }
     }
     for (index, link) in links.iter_mut() {
-        link.default_routes = default_routes.iter().filter(|(_, best)| best.1 == *index).map(|best| *best.0).collect();
-        link.other_macs = bonds.port_macs(*index).into_iter().filter(|mac| *mac != link.mac).take(LIMIT).collect();
+        link.default_routes = default_routes
+            .iter()
+            .filter(|(_, best)| best.1 == *index)
+            .map(|best| *best.0)
+            .collect();
+        link.other_macs = bonds
+            .port_macs(*index)
+            .into_iter()
+            .filter(|mac| *mac != link.mac)
+            .take(LIMIT)
+            .collect();
         link.ipv6_disabled = sysctl::is_ipv6_disabled(&link.name);
         tidy(&mut link.subnets);
         tidy(&mut link.routers);

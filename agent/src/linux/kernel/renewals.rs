@@ -1,4 +1,5 @@
-//! Renews addresses in batches. One request for each, with its answer and its event, would be much of an idle agent's work.
+//! Renews addresses in batches. One request for each, with its answer and its event, would be much
+//! of an idle agent's work.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
@@ -9,7 +10,8 @@ use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::sys::Socket;
 use socket2::{SockFilter, SockRef};
 
-/// The events of one batch must fit the listener's buffer. Those about IPv6 addresses name no sender, and are not filtered.
+/// The events of one batch must fit the listener's buffer. Those about IPv6 addresses name no
+/// sender, and are not filtered.
 pub const BATCH: usize = 32;
 /// The place of the sender's port in a netlink header.
 const PORT_OFFSET: u32 = 12;
@@ -32,8 +34,8 @@ impl Renewals {
         Ok(Self(socket))
     }
 
-    /// Returns whether the kernel has accepted every request. It handles them before `send` returns, and answers only those
-    /// that it refuses.
+    /// Returns whether the kernel has accepted every request. It handles them before `send`
+    /// returns, and answers only those that it refuses.
     pub fn send(&self, requests: Vec<NetlinkMessage<RouteNetlinkMessage>>) -> bool {
         let mut bytes = Vec::new();
         for mut request in requests {

@@ -7,7 +7,9 @@ use anyhow::Context;
 use futures::StreamExt;
 use holdfast_crds::Address;
 use holdfast_crds::timing::ADDRESS_LIFETIME;
-use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use rtnetlink::packet_core::{
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+};
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::packet_route::address::{
     AddressAttribute, AddressFlags, AddressMessage, AddressProtocol, AddressScope, CacheInfo,
@@ -20,7 +22,9 @@ use crate::model::network::LOOPBACK;
 
 const DEADLINE: Duration = Duration::from_secs(5);
 
-pub async fn within_deadline<T>(request: impl Future<Output = Result<T, rtnetlink::Error>>) -> anyhow::Result<T> {
+pub async fn within_deadline<T>(
+    request: impl Future<Output = Result<T, rtnetlink::Error>>,
+) -> anyhow::Result<T> {
     Ok(tokio::time::timeout(DEADLINE, request).await.context("the kernel does not answer")??)
 }
 
@@ -28,21 +32,31 @@ const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
 
 /// Identifies the address on a device.
 fn address_message(handle: &Handle, address: Address, device: u32) -> AddressMessage {
-    let mut message = handle.address().add(device, address.0, address.family().bits()).message_mut().clone();
+    let mut message =
+        handle.address().add(device, address.0, address.family().bits()).message_mut().clone();
     message.attributes.retain(|attribute| !matches!(attribute, AddressAttribute::Broadcast(_)));
     message
 }
 
 fn local_route(address: Address) -> anyhow::Result<RouteMessage> {
-    let route = RouteMessageBuilder::<IpAddr>::new().destination_prefix(address.0, address.family().bits())?;
+    let route = RouteMessageBuilder::<IpAddr>::new()
+        .destination_prefix(address.0, address.family().bits())?;
     let route = route.output_interface(LOOPBACK).kind(RouteType::Local).table_id(LOCAL_TABLE);
     Ok(route.protocol(RouteProtocol::Other(MARK)).build())
 }
 
 /// The request that adds the address, or renews it.
-pub fn insertion(handle: &Handle, address: Address, spot: Spot) -> anyhow::Result<NetlinkMessage<Message>> {
+pub fn insertion(
+    handle: &Handle,
+    address: Address,
+    spot: Spot,
+) -> anyhow::Result<NetlinkMessage<Message>> {
     if spot.form != Form::LocalRoute {
-        return Ok(address_insertion(address, address_message(handle, address, spot.device), spot.form));
+        return Ok(address_insertion(
+            address,
+            address_message(handle, address, spot.device),
+            spot.form,
+        ));
     }
     let mut route = local_route(address)?;
     route.attributes.push(RouteAttribute::Expires(ADDRESS_LIFETIME.as_secs() as u32));
@@ -59,7 +73,9 @@ async fn execute(handle: &Handle, mut request: NetlinkMessage<Message>) -> anyho
     request.header.flags |= NLM_F_ACK;
     within_deadline(async {
         match handle.clone().request(request)?.next().await.map(|reply| reply.payload) {
-            Some(NetlinkPayload::Error(error)) if error.code.is_some() => Err(rtnetlink::Error::NetlinkError(error)),
+            Some(NetlinkPayload::Error(error)) if error.code.is_some() => {
+                Err(rtnetlink::Error::NetlinkError(error))
+            }
             _ => Ok(()),
         }
     })
@@ -71,7 +87,11 @@ pub async fn insert(handle: &Handle, address: Address, spot: Spot) -> anyhow::Re
     execute(handle, insertion(handle, address, spot)?).await
 }
 
-fn address_insertion(address: Address, mut message: AddressMessage, form: Form) -> NetlinkMessage<Message> {
+fn address_insertion(
+    address: Address,
+    mut message: AddressMessage,
+    form: Form,
+) -> NetlinkMessage<Message> {
     let mut times = CacheInfo::default();
     times.ifa_valid = ADDRESS_LIFETIME.as_secs() as u32;
     let flags = match address.0 {
@@ -79,7 +99,8 @@ fn address_insertion(address: Address, mut message: AddressMessage, form: Form) 
             times.ifa_preferred = times.ifa_valid;
             AddressFlags::Noprefixroute
         }
-        // With no preferred lifetime it is never chosen as a source. The probe has done the work of DAD.
+        // With no preferred lifetime it is never chosen as a source. The probe has done the work of
+        // DAD.
         IpAddr::V6(_) => AddressFlags::Noprefixroute | AddressFlags::Nodad,
     };
     message.header.scope = match form {
@@ -100,15 +121,20 @@ pub async fn delete(handle: &Handle, address: Address, spot: Spot) -> anyhow::Re
     if spot.form == Form::LocalRoute {
         unless_absent(handle.route().del(local_route(address)?).execute()).await
     } else {
-        unless_absent(handle.address().del(address_message(handle, address, spot.device)).execute()).await
+        unless_absent(handle.address().del(address_message(handle, address, spot.device)).execute())
+            .await
     }
 }
 
-async fn unless_absent(deletion: impl Future<Output = Result<(), rtnetlink::Error>>) -> anyhow::Result<()> {
+async fn unless_absent(
+    deletion: impl Future<Output = Result<(), rtnetlink::Error>>,
+) -> anyhow::Result<()> {
     const ABSENT: [i32; 4] = [libc::EADDRNOTAVAIL, libc::ENODEV, libc::ENXIO, libc::ESRCH];
     within_deadline(async {
         match deletion.await {
-            Err(rtnetlink::Error::NetlinkError(error)) if ABSENT.contains(&-error.raw_code()) => Ok(()),
+            Err(rtnetlink::Error::NetlinkError(error)) if ABSENT.contains(&-error.raw_code()) => {
+                Ok(())
+            }
             other => other,
         }
     })
@@ -116,16 +142,24 @@ async fn unless_absent(deletion: impl Future<Output = Result<(), rtnetlink::Erro
 }
 
 /// Gives an address another device or form. The kernel accepts packets for it throughout.
-pub async fn relocate(handle: &Handle, address: Address, from: Spot, to: Spot) -> anyhow::Result<()> {
+pub async fn relocate(
+    handle: &Handle,
+    address: Address,
+    from: Spot,
+    to: Spot,
+) -> anyhow::Result<()> {
     if from.device != to.device || address.0.is_ipv6() {
         insert(handle, address, to).await?;
         return delete(handle, address, from).await;
     }
-    // The scope of an IPv4 address cannot be changed, and a device takes the same address twice only with different
-    // peers. So a copy with a peer covers the moment between deleting the address and adding it again.
+    // The scope of an IPv4 address cannot be changed, and a device takes the same address twice
+    // only with different peers. So a copy with a peer covers the moment between deleting the
+    // address and adding it again.
     let mut copy = address_message(handle, address, to.device);
-    copy.attributes =
-        vec![AddressAttribute::Local(address.0), AddressAttribute::Address(Ipv4Addr::new(127, 0, 0, 72).into())];
+    copy.attributes = vec![
+        AddressAttribute::Local(address.0),
+        AddressAttribute::Address(Ipv4Addr::new(127, 0, 0, 72).into()),
+    ];
     execute(handle, address_insertion(address, copy.clone(), to.form)).await?;
     delete(handle, address, from).await?;
     insert(handle, address, to).await?;

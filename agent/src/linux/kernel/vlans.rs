@@ -24,15 +24,22 @@ const METRIC: u32 = 4096;
 fn own_name(link: &LinkMessage) -> Option<&String> {
     let is_vlan = |attribute: &LinkAttribute| matches!(attribute, LinkAttribute::LinkInfo(infos) if infos.contains(&LinkInfo::Kind(InfoKind::Vlan)));
     link.attributes.iter().find_map(|attribute| match attribute {
-        LinkAttribute::IfName(name) if name.starts_with(LINK_PREFIX) && link.attributes.iter().any(is_vlan) => {
+        LinkAttribute::IfName(name)
+            if name.starts_with(LINK_PREFIX) && link.attributes.iter().any(is_vlan) =>
+        {
             Some(name)
         }
         _ => None,
     })
 }
 
-/// Makes the kernel have exactly these. It changes nothing that is right already. Returns the errors by the links' names.
-pub async fn apply(handle: &Handle, wanted: &[Vlan], network: &Network) -> anyhow::Result<BTreeMap<String, String>> {
+/// Makes the kernel have exactly these. It changes nothing that is right already. Returns the
+/// errors by the links' names.
+pub async fn apply(
+    handle: &Handle,
+    wanted: &[Vlan],
+    network: &Network,
+) -> anyhow::Result<BTreeMap<String, String>> {
     let parent = |vlan: &Vlan| network.id_of(vlan.parent_among(network.links.values())?);
     let mut present = BTreeMap::new();
     for link in within_deadline(handle.link().get().execute().try_collect::<Vec<_>>()).await? {
@@ -58,7 +65,9 @@ pub async fn apply(handle: &Handle, wanted: &[Vlan], network: &Network) -> anyho
             };
             if !header.flags.contains(LinkFlags::Up) {
                 let up = LinkUnspec::new_with_index(header.index).up().build();
-                within_deadline(handle.link().set(up).execute()).await.context("its parent must be up")?;
+                within_deadline(handle.link().set(up).execute())
+                    .await
+                    .context("its parent must be up")?;
             }
             route_subnets(handle, header.index, vlan.read_subnets().flatten().collect()).await
         };
@@ -69,24 +78,43 @@ pub async fn apply(handle: &Handle, wanted: &[Vlan], network: &Network) -> anyho
     Ok(errors)
 }
 
-async fn create(handle: &Handle, vlan: &Vlan, parent: Option<LinkId>) -> anyhow::Result<LinkMessage> {
-    let (name, parent) =
-        (vlan.link_name(), parent.context("the node has no such parent: correct the pool's vlan.parent")?);
-    match within_deadline(handle.link().add(LinkVlan::new(&name, parent, vlan.id).build()).execute()).await {
+async fn create(
+    handle: &Handle,
+    vlan: &Vlan,
+    parent: Option<LinkId>,
+) -> anyhow::Result<LinkMessage> {
+    let name = vlan.link_name();
+    let parent = parent.context("the node has no such parent: correct the pool's vlan.parent")?;
+    match within_deadline(
+        handle.link().add(LinkVlan::new(&name, parent, vlan.id).build()).execute(),
+    )
+    .await
+    {
         Ok(()) => {}
         Err(error) => match error.downcast_ref() {
             Some(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -libc::EEXIST => {
-                bail!("the node has a link for that VLAN already: name it in the pool's interface, and leave vlan out")
+                bail!(
+                    "the node has a link for that VLAN already: name it in the pool's interface, and leave vlan out"
+                )
             }
             _ => bail!("the kernel refuses it ({error}): run `modprobe 8021q`"),
         },
     }
-    within_deadline(handle.link().get().match_name(name).execute().try_next()).await?.context("it has gone again")
+    within_deadline(handle.link().get().match_name(name).execute().try_next())
+        .await?
+        .context("it has gone again")
 }
 
-async fn route_subnets(handle: &Handle, link: LinkId, mut missing: BTreeSet<IpNet>) -> anyhow::Result<()> {
+async fn route_subnets(
+    handle: &Handle,
+    link: LinkId,
+    mut missing: BTreeSet<IpNet>,
+) -> anyhow::Result<()> {
     let is_ours = |route: &RouteMessage| {
-        std::future::ready(route.header.protocol == PROTOCOL && route.attributes.contains(&RouteAttribute::Oif(link)))
+        std::future::ready(
+            route.header.protocol == PROTOCOL
+                && route.attributes.contains(&RouteAttribute::Oif(link)),
+        )
     };
     let routes = handle.route().get(RouteMessage::default()).execute().try_filter(is_ours);
     for route in within_deadline(routes.try_collect::<Vec<_>>()).await? {
@@ -95,8 +123,14 @@ async fn route_subnets(handle: &Handle, link: LinkId, mut missing: BTreeSet<IpNe
         }
     }
     for subnet in missing {
-        let route = RouteMessageBuilder::<IpAddr>::new().destination_prefix(subnet.addr(), subnet.prefix_len())?;
-        let route = route.output_interface(link).scope(RouteScope::Link).priority(METRIC).protocol(PROTOCOL).build();
+        let route = RouteMessageBuilder::<IpAddr>::new()
+            .destination_prefix(subnet.addr(), subnet.prefix_len())?;
+        let route = route
+            .output_interface(link)
+            .scope(RouteScope::Link)
+            .priority(METRIC)
+            .protocol(PROTOCOL)
+            .build();
         let added = within_deadline(handle.route().add(route).execute()).await;
         added.with_context(|| format!("the kernel refuses the route to {subnet}"))?;
     }

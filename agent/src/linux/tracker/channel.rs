@@ -40,7 +40,9 @@ pub struct Channel(Framed<TlsStream<TcpStream>, LengthDelimitedCodec>);
 fn tune(stream: &TcpStream) -> io::Result<()> {
     let socket = SockRef::from(stream);
     socket.set_tcp_keepalive(
-        &TcpKeepalive::new().with_time(Duration::from_secs(2)).with_interval(Duration::from_secs(1)),
+        &TcpKeepalive::new()
+            .with_time(Duration::from_secs(2))
+            .with_interval(Duration::from_secs(1)),
     )?;
     socket.set_tcp_user_timeout(Some(PATIENCE))?;
     stream.set_nodelay(true)
@@ -55,8 +57,9 @@ impl Channel {
         let connect = async {
             let stream = TcpStream::connect(to).await?;
             tune(&stream)?;
-            let mut channel =
-                Self::new(TlsConnector::from(Arc::new(config)).connect(to.ip().into(), stream).await?.into());
+            let mut channel = Self::new(
+                TlsConnector::from(Arc::new(config)).connect(to.ip().into(), stream).await?.into(),
+            );
             // In TLS 1.3 a client does not learn from the handshake that its key was refused.
             channel.receive().await?;
             Ok(channel)
@@ -65,10 +68,16 @@ impl Channel {
     }
 
     /// Returns the other side's key too.
-    pub async fn accept(stream: TcpStream, config: Arc<ServerConfig>) -> anyhow::Result<(Self, String)> {
+    pub async fn accept(
+        stream: TcpStream,
+        config: Arc<ServerConfig>,
+    ) -> anyhow::Result<(Self, String)> {
         tune(&stream)?;
-        let stream = tokio::time::timeout(PATIENCE, TlsAcceptor::from(config).accept(stream)).await??;
-        let key = identity::spell(stream.get_ref().1.peer_certificates().and_then(<[_]>::first).context("no key")?);
+        let stream =
+            tokio::time::timeout(PATIENCE, TlsAcceptor::from(config).accept(stream)).await??;
+        let key = identity::spell(
+            stream.get_ref().1.peer_certificates().and_then(<[_]>::first).context("no key")?,
+        );
         let mut channel = Self::new(stream.into());
         channel.send(encode(&Accepted::default())).await?;
         Ok((channel, key))

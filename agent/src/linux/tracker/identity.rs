@@ -19,7 +19,8 @@ use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
+    SignatureScheme,
 };
 
 const FILE: &str = "replication.key";
@@ -28,7 +29,10 @@ const PROTOCOL: &[u8] = b"holdfast-flows/1";
 
 pub struct Identity(Arc<CertifiedKey>);
 
-#[expect(deprecated, reason = "ring has no post-quantum algorithms, but it is what the API client uses already")]
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum algorithms, but it is what the API client uses already"
+)]
 fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
@@ -47,7 +51,8 @@ impl Identity {
                 Err(error) if error.kind() == ErrorKind::NotFound => create(&path)?,
                 secret => secret?,
             };
-            let key = sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(secret)).context("it is damaged: delete it")?;
+            let key = sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(secret))
+                .context("it is damaged: delete it")?;
             let public = key.public_key().context("it has no public key")?.to_vec();
             anyhow::Ok(Self(Arc::new(CertifiedKey::new(vec![public.into()], key))))
         };
@@ -63,7 +68,9 @@ impl Identity {
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(Trusted(vec![trusted])))
-            .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.0.clone())));
+            .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(
+                self.0.clone(),
+            )));
         config.alpn_protocols = vec![PROTOCOL.into()];
         Ok(config)
     }
@@ -83,7 +90,8 @@ fn create(path: &Path) -> anyhow::Result<Vec<u8>> {
     let secret = Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new())
         .map_err(|_| anyhow!("the kernel gives no random numbers"))?;
     let draft = path.with_extension("key.new");
-    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    let mut file =
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
     file.write_all(secret.as_ref())?;
     file.sync_all()?;
     fs::rename(&draft, path)?;
@@ -95,7 +103,11 @@ struct Trusted(Vec<String>);
 
 impl Trusted {
     fn check(&self, key: &CertificateDer) -> Result<(), Error> {
-        if self.0.contains(&spell(key)) { Ok(()) } else { Err(CertificateError::UnknownIssuer.into()) }
+        if self.0.contains(&spell(key)) {
+            Ok(())
+        } else {
+            Err(CertificateError::UnknownIssuer.into())
+        }
     }
 }
 
@@ -118,7 +130,12 @@ macro_rules! verify_signatures {
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
             let algorithms = provider().signature_verification_algorithms;
-            rustls::crypto::verify_tls13_signature_with_raw_key(message, &key.as_ref().into(), signature, &algorithms)
+            rustls::crypto::verify_tls13_signature_with_raw_key(
+                message,
+                &key.as_ref().into(),
+                signature,
+                &algorithms,
+            )
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -174,11 +191,19 @@ mod tests {
     #[test]
     fn both_sides_must_have_the_key_that_the_other_expects() {
         let dirs = [(); 3].map(|()| tempfile::tempdir().unwrap());
-        let [holder, standby, stranger] = dirs.each_ref().map(|dir| Identity::load_or_create(dir.path()).unwrap());
-        assert_eq!(Identity::load_or_create(dirs[0].path()).unwrap().public_key(), holder.public_key());
-        assert_eq!(fs::metadata(dirs[0].path().join(FILE)).unwrap().permissions().mode() & 0o777, 0o600);
+        let [holder, standby, stranger] =
+            dirs.each_ref().map(|dir| Identity::load_or_create(dir.path()).unwrap());
+        assert_eq!(
+            Identity::load_or_create(dirs[0].path()).unwrap().public_key(),
+            holder.public_key()
+        );
+        assert_eq!(
+            fs::metadata(dirs[0].path().join(FILE)).unwrap().permissions().mode() & 0o777,
+            0o600
+        );
         // It shows the holder's public key, without having the private one.
-        let impostor = Identity(Arc::new(CertifiedKey::new(holder.0.cert.clone(), stranger.0.key.clone())));
+        let impostor =
+            Identity(Arc::new(CertifiedKey::new(holder.0.cert.clone(), stranger.0.key.clone())));
         for (client, server, succeeds) in [
             (&holder, &standby, true),
             (&stranger, &standby, false),
@@ -186,10 +211,14 @@ mod tests {
             (&holder, &stranger, false),
         ] {
             let (near, far) = tokio::io::duplex(1 << 16);
-            let connector = TlsConnector::from(Arc::new(client.client(standby.public_key()).unwrap()));
-            let acceptor = TlsAcceptor::from(Arc::new(server.server(vec![holder.public_key()]).unwrap()));
-            let both =
-                futures::future::join(connector.connect("standby".try_into().unwrap(), near), acceptor.accept(far));
+            let connector =
+                TlsConnector::from(Arc::new(client.client(standby.public_key()).unwrap()));
+            let acceptor =
+                TlsAcceptor::from(Arc::new(server.server(vec![holder.public_key()]).unwrap()));
+            let both = futures::future::join(
+                connector.connect("standby".try_into().unwrap(), near),
+                acceptor.accept(far),
+            );
             assert_eq!(futures::executor::block_on(both).1.is_ok(), succeeds);
         }
     }

@@ -1,4 +1,5 @@
-//! The thread that carries out the commands of the [`Tracker`](crate::connections::tracker::Tracker).
+//! The thread that carries out the commands of the
+//! [`Tracker`](crate::connections::tracker::Tracker).
 //!
 //! The thread starts with the first order. Nothing that it does can delay the agent's main loop.
 

@@ -13,7 +13,8 @@ use super::identity::Identity;
 use crate::connections::tracker::{ChannelEvent, Session};
 use crate::model::tracking::Contact;
 
-/// The bytes that may wait for one node. That is enough for as many IPv6 connections as it can take.
+/// The bytes that may wait for one node. That is enough for as many IPv6 connections as it can
+/// take.
 const QUEUE: usize = 20 << 20;
 
 /// The channel to a node that gets this node's connections. Dropping it ends the channel.
@@ -49,14 +50,16 @@ impl Outgoing {
 
     /// Returns whether the queue had room. If the task has ended, its last event says why.
     pub fn send(&self, frame: Vec<u8>) -> bool {
-        let Ok(room) = self.room.clone().try_acquire_many_owned(frame.len() as u32) else { return false };
+        let Ok(room) = self.room.clone().try_acquire_many_owned(frame.len() as u32) else {
+            return false;
+        };
         let _ = self.queue.send((frame, room));
         true
     }
 }
 
-/// A frame from the node with this key. Its channel reads no more until it has the session back, and closes if the
-/// delivery is dropped.
+/// A frame from the node with this key. Its channel reads no more until it has the session back,
+/// and closes if the delivery is dropped.
 pub struct Delivery {
     pub key: String,
     pub session: Session,

@@ -28,7 +28,8 @@ use crate::model::flow::Entry;
 use crate::model::tracking::{Order, TrackerStatus};
 
 const MOST_HANDSHAKES: usize = 32;
-/// The cause of a failed `accept`, such as a lack of file descriptors, would not have gone by an immediate retry.
+/// The cause of a failed `accept`, such as a lack of file descriptors, would not have gone by an
+/// immediate retry.
 const AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Default)]
@@ -69,10 +70,14 @@ impl Listener {
         Ok(Self {
             identity: Identity::load_or_create(&options.state_dir)?,
             socket: channel::listen(options.port).with_context(|| {
-                format!("cannot listen on TCP port {}: set the chart's agent.replicationPort", options.port)
+                format!(
+                    "cannot listen on TCP port {}: set the chart's agent.replicationPort",
+                    options.port
+                )
             })?,
-            events: Events::open()
-                .context("cannot follow the kernel's connections: run `modprobe nf_conntrack_netlink`")?,
+            events: Events::open().context(
+                "cannot follow the kernel's connections: run `modprobe nf_conntrack_netlink`",
+            )?,
             incoming: JoinSet::new(),
         })
     }
@@ -147,7 +152,8 @@ impl Worker {
         self.tracker.handle(self.clock.now(), input);
     }
 
-    /// Carries out all of the tracker's commands. Returns whether the kernel's table has taken every write.
+    /// Carries out all of the tracker's commands. Returns whether the kernel's table has taken
+    /// every write.
     async fn flush(&mut self) -> bool {
         let mut result = Ok(());
         let mut has_written = false;
@@ -156,7 +162,10 @@ impl Worker {
             result = result.and(self.execute(command).await);
         }
         (result.is_ok() && !has_written)
-            || self.failures.note("cannot write to the kernel's table of connections", result).is_some()
+            || self
+                .failures
+                .note("cannot write to the kernel's table of connections", result)
+                .is_some()
     }
 
     async fn execute(&mut self, command: Command) -> io::Result<()> {
@@ -165,7 +174,8 @@ impl Worker {
                 let opened = Listener::open(&self.options).map_err(|error| format!("{error:#}"));
                 let error = opened.as_ref().err().cloned();
                 self.listener = self.failures.note("cannot replicate connections", opened);
-                let public_key = self.listener.iter().map(|listener| listener.identity.public_key()).collect();
+                let public_key =
+                    self.listener.iter().map(|listener| listener.identity.public_key()).collect();
                 self.tell(Input::Listening(Replication {
                     public_key,
                     port: self.options.port,
@@ -176,25 +186,32 @@ impl Worker {
             Command::StopListening => self.listener = None,
             Command::ReadNetworks(outward) => {
                 let networks = local_networks::read(&self.routes, &outward).await;
-                if let Some(networks) = self.failures.note("cannot read the node's routes", networks) {
+                if let Some(networks) =
+                    self.failures.note("cannot read the node's routes", networks)
+                {
                     self.tell(Input::Networks(networks));
                 }
             }
             Command::Scan(addresses) => {
                 self.scan = Some(tokio::task::spawn_blocking(move || {
                     conntrack::scan(|flow| {
-                        [flow.front, flow.source].iter().any(|end| addresses.contains(&Address(end.ip)))
+                        [flow.front, flow.source]
+                            .iter()
+                            .any(|end| addresses.contains(&Address(end.ip)))
                     })
                 }));
             }
             Command::ReadEvents => {
                 let mut entries = Vec::new();
-                let backlog =
-                    match self.listener.as_ref().map(|listener| listener.events.read(|entry| entries.push(entry))) {
-                        None | Some(Ok(false)) => Backlog::Empty,
-                        Some(Ok(true)) => Backlog::More,
-                        Some(Err(_)) => Backlog::Lost,
-                    };
+                let backlog = match self
+                    .listener
+                    .as_ref()
+                    .map(|listener| listener.events.read(|entry| entries.push(entry)))
+                {
+                    None | Some(Ok(false)) => Backlog::Empty,
+                    Some(Ok(true)) => Backlog::More,
+                    Some(Err(_)) => Backlog::Lost,
+                };
                 self.tell(Input::Events(entries, backlog));
             }
             Command::Install(mut refused, replacing) => {
@@ -209,7 +226,10 @@ impl Worker {
             }
             Command::Forget(flows) => self.table.forget(&flows)?,
             Command::Connect(node, contact) => {
-                let channel = self.listener.as_ref().map(|listener| Outgoing::open(contact, &listener.identity));
+                let channel = self
+                    .listener
+                    .as_ref()
+                    .map(|listener| Outgoing::open(contact, &listener.identity));
                 self.outgoing.extend(channel.map(|channel| (node, channel)));
             }
             Command::Disconnect(node) => {

@@ -7,8 +7,8 @@ use pnet_packet::arp::{ArpHardwareTypes, ArpOperation, ArpOperations, MutableArp
 use pnet_packet::ethernet::{EtherType, EtherTypes, MutableEthernetPacket};
 use pnet_packet::icmp::{self, IcmpTypes};
 use pnet_packet::icmpv6::ndp::{
-    MutableNeighborAdvertPacket, MutableNeighborSolicitPacket, NdpOption, NdpOptionType, NdpOptionTypes,
-    NeighborAdvertFlags,
+    MutableNeighborAdvertPacket, MutableNeighborSolicitPacket, NdpOption, NdpOptionType,
+    NdpOptionTypes, NeighborAdvertFlags,
 };
 use pnet_packet::icmpv6::{self, Icmpv6Type, Icmpv6Types, MutableIcmpv6Packet};
 use pnet_packet::ip::{IpNextHeaderProtocol, IpNextHeaderProtocols};
@@ -26,7 +26,8 @@ const MAC_OPTION: usize = 8;
 pub const FITS: &str = "the buffer has the packet's size";
 
 pub fn ethernet(from: Mac, to: Mac, kind: EtherType, payload: &[u8]) -> Vec<u8> {
-    let mut bytes = vec![0; SHORTEST_FRAME.max(MutableEthernetPacket::minimum_packet_size() + payload.len())];
+    let mut bytes =
+        vec![0; SHORTEST_FRAME.max(MutableEthernetPacket::minimum_packet_size() + payload.len())];
     let mut frame = MutableEthernetPacket::new(&mut bytes).expect(FITS);
     frame.set_source(from.0.into());
     frame.set_destination(to.0.into());
@@ -44,7 +45,8 @@ pub fn arp_reply(from: Mac, to: Mac, sender: Ipv4Addr, target: Ipv4Addr) -> Vec<
 }
 
 fn arp(operation: ArpOperation, from: Mac, to: Mac, sender: Ipv4Addr, target: Ipv4Addr) -> Vec<u8> {
-    let mut arp = MutableArpPacket::owned(vec![0; MutableArpPacket::minimum_packet_size()]).expect(FITS);
+    let mut arp =
+        MutableArpPacket::owned(vec![0; MutableArpPacket::minimum_packet_size()]).expect(FITS);
     arp.set_hardware_type(ArpHardwareTypes::Ethernet);
     arp.set_protocol_type(EtherTypes::Ipv4);
     arp.set_hw_addr_len(6);
@@ -63,11 +65,18 @@ fn mac_option(option_type: NdpOptionType, mac: Mac) -> NdpOption {
     NdpOption { option_type, length: 1, data: mac.0.into() }
 }
 
-pub fn solicitation(from: Mac, to: Mac, source: Ipv6Addr, destination: Ipv6Addr, target: Ipv6Addr) -> Vec<u8> {
+pub fn solicitation(
+    from: Mac,
+    to: Mac,
+    source: Ipv6Addr,
+    destination: Ipv6Addr,
+    target: Ipv6Addr,
+) -> Vec<u8> {
     // RFC 4861, 4.3: a solicitation from the unspecified address must not carry a MAC.
     let has_mac = !source.is_unspecified();
     let mut message =
-        MutableNeighborSolicitPacket::owned(vec![0; if has_mac { NDP + MAC_OPTION } else { NDP }]).expect(FITS);
+        MutableNeighborSolicitPacket::owned(vec![0; if has_mac { NDP + MAC_OPTION } else { NDP }])
+            .expect(FITS);
     message.set_target_addr(target);
     if has_mac {
         message.set_options(&[mac_option(NdpOptionTypes::SourceLLAddr, from)]);
@@ -78,13 +87,22 @@ pub fn solicitation(from: Mac, to: Mac, source: Ipv6Addr, destination: Ipv6Addr,
 /// With no `asker`, it is unsolicited and goes to all nodes.
 pub fn advertisement(from: Mac, to: Mac, target: Ipv6Addr, asker: Option<Ipv6Addr>) -> Vec<u8> {
     let mut message = MutableNeighborAdvertPacket::owned(vec![0; NDP + MAC_OPTION]).expect(FITS);
-    message.set_flags(NeighborAdvertFlags::Override | asker.map_or(0, |_| NeighborAdvertFlags::Solicited));
+    message.set_flags(
+        NeighborAdvertFlags::Override | asker.map_or(0, |_| NeighborAdvertFlags::Solicited),
+    );
     message.set_target_addr(target);
     message.set_options(&[mac_option(NdpOptionTypes::TargetLLAddr, from)]);
     ndp(from, to, target, asker.unwrap_or(ALL_NODES), Icmpv6Types::NeighborAdvert, message.packet())
 }
 
-fn ndp(from: Mac, to: Mac, source: Ipv6Addr, destination: Ipv6Addr, kind: Icmpv6Type, message: &[u8]) -> Vec<u8> {
+fn ndp(
+    from: Mac,
+    to: Mac,
+    source: Ipv6Addr,
+    destination: Ipv6Addr,
+    kind: Icmpv6Type,
+    message: &[u8],
+) -> Vec<u8> {
     let [.., a, b, c, d] = destination.octets();
     let to = if destination.is_multicast() { Mac([0x33, 0x33, a, b, c, d]) } else { to };
     ethernet(from, to, EtherTypes::Ipv6, &icmp_v6(source, destination, 255, kind, message))
@@ -100,10 +118,21 @@ pub fn echo(kind: u8, id: [u8; 2]) -> Vec<u8> {
 }
 
 /// Its time to live is 1, so that no router passes it on.
-pub fn echo_v4(from: Mac, to: Mac, source: Ipv4Addr, destination: Ipv4Addr, is_reply: bool) -> Vec<u8> {
+pub fn echo_v4(
+    from: Mac,
+    to: Mac,
+    source: Ipv4Addr,
+    destination: Ipv4Addr,
+    is_reply: bool,
+) -> Vec<u8> {
     let kind = if is_reply { IcmpTypes::EchoReply } else { IcmpTypes::EchoRequest };
     let message = echo(kind.0, ECHO_ID);
-    ethernet(from, to, EtherTypes::Ipv4, &ipv4(source, destination, 1, IpNextHeaderProtocols::Icmp, &message))
+    ethernet(
+        from,
+        to,
+        EtherTypes::Ipv4,
+        &ipv4(source, destination, 1, IpNextHeaderProtocols::Icmp, &message),
+    )
 }
 
 pub fn ipv4(
@@ -128,12 +157,29 @@ pub fn ipv4(
     ip.packet().into()
 }
 
-pub fn echo_v6(from: Mac, to: Mac, source: Ipv6Addr, destination: Ipv6Addr, is_reply: bool) -> Vec<u8> {
+pub fn echo_v6(
+    from: Mac,
+    to: Mac,
+    source: Ipv6Addr,
+    destination: Ipv6Addr,
+    is_reply: bool,
+) -> Vec<u8> {
     let kind = if is_reply { Icmpv6Types::EchoReply } else { Icmpv6Types::EchoRequest };
-    ethernet(from, to, EtherTypes::Ipv6, &icmp_v6(source, destination, 1, kind, &echo(kind.0, ECHO_ID)))
+    ethernet(
+        from,
+        to,
+        EtherTypes::Ipv6,
+        &icmp_v6(source, destination, 1, kind, &echo(kind.0, ECHO_ID)),
+    )
 }
 
-fn icmp_v6(source: Ipv6Addr, destination: Ipv6Addr, hop_limit: u8, kind: Icmpv6Type, message: &[u8]) -> Vec<u8> {
+fn icmp_v6(
+    source: Ipv6Addr,
+    destination: Ipv6Addr,
+    hop_limit: u8,
+    kind: Icmpv6Type,
+    message: &[u8],
+) -> Vec<u8> {
     let mut message = MutableIcmpv6Packet::owned(message.into()).expect(FITS);
     message.set_icmpv6_type(kind);
     message.set_checksum(icmpv6::checksum(&message.to_immutable(), &source, &destination));

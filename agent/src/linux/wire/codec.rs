@@ -37,28 +37,40 @@ pub fn solicited_node(ip: Ipv6Addr) -> Ipv6Addr {
 pub fn encode(Frame { from, to, body }: Frame) -> Vec<u8> {
     let v4 = |ip| if let Some(IpAddr::V4(ip)) = ip { ip } else { Ipv4Addr::UNSPECIFIED };
     match body {
-        Body::Solicit { target: IpAddr::V4(target), asker } => build::arp_request(from, to, v4(asker), target),
-        Body::Announce { target: IpAddr::V4(target) } => build::arp_request(from, to, target, target),
-        Body::Answer { target: IpAddr::V4(target), asker } => build::arp_reply(from, to, target, v4(asker)),
+        Body::Solicit { target: IpAddr::V4(target), asker } => {
+            build::arp_request(from, to, v4(asker), target)
+        }
+        Body::Announce { target: IpAddr::V4(target) } => {
+            build::arp_request(from, to, target, target)
+        }
+        Body::Answer { target: IpAddr::V4(target), asker } => {
+            build::arp_reply(from, to, target, v4(asker))
+        }
         Body::Solicit { target: IpAddr::V6(target), asker } => {
-            let source = if let Some(IpAddr::V6(asker)) = asker { asker } else { Ipv6Addr::UNSPECIFIED };
+            let source =
+                if let Some(IpAddr::V6(asker)) = asker { asker } else { Ipv6Addr::UNSPECIFIED };
             let destination = if to == Mac::BROADCAST { solicited_node(target) } else { target };
             build::solicitation(from, to, source, destination, target)
         }
         Body::Answer { target: IpAddr::V6(target), asker: Some(IpAddr::V6(asker)) } => {
             build::advertisement(from, to, target, Some(asker))
         }
-        Body::Answer { target: IpAddr::V6(target), .. } | Body::Announce { target: IpAddr::V6(target) } => {
+        Body::Answer { target: IpAddr::V6(target), .. }
+        | Body::Announce { target: IpAddr::V6(target) } => {
             build::advertisement(from, to, target, None)
         }
         Body::Echo { source, target } | Body::EchoReply { source, target } => {
             let is_reply = matches!(body, Body::EchoReply { .. });
             match (source, target) {
-                (IpAddr::V6(source), IpAddr::V6(target)) => build::echo_v6(from, to, source, target, is_reply),
+                (IpAddr::V6(source), IpAddr::V6(target)) => {
+                    build::echo_v6(from, to, source, target, is_reply)
+                }
                 _ => build::echo_v4(from, to, v4(Some(source)), v4(Some(target)), is_reply),
             }
         }
-        Body::Notice(address, notice) => build::ethernet(from, to, EtherType(NOTICE), &encode_notice(address, notice)),
+        Body::Notice(address, notice) => {
+            build::ethernet(from, to, EtherType(NOTICE), &encode_notice(address, notice))
+        }
     }
 }
 
@@ -85,7 +97,11 @@ fn decode_notice(bytes: &[u8]) -> Option<Body> {
         (16, rest) => IpAddr::from(*rest.first_chunk::<16>()?),
         _ => return None,
     };
-    let priority = Priority { term: i64::from_be_bytes(*term), named: flags & 1 != 0, healthy: flags & 2 != 0 };
+    let priority = Priority {
+        term: i64::from_be_bytes(*term),
+        named: flags & 1 != 0,
+        healthy: flags & 2 != 0,
+    };
     let notice = match kind {
         1 => Notice::Ask,
         2 => Notice::Want(priority),
@@ -101,34 +117,43 @@ fn decode_notice(bytes: &[u8]) -> Option<Body> {
 /// Echo requests are the kernel's business, and are not decoded.
 pub fn decode(bytes: &[u8]) -> Option<Frame> {
     let ethernet = EthernetPacket::new(bytes)?;
-    let (mut from, to) = (Mac(ethernet.get_source().octets()), Mac(ethernet.get_destination().octets()));
+    let mut from = Mac(ethernet.get_source().octets());
+    let to = Mac(ethernet.get_destination().octets());
     let payload = bytes.get(EthernetPacket::minimum_packet_size()..)?;
     let body = match ethernet.get_ethertype().0 {
         ARP => {
             let arp = ArpPacket::new(payload)?;
             let ethernet_ipv4 = (ArpHardwareTypes::Ethernet, EtherTypes::Ipv4, 6, 4);
-            if (arp.get_hardware_type(), arp.get_protocol_type(), arp.get_hw_addr_len(), arp.get_proto_addr_len())
-                != ethernet_ipv4
+            if (
+                arp.get_hardware_type(),
+                arp.get_protocol_type(),
+                arp.get_hw_addr_len(),
+                arp.get_proto_addr_len(),
+            ) != ethernet_ipv4
             {
                 return None;
             }
             // A router may answer for a virtual MAC from its own.
             from = Mac(arp.get_sender_hw_addr().octets());
-            let (sender, target) =
-                (IpAddr::from(arp.get_sender_proto_addr()), IpAddr::from(arp.get_target_proto_addr()));
+            let sender = IpAddr::from(arp.get_sender_proto_addr());
+            let target = IpAddr::from(arp.get_target_proto_addr());
             match arp.get_operation() {
-                ArpOperations::Request | ArpOperations::Reply if sender == target => Body::Announce { target },
+                ArpOperations::Request | ArpOperations::Reply if sender == target => {
+                    Body::Announce { target }
+                }
                 ArpOperations::Request => Body::Solicit { target, asker: specified(sender) },
                 ArpOperations::Reply => Body::Answer { target: sender, asker: specified(target) },
                 _ => return None,
             }
         }
         IPV4 => {
-            let ip =
-                Ipv4Packet::new(payload).filter(|ip| ip.get_next_level_protocol() == IpNextHeaderProtocols::Icmp)?;
+            let ip = Ipv4Packet::new(payload)
+                .filter(|ip| ip.get_next_level_protocol() == IpNextHeaderProtocols::Icmp)?;
             let message = ip.packet().get(usize::from(ip.get_header_length()) * 4..)?;
-            is_echo(message, IcmpTypes::EchoReply.0, ECHO_ID)
-                .then(|| Body::EchoReply { source: ip.get_source().into(), target: ip.get_destination().into() })?
+            is_echo(message, IcmpTypes::EchoReply.0, ECHO_ID).then(|| Body::EchoReply {
+                source: ip.get_source().into(),
+                target: ip.get_destination().into(),
+            })?
         }
         IPV6 => decode_icmp6(payload)?,
         NOTICE => decode_notice(payload)?,
@@ -144,14 +169,19 @@ fn specified(ip: IpAddr) -> Option<IpAddr> {
 /// Whether an ICMP or ICMPv6 message is an echo of this kind with this identifier.
 pub fn is_echo(message: &[u8], kind: u8, id: [u8; 2]) -> bool {
     EchoReplyPacket::new(message).is_some_and(|echo| {
-        echo.get_icmp_type().0 == kind && echo.get_icmp_code().0 == 0 && echo.get_identifier().to_be_bytes() == id
+        echo.get_icmp_type().0 == kind
+            && echo.get_icmp_code().0 == 0
+            && echo.get_identifier().to_be_bytes() == id
     })
 }
 
 fn decode_icmp6(payload: &[u8]) -> Option<Body> {
-    let ip = Ipv6Packet::new(payload).filter(|ip| ip.get_next_header() == IpNextHeaderProtocols::Icmpv6)?;
-    let (source, destination) = (ip.get_source(), ip.get_destination());
-    let message = payload.get(Ipv6Packet::minimum_packet_size()..)?.get(..ip.get_payload_length().into())?;
+    let ip = Ipv6Packet::new(payload)
+        .filter(|ip| ip.get_next_header() == IpNextHeaderProtocols::Icmpv6)?;
+    let source = ip.get_source();
+    let destination = ip.get_destination();
+    let message =
+        payload.get(Ipv6Packet::minimum_packet_size()..)?.get(..ip.get_payload_length().into())?;
     if is_echo(message, ECHO_REPLY_V6, ECHO_ID) {
         return Some(Body::EchoReply { source: source.into(), target: destination.into() });
     }
@@ -159,12 +189,18 @@ fn decode_icmp6(payload: &[u8]) -> Option<Body> {
     let target = IpAddr::from(*rest.first_chunk::<16>()?);
     // RFC 4861, 7.1: a hop limit of 255 shows that no router has passed the message on.
     let sum = ipv6_checksum(message, 1, &[], &source, &destination, IpNextHeaderProtocols::Icmpv6);
-    if ip.get_hop_limit() != 255 || code != 0 || sum != u16::from_be_bytes([high, low]) || source.is_multicast() {
+    if ip.get_hop_limit() != 255
+        || code != 0
+        || sum != u16::from_be_bytes([high, low])
+        || source.is_multicast()
+    {
         return None;
     }
     match kind {
         SOLICITATION => Some(Body::Solicit { target, asker: specified(source.into()) }),
-        ADVERTISEMENT if flags & NeighborAdvertFlags::Solicited == 0 => Some(Body::Announce { target }),
+        ADVERTISEMENT if flags & NeighborAdvertFlags::Solicited == 0 => {
+            Some(Body::Announce { target })
+        }
         ADVERTISEMENT => Some(Body::Answer { target, asker: Some(destination.into()) }),
         _ => None,
     }
@@ -177,7 +213,8 @@ mod tests {
     use super::*;
 
     fn frames() -> Vec<Frame> {
-        let (from, peer) = (Mac([2, 0, 0, 0, 0, 1]), Mac([2, 0, 0, 0, 0, 2]));
+        let from = Mac([2, 0, 0, 0, 0, 1]);
+        let peer = Mac([2, 0, 0, 0, 0, 2]);
         let priority = Priority { term: 1 << 41, named: true, healthy: false };
         let mut frames = Vec::new();
         for (vip, own) in [("192.0.2.64", "192.0.2.1"), ("2001:db8::64", "2001:db8::1")] {
@@ -195,13 +232,14 @@ mod tests {
                 Body::Answer { target, asker: Some(own) },
                 Body::EchoReply { source: target, target: own },
             ];
-            let unicast = unicast.into_iter().chain(notices.map(|notice| Body::Notice(Address(target), notice)));
+            let unicast = unicast
+                .into_iter()
+                .chain(notices.map(|notice| Body::Notice(Address(target), notice)));
             frames.extend(unicast.map(|body| Frame { from, to: peer, body }));
-            frames.extend([Body::Solicit { target, asker: None }, Body::Announce { target }].map(|body| Frame {
-                from,
-                to: Mac::BROADCAST,
-                body,
-            }));
+            frames.extend(
+                [Body::Solicit { target, asker: None }, Body::Announce { target }]
+                    .map(|body| Frame { from, to: Mac::BROADCAST, body }),
+            );
         }
         frames
     }
@@ -225,8 +263,13 @@ mod tests {
             (Notice::Gone { term: 7, freed: true }, 6, 1, [0, 7]),
         ] {
             let body = Body::Notice("192.0.2.64".parse().unwrap(), notice);
-            let expected = [&b"\x88\xb5HFS1"[..], &[kind, flags], &[0; 6], &term, &[4, 192, 0, 2, 64]].concat();
-            assert_eq!(encode(Frame { from: Mac([2; 6]), to: Mac::BROADCAST, body })[12..33], expected);
+            let expected =
+                [&b"\x88\xb5HFS1"[..], &[kind, flags], &[0; 6], &term, &[4, 192, 0, 2, 64]]
+                    .concat();
+            assert_eq!(
+                encode(Frame { from: Mac([2; 6]), to: Mac::BROADCAST, body })[12..33],
+                expected
+            );
         }
     }
 

@@ -1,4 +1,5 @@
-//! Solicited-node groups. The kernel joins them only for addresses on the link, and switches prune the rest.
+//! Solicited-node groups. The kernel joins them only for addresses on the link, and switches prune
+//! the rest.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -26,7 +27,11 @@ impl Groups {
             addresses.extend(Some(address).filter(|address| !addresses.contains(address)));
             return Ok(());
         }
-        let place = self.sockets.iter().position(|(_, count)| *count < PER_SOCKET).unwrap_or(self.sockets.len());
+        let place = self
+            .sockets
+            .iter()
+            .position(|(_, count)| *count < PER_SOCKET)
+            .unwrap_or(self.sockets.len());
         if place == self.sockets.len() {
             self.sockets.push((Socket::new(Domain::IPV6, Type::DGRAM, None)?, 0));
         }

@@ -28,7 +28,8 @@ pub struct Pinger {
 /// Whether a packet answers one of these pings. A raw socket delivers the IP header only for IPv4.
 pub fn is_reply(family: Family, packet: &[u8]) -> bool {
     let header = match family {
-        Family::IPv4 => Ipv4Packet::new(packet).map_or(packet.len(), |ip| usize::from(ip.get_header_length()) * 4),
+        Family::IPv4 => Ipv4Packet::new(packet)
+            .map_or(packet.len(), |ip| usize::from(ip.get_header_length()) * 4),
         Family::IPv6 => 0,
     };
     codec::is_echo(packet.get(header..).unwrap_or_default(), Icmp::of(family).echo_reply, ID)
@@ -42,7 +43,11 @@ impl Pinger {
         let socket = match &mut self.sockets[usize::from(to.is_ipv6())] {
             Some(socket) => socket,
             none => {
-                let socket = Socket::new(Domain::for_address(to), Type::RAW.nonblocking(), Some(icmp.protocol.into()))?;
+                let socket = Socket::new(
+                    Domain::for_address(to),
+                    Type::RAW.nonblocking(),
+                    Some(icmp.protocol.into()),
+                )?;
                 none.insert(socket.into())
             }
         };

@@ -14,7 +14,8 @@ use super::socket;
 const PERIOD: Duration = Duration::from_millis(100);
 /// The most frames in a period. The kernel drops the rest of a flood.
 const BUDGET: u32 = 2500;
-/// Waking costs more than reading. After this many wakes in a period, the socket is read at a steady pace instead.
+/// Waking costs more than reading. After this many wakes in a period, the socket is read at a
+/// steady pace instead.
 const MOST_WAKES: u32 = 24;
 const STEADY_PACE: Duration = Duration::from_millis(5);
 /// It keeps to that pace while this many more reads in a period find frames.
@@ -33,16 +34,26 @@ pub struct Port {
 
 impl Port {
     pub fn new(socket: Socket) -> Self {
-        Self { socket: socket.into(), waker: None, budget: 0, wakes: 0, period_ends: Time::ZERO, last_read: Time::ZERO }
+        Self {
+            socket: socket.into(),
+            waker: None,
+            budget: 0,
+            wakes: 0,
+            period_ends: Time::ZERO,
+            last_read: Time::ZERO,
+        }
     }
 
     pub fn send(&self, frame: &[u8]) -> io::Result<()> {
         self.socket.send(frame).map(drop)
     }
 
-    /// Whether there may be frames to receive. If not, `cx` is woken when there are, or else there is a deadline.
+    /// Whether there may be frames to receive. If not, `cx` is woken when there are, or else there
+    /// is a deadline.
     pub fn is_readable(&self, cx: &mut Context) -> bool {
-        let Some(Poll::Ready(Ok(mut ready))) = self.waker.as_ref().map(|waker| waker.poll_read_ready(cx)) else {
+        let Some(Poll::Ready(Ok(mut ready))) =
+            self.waker.as_ref().map(|waker| waker.poll_read_ready(cx))
+        else {
             return false;
         };
         ready.clear_ready();
@@ -50,17 +61,21 @@ impl Port {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        self.waker.is_none().then(|| if self.budget == 0 { self.period_ends } else { self.last_read + STEADY_PACE })
+        self.waker
+            .is_none()
+            .then(|| if self.budget == 0 { self.period_ends } else { self.last_read + STEADY_PACE })
     }
 
-    /// Reads the socket even if the runtime has not reported it readable, because frames may have arrived since it looked.
+    /// Reads the socket even if the runtime has not reported it readable, because frames may have
+    /// arrived since it looked.
     pub fn receive(&mut self, now: Time, mut handle: impl FnMut(&[u8])) {
         if self.period_ends <= now {
             self.wakes = if self.wakes >= MOST_WAKES + STILL_BUSY { MOST_WAKES } else { 0 };
             self.budget = BUDGET;
             self.period_ends = now + PERIOD;
         }
-        let (mut buffer, before) = ([0; socket::LONGEST_FRAME], self.budget);
+        let mut buffer = [0; socket::LONGEST_FRAME];
+        let before = self.budget;
         while self.budget > 0 {
             match (&*self.socket).read(&mut buffer) {
                 Ok(length) => handle(&buffer[..length]),
@@ -89,11 +104,15 @@ mod tests {
     #[tokio::test]
     async fn a_busy_socket_is_read_at_a_steady_pace_until_it_is_quiet_and_a_flood_is_limited() {
         let (wire, socket) = Socket::pair(Domain::UNIX, Type::DGRAM.nonblocking(), None).unwrap();
-        let (mut port, mut heard) = (Port::new(socket), 0);
+        let mut port = Port::new(socket);
+        let mut heard = 0;
         for read in 1..=MOST_WAKES + STILL_BUSY {
             wire.send(b"frame").unwrap();
             port.receive(Time::ZERO, |_| heard += 1);
-            assert_eq!((heard, port.poll_timeout()), (read, (read >= MOST_WAKES).then_some(STEADY_PACE)));
+            assert_eq!(
+                (heard, port.poll_timeout()),
+                (read, (read >= MOST_WAKES).then_some(STEADY_PACE))
+            );
         }
         port.receive(PERIOD, |_| {});
         assert_eq!(port.poll_timeout(), Some(PERIOD + STEADY_PACE));
@@ -102,7 +121,10 @@ mod tests {
 
         heard = 0;
         wire.send(b"flood").unwrap();
-        std::future::poll_fn(|cx| if port.is_readable(cx) { Poll::Ready(()) } else { Poll::Pending }).await;
+        std::future::poll_fn(
+            |cx| if port.is_readable(cx) { Poll::Ready(()) } else { Poll::Pending },
+        )
+        .await;
         port.receive(2 * PERIOD, |frame| heard += u32::from(wire.send(frame).is_ok()));
         assert_eq!((heard, port.poll_timeout()), (BUDGET, Some(3 * PERIOD)));
     }

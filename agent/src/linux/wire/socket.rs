@@ -27,9 +27,13 @@ pub fn open(link: LinkId, protocol: u16) -> io::Result<Socket> {
 
 /// A socket for the UDP datagrams to one port, whatever their destination.
 pub fn open_udp(link: LinkId, family: Family, port: u16) -> io::Result<Socket> {
-    let (udp, port) = (libc::IPPROTO_UDP as u32, port.into());
+    let udp = libc::IPPROTO_UDP as u32;
+    let port = port.into();
     let (protocol, tests) = match family {
-        Family::IPv4 => (IPV4, vec![require(BPF_B, 14, 0x45), require(BPF_B, 23, udp), require(BPF_H, 36, port)]),
+        Family::IPv4 => (
+            IPV4,
+            vec![require(BPF_B, 14, 0x45), require(BPF_B, 23, udp), require(BPF_H, 36, port)],
+        ),
         Family::IPv6 => (IPV6, vec![require(BPF_B, 20, udp), require(BPF_H, 56, port)]),
     };
     let mut program = for_this_node(link);
@@ -56,14 +60,16 @@ fn open_with(link: LinkId, protocol: u16, filter: &[SockFilter]) -> io::Result<S
 /// Has each message wake the runtime, until the result is dropped.
 #[allow(unsafe_code)]
 pub fn register<T: AsRawFd>(socket: Arc<T>) -> io::Result<AsyncFd<Arc<T>>> {
-    // SAFETY: the `AsyncFd` shares the socket, which keeps its descriptor until it is dropped and is never replaced.
+    // SAFETY: the `AsyncFd` shares the socket, which keeps its descriptor until it is dropped and
+    // is never replaced.
     Ok(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?)
 }
 
 #[allow(unsafe_code)]
 fn link_address(link: LinkId, protocol: u16) -> SockAddr {
     let mut storage = SockAddrStorage::zeroed();
-    // SAFETY: `sockaddr_ll` is a socket address type, for which all zeroes are valid, and the length is its size.
+    // SAFETY: `sockaddr_ll` is a socket address type, for which all zeroes are valid, and the
+    // length is its size.
     unsafe {
         let address = storage.view_as::<libc::sockaddr_ll>();
         address.sll_family = libc::AF_PACKET as u16;
@@ -89,7 +95,8 @@ fn require(size: u32, at: u32, value: u32) -> [SockFilter; 3] {
     [load(size, at), skip_if(BPF_JEQ, value, 1, 0), keep(0)]
 }
 
-/// A socket also gets the frames of VLANs and macvlans on top of its link, and frames for other hosts.
+/// A socket also gets the frames of VLANs and macvlans on top of its link, and frames for other
+/// hosts.
 fn for_this_node(link: LinkId) -> Vec<SockFilter> {
     let ancillary = |field: i32| (libc::SKF_AD_OFF + field) as u32;
     let mut program = Vec::from(require(BPF_W, ancillary(libc::SKF_AD_IFINDEX), link));
@@ -103,10 +110,14 @@ fn for_this_node(link: LinkId) -> Vec<SockFilter> {
 
 /// Classic BPF that keeps the node's ordinary traffic in the kernel.
 fn filter(link: LinkId, protocol: u16) -> Vec<SockFilter> {
-    let (mut program, echo_id) = (for_this_node(link), u16::from_be_bytes(ECHO_ID).into());
+    let mut program = for_this_node(link);
+    let echo_id = u16::from_be_bytes(ECHO_ID).into();
     match protocol {
-        IPV4 => program
-            .extend([require(BPF_B, 23, 1), require(BPF_H, 34, 0), require(BPF_H, 38, echo_id)].into_iter().flatten()),
+        IPV4 => program.extend(
+            [require(BPF_B, 23, 1), require(BPF_H, 34, 0), require(BPF_H, 38, echo_id)]
+                .into_iter()
+                .flatten(),
+        ),
         IPV6 => {
             program.extend(require(BPF_B, 20, 58));
             program.extend([
@@ -114,8 +125,11 @@ fn filter(link: LinkId, protocol: u16) -> Vec<SockFilter> {
                 skip_if(BPF_JEQ, SOLICITATION.into(), 7, 0),
                 skip_if(BPF_JEQ, ADVERTISEMENT.into(), 6, 0),
             ]);
-            program
-                .extend([require(BPF_B, 54, ECHO_REPLY_V6.into()), require(BPF_H, 58, echo_id)].into_iter().flatten());
+            program.extend(
+                [require(BPF_B, 54, ECHO_REPLY_V6.into()), require(BPF_H, 58, echo_id)]
+                    .into_iter()
+                    .flatten(),
+            );
         }
         NOTICE => program.extend(require(BPF_W, 14, u32::from_be_bytes(MAGIC))),
         _ => {}

@@ -1,7 +1,7 @@
 //! A lab whose CNI is Cilium: the [`real`] agent, or a [`stand_in`] that CI can run.
 //!
-//! Every node has two pods. The policies of [`policy`] select one of them, and the [`outside`] host records the
-//! source of every packet from both.
+//! Every node has two pods. The policies of [`policy`] select one of them, and the [`outside`] host
+//! records the source of every packet from both.
 
 pub mod outside;
 pub mod real;
@@ -42,8 +42,9 @@ pub struct Settings {
     pub host_firewall: bool,
     /// Cilium leaves Holdfast's labels out of its node's identity, as docs/cilium.md recommends.
     pub ignores_our_labels: bool,
-    /// Cilium reaches the API at the control plane's address, as it does when `k8sServiceHost` names that. The pool `api` has
-    /// the address. Otherwise Cilium has a path of its own, by the management network.
+    /// Cilium reaches the API at the control plane's address, as it does when `k8sServiceHost`
+    /// names that. The pool `api` has the address. Otherwise Cilium has a path of its own, by the
+    /// management network.
     pub through_api_address: bool,
     /// As in the lab's [`Setup`].
     pub control_plane: bool,
@@ -106,12 +107,14 @@ fn pod_subnets(node: &str) -> [String; 2] {
 /// A policy for the selected pods' traffic to `destinations`. `gateway` is its `egressGateway`.
 pub fn policy(name: &str, destinations: &[&str], gateway: Value) -> String {
     let selectors = json!([{"podSelector": {"matchLabels": {"app": SELECTED_APP}}}]);
-    let spec = json!({"selectors": selectors, "destinationCIDRs": destinations, "egressGateway": gateway});
+    let spec =
+        json!({"selectors": selectors, "destinationCIDRs": destinations, "egressGateway": gateway});
     json!({"apiVersion": "cilium.io/v2", "kind": "CiliumEgressGatewayPolicy", "metadata": {"name": name}, "spec": spec})
         .to_string()
 }
 
-/// On the management network Cilium uses IPv6 and Holdfast IPv4, so that a test can stall one and not the other.
+/// On the management network Cilium uses IPv6 and Holdfast IPv4, so that a test can stall one and
+/// not the other.
 fn api_server(lab: &Lab, settings: Settings) -> SocketAddr {
     if settings.through_api_address {
         return traffic::at(API_VIPS[0], API_PORT);
@@ -120,8 +123,10 @@ fn api_server(lab: &Lab, settings: Settings) -> SocketAddr {
 }
 
 fn kubeconfig(lab: &Lab, settings: Settings) -> String {
-    let mut config: Value = serde_json::from_slice(&std::fs::read(&lab.api.kubeconfig).unwrap()).unwrap();
-    config["clusters"][0]["cluster"]["server"] = format!("https://{}", api_server(lab, settings)).into();
+    let mut config: Value =
+        serde_json::from_slice(&std::fs::read(&lab.api.kubeconfig).unwrap()).unwrap();
+    config["clusters"][0]["cluster"]["server"] =
+        format!("https://{}", api_server(lab, settings)).into();
     config["clusters"][0]["cluster"]["tls-server-name"] = holdfast_cluster::API_NAME.into();
     tools::write("cilium.kubeconfig", config.to_string())
 }
@@ -134,7 +139,13 @@ impl CiliumLab {
             // The real Cilium replaces kube-proxy. The stand-in leaves Services to it.
             Flavour::StandIn => (Box::new(StandIn), Some("nftables")),
         };
-        let lab = Setup { proxy, control_plane: settings.control_plane, dmz: settings.dmz, ..Setup::bare() }.start();
+        let lab = Setup {
+            proxy,
+            control_plane: settings.control_plane,
+            dmz: settings.dmz,
+            ..Setup::bare()
+        }
+        .start();
         if settings.through_api_address {
             lab.apply_pool("api", &format!("controlPlane: {{addresses: [{}]}}", API_VIPS[0]));
             lab.settled(&API_VIPS[..1]);
@@ -142,7 +153,11 @@ impl CiliumLab {
         outside::start();
         for node in &lab.nodes {
             let subnets = pod_subnets(node);
-            lab.api.must(Kind::Node.named(node).patch(json!({"spec": {"podCIDR": subnets[0], "podCIDRs": subnets}})));
+            lab.api.must(
+                Kind::Node
+                    .named(node)
+                    .patch(json!({"spec": {"podCIDR": subnets[0], "podCIDRs": subnets}})),
+            );
         }
         cni.install(&lab, settings);
         for node in &lab.nodes {
@@ -219,14 +234,21 @@ impl CiliumLab {
 
     /// Creates a [`crate::lab::service`] whose only endpoint is the other pod of `node`.
     pub fn create_service(&self, name: &str, changes: &str, node: &str) {
-        self.lab.write_slices(name, self.servers[node].map(|ip| json!([{"addresses": [ip], "nodeName": node}])));
+        self.lab.write_slices(
+            name,
+            self.servers[node].map(|ip| json!([{"addresses": [ip], "nodeName": node}])),
+        );
         self.lab.api.must(crate::lab::service(name, changes));
     }
 
     /// Applies the policy that docs/cilium.md recommends for an IPv4 address.
     pub fn follow(&self, address: &str) {
         let selector = json!({"matchLabels": {crate::lab::api::label_of(address): "true"}});
-        self.lab.api.apply_yaml(&policy("out", &OUTSIDE[..1], json!({"nodeSelector": selector, "egressIP": address})));
+        self.lab.api.apply_yaml(&policy(
+            "out",
+            &OUTSIDE[..1],
+            json!({"nodeSelector": selector, "egressIP": address}),
+        ));
     }
 
     /// The CiliumNodes that carry the address's label.

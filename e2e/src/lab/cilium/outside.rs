@@ -10,7 +10,8 @@ use crate::lab::net::{self, BEYOND, FAR};
 use crate::lab::traffic;
 use crate::lab::{pods, wait};
 
-/// A packet does not say which pod sent it, so the selected pods and the others use different ports.
+/// A packet does not say which pod sent it, so the selected pods and the others use different
+/// ports.
 const SELECTED_PORT: u16 = traffic::PORT;
 const OTHER_PORT: u16 = 81;
 
@@ -21,7 +22,9 @@ pub fn start() {
         pods::serve(FAR, FAR, traffic::at("::", port));
         for (family, kind) in [("ip", "ipv4_addr"), ("ip6", "ipv6_addr")] {
             table += &format!("set {family}{port} {{ type {kind}; flags dynamic; }}\n");
-            rules += &format!("meta l4proto {{ tcp, udp }} th dport {port} add @{family}{port} {{ {family} saddr }}\n");
+            rules += &format!(
+                "meta l4proto {{ tcp, udp }} th dport {port} add @{family}{port} {{ {family} saddr }}\n"
+            );
         }
     }
     table += &format!("chain arriving {{ type filter hook prerouting priority raw\n{rules} }}\n");
@@ -59,19 +62,23 @@ pub fn sources_of_other_pods() -> BTreeSet<String> {
 
 pub fn forget() {
     for port in [SELECTED_PORT, OTHER_PORT] {
-        net::nft(FAR, &format!("flush set inet sources ip{port}\nflush set inet sources ip6{port}"));
+        net::nft(
+            FAR,
+            &format!("flush set inet sources ip{port}\nflush set inet sources ip6{port}"),
+        );
     }
 }
 
 /// The source at which the outside sees one UDP request from the pod, in the family of `like`.
 fn source_of_datagram(pod: &str, like: &str) -> Option<String> {
-    traffic::ask_on(&traffic::udp_socket(pod, server(like).ip()), server(like)).map(|answer| answer.client)
+    traffic::ask_on(&traffic::udp_socket(pod, server(like).ip()), server(like))
+        .map(|answer| answer.client)
 }
 
 /// Waits until UDP and TCP from the selected pod of each node are seen to come from `source`.
 ///
-/// UDP is tried first. A connection that is opened under the old rules keeps its old source, and its kernel would go on
-/// repeating its last packets long after [`forget`].
+/// UDP is tried first. A connection that is opened under the old rules keeps its old source, and
+/// its kernel would go on repeating its last packets long after [`forget`].
 #[track_caller]
 pub fn await_source(nodes: &[impl AsRef<str>], source: &str) {
     for node in nodes {
@@ -89,17 +96,20 @@ pub fn await_tcp_source(nodes: &[impl AsRef<str>], source: &str) {
     for node in nodes {
         let pod = selected_pod(node.as_ref());
         wait::until(&format!("the outside sees {pod} at {source}"), || {
-            traffic::ask(&pod, &address(source), SELECTED_PORT).is_some_and(|answer| answer.client == source)
+            traffic::ask(&pod, &address(source), SELECTED_PORT)
+                .is_some_and(|answer| answer.client == source)
         });
     }
 }
 
-/// The source at which the outside sees a TCP connection from the node's other pod, in the family of `like`.
+/// The source at which the outside sees a TCP connection from the node's other pod, in the family
+/// of `like`.
 pub fn source_of_other_pod(node: &str, like: &str) -> Option<String> {
     traffic::ask(&other_pod(node), &address(like), OTHER_PORT).map(|answer| answer.client)
 }
 
-/// UDP requests from the node's selected pod. One that the outside sees at another source than `source` is misdirected.
+/// UDP requests from the node's selected pod. One that the outside sees at another source than
+/// `source` is misdirected.
 pub fn stream(node: &str, source: &str, every: std::time::Duration) -> Traffic {
     let expected = source.to_owned();
     Traffic::datagrams(&selected_pod(node), &[&address(source)], every)

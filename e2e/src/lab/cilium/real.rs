@@ -1,5 +1,5 @@
-//! The real Cilium agent, from the folder that `CILIUM_DIR` names. Each node's agent is confined to namespaces of its
-//! own, which `e2e/cilium/machine` makes.
+//! The real Cilium agent, from the folder that `CILIUM_DIR` names. Each node's agent is confined to
+//! namespaces of its own, which `e2e/cilium/machine` makes.
 
 use std::fs;
 use std::net::IpAddr;
@@ -20,7 +20,10 @@ const CONTENTS: [(&str, &str); 5] = [
     ("cilium-agent", "the program in daemon/ of Cilium's source"),
     ("cilium-cni", "the program in plugins/cilium-cni/ of Cilium's source"),
     ("bpf/bpf_host.c", "in the folder bpf/ of Cilium's source"),
-    ("crds/v2/ciliumnodes.yaml", "in the folder pkg/k8s/apis/cilium.io/client/crds/ of Cilium's source"),
+    (
+        "crds/v2/ciliumnodes.yaml",
+        "in the folder pkg/k8s/apis/cilium.io/client/crds/ of Cilium's source",
+    ),
     ("chart/Chart.yaml", "in the folder install/kubernetes/cilium/ of Cilium's source"),
 ];
 
@@ -33,7 +36,8 @@ pub fn folder() -> Result<PathBuf, String> {
     let dir = tools::folder_of("CILIUM_DIR", "Cilium's programs and files", &CONTENTS)?;
     let mut missing = Vec::new();
     if !tools::search_path().iter().chain([&dir]).any(|place| place.join("clang").is_file()) {
-        missing.push("clang is missing: put version 18 or later on PATH, or link it into CILIUM_DIR");
+        missing
+            .push("clang is missing: put version 18 or later on PATH, or link it into CILIUM_DIR");
     }
     if !nix::unistd::geteuid().is_root() {
         missing.push("Cilium loads BPF programs, which needs root");
@@ -49,7 +53,8 @@ impl Real {
     /// Runs `program` in the node's namespaces.
     fn command(&self, lab: &Lab, node: &str, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let machine = lab.run.id(node, MACHINE).expect("the machine runs").to_string();
-        let path = std::env::join_paths([self.dir.clone()].into_iter().chain(tools::search_path())).unwrap();
+        let path = std::env::join_paths([self.dir.clone()].into_iter().chain(tools::search_path()))
+            .unwrap();
         let mut command = tools::command("nsenter");
         command.args(["--target", &machine, "--mount", "--cgroup", "--net"]).arg(program);
         command.env("PATH", path).env("TMPDIR", "/run/tmp").env("HOME", "/run/tmp");
@@ -66,9 +71,14 @@ impl Real {
         for kind in ["net", "mnt", "cgroup"] {
             let ours = fs::read_link(format!("/proc/self/ns/{kind}")).unwrap();
             let theirs = read(&format!("readlink /proc/self/ns/{kind}"));
-            assert!(theirs.starts_with(kind) && ours.as_os_str() != &*theirs, "{node} has no {kind} namespace");
+            assert!(
+                theirs.starts_with(kind) && ours.as_os_str() != &*theirs,
+                "{node} has no {kind} namespace"
+            );
         }
-        let mount = |path: &str| read(&format!("findmnt -n -o FSTYPE,FSROOT,VFS-OPTIONS --target {path} | tail -n 1"));
+        let mount = |path: &str| {
+            read(&format!("findmnt -n -o FSTYPE,FSROOT,VFS-OPTIONS --target {path} | tail -n 1"))
+        };
         for (path, expected) in [
             ("/run", "tmpfs / rw"),
             ("/run/cilium/cgroupv2", "cgroup2 / rw"),
@@ -78,15 +88,27 @@ impl Real {
             ("/proc/sys/net", "proc /sys/net rw"),
         ] {
             let found = mount(path).split_whitespace().collect::<Vec<_>>().join(" ");
-            assert!(found.starts_with(expected), "{path} on {node} is mounted as {found:?}, not as {expected:?}");
+            assert!(
+                found.starts_with(expected),
+                "{path} on {node} is mounted as {found:?}, not as {expected:?}"
+            );
         }
         // Only the root cgroup has no cgroup.type.
         let machine = lab.run.id(node, MACHINE).unwrap();
-        let members =
-            read("cd /run/cilium/cgroupv2; test -e cgroup.type; cat cgroup.procs; find . -mindepth 1 -type d");
-        assert_eq!(members, machine.to_string(), "the cgroup of {node} is not an empty one of its own");
+        let members = read(
+            "cd /run/cilium/cgroupv2; test -e cgroup.type; cat cgroup.procs; find . -mindepth 1 -type d",
+        );
+        assert_eq!(
+            members,
+            machine.to_string(),
+            "the cgroup of {node} is not an empty one of its own"
+        );
         assert_eq!(read("findmnt -n -t cgroup,cgroup2 -o TARGET"), "/run/cilium/cgroupv2");
-        assert_eq!(read("test ! -w /etc && echo read-only"), "read-only", "{node} can write to the machine's disk");
+        assert_eq!(
+            read("test ! -w /etc && echo read-only"),
+            "read-only",
+            "{node} can write to the machine's disk"
+        );
     }
 
     /// Writes the chart's ConfigMap as the folder that a pod would mount.
@@ -121,7 +143,8 @@ impl Real {
         let mut helm = tools::command("helm");
         helm.args(["template", "cilium"]).arg(self.dir.join("chart"));
         helm.args(["--values", "-", "--show-only", "templates/cilium-configmap.yaml"]);
-        let mut map: Value = serde_saphyr::from_str(&tools::feed(&mut helm, &values.to_string())).unwrap();
+        let mut map: Value =
+            serde_saphyr::from_str(&tools::feed(&mut helm, &values.to_string())).unwrap();
         let paths = json!({
             "procfs": "/proc",
             "lib-dir": "/run/lib",
@@ -130,7 +153,10 @@ impl Real {
         });
         json_patch::merge(&mut map["data"], &paths);
         for (key, value) in map["data"].as_object().unwrap() {
-            tools::write(&format!("cilium-config/{key}"), value.as_str().map_or(value.to_string(), String::from));
+            tools::write(
+                &format!("cilium-config/{key}"),
+                value.as_str().map_or(value.to_string(), String::from),
+            );
         }
     }
 }
@@ -149,7 +175,12 @@ impl Cni for Real {
                 self.shell(lab, node, "test -e /run/ready").code == Some(0)
             });
             // The agent writes headers into its copy of the BPF sources.
-            tools::run(self.command(lab, node, "cp").arg("-rL").arg(self.dir.join("bpf")).arg("/run/lib/bpf"));
+            tools::run(
+                self.command(lab, node, "cp")
+                    .arg("-rL")
+                    .arg(self.dir.join("bpf"))
+                    .arg("/run/lib/bpf"),
+            );
             let mut agent = self.command(lab, node, self.dir.join("cilium-agent"));
             agent.arg(format!("--config-dir={WORK}/cilium-config"));
             agent.env("K8S_NODE_NAME", node).env("CILIUM_K8S_NAMESPACE", "kube-system");
@@ -169,12 +200,14 @@ impl Cni for Real {
             ("CNI_CONTAINERID", pod),
             ("CNI_IFNAME", "eth0"),
             ("CNI_PATH", "/run/cni"),
-            // The node has a /run of its own. The sandbox's first process has the one with the pods' namespaces.
+            // The node has a /run of its own. The sandbox's first process has the one with the
+            // pods' namespaces.
             ("CNI_NETNS", &format!("/proc/1/root/run/netns/{pod}")),
             ("CNI_ARGS", &format!("IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME={pod}")),
         ]);
         let config = json!({"cniVersion": "1.0.0", "name": "cilium", "type": "cilium-cni"});
-        let result: Value = serde_json::from_str(&tools::feed(&mut plugin, &config.to_string())).unwrap();
+        let result: Value =
+            serde_json::from_str(&tools::feed(&mut plugin, &config.to_string())).unwrap();
         let mut ips: Vec<IpAddr> = Vec::new();
         for entry in items(&result["ips"]) {
             ips.push(text(&entry["address"]).parse::<ipnet::IpNet>().unwrap().addr());
@@ -183,19 +216,25 @@ impl Cni for Real {
         ips.try_into().expect("the pod has an address of each family")
     }
 
-    /// Cilium may load the BPF programs of the node's links after those of its pods. It logs the node as identity 1.
+    /// Cilium may load the BPF programs of the node's links after those of its pods. It logs the
+    /// node as identity 1.
     fn await_datapath(&self, lab: &Lab, node: &str) {
-        wait::within(wait::seconds(300), &format!("Cilium has attached its programs to the links of {node}"), || {
-            let log = lab.run.log(node, CILIUM);
-            let mut loads = log.lines().filter(|line| line.contains("Reloaded endpoint BPF program"));
-            loads.any(|line| line.split(' ').any(|field| field == "identity=1")).then_some(())
-        });
+        wait::within(
+            wait::seconds(300),
+            &format!("Cilium has attached its programs to the links of {node}"),
+            || {
+                let log = lab.run.log(node, CILIUM);
+                let mut loads =
+                    log.lines().filter(|line| line.contains("Reloaded endpoint BPF program"));
+                loads.any(|line| line.split(' ').any(|field| field == "identity=1")).then_some(())
+            },
+        );
     }
 
     fn datapath(&self, lab: &Lab, node: &str) -> String {
         let log = lab.run.log(node, CILIUM);
-        let [changes, compilations] =
-            ["\"Node addresses updated", "Compiled new BPF template"].map(|line| log.matches(line).count());
+        let [changes, compilations] = ["\"Node addresses updated", "Compiled new BPF template"]
+            .map(|line| log.matches(line).count());
         assert!(changes > 0 && compilations > 0, "this Cilium logs its start in other words");
         format!("{changes} changes of address and {compilations} compilations")
     }

@@ -1,5 +1,6 @@
-//! Calico's Felix and CNI plugin, with the settings of its manifests for Canal and for VXLAN, and with IPv6 switched on.
-//! The lab makes the objects and files that calico-node would make before it starts Felix.
+//! Calico's Felix and CNI plugin, with the settings of its manifests for Canal and for VXLAN, and
+//! with IPv6 switched on. The lab makes the objects and files that calico-node would make before it
+//! starts Felix.
 
 use holdfast_cluster::call::Kind;
 use serde_json::{Value, json};
@@ -28,11 +29,17 @@ pub fn start(lab: &Lab, programs: &Programs) {
     define_kinds(&lab.api, programs);
     let is_canal = lab.network() == Network::Canal;
     let mut objects = vec![
-        object("ClusterInformation", "default", json!({"datastoreReady": true, "clusterGUID": "lab"})),
+        object(
+            "ClusterInformation",
+            "default",
+            json!({"datastoreReady": true, "clusterGUID": "lab"}),
+        ),
         object("Tier", "default", json!({"order": 1_000_000, "defaultAction": "Deny"})),
     ];
     if !is_canal {
-        for (family, (subnet, block)) in ["ipv4", "ipv6"].into_iter().zip(POD_SUBNETS.into_iter().zip([26, 122])) {
+        for (family, (subnet, block)) in
+            ["ipv4", "ipv6"].into_iter().zip(POD_SUBNETS.into_iter().zip([26, 122]))
+        {
             let spec = json!({
                 "cidr": subnet, "blockSize": block, "vxlanMode": "CrossSubnet", "ipipMode": "Never", "natOutgoing": true,
                 "nodeSelector": "all()", "allowedUses": ["Workload", "Tunnel"], "assignmentMode": "Automatic",
@@ -45,7 +52,8 @@ pub fn start(lab: &Lab, programs: &Programs) {
     }
     lab.api.apply_all(objects);
     std::fs::create_dir(IPAM_FOLDER).unwrap();
-    std::os::unix::fs::symlink(programs.dir.join("calico"), format!("{IPAM_FOLDER}/calico-ipam")).unwrap();
+    std::os::unix::fs::symlink(programs.dir.join("calico"), format!("{IPAM_FOLDER}/calico-ipam"))
+        .unwrap();
 
     for node in &lab.nodes {
         tools::write(&format!("{}/var/lib/calico/nodename", Programs::disk(node)), node);
@@ -58,7 +66,8 @@ pub fn start(lab: &Lab, programs: &Programs) {
             ("FELIX_HEALTHENABLED", "true"),
             ("FELIX_LOGFILEPATH", "none"),
             ("FELIX_LOGSEVERITYSYS", "none"),
-            // These would reach beyond the node: to Calico's makers, to the machine's BPF and cgroups, or to a metadata service.
+            // These would reach beyond the node: to Calico's makers, to the machine's BPF and
+            // cgroups, or to a metadata service.
             ("FELIX_USAGEREPORTINGENABLED", "false"),
             ("FELIX_XDPENABLED", "false"),
             ("FELIX_DebugSkipCTLBCleanup", "true"),
@@ -81,13 +90,19 @@ fn annotate(lab: &Lab, node: &str) {
     lab.api.must(Kind::Node.named(node).patch(json!({"metadata": {"annotations": annotations}})));
 }
 
-/// Returns the configuration of the CNI plugin. Calico's own allocator would choose at random, so the pod asks for `addresses`.
+/// Returns the configuration of the CNI plugin. Calico's own allocator would choose at random, so
+/// the pod asks for `addresses`.
 pub fn prepare_pod(lab: &Lab, node: &str, pod: &str, addresses: &[String; 2]) -> Value {
     let ipam = if lab.network() == Network::Canal {
         json!({"type": "host-local", "ranges": [[{"subnet": "usePodCidr"}], [{"subnet": "usePodCidrIPv6"}]]})
     } else {
         let annotations = json!({"cni.projectcalico.org/ipAddrs": json!(addresses).to_string()});
-        lab.api.must(Kind::Pod.named(pod).within("default").patch(json!({"metadata": {"annotations": annotations}})));
+        lab.api.must(
+            Kind::Pod
+                .named(pod)
+                .within("default")
+                .patch(json!({"metadata": {"annotations": annotations}})),
+        );
         json!({"type": "calico-ipam", "assign_ipv4": "true", "assign_ipv6": "true"})
     };
     json!({

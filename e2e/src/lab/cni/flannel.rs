@@ -9,7 +9,8 @@ use crate::lab::{Lab, tools, wait};
 pub fn start(lab: &Lab, programs: &Programs) {
     let backend = if lab.network() == Network::FlannelHostGw { "host-gw" } else { "vxlan" };
     let [v4, v6] = POD_SUBNETS;
-    let config = json!({"Network": v4, "EnableIPv6": true, "IPv6Network": v6, "Backend": {"Type": backend}});
+    let config =
+        json!({"Network": v4, "EnableIPv6": true, "IPv6Network": v6, "Backend": {"Type": backend}});
     let config = tools::write("flannel.json", config.to_string());
     for node in &lab.nodes {
         let mut command = programs.daemon(node, "flanneld");
@@ -28,7 +29,12 @@ pub fn start(lab: &Lab, programs: &Programs) {
 pub fn start_kube_router(lab: &Lab, programs: &Programs) {
     for node in &lab.nodes {
         let mut command = programs.daemon(node, "kube-router");
-        command.args(["--run-router=false", "--run-service-proxy=false", "--enable-cni=false", "--enable-ipv6"]);
+        command.args([
+            "--run-router=false",
+            "--run-service-proxy=false",
+            "--enable-cni=false",
+            "--enable-ipv6",
+        ]);
         command.arg("--service-cluster-ip-range=10.96.0.0/16,fd00:96::/112");
         command.args(["--kubeconfig", &lab.api.kubeconfig, "--hostname-override", node]);
         lab.run.launch(node, "kube-router", command);

@@ -26,19 +26,28 @@ pub fn start(lab: &Lab) {
         let mut commands = String::new();
         if !network.has_felix() {
             let [v4, v6] = addresses_on(node, 1);
-            commands += &format!("link add cni0 address 02:00:00:00:08:{:02x} up type bridge\n", net::number(node));
+            commands += &format!(
+                "link add cni0 address 02:00:00:00:08:{:02x} up type bridge\n",
+                net::number(node)
+            );
             commands += &format!("addr add {v4}/24 dev cni0\naddr add {v6}/64 dev cni0 nodad\n");
         }
         let tunnels: &[_] = match network {
-            Network::FlannelVxlan | Network::Canal => &[(FLANNEL_LINKS[0], 1, 8472), (FLANNEL_LINKS[1], 1, 8472)],
+            Network::FlannelVxlan | Network::Canal => {
+                &[(FLANNEL_LINKS[0], 1, 8472), (FLANNEL_LINKS[1], 1, 8472)]
+            }
             Network::Calico => &[("vxlan.calico", 4096, 4789), ("vxlan-v6.calico", 4096, 4789)],
             Network::FlannelHostGw => &[],
         };
-        for (((link, id, port), own), address) in tunnels.iter().zip(LAN.ips(node)).zip(addresses_on(node, 0)) {
-            let vxlan = format!("vxlan id {id} local {own} dev {} dstport {port} nolearning", LAN.link);
+        for (((link, id, port), own), address) in
+            tunnels.iter().zip(LAN.ips(node)).zip(addresses_on(node, 0))
+        {
+            let vxlan =
+                format!("vxlan id {id} local {own} dev {} dstport {port} nolearning", LAN.link);
             let flags = if own.is_ipv6() { "nodad" } else { "" };
-            commands +=
-                &format!("link add {link} address {mac} up type {vxlan}\naddr add {address} dev {link} {flags}\n");
+            commands += &format!(
+                "link add {link} address {mac} up type {vxlan}\naddr add {address} dev {link} {flags}\n"
+            );
         }
         if network == Network::Calico {
             // Felix drops what is sent to an unused address of the node's blocks.
@@ -48,10 +57,14 @@ pub fn start(lab: &Lab) {
         net::ip(node, &commands);
         route(lab, node);
         let [v4, v6] = POD_SUBNETS;
-        let rules = format!("ip saddr {v4} ip daddr != {v4} masquerade\nip6 saddr {v6} ip6 daddr != {v6} masquerade");
+        let rules = format!(
+            "ip saddr {v4} ip daddr != {v4} masquerade\nip6 saddr {v6} ip6 daddr != {v6} masquerade"
+        );
         net::nft(
             node,
-            &format!("table inet cni {{ chain leaving {{ type nat hook postrouting priority 100\n{rules}\n}}; }}"),
+            &format!(
+                "table inet cni {{ chain leaving {{ type nat hook postrouting priority 100\n{rules}\n}}; }}"
+            ),
         );
     }
 }
@@ -85,13 +98,16 @@ pub fn wire_pod(network: Network, node: &str, pod: &str, [v4, v6]: &[String; 2])
     let last = v4.rsplit('.').next().unwrap();
     let mtu = mtu(network);
     let peer = format!("mtu {mtu} type veth peer name eth0 mtu {mtu} netns {pod}");
-    // Without `nodad` nothing can bind to an IPv6 address until a kernel worker has seen it, even where DAD is off.
+    // Without `nodad` nothing can bind to an IPv6 address until a kernel worker has seen it, even
+    // where DAD is off.
     let inside = if network.has_felix() {
         let link = format!("cali{last}");
         let routes = format!("route add {v4} dev {link}\nroute add {v6} dev {link}");
         net::ip(
             node,
-            &format!("link add {link} address {CALICO_MAC} up {peer}\naddr add fe80::1/64 dev {link} nodad\n{routes}"),
+            &format!(
+                "link add {link} address {CALICO_MAC} up {peer}\naddr add fe80::1/64 dev {link} nodad\n{routes}"
+            ),
         );
         net::sysctl(node, &format!("ipv4/conf/{link}/proxy_arp"), "1");
         net::sysctl(node, &format!("ipv4/neigh/{link}/proxy_delay"), "0");
@@ -102,7 +118,9 @@ pub fn wire_pod(network: Network, node: &str, pod: &str, [v4, v6]: &[String; 2])
     } else {
         net::ip(
             node,
-            &format!("link add veth{last} master cni0 up {peer}\nlink set veth{last} type bridge_slave hairpin on"),
+            &format!(
+                "link add veth{last} master cni0 up {peer}\nlink set veth{last} type bridge_slave hairpin on"
+            ),
         );
         let [gateway4, gateway6] = addresses_on(node, 1);
         format!(

@@ -1,5 +1,6 @@
-//! The pods' network. Each [`Network`] exists twice: as the [`real`] programs, which `make test-cni` runs, and as a
-//! [`lookalike`] that leaves the same links, routes and rules in the kernel.
+//! The pods' network. Each [`Network`] exists twice: as the [`real`] programs, which
+//! `make test-cni` runs, and as a [`lookalike`] that leaves the same links, routes and rules in the
+//! kernel.
 
 mod calico;
 mod flannel;
@@ -29,11 +30,13 @@ pub const BACKEND_APP: &str = "backend";
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString, strum::VariantArray)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Network {
-    /// k3s's default: pods on a bridge, flannel's VXLAN between the nodes, and kube-router's network policies.
+    /// k3s's default: pods on a bridge, flannel's VXLAN between the nodes, and kube-router's
+    /// network policies.
     FlannelVxlan,
     /// k3s with routes between the nodes in place of VXLAN.
     FlannelHostGw,
-    /// RKE2's default: Calico's links to the pods and its policies, with flannel's VXLAN between the nodes.
+    /// RKE2's default: Calico's links to the pods and its policies, with flannel's VXLAN between
+    /// the nodes.
     Canal,
     /// Calico alone, with VXLAN only across subnets. The lab's nodes share one, so pods are routed.
     Calico,
@@ -51,7 +54,9 @@ impl Network {
 
     fn chosen() -> Option<Self> {
         let name = std::env::var(NETWORK_VARIABLE).ok()?;
-        Some(name.parse().unwrap_or_else(|_| panic!("{NETWORK_VARIABLE} is {name:?}, which is no network of the lab")))
+        Some(name.parse().unwrap_or_else(|_| {
+            panic!("{NETWORK_VARIABLE} is {name:?}, which is no network of the lab")
+        }))
     }
 }
 
@@ -82,7 +87,8 @@ pub fn subnets_of(node: &str) -> [String; 2] {
     [format!("10.244.{number}.0/24"), format!("fd00:244:{number}::/64")]
 }
 
-/// The addresses in the node's subnets that end in `last`. The gateway has 1, and pods get the next ones in turn.
+/// The addresses in the node's subnets that end in `last`. The gateway has 1, and pods get the next
+/// ones in turn.
 pub fn addresses_on(node: &str, last: u8) -> [String; 2] {
     let number = net::number(node);
     [format!("10.244.{number}.{last}"), format!("fd00:244:{number}::{last:x}")]
@@ -97,7 +103,8 @@ impl Lab {
         self.cni().network
     }
 
-    /// Starts the network, and on each node a pod for Services. kube-proxy must run already, because Felix follows its mode.
+    /// Starts the network, and on each node a pod for Services. kube-proxy must run already,
+    /// because Felix follows its mode.
     pub(super) fn start_pod_network(&self) {
         match &self.cni().real {
             Some(programs) => programs.start(self),
@@ -117,16 +124,20 @@ impl Lab {
     #[track_caller]
     pub fn await_network(&self, pod: &str) {
         for address in self.nodes.iter().flat_map(|node| pods::own(node)) {
-            wait::until(&format!("{pod} reaches {address}"), || traffic::ask(pod, &address, pods::PORT).is_some());
+            wait::until(&format!("{pod} reaches {address}"), || {
+                traffic::ask(pod, &address, pods::PORT).is_some()
+            });
         }
     }
 
-    /// Gives a node its routes to the other nodes' pods again, as its CNI does when the node's link has been replaced.
+    /// Gives a node its routes to the other nodes' pods again, as its CNI does when the node's link
+    /// has been replaced.
     pub fn restore_pod_routes(&self, node: &str) {
         lookalike::route(self, node);
     }
 
-    /// Does what the scheduler and a kubelet would. The pod is a host of the lab with the same name.
+    /// Does what the scheduler and a kubelet would. The pod is a host of the lab with the same
+    /// name.
     pub fn start_pod(&self, node: &str, name: &str, app: &str) -> [IpAddr; 2] {
         self.schedule_pod(node, name, app);
         let ips = self.wire_pod(node, name);
@@ -161,7 +172,8 @@ impl Lab {
     /// Writes a pod's status, as its kubelet would.
     pub fn report_pod(&self, node: &str, name: &str, ips: &[IpAddr]) {
         let all: Vec<_> = ips.iter().map(|ip| json!({"ip": ip})).collect();
-        let status = json!({"phase": "Running", "hostIP": LAN.ips(node)[0], "podIP": ips[0], "podIPs": all});
+        let status =
+            json!({"phase": "Running", "hostIP": LAN.ips(node)[0], "podIP": ips[0], "podIPs": all});
         self.api.must(Kind::Pod.named(name).within("default").patch_status_at("", status));
     }
 
@@ -173,7 +185,8 @@ impl Lab {
     }
 }
 
-/// A pod's `hostPort` 80, as the real `portmap` plugin sets it up. Every one of the networks ends with that plugin.
+/// A pod's `hostPort` 80, as the real `portmap` plugin sets it up. Every one of the networks ends
+/// with that plugin.
 pub struct HostPort<'a> {
     pub node: &'a str,
     pub pod: &'a str,
@@ -193,10 +206,10 @@ impl HostPort<'_> {
     }
 
     fn run(&self, command: &str) {
-        let mapping =
-            json!({"hostPort": 80, "containerPort": self.container_port, "protocol": "tcp", "hostIP": self.host_ip});
+        let mapping = json!({"hostPort": 80, "containerPort": self.container_port, "protocol": "tcp", "hostIP": self.host_ip});
         let with_length = |ip: &String| json!({"address": format!("{ip}/{}", if ip.contains(':') { 64 } else { 24 })});
-        let pod = json!({"cniVersion": "1.0.0", "ips": Vec::from_iter(self.ips.iter().map(with_length))});
+        let pod =
+            json!({"cniVersion": "1.0.0", "ips": Vec::from_iter(self.ips.iter().map(with_length))});
         let config = json!({
             "cniVersion": "1.0.0", "name": "pods", "type": "portmap", "runtimeConfig": {"portMappings": [mapping]}, "prevResult": pod,
         });

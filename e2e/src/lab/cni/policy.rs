@@ -1,5 +1,5 @@
-//! NetworkPolicies and Calico's host policies. The real programs get them as objects. A lookalike gets the rules that those
-//! programs would write.
+//! NetworkPolicies and Calico's host policies. The real programs get them as objects. A lookalike
+//! gets the rules that those programs would write.
 
 use holdfast_cluster::call::Kind;
 use serde_json::{Value, json};
@@ -43,9 +43,11 @@ impl Lab {
         nodes.chain(POD_SUBNETS.map(String::from)).collect()
     }
 
-    /// Applies a NetworkPolicy that lets the pods of `app` be reached only from `peers`, or reach only `peers`.
+    /// Applies a NetworkPolicy that lets the pods of `app` be reached only from `peers`, or reach
+    /// only `peers`.
     pub fn apply_network_policy(&self, app: &str, direction: Direction, peers: &[String]) {
-        let blocks: Vec<_> = peers.iter().map(|peer| json!({"ipBlock": {"cidr": cidr(peer)}})).collect();
+        let blocks: Vec<_> =
+            peers.iter().map(|peer| json!({"ipBlock": {"cidr": cidr(peer)}})).collect();
         let mut spec = json!({"podSelector": {"matchLabels": {"app": app}}, "policyTypes": [format!("{direction:?}")]});
         match direction {
             Direction::Ingress => spec["ingress"] = json!([{"from": blocks}]),
@@ -58,25 +60,49 @@ impl Lab {
         if self.cni().real.is_some() {
             return;
         }
-        for pod in self.api.list(Kind::Pod).iter().filter(|pod| pod["metadata"]["labels"]["app"] == app) {
+        for pod in
+            self.api.list(Kind::Pod).iter().filter(|pod| pod["metadata"]["labels"]["app"] == app)
+        {
             for ip in items(&pod["status"]["podIPs"]) {
-                self.imitate_network_policy(&text(&pod["spec"]["nodeName"]), &text(&ip["ip"]), direction, peers);
+                self.imitate_network_policy(
+                    &text(&pod["spec"]["nodeName"]),
+                    &text(&ip["ip"]),
+                    direction,
+                    peers,
+                );
             }
         }
     }
 
-    /// kube-router and Felix both jump to their chains from the top of FORWARD. One rejects, and the other drops.
-    fn imitate_network_policy(&self, node: &str, pod: &str, direction: Direction, peers: &[String]) {
+    /// kube-router and Felix both jump to their chains from the top of FORWARD. One rejects, and
+    /// the other drops.
+    fn imitate_network_policy(
+        &self,
+        node: &str,
+        pod: &str,
+        direction: Direction,
+        peers: &[String],
+    ) {
         let is_ipv6 = pod.contains(':');
-        let (pod_is, peer_is) = if direction == Direction::Ingress { ("-d", "-s") } else { ("-s", "-d") };
+        let (pod_is, peer_is) =
+            if direction == Direction::Ingress { ("-d", "-s") } else { ("-s", "-d") };
         let chain = format!("POLICY-{direction:?}");
         let mut rules = format!("*filter\n:{chain} -\n-I FORWARD {pod_is} {pod} -j {chain}\n");
         rules += &format!("-A {chain} -m conntrack --ctstate RELATED,ESTABLISHED -j RETURN\n");
         for peer in of_family(peers, is_ipv6) {
             rules += &format!("-A {chain} {peer_is} {peer} -j RETURN\n");
         }
-        rules += &format!("-A {chain} -j {}\nCOMMIT", if self.network().has_felix() { "DROP" } else { "REJECT" });
-        net::shell(node, &format!("echo '{rules}' | ip{}tables-restore --noflush", if is_ipv6 { "6" } else { "" }));
+        rules += &format!(
+            "-A {chain} -j {}\nCOMMIT",
+            if self.network().has_felix() { "DROP" } else { "REJECT" }
+        );
+        net::shell(
+            node,
+            &format!(
+                "echo '{rules}' | ip{}tables-restore --noflush",
+                if is_ipv6 { "6" } else { "" }
+            ),
+        );
     }
 
     /// Makes every node's link to the LAN a host endpoint, with this policy.
@@ -92,7 +118,9 @@ impl Lab {
         let (hook, allowed) = match policy {
             HostPolicy::ForwardOnlyPods => (
                 "forward",
-                format!("ip saddr {v4} accept; ip daddr {v4} accept; ip6 saddr {v6} accept; ip6 daddr {v6} accept"),
+                format!(
+                    "ip saddr {v4} accept; ip daddr {v4} accept; ip6 saddr {v6} accept; ip6 daddr {v6} accept"
+                ),
             ),
             HostPolicy::SendOnlyToCluster => {
                 let [v4, v6] = [false, true].map(|is_ipv6| of_family(&cluster, is_ipv6).join(", "));
@@ -104,11 +132,14 @@ impl Lab {
                 )
             }
         };
-        let rules = format!("ct state established,related accept; {allowed}; oifname {} drop", LAN.link);
+        let rules =
+            format!("ct state established,related accept; {allowed}; oifname {} drop", LAN.link);
         for node in &self.nodes {
             net::nft(
                 node,
-                &format!("table inet hosts {{ chain check {{ type filter hook {hook} priority 0; {rules}; }}; }}"),
+                &format!(
+                    "table inet hosts {{ chain check {{ type filter hook {hook} priority 0; {rules}; }}; }}"
+                ),
             );
         }
     }
@@ -117,7 +148,8 @@ impl Lab {
 fn host_policy_objects(nodes: &[String], policy: HostPolicy, cluster: &[String]) -> Vec<Value> {
     // One of Calico's rules can have networks of only one family.
     let allow = |side: &str, peers: &[String]| {
-        [false, true].map(|is_ipv6| json!({"action": "Allow", side: {"nets": of_family(peers, is_ipv6)}}))
+        [false, true]
+            .map(|is_ipv6| json!({"action": "Allow", side: {"nets": of_family(peers, is_ipv6)}}))
     };
     let all = json!([{"action": "Allow"}]);
     let global = |name: &str, order: u8, on_forward: bool, ingress: &Value, egress: &Value| {
@@ -134,13 +166,21 @@ fn host_policy_objects(nodes: &[String], policy: HostPolicy, cluster: &[String])
             vec![global("own", 1, false, &all, &all), global("forwarded", 2, true, &rules, &rules)]
         }
         HostPolicy::SendOnlyToCluster => {
-            let icmp = ["ICMP", "ICMPv6"].map(|protocol| json!({"action": "Allow", "protocol": protocol}));
-            vec![global("own", 1, false, &all, &json!([icmp, allow("destination", cluster)].concat()))]
+            let icmp =
+                ["ICMP", "ICMPv6"].map(|protocol| json!({"action": "Allow", "protocol": protocol}));
+            vec![global(
+                "own",
+                1,
+                false,
+                &all,
+                &json!([icmp, allow("destination", cluster)].concat()),
+            )]
         }
     };
     // The endpoints come last, because one with no policy drops everything.
     for node in nodes {
-        let mut endpoint = calico::object("HostEndpoint", node, json!({"node": node, "interfaceName": LAN.link}));
+        let mut endpoint =
+            calico::object("HostEndpoint", node, json!({"node": node, "interfaceName": LAN.link}));
         endpoint["metadata"]["labels"] = json!({"host": node});
         objects.push(endpoint);
     }

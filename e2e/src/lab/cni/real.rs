@@ -1,4 +1,5 @@
-//! The real programs of the networks, from the folder that `CNI_DIR` names. `e2e/cni/confine` keeps each to its node.
+//! The real programs of the networks, from the folder that `CNI_DIR` names. `e2e/cni/confine` keeps
+//! each to its node.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -18,7 +19,10 @@ const CONTENTS: [(&str, &str); 6] = [
     ("kube-router", "the program in cmd/kube-router/ of cloudnativelabs/kube-router"),
     ("calico-felix", "the program in felix/cmd/calico-felix/ of projectcalico/calico"),
     ("calico", "the program in cni-plugin/cmd/calico/ of projectcalico/calico"),
-    ("crds/crd.projectcalico.org_ippools.yaml", "in the folder libcalico-go/config/crd/ of projectcalico/calico"),
+    (
+        "crds/crd.projectcalico.org_ippools.yaml",
+        "in the folder libcalico-go/config/crd/ of projectcalico/calico",
+    ),
 ];
 
 pub struct Programs {
@@ -30,7 +34,10 @@ impl Programs {
     pub fn find() -> Result<Self, String> {
         let dir = tools::folder_of(VARIABLE, "flannel, kube-router and Calico", &CONTENTS)?;
         if !std::path::Path::new("/proc/sys/net/bridge").exists() {
-            return Err("flannel needs the kernel's module br_netfilter: run `modprobe br_netfilter`".into());
+            return Err(
+                "flannel needs the kernel's module br_netfilter: run `modprobe br_netfilter`"
+                    .into(),
+            );
         }
         Ok(Self { dir })
     }
@@ -47,14 +54,21 @@ impl Programs {
 
     fn confined(node: &str) -> Command {
         let mut command = tools::command("unshare");
-        command.arg("--mount").arg(tools::repository().join("e2e/cni/confine")).arg(Self::disk(node));
+        command
+            .arg("--mount")
+            .arg(tools::repository().join("e2e/cni/confine"))
+            .arg(Self::disk(node));
         command
     }
 
     /// A program that runs for as long as the node. It can mount nothing and load no module.
     pub(super) fn daemon(&self, node: &str, program: &str) -> Command {
         let mut command = Self::confined(node);
-        command.args(["setpriv", "--inh-caps=-all", "--bounding-set=-all,+net_admin,+net_raw,+net_bind_service"]);
+        command.args([
+            "setpriv",
+            "--inh-caps=-all",
+            "--bounding-set=-all,+net_admin,+net_raw,+net_bind_service",
+        ]);
         command.arg(self.dir.join(program));
         command
     }
@@ -73,10 +87,14 @@ impl Programs {
 
     /// Runs the network's CNI plugin, which must give the pod `addresses`.
     pub(super) fn wire_pod(&self, lab: &Lab, node: &str, pod: &str, addresses: &[String; 2]) {
-        let config =
-            if lab.network().has_felix() { calico::prepare_pod(lab, node, pod, addresses) } else { flannel::plugin() };
+        let config = if lab.network().has_felix() {
+            calico::prepare_pod(lab, node, pod, addresses)
+        } else {
+            flannel::plugin()
+        };
         let standard = tools::find("host-local").parent().unwrap().to_owned();
-        let path = std::env::join_paths([self.dir.clone(), calico::IPAM_FOLDER.into(), standard]).unwrap();
+        let path =
+            std::env::join_paths([self.dir.clone(), calico::IPAM_FOLDER.into(), standard]).unwrap();
         let mut plugin = Self::confined(node);
         plugin
             .arg(self.dir.join(text(&config["type"])))

@@ -53,15 +53,20 @@ impl Ledger {
 
     fn awaits_answers(&self) -> bool {
         let requests = self.requests.lock().unwrap();
-        let mut recent = requests.iter().rev().take_while(|request| request.sent.elapsed() < DEADLINE);
+        let mut recent =
+            requests.iter().rev().take_while(|request| request.sent.elapsed() < DEADLINE);
         recent.any(|request| request.answered_at().is_none())
     }
 
-    /// The first answer to a request that was sent after `since`, on a lasting flow or on a new one.
+    /// The first answer to a request that was sent after `since`, on a lasting flow or on a new
+    /// one.
     pub fn first_answer_since(&self, since: Instant, is_lasting: bool) -> Option<Instant> {
         let requests = self.requests.lock().unwrap();
         let recent = requests.iter().rev().take_while(|request| request.sent > since);
-        recent.filter(|request| request.lasting_flow.is_some() == is_lasting).filter_map(Request::answered_at).min()
+        recent
+            .filter(|request| request.lasting_flow.is_some() == is_lasting)
+            .filter_map(Request::answered_at)
+            .min()
     }
 
     pub fn close(&self) {
@@ -73,10 +78,13 @@ impl Ledger {
     }
 }
 
-/// Sends requests from the calling thread's network namespace until the ledgers are closed, and then lets the last ones end.
+/// Sends requests from the calling thread's network namespace until the ledgers are closed, and
+/// then lets the last ones end.
 pub fn run(targets: Vec<(SocketAddr, Arc<Ledger>)>, protocol: Protocol, every: Duration) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(join_all(targets.into_iter().map(|(to, ledger)| keep_asking(to, protocol, every, ledger))));
+    runtime.block_on(join_all(
+        targets.into_iter().map(|(to, ledger)| keep_asking(to, protocol, every, ledger)),
+    ));
 }
 
 async fn keep_asking(to: SocketAddr, protocol: Protocol, every: Duration, ledger: Arc<Ledger>) {

@@ -58,15 +58,23 @@ impl Member {
     }
 
     fn hear(&mut self) -> io::Result<()> {
-        if read_answer(&mut self.stream)? == self.answer { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
+        if read_answer(&mut self.stream)? == self.answer {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::InvalidData.into())
+        }
     }
 }
 
 impl ConnectionSet {
     /// `count` connections to each address.
     pub fn open(from: &str, addresses: &[&str], port: u16, count: usize) -> Self {
-        let targets = addresses.iter().flat_map(|address| std::iter::repeat_n(traffic::at(address, port), count));
-        Self(net::on(from, || targets.map(|to| Member::open(to).expect("a connection opens")).collect()))
+        let targets = addresses
+            .iter()
+            .flat_map(|address| std::iter::repeat_n(traffic::at(address, port), count));
+        Self(net::on(from, || {
+            targets.map(|to| Member::open(to).expect("a connection opens")).collect()
+        }))
     }
 
     /// Closes the connections to the pod on this node.
@@ -77,15 +85,20 @@ impl ConnectionSet {
 
     /// Asks on every connection at once. Returns what has gone wrong on each that does not answer.
     pub fn failures(&mut self) -> Vec<io::ErrorKind> {
-        let (asked, deadline) = (self.0.iter_mut().map(Member::ask).collect::<Vec<_>>(), Instant::now() + PATIENCE);
+        let asked = self.0.iter_mut().map(Member::ask).collect::<Vec<_>>();
+        let deadline = Instant::now() + PATIENCE;
         let hear = |(member, asked): (&mut Member, io::Result<()>)| {
-            member
-                .stream
-                .get_ref()
-                .set_read_timeout(Some(deadline.saturating_duration_since(Instant::now()).max(millis(1))))?;
+            member.stream.get_ref().set_read_timeout(Some(
+                deadline.saturating_duration_since(Instant::now()).max(millis(1)),
+            ))?;
             asked.and_then(|()| member.hear())
         };
-        self.0.iter_mut().zip(asked).map(hear).filter_map(|result| Some(result.err()?.kind())).collect()
+        self.0
+            .iter_mut()
+            .zip(asked)
+            .map(hear)
+            .filter_map(|result| Some(result.err()?.kind()))
+            .collect()
     }
 
     #[track_caller]
@@ -106,7 +119,8 @@ impl ConnectionSet {
             thread::spawn(move || {
                 let mut longest = Duration::ZERO;
                 loop {
-                    let (is_last, asked) = (stop.load(Ordering::Relaxed), Instant::now());
+                    let is_last = stop.load(Ordering::Relaxed);
+                    let asked = Instant::now();
                     member.ask()?;
                     member.hear()?;
                     longest = longest.max(asked.elapsed());

@@ -1,7 +1,9 @@
-//! The one judge of scenarios, the soak and the benchmarks: real clients, whose every request counts.
+//! The one judge of scenarios, the soak and the benchmarks: real clients, whose every request
+//! counts.
 //!
-//! [`Traffic`] sends requests at a steady rate, whatever becomes of the earlier ones. [`Score`] counts those that failed, were
-//! slow or were answered by the wrong server. A [`ConnectionSet`] keeps TCP connections open, and counts those that end.
+//! [`Traffic`] sends requests at a steady rate, whatever becomes of the earlier ones. [`Score`]
+//! counts those that failed, were slow or were answered by the wrong server. A [`ConnectionSet`]
+//! keeps TCP connections open, and counts those that end.
 
 mod clients;
 mod connection_set;
@@ -22,9 +24,11 @@ use super::wait::{self, millis};
 pub const KNOWN_FAULT: &str = "known fault: ";
 const EVERY: Duration = millis(10);
 
-/// Checks a result that Holdfast is known to get wrong. `right` says what should be so, and `is_right` whether it is.
+/// Checks a result that Holdfast is known to get wrong. `right` says what should be so, and
+/// `is_right` whether it is.
 ///
-/// The scenario fails once the result is right, so that whoever mends the fault makes this an assertion.
+/// The scenario fails once the result is right, so that whoever mends the fault makes this an
+/// assertion.
 #[track_caller]
 pub fn known_fault(right: &str, is_right: bool) {
     assert!(!is_right, "this known fault is gone, so assert that {right}");
@@ -51,7 +55,8 @@ impl Traffic {
         Self::datagrams(CLIENT, addresses, EVERY)
     }
 
-    /// UDP requests. Every other one belongs to one of a few lasting flows, and each of the rest begins a new flow.
+    /// UDP requests. Every other one belongs to one of a few lasting flows, and each of the rest
+    /// begins a new flow.
     #[track_caller]
     pub fn datagrams(from: &str, addresses: &[&str], every: Duration) -> Self {
         Self::once_served(from, addresses, Protocol::Udp, every)
@@ -91,17 +96,25 @@ impl Traffic {
             clients.push(Client { address: address.to_string(), ledger });
         }
         // A thread stays in the network namespace of the one that has started it.
-        let thread = net::on(from, || thread::spawn(move || clients::run(targets, protocol, every)));
-        Self { clients, protocol, thread: Some(thread), is_right: Box::new(|answer| net::is_node(&answer.node)) }
+        let thread =
+            net::on(from, || thread::spawn(move || clients::run(targets, protocol, every)));
+        Self {
+            clients,
+            protocol,
+            thread: Some(thread),
+            is_right: Box::new(|answer| net::is_node(&answer.node)),
+        }
     }
 
-    /// Says which answers are right. Otherwise those of a Service's pods are, which carry their node's name.
+    /// Says which answers are right. Otherwise those of a Service's pods are, which carry their
+    /// node's name.
     pub fn expecting(mut self, is_right: impl Fn(&Answer) -> bool + Send + Sync + 'static) -> Self {
         self.is_right = Box::new(is_right);
         self
     }
 
-    /// Waits until every address has answered a request that was sent from now on. With UDP, a new flow and a lasting one must.
+    /// Waits until every address has answered a request that was sent from now on. With UDP, a new
+    /// flow and a lasting one must.
     #[track_caller]
     pub fn await_answers(&self) {
         let now = Instant::now();
@@ -115,12 +128,16 @@ impl Traffic {
 
     /// When the last of the addresses first answered a new flow that began after `since`.
     pub fn first_answer_since(&self, since: Instant) -> Option<Instant> {
-        let answers: Option<Vec<_>> =
-            self.clients.iter().map(|client| client.ledger.first_answer_since(since, false)).collect();
+        let answers: Option<Vec<_>> = self
+            .clients
+            .iter()
+            .map(|client| client.ledger.first_answer_since(since, false))
+            .collect();
         answers?.into_iter().max()
     }
 
-    /// Waits for every address to answer once more, stops sending, and scores each address's requests when all have ended.
+    /// Waits for every address to answer once more, stops sending, and scores each address's
+    /// requests when all have ended.
     #[track_caller]
     pub fn finish(mut self) -> Vec<Score> {
         self.await_answers();
@@ -144,7 +161,10 @@ impl Traffic {
     fn assert(self, nodes: &[&str], is_good: impl Fn(&Score) -> bool) {
         for score in self.finish() {
             println!("{score}");
-            assert!(score.nodes == nodes && score.misdirected == 0 && is_good(&score), "not {nodes:?}: {score:?}");
+            assert!(
+                score.nodes == nodes && score.misdirected == 0 && is_good(&score),
+                "not {nodes:?}: {score:?}"
+            );
         }
     }
 
@@ -156,20 +176,22 @@ impl Traffic {
         scores
     }
 
-    /// Every request was answered in time and rightly, and they entered at exactly these nodes, in this order. If the address
-    /// has not moved, each lasting flow has kept its pod.
+    /// Every request was answered in time and rightly, and they entered at exactly these nodes, in
+    /// this order. If the address has not moved, each lasting flow has kept its pod.
     #[track_caller]
     pub fn assert_unbroken(self, nodes: &[&str]) {
         self.assert(nodes, |score| score.bad() == 0 && (nodes.len() > 1 || score.pod_changes == 0));
     }
 
-    /// Every new connection was accepted in time, by exactly these nodes. Each move may end one that was open at that moment.
+    /// Every new connection was accepted in time, by exactly these nodes. Each move may end one
+    /// that was open at that moment.
     #[track_caller]
     pub fn assert_accepted_by(self, nodes: &[&str]) {
         self.assert(nodes, |score| score.bad() == score.broken && score.broken < nodes.len());
     }
 
-    /// The requests that were answered entered at exactly these nodes, in this order, and reached the right servers.
+    /// The requests that were answered entered at exactly these nodes, in this order, and reached
+    /// the right servers.
     #[track_caller]
     pub fn assert_served_by(self, nodes: &[&str]) {
         self.assert(nodes, |_| true);

@@ -35,7 +35,8 @@ impl Request {
     }
 }
 
-/// What became of the requests to one address. A request counts as at most one of failed, misdirected and slow.
+/// What became of the requests to one address. A request counts as at most one of failed,
+/// misdirected and slow.
 #[derive(Debug, Default, PartialEq)]
 pub struct Score {
     pub address: String,
@@ -52,8 +53,8 @@ pub struct Score {
     pub outage: Duration,
     /// The time from the first failed, misdirected or slow request to the last.
     pub trouble: Duration,
-    /// The nodes at which the requests entered the cluster, in turn. A slow request is left out, because its SYN may have
-    /// been sent again.
+    /// The nodes at which the requests entered the cluster, in turn. A slow request is left out,
+    /// because its SYN may have been sent again.
     pub nodes: Vec<String>,
     /// The names that the servers answered with.
     pub pods: BTreeSet<String>,
@@ -79,7 +80,9 @@ impl Score {
             if let End::Answered { answer, .. } = &request.end {
                 score.pods.insert(answer.node.clone());
                 if let Some(flow) = request.lasting_flow
-                    && pods_of_flows.insert(flow, &answer.node).is_some_and(|old| *old != answer.node)
+                    && pods_of_flows
+                        .insert(flow, &answer.node)
+                        .is_some_and(|old| *old != answer.node)
                 {
                     score.pod_changes += 1;
                 }
@@ -130,8 +133,9 @@ mod tests {
     use super::*;
     use crate::lab::wait::millis;
 
-    /// Each word is a request, 10 ms after the last. `-` has no answer and `!` is broken. Otherwise its digits are the node
-    /// of entry and the pod, `x` is a wrong pod, `s` makes it slow, and `l` puts it on a lasting flow.
+    /// Each word is a request, 10 ms after the last. `-` has no answer and `!` is broken. Otherwise
+    /// its digits are the node of entry and the pod, `x` is a wrong pod, `s` makes it slow, and `l`
+    /// puts it on a lasting flow.
     fn score(words: &str) -> Score {
         let start = Instant::now();
         let mut requests = Vec::new();
@@ -140,7 +144,10 @@ mod tests {
                 "-" => End::Unanswered,
                 "!" => End::Broken,
                 _ => End::Answered {
-                    answer: Answer { node: format!("n{}", &word[1..2]), client: format!("192.0.2.{}", &word[..1]) },
+                    answer: Answer {
+                        node: format!("n{}", &word[1..2]),
+                        client: format!("192.0.2.{}", &word[..1]),
+                    },
                     after: if word.ends_with('s') { SLOW } else { millis(1) },
                 },
             };
@@ -150,13 +157,15 @@ mod tests {
                 end,
             });
         }
-        let owners = [1, 2].map(|number| (format!("192.0.2.{number}"), format!("n{number}"))).into();
+        let owners =
+            [1, 2].map(|number| (format!("192.0.2.{number}"), format!("n{number}"))).into();
         Score::of(String::new(), &requests, &|answer| answer.node != "nx", &owners)
     }
 
     #[test]
     fn every_bad_request_counts_wherever_it_falls() {
-        // Failed, broken, slow and misdirected requests, and then the outage and the trouble in milliseconds.
+        // Failed, broken, slow and misdirected requests, and then the outage and the trouble in
+        // milliseconds.
         for (words, counts, times) in [
             ("11 12 13", [0, 0, 0, 0], [0, 0]),
             ("- 11 11", [1, 0, 0, 0], [10, 0]),
@@ -165,7 +174,11 @@ mod tests {
             ("11 12s 1x 11", [0, 0, 1, 1], [20, 10]),
         ] {
             let score = score(words);
-            assert_eq!([score.failed, score.broken, score.slow, score.misdirected], counts, "{words}");
+            assert_eq!(
+                [score.failed, score.broken, score.slow, score.misdirected],
+                counts,
+                "{words}"
+            );
             assert_eq!([score.outage, score.trouble], times.map(millis), "{words}");
             assert_eq!(score.bad(), counts[0] + counts[2] + counts[3], "{words}");
         }

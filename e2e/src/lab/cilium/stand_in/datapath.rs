@@ -1,4 +1,5 @@
-//! What Cilium does to packets, as nftables rules that are replaced in one step and that outlive the stand-in.
+//! What Cilium does to packets, as nftables rules that are replaced in one step and that outlive
+//! the stand-in.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -13,7 +14,8 @@ use crate::lab::{pods, tools, traffic};
 
 /// For IPv4 and for IPv6: the nftables family, and the subnet of all pods.
 const FAMILIES: [(&str, &str); 2] = [("ip", "10.245.0.0/16"), ("ip6", "fd00:245::/32")];
-/// Cilium's mark on a pod's packet. The low eight bits are the cluster's id, which is 0 unless it is set.
+/// Cilium's mark on a pod's packet. The low eight bits are the cluster's id, which is 0 unless it
+/// is set.
 const POD_MARK: u32 = 0x0f00;
 
 /// What becomes of one pod's packets to one subnet.
@@ -67,7 +69,9 @@ impl Datapath {
 
     pub fn read_services(&mut self, api: &Api) -> Option<()> {
         for service in api.try_list(Kind::Service)? {
-            for port in items(&service["spec"]["ports"]).iter().filter_map(|port| port["nodePort"].as_u64()) {
+            for port in
+                items(&service["spec"]["ports"]).iter().filter_map(|port| port["nodePort"].as_u64())
+            {
                 if self.node_ports.insert(port as u16) {
                     // The answer stands for that of the Service's pod.
                     pods::serve_here(&self.node, traffic::at("::", Self::server_port(port as u16)));
@@ -84,20 +88,28 @@ impl Datapath {
 
     pub fn read_gateways(&mut self, api: &Api) -> Option<()> {
         // A list is sorted by name.
-        let (nodes, policies) = (api.try_list(Kind::CiliumNode)?, api.try_list(Kind::CiliumPolicy)?);
-        let request = http::Request::get("/api/v1/namespaces/default/pods").body(Vec::new()).unwrap();
-        let pods = items(&api.runtime.block_on(api.cluster.client.request::<Value>(request)).ok()?["items"]);
+        let nodes = api.try_list(Kind::CiliumNode)?;
+        let policies = api.try_list(Kind::CiliumPolicy)?;
+        let request =
+            http::Request::get("/api/v1/namespaces/default/pods").body(Vec::new()).unwrap();
+        let pods = items(
+            &api.runtime.block_on(api.cluster.client.request::<Value>(request)).ok()?["items"],
+        );
         let mut egress = Vec::new();
         for policy in policies {
-            let (spec, gateway) = (&policy["spec"], &policy["spec"]["egressGateway"]);
+            let spec = &policy["spec"];
+            let gateway = &spec["egressGateway"];
             let node = nodes.iter().find(|node| matches(&gateway["nodeSelector"], node));
-            let selected = pods.iter().filter(|pod| matches(&spec["selectors"][0]["podSelector"], pod));
+            let selected =
+                pods.iter().filter(|pod| matches(&spec["selectors"][0]["podSelector"], pod));
             let ips: Vec<_> = selected.flat_map(|pod| items(&pod["status"]["podIPs"])).collect();
             for destination in items(&spec["destinationCIDRs"]).iter().map(text) {
                 let ipv6 = destination.contains(':');
                 let path = match node.map(|node| text(&node["metadata"]["name"])) {
                     None => Path::Dropped,
-                    Some(name) if name != self.node => Path::Gateway(LAN.ips(&name)[usize::from(ipv6)]),
+                    Some(name) if name != self.node => {
+                        Path::Gateway(LAN.ips(&name)[usize::from(ipv6)])
+                    }
                     Some(_) => source(gateway, ipv6).map_or(Path::Dropped, Path::Source),
                 };
                 for pod in ips.iter().map(|entry| text(&entry["ip"]).parse::<IpAddr>().unwrap()) {
@@ -128,34 +140,43 @@ impl Datapath {
         let (ip, all_pods) = FAMILIES[usize::from(ipv6)];
         let node_ip = LAN.ips(&self.node)[usize::from(ipv6)];
         let mut arriving = format!("iifname \"lxc*\" meta mark set {POD_MARK}\n");
-        let (mut leaving, mut translation) = (String::new(), String::new());
-        for Egress { pod, destination, path } in egress.iter().filter(|egress| egress.pod.is_ipv6() == ipv6) {
+        let mut leaving = String::new();
+        let mut translation = String::new();
+        for Egress { pod, destination, path } in
+            egress.iter().filter(|egress| egress.pod.is_ipv6() == ipv6)
+        {
             let packets = format!("{ip} saddr {pod} {ip} daddr {destination}");
             if !matches!(path, Path::Source(_)) {
-                // A tracked reply would keep the flow from being translated if this node became the gateway.
+                // A tracked reply would keep the flow from being translated if this node became the
+                // gateway.
                 arriving += &format!("{ip} saddr {destination} {ip} daddr {pod} notrack\n");
             }
             match path {
                 Path::Dropped => arriving += &format!("{packets} drop\n"),
                 Path::Gateway(gateway) => {
-                    arriving += &format!("iifname \"lxc*\" {packets} dup to {gateway} device eth0\n{packets} drop\n");
+                    arriving += &format!(
+                        "iifname \"lxc*\" {packets} dup to {gateway} device eth0\n{packets} drop\n"
+                    );
                 }
                 Path::Source(source) => translation += &format!("{packets} snat to {source}\n"),
             }
         }
         for link in [LAN.link, DMZ.link] {
             if let Some(source) = addresses::masquerade(&self.addresses, link, node_ip) {
-                translation +=
-                    &format!("oifname {link} {ip} saddr {all_pods} {ip} daddr != {all_pods} snat to {source}\n");
+                translation += &format!(
+                    "oifname {link} {ip} saddr {all_pods} {ip} daddr != {all_pods} snat to {source}\n"
+                );
             }
         }
         // Holdfast's filter comes before NAT, so these are rewritten without it, as BPF would.
         if let Some(address) = addresses::node_port_address(&self.addresses, ipv6) {
             for &port in &self.node_ports {
                 let server = Self::server_port(port);
-                arriving +=
-                    &format!("{ip} daddr {address} tcp dport {port} {ip} daddr set {node_ip} tcp dport set {server}\n");
-                leaving += &format!("tcp sport {server} {ip} saddr set {address} tcp sport set {port}\n");
+                arriving += &format!(
+                    "{ip} daddr {address} tcp dport {port} {ip} daddr set {node_ip} tcp dport set {server}\n"
+                );
+                leaving +=
+                    &format!("tcp sport {server} {ip} saddr set {address} tcp sport set {port}\n");
             }
         }
         let chains = format!(
@@ -169,7 +190,9 @@ impl Datapath {
 
 /// The commands that replace the stand-in's table of a family.
 fn replacement(family: &str, chains: &str) -> String {
-    format!("table {family} cilium\ndelete table {family} cilium\ntable {family} cilium {{\n{chains}\n}}\n")
+    format!(
+        "table {family} cilium\ndelete table {family} cilium\ntable {family} cilium {{\n{chains}\n}}\n"
+    )
 }
 
 /// The address that the gateway gives a policy's packets, by what its kernel has at this moment.

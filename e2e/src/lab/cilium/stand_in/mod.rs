@@ -1,5 +1,5 @@
-//! A stand-in for Cilium's agent, which runs on each node as `holdfast-lab cilium-stand-in`. It has every behaviour
-//! of Cilium 1.20 that is known to matter to a floating address:
+//! A stand-in for Cilium's agent, which runs on each node as `holdfast-lab cilium-stand-in`. It has
+//! every behaviour of Cilium 1.20 that is known to matter to a floating address:
 //!
 //! | Behaviour | Where |
 //! |---|---|
@@ -81,8 +81,10 @@ impl Cni for StandIn {
             for link in ["all", LAN.link] {
                 net::sysctl(node, &format!("ipv4/conf/{link}/send_redirects"), "0");
             }
-            let mut commands = String::from("link add cilium_host arp off type veth peer name cilium_net\n");
-            commands += &format!("addr add {} dev cilium_host\nlink set cilium_host up\n", router_ip(node));
+            let mut commands =
+                String::from("link add cilium_host arp off type veth peer name cilium_net\n");
+            commands +=
+                &format!("addr add {} dev cilium_host\nlink set cilium_host up\n", router_ip(node));
             for other in lab.nodes.iter().filter(|other| *other != node) {
                 for (subnet, via) in super::pod_subnets(other).iter().zip(LAN.ips(other)) {
                     commands += &format!("route add {subnet} via {via}\n");
@@ -108,14 +110,32 @@ impl Cni for StandIn {
     }
 
     fn wire_pod(&self, _: &Lab, node: &str, pod: &str) -> [IpAddr; 2] {
-        let (number, router) = (net::number(node), router_ip(node));
+        let number = net::number(node);
+        let router = router_ip(node);
         let place = if pod == super::selected_pod(node) { 2 } else { 3 };
-        let (v4, v6) = (format!("10.245.{number}.{place}"), format!("fd00:245:{number}::{place}"));
+        let v4 = format!("10.245.{number}.{place}");
+        let v6 = format!("fd00:245:{number}::{place}");
         let link = format!("lxc{place}");
-        net::ip(node, &format!("link add {link} type veth peer name eth0 netns {pod}\nlink set {link} up"));
-        net::ip(pod, &format!("link set eth0 up\naddr add {v4} dev eth0\naddr add {v6} dev eth0 nodad"));
-        net::ip(pod, &format!("route add default via {router} dev eth0 onlink\nroute add ::/0 via fe80::1 dev eth0"));
-        net::ip(node, &format!("addr add fe80::1/64 dev {link}\nroute add {v4} dev {link}\nroute add {v6} dev {link}"));
+        net::ip(
+            node,
+            &format!("link add {link} type veth peer name eth0 netns {pod}\nlink set {link} up"),
+        );
+        net::ip(
+            pod,
+            &format!("link set eth0 up\naddr add {v4} dev eth0\naddr add {v6} dev eth0 nodad"),
+        );
+        net::ip(
+            pod,
+            &format!(
+                "route add default via {router} dev eth0 onlink\nroute add ::/0 via fe80::1 dev eth0"
+            ),
+        );
+        net::ip(
+            node,
+            &format!(
+                "addr add fe80::1/64 dev {link}\nroute add {v4} dev {link}\nroute add {v6} dev {link}"
+            ),
+        );
         [v4, v6].map(|ip| ip.parse().unwrap())
     }
 
@@ -133,9 +153,17 @@ enum Event {
 }
 
 /// Sends `event` on every change to objects of a kind.
-fn forward<T: Clone + Send + 'static>(api: &Api, kind: Kind, scope: Scope, events: &Sender<T>, event: T) {
+fn forward<T: Clone + Send + 'static>(
+    api: &Api,
+    kind: Kind,
+    scope: Scope,
+    events: &Sender<T>,
+    event: T,
+) {
     let events = events.clone();
-    api.follow(api.cluster.watch::<Plain>(kind, scope), move |_| events.send(event.clone()).unwrap());
+    api.follow(api.cluster.watch::<Plain>(kind, scope), move |_| {
+        events.send(event.clone()).unwrap()
+    });
 }
 
 fn serve_health() {
@@ -144,7 +172,9 @@ fn serve_health() {
         for mut stream in listener.incoming().flatten() {
             // A client that has given up needs no answer.
             if stream.read(&mut [0; 1024]).is_ok() {
-                let _ = stream.write_all(b"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: 0\r\n\r\n");
+                let _ = stream.write_all(
+                    b"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: 0\r\n\r\n",
+                );
             }
         }
     });
@@ -159,15 +189,18 @@ pub fn run(options: Options) {
     forward(&api, Kind::CiliumNode, Scope::default(), &sender, Event::Gateways);
     forward(&api, Kind::CiliumPolicy, Scope::default(), &sender, Event::Gateways);
     forward(&api, Kind::Service, Scope::default(), &sender, Event::Services);
-    let (connection, _, messages) =
-        api.runtime.block_on(async { rtnetlink::new_multicast_connection(&[Ipv4Ifaddr, Ipv6Ifaddr]) }).unwrap();
+    let (connection, _, messages) = api
+        .runtime
+        .block_on(async { rtnetlink::new_multicast_connection(&[Ipv4Ifaddr, Ipv6Ifaddr]) })
+        .unwrap();
     api.runtime.spawn(connection);
     api.follow(messages.boxed(), move |_| sender.send(Event::Addresses).unwrap());
 
     let mut datapath = Datapath::new(&options.node, options.host_firewall);
     datapath.read_addresses();
     serve_health();
-    let (trigger, mut next_reconcile) = (Duration::from_millis(options.trigger_millis), Instant::now());
+    let trigger = Duration::from_millis(options.trigger_millis);
+    let mut next_reconcile = Instant::now();
     let mut pending = Vec::new();
     loop {
         let patience = if pending.is_empty() { wait::seconds(3600) } else { wait::millis(10) };

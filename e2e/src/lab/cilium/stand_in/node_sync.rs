@@ -21,7 +21,9 @@ fn metadata(object: &Value, keep: fn(&str) -> bool) -> Value {
 }
 
 fn is_ciliums(annotation: &str) -> bool {
-    annotation.split_once('/').is_some_and(|(domain, _)| domain == "cilium.io" || domain.ends_with(".cilium.io"))
+    annotation
+        .split_once('/')
+        .is_some_and(|(domain, _)| domain == "cilium.io" || domain.ends_with(".cilium.io"))
 }
 
 /// Writes the CiliumNode once, and goes on following the Node on a thread.
@@ -32,7 +34,8 @@ pub fn start(api: Api, node: String) {
     copy_if_changed(&api, &node, &mut view);
     std::thread::spawn(move || {
         for () in &changes {
-            // Changes that arrive together are seen as one, so "removed, then added" is no change at all.
+            // Changes that arrive together are seen as one, so "removed, then added" is no change
+            // at all.
             changes.try_iter().count();
             copy_if_changed(&api, &node, &mut view);
         }
