@@ -73,7 +73,7 @@ pub enum Verb {
     /// An uncached read.
     Get,
     Create(Value),
-    /// A JSON merge patch. It is conditional if it names a `resourceVersion`.
+    /// A JSON merge patch. The patch is conditional if it names a `resourceVersion`.
     Patch(Value),
     PatchStatus(Value),
     Delete {
@@ -94,13 +94,13 @@ pub enum Failure {
     /// The object has changed, or exists already.
     #[error("conflict")]
     Conflict,
-    /// It did not happen, and will not until someone changes something.
+    /// The call did not happen, and will not until someone changes something.
     #[error("refused: {0}")]
     Refused(String),
-    /// It did not happen, because the API server is busy or starting.
+    /// The call did not happen, because the API server is busy or starting.
     #[error("throttled")]
     Throttled,
-    /// It may have happened, or may yet.
+    /// The call may have happened, or may yet.
     #[error("no answer: {0}")]
     Unknown(String),
 }
@@ -161,7 +161,7 @@ impl Target {
     }
 }
 
-/// The merge patch from `old` to `new`. It leaves alone the fields that this release does not know.
+/// The merge patch from `old` to `new`. The patch leaves alone the fields that this release does not know.
 pub fn difference<T: Serialize>(old: &T, new: &T) -> Value {
     fn between(old: &Value, new: Value) -> Value {
         let (Value::Object(old), Value::Object(fields)) = (old, &new) else { return new };

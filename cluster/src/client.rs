@@ -22,7 +22,7 @@ use crate::throttle::{Sort, Throttle};
 
 /// How long any answer may take to begin. Lists and watches have no other deadline.
 const FIRST_BYTE: Duration = Duration::from_secs(40);
-/// A refusal repeats until someone mends its cause. It is logged this often.
+/// A refusal repeats until someone mends its cause. The refusal is logged this often.
 const REPEAT_REFUSAL: Duration = Duration::from_secs(60);
 
 /// The program that makes the calls.

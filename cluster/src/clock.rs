@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::time::{Calendar, Time};
 
-/// It counts time spent suspended, so that a program notices having been paused.
+/// The clock counts time spent suspended, so that a program notices having been paused.
 #[derive(Clone, Copy)]
 pub struct Clock {
     start: Duration,

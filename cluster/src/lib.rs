@@ -1,4 +1,4 @@
-//! What the Holdfast programs share about talking to Kubernetes. Its modules are public only for this project's other
+//! What the Holdfast programs share about talking to Kubernetes. The modules are public only for this project's other
 //! crates and tests, and may change in any release.
 //!
 //! [`call`], [`change`], [`event`], [`metric`], [`pace`], [`read`], [`safeguard`], [`time`] and [`view`] are plain data, for

@@ -53,7 +53,7 @@ pub fn exemption(pod: &Pod) -> Option<&'static str> {
 pub struct PodMatcher {
     namespaces: Matcher,
     pods: Matcher,
-    /// Otherwise a namespace's name is enough.
+    /// Whether the selector reads more of a namespace than its name.
     pub needs_namespace_labels: bool,
 }
 

@@ -325,7 +325,7 @@ struct SecretData {
 }
 
 impl Secret {
-    /// Without the line break that a file or `echo` leaves at its end.
+    /// The password, without the line break that a file or `echo` leaves at its end.
     pub fn password(&self) -> Option<String> {
         let password = std::str::from_utf8(&self.data.password.as_ref()?.0).ok()?.trim_end_matches(['\r', '\n']);
         (!password.is_empty()).then(|| password.into())

@@ -51,8 +51,8 @@ spec:
                 type: array
               advertisements:
                 description: |-
-                  Several ways in which Services' addresses are told to routers. They replace the peers and attributes in `bgp`. With
-                  `mode: Layer2`, the holder advertises an address as well as answering for it. At most 16.
+                  Several ways in which Services' addresses are told to routers. The entries replace the peers and attributes in
+                  `bgp`. With `mode: Layer2`, the holder advertises an address as well as answering for it. At most 16.
                 items:
                   description: One of a pool's `advertisements`.
                   properties:
@@ -64,7 +64,7 @@ spec:
                       nullable: true
                       type: integer
                     aggregationLengthV6:
-                      description: "The same for IPv6. Default: 128."
+                      description: "Announce the IPv6 prefix of this length. Default: 128."
                       format: int32
                       maximum: 128.0
                       minimum: 1.0
@@ -148,8 +148,8 @@ spec:
                 type: array
               arpRateLimit:
                 description: |-
-                  The most ARP packets that an agent sends on the pool's link in any second, for switches with Dynamic
-                  ARP Inspection. It comes before the failover time. Of several pools on a link, the lowest applies.
+                  The most ARP packets that an agent sends on the pool's link in any second, for switches with Dynamic ARP
+                  Inspection. The limit comes before the failover time. Of several pools on a link, the lowest applies.
                 format: int32
                 maximum: 10000.0
                 minimum: 3.0
@@ -181,7 +181,7 @@ spec:
                     nullable: true
                     type: integer
                   aggregationLengthV6:
-                    description: "The same for IPv6. Default: 128."
+                    description: "Announce the IPv6 prefix of this length. Default: 128."
                     format: int32
                     maximum: 128.0
                     minimum: 1.0
@@ -246,7 +246,7 @@ spec:
                 - message: drainTimeout must be at most 168h
                   rule: "!has(self.drainTimeout) || duration(self.drainTimeout) <= duration('168h')"
               controlPlane:
-                description: The address of the Kubernetes API. It need not lie inside `addresses`.
+                description: The address of the Kubernetes API. The address need not lie inside `addresses`.
                 nullable: true
                 properties:
                   addresses:
@@ -301,8 +301,8 @@ spec:
                 type: object
               egress:
                 description: |-
-                  Source addresses for pods' traffic out of the cluster. They need not lie inside `addresses` and are never given
-                  to a Service. At most 256.
+                  Source addresses for pods' traffic out of the cluster. The addresses need not lie inside `addresses` and are
+                  never given to a Service. At most 256.
                 items:
                   properties:
                     address:
@@ -376,8 +376,8 @@ spec:
                       type: object
                     nodeSelector:
                       description: >-
-                        The nodes that may hold this address. It replaces the pool's `nodeSelector` and
-                        `nodeSelectors`.
+                        The nodes that may hold this address. The selector replaces the pool's
+                        `nodeSelector` and `nodeSelectors`.
                       nullable: true
                       properties:
                         matchExpressions:
@@ -517,9 +517,9 @@ spec:
                     type: string
                   timeout:
                     default: 250ms
-                    description: >-
-                      Silence after which a standby takes over. It must be at least twice the
-                      interval. The default is `250ms`.
+                    description: |-
+                      Silence after which a standby takes over. The timeout must be at least twice the interval. The default is
+                      `250ms`.
                     maxLength: 12
                     pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                     type: string
@@ -1084,13 +1084,13 @@ spec:
               free:
                 default: ""
                 description: >-
-                  How many addresses Services can still get. It is text because an IPv6 pool can
-                  exceed 64 bits.
+                  How many addresses Services can still get. The count is text because an IPv6
+                  pool can exceed 64 bits.
                 type: string
               recentlyFreed:
                 description: |-
-                  The addresses that Services have given back, the oldest first. They are used again in this order, after all others.
-                  At most 1,024.
+                  The addresses that Services have given back, the oldest first. These addresses are used again in this order,
+                  after all others. At most 1,024.
                 items:
                   maxLength: 45
                   type: string
@@ -1106,8 +1106,8 @@ spec:
                 type: integer
               usedElsewhere:
                 description: |-
-                  The addresses that were passed over because another host answered for them. They are tried again when no other
-                  address is left. At most 256.
+                  The addresses that were passed over because another host answered for them. These addresses are tried again when
+                  no other address is left. At most 256.
                 items:
                   properties:
                     address:

@@ -84,7 +84,7 @@ impl Address {
         })
     }
 
-    /// The name of the address's VipAssignment. It is also a valid label name, which rules out colons.
+    /// The name of the address's VipAssignment. The name is also a valid label name, which rules out colons.
     pub fn name(self) -> String {
         self.joined("-")
     }

@@ -41,7 +41,7 @@ impl Announce {
         self.single_active() == Some(false)
     }
 
-    /// Whether routers must prefer the holder. It is absent unless the address is routed.
+    /// Whether routers must prefer the holder. The answer is absent unless the address is routed.
     pub fn single_active(&self) -> Option<bool> {
         match self {
             Self::Bgp { single_active } | Self::Table { single_active, .. } => Some(*single_active),

@@ -1,4 +1,4 @@
-//! `VipAssignment`: one address. Its spec is the operator's plan and its status is the agents' report.
+//! `VipAssignment`: one address. The spec is the operator's plan and its status is the agents' report.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -75,7 +75,7 @@ pub struct VipAssignmentSpec {
     #[schemars(length(max = 256), inner(length(max = 320)))]
     pub owners: Vec<String>,
 
-    /// The node that should have the address. Absent when no node is eligible.
+    /// The node that should have the address. The field is absent when no node is eligible.
     #[schemars(length(max = 253))]
     pub holder: Option<String>,
     /// The nodes that watch the holder and take over, in this order. With BGP they announce too.
@@ -84,7 +84,7 @@ pub struct VipAssignmentSpec {
     /// The node that the address is about to move to. Set it to ask for a move; the operator clears it.
     #[schemars(length(max = 253))]
     pub successor: Option<String>,
-    /// Nodes that have left the plan, the last holder first. They still hear of changes to it.
+    /// Nodes that have left the plan, the last holder first. These nodes still hear of changes to it.
     #[schemars(length(max = 32), inner(length(max = 253)))]
     pub previous: Vec<String>,
     /// Former holders that still serve their connections, the latest first. Each is also in `standbys` or `previous`.
@@ -94,7 +94,7 @@ pub struct VipAssignmentSpec {
     #[serde(default)]
     #[schemars(range(min = 0))]
     pub term: i64,
-    /// The address has no owner any more. It stays reserved until the nodes in its plan have let go.
+    /// The address has no owner any more. The address stays reserved until the nodes in its plan have let go.
     pub freed: bool,
 
     /// A former holder whose label has not been removed yet, usually because the API server refuses changes to its Node. No
@@ -102,7 +102,8 @@ pub struct VipAssignmentSpec {
     #[schemars(length(max = 253))]
     pub unfenced: Option<String>,
 
-    /// Its Service had it from another load balancer, which is given longer to answer before a node first takes it.
+    /// The address's Service had it from another load balancer, which is given longer to answer before a node first
+    /// takes it.
     pub inherited: bool,
 
     /// How the address is served. Copied from the pool, so that the address outlives it.
@@ -115,7 +116,7 @@ pub struct VipAssignmentSpec {
 #[serde(rename_all = "camelCase", default)]
 #[schemars(transform = without_defaults)]
 pub struct Settings {
-    /// The link on which the address is announced. `default`: that of the default route. Absent: the one whose subnet
+    /// The link on which the address is announced. `default`: that of the default route. Default: the one whose subnet
     /// contains it.
     pub interface: Option<String>,
     /// The VLAN that `interface` is. Each node of the plan makes that link.
@@ -124,17 +125,17 @@ pub struct Settings {
     pub dhcp: Option<Box<DhcpClient>>,
     /// The ports that the holder has the router forward, by UPnP.
     pub forwarded_ports: Vec<Port>,
-    /// Where the holder puts the address. Absent: `Loopback`.
+    /// Where the holder puts the address. Default: `Loopback`.
     pub attach: Attach,
     /// The router through which replies leave.
     pub gateway: Option<Address>,
-    /// The failover timers. Absent: the defaults.
+    /// The failover timers. If the field is absent, the default timers apply.
     pub failover: Failover,
     /// The most ARP packets a second on the link.
     pub arp_rate_limit: Option<i32>,
     /// The nodes that may hold the address.
     pub node_selector: Option<LabelSelector>,
-    /// They must also match one of these, if there are any.
+    /// The nodes must also match one of these, if there are any.
     pub node_selectors: Vec<LabelSelector>,
     /// A cordoned node is treated like any other.
     pub ignore_cordon: bool,
@@ -148,15 +149,16 @@ pub struct Settings {
     pub unlabelled: bool,
     /// The holder also carries `kube-vip.io/has-ip` for this address.
     pub kube_vip_label: bool,
-    /// The ways in which the address is announced. Absent: `BGP` if `bgp` is present, and else `Layer2`. With `None` no node has
-    /// it. An agent refuses a list that it does not support.
+    /// The ways in which the address is announced. Default: `BGP` if `bgp` is present, and else `Layer2`. With `None`
+    /// no node has it. An agent refuses a list that it does not support.
     #[schemars(length(max = 8), inner(length(max = 32)))]
     pub announcers: Vec<String>,
     /// With the announcer `RoutingTable`: where its route goes.
     pub routing_table: RoutingTable,
     /// How the address is announced by BGP. With `RoutingTable`, only `singleActive` counts.
     pub bgp: Option<Advertisement>,
-    /// These replace the peers and attributes in `bgp`. With layer 2, the node that has the address advertises them.
+    /// These advertisements replace the peers and attributes in `bgp`. With layer 2, the node that has the address
+    /// advertises them.
     pub advertisements: Vec<PlannedRoutes>,
     /// The pods' traffic that leaves with the address.
     pub egress: Option<Box<Selection>>,
@@ -248,7 +250,7 @@ pub struct VipAssignmentStatus {
     pub holder: Option<String>,
     /// The link on which it announces the address.
     pub interface: Option<String>,
-    /// A standby's report that it has taken over. It counts only for the generation that it names.
+    /// A standby's report that it has taken over. The report counts only for the generation that it names.
     pub stand_in: Option<StandIn>,
     /// Rises when a stand-in withdraws, so that its report fails if it is still on its way.
     pub withdrawals: i64,
@@ -262,11 +264,11 @@ pub struct VipAssignmentStatus {
     pub backends: Vec<Backend>,
     /// The CiliumEgressGatewayPolicies that use the address.
     pub policies: Vec<String>,
-    /// How many pods leave with the address. Absent if it selects none by itself.
+    /// How many pods leave with the address. The count is absent if the address selects none by itself.
     pub selected_pods: Option<u32>,
     /// The MAC of the host that answers for the address, while `Ready` has the reason `AddressInUse`.
     pub conflicting_mac: Option<Mac>,
-    /// Present while something is wrong with the address's DHCP lease.
+    /// What is wrong with the address's DHCP lease, if anything is.
     pub lease: Option<LeaseStatus>,
     /// What the router has answered, if the address has `forwardedPorts`.
     pub upnp: Option<UpnpStatus>,
@@ -421,7 +423,7 @@ impl VipAssignment {
             || self.status.as_ref().is_some_and(|status| !status.policies.is_empty())
     }
 
-    /// The connections that a draining node has left. Absent until it has counted them.
+    /// The connections that a draining node has left. The count is absent until the node has made it.
     pub fn flows_left(&self, drain: &Drain) -> Option<u32> {
         let progress = self.status.as_ref()?.draining.get(&drain.node)?;
         (progress.id == drain.id).then_some(progress.flows)

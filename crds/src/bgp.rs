@@ -139,7 +139,7 @@ pub struct BgpPeerStatus {
     /// How many nodes have a session, of those that should: `2/3`.
     #[serde(default)]
     pub established: String,
-    /// `Ready` is true when all those nodes have a session. Otherwise it gives their last errors.
+    /// `Ready` is true when all those nodes have a session. When false, it gives their last errors.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -161,7 +161,7 @@ pub struct Advertisement {
     /// Announce the IPv4 prefix of this length around a Service's address. Default: 32.
     #[schemars(range(min = 1, max = 32))]
     pub aggregation_length: Option<i32>,
-    /// The same for IPv6. Default: 128.
+    /// Announce the IPv6 prefix of this length. Default: 128.
     #[schemars(range(min = 1, max = 128))]
     pub aggregation_length_v6: Option<i32>,
     /// One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
@@ -192,7 +192,7 @@ pub struct Routes {
     /// Announce the IPv4 prefix of this length around the address. Default: 32.
     #[schemars(range(min = 1, max = 32))]
     pub aggregation_length: Option<i32>,
-    /// The same for IPv6. Default: 128.
+    /// Announce the IPv6 prefix of this length. Default: 128.
     #[schemars(range(min = 1, max = 128))]
     pub aggregation_length_v6: Option<i32>,
 }
@@ -213,7 +213,7 @@ impl Routes {
 /// One of a pool's `advertisements`, as it is in a plan.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PlannedRoutes {
-    /// The nodes that advertise in this way. Absent: all.
+    /// The nodes that advertise in this way. Default: all.
     #[serde(default, skip_serializing_if = "is_default")]
     pub nodes: Option<Vec<String>>,
     /// To whom, and with which attributes.

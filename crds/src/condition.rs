@@ -10,31 +10,34 @@ pub const READY: &str = "Ready";
 pub const PROTECTED: &str = "Protected";
 /// Whether Cilium can use an address for every policy that names it.
 pub const POLICIES_MATCH: &str = "PoliciesMatch";
-/// Present and false when a node has an address, but a client would still not be served.
+/// This condition is present and false when a node has an address, but a client would still not be served.
 pub const REACHABLE: &str = "Reachable";
-/// Present and false when the API server refuses to let the label follow the address.
+/// This condition is present and false when the API server refuses to let the label follow the address.
 pub const LABELLED: &str = "Labelled";
-/// Present and false when nothing sends traffic from an egress address.
+/// This condition is present and false when nothing sends traffic from an egress address.
 pub const IN_USE: &str = "InUse";
-/// Present and false when no pool lists an address that is in use.
+/// This condition is present and false when no pool lists an address that is in use.
 pub const IN_POOL: &str = "InPool";
-/// Present and false while moves are damped or held.
+/// This condition is present and false while moves are damped or held.
 pub const STABLE: &str = "Stable";
-/// Present and false when a pod on the holder has one of the address's ports as its `hostPort`.
+/// This condition is present and false when a pod on the holder has one of the address's ports as its `hostPort`.
 pub const PORTS_FREE: &str = "PortsFree";
-/// Present and false when a setting of the holder or of a standby costs the address a feature, or would cost it its traffic.
+/// This condition is present and false when a setting of the holder or of a standby costs the address a feature, or
+/// would cost it its traffic.
 pub const HOSTS_READY: &str = "HostsReady";
-/// Present and false when a planned move may end connections.
+/// This condition is present and false when a planned move may end connections.
 pub const KEEPS_CONNECTIONS: &str = "KeepsConnections";
-/// Present and false when a crash of the holder would end connections although the pool asks for them to be replicated.
+/// This condition is present and false when a crash of the holder would end connections although the pool asks for them
+/// to be replicated.
 pub const REPLICATED: &str = "Replicated";
-/// Present and false when some of the traffic that an address selects may leave with another source.
+/// This condition is present and false when some of the traffic that an address selects may leave with another source.
 pub const ENFORCED: &str = "Enforced";
-/// Present and false when an address is announced on its link, and no router hears its `advertisements`.
+/// This condition is present and false when an address is announced on its link, and no router hears its
+/// `advertisements`.
 pub const ADVERTISED: &str = "Advertised";
-/// Present and false when the holder cannot renew an address's DHCP lease.
+/// This condition is present and false when the holder cannot renew an address's DHCP lease.
 pub const LEASED: &str = "Leased";
-/// Present and false when the router does not forward every port that UPnP asks for.
+/// This condition is present and false when the router does not forward every port that UPnP asks for.
 pub const FORWARDED: &str = "Forwarded";
 
 /// One aspect of an object's state.

@@ -64,7 +64,7 @@ pub struct DrainProgress {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Replication {
-    /// The agent's Ed25519 key, as a SubjectPublicKeyInfo in Base64. Empty if it has none.
+    /// The agent's Ed25519 key, as a SubjectPublicKeyInfo in Base64. The key is empty if the agent has none.
     #[serde(default)]
     #[schemars(length(max = 128))]
     pub public_key: String,

@@ -21,7 +21,7 @@ pub struct Dhcp {
     pub own_mac: Option<bool>,
 }
 
-/// Who a Service is to the DHCP server. It is the same on every node, and so the lease follows the holder.
+/// Who a Service is to the DHCP server. The identity is the same on every node, and so the lease follows the holder.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct DhcpClient {

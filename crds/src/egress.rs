@@ -16,9 +16,9 @@ pub const MOST_TAGS: u8 = 120;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Selection {
-    /// The pods' namespaces. Absent: all.
+    /// The pods' namespaces. Default: all.
     pub namespace_selector: Option<LabelSelector>,
-    /// The pods. Absent: all of those namespaces.
+    /// The pods. Default: all of those namespaces.
     pub pod_selector: Option<LabelSelector>,
     /// The networks that they send to.
     #[schemars(with = "Vec<String>")]
@@ -26,9 +26,9 @@ pub struct Selection {
     /// The parts of those that are left out.
     #[schemars(with = "Vec<String>")]
     pub excluded_destinations: Vec<IpNet>,
-    /// The ports that they send to. Absent: every port and protocol.
+    /// The ports that they send to. Default: every port and protocol.
     pub ports: Vec<Port>,
-    /// The ports that they send from. Absent: any.
+    /// The ports that they send from. Default: any.
     pub source_ports: Vec<Port>,
     /// The entry's place in its pool's list.
     pub position: u16,

@@ -14,13 +14,13 @@ pub struct HostFinding {
     /// `Egress`: those with which agents send pods' traffic out. `RoutingTable`: those of that mode. `Vlan`: those on the
     /// VLAN of `link`.
     pub affects: Affected,
-    /// Only those on this link are affected. Absent: any link.
+    /// Only addresses on this link are affected. Default: any link.
     #[serde(default, skip_serializing_if = "is_default")]
     pub link: Option<String>,
-    /// Only those of this family are affected. Absent: both.
+    /// Only addresses of this family are affected. Default: both.
     #[serde(default, skip_serializing_if = "is_default")]
     pub family: Option<Family>,
-    /// Whether clients go unserved. Otherwise only a feature is lost.
+    /// Whether clients go unserved. If not, only a feature is lost.
     #[serde(default, skip_serializing_if = "is_default")]
     pub blocks_traffic: bool,
     /// The cause, and the command that cures it.

@@ -16,12 +16,13 @@ pub struct Move {
     pub time: String,
     /// The node that had it.
     pub from: String,
-    /// The node that got it. Absent if none did.
+    /// The node that got it. The field is absent if none did.
     #[serde(default, skip_serializing_if = "is_default")]
     pub to: Option<String>,
     /// Why, as one of Holdfast's reasons.
     pub cause: String,
-    /// For how long no node answered for the address, as the new holder saw it. Absent if it could not tell, as with BGP.
+    /// For how long no node answered for the address, as the new holder saw it. The field is absent if that node could
+    /// not tell, as with BGP.
     #[serde(default, skip_serializing_if = "is_default")]
     pub outage: Option<Span>,
     /// The term that the move began.
@@ -38,7 +39,7 @@ pub struct Takeover {
     pub time: String,
     /// The time since the last holder had answered, or had let go.
     pub outage: Span,
-    /// The last holder had fallen silent. Otherwise it had let go.
+    /// The last holder had fallen silent. With false, it had let go.
     #[serde(default, skip_serializing_if = "is_default")]
     pub after_silence: bool,
 }

@@ -45,8 +45,8 @@ pub const ACCEPTED_CONDITION: &str = "holdfast.dev/Accepted";
 pub const HAS_IP_PREFIX: &str = "has-ip.holdfast.dev/";
 pub const KUBE_VIP_HAS_IP: &str = "kube-vip.io/has-ip";
 pub const KUBE_VIP_HOST: &str = "kube-vip.io/vipHost";
-/// On an assignment that selects pods, or once did: every agent watches it. It is never removed, so that an assignment
-/// leaves that watch only by being deleted.
+/// On an assignment that selects pods, or once did: every agent watches it. The label is never removed, so that an
+/// assignment leaves that watch only by being deleted.
 pub const SELECTS_PODS: &str = "holdfast.dev/selects-pods";
 pub const PLAN_PREFIX: &str = "node.holdfast.dev/";
 
@@ -74,7 +74,7 @@ pub fn address_list(addresses: impl IntoIterator<Item = Address>) -> Option<Stri
     (!addresses.is_empty()).then(|| addresses.iter().map(Address::to_string).collect::<Vec<_>>().join(","))
 }
 
-/// FNV-1a with a final mix. Its values are stored in labels, so it must never change.
+/// FNV-1a with a final mix. The hash's values are stored in labels, so it must never change.
 pub fn stable_hash(text: &str) -> u64 {
     let hash = text
         .bytes()

@@ -47,10 +47,10 @@ pub struct VipPoolSpec {
     /// Services lease their addresses from the DHCP server of the pool's link. `{}` switches that on. If `addresses` has any
     /// of a family, only Services that ask for `0.0.0.0` or `::` lease one.
     pub dhcp: Option<Dhcp>,
-    /// The address of the Kubernetes API. It need not lie inside `addresses`.
+    /// The address of the Kubernetes API. The address need not lie inside `addresses`.
     pub control_plane: Option<ControlPlane>,
-    /// Source addresses for pods' traffic out of the cluster. They need not lie inside `addresses` and are never given
-    /// to a Service. At most 256.
+    /// Source addresses for pods' traffic out of the cluster. The addresses need not lie inside `addresses` and are
+    /// never given to a Service. At most 256.
     #[schemars(length(max = 256), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub egress: Vec<Egress>,
 
@@ -79,8 +79,8 @@ pub struct VipPoolSpec {
     pub bgp: Option<Advertisement>,
     /// With `mode: RoutingTable`: where the routes go.
     pub routing_table: Option<RoutingTable>,
-    /// Several ways in which Services' addresses are told to routers. They replace the peers and attributes in `bgp`. With
-    /// `mode: Layer2`, the holder advertises an address as well as answering for it. At most 16.
+    /// Several ways in which Services' addresses are told to routers. The entries replace the peers and attributes in
+    /// `bgp`. With `mode: Layer2`, the holder advertises an address as well as answering for it. At most 16.
     #[schemars(length(max = 16))]
     pub advertisements: Vec<Routes>,
     /// The link on which addresses are announced, by its name or an alternative name. `default` is the link of the default
@@ -100,8 +100,8 @@ pub struct VipPoolSpec {
     pub gateways: Vec<String>,
     /// How fast a standby notices that the holder is gone.
     pub failover: Option<Failover>,
-    /// The most ARP packets that an agent sends on the pool's link in any second, for switches with Dynamic
-    /// ARP Inspection. It comes before the failover time. Of several pools on a link, the lowest applies.
+    /// The most ARP packets that an agent sends on the pool's link in any second, for switches with Dynamic ARP
+    /// Inspection. The limit comes before the failover time. Of several pools on a link, the lowest applies.
     #[schemars(range(min = 3, max = 10000))]
     pub arp_rate_limit: Option<i32>,
     /// Keep probing for the next free address of each family, so that a new Service need not wait half a second. That takes
@@ -199,7 +199,7 @@ pub struct Egress {
     /// The address. With no selector, only a Cilium policy that names it as its `egressIP` uses it.
     #[schemars(length(max = 64))]
     pub address: String,
-    /// The nodes that may hold this address. It replaces the pool's `nodeSelector` and `nodeSelectors`.
+    /// The nodes that may hold this address. The selector replaces the pool's `nodeSelector` and `nodeSelectors`.
     pub node_selector: Option<LabelSelector>,
     /// The namespaces whose pods leave with the address. Default: all, if there is a `podSelector`.
     pub namespace_selector: Option<LabelSelector>,
@@ -256,16 +256,16 @@ pub struct VipPoolStatus {
     /// How many of the pool's addresses have an assignment.
     #[serde(default)]
     pub used: i64,
-    /// How many addresses Services can still get. It is text because an IPv6 pool can exceed 64 bits.
+    /// How many addresses Services can still get. The count is text because an IPv6 pool can exceed 64 bits.
     #[serde(default)]
     pub free: String,
-    /// The addresses that were passed over because another host answered for them. They are tried again when no other
-    /// address is left. At most 256.
+    /// The addresses that were passed over because another host answered for them. These addresses are tried again when
+    /// no other address is left. At most 256.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub used_elsewhere: Vec<ForeignUse>,
-    /// The addresses that Services have given back, the oldest first. They are used again in this order, after all others.
-    /// At most 1,024.
+    /// The addresses that Services have given back, the oldest first. These addresses are used again in this order,
+    /// after all others. At most 1,024.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 1024))]
     pub recently_freed: Vec<Address>,

@@ -8,7 +8,7 @@ use crate::condition::{self, REACHABLE, READY};
 use crate::{Condition, Reason, VipAssignment, VipAssignmentStatus};
 
 impl VipAssignmentStatus {
-    /// What `Ready` is, by everything that is known. Absent until a node or the operator has reported.
+    /// What `Ready` is, by everything that is known. The result is absent until a node or the operator has reported.
     pub fn readiness(&self) -> Option<Condition> {
         let ready = condition::find(&self.conditions, READY)?;
         let obstacle = condition::find(&self.conditions, REACHABLE).filter(|reachable| !reachable.is_true());

@@ -13,8 +13,8 @@ pub enum Reason {
     Usable,
     /// A node has the address, and nothing that Holdfast can see keeps a client from being served.
     Serving,
-    /// The address is the Service's. It is a node's own, or its pool has `mode: None` and something else must bring its
-    /// traffic to the nodes.
+    /// The address is the Service's. The address is a node's own, or its pool has `mode: None` and something else must
+    /// bring its traffic to the nodes.
     Unannounced,
     /// Cilium can use the address for every policy that names it.
     Selected,
@@ -152,8 +152,8 @@ pub enum Reason {
     ///
     /// Let Holdfast's two ServiceAccounts through the admission policy or webhook that the message quotes.
     LabelRefused,
-    /// The agent cannot write to its state directory. It then needs the API to restart, and cannot serve the control
-    /// plane's address.
+    /// The agent cannot write to its state directory. The agent then needs the API to restart, and cannot serve the
+    /// control plane's address.
     ///
     /// Make the directory writable, or set the chart's `agent.stateDir` to one that is.
     StateDirUnwritable,
@@ -172,7 +172,7 @@ pub enum Reason {
     ExcludedNodesUsed,
     /// No node has reported having the address yet.
     ///
-    /// It passes within a second. If it stays, read the log of the planned holder's agent.
+    /// This state passes within a second. If it stays, read the log of the planned holder's agent.
     Claiming,
     /// The node has no link with the pool's `interface` name, or none on the address's subnet, or IPv6 is off there.
     ///

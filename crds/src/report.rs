@@ -67,8 +67,8 @@ pub struct VipNodeSpec {
     /// The links on which holders keep falling silent for a moment, so that this node waits longer before it takes over.
     #[schemars(length(max = 256))]
     pub unstable_links: Vec<UnstableLink>,
-    /// The ports that pods have as `hostPort` on every address of the node. They are listed only beside kube-proxy in
-    /// nftables mode, where they can take a Service's connections.
+    /// The ports that pods have as `hostPort` on every address of the node. The ports are listed only beside kube-proxy
+    /// in nftables mode, where they can take a Service's connections.
     #[schemars(length(max = 256))]
     pub host_ports: Vec<Port>,
     /// What forwards Services' traffic on the node. `Other`: no health endpoint answers, and nothing shows that forwarding
@@ -80,7 +80,7 @@ pub struct VipNodeSpec {
     /// This node's own addresses on the links where it holds a VIP that has no standby. Two other nodes ping them.
     #[schemars(length(max = 256))]
     pub unwatched_addresses: Vec<Address>,
-    /// Those of other nodes' `unwatchedAddresses` that have stopped answering this one.
+    /// The entries of other nodes' `unwatchedAddresses` that have stopped answering this one.
     #[schemars(length(max = 256))]
     pub unreachable_addresses: Vec<Address>,
     /// When and why the API server last refused the agent's Lease. A change here shows that the agent is alive.
@@ -93,7 +93,8 @@ pub struct VipNodeSpec {
     /// it as a condition.
     #[schemars(length(max = 256))]
     pub findings: Vec<HostFinding>,
-    /// Present while the node is in the plan of an address whose connections are replicated.
+    /// The node's end of the replication channel, which is there while the node is in the plan of an address whose
+    /// connections are replicated.
     pub replication: Option<Replication>,
     /// One entry for each address that selects pods, once the agent has read the node's pods.
     #[schemars(length(max = 256))]
@@ -167,7 +168,7 @@ pub enum CiliumAgent {
 pub struct Link {
     /// The link's name.
     pub name: String,
-    /// Its hardware address.
+    /// The link's hardware address.
     pub mac: Mac,
     /// Whether it is up and has carrier.
     pub carrier: bool,
@@ -183,7 +184,7 @@ pub struct Link {
     /// The families whose default route leaves by it.
     #[schemars(length(max = 2))]
     pub default_routes: Vec<Family>,
-    /// Its alternative names.
+    /// The link's alternative names.
     #[schemars(length(max = 256))]
     pub alt_names: Vec<String>,
     /// The other hardware addresses that its frames may come from, which are those of a bond's ports.

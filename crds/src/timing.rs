@@ -31,7 +31,8 @@ pub struct Failover {
     /// Time between a standby's checks of the holder, such as `1s`. The default is `100ms`.
     #[serde(default = "default_interval")]
     pub interval: Span,
-    /// Silence after which a standby takes over. It must be at least twice the interval. The default is `250ms`.
+    /// Silence after which a standby takes over. The timeout must be at least twice the interval. The default is
+    /// `250ms`.
     #[serde(default = "default_timeout")]
     pub timeout: Span,
 }

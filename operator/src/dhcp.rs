@@ -24,7 +24,7 @@ pub struct NewLease {
     pub pool: String,
     pub client: DhcpClient,
     pub family: Family,
-    /// Absent until an agent has one that can be used.
+    /// The address, once an agent has one that can be used.
     pub address: Option<Address>,
     /// The Service has it already, so no agent has to be asked.
     pub is_held: bool,

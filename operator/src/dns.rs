@@ -54,7 +54,7 @@ impl Lookups {
         if self.under_way < MOST_AT_ONCE { self.timers.next() } else { None }
     }
 
-    /// The next name to look up. Those that are no longer needed are forgotten.
+    /// The next name to look up. Names that are no longer needed are forgotten.
     pub fn poll(&mut self, now: Time, is_needed: impl Fn(&str) -> bool) -> Option<String> {
         while self.under_way < MOST_AT_ONCE {
             let name = self.timers.pop_due(now)?;

@@ -16,9 +16,9 @@ use crate::cache::space::Space;
 pub struct Load {
     /// The addresses that it is planned to hold.
     pub held: isize,
-    /// Those, and the ones that it stands by for.
+    /// The addresses that the node is planned to hold or stands by for.
     planned: isize,
-    /// Those that its kernel has or may take over. With BGP, only the holder's kernel has an address.
+    /// The addresses that the node's kernel has or may take over. With BGP, only the holder's kernel has an address.
     pub may_hold: isize,
     pub by_pool: BTreeMap<String, isize>,
     /// For each other node, how many of this one's addresses have it as their first standby.

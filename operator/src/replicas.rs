@@ -15,7 +15,7 @@ pub const MOST: usize = 2;
 const OURS: &str = "holdfast-operator";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
-/// Absent if someone else has chosen the number, in a manifest or with `kubectl scale`.
+/// The number of replicas, unless someone else has chosen the number, in a manifest or with `kubectl scale`.
 pub fn wanted(deployment: &Deployment, nodes: &[Node]) -> Option<usize> {
     // Whoever creates an object without applying it also becomes the manager of the default, which is no choice.
     let chose = |entry: &ManagedFieldsEntry| {

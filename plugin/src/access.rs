@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 const PAGE: u32 = 500;
-/// It has the same name wherever Holdfast is installed, and names the namespace.
+/// The binding has the same name wherever Holdfast is installed, and names the namespace.
 pub const OPERATORS_BINDING: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/holdfast-operator";
 
 /// The user may not do that.
@@ -96,7 +96,7 @@ pub fn path(kind: Kind) -> String {
 }
 
 impl Access {
-    /// Absent if there is no such object or kind.
+    /// Returns nothing if there is no such object or kind.
     async fn send(&self, request: http::Request<Vec<u8>>) -> anyhow::Result<Option<Value>> {
         let answer = tokio::time::timeout(self.timeout, self.client.request(request)).await;
         match answer.map_err(|_| anyhow!("{} does not answer", self.server))? {
@@ -123,7 +123,7 @@ impl Access {
             .map(drop)
     }
 
-    /// Absent if the kind is not installed.
+    /// Returns nothing if the kind is not installed.
     pub async fn try_list<T: DeserializeOwned>(
         &self,
         path: &str,

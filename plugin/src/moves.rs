@@ -21,7 +21,7 @@ struct Progress {
     addresses: Vec<AddressRow>,
     /// The addresses that have not moved.
     waiting: Vec<Address>,
-    /// Those whose connections have not ended, if that was waited for.
+    /// The addresses whose connections have not ended, if that was waited for.
     #[serde(skip_serializing_if = "Option::is_none")]
     draining: Option<Vec<Address>>,
     #[serde(skip)]

@@ -50,7 +50,8 @@ impl Snapshot {
         })
     }
 
-    /// For a tenant: the Services of one namespace, and the addresses if the user may read those. It has no Nodes.
+    /// A tenant's snapshot has the Services of one namespace, and the addresses if the user may read those. Such a
+    /// snapshot has no Nodes.
     pub async fn take_all_or_namespace(access: &Access, namespace: &str) -> anyhow::Result<Self> {
         match Self::take(access).await {
             Err(error) if error.is::<Forbidden>() => {}

@@ -38,7 +38,7 @@ pub struct AddressRow {
     pub standbys: Vec<String>,
     pub ready: bool,
     pub reason: String,
-    /// It is an egress address that no pod or policy uses.
+    /// The address is an egress address that no pod or policy uses.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unused: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -51,7 +51,7 @@ pub struct AddressRow {
 #[derive(Serialize)]
 pub struct DrainRow {
     pub node: String,
-    /// Absent until the node has counted them.
+    /// The connections that are left, once the node has counted them.
     pub flows: Option<u32>,
     pub until: String,
 }

@@ -274,7 +274,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "`Ready` is true when all those nodes have a session. Otherwise it gives their last errors."
+                description: "`Ready` is true when all those nodes have a session. When false, it gives their last errors."
                 items:
                   description: One aspect of an object's state.
                   properties:

@@ -91,18 +91,20 @@ spec:
                 type: array
               freed:
                 description: >-
-                  The address has no owner any more. It stays reserved until the nodes in its
-                  plan have let go.
+                  The address has no owner any more. The address stays reserved until the nodes
+                  in its plan have let go.
                 type: boolean
               holder:
-                description: The node that should have the address. Absent when no node is eligible.
+                description: >-
+                  The node that should have the address. The field is absent when no node is
+                  eligible.
                 maxLength: 253
                 nullable: true
                 type: string
               inherited:
-                description: >-
-                  Its Service had it from another load balancer, which is given longer to answer
-                  before a node first takes it.
+                description: |-
+                  The address's Service had it from another load balancer, which is given longer to answer before a node first
+                  takes it.
                 type: boolean
               owners:
                 description: "Who uses it: Services as `namespace/name`, an egress entry's name, or `control-plane`."
@@ -117,7 +119,7 @@ spec:
                 type: string
               previous:
                 description: >-
-                  Nodes that have left the plan, the last holder first. They still hear of
+                  Nodes that have left the plan, the last holder first. These nodes still hear of
                   changes to it.
                 items:
                   maxLength: 253
@@ -145,9 +147,9 @@ spec:
                   it.
                 properties:
                   advertisements:
-                    description: >-
-                      These replace the peers and attributes in `bgp`. With layer 2, the node that
-                      has the address advertises them.
+                    description: |-
+                      These advertisements replace the peers and attributes in `bgp`. With layer 2, the node that has the address
+                      advertises them.
                     items:
                       description: One of a pool's `advertisements`, as it is in a plan.
                       properties:
@@ -163,7 +165,7 @@ spec:
                               nullable: true
                               type: integer
                             aggregationLengthV6:
-                              description: "The same for IPv6. Default: 128."
+                              description: "Announce the IPv6 prefix of this length. Default: 128."
                               format: int32
                               maximum: 128.0
                               minimum: 1.0
@@ -206,7 +208,7 @@ spec:
                               type: boolean
                           type: object
                         nodes:
-                          description: "The nodes that advertise in this way. Absent: all."
+                          description: "The nodes that advertise in this way. Default: all."
                           items:
                             type: string
                           nullable: true
@@ -215,8 +217,8 @@ spec:
                     type: array
                   announcers:
                     description: |-
-                      The ways in which the address is announced. Absent: `BGP` if `bgp` is present, and else `Layer2`. With `None` no node has
-                      it. An agent refuses a list that it does not support.
+                      The ways in which the address is announced. Default: `BGP` if `bgp` is present, and else `Layer2`. With `None`
+                      no node has it. An agent refuses a list that it does not support.
                     items:
                       maxLength: 32
                       type: string
@@ -253,7 +255,7 @@ spec:
                     nullable: true
                     type: integer
                   attach:
-                    description: "Where the holder puts the address. Absent: `Loopback`."
+                    description: "Where the holder puts the address. Default: `Loopback`."
                     enum:
                     - Loopback
                     - Link
@@ -272,7 +274,7 @@ spec:
                         nullable: true
                         type: integer
                       aggregationLengthV6:
-                        description: "The same for IPv6. Default: 128."
+                        description: "Announce the IPv6 prefix of this length. Default: 128."
                         format: int32
                         maximum: 128.0
                         minimum: 1.0
@@ -379,7 +381,7 @@ spec:
                           type: string
                         type: array
                       namespaceSelector:
-                        description: "The pods' namespaces. Absent: all."
+                        description: "The pods' namespaces. Default: all."
                         nullable: true
                         properties:
                           matchExpressions:
@@ -423,7 +425,7 @@ spec:
                             type: object
                         type: object
                       podSelector:
-                        description: "The pods. Absent: all of those namespaces."
+                        description: "The pods. Default: all of those namespaces."
                         nullable: true
                         properties:
                           matchExpressions:
@@ -467,7 +469,7 @@ spec:
                             type: object
                         type: object
                       ports:
-                        description: "The ports that they send to. Absent: every port and protocol."
+                        description: "The ports that they send to. Default: every port and protocol."
                         items:
                           properties:
                             port:
@@ -495,7 +497,7 @@ spec:
                         minimum: 0.0
                         type: integer
                       sourcePorts:
-                        description: "The ports that they send from. Absent: any."
+                        description: "The ports that they send from. Default: any."
                         items:
                           properties:
                             port:
@@ -526,7 +528,7 @@ spec:
                         type: integer
                     type: object
                   failover:
-                    description: "The failover timers. Absent: the defaults."
+                    description: The failover timers. If the field is absent, the default timers apply.
                     properties:
                       interval:
                         default: 100ms
@@ -538,9 +540,9 @@ spec:
                         type: string
                       timeout:
                         default: 250ms
-                        description: >-
-                          Silence after which a standby takes over. It must be at least twice the
-                          interval. The default is `250ms`.
+                        description: |-
+                          Silence after which a standby takes over. The timeout must be at least twice the interval. The default is
+                          `250ms`.
                         maxLength: 12
                         pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                         type: string
@@ -589,7 +591,7 @@ spec:
                     type: boolean
                   interface:
                     description: |-
-                      The link on which the address is announced. `default`: that of the default route. Absent: the one whose subnet
+                      The link on which the address is announced. `default`: that of the default route. Default: the one whose subnet
                       contains it.
                     nullable: true
                     type: string
@@ -641,7 +643,7 @@ spec:
                         type: object
                     type: object
                   nodeSelectors:
-                    description: They must also match one of these, if there are any.
+                    description: The nodes must also match one of these, if there are any.
                     items:
                       description: >-
                         A label selector is a label query over a set of resources. The result of
@@ -882,6 +884,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              conflictingMac:
+                description: >-
+                  The MAC of the host that answers for the address, while `Ready` has the reason
+                  `AddressInUse`.
+                nullable: true
+                pattern: ^[0-9a-f]{2}(:[0-9a-f]{2}){5}$
+                type: string
               draining:
                 additionalProperties:
                   description: What a draining node has counted.
@@ -910,7 +919,7 @@ spec:
                 nullable: true
                 type: string
               lease:
-                description: Present while something is wrong with the address's DHCP lease.
+                description: What is wrong with the address's DHCP lease, if anything is.
                 nullable: true
                 properties:
                   error:
@@ -939,9 +948,9 @@ spec:
                       description: The node that had it.
                       type: string
                     outage:
-                      description: >-
-                        For how long no node answered for the address, as the new holder saw it. Absent
-                        if it could not tell, as with BGP.
+                      description: |-
+                        For how long no node answered for the address, as the new holder saw it. The field is absent if that node could
+                        not tell, as with BGP.
                       maxLength: 12
                       nullable: true
                       pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
@@ -955,7 +964,7 @@ spec:
                       description: When the address moved.
                       type: string
                     to:
-                      description: The node that got it. Absent if none did.
+                      description: The node that got it. The field is absent if none did.
                       nullable: true
                       type: string
                   required:
@@ -976,15 +985,17 @@ spec:
                   type: string
                 type: array
               selectedPods:
-                description: How many pods leave with the address. Absent if it selects none by itself.
+                description: >-
+                  How many pods leave with the address. The count is absent if the address
+                  selects none by itself.
                 format: uint32
                 minimum: 0.0
                 nullable: true
                 type: integer
               standIn:
                 description: >-
-                  A standby's report that it has taken over. It counts only for the generation
-                  that it names.
+                  A standby's report that it has taken over. The report counts only for the
+                  generation that it names.
                 nullable: true
                 properties:
                   contested:
@@ -1010,7 +1021,7 @@ spec:
                 nullable: true
                 properties:
                   afterSilence:
-                    description: The last holder had fallen silent. Otherwise it had let go.
+                    description: The last holder had fallen silent. With false, it had let go.
                     type: boolean
                   node:
                     description: The node that took the address.

@@ -112,10 +112,10 @@ spec:
                       - Vlan
                       type: string
                     blocksTraffic:
-                      description: Whether clients go unserved. Otherwise only a feature is lost.
+                      description: Whether clients go unserved. If not, only a feature is lost.
                       type: boolean
                     family:
-                      description: "Only those of this family are affected. Absent: both."
+                      description: "Only addresses of this family are affected. Default: both."
                       enum:
                       - IPv4
                       - IPv6
@@ -123,7 +123,7 @@ spec:
                       nullable: true
                       type: string
                     link:
-                      description: "Only those on this link are affected. Absent: any link."
+                      description: "Only addresses on this link are affected. Default: any link."
                       nullable: true
                       type: string
                     message:
@@ -152,8 +152,8 @@ spec:
                 type: boolean
               hostPorts:
                 description: |-
-                  The ports that pods have as `hostPort` on every address of the node. They are listed only beside kube-proxy in
-                  nftables mode, where they can take a Service's connections.
+                  The ports that pods have as `hostPort` on every address of the node. The ports are listed only beside kube-proxy
+                  in nftables mode, where they can take a Service's connections.
                 items:
                   properties:
                     port:
@@ -226,7 +226,7 @@ spec:
                       maxItems: 256
                       type: array
                     altNames:
-                      description: Its alternative names.
+                      description: The link's alternative names.
                       items:
                         type: string
                       maxItems: 256
@@ -248,7 +248,7 @@ spec:
                       description: Whether IPv6 is switched off on it.
                       type: boolean
                     mac:
-                      description: Its hardware address.
+                      description: The link's hardware address.
                       pattern: ^[0-9a-f]{2}(:[0-9a-f]{2}){5}$
                       type: string
                     name:
@@ -325,9 +325,9 @@ spec:
                 maxItems: 256
                 type: array
               replication:
-                description: >-
-                  Present while the node is in the plan of an address whose connections are
-                  replicated.
+                description: |-
+                  The node's end of the replication channel, which is there while the node is in the plan of an address whose
+                  connections are replicated.
                 nullable: true
                 properties:
                   error:
@@ -365,8 +365,8 @@ spec:
                   publicKey:
                     default: ""
                     description: >-
-                      The agent's Ed25519 key, as a SubjectPublicKeyInfo in Base64. Empty if it has
-                      none.
+                      The agent's Ed25519 key, as a SubjectPublicKeyInfo in Base64. The key is empty
+                      if the agent has none.
                     maxLength: 128
                     type: string
                 type: object
@@ -430,7 +430,9 @@ spec:
                 maxItems: 256
                 type: array
               unreachableAddresses:
-                description: Those of other nodes' `unwatchedAddresses` that have stopped answering this one.
+                description: >-
+                  The entries of other nodes' `unwatchedAddresses` that have stopped answering
+                  this one.
                 items:
                   maxLength: 45
                   type: string

@@ -20,7 +20,7 @@ pub const ANNOTATIONS: [&str; 6] = [ENABLED, IPV6, PORTS, SOURCE_PORTS, ALLOWED,
 /// The most entries in one of those annotations.
 const LONGEST_LIST: usize = 256;
 
-/// Those of the family. An address stands for itself, and a CIDR with host bits for its whole block.
+/// The list's networks of the family. An address stands for itself, and a CIDR with host bits for its whole block.
 fn networks<'a>(field: &str, list: impl IntoIterator<Item = &'a str>, family: Family) -> Result<Vec<IpNet>, String> {
     let mut networks = Vec::new();
     for text in list.into_iter().map(str::trim) {
@@ -35,7 +35,7 @@ fn everything(family: Family) -> Vec<IpNet> {
     Vec::from_iter(IpNet::new(Address::from_number(family, 0).0, 0).ok())
 }
 
-/// Absent if the entry has no selector. `position` is its place in the pool's list.
+/// The entry's selection, unless the entry has no selector. `position` is its place in the pool's list.
 pub fn of_entry(entry: &Egress, position: usize, family: Family) -> Result<Option<Selection>, String> {
     if entry.namespace_selector.is_none() && entry.pod_selector.is_none() {
         return Ok(None);

@@ -16,13 +16,13 @@ struct Slice {
     /// Some endpoint takes connections, whether or not it is on a node.
     serves: bool,
     ready: BTreeSet<String>,
-    /// Terminating, but still serving.
+    /// The nodes whose endpoints are terminating, but still serving.
     draining: BTreeSet<String>,
 }
 
 #[derive(Default)]
 pub struct Endpoints {
-    /// The names of the Services whose slices are watched. Absent: all of them.
+    /// The names of the Services whose slices are watched. `None` stands for all of them.
     covered: Option<BTreeSet<String>>,
     listed: bool,
     by_service: BTreeMap<String, BTreeMap<String, Slice>>,
@@ -75,7 +75,7 @@ impl Endpoints {
         changed.then_some(service)
     }
 
-    /// Absent while the Service's slices are not known.
+    /// Whether the Service has an endpoint, once its slices are known.
     pub fn has_any(&self, service: &Service, family: Family) -> Option<bool> {
         let mut slices = self.by_service.get(&service.key()).into_iter().flat_map(BTreeMap::values);
         self.covers(service).then(|| slices.any(|slice| slice.family == family && slice.serves))
@@ -85,8 +85,8 @@ impl Endpoints {
         self.settles.get(service).copied().filter(|at| now < *at)
     }
 
-    /// The nodes with a ready endpoint. Those with one that is still serving count too if there is no other, or
-    /// while kube-proxy may not know of the other yet.
+    /// The nodes with a ready endpoint. Nodes with one that is still serving count too if there is no other, or while
+    /// kube-proxy may not know of the other yet.
     pub fn nodes(&self, service: &str, family: Family, now: Time) -> BTreeSet<&str> {
         let slices = || {
             self.by_service.get(service).into_iter().flat_map(BTreeMap::values).filter(|slice| slice.family == family)

@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// It holds no empty set, so its keys are exactly those that have a value.
+/// An index holds no empty set, so its keys are exactly those that have a value.
 pub struct Index<K, V>(BTreeMap<K, BTreeSet<V>>);
 
 impl<K, V> Default for Index<K, V> {

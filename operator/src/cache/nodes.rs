@@ -39,7 +39,7 @@ pub struct NodeInfo {
     pub node: Option<Node>,
     pub report: Option<VipNodeSpec>,
     pub report_version: Option<String>,
-    /// Its VipNode's status.
+    /// The VipNode's status.
     pub requests: VipNodeStatus,
     /// The labels that have been passed on from its Node, and when this replica first saw the newest of those records.
     pub transfers: Vec<LabelTransfer>,
@@ -50,7 +50,7 @@ pub struct NodeInfo {
     /// When its agent reported that Cilium no longer runs.
     pub cilium_stopped: Time,
     pub liveness: Liveness,
-    /// Its agent has missed two renewals, although its Lease may not have run out yet.
+    /// The node's agent has missed two renewals, although its Lease may not have run out yet.
     pub overdue: bool,
     /// When the Node last ceased to be Ready.
     pub became_unready: Time,
@@ -342,8 +342,8 @@ impl NodeCache {
         info.lease_version.take().map(|_| name.clone())
     }
 
-    /// Ages the Leases. It is called on each event of their watch, which shows that the watch is current. After a gap
-    /// in those events, `forgive_gaps` starts every Lease afresh. Returns the nodes whose liveness has changed.
+    /// Ages the Leases. The caller does this on each event of their watch, which shows that the watch is current. After
+    /// a gap in those events, `forgive_gaps` starts every Lease afresh. Returns the nodes whose liveness has changed.
     pub fn age(&mut self, now: Time, forgive_gaps: bool) -> BTreeSet<String> {
         let after_gap = self.last_contact.replace(now).is_none_or(|last| now > last + CONTACT_GAP);
         let mut changed = BTreeSet::new();

@@ -17,7 +17,7 @@ const PAUSE_PER_POOL: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub struct PoolList {
-    /// The pools that have changed since the last check. Absent: deleted.
+    /// The pools that have changed since the last check. A deleted pool has `None`.
     changes: BTreeMap<String, Option<VipPool>>,
     /// The addresses that the cluster uses may have changed.
     pub topology_changed: bool,

@@ -33,9 +33,9 @@ pub struct Pool {
     pub object: VipPool,
     /// The Service addresses that it lists and no older pool does.
     pub listed: Space,
-    /// Those that a Service can have.
+    /// The addresses that a Service can have.
     pub usable: Space,
-    /// Those that a Service can get without asking for them.
+    /// The addresses that a Service can get without asking for them.
     pub unasked: Space,
     /// The first of its ranges that is on no node's subnet, although the pool names no link.
     pub beyond_subnets: Option<Range>,
@@ -43,7 +43,8 @@ pub struct Pool {
     pub problems: Vec<Problem>,
     /// A setting cannot be read, so its addresses keep the settings that they have and no more are handed out.
     pub frozen: bool,
-    /// A control-plane or egress entry is not valid. It may be a mistyped one that is in use, so none of them is freed.
+    /// A control-plane or egress entry is not valid. The entry may be a mistyped one that is in use, so none of them is
+    /// freed.
     pub fixed_in_doubt: bool,
     /// The control plane's addresses, with names resolved.
     pub control_plane: Vec<Address>,
@@ -123,7 +124,7 @@ impl Pool {
         Some(Reason::NoLink.because(format!("{field}: no node has a link named {name}: {cure}")))
     }
 
-    /// A pool may cover some of the cluster's own addresses. It is a mistake if it covers nothing else.
+    /// A pool may cover some of the cluster's own addresses. A pool is a mistake if it covers nothing else.
     fn nothing_left(&self, topology: &Topology) -> Option<Problem> {
         if self.usable.count(false) > 0 || !self.problems.is_empty() {
             return None;
@@ -216,7 +217,7 @@ impl Pool {
 
 #[derive(Default)]
 pub struct Pools {
-    /// In the order in which Services use them.
+    /// The pools, in the order in which Services use them.
     pub all: Vec<Pool>,
     pub fixed: BTreeMap<Address, Fixed>,
     pub topology: Topology,

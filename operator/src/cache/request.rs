@@ -25,7 +25,7 @@ const SHARING_KEY: [&str; 3] =
 #[derive(Clone, Debug)]
 pub struct Classes {
     pub classless: bool,
-    /// Beside Holdfast's own.
+    /// The classes that are served beside Holdfast's own.
     pub others: Vec<String>,
 }
 

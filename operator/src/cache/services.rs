@@ -11,16 +11,17 @@ use super::request;
 #[derive(Default)]
 pub struct Services {
     all: BTreeMap<String, Service>,
-    /// By the addresses in their status. Such an address is not given to another Service, whoever wrote it there.
+    /// The Services, by the addresses in their status. Such an address is not given to another Service, whoever wrote
+    /// it there.
     pub by_published: Index<Address, String>,
-    /// By their cluster IPs and external IPs.
+    /// The Services, by their cluster IPs and external IPs.
     pub by_other_address: Index<Address, String>,
-    /// By the addresses that they ask for, or had before they were restored from a backup.
+    /// The Services, by the addresses that they ask for, or had before they were restored from a backup.
     pub by_requested: Index<Address, String>,
-    /// By the DNS names that they ask for.
+    /// The Services, by the DNS names that they ask for.
     pub by_dns_name: Index<String, String>,
     pub by_sharing_key: Index<String, String>,
-    /// By their name without the namespace, which is how their EndpointSlices are selected.
+    /// The Services, by their name without the namespace, which is how their EndpointSlices are selected.
     pub by_name: Index<String, String>,
 }
 

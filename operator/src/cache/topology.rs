@@ -18,7 +18,7 @@ pub struct Topology {
     /// The addresses in the Nodes' status. kubelet may have taken another tool's VIP for one, so these are not handed
     /// to Services but may be the control plane's or an egress address.
     pub node_ips: Space,
-    /// The addresses of API servers and of static pods. They may be the control plane's, and nothing else's.
+    /// The addresses of API servers and of static pods. These addresses may be the control plane's, and nothing else's.
     pub api: Space,
     /// The subnets of pods and of cluster IPs. Some CNIs ignore the former, so a Service that has such an address keeps it.
     pub cluster_subnets: Space,

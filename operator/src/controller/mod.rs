@@ -60,7 +60,7 @@ pub enum Input {
     Services(Change<Service>),
     ServiceCidrs(Change<ServiceCidr>),
     Leases(Change<Lease>),
-    /// With the names of the Services that the watch covers. Absent: all of them.
+    /// The second value has the names of the Services that the watch covers. `None` stands for all of them.
     Slices(Change<EndpointSlice>, Option<BTreeSet<String>>),
     CiliumNodes(Change<Plain>),
     Policies(Change<Policy>),

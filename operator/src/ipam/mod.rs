@@ -1,4 +1,4 @@
-//! Which addresses a Service gets, or why it gets none. It reads the cache and changes nothing.
+//! Which addresses a Service gets, or why it gets none. This module reads the cache and changes nothing.
 
 mod facts;
 pub mod history;
@@ -51,7 +51,8 @@ pub fn allocate(facts: Facts, key: &str, service: &Service, now: Time) -> Alloca
         let owned = owned_addresses(facts, key, service, family, &mut problems);
         let wanted = request.clone().and_then(|request| wanted(facts, service, &request, family, &owned));
         let named = wanted.clone().ok().flatten();
-        // Two replicas that both led may each have given it an address. It keeps the one that its clients know.
+        // Two replicas that both led may each have given it an address. The Service keeps the one that its clients
+        // know.
         let owned = owned.into_iter().min_by_key(|address| (Some(*address) != named, !service.publishes(*address)));
         had_before.extend(owned);
         if named.is_none()
@@ -208,7 +209,7 @@ fn choose<'a>(
         use Reason::{AddressReserved, InvalidSelector, NotAdmitted, NotOnAnyLink, OutsidePools};
         match take(old) {
             Ok(choice) => return Ok(choice),
-            // These can pass, and waiting is better than renumbering.
+            // These causes can pass, and waiting is better than renumbering.
             Err(problem) if in_status.is_some() => {
                 if matches!(problem.reason, OutsidePools | AddressReserved | NotOnAnyLink | InvalidSelector) {
                     return Err(problem);
@@ -260,7 +261,8 @@ fn passed_over_since(facts: Facts, address: Address) -> Option<Time> {
     Some(facts.histories.of(facts.cache.pools.listing(address)?).conflict(address)?.since)
 }
 
-/// True also if the Service names no pool, or got the address from the named pool before that was edited or deleted.
+/// Whether the address is in the pool that the Service names. That holds too if the Service names no pool, or got the
+/// address from the named pool before that was edited or deleted.
 fn is_in_named_pool(facts: Facts, service: &Service, address: Address) -> bool {
     let Some(named) = request::pool(service) else { return true };
     let spec = facts.plans.get(address);

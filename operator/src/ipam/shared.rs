@@ -10,10 +10,10 @@ use crate::cache::index::Index;
 use crate::cache::pools::Pool;
 use crate::plans::Plans;
 
-/// Those of etcd and kubelet, and RKE2's supervisor.
+/// The ports of etcd and kubelet, and RKE2's supervisor.
 const NODE_PORTS: [u16; 4] = [2379, 2380, 10250, 9345];
 
-/// The Services that have been let onto a control-plane address. They are not among its owners.
+/// The Services that have been let onto a control-plane address. These Services are not among its owners.
 #[derive(Default)]
 pub struct SharedAddresses(Index<Address, String>);
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use holdfast_cluster::time::Time;
 
-/// The wait after the second failure. It doubles with each further one.
+/// The wait after the second failure. The wait doubles with each further one.
 const FIRST_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_WAIT: Duration = Duration::from_secs(16 * 60);
 /// A node that has not failed for this long after its wait starts afresh.
@@ -14,7 +14,7 @@ const FORGIVEN_AFTER: Duration = Duration::from_secs(10 * 60);
 pub struct Flaps {
     pub failures: u32,
     wait_ends: Time,
-    /// It has got no address since its last failure, so any further takeover from it is part of that failure.
+    /// The node has got no address since its last failure, so any further takeover from it is part of that failure.
     is_down: bool,
 }
 
@@ -37,7 +37,7 @@ impl Flaps {
         self.is_down = false;
     }
 
-    /// Absent unless the node is waiting.
+    /// When the node's wait ends, if it is waiting.
     pub fn wait_ends(self, now: Time) -> Option<Time> {
         Some(self.wait_ends).filter(|end| now < *end)
     }

@@ -1,7 +1,7 @@
 //! What this replica has concluded about the nodes, from their failures and from comparing them with each other.
 //!
-//! When many look unhealthy at once, the cause is more likely the API server, or the controller that judges Nodes. They
-//! will then return one by one, and the first to do so must not be given every address.
+//! When many look unhealthy at once, the cause is more likely the API server, or the controller that judges Nodes. The
+//! nodes will then return one by one, and the first to do so must not be given every address.
 
 mod flaps;
 

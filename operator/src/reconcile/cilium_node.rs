@@ -1,8 +1,8 @@
 //! Keeps Holdfast's labels on a CiliumNode equal to those on its Node.
 //!
-//! Cilium's policies match the CiliumNode. Its agent writes that only when the Node differs from its own last view, so
-//! it never repairs a label that it missed or that the operator removed. The operator does, once Cilium has had time
-//! to. Cilium never reacts to such a write, so the two cannot loop.
+//! Cilium's policies match the CiliumNode. Cilium's agent writes that only when the Node differs from its own last
+//! view, so it never repairs a label that it missed or that the operator removed. The operator does, once Cilium has
+//! had time to. Cilium never reacts to such a write, so the two cannot loop.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -114,7 +114,7 @@ impl CiliumNodeReconciler {
 /// The patch that makes the CiliumNode agree with the Node, if it does not.
 fn patch(cache: &Cache, node: &Meta, cilium_node: &Meta, prompted: Option<&String>) -> Option<Value> {
     let is_ours = |label: &str, value: &str| {
-        let named = Address::from_kube_vip_spelling(value).filter(|_| label == names::KUBE_VIP_HAS_IP);
+        let named = if label == names::KUBE_VIP_HAS_IP { Address::from_kube_vip_spelling(value) } else { None };
         let stored = named.and_then(|address| cache.stored(address));
         label.starts_with(names::HAS_IP_PREFIX)
             || stored.is_some_and(|stored| stored.spec.purpose.properties().carries_kube_vip_label)

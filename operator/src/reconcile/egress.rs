@@ -18,7 +18,7 @@ use crate::cilium::{self, Traffic};
 /// Cilium's egress gateway may be switched on at any time, and no watch tells of a definition with no objects.
 const ASK_AGAIN: Duration = Duration::from_secs(10);
 
-/// Absent if the address needs no policy.
+/// The spec of the policy that the address needs, if it needs one.
 fn wanted_policy(cache: &Cache, address: Address) -> Option<Value> {
     let spec = &cache.stored(address)?.spec;
     let selection = spec.settings.egress.as_ref()?;
@@ -29,7 +29,7 @@ fn wanted_policy(cache: &Cache, address: Address) -> Option<Value> {
     if let Some(namespaces) = &selection.namespace_selector {
         pods["namespaceSelector"] = json!(namespaces);
     }
-    // Cilium takes no IPv6 `egressIP`. It uses the first address of the link.
+    // Cilium takes no IPv6 `egressIP`. Cilium uses the first address of the link.
     let holders_links = spec.holder.as_ref().and_then(|holder| Some(&cache.nodes.get(holder)?.report.as_ref()?.links));
     let link = holders_links.and_then(|links| Link::serving(links, address, spec.settings.interface.as_deref()));
     let interface = link.filter(|link| link.default_routes.is_empty()).map(|link| &link.name);

@@ -35,7 +35,8 @@ pub struct Constraints<'a> {
     pub(super) purpose: Properties,
     /// Each address of the group, this one included, with its node selector.
     pub(super) group: Vec<(&'a VipAssignmentSpec, Matcher)>,
-    /// The nodes that have an endpoint of each `Local` Service of the group. Absent if there is no such Service.
+    /// The nodes that have an endpoint of each `Local` Service of the group. The set is absent if there is no such
+    /// Service.
     endpoint_nodes: Option<BTreeSet<&'a str>>,
     preferences: Vec<(i32, Matcher)>,
     max_per_node: isize,
@@ -46,7 +47,7 @@ pub struct Constraints<'a> {
 }
 
 impl<'a> Constraints<'a> {
-    /// Absent while endpoints that matter are not known.
+    /// Gathers the address's needs. Returns nothing while endpoints that matter are not known.
     pub fn of(
         cache: &'a Cache,
         plans: &'a Plans,
@@ -238,7 +239,7 @@ impl<'a> Constraints<'a> {
         self.is_cordoned(name) && !may_stand_by && self.cache.nodes.registered().any(can_take_it)
     }
 
-    /// The same needs, except that any node will do whether or not it has an endpoint.
+    /// These needs, except that any node will do whether or not it has an endpoint.
     pub(super) fn without_endpoints(&self) -> Self {
         Self { endpoint_nodes: None, all_excluded: OnceCell::new(), ..self.clone() }
     }
@@ -274,7 +275,8 @@ impl<'a> Constraints<'a> {
         self.lacks_cilium(name) && !(planned && may_stay()) && self.cache.nodes.registered().any(is_better)
     }
 
-    /// Absent unless the holder's Cilium stopped after the node got the address. Otherwise it has no rules for it.
+    /// When the holder's grace ends, if its Cilium stopped after the node got the address. A Cilium that stopped
+    /// earlier has no rules for the address.
     fn end_of_cilium_restart(&self) -> Option<Time> {
         let holder = self.spec.holder.as_ref().filter(|holder| self.lacks_cilium(holder))?;
         let stopped = self.cache.nodes.get(holder)?.cilium_stopped;

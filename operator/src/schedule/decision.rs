@@ -25,7 +25,7 @@ pub struct Circumstances<'a> {
 #[derive(Debug, Default)]
 pub struct Decision {
     pub holder: Option<String>,
-    /// Present if the holder changes.
+    /// Why the holder changes, if it does.
     pub why: Option<Reason>,
     pub standbys: Vec<String>,
     /// Why the address has no holder, or one that it should not have.
@@ -57,7 +57,8 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
     if target.is_none() {
         target = ready_announcer(constraints, circumstances);
     }
-    // The control plane's first plan names no holder. It adopts the node that has the address, or that first gets it.
+    // The control plane's first plan names no holder. The plan adopts the node that has the address, or that first gets
+    // it.
     let adopting =
         constraints.purpose.shared_with_static_pods && spec.settings.announce().is_layer2() && spec.holder.is_none();
     if target.is_none() && !adopting && (spec.holder.is_none() || obstacle.is_some()) {
@@ -82,7 +83,7 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
             } else if !spec.settings.announce().is_layer2()
                 && spec.holder.as_ref().is_some_and(|node| constraints.lacks_endpoint(node))
             {
-                // Its route would only draw traffic away from another site that can serve it.
+                // The holder's route would only draw traffic away from another site that can serve it.
                 decision.holder = None;
                 decision.why = Some(Reason::NoEndpoint);
             }
@@ -117,8 +118,8 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
     decision
 }
 
-/// A standby that had no witness may be the one that is cut off. It is confirmed only if the holder is known to be
-/// down, or has not contested the report in time.
+/// A standby that had no witness may be the one that is cut off. The standby is confirmed only if the holder is known
+/// to be down, or has not contested the report in time.
 fn confirmed_stand_in<'a>(
     constraints: &Constraints<'a>,
     circumstances: Circumstances<'a>,

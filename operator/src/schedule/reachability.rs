@@ -12,7 +12,7 @@ use crate::cache::{Cache, request};
 use crate::cilium::Refusals;
 use crate::node_health::NodeHealth;
 
-/// The first obstacle between a client and a pod. It is absent for an address that has no holder.
+/// The first obstacle between a client and a pod. An address that has no holder has none.
 pub fn obstacle(constraints: &Constraints, refusals: &Refusals) -> Option<Problem> {
     let Constraints { cache, spec, .. } = constraints;
     let holder = spec.holder.as_deref()?;

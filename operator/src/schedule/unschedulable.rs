@@ -2,7 +2,7 @@
 
 use holdfast_crds::Reason;
 
-/// In the order of the checks, so a later variant means that the node came closer.
+/// The variants are in the order of the checks, so a later variant means that the node came closer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Unschedulable {
     NoNode,

@@ -36,7 +36,7 @@ pub fn from_pool(cache: &Cache, pool: &Pool, spec: &VipAssignmentSpec) -> Settin
         gateways: _,
         control_plane: _,
         upnp: _,
-        // These decide which address a Service gets.
+        // These fields decide which address a Service gets.
         namespace_selector: _,
         namespace_selectors: _,
         service_selector: _,
@@ -47,7 +47,7 @@ pub fn from_pool(cache: &Cache, pool: &Pool, spec: &VipAssignmentSpec) -> Settin
         order: _,
         share_across_namespaces: _,
         probe_ahead: _,
-        // These decide which node gets an address.
+        // These fields decide which node gets an address.
         preferred_nodes: _,
         max_per_node: _,
         rebalance: _,

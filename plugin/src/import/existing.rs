@@ -39,7 +39,7 @@ fn read(source: &Source) -> anyhow::Result<Service> {
         .with_context(|| format!("{source}: spec or status"))
 }
 
-/// The VLAN that kube-vip makes for the Service. Its annotation is spelled `eth0.100`.
+/// The VLAN that kube-vip makes for the Service. The annotation is spelled `eth0.100`.
 fn vlan_of(source: &Source, service: &Service, carved: &Carved) -> anyhow::Result<Option<Vlan>> {
     let Some(text) = service.metadata.annotations.get(KUBE_VIP_VLAN) else { return Ok(None) };
     let parts = text.trim().rsplit_once('.').and_then(|(parent, id)| Some((parent, id.parse().ok()?)));

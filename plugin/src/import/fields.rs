@@ -24,7 +24,7 @@ pub enum Fate {
     Unsupported,
     /// The user has to do something that a manifest cannot.
     ToDo,
-    /// It was converted, but behaves a little differently.
+    /// The setting was converted, but behaves a little differently.
     Changed,
 }
 
@@ -77,7 +77,7 @@ pub fn object_name(text: &str) -> String {
     name.split('-').filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-")
 }
 
-/// Settings that are taken out as they are read. Those that are left at the end are reported.
+/// Settings that are taken out as they are read. Settings that are left at the end are reported.
 pub struct Fields<'a> {
     /// File and object, and the path to these fields.
     place: String,
@@ -116,7 +116,7 @@ impl<'a> Fields<'a> {
         self.notes.add(fate, format_args!("{}{key}", self.place), why);
     }
 
-    /// Reports a setting if it is there. Its value is never shown, because it may be a password.
+    /// Reports a setting if it is there. The value is never shown, because it may be a password.
     pub fn dismiss(&mut self, key: &str, fate: Fate, why: &str) {
         match self.values.remove(key).map(|value| scalar(&value)) {
             Some(value) if fate == Fate::Unsupported && value.as_deref() == Some("false") => {
@@ -158,7 +158,7 @@ impl<'a> Fields<'a> {
         self.text(key)
     }
 
-    /// A link's name. It is absent for `auto` and `lo`, which name no link to announce on.
+    /// A link's name. The name is absent for `auto` and `lo`, which name no link to announce on.
     pub fn link(&self, key: &str, name: Option<String>) -> anyhow::Result<Option<String>> {
         match name {
             Some(name) if name.len() > 15 || name.contains(['/', ' ', ',']) => {

@@ -13,7 +13,7 @@ use crate::snapshot;
 
 const MOST_MIB: usize = 32;
 const DEEPEST: usize = 64;
-/// These bound the memory that a file takes once it is parsed. A map takes far more than its text.
+/// These limits bound the memory that a file takes once it is parsed. A map takes far more than its text.
 const MOST_VALUES: usize = 1_500_000;
 const MOST_BRACES: usize = 300_000;
 

@@ -24,7 +24,7 @@ use crate::output::{Format, Verdict};
 
 /// An object of the input.
 pub struct Source {
-    /// Its file, or the cluster.
+    /// The object's file, or the cluster.
     origin: String,
     object: Value,
 }

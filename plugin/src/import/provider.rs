@@ -84,7 +84,7 @@ fn convert_one(
     }
     let (global, global_link) = (spaces.remove(GLOBAL), data.link_in("interface-global")?);
     let excluded: Vec<_> = spaces.keys().cloned().collect();
-    // Namespaces with the same addresses share a pool. Otherwise an address stays with the smaller list.
+    // Namespaces with the same addresses share a pool. An address of two different lists stays with the smaller list.
     let mut groups = Vec::<(Vec<String>, (Space, bool), String)>::new();
     for (namespace, (space, key)) in spaces {
         match groups.iter_mut().find(|group| group.1 == space) {

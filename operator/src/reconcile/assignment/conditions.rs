@@ -248,7 +248,7 @@ fn missing_protection(cache: &Cache, spec: &VipAssignmentSpec, sound_standbys: &
     )))
 }
 
-/// Absent if no policy uses the address.
+/// Whether Cilium can use the address for every policy that names it, if any does.
 fn policies_match(cache: &Cache, refusals: &Refusals, spec: &VipAssignmentSpec) -> Option<Condition> {
     if !cache.policies.by_address.contains(&spec.address) {
         return None;

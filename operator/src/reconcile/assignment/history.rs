@@ -30,7 +30,7 @@ struct Unwritten {
     seen: Time,
     /// A standby has taken over, and the cause is still to be found.
     is_takeover: bool,
-    /// Whether the old holder was silent or let go. Absent until the new holder has said.
+    /// Whether the old holder was silent or let go. The answer is absent until the new holder has said.
     after_silence: Option<bool>,
 }
 

@@ -43,7 +43,7 @@ use crate::settings;
 /// A write of an assignment's spec that is on its way.
 #[derive(Clone, Debug)]
 pub struct SpecWrite {
-    /// Absent if the write creates the assignment.
+    /// The stored spec, unless the write creates the assignment.
     before: Option<VipAssignmentSpec>,
     /// Why the holder changes.
     why: Option<Reason>,
@@ -132,7 +132,7 @@ impl AssignmentReconciler {
         Some((decision, findings))
     }
 
-    /// Takes a stored assignment one step towards the decision. Its status is written once its spec is right.
+    /// Takes a stored assignment one step towards the decision. The status is written once its spec is right.
     fn update(
         &mut self,
         cache: &Cache,
@@ -314,7 +314,7 @@ impl AssignmentReconciler {
 
 fn create(cache: &Cache, cx: &mut Context, mut spec: VipAssignmentSpec, decision: Decision) -> Call {
     spec.successor = None;
-    // An assignment that someone has deleted comes back as it was. Its holder must be fenced before it can move.
+    // An assignment that someone has deleted comes back as it was. The old holder must be fenced before it can move.
     if decision.holder == spec.holder {
         spec.standbys = decision.standbys;
     } else if spec.holder.is_none() {

@@ -13,7 +13,8 @@ use crate::schedule::{Circumstances, Decision};
 
 /// The time that a holder has to contest a stand-in with no witness.
 const CONTEST: Duration = Duration::from_secs(1);
-/// A Service's two addresses fail over one after the other. They are brought together only if they stay apart this long.
+/// A Service's two addresses fail over one after the other. The addresses are brought together only if they stay apart
+/// this long.
 const APART: Duration = Duration::from_secs(1);
 /// The time that the leader has to confirm a stand-in, or the next of many, before the other replica does.
 const LEADERS_TURN: Duration = Duration::from_millis(500);

@@ -70,7 +70,7 @@ fn selector_fault(gateway: &Gateway, spec: &VipAssignmentSpec, nodes: &NodeCache
 }
 
 /// Cilium takes `egressIP`, which must be IPv4. Without it, it takes the first address of `interface`, or else of the
-/// default route's link. It ignores a policy that has both.
+/// default route's link. Cilium ignores a policy that has both.
 fn source_fault(gateway: &Gateway, spec: &VipAssignmentSpec, holder: Option<&VipNodeSpec>) -> Option<String> {
     let address = spec.address;
     let egress_ip = gateway.egress_ip.as_deref().filter(|ip| !ip.is_empty());

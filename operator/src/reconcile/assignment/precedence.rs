@@ -14,7 +14,7 @@ use crate::cache::index::Index;
 use crate::reconcile::context::Context;
 use crate::reconcile::queue::{Key, Priority};
 
-/// The longest that a Service's move waits. Its label is still right within two seconds.
+/// The longest that a Service's move waits. The label is still right within two seconds.
 const LONGEST_WAIT: Duration = Duration::from_millis(700);
 
 /// A node that addresses are leaving.

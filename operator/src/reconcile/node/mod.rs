@@ -1,7 +1,7 @@
 //! Takes labels off a Node: before an address moves away from it, and whenever it has one that it should not.
 //!
-//! The write before a move is called a fence. It also changes an annotation, so that a label write which the node's
-//! agent has already sent fails on the Node's version.
+//! The write before a move is called a fence. A fence also changes an annotation, so that a label write which the
+//! node's agent has already sent fails on the Node's version.
 
 mod transfer;
 
@@ -347,8 +347,8 @@ impl Fence {
         Kind::Node.named(name).patch_at(node.version(), patch)
     }
 
-    /// Absent if no policy can follow any of the addresses. Their labels are left to the paced repair of the CiliumNode,
-    /// because a stream of writes here could make Cilium's agent exit.
+    /// The write that fences the CiliumNode, if a policy can follow one of the addresses. Their labels are left to the
+    /// paced repair of the CiliumNode, because a stream of writes here could make Cilium's agent exit.
     fn cilium_node_write(&self, cache: &Cache, cx: &mut Context, name: &str) -> Option<Call> {
         let is_followed =
             |address: &Address| cx.queue.first.contains(address) || cache.policies.by_address.contains(address);

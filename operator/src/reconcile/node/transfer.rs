@@ -16,7 +16,7 @@ use crate::schedule::Constraints;
 
 /// The only node that may have the address's label, unless that node has handed it over.
 pub fn label_carrier(spec: &VipAssignmentSpec) -> Option<&String> {
-    spec.unfenced.as_ref().or(spec.holder.as_ref().filter(|_| !spec.settings.unlabelled))
+    if spec.unfenced.is_some() || spec.settings.unlabelled { spec.unfenced.as_ref() } else { spec.holder.as_ref() }
 }
 
 /// Identifies the Node and the last time that it was fenced.
@@ -24,7 +24,7 @@ fn mark(node: &Node) -> (String, Option<String>) {
     (node.metadata.uid.clone(), node.metadata.annotations.get(names::FENCE).cloned())
 }
 
-/// Labels that an heir is to get. It is void once the heir has been fenced, however late its write arrives.
+/// Labels that an heir is to get. A grant is void once the heir has been fenced, however late its write arrives.
 pub struct Grant {
     pub heir: String,
     mark: (String, Option<String>),

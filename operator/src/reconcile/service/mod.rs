@@ -39,9 +39,9 @@ const LONGEST_POOL_NAME: usize = 253;
 struct Notes {
     /// The problem that the last Event was about.
     told: Option<Problem>,
-    /// The same for its annotations.
+    /// The problem of an annotation that the last Event was about.
     told_of_annotation: Option<Problem>,
-    /// Its addresses while one of them waits for a node's report, and since when it has had those.
+    /// The Service's addresses while one of them waits for a node's report, and since when it has had those.
     claiming: Option<(Vec<Address>, Time)>,
     /// The write that is on its way changes the addresses in the status.
     changing_addresses: bool,
@@ -60,7 +60,7 @@ pub struct ServiceReconciler {
     notes: BTreeMap<String, Notes>,
 }
 
-/// Queues Services for allocation. Those that have an address come first, and then the oldest.
+/// Queues Services for allocation. Services that have an address come first, and then the oldest.
 pub fn queue_in_order(cache: &Cache, cx: &mut Context, mut keys: Vec<String>) {
     keys.sort_by_cached_key(|key| {
         let service = cache.services.get(key)?;

@@ -191,8 +191,8 @@ pub fn clear(cache: &Cache, cx: &Context, service: &Service) -> Call {
     patch(service, status, Map::from_iter([(LAST_ADDRESSES.into(), Value::Null)]))
 }
 
-/// A Service's status subresource takes annotations too. They then belong to another field manager than the manifest's
-/// own, so tools that compare the cluster with Git see no drift.
+/// A Service's status subresource takes annotations too. The annotations then belong to another field manager than the
+/// manifest's own, so tools that compare the cluster with Git see no drift.
 fn patch(service: &Service, status: Value, annotations: Map<String, Value>) -> Call {
     let mut call = service_target(&service.key()).patch_status_at(service.version(), status);
     if let (false, Verb::PatchStatus(patch)) = (annotations.is_empty(), &mut call.verb) {
