@@ -32,9 +32,12 @@ impl ApiFront {
 
     pub fn review(&mut self, assignments: &BTreeMap<Address, VipAssignment>, node: &mut LocalNode) {
         let spec = |address| assignments.get(&address).map(|assignment| &assignment.spec);
+        let plain = holdfast_crds::bgp::Advertisement::default();
         let facts = |address| Facts {
             is_planned: spec(address).is_some_and(|spec| !spec.freed),
-            bgp: spec(address).and_then(|spec| spec.settings.bgp.as_ref()),
+            bgp: spec(address)
+                .filter(|spec| spec.settings.announce().is_routed())
+                .map(|spec| spec.settings.bgp.as_ref().unwrap_or(&plain)),
             is_advertised: !node.ownership.routed.advertised_to(address).is_empty(),
         };
         for event in self.handover.review(facts, &node.peers, node.now(), &mut *self.locks) {
