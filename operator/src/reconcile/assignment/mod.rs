@@ -92,10 +92,7 @@ impl AssignmentReconciler {
         // Scheduling reads the nodes' loads, which must not include a write that was decided on earlier and failed.
         cx.plans.intend(spec.clone());
         let (decision, findings) = self.decide(cache, cx, &spec)?;
-        match stored {
-            Some(stored) => self.update(cache, cx, nodes, stored, spec, decision, findings),
-            None => Some(create(cache, cx, spec, decision)),
-        }
+        self.carry_out(cache, cx, nodes, spec, decision, findings)
     }
 
     /// Schedules the address. Returns nothing while this replica may not act on the result.
@@ -132,17 +129,17 @@ impl AssignmentReconciler {
         Some((decision, findings))
     }
 
-    /// Takes a stored assignment one step towards the decision. The status is written once its spec is right.
-    fn update(
+    /// Takes the assignment one step towards the decision. The status is written once its spec is right.
+    fn carry_out(
         &mut self,
         cache: &Cache,
         cx: &mut Context,
         nodes: &mut NodeReconciler,
-        stored: &VipAssignment,
         mut spec: VipAssignmentSpec,
         decision: Decision,
         findings: Findings,
     ) -> Option<Call> {
+        let Some(stored) = cache.stored(spec.address) else { return Some(create(cache, cx, spec, decision)) };
         let before = spec.clone();
         spec.successor = None;
         if decision.holder == spec.holder {
