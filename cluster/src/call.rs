@@ -44,9 +44,13 @@ impl Kind {
             Self::EndpointSlice => ("discovery.k8s.io/v1", "EndpointSlice", "endpointslices"),
             Self::Lease => ("coordination.k8s.io/v1", "Lease", "leases"),
             Self::Event => ("v1", "Event", "events"),
-            Self::Definition => ("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions"),
+            Self::Definition => {
+                ("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
+            }
             Self::CiliumNode => ("cilium.io/v2", "CiliumNode", "ciliumnodes"),
-            Self::CiliumPolicy => ("cilium.io/v2", "CiliumEgressGatewayPolicy", "ciliumegressgatewaypolicies"),
+            Self::CiliumPolicy => {
+                ("cilium.io/v2", "CiliumEgressGatewayPolicy", "ciliumegressgatewaypolicies")
+            }
         }
     }
 
@@ -106,7 +110,8 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// How long to wait before deciding again. After a conflict, the watch usually prompts that sooner.
+    /// How long to wait before deciding again. After a conflict, the watch usually prompts that
+    /// sooner.
     pub fn backoff(&self) -> Duration {
         match self {
             Self::NotFound | Self::Conflict => Duration::from_millis(100),
@@ -120,7 +125,8 @@ impl Failure {
 pub type Reply = Result<Value, Failure>;
 
 pub fn parse<T: DeserializeOwned>(reply: Reply) -> Result<T, Failure> {
-    crate::read::read(reply?).map_err(|error| Failure::Refused(format!("the object cannot be read: {error}")))
+    crate::read::read(reply?)
+        .map_err(|error| Failure::Refused(format!("the object cannot be read: {error}")))
 }
 
 impl Target {
@@ -152,8 +158,12 @@ impl Target {
 
     /// An empty version makes it unconditional.
     pub fn patch_status_at(self, version: &str, status: Value) -> Call {
-        let metadata = if version.is_empty() { json!({}) } else { json!({"resourceVersion": version}) };
-        Call { target: self, verb: Verb::PatchStatus(json!({"metadata": metadata, "status": status})) }
+        let metadata =
+            if version.is_empty() { json!({}) } else { json!({"resourceVersion": version}) };
+        Call {
+            target: self,
+            verb: Verb::PatchStatus(json!({"metadata": metadata, "status": status})),
+        }
     }
 
     pub fn delete_at(self, version: &str) -> Call {
@@ -161,14 +171,19 @@ impl Target {
     }
 }
 
-/// The merge patch from `old` to `new`. The patch leaves alone the fields that this release does not know.
+/// The merge patch from `old` to `new`. The patch leaves alone the fields that this release does
+/// not know.
 pub fn difference<T: Serialize>(old: &T, new: &T) -> Value {
     fn between(old: &Value, new: Value) -> Value {
         let (Value::Object(old), Value::Object(fields)) = (old, &new) else { return new };
-        let removed = old.keys().filter(|key| !fields.contains_key(*key)).map(|key| (key.clone(), Value::Null));
+        let removed = old
+            .keys()
+            .filter(|key| !fields.contains_key(*key))
+            .map(|key| (key.clone(), Value::Null));
         let changed = fields.iter().filter(|(key, value)| old.get(*key) != Some(value));
-        let changed =
-            changed.map(|(key, value)| (key.clone(), between(old.get(key).unwrap_or(&Value::Null), value.clone())));
+        let changed = changed.map(|(key, value)| {
+            (key.clone(), between(old.get(key).unwrap_or(&Value::Null), value.clone()))
+        });
         Value::Object(removed.chain(changed).collect::<Map<_, _>>())
     }
     between(&json!(old), json!(new))
@@ -181,7 +196,8 @@ mod tests {
     #[test]
     fn a_difference_names_only_what_changed() {
         let old = json!({"same": 1, "gone": 2, "list": [1, 2], "inner": {"same": 1, "changed": 1}});
-        let new = json!({"same": 1, "new": {"a": 1}, "list": [1], "inner": {"same": 1, "changed": 2}});
+        let new =
+            json!({"same": 1, "new": {"a": 1}, "list": [1], "inner": {"same": 1, "changed": 2}});
         assert_eq!(
             difference(&old, &new),
             json!({"gone": null, "new": {"a": 1}, "list": [1], "inner": {"changed": 2}})

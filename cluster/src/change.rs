@@ -15,8 +15,13 @@ pub enum Change<T> {
 }
 
 impl<T: Object> Change<T> {
-    /// Each affected key with its object, or with none if that is gone. `known` has the keys from before the change.
-    pub fn by_key<K: Ord>(self, key: impl Fn(&T) -> K, known: impl Iterator<Item = K>) -> BTreeMap<K, Option<T>> {
+    /// Each affected key with its object, or with none if that is gone. `known` has the keys from
+    /// before the change.
+    pub fn by_key<K: Ord>(
+        self,
+        key: impl Fn(&T) -> K,
+        known: impl Iterator<Item = K>,
+    ) -> BTreeMap<K, Option<T>> {
         match self {
             Self::Listed(objects) => {
                 let gone = known.map(|key| (key, None));
@@ -27,12 +32,15 @@ impl<T: Object> Change<T> {
         }
     }
 
-    pub fn by_name<'a>(self, known: impl Iterator<Item = &'a String>) -> BTreeMap<String, Option<T>> {
+    pub fn by_name<'a>(
+        self,
+        known: impl Iterator<Item = &'a String>,
+    ) -> BTreeMap<String, Option<T>> {
         self.by_key(|object| object.name().to_owned(), known.cloned())
     }
 
-    /// Whether the cache has a newer copy of the object, from a reply that overtook the watch. A list is never outdated,
-    /// because versions go back when etcd is restored.
+    /// Whether the cache has a newer copy of the object, from a reply that overtook the watch. A
+    /// list is never outdated, because versions go back when etcd is restored.
     pub fn is_outdated<'a>(&self, cached: impl FnOnce(&T) -> Option<&'a T>) -> bool {
         let (Self::Applied(object) | Self::Deleted(object)) = self else { return false };
         cached(object).is_some_and(|cached| object.is_older_than(cached))
@@ -48,8 +56,9 @@ pub trait Object: DeserializeOwned + Clone + std::fmt::Debug + Send + 'static {
     /// Drops what is never read.
     fn trim(&mut self) {}
 
-    /// Whether this copy is older than `other`. A call's reply can overtake the watch, and the other way round.
-    /// Versions of one kind rise, on etcd and on its stand-ins alike; if they are not numbers, nothing is older.
+    /// Whether this copy is older than `other`. A call's reply can overtake the watch, and the
+    /// other way round. Versions of one kind rise, on etcd and on its stand-ins alike; if they are
+    /// not numbers, nothing is older.
     fn is_older_than(&self, other: &Self) -> bool {
         is_older(self.version(), other.version())
     }

@@ -8,7 +8,10 @@ use std::time::Duration;
 use anyhow::Context;
 use holdfast_crds::names::NAMESPACE;
 use http::header::{HeaderValue, USER_AGENT};
-use kube::api::{ApiResource, DeleteParams, DynamicObject, GetParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{
+    ApiResource, DeleteParams, DynamicObject, GetParams, Patch, PatchParams, PostParams,
+    Preconditions,
+};
 use kube::client::{Body, ConfigExt};
 use kube::{Client, Resource};
 use tokio::time::{Instant, timeout};
@@ -29,7 +32,8 @@ const REPEAT_REFUSAL: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy)]
 pub struct Caller {
     pub name: &'static str,
-    /// How often an idle connection is pinged. A write finds a dead server by itself, so this matters only to watches.
+    /// How often an idle connection is pinged. A write finds a dead server by itself, so this
+    /// matters only to watches.
     pub ping_every: Duration,
 }
 
@@ -54,10 +58,12 @@ struct Health {
 }
 
 impl Cluster {
-    /// Reads `KUBECONFIG` or the in-cluster configuration. Nothing is dialled until the first request.
+    /// Reads `KUBECONFIG` or the in-cluster configuration. Nothing is dialled until the first
+    /// request.
     pub async fn new(caller: Caller, namespace: String) -> anyhow::Result<Self> {
-        let config =
-            kube::Config::infer().await.context("no Kubernetes configuration: run in a pod, or set KUBECONFIG")?;
+        let config = kube::Config::infer()
+            .await
+            .context("no Kubernetes configuration: run in a pod, or set KUBECONFIG")?;
         Ok(Self { namespace, ..Self::with(config, caller)? })
     }
 
@@ -65,15 +71,19 @@ impl Cluster {
         let dialer = Arc::new(Dialer::new(&config, caller.ping_every)?);
         let throttle = Arc::new(Throttle::default());
         let transport = {
-            let (dialer, throttle) = (dialer.clone(), throttle.clone());
+            let dialer = dialer.clone();
+            let throttle = throttle.clone();
             tower::service_fn(move |mut request: http::Request<Body>| {
                 // The API server names the field manager after it.
                 request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(caller.name));
-                let (dialer, throttle, sort) = (dialer.clone(), throttle.clone(), Sort::of(&request));
+                let dialer = dialer.clone();
+                let throttle = throttle.clone();
+                let sort = Sort::of(&request);
                 async move {
                     throttle.wait(&sort).await;
-                    let response =
-                        timeout(FIRST_BYTE, dialer.send(request)).await?.map_err(|error| format!("{error:#}"))?;
+                    let response = timeout(FIRST_BYTE, dialer.send(request))
+                        .await?
+                        .map_err(|error| format!("{error:#}"))?;
                     throttle.note(sort, &response);
                     Ok::<_, BoxError>(response)
                 }
@@ -107,7 +117,8 @@ impl Cluster {
             Err(error) => Err(Failure::Refused(error.to_string())),
             Ok(request) => self.send(Class::of(&call), request).await,
         };
-        // Every program renews a Lease regularly, so that call decides whether to try another server.
+        // Every program renews a Lease regularly, so that call decides whether to try another
+        // server.
         if call.target.kind == Kind::Lease && matches!(reply, Err(Failure::Unknown(_))) {
             self.dialer.distrust();
         }
@@ -118,7 +129,8 @@ impl Cluster {
     async fn send(&self, class: Class, request: http::Request<Vec<u8>>) -> Reply {
         // This wait does not count against the deadline.
         self.throttle.wait(&Sort::of(&request)).await;
-        let (deadline, start) = (self.health().pace.deadline(class), Instant::now());
+        let deadline = self.health().pace.deadline(class);
+        let start = Instant::now();
         match timeout(deadline, self.client.request(request)).await {
             Ok(Ok(object)) => {
                 self.health().pace.succeeded(class, start.elapsed());
@@ -146,7 +158,10 @@ impl Cluster {
                 *health.errors.entry("Throttled").or_default() += 1;
                 if health.throttling_logged.is_none_or(|at| at.elapsed() > REPEAT_REFUSAL) {
                     health.throttling_logged = Some(Instant::now());
-                    tracing::warn!(kind = kind.names().1, "the API server is busy or starting, and asks to wait");
+                    tracing::warn!(
+                        kind = kind.names().1,
+                        "the API server is busy or starting, and asks to wait"
+                    );
                 }
             }
             Some(Failure::Refused(why)) => {
@@ -164,7 +179,8 @@ impl Cluster {
     pub fn error_metric(&self) -> Metric {
         let health = self.health();
         let count = |cause| health.errors.get(cause).copied().unwrap_or_default() as f64;
-        let samples = ["NoAnswer", "Refused", "Throttled"].map(|cause| (vec![("cause", cause.into())], count(cause)));
+        let samples = ["NoAnswer", "Refused", "Throttled"]
+            .map(|cause| (vec![("cause", cause.into())], count(cause)));
         Metric::counter("holdfast_api_errors", "Failed requests to the Kubernetes API.", samples)
     }
 
@@ -180,7 +196,9 @@ pub(crate) fn classify(error: &kube::Error) -> Failure {
             409 => Failure::Conflict,
             429 => Failure::Throttled,
             // Admission comes before storage, so the write has not happened.
-            500 if status.message.contains("failed calling webhook") => Failure::Refused(status.message.clone()),
+            500 if status.message.contains("failed calling webhook") => {
+                Failure::Refused(status.message.clone())
+            }
             500.. => Failure::Unknown(status.message.clone()),
             _ => Failure::Refused(status.message.clone()),
         },
@@ -201,18 +219,28 @@ pub fn resource(kind: Kind) -> ApiResource {
     }
 }
 
-pub fn request(Call { target, verb }: &Call) -> Result<http::Request<Vec<u8>>, kube::core::request::Error> {
-    let builder =
-        kube::core::Request::new(DynamicObject::url_path(&resource(target.kind), target.namespace.as_deref()));
+pub fn request(
+    Call { target, verb }: &Call,
+) -> Result<http::Request<Vec<u8>>, kube::core::request::Error> {
+    let builder = kube::core::Request::new(DynamicObject::url_path(
+        &resource(target.kind),
+        target.namespace.as_deref(),
+    ));
     match verb {
         Verb::Get => builder.get(&target.name, &GetParams::default()),
         Verb::Create(object) => builder.create(&PostParams::default(), object.to_string().into()),
-        Verb::Patch(patch) => builder.patch(&target.name, &PatchParams::default(), &Patch::Merge(patch)),
-        Verb::PatchStatus(patch) => {
-            builder.patch_subresource("status", &target.name, &PatchParams::default(), &Patch::Merge(patch))
+        Verb::Patch(patch) => {
+            builder.patch(&target.name, &PatchParams::default(), &Patch::Merge(patch))
         }
+        Verb::PatchStatus(patch) => builder.patch_subresource(
+            "status",
+            &target.name,
+            &PatchParams::default(),
+            &Patch::Merge(patch),
+        ),
         Verb::Delete { version } => {
-            let preconditions = Some(Preconditions { resource_version: Some(version.clone()), uid: None });
+            let preconditions =
+                Some(Preconditions { resource_version: Some(version.clone()), uid: None });
             builder.delete(&target.name, &DeleteParams { preconditions, ..DeleteParams::default() })
         }
     }

@@ -17,7 +17,8 @@ impl Clock {
         Self { start: since_boot() }
     }
 
-    /// The machine's date may be stepped at any time, so a program asks again in each turn of its loop.
+    /// The machine's date may be stepped at any time, so a program asks again in each turn of its
+    /// loop.
     pub fn calendar(&self) -> Calendar {
         let date = Timestamp::now();
         Calendar(date.checked_sub(self.now()).unwrap_or(date))
@@ -37,5 +38,8 @@ impl Clock {
 }
 
 pub fn since_boot() -> Duration {
-    nix::time::ClockId::CLOCK_BOOTTIME.now().map(Duration::from).expect("Linux has had CLOCK_BOOTTIME since 2.6.39")
+    nix::time::ClockId::CLOCK_BOOTTIME
+        .now()
+        .map(Duration::from)
+        .expect("Linux has had CLOCK_BOOTTIME since 2.6.39")
 }

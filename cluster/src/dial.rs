@@ -1,7 +1,8 @@
 //! One HTTP/2 connection to whichever API server answers.
 //!
-//! The configured server may be a VIP that only Holdfast can bring up, so the API servers' own addresses
-//! come first. Requests and watches share the connection, and its pings find a dead watch in seconds.
+//! The configured server may be a VIP that only Holdfast can bring up, so the API servers' own
+//! addresses come first. Requests and watches share the connection, and its pings find a dead watch
+//! in seconds.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -25,13 +26,15 @@ pub const API_NAME: &str = "kubernetes.default.svc";
 const HANDSHAKE: Duration = Duration::from_secs(2);
 /// The head start that each candidate has on the next.
 const STAGGER: Duration = Duration::from_millis(150);
-/// How long sent data may go unacknowledged. A live kernel acknowledges however busy the server is, so this can be short.
+/// How long sent data may go unacknowledged. A live kernel acknowledges however busy the server is,
+/// so this can be short.
 const UNACKNOWLEDGED: Duration = Duration::from_millis(900);
 /// A frozen server acknowledges a ping and never answers it.
 const PING_TIMEOUT: Duration = Duration::from_secs(4);
 /// For this long after dialling has failed, requests get the same error without dialling again.
 const FAILURE_HOLDS: Duration = Duration::from_millis(100);
-/// A connection is kept for at least this long, because changing servers does not help when all are slow.
+/// A connection is kept for at least this long, because changing servers does not help when all are
+/// slow.
 const KEEP_AT_LEAST: Duration = Duration::from_secs(3);
 
 #[derive(Clone, PartialEq)]
@@ -66,10 +69,16 @@ pub struct Dialer {
 impl Dialer {
     pub fn new(config: &kube::Config, ping_every: Duration) -> anyhow::Result<Self> {
         let url = &config.cluster_url;
-        ensure!(url.scheme_str() == Some("https"), "the API server's URL {url} must start with https://");
-        let host =
-            url.host().with_context(|| format!("the API server's URL {url} has no host"))?.trim_matches(['[', ']']);
-        let name = ServerName::try_from(config.tls_server_name.as_deref().unwrap_or(host).to_owned())?;
+        ensure!(
+            url.scheme_str() == Some("https"),
+            "the API server's URL {url} must start with https://"
+        );
+        let host = url
+            .host()
+            .with_context(|| format!("the API server's URL {url} has no host"))?
+            .trim_matches(['[', ']']);
+        let name =
+            ServerName::try_from(config.tls_server_name.as_deref().unwrap_or(host).to_owned())?;
         let mut tls = config.rustls_client_config()?;
         tls.alpn_protocols = vec![b"h2".into()];
         Ok(Self {
@@ -101,7 +110,10 @@ impl Dialer {
         }
     }
 
-    pub async fn send(&self, request: http::Request<Body>) -> anyhow::Result<http::Response<Incoming>> {
+    pub async fn send(
+        &self,
+        request: http::Request<Body>,
+    ) -> anyhow::Result<http::Response<Incoming>> {
         Ok(self.sender().await?.send_request(request).await?)
     }
 
@@ -110,52 +122,72 @@ impl Dialer {
         let candidates = {
             let state = self.state();
             match (&state.current, &state.failed) {
-                (Some(current), _) if !current.sender.is_closed() => return Ok(current.sender.clone()),
-                (_, Some((at, why))) if at.elapsed() < FAILURE_HOLDS => return Err(anyhow!("{why}")),
+                (Some(current), _) if !current.sender.is_closed() => {
+                    return Ok(current.sender.clone());
+                }
+                (_, Some((at, why))) if at.elapsed() < FAILURE_HOLDS => {
+                    return Err(anyhow!("{why}"));
+                }
                 _ => self.candidates(&state),
             }
         };
-        let connection = self
-            .race(candidates)
-            .await
-            .inspect_err(|error| self.state().failed = Some((Instant::now(), format!("{error:#}"))))?;
-        tracing::debug!(server = connection.to.host, port = connection.to.port, "connected to the API");
+        let connection = self.race(candidates).await.inspect_err(|error| {
+            self.state().failed = Some((Instant::now(), format!("{error:#}")))
+        })?;
+        tracing::debug!(
+            server = connection.to.host,
+            port = connection.to.port,
+            "connected to the API"
+        );
         Ok(self.state().current.insert(connection).sender.clone())
     }
 
     fn candidates(&self, state: &State) -> Vec<Candidate> {
         let own = |server: &SocketAddr| {
-            Some(Candidate { host: server.ip().to_string(), port: server.port(), name: API_NAME.try_into().ok()? })
+            Some(Candidate {
+                host: server.ip().to_string(),
+                port: server.port(),
+                name: API_NAME.try_into().ok()?,
+            })
         };
         let mut candidates: Vec<_> = state.learned.iter().filter_map(own).collect();
         fastrand::shuffle(&mut candidates);
         candidates.push(self.configured.clone());
-        // A control-plane node that has learned nothing yet still has its own server. The cluster's CA vouches
-        // for whatever answers there, before any credential is sent.
+        // A control-plane node that has learned nothing yet still has its own server. The cluster's
+        // CA vouches for whatever answers there, before any credential is sent.
         let port = if self.configured.port == 443 { 6443 } else { self.configured.port };
-        candidates
-            .extend([(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()].iter().filter_map(own));
+        candidates.extend(
+            [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()]
+                .iter()
+                .filter_map(own),
+        );
         if let Some(lost) = &state.current {
-            let local =
-                |candidate: &Candidate| candidate.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+            let local = |candidate: &Candidate| {
+                candidate.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
+            };
             candidates.sort_by_key(|candidate| (*candidate == lost.to, local(candidate)));
         }
         candidates
     }
 
     async fn race(&self, candidates: Vec<Candidate>) -> anyhow::Result<Connection> {
-        let (mut waiting, mut attempts) = (candidates.into_iter(), FuturesUnordered::new());
+        let mut waiting = candidates.into_iter();
+        let mut attempts = FuturesUnordered::new();
         let mut error = anyhow!("no API server answers");
         loop {
             attempts.extend(waiting.next().map(|to| async {
-                let stream =
-                    timeout(HANDSHAKE, self.handshake(&to)).await.unwrap_or_else(|_| Err(anyhow!("timed out")));
+                let stream = timeout(HANDSHAKE, self.handshake(&to))
+                    .await
+                    .unwrap_or_else(|_| Err(anyhow!("timed out")));
                 (to, stream)
             }));
             match timeout(STAGGER, attempts.next()).await {
-                Ok(Some((to, Ok(stream)))) => return speak_http2(to, stream, self.ping_every).await,
+                Ok(Some((to, Ok(stream)))) => {
+                    return speak_http2(to, stream, self.ping_every).await;
+                }
                 Ok(Some((to, Err(cause)))) if to == self.configured => {
-                    error = cause.context(format!("no API server answers; {} port {}", to.host, to.port));
+                    error = cause
+                        .context(format!("no API server answers; {} port {}", to.host, to.port));
                 }
                 Ok(None) => return Err(error),
                 Ok(Some(_)) | Err(_) => {}
@@ -176,7 +208,11 @@ impl Dialer {
     }
 }
 
-async fn speak_http2(to: Candidate, stream: TlsStream<TcpStream>, ping_every: Duration) -> anyhow::Result<Connection> {
+async fn speak_http2(
+    to: Candidate,
+    stream: TlsStream<TcpStream>,
+    ping_every: Duration,
+) -> anyhow::Result<Connection> {
     let socket = socket2::SockRef::from(stream.get_ref().0).try_clone()?;
     let (sender, connection) = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())

@@ -20,8 +20,12 @@ impl Event {
     pub fn create(self, component: &str, calendar: Calendar, now: Time, serial: u64) -> Call {
         let (api_version, kind, _) = self.about.kind.names();
         let head: String = self.about.name.chars().take(200).collect();
-        let name =
-            format!("{}.{:x}{:06x}", head.trim_end_matches(['.', '-']), calendar.unix_millis(now), serial & 0xff_ffff);
+        let name = format!(
+            "{}.{:x}{:06x}",
+            head.trim_end_matches(['.', '-']),
+            calendar.unix_millis(now),
+            serial & 0xff_ffff
+        );
         let time = calendar.seconds(now);
         Kind::Event.named(name).within(self.about.namespace.as_deref().unwrap_or("default")).create(json!({
             "involvedObject": {

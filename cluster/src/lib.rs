@@ -1,8 +1,9 @@
-//! What the Holdfast programs share about talking to Kubernetes. The modules are public only for this project's other
-//! crates and tests, and may change in any release.
+//! What the Holdfast programs share about talking to Kubernetes. The modules are public only for
+//! this project's other crates and tests, and may change in any release.
 //!
-//! [`call`], [`change`], [`event`], [`metric`], [`pace`], [`read`], [`safeguard`], [`time`] and [`view`] are plain data, for
-//! the code that decides. [`client`], [`clock`], [`monitor`], [`program`], [`resolve`] and [`watch`] do the I/O.
+//! [`call`], [`change`], [`event`], [`metric`], [`pace`], [`read`], [`safeguard`], [`time`] and
+//! [`view`] are plain data, for the code that decides. [`client`], [`clock`], [`monitor`],
+//! [`program`], [`resolve`] and [`watch`] do the I/O.
 
 pub mod call;
 pub mod change;

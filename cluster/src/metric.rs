@@ -18,11 +18,19 @@ pub enum Values {
 }
 
 impl Metric {
-    pub fn gauge(name: &'static str, help: &'static str, samples: impl IntoIterator<Item = (Labels, f64)>) -> Self {
+    pub fn gauge(
+        name: &'static str,
+        help: &'static str,
+        samples: impl IntoIterator<Item = (Labels, f64)>,
+    ) -> Self {
         Self { name, help, values: Values::Gauge(samples.into_iter().collect()) }
     }
 
-    pub fn counter(name: &'static str, help: &'static str, samples: impl IntoIterator<Item = (Labels, f64)>) -> Self {
+    pub fn counter(
+        name: &'static str,
+        help: &'static str,
+        samples: impl IntoIterator<Item = (Labels, f64)>,
+    ) -> Self {
         Self { name, help, values: Values::Counter(samples.into_iter().collect()) }
     }
 }
@@ -36,7 +44,10 @@ pub struct Histogram {
 
 impl Histogram {
     pub fn new(bounds: &[f64]) -> Self {
-        Self { sum: 0.0, buckets: bounds.iter().chain([&f64::MAX]).map(|bound| (*bound, 0)).collect() }
+        Self {
+            sum: 0.0,
+            buckets: bounds.iter().chain([&f64::MAX]).map(|bound| (*bound, 0)).collect(),
+        }
     }
 
     pub fn observe(&mut self, value: f64) {
@@ -49,6 +60,7 @@ impl Histogram {
 
 /// The labels that name the first of an address's Services, which are given as `namespace/name`.
 pub fn service_labels(services: &[String]) -> Labels {
-    let (namespace, name) = services.first().and_then(|key| key.split_once('/')).unwrap_or_default();
+    let (namespace, name) =
+        services.first().and_then(|key| key.split_once('/')).unwrap_or_default();
     vec![("service_namespace", namespace.into()), ("service_name", name.into())]
 }

@@ -1,4 +1,5 @@
-//! `/healthz`, `/readyz` and `/metrics`. Every answer comes from the program's main loop, so a stuck loop shows.
+//! `/healthz`, `/readyz` and `/metrics`. Every answer comes from the program's main loop, so a
+//! stuck loop shows.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -43,7 +44,9 @@ impl Collector for Metric {
             Values::Histogram(samples) => {
                 for (labels, Histogram { sum, buckets }) in samples {
                     let count = buckets.iter().map(|(_, count)| count).sum();
-                    family.encode_family(labels)?.encode_histogram::<NoLabelSet>(*sum, count, buckets, None)?;
+                    family
+                        .encode_family(labels)?
+                        .encode_histogram::<NoLabelSet>(*sum, count, buckets, None)?;
                 }
             }
         }
@@ -71,11 +74,14 @@ impl Question {
     }
 }
 
-/// Serves until the program ends. A port that is taken is tried again: addresses matter more than metrics.
+/// Serves until the program ends. A port that is taken is tried again: addresses matter more than
+/// metrics.
 pub fn serve(address: SocketAddr) -> mpsc::Receiver<Question> {
     let (main_loop, questions) = mpsc::channel(8);
-    let routes =
-        Router::new().route("/healthz", get(healthz)).route("/readyz", get(readyz)).route("/metrics", get(metrics));
+    let routes = Router::new()
+        .route("/healthz", get(healthz))
+        .route("/readyz", get(readyz))
+        .route("/metrics", get(metrics));
     tokio::spawn(async move {
         let mut warned = false;
         let listener = loop {
@@ -96,13 +102,20 @@ pub fn serve(address: SocketAddr) -> mpsc::Receiver<Question> {
 type MainLoop = State<mpsc::Sender<Question>>;
 type Refusal = (StatusCode, String);
 
-async fn ask<T>(State(main_loop): MainLoop, question: fn(oneshot::Sender<T>) -> Question) -> Result<T, Refusal> {
+async fn ask<T>(
+    State(main_loop): MainLoop,
+    question: fn(oneshot::Sender<T>) -> Question,
+) -> Result<T, Refusal> {
     let (asker, answer) = oneshot::channel();
     let answer = tokio::time::timeout(ANSWER_WITHIN, async {
         main_loop.send(question(asker)).await.ok()?;
         answer.await.ok()
     });
-    answer.await.ok().flatten().ok_or((StatusCode::SERVICE_UNAVAILABLE, "the main loop does not answer\n".into()))
+    answer
+        .await
+        .ok()
+        .flatten()
+        .ok_or((StatusCode::SERVICE_UNAVAILABLE, "the main loop does not answer\n".into()))
 }
 
 async fn healthz(main_loop: MainLoop) -> Result<&'static str, Refusal> {
@@ -117,11 +130,15 @@ async fn readyz(main_loop: MainLoop) -> Result<&'static str, Refusal> {
 }
 
 async fn metrics(main_loop: MainLoop) -> Result<impl IntoResponse, Refusal> {
-    let (mut registry, mut text) = (Registry::default(), String::new());
+    let mut registry = Registry::default();
+    let mut text = String::new();
     for metric in ask(main_loop, Question::Metrics).await? {
         registry.register_collector(Box::new(metric));
     }
     prometheus_client::encoding::text::encode(&mut text, &registry)
         .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
-    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
+    Ok((
+        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        text,
+    ))
 }

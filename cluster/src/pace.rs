@@ -1,7 +1,8 @@
 //! How long to wait for the API server.
 //!
-//! A short deadline finds a server that hangs. But a webhook that is down makes every write of a kind wait for its
-//! timeout, which is 10 s by default and 30 s at most, and a write that is cancelled before that never succeeds.
+//! A short deadline finds a server that hangs. But a webhook that is down makes every write of a
+//! kind wait for its timeout, which is 10 s by default and 30 s at most, and a write that is
+//! cancelled before that never succeeds.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -45,7 +46,9 @@ mod tests {
 
     #[test]
     fn a_deadline_grows_with_timeouts_and_shrinks_again_for_that_class_alone() {
-        let (mut pace, writes, seconds) = (Pace::default(), Class(Kind::Lease, false), Duration::from_secs);
+        let mut pace = Pace::default();
+        let writes = Class(Kind::Lease, false);
+        let seconds = Duration::from_secs;
         // Whether a call succeeded, how long it took, and the next deadline.
         for (succeeded, took, next) in [
             (false, 4, 16),

@@ -32,7 +32,10 @@ pub fn run(logging: &Logging, daemon: impl Future<Output = anyhow::Result<()>>) 
         Format::Json => lines.json().flatten_event(true).boxed(),
     };
     // Libraries log what Holdfast already reports in its own words.
-    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("holdfast", logging.log_level)).init();
+    tracing_subscriber::registry()
+        .with(lines)
+        .with(Targets::new().with_target("holdfast", logging.log_level))
+        .init();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let result = runtime.block_on(daemon);
@@ -51,7 +54,8 @@ pub fn run(logging: &Logging, daemon: impl Future<Output = anyhow::Result<()>>) 
 
 /// Completes on SIGTERM or SIGINT.
 pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -60,7 +64,8 @@ pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// Reads `IP:PORT`. Brackets are optional, because a manifest cannot know the family of the node's IP.
+/// Reads `IP:PORT`. Brackets are optional, because a manifest cannot know the family of the node's
+/// IP.
 pub fn listen_address(text: &str) -> Result<std::net::SocketAddr, String> {
     let parts = text.rsplit_once(':').and_then(|(ip, port)| {
         Some((ip.trim_matches(['[', ']']).parse::<std::net::IpAddr>().ok()?, port.parse().ok()?))

@@ -1,5 +1,6 @@
-//! Reading objects that others have written. The API server accepts more than Holdfast's types can hold, such as a
-//! number that is too large or a value from a later release. Such a field is left out, and the rest is read.
+//! Reading objects that others have written. The API server accepts more than Holdfast's types can
+//! hold, such as a number that is too large or a value from a later release. Such a field is left
+//! out, and the rest is read.
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -51,14 +52,18 @@ mod tests {
 
     #[test]
     fn only_the_smallest_part_that_cannot_be_read_is_left_out() {
-        let spec = json!({"addresses": ["192.0.2.64/27"], "priority": 3_000_000_000_u32, "mode": "Later"});
+        let spec =
+            json!({"addresses": ["192.0.2.64/27"], "priority": 3_000_000_000_u32, "mode": "Later"});
         let pool: VipPool = read(json!({"metadata": {}, "spec": spec})).unwrap();
         assert_eq!(json!(pool.spec), json!({"addresses": ["192.0.2.64/27"]}));
 
-        let link =
-            json!({"name": "eth0", "mac": "02:00:00:00:00:01", "carrier": true, "routers": ["x", "192.0.2.254"]});
-        let node: VipNode = read(json!({"metadata": {}, "spec": {"links": [{"name": "no MAC"}, link]}})).unwrap();
-        assert_eq!((node.spec.links.len(), json!(node.spec.links[0].routers)), (1, json!(["192.0.2.254"])));
+        let link = json!({"name": "eth0", "mac": "02:00:00:00:00:01", "carrier": true, "routers": ["x", "192.0.2.254"]});
+        let node: VipNode =
+            read(json!({"metadata": {}, "spec": {"links": [{"name": "no MAC"}, link]}})).unwrap();
+        assert_eq!(
+            (node.spec.links.len(), json!(node.spec.links[0].routers)),
+            (1, json!(["192.0.2.254"]))
+        );
     }
 
     #[test]

@@ -1,5 +1,5 @@
-//! The safety rules, by name. The simulation switches each off in turn, to show that its checks notice.
-//! The programs have no way to switch one off.
+//! The safety rules, by name. The simulation switches each off in turn, to show that its checks
+//! notice. The programs have no way to switch one off.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::VariantArray)]
 pub enum Safeguard {

@@ -25,12 +25,17 @@ impl Matcher {
     pub fn with_any(selector: Option<&LabelSelector>, alternatives: &[LabelSelector]) -> Self {
         Self {
             required: Selector::try_from(selector.cloned().unwrap_or_default()).ok(),
-            alternatives: alternatives.iter().map(|selector| Selector::try_from(selector.clone()).ok()).collect(),
+            alternatives: alternatives
+                .iter()
+                .map(|selector| Selector::try_from(selector.clone()).ok())
+                .collect(),
         }
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
-        let fits = |selector: &Option<Selector>| selector.as_ref().is_some_and(|selector| selector.matches(labels));
+        let fits = |selector: &Option<Selector>| {
+            selector.as_ref().is_some_and(|selector| selector.matches(labels))
+        };
         fits(&self.required) && (self.alternatives.is_empty() || self.alternatives.iter().any(fits))
     }
 }
@@ -60,8 +65,12 @@ pub struct PodMatcher {
 impl PodMatcher {
     pub fn new(selection: &Selection) -> Self {
         let namespaces = selection.namespace_selector.as_ref();
-        let labels = namespaces.iter().flat_map(|selector| selector.match_labels.iter().flatten()).map(|(key, _)| key);
-        let expressions = namespaces.iter().flat_map(|selector| selector.match_expressions.iter().flatten());
+        let labels = namespaces
+            .iter()
+            .flat_map(|selector| selector.match_labels.iter().flatten())
+            .map(|(key, _)| key);
+        let expressions =
+            namespaces.iter().flat_map(|selector| selector.match_expressions.iter().flatten());
         Self {
             needs_namespace_labels: labels
                 .chain(expressions.map(|expression| &expression.key))
@@ -98,9 +107,14 @@ mod tests {
             (has("x"), json!([has("a")]), false),
             (has("a"), json!([broken, has("a")]), true),
         ] {
-            let (selector, alternatives): (Option<_>, Vec<_>) = from_value(json!([one, list])).unwrap();
+            let (selector, alternatives): (Option<_>, Vec<_>) =
+                from_value(json!([one, list])).unwrap();
             let matcher = Matcher::with_any(selector.as_ref(), &alternatives);
-            assert_eq!(matcher.matches(&[("a".into(), String::new())].into()), expected, "{one} {list}");
+            assert_eq!(
+                matcher.matches(&[("a".into(), String::new())].into()),
+                expected,
+                "{one} {list}"
+            );
         }
     }
 }

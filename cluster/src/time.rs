@@ -8,9 +8,13 @@ use k8s_openapi::jiff::Timestamp;
 /// A moment, as the time since the program started.
 pub type Time = Duration;
 
-/// The next whole multiple of `interval`. Periodic work that keeps to such beats shares one waking of the program.
+/// The next whole multiple of `interval`. Periodic work that keeps to such beats shares one waking
+/// of the program.
 pub fn next_beat(now: Time, interval: Duration) -> Time {
-    now + interval - Duration::from_nanos(now.as_nanos().checked_rem(interval.as_nanos()).unwrap_or_default() as u64)
+    now + interval
+        - Duration::from_nanos(
+            now.as_nanos().checked_rem(interval.as_nanos()).unwrap_or_default() as u64
+        )
 }
 
 /// Turns a [`Time`] into a date, for the few API fields that need one. No decision depends on it.
@@ -92,7 +96,8 @@ mod tests {
 
     #[test]
     fn a_key_fires_once_at_its_latest_setting() {
-        let (mut timers, s) = (Timers::default(), Duration::from_secs);
+        let mut timers = Timers::default();
+        let s = Duration::from_secs;
         timers.set("a", s(1));
         timers.set("a", s(3));
         timers.set("b", s(2));

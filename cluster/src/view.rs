@@ -12,7 +12,9 @@ use crate::change::Object;
 pub type Labels = BTreeMap<String, String>;
 
 /// The API writes an empty list as `null` in places.
-fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from: D) -> Result<T, D::Error> {
+fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    from: D,
+) -> Result<T, D::Error> {
     Ok(Option::deserialize(from)?.unwrap_or_default())
 }
 
@@ -84,8 +86,11 @@ impl Node {
 
     /// The Node's IPs, internal ones first.
     pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
-        let of_kind = |kind| self.status.addresses.iter().filter(move |address| address.kind == kind);
-        of_kind("InternalIP").chain(of_kind("ExternalIP")).filter_map(|address| address.address.parse().ok())
+        let of_kind =
+            |kind| self.status.addresses.iter().filter(move |address| address.kind == kind);
+        of_kind("InternalIP")
+            .chain(of_kind("ExternalIP"))
+            .filter_map(|address| address.address.parse().ok())
     }
 }
 
@@ -148,18 +153,27 @@ impl Service {
 
     /// The addresses in its status, apart from a router's outside address.
     pub fn published(&self) -> impl Iterator<Item = IpAddr> {
-        let (has_upnp, mut seen_ipv4) = (self.asks_for_upnp(), false);
+        let has_upnp = self.asks_for_upnp();
+        let mut seen_ipv4 = false;
         // kube-vip lists the router's address after the Service's own, as Holdfast does.
-        self.ingress().filter(move |ip| !(has_upnp && ip.is_ipv4() && std::mem::replace(&mut seen_ipv4, true)))
+        self.ingress().filter(move |ip| {
+            !(has_upnp && ip.is_ipv4() && std::mem::replace(&mut seen_ipv4, true))
+        })
     }
 
     /// Every address in its status.
     pub fn ingress(&self) -> impl Iterator<Item = IpAddr> {
-        self.status.load_balancer.ingress.iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
+        self.status
+            .load_balancer
+            .ingress
+            .iter()
+            .filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
     }
 
     pub fn asks_for_upnp(&self) -> bool {
-        let value = [names::UPNP, names::KUBE_VIP_UPNP].iter().find_map(|key| self.metadata.annotations.get(*key));
+        let value = [names::UPNP, names::KUBE_VIP_UPNP]
+            .iter()
+            .find_map(|key| self.metadata.annotations.get(*key));
         value.is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
     }
 }
@@ -192,7 +206,8 @@ impl Pod {
         self.status.ips.iter().filter_map(|entry| entry.ip.as_ref()?.parse().ok())
     }
 
-    /// A pod that has ended keeps its addresses in its status, although another may have them by now.
+    /// A pod that has ended keeps its addresses in its status, although another may have them by
+    /// now.
     pub fn has_ended(&self) -> bool {
         matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
     }
@@ -251,9 +266,9 @@ impl EndpointSlice {
     /// Each endpoint's address with the slice's first port.
     pub fn servers(&self) -> impl Iterator<Item = SocketAddr> {
         let port = self.ports.first().and_then(|port| port.port);
-        self.endpoints
-            .iter()
-            .filter_map(move |endpoint| Some(SocketAddr::new(endpoint.addresses.first()?.parse().ok()?, port?)))
+        self.endpoints.iter().filter_map(move |endpoint| {
+            Some(SocketAddr::new(endpoint.addresses.first()?.parse().ok()?, port?))
+        })
     }
 }
 
@@ -327,7 +342,9 @@ struct SecretData {
 impl Secret {
     /// The password, without the line break that a file or `echo` leaves at its end.
     pub fn password(&self) -> Option<String> {
-        let password = std::str::from_utf8(&self.data.password.as_ref()?.0).ok()?.trim_end_matches(['\r', '\n']);
+        let password = std::str::from_utf8(&self.data.password.as_ref()?.0)
+            .ok()?
+            .trim_end_matches(['\r', '\n']);
         (!password.is_empty()).then(|| password.into())
     }
 }
@@ -338,7 +355,8 @@ impl std::fmt::Debug for Secret {
     }
 }
 
-const ANNOTATIONS_READ: [&str; 4] = ["holdfast.dev/", "kube-vip.io/", "metallb.io/", "metallb.universe.tf/"];
+const ANNOTATIONS_READ: [&str; 4] =
+    ["holdfast.dev/", "kube-vip.io/", "metallb.io/", "metallb.universe.tf/"];
 
 macro_rules! views {
     ($($view:ty),*) => {$(

@@ -22,7 +22,9 @@ pub const UNUSABLE: [&str; 9] = [
 ];
 
 /// An IP family, spelled as in a Service's `ipFamilies`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 pub enum Family {
     IPv4,
     IPv6,
@@ -66,7 +68,10 @@ impl Address {
 
     /// Whether a host could have it as a unicast address that others reach.
     pub fn is_usable(self) -> bool {
-        !UNUSABLE.iter().filter_map(|net| net.parse::<ipnet::IpNet>().ok()).any(|net| net.contains(&self.0))
+        !UNUSABLE
+            .iter()
+            .filter_map(|net| net.parse::<ipnet::IpNet>().ok())
+            .any(|net| net.contains(&self.0))
     }
 
     pub fn number(self) -> u128 {
@@ -84,7 +89,8 @@ impl Address {
         })
     }
 
-    /// The name of the address's VipAssignment. The name is also a valid label name, which rules out colons.
+    /// The name of the address's VipAssignment. The name is also a valid label name, which rules
+    /// out colons.
     pub fn name(self) -> String {
         self.joined("-")
     }
@@ -101,7 +107,9 @@ impl Address {
     }
 
     pub fn from_kube_vip_spelling(value: &str) -> Option<Self> {
-        let ipv6 = u128::from_str_radix(value, 16).ok().map(|number| Self::from_number(Family::IPv6, number));
+        let ipv6 = u128::from_str_radix(value, 16)
+            .ok()
+            .map(|number| Self::from_number(Family::IPv6, number));
         ipv6.or(value.parse().ok()).filter(|address| address.kube_vip_spelling() == value)
     }
 
@@ -121,7 +129,8 @@ impl Address {
     }
 }
 
-/// The text as a DNS name, in lower case, unless it cannot be one or looks more like a mistyped address.
+/// The text as a DNS name, in lower case, unless it cannot be one or looks more like a mistyped
+/// address.
 pub fn dns_name(text: &str) -> Option<String> {
     let name = text.trim().to_ascii_lowercase();
     let labels: Vec<_> = name.strip_suffix('.').unwrap_or(&name).split('.').collect();
@@ -131,7 +140,8 @@ pub fn dns_name(text: &str) -> Option<String> {
             && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
     };
     let has_no_letter = |label: &str| !label.contains(|letter: char| letter.is_ascii_alphabetic());
-    let looks_numeric = has_no_letter(labels.last()?) || (labels.len() <= 4 && has_no_letter(labels[0]));
+    let looks_numeric =
+        has_no_letter(labels.last()?) || (labels.len() <= 4 && has_no_letter(labels[0]));
     (name.len() <= 253 && labels.iter().all(is_valid) && !looks_numeric).then_some(name)
 }
 
@@ -190,8 +200,12 @@ mod tests {
 
     #[test]
     fn addresses_sort_by_number_not_by_text() {
-        let mut all = ["2001:db8::1", "192.0.2.10", "192.0.2.9"].map(|text| text.parse::<Address>().unwrap());
+        let mut all =
+            ["2001:db8::1", "192.0.2.10", "192.0.2.9"].map(|text| text.parse::<Address>().unwrap());
         all.sort();
-        assert_eq!(all.map(|address| address.to_string()), ["192.0.2.9", "192.0.2.10", "2001:db8::1"]);
+        assert_eq!(
+            all.map(|address| address.to_string()),
+            ["192.0.2.9", "192.0.2.10", "2001:db8::1"]
+        );
     }
 }

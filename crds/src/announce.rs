@@ -2,13 +2,14 @@
 
 use crate::pool::RoutingTable;
 
-/// What `Settings::announce` reads from an assignment. Match on it with no wildcard, so that a new way fails to compile
-/// wherever it needs a decision.
+/// What `Settings::announce` reads from an assignment. Match on it with no wildcard, so that a new
+/// way fails to compile wherever it needs a decision.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Announce {
     /// Holdfast only allocates the address, and no node has it.
     None,
-    /// One node answers ARP and NDP. With `also_bgp`, that node advertises the address to routers too.
+    /// One node answers ARP and NDP. With `also_bgp`, that node advertises the address to routers
+    /// too.
     Layer2 { also_bgp: bool },
     /// The agents advertise the address in their own BGP sessions.
     Bgp { single_active: bool },

@@ -1,4 +1,5 @@
-//! `VipAssignment`: one address. The spec is the operator's plan and its status is the agents' report.
+//! `VipAssignment`: one address. The spec is the operator's plan and its status is the agents'
+//! report.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -66,7 +67,8 @@ pub struct VipAssignmentSpec {
     /// The pool that it came from.
     #[schemars(length(max = 253))]
     pub pool: String,
-    /// The pool that its Service named. The Service keeps the address for as long as it names this one.
+    /// The pool that its Service named. The Service keeps the address for as long as it names this
+    /// one.
     #[schemars(length(max = 253))]
     pub requested_pool: Option<String>,
     /// What it is for.
@@ -81,29 +83,33 @@ pub struct VipAssignmentSpec {
     /// The nodes that watch the holder and take over, in this order. With BGP they announce too.
     #[schemars(length(max = 63), inner(length(max = 253)))]
     pub standbys: Vec<String>,
-    /// The node that the address is about to move to. Set it to ask for a move; the operator clears it.
+    /// The node that the address is about to move to. Set it to ask for a move; the operator clears
+    /// it.
     #[schemars(length(max = 253))]
     pub successor: Option<String>,
-    /// Nodes that have left the plan, the last holder first. These nodes still hear of changes to it.
+    /// Nodes that have left the plan, the last holder first. These nodes still hear of changes to
+    /// it.
     #[schemars(length(max = 32), inner(length(max = 253)))]
     pub previous: Vec<String>,
-    /// Former holders that still serve their connections, the latest first. Each is also in `standbys` or `previous`.
+    /// Former holders that still serve their connections, the latest first. Each is also in
+    /// `standbys` or `previous`.
     #[schemars(length(max = 8))]
     pub draining: Vec<Drain>,
     /// Rises whenever the holder changes, so that agents can tell on the wire whose plan is newer.
     #[serde(default)]
     #[schemars(range(min = 0))]
     pub term: i64,
-    /// The address has no owner any more. The address stays reserved until the nodes in its plan have let go.
+    /// The address has no owner any more. The address stays reserved until the nodes in its plan
+    /// have let go.
     pub freed: bool,
 
-    /// A former holder whose label has not been removed yet, usually because the API server refuses changes to its Node. No
-    /// node gets the label until it has been.
+    /// A former holder whose label has not been removed yet, usually because the API server refuses
+    /// changes to its Node. No node gets the label until it has been.
     #[schemars(length(max = 253))]
     pub unfenced: Option<String>,
 
-    /// The address's Service had it from another load balancer, which is given longer to answer before a node first
-    /// takes it.
+    /// The address's Service had it from another load balancer, which is given longer to answer
+    /// before a node first takes it.
     pub inherited: bool,
 
     /// How the address is served. Copied from the pool, so that the address outlives it.
@@ -116,8 +122,8 @@ pub struct VipAssignmentSpec {
 #[serde(rename_all = "camelCase", default)]
 #[schemars(transform = without_defaults)]
 pub struct Settings {
-    /// The link on which the address is announced. `default`: that of the default route. Default: the one whose subnet
-    /// contains it.
+    /// The link on which the address is announced. `default`: that of the default route. Default:
+    /// the one whose subnet contains it.
     pub interface: Option<String>,
     /// The VLAN that `interface` is. Each node of the plan makes that link.
     pub vlan: Option<Box<Vlan>>,
@@ -139,7 +145,8 @@ pub struct Settings {
     pub node_selectors: Vec<LabelSelector>,
     /// A cordoned node is treated like any other.
     pub ignore_cordon: bool,
-    /// What becomes of connections when the address moves. `replicate` is set only where it can work.
+    /// What becomes of connections when the address moves. `replicate` is set only where it can
+    /// work.
     pub connections: Connections,
     /// The ports that pass the filter.
     pub ports: Vec<Port>,
@@ -149,16 +156,16 @@ pub struct Settings {
     pub unlabelled: bool,
     /// The holder also carries `kube-vip.io/has-ip` for this address.
     pub kube_vip_label: bool,
-    /// The ways in which the address is announced. Default: `BGP` if `bgp` is present, and else `Layer2`. With `None`
-    /// no node has it. An agent refuses a list that it does not support.
+    /// The ways in which the address is announced. Default: `BGP` if `bgp` is present, and else
+    /// `Layer2`. With `None` no node has it. An agent refuses a list that it does not support.
     #[schemars(length(max = 8), inner(length(max = 32)))]
     pub announcers: Vec<String>,
     /// With the announcer `RoutingTable`: where its route goes.
     pub routing_table: RoutingTable,
     /// How the address is announced by BGP. With `RoutingTable`, only `singleActive` counts.
     pub bgp: Option<Advertisement>,
-    /// These advertisements replace the peers and attributes in `bgp`. With layer 2, the node that has the address
-    /// advertises them.
+    /// These advertisements replace the peers and attributes in `bgp`. With layer 2, the node that
+    /// has the address advertises them.
     pub advertisements: Vec<PlannedRoutes>,
     /// The pods' traffic that leaves with the address.
     pub egress: Option<Box<Selection>>,
@@ -177,7 +184,9 @@ impl Settings {
             [] if self.bgp.is_some() => Announce::Bgp { single_active },
             [] => Announce::Layer2 { also_bgp: !self.advertisements.is_empty() },
             [name] if name == UNANNOUNCED => Announce::None,
-            [name] if name == BY_ROUTING_TABLE => Announce::Table { table: self.routing_table, single_active },
+            [name] if name == BY_ROUTING_TABLE => {
+                Announce::Table { table: self.routing_table, single_active }
+            }
             names => Announce::Unknown(names.join(" and ")),
         }
     }
@@ -187,11 +196,18 @@ impl Settings {
     }
 
     /// What the node tells routers, if it serves the address.
-    pub fn advertisements_of<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a Advertisement> {
+    pub fn advertisements_of<'a>(
+        &'a self,
+        node: &'a str,
+    ) -> impl Iterator<Item = &'a Advertisement> {
         let is_own = move |routes: &&PlannedRoutes| {
             routes.nodes.as_ref().is_none_or(|nodes| nodes.iter().any(|name| name == node))
         };
-        let only = if self.advertisements.is_empty() && self.announce().is_bgp() { self.bgp.as_ref() } else { None };
+        let only = if self.advertisements.is_empty() && self.announce().is_bgp() {
+            self.bgp.as_ref()
+        } else {
+            None
+        };
         only.into_iter().chain(self.advertisements.iter().filter(is_own).map(|routes| &routes.bgp))
     }
 }
@@ -199,7 +215,11 @@ impl Settings {
 /// Keeps the API server from filling in what an absent field already means.
 fn without_defaults(schema: &mut schemars::Schema) {
     let fields = schema.get_mut("properties").and_then(|fields| fields.as_object_mut());
-    for field in fields.into_iter().flat_map(|fields| fields.values_mut()).filter_map(|field| field.as_object_mut()) {
+    for field in fields
+        .into_iter()
+        .flat_map(|fields| fields.values_mut())
+        .filter_map(|field| field.as_object_mut())
+    {
         field.remove("default");
     }
 }
@@ -217,7 +237,9 @@ pub struct Api {
     pub backends: Vec<SocketAddr>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 pub struct Port {
     /// The port number.
     pub port: u16,
@@ -226,7 +248,20 @@ pub struct Port {
     pub protocol: Protocol,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum Protocol {
     #[default]
@@ -250,7 +285,8 @@ pub struct VipAssignmentStatus {
     pub holder: Option<String>,
     /// The link on which it announces the address.
     pub interface: Option<String>,
-    /// A standby's report that it has taken over. The report counts only for the generation that it names.
+    /// A standby's report that it has taken over. The report counts only for the generation that it
+    /// names.
     pub stand_in: Option<StandIn>,
     /// Rises when a stand-in withdraws, so that its report fails if it is still on its way.
     pub withdrawals: i64,
@@ -264,9 +300,11 @@ pub struct VipAssignmentStatus {
     pub backends: Vec<Backend>,
     /// The CiliumEgressGatewayPolicies that use the address.
     pub policies: Vec<String>,
-    /// How many pods leave with the address. The count is absent if the address selects none by itself.
+    /// How many pods leave with the address. The count is absent if the address selects none by
+    /// itself.
     pub selected_pods: Option<u32>,
-    /// The MAC of the host that answers for the address, while `Ready` has the reason `AddressInUse`.
+    /// The MAC of the host that answers for the address, while `Ready` has the reason
+    /// `AddressInUse`.
     pub conflicting_mac: Option<Mac>,
     /// What is wrong with the address's DHCP lease, if anything is.
     pub lease: Option<LeaseStatus>,
@@ -274,18 +312,21 @@ pub struct VipAssignmentStatus {
     pub upnp: Option<UpnpStatus>,
     /// How the holder came to have the address, as it saw that.
     pub takeover: Option<Takeover>,
-    /// The last ten moves, the oldest first. A move is listed up to ten seconds late, when its cause is known.
+    /// The last ten moves, the oldest first. A move is listed up to ten seconds late, when its
+    /// cause is known.
     #[schemars(length(max = 10))]
     pub moves: Vec<Move>,
-    /// `Ready`: a client would be served. `PoliciesMatch`: Cilium can use the address for every policy that names it.
-    /// The others are present only while they are false. `Reachable`: a node has the address, but has nothing to forward
-    /// to or cannot be reached. `Protected`: no standby can take over quickly. `InPool`: no pool lists the address any
-    /// more. `Stable`: moves are damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's
-    /// connections. `Labelled`: the holder's Node cannot be labelled. `InUse`: no pod or policy uses an egress address.
-    /// `KeepsConnections`: a planned move may end connections. `Replicated`: a crash would, in spite of `replicate`.
-    /// `Enforced`: some of the selected traffic may leave with another source. `Leased`: the DHCP lease cannot be renewed.
-    /// `Forwarded`: the router does not forward every port that UPnP asks for. `Advertised`: no router hears the
-    /// pool's `advertisements`. `HostsReady`: a setting of a node is in the way.
+    /// `Ready`: a client would be served. `PoliciesMatch`: Cilium can use the address for every
+    /// policy that names it. The others are present only while they are false. `Reachable`: a node
+    /// has the address, but has nothing to forward to or cannot be reached. `Protected`: no standby
+    /// can take over quickly. `InPool`: no pool lists the address any more. `Stable`: moves are
+    /// damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's connections.
+    /// `Labelled`: the holder's Node cannot be labelled. `InUse`: no pod or policy uses an egress
+    /// address. `KeepsConnections`: a planned move may end connections. `Replicated`: a crash
+    /// would, in spite of `replicate`. `Enforced`: some of the selected traffic may leave with
+    /// another source. `Leased`: the DHCP lease cannot be renewed. `Forwarded`: the router does not
+    /// forward every port that UPnP asks for. `Advertised`: no router hears the pool's
+    /// `advertisements`. `HostsReady`: a setting of a node is in the way.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
 }
@@ -366,8 +407,8 @@ impl VipAssignmentSpec {
         self.settings.egress.as_deref().filter(|selection| !selection.by_cilium)
     }
 
-    /// Where several addresses select the same traffic, the lowest of these gets it: pools' entries before Services, then
-    /// by the pool's name, then by the place in its list.
+    /// Where several addresses select the same traffic, the lowest of these gets it: pools' entries
+    /// before Services, then by the pool's name, then by the place in its list.
     pub fn egress_rank(&self) -> impl Ord + use<> {
         let position = self.settings.egress.as_ref().map(|selection| selection.position);
         (self.purpose.properties().owned_by_services, self.pool.clone(), position, self.address)
@@ -389,8 +430,8 @@ impl VipAssignmentSpec {
         self.planned().chain(&self.successor).chain(&self.previous)
     }
 
-    /// The own address by which other nodes check a holder with these links, if the address has no standby. With BGP it is
-    /// that on the link of the default route.
+    /// The own address by which other nodes check a holder with these links, if the address has no
+    /// standby. With BGP it is that on the link of the default route.
     pub fn watched_address(&self, links: &[Link]) -> Option<Address> {
         let serving = Link::serving(links, self.address, self.settings.interface.as_deref());
         let link = serving.or_else(|| Link::of_default_route(links))?;
@@ -423,7 +464,8 @@ impl VipAssignment {
             || self.status.as_ref().is_some_and(|status| !status.policies.is_empty())
     }
 
-    /// The connections that a draining node has left. The count is absent until the node has made it.
+    /// The connections that a draining node has left. The count is absent until the node has made
+    /// it.
     pub fn flows_left(&self, drain: &Drain) -> Option<u32> {
         let progress = self.status.as_ref()?.draining.get(&drain.node)?;
         (progress.id == drain.id).then_some(progress.flows)
@@ -435,8 +477,9 @@ impl VipAssignment {
         (Some(report.generation) == self.metadata.generation).then_some(report)
     }
 
-    /// The node that spec and status both name, with no move pending. Only it may gain the address's label,
-    /// and the operator changes the holder only from a version in which there is no such node.
+    /// The node that spec and status both name, with no move pending. Only it may gain the
+    /// address's label, and the operator changes the holder only from a version in which there is
+    /// no such node.
     pub fn agreed_holder(&self) -> Option<&str> {
         let settled = self.spec.successor.is_none() && !self.spec.freed;
         self.reported_holder().filter(|node| settled && self.spec.is_holder(node))

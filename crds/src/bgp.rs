@@ -39,7 +39,8 @@ use crate::{Address, Condition, is_default};
 #[x_kube(validation = Rule::new("!(self.?ttlSecurity.orValue(false) && self.?multihop.orValue(false))").message("ttlSecurity accepts only a router on the link, so it cannot go with multihop"))]
 #[serde(rename_all = "camelCase")]
 pub struct BgpPeerSpec {
-    /// The router's address. Default: `fe80::`, which stands for whichever router is at the other end of `interface`.
+    /// The router's address. Default: `fe80::`, which stands for whichever router is at the other
+    /// end of `interface`.
     #[serde(default = "unnumbered")]
     pub address: Address,
     /// The link through which the router is reached. A link-local address needs it.
@@ -74,14 +75,16 @@ pub struct BgpPeerSpec {
     pub hold_time: Option<Span>,
     /// The router is not on one of the node's links. Default: false.
     pub multihop: Option<bool>,
-    /// Send with a TTL of 255, and accept no other (RFC 5082). The router must do the same. Default: false.
+    /// Send with a TTL of 255, and accept no other (RFC 5082). The router must do the same.
+    /// Default: false.
     pub ttl_security: Option<bool>,
     /// A Secret in Holdfast's namespace whose key `password` is the TCP MD5 password.
     #[schemars(length(min = 1, max = 253), pattern(r"^[a-z0-9.-]+$"))]
     pub password_secret: Option<String>,
     /// Lets the router notice a dead node in milliseconds. `{}` switches it on with the defaults.
     pub bfd: Option<Bfd>,
-    /// How long the router keeps a node's routes while its agent restarts, such as `30s`. Default: not at all.
+    /// How long the router keeps a node's routes while its agent restarts, such as `30s`. Default:
+    /// not at all.
     pub graceful_restart: Option<Span>,
 }
 
@@ -146,7 +149,9 @@ pub struct BgpPeerStatus {
 }
 
 #[apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "camelCase")]
 pub struct Advertisement {
     /// The names of the BgpPeers to tell. Default: all.
@@ -164,11 +169,12 @@ pub struct Advertisement {
     /// Announce the IPv6 prefix of this length. Default: 128.
     #[schemars(range(min = 1, max = 128))]
     pub aggregation_length_v6: Option<i32>,
-    /// One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
-    /// always have a single active node. Default: false, so that the router spreads traffic over all nodes.
+    /// One node takes all of an address's traffic, and its standbys announce a worse path. Egress
+    /// addresses always have a single active node. Default: false, so that the router spreads
+    /// traffic over all nodes.
     pub single_active: Option<bool>,
-    /// Withdraw the route of a Service that has no ready endpoint, so that another site takes over. A Service with
-    /// `externalTrafficPolicy: Local` always does that. Default: false.
+    /// Withdraw the route of a Service that has no ready endpoint, so that another site takes over.
+    /// A Service with `externalTrafficPolicy: Local` always does that. Default: false.
     pub require_endpoints: Option<bool>,
 }
 
@@ -183,7 +189,8 @@ pub struct Routes {
     /// The names of the BgpPeers to tell. Default: all.
     #[schemars(length(max = 64), inner(length(max = 253)))]
     pub peers: Vec<String>,
-    /// As in `bgp`. A prefix that several advertisements give one peer has the communities of all of them.
+    /// As in `bgp`. A prefix that several advertisements give one peer has the communities of all
+    /// of them.
     #[schemars(length(max = 64), inner(length(max = 40)))]
     pub communities: Vec<String>,
     /// The local preference, for iBGP peers. Default: 100.
@@ -241,8 +248,12 @@ impl FromStr for Community {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let numbers: Option<Vec<u32>> =
-            text.trim().trim_start_matches("large:").split(':').map(|part| part.parse().ok()).collect();
+        let numbers: Option<Vec<u32>> = text
+            .trim()
+            .trim_start_matches("large:")
+            .split(':')
+            .map(|part| part.parse().ok())
+            .collect();
         match (text.trim(), numbers.as_deref()) {
             ("no-export", _) => Ok(Self::Standard(0xffff_ff01)),
             ("no-advertise", _) => Ok(Self::Standard(0xffff_ff02)),

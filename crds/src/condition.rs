@@ -10,9 +10,11 @@ pub const READY: &str = "Ready";
 pub const PROTECTED: &str = "Protected";
 /// Whether Cilium can use an address for every policy that names it.
 pub const POLICIES_MATCH: &str = "PoliciesMatch";
-/// This condition is present and false when a node has an address, but a client would still not be served.
+/// This condition is present and false when a node has an address, but a client would still not be
+/// served.
 pub const REACHABLE: &str = "Reachable";
-/// This condition is present and false when the API server refuses to let the label follow the address.
+/// This condition is present and false when the API server refuses to let the label follow the
+/// address.
 pub const LABELLED: &str = "Labelled";
 /// This condition is present and false when nothing sends traffic from an egress address.
 pub const IN_USE: &str = "InUse";
@@ -20,24 +22,27 @@ pub const IN_USE: &str = "InUse";
 pub const IN_POOL: &str = "InPool";
 /// This condition is present and false while moves are damped or held.
 pub const STABLE: &str = "Stable";
-/// This condition is present and false when a pod on the holder has one of the address's ports as its `hostPort`.
+/// This condition is present and false when a pod on the holder has one of the address's ports as
+/// its `hostPort`.
 pub const PORTS_FREE: &str = "PortsFree";
-/// This condition is present and false when a setting of the holder or of a standby costs the address a feature, or
-/// would cost it its traffic.
+/// This condition is present and false when a setting of the holder or of a standby costs the
+/// address a feature, or would cost it its traffic.
 pub const HOSTS_READY: &str = "HostsReady";
 /// This condition is present and false when a planned move may end connections.
 pub const KEEPS_CONNECTIONS: &str = "KeepsConnections";
-/// This condition is present and false when a crash of the holder would end connections although the pool asks for them
-/// to be replicated.
+/// This condition is present and false when a crash of the holder would end connections although
+/// the pool asks for them to be replicated.
 pub const REPLICATED: &str = "Replicated";
-/// This condition is present and false when some of the traffic that an address selects may leave with another source.
+/// This condition is present and false when some of the traffic that an address selects may leave
+/// with another source.
 pub const ENFORCED: &str = "Enforced";
-/// This condition is present and false when an address is announced on its link, and no router hears its
-/// `advertisements`.
+/// This condition is present and false when an address is announced on its link, and no router
+/// hears its `advertisements`.
 pub const ADVERTISED: &str = "Advertised";
 /// This condition is present and false when the holder cannot renew an address's DHCP lease.
 pub const LEASED: &str = "Leased";
-/// This condition is present and false when the router does not forward every port that UPnP asks for.
+/// This condition is present and false when the router does not forward every port that UPnP asks
+/// for.
 pub const FORWARDED: &str = "Forwarded";
 
 /// One aspect of an object's state.

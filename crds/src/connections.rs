@@ -18,12 +18,13 @@ const DEFAULT_DRAIN_TIMEOUT: Duration = Duration::from_secs(3600);
 #[x_kube(validation = Rule::new("!has(self.drainTimeout) || duration(self.drainTimeout) <= duration('168h')").message("drainTimeout must be at most 168h"))]
 #[serde(rename_all = "camelCase")]
 pub struct Connections {
-    /// For how long after a planned move the old holder goes on serving the connections that it has. `0s` ends them with
-    /// the move. Default: `1h`.
+    /// For how long after a planned move the old holder goes on serving the connections that it
+    /// has. `0s` ends them with the move. Default: `1h`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub drain_timeout: Option<Span>,
-    /// Copy connections to the standbys, so that they survive a crash of the holder. Pods on other nodes then see the
-    /// address itself as their client, and the agents open a TCP port to each other. Default: false.
+    /// Copy connections to the standbys, so that they survive a crash of the holder. Pods on other
+    /// nodes then see the address itself as their client, and the agents open a TCP port to each
+    /// other. Default: false.
     #[serde(default, skip_serializing_if = "is_default")]
     pub replicate: Option<bool>,
 }
@@ -64,7 +65,8 @@ pub struct DrainProgress {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Replication {
-    /// The agent's Ed25519 key, as a SubjectPublicKeyInfo in Base64. The key is empty if the agent has none.
+    /// The agent's Ed25519 key, as a SubjectPublicKeyInfo in Base64. The key is empty if the agent
+    /// has none.
     #[serde(default)]
     #[schemars(length(max = 128))]
     pub public_key: String,
@@ -78,7 +80,8 @@ pub struct Replication {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 256))]
     pub failures: Vec<ChannelFailure>,
-    /// Whether it has had to leave connections out in the last five minutes, because a queue or its table was full.
+    /// Whether it has had to leave connections out in the last five minutes, because a queue or its
+    /// table was full.
     #[serde(default, skip_serializing_if = "is_default")]
     pub overflowed: bool,
 }

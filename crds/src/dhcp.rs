@@ -1,7 +1,8 @@
 //! Leasing Services' addresses from a DHCP server.
 //!
-//! An address has no assignment until it is known. So the operator first asks one agent for a lease, in the status of that
-//! agent's VipNode. From then on the lease belongs to the assignment, and its holder renews it.
+//! An address has no assignment until it is known. So the operator first asks one agent for a
+//! lease, in the status of that agent's VipNode. From then on the lease belongs to the assignment,
+//! and its holder renews it.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -15,13 +16,14 @@ pub const MOST_REQUESTS: usize = 64;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Dhcp {
-    /// Send DHCP frames from the Service's own MAC, for switches whose DHCP snooping compares it with the one inside the
-    /// message. Default: false, so every frame has the node's MAC.
+    /// Send DHCP frames from the Service's own MAC, for switches whose DHCP snooping compares it
+    /// with the one inside the message. Default: false, so every frame has the node's MAC.
     #[serde(default, skip_serializing_if = "is_default")]
     pub own_mac: Option<bool>,
 }
 
-/// Who a Service is to the DHCP server. The identity is the same on every node, and so the lease follows the holder.
+/// Who a Service is to the DHCP server. The identity is the same on every node, and so the lease
+/// follows the holder.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct DhcpClient {

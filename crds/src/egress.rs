@@ -32,7 +32,8 @@ pub struct Selection {
     pub source_ports: Vec<Port>,
     /// The entry's place in its pool's list.
     pub position: u16,
-    /// The number by which other nodes tell the holder which address a packet is for. With 0 the traffic is dropped.
+    /// The number by which other nodes tell the holder which address a packet is for. With 0 the
+    /// traffic is dropped.
     pub tag: u8,
     /// Cilium carries the traffic, by a policy that the operator writes.
     pub by_cilium: bool,
@@ -62,11 +63,15 @@ impl Selection {
             ours.is_empty() || theirs.is_empty() || ours.iter().any(|port| theirs.contains(port))
         };
         let is_excluded = |net: &IpNet| {
-            self.excluded_destinations.iter().chain(&other.excluded_destinations).any(|out| out.contains(net))
+            self.excluded_destinations
+                .iter()
+                .chain(&other.excluded_destinations)
+                .any(|out| out.contains(net))
         };
         let meets = |ours: &IpNet| {
             other.destinations.iter().any(|theirs| {
-                (ours.contains(theirs) && !is_excluded(theirs)) || (theirs.contains(ours) && !is_excluded(ours))
+                (ours.contains(theirs) && !is_excluded(theirs))
+                    || (theirs.contains(ours) && !is_excluded(ours))
             })
         };
         share(&self.ports, &other.ports)
@@ -84,18 +89,32 @@ mod tests {
     #[test]
     fn two_selections_overlap_unless_their_destinations_or_ports_keep_them_apart() {
         let ours: Selection =
-            from_value(json!({"destinations": ["203.0.113.0/24"], "ports": [{"port": 443}]})).unwrap();
+            from_value(json!({"destinations": ["203.0.113.0/24"], "ports": [{"port": 443}]}))
+                .unwrap();
         for (theirs, overlap) in [
             (json!({"destinations": ["0.0.0.0/0"]}), true),
             (json!({"destinations": ["203.0.113.9/32"], "ports": [{"port": 443}]}), true),
             (json!({"destinations": ["198.51.100.0/24"]}), false),
             (json!({"destinations": ["::/0"]}), false),
-            (json!({"destinations": ["0.0.0.0/0"], "excludedDestinations": ["203.0.0.0/16"]}), false),
-            (json!({"destinations": ["0.0.0.0/0"], "excludedDestinations": ["203.0.113.0/25"]}), true),
-            (json!({"destinations": ["0.0.0.0/0"], "ports": [{"port": 443, "protocol": "UDP"}]}), false),
+            (
+                json!({"destinations": ["0.0.0.0/0"], "excludedDestinations": ["203.0.0.0/16"]}),
+                false,
+            ),
+            (
+                json!({"destinations": ["0.0.0.0/0"], "excludedDestinations": ["203.0.113.0/25"]}),
+                true,
+            ),
+            (
+                json!({"destinations": ["0.0.0.0/0"], "ports": [{"port": 443, "protocol": "UDP"}]}),
+                false,
+            ),
         ] {
             let other: Selection = from_value(theirs.clone()).unwrap();
-            assert_eq!((ours.overlaps(&other), other.overlaps(&ours)), (overlap, overlap), "{theirs}");
+            assert_eq!(
+                (ours.overlaps(&other), other.overlaps(&ours)),
+                (overlap, overlap),
+                "{theirs}"
+            );
         }
     }
 }

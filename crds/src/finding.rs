@@ -8,11 +8,12 @@ use crate::{Family, Link, VipAssignmentSpec, is_default};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct HostFinding {
-    /// The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`: those of them that belong to
-    /// Services. `Gateway`: those whose pool has `gateways`. `LoadBalance`: the control plane's, with `loadBalance`.
-    /// `Draining`: those that a former holder is draining. `Replication`: those whose pool has `connections.replicate`.
-    /// `Egress`: those with which agents send pods' traffic out. `RoutingTable`: those of that mode. `Vlan`: those on the
-    /// VLAN of `link`.
+    /// The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`:
+    /// those of them that belong to Services. `Gateway`: those whose pool has `gateways`.
+    /// `LoadBalance`: the control plane's, with `loadBalance`. `Draining`: those that a former
+    /// holder is draining. `Replication`: those whose pool has `connections.replicate`. `Egress`:
+    /// those with which agents send pods' traffic out. `RoutingTable`: those of that mode. `Vlan`:
+    /// those on the VLAN of `link`.
     pub affects: Affected,
     /// Only addresses on this link are affected. Default: any link.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -46,16 +47,22 @@ impl HostFinding {
         let settings = &spec.settings;
         let is_affected = match self.affects {
             Affected::Layer2 => settings.announce().is_layer2(),
-            Affected::Services => settings.announce().is_layer2() && spec.purpose.properties().owned_by_services,
+            Affected::Services => {
+                settings.announce().is_layer2() && spec.purpose.properties().owned_by_services
+            }
             Affected::Gateway => settings.gateway.is_some(),
-            Affected::LoadBalance => settings.api.as_ref().is_some_and(|api| !api.backends.is_empty()),
+            Affected::LoadBalance => {
+                settings.api.as_ref().is_some_and(|api| !api.backends.is_empty())
+            }
             Affected::Draining => !spec.draining.is_empty(),
             Affected::Egress => spec.own_egress().is_some(),
             Affected::Replication => settings.connections.replicates(),
             Affected::RoutingTable => settings.announce().table().is_some(),
             Affected::Vlan => return settings.vlan.is_some() && self.link == settings.interface,
         };
-        let serving = || Link::serving(links, spec.address, settings.interface.as_deref()).map(|link| &link.name);
+        let serving = || {
+            Link::serving(links, spec.address, settings.interface.as_deref()).map(|link| &link.name)
+        };
         is_affected
             && self.family.is_none_or(|family| family == spec.address.family())
             && (self.link.is_none() || self.link.as_ref() == serving())
@@ -74,24 +81,39 @@ mod tests {
             json!([{"name": "eth0", "mac": "02:00:00:00:00:01", "carrier": true, "subnets": ["192.0.2.0/24"]}]),
         )
         .unwrap();
-        let balanced = json!({"api": {"port": 6443, "serverPort": 6443, "backends": ["192.0.2.1:6443"]}});
+        let balanced =
+            json!({"api": {"port": 6443, "serverPort": 6443, "backends": ["192.0.2.1:6443"]}});
         for (mut finding, purpose, settings, applies) in [
             (json!({"affects": "Layer2"}), "Egress", json!({}), true),
             (json!({"affects": "Layer2"}), "Egress", json!({"bgp": {}}), false),
-            (json!({"affects": "Layer2", "link": "eth0", "family": "IPv4"}), "Service", json!({}), true),
+            (
+                json!({"affects": "Layer2", "link": "eth0", "family": "IPv4"}),
+                "Service",
+                json!({}),
+                true,
+            ),
             (json!({"affects": "Layer2", "link": "eth1"}), "Service", json!({}), false),
             (json!({"affects": "Layer2", "family": "IPv6"}), "Service", json!({}), false),
             (json!({"affects": "Services"}), "Service", json!({}), true),
             (json!({"affects": "Services"}), "Egress", json!({}), false),
             (json!({"affects": "Gateway"}), "Service", json!({}), false),
             (json!({"affects": "Gateway"}), "Service", json!({"gateway": "192.0.2.254"}), true),
-            (json!({"affects": "LoadBalance"}), "ControlPlane", json!({"api": {"port": 1, "serverPort": 1}}), false),
+            (
+                json!({"affects": "LoadBalance"}),
+                "ControlPlane",
+                json!({"api": {"port": 1, "serverPort": 1}}),
+                false,
+            ),
             (json!({"affects": "LoadBalance"}), "ControlPlane", balanced, true),
         ] {
             finding["message"] = "cure it".into();
             let spec = json!({"address": "192.0.2.64", "pool": "lan", "purpose": purpose, "settings": settings});
             let found = from_value::<HostFinding>(finding.clone()).unwrap();
-            assert_eq!(found.applies_to(&from_value(spec.clone()).unwrap(), &links), applies, "{finding} {spec}");
+            assert_eq!(
+                found.applies_to(&from_value(spec.clone()).unwrap(), &links),
+                applies,
+                "{finding} {spec}"
+            );
         }
     }
 }

@@ -21,8 +21,8 @@ pub struct Move {
     pub to: Option<String>,
     /// Why, as one of Holdfast's reasons.
     pub cause: String,
-    /// For how long no node answered for the address, as the new holder saw it. The field is absent if that node could
-    /// not tell, as with BGP.
+    /// For how long no node answered for the address, as the new holder saw it. The field is absent
+    /// if that node could not tell, as with BGP.
     #[serde(default, skip_serializing_if = "is_default")]
     pub outage: Option<Span>,
     /// The term that the move began.

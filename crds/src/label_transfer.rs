@@ -1,9 +1,11 @@
 //! Passing many labels from a failed node to its stand-ins with a fixed number of writes.
 //!
-//! A label on the holder's Node is the right to have it: any move removes the label before it names another holder. So the
-//! operator may exchange labels that are present for a [`LabelTransfer`], in one conditional write of that Node. While the record
-//! is there, the old holder's agent does not add those labels, and no third node gets one before the heir has been fenced.
-//! A finalizer keeps the Node, and with it the record. The assignments follow one by one, and then the record is erased.
+//! A label on the holder's Node is the right to have it: any move removes the label before it names
+//! another holder. So the operator may exchange labels that are present for a [`LabelTransfer`], in
+//! one conditional write of that Node. While the record is there, the old holder's agent does not
+//! add those labels, and no third node gets one before the heir has been fenced. A finalizer keeps
+//! the Node, and with it the record. The assignments follow one by one, and then the record is
+//! erased.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -27,7 +29,10 @@ pub struct LabelTransfer {
 impl LabelTransfer {
     /// The entries in a Node's annotations.
     pub fn all_in(annotations: &BTreeMap<String, String>) -> Vec<Self> {
-        annotations.get(names::HANDED_OVER).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+        annotations
+            .get(names::HANDED_OVER)
+            .and_then(|text| serde_json::from_str(text).ok())
+            .unwrap_or_default()
     }
 }
 

@@ -23,7 +23,9 @@ pub mod vlan;
 
 pub use address::{Address, Family};
 pub use announce::Announce;
-pub use assignment::{Port, Protocol, Purpose, VipAssignment, VipAssignmentSpec, VipAssignmentStatus};
+pub use assignment::{
+    Port, Protocol, Purpose, VipAssignment, VipAssignmentSpec, VipAssignmentStatus,
+};
 pub use bgp::{BgpPeer, BgpPeerSpec};
 pub use condition::{Condition, Problem, Reason};
 pub use pool::{VipPool, VipPoolSpec, VipPoolStatus};

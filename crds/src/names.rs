@@ -24,29 +24,31 @@ pub const DHCP_MAC: &str = "holdfast.dev/dhcp-mac";
 /// On a Service: `"true"` has the router forward its ports.
 pub const UPNP: &str = "holdfast.dev/upnp";
 pub const KUBE_VIP_UPNP: &str = "kube-vip.io/forwardUPNP";
-/// On a Service: `namespace/name=addresses`, written by the operator. A Service that is restored from a backup has no
-/// status, and gets these addresses back.
+/// On a Service: `namespace/name=addresses`, written by the operator. A Service that is restored
+/// from a backup has no status, and gets these addresses back.
 pub const LAST_ADDRESSES: &str = "holdfast.dev/last-addresses";
 /// On a Node: `"true"` hands its addresses over to other nodes.
 pub const DRAIN: &str = "holdfast.dev/drain";
 /// On a Node or CiliumNode: changed by the operator to make a pending label write fail.
 pub const FENCE: &str = "holdfast.dev/fence";
-/// On a Node: the labels that have been passed on to stand-ins ahead of their assignments. The Node has a finalizer of this
-/// name meanwhile.
+/// On a Node: the labels that have been passed on to stand-ins ahead of their assignments. The Node
+/// has a finalizer of this name meanwhile.
 pub const HANDED_OVER: &str = "holdfast.dev/handed-over";
-/// On a Node: changed by the agent when it gains an address that a Cilium policy may use. The operator copies it to the
-/// CiliumNode, because Cilium looks for an address only when that changes.
+/// On a Node: changed by the agent when it gains an address that a Cilium policy may use. The
+/// operator copies it to the CiliumNode, because Cilium looks for an address only when that
+/// changes.
 pub const RESTORED: &str = "holdfast.dev/restored";
 /// The type of the condition that Holdfast keeps on a Service.
 pub const SERVICE_CONDITION: &str = "holdfast.dev/Ready";
-/// The type of a Service's condition that is present and false while one of its annotations has no effect.
+/// The type of a Service's condition that is present and false while one of its annotations has no
+/// effect.
 pub const ACCEPTED_CONDITION: &str = "holdfast.dev/Accepted";
 
 pub const HAS_IP_PREFIX: &str = "has-ip.holdfast.dev/";
 pub const KUBE_VIP_HAS_IP: &str = "kube-vip.io/has-ip";
 pub const KUBE_VIP_HOST: &str = "kube-vip.io/vipHost";
-/// On an assignment that selects pods, or once did: every agent watches it. The label is never removed, so that an
-/// assignment leaves that watch only by being deleted.
+/// On an assignment that selects pods, or once did: every agent watches it. The label is never
+/// removed, so that an assignment leaves that watch only by being deleted.
 pub const SELECTS_PODS: &str = "holdfast.dev/selects-pods";
 pub const PLAN_PREFIX: &str = "node.holdfast.dev/";
 
@@ -71,14 +73,15 @@ pub fn plan_label(node: &str) -> String {
 pub fn address_list(addresses: impl IntoIterator<Item = Address>) -> Option<String> {
     let mut addresses: Vec<_> = addresses.into_iter().collect();
     addresses.sort();
-    (!addresses.is_empty()).then(|| addresses.iter().map(Address::to_string).collect::<Vec<_>>().join(","))
+    (!addresses.is_empty())
+        .then(|| addresses.iter().map(Address::to_string).collect::<Vec<_>>().join(","))
 }
 
 /// FNV-1a with a final mix. The hash's values are stored in labels, so it must never change.
 pub fn stable_hash(text: &str) -> u64 {
-    let hash = text
-        .bytes()
-        .fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+    let hash = text.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    });
     (hash ^ (hash >> 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
@@ -105,7 +108,8 @@ mod tests {
 
     #[test]
     fn the_address_list_is_sorted_and_absent_when_empty() {
-        let addresses = ["2001:db8::1", "192.0.2.10", "192.0.2.9"].map(|text| text.parse().unwrap());
+        let addresses =
+            ["2001:db8::1", "192.0.2.10", "192.0.2.9"].map(|text| text.parse().unwrap());
         assert_eq!(address_list(addresses).unwrap(), "192.0.2.9,192.0.2.10,2001:db8::1");
         assert_eq!(address_list([]), None);
     }

@@ -14,17 +14,18 @@ pub enum Purpose {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Properties {
-    /// The address is allocated to Services, and a service proxy on every node forwards its traffic. A pool names any
-    /// other address.
+    /// The address is allocated to Services, and a service proxy on every node forwards its
+    /// traffic. A pool names any other address.
     pub owned_by_services: bool,
-    /// The address is taken over, confirmed and labelled before the addresses of Services. A Service works as soon as a
-    /// node has its address, but a Cilium policy waits for the label.
+    /// The address is taken over, confirmed and labelled before the addresses of Services. A
+    /// Service works as soon as a node has its address, but a Cilium policy waits for the label.
     pub goes_first: bool,
     /// A node may serve it only while the API server behind it is ready.
     pub health_gated: bool,
     /// Every control-plane node is in its plan, and no other node is.
     pub on_control_plane_nodes: bool,
-    /// Static pods serve it where no agent does. Static pods report nothing to the API and know no other nodes.
+    /// Static pods serve it where no agent does. Static pods report nothing to the API and know no
+    /// other nodes.
     pub shared_with_static_pods: bool,
     /// Programs on the node itself answer at it.
     pub served_by_host: bool,
@@ -34,7 +35,8 @@ pub struct Properties {
     pub single_active: bool,
     /// No connection is made to it. The address is only their source.
     pub only_sends: bool,
-    /// The address is useless on a node whose Cilium does not run, unless it selects pods by itself.
+    /// The address is useless on a node whose Cilium does not run, unless it selects pods by
+    /// itself.
     pub needs_cilium: bool,
 }
 
@@ -52,9 +54,13 @@ impl Purpose {
                 carries_kube_vip_label: true,
                 ..none
             },
-            Self::Egress => {
-                Properties { goes_first: true, single_active: true, only_sends: true, needs_cilium: true, ..none }
-            }
+            Self::Egress => Properties {
+                goes_first: true,
+                single_active: true,
+                only_sends: true,
+                needs_cilium: true,
+                ..none
+            },
         }
     }
 }

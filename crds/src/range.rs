@@ -71,17 +71,24 @@ impl FromStr for Range {
         let address = |text: &str| text.parse::<Address>().map_err(|_| syntax());
         // Text pasted from a document often has an en dash.
         if let Some((first, last)) = entry.split_once(['-', '\u{2013}']) {
-            let (first, last) = (address(first)?, address(last)?);
+            let first = address(first)?;
+            let last = address(last)?;
             if first.family() != last.family() {
                 return Err(BadRange::Mixed(entry.into()));
             }
-            return if first <= last { Ok(Self { first, last }) } else { Err(BadRange::Reversed(entry.into())) };
+            return if first <= last {
+                Ok(Self { first, last })
+            } else {
+                Err(BadRange::Reversed(entry.into()))
+            };
         }
         if let Some((base, length)) = entry.split_once('/') {
             let base = address(base)?;
             let length: u32 = length.trim().parse().map_err(|_| syntax())?;
             let net = u8::try_from(length).ok().and_then(|length| IpNet::new(base.0, length).ok());
-            return net.map(Self::from).ok_or_else(|| BadRange::Prefix(entry.into(), base.family().bits()));
+            return net
+                .map(Self::from)
+                .ok_or_else(|| BadRange::Prefix(entry.into(), base.family().bits()));
         }
         address(entry).map(Self::from)
     }
@@ -89,7 +96,11 @@ impl FromStr for Range {
 
 impl fmt::Display for Range {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.first == self.last { self.first.fmt(f) } else { write!(f, "{}-{}", self.first, self.last) }
+        if self.first == self.last {
+            self.first.fmt(f)
+        } else {
+            write!(f, "{}-{}", self.first, self.last)
+        }
     }
 }
 
@@ -125,7 +136,10 @@ mod tests {
             ("", "is not an address"),
         ] {
             let message = typed.parse::<Range>().unwrap_err().to_string();
-            assert!(message.starts_with(&format!("{typed:?}")) && message.contains(cause), "{message}");
+            assert!(
+                message.starts_with(&format!("{typed:?}")) && message.contains(cause),
+                "{message}"
+            );
         }
     }
 }

@@ -5,7 +5,8 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// `make generate` writes docs/reasons.md from the comments below. Each has the meaning, and then the cure if there is one.
+/// `make generate` writes docs/reasons.md from the comments below. Each has the meaning, and then
+/// the cure if there is one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, JsonSchema)]
 pub enum Reason {
     // All is well.
@@ -13,8 +14,8 @@ pub enum Reason {
     Usable,
     /// A node has the address, and nothing that Holdfast can see keeps a client from being served.
     Serving,
-    /// The address is the Service's. The address is a node's own, or its pool has `mode: None` and something else must
-    /// bring its traffic to the nodes.
+    /// The address is the Service's. The address is a node's own, or its pool has `mode: None` and
+    /// something else must bring its traffic to the nodes.
     Unannounced,
     /// Cilium can use the address for every policy that names it.
     Selected,
@@ -25,9 +26,11 @@ pub enum Reason {
     // Why an address moved.
     /// The holder fell silent, and a standby took the address over.
     ///
-    /// Look at the old holder's link and agent. If neither was down, raise the pool's `failover.timeout`.
+    /// Look at the old holder's link and agent. If neither was down, raise the pool's
+    /// `failover.timeout`.
     StandIn,
-    /// The holder was silent for longer than the pool's `failover.timeout`, and then answered again.
+    /// The holder was silent for longer than the pool's `failover.timeout`, and then answered
+    /// again.
     ///
     /// If that happens often, mend the link or raise the timeout.
     BriefSilence,
@@ -35,18 +38,21 @@ pub enum Reason {
     ///
     /// Check the switch port, the VLAN and the node's firewall.
     LinkSilent,
-    /// The holder stopped answering both on its link and through the API, as a machine that has crashed does.
+    /// The holder stopped answering both on its link and through the API, as a machine that has
+    /// crashed does.
     ///
     /// Look at the machine's console and power.
     NodeDown,
     /// The node's service proxy fails its health check, or the node has none.
     ///
-    /// Start kube-proxy or Cilium on the node. If another proxy is in use, set the chart's `agent.proxyHealth`.
+    /// Start kube-proxy or Cilium on the node. If another proxy is in use, set the chart's
+    /// `agent.proxyHealth`.
     ProxyUnhealthy,
-    /// Many nodes look unhealthy at once, so the fault may be the API server's, and addresses stay where they are.
+    /// Many nodes look unhealthy at once, so the fault may be the API server's, and addresses stay
+    /// where they are.
     ///
-    /// Check the API server and the kubelets. Moves resume two minutes after the last node changed. A standby still takes
-    /// over from a holder that is silent on its link.
+    /// Check the API server and the kubelets. Moves resume two minutes after the last node changed.
+    /// A standby still takes over from a holder that is silent on its link.
     MovesHeld,
     /// Someone asked for the move, for example with `kubectl holdfast move`.
     Requested,
@@ -60,7 +66,8 @@ pub enum Reason {
     AgentSilent,
     /// The holder's Node was deleted.
     NodeGone,
-    /// The node is not Ready, no longer matches the pool's `nodeSelector`, or is excluded from load balancers.
+    /// The node is not Ready, no longer matches the pool's `nodeSelector`, or is excluded from load
+    /// balancers.
     ///
     /// Run `kubectl holdfast explain`, which says what keeps each node from the address.
     NodeIneligible,
@@ -70,10 +77,11 @@ pub enum Reason {
     LinkDown,
     /// The Service has no ready endpoint. With `externalTrafficPolicy: Local`, the node has none.
     ///
-    /// Start one of the Service's pods, and check its selector. With `Local`, start it on an eligible node.
+    /// Start one of the Service's pods, and check its selector. With `Local`, start it on an
+    /// eligible node.
     NoEndpoint,
-    /// The address followed another one that must be on the same node, such as its Service's address of the other
-    /// family.
+    /// The address followed another one that must be on the same node, such as its Service's
+    /// address of the other family.
     Colocated,
     /// The pool has `rebalance: true`, and another node had fewer of its addresses.
     Rebalanced,
@@ -88,7 +96,8 @@ pub enum Reason {
     InvalidSelector,
     /// Two pools or entries have the same address, or two egress addresses select the same traffic.
     ///
-    /// Remove the address from one of them, or narrow a selector. The message says which one wins meanwhile.
+    /// Remove the address from one of them, or narrow a selector. The message says which one wins
+    /// meanwhile.
     Overlap,
     /// No node has a link on the pool's subnet, or a default route for its family.
     ///
@@ -115,11 +124,14 @@ pub enum Reason {
     ///
     /// Ask for another address, or give both Services the same sharing key.
     AddressTaken,
-    /// The address was just freed and a node may still have it, or the cluster uses it for something else.
+    /// The address was just freed and a node may still have it, or the cluster uses it for
+    /// something else.
     ///
-    /// Ask for another address. A freed one is available after two minutes, or once the silent Node is deleted.
+    /// Ask for another address. A freed one is available after two minutes, or once the silent Node
+    /// is deleted.
     AddressReserved,
-    /// Another Service, the control plane or the node has that port of the address, or too many Services share it.
+    /// Another Service, the control plane or the node has that port of the address, or too many
+    /// Services share it.
     ///
     /// Change the port or the sharing key.
     PortClash,
@@ -127,7 +139,8 @@ pub enum Reason {
     ///
     /// Give one IP address per family, joined by a comma, or a DNS name.
     InvalidRequest,
-    /// An agent has a plan that its release cannot carry out, or a Service asks for something that cannot work here.
+    /// An agent has a plan that its release cannot carry out, or a Service asks for something that
+    /// cannot work here.
     ///
     /// Upgrade the agent to the operator's release. For a Service, do what the message says.
     Unsupported,
@@ -139,21 +152,26 @@ pub enum Reason {
     ///
     /// Correct its spelling, or remove it.
     UnknownAnnotation,
-    /// The Service has the sharing key of a Service in another namespace, and the pool does not allow that.
+    /// The Service has the sharing key of a Service in another namespace, and the pool does not
+    /// allow that.
     ///
-    /// Set `shareAcrossNamespaces` on the pool and ask for the other Service's address, or use another key.
+    /// Set `shareAcrossNamespaces` on the pool and ask for the other Service's address, or use
+    /// another key.
     NotShared,
     // What is wrong with an address.
-    /// Nothing sends traffic from the egress address, or a Service asks for kube-vip's egress and has no selector.
+    /// Nothing sends traffic from the egress address, or a Service asks for kube-vip's egress and
+    /// has no selector.
     ///
-    /// Give the entry a `podSelector` or a `namespaceSelector` that matches pods, or the Service a `selector`.
+    /// Give the entry a `podSelector` or a `namespaceSelector` that matches pods, or the Service a
+    /// `selector`.
     Unused,
     /// The API server refuses changes to a Node, so the label cannot follow the address.
     ///
-    /// Let Holdfast's two ServiceAccounts through the admission policy or webhook that the message quotes.
+    /// Let Holdfast's two ServiceAccounts through the admission policy or webhook that the message
+    /// quotes.
     LabelRefused,
-    /// The agent cannot write to its state directory. The agent then needs the API to restart, and cannot serve the
-    /// control plane's address.
+    /// The agent cannot write to its state directory. The agent then needs the API to restart, and
+    /// cannot serve the control plane's address.
     ///
     /// Make the directory writable, or set the chart's `agent.stateDir` to one that is.
     StateDirUnwritable,
@@ -165,8 +183,9 @@ pub enum Reason {
     ///
     /// Raise the pool's `maxPerNode`, or add nodes.
     NodesFull,
-    /// The address is served, but by a node labelled `node.kubernetes.io/exclude-from-external-load-balancers`,
-    /// because every eligible node has that label.
+    /// The address is served, but by a node labelled
+    /// `node.kubernetes.io/exclude-from-external-load-balancers`, because every eligible node has
+    /// that label.
     ///
     /// Remove the label from the nodes that should serve it.
     ExcludedNodesUsed,
@@ -174,7 +193,8 @@ pub enum Reason {
     ///
     /// This state passes within a second. If it stays, read the log of the planned holder's agent.
     Claiming,
-    /// The node has no link with the pool's `interface` name, or none on the address's subnet, or IPv6 is off there.
+    /// The node has no link with the pool's `interface` name, or none on the address's subnet, or
+    /// IPv6 is off there.
     ///
     /// Correct the pool's `interface`, or switch IPv6 on.
     NoLink,
@@ -186,7 +206,8 @@ pub enum Reason {
     ///
     /// Run `kubectl describe bgppeers.holdfast.dev`, which has each node's last error.
     NoPeering,
-    /// Neither the router nor another node answers on the link, so this node may be the one that is cut off.
+    /// Neither the router nor another node answers on the link, so this node may be the one that is
+    /// cut off.
     ///
     /// Check the cable and the switch.
     NoWitness,
@@ -194,18 +215,21 @@ pub enum Reason {
     ///
     /// Free it on the host whose MAC the message names. Holdfast takes it within a second.
     AddressInUse,
-    /// A node serves the address, and another host has begun to use it too. Some clients may reach that host.
+    /// A node serves the address, and another host has begun to use it too. Some clients may reach
+    /// that host.
     ///
-    /// Remove the address from the host whose MAC the message names. Holdfast then announces it again.
+    /// Remove the address from the host whose MAC the message names. Holdfast then announces it
+    /// again.
     DuplicateAddress,
     /// A link is slow or keeps failing, so Holdfast waits longer before it moves the address.
     ///
     /// Mend the link, or give the pool the `failover` timers that the message suggests.
     UnstableLink,
-    /// A pod on the holder has one of the Service's ports as its `hostPort`, and kube-proxy is in nftables mode. That pod
-    /// can get the Service's connections.
+    /// A pod on the holder has one of the Service's ports as its `hostPort`, and kube-proxy is in
+    /// nftables mode. That pod can get the Service's connections.
     ///
-    /// Give the `hostPort` a `hostIP`, remove it, or keep the pool off that node with `nodeSelector`.
+    /// Give the `hostPort` a `hostIP`, remove it, or keep the pool off that node with
+    /// `nodeSelector`.
     HostPortClash,
     /// The kernel would not take the address or its port filter.
     ///
@@ -227,8 +251,8 @@ pub enum Reason {
     ///
     /// Use the selector that the message gives.
     WrongSelector,
-    /// A Cilium egress policy follows the address, but its `egressIP`, `interface` or `destinationCIDRs` gives its
-    /// traffic another source or none.
+    /// A Cilium egress policy follows the address, but its `egressIP`, `interface` or
+    /// `destinationCIDRs` gives its traffic another source or none.
     ///
     /// Change the policy or the pool as the message says.
     WrongSource,
@@ -240,42 +264,51 @@ pub enum Reason {
     ///
     /// Apply Holdfast's RBAC again.
     CiliumNodeStale,
-    /// A node's firewall, one of its sysctls or a missing kernel module keeps the address, or one of its features, from
-    /// working.
+    /// A node's firewall, one of its sysctls or a missing kernel module keeps the address, or one
+    /// of its features, from working.
     ///
     /// Run the command that the message gives on that node, and make the change permanent.
     HostSetting,
     /// The address has left a node that is cordoned.
     ///
-    /// Run `kubectl uncordon` when the maintenance is over. To leave addresses on cordoned nodes, set the pool's `ignoreCordon`.
+    /// Run `kubectl uncordon` when the maintenance is over. To leave addresses on cordoned nodes,
+    /// set the pool's `ignoreCordon`.
     Cordoned,
-    /// A planned move may end the address's connections, because Cilium or the routers decide where their packets go.
+    /// A planned move may end the address's connections, because Cilium or the routers decide where
+    /// their packets go.
     ///
-    /// Move the address when few clients use it. `connections.drainTimeout: 0s` accepts this, and removes the condition.
+    /// Move the address when few clients use it. `connections.drainTimeout: 0s` accepts this, and
+    /// removes the condition.
     NotDrainable,
-    /// The pool has `connections.replicate`, but the cluster's network does not allow it. Connections are served as without it.
+    /// The pool has `connections.replicate`, but the cluster's network does not allow it.
+    /// Connections are served as without it.
     ///
     /// Change the setting that the message names, or remove `replicate`.
     NotReplicable,
     /// A standby does not have all of the holder's connections.
     ///
-    /// Let the nodes reach each other on the TCP port that the message names, and read both agents' logs.
+    /// Let the nodes reach each other on the TCP port that the message names, and read both agents'
+    /// logs.
     ReplicationFailing,
     /// A node cannot send its selected pods' traffic out with the address.
     ///
     /// Do on that node what the message says.
     EgressFailing,
-    /// Cilium carries the cluster's traffic, and the operator cannot write the policy that an egress entry needs.
+    /// Cilium carries the cluster's traffic, and the operator cannot write the policy that an
+    /// egress entry needs.
     ///
     /// Switch Cilium's egress gateway on, and apply Holdfast's RBAC again.
     PolicyMissing,
-    /// A DNS name that stands for an address cannot be looked up. An address that is in use stays as it is.
+    /// A DNS name that stands for an address cannot be looked up. An address that is in use stays
+    /// as it is.
     ///
     /// Correct the name, or mend the name servers of the operator's node.
     LookupFailed,
-    /// No DHCP server leases an address to the Service, or renews its lease. An address that is in use stays as it is.
+    /// No DHCP server leases an address to the Service, or renews its lease. An address that is in
+    /// use stays as it is.
     ///
-    /// Check the server and its range, and that the switch lets DHCP through. With DHCP snooping, set `dhcp.ownMac`.
+    /// Check the server and its range, and that the switch lets DHCP through. With DHCP snooping,
+    /// set `dhcp.ownMac`.
     NoLease,
     /// The router does not forward a port that UPnP asks for, or the pool does not allow UPnP.
     ///
@@ -301,7 +334,8 @@ impl Reason {
         serde_json::from_value(name.into()).ok()
     }
 
-    /// A message may quote users' text, so one of more than 2,048 bytes loses its middle. The cure is at its end.
+    /// A message may quote users' text, so one of more than 2,048 bytes loses its middle. The cure
+    /// is at its end.
     pub fn because(self, message: impl Into<String>) -> Problem {
         const KEPT_AT_EACH_END: usize = 1000;
         let mut message = message.into();
@@ -319,7 +353,12 @@ mod tests {
 
     #[test]
     fn a_long_message_keeps_its_cause_and_its_cure() {
-        let message = Reason::NoPool.because(format!("no pool {}: create it", "é".repeat(100_000))).message;
-        assert!(message.len() < 2048 && message.starts_with("no pool é") && message.ends_with("é: create it"));
+        let message =
+            Reason::NoPool.because(format!("no pool {}: create it", "é".repeat(100_000))).message;
+        assert!(
+            message.len() < 2048
+                && message.starts_with("no pool é")
+                && message.ends_with("é: create it")
+        );
     }
 }

@@ -21,7 +21,8 @@ use crate::{Address, Family, Port, is_default};
 
 /// The most links in a report, and the most entries in each list of a link.
 pub const LIMIT: usize = 256;
-/// As an `interface`, it stands for the link of the node's default route. Linux allows no link to have this name.
+/// As an `interface`, it stands for the link of the node's default route. Linux allows no link to
+/// have this name.
 pub const DEFAULT_ROUTE: &str = "default";
 
 /// The node's links, as its agent finds them.
@@ -52,49 +53,55 @@ pub struct VipNodeSpec {
     /// The node's BGP sessions.
     #[schemars(length(max = 256))]
     pub peerings: Vec<Peering>,
-    /// Whether the node's Cilium agent answers its health check. `Absent`: the node has no link `cilium_host`.
+    /// Whether the node's Cilium agent answers its health check. `Absent`: the node has no link
+    /// `cilium_host`.
     pub cilium: Option<CiliumAgent>,
-    /// Holdfast's addresses that come first in their family on their link. Cilium takes the first for the source of a
-    /// policy that has no `egressIP`.
+    /// Holdfast's addresses that come first in their family on their link. Cilium takes the first
+    /// for the source of a policy that has no `egressIP`.
     #[schemars(length(max = 256))]
     pub first_on_link: Vec<Address>,
     /// The control-plane addresses of the static pod on this node. No Service gets them.
     #[schemars(length(max = 256))]
     pub static_pod_addresses: Vec<Address>,
-    /// The addresses that other programs have put on `lo`. A Service gets one only by asking for it.
+    /// The addresses that other programs have put on `lo`. A Service gets one only by asking for
+    /// it.
     #[schemars(length(max = 256))]
     pub loopback_addresses: Vec<Address>,
-    /// The links on which holders keep falling silent for a moment, so that this node waits longer before it takes over.
+    /// The links on which holders keep falling silent for a moment, so that this node waits longer
+    /// before it takes over.
     #[schemars(length(max = 256))]
     pub unstable_links: Vec<UnstableLink>,
-    /// The ports that pods have as `hostPort` on every address of the node. The ports are listed only beside kube-proxy
-    /// in nftables mode, where they can take a Service's connections.
+    /// The ports that pods have as `hostPort` on every address of the node. The ports are listed
+    /// only beside kube-proxy in nftables mode, where they can take a Service's connections.
     #[schemars(length(max = 256))]
     pub host_ports: Vec<Port>,
-    /// What forwards Services' traffic on the node. `Other`: no health endpoint answers, and nothing shows that forwarding
-    /// is broken. `Failing`: a health check fails. `Absent`: none answers, and nor does a cluster IP.
+    /// What forwards Services' traffic on the node. `Other`: no health endpoint answers, and
+    /// nothing shows that forwarding is broken. `Failing`: a health check fails. `Absent`: none
+    /// answers, and nor does a cluster IP.
     pub service_proxy: Option<ServiceProxy>,
     /// The nodes that this one monitors, and that do not answer.
     #[schemars(length(max = 256))]
     pub silent_nodes: Vec<String>,
-    /// This node's own addresses on the links where it holds a VIP that has no standby. Two other nodes ping them.
+    /// This node's own addresses on the links where it holds a VIP that has no standby. Two other
+    /// nodes ping them.
     #[schemars(length(max = 256))]
     pub unwatched_addresses: Vec<Address>,
     /// The entries of other nodes' `unwatchedAddresses` that have stopped answering this one.
     #[schemars(length(max = 256))]
     pub unreachable_addresses: Vec<Address>,
-    /// When and why the API server last refused the agent's Lease. A change here shows that the agent is alive.
+    /// When and why the API server last refused the agent's Lease. A change here shows that the
+    /// agent is alive.
     pub lease_error: Option<String>,
     /// Why the API server refuses the agent's changes to its Node's labels.
     pub label_error: Option<String>,
     /// Why the agent cannot write to its state directory.
     pub state_dir_error: Option<String>,
-    /// The node's settings that would keep some kind of address from working. An assignment that one of them affects has
-    /// it as a condition.
+    /// The node's settings that would keep some kind of address from working. An assignment that
+    /// one of them affects has it as a condition.
     #[schemars(length(max = 256))]
     pub findings: Vec<HostFinding>,
-    /// The node's end of the replication channel, which is there while the node is in the plan of an address whose
-    /// connections are replicated.
+    /// The node's end of the replication channel, which is there while the node is in the plan of
+    /// an address whose connections are replicated.
     pub replication: Option<Replication>,
     /// One entry for each address that selects pods, once the agent has read the node's pods.
     #[schemars(length(max = 256))]
@@ -106,7 +113,8 @@ pub struct VipNodeSpec {
     pub ipvs: bool,
     /// The agent heeds the annotation `holdfast.dev/handed-over` on its Node.
     pub heeds_handovers: bool,
-    /// The addresses that this node has just taken over in large numbers, and whose assignments do not name it yet.
+    /// The addresses that this node has just taken over in large numbers, and whose assignments do
+    /// not name it yet.
     #[schemars(length(max = 256))]
     pub taken_over: Vec<TakenOver>,
 }
@@ -119,7 +127,8 @@ pub struct VipNodeStatus {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 64))]
     pub lease_requests: Vec<LeaseRequest>,
-    /// The addresses that the next Services will probably get on this node. The agent probes for them ahead of need.
+    /// The addresses that the next Services will probably get on this node. The agent probes for
+    /// them ahead of need.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 16))]
     pub spares: Vec<Spare>,
@@ -187,7 +196,8 @@ pub struct Link {
     /// The link's alternative names.
     #[schemars(length(max = 256))]
     pub alt_names: Vec<String>,
-    /// The other hardware addresses that its frames may come from, which are those of a bond's ports.
+    /// The other hardware addresses that its frames may come from, which are those of a bond's
+    /// ports.
     #[schemars(length(max = 256))]
     pub other_macs: Vec<Mac>,
     /// Whether IPv6 is switched off on it.
@@ -196,15 +206,20 @@ pub struct Link {
 }
 
 impl Link {
-    /// The link that serves an address: the named one, or the one with the narrowest subnet around it.
+    /// The link that serves an address: the named one, or the one with the narrowest subnet around
+    /// it.
     pub fn serving<'a>(
         links: impl IntoIterator<Item = &'a Link>,
         address: Address,
         interface: Option<&str>,
     ) -> Option<&'a Link> {
-        let mut links = links.into_iter().filter(|link| address.family() == Family::IPv4 || !link.ipv6_disabled);
+        let mut links = links
+            .into_iter()
+            .filter(|link| address.family() == Family::IPv4 || !link.ipv6_disabled);
         match interface {
-            Some(DEFAULT_ROUTE) => links.find(|link| link.default_routes.contains(&address.family())),
+            Some(DEFAULT_ROUTE) => {
+                links.find(|link| link.default_routes.contains(&address.family()))
+            }
             Some(name) => links.find(|link| link.names().any(|known| known == name)),
             // The first of equals wins. Carrier is no criterion: an address stays on its link.
             None => links
@@ -231,16 +246,23 @@ impl Link {
         self.subnets.iter().filter(|subnet| subnet.contains(&ip)).map(IpNet::prefix_len).max()
     }
 
-    /// The node's own address for talking on this link about `ip`: one in the same subnet if there is one.
+    /// The node's own address for talking on this link about `ip`: one in the same subnet if there
+    /// is one.
     pub fn own_address(&self, ip: IpAddr) -> Option<IpAddr> {
-        let candidates =
-            self.addresses.iter().filter(|own| Family::of(own.addr()) == Family::of(ip) && own.addr() != ip);
-        candidates.min_by_key(|own| (!own.contains(&ip), is_link_local(own.addr()), is_host(own))).map(IpNet::addr)
+        let candidates = self
+            .addresses
+            .iter()
+            .filter(|own| Family::of(own.addr()) == Family::of(ip) && own.addr() != ip);
+        candidates
+            .min_by_key(|own| (!own.contains(&ip), is_link_local(own.addr()), is_host(own)))
+            .map(IpNet::addr)
     }
 
-    /// Whether the node's address `own` is a /32 or /128 beside its real one, which is how other tools add VIPs.
+    /// Whether the node's address `own` is a /32 or /128 beside its real one, which is how other
+    /// tools add VIPs.
     pub fn is_extra(&self, own: &IpNet) -> bool {
-        is_host(own) && self.addresses.iter().any(|other| !is_host(other) && other.contains(&own.addr()))
+        is_host(own)
+            && self.addresses.iter().any(|other| !is_host(other) && other.contains(&own.addr()))
     }
 }
 
@@ -272,8 +294,12 @@ impl TryFrom<String> for Mac {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let octets: Option<Vec<u8>> = text.split(':').map(|octet| u8::from_str_radix(octet, 16).ok()).collect();
-        octets.and_then(|octets| octets.try_into().ok()).map(Self).ok_or(format!("{text:?} is not a MAC address"))
+        let octets: Option<Vec<u8>> =
+            text.split(':').map(|octet| u8::from_str_radix(octet, 16).ok()).collect();
+        octets
+            .and_then(|octets| octets.try_into().ok())
+            .map(Self)
+            .ok_or(format!("{text:?} is not a MAC address"))
     }
 }
 
@@ -322,8 +348,9 @@ mod tests {
             Link { ipv6_disabled: true, ..link("eth1", &["192.0.2.2/24"]) },
             Link { default_routes: vec![Family::IPv4], ..link("eth2", &["192.0.2.3/24"]) },
         ];
-        let serving =
-            |address: &str, name| Link::serving(&links, address.parse().unwrap(), name).map(|link| link.name.as_str());
+        let serving = |address: &str, name| {
+            Link::serving(&links, address.parse().unwrap(), name).map(|link| link.name.as_str())
+        };
         assert_eq!(serving("192.0.2.64", None), Some("eth1"));
         assert_eq!(serving("192.0.2.64", Some("eth0")), Some("eth0"));
         assert_eq!(serving("192.0.2.64", Some("enp3s0")), Some("eth0"));
@@ -335,7 +362,8 @@ mod tests {
 
     #[test]
     fn a_node_talks_from_its_real_address_not_from_another_tools_vip() {
-        let link = link("eth0", &["192.0.2.99/32", "198.51.100.1/24", "192.0.2.1/24", "fe80::1/64"]);
+        let link =
+            link("eth0", &["192.0.2.99/32", "198.51.100.1/24", "192.0.2.1/24", "fe80::1/64"]);
         assert_eq!(link.own_address("192.0.2.64".parse().unwrap()), "192.0.2.1".parse().ok());
         assert_eq!(link.own_address("2001:db8::1".parse().unwrap()), "fe80::1".parse().ok());
         assert!(link.is_extra(&link.addresses[0]) && !link.is_extra(&link.addresses[2]));

@@ -9,18 +9,21 @@ use serde::{Deserialize, Serialize};
 
 /// How long the kernel keeps an address that its agent has stopped renewing.
 pub const ADDRESS_LIFETIME: Duration = Duration::from_secs(20);
-/// How long an agent's Lease lasts. Longer than the lifetime, so a dead agent's addresses are gone first.
+/// How long an agent's Lease lasts. Longer than the lifetime, so a dead agent's addresses are gone
+/// first.
 pub const AGENT_LEASE: Duration = Duration::from_secs(30);
 /// How often an agent renews its Lease.
 pub const AGENT_RENEWAL: Duration = Duration::from_secs(7);
-/// An agent that has been silent for this long has missed two renewals. If it has died, its addresses are about to lapse.
+/// An agent that has been silent for this long has missed two renewals. If it has died, its
+/// addresses are about to lapse.
 pub const AGENT_OVERDUE: Duration = Duration::from_secs(16);
 /// How long a silent node keeps a freed address reserved.
 pub const SILENT_NODE: Duration = Duration::from_secs(120);
-/// A node keeps its place for this long without carrier or peering. The wire handles a real failure sooner, and
-/// a switch or an agent that restarts should move nothing.
+/// A node keeps its place for this long without carrier or peering. The wire handles a real failure
+/// sooner, and a switch or an agent that restarts should move nothing.
 pub const FALTER_GRACE: Duration = Duration::from_secs(10);
-/// The most addresses that one node holds, whatever its pools allow. docs/performance.md has the reasons.
+/// The most addresses that one node holds, whatever its pools allow. docs/performance.md has the
+/// reasons.
 pub const MAX_PER_NODE: usize = 2000;
 
 /// How fast a standby notices that the holder is gone.
@@ -31,8 +34,8 @@ pub struct Failover {
     /// Time between a standby's checks of the holder, such as `1s`. The default is `100ms`.
     #[serde(default = "default_interval")]
     pub interval: Span,
-    /// Silence after which a standby takes over. The timeout must be at least twice the interval. The default is
-    /// `250ms`.
+    /// Silence after which a standby takes over. The timeout must be at least twice the interval.
+    /// The default is `250ms`.
     #[serde(default = "default_timeout")]
     pub timeout: Span,
 }
@@ -60,10 +63,12 @@ impl TryFrom<String> for Span {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let micros = [("ms", 1e3), ("s", 1e6), ("m", 6e7), ("h", 3.6e9)].into_iter().find_map(|(unit, scale)| {
-            let number: f64 = text.strip_suffix(unit)?.parse().ok()?;
-            (0.0..1e6).contains(&number).then_some((number * scale).round() as u64)
-        });
+        let micros = [("ms", 1e3), ("s", 1e6), ("m", 6e7), ("h", 3.6e9)].into_iter().find_map(
+            |(unit, scale)| {
+                let number: f64 = text.strip_suffix(unit)?.parse().ok()?;
+                (0.0..1e6).contains(&number).then_some((number * scale).round() as u64)
+            },
+        );
         micros
             .map(|micros| Self(Duration::from_micros(micros)))
             .ok_or(format!("{text:?} is not a time like 100ms or 2s"))

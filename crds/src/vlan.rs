@@ -19,7 +19,8 @@ pub struct Vlan {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 127))]
     pub parent: Option<String>,
-    /// The VLAN's subnets. The node gets a route to each, so that it replies to their hosts directly. At most 8.
+    /// The VLAN's subnets. The node gets a route to each, so that it replies to their hosts
+    /// directly. At most 8.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 8), inner(length(max = 64)))]
     pub subnets: Vec<String>,

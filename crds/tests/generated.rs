@@ -1,4 +1,5 @@
-//! The files that are generated from the types. `make generate` rewrites them; otherwise they are compared.
+//! The files that are generated from the types. `make generate` rewrites them; otherwise they are
+//! compared.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -28,12 +29,15 @@ fn the_definitions_match_the_types() {
 
 #[test]
 fn the_reference_matches_the_types() {
-    let mut page = String::from("# API reference\n\nGenerated from `crds/src` by `make generate`. ");
+    let mut page =
+        String::from("# API reference\n\nGenerated from `crds/src` by `make generate`. ");
     page += "Every kind is in `holdfast.dev/v1alpha1` and is cluster-scoped.\n";
     for definition in holdfast_crds::definitions() {
-        let (names, schema) = (&definition.spec.names, &json!(definition.spec.versions[0].schema)["openAPIV3Schema"]);
+        let names = &definition.spec.names;
+        let schema = &json!(definition.spec.versions[0].schema)["openAPIV3Schema"];
         let short = names.short_names.clone().unwrap_or_default().join("`, `");
-        write!(page, "\n## {}\n\n{} Short names: `{short}`.\n\n", names.kind, description(schema)).unwrap();
+        write!(page, "\n## {}\n\n{} Short names: `{short}`.\n\n", names.kind, description(schema))
+            .unwrap();
         page += "| Field | Type | Meaning |\n|---|---|---|\n";
         for part in ["spec", "status"] {
             rows(part, &schema["properties"][part], &mut page);
@@ -44,18 +48,27 @@ fn the_reference_matches_the_types() {
 
 #[test]
 fn the_list_of_reasons_matches_the_type() {
-    let mut page =
-        String::from("# Reasons\n\nEvery reason that a condition or an Event can give, with what to do about it. ");
+    let mut page = String::from(
+        "# Reasons\n\nEvery reason that a condition or an Event can give, with what to do about it. ",
+    );
     page += "The message beside a reason names the node, pool or entry.\nGenerated from `crds/src/reason.rs` by `make generate`.\n\n";
     page += "| Reason | Meaning | What to do |\n|---|---|---|\n";
-    let mut reasons = json!(schemars::schema_for!(holdfast_crds::Reason))["oneOf"].as_array().unwrap().clone();
+    let mut reasons =
+        json!(schemars::schema_for!(holdfast_crds::Reason))["oneOf"].as_array().unwrap().clone();
     reasons.sort_by_key(|reason| reason["const"].to_string());
     for reason in reasons {
-        let (Some(name), Some(text)) = (reason["const"].as_str(), reason["description"].as_str()) else {
+        let (Some(name), Some(text)) = (reason["const"].as_str(), reason["description"].as_str())
+        else {
             panic!("give these reasons a doc comment: {reason}")
         };
         let (meaning, cure) = text.split_once("\n\n").unwrap_or((text, "Nothing."));
-        writeln!(page, "| `{name}` | {} | {} |", meaning.replace('\n', " "), cure.replace('\n', " ")).unwrap();
+        writeln!(
+            page,
+            "| `{name}` | {} | {} |",
+            meaning.replace('\n', " "),
+            cure.replace('\n', " ")
+        )
+        .unwrap();
     }
     check("docs/reasons.md", &page);
 }
@@ -76,7 +89,13 @@ fn rows(path: &str, schema: &Value, page: &mut String) {
             None if selector => "label selector".into(),
             None => item["type"].as_str().unwrap_or_default().into(),
         };
-        writeln!(page, "| `{}` | {list}{kind} | {} |", path.trim_end_matches("[]"), description(field)).unwrap();
+        writeln!(
+            page,
+            "| `{}` | {list}{kind} | {} |",
+            path.trim_end_matches("[]"),
+            description(field)
+        )
+        .unwrap();
         if !selector && name != "conditions" {
             rows(&path, item, page);
         }

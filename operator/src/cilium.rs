@@ -10,7 +10,8 @@ use crate::cache::{Cache, put};
 
 /// Cilium can carry one kind of a cluster's traffic and leave another to the kernel.
 pub enum Traffic<'a> {
-    /// What pods send, on any node. A Cilium that is stopped counts, because its last rules go on working.
+    /// What pods send, on any node. A Cilium that is stopped counts, because its last rules go on
+    /// working.
     Pods,
     /// What a node forwards now, which its table of connections would have to hold.
     Forwarded(&'a NodeInfo),
@@ -22,18 +23,23 @@ pub enum Traffic<'a> {
 
 pub fn carries(cache: &Cache, traffic: Traffic) -> bool {
     let proxy = |info: &NodeInfo| info.report.as_ref()?.service_proxy;
-    let mut cilium_nodes = cache.nodes.registered().map(|(_, info)| info).filter(|info| info.uses_cilium());
+    let mut cilium_nodes =
+        cache.nodes.registered().map(|(_, info)| info).filter(|info| info.uses_cilium());
     match traffic {
         Traffic::Pods => cilium_nodes.next().is_some(),
         Traffic::Forwarded(info) => info.has_cilium(),
         Traffic::Egress(address) => {
             // Without kube-proxy, Cilium forwards pods' packets past nftables.
-            let bypasses = |info: &NodeInfo| info.report.is_some() && proxy(info) != Some(ServiceProxy::KubeProxy);
+            let bypasses = |info: &NodeInfo| {
+                info.report.is_some() && proxy(info) != Some(ServiceProxy::KubeProxy)
+            };
             cache.policies.own(address).is_some() || cilium_nodes.any(bypasses)
         }
         Traffic::Connections(spec) => {
-            let holders_proxy = spec.holder.as_ref().and_then(|holder| proxy(cache.nodes.get(holder)?));
-            (spec.purpose.properties().owned_by_services && holders_proxy == Some(ServiceProxy::Cilium))
+            let holders_proxy =
+                spec.holder.as_ref().and_then(|holder| proxy(cache.nodes.get(holder)?));
+            (spec.purpose.properties().owned_by_services
+                && holders_proxy == Some(ServiceProxy::Cilium))
                 || cache.policies.by_address.contains(&spec.address)
         }
     }

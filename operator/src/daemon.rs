@@ -35,7 +35,10 @@ fn watches(cluster: &Cluster) -> BoxStream<'static, Input> {
         cluster.watch(Kind::Peer, all()).map(Input::Peers).boxed(),
         cluster.watch(Kind::Node, all()).map(Input::Nodes).boxed(),
         cluster.watch(Kind::Namespace, all()).map(Input::Namespaces).boxed(),
-        cluster.watch(Kind::Service, Scope::fields("spec.type=LoadBalancer".into())).map(Input::Services).boxed(),
+        cluster
+            .watch(Kind::Service, Scope::fields("spec.type=LoadBalancer".into()))
+            .map(Input::Services)
+            .boxed(),
         cluster.watch_if_served(Kind::ServiceCidr).map(Input::ServiceCidrs).boxed(),
         cluster.watch(Kind::Lease, all().within(&cluster.namespace)).map(Input::Leases).boxed(),
         cluster.watch_optional(Kind::CiliumNode).map(Input::CiliumNodes).boxed(),
@@ -45,11 +48,15 @@ fn watches(cluster: &Cluster) -> BoxStream<'static, Input> {
     .boxed()
 }
 
-/// The endpoints of Services of other types change all the time, and are not sent to the operator if that can be helped.
+/// The endpoints of Services of other types change all the time, and are not sent to the operator
+/// if that can be helped.
 fn watch_slices(cluster: &Cluster, names: Option<BTreeSet<String>>) -> BoxStream<'static, Input> {
     let selector = match &names {
         Some(names) if names.is_empty() => return stream::pending().boxed(),
-        Some(names) => format!("{SERVICE_NAME_LABEL} in ({})", names.iter().cloned().collect::<Vec<_>>().join(",")),
+        Some(names) => format!(
+            "{SERVICE_NAME_LABEL} in ({})",
+            names.iter().cloned().collect::<Vec<_>>().join(",")
+        ),
         None => SERVICE_NAME_LABEL.into(),
     };
     let input = move |change| {
@@ -60,13 +67,20 @@ fn watch_slices(cluster: &Cluster, names: Option<BTreeSet<String>>) -> BoxStream
 }
 
 pub async fn run(cluster: Cluster, classes: Classes, listen: SocketAddr) -> anyhow::Result<()> {
-    let (clock, stop) = (Clock::start(), stop_signal()?);
-    let identity = format!("{}_{:08x}", std::env::var("POD_NAME").unwrap_or("operator".into()), fastrand::u32(..));
+    let clock = Clock::start();
+    let stop = stop_signal()?;
+    let identity = format!(
+        "{}_{:08x}",
+        std::env::var("POD_NAME").unwrap_or("operator".into()),
+        fastrand::u32(..)
+    );
     tracing::info!(identity, version = env!("CARGO_PKG_VERSION"), "started");
     let mut controller = Controller::new(identity, classes, clock.calendar(), Safeguards::ALL);
-    let (mut inputs, mut questions, mut calls) =
-        (watches(&cluster).ready_chunks(INPUTS_PER_TURN), monitor::serve(listen), FuturesUnordered::new());
-    let (mut covered, mut rewatch) = (Some(BTreeSet::new()), Duration::ZERO);
+    let mut inputs = watches(&cluster).ready_chunks(INPUTS_PER_TURN);
+    let mut questions = monitor::serve(listen);
+    let mut calls = FuturesUnordered::new();
+    let mut covered = Some(BTreeSet::new());
+    let mut rewatch = Duration::ZERO;
     let mut was_outdated = false;
     let mut slices = watch_slices(&cluster, covered.clone());
     let mut lookups = FuturesUnordered::new();
@@ -82,8 +96,10 @@ pub async fn run(cluster: Cluster, classes: Classes, listen: SocketAddr) -> anyh
                 Input::Resolved(name, result)
             });
         }
-        let outdated = covered.as_ref().is_some_and(|covered| !covered.iter().eq(controller.service_names()));
-        // The leader lists at once, because it may need the endpoints to place the address. The other replica has time.
+        let outdated =
+            covered.as_ref().is_some_and(|covered| !covered.iter().eq(controller.service_names()));
+        // The leader lists at once, because it may need the endpoints to place the address. The
+        // other replica has time.
         if outdated && !was_outdated && !controller.is_leading() {
             rewatch = clock.now() + BETWEEN_SLICE_WATCHES;
         }
@@ -94,7 +110,8 @@ pub async fn run(cluster: Cluster, classes: Classes, listen: SocketAddr) -> anyh
             slices = watch_slices(&cluster, covered.clone());
             rewatch = clock.now() + BETWEEN_SLICE_WATCHES;
         }
-        let deadline = controller.poll_timeout().into_iter().chain(outdated.then_some(rewatch)).min();
+        let deadline =
+            controller.poll_timeout().into_iter().chain(outdated.then_some(rewatch)).min();
         tokio::select! {
             () = &mut stop => break,
             () = clock.sleep_until(deadline.unwrap_or_default()), if deadline.is_some() => {}
@@ -116,7 +133,8 @@ pub async fn run(cluster: Cluster, classes: Classes, listen: SocketAddr) -> anyh
         while let Some((request, reply)) = calls.next().await {
             controller.answered(request, reply);
         }
-        futures::future::OptionFuture::from(controller.resign().map(|call| cluster.call(call))).await
+        futures::future::OptionFuture::from(controller.resign().map(|call| cluster.call(call)))
+            .await
     })
     .await;
     Ok(())

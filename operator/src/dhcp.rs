@@ -43,11 +43,19 @@ pub struct Asked {
 
 impl Asked {
     pub fn answer<'a>(&self, nodes: &'a NodeCache) -> Option<&'a LeaseAnswer> {
-        nodes.get(&self.node)?.report.as_ref()?.leases.iter().find(|answer| answer.serial == self.request.serial)
+        nodes
+            .get(&self.node)?
+            .report
+            .as_ref()?
+            .leases
+            .iter()
+            .find(|answer| answer.serial == self.request.serial)
     }
 
     pub fn error(&self, nodes: &NodeCache) -> Option<String> {
-        self.answer(nodes).and_then(|answer| answer.error.clone()).or_else(|| self.last_error.clone())
+        self.answer(nodes)
+            .and_then(|answer| answer.error.clone())
+            .or_else(|| self.last_error.clone())
     }
 }
 
@@ -83,15 +91,24 @@ impl DhcpRequests {
         let old = self.withdraw(&key, family);
         let tries = old.as_ref().map_or(0, |old| old.tries + 1);
         let last_error = old.map(|old| {
-            let silent =
-                || format!("the agent on {} has no usable {family} lease: check that it runs this release", old.node);
+            let silent = || {
+                format!(
+                    "the agent on {} has no usable {family} lease: check that it runs this release",
+                    old.node
+                )
+            };
             old.error(&cache.nodes).unwrap_or_else(silent)
         });
-        let pool =
-            cache.pools.get(&lease.pool).ok_or_else(|| Reason::NoPool.because("its pool has been deleted"))?.spec();
+        let pool = cache
+            .pools
+            .get(&lease.pool)
+            .ok_or_else(|| Reason::NoPool.because("its pool has been deleted"))?
+            .spec();
         let request = lease_request(pool, service, lease, serial);
         let nodes = able_nodes(cache, pool, &request);
-        let Some(place) = (names::stable_hash(&key) as usize).wrapping_add(tries as usize).checked_rem(nodes.len())
+        let Some(place) = (names::stable_hash(&key) as usize)
+            .wrapping_add(tries as usize)
+            .checked_rem(nodes.len())
         else {
             return Err(Reason::NoEligibleNode.because(format!(
 "no node of pool {} has an agent and the link {} for {family}, on which to ask for a lease: set the pool's interface",
@@ -99,13 +116,26 @@ lease.pool, request.interface
 )));
         };
         let ends = now + LONGEST_TRY.min(FIRST_TRY * (1 << tries.min(8)));
-        Ok(self.0.entry((key, family)).or_insert(Asked { node: nodes[place].into(), request, ends, tries, last_error }))
+        Ok(self.0.entry((key, family)).or_insert(Asked {
+            node: nodes[place].into(),
+            request,
+            ends,
+            tries,
+            last_error,
+        }))
     }
 }
 
-fn lease_request(pool: &VipPoolSpec, service: &Service, lease: &NewLease, serial: i64) -> LeaseRequest {
-    let LinkChoice { interface, vlan } = LinkChoice::of_pool(&pool.interface, &pool.vlan).for_services(&[service]);
-    let mut earlier = request::last_addresses(service).into_iter().chain(request::kube_vips_lease(service));
+fn lease_request(
+    pool: &VipPoolSpec,
+    service: &Service,
+    lease: &NewLease,
+    serial: i64,
+) -> LeaseRequest {
+    let LinkChoice { interface, vlan } =
+        LinkChoice::of_pool(&pool.interface, &pool.vlan).for_services(&[service]);
+    let mut earlier =
+        request::last_addresses(service).into_iter().chain(request::kube_vips_lease(service));
     LeaseRequest {
         serial,
         client: lease.client.clone(),
@@ -121,9 +151,16 @@ fn able_nodes<'a>(cache: &'a Cache, pool: &VipPoolSpec, request: &LeaseRequest) 
     let any_address = Address::from_number(request.family, 0);
     let is_able = |info: &NodeInfo| {
         let link = info.report.as_ref().and_then(|report| {
-            link::needed(&report.links, any_address, Some(&request.interface), request.vlan.as_ref())
+            link::needed(
+                &report.links,
+                any_address,
+                Some(&request.interface),
+                request.vlan.as_ref(),
+            )
         });
-        info.liveness == Liveness::Alive && selector.matches(info.labels()) && link.is_some_and(|link| link.carrier)
+        info.liveness == Liveness::Alive
+            && selector.matches(info.labels())
+            && link.is_some_and(|link| link.carrier)
     };
     cache.nodes.registered().filter(|(_, info)| is_able(info)).map(|(name, _)| name).collect()
 }

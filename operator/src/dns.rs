@@ -67,8 +67,9 @@ impl Lookups {
         None
     }
 
-    /// Returns whether anything has changed. Of several records, the one that is in use stays. So does the address of a
-    /// family that has none, because a resolver does not say if it has failed for only one family.
+    /// Returns whether anything has changed. Of several records, the one that is in use stays. So
+    /// does the address of a family that has none, because a resolver does not say if it has failed
+    /// for only one family.
     pub fn record(
         &mut self,
         name: &str,
@@ -83,7 +84,9 @@ impl Lookups {
         lookup.error = result.as_ref().err().cloned();
         for family in Family::ALL {
             let found = result.iter().flatten().filter(|address| address.family() == family);
-            let best = found.min_by_key(|address| (old.addresses.get(&family) != Some(address), !is_in_use(**address)));
+            let best = found.min_by_key(|address| {
+                (old.addresses.get(&family) != Some(address), !is_in_use(**address))
+            });
             lookup.addresses.extend(best.map(|address| (family, *address)));
         }
         *lookup != old
@@ -104,10 +107,12 @@ mod tests {
             (Some("192.0.2.6"), "192.0.2.6 2001:db8::1"),
             (Some("192.0.2.5 192.0.2.6 192.0.2.9"), "192.0.2.6 2001:db8::1"),
         ] {
-            let result = answer.map(|list| list.split(' ').map(|text| text.parse().unwrap()).collect());
+            let result =
+                answer.map(|list| list.split(' ').map(|text| text.parse().unwrap()).collect());
             let is_in_use = |address: Address| address.to_string() == "192.0.2.9";
             lookups.record("web", result.ok_or("no answer".to_owned()), is_in_use, Time::ZERO);
-            let found: Vec<_> = lookups.all["web"].addresses.values().map(Address::to_string).collect();
+            let found: Vec<_> =
+                lookups.all["web"].addresses.values().map(Address::to_string).collect();
             assert_eq!(found.join(" "), expected);
             assert_eq!(lookups.all["web"].problem("web").is_some(), answer.is_none());
         }

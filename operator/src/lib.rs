@@ -1,5 +1,5 @@
-//! The Holdfast operator. The modules are public only for this project's plugin and tests, and may change in any
-//! release.
+//! The Holdfast operator. The modules are public only for this project's plugin and tests, and may
+//! change in any release.
 //!
 //! Each module uses only those above it in this list. Only the last two do I/O or read a clock.
 //!

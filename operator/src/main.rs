@@ -9,7 +9,8 @@ use holdfast_crds::names::NAMESPACE;
 use holdfast_operator::cache::request::Classes;
 use holdfast_operator::{daemon, scaler};
 
-/// Labels follow a failover only once the operator's watches have left an API server that died with the holder.
+/// Labels follow a failover only once the operator's watches have left an API server that died with
+/// the holder.
 const CALLER: Caller = Caller { name: "holdfast-operator", ping_every: Duration::from_millis(500) };
 
 /// Gives addresses to Services, the control plane and egress, and chooses the nodes that hold them.
@@ -19,7 +20,8 @@ struct Arguments {
     /// Serve LoadBalancer Services that name no loadBalancerClass
     #[arg(long, env = "HOLDFAST_CLASSLESS", default_value_t = true, action = clap::ArgAction::Set, value_name = "BOOL")]
     classless: bool,
-    /// Another loadBalancerClass to serve beside holdfast.dev/vip, such as kube-vip.io/kube-vip-class
+    /// Another loadBalancerClass to serve beside holdfast.dev/vip, such as
+    /// kube-vip.io/kube-vip-class
     #[arg(long, env = "HOLDFAST_EXTRA_CLASSES", value_delimiter = ',', value_name = "CLASS")]
     extra_class: Vec<String>,
     /// Where /healthz, /readyz and /metrics are served
@@ -36,7 +38,8 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    let Arguments { classless, extra_class, listen, namespace, scale, logging } = Arguments::parse();
+    let Arguments { classless, extra_class, listen, namespace, scale, logging } =
+        Arguments::parse();
     program::run(&logging, async {
         let cluster = Cluster::new(CALLER, namespace).await?;
         if let Some(deployment) = scale {

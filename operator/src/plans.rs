@@ -1,7 +1,7 @@
 //! The spec that this replica intends for each address in use, with indexes.
 //!
-//! A plan is the stored spec together with the changes that are about to be written. Decisions count on plans, so that two
-//! Services get different addresses before either assignment exists.
+//! A plan is the stored spec together with the changes that are about to be written. Decisions
+//! count on plans, so that two Services get different addresses before either assignment exists.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,7 +18,8 @@ pub struct Load {
     pub held: isize,
     /// The addresses that the node is planned to hold or stands by for.
     planned: isize,
-    /// The addresses that the node's kernel has or may take over. With BGP, only the holder's kernel has an address.
+    /// The addresses that the node's kernel has or may take over. With BGP, only the holder's
+    /// kernel has an address.
     pub may_hold: isize,
     pub by_pool: BTreeMap<String, isize>,
     /// For each other node, how many of this one's addresses have it as their first standby.
@@ -36,11 +37,13 @@ pub struct Plans {
     pub by_service: Index<String, Address>,
     pub by_node: Index<String, Address>,
     pub by_pool: Index<String, Address>,
-    /// The holders of assignments that were deleted in use, while this replica could not put them back.
+    /// The holders of assignments that were deleted in use, while this replica could not put them
+    /// back.
     pub lost: BTreeMap<Address, String>,
     /// The node that each address last moved from, and when this replica saw that.
     last_moves: BTreeMap<Address, (String, Time)>,
-    /// The owners in each write that is on its way, which tell its echo on the watch from someone else's edit.
+    /// The owners in each write that is on its way, which tell its echo on the watch from someone
+    /// else's edit.
     owners_sent: BTreeMap<Address, Vec<String>>,
     loads: BTreeMap<String, Load>,
 }
@@ -64,12 +67,18 @@ impl Plans {
     }
 
     pub fn load(&self, node: &str) -> &Load {
-        static NONE: Load =
-            Load { held: 0, planned: 0, may_hold: 0, by_pool: BTreeMap::new(), by_first_standby: BTreeMap::new() };
+        static NONE: Load = Load {
+            held: 0,
+            planned: 0,
+            may_hold: 0,
+            by_pool: BTreeMap::new(),
+            by_first_standby: BTreeMap::new(),
+        };
         self.loads.get(node).unwrap_or(&NONE)
     }
 
-    /// Records the spec that this replica intends, so that later decisions count on it before it is written.
+    /// Records the spec that this replica intends, so that later decisions count on it before it is
+    /// written.
     pub fn intend(&mut self, spec: VipAssignmentSpec) {
         if self.get(spec.address) == Some(&spec) {
             return;
@@ -81,15 +90,22 @@ impl Plans {
         self.specs.insert(spec.address, spec);
     }
 
-    /// Takes a new version of the stored spec. A leader keeps the owners that it has decided on and not written yet, unless
-    /// someone else has edited the owners.
-    pub fn follow(&mut self, old: Option<&VipAssignmentSpec>, new: &VipAssignmentSpec, leading: bool, now: Time) {
+    /// Takes a new version of the stored spec. A leader keeps the owners that it has decided on and
+    /// not written yet, unless someone else has edited the owners.
+    pub fn follow(
+        &mut self,
+        old: Option<&VipAssignmentSpec>,
+        new: &VipAssignmentSpec,
+        leading: bool,
+        now: Time,
+    ) {
         let mut spec = new.clone();
         let address = spec.address;
-        let owners_are_ours =
-            old.is_some_and(|old| old.owners == new.owners) || self.owners_sent.get(&address) == Some(&new.owners);
+        let owners_are_ours = old.is_some_and(|old| old.owners == new.owners)
+            || self.owners_sent.get(&address) == Some(&new.owners);
         if leading && owners_are_ours && !spec.freed {
-            spec.owners = self.get(address).map(|intended| intended.owners.clone()).unwrap_or_default();
+            spec.owners =
+                self.get(address).map(|intended| intended.owners.clone()).unwrap_or_default();
         }
         if let Some(from) = old.and_then(|old| old.holder.as_ref())
             && !new.is_holder(from)
@@ -101,7 +117,8 @@ impl Plans {
     }
 
     pub fn begin_write(&mut self, address: Address) {
-        self.owners_sent.extend(self.specs.get(&address).map(|spec| (address, spec.owners.clone())));
+        self.owners_sent
+            .extend(self.specs.get(&address).map(|spec| (address, spec.owners.clone())));
     }
 
     pub fn end_write(&mut self, address: Address) {
@@ -151,7 +168,8 @@ impl Plans {
     fn count(&mut self, spec: &VipAssignmentSpec, step: isize) {
         // An address that is about to move counts where it is going, so that many moves spread out.
         let holder = spec.successor.as_ref().or(spec.holder.as_ref());
-        let newcomer = spec.successor.iter().filter(|node| spec.planned().all(|planned| planned != *node));
+        let newcomer =
+            spec.successor.iter().filter(|node| spec.planned().all(|planned| planned != *node));
         for node in spec.planned().chain(newcomer) {
             let load = self.loads.entry(node.clone()).or_default();
             load.planned += step;
@@ -171,12 +189,17 @@ impl Plans {
         }
     }
 
-    /// The addresses that must be on one node because Services have several of them. `address` is among them.
+    /// The addresses that must be on one node because Services have several of them. `address` is
+    /// among them.
     pub fn group(&self, address: Address) -> BTreeSet<Address> {
         let mut group = BTreeSet::from([address]);
         let mut unvisited = vec![address];
         while let Some(next) = unvisited.pop() {
-            let Some(spec) = self.get(next).filter(|spec| spec.purpose.properties().owned_by_services) else { break };
+            let Some(spec) =
+                self.get(next).filter(|spec| spec.purpose.properties().owned_by_services)
+            else {
+                break;
+            };
             for &other in spec.owners.iter().flat_map(|owner| self.by_service.get(owner)) {
                 if group.insert(other) {
                     unvisited.push(other);

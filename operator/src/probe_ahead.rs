@@ -32,8 +32,13 @@ impl ProbeAhead {
 
     /// Replaces a pool's probes. Returns the nodes that must be told.
     pub fn set(&mut self, pool: &str, new: Probes) -> Vec<String> {
-        let old = put(&mut self.0, pool.into(), (!new.is_empty()).then(|| new.clone())).unwrap_or_default();
-        if old == new { Vec::new() } else { old.into_iter().chain(new).map(|(node, _)| node).collect() }
+        let old = put(&mut self.0, pool.into(), (!new.is_empty()).then(|| new.clone()))
+            .unwrap_or_default();
+        if old == new {
+            Vec::new()
+        } else {
+            old.into_iter().chain(new).map(|(node, _)| node).collect()
+        }
     }
 }
 
@@ -47,19 +52,22 @@ fn probes_ahead(pool: &Pool) -> bool {
         && !pool.frozen
 }
 
-/// Chooses the pool's next free addresses, each with the node that would get it. If another node does, that one probes when
-/// the time comes.
+/// Chooses the pool's next free addresses, each with the node that would get it. If another node
+/// does, that one probes when the time comes.
 pub fn choose(facts: Facts, health: &NodeHealth, name: &str, now: Time) -> Probes {
     let pools = &facts.cache.pools;
-    let mut first_pools = pools.all.iter().filter(|pool| probes_ahead(pool)).take(MOST_SPARES / Family::ALL.len());
+    let mut first_pools =
+        pools.all.iter().filter(|pool| probes_ahead(pool)).take(MOST_SPARES / Family::ALL.len());
     let pool = first_pools.find(|pool| pool.name() == name);
     let probe = |family| {
         // Only a ping finds a host behind a router, so such an address is left to its first claim.
-        let address =
-            ipam::first_free(facts, pool?, family).filter(|address| pools.topology.subnets.contains(*address))?;
+        let address = ipam::first_free(facts, pool?, family)
+            .filter(|address| pools.topology.subnets.contains(*address))?;
         let mut spec = VipAssignmentSpec::unplaced(address, name, Purpose::Service);
         settings::refresh(facts, &mut spec);
-        let node = Constraints::of(facts.cache, facts.plans, health, &spec, now)?.best_holder()?.to_owned();
+        let node = Constraints::of(facts.cache, facts.plans, health, &spec, now)?
+            .best_holder()?
+            .to_owned();
         Some((node, Spare { address, interface: spec.settings.interface }))
     };
     Family::ALL.into_iter().filter_map(probe).collect()

@@ -1,4 +1,5 @@
-//! Keeps the operator's own Deployment at the number that [`replicas`] decides. Every replica does so, and they agree.
+//! Keeps the operator's own Deployment at the number that [`replicas`] decides. Every replica does
+//! so, and they agree.
 
 use std::time::Duration;
 
@@ -22,7 +23,8 @@ pub async fn run(cluster: Cluster, deployment: String) {
     loop {
         let pause = match timeout(DEADLINE, scale(&cluster, &deployment)).await {
             Ok(Ok(pause)) => pause,
-            Ok(Err(error)) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 403) => {
+            Ok(Err(error)) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 403) =>
+            {
                 tracing::warn!(%error, "cannot scale the operator: apply Holdfast's RBAC again");
                 OTHERWISE
             }
@@ -34,18 +36,26 @@ pub async fn run(cluster: Cluster, deployment: String) {
 }
 
 /// Returns the pause before the next look.
-async fn scale(Cluster { client, namespace, .. }: &Cluster, name: &str) -> anyhow::Result<Duration> {
+async fn scale(
+    Cluster { client, namespace, .. }: &Cluster,
+    name: &str,
+) -> anyhow::Result<Duration> {
     let deployments = Api::<Deployment>::namespaced(client.clone(), namespace);
     let deployment = deployments.get(name).await?;
-    let page = Api::<Node>::all(client.clone()).list(&ListParams::default().limit(MOST_NODES_READ)).await?;
+    let page = Api::<Node>::all(client.clone())
+        .list(&ListParams::default().limit(MOST_NODES_READ))
+        .await?;
     let is_large = page.metadata.continue_.is_some_and(|token| !token.is_empty());
-    let Some(wanted) = replicas::wanted(&deployment, &page.items).map(|wanted| if is_large { MOST } else { wanted })
+    let Some(wanted) = replicas::wanted(&deployment, &page.items)
+        .map(|wanted| if is_large { MOST } else { wanted })
     else {
         return Ok(OTHERWISE);
     };
     if deployment.spec.and_then(|spec| spec.replicas) != Some(wanted as i32) {
         let version = deployment.metadata.resource_version;
-        let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version}, "spec": {"replicas": wanted}}));
+        let patch = Patch::Merge(
+            json!({"metadata": {"resourceVersion": version}, "spec": {"replicas": wanted}}),
+        );
         deployments.patch_scale(name, &PatchParams::default(), &patch).await?;
         tracing::info!(replicas = wanted, "scaled the operator to the nodes that can run it");
     }

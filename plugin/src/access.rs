@@ -15,7 +15,8 @@ use serde_json::Value;
 
 const PAGE: u32 = 500;
 /// The binding has the same name wherever Holdfast is installed, and names the namespace.
-pub const OPERATORS_BINDING: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/holdfast-operator";
+pub const OPERATORS_BINDING: &str =
+    "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/holdfast-operator";
 
 /// The user may not do that.
 #[derive(Debug, thiserror::Error)]
@@ -68,21 +69,32 @@ pub struct Access {
 
 impl Options {
     pub async fn connect(&self) -> anyhow::Result<Access> {
-        let choice =
-            KubeConfigOptions { context: self.context.clone(), cluster: self.cluster.clone(), user: self.user.clone() };
-        let mut config = match self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
-            Ok(file) => Config::from_custom_kubeconfig(file, &choice).await?,
-            Err(error) => match Config::incluster() {
-                Ok(config) if self.kubeconfig.is_none() => config,
-                _ => anyhow::bail!("{error}: set KUBECONFIG or --kubeconfig"),
-            },
+        let choice = KubeConfigOptions {
+            context: self.context.clone(),
+            cluster: self.cluster.clone(),
+            user: self.user.clone(),
         };
+        let mut config =
+            match self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
+                Ok(file) => Config::from_custom_kubeconfig(file, &choice).await?,
+                Err(error) => match Config::incluster() {
+                    Ok(config) if self.kubeconfig.is_none() => config,
+                    _ => anyhow::bail!("{error}: set KUBECONFIG or --kubeconfig"),
+                },
+            };
         config.cluster_url = self.server.clone().unwrap_or(config.cluster_url);
         config.auth_info.impersonate = self.impersonate.clone().or(config.auth_info.impersonate);
-        let (server, namespace) =
-            (config.cluster_url.clone(), self.namespace.clone().unwrap_or(config.default_namespace.clone()));
-        let timeout = if self.request_timeout.is_zero() { Duration::MAX } else { self.request_timeout };
-        let mut access = Access { client: config.try_into()?, server, namespace, home: NAMESPACE.into(), timeout };
+        let server = config.cluster_url.clone();
+        let namespace = self.namespace.clone().unwrap_or(config.default_namespace.clone());
+        let timeout =
+            if self.request_timeout.is_zero() { Duration::MAX } else { self.request_timeout };
+        let mut access = Access {
+            client: config.try_into()?,
+            server,
+            namespace,
+            home: NAMESPACE.into(),
+            timeout,
+        };
         let binding = if_allowed(access.get(OPERATORS_BINDING).await)?.unwrap_or_default();
         if let Some(home) = binding["subjects"][0]["namespace"].as_str() {
             access.home = home.into();
@@ -102,9 +114,13 @@ impl Access {
         match answer.map_err(|_| anyhow!("{} does not answer", self.server))? {
             Ok(value) => Ok(Some(value)),
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
-            Err(kube::Error::Api(status)) if status.code == 403 => Err(anyhow!(Forbidden(status.message))),
+            Err(kube::Error::Api(status)) if status.code == 403 => {
+                Err(anyhow!(Forbidden(status.message)))
+            }
             Err(kube::Error::Api(status)) => Err(anyhow!(status.message)),
-            Err(error) => Err(anyhow!("cannot reach {}: {}", self.server, anyhow!(error).root_cause())),
+            Err(error) => {
+                Err(anyhow!("cannot reach {}: {}", self.server, anyhow!(error).root_cause()))
+            }
         }
     }
 
@@ -118,9 +134,12 @@ impl Access {
 
     /// Deletes an object in the foreground, so that it is gone only when its dependents are.
     pub async fn delete(&self, path: &str) -> anyhow::Result<()> {
-        self.send(http::Request::delete(format!("{path}?propagationPolicy=Foreground")).body(Vec::new())?)
-            .await
-            .map(drop)
+        self.send(
+            http::Request::delete(format!("{path}?propagationPolicy=Foreground"))
+                .body(Vec::new())?,
+        )
+        .await
+        .map(drop)
     }
 
     /// Returns nothing if the kind is not installed.
@@ -132,15 +151,22 @@ impl Access {
         let mut all = Vec::new();
         params.limit = Some(PAGE);
         loop {
-            let Some(mut page) = self.send(kube::core::Request::new(path).list(&params)?).await? else {
+            let Some(mut page) = self.send(kube::core::Request::new(path).list(&params)?).await?
+            else {
                 return Ok(None);
             };
-            for item in serde_json::from_value::<Option<Vec<Value>>>(page["items"].take())?.into_iter().flatten() {
-                let name = format!("{path}/{}", item["metadata"]["name"].as_str().unwrap_or_default());
+            for item in serde_json::from_value::<Option<Vec<Value>>>(page["items"].take())?
+                .into_iter()
+                .flatten()
+            {
+                let name =
+                    format!("{path}/{}", item["metadata"]["name"].as_str().unwrap_or_default());
                 match holdfast_cluster::read::read(item) {
                     Ok(object) => all.push(object),
                     Err(error) => {
-                        eprintln!("warning: {name} cannot be read, and is left out ({error}): correct it or delete it")
+                        eprintln!(
+                            "warning: {name} cannot be read, and is left out ({error}): correct it or delete it"
+                        )
                     }
                 }
             }

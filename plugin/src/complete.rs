@@ -1,4 +1,5 @@
-//! Completions for `kubectl holdfast`. kubectl asks a program named [`PROGRAM`] for them, which is a link to this one.
+//! Completions for `kubectl holdfast`. kubectl asks a program named [`PROGRAM`] for them, which is
+//! a link to this one.
 
 pub const PROGRAM: &str = "kubectl_complete-holdfast";
 /// The last line tells kubectl whether the shell should offer file names too.
@@ -16,13 +17,17 @@ pub fn offer(mut root: clap::Command, mut words: Vec<String>) -> String {
             .chain(flag.get_short().map(|short| format!("-{short}")))
             .any(|name| words.last() == Some(&name))
     };
-    let open = command.get_arguments().find(is_last).filter(|flag| flag.get_action().takes_values());
-    let values = |argument: &clap::Arg| argument.get_possible_values().into_iter().map(|value| value.get_name().into());
+    let open =
+        command.get_arguments().find(is_last).filter(|flag| flag.get_action().takes_values());
+    let values = |argument: &clap::Arg| {
+        argument.get_possible_values().into_iter().map(|value| value.get_name().into())
+    };
     let choices: Vec<String> = match open {
         Some(flag) => values(flag).collect(),
-        None if typed.starts_with('-') => {
-            command.get_arguments().filter_map(|flag| Some(format!("--{}", flag.get_long()?))).collect()
-        }
+        None if typed.starts_with('-') => command
+            .get_arguments()
+            .filter_map(|flag| Some(format!("--{}", flag.get_long()?)))
+            .collect(),
         None => {
             let commands = command.get_subcommands().map(|command| command.get_name().into());
             commands.chain(command.get_positionals().flat_map(values)).collect()

@@ -13,7 +13,8 @@ use crate::output::{Format, Verdict};
 use crate::snapshot::Snapshot;
 
 /// Parts of their images' names.
-const OTHER_BALANCERS: [&str; 6] = ["kube-vip", "metallb", "klipper-lb", "purelb", "openelb", "loxilb"];
+const OTHER_BALANCERS: [&str; 6] =
+    ["kube-vip", "metallb", "klipper-lb", "purelb", "openelb", "loxilb"];
 
 #[derive(Serialize)]
 struct Finding {
@@ -27,7 +28,10 @@ fn finding(reason: &str, subject: String, message: impl Into<String>) -> Finding
     Finding { reason: reason.into(), subject, message: message.into() }
 }
 
-fn failing<'a>(subject: String, conditions: impl IntoIterator<Item = &'a Condition>) -> impl Iterator<Item = Finding> {
+fn failing<'a>(
+    subject: String,
+    conditions: impl IntoIterator<Item = &'a Condition>,
+) -> impl Iterator<Item = Finding> {
     conditions
         .into_iter()
         .filter(|said| !said.is_true())
@@ -46,14 +50,23 @@ pub async fn other_balancers(access: &Access) -> anyhow::Result<Vec<String>> {
         !matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"))
             && images.any(|image| OTHER_BALANCERS.iter().any(|name| image.contains(name)))
     };
-    let name =
-        |pod: &Value| Some(format!("{}/{}", pod["metadata"]["namespace"].as_str()?, pod["metadata"]["name"].as_str()?));
+    let name = |pod: &Value| {
+        Some(format!(
+            "{}/{}",
+            pod["metadata"]["namespace"].as_str()?,
+            pod["metadata"]["name"].as_str()?
+        ))
+    };
     Ok(pods.iter().filter(is_one).filter_map(name).collect())
 }
 
 async fn kube_proxy(access: &Access) -> anyhow::Result<Option<Finding>> {
-    let map = access.get("/api/v1/namespaces/kube-system/configmaps/kube-proxy").await?.unwrap_or_default();
-    let config: Value = serde_saphyr::from_str(map["data"]["config.conf"].as_str().unwrap_or("{}")).unwrap_or_default();
+    let map = access
+        .get("/api/v1/namespaces/kube-system/configmaps/kube-proxy")
+        .await?
+        .unwrap_or_default();
+    let config: Value = serde_saphyr::from_str(map["data"]["config.conf"].as_str().unwrap_or("{}"))
+        .unwrap_or_default();
     let message = "in IPVS mode without strictARP every node answers ARP for every address: set ipvs.strictARP: true and restart kube-proxy";
     Ok((config["mode"] == "ipvs" && config["ipvs"]["strictARP"] != true)
         .then(|| finding("IpvsWithoutStrictArp", "kube-proxy".into(), message)))
@@ -61,8 +74,11 @@ async fn kube_proxy(access: &Access) -> anyhow::Result<Option<Finding>> {
 
 fn nodes(snapshot: &Snapshot, reports: &[VipNode], home: &str) -> Vec<Finding> {
     let mut findings = Vec::new();
-    let control_plane =
-        snapshot.pools.iter().flat_map(|pool| &pool.spec.control_plane).flat_map(|front| &front.addresses);
+    let control_plane = snapshot
+        .pools
+        .iter()
+        .flat_map(|pool| &pool.spec.control_plane)
+        .flat_map(|front| &front.addresses);
     let vips: Vec<Address> = control_plane
         .filter_map(|text| text.parse().ok())
         .chain(snapshot.assignments.iter().map(|found| found.spec.address))
@@ -75,17 +91,24 @@ fn nodes(snapshot: &Snapshot, reports: &[VipNode], home: &str) -> Vec<Finding> {
             );
             findings.push(finding("VipIsNodeIp", subject.clone(), message));
         }
-        let runs_linux = node.metadata.labels.get("kubernetes.io/os").is_none_or(|os| os == "linux");
-        let report = reports.iter().find(|report| report.name() == node.name()).map(|report| &report.spec);
+        let runs_linux =
+            node.metadata.labels.get("kubernetes.io/os").is_none_or(|os| os == "linux");
+        let report =
+            reports.iter().find(|report| report.name() == node.name()).map(|report| &report.spec);
         if let Some(error) = report.and_then(|report| report.state_dir_error.as_ref()) {
-            let message = format!("its agent cannot write to its state directory ({error}): make that writable");
+            let message = format!(
+                "its agent cannot write to its state directory ({error}): make that writable"
+            );
             findings.push(finding("StateDirUnwritable", subject.clone(), message));
         }
         if let Some(error) = report.and_then(|report| report.lease_error.as_ref()) {
-            let message = format!("its agent may not renew its Lease ({error}): let its ServiceAccount through");
+            let message = format!(
+                "its agent may not renew its Lease ({error}): let its ServiceAccount through"
+            );
             findings.push(finding("AgentSilent", subject, message));
         } else if runs_linux && !snapshot.leases.has_agent(node.name()) {
-            let message = format!("no agent renews its Lease, so it gets no address: see its pod in {home}");
+            let message =
+                format!("no agent renews its Lease, so it gets no address: see its pod in {home}");
             findings.push(finding("AgentSilent", subject, message));
         }
     }
@@ -93,7 +116,8 @@ fn nodes(snapshot: &Snapshot, reports: &[VipNode], home: &str) -> Vec<Finding> {
 }
 
 fn address(assignment: &VipAssignment) -> Vec<Finding> {
-    let (subject, spec) = (format!("address {}", assignment.spec.address), &assignment.spec);
+    let subject = format!("address {}", assignment.spec.address);
+    let spec = &assignment.spec;
     if assignment.name() != spec.address.name() {
         let message = format!(
             "it is for {}, and so is ignored: run `kubectl delete vipassignment {}`",
@@ -104,7 +128,8 @@ fn address(assignment: &VipAssignment) -> Vec<Finding> {
     }
     let conditions = assignment.status.iter().flat_map(|status| &status.conditions);
     // A sound cluster with Cilium or BGP has `KeepsConnections` on every address.
-    let others = conditions.filter(|said| ![READY, REACHABLE, KEEPS_CONNECTIONS].contains(&said.kind.as_str()));
+    let others = conditions
+        .filter(|said| ![READY, REACHABLE, KEEPS_CONNECTIONS].contains(&said.kind.as_str()));
     failing(subject, assignment.condition(READY).into_iter().chain(others)).collect()
 }
 
@@ -112,11 +137,16 @@ pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
     let snapshot = Snapshot::take(access).await?;
     let mut findings = nodes(&snapshot, &access.ours(Kind::Report).await?, &access.home);
     let scheduling = snapshot.scheduling(access).await?;
-    for node in snapshot.nodes.iter().map(|node| node.name()).filter(|node| snapshot.leases.has_agent(node)) {
+    for node in
+        snapshot.nodes.iter().map(|node| node.name()).filter(|node| snapshot.leases.has_agent(node))
+    {
         let observers = scheduling.unanswered_by(node).join(" and ");
-        let message =
-            format!("it does not answer {observers} on their link: check the cables, the switch ports and the VLAN");
-        findings.extend((!observers.is_empty()).then(|| finding("LinkSilent", format!("node {node}"), message)));
+        let message = format!(
+            "it does not answer {observers} on their link: check the cables, the switch ports and the VLAN"
+        );
+        findings.extend(
+            (!observers.is_empty()).then(|| finding("LinkSilent", format!("node {node}"), message)),
+        );
     }
     if !snapshot.leases.has_operator {
         findings.push(finding(
@@ -134,8 +164,10 @@ pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
         findings.push(finding("OtherController", format!("pod {first}"), message));
     }
     for pool in &snapshot.pools {
-        findings
-            .extend(failing(format!("pool {}", pool.name()), pool.status.iter().flat_map(|status| &status.conditions)));
+        findings.extend(failing(
+            format!("pool {}", pool.name()),
+            pool.status.iter().flat_map(|status| &status.conditions),
+        ));
     }
     for peer in access.ours::<BgpPeer>(Kind::Peer).await? {
         findings.extend(failing(
@@ -147,17 +179,21 @@ pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
         findings.extend(address(found));
     }
     for service in &snapshot.services {
-        let (subject, ours) =
-            (format!("service {}", service.key()), condition::find(&service.status.conditions, SERVICE_CONDITION));
-        let claimed = ours.is_some() || service.spec.load_balancer_class.as_deref() == Some(names::CLASS);
-        if let Some(ip) = service
-            .published()
-            .find(|ip| claimed && ours.is_none_or(Condition::is_true) && snapshot.assignment(Address(*ip)).is_none())
-        {
+        let subject = format!("service {}", service.key());
+        let ours = condition::find(&service.status.conditions, SERVICE_CONDITION);
+        let claimed =
+            ours.is_some() || service.spec.load_balancer_class.as_deref() == Some(names::CLASS);
+        if let Some(ip) = service.published().find(|ip| {
+            claimed
+                && ours.is_none_or(Condition::is_true)
+                && snapshot.assignment(Address(*ip)).is_none()
+        }) {
             findings.push(finding(
                 "OtherController",
                 subject.clone(),
-                format!("another controller has written {ip} into its status: stop that controller"),
+                format!(
+                    "another controller has written {ip} into its status: stop that controller"
+                ),
             ));
         }
         findings.extend(failing(
@@ -172,7 +208,10 @@ pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
             snapshot.assignments.len(),
             snapshot.nodes.len()
         ),
-        all => all.iter().map(|found| format!("{} ({}): {}\n", found.subject, found.reason, found.message)).collect(),
+        all => all
+            .iter()
+            .map(|found| format!("{} ({}): {}\n", found.subject, found.reason, found.message))
+            .collect(),
     };
     format.show(&json!({"findings": findings}), text)?;
     Ok(Verdict::of(findings.is_empty()))

@@ -55,7 +55,14 @@ fn moves(assignment: &VipAssignment) -> impl Iterator<Item = MoveRow> {
 fn move_table(moves: &[MoveRow]) -> String {
     let line = |MoveRow { address, entry }: &MoveRow| {
         let Move { time, from, to, cause, outage, .. } = entry.clone();
-        [time, address.to_string(), from, to.unwrap_or_default(), cause, outage.map_or("unknown".into(), String::from)]
+        [
+            time,
+            address.to_string(),
+            from,
+            to.unwrap_or_default(),
+            cause,
+            outage.map_or("unknown".into(), String::from),
+        ]
     };
     table(["MOVED", "ADDRESS", "FROM", "TO", "CAUSE", "OUTAGE"], moves.iter().map(line))
 }
@@ -68,8 +75,8 @@ struct NodeRow {
 }
 
 async fn latest_event(access: &Access, kind: Kind, uid: &str) -> Option<String> {
-    let about =
-        ListParams::default().fields(&format!("involvedObject.kind={},involvedObject.uid={uid}", kind.names().1));
+    let about = ListParams::default()
+        .fields(&format!("involvedObject.kind={},involvedObject.uid={uid}", kind.names().1));
     let events: Vec<Value> = access.try_list(&path(Kind::Event), about).await.ok()??;
     let ours = events.iter().filter(|event| event["source"]["component"] == "holdfast-operator");
     // Holdfast's Events are named after the time.
@@ -77,11 +84,19 @@ async fn latest_event(access: &Access, kind: Kind, uid: &str) -> Option<String> 
     Some(format!("{} ({})", latest["message"].as_str()?, latest["reason"].as_str()?))
 }
 
-async fn place(access: &Access, snapshot: &Snapshot, scheduling: &Scheduling, assignment: &VipAssignment) -> Place {
+async fn place(
+    access: &Access,
+    snapshot: &Snapshot,
+    scheduling: &Scheduling,
+    assignment: &VipAssignment,
+) -> Place {
     let spec = &assignment.spec;
     let row = |(node, objection): (&str, _)| {
-        let standby =
-            spec.standbys.iter().position(|standby| standby == node).map(|place| format!("standby {}", place + 1));
+        let standby = spec
+            .standbys
+            .iter()
+            .position(|standby| standby == node)
+            .map(|place| format!("standby {}", place + 1));
         NodeRow {
             node: node.into(),
             role: if spec.is_holder(node) { "holder".into() } else { standby.unwrap_or_default() },
@@ -90,7 +105,12 @@ async fn place(access: &Access, snapshot: &Snapshot, scheduling: &Scheduling, as
     };
     Place {
         row: AddressRow::checked(assignment, Some(&snapshot.leases)),
-        history: latest_event(access, Kind::Assignment, assignment.metadata.uid.as_deref().unwrap_or_default()).await,
+        history: latest_event(
+            access,
+            Kind::Assignment,
+            assignment.metadata.uid.as_deref().unwrap_or_default(),
+        )
+        .await,
         conditions: assignment.status.clone().unwrap_or_default().conditions,
         nodes: scheduling.objections(spec).into_iter().map(row).collect(),
         moves: moves(assignment).collect(),
@@ -99,10 +119,14 @@ async fn place(access: &Access, snapshot: &Snapshot, scheduling: &Scheduling, as
 
 async fn summarise(access: &Access, snapshot: &Snapshot, service: &Service) -> (bool, String) {
     if let Some(ready) = condition::find(&service.status.conditions, SERVICE_CONDITION) {
-        let said = [ready].into_iter().chain(condition::find(&service.status.conditions, ACCEPTED_CONDITION));
+        let said = [ready]
+            .into_iter()
+            .chain(condition::find(&service.status.conditions, ACCEPTED_CONDITION));
         return (
             ready.is_true(),
-            said.map(|said| format!("{} ({})", said.message, said.reason)).collect::<Vec<_>>().join("; "),
+            said.map(|said| format!("{} ({})", said.message, said.reason))
+                .collect::<Vec<_>>()
+                .join("; "),
         );
     }
     let cause = match (latest_event(access, Kind::Service, &service.metadata.uid).await, &service.spec.load_balancer_class) {
@@ -134,7 +158,10 @@ fn text(explanation: &Explanation, home: &str) -> Result<String, std::fmt::Error
         }
         for DrainRow { node, flows, until } in &row.draining {
             let flows = flows.map_or("its".into(), |flows| flows.to_string());
-            writeln!(text, "{node} still serves {flows} connections, until {until} at the latest.")?;
+            writeln!(
+                text,
+                "{node} still serves {flows} connections, until {until} at the latest."
+            )?;
         }
         if let Some(event) = history {
             writeln!(text, "Last event: {event}")?;
@@ -143,7 +170,11 @@ fn text(explanation: &Explanation, home: &str) -> Result<String, std::fmt::Error
             writeln!(text, "{}={}: {}", said.kind, said.status, said.message)?;
         }
         let line = |row: &NodeRow| {
-            [row.node.clone(), row.role.clone(), row.objection.map_or("yes".into(), |why| format!("no: {why}"))]
+            [
+                row.node.clone(),
+                row.role.clone(),
+                row.objection.map_or("yes".into(), |why| format!("no: {why}")),
+            ]
         };
         if !nodes.is_empty() {
             text += &table(["NODE", "ROLE", "ELIGIBLE"], nodes.iter().map(line));
@@ -153,7 +184,10 @@ fn text(explanation: &Explanation, home: &str) -> Result<String, std::fmt::Error
         }
     }
     if !explanation.operator_running {
-        writeln!(text, "No operator is running, so this may be out of date: see its pods in {home}.")?;
+        writeln!(
+            text,
+            "No operator is running, so this may be out of date: see its pods in {home}."
+        )?;
     }
     Ok(text)
 }
@@ -173,17 +207,26 @@ fn explain_node(snapshot: &Snapshot, format: Format, node: &str) -> anyhow::Resu
         .filter(|found| found.spec.is_holder(node))
         .map(|found| AddressRow::checked(found, Some(&snapshot.leases)))
         .collect();
-    let standing_by = in_use().filter(|found| found.spec.standbys.iter().any(|standby| standby == node)).count();
+    let standing_by =
+        in_use().filter(|found| found.spec.standbys.iter().any(|standby| standby == node)).count();
     let has_agent = snapshot.leases.has_agent(node);
     let text = || {
         let agent = if has_agent { "Its agent is running" } else { "Its agent is not heard from" };
-        let mut text =
-            format!("Node {node} holds {} addresses, and stands by for {standing_by}. {agent}.\n", held.len());
+        let mut text = format!(
+            "Node {node} holds {} addresses, and stands by for {standing_by}. {agent}.\n",
+            held.len()
+        );
         if !held.is_empty() {
-            let line = |row: &AddressRow| [row.address.to_string(), row.owners.join(","), row.reason.clone()];
+            let line = |row: &AddressRow| {
+                [row.address.to_string(), row.owners.join(","), row.reason.clone()]
+            };
             text += &table(["ADDRESS", "OWNER", "STATE"], held.iter().map(line));
         }
-        if moves.is_empty() { text + "No address has moved from it or to it.\n" } else { text + &move_table(&moves) }
+        if moves.is_empty() {
+            text + "No address has moved from it or to it.\n"
+        } else {
+            text + &move_table(&moves)
+        }
     };
     format.show(
         &json!({"node": node, "agentRunning": has_agent, "addresses": held, "standingBy": standing_by, "moves": moves}),
@@ -193,7 +236,10 @@ fn explain_node(snapshot: &Snapshot, format: Format, node: &str) -> anyhow::Resu
 }
 
 pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Result<Verdict> {
-    let name = ["service/", "services/", "svc/"].iter().find_map(|kind| subject.strip_prefix(kind)).unwrap_or(subject);
+    let name = ["service/", "services/", "svc/"]
+        .iter()
+        .find_map(|kind| subject.strip_prefix(kind))
+        .unwrap_or(subject);
     let (namespace, name) = name.split_once('/').unwrap_or((&access.namespace, name));
     let snapshot = Snapshot::take_all_or_namespace(access, namespace).await?;
     let is_service = |key: &str| snapshot.services.iter().any(|service| service.key() == key);
@@ -203,7 +249,8 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
         return explain_node(&snapshot, format, node);
     }
     if !is_service(subject)
-        && let Some(pod) = ["pod/", "pods/", "po/"].iter().find_map(|kind| subject.strip_prefix(kind))
+        && let Some(pod) =
+            ["pod/", "pods/", "po/"].iter().find_map(|kind| subject.strip_prefix(kind))
     {
         let (namespace, name) = pod.split_once('/').unwrap_or((&access.namespace, pod));
         return crate::explain_pod::run(access, format, namespace, name).await;
@@ -213,8 +260,12 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
         let found = snapshot
             .assignment(address)
             .with_context(|| format!("{address} is not in use: see `kubectl holdfast status`"))?;
-        let AddressRow { reason: summary, ready, .. } = AddressRow::checked(found, Some(&snapshot.leases));
-        (Explanation { service: None, summary, ready, operator_running, addresses: Vec::new() }, vec![found])
+        let AddressRow { reason: summary, ready, .. } =
+            AddressRow::checked(found, Some(&snapshot.leases));
+        (
+            Explanation { service: None, summary, ready, operator_running, addresses: Vec::new() },
+            vec![found],
+        )
     } else {
         let key = format!("{namespace}/{name}");
         let service = snapshot.services.iter().find(|service| service.key() == key);
@@ -222,8 +273,21 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
             format!("{key} is neither an address nor a Service of type LoadBalancer. For a node write node/NAME, and for a pod pod/NAME")
         })?;
         let (ready, summary) = summarise(access, &snapshot, service).await;
-        let owned = snapshot.assignments.iter().filter(|found| found.spec.services().contains(&key)).collect();
-        (Explanation { service: Some(key), summary, ready, operator_running, addresses: Vec::new() }, owned)
+        let owned = snapshot
+            .assignments
+            .iter()
+            .filter(|found| found.spec.services().contains(&key))
+            .collect();
+        (
+            Explanation {
+                service: Some(key),
+                summary,
+                ready,
+                operator_running,
+                addresses: Vec::new(),
+            },
+            owned,
+        )
     };
     let scheduling = snapshot.scheduling(access).await?;
     for assignment in assignments {

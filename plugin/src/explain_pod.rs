@@ -34,7 +34,11 @@ fn traffic(selection: &Selection) -> String {
     let is_everything = selection.destinations.iter().any(|net| net.prefix_len() == 0);
     let mut text = format!(
         "to {}",
-        if is_everything { "everything outside the cluster".into() } else { list(&selection.destinations) }
+        if is_everything {
+            "everything outside the cluster".into()
+        } else {
+            list(&selection.destinations)
+        }
     );
     for (what, items) in [
         ("except", list(&selection.excluded_destinations)),
@@ -48,9 +52,15 @@ fn traffic(selection: &Selection) -> String {
     text
 }
 
-fn objection(pod: &Pod, namespace: &Labels, address: Address, selection: &Selection) -> Option<String> {
+fn objection(
+    pod: &Pod,
+    namespace: &Labels,
+    address: Address,
+    selection: &Selection,
+) -> Option<String> {
     let matcher = PodMatcher::new(selection);
-    let has_family = pod.ips().next().is_none() || pod.ips().any(|ip| Family::of(ip) == address.family());
+    let has_family =
+        pod.ips().next().is_none() || pod.ips().any(|ip| Family::of(ip) == address.family());
     if let Some(exemption) = selector::exemption(pod) {
         Some(exemption.into())
     } else if !matcher.matches_namespace(namespace) {
@@ -65,13 +75,20 @@ fn objection(pod: &Pod, namespace: &Labels, address: Address, selection: &Select
 /// The addresses that select pods, in the order in which they win.
 fn rows(pod: &Pod, namespace: &Labels, mut assignments: Vec<VipAssignment>) -> Vec<Row> {
     assignments.sort_by_cached_key(|found| found.spec.egress_rank());
-    let (mut rows, mut earlier) = (Vec::new(), Vec::<(Address, &Selection)>::new());
+    let mut rows = Vec::new();
+    let mut earlier = Vec::<(Address, &Selection)>::new();
     for found in assignments.iter().filter(|found| !found.spec.freed) {
-        let (Some(selection), address) = (found.spec.settings.egress.as_deref(), found.spec.address) else { continue };
+        let (Some(selection), address) =
+            (found.spec.settings.egress.as_deref(), found.spec.address)
+        else {
+            continue;
+        };
         let objection = objection(pod, namespace, address, selection);
         let selected = objection.is_none();
         let mut why = objection.unwrap_or_else(|| traffic(selection));
-        if let Some((first, _)) = earlier.iter().find(|(_, first)| selected && first.overlaps(selection)) {
+        if let Some((first, _)) =
+            earlier.iter().find(|(_, first)| selected && first.overlaps(selection))
+        {
             why += &format!(", unless {first} takes it first");
         }
         earlier.extend(selected.then_some((address, selection)));
@@ -92,18 +109,28 @@ fn rows(pod: &Pod, namespace: &Labels, mut assignments: Vec<VipAssignment>) -> V
     rows
 }
 
-pub async fn run(access: &Access, format: Format, namespace: &str, name: &str) -> anyhow::Result<Verdict> {
+pub async fn run(
+    access: &Access,
+    format: Format,
+    namespace: &str,
+    name: &str,
+) -> anyhow::Result<Verdict> {
     let pod = access.get(&format!("/api/v1/namespaces/{namespace}/pods/{name}")).await?;
-    let pod: Pod =
-        serde_json::from_value(pod.with_context(|| format!("there is no pod {name} in namespace {namespace}"))?)?;
+    let pod: Pod = serde_json::from_value(
+        pod.with_context(|| format!("there is no pod {name} in namespace {namespace}"))?,
+    )?;
     let home = access
         .get(&format!("/api/v1/namespaces/{namespace}"))
         .await?
         .with_context(|| format!("there is no namespace {namespace}"))?;
-    let rows =
-        rows(&pod, &serde_json::from_value::<Plain>(home)?.metadata.labels, snapshot::assignments(access).await?);
+    let rows = rows(
+        &pod,
+        &serde_json::from_value::<Plain>(home)?.metadata.labels,
+        snapshot::assignments(access).await?,
+    );
     let text = || {
-        let sources: Vec<_> = rows.iter().filter(|row| row.selected).map(|row| row.address).collect();
+        let sources: Vec<_> =
+            rows.iter().filter(|row| row.selected).map(|row| row.address).collect();
         let mut text = match sources[..] {
             [] => format!(
                 "No egress entry selects pod {namespace}/{name}, so its CNI decides which address it leaves with.\n"
@@ -122,10 +149,15 @@ pub async fn run(access: &Access, format: Format, namespace: &str, name: &str) -
             text += &table(["ADDRESS", "POOL", "OWNER", "SELECTED"], rows.iter().map(line));
         }
         for row in &rows {
-            text.extend(row.problem.as_ref().map(|problem| format!("{}: {problem}\n", row.address)));
+            text.extend(
+                row.problem.as_ref().map(|problem| format!("{}: {problem}\n", row.address)),
+            );
         }
         text
     };
-    format.show(&json!({"pod": format!("{namespace}/{name}"), "node": pod.spec.node_name, "egress": rows}), text)?;
+    format.show(
+        &json!({"pod": format!("{namespace}/{name}"), "node": pod.spec.node_name, "egress": rows}),
+        text,
+    )?;
     Ok(Verdict::of(rows.iter().all(|row| row.problem.is_none())))
 }

@@ -1,4 +1,5 @@
-//! Which of Holdfast's programs run, by their Leases. This machine's clock may be wrong, so it is not relied on.
+//! Which of Holdfast's programs run, by their Leases. This machine's clock may be wrong, so it is
+//! not relied on.
 
 use std::time::{Duration, Instant};
 
@@ -22,7 +23,8 @@ pub struct Leases {
     pub has_operator: bool,
     /// The user may not read them, so every program is taken to run.
     is_hidden: bool,
-    /// The date in the cluster: that of the leader's last renewal, or this machine's if no operator runs.
+    /// The date in the cluster: that of the leader's last renewal, or this machine's if no operator
+    /// runs.
     pub calendar: Calendar,
 }
 
@@ -33,17 +35,24 @@ fn renewed(lease: &Lease) -> Option<Timestamp> {
 
 impl Leases {
     pub async fn read(access: &Access) -> anyhow::Result<Self> {
-        let (start, mut first_seen) = (Instant::now(), None);
+        let start = Instant::now();
+        let mut first_seen = None;
         loop {
-            let all: Vec<Lease> =
-                access.list(&format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", access.home)).await?;
+            let all: Vec<Lease> = access
+                .list(&format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", access.home))
+                .await?;
             let leader = all.iter().find(|lease| lease.name() == LEADER_LEASE);
             let date = leader.and_then(renewed);
             let lasts = SignedDuration::from_secs(
-                leader.and_then(|lease| lease.spec.lease_duration_seconds).unwrap_or_default().into(),
+                leader
+                    .and_then(|lease| lease.spec.lease_duration_seconds)
+                    .unwrap_or_default()
+                    .into(),
             );
             let has_changed = *first_seen.get_or_insert(date) != date;
-            let date = date.filter(|date| has_changed || Timestamp::now().duration_since(*date).abs() < lasts - SLACK);
+            let date = date.filter(|date| {
+                has_changed || Timestamp::now().duration_since(*date).abs() < lasts - SLACK
+            });
             if date.is_some() || first_seen == Some(None) || start.elapsed() > RENEWAL_SHOWS {
                 return Ok(Self {
                     all,
@@ -57,11 +66,17 @@ impl Leases {
     }
 
     pub fn hidden() -> Self {
-        Self { all: Vec::new(), has_operator: true, is_hidden: true, calendar: Calendar(Timestamp::now()) }
+        Self {
+            all: Vec::new(),
+            has_operator: true,
+            is_hidden: true,
+            calendar: Calendar(Timestamp::now()),
+        }
     }
 
     pub fn has_agent(&self, node: &str) -> bool {
         let lease = self.all.iter().find(|lease| lease.name() == names::agent_lease(node));
-        self.is_hidden || lease.and_then(renewed).is_some_and(|date| date + AGENT_OVERDUE > self.calendar.0)
+        self.is_hidden
+            || lease.and_then(renewed).is_some_and(|date| date + AGENT_OVERDUE > self.calendar.0)
     }
 }

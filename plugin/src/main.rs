@@ -26,8 +26,7 @@ use holdfast_crds::timing::Span;
 
 use self::output::{Format, Verdict};
 
-const EXIT_CODES: &str =
-    "Exit codes: 0 all is well, 1 an error, 2 wrong usage, 3 something is not ready or needs attention.";
+const EXIT_CODES: &str = "Exit codes: 0 all is well, 1 an error, 2 wrong usage, 3 something is not ready or needs attention.";
 
 /// Shows, explains and moves Holdfast's virtual IPs.
 #[derive(Parser)]
@@ -67,9 +66,11 @@ enum Command {
         #[arg(short, long)]
         watch: bool,
     },
-    /// Say why an address is where it is or why a Service waits, and show the last moves. For a pod, say which address it leaves with
+    /// Say why an address is where it is or why a Service waits, and show the last moves. For a
+    /// pod, say which address it leaves with
     Explain {
-        /// An address, a Service as NAME, service/NAME or NAMESPACE/NAME, a node as node/NAME, or a pod as pod/NAME
+        /// An address, a Service as NAME, service/NAME or NAMESPACE/NAME, a node as node/NAME, or a
+        /// pod as pod/NAME
         subject: String,
     },
     /// Move an address to a node, with any that must stay beside it
@@ -95,13 +96,16 @@ enum Command {
     Doctor,
     /// Print Holdfast's manifests for what kube-vip or MetalLB is set to do. It changes nothing
     Import {
-        /// A YAML or JSON file, or - for standard input. It may be repeated [default: read the cluster]
+        /// A YAML or JSON file, or - for standard input. It may be repeated [default: read the
+        /// cluster]
         #[arg(short, long, value_name = "FILE")]
         filename: Vec<PathBuf>,
     },
-    /// Say for each address whether Holdfast is ready to take it over from another load balancer, and which ports would close
+    /// Say for each address whether Holdfast is ready to take it over from another load balancer,
+    /// and which ports would close
     Preflight,
-    /// Remove the labels, finalizers and Service status that kube-vip or k3s's ServiceLB has left behind
+    /// Remove the labels, finalizers and Service status that kube-vip or k3s's ServiceLB has left
+    /// behind
     Tidy(Consent),
     /// Remove Holdfast and everything that it has made
     Uninstall(Consent),
@@ -115,7 +119,8 @@ fn duration(text: &str) -> Result<Duration, String> {
 
 /// Takes an assignment's name too.
 fn address(text: &str) -> Result<Address, String> {
-    Address::from_name(text).map_or_else(|| text.parse::<Address>().map_err(|error| error.to_string()), Ok)
+    Address::from_name(text)
+        .map_or_else(|| text.parse::<Address>().map_err(|error| error.to_string()), Ok)
 }
 
 async fn run(Arguments { command, output, access }: Arguments) -> anyhow::Result<Verdict> {
@@ -127,7 +132,8 @@ async fn run(Arguments { command, output, access }: Arguments) -> anyhow::Result
             moves::move_to(&connect().await?, output, address, &node, patience.timeout).await
         }
         Command::Drain { node, patience, wait_for_connections } => {
-            moves::drain(&connect().await?, output, &node, patience.timeout, wait_for_connections).await
+            moves::drain(&connect().await?, output, &node, patience.timeout, wait_for_connections)
+                .await
         }
         Command::Undrain { node } => moves::undrain(&connect().await?, output, &node).await,
         Command::Doctor => doctor::run(&connect().await?, output).await,
@@ -135,13 +141,20 @@ async fn run(Arguments { command, output, access }: Arguments) -> anyhow::Result
             let access = connect().await?;
             import::run(import::from_cluster(&access).await?, &access.home, output)
         }
-        Command::Import { filename } => import::run(import::from_files(&filename)?, NAMESPACE, output),
+        Command::Import { filename } => {
+            import::run(import::from_files(&filename)?, NAMESPACE, output)
+        }
         Command::Preflight => preflight::run(&connect().await?, output).await,
         Command::Tidy(consent) => tidy::run(&connect().await?, output, consent).await,
         Command::Uninstall(consent) => uninstall::run(&connect().await?, output, consent).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Arguments::command(), "kubectl-holdfast", &mut script);
+            clap_complete::generate(
+                shell,
+                &mut Arguments::command(),
+                "kubectl-holdfast",
+                &mut script,
+            );
             output::print(&String::from_utf8_lossy(&script)).map(|()| Verdict::Well)
         }
     }
@@ -153,8 +166,10 @@ fn main() -> ExitCode {
         let printed = output::print(&complete::offer(Arguments::command(), words.collect()));
         return ExitCode::from(u8::from(printed.is_err()));
     }
-    let (arguments, runtime) = (Arguments::parse(), tokio::runtime::Builder::new_current_thread().enable_all().build());
-    match runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(run(arguments))) {
+    let arguments = Arguments::parse();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    match runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(run(arguments)))
+    {
         Ok(Verdict::Well) => ExitCode::SUCCESS,
         Ok(Verdict::Attention) => ExitCode::from(3),
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,

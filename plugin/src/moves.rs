@@ -37,28 +37,45 @@ impl Progress {
     }
 }
 
-/// Pauses, and reads the assignments. Moving the control plane's address can end this program's own connection.
+/// Pauses, and reads the assignments. Moving the control plane's address can end this program's own
+/// connection.
 async fn look(access: &Access) -> Option<Vec<VipAssignment>> {
     tokio::time::sleep(BETWEEN_LOOKS).await;
     tokio::time::timeout(Duration::from_secs(10), snapshot::assignments(access)).await.ok()?.ok()
 }
 
 /// Waits until each address is served by a node that `suits`, and prints each one when it is.
-async fn follow(access: &Access, addresses: Vec<Address>, timeout: Duration, suits: impl Fn(&str) -> bool) -> Progress {
-    let (start, mut waiting, mut rows) = (Instant::now(), addresses.clone(), Vec::new());
+async fn follow(
+    access: &Access,
+    addresses: Vec<Address>,
+    timeout: Duration,
+    suits: impl Fn(&str) -> bool,
+) -> Progress {
+    let start = Instant::now();
+    let mut waiting = addresses.clone();
+    let mut rows = Vec::new();
     while !waiting.is_empty() && start.elapsed() < timeout {
         let Some(all) = look(access).await else { continue };
         waiting.retain(|address| {
-            let Some(found) = all.iter().find(|found| found.spec.address == *address && !found.spec.freed) else {
+            let Some(found) =
+                all.iter().find(|found| found.spec.address == *address && !found.spec.freed)
+            else {
                 return false;
             };
-            let holder = found.agreed_holder().filter(|holder| found.is_announced() && suits(holder));
+            let holder =
+                found.agreed_holder().filter(|holder| found.is_announced() && suits(holder));
             holder.inspect(|holder| eprintln!("{address} is on {holder}")).is_none()
         });
-        rows = all.iter().filter(|found| addresses.contains(&found.spec.address)).map(AddressRow::of).collect();
+        rows = all
+            .iter()
+            .filter(|found| addresses.contains(&found.spec.address))
+            .map(AddressRow::of)
+            .collect();
     }
     for address in &waiting {
-        eprintln!("{address} has not moved in {timeout:?}: see `kubectl holdfast explain {address}`")
+        eprintln!(
+            "{address} has not moved in {timeout:?}: see `kubectl holdfast explain {address}`"
+        )
     }
     Progress { addresses: rows, waiting, draining: None, count: addresses.len() }
 }
@@ -76,13 +93,27 @@ pub async fn move_to(
         .filter(|found| !found.spec.freed)
         .with_context(|| format!("{address} is not in use"))?
         .spec;
-    ensure!(snapshot.leases.has_operator, "no operator is running: see its pods in {}", access.home);
-    match snapshot.scheduling(access).await?.objections(spec).into_iter().find(|pair| pair.0 == node) {
+    ensure!(
+        snapshot.leases.has_operator,
+        "no operator is running: see its pods in {}",
+        access.home
+    );
+    match snapshot
+        .scheduling(access)
+        .await?
+        .objections(spec)
+        .into_iter()
+        .find(|pair| pair.0 == node)
+    {
         None => bail!("there is no Node named {node}"),
-        Some((_, Some(objection))) if !spec.is_holder(node) => bail!("{address} cannot move to {node}: {objection}"),
+        Some((_, Some(objection))) if !spec.is_holder(node) => {
+            bail!("{address} cannot move to {node}: {objection}")
+        }
         Some(_) => {}
     }
-    let shares = |other: &VipAssignment| other.spec.services().iter().any(|service| spec.services().contains(service));
+    let shares = |other: &VipAssignment| {
+        other.spec.services().iter().any(|service| spec.services().contains(service))
+    };
     let group: Vec<_> = snapshot
         .assignments
         .iter()
@@ -90,10 +121,24 @@ pub async fn move_to(
         .map(|other| &other.spec)
         .collect();
     for spec in group.iter().filter(|spec| !spec.is_holder(node)) {
-        eprintln!("moving {} from {} to {node}", spec.address, spec.holder.as_deref().unwrap_or("no node"));
-        access.call(Kind::Assignment.named(spec.address.name()).patch(json!({"spec": {"successor": node}}))).await?;
+        eprintln!(
+            "moving {} from {} to {node}",
+            spec.address,
+            spec.holder.as_deref().unwrap_or("no node")
+        );
+        access
+            .call(
+                Kind::Assignment
+                    .named(spec.address.name())
+                    .patch(json!({"spec": {"successor": node}})),
+            )
+            .await?;
     }
-    follow(access, group.iter().map(|spec| spec.address).collect(), timeout, |holder| holder == node).await.show(format)
+    follow(access, group.iter().map(|spec| spec.address).collect(), timeout, |holder| {
+        holder == node
+    })
+    .await
+    .show(format)
 }
 
 async fn mark(access: &Access, node: &str, drained: bool) -> anyhow::Result<()> {
@@ -126,8 +171,15 @@ pub async fn drain(
         Some(patience) if progress.waiting.is_empty() => {
             progress.draining = Some(await_connections(access, node, patience).await?);
         }
-        None if progress.addresses.iter().flat_map(|row| &row.draining).any(|drain| drain.node == node) => {
-            eprintln!("{node} may still serve connections: add --wait-for-connections to wait until they have ended");
+        None if progress
+            .addresses
+            .iter()
+            .flat_map(|row| &row.draining)
+            .any(|drain| drain.node == node) =>
+        {
+            eprintln!(
+                "{node} may still serve connections: add --wait-for-connections to wait until they have ended"
+            );
         }
         _ => {}
     }
@@ -135,8 +187,13 @@ pub async fn drain(
 }
 
 /// Returns the addresses that the node is still draining when the time is up.
-async fn await_connections(access: &Access, node: &str, patience: Duration) -> anyhow::Result<Vec<Address>> {
-    let (start, mut said) = (Instant::now(), None);
+async fn await_connections(
+    access: &Access,
+    node: &str,
+    patience: Duration,
+) -> anyhow::Result<Vec<Address>> {
+    let start = Instant::now();
+    let mut said = None;
     loop {
         let Some(all) = look(access).await else {
             ensure!(
@@ -145,7 +202,8 @@ async fn await_connections(access: &Access, node: &str, patience: Duration) -> a
             );
             continue;
         };
-        let (mut addresses, mut flows) = (Vec::new(), None);
+        let mut addresses = Vec::new();
+        let mut flows = None;
         for found in &all {
             let drain = found.spec.draining.iter().find(|drain| drain.node == node);
             if drain.is_some() || found.spec.serving().any(|serving| serving == node) {
@@ -172,6 +230,8 @@ async fn await_connections(access: &Access, node: &str, patience: Duration) -> a
 
 pub async fn undrain(access: &Access, format: Format, node: &str) -> anyhow::Result<Verdict> {
     mark(access, node, false).await?;
-    format.show(&json!({"node": node, "drained": false}), || format!("{node} can have addresses again\n"))?;
+    format.show(&json!({"node": node, "drained": false}), || {
+        format!("{node} can have addresses again\n")
+    })?;
     Ok(Verdict::Well)
 }

@@ -37,7 +37,11 @@ pub fn print(text: &str) -> anyhow::Result<()> {
 }
 
 impl Format {
-    pub fn render(self, data: &impl Serialize, text: impl FnOnce() -> String) -> anyhow::Result<String> {
+    pub fn render(
+        self,
+        data: &impl Serialize,
+        text: impl FnOnce() -> String,
+    ) -> anyhow::Result<String> {
         Ok(match self {
             Self::Text => text(),
             Self::Json => serde_json::to_string_pretty(data)? + "\n",
@@ -51,21 +55,29 @@ impl Format {
 }
 
 /// Columns as kubectl prints them.
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let filled = rows.into_iter().map(|row| row.map(|cell| if cell.is_empty() { "<none>".into() } else { cell }));
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let filled = rows
+        .into_iter()
+        .map(|row| row.map(|cell| if cell.is_empty() { "<none>".into() } else { cell }));
     let rows: Vec<_> = [header.map(String::from)].into_iter().chain(filled).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len() + 3).max().unwrap_or_default());
-    let line =
-        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect::<String>();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].len() + 3).max().unwrap_or_default()
+    });
+    let line = |row: &[String; N]| {
+        row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect::<String>()
+    };
     rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
 }
 
 impl Consent {
     /// Shows the steps, and returns whether to take them.
     pub fn obtain(&self, format: Format, steps: &[String]) -> anyhow::Result<bool> {
-        format
-            .show(&serde_json::json!({"steps": steps}), || steps.iter().map(|step| format!("- {step}\n")).collect())?;
+        format.show(&serde_json::json!({"steps": steps}), || {
+            steps.iter().map(|step| format!("- {step}\n")).collect()
+        })?;
         if self.yes || self.dry_run {
             return Ok(self.yes);
         }

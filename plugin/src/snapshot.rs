@@ -32,7 +32,9 @@ pub async fn assignments(access: &Access) -> anyhow::Result<Vec<VipAssignment>> 
     Ok(all)
 }
 
-pub async fn load_balancers<T: serde::de::DeserializeOwned>(access: &Access) -> anyhow::Result<Vec<T>> {
+pub async fn load_balancers<T: serde::de::DeserializeOwned>(
+    access: &Access,
+) -> anyhow::Result<Vec<T>> {
     Ok(access
         .try_list(&path(Kind::Service), ListParams::default().fields("spec.type=LoadBalancer"))
         .await?
@@ -50,15 +52,17 @@ impl Snapshot {
         })
     }
 
-    /// A tenant's snapshot has the Services of one namespace, and the addresses if the user may read those. Such a
-    /// snapshot has no Nodes.
+    /// A tenant's snapshot has the Services of one namespace, and the addresses if the user may
+    /// read those. Such a snapshot has no Nodes.
     pub async fn take_all_or_namespace(access: &Access, namespace: &str) -> anyhow::Result<Self> {
         match Self::take(access).await {
             Err(error) if error.is::<Forbidden>() => {}
             result => return result,
         }
         let load_balancers = ListParams::default().fields("spec.type=LoadBalancer");
-        let services = access.try_list(&format!("/api/v1/namespaces/{namespace}/services"), load_balancers).await?;
+        let services = access
+            .try_list(&format!("/api/v1/namespaces/{namespace}/services"), load_balancers)
+            .await?;
         Ok(Self {
             pools: Vec::new(),
             assignments: if_allowed(assignments(access).await)?,
@@ -99,7 +103,9 @@ impl Snapshot {
         let requires_endpoints = |found: &VipAssignment| {
             found.spec.settings.bgp.as_ref().is_some_and(|bgp| bgp.require_endpoints == Some(true))
         };
-        if self.services.iter().any(request::is_local) || self.assignments.iter().any(requires_endpoints) {
+        if self.services.iter().any(request::is_local)
+            || self.assignments.iter().any(requires_endpoints)
+        {
             for slice in access.list(&path(Kind::EndpointSlice)).await? {
                 cache.endpoints.set(&slice, true, Time::ZERO);
             }
@@ -121,18 +127,26 @@ impl Scheduling {
     /// Each Node, and what keeps the address from moving to it.
     pub fn objections(&self, spec: &VipAssignmentSpec) -> Vec<(&str, Option<&'static str>)> {
         // By then the grace periods are over that the operator gives to what it has only just seen.
-        let Some(constraints) = Constraints::of(&self.cache, &self.plans, &self.health, spec, AGENT_LEASE) else {
+        let Some(constraints) =
+            Constraints::of(&self.cache, &self.plans, &self.health, spec, AGENT_LEASE)
+        else {
             return Vec::new();
         };
-        let cut_off =
-            |name| (!self.unanswered_by(name).is_empty()).then_some("other nodes get no answer from it on their link");
-        let objection = |name| constraints.check_new(name).map(Unschedulable::text).or_else(|| cut_off(name));
+        let cut_off = |name| {
+            (!self.unanswered_by(name).is_empty())
+                .then_some("other nodes get no answer from it on their link")
+        };
+        let objection =
+            |name| constraints.check_new(name).map(Unschedulable::text).or_else(|| cut_off(name));
         self.cache.nodes.registered().map(|(name, _)| (name, objection(name))).collect()
     }
 
-    /// The nodes that find this one silent. One that more nodes find silent than this one is itself cut off, and is left out.
+    /// The nodes that find this one silent. One that more nodes find silent than this one is itself
+    /// cut off, and is left out.
     pub fn unanswered_by<'a>(&'a self, node: &'a str) -> Vec<&'a str> {
         let listers = |node| self.cache.nodes.finding_silent(node);
-        listers(node).filter(|observer| listers(observer).count() <= listers(node).count()).collect()
+        listers(node)
+            .filter(|observer| listers(observer).count() <= listers(node).count())
+            .collect()
     }
 }

@@ -69,7 +69,8 @@ fn readiness(ready: Option<&Condition>) -> (bool, String) {
 
 impl AddressRow {
     pub fn of(assignment: &VipAssignment) -> Self {
-        let (spec, (ready, reason)) = (assignment.spec.clone(), readiness(assignment.condition(READY)));
+        let spec = assignment.spec.clone();
+        let (ready, reason) = readiness(assignment.condition(READY));
         let holder = assignment.reported_holder().map(String::from);
         let drain_row = |drain: &Drain| DrainRow {
             node: drain.node.clone(),
@@ -94,8 +95,9 @@ impl AddressRow {
     /// With no operator, nobody would write that the agents have stopped too.
     pub fn checked(assignment: &VipAssignment, leases: Option<&Leases>) -> Self {
         let row = Self::of(assignment);
-        let is_abandoned =
-            |leases: &Leases| !leases.has_operator && !assignment.spec.planned().any(|node| leases.has_agent(node));
+        let is_abandoned = |leases: &Leases| {
+            !leases.has_operator && !assignment.spec.planned().any(|node| leases.has_agent(node))
+        };
         if row.ready && leases.is_some_and(is_abandoned) {
             return Self { ready: false, reason: Reason::AgentSilent.to_string(), ..row };
         }
@@ -104,7 +106,8 @@ impl AddressRow {
 }
 
 fn service_row(service: &Service) -> Option<ServiceRow> {
-    let ready = condition::find(&service.status.conditions, SERVICE_CONDITION).filter(|ready| !ready.is_true())?;
+    let ready = condition::find(&service.status.conditions, SERVICE_CONDITION)
+        .filter(|ready| !ready.is_true())?;
     Some(ServiceRow { service: service.key(), reason: ready.reason.clone() })
 }
 
@@ -114,15 +117,23 @@ fn pool_row(pool: &VipPool) -> PoolRow {
     PoolRow { name: pool.name().into(), used: status.used, free: status.free, ready, reason }
 }
 
-fn text(pools: &[PoolRow], addresses: &[AddressRow], services: &[ServiceRow], has_operator: bool) -> String {
-    let pool = |row: &PoolRow| [row.name.clone(), row.used.to_string(), row.free.clone(), row.reason.clone()];
+fn text(
+    pools: &[PoolRow],
+    addresses: &[AddressRow],
+    services: &[ServiceRow],
+    has_operator: bool,
+) -> String {
+    let pool = |row: &PoolRow| {
+        [row.name.clone(), row.used.to_string(), row.free.clone(), row.reason.clone()]
+    };
     let address = |row: &AddressRow| {
         let holder = row.holder.clone().unwrap_or_default();
         [
             row.address.to_string(),
             row.pool.clone(),
             format!("{:?}", row.purpose),
-            row.owners.join(",") + &row.selected_pods.map(|pods| format!(" (pods: {pods})")).unwrap_or_default(),
+            row.owners.join(",")
+                + &row.selected_pods.map(|pods| format!(" (pods: {pods})")).unwrap_or_default(),
             holder,
             row.standbys.join(","),
             if row.ready && row.unused { Reason::Unused.to_string() } else { row.reason.clone() },
@@ -135,16 +146,22 @@ fn text(pools: &[PoolRow], addresses: &[AddressRow], services: &[ServiceRow], ha
             drains.push([row.address.to_string(), node.clone(), flows, until.clone()]);
         }
     }
-    let addresses =
-        table(["ADDRESS", "POOL", "PURPOSE", "OWNER", "HOLDER", "STANDBYS", "STATE"], addresses.iter().map(address));
-    let mut text = table(["POOL", "USED", "FREE", "STATE"], pools.iter().map(pool)) + "\n" + &addresses;
+    let addresses = table(
+        ["ADDRESS", "POOL", "PURPOSE", "OWNER", "HOLDER", "STANDBYS", "STATE"],
+        addresses.iter().map(address),
+    );
+    let mut text =
+        table(["POOL", "USED", "FREE", "STATE"], pools.iter().map(pool)) + "\n" + &addresses;
     if !drains.is_empty() {
         text += "\n";
         text += &table(["ADDRESS", "DRAINING", "CONNECTIONS", "UNTIL"], drains);
     }
     if !services.is_empty() {
         text += "\n";
-        text += &table(["SERVICE", "STATE"], services.iter().map(|row| [row.service.clone(), row.reason.clone()]));
+        text += &table(
+            ["SERVICE", "STATE"],
+            services.iter().map(|row| [row.service.clone(), row.reason.clone()]),
+        );
     }
     if !has_operator {
         text += "\nNo operator is running, so this may be out of date: see its pods in Holdfast's namespace.\n";
@@ -155,19 +172,28 @@ fn text(pools: &[PoolRow], addresses: &[AddressRow], services: &[ServiceRow], ha
 async fn look(access: &Access, format: Format) -> anyhow::Result<(String, bool)> {
     // A user who may read only Holdfast's own kinds still gets the tables.
     let leases = Leases::read(access).await.ok();
-    let services: Vec<_> =
-        snapshot::load_balancers(access).await.unwrap_or_default().iter().filter_map(service_row).collect();
+    let services: Vec<_> = snapshot::load_balancers(access)
+        .await
+        .unwrap_or_default()
+        .iter()
+        .filter_map(service_row)
+        .collect();
     let pools: Vec<_> = access.ours(Kind::Pool).await?.iter().map(pool_row).collect();
-    let addresses: Vec<_> =
-        snapshot::assignments(access).await?.iter().map(|found| AddressRow::checked(found, leases.as_ref())).collect();
+    let addresses: Vec<_> = snapshot::assignments(access)
+        .await?
+        .iter()
+        .map(|found| AddressRow::checked(found, leases.as_ref()))
+        .collect();
     let operator = leases.map(|leases| leases.has_operator);
     let well = operator != Some(false)
         && services.is_empty()
         && pools.iter().all(|pool| pool.ready)
         && addresses.iter().all(|address| address.ready || address.owners.is_empty());
-    let data =
-        json!({"pools": pools, "addresses": addresses, "unservedServices": services, "operatorRunning": operator});
-    Ok((format.render(&data, || text(&pools, &addresses, &services, operator != Some(false)))?, well))
+    let data = json!({"pools": pools, "addresses": addresses, "unservedServices": services, "operatorRunning": operator});
+    Ok((
+        format.render(&data, || text(&pools, &addresses, &services, operator != Some(false)))?,
+        well,
+    ))
 }
 
 pub async fn run(access: &Access, format: Format, watch: bool) -> anyhow::Result<Verdict> {
@@ -182,7 +208,10 @@ pub async fn run(access: &Access, format: Format, watch: bool) -> anyhow::Result
         match look(access, format).await {
             Ok((now, _)) if now == shown => {}
             Ok((now, _)) => {
-                output::print(&format!("{}\n{now}", if format == Format::Yaml { "---" } else { "" }))?;
+                output::print(&format!(
+                    "{}\n{now}",
+                    if format == Format::Yaml { "---" } else { "" }
+                ))?;
                 shown = now;
             }
             Err(error) => eprintln!("error: {error:#}"),

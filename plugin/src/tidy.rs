@@ -1,4 +1,5 @@
-//! `tidy`: what kube-vip and k3s's ServiceLB leave behind. MetalLB leaves nothing on Nodes or Services that does harm.
+//! `tidy`: what kube-vip and k3s's ServiceLB leave behind. MetalLB leaves nothing on Nodes or
+//! Services that does harm.
 
 use anyhow::bail;
 use holdfast_cluster::call::{Call, Kind, Verb};
@@ -14,7 +15,8 @@ use crate::output::{Format, Verdict};
 use crate::{Consent, doctor, snapshot};
 
 const SERVICE_LABEL_PREFIX: &str = "service-provided.kube-vip.io/";
-/// Once kube-vip's cloud provider is gone, nothing removes this finalizer, and a Service's deletion hangs.
+/// Once kube-vip's cloud provider is gone, nothing removes this finalizer, and a Service's deletion
+/// hangs.
 const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 /// Older releases of ServiceLB have a finalizer of their own.
 const SERVICE_LB_FINALIZER: &str = "svccontroller.k3s.cattle.io/daemonset";
@@ -27,32 +29,44 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
     {
         bail!("{pod} still runs, and needs its labels and finalizers: remove it first");
     }
-    let (assignments, mut steps, mut calls) = (snapshot::assignments(access).await?, Vec::new(), Vec::new());
+    let assignments = snapshot::assignments(access).await?;
+    let mut steps = Vec::new();
+    let mut calls = Vec::new();
     for kind in [Kind::Node, Kind::CiliumNode] {
         for node in access.list::<Plain>(&path(kind)).await? {
             let holds = |address| {
-                assignments.iter().any(|found| found.spec.address == address && found.spec.is_holder(node.name()))
+                assignments
+                    .iter()
+                    .any(|found| found.spec.address == address && found.spec.is_holder(node.name()))
             };
             let is_stale = |(label, value): &(&String, &String)| {
                 label.starts_with(SERVICE_LABEL_PREFIX)
-                    || (*label == KUBE_VIP_HAS_IP && !Address::from_kube_vip_spelling(value).is_some_and(holds))
+                    || (*label == KUBE_VIP_HAS_IP
+                        && !Address::from_kube_vip_spelling(value).is_some_and(holds))
             };
-            let stale: Map<_, _> =
-                node.metadata.labels.iter().filter(is_stale).map(|(label, _)| (label.clone(), Value::Null)).collect();
-            steps.extend(
-                stale.keys().map(|label| format!("remove the label {label} from {} {}", kind.names().1, node.name())),
-            );
-            calls.extend(
-                (!stale.is_empty()).then(|| kind.named(node.name()).patch(json!({"metadata": {"labels": stale}}))),
-            );
+            let stale: Map<_, _> = node
+                .metadata
+                .labels
+                .iter()
+                .filter(is_stale)
+                .map(|(label, _)| (label.clone(), Value::Null))
+                .collect();
+            steps.extend(stale.keys().map(|label| {
+                format!("remove the label {label} from {} {}", kind.names().1, node.name())
+            }));
+            calls
+                .extend((!stale.is_empty()).then(|| {
+                    kind.named(node.name()).patch(json!({"metadata": {"labels": stale}}))
+                }));
         }
     }
     let nodes: Vec<Node> = access.list(&path(Kind::Node)).await?;
     for object in snapshot::load_balancers::<Value>(access).await? {
-        let (service, finalizers) =
-            (Service::deserialize(&object)?, object["metadata"]["finalizers"].as_array().cloned().unwrap_or_default());
+        let service = Service::deserialize(&object)?;
+        let finalizers = object["metadata"]["finalizers"].as_array().cloned().unwrap_or_default();
         // Any cloud's controller uses the same finalizer.
-        let was_kube_vips = service.metadata.labels.get("implementation").is_some_and(|name| name == "kube-vip");
+        let was_kube_vips =
+            service.metadata.labels.get("implementation").is_some_and(|name| name == "kube-vip");
         // ServiceLB publishes the nodes' own addresses, and serves only Services with no class.
         let is_nodes = |ip| nodes.iter().flat_map(Node::ips).any(|own| own == ip);
         let was_service_lbs = service.spec.load_balancer_class.is_none()
@@ -69,9 +83,15 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
             .iter()
             .filter_map(Value::as_str)
             .partition(|name| [FINALIZER, SERVICE_LB_FINALIZER].contains(name));
-        steps.extend(stale.iter().map(|name| format!("remove the finalizer {name} from Service {}", service.key())));
+        steps.extend(
+            stale
+                .iter()
+                .map(|name| format!("remove the finalizer {name} from Service {}", service.key())),
+        );
         if !stale.is_empty() {
-            calls.push(target().patch_at(service.version(), json!({"metadata": {"finalizers": rest}})));
+            calls.push(
+                target().patch_at(service.version(), json!({"metadata": {"finalizers": rest}})),
+            );
         }
         if was_service_lbs {
             steps.push(format!(

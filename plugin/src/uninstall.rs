@@ -26,7 +26,9 @@ const PATIENCE: Duration = Duration::from_secs(40);
 const KERNEL_FOLLOWS: Duration = Duration::from_secs(2);
 
 /// Returns what is still left when the wait times out.
-async fn wait_for(mut left: impl AsyncFnMut() -> anyhow::Result<Vec<String>>) -> anyhow::Result<Vec<String>> {
+async fn wait_for(
+    mut left: impl AsyncFnMut() -> anyhow::Result<Vec<String>>,
+) -> anyhow::Result<Vec<String>> {
     let start = Instant::now();
     loop {
         let left = left().await?;
@@ -38,10 +40,16 @@ async fn wait_for(mut left: impl AsyncFnMut() -> anyhow::Result<Vec<String>>) ->
 }
 
 /// The nodes on which a pod of this name runs.
-async fn nodes_running(access: &Access, namespace: &str, program: &str) -> anyhow::Result<Vec<String>> {
+async fn nodes_running(
+    access: &Access,
+    namespace: &str,
+    program: &str,
+) -> anyhow::Result<Vec<String>> {
     let selector = ListParams::default().labels(&format!("app.kubernetes.io/name={program}"));
-    let pods: Vec<Value> =
-        access.try_list(&format!("/api/v1/namespaces/{namespace}/pods"), selector).await?.unwrap_or_default();
+    let pods: Vec<Value> = access
+        .try_list(&format!("/api/v1/namespaces/{namespace}/pods"), selector)
+        .await?
+        .unwrap_or_default();
     Ok(pods.iter().filter_map(|pod| pod["spec"]["nodeName"].as_str().map(String::from)).collect())
 }
 
@@ -62,17 +70,26 @@ async fn release(access: &Access) -> anyhow::Result<Vec<String>> {
     let silent = wait_for(async || {
         let unreleased = |found: VipAssignment| {
             let released = found.status.unwrap_or_default().released_by;
-            found.spec.planned().filter(|node| !released.contains(node)).cloned().collect::<Vec<_>>()
+            found
+                .spec
+                .planned()
+                .filter(|node| !released.contains(node))
+                .cloned()
+                .collect::<Vec<_>>()
         };
         Ok(list().await?.into_iter().flat_map(unreleased).collect())
     })
     .await?;
-    // Routers drop a node's routes at once when its peer is deleted, and only later when its agent stops.
+    // Routers drop a node's routes at once when its peer is deleted, and only later when its agent
+    // stops.
     for kind in [Kind::Assignment, Kind::Peer] {
         access.delete(&path(kind)).await?;
     }
-    for policy in
-        access.list::<Policy>(&path(Kind::CiliumPolicy)).await?.iter().filter(|policy| policies::is_own(policy))
+    for policy in access
+        .list::<Policy>(&path(Kind::CiliumPolicy))
+        .await?
+        .iter()
+        .filter(|policy| policies::is_own(policy))
     {
         access.delete(&format!("{}/{}", path(Kind::CiliumPolicy), policy.name())).await?;
     }
@@ -84,12 +101,16 @@ async fn unmark(access: &Access) -> anyhow::Result<()> {
     eprintln!("removing labels and annotations");
     for kind in [Kind::Node, Kind::CiliumNode] {
         for Plain { metadata } in access.list(&path(kind)).await? {
-            let ours: Vec<_> = metadata.labels.keys().filter_map(|label| names::labelled_address(label)).collect();
+            let ours: Vec<_> =
+                metadata.labels.keys().filter_map(|label| names::labelled_address(label)).collect();
             // kube-vip may still be running, and using its label.
-            let copy = ours
-                .iter()
-                .any(|address| metadata.labels.get(names::KUBE_VIP_HAS_IP) == Some(&address.kube_vip_spelling()));
-            let labels = ours.into_iter().map(names::has_ip).chain(copy.then(|| names::KUBE_VIP_HAS_IP.into()));
+            let copy = ours.iter().any(|address| {
+                metadata.labels.get(names::KUBE_VIP_HAS_IP) == Some(&address.kube_vip_spelling())
+            });
+            let labels = ours
+                .into_iter()
+                .map(names::has_ip)
+                .chain(copy.then(|| names::KUBE_VIP_HAS_IP.into()));
             let labels: Map<_, _> = labels.map(|label| (label, Value::Null)).collect();
             let annotations: Map<_, _> = metadata
                 .annotations
@@ -100,7 +121,10 @@ async fn unmark(access: &Access) -> anyhow::Result<()> {
             if !labels.is_empty() || !annotations.is_empty() {
                 let mut patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
                 if metadata.finalizers.iter().any(|finalizer| finalizer == names::HANDED_OVER) {
-                    let others = metadata.finalizers.into_iter().filter(|finalizer| finalizer != names::HANDED_OVER);
+                    let others = metadata
+                        .finalizers
+                        .into_iter()
+                        .filter(|finalizer| finalizer != names::HANDED_OVER);
                     patch["metadata"]["finalizers"] = others.collect();
                 }
                 access.call(kind.named(metadata.name).patch(patch)).await?;
@@ -110,25 +134,31 @@ async fn unmark(access: &Access) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// An address that another load balancer still answers for stays in the status, which may be its only record.
+/// An address that another load balancer still answers for stays in the status, which may be its
+/// only record.
 async fn unpublish(access: &Access) -> anyhow::Result<()> {
     eprintln!("clearing Service status");
     let assignments: Vec<VipAssignment> = access.list(&path(Kind::Assignment)).await?;
-    let served =
-        assignments.iter().filter(|found| !found.condition(READY).is_some_and(|ready| ready.is(Reason::AddressInUse)));
+    let served = assignments.iter().filter(|found| {
+        !found.condition(READY).is_some_and(|ready| ready.is(Reason::AddressInUse))
+    });
     let served: BTreeSet<_> = served.map(|found| found.spec.address.0).collect();
-    for service in snapshot::load_balancers::<Service>(access).await?.iter().filter(|service| is_ours(service)) {
+    for service in
+        snapshot::load_balancers::<Service>(access).await?.iter().filter(|service| is_ours(service))
+    {
         let theirs: Vec<_> = service
             .status
             .conditions
             .iter()
             .filter(|said| ![SERVICE_CONDITION, ACCEPTED_CONDITION].contains(&said.kind.as_str()))
             .collect();
-        let mut patch =
-            json!({"metadata": {"annotations": {names::LAST_ADDRESSES: null}}, "status": {"conditions": theirs}});
+        let mut patch = json!({"metadata": {"annotations": {names::LAST_ADDRESSES: null}}, "status": {"conditions": theirs}});
         if service.published().any(|ip| served.contains(&ip)) {
-            let rest: Vec<_> =
-                service.published().filter(|ip| !served.contains(ip)).map(|ip| json!({"ip": ip})).collect();
+            let rest: Vec<_> = service
+                .published()
+                .filter(|ip| !served.contains(ip))
+                .map(|ip| json!({"ip": ip}))
+                .collect();
             patch["status"]["loadBalancer"] = json!({"ingress": rest});
             patch["metadata"]["annotations"][names::KUBE_VIP_HOST] = Value::Null;
         }
@@ -144,9 +174,12 @@ fn is_ours(service: &Service) -> bool {
 
 async fn delete_the_rest(access: &Access) -> anyhow::Result<()> {
     eprintln!("deleting definitions and permissions");
-    let (home, rbac) = (&access.home, "/apis/rbac.authorization.k8s.io/v1");
-    let definitions = holdfast_crds::definitions().into_iter().filter_map(|definition| definition.metadata.name);
-    let mut paths: Vec<_> = definitions.map(|name| format!("{}/{name}", path(Kind::Definition))).collect();
+    let home = &access.home;
+    let rbac = "/apis/rbac.authorization.k8s.io/v1";
+    let definitions =
+        holdfast_crds::definitions().into_iter().filter_map(|definition| definition.metadata.name);
+    let mut paths: Vec<_> =
+        definitions.map(|name| format!("{}/{name}", path(Kind::Definition))).collect();
     for name in ["holdfast-view", "holdfast-agent", "holdfast-operator"] {
         paths.extend([
             format!("{rbac}/clusterrolebindings/{name}"),
@@ -157,11 +190,14 @@ async fn delete_the_rest(access: &Access) -> anyhow::Result<()> {
         ]);
     }
     let policies = ["validatingadmissionpolicybindings", "validatingadmissionpolicies"];
-    paths.extend(policies.map(|kind| format!("/apis/admissionregistration.k8s.io/v1/{kind}/holdfast-agent")));
+    paths.extend(
+        policies.map(|kind| format!("/apis/admissionregistration.k8s.io/v1/{kind}/holdfast-agent")),
+    );
     paths.push(format!("/apis/policy/v1/namespaces/{home}/poddisruptionbudgets/holdfast-operator"));
     let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{home}/leases");
     for lease in access.list::<Plain>(&leases).await? {
-        if lease.name() == names::LEADER_LEASE || lease.name().starts_with(&names::agent_lease("")) {
+        if lease.name() == names::LEADER_LEASE || lease.name().starts_with(&names::agent_lease(""))
+        {
             paths.push(format!("{leases}/{}", lease.name()));
         }
     }
@@ -177,7 +213,11 @@ async fn delete_the_rest(access: &Access) -> anyhow::Result<()> {
 
 pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::Result<Verdict> {
     let assignments: Vec<VipAssignment> = access.list(&path(Kind::Assignment)).await?;
-    let services = snapshot::load_balancers::<Service>(access).await?.iter().filter(|service| is_ours(service)).count();
+    let services = snapshot::load_balancers::<Service>(access)
+        .await?
+        .iter()
+        .filter(|service| is_ours(service))
+        .count();
     let fronts: Vec<_> = assignments
         .iter()
         .filter(|found| found.spec.purpose.properties().shared_with_static_pods)
@@ -186,7 +226,11 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
     let static_pods = nodes_running(access, "kube-system", "holdfast-bootstrap").await?;
     let host = access.server.host().unwrap_or_default().trim_matches(['[', ']']);
     if static_pods.is_empty()
-        && (host, 0).to_socket_addrs().into_iter().flatten().any(|server| fronts.contains(&Address(server.ip())))
+        && (host, 0)
+            .to_socket_addrs()
+            .into_iter()
+            .flatten()
+            .any(|server| fronts.contains(&Address(server.ip())))
     {
         bail!(
             "{host} is the control plane's address, which would go halfway through: name an API server's own in --server"
@@ -205,7 +249,10 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
     steps.extend(fronts.iter().map(|front| match static_pods.is_empty() {
         true => format!("END the control plane's address {front}: no static pod takes it over"),
         false => {
-            format!("leave {front} to the static pods on {}, until you remove their manifests", static_pods.join(", "))
+            format!(
+                "leave {front} to the static pods on {}, until you remove their manifests",
+                static_pods.join(", ")
+            )
         }
     }));
     if !consent.obtain(format, &steps)? {

@@ -36,30 +36,41 @@ impl Endpoints {
     }
 
     pub fn covers(&self, service: &Service) -> bool {
-        self.listed && self.covered.as_ref().is_none_or(|names| names.contains(&service.metadata.name))
+        self.listed
+            && self.covered.as_ref().is_none_or(|names| names.contains(&service.metadata.name))
     }
 
     /// Returns the Service whose nodes may have changed.
     pub fn set(&mut self, slice: &EndpointSlice, present: bool, now: Time) -> Option<String> {
-        let service = format!("{}/{}", slice.metadata.namespace, slice.metadata.labels.get(SERVICE_NAME_LABEL)?);
+        let service = format!(
+            "{}/{}",
+            slice.metadata.namespace,
+            slice.metadata.labels.get(SERVICE_NAME_LABEL)?
+        );
         if slice.address_type == "FQDN" {
             return None;
         }
         let family = if slice.address_type == "IPv6" { Family::IPv6 } else { Family::IPv4 };
-        let mut nodes = Slice { family, serves: false, ready: BTreeSet::new(), draining: BTreeSet::new() };
+        let mut nodes =
+            Slice { family, serves: false, ready: BTreeSet::new(), draining: BTreeSet::new() };
         let endpoints = if present { &slice.endpoints[..] } else { &[] };
         for endpoint in endpoints {
             // As kube-proxy reads them: an absent `ready` or `serving` is true.
             if endpoint.conditions.ready != Some(false) {
                 nodes.serves = true;
                 nodes.ready.extend(endpoint.node_name.clone());
-            } else if endpoint.conditions.serving != Some(false) && endpoint.conditions.terminating == Some(true) {
+            } else if endpoint.conditions.serving != Some(false)
+                && endpoint.conditions.terminating == Some(true)
+            {
                 nodes.serves = true;
                 nodes.draining.extend(endpoint.node_name.clone());
             }
         }
         let slices = self.by_service.entry(service.clone()).or_default();
-        if slices.get(&slice.metadata.name).map_or(!nodes.ready.is_empty(), |old| !nodes.ready.is_subset(&old.ready)) {
+        if slices
+            .get(&slice.metadata.name)
+            .map_or(!nodes.ready.is_empty(), |old| !nodes.ready.is_subset(&old.ready))
+        {
             self.settles.insert(service.clone(), now + PROXY_SYNC);
         }
         let changed = slices.get(&slice.metadata.name) != Some(&nodes);
@@ -85,13 +96,18 @@ impl Endpoints {
         self.settles.get(service).copied().filter(|at| now < *at)
     }
 
-    /// The nodes with a ready endpoint. Nodes with one that is still serving count too if there is no other, or while
-    /// kube-proxy may not know of the other yet.
+    /// The nodes with a ready endpoint. Nodes with one that is still serving count too if there is
+    /// no other, or while kube-proxy may not know of the other yet.
     pub fn nodes(&self, service: &str, family: Family, now: Time) -> BTreeSet<&str> {
         let slices = || {
-            self.by_service.get(service).into_iter().flat_map(BTreeMap::values).filter(|slice| slice.family == family)
+            self.by_service
+                .get(service)
+                .into_iter()
+                .flat_map(BTreeMap::values)
+                .filter(|slice| slice.family == family)
         };
-        let mut nodes: BTreeSet<_> = slices().flat_map(|slice| &slice.ready).map(String::as_str).collect();
+        let mut nodes: BTreeSet<_> =
+            slices().flat_map(|slice| &slice.ready).map(String::as_str).collect();
         if nodes.is_empty() || self.settles(service, now).is_some() {
             nodes.extend(slices().flat_map(|slice| &slice.draining).map(String::as_str));
         }

@@ -28,7 +28,10 @@ impl<K: Ord + Clone, V: Ord> Index<K, V> {
         }
     }
 
-    pub fn get<Q: Ord + ?Sized>(&self, key: &Q) -> impl ExactSizeIterator<Item = &V> + use<'_, K, V, Q>
+    pub fn get<Q: Ord + ?Sized>(
+        &self,
+        key: &Q,
+    ) -> impl ExactSizeIterator<Item = &V> + use<'_, K, V, Q>
     where
         K: Borrow<Q>,
     {

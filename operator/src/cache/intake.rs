@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_cluster::change::{self, Change, Object};
 use holdfast_cluster::time::{Calendar, Time};
-use holdfast_cluster::view::{EndpointSlice, Lease, Meta, Node, Plain, Policy, Service, ServiceCidr};
+use holdfast_cluster::view::{
+    EndpointSlice, Lease, Meta, Node, Plain, Policy, Service, ServiceCidr,
+};
 use holdfast_crds::names::{DHCP_MAC, LAST_ADDRESSES};
 use holdfast_crds::{Address, BgpPeer, VipAssignment, VipNode};
 
@@ -21,7 +23,8 @@ pub enum Changed {
     /// An assignment that had the name of another address has been deleted.
     MisnamedAssignmentDeleted,
     ServiceAdded(String),
-    /// The Service has been deleted, asks for something else, or has lost an address. `published` is its former status.
+    /// The Service has been deleted, asks for something else, or has lost an address. `published`
+    /// is its former status.
     ServiceEdited {
         key: String,
         published: Vec<Address>,
@@ -77,8 +80,8 @@ pub struct ReportChange {
 }
 
 impl Cache {
-    /// An assignment that is not named after its address is left out, because only the name keeps an address from being given
-    /// out twice.
+    /// An assignment that is not named after its address is left out, because only the name keeps
+    /// an address from being given out twice.
     pub fn set_assignments(&mut self, change: Change<VipAssignment>) -> Vec<Changed> {
         let mut changes = Vec::new();
         if change.is_outdated(|assignment| self.stored(assignment.spec.address)) {
@@ -105,13 +108,18 @@ impl Cache {
             return changes;
         }
         for (key, service) in change.by_key(Service::key, self.services.keys().cloned()) {
-            let old = self.services.set(&key, service.filter(|service| service.spec.kind == "LoadBalancer"));
+            let old = self
+                .services
+                .set(&key, service.filter(|service| service.spec.kind == "LoadBalancer"));
             changes.push(match old {
                 None => Changed::ServiceAdded(key),
                 Some(old) if self.services.get(&key).is_some_and(|new| !is_edited(&old, new)) => {
                     Changed::ServiceStatus(key)
                 }
-                Some(old) => Changed::ServiceEdited { key, published: old.published().map(Address).collect() },
+                Some(old) => Changed::ServiceEdited {
+                    key,
+                    published: old.published().map(Address).collect(),
+                },
             });
         }
         changes
@@ -148,8 +156,12 @@ impl Cache {
             let info = self.nodes.entry(&name, now);
             let before = info.profile();
             info.set_node(node, now);
-            let has_label_error = info.report.as_ref().is_some_and(|report| report.label_error.is_some());
-            changes.push(Changed::Node { name, affects_scheduling: info.profile() != before || has_label_error });
+            let has_label_error =
+                info.report.as_ref().is_some_and(|report| report.label_error.is_some());
+            changes.push(Changed::Node {
+                name,
+                affects_scheduling: info.profile() != before || has_label_error,
+            });
         }
         changes
     }
@@ -157,7 +169,8 @@ impl Cache {
     pub fn set_reports(&mut self, change: Change<VipNode>, now: Time) -> Vec<Changed> {
         let mut changes = Vec::new();
         if let Change::Applied(report) = &change
-            && let Some(known) = self.nodes.get(report.name()).and_then(|info| info.report_version.as_ref())
+            && let Some(known) =
+                self.nodes.get(report.name()).and_then(|info| info.report_version.as_ref())
             && change::is_older(report.version(), known)
         {
             return changes;
@@ -165,7 +178,8 @@ impl Cache {
         for (node, object) in change.by_name(self.nodes.all.keys()) {
             let info = self.nodes.entry(&node, now);
             info.report_version = object.as_ref().map(|object| object.version().into());
-            let (report, status) = object.map(|object| (object.spec, object.status.unwrap_or_default())).unzip();
+            let (report, status) =
+                object.map(|object| (object.spec, object.status.unwrap_or_default())).unzip();
             let old_requests = std::mem::replace(&mut info.requests, status.unwrap_or_default());
             let old = info.report.as_ref();
             let new = report.as_ref();
@@ -200,7 +214,9 @@ impl Cache {
         let mut silenced = Vec::new();
         for (name, lease) in leases {
             match lease {
-                Some(lease) => agents.extend(self.nodes.observe_lease(&lease, listed, calendar, now)),
+                Some(lease) => {
+                    agents.extend(self.nodes.observe_lease(&lease, listed, calendar, now))
+                }
                 None => silenced.extend(self.nodes.remove_lease(&name)),
             }
         }
@@ -213,7 +229,10 @@ impl Cache {
     pub fn set_cilium_nodes(&mut self, change: Change<Plain>, now: Time) -> Vec<Changed> {
         let mut changes = Vec::new();
         for (name, new) in change.by_name(self.nodes.all.keys()) {
-            let old = std::mem::replace(&mut self.nodes.entry(&name, now).cilium_node, new.map(|new| new.metadata));
+            let old = std::mem::replace(
+                &mut self.nodes.entry(&name, now).cilium_node,
+                new.map(|new| new.metadata),
+            );
             changes.push(Changed::CiliumNode { name, old: old.map(Box::new) });
         }
         changes
@@ -222,7 +241,8 @@ impl Cache {
     pub fn set_policies(&mut self, change: Change<Policy>) -> Vec<Changed> {
         let mut changes = vec![Changed::Policies];
         for (name, policy) in change.by_name(self.policies.all.keys()) {
-            changes.push(Changed::Policy { addresses: self.policies.set(name.clone(), policy), name });
+            changes
+                .push(Changed::Policy { addresses: self.policies.set(name.clone(), policy), name });
         }
         changes
     }
@@ -263,7 +283,8 @@ impl Cache {
     }
 }
 
-/// The version alone does not identify an assignment: after a restore of etcd, a different write can get the same one.
+/// The version alone does not identify an assignment: after a restore of etcd, a different write
+/// can get the same one.
 fn content(assignment: &VipAssignment) -> impl PartialEq {
     (assignment.version(), &assignment.spec, &assignment.status)
 }
@@ -271,7 +292,13 @@ fn content(assignment: &VipAssignment) -> impl PartialEq {
 /// Whether the Service asks for something else, or has lost an address from its status.
 fn is_edited(old: &Service, new: &Service) -> bool {
     fn requests(service: &Service) -> impl Iterator<Item = (&String, &String)> {
-        service.metadata.annotations.iter().filter(|(key, _)| ![LAST_ADDRESSES, DHCP_MAC].contains(&key.as_str()))
+        service
+            .metadata
+            .annotations
+            .iter()
+            .filter(|(key, _)| ![LAST_ADDRESSES, DHCP_MAC].contains(&key.as_str()))
     }
-    old.spec != new.spec || !requests(old).eq(requests(new)) || old.published().any(|ip| !new.publishes(Address(ip)))
+    old.spec != new.spec
+        || !requests(old).eq(requests(new))
+        || old.published().any(|ip| !new.publishes(Address(ip)))
 }

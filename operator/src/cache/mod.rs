@@ -52,7 +52,12 @@ pub struct Cache {
 impl Cache {
     pub fn topology(&self, lookups: &Lookups) -> Topology {
         let peers = self.peers.values().map(|peer| &peer.spec);
-        let topology = Topology::of(&self.nodes, &self.api_servers, peers, self.service_cidrs.values().flatten());
+        let topology = Topology::of(
+            &self.nodes,
+            &self.api_servers,
+            peers,
+            self.service_cidrs.values().flatten(),
+        );
         Topology { names: lookups.all().clone(), ..topology }
     }
 
@@ -60,7 +65,8 @@ impl Cache {
         self.assignments.get(&address)
     }
 
-    /// A namespace that the watch has not delivered yet is taken to have only the label that every namespace has.
+    /// A namespace that the watch has not delivered yet is taken to have only the label that every
+    /// namespace has.
     fn namespace_labels(&self, service: &Service) -> Labels {
         let name = &service.metadata.namespace;
         match self.namespaces.get(name) {

@@ -1,4 +1,5 @@
-//! The nodes: their Node and CiliumNode objects, their agents' reports, and whether those agents are alive.
+//! The nodes: their Node and CiliumNode objects, their agents' reports, and whether those agents
+//! are alive.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -14,11 +15,12 @@ use holdfast_crds::timing::{AGENT_LEASE, AGENT_OVERDUE, SILENT_NODE};
 use holdfast_crds::{Address, Family, Link, Port, VipAssignmentSpec, VipNodeSpec, names};
 use k8s_openapi::jiff::Timestamp;
 
-/// The leader renews its Lease every two seconds. If the watch on Leases is quiet for longer than this, the replica may
-/// have missed agents' renewals too.
+/// The leader renews its Lease every two seconds. If the watch on Leases is quiet for longer than
+/// this, the replica may have missed agents' renewals too.
 const CONTACT_GAP: Duration = Duration::from_secs(6);
 const BETWEEN_AGINGS: Duration = Duration::from_millis(500);
-const CONTROL_PLANE_ROLES: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
+const CONTROL_PLANE_ROLES: [&str; 2] =
+    ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
 
 /// Whether a node's agent renews its Lease.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,7 +35,8 @@ pub enum Liveness {
     LongSilent,
 }
 
-/// Everything that is known under one node's name. Each of its objects can exist without the others.
+/// Everything that is known under one node's name. Each of its objects can exist without the
+/// others.
 #[derive(Default)]
 pub struct NodeInfo {
     pub node: Option<Node>,
@@ -41,7 +44,8 @@ pub struct NodeInfo {
     pub report_version: Option<String>,
     /// The VipNode's status.
     pub requests: VipNodeStatus,
-    /// The labels that have been passed on from its Node, and when this replica first saw the newest of those records.
+    /// The labels that have been passed on from its Node, and when this replica first saw the
+    /// newest of those records.
     pub transfers: Vec<LabelTransfer>,
     pub transferred: Time,
     pub lease_version: Option<String>,
@@ -90,7 +94,8 @@ impl NodeInfo {
     }
 
     pub fn is_drained(&self) -> bool {
-        let annotation = self.node.as_ref().and_then(|node| node.metadata.annotations.get(names::DRAIN));
+        let annotation =
+            self.node.as_ref().and_then(|node| node.metadata.annotations.get(names::DRAIN));
         annotation.is_some_and(|value| value == "true")
     }
 
@@ -130,7 +135,10 @@ impl NodeInfo {
 
     pub fn set_node(&mut self, node: Option<Node>, now: Time) {
         let was_ready = self.is_ready() || self.node.is_none();
-        let transfers = node.as_ref().map(|node| LabelTransfer::all_in(&node.metadata.annotations)).unwrap_or_default();
+        let transfers = node
+            .as_ref()
+            .map(|node| LabelTransfer::all_in(&node.metadata.annotations))
+            .unwrap_or_default();
         if transfers.iter().any(|new| self.transfers.iter().all(|old| old.id != new.id)) {
             self.transferred = now;
         }
@@ -159,7 +167,8 @@ impl NodeInfo {
         self.report.as_ref()?.cilium
     }
 
-    /// Until its agent has said whether Cilium runs, a node is believed to have it if there is a CiliumNode.
+    /// Until its agent has said whether Cilium runs, a node is believed to have it if there is a
+    /// CiliumNode.
     pub fn has_cilium(&self) -> bool {
         match self.cilium() {
             Some(state) => state == CiliumAgent::Running,
@@ -186,7 +195,12 @@ impl NodeInfo {
         if !spec.purpose.properties().owned_by_services {
             return None;
         }
-        self.report.as_ref()?.host_ports.iter().copied().find(|port| spec.settings.ports.contains(port))
+        self.report
+            .as_ref()?
+            .host_ports
+            .iter()
+            .copied()
+            .find(|port| spec.settings.ports.contains(port))
     }
 
     pub fn is_control_plane(&self) -> bool {
@@ -195,7 +209,8 @@ impl NodeInfo {
 
     pub fn profile(&self) -> Option<Profile> {
         let node = self.node.as_ref()?;
-        let (ips, pod_cidrs) = (node.ips().collect(), node.spec.pod_cidrs.clone());
+        let ips = node.ips().collect();
+        let pod_cidrs = node.spec.pod_cidrs.clone();
         let mut labels = Labels::new();
         for (label, value) in self.labels() {
             if !label.starts_with(names::HAS_IP_PREFIX) && label != names::KUBE_VIP_HAS_IP {
@@ -215,14 +230,18 @@ impl NodeInfo {
     /// The node's own addresses: its Node's, then those on its links.
     pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
         let links = self.report.iter().flat_map(|report| &report.links);
-        let on_links =
-            links.flat_map(|link| link.addresses.iter().filter(|own| !link.is_extra(own)).map(|own| own.addr()));
+        let on_links = links.flat_map(|link| {
+            link.addresses.iter().filter(|own| !link.is_extra(own)).map(|own| own.addr())
+        });
         self.node.iter().flat_map(Node::ips).chain(on_links)
     }
 
-    /// The node's own address in the family of a VIP: the Node's, or else one in the VIP's subnet, or else any.
+    /// The node's own address in the family of a VIP: the Node's, or else one in the VIP's subnet,
+    /// or else any.
     pub fn ip_beside(&self, vip: Address) -> Option<IpAddr> {
-        let usable = |ip: &IpAddr| Family::of(*ip) == vip.family() && *ip != vip.0 && Address(*ip).is_usable();
+        let usable = |ip: &IpAddr| {
+            Family::of(*ip) == vip.family() && *ip != vip.0 && Address(*ip).is_usable()
+        };
         let link = self.report.as_ref().and_then(|report| Link::serving(&report.links, vip, None));
         let of_node = self.node.iter().flat_map(Node::ips);
         of_node.chain(link.and_then(|link| link.own_address(vip.0))).chain(self.ips()).find(usable)
@@ -241,22 +260,28 @@ impl NodeInfo {
         let (Some(old), Some(new)) = (&old, &self.report) else {
             return AgentChange { is_heard: false, affects_scheduling: old != self.report };
         };
-        let has_carrier = |report: &VipNodeSpec| report.links.iter().filter(|link| link.carrier).count();
+        let has_carrier =
+            |report: &VipNodeSpec| report.links.iter().filter(|link| link.carrier).count();
         if has_carrier(new) < has_carrier(old) {
             self.lost_carrier = Some(now);
         }
         let VipNodeSpec { lease_error, egress, leases, taken_over, .. } = old.clone();
-        let changed = *old != VipNodeSpec { lease_error, egress, leases, taken_over, ..new.clone() };
+        let changed =
+            *old != VipNodeSpec { lease_error, egress, leases, taken_over, ..new.clone() };
         // An agent that may not renew its Lease says so here instead.
         let is_heard = new.lease_error.is_some() && new.lease_error != old.lease_error;
-        AgentChange { is_heard, affects_scheduling: (is_heard && self.sign_of_life(now)) || changed }
+        AgentChange {
+            is_heard,
+            affects_scheduling: (is_heard && self.sign_of_life(now)) || changed,
+        }
     }
 }
 
 /// How many links with carrier, subnets on those links, and established BGP sessions a node has.
 fn working_parts(report: Option<&VipNodeSpec>) -> usize {
     let Some(report) = report else { return 0 };
-    let links: usize = report.links.iter().filter(|link| link.carrier).map(|link| link.subnets.len() + 1).sum();
+    let links: usize =
+        report.links.iter().filter(|link| link.carrier).map(|link| link.subnets.len() + 1).sum();
     links + report.peerings.iter().filter(|peering| peering.established).count()
 }
 
@@ -274,7 +299,9 @@ impl NodeCache {
     }
 
     pub fn entry(&mut self, name: &str, now: Time) -> &mut NodeInfo {
-        self.all.entry(name.into()).or_insert_with(|| NodeInfo { renewed: now, ..NodeInfo::default() })
+        self.all
+            .entry(name.into())
+            .or_insert_with(|| NodeInfo { renewed: now, ..NodeInfo::default() })
     }
 
     /// Forgets a node of which no object is left. Returns whether it did.
@@ -290,7 +317,10 @@ impl NodeCache {
 
     /// The nodes that have a Node.
     pub fn registered(&self) -> impl Iterator<Item = (&str, &NodeInfo)> + Clone {
-        self.all.iter().filter(|(_, info)| info.node.is_some()).map(|(name, info)| (name.as_str(), info))
+        self.all
+            .iter()
+            .filter(|(_, info)| info.node.is_some())
+            .map(|(name, info)| (name.as_str(), info))
     }
 
     pub fn is_silent(&self, name: &str) -> bool {
@@ -298,15 +328,19 @@ impl NodeCache {
     }
 
     /// The reports of the other nodes whose agents are alive.
-    pub fn observers<'a>(&'a self, of: &'a str) -> impl Iterator<Item = (&'a str, &'a VipNodeSpec)> {
+    pub fn observers<'a>(
+        &'a self,
+        of: &'a str,
+    ) -> impl Iterator<Item = (&'a str, &'a VipNodeSpec)> {
         let live = self.registered().filter(move |(name, info)| *name != of && !info.is_overdue());
         live.filter_map(|(name, info)| Some((name, info.report.as_ref()?)))
     }
 
     /// The observers that get no answer from the node on their link.
     pub fn finding_silent<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a str> {
-        let listing =
-            self.observers(node).filter(move |(_, report)| report.silent_nodes.iter().any(|silent| silent == node));
+        let listing = self
+            .observers(node)
+            .filter(move |(_, report)| report.silent_nodes.iter().any(|silent| silent == node));
         listing.map(|(name, _)| name)
     }
 
@@ -318,32 +352,42 @@ impl NodeCache {
         calendar: Calendar,
         now: Time,
     ) -> Option<(String, AgentChange)> {
-        let name =
-            lease.spec.holder_identity.as_ref().filter(|name| names::agent_lease(name) == lease.metadata.name)?;
+        let name = lease
+            .spec
+            .holder_identity
+            .as_ref()
+            .filter(|name| names::agent_lease(name) == lease.metadata.name)?;
         let info = self.entry(name, now);
         let old_version = info.lease_version.replace(lease.metadata.resource_version.clone());
         if old_version == info.lease_version {
             return None;
         }
-        // A Lease that is listed for the first time may be years old, and only its date can tell. That date is from
-        // another machine's clock. If the clock is wrong, the next renewal shows that the agent is alive.
+        // A Lease that is listed for the first time may be years old, and only its date can tell.
+        // That date is from another machine's clock. If the clock is wrong, the next renewal shows
+        // that the agent is alive.
         let date = lease.spec.renew_time.as_ref().and_then(|date| date.parse::<Timestamp>().ok());
-        let recent =
-            date.is_some_and(|date| calendar.unix_millis(now) - date.as_millisecond() < AGENT_LEASE.as_millis() as i64);
+        let recent = date.is_some_and(|date| {
+            calendar.unix_millis(now) - date.as_millisecond() < AGENT_LEASE.as_millis() as i64
+        });
         if listed && old_version.is_none() && !recent {
             return None;
         }
-        Some((name.clone(), AgentChange { is_heard: true, affects_scheduling: info.sign_of_life(now) }))
+        Some((
+            name.clone(),
+            AgentChange { is_heard: true, affects_scheduling: info.sign_of_life(now) },
+        ))
     }
 
     /// Forgets a deleted Lease. Returns its node.
     pub fn remove_lease(&mut self, lease: &str) -> Option<String> {
-        let (name, info) = self.all.iter_mut().find(|(name, _)| names::agent_lease(name) == lease)?;
+        let (name, info) =
+            self.all.iter_mut().find(|(name, _)| names::agent_lease(name) == lease)?;
         info.lease_version.take().map(|_| name.clone())
     }
 
-    /// Ages the Leases. The caller does this on each event of their watch, which shows that the watch is current. After
-    /// a gap in those events, `forgive_gaps` starts every Lease afresh. Returns the nodes whose liveness has changed.
+    /// Ages the Leases. The caller does this on each event of their watch, which shows that the
+    /// watch is current. After a gap in those events, `forgive_gaps` starts every Lease afresh.
+    /// Returns the nodes whose liveness has changed.
     pub fn age(&mut self, now: Time, forgive_gaps: bool) -> BTreeSet<String> {
         let after_gap = self.last_contact.replace(now).is_none_or(|last| now > last + CONTACT_GAP);
         let mut changed = BTreeSet::new();

@@ -1,5 +1,6 @@
-//! Keeps the cache's pools up to date. A change to one can affect any other, so all are checked again together, and
-//! changes are gathered for longer the more pools there are. The work for any burst of changes is then linear.
+//! Keeps the cache's pools up to date. A change to one can affect any other, so all are checked
+//! again together, and changes are gathered for longer the more pools there are. The work for any
+//! burst of changes is then linear.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -34,11 +35,17 @@ impl PoolList {
         if change.is_outdated(newest) {
             return changes;
         }
-        let known = cache.pools.all.iter().map(|pool| pool.name().to_owned()).chain(self.changes.keys().cloned());
+        let known = cache
+            .pools
+            .all
+            .iter()
+            .map(|pool| pool.name().to_owned())
+            .chain(self.changes.keys().cloned());
         for (name, object) in change.by_key(|pool| pool.name().to_owned(), known) {
             match (cache.pools.get_mut(&name), object) {
                 (Some(pool), Some(object))
-                    if pool.object.metadata.uid == object.metadata.uid && pool.object.spec == object.spec =>
+                    if pool.object.metadata.uid == object.metadata.uid
+                        && pool.object.spec == object.spec =>
                 {
                     // Only its status or its metadata has changed.
                     pool.object = object;
@@ -62,7 +69,12 @@ impl PoolList {
         (self.topology_changed || !self.changes.is_empty()).then_some(self.earliest)
     }
 
-    pub fn update_cache(&mut self, cache: &mut Cache, lookups: &Lookups, now: Time) -> Option<Changed> {
+    pub fn update_cache(
+        &mut self,
+        cache: &mut Cache,
+        lookups: &Lookups,
+        now: Time,
+    ) -> Option<Changed> {
         if now < self.poll_timeout()? {
             return None;
         }
@@ -77,7 +89,8 @@ impl PoolList {
         self.earliest = now + PAUSE_PER_POOL * objects.len() as u32;
         let is_edited = !self.changes.is_empty();
         objects.append(&mut self.changes);
-        cache.pools = Pools::new(objects.into_values().flatten().collect(), topology.unwrap_or(old_topology));
+        cache.pools =
+            Pools::new(objects.into_values().flatten().collect(), topology.unwrap_or(old_topology));
         Some(Changed::Pools { is_edited })
     }
 }

@@ -8,7 +8,9 @@ use holdfast_crds::address::{UNUSABLE, dns_name};
 use holdfast_crds::bgp::Community;
 use holdfast_crds::pool::Mode;
 use holdfast_crds::range::Range;
-use holdfast_crds::{Address, Family, Problem, Purpose, Reason, VipAssignmentSpec, VipPool, VipPoolSpec};
+use holdfast_crds::{
+    Address, Family, Problem, Purpose, Reason, VipAssignmentSpec, VipPool, VipPoolSpec,
+};
 use ipnet::IpNet;
 use kube::core::Selector;
 
@@ -41,21 +43,25 @@ pub struct Pool {
     pub beyond_subnets: Option<Range>,
     pub gateways: Vec<Address>,
     pub problems: Vec<Problem>,
-    /// A setting cannot be read, so its addresses keep the settings that they have and no more are handed out.
+    /// A setting cannot be read, so its addresses keep the settings that they have and no more are
+    /// handed out.
     pub frozen: bool,
-    /// A control-plane or egress entry is not valid. The entry may be a mistyped one that is in use, so none of them is
-    /// freed.
+    /// A control-plane or egress entry is not valid. The entry may be a mistyped one that is in
+    /// use, so none of them is freed.
     pub fixed_in_doubt: bool,
     /// The control plane's addresses, with names resolved.
     pub control_plane: Vec<Address>,
-    /// The families for which the control plane's name has had no answer. An address of such a family is not freed.
+    /// The families for which the control plane's name has had no answer. An address of such a
+    /// family is not freed.
     pub unresolved: Vec<Family>,
 }
 
 /// Whether a pool's selectors admit a Service with these labels, in a namespace with those.
 pub fn admits(pool: &VipPoolSpec, namespace: &Labels, service: &Labels) -> bool {
-    Matcher::with_any(pool.namespace_selector.as_ref(), &pool.namespace_selectors).matches(namespace)
-        && Matcher::with_any(pool.service_selector.as_ref(), &pool.service_selectors).matches(service)
+    Matcher::with_any(pool.namespace_selector.as_ref(), &pool.namespace_selectors)
+        .matches(namespace)
+        && Matcher::with_any(pool.service_selector.as_ref(), &pool.service_selectors)
+            .matches(service)
 }
 
 impl Pool {
@@ -69,7 +75,11 @@ impl Pool {
 
     /// The DNS names that stand for the control plane's address.
     pub fn names(&self) -> impl Iterator<Item = String> {
-        self.spec().control_plane.iter().flat_map(|front| &front.addresses).filter_map(|text| dns_name(text))
+        self.spec()
+            .control_plane
+            .iter()
+            .flat_map(|front| &front.addresses)
+            .filter_map(|text| dns_name(text))
     }
 
     /// Whether a Service that names no address gets a lease from this pool.
@@ -77,7 +87,8 @@ impl Pool {
         self.spec().dhcp.is_some() && !self.listed.has(family)
     }
 
-    /// The addresses that it lists singly. A range that covers a node's own address is more likely a mistake.
+    /// The addresses that it lists singly. A range that covers a node's own address is more likely
+    /// a mistake.
     fn single_addresses(&self) -> impl Iterator<Item = Address> {
         let ranges = self.spec().addresses.iter().filter_map(|entry| entry.parse::<Range>().ok());
         let singles = ranges.filter(|range| range.numbers().start() == range.numbers().end());
@@ -94,7 +105,9 @@ impl Pool {
     }
 
     pub fn skips(&self, address: Address) -> bool {
-        self.spec().skip_zero_and_255 == Some(true) && address.0.is_ipv4() && matches!(address.number() as u8, 0 | 255)
+        self.spec().skip_zero_and_255 == Some(true)
+            && address.0.is_ipv4()
+            && matches!(address.number() as u8, 0 | 255)
     }
 
     /// How many of its addresses Services can still get.
@@ -119,12 +132,16 @@ impl Pool {
         };
         let name = name.as_ref().filter(|name| !topology.has_link(name))?;
         let known: Vec<_> = topology.link_names.iter().take(8).map(String::as_str).collect();
-        let cure =
-            if known.is_empty() { "start the agents".into() } else { format!("use one of {}", known.join(", ")) };
+        let cure = if known.is_empty() {
+            "start the agents".into()
+        } else {
+            format!("use one of {}", known.join(", "))
+        };
         Some(Reason::NoLink.because(format!("{field}: no node has a link named {name}: {cure}")))
     }
 
-    /// A pool may cover some of the cluster's own addresses. A pool is a mistake if it covers nothing else.
+    /// A pool may cover some of the cluster's own addresses. A pool is a mistake if it covers
+    /// nothing else.
     fn nothing_left(&self, topology: &Topology) -> Option<Problem> {
         if self.usable.count(false) > 0 || !self.problems.is_empty() {
             return None;
@@ -162,26 +179,33 @@ impl Pool {
                 ("egress.namespaceSelector", &entry.namespace_selector),
                 ("egress.podSelector", &entry.pod_selector),
             ]);
-            if let Ok(Err(cause)) =
-                entry.address.parse().map(|address: Address| egress::of_entry(entry, position, address.family()))
+            if let Ok(Err(cause)) = entry
+                .address
+                .parse()
+                .map(|address: Address| egress::of_entry(entry, position, address.family()))
             {
-                pool.problems.push(Reason::InvalidEntry.because(format!("{}: {cause}", entry.name)));
+                pool.problems
+                    .push(Reason::InvalidEntry.because(format!("{}: {cause}", entry.name)));
             }
         }
-        let selectors = selectors.into_iter().filter_map(|(field, selector)| Some((field, selector.as_ref()?)));
+        let selectors =
+            selectors.into_iter().filter_map(|(field, selector)| Some((field, selector.as_ref()?)));
         let lists = [
             ("nodeSelectors", &spec.node_selectors),
             ("namespaceSelectors", &spec.namespace_selectors),
             ("serviceSelectors", &spec.service_selectors),
         ];
-        let lists = lists
-            .into_iter()
-            .chain(spec.advertisements.iter().map(|routes| ("advertisements.nodeSelectors", &routes.node_selectors)));
-        let selectors =
-            selectors.chain(lists.flat_map(|(field, list)| list.iter().map(move |selector| (field, selector))));
-        for (field, selector) in
-            selectors.chain(spec.preferred_nodes.iter().map(|preferred| ("preferredNodes", &preferred.selector)))
-        {
+        let lists = lists.into_iter().chain(
+            spec.advertisements
+                .iter()
+                .map(|routes| ("advertisements.nodeSelectors", &routes.node_selectors)),
+        );
+        let selectors = selectors.chain(
+            lists.flat_map(|(field, list)| list.iter().map(move |selector| (field, selector))),
+        );
+        for (field, selector) in selectors.chain(
+            spec.preferred_nodes.iter().map(|preferred| ("preferredNodes", &preferred.selector)),
+        ) {
             if let Err(error) = Selector::try_from(selector.clone()) {
                 pool.problems.push(Reason::InvalidSelector.because(format!(
                     "{field} is not valid ({error}): use In or NotIn with values, or Exists or DoesNotExist without"
@@ -191,9 +215,10 @@ impl Pool {
         for gateway in &spec.gateways {
             match gateway.parse() {
                 Ok(gateway) => pool.gateways.push(gateway),
-                Err(error) => pool
-                    .problems
-                    .push(Reason::InvalidEntry.because(format!("gateways: {error}: give the router's address"))),
+                Err(error) => pool.problems.push(
+                    Reason::InvalidEntry
+                        .because(format!("gateways: {error}: give the router's address")),
+                ),
             }
         }
         let of_advertisements = spec.advertisements.iter().flat_map(|routes| &routes.communities);
@@ -201,7 +226,8 @@ impl Pool {
         let communities = communities.filter_map(|text| text.parse::<Community>().err());
         pool.problems.extend(communities.map(|error| Reason::InvalidEntry.because(error)));
         for text in spec.vlan.iter().flat_map(|vlan| vlan.read_subnets().filter_map(Result::err)) {
-            let message = format!("vlan.subnets: {text:?} is not a subnet: write it like 192.0.2.0/24");
+            let message =
+                format!("vlan.subnets: {text:?} is not a subnet: write it like 192.0.2.0/24");
             pool.problems.push(Reason::InvalidEntry.because(message));
         }
         pool.frozen = !pool.problems.is_empty();
@@ -228,7 +254,9 @@ pub struct Pools {
 impl Pools {
     pub fn new(mut objects: Vec<VipPool>, topology: Topology) -> Self {
         // Where pools overlap the older one wins, so that a new pool disturbs nothing.
-        objects.sort_by_key(|pool| (pool.metadata.creation_timestamp.clone(), pool.metadata.name.clone()));
+        objects.sort_by_key(|pool| {
+            (pool.metadata.creation_timestamp.clone(), pool.metadata.name.clone())
+        });
         let mut pools = Self { topology, ..Self::default() };
         let mut in_older_pools = Space::default();
         for mut pool in objects.into_iter().map(Pool::read) {
@@ -257,12 +285,18 @@ impl Pools {
                     "{range} is loopback, multicast, link-local or reserved, and is never handed out: remove it"
                 )));
             }
-            for space in [&unusable, &reserved, &pools.topology.occupied, &pools.topology.node_ips, &pools.topology.api]
-            {
+            for space in [
+                &unusable,
+                &reserved,
+                &pools.topology.occupied,
+                &pools.topology.node_ips,
+                &pools.topology.api,
+            ] {
                 pool.usable.subtract(space);
             }
             if pools.topology.has_one_node {
-                let is_own = |address: &Address| pools.topology.own.contains(address) && address.is_usable();
+                let is_own =
+                    |address: &Address| pools.topology.own.contains(address) && address.is_usable();
                 for address in pool.single_addresses().filter(is_own).collect::<Vec<_>>() {
                     if pool.listed.contains(address) {
                         pool.usable.insert(address);
@@ -285,10 +319,19 @@ impl Pools {
             pool.unasked = pool.usable.clone();
             pool.unasked.subtract(&pools.topology.cluster_subnets);
             pool.unasked.subtract(&pools.topology.added_by_others);
-            pool.problems.extend(pool.missing_link(&pools.topology).or_else(|| pool.nothing_left(&pools.topology)));
+            pool.problems.extend(
+                pool.missing_link(&pools.topology).or_else(|| pool.nothing_left(&pools.topology)),
+            );
         }
-        pools.all.sort_by_key(|pool| (pool.spec().priority.unwrap_or(i32::MAX), pool.name().to_owned()));
-        pools.places = pools.all.iter().enumerate().map(|(place, pool)| (pool.name().to_owned(), place)).collect();
+        pools
+            .all
+            .sort_by_key(|pool| (pool.spec().priority.unwrap_or(i32::MAX), pool.name().to_owned()));
+        pools.places = pools
+            .all
+            .iter()
+            .enumerate()
+            .map(|(place, pool)| (pool.name().to_owned(), place))
+            .collect();
         pools
     }
 
@@ -296,10 +339,18 @@ impl Pools {
     fn check_vlan(&self, pool: &mut Pool) {
         let Some(vlan) = &pool.object.spec.vlan else { return };
         let differs = |older: &&Pool| {
-            older.spec().vlan.as_ref().is_some_and(|theirs| theirs.id == vlan.id && theirs.parent != vlan.parent)
+            older
+                .spec()
+                .vlan
+                .as_ref()
+                .is_some_and(|theirs| theirs.id == vlan.id && theirs.parent != vlan.parent)
         };
         if let Some(older) = self.all.iter().find(differs) {
-            let message = format!("pool {} has VLAN {} on another parent: give both the same", older.name(), vlan.id);
+            let message = format!(
+                "pool {} has VLAN {} on another parent: give both the same",
+                older.name(),
+                vlan.id
+            );
             pool.problems.push(Reason::Overlap.because(message));
             pool.frozen = true;
         }
@@ -308,14 +359,18 @@ impl Pools {
     /// The control plane's entries, with each DNS name replaced by its addresses.
     fn resolve_control_plane(&self, pool: &mut Pool) -> Vec<String> {
         let mut entries = Vec::new();
-        for text in pool.object.spec.control_plane.iter().flat_map(|control_plane| &control_plane.addresses) {
+        for text in
+            pool.object.spec.control_plane.iter().flat_map(|control_plane| &control_plane.addresses)
+        {
             let Some(name) = dns_name(text) else {
                 entries.push(text.clone());
                 continue;
             };
             let lookup = self.topology.names.get(&name).cloned().unwrap_or_default();
             entries.extend(lookup.addresses.values().map(Address::to_string));
-            pool.unresolved.extend(Family::ALL.into_iter().filter(|family| !lookup.addresses.contains_key(family)));
+            pool.unresolved.extend(
+                Family::ALL.into_iter().filter(|family| !lookup.addresses.contains_key(family)),
+            );
             pool.problems.extend(lookup.problem(&name));
         }
         pool.control_plane = entries.iter().filter_map(|text| text.parse().ok()).collect();
@@ -325,11 +380,14 @@ impl Pools {
     fn read_fixed(&mut self, pool: &mut Pool) {
         let control_plane = self.resolve_control_plane(pool);
         let spec = &pool.object.spec;
-        let control_plane = control_plane.iter().map(|text| (text, Purpose::ControlPlane, CONTROL_PLANE_OWNER));
+        let control_plane =
+            control_plane.iter().map(|text| (text, Purpose::ControlPlane, CONTROL_PLANE_OWNER));
         let mut control_plane_families = Vec::new();
-        for (text, purpose, owner) in control_plane
-            .chain(spec.egress.iter().map(|egress| (&egress.address, Purpose::Egress, egress.name.as_str())))
-        {
+        for (text, purpose, owner) in control_plane.chain(
+            spec.egress
+                .iter()
+                .map(|egress| (&egress.address, Purpose::Egress, egress.name.as_str())),
+        ) {
             let (reason, cause) = match text.parse::<Address>() {
                 Err(_) => {
                     (Reason::InvalidEntry, "is not an IP address: give one address, with no prefix length".into())
@@ -382,14 +440,17 @@ impl Pools {
         self.all.get_mut(*self.places.get(name)?)
     }
 
-    /// The pool that has the address for Services: the one by which its plan leases it, or else the one that lists it.
+    /// The pool that has the address for Services: the one by which its plan leases it, or else the
+    /// one that lists it.
     pub fn offering(&self, address: Address, plan: Option<&VipAssignmentSpec>) -> Option<&Pool> {
         let leased = plan.filter(|spec| spec.settings.dhcp.is_some());
-        let pool = leased.and_then(|spec| self.get(&spec.pool)).filter(|pool| pool.spec().dhcp.is_some());
+        let pool =
+            leased.and_then(|spec| self.get(&spec.pool)).filter(|pool| pool.spec().dhcp.is_some());
         pool.or_else(|| self.listing(address))
     }
 
-    /// The pool whose settings an address takes. A Service's address that no pool offers stays with the pool that it came from.
+    /// The pool whose settings an address takes. A Service's address that no pool offers stays with
+    /// the pool that it came from.
     pub fn governing(&self, spec: &VipAssignmentSpec) -> Option<&Pool> {
         if spec.purpose.properties().owned_by_services {
             return self.offering(spec.address, Some(spec)).or_else(|| self.get(&spec.pool));

@@ -15,9 +15,14 @@ const KUBE_VIP_LEASE: &str = "kube-vip.io/requestedIP";
 /// The first octets of the MACs that Holdfast makes up for DHCP. No vendor's card has them.
 pub const DHCP_MAC_PREFIX: [u8; 2] = [0x02, 0x48];
 /// In each list, the first that is present wins.
-const ADDRESSES: [&str; 4] =
-    [names::ADDRESSES, "metallb.io/loadBalancerIPs", "metallb.universe.tf/loadBalancerIPs", KUBE_VIP_ADDRESSES];
-const POOL: [&str; 3] = [names::POOL, "metallb.io/address-pool", "metallb.universe.tf/address-pool"];
+const ADDRESSES: [&str; 4] = [
+    names::ADDRESSES,
+    "metallb.io/loadBalancerIPs",
+    "metallb.universe.tf/loadBalancerIPs",
+    KUBE_VIP_ADDRESSES,
+];
+const POOL: [&str; 3] =
+    [names::POOL, "metallb.io/address-pool", "metallb.universe.tf/address-pool"];
 const SHARING_KEY: [&str; 3] =
     [names::SHARING_KEY, "metallb.io/allow-shared-ip", "metallb.universe.tf/allow-shared-ip"];
 
@@ -41,14 +46,19 @@ impl Classes {
             None => self.classless,
             Some(class) => class == names::CLASS || self.others.contains(class),
         };
-        let ignored = annotation(service, &[KUBE_VIP_IGNORE]).is_some_and(|(_, value)| value == "true");
-        class && !ignored && service.spec.kind == "LoadBalancer" && service.metadata.deletion_timestamp.is_none()
+        let ignored =
+            annotation(service, &[KUBE_VIP_IGNORE]).is_some_and(|(_, value)| value == "true");
+        class
+            && !ignored
+            && service.spec.kind == "LoadBalancer"
+            && service.metadata.deletion_timestamp.is_none()
     }
 }
 
 fn annotation<'a>(service: &'a Service, keys: &[&'static str]) -> Option<(&'static str, &'a str)> {
     keys.iter().find_map(|key| {
-        Some((*key, service.metadata.annotations.get(*key)?.trim())).filter(|(_, value)| !value.is_empty())
+        Some((*key, service.metadata.annotations.get(*key)?.trim()))
+            .filter(|(_, value)| !value.is_empty())
     })
 }
 
@@ -60,9 +70,11 @@ pub fn sharing_key(service: &Service) -> Option<&str> {
     Some(annotation(service, &SHARING_KEY)?.1)
 }
 
-/// The addresses that the Service had when the operator last wrote to it. A copy under another name has had none.
+/// The addresses that the Service had when the operator last wrote to it. A copy under another name
+/// has had none.
 pub fn last_addresses(service: &Service) -> Vec<Address> {
-    let value = annotation(service, &[names::LAST_ADDRESSES]).and_then(|(_, value)| value.split_once('='));
+    let value =
+        annotation(service, &[names::LAST_ADDRESSES]).and_then(|(_, value)| value.split_once('='));
     let list = value.filter(|(key, _)| *key == service.key()).map_or("", |(_, list)| list);
     list.split(',').take(2).filter_map(|text| text.parse().ok()).collect()
 }
@@ -74,16 +86,29 @@ pub fn spell_last_addresses(service: &Service, addresses: &[Address]) -> Option<
 
 /// The first of the Service's annotations that looks as if Holdfast acted on it, and has no effect.
 pub fn idle_annotation(service: &Service) -> Option<Problem> {
-    let known = [names::ADDRESSES, names::POOL, names::SHARING_KEY, names::HOSTNAME, names::DHCP_MAC, names::UPNP];
+    let known = [
+        names::ADDRESSES,
+        names::POOL,
+        names::SHARING_KEY,
+        names::HOSTNAME,
+        names::DHCP_MAC,
+        names::UPNP,
+    ];
     let is_unknown = |key: &&String| {
-        key.starts_with("holdfast.dev/") && !known.contains(&key.as_str()) && *key != names::LAST_ADDRESSES
+        key.starts_with("holdfast.dev/")
+            && !known.contains(&key.as_str())
+            && *key != names::LAST_ADDRESSES
     };
     if let Some(key) = service.metadata.annotations.keys().find(is_unknown) {
-        let message = format!("the annotation {key} has no effect: use one of {}, or remove it", known.join(", "));
+        let message = format!(
+            "the annotation {key} has no effect: use one of {}, or remove it",
+            known.join(", ")
+        );
         return Some(Reason::UnknownAnnotation.because(message));
     }
     let invalid = |(key, value): (&str, &str), cure: &str| {
-        Reason::InvalidRequest.because(format!("{key}: {:?} has no effect: {cure}", format!("{value:.100}")))
+        Reason::InvalidRequest
+            .because(format!("{key}: {:?} has no effect: {cure}", format!("{value:.100}")))
     };
     if let Some(given) = annotation(service, &[names::HOSTNAME, KUBE_VIP_HOSTNAME])
         && hostname(service).is_none()
@@ -95,8 +120,10 @@ pub fn idle_annotation(service: &Service) -> Option<Problem> {
     {
         return Some(invalid(given, "give a MAC that begins with 02:48"));
     }
-    let is_switch = |value: &str| ["true", "false"].iter().any(|word| value.eq_ignore_ascii_case(word));
-    if let Some(given) = annotation(service, &[names::UPNP]).filter(|(_, value)| !is_switch(value)) {
+    let is_switch =
+        |value: &str| ["true", "false"].iter().any(|word| value.eq_ignore_ascii_case(word));
+    if let Some(given) = annotation(service, &[names::UPNP]).filter(|(_, value)| !is_switch(value))
+    {
         return Some(invalid(given, "give true or false"));
     }
     families(service).iter().find_map(|family| egress::of_service(service, *family).err())
@@ -108,12 +135,20 @@ pub fn agree_to_share(one: &Service, other: &Service, address: Address) -> bool 
         annotation(service, &[KUBE_VIP_ADDRESSES])
             .is_some_and(|(_, list)| list.split(',').any(|text| text.parse() == Ok(address)))
     };
-    (sharing_key(one).is_some() && sharing_key(one) == sharing_key(other)) || (repeats(one) && repeats(other))
+    (sharing_key(one).is_some() && sharing_key(one) == sharing_key(other))
+        || (repeats(one) && repeats(other))
 }
 
 /// Whether one of kube-vip's annotations means to Holdfast what it does to kube-vip.
 pub fn is_honoured(key: &str) -> bool {
-    [KUBE_VIP_ADDRESSES, KUBE_VIP_IGNORE, KUBE_VIP_INTERFACE, names::KUBE_VIP_HOST, names::KUBE_VIP_UPNP].contains(&key)
+    [
+        KUBE_VIP_ADDRESSES,
+        KUBE_VIP_IGNORE,
+        KUBE_VIP_INTERFACE,
+        names::KUBE_VIP_HOST,
+        names::KUBE_VIP_UPNP,
+    ]
+    .contains(&key)
         || [KUBE_VIP_HOSTNAME, KUBE_VIP_MAC, KUBE_VIP_LEASE].contains(&key)
         || egress::ANNOTATIONS.contains(&key)
 }
@@ -149,13 +184,20 @@ pub fn dhcp_mac(service: &Service) -> Option<Mac> {
 
 /// The MAC and the client identifier with which kube-vip has leased the Service's address.
 pub fn kube_vips_client(service: &Service) -> Option<(Mac, Option<String>)> {
-    let mac = Mac::try_from(annotation(service, &[KUBE_VIP_MAC])?.1.split(',').next()?.trim().to_owned()).ok()?;
-    let id = annotation(service, &[KUBE_VIP_HOSTNAME]).map(|(_, name)| name).filter(|name| dns_name(name).is_some());
+    let mac =
+        Mac::try_from(annotation(service, &[KUBE_VIP_MAC])?.1.split(',').next()?.trim().to_owned())
+            .ok()?;
+    let id = annotation(service, &[KUBE_VIP_HOSTNAME])
+        .map(|(_, name)| name)
+        .filter(|name| dns_name(name).is_some());
     Some((mac, id.map(String::from)))
 }
 
 pub fn kube_vips_lease(service: &Service) -> impl Iterator<Item = Address> {
-    annotation(service, &[KUBE_VIP_LEASE]).into_iter().flat_map(|(_, list)| list.split(',')).flat_map(str::parse)
+    annotation(service, &[KUBE_VIP_LEASE])
+        .into_iter()
+        .flat_map(|(_, list)| list.split(','))
+        .flat_map(str::parse)
 }
 
 /// The addresses that a Service asks for.
@@ -169,17 +211,28 @@ pub struct Request {
 }
 
 pub fn read(service: &Service) -> Result<Request, Problem> {
-    let field =
-        service.spec.load_balancer_ip.as_deref().filter(|ip| !ip.is_empty()).map(|ip| ("spec.loadBalancerIP", ip));
-    let (mut request, mut given) = (Request::default(), Vec::new());
-    let Some((source, list)) = annotation(service, &ADDRESSES).or(field) else { return Ok(request) };
+    let field = service
+        .spec
+        .load_balancer_ip
+        .as_deref()
+        .filter(|ip| !ip.is_empty())
+        .map(|ip| ("spec.loadBalancerIP", ip));
+    let mut request = Request::default();
+    let mut given = Vec::new();
+    let Some((source, list)) = annotation(service, &ADDRESSES).or(field) else {
+        return Ok(request);
+    };
     for text in list.split(',').map(str::trim).filter(|text| !text.is_empty()) {
         let quoted: String = text.chars().take(100).collect();
-        let refuse = |cause: &str| Err(Reason::InvalidRequest.because(format!("{source}: {quoted:?} {cause}")));
+        let refuse = |cause: &str| {
+            Err(Reason::InvalidRequest.because(format!("{source}: {quoted:?} {cause}")))
+        };
         let Ok(address) = text.parse::<Address>() else {
             match dns_name(text) {
                 Some(name) if request.name.is_none() => request.name = Some(name),
-                Some(_) => return refuse("is a second DNS name: give one, with a record for each family"),
+                Some(_) => {
+                    return refuse("is a second DNS name: give one, with a record for each family");
+                }
                 None => {
                     return refuse(
                         "is not an IP address or a DNS name: give one address per family, joined by a comma",
@@ -189,7 +242,9 @@ pub fn read(service: &Service) -> Result<Request, Problem> {
             continue;
         };
         if !families(service).contains(&address.family()) {
-            return refuse("is of a family that the Service lacks: change ipFamilies or the address");
+            return refuse(
+                "is of a family that the Service lacks: change ipFamilies or the address",
+            );
         }
         if given.contains(&address.family()) {
             return refuse("is the second address of its family: give one per family");

@@ -11,17 +11,19 @@ use super::request;
 #[derive(Default)]
 pub struct Services {
     all: BTreeMap<String, Service>,
-    /// The Services, by the addresses in their status. Such an address is not given to another Service, whoever wrote
-    /// it there.
+    /// The Services, by the addresses in their status. Such an address is not given to another
+    /// Service, whoever wrote it there.
     pub by_published: Index<Address, String>,
     /// The Services, by their cluster IPs and external IPs.
     pub by_other_address: Index<Address, String>,
-    /// The Services, by the addresses that they ask for, or had before they were restored from a backup.
+    /// The Services, by the addresses that they ask for, or had before they were restored from a
+    /// backup.
     pub by_requested: Index<Address, String>,
     /// The Services, by the DNS names that they ask for.
     pub by_dns_name: Index<String, String>,
     pub by_sharing_key: Index<String, String>,
-    /// The Services, by their name without the namespace, which is how their EndpointSlices are selected.
+    /// The Services, by their name without the namespace, which is how their EndpointSlices are
+    /// selected.
     pub by_name: Index<String, String>,
 }
 
@@ -51,11 +53,20 @@ impl Services {
         for ip in service.published() {
             self.by_published.set(&Address(ip), key.into(), present);
         }
-        for address in service.spec.cluster_ips.iter().chain(&service.spec.external_ips).flat_map(|text| text.parse()) {
+        for address in service
+            .spec
+            .cluster_ips
+            .iter()
+            .chain(&service.spec.external_ips)
+            .flat_map(|text| text.parse())
+        {
             self.by_other_address.set(&address, key.into(), present);
         }
-        let before_restore =
-            if service.published().next().is_none() { request::last_addresses(service) } else { Vec::new() };
+        let before_restore = if service.published().next().is_none() {
+            request::last_addresses(service)
+        } else {
+            Vec::new()
+        };
         let request = request::read(service).unwrap_or_default();
         if let Some(name) = &request.name {
             self.by_dns_name.set(name, key.into(), present);

@@ -33,9 +33,9 @@ impl Space {
     }
 
     pub fn ranges(&self) -> impl Iterator<Item = Range> {
-        Family::ALL
-            .into_iter()
-            .flat_map(|family| self.0[family as usize].iter().map(move |numbers| Range::from_numbers(family, numbers)))
+        Family::ALL.into_iter().flat_map(|family| {
+            self.0[family as usize].iter().map(move |numbers| Range::from_numbers(family, numbers))
+        })
     }
 
     pub fn subtract(&mut self, other: &Space) {
@@ -50,7 +50,8 @@ impl Space {
             *ours.start().max(theirs.start())..=*ours.end().min(theirs.end())
         };
         Self([0, 1].map(|family| {
-            let overlaps = |ours| other.0[family].overlapping(ours).map(move |theirs| clip(ours, theirs));
+            let overlaps =
+                |ours| other.0[family].overlapping(ours).map(move |theirs| clip(ours, theirs));
             self.0[family].iter().flat_map(overlaps).collect()
         }))
     }
@@ -62,7 +63,9 @@ impl Space {
         taken: &'a Space,
         descending: bool,
     ) -> Box<dyn Iterator<Item = Address> + 'a> {
-        let gaps = self.0[family as usize].iter().flat_map(move |range| taken.0[family as usize].gaps(range));
+        let gaps = self.0[family as usize]
+            .iter()
+            .flat_map(move |range| taken.0[family as usize].gaps(range));
         let address = move |number| Address::from_number(family, number);
         if descending {
             Box::new(gaps.collect::<Vec<_>>().into_iter().flatten().rev().map(address))
@@ -107,9 +110,10 @@ mod tests {
 
     #[test]
     fn free_addresses_come_from_either_end_without_walking_the_range() {
-        let (pool, taken) =
-            (space(&["2001:db8::/64"]), space(&["2001:db8::-2001:db8::ffff", "2001:db8::ffff:ffff:ffff:ffff"]));
-        let first = |descending| pool.free(Family::IPv6, &taken, descending).next().unwrap().to_string();
+        let pool = space(&["2001:db8::/64"]);
+        let taken = space(&["2001:db8::-2001:db8::ffff", "2001:db8::ffff:ffff:ffff:ffff"]);
+        let first =
+            |descending| pool.free(Family::IPv6, &taken, descending).next().unwrap().to_string();
         assert_eq!([first(false), first(true)], ["2001:db8::1:0", "2001:db8::ffff:ffff:ffff:fffe"]);
     }
 

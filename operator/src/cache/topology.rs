@@ -13,16 +13,20 @@ use crate::dns::Lookup;
 
 #[derive(Default, PartialEq)]
 pub struct Topology {
-    /// The nodes' addresses on their links, routers and BGP peers, and network and broadcast addresses.
+    /// The nodes' addresses on their links, routers and BGP peers, and network and broadcast
+    /// addresses.
     pub occupied: Space,
-    /// The addresses in the Nodes' status. kubelet may have taken another tool's VIP for one, so these are not handed
-    /// to Services but may be the control plane's or an egress address.
+    /// The addresses in the Nodes' status. kubelet may have taken another tool's VIP for one, so
+    /// these are not handed to Services but may be the control plane's or an egress address.
     pub node_ips: Space,
-    /// The addresses of API servers and of static pods. These addresses may be the control plane's, and nothing else's.
+    /// The addresses of API servers and of static pods. These addresses may be the control plane's,
+    /// and nothing else's.
     pub api: Space,
-    /// The subnets of pods and of cluster IPs. Some CNIs ignore the former, so a Service that has such an address keeps it.
+    /// The subnets of pods and of cluster IPs. Some CNIs ignore the former, so a Service that has
+    /// such an address keeps it.
     pub cluster_subnets: Space,
-    /// The addresses that other programs have added to nodes. A Service may ask for one, and gets it when it has gone.
+    /// The addresses that other programs have added to nodes. A Service may ask for one, and gets
+    /// it when it has gone.
     pub added_by_others: Space,
     pub subnets: Space,
     /// The families for which some node has a default route.
@@ -42,9 +46,14 @@ impl Topology {
         peers: impl Iterator<Item = &'a BgpPeerSpec>,
         service_cidrs: impl Iterator<Item = &'a String>,
     ) -> Self {
-        let mut topology = Self { has_one_node: nodes.registered().count() == 1, ..Self::default() };
-        let pod_cidrs = nodes.all.values().flat_map(|info| &info.node).flat_map(|node| &node.spec.pod_cidrs);
-        for cidr in pod_cidrs.map(|cidr| cidr.parse::<IpNet>()).chain(service_cidrs.map(|cidr| cidr.parse())).flatten()
+        let mut topology =
+            Self { has_one_node: nodes.registered().count() == 1, ..Self::default() };
+        let pod_cidrs =
+            nodes.all.values().flat_map(|info| &info.node).flat_map(|node| &node.spec.pod_cidrs);
+        for cidr in pod_cidrs
+            .map(|cidr| cidr.parse::<IpNet>())
+            .chain(service_cidrs.map(|cidr| cidr.parse()))
+            .flatten()
         {
             topology.cluster_subnets.insert(cidr);
         }
@@ -82,7 +91,8 @@ impl Topology {
             }
             self.own.insert(Address(own.addr()));
             self.occupied.insert(Address(own.addr()));
-            // A subnet of two addresses has neither a network nor a broadcast address (RFC 3021 and 6164).
+            // A subnet of two addresses has neither a network nor a broadcast address (RFC 3021 and
+            // 6164).
             if own.prefix_len() + 1 < own.max_prefix_len() {
                 self.occupied.insert(Address(own.network()));
                 if own.addr().is_ipv4() {
@@ -99,14 +109,18 @@ impl Topology {
     }
 
     pub fn has_link(&self, interface: &str) -> bool {
-        self.link_names.contains(interface) || (interface == DEFAULT_ROUTE && !self.default_routes.is_empty())
+        self.link_names.contains(interface)
+            || (interface == DEFAULT_ROUTE && !self.default_routes.is_empty())
     }
 
     /// What the cluster uses the address for, as the end of a sentence about it.
     pub fn use_of(&self, address: Address) -> Option<&'static str> {
         let uses = [
             (&self.node_ips, "is a node's own address"),
-            (&self.occupied, "is a node's own address, a router's, or a network or broadcast address"),
+            (
+                &self.occupied,
+                "is a node's own address, a router's, or a network or broadcast address",
+            ),
             (&self.api, "belongs to an API server, or to the static pods of the control plane"),
             (&self.cluster_subnets, "is in the subnet of pods or of cluster IPs"),
             (&self.added_by_others, "has been put on a node by another program"),

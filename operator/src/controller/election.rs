@@ -1,4 +1,5 @@
-//! Which replica leads. Safety does not rest on it: every write is conditional, and two leaders only waste work.
+//! Which replica leads. Safety does not rest on it: every write is conditional, and two leaders
+//! only waste work.
 
 use std::time::Duration;
 
@@ -12,7 +13,8 @@ use serde_json::json;
 
 const RENEWAL: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(500);
-/// A leader that cannot renew its Lease stops leading after this, which is before the other replica takes over.
+/// A leader that cannot renew its Lease stops leading after this, which is before the other replica
+/// takes over.
 const TENURE: Duration = Duration::from_secs(8);
 const EXPIRY: Duration = Duration::from_secs(10);
 const LONGEST_EXPIRY: Duration = Duration::from_secs(80);
@@ -26,7 +28,8 @@ pub struct Election {
     leads_until: Time,
     sent: Option<Time>,
     earliest: Time,
-    /// How long a write of the Lease takes, in whole seconds. On a slow API the Lease lasts longer by twice that.
+    /// How long a write of the Lease takes, in whole seconds. On a slow API the Lease lasts longer
+    /// by twice that.
     latency: Duration,
 }
 
@@ -43,10 +46,16 @@ impl Election {
         now < self.leads_until && self.holder() == Some(&self.identity)
     }
 
-    /// Takes the Lease from the watch or from a reply. A list is believed even if its version has gone back.
+    /// Takes the Lease from the watch or from a reply. A list is believed even if its version has
+    /// gone back.
     pub fn observe(&mut self, lease: Option<Lease>, listed: bool, now: Time) {
-        let outdated = lease.as_ref().zip(self.lease.as_ref()).is_some_and(|(new, known)| new.is_older_than(known));
-        if (listed || !outdated) && self.lease.as_ref().map(Object::version) != lease.as_ref().map(Object::version) {
+        let outdated = lease
+            .as_ref()
+            .zip(self.lease.as_ref())
+            .is_some_and(|(new, known)| new.is_older_than(known));
+        if (listed || !outdated)
+            && self.lease.as_ref().map(Object::version) != lease.as_ref().map(Object::version)
+        {
             self.lease = lease;
             self.changed = now;
         }
@@ -54,9 +63,15 @@ impl Election {
 
     pub fn poll_timeout(&self) -> Option<Time> {
         let taken = self.holder().is_some_and(|holder| holder != self.identity);
-        let stated = self.lease.as_ref().and_then(|lease| lease.spec.lease_duration_seconds).unwrap_or_default();
+        let stated = self
+            .lease
+            .as_ref()
+            .and_then(|lease| lease.spec.lease_duration_seconds)
+            .unwrap_or_default();
         let expiry = Duration::from_secs(stated.into()).clamp(EXPIRY, LONGEST_EXPIRY);
-        self.sent.is_none().then(|| if taken { self.earliest.max(self.changed + expiry) } else { self.earliest })
+        self.sent
+            .is_none()
+            .then(|| if taken { self.earliest.max(self.changed + expiry) } else { self.earliest })
     }
 
     pub fn campaign(&mut self, calendar: Calendar, now: Time) -> Option<Call> {
@@ -73,7 +88,8 @@ impl Election {
     pub fn answered(&mut self, reply: Reply, now: Time) {
         let sent = self.sent.take().unwrap_or_default();
         self.earliest = now + RETRY;
-        let took = Duration::from_secs(now.saturating_sub(sent).as_secs()).min((LONGEST_EXPIRY - EXPIRY) / 2);
+        let took = Duration::from_secs(now.saturating_sub(sent).as_secs())
+            .min((LONGEST_EXPIRY - EXPIRY) / 2);
         if reply.is_ok() || (matches!(reply, Err(Failure::Unknown(_))) && took >= pace::SHORTEST) {
             self.latency = took;
         }
@@ -90,6 +106,10 @@ impl Election {
             return None;
         }
         let lease = self.lease.as_ref()?;
-        Some(Kind::Lease.named(LEADER_LEASE).patch_at(lease.version(), json!({"spec": {"holderIdentity": null}})))
+        Some(
+            Kind::Lease
+                .named(LEADER_LEASE)
+                .patch_at(lease.version(), json!({"spec": {"holderIdentity": null}})),
+        )
     }
 }

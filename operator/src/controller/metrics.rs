@@ -17,15 +17,30 @@ fn recent_takeovers(cx: &Context, stored: &VipAssignment) -> usize {
     use Reason::{BriefSilence, LinkSilent, NoCarrier, NodeDown, StandIn};
     let moves = stored.status.iter().flat_map(|status| &status.moves);
     let takeovers = moves.filter(|entry| {
-        matches!(Reason::named(&entry.cause), Some(BriefSilence | LinkSilent | NoCarrier | NodeDown | StandIn))
+        matches!(
+            Reason::named(&entry.cause),
+            Some(BriefSilence | LinkSilent | NoCarrier | NodeDown | StandIn)
+        )
     });
     let dates = takeovers.filter_map(|entry| entry.time.parse::<Timestamp>().ok());
-    dates.filter(|date| cx.calendar.unix_millis(cx.now) - date.as_millisecond() < RECENT_MILLIS).count()
+    dates
+        .filter(|date| cx.calendar.unix_millis(cx.now) - date.as_millisecond() < RECENT_MILLIS)
+        .count()
 }
 
-pub fn collect(cache: &Cache, cx: &Context, waiting_services: usize, moves: &MoveCounts) -> Vec<Metric> {
+pub fn collect(
+    cache: &Cache,
+    cx: &Context,
+    waiting_services: usize,
+    moves: &MoveCounts,
+) -> Vec<Metric> {
     let per_pool = |value: &dyn Fn(&Pool) -> f64| -> Vec<_> {
-        cache.pools.all.iter().map(|pool| (vec![("pool", pool.name().to_owned())], value(pool))).collect()
+        cache
+            .pools
+            .all
+            .iter()
+            .map(|pool| (vec![("pool", pool.name().to_owned())], value(pool)))
+            .collect()
     };
     let in_use = || cache.assignments.values().filter(|stored| !stored.spec.freed);
     let ready = in_use().map(|stored| {
@@ -37,10 +52,16 @@ pub fn collect(cache: &Cache, cx: &Context, waiting_services: usize, moves: &Mov
         ];
         ([labels, service_labels(stored.spec.services())].concat(), f64::from(stored.is_ready()))
     });
-    let takeovers = in_use().map(|stored| (stored, recent_takeovers(cx, stored))).filter(|(_, count)| *count > 0);
+    let takeovers = in_use()
+        .map(|stored| (stored, recent_takeovers(cx, stored)))
+        .filter(|(_, count)| *count > 0);
     let takeovers = takeovers.map(|(stored, count)| {
         (
-            [vec![("address", stored.spec.address.to_string())], service_labels(stored.spec.services())].concat(),
+            [
+                vec![("address", stored.spec.address.to_string())],
+                service_labels(stored.spec.services()),
+            ]
+            .concat(),
             count as f64,
         )
     });
@@ -60,7 +81,9 @@ pub fn collect(cache: &Cache, cx: &Context, waiting_services: usize, moves: &Mov
             ));
         }
     }
-    let moves = moves.by_reason().map(|(reason, count)| (vec![("reason", reason.to_string())], count as f64));
+    let moves = moves
+        .by_reason()
+        .map(|(reason, count)| (vec![("reason", reason.to_string())], count as f64));
     let plain = |value: usize| [(Vec::new(), value as f64)];
     vec![
         Metric::gauge("holdfast_leader", "1 if this replica leads.", plain(cx.leading.into())),
@@ -84,7 +107,11 @@ pub fn collect(cache: &Cache, cx: &Context, waiting_services: usize, moves: &Mov
             "1 if all of a pool can be used.",
             per_pool(&|pool| f64::from(pool.problems.is_empty())),
         ),
-        Metric::gauge("holdfast_address_ready", "1 if a client would be served at the address.", ready),
+        Metric::gauge(
+            "holdfast_address_ready",
+            "1 if a client would be served at the address.",
+            ready,
+        ),
         Metric::gauge(
             "holdfast_service_ready",
             "1 if a client would be served at each of a Service's addresses.",
@@ -111,7 +138,15 @@ pub fn collect(cache: &Cache, cx: &Context, waiting_services: usize, moves: &Mov
             plain(waiting_services),
         ),
         Metric::gauge("holdfast_agent_alive", "1 while a node's agent renews its Lease.", agents),
-        Metric::gauge("holdfast_bgp_established", "1 if a node reports its session with a router as up.", sessions),
-        Metric::counter("holdfast_moves", "Changes of holder that this replica has written.", moves),
+        Metric::gauge(
+            "holdfast_bgp_established",
+            "1 if a node reports its session with a router as up.",
+            sessions,
+        ),
+        Metric::counter(
+            "holdfast_moves",
+            "Changes of holder that this replica has written.",
+            moves,
+        ),
     ]
 }

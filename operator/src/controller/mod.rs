@@ -1,6 +1,8 @@
-//! Joins the reconcilers to one work queue, with no I/O and no clock. The daemon and the simulation both drive it.
+//! Joins the reconcilers to one work queue, with no I/O and no clock. The daemon and the simulation
+//! both drive it.
 //!
-//! Give it the time, then inputs and replies, and then call [`Controller::poll`] until it returns nothing.
+//! Give it the time, then inputs and replies, and then call [`Controller::poll`] until it returns
+//! nothing.
 
 mod election;
 mod metrics;
@@ -60,7 +62,8 @@ pub enum Input {
     Services(Change<Service>),
     ServiceCidrs(Change<ServiceCidr>),
     Leases(Change<Lease>),
-    /// The second value has the names of the Services that the watch covers. `None` stands for all of them.
+    /// The second value has the names of the Services that the watch covers. `None` stands for all
+    /// of them.
     Slices(Change<EndpointSlice>, Option<BTreeSet<String>>),
     CiliumNodes(Change<Plain>),
     Policies(Change<Policy>),
@@ -101,7 +104,12 @@ pub struct Controller {
 
 impl Controller {
     /// `identity` must differ between replicas and between runs.
-    pub fn new(identity: String, classes: Classes, calendar: Calendar, safeguards: Safeguards) -> Self {
+    pub fn new(
+        identity: String,
+        classes: Classes,
+        calendar: Calendar,
+        safeguards: Safeguards,
+    ) -> Self {
         Self {
             cache: Cache { classes, ..Cache::default() },
             cx: Context::new(calendar, safeguards, names::stable_hash(&identity) >> 32),
@@ -141,7 +149,12 @@ impl Controller {
     }
 
     pub fn metrics(&self) -> Vec<Metric> {
-        metrics::collect(&self.cache, &self.cx, self.services.waiting.len(), &self.assignments.moves)
+        metrics::collect(
+            &self.cache,
+            &self.cx,
+            self.services.waiting.len(),
+            &self.assignments.moves,
+        )
     }
 
     /// When to poll again if nothing arrives.
@@ -189,7 +202,13 @@ impl Controller {
                 if let Some(lease) = leases.remove(LEADER_LEASE) {
                     self.election.observe(lease, listed, now);
                 }
-                cache.set_leases(leases, listed, self.cx.safeguards.has(Safeguard::LeaseContact), self.cx.calendar, now)
+                cache.set_leases(
+                    leases,
+                    listed,
+                    self.cx.safeguards.has(Safeguard::LeaseContact),
+                    self.cx.calendar,
+                    now,
+                )
             }
             Input::Resolved(name, result) => return self.resolved(&name, result),
         };
@@ -203,7 +222,9 @@ impl Controller {
             Changed::Assignment { old: Some(old), .. } => {
                 self.assignments.observe(&self.cache, &mut self.cx, &mut self.nodes, old)
             }
-            Changed::CiliumNode { name, old } => self.cilium_nodes.observe(&self.cache, name, old.as_deref()),
+            Changed::CiliumNode { name, old } => {
+                self.cilium_nodes.observe(&self.cache, name, old.as_deref())
+            }
             _ => {}
         }
         let outdated = triggers::queue(&self.cache, &mut self.cx, changed);
@@ -213,14 +234,17 @@ impl Controller {
 
     fn resolved(&mut self, name: &str, result: Result<BTreeSet<Address>, String>) {
         let Self { cache, cx, .. } = self;
-        let is_in_use = |address| cx.plans.get(address).is_some() || cache.services.by_published.contains(&address);
+        let is_in_use = |address| {
+            cx.plans.get(address).is_some() || cache.services.by_published.contains(&address)
+        };
         if cx.lookups.record(name, result, is_in_use, cx.now) {
             cx.queue.push_all(Key::Service, cache.services.by_dns_name.get(name), Priority::Normal);
             self.pool_list.topology_changed = true;
         }
     }
 
-    /// The next call to make. Call it until it returns nothing, after every input and at every timeout.
+    /// The next call to make. Call it until it returns nothing, after every input and at every
+    /// timeout.
     pub fn poll(&mut self) -> Option<(PendingRequest, Call)> {
         if !self.unlisted.is_empty() {
             return None;
@@ -236,7 +260,9 @@ impl Controller {
             self.assignments.wake_improvable(&mut self.cx);
             self.pool_list.topology_changed = true;
         }
-        if let Some(changed) = self.pool_list.update_cache(&mut self.cache, &self.cx.lookups, self.cx.now) {
+        if let Some(changed) =
+            self.pool_list.update_cache(&mut self.cache, &self.cx.lookups, self.cx.now)
+        {
             self.follow(changed);
         }
         if self.cx.leading != self.election.leads(self.cx.now) {
@@ -258,7 +284,8 @@ impl Controller {
     pub fn poll_lookup(&mut self) -> Option<String> {
         let Cache { services, pools, .. } = &self.cache;
         self.cx.lookups.poll(self.cx.now, |name| {
-            services.by_dns_name.contains(name) || pools.all.iter().any(|pool| pool.names().any(|own| own == name))
+            services.by_dns_name.contains(name)
+                || pools.all.iter().any(|pool| pool.names().any(|own| own == name))
         })
     }
 
@@ -267,10 +294,15 @@ impl Controller {
         let cx = &mut self.cx;
         match key {
             // Any replica may confirm a stand-in, which takes these three.
-            Key::Address(address) => self.assignments.reconcile(cache, cx, &mut self.nodes, *address),
+            Key::Address(address) => {
+                self.assignments.reconcile(cache, cx, &mut self.nodes, *address)
+            }
             Key::Node(name) => {
                 let call = self.nodes.reconcile(cache, cx, name);
-                if call.is_none() && self.nodes.is_done_with(name) && self.cache.nodes.remove_if_gone(name) {
+                if call.is_none()
+                    && self.nodes.is_done_with(name)
+                    && self.cache.nodes.remove_if_gone(name)
+                {
                     cx.health.forget(name);
                     cx.refusals.set_node(name, None);
                 }
@@ -298,7 +330,9 @@ impl Controller {
     fn send(&mut self, key: Key, call: Call) -> (PendingRequest, Call) {
         self.cx.queue.set_busy(&key, true);
         let spec_write = match key {
-            Key::Address(address) => self.assignments.sending(&self.cache, &mut self.cx, address, &call).map(Box::new),
+            Key::Address(address) => {
+                self.assignments.sending(&self.cache, &mut self.cx, address, &call).map(Box::new)
+            }
             _ => None,
         };
         (
@@ -312,21 +346,29 @@ impl Controller {
         )
     }
 
-    /// Events wait while the queue has a backlog, so that they never delay a failover or an allocation.
+    /// Events wait while the queue has a backlog, so that they never delay a failover or an
+    /// allocation.
     fn next_event(&mut self) -> Option<(PendingRequest, Call)> {
         let cx = &mut self.cx;
-        let room = if cx.queue.is_idle() { MOST_EVENT_CALLS } else { usize::from(!cx.queue.has_backlog()) };
+        let room = if cx.queue.is_idle() {
+            MOST_EVENT_CALLS
+        } else {
+            usize::from(!cx.queue.has_backlog())
+        };
         if self.event_calls >= room {
             return None;
         }
         let event = cx.events.take_oldest()?;
         self.event_calls += 1;
         let serial = cx.next_serial();
-        Some((PendingRequest(Origin::Event), event.create("holdfast-operator", cx.calendar, cx.now, serial)))
+        Some((
+            PendingRequest(Origin::Event),
+            event.create("holdfast-operator", cx.calendar, cx.now, serial),
+        ))
     }
 
-    /// Looks at everything again. Owned addresses come before Services, and Services before addresses with no owner,
-    /// so that nothing is freed that a Service is about to take back.
+    /// Looks at everything again. Owned addresses come before Services, and Services before
+    /// addresses with no owner, so that nothing is freed that a Service is about to take back.
     fn change_role(&mut self) {
         let cache = &self.cache;
         let cx = &mut self.cx;
@@ -352,7 +394,11 @@ impl Controller {
             cx.queue.push(Key::CiliumNode(node.clone()), Priority::Normal);
             cx.queue.push(Key::Requests(node.clone()), Priority::Low);
         }
-        service::queue_in_order(cache, cx, cache.services.keys().chain(cx.plans.by_service.keys()).cloned().collect());
+        service::queue_in_order(
+            cache,
+            cx,
+            cache.services.keys().chain(cx.plans.by_service.keys()).cloned().collect(),
+        );
         for spec in cx.plans.all() {
             let priority = if spec.owners.is_empty() { Priority::Low } else { Priority::Normal };
             cx.queue.push(Key::Address(spec.address), priority);
@@ -388,7 +434,9 @@ impl Controller {
                 succeeded = self.nodes.answered(cache, cx, name, kind, failure.as_ref());
                 self.take_reply(reply, kind == Kind::Node, Input::Nodes);
             }
-            Key::CiliumNode(name) => succeeded = self.cilium_nodes.answered(cache, cx, name, read, reply),
+            Key::CiliumNode(name) => {
+                succeeded = self.cilium_nodes.answered(cache, cx, name, read, reply)
+            }
             Key::Address(address) => {
                 let mut written = parse::<VipAssignment>(reply).ok();
                 written.iter_mut().for_each(Object::trim);
@@ -437,8 +485,8 @@ impl Controller {
         }
     }
 
-    /// Takes the object in a reply as if the watch had delivered it. `known` is false if the watch has shown it deleted
-    /// meanwhile, and the reply must not bring it back.
+    /// Takes the object in a reply as if the watch had delivered it. `known` is false if the watch
+    /// has shown it deleted meanwhile, and the reply must not bring it back.
     fn take_reply<T: Object>(&mut self, reply: Reply, known: bool, input: fn(Change<T>) -> Input) {
         if let (Ok(mut object), true) = (parse::<T>(reply), known) {
             object.trim();
@@ -446,7 +494,8 @@ impl Controller {
         }
     }
 
-    /// Takes a fresh read of a Service that the cache shows as gone or not ours. Returns whether that settles it.
+    /// Takes a fresh read of a Service that the cache shows as gone or not ours. Returns whether
+    /// that settles it.
     fn service_read(&mut self, key: &str, reply: Reply) -> bool {
         let cache = &self.cache;
         let cx = &mut self.cx;
@@ -456,7 +505,9 @@ impl Controller {
                 cx.queue_after(Key::Service(key.into()), Failure::Refused(String::new()).backoff());
                 true
             }
-            result @ (Ok(_) | Err(Failure::NotFound)) if cx.leading && cache.our_service(key).is_none() => {
+            result @ (Ok(_) | Err(Failure::NotFound))
+                if cx.leading && cache.our_service(key).is_none() =>
+            {
                 if let Some(call) = service::dismiss(cache, cx, key, result.ok()) {
                     self.follow_ups.push_back((Key::Service(key.into()), call));
                 }

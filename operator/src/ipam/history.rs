@@ -10,7 +10,8 @@ use crate::cache::pools::{Pool, Pools};
 use crate::cache::space::Space;
 
 const MOST_FREED: usize = 1024;
-/// A host that answers for every address, such as a router with proxy ARP, must not make Holdfast try them all.
+/// A host that answers for every address, such as a router with proxy ARP, must not make Holdfast
+/// try them all.
 const MOST_USED_ELSEWHERE: usize = 256;
 
 /// The histories, by the names of their pools.
@@ -19,7 +20,8 @@ pub struct Histories(BTreeMap<String, PoolHistory>);
 
 impl Histories {
     pub fn of(&self, pool: &Pool) -> &PoolHistory {
-        static NONE: PoolHistory = PoolHistory { freed: BTreeMap::new(), releases: 0, used_elsewhere: BTreeMap::new() };
+        static NONE: PoolHistory =
+            PoolHistory { freed: BTreeMap::new(), releases: 0, used_elsewhere: BTreeMap::new() };
         self.0.get(pool.name()).unwrap_or(&NONE)
     }
 
@@ -60,7 +62,8 @@ pub struct AddressConflict {
 }
 
 impl PoolHistory {
-    /// Takes in what the last leader wrote. The releases that this replica has seen for itself are newer.
+    /// Takes in what the last leader wrote. The releases that this replica has seen for itself are
+    /// newer.
     pub fn read_status(&mut self, status: &VipPoolStatus, now: Time) {
         let mut seen = self.freed_in_order();
         seen.retain(|address| !status.recently_freed.contains(address));
@@ -68,16 +71,24 @@ impl PoolHistory {
         for &address in status.recently_freed.iter().chain(&seen) {
             self.release(address);
         }
-        let conflict = |entry: &ForeignUse| AddressConflict { entry: entry.clone(), assignment: None, since: now };
-        self.used_elsewhere = status.used_elsewhere.iter().map(|entry| (entry.address, conflict(entry))).collect();
+        let conflict = |entry: &ForeignUse| AddressConflict {
+            entry: entry.clone(),
+            assignment: None,
+            since: now,
+        };
+        self.used_elsewhere =
+            status.used_elsewhere.iter().map(|entry| (entry.address, conflict(entry))).collect();
     }
 
     /// Forgets the addresses that the pool no longer lists, and puts the others into its status.
     pub fn write_status(&mut self, listed: &Space, status: &mut VipPoolStatus) {
         self.used_elsewhere.retain(|address, _| listed.contains(*address));
-        self.freed.retain(|address, _| listed.contains(*address) && !self.used_elsewhere.contains_key(address));
+        self.freed.retain(|address, _| {
+            listed.contains(*address) && !self.used_elsewhere.contains_key(address)
+        });
         status.recently_freed = self.freed_in_order();
-        status.used_elsewhere = self.used_elsewhere.values().map(|conflict| conflict.entry.clone()).collect();
+        status.used_elsewhere =
+            self.used_elsewhere.values().map(|conflict| conflict.entry.clone()).collect();
     }
 
     fn freed_in_order(&self) -> Vec<Address> {
@@ -139,7 +150,10 @@ mod tests {
 
     fn status(history: &mut PoolHistory) -> VipPoolStatus {
         let mut status = VipPoolStatus::default();
-        history.write_status(&Space::from_iter(["198.18.0.0/16".parse::<Range>().unwrap()]), &mut status);
+        history.write_status(
+            &Space::from_iter(["198.18.0.0/16".parse::<Range>().unwrap()]),
+            &mut status,
+        );
         status
     }
 
@@ -161,9 +175,14 @@ mod tests {
         let mut history = PoolHistory::default();
         for number in 0..2000 {
             history.release(address(number));
-            let entry = ForeignUse { address: address(number), mac: None, last_seen: String::new() };
+            let entry =
+                ForeignUse { address: address(number), mac: None, last_seen: String::new() };
             assert_eq!(
-                history.note_conflict(AddressConflict { entry, assignment: None, since: Time::ZERO }),
+                history.note_conflict(AddressConflict {
+                    entry,
+                    assignment: None,
+                    since: Time::ZERO
+                }),
                 number < 256
             );
         }

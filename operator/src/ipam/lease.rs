@@ -1,4 +1,5 @@
-//! A Service's address by DHCP: which pool leases it, who the Service is to the server, and whether an answer can be used.
+//! A Service's address by DHCP: which pool leases it, who the Service is to the server, and whether
+//! an answer can be used.
 
 use holdfast_cluster::view::Service;
 use holdfast_crds::dhcp::DhcpClient;
@@ -43,18 +44,27 @@ fn client(facts: Facts, pool: &Pool, service: &Service) -> DhcpClient {
     let key = service.key();
     let is_anothers = |mac: Mac| {
         let specs = facts.plans.all().filter(|spec| !spec.freed);
-        let assigned =
-            specs.filter(|spec| !spec.owners.contains(&key)).filter_map(|spec| spec.settings.dhcp.as_deref());
-        let asking = facts.dhcp.all().filter(|(other, _)| **other != key).map(|(_, asked)| &asked.request.client);
+        let assigned = specs
+            .filter(|spec| !spec.owners.contains(&key))
+            .filter_map(|spec| spec.settings.dhcp.as_deref());
+        let asking = facts
+            .dhcp
+            .all()
+            .filter(|(other, _)| **other != key)
+            .map(|(_, asked)| &asked.request.client);
         assigned.chain(asking).any(|client| client.mac == mac)
     };
     // Whoever may edit a Service can write any MAC there, but not an address in its status.
-    let has_address = service.published().next().is_some() && !facts.plans.by_service.contains(&key);
-    let inherited =
-        request::kube_vips_client(service).filter(|(mac, _)| has_address || mac.0.starts_with(&KUBE_VIP_MAC_PREFIX));
-    let given = inherited.or(request::dhcp_mac(service).map(|mac| (mac, None))).filter(|(mac, _)| !is_anothers(*mac));
+    let has_address =
+        service.published().next().is_some() && !facts.plans.by_service.contains(&key);
+    let inherited = request::kube_vips_client(service)
+        .filter(|(mac, _)| has_address || mac.0.starts_with(&KUBE_VIP_MAC_PREFIX));
+    let given = inherited
+        .or(request::dhcp_mac(service).map(|mac| (mac, None)))
+        .filter(|(mac, _)| !is_anothers(*mac));
     let (mac, id) = given.unwrap_or_else(|| {
-        let [a, b, c, d, ..] = names::stable_hash(&format!("{key} {}", service.metadata.uid)).to_be_bytes();
+        let [a, b, c, d, ..] =
+            names::stable_hash(&format!("{key} {}", service.metadata.uid)).to_be_bytes();
         let [first, second] = request::DHCP_MAC_PREFIX;
         (Mac([first, second, a, b, c, d]), None)
     });
@@ -62,12 +72,15 @@ fn client(facts: Facts, pool: &Pool, service: &Service) -> DhcpClient {
     DhcpClient { mac, id, hostname: hostname(service), own_mac }
 }
 
-/// The address in the Service's status, if that was leased: by kube-vip, or by an earlier installation of Holdfast.
+/// The address in the Service's status, if that was leased: by kube-vip, or by an earlier
+/// installation of Holdfast.
 pub fn inherited(service: &Service, family: Family) -> Option<Address> {
     let address = service.published().map(Address).find(|address| address.family() == family)?;
     let asks = request::read(service).is_ok_and(|request| request.leased.contains(&family));
-    (asks || (request::dhcp_mac(service).is_some() && request::last_addresses(service).contains(&address)))
-        .then_some(address)
+    (asks
+        || (request::dhcp_mac(service).is_some()
+            && request::last_addresses(service).contains(&address)))
+    .then_some(address)
 }
 
 fn objection(facts: Facts, key: &str, address: Address) -> Option<String> {
@@ -84,18 +97,30 @@ fn objection(facts: Facts, key: &str, address: Address) -> Option<String> {
         // kube-vip still has the address of a Service that it serves.
         Some(cause) if !facts.cache.services.by_published.contains(&address) => cause,
         _ if facts.plans.get(address).is_some_and(|spec| spec.freed) => "was just freed",
-        _ if is_anothers || facts.plans.get(address).is_some() || facts.cache.pools.fixed.contains_key(&address) => {
+        _ if is_anothers
+            || facts.plans.get(address).is_some()
+            || facts.cache.pools.fixed.contains_key(&address) =>
+        {
             "is in use in the cluster"
         }
         _ => return None,
     };
-    Some(format!("the DHCP server has leased {address}, which {cause}: take that out of the server's range"))
+    Some(format!(
+        "the DHCP server has leased {address}, which {cause}: take that out of the server's range"
+    ))
 }
 
-/// The Service's lease of one family, and why it has no address yet. There is no problem during the first try.
-pub fn take(facts: Facts, pool: &Pool, service: &Service, family: Family) -> (NewLease, Option<Problem>) {
+/// The Service's lease of one family, and why it has no address yet. There is no problem during the
+/// first try.
+pub fn take(
+    facts: Facts,
+    pool: &Pool,
+    service: &Service,
+    family: Family,
+) -> (NewLease, Option<Problem>) {
     let key = service.key();
-    let inherited = inherited(service, family).filter(|address| objection(facts, &key, *address).is_none());
+    let inherited =
+        inherited(service, family).filter(|address| objection(facts, &key, *address).is_none());
     let mut lease = NewLease {
         pool: pool.name().into(),
         client: client(facts, pool, service),
@@ -107,9 +132,12 @@ pub fn take(facts: Facts, pool: &Pool, service: &Service, family: Family) -> (Ne
         return (lease, None);
     }
     let Some(asked) = facts.dhcp.get(&key, family) else { return (lease, None) };
-    let leased =
-        asked.answer(&facts.cache.nodes).and_then(|answer| answer.address).filter(|found| found.family() == family);
-    let error = leased.map_or_else(|| asked.error(&facts.cache.nodes), |address| objection(facts, &key, address));
+    let leased = asked
+        .answer(&facts.cache.nodes)
+        .and_then(|answer| answer.address)
+        .filter(|found| found.family() == family);
+    let error = leased
+        .map_or_else(|| asked.error(&facts.cache.nodes), |address| objection(facts, &key, address));
     if error.is_none() {
         lease.address = leased;
     }
@@ -119,7 +147,13 @@ pub fn take(facts: Facts, pool: &Pool, service: &Service, family: Family) -> (Ne
 /// The lease that the server has given in place of the one for this address.
 pub fn replacement(facts: Facts, key: &str, address: Address) -> Option<NewLease> {
     let stored = facts.cache.stored(address)?;
-    let new = stored.status.as_ref()?.lease.as_ref()?.replacement.filter(|new| new.family() == address.family())?;
+    let new = stored
+        .status
+        .as_ref()?
+        .lease
+        .as_ref()?
+        .replacement
+        .filter(|new| new.family() == address.family())?;
     let client = *stored.spec.settings.dhcp.clone()?;
     let is_first_owner = stored.spec.owners.first().is_some_and(|owner| owner == key);
     (is_first_owner && objection(facts, key, new).is_none()).then(|| NewLease {

@@ -1,4 +1,5 @@
-//! Which addresses a Service gets, or why it gets none. This module reads the cache and changes nothing.
+//! Which addresses a Service gets, or why it gets none. This module reads the cache and changes
+//! nothing.
 
 mod facts;
 pub mod history;
@@ -24,7 +25,8 @@ use crate::cache::request::Request;
 use crate::cache::{Cache, request};
 use crate::dhcp::NewLease;
 
-/// If other hosts have every address that is left, a Service tries another of them this often (RFC 5227, 2.1.1).
+/// If other hosts have every address that is left, a Service tries another of them this often (RFC
+/// 5227, 2.1.1).
 pub const BETWEEN_TRIES: Duration = Duration::from_secs(60);
 
 /// What a Service should have, and why that is not what it asked for.
@@ -43,17 +45,21 @@ pub fn allocate(facts: Facts, key: &str, service: &Service, now: Time) -> Alloca
     }
     let families = request::families(service);
     let request = request::read(service);
-    let (mut addresses, mut leases) = (Vec::new(), Vec::new());
+    let mut addresses = Vec::new();
+    let mut leases = Vec::new();
     let mut had_before = Vec::new();
     // Each problem, and whether it concerns an address that the Service has or has named.
     let mut problems = Vec::new();
     for &family in families {
         let owned = owned_addresses(facts, key, service, family, &mut problems);
-        let wanted = request.clone().and_then(|request| wanted(facts, service, &request, family, &owned));
+        let wanted =
+            request.clone().and_then(|request| wanted(facts, service, &request, family, &owned));
         let named = wanted.clone().ok().flatten();
-        // Two replicas that both led may each have given it an address. The Service keeps the one that its clients
-        // know.
-        let owned = owned.into_iter().min_by_key(|address| (Some(*address) != named, !service.publishes(*address)));
+        // Two replicas that both led may each have given it an address. The Service keeps the one
+        // that its clients know.
+        let owned = owned
+            .into_iter()
+            .min_by_key(|address| (Some(*address) != named, !service.publishes(*address)));
         had_before.extend(owned);
         if named.is_none()
             && let Some(lease) = owned.and_then(|old| lease::replacement(facts, key, old))
@@ -64,8 +70,10 @@ pub fn allocate(facts: Facts, key: &str, service: &Service, now: Time) -> Alloca
             continue;
         }
         let asks_for_lease = request.as_ref().is_ok_and(|request| request.leased.contains(&family));
-        let has_lease = owned.and_then(|address| facts.plans.get(address)?.settings.dhcp.as_ref()).is_some();
-        let inherits_lease = owned.is_none() && named.is_none() && lease::inherited(service, family).is_some();
+        let has_lease =
+            owned.and_then(|address| facts.plans.get(address)?.settings.dhcp.as_ref()).is_some();
+        let inherits_lease =
+            owned.is_none() && named.is_none() && lease::inherited(service, family).is_some();
         let choice = match wanted {
             Ok(_) if (asks_for_lease && !has_lease) || inherits_lease => {
                 lease::pool_for(facts, service).map(Choice::Lease)
@@ -85,7 +93,9 @@ pub fn allocate(facts: Facts, key: &str, service: &Service, now: Time) -> Alloca
         };
         // If the requested address is not available, the Service keeps the one that it has.
         addresses.extend(address.or(owned));
-        problems.extend(problem.map(|problem| (problem, named.is_some() || owned.is_some() || asks_for_lease)));
+        problems.extend(
+            problem.map(|problem| (problem, named.is_some() || owned.is_some() || asks_for_lease)),
+        );
     }
     // An edit of the Service must not take a port from the node either.
     addresses.retain(|address| {
@@ -97,14 +107,17 @@ pub fn allocate(facts: Facts, key: &str, service: &Service, now: Time) -> Alloca
         }
         true
     });
-    let one_is_enough = service.spec.ip_family_policy.as_deref() == Some("PreferDualStack") && !addresses.is_empty();
+    let one_is_enough = service.spec.ip_family_policy.as_deref() == Some("PreferDualStack")
+        && !addresses.is_empty();
     if addresses.len() < families.len() && !one_is_enough {
         addresses.retain(|address| had_before.contains(address) || service.publishes(*address));
     }
     let is_acceptable = |problem: &Problem| {
-        one_is_enough && matches!(problem.reason, Reason::NoPool | Reason::NotAdmitted | Reason::NoLease)
+        one_is_enough
+            && matches!(problem.reason, Reason::NoPool | Reason::NotAdmitted | Reason::NoLease)
     };
-    let problem = problems.into_iter().find(|(problem, specific)| *specific || !is_acceptable(problem));
+    let problem =
+        problems.into_iter().find(|(problem, specific)| *specific || !is_acceptable(problem));
     Allocation { addresses, problem: problem.map(|(problem, _)| problem), leases }
 }
 
@@ -118,7 +131,9 @@ fn owned_addresses(
 ) -> Vec<Address> {
     let mut owned = Vec::new();
     for &address in facts.plans.by_service.get(key).filter(|address| address.family() == family) {
-        if blocking_condition(facts.cache, address).is_some() && facts.cache.pools.listing(address).is_none() {
+        if blocking_condition(facts.cache, address).is_some()
+            && facts.cache.pools.listing(address).is_none()
+        {
             continue;
         }
         match may_share(facts, key, service, address) {
@@ -153,34 +168,46 @@ fn wanted(
     }
     // A failed lookup changes nothing.
     let in_status = service.published().map(Address).find(|address| address.family() == family);
-    let present = in_status.filter(|address| owned.is_empty() || owned.contains(address)).or(owned.first().copied());
-    if present.is_some() || request::families(service).iter().any(|other| lookup.addresses.contains_key(other)) {
+    let present = in_status
+        .filter(|address| owned.is_empty() || owned.contains(address))
+        .or(owned.first().copied());
+    if present.is_some()
+        || request::families(service).iter().any(|other| lookup.addresses.contains_key(other))
+    {
         return Ok(present);
     }
     Err(lookup.problem(name).unwrap_or_else(|| {
-        Reason::LookupFailed.because(format!("{name} has no {family} address: add that record, or change ipFamilies"))
+        Reason::LookupFailed.because(format!(
+            "{name} has no {family} address: add that record, or change ipFamilies"
+        ))
     }))
 }
 
-/// A Service whose status has only addresses that Holdfast knows nothing of is left to whoever wrote them.
+/// A Service whose status has only addresses that Holdfast knows nothing of is left to whoever
+/// wrote them.
 fn served_by_another(facts: Facts, key: &str, service: &Service) -> Option<Problem> {
-    let is_foreign = |address| facts.cache.pools.listing(address).is_none() && facts.plans.get(address).is_none();
+    let is_foreign = |address| {
+        facts.cache.pools.listing(address).is_none() && facts.plans.get(address).is_none()
+    };
     if facts.plans.by_service.contains(key) || !service.published().map(Address).all(is_foreign) {
         return None;
     }
     let address = service.published().next()?;
-    if lease::inherited(service, Family::of(address)).is_some() && lease::pool_for(facts, service).is_ok() {
+    if lease::inherited(service, Family::of(address)).is_some()
+        && lease::pool_for(facts, service).is_ok()
+    {
         return None;
     }
-    let cure = "add the address to a pool, or stop that load balancer and clear the Service's status";
-    Some(
-        Reason::OtherController
-            .because(format!("another load balancer has given it {address}, which is in no pool: {cure}")),
-    )
+    let cure =
+        "add the address to a pool, or stop that load balancer and clear the Service's status";
+    Some(Reason::OtherController.because(format!(
+        "another load balancer has given it {address}, which is in no pool: {cure}"
+    )))
 }
 
-/// The Service's address of one family. In order: the one that it names, the one that it has, the one in its status,
-/// the one that it had before a restore, that of a Service with the same sharing key, and a free one.
+/// The Service's address of one family. In order: the one that it names, the one that it has, the
+/// one in its status, the one that it had before a restore, that of a Service with the same sharing
+/// key, and a free one.
 fn choose<'a>(
     facts: Facts<'a>,
     key: &str,
@@ -193,17 +220,22 @@ fn choose<'a>(
     if let Some(address) = wanted {
         return if owned == wanted { Ok(Choice::Address(address)) } else { take(address) };
     }
-    let is_usable =
-        |address: &Address| is_in_named_pool(facts, service, *address) && passed_over_since(facts, *address).is_none();
+    let is_usable = |address: &Address| {
+        is_in_named_pool(facts, service, *address) && passed_over_since(facts, *address).is_none()
+    };
     if let Some(owned) = owned.filter(is_usable) {
         return Ok(Choice::Address(owned));
     }
     let in_status = service.published().map(Address).find(|address| address.family() == family);
-    let before_restore = request::last_addresses(service).into_iter().find(|address| address.family() == family);
-    // The control plane's address is only for as long as the Service asks, and a lease is asked for again.
+    let before_restore =
+        request::last_addresses(service).into_iter().find(|address| address.family() == family);
+    // The control plane's address is only for as long as the Service asks, and a lease is asked for
+    // again.
     let may_return = |old: &Address| {
         let was_leased = request::dhcp_mac(service).is_some() && facts.pool_of(*old).is_none();
-        owned.is_none() && shared::host_pool(facts.cache, facts.plans, *old).is_none() && !was_leased
+        owned.is_none()
+            && shared::host_pool(facts.cache, facts.plans, *old).is_none()
+            && !was_leased
     };
     if let Some(old) = in_status.or(before_restore).filter(may_return) {
         use Reason::{AddressReserved, InvalidSelector, NotAdmitted, NotOnAnyLink, OutsidePools};
@@ -211,13 +243,18 @@ fn choose<'a>(
             Ok(choice) => return Ok(choice),
             // These causes can pass, and waiting is better than renumbering.
             Err(problem) if in_status.is_some() => {
-                if matches!(problem.reason, OutsidePools | AddressReserved | NotOnAnyLink | InvalidSelector) {
+                if matches!(
+                    problem.reason,
+                    OutsidePools | AddressReserved | NotOnAnyLink | InvalidSelector
+                ) {
                     return Err(problem);
                 }
             }
             // In a restore, the labels of a namespace may also be still to come.
             Err(Problem {
-                reason: reason @ (OutsidePools | AddressReserved | NotOnAnyLink | InvalidSelector | NotAdmitted),
+                reason:
+                    reason @ (OutsidePools | AddressReserved | NotOnAnyLink | InvalidSelector
+                    | NotAdmitted),
                 message,
             }) => {
                 return Err(reason.because(format!(
@@ -233,9 +270,11 @@ fn choose<'a>(
     let blocked = owned.and_then(|address| Some((address, passed_over_since(facts, address)?)));
     let may_try_again = blocked.is_none_or(|(_, since)| now >= since + BETWEEN_TRIES);
     pick::free_address(facts, service, family, may_try_again).map_err(|refusal| {
-        let condition = blocked.and_then(|(address, _)| Some((address, blocking_condition(facts.cache, address)?)));
-        condition
-            .map_or(refusal, |(address, ready)| Reason::AddressInUse.because(format!("{address}: {}", ready.message)))
+        let condition = blocked
+            .and_then(|(address, _)| Some((address, blocking_condition(facts.cache, address)?)));
+        condition.map_or(refusal, |(address, ready)| {
+            Reason::AddressInUse.because(format!("{address}: {}", ready.message))
+        })
     })
 }
 
@@ -243,7 +282,10 @@ fn choose<'a>(
 pub fn blocking_condition(cache: &Cache, address: Address) -> Option<&Condition> {
     let stored = cache.stored(address)?;
     let had_it = |owner: &String| {
-        cache.services.get(owner).is_some_and(|service| request::last_addresses(service).contains(&address))
+        cache
+            .services
+            .get(owner)
+            .is_some_and(|service| request::last_addresses(service).contains(&address))
     };
     let is_unpublished = !stored.spec.inherited
         && !cache.services.by_published.contains(&address)
@@ -251,7 +293,8 @@ pub fn blocking_condition(cache: &Cache, address: Address) -> Option<&Condition>
     stored.condition(READY).filter(|ready| is_unpublished && ready.is(Reason::AddressInUse))
 }
 
-/// Since when a Service should have another address instead of this one. That is never so for one that a Service asks for.
+/// Since when a Service should have another address instead of this one. That is never so for one
+/// that a Service asks for.
 fn passed_over_since(facts: Facts, address: Address) -> Option<Time> {
     blocking_condition(facts.cache, address)?;
     let owners = &facts.plans.get(address)?.owners;
@@ -261,8 +304,8 @@ fn passed_over_since(facts: Facts, address: Address) -> Option<Time> {
     Some(facts.histories.of(facts.cache.pools.listing(address)?).conflict(address)?.since)
 }
 
-/// Whether the address is in the pool that the Service names. That holds too if the Service names no pool, or got the
-/// address from the named pool before that was edited or deleted.
+/// Whether the address is in the pool that the Service names. That holds too if the Service names
+/// no pool, or got the address from the named pool before that was edited or deleted.
 fn is_in_named_pool(facts: Facts, service: &Service, address: Address) -> bool {
     let Some(named) = request::pool(service) else { return true };
     let spec = facts.plans.get(address);
@@ -270,11 +313,15 @@ fn is_in_named_pool(facts: Facts, service: &Service, address: Address) -> bool {
         || facts.cache.pools.listing(address).map(Pool::name) == Some(named)
 }
 
-/// The address of a Service with the same sharing key. One on which a port clashes is returned if there is no other, so
-/// that the Service is told of the clash.
+/// The address of a Service with the same sharing key. One on which a port clashes is returned if
+/// there is no other, so that the Service is told of the clash.
 fn shared_address(facts: Facts, key: &str, service: &Service, family: Family) -> Option<Address> {
-    let partners =
-        facts.cache.services.by_sharing_key.get(request::sharing_key(service)?).filter(|other| *other != key);
+    let partners = facts
+        .cache
+        .services
+        .by_sharing_key
+        .get(request::sharing_key(service)?)
+        .filter(|other| *other != key);
     let addresses = partners.flat_map(|other| facts.plans.by_service.get(other));
     let mut candidates = Vec::new();
     for &address in addresses.filter(|address| address.family() == family) {
@@ -287,14 +334,15 @@ fn shared_address(facts: Facts, key: &str, service: &Service, family: Family) ->
     candidates.into_iter().min().map(|(_, address)| address)
 }
 
-/// Says so if the Service has the sharing key of a Service in another namespace, and cannot share its address.
+/// Says so if the Service has the sharing key of a Service in another namespace, and cannot share
+/// its address.
 pub fn refused_sharing(facts: Facts, key: &str, service: &Service) -> Option<Problem> {
     let partners = facts.cache.services.by_sharing_key.get(request::sharing_key(service)?);
     let ours = || facts.plans.by_service.get(key);
     let is_apart = |other: &&Service| {
         let mut theirs = facts.plans.by_service.get(&other.key());
-        let is_older =
-            (&other.metadata.creation_timestamp, other.key()) < (&service.metadata.creation_timestamp, key.into());
+        let is_older = (&other.metadata.creation_timestamp, other.key())
+            < (&service.metadata.creation_timestamp, key.into());
         other.metadata.namespace != service.metadata.namespace
             && is_older
             && theirs.len() > 0

@@ -17,7 +17,8 @@ pub enum Choice<'a> {
     Lease(&'a Pool),
 }
 
-/// `may_try_again`: if nothing else is left, an address will do for which another host has answered before.
+/// `may_try_again`: if nothing else is left, an address will do for which another host has answered
+/// before.
 pub fn free_address<'a>(
     facts: Facts<'a>,
     service: &Service,
@@ -36,7 +37,8 @@ pub fn free_address<'a>(
     });
     let mut full = Vec::new();
     for pool in &facts.cache.pools.all {
-        let offered = named.map_or(pool.spec().auto_assign != Some(false), |name| name == pool.name());
+        let offered =
+            named.map_or(pool.spec().auto_assign != Some(false), |name| name == pool.name());
         if !offered || !(pool.listed.has(family) || pool.only_leases(family)) {
             continue;
         }
@@ -46,7 +48,9 @@ pub fn free_address<'a>(
             return Ok(Choice::Lease(pool));
         } else if let Some(address) = first_free(facts, pool, family) {
             match shared::check_node_ports(facts.cache, service, address) {
-                Err(problem) if facts.cache.pools.topology.own.contains(&address) => refusal = problem,
+                Err(problem) if facts.cache.pools.topology.own.contains(&address) => {
+                    refusal = problem
+                }
                 _ => return Ok(Choice::Address(address)),
             }
         } else if let Some(problem) = pool.unreachable_addresses()
@@ -63,9 +67,13 @@ pub fn free_address<'a>(
     let Some(first) = full.first() else { return Err(refusal) };
     let names = full.iter().map(|pool| pool.name()).collect::<Vec<_>>().join(", ");
     let example = first.listed.ranges().find(|range| range.family() == family).map(Range::first);
-    let cure = match example.and_then(|address| Some((address, facts.cache.pools.topology.use_of(address)?))) {
+    let cure = match example
+        .and_then(|address| Some((address, facts.cache.pools.topology.use_of(address)?)))
+    {
         Some((address, cause)) if full.iter().all(|pool| !pool.unasked.has(family)) => {
-            format!("the cluster itself uses all that it lists ({address} {cause}): list other addresses")
+            format!(
+                "the cluster itself uses all that it lists ({address} {cause}): list other addresses"
+            )
         }
         _ => "add addresses, or delete a Service".into(),
     };
@@ -79,17 +87,23 @@ fn is_in_use(cache: &Cache, address: Address) -> bool {
         || cache.policies.by_address.contains(&address)
 }
 
-/// An address that has never been used comes first, then the one that was freed longest ago, and last one that another
-/// Service asks for.
+/// An address that has never been used comes first, then the one that was freed longest ago, and
+/// last one that another Service asks for.
 pub fn first_free(facts: Facts, pool: &Pool, family: Family) -> Option<Address> {
     let descending = pool.spec().order == Some(Order::Descending);
     let history = facts.histories.of(pool);
     let mut second_best = Vec::new();
     for address in pool.unasked.free(family, &facts.plans.taken, descending) {
-        if pool.skips(address) || is_in_use(facts.cache, address) || history.conflict(address).is_some() {
+        if pool.skips(address)
+            || is_in_use(facts.cache, address)
+            || history.conflict(address).is_some()
+        {
             continue;
         }
-        match (facts.cache.services.by_requested.contains(&address), history.place_among_freed(address)) {
+        match (
+            facts.cache.services.by_requested.contains(&address),
+            history.place_among_freed(address),
+        ) {
             (false, None) => return Some(address),
             rank => second_best.push((rank, address)),
         }
@@ -103,7 +117,11 @@ fn used_elsewhere_longest_ago(facts: Facts, pools: &[&Pool], family: Family) -> 
         for AddressConflict { entry, .. } in facts.histories.of(pool).conflicts() {
             let address = entry.address;
             let is_free = !facts.plans.taken.contains(address) && !is_in_use(facts.cache, address);
-            if address.family() == family && is_free && pool.unasked.contains(address) && !pool.skips(address) {
+            if address.family() == family
+                && is_free
+                && pool.unasked.contains(address)
+                && !pool.skips(address)
+            {
                 candidates.push((&entry.last_seen, address));
             }
         }

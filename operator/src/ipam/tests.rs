@@ -53,7 +53,10 @@ fn outcome(cluster: Cluster, service: Service, owns: &[&str]) -> String {
     let cluster = cluster.with_service(service.clone(), owns);
     let allocation = allocate(cluster.facts(), &service.key(), &service, NOW);
     let addresses = allocation.addresses.iter().map(ToString::to_string);
-    addresses.chain(allocation.problem.map(|problem| problem.reason.to_string())).collect::<Vec<_>>().join(" ")
+    addresses
+        .chain(allocation.problem.map(|problem| problem.reason.to_string()))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 #[test]
@@ -65,12 +68,28 @@ fn a_service_that_names_nothing_gets_the_first_address_that_nobody_wants() {
         ("the lowest", lan(), "192.0.2.64"),
         ("descending", pool(json!({"order": "Descending"})), "192.0.2.66"),
         ("one is taken", lan().with_service(other(json!({})), &["192.0.2.64"]), "192.0.2.65"),
-        ("one is asked for", lan().with_service(other(asking_for("192.0.2.64")), &[]), "192.0.2.65"),
-        ("only that one is left", only("192.0.2.64").with_service(other(asking_for("192.0.2.64")), &[]), "192.0.2.64"),
-        ("one is in a status", lan().with_service(publishing(other(json!({})), "192.0.2.64"), &[]), "192.0.2.65"),
+        (
+            "one is asked for",
+            lan().with_service(other(asking_for("192.0.2.64")), &[]),
+            "192.0.2.65",
+        ),
+        (
+            "only that one is left",
+            only("192.0.2.64").with_service(other(asking_for("192.0.2.64")), &[]),
+            "192.0.2.64",
+        ),
+        (
+            "one is in a status",
+            lan().with_service(publishing(other(json!({})), "192.0.2.64"), &[]),
+            "192.0.2.65",
+        ),
         ("network and nodes' addresses", only("192.0.2.0/29"), "192.0.2.5"),
         ("router and broadcast address", only("192.0.2.254/31"), "PoolExhausted"),
-        ("an egress address", pool(json!({"egress": [{"name": "a", "address": "192.0.2.64"}]})), "192.0.2.65"),
+        (
+            "an egress address",
+            pool(json!({"egress": [{"name": "a", "address": "192.0.2.64"}]})),
+            "192.0.2.65",
+        ),
         (
             "the lower priority number",
             lan().with_pool("z", json!({"addresses": ["192.0.2.99"], "priority": 1})),
@@ -78,7 +97,9 @@ fn a_service_that_names_nothing_gets_the_first_address_that_nobody_wants() {
         ),
         (
             "skipped ends",
-            pool(json!({"addresses": ["198.18.0.255-198.18.1.1"], "interface": "eth0", "skipZeroAnd255": true})),
+            pool(
+                json!({"addresses": ["198.18.0.255-198.18.1.1"], "interface": "eth0", "skipZeroAnd255": true}),
+            ),
             "198.18.1.1",
         ),
         ("no pool", Cluster::new(), "NoPool"),
@@ -94,7 +115,8 @@ fn a_service_that_names_nothing_gets_the_first_address_that_nobody_wants() {
 #[test]
 fn a_request_is_met_or_refused_and_never_costs_the_address_that_the_service_has() {
     let other = || service("other", 80, json!({}));
-    let two_pools = || lan().with_pool("dmz", json!({"addresses": ["192.0.2.99"], "autoAssign": false}));
+    let two_pools =
+        || lan().with_pool("dmz", json!({"addresses": ["192.0.2.99"], "autoAssign": false}));
     let in_dmz = || json!({"holdfast.dev/pool": "dmz"});
     let has = &["192.0.2.64"][..];
     let mut freed = lan();
@@ -103,7 +125,13 @@ fn a_request_is_met_or_refused_and_never_costs_the_address_that_the_service_has(
     for (case, cluster, annotations, owns, expected) in [
         ("a free address", lan(), asking_for("192.0.2.66"), &[][..], "192.0.2.66"),
         ("in place of its own", lan(), asking_for("192.0.2.66"), has, "192.0.2.66"),
-        ("its own, with the pool gone", Cluster::new(), asking_for("192.0.2.64"), has, "192.0.2.64"),
+        (
+            "its own, with the pool gone",
+            Cluster::new(),
+            asking_for("192.0.2.64"),
+            has,
+            "192.0.2.64",
+        ),
         ("outside every pool", lan(), asking_for("192.0.2.99"), has, "192.0.2.64 OutsidePools"),
         (
             "another Service's",
@@ -120,7 +148,13 @@ fn a_request_is_met_or_refused_and_never_costs_the_address_that_the_service_has(
             "AddressTaken",
         ),
         ("just freed", freed, asking_for("192.0.2.65"), &[], "AddressReserved"),
-        ("a node's own", pool(json!({"addresses": ["192.0.2.0/29"]})), asking_for("192.0.2.2"), &[], "AddressReserved"),
+        (
+            "a node's own",
+            pool(json!({"addresses": ["192.0.2.0/29"]})),
+            asking_for("192.0.2.2"),
+            &[],
+            "AddressReserved",
+        ),
         (
             "on no node's subnet",
             pool(json!({"addresses": ["198.18.0.0/24"]})),
@@ -140,7 +174,13 @@ fn a_request_is_met_or_refused_and_never_costs_the_address_that_the_service_has(
         ("DHCP", lan(), asking_for("0.0.0.0"), &[], "NoPool"),
         ("a pool by name", two_pools(), in_dmz(), &[], "192.0.2.99"),
         ("another pool than its address's", two_pools(), in_dmz(), has, "192.0.2.99"),
-        ("its address's pool, now gone", Cluster::new(), json!({"holdfast.dev/pool": "lan"}), has, "192.0.2.64"),
+        (
+            "its address's pool, now gone",
+            Cluster::new(),
+            json!({"holdfast.dev/pool": "lan"}),
+            has,
+            "192.0.2.64",
+        ),
         ("a pool that does not exist", lan(), in_dmz(), has, "192.0.2.64 NoPool"),
         (
             "a pool and an address outside it",
@@ -166,25 +206,47 @@ fn an_address_in_the_status_is_adopted_or_waited_for() {
             "198.18.0.1",
             "NotOnAnyLink",
         ),
-        ("another Service's", lan().with_service(owner(), &["192.0.2.66"]), "192.0.2.66", "192.0.2.64"),
+        (
+            "another Service's",
+            lan().with_service(owner(), &["192.0.2.66"]),
+            "192.0.2.66",
+            "192.0.2.64",
+        ),
     ] {
-        assert_eq!(outcome(cluster, publishing(web(json!({})), published), &[]), expected, "{case}");
+        assert_eq!(
+            outcome(cluster, publishing(web(json!({})), published), &[]),
+            expected,
+            "{case}"
+        );
     }
 }
 
 #[test]
 fn services_share_an_address_only_by_agreement_and_on_different_ports() {
     let key = |value: &str| json!({"holdfast.dev/sharing-key": value});
-    let beside = |fields: Value| pool(fields).with_service(service("first", 443, key("a")), &["192.0.2.65"]);
+    let beside =
+        |fields: Value| pool(fields).with_service(service("first", 443, key("a")), &["192.0.2.65"]);
     let shared = &["192.0.2.65"][..];
     for (case, cluster, service, owns, expected) in [
         ("equal keys", beside(json!({})), web(key("a")), &[][..], "192.0.2.65"),
         ("different keys", beside(json!({})), web(key("b")), &[], "192.0.2.64"),
         ("the same port", beside(json!({})), service("web", 443, key("a")), &[], "PortClash"),
-        ("a port that clashes later", beside(json!({})), service("web", 443, key("a")), shared, "192.0.2.65 PortClash"),
+        (
+            "a port that clashes later",
+            beside(json!({})),
+            service("web", 443, key("a")),
+            shared,
+            "192.0.2.65 PortClash",
+        ),
         ("a renamed key", beside(json!({})), web(key("b")), shared, "192.0.2.65"),
         ("a removed key", beside(json!({})), web(json!({})), shared, "192.0.2.64"),
-        ("another namespace", beside(json!({})), service("shop/web", 80, key("a")), &[], "192.0.2.64"),
+        (
+            "another namespace",
+            beside(json!({})),
+            service("shop/web", 80, key("a")),
+            &[],
+            "192.0.2.64",
+        ),
         (
             "where the pool allows it",
             beside(json!({"shareAcrossNamespaces": true})),
@@ -192,7 +254,13 @@ fn services_share_an_address_only_by_agreement_and_on_different_ports() {
             &[],
             "192.0.2.65",
         ),
-        ("where it no longer does", beside(json!({})), service("shop/web", 80, key("a")), shared, "192.0.2.65"),
+        (
+            "where it no longer does",
+            beside(json!({})),
+            service("shop/web", 80, key("a")),
+            shared,
+            "192.0.2.65",
+        ),
     ] {
         assert_eq!(outcome(cluster, service, owns), expected, "{case}");
     }
@@ -222,7 +290,11 @@ fn an_address_that_the_cluster_uses_is_skipped_and_refused() {
     const FIRST: &str = "192.0.2.64";
     type Edit = fn(&mut Cluster);
     let cases: [(&str, Edit, &str); 7] = [
-        ("an API server's", |cluster| cluster.cache.api_servers = read(json!(["192.0.2.64:6443"])), "AddressReserved"),
+        (
+            "an API server's",
+            |cluster| cluster.cache.api_servers = read(json!(["192.0.2.64:6443"])),
+            "AddressReserved",
+        ),
         (
             "a static pod's",
             |cluster| cluster.report("n2").static_pod_addresses = read(json!([FIRST])),
@@ -230,7 +302,9 @@ fn an_address_that_the_cluster_uses_is_skipped_and_refused() {
         ),
         (
             "a pod's",
-            |cluster| cluster.node("n1").node = read(json!({"spec": {"podCIDRs": ["192.0.2.64/32"]}})),
+            |cluster| {
+                cluster.node("n1").node = read(json!({"spec": {"podCIDRs": ["192.0.2.64/32"]}}))
+            },
             "AddressReserved",
         ),
         (
@@ -247,17 +321,26 @@ fn an_address_that_the_cluster_uses_is_skipped_and_refused() {
             },
             "AddressTaken",
         ),
-        ("another program's", |cluster| cluster.report("n3").loopback_addresses = read(json!([FIRST])), FIRST),
+        (
+            "another program's",
+            |cluster| cluster.report("n3").loopback_addresses = read(json!([FIRST])),
+            FIRST,
+        ),
         (
             "a policy's egressIP",
             |cluster| {
-                cluster.cache.policies.set("out".into(), read(json!({"spec": {"egressGateway": {"egressIP": FIRST}}})));
+                cluster.cache.policies.set(
+                    "out".into(),
+                    read(json!({"spec": {"egressGateway": {"egressIP": FIRST}}})),
+                );
             },
             FIRST,
         ),
     ];
     for (case, edit, when_asked_for) in cases {
-        for (annotations, expected) in [(json!({}), "192.0.2.65"), (asking_for(FIRST), when_asked_for)] {
+        for (annotations, expected) in
+            [(json!({}), "192.0.2.65"), (asking_for(FIRST), when_asked_for)]
+        {
             let mut cluster = Cluster::new();
             edit(&mut cluster);
             let cluster = cluster.with_pool("lan", json!({"addresses": ["192.0.2.64-192.0.2.66"]}));
@@ -268,7 +351,9 @@ fn an_address_that_the_cluster_uses_is_skipped_and_refused() {
 
 #[test]
 fn freed_addresses_are_used_last_and_in_the_order_of_their_release() {
-    for (freed, expected) in [(&[64][..], 65), (&[65, 64], 66), (&[66, 64, 65], 66), (&[64, 65, 66, 64], 65)] {
+    for (freed, expected) in
+        [(&[64][..], 65), (&[65, 64], 66), (&[66, 64, 65], 66), (&[64, 65, 66, 64], 65)]
+    {
         let mut cluster = lan();
         for last in freed {
             cluster
@@ -277,26 +362,32 @@ fn freed_addresses_are_used_last_and_in_the_order_of_their_release() {
                 .of_mut(cluster.cache.pools.get("lan").unwrap())
                 .release(format!("192.0.2.{last}").parse().unwrap());
         }
-        assert_eq!(outcome(cluster, web(json!({})), &[]), format!("192.0.2.{expected}"), "{freed:?}");
+        assert_eq!(
+            outcome(cluster, web(json!({})), &[]),
+            format!("192.0.2.{expected}"),
+            "{freed:?}"
+        );
     }
 }
 
 #[test]
 fn an_address_that_another_host_has_is_given_up_unless_it_was_asked_for_or_published() {
-    // The Service has .64, for which a host answered at `since`. Hosts answered for the others in `seen` long ago.
+    // The Service has .64, for which a host answered at `since`. Hosts answered for the others in
+    // `seen` long ago.
     let blocked = |service: Service, seen: &[u8], since: Time| {
         let mut cluster = lan().with_service(service.clone(), &["192.0.2.64"]);
         let spec = cluster.cx.plans.get("192.0.2.64".parse().unwrap()).unwrap().clone();
-        let status = json!({"conditions": [{"type": "Ready", "status": "False", "reason": "AddressInUse"}]});
+        let status =
+            json!({"conditions": [{"type": "Ready", "status": "False", "reason": "AddressInUse"}]});
         cluster = cluster.with_stored(spec, status);
         for (order, last) in seen.iter().chain(&[64]).enumerate() {
             let address = format!("192.0.2.{last}").parse().unwrap();
             let entry = ForeignUse { address, mac: None, last_seen: order.to_string() };
-            cluster.cx.histories.of_mut(cluster.cache.pools.get("lan").unwrap()).note_conflict(AddressConflict {
-                entry,
-                assignment: None,
-                since,
-            });
+            cluster
+                .cx
+                .histories
+                .of_mut(cluster.cache.pools.get("lan").unwrap())
+                .note_conflict(AddressConflict { entry, assignment: None, since });
         }
         outcome(cluster, service, &[])
     };
@@ -313,7 +404,10 @@ fn an_address_that_another_host_has_is_given_up_unless_it_was_asked_for_or_publi
 fn of_two_addresses_a_service_keeps_the_one_that_it_asks_for_and_then_the_published_one() {
     let both = &["192.0.2.64", "192.0.2.65"];
     assert_eq!(outcome(lan(), publishing(web(json!({})), "192.0.2.65"), both), "192.0.2.65");
-    assert_eq!(outcome(Cluster::new(), publishing(web(asking_for("192.0.2.65")), "192.0.2.64"), both), "192.0.2.65");
+    assert_eq!(
+        outcome(Cluster::new(), publishing(web(asking_for("192.0.2.65")), "192.0.2.64"), both),
+        "192.0.2.65"
+    );
 }
 
 #[test]
@@ -331,7 +425,11 @@ fn a_refusal_names_its_true_cause() {
     for (cluster, service, said) in [
         (lan(), named("dmz"), "there is no pool named"),
         (pool(json!({"addresses": ["2001:db8::100"]})), named("lan"), "has no IPv4 address"),
-        (pool(json!({"addresses": ["192.0.2.1"]})), web(json!({})), "192.0.2.1 is a node's own address"),
+        (
+            pool(json!({"addresses": ["192.0.2.1"]})),
+            web(json!({})),
+            "192.0.2.1 is a node's own address",
+        ),
     ] {
         let problem = allocate(cluster.facts(), "default/web", &service, NOW).problem.unwrap();
         assert!(problem.message.contains(said), "{problem:?}");
@@ -342,14 +440,16 @@ fn a_refusal_names_its_true_cause() {
 fn the_control_planes_address_is_shared_only_on_free_ports_and_never_under_ipvs() {
     const API: &str = "192.0.2.40";
     let front = |shares: bool| {
-        let mut cluster =
-            pool(json!({"controlPlane": {"addresses": [API], "port": 6443, "shareWithServices": shares}}));
+        let mut cluster = pool(
+            json!({"controlPlane": {"addresses": [API], "port": 6443, "shareWithServices": shares}}),
+        );
         cluster.cx.plans.intend(fixture::spec(API, Purpose::ControlPlane, "n1", &[]));
         cluster
     };
     let mut ipvs = front(true);
     ipvs.report("n2").ipvs = true;
-    let with_other = || front(true).with_service(publishing(service("first", 443, asking_for(API)), API), &[]);
+    let with_other =
+        || front(true).with_service(publishing(service("first", 443, asking_for(API)), API), &[]);
     for (case, cluster, port, expected) in [
         ("not shared", front(false), 80, "AddressTaken"),
         ("a free port", front(true), 80, API),
@@ -358,7 +458,11 @@ fn the_control_planes_address_is_shared_only_on_free_ports_and_never_under_ipvs(
         ("that one's port", with_other(), 443, "PortClash"),
         ("IPVS", ipvs, 80, "Unsupported"),
     ] {
-        assert_eq!(outcome(cluster, service("web", port, asking_for(API)), &[]), expected, "{case}");
+        assert_eq!(
+            outcome(cluster, service("web", port, asking_for(API)), &[]),
+            expected,
+            "{case}"
+        );
     }
 }
 
@@ -387,8 +491,10 @@ fn a_service_cannot_lease_with_a_hosts_mac() {
         ("kube-vip.io/hwaddr", "00:00:6c:00:00:01", true),
         ("kube-vip.io/hwaddr", "02:00:00:00:00:01", false),
     ] {
-        let (pool, service) = (cluster.cache.pools.get("lan").unwrap(), web(json!({annotation: mac})));
-        let (lease, _) = super::lease::take(cluster.facts(), pool, &service, holdfast_crds::Family::IPv4);
+        let pool = cluster.cache.pools.get("lan").unwrap();
+        let service = web(json!({annotation: mac}));
+        let (lease, _) =
+            super::lease::take(cluster.facts(), pool, &service, holdfast_crds::Family::IPv4);
         assert_eq!(lease.client.mac.to_string() == mac, is_used, "{annotation}: {mac}");
     }
 }

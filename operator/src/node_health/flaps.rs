@@ -1,4 +1,5 @@
-//! How often a node has failed lately. One that keeps failing waits longer and longer before addresses return to it.
+//! How often a node has failed lately. One that keeps failing waits longer and longer before
+//! addresses return to it.
 
 use std::time::Duration;
 
@@ -14,7 +15,8 @@ const FORGIVEN_AFTER: Duration = Duration::from_secs(10 * 60);
 pub struct Flaps {
     pub failures: u32,
     wait_ends: Time,
-    /// The node has got no address since its last failure, so any further takeover from it is part of that failure.
+    /// The node has got no address since its last failure, so any further takeover from it is part
+    /// of that failure.
     is_down: bool,
 }
 
@@ -24,9 +26,12 @@ impl Flaps {
         if std::mem::replace(&mut self.is_down, true) {
             return false;
         }
-        self.failures = if now < self.wait_ends + FORGIVEN_AFTER { self.failures.saturating_add(1) } else { 1 };
+        self.failures =
+            if now < self.wait_ends + FORGIVEN_AFTER { self.failures.saturating_add(1) } else { 1 };
         let wait = match self.failures.checked_sub(2) {
-            Some(doublings) => FIRST_WAIT.saturating_mul(2_u32.saturating_pow(doublings)).min(LONGEST_WAIT),
+            Some(doublings) => {
+                FIRST_WAIT.saturating_mul(2_u32.saturating_pow(doublings)).min(LONGEST_WAIT)
+            }
             None => Duration::ZERO,
         };
         self.wait_ends = now + wait;
@@ -48,12 +53,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_wait_begins_with_the_second_failure_and_doubles_until_the_node_has_been_sound_for_a_while() {
-        let (mut flaps, at) = (Flaps::default(), Time::from_secs);
-        // When a standby takes over, whether the node had got an address before that, and the wait. Times are in seconds.
-        for (now, had_gained, wait) in
-            [(10, true, 0), (20, false, 0), (30, true, 30), (70, true, 60), (729, true, 120), (1449, true, 0)]
-        {
+    fn the_wait_begins_with_the_second_failure_and_doubles_until_the_node_has_been_sound_for_a_while()
+     {
+        let mut flaps = Flaps::default();
+        let at = Time::from_secs;
+        // When a standby takes over, whether the node had got an address before that, and the wait.
+        // Times are in seconds.
+        for (now, had_gained, wait) in [
+            (10, true, 0),
+            (20, false, 0),
+            (30, true, 30),
+            (70, true, 60),
+            (729, true, 120),
+            (1449, true, 0),
+        ] {
             if had_gained {
                 flaps.gain_address();
             }

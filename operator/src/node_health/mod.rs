@@ -1,7 +1,9 @@
-//! What this replica has concluded about the nodes, from their failures and from comparing them with each other.
+//! What this replica has concluded about the nodes, from their failures and from comparing them
+//! with each other.
 //!
-//! When many look unhealthy at once, the cause is more likely the API server, or the controller that judges Nodes. The
-//! nodes will then return one by one, and the first to do so must not be given every address.
+//! When many look unhealthy at once, the cause is more likely the API server, or the controller
+//! that judges Nodes. The nodes will then return one by one, and the first to do so must not be
+//! given every address.
 
 mod flaps;
 
@@ -39,7 +41,8 @@ impl NodeHealth {
         self.flaps.get(node).copied().unwrap_or_default()
     }
 
-    /// Notes that a standby has taken an address over from the node. Returns whether that is a new failure.
+    /// Notes that a standby has taken an address over from the node. Returns whether that is a new
+    /// failure.
     pub fn lose_address(&mut self, node: &str, now: Time) -> bool {
         self.flaps.entry(node.into()).or_default().lose_address(now)
     }
@@ -98,12 +101,16 @@ impl NodeHealth {
         Some(self.held_until).filter(|end| now < *end && !self.unhealthy.is_empty())
     }
 
-    /// Compares the nodes, after any change to them. Returns the nodes that are now judged differently.
+    /// Compares the nodes, after any change to them. Returns the nodes that are now judged
+    /// differently.
     pub fn compare(&mut self, nodes: &NodeCache, now: Time) -> BTreeSet<String> {
         let mut changed = self.compare_proxies(nodes, now);
         let with_agents = nodes.registered().filter(|(_, info)| info.report.is_some());
-        let unhealthy: BTreeSet<_> =
-            with_agents.clone().filter(|(_, info)| info.looks_unhealthy()).map(|(name, _)| name.to_owned()).collect();
+        let unhealthy: BTreeSet<_> = with_agents
+            .clone()
+            .filter(|(_, info)| info.looks_unhealthy())
+            .map(|(name, _)| name.to_owned())
+            .collect();
         let most = unhealthy.len().max(self.unhealthy.len());
         if unhealthy != self.unhealthy && most >= 2 && 3 * most >= with_agents.count() {
             if self.hold_ends(now).is_none() {
@@ -121,8 +128,9 @@ impl NodeHealth {
 
     fn compare_proxies(&mut self, nodes: &NodeCache, now: Time) -> BTreeSet<String> {
         let proxy = |info: &NodeInfo| info.report.as_ref()?.service_proxy;
-        let uses_kube_proxy =
-            nodes.registered().any(|(_, info)| proxy(info) == Some(ServiceProxy::KubeProxy) && !info.is_silent());
+        let uses_kube_proxy = nodes
+            .registered()
+            .any(|(_, info)| proxy(info) == Some(ServiceProxy::KubeProxy) && !info.is_silent());
         let mut changed = BTreeSet::new();
         for (name, info) in &nodes.all {
             let has_failed = match proxy(info) {
@@ -135,7 +143,8 @@ impl NodeHealth {
                 changed.insert(name.clone());
             }
         }
-        let none_works = nodes.registered().all(|(name, info)| self.lacks_proxy(name) || info.report.is_none());
+        let none_works =
+            nodes.registered().all(|(name, info)| self.lacks_proxy(name) || info.report.is_none());
         if std::mem::replace(&mut self.no_proxy_works, none_works) && !none_works {
             self.first_proxy_recovered = now;
         }
@@ -150,11 +159,19 @@ mod tests {
 
     #[test]
     fn moves_are_held_from_when_many_look_unhealthy_until_the_last_has_had_time_to_return() {
-        let (mut cluster, mut suspicion, at) = (Cluster::new(), NodeHealth::default(), Time::from_secs);
-        // The time, how many of the four nodes are overdue from then on, and until when moves are held.
-        for (now, overdue, held_until) in
-            [(0, 1, None), (10, 4, Some(130)), (200, 4, None), (600, 3, Some(720)), (610, 1, Some(730)), (620, 0, None)]
-        {
+        let mut cluster = Cluster::new();
+        let mut suspicion = NodeHealth::default();
+        let at = Time::from_secs;
+        // The time, how many of the four nodes are overdue from then on, and until when moves are
+        // held.
+        for (now, overdue, held_until) in [
+            (0, 1, None),
+            (10, 4, Some(130)),
+            (200, 4, None),
+            (600, 3, Some(720)),
+            (610, 1, Some(730)),
+            (620, 0, None),
+        ] {
             for number in 1..=4 {
                 cluster.node(&format!("n{number}")).overdue = number <= overdue;
             }
@@ -178,7 +195,11 @@ mod tests {
             cluster.report("n1").service_proxy = first;
             cluster.report("n2").service_proxy = second;
             cluster.cx.health.compare(&cluster.cache.nodes, Time::ZERO);
-            assert_eq!(cluster.cx.health.lacks_proxy("n1"), has_failed, "{first:?} beside {second:?}");
+            assert_eq!(
+                cluster.cx.health.lacks_proxy("n1"),
+                has_failed,
+                "{first:?} beside {second:?}"
+            );
         }
     }
 }

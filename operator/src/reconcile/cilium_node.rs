@@ -1,8 +1,9 @@
 //! Keeps Holdfast's labels on a CiliumNode equal to those on its Node.
 //!
-//! Cilium's policies match the CiliumNode. Cilium's agent writes that only when the Node differs from its own last
-//! view, so it never repairs a label that it missed or that the operator removed. The operator does, once Cilium has
-//! had time to. Cilium never reacts to such a write, so the two cannot loop.
+//! Cilium's policies match the CiliumNode. Cilium's agent writes that only when the Node differs
+//! from its own last view, so it never repairs a label that it missed or that the operator removed.
+//! The operator does, once Cilium has had time to. Cilium never reacts to such a write, so the two
+//! cannot loop.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -21,13 +22,14 @@ use crate::cache::Cache;
 const CILIUMS_TURN: Duration = Duration::from_millis(250);
 /// The replica that does not lead gives the leader this long as well.
 const LEADERS_TURN: Duration = Duration::from_millis(500);
-/// Cilium retries a conflicting write every half second, and exits after ten. This leaves room for every other retry.
+/// Cilium retries a conflicting write every half second, and exits after ten. This leaves room for
+/// every other retry.
 const BETWEEN_WRITES: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Repair {
-    /// The last value of the annotation `holdfast.dev/restored` that was seen on the CiliumNode. Cilium's next write
-    /// removes the annotation, but by then it has done its work.
+    /// The last value of the annotation `holdfast.dev/restored` that was seen on the CiliumNode.
+    /// Cilium's next write removes the annotation, but by then it has done its work.
     prompted: Option<String>,
     differs_since: Option<Time>,
     /// The CiliumNode's version when the Node was asked for, and the Node once it has been read.
@@ -57,8 +59,9 @@ impl CiliumNodeReconciler {
         }
     }
 
-    /// A repair reads the Node afresh, and is conditional on the CiliumNode's version from before that read. A fence
-    /// writes the Node first and the CiliumNode second, so a repair can never put back a label that a fence took off.
+    /// A repair reads the Node afresh, and is conditional on the CiliumNode's version from before
+    /// that read. A fence writes the Node first and the CiliumNode second, so a repair can never
+    /// put back a label that a fence took off.
     pub fn reconcile(&mut self, cache: &Cache, cx: &mut Context, name: &str) -> Option<Call> {
         let repair = self.repairs.get_mut(name)?;
         let info = cache.nodes.get(name)?;
@@ -73,7 +76,8 @@ impl CiliumNodeReconciler {
         let Some(patch) = patch(cache, node, cilium_node, repair.prompted.as_ref()) else {
             repair.differs_since = None;
             if fresh.is_some() {
-                // The watch on Nodes is behind, so look again in case it never delivers what was just read.
+                // The watch on Nodes is behind, so look again in case it never delivers what was
+                // just read.
                 cx.queue_after(Key::CiliumNode(name.into()), BETWEEN_WRITES);
             }
             set_refusal(cache, cx, name, None);
@@ -94,7 +98,14 @@ impl CiliumNodeReconciler {
     }
 
     /// Takes the reply to a repair's read or write. Returns whether the repair can go on at once.
-    pub fn answered(&mut self, cache: &Cache, cx: &mut Context, name: &str, read: bool, reply: Reply) -> bool {
+    pub fn answered(
+        &mut self,
+        cache: &Cache,
+        cx: &mut Context,
+        name: &str,
+        read: bool,
+        reply: Reply,
+    ) -> bool {
         let node = match parse::<Plain>(reply) {
             Ok(node) if read => node.metadata,
             Err(Failure::NotFound) if read => Meta::default(),
@@ -104,7 +115,9 @@ impl CiliumNodeReconciler {
             }
             _ => return false,
         };
-        if let Some((_, fresh)) = self.repairs.get_mut(name).and_then(|repair| repair.reading.as_mut()) {
+        if let Some((_, fresh)) =
+            self.repairs.get_mut(name).and_then(|repair| repair.reading.as_mut())
+        {
             *fresh = Some(node);
         }
         true
@@ -112,9 +125,18 @@ impl CiliumNodeReconciler {
 }
 
 /// The patch that makes the CiliumNode agree with the Node, if it does not.
-fn patch(cache: &Cache, node: &Meta, cilium_node: &Meta, prompted: Option<&String>) -> Option<Value> {
+fn patch(
+    cache: &Cache,
+    node: &Meta,
+    cilium_node: &Meta,
+    prompted: Option<&String>,
+) -> Option<Value> {
     let is_ours = |label: &str, value: &str| {
-        let named = if label == names::KUBE_VIP_HAS_IP { Address::from_kube_vip_spelling(value) } else { None };
+        let named = if label == names::KUBE_VIP_HAS_IP {
+            Address::from_kube_vip_spelling(value)
+        } else {
+            None
+        };
         let stored = named.and_then(|address| cache.stored(address));
         label.starts_with(names::HAS_IP_PREFIX)
             || stored.is_some_and(|stored| stored.spec.purpose.properties().carries_kube_vip_label)
@@ -127,7 +149,8 @@ fn patch(cache: &Cache, node: &Meta, cilium_node: &Meta, prompted: Option<&Strin
     }
     let mut annotations = Map::new();
     let mut held = node.labels.keys().filter_map(|label| names::labelled_address(label));
-    if let Some(value) = node.annotations.get(names::RESTORED).filter(|value| Some(*value) != prompted)
+    if let Some(value) =
+        node.annotations.get(names::RESTORED).filter(|value| Some(*value) != prompted)
         && held.any(|address| cache.policies.by_address.contains(&address))
     {
         annotations.insert(names::RESTORED.into(), json!(value));

@@ -1,4 +1,5 @@
-//! What all reconcilers share and may change. The cache is not part of it: they get that only to read.
+//! What all reconcilers share and may change. The cache is not part of it: they get that only to
+//! read.
 
 use std::time::Duration;
 

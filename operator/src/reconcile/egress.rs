@@ -15,7 +15,8 @@ use crate::cache::nodes::NodeInfo;
 use crate::cache::{Cache, policies};
 use crate::cilium::{self, Traffic};
 
-/// Cilium's egress gateway may be switched on at any time, and no watch tells of a definition with no objects.
+/// Cilium's egress gateway may be switched on at any time, and no watch tells of a definition with
+/// no objects.
 const ASK_AGAIN: Duration = Duration::from_secs(10);
 
 /// The spec of the policy that the address needs, if it needs one.
@@ -30,8 +31,12 @@ fn wanted_policy(cache: &Cache, address: Address) -> Option<Value> {
         pods["namespaceSelector"] = json!(namespaces);
     }
     // Cilium takes no IPv6 `egressIP`. Cilium uses the first address of the link.
-    let holders_links = spec.holder.as_ref().and_then(|holder| Some(&cache.nodes.get(holder)?.report.as_ref()?.links));
-    let link = holders_links.and_then(|links| Link::serving(links, address, spec.settings.interface.as_deref()));
+    let holders_links = spec
+        .holder
+        .as_ref()
+        .and_then(|holder| Some(&cache.nodes.get(holder)?.report.as_ref()?.links));
+    let link = holders_links
+        .and_then(|links| Link::serving(links, address, spec.settings.interface.as_deref()));
     let interface = link.filter(|link| link.default_routes.is_empty()).map(|link| &link.name);
     let mut gateway = json!({"nodeSelector": {"matchLabels": {names::has_ip(address): "true"}}});
     if address.family() == Family::IPv4 {
@@ -49,17 +54,26 @@ fn wanted_policy(cache: &Cache, address: Address) -> Option<Value> {
 
 /// Creates, corrects or deletes the operator's own CiliumEgressGatewayPolicy for the address.
 pub fn reconcile(cache: &Cache, cx: &mut Context, address: Address) -> Option<Call> {
-    let (target, own) = (Kind::CiliumPolicy.named(policies::own_name(address)), cache.policies.own(address));
+    let target = Kind::CiliumPolicy.named(policies::own_name(address));
+    let own = cache.policies.own(address);
     let Some(spec) = wanted_policy(cache, address) else {
         // The policy outlives an assignment that someone has deleted and that is being put back.
-        let is_coming_back = cx.plans.selecting.contains(&address) && cache.stored(address).is_none();
+        let is_coming_back =
+            cx.plans.selecting.contains(&address) && cache.stored(address).is_none();
         cx.refusals.set_policy(address, None);
-        return if is_coming_back { None } else { own.map(|policy| target.delete_at(policy.version())) };
+        return if is_coming_back {
+            None
+        } else {
+            own.map(|policy| target.delete_at(policy.version()))
+        };
     };
     let Some(policy) = own else {
-        return Some(target.create(json!({"metadata": {"labels": policies::own_labels()}, "spec": spec})));
+        return Some(
+            target.create(json!({"metadata": {"labels": policies::own_labels()}, "spec": spec})),
+        );
     };
-    if serde_json::from_value::<PolicySpec>(spec.clone()).is_ok_and(|wanted| wanted == policy.spec) {
+    if serde_json::from_value::<PolicySpec>(spec.clone()).is_ok_and(|wanted| wanted == policy.spec)
+    {
         return None;
     }
     let mut patch = json!({"spec": spec});
@@ -71,8 +85,12 @@ pub fn reconcile(cache: &Cache, cx: &mut Context, address: Address) -> Option<Ca
     let selector = &policy.spec.egress_gateway.node_selector;
     let ours = &mut patch["spec"]["egressGateway"]["nodeSelector"];
     ours["matchExpressions"] = Value::Null;
-    for label in
-        selector.match_labels.iter().flatten().map(|(label, _)| label).filter(|label| **label != names::has_ip(address))
+    for label in selector
+        .match_labels
+        .iter()
+        .flatten()
+        .map(|(label, _)| label)
+        .filter(|label| **label != names::has_ip(address))
     {
         ours["matchLabels"][label] = Value::Null;
     }
@@ -104,16 +122,22 @@ pub fn answered(cache: &Cache, cx: &mut Context, address: Address, reply: &Reply
 }
 
 pub fn selected_pods(cache: &Cache, spec: &VipAssignmentSpec) -> Option<u32> {
-    let counts = cache.nodes.registered().filter_map(|(_, info)| Some(info.egress(spec.address)?.pods));
+    let counts =
+        cache.nodes.registered().filter_map(|(_, info)| Some(info.egress(spec.address)?.pods));
     spec.settings.egress.as_ref().map(|_| counts.sum())
 }
 
 /// Why some of the selected traffic may leave with another source, or other traffic with this one.
 pub fn judge(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
-    let (selection, address) = (spec.settings.egress.as_ref()?, spec.address);
+    let selection = spec.settings.egress.as_ref()?;
+    let address = spec.address;
     let mut reports = cache.nodes.registered().filter_map(|(_, info)| info.egress(address));
     if let Some(first) = reports.find_map(|report| report.overridden_by) {
-        let outcome = if selection.by_cilium { "Cilium chooses between them" } else { "that one comes first" };
+        let outcome = if selection.by_cilium {
+            "Cilium chooses between them"
+        } else {
+            "that one comes first"
+        };
         return Some(Reason::Overlap.because(format!(
             "{first} selects some of the same traffic, and {outcome}: narrow a selector or the destinations"
         )));
@@ -124,11 +148,11 @@ pub fn judge(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
                 .because("Cilium cannot select ports, so every port leaves with the address: remove the ports")
         });
     }
-    let runs_linux = |info: &NodeInfo| info.labels().get("kubernetes.io/os").is_none_or(|os| os == "linux");
-    let (node, _) = cache
-        .nodes
-        .registered()
-        .find(|(_, info)| runs_linux(info) && (info.egress(address).is_none() || info.is_silent()))?;
+    let runs_linux =
+        |info: &NodeInfo| info.labels().get("kubernetes.io/os").is_none_or(|os| os == "linux");
+    let (node, _) = cache.nodes.registered().find(|(_, info)| {
+        runs_linux(info) && (info.egress(address).is_none() || info.is_silent())
+    })?;
     Some(Reason::AgentSilent.because(format!(
         "new pods on {node} leave with that node's address: check that its agent runs, is of the operator's release, and may list pods"
     )))
@@ -162,7 +186,8 @@ mod tests {
         };
         assert_eq!(tag_for("192.0.2.1", 7), 7);
         assert_eq!(tag_for("2001:db8::1", 7), 7);
-        let tags: BTreeSet<_> = (2..=MOST_TAGS).map(|number| tag_for(&format!("192.0.2.{number}"), 7)).collect();
+        let tags: BTreeSet<_> =
+            (2..=MOST_TAGS).map(|number| tag_for(&format!("192.0.2.{number}"), 7)).collect();
         assert_eq!(tags, (1..=MOST_TAGS).filter(|tag| *tag != 7).collect());
         assert_eq!(tag_for("192.0.2.200", 0), 0);
         assert_eq!(tag_for("192.0.2.1", 7), 7);
@@ -178,12 +203,14 @@ mod tests {
             ("Running", "Cilium", false, true),
             ("Stopped", "Failing", false, true),
         ] {
-            let (mut cluster, address) = (Cluster::new(), "192.0.2.51".parse().unwrap());
+            let mut cluster = Cluster::new();
+            let address = "192.0.2.51".parse().unwrap();
             for node in ["n1", "n2", "n3", "n4"] {
                 cluster.report(node).cilium = read(json!(cilium));
                 cluster.report(node).service_proxy = read(json!(proxy));
             }
-            let policy = has_policy.then(|| read(json!({"metadata": {"labels": policies::own_labels()}})));
+            let policy =
+                has_policy.then(|| read(json!({"metadata": {"labels": policies::own_labels()}})));
             cluster.cache.policies.set(policies::own_name(address), policy);
             let mut selection = Selection::default();
             complete(cluster.facts(), address, 0, &mut selection);

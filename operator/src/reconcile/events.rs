@@ -23,7 +23,13 @@ pub fn service_target(key: &str) -> Target {
 }
 
 impl Events {
-    pub fn record(&mut self, about: Target, uid: &str, warning: bool, Problem { reason, message }: Problem) {
+    pub fn record(
+        &mut self,
+        about: Target,
+        uid: &str,
+        warning: bool,
+        Problem { reason, message }: Problem,
+    ) {
         if warning && about.kind == Kind::Service {
             tracing::warn!(namespace = about.namespace, service = about.name, %reason, "{message}");
         }

@@ -1,7 +1,8 @@
 //! For each kind of object, the next write that it needs.
 //!
-//! A reconciler compares what is with what should be, and returns at most one call. The reply queues the object again,
-//! until a pass changes nothing. Each reconciler owns its state, and losing that state in a restart only costs time.
+//! A reconciler compares what is with what should be, and returns at most one call. The reply
+//! queues the object again, until a pass changes nothing. Each reconciler owns its state, and
+//! losing that state in a restart only costs time.
 
 pub mod assignment;
 pub mod cilium_node;

@@ -33,9 +33,13 @@ impl PoolReconciler {
         }
 
         let removed = removed_fixed_addresses(cache, &cx.plans, pool);
-        // The watch may be behind, and freeing cannot be undone, so a fresh read must show the same version first.
+        // The watch may be behind, and freeing cannot be undone, so a fresh read must show the same
+        // version first.
         if !removed.is_empty()
-            && self.last_read.take_if(|(read, version)| read == name && version == pool.object.version()).is_none()
+            && self
+                .last_read
+                .take_if(|(read, version)| read == name && version == pool.object.version())
+                .is_none()
         {
             return Some(Kind::Pool.named(name).get());
         }
@@ -48,7 +52,8 @@ impl PoolReconciler {
     }
 
     pub fn read_answered(&mut self, name: &str, reply: Reply) {
-        self.last_read = parse::<VipPool>(reply).ok().map(|pool| (name.into(), pool.version().into()));
+        self.last_read =
+            parse::<VipPool>(reply).ok().map(|pool| (name.into(), pool.version().into()));
     }
 }
 
@@ -92,7 +97,11 @@ fn removed_fixed_addresses(cache: &Cache, plans: &Plans, pool: &Pool) -> Vec<Vip
         !spec.purpose.properties().owned_by_services
             && !spec.owners.is_empty()
             && !awaits_lookup
-            && cache.pools.fixed.get(&spec.address).is_none_or(|fixed| fixed.purpose != spec.purpose)
+            && cache
+                .pools
+                .fixed
+                .get(&spec.address)
+                .is_none_or(|fixed| fixed.purpose != spec.purpose)
     };
     let specs = plans.by_pool.get(pool.name()).filter_map(|address| plans.get(*address));
     specs.filter(is_removed).cloned().collect()
@@ -109,7 +118,11 @@ fn write_status(cx: &mut Context, pool: &Pool, problems: &[Problem]) -> Option<C
             let remark = pool.beyond_subnets.map(|range| {
                 format!(". {range} is on no node's subnet, so it is announced on the link of the default route, whose router must send it there")
             });
-            Condition::holds(READY, Reason::Usable, format!("every entry can be used{}", remark.unwrap_or_default()))
+            Condition::holds(
+                READY,
+                Reason::Usable,
+                format!("every entry can be used{}", remark.unwrap_or_default()),
+            )
         }
         Some(first) => {
             let mut messages: Vec<_> =
@@ -123,6 +136,9 @@ fn write_status(cx: &mut Context, pool: &Pool, problems: &[Problem]) -> Option<C
     Condition { observed_generation: pool.object.metadata.generation, ..condition }
         .set(&mut status.conditions, || cx.date());
     let status = Some(status);
-    (status != *old)
-        .then(|| Kind::Pool.named(pool.name()).patch_status_at(pool.object.version(), difference(old, &status)))
+    (status != *old).then(|| {
+        Kind::Pool
+            .named(pool.name())
+            .patch_status_at(pool.object.version(), difference(old, &status))
+    })
 }

@@ -1,4 +1,5 @@
-//! The work queue: what needs to be reconciled, and in which order. A key has at most one call on its way.
+//! The work queue: what needs to be reconciled, and in which order. A key has at most one call on
+//! its way.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -82,7 +83,8 @@ impl Queue {
 
     pub fn pop(&mut self, now: Time) -> Option<Key> {
         while let Some(key) = self.timers.pop_due(now) {
-            let priority = if matches!(key, Key::Service(_)) { Priority::Normal } else { Priority::Urgent };
+            let priority =
+                if matches!(key, Key::Service(_)) { Priority::Normal } else { Priority::Urgent };
             self.push(key, priority);
         }
         loop {

@@ -15,7 +15,9 @@ type Gain = (i32, isize);
 /// Begins the one move that gains most, in a pool whose addresses have all come to rest.
 pub fn reconcile(cache: &Cache, cx: &mut Context, assignments: &mut AssignmentReconciler) {
     // A node that keeps failing gets nothing back until its wait is over.
-    if let Some(end) = cache.nodes.all.keys().filter_map(|node| cx.health.flaps(node).wait_ends(cx.now)).min() {
+    if let Some(end) =
+        cache.nodes.all.keys().filter_map(|node| cx.health.flaps(node).wait_ends(cx.now)).min()
+    {
         cx.queue.push_at(Key::Rebalance, end);
     }
     let mut look_again = false;
@@ -43,12 +45,22 @@ pub fn reconcile(cache: &Cache, cx: &mut Context, assignments: &mut AssignmentRe
     }
 }
 
-fn is_in_motion(cache: &Cache, spec: &VipAssignmentSpec, assignments: &AssignmentReconciler) -> bool {
+fn is_in_motion(
+    cache: &Cache,
+    spec: &VipAssignmentSpec,
+    assignments: &AssignmentReconciler,
+) -> bool {
     assignments.is_about_to_move(spec.address)
-        || cache.stored(spec.address).is_some_and(|stored| stored.is_announced() && stored.agreed_holder().is_none())
+        || cache
+            .stored(spec.address)
+            .is_some_and(|stored| stored.is_announced() && stored.agreed_holder().is_none())
 }
 
-fn better_holder<'a>(cache: &'a Cache, cx: &'a Context, spec: &'a VipAssignmentSpec) -> Option<(Gain, &'a str)> {
+fn better_holder<'a>(
+    cache: &'a Cache,
+    cx: &'a Context,
+    spec: &'a VipAssignmentSpec,
+) -> Option<(Gain, &'a str)> {
     // The operator cannot tell which other node's API server is ready.
     if spec.freed || spec.purpose.properties().health_gated {
         return None;
@@ -60,7 +72,9 @@ fn better_holder<'a>(cache: &'a Cache, cx: &'a Context, spec: &'a VipAssignmentS
         return None;
     }
     let held = |node: &str| cx.plans.load(node).held;
-    let gain =
-        (constraints.weight(other) - constraints.weight(holder), held(holder) - held(other) - constraints.group_size());
+    let gain = (
+        constraints.weight(other) - constraints.weight(holder),
+        held(holder) - held(other) - constraints.group_size(),
+    );
     (gain > (0, 0)).then_some((gain, other))
 }

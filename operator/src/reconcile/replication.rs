@@ -5,12 +5,14 @@ use holdfast_crds::{Problem, Reason, VipAssignmentSpec};
 use crate::cache::Cache;
 use crate::settings::replication::obstacle;
 
-/// Why a crash of the holder would end connections although the pool asks for them to be replicated.
+/// Why a crash of the holder would end connections although the pool asks for them to be
+/// replicated.
 pub fn judge(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     if !spec.settings.connections.replicates() {
         cache.pools.get(&spec.pool).filter(|pool| pool.replicates())?;
         return Some(
-            Reason::NotReplicable.because(format!("connections are not replicated: {}", obstacle(cache, spec)?)),
+            Reason::NotReplicable
+                .because(format!("connections are not replicated: {}", obstacle(cache, spec)?)),
         );
     }
     let channel = |node: &String| cache.nodes.get(node)?.report.as_ref()?.replication.as_ref();
@@ -54,24 +56,56 @@ mod tests {
             cluster.report("n4").findings =
                 read(json!([{"affects": "Replication", "family": family, "message": "cure it"}]));
         }
-        fn channel<'a>(cluster: &'a mut Cluster, node: &str) -> &'a mut holdfast_crds::connections::Replication {
+        fn channel<'a>(
+            cluster: &'a mut Cluster,
+            node: &str,
+        ) -> &'a mut holdfast_crds::connections::Replication {
             cluster.report(node).replication.as_mut().unwrap()
         }
-        // The pool's mode, a change, whether the plan replicates, and a part of the condition's message.
+        // The pool's mode, a change, whether the plan replicates, and a part of the condition's
+        // message.
         let cases: [(&str, Edit, bool, Option<&str>); 11] = [
             ("Layer2", |_| {}, true, None),
             ("BGP", |_| {}, false, Some("with BGP")),
-            ("Layer2", |cluster| cluster.report("n4").cilium = read(json!("Running")), false, Some("Cilium on n4")),
-            ("Layer2", |cluster| finding(cluster, "IPv4"), false, Some("on n4, cure it")),
-            ("Layer2", |cluster| finding(cluster, "IPv6"), true, None),
-            ("Layer2", |cluster| cluster.report("n4").links.clear(), false, Some("n4 is not on the subnet")),
-            ("Layer2", |cluster| cluster.report("n2").replication = None, true, Some("n2 has published no key")),
-            ("Layer2", |cluster| cluster.report("n4").replication = None, true, None),
-            ("Layer2", |cluster| channel(cluster, "n1").error = Some("no".into()), true, Some("on n1, no")),
-            ("Layer2", |cluster| channel(cluster, "n2").overflowed = true, true, Some("n2 has had to leave")),
             (
                 "Layer2",
-                |cluster| channel(cluster, "n1").failures = read(json!([{"node": "n2", "message": "refused"}])),
+                |cluster| cluster.report("n4").cilium = read(json!("Running")),
+                false,
+                Some("Cilium on n4"),
+            ),
+            ("Layer2", |cluster| finding(cluster, "IPv4"), false, Some("on n4, cure it")),
+            ("Layer2", |cluster| finding(cluster, "IPv6"), true, None),
+            (
+                "Layer2",
+                |cluster| cluster.report("n4").links.clear(),
+                false,
+                Some("n4 is not on the subnet"),
+            ),
+            (
+                "Layer2",
+                |cluster| cluster.report("n2").replication = None,
+                true,
+                Some("n2 has published no key"),
+            ),
+            ("Layer2", |cluster| cluster.report("n4").replication = None, true, None),
+            (
+                "Layer2",
+                |cluster| channel(cluster, "n1").error = Some("no".into()),
+                true,
+                Some("on n1, no"),
+            ),
+            (
+                "Layer2",
+                |cluster| channel(cluster, "n2").overflowed = true,
+                true,
+                Some("n2 has had to leave"),
+            ),
+            (
+                "Layer2",
+                |cluster| {
+                    channel(cluster, "n1").failures =
+                        read(json!([{"node": "n2", "message": "refused"}]))
+                },
                 true,
                 Some("n1 cannot send to n2 (refused): open TCP port 9643"),
             ),

@@ -1,4 +1,5 @@
-//! What the operator asks of a node's agent, in the status of its VipNode: first DHCP leases, and probes ahead of need.
+//! What the operator asks of a node's agent, in the status of its VipNode: first DHCP leases, and
+//! probes ahead of need.
 
 use holdfast_cluster::call::{Call, Kind, difference};
 use holdfast_crds::dhcp::MOST_REQUESTS;
@@ -15,5 +16,6 @@ pub fn reconcile(cache: &Cache, cx: &Context, node: &str) -> Option<Call> {
         lease_requests: asked.map(|asked| asked.request.clone()).take(MOST_REQUESTS).collect(),
         spares: cx.probe_ahead.of_node(node).take(MOST_SPARES).cloned().collect(),
     };
-    (wanted != info.requests).then(|| Kind::Report.named(node).patch_status_at("", difference(&info.requests, &wanted)))
+    (wanted != info.requests)
+        .then(|| Kind::Report.named(node).patch_status_at("", difference(&info.requests, &wanted)))
 }

@@ -19,11 +19,12 @@ use crate::plans::Plans;
 use holdfast_cluster::selector::Matcher;
 
 pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
-/// A holder keeps its address for this long after its Cilium has stopped. Cilium's last rules go on working while it
-/// restarts, and the pods of that node would not learn of a new gateway.
+/// A holder keeps its address for this long after its Cilium has stopped. Cilium's last rules go on
+/// working while it restarts, and the pods of that node would not learn of a new gateway.
 const CILIUM_RESTART: Duration = Duration::from_secs(60);
 
-/// The needs of one address, together with those of its group: the addresses that must be on the same node.
+/// The needs of one address, together with those of its group: the addresses that must be on the
+/// same node.
 #[derive(Clone)]
 pub struct Constraints<'a> {
     pub(super) cache: &'a Cache,
@@ -35,8 +36,8 @@ pub struct Constraints<'a> {
     pub(super) purpose: Properties,
     /// Each address of the group, this one included, with its node selector.
     pub(super) group: Vec<(&'a VipAssignmentSpec, Matcher)>,
-    /// The nodes that have an endpoint of each `Local` Service of the group. The set is absent if there is no such
-    /// Service.
+    /// The nodes that have an endpoint of each `Local` Service of the group. The set is absent if
+    /// there is no such Service.
     endpoint_nodes: Option<BTreeSet<&'a str>>,
     preferences: Vec<(i32, Matcher)>,
     max_per_node: isize,
@@ -59,13 +60,23 @@ impl<'a> Constraints<'a> {
         let others = plans.group(spec.address).into_iter().filter(|other| *other != spec.address);
         let specs = others.filter_map(|other| plans.get(other)).chain([spec]);
         let group: Vec<_> = specs
-            .map(|spec| (spec, Matcher::with_any(spec.settings.node_selector.as_ref(), &spec.settings.node_selectors)))
+            .map(|spec| {
+                (
+                    spec,
+                    Matcher::with_any(
+                        spec.settings.node_selector.as_ref(),
+                        &spec.settings.node_selectors,
+                    ),
+                )
+            })
             .collect();
 
         let mut endpoint_nodes: Option<BTreeSet<_>> = None;
         for (spec, _) in &group {
             for owner in spec.services() {
-                let Some(service) = cache.services.get(owner).filter(|service| request::is_local(service)) else {
+                let Some(service) =
+                    cache.services.get(owner).filter(|service| request::is_local(service))
+                else {
                     continue;
                 };
                 if !cache.endpoints.covers(service) {
@@ -81,8 +92,9 @@ impl<'a> Constraints<'a> {
 
         if spec.settings.bgp.as_ref().is_some_and(|bgp| bgp.require_endpoints == Some(true)) {
             let services = spec.services().iter().filter_map(|owner| cache.services.get(owner));
-            let served: Option<Vec<_>> =
-                services.map(|service| cache.endpoints.has_any(service, spec.address.family())).collect();
+            let served: Option<Vec<_>> = services
+                .map(|service| cache.endpoints.has_any(service, spec.address.family()))
+                .collect();
             if served.as_ref()?.iter().all(|served| !served) && served != Some(Vec::new()) {
                 endpoint_nodes = Some(BTreeSet::new());
             }
@@ -90,8 +102,13 @@ impl<'a> Constraints<'a> {
 
         let pool = cache.pools.get(&spec.pool).map(|pool| pool.spec());
         let preferred = pool.iter().flat_map(|pool| &pool.preferred_nodes);
-        let max_per_node = if purpose.on_control_plane_nodes { None } else { pool.and_then(|pool| pool.max_per_node) };
-        let has_policies = |stored: &VipAssignment| stored.status.iter().any(|status| !status.policies.is_empty());
+        let max_per_node = if purpose.on_control_plane_nodes {
+            None
+        } else {
+            pool.and_then(|pool| pool.max_per_node)
+        };
+        let has_policies =
+            |stored: &VipAssignment| stored.status.iter().any(|status| !status.policies.is_empty());
         Some(Self {
             cache,
             plans,
@@ -102,7 +119,9 @@ impl<'a> Constraints<'a> {
             purpose,
             group,
             endpoint_nodes,
-            preferences: preferred.map(|entry| (entry.weight, Matcher::new(Some(&entry.selector)))).collect(),
+            preferences: preferred
+                .map(|entry| (entry.weight, Matcher::new(Some(&entry.selector))))
+                .collect(),
             max_per_node: max_per_node.map_or(isize::MAX, |most| most as isize),
             needs_cilium: (purpose.needs_cilium && spec.own_egress().is_none())
                 || cache.stored(spec.address).is_some_and(has_policies),
@@ -124,13 +143,18 @@ impl<'a> Constraints<'a> {
         let Some(info) = self.cache.nodes.get(name) else { return Some(Unschedulable::NoNode) };
         if let Some(obstacle) = self.check_alone(name, info, planned) {
             Some(obstacle)
-        } else if self.is_excluded(info) && !*self.all_excluded.get_or_init(|| self.is_every_node_excluded()) {
+        } else if self.is_excluded(info)
+            && !*self.all_excluded.get_or_init(|| self.is_every_node_excluded())
+        {
             Some(Unschedulable::Excluded)
         } else if self.is_passed_over_for_cilium(name, planned) {
             Some(Unschedulable::NoCilium)
         } else if self.is_passed_over_for_proxy(name, planned) {
             Some(Unschedulable::ProxyUnhealthy)
-        } else if !planned && self.spec.settings.announce().is_layer2() && self.is_full(name) && !self.is_in_plan(name)
+        } else if !planned
+            && self.spec.settings.announce().is_layer2()
+            && self.is_full(name)
+            && !self.is_in_plan(name)
         {
             Some(Unschedulable::Full)
         } else if self.is_passed_over_for_cordon(name, planned) {
@@ -147,7 +171,8 @@ impl<'a> Constraints<'a> {
         }
         let selected = self.group.iter().all(|(_, selector)| selector.matches(info.labels()));
         let settings = &self.spec.settings;
-        let advertises = settings.advertisements.is_empty() || settings.advertisements_of(name).next().is_some();
+        let advertises =
+            settings.advertisements.is_empty() || settings.advertisements_of(name).next().is_some();
         if !selected
             || !advertises
             || settings.is_unannounced()
@@ -158,8 +183,12 @@ impl<'a> Constraints<'a> {
         if info.is_drained() {
             return Some(Unschedulable::Drained);
         }
-        // A static pod may be serving in place of a silent agent. If it is not, the standbys notice on the wire.
-        if self.purpose.shared_with_static_pods && planned && self.spec.settings.announce().is_layer2() {
+        // A static pod may be serving in place of a silent agent. If it is not, the standbys notice
+        // on the wire.
+        if self.purpose.shared_with_static_pods
+            && planned
+            && self.spec.settings.announce().is_layer2()
+        {
             return None;
         }
         let is_held = planned && self.holds_place_of(name);
@@ -169,18 +198,22 @@ impl<'a> Constraints<'a> {
         if (info.liveness == Liveness::Unknown || info.overdue) && !planned {
             return Some(Unschedulable::Unheard);
         }
-        // The agent checks the API server itself, and Nodes are not Ready until a CNI has been installed through it.
-        // The first Node of a wave waits to see whether others follow.
+        // The agent checks the API server itself, and Nodes are not Ready until a CNI has been
+        // installed through it. The first Node of a wave waits to see whether others follow.
         let may_be_ready = is_held || (planned && self.now < info.became_unready + FALTER_GRACE);
         if !info.is_ready() && !self.purpose.health_gated && !may_be_ready {
             return Some(Unschedulable::NotReady);
         }
-        let Some(report) = &info.report else { return (!planned).then_some(Unschedulable::NoAgent) };
+        let Some(report) = &info.report else {
+            return (!planned).then_some(Unschedulable::NoAgent);
+        };
         let may_be_restarting = planned && self.now < info.faltered + FALTER_GRACE;
-        // A node that has no link at all for another address of the group, as with IPv6 off, can still protect this one.
+        // A node that has no link at all for another address of the group, as with IPv6 off, can
+        // still protect this one.
         let obstacle = |(spec, _): &(&VipAssignmentSpec, _)| {
-            check_network(spec, name, report)
-                .filter(|found| *found != Unschedulable::NoLink || spec.address == self.spec.address)
+            check_network(spec, name, report).filter(|found| {
+                *found != Unschedulable::NoLink || spec.address == self.spec.address
+            })
         };
         if !may_be_restarting && let Some(obstacle) = self.group.iter().find_map(obstacle) {
             return Some(obstacle);
@@ -188,15 +221,22 @@ impl<'a> Constraints<'a> {
         self.lacks_endpoint(name).then_some(Unschedulable::NoEndpoint)
     }
 
-    /// Whether the node has no link for some address of the group, which would then have to be on another node.
+    /// Whether the node has no link for some address of the group, which would then have to be on
+    /// another node.
     pub(super) fn splits_group(&self, name: &str) -> bool {
-        let Some(report) = self.cache.nodes.get(name).and_then(|info| info.report.as_ref()) else { return false };
+        let Some(report) = self.cache.nodes.get(name).and_then(|info| info.report.as_ref()) else {
+            return false;
+        };
         self.group.len() > 1
-            && self.group.iter().any(|(spec, _)| check_network(spec, name, report) == Some(Unschedulable::NoLink))
+            && self
+                .group
+                .iter()
+                .any(|(spec, _)| check_network(spec, name, report) == Some(Unschedulable::NoLink))
     }
 
-    /// Whether the node keeps its part although it looks unhealthy, because many do. The other nodes' checks on the wire
-    /// do not go through the API, so a node that two of them find silent really is. One alone may itself be cut off.
+    /// Whether the node keeps its part although it looks unhealthy, because many do. The other
+    /// nodes' checks on the wire do not go through the API, so a node that two of them find silent
+    /// really is. One alone may itself be cut off.
     pub fn holds_place_of(&self, name: &str) -> bool {
         self.health.hold_ends(self.now).is_some()
             && self.safeguards.has(Safeguard::HoldMoves)
@@ -217,24 +257,31 @@ impl<'a> Constraints<'a> {
 
     fn is_passed_over_for_proxy(&self, name: &str, planned: bool) -> bool {
         let is_better = |(other, info): (&str, &NodeInfo)| {
-            !self.health.lacks_proxy(other) && !self.is_excluded(info) && self.check_alone(other, info, false).is_none()
+            !self.health.lacks_proxy(other)
+                && !self.is_excluded(info)
+                && self.check_alone(other, info, false).is_none()
         };
         self.end_of_proxy_restart(name).is_some_and(|end| !planned || end <= self.now)
             && self.cache.nodes.registered().any(is_better)
     }
 
     pub(super) fn is_cordoned(&self, name: &str) -> bool {
-        !self.spec.settings.ignore_cordon && self.cache.nodes.get(name).is_some_and(NodeInfo::is_cordoned)
+        !self.spec.settings.ignore_cordon
+            && self.cache.nodes.get(name).is_some_and(NodeInfo::is_cordoned)
     }
 
-    /// A cordoned node is passed over only if another node can take the address. Even then it may be a standby, unless
-    /// routers send traffic to the standbys too.
+    /// A cordoned node is passed over only if another node can take the address. Even then it may
+    /// be a standby, unless routers send traffic to the standbys too.
     fn is_passed_over_for_cordon(&self, name: &str, planned: bool) -> bool {
         let may_stand_by = planned && !self.spec.is_holder(name) && !self.spec.is_spread();
         let can_take_it = |(other, info): (&str, &NodeInfo)| {
             !info.is_cordoned()
-                && if self.spec.is_holder(other) { self.check_planned(other) } else { self.check_as_holder(other) }
-                    .is_none()
+                && if self.spec.is_holder(other) {
+                    self.check_planned(other)
+                } else {
+                    self.check_as_holder(other)
+                }
+                .is_none()
         };
         self.is_cordoned(name) && !may_stand_by && self.cache.nodes.registered().any(can_take_it)
     }
@@ -254,29 +301,34 @@ impl<'a> Constraints<'a> {
 
     fn is_every_node_excluded(&self) -> bool {
         let mut nodes = self.cache.nodes.registered();
-        nodes
-            .all(|(name, info)| self.is_excluded(info) || self.check_alone(name, info, self.is_in_plan(name)).is_some())
+        nodes.all(|(name, info)| {
+            self.is_excluded(info) || self.check_alone(name, info, self.is_in_plan(name)).is_some()
+        })
     }
 
     pub(super) fn lacks_cilium(&self, name: &str) -> bool {
         self.needs_cilium && self.cache.nodes.get(name).is_some_and(NodeInfo::lacks_cilium)
     }
 
-    /// A node without Cilium is still better than none, so it is passed over only if another node has Cilium. Even then
-    /// it remains a standby, the last one, and it keeps the control plane's address, which the API needs more.
+    /// A node without Cilium is still better than none, so it is passed over only if another node
+    /// has Cilium. Even then it remains a standby, the last one, and it keeps the control plane's
+    /// address, which the API needs more.
     fn is_passed_over_for_cilium(&self, name: &str, planned: bool) -> bool {
         let may_stay = || {
             !self.spec.is_holder(name)
                 || self.purpose.health_gated
                 || self.end_of_cilium_restart().is_some_and(|end| self.now < end)
         };
-        let is_better =
-            |(other, info): (&str, &NodeInfo)| info.has_cilium() && self.check_alone(other, info, false).is_none();
-        self.lacks_cilium(name) && !(planned && may_stay()) && self.cache.nodes.registered().any(is_better)
+        let is_better = |(other, info): (&str, &NodeInfo)| {
+            info.has_cilium() && self.check_alone(other, info, false).is_none()
+        };
+        self.lacks_cilium(name)
+            && !(planned && may_stay())
+            && self.cache.nodes.registered().any(is_better)
     }
 
-    /// When the holder's grace ends, if its Cilium stopped after the node got the address. A Cilium that stopped
-    /// earlier has no rules for the address.
+    /// When the holder's grace ends, if its Cilium stopped after the node got the address. A Cilium
+    /// that stopped earlier has no rules for the address.
     fn end_of_cilium_restart(&self) -> Option<Time> {
         let holder = self.spec.holder.as_ref().filter(|holder| self.lacks_cilium(holder))?;
         let stopped = self.cache.nodes.get(holder)?.cilium_stopped;
@@ -296,7 +348,8 @@ impl<'a> Constraints<'a> {
     /// Why the node should not become the holder. The pool's `maxPerNode` limits only holders.
     fn check_as_holder(&self, name: &str) -> Option<Unschedulable> {
         let held = self.plans.load(name).by_pool.get(&self.spec.pool).copied().unwrap_or_default();
-        let full = held >= self.max_per_node || (!self.spec.settings.announce().is_layer2() && self.is_full(name));
+        let full = held >= self.max_per_node
+            || (!self.spec.settings.announce().is_layer2() && self.is_full(name));
         let holds_group = self.group.iter().any(|(spec, _)| spec.is_holder(name));
         self.check_new(name).or((full && !holds_group).then_some(Unschedulable::Full))
     }
@@ -327,17 +380,23 @@ impl<'a> Constraints<'a> {
     /// The sum of the weights of the pool's `preferredNodes` that match the node.
     pub fn weight(&self, name: &str) -> i32 {
         let Some(info) = self.cache.nodes.get(name) else { return 0 };
-        self.preferences.iter().filter(|(_, selector)| selector.matches(info.labels())).map(|(weight, _)| weight).sum()
+        self.preferences
+            .iter()
+            .filter(|(_, selector)| selector.matches(info.labels()))
+            .map(|(weight, _)| weight)
+            .sum()
     }
 
     pub fn group_size(&self) -> isize {
         self.group.len() as isize
     }
 
-    /// The holder of the group's most recently placed address, unless it is this address's holder already.
+    /// The holder of the group's most recently placed address, unless it is this address's holder
+    /// already.
     pub(super) fn group_holder(&self) -> Option<&'a str> {
         let specs = self.group.iter().map(|(spec, _)| *spec);
-        let placed = specs.filter(|spec| spec.holder.as_ref().is_some_and(|node| !self.splits_group(node)));
+        let placed =
+            specs.filter(|spec| spec.holder.as_ref().is_some_and(|node| !self.splits_group(node)));
         let newest = placed.max_by_key(|spec| (spec.term, Reverse(spec.address)))?;
         newest.holder.as_deref().filter(|node| !self.spec.is_holder(node))
     }
@@ -346,13 +405,19 @@ impl<'a> Constraints<'a> {
     pub fn best_holder(&self) -> Option<&'a str> {
         let label = names::has_ip(self.spec.address);
         // The addresses of a group all begin to move before any has arrived.
-        let group_successor =
-            self.group.iter().find_map(|(spec, _)| spec.successor.as_deref().filter(|node| !spec.is_holder(node)));
+        let group_successor = self
+            .group
+            .iter()
+            .find_map(|(spec, _)| spec.successor.as_deref().filter(|node| !spec.is_holder(node)));
         let group_node = group_successor.or(self.group_holder());
-        let (services, family) = (self.spec.services(), self.spec.address.family());
-        let with_pods: BTreeSet<_> =
-            services.iter().flat_map(|service| self.cache.endpoints.nodes(service, family, self.now)).collect();
-        let transfer = self.cache.nodes.registered().find_map(|(_, info)| info.transfer_of(self.spec.address));
+        let services = self.spec.services();
+        let family = self.spec.address.family();
+        let with_pods: BTreeSet<_> = services
+            .iter()
+            .flat_map(|service| self.cache.endpoints.nodes(service, family, self.now))
+            .collect();
+        let transfer =
+            self.cache.nodes.registered().find_map(|(_, info)| info.transfer_of(self.spec.address));
         let heir = transfer.map(|transfer| transfer.heir.as_str());
         let rank = |(name, info): &(&str, &NodeInfo)| {
             // The node may still have the address, from an assignment that someone deleted.
@@ -373,7 +438,8 @@ impl<'a> Constraints<'a> {
             )
         };
         let nodes = self.cache.nodes.registered();
-        let candidates = nodes.filter(|(name, _)| !self.spec.is_holder(name) && self.check_as_holder(name).is_none());
+        let candidates = nodes
+            .filter(|(name, _)| !self.spec.is_holder(name) && self.check_as_holder(name).is_none());
         candidates.min_by_key(rank).map(|(name, _)| name)
     }
 
@@ -390,36 +456,58 @@ impl<'a> Constraints<'a> {
             Some(obstacle @ (Unschedulable::Full | Unschedulable::NoEndpoint)) => obstacle.reason(),
             _ => Reason::NoEligibleNode,
         };
-        if reason == Reason::NoEndpoint && self.endpoint_nodes.as_ref().is_some_and(BTreeSet::is_empty) {
-            return reason.because("no node has a ready endpoint for it: start one of the Service's pods");
+        if reason == Reason::NoEndpoint
+            && self.endpoint_nodes.as_ref().is_some_and(BTreeSet::is_empty)
+        {
+            return reason
+                .because("no node has a ready endpoint for it: start one of the Service's pods");
         }
         let mut lines = Vec::new();
         for (obstacle, names) in &by_obstacle {
             let others = if names.len() > MOST_NAMES { " and others" } else { "" };
-            lines.push(format!("{}{others}: {}", names[..names.len().min(MOST_NAMES)].join(", "), obstacle.text()));
+            lines.push(format!(
+                "{}{others}: {}",
+                names[..names.len().min(MOST_NAMES)].join(", "),
+                obstacle.text()
+            ));
         }
-        let detail = if lines.is_empty() { "The cluster has no Node".into() } else { lines.join("; ") };
+        let detail =
+            if lines.is_empty() { "The cluster has no Node".into() } else { lines.join("; ") };
         reason.because(format!("no node can serve it. {detail}"))
     }
 }
 
 /// Whether the node has a session on which it could advertise the address.
 pub fn has_peering(spec: &VipAssignmentSpec, name: &str, report: &VipNodeSpec) -> bool {
-    let mut peerings = report.peerings.iter().filter(|peering| peering.families.contains(&spec.address.family()));
-    peerings.any(|peering| spec.settings.advertisements_of(name).any(|bgp| bgp.is_for(&peering.peer)))
+    let mut peerings =
+        report.peerings.iter().filter(|peering| peering.families.contains(&spec.address.family()));
+    peerings
+        .any(|peering| spec.settings.advertisements_of(name).any(|bgp| bgp.is_for(&peering.peer)))
 }
 
 /// Whether the node has what each of the address's announcers needs.
-fn check_network(spec: &VipAssignmentSpec, name: &str, report: &VipNodeSpec) -> Option<Unschedulable> {
+fn check_network(
+    spec: &VipAssignmentSpec,
+    name: &str,
+    report: &VipNodeSpec,
+) -> Option<Unschedulable> {
     let announce = spec.settings.announce();
     // A static pod may have the node's sessions until the agent has the address in its plan.
-    if announce.is_bgp() && !spec.purpose.properties().shared_with_static_pods && !has_peering(spec, name, report) {
+    if announce.is_bgp()
+        && !spec.purpose.properties().shared_with_static_pods
+        && !has_peering(spec, name, report)
+    {
         return Some(Unschedulable::NoPeering);
     }
     if !announce.is_layer2() {
         return None;
     }
-    match link::needed(&report.links, spec.address, spec.settings.interface.as_deref(), spec.settings.vlan.as_deref()) {
+    match link::needed(
+        &report.links,
+        spec.address,
+        spec.settings.interface.as_deref(),
+        spec.settings.vlan.as_deref(),
+    ) {
         None => Some(Unschedulable::NoLink),
         Some(link) => (!link.carrier).then_some(Unschedulable::NoCarrier),
     }

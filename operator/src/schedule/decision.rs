@@ -16,9 +16,11 @@ pub struct Circumstances<'a> {
     pub pending_move: Option<(&'a str, Reason)>,
     /// The holder has had its time to contest a stand-in that had no witness.
     pub contest_is_over: bool,
-    /// A stand-in is confirmed even if the holder contests it. Only the simulation sets this, to show that it is unsafe.
+    /// A stand-in is confirmed even if the holder contests it. Only the simulation sets this, to
+    /// show that it is unsafe.
     pub ignore_contest: bool,
-    /// The address has been apart from the rest of its group for too long to be in the middle of a failover.
+    /// The address has been apart from the rest of its group for too long to be in the middle of a
+    /// failover.
     pub apart_too_long: bool,
 }
 
@@ -45,51 +47,67 @@ type Target<'a> = Option<(&'a str, Reason)>;
 pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a>) -> Decision {
     let spec = constraints.spec;
     if spec.settings.is_unannounced() {
-        return Decision { why: spec.holder.as_ref().map(|_| Reason::Unannounced), ..Decision::default() };
+        return Decision {
+            why: spec.holder.as_ref().map(|_| Reason::Unannounced),
+            ..Decision::default()
+        };
     }
     let mut decision = Decision { holder: spec.holder.clone(), ..Decision::default() };
     let obstacle = spec.holder.as_ref().and_then(|holder| constraints.check_planned(holder));
 
-    let mut target = confirmed_stand_in(constraints, circumstances, obstacle.is_some(), &mut decision);
+    let mut target =
+        confirmed_stand_in(constraints, circumstances, obstacle.is_some(), &mut decision);
     if target.is_none() {
         target = requested_move(constraints, circumstances, &mut decision);
     }
     if target.is_none() {
         target = ready_announcer(constraints, circumstances);
     }
-    // The control plane's first plan names no holder. The plan adopts the node that has the address, or that first gets
-    // it.
-    let adopting =
-        constraints.purpose.shared_with_static_pods && spec.settings.announce().is_layer2() && spec.holder.is_none();
+    // The control plane's first plan names no holder. The plan adopts the node that has the
+    // address, or that first gets it.
+    let adopting = constraints.purpose.shared_with_static_pods
+        && spec.settings.announce().is_layer2()
+        && spec.holder.is_none();
     if target.is_none() && !adopting && (spec.holder.is_none() || obstacle.is_some()) {
         // A holder that may well be serving is not exchanged for a node that has just failed.
         let is_no_better = |node: &&str| {
-            obstacle.is_some_and(Unschedulable::is_doubt) && constraints.health.is_doubtful(node, constraints.now)
+            obstacle.is_some_and(Unschedulable::is_doubt)
+                && constraints.health.is_doubtful(node, constraints.now)
         };
         let best = constraints.best_holder().filter(|node| !is_no_better(node));
         target = best.map(|node| (node, obstacle.map_or(Reason::Allocated, Unschedulable::reason)));
         if target.is_none() {
             let trouble = constraints.why_nowhere();
-            // A node takes the address before the first pod has started. That shows whether another host has it, and
-            // so the address can be published, which some operators wait for before they start the pod.
-            if trouble.reason == Reason::NoEndpoint && spec.holder.is_none() && spec.settings.announce().is_layer2() {
-                target = constraints.without_endpoints().best_holder().map(|node| (node, Reason::Allocated));
+            // A node takes the address before the first pod has started. That shows whether another
+            // host has it, and so the address can be published, which some operators wait for
+            // before they start the pod.
+            if trouble.reason == Reason::NoEndpoint
+                && spec.holder.is_none()
+                && spec.settings.announce().is_layer2()
+            {
+                target = constraints
+                    .without_endpoints()
+                    .best_holder()
+                    .map(|node| (node, Reason::Allocated));
             }
             decision.trouble = Some(trouble);
             // Any other holder stays, because one that may still be serving is better than none.
-            if let Some(obstacle @ (Unschedulable::NoNode | Unschedulable::NotSelected)) = obstacle {
+            if let Some(obstacle @ (Unschedulable::NoNode | Unschedulable::NotSelected)) = obstacle
+            {
                 decision.holder = None;
                 decision.why = Some(obstacle.reason());
             } else if !spec.settings.announce().is_layer2()
                 && spec.holder.as_ref().is_some_and(|node| constraints.lacks_endpoint(node))
             {
-                // The holder's route would only draw traffic away from another site that can serve it.
+                // The holder's route would only draw traffic away from another site that can serve
+                // it.
                 decision.holder = None;
                 decision.why = Some(Reason::NoEndpoint);
             }
         }
     } else if target.is_none()
-        && let Some(node) = constraints.group_holder().filter(|node| constraints.check_new(node).is_none())
+        && let Some(node) =
+            constraints.group_holder().filter(|node| constraints.check_new(node).is_none())
     {
         decision.apart = true;
         target = circumstances.apart_too_long.then_some((node, Reason::Colocated));
@@ -107,7 +125,9 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
     decision.improvable = decision.trouble.is_some()
         || decision.standbys.len() < 2
         || decision.holder.iter().chain(&decision.standbys).any(|node| {
-            constraints.lacks_proxy(node) || constraints.is_cordoned(node) || constraints.check_planned(node).is_some()
+            constraints.lacks_proxy(node)
+                || constraints.is_cordoned(node)
+                || constraints.check_planned(node).is_some()
         })
         || holder.is_some_and(|info| info.labels().contains_key(EXCLUDE_LABEL))
         || !constraints.purpose.owned_by_services
@@ -118,8 +138,8 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
     decision
 }
 
-/// A standby that had no witness may be the one that is cut off. The standby is confirmed only if the holder is known
-/// to be down, or has not contested the report in time.
+/// A standby that had no witness may be the one that is cut off. The standby is confirmed only if
+/// the holder is known to be down, or has not contested the report in time.
 fn confirmed_stand_in<'a>(
     constraints: &Constraints<'a>,
     circumstances: Circumstances<'a>,
@@ -130,7 +150,8 @@ fn confirmed_stand_in<'a>(
     let report = circumstances.stored?.stand_in()?;
     let obstacle = constraints.check_planned(&report.node);
     if !spec.standbys.contains(&report.node)
-        || obstacle.is_some_and(|obstacle| !obstacle.is_doubt() || obstacle == Unschedulable::NoCarrier)
+        || obstacle
+            .is_some_and(|obstacle| !obstacle.is_doubt() || obstacle == Unschedulable::NoCarrier)
     {
         return None;
     }
@@ -152,7 +173,10 @@ fn requested_move<'a>(
     decision: &mut Decision,
 ) -> Target<'a> {
     let spec = constraints.spec;
-    let rebalancing = circumstances.pending_move.filter(|(_, why)| *why == Reason::Rebalanced).map(|(node, _)| node);
+    let rebalancing = circumstances
+        .pending_move
+        .filter(|(_, why)| *why == Reason::Rebalanced)
+        .map(|(node, _)| node);
     let node = spec.successor.as_deref().or(rebalancing).filter(|node| !spec.is_holder(node))?;
     if let Some(obstacle) = constraints.check_new(node) {
         let message = format!("{} cannot move to {node}: {}", spec.address, obstacle.text());
@@ -160,13 +184,20 @@ fn requested_move<'a>(
         return None;
     }
     // The operator sets `successor` for its own moves too, and those keep their reasons.
-    circumstances.pending_move.filter(|(pending, _)| *pending == node).or(Some((node, Reason::Requested)))
+    circumstances
+        .pending_move
+        .filter(|(pending, _)| *pending == node)
+        .or(Some((node, Reason::Requested)))
 }
 
-/// With BGP, the other nodes go on announcing the control plane's address when the holder's API server fails. Only the
-/// label has to move to one of them.
-fn ready_announcer<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a>) -> Target<'a> {
-    let (spec, stored) = (constraints.spec, circumstances.stored?);
+/// With BGP, the other nodes go on announcing the control plane's address when the holder's API
+/// server fails. Only the label has to move to one of them.
+fn ready_announcer<'a>(
+    constraints: &Constraints<'a>,
+    circumstances: Circumstances<'a>,
+) -> Target<'a> {
+    let spec = constraints.spec;
+    let stored = circumstances.stored?;
     let announcers = &stored.status.as_ref()?.announced_by;
     if !stored.condition(READY)?.is(Reason::ApiServerNotReady)
         || spec.holder.as_ref().is_some_and(|holder| announcers.contains_key(holder))

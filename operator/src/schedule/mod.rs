@@ -1,4 +1,5 @@
-//! Which nodes may have an address, and which of them should. This module reads the cache and changes nothing.
+//! Which nodes may have an address, and which of them should. This module reads the cache and
+//! changes nothing.
 
 mod constraints;
 mod decision;

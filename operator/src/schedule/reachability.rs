@@ -1,4 +1,5 @@
-//! What keeps a client from being served, although a node has the address. No agent can know this by itself.
+//! What keeps a client from being served, although a node has the address. No agent can know this
+//! by itself.
 
 use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Service;
@@ -25,20 +26,34 @@ pub fn obstacle(constraints: &Constraints, refusals: &Refusals) -> Option<Proble
         .or_else(|| no_proxy(constraints, holder, info))
 }
 
-/// A setting of the node that affects the address. `only_fatal`: only one that leaves clients unserved.
-pub fn host_setting(spec: &VipAssignmentSpec, node: &str, info: &NodeInfo, only_fatal: bool) -> Option<Problem> {
+/// A setting of the node that affects the address. `only_fatal`: only one that leaves clients
+/// unserved.
+pub fn host_setting(
+    spec: &VipAssignmentSpec,
+    node: &str,
+    info: &NodeInfo,
+    only_fatal: bool,
+) -> Option<Problem> {
     let report = info.report.as_ref()?;
-    let mut findings = report.findings.iter().filter(|finding| finding.blocks_traffic || !only_fatal);
+    let mut findings =
+        report.findings.iter().filter(|finding| finding.blocks_traffic || !only_fatal);
     let finding = findings.find(|finding| finding.applies_to(spec, &report.links))?;
     Some(Reason::HostSetting.because(format!("on {node}, {}", finding.message)))
 }
 
 /// Whether it cannot be told yet if the address's Services have endpoints.
 pub fn awaits_endpoints(cache: &Cache, spec: &VipAssignmentSpec) -> bool {
-    spec.services().iter().filter_map(|key| cache.services.get(key)).any(|service| !cache.endpoints.covers(service))
+    spec.services()
+        .iter()
+        .filter_map(|key| cache.services.get(key))
+        .any(|service| !cache.endpoints.covers(service))
 }
 
-pub fn service_without_endpoint(cache: &Cache, service: &Service, family: Family) -> Option<Problem> {
+pub fn service_without_endpoint(
+    cache: &Cache,
+    service: &Service,
+    family: Family,
+) -> Option<Problem> {
     (cache.endpoints.has_any(service, family) == Some(false)).then(|| {
         Reason::NoEndpoint.because(format!(
             "Service {} has no ready {family} endpoint: start one of its pods, or correct its selector",
@@ -47,7 +62,8 @@ pub fn service_without_endpoint(cache: &Cache, service: &Service, family: Family
     })
 }
 
-/// What keeps a Service from being served at the control plane's address, which does not move for its sake.
+/// What keeps a Service from being served at the control plane's address, which does not move for
+/// its sake.
 pub fn shared_address_obstacle(
     cache: &Cache,
     health: &NodeHealth,
@@ -60,7 +76,8 @@ pub fn shared_address_obstacle(
     cache.nodes.get(holder)?;
     if health.lacks_proxy(holder) {
         return Some(
-            Reason::ProxyUnhealthy.because(format!("{holder} has no working service proxy: start it, or {cure}")),
+            Reason::ProxyUnhealthy
+                .because(format!("{holder} has no working service proxy: start it, or {cure}")),
         );
     }
     let lacks_endpoint = request::is_local(service)
@@ -73,10 +90,17 @@ pub fn shared_address_obstacle(
     })
 }
 
-/// With standbys, that is so only if they have failed to take over. One alone may itself be the node that is cut off.
-fn silent_on_link(cache: &Cache, spec: &VipAssignmentSpec, holder: &str, info: &NodeInfo) -> Option<Problem> {
+/// With standbys, that is so only if they have failed to take over. One alone may itself be the
+/// node that is cut off.
+fn silent_on_link(
+    cache: &Cache,
+    spec: &VipAssignmentSpec,
+    holder: &str,
+    info: &NodeInfo,
+) -> Option<Problem> {
     let watched = spec.watched_address(&info.report.as_ref()?.links);
-    let (mut standbys, mut witnesses) = (0, Vec::new());
+    let mut standbys = 0;
+    let mut witnesses = Vec::new();
     for (node, report) in cache.nodes.observers(holder) {
         let is_standby = spec.standbys.iter().any(|standby| standby == node);
         standbys += usize::from(is_standby);
@@ -98,12 +122,15 @@ fn silent_on_link(cache: &Cache, spec: &VipAssignmentSpec, holder: &str, info: &
     })
 }
 
-/// An address lapses soon after its agent has died. A standby whose agent lives would then take over.
+/// An address lapses soon after its agent has died. A standby whose agent lives would then take
+/// over.
 fn no_agent(cache: &Cache, spec: &VipAssignmentSpec, holder: &str) -> Option<Problem> {
     let is_overdue = |node: &String| cache.nodes.get(node).is_none_or(NodeInfo::is_overdue);
-    let has_static_pod =
-        |info: &NodeInfo| info.report.iter().any(|report| report.static_pod_addresses.contains(&spec.address));
-    let static_pods_serve = spec.planned().filter_map(|node| cache.nodes.get(node)).any(has_static_pod);
+    let has_static_pod = |info: &NodeInfo| {
+        info.report.iter().any(|report| report.static_pod_addresses.contains(&spec.address))
+    };
+    let static_pods_serve =
+        spec.planned().filter_map(|node| cache.nodes.get(node)).any(has_static_pod);
     (spec.planned().all(is_overdue) && !static_pods_serve).then(|| {
         Reason::AgentSilent.because(format!(
             "no agent is heard from on {holder} or on a standby, and an address lapses without one: start the agents' pods, and check that they can write to the API"
@@ -113,7 +140,8 @@ fn no_agent(cache: &Cache, spec: &VipAssignmentSpec, holder: &str) -> Option<Pro
 
 /// Why selected pods' traffic does not leave with the address.
 fn no_way_out(cache: &Cache, refusals: &Refusals, spec: &VipAssignmentSpec) -> Option<Problem> {
-    let (selection, address) = (spec.settings.egress.as_ref()?, spec.address);
+    let selection = spec.settings.egress.as_ref()?;
+    let address = spec.address;
     if selection.by_cilium {
         if cache.policies.own(address).is_some() {
             return None;
@@ -125,10 +153,15 @@ fn no_way_out(cache: &Cache, refusals: &Refusals, spec: &VipAssignmentSpec) -> O
     }
     if selection.tag == 0 {
         let cure = format!("keep to {MOST_TAGS} {} addresses that select pods", address.family());
-        return Some(Reason::EgressFailing.because(format!("the traffic of pods on other nodes is dropped: {cure}")));
+        return Some(
+            Reason::EgressFailing
+                .because(format!("the traffic of pods on other nodes is dropped: {cure}")),
+        );
     }
-    let (node, error) =
-        cache.nodes.registered().find_map(|(node, info)| Some((node, info.egress(address)?.error.as_ref()?)))?;
+    let (node, error) = cache
+        .nodes
+        .registered()
+        .find_map(|(node, info)| Some((node, info.egress(address)?.error.as_ref()?)))?;
     Some(Reason::EgressFailing.because(format!("on {node}, {error}")))
 }
 
@@ -157,14 +190,17 @@ fn no_endpoint(constraints: &Constraints, holder: &str) -> Option<Problem> {
 
 fn no_proxy(constraints: &Constraints, holder: &str, info: &NodeInfo) -> Option<Problem> {
     let spec = constraints.spec;
-    let (node, info) = match spec.standbys.iter().find(|node| spec.is_spread() && constraints.lacks_proxy(node)) {
-        _ if constraints.lacks_proxy(holder) => (holder, info),
-        standby => (standby?.as_str(), constraints.cache.nodes.get(standby?)?),
-    };
+    let (node, info) =
+        match spec.standbys.iter().find(|node| spec.is_spread() && constraints.lacks_proxy(node)) {
+            _ if constraints.lacks_proxy(holder) => (holder, info),
+            standby => (standby?.as_str(), constraints.cache.nodes.get(standby?)?),
+        };
     let cause = match info.report.as_ref()?.service_proxy? {
         ServiceProxy::Absent => "has no service proxy",
         ServiceProxy::Cilium | ServiceProxy::Other => "has no kube-proxy, although other nodes do",
-        ServiceProxy::Failing | ServiceProxy::KubeProxy => "has a service proxy that fails its health check",
+        ServiceProxy::Failing | ServiceProxy::KubeProxy => {
+            "has a service proxy that fails its health check"
+        }
     };
     Some(Reason::ProxyUnhealthy.because(format!(
         "{node} {cause}: start kube-proxy or Cilium there, or if you use another proxy set the chart's agent.proxyHealth"

@@ -11,12 +11,13 @@ use super::unschedulable::Unschedulable;
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const STANDBYS: usize = 2;
-/// The nodes stand on a ring, by the hash of their names. A holder's first standbys are among this many nodes after it.
-/// That spreads a dead node's addresses, and limits how many nodes each node has to monitor.
+/// The nodes stand on a ring, by the hash of their names. A holder's first standbys are among this
+/// many nodes after it. That spreads a dead node's addresses, and limits how many nodes each node
+/// has to monitor.
 const RING: usize = 7;
 
-/// Keeps the standbys that still qualify, in their order, and adds more if there are too few. A standby that only looks
-/// unhealthy stays until a better one replaces it.
+/// Keeps the standbys that still qualify, in their order, and adds more if there are too few. A
+/// standby that only looks unhealthy stays until a better one replaces it.
 pub fn choose(constraints: &Constraints, holder: Option<&str>) -> Vec<String> {
     let Constraints { spec, cache, purpose, .. } = constraints;
     if holder.is_none() && !purpose.shared_with_static_pods {
@@ -43,20 +44,34 @@ pub fn choose(constraints: &Constraints, holder: Option<&str>) -> Vec<String> {
             chosen.push(node);
         }
     }
-    if chosen.iter().filter(|node| !constraints.lacks_cilium(node) && !constraints.is_cordoned(node)).count() < wanted {
+    if chosen
+        .iter()
+        .filter(|node| !constraints.lacks_cilium(node) && !constraints.is_cordoned(node))
+        .count()
+        < wanted
+    {
         let more = next_on_ring(constraints, holder.unwrap_or_default(), &chosen);
         chosen.extend(more);
     }
     // Where every node of the plan gets traffic from the routers, an unhealthy one does harm.
-    if constraints.safeguards.has(Safeguard::KeepStandbys) && (!every_node || spec.settings.announce().is_layer2()) {
-        let is_doubted = |node: &&String| constraints.check_planned(node).is_some_and(Unschedulable::is_doubt);
+    if constraints.safeguards.has(Safeguard::KeepStandbys)
+        && (!every_node || spec.settings.announce().is_layer2())
+    {
+        let is_doubted =
+            |node: &&String| constraints.check_planned(node).is_some_and(Unschedulable::is_doubt);
         chosen.extend(
-            spec.standbys.iter().filter(|node| Some(node.as_str()) != holder).filter(is_doubted).map(String::as_str),
+            spec.standbys
+                .iter()
+                .filter(|node| Some(node.as_str()) != holder)
+                .filter(is_doubted)
+                .map(String::as_str),
         );
     }
-    // Later standbys wait for the first to try. That wait is wasted on a node with no agent or no Cilium.
+    // Later standbys wait for the first to try. That wait is wasted on a node with no agent or no
+    // Cilium.
     chosen.sort_by_key(|node| {
-        let no_agent = cache.nodes.get(node).is_none_or(|info| info.is_silent() || info.report.is_none());
+        let no_agent =
+            cache.nodes.get(node).is_none_or(|info| info.is_silent() || info.report.is_none());
         let is_doubted = constraints.is_in_plan(node) && constraints.check_planned(node).is_some();
         (
             is_doubted,
@@ -87,14 +102,22 @@ fn next_on_ring<'a>(constraints: &Constraints<'a>, holder: &str, chosen: &[&str]
             || spec.is_holder(name)
             || constraints.is_cordoned(name);
         let same_zone = holders_zone.is_some() && info.labels().get(ZONE_LABEL) == holders_zone;
-        let class = (doubtful, constraints.splits_group(name), same_zone, Reverse(constraints.weight(name)));
+        let class = (
+            doubtful,
+            constraints.splits_group(name),
+            same_zone,
+            Reverse(constraints.weight(name)),
+        );
         ring.push((class, names::stable_hash(name).wrapping_sub(start), name));
     }
     ring.sort_unstable();
 
-    // Among equally good nodes, the first standby is the one that would inherit the fewest of the holder's addresses.
+    // Among equally good nodes, the first standby is the one that would inherit the fewest of the
+    // holder's addresses.
     let best_class = ring.iter().take_while(|next| next.0 == ring[0].0).count();
-    let inherited = |name: &str| constraints.plans.load(holder).by_first_standby.get(name).copied().unwrap_or_default();
+    let inherited = |name: &str| {
+        constraints.plans.load(holder).by_first_standby.get(name).copied().unwrap_or_default()
+    };
     if chosen.is_empty()
         && let Some(first) = (0..best_class.min(RING)).min_by_key(|place| inherited(ring[*place].2))
     {

@@ -25,7 +25,13 @@ fn prepared(purpose: Purpose, pool: Value, edit: Edit) -> (Cluster, VipAssignmen
     (cluster, spec)
 }
 
-fn decided(purpose: Purpose, pool: Value, edit: Edit, status: Value, circumstances: Circumstances) -> Decision {
+fn decided(
+    purpose: Purpose,
+    pool: Value,
+    edit: Edit,
+    status: Value,
+    circumstances: Circumstances,
+) -> Decision {
     let (cluster, spec) = prepared(purpose, pool, edit);
     let stored = fixture::stored(spec.clone(), status);
     decide(&cluster.constraints(&spec), Circumstances { stored: Some(&stored), ..circumstances })
@@ -36,7 +42,14 @@ fn plainly(purpose: Purpose, edit: Edit) -> Decision {
 }
 
 fn drain(cluster: &mut Cluster, node: &str) {
-    cluster.node(node).node.as_mut().unwrap().metadata.annotations.insert(names::DRAIN.into(), "true".into());
+    cluster
+        .node(node)
+        .node
+        .as_mut()
+        .unwrap()
+        .metadata
+        .annotations
+        .insert(names::DRAIN.into(), "true".into());
 }
 
 fn not_ready(cluster: &mut Cluster, node: &str) {
@@ -69,11 +82,31 @@ fn a_node_in_the_plan_is_held_to_less_than_a_new_one() {
         ),
         (Service, |cluster, _| drain(cluster, "n1"), Some(Drained), Some(Drained)),
         (Service, |cluster, _| not_ready(cluster, "n1"), Some(NotReady), Some(NotReady)),
-        (Service, |cluster, _| cluster.node("n1").liveness = Liveness::Silent, Some(NoAgent), Some(NoAgent)),
-        (Service, |cluster, _| cluster.node("n1").liveness = Liveness::Unknown, Some(Unheard), None),
+        (
+            Service,
+            |cluster, _| cluster.node("n1").liveness = Liveness::Silent,
+            Some(NoAgent),
+            Some(NoAgent),
+        ),
+        (
+            Service,
+            |cluster, _| cluster.node("n1").liveness = Liveness::Unknown,
+            Some(Unheard),
+            None,
+        ),
         (Service, |cluster, _| cluster.node("n1").report = None, Some(NoAgent), None),
-        (Service, |_, spec| spec.settings.interface = Some("eth9".into()), Some(NoLink), Some(NoLink)),
-        (Service, |cluster, _| cluster.report("n1").links[0].carrier = false, Some(NoCarrier), Some(NoCarrier)),
+        (
+            Service,
+            |_, spec| spec.settings.interface = Some("eth9".into()),
+            Some(NoLink),
+            Some(NoLink),
+        ),
+        (
+            Service,
+            |cluster, _| cluster.report("n1").links[0].carrier = false,
+            Some(NoCarrier),
+            Some(NoCarrier),
+        ),
         (
             Service,
             |cluster, _| {
@@ -83,13 +116,33 @@ fn a_node_in_the_plan_is_held_to_less_than_a_new_one() {
             Some(NoCarrier),
             None,
         ),
-        (Service, |_, spec| spec.settings.bgp = Some(Default::default()), Some(NoPeering), Some(NoPeering)),
-        (Service, |cluster, _| cluster.label("n1", EXCLUDE_LABEL, ""), Some(Excluded), Some(Excluded)),
-        (Service, |cluster, _| NODES.iter().for_each(|node| cluster.label(node, EXCLUDE_LABEL, "")), None, None),
+        (
+            Service,
+            |_, spec| spec.settings.bgp = Some(Default::default()),
+            Some(NoPeering),
+            Some(NoPeering),
+        ),
+        (
+            Service,
+            |cluster, _| cluster.label("n1", EXCLUDE_LABEL, ""),
+            Some(Excluded),
+            Some(Excluded),
+        ),
+        (
+            Service,
+            |cluster, _| NODES.iter().for_each(|node| cluster.label(node, EXCLUDE_LABEL, "")),
+            None,
+            None,
+        ),
         (Service, |cluster, _| stop_cilium(cluster, "n1", 100), None, None),
         (Egress, |cluster, _| stop_cilium(cluster, "n1", 59), Some(NoCilium), None),
         (Egress, |cluster, _| stop_cilium(cluster, "n1", 60), Some(NoCilium), Some(NoCilium)),
-        (Egress, |cluster, _| NODES.iter().for_each(|node| stop_cilium(cluster, node, 100)), None, None),
+        (
+            Egress,
+            |cluster, _| NODES.iter().for_each(|node| stop_cilium(cluster, node, 100)),
+            None,
+            None,
+        ),
         // The other agents have not reported Cilium yet, and the cluster has no Cilium.
         (
             Egress,
@@ -102,7 +155,12 @@ fn a_node_in_the_plan_is_held_to_less_than_a_new_one() {
             None,
         ),
         (ControlPlane, |cluster, _| not_ready(cluster, "n1"), None, None),
-        (ControlPlane, |cluster, _| cluster.node("n1").liveness = Liveness::Silent, Some(NoAgent), None),
+        (
+            ControlPlane,
+            |cluster, _| cluster.node("n1").liveness = Liveness::Silent,
+            Some(NoAgent),
+            None,
+        ),
         (
             ControlPlane,
             |cluster, _| cluster.node("n1").node = Some(Default::default()),
@@ -113,13 +171,18 @@ fn a_node_in_the_plan_is_held_to_less_than_a_new_one() {
     for (row, (purpose, edit, as_new, as_planned)) in cases.into_iter().enumerate() {
         let (cluster, spec) = prepared(purpose, json!({}), edit);
         let constraints = cluster.constraints(&spec);
-        assert_eq!((constraints.check_new("n1"), constraints.check_planned("n1")), (as_new, as_planned), "row {row}");
+        assert_eq!(
+            (constraints.check_new("n1"), constraints.check_planned("n1")),
+            (as_new, as_planned),
+            "row {row}"
+        );
     }
 }
 
 #[test]
 fn a_new_address_goes_to_the_preferred_node_and_then_to_the_emptiest() {
-    let prefer_fast = json!({"preferredNodes": [{"weight": 5, "selector": {"matchLabels": {"fast": "yes"}}}]});
+    let prefer_fast =
+        json!({"preferredNodes": [{"weight": 5, "selector": {"matchLabels": {"fast": "yes"}}}]});
     let cases: [(&str, Value, Edit, Option<&str>); 9] = [
         ("the emptiest", json!({}), |cluster, _| give(cluster, "n1", "192.0.2.70"), Some("n2")),
         (
@@ -137,7 +200,12 @@ fn a_new_address_goes_to_the_preferred_node_and_then_to_the_emptiest() {
             |cluster, _| cluster.label("n4", "has-ip.holdfast.dev/192.0.2.64", "true"),
             Some("n4"),
         ),
-        ("not one that was just taken over from", json!({}), |cluster, _| cluster.cx.health.suspect("n1"), Some("n2")),
+        (
+            "not one that was just taken over from",
+            json!({}),
+            |cluster, _| cluster.cx.health.suspect("n1"),
+            Some("n2"),
+        ),
         (
             "one that had it when its assignment was deleted",
             json!({}),
@@ -177,7 +245,11 @@ fn a_new_address_goes_to_the_preferred_node_and_then_to_the_emptiest() {
         (
             "none if all are at the pool's limit",
             json!({"maxPerNode": 1}),
-            |cluster, _| (1..=4).for_each(|number| give(cluster, &format!("n{number}"), &format!("192.0.2.7{number}"))),
+            |cluster, _| {
+                (1..=4).for_each(|number| {
+                    give(cluster, &format!("n{number}"), &format!("192.0.2.7{number}"))
+                })
+            },
             None,
         ),
     ];
@@ -200,10 +272,25 @@ fn a_new_address_goes_to_the_preferred_node_and_then_to_the_emptiest() {
 fn an_address_moves_only_for_a_reason_and_stays_if_no_node_is_better() {
     let cases: [(&str, Edit, Option<&str>, Option<Reason>); 7] = [
         ("all is well", |_, _| {}, Some("n1"), None),
-        ("a request", |_, spec| spec.successor = Some("n4".into()), Some("n4"), Some(Reason::Requested)),
-        ("a request for no such node", |_, spec| spec.successor = Some("n9".into()), Some("n1"), None),
+        (
+            "a request",
+            |_, spec| spec.successor = Some("n4".into()),
+            Some("n4"),
+            Some(Reason::Requested),
+        ),
+        (
+            "a request for no such node",
+            |_, spec| spec.successor = Some("n9".into()),
+            Some("n1"),
+            None,
+        ),
         ("a drain", |cluster, _| drain(cluster, "n1"), Some("n2"), Some(Reason::Drained)),
-        ("a drain of all", |cluster, _| NODES.iter().for_each(|node| drain(cluster, node)), Some("n1"), None),
+        (
+            "a drain of all",
+            |cluster, _| NODES.iter().for_each(|node| drain(cluster, node)),
+            Some("n1"),
+            None,
+        ),
         (
             "a silent agent",
             |cluster, _| cluster.node("n1").liveness = Liveness::Silent,
@@ -228,7 +315,8 @@ fn an_address_moves_only_for_a_reason_and_stays_if_no_node_is_better() {
 fn a_stand_in_with_no_witness_is_confirmed_only_if_the_holder_does_not_object() {
     let silent: Edit = |cluster, _| cluster.node("n1").liveness = Liveness::Silent;
     let cases: [(&str, i64, bool, bool, bool, Edit, &str); 8] = [
-        // The node, the generation that it saw, witnessed, contested, the holder has had its time, an edit, the holder.
+        // The node, the generation that it saw, witnessed, contested, the holder has had its time,
+        // an edit, the holder.
         ("n3", 1, true, false, false, |_, _| {}, "n3"),
         ("n3", 0, true, false, false, |_, _| {}, "n1"),
         ("n4", 1, true, false, false, |_, _| {}, "n1"),
@@ -238,11 +326,17 @@ fn a_stand_in_with_no_witness_is_confirmed_only_if_the_holder_does_not_object() 
         ("n3", 1, false, true, true, |_, _| {}, "n1"),
         ("n3", 1, false, true, false, silent, "n3"),
     ];
-    for (row, (node, generation, witnessed, contested, contest_is_over, edit, holder)) in cases.into_iter().enumerate()
+    for (row, (node, generation, witnessed, contested, contest_is_over, edit, holder)) in
+        cases.into_iter().enumerate()
     {
         let status = json!({"standIn": {"node": node, "generation": generation, "witnessed": witnessed, "contested": contested}});
-        let decision =
-            decided(Purpose::Service, json!({}), edit, status, Circumstances { contest_is_over, ..Default::default() });
+        let decision = decided(
+            Purpose::Service,
+            json!({}),
+            edit,
+            status,
+            Circumstances { contest_is_over, ..Default::default() },
+        );
         assert_eq!(decision.holder.as_deref(), Some(holder), "row {row}");
     }
 }
@@ -265,10 +359,25 @@ fn standbys_keep_their_order_unless_one_is_of_less_use() {
     let cases: [(&str, Purpose, Edit, &[&str]); 8] = [
         ("those of its Service's other address", Purpose::Service, with_partner, &["n4", "n3"]),
         ("all is well", Purpose::Service, |_, _| {}, &["n2", "n3"]),
-        ("the first is drained", Purpose::Service, |cluster, _| drain(cluster, "n2"), &["n3", "n4"]),
-        ("the first has no report", Purpose::Service, |cluster, _| cluster.node("n2").report = None, &["n3", "n2"]),
+        (
+            "the first is drained",
+            Purpose::Service,
+            |cluster, _| drain(cluster, "n2"),
+            &["n3", "n4"],
+        ),
+        (
+            "the first has no report",
+            Purpose::Service,
+            |cluster, _| cluster.node("n2").report = None,
+            &["n3", "n2"],
+        ),
         ("another zone comes first", Purpose::Service, zones, &["n4", "n2"]),
-        ("the first has no Cilium", Purpose::Egress, |cluster, _| stop_cilium(cluster, "n2", 0), &["n3", "n4"]),
+        (
+            "the first has no Cilium",
+            Purpose::Egress,
+            |cluster, _| stop_cilium(cluster, "n2", 0),
+            &["n3", "n4"],
+        ),
         (
             "nor has the spare",
             Purpose::Egress,
@@ -290,7 +399,8 @@ fn the_control_planes_first_plan_names_no_holder() {
 
 /// Makes a `Local` Service an owner of the address, with a ready endpoint on each of the nodes.
 fn local_service(cluster: &mut Cluster, spec: &mut VipAssignmentSpec, name: &str, nodes: &[&str]) {
-    let (key, metadata) = (format!("default/{name}"), json!({"namespace": "default", "name": name}));
+    let key = format!("default/{name}");
+    let metadata = json!({"namespace": "default", "name": name});
     let service = json!({"metadata": metadata, "spec": {"type": "LoadBalancer", "externalTrafficPolicy": "Local"}});
     cluster.cache.services.set(&key, read(service));
     if spec.owners.is_empty() {
@@ -299,20 +409,30 @@ fn local_service(cluster: &mut Cluster, spec: &mut VipAssignmentSpec, name: &str
     spec.owners.push(key);
     let endpoints: Vec<_> = nodes.iter().map(|node| json!({"nodeName": node})).collect();
     let metadata = json!({"namespace": "default", "name": name, "labels": {"kubernetes.io/service-name": name}});
-    cluster.cache.endpoints.set(&read(json!({"metadata": metadata, "endpoints": endpoints})), true, Default::default());
+    cluster.cache.endpoints.set(
+        &read(json!({"metadata": metadata, "endpoints": endpoints})),
+        true,
+        Default::default(),
+    );
 }
 
 fn routed(cluster: &mut Cluster, spec: &mut VipAssignmentSpec) {
     spec.settings.bgp = Some(Default::default());
     for node in NODES {
-        cluster.report(node).peerings = read(json!([{"peer": "tor", "established": true, "families": ["IPv4"]}]));
+        cluster.report(node).peerings =
+            read(json!([{"peer": "tor", "established": true, "families": ["IPv4"]}]));
     }
 }
 
 #[test]
 fn a_local_services_address_goes_only_where_every_owner_has_an_endpoint() {
     let cases: [(&str, Edit, Option<&str>, &[&str]); 4] = [
-        ("one Service", |cluster, spec| local_service(cluster, spec, "a", &["n1", "n3"]), Some("n1"), &["n3"]),
+        (
+            "one Service",
+            |cluster, spec| local_service(cluster, spec, "a", &["n1", "n3"]),
+            Some("n1"),
+            &["n3"],
+        ),
         (
             "two that share it",
             |cluster, spec| {
@@ -349,7 +469,10 @@ fn a_full_node_gets_no_new_part_and_keeps_the_one_that_it_has() {
         }
     });
     let constraints = cluster.constraints(&spec);
-    assert_eq!(["n2", "n4"].map(|node| constraints.check_new(node)), [None, Some(Unschedulable::Full)]);
+    assert_eq!(
+        ["n2", "n4"].map(|node| constraints.check_new(node)),
+        [None, Some(Unschedulable::Full)]
+    );
 }
 
 #[test]
@@ -358,10 +481,20 @@ fn the_control_planes_routed_address_gets_a_holder_whose_api_server_is_ready() {
     for (conditions, announced_by, holder) in [
         (&unready, json!({"n3": "tor"}), "n3"),
         (&unready, json!({"n1": "tor", "n3": "tor"}), "n1"),
-        (&json!([{"type": "Ready", "status": "True", "reason": "Serving"}]), json!({"n3": "tor"}), "n1"),
+        (
+            &json!([{"type": "Ready", "status": "True", "reason": "Serving"}]),
+            json!({"n3": "tor"}),
+            "n1",
+        ),
     ] {
         let status = json!({"conditions": conditions, "announcedBy": announced_by});
-        let decision = decided(Purpose::ControlPlane, json!({}), routed, status.clone(), Circumstances::default());
+        let decision = decided(
+            Purpose::ControlPlane,
+            json!({}),
+            routed,
+            status.clone(),
+            Circumstances::default(),
+        );
         assert_eq!(decision.holder.as_deref(), Some(holder), "{status}");
     }
 }
@@ -369,9 +502,13 @@ fn the_control_planes_routed_address_gets_a_holder_whose_api_server_is_ready() {
 #[test]
 fn the_operators_own_move_keeps_its_reason() {
     for (pending, why) in [("n4", Reason::Drained), ("n3", Reason::Requested)] {
-        let circumstances = Circumstances { pending_move: Some((pending, Reason::Drained)), ..Default::default() };
+        let circumstances =
+            Circumstances { pending_move: Some((pending, Reason::Drained)), ..Default::default() };
         let edit: Edit = |_, spec| spec.successor = Some("n4".into());
-        assert_eq!(decided(Purpose::Service, json!({}), edit, json!({}), circumstances).why, Some(why));
+        assert_eq!(
+            decided(Purpose::Service, json!({}), edit, json!({}), circumstances).why,
+            Some(why)
+        );
     }
 }
 
@@ -379,8 +516,18 @@ fn the_operators_own_move_keeps_its_reason() {
 fn a_plan_is_looked_at_again_when_a_grace_ends_or_another_node_could_improve_it() {
     let cases: [(&str, Edit, Option<Time>, bool); 4] = [
         ("all is well", |_, _| {}, None, false),
-        ("a link has just gone down", |cluster, _| cluster.node("n2").faltered = NOW, Some(NOW + FALTER_GRACE), false),
-        ("its grace ends now", |cluster, _| cluster.node("n2").faltered = NOW - FALTER_GRACE, None, false),
+        (
+            "a link has just gone down",
+            |cluster, _| cluster.node("n2").faltered = NOW,
+            Some(NOW + FALTER_GRACE),
+            false,
+        ),
+        (
+            "its grace ends now",
+            |cluster, _| cluster.node("n2").faltered = NOW - FALTER_GRACE,
+            None,
+            false,
+        ),
         (
             "one standby is missing",
             |cluster, _| {
@@ -401,10 +548,12 @@ fn a_plan_is_looked_at_again_when_a_grace_ends_or_another_node_could_improve_it(
 
 #[test]
 fn an_address_with_nowhere_to_go_names_a_few_nodes_for_each_obstacle() {
-    let decision = plainly(Purpose::Service, |cluster, _| NODES.iter().for_each(|node| drain(cluster, node)));
+    let decision =
+        plainly(Purpose::Service, |cluster, _| NODES.iter().for_each(|node| drain(cluster, node)));
     let message = decision.trouble.unwrap().message;
     assert!(
-        message.ends_with("n1, n2, n3 and others: drained (remove the annotation holdfast.dev/drain)"),
+        message
+            .ends_with("n1, n2, n3 and others: drained (remove the annotation holdfast.dev/drain)"),
         "{message}"
     );
 }

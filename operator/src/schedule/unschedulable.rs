@@ -23,9 +23,13 @@ pub enum Unschedulable {
 }
 
 impl Unschedulable {
-    /// Whether the node only looks unhealthy, and may still be able to serve. Such a node is better than none.
+    /// Whether the node only looks unhealthy, and may still be able to serve. Such a node is better
+    /// than none.
     pub fn is_doubt(self) -> bool {
-        matches!(self, Self::NoAgent | Self::Unheard | Self::NotReady | Self::NoCarrier | Self::ProxyUnhealthy)
+        matches!(
+            self,
+            Self::NoAgent | Self::Unheard | Self::NotReady | Self::NoCarrier | Self::ProxyUnhealthy
+        )
     }
 
     pub fn reason(self) -> Reason {
@@ -51,14 +55,20 @@ impl Unschedulable {
             Self::NoAgent | Self::Unheard => "no agent is heard from (see its pod)",
             Self::Drained => "drained (remove the annotation holdfast.dev/drain)",
             Self::NotReady => "not Ready, or its network is unavailable",
-            Self::NoLink => "no link for the address (see the pool's interface, and whether IPv6 is off)",
+            Self::NoLink => {
+                "no link for the address (see the pool's interface, and whether IPv6 is off)"
+            }
             Self::NoCarrier => "its link has no carrier",
             Self::NoPeering => "no BGP session is up for its family (see the BgpPeers)",
-            Self::NoEndpoint => "no usable endpoint, and externalTrafficPolicy is Local (start a pod there)",
+            Self::NoEndpoint => {
+                "no usable endpoint, and externalTrafficPolicy is Local (start a pod there)"
+            }
             Self::Excluded => "labelled exclude-from-external-load-balancers",
             Self::Cordoned => "cordoned (run kubectl uncordon, or set the pool's ignoreCordon)",
             Self::NoCilium => "its Cilium agent is not running (see its pod)",
-            Self::ProxyUnhealthy => "its service proxy is not healthy (see its kube-proxy or Cilium pod)",
+            Self::ProxyUnhealthy => {
+                "its service proxy is not healthy (see its kube-proxy or Cilium pod)"
+            }
             Self::Full => "full (raise the pool's maxPerNode, or add nodes)",
         }
     }

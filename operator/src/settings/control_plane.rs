@@ -20,13 +20,23 @@ pub fn add(Facts { cache, plans, shared, .. }: Facts, pool: &Pool, spec: &mut Vi
     let advertised = cache.api_servers.first().map_or(DEFAULT_API_PORT, SocketAddr::port);
     let port = control_plane.port.map_or(advertised, |port| port as u16);
     let api = if control_plane.load_balance == Some(true) {
-        Api { port, server_port: advertised, backends: api_servers(cache, spec.address, advertised) }
+        Api {
+            port,
+            server_port: advertised,
+            backends: api_servers(cache, spec.address, advertised),
+        }
     } else {
         Api { port, server_port: port, backends: Vec::new() }
     };
-    let own = control_plane.extra_ports.iter().map(|port| *port as u16).chain([port, api.server_port]);
+    let own =
+        control_plane.extra_ports.iter().map(|port| *port as u16).chain([port, api.server_port]);
     let mut ports: BTreeSet<_> = own.map(|port| Port { port, protocol: Protocol::Tcp }).collect();
-    ports.extend(shared.admitted(cache, plans, spec.address).into_iter().flat_map(|service| &service.spec.ports));
+    ports.extend(
+        shared
+            .admitted(cache, plans, spec.address)
+            .into_iter()
+            .flat_map(|service| &service.spec.ports),
+    );
     spec.settings.ports = ports.into_iter().collect();
     spec.settings.api = Some(api);
     // kube-vip's label has room for one address, so it goes to the first.
@@ -40,7 +50,8 @@ pub fn update_backends(cache: &Cache, spec: &mut VipAssignmentSpec) {
     }
 }
 
-/// Every API server that is known, whatever its health: control-plane nodes, and servers that have no Node.
+/// Every API server that is known, whatever its health: control-plane nodes, and servers that have
+/// no Node.
 fn api_servers(cache: &Cache, vip: Address, port: u16) -> Vec<SocketAddr> {
     let nodes: Vec<_> = cache.nodes.all.values().filter(|info| info.is_control_plane()).collect();
     let mut servers: BTreeSet<_> =

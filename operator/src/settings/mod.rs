@@ -53,7 +53,10 @@ fn in_pool(cache: &Cache, pool: &Pool, spec: &VipAssignmentSpec) -> Settings {
         return Settings { announcers: vec![UNANNOUNCED.into()], ports, ..Settings::default() };
     }
     let mut settings = Settings { ports, ..pool::from_pool(cache, pool, spec) };
-    if settings.interface.is_none() && settings.announce().is_layer2() && needs_default_route(cache, spec) {
+    if settings.interface.is_none()
+        && settings.announce().is_layer2()
+        && needs_default_route(cache, spec)
+    {
         settings.interface = Some(DEFAULT_ROUTE.into());
     }
     settings
@@ -65,13 +68,14 @@ fn is_nodes_own(cache: &Cache, pool: &Pool, spec: &VipAssignmentSpec) -> bool {
     stays_own || (spec.holder.is_none() && pool.lists_nodes_own(spec.address, topology))
 }
 
-/// Whether the address is on no node's subnet. One that has been served by its subnet is not sent to another link when that
-/// subnet goes, because its clients are still on the old one.
+/// Whether the address is on no node's subnet. One that has been served by its subnet is not sent
+/// to another link when that subnet goes, because its clients are still on the old one.
 fn needs_default_route(cache: &Cache, spec: &VipAssignmentSpec) -> bool {
     let topology = &cache.pools.topology;
     let has_been_placed = spec.holder.is_some() || !spec.previous.is_empty();
-    let was_served_by_subnet =
-        has_been_placed && spec.settings.interface.is_none() && spec.settings.announce().is_layer2();
+    let was_served_by_subnet = has_been_placed
+        && spec.settings.interface.is_none()
+        && spec.settings.announce().is_layer2();
     let has_route = topology.default_routes.contains(&spec.address.family())
         || spec.settings.interface.as_deref() == Some(DEFAULT_ROUTE);
     has_route && !topology.subnets.contains(spec.address) && !was_served_by_subnet
@@ -87,7 +91,8 @@ mod tests {
 
     #[test]
     fn an_address_takes_the_default_route_only_if_it_has_never_been_served_by_a_subnet() {
-        // The address, its holder and its interface before, whether a node has a default route, and its interface after.
+        // The address, its holder and its interface before, whether a node has a default route, and
+        // its interface after.
         for case @ (address, holder, before, has_route, after) in [
             ("192.0.2.64", None, None, true, None),
             ("198.18.0.1", None, None, true, Some("default")),
@@ -100,8 +105,11 @@ mod tests {
             let mut cluster = Cluster::new();
             cluster.report("n1").links[0].default_routes.extend(has_route.then_some(Family::IPv4));
             let cluster = cluster.with_pool("lan", json!({"addresses": [address]}));
-            let mut spec =
-                VipAssignmentSpec::unplaced(address.parse().unwrap(), "lan", holdfast_crds::Purpose::Service);
+            let mut spec = VipAssignmentSpec::unplaced(
+                address.parse().unwrap(),
+                "lan",
+                holdfast_crds::Purpose::Service,
+            );
             spec.holder = holder.map(String::from);
             spec.settings.interface = before.map(String::from);
             refresh(cluster.facts(), &mut spec);

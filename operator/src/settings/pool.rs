@@ -55,8 +55,9 @@ pub fn from_pool(cache: &Cache, pool: &Pool, spec: &VipAssignmentSpec) -> Settin
     let address = spec.address;
     let purpose = spec.purpose.properties();
     let entry = egress.iter().enumerate().find(|(_, entry)| entry.address.parse() == Ok(address));
-    let selection =
-        entry.and_then(|(position, entry)| cache::egress::of_entry(entry, position, address.family()).ok()?);
+    let selection = entry.and_then(|(position, entry)| {
+        cache::egress::of_entry(entry, position, address.family()).ok()?
+    });
     let link = LinkChoice::of_pool(interface, vlan);
     let mut settings = Settings {
         interface: link.interface,
@@ -91,13 +92,18 @@ pub fn from_pool(cache: &Cache, pool: &Pool, spec: &VipAssignmentSpec) -> Settin
         Mode::None => settings.announcers.push(UNANNOUNCED.into()),
     }
     if purpose.owned_by_services && !settings.is_unannounced() {
-        settings.advertisements = advertisements.iter().map(|routes| plan_routes(cache, routes)).collect();
+        settings.advertisements =
+            advertisements.iter().map(|routes| plan_routes(cache, routes)).collect();
     }
     settings
 }
 
 /// An address stops being leased only when a pool without DHCP lists it.
-fn dhcp_client(pool: &Pool, dhcp: Option<Dhcp>, spec: &VipAssignmentSpec) -> Option<Box<DhcpClient>> {
+fn dhcp_client(
+    pool: &Pool,
+    dhcp: Option<Dhcp>,
+    spec: &VipAssignmentSpec,
+) -> Option<Box<DhcpClient>> {
     let mut client = spec.settings.dhcp.clone()?;
     match dhcp {
         Some(dhcp) => client.own_mac = dhcp.own_mac == Some(true),
@@ -110,7 +116,8 @@ fn dhcp_client(pool: &Pool, dhcp: Option<Dhcp>, spec: &VipAssignmentSpec) -> Opt
 fn plan_routes(cache: &Cache, routes: &Routes) -> PlannedRoutes {
     let matcher = Matcher::with_any(None, &routes.node_selectors);
     let selected = cache.nodes.registered().filter(|(_, info)| matcher.matches(info.labels()));
-    let nodes = (!routes.node_selectors.is_empty()).then(|| selected.map(|(name, _)| name.into()).collect());
+    let nodes = (!routes.node_selectors.is_empty())
+        .then(|| selected.map(|(name, _)| name.into()).collect());
     PlannedRoutes { nodes, bgp: routes.advertisement() }
 }
 
@@ -126,7 +133,8 @@ fn advertisement(of_pool: &Option<Advertisement>, spec: &VipAssignmentSpec) -> A
     bgp
 }
 
-/// A shorter prefix is right only for an address that every node serves. For any other it draws traffic to the wrong nodes.
+/// A shorter prefix is right only for an address that every node serves. For any other it draws
+/// traffic to the wrong nodes.
 pub fn stop_aggregating(bgp: &mut Advertisement) {
     bgp.aggregation_length = None;
     bgp.aggregation_length_v6 = None;

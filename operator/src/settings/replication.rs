@@ -6,8 +6,8 @@ use holdfast_crds::{Link, VipAssignmentSpec};
 use crate::cache::Cache;
 use crate::cilium::{self, Traffic};
 
-/// Why the holder must not translate clients' addresses to its own. A pod on any node would have to answer that address
-/// directly, so one node on which that fails is enough.
+/// Why the holder must not translate clients' addresses to its own. A pod on any node would have to
+/// answer that address directly, so one node on which that fails is enough.
 pub fn obstacle(cache: &Cache, spec: &VipAssignmentSpec) -> Option<String> {
     if !spec.settings.announce().is_layer2() {
         return Some("with BGP, a pod's replies need not pass the holder: use mode: Layer2".into());
@@ -15,15 +15,18 @@ pub fn obstacle(cache: &Cache, spec: &VipAssignmentSpec) -> Option<String> {
     for (node, info) in cache.nodes.registered() {
         let Some(report) = &info.report else { continue };
         if cilium::carries(cache, Traffic::Forwarded(info)) {
-            return Some(format!("Cilium on {node} keeps connections in tables of its own: remove replicate"));
+            return Some(format!(
+                "Cilium on {node} keeps connections in tables of its own: remove replicate"
+            ));
         }
         // No pod answers an egress address.
         if spec.purpose.properties().only_sends {
             continue;
         }
-        let mut findings = report.findings.iter().filter(|finding| finding.affects == Affected::Replication);
-        if let Some(finding) =
-            findings.find(|finding| finding.family.is_none_or(|family| family == spec.address.family()))
+        let mut findings =
+            report.findings.iter().filter(|finding| finding.affects == Affected::Replication);
+        if let Some(finding) = findings
+            .find(|finding| finding.family.is_none_or(|family| family == spec.address.family()))
         {
             return Some(format!("on {node}, {}", finding.message));
         }

@@ -12,15 +12,20 @@ use crate::ipam::lease;
 
 /// Changes nothing while one of the address's Services is missing from the cache.
 pub fn add(cache: &Cache, spec: &mut VipAssignmentSpec) {
-    let owners: Option<Vec<_>> = spec.owners.iter().map(|owner| cache.services.get(owner)).collect();
+    let owners: Option<Vec<_>> =
+        spec.owners.iter().map(|owner| cache.services.get(owner)).collect();
     let Some(owners) = owners else { return };
     let settings = &mut spec.settings;
-    // Services that shared the address under another load balancer become its owners one by one. The ports of those
-    // that are still to come must not be closed meanwhile.
-    let publishers = cache.services.by_published.get(&spec.address).filter_map(|key| cache.our_service(key));
+    // Services that shared the address under another load balancer become its owners one by one.
+    // The ports of those that are still to come must not be closed meanwhile.
+    let publishers =
+        cache.services.by_published.get(&spec.address).filter_map(|key| cache.our_service(key));
     settings.ports = ports_of(owners.iter().copied().chain(publishers));
-    let link = LinkChoice { interface: settings.interface.take(), vlan: settings.vlan.take().map(|vlan| *vlan) }
-        .for_services(&owners);
+    let link = LinkChoice {
+        interface: settings.interface.take(),
+        vlan: settings.vlan.take().map(|vlan| *vlan),
+    }
+    .for_services(&owners);
     settings.interface = link.interface;
     settings.vlan = link.vlan.map(Box::new);
     if let (Some(client), Some(first)) = (&mut settings.dhcp, owners.first()) {
@@ -42,8 +47,9 @@ fn ports_of<'a>(services: impl Iterator<Item = &'a Service>) -> Vec<Port> {
 
 fn add_upnp(cache: &Cache, owners: &[&Service], spec: &mut VipAssignmentSpec) {
     let Some(pool) = cache.pools.get(&spec.pool).filter(|pool| !pool.frozen) else { return };
-    let may_forward =
-        pool.spec().upnp == Some(true) && spec.address.0.is_ipv4() && spec.settings.announce().is_layer2();
+    let may_forward = pool.spec().upnp == Some(true)
+        && spec.address.0.is_ipv4()
+        && spec.settings.announce().is_layer2();
     spec.settings.forwarded_ports =
         ports_of(owners.iter().copied().filter(|service| may_forward && service.asks_for_upnp()));
 }

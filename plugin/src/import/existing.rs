@@ -19,19 +19,21 @@ use super::{Manifests, Source};
 const KUBE_VIP_VLAN: &str = "kube-vip.io/serviceVLAN";
 const ON_REQUEST: &str = "on-request";
 /// What kube-vip notes for itself about egress, and its choice between iptables and nftables.
-const BOOKKEEPING: [&str; 3] =
-    ["kube-vip.io/active-endpoint", "kube-vip.io/active-endpoint-ipv6", "kube-vip.io/egress-internal"];
+const BOOKKEEPING: [&str; 3] = [
+    "kube-vip.io/active-endpoint",
+    "kube-vip.io/active-endpoint-ipv6",
+    "kube-vip.io/egress-internal",
+];
 
 /// The pools that are made for single addresses, by name.
 type Carved = BTreeMap<String, (Space, VipPoolSpec)>;
 
 fn read(source: &Source) -> anyhow::Result<Service> {
-    let (object, annotations) = (&source.object, text_map(&source.object["metadata"]["annotations"]));
+    let object = &source.object;
+    let annotations = text_map(&source.object["metadata"]["annotations"]);
     let metadata = json!({"name": source.name(), "namespace": source.namespace(), "labels": source.labels(), "annotations": annotations});
-    let (mut spec, status) = (
-        object["spec"].clone(),
-        json!({"loadBalancer": object["status"]["loadBalancer"].as_object().cloned().unwrap_or_default()}),
-    );
+    let mut spec = object["spec"].clone();
+    let status = json!({"loadBalancer": object["status"]["loadBalancer"].as_object().cloned().unwrap_or_default()});
     if spec["ipFamilies"].is_null() {
         spec["ipFamilies"] = json!(["IPv4", "IPv6"]);
     }
@@ -42,10 +44,13 @@ fn read(source: &Source) -> anyhow::Result<Service> {
 /// The VLAN that kube-vip makes for the Service. The annotation is spelled `eth0.100`.
 fn vlan_of(source: &Source, service: &Service, carved: &Carved) -> anyhow::Result<Option<Vlan>> {
     let Some(text) = service.metadata.annotations.get(KUBE_VIP_VLAN) else { return Ok(None) };
-    let parts = text.trim().rsplit_once('.').and_then(|(parent, id)| Some((parent, id.parse().ok()?)));
+    let parts =
+        text.trim().rsplit_once('.').and_then(|(parent, id)| Some((parent, id.parse().ok()?)));
     let (parent, id) = parts
         .filter(|(parent, id)| (1..=15).contains(&parent.len()) && (1..=4094).contains(id))
-        .with_context(|| format!("{source}: {KUBE_VIP_VLAN}: write a link and a VLAN's id, like eth0.100"))?;
+        .with_context(|| {
+            format!("{source}: {KUBE_VIP_VLAN}: write a link and a VLAN's id, like eth0.100")
+        })?;
     let vlan = Vlan { id, parent: Some(parent.into()), subnets: Vec::new() };
     anyhow::ensure!(
         carved.get(&vlan_pool(id)).is_none_or(|(_, pool)| pool.vlan.as_ref() == Some(&vlan)),
@@ -62,8 +67,14 @@ fn space_of(pool: &VipPoolSpec) -> Space {
     pool.addresses.iter().filter_map(|entry| entry.parse::<Range>().ok()).collect()
 }
 
-/// Addresses that no pool has, or whose pool would not admit their Service, go to a pool of their own.
-pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manifests: &mut Manifests) {
+/// Addresses that no pool has, or whose pool would not admit their Service, go to a pool of their
+/// own.
+pub fn cover(
+    sources: &[Source],
+    notes: &Notes,
+    base: Option<VipPoolSpec>,
+    manifests: &mut Manifests,
+) {
     let control_plane = manifests.pools.values().flat_map(|pool| &pool.control_plane);
     let mut cover = Cover {
         fronts: control_plane.flat_map(|front| front.addresses.clone()).collect(),
@@ -72,14 +83,15 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
         manifests: std::mem::take(manifests),
         ..Cover::default()
     };
-    for source in
-        sources.iter().filter(|source| source.is("", "Service") && source.object["spec"]["type"] == "LoadBalancer")
-    {
+    for source in sources.iter().filter(|source| {
+        source.is("", "Service") && source.object["spec"]["type"] == "LoadBalancer"
+    }) {
         if let Some(service) = notes.attempt(|| read(source))
             && check_class(source, &service, notes)
         {
-            let namespace =
-                sources.iter().find(|other| other.is("", "Namespace") && other.name() == source.namespace());
+            let namespace = sources
+                .iter()
+                .find(|other| other.is("", "Namespace") && other.name() == source.namespace());
             cover.add_service(source, &service, namespace, notes);
         }
     }
@@ -88,10 +100,18 @@ pub fn cover(sources: &[Source], notes: &Notes, base: Option<VipPoolSpec>, manif
 
 /// Returns whether the Service is the old tool's.
 fn check_class(source: &Source, service: &Service, notes: &Notes) -> bool {
-    let class = service.spec.load_balancer_class.clone().filter(|class| class != holdfast_crds::names::CLASS);
+    let class = service
+        .spec
+        .load_balancer_class
+        .clone()
+        .filter(|class| class != holdfast_crds::names::CLASS);
     let known = Classes {
         classless: true,
-        others: class.iter().filter(|class| class.contains("kube-vip") || class.contains("metallb")).cloned().collect(),
+        others: class
+            .iter()
+            .filter(|class| class.contains("kube-vip") || class.contains("metallb"))
+            .cloned()
+            .collect(),
     };
     if !known.serve(service) {
         if let Some(class) = class {
@@ -100,20 +120,23 @@ fn check_class(source: &Source, service: &Service, notes: &Notes) -> bool {
         return false;
     }
     if let Some(class) = &class {
-        notes.add(Fate::ToDo, source, format!("its class cannot change, so give the operator --extra-class={class}"))
+        notes.add(
+            Fate::ToDo,
+            source,
+            format!("its class cannot change, so give the operator --extra-class={class}"),
+        )
     }
     true
 }
 
-/// Notes what Holdfast does differently for the Service's annotations, and returns what they ask for.
+/// Notes what Holdfast does differently for the Service's annotations, and returns what they ask
+/// for.
 fn check_request(source: &Source, service: &Service, notes: &Notes) -> Request {
-    for key in service
-        .metadata
-        .annotations
-        .keys()
-        .filter(|key| key.starts_with("kube-vip.io/") && !request::is_honoured(key) && *key != KUBE_VIP_VLAN)
-    {
-        let fate = if BOOKKEEPING.contains(&key.as_str()) { Fate::Unnecessary } else { Fate::Unsupported };
+    for key in service.metadata.annotations.keys().filter(|key| {
+        key.starts_with("kube-vip.io/") && !request::is_honoured(key) && *key != KUBE_VIP_VLAN
+    }) {
+        let fate =
+            if BOOKKEEPING.contains(&key.as_str()) { Fate::Unnecessary } else { Fate::Unsupported };
         notes.add(fate, format_args!("{source}: {key}"), "Holdfast ignores this annotation");
     }
     match egress::of_service(service, Family::IPv4) {
@@ -132,18 +155,25 @@ fn check_request(source: &Source, service: &Service, notes: &Notes) -> Request {
     if let Some(name) = &request.name
         && service.published().next().is_none()
     {
-        notes.add(Fate::ToDo, source, format!("it has no address yet: make sure that a pool lists that of {name}"));
+        notes.add(
+            Fate::ToDo,
+            source,
+            format!("it has no address yet: make sure that a pool lists that of {name}"),
+        );
     }
     request
 }
 
-/// Whether the pool admits the Service, as far as the input shows. Without the Namespace, only its name is known.
+/// Whether the pool admits the Service, as far as the input shows. Without the Namespace, only its
+/// name is known.
 fn admits(pool: &VipPoolSpec, source: &Source, namespace: Option<&Source>) -> bool {
     let mut labels = namespace.map(Source::labels).unwrap_or_default();
     labels.extend(selector::only_name(source.namespace()));
     let mut pool = pool.clone();
     let mut selectors = pool.namespace_selector.iter().chain(&pool.namespace_selectors);
-    if namespace.is_none() && !selectors.all(|selector| json!(selector).to_string().contains("metadata.name")) {
+    if namespace.is_none()
+        && !selectors.all(|selector| json!(selector).to_string().contains("metadata.name"))
+    {
         pool.namespace_selector = None;
         pool.namespace_selectors.clear();
     }
@@ -170,7 +200,13 @@ struct Cover {
 }
 
 impl Cover {
-    fn add_service(&mut self, source: &Source, service: &Service, namespace: Option<&Source>, notes: &Notes) {
+    fn add_service(
+        &mut self,
+        source: &Source,
+        service: &Service,
+        namespace: Option<&Source>,
+        notes: &Notes,
+    ) {
         let request = check_request(source, service, notes);
         let Some(vlan) = notes.attempt(|| vlan_of(source, service, &self.carved)) else { return };
         if !request.leased.is_empty() {
@@ -179,13 +215,21 @@ impl Cover {
                 notes.add(Fate::ToDo, source, format!("it leases its address on a VLAN: {cure}"));
             } else if self.base.mode.is_some() {
                 let cure = "give it a pool with dhcp, or reserve its address and ask for that";
-                notes.add(Fate::ToDo, source, format!("it leases its address, which needs layer 2: {cure}"));
+                notes.add(
+                    Fate::ToDo,
+                    source,
+                    format!("it leases its address, which needs layer 2: {cure}"),
+                );
             } else {
                 self.asks_for_leases = true;
             }
         }
-        let published = service.published().map(Address).filter(|address| !request.leased.contains(&address.family()));
-        let addresses: std::collections::BTreeSet<_> = request.addresses.iter().copied().chain(published).collect();
+        let published = service
+            .published()
+            .map(Address)
+            .filter(|address| !request.leased.contains(&address.family()));
+        let addresses: std::collections::BTreeSet<_> =
+            request.addresses.iter().copied().chain(published).collect();
         for address in addresses {
             if self.fronts.contains(&address.to_string())
                 || request.name.as_ref().is_some_and(|name| self.fronts.contains(name))
@@ -205,7 +249,10 @@ impl Cover {
                 notes.add(
                     Fate::ToDo,
                     source,
-                    format!("it shares {address} with {}: give both the same holdfast.dev/sharing-key", first.key()),
+                    format!(
+                        "it shares {address} with {}: give both the same holdfast.dev/sharing-key",
+                        first.key()
+                    ),
                 );
             }
             match &vlan {
@@ -230,11 +277,19 @@ impl Cover {
         self.carved.entry(name).or_insert((Space::default(), pool)).0.insert(address);
     }
 
-    fn put_in_pool(&mut self, source: &Source, address: Address, namespace: Option<&Source>, notes: &Notes) {
+    fn put_in_pool(
+        &mut self,
+        source: &Source,
+        address: Address,
+        namespace: Option<&Source>,
+        notes: &Notes,
+    ) {
         match self.pool_of(address) {
-            None if self.manifests.lacks_pools => {
-                notes.add(Fate::ToDo, source, format!("{address} is in no pool: correct what was skipped"))
-            }
+            None if self.manifests.lacks_pools => notes.add(
+                Fate::ToDo,
+                source,
+                format!("{address} is in no pool: correct what was skipped"),
+            ),
             None => self.astray.insert(address),
             Some(name) if admits(&self.manifests.pools[&name], source, namespace) => {}
             Some(name) => {
@@ -242,7 +297,9 @@ impl Cover {
                 notes.add(
                     Fate::Changed,
                     source,
-                    format!("the pool of {address} would not admit it, so the address is in pool {own}"),
+                    format!(
+                        "the pool of {address} would not admit it, so the address is in pool {own}"
+                    ),
                 );
                 self.take_out(&name, address);
                 self.carved
@@ -266,8 +323,17 @@ impl Cover {
     }
 
     fn finish(self) -> Manifests {
-        let Self { mut manifests, base, mut carved, astray, asks_for_leases, shares_control_plane, .. } = self;
-        let link = manifests.pools.get("kube-vip-global").and_then(|global| global.interface.clone());
+        let Self {
+            mut manifests,
+            base,
+            mut carved,
+            astray,
+            asks_for_leases,
+            shares_control_plane,
+            ..
+        } = self;
+        let link =
+            manifests.pools.get("kube-vip-global").and_then(|global| global.interface.clone());
         let dhcp = asks_for_leases.then(Dhcp::default);
         carved.insert(
             ON_REQUEST.into(),
@@ -288,11 +354,16 @@ impl Cover {
                 share_across_namespaces: Some(true),
                 ..like
             };
-            manifests.pools.entry(name).or_insert(open).addresses.extend(space.ranges().map(|range| range.to_string()));
+            manifests
+                .pools
+                .entry(name)
+                .or_insert(open)
+                .addresses
+                .extend(space.ranges().map(|range| range.to_string()));
         }
-        manifests
-            .pools
-            .retain(|_, pool| !pool.addresses.is_empty() || pool.control_plane.is_some() || pool.dhcp.is_some());
+        manifests.pools.retain(|_, pool| {
+            !pool.addresses.is_empty() || pool.control_plane.is_some() || pool.dhcp.is_some()
+        });
         manifests
     }
 }

@@ -35,7 +35,8 @@ impl Notes {
         self.lines.borrow_mut().push(format!("{word}: {place}: {why}"));
     }
 
-    /// Converts one object. If that fails, the error replaces the object's notes, and the rest goes on.
+    /// Converts one object. If that fails, the error replaces the object's notes, and the rest goes
+    /// on.
     pub fn attempt<T>(&self, convert: impl FnOnce() -> anyhow::Result<T>) -> Option<T> {
         let before = self.lines.borrow().len();
         convert()
@@ -67,13 +68,20 @@ pub fn scalar(value: &Value) -> Option<String> {
 }
 
 pub fn text_map(map: &Value) -> BTreeMap<String, String> {
-    map.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), scalar(value).unwrap_or_default())).collect()
+    map.as_object()
+        .into_iter()
+        .flatten()
+        .map(|(key, value)| (key.clone(), scalar(value).unwrap_or_default()))
+        .collect()
 }
 
 /// A name that an object can have.
 pub fn object_name(text: &str) -> String {
-    let name: String =
-        text.to_lowercase().chars().map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '-' }).collect();
+    let name: String = text
+        .to_lowercase()
+        .chars()
+        .map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '-' })
+        .collect();
     name.split('-').filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-")
 }
 
@@ -127,7 +135,8 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// Fails if a setting is left that is not among `unsupported`. Without a misspelt selector, an object would be wider.
+    /// Fails if a setting is left that is not among `unsupported`. Without a misspelt selector, an
+    /// object would be wider.
     pub fn refuse_unknown(&self, unsupported: &[&str]) -> anyhow::Result<()> {
         match self.values.keys().find(|key| !unsupported.contains(&key.as_str())) {
             Some(key) => Err(self.error(key, "there is no such field: check its spelling")),
@@ -146,7 +155,10 @@ impl<'a> Fields<'a> {
     pub fn text(&mut self, key: &str) -> anyhow::Result<Option<String>> {
         let value = self.values.remove(key);
         value
-            .map(|value| scalar(&value).ok_or_else(|| self.error(key, "it must be one value, not a list or a map")))
+            .map(|value| {
+                scalar(&value)
+                    .ok_or_else(|| self.error(key, "it must be one value, not a list or a map"))
+            })
             .transpose()
     }
 
@@ -181,11 +193,16 @@ impl<'a> Fields<'a> {
         self.text(key)?.map(|text| self.parse(key, &text, what)).transpose()
     }
 
-    pub fn number(&mut self, key: &str, range: std::ops::RangeInclusive<i64>) -> anyhow::Result<Option<i64>> {
+    pub fn number(
+        &mut self,
+        key: &str,
+        range: std::ops::RangeInclusive<i64>,
+    ) -> anyhow::Result<Option<i64>> {
         match self.value(key, "a whole number")? {
-            Some(number) if !range.contains(&number) => {
-                Err(self.error(key, format!("{number} is not between {} and {}", range.start(), range.end())))
-            }
+            Some(number) if !range.contains(&number) => Err(self.error(
+                key,
+                format!("{number} is not between {} and {}", range.start(), range.end()),
+            )),
             number => Ok(number),
         }
     }
@@ -197,7 +214,10 @@ impl<'a> Fields<'a> {
             "false" | "f" | "0" | "no" | "off" => Ok(false),
             _ => Err(text),
         };
-        self.text(key)?.map(read).transpose().map_err(|text| self.error(key, format!("{text:?} is not true or false")))
+        self.text(key)?
+            .map(read)
+            .transpose()
+            .map_err(|text| self.error(key, format!("{text:?} is not true or false")))
     }
 
     pub fn is_on(&mut self, key: &str) -> anyhow::Result<bool> {
@@ -213,14 +233,16 @@ impl<'a> Fields<'a> {
     pub fn texts(&mut self, key: &str) -> anyhow::Result<Vec<String>> {
         self.list(key)?
             .iter()
-            .map(|item| scalar(item).ok_or_else(|| self.error(key, "it must be a list of plain values")))
+            .map(|item| {
+                scalar(item).ok_or_else(|| self.error(key, "it must be a list of plain values"))
+            })
             .collect()
     }
 
     pub fn selector(&self, key: &str, mut selector: Value) -> anyhow::Result<LabelSelector> {
-        let known = selector
-            .as_object()
-            .is_some_and(|parts| parts.keys().all(|part| ["matchLabels", "matchExpressions"].contains(&part.as_str())));
+        let known = selector.as_object().is_some_and(|parts| {
+            parts.keys().all(|part| ["matchLabels", "matchExpressions"].contains(&part.as_str()))
+        });
         if known && selector["matchLabels"].is_object() {
             selector["matchLabels"] = json!(text_map(&selector["matchLabels"]));
         }

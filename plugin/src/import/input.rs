@@ -13,26 +13,38 @@ use crate::snapshot;
 
 const MOST_MIB: usize = 32;
 const DEEPEST: usize = 64;
-/// These limits bound the memory that a file takes once it is parsed. A map takes far more than its text.
+/// These limits bound the memory that a file takes once it is parsed. A map takes far more than its
+/// text.
 const MOST_VALUES: usize = 1_500_000;
 const MOST_BRACES: usize = 300_000;
 
 pub fn from_files(files: &[PathBuf]) -> anyhow::Result<Vec<Source>> {
     let mut sources = Vec::new();
     for file in files {
-        let origin = if file == Path::new("-") { "standard input".into() } else { file.display().to_string() };
-        let objects = read(file).and_then(|bytes| parse(&decode(&bytes)?)).with_context(|| origin.clone())?;
+        let origin = if file == Path::new("-") {
+            "standard input".into()
+        } else {
+            file.display().to_string()
+        };
+        let objects =
+            read(file).and_then(|bytes| parse(&decode(&bytes)?)).with_context(|| origin.clone())?;
         sources.extend(objects.into_iter().map(|object| Source { origin: origin.clone(), object }));
     }
     Ok(sources)
 }
 
 fn read(file: &Path) -> anyhow::Result<Vec<u8>> {
-    let reader: Box<dyn Read> =
-        if file == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(file)?) };
+    let reader: Box<dyn Read> = if file == Path::new("-") {
+        Box::new(std::io::stdin())
+    } else {
+        Box::new(std::fs::File::open(file)?)
+    };
     let mut bytes = Vec::new();
     reader.take((MOST_MIB << 20) as u64 + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() <= MOST_MIB << 20, "it is larger than {MOST_MIB} MiB: split it, and give -f for each part");
+    ensure!(
+        bytes.len() <= MOST_MIB << 20,
+        "it is larger than {MOST_MIB} MiB: split it, and give -f for each part"
+    );
     Ok(bytes)
 }
 
@@ -47,7 +59,10 @@ fn decode(bytes: &[u8]) -> anyhow::Result<String> {
         _ => String::from_utf8(bytes.into()).ok(),
     };
     // Files that were joined with `cat` have a byte-order mark each.
-    Ok(text.filter(|text| !text.contains('\0')).context("it is not text in UTF-8 or UTF-16")?.replace('\u{feff}', ""))
+    Ok(text
+        .filter(|text| !text.contains('\0'))
+        .context("it is not text in UTF-8 or UTF-16")?
+        .replace('\u{feff}', ""))
 }
 
 fn parse(text: &str) -> anyhow::Result<Vec<Value>> {
@@ -68,11 +83,17 @@ fn parse(text: &str) -> anyhow::Result<Vec<Value>> {
     Ok(objects)
 }
 
-/// YAML reads an unquoted password that starts with `!` or `*` as a tag or an alias, so errors must not name those.
+/// YAML reads an unquoted password that starts with `!` or `*` as a tag or an alias, so errors must
+/// not name those.
 fn yaml_error(error: serde_saphyr::Error) -> anyhow::Error {
     let cause = match error.location() {
-        Some(at) if ["tag", "alias", "anchor"].iter().any(|word| error.to_string().contains(word)) => {
-            format!("line {} has a tag or an alias that cannot be used: put such a value in quotes", at.line())
+        Some(at)
+            if ["tag", "alias", "anchor"].iter().any(|word| error.to_string().contains(word)) =>
+        {
+            format!(
+                "line {} has a tag or an alias that cannot be used: put such a value in quotes",
+                at.line()
+            )
         }
         _ => error.to_string(),
     };
@@ -84,7 +105,9 @@ fn flatten(mut document: Value, objects: &mut Vec<Value>) -> anyhow::Result<()> 
         (_, Value::Null) => {}
         (_, Value::Array(all)) => all.drain(..).try_for_each(|object| flatten(object, objects))?,
         (Some(kind), list) if kind.ends_with("List") && list.get("items").is_some() => {
-            for mut item in list["items"].take().as_array_mut().map(std::mem::take).unwrap_or_default() {
+            for mut item in
+                list["items"].take().as_array_mut().map(std::mem::take).unwrap_or_default()
+            {
                 // The API leaves these out of a list's items.
                 if let Some(fields) = item.as_object_mut() {
                     fields.entry("kind").or_insert(kind.trim_end_matches("List").into());
@@ -103,10 +126,12 @@ fn flatten(mut document: Value, objects: &mut Vec<Value>) -> anyhow::Result<()> 
 fn providers_map(deployment: &Value) -> Option<String> {
     let containers = deployment["spec"]["template"]["spec"]["containers"].as_array()?;
     let variable = |name: &str| {
-        let mut variables = containers.iter().filter_map(|container| container["env"].as_array()).flatten();
+        let mut variables =
+            containers.iter().filter_map(|container| container["env"].as_array()).flatten();
         variables.rfind(|variable| variable["name"] == name)?["value"].as_str()
     };
-    let (namespace, name) = (variable("KUBEVIP_NAMESPACE"), variable("KUBEVIP_CONFIG_MAP"));
+    let namespace = variable("KUBEVIP_NAMESPACE");
+    let name = variable("KUBEVIP_CONFIG_MAP");
     namespace.or(name)?;
     Some(format!("{}/configmaps/{}", namespace.unwrap_or("kube-system"), name.unwrap_or("kubevip")))
 }
@@ -130,19 +155,34 @@ pub async fn from_cluster(access: &Access) -> anyhow::Result<Vec<Source>> {
         "kube-system/configmaps/kube-vip-cloud-provider",
         "metallb-system/configmaps/config",
     ];
-    for map in deployments.iter().filter_map(providers_map).chain(usual.map(String::from)).collect::<BTreeSet<_>>() {
-        keep("v1", "ConfigMap", access.get(&format!("/api/v1/namespaces/{map}")).await?.into_iter().collect());
+    for map in deployments
+        .iter()
+        .filter_map(providers_map)
+        .chain(usual.map(String::from))
+        .collect::<BTreeSet<_>>()
+    {
+        keep(
+            "v1",
+            "ConfigMap",
+            access.get(&format!("/api/v1/namespaces/{map}")).await?.into_iter().collect(),
+        );
     }
     for (version, kind, plural) in super::metallb::KINDS {
-        let objects: Vec<Value> = access.list(&format!("/apis/metallb.io/{version}/{plural}")).await?;
+        let objects: Vec<Value> =
+            access.list(&format!("/apis/metallb.io/{version}/{plural}")).await?;
         for object in &objects {
-            if let (Some(namespace), Some(name)) =
-                (object["metadata"]["namespace"].as_str(), object["spec"]["passwordSecret"]["name"].as_str())
-            {
+            if let (Some(namespace), Some(name)) = (
+                object["metadata"]["namespace"].as_str(),
+                object["spec"]["passwordSecret"]["name"].as_str(),
+            ) {
                 keep(
                     "v1",
                     "Secret",
-                    access.get(&format!("/api/v1/namespaces/{namespace}/secrets/{name}")).await?.into_iter().collect(),
+                    access
+                        .get(&format!("/api/v1/namespaces/{namespace}/secrets/{name}"))
+                        .await?
+                        .into_iter()
+                        .collect(),
                 );
             }
         }

@@ -13,7 +13,10 @@ use super::{Manifests, Source, kube_vip_peers};
 
 const RKE2_SUPERVISOR: i32 = 9345;
 const UNNECESSARY: [(&[&str], &str); 10] = [
-    (&["enable_service_security"], "Holdfast lets only a Service's ports through, unless its pool has filter: false"),
+    (
+        &["enable_service_security"],
+        "Holdfast lets only a Service's ports through, unless its pool has filter: false",
+    ),
     (
         &["egress_podcidr", "egress_servicecidr"],
         "Holdfast finds the pods' networks in each node's routes, and leaves Services alone",
@@ -39,7 +42,10 @@ const UNNECESSARY: [(&[&str], &str); 10] = [
     (&["enable_node_labeling"], "Holdfast labels the holder unless a pool says otherwise"),
     (&["vip_nodename", "bgp_routerid", "bgp_routerinterface"], "each agent finds its own"),
     (&["prometheus_server", "vip_loglevel"], "Holdfast's are set in its own manifests"),
-    (&["dns_mode", "dhcp_mode"], "a Service's ipFamilies, or a name's records, say which families are used"),
+    (
+        &["dns_mode", "dhcp_mode"],
+        "a Service's ipFamilies, or a name's records, say which families are used",
+    ),
     (&["lb_fwdmethod"], "it only qualifies a mechanism that Holdfast does not use"),
 ];
 
@@ -49,12 +55,14 @@ fn container(pod: &Value) -> Option<&Value> {
         let image = container["image"].as_str().unwrap_or_default().replace(['-', '_'], "");
         let mut variables = container["env"].as_array().into_iter().flatten();
         (image.contains("kubevip") && !image.contains("cloudprovider"))
-            || variables.any(|variable| variable["name"] == "cp_enable" || variable["name"] == "svc_enable")
+            || variables
+                .any(|variable| variable["name"] == "cp_enable" || variable["name"] == "svc_enable")
     };
     pod["spec"]["containers"].as_array()?.iter().find(is_kube_vip)
 }
 
-/// Each setting that the containers give. If a name is repeated the last value wins, as it does for kubelet.
+/// Each setting that the containers give. If a name is repeated the last value wins, as it does for
+/// kubelet.
 fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
     let object = &source.object;
     let pod = if source.is("apps", "DaemonSet") {
@@ -67,30 +75,48 @@ fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
     let container = container(pod)?;
     let list = |part: &str| container[part].as_array().into_iter().flatten();
     let variable = |variable: &Value| {
-        Some((scalar(&variable["name"])?, variable.get("valueFrom").unwrap_or(&variable["value"]).clone()))
+        Some((
+            scalar(&variable["name"])?,
+            variable.get("valueFrom").unwrap_or(&variable["value"]).clone(),
+        ))
     };
     let flags = list("command")
         .chain(list("args"))
         .filter_map(|argument| argument.as_str()?.split('=').next())
         .filter(|flag| flag.starts_with('-'));
-    let others = flags.chain(list("envFrom").map(|_| "envFrom")).map(|name| (name.to_owned(), "given".into()));
-    let placement = ["nodeSelector", "affinity"].map(|part| (part.to_owned(), pod["spec"][part].clone()));
+    let others = flags
+        .chain(list("envFrom").map(|_| "envFrom"))
+        .map(|name| (name.to_owned(), "given".into()));
+    let placement =
+        ["nodeSelector", "affinity"].map(|part| (part.to_owned(), pod["spec"][part].clone()));
     Some(list("env").filter_map(variable).chain(others).chain(placement).collect())
 }
 
 /// Returns how Services' addresses are announced, if kube-vip serves Services.
-pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> Option<VipPoolSpec> {
-    let (mut services, mut skipped, mut seen) = (None, None, BTreeSet::new());
+pub fn convert(
+    sources: &[Source],
+    notes: &Notes,
+    manifests: &mut Manifests,
+) -> Option<VipPoolSpec> {
+    let mut services = None;
+    let mut skipped = None;
+    let mut seen = BTreeSet::new();
     for source in sources.iter().filter(|source| settings(source).is_none()) {
         let pod = source.object.pointer("/spec/template").unwrap_or(&source.object);
         if container(pod).is_some() {
-            notes.add(Fate::Unsupported, source, "it runs kube-vip, but only a v1 Pod or an apps/v1 DaemonSet is read");
+            notes.add(
+                Fate::Unsupported,
+                source,
+                "it runs kube-vip, but only a v1 Pod or an apps/v1 DaemonSet is read",
+            );
         }
     }
     // RKE2's own pods and the paths that kube-vip mounts have its name.
-    let workloads = sources.iter().filter(|source| source.is("", "Pod") || source.is("apps", "DaemonSet"));
+    let workloads =
+        sources.iter().filter(|source| source.is("", "Pod") || source.is("apps", "DaemonSet"));
     let is_rke2 = workloads.into_iter().any(|source| source.object.to_string().contains("rke2"));
-    for (source, settings) in sources.iter().filter_map(|source| Some((source, settings(source)?))) {
+    for (source, settings) in sources.iter().filter_map(|source| Some((source, settings(source)?)))
+    {
         let settings = Value::from_iter(settings);
         if !seen.insert(settings.to_string()) {
             continue;
@@ -104,7 +130,11 @@ pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) -> 
         }
     }
     services.or_else(|| {
-        notes.add(Fate::ToDo, skipped?, "how it announces Services is not known, so their pools have mode: None");
+        notes.add(
+            Fate::ToDo,
+            skipped?,
+            "how it announces Services is not known, so their pools have mode: None",
+        );
         Some(VipPoolSpec { mode: Some(Mode::None), ..VipPoolSpec::default() })
     })
 }
@@ -129,10 +159,15 @@ fn convert_one(
     );
     for key in env.keys() {
         if settings[&key].is_object() || key == "envFrom" || key.starts_with('-') {
-            env.dismiss(&key, Fate::Unsupported, "only plain environment variables are read: give it as one");
+            env.dismiss(
+                &key,
+                Fate::Unsupported,
+                "only plain environment variables are read: give it as one",
+            );
         }
     }
-    let (arp, bgp) = (env.is_on("vip_arp")?, env.is_on("bgp_enable")?);
+    let arp = env.is_on("vip_arp")?;
+    let bgp = env.is_on("bgp_enable")?;
     if arp && bgp {
         env.note("vip_arp", Fate::Changed, "a pool has one mode, and BGP was chosen");
     }
@@ -149,9 +184,10 @@ fn convert_one(
     if env.is_on("svc_enable")? {
         let link = env.link_in("vip_servicesinterface")?;
         let link = if mode.is_none() { link.or(base.interface.clone()) } else { None };
-        let upnp = (mode.is_none() && (env.is_on("enable_upnp")? | env.is_on("enableUPNP")?)).then_some(true);
-        let node_selector =
-            nodes.map(|labels| LabelSelector { match_labels: Some(labels), ..LabelSelector::default() });
+        let upnp = (mode.is_none() && (env.is_on("enable_upnp")? | env.is_on("enableUPNP")?))
+            .then_some(true);
+        let node_selector = nodes
+            .map(|labels| LabelSelector { match_labels: Some(labels), ..LabelSelector::default() });
         let pool = VipPoolSpec { interface: link, node_selector, upnp, ..base };
         let known = services.get_or_insert(pool.clone());
         if *known != pool {
@@ -174,9 +210,9 @@ fn convert_one(
         kube_vip_peers::convert(env, manifests)?;
     }
     let idle = ["bgp_", "lb_", "vip_servicesinterface", "port", "address", "vip_address"];
-    for key in
-        env.keys().iter().filter(|key| idle.iter().any(|prefix| key.starts_with(prefix) && !(bgp && *prefix == "bgp_")))
-    {
+    for key in env.keys().iter().filter(|key| {
+        idle.iter().any(|prefix| key.starts_with(prefix) && !(bgp && *prefix == "bgp_"))
+    }) {
         env.dismiss(key, Fate::Unnecessary, "the feature that it belongs to is switched off");
     }
     Ok(())
@@ -187,15 +223,26 @@ fn routing_table(env: &mut Fields, has_other_mode: bool) -> anyhow::Result<Optio
         return Ok(None);
     }
     if has_other_mode {
-        env.note("vip_routingtable", Fate::Unsupported, "a pool has one mode, and ARP or BGP was chosen");
+        env.note(
+            "vip_routingtable",
+            Fate::Unsupported,
+            "a pool has one mode, and ARP or BGP was chosen",
+        );
         return Ok(None);
     }
     let table = env.number("vip_routingtableid", 1..=1_000_000_000)?;
     if table.is_some_and(|table| (253..=255).contains(&table)) {
-        return Err(env.error("vip_routingtableid", "Holdfast needs a table that is not one of the kernel's own"));
+        return Err(env.error(
+            "vip_routingtableid",
+            "Holdfast needs a table that is not one of the kernel's own",
+        ));
     }
     let protocol = env.number("vip_routingprotocol", 5..=255)?;
-    env.dismiss("vip_cleanroutingtable", Fate::Unnecessary, "Holdfast always removes its own routes");
+    env.dismiss(
+        "vip_cleanroutingtable",
+        Fate::Unnecessary,
+        "Holdfast always removes its own routes",
+    );
     env.note(
         "vip_routingtable",
         Fate::Changed,
@@ -207,7 +254,12 @@ fn routing_table(env: &mut Fields, has_other_mode: bool) -> anyhow::Result<Optio
     }))
 }
 
-fn control_plane(env: &mut Fields, base: VipPoolSpec, is_rke2: bool, manifests: &mut Manifests) -> anyhow::Result<()> {
+fn control_plane(
+    env: &mut Fields,
+    base: VipPoolSpec,
+    is_rke2: bool,
+    manifests: &mut Manifests,
+) -> anyhow::Result<()> {
     if !env.is_on("cp_enable")? {
         return Ok(());
     }
@@ -215,7 +267,8 @@ fn control_plane(env: &mut Fields, base: VipPoolSpec, is_rke2: bool, manifests: 
         Some(text) => ("address", text),
         None => (
             "vip_address",
-            env.text("vip_address")?.ok_or_else(|| env.error("address", "cp_enable is on, and no address is given"))?,
+            env.text("vip_address")?
+                .ok_or_else(|| env.error("address", "cp_enable is on, and no address is given"))?,
         ),
     };
     if ["0.0.0.0", "::"].contains(&text.trim()) || env.is_on("vip_ddns")? {
@@ -230,7 +283,8 @@ fn control_plane(env: &mut Fields, base: VipPoolSpec, is_rke2: bool, manifests: 
             None => env.parse::<Address>(key, entry, "an IP address or a DNS name")?.to_string(),
         });
     }
-    let (port, balanced) = (env.number("port", 1..=65535)?, env.is_on("lb_enable")?);
+    let port = env.number("port", 1..=65535)?;
+    let balanced = env.is_on("lb_enable")?;
     let front = if balanced { env.number("lb_port", 1..=65535)?.or(port) } else { port };
     let control_plane = ControlPlane {
         addresses,
@@ -250,7 +304,11 @@ fn control_plane(env: &mut Fields, base: VipPoolSpec, is_rke2: bool, manifests: 
     let pool = VipPoolSpec { control_plane: Some(control_plane), ..base };
     let known = manifests.pools.entry("control-plane".into()).or_insert(pool.clone());
     if known.control_plane != pool.control_plane || known.mode != pool.mode {
-        env.note(key, Fate::Unsupported, "another kube-vip has other control-plane settings, and those were converted");
+        env.note(
+            key,
+            Fate::Unsupported,
+            "another kube-vip has other control-plane settings, and those were converted",
+        );
     } else if known.interface != pool.interface {
         known.interface = None;
         env.note(
@@ -263,9 +321,14 @@ fn control_plane(env: &mut Fields, base: VipPoolSpec, is_rke2: bool, manifests: 
 }
 
 fn classes(env: &mut Fields) -> anyhow::Result<()> {
-    let (only, name) = (env.is_on("lb_class_only")?, env.text("lb_class_name")?);
+    let only = env.is_on("lb_class_only")?;
+    let name = env.text("lb_class_name")?;
     if only {
-        env.note("lb_class_only", Fate::ToDo, "give the operator --classless=false (chart: operator.classless)");
+        env.note(
+            "lb_class_only",
+            Fate::ToDo,
+            "give the operator --classless=false (chart: operator.classless)",
+        );
     }
     if let Some(class) = name.or(only.then(|| "kube-vip.io/kube-vip-class".into())) {
         env.note(

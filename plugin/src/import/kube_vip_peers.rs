@@ -19,8 +19,12 @@ struct Entry {
 }
 
 /// An empty field has its default. The outer `None` is for one that cannot be read.
-fn field<T: std::str::FromStr>(text: Option<&str>, is_valid: impl Fn(&T) -> bool) -> Option<Option<T>> {
-    text.filter(|text| !text.is_empty()).map_or(Some(None), |text| text.parse().ok().filter(is_valid).map(Some))
+fn field<T: std::str::FromStr>(
+    text: Option<&str>,
+    is_valid: impl Fn(&T) -> bool,
+) -> Option<Option<T>> {
+    text.filter(|text| !text.is_empty())
+        .map_or(Some(None), |text| text.parse().ok().filter(is_valid).map(Some))
 }
 
 /// `enabled;receive interval;transmit interval;multiplier`, with the intervals in milliseconds.
@@ -31,7 +35,8 @@ fn read_bfd(text: &str) -> Option<Option<Bfd>> {
         let millis = field(parts.next(), |millis| (10..=60_000).contains(millis))?;
         Some(millis.map(|millis| Span(Duration::from_millis(millis))))
     };
-    let (receive_interval, transmit_interval) = (interval()?, interval()?);
+    let receive_interval = interval()?;
+    let transmit_interval = interval()?;
     let multiplier = field(parts.next(), |count| (2..=255).contains(count))?;
     Some(is_on.then_some(Bfd { transmit_interval, receive_interval, multiplier }))
 }
@@ -40,7 +45,11 @@ fn read_entry(entry: &str, local_asn: u32) -> Option<Entry> {
     let split = |text| str::split_once(text, ':').unwrap_or((text, ""));
     let (address, interface, rest) = if let Some(rest) = entry.strip_prefix("unnumbered:") {
         let (link, rest) = split(rest);
-        (BgpPeerSpec::UNNUMBERED, Some(Some(link.to_owned()).filter(|link| (1..=15).contains(&link.len()))?), rest)
+        (
+            BgpPeerSpec::UNNUMBERED,
+            Some(Some(link.to_owned()).filter(|link| (1..=15).contains(&link.len()))?),
+            rest,
+        )
     } else if let Some(rest) = entry.strip_prefix('[') {
         let (address, rest) = rest.split_once(']')?;
         (address.parse().ok()?, None, rest.strip_prefix(':').unwrap_or(rest))
@@ -49,13 +58,18 @@ fn read_entry(entry: &str, local_asn: u32) -> Option<Entry> {
         (address.parse().ok()?, None, rest)
     };
     let mut parts = rest.split(':');
-    let asn = field(parts.next(), |asn| ASN.contains(asn))?.or(interface.is_none().then_some(DEFAULT_ASN));
+    let asn = field(parts.next(), |asn| ASN.contains(asn))?
+        .or(interface.is_none().then_some(DEFAULT_ASN));
     let password = field(parts.next(), |_| true)?;
     let multihop = field(parts.next(), |_| true)?.filter(|is_on| *is_on);
     let port = field(parts.next(), |port| (1..=65535).contains(port))?.filter(|port| *port != 179);
     // The options for the next hop can have IPv6 addresses, and so colons. BFD's have no `=`.
     let rest: Vec<_> = parts.collect();
-    let bfd = rest.iter().skip(1).next_back().filter(|last| last.starts_with("true") || last.starts_with("false"));
+    let bfd = rest
+        .iter()
+        .skip(1)
+        .next_back()
+        .filter(|last| last.starts_with("true") || last.starts_with("false"));
     let spec = BgpPeerSpec {
         interface,
         any_external_asn: asn.is_none().then_some(true),
@@ -64,14 +78,19 @@ fn read_entry(entry: &str, local_asn: u32) -> Option<Entry> {
         bfd: read_bfd(bfd.unwrap_or(&""))?,
         ..BgpPeerSpec::new(address, asn.unwrap_or_default() as u32, local_asn)
     };
-    Some(Entry { spec, password, has_next_hop_options: rest.first().is_some_and(|options| !options.is_empty()) })
+    Some(Entry {
+        spec,
+        password,
+        has_next_hop_options: rest.first().is_some_and(|options| !options.is_empty()),
+    })
 }
 
 pub fn convert(env: &mut Fields, manifests: &mut Manifests) -> anyhow::Result<()> {
     let local = env.number("bgp_as", ASN)?.unwrap_or(DEFAULT_ASN) as u32;
     let hold_seconds = env.number("bgp_hold_time", 3..=65535)?.unwrap_or(DEFAULT_HOLD_SECONDS);
     env.dismiss("bgp_keepalive_interval", Fate::Unnecessary, "it is a third of the hold time");
-    let (source_address, link) = (env.value::<Address>("bgp_sourceip", "an IP address")?, env.link_in("bgp_sourceif")?);
+    let source_address = env.value::<Address>("bgp_sourceip", "an IP address")?;
+    let link = env.link_in("bgp_sourceif")?;
     if source_address.is_some() {
         env.note(
             "bgp_sourceip",
@@ -81,21 +100,27 @@ pub fn convert(env: &mut Fields, manifests: &mut Manifests) -> anyhow::Result<()
     }
     let mut all = Vec::new();
     if let Some(text) = env.text("bgp_peeraddress")? {
-        let address: Address = text
-            .parse()
-            .map_err(|_| env.error("bgp_peeraddress", "it is not one IP address: a list belongs in bgp_peers"))?;
+        let address: Address = text.parse().map_err(|_| {
+            env.error("bgp_peeraddress", "it is not one IP address: a list belongs in bgp_peers")
+        })?;
         let asn = env.number("bgp_peeras", ASN)?.unwrap_or(DEFAULT_ASN) as u32;
         let spec = BgpPeerSpec {
             multihop: env.is_on("bgp_multihop")?.then_some(true),
             ..BgpPeerSpec::new(address, asn, local)
         };
-        all.push(Entry { spec, password: env.password("bgp_peerpass")?, has_next_hop_options: false });
+        all.push(Entry {
+            spec,
+            password: env.password("bgp_peerpass")?,
+            has_next_hop_options: false,
+        });
     }
     for key in ["bgp_peeras", "bgp_peerpass", "bgp_multihop"] {
         env.dismiss(key, Fate::Unnecessary, "bgp_peeraddress is not set");
     }
     let list = env.text("bgp_peers")?.unwrap_or_default();
-    for (number, text) in (1..).zip(list.split(',').map(str::trim).filter(|entry| !entry.is_empty())) {
+    for (number, text) in
+        (1..).zip(list.split(',').map(str::trim).filter(|entry| !entry.is_empty()))
+    {
         // The entry is not quoted, because a password may be anywhere in one that is malformed.
         let entry = read_entry(text, local).ok_or_else(|| {
             env.error(
@@ -107,13 +132,18 @@ pub fn convert(env: &mut Fields, manifests: &mut Manifests) -> anyhow::Result<()
             env.note(
                 "bgp_peers",
                 Fate::Changed,
-                format!("entry {number} has options for the next hop, which each agent finds itself"),
+                format!(
+                    "entry {number} has options for the next hop, which each agent finds itself"
+                ),
             );
         }
         all.push(entry);
     }
     for Entry { spec, password, .. } in all {
-        let name = object_name(&format!("router-{}", spec.interface.clone().unwrap_or(spec.address.to_string())));
+        let name = object_name(&format!(
+            "router-{}",
+            spec.interface.clone().unwrap_or(spec.address.to_string())
+        ));
         let spec = BgpPeerSpec {
             password_secret: password.map(|password| manifests.keep_password(&name, password)),
             hold_time: Some(Span(Duration::from_secs(hold_seconds as u64))),

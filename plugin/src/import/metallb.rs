@@ -50,9 +50,12 @@ fn layer2(spec: &mut Fields) -> anyhow::Result<Way> {
     }
     let mut preferred_nodes = Vec::new();
     for entry in spec.list("preferredNodeSelectors")? {
-        let weight =
-            scalar(&entry["weight"]).and_then(|weight| weight.parse().ok()).filter(|weight| (1..=100).contains(weight));
-        let weight = weight.ok_or_else(|| spec.error("preferredNodeSelectors", "each needs a weight from 1 to 100"))?;
+        let weight = scalar(&entry["weight"])
+            .and_then(|weight| weight.parse().ok())
+            .filter(|weight| (1..=100).contains(weight));
+        let weight = weight.ok_or_else(|| {
+            spec.error("preferredNodeSelectors", "each needs a weight from 1 to 100")
+        })?;
         preferred_nodes.push(PreferredNodes {
             weight,
             selector: spec.selector("preferredNodeSelectors", entry["preference"].clone())?,
@@ -61,12 +64,22 @@ fn layer2(spec: &mut Fields) -> anyhow::Result<Way> {
     Ok(Way::Layer2 { interface: spec.link("interfaces", links.pop())?, preferred_nodes })
 }
 
-fn bgp(input: &Input, spec: &mut Fields, node_selectors: Vec<LabelSelector>) -> anyhow::Result<Way> {
-    let aliases =
-        || input.all("Community").filter_map(|source| source.object["spec"]["communities"].as_array()).flatten();
+fn bgp(
+    input: &Input,
+    spec: &mut Fields,
+    node_selectors: Vec<LabelSelector>,
+) -> anyhow::Result<Way> {
+    let aliases = || {
+        input
+            .all("Community")
+            .filter_map(|source| source.object["spec"]["communities"].as_array())
+            .flatten()
+    };
     let mut communities = spec.texts("communities")?;
     for community in &mut communities {
-        let alias = aliases().find(|alias| alias["name"] == *community).and_then(|alias| scalar(&alias["value"]));
+        let alias = aliases()
+            .find(|alias| alias["name"] == *community)
+            .and_then(|alias| scalar(&alias["value"]));
         *community = alias.as_ref().unwrap_or(community).trim_start_matches("large:").into();
         community.parse::<Community>().map_err(|error| spec.error("communities", error))?;
     }
@@ -75,13 +88,19 @@ fn bgp(input: &Input, spec: &mut Fields, node_selectors: Vec<LabelSelector>) -> 
     if let Some(name) = peers.iter().find(is_missing)
         && input.all("BGPPeer").next().is_some()
     {
-        spec.note("peers", Fate::ToDo, format!("there is no BGPPeer {name:.253} in the input: correct the name"));
+        spec.note(
+            "peers",
+            Fate::ToDo,
+            format!("there is no BGPPeer {name:.253} in the input: correct the name"),
+        );
     }
     Ok(Way::Bgp(Routes {
         node_selectors,
         peers,
         communities,
-        local_pref: spec.number("localPref", 0..=u32::MAX.into())?.filter(|preference| *preference > 0),
+        local_pref: spec
+            .number("localPref", 0..=u32::MAX.into())?
+            .filter(|preference| *preference > 0),
         aggregation_length: spec
             .number("aggregationLength", 1..=32)?
             .map(|length| length as i32)
@@ -102,22 +121,33 @@ fn advert<'a>(input: &Input, source: &'a Source) -> anyhow::Result<Advert<'a>> {
         ));
     }
     let nodes = spec.selectors("nodeSelectors")?;
-    let way =
-        if source.is(GROUP, "BGPAdvertisement") { bgp(input, &mut spec, nodes.clone()) } else { layer2(&mut spec) }?;
-    let (names, selectors) = (spec.texts("ipAddressPools")?, spec.selectors("ipAddressPoolSelectors")?);
+    let way = if source.is(GROUP, "BGPAdvertisement") {
+        bgp(input, &mut spec, nodes.clone())
+    } else {
+        layer2(&mut spec)
+    }?;
+    let names = spec.texts("ipAddressPools")?;
+    let selectors = spec.selectors("ipAddressPoolSelectors")?;
     spec.refuse_unknown(&[])?;
     Ok(Advert { source, names, selectors, nodes, way })
 }
 
 /// The part of a pool's spec that its advertisements give.
 fn announce(pool: &Source, adverts: &[&Advert], notes: &Notes) -> VipPoolSpec {
-    let (mut spec, mut on_link) = (VipPoolSpec::default(), Vec::<&Advert>::new());
+    let mut spec = VipPoolSpec::default();
+    let mut on_link = Vec::<&Advert>::new();
     for advert in adverts {
         match &advert.way {
             Way::Bgp(routes) if spec.advertisements.contains(routes) => {}
             Way::Bgp(routes) => spec.advertisements.push(routes.clone()),
-            Way::Layer2 { interface, .. } if !on_link.is_empty() && *interface != spec.interface => {
-                let why = format!("pool {} is announced on one link, that of {}", pool.name(), on_link[0].source);
+            Way::Layer2 { interface, .. }
+                if !on_link.is_empty() && *interface != spec.interface =>
+            {
+                let why = format!(
+                    "pool {} is announced on one link, that of {}",
+                    pool.name(),
+                    on_link[0].source
+                );
                 notes.add(Fate::Unsupported, advert.source, why);
             }
             Way::Layer2 { interface, preferred_nodes } => {
@@ -150,13 +180,17 @@ fn announce(pool: &Source, adverts: &[&Advert], notes: &Notes) -> VipPoolSpec {
         (true, _) => spec.mode = Some(Mode::Bgp),
         (false, []) => {}
         (false, all)
-            if all.iter().all(|routes| !routes.node_selectors.is_empty() && routes.node_selectors != nodes) =>
+            if all.iter().all(|routes| {
+                !routes.node_selectors.is_empty() && routes.node_selectors != nodes
+            }) =>
         {
             notes.add(Fate::ToDo, pool, "one node announces an address on the link and by BGP: make sure that some nodes match the selectors of both");
         }
-        (false, _) => {
-            notes.add(Fate::Changed, pool, "only the node that answers for an address on the link advertises it by BGP")
-        }
+        (false, _) => notes.add(
+            Fate::Changed,
+            pool,
+            "only the node that answers for an address on the link advertises it by BGP",
+        ),
     }
     (spec.node_selector, spec.node_selectors) = one_or_list(nodes);
     spec
@@ -164,16 +198,18 @@ fn announce(pool: &Source, adverts: &[&Advert], notes: &Notes) -> VipPoolSpec {
 
 fn pool(input: &Input, source: &Source, announced: VipPoolSpec) -> anyhow::Result<VipPoolSpec> {
     let mut spec = input.spec(source)?;
-    let addresses: Vec<_> = spec.texts("addresses")?.iter().map(|entry| entry.trim().to_owned()).collect();
+    let addresses: Vec<_> =
+        spec.texts("addresses")?.iter().map(|entry| entry.trim().to_owned()).collect();
     if addresses.is_empty() {
         return Err(spec.error("addresses", "the pool has none"));
     }
-    addresses
-        .iter()
-        .try_for_each(|entry| entry.parse::<Range>().map(drop).map_err(|error| spec.error("addresses", error)))?;
+    addresses.iter().try_for_each(|entry| {
+        entry.parse::<Range>().map(drop).map_err(|error| spec.error("addresses", error))
+    })?;
     let is_pinned = source.object["spec"]["serviceAllocation"].is_object();
     let mut users = spec.nested("serviceAllocation")?;
-    let (names, mut selectors) = (users.texts("namespaces")?, users.selectors("namespaceSelectors")?);
+    let names = users.texts("namespaces")?;
+    let mut selectors = users.selectors("namespaceSelectors")?;
     selectors.extend((!names.is_empty()).then(|| provider::namespaces("In", names)));
     let (namespace_selector, namespace_selectors) = one_or_list(selectors);
     let (service_selector, service_selectors) = one_or_list(users.selectors("serviceSelectors")?);
@@ -202,19 +238,29 @@ pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) {
         .all("BGPAdvertisement")
         .chain(input.all("L2Advertisement"))
         .filter_map(|source| notes.attempt(|| advert(&input, source)));
-    let (adverts, mut used) = (adverts.collect::<Vec<_>>(), BTreeSet::new());
+    let adverts = adverts.collect::<Vec<_>>();
+    let mut used = BTreeSet::new();
     for source in input.all("IPAddressPool") {
-        let (name, labels) = (source.name(), source.labels());
+        let name = source.name();
+        let labels = source.labels();
         let applies = |advert: &Advert| {
-            let selected = advert.selectors.iter().any(|selector| Matcher::new(Some(selector)).matches(&labels));
-            selected || advert.names.contains(&name) || (advert.names.is_empty() && advert.selectors.is_empty())
+            let selected = advert
+                .selectors
+                .iter()
+                .any(|selector| Matcher::new(Some(selector)).matches(&labels));
+            selected
+                || advert.names.contains(&name)
+                || (advert.names.is_empty() && advert.selectors.is_empty())
         };
         let own: Vec<_> = adverts.iter().filter(|advert| applies(advert)).collect();
         used.extend(own.iter().map(|advert| advert.source.to_string()));
         let converted = notes.attempt(|| {
             let pool = pool(&input, source, announce(source, &own, notes))?;
             let is_free = manifests.pools.get(&name).is_none_or(|other| *other == pool);
-            anyhow::ensure!(is_free, "{source}: metadata.name: another pool in the input has this name");
+            anyhow::ensure!(
+                is_free,
+                "{source}: metadata.name: another pool in the input has this name"
+            );
             Ok(pool)
         });
         manifests.lacks_pools |= converted.is_none();
@@ -225,15 +271,20 @@ pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) {
     }
     metallb_peers::convert(&input, manifests);
     let is_unknown = |source: &&Source| {
-        let in_group = source.object["apiVersion"].as_str().is_some_and(|version| version.starts_with(GROUP));
+        let in_group =
+            source.object["apiVersion"].as_str().is_some_and(|version| version.starts_with(GROUP));
         in_group
             && !KINDS.iter().any(|(_, kind, _)| source.object["kind"] == *kind)
-            && !source.object["kind"].as_str().is_some_and(|kind| kind.ends_with("Status") || kind.ends_with("State"))
+            && !source.object["kind"]
+                .as_str()
+                .is_some_and(|kind| kind.ends_with("Status") || kind.ends_with("State"))
     };
     let is_legacy = |source: &&Source| {
         source.is(GROUP, "AddressPool")
             || (source.is("", "ConfigMap")
-                && source.object["data"]["config"].as_str().is_some_and(|text| text.contains("address-pools")))
+                && source.object["data"]["config"]
+                    .as_str()
+                    .is_some_and(|text| text.contains("address-pools")))
     };
     for source in sources {
         if is_legacy(&source) {

@@ -18,9 +18,13 @@ const RESTART_TIME: Duration = Duration::from_secs(120);
 
 fn bfd(input: &Input, profile: &Source) -> anyhow::Result<Bfd> {
     let mut spec = input.spec(profile)?;
-    let mut interval =
-        |key| anyhow::Ok(spec.number(key, 10..=60_000)?.map(|millis| Span(Duration::from_millis(millis as u64))));
-    let (transmit_interval, receive_interval) = (interval("transmitInterval")?, interval("receiveInterval")?);
+    let mut interval = |key| {
+        anyhow::Ok(
+            spec.number(key, 10..=60_000)?.map(|millis| Span(Duration::from_millis(millis as u64))),
+        )
+    };
+    let transmit_interval = interval("transmitInterval")?;
+    let receive_interval = interval("receiveInterval")?;
     Ok(Bfd {
         transmit_interval,
         receive_interval,
@@ -29,13 +33,19 @@ fn bfd(input: &Input, profile: &Source) -> anyhow::Result<Bfd> {
 }
 
 fn stored_password(input: &Input, name: &str) -> Option<String> {
-    let secret = &input.sources.iter().find(|source| source.is("", "Secret") && source.name() == name)?.object;
-    let encoded = serde_json::from_value::<k8s_openapi::ByteString>(secret["data"]["password"].clone());
+    let secret = &input
+        .sources
+        .iter()
+        .find(|source| source.is("", "Secret") && source.name() == name)?
+        .object;
+    let encoded =
+        serde_json::from_value::<k8s_openapi::ByteString>(secret["data"]["password"].clone());
     scalar(&secret["stringData"]["password"]).or_else(|| String::from_utf8(encoded.ok()?.0).ok())
 }
 
 fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Result<BgpPeerSpec> {
-    let (mut spec, name) = (input.spec(source)?, source.name());
+    let mut spec = input.spec(source)?;
+    let name = source.name();
     let own = spec.number("myASN", ASN)?.ok_or_else(|| spec.error("myASN", "it is missing"))?;
     let local = spec.number("localASN", ASN)?.unwrap_or(own);
     // MetalLB stores a `peerASN` of 0 beside `dynamicASN`.
@@ -44,21 +54,30 @@ fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Re
         (Some(asn), None) => asn,
         (None, Some("internal")) => local,
         (None, Some("external")) => 0,
-        _ => return Err(spec.error("peerASN", "give either it, or a dynamicASN of internal or external")),
+        _ => {
+            return Err(
+                spec.error("peerASN", "give either it, or a dynamicASN of internal or external")
+            );
+        }
     };
     let interface = spec.link_in("interface")?;
-    let address = spec.value("peerAddress", "an IP address")?.or(interface.as_ref().map(|_| BgpPeerSpec::UNNUMBERED));
-    let address = address.ok_or_else(|| spec.error("peerAddress", "it is missing, and so is interface"))?;
+    let address = spec
+        .value("peerAddress", "an IP address")?
+        .or(interface.as_ref().map(|_| BgpPeerSpec::UNNUMBERED));
+    let address =
+        address.ok_or_else(|| spec.error("peerAddress", "it is missing, and so is interface"))?;
     let (node_selector, node_selectors) = one_or_list(spec.selectors("nodeSelectors")?);
     if source.object["spec"].get("password") == Some(&Value::Null) {
         return Err(spec.error("password", "put the password in quotes"));
     }
-    let mut password_secret = spec.password("password")?.map(|password| manifests.keep_password(&name, password));
+    let mut password_secret =
+        spec.password("password")?.map(|password| manifests.keep_password(&name, password));
     let mut reference = spec.nested("passwordSecret")?;
     reference.take("namespace");
     if let Some(secret) = &reference.text("name")? {
-        password_secret =
-            stored_password(input, secret).map(|password| manifests.keep_password(&name, password)).or_else(|| {
+        password_secret = stored_password(input, secret)
+            .map(|password| manifests.keep_password(&name, password))
+            .or_else(|| {
                 spec.note(
                     "passwordSecret",
                     Fate::ToDo,
@@ -67,7 +86,8 @@ fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Re
                 Some(secret.clone())
             });
     }
-    let hold_time = spec.value::<SignedDuration>("holdTime", "a time like 90s")?.filter(|time| !time.is_zero());
+    let hold_time =
+        spec.value::<SignedDuration>("holdTime", "a time like 90s")?.filter(|time| !time.is_zero());
     if hold_time.is_some_and(|time| !(3..=65535).contains(&time.as_secs())) {
         return Err(spec.error("holdTime", "it is not between 3s and 65535s"));
     }
@@ -75,7 +95,9 @@ fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Re
         let found = input.all("BFDProfile").find(|profile| profile.name() == wanted);
         bfd(
             input,
-            found.ok_or_else(|| spec.error("bfdProfile", format!("there is no BFDProfile {wanted} in the input")))?,
+            found.ok_or_else(|| {
+                spec.error("bfdProfile", format!("there is no BFDProfile {wanted} in the input"))
+            })?,
         )
     });
     let source_address = spec.value::<Address>("sourceAddress", "an IP address")?;
@@ -85,9 +107,14 @@ fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Re
     spec.dismiss("keepaliveTime", Fate::Unnecessary, "it is a third of the hold time");
     spec.dismiss("connectTime", Fate::Unnecessary, "an agent tries again within five seconds");
     let peer = BgpPeerSpec {
-        port: spec.number("peerPort", 0..=65535)?.filter(|port| ![0, 179].contains(port)).map(|port| port as i32),
+        port: spec
+            .number("peerPort", 0..=65535)?
+            .filter(|port| ![0, 179].contains(port))
+            .map(|port| port as i32),
         source_address,
-        router_id: spec.value::<Ipv4Addr>("routerID", "an IPv4 address")?.map(|id| Address(id.into())),
+        router_id: spec
+            .value::<Ipv4Addr>("routerID", "an IPv4 address")?
+            .map(|id| Address(id.into())),
         multihop: spec.is_on("ebgpMultiHop")?.then_some(true),
         hold_time: hold_time.map(|time| Span(time.unsigned_abs())),
         node_selector,

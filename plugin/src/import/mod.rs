@@ -1,6 +1,7 @@
 //! `import`: Holdfast's manifests from kube-vip's and MetalLB's.
 //!
-//! Every setting is read through [`fields`], which reports those that nothing asked for. So none vanishes silently.
+//! Every setting is read through [`fields`], which reports those that nothing asked for. So none
+//! vanishes silently.
 
 mod existing;
 mod fields;
@@ -50,7 +51,13 @@ impl Source {
 
 impl std::fmt::Display for Source {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}: {} {}", self.origin, self.object["kind"].as_str().unwrap_or_default(), self.name())
+        write!(
+            f,
+            "{}: {} {}",
+            self.origin,
+            self.object["kind"].as_str().unwrap_or_default(),
+            self.name()
+        )
     }
 }
 
@@ -59,13 +66,18 @@ struct Manifests {
     pools: BTreeMap<String, VipPoolSpec>,
     peers: BTreeMap<String, BgpPeerSpec>,
     passwords: BTreeMap<String, String>,
-    /// A source of addresses was skipped, so it is not known how those outside the other pools are to be announced.
+    /// A source of addresses was skipped, so it is not known how those outside the other pools are
+    /// to be announced.
     lacks_pools: bool,
 }
 
 impl Manifests {
     /// Converts a source of addresses, wholly or not at all.
-    fn attempt<T>(&mut self, notes: &Notes, convert: impl FnOnce(&mut Self) -> anyhow::Result<T>) -> Option<T> {
+    fn attempt<T>(
+        &mut self,
+        notes: &Notes,
+        convert: impl FnOnce(&mut Self) -> anyhow::Result<T>,
+    ) -> Option<T> {
         let before = self.clone();
         let converted = notes.attempt(|| convert(self));
         if converted.is_none() {
@@ -85,7 +97,10 @@ impl Manifests {
     }
 
     fn objects(&self, home: &str) -> Vec<Value> {
-        fn ours<'a>(kind: &'a str, all: &'a BTreeMap<String, impl Serialize>) -> impl Iterator<Item = Value> + 'a {
+        fn ours<'a>(
+            kind: &'a str,
+            all: &'a BTreeMap<String, impl Serialize>,
+        ) -> impl Iterator<Item = Value> + 'a {
             all.iter().map(move |(name, spec)| json!({"apiVersion": "holdfast.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec}))
         }
         let secret = |(name, password): (&String, &String)| {
@@ -122,7 +137,8 @@ pub fn run(sources: Vec<Source>, home: &str, format: Format) -> anyhow::Result<V
         "none of the {} objects gives an address or a peer to kube-vip or MetalLB",
         sources.len()
     );
-    let documents = objects.iter().map(|object| Ok(format!("---\n{}", serde_saphyr::to_string(object)?)));
+    let documents =
+        objects.iter().map(|object| Ok(format!("---\n{}", serde_saphyr::to_string(object)?)));
     let documents: String = documents.collect::<anyhow::Result<_>>()?;
     let format = if format == Format::Yaml { Format::Text } else { format };
     format.show(&json!({"apiVersion": "v1", "kind": "List", "items": objects}), || documents)?;
@@ -137,6 +153,9 @@ mod tests {
     fn a_password_goes_into_the_namespace_that_holdfast_is_installed_in() {
         let mut manifests = Manifests::default();
         let name = manifests.keep_password("router", "secret".into());
-        assert_eq!(manifests.objects("network")[0]["metadata"], json!({"name": name, "namespace": "network"}));
+        assert_eq!(
+            manifests.objects("network")[0]["metadata"],
+            json!({"name": name, "namespace": "network"})
+        );
     }
 }

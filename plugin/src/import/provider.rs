@@ -24,8 +24,11 @@ pub fn namespaces(operator: &str, names: Vec<String>) -> LabelSelector {
 
 /// A key's addresses, and whether it asks for DHCP.
 fn read_space(data: &mut Fields, key: &str, skip_ends: bool) -> anyhow::Result<(Space, bool)> {
-    let (mut space, mut leases) = (Space::default(), false);
-    for entry in data.text(key)?.unwrap_or_default().split(',').filter(|entry| !entry.trim().is_empty()) {
+    let mut space = Space::default();
+    let mut leases = false;
+    for entry in
+        data.text(key)?.unwrap_or_default().split(',').filter(|entry| !entry.trim().is_empty())
+    {
         let range: Range = entry.parse().map_err(|error| data.error(key, error))?;
         let (first, last) = range.numbers().into_inner();
         if first == 0 && last == 0 {
@@ -33,12 +36,21 @@ fn read_space(data: &mut Fields, key: &str, skip_ends: bool) -> anyhow::Result<(
             continue;
         }
         let trimmed = skip_ends && entry.contains('/') && !entry.contains(':') && last - first > 1;
-        space.insert(if trimmed { Range::from_numbers(range.family(), &(first + 1..=last - 1)) } else { range });
+        space.insert(if trimmed {
+            Range::from_numbers(range.family(), &(first + 1..=last - 1))
+        } else {
+            range
+        });
     }
     Ok((space, leases))
 }
 
-pub fn convert(sources: &[Source], notes: &Notes, base: Option<&VipPoolSpec>, manifests: &mut Manifests) {
+pub fn convert(
+    sources: &[Source],
+    notes: &Notes,
+    base: Option<&VipPoolSpec>,
+    manifests: &mut Manifests,
+) {
     // The provider can be told to use a ConfigMap of another name.
     let has_ranges = |source: &Source| {
         text_map(&source.object["data"]).into_iter().any(|(key, value)| {
@@ -46,9 +58,9 @@ pub fn convert(sources: &[Source], notes: &Notes, base: Option<&VipPoolSpec>, ma
                 && value.split(',').any(|entry| entry.parse::<Range>().is_ok())
         })
     };
-    for source in
-        sources.iter().filter(|source| (source.is("", "ConfigMap") && source.name() == "kubevip") || has_ranges(source))
-    {
+    for source in sources.iter().filter(|source| {
+        (source.is("", "ConfigMap") && source.name() == "kubevip") || has_ranges(source)
+    }) {
         manifests.attempt(notes, |manifests| convert_one(source, notes, base, manifests));
     }
 }
@@ -64,7 +76,9 @@ fn convert_one(
     let order = match data.text("search-order")?.as_deref() {
         Some("desc") => Some(Order::Descending),
         None | Some("asc") => None,
-        Some(other) => return Err(data.error("search-order", format!("{other:?} is not asc or desc"))),
+        Some(other) => {
+            return Err(data.error("search-order", format!("{other:?} is not asc or desc")));
+        }
     };
     // The provider looks a namespace up in this order, and takes the first key that exists.
     let mut spaces = BTreeMap::new();
@@ -72,11 +86,16 @@ fn convert_one(
         let shadowed = spaces.contains_key(GLOBAL);
         for key in data.keys() {
             match key.strip_prefix(prefix) {
-                Some(namespace) if shadowed || spaces.contains_key(namespace) => {
-                    data.dismiss(&key, Fate::Unnecessary, "the provider never uses it, because a CIDR comes first")
-                }
+                Some(namespace) if shadowed || spaces.contains_key(namespace) => data.dismiss(
+                    &key,
+                    Fate::Unnecessary,
+                    "the provider never uses it, because a CIDR comes first",
+                ),
                 Some(namespace) => {
-                    spaces.insert(namespace.to_owned(), (read_space(&mut data, &key, skip_ends)?, key));
+                    spaces.insert(
+                        namespace.to_owned(),
+                        (read_space(&mut data, &key, skip_ends)?, key),
+                    );
                 }
                 None => {}
             }
@@ -84,7 +103,8 @@ fn convert_one(
     }
     let (global, global_link) = (spaces.remove(GLOBAL), data.link_in("interface-global")?);
     let excluded: Vec<_> = spaces.keys().cloned().collect();
-    // Namespaces with the same addresses share a pool. An address of two different lists stays with the smaller list.
+    // Namespaces with the same addresses share a pool. An address of two different lists stays with
+    // the smaller list.
     let mut groups = Vec::<(Vec<String>, (Space, bool), String)>::new();
     for (namespace, (space, key)) in spaces {
         match groups.iter_mut().find(|group| group.1 == space) {
@@ -100,14 +120,20 @@ fn convert_one(
             data.note(
                 &key,
                 Fate::Changed,
-                format!("{range} stays with the namespace that lists it too: an address is in one pool"),
+                format!(
+                    "{range} stays with the namespace that lists it too: an address is in one pool"
+                ),
             );
         }
         space.subtract(&taken);
         let base = base.cloned().unwrap_or_default();
         let dhcp = (leases && base.mode.is_none()).then(Dhcp::default);
         if leases && dhcp.is_none() {
-            data.note(&key, Fate::Unsupported, "it asks for DHCP, which needs layer 2: give it addresses");
+            data.note(
+                &key,
+                Fate::Unsupported,
+                "it asks for DHCP, which needs layer 2: give it addresses",
+            );
         } else if space.count(false) == 0 && !leases {
             data.note(&key, Fate::ToDo, "no address is left for it: give it some of its own");
         }
@@ -128,9 +154,10 @@ fn convert_one(
             share_across_namespaces: Some(true),
             ..base
         };
-        manifests
-            .pools
-            .extend((!pool.addresses.is_empty() || dhcp.is_some()).then(|| (format!("kube-vip-{}", names[0]), pool)));
+        manifests.pools.extend(
+            (!pool.addresses.is_empty() || dhcp.is_some())
+                .then(|| (format!("kube-vip-{}", names[0]), pool)),
+        );
     }
     for key in data.keys().iter().filter(|key| key.starts_with("allow-share-")) {
         data.dismiss(key, Fate::Unsupported, "Services that share an address go on sharing it, but a new one shares only if given holdfast.dev/sharing-key");

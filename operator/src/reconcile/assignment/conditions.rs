@@ -3,12 +3,13 @@
 use holdfast_cluster::call::{Call, Kind, difference};
 use holdfast_cluster::change::Object;
 use holdfast_crds::condition::{
-    ADVERTISED, ENFORCED, FORWARDED, HOSTS_READY, IN_POOL, IN_USE, KEEPS_CONNECTIONS, LABELLED, LEASED, POLICIES_MATCH,
-    PORTS_FREE, PROTECTED, REACHABLE, READY, REPLICATED, STABLE,
+    ADVERTISED, ENFORCED, FORWARDED, HOSTS_READY, IN_POOL, IN_USE, KEEPS_CONNECTIONS, LABELLED,
+    LEASED, POLICIES_MATCH, PORTS_FREE, PROTECTED, REACHABLE, READY, REPLICATED, STABLE,
 };
 use holdfast_crds::history::Move;
 use holdfast_crds::{
-    Announce, Condition, Problem, Reason, VipAssignment, VipAssignmentSpec, VipAssignmentStatus, names,
+    Announce, Condition, Problem, Reason, VipAssignment, VipAssignmentSpec, VipAssignmentStatus,
+    names,
 };
 
 use super::{drains, policy, stability};
@@ -62,7 +63,8 @@ pub fn write(
     let old = stored.status.clone().unwrap_or_default();
     let mut new = VipAssignmentStatus { moves, ..old.clone() };
 
-    // The holder's agent writes `Ready`. The operator does when there is no holder, and when `Reachable` changes.
+    // The holder's agent writes `Ready`. The operator does when there is no holder, and when
+    // `Reachable` changes.
     if spec.holder.is_none() && stored.stand_in().is_none() {
         new.holder = None;
         new.interface = None;
@@ -84,15 +86,18 @@ pub fn write(
         None if reachability::awaits_endpoints(cache, spec) => stored.condition(REACHABLE).cloned(),
         obstacle => obstacle.map(|problem| Condition::fails(REACHABLE, &problem)),
     };
-    let was_said = |new: &Condition| stored.condition(REACHABLE).is_some_and(|old| old.message == new.message);
+    let was_said =
+        |new: &Condition| stored.condition(REACHABLE).is_some_and(|old| old.message == new.message);
     if let Some(reachable) = reachable.as_ref().filter(|reachable| !was_said(reachable))
         && stored.condition(READY).is_none_or(|ready| ready.is_true() || stored.is_announced())
     {
-        Condition { kind: READY.into(), ..reachable.clone() }.set(&mut new.conditions, || cx.date());
+        Condition { kind: READY.into(), ..reachable.clone() }
+            .set(&mut new.conditions, || cx.date());
     }
 
     new.announced_by.retain(|node, _| {
-        (spec.settings.advertisements_of(node).next().is_some() || spec.settings.announce().table().is_some())
+        (spec.settings.advertisements_of(node).next().is_some()
+            || spec.settings.announce().table().is_some())
             && !cache.nodes.is_silent(node)
             && spec.planned().any(|planned| planned == node)
     });
@@ -104,7 +109,8 @@ pub fn write(
     } else {
         stability::judge(cache, &cx.health, spec, cx.now)
     };
-    let mut conditions = vec![(REACHABLE, reachable), (POLICIES_MATCH, policies_match(cache, &cx.refusals, spec))];
+    let mut conditions =
+        vec![(REACHABLE, reachable), (POLICIES_MATCH, policies_match(cache, &cx.refusals, spec))];
     let mut warnings = Vec::new();
     for (kind, problem, warns) in [
         (IN_POOL, unlisted(cache, spec), true),
@@ -150,8 +156,16 @@ pub fn write_refusal(cache: &Cache, cx: &Context, stored: &VipAssignment) -> Opt
     patch(stored, &old, &new)
 }
 
-fn patch(stored: &VipAssignment, old: &VipAssignmentStatus, new: &VipAssignmentStatus) -> Option<Call> {
-    (new != old).then(|| Kind::Assignment.named(stored.name()).patch_status_at(stored.version(), difference(old, new)))
+fn patch(
+    stored: &VipAssignment,
+    old: &VipAssignmentStatus,
+    new: &VipAssignmentStatus,
+) -> Option<Call> {
+    (new != old).then(|| {
+        Kind::Assignment
+            .named(stored.name())
+            .patch_status_at(stored.version(), difference(old, new))
+    })
 }
 
 fn is_about_node(problem: &Problem) -> bool {
@@ -160,7 +174,9 @@ fn is_about_node(problem: &Problem) -> bool {
 
 /// Why the control plane's address has no holder, although some nodes may have it.
 fn why_unclaimed(cache: &Cache, spec: &VipAssignmentSpec) -> Problem {
-    let error = |node: &String| Some((node.clone(), cache.nodes.get(node)?.report.as_ref()?.state_dir_error.as_ref()?));
+    let error = |node: &String| {
+        Some((node.clone(), cache.nodes.get(node)?.report.as_ref()?.state_dir_error.as_ref()?))
+    };
     match spec.standbys.iter().find_map(error) {
         Some((node, error)) => Reason::StateDirUnwritable.because(format!(
             "the agent on {node} cannot take it without its state directory ({error}): make that writable"
@@ -171,7 +187,8 @@ fn why_unclaimed(cache: &Cache, spec: &VipAssignmentSpec) -> Problem {
 }
 
 fn host_setting(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
-    spec.planned().find_map(|node| reachability::host_setting(spec, node, cache.nodes.get(node)?, false))
+    spec.planned()
+        .find_map(|node| reachability::host_setting(spec, node, cache.nodes.get(node)?, false))
 }
 
 /// With BGP alone, a holder that no router hears is not Ready.
@@ -191,7 +208,11 @@ fn unleased(spec: &VipAssignmentSpec, status: &VipAssignmentStatus) -> Option<Pr
             "the DHCP server has leased {new} in its place. If the Service stays here, the cluster uses {new} already: take that out of the server's range"
         )
     };
-    lease.replacement.map(replaced).or(lease.error.clone()).map(|message| Reason::NoLease.because(message))
+    lease
+        .replacement
+        .map(replaced)
+        .or(lease.error.clone())
+        .map(|message| Reason::NoLease.because(message))
 }
 
 fn unforwarded(spec: &VipAssignmentSpec, status: &VipAssignmentStatus) -> Option<Problem> {
@@ -228,7 +249,11 @@ fn unused(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
 }
 
 /// Why no standby can take over quickly.
-fn missing_protection(cache: &Cache, spec: &VipAssignmentSpec, sound_standbys: &[String]) -> Option<Problem> {
+fn missing_protection(
+    cache: &Cache,
+    spec: &VipAssignmentSpec,
+    sound_standbys: &[String],
+) -> Option<Problem> {
     let holder = spec.holder.as_ref()?;
     let live: Vec<_> = sound_standbys.iter().filter(|node| !cache.nodes.is_silent(node)).collect();
     if live.is_empty() {
@@ -249,23 +274,35 @@ fn missing_protection(cache: &Cache, spec: &VipAssignmentSpec, sound_standbys: &
 }
 
 /// Whether Cilium can use the address for every policy that names it, if any does.
-fn policies_match(cache: &Cache, refusals: &Refusals, spec: &VipAssignmentSpec) -> Option<Condition> {
+fn policies_match(
+    cache: &Cache,
+    refusals: &Refusals,
+    spec: &VipAssignmentSpec,
+) -> Option<Condition> {
     if !cache.policies.by_address.contains(&spec.address) {
         return None;
     }
-    let mut policies = cache.policies.by_address.get(&spec.address).filter_map(|name| cache.policies.all.get(name));
-    let problem = policies.find_map(|found| policy::judge(found, spec, &cache.nodes)).or_else(|| {
-        let holder = spec.holder.as_ref()?;
-        policy::judge_holder(holder, cache.nodes.get(holder)?, refusals.of_node(holder))
-    });
+    let mut policies = cache
+        .policies
+        .by_address
+        .get(&spec.address)
+        .filter_map(|name| cache.policies.all.get(name));
+    let problem =
+        policies.find_map(|found| policy::judge(found, spec, &cache.nodes)).or_else(|| {
+            let holder = spec.holder.as_ref()?;
+            policy::judge_holder(holder, cache.nodes.get(holder)?, refusals.of_node(holder))
+        });
     Some(match problem {
         Some(problem) => Condition::fails(POLICIES_MATCH, &problem),
-        None => Condition::holds(POLICIES_MATCH, Reason::Selected, "Cilium can use it for every policy"),
+        None => {
+            Condition::holds(POLICIES_MATCH, Reason::Selected, "Cilium can use it for every policy")
+        }
     })
 }
 
 fn host_port_clash(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
-    // With BGP, traffic arrives at every node of the plan, but only the holder's kernel has the address.
+    // With BGP, traffic arrives at every node of the plan, but only the holder's kernel has the
+    // address.
     let holder = spec.holder.as_ref()?;
     let port = cache.nodes.get(holder)?.host_port_among(spec)?;
     Some(Reason::HostPortClash.because(format!(
@@ -312,16 +349,23 @@ mod tests {
         let mut spec = fixture::spec("192.0.2.51", Purpose::Service, "n1", &["n2"]);
         edit(&mut cluster, &mut spec);
         cluster.cx.plans.intend(spec.clone());
-        let findings = Findings::of(&cluster.constraints(&spec), &cluster.cx.refusals, &spec, trouble);
-        let stored =
-            fixture::stored(spec, json!({"holder": "n1", "conditions": [{"type": "Ready", "status": "True"}]}));
-        let Some(call) = write(&cluster.cache, &mut cluster.cx, &stored, findings, Vec::new()) else {
+        let findings =
+            Findings::of(&cluster.constraints(&spec), &cluster.cx.refusals, &spec, trouble);
+        let stored = fixture::stored(
+            spec,
+            json!({"holder": "n1", "conditions": [{"type": "Ready", "status": "True"}]}),
+        );
+        let Some(call) = write(&cluster.cache, &mut cluster.cx, &stored, findings, Vec::new())
+        else {
             return Vec::new();
         };
-        let conditions = fixture::patch(&call)["status"]["conditions"].as_array().cloned().unwrap_or_default();
+        let conditions =
+            fixture::patch(&call)["status"]["conditions"].as_array().cloned().unwrap_or_default();
         let failing = conditions.iter().filter(|condition| condition["status"] == "False");
         failing
-            .map(|condition: &Value| format!("{} {}", condition["type"], condition["reason"]).replace('"', ""))
+            .map(|condition: &Value| {
+                format!("{} {}", condition["type"], condition["reason"]).replace('"', "")
+            })
             .collect()
     }
 
@@ -370,8 +414,18 @@ mod tests {
                 None,
                 &["Stable UnstableLink"],
             ),
-            ("no pool lists it", |cluster, _| cluster.cache.pools = Default::default(), None, &["InPool NoPool"]),
-            ("no policy uses an egress address", |_, spec| spec.purpose = Purpose::Egress, None, &["InUse Unused"]),
+            (
+                "no pool lists it",
+                |cluster, _| cluster.cache.pools = Default::default(),
+                None,
+                &["InPool NoPool"],
+            ),
+            (
+                "no policy uses an egress address",
+                |_, spec| spec.purpose = Purpose::Egress,
+                None,
+                &["InUse Unused"],
+            ),
             (
                 "the agent may not label its Node",
                 |cluster, _| cluster.report("n1").label_error = Some("no".into()),
@@ -404,7 +458,8 @@ mod tests {
                 "a holder with no standby is cut off",
                 |cluster, spec| {
                     spec.standbys.clear();
-                    cluster.report("n3").unreachable_addresses = fixture::read(json!(["192.0.2.1"]));
+                    cluster.report("n3").unreachable_addresses =
+                        fixture::read(json!(["192.0.2.1"]));
                 },
                 None,
                 &["Ready LinkSilent", "Reachable LinkSilent", "Protected NoStandby"],
@@ -449,8 +504,9 @@ mod tests {
             (
                 "the holder's kernel drops the address's packets",
                 |cluster, _| {
-                    cluster.report("n1").findings =
-                        fixture::read(json!([{"affects": "Layer2", "blocksTraffic": true, "message": "cure it"}]));
+                    cluster.report("n1").findings = fixture::read(
+                        json!([{"affects": "Layer2", "blocksTraffic": true, "message": "cure it"}]),
+                    );
                 },
                 None,
                 &["Ready HostSetting", "Reachable HostSetting", "HostsReady HostSetting"],
@@ -458,8 +514,9 @@ mod tests {
             (
                 "a standby's would",
                 |cluster, _| {
-                    cluster.report("n2").findings =
-                        fixture::read(json!([{"affects": "Layer2", "blocksTraffic": true, "message": "cure it"}]));
+                    cluster.report("n2").findings = fixture::read(
+                        json!([{"affects": "Layer2", "blocksTraffic": true, "message": "cure it"}]),
+                    );
                 },
                 None,
                 &["HostsReady HostSetting"],

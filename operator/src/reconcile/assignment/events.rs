@@ -48,7 +48,8 @@ impl MoveCounts {
         REASONS.into_iter().map(|reason| (reason, self.0.get(&reason).copied().unwrap_or_default()))
     }
 
-    /// A write has changed a spec from `old` to `new`. `why` is the reason if it changed the holder.
+    /// A write has changed a spec from `old` to `new`. `why` is the reason if it changed the
+    /// holder.
     pub(super) fn record(
         &mut self,
         cache: &Cache,
@@ -57,12 +58,18 @@ impl MoveCounts {
         new: &VipAssignmentSpec,
         why: Option<Reason>,
     ) {
-        let (address, pool) = (new.address, &new.pool);
+        let address = new.address;
+        let pool = &new.pool;
         let holder = new.holder.as_deref().unwrap_or("no node");
-        let joined: Vec<_> =
-            new.owners.iter().filter(|owner| old.is_none_or(|old| !old.owners.contains(owner))).cloned().collect();
+        let joined: Vec<_> = new
+            .owners
+            .iter()
+            .filter(|owner| old.is_none_or(|old| !old.owners.contains(owner)))
+            .cloned()
+            .collect();
         if !joined.is_empty() {
-            let message = format!("{address} of pool {pool} is given to {}, on {holder}", joined.join(", "));
+            let message =
+                format!("{address} of pool {pool} is given to {}, on {holder}", joined.join(", "));
             cx.events.about_address(cache, address, false, Reason::Allocated.because(message));
         }
         let Some(old) = old else { return };
@@ -72,13 +79,16 @@ impl MoveCounts {
         } else if old.holder != new.holder {
             let news = match &old.holder {
                 None => Reason::Allocated.because(format!("{address} is placed on {holder}")),
-                Some(from) => {
-                    why.unwrap_or(Reason::Requested).because(format!("{address} moved from {from} to {holder}"))
-                }
+                Some(from) => why
+                    .unwrap_or(Reason::Requested)
+                    .because(format!("{address} moved from {from} to {holder}")),
             };
             *self.0.entry(news.reason).or_default() += 1;
-            let is_unready =
-                old.holder.as_ref().and_then(|from| cache.nodes.get(from)).is_some_and(|info| !info.is_ready());
+            let is_unready = old
+                .holder
+                .as_ref()
+                .and_then(|from| cache.nodes.get(from))
+                .is_some_and(|info| !info.is_ready());
             let is_planned = match news.reason {
                 Reason::NodeIneligible => !is_unready,
                 reason => PLANNED.contains(&reason),
@@ -110,11 +120,15 @@ mod tests {
             (Reason::NodesFull, true),
             (Reason::LinkDown, true),
         ] {
-            let [old, new] = ["n1", "n2"].map(|holder| fixture::spec("192.0.2.64", Purpose::Service, holder, &[]));
+            let [old, new] = ["n1", "n2"]
+                .map(|holder| fixture::spec("192.0.2.64", Purpose::Service, holder, &[]));
             let Cluster { cache, mut cx } = Cluster::new().with_stored(new.clone(), json!({}));
             let mut counts = MoveCounts::default();
             counts.record(&cache, &mut cx, Some(&old), &new, Some(why));
-            assert_eq!(counts.by_reason().filter(|(_, count)| *count > 0).collect::<Vec<_>>(), [(why, 1)]);
+            assert_eq!(
+                counts.by_reason().filter(|(_, count)| *count > 0).collect::<Vec<_>>(),
+                [(why, 1)]
+            );
             let event = cx.events.take_oldest().unwrap();
             assert_eq!((event.reason, event.warning), (why, is_warning));
         }

@@ -1,7 +1,8 @@
 //! The list of moves in an assignment's status.
 //!
-//! Both replicas note each move that they see, and the leader writes it a little later. By then the new holder has
-//! reported the outage, it can be told why a holder fell silent, and the write no longer delays any label.
+//! Both replicas note each move that they see, and the leader writes it a little later. By then the
+//! new holder has reported the outage, it can be told why a holder fell silent, and the write no
+//! longer delays any label.
 
 use std::time::Duration;
 
@@ -30,12 +31,14 @@ struct Unwritten {
     seen: Time,
     /// A standby has taken over, and the cause is still to be found.
     is_takeover: bool,
-    /// Whether the old holder was silent or let go. The answer is absent until the new holder has said.
+    /// Whether the old holder was silent or let go. The answer is absent until the new holder has
+    /// said.
     after_silence: Option<bool>,
 }
 
 impl History {
-    /// `why` is the reason for which this replica has been moving the address to its new holder, if it has.
+    /// `why` is the reason for which this replica has been moving the address to its new holder, if
+    /// it has.
     pub fn observe(
         &mut self,
         old: &VipAssignment,
@@ -44,10 +47,14 @@ impl History {
         calendar: Calendar,
         now: Time,
     ) {
-        let from = old.spec.holder.as_ref().filter(|from| !new.spec.is_holder(from) && old.spec.term < new.spec.term);
+        let from = old
+            .spec
+            .holder
+            .as_ref()
+            .filter(|from| !new.spec.is_holder(from) && old.spec.term < new.spec.term);
         if let Some(from) = from {
-            let is_takeover =
-                why == Some(Reason::StandIn) || old.stand_in().is_some_and(|report| new.spec.is_holder(&report.node));
+            let is_takeover = why == Some(Reason::StandIn)
+                || old.stand_in().is_some_and(|report| new.spec.is_holder(&report.node));
             let entry = Move {
                 time: calendar.seconds(now),
                 from: from.clone(),
@@ -58,11 +65,17 @@ impl History {
             };
             // Only the leader knows the reason for a planned move.
             if is_takeover || why.is_some() {
-                self.unwritten.push(Unwritten { entry, seen: now, is_takeover, after_silence: None });
+                self.unwritten.push(Unwritten {
+                    entry,
+                    seen: now,
+                    is_takeover,
+                    after_silence: None,
+                });
             }
         }
         let Some(status) = &new.status else { return };
-        self.unwritten.retain(|noted| status.moves.iter().all(|written| written.term < noted.entry.term));
+        self.unwritten
+            .retain(|noted| status.moves.iter().all(|written| written.term < noted.entry.term));
         self.unwritten.drain(..self.unwritten.len().saturating_sub(MOST_MOVES));
         if let Some((noted, takeover)) = self.unwritten.last_mut().zip(status.takeover.as_ref())
             && noted.entry.to.as_ref() == Some(&takeover.node)
@@ -74,12 +87,15 @@ impl History {
         }
     }
 
-    /// The list as the status should have it now. The address is queued for when the next move is due.
+    /// The list as the status should have it now. The address is queued for when the next move is
+    /// due.
     pub fn moves(&mut self, cache: &Cache, cx: &mut Context, stored: &VipAssignment) -> Vec<Move> {
-        let mut moves = stored.status.as_ref().map(|status| status.moves.clone()).unwrap_or_default();
+        let mut moves =
+            stored.status.as_ref().map(|status| status.moves.clone()).unwrap_or_default();
 
         for noted in &mut self.unwritten {
-            let due = noted.seen + if noted.is_takeover { AFTER_TAKEOVER } else { AFTER_PLANNED_MOVE };
+            let due =
+                noted.seen + if noted.is_takeover { AFTER_TAKEOVER } else { AFTER_PLANNED_MOVE };
             if cx.now < due {
                 cx.queue.push_at(Key::Address(stored.spec.address), due);
                 break;
@@ -99,7 +115,8 @@ fn cause_of_takeover(cache: &Cache, spec: &VipAssignmentSpec, noted: &Unwritten)
     let new = noted.entry.to.as_ref().and_then(|node| cache.nodes.get(node)?.report.as_ref());
     let is_alive = old.renewed > noted.seen;
     // With BGP, nothing says whether the old holder answers again.
-    let answers = noted.after_silence.is_some() && new.is_some_and(|new| !new.silent_nodes.contains(&noted.entry.from));
+    let answers = noted.after_silence.is_some()
+        && new.is_some_and(|new| !new.silent_nodes.contains(&noted.entry.from));
     if old.lost_carrier.is_some_and(|at| noted.seen < at + JUST_BEFORE) {
         Reason::NoCarrier
     } else if noted.after_silence == Some(false) && spec.purpose.properties().health_gated {
@@ -137,21 +154,25 @@ mod tests {
             (silent, true, "LinkSilent"),
             (silent, false, "NodeDown"),
         ];
-        let takeover = json!({"node": "n2", "time": "then", "outage": "252ms", "afterSilence": true});
+        let takeover =
+            json!({"node": "n2", "time": "then", "outage": "252ms", "afterSilence": true});
         let status = json!({"holder": "n2", "takeover": takeover, "standIn": {"node": "n2", "generation": 1, "witnessed": true}});
-        let spec =
-            |holder, term| VipAssignmentSpec { term, ..fixture::spec("192.0.2.64", Purpose::Service, holder, &[]) };
-        let (old, new) = (fixture::stored(spec("n1", 1), status.clone()), fixture::stored(spec("n2", 2), status));
+        let spec = |holder, term| VipAssignmentSpec {
+            term,
+            ..fixture::spec("192.0.2.64", Purpose::Service, holder, &[])
+        };
+        let old = fixture::stored(spec("n1", 1), status.clone());
+        let new = fixture::stored(spec("n2", 2), status);
         for (edit, renews, cause) in cases {
-            let (mut cluster, mut history) = (Cluster::new(), History::default());
+            let mut cluster = Cluster::new();
+            let mut history = History::default();
             edit(&mut cluster);
             cluster.node("n1").renewed = if renews { NOW + AGENT_RENEWAL } else { NOW };
             let Cluster { cache, mut cx } = cluster;
             history.observe(&old, &new, None, cx.calendar, NOW);
             assert_eq!(history.moves(&cache, &mut cx, &new), []);
             cx.now = cx.queue.poll_timeout().unwrap();
-            let expected =
-                json!([{"time": "then", "from": "n1", "to": "n2", "cause": cause, "outage": "252ms", "term": 2}]);
+            let expected = json!([{"time": "then", "from": "n1", "to": "n2", "cause": cause, "outage": "252ms", "term": 2}]);
             assert_eq!(json!(history.moves(&cache, &mut cx, &new)), expected);
         }
     }

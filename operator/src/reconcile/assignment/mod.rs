@@ -6,7 +6,8 @@
 //! 2. The old holder's Node is fenced, which removes the label and fails any label write that is on its way.
 //! 3. The new holder is written, on condition that the assignment still has that version.
 //!
-//! If the API server refuses the second step, the address moves without its label until that has been made up for.
+//! If the API server refuses the second step, the address moves without its label until that has
+//! been made up for.
 
 mod conditions;
 mod drains;
@@ -81,7 +82,9 @@ impl AssignmentReconciler {
             if spec.freed || spec.owners.is_empty() {
                 return self.retire(cache, cx, nodes, address);
             }
-            if stored.is_some_and(|stored| stored.spec.unfenced.is_some() && nodes.fence(cache, cx, stored, None)) {
+            if stored.is_some_and(|stored| {
+                stored.spec.unfenced.is_some() && nodes.fence(cache, cx, stored, None)
+            }) {
                 spec.unfenced = None;
                 spec.settings.unlabelled = false;
             }
@@ -89,14 +92,20 @@ impl AssignmentReconciler {
         } else if spec.freed || stored.is_none_or(|stored| stored.stand_in().is_none()) {
             return None;
         }
-        // Scheduling reads the nodes' loads, which must not include a write that was decided on earlier and failed.
+        // Scheduling reads the nodes' loads, which must not include a write that was decided on
+        // earlier and failed.
         cx.plans.intend(spec.clone());
         let (decision, findings) = self.decide(cache, cx, &spec)?;
         self.carry_out(cache, cx, nodes, spec, decision, findings)
     }
 
     /// Schedules the address. Returns nothing while this replica may not act on the result.
-    fn decide(&mut self, cache: &Cache, cx: &mut Context, spec: &VipAssignmentSpec) -> Option<(Decision, Findings)> {
+    fn decide(
+        &mut self,
+        cache: &Cache,
+        cx: &mut Context,
+        spec: &VipAssignmentSpec,
+    ) -> Option<(Decision, Findings)> {
         let address = spec.address;
         let stored = cache.stored(address);
         let notes = self.notes.entry(address).or_default();
@@ -129,7 +138,8 @@ impl AssignmentReconciler {
         Some((decision, findings))
     }
 
-    /// Takes the assignment one step towards the decision. The status is written once its spec is right.
+    /// Takes the assignment one step towards the decision. The status is written once its spec is
+    /// right.
     fn carry_out(
         &mut self,
         cache: &Cache,
@@ -139,13 +149,16 @@ impl AssignmentReconciler {
         decision: Decision,
         findings: Findings,
     ) -> Option<Call> {
-        let Some(stored) = cache.stored(spec.address) else { return Some(create(cache, cx, spec, decision)) };
+        let Some(stored) = cache.stored(spec.address) else {
+            return Some(create(cache, cx, spec, decision));
+        };
         let before = spec.clone();
         spec.successor = None;
         if decision.holder == spec.holder {
             spec.standbys = decision.standbys;
         } else if stored.agreed_holder().is_some() && cx.safeguards.has(Safeguard::Fence) {
-            // With no node to go to, naming the holder as its own successor still ends the agreement.
+            // With no node to go to, naming the holder as its own successor still ends the
+            // agreement.
             spec.successor = decision.holder.or(spec.holder.clone());
         } else if nodes.fence(cache, cx, stored, decision.holder.as_ref())
             || moves_without_label(cx, stored, decision.why, &mut spec)
@@ -187,27 +200,49 @@ impl AssignmentReconciler {
         };
         if !stored.spec.freed {
             let term = spec::next_term(cx, &stored.spec);
-            let (owners, draining) = (Vec::new(), Vec::new());
-            let spec =
-                VipAssignmentSpec { freed: true, owners, draining, successor: None, term, ..stored.spec.clone() };
+            let owners = Vec::new();
+            let draining = Vec::new();
+            let spec = VipAssignmentSpec {
+                freed: true,
+                owners,
+                draining,
+                successor: None,
+                term,
+                ..stored.spec.clone()
+            };
             cx.plans.intend(spec.clone());
             return spec::write(stored, &spec);
         }
-        let released = spec::is_released(cache, stored) || !cx.safeguards.has(Safeguard::ReserveFreed);
+        let released =
+            spec::is_released(cache, stored) || !cx.safeguards.has(Safeguard::ReserveFreed);
         (released && nodes.fence(cache, cx, stored, None))
             .then(|| Kind::Assignment.named(address.name()).delete_at(stored.version()))
     }
 
-    fn forget(&mut self, cache: &Cache, cx: &mut Context, nodes: &mut NodeReconciler, address: Address) {
+    fn forget(
+        &mut self,
+        cache: &Cache,
+        cx: &mut Context,
+        nodes: &mut NodeReconciler,
+        address: Address,
+    ) {
         self.notes.remove(&address);
         self.improvable.remove(&address);
         nodes.forget(address);
         triggers::assignment::remove_plan(cache, cx, address);
     }
 
-    /// Notes that a call for the address is being sent. Returns what [`Self::answered`] needs, if it writes the spec.
-    pub fn sending(&self, cache: &Cache, cx: &mut Context, address: Address, call: &Call) -> Option<SpecWrite> {
-        if cx.plans.get(address).is_none() || !matches!(call.verb, Verb::Create(_) | Verb::Patch(_)) {
+    /// Notes that a call for the address is being sent. Returns what [`Self::answered`] needs, if
+    /// it writes the spec.
+    pub fn sending(
+        &self,
+        cache: &Cache,
+        cx: &mut Context,
+        address: Address,
+        call: &Call,
+    ) -> Option<SpecWrite> {
+        if cx.plans.get(address).is_none() || !matches!(call.verb, Verb::Create(_) | Verb::Patch(_))
+        {
             return None;
         }
         cx.plans.begin_write(address);
@@ -241,7 +276,8 @@ impl AssignmentReconciler {
             {
                 self.other_replica_wrote = cx.now
             }
-            // If the watch has shown the assignment deleted since, the reply must not bring it back.
+            // If the watch has shown the assignment deleted since, the reply must not bring it
+            // back.
             None if write.is_none() || before.is_some() => return None,
             _ => {}
         }
@@ -249,19 +285,34 @@ impl AssignmentReconciler {
     }
 
     /// Notes a write of the spec that has succeeded, once the cache has its result.
-    pub fn written(&mut self, cache: &Cache, cx: &mut Context, write: SpecWrite, spec: &VipAssignmentSpec) {
+    pub fn written(
+        &mut self,
+        cache: &Cache,
+        cx: &mut Context,
+        write: SpecWrite,
+        spec: &VipAssignmentSpec,
+    ) {
         cx.plans.end_write(spec.address);
         self.moves.record(cache, cx, write.before.as_ref(), spec, write.why);
     }
 
-    /// Notes that the stored assignment `old` has been replaced or deleted. The plan has not followed yet.
-    pub fn observe(&mut self, cache: &Cache, cx: &mut Context, nodes: &mut NodeReconciler, old: &VipAssignment) {
+    /// Notes that the stored assignment `old` has been replaced or deleted. The plan has not
+    /// followed yet.
+    pub fn observe(
+        &mut self,
+        cache: &Cache,
+        cx: &mut Context,
+        nodes: &mut NodeReconciler,
+        old: &VipAssignment,
+    ) {
         let address = old.spec.address;
         let Some(intended) = cx.plans.get(address) else { return };
         if let Some(new) = cache.stored(address) {
             let notes = self.notes.entry(address).or_default();
-            let why =
-                notes.pending_move.as_ref().filter(|(to, _)| new.spec.holder.as_deref().unwrap_or_default() == to);
+            let why = notes
+                .pending_move
+                .as_ref()
+                .filter(|(to, _)| new.spec.holder.as_deref().unwrap_or_default() == to);
             notes.history.observe(old, new, why.map(|(_, why)| *why), cx.calendar, cx.now);
             if old.spec.holder != new.spec.holder && intended.holder != new.spec.holder {
                 self.other_replica_wrote = cx.now;
@@ -269,7 +320,8 @@ impl AssignmentReconciler {
         } else if intended.freed {
             self.forget(cache, cx, nodes, address);
         } else if cx.leading
-            && (intended.purpose.properties().owned_by_services || cache.pools.fixed.contains_key(&address))
+            && (intended.purpose.properties().owned_by_services
+                || cache.pools.fixed.contains_key(&address))
         {
             // Someone has deleted an assignment that is in use, so it is created again as it was.
             cx.plans.intend(VipAssignmentSpec { successor: None, ..intended.clone() });
@@ -294,7 +346,8 @@ impl AssignmentReconciler {
         cx.queue.push_all(Key::Address, &self.improvable, Priority::Low);
     }
 
-    /// Queues the Services' addresses that no longer have to wait for a control-plane or egress address.
+    /// Queues the Services' addresses that no longer have to wait for a control-plane or egress
+    /// address.
     pub fn release_held_back(&mut self, cache: &Cache, cx: &mut Context) {
         self.precedence.release(cache, cx, &self.notes);
     }
@@ -309,9 +362,15 @@ impl AssignmentReconciler {
     }
 }
 
-fn create(cache: &Cache, cx: &mut Context, mut spec: VipAssignmentSpec, decision: Decision) -> Call {
+fn create(
+    cache: &Cache,
+    cx: &mut Context,
+    mut spec: VipAssignmentSpec,
+    decision: Decision,
+) -> Call {
     spec.successor = None;
-    // An assignment that someone has deleted comes back as it was. The old holder must be fenced before it can move.
+    // An assignment that someone has deleted comes back as it was. The old holder must be fenced
+    // before it can move.
     if decision.holder == spec.holder {
         spec.standbys = decision.standbys;
     } else if spec.holder.is_none() {
@@ -330,27 +389,29 @@ fn create(cache: &Cache, cx: &mut Context, mut spec: VipAssignmentSpec, decision
         .create(json!({"metadata": {"labels": spec.plan_labels()}, "spec": spec}))
 }
 
-/// A Node may still have the label from an earlier assignment of the address, which was deleted or lost in a restore. The
-/// new holder then gets no label until that Node has been fenced.
+/// A Node may still have the label from an earlier assignment of the address, which was deleted or
+/// lost in a restore. The new holder then gets no label until that Node has been fenced.
 fn await_leftover_label(cache: &Cache, spec: &mut VipAssignmentSpec) {
     let label = names::has_ip(spec.address);
-    let mut carriers = cache.nodes.all.iter().filter(|(_, info)| info.labels().contains_key(&label));
+    let mut carriers =
+        cache.nodes.all.iter().filter(|(_, info)| info.labels().contains_key(&label));
     if let Some((carrier, _)) = carriers.find(|(node, _)| !spec.is_holder(node)) {
         spec.unfenced = Some(carrier.clone());
         spec.settings.unlabelled = true;
     }
 }
 
-/// Whether the address goes on with its move although the old holder's Node cannot be written. If so, `spec` gets the
-/// mark that keeps the label from any other node. An address that Cilium follows is of no use without its label, so it
-/// stays, unless a standby has it already.
+/// Whether the address goes on with its move although the old holder's Node cannot be written. If
+/// so, `spec` gets the mark that keeps the label from any other node. An address that Cilium
+/// follows is of no use without its label, so it stays, unless a standby has it already.
 fn moves_without_label(
     cx: &Context,
     stored: &VipAssignment,
     why: Option<Reason>,
     spec: &mut VipAssignmentSpec,
 ) -> bool {
-    let carrier = label_carrier(&stored.spec).filter(|node| cx.health.fence_refusal(node).is_some());
+    let carrier =
+        label_carrier(&stored.spec).filter(|node| cx.health.fence_refusal(node).is_some());
     let moves = carrier.is_some() && (why == Some(Reason::StandIn) || !stored.may_be_followed());
     if moves {
         spec.unfenced = carrier.cloned();

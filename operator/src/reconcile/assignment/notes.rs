@@ -13,10 +13,11 @@ use crate::schedule::{Circumstances, Decision};
 
 /// The time that a holder has to contest a stand-in with no witness.
 const CONTEST: Duration = Duration::from_secs(1);
-/// A Service's two addresses fail over one after the other. The addresses are brought together only if they stay apart
-/// this long.
+/// A Service's two addresses fail over one after the other. The addresses are brought together only
+/// if they stay apart this long.
 const APART: Duration = Duration::from_secs(1);
-/// The time that the leader has to confirm a stand-in, or the next of many, before the other replica does.
+/// The time that the leader has to confirm a stand-in, or the next of many, before the other
+/// replica does.
 const LEADERS_TURN: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
@@ -36,7 +37,11 @@ pub struct Notes {
 }
 
 impl Notes {
-    pub fn circumstances<'a>(&'a self, cx: &Context, stored: Option<&'a VipAssignment>) -> Circumstances<'a> {
+    pub fn circumstances<'a>(
+        &'a self,
+        cx: &Context,
+        stored: Option<&'a VipAssignment>,
+    ) -> Circumstances<'a> {
         Circumstances {
             stored,
             pending_move: self.pending_move.as_ref().map(|(node, why)| (node.as_str(), *why)),
@@ -46,9 +51,11 @@ impl Notes {
         }
     }
 
-    /// Starts or stops the waits that the decision calls for, and queues the address for the end of each.
+    /// Starts or stops the waits that the decision calls for, and queues the address for the end of
+    /// each.
     pub fn remember(&mut self, cx: &mut Context, address: Address, decision: &Decision) {
-        self.pending_move = decision.why.map(|why| (decision.holder.clone().unwrap_or_default(), why));
+        self.pending_move =
+            decision.why.map(|why| (decision.holder.clone().unwrap_or_default(), why));
         for (since, is_waiting, length) in [
             (&mut self.uncontested_since, decision.uncontested, CONTEST),
             (&mut self.apart_since, decision.apart, APART),
@@ -64,15 +71,18 @@ impl Notes {
         }
     }
 
-    /// When the replica that does not lead may confirm the stand-in, if that is still to come. Two replicas that confirm
-    /// the same stand-ins would double the API server's work.
+    /// When the replica that does not lead may confirm the stand-in, if that is still to come. Two
+    /// replicas that confirm the same stand-ins would double the API server's work.
     pub fn leaders_turn_ends(
         &mut self,
         cx: &Context,
         stored: Option<&VipAssignment>,
         leader_wrote: Time,
     ) -> Option<Time> {
-        let generation = stored.filter(|stored| !cx.leading && stored.spec.successor.is_none())?.stand_in()?.generation;
+        let generation = stored
+            .filter(|stored| !cx.leading && stored.spec.successor.is_none())?
+            .stand_in()?
+            .generation;
         self.stand_in_seen.take_if(|(seen, _)| *seen != generation);
         let (_, first_seen) = *self.stand_in_seen.get_or_insert((generation, cx.now));
         Some(first_seen.max(leader_wrote) + LEADERS_TURN).filter(|end| cx.now < *end)

@@ -1,7 +1,8 @@
 //! Control-plane and egress addresses leave a node before its Services' addresses do.
 //!
-//! Egress traffic is dropped until the new holder has the label, but a Service is served as soon as a standby has its
-//! address. Hundreds of Services' writes would only keep the API server from the few that matter.
+//! Egress traffic is dropped until the new holder has the label, but a Service is served as soon as
+//! a standby has its address. Hundreds of Services' writes would only keep the API server from the
+//! few that matter.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -31,7 +32,8 @@ pub struct Precedence {
 }
 
 impl Precedence {
-    /// Whether the address must wait before it leaves its holder. `why` is the reason for its move, if it has to move.
+    /// Whether the address must wait before it leaves its holder. `why` is the reason for its move,
+    /// if it has to move.
     pub fn holds_back(
         &mut self,
         cache: &Cache,
@@ -41,9 +43,12 @@ impl Precedence {
         notes: &mut BTreeMap<Address, Notes>,
     ) -> bool {
         let may_wait = why.is_some() && !spec.purpose.properties().goes_first;
-        let departure =
-            spec.holder.as_ref().map(|node| Departure { node: node.clone(), failed: why == Some(Reason::StandIn) });
-        let departure = departure.filter(|departure| may_wait && departure.has_urgent_address(cache, cx, notes));
+        let departure = spec
+            .holder
+            .as_ref()
+            .map(|node| Departure { node: node.clone(), failed: why == Some(Reason::StandIn) });
+        let departure = departure
+            .filter(|departure| may_wait && departure.has_urgent_address(cache, cx, notes));
         let since = &mut notes.entry(spec.address).or_default().held_back_since;
         let Some(departure) = departure else {
             *since = None;
@@ -74,8 +79,14 @@ impl Precedence {
 }
 
 impl Departure {
-    /// Whether an address that goes first is on its way from the node to another, and does not have its label there yet.
-    fn has_urgent_address(&self, cache: &Cache, cx: &Context, notes: &BTreeMap<Address, Notes>) -> bool {
+    /// Whether an address that goes first is on its way from the node to another, and does not have
+    /// its label there yet.
+    fn has_urgent_address(
+        &self,
+        cache: &Cache,
+        cx: &Context,
+        notes: &BTreeMap<Address, Notes>,
+    ) -> bool {
         cx.queue.first.iter().filter_map(|address| cache.stored(*address)).any(|stored| {
             let spec = &stored.spec;
             if spec.freed {
@@ -87,8 +98,11 @@ impl Departure {
                     || notes.get(&spec.address).is_some_and(|notes| notes.pending_move.is_some());
             }
             let new_holder = spec.holder.as_ref().and_then(|holder| cache.nodes.get(holder));
-            cx.plans.last_move(spec.address).is_some_and(|(from, at)| *from == self.node && cx.now < *at + LONGEST_WAIT)
-                && new_holder.is_some_and(|info| !info.labels().contains_key(&names::has_ip(spec.address)))
+            cx.plans
+                .last_move(spec.address)
+                .is_some_and(|(from, at)| *from == self.node && cx.now < *at + LONGEST_WAIT)
+                && new_holder
+                    .is_some_and(|info| !info.labels().contains_key(&names::has_ip(spec.address)))
         })
     }
 }

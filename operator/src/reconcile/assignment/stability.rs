@@ -11,7 +11,12 @@ use crate::node_health::NodeHealth;
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(15);
 
-pub fn judge(cache: &Cache, health: &NodeHealth, spec: &VipAssignmentSpec, now: Time) -> Option<Problem> {
+pub fn judge(
+    cache: &Cache,
+    health: &NodeHealth,
+    spec: &VipAssignmentSpec,
+    now: Time,
+) -> Option<Problem> {
     false_alarms(cache, spec).or_else(|| flapping_node(cache, health, spec, now))
 }
 
@@ -23,8 +28,13 @@ pub fn held_moves() -> Problem {
 
 /// The pool's timers with a longer `timeout`, as they are written in a manifest.
 fn timers(spec: &VipAssignmentSpec, timeout: Duration) -> String {
-    let (interval, timeout) = (spec.settings.failover.interval, Span(timeout.min(LONGEST_TIMEOUT)));
-    format!("failover: {{interval: {}, timeout: {}}}", String::from(interval), String::from(timeout))
+    let interval = spec.settings.failover.interval;
+    let timeout = Span(timeout.min(LONGEST_TIMEOUT));
+    format!(
+        "failover: {{interval: {}, timeout: {}}}",
+        String::from(interval),
+        String::from(timeout)
+    )
 }
 
 fn false_alarms(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
@@ -36,7 +46,8 @@ fn false_alarms(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     };
     let (silence, node, link) = spec.planned().filter_map(longest_silence).max()?;
     let Failover { timeout, .. } = spec.settings.failover;
-    // Timers that outlast the silences need no advice, even if another pool on the link has shorter ones.
+    // Timers that outlast the silences need no advice, even if another pool on the link has shorter
+    // ones.
     (spec.settings.announce().is_layer2() && timeout.0 <= silence).then(|| {
         Reason::UnstableLink.because(format!(
             "on {link} of {node}, holders keep falling silent for up to {} and then answering again, so takeovers wait longer: mend the link, or give pool {} {}",
@@ -47,11 +58,16 @@ fn false_alarms(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     })
 }
 
-fn flapping_node(cache: &Cache, health: &NodeHealth, spec: &VipAssignmentSpec, now: Time) -> Option<Problem> {
+fn flapping_node(
+    cache: &Cache,
+    health: &NodeHealth,
+    spec: &VipAssignmentSpec,
+    now: Time,
+) -> Option<Problem> {
     cache.pools.get(&spec.pool).filter(|pool| pool.spec().rebalance == Some(true))?;
-    let (node, flaps) = spec
-        .named()
-        .find_map(|node| Some((node, health.flaps(node))).filter(|(_, flaps)| flaps.wait_ends(now).is_some()))?;
+    let (node, flaps) = spec.named().find_map(|node| {
+        Some((node, health.flaps(node))).filter(|(_, flaps)| flaps.wait_ends(now).is_some())
+    })?;
     Some(Reason::UnstableLink.because(format!(
         "{node} has failed {} times in a row, so addresses wait before they return to it: mend its link, or if it only fails for a moment give pool {} {}",
         flaps.failures,

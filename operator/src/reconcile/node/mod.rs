@@ -1,7 +1,8 @@
-//! Takes labels off a Node: before an address moves away from it, and whenever it has one that it should not.
+//! Takes labels off a Node: before an address moves away from it, and whenever it has one that it
+//! should not.
 //!
-//! The write before a move is called a fence. A fence also changes an annotation, so that a label write which the
-//! node's agent has already sent fails on the Node's version.
+//! The write before a move is called a fence. A fence also changes an annotation, so that a label
+//! write which the node's agent has already sent fails on the Node's version.
 
 mod transfer;
 
@@ -23,7 +24,8 @@ use super::context::Context;
 use super::queue::{Key, Priority};
 use crate::cache::Cache;
 
-/// A label that looks stale may only be ahead of this replica's watch, and a live agent removes its own.
+/// A label that looks stale may only be ahead of this replica's watch, and a live agent removes its
+/// own.
 pub const STALE_AFTER: Duration = Duration::from_secs(1);
 /// Addresses are often freed many at a time, and nothing waits for any one of them.
 const GATHER_FREED: Duration = Duration::from_millis(100);
@@ -70,21 +72,31 @@ pub struct NodeReconciler {
 }
 
 impl NodeReconciler {
-    /// Whether no node but `next` can have the label any more, by fences since this version of the assignment was written. If
-    /// not, a fence is begun, and the address is queued when it is done or refused.
-    pub fn fence(&mut self, cache: &Cache, cx: &mut Context, stored: &VipAssignment, next: Option<&String>) -> bool {
-        let (spec, version) = (&stored.spec, stored.version());
+    /// Whether no node but `next` can have the label any more, by fences since this version of the
+    /// assignment was written. If not, a fence is begun, and the address is queued when it is done
+    /// or refused.
+    pub fn fence(
+        &mut self,
+        cache: &Cache,
+        cx: &mut Context,
+        stored: &VipAssignment,
+        next: Option<&String>,
+    ) -> bool {
+        let spec = &stored.spec;
+        let version = stored.version();
         if !cx.safeguards.has(Safeguard::Fence) {
             return true;
         }
         let Some(holder) = label_carrier(spec) else { return true };
-        let (node, proof) = if self.fenced.get(&spec.address).is_none_or(|fenced| fenced != version) {
+        let (node, proof) = if self.fenced.get(&spec.address).is_none_or(|fenced| fenced != version)
+        {
             (holder.clone(), Proof::Version(version.into()))
         } else {
             // The cache has the Node as that fence has left it, or newer.
             let transfer = cache.nodes.get(holder).and_then(|info| info.transfer_of(spec.address));
             let is_in_way = |transfer: &&LabelTransfer| {
-                Some(&transfer.heir) != next && self.revoked.get(&spec.address) != Some(&transfer.id)
+                Some(&transfer.heir) != next
+                    && self.revoked.get(&spec.address) != Some(&transfer.id)
             };
             match transfer.filter(is_in_way) {
                 Some(transfer) if cx.safeguards.has(Safeguard::FenceHeir) => {
@@ -97,14 +109,19 @@ impl NodeReconciler {
             if spec.freed {
                 cx.queue_after(Key::Node(node), GATHER_FREED);
             } else {
-                let priority = if spec.purpose.properties().goes_first { Priority::First } else { Priority::Urgent };
+                let priority = if spec.purpose.properties().goes_first {
+                    Priority::First
+                } else {
+                    Priority::Urgent
+                };
                 cx.queue.push(Key::Node(node), priority);
             }
         }
         false
     }
 
-    /// Has the node's next write fence the address. Returns false if its present write does that already.
+    /// Has the node's next write fence the address. Returns false if its present write does that
+    /// already.
     fn ask(&mut self, node: &str, address: Address, proof: Proof) -> bool {
         let fence = self.fences.entry(node.into()).or_default();
         let is_new = fence.under_way.get(&address).and_then(Option::as_ref) != Some(&proof);
@@ -114,17 +131,29 @@ impl NodeReconciler {
         is_new
     }
 
-    /// The node's records without the addresses that need none any more, if it is time to write that. Heirs that must lose
-    /// a label first are fenced.
-    fn thin_out(&mut self, cache: &Cache, cx: &mut Context, name: &str) -> Option<Vec<LabelTransfer>> {
+    /// The node's records without the addresses that need none any more, if it is time to write
+    /// that. Heirs that must lose a label first are fenced.
+    fn thin_out(
+        &mut self,
+        cache: &Cache,
+        cx: &mut Context,
+        name: &str,
+    ) -> Option<Vec<LabelTransfer>> {
         let info = cache.nodes.get(name)?;
-        let has_finalizer =
-            info.node.as_ref()?.metadata.finalizers.iter().any(|finalizer| finalizer == names::HANDED_OVER);
+        let has_finalizer = info
+            .node
+            .as_ref()?
+            .metadata
+            .finalizers
+            .iter()
+            .any(|finalizer| finalizer == names::HANDED_OVER);
         if info.transfers.is_empty() {
             return has_finalizer.then(Vec::new);
         }
-        // The heirs' reports may be behind the Node, and nothing signals the end of the last assignment's move.
-        let (mut transfers, may_revoke) = (info.transfers.clone(), cx.now >= info.transferred + STALE_AFTER / 2);
+        // The heirs' reports may be behind the Node, and nothing signals the end of the last
+        // assignment's move.
+        let mut transfers = info.transfers.clone();
+        let may_revoke = cx.now >= info.transferred + STALE_AFTER / 2;
         cx.queue_after(Key::Node(name.into()), STALE_AFTER / 2);
         let mut frees_label = false;
         for transfer in &mut transfers {
@@ -140,7 +169,11 @@ impl NodeReconciler {
                     }
                     Progress::Void
                         if may_revoke
-                            && self.ask(&transfer.heir, address, Proof::LabelTransfer(transfer.id.clone())) =>
+                            && self.ask(
+                                &transfer.heir,
+                                address,
+                                Proof::LabelTransfer(transfer.id.clone()),
+                            ) =>
                     {
                         cx.queue.push(Key::Node(transfer.heir.clone()), Priority::Urgent);
                     }
@@ -153,10 +186,18 @@ impl NodeReconciler {
         (frees_label || transfers.is_empty()).then_some(transfers)
     }
 
-    /// The node's records as its next write should leave them, if they are to change. New ones take their labels along.
-    fn next_records(&mut self, cache: &Cache, cx: &mut Context, name: &str, id: &str) -> Option<Vec<LabelTransfer>> {
+    /// The node's records as its next write should leave them, if they are to change. New ones take
+    /// their labels along.
+    fn next_records(
+        &mut self,
+        cache: &Cache,
+        cx: &mut Context,
+        name: &str,
+        id: &str,
+    ) -> Option<Vec<LabelTransfer>> {
         let thinned = if cx.leading { self.thin_out(cache, cx, name) } else { None };
-        let (fence, due) = (self.fences.entry(name.into()).or_default(), transfer::due(cache, cx, name, id));
+        let fence = self.fences.entry(name.into()).or_default();
+        let due = transfer::due(cache, cx, name, id);
         if due.is_empty() {
             fence.could_transfer = None;
             return thinned;
@@ -177,16 +218,19 @@ impl NodeReconciler {
         Some(records)
     }
 
-    /// A restore of etcd brings old versions back, together with the labels that were removed after them.
-    /// A fence that has not ended yet vouches for no version either, so its addresses ask again.
+    /// A restore of etcd brings old versions back, together with the labels that were removed after
+    /// them. A fence that has not ended yet vouches for no version either, so its addresses ask
+    /// again.
     pub fn forget_fences(&mut self, cx: &mut Context) {
         self.fenced.clear();
         self.revoked.clear();
         for fence in self.fences.values_mut() {
             fence.offered.clear();
             fence.granted.clear();
-            let under_way =
-                fence.under_way.iter_mut().filter_map(|(address, version)| version.take().map(|_| *address));
+            let under_way = fence
+                .under_way
+                .iter_mut()
+                .filter_map(|(address, version)| version.take().map(|_| *address));
             for address in std::mem::take(&mut fence.waiting).into_keys().chain(under_way) {
                 cx.queue.push(Key::Address(address), Priority::Urgent);
             }
@@ -264,7 +308,9 @@ impl NodeReconciler {
         }
         if kind == Kind::Node {
             match failure {
-                Some(Failure::Refused(why)) => self.set_refusal(cache, cx, name, Some(format!("{why:.500}"))),
+                Some(Failure::Refused(why)) => {
+                    self.set_refusal(cache, cx, name, Some(format!("{why:.500}")))
+                }
                 None | Some(Failure::NotFound) => self.set_refusal(cache, cx, name, None),
                 Some(_) => {}
             }
@@ -274,7 +320,9 @@ impl NodeReconciler {
                 self.fences.entry(name.into()).or_default().node_done = true
             }
             // Being refused the CiliumNode must not stop failover.
-            (Kind::CiliumNode, None | Some(Failure::NotFound | Failure::Refused(_))) => self.finish(cache, cx, name),
+            (Kind::CiliumNode, None | Some(Failure::NotFound | Failure::Refused(_))) => {
+                self.finish(cache, cx, name)
+            }
             _ => return false,
         }
         true
@@ -285,7 +333,11 @@ impl NodeReconciler {
             return;
         }
         let Some(fence) = self.fences.get(name) else { return };
-        cx.queue.push_all(Key::Address, fence.under_way.keys().chain(fence.waiting.keys()), Priority::Urgent);
+        cx.queue.push_all(
+            Key::Address,
+            fence.under_way.keys().chain(fence.waiting.keys()),
+            Priority::Urgent,
+        );
     }
 
     fn finish(&mut self, cache: &Cache, cx: &mut Context, name: &str) {
@@ -302,9 +354,13 @@ impl NodeReconciler {
             cx.queue.push(Key::Address(address), Priority::Urgent);
         }
         if !self.revoked.is_empty() {
-            let recording: Vec<_> = cache.nodes.all.iter().filter(|(_, info)| !info.transfers.is_empty()).collect();
+            let recording: Vec<_> =
+                cache.nodes.all.iter().filter(|(_, info)| !info.transfers.is_empty()).collect();
             self.revoked.retain(|_, id| {
-                recording.iter().flat_map(|(_, info)| &info.transfers).any(|transfer| transfer.id == *id)
+                recording
+                    .iter()
+                    .flat_map(|(_, info)| &info.transfers)
+                    .any(|transfer| transfer.id == *id)
             });
             for (node, _) in recording.into_iter().filter(|(node, _)| *node != name) {
                 cx.queue.push(Key::Node(node.clone()), Priority::Urgent);
@@ -329,29 +385,39 @@ impl Fence {
         }
     }
 
-    fn node_write(&self, cache: &Cache, name: &str, id: String, records: Option<Vec<LabelTransfer>>) -> Call {
+    fn node_write(
+        &self,
+        cache: &Cache,
+        name: &str,
+        id: String,
+        records: Option<Vec<LabelTransfer>>,
+    ) -> Call {
         let mut annotations = json!({names::FENCE: id});
         let Some(node) = cache.nodes.get(name).and_then(|info| info.node.as_ref()) else {
             // The Node may exist although the watch has not delivered it.
             let labels = self.removal(&Labels::new());
-            return Kind::Node.named(name).patch(json!({"metadata": {"labels": labels, "annotations": annotations}}));
+            return Kind::Node
+                .named(name)
+                .patch(json!({"metadata": {"labels": labels, "annotations": annotations}}));
         };
-        let labelled = node.metadata.labels.keys().filter_map(|label| names::labelled_address(label));
+        let labelled =
+            node.metadata.labels.keys().filter_map(|label| names::labelled_address(label));
         let remaining = labelled.filter(|address| !self.under_way.contains_key(address));
         annotations[names::ADDRESSES] = json!(names::address_list(remaining));
-        let mut patch =
-            json!({"metadata": {"labels": self.removal(&node.metadata.labels), "annotations": annotations}});
+        let mut patch = json!({"metadata": {"labels": self.removal(&node.metadata.labels), "annotations": annotations}});
         if let Some(records) = records {
             transfer::record(node, &records, &mut patch["metadata"]);
         }
         Kind::Node.named(name).patch_at(node.version(), patch)
     }
 
-    /// The write that fences the CiliumNode, if a policy can follow one of the addresses. Their labels are left to the
-    /// paced repair of the CiliumNode, because a stream of writes here could make Cilium's agent exit.
+    /// The write that fences the CiliumNode, if a policy can follow one of the addresses. Their
+    /// labels are left to the paced repair of the CiliumNode, because a stream of writes here could
+    /// make Cilium's agent exit.
     fn cilium_node_write(&self, cache: &Cache, cx: &mut Context, name: &str) -> Option<Call> {
-        let is_followed =
-            |address: &Address| cx.queue.first.contains(address) || cache.policies.by_address.contains(address);
+        let is_followed = |address: &Address| {
+            cx.queue.first.contains(address) || cache.policies.by_address.contains(address)
+        };
         let cilium_node = cache.nodes.get(name)?.cilium_node.as_ref()?;
         if !self.under_way.keys().any(is_followed) {
             return None;
@@ -359,7 +425,11 @@ impl Fence {
         let labels = self.removal(&cilium_node.labels);
         // The annotation changes the version, which makes a repair fail that is still on its way.
         let annotations = json!({names::FENCE: fence_id(cx)});
-        Some(Kind::CiliumNode.named(name).patch(json!({"metadata": {"labels": labels, "annotations": annotations}})))
+        Some(
+            Kind::CiliumNode
+                .named(name)
+                .patch(json!({"metadata": {"labels": labels, "annotations": annotations}})),
+        )
     }
 
     /// The patch that removes the labels of the present write from an object that has `labels`.
@@ -383,18 +453,29 @@ fn fence_id(cx: &mut Context) -> String {
 
 /// The addresses whose labels the Node carries although it is not their holder.
 fn stale_labels(cache: &Cache, name: &str) -> BTreeSet<Address> {
-    let Some(labels) = cache.nodes.get(name).map(|info| info.labels()) else { return BTreeSet::new() };
+    let Some(labels) = cache.nodes.get(name).map(|info| info.labels()) else {
+        return BTreeSet::new();
+    };
     let spec = |address: Address| cache.stored(address).map(|stored| &stored.spec);
-    let mut labelled: BTreeSet<_> = labels.keys().filter_map(|label| names::labelled_address(label)).collect();
-    // kube-vip's label is left alone unless it names our control-plane address, and Holdfast has taken that over.
-    if let Some(address) = labels.get(names::KUBE_VIP_HAS_IP).and_then(|value| Address::from_kube_vip_spelling(value))
-        && spec(address).is_some_and(|spec| spec.purpose.properties().carries_kube_vip_label && spec.holder.is_some())
+    let mut labelled: BTreeSet<_> =
+        labels.keys().filter_map(|label| names::labelled_address(label)).collect();
+    // kube-vip's label is left alone unless it names our control-plane address, and Holdfast has
+    // taken that over.
+    if let Some(address) =
+        labels.get(names::KUBE_VIP_HAS_IP).and_then(|value| Address::from_kube_vip_spelling(value))
+        && spec(address).is_some_and(|spec| {
+            spec.purpose.properties().carries_kube_vip_label && spec.holder.is_some()
+        })
     {
         labelled.insert(address);
     }
     labelled.retain(|address| {
-        let Some(spec) = spec(*address).filter(|spec| !spec.freed && !spec.settings.unlabelled) else { return true };
-        let transfer = spec.holder.as_ref().and_then(|holder| cache.nodes.get(holder)?.transfer_of(*address));
+        let Some(spec) = spec(*address).filter(|spec| !spec.freed && !spec.settings.unlabelled)
+        else {
+            return true;
+        };
+        let transfer =
+            spec.holder.as_ref().and_then(|holder| cache.nodes.get(holder)?.transfer_of(*address));
         !spec.is_holder(name) && transfer.is_none_or(|transfer| transfer.heir != name)
     });
     labelled

@@ -32,7 +32,12 @@ fn a_label_is_removed_only_after_it_has_looked_stale_to_the_leader_for_a_while()
     let cases: [(&str, Edit, bool, bool); 5] = [
         ("the holder's", |_| {}, true, false),
         ("a former holder's", |spec| spec.holder = Some("n2".into()), true, true),
-        ("a former holder's, seen by the other replica", |spec| spec.holder = Some("n2".into()), false, false),
+        (
+            "a former holder's, seen by the other replica",
+            |spec| spec.holder = Some("n2".into()),
+            false,
+            false,
+        ),
         ("a freed address's", |spec| spec.freed = true, true, true),
         ("of a pool without labels", |spec| spec.settings.unlabelled = true, true, true),
     ];

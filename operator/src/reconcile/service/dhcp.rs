@@ -8,8 +8,14 @@ use crate::dhcp::{FIRST_TRY, NewLease};
 use crate::reconcile::context::Context;
 use crate::reconcile::queue::{Key, Priority};
 
-/// Makes sure that an agent is asked for each of the Service's `leases`, and for no other. Returns why none can be.
-pub fn ask(cache: &Cache, cx: &mut Context, service: &Service, leases: &[&NewLease]) -> Option<Problem> {
+/// Makes sure that an agent is asked for each of the Service's `leases`, and for no other. Returns
+/// why none can be.
+pub fn ask(
+    cache: &Cache,
+    cx: &mut Context,
+    service: &Service,
+    leases: &[&NewLease],
+) -> Option<Problem> {
     let key = service.key();
     let mut problem = None;
     for family in Family::ALL {

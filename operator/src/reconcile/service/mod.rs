@@ -25,12 +25,15 @@ use crate::ipam;
 use crate::ipam::history::AddressConflict;
 use crate::settings;
 
-/// A claim takes under a second, and a status write for it would be wasted. One that takes longer than this is reported.
+/// A claim takes under a second, and a status write for it would be wasted. One that takes longer
+/// than this is reported.
 const CLAIM: Duration = Duration::from_secs(2);
-/// After another controller has undone this many status writes in a row, the Service is left alone for [`BACK_OFF`].
+/// After another controller has undone this many status writes in a row, the Service is left alone
+/// for [`BACK_OFF`].
 const MOST_REWRITES: u32 = 3;
 const BACK_OFF: Duration = Duration::from_secs(300);
-/// After a leased address has turned out to be another host's, the next lease waits this long (RFC 2131, 3.1).
+/// After a leased address has turned out to be another host's, the next lease waits this long (RFC
+/// 2131, 3.1).
 const AFTER_DECLINE: Duration = Duration::from_secs(10);
 const LONGEST_POOL_NAME: usize = 253;
 
@@ -41,7 +44,8 @@ struct Notes {
     told: Option<Problem>,
     /// The problem of an annotation that the last Event was about.
     told_of_annotation: Option<Problem>,
-    /// The Service's addresses while one of them waits for a node's report, and since when it has had those.
+    /// The Service's addresses while one of them waits for a node's report, and since when it has
+    /// had those.
     claiming: Option<(Vec<Address>, Time)>,
     /// The write that is on its way changes the addresses in the status.
     changing_addresses: bool,
@@ -80,8 +84,10 @@ impl ServiceReconciler {
                 dhcp::withdraw(cx, key, family);
             }
             set_shared(cx, key, &[]);
-            let was_ours = cache.services.get(key).is_some_and(has_our_condition) || cx.plans.by_service.contains(key);
-            // The watch may be behind, and freeing cannot be undone, so the Service is read afresh first.
+            let was_ours = cache.services.get(key).is_some_and(has_our_condition)
+                || cx.plans.by_service.contains(key);
+            // The watch may be behind, and freeing cannot be undone, so the Service is read afresh
+            // first.
             return was_ours.then(|| service_target(key).get());
         };
         note_foreign_hosts(cache, cx, key);
@@ -102,7 +108,8 @@ impl ServiceReconciler {
         }
 
         let addresses = allocation.addresses.clone();
-        let Publication { ingress, mut problem, is_claiming } = Publication::of(cache, cx, key, service, allocation);
+        let Publication { ingress, mut problem, is_claiming } =
+            Publication::of(cache, cx, key, service, allocation);
         let notes = self.notes.entry(key.into()).or_default();
         notes.claiming.take_if(|(claimed, _)| !is_claiming || *claimed != addresses);
         if is_claiming {
@@ -112,7 +119,8 @@ impl ServiceReconciler {
                 return None;
             }
         }
-        let is_contested = problem.as_ref().is_some_and(|problem| problem.reason == Reason::OtherController);
+        let is_contested =
+            problem.as_ref().is_some_and(|problem| problem.reason == Reason::OtherController);
         notes.changing_addresses = !ingress.iter().map(|address| address.0).eq(service.published());
         let resume = notes.written_at + BACK_OFF;
         if notes.changing_addresses
@@ -125,23 +133,29 @@ impl ServiceReconciler {
                 "another controller keeps rewriting this Service's status: stop it, or give the Service a loadBalancerClass",
             ));
         }
-        let idle = request::idle_annotation(service).or_else(|| ipam::refused_sharing(cx.facts(cache), key, service));
+        let idle = request::idle_annotation(service)
+            .or_else(|| ipam::refused_sharing(cx.facts(cache), key, service));
         let failed_lookup = dns_name.and_then(|name| cx.lookups.all().get(&name)?.problem(&name));
         let idle = if problem.is_none() { idle.or(failed_lookup) } else { idle };
         let idle = idle.or_else(|| status::idle_upnp(cache, cx, service));
-        for (kind, told, problem) in
-            [(SERVICE_CONDITION, &mut notes.told, &problem), (ACCEPTED_CONDITION, &mut notes.told_of_annotation, &idle)]
-        {
+        for (kind, told, problem) in [
+            (SERVICE_CONDITION, &mut notes.told, &problem),
+            (ACCEPTED_CONDITION, &mut notes.told_of_annotation, &idle),
+        ] {
             let said = condition::find(&service.status.conditions, kind).map(|said| &said.message);
             if std::mem::replace(told, problem.clone()) != *problem
-                && let Some(problem) = problem.clone().filter(|problem| said != Some(&problem.message))
+                && let Some(problem) =
+                    problem.clone().filter(|problem| said != Some(&problem.message))
             {
                 cx.events.record(service_target(key), &service.metadata.uid, true, problem);
             }
         }
-        // A Service with no class may rightly be the other load balancer's, so its status is left alone.
+        // A Service with no class may rightly be the other load balancer's, so its status is left
+        // alone.
         let is_certainly_ours = is_contested && service.spec.load_balancer_class.is_some();
-        if problem.as_ref().is_some_and(|problem| problem.reason == Reason::OtherController) && !is_certainly_ours {
+        if problem.as_ref().is_some_and(|problem| problem.reason == Reason::OtherController)
+            && !is_certainly_ours
+        {
             return None;
         }
         status::write(cache, cx, service, &ingress, problem, idle)
@@ -156,9 +170,11 @@ impl ServiceReconciler {
         allocation: &mut ipam::Allocation,
     ) -> bool {
         let is_open = |lease: &&NewLease| {
-            !lease.is_held && lease.address.is_none_or(|address| !allocation.addresses.contains(&address))
+            !lease.is_held
+                && lease.address.is_none_or(|address| !allocation.addresses.contains(&address))
         };
-        let (key, open): (_, Vec<_>) = (service.key(), allocation.leases.iter().filter(is_open).collect());
+        let (key, open): (_, Vec<_>) =
+            (service.key(), allocation.leases.iter().filter(is_open).collect());
         let notes = self.notes.entry(key.clone()).or_default();
         let is_blocked = |address: &Address| ipam::blocking_condition(cache, *address).is_some();
         if !open.is_empty() && cx.plans.by_service.get(&key).any(is_blocked) {
@@ -180,7 +196,9 @@ impl ServiceReconciler {
 
     /// A status write has succeeded, and `service` is its result.
     pub fn written(&mut self, key: &str, service: &Service, now: Time) {
-        let Some(notes) = self.notes.get_mut(key).filter(|notes| notes.changing_addresses) else { return };
+        let Some(notes) = self.notes.get_mut(key).filter(|notes| notes.changing_addresses) else {
+            return;
+        };
         let published: Vec<_> = service.published().map(Address).collect();
         let is_repeat = notes.written == published && now < notes.written_at + BACK_OFF;
         notes.times_written = if is_repeat { notes.times_written + 1 } else { 1 };
@@ -189,7 +207,8 @@ impl ServiceReconciler {
     }
 }
 
-/// Records the Service's addresses for which another host has answered, so that they are passed over.
+/// Records the Service's addresses for which another host has answered, so that they are passed
+/// over.
 fn note_foreign_hosts(cache: &Cache, cx: &mut Context, key: &str) {
     for address in cx.plans.by_service.get(key).copied().collect::<Vec<_>>() {
         let Some(ready) = ipam::blocking_condition(cache, address) else { continue };
@@ -198,8 +217,13 @@ fn note_foreign_hosts(cache: &Cache, cx: &mut Context, key: &str) {
         let mac = stored.status.as_ref().and_then(|status| status.conflicting_mac);
         let problem = Reason::AddressInUse.because(&ready.message);
         let entry = ForeignUse { address, mac, last_seen: cx.date() };
-        let conflict = AddressConflict { entry, assignment: stored.metadata.uid.clone(), since: cx.now };
-        if cache.pools.listing(address).is_some_and(|pool| cx.histories.of_mut(pool).note_conflict(conflict)) {
+        let conflict =
+            AddressConflict { entry, assignment: stored.metadata.uid.clone(), since: cx.now };
+        if cache
+            .pools
+            .listing(address)
+            .is_some_and(|pool| cx.histories.of_mut(pool).note_conflict(conflict))
+        {
             cx.events.about_address(cache, address, true, problem.clone());
             cx.queue_after(Key::Pool(stored.spec.pool.clone()), POOL_STATUS);
         }
@@ -214,9 +238,14 @@ fn has_our_condition(service: &Service) -> bool {
     condition::find(&service.status.conditions, SERVICE_CONDITION).is_some()
 }
 
-/// A fresh read has shown that the Service is gone or not ours. Returns the write that clears its status, or frees its
-/// addresses if that is clear already.
-pub fn dismiss(cache: &Cache, cx: &mut Context, key: &str, service: Option<Service>) -> Option<Call> {
+/// A fresh read has shown that the Service is gone or not ours. Returns the write that clears its
+/// status, or frees its addresses if that is clear already.
+pub fn dismiss(
+    cache: &Cache,
+    cx: &mut Context,
+    key: &str,
+    service: Option<Service>,
+) -> Option<Call> {
     let Some(service) = service.filter(has_our_condition) else {
         set_addresses(cache, cx, key, &[], &[]);
         return None;
@@ -230,9 +259,16 @@ fn set_shared(cx: &mut Context, key: &str, addresses: &[Address]) {
 }
 
 /// Makes the Service an owner of exactly these addresses. Their own reconciler writes that.
-fn set_addresses(cache: &Cache, cx: &mut Context, key: &str, addresses: &[Address], leases: &[NewLease]) {
-    let (shared, addresses): (Vec<_>, Vec<_>) =
-        addresses.iter().partition(|address| ipam::shared::host_pool(cache, &cx.plans, **address).is_some());
+fn set_addresses(
+    cache: &Cache,
+    cx: &mut Context,
+    key: &str,
+    addresses: &[Address],
+    leases: &[NewLease],
+) {
+    let (shared, addresses): (Vec<_>, Vec<_>) = addresses
+        .iter()
+        .partition(|address| ipam::shared::host_pool(cache, &cx.plans, **address).is_some());
     set_shared(cx, key, &shared);
     let owned: Vec<_> = cx.plans.by_service.get(key).copied().collect();
     for &address in owned.iter().chain(&addresses) {
@@ -244,8 +280,10 @@ fn set_addresses(cache: &Cache, cx: &mut Context, key: &str, addresses: &[Addres
         let mut spec = cx.plans.get(address).cloned().unwrap_or_else(|| {
             let pool = cache.pools.offering(address, None).map_or("", |pool| pool.name());
             let inherited = cache.services.by_published.contains(&address);
-            let mut spec =
-                VipAssignmentSpec { inherited, ..VipAssignmentSpec::unplaced(address, pool, Purpose::Service) };
+            let mut spec = VipAssignmentSpec {
+                inherited,
+                ..VipAssignmentSpec::unplaced(address, pool, Purpose::Service)
+            };
             if let Some(lease) = leases.iter().find(|lease| lease.address == Some(address)) {
                 spec.pool.clone_from(&lease.pool);
                 spec.settings.dhcp = Some(Box::new(lease.client.clone()));

@@ -5,7 +5,9 @@ use holdfast_cluster::change::Object;
 
 use holdfast_cluster::view::Service;
 use holdfast_crds::condition::READY;
-use holdfast_crds::names::{ACCEPTED_CONDITION, DHCP_MAC, KUBE_VIP_HOST, LAST_ADDRESSES, SERVICE_CONDITION};
+use holdfast_crds::names::{
+    ACCEPTED_CONDITION, DHCP_MAC, KUBE_VIP_HOST, LAST_ADDRESSES, SERVICE_CONDITION,
+};
 use holdfast_crds::{Address, Condition, Family, Problem, Reason, VipAssignment};
 use serde_json::{Map, Value, json};
 
@@ -24,20 +26,35 @@ pub struct Publication {
 }
 
 impl Publication {
-    pub fn of(cache: &Cache, cx: &Context, key: &str, service: &Service, allocation: Allocation) -> Self {
+    pub fn of(
+        cache: &Cache,
+        cx: &Context,
+        key: &str,
+        service: &Service,
+        allocation: Allocation,
+    ) -> Self {
         let Allocation { addresses, mut problem, .. } = allocation;
-        let (mut ingress, mut is_claiming) = (Vec::new(), false);
+        let mut ingress = Vec::new();
+        let mut is_claiming = false;
         for &address in &addresses {
             let is_shared = shared::host_pool(cache, &cx.plans, address).is_some();
             let is_written = |stored: &&VipAssignment| match is_shared {
-                true => service.spec.ports.iter().all(|port| stored.spec.settings.ports.contains(port)),
+                true => {
+                    service.spec.ports.iter().all(|port| stored.spec.settings.ports.contains(port))
+                }
                 false => stored.spec.owners.iter().any(|owner| owner == key),
             };
             let stored = cache.stored(address).filter(is_written);
-            let ready = stored.and_then(|stored| stored.condition(READY)).filter(|ready| !ready.is(Reason::Claiming));
-            // An address is published before the Service has pods, because some operators start them only then.
+            let ready = stored
+                .and_then(|stored| stored.condition(READY))
+                .filter(|ready| !ready.is(Reason::Claiming));
+            // An address is published before the Service has pods, because some operators start
+            // them only then.
             let awaits_pods = ready.is_some_and(|ready| ready.is(Reason::NoEndpoint));
-            if stored.is_some_and(|stored| stored.is_announced()) || awaits_pods || service.publishes(address) {
+            if stored.is_some_and(|stored| stored.is_announced())
+                || awaits_pods
+                || service.publishes(address)
+            {
                 ingress.push(address);
             }
             is_claiming |= ready.is_none();
@@ -84,10 +101,14 @@ impl Publication {
 }
 
 fn may_get_back(cache: &Cache, cx: &Context, service: &Service, address: Address) -> bool {
-    let refused = cache.pools.listing(address).is_some_and(|pool| !pool.frozen && !cache.admits(pool, service));
-    let taken = cx.plans.get(address).is_some_and(|spec| !spec.freed) || cache.pools.fixed.contains_key(&address);
-    let clashes =
-        cache.pools.topology.own.contains(&address) && shared::check_node_ports(cache, service, address).is_err();
+    let refused = cache
+        .pools
+        .listing(address)
+        .is_some_and(|pool| !pool.frozen && !cache.admits(pool, service));
+    let taken = cx.plans.get(address).is_some_and(|spec| !spec.freed)
+        || cache.pools.fixed.contains_key(&address);
+    let clashes = cache.pools.topology.own.contains(&address)
+        && shared::check_node_ports(cache, service, address).is_err();
     !refused && !taken && !clashes
 }
 
@@ -104,7 +125,9 @@ pub fn idle_upnp(cache: &Cache, cx: &Context, service: &Service) -> Option<Probl
     } else if cache.pools.get(&spec.pool)?.spec().upnp != Some(true) {
         format!("pool {} does not allow UPnP: set upnp: true on it", spec.pool)
     } else if spec.services().is_empty() || spec.settings.is_unannounced() {
-        format!("{address} is the control plane's or a node's: forward the port in the router's own settings")
+        format!(
+            "{address} is the control plane's or a node's: forward the port in the router's own settings"
+        )
     } else {
         return None;
     };
@@ -115,7 +138,13 @@ pub fn idle_upnp(cache: &Cache, cx: &Context, service: &Service) -> Option<Probl
 fn outside_address(cache: &Cache, service: &Service, ingress: &[Address]) -> Option<Address> {
     let stored = cache.stored(*ingress.iter().find(|address| address.0.is_ipv4())?)?;
     let is_forwarded = service.asks_for_upnp() && !stored.spec.settings.forwarded_ports.is_empty();
-    stored.status.as_ref()?.upnp.as_ref()?.outside_address.filter(|outside| is_forwarded && outside.0.is_ipv4())
+    stored
+        .status
+        .as_ref()?
+        .upnp
+        .as_ref()?
+        .outside_address
+        .filter(|outside| is_forwarded && outside.0.is_ipv4())
 }
 
 /// `idle` says why one of the Service's annotations has no effect.
@@ -128,8 +157,9 @@ pub fn write(
     idle: Option<Problem>,
 ) -> Option<Call> {
     let holder = ingress.first().and_then(|address| cache.stored(*address)?.reported_holder());
-    let on_excluded_node =
-        holder.and_then(|holder| cache.nodes.get(holder)).is_some_and(|info| info.labels().contains_key(EXCLUDE_LABEL));
+    let on_excluded_node = holder
+        .and_then(|holder| cache.nodes.get(holder))
+        .is_some_and(|info| info.labels().contains_key(EXCLUDE_LABEL));
     let list = ingress.iter().map(Address::to_string).collect::<Vec<_>>().join(" and ");
     let ready = match &problem {
         Some(problem) => Condition::fails(SERVICE_CONDITION, problem),
@@ -143,7 +173,9 @@ pub fn write(
     let mut conditions = service.status.conditions.clone();
     ready.set(&mut conditions, || cx.date());
     match idle {
-        Some(problem) => Condition::fails(ACCEPTED_CONDITION, &problem).set(&mut conditions, || cx.date()),
+        Some(problem) => {
+            Condition::fails(ACCEPTED_CONDITION, &problem).set(&mut conditions, || cx.date())
+        }
         None => conditions.retain(|condition| condition.kind != ACCEPTED_CONDITION),
     }
 
@@ -151,19 +183,24 @@ pub fn write(
     let is_complete = ingress.iter().all(|address| cx.plans.get(*address).is_some())
         && (problem.is_none() || ingress.len() == request::families(service).len());
     let leased = ingress.iter().find_map(|address| cx.plans.get(*address)?.settings.dhcp.as_ref());
-    let mac = leased.map(|client| client.mac).filter(|mac| mac.0.starts_with(&request::DHCP_MAC_PREFIX));
+    let mac =
+        leased.map(|client| client.mac).filter(|mac| mac.0.starts_with(&request::DHCP_MAC_PREFIX));
     let mut annotations = Map::new();
     for (key, applies, value) in [
         (KUBE_VIP_HOST, request::comes_from_kube_vip(service), holder.map(String::from)),
         (LAST_ADDRESSES, is_complete, request::spell_last_addresses(service, ingress)),
         (DHCP_MAC, !service.metadata.annotations.contains_key(DHCP_MAC), mac.map(String::from)),
     ] {
-        if applies && let Some(value) = value.filter(|value| service.metadata.annotations.get(key) != Some(value)) {
+        if applies
+            && let Some(value) =
+                value.filter(|value| service.metadata.annotations.get(key) != Some(value))
+        {
             annotations.insert(key.into(), value.into());
         }
     }
     let outside = outside_address(cache, service, ingress);
-    let same_addresses = ingress.iter().chain(&outside).map(|address| address.0).eq(service.ingress());
+    let same_addresses =
+        ingress.iter().chain(&outside).map(|address| address.0).eq(service.ingress());
     if same_addresses && conditions == service.status.conditions && annotations.is_empty() {
         return None;
     }
@@ -180,10 +217,13 @@ pub fn write(
 /// Takes out what Holdfast has written to a Service that is no longer its own.
 pub fn clear(cache: &Cache, cx: &Context, service: &Service) -> Call {
     let mut others = service.status.conditions.clone();
-    others.retain(|condition| ![SERVICE_CONDITION, ACCEPTED_CONDITION].contains(&condition.kind.as_str()));
+    others.retain(|condition| {
+        ![SERVICE_CONDITION, ACCEPTED_CONDITION].contains(&condition.kind.as_str())
+    });
     let mut status = json!({"conditions": others});
     let is_ours = |address| {
-        cache.pools.fixed.contains_key(&address) || cx.plans.by_service.get(&service.key()).any(|own| *own == address)
+        cache.pools.fixed.contains_key(&address)
+            || cx.plans.by_service.get(&service.key()).any(|own| *own == address)
     };
     if service.published().map(Address).all(is_ours) {
         status["loadBalancer"] = json!({"ingress": null});
@@ -191,8 +231,8 @@ pub fn clear(cache: &Cache, cx: &Context, service: &Service) -> Call {
     patch(service, status, Map::from_iter([(LAST_ADDRESSES.into(), Value::Null)]))
 }
 
-/// A Service's status subresource takes annotations too. The annotations then belong to another field manager than the
-/// manifest's own, so tools that compare the cluster with Git see no drift.
+/// A Service's status subresource takes annotations too. The annotations then belong to another
+/// field manager than the manifest's own, so tools that compare the cluster with Git see no drift.
 fn patch(service: &Service, status: Value, annotations: Map<String, Value>) -> Call {
     let mut call = service_target(&service.key()).patch_status_at(service.version(), status);
     if let (false, Verb::PatchStatus(patch)) = (annotations.is_empty(), &mut call.verb) {

@@ -20,20 +20,28 @@ fn web(status: Value) -> Service {
 }
 
 fn lan() -> Cluster {
-    Cluster::new().with_pool("lan", json!({"addresses": [FIRST, "192.0.2.65"]})).with_service(web(json!({})), &[])
+    Cluster::new()
+        .with_pool("lan", json!({"addresses": [FIRST, "192.0.2.65"]}))
+        .with_service(web(json!({})), &[])
 }
 
 /// The Service owns the first address, and its holder has reported this reason.
 fn reported(reason: &str) -> Cluster {
-    let spec = VipAssignmentSpec { owners: vec![KEY.into()], ..fixture::spec(FIRST, Purpose::Service, "n1", &[]) };
-    let ready =
-        json!({"type": "Ready", "status": if reason == "Serving" { "True" } else { "False" }, "reason": reason});
-    lan().with_stored(spec, json!({"holder": "n1", "conditions": [ready], "conflictingMac": "02:00:00:00:00:99"}))
+    let spec = VipAssignmentSpec {
+        owners: vec![KEY.into()],
+        ..fixture::spec(FIRST, Purpose::Service, "n1", &[])
+    };
+    let ready = json!({"type": "Ready", "status": if reason == "Serving" { "True" } else { "False" }, "reason": reason});
+    lan().with_stored(
+        spec,
+        json!({"holder": "n1", "conditions": [ready], "conflictingMac": "02:00:00:00:00:99"}),
+    )
 }
 
 #[test]
 fn an_address_is_published_once_a_node_has_it_and_a_claim_is_reported_only_when_it_is_slow() {
-    // Each case has whether the first pass writes, and the published address and the reason after the wait for a claim.
+    // Each case has whether the first pass writes, and the published address and the reason after
+    // the wait for a claim.
     for (cluster, writes_at_once, published, reason) in [
         (lan(), false, None, "Claiming"),
         (reported("Serving"), true, Some(FIRST), "Serving"),
@@ -66,10 +74,14 @@ fn an_address_that_another_host_has_is_exchanged_and_recorded_with_that_hosts_ma
 #[test]
 fn an_address_is_freed_only_after_a_fresh_read_and_with_the_status_cleared() {
     let ours = json!({"conditions": [{"type": "holdfast.dev/Ready", "status": "True"}]});
-    for (fresh, is_freed) in [(None, true), (Some(web(json!({}))), true), (Some(web(ours)), false)] {
+    for (fresh, is_freed) in [(None, true), (Some(web(json!({}))), true), (Some(web(ours)), false)]
+    {
         let Cluster { mut cache, mut cx } = reported("Serving");
         cache.services.set(KEY, None);
-        assert_eq!(ServiceReconciler::default().reconcile(&cache, &mut cx, KEY).unwrap().verb, Verb::Get);
+        assert_eq!(
+            ServiceReconciler::default().reconcile(&cache, &mut cx, KEY).unwrap().verb,
+            Verb::Get
+        );
         assert!(cx.plans.by_service.contains(KEY));
         assert_eq!(dismiss(&cache, &mut cx, KEY, fresh).is_none(), is_freed);
         assert_eq!(cx.plans.get(first()).unwrap().owners.is_empty(), is_freed);
@@ -88,8 +100,9 @@ fn a_status_that_another_controller_keeps_undoing_is_left_alone() {
 
 #[test]
 fn one_agent_is_asked_for_a_lease_and_another_when_its_time_is_up() {
-    let Cluster { cache, mut cx } =
-        Cluster::new().with_pool("lan", json!({"dhcp": {}, "interface": "eth0"})).with_service(web(json!({})), &[]);
+    let Cluster { cache, mut cx } = Cluster::new()
+        .with_pool("lan", json!({"dhcp": {}, "interface": "eth0"}))
+        .with_service(web(json!({})), &[]);
     let mut services = ServiceReconciler::default();
     let mut asked = Vec::new();
     for seconds in [0, 9, 1] {

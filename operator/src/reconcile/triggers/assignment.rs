@@ -13,7 +13,12 @@ use crate::reconcile::queue::{Key, Priority};
 /// When a node gets room for one address, this many of those that have no holder try for it.
 const MOST_RETRIED: usize = 8;
 
-pub(super) fn queue(cache: &Cache, cx: &mut Context, address: Address, old: Option<&VipAssignment>) {
+pub(super) fn queue(
+    cache: &Cache,
+    cx: &mut Context,
+    address: Address,
+    old: Option<&VipAssignment>,
+) {
     let Some(new) = cache.stored(address) else {
         if cx.plans.get(address).is_some() {
             cx.queue.push(Key::Address(address), Priority::Urgent);
@@ -33,11 +38,13 @@ pub(super) fn queue(cache: &Cache, cx: &mut Context, address: Address, old: Opti
     let new_in_pool = old.is_none_or(|old| old.pool != spec.pool);
 
     if purpose.owned_by_services {
-        let intended_owners = cx.plans.get(address).into_iter().flat_map(|intended| &intended.owners);
+        let intended_owners =
+            cx.plans.get(address).into_iter().flat_map(|intended| &intended.owners);
         cx.queue.push_all(Key::Service, intended_owners.chain(&spec.owners), Priority::Normal);
     }
     if purpose.served_by_host {
-        let sharing = cx.shared.services_on(address).chain(cache.services.by_requested.get(&address));
+        let sharing =
+            cx.shared.services_on(address).chain(cache.services.by_requested.get(&address));
         cx.queue.push_all(Key::Service, sharing, Priority::Normal);
     }
     if new_in_pool || !purpose.owned_by_services {
@@ -50,7 +57,8 @@ pub(super) fn queue(cache: &Cache, cx: &mut Context, address: Address, old: Opti
         cx.queue.push_all(Key::Node, cache.nodes.all.keys(), Priority::Normal);
     }
     if spec.owners.is_empty() && !spec.freed {
-        // Someone has removed the owners, which get their turn to take the address back before it is freed.
+        // Someone has removed the owners, which get their turn to take the address back before it
+        // is freed.
         cx.queue.push(Key::Pool(spec.pool.clone()), Priority::Urgent);
         cx.queue.push(Key::Address(address), Priority::Low);
     } else if new.stand_in().is_some() || spec.successor.is_some() {
@@ -60,7 +68,8 @@ pub(super) fn queue(cache: &Cache, cx: &mut Context, address: Address, old: Opti
     }
 
     cx.plans.follow(old, spec, cx.leading, cx.now);
-    let loses_label = |holder: &String| !spec.is_holder(holder) || spec.freed || spec.settings.unlabelled;
+    let loses_label =
+        |holder: &String| !spec.is_holder(holder) || spec.freed || spec.settings.unlabelled;
     if let Some(holder) = old.and_then(|old| old.holder.clone()).filter(loses_label) {
         cx.queue_after(Key::Node(holder), STALE_AFTER / 2);
         cx.queue.push_all(Key::Address, cx.plans.unplaced.iter().take(MOST_RETRIED), Priority::Low);
@@ -71,13 +80,19 @@ pub(super) fn queue(cache: &Cache, cx: &mut Context, address: Address, old: Opti
 }
 
 /// Records what a new version of an assignment says about its nodes and its pool.
-fn note_consequences(cache: &Cache, cx: &mut Context, old: Option<&VipAssignment>, new: &VipAssignment) {
+fn note_consequences(
+    cache: &Cache,
+    cx: &mut Context,
+    old: Option<&VipAssignment>,
+    new: &VipAssignment,
+) {
     if let Some(node) = &new.spec.holder
         && old.is_none_or(|old| !old.spec.is_holder(node))
     {
         cx.health.gain_address(node);
     }
-    let taken_over = old.filter(|old| old.stand_in().is_some_and(|report| new.spec.is_holder(&report.node)));
+    let taken_over =
+        old.filter(|old| old.stand_in().is_some_and(|report| new.spec.is_holder(&report.node)));
     if let Some(node) = taken_over.and_then(|old| old.spec.holder.as_ref())
         && !new.spec.is_holder(node)
         && cache.nodes.get(node).is_some()

@@ -27,8 +27,12 @@ pub struct Outdated {
 pub fn queue(cache: &Cache, cx: &mut Context, changed: Changed) -> Outdated {
     let mut outdated = Outdated::default();
     match changed {
-        Changed::Assignment { address, old } => assignment::queue(cache, cx, address, old.as_deref()),
-        Changed::MisnamedAssignmentDeleted | Changed::Namespaces | Changed::Policies => cx.wake_waiting_services(),
+        Changed::Assignment { address, old } => {
+            assignment::queue(cache, cx, address, old.as_deref())
+        }
+        Changed::MisnamedAssignmentDeleted | Changed::Namespaces | Changed::Policies => {
+            cx.wake_waiting_services()
+        }
         Changed::ServiceAdded(key) => {
             cx.queue.push(Key::Service(key.clone()), Priority::Low);
             wake_addresses_of(cx, &key);
@@ -54,7 +58,11 @@ pub fn queue(cache: &Cache, cx: &mut Context, changed: Changed) -> Outdated {
                 wake_node(cache, cx, &name);
                 // A Service's condition says whether its holder has the exclusion label.
                 let held = cx.plans.naming(&name).filter(|spec| spec.is_holder(&name));
-                cx.queue.push_all(Key::Service, held.flat_map(|spec| spec.services()), Priority::Low);
+                cx.queue.push_all(
+                    Key::Service,
+                    held.flat_map(|spec| spec.services()),
+                    Priority::Low,
+                );
             }
             cx.queue.push(Key::CiliumNode(name.clone()), Priority::Urgent);
             cx.queue.push(Key::Node(name), Priority::Normal);
@@ -62,7 +70,9 @@ pub fn queue(cache: &Cache, cx: &mut Context, changed: Changed) -> Outdated {
         Changed::Report(change) => outdated.nodes = report(cache, cx, change),
         Changed::Agent { node, change } => outdated.nodes = agent(cache, cx, &node, change),
         Changed::CiliumNode { name, old } => {
-            if old.is_some() != cache.nodes.get(&name).is_some_and(|info| info.cilium_node.is_some()) {
+            if old.is_some()
+                != cache.nodes.get(&name).is_some_and(|info| info.cilium_node.is_some())
+            {
                 cx.wake_followed_addresses(cache, &name);
                 cx.queue.push(Key::Node(name.clone()), Priority::Normal);
             }
@@ -121,7 +131,8 @@ fn report(cache: &Cache, cx: &mut Context, change: ReportChange) -> bool {
 
 /// Returns whether the news of its agent changes what the node can be given.
 fn agent(cache: &Cache, cx: &mut Context, node: &str, change: AgentChange) -> bool {
-    let affects_scheduling = (change.is_heard && cx.health.hear_from(node)) || change.affects_scheduling;
+    let affects_scheduling =
+        (change.is_heard && cx.health.hear_from(node)) || change.affects_scheduling;
     if affects_scheduling {
         wake_node(cache, cx, node);
     }
@@ -147,9 +158,13 @@ fn pools(cache: &Cache, cx: &mut Context) {
     for pool in &cache.pools.all {
         // Only the control plane's and egress addresses come before the allocations that wait.
         let has_fixed = pool.spec().control_plane.is_some() || !pool.spec().egress.is_empty();
-        cx.queue.push(Key::Pool(pool.name().into()), if has_fixed { Priority::Urgent } else { Priority::Low });
+        cx.queue.push(
+            Key::Pool(pool.name().into()),
+            if has_fixed { Priority::Urgent } else { Priority::Low },
+        );
     }
-    let deleted: Vec<_> = cx.probe_ahead.pools().filter(|name| cache.pools.get(name).is_none()).cloned().collect();
+    let deleted: Vec<_> =
+        cx.probe_ahead.pools().filter(|name| cache.pools.get(name).is_none()).cloned().collect();
     for name in deleted {
         cx.queue.push_all(Key::Requests, &cx.probe_ahead.set(&name, Vec::new()), Priority::Low);
     }
