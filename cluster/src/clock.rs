@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::time::{Calendar, Time};
 
-/// It counts time spent suspended, so that a program notices having been paused.
+/// The clock counts time spent suspended, so that a program notices having been paused.
 #[derive(Clone, Copy)]
 pub struct Clock {
     start: Duration,
@@ -17,7 +17,8 @@ impl Clock {
         Self { start: since_boot() }
     }
 
-    /// The machine's date may be stepped at any time, so a program asks again in each turn of its loop.
+    /// The machine's date may be stepped at any time, so a program asks again in each turn of its
+    /// loop.
     pub fn calendar(&self) -> Calendar {
         let date = Timestamp::now();
         Calendar(date.checked_sub(self.now()).unwrap_or(date))
@@ -37,5 +38,8 @@ impl Clock {
 }
 
 pub fn since_boot() -> Duration {
-    nix::time::ClockId::CLOCK_BOOTTIME.now().map(Duration::from).expect("Linux has had CLOCK_BOOTTIME since 2.6.39")
+    nix::time::ClockId::CLOCK_BOOTTIME
+        .now()
+        .map(Duration::from)
+        .expect("Linux has had CLOCK_BOOTTIME since 2.6.39")
 }

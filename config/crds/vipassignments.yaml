@@ -64,9 +64,9 @@ spec:
                 - message: must be an IPv4 or IPv6 address
                   rule: isIP(self)
               draining:
-                description: >-
-                  Former holders that still serve their connections, the latest first. Each is
-                  also in `standbys` or `previous`.
+                description: |-
+                  Former holders that still serve their connections, the latest first. Each is also in
+                  `standbys` or `previous`.
                 items:
                   description: A former holder that still serves connections.
                   properties:
@@ -90,18 +90,20 @@ spec:
                 maxItems: 8
                 type: array
               freed:
-                description: >-
-                  The address has no owner any more. It stays reserved until the nodes in its
-                  plan have let go.
+                description: |-
+                  The address has no owner any more. The address stays reserved until the nodes in its plan
+                  have let go.
                 type: boolean
               holder:
-                description: The node that should have the address. Absent when no node is eligible.
+                description: >-
+                  The node that should have the address. The field is absent when no node is
+                  eligible.
                 maxLength: 253
                 nullable: true
                 type: string
               inherited:
-                description: >-
-                  Its Service had it from another load balancer, which is given longer to answer
+                description: |-
+                  The address's Service had it from another load balancer, which is given longer to answer
                   before a node first takes it.
                 type: boolean
               owners:
@@ -116,9 +118,9 @@ spec:
                 maxLength: 253
                 type: string
               previous:
-                description: >-
-                  Nodes that have left the plan, the last holder first. They still hear of
-                  changes to it.
+                description: |-
+                  Nodes that have left the plan, the last holder first. These nodes still hear of changes to
+                  it.
                 items:
                   maxLength: 253
                   type: string
@@ -132,9 +134,9 @@ spec:
                 - Egress
                 type: string
               requestedPool:
-                description: >-
-                  The pool that its Service named. The Service keeps the address for as long as
-                  it names this one.
+                description: |-
+                  The pool that its Service named. The Service keeps the address for as long as it names this
+                  one.
                 maxLength: 253
                 nullable: true
                 type: string
@@ -145,8 +147,8 @@ spec:
                   it.
                 properties:
                   advertisements:
-                    description: >-
-                      These replace the peers and attributes in `bgp`. With layer 2, the node that
+                    description: |-
+                      These advertisements replace the peers and attributes in `bgp`. With layer 2, the node that
                       has the address advertises them.
                     items:
                       description: One of a pool's `advertisements`, as it is in a plan.
@@ -163,7 +165,7 @@ spec:
                               nullable: true
                               type: integer
                             aggregationLengthV6:
-                              description: "The same for IPv6. Default: 128."
+                              description: "Announce the IPv6 prefix of this length. Default: 128."
                               format: int32
                               maximum: 128.0
                               minimum: 1.0
@@ -194,19 +196,20 @@ spec:
                               type: array
                             requireEndpoints:
                               description: |-
-                                Withdraw the route of a Service that has no ready endpoint, so that another site takes over. A Service with
-                                `externalTrafficPolicy: Local` always does that. Default: false.
+                                Withdraw the route of a Service that has no ready endpoint, so that another site takes over.
+                                A Service with `externalTrafficPolicy: Local` always does that. Default: false.
                               nullable: true
                               type: boolean
                             singleActive:
                               description: |-
-                                One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
-                                always have a single active node. Default: false, so that the router spreads traffic over all nodes.
+                                One node takes all of an address's traffic, and its standbys announce a worse path. Egress
+                                addresses always have a single active node. Default: false, so that the router spreads
+                                traffic over all nodes.
                               nullable: true
                               type: boolean
                           type: object
                         nodes:
-                          description: "The nodes that advertise in this way. Absent: all."
+                          description: "The nodes that advertise in this way. Default: all."
                           items:
                             type: string
                           nullable: true
@@ -215,8 +218,8 @@ spec:
                     type: array
                   announcers:
                     description: |-
-                      The ways in which the address is announced. Absent: `BGP` if `bgp` is present, and else `Layer2`. With `None` no node has
-                      it. An agent refuses a list that it does not support.
+                      The ways in which the address is announced. Default: `BGP` if `bgp` is present, and else
+                      `Layer2`. With `None` no node has it. An agent refuses a list that it does not support.
                     items:
                       maxLength: 32
                       type: string
@@ -253,7 +256,7 @@ spec:
                     nullable: true
                     type: integer
                   attach:
-                    description: "Where the holder puts the address. Absent: `Loopback`."
+                    description: "Where the holder puts the address. Default: `Loopback`."
                     enum:
                     - Loopback
                     - Link
@@ -272,7 +275,7 @@ spec:
                         nullable: true
                         type: integer
                       aggregationLengthV6:
-                        description: "The same for IPv6. Default: 128."
+                        description: "Announce the IPv6 prefix of this length. Default: 128."
                         format: int32
                         maximum: 128.0
                         minimum: 1.0
@@ -303,34 +306,36 @@ spec:
                         type: array
                       requireEndpoints:
                         description: |-
-                          Withdraw the route of a Service that has no ready endpoint, so that another site takes over. A Service with
-                          `externalTrafficPolicy: Local` always does that. Default: false.
+                          Withdraw the route of a Service that has no ready endpoint, so that another site takes over.
+                          A Service with `externalTrafficPolicy: Local` always does that. Default: false.
                         nullable: true
                         type: boolean
                       singleActive:
                         description: |-
-                          One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
-                          always have a single active node. Default: false, so that the router spreads traffic over all nodes.
+                          One node takes all of an address's traffic, and its standbys announce a worse path. Egress
+                          addresses always have a single active node. Default: false, so that the router spreads
+                          traffic over all nodes.
                         nullable: true
                         type: boolean
                     type: object
                   connections:
-                    description: >-
-                      What becomes of connections when the address moves. `replicate` is set only
-                      where it can work.
+                    description: |-
+                      What becomes of connections when the address moves. `replicate` is set only where it can
+                      work.
                     properties:
                       drainTimeout:
                         description: |-
-                          For how long after a planned move the old holder goes on serving the connections that it has. `0s` ends them with
-                          the move. Default: `1h`.
+                          For how long after a planned move the old holder goes on serving the connections that it
+                          has. `0s` ends them with the move. Default: `1h`.
                         maxLength: 12
                         nullable: true
                         pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                         type: string
                       replicate:
                         description: |-
-                          Copy connections to the standbys, so that they survive a crash of the holder. Pods on other nodes then see the
-                          address itself as their client, and the agents open a TCP port to each other. Default: false.
+                          Copy connections to the standbys, so that they survive a crash of the holder. Pods on other
+                          nodes then see the address itself as their client, and the agents open a TCP port to each
+                          other. Default: false.
                         nullable: true
                         type: boolean
                     type: object
@@ -379,7 +384,7 @@ spec:
                           type: string
                         type: array
                       namespaceSelector:
-                        description: "The pods' namespaces. Absent: all."
+                        description: "The pods' namespaces. Default: all."
                         nullable: true
                         properties:
                           matchExpressions:
@@ -423,7 +428,7 @@ spec:
                             type: object
                         type: object
                       podSelector:
-                        description: "The pods. Absent: all of those namespaces."
+                        description: "The pods. Default: all of those namespaces."
                         nullable: true
                         properties:
                           matchExpressions:
@@ -467,7 +472,7 @@ spec:
                             type: object
                         type: object
                       ports:
-                        description: "The ports that they send to. Absent: every port and protocol."
+                        description: "The ports that they send to. Default: every port and protocol."
                         items:
                           properties:
                             port:
@@ -495,7 +500,7 @@ spec:
                         minimum: 0.0
                         type: integer
                       sourcePorts:
-                        description: "The ports that they send from. Absent: any."
+                        description: "The ports that they send from. Default: any."
                         items:
                           properties:
                             port:
@@ -517,16 +522,16 @@ spec:
                           type: object
                         type: array
                       tag:
-                        description: >-
-                          The number by which other nodes tell the holder which address a packet is for.
-                          With 0 the traffic is dropped.
+                        description: |-
+                          The number by which other nodes tell the holder which address a packet is for. With 0 the
+                          traffic is dropped.
                         format: uint8
                         maximum: 255.0
                         minimum: 0.0
                         type: integer
                     type: object
                   failover:
-                    description: "The failover timers. Absent: the defaults."
+                    description: The failover timers. If the field is absent, the default timers apply.
                     properties:
                       interval:
                         default: 100ms
@@ -538,9 +543,9 @@ spec:
                         type: string
                       timeout:
                         default: 250ms
-                        description: >-
-                          Silence after which a standby takes over. It must be at least twice the
-                          interval. The default is `250ms`.
+                        description: |-
+                          Silence after which a standby takes over. The timeout must be at least twice the interval.
+                          The default is `250ms`.
                         maxLength: 12
                         pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                         type: string
@@ -589,8 +594,8 @@ spec:
                     type: boolean
                   interface:
                     description: |-
-                      The link on which the address is announced. `default`: that of the default route. Absent: the one whose subnet
-                      contains it.
+                      The link on which the address is announced. `default`: that of the default route. Default:
+                      the one whose subnet contains it.
                     nullable: true
                     type: string
                   kubeVipLabel:
@@ -641,7 +646,7 @@ spec:
                         type: object
                     type: object
                   nodeSelectors:
-                    description: They must also match one of these, if there are any.
+                    description: The nodes must also match one of these, if there are any.
                     items:
                       description: >-
                         A label selector is a label query over a set of resources. The result of
@@ -757,9 +762,9 @@ spec:
                         nullable: true
                         type: string
                       subnets:
-                        description: >-
-                          The VLAN's subnets. The node gets a route to each, so that it replies to their
-                          hosts directly. At most 8.
+                        description: |-
+                          The VLAN's subnets. The node gets a route to each, so that it replies to their hosts
+                          directly. At most 8.
                         items:
                           maxLength: 64
                           type: string
@@ -779,9 +784,9 @@ spec:
                 maxItems: 63
                 type: array
               successor:
-                description: >-
-                  The node that the address is about to move to. Set it to ask for a move; the
-                  operator clears it.
+                description: |-
+                  The node that the address is about to move to. Set it to ask for a move; the operator clears
+                  it.
                 maxLength: 253
                 nullable: true
                 type: string
@@ -795,8 +800,8 @@ spec:
                 type: integer
               unfenced:
                 description: |-
-                  A former holder whose label has not been removed yet, usually because the API server refuses changes to its Node. No
-                  node gets the label until it has been.
+                  A former holder whose label has not been removed yet, usually because the API server refuses
+                  changes to its Node. No node gets the label until it has been.
                 maxLength: 253
                 nullable: true
                 type: string
@@ -839,15 +844,17 @@ spec:
                 type: array
               conditions:
                 description: |-
-                  `Ready`: a client would be served. `PoliciesMatch`: Cilium can use the address for every policy that names it.
-                  The others are present only while they are false. `Reachable`: a node has the address, but has nothing to forward
-                  to or cannot be reached. `Protected`: no standby can take over quickly. `InPool`: no pool lists the address any
-                  more. `Stable`: moves are damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's
-                  connections. `Labelled`: the holder's Node cannot be labelled. `InUse`: no pod or policy uses an egress address.
-                  `KeepsConnections`: a planned move may end connections. `Replicated`: a crash would, in spite of `replicate`.
-                  `Enforced`: some of the selected traffic may leave with another source. `Leased`: the DHCP lease cannot be renewed.
-                  `Forwarded`: the router does not forward every port that UPnP asks for. `Advertised`: no router hears the
-                  pool's `advertisements`. `HostsReady`: a setting of a node is in the way.
+                  `Ready`: a client would be served. `PoliciesMatch`: Cilium can use the address for every
+                  policy that names it. The others are present only while they are false. `Reachable`: a node
+                  has the address, but has nothing to forward to or cannot be reached. `Protected`: no standby
+                  can take over quickly. `InPool`: no pool lists the address any more. `Stable`: moves are
+                  damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's connections.
+                  `Labelled`: the holder's Node cannot be labelled. `InUse`: no pod or policy uses an egress
+                  address. `KeepsConnections`: a planned move may end connections. `Replicated`: a crash
+                  would, in spite of `replicate`. `Enforced`: some of the selected traffic may leave with
+                  another source. `Leased`: the DHCP lease cannot be renewed. `Forwarded`: the router does not
+                  forward every port that UPnP asks for. `Advertised`: no router hears the pool's
+                  `advertisements`. `HostsReady`: a setting of a node is in the way.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -882,6 +889,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              conflictingMac:
+                description: |-
+                  The MAC of the host that answers for the address, while `Ready` has the reason
+                  `AddressInUse`.
+                nullable: true
+                pattern: ^[0-9a-f]{2}(:[0-9a-f]{2}){5}$
+                type: string
               draining:
                 additionalProperties:
                   description: What a draining node has counted.
@@ -910,7 +924,7 @@ spec:
                 nullable: true
                 type: string
               lease:
-                description: Present while something is wrong with the address's DHCP lease.
+                description: What is wrong with the address's DHCP lease, if anything is.
                 nullable: true
                 properties:
                   error:
@@ -927,9 +941,9 @@ spec:
                       rule: isIP(self)
                 type: object
               moves:
-                description: >-
-                  The last ten moves, the oldest first. A move is listed up to ten seconds late,
-                  when its cause is known.
+                description: |-
+                  The last ten moves, the oldest first. A move is listed up to ten seconds late, when its
+                  cause is known.
                 items:
                   properties:
                     cause:
@@ -939,9 +953,9 @@ spec:
                       description: The node that had it.
                       type: string
                     outage:
-                      description: >-
-                        For how long no node answered for the address, as the new holder saw it. Absent
-                        if it could not tell, as with BGP.
+                      description: |-
+                        For how long no node answered for the address, as the new holder saw it. The field is absent
+                        if that node could not tell, as with BGP.
                       maxLength: 12
                       nullable: true
                       pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
@@ -955,7 +969,7 @@ spec:
                       description: When the address moved.
                       type: string
                     to:
-                      description: The node that got it. Absent if none did.
+                      description: The node that got it. The field is absent if none did.
                       nullable: true
                       type: string
                   required:
@@ -976,15 +990,17 @@ spec:
                   type: string
                 type: array
               selectedPods:
-                description: How many pods leave with the address. Absent if it selects none by itself.
+                description: |-
+                  How many pods leave with the address. The count is absent if the address selects none by
+                  itself.
                 format: uint32
                 minimum: 0.0
                 nullable: true
                 type: integer
               standIn:
-                description: >-
-                  A standby's report that it has taken over. It counts only for the generation
-                  that it names.
+                description: |-
+                  A standby's report that it has taken over. The report counts only for the generation that it
+                  names.
                 nullable: true
                 properties:
                   contested:
@@ -1010,7 +1026,7 @@ spec:
                 nullable: true
                 properties:
                   afterSilence:
-                    description: The last holder had fallen silent. Otherwise it had let go.
+                    description: The last holder had fallen silent. With false, it had let go.
                     type: boolean
                   node:
                     description: The node that took the address.

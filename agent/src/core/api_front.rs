@@ -7,6 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use holdfast_cluster::metric::Metric;
 use holdfast_cluster::time::Time;
 use holdfast_crds::assignment::Backend;
+use holdfast_crds::bgp::Advertisement;
 use holdfast_crds::report::is_link_local;
 use holdfast_crds::{Address, VipAssignmentSpec};
 
@@ -121,9 +122,12 @@ impl ApiFront {
     /// Carries the handover on, and chooses the backends. Returns the control plane's addresses.
     pub fn update(&mut self, plans: &Plans, node: &mut LocalNode) -> Vec<Address> {
         let spec = |address| plans.spec(address);
+        let plain = Advertisement::default();
         let facts = |address| Facts {
             is_planned: spec(address).is_some_and(|spec| !spec.freed),
-            bgp: spec(address).and_then(|spec| spec.settings.bgp.as_ref()),
+            bgp: spec(address)
+                .filter(|spec| spec.settings.announce().is_routed())
+                .map(|spec| spec.settings.bgp.as_ref().unwrap_or(&plain)),
             is_advertised: !node.ownership().routed().advertised_to(address).is_empty(),
         };
         for event in self.handover.update_turns(facts, node.peers(), node.now(), &mut *self.locks) {

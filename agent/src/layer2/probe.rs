@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::Time;
-use holdfast_crds::{Address, Mac};
+use holdfast_crds::{Address, Mac, Problem, Reason};
 
 use super::sender::{Neighbour, Sender};
 use crate::model::action::Action;
@@ -174,7 +174,7 @@ pub enum Progress {
     },
     HeldByPeerNode(Mac),
     /// Something that is not Holdfast has it. The text says what, and how to cure that.
-    InUse(String),
+    InUse(Problem),
 }
 
 impl Probe {
@@ -430,12 +430,15 @@ impl Probe {
                 None if answers.probing => format!("{mac} is about to take {address}: {elsewhere}"),
                 _ => continue,
             };
-            return Some(Progress::InUse(message));
+            return Some(Progress::InUse(Problem {
+                host: Some(mac),
+                ..Reason::AddressInUse.because(message)
+            }));
         }
         self.answered_from_afar.then(|| {
-            Progress::InUse(format!(
+            Progress::InUse(Reason::AddressInUse.because(format!(
                 "a host behind a router answers pings for {address}: {elsewhere}"
-            ))
+            )))
         })
     }
 }

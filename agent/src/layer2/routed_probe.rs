@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use holdfast_cluster::time::{Time, Timers};
-use holdfast_crds::{Address, Reason};
+use holdfast_crds::Address;
 
 use super::probe::{Evidence, Probe, Progress, Question};
 use super::sender::{Neighbour, Sender};
@@ -75,8 +75,8 @@ impl RoutedProbes {
         let next = match probe.step(net) {
             Progress::WaitUntil(at) => return self.timers.set(address, at),
             Progress::Stale => now,
-            Progress::InUse(message) => {
-                let standing = Standing::Failing(Reason::AddressInUse.because(message));
+            Progress::InUse(problem) => {
+                let standing = Standing::Failing(problem);
                 if check.standing != standing {
                     check.standing = standing;
                     net.out.push_back(Action::Changed(address));

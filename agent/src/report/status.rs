@@ -273,6 +273,7 @@ fn step_up(facts: &Facts, status: &mut VipAssignmentStatus, link: &str, problem:
         status.conditions.retain(|said| said.kind != REACHABLE || said.is(Reason::NoEndpoint));
     }
     status.interface = Some(link.into());
+    status.conflicting_mac = None;
     let AddressReport { backends, lease, upnp, .. } = facts.extras.clone();
     let settings = &facts.assignment.spec.settings;
     status.backends = backends;
@@ -305,6 +306,7 @@ fn step_up(facts: &Facts, status: &mut VipAssignmentStatus, link: &str, problem:
 fn step_down(facts: &Facts, status: &mut VipAssignmentStatus, problem: &Problem) {
     status.holder = None;
     status.interface = None;
+    status.conflicting_mac = problem.host;
     status.backends.clear();
     failure(facts, problem).set(&mut status.conditions, facts.date);
 }

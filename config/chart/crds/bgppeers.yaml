@@ -41,7 +41,9 @@ spec:
             properties:
               address:
                 default: "fe80::"
-                description: "The router's address. Default: `fe80::`, which stands for whichever router is at the other end of `interface`."
+                description: |-
+                  The router's address. Default: `fe80::`, which stands for whichever router is at the other
+                  end of `interface`.
                 maxLength: 45
                 type: string
                 x-kubernetes-validations:
@@ -90,7 +92,9 @@ spec:
                 - message: receiveInterval must be between 10ms and 60s
                   rule: "!has(self.receiveInterval) || (duration(self.receiveInterval) >= duration('10ms') && duration(self.receiveInterval) <= duration('60s'))"
               gracefulRestart:
-                description: "How long the router keeps a node's routes while its agent restarts, such as `30s`. Default: not at all."
+                description: |-
+                  How long the router keeps a node's routes while its agent restarts, such as `30s`. Default:
+                  not at all.
                 maxLength: 12
                 nullable: true
                 pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
@@ -242,7 +246,9 @@ spec:
                 - message: must be an IPv4 or IPv6 address
                   rule: isIP(self)
               ttlSecurity:
-                description: "Send with a TTL of 255, and accept no other (RFC 5082). The router must do the same. Default: false."
+                description: |-
+                  Send with a TTL of 255, and accept no other (RFC 5082). The router must do the same.
+                  Default: false.
                 nullable: true
                 type: boolean
               vrf:
@@ -274,7 +280,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "`Ready` is true when all those nodes have a session. Otherwise it gives their last errors."
+                description: "`Ready` is true when all those nodes have a session. When false, it gives their last errors."
                 items:
                   description: One aspect of an object's state.
                   properties:

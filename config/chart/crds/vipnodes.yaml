@@ -37,7 +37,9 @@ spec:
             description: The node's links, as its agent finds them.
             properties:
               cilium:
-                description: "Whether the node's Cilium agent answers its health check. `Absent`: the node has no link `cilium_host`."
+                description: |-
+                  Whether the node's Cilium agent answers its health check. `Absent`: the node has no link
+                  `cilium_host`.
                 enum:
                 - Running
                 - Stopped
@@ -89,17 +91,18 @@ spec:
                 type: array
               findings:
                 description: |-
-                  The node's settings that would keep some kind of address from working. An assignment that one of them affects has
-                  it as a condition.
+                  The node's settings that would keep some kind of address from working. An assignment that
+                  one of them affects has it as a condition.
                 items:
                   properties:
                     affects:
                       description: |-
-                        The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`: those of them that belong to
-                        Services. `Gateway`: those whose pool has `gateways`. `LoadBalance`: the control plane's, with `loadBalance`.
-                        `Draining`: those that a former holder is draining. `Replication`: those whose pool has `connections.replicate`.
-                        `Egress`: those with which agents send pods' traffic out. `RoutingTable`: those of that mode. `Vlan`: those on the
-                        VLAN of `link`.
+                        The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`:
+                        those of them that belong to Services. `Gateway`: those whose pool has `gateways`.
+                        `LoadBalance`: the control plane's, with `loadBalance`. `Draining`: those that a former
+                        holder is draining. `Replication`: those whose pool has `connections.replicate`. `Egress`:
+                        those with which agents send pods' traffic out. `RoutingTable`: those of that mode. `Vlan`:
+                        those on the VLAN of `link`.
                       enum:
                       - Layer2
                       - Services
@@ -112,10 +115,10 @@ spec:
                       - Vlan
                       type: string
                     blocksTraffic:
-                      description: Whether clients go unserved. Otherwise only a feature is lost.
+                      description: Whether clients go unserved. If not, only a feature is lost.
                       type: boolean
                     family:
-                      description: "Only those of this family are affected. Absent: both."
+                      description: "Only addresses of this family are affected. Default: both."
                       enum:
                       - IPv4
                       - IPv6
@@ -123,7 +126,7 @@ spec:
                       nullable: true
                       type: string
                     link:
-                      description: "Only those on this link are affected. Absent: any link."
+                      description: "Only addresses on this link are affected. Default: any link."
                       nullable: true
                       type: string
                     message:
@@ -137,8 +140,8 @@ spec:
                 type: array
               firstOnLink:
                 description: |-
-                  Holdfast's addresses that come first in their family on their link. Cilium takes the first for the source of a
-                  policy that has no `egressIP`.
+                  Holdfast's addresses that come first in their family on their link. Cilium takes the first
+                  for the source of a policy that has no `egressIP`.
                 items:
                   maxLength: 45
                   type: string
@@ -152,8 +155,8 @@ spec:
                 type: boolean
               hostPorts:
                 description: |-
-                  The ports that pods have as `hostPort` on every address of the node. They are listed only beside kube-proxy in
-                  nftables mode, where they can take a Service's connections.
+                  The ports that pods have as `hostPort` on every address of the node. The ports are listed
+                  only beside kube-proxy in nftables mode, where they can take a Service's connections.
                 items:
                   properties:
                     port:
@@ -183,9 +186,9 @@ spec:
                 nullable: true
                 type: string
               leaseError:
-                description: >-
-                  When and why the API server last refused the agent's Lease. A change here shows
-                  that the agent is alive.
+                description: |-
+                  When and why the API server last refused the agent's Lease. A change here shows that the
+                  agent is alive.
                 nullable: true
                 type: string
               leases:
@@ -226,7 +229,7 @@ spec:
                       maxItems: 256
                       type: array
                     altNames:
-                      description: Its alternative names.
+                      description: The link's alternative names.
                       items:
                         type: string
                       maxItems: 256
@@ -248,16 +251,16 @@ spec:
                       description: Whether IPv6 is switched off on it.
                       type: boolean
                     mac:
-                      description: Its hardware address.
+                      description: The link's hardware address.
                       pattern: ^[0-9a-f]{2}(:[0-9a-f]{2}){5}$
                       type: string
                     name:
                       description: The link's name.
                       type: string
                     otherMacs:
-                      description: >-
-                        The other hardware addresses that its frames may come from, which are those of
-                        a bond's ports.
+                      description: |-
+                        The other hardware addresses that its frames may come from, which are those of a bond's
+                        ports.
                       items:
                         pattern: ^[0-9a-f]{2}(:[0-9a-f]{2}){5}$
                         type: string
@@ -283,9 +286,9 @@ spec:
                 maxItems: 256
                 type: array
               loopbackAddresses:
-                description: >-
-                  The addresses that other programs have put on `lo`. A Service gets one only by
-                  asking for it.
+                description: |-
+                  The addresses that other programs have put on `lo`. A Service gets one only by asking for
+                  it.
                 items:
                   maxLength: 45
                   type: string
@@ -325,9 +328,9 @@ spec:
                 maxItems: 256
                 type: array
               replication:
-                description: >-
-                  Present while the node is in the plan of an address whose connections are
-                  replicated.
+                description: |-
+                  The node's end of the replication channel, which is there while the node is in the plan of
+                  an address whose connections are replicated.
                 nullable: true
                 properties:
                   error:
@@ -351,9 +354,9 @@ spec:
                     maxItems: 256
                     type: array
                   overflowed:
-                    description: >-
-                      Whether it has had to leave connections out in the last five minutes, because a
-                      queue or its table was full.
+                    description: |-
+                      Whether it has had to leave connections out in the last five minutes, because a queue or its
+                      table was full.
                     type: boolean
                   port:
                     default: 0
@@ -364,16 +367,17 @@ spec:
                     type: integer
                   publicKey:
                     default: ""
-                    description: >-
-                      The agent's Ed25519 key, as a SubjectPublicKeyInfo in Base64. Empty if it has
-                      none.
+                    description: |-
+                      The agent's Ed25519 key, as a SubjectPublicKeyInfo in Base64. The key is empty if the agent
+                      has none.
                     maxLength: 128
                     type: string
                 type: object
               serviceProxy:
                 description: |-
-                  What forwards Services' traffic on the node. `Other`: no health endpoint answers, and nothing shows that forwarding
-                  is broken. `Failing`: a health check fails. `Absent`: none answers, and nor does a cluster IP.
+                  What forwards Services' traffic on the node. `Other`: no health endpoint answers, and
+                  nothing shows that forwarding is broken. `Failing`: a health check fails. `Absent`: none
+                  answers, and nor does a cluster IP.
                 enum:
                 - KubeProxy
                 - Cilium
@@ -406,9 +410,9 @@ spec:
                 maxItems: 256
                 type: array
               takenOver:
-                description: >-
-                  The addresses that this node has just taken over in large numbers, and whose
-                  assignments do not name it yet.
+                description: |-
+                  The addresses that this node has just taken over in large numbers, and whose assignments do
+                  not name it yet.
                 items:
                   description: >-
                     Addresses that a standby has taken from one silent holder, while a witness
@@ -430,7 +434,9 @@ spec:
                 maxItems: 256
                 type: array
               unreachableAddresses:
-                description: Those of other nodes' `unwatchedAddresses` that have stopped answering this one.
+                description: >-
+                  The entries of other nodes' `unwatchedAddresses` that have stopped answering
+                  this one.
                 items:
                   maxLength: 45
                   type: string
@@ -440,9 +446,9 @@ spec:
                 maxItems: 256
                 type: array
               unstableLinks:
-                description: >-
-                  The links on which holders keep falling silent for a moment, so that this node
-                  waits longer before it takes over.
+                description: |-
+                  The links on which holders keep falling silent for a moment, so that this node waits longer
+                  before it takes over.
                 items:
                   properties:
                     longestSilence:
@@ -460,9 +466,9 @@ spec:
                 maxItems: 256
                 type: array
               unwatchedAddresses:
-                description: >-
-                  This node's own addresses on the links where it holds a VIP that has no
-                  standby. Two other nodes ping them.
+                description: |-
+                  This node's own addresses on the links where it holds a VIP that has no standby. Two other
+                  nodes ping them.
                 items:
                   maxLength: 45
                   type: string
@@ -541,9 +547,9 @@ spec:
                           nullable: true
                           type: string
                         subnets:
-                          description: >-
-                            The VLAN's subnets. The node gets a route to each, so that it replies to their
-                            hosts directly. At most 8.
+                          description: |-
+                            The VLAN's subnets. The node gets a route to each, so that it replies to their hosts
+                            directly. At most 8.
                           items:
                             maxLength: 64
                             type: string
@@ -561,9 +567,9 @@ spec:
                 maxItems: 64
                 type: array
               spares:
-                description: >-
-                  The addresses that the next Services will probably get on this node. The agent
-                  probes for them ahead of need.
+                description: |-
+                  The addresses that the next Services will probably get on this node. The agent probes for
+                  them ahead of need.
                 items:
                   properties:
                     address:

@@ -42,8 +42,8 @@ spec:
             properties:
               addresses:
                 description: |-
-                  Addresses for Services, IPv4 and IPv6 mixed: CIDRs (`192.0.2.64/27`), ranges (`192.0.2.200-192.0.2.210`)
-                  and single addresses. At most 1,024 entries, each of any size.
+                  Addresses for Services, IPv4 and IPv6 mixed: CIDRs (`192.0.2.64/27`), ranges
+                  (`192.0.2.200-192.0.2.210`) and single addresses. At most 1,024 entries, each of any size.
                 items:
                   maxLength: 128
                   type: string
@@ -51,8 +51,9 @@ spec:
                 type: array
               advertisements:
                 description: |-
-                  Several ways in which Services' addresses are told to routers. They replace the peers and attributes in `bgp`. With
-                  `mode: Layer2`, the holder advertises an address as well as answering for it. At most 16.
+                  Several ways in which Services' addresses are told to routers. The entries replace the peers
+                  and attributes in `bgp`. With `mode: Layer2`, the holder advertises an address as well as
+                  answering for it. At most 16.
                 items:
                   description: One of a pool's `advertisements`.
                   properties:
@@ -64,16 +65,16 @@ spec:
                       nullable: true
                       type: integer
                     aggregationLengthV6:
-                      description: "The same for IPv6. Default: 128."
+                      description: "Announce the IPv6 prefix of this length. Default: 128."
                       format: int32
                       maximum: 128.0
                       minimum: 1.0
                       nullable: true
                       type: integer
                     communities:
-                      description: >-
-                        As in `bgp`. A prefix that several advertisements give one peer has the
-                        communities of all of them.
+                      description: |-
+                        As in `bgp`. A prefix that several advertisements give one peer has the communities of all
+                        of them.
                       items:
                         maxLength: 40
                         type: string
@@ -148,8 +149,9 @@ spec:
                 type: array
               arpRateLimit:
                 description: |-
-                  The most ARP packets that an agent sends on the pool's link in any second, for switches with Dynamic
-                  ARP Inspection. It comes before the failover time. Of several pools on a link, the lowest applies.
+                  The most ARP packets that an agent sends on the pool's link in any second, for switches with
+                  Dynamic ARP Inspection. The limit comes before the failover time. Of several pools on a
+                  link, the lowest applies.
                 format: int32
                 maximum: 10000.0
                 minimum: 3.0
@@ -157,8 +159,9 @@ spec:
                 type: integer
               attach:
                 description: |-
-                  Where the holder puts an address. Default: `Loopback`. Cilium needs `Link` for IPv6 egress. An address on the
-                  link may be taken by kubelet for the node's IP, and by Cilium for the source of all pods.
+                  Where the holder puts an address. Default: `Loopback`. Cilium needs `Link` for IPv6 egress.
+                  An address on the link may be taken by kubelet for the node's IP, and by Cilium for the
+                  source of all pods.
                 enum:
                 - Loopback
                 - Link
@@ -166,7 +169,9 @@ spec:
                 nullable: true
                 type: string
               autoAssign:
-                description: "With false, only Services that ask for the pool or one of its addresses get one. Default: true."
+                description: |-
+                  With false, only Services that ask for the pool or one of its addresses get one. Default:
+                  true.
                 nullable: true
                 type: boolean
               bgp:
@@ -181,7 +186,7 @@ spec:
                     nullable: true
                     type: integer
                   aggregationLengthV6:
-                    description: "The same for IPv6. Default: 128."
+                    description: "Announce the IPv6 prefix of this length. Default: 128."
                     format: int32
                     maximum: 128.0
                     minimum: 1.0
@@ -212,14 +217,15 @@ spec:
                     type: array
                   requireEndpoints:
                     description: |-
-                      Withdraw the route of a Service that has no ready endpoint, so that another site takes over. A Service with
-                      `externalTrafficPolicy: Local` always does that. Default: false.
+                      Withdraw the route of a Service that has no ready endpoint, so that another site takes over.
+                      A Service with `externalTrafficPolicy: Local` always does that. Default: false.
                     nullable: true
                     type: boolean
                   singleActive:
                     description: |-
-                      One node takes all of an address's traffic, and its standbys announce a worse path. Egress addresses
-                      always have a single active node. Default: false, so that the router spreads traffic over all nodes.
+                      One node takes all of an address's traffic, and its standbys announce a worse path. Egress
+                      addresses always have a single active node. Default: false, so that the router spreads
+                      traffic over all nodes.
                     nullable: true
                     type: boolean
                 type: object
@@ -229,16 +235,17 @@ spec:
                 properties:
                   drainTimeout:
                     description: |-
-                      For how long after a planned move the old holder goes on serving the connections that it has. `0s` ends them with
-                      the move. Default: `1h`.
+                      For how long after a planned move the old holder goes on serving the connections that it
+                      has. `0s` ends them with the move. Default: `1h`.
                     maxLength: 12
                     nullable: true
                     pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                     type: string
                   replicate:
                     description: |-
-                      Copy connections to the standbys, so that they survive a crash of the holder. Pods on other nodes then see the
-                      address itself as their client, and the agents open a TCP port to each other. Default: false.
+                      Copy connections to the standbys, so that they survive a crash of the holder. Pods on other
+                      nodes then see the address itself as their client, and the agents open a TCP port to each
+                      other. Default: false.
                     nullable: true
                     type: boolean
                 type: object
@@ -246,7 +253,7 @@ spec:
                 - message: drainTimeout must be at most 168h
                   rule: "!has(self.drainTimeout) || duration(self.drainTimeout) <= duration('168h')"
               controlPlane:
-                description: The address of the Kubernetes API. It need not lie inside `addresses`.
+                description: The address of the Kubernetes API. The address need not lie inside `addresses`.
                 nullable: true
                 properties:
                   addresses:
@@ -272,8 +279,8 @@ spec:
                     type: boolean
                   port:
                     description: |-
-                      The port on which clients reach the API at the address. Without `loadBalance` it is the API servers' own.
-                      Default: the port that the API servers advertise.
+                      The port on which clients reach the API at the address. Without `loadBalance` it is the API
+                      servers' own. Default: the port that the API servers advertise.
                     format: int32
                     maximum: 65535.0
                     minimum: 1.0
@@ -288,21 +295,22 @@ spec:
                 type: object
               dhcp:
                 description: |-
-                  Services lease their addresses from the DHCP server of the pool's link. `{}` switches that on. If `addresses` has any
-                  of a family, only Services that ask for `0.0.0.0` or `::` lease one.
+                  Services lease their addresses from the DHCP server of the pool's link. `{}` switches that
+                  on. If `addresses` has any of a family, only Services that ask for `0.0.0.0` or `::` lease
+                  one.
                 nullable: true
                 properties:
                   ownMac:
                     description: |-
-                      Send DHCP frames from the Service's own MAC, for switches whose DHCP snooping compares it with the one inside the
-                      message. Default: false, so every frame has the node's MAC.
+                      Send DHCP frames from the Service's own MAC, for switches whose DHCP snooping compares it
+                      with the one inside the message. Default: false, so every frame has the node's MAC.
                     nullable: true
                     type: boolean
                 type: object
               egress:
                 description: |-
-                  Source addresses for pods' traffic out of the cluster. They need not lie inside `addresses` and are never given
-                  to a Service. At most 256.
+                  Source addresses for pods' traffic out of the cluster. The addresses need not lie inside
+                  `addresses` and are never given to a Service. At most 256.
                 items:
                   properties:
                     address:
@@ -312,7 +320,9 @@ spec:
                       maxLength: 64
                       type: string
                     destinations:
-                      description: "Only traffic to these networks or addresses does. Default: everything outside the cluster. At most 256."
+                      description: |-
+                        Only traffic to these networks or addresses does. Default: everything outside the cluster.
+                        At most 256.
                       items:
                         maxLength: 64
                         type: string
@@ -375,8 +385,8 @@ spec:
                           type: object
                       type: object
                     nodeSelector:
-                      description: >-
-                        The nodes that may hold this address. It replaces the pool's `nodeSelector` and
+                      description: |-
+                        The nodes that may hold this address. The selector replaces the pool's `nodeSelector` and
                         `nodeSelectors`.
                       nullable: true
                       properties:
@@ -465,7 +475,9 @@ spec:
                           type: object
                       type: object
                     ports:
-                      description: "Only traffic to these ports leaves with the address. Default: every port and protocol. At most 64."
+                      description: |-
+                        Only traffic to these ports leaves with the address. Default: every port and protocol. At
+                        most 64.
                       items:
                         properties:
                           port:
@@ -517,9 +529,9 @@ spec:
                     type: string
                   timeout:
                     default: 250ms
-                    description: >-
-                      Silence after which a standby takes over. It must be at least twice the
-                      interval. The default is `250ms`.
+                    description: |-
+                      Silence after which a standby takes over. The timeout must be at least twice the interval.
+                      The default is `250ms`.
                     maxLength: 12
                     pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
                     type: string
@@ -539,8 +551,8 @@ spec:
                 type: boolean
               gateways:
                 description: |-
-                  The router of the pool's subnet, one per family. Replies from the pool's addresses leave through it,
-                  whatever the node's default route is.
+                  The router of the pool's subnet, one per family. Replies from the pool's addresses leave
+                  through it, whatever the node's default route is.
                 items:
                   maxLength: 64
                   type: string
@@ -548,29 +560,32 @@ spec:
                 type: array
               ignoreCordon:
                 description: |-
-                  Treat a cordoned node like any other. Default: false, so it gets no addresses and hands over those that another
-                  node can take.
+                  Treat a cordoned node like any other. Default: false, so it gets no addresses and hands over
+                  those that another node can take.
                 nullable: true
                 type: boolean
               interface:
                 description: |-
-                  The link on which addresses are announced, by its name or an alternative name. `default` is the link of the default
-                  route. Default: the link whose subnet contains the address, or `default` if no node has that subnet.
+                  The link on which addresses are announced, by its name or an alternative name. `default` is
+                  the link of the default route. Default: the link whose subnet contains the address, or
+                  `default` if no node has that subnet.
                 maxLength: 127
                 minLength: 1
                 nullable: true
                 type: string
               maxPerNode:
-                description: >-
-                  The most addresses of this pool that the operator places on one node. A
-                  takeover may exceed it.
+                description: |-
+                  The most addresses of this pool that the operator places on one node. A takeover may exceed
+                  it.
                 format: int32
                 maximum: 2000.0
                 minimum: 1.0
                 nullable: true
                 type: integer
               mode:
-                description: "How addresses are announced: by ARP and NDP, to routers, through a routing daemon on the node, or not at all. Default: `Layer2`."
+                description: |-
+                  How addresses are announced: by ARP and NDP, to routers, through a routing daemon on the
+                  node, or not at all. Default: `Layer2`.
                 enum:
                 - Layer2
                 - BGP
@@ -581,8 +596,8 @@ spec:
                 type: string
               namespaceSelector:
                 description: |-
-                  Only Services in namespaces with these labels may use the pool. Every namespace has the label
-                  `kubernetes.io/metadata.name`.
+                  Only Services in namespaces with these labels may use the pool. Every namespace has the
+                  label `kubernetes.io/metadata.name`.
                 nullable: true
                 properties:
                   matchExpressions:
@@ -680,7 +695,9 @@ spec:
                 nullable: true
                 type: boolean
               nodeSelector:
-                description: "Only nodes with these labels hold the pool's addresses, the control plane's aside. Default: every node."
+                description: |-
+                  Only nodes with these labels hold the pool's addresses, the control plane's aside. Default:
+                  every node.
                 nullable: true
                 properties:
                   matchExpressions:
@@ -844,8 +861,8 @@ spec:
                 type: array
               priority:
                 description: |-
-                  Of the pools that admit a Service, the one with the lowest priority is used first. Pools with none come
-                  last, and ties go by name.
+                  Of the pools that admit a Service, the one with the lowest priority is used first. Pools
+                  with none come last, and ties go by name.
                 format: int32
                 maximum: 2147483647.0
                 minimum: 0.0
@@ -853,8 +870,9 @@ spec:
                 type: integer
               probeAhead:
                 description: |-
-                  Keep probing for the next free address of each family, so that a new Service need not wait half a second. That takes
-                  ten broadcasts in seven seconds for each. Default: true, unless there is an `arpRateLimit`.
+                  Keep probing for the next free address of each family, so that a new Service need not wait
+                  half a second. That takes ten broadcasts in seven seconds for each. Default: true, unless
+                  there is an `arpRateLimit`.
                 nullable: true
                 type: boolean
               rebalance:
@@ -988,13 +1006,15 @@ spec:
                 nullable: true
                 type: boolean
               upnp:
-                description: "Let Services with the annotation `holdfast.dev/upnp: \"true\"` have the router forward their ports. Default: false."
+                description: |-
+                  Let Services with the annotation `holdfast.dev/upnp: "true"` have the router forward their
+                  ports. Default: false.
                 nullable: true
                 type: boolean
               vlan:
-                description: >-
-                  Announce on this VLAN. The agents make its link, `holdfast.ID`, and remove it
-                  when no address needs it.
+                description: |-
+                  Announce on this VLAN. The agents make its link, `holdfast.ID`, and remove it when no
+                  address needs it.
                 nullable: true
                 properties:
                   id:
@@ -1010,9 +1030,9 @@ spec:
                     nullable: true
                     type: string
                   subnets:
-                    description: >-
-                      The VLAN's subnets. The node gets a route to each, so that it replies to their
-                      hosts directly. At most 8.
+                    description: |-
+                      The VLAN's subnets. The node gets a route to each, so that it replies to their hosts
+                      directly. At most 8.
                     items:
                       maxLength: 64
                       type: string
@@ -1083,14 +1103,14 @@ spec:
                 x-kubernetes-list-type: map
               free:
                 default: ""
-                description: >-
-                  How many addresses Services can still get. It is text because an IPv6 pool can
-                  exceed 64 bits.
+                description: |-
+                  How many addresses Services can still get. The count is text because an IPv6 pool can exceed
+                  64 bits.
                 type: string
               recentlyFreed:
                 description: |-
-                  The addresses that Services have given back, the oldest first. They are used again in this order, after all others.
-                  At most 1,024.
+                  The addresses that Services have given back, the oldest first. These addresses are used
+                  again in this order, after all others. At most 1,024.
                 items:
                   maxLength: 45
                   type: string
@@ -1106,8 +1126,8 @@ spec:
                 type: integer
               usedElsewhere:
                 description: |-
-                  The addresses that were passed over because another host answered for them. They are tried again when no other
-                  address is left. At most 256.
+                  The addresses that were passed over because another host answered for them. These addresses
+                  are tried again when no other address is left. At most 256.
                 items:
                   properties:
                     address:

@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// It holds no empty set, so its keys are exactly those that have a value.
+/// An index holds no empty set, so its keys are exactly those that have a value.
 pub struct Index<K, V>(BTreeMap<K, BTreeSet<V>>);
 
 impl<K, V> Default for Index<K, V> {
@@ -28,7 +28,10 @@ impl<K: Ord + Clone, V: Ord> Index<K, V> {
         }
     }
 
-    pub fn get<Q: Ord + ?Sized>(&self, key: &Q) -> impl ExactSizeIterator<Item = &V> + use<'_, K, V, Q>
+    pub fn get<Q: Ord + ?Sized>(
+        &self,
+        key: &Q,
+    ) -> impl ExactSizeIterator<Item = &V> + use<'_, K, V, Q>
     where
         K: Borrow<Q>,
     {

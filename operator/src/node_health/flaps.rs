@@ -1,10 +1,11 @@
-//! How often a node has failed lately. One that keeps failing waits longer and longer before addresses return to it.
+//! How often a node has failed lately. One that keeps failing waits longer and longer before
+//! addresses return to it.
 
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
 
-/// The wait after the second failure. It doubles with each further one.
+/// The wait after the second failure. The wait doubles with each further one.
 const FIRST_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_WAIT: Duration = Duration::from_secs(16 * 60);
 /// A node that has not failed for this long after its wait starts afresh.
@@ -14,7 +15,8 @@ const FORGIVEN_AFTER: Duration = Duration::from_secs(10 * 60);
 pub struct Flaps {
     pub failures: u32,
     wait_ends: Time,
-    /// It has got no address since its last failure, so any further takeover from it is part of that failure.
+    /// The node has got no address since its last failure, so any further takeover from it is part
+    /// of that failure.
     is_down: bool,
 }
 
@@ -24,9 +26,12 @@ impl Flaps {
         if std::mem::replace(&mut self.is_down, true) {
             return false;
         }
-        self.failures = if now < self.wait_ends + FORGIVEN_AFTER { self.failures.saturating_add(1) } else { 1 };
+        self.failures =
+            if now < self.wait_ends + FORGIVEN_AFTER { self.failures.saturating_add(1) } else { 1 };
         let wait = match self.failures.checked_sub(2) {
-            Some(doublings) => FIRST_WAIT.saturating_mul(2_u32.saturating_pow(doublings)).min(LONGEST_WAIT),
+            Some(doublings) => {
+                FIRST_WAIT.saturating_mul(2_u32.saturating_pow(doublings)).min(LONGEST_WAIT)
+            }
             None => Duration::ZERO,
         };
         self.wait_ends = now + wait;
@@ -37,7 +42,7 @@ impl Flaps {
         self.is_down = false;
     }
 
-    /// Absent unless the node is waiting.
+    /// When the node's wait ends, if it is waiting.
     pub fn wait_ends(self, now: Time) -> Option<Time> {
         Some(self.wait_ends).filter(|end| now < *end)
     }
@@ -48,12 +53,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_wait_begins_with_the_second_failure_and_doubles_until_the_node_has_been_sound_for_a_while() {
-        let (mut flaps, at) = (Flaps::default(), Time::from_secs);
-        // When a standby takes over, whether the node had got an address before that, and the wait. Times are in seconds.
-        for (now, had_gained, wait) in
-            [(10, true, 0), (20, false, 0), (30, true, 30), (70, true, 60), (729, true, 120), (1449, true, 0)]
-        {
+    fn the_wait_begins_with_the_second_failure_and_doubles_until_the_node_has_been_sound_for_a_while()
+     {
+        let mut flaps = Flaps::default();
+        let at = Time::from_secs;
+        // When a standby takes over, whether the node had got an address before that, and the wait.
+        // Times are in seconds.
+        for (now, had_gained, wait) in [
+            (10, true, 0),
+            (20, false, 0),
+            (30, true, 30),
+            (70, true, 60),
+            (729, true, 120),
+            (1449, true, 0),
+        ] {
             if had_gained {
                 flaps.gain_address();
             }

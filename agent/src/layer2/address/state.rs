@@ -327,8 +327,8 @@ impl VipInstance {
             Progress::WaitUntil(at) => self.timer = Some(at),
             Progress::Stale => self.check_uplink(cx),
             Progress::HeldByPeerNode(mac) => self.follow(mac, None, cx),
-            Progress::InUse(message) => {
-                self.problem = Some(Reason::AddressInUse.because(message));
+            Progress::InUse(problem) => {
+                self.problem = Some(problem);
                 self.history.is_clusters_own = false;
                 self.wait(IN_USE_PAUSE, cx);
             }
