@@ -193,6 +193,7 @@ fn decode_icmp6(payload: &[u8]) -> Option<Body> {
         || code != 0
         || sum != u16::from_be_bytes([high, low])
         || source.is_multicast()
+        || target.is_multicast()
     {
         return None;
     }
@@ -279,6 +280,12 @@ mod tests {
         let mut bytes = encode(Frame { from: Mac([2; 6]), to: Mac::BROADCAST, body });
         bytes[14 + 7] = 254;
         assert_eq!(decode(&bytes), None);
+    }
+
+    #[test]
+    fn a_solicitation_for_a_multicast_address_is_ignored() {
+        let body = Body::Solicit { target: "ff02::1".parse().unwrap(), asker: None };
+        assert_eq!(decode(&encode(Frame { from: Mac([2; 6]), to: Mac::BROADCAST, body })), None);
     }
 
     proptest! {
