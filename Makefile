@@ -23,7 +23,7 @@ export CARGO_TARGET_$(shell echo $(TRIPLE) | tr a-z- A-Z_)_LINKER ?= $(MACHINE)-
 endif
 export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/holdfast/tools/bin
 
-.PHONY: help demo test test-upgrade test-kubeadm test-cni test-kernels test-cilium test-migration lint simulate replay bench soak image quick-image dist generate tools build release
+.PHONY: help demo test test-upgrade test-kubeadm test-cni test-kernels test-cilium test-migration lint fuzz simulate replay bench soak image quick-image dist generate tools build release
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -72,12 +72,19 @@ test-migration: tools ## Run docs/migrating.md against the real MetalLB, from th
 lint: ## Check format, lints, licences, scripts, the chart and the workflow
 	@scripts/tools.sh lint
 	cargo fmt --all --check
+	cargo fmt --manifest-path agent/fuzz/Cargo.toml --check
 	cargo clippy --workspace --all-targets -- --deny warnings
 	cargo clippy --workspace --test upgrade --test kubeadm --test kernels --test cilium --test migration -- --deny warnings
 	cargo-deny --log-level error check licenses sources bans
 	shellcheck .ci/run scripts/*.sh e2e/kubeadm/* e2e/kernels/* e2e/cilium/* e2e/cni/*
 	helm lint --quiet --kube-version 1.31.0 config/chart
 	actionlint
+
+# The parsers have no unsafe code, so they need no sanitizer, and stable Rust will do.
+fuzz: ## Fuzz each parser that reads the network for five minutes. ONLY=target runs one. It needs cargo-fuzz
+	cd agent && for target in $(or $(ONLY),$$(cargo fuzz list)); do \
+		cargo fuzz run --release --sanitizer none --codegen-units 16 $$target -- -max_total_time=300 -timeout=10 || exit; \
+	done
 
 simulate: release ## Run 100,000 random schedules in virtual time. FIRST and COUNT choose others
 	$(RELEASE)/holdfast-lab simulate $(FIRST:%=--first %) $(COUNT:%=--count %)
