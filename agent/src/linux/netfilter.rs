@@ -40,7 +40,7 @@ impl Message {
         message
     }
 
-    fn encode(&self, sequence: u32, acknowledge: bool, to: &mut Vec<u8>) {
+    pub fn encode(&self, sequence: u32, acknowledge: bool, to: &mut Vec<u8>) {
         let mut packet = NetlinkMessage::from(self.content.clone());
         packet.header.flags = NLM_F_REQUEST | self.flags | if acknowledge { NLM_F_ACK } else { 0 };
         packet.header.sequence_number = sequence;

@@ -210,3 +210,54 @@ fn replicate(table: Table, family: Family, outward: &BTreeSet<LinkId>, all: &mut
         ]);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use holdfast_crds::Mac;
+    use insta::assert_snapshot;
+
+    use super::*;
+    use crate::linux::firewall::text::{render, with_elements};
+    use crate::model::connections::Hop;
+
+    /// The start of the addresses of each family.
+    const NETWORKS: [&str; 2] = ["192.0.2.", "2001:db8::"];
+
+    fn table_text(network: &str, layout: &Layout, rules: &ConnectionRules) -> String {
+        let address: Address = format!("{network}64").parse().unwrap();
+        let table = Table { family: protocol_family(address.family()), name: NAME };
+        render(&with_elements(table, define(table, layout), elements(address, rules)))
+    }
+
+    #[test]
+    fn packets_of_unknown_connections_go_down_the_drain_chain() {
+        let mut text = String::new();
+        // This node is in the middle of the IPv4 chain, and at the end of the IPv6 chain.
+        for (network, next) in NETWORKS.into_iter().zip([Some(3), None]) {
+            let hop = |node: u8| Hop {
+                link: 2,
+                ip: format!("{network}{node}").parse().unwrap(),
+                mac: Mac([2, 0, 0, 0, 0, node]),
+            };
+            let chain = DrainChain {
+                entries: [2].into_iter().chain(next).map(hop).collect(),
+                upstream: vec![hop(2).mac],
+                next: next.map(hop),
+            };
+            // The hash differs between machines and between releases of Rust.
+            let name = name_of(&chain);
+            let layout = Layout { chains: [chain.clone()].into(), outward: None };
+            let rules = ConnectionRules { chain: Some(chain), ..ConnectionRules::default() };
+            text += &table_text(network, &layout, &rules).replace(&name, "drain-HASH");
+        }
+        assert_snapshot!("drain_chain", text);
+    }
+
+    #[test]
+    fn replicated_connections_get_the_address_as_their_source() {
+        let layout = Layout { chains: BTreeSet::new(), outward: Some([2].into()) };
+        let rules = ConnectionRules { chain: None, translates: true, awaits_copies: true };
+        let tables = NETWORKS.map(|network| table_text(network, &layout, &rules));
+        assert_snapshot!("replication", tables.concat());
+    }
+}

@@ -13,6 +13,8 @@ mod others;
 mod ping_gate;
 mod rule;
 mod ruleset;
+#[cfg(test)]
+mod text;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;

@@ -94,3 +94,18 @@ fn define(table: Table, _: &()) -> Definition {
     }
     all
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::linux::firewall::text::{render, with_elements};
+
+    #[test]
+    fn an_agents_ping_passes_only_while_the_address_is_held() {
+        let filter = PortFilter { gates_pings: true, ..PortFilter::default() };
+        let gated =
+            ["192.0.2.64", "2001:db8::64"].map(|text| elements(text.parse().unwrap(), &filter));
+        let all = with_elements(TABLE, define(TABLE, &()), gated.concat());
+        insta::assert_snapshot!("ping_gate", render(&all));
+    }
+}

@@ -228,3 +228,63 @@ pub fn arp_table(table: Table, _: &()) -> Definition {
         rules: rules.map(|rule| table.rule("arriving", rule)).into(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use insta::assert_snapshot;
+
+    use super::*;
+    use crate::linux::firewall::text::{render, with_elements};
+
+    const TABLE: Table = Table { family: libc::NFPROTO_INET, name: "holdfast" };
+
+    fn addresses() -> [Address; 2] {
+        ["192.0.2.64", "2001:db8::64"].map(|text| text.parse().unwrap())
+    }
+
+    #[test]
+    fn the_port_filter_passes_only_open_ports_replies_and_icmp() {
+        let ports = vec![
+            Port { port: 443, protocol: Protocol::Tcp },
+            Port { port: 53, protocol: Protocol::Udp },
+        ];
+        let filter = PortFilter { ports: Some(ports), ..PortFilter::default() };
+        let elements = addresses().map(|address| ip_elements(address, &filter)).concat();
+        let all = with_elements(TABLE, ip_table(TABLE, &Layout::default()), elements);
+        assert_snapshot!("port_filter", render(&all));
+    }
+
+    #[test]
+    fn replies_get_the_mark_of_their_gateway() {
+        let mut all = Definition::default();
+        mark_replies(TABLE, &Family::ALL, &mut all);
+        for (place, address) in addresses().into_iter().enumerate() {
+            let filter = PortFilter { gateway: Some(place), ..PortFilter::default() };
+            all = with_elements(TABLE, all, ip_elements(address, &filter));
+        }
+        assert_snapshot!("reply_marks", render(&all));
+    }
+
+    #[test]
+    fn the_load_balancer_gives_each_backend_its_turn() {
+        let balancer = |front: &str, backends: &[&str]| Balancer {
+            front: front.parse().unwrap(),
+            backends: backends.iter().map(|backend| backend.parse().unwrap()).collect(),
+        };
+        let balancers = [
+            balancer("192.0.2.40:443", &["192.0.2.1:6443", "192.0.2.2:6443", "192.0.2.3:6443"]),
+            balancer("[2001:db8::40]:443", &["[2001:db8::1]:6443"]),
+        ];
+        let mut all = Definition::default();
+        balance(TABLE, &balancers, &mut all);
+        assert_snapshot!("load_balancer", render(&all));
+    }
+
+    #[test]
+    fn arp_requests_pass_only_on_the_link_of_the_address() {
+        let table = Table { family: libc::NFPROTO_ARP, ..TABLE };
+        let filter = PortFilter { link: Some(2), ..PortFilter::default() };
+        let elements = addresses().map(|address| arp_elements(address, &filter)).concat();
+        assert_snapshot!("arp", render(&with_elements(table, arp_table(table, &()), elements)));
+    }
+}
