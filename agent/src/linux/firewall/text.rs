@@ -324,7 +324,7 @@ impl RuleText<'_> {
                 let left = self.take(attributes.number(1)?);
                 let operator = word(attributes.number(2)?, "0=== 1=!= 2=< 3=<= 4=> 5=>=");
                 let right = left.format().show(&attributes.data(3)?);
-                format!("{} {operator} {right}", left.show(Format::Bytes)).replace(" == ", " ")
+                format!("{} {operator} {right}", left.show(Format::Bytes))
             }
             "lookup" => self.lookup(attributes)?,
             "nat" => {
@@ -496,6 +496,6 @@ mod tests {
         let table = Table { family: libc::NFPROTO_INET, name: "test" };
         let rules = vec![table.rule("chain", rule.equals(&[1]).accept())];
         let text = render(&Definition { rules, ..Definition::default() });
-        assert!(text.contains("[reg8 = th dport] hash (2: 0x0008) reg8 0x01 accept"), "{text}");
+        assert!(text.contains("[reg8 = th dport] hash (2: 0x0008) reg8 == 0x01 accept"), "{text}");
     }
 }
