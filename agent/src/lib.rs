@@ -4,10 +4,12 @@
 //! docs/architecture.md says what each module is for, and in which order they may use each other.
 
 pub mod bgp;
+#[allow(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod clean;
 pub mod connections;
 pub mod control_plane;
 pub mod core;
+#[allow(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod daemon;
 pub mod dataplane;
 pub mod dhcp;
@@ -17,6 +19,7 @@ pub mod health;
 pub mod host_check;
 pub mod io;
 pub mod layer2;
+#[allow(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod linux;
 pub mod model;
 pub mod ownership;
@@ -25,6 +28,7 @@ pub mod plans;
 pub mod proxy_health;
 pub mod report;
 pub mod routed;
+#[allow(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod static_pod;
 pub mod unprotected;
 pub mod upnp;

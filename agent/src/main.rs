@@ -1,3 +1,5 @@
+#![allow(clippy::disallowed_methods, clippy::disallowed_types)]
+
 use std::io::Write;
 use std::net::SocketAddr;
 use std::path::PathBuf;

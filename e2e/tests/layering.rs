@@ -60,10 +60,11 @@ const CRATES: [Crate; 2] = [
     },
 ];
 
-/// Names through which code reaches a socket, a file, a thread or a clock.
-const IO: &str = "tokio futures nix libc rtnetlink socket2 async fs thread Instant SystemTime TcpStream TcpListener UdpSocket \
-    Client std::io std::env std::process Timestamp::now holdfast_cluster::client holdfast_cluster::clock \
-    holdfast_cluster::monitor holdfast_cluster::program holdfast_cluster::resolve holdfast_cluster::watch";
+/// The whole crates and modules that are for I/O. Clippy can ban only single types and functions,
+/// and agent/clippy.toml has those of the standard library.
+const FOR_IO: &str = "async futures libc nix rtnetlink socket2 tokio holdfast_cluster::client \
+    holdfast_cluster::clock holdfast_cluster::monitor holdfast_cluster::program \
+    holdfast_cluster::resolve holdfast_cluster::watch";
 
 /// Each module's code by its path, without comments and unit tests.
 fn modules(name: &str) -> BTreeMap<String, String> {
@@ -118,7 +119,9 @@ fn imports(module: &str, modules: &BTreeMap<String, String>) -> BTreeSet<String>
         for (place, part) in path.split("::").enumerate() {
             match part {
                 "crate" => parts.clear(),
-                "super" => drop(parts.pop()),
+                "super" => {
+                    parts.pop();
+                }
                 "self" => {}
                 _ if place == 0 => return None,
                 _ => parts.push(part),
@@ -138,12 +141,12 @@ fn top(module: &str) -> &str {
 }
 
 #[test]
-fn deciding_code_names_no_io_and_no_clock() {
+fn deciding_code_names_no_crate_that_is_for_io() {
     for Crate { name, deciding, .. } in CRATES {
         for (module, code) in modules(name) {
             if deciding.contains(&top(&module)) {
                 for path in paths(&code) {
-                    let is_io = IO
+                    let is_io = FOR_IO
                         .split_whitespace()
                         .any(|io| format!("::{path}::").contains(&format!("::{io}::")));
                     assert!(!is_io, "{name}::{module} decides, so it must not use {path}");

@@ -23,6 +23,7 @@
 pub mod cache;
 pub mod cilium;
 pub mod controller;
+#[allow(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod daemon;
 pub mod dhcp;
 pub mod dns;
@@ -32,6 +33,7 @@ pub mod plans;
 pub mod probe_ahead;
 pub mod reconcile;
 pub mod replicas;
+#[allow(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod scaler;
 pub mod schedule;
 pub mod settings;

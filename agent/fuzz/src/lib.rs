@@ -13,6 +13,7 @@ use std::fs;
 use std::path::Path;
 
 /// Puts the seeds where cargo-fuzz keeps the target's corpus.
+#[allow(clippy::disallowed_methods)]
 pub fn write_seeds(target: &str, seeds: &[Vec<u8>]) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(target);
     fs::create_dir_all(&folder).unwrap();
