@@ -13,6 +13,7 @@ use holdfast_crds::report::is_link_local;
 use holdfast_crds::{Address, Family};
 
 use crate::model::network::Network;
+use crate::model::peer_nodes::own_addresses;
 
 /// A server that is starting refuses every client for a moment.
 const LASTING_REFUSAL: Duration = Duration::from_secs(10);
@@ -64,7 +65,7 @@ impl Check {
 /// What one check says of one server.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Verdict {
-    /// Absent until there has been a conclusive result.
+    /// This is `None` until there has been a conclusive result.
     pub health: Option<Health>,
     /// The last attempt failed, though perhaps not for long enough to count.
     pub wavering: bool,
@@ -154,7 +155,7 @@ impl Servers {
         }
     }
 
-    /// Absent until the server has been checked.
+    /// Returns `None` until the server has been checked.
     pub fn health(&self, server: SocketAddr) -> Option<Health> {
         let [quick, patient] = self.0.get(&server)?;
         match (&quick.health, &patient.health) {
@@ -184,13 +185,8 @@ impl Servers {
         if !matches!(self.health(loopback), Some(Err(why)) if why == NO_CONNECTION) {
             return vec![loopback];
         }
-        let own = network
-            .links
-            .values()
-            .flat_map(|link| link.addresses.iter().filter(|own| !link.is_extra(own)));
-        let own = own
-            .map(|own| own.addr())
-            .filter(|ip| Family::of(*ip) == address.family() && !is_link_local(*ip));
+        let own = network.links.values().flat_map(own_addresses);
+        let own = own.filter(|ip| Family::of(*ip) == address.family() && !is_link_local(*ip));
         [loopback]
             .into_iter()
             .chain(own.take(MOST_OWN_ADDRESSES).map(|ip| SocketAddr::new(ip, port)))

@@ -42,7 +42,7 @@ pub enum Input {
     Upnp(Address, upnp::Reply),
 }
 
-/// Each is carried out completely before the core is polled again.
+/// Each output is carried out completely before the core is polled again.
 #[derive(Debug)]
 pub enum Output {
     Send(LinkId, Frame),

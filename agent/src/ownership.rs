@@ -211,8 +211,8 @@ impl Ownership {
         !changed.is_empty()
     }
 
-    pub fn set_probe_ahead(&mut self, spares: Vec<Spare>) {
-        self.layer2.set_probe_ahead(spares, &self.env);
+    pub fn set_probe_ahead(&mut self, requests: Vec<Spare>) {
+        self.layer2.set_probe_ahead(requests, &self.env);
     }
 
     /// If the kernel has the address from another Holdfast process, its plan will find it there.
@@ -270,20 +270,19 @@ impl Ownership {
     /// The API has just given the plan that was last set.
     pub fn confirm(&mut self, address: Address, confirmation: Confirmation) {
         self.layer2.confirm(address, confirmation, &self.env, &mut self.out);
-        // RoutedProbes goes on even if another node has begun to announce the address. That one may
+        // The probe goes on even if another node has begun to announce the address. That node may
         // not have heard its host.
         let is_being_probed = self.layer2.routed_probes.standing(address).is_some();
-        let Some(plan) = self.held_back.get(&address).filter(|_| !is_being_probed) else {
-            return self.routed.confirm(address, &self.env, &mut self.out);
-        };
-        // Static pods may have been announcing the address, and they report that nowhere.
-        let is_unserved =
-            confirmation == Confirmation::Unserved && !plan.purpose.shared_with_static_pods;
-        match self.env.network.serving_link(address, None) {
-            Some(link) if is_unserved => {
-                self.layer2.routed_probes.begin(address, link, self.env.now)
+        if !is_being_probed && let Some(plan) = self.held_back.get(&address) {
+            // Static pods may have been announcing the address, and they report that nowhere.
+            let is_unserved =
+                confirmation == Confirmation::Unserved && !plan.purpose.shared_with_static_pods;
+            match self.env.network.serving_link(address, None) {
+                Some(link) if is_unserved => {
+                    self.layer2.routed_probes.begin(address, link, self.env.now)
+                }
+                _ => self.admit(address),
             }
-            _ => self.admit(address),
         }
         self.routed.confirm(address, &self.env, &mut self.out);
     }

@@ -2,7 +2,7 @@
 //! has died or is cut off.
 //!
 //! The holder lists its own addresses on those links in its VipNode. The two nodes that follow it
-//! by name, and that share the subnet, ping them. They take nothing over, and only tell the
+//! by name, and that share the subnet, ping them. The watchers take nothing over, and only tell the
 //! operator.
 
 use std::collections::{BTreeMap, BTreeSet};

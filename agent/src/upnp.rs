@@ -23,7 +23,7 @@ const AFTER_FAILURE: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Upnp(BTreeMap<Address, Mappings>);
 
-/// One address's mappings. They are brought up to date in rounds of requests.
+/// One address's mappings, which are brought up to date in rounds of requests.
 #[derive(Default)]
 struct Mappings {
     wanted: Vec<Port>,
@@ -243,8 +243,8 @@ mod tests {
     #[test]
     fn a_failure_is_reported_with_its_cause_and_tried_again_sooner() {
         let refused = Reply::Refused("718".into());
-        // The columns: the request that fails and how, the first round, the error, and the second
-        // round.
+        // The columns are the request that fails and how, the first round, the error, and the
+        // second round.
         for (failing, reply, first, error, second) in [
             ("", Reply::Done, "search +80 +443 outside", None, "+80 +443 outside"),
             (

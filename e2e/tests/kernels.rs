@@ -164,7 +164,7 @@ impl<'a> Nodes<'a> {
         })
     }
 
-    /// Cuts or mends both of the node's cables. They keep their carrier.
+    /// Cuts or mends both of the node's cables. The cables keep their carrier.
     fn set_cables(&self, node: &str, state: &str) {
         let ports = if node == "n2" { "n2-lag".into() } else { format!("{node}-0 {node}-1") };
         self.guest.shell(&format!("for port in {ports}; do ip link set $port {state}; done"));

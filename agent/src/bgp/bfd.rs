@@ -8,7 +8,7 @@ use holdfast_crds::bgp;
 pub type Packet = [u8; 24];
 
 const DEFAULT_INTERVAL: Duration = Duration::from_millis(300);
-/// Section 6.8.3: the least time between packets while the session is not up.
+/// The least time between packets while the session is not up (section 6.8.3).
 const SLOW: Duration = Duration::from_secs(1);
 const POLL: u8 = 0x20;
 const FINAL: u8 = 0x10;

@@ -19,7 +19,7 @@ use netgauze_parse_utils::traits::ParseFromWithOneInput;
 use super::table::Path;
 use crate::model::router::Peer;
 
-/// Stands for a four-octet AS number where only two fit.
+/// This number stands for a four-octet AS number where only two fit.
 const AS_TRANS: u16 = 23456;
 const FAMILIES: [AddressType; 2] = [AddressType::Ipv4Unicast, AddressType::Ipv6Unicast];
 /// The length of an OPEN's header, version, AS, hold time and identifier.
@@ -39,7 +39,7 @@ pub struct Offer {
     pub hold_time: u16,
     pub families: [bool; 2],
     four_octet: bool,
-    /// It takes IPv4 routes with an IPv6 next hop.
+    /// The router takes IPv4 routes with an IPv6 next hop.
     pub extended_next_hop: bool,
 }
 
@@ -47,8 +47,8 @@ fn short(asn: u32) -> u16 {
     asn.try_into().unwrap_or(AS_TRANS)
 }
 
-/// `restarted`: this process has had no session with the router, which may still have the last
-/// one's routes.
+/// `restarted` says that this process has had no session with the router, which may still have the
+/// last one's routes.
 pub fn open(peer: &Peer, id: Ipv4Addr, restarted: bool) -> BgpMessage {
     let asn = peer.spec.local_asn as u32;
     let mut capabilities = Vec::from(FAMILIES.map(|family| {
@@ -180,7 +180,7 @@ fn attribute(value: PathAttributeValue) -> Option<PathAttribute> {
     PathAttribute::from(optional, transitive, false, long, value).ok()
 }
 
-/// With no prefixes it is the End-of-RIB marker.
+/// A withdrawal of no prefixes is the End-of-RIB marker.
 pub fn withdrawal(family: Family, prefixes: &[IpNet]) -> BgpMessage {
     let (v4, nlri) = nlri(prefixes);
     let unreachable = (family == Family::IPv6)
@@ -201,7 +201,7 @@ pub fn announcement(
 ) -> BgpMessage {
     let asn = peer.spec.local_asn as u32;
     let sequence = AsPathSegmentType::AsSequence;
-    let hops = Some(vec![asn; path.prepend as usize + 1]).filter(|_| !peer.is_internal());
+    let hops = if peer.is_internal() { None } else { Some(vec![asn; path.prepend as usize + 1]) };
     let wide: Box<[_]> =
         hops.iter().map(|hops| As4PathSegment::new(sequence, hops.clone())).collect();
     let narrow = hops

@@ -1,5 +1,5 @@
-//! An announce-only BGP speaker, with BFD. It installs no route that it receives. `linux::bgp` has
-//! its sockets.
+//! An announce-only BGP speaker, with BFD. The speaker installs no route that it receives.
+//! `linux::bgp` has its sockets.
 
 pub mod bfd;
 mod message;

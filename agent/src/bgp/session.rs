@@ -1,4 +1,4 @@
-//! One BGP session, from when its connection is open. It has no socket and no clock.
+//! One BGP session, from when its connection is open.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -45,8 +45,8 @@ pub struct Session {
     inbox: Vec<u8>,
     /// What is to be written to the connection.
     pub outbox: Vec<u8>,
-    /// The next hop and path that the router has for each prefix. They are absent if the route must
-    /// be sent again.
+    /// The next hop and path that the router has for each prefix. The value is `None` if the route
+    /// must be sent again.
     sent: BTreeMap<IpNet, Option<Arc<(IpAddr, Path)>>>,
     /// The router's routes may differ from the table.
     pub outdated: bool,
@@ -191,14 +191,13 @@ impl Session {
         self.fail(Notification::OpenMessageError(error), why)
     }
 
-    /// Absent if the router has asked for no keepalives.
+    /// There is no deadline if the router has asked for no keepalives.
     pub fn poll_timeout(&self) -> Option<Time> {
+        if self.hold_time.is_zero() {
+            return None;
+        }
         let keepalive = self.offer.map(|_| self.last_keepalive + self.hold_time / 3);
-        keepalive
-            .into_iter()
-            .chain([self.last_received + self.hold_time])
-            .min()
-            .filter(|_| !self.hold_time.is_zero())
+        keepalive.into_iter().chain([self.last_received + self.hold_time]).min()
     }
 
     pub fn handle_timeout(&mut self, now: Time) -> Result<(), String> {
@@ -238,14 +237,13 @@ impl Session {
         Some(&self.sent.get(&prefix)?.as_ref()?.1)
     }
 
-    /// Sends the difference between the table and what the router has. It waits for an empty
-    /// outbox, so that a router that does not read costs one table at most.
+    /// Sends the difference between the table and what the router has. The session waits for an
+    /// empty outbox, so that a router that does not read costs one table at most.
     pub fn announce(&mut self, table: &Table) {
-        let Some(offer) =
-            self.offer.filter(|_| self.established && self.outdated && self.outbox.is_empty())
-        else {
+        let Some(offer) = self.offer else { return };
+        if !self.established || !self.outdated || !self.outbox.is_empty() {
             return;
-        };
+        }
         let hops = Family::ALL.map(|family| self.next_hop(family, offer, table));
         let mut wanted = BTreeMap::new();
         self.outdated = false;
@@ -264,7 +262,9 @@ impl Session {
                             *known = Arc::new((known.0, known.1.joined_with(&path)));
                         }
                     }
-                    Err(obstacle) => drop(self.obstacle.get_or_insert_with(|| obstacle.clone())),
+                    Err(obstacle) => {
+                        self.obstacle.get_or_insert_with(|| obstacle.clone());
+                    }
                 }
             }
         }

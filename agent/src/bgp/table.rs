@@ -8,6 +8,7 @@ use holdfast_crds::report::is_link_local;
 use holdfast_crds::{Family, Link, names};
 use ipnet::IpNet;
 
+use crate::model::peer_nodes::own_addresses;
 use crate::model::router::Announcement;
 
 const DEFAULT_LOCAL_PREF: u32 = 100;
@@ -37,7 +38,7 @@ impl Path {
     }
 }
 
-/// With a single active node: the MED and the rank.
+/// The MED and the rank, if the address has a single active node.
 type Preference = Option<(u32, u32)>;
 
 #[derive(Default)]
@@ -102,13 +103,8 @@ impl Table {
     pub fn address_beside(&self, local: IpAddr, family: Family) -> Option<IpAddr> {
         let link =
             self.links.iter().find(|link| link.addresses.iter().any(|own| own.addr() == local));
-        let beside = link.into_iter().flat_map(|link| {
-            link.addresses.iter().filter(|own| !link.is_extra(own)).map(IpNet::addr)
-        });
-        [local]
-            .into_iter()
-            .chain(beside)
-            .find(|ip| Family::of(*ip) == family && !is_link_local(*ip))
+        let mut own = [local].into_iter().chain(link.into_iter().flat_map(own_addresses));
+        own.find(|ip| Family::of(*ip) == family && !is_link_local(*ip))
     }
 
     pub fn router_id(&self, local: IpAddr) -> Ipv4Addr {

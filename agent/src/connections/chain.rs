@@ -14,12 +14,12 @@ pub struct Reachable {
     pub pinged_at: Option<IpAddr>,
 }
 
-/// One for each entry of `spec.draining`. It is absent for this node, and for one that shares no
-/// link with it.
+/// Returns a hop for each entry of `spec.draining`. The hop is `None` for this node, and for a node
+/// that shares no link with it.
 pub fn hops(spec: &VipAssignmentSpec, node: &str, env: &Env) -> Vec<Option<Reachable>> {
     spec.draining
         .iter()
-        .map(|drain| reach(spec, &drain.node, env).filter(|_| drain.node != node))
+        .map(|drain| if drain.node == node { None } else { reach(spec, &drain.node, env) })
         .collect()
 }
 
@@ -46,8 +46,8 @@ fn reach(spec: &VipAssignmentSpec, other: &str, env: &Env) -> Option<Reachable> 
     })
 }
 
-/// Absent if no node drains the address. A node that is silent is left out, so that its clients are
-/// reset.
+/// There is no chain if no node drains the address. A node that is silent is left out, so that its
+/// clients are reset.
 pub fn choose(
     spec: &VipAssignmentSpec,
     node: &str,
@@ -80,7 +80,7 @@ mod tests {
     use crate::model::fixture::{LINK, link, spec};
     use crate::model::network::Network;
 
-    /// The passage of the node with this number, among the nodes 1 to 5.
+    /// The drain chain of the node with this number, among the nodes 1 to 5.
     fn chain(number: u8, order: &[u8], silent: Option<u8>) -> DrainChain {
         let draining: Vec<_> = order
             .iter()

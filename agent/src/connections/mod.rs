@@ -44,12 +44,12 @@ pub struct PublishedKey {
 
 #[derive(Default)]
 pub struct Connections {
-    /// Only the addresses that are being drained or replicated.
+    /// Only the addresses that are being drained or replicated have an entry.
     entries: BTreeMap<Address, Entry>,
     draining_nodes: PingMonitor,
     pub keys: BTreeMap<String, PublishedKey>,
-    /// What the tracker has been told of the other nodes and of this one's links. That is its first
-    /// order.
+    /// What the tracker has been told of the other nodes and of this one's links. The tracker gets
+    /// the endpoints as its first order.
     endpoints: Option<PeerEndpoints>,
     status: TrackerStatus,
 }

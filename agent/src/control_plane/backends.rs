@@ -11,7 +11,8 @@ use crate::health::Servers;
 pub struct Backends {
     /// The servers in the kernel's rules.
     pub serving: Vec<SocketAddr>,
-    /// For the assignment's status. Only the holder checks the servers, so a standby reports none.
+    /// The servers for the assignment's status. Only the holder checks the servers, so a standby
+    /// reports none.
     pub reported: Vec<Backend>,
 }
 
@@ -69,7 +70,7 @@ mod tests {
 
     #[test]
     fn the_backends_are_the_healthy_servers_and_never_none() {
-        // Servers 1 to 3 are known, and 1 is this node's. The columns: holding, serving before,
+        // Servers 1 to 3 are known, and 1 is this node's. The columns are holding, serving before,
         // ready, failed, serving after, dropped.
         type Case =
             (bool, &'static [u8], &'static [u8], &'static [u8], &'static [u8], &'static [u8]);

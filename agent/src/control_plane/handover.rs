@@ -12,8 +12,8 @@ use super::locks::{LOOK_EVERY, Lock, Locks};
 use crate::model::failures::FailureLog;
 use crate::model::router::Peer;
 
-/// How long the agent has to open a BGP session. It is shorter than the time for which routers keep
-/// the static pod's routes.
+/// How long the agent has to open a BGP session. That is shorter than the time for which routers
+/// keep the static pod's routes.
 const TRIAL: Duration = Duration::from_secs(6);
 /// How often the locks are looked at while nothing changes.
 const AT_REST: Duration = Duration::from_secs(1);
@@ -23,12 +23,13 @@ enum Stage {
     /// The agent has no lock.
     #[default]
     Idle,
-    /// It has [`Lock::Agent`], which asks the static pod to let go.
+    /// The agent has [`Lock::Agent`], which asks the static pod to let go.
     Asking,
-    /// It has [`Lock::Acting`] too, and waits to see what the static pod has left in the kernel.
+    /// The agent has [`Lock::Acting`] too, and waits to see what the static pod has left in the
+    /// kernel.
     Reading,
     Serving,
-    /// It has stopped acting, and still has both locks.
+    /// The agent has stopped acting, and still has both locks.
     Leaving,
 }
 
@@ -46,10 +47,10 @@ struct Turn {
 /// What the agent knows of an address.
 #[derive(Clone, Copy, Default)]
 pub struct Facts<'a> {
-    /// It has an assignment that is not freed.
+    /// The address has an assignment that is not freed.
     pub is_planned: bool,
     pub bgp: Option<&'a Advertisement>,
-    /// The agent advertises it in an established session.
+    /// The agent advertises the address in an established session.
     pub is_advertised: bool,
 }
 
@@ -66,7 +67,7 @@ pub enum Event {
 #[derive(Default)]
 pub struct Handover {
     turns: BTreeMap<Address, Turn>,
-    /// When [`Self::review`] is needed even if nothing is seen to change.
+    /// When [`Self::update_turns`] is needed even if nothing is seen to change.
     pub due: Option<Time>,
     /// Until then a static pod that has been handed an address is about to open its BGP sessions.
     pod_opens_sessions: Time,
@@ -80,7 +81,8 @@ impl Handover {
         self.turns.keys().copied()
     }
 
-    /// Something about an address has changed. `is_new`: it may be one that has no turn yet.
+    /// Something about an address has changed. With `is_new`, the address gets a turn if it has
+    /// none yet.
     pub fn mark_dirty(&mut self, address: Address, is_new: bool) {
         if is_new {
             self.turns.entry(address).or_default();

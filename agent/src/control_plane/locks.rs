@@ -14,16 +14,16 @@ pub const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lock {
-    /// Held by the one process that may act on the address.
+    /// The one process that may act on the address holds this lock.
     Acting(Address),
-    /// Held by the agent while it has the address in its plan.
+    /// The agent holds this lock while it has the address in its plan.
     Agent(Address),
-    /// Held by the static pod while it runs.
+    /// The static pod holds this lock while it runs.
     Pod(Address),
-    /// Held by the static pod while it has BGP sessions.
+    /// The static pod holds this lock while it has BGP sessions.
     Speaker,
-    /// Held by an agent that knows its plans. If such an agent lets go of an address, it is not
-    /// merely restarting.
+    /// An agent that knows its plans holds this lock. If such an agent lets go of an address, it is
+    /// not merely restarting.
     Informed,
 }
 

@@ -1,5 +1,5 @@
-//! The static pod's side of the handover: it idles while the agent has an address in its plan, and
-//! resumes when it does not.
+//! The static pod's side of the handover. The pod idles while the agent has an address in its plan,
+//! and resumes when it does not.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! The agent's control-plane addresses: it carries out the handover, and gates and balances them by
+//! Carries out the handover of the agent's control-plane addresses, and gates and balances them by
 //! the API servers' health.
 
 use std::collections::BTreeMap;
@@ -78,8 +78,7 @@ impl ApiFront {
         node.ownership_mut().drop_plan(address);
     }
 
-    /// If a static pod waits for the address, it gets it back without the address leaving the
-    /// kernel.
+    /// A static pod that waits for the address gets it back, and the address stays in the kernel.
     fn hand_back(&mut self, address: Address, node: &mut LocalNode) {
         if self.handover.hand_back(address) {
             node.ownership_mut().forget(address);
@@ -228,7 +227,7 @@ fn own_address(network: &Network, address: Address, interface: Option<&str>) -> 
     network.links.get(&link)?.own_address(address.0).filter(|ip| !is_link_local(*ip))
 }
 
-/// Whether this node can serve the API at the address. Absent while that is not known.
+/// Whether this node can serve the API at the address. Returns `None` while that is not known.
 fn can_serve(
     address: Address,
     own: SocketAddr,

@@ -8,7 +8,7 @@ use crate::io::{Input, Output};
 pub trait Core {
     fn handle(&mut self, now: Time, input: Input);
 
-    /// Call it until it returns nothing, after every input and at every timeout.
+    /// Call this until it returns nothing, after every input and at every timeout.
     fn poll(&mut self, now: Time) -> Option<Output>;
 
     /// When to call [`LocalNode::handle_timeout`] and [`Self::poll`] again.

@@ -13,13 +13,13 @@ use crate::connections::PublishedKey;
 use crate::egress::Remembered;
 use crate::model::router::Peer;
 
-/// All of it is written each time, so changes are gathered, and for longer when there are many
-/// addresses.
+/// The whole memory is written each time, so changes are gathered, and for longer when there are
+/// many addresses.
 const GATHER: Duration = Duration::from_millis(100);
 const GATHER_PER_ADDRESS: Duration = Duration::from_micros(500);
 const BETWEEN_HEARTBEATS: Duration = Duration::from_secs(7);
-/// The greatest age of a heartbeat after a restart. It is the pause between two, and an address's
-/// lifetime.
+/// The greatest age of a heartbeat after a restart. That is the pause between two heartbeats, plus
+/// an address's lifetime.
 const RESTART: Duration = BETWEEN_HEARTBEATS.saturating_add(ADDRESS_LIFETIME);
 
 /// The content of `plan.json`. Its keys are a released format.
@@ -45,8 +45,8 @@ pub struct Memory {
     pub egress: Remembered,
 }
 
-/// A note that the agent writes every few seconds. It tells the next agent how far to trust the
-/// saved plans.
+/// A note that the agent writes every few seconds. The note tells the next agent how far to trust
+/// the saved plans.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Heartbeat {
     /// For how much longer the operator was certain to wait for this node before it forgets a freed
@@ -56,7 +56,7 @@ pub struct Heartbeat {
 
 /// What to write to the disk, in this order.
 pub struct Save {
-    /// Absent if it has not changed.
+    /// This is `None` if the memory has not changed.
     pub memory: Option<Memory>,
     pub heartbeat: Heartbeat,
 }
@@ -64,7 +64,7 @@ pub struct Save {
 /// What an agent finds on the disk.
 pub struct Recalled {
     pub memory: Memory,
-    /// The last heartbeat and its age. Absent if the machine has booted since.
+    /// The last heartbeat and its age. There is none if the machine has booted since.
     pub heartbeat: Option<(Heartbeat, Duration)>,
 }
 

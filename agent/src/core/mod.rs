@@ -1,7 +1,7 @@
 //! Joins the deciding modules into the two programs: the DaemonSet's [`Agent`] and the
 //! [`StaticPod`].
 //!
-//! Both are a [`Core`]: it takes [`Input`](crate::io::Input)s and the time, and gives
+//! Each is a [`Core`], which takes [`Input`](crate::io::Input)s and the time, and gives
 //! [`Output`](crate::io::Output)s. On a real node `linux::host` carries those out. In the
 //! simulation a model of the kernel and the wire does.
 

@@ -1,4 +1,4 @@
-//! The static pod: it serves the control plane's address with no API, whenever the agent does not.
+//! The static pod serves the control plane's address with no API, whenever the agent does not.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -25,7 +25,7 @@ pub struct Settings {
     /// The port of this node's API server.
     pub port: u16,
     pub interface: Option<String>,
-    /// The ports to let through. Absent: all.
+    /// The ports to let through. With no list, all ports are open.
     pub open_ports: Option<Vec<Port>>,
     /// With peers, the addresses are announced by BGP.
     pub peers: Vec<Peer>,
@@ -143,16 +143,15 @@ impl StaticPod {
             let is_acting = self.turn.is_acting(address);
             // An agent that is restarting has left its own filter, which may know of more ports.
             let agent_filters = is_acting && self.locks.agent_filters(address);
-            self.node.dataplane_mut().prepare_for_host(
-                address,
-                self.settings.open_ports.clone().filter(|_| is_acting && !agent_filters),
-            );
+            let filters = is_acting && !agent_filters;
+            let ports = if filters { self.settings.open_ports.clone() } else { None };
+            self.node.dataplane_mut().prepare_for_host(address, ports);
             let front = SocketAddr::new(address.0, self.settings.port);
             let bound =
                 self.node.servers().bound_server(address, self.settings.port, self.node.network());
             // Nothing checks the backends that the agent has left, so new connections stay on this
             // node.
-            if let Some(server) = bound.filter(|_| is_acting).or(agent_filters.then_some(front)) {
+            if is_acting && let Some(server) = bound.or(agent_filters.then_some(front)) {
                 balancers.push(Balancer { front, backends: vec![server] });
             }
         }

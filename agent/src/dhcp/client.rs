@@ -1,6 +1,6 @@
-//! The life of one lease (RFC 2131 and 8415).
+//! The life of one DHCP lease (RFC 2131 and 8415).
 //!
-//! Nothing is handed from one holder to the next. A node that gets the address asks for it as the
+//! Nothing is passed from one holder to the next. A node that gets the address asks for it as the
 //! same client, and so learns the server and the lease's length. The address is never given up for
 //! want of an answer: a server that is down leases it to nobody else.
 
@@ -81,7 +81,7 @@ impl Client {
 
     /// The address of the last lease that a server has given this client.
     pub fn leased(&self) -> Option<Address> {
-        self.address.filter(|_| self.server.is_some())
+        if self.server.is_some() { self.address } else { None }
     }
 
     pub fn is_failing(&self) -> bool {
@@ -144,16 +144,17 @@ impl Client {
         {
             self.transaction = random.u32(..1 << 24);
         }
-        let (verb, address, server) =
-            match (&self.state, self.final_message.filter(|_| self.server.is_some())) {
-                (State::Ended | State::Bound, _) => return None,
-                (_, Some(final_message)) => (final_message, self.address, self.server.clone()),
-                (State::Selecting, _) => (Verb::Discover, self.address, None),
-                (State::Requesting(address, server), _) => {
-                    (Verb::Request, Some(*address), Some(server.clone()))
-                }
-                (State::Renewing, _) => (Verb::Renew, self.address, self.server.clone()),
-            };
+        let (verb, address, server) = match (&self.state, self.final_message) {
+            (State::Ended | State::Bound, _) => return None,
+            (_, Some(final_message)) if self.server.is_some() => {
+                (final_message, self.address, self.server.clone())
+            }
+            (State::Selecting, _) => (Verb::Discover, self.address, None),
+            (State::Requesting(address, server), _) => {
+                (Verb::Request, Some(*address), Some(server.clone()))
+            }
+            (State::Renewing, _) => (Verb::Renew, self.address, self.server.clone()),
+        };
         let wait = LONGEST_WAIT.min(FIRST_WAIT * (1 << self.sent.min(8)));
         self.due = Some(now + wait.mul_f32(0.9 + random.f32() / 5.0));
         self.sent += 1;

@@ -23,13 +23,13 @@ enum Subject {
     Assignment(Address),
 }
 
-struct Lease {
+struct DhcpLease {
     client: Client,
     interface: Option<String>,
 }
 
 pub struct DhcpClients {
-    leases: BTreeMap<Subject, Lease>,
+    leases: BTreeMap<Subject, DhcpLease>,
     /// The addresses that this node was the first to try for, and that another host has.
     declined: BTreeSet<Address>,
     /// The VLANs on which a first lease is asked for.
@@ -37,7 +37,7 @@ pub struct DhcpClients {
     random: fastrand::Rng,
 }
 
-impl Lease {
+impl DhcpLease {
     fn link(&self, subject: Subject, network: &Network) -> Option<LinkId> {
         let address = match subject {
             Subject::Assignment(address) => address,
@@ -87,7 +87,7 @@ impl DhcpClients {
             Subject::Assignment(_) => true,
         });
         for request in requests {
-            self.leases.entry(Subject::Request(request.serial)).or_insert_with(|| Lease {
+            self.leases.entry(Subject::Request(request.serial)).or_insert_with(|| DhcpLease {
                 client: Client::new(
                     request.client.clone(),
                     request.family,
@@ -135,7 +135,7 @@ impl DhcpClients {
         if !is_ours {
             return;
         }
-        let lease = self.leases.entry(subject).or_insert_with(|| Lease {
+        let lease = self.leases.entry(subject).or_insert_with(|| DhcpLease {
             client: Client::new(identity.clone(), address.family(), Some(address), true, now),
             interface: None,
         });
@@ -160,7 +160,7 @@ impl DhcpClients {
     }
 
     fn handle_answer(&mut self, link: LinkId, answer: &Answer, view: &View) -> Option<Subject> {
-        let is_for = |(subject, lease): &(&Subject, &mut Lease)| {
+        let is_for = |(subject, lease): &(&Subject, &mut DhcpLease)| {
             lease.client.awaits(answer.transaction)
                 && lease.link(**subject, &view.env.network) == Some(link)
         };

@@ -1,7 +1,7 @@
 //! The interface between the agent and each of its features.
 //!
-//! A feature follows the addresses and adds something to them. It reads a [`View`], and asks for
-//! whatever it [`Need`]s.
+//! A feature follows the addresses and adds something to them. The feature reads a [`View`], and
+//! asks for whatever it [`Need`]s.
 
 #[cfg(test)]
 pub mod fixture;

@@ -1,5 +1,5 @@
-//! What a node does while it has an address: it announces it, settles conflicts with other nodes,
-//! and defends it against other hosts.
+//! A node that has an address announces it, settles conflicts with other nodes, and defends it
+//! against other hosts.
 
 use std::time::Duration;
 
@@ -43,7 +43,8 @@ pub enum Next {
     Stay,
     /// Keep the address, and call [`Active::step`] at this time.
     StepAt(Time),
-    /// The same, unless the timer is set for an earlier time.
+    /// Keep the address, and call [`Active::step`] at this time unless the timer is set for an
+    /// earlier one.
     StepBy(Time),
     YieldTo(Mac),
     Release,

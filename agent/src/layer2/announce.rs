@@ -10,8 +10,8 @@ use super::view::PlanView;
 use crate::model::frame::{Body, Notice, Priority};
 use crate::model::network::LinkId;
 
-/// The pauses between the announcements after a claim. They are repeated because any one can be
-/// lost.
+/// The pauses between the announcements after a claim. Announcements are repeated because any one
+/// can be lost.
 const PAUSES: [Duration; 3] =
     [Duration::from_millis(150), Duration::from_millis(450), Duration::from_millis(1400)];
 /// In a large takeover there is one repeat, because a switch's storm control would drop more than
@@ -56,29 +56,21 @@ impl Announcer {
         let address = view.address();
         let now = net.env.now;
         let Some((_, sent)) = self.next.filter(|(at, _)| *at <= now) else { return false };
-        self.next = match net
-            .try_send(Neighbour::broadcast(link), Body::Announce { target: address.0 })
-        {
-            Ok(()) => {
-                // A node outside the plan learns as much from the announcement itself.
-                let (agents, pauses) = match self.is_sparing {
-                    true => {
-                        (view.rivals(net.env).into_iter().flatten().collect(), &SPARING_PAUSES[..])
-                    }
-                    false => (vec![Mac::BROADCAST], &PAUSES[..]),
-                };
-                for mac in agents {
-                    net.notify(Neighbour { link, mac }, address, Notice::Have(ours));
-                }
-                // Under a limit on ARP, other addresses need the room more than this one needs
-                // repeats.
-                pauses
-                    .get(sent)
-                    .filter(|_| !net.is_limited(link, address))
-                    .map(|pause| (now + *pause, sent + 1))
-            }
-            Err(room) => Some((room, sent)),
-        };
+        let announcement = Body::Announce { target: address.0 };
+        if let Err(room) = net.try_send(Neighbour::broadcast(link), announcement) {
+            self.next = Some((room, sent));
+            return true;
+        }
+        // A node outside the plan learns as much from the announcement itself.
+        let agents =
+            if self.is_sparing { view.rivals(net.env) } else { vec![Some(Mac::BROADCAST)] };
+        for mac in agents.into_iter().flatten() {
+            net.notify(Neighbour { link, mac }, address, Notice::Have(ours));
+        }
+        let pauses = if self.is_sparing { &SPARING_PAUSES[..] } else { &PAUSES[..] };
+        // Under a limit on ARP, other addresses need the room more than this one needs repeats.
+        let pause = if net.is_limited(link, address) { None } else { pauses.get(sent) };
+        self.next = pause.map(|pause| (now + *pause, sent + 1));
         true
     }
 }

@@ -16,7 +16,7 @@ pub const ASK_EVERY: Duration = Duration::from_millis(60);
 pub struct Conflict {
     /// The other node that has the address.
     pub other: Mac,
-    /// Its priority, if its agent has told it. Otherwise only its kernel has answered.
+    /// The other node's priority, or `None` if only its kernel has answered.
     priority: Option<Priority>,
     last_heard: Time,
     deadline: Time,

@@ -40,7 +40,7 @@ impl Damping {
         }
     }
 
-    /// Absent unless the link is damped.
+    /// Returns `None` unless the link is damped.
     pub fn longest_silence(&self, now: Time) -> Option<Duration> {
         let recent = self
             .alarms

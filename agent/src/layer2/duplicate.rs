@@ -23,7 +23,7 @@ const GONE_AFTER: Duration = Duration::from_millis(3500);
 /// How a host has shown that it uses the address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sign {
-    /// It has announced the address, or sent a request from it.
+    /// The host has announced the address, or sent a request from it.
     Spoke,
     /// A request was answered in its name, perhaps by a switch and for a host that is gone.
     Answered,
@@ -44,7 +44,7 @@ struct Suspect {
     reported: Option<Mac>,
     last_heard: Time,
     next_step: Time,
-    /// It has shown itself since the last defence.
+    /// The host has shown itself since the last defence.
     undefended: bool,
 }
 
@@ -97,9 +97,8 @@ impl Defence {
     }
 
     pub fn step(&mut self, link: LinkId, address: Address, net: &mut Sender) -> Outcome {
-        let (Some(suspect), now) = (&mut self.suspect, net.env.now) else {
-            return Outcome::Nothing;
-        };
+        let Some(suspect) = &mut self.suspect else { return Outcome::Nothing };
+        let now = net.env.now;
         if now < suspect.next_step {
             return Outcome::StepAt(suspect.next_step);
         }
@@ -125,7 +124,7 @@ impl Defence {
             suspect.undefended = false;
             self.next_defence = now + DEFEND_INTERVAL;
         }
-        let answered = suspect.proven.filter(|_| suspect.asked.is_none());
+        let answered = if suspect.asked.is_none() { suspect.proven } else { None };
         let host = Neighbour { link, mac: answered.unwrap_or(suspect.latest) };
         suspect.asked = Some(host.mac);
         // A request that the limit on ARP holds up is sent in the next step.

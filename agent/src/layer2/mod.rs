@@ -55,7 +55,8 @@ pub struct Layer2 {
 
 #[derive(Default)]
 struct InstanceTimers {
-    /// Those of addresses that go first. In a large takeover they do not wait behind the others.
+    /// The timers of addresses that go first. In a large takeover those do not wait behind the
+    /// others.
     urgent: Timers<Address>,
     others: Timers<Address>,
 }
@@ -120,9 +121,9 @@ impl Layer2 {
             .chain(self.probe_ahead.links())
     }
 
-    pub fn set_probe_ahead(&mut self, mut spares: Vec<Spare>, env: &Env) {
-        spares.retain(|spare| !self.instances.contains_key(&spare.address));
-        self.probe_ahead.set(spares, env.now);
+    pub fn set_probe_ahead(&mut self, mut requests: Vec<Spare>, env: &Env) {
+        requests.retain(|request| !self.instances.contains_key(&request.address));
+        self.probe_ahead.set(requests, env.now);
     }
 
     /// The links on which takeovers are damped, each with its longest false alarm.
@@ -169,8 +170,8 @@ impl Layer2 {
         }
     }
 
-    /// `found`: where the kernel has the address already. It matters only for an address that is
-    /// new here.
+    /// `found` is where the kernel has the address already, which matters only for an address that
+    /// is new here.
     pub fn set_plan(&mut self, plan: Plan, found: Option<Placement>, env: &Env, out: &mut Outbox) {
         let address = plan.address;
         if self.instances.contains_key(&address) {
@@ -327,6 +328,10 @@ impl Layer2 {
         }
     }
 
+    fn is_on_link(&self, address: Address, link: LinkId) -> bool {
+        self.instances.get(&address).is_some_and(|instance| instance.link == Some(link))
+    }
+
     /// `awaits_plan` says whether the kernel has an address of Holdfast's whose plan has not
     /// arrived yet.
     pub fn handle_frame(
@@ -350,10 +355,7 @@ impl Layer2 {
         // mode.
         if let Body::Solicit { asker: Some(asker), .. } = body
             && env.peer_nodes.name(from).is_none()
-            && self
-                .instances
-                .get(&Address(asker))
-                .is_some_and(|instance| instance.link == Some(link))
+            && self.is_on_link(Address(asker), link)
         {
             let announcement = Body::Announce { target: asker };
             self.dispatch(Address(asker), env, out, |instance, cx| {
@@ -361,10 +363,7 @@ impl Layer2 {
             });
         }
         if let Body::EchoReply { target, .. } = body
-            && self
-                .instances
-                .get(&Address(target))
-                .is_some_and(|instance| instance.link == Some(link))
+            && self.is_on_link(Address(target), link)
         {
             return self.dispatch(Address(target), env, out, |instance, cx| {
                 instance.handle_offer(from, cx)
@@ -416,7 +415,7 @@ impl Layer2 {
             });
         }
         // Only a reply to this node shows that frames pass in both directions.
-        if let Some(reply) = reply.filter(|_| is_unicast) {
+        if is_unicast && let Some(reply) = reply {
             let may_have_taken = self.shared.monitors.handle_reply(sender, reply, env);
             let witnessed = self.shared.uplinks.handle_reply(sender, address.0, env);
             for address in may_have_taken {

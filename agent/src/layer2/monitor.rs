@@ -42,11 +42,11 @@ pub struct MonitorKey {
 /// A reply that shows that a node is alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reply {
-    /// To a ping for the node's own address or for a VIP.
+    /// A reply to a ping for the node's own address or for a VIP.
     Ping(Address),
-    /// From its agent, to a notice.
+    /// The agent's reply to a notice.
     Agent(Address),
-    /// To ARP or NDP.
+    /// A reply to ARP or NDP.
     Arp(Address),
 }
 
@@ -65,8 +65,9 @@ pub struct PeerMonitors {
 }
 
 impl PeerMonitors {
-    /// Makes the address use exactly the monitors in `keys`. `as_backup`: the node holds the
-    /// address, and this one would take over. Otherwise the node should not have it.
+    /// Makes the address use exactly the monitors in `keys`. `as_backup` is true if the monitored
+    /// node holds the address and this one would take over, and false if that node should not have
+    /// the address.
     pub fn subscribe(
         &mut self,
         address: Address,
@@ -175,7 +176,7 @@ struct PeerMonitor {
     /// When the node counts as silent, unless it answers.
     deadline: Time,
     silent: bool,
-    /// It has been silent, and has not been asked since what it took meanwhile.
+    /// The node has been silent, and has not been asked since what it took meanwhile.
     was_away: bool,
     checks: u32,
     /// The checks since the last ping reply.
@@ -185,7 +186,7 @@ struct PeerMonitor {
     can_ping: bool,
     /// The VIP of the last check.
     last_vip: Option<Address>,
-    /// That VIP, until it answers.
+    /// The VIP of the last check, until it answers.
     awaited_vip: Option<Address>,
     /// The VIPs that may be missing although the node answers, and when each counts as lost.
     suspects: BTreeMap<Address, Time>,
@@ -194,8 +195,8 @@ struct PeerMonitor {
     solicited: Option<Time>,
     /// Since when ARP or NDP has been the only sign of life.
     arp_only_since: Option<Time>,
-    /// When it last answered as a holder. Absent if checks have not been sent at the holder's rate
-    /// since then.
+    /// When the node last answered as a holder. This is `None` if checks have not been sent at the
+    /// holder's rate since then.
     last_reply: Option<Time>,
     /// The time by which the timeout is extended.
     damping: Duration,
@@ -330,7 +331,7 @@ impl PeerMonitor {
             self.was_away = true;
             self.arp_only_since = None;
         } else if self.arp_only_since.is_some_and(|since| since + SURELY_LAPSED <= now) {
-            // Only its kernel has answered for so long that its addresses may have lapsed.
+            // The node's kernel alone has answered for so long that its addresses may have lapsed.
             lost = self.held.iter().copied().collect();
             self.arp_only_since = Some(now);
         }
@@ -371,7 +372,9 @@ impl PeerMonitor {
         let node = key.node;
         // The node answered the last check, but not for the VIP. If it has lost one it may have
         // lost all.
-        if let Some(missed) = self.awaited_vip.take().filter(|_| self.unanswered == 0) {
+        if let Some(missed) = self.awaited_vip.take()
+            && self.unanswered == 0
+        {
             let deadline = net.env.now + key.timeout.saturating_sub(key.interval) + self.damping;
             if self.suspects.is_empty() && self.vip_ping_works && self.held.len() > 1 {
                 // The other VIPs have not been pinged yet, so they get one interval more. The

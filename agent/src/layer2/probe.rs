@@ -14,7 +14,7 @@ use holdfast_crds::{Address, Mac};
 use super::sender::{Neighbour, Sender};
 use crate::model::action::Action;
 use crate::model::env::Env;
-use crate::model::frame::{Body, Notice, Priority};
+use crate::model::frame::{Notice, Priority};
 use crate::model::network::LinkId;
 
 /// A switch may answer a broadcast for a dead host. So an answer counts only if it is repeated to
@@ -39,18 +39,18 @@ const LAST_LOOK: Duration = Duration::from_millis(2);
 /// What a probe sends in one round.
 #[derive(Clone, Copy)]
 struct Round {
-    /// ARP or NDP, and pings.
+    /// The round has ARP or NDP, and pings.
     ask_hosts: bool,
     tell: Tell,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Tell {
-    /// `Ask`, to every agent and static pod.
+    /// Send `Ask` to every agent and static pod.
     Ask,
-    /// `Want`, to the other nodes of the plan.
+    /// Send `Want` to the other nodes of the plan.
     WantToPlan,
-    /// `Want`, to every agent and static pod.
+    /// Send `Want` to every agent and static pod.
     WantToAll,
 }
 
@@ -69,9 +69,9 @@ const FIRST_CLAIM: &[Round] = &[
 pub enum Pace {
     /// No node is known to have had the address a moment ago, so any host may have it.
     FirstClaim,
-    /// The same, but this node has been probing for it until now.
+    /// No node is known to have had the address, but this node has been probing for it until now.
     Cleared,
-    /// One of the nodes had it a moment ago, and another may be probing too.
+    /// One of the nodes had the address a moment ago, and another may be probing too.
     Careful,
     /// The holder is silent, and it is this node's turn.
     Quick,
@@ -81,7 +81,7 @@ pub enum Pace {
 pub struct Question {
     pub link: LinkId,
     pub address: Address,
-    /// Absent if the probe is for hosts alone, and tells other agents nothing.
+    /// A probe with no priority is for hosts alone, and tells other agents nothing.
     pub priority: Option<Priority>,
     pub pace: Pace,
     pub last_holder: Option<Mac>,
@@ -131,17 +131,17 @@ pub struct Probe {
 /// What one MAC has said about the address.
 #[derive(Default)]
 struct Answers {
-    /// ARP or NDP was answered in its name, perhaps by a switch.
+    /// ARP or NDP was answered in the host's name, perhaps by a switch.
     advertised: bool,
     times_asked: u8,
-    /// It has answered ARP or NDP that was sent to it alone.
+    /// The host has answered ARP or NDP that was sent to it alone.
     confirmed: bool,
     pinged: bool,
-    /// Its agent does not have the address.
+    /// The host's agent does not have the address.
     denied: bool,
-    /// It said so after it had been told that this node wants the address.
+    /// The agent denied having the address after it had been told that this node wants the address.
     agreed: bool,
-    /// Its agent says that another program has put the address on the node.
+    /// The host's agent says that another program has put the address on the node.
     leftover: bool,
     static_pod: bool,
     probing: bool,
@@ -168,12 +168,13 @@ pub enum Progress {
     WaitUntil(Time),
     /// The probe must begin again.
     Stale,
-    /// Nobody has the address. `witnessed`: some host has answered, so this node's link works.
+    /// Nobody has the address. `witnessed` says that some host has answered, so this node's link
+    /// works.
     Free {
         witnessed: bool,
     },
     HeldByPeerNode(Mac),
-    /// Something that is not Holdfast has it. The text says what, and how to cure that.
+    /// Something that is not Holdfast has the address. The text says what, and how to cure that.
     InUse(String),
 }
 
@@ -263,9 +264,8 @@ impl Probe {
         if let Some(&round) = rounds.get(self.rounds_sent) {
             limited_until = limited_until.or_else(|| self.send_round(round, net).err());
         } else if !asked {
-            let end = self
-                .hosts_until
-                .max(self.agents_until.filter(|_| self.awaits_agents()).unwrap_or_default());
+            let agents_until = if self.awaits_agents() { self.agents_until } else { None };
+            let end = self.hosts_until.max(agents_until.unwrap_or_default());
             if end <= now {
                 let witnessed =
                     self.question.witnessed || self.answers.values().any(|answers| answers.denied);
@@ -362,10 +362,7 @@ impl Probe {
         {
             return Ok(());
         }
-        // Probe IPv4 from 0.0.0.0, which updates no cache (RFC 5227). Solicit IPv6 from our own
-        // address: `::` would fail another host's duplicate address detection (RFC 4862).
-        let asker = net.env.source(link, address.0).filter(|source| source.is_ipv6());
-        net.try_send(Neighbour::broadcast(link), Body::Solicit { target: address.0, asker })?;
+        net.probe(link, address)?;
         if self.rounds_sent == 0 && self.is_first_claim() {
             self.hosts_until = net.env.now + SLOW_HOST;
         }
@@ -445,7 +442,7 @@ mod tests {
     use super::Evidence::*;
     use super::*;
     use crate::layer2::fixture::{Bench, FOREIGN_HOST, LINK, PEER_NODE};
-    use crate::model::frame::Frame;
+    use crate::model::frame::{Body, Frame};
 
     fn question(pace: Pace) -> Question {
         Question {

@@ -9,8 +9,7 @@ use holdfast_crds::Address;
 use holdfast_crds::report::Spare;
 
 use super::probe::SLOW_HOST;
-use super::sender::{Neighbour, Sender};
-use crate::model::frame::Body;
+use super::sender::Sender;
 use crate::model::network::LinkId;
 
 /// With the time that a host may take to answer, this is how long a new host can go unnoticed.
@@ -44,13 +43,13 @@ struct Watch {
 pub struct ProbeAhead(BTreeMap<Address, Watch>);
 
 impl ProbeAhead {
-    pub fn set(&mut self, spares: Vec<Spare>, now: Time) {
+    pub fn set(&mut self, requests: Vec<Spare>, now: Time) {
         self.0.retain(|address, watch| {
-            spares
+            requests
                 .iter()
-                .any(|spare| spare.address == *address && spare.interface == watch.interface)
+                .any(|asked| asked.address == *address && asked.interface == watch.interface)
         });
-        for Spare { address, interface } in spares {
+        for Spare { address, interface } in requests {
             self.0.entry(address).or_insert(Watch { interface, due: now, ..Watch::default() });
         }
     }
@@ -78,7 +77,7 @@ impl ProbeAhead {
     pub fn take(&mut self, address: Address, now: Time) -> Option<Clearance> {
         let watch = self.0.remove(&address)?;
         let is_clear = watch.probes >= FIRST_PROBES && now >= watch.since + SLOW_HOST;
-        Some(Clearance { link: watch.link.filter(|_| is_clear)?, until: watch.due + LATE })
+        if is_clear { Some(Clearance { link: watch.link?, until: watch.due + LATE }) } else { None }
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
@@ -96,10 +95,8 @@ impl ProbeAhead {
             // The sockets of a link open after its first use, so that probe does not count.
             let is_unbroken =
                 std::mem::replace(&mut watch.link, link) == link && now <= watch.due + LATE;
-            let is_sent = link.filter(|link| !net.is_limited(*link, address)).is_some_and(|link| {
-                let asker = env.source(link, address.0).filter(|source| source.is_ipv6());
-                net.try_send(Neighbour::broadcast(link), Body::Solicit { target: address.0, asker })
-                    .is_ok()
+            let is_sent = link.is_some_and(|link| {
+                !net.is_limited(link, address) && net.probe(link, address).is_ok()
             });
             watch.probes = if is_sent && is_unbroken { watch.probes.saturating_add(1) } else { 0 };
             if watch.probes == 1 {

@@ -6,6 +6,8 @@ use std::time::Duration;
 use holdfast_cluster::time::Time;
 use holdfast_crds::Address;
 
+use crate::model::maps::SetOrRemove;
+
 /// A little over a second, because the switch counts by its own clock.
 const WINDOW: Duration = Duration::from_millis(1050);
 
@@ -18,11 +20,7 @@ pub struct ArpRateLimiter {
 
 impl ArpRateLimiter {
     pub fn set(&mut self, address: Address, limit: Option<usize>) {
-        let old = match limit {
-            Some(limit) => self.limits.insert(address, limit),
-            None => self.limits.remove(&address),
-        };
-        if old != limit {
+        if self.limits.set(address, limit) != limit {
             self.lowest = self.limits.values().min().copied();
         }
     }

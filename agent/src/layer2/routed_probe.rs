@@ -68,7 +68,8 @@ impl RoutedProbes {
     }
 
     pub fn handle_timeout(&mut self, address: Address, net: &mut Sender) {
-        let (Some(check), now) = (self.checks.get_mut(&address), net.env.now) else { return };
+        let Some(check) = self.checks.get_mut(&address) else { return };
+        let now = net.env.now;
         let probe = check
             .probe
             .get_or_insert_with(|| Probe::new(Question::to_hosts(check.link, address), now));

@@ -50,7 +50,7 @@ impl Sender<'_> {
         Ok(())
     }
 
-    /// For a frame that is repeated anyway, or that the limit does not apply to.
+    /// Sends a frame that is repeated anyway, or that the limit does not apply to.
     pub fn send(&mut self, to: Neighbour, body: Body) {
         let _ = self.try_send(to, body);
     }
@@ -68,6 +68,14 @@ impl Sender<'_> {
     /// Sends an ARP request or a neighbour solicitation from this node's own address.
     pub fn solicit(&mut self, to: Neighbour, target: IpAddr) -> Result<(), Time> {
         self.try_send(to, Body::Solicit { target, asker: self.env.source(to.link, target) })
+    }
+
+    /// Asks all hosts for the address. IPv4 is probed from 0.0.0.0, which updates no cache (RFC
+    /// 5227). IPv6 is solicited from this node's own address, because `::` would fail another
+    /// host's duplicate address detection (RFC 4862).
+    pub fn probe(&mut self, link: LinkId, Address(target): Address) -> Result<(), Time> {
+        let asker = self.env.source(link, target).filter(|source| source.is_ipv6());
+        self.try_send(Neighbour::broadcast(link), Body::Solicit { target, asker })
     }
 
     /// Whether a pool limits the ARP packets for this address.

@@ -1,5 +1,5 @@
-//! Whether this node's own link works. It does if a witness answers: a router or another node on
-//! the link.
+//! This node's own link works if a witness answers. A witness is a router or another node on the
+//! link.
 
 use std::cmp::Reverse;
 use std::collections::btree_map::Entry;
@@ -16,8 +16,8 @@ use crate::model::network::LinkId;
 
 /// How many nodes are asked at a time, and how many routers.
 const MOST_ASKED: usize = 4;
-/// A survey finds out who answers, so that their silence means something later. After it, a link at
-/// rest is left alone.
+/// A search finds out who answers, so that their silence means something later. After the search, a
+/// link at rest is left alone.
 const SEARCH_ROUNDS: u8 = 3;
 const BETWEEN_SEARCH_ROUNDS: Duration = Duration::from_secs(1);
 /// While a claim waits, the witnesses are asked less and less often, but at least this often.
@@ -55,7 +55,7 @@ impl Uplinks {
         }
     }
 
-    /// Forgets the links that are gone, and surveys the chosen ones again.
+    /// Forgets the links that are gone, and searches the chosen ones for witnesses again.
     pub fn find_witnesses(&mut self, is_chosen: impl Fn(LinkId) -> bool, env: &Env) {
         self.links.retain(|&link, uplink| {
             let Some(ours) = env.network.links.get(&link) else { return false };

@@ -29,7 +29,7 @@ pub struct PlanView {
     /// This node can serve the address. Only a health-gated address is ever unhealthy.
     pub healthy: bool,
     pub healthy_since: Time,
-    /// When the API last gave the plan. Absent while it is only known from the disk.
+    /// When the API last gave the plan. This is `None` while the plan is only known from the disk.
     pub confirmed: Option<Time>,
     /// When one of the cluster's nodes, this one included, was last known to have the address.
     pub last_held: Option<Time>,

@@ -20,20 +20,20 @@ pub struct Access {
     pub when_refused: &'static str,
 }
 
-type News = (SocketAddr, Check, Verdict);
+type Change = (SocketAddr, Check, Verdict);
 
 pub struct Checks {
     access: Access,
     /// Dropping a server's tasks ends them.
     servers: BTreeMap<SocketAddr, JoinSet<()>>,
-    sender: mpsc::Sender<News>,
-    news: mpsc::Receiver<News>,
+    sender: mpsc::Sender<Change>,
+    changes: mpsc::Receiver<Change>,
 }
 
 impl Checks {
     pub fn new(access: Access) -> Self {
-        let (sender, news) = mpsc::channel(64);
-        Self { access, servers: BTreeMap::new(), sender, news }
+        let (sender, changes) = mpsc::channel(64);
+        Self { access, servers: BTreeMap::new(), sender, changes }
     }
 
     /// Checks exactly these servers from now on.
@@ -48,12 +48,12 @@ impl Checks {
     }
 
     /// Completes when a verdict has changed.
-    pub async fn next(&mut self) -> Option<News> {
-        self.news.recv().await
+    pub async fn next(&mut self) -> Option<Change> {
+        self.changes.recv().await
     }
 }
 
-async fn run(access: Access, server: SocketAddr, check: Check, news: mpsc::Sender<News>) {
+async fn run(access: Access, server: SocketAddr, check: Check, changes: mpsc::Sender<Change>) {
     let epoch = Instant::now();
     let mut judge = Judge::new(check, access.when_refused);
     let mut client = None;
@@ -67,7 +67,7 @@ async fn run(access: Access, server: SocketAddr, check: Check, news: mpsc::Sende
             client = None;
         }
         if let Some(verdict) = judge.record(outcome, started, epoch.elapsed())
-            && news.send((server, check, verdict)).await.is_err()
+            && changes.send((server, check, verdict)).await.is_err()
         {
             return;
         }

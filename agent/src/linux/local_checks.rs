@@ -1,5 +1,5 @@
-//! The health checks of this node's Cilium agent and service proxy. They are those that their own
-//! pods' probes use.
+//! The health checks of this node's Cilium agent and service proxy. The agent asks the same
+//! endpoints as those pods' own probes do.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::str::FromStr;
@@ -77,9 +77,9 @@ impl<T> Repeated<T> {
         Self { results: results.boxed(), due: Time::ZERO }
     }
 
-    /// Waits for a check's result, or returns nothing if none is due. It may be cancelled. It has
-    /// no timer, because the agent wakes on every whole second anyway, and at rest waking is the
-    /// main cost.
+    /// Waits for a check's result, or returns nothing if none is due. This may be cancelled. The
+    /// wait has no timer, because the agent wakes on every whole second anyway, and at rest waking
+    /// is the main cost.
     pub async fn next(&mut self, clock: &Clock) -> Option<T> {
         if clock.now() < self.due {
             return None;

@@ -51,7 +51,7 @@ impl Message {
     }
 }
 
-/// One message of the kernel's answer. It is parsed only if its content is needed.
+/// One message of the kernel's answer. The message is parsed only if its content is needed.
 pub struct Reply<'a>(pub &'a [u8]);
 
 impl Reply<'_> {
@@ -59,7 +59,8 @@ impl Reply<'_> {
         self.0.windows(text.len()).any(|bytes| bytes == text.as_bytes())
     }
 
-    /// The `NFPROTO` number of the table that it is about, which follows the netlink header.
+    /// The `NFPROTO` number of the table that the message is about. The number follows the netlink
+    /// header.
     pub fn family(&self) -> Option<i32> {
         NetlinkBuffer::new_checked(self.0).ok()?.payload().first().map(|family| i32::from(*family))
     }

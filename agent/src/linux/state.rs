@@ -17,7 +17,7 @@ const FILE: &str = "plan.json";
 const FORMAT: u32 = 1;
 const HEARTBEAT_FILE: &str = "heartbeat.json";
 
-/// It has no date, because a machine's calendar can be wrong after it boots.
+/// A heartbeat has no date, because a machine's calendar can be wrong after it boots.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct StoredHeartbeat {
@@ -70,7 +70,7 @@ pub fn write(
     if let Some(memory) = memory {
         save(dir, node, memory)?;
     }
-    // It counts only until the machine stops, so it need not reach the disk.
+    // A heartbeat counts only until the machine stops, so it need not reach the disk.
     let path = dir.join(HEARTBEAT_FILE);
     let draft = dir.join("heartbeat.json.new");
     let write = || {
@@ -102,22 +102,25 @@ fn load(dir: &Path, node: &str) -> anyhow::Result<Option<Memory>> {
 /// Replaces `plan.json` whole.
 pub fn save(dir: &Path, node: String, memory: Memory) -> anyhow::Result<()> {
     let path = dir.join(FILE);
-    let draft = dir.join("plan.json.new");
-    let write = || {
-        let mut file =
-            File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        file.write_all(&serde_json::to_vec(&Stored { format: FORMAT, node, memory })?)?;
-        file.sync_all()?;
-        fs::rename(&draft, &path)
-    };
-    write().with_context(|| path.display().to_string())
+    let content = serde_json::to_vec(&Stored { format: FORMAT, node, memory })?;
+    replace_private_file(&path, &content).with_context(|| path.display().to_string())
+}
+
+/// Writes a file that only its owner may read. A crash leaves either the old content or the new.
+pub fn replace_private_file(path: &Path, content: &[u8]) -> std::io::Result<()> {
+    let draft = path.with_added_extension("new");
+    let mut file =
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    file.write_all(content)?;
+    file.sync_all()?;
+    fs::rename(&draft, path)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Format 1, as released. It must open in every later release.
+    /// Format 1, as released. This file must open in every later release.
     const STORED: &str = r#"{"format":1,"node":"n1","servers":["192.0.2.1:6443"],
         "plans":[{"address":"192.0.2.64","pool":"lan","purpose":"Service","holder":"n1","standbys":["n2"],"term":7,
             "settings":{"ports":[{"port":80,"protocol":"TCP"}]}}],

@@ -22,7 +22,7 @@ const LONGEST_RESPONSE: usize = 65_536;
 const DESCRIPTION: &str = "Holdfast";
 
 tokio::task_local! {
-    /// The source of this task's requests. Absent: the kernel's choice.
+    /// The source of this task's requests. With `None`, the kernel chooses.
     static SOURCE: Option<IpAddr>;
 }
 

@@ -17,7 +17,7 @@ use super::network::{LinkId, Placement};
 /// deleted by mistake.
 pub const ORPHAN_GRACE: Duration = Duration::from_secs(10);
 
-/// An announcer only ever adds to it.
+/// An announcer only ever adds to the outbox.
 pub type Outbox = VecDeque<Action>;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -28,7 +28,7 @@ pub enum Action {
     /// Add an address or renew it. The announcer is told the result.
     Add(Placement),
     Remove(Placement),
-    /// Add or renew the address's route for a routing daemon. Absent: remove it.
+    /// Add or renew the address's route for a routing daemon. With no table, remove the route.
     Export(Address, Option<RoutingTable>),
     /// Read the address's assignment afresh, to settle a conflict or to learn whether the plan
     /// still stands.
@@ -46,19 +46,20 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Milestone {
     /// This node takes the address from another, which has been silent for `outage`, or let go that
-    /// long ago. `among_many`: that node has lost many, and a witness has answered this one.
+    /// long ago. `among_many` says that the other node has lost many, and a witness has answered
+    /// this one.
     TookOver { outage: Duration, after_silence: bool, among_many: bool },
     /// The node with this MAC has the address too.
     Conflict(Mac),
     /// The host with this MAC, which is no node's agent, uses the address too.
     Duplicate(Mac),
-    /// It has stopped.
+    /// The other host has stopped using the address.
     DuplicateGone,
     /// The address would be claimed, but its plan may be out of date.
     Unconfirmed,
     /// The kernel has lost the address.
     Vanished,
-    /// The kernel has it again.
+    /// The kernel has the address again.
     Restored,
 }
 

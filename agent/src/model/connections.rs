@@ -8,7 +8,7 @@ use super::network::LinkId;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ConnectionRules {
-    /// Present while a former holder drains the address.
+    /// There is a chain only while a former holder drains the address.
     pub chain: Option<DrainChain>,
     /// New connections to other nodes get the address as their source, so that their replies follow
     /// it.

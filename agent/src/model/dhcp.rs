@@ -10,7 +10,7 @@ pub type ServerId = Vec<u8>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
-    /// `Solicit` in DHCPv6.
+    /// DHCPv6 calls this `Solicit`.
     Discover,
     Request,
     Renew,
@@ -21,7 +21,7 @@ pub enum Verb {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Query {
     pub verb: Verb,
-    /// It has 24 bits.
+    /// The transaction's id, which has 24 bits.
     pub transaction: u32,
     pub client: DhcpClient,
     pub family: Family,

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
+use super::maps::SetOrRemove;
+
 #[derive(Default)]
 pub struct FailureLog {
     failing: BTreeSet<&'static str>,
@@ -11,10 +13,9 @@ pub struct FailureLog {
 impl FailureLog {
     /// Logs `what` if it has failed, unless it also failed the last time.
     pub fn note<T>(&mut self, what: &'static str, result: Result<T, impl Display>) -> Option<T> {
-        match &result {
-            Ok(_) => drop(self.failing.remove(what)),
-            Err(error) if self.failing.insert(what) => tracing::error!("{what}: {error:#}"),
-            Err(_) => {}
+        let was_failing = self.failing.set(what, result.is_err());
+        if !was_failing && let Err(error) = &result {
+            tracing::error!("{what}: {error:#}");
         }
         result.ok()
     }

@@ -7,7 +7,8 @@ use ipnet::IpNet;
 use rangemap::RangeInclusiveSet;
 use serde::{Deserialize, Serialize};
 
-/// A third smaller than a `SocketAddr`, which counts when there are hundreds of thousands.
+/// An endpoint is a third smaller than a `SocketAddr`, which counts when there are hundreds of
+/// thousands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Endpoint {
     pub ip: IpAddr,

@@ -18,8 +18,13 @@ pub struct PeerNodes {
     names: BTreeMap<Mac, String>,
 }
 
+/// A link's addresses, without the VIPs that other tools have added.
+pub fn own_addresses(link: &Link) -> impl Iterator<Item = IpAddr> {
+    link.addresses.iter().filter(|own| !link.is_extra(own)).map(|own| own.addr())
+}
+
 impl PeerNodes {
-    /// Whether anything changed, apart from carrier, which the wire shows sooner.
+    /// Returns whether anything has changed, apart from carrier, which the wire shows sooner.
     pub fn set(&mut self, node: &str, mut links: Vec<Link>) -> bool {
         for link in &mut links {
             link.carrier = true;
@@ -52,14 +57,14 @@ impl PeerNodes {
         else {
             return from;
         };
-        let bond = links.iter().find(|link| link.other_macs.contains(&from));
-        let Some(known) =
-            bond.map(|link| link.mac).filter(|_| links.iter().all(|link| link.mac != from))
-        else {
+        if links.iter().any(|link| link.mac == from) {
+            return from;
+        }
+        let Some(bond) = links.iter().find(|link| link.other_macs.contains(&from)) else {
             return from;
         };
         if !matches!(body, Body::Notice(..) | Body::Announce { .. }) {
-            return known;
+            return bond.mac;
         }
         self.outdated_reports.entry(node.clone()).or_insert_with(|| links.clone());
         for link in links.iter_mut().filter(|link| link.other_macs.contains(&from)) {
@@ -84,30 +89,22 @@ impl PeerNodes {
 
     /// Whether `ip` is an own address of the link behind a MAC.
     pub fn owns(&self, mac: Mac, ip: IpAddr) -> bool {
-        let links = self.name(mac).and_then(|node| self.links.get(node)).into_iter().flatten();
-        links
-            .filter(|link| link.mac == mac)
-            .any(|link| link.addresses.iter().any(|own| own.addr() == ip && !link.is_extra(own)))
+        self.links_with(mac).flat_map(own_addresses).any(|own| own == ip)
     }
 
     /// The own address of the node behind a MAC, in the family of `like`.
     pub fn own_address(&self, mac: Mac, like: IpAddr) -> Option<IpAddr> {
-        self.links
-            .get(self.name(mac)?)?
-            .iter()
-            .filter(|link| link.mac == mac)
-            .find_map(|link| link.own_address(like))
+        self.links_with(mac).find_map(|link| link.own_address(like))
+    }
+
+    fn links_with(&self, mac: Mac) -> impl Iterator<Item = &Link> {
+        let links = self.name(mac).into_iter().flat_map(|node| self.links_of(node));
+        links.filter(move |link| link.mac == mac)
     }
 
     /// The node's own address on the link of its default route, or else its first.
     pub fn routed_address(&self, node: &str) -> Option<IpAddr> {
-        let own = |link: &Link| {
-            link.addresses
-                .iter()
-                .filter(|own| !link.is_extra(own))
-                .map(|own| own.addr())
-                .find(|ip| !is_link_local(*ip))
-        };
+        let own = |link| own_addresses(link).find(|ip| !is_link_local(*ip));
         let links = self.links.get(node)?;
         Link::of_default_route(links).into_iter().chain(links).find_map(own)
     }
@@ -122,10 +119,7 @@ impl PeerNodes {
 
     /// The nodes' own addresses.
     pub fn addresses(&self) -> BTreeSet<IpAddr> {
-        self.all_links()
-            .flat_map(|link| link.addresses.iter().filter(|own| !link.is_extra(own)))
-            .map(|own| own.addr())
-            .collect()
+        self.all_links().flat_map(own_addresses).collect()
     }
 
     pub fn links_of(&self, node: &str) -> &[Link] {
@@ -134,15 +128,9 @@ impl PeerNodes {
 
     /// One address of each node that shares a subnet with a link of ours.
     pub fn neighbours<'a>(&'a self, ours: &'a Link) -> impl Iterator<Item = (IpAddr, Mac)> + 'a {
-        self.links.values().filter_map(|links| {
-            links.iter().find_map(|link| {
-                let mut own =
-                    link.addresses.iter().filter(|own| !link.is_extra(own)).map(|own| own.addr());
-                Some((
-                    own.find(|ip| ours.subnets.iter().any(|subnet| subnet.contains(ip)))?,
-                    link.mac,
-                ))
-            })
+        let is_on_link = |ip: &IpAddr| ours.subnets.iter().any(|subnet| subnet.contains(ip));
+        self.links.values().filter_map(move |links| {
+            links.iter().find_map(|link| Some((own_addresses(link).find(is_on_link)?, link.mac)))
         })
     }
 }

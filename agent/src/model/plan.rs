@@ -11,7 +11,7 @@ use holdfast_crds::{Address, Announce, Purpose, VipAssignmentSpec};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Holder,
-    /// With its place in the order, from 0.
+    /// A standby, with its place in the order. The first has 0.
     Standby(u32),
     /// A static pod, which has no place in an order and knows no other nodes.
     Candidate,
@@ -44,11 +44,11 @@ pub struct Plan {
 /// What the API has said of an address, beside giving its plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Confirmation {
-    /// No node serves it.
+    /// No node serves the address.
     Unserved,
-    /// Its status says that a node does, which may be old news.
+    /// The status says that a node serves the address, which may no longer be true.
     Served,
-    /// It is being moved here from a node that serves it.
+    /// The address is being moved here from a node that serves it.
     Moving,
 }
 

@@ -12,8 +12,8 @@ use holdfast_crds::timing::SILENT_NODE;
 /// For how long a word from the API, or the sight of another node with the address, shows that an
 /// address is in use.
 pub const RECENT: Duration = Duration::from_secs(30);
-/// It is shorter than the operator's wait, which leaves room for clocks that run at different
-/// rates.
+/// A reservation is shorter than the operator's wait, which leaves room for clocks that run at
+/// different rates.
 const LENGTH: Duration = SILENT_NODE.saturating_sub(Duration::from_secs(20));
 /// After an interruption, the watch has this long to catch up before the plans are vouched for to
 /// the next agent.
@@ -22,8 +22,8 @@ const CATCH_UP: Duration = Duration::from_secs(60);
 /// The present unbroken run of Lease renewals.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reservation {
-    /// When the run began. Absent if it was taken over from the last agent, and so covers the plans
-    /// on disk.
+    /// When the run began. This is `None` if the run was taken over from the last agent, and so
+    /// covers the plans on disk.
     since: Option<Time>,
     until: Time,
     caught_up: Time,

@@ -11,14 +11,14 @@ use holdfast_crds::{Address, BgpPeer, BgpPeerSpec};
 use serde::{Deserialize, Serialize};
 
 const DEFAULT_HOLD: Duration = Duration::from_secs(90);
-/// The most that the kernel takes.
+/// The kernel takes no longer password.
 const LONGEST_PASSWORD: usize = 80;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Peer {
     pub name: String,
     pub spec: BgpPeerSpec,
-    /// Absent if there is none, or if its Secret cannot be used.
+    /// This is `None` if the peer has no password, or if its Secret cannot be used.
     pub password: Option<String>,
 }
 
@@ -79,8 +79,12 @@ fn follow<T: Object>(known: &mut Option<BTreeMap<String, T>>, change: Change<T>)
         Change::Listed(all) => {
             *known = all.into_iter().map(|object| (object.name().into(), object)).collect()
         }
-        Change::Applied(object) => drop(known.insert(object.name().into(), object)),
-        Change::Deleted(object) => drop(known.remove(object.name())),
+        Change::Applied(object) => {
+            known.insert(object.name().into(), object);
+        }
+        Change::Deleted(object) => {
+            known.remove(object.name());
+        }
     }
 }
 
@@ -127,7 +131,7 @@ impl PeerCatalog {
 pub struct Announcement<'a> {
     pub address: Address,
     pub advertisement: &'a Advertisement,
-    /// With a single active node: 0 for the holder, and then the standbys' order.
+    /// With a single active node, the holder has the rank 0 and the standbys follow in order.
     pub rank: Option<u32>,
     pub term: i64,
 }

@@ -1,5 +1,5 @@
-//! What the tracker is told, and what it reports. It runs on a thread of its own, so that it never
-//! delays a failover.
+//! What the tracker is told, and what it reports. The tracker runs on a thread of its own, so that
+//! it never delays a failover.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -34,9 +34,9 @@ pub struct PeerEndpoints {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ConnectionRole {
     pub holding: bool,
-    /// The id of its drain.
+    /// The id of this node's drain.
     pub drain: Option<i64>,
-    /// Present if the connections are replicated.
+    /// There are partners only if the connections are replicated.
     pub partners: Option<Partners>,
 }
 
@@ -45,9 +45,9 @@ pub struct ConnectionRole {
 pub struct Partners {
     /// This node is the holder or a standby, and so takes copies.
     pub is_planned: bool,
-    /// It gets this node's connections after a planned move.
+    /// The node that gets this node's connections after a planned move.
     pub holder: Option<String>,
-    /// They get copies while this node has the address.
+    /// The nodes that get copies while this node has the address.
     pub receivers: Vec<String>,
     /// Copies are taken only from these.
     pub senders: Vec<String>,
@@ -61,7 +61,7 @@ pub struct Contact {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TrackerStatus {
-    /// Present while the tracker replicates.
+    /// There is a channel only while the tracker replicates.
     pub channel: Option<Replication>,
     pub draining: BTreeMap<Address, DrainProgress>,
     /// The addresses that this node holds, and whose copies are all in the kernel.
@@ -72,7 +72,7 @@ pub struct TrackerStatus {
 
 impl ConnectionRole {
     /// Whether `sender` may give this node copies. A holder takes only those that a former holder
-    /// hands over.
+    /// transfers.
     pub fn takes_from(&self, sender: &str, is_transfer: bool) -> bool {
         let is_known = |partners: &Partners| {
             partners.is_planned && partners.senders.iter().any(|known| known == sender)
@@ -95,7 +95,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn copies_are_taken_only_from_the_nodes_of_the_plan_and_a_holder_takes_only_a_handover() {
+    fn copies_are_taken_only_from_the_nodes_of_the_plan_and_a_holder_takes_only_a_transfer() {
         for case @ (is_planned, holding, sender, is_transfer, takes) in [
             (true, false, "n2", false, true),
             (true, false, "n9", false, false),

@@ -8,6 +8,7 @@ use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, Mac, Reason};
 
 use crate::model::action::{Milestone, Standing};
+use crate::model::maps::SetOrRemove;
 
 /// Frames from the wire can cause conflicts at any rate.
 const BETWEEN_CONFLICT_LINES: Duration = Duration::from_secs(1);
@@ -54,11 +55,9 @@ impl Journal {
         if problem.is_none_or(|problem| problem.reason != Reason::DuplicateAddress) {
             self.duplicates.remove(&address);
         }
-        match link {
-            Some(link) if self.held.insert(address, link.clone()).is_none() => {
-                tracing::info!(%address, link, "holding")
-            }
-            None if self.held.remove(&address).is_some() => tracing::info!(%address, "released"),
+        match (self.held.set(address, link.cloned()), link) {
+            (None, Some(link)) => tracing::info!(%address, link, "holding"),
+            (Some(_), None) => tracing::info!(%address, "released"),
             _ => {}
         }
         match problem {
@@ -68,7 +67,9 @@ impl Journal {
             {
                 tracing::warn!(%address, reason = %problem.reason, "this node cannot serve the address: {}", problem.message);
             }
-            None if *standing != Standing::Claiming => drop(self.problems.remove(&address)),
+            None if *standing != Standing::Claiming => {
+                self.problems.remove(&address);
+            }
             _ => {}
         }
     }

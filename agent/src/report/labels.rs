@@ -17,6 +17,8 @@ use holdfast_crds::label_transfer::LabelTransfer;
 use holdfast_crds::{Address, names};
 use serde_json::{Map, Value, json};
 
+use crate::model::maps::SetOrRemove;
+
 /// Every write of a Node wakes everything that watches Nodes, so changes are gathered.
 const GATHER: Duration = Duration::from_millis(10);
 const BETWEEN_WRITES: Duration = Duration::from_millis(200);
@@ -38,11 +40,11 @@ pub struct Entry {
     /// Spec and status name this node, as far as the watch has shown.
     pub agreed: bool,
     pub kube_vip: bool,
-    /// It has just been given to a Service, and has not moved here.
+    /// The address has just been given to a Service, and has not moved here.
     pub is_new: bool,
-    /// Its label does not wait for the pause between two writes.
+    /// The address's label does not wait for the pause between two writes.
     pub urgent: bool,
-    /// The kernel has it, and a Cilium policy may use it.
+    /// The kernel has the address, and a Cilium policy may use it.
     pub followed: bool,
 }
 
@@ -53,7 +55,7 @@ pub struct Labeller {
     checked: BTreeMap<Address, Fence>,
     /// The addresses that Cilium must look for again, once they have their labels.
     unseen_by_cilium: BTreeSet<Address>,
-    /// The next value of the annotation that makes it look.
+    /// The next value of the annotation that makes Cilium look.
     restored: Option<String>,
     /// The last write succeeded, so `earliest` is only a pause and not a backoff.
     pausing: bool,
@@ -101,12 +103,11 @@ impl Labeller {
         if !entry.is_some_and(|entry| entry.agreed) {
             self.checked.remove(&address);
         }
-        let old = match entry {
-            Some(entry) => self.entries.insert(address, entry),
-            None => self.entries.remove(&address),
-        };
+        let old = self.entries.set(address, entry);
         match entry {
-            None => drop(self.unseen_by_cilium.remove(&address)),
+            None => {
+                self.unseen_by_cilium.remove(&address);
+            }
             Some(entry) if entry.followed && !old.is_some_and(|old| old.followed) => {
                 self.prompt_cilium(address, now)
             }
@@ -163,10 +164,12 @@ impl Labeller {
         let mut wanted = BTreeSet::new();
         let mut unchecked = Vec::new();
         let trust_watch = !safeguards.has(Safeguard::CheckBeforeLabel);
-        let transfers = LabelTransfer::all_in(&meta.annotations)
-            .into_iter()
-            .filter(|_| safeguards.has(Safeguard::HeedLabelTransfer));
-        let transferred: BTreeSet<_> = transfers.flat_map(|transfer| transfer.addresses).collect();
+        let mut transferred = BTreeSet::<Address>::new();
+        if safeguards.has(Safeguard::HeedLabelTransfer) {
+            for transfer in LabelTransfer::all_in(&meta.annotations) {
+                transferred.extend(transfer.addresses);
+            }
+        }
         for (address, entry) in
             self.entries.iter().filter(|(address, _)| !transferred.contains(address))
         {

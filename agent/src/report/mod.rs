@@ -46,15 +46,15 @@ pub enum Fresh {
     /// The assignment as it was after the request had been sent under this fence.
     Assignment(VipAssignment, Fence),
     Gone(Address),
-    /// With the time at which the renewal was sent.
+    /// The Lease has been renewed by a request that was sent at this time.
     LeaseRenewed(Time),
 }
 
 /// What the announcers say of an address.
 pub struct Announced<'a> {
     pub standing: &'a Standing,
-    /// The BGP peers that this node advertises it to. Absent: leave that part of the status as it
-    /// is.
+    /// The BGP peers that this node advertises the address to. With `None`, that part of the status
+    /// stays as it is.
     pub advertised_to: Option<String>,
     /// The address is freed, but the plan on disk still has it.
     pub could_be_revived: bool,
@@ -243,7 +243,7 @@ impl Reports {
             self.takeovers.remove(&address);
         }
         let has_it = holding || with_static_pod || *standing == Standing::Claiming;
-        // A stand-in adds no label, but it keeps one that the operator has handed over.
+        // A stand-in adds no label, but it keeps one that the operator has transferred.
         let stands_in = holding && spec.standbys.contains(&self.node) && !spec.freed;
         let is_taking = stands_in || (*standing == Standing::Claiming && !is_holder);
         self.in_bulk.update(address, is_taking.then_some(spec.term), is_holder, now);
@@ -385,7 +385,7 @@ impl Reports {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        let labels = self.labeller.due.filter(|_| self.listed);
+        let labels = if self.listed { self.labeller.due } else { None };
         let in_bulk = self
             .in_bulk
             .poll_timeout()

@@ -10,11 +10,12 @@ use serde_json::{Value, json};
 
 #[derive(Default)]
 pub struct Lease {
-    /// Absent while a renewal is on its way.
+    /// When to renew the Lease, or `None` while a renewal is on its way.
     pub due: Option<Time>,
     sent: Time,
     missing: bool,
-    /// When and why the API server last refused a renewal. It changes as often as the Lease should.
+    /// When and why the API server last refused a renewal. The text changes as often as the Lease
+    /// should.
     pub refusal: Option<String>,
     next_refusal: Time,
 }

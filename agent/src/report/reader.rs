@@ -23,7 +23,7 @@ impl Reader {
         self.queue.set(address, at);
     }
 
-    /// The same, unless a read is on its way.
+    /// Reads the assignment at this time, unless a read is on its way.
     pub fn read_once(&mut self, address: Address, at: Time) {
         if !self.in_flight.contains(&address) {
             self.read(address, at);
@@ -54,6 +54,6 @@ impl Reader {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        self.queue.next().filter(|_| self.in_flight.len() < MOST_IN_FLIGHT)
+        if self.in_flight.len() < MOST_IN_FLIGHT { self.queue.next() } else { None }
     }
 }

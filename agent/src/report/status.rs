@@ -21,8 +21,8 @@ const MOST_IN_FLIGHT: usize = 16;
 /// A node that has let go leaves its successor this long to report, which saves a write and a flap
 /// of `Ready`.
 const SUCCESSOR_REPORTS: Duration = Duration::from_secs(1);
-/// A confirmed stand-in's report counts for nothing. It is cleared once no other has been confirmed
-/// for this long, so that those writes do not hold up the labels.
+/// A confirmed stand-in's report counts for nothing. The report is cleared once no other has been
+/// confirmed for this long, so that those writes do not hold up the labels.
 const TIDY_AFTER: Duration = Duration::from_secs(2);
 
 /// How long Services' reports wait for a control-plane or egress address of the same dead node.
@@ -47,7 +47,8 @@ pub struct Facts<'a> {
     pub standing: &'a Standing,
     pub extras: AddressReport,
     pub takeover: Option<&'a Takeover>,
-    /// The BGP peers that this node advertises the address to. Absent: leave that as it is.
+    /// The BGP peers that this node advertises the address to. With `None`, the status keeps its
+    /// entry.
     pub advertised_to: Option<String>,
     pub date: &'a dyn Fn() -> String,
 }
@@ -145,9 +146,9 @@ impl StatusWriter {
                 step_down(facts, &mut new, &unclaimed());
             }
         }
-        let spent = old.stand_in.as_ref().filter(|_| facts.assignment.stand_in().is_none());
-        if let Some(report) =
-            spent.filter(|_| new == VipAssignmentStatus { stand_in: None, ..old.clone() })
+        if let Some(report) = &old.stand_in
+            && facts.assignment.stand_in().is_none()
+            && new == (VipAssignmentStatus { stand_in: None, ..old.clone() })
         {
             if memory.untidy.replace(report.generation) != Some(report.generation) {
                 self.tidy = now + TIDY_AFTER;
@@ -231,7 +232,8 @@ fn as_standby(facts: &Facts, status: &mut VipAssignmentStatus, memory: &mut Memo
             if ours.is_some() {
                 memory.reported = Some(generation);
             }
-            // The other stand-in may have died. It is overwritten once, in case it has not.
+            // The other stand-in may have died. Its report is overwritten only once, in case it has
+            // not.
             if current.is_some()
                 && ours.is_none()
                 && (!witnessed || memory.reported == Some(generation))
@@ -279,11 +281,11 @@ fn step_up(facts: &Facts, status: &mut VipAssignmentStatus, link: &str, problem:
     status.lease = lease
         .or(status.lease.take())
         .filter(|lease| settings.dhcp.is_some() && *lease != LeaseStatus::default());
-    status.upnp = upnp.or(status.upnp.take()).filter(|_| !settings.forwarded_ports.is_empty());
+    status.upnp =
+        if settings.forwarded_ports.is_empty() { None } else { upnp.or(status.upnp.take()) };
     let own = match problem {
         None => {
-            let by_route =
-                facts.assignment.spec.settings.interface.as_deref() == Some(DEFAULT_ROUTE);
+            let by_route = settings.interface.as_deref() == Some(DEFAULT_ROUTE);
             let remark = if by_route { ", the link of its default route" } else { "" };
             Condition::holds(
                 READY,

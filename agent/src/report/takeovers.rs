@@ -1,5 +1,5 @@
-//! Reports a large takeover in one write of the VipNode, so that the operator can pass all of its
-//! labels on at once.
+//! Reports a large takeover in one write of the VipNode, so that the operator can transfer all of
+//! the labels at once.
 //!
 //! The addresses' own reports would keep the API server busy for seconds, so they wait until the
 //! labels are here.

@@ -20,7 +20,7 @@ impl BesideLayer2 {
         self.0.remove(&address).is_some()
     }
 
-    /// Returns whether that is news.
+    /// Returns whether that is a change.
     pub fn set_held(&mut self, address: Address, is_held: bool) -> bool {
         self.0
             .get_mut(&address)

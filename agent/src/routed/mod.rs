@@ -41,16 +41,16 @@ struct Route {
     plan: Plan,
     healthy: bool,
     orphaned: bool,
-    /// It is advertised for [`LINGER`] more, although the plan no longer says so.
+    /// The address is advertised for [`LINGER`] more, although the plan no longer says so.
     lingers: bool,
-    /// When the API last gave the plan. Absent while it is only known from the disk.
+    /// When the API last gave the plan. This is `None` while the plan is only known from the disk.
     confirmed: Option<Time>,
     /// This node would stand in, but the plan may be out of date.
     awaits_confirmation: bool,
     placement: Option<Placement>,
     /// The kernel's answer to the last `Add`.
     added: Option<Result<(), String>>,
-    /// The table that has its route.
+    /// The table that has the address's route.
     exported: Option<RoutingTable>,
     standing: Standing,
 }
@@ -61,7 +61,7 @@ pub struct Routed {
     beside_layer2: BesideLayer2,
     /// Standbys ping the holder, so that its label leaves a dead node without waiting for a Lease.
     holders: PingMonitor,
-    /// By the names of their BgpPeers.
+    /// The established sessions, by the names of their BgpPeers.
     sessions: BTreeMap<String, Session>,
     /// When a session last ended. The start of this process counts as that.
     session_ended: Time,
@@ -112,9 +112,11 @@ impl Route {
         let link = network
             .serving_link(address, self.plan.interface.as_deref())
             .or_else(|| network.default_link());
-        match link.filter(|_| self.plan.attach == Attach::Link) {
-            Some(link) => Placement { address, link, attach: Attach::Link },
-            None => Placement { address, link: LOOPBACK, attach: Attach::Loopback },
+        match link {
+            Some(link) if self.plan.attach == Attach::Link => {
+                Placement { address, link, attach: Attach::Link }
+            }
+            _ => Placement { address, link: LOOPBACK, attach: Attach::Loopback },
         }
     }
 }
@@ -213,8 +215,8 @@ impl Routed {
         now < self.session_ended + FALTER_GRACE
     }
 
-    /// `found`: where the kernel has the address already. It matters only for an address that is
-    /// new here.
+    /// `found` is where the kernel has the address already, which matters only for an address that
+    /// is new here.
     pub fn set_plan(&mut self, plan: Plan, found: Option<Placement>, env: &Env, out: &mut Outbox) {
         let address = plan.address;
         let route = self.routes.entry(address).or_insert_with(|| Route {
@@ -288,7 +290,7 @@ impl Routed {
         self.changed = true;
     }
 
-    /// The same, but the kernel keeps the address, for another process.
+    /// Withdraws the address and forgets it, but leaves it in the kernel for another process.
     pub fn forget(&mut self, address: Address, env: &Env, out: &mut Outbox) {
         if let Some(route) = self.routes.get_mut(&address) {
             route.placement = None;

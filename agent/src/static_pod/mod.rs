@@ -1,4 +1,4 @@
-//! The static pod's program: it serves the control plane's address before there is an API to ask.
+//! The static pod's program serves the control plane's address before there is an API to ask.
 
 mod distribution;
 pub mod manifest;

@@ -64,7 +64,8 @@ impl<'a> Name<'a> {
     pub async fn find(name: &'a str, state_dir: &'a Path) -> Self {
         let saved = std::fs::read_to_string(state_dir.join("bootstrap-name")).unwrap_or_default();
         let (of, list) = saved.split_once('=').unwrap_or_default();
-        let addresses = list.split(',').filter(|_| of == name).flat_map(str::parse).collect();
+        let addresses =
+            if of == name { list.split(',').flat_map(str::parse).collect() } else { Vec::new() };
         let mut found = Self { name, state_dir, addresses };
         let mut failures = FailureLog::default();
         found.look_up(&mut failures).await;

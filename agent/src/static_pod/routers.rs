@@ -11,8 +11,8 @@ use holdfast_crds::{Address, BgpPeerSpec};
 
 use crate::model::router::Peer;
 
-/// Long enough for the DaemonSet's agent to take a session over, and shorter than an address's
-/// lifetime.
+/// The routers keep the routes for this long. That is enough for the DaemonSet's agent to take a
+/// session over, and shorter than an address's lifetime.
 const HANDOVER: Duration = Duration::from_secs(10);
 /// Until BFD or the DaemonSet is there, this is how long a router sends to a dead node.
 const HOLD_TIME: Duration = Duration::from_secs(9);
@@ -65,7 +65,7 @@ impl Options {
         Ok(())
     }
 
-    /// The same options as flags, the password's file aside.
+    /// These options as flags, the password's file aside.
     pub fn arguments(&self) -> impl Iterator<Item = String> {
         let peers =
             self.bgp_peer.iter().map(|Router(address, asn)| format!("--bgp-peer={address}={asn}"));

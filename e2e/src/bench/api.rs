@@ -11,7 +11,7 @@ use crate::lab::traffic;
 use crate::lab::wait::{self, seconds};
 use crate::lab::{API_PORT, API_SERVER, API_VIPS, Lab, Setup};
 
-/// Enough good requests in a row to have been through every backend twice.
+/// This many good requests in a row have been through every backend twice.
 const IN_A_ROW: usize = 6;
 
 pub fn server_dies() {
@@ -67,7 +67,7 @@ pub fn server_dies() {
     );
 }
 
-/// From a signal to the node's API server until it is no longer in use.
+/// The time from a signal to the node's API server until it is no longer in use.
 fn time_to_notice(lab: &Lab, node: &str, signal: Signal, in_use: impl Fn() -> bool) -> Times {
     let round = |_| {
         wait::until("the server is in use", &in_use);
@@ -83,7 +83,7 @@ fn time_to_notice(lab: &Lab, node: &str, signal: Signal, in_use: impl Fn() -> bo
     (0..7).map(round).collect()
 }
 
-/// With BGP, as the router's kernel sees it.
+/// The withdrawal of a BGP route, as the router's kernel sees it.
 pub fn withdrawal() {
     let lab = Setup { control_plane: true, ..Setup::bare() }.wire();
     Router::of(Make::Bird).start(&lab.run, &lab.nodes);

@@ -37,7 +37,7 @@ fn outages(lab: &Lab) -> Times {
     times
 }
 
-/// From n1's connection until the router has every route.
+/// The time from n1's connection until the router has every route.
 fn announcing() -> Times {
     let round = |_| {
         birdc(ROUTER, "disable n1");

@@ -46,8 +46,8 @@ fn await_translation(address: &str) {
     });
 }
 
-/// Opens the connections, and has `fault` happen when the youngest is 100 ms old. Those to the pod
-/// on `dead` cannot survive it.
+/// Opens the connections, and has `fault` happen when the youngest is 100 ms old. The connections
+/// to the pod on `dead` cannot survive it.
 fn survive(what: &str, address: &str, is_ours: bool, dead: Option<&str>, fault: impl FnOnce()) {
     let open = |count| {
         ConnectionSet::open(CLIENT, &[address], traffic::PORT, count)
@@ -113,7 +113,7 @@ pub fn cost() {
     let before = cpu();
     let began = Instant::now();
     let failed = net::on(CLIENT, || {
-        // Each stays open for 100 ms, so that a standby has to add it and to delete it.
+        // Each connection stays open for 100 ms, so that a standby has to add it and to delete it.
         let mut open = std::collections::VecDeque::new();
         let mut failed = 0;
         for number in 0..RATE * SPAN.as_secs() as u32 {

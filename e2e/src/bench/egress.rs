@@ -21,7 +21,7 @@ use crate::lab::{AGENT, API_SERVER, Lab, Setup, traffic};
 const SINK: u16 = 82;
 const MANY: usize = 5000;
 
-/// In Gbit/s, for one TCP connection.
+/// The throughput of one TCP connection, in Gbit/s.
 fn throughput(pod: &str) -> f64 {
     let mut stream =
         net::on(pod, || TcpStream::connect(traffic::at(&outside::address(EGRESS[0]), SINK)))

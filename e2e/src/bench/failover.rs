@@ -52,7 +52,7 @@ fn outages(
 }
 
 pub fn start_keepalived(lab: &Lab, advert: Duration) {
-    // Its default priority is 100.
+    // keepalived's default priority is 100.
     for (node, priority) in lab.nodes.iter().zip([120, 110, 100]) {
         let config = format!(
             "global_defs {{\n vrrp_version 3\n}}\nvrrp_instance lan {{\n state BACKUP\n nopreempt\n interface eth0\n \
@@ -90,7 +90,7 @@ pub fn beside_keepalived() {
     let lab = Lab::start();
     lab.apply_pool("lan", POOL);
     lab.create_service("web", IPV4_SERVICE);
-    // Its address takes the same path through kube-proxy.
+    // keepalived's address takes the same path through kube-proxy.
     lab.create_service(
         "theirs",
         &IPV4_SERVICE.replace('}', ", loadBalancerClass: example.org/keepalived}"),

@@ -62,7 +62,7 @@ fn row(what: &str, figure: impl std::fmt::Display) {
     println!("| {what} | {figure} |");
 }
 
-/// Median and worst, in milliseconds.
+/// The median and the worst time, in milliseconds.
 #[derive(Clone, Copy)]
 struct Times {
     median: f64,
@@ -84,7 +84,7 @@ impl std::fmt::Display for Times {
 }
 
 impl Times {
-    /// Judges the worst of them.
+    /// Judges the worst time.
     fn all_within(self, milliseconds: f64) -> String {
         format!("{self} (target {milliseconds} ms: {})", verdict(self.worst <= milliseconds))
     }
@@ -128,7 +128,7 @@ pub fn run(part: fn()) {
     assert!(!MISSED.load(Ordering::Relaxed), "a target is missed");
 }
 
-/// So that a fault falls at a random phase of every timer.
+/// Pauses, so that a fault falls at a random phase of every timer.
 fn pause_at_random(at_least: Duration) {
     std::thread::sleep(at_least + wait::millis(fastrand::u64(..1000)));
 }

@@ -13,16 +13,16 @@ use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{AGENT, Lab, POOL, Setup, V4, pods, service};
 
 const CUTS: usize = 5;
-/// Long enough for MetalLB's speakers to find each other again.
+/// MetalLB's speakers find each other again within this time.
 const AFTER_CUT: Duration = seconds(8);
-/// Long enough for Holdfast to probe ahead for the next address.
+/// Holdfast probes ahead for the next address within this time.
 const BETWEEN_SERVICES: Duration = seconds(3);
 
 struct Figures {
     first_reply: Times,
     outage: Times,
     thousand: Duration,
-    /// Those of the node's program, on the node where each is highest.
+    /// The CPU and the memory of the node's program, on the node where each is highest.
     percent_of_core: f64,
     mib: f64,
 }

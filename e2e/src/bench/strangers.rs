@@ -27,7 +27,7 @@ pub fn flood_and_takeover() {
     );
 
     let round = |number: usize| {
-        // kube-vip has it on a node's link.
+        // kube-vip has the address on a node's link.
         let address = format!("192.0.2.{}", 65 + number);
         net::ip("n3", &format!("addr add {address} dev eth0"));
         lab.create_service(

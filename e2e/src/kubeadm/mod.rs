@@ -271,7 +271,10 @@ impl Kubeadm {
 
 impl Drop for Kubeadm {
     fn drop(&mut self) {
-        for node in self.nodes.iter().filter(|_| std::thread::panicking()) {
+        if !std::thread::panicking() {
+            return;
+        }
+        for node in &self.nodes {
             self.machines.print_log(node, MACHINE, 10);
             eprintln!(
                 "{}",

@@ -47,7 +47,7 @@ impl Kubeadm {
     }
 
     /// Applies the Deployment `web`, with the label `app: web` and a pod for each node, and waits
-    /// until it is ready. Its pods answer with their node's name. They serve for three seconds
+    /// until it is ready. Its pods answer with their node's name. The pods serve for three seconds
     /// after they are told to stop, as kube-proxy needs.
     pub fn deploy_web(&self) {
         let labels = json!({"app": "web"});

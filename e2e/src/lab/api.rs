@@ -92,7 +92,7 @@ impl Api {
         Self { kubeconfig, servers, ping_every, cluster, runtime, doubled: Arc::default() }
     }
 
-    /// The same access, for another thread to own.
+    /// A copy of this access, for another thread to own.
     pub fn another(&self) -> Self {
         Self::pinging(self.kubeconfig.clone(), self.servers.clone(), self.ping_every)
     }
@@ -154,7 +154,7 @@ impl Api {
         }
     }
 
-    /// Like [`Self::apply_all`], for objects in YAML. A namespaced one must name its namespace.
+    /// Applies objects in YAML by [`Self::apply_all`]. A namespaced object must name its namespace.
     #[track_caller]
     pub fn apply_yaml(&self, manifests: &str) {
         self.apply_all(serde_saphyr::from_multiple::<Value>(manifests).unwrap());
@@ -219,7 +219,8 @@ impl Api {
         self.call(call).unwrap_or_else(|failure| panic!("{target:?}: {failure}"))
     }
 
-    /// Null if it cannot be had. Services and slices are `namespace/name`, or in `default`.
+    /// Returns null if the object cannot be had. Services and slices are `namespace/name`, or in
+    /// `default`.
     pub fn get(&self, kind: Kind, name: &str) -> Value {
         let target = match (kind, name.split_once('/')) {
             (_, Some((namespace, name))) => kind.named(name).within(namespace),
@@ -303,7 +304,9 @@ impl Api {
             match change {
                 Change::Listed(all) => nodes = all.into_iter().map(entry).collect(),
                 Change::Applied(node) => nodes.extend([entry(node)]),
-                Change::Deleted(node) => drop(nodes.remove(&node.metadata.name)),
+                Change::Deleted(node) => {
+                    nodes.remove(&node.metadata.name);
+                }
             }
             let mut carriers = BTreeMap::new();
             for (node, labels) in &nodes {

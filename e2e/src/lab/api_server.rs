@@ -87,7 +87,7 @@ pub fn etcd(host: &str) -> Command {
 
 pub struct ApiServer {
     pub advertised: IpAddr,
-    /// Whether it listens only on the advertised address.
+    /// Whether the server listens only on the advertised address.
     pub bound: bool,
     pub anonymous: bool,
 }

@@ -13,7 +13,7 @@ static TIMES: Mutex<Option<(Instant, Instant)>> = Mutex::new(None);
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Cost {
     pub setup: Duration,
-    /// That of all programs in the sandbox. A borrowed API server is outside it.
+    /// The CPU time of all programs in the sandbox. A borrowed API server is outside it.
     pub cpu: Duration,
 }
 

@@ -1,5 +1,5 @@
-//! Pods that the API knows, for egress with no Cilium. They are named as in the [`super::cilium`]
-//! lab, and send to its [`outside`] host.
+//! Pods that the API knows, for egress with no Cilium. The pods are named as in the
+//! [`super::cilium`] lab, and send to its [`outside`] host.
 
 use super::cilium::{OTHER_APP, SELECTED_APP, other_pod, outside, selected_pod};
 use super::{Lab, Setup};

@@ -1,5 +1,5 @@
-//! A snapshot of etcd's keys. It can be put back under a running API server, whose caches follow as
-//! with any write, or be the start of another etcd.
+//! A snapshot of etcd's keys. The snapshot can be put back under a running API server, whose caches
+//! follow as with any write, or be the start of another etcd.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ const MOST_OPERATIONS: usize = 128;
 #[derive(Deserialize, Serialize)]
 struct Entry {
     revision: String,
-    /// In base64.
+    /// The value, in base64.
     value: String,
 }
 
@@ -80,7 +80,7 @@ impl Snapshot {
     }
 
     pub fn save(&self, path: &str) {
-        // Nobody must see half of it.
+        // Nobody must see half of the file.
         let draft = format!("{path}.{}", self.host);
         std::fs::write(&draft, serde_json::to_vec(&self.keys).unwrap()).unwrap();
         std::fs::rename(draft, path).unwrap();

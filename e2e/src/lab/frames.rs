@@ -11,7 +11,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::lab::net;
 
-/// It hears every frame on the link from the moment that it is opened.
+/// A tap hears every frame on the link from the moment that it is opened.
 pub struct Tap(Socket);
 
 impl Tap {
@@ -70,7 +70,7 @@ impl Tap {
         self.timed_frames().into_iter().map(|timed| timed.1).collect()
     }
 
-    /// The same, each with the time at which the kernel saw it.
+    /// The frames since the last call, each with the time at which the kernel saw it.
     pub fn timed_frames(&self) -> Vec<(Duration, Vec<u8>)> {
         std::iter::from_fn(|| self.next_frame()).collect()
     }

@@ -23,15 +23,15 @@ pub fn use_routers_dns() {
 
 /// A line of dnsmasq's file of leases.
 #[derive(Clone, Debug)]
-pub struct Lease {
+pub struct DhcpLease {
     pub ends: u64,
     pub address: String,
     pub hostname: String,
 }
 
-pub fn leases() -> Vec<Lease> {
+pub fn leases() -> Vec<DhcpLease> {
     let lease = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
-        [ends, _, address, hostname, _] => Some(Lease {
+        [ends, _, address, hostname, _] => Some(DhcpLease {
             ends: ends.parse().ok()?,
             address: address.into(),
             hostname: hostname.into(),
@@ -74,7 +74,7 @@ impl Lab {
         self.run.signal(ROUTER, DNSMASQ, Signal::SIGHUP);
     }
 
-    /// Starts miniupnpd in secure mode. It refuses ports above 1000.
+    /// Starts miniupnpd in secure mode, refusing ports above 1000.
     pub fn start_miniupnpd(&self) {
         let chains =
             "chain miniupnpd {}\nchain prerouting_miniupnpd {}\nchain postrouting_miniupnpd {}";

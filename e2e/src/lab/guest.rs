@@ -1,5 +1,5 @@
-//! A machine with Debian's 6.1 kernel, under qemu's emulation. It is on the LAN and the management
-//! network, has no disk, and reads this machine's programs through a read-only share.
+//! A machine with Debian's 6.1 kernel, under qemu's emulation. The guest is on the LAN and the
+//! management network, has no disk, and reads this machine's programs through a read-only share.
 //! `e2e/kernels/init` is its first process.
 
 use std::io::{BufRead, BufReader, Write};
@@ -10,7 +10,7 @@ use crate::lab::processes::Processes;
 use crate::lab::sandbox::WORK;
 use crate::lab::{tools, wait};
 
-/// Where the guest runs whatever it is sent. It is reachable only inside the sandbox.
+/// Where the guest runs whatever it is sent. The port is reachable only inside the sandbox.
 const SHELL: &str = "198.51.100.200:23";
 const END: &str = "exit-status=";
 

@@ -41,7 +41,8 @@ impl Lab {
         })
     }
 
-    /// The same, and no other kernel has them.
+    /// Waits until one node, which is none of `not`, is [`Self::agreed`] for all the addresses, and
+    /// no other kernel has them.
     #[track_caller]
     pub fn settled(&self, addresses: &[&str]) -> String {
         wait::found(&format!("only one node has {addresses:?}"), || {
@@ -72,7 +73,7 @@ impl Lab {
         let counted = |drain: &Value| {
             let node = text(&drain["node"]);
             let progress = &assignment["status"]["draining"][&node];
-            (node, progress["flows"].as_u64().filter(|_| progress["id"] == drain["id"]))
+            (node, if progress["id"] == drain["id"] { progress["flows"].as_u64() } else { None })
         };
         items(&assignment["spec"]["draining"]).iter().map(counted).collect()
     }

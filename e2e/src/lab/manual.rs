@@ -24,7 +24,7 @@ pub fn blocks(path: &str, language: &str) -> Vec<String> {
     fenced(&page(path), language)
 }
 
-/// The same, from the section whose heading begins with `heading`.
+/// The page's blocks in this language, from the section whose heading begins with `heading`.
 #[track_caller]
 pub fn blocks_under(path: &str, heading: &str, language: &str) -> Vec<String> {
     fenced(

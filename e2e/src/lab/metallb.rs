@@ -99,7 +99,7 @@ impl Lab {
         });
     }
 
-    /// Starts those of its programs that have been stopped.
+    /// Starts those of MetalLB's programs that have been stopped.
     pub fn resume_metallb(&self) {
         self.run.start(SWITCH, CONTROLLER);
         for node in &self.nodes {

@@ -95,7 +95,7 @@ impl Lab {
         });
     }
 
-    /// The first fills an empty etcd alone, as in a real cluster.
+    /// The first server fills an empty etcd alone, as in a real cluster.
     pub fn start_api_servers(&self) {
         let hosts = self.api_hosts();
         self.start_api_server(&hosts[0]);
@@ -104,7 +104,7 @@ impl Lab {
         }
     }
 
-    /// Starts those that do not run yet, and waits for all.
+    /// Starts the API servers that do not run yet, and waits for all.
     fn await_api_servers(&self) {
         for host in self.api_hosts() {
             self.start_api_server(&host);

@@ -16,7 +16,7 @@ use crate::lab::frames::Tap;
 use crate::lab::net::{self, CLIENT, LAN, SWITCH};
 use crate::lab::wait::millis;
 
-/// Its threads run until it is dropped.
+/// A neighbour's threads run until it is dropped.
 #[derive(Default)]
 pub struct Running(Arc<AtomicBool>);
 

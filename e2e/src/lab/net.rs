@@ -11,7 +11,7 @@ use crate::lab::tools::{self, Outcome};
 
 /// The sandbox's own namespace, which has the bridges.
 pub const SWITCH: &str = "switch";
-/// The host of etcd and of the lone API server. It is only on the management network.
+/// The host of etcd and of the lone API server. The host is only on the management network.
 pub const API_HOST: &str = "api";
 pub const CLIENT: &str = "client";
 pub const ROUTER: &str = "router";
@@ -117,9 +117,9 @@ impl Segment {
     }
 }
 
-/// The switch drops every frame to and from the host on these segments. Unlike [`Segment::cut`], it
-/// remembers the host's port. Otherwise it would flood the host's frames to the other nodes, whose
-/// Cilium would answer them.
+/// The switch drops every frame to and from the host on these segments. Unlike [`Segment::cut`],
+/// the switch remembers the host's port. A switch that forgot the port would flood the host's
+/// frames to the other nodes, whose Cilium would answer them.
 pub fn drop_frames(host: &str, segments: &[Segment]) {
     let ports: Vec<_> =
         segments.iter().map(|segment| format!("{:?}", segment.port(host))).collect();

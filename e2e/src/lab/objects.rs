@@ -98,7 +98,7 @@ impl Lab {
         }
     }
 
-    /// Makes these nodes' pods the Service's endpoints. Those in `terminating` still serve.
+    /// Makes these nodes' pods the Service's endpoints. The pods in `terminating` still serve.
     pub fn set_endpoints(&self, service: &str, ready: &[&str], terminating: &[&str]) {
         self.write_slices(service, Family::ALL.map(|family| endpoints(family, ready, terminating)));
     }

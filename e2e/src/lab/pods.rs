@@ -23,7 +23,7 @@ pub fn serve(host: &str, name: &str, at: SocketAddr) {
     net::on(host, || serve_here(name, at));
 }
 
-/// Like [`serve`], in the network namespace of the calling thread.
+/// Answers as [`serve`] does, in the network namespace of the calling thread.
 pub fn serve_here(name: &str, at: SocketAddr) {
     let tcp = TcpListener::bind(at).unwrap();
     let udp = UdpSocket::bind(at).unwrap();

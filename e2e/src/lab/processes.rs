@@ -22,10 +22,11 @@ pub struct Processes(Mutex<BTreeMap<(String, String), Process>>);
 
 /// What a process has used so far.
 pub struct Usage {
-    /// The most that has ever been resident.
+    /// The most memory that has ever been resident.
     pub peak_kib: u64,
     pub resident_kib: u64,
-    /// The part of that which is no copy of a file. The kernel may drop the rest at any time.
+    /// The part of the resident memory that is no copy of a file. The kernel may drop the rest at
+    /// any time.
     pub own_kib: u64,
     pub cpu: Duration,
     pub open_files: usize,
@@ -73,7 +74,7 @@ impl Processes {
         });
     }
 
-    /// It takes effect at the program's next start.
+    /// The variable takes effect at the program's next start.
     pub fn set_variable(&self, host: &str, name: &str, variable: &str, value: &str) {
         self.with(host, name, |process| _ = process.command.env(variable, value));
     }

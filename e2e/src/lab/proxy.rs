@@ -30,8 +30,8 @@ impl Lab {
         });
     }
 
-    /// kube-proxy dies, and its rules go too, so that the node forwards nothing. It must be in
-    /// nftables mode.
+    /// kube-proxy dies, and its rules go too, so that the node forwards nothing. kube-proxy must be
+    /// in nftables mode.
     pub fn break_proxy(&self, node: &str) {
         self.run.kill(node, PROXY);
         net::shell(
@@ -51,7 +51,10 @@ impl Lab {
     /// Waits until every kube-proxy forwards the addresses, so that it does not matter which node
     /// has them.
     pub fn await_proxies(&self, addresses: &[&str]) {
-        for node in self.nodes.iter().filter(|_| self.setup.proxy.is_some()) {
+        if self.setup.proxy.is_none() {
+            return;
+        }
+        for node in &self.nodes {
             wait::until(&format!("kube-proxy on {node} forwards {addresses:?}"), || {
                 let rules = self.proxy_rules(node);
                 let forwards =

@@ -8,7 +8,7 @@ use crate::lab::sandbox::WORK;
 use crate::lab::{tools, wait};
 
 pub const ASN: u32 = 64512;
-/// It takes four octets.
+/// The nodes' AS number takes four octets.
 pub const NODES_ASN: u32 = 4_200_000_001;
 const FAST_BFD: &str = r#"interface "*" { interval 100 ms; multiplier 3; };"#;
 
@@ -26,8 +26,8 @@ pub struct Router {
     pub over_ipv6: bool,
     pub password: Option<&'static str>,
     pub bfd: bool,
-    /// The router keeps its own defaults. Otherwise it only listens, takes a session again a second
-    /// after an error, and offers BFD at 100 ms times 3, which suits scenarios that end many
+    /// The router keeps its own defaults. A tuned router only listens, takes a session again a
+    /// second after an error, and offers BFD at 100 ms times 3, which suits scenarios that end many
     /// sessions.
     pub untuned: bool,
     /// More of BIRD's configuration, or of FRR's `router bgp`.

@@ -12,9 +12,9 @@ use nix::unistd::Pid;
 use crate::lab::cost;
 use crate::lab::tools::{self, run};
 
-/// It is set in every sandbox, to a number that no other has at the same time.
+/// This variable is set in every sandbox, to a number that no other has at the same time.
 const INSIDE: &str = "HOLDFAST_SANDBOX";
-/// Where the lab keeps its files. It exists only inside the sandbox.
+/// Where the lab keeps its files. The folder exists only inside the sandbox.
 pub const WORK: &str = "/run/lab";
 /// Where a scenario that runs in the suite finds the suite's own [`WORK`].
 pub const SUITE: &str = "/run/suite";
@@ -47,7 +47,7 @@ pub fn require() {
     assert!(is_inside(), "the lab runs only in its sandbox: wrap the test in `scenario`");
 }
 
-/// The same, for a program that the lab starts.
+/// Panics outside the sandbox, in a program that the lab starts.
 pub fn require_descendant() {
     assert!(std::env::var_os(INSIDE).is_some(), "this program runs only in the lab's sandbox");
 }
@@ -69,7 +69,7 @@ fn furnish() {
     std::fs::create_dir(WORK).unwrap();
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-    // It is no Node's name, and does not resolve.
+    // The host name is no Node's name, and does not resolve.
     nix::unistd::sethostname("nowhere.invalid").unwrap();
 }
 
@@ -119,7 +119,7 @@ pub fn cgroup(host: &str) -> String {
     format!("{CGROUP_PREFIX}-{}-{host}", std::env::var(INSIDE).unwrap())
 }
 
-/// Removes the empty cgroups whose names begin like this when it is dropped. They outlive a
+/// Removes the empty cgroups whose names begin like this when it is dropped. Cgroups outlive a
 /// sandbox.
 struct CgroupSweep(String);
 

@@ -21,13 +21,15 @@ pub struct Setup {
     pub anonymous: bool,
     /// The API servers listen only on their hosts' IPv4 addresses on the management network.
     pub bound: bool,
-    /// Holdfast is installed there by its chart. Absent: it is installed from the plain manifests.
+    /// The namespace in which the chart installs Holdfast. With `None`, the plain manifests are
+    /// applied.
     pub namespace: Option<&'static str>,
     /// Nodes and router are on a second subnet too.
     pub dmz: bool,
     /// Holdfast's programs are started.
     pub holdfast: bool,
-    /// They are those of the latest release, with its manifests, until [`Lab::upgrade`].
+    /// Holdfast's programs are those of the latest release, with its manifests, until
+    /// [`Lab::upgrade`].
     pub released: bool,
     pub operator_arguments: &'static [&'static str],
 }
@@ -53,7 +55,7 @@ impl Default for Setup {
 }
 
 impl Setup {
-    /// No pods and no kube-proxy, for a scenario that sends nothing through a Service.
+    /// A lab with no pods and no kube-proxy, for a scenario that sends nothing through a Service.
     pub fn bare() -> Self {
         Self { network: None, proxy: None, ..Self::default() }
     }

@@ -2,9 +2,9 @@
 //! scenarios do.
 //!
 //! The suite's sandbox has the servers, each with its own etcd in its own network namespace, and
-//! with Holdfast's manifests applied. A scenario's sandbox lies inside the suite's. It connects to
-//! a Unix socket, and gets a cable to a server that nobody else uses. When the socket closes, the
-//! server's etcd is put back as it was.
+//! with Holdfast's manifests applied. A scenario's sandbox lies inside the suite's. The scenario
+//! connects to a Unix socket, and gets a cable to a server that nobody else uses. When the socket
+//! closes, the server's etcd is put back as it was.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};

@@ -10,7 +10,7 @@ use crate::lab::wait::{millis, seconds};
 
 /// The port of the lab's Services, on TCP and UDP.
 pub const PORT: u16 = 80;
-/// Less than the time after which a lost SYN is sent again, so that such a loss counts.
+/// This is less than the time after which a lost SYN is sent again, so that such a loss counts.
 pub const SLOW: Duration = millis(900);
 
 pub fn at(address: &str, port: u16) -> SocketAddr {

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-/// Long enough for a Lease to run out on a busy machine.
+/// A Lease runs out within this time, even on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
@@ -16,8 +16,8 @@ pub const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-/// Looks less often the longer a look takes and the longer the wait lasts. Otherwise looking would
-/// cost more CPU than the programs that are watched.
+/// Looks less often the longer a look takes and the longer the wait lasts. Looking at a steady rate
+/// would cost more CPU than the programs that are watched.
 #[track_caller]
 pub fn within<T>(patience: Duration, what: &str, look: impl FnMut() -> Option<T>) -> T {
     poll(patience, LONGEST_PAUSE, what, look)

@@ -17,14 +17,14 @@ use crate::lab::{Lab, wait};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Verdict {
-    /// 429, with this many seconds in `Retry-After`.
+    /// The webhook answers 429, with this many seconds in `Retry-After`.
     Throttle(u32),
     Refuse,
     /// The webhook never answers, and the API server goes on without it after this many seconds.
     Hang(u32),
 }
 
-/// It is in force until it is dropped.
+/// A webhook is in force until it is dropped.
 pub struct Webhook<'a>(&'a Lab);
 
 impl Lab {
@@ -52,7 +52,7 @@ impl Lab {
         let kind = "ValidatingWebhookConfiguration";
         let configuration = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": "lab"}, "webhooks": [webhook]});
         self.api.apply(&configuration.to_string());
-        // The API server takes it up through a watch of its own, and nothing shows when.
+        // The API server takes the webhook up through a watch of its own, and nothing shows when.
         thread::sleep(wait::seconds(1));
         Webhook(self)
     }
@@ -72,7 +72,7 @@ fn serve(listener: &TcpListener, verdict: Verdict) {
     let config = Arc::new(builder.with_single_cert(vec![certificate], key).unwrap());
     for stream in listener.incoming().flatten() {
         let connection = ServerConnection::new(config.clone()).unwrap();
-        // It ends with an error when the API server closes the connection.
+        // The thread ends with an error when the API server closes the connection.
         thread::spawn(move || {
             answer(BufReader::new(StreamOwned::new(connection, stream)), verdict)
         });

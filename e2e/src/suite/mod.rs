@@ -1,6 +1,6 @@
 //! Runs tests, each as a process of its own, and as many at once as the machine has CPU for.
 //!
-//! Scenarios mostly wait, so far more of them fit than there are cores. They borrow their API
+//! Scenarios mostly wait, so far more of them fit than there are cores. Scenarios borrow their API
 //! servers from [`shared_api`]. The run ends with its failures, its known faults and its slowest
 //! scenarios.
 
@@ -72,8 +72,8 @@ pub fn run(options: &Options) -> Result<(), String> {
     let others = Mutex::new(VecDeque::from(others));
     let machine = Machine::new();
     std::thread::scope(|scope| {
-        // The other tests would use all the CPU that they get. They have a low priority, and take
-        // what the scenarios leave.
+        // The other tests would use all the CPU that they get. So they have a low priority, and
+        // take what the scenarios leave.
         for _ in 0..machine.cores {
             let sender = sender.clone();
             let next = || others.lock().unwrap().pop_front();

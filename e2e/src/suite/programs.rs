@@ -12,7 +12,7 @@ use crate::lab::api::text;
 use crate::lab::cni::{NETWORK_VARIABLE, Network};
 use crate::lab::tools;
 
-/// Far more than any test takes on a slow machine, so that only one that hangs is ended.
+/// This is far more than any test takes on a slow machine, so that only one that hangs is ended.
 const TIME_LIMIT: &str = "25m";
 /// The test programs of this package that need no lab.
 const WITHOUT_LAB: [&str; 2] = ["simulation", "layering"];
@@ -32,9 +32,9 @@ const ON_EVERY_NETWORK: [&str; 6] = [
 #[derive(Clone)]
 pub struct Test {
     program: PathBuf,
-    /// The folder of its package.
+    /// The folder of the test's package.
     folder: PathBuf,
-    /// The name of its program's source, such as `scenarios`.
+    /// The name of the test program's source, such as `scenarios`.
     target: String,
     name: String,
     pub is_scenario: bool,

@@ -19,7 +19,7 @@ fn restored_services_get_their_addresses_back_in_any_order_and_git_sees_no_drift
         let lab = without_proxy();
         lab.apply_pool("lan", POOL);
         lab.apply_pool("spare", "addresses: [192.0.2.128/28]");
-        // Their addresses are in neither the order of their names nor that of their pools.
+        // The Services' addresses are in neither the order of their names nor that of their pools.
         let mut manifests = String::new();
         for (place, name) in NAMES.into_iter().rev().enumerate() {
             let policy = if place % 3 == 0 { "RequireDualStack" } else { "SingleStack" };

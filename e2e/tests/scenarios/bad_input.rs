@@ -9,7 +9,8 @@ fn a_pool_is_read_as_typed_and_never_gives_out_what_the_network_uses() {
         let typed = r#"" 192.0.2.0 - 192.0.2.4 ", 192.0.2.255/31, "2001:0DB8:0000:0000:0000:0000:0000:0000/64""#;
         lab.apply_pool("lan", &format!("addresses: [{typed}]"));
         lab.create_service("web", "");
-        // Not the network's address, the three nodes', the router's or the broadcast address.
+        // The Service gets neither the network's address, nor the three nodes', the router's or the
+        // broadcast address.
         assert_eq!(lab.addresses_of("web"), ["192.0.2.4", "2001:db8::1"]);
         lab.create_service("second", &annotated(""));
         lab.await_refusal(

@@ -257,7 +257,8 @@ fn an_ipv6_address_is_never_the_one_that_kubeadm_or_the_kernel_would_choose() {
         assert_eq!(net::shell(&holder, &migrate).trim(), format!("advertiseAddress: {own}"));
         assert!(net::ip(&holder, "route get 2001:db8::101").contains(&format!("src {own}")));
 
-        // On the link, where other tools put it, it is chosen even though it is deprecated.
+        // On the link, where other tools put it, the address is chosen even though it is
+        // deprecated.
         net::ip(&holder, "addr add 2001:db8::999/128 dev eth0 nodad preferred_lft 0");
         assert_eq!(net::shell(&holder, &migrate).trim(), "advertiseAddress: 2001:db8::999");
     });

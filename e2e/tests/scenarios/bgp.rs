@@ -273,7 +273,7 @@ fn an_egress_address_has_one_active_node_and_leaves_a_dead_one_even_without_bfd(
         assert_eq!(net::device_of(&holder, egress[0]).unwrap(), "lo");
         until("there are standbys", || lab.standbys(egress[0]).len() == 2);
 
-        // A standby that is the one cut off must not take it.
+        // A standby that is the one cut off must not take the address.
         let standby = lab.standbys(egress[0]).remove(0);
         throughout(seconds(1), "it stays", || lab.only(&holder, egress));
         LAN.cut(&standby);

@@ -345,7 +345,7 @@ fn a_services_address_has_no_node_ports_and_reloads_nothing() {
                 assert_eq!(traffic::ask(CLIENT, address, 30080), None, "{address} has a node port");
             }
         }
-        // Longer than an address lasts unless it is renewed.
+        // The traffic runs for longer than an address lasts unless it is renewed.
         let traffic = Traffic::to(&BOTH);
         throughout(seconds(22), "no datapath is reloaded", || datapaths() == before);
         lab.run.stop("n2", AGENT);

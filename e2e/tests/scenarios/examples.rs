@@ -31,7 +31,9 @@ fn every_example_applies_and_its_services_and_egress_are_served() {
             let file = tools::write("example.yaml", manifests);
             for object in lab.api.kubectl(&format!("apply -f {file} -o name")).lines() {
                 match object.split_once('/').unwrap() {
-                    ("service", name) => drop(lab.addresses_of(name)),
+                    ("service", name) => {
+                        lab.addresses_of(name);
+                    }
                     ("vippool.holdfast.dev", name) => {
                         lab.await_condition(Kind::Pool, name, "Ready", &["True"])
                     }

@@ -8,7 +8,7 @@ use holdfast_crds::names::{HANDED_OVER, HAS_IP_PREFIX, has_ip};
 
 use crate::prelude::*;
 
-/// Longer than an address's lifetime and an agent's Lease.
+/// This many seconds are longer than an address's lifetime and an agent's Lease.
 const EVERY_TIMER: u64 = 35;
 
 #[test]
@@ -60,7 +60,7 @@ fn the_holder_dies_together_with_the_operators_leader() {
 }
 
 #[test]
-fn a_dead_nodes_many_labels_are_handed_over_together_and_its_assignments_follow() {
+fn a_dead_nodes_many_labels_are_transferred_together_and_its_assignments_follow() {
     const MANY: usize = 40;
     scenario(|| {
         let lab = Setup { nodes: 2, ..Setup::bare() }.start();
@@ -220,7 +220,7 @@ fn a_saved_plan_revives_no_freed_address_and_a_power_cut_loses_no_other() {
 }
 
 #[test]
-fn a_holder_that_loses_only_the_api_hands_over_in_good_order() {
+fn a_holder_that_loses_only_the_api_lets_go_in_good_order() {
     scenario(|| {
         let lab = Lab::start();
         lab.serve_web("");

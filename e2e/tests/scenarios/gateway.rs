@@ -1,7 +1,7 @@
 //! Addresses and ports from the site's own servers: DHCP, DNS and UPnP.
 
 use holdfast_e2e::lab::frames::Tap;
-use holdfast_e2e::lab::gateway::{self, DNSMASQ, Lease, MINIUPNPD, OUTSIDE_ADDRESS, leases};
+use holdfast_e2e::lab::gateway::{self, DNSMASQ, DhcpLease, MINIUPNPD, OUTSIDE_ADDRESS, leases};
 use holdfast_e2e::lab::net::BEYOND;
 
 use crate::prelude::*;
@@ -11,7 +11,7 @@ const RANGES: &str =
     "dhcp-range=192.0.2.100,192.0.2.145,2m\ndhcp-range=2001:db8::d:0,2001:db8::d:ff,64,2m";
 const KUBE_VIPS_MAC: &str = "00:00:6c:01:02:03";
 
-fn lease_of(address: &str) -> Option<Lease> {
+fn lease_of(address: &str) -> Option<DhcpLease> {
     leases().into_iter().find(|lease| lease.address == address)
 }
 

@@ -189,7 +189,7 @@ fn each_reverse_path_filter_that_drops_a_pools_traffic_is_named_and_its_cure_wor
         );
         mend(v6, "IPv6_rpfilter", &|_| drop(net::nft(&holder, "flush table inet firewalld")));
 
-        // As on a VLAN that is there only for the pool.
+        // The links are set up as on a VLAN that is there only for the pool.
         for node in &lab.nodes {
             net::ip(node, "addr flush dev eth1.100 scope global");
         }
@@ -220,8 +220,8 @@ fn on_a_link_where_no_node_has_an_address_the_label_follows_a_takeover() {
         lab.create_service("dmz", "spec: {ipFamilyPolicy: SingleStack, ipFamilies: [IPv4]}");
         let holder = lab.settled(&[address]);
         until("it has two standbys", || lab.standbys(address).len() == 2);
-        // By then both have heard the holder. It keeps the API, and so goes on reporting that it
-        // serves.
+        // By then both have heard the holder. The holder keeps the API, and so goes on reporting
+        // that it serves.
         throughout(seconds(2), "it stays", || lab.only(&holder, &[address]));
         DMZ.cut(&holder);
         lab.moved(&[address], &[&holder]);

@@ -47,7 +47,7 @@ fn every_service_keeps_its_address_from_kube_vip() {
                 "metadata: {{{marks}, annotations: {{kube-vip.io/loadbalancerIPs: '{address}'}}}}, spec: {{{spec}}}"
             )
         };
-        // It is the oldest, and must not get an address that another has.
+        // This Service is the oldest, and must not get an address that another has.
         lab.create_service("a-new", "");
         for (name, addresses, spec) in [
             ("web", &BOTH[..], ""),
@@ -113,24 +113,18 @@ fn speaker(node: &str, addresses: [&str; 2]) -> Arc<AtomicBool> {
     let ours = addresses.map(|address| address.parse().unwrap());
     std::thread::spawn(move || {
         while flag.load(Ordering::Relaxed) {
-            for frame in tap
-                .await_frame()
-                .and_then(|bytes| codec::decode(&bytes))
-                .into_iter()
-                .filter(|_| flag.load(Ordering::Relaxed))
+            if let Some(frame) = tap.await_frame().and_then(|bytes| codec::decode(&bytes))
+                && flag.load(Ordering::Relaxed)
+                && let Body::Solicit { target, asker } = frame.body
+                && ours.contains(&target)
+                && frame.from != from
             {
-                if let Body::Solicit { target, asker } = frame.body
-                    && ours.contains(&target)
-                    && frame.from != from
-                {
-                    let tap = tap.clone();
-                    let answer =
-                        Frame { from, to: frame.from, body: Body::Answer { target, asker } };
-                    std::thread::spawn(move || {
-                        std::thread::sleep(millis(50));
-                        tap.send(&codec::encode(answer));
-                    });
-                }
+                let tap = tap.clone();
+                let answer = Frame { from, to: frame.from, body: Body::Answer { target, asker } };
+                std::thread::spawn(move || {
+                    std::thread::sleep(millis(50));
+                    tap.send(&codec::encode(answer));
+                });
             }
         }
     });
@@ -162,7 +156,7 @@ fn every_service_keeps_its_address_from_metallb() {
             );
             publish(&lab, name, &given);
         }
-        // Its node is in no plan of Holdfast's.
+        // The speaker's node is in no plan of Holdfast's.
         lab.api.kubectl("annotate node n4 holdfast.dev/drain=true");
         let speaking = speaker("n4", given);
         lab.await_proxies(&given);

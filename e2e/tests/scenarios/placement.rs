@@ -89,7 +89,7 @@ fn weights_zones_and_the_cap_decide() {
 }
 
 #[test]
-fn draining_hands_over_even_where_cordons_are_ignored_and_rebalancing_is_opt_in() {
+fn draining_moves_addresses_even_where_cordons_are_ignored_and_rebalancing_is_opt_in() {
     scenario(|| {
         let lab = Lab::start();
         lab.apply_pool("lan", &format!("{POOL}, ignoreCordon: true"));

@@ -18,7 +18,7 @@ fn lifetimes() -> Vec<u64> {
 }
 
 #[test]
-fn many_addresses_are_renewed_without_a_survey_and_a_refusal_is_noticed() {
+fn many_addresses_are_renewed_without_reading_the_network_and_a_refusal_is_noticed() {
     scenario(|| {
         net::ip(SWITCH, "link set lo up\nlink add one index 7 type veth peer name other");
         let pair = |number: u16| {
@@ -42,7 +42,7 @@ fn many_addresses_are_renewed_without_a_survey_and_a_refusal_is_noticed() {
             assert_eq!(renewed, addresses.len());
             assert!(
                 timeout(millis(100), kernel.changed()).await.is_err(),
-                "the events have called for a survey"
+                "the events have called for a reading of the network"
             );
 
             net::ip(SWITCH, "link delete one");

@@ -112,7 +112,7 @@ fn without_a_gap(lab: &Lab, node: &str, upgrade: impl FnOnce()) {
     let traffic = [Traffic::to(&BOTH), Traffic::datagrams(FAR, &ROUTED, millis(10))];
 
     upgrade();
-    // Longer than it takes the new programs to renew every address.
+    // The wait is longer than it takes the new programs to renew every address.
     throughout(seconds(9), "nothing moves", || lab.only(node, &all_addresses()));
 
     for traffic in traffic {
@@ -208,8 +208,8 @@ fn with_the_agents_first_and_the_definitions_last_nothing_is_lost() {
         });
         assert_out_of_sight("n2");
 
-        // The first release had its addresses on the link. They go from there to `lo` without a
-        // gap.
+        // The first release had its addresses on the link. Addresses go from there to `lo` without
+        // a gap.
         apply_lan_pool(&lab, "attach: Link");
         until("they are on the link", || {
             layer2_addresses().iter().all(|address| {

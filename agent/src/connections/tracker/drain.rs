@@ -1,5 +1,4 @@
-//! The connections that this node has of addresses that it does not hold. They are counted,
-//! transferred and cleared.
+//! Counts, transfers and clears this node's connections to addresses that it does not hold.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

@@ -1,8 +1,8 @@
 //! The tracker counts the connections of a drain, and replicates connections between holder and
 //! standbys.
 //!
-//! On a node it runs on a thread of its own, so that it never delays a failover. `linux::tracker`
-//! carries its commands out.
+//! On a node the tracker runs on a thread of its own, so that it never delays a failover.
+//! `linux::tracker` carries its commands out.
 
 mod drain;
 mod io;

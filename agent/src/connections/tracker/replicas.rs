@@ -18,8 +18,8 @@ pub struct Replicas {
 
 #[derive(Clone, Copy, Default)]
 struct Replica {
-    /// Otherwise the kernel has an entry of its own for the connection, whose pod is here. The copy
-    /// can replace that only when this node has the address.
+    /// A copy stays out of the kernel if its pod is here, because the kernel has an entry of its
+    /// own for that connection. The copy can replace the entry only when this node has the address.
     in_kernel: bool,
     /// The holder is sending all of its connections, and has not sent this one yet.
     in_doubt: bool,
@@ -78,8 +78,8 @@ impl Replicas {
         }
     }
 
-    /// It has finished, and the copies that it has not sent are dropped. Returns those that the
-    /// kernel has.
+    /// Drops the copies that the holder has not sent in the full copy that has just ended. Returns
+    /// those that the kernel has.
     pub fn drop_doubted(&mut self, address: Address) -> Vec<Flow> {
         let Some(flows) = self.by_address.get_mut(&address) else { return Vec::new() };
         let dropped =

@@ -187,8 +187,8 @@ impl Sender {
             if addresses.is_empty() {
                 continue;
             }
-            // This goes out before the kernel is read, so that the changes in between count as part
-            // of the copy.
+            // `Begin` goes out before the kernel is read, so that the changes in between count as
+            // part of the copy.
             let begin =
                 Message::Begin { addresses: addresses.iter().copied().collect(), is_transfer };
             out.push_back(Command::Send(node.clone(), encode(&begin)));

@@ -34,7 +34,7 @@ struct Node {
     events: Vec<Entry>,
     has_lost_events: bool,
     is_unreachable: bool,
-    /// The sessions of its outgoing channels, as their receivers have them.
+    /// The sessions of the node's outgoing channels, as their receivers have them.
     channels: BTreeMap<String, Session>,
     inbox: VecDeque<Input>,
     status: TrackerStatus,

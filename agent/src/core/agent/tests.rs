@@ -157,8 +157,8 @@ fn the_kernel_and_the_disk_follow_the_plans_in_a_safe_order() {
     let draining = json!({"holder": "n2", "previous": ["n1"], "term": 2, "draining": [{"node": "n1", "id": 2, "until": ""}]});
     let held = [List(Some((5, ours()))), Wait(1000)];
     let then = |steps: &[Step]| [&held[..], steps, &[Wait(200)]].concat();
-    // The columns: the kernel has the address from the last agent, the steps, and what the kernel
-    // and the disk are told.
+    // The columns are whether the kernel has the address from the last agent, the steps, and what
+    // the kernel and the disk are told.
     let cases: &[(&str, bool, Vec<Step>, &str)] = &[
         ("nothing is touched before the plans are known", false, vec![Wait(5000)], ""),
         ("the filter comes before the address", false, then(&[]), "filter rules save add"),

@@ -150,7 +150,9 @@ impl VipInstance {
                 match self.state {
                     State::Active(_) if !self.view.may_hold() => self.release(cx),
                     State::Active(_) => self.while_active(cx, Active::announce_again),
-                    _ if !self.view.may_hold() => drop(self.enter(State::Init, cx)),
+                    _ if !self.view.may_hold() => {
+                        self.enter(State::Init, cx);
+                    }
                     State::Waiting if self.view.is_named() => self.wait(Duration::ZERO, cx),
                     _ => self.handle_denial(from.mac, Evidence::Released, cx),
                 }
@@ -210,7 +212,8 @@ impl VipInstance {
             {
                 self.wait(self.view.plan.skew(), cx);
             }
-            // Its probe may be the shorter one, and end before this node sends its next.
+            // The other node's probe may be the shorter one, and end before this node sends its
+            // next.
             State::Probing(_) | State::CheckingUplink { .. } => {
                 cx.net.notify(from, address, Notice::Want(ours))
             }

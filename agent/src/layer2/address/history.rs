@@ -80,8 +80,8 @@ mod tests {
             ..Claim::default()
         };
         let first = Claim { is_named: true, ..Claim::default() };
-        // The columns: an agent was seen with it, the end of a clearance, when a rival was heard,
-        // the claim, its pace.
+        // The columns are whether an agent was seen with the address, the end of a clearance, when
+        // a rival was heard, the claim, and its pace.
         for (case, (is_clusters_own, cleared_until, rival_heard, claim, pace)) in [
             (true, None, None, takeover, Pace::Quick),
             (true, None, Some(9), takeover, Pace::Quick),

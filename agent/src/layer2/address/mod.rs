@@ -30,7 +30,7 @@ use crate::model::network::Placement;
 use crate::model::plan::{Confirmation, Plan, Role};
 
 impl VipInstance {
-    /// `found`: the kernel has the address there already, and this node carries on with it if the
+    /// `found` is where the kernel has the address already. This node carries on with it if the
     /// plan allows.
     pub fn new(plan: Plan, found: Option<Placement>, cx: &mut Context) -> Self {
         let mut instance = Self {
@@ -290,16 +290,18 @@ impl VipInstance {
     /// A standby lets another node finish its probe. If it began its own, the other might yield,
     /// and the wait for an answer would begin again.
     fn rivals_probe_ends(&self) -> Option<Time> {
-        let heard = self.history.rival_heard.filter(|_| !self.view.is_named())?;
-        Some(heard + self.view.plan.longest_round_trip(Duration::ZERO))
+        if self.view.is_named() {
+            return None;
+        }
+        Some(self.history.rival_heard? + self.view.plan.longest_round_trip(Duration::ZERO))
     }
 
-    /// Brings the monitors and the standing in line with the state. It is called after every event.
+    /// Brings the monitors and the standing in line with the state. Call this after every event.
     pub fn settle(&mut self, cx: &mut Context) {
         let env = cx.net.env;
         let plan = &self.view.plan;
-        let mut macs =
-            Vec::from_iter(self.last_holder.filter(|_| !matches!(self.state, State::Init)));
+        let last_holder = if matches!(self.state, State::Init) { None } else { self.last_holder };
+        let mut macs = Vec::from_iter(last_holder);
         if self.active().is_some() {
             macs.extend(plan.others.iter().filter_map(|node| env.peer_nodes.mac(node, plan)));
             macs.sort();

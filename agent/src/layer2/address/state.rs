@@ -43,7 +43,7 @@ pub enum State {
     Backup,
     /// No holder is known. This node tries for the address when its timer fires.
     Waiting,
-    /// It waits for a router or a third node to show that its own link works.
+    /// This node waits for a router or a third node to show that its own link works.
     CheckingUplink {
         since: Time,
     },
@@ -195,7 +195,7 @@ impl VipInstance {
         }
         let challenge = view.challenge_after(holders, RETRY, env.now).map(|delay| env.now + delay);
         // Hearing from the holder again must not put off a challenge that is planned already.
-        let planned = self.timer.filter(|_| matches!(self.state, State::Backup));
+        let planned = if matches!(self.state, State::Backup) { self.timer } else { None };
         self.see_holder(env);
         self.enter(State::Backup, cx);
         self.timer = challenge.map(|at| planned.map_or(at, |planned| planned.min(at)));
@@ -211,9 +211,9 @@ impl VipInstance {
 
     /// The first step of a claim.
     pub(super) fn check_uplink(&mut self, cx: &mut Context) {
-        let (Some(link), address, env) = (self.link, self.view.address(), cx.net.env) else {
-            return;
-        };
+        let Some(link) = self.link else { return };
+        let address = self.view.address();
+        let env = cx.net.env;
         if !self.view.healthy {
             // Keep looking for the holder, so as to be monitoring it by the time that this node is
             // healthy.
@@ -289,7 +289,7 @@ impl VipInstance {
         // On a slow link the holder's answer may only be late, so it is awaited like any other
         // node's.
         let is_slow = witness_took.is_some_and(|took| took > plan.probe_interval() / 2);
-        let silent = self.last_holder.filter(|_| self.silent_since.is_some());
+        let silent = if self.silent_since.is_some() { self.last_holder } else { None };
         let claim = Claim {
             link,
             is_named: view.is_named(),
@@ -350,7 +350,8 @@ impl VipInstance {
     }
 
     pub(super) fn take(&mut self, witnessed: bool, cx: &mut Context) {
-        let (Some(placement), now) = (self.placement(), cx.net.env.now) else { return };
+        let Some(placement) = self.placement() else { return };
+        let now = cx.net.env.now;
         self.silent_since = None;
         let among_many = std::mem::take(&mut self.history.among_many) && witnessed;
         if let Some((since, after_silence)) = self.vacant_since.take() {
@@ -362,16 +363,8 @@ impl VipInstance {
             cx.net.out.push_back(Action::Reached(placement.address, milestone));
         }
         self.history.is_clusters_own = true;
-        self.enter(
-            State::Active(Box::new(Active::new(
-                placement,
-                witnessed,
-                among_many,
-                self.view.priority().term,
-                now,
-            ))),
-            cx,
-        );
+        let active = Active::new(placement, witnessed, among_many, self.view.priority().term, now);
+        self.enter(State::Active(Box::new(active)), cx);
         cx.net.out.push_back(Action::Add(placement));
     }
 

@@ -105,8 +105,8 @@ impl Speaker {
         self.set_peers(Vec::new());
     }
 
-    /// Leaves the sessions to the static pod, or takes them back. Its routes replace ours, so none
-    /// is withdrawn.
+    /// Leaves the sessions to the static pod, or takes them back. The pod's routes replace ours, so
+    /// none is withdrawn.
     pub fn step_aside(&mut self, aside: bool) {
         self.aside = aside;
         if aside {

@@ -16,7 +16,7 @@ use crate::model::dhcp::{Answer, Query, Verb, Verdict};
 const SHORTEST_V4: usize = 300;
 /// A DUID that is made of an Ethernet address (RFC 8415, 11.4).
 const DUID_OF_MAC: [u8; 4] = [0, 3, 0, 1];
-/// Asks the server to update DNS (RFC 4704, 4.1).
+/// The flag that asks the server to update DNS (RFC 4704, 4.1).
 const SERVER_UPDATES_DNS: u8 = 1;
 
 pub fn encode(query: &Query) -> Result<Vec<u8>, EncodeError> {
@@ -33,7 +33,7 @@ fn encode_v4(
     let none = Ipv4Addr::UNSPECIFIED;
     let address =
         address.and_then(|address| if let IpAddr::V4(ip) = address.0 { Some(ip) } else { None });
-    let released = address.filter(|_| *verb == Verb::Release);
+    let released = if *verb == Verb::Release { address } else { None };
     let mut message = v4::Message::new_with_id(
         *transaction,
         released.unwrap_or(none),
@@ -49,15 +49,17 @@ fn encode_v4(
         Verb::Decline => MessageType::Decline,
     };
     let mut options = vec![DhcpOption::MessageType(kind)];
-    options.extend(address.filter(|_| released.is_none()).map(DhcpOption::RequestedIpAddress));
+    if *verb != Verb::Release {
+        options.extend(address.map(DhcpOption::RequestedIpAddress));
+    }
     options.extend(client.id.clone().map(|id| DhcpOption::ClientIdentifier(id.into())));
     // A renewal has the form of a request after a reboot (RFC 2131, 4.3.2), because only that is
     // answered by broadcast.
-    let server = server
-        .as_deref()
-        .filter(|_| *verb != Verb::Renew)
-        .and_then(|id| <[u8; 4]>::try_from(id).ok());
-    options.extend(server.map(|id| DhcpOption::ServerIdentifier(id.into())));
+    if *verb != Verb::Renew
+        && let Some(&[a, b, c, d]) = server.as_deref()
+    {
+        options.push(DhcpOption::ServerIdentifier(Ipv4Addr::new(a, b, c, d)));
+    }
     if !matches!(verb, Verb::Release | Verb::Decline) {
         message.set_flags(v4::Flags::default().set_broadcast());
         options.push(DhcpOption::Hostname(client.hostname.clone()));

@@ -37,7 +37,7 @@ type Registered = AsyncFd<Arc<Socket>>;
 
 #[derive(Default)]
 pub struct DhcpSockets {
-    /// Each with the time at which it is closed.
+    /// The open sockets, each with the time at which it is closed.
     open: BTreeMap<(LinkId, Family), (Registered, Time)>,
 }
 

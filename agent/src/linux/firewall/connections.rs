@@ -17,12 +17,14 @@ use super::ruleset::{Definition, EARLY, Element, REPLY, WAS_DNATTED};
 use crate::linux::netfilter::{Netfilter, open, protocol_family};
 use crate::linux::wire::icmp::Icmp;
 use crate::model::connections::{ConnectionRules, DrainChain};
+use crate::model::maps::SetOrRemove;
 use crate::model::network::LinkId;
 
 const NAME: &str = "holdfast-connections";
 const TRANSLATED: &str = "translated";
 const AWAITING: &str = "awaiting-copies";
-/// Before the load balancer's masquerade (90), and those of kube-proxy and the CNI (100).
+/// This priority comes before the load balancer's masquerade (90), and those of kube-proxy and the
+/// CNI (100).
 const BEFORE_MASQUERADE: i32 = 85;
 /// kube-proxy clears this mark when it masquerades. Left on a packet, it would have an overlay's
 /// outer packet masqueraded.
@@ -31,7 +33,7 @@ const KUBE_PROXY_MARK: u32 = 0x4000;
 #[derive(Default, PartialEq)]
 struct Layout {
     chains: BTreeSet<DrainChain>,
-    /// Present if an address is replicated. It has the links that do not lead to this node's pods.
+    /// The links that do not lead to this node's pods, or `None` if no address is replicated.
     outward: Option<BTreeSet<LinkId>>,
 }
 
@@ -40,12 +42,12 @@ pub struct ConnectionTables {
     by_address: BTreeMap<Address, ConnectionRules>,
     outward: BTreeSet<LinkId>,
     layouts_are_stale: bool,
-    /// While it is present, the tables are tried again only now and then.
+    /// While there is an error, the tables are tried again only now and then.
     pub error: Option<String>,
 }
 
 impl ConnectionTables {
-    /// `is_ours`: this program writes the tables. Otherwise it leaves them alone.
+    /// A program writes the tables only if `is_ours` is true.
     pub fn new(is_ours: bool) -> Self {
         let tables = Family::ALL.map(|family| {
             let mut table =
@@ -64,10 +66,7 @@ impl ConnectionTables {
 
     pub fn set(&mut self, address: Address, rules: Option<ConnectionRules>) {
         let new = rules.as_ref().map(|rules| elements(address, rules));
-        let old = match rules {
-            Some(rules) => self.by_address.insert(address, rules),
-            None => self.by_address.remove(&address),
-        };
+        let old = self.by_address.set(address, rules);
         self.tables[address.family() as usize].replace(old.map(|old| elements(address, &old)), new);
         self.layouts_are_stale = true;
     }
@@ -106,7 +105,7 @@ impl ConnectionTables {
     }
 }
 
-/// The name of a passage's chain, and of the set of the addresses that use it.
+/// The name of a drain chain in nftables, and of the set of the addresses that use it.
 fn name_of(chain: &DrainChain) -> String {
     let mut hasher = DefaultHasher::new();
     chain.hash(&mut hasher);
@@ -155,7 +154,8 @@ fn define(table: Table, layout: &Layout) -> Definition {
     all
 }
 
-/// The rules that send a packet along the passage. `first` is done to it before it leaves.
+/// The rules that send a packet along the drain chain. `first` is done to the packet before it
+/// leaves.
 pub fn pass_on(chain: &DrainChain, family: Family, first: &Rule) -> Vec<Rule> {
     // The kernel lowers the time to live of a packet that it passes on, but does not stop at zero.
     let mut rules = vec![Rule::default().time_to_live(family).at_most(&[1]).discard()];

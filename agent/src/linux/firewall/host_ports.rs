@@ -60,8 +60,8 @@ pub fn expression(element: ListAttribute<ExpressionAttribute>) -> Option<Express
     })
 }
 
-/// The port that a rule compares packets with. Absent if the rule also tests an address, as one
-/// with a `hostIP` does.
+/// The port that a rule compares packets with. Returns `None` if the rule also tests an address, as
+/// one with a `hostIP` does.
 fn mapped_port(expressions: &[Expressions]) -> Option<Port> {
     let mut protocol = None;
     let mut port = None;

@@ -9,7 +9,7 @@ use crate::linux::netfilter::{Message, Netfilter};
 
 const TABLE: Table = Table { family: libc::NFPROTO_INET, name: "holdfast-trial" };
 
-/// Empty if the kernel refuses every table, which is no fault of these modules.
+/// The list is empty if the kernel refuses every table, which is no fault of these modules.
 pub fn missing(netfilter: &mut Netfilter) -> Vec<&'static str> {
     let mut accepts = |trial: Option<Message>| {
         let setup = [TABLE.create(), TABLE.chain("trial", None)];

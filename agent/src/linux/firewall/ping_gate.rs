@@ -22,9 +22,10 @@ use crate::dataplane::PortFilter;
 use crate::linux::netfilter::Netfilter;
 use crate::linux::wire::ECHO_ID;
 use crate::linux::wire::icmp::Icmp;
+use crate::model::maps::SetOrRemove;
 
 const TABLE: Table = Table { family: libc::NFPROTO_INET, name: "holdfast-ipvs" };
-/// Before connection tracking.
+/// This priority comes before connection tracking.
 const RAW: i32 = -300;
 
 pub struct PingGate {
@@ -43,11 +44,7 @@ impl PingGate {
     }
 
     pub fn set_held(&mut self, address: Address, is_held: bool) {
-        if is_held {
-            self.held.insert(address)
-        } else {
-            self.held.remove(&address)
-        };
+        self.held.set(address, is_held);
         self.table.set_element((set("held", address.family()), address.octets()), is_held);
     }
 

@@ -15,11 +15,12 @@ use super::rule::Rule;
 use crate::dataplane::{Balancer, Layout, PortFilter};
 use crate::linux::kernel::policy_routes;
 use crate::linux::netfilter::Message;
-use crate::model::network::{LOOPBACK, LinkId};
+use crate::model::network::LOOPBACK;
 
 pub const BOOTSTRAP_TABLE: &str = "holdfast-bootstrap";
 
-/// After connection tracking (-200), and before the chains of kube-proxy and of firewalls.
+/// This priority comes after connection tracking (-200), and before the chains of kube-proxy and of
+/// firewalls.
 pub const EARLY: i32 = -160;
 pub const REPLY: [u8; 1] = [1];
 const RELATED: u32 = 1 << 2;
@@ -61,14 +62,13 @@ pub fn ip_elements(address: Address, filter: &PortFilter) -> Vec<Element> {
 }
 
 pub fn arp_elements(address: Address, filter: &PortFilter) -> Vec<Element> {
-    let link = filter.link.filter(|_| address.family() == Family::IPv4);
-    let elements = |link: LinkId| {
-        [
+    match filter.link {
+        Some(link) if address.family() == Family::IPv4 => vec![
             ("served".into(), [address.octets(), link.to_ne_bytes().into()].concat()),
             ("guarded".into(), address.octets()),
-        ]
-    };
-    link.into_iter().flat_map(elements).collect()
+        ],
+        _ => Vec::new(),
+    }
 }
 
 /// A table's definition. Rules come last, because they name sets and chains.
@@ -105,8 +105,8 @@ fn filter(table: Table, all: &mut Definition) {
     let mut passing = vec![
         rule().conntrack(NFT_CT_DIRECTION).equals(&REPLY),
         rule().conntrack(NFT_CT_STATE).has_bits(RELATED),
-        rule().meta(NFT_META_L4PROTO).equals(&[libc::IPPROTO_ICMP as u8]),
-        rule().meta(NFT_META_L4PROTO).equals(&[libc::IPPROTO_ICMPV6 as u8]),
+        rule().protocol(libc::IPPROTO_ICMP),
+        rule().protocol(libc::IPPROTO_ICMPV6),
     ];
     for family in Family::ALL {
         let guarded = set("guarded", family);
@@ -155,7 +155,8 @@ fn mark_replies(table: Table, gateways: &[Family], all: &mut Definition) {
 }
 
 fn balance(table: Table, balancers: &[Balancer], all: &mut Definition) {
-    // Before kube-proxy's, and the static pod's before those that a dead agent has left.
+    // The chains come before kube-proxy's, and the static pod's come before those that a dead agent
+    // has left.
     let priority = if table.name == BOOTSTRAP_TABLE { -120 } else { -110 };
     let hooks = [
         ("balance-arriving", NF_INET_PRE_ROUTING, priority),
@@ -169,10 +170,7 @@ fn balance(table: Table, balancers: &[Balancer], all: &mut Definition) {
         let address = Address(front.ip());
         let port = front.port().to_be_bytes();
         let chain = format!("backends{place}");
-        let tcp = Rule::default()
-            .family(address.family())
-            .meta(NFT_META_L4PROTO)
-            .equals(&[libc::IPPROTO_TCP as u8]);
+        let tcp = Rule::default().family(address.family()).protocol(libc::IPPROTO_TCP);
         // On a node that does not have the address, `for_local_address` makes the rules do nothing.
         let entry = tcp
             .clone()

@@ -1,8 +1,7 @@
 //! This node's key, and TLS that trusts exactly the keys in other nodes' VipNodes (RFC 7250).
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -22,6 +21,8 @@ use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
     SignatureScheme,
 };
+
+use crate::linux::state;
 
 const FILE: &str = "replication.key";
 /// A change to the messages needs a new name here.
@@ -89,12 +90,7 @@ impl Identity {
 fn create(path: &Path) -> anyhow::Result<Vec<u8>> {
     let secret = Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new())
         .map_err(|_| anyhow!("the kernel gives no random numbers"))?;
-    let draft = path.with_extension("key.new");
-    let mut file =
-        File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-    file.write_all(secret.as_ref())?;
-    file.sync_all()?;
-    fs::rename(&draft, path)?;
+    state::replace_private_file(path, secret.as_ref())?;
     Ok(secret.as_ref().into())
 }
 
@@ -201,7 +197,7 @@ mod tests {
             fs::metadata(dirs[0].path().join(FILE)).unwrap().permissions().mode() & 0o777,
             0o600
         );
-        // It shows the holder's public key, without having the private one.
+        // The impostor shows the holder's public key, without having the private one.
         let impostor =
             Identity(Arc::new(CertifiedKey::new(holder.0.cert.clone(), stranger.0.key.clone())));
         for (client, server, succeeds) in [

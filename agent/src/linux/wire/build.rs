@@ -84,7 +84,7 @@ pub fn solicitation(
     ndp(from, to, source, destination, Icmpv6Types::NeighborSolicit, message.packet())
 }
 
-/// With no `asker`, it is unsolicited and goes to all nodes.
+/// With no `asker`, the advertisement is unsolicited and goes to all nodes.
 pub fn advertisement(from: Mac, to: Mac, target: Ipv6Addr, asker: Option<Ipv6Addr>) -> Vec<u8> {
     let mut message = MutableNeighborAdvertPacket::owned(vec![0; NDP + MAC_OPTION]).expect(FITS);
     message.set_flags(
@@ -117,7 +117,7 @@ pub fn echo(kind: u8, id: [u8; 2]) -> Vec<u8> {
     message.packet().into()
 }
 
-/// Its time to live is 1, so that no router passes it on.
+/// The packet's time to live is 1, so that no router passes it on.
 pub fn echo_v4(
     from: Mac,
     to: Mac,

@@ -23,7 +23,7 @@ pub const IPV4: u16 = 0x0800;
 pub const IPV6: u16 = 0x86dd;
 /// IEEE 802's first EtherType for local use. Others use it too, hence [`MAGIC`].
 pub const NOTICE: u16 = 0x88b5;
-/// Ends with the version of the notice format.
+/// The first bytes of a notice. The last of them is the version of the format.
 pub const MAGIC: [u8; 4] = *b"HFS1";
 
 pub const ECHO_REPLY_V6: u8 = Icmpv6Types::EchoReply.0;

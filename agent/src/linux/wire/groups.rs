@@ -16,7 +16,7 @@ const PER_SOCKET: usize = 200;
 #[derive(Default)]
 pub struct Groups {
     sockets: Vec<(Socket, usize)>,
-    /// For each group: its socket and the addresses that need it.
+    /// Each group's socket, and the addresses that need the group.
     joined: BTreeMap<(LinkId, Ipv6Addr), (usize, Vec<Ipv6Addr>)>,
 }
 
@@ -47,7 +47,7 @@ impl Groups {
         addresses.retain(|other| *other != address);
         if addresses.is_empty() {
             let (socket, count) = &mut self.sockets[*place];
-            // It fails only if the link is gone, and the membership with it.
+            // Leaving fails only if the link is gone, and the membership with it.
             let _ = socket.leave_multicast_v6(&group, link);
             *count -= 1;
             self.joined.remove(&(link, group));

@@ -22,14 +22,14 @@ pub use self::socket::register;
 use crate::model::frame::Frame;
 use crate::model::network::LinkId;
 
-/// In the order in which they are read, so that what a kernel said is heard before what its agent
+/// The protocols are read in this order, so that what a kernel said is heard before what its agent
 /// said next.
 const PROTOCOLS: [u16; 4] = [codec::ARP, codec::IPV4, codec::IPV6, codec::NOTICE];
 const NOTICES: usize = 3;
 
 #[derive(Default)]
 pub struct Wire {
-    /// By link, and by place in [`PROTOCOLS`].
+    /// The open ports, by link and by place in [`PROTOCOLS`].
     ports: BTreeMap<(LinkId, usize), Port>,
 }
 

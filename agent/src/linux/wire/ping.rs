@@ -15,7 +15,7 @@ use super::{build, codec};
 const ID: [u8; 2] = *b"HR";
 /// The sockets get all of the node's ICMP. Beyond this much at a time, the kernel drops it.
 const MOST_READS: usize = 512;
-/// For the same reason, they are closed when nothing has been sent for this long.
+/// The sockets are closed when nothing has been sent for this long, so that they get no more ICMP.
 const IDLE: Duration = Duration::from_secs(10);
 
 /// A raw socket for each family, opened when it is first needed.

@@ -18,12 +18,12 @@ const BUDGET: u32 = 2500;
 /// steady pace instead.
 const MOST_WAKES: u32 = 24;
 const STEADY_PACE: Duration = Duration::from_millis(5);
-/// It keeps to that pace while this many more reads in a period find frames.
+/// The port keeps to that pace while this many more reads in a period find frames.
 const STILL_BUSY: u32 = 8;
 
 pub struct Port {
     socket: Arc<Socket>,
-    /// Absent while the socket is read by a timer, and frames do not wake the runtime.
+    /// There is no waker while the socket is read by a timer, so frames do not wake the runtime.
     waker: Option<AsyncFd<Arc<Socket>>>,
     /// How many more frames may be read in this period.
     budget: u32,

@@ -108,7 +108,7 @@ fn for_this_node(link: LinkId) -> Vec<SockFilter> {
     program
 }
 
-/// Classic BPF that keeps the node's ordinary traffic in the kernel.
+/// A classic BPF program that keeps the node's ordinary traffic in the kernel.
 fn filter(link: LinkId, protocol: u16) -> Vec<SockFilter> {
     let mut program = for_this_node(link);
     let echo_id = u16::from_be_bytes(ECHO_ID).into();

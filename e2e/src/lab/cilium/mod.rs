@@ -43,10 +43,10 @@ pub struct Settings {
     /// Cilium leaves Holdfast's labels out of its node's identity, as docs/cilium.md recommends.
     pub ignores_our_labels: bool,
     /// Cilium reaches the API at the control plane's address, as it does when `k8sServiceHost`
-    /// names that. The pool `api` has the address. Otherwise Cilium has a path of its own, by the
+    /// names that. The pool `api` has the address. By default Cilium has a path of its own, by the
     /// management network.
     pub through_api_address: bool,
-    /// As in the lab's [`Setup`].
+    /// The value for [`Setup::control_plane`].
     pub control_plane: bool,
     pub dmz: bool,
 }
@@ -132,7 +132,7 @@ fn kubeconfig(lab: &Lab, settings: Settings) -> String {
 }
 
 impl CiliumLab {
-    /// Three nodes with Holdfast, then Cilium, and then the pods.
+    /// Starts three nodes with Holdfast, then Cilium, and then the pods.
     pub fn start(flavour: Flavour, settings: Settings) -> Self {
         let (cni, proxy): (Box<dyn Cni>, _) = match flavour {
             Flavour::Real => (Box::new(Real::find()), None),

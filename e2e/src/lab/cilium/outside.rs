@@ -90,7 +90,7 @@ pub fn await_source(nodes: &[impl AsRef<str>], source: &str) {
     await_tcp_source(nodes, source);
 }
 
-/// Like [`await_source`], for an entry that selects no UDP.
+/// Waits as [`await_source`] does, for an entry that selects no UDP.
 #[track_caller]
 pub fn await_tcp_source(nodes: &[impl AsRef<str>], source: &str) {
     for node in nodes {

@@ -216,8 +216,8 @@ impl Cni for Real {
         ips.try_into().expect("the pod has an address of each family")
     }
 
-    /// Cilium may load the BPF programs of the node's links after those of its pods. It logs the
-    /// node as identity 1.
+    /// Cilium may load the BPF programs of the node's links after those of its pods. Its log calls
+    /// the node identity 1.
     fn await_datapath(&self, lab: &Lab, node: &str) {
         wait::within(
             wait::seconds(300),

@@ -192,7 +192,7 @@ pub struct HostPort<'a> {
     pub pod: &'a str,
     pub ips: &'a [String],
     pub container_port: u16,
-    /// Empty for all of the node's addresses.
+    /// An empty address stands for all of the node's addresses.
     pub host_ip: &'a str,
 }
 

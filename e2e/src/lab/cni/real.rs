@@ -61,7 +61,8 @@ impl Programs {
         command
     }
 
-    /// A program that runs for as long as the node. It can mount nothing and load no module.
+    /// A program that runs for as long as the node. The program can mount nothing and load no
+    /// module.
     pub(super) fn daemon(&self, node: &str, program: &str) -> Command {
         let mut command = Self::confined(node);
         command.args([

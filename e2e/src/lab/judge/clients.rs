@@ -17,7 +17,7 @@ use crate::lab::wait::millis;
 
 /// A request that has no answer by then has failed. A lost SYN has been sent again once.
 const DEADLINE: Duration = millis(2500);
-/// So many that, when a node dies, some are sure to be with pods that live.
+/// There are so many lasting flows that, when a node dies, some are sure to be with pods that live.
 const LASTING_FLOWS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]

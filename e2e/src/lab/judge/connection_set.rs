@@ -11,7 +11,7 @@ use crate::lab::net;
 use crate::lab::traffic::{self, Answer};
 use crate::lab::wait::{millis, seconds};
 
-/// Long enough for several retransmissions.
+/// This time allows for several retransmissions.
 const PATIENCE: Duration = seconds(20);
 
 pub struct Member {
@@ -37,7 +37,7 @@ fn read_answer(stream: &mut BufReader<TcpStream>) -> io::Result<Answer> {
 }
 
 impl Member {
-    /// In the network namespace of the calling thread.
+    /// Connects from the network namespace of the calling thread.
     pub fn open(to: SocketAddr) -> io::Result<Self> {
         let mut stream = TcpStream::connect_timeout(&to, PATIENCE)?;
         stream.set_read_timeout(Some(PATIENCE))?;
@@ -67,7 +67,7 @@ impl Member {
 }
 
 impl ConnectionSet {
-    /// `count` connections to each address.
+    /// Opens `count` connections to each address.
     pub fn open(from: &str, addresses: &[&str], port: u16, count: usize) -> Self {
         let targets = addresses
             .iter()

@@ -106,8 +106,8 @@ impl Traffic {
         }
     }
 
-    /// Says which answers are right. Otherwise those of a Service's pods are, which carry their
-    /// node's name.
+    /// Says which answers are right. By default the right answers are those of a Service's pods,
+    /// which carry their node's name.
     pub fn expecting(mut self, is_right: impl Fn(&Answer) -> bool + Send + Sync + 'static) -> Self {
         self.is_right = Box::new(is_right);
         self

@@ -21,7 +21,8 @@ pub enum End {
 #[derive(Clone)]
 pub struct Request {
     pub sent: Instant,
-    /// The number of its UDP flow, if that is one of those that last for as long as the traffic.
+    /// The number of the request's UDP flow, if that is one of those that last for as long as the
+    /// traffic.
     pub lasting_flow: Option<usize>,
     pub end: End,
 }
@@ -43,7 +44,7 @@ pub struct Score {
     pub sent: usize,
     /// The requests that got no answer.
     pub failed: usize,
-    /// Those of the failed requests whose connection had been accepted.
+    /// The failed requests whose connection had been accepted.
     pub broken: usize,
     /// The requests that got a wrong answer, such as one from another Service's pod.
     pub misdirected: usize,
@@ -133,9 +134,9 @@ mod tests {
     use super::*;
     use crate::lab::wait::millis;
 
-    /// Each word is a request, 10 ms after the last. `-` has no answer and `!` is broken. Otherwise
-    /// its digits are the node of entry and the pod, `x` is a wrong pod, `s` makes it slow, and `l`
-    /// puts it on a lasting flow.
+    /// Each word is a request, 10 ms after the last. `-` has no answer and `!` is broken. In any
+    /// other word the digits are the node of entry and the pod, `x` is a wrong pod, `s` makes it
+    /// slow, and `l` puts it on a lasting flow.
     fn score(words: &str) -> Score {
         let start = Instant::now();
         let mut requests = Vec::new();

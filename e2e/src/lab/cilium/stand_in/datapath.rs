@@ -12,7 +12,7 @@ use crate::lab::api::{Api, items, text};
 use crate::lab::net::{DMZ, LAN};
 use crate::lab::{pods, tools, traffic};
 
-/// For IPv4 and for IPv6: the nftables family, and the subnet of all pods.
+/// The nftables family and the subnet of all pods, for IPv4 and for IPv6.
 const FAMILIES: [(&str, &str); 2] = [("ip", "10.245.0.0/16"), ("ip6", "fd00:245::/32")];
 /// Cilium's mark on a pod's packet. The low eight bits are the cluster's id, which is 0 unless it
 /// is set.
@@ -28,9 +28,9 @@ struct Egress {
 #[derive(Clone, Copy)]
 enum Path {
     Dropped,
-    /// Through the node with this address.
+    /// The packets go through the node with this address.
     Gateway(IpAddr),
-    /// Out of this node, with this source.
+    /// The packets leave this node, with this source.
     Source(IpAddr),
 }
 
@@ -39,7 +39,7 @@ pub struct Datapath {
     host_firewall: bool,
     addresses: Vec<LinkAddress>,
     node_ports: BTreeSet<u16>,
-    /// Absent until the policies have been read. Until then the last agent's rules stay.
+    /// This is `None` until the policies have been read. Until then the last agent's rules stay.
     egress: Option<Vec<Egress>>,
     applied: String,
 }

@@ -1,5 +1,5 @@
-//! A stand-in for Cilium's agent, which runs on each node as `holdfast-lab cilium-stand-in`. It has
-//! every behaviour of Cilium 1.20 that is known to matter to a floating address:
+//! A stand-in for Cilium's agent, which runs on each node as `holdfast-lab cilium-stand-in`. The
+//! stand-in has every behaviour of Cilium 1.20 that is known to matter to a floating address:
 //!
 //! | Behaviour | Where |
 //! |---|---|
@@ -180,7 +180,7 @@ fn serve_health() {
     });
 }
 
-/// The agent. It runs until it is killed.
+/// Runs the stand-in until it is killed.
 pub fn run(options: Options) {
     crate::lab::sandbox::require_descendant();
     let api = Api::pinging(options.kubeconfig, vec![options.server], PING_EVERY);
