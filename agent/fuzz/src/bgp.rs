@@ -70,9 +70,12 @@ pub fn seeds() -> Vec<Vec<u8>> {
         router.announce(&table());
         let updates = std::mem::take(&mut router.outbox);
         router.cease();
-        seeds.push(
-            [vec![kind], step(0, &greeting), step(30, &updates), step(1, &router.outbox)].concat(),
-        );
+        let mut seed = [vec![kind], step(0, &greeting)].concat();
+        for piece in updates.chunks(100) {
+            seed.extend(step(30, piece));
+        }
+        seed.extend(step(1, &router.outbox));
+        seeds.push(seed);
     }
     seeds
 }

@@ -1,11 +1,11 @@
 //! What another node sends on the replication channels, in both directions.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use holdfast_agent::connections::tracker::message::{Accepted, Message, encode};
 use holdfast_agent::connections::tracker::{ChannelEvent, Command, Input, Session, Tracker};
-use holdfast_agent::model::flow::{Entry, Flow, LocalNetworks, Phase};
+use holdfast_agent::model::flow::{Endpoint, Entry, Flow, LocalNetworks, Phase};
 use holdfast_agent::model::tracking::{ConnectionRole, Contact, Order, Partners, PeerEndpoints};
 use holdfast_cluster::time::Time;
 use holdfast_crds::Address;
@@ -24,20 +24,17 @@ const HOLD: u8 = 3;
 const DRAIN: u8 = 4;
 const LEAVE: u8 = 5;
 
-fn address() -> Address {
-    "192.0.2.64".parse().unwrap()
-}
+const ADDRESS: Address = Address(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 64)));
 
 /// A connection to a pod of this node, and one to a pod of another.
 fn flows() -> Vec<Flow> {
-    let end = |text: &str| text.parse::<SocketAddr>().unwrap().into();
-    let flow = |backend| Flow {
-        client: end("192.0.2.250:9"),
-        front: end("192.0.2.64:80"),
-        backend: end(backend),
-        source: end("192.0.2.64:9"),
+    let flow = |node: u8| Flow {
+        client: Endpoint { ip: [192, 0, 2, 250].into(), port: 9 },
+        front: Endpoint { ip: ADDRESS.0, port: 80 },
+        backend: Endpoint { ip: [10, 244, node, 2].into(), port: 80 },
+        source: Endpoint { ip: ADDRESS.0, port: 9 },
     };
-    vec![flow("10.244.1.2:80"), flow("10.244.2.2:80")]
+    vec![flow(1), flow(2)]
 }
 
 fn role(kind: u8) -> Input {
@@ -49,7 +46,7 @@ fn role(kind: u8) -> Input {
     };
     let drain = (kind == DRAIN).then_some(1);
     let role = ConnectionRole { holding: kind == HOLD, drain, partners: Some(partners) };
-    Input::Order(Order::Role(address(), (kind != LEAVE).then_some(role)))
+    Input::Order(Order::Role(ADDRESS, (kind != LEAVE).then_some(role)))
 }
 
 /// Stands for the tracker's thread and the kernel.
@@ -58,7 +55,7 @@ fn result_of(command: Command) -> Option<Input> {
         Command::Listen => Input::Listening(Replication::default()),
         Command::ReadNetworks(_) => {
             let mut local = LocalNetworks::default();
-            local.insert("10.244.1.0/24".parse().unwrap());
+            local.insert(flows()[0].backend.ip.into());
             Input::Networks(local)
         }
         Command::Scan(_) => {
@@ -66,9 +63,7 @@ fn result_of(command: Command) -> Option<Input> {
             Input::Scanned(Some(entries.collect()))
         }
         Command::Install(flows, replacing) => {
-            assert!(
-                flows.iter().all(|flow| flow.address() == address() && flow.is_of_one_family())
-            );
+            assert!(flows.iter().all(|flow| flow.address() == ADDRESS && flow.is_of_one_family()));
             let (taken, refused) = flows.into_iter().partition(|flow| flow.client.port % 2 == 1);
             Input::Installed { replacing, taken, refused }
         }
@@ -112,14 +107,14 @@ pub fn run(input: &[u8]) -> bool {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let accepted = step(ANSWER, &encode(&Accepted(vec![address()])));
+    let accepted = step(ANSWER, &encode(&Accepted(vec![ADDRESS])));
     let mut seeds = Vec::new();
     for (first, is_transfer, then) in
         [(STAND_BY, false, HOLD), (STAND_BY, false, LEAVE), (HOLD, true, DRAIN)]
     {
         let mut seed = step(first, &[]);
         for message in [
-            Message::Begin { addresses: vec![address()], is_transfer },
+            Message::Begin { addresses: vec![ADDRESS], is_transfer },
             Message::Open(flows()),
             Message::End,
             Message::Closed(flows()),
