@@ -17,12 +17,14 @@ use super::ruleset::{Definition, EARLY, Element, REPLY, WAS_DNATTED};
 use crate::linux::netfilter::{Netfilter, open, protocol_family};
 use crate::linux::wire::icmp::Icmp;
 use crate::model::connections::{ConnectionRules, DrainChain};
+use crate::model::maps::SetOrRemove;
 use crate::model::network::LinkId;
 
 const NAME: &str = "holdfast-connections";
 const TRANSLATED: &str = "translated";
 const AWAITING: &str = "awaiting-copies";
-/// Before the load balancer's masquerade (90), and those of kube-proxy and the CNI (100).
+/// This priority comes before the load balancer's masquerade (90), and those of kube-proxy and the
+/// CNI (100).
 const BEFORE_MASQUERADE: i32 = 85;
 /// kube-proxy clears this mark when it masquerades. Left on a packet, it would have an overlay's
 /// outer packet masqueraded.
@@ -31,7 +33,7 @@ const KUBE_PROXY_MARK: u32 = 0x4000;
 #[derive(Default, PartialEq)]
 struct Layout {
     chains: BTreeSet<DrainChain>,
-    /// Present if an address is replicated. It has the links that do not lead to this node's pods.
+    /// The links that do not lead to this node's pods, or `None` if no address is replicated.
     outward: Option<BTreeSet<LinkId>>,
 }
 
@@ -40,12 +42,12 @@ pub struct ConnectionTables {
     by_address: BTreeMap<Address, ConnectionRules>,
     outward: BTreeSet<LinkId>,
     layouts_are_stale: bool,
-    /// While it is present, the tables are tried again only now and then.
+    /// While there is an error, the tables are tried again only now and then.
     pub error: Option<String>,
 }
 
 impl ConnectionTables {
-    /// `is_ours`: this program writes the tables. Otherwise it leaves them alone.
+    /// A program writes the tables only if `is_ours` is true.
     pub fn new(is_ours: bool) -> Self {
         let tables = Family::ALL.map(|family| {
             let mut table =
@@ -64,10 +66,7 @@ impl ConnectionTables {
 
     pub fn set(&mut self, address: Address, rules: Option<ConnectionRules>) {
         let new = rules.as_ref().map(|rules| elements(address, rules));
-        let old = match rules {
-            Some(rules) => self.by_address.insert(address, rules),
-            None => self.by_address.remove(&address),
-        };
+        let old = self.by_address.set(address, rules);
         self.tables[address.family() as usize].replace(old.map(|old| elements(address, &old)), new);
         self.layouts_are_stale = true;
     }
@@ -106,7 +105,7 @@ impl ConnectionTables {
     }
 }
 
-/// The name of a passage's chain, and of the set of the addresses that use it.
+/// The name of a drain chain in nftables, and of the set of the addresses that use it.
 fn name_of(chain: &DrainChain) -> String {
     let mut hasher = DefaultHasher::new();
     chain.hash(&mut hasher);
@@ -155,7 +154,8 @@ fn define(table: Table, layout: &Layout) -> Definition {
     all
 }
 
-/// The rules that send a packet along the passage. `first` is done to it before it leaves.
+/// The rules that send a packet along the drain chain. `first` is done to the packet before it
+/// leaves.
 pub fn pass_on(chain: &DrainChain, family: Family, first: &Rule) -> Vec<Rule> {
     // The kernel lowers the time to live of a packet that it passes on, but does not stop at zero.
     let mut rules = vec![Rule::default().time_to_live(family).at_most(&[1]).discard()];
@@ -208,5 +208,56 @@ fn replicate(table: Table, family: Family, outward: &BTreeSet<LinkId>, all: &mut
             ),
             table.rule("from-outside", to_other_node.original_destination(family).snat(family)),
         ]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_crds::Mac;
+    use insta::assert_snapshot;
+
+    use super::*;
+    use crate::linux::firewall::text::{render, with_elements};
+    use crate::model::connections::Hop;
+
+    /// The start of the addresses of each family.
+    const NETWORKS: [&str; 2] = ["192.0.2.", "2001:db8::"];
+
+    fn table_text(network: &str, layout: &Layout, rules: &ConnectionRules) -> String {
+        let address: Address = format!("{network}64").parse().unwrap();
+        let table = Table { family: protocol_family(address.family()), name: NAME };
+        render(&with_elements(table, define(table, layout), elements(address, rules)))
+    }
+
+    #[test]
+    fn packets_of_unknown_connections_go_down_the_drain_chain() {
+        let mut text = String::new();
+        // This node is in the middle of the IPv4 chain, and at the end of the IPv6 chain.
+        for (network, next) in NETWORKS.into_iter().zip([Some(3), None]) {
+            let hop = |node: u8| Hop {
+                link: 2,
+                ip: format!("{network}{node}").parse().unwrap(),
+                mac: Mac([2, 0, 0, 0, 0, node]),
+            };
+            let chain = DrainChain {
+                entries: [2].into_iter().chain(next).map(hop).collect(),
+                upstream: vec![hop(2).mac],
+                next: next.map(hop),
+            };
+            // The hash differs between machines and between releases of Rust.
+            let name = name_of(&chain);
+            let layout = Layout { chains: [chain.clone()].into(), outward: None };
+            let rules = ConnectionRules { chain: Some(chain), ..ConnectionRules::default() };
+            text += &table_text(network, &layout, &rules).replace(&name, "drain-HASH");
+        }
+        assert_snapshot!("drain_chain", text);
+    }
+
+    #[test]
+    fn replicated_connections_get_the_address_as_their_source() {
+        let layout = Layout { chains: BTreeSet::new(), outward: Some([2].into()) };
+        let rules = ConnectionRules { chain: None, translates: true, awaits_copies: true };
+        let tables = NETWORKS.map(|network| table_text(network, &layout, &rules));
+        assert_snapshot!("replication", tables.concat());
     }
 }

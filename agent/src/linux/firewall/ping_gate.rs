@@ -22,9 +22,10 @@ use crate::dataplane::PortFilter;
 use crate::linux::netfilter::Netfilter;
 use crate::linux::wire::ECHO_ID;
 use crate::linux::wire::icmp::Icmp;
+use crate::model::maps::SetOrRemove;
 
 const TABLE: Table = Table { family: libc::NFPROTO_INET, name: "holdfast-ipvs" };
-/// Before connection tracking.
+/// This priority comes before connection tracking.
 const RAW: i32 = -300;
 
 pub struct PingGate {
@@ -43,11 +44,7 @@ impl PingGate {
     }
 
     pub fn set_held(&mut self, address: Address, is_held: bool) {
-        if is_held {
-            self.held.insert(address)
-        } else {
-            self.held.remove(&address)
-        };
+        self.held.set(address, is_held);
         self.table.set_element((set("held", address.family()), address.octets()), is_held);
     }
 
@@ -93,4 +90,19 @@ fn define(table: Table, _: &()) -> Definition {
         all.sets.extend([gated, held].map(|name| (name, vec![Part::Address(family)])));
     }
     all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::linux::firewall::text::{render, with_elements};
+
+    #[test]
+    fn an_agents_ping_passes_only_while_the_address_is_held() {
+        let filter = PortFilter { gates_pings: true, ..PortFilter::default() };
+        let gated =
+            ["192.0.2.64", "2001:db8::64"].map(|text| elements(text.parse().unwrap(), &filter));
+        let all = with_elements(TABLE, define(TABLE, &()), gated.concat());
+        insta::assert_snapshot!("ping_gate", render(&all));
+    }
 }

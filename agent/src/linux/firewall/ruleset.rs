@@ -15,11 +15,12 @@ use super::rule::Rule;
 use crate::dataplane::{Balancer, Layout, PortFilter};
 use crate::linux::kernel::policy_routes;
 use crate::linux::netfilter::Message;
-use crate::model::network::{LOOPBACK, LinkId};
+use crate::model::network::LOOPBACK;
 
 pub const BOOTSTRAP_TABLE: &str = "holdfast-bootstrap";
 
-/// After connection tracking (-200), and before the chains of kube-proxy and of firewalls.
+/// This priority comes after connection tracking (-200), and before the chains of kube-proxy and of
+/// firewalls.
 pub const EARLY: i32 = -160;
 pub const REPLY: [u8; 1] = [1];
 const RELATED: u32 = 1 << 2;
@@ -61,14 +62,13 @@ pub fn ip_elements(address: Address, filter: &PortFilter) -> Vec<Element> {
 }
 
 pub fn arp_elements(address: Address, filter: &PortFilter) -> Vec<Element> {
-    let link = filter.link.filter(|_| address.family() == Family::IPv4);
-    let elements = |link: LinkId| {
-        [
+    match filter.link {
+        Some(link) if address.family() == Family::IPv4 => vec![
             ("served".into(), [address.octets(), link.to_ne_bytes().into()].concat()),
             ("guarded".into(), address.octets()),
-        ]
-    };
-    link.into_iter().flat_map(elements).collect()
+        ],
+        _ => Vec::new(),
+    }
 }
 
 /// A table's definition. Rules come last, because they name sets and chains.
@@ -105,8 +105,8 @@ fn filter(table: Table, all: &mut Definition) {
     let mut passing = vec![
         rule().conntrack(NFT_CT_DIRECTION).equals(&REPLY),
         rule().conntrack(NFT_CT_STATE).has_bits(RELATED),
-        rule().meta(NFT_META_L4PROTO).equals(&[libc::IPPROTO_ICMP as u8]),
-        rule().meta(NFT_META_L4PROTO).equals(&[libc::IPPROTO_ICMPV6 as u8]),
+        rule().protocol(libc::IPPROTO_ICMP),
+        rule().protocol(libc::IPPROTO_ICMPV6),
     ];
     for family in Family::ALL {
         let guarded = set("guarded", family);
@@ -155,7 +155,8 @@ fn mark_replies(table: Table, gateways: &[Family], all: &mut Definition) {
 }
 
 fn balance(table: Table, balancers: &[Balancer], all: &mut Definition) {
-    // Before kube-proxy's, and the static pod's before those that a dead agent has left.
+    // The chains come before kube-proxy's, and the static pod's come before those that a dead agent
+    // has left.
     let priority = if table.name == BOOTSTRAP_TABLE { -120 } else { -110 };
     let hooks = [
         ("balance-arriving", NF_INET_PRE_ROUTING, priority),
@@ -169,10 +170,7 @@ fn balance(table: Table, balancers: &[Balancer], all: &mut Definition) {
         let address = Address(front.ip());
         let port = front.port().to_be_bytes();
         let chain = format!("backends{place}");
-        let tcp = Rule::default()
-            .family(address.family())
-            .meta(NFT_META_L4PROTO)
-            .equals(&[libc::IPPROTO_TCP as u8]);
+        let tcp = Rule::default().family(address.family()).protocol(libc::IPPROTO_TCP);
         // On a node that does not have the address, `for_local_address` makes the rules do nothing.
         let entry = tcp
             .clone()
@@ -226,5 +224,65 @@ pub fn arp_table(table: Table, _: &()) -> Definition {
         fixed: Vec::new(),
         chains: vec![table.chain("arriving", Some(("filter", libc::NF_ARP_IN, 0)))],
         rules: rules.map(|rule| table.rule("arriving", rule)).into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use insta::assert_snapshot;
+
+    use super::*;
+    use crate::linux::firewall::text::{render, with_elements};
+
+    const TABLE: Table = Table { family: libc::NFPROTO_INET, name: "holdfast" };
+
+    fn addresses() -> [Address; 2] {
+        ["192.0.2.64", "2001:db8::64"].map(|text| text.parse().unwrap())
+    }
+
+    #[test]
+    fn the_port_filter_passes_only_open_ports_replies_and_icmp() {
+        let ports = vec![
+            Port { port: 443, protocol: Protocol::Tcp },
+            Port { port: 53, protocol: Protocol::Udp },
+        ];
+        let filter = PortFilter { ports: Some(ports), ..PortFilter::default() };
+        let elements = addresses().map(|address| ip_elements(address, &filter)).concat();
+        let all = with_elements(TABLE, ip_table(TABLE, &Layout::default()), elements);
+        assert_snapshot!("port_filter", render(&all));
+    }
+
+    #[test]
+    fn replies_get_the_mark_of_their_gateway() {
+        let mut all = Definition::default();
+        mark_replies(TABLE, &Family::ALL, &mut all);
+        for (place, address) in addresses().into_iter().enumerate() {
+            let filter = PortFilter { gateway: Some(place), ..PortFilter::default() };
+            all = with_elements(TABLE, all, ip_elements(address, &filter));
+        }
+        assert_snapshot!("reply_marks", render(&all));
+    }
+
+    #[test]
+    fn the_load_balancer_gives_each_backend_its_turn() {
+        let balancer = |front: &str, backends: &[&str]| Balancer {
+            front: front.parse().unwrap(),
+            backends: backends.iter().map(|backend| backend.parse().unwrap()).collect(),
+        };
+        let balancers = [
+            balancer("192.0.2.40:443", &["192.0.2.1:6443", "192.0.2.2:6443", "192.0.2.3:6443"]),
+            balancer("[2001:db8::40]:443", &["[2001:db8::1]:6443"]),
+        ];
+        let mut all = Definition::default();
+        balance(TABLE, &balancers, &mut all);
+        assert_snapshot!("load_balancer", render(&all));
+    }
+
+    #[test]
+    fn arp_requests_pass_only_on_the_link_of_the_address() {
+        let table = Table { family: libc::NFPROTO_ARP, ..TABLE };
+        let filter = PortFilter { link: Some(2), ..PortFilter::default() };
+        let elements = addresses().map(|address| arp_elements(address, &filter)).concat();
+        assert_snapshot!("arp", render(&with_elements(table, arp_table(table, &()), elements)));
     }
 }

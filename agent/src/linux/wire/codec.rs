@@ -23,7 +23,7 @@ pub const IPV4: u16 = 0x0800;
 pub const IPV6: u16 = 0x86dd;
 /// IEEE 802's first EtherType for local use. Others use it too, hence [`MAGIC`].
 pub const NOTICE: u16 = 0x88b5;
-/// Ends with the version of the notice format.
+/// The first bytes of a notice. The last of them is the version of the format.
 pub const MAGIC: [u8; 4] = *b"HFS1";
 
 pub const ECHO_REPLY_V6: u8 = Icmpv6Types::EchoReply.0;
@@ -193,6 +193,7 @@ fn decode_icmp6(payload: &[u8]) -> Option<Body> {
         || code != 0
         || sum != u16::from_be_bytes([high, low])
         || source.is_multicast()
+        || target.is_multicast()
     {
         return None;
     }
@@ -279,6 +280,12 @@ mod tests {
         let mut bytes = encode(Frame { from: Mac([2; 6]), to: Mac::BROADCAST, body });
         bytes[14 + 7] = 254;
         assert_eq!(decode(&bytes), None);
+    }
+
+    #[test]
+    fn a_solicitation_for_a_multicast_address_is_ignored() {
+        let body = Body::Solicit { target: "ff02::1".parse().unwrap(), asker: None };
+        assert_eq!(decode(&encode(Frame { from: Mac([2; 6]), to: Mac::BROADCAST, body })), None);
     }
 
     proptest! {
