@@ -80,12 +80,16 @@ fn main() -> ExitCode {
                 == 0
         }
         Command::Simulate { first, count } => {
-            let failures = sim::explore(first..first + count, Safeguards::ALL, 12);
+            let sim::Exploration { failures, known } = sim::explore(first..first + count, Safeguards::ALL, 12);
+            for (name, met) in &known {
+                println!("known fault, in {met} schedules: {name}");
+            }
             for (schedule, broken) in failures.iter() {
                 println!("{broken}\n  make replay SCHEDULE='{schedule}'");
             }
             if failures.is_empty() {
-                println!("{count} schedules kept the promises.");
+                let but = if known.is_empty() { "" } else { ", but for those known faults" };
+                println!("{count} schedules kept the promises{but}.");
             }
             failures.is_empty()
         }

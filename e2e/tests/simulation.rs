@@ -1,13 +1,13 @@
-//! The promises in virtual time. `make simulate` runs many more random schedules.
+//! These tests check the promises in virtual time. `make simulate` runs many more random schedules.
 
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
-use holdfast_e2e::sim::{self, Schedule, Shape, sequences};
+use holdfast_e2e::sim::{self, Schedule, Shape, known, sequences};
 
 fn seeded(schedule: &Schedule, seed: u64) -> Schedule {
-    Schedule {
-        shape: Shape { seed, ipv6: schedule.shape.ipv6 || seed % 2 == 1, ..schedule.shape },
-        ..schedule.clone()
-    }
+    // The models of DHCP and UPnP have only IPv4.
+    let features = schedule.shape.features;
+    let ipv6 = schedule.shape.ipv6 || (seed % 2 == 1 && !features.dhcp && !features.upnp);
+    Schedule { shape: Shape { seed, ipv6, ..schedule.shape }, ..schedule.clone() }
 }
 
 #[test]
@@ -24,14 +24,37 @@ fn every_known_sequence_keeps_the_promises() {
     assert!(failures.is_empty(), "{failures}");
 }
 
+/// Whoever mends a known fault must remove its row, and add its sequence to the others.
+#[test]
+fn every_known_fault_still_shows_in_its_sequence() {
+    let mut failures = String::new();
+    for fault in known::FAULTS {
+        let schedule = (fault.sequence)();
+        let outcome = sim::outcome(&schedule, Safeguards::ALL, false);
+        let gone = (!outcome.known.contains(fault.name)).then(|| "it is gone".into());
+        if let Some(what) = outcome.broken.or(gone) {
+            failures += &format!("{}: {what}\n  make replay SCHEDULE='{schedule}'\n", fault.name);
+        }
+    }
+    assert!(failures.is_empty(), "{failures}");
+}
+
+#[test]
+fn the_manual_lists_every_known_fault() {
+    let manual = include_str!("../../docs/tested.md");
+    for fault in known::FAULTS {
+        assert!(manual.contains(fault.name), "docs/tested.md lacks: {}", fault.name);
+    }
+}
+
 #[test]
 fn random_schedules_keep_the_promises() {
-    if let Some((schedule, broken)) = sim::explore(0..1000, Safeguards::ALL, 1).first() {
+    if let Some((schedule, broken)) = sim::explore(0..1000, Safeguards::ALL, 1).failures.first() {
         panic!("{broken}\n  make replay SCHEDULE='{schedule}'");
     }
 }
 
-/// These depend on the exact delays that their seeds give.
+/// These schedules depend on the exact delays that their seeds give.
 #[test]
 fn schedules_that_once_failed_keep_the_promises() {
     for schedule in include_str!("schedules.jsonl").lines() {
@@ -61,7 +84,7 @@ fn without_any_one_safety_rule_some_sequence_fails() {
 #[test]
 fn a_failure_shrinks_and_replays() {
     let careless = Safeguards::without(Safeguard::ResolveConflicts);
-    let (schedule, broken) = sim::explore(0..100, careless, 1).remove(0);
+    let (schedule, broken) = sim::explore(0..100, careless, 1).failures.remove(0);
     assert!(schedule.steps.len() <= 2, "{schedule}");
     assert_eq!(
         sim::run(&serde_json::from_str(&schedule.to_string()).unwrap(), careless, false),

@@ -1,6 +1,7 @@
-//! The programs' calls to the API, and their watches.
+//! The programs call the API, and watch it.
 
 use std::collections::VecDeque;
+use std::collections::btree_map::Entry;
 use std::rc::Rc;
 
 use holdfast_agent::core::ApiInput;
@@ -17,12 +18,29 @@ use super::store::Write;
 use super::{Event, Fault, Sim, Who, node_name};
 use crate::lab::wait::{millis, seconds};
 
-/// The incarnation of a process that waits for an answer.
+/// An agent has two watches on assignments, so a kind alone does not name a watch.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Feed {
+    Of(Kind),
+    /// This watch has the assignments that select pods.
+    Selecting,
+}
+
+/// This incarnation of a process waits for an answer.
 pub struct Caller {
     pub process: usize,
     pub incarnation: u32,
     pub request: PendingRequest,
     sent: Time,
+}
+
+impl Feed {
+    fn kind(self) -> Kind {
+        match self {
+            Self::Of(kind) => kind,
+            Self::Selecting => Kind::Assignment,
+        }
+    }
 }
 
 fn typed<T: Object>(change: Change<Rc<Value>>) -> Change<T> {
@@ -38,8 +56,11 @@ fn typed<T: Object>(change: Change<Rc<Value>>) -> Change<T> {
     }
 }
 
-fn agent_input(kind: Kind, change: Change<Rc<Value>>) -> ApiInput {
+fn agent_input(feed: Feed, change: Change<Rc<Value>>) -> ApiInput {
+    let Feed::Of(kind) = feed else { return ApiInput::Selecting(typed(change)) };
     match kind {
+        Kind::Pod => ApiInput::Pods(typed(change)),
+        Kind::Namespace => ApiInput::Namespaces(typed(change)),
         Kind::Assignment => ApiInput::Assignments(typed(change)),
         Kind::Report => ApiInput::VipNodes(typed(change)),
         Kind::Peer => ApiInput::Peers(typed(change)),
@@ -116,16 +137,18 @@ impl Sim {
     pub(super) fn land(&mut self, call: Call, caller: Option<Caller>) {
         let lost = Err(Failure::Unknown(String::new()));
         let class = Class::of(&call);
+        let is_lease = call.target.kind == Kind::Lease;
         let reply = if self.has(Fault::ApiDown) { lost.clone() } else { self.write(call) };
         let Some(Caller { process, incarnation, request, sent }) = caller else { return };
         if reply.is_ok() {
             self.processes[process].pace.succeeded(class, self.now - sent);
+            if is_lease && let Some(machine) = self.machines.get_mut(process) {
+                machine.lease.renew(self.now);
+            }
         }
-        let (reply, delay) = if self.reaches_api(process) {
-            (reply, self.micros(200..3000))
-        } else {
-            (lost, seconds(1))
-        };
+        let arrives = self.reaches_api(process);
+        let reply = if arrives { reply } else { lost };
+        let delay = if arrives { self.micros(200..3000) } else { seconds(1) };
         self.at(
             self.now + delay,
             Event::Message(process, incarnation, Message::Answer(request, reply)),
@@ -140,7 +163,10 @@ impl Sim {
                 self.prompt_cilium(&write.target.name);
             }
             for index in 0..self.processes.len() {
-                self.notify(index, &write);
+                self.notify(index, Feed::Of(write.target.kind), &write);
+                if write.target.kind == Kind::Assignment {
+                    self.notify(index, Feed::Selecting, &write);
+                }
             }
             // A finalizer may keep a deleted Node until after its fault has ended.
             let was_kept = write
@@ -158,8 +184,12 @@ impl Sim {
         reply
     }
 
-    fn selects(&self, index: usize, kind: Kind, object: &Value) -> bool {
+    fn selects(&self, index: usize, feed: Feed, object: &Value) -> bool {
+        let Feed::Of(kind) = feed else {
+            return object["metadata"]["labels"][names::SELECTS_PODS].is_string();
+        };
         match (self.who(index), kind) {
+            (Who::Agent(node), Kind::Pod) => object["spec"]["nodeName"] == node_name(node),
             (Who::Agent(node), Kind::Node) => object["metadata"]["name"] == node_name(node),
             (Who::Agent(node), Kind::Assignment) => {
                 object["metadata"]["labels"][names::plan_label(&node_name(node))].is_string()
@@ -168,13 +198,12 @@ impl Sim {
         }
     }
 
-    fn notify(&mut self, index: usize, write: &Write) {
-        let kind = write.target.kind;
-        if !self.processes[index].watches.get(&kind).is_some_and(Option::is_some) {
+    fn notify(&mut self, index: usize, feed: Feed, write: &Write) {
+        if !self.processes[index].watches.get(&feed).is_some_and(Option::is_some) {
             return;
         }
         let change = match [&write.old, &write.new]
-            .map(|object| object.as_ref().filter(|object| self.selects(index, kind, object)))
+            .map(|object| object.as_ref().filter(|object| self.selects(index, feed, object)))
         {
             [_, Some(new)] => Change::Applied(new.clone()),
             [Some(old), None] => {
@@ -185,18 +214,19 @@ impl Sim {
             [None, None] => return,
         };
         let arrives = self.now + self.micros(200..6000);
-        let Some(Some(queue)) = self.processes[index].watches.get_mut(&kind) else { return };
+        let Some(Some(queue)) = self.processes[index].watches.get_mut(&feed) else { return };
         let arrives = queue.back().map_or(arrives, |last| last.0.max(arrives));
         queue.push_back((arrives, change));
-        self.at(arrives, Event::Watch(index, kind));
+        self.at(arrives, Event::Watch(index, feed));
     }
 
-    pub(super) fn deliver_changes(&mut self, index: usize, kind: Kind) {
+    pub(super) fn deliver_changes(&mut self, index: usize, feed: Feed) {
+        let kind = feed.kind();
         let who = self.who(index);
         let late = self.has(Fault::LateWatch(who))
             || (kind == Kind::Assignment && self.has(Fault::LatePlans(who)));
         while self.is_running(index) && self.reaches_api(index) && !late {
-            let change = match self.processes[index].watches.get_mut(&kind) {
+            let change = match self.processes[index].watches.get_mut(&feed) {
                 None => return,
                 Some(Some(queue)) => match queue.pop_front_if(|next| next.0 <= self.now) {
                     Some((_, change)) => change,
@@ -207,7 +237,7 @@ impl Sim {
                     Change::Listed(
                         self.store
                             .all(kind)
-                            .filter(|object| self.selects(index, kind, object))
+                            .filter(|object| self.selects(index, feed, object))
                             .cloned()
                             .collect(),
                     )
@@ -215,7 +245,7 @@ impl Sim {
             };
             let now = self.clock(index);
             match &mut self.processes[index].program {
-                Some(Program::Agent(agent)) => agent.observe(now, agent_input(kind, change)),
+                Some(Program::Agent(agent)) => agent.observe(now, agent_input(feed, change)),
                 Some(Program::Operator(controller)) => {
                     if kind == Kind::EndpointSlice {
                         controller.at(now).observe(Input::Servers(Vec::new()));
@@ -225,6 +255,26 @@ impl Sim {
                 Some(Program::Pod(_)) | None => {}
             }
             self.work(index);
+            if self.shape.features.selectors {
+                self.note_known_pods(index);
+            }
+        }
+    }
+
+    /// Starts and stops the watches that an agent runs only while it needs them.
+    pub(super) fn choose_watches(&mut self, index: usize) {
+        let Some(Program::Agent(agent)) = &mut self.processes[index].program else { return };
+        let chosen = agent.choose_watches();
+        for (kind, is_needed) in [(Kind::Pod, chosen.pods), (Kind::Namespace, chosen.namespaces)] {
+            let feed = Feed::Of(kind);
+            let watches = &mut self.processes[index].watches;
+            if !is_needed {
+                watches.remove(&feed);
+            } else if let Entry::Vacant(watch) = watches.entry(feed) {
+                watch.insert(None);
+                let delay = self.micros(1000..100_000);
+                self.at(self.now + delay, Event::Watch(index, feed));
+            }
         }
     }
 }

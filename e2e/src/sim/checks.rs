@@ -1,4 +1,4 @@
-//! The promises, judged from kernels and API objects.
+//! The promises are judged from kernels and API objects.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,48 +10,53 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Fault::{self, *};
+use super::known::Check;
 use super::process::Program;
 use super::schedule::LONGEST_DELAY;
 use super::store::Write;
-use super::{CONTROL_PLANE, EGRESS, Expect, Schedule, Sim, Who, node_name};
+use super::{Expect, Schedule, Sim, Who, node_name};
 use crate::lab::api::{condition, items, text};
 use crate::lab::wait::{millis, seconds};
 
 #[derive(Default)]
 pub struct Checks {
     pub broken: Option<String>,
-    /// The address that schedules are about.
+    /// The schedule has met these known faults.
+    pub known: BTreeSet<&'static str>,
+    /// Schedules are about this address.
     pub first: Option<Address>,
-    /// The process that plays each role.
+    /// Each role is played by this process.
     pub cast: Vec<usize>,
     expect: Vec<Expect>,
     start: Time,
-    holders: BTreeMap<Address, BTreeSet<usize>>,
-    /// The addresses that two kernels have, and since when.
+    pub holders: BTreeMap<Address, BTreeSet<usize>>,
+    /// Two kernels have had each of these addresses since this time.
     doubled: BTreeMap<Address, Time>,
     has_had: BTreeSet<(Address, String)>,
-    labels: BTreeMap<Address, BTreeSet<String>>,
+    pub labels: BTreeMap<Address, BTreeSet<String>>,
     pub ever_assigned: BTreeSet<Address>,
     claims: usize,
-    /// When a fault last began or ended that keeps this node from the wire, and one that keeps its
-    /// agent from acting.
+    /// A fault that keeps the node from the wire last began or ended at this time.
     off_wire: BTreeMap<usize, Time>,
+    /// A fault that keeps the node's agent from acting last began or ended at this time.
     inert: BTreeMap<usize, Time>,
-    /// When this node's firewall last began or ceased to drop echo.
+    /// The node's firewall last began or ceased to drop echo at this time.
     filtered: BTreeMap<usize, Time>,
-    /// When any fault last did, and when one did that is not of the API or the operator.
+    /// Any fault last began or ended at this time.
     any_fault: Option<Time>,
+    /// A fault that is not of the API or the operator last began or ended at this time.
     disturbed: Option<Time>,
-    /// When each of the faults ended that could have been taken for a false alarm.
+    /// The faults that could have been taken for false alarms ended at these times.
     false_alarms: Vec<Time>,
-    /// By when another node must have the first address, and by when its labels must say so.
+    /// Another node than this one must have the first address by this time.
     takeover: Option<(usize, Time)>,
+    /// The labels must have left this node by this time.
     relabel: Option<(usize, Time)>,
     pub moves: usize,
 }
 
 impl Checks {
-    /// The Nodes that carry the address's label.
+    /// Returns the Nodes that carry the address's label.
     pub fn carriers(&self, address: Address) -> BTreeSet<String> {
         self.labels.get(&address).cloned().unwrap_or_default()
     }
@@ -61,13 +66,16 @@ impl Checks {
     }
 }
 
-/// The nodes whose frames a fault loses. `None` stands for all.
+/// Returns the node whose frames a fault loses. `None` stands for all.
 fn silenced(fault: Fault) -> Option<Option<usize>> {
     match fault {
         Cut(node)
         | Deaf(node)
         | Mute(node)
         | OneWay(node, _)
+        | Apart(node, ..)
+        | DeadEnd(node, _)
+        | Unplugged(node, _)
         | NoCarrier(node)
         | Paused(node, _)
         | Crashed(node) => Some(Some(node)),
@@ -77,7 +85,8 @@ fn silenced(fault: Fault) -> Option<Option<usize>> {
     }
 }
 
-fn spares_the_wire(fault: Fault) -> bool {
+/// Returns whether the fault is one of the API, the operator, a disk or Cilium.
+pub fn spares_the_wire(fault: Fault) -> bool {
     matches!(
         fault,
         ApiDown
@@ -128,10 +137,17 @@ impl Sim {
         let holder = first.map(|address| self.checks.holders(address)).unwrap_or_default();
         let mut cast: Vec<_> = (0..self.shape.nodes + super::OPERATORS).collect();
         cast.sort_by_key(|&index| {
-            let leads =
-                matches!(&self.processes[index].program, Some(Program::Operator(controller)) if controller.is_leading());
+            let leads = match &self.processes[index].program {
+                Some(Program::Operator(controller)) => controller.is_leading(),
+                _ => false,
+            };
             let place = planned.iter().position(|standby| *standby == node_name(index));
-            (index >= self.shape.nodes, !leads, !holder.contains(&index), place.unwrap_or(usize::MAX))
+            (
+                index >= self.shape.nodes,
+                !leads,
+                !holder.contains(&index),
+                place.unwrap_or(usize::MAX),
+            )
         });
         self.say(format_args!("CAST {cast:?}"));
         self.checks.first = first;
@@ -142,7 +158,7 @@ impl Sim {
         self.checks.claims = 0;
     }
 
-    /// For how long frames have passed between this node and others like it.
+    /// Returns for how long frames have passed between this node and others like it.
     pub(super) fn on_wire_for(&self, node: usize) -> Time {
         let hindered = self
             .faults
@@ -155,7 +171,7 @@ impl Sim {
         }
     }
 
-    /// For how long no fault has begun or ended.
+    /// Returns for how long no fault has begun or ended.
     pub(super) fn quiet_for(&self) -> Time {
         self.now - self.checks.any_fault.unwrap_or_default()
     }
@@ -180,6 +196,7 @@ impl Sim {
         if let EchoDropped(node) = fault {
             self.checks.filtered.insert(node, self.now);
         }
+        self.faults_have_changed();
         if begins {
             self.excuse_defence();
         } else if matches!(fault, Loss(_) | SlowWire(_)) {
@@ -200,11 +217,10 @@ impl Sim {
             && self.checks.disturbed.is_none_or(|last| last + seconds(5) < self.now);
         self.checks.takeover = None;
         self.checks.disturbed = Some(self.now);
-        if let (
-            true,
-            Crashed(node) | Cut(node) | NoCarrier(node) | Paused(node, _),
-            Some(address),
-        ) = (begins && calm, fault, self.checks.first)
+        if let Crashed(node) | Cut(node) | NoCarrier(node) | Paused(node, _) = fault
+            && let Some(address) = self.checks.first
+            && begins
+            && calm
         {
             let spec = self.spec(address);
             let can_witness = self.shape.router || self.shape.nodes > 2;
@@ -249,6 +265,9 @@ impl Sim {
         self.check_harm(node, address, !others.is_empty());
         self.checks.holders.entry(address).or_default().insert(node);
         self.checks.claims += 1;
+        if !self.shape.bgp {
+            self.count_move(address);
+        }
         self.checks.has_had.insert((address, node_name(node)));
         // With BGP the routers choose one node, so a second kernel with the address does no harm.
         let others = if self.shape.bgp { Vec::new() } else { others };
@@ -276,12 +295,10 @@ impl Sim {
             self.break_promise(format!("steady: {} claims are too many", self.checks.claims));
         }
         let cast = &self.checks.cast;
-        if self
-            .checks
-            .expect
-            .iter()
-            .any(|expect| matches!(expect, Expect::ClaimsOnlyBy(roles) if roles.iter().all(|role| cast[*role] != node)))
-        {
+        if self.checks.expect.iter().any(|expect| match expect {
+            Expect::ClaimsOnlyBy(roles) => roles.iter().all(|role| cast[*role] != node),
+            _ => false,
+        }) {
             self.break_promise(format!("steady: n{node} claims {address}"));
         }
     }
@@ -294,12 +311,10 @@ impl Sim {
         if holders.len() < 2 {
             self.checks.doubled.remove(&address);
         }
-        if self
-            .checks
-            .expect
-            .iter()
-            .any(|expect| matches!(expect, Expect::NothingDropped(all) if *all || self.checks.first != Some(address)))
-        {
+        if self.checks.expect.iter().any(|expect| match expect {
+            Expect::NothingDropped(all) => *all || self.checks.first != Some(address),
+            _ => false,
+        }) {
             self.break_promise(format!("steady: n{node} drops {address}"));
         }
     }
@@ -344,6 +359,9 @@ impl Sim {
                 if old["spec"]["holder"] != new["spec"]["holder"] =>
             {
                 self.checks.moves += 1;
+                if self.shape.bgp && !new["spec"]["holder"].is_null() {
+                    self.count_move(Address::from_name(name).unwrap());
+                }
                 if self.checks.expect.contains(&Expect::PlanStands) {
                     self.break_promise(format!("steady: {name} is moved"));
                 }
@@ -351,8 +369,8 @@ impl Sim {
             (Kind::Assignment, Some(old), Some(new))
                 if self.checks.expect.contains(&Expect::PlanStands) =>
             {
-                let [old, new] =
-                    [old, new].map(|assignment| items(&assignment["spec"]["standbys"]).len());
+                let old = items(&old["spec"]["standbys"]).len();
+                let new = items(&new["spec"]["standbys"]).len();
                 if new < old
                     && self.checks.expect.contains(&Expect::NothingDropped(true))
                     && !self.shape.bgp
@@ -361,12 +379,17 @@ impl Sim {
                 }
             }
             (Kind::Service, Some(old), Some(new)) => {
-                let [old, new] =
-                    [old, new].map(|service| items(&service["status"]["loadBalancer"]["ingress"]));
+                let mut old = items(&old["status"]["loadBalancer"]["ingress"]);
+                // The router's outside address is published only while the router confirms it.
+                old.retain(|entry| entry["ip"] != super::upnp::OUTSIDE);
+                let new = items(&new["status"]["loadBalancer"]["ingress"]);
                 if old.iter().any(|entry| !new.contains(entry)) {
-                    self.break_promise(format!(
-                        "no renumbering: {name} goes from {old:?} to {new:?}"
-                    ));
+                    let answered_ping =
+                        old.iter().any(|entry| self.dhcp.was_answered(&text(&entry["ip"])));
+                    self.breach(
+                        Check::Renumbered { answered_ping },
+                        format!("no renumbering: {name} goes from {old:?} to {new:?}"),
+                    );
                 }
             }
             _ => {}
@@ -430,7 +453,12 @@ impl Sim {
                 self.break_promise(format!("true labels: {stale}"));
             }
         }
-        let due = |expect: &mut Expect| matches!(expect, Expect::ServedAt(at) | Expect::HeldAt(at, _) | Expect::ReadyAt(at, _) if self.checks.start + millis(*at) < now);
+        let due = |expect: &mut Expect| match expect {
+            Expect::ServedAt(at) | Expect::HeldAt(at, _) | Expect::ReadyAt(at, _) => {
+                self.checks.start + millis(*at) < now
+            }
+            _ => false,
+        };
         let expected = self.checks.expect.extract_if(.., due).next();
         if let Some(Expect::ReadyAt(_, ready)) = expected {
             let said = condition(
@@ -459,72 +487,5 @@ impl Sim {
         ) {
             self.break_promise(format!("the address ends on nodes {holders:?}"));
         }
-    }
-
-    /// What is not yet as it should be at rest.
-    pub(super) fn disorder(&self) -> Option<String> {
-        let mut used = BTreeSet::from_iter(
-            CONTROL_PLANE.parse::<Address>().ok().filter(|_| self.shape.control_plane),
-        );
-        used.extend(EGRESS.parse::<Address>().ok().filter(|_| self.shape.egress));
-        if let Some(stale) = self.stale_cilium_node() {
-            return Some(stale);
-        }
-        if let Some(node) =
-            self.store.all(Kind::Node).find(|node| !node["metadata"]["finalizers"][0].is_null())
-        {
-            return Some(format!(
-                "{} still has the record of a handover",
-                node["metadata"]["name"]
-            ));
-        }
-        for service in self.store.all(Kind::Service) {
-            let ingress = items(&service["status"]["loadBalancer"]["ingress"]);
-            let own = ingress.iter().filter(|entry| {
-                text(&entry["ip"]).parse().is_ok_and(|address| used.insert(address))
-            });
-            if own.count() != items(&service["spec"]["ipFamilies"]).len() {
-                return Some(format!("{} has no address of its own", service["metadata"]["name"]));
-            }
-        }
-        let planned = self
-            .store
-            .all(Kind::Assignment)
-            .filter_map(|assignment| text(&assignment["spec"]["address"]).parse().ok());
-        let held = self.checks.holders.iter().filter(|pair| !pair.1.is_empty()).map(|pair| *pair.0);
-        let labelled =
-            self.checks.labels.iter().filter(|pair| !pair.1.is_empty()).map(|pair| *pair.0);
-        if let Some(address) =
-            planned.chain(held).chain(labelled).find(|address| !used.contains(address))
-        {
-            return Some(format!("{address} is left over"));
-        }
-        used.into_iter().find_map(|address| {
-            let &[holder] = &self.checks.holders(address)[..] else {
-                return Some(format!("nodes {:?} have {address}", self.checks.holders(address)));
-            };
-            let name = node_name(holder);
-            let labels = self.checks.carriers(address);
-            if holder + self.shape.static_pods >= self.shape.nodes {
-                return labels
-                    .iter()
-                    .find(|node| **node != name)
-                    .map(|node| format!("{node} carries {address}, and {name} has it"));
-            }
-            let assignment =
-                self.store.get(&Kind::Assignment.named(address.name())).unwrap_or(&Value::Null);
-            let agreed = assignment["spec"]["holder"] == name
-                && assignment["status"]["holder"] == name
-                && labels == [name.clone()].into();
-            (!agreed
-                || !condition(assignment, "Ready").starts_with("True")
-                || !assignment["spec"]["successor"].is_null())
-            .then(|| {
-                format!(
-                    "{name} has {address}, {labels:?} carry it, and the API has {} {}",
-                    assignment["spec"], assignment["status"]
-                )
-            })
-        })
     }
 }

@@ -1,9 +1,10 @@
-//! Each node's Cilium agent, as far as it copies labels from the Node to the CiliumNode.
+//! Each node's Cilium agent is modelled as far as it copies labels from the Node to the CiliumNode.
 
 use holdfast_cluster::call::{Kind, difference};
 use holdfast_crds::names;
 use serde_json::{Value, json};
 
+use super::checks::labelled;
 use super::{EGRESS, Event, Fault, Sim, node_name};
 
 impl Sim {
@@ -42,20 +43,20 @@ impl Sim {
         if self.machines[node].ciliums_view == labels {
             return;
         }
-        let present = &self.store.get(&Kind::CiliumNode.named(&name)).unwrap_or(&Value::Null)["metadata"]
-            ["labels"];
+        let copy = self.store.get(&Kind::CiliumNode.named(&name)).unwrap_or(&Value::Null);
+        let present = &copy["metadata"]["labels"];
         let patch =
             json!({"metadata": {"labels": difference(present, &labels), "annotations": null}});
         self.write(Kind::CiliumNode.named(name).patch(patch)).unwrap();
         self.machines[node].ciliums_view = labels;
     }
 
-    /// A CiliumNode that does not carry the same addresses' labels as its Node.
+    /// Describes a CiliumNode that does not carry the same addresses' labels as its Node.
     pub(super) fn stale_cilium_node(&self) -> Option<String> {
         self.store.all(Kind::CiliumNode).find_map(|cilium| {
             let name = cilium["metadata"]["name"].as_str()?;
-            let [copy, original] = [Some(&**cilium), self.store.get(&Kind::Node.named(name))]
-                .map(super::checks::labelled);
+            let copy = labelled(Some(cilium));
+            let original = labelled(self.store.get(&Kind::Node.named(name)));
             (copy != original).then(|| {
                 format!("the CiliumNode {name} carries {copy:?}, and the Node {original:?}")
             })

@@ -1,4 +1,4 @@
-//! Each node's state directory. A write takes time, can fail, and is lost if its program dies
+//! Each node has a state directory. A write takes time, can fail, and is lost if its program dies
 //! first.
 
 use holdfast_agent::core::{Heartbeat, Memory, Recalled, Save};
@@ -9,7 +9,8 @@ use super::{Fault, Sim};
 #[derive(Default)]
 pub struct Disk {
     memory: Option<Memory>,
-    /// With the time at which it was made. A crash removes it, as another boot ID would.
+    /// The heartbeat has the time at which it was made. A crash removes it, as another boot ID
+    /// would.
     pub heartbeat: Option<(Heartbeat, Time)>,
 }
 

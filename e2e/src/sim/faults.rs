@@ -1,4 +1,4 @@
-//! What each fault does.
+//! Each fault begins, has its effect, and ends.
 
 use holdfast_agent::model::reservation::RECENT;
 use holdfast_cluster::call::{Kind, Target};
@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::Fault::{self, *};
 use super::process::Message;
-use super::{Event, Sim, Step, Who, node_name};
-use crate::lab::api::{items, text};
+use super::{Event, Lan, Sim, Step, Who, node_name, own_addresses};
+use crate::lab::api::text;
 use crate::lab::wait::millis;
 
 impl Sim {
@@ -16,7 +16,7 @@ impl Sim {
         self.faults.iter().any(|pair| pair.0 == fault)
     }
 
-    /// Whether a process's machine runs. A node has the number of its agent.
+    /// Returns whether a process's machine runs. A node has the number of its agent.
     pub(super) fn is_awake(&self, process: usize) -> bool {
         let Who::Agent(node) = self.who(process) else { return true };
         !self
@@ -35,33 +35,48 @@ impl Sim {
         !self.has(ApiDown) && !self.has(NoApi(self.who(process))) && self.is_awake(process)
     }
 
-    pub(super) fn has_carrier(&self, node: usize) -> bool {
-        !self.has(NoCarrier(node)) && !self.has(SwitchOff)
+    pub(super) fn has_carrier(&self, node: usize, lan: Lan) -> bool {
+        !self.has(NoCarrier(node)) && !self.has(SwitchOff) && !self.has(Unplugged(node, lan))
     }
 
-    pub(super) fn can_speak(&self, node: usize) -> bool {
-        self.faults.is_empty()
-            || self.is_awake(node)
-                && self.has_carrier(node)
-                && !self.has(Cut(node))
-                && !self.has(Mute(node))
+    fn is_connected(&self, node: usize, lan: Lan) -> bool {
+        self.is_awake(node)
+            && self.has_carrier(node, lan)
+            && !self.has(Cut(node))
+            && !self.has(DeadEnd(node, lan))
     }
 
-    pub(super) fn can_listen(&self, node: usize) -> bool {
-        self.faults.is_empty()
-            || self.is_awake(node)
-                && self.has_carrier(node)
-                && !self.has(Cut(node))
-                && !self.has(Deaf(node))
+    pub(super) fn can_speak(&self, node: usize, lan: Lan) -> bool {
+        self.faults.is_empty() || self.is_connected(node, lan) && !self.has(Mute(node))
     }
 
-    fn delete(&mut self, target: Target) -> bool {
+    pub(super) fn can_listen(&self, node: usize, lan: Lan) -> bool {
+        self.faults.is_empty() || self.is_connected(node, lan) && !self.has(Deaf(node))
+    }
+
+    /// Returns whether a fault loses the frames of this one direction between two nodes.
+    pub(super) fn is_parted(&self, from: usize, to: usize, lan: Lan) -> bool {
+        self.has(OneWay(from, to))
+            || self.has(Apart(from, to, lan))
+            || self.has(Apart(to, from, lan))
+    }
+
+    pub(super) fn passes(&self, from: usize, to: usize, lan: Lan) -> bool {
+        self.can_speak(from, lan) && self.can_listen(to, lan) && !self.is_parted(from, to, lan)
+    }
+
+    /// Returns whether packets pass both ways between two nodes. A node always reaches itself.
+    pub(super) fn can_talk(&self, one: usize, other: usize, lan: Lan) -> bool {
+        one == other || self.passes(one, other, lan) && self.passes(other, one, lan)
+    }
+
+    pub(super) fn delete(&mut self, target: Target) -> bool {
         let version =
             self.store.get(&target).map(|object| text(&object["metadata"]["resourceVersion"]));
         version.is_some_and(|version| self.write(target.delete_at(&version)).is_ok())
     }
 
-    fn edit(&mut self, target: Target, patch: serde_json::Value) {
+    pub(super) fn edit(&mut self, target: Target, patch: serde_json::Value) {
         // The object may be gone.
         let _ = self.write(target.patch(patch));
     }
@@ -77,11 +92,16 @@ impl Sim {
                 | AssignmentDeleted
                 | LabelRemoved
                 | Restore
+                | Cordoned(_)
+                | NewPod(_)
+                | Relabelled(_)
+                | EntryRemoved
         );
         if self.has(fault) || overlaps || (needs_api && self.has(ApiDown)) {
             return;
         }
         self.say(format_args!("BEGIN {fault:?}"));
+        self.expose_connections(fault, millis(lasts));
         self.check_fault(fault, true);
         let first = self.checks.first;
         let ends = self.now + millis(lasts);
@@ -98,6 +118,9 @@ impl Sim {
                     self.remove_address(node, address);
                 }
                 self.machines[node].filters.clear();
+                self.machines[node].connection_rules.clear();
+                self.machines[node].flows = Default::default();
+                self.machines[node].egress = Default::default();
                 self.machines[node].disk.heartbeat = None;
             }
             Stopped(Who::Agent(node)) => self.stop(node),
@@ -118,14 +141,16 @@ impl Sim {
             }
             Move(node) => self.edit(assignment, json!({"spec": {"successor": node_name(node)}})),
             Restore => self.snapshot = Some(self.store.clone()),
-            NodeDeleted(node) => drop(self.delete(Kind::Node.named(node_name(node)))),
+            NodeDeleted(node) => {
+                self.delete(Kind::Node.named(node_name(node)));
+            }
+            SessionReset(node) => self.router.drop_session(node),
+            LeasesLost => self.dhcp.lose_leases(),
+            MappingsLost => self.upnp.lose_mappings(),
             ServiceDeleted(number) => {
                 let target = Kind::Service.named(format!("s{number}")).within("default");
                 let Some(service) = self.store.get(&target) else { return };
-                let addresses = items(&service["status"]["loadBalancer"]["ingress"])
-                    .iter()
-                    .map(|entry| text(&entry["ip"]))
-                    .collect();
+                let addresses = own_addresses(service).iter().map(ToString::to_string).collect();
                 self.deleted.insert(number, addresses);
                 self.delete(target);
             }
@@ -161,6 +186,7 @@ impl Sim {
             _ => {}
         }
         self.faults.push((fault, ends));
+        self.history.push((fault, ends));
         self.at(ends, Event::End(fault));
         self.notice(fault);
     }
@@ -168,7 +194,14 @@ impl Sim {
     /// Tells the programs what their kernels, their health checks and other controllers would.
     fn notice(&mut self, fault: Fault) {
         match fault {
-            NoCarrier(node) => self.tell_node(node, || Message::Network),
+            Cordoned(node) => {
+                let patch = json!({"spec": {"unschedulable": self.has(fault)}});
+                self.edit(Kind::Node.named(node_name(node)), patch);
+            }
+            NewPod(node) => self.write_new_pod(node),
+            Relabelled(node) => self.write_pod_labels(node),
+            EntryRemoved => self.write_egress_entry(),
+            NoCarrier(node) | Unplugged(node, _) => self.tell_node(node, || Message::Network),
             SwitchOff => {
                 for node in 0..self.shape.nodes {
                     self.tell_node(node, || Message::Network);
@@ -196,8 +229,13 @@ impl Sim {
             }
             NodeDeleted(node) => self.register(node),
             ServiceDeleted(number) => {
-                let requested = self.deleted.remove(&number).filter(|_| self.random.bool());
-                self.create_service(&requested.unwrap_or_default());
+                match self.deleted.remove(&number) {
+                    // A Service cannot ask a DHCP pool for an address.
+                    Some(old) if self.random.bool() && !self.shape.features.dhcp => {
+                        self.create_service(&old)
+                    }
+                    _ => self.create_service(&[]),
+                }
             }
             Duplicate(_) | Occupied(_) => self.remove_foreign_host(fault),
             Paused(node, _) => {

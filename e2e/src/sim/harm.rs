@@ -1,4 +1,4 @@
-//! Hosts that are no nodes, and the checks of promise 6: Holdfast takes no such host's address,
+//! Foreign hosts serve the checks of promise 6: Holdfast takes no such host's address,
 //! revives none that was freed, and exposes no host port.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,11 +15,11 @@ use super::{CONTROL_PLANE, Event, Fault, Sim, node_name};
 use crate::lab::api::{items, text};
 use crate::lab::wait::{millis, seconds};
 
-/// The longest that a first claim takes, from its first probe.
+/// A first claim takes at most this long, from its first probe.
 const PROBING: Duration = millis(1500);
 
 pub struct ForeignHost {
-    /// The fault that brought it, and that takes it away.
+    /// This fault has brought the host, and takes it away.
     fault: Fault,
     mac: Mac,
     since: Time,
@@ -30,13 +30,13 @@ pub struct ForeignHost {
 pub struct Harm {
     hosts: BTreeMap<Address, ForeignHost>,
     hosts_so_far: u8,
-    /// The addresses whose clients a foreign host has drawn away while the holder could hear it.
+    /// A foreign host has drawn these addresses' clients away while the holder could hear it.
     drawn_away: BTreeSet<Address>,
-    /// When a kernel last lost each address.
+    /// A kernel last lost each address at this time.
     last_in_kernel: BTreeMap<Address, Time>,
-    /// The addresses whose freed assignments are gone, each with the nodes that had acknowledged.
+    /// These addresses' freed assignments are gone, and these nodes had acknowledged that.
     pub retired: BTreeMap<Address, BTreeSet<String>>,
-    /// The machines whose clocks have stood still for longer than an address stays reserved.
+    /// These machines' clocks have stood still for longer than an address stays reserved.
     pub slept: BTreeSet<usize>,
 }
 
@@ -123,7 +123,7 @@ impl Sim {
         }
     }
 
-    /// A node's kernel gains an address. `is_held`: another kernel has it.
+    /// A node's kernel gains an address. `is_held` says that another kernel has it.
     pub(super) fn check_harm(&mut self, node: usize, address: Address, is_held: bool) {
         let last_in_kernel = self.harm.last_in_kernel.get(&address);
         let was_just_held =

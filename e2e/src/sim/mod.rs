@@ -1,22 +1,38 @@
-//! The operator's and the agents' real deciding code, in virtual time, over models of the API and
-//! the wire.
+//! The operator's and the agents' real deciding code runs in virtual time, over models of the API,
+//! the wire, the kernels and the routers.
 //!
 //! A [`Schedule`] of faults runs the same way every time. [`checks`] judges every step against the
-//! promises.
+//! promises, and [`known`] lists where Holdfast is known to break them.
 
 mod api;
+mod bgp;
 mod checks;
 mod cilium;
+mod clients;
+mod dhcp;
 mod disk;
+mod egress;
+mod explore;
 mod faults;
+mod flows;
 mod harm;
+mod host;
+pub mod known;
+mod lasting;
+mod pods;
 pub mod precedence;
 mod process;
+mod random;
+mod random_features;
+mod rest;
+mod router;
 pub mod scale;
 mod schedule;
 pub mod sequences;
 mod sickness;
 mod store;
+mod tracker;
+mod upnp;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -26,19 +42,22 @@ use holdfast_cluster::call::{Call, Kind};
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, names};
-use serde_json::json;
+use serde_json::{Value, json};
 
+pub use self::explore::{Exploration, Outcome, explore, outcome, run};
 use self::process::{Message, Process};
-pub use self::schedule::{Expect, Fault, Schedule, Shape, Step, Who};
+pub use self::schedule::{Expect, Fault, Features, Lan, Schedule, Shape, Step, Who};
 use self::wire::Machine;
 use crate::lab::wait::{millis, seconds};
 
 const OPERATORS: usize = 2;
-/// How long the cluster has to recover once every fault has ended.
+/// The cluster has this long to recover once every fault has ended.
 const RECOVERY: Duration = seconds(75);
 pub const CONTROL_PLANE: &str = "198.18.63.1";
-/// It sorts after the Services' IPv4 addresses.
+/// This address sorts after the Services' IPv4 addresses on the first link.
 const EGRESS: &str = "198.18.200.1";
+/// The trackers, the BGP sessions and the clients with connections act this often.
+const TICK: Duration = millis(50);
 
 enum Event {
     /// A frame leaves the switch. The sender is absent for the router and the switch.
@@ -47,14 +66,19 @@ enum Event {
     Send(holdfast_agent::model::frame::Frame),
     /// A call reaches the API. Its caller is absent if that has given up.
     Land(Call, Option<api::Caller>),
-    /// For one incarnation of a process.
+    /// A message reaches one incarnation of a process.
     Message(usize, u32, Message),
-    Watch(usize, Kind),
+    Watch(usize, api::Feed),
     Wake(usize),
     Lapse(usize, Address),
     /// A node's Cilium looks at its Node.
     CopyLabels(usize),
     CreateService,
+    /// The kubelet reports the IP of the node's new pod.
+    ReportPodIp(usize),
+    Tick,
+    /// A client tries every Service's address.
+    Probe,
     Begin(Step),
     End(Fault),
 }
@@ -67,30 +91,44 @@ pub struct Sim {
     serial: u64,
     events: BTreeMap<(Time, u64), Event>,
     store: store::Store,
-    /// The backup that a restore of etcd goes back to.
+    /// A restore of etcd goes back to this backup.
     snapshot: Option<store::Store>,
     machines: Vec<Machine>,
-    /// Each node's agent or static pod, then the operators, and then any static pods beside the
-    /// agents.
+    /// Each node's agent or static pod comes first, then the operators, and then any static pods
+    /// beside the agents.
     processes: Vec<Process>,
-    /// The faults in force, with when each ends.
+    /// These faults are in force, each until its time.
     faults: Vec<(Fault, Time)>,
-    /// What the switch believes, if it answers ARP.
+    /// These faults have begun so far, and each has the time of its end.
+    history: Vec<(Fault, Time)>,
+    /// The switch believes this, if it answers ARP.
     cache: BTreeMap<Address, holdfast_crds::Mac>,
-    /// When each sender's latest frame arrives.
+    /// Each sender's latest frame arrives at this time.
     last_frame: BTreeMap<holdfast_crds::Mac, Time>,
     checks: checks::Checks,
     harm: harm::Harm,
-    /// How many Services have been created, and the addresses of those that are deleted for the
-    /// time being.
+    lasting: lasting::Lasting,
+    router: router::Router,
+    clients: clients::Clients,
+    dhcp: dhcp::Server,
+    upnp: upnp::Gateway,
+    /// This many Services have been created.
     services: usize,
+    /// These Services are deleted for the time being, and had these addresses.
     deleted: BTreeMap<usize, Vec<String>>,
-    /// Print what happens.
+    /// The simulation prints what happens.
     trace: bool,
 }
 
 pub fn node_name(node: usize) -> String {
     format!("n{node}")
+}
+
+/// Returns the addresses that a Service publishes, apart from the router's outside address.
+fn own_addresses(service: &Value) -> Vec<Address> {
+    let ingress = service["status"]["loadBalancer"]["ingress"].as_array().into_iter().flatten();
+    let ips = ingress.filter_map(|entry| entry["ip"].as_str()).filter(|ip| *ip != upnp::OUTSIDE);
+    ips.filter_map(|ip| ip.parse().ok()).collect()
 }
 
 impl Sim {
@@ -115,6 +153,12 @@ impl Sim {
             last_frame: BTreeMap::new(),
             checks: Default::default(),
             harm: Default::default(),
+            history: Default::default(),
+            lasting: Default::default(),
+            router: Default::default(),
+            clients: Default::default(),
+            dhcp: Default::default(),
+            upnp: Default::default(),
             services: 0,
             deleted: BTreeMap::new(),
             trace,
@@ -122,6 +166,28 @@ impl Sim {
         for node in 0..shape.nodes {
             sim.register(node);
         }
+        sim.create_pools();
+        if shape.features.selectors {
+            sim.create_pods();
+        }
+        if shape.features.connections || shape.features.sessions {
+            sim.at(TICK, Event::Tick);
+        }
+        if shape.features.probes {
+            sim.at(Time::ZERO, Event::Probe);
+        }
+        for process in 0..sim.processes.len() {
+            sim.start(process);
+        }
+        sim.run_until(millis(500));
+        for _ in 0..shape.services {
+            sim.create_service(&[]);
+        }
+        sim
+    }
+
+    fn create_pools(&mut self) {
+        let shape = self.shape;
         let mut spec = json!({"addresses": ["198.18.64.0/18", "2001:db8::100/120"]});
         if shape.rebalance {
             spec["rebalance"] = true.into();
@@ -131,22 +197,37 @@ impl Sim {
         }
         if shape.bgp {
             spec["mode"] = "BGP".into();
-            let peer = json!({"address": wire::router_address(), "asn": 64512, "localAsn": 64513});
-            sim.write(Kind::Peer.named("router").create(json!({"spec": peer}))).unwrap();
+            let mut peer =
+                json!({"address": wire::router_address(), "asn": 64512, "localAsn": 64513});
+            if shape.features.sessions {
+                peer["holdTime"] = bgp::HOLD_TIME.into();
+            }
+            // The router's hashing would move connections between nodes that are all active.
+            if shape.features.connections {
+                spec["bgp"] = json!({"singleActive": true});
+            }
+            self.write(Kind::Peer.named("router").create(json!({"spec": peer}))).unwrap();
         }
         if shape.egress {
             spec["egress"] = json!([{"name": "out", "address": EGRESS}]);
-            sim.install_cilium();
+            self.install_cilium();
         }
-        sim.write(Kind::Pool.named("lan").create(json!({"spec": spec}))).unwrap();
-        for process in 0..sim.processes.len() {
-            sim.start(process);
+        if shape.features.replicate {
+            spec["connections"] = json!({"replicate": true});
         }
-        sim.run_until(millis(500));
-        for _ in 0..shape.services {
-            sim.create_service(&[]);
+        if shape.features.dhcp {
+            spec["addresses"] = json!([]);
+            spec["dhcp"] = json!({});
         }
-        sim
+        if shape.features.upnp {
+            spec["upnp"] = true.into();
+        }
+        if shape.features.two_links {
+            let addresses = ["198.19.64.0/18", "2001:db8:1::100/120"];
+            let second = json!({"addresses": addresses, "autoAssign": false});
+            self.write(Kind::Pool.named("second").create(json!({"spec": second}))).unwrap();
+        }
+        self.write(Kind::Pool.named("lan").create(json!({"spec": spec}))).unwrap();
     }
 
     fn register(&mut self, node: usize) {
@@ -165,8 +246,23 @@ impl Sim {
             _ => &["IPv4"],
         };
         let policy = if self.shape.local { "Local" } else { "Cluster" };
-        let spec = json!({"type": "LoadBalancer", "ipFamilies": families, "externalTrafficPolicy": policy, "ports": [{"port": 80}]});
-        let object = json!({"metadata": {"annotations": {names::ADDRESSES: requested.join(",")}}, "spec": spec});
+        let mut annotations = json!({names::ADDRESSES: requested.join(",")});
+        let mut port = 80;
+        if self.shape.features.upnp {
+            annotations[names::UPNP] = "true".into();
+            // The router can forward each of its ports to only one address.
+            port += self.services;
+        }
+        if self.shape.features.two_links && self.services % 2 == 1 && requested.is_empty() {
+            annotations[names::POOL] = "second".into();
+        }
+        let spec = json!({
+            "type": "LoadBalancer",
+            "ipFamilies": families,
+            "externalTrafficPolicy": policy,
+            "ports": [{"port": port}],
+        });
+        let object = json!({"metadata": {"annotations": annotations}, "spec": spec});
         self.write(
             Kind::Service.named(format!("s{}", self.services)).within("default").create(object),
         )
@@ -175,7 +271,14 @@ impl Sim {
         self.write_endpoints();
     }
 
-    /// The address that the next Service will get, which is the first that none has had.
+    /// Returns the Services' own addresses, each with its Service.
+    fn published(&self) -> impl Iterator<Item = (Address, &Value)> {
+        self.store.all(Kind::Service).flat_map(|service| {
+            own_addresses(service).into_iter().map(|address| (address, &**service))
+        })
+    }
+
+    /// Returns the address that the next Service will get, which is the first that none has had.
     fn next_unused_address(&self) -> Address {
         let first: Address =
             if self.shape.ipv6 && !self.shape.dual_stack { "2001:db8::100" } else { "198.18.64.0" }
@@ -214,17 +317,35 @@ impl Sim {
                 Event::Message(process, incarnation, message) => {
                     self.receive(process, incarnation, message)
                 }
-                Event::Watch(process, kind) => self.deliver_changes(process, kind),
+                Event::Watch(process, feed) => self.deliver_changes(process, feed),
                 Event::Wake(process) => self.wake(process),
                 Event::Lapse(node, address) => self.lapse(node, address),
                 Event::CopyLabels(node) => self.copy_labels(node),
                 Event::CreateService => self.create_service(&[]),
+                Event::ReportPodIp(node) => self.report_pod_ip(node),
+                Event::Tick => self.tick(),
+                Event::Probe => self.probe(),
                 Event::Begin(step) => self.begin(step),
                 Event::End(fault) => self.end(fault),
             }
             self.check_step();
         }
         self.now = self.now.max(end);
+    }
+
+    fn tick(&mut self) {
+        self.at(self.now + TICK, Event::Tick);
+        for node in 0..self.shape.nodes {
+            if self.shape.features.sessions {
+                self.run_session(node);
+            }
+            if self.shape.features.connections {
+                self.run_tracker(node);
+            }
+        }
+        if self.shape.features.connections {
+            self.run_clients();
+        }
     }
 
     /// Runs until the cluster has been in order for a while.
@@ -242,61 +363,4 @@ impl Sim {
             }
         }
     }
-}
-
-/// Runs a schedule, and returns the first promise that is broken.
-pub fn run(schedule: &Schedule, safeguards: Safeguards, trace: bool) -> Result<(), String> {
-    let mut sim = Sim::new(schedule.shape, safeguards, trace);
-    // Nodes find their witnesses in the first three seconds.
-    sim.settle(RECOVERY, seconds(3));
-    sim.begin_checks(schedule);
-    let start = sim.now;
-    let cast = sim.checks.cast.clone();
-    for step in &schedule.steps {
-        sim.at(
-            start + millis(step.at),
-            Event::Begin(Step { fault: step.fault.cast(&cast), ..*step }),
-        );
-    }
-    let end = schedule.steps.iter().map(|step| step.at + step.lasts).max().unwrap_or_default();
-    sim.run_until(start + millis(end + 1000));
-    sim.settle(RECOVERY, seconds(2));
-    sim.check_end();
-    sim.checks.broken.map_or(Ok(()), Err)
-}
-
-/// The smallest schedule to be found that still breaks a promise.
-pub fn shrink(mut schedule: Schedule, safeguards: Safeguards) -> Schedule {
-    while let Some(smaller) =
-        schedule.smaller().into_iter().find(|smaller| run(smaller, safeguards, false).is_err())
-    {
-        schedule = smaller;
-    }
-    schedule
-}
-
-/// Runs the random schedules with these seeds on every core. Returns those that fail, shrunk, up to
-/// `most`.
-pub fn explore(
-    seeds: std::ops::Range<u64>,
-    safeguards: Safeguards,
-    most: usize,
-) -> Vec<(Schedule, String)> {
-    let seeds = std::sync::Mutex::new(seeds);
-    let failures = std::sync::Mutex::new(Vec::new());
-    let next = || seeds.lock().unwrap().next().filter(|_| failures.lock().unwrap().len() < most);
-    std::thread::scope(|scope| {
-        for _ in 0..std::thread::available_parallelism().map_or(1, Into::into) {
-            scope.spawn(|| {
-                for schedule in std::iter::from_fn(next).map(Schedule::random) {
-                    if run(&schedule, safeguards, false).is_err() {
-                        let schedule = shrink(schedule, safeguards);
-                        let broken = run(&schedule, safeguards, false).unwrap_err();
-                        failures.lock().unwrap().push((schedule, broken));
-                    }
-                }
-            });
-        }
-    });
-    failures.into_inner().unwrap()
 }

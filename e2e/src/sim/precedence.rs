@@ -1,4 +1,4 @@
-//! The order in which a dead node's addresses are confirmed and labelled.
+//! A dead node's egress address is confirmed and labelled before its other addresses.
 
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_crds::Address;

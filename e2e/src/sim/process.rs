@@ -1,36 +1,30 @@
-//! The programs, each with its own clock. This is what `linux::host` and the daemons are on a real
-//! node.
+//! The programs start, stop and run their main loops, each by its own clock.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
-use holdfast_agent::core::{Agent, ApiInput, Core, Request, Save, Settings, StaticPod};
-use holdfast_agent::dataplane::{Command, REMOVE_AGAIN};
-use holdfast_agent::health::{Check, Verdict};
-use holdfast_agent::io::{BgpOrder, Input, Output};
+use holdfast_agent::core::{Agent, Core, Request, Save, Settings, StaticPod};
+use holdfast_agent::io::Input;
+use holdfast_agent::model::connections::ConnectionRules;
 use holdfast_agent::model::frame::Frame;
-use holdfast_agent::model::network::{Found, LOOPBACK, Network, Placement};
-use holdfast_agent::model::tracking::{ConnectionRole, Order, TrackerStatus};
-use holdfast_agent::proxy_health::ProxyCheck;
 use holdfast_agent::report;
 use holdfast_cluster::call::{Kind, Reply};
 use holdfast_cluster::change::Change;
 use holdfast_cluster::pace::Pace;
 use holdfast_cluster::time::{Calendar, Time};
-use holdfast_crds::bgp::Peering;
-use holdfast_crds::connections::DrainProgress;
-use holdfast_crds::pool::Attach;
-use holdfast_crds::{Address, Family};
+use holdfast_crds::Address;
 use holdfast_operator::cache::request::Classes;
 use holdfast_operator::controller::{self, Controller};
 use serde_json::Value;
 
-use super::wire::LINK;
-use super::{CONTROL_PLANE, Event, Fault, OPERATORS, Sim, Who, node_name};
+use super::api::Feed;
+use super::bgp::Speaker;
+use super::tracker::TrackerThread;
+use super::{CONTROL_PLANE, Event, OPERATORS, Sim, Who, node_name};
 
 const AGENT_WATCHES: &[Kind] = &[Kind::Assignment, Kind::Report, Kind::Node, Kind::Peer];
-/// What a frozen process's sockets hold.
+/// A frozen process's sockets hold this many frames.
 const BACKLOG: usize = 2000;
 
 pub enum Program {
@@ -48,6 +42,8 @@ pub enum PendingRequest {
 pub enum Message {
     Frame(Frame),
     PingReply(IpAddr),
+    /// The tracker, the BGP speaker, the DHCP server or the UPnP router has this to say.
+    Input(Box<Input>),
     Answer(PendingRequest, Reply),
     /// The kernel's links or addresses have changed.
     Network,
@@ -57,39 +53,42 @@ pub enum Message {
     ProxyChecked,
     /// The BGP sessions have come up or gone down.
     Sessions,
-    /// A save reaches the disk. It was made at this time.
+    /// A save reaches the disk. The save was made at this time.
     Saved(Box<Save>, Time),
 }
 
-/// Absent until the first list. Each change has the time at which it can arrive.
+/// A watch is absent until its first list. Each change has the time at which it can arrive.
 type Watch = Option<VecDeque<(Time, Change<Rc<Value>>)>>;
 
 #[derive(Default)]
 pub struct Process {
     pub program: Option<Program>,
     pub incarnation: u32,
-    /// When its clock read zero, and how fast it runs.
+    /// The process's clock read zero at this time, and runs at `rate`.
     pub epoch: Time,
     rate: f64,
-    pub watches: BTreeMap<Kind, Watch>,
+    pub watches: BTreeMap<Feed, Watch>,
     pub pace: Pace,
-    /// The addresses that it has added to the kernel.
-    placed: BTreeSet<Address>,
-    /// The addresses that it wants filtered, and whether it has taken over the rules of the last
-    /// process.
-    filters: BTreeSet<Address>,
-    has_rules: bool,
-    checked_servers: Vec<SocketAddr>,
-    peers: Vec<String>,
+    /// The process has added these addresses to the kernel.
+    pub placed: BTreeSet<Address>,
+    /// The process wants these addresses filtered.
+    pub filters: BTreeSet<Address>,
+    pub connection_rules: BTreeMap<Address, ConnectionRules>,
+    /// The process has taken over the rules of the last one.
+    pub has_rules: bool,
+    pub tracker: TrackerThread,
+    pub speaker: Option<Speaker>,
+    pub checked_servers: Vec<SocketAddr>,
+    pub peers: Vec<String>,
     backlog: Vec<Message>,
     wake: Option<Time>,
-    /// When it reads the network again, after a removal has failed.
-    reads_network: Time,
+    /// The process reads the network again at this time, after a removal has failed.
+    pub reads_network: Time,
     spins: u32,
 }
 
 impl Program {
-    fn core(&mut self) -> Option<&mut dyn Core> {
+    pub fn core(&mut self) -> Option<&mut dyn Core> {
         match self {
             Self::Agent(agent) => Some(&mut **agent),
             Self::Pod(pod) => Some(&mut **pod),
@@ -109,7 +108,7 @@ impl Sim {
         }
     }
 
-    /// The processes on a node.
+    /// Returns the processes on a node.
     pub(super) fn programs_on(&self, node: usize) -> impl Iterator<Item = usize> + use<> {
         [Some(node), self.shape.pods_beside.then_some(self.shape.nodes + OPERATORS + node)]
             .into_iter()
@@ -169,12 +168,17 @@ impl Sim {
                 }
             }
         };
+        let mut watches: BTreeMap<_, _> =
+            kinds.iter().map(|kind| (Feed::Of(*kind), None)).collect();
+        if self.shape.features.selectors && matches!(program, Program::Agent(_)) {
+            watches.insert(Feed::Selecting, None);
+        }
         self.processes[index] = Process {
             program: Some(program),
             incarnation: self.processes[index].incarnation + 1,
             epoch: self.now,
             rate: 0.99 + 0.02 * self.random.f64(),
-            watches: kinds.iter().map(|kind| (*kind, None)).collect(),
+            watches,
             ..Process::default()
         };
         self.tell(index, Message::ProxyChecked);
@@ -190,12 +194,12 @@ impl Sim {
 
     /// Lets a process catch up on whatever it could not get.
     pub(super) fn resume(&mut self, index: usize) {
-        for kind in self.processes[index].watches.keys().copied().collect::<Vec<_>>() {
+        for feed in self.processes[index].watches.keys().copied().collect::<Vec<_>>() {
             let delay = self.micros(1000..400_000);
-            self.at(self.now + delay, Event::Watch(index, kind));
+            self.at(self.now + delay, Event::Watch(index, feed));
         }
         if self.is_running(index) {
-            // It may have been stopped just before its timers, or just before its sockets.
+            // The process may have been stopped just before its timers, or just before its sockets.
             if self.random.bool() {
                 self.work(index);
             }
@@ -206,25 +210,32 @@ impl Sim {
         }
     }
 
-    /// Its connection has broken, so its watches list again.
+    /// The process's connection has broken, so its watches list again.
     pub(super) fn lose_watches(&mut self, index: usize) {
         for watch in self.processes[index].watches.values_mut() {
             *watch = None;
         }
     }
 
-    /// The time by the process's own clock.
+    /// Returns the time by the process's own clock.
     pub(super) fn clock(&self, index: usize) -> Time {
         let process = &self.processes[index];
         self.now.saturating_sub(process.epoch).mul_f64(process.rate)
     }
 
-    fn tell(&mut self, index: usize, message: Message) {
+    pub(super) fn tell(&mut self, index: usize, message: Message) {
         let delay = self.micros(100..20_000);
         self.at(
             self.now + delay,
             Event::Message(index, self.processes[index].incarnation, message),
         );
+    }
+
+    /// Gives a node's agent an input after exactly this delay, so that such inputs keep their
+    /// order.
+    pub(super) fn give(&mut self, node: usize, delay: Time, input: Input) {
+        let incarnation = self.processes[node].incarnation;
+        self.at(self.now + delay, Event::Message(node, incarnation, Message::Input(input.into())));
     }
 
     /// Tells every program on a node, a moment later.
@@ -237,129 +248,14 @@ impl Sim {
     pub(super) fn receive(&mut self, index: usize, incarnation: u32, message: Message) {
         let process = &self.processes[index];
         if process.incarnation != incarnation || process.program.is_none() {
-        } else if self.is_running(index) {
+            return;
+        }
+        if self.is_running(index) {
             self.hand(index, message);
             self.work(index);
         } else if process.backlog.len() < BACKLOG || !matches!(message, Message::Frame(_)) {
             self.processes[index].backlog.push(message);
         }
-    }
-
-    fn input(&mut self, index: usize, input: Input) {
-        let now = self.clock(index);
-        if let Some(core) = self.processes[index].program.as_mut().and_then(Program::core) {
-            core.handle(now, input);
-        }
-    }
-
-    fn hand(&mut self, index: usize, message: Message) {
-        match message {
-            Message::Frame(frame) => self.input(index, Input::Frame(LINK, frame)),
-            Message::PingReply(from) => self.input(index, Input::PingReply(from)),
-            Message::Network => self.read_network(index),
-            Message::Checked => {
-                let unready = matches!(self.who(index), Who::Agent(node) if self.has(Fault::ApiServerUnready(node)));
-                let verdict = Verdict {
-                    health: Some(if unready { Err("unready".into()) } else { Ok(()) }),
-                    wavering: unready,
-                };
-                for server in self.processes[index].checked_servers.clone() {
-                    for check in Check::ALL {
-                        self.input(index, Input::Checked(server, check, verdict.clone()));
-                    }
-                }
-            }
-            Message::ProxyChecked => {
-                let is_down =
-                    matches!(self.who(index), Who::Agent(node) if self.has(Fault::ProxyDown(node)));
-                let now = self.clock(index);
-                if let Some(Program::Agent(agent)) = &mut self.processes[index].program {
-                    for _ in 0..2 {
-                        agent.observe(
-                            now,
-                            ApiInput::Proxy(if is_down {
-                                ProxyCheck::Failed
-                            } else {
-                                ProxyCheck::Passed
-                            }),
-                        );
-                    }
-                }
-            }
-            Message::Sessions => {
-                let established = |peer: &String| Peering {
-                    peer: peer.clone(),
-                    established: true,
-                    families: vec![Family::IPv4, Family::IPv6],
-                    ..Peering::default()
-                };
-                self.input(
-                    index,
-                    Input::Sessions(self.processes[index].peers.iter().map(established).collect()),
-                );
-            }
-            Message::Saved(save, made) => {
-                let succeeded = self.write_disk(index, *save, made);
-                let now = self.clock(index);
-                if let Some(Program::Agent(agent)) = &mut self.processes[index].program {
-                    agent.observe(
-                        now,
-                        ApiInput::Saved(if succeeded {
-                            Ok(())
-                        } else {
-                            Err("the disk fails".into())
-                        }),
-                    );
-                }
-            }
-            Message::Answer(request, reply) => {
-                let now = self.clock(index);
-                match (&mut self.processes[index].program, request) {
-                    (Some(Program::Agent(agent)), PendingRequest::Agent(request)) => {
-                        agent.observe(now, ApiInput::Answer(request, reply))
-                    }
-                    (Some(Program::Operator(controller)), PendingRequest::Operator(request)) => {
-                        controller.at(now).answered(request, reply)
-                    }
-                    _ => {}
-                }
-            }
-        }
-    }
-
-    /// The node's network as one process reads it: any address that it has not added itself is
-    /// another process's.
-    fn network_of(&self, index: usize, node: usize) -> Network {
-        let mut network = self.network(node);
-        for (&address, &(lapses, attach)) in &self.machines[node].addresses {
-            if !self.processes[index].placed.contains(&address) {
-                // The kernel shows only the device, and not the link on which an address on `lo` is
-                // announced.
-                let placement = Placement {
-                    address,
-                    link: if attach == Attach::Link { LINK } else { LOOPBACK },
-                    attach,
-                };
-                network.found.insert(
-                    address,
-                    Found { placement, remaining: lapses.saturating_sub(self.now) },
-                );
-            }
-        }
-        network
-    }
-
-    fn read_network(&mut self, index: usize) {
-        let Who::Agent(node) = self.who(index) else { return };
-        let present = &self.machines[node].addresses;
-        let lost: Vec<_> = self.processes[index]
-            .placed
-            .extract_if(.., |address| !present.contains_key(address))
-            .collect();
-        for address in lost {
-            self.input(index, Input::Vanished(address));
-        }
-        self.input(index, Input::Network(self.network_of(index, node)));
     }
 
     pub(super) fn wake(&mut self, index: usize) {
@@ -370,7 +266,7 @@ impl Sim {
         }
     }
 
-    /// Does one thing that is due. If there is none, it returns when there will be.
+    /// Does one thing that is due. The error says when the next will be.
     fn step(&mut self, index: usize) -> Result<(), Option<Time>> {
         let now = self.clock(index);
         let program = self.processes[index].program.as_mut().ok_or(None)?;
@@ -406,6 +302,9 @@ impl Sim {
                 break deadline;
             }
         };
+        if self.shape.features.selectors {
+            self.choose_watches(index);
+        }
         let process = &mut self.processes[index];
         let Some(deadline) = deadline else { return };
         let due = process.epoch + deadline.div_f64(process.rate) + Time::from_micros(1);
@@ -421,100 +320,6 @@ impl Sim {
                 "{:?} spins on a deadline that has passed",
                 self.who(index)
             ));
-        }
-    }
-
-    fn carry_out(&mut self, index: usize, output: Output) {
-        let Who::Agent(node) = self.who(index) else { return };
-        match output {
-            Output::Send(_, frame) => self.send(Some(node), frame),
-            Output::Ping(to) => self.ping(index, node, to),
-            Output::Kernel(Command::Add(placement, _)) if self.has(Fault::AddFails(node)) => {
-                self.input(
-                    index,
-                    Input::Added(placement, Err("the kernel is out of memory".into())),
-                );
-            }
-            Output::Kernel(Command::Remove(placement)) if self.has(Fault::RemoveFails(node)) => {
-                self.processes[index].placed.remove(&placement.address);
-                self.input(index, Input::Removed(placement, false));
-                let process = &mut self.processes[index];
-                if process.reads_network <= self.now {
-                    process.reads_network = self.now + REMOVE_AGAIN;
-                    let again = Event::Message(index, process.incarnation, Message::Network);
-                    self.at(self.now + REMOVE_AGAIN, again);
-                }
-            }
-            Output::Kernel(Command::SetFilter(address, filter)) => {
-                let filters = &mut self.processes[index].filters;
-                match filter.and_then(|filter| filter.ports) {
-                    Some(_) => filters.insert(address),
-                    None => filters.remove(&address),
-                };
-                self.install_filters(index, node);
-            }
-            Output::Kernel(Command::TakeOverRules) => {
-                self.processes[index].has_rules = true;
-                self.install_filters(index, node);
-            }
-            Output::Kernel(Command::Add(placement, _)) => {
-                if !self.machines[node].addresses.contains_key(&placement.address) {
-                    self.tell_other_program(index, node);
-                }
-                self.add_address(node, placement);
-                self.processes[index].placed.insert(placement.address);
-                self.input(index, Input::Added(placement, Ok(())));
-            }
-            Output::Kernel(Command::Remove(placement)) => {
-                self.remove_address(node, placement.address);
-                self.processes[index].placed.remove(&placement.address);
-                self.input(index, Input::Removed(placement, true));
-                self.tell_other_program(index, node);
-            }
-            Output::Kernel(Command::Disown(address)) => {
-                self.processes[index].placed.remove(&address);
-            }
-            Output::Kernel(Command::ReadNetwork) => self.read_network(index),
-            Output::CheckServers(servers) => {
-                self.processes[index].checked_servers = servers;
-                self.tell(index, Message::Checked);
-            }
-            Output::Bgp(BgpOrder::SetPeers(peers)) if !peers.is_empty() => {
-                self.processes[index].peers = peers.into_iter().map(|peer| peer.name).collect();
-                self.tell(index, Message::Sessions);
-            }
-            Output::Exit(reason) => {
-                self.break_promise(format!("a program on n{node} exits: {reason}"))
-            }
-            // The model has no connections, so a drain is over as soon as the node has let go.
-            Output::Track(Order::Role(
-                address,
-                Some(ConnectionRole { drain: Some(id), holding: false, .. }),
-            )) => {
-                let draining = [(address, DrainProgress { id, flows: 0 })].into();
-                self.input(
-                    index,
-                    Input::Tracker(TrackerStatus { draining, ..TrackerStatus::default() }.into()),
-                );
-            }
-            Output::Track(_) => {}
-            // The model has no load balancer, no routes, and no sessions that fail.
-            Output::Kernel(_) | Output::Bgp(_) | Output::Dhcp(..) | Output::Upnp(..) => {}
-        }
-    }
-
-    fn install_filters(&mut self, index: usize, node: usize) {
-        let process = &self.processes[index];
-        if process.has_rules && matches!(process.program, Some(Program::Agent(_))) {
-            self.machines[node].filters.clone_from(&process.filters);
-            self.check_filters(node);
-        }
-    }
-
-    /// The kernel tells a process of the changes that the other has made.
-    fn tell_other_program(&mut self, index: usize, node: usize) {
-        for other in self.programs_on(node).filter(|other| *other != index) {
-            self.tell(other, Message::Network);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A cluster too large for the lab.
+//! Measures a cluster that is too large for the lab.
 
 use holdfast_cluster::safeguard::Safeguards;
 
@@ -7,12 +7,12 @@ use crate::lab::wait::seconds;
 
 #[derive(Debug)]
 pub struct Figures {
-    /// The most echoes that one node sends in a second at rest.
+    /// The busiest node sends this many echoes in a second at rest.
     pub checks_per_second: f64,
-    /// The fullest node's addresses over the mean.
+    /// The fullest node has this many times the mean number of addresses.
     pub imbalance: f64,
     pub dead_nodes_addresses: usize,
-    /// How many addresses moved when it died.
+    /// This many addresses moved when the node died.
     pub moved: usize,
 }
 

@@ -1,10 +1,9 @@
-//! A cluster's shape and its faults, as data that can be drawn at random, shrunk, printed and
-//! replayed.
+//! A cluster's shape and its faults are data, which can be shrunk, printed and replayed.
 
 use serde::{Deserialize, Serialize};
 
-/// In milliseconds. It is a little under half of the round trip that the default `timeout` allows
-/// for, because clocks drift.
+/// This delay, in milliseconds, is a little under half of the round trip that the default `timeout`
+/// allows for, because clocks drift.
 pub const LONGEST_DELAY: u8 = 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,6 +38,50 @@ pub struct Shape {
     /// Agents treat every takeover as a large one.
     #[serde(default)]
     pub in_bulk: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub features: Features,
+}
+
+/// Each of these switches a model on, which costs nothing in the schedules that lack it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Features {
+    /// A client behind the router tries every Service's address each second.
+    #[serde(skip_serializing_if = "is_default")]
+    pub probes: bool,
+    /// Each node has pods, and an egress entry selects some of them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub selectors: bool,
+    /// Clients keep TCP connections to the first address, and each agent has its tracker.
+    #[serde(skip_serializing_if = "is_default")]
+    pub connections: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub replicate: bool,
+    /// The BGP sessions are real, and can fail. The shape must have `bgp` too.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sessions: bool,
+    /// The Services lease their addresses.
+    #[serde(skip_serializing_if = "is_default")]
+    pub dhcp: bool,
+    /// The DHCP server pings an address before it offers it, as dnsmasq does.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ping_check: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub upnp: bool,
+    /// Each node has a second link, whose pool has every second Service.
+    #[serde(skip_serializing_if = "is_default")]
+    pub two_links: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// A link is a switch with its router, and every node has a port on it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Lan {
+    First,
+    Second,
 }
 
 impl Default for Shape {
@@ -59,6 +102,7 @@ impl Default for Shape {
             rebalance: false,
             local: false,
             in_bulk: false,
+            features: Features::default(),
         }
     }
 }
@@ -79,9 +123,9 @@ pub enum Fault {
     OneWay(usize, usize),
     NoCarrier(usize),
     SwitchOff,
-    /// The share of frames lost, in percent.
+    /// This share of frames is lost, in percent.
     Loss(u8),
-    /// The longest delay of a frame, in milliseconds. The default timers allow for
+    /// A frame takes up to this many milliseconds. The default timers allow for
     /// [`LONGEST_DELAY`].
     SlowWire(u8),
     EchoDropped(usize),
@@ -89,10 +133,10 @@ pub enum Fault {
     NoApi(Who),
     /// Its writes land only when the fault ends, though they may have timed out.
     SlowWrites(Who),
-    /// The same for writes to Nodes alone.
+    /// Its writes to Nodes alone land only when the fault ends.
     SlowNodeWrites(Who),
     LateWatch(Who),
-    /// The same for its watch on assignments alone.
+    /// Its watches on assignments alone are late.
     LatePlans(Who),
     Stopped(Who),
     Frozen(Who),
@@ -125,9 +169,9 @@ pub enum Fault {
     DiskFails(usize),
     /// The API answers the agent's calls with 429. Its watches go on.
     Throttled(usize),
-    /// Admission refuses the agents' DhcpClients.
+    /// Admission refuses the agents' Leases.
     LeasesRefused,
-    /// It refuses every change that Holdfast makes to a Node.
+    /// Admission refuses every change that Holdfast makes to a Node.
     NodeWritesRefused,
     /// Every write takes this many milliseconds, and is cancelled if its caller gives up.
     SlowApi(u16),
@@ -139,9 +183,37 @@ pub enum Fault {
     NoticesDropped,
     /// At the end, etcd is restored from a snapshot of the start.
     Restore,
+    /// The two nodes lose each other's frames on this link, and both reach the rest.
+    Apart(usize, usize, Lan),
+    /// The node's port has carrier and leads nowhere, as in a wrong VLAN.
+    DeadEnd(usize, Lan),
+    /// The node has no carrier on this link alone.
+    Unplugged(usize, Lan),
+    Cordoned(usize),
+    /// The router hears no frame.
+    RouterDeaf,
+    /// A selected pod starts on the node, and is deleted at the end.
+    NewPod(usize),
+    /// A running pod of the node gets the label that selects it.
+    Relabelled(usize),
+    /// The pool has no egress entry.
+    EntryRemoved,
+    /// The router's BGP daemon is down.
+    BgpDown,
+    SessionRefused(usize),
+    /// The router closes the node's session once.
+    SessionReset(usize),
+    /// The node's BGP packets are lost, so the hold timers run out.
+    SessionSilent(usize),
+    DhcpDown,
+    /// The DHCP server restarts with an empty lease file.
+    LeasesLost,
+    UpnpDown,
+    /// The router restarts, and has no mappings.
+    MappingsLost,
 }
 
-/// In milliseconds, from when the cluster has first come to rest.
+/// The times are in milliseconds, from when the cluster has first come to rest.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     pub at: u64,
@@ -149,7 +221,7 @@ pub struct Step {
     pub fault: Fault,
 }
 
-/// What a schedule must show beside the promises.
+/// A schedule must show this beside the promises.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Expect {
     /// No other node ever adds an address.
@@ -205,208 +277,31 @@ impl Fault {
             | NotReady(node)
             | PodsGone(node)
             | ProxyDown(node)
+            | DeadEnd(node, _)
+            | Unplugged(node, _)
+            | Cordoned(node)
+            | NewPod(node)
+            | Relabelled(node)
+            | SessionRefused(node)
+            | SessionReset(node)
+            | SessionSilent(node)
             | NodeDeleted(node) => *node = cast[*node],
-            OneWay(from, to) => (*from, *to) = (cast[*from], cast[*to]),
+            OneWay(from, to) | Apart(from, to, _) => {
+                *from = cast[*from];
+                *to = cast[*to];
+            }
             NoApi(role) | SlowWrites(role) | SlowNodeWrites(role) | LateWatch(role)
             | LatePlans(role) | Stopped(role) | Frozen(role) => *role = who(*role),
             SwitchOff | Loss(_) | SlowWire(_) | ApiDown | ServiceDeleted(_) | AssignmentDeleted
             | AddressRemoved | LabelRemoved | Duplicate(_) | Occupied(_) | LeasesRefused
-            | NodeWritesRefused | SlowApi(_) | NoticesDropped | Restore => {}
+            | NodeWritesRefused | SlowApi(_) | NoticesDropped | Restore | RouterDeaf
+            | EntryRemoved | BgpDown | DhcpDown | LeasesLost | UpnpDown | MappingsLost => {}
         }
         fault
     }
 }
 
 impl Schedule {
-    pub fn random(seed: u64) -> Self {
-        let mut random =
-            fastrand::Rng::with_seed(holdfast_crds::names::stable_hash(&seed.to_string()));
-        let nodes = [2, 3, 3, 3, 3, 4][random.usize(..6)];
-        let control_plane = random.u8(..5) == 0;
-        let mut shape = Shape {
-            seed,
-            nodes,
-            services: if control_plane { 0 } else { [1, 1, 2, 4][random.usize(..4)] },
-            ipv6: random.bool(),
-            router: random.u8(..5) > 0,
-            suppression: random.u8(..4) == 0,
-            control_plane,
-            egress: !control_plane && random.u8(..4) == 0,
-            static_pods: if control_plane && random.bool() { random.usize(1..=nodes) } else { 0 },
-            ..Shape::default()
-        };
-        shape.pods_beside = control_plane && shape.static_pods == 0 && random.bool();
-        shape.bgp = !control_plane && shape.router && random.u8(..8) == 0;
-        shape.dual_stack = random.u8(..6) == 0;
-        shape.local = random.u8(..6) == 0;
-        shape.in_bulk = !control_plane && seed.is_multiple_of(3);
-        let count = random.usize(1..=6);
-        if random.u8(..8) == 0 {
-            return Self::harmless(shape, count, &mut random);
-        }
-        shape.rebalance = random.u8(..8) == 0;
-        let mut steps = Self::random_steps(shape, count, &mut random);
-        if random.u8(..16) == 0 {
-            Self::add_long_absence(shape, &mut steps, &mut random);
-        } else if random.u8(..6) == 0 {
-            let lasts =
-                steps.iter().map(|step| step.at + step.lasts).max().unwrap_or_default().min(10_000)
-                    + 1000;
-            steps.push(Step {
-                at: 0,
-                lasts,
-                fault: Fault::SlowWire(random.u8(20..=LONGEST_DELAY)),
-            });
-        }
-        Self { shape, steps, expect: Vec::new() }
-    }
-
-    fn random_steps(shape: Shape, count: usize, random: &mut fastrand::Rng) -> Vec<Step> {
-        use Fault::*;
-        let nodes = shape.nodes;
-        let mut steps = Vec::new();
-        let mut at = 0;
-        for _ in 0..count {
-            let node = random.usize(..nodes).min(random.usize(..2 * nodes));
-            let who = if random.u8(..3) == 0 {
-                Who::Operator(random.usize(..2))
-            } else {
-                Who::Agent(node)
-            };
-            let faults = [
-                Cut(node),
-                Cut(node),
-                Deaf(node),
-                Mute(node),
-                OneWay(node, (node + 1) % nodes),
-                NoCarrier(node),
-                SwitchOff,
-                Loss(random.u8(5..60)),
-                SlowWire(random.u8(1..=LONGEST_DELAY)),
-                SlowWire(random.u8(LONGEST_DELAY..=150)),
-                EchoDropped(node),
-                ApiDown,
-                ApiDown,
-                NoApi(who),
-                SlowWrites(who),
-                SlowNodeWrites(who),
-                LateWatch(who),
-                LatePlans(who),
-                Stopped(who),
-                Frozen(who),
-                Paused(node, random.bool()),
-                Crashed(node),
-                Crashed(node),
-                if shape.egress { CiliumStalled(node) } else { ApiServerUnready(node) },
-                Move(node),
-                Move(random.usize(..nodes)),
-                Drained(node),
-                NodeDeleted(node),
-                ServiceDeleted(random.usize(..shape.services.max(1))),
-                AssignmentDeleted,
-                AddressRemoved,
-                LabelRemoved,
-                Duplicate([0, 500][random.usize(..2)].min(random.u16(..600))),
-                Occupied(random.u16(..=500)),
-                AddFails(node),
-                RemoveFails(node),
-                DiskFails(node),
-                Throttled(node),
-                LeasesRefused,
-                NodeWritesRefused,
-                SlowApi(random.u16(1000..10_000)),
-                NotReady(node),
-                PodsGone(node),
-                ProxyDown(node),
-                Restore,
-            ];
-            let gap = [20, 300, 1000, 4000][random.usize(..4)];
-            let length = [400, 1500, 1500, 5000, 5000, 12_000, 45_000][random.usize(..7)];
-            at += random.u64(..gap);
-            steps.push(Step {
-                at,
-                lasts: random.u64(1..length),
-                fault: faults[random.usize(..faults.len())],
-            });
-        }
-        steps
-    }
-
-    /// A node is away for longer than a freed address stays reserved, and reaches the API only a
-    /// while after it is back. The other faults come when it leaves or when it returns.
-    fn add_long_absence(shape: Shape, steps: &mut Vec<Step>, random: &mut fastrand::Rng) {
-        use Fault::*;
-        let node = random.usize(..shape.nodes);
-        let lasts = random.u64(100_000..150_000);
-        for step in steps.iter_mut().filter(|_| random.bool()) {
-            step.at += lasts - 2000;
-        }
-        let agent = Who::Agent(node);
-        let faults = [
-            Crashed(node),
-            Crashed(node),
-            Cut(node),
-            Stopped(agent),
-            Frozen(agent),
-            Paused(node, random.bool()),
-        ];
-        steps.extend([
-            Step { at: random.u64(..500), lasts, fault: faults[random.usize(..faults.len())] },
-            Step {
-                at: random.u64(..500),
-                lasts: lasts + random.u64(1000..10_000),
-                fault: NoApi(agent),
-            },
-            Step {
-                at: random.u64(..5000),
-                lasts: random.u64(1..lasts + 20_000),
-                fault: ServiceDeleted(0),
-            },
-        ]);
-    }
-
-    /// Faults that must move nothing and drop nothing.
-    fn harmless(shape: Shape, count: usize, random: &mut fastrand::Rng) -> Self {
-        let mut steps = Vec::new();
-        let mut at = 0;
-        for _ in 0..count.min(3) {
-            let who = if random.bool() {
-                Who::Operator(random.usize(..2))
-            } else {
-                Who::Agent(random.usize(..shape.nodes))
-            };
-            let lasts = random.u64(1..10_000);
-            steps.push(Step { at, lasts, fault: Fault::Stopped(who) });
-            at += lasts + random.u64(500..3000);
-        }
-        let at = random.u64(..at);
-        let lasts = random.u64(1..50_000);
-        // The nodes of a wave return one by one.
-        let mut wave = |fault: fn(usize) -> Fault| {
-            (0..shape.nodes)
-                .map(|node| Step { at, lasts: lasts + random.u64(..5000), fault: fault(node) })
-                .collect()
-        };
-        let once = |fault| vec![Step { at, lasts, fault }];
-        steps.extend(match shape.seed % 8 {
-            0 => wave(Fault::Throttled),
-            1 => wave(Fault::NotReady),
-            2 => once(Fault::LeasesRefused),
-            3 => once(Fault::NodeWritesRefused),
-            4 => once(Fault::SlowApi(5000 + (lasts % 5000) as u16)),
-            _ => once(Fault::ApiDown),
-        });
-        Self {
-            shape,
-            steps,
-            expect: vec![
-                Expect::ClaimsOnlyBy(Vec::new()),
-                Expect::PlanStands,
-                Expect::NothingDropped(true),
-            ],
-        }
-    }
-
     pub(super) fn smaller(&self) -> Vec<Self> {
         let edited = |edit: &dyn Fn(&mut Self)| {
             let mut smaller = self.clone();
@@ -414,8 +309,13 @@ impl Schedule {
             smaller
         };
         let places = || 0..self.steps.len();
-        let mut all: Vec<_> =
-            places().map(|place| edited(&|schedule| _ = schedule.steps.remove(place))).collect();
+        let mut all: Vec<_> = places()
+            .map(|place| {
+                edited(&|schedule| {
+                    schedule.steps.remove(place);
+                })
+            })
+            .collect();
         all.push(edited(&|schedule| schedule.shape.services = schedule.shape.services.min(1)));
         all.push(edited(&|schedule| schedule.shape.suppression = false));
         all.push(edited(&|schedule| schedule.shape.egress = false));
@@ -425,6 +325,8 @@ impl Schedule {
         all.push(edited(&|schedule| schedule.shape.rebalance = false));
         all.push(edited(&|schedule| schedule.shape.local = false));
         all.push(edited(&|schedule| schedule.shape.in_bulk = false));
+        all.push(edited(&|schedule| schedule.shape.features.replicate = false));
+        all.push(edited(&|schedule| schedule.shape.features.ping_check = false));
         all.extend(places().map(|place| {
             edited(&|schedule| {
                 schedule.steps[place].lasts = schedule.steps[place].lasts.div_ceil(2)

@@ -1,5 +1,4 @@
-//! The faults of a cluster that is partly sick: what other controllers write, what admission
-//! refuses, and a restore of etcd.
+//! A cluster can be partly sick: other controllers write, admission refuses, and etcd is restored.
 
 use holdfast_cluster::call::{Call, Failure, Kind, Verb};
 use holdfast_cluster::view::SERVICE_NAME_LABEL;
@@ -11,7 +10,7 @@ use super::{Event, Fault, Sim, Who, node_name};
 use crate::lab::api::{items, text};
 
 impl Sim {
-    /// Why the API turns a program's call away.
+    /// Returns why the API turns a program's call away.
     pub(super) fn rejection(&self, who: Who, call: &Call) -> Option<Failure> {
         let refused = match (who, call.target.kind) {
             (Who::Agent(node), _) if self.has(Fault::Throttled(node)) => {
@@ -26,7 +25,8 @@ impl Sim {
 
     /// Gives the Node the condition and the annotation that the faults in force call for.
     pub(super) fn write_node_state(&mut self, node: usize) {
-        let ready = json!({"type": "Ready", "status": if self.has(Fault::NotReady(node)) { "Unknown" } else { "True" }});
+        let status = if self.has(Fault::NotReady(node)) { "Unknown" } else { "True" };
+        let ready = json!({"type": "Ready", "status": status});
         let annotations = json!({names::DRAIN: self.has(Fault::Drained(node)).then_some("true")});
         let patch =
             json!({"metadata": {"annotations": annotations}, "status": {"conditions": [ready]}});
@@ -44,7 +44,11 @@ impl Sim {
                 let target = Kind::EndpointSlice
                     .named(format!("{name}-{}", text(&family)))
                     .within("default");
-                let slice = json!({"metadata": {"labels": {SERVICE_NAME_LABEL: name}}, "addressType": family, "endpoints": endpoints});
+                let slice = json!({
+                    "metadata": {"labels": {SERVICE_NAME_LABEL: name}},
+                    "addressType": family,
+                    "endpoints": endpoints,
+                });
                 let exists = self.store.get(&target).is_some();
                 self.write(if exists { target.patch(slice) } else { target.create(slice) })
                     .unwrap();

@@ -1,4 +1,4 @@
-//! The API server: versions, conflicts, generations, finalizers and the status subresource.
+//! The API server has versions, conflicts, generations, finalizers and the status subresource.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -62,7 +62,11 @@ impl Store {
     ) -> Result<Option<Value>, Failure> {
         let (mut object, patch, condition) = match (old, verb) {
             (None, Verb::Create(mut object)) => {
-                let metadata = json!({"uid": self.version.to_string(), "generation": 1, "namespace": target.namespace});
+                let metadata = json!({
+                    "uid": self.version.to_string(),
+                    "generation": 1,
+                    "namespace": target.namespace,
+                });
                 json_patch::merge(&mut object["metadata"], &metadata);
                 return Ok(Some(object));
             }

@@ -1,0 +1,108 @@
+//! These sequences have lasting partitions, connections, selected pods, BGP sessions, DHCP or UPnP.
+//! Those that meet a known fault must still keep every other promise.
+
+use super::{A, B, C, sequence};
+use crate::sim::Expect::*;
+use crate::sim::Fault::*;
+use crate::sim::Lan::{First, Second};
+use crate::sim::Who::Agent;
+use crate::sim::{Features, Schedule, Shape};
+
+pub fn all() -> Vec<(&'static str, Schedule)> {
+    let probes = Features { probes: true, ..Features::default() };
+    let with = |features| Shape { features, ..Shape::default() };
+    let usual = with(probes);
+    let pair = Shape { nodes: 2, ..usual };
+    let two_links = Shape { services: 2, ..with(Features { two_links: true, ..probes }) };
+    let drains = with(Features { connections: true, ..probes });
+    let replicates = with(Features { replicate: true, ..drains.features });
+    let selects = Shape { services: 0, ..with(Features { selectors: true, ..probes }) };
+    let peers = Shape { bgp: true, ..with(Features { sessions: true, ..probes }) };
+    let leases = with(Features { dhcp: true, ..probes });
+    let forwards = with(Features { upnp: true, ..probes });
+    let apart = [(0, 120_000, Apart(A, B, First))];
+    let one_way = [(0, 120_000, OneWay(A, B))];
+    let returns = [(0, 3000, Cut(A)), (120_000, 1, Move(A)), (125_000, 1, Move(C))];
+    vec![
+        ("A and B cannot reach each other for minutes", sequence(usual, &apart, &[])),
+        ("A's frames to B are lost for minutes", sequence(usual, &one_way, &[])),
+        ("the only two nodes cannot reach each other", sequence(pair, &apart, &[])),
+        ("the only two nodes reach each other one way", sequence(pair, &one_way, &[])),
+        (
+            "B's link leads nowhere, and A is cordoned",
+            sequence(pair, &[(0, 60_000, DeadEnd(B, First)), (5000, 55_000, Cordoned(A))], &[]),
+        ),
+        (
+            "A is cut off with connections open, returns, and gets the address back much later",
+            sequence(drains, &returns, &[HeldAt(124_000, A), EndsOn(C)]),
+        ),
+        (
+            "A is cut off with replicated connections open, and gets the address back",
+            sequence(replicates, &returns, &[HeldAt(124_000, A), EndsOn(C)]),
+        ),
+        (
+            "A's second link leads nowhere",
+            sequence(
+                two_links,
+                &[(0, 25_000, DeadEnd(A, Second))],
+                &[HeldAt(24_000, A), EndsOn(A)],
+            ),
+        ),
+        (
+            "the address goes round the nodes with connections open",
+            sequence(
+                drains,
+                &[(0, 1, Move(B)), (3000, 1, Move(C)), (6000, 1, Move(A))],
+                &[EndsOn(A)],
+            ),
+        ),
+        (
+            "A dies with replicated connections open",
+            sequence(replicates, &[(0, 25_000, Crashed(A))], &[EndsOn(B)]),
+        ),
+        (
+            "B gets replicated connections in a planned move, and dies",
+            sequence(replicates, &[(0, 1, Move(B)), (6000, 25_000, Crashed(B))], &[]),
+        ),
+        (
+            "a pod starts on B, whose agent then restarts with no API",
+            sequence(
+                selects,
+                &[
+                    (0, 12_000, NewPod(B)),
+                    (4000, 5000, NoApi(Agent(B))),
+                    (4000, 1000, Stopped(Agent(B))),
+                ],
+                &[],
+            ),
+        ),
+        (
+            "the egress entry goes and comes back",
+            sequence(selects, &[(0, 5000, EntryRemoved)], &[]),
+        ),
+        (
+            "the router's BGP daemon is down",
+            sequence(peers, &[(0, 25_000, BgpDown)], &[ReadyAt(24_000, false)]),
+        ),
+        (
+            "A's hold timer runs out",
+            sequence(peers, &[(0, 30_000, SessionSilent(A))], &[ReadyAt(29_000, true)]),
+        ),
+        (
+            "the DHCP server is down for longer than a lease, and A dies",
+            sequence(leases, &[(0, 40_000, DhcpDown), (5000, 9000, Crashed(A))], &[EndsOn(B)]),
+        ),
+        (
+            "a DHCP server that does not ping loses its leases",
+            sequence(leases, &[(0, 1, LeasesLost)], &[NothingDropped(true)]),
+        ),
+        (
+            "the UPnP router restarts",
+            sequence(forwards, &[(0, 5000, UpnpDown), (1, 1, MappingsLost)], &[]),
+        ),
+        (
+            "a Service with a forwarded port is deleted",
+            sequence(forwards, &[(0, 3000, ServiceDeleted(0))], &[]),
+        ),
+    ]
+}
