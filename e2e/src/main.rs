@@ -80,7 +80,8 @@ fn main() -> ExitCode {
                 == 0
         }
         Command::Simulate { first, count } => {
-            let sim::Exploration { failures, known } = sim::explore(first..first + count, Safeguards::ALL, 12);
+            let sim::Exploration { failures, known } =
+                sim::explore(first..first + count, Safeguards::ALL, 12);
             for (name, met) in &known {
                 println!("known fault, in {met} schedules: {name}");
             }

@@ -159,6 +159,7 @@ impl Sim {
         let (reply, write) = self.store.apply(call);
         if let Some(write) = write {
             self.check_write(&write);
+            self.note_freed_entry(&write);
             if write.target.kind == Kind::Node {
                 self.prompt_cilium(&write.target.name);
             }

@@ -14,7 +14,7 @@ use super::known::Check;
 use super::process::Program;
 use super::schedule::LONGEST_DELAY;
 use super::store::Write;
-use super::{Expect, Schedule, Sim, Who, node_name};
+use super::{Expect, Schedule, Sim, Who, node_name, node_number};
 use crate::lab::api::{condition, items, text};
 use crate::lab::wait::{millis, seconds};
 
@@ -265,6 +265,7 @@ impl Sim {
         self.check_harm(node, address, !others.is_empty());
         self.checks.holders.entry(address).or_default().insert(node);
         self.checks.claims += 1;
+        self.lasting.note_target(address, node);
         if !self.shape.bgp {
             self.count_move(address);
         }
@@ -359,8 +360,12 @@ impl Sim {
                 if old["spec"]["holder"] != new["spec"]["holder"] =>
             {
                 self.checks.moves += 1;
-                if self.shape.bgp && !new["spec"]["holder"].is_null() {
-                    self.count_move(Address::from_name(name).unwrap());
+                if let Some(node) = new["spec"]["holder"].as_str().map(node_number) {
+                    let address = Address::from_name(name).unwrap();
+                    self.lasting.note_target(address, node);
+                    if self.shape.bgp {
+                        self.count_move(address);
+                    }
                 }
                 if self.checks.expect.contains(&Expect::PlanStands) {
                     self.break_promise(format!("steady: {name} is moved"));

@@ -77,20 +77,10 @@ pub fn explore(seeds: Range<u64>, safeguards: Safeguards, most: usize) -> Explor
         for _ in 0..std::thread::available_parallelism().map_or(1, Into::into) {
             scope.spawn(|| {
                 for schedule in std::iter::from_fn(next).map(Schedule::random) {
-                    if std::env::var("YF").is_ok() && !schedule.shape.features.probes {
-                        continue;
-                    } // TEMP
-                    if std::env::var("YL").is_ok() && (schedule.shape.features.probes || !schedule.expect.is_empty() || !schedule.steps.iter().any(|s| { use super::Fault::*; s.lasts > 6000 && s.lasts < 60000 && matches!(s.fault, Cut(_)|Deaf(_)|Mute(_)|Loss(_)|SlowWire(49..)|AddFails(_)|RemoveFails(_)|Duplicate(_)|EchoDropped(_)|Frozen(super::Who::Agent(_))|Stopped(super::Who::Agent(_))) })) { continue; } // YTEMP
                     let Outcome { broken, known } = outcome(&schedule, safeguards, false);
                     for name in known {
                         *found.lock().unwrap().known.entry(name).or_default() += 1;
                     }
-                    if std::env::var("YN").is_ok() {
-                        if let Some(b) = broken {
-                            println!("{b}\t{schedule}");
-                        }
-                        continue;
-                    } // TEMP
                     if broken.is_some() {
                         let schedule = shrink(schedule, safeguards);
                         let broken = run(&schedule, safeguards, false).unwrap_err();

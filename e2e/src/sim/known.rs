@@ -7,6 +7,7 @@ use holdfast_crds::timing::AGENT_OVERDUE;
 
 use super::Fault::{self, *};
 use super::Who::Agent;
+use super::schedule::LONGEST_DELAY;
 use super::sequences::{A, B, sequence};
 use super::{Features, Lan, Schedule, Shape, Sim, node_name};
 use crate::lab::wait::seconds;
@@ -30,7 +31,7 @@ pub struct KnownFault {
     /// docs/tested.md has a row that begins with this name.
     pub name: &'static str,
     explains: fn(&Sim, Check) -> bool,
-    /// This sequence was shrunk from a random schedule, and shows the fault.
+    /// This short sequence shows the fault.
     pub sequence: fn() -> Schedule,
 }
 
@@ -77,7 +78,7 @@ pub const FAULTS: &[KnownFault] = &[
                 _ => matches!(fault, OneWay(..)),
             })
         },
-        sequence: || sequence(Shape::default(), &[(0, 6000, Apart(A, B, Lan::First))], &[]),
+        sequence: || sequence(Shape::default(), &[(0, 9000, Apart(A, B, Lan::First))], &[]),
     },
     KnownFault {
         name: "The holder is cordoned, and the other nodes' links lead nowhere",
@@ -89,8 +90,54 @@ pub const FAULTS: &[KnownFault] = &[
             nodes().any(|node| is_cordoned(node) && !is_dead_end(node)) && nodes().any(is_dead_end)
         },
         sequence: || {
-            let steps = [(0, 15_000, DeadEnd(B, Lan::First)), (0, 15_000, Cordoned(A))];
+            let steps = [(0, 20_000, DeadEnd(B, Lan::First)), (0, 20_000, Cordoned(A))];
             sequence(Shape { nodes: 2, ..Shape::default() }, &steps, &[])
+        },
+    },
+    KnownFault {
+        name: "A node is off the wire, and still reaches the API",
+        explains: |sim, check| {
+            let Check::Flaps { address } = check else { return false };
+            sim.in_force().into_iter().any(|fault| match fault {
+                Cut(node) | Deaf(node) | Mute(node) => sim.lasting.has_gone_to(address, node),
+                DeadEnd(node, lan) => {
+                    lan == Lan::of(address.0) && sim.lasting.has_gone_to(address, node)
+                }
+                _ => false,
+            })
+        },
+        sequence: || {
+            let shape = Shape { services: 4, rebalance: true, ..Shape::default() };
+            sequence(shape, &[(0, 45_000, Deaf(B))], &[])
+        },
+    },
+    KnownFault {
+        name: "A link keeps losing frames",
+        explains: |sim, check| {
+            let loses = |fault| match fault {
+                // A reply that is later than `timeout` allows for counts as lost.
+                SlowWire(delay) => delay > LONGEST_DELAY,
+                _ => matches!(fault, Loss(_)),
+            };
+            matches!(check, Check::Flaps { .. }) && sim.in_force().into_iter().any(loses)
+        },
+        sequence: || {
+            sequence(Shape { bgp: true, ..Shape::default() }, &[(0, 40_000, Loss(37))], &[])
+        },
+    },
+    KnownFault {
+        name: "An agent with BGP restarts",
+        explains: |sim, check| {
+            let Check::ConnectionEnded { reset_by: Some(node), .. } = check else { return false };
+            let ends_session = |fault| match fault {
+                Stopped(Agent(other)) | Frozen(Agent(other)) => other != node,
+                _ => false,
+            };
+            sim.shape.features.sessions && sim.has_had(MOMENT, ends_session)
+        },
+        sequence: || {
+            let shape = with(Features { connections: true, sessions: true, ..Features::default() });
+            sequence(Shape { bgp: true, ..shape }, &[(0, 3000, Stopped(Agent(A)))], &[])
         },
     },
     KnownFault {
@@ -148,7 +195,7 @@ pub const FAULTS: &[KnownFault] = &[
                 })
         },
         sequence: || {
-            let steps = [(0, 40_000, DeadEnd(B, Lan::First)), (5000, 35_000, Crashed(A))];
+            let steps = [(0, 50_000, DeadEnd(B, Lan::First)), (0, 50_000, Drained(A))];
             sequence(Shape { nodes: 2, ..with(Features::default()) }, &steps, &[])
         },
     },
@@ -201,15 +248,12 @@ pub const FAULTS: &[KnownFault] = &[
 impl Sim {
     /// A check has failed. That breaks the schedule, unless a known fault explains it.
     pub(super) fn breach(&mut self, check: Check, what: String) {
-        match FAULTS.iter().find(|fault| {
-            (fault.explains)(self, check) && std::env::var("YK").is_err()
-        } /* TEMP */)
-        {
+        match FAULTS.iter().find(|fault| (fault.explains)(self, check)) {
             Some(fault) => {
                 self.say(format_args!("KNOWN {what}: {}", fault.name));
                 self.checks.known.insert(fault.name);
             }
-            None => self.break_promise(format!("{what} [{check:?} cast {:?}]", self.checks.cast)), // TEMP
+            None => self.break_promise(what),
         }
     }
 

@@ -1,7 +1,7 @@
 //! While the faults stay the same, an address moves at most twice (promise 3), and is not Ready
 //! for long unless a client is served (promise 7).
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::time::Time;
@@ -28,6 +28,8 @@ pub struct Lasting {
     /// The moves count from this time, because earlier ones may be due to earlier faults.
     counts_from: Time,
     moves: BTreeMap<Address, usize>,
+    /// Under these faults, each of these nodes has claimed the address or been made its holder.
+    targets: BTreeSet<(Address, usize)>,
     /// Each of these addresses has been Ready and unserved since this time.
     dark: BTreeMap<Address, Time>,
     /// The check has failed already under these faults.
@@ -35,6 +37,14 @@ pub struct Lasting {
 }
 
 impl Lasting {
+    pub fn note_target(&mut self, address: Address, node: usize) {
+        self.targets.insert((address, node));
+    }
+
+    pub fn has_gone_to(&self, address: Address, node: usize) -> bool {
+        self.targets.contains(&(address, node))
+    }
+
     pub fn is_dark(&self) -> bool {
         !self.dark.is_empty() && !self.was_reported
     }

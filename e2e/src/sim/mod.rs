@@ -124,6 +124,10 @@ pub fn node_name(node: usize) -> String {
     format!("n{node}")
 }
 
+fn node_number(name: &str) -> usize {
+    name[1..].parse().unwrap()
+}
+
 /// Returns the addresses that a Service publishes, apart from the router's outside address.
 fn own_addresses(service: &Value) -> Vec<Address> {
     let ingress = service["status"]["loadBalancer"]["ingress"].as_array().into_iter().flatten();

@@ -7,6 +7,7 @@ use holdfast_cluster::call::{Kind, Target};
 use serde_json::json;
 
 use super::api::Feed;
+use super::store::Write;
 use super::{EGRESS, Event, Fault, Sim, node_name};
 
 /// An agent with no saved plan writes no rules until it has listed its own assignments too.
@@ -93,6 +94,18 @@ impl Sim {
         });
         let entries = if self.has(Fault::EntryRemoved) { json!([]) } else { json!([entry]) };
         self.edit(Kind::Pool.named("lan"), json!({"spec": {"egress": entries}}));
+        self.forget_pods();
+    }
+
+    /// The operator may act on the entry's removal after the entry is back.
+    pub(super) fn note_freed_entry(&mut self, write: &Write) {
+        let is_freed = write.new.as_ref().is_some_and(|new| new["spec"]["freed"] == true);
+        if is_freed && self.history.iter().any(|pair| pair.0 == Fault::EntryRemoved) {
+            self.forget_pods();
+        }
+    }
+
+    fn forget_pods(&mut self) {
         for node in 0..self.shape.nodes {
             for pod in Pod::ALL {
                 self.forget_pod(node, pod);

@@ -15,7 +15,7 @@ use holdfast_crds::{Address, Family};
 
 use super::flows::backend;
 use super::wire::ips;
-use super::{Lan, Sim, node_name};
+use super::{Lan, Sim, node_name, node_number};
 use crate::lab::wait::{millis, seconds};
 
 /// A channel fails after this long with no answer.
@@ -37,10 +37,6 @@ struct Channel {
     heard: Time,
     frames: VecDeque<Vec<u8>>,
     session: Session,
-}
-
-fn node_of(name: &str) -> usize {
-    name[1..].parse().unwrap()
 }
 
 impl Sim {
@@ -189,13 +185,13 @@ impl Sim {
             Command::Connect(to, _) => {
                 thread
                     .channels
-                    .insert(node_of(&to), Channel { heard: self.now, ..Channel::default() });
+                    .insert(node_number(&to), Channel { heard: self.now, ..Channel::default() });
             }
             Command::Disconnect(to) => {
-                thread.channels.remove(&node_of(&to));
+                thread.channels.remove(&node_number(&to));
             }
             Command::Send(to, frame) => {
-                thread.channels.get_mut(&node_of(&to))?.frames.push_back(frame)
+                thread.channels.get_mut(&node_number(&to))?.frames.push_back(frame)
             }
             Command::Report(status) => {
                 self.give(node, millis(1), io::Input::Tracker(status.into()))
