@@ -7,6 +7,7 @@ use holdfast_crds::timing::AGENT_OVERDUE;
 
 use super::Fault::{self, *};
 use super::Who::Agent;
+use super::process::Program;
 use super::schedule::LONGEST_DELAY;
 use super::sequences::{A, B, sequence};
 use super::{Features, Lan, Schedule, Shape, Sim, node_name};
@@ -141,6 +142,29 @@ pub const FAULTS: &[KnownFault] = &[
         },
     },
     KnownFault {
+        name: "With BGP, the first standby leaves the plan just after the holder has died",
+        explains: |sim, check| {
+            let Check::ConnectionEnded { reset_by: Some(_), served_by } = check else {
+                return false;
+            };
+            let plan = sim.checks.first.and_then(|address| sim.spec(address));
+            sim.shape.features.sessions
+                && sim.has_had(MOMENT, |fault| fault == Crashed(served_by))
+                && plan.is_some_and(|plan| plan.is_holder(&node_name(served_by)))
+                && sim.has_had(seconds(10), |fault| matches!(fault, Drained(_) | Cordoned(_)))
+        },
+        sequence: || {
+            let features = Features {
+                connections: true,
+                replicate: true,
+                sessions: true,
+                ..Features::default()
+            };
+            let steps = [(0, 12_000, Crashed(A)), (50, 4000, Drained(B))];
+            sequence(Shape { nodes: 4, bgp: true, ..with(features) }, &steps, &[])
+        },
+    },
+    KnownFault {
         name: "A node with connections loses only the API",
         explains: |sim, check| {
             let Check::ConnectionEnded { reset_by: Some(_), served_by } = check else {
@@ -170,7 +194,15 @@ pub const FAULTS: &[KnownFault] = &[
             // A node with an old plan has no chain, or else the old holder has handed its
             // connections to a successor that has not claimed the address.
             let is_swept = sim.shape.features.replicate && node == served_by && holder_is_behind;
-            (is_behind(node) || is_swept)
+            // With BGP the routes can change before the plan has reached a sound agent.
+            let is_overtaken = match &sim.processes[node].program {
+                Some(Program::Agent(agent)) => {
+                    sim.shape.features.sessions
+                        && agent.spec(plan.address).is_some_and(|own| own.term < plan.term)
+                }
+                _ => false,
+            };
+            (is_behind(node) || is_swept || is_overtaken)
                 && sim.has_had(Time::MAX, |fault| {
                     matches!(fault, Move(_) | Drained(_) | Cordoned(_) | NotReady(_))
                 })
