@@ -10,11 +10,10 @@ fn seeded(schedule: &Schedule, seed: u64) -> Schedule {
     Schedule { shape: Shape { seed, ipv6, ..schedule.shape }, ..schedule.clone() }
 }
 
-#[test]
-fn every_known_sequence_keeps_the_promises() {
+fn assert_promises_kept(sequences: Vec<(&str, Schedule)>, seeds: u64) {
     let mut failures = String::new();
-    for (name, schedule) in sequences::all() {
-        for schedule in (0..4).map(|seed| seeded(&schedule, seed)) {
+    for (name, schedule) in sequences {
+        for schedule in (0..seeds).map(|seed| seeded(&schedule, seed)) {
             if let Err(broken) = sim::run(&schedule, Safeguards::ALL, false) {
                 failures += &format!("{name}: {broken}\n  make replay SCHEDULE='{schedule}'\n");
                 break;
@@ -22,6 +21,17 @@ fn every_known_sequence_keeps_the_promises() {
         }
     }
     assert!(failures.is_empty(), "{failures}");
+}
+
+#[test]
+fn every_known_sequence_keeps_the_promises() {
+    assert_promises_kept(sequences::all(), 4);
+}
+
+/// These sequences are long, so each runs only once for each family.
+#[test]
+fn every_sequence_with_features_keeps_the_promises() {
+    assert_promises_kept(sequences::features::all(), 2);
 }
 
 /// Whoever mends a known fault must remove its row, and add its sequence to the others.

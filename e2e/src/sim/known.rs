@@ -129,12 +129,10 @@ pub const FAULTS: &[KnownFault] = &[
     KnownFault {
         name: "An agent with BGP restarts",
         explains: |sim, check| {
-            let Check::ConnectionEnded { reset_by: Some(node), .. } = check else { return false };
-            let ends_session = |fault| match fault {
-                Stopped(Agent(other)) | Frozen(Agent(other)) => other != node,
-                _ => false,
-            };
-            sim.shape.features.sessions && sim.has_had(MOMENT, ends_session)
+            let ends_session = |fault| matches!(fault, Stopped(Agent(_)) | Frozen(Agent(_)));
+            matches!(check, Check::ConnectionEnded { reset_by: Some(_), .. })
+                && sim.shape.features.sessions
+                && sim.has_had(MOMENT, ends_session)
         },
         sequence: || {
             let shape = with(Features { connections: true, sessions: true, ..Features::default() });

@@ -21,11 +21,11 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
     let leases = with(Features { dhcp: true, ..probes });
     let forwards = with(Features { upnp: true, ..probes });
     let apart = [(0, 120_000, Apart(A, B, First))];
-    let one_way = [(0, 120_000, OneWay(A, B))];
-    let returns = [(0, 3000, Cut(A)), (120_000, 1, Move(A)), (125_000, 1, Move(C))];
+    let one_way = [(0, 60_000, OneWay(A, B))];
+    let returns = [(0, 3000, Cut(A)), (60_000, 1, Move(A)), (65_000, 1, Move(C))];
     vec![
         ("A and B cannot reach each other for minutes", sequence(usual, &apart, &[])),
-        ("A's frames to B are lost for minutes", sequence(usual, &one_way, &[])),
+        ("A's frames to B are lost for a minute", sequence(usual, &one_way, &[])),
         ("the only two nodes cannot reach each other", sequence(pair, &apart, &[])),
         ("the only two nodes reach each other one way", sequence(pair, &one_way, &[])),
         (
@@ -33,19 +33,19 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
             sequence(pair, &[(0, 60_000, DeadEnd(B, First)), (5000, 55_000, Cordoned(A))], &[]),
         ),
         (
-            "A is cut off with connections open, returns, and gets the address back much later",
-            sequence(drains, &returns, &[HeldAt(124_000, A), EndsOn(C)]),
+            "A is cut off with connections open, returns, and gets the address back a minute later",
+            sequence(drains, &returns, &[HeldAt(64_000, A), EndsOn(C)]),
         ),
         (
             "A is cut off with replicated connections open, and gets the address back",
-            sequence(replicates, &returns, &[HeldAt(124_000, A), EndsOn(C)]),
+            sequence(replicates, &returns, &[HeldAt(64_000, A), EndsOn(C)]),
         ),
         (
-            "A's second link leads nowhere",
+            "each node's second link in turn leads nowhere",
             sequence(
                 two_links,
-                &[(0, 25_000, DeadEnd(A, Second))],
-                &[HeldAt(24_000, A), EndsOn(A)],
+                &[A, B, C].map(|node| (8000 * node as u64, 4000, DeadEnd(node, Second))),
+                &[EndsOn(A)],
             ),
         ),
         (

@@ -1,6 +1,6 @@
 //! These sequences break a careless version. A holds the address, and B and C are its standbys.
 
-mod features;
+pub mod features;
 mod surroundings;
 
 use super::Expect::*;
@@ -405,6 +405,5 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
     all.extend(surroundings::bad_links());
     all.extend(surroundings::sick_cluster());
     all.extend(surroundings::truth());
-    all.extend(features::all());
     all
 }
