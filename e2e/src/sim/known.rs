@@ -261,7 +261,13 @@ pub const FAULTS: &[KnownFault] = &[
         name: "An agent restarts before its disk has a newly selected pod",
         explains: |sim, check| {
             let Check::Leak { node, from_disk: true } = check else { return false };
-            sim.has_had(seconds(1), |fault| fault == Stopped(Agent(node)))
+            // A stopped agent starts again only when the last of these faults has ended.
+            let delays_start = |fault| match fault {
+                Stopped(who) | Frozen(who) => who == Agent(node),
+                _ => matches!(fault, Paused(paused, _) if paused == node),
+            };
+            sim.has_had(Time::MAX, |fault| fault == Stopped(Agent(node)))
+                && sim.has_had(seconds(1), delays_start)
         },
         sequence: || {
             let shape = with(Features { selectors: true, ..Features::default() });
