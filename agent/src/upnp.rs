@@ -136,7 +136,7 @@ impl Upnp {
         let Some(spec) = spec else {
             if let Some(mappings) = self.0.get_mut(&address) {
                 mappings.has_left = true;
-                mappings.next_round.get_or_insert(view.env.now);
+                mappings.next_round = Some(view.env.now);
             }
             return;
         };

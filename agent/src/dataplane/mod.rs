@@ -444,7 +444,9 @@ mod tests {
             dataplane.catch_up(Time::ZERO);
             let expected =
                 expected.into_iter().map(|last| Gateway { link: LINK, router: ip(last) }).collect();
-            assert_eq!(commands(&mut dataplane).last(), Some(&Command::SetRoutes(expected)));
+            let mut routes = commands(&mut dataplane);
+            routes.retain(|command| matches!(command, Command::SetRoutes(_)));
+            assert_eq!(routes, [Command::SetRoutes(expected)]);
         }
     }
 

@@ -223,7 +223,8 @@ impl Cluster {
 
 #[test]
 fn each_kernel_ends_with_the_connections_that_it_may_have_to_carry_on() {
-    let cases: &[(&str, &[Step], [&[u16]; 3])] = &[
+    type Case<'a> = (&'a str, &'a [Step], [&'a [u16]; 3]);
+    let cases: &[Case] = &[
         ("a standby installs all but those of its own pods", &[], [&[10, 11, 12], &[12], &[11]]),
         (
             "a new connection follows",
@@ -268,7 +269,8 @@ fn each_kernel_ends_with_the_connections_that_it_may_have_to_carry_on() {
                 Plan(1, Some(0)),
                 Wait(5000),
             ],
-            [&[10, 11, 12, 13], &[11, 12, 13], &[11]],
+            // No other node needs a copy of 11, whose pod is on the new holder.
+            [&[10, 12, 13], &[11, 12, 13], &[]],
         ),
         (
             "a copy replaces the entry that a former holder has left",

@@ -139,7 +139,8 @@ fn each_event_leads_to_its_state_and_changes_the_kernel_no_more_than_it_must() {
     let holding = &[holder.clone(), Wait(1000)][..];
     let first = &[Answers(Some(PEER_NODE)), standby(json!(["n1", "n3"])), Wait(1000)][..];
     let second = &[Answers(Some(PEER_NODE)), standby(json!(["n3", "n1"])), Wait(1000)][..];
-    let cases: &[(&str, &[Step], &[Step], &str, &str)] = &[
+    type Case<'a> = (&'a str, &'a [Step], &'a [Step], &'a str, &'a str);
+    let cases: &[Case] = &[
         (
             "a first claim probes for half a second",
             &[],

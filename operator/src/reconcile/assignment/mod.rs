@@ -95,8 +95,8 @@ impl AssignmentReconciler {
         // Scheduling reads the nodes' loads, which must not include a write that was decided on
         // earlier and failed.
         cx.plans.intend(spec.clone());
-        let (decision, findings) = self.decide(cache, cx, &spec)?;
-        self.carry_out(cache, cx, nodes, spec, decision, findings)
+        let decided = self.decide(cache, cx, &spec)?;
+        self.carry_out(cache, cx, nodes, spec, decided)
     }
 
     /// Schedules the address. Returns nothing while this replica may not act on the result.
@@ -146,8 +146,7 @@ impl AssignmentReconciler {
         cx: &mut Context,
         nodes: &mut NodeReconciler,
         mut spec: VipAssignmentSpec,
-        decision: Decision,
-        findings: Findings,
+        (decision, findings): (Decision, Findings),
     ) -> Option<Call> {
         let Some(stored) = cache.stored(spec.address) else {
             return Some(create(cache, cx, spec, decision));
