@@ -24,6 +24,7 @@ pub enum Kind {
     Definition,
     CiliumNode,
     CiliumPolicy,
+    CalicoPool,
 }
 
 impl Kind {
@@ -47,6 +48,7 @@ impl Kind {
             Self::Definition => {
                 ("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
             }
+            Self::CalicoPool => ("crd.projectcalico.org/v1", "IPPool", "ippools"),
             Self::CiliumNode => ("cilium.io/v2", "CiliumNode", "ciliumnodes"),
             Self::CiliumPolicy => {
                 ("cilium.io/v2", "CiliumEgressGatewayPolicy", "ciliumegressgatewaypolicies")

@@ -13,6 +13,7 @@ mod dial;
 pub mod event;
 pub mod metric;
 pub mod monitor;
+pub mod networks;
 pub mod pace;
 pub mod program;
 pub mod read;

@@ -50,6 +50,10 @@ pub struct Drain {
     /// When its remaining connections are ended.
     #[schemars(length(max = 32))]
     pub until: String,
+    /// For an address that pods leave with: the range of source ports that its connections have.
+    #[serde(default, rename = "portRange", skip_serializing_if = "is_default")]
+    #[schemars(range(max = 8))]
+    pub port_range: u8,
 }
 
 /// What a draining node has counted.

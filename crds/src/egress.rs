@@ -1,15 +1,38 @@
 //! Sending chosen pods' traffic out with an address.
 
+use std::ops::RangeInclusive;
+
 use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::apply;
 
+use crate::connections::MOST_DRAINS;
 use crate::{Address, Port, is_default};
 
-/// The most addresses of one family that select pods in a cluster.
-pub const MOST_TAGS: u8 = 120;
+/// The UDP port of the tunnel in which nodes send their pods' traffic to the holder.
+pub const TUNNEL_PORT: u16 = 9644;
+/// The link of that tunnel. Calico and network managers pass over names that begin like this.
+pub const TUNNEL_LINK: &str = "veth-hf-egress";
+
+/// The most entries in each of a VipNode's lists about egress.
+pub const MOST_REPORTED: usize = 1024;
+
+/// The source ports that a holder gives TCP connections. Each node that drains the address keeps its
+/// range, so a new holder never uses the port of a connection that still lives. The first range is as
+/// large as the one that Linux gives a host.
+pub const PORT_RANGES: [RangeInclusive<u16>; MOST_DRAINS + 1] = [
+    37_304..=65_535,
+    17_408..=37_303,
+    9216..=17_407,
+    5120..=9215,
+    3072..=5119,
+    2048..=3071,
+    1536..=2047,
+    1280..=1535,
+    1024..=1279,
+];
 
 /// The traffic that leaves with an address.
 #[apply(_ => #[serde(default, skip_serializing_if = "is_default")])]
@@ -32,11 +55,32 @@ pub struct Selection {
     pub source_ports: Vec<Port>,
     /// The entry's place in its pool's list.
     pub position: u16,
-    /// The number by which other nodes tell the holder which address a packet is for. With 0 the
-    /// traffic is dropped.
+    /// Only agents of version 0.1.0 read this. The operator clears it, so that they drop what they
+    /// would have sent to the holder.
     pub tag: u8,
+    /// The range of source ports that the holder gives TCP connections, counted from 0.
+    #[schemars(range(max = 8))]
+    pub port_range: u8,
     /// Cilium carries the traffic, by a policy that the operator writes.
     pub by_cilium: bool,
+}
+
+/// A node's end of the tunnel for egress.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Tunnel {
+    /// The address at which other nodes reach it.
+    pub address: Address,
+    /// The VXLAN identifier that it accepts. Only those who may read VipNodes know it.
+    pub key: u32,
+    /// The source that its pods' packets have inside the tunnel, for each family.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 2))]
+    pub sources: Vec<Address>,
+    /// The networks of those of its pods that lie in no pod network that the API lists.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "Vec<String>", length(max = 1024))]
+    pub pod_networks: Vec<IpNet>,
 }
 
 /// What one node does for an address that selects pods.

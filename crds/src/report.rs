@@ -13,7 +13,7 @@ use serde_with::apply;
 use crate::bgp::Peering;
 use crate::connections::Replication;
 use crate::dhcp::{LeaseAnswer, LeaseRequest};
-use crate::egress::EgressReport;
+use crate::egress::{EgressReport, Tunnel};
 use crate::finding::HostFinding;
 use crate::label_transfer::TakenOver;
 use crate::timing::Span;
@@ -103,9 +103,12 @@ pub struct VipNodeSpec {
     /// The node's end of the replication channel, which is there while the node is in the plan of
     /// an address whose connections are replicated.
     pub replication: Option<Replication>,
-    /// One entry for each address that selects pods, once the agent has read the node's pods.
-    #[schemars(length(max = 256))]
+    /// One entry for each address that selects pods, once the agent has read the node's pods. A
+    /// full list leaves out addresses that select none of those pods.
+    #[schemars(length(max = 1024))]
     pub egress: Vec<EgressReport>,
+    /// The node's end of the tunnel for egress, while an address selects pods.
+    pub tunnel: Option<Tunnel>,
     /// The answers to `status.leaseRequests`.
     #[schemars(length(max = 64))]
     pub leases: Vec<LeaseAnswer>,
