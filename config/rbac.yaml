@@ -64,8 +64,10 @@ rules:
 - {apiGroups: [holdfast.dev], resources: [vipnodes], verbs: [list, watch, create, patch]}
 - {apiGroups: [holdfast.dev], resources: [bgppeers], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
-# For egress entries with selectors. Without one, these are not used.
+# These are used only while an address selects pods for egress.
 - {apiGroups: [""], resources: [pods, namespaces], verbs: [list, watch]}
+- {apiGroups: [crd.projectcalico.org], resources: [ippools], verbs: [list, watch]}
+- {apiGroups: [cilium.io], resources: [ciliumnodes], verbs: [list, watch]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [list, watch]}
 - {nonResourceURLs: [/readyz], verbs: [get]}
 ---

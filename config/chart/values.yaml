@@ -81,7 +81,7 @@ agent:
   replicationPort: 9643
   # On the node. The control plane's static pod must use the same one.
   stateDir: /var/lib/holdfast
-  # Whether agents may read pods and namespaces, which egress entries with selectors need.
+  # Whether agents may read pods, namespaces, Calico's IPPools and CiliumNodes, which egress for selected pods needs.
   readPods: true
   # Whether agents may read the Secrets of their namespace, which BGP passwords need. Default: yes, except in kube-system.
   readSecrets:

@@ -29,6 +29,8 @@ use crate::{Address, Condition, Link, Mac, is_default, names};
 pub const MOST_STANDBYS: usize = 63;
 pub const MOST_PREVIOUS: usize = 32;
 pub const MOST_OWNERS: usize = 256;
+/// This bit is set in the `position` of a selection that has been widened because of a mistake.
+pub const WIDENED: u16 = 0x8000;
 
 /// The plan for one address, written by the operator.
 #[apply(
@@ -324,9 +326,9 @@ pub struct VipAssignmentStatus {
     /// `Labelled`: the holder's Node cannot be labelled. `InUse`: no pod or policy uses an egress
     /// address. `KeepsConnections`: a planned move may end connections. `Replicated`: a crash
     /// would, in spite of `replicate`. `Enforced`: some of the selected traffic may leave with
-    /// another source. `Leased`: the DHCP lease cannot be renewed. `Forwarded`: the router does not
-    /// forward every port that UPnP asks for. `Advertised`: no router hears the pool's
-    /// `advertisements`. `HostsReady`: a setting of a node is in the way.
+    /// another source, or the selection has a mistake. `Leased`: the DHCP lease cannot be renewed.
+    /// `Forwarded`: the router does not forward every port that UPnP asks for. `Advertised`: no
+    /// router hears the pool's `advertisements`. `HostsReady`: a setting of a node is in the way.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
 }
@@ -408,10 +410,13 @@ impl VipAssignmentSpec {
     }
 
     /// Where several addresses select the same traffic, the lowest of these gets it: pools' entries
-    /// before Services, then by the pool's name, then by the place in its list.
+    /// before Services, then by the pool's name, then by the place in its list. A widened selection
+    /// comes after all others, so that a mistake takes no traffic from them.
     pub fn egress_rank(&self) -> impl Ord + use<> {
         let position = self.settings.egress.as_ref().map(|selection| selection.position);
-        (self.purpose.properties().owned_by_services, self.pool.clone(), position, self.address)
+        let is_widened = position.is_some_and(|position| position & WIDENED != 0);
+        let is_services = self.purpose.properties().owned_by_services;
+        (is_widened, is_services, self.pool.clone(), position, self.address)
     }
 
     /// Whether routers send clients to every node of the plan, and not only to the holder.

@@ -34,7 +34,7 @@ pub const KEEPS_CONNECTIONS: &str = "KeepsConnections";
 /// the pool asks for them to be replicated.
 pub const REPLICATED: &str = "Replicated";
 /// This condition is present and false when some of the traffic that an address selects may leave
-/// with another source.
+/// with another source, or when the selection has a mistake.
 pub const ENFORCED: &str = "Enforced";
 /// This condition is present and false when an address is announced on its link, and no router
 /// hears its `advertisements`.

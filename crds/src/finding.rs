@@ -11,9 +11,9 @@ pub struct HostFinding {
     /// The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`:
     /// those of them that belong to Services. `Gateway`: those whose pool has `gateways`.
     /// `LoadBalance`: the control plane's, with `loadBalance`. `Draining`: those that a former
-    /// holder is draining. `Replication`: those whose pool has `connections.replicate`. `Egress`:
-    /// those with which agents send pods' traffic out. `RoutingTable`: those of that mode. `Vlan`:
-    /// those on the VLAN of `link`.
+    /// holder is draining. `Replication`: those that clients connect to, if their pool has
+    /// `connections.replicate`. `Egress`: those with which agents send pods' traffic out.
+    /// `RoutingTable`: those of that mode. `Vlan`: those on the VLAN of `link`.
     pub affects: Affected,
     /// Only addresses on this link are affected. Default: any link.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -56,7 +56,10 @@ impl HostFinding {
             }
             Affected::Draining => !spec.draining.is_empty(),
             Affected::Egress => spec.own_egress().is_some(),
-            Affected::Replication => settings.connections.replicates(),
+            // These findings are about pods' replies to clients, and an egress address has none.
+            Affected::Replication => {
+                settings.connections.replicates() && !spec.purpose.properties().only_sends
+            }
             Affected::RoutingTable => settings.announce().table().is_some(),
             Affected::Vlan => return settings.vlan.is_some() && self.link == settings.interface,
         };
@@ -83,6 +86,7 @@ mod tests {
         .unwrap();
         let balanced =
             json!({"api": {"port": 6443, "serverPort": 6443, "backends": ["192.0.2.1:6443"]}});
+        let replicated = json!({"connections": {"replicate": true}, "egress": {}});
         for (mut finding, purpose, settings, applies) in [
             (json!({"affects": "Layer2"}), "Egress", json!({}), true),
             (json!({"affects": "Layer2"}), "Egress", json!({"bgp": {}}), false),
@@ -105,6 +109,16 @@ mod tests {
                 false,
             ),
             (json!({"affects": "LoadBalance"}), "ControlPlane", balanced, true),
+            (json!({"affects": "Replication"}), "Service", json!({}), false),
+            (json!({"affects": "Replication"}), "Service", replicated.clone(), true),
+            (json!({"affects": "Replication"}), "Egress", replicated.clone(), false),
+            (
+                json!({"affects": "Replication", "family": "IPv4"}),
+                "Egress",
+                replicated.clone(),
+                false,
+            ),
+            (json!({"affects": "Egress"}), "Egress", replicated, true),
         ] {
             finding["message"] = "cure it".into();
             let spec = json!({"address": "192.0.2.64", "pool": "lan", "purpose": purpose, "settings": settings});

@@ -24,6 +24,14 @@ pub const DHCP_MAC: &str = "holdfast.dev/dhcp-mac";
 /// On a Service: `"true"` has the router forward its ports.
 pub const UPNP: &str = "holdfast.dev/upnp";
 pub const KUBE_VIP_UPNP: &str = "kube-vip.io/forwardUPNP";
+/// On a Service: `"true"` has its pods leave with its addresses.
+pub const EGRESS: &str = "holdfast.dev/egress";
+/// On a Service: the networks to which its pods do so.
+pub const EGRESS_DESTINATIONS: &str = "holdfast.dev/egress-destinations";
+/// On a Service: the parts of those networks that are left out.
+pub const EGRESS_EXCLUDED_DESTINATIONS: &str = "holdfast.dev/egress-excluded-destinations";
+/// On a Service: the ports to which its pods leave with its addresses.
+pub const EGRESS_PORTS: &str = "holdfast.dev/egress-ports";
 /// On a Service: `namespace/name=addresses`, written by the operator. A Service that is restored
 /// from a backup has no status, and gets these addresses back.
 pub const LAST_ADDRESSES: &str = "holdfast.dev/last-addresses";

@@ -32,12 +32,11 @@ use crate::{Address, Condition, Mac, Port, is_default};
     printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
-#[x_kube(validation = Rule::new("(has(self.addresses) && size(self.addresses) > 0) || has(self.controlPlane) || (has(self.egress) && size(self.egress) > 0) || has(self.dhcp)").message("a pool must name an address in addresses, controlPlane or egress, or have dhcp"))]
 #[x_kube(validation = Rule::new("self.?mode.orValue('Layer2') == 'Layer2' || !(has(self.dhcp) || has(self.vlan) || self.?upnp.orValue(false))").message("dhcp, vlan and upnp need mode: Layer2"))]
 #[x_kube(validation = Rule::new("!(has(self.vlan) && has(self.interface))").message("with vlan, give the link that carries it as vlan.parent, and leave interface out"))]
 #[x_kube(validation = Rule::new("self.?mode.orValue('') == 'RoutingTable' ? !has(self.advertisements) : !has(self.routingTable)").message("routingTable needs mode: RoutingTable, and advertisements cannot go with that"))]
 #[x_kube(validation = Rule::new("!has(self.bgp) || self.?mode.orValue('') == 'BGP'").message("bgp has no effect without mode: BGP"))]
-#[x_kube(validation = Rule::new("self.?mode.orValue('') != 'None' || !(has(self.controlPlane) || has(self.egress) || has(self.advertisements))").message("with mode: None no node has an address, so the pool cannot have controlPlane, egress or advertisements"))]
+#[x_kube(validation = Rule::new("self.?mode.orValue('') != 'None' || !(has(self.controlPlane) || (has(self.egress) && size(self.egress) > 0) || has(self.advertisements))").message("with mode: None no node has an address, so the pool cannot have controlPlane, egress or advertisements"))]
 #[serde(rename_all = "camelCase")]
 pub struct VipPoolSpec {
     /// Addresses for Services, IPv4 and IPv6 mixed: CIDRs (`192.0.2.64/27`), ranges
@@ -51,8 +50,8 @@ pub struct VipPoolSpec {
     /// The address of the Kubernetes API. The address need not lie inside `addresses`.
     pub control_plane: Option<ControlPlane>,
     /// Source addresses for pods' traffic out of the cluster. The addresses need not lie inside
-    /// `addresses` and are never given to a Service. At most 256.
-    #[schemars(length(max = 256), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    /// `addresses` and are never given to a Service. At most 1,024 in one pool.
+    #[schemars(length(max = 1024), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub egress: Vec<Egress>,
 
     /// Only nodes with these labels hold the pool's addresses, the control plane's aside. Default:
@@ -218,8 +217,8 @@ pub struct Egress {
     pub namespace_selector: Option<LabelSelector>,
     /// The pods that leave with the address. Default: all of the selected namespaces.
     pub pod_selector: Option<LabelSelector>,
-    /// Only traffic to these networks or addresses does. Default: everything outside the cluster.
-    /// At most 256.
+    /// Only traffic to these networks or addresses does. Default: everything outside the cluster,
+    /// which also applies while one of them cannot be read. At most 256.
     #[schemars(length(max = 256), inner(length(max = 64)))]
     pub destinations: Vec<String>,
     /// Traffic to these networks or addresses is left alone. At most 256.

@@ -60,9 +60,10 @@ pub enum Reason {
     ///
     /// Remove the annotation when the maintenance is over.
     Drained,
-    /// The node's agent has stopped renewing its Lease.
+    /// The node's agent has stopped renewing its Lease, or does not report on an address that
+    /// selects pods.
     ///
-    /// Look at the agent's pod, and check that it reaches the API server.
+    /// Look at the agent's pod, and check that it reaches the API server and may list pods.
     AgentSilent,
     /// The holder's Node was deleted.
     NodeGone,
@@ -86,11 +87,17 @@ pub enum Reason {
     /// The pool has `rebalance: true`, and another node had fewer of its addresses.
     Rebalanced,
     // What is wrong with a pool.
-    /// An entry is not an address, a range or a subnet, or can never be handed out.
+    /// The pool has no `addresses`, `dhcp`, `controlPlane` or `egress`.
+    ///
+    /// Add one of them, or delete the pool.
+    Empty,
+    /// An entry is not an address, a range or a subnet, or can never be handed out. An egress entry
+    /// whose destinations or ports cannot be read selects more traffic meanwhile.
     ///
     /// Correct or remove the entry that the message quotes.
     InvalidEntry,
-    /// One of the pool's label selectors is not valid.
+    /// One of the pool's label selectors is not valid. One in an egress entry affects only that
+    /// entry.
     ///
     /// Use `In` or `NotIn` with values, and `Exists` or `DoesNotExist` without.
     InvalidSelector,
@@ -135,9 +142,11 @@ pub enum Reason {
     ///
     /// Change the port or the sharing key.
     PortClash,
-    /// The requested address cannot be read, or is of a family that the Service lacks.
+    /// One of the Service's annotations cannot be read, or the requested address is of a family
+    /// that the Service lacks.
     ///
-    /// Give one IP address per family, joined by a comma, or a DNS name.
+    /// Correct what the message quotes. To ask for addresses, give one per family, joined by a
+    /// comma, or a DNS name.
     InvalidRequest,
     /// An agent has a plan that its release cannot carry out, or a Service asks for something that
     /// cannot work here.
@@ -159,8 +168,8 @@ pub enum Reason {
     /// another key.
     NotShared,
     // What is wrong with an address.
-    /// Nothing sends traffic from the egress address, or a Service asks for kube-vip's egress and
-    /// has no selector.
+    /// Nothing sends traffic from the egress address, or a Service asks for egress and has no
+    /// selector.
     ///
     /// Give the entry a `podSelector` or a `namespaceSelector` that matches pods, or the Service a
     /// `selector`.
@@ -290,9 +299,10 @@ pub enum Reason {
     /// Let the nodes reach each other on the TCP port that the message names, and read both agents'
     /// logs.
     ReplicationFailing,
-    /// A node cannot send its selected pods' traffic out with the address.
+    /// A node cannot send its selected pods' traffic to the holder, or the holder cannot send it
+    /// on.
     ///
-    /// Do on that node what the message says.
+    /// Let UDP port 9644 pass between the nodes, or do on that node what the message says.
     EgressFailing,
     /// Cilium carries the cluster's traffic, and the operator cannot write the policy that an
     /// egress entry needs.

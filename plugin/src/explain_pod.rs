@@ -49,6 +49,9 @@ fn traffic(selection: &Selection) -> String {
             text += &format!(" {what} {items}");
         }
     }
+    if is_everything && !selection.by_cilium {
+        text += ", also through a Service that leads there";
+    }
     text
 }
 

@@ -11,7 +11,7 @@ use holdfast_cluster::view::Policy;
 use holdfast_cluster::view::{Plain, Service};
 use holdfast_crds::condition::READY;
 use holdfast_crds::names::{self, ACCEPTED_CONDITION, NAMESPACE, SERVICE_CONDITION};
-use holdfast_crds::{Address, Reason, VipAssignment, condition};
+use holdfast_crds::{Address, Reason, VipAssignment, VipNode, condition};
 use holdfast_operator::cache::policies;
 use kube::api::ListParams;
 use serde_json::{Map, Value, json};
@@ -67,7 +67,7 @@ async fn release(access: &Access) -> anyhow::Result<Vec<String>> {
         let freed = json!({"spec": {"freed": true, "owners": null, "successor": null, "term": found.spec.term.saturating_add(1)}});
         access.call(Kind::Assignment.named(found.name()).patch(freed)).await?;
     }
-    let silent = wait_for(async || {
+    let mut silent = wait_for(async || {
         let unreleased = |found: VipAssignment| {
             let released = found.status.unwrap_or_default().released_by;
             found
@@ -93,8 +93,20 @@ async fn release(access: &Access) -> anyhow::Result<Vec<String>> {
     {
         access.delete(&format!("{}/{}", path(Kind::CiliumPolicy), policy.name())).await?;
     }
+    // A node has the tunnel for egress even if no plan names it.
+    let with_tunnel = wait_for(async || {
+        let reports: Vec<VipNode> = access.list(&path(Kind::Report)).await?;
+        Ok(nodes_with_tunnel(&reports, &silent))
+    })
+    .await?;
+    silent.extend(with_tunnel);
     tokio::time::sleep(KERNEL_FOLLOWS).await;
     Ok(silent)
+}
+
+fn nodes_with_tunnel(reports: &[VipNode], silent: &[String]) -> Vec<String> {
+    let reports = reports.iter().filter(|report| report.spec.tunnel.is_some());
+    reports.map(|report| report.name().to_owned()).filter(|node| !silent.contains(node)).collect()
 }
 
 async fn unmark(access: &Access) -> anyhow::Result<()> {
@@ -245,6 +257,9 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
         "remove Holdfast's labels and annotations from every Node".into(),
         "delete every VipPool and BgpPeer, the definitions and the permissions".into(),
     ];
+    if assignments.iter().any(|found| found.spec.settings.egress.is_some()) {
+        steps.push("end egress, so that selected pods leave with their nodes' addresses".into());
+    }
     steps.extend((access.home == NAMESPACE).then(|| format!("delete the namespace {NAMESPACE}")));
     steps.extend(fronts.iter().map(|front| match static_pods.is_empty() {
         true => format!("END the control plane's address {front}: no static pod takes it over"),
@@ -273,4 +288,21 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
         "Holdfast is removed. Each node's state directory, /var/lib/holdfast unless you chose another, can be deleted."
     );
     Ok(Verdict::of(silent.is_empty()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_is_waited_for_while_it_has_a_tunnel_unless_it_is_known_to_be_silent() {
+        let tunnel = json!({"address": "192.0.2.1", "key": 1});
+        for (tunnel, silent, is_awaited) in
+            [(&tunnel, "n2", true), (&tunnel, "n1", false), (&Value::Null, "n2", false)]
+        {
+            let spec = serde_json::from_value(json!({"tunnel": tunnel})).unwrap();
+            let awaited = nodes_with_tunnel(&[VipNode::new("n1", spec)], &[silent.into()]);
+            assert_eq!(awaited == ["n1"], is_awaited, "{tunnel} {silent}");
+        }
+    }
 }

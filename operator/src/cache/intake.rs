@@ -8,7 +8,7 @@ use holdfast_cluster::view::{
     EndpointSlice, Lease, Meta, Node, Plain, Policy, Service, ServiceCidr,
 };
 use holdfast_crds::names::{DHCP_MAC, LAST_ADDRESSES};
-use holdfast_crds::{Address, BgpPeer, VipAssignment, VipNode};
+use holdfast_crds::{Address, BgpPeer, VipAssignment, VipNode, VipNodeSpec};
 
 use super::nodes::AgentChange;
 use super::{Cache, put};
@@ -72,7 +72,10 @@ pub struct ReportChange {
     pub agent: AgentChange,
     /// The VipNode is new, or its status has changed.
     pub affects_requests: bool,
-    pub affects_egress: bool,
+    /// The addresses whose entries in its `egress` list have changed.
+    pub egress_entries: Vec<Address>,
+    /// Its tunnel has come or gone, or its `egress` list has begun or ceased to be full.
+    pub affects_all_egress: bool,
     /// The list of the addresses that do not answer the node has changed.
     pub affects_reachability: bool,
     /// The holders that the old or the new report has taken over from.
@@ -183,10 +186,12 @@ impl Cache {
             let old_requests = std::mem::replace(&mut info.requests, status.unwrap_or_default());
             let old = info.report.as_ref();
             let new = report.as_ref();
-            changes.push(Changed::Report(ReportChange {
+            let had = (info.has_tunnel(), info.has_full_egress_list());
+            let mut change = ReportChange {
                 node,
                 affects_requests: old_requests != info.requests || old.is_none(),
-                affects_egress: old.map(|old| &old.egress) != new.map(|new| &new.egress),
+                egress_entries: changed_egress_entries(old, new),
+                affects_all_egress: false,
                 affects_reachability: old.map(|old| &old.unreachable_addresses)
                     != new.map(|new| &new.unreachable_addresses),
                 taken_from: old
@@ -196,7 +201,9 @@ impl Cache {
                     .map(|taken| taken.from.clone())
                     .collect(),
                 agent: info.set_report(report, now),
-            }));
+            };
+            change.affects_all_egress = had != (info.has_tunnel(), info.has_full_egress_list());
+            changes.push(Changed::Report(change));
         }
         changes
     }
@@ -281,6 +288,19 @@ impl Cache {
         self.api_servers = servers;
         vec![Changed::ApiServers]
     }
+}
+
+fn changed_egress_entries(old: Option<&VipNodeSpec>, new: Option<&VipNodeSpec>) -> Vec<Address> {
+    let entries = old.into_iter().flat_map(|old| &old.egress);
+    let mut before: BTreeMap<_, _> = entries.map(|entry| (entry.address, entry)).collect();
+    let mut changed = Vec::new();
+    for entry in new.into_iter().flat_map(|new| &new.egress) {
+        if before.remove(&entry.address) != Some(entry) {
+            changed.push(entry.address);
+        }
+    }
+    changed.extend(before.into_keys());
+    changed
 }
 
 /// The version alone does not identify an assignment: after a restore of etcd, a different write

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{Labels, Lease, Meta, Node};
-use holdfast_crds::egress::EgressReport;
+use holdfast_crds::egress::{EgressReport, MOST_REPORTED};
 use holdfast_crds::label_transfer::LabelTransfer;
 use holdfast_crds::report::CiliumAgent;
 use holdfast_crds::report::VipNodeStatus;
@@ -40,6 +40,7 @@ pub enum Liveness {
 #[derive(Default)]
 pub struct NodeInfo {
     pub node: Option<Node>,
+    /// Its `egress` list is sorted by address.
     pub report: Option<VipNodeSpec>,
     pub report_version: Option<String>,
     /// The VipNode's status.
@@ -182,7 +183,17 @@ impl NodeInfo {
     }
 
     pub fn egress(&self, address: Address) -> Option<&EgressReport> {
-        self.report.as_ref()?.egress.iter().find(|report| report.address == address)
+        let reports = &self.report.as_ref()?.egress;
+        reports.get(reports.binary_search_by_key(&address, |report| report.address).ok()?)
+    }
+
+    /// Whether its report may leave out addresses that select none of its pods.
+    pub fn has_full_egress_list(&self) -> bool {
+        self.report.as_ref().is_some_and(|report| report.egress.len() >= MOST_REPORTED)
+    }
+
+    pub fn has_tunnel(&self) -> bool {
+        self.report.as_ref().is_some_and(|report| report.tunnel.is_some())
     }
 
     /// Only an agent's own report counts against its node.
@@ -248,7 +259,10 @@ impl NodeInfo {
     }
 
     /// Takes the agent's report.
-    pub fn set_report(&mut self, report: Option<VipNodeSpec>, now: Time) -> AgentChange {
+    pub fn set_report(&mut self, mut report: Option<VipNodeSpec>, now: Time) -> AgentChange {
+        if let Some(report) = &mut report {
+            report.egress.sort_by_key(|entry| entry.address);
+        }
         let had_cilium = !self.lacks_cilium();
         let old = std::mem::replace(&mut self.report, report);
         if had_cilium && self.lacks_cilium() {
@@ -265,9 +279,9 @@ impl NodeInfo {
         if has_carrier(new) < has_carrier(old) {
             self.lost_carrier = Some(now);
         }
-        let VipNodeSpec { lease_error, egress, leases, taken_over, .. } = old.clone();
+        let VipNodeSpec { lease_error, egress, tunnel, leases, taken_over, .. } = old.clone();
         let changed =
-            *old != VipNodeSpec { lease_error, egress, leases, taken_over, ..new.clone() };
+            *old != VipNodeSpec { lease_error, egress, tunnel, leases, taken_over, ..new.clone() };
         // An agent that may not renew its Lease says so here instead.
         let is_heard = new.lease_error.is_some() && new.lease_error != old.lease_error;
         AgentChange {

@@ -6,7 +6,7 @@ use holdfast_cluster::change::Object;
 use holdfast_cluster::view::Labels;
 use holdfast_crds::address::{UNUSABLE, dns_name};
 use holdfast_crds::bgp::Community;
-use holdfast_crds::pool::Mode;
+use holdfast_crds::pool::{Egress, Mode};
 use holdfast_crds::range::Range;
 use holdfast_crds::{
     Address, Family, Problem, Purpose, Reason, VipAssignmentSpec, VipPool, VipPoolSpec,
@@ -29,6 +29,8 @@ pub struct Fixed {
     pub pool: String,
     pub purpose: Purpose,
     pub owner: String,
+    /// An egress entry's place in its pool's list.
+    position: Option<usize>,
 }
 
 pub struct Pool {
@@ -49,6 +51,8 @@ pub struct Pool {
     /// A control-plane or egress entry is not valid. The entry may be a mistyped one that is in
     /// use, so none of them is freed.
     pub fixed_in_doubt: bool,
+    /// The addresses that it has in [`Pools::fixed`].
+    pub fixed: Vec<Address>,
     /// The control plane's addresses, with names resolved.
     pub control_plane: Vec<Address>,
     /// The families for which the control plane's name has had no answer. An address of such a
@@ -164,30 +168,16 @@ impl Pool {
             problems: Vec::new(),
             frozen: false,
             fixed_in_doubt: false,
+            fixed: Vec::new(),
             control_plane: Vec::new(),
             unresolved: Vec::new(),
         };
         let spec = &pool.object.spec;
-        let mut selectors = vec![
+        let selectors = [
             ("nodeSelector", &spec.node_selector),
             ("namespaceSelector", &spec.namespace_selector),
             ("serviceSelector", &spec.service_selector),
         ];
-        for (position, entry) in spec.egress.iter().enumerate() {
-            selectors.extend([
-                ("egress.nodeSelector", &entry.node_selector),
-                ("egress.namespaceSelector", &entry.namespace_selector),
-                ("egress.podSelector", &entry.pod_selector),
-            ]);
-            if let Ok(Err(cause)) = entry
-                .address
-                .parse()
-                .map(|address: Address| egress::of_entry(entry, position, address.family()))
-            {
-                pool.problems
-                    .push(Reason::InvalidEntry.because(format!("{}: {cause}", entry.name)));
-            }
-        }
         let selectors =
             selectors.into_iter().filter_map(|(field, selector)| Some((field, selector.as_ref()?)));
         let lists = [
@@ -231,6 +221,18 @@ impl Pool {
             pool.problems.push(Reason::InvalidEntry.because(message));
         }
         pool.frozen = !pool.problems.is_empty();
+        for (position, entry) in spec.egress.iter().enumerate() {
+            if let Ok(address) = entry.address.parse::<Address>() {
+                pool.problems
+                    .extend(egress::of_entry(entry, position, address.family(), None).mistakes);
+            }
+        }
+        let lists_nothing = spec.addresses.is_empty() && spec.egress.is_empty();
+        if lists_nothing && spec.control_plane.is_none() && spec.dhcp.is_none() {
+            pool.problems.push(Reason::Empty.because(
+                "the pool is empty: add addresses, dhcp, controlPlane or egress, or delete it",
+            ));
+        }
         for entry in &spec.addresses {
             match entry.parse::<Range>() {
                 Ok(range) => pool.listed.insert(range),
@@ -380,14 +382,14 @@ impl Pools {
     fn read_fixed(&mut self, pool: &mut Pool) {
         let control_plane = self.resolve_control_plane(pool);
         let spec = &pool.object.spec;
-        let control_plane =
-            control_plane.iter().map(|text| (text, Purpose::ControlPlane, CONTROL_PLANE_OWNER));
+        let control_plane = control_plane
+            .iter()
+            .map(|text| (text, Purpose::ControlPlane, CONTROL_PLANE_OWNER, None));
         let mut control_plane_families = Vec::new();
-        for (text, purpose, owner) in control_plane.chain(
-            spec.egress
-                .iter()
-                .map(|egress| (&egress.address, Purpose::Egress, egress.name.as_str())),
-        ) {
+        let egress = spec.egress.iter().enumerate().map(|(position, entry)| {
+            (&entry.address, Purpose::Egress, entry.name.as_str(), Some(position))
+        });
+        for (text, purpose, owner, position) in control_plane.chain(egress) {
             let (reason, cause) = match text.parse::<Address>() {
                 Err(_) => {
                     (Reason::InvalidEntry, "is not an IP address: give one address, with no prefix length".into())
@@ -416,8 +418,10 @@ impl Pools {
                     }
                     None => {
                         control_plane_families.push(address.family());
-                        self.fixed
-                            .insert(address, Fixed { pool: pool.object.name().into(), purpose, owner: owner.into() });
+                        let name = pool.object.name().into();
+                        let fixed = Fixed { pool: name, purpose, owner: owner.into(), position };
+                        self.fixed.insert(address, fixed);
+                        pool.fixed.push(address);
                         continue;
                     }
                 },
@@ -456,6 +460,13 @@ impl Pools {
             return self.offering(spec.address, Some(spec)).or_else(|| self.get(&spec.pool));
         }
         self.get(&self.fixed.get(&spec.address).filter(|fixed| fixed.purpose == spec.purpose)?.pool)
+    }
+
+    /// The egress entry that names the plan's address, with its place in its pool's list.
+    pub fn entry(&self, spec: &VipAssignmentSpec) -> Option<(usize, &Egress)> {
+        let fixed = self.fixed.get(&spec.address).filter(|fixed| fixed.purpose == spec.purpose)?;
+        let position = fixed.position?;
+        Some((position, self.get(&fixed.pool)?.spec().egress.get(position)?))
     }
 
     /// The pool that has the address among those for Services.

@@ -86,7 +86,7 @@ pub fn spell_last_addresses(service: &Service, addresses: &[Address]) -> Option<
 
 /// The first of the Service's annotations that looks as if Holdfast acted on it, and has no effect.
 pub fn idle_annotation(service: &Service) -> Option<Problem> {
-    let known = [
+    let mut known = vec![
         names::ADDRESSES,
         names::POOL,
         names::SHARING_KEY,
@@ -94,6 +94,7 @@ pub fn idle_annotation(service: &Service) -> Option<Problem> {
         names::DHCP_MAC,
         names::UPNP,
     ];
+    known.extend(egress::OWN_ANNOTATIONS);
     let is_unknown = |key: &&String| {
         key.starts_with("holdfast.dev/")
             && !known.contains(&key.as_str())
@@ -126,7 +127,10 @@ pub fn idle_annotation(service: &Service) -> Option<Problem> {
     {
         return Some(invalid(given, "give true or false"));
     }
-    families(service).iter().find_map(|family| egress::of_service(service, *family).err())
+    families(service)
+        .iter()
+        .flat_map(|family| egress::of_service(service, *family, None).mistakes)
+        .next()
 }
 
 /// kube-vip has no sharing key: Services that repeat an address in its annotation share it.
@@ -150,7 +154,7 @@ pub fn is_honoured(key: &str) -> bool {
     ]
     .contains(&key)
         || [KUBE_VIP_HOSTNAME, KUBE_VIP_MAC, KUBE_VIP_LEASE].contains(&key)
-        || egress::ANNOTATIONS.contains(&key)
+        || egress::KUBE_VIP_ANNOTATIONS.contains(&key)
 }
 
 /// The link that the Service names. `auto` asks for the default.

@@ -26,7 +26,7 @@ impl PoolReconciler {
         cx.queue.push_all(Key::Requests, &cx.probe_ahead.set(name, probes), Priority::Low);
         let pool = cache.pools.get(name)?;
         let mut problems = pool.problems.clone();
-        problems.extend(create_fixed_addresses(cache, cx, name));
+        problems.extend(create_fixed_addresses(cache, cx, pool));
         let mut awaits_lookup = false;
         for dns_name in pool.names() {
             awaits_lookup |= cx.lookups.follow(&dns_name, cx.now);
@@ -58,14 +58,15 @@ impl PoolReconciler {
 }
 
 /// Returns a problem for each address that a Service has already.
-fn create_fixed_addresses(cache: &Cache, cx: &mut Context, name: &str) -> Vec<Problem> {
+fn create_fixed_addresses(cache: &Cache, cx: &mut Context, pool: &Pool) -> Vec<Problem> {
     let mut problems = Vec::new();
-    if cache.pools.get(name).is_some_and(|pool| pool.frozen) {
+    if pool.frozen {
         return problems;
     }
-    for (&address, fixed) in cache.pools.fixed.iter().filter(|(_, fixed)| fixed.pool == name) {
+    for &address in &pool.fixed {
+        let Some(fixed) = cache.pools.fixed.get(&address) else { continue };
         let spec = match cx.plans.get(address) {
-            None => VipAssignmentSpec::unplaced(address, name, fixed.purpose),
+            None => VipAssignmentSpec::unplaced(address, pool.name(), fixed.purpose),
             Some(old) if old.purpose.properties().owned_by_services && !old.freed => {
                 problems.push(Reason::AddressTaken.because(format!(
                     "{}: {address} belongs to Service {}, which keeps it: choose another address, or give that Service another",
@@ -141,4 +142,60 @@ fn write_status(cx: &mut Context, pool: &Pool, problems: &[Problem]) -> Option<C
             .named(pool.name())
             .patch_status_at(pool.object.version(), difference(old, &status))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_crds::Purpose;
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixture::{self, Cluster};
+    use crate::settings;
+
+    #[test]
+    fn a_pool_without_its_last_entry_frees_the_address_and_says_if_it_is_empty() {
+        for (fields, reason) in [
+            (json!({}), Some(Reason::Empty)),
+            (json!({"egress": [], "addresses": []}), Some(Reason::Empty)),
+            (json!({"mode": "BGP", "rebalance": true}), Some(Reason::Empty)),
+            (json!({"egress": [], "addresses": ["192.0.2.64"]}), None),
+            (json!({"dhcp": {}}), None),
+        ] {
+            let mut spec = fixture::spec("192.0.2.51", Purpose::Egress, "n1", &[]);
+            spec.owners = vec!["billing".into()];
+            let cluster = Cluster::new()
+                .with_pool("lan", fields.clone())
+                .with_stored(spec.clone(), json!({}));
+            let pool = cluster.cache.pools.get("lan").unwrap();
+            assert_eq!(pool.problems.first().map(|problem| problem.reason), reason, "{fields}");
+            assert_eq!(removed_fixed_addresses(&cluster.cache, &cluster.cx.plans, pool), [spec]);
+        }
+    }
+
+    #[test]
+    fn a_mistake_in_an_egress_entry_affects_no_other_entry() {
+        let invalid = json!({"matchExpressions": [{"key": "a", "operator": "Near"}]});
+        for (field, value, is_widened) in [
+            ("destinations", json!(["203.0.113/24"]), true),
+            ("excludedDestinations", json!(["x"]), true),
+            ("podSelector", invalid.clone(), true),
+            ("namespaceSelector", invalid.clone(), true),
+            ("nodeSelector", invalid, false),
+        ] {
+            let mut bad = json!({"name": "bad", "address": "192.0.2.51", "podSelector": {}});
+            bad[field] = value;
+            let good = json!({"name": "good", "address": "192.0.2.52", "podSelector": {}});
+            let mut cluster = Cluster::new().with_pool("lan", json!({"egress": [bad, good]}));
+            let pool = cluster.cache.pools.get("lan").unwrap();
+            assert!(pool.problems[0].message.starts_with(&format!("bad: {field}: ")), "{field}");
+            create_fixed_addresses(&cluster.cache, &mut cluster.cx, pool);
+            let mut specs: Vec<_> = cluster.cx.plans.all().cloned().collect();
+            for spec in &mut specs {
+                settings::refresh(cluster.facts(), spec);
+                assert!(spec.settings.egress.is_some(), "{field}");
+            }
+            assert_eq!(specs[1].egress_rank() < specs[0].egress_rank(), is_widened, "{field}");
+        }
+    }
 }

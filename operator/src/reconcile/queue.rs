@@ -30,7 +30,7 @@ pub enum Key {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
-    /// Anything about a control-plane or egress address.
+    /// Anything about a control-plane or egress address that cannot wait.
     First,
     /// Failover and labels.
     Urgent,
@@ -42,7 +42,7 @@ pub enum Priority {
 
 #[derive(Default)]
 pub struct Queue {
-    /// The addresses that always have [`Priority::First`].
+    /// The addresses that have [`Priority::First`] for all but routine work.
     pub first: BTreeSet<Address>,
     order: BTreeMap<(Priority, u64), Key>,
     places: BTreeMap<Key, (Priority, u64)>,
@@ -54,7 +54,12 @@ pub struct Queue {
 impl Queue {
     pub fn push(&mut self, key: Key, priority: Priority) {
         let goes_first = matches!(&key, Key::Address(address) if self.first.contains(address));
-        let priority = if goes_first { Priority::First } else { priority };
+        let priority = match priority {
+            // A look at hundreds of egress addresses must not delay a failover.
+            Priority::Low if goes_first => Priority::Normal,
+            _ if goes_first => Priority::First,
+            _ => priority,
+        };
         if let Some(place) = self.places.get(&key) {
             if place.0 <= priority {
                 return;
@@ -129,5 +134,24 @@ impl Queue {
 
     pub fn poll_timeout(&self) -> Option<Time> {
         self.timers.next()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn routine_work_on_an_egress_address_comes_after_failovers_and_before_allocations() {
+        let addresses = ["192.0.2.1", "192.0.2.2", "192.0.2.3", "192.0.2.4"];
+        let [moving_egress, moving, idle_egress, new] = addresses.map(|text| text.parse().unwrap());
+        let mut queue = Queue { first: [moving_egress, idle_egress].into(), ..Queue::default() };
+        queue.push(Key::Address(new), Priority::Low);
+        queue.push(Key::Address(idle_egress), Priority::Low);
+        queue.push(Key::Address(moving), Priority::Urgent);
+        queue.push(Key::Address(moving_egress), Priority::Normal);
+        for address in [moving_egress, moving, idle_egress, new] {
+            assert_eq!(queue.pop(Time::ZERO), Some(Key::Address(address)));
+        }
     }
 }

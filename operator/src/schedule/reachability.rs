@@ -3,7 +3,6 @@
 
 use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Service;
-use holdfast_crds::egress::MOST_TAGS;
 use holdfast_crds::report::ServiceProxy;
 use holdfast_crds::{Family, Problem, Reason, VipAssignmentSpec};
 
@@ -150,13 +149,6 @@ fn no_way_out(cache: &Cache, refusals: &Refusals, spec: &VipAssignmentSpec) -> O
         return Some(Reason::PolicyMissing.because(format!(
             "its pods leave with their nodes' addresses, because Cilium has no policy for them. {refusal}"
         )));
-    }
-    if selection.tag == 0 {
-        let cure = format!("keep to {MOST_TAGS} {} addresses that select pods", address.family());
-        return Some(
-            Reason::EgressFailing
-                .because(format!("the traffic of pods on other nodes is dropped: {cure}")),
-        );
     }
     let (node, error) = cache
         .nodes

@@ -1,38 +1,65 @@
-//! The operator's part of the selection of an address that pods leave with.
+//! The operator's part of the settings of an address that pods leave with.
 
-use std::collections::BTreeSet;
+use holdfast_crds::VipAssignmentSpec;
+use holdfast_crds::egress::Selection;
 
-use holdfast_crds::egress::{MOST_TAGS, Selection};
-use holdfast_crds::{Address, names};
-
+use super::pool::stop_aggregating;
+use crate::cache::Cache;
 use crate::cilium::{self, Traffic};
-use crate::ipam::Facts;
 
-/// Gives the selection its tag, and says who carries its traffic. `old_tag` is the one that the
-/// address has had.
-pub fn complete(
-    Facts { cache, plans, .. }: Facts,
-    address: Address,
-    old_tag: u8,
-    selection: &mut Selection,
-) {
-    let others = plans
-        .selecting
-        .iter()
-        .filter(|other| **other != address && other.family() == address.family());
-    let tags: Vec<_> = others
-        .filter_map(|other| Some((*other, plans.get(*other)?.settings.egress.as_ref()?.tag)))
-        .collect();
-    // A node with an old plan would take a tag that is used again for the wrong address, so that is
-    // made rare.
-    let start = (names::stable_hash(&address.name()) % u64::from(MOST_TAGS)) as u8;
-    let taken: BTreeSet<_> = tags.iter().map(|(_, tag)| *tag).collect();
-    let is_ours =
-        old_tag != 0 && !tags.iter().any(|(other, tag)| *tag == old_tag && *other < address);
-    let mut unused = (0..MOST_TAGS)
-        .map(|step| (start + step) % MOST_TAGS + 1)
-        .filter(|tag| !taken.contains(tag));
-    selection.tag = if is_ours { old_tag } else { unused.next().unwrap_or_default() };
+/// Says who carries the traffic, and has one node take the replies. `earlier` is the selection that
+/// the address has had.
+pub fn complete(cache: &Cache, earlier: Option<&Selection>, spec: &mut VipAssignmentSpec) {
+    let settings = &mut spec.settings;
+    let Some(selection) = &mut settings.egress else { return };
+    selection.tag = 0;
+    // The range changes only together with the drains.
+    selection.port_range = earlier.map_or(0, |earlier| earlier.port_range);
+    selection.by_cilium = cilium::carries(cache, Traffic::Egress(spec.address));
+    // Cilium follows the label.
+    settings.unlabelled &= !selection.by_cilium;
+    // Replies must come to the node that has translated the request.
+    if settings.announce().is_routed() {
+        let bgp = settings.bgp.get_or_insert_default();
+        bgp.single_active = Some(true);
+        stop_aggregating(bgp);
+    }
+}
 
-    selection.by_cilium = cilium::carries(cache, Traffic::Egress(address));
+#[cfg(test)]
+mod tests {
+    use holdfast_crds::{Purpose, names};
+    use serde_json::json;
+
+    use crate::fixture::{self, Cluster, read};
+    use crate::settings::refresh;
+
+    #[test]
+    fn a_refresh_clears_the_tag_keeps_the_range_and_leaves_one_node_serving() {
+        let annotations = json!({names::EGRESS: "true"});
+        let service = json!({
+            "metadata": {"namespace": "shop", "name": "pay", "annotations": annotations},
+            "spec": {"selector": {"app": "pay"}},
+        });
+        let entry = json!({"name": "a", "address": "192.0.2.51", "podSelector": {}});
+        for mode in ["Layer2", "BGP", "RoutingTable"] {
+            for case @ (address, purpose, owner) in [
+                ("192.0.2.51", Purpose::Egress, "a"),
+                ("192.0.2.52", Purpose::Egress, "in no pool"),
+                ("192.0.2.64", Purpose::Service, "shop/pay"),
+                ("192.0.2.64", Purpose::Service, "shop/not-in-the-cache"),
+            ] {
+                let pool = json!({"addresses": ["192.0.2.64"], "egress": [entry], "mode": mode});
+                let cluster =
+                    Cluster::new().with_pool("lan", pool).with_service(read(service.clone()), &[]);
+                let mut spec = fixture::spec(address, purpose, "n1", &["n2"]);
+                spec.owners = vec![owner.into()];
+                spec.settings.egress = read(json!({"tag": 77, "portRange": 3}));
+                refresh(cluster.facts(), &mut spec);
+                assert!(spec.serving().eq(["n1"]), "{mode} {case:?}");
+                let selection = spec.settings.egress.unwrap();
+                assert_eq!((selection.tag, selection.port_range), (0, 3), "{mode} {case:?}");
+            }
+        }
+    }
 }

@@ -37,11 +37,7 @@ pub fn refresh(facts: Facts, spec: &mut VipAssignmentSpec) {
         spec.settings.egress.clone_from(&old_egress);
         services::add(cache, spec);
     }
-    if let Some(selection) = &mut spec.settings.egress {
-        egress::complete(facts, spec.address, old_egress.map_or(0, |old| old.tag), selection);
-        // Cilium follows the label.
-        spec.settings.unlabelled &= !selection.by_cilium;
-    }
+    egress::complete(cache, old_egress.as_deref(), spec);
     spec.settings.unlabelled |= spec.unfenced.is_some();
 }
 

@@ -15,7 +15,6 @@ pub fn from_pool(cache: &Cache, pool: &Pool, spec: &VipAssignmentSpec) -> Settin
     // The pattern has no `..`, so that a new field fails to compile until it is handled.
     let VipPoolSpec {
         dhcp,
-        egress,
         node_selector,
         node_selectors,
         ignore_cordon,
@@ -35,6 +34,7 @@ pub fn from_pool(cache: &Cache, pool: &Pool, spec: &VipAssignmentSpec) -> Settin
         addresses: _,
         gateways: _,
         control_plane: _,
+        egress: _,
         upnp: _,
         // These fields decide which address a Service gets.
         namespace_selector: _,
@@ -54,9 +54,10 @@ pub fn from_pool(cache: &Cache, pool: &Pool, spec: &VipAssignmentSpec) -> Settin
     } = pool.spec();
     let address = spec.address;
     let purpose = spec.purpose.properties();
-    let entry = egress.iter().enumerate().find(|(_, entry)| entry.address.parse() == Ok(address));
+    let entry = cache.pools.entry(spec);
     let selection = entry.and_then(|(position, entry)| {
-        cache::egress::of_entry(entry, position, address.family()).ok()?
+        let earlier = spec.settings.egress.as_deref();
+        cache::egress::of_entry(entry, position, address.family(), earlier).selection
     });
     let link = LinkChoice::of_pool(interface, vlan);
     let mut settings = Settings {
@@ -76,7 +77,9 @@ pub fn from_pool(cache: &Cache, pool: &Pool, spec: &VipAssignmentSpec) -> Settin
         ..Settings::default()
     };
     if !purpose.on_control_plane_nodes {
-        settings.node_selector = entry.and_then(|(_, entry)| entry.node_selector.clone());
+        settings.node_selector = entry.and_then(|(_, entry)| {
+            cache::egress::node_selector(entry, &spec.settings.node_selector)
+        });
         if settings.node_selector.is_none() {
             settings.node_selector.clone_from(node_selector);
             settings.node_selectors.clone_from(node_selectors);

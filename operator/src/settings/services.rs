@@ -54,20 +54,12 @@ fn add_upnp(cache: &Cache, owners: &[&Service], spec: &mut VipAssignmentSpec) {
         ports_of(owners.iter().copied().filter(|service| may_forward && service.asks_for_upnp()));
 }
 
+/// An address has one selection, which is that of the first Service that asks for egress.
 fn add_egress(owners: &[&Service], spec: &mut VipAssignmentSpec) {
-    let settings = &mut spec.settings;
-    let selections: Result<Vec<_>, _> =
-        owners.iter().map(|service| egress::of_service(service, spec.address.family())).collect();
-    match selections {
-        Ok(_) if settings.is_unannounced() => settings.egress = None,
-        Ok(selections) => settings.egress = selections.into_iter().flatten().next().map(Box::new),
-        // While an annotation cannot be read, the pods go on leaving as they did.
-        Err(_) => {}
-    }
-    // Replies must come to the node that has translated the request.
-    if settings.egress.is_some() && settings.announce().is_routed() {
-        let bgp = settings.bgp.get_or_insert_default();
-        bgp.single_active = Some(true);
-        stop_aggregating(bgp);
+    let family = spec.address.family();
+    let earlier = spec.settings.egress.take();
+    if !spec.settings.is_unannounced() {
+        let read = |service| egress::of_service(service, family, earlier.as_deref()).selection;
+        spec.settings.egress = owners.iter().copied().find_map(read).map(Box::new);
     }
 }

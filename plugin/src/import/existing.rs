@@ -139,14 +139,16 @@ fn check_request(source: &Source, service: &Service, notes: &Notes) -> Request {
             if BOOKKEEPING.contains(&key.as_str()) { Fate::Unnecessary } else { Fate::Unsupported };
         notes.add(fate, format_args!("{source}: {key}"), "Holdfast ignores this annotation");
     }
-    match egress::of_service(service, Family::IPv4) {
-        Err(problem) => notes.add(Fate::Unsupported, source, problem.message),
-        Ok(Some(_)) => notes.add(
+    let reading = egress::of_service(service, Family::IPv4, None);
+    if reading.selection.is_some() && request::comes_from_kube_vip(service) {
+        notes.add(
             Fate::Changed,
             source,
             "every pod that it selects leaves with its address, where kube-vip chose one",
-        ),
-        Ok(None) => {}
+        );
+    }
+    for mistake in reading.mistakes {
+        notes.add(Fate::Unsupported, source, mistake.message);
     }
     let request = request::read(service).unwrap_or_else(|problem| {
         notes.add(Fate::Unsupported, source, problem.message);

@@ -19,7 +19,7 @@ const UNNECESSARY: [(&[&str], &str); 10] = [
     ),
     (
         &["egress_podcidr", "egress_servicecidr"],
-        "Holdfast finds the pods' networks in each node's routes, and leaves Services alone",
+        "Holdfast reads the pods' networks from the API, and follows a Service to its endpoint",
     ),
     (
         &["egress_withnftables", "egress_clean", "EGRESS_CLEAN"],

@@ -1,4 +1,5 @@
-//! Which former holders go on serving their connections, and for how long.
+//! Which former holders go on serving their connections, and for how long, and with which source
+//! ports.
 
 use holdfast_crds::connections::{Drain, MOST_DRAINS};
 
@@ -10,8 +11,11 @@ use crate::cilium::{self, Traffic};
 use crate::reconcile::context::Context;
 use crate::reconcile::queue::Key;
 
-/// Brings `spec.draining` up to date, for the write that turns `stored` into `spec`. `why` is the
-/// reason for a move.
+/// The ranges from this one on are too small for a holder to keep when nothing needs it to.
+const FIRST_SMALL_RANGE: u8 = 2;
+
+/// Brings `spec.draining` and the holder's range of ports up to date, for the write that turns
+/// `stored` into `spec`. `why` is the reason for a move.
 pub fn update(
     cache: &Cache,
     cx: &mut Context,
@@ -23,7 +27,8 @@ pub fn update(
     let now = cx.calendar.unix_millis(cx.now);
     let mut drains = Vec::new();
     // After a failure the new holder has long since reset the connections that it does not know.
-    if !matches!(why, Some(Reason::StandIn | Reason::LinkDown)) && stored.is_announced() {
+    let is_failover = matches!(why, Some(Reason::StandIn | Reason::LinkDown));
+    if !is_failover && stored.is_announced() {
         let until = cx.calendar.seconds(cx.now + timeout);
         let leaving =
             stored.spec.serving().filter(|node| spec.serving().all(|stays| stays != *node));
@@ -31,6 +36,7 @@ pub fn update(
             node: node.clone(),
             id: now,
             until: until.clone(),
+            port_range: port_range(&stored.spec),
         }));
     }
     for drain in &stored.spec.draining {
@@ -60,6 +66,41 @@ pub fn update(
         );
     }
     spec.draining = drains;
+    allocate_port_range(&stored.spec, spec, is_failover);
+}
+
+fn port_range(spec: &VipAssignmentSpec) -> u8 {
+    spec.settings.egress.as_ref().map_or(0, |selection| selection.port_range)
+}
+
+/// Gives the holder a range that no other node's drain has.
+fn allocate_port_range(
+    before: &VipAssignmentSpec,
+    spec: &mut VipAssignmentSpec,
+    is_failover: bool,
+) {
+    let Some(selection) = &mut spec.settings.egress else { return };
+    let drains = &mut spec.draining;
+    let is_holders = |drain: &Drain| spec.holder.as_ref() == Some(&drain.node);
+    let mut range = port_range(before);
+    if is_failover {
+        // A holder that had just got the address back may still have its drain. The node that
+        // stands in for it uses that range already.
+        drains.retain(|drain| is_holders(drain) || drain.port_range != range);
+    }
+    let is_free = |range| drains.iter().all(|drain| is_holders(drain) || drain.port_range != range);
+    let is_handed_over = !is_failover
+        && before.holder != spec.holder
+        && before.holder.as_ref().is_none_or(|old| drains.iter().any(|drain| drain.node == *old));
+    if is_handed_over || !is_free(range) {
+        let own = drains.iter().find(|drain| is_holders(drain)).map(|drain| drain.port_range);
+        let mut candidates = own.into_iter().chain(0..=MOST_DRAINS as u8);
+        // There is one range more than there can be drains.
+        range = candidates.find(|range| is_free(*range)).unwrap_or(range);
+    } else if drains.is_empty() && range >= FIRST_SMALL_RANGE {
+        range = 0;
+    }
+    selection.port_range = range;
 }
 
 /// In milliseconds since 1970. A date that cannot be read has passed.
@@ -90,8 +131,11 @@ pub fn judge(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use holdfast_crds::Purpose;
-    use serde_json::json;
+    use holdfast_crds::egress::PORT_RANGES;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::cache::nodes::Liveness;
@@ -155,6 +199,97 @@ mod tests {
                 expected,
                 "case {case}"
             );
+        }
+    }
+
+    /// The holder, its range, and each draining node with its range.
+    type Ranges<'a> = (Option<&'a str>, u8, &'a [(&'a str, u8)]);
+
+    fn selecting(purpose: Purpose, settings: &Value, ranges: Ranges) -> VipAssignmentSpec {
+        let (holder, range, drains) = ranges;
+        let mut spec = fixture::spec("192.0.2.64", purpose, "n1", &["n4"]);
+        spec.holder = holder.map(String::from);
+        spec.settings = read(settings.clone());
+        spec.settings.egress = read(json!({"portRange": range}));
+        for &(node, port_range) in drains {
+            let until = "1970-01-01T01:00:00Z".into();
+            spec.draining.push(Drain { node: node.into(), id: 7, until, port_range });
+        }
+        spec
+    }
+
+    /// The plan after a write that makes `holder` the holder. The node n4 has reported last.
+    fn moved(
+        cluster: &mut Cluster,
+        before: VipAssignmentSpec,
+        holder: Option<&str>,
+        why: Option<Reason>,
+    ) -> VipAssignmentSpec {
+        let mut spec = VipAssignmentSpec { holder: holder.map(String::from), ..before.clone() };
+        let status = json!({"holder": "n4", "conditions": [{"type": "Ready", "status": "True"}]});
+        update(&cluster.cache, &mut cluster.cx, &fixture::stored(before, status), &mut spec, why);
+        spec
+    }
+
+    #[test]
+    fn a_drain_keeps_its_range_of_ports_and_the_holder_gets_another() {
+        const N1: Option<&str> = Some("n1");
+        const N2: Option<&str> = Some("n2");
+        let asked = Some(Reason::Requested);
+        let stand_in = Some(Reason::StandIn);
+        let cases: [(Ranges, Option<Reason>, Ranges); 16] = [
+            ((N1, 0, &[]), asked, (N2, 1, &[("n1", 0)])),
+            ((N1, 1, &[]), asked, (N2, 0, &[("n1", 1)])),
+            ((N1, 1, &[("n3", 0)]), asked, (N2, 2, &[("n1", 1), ("n3", 0)])),
+            // The address comes back to a node that drains it.
+            ((N1, 1, &[("n2", 3)]), asked, (N2, 3, &[("n1", 1), ("n2", 3)])),
+            ((N2, 3, &[("n2", 3)]), None, (N2, 3, &[("n2", 3)])),
+            // A failover keeps the range.
+            ((N1, 1, &[]), stand_in, (N2, 1, &[])),
+            ((N1, 2, &[("n2", 0)]), stand_in, (N2, 2, &[("n2", 0)])),
+            ((N1, 2, &[("n3", 1)]), Some(Reason::LinkDown), (N2, 2, &[("n3", 1)])),
+            ((Some("gone"), 2, &[("n2", 0)]), Some(Reason::NodeGone), (N2, 2, &[("n2", 0)])),
+            ((N1, 0, &[("n3", 1), ("n1", 0)]), stand_in, (N2, 0, &[("n3", 1)])),
+            // Only a small range is given up after the last drain.
+            ((N1, 1, &[]), None, (N1, 1, &[])),
+            ((N1, 2, &[("gone", 0)]), None, (N1, 0, &[])),
+            // The address has no holder for a while.
+            ((N1, 0, &[]), Some(Reason::NodeIneligible), (None, 1, &[("n1", 0)])),
+            ((None, 1, &[("n1", 0)]), Some(Reason::Allocated), (N1, 0, &[("n1", 0)])),
+            // The drains are older than the selection, or than ranges.
+            ((N1, 0, &[("n3", 0)]), None, (N1, 1, &[("n3", 0)])),
+            ((N1, 1, &[("n2", 0), ("n3", 0)]), asked, (N2, 2, &[("n1", 1), ("n2", 0), ("n3", 0)])),
+        ];
+        let single = json!({"singleActive": true});
+        for (purpose, settings) in [
+            (Purpose::Egress, json!({})),
+            (Purpose::Egress, json!({"bgp": single})),
+            (Purpose::Egress, json!({"bgp": single, "announcers": ["RoutingTable"]})),
+            (Purpose::Service, json!({})),
+            (Purpose::Service, json!({"bgp": single})),
+        ] {
+            for case @ (before, why, after) in cases {
+                let before = selecting(purpose, &settings, before);
+                let spec = moved(&mut Cluster::new(), before, after.0, why);
+                let drains = spec.draining.iter().map(|drain| (&*drain.node, drain.port_range));
+                let drains: Vec<_> = drains.collect();
+                assert_eq!((after.0, port_range(&spec), &drains[..]), after, "{case:?} {settings}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_range_is_left_however_many_nodes_drain() {
+        let mut cluster = Cluster::new();
+        let mut spec = selecting(Purpose::Egress, &json!({}), (Some("n1"), 0, &[]));
+        for number in 0..3 * MOST_DRAINS {
+            let node = format!("m{number}");
+            cluster.cache.nodes.entry(&node, fixture::NOW).node = Some(Default::default());
+            spec = moved(&mut cluster, spec, Some(&node), Some(Reason::Requested));
+            let ranges = spec.draining.iter().map(|drain| drain.port_range);
+            let ranges: BTreeSet<_> = ranges.chain([port_range(&spec)]).collect();
+            assert_eq!(ranges.len(), (number + 2).min(PORT_RANGES.len()));
+            assert!(ranges.iter().all(|range| usize::from(*range) < PORT_RANGES.len()));
         }
     }
 

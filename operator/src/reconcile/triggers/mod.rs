@@ -118,7 +118,8 @@ fn report(cache: &Cache, cx: &mut Context, change: ReportChange) -> bool {
         cx.queue.push(Key::Requests(change.node.clone()), Priority::Low);
     }
     cx.queue.push_all(Key::Node, &change.taken_from, Priority::Urgent);
-    if change.affects_egress {
+    cx.queue.push_all(Key::Address, &change.egress_entries, Priority::Low);
+    if change.affects_all_egress {
         cx.queue.push_all(Key::Address, &cx.plans.selecting, Priority::Low);
     }
     let affects_scheduling = agent(cache, cx, &change.node, change.agent);
