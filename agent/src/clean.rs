@@ -1,6 +1,7 @@
 //! Removing what Holdfast has put into this machine's kernel, for a node whose agent will not run
 //! again.
 
+use crate::linux::egress;
 use crate::linux::firewall::{AGENT_TABLE, BOOTSTRAP_TABLE, Firewall};
 use crate::linux::kernel::{Kernel, exports, policy_routes, vlans};
 
@@ -11,12 +12,11 @@ pub async fn run() -> anyhow::Result<()> {
         tracing::info!(%address, "removed");
     }
     policy_routes::set_gateways(&kernel.handle, &[]).await?;
-    policy_routes::set_relays(&kernel.handle, &[], |_| false).await?;
+    egress::remove().await?;
     exports::apply(&kernel.handle, &Default::default()).await?;
     vlans::apply(&kernel.handle, &[], &kernel.network).await?;
     for table in [AGENT_TABLE, BOOTSTRAP_TABLE] {
         let mut firewall = Firewall::new(table);
-        firewall.egress.set(Default::default());
         for result in firewall.commit() {
             result?;
         }

@@ -8,22 +8,25 @@ use futures::future::OptionFuture;
 use futures::stream::{self, BoxStream, FuturesUnordered, ReadyChunks};
 use futures::{FutureExt, StreamExt};
 use holdfast_cluster::call::Kind;
-use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::client::{Caller, Cluster};
 use holdfast_cluster::clock::since_boot;
 use holdfast_cluster::monitor;
 use holdfast_cluster::program::stop_signal;
 use holdfast_cluster::safeguard::Safeguards;
-use holdfast_cluster::watch::{Changes, Scope};
+use holdfast_cluster::time::Time;
+use holdfast_cluster::watch::Scope;
 use holdfast_crds::names;
 
 use crate::core::{Agent, ApiInput, Core, Request};
+use crate::egress::NETWORK_KINDS;
+use crate::io::Input;
 use crate::linux::api_check::Access;
 use crate::linux::firewall::AGENT_TABLE;
 use crate::linux::host::Host;
 use crate::linux::local_checks::{self, ProxyEndpoint};
 use crate::linux::locks::FileLocks;
-use crate::linux::{state, tracker};
+use crate::linux::{egress, state, tracker};
+use crate::model::egress::Finding;
 use crate::model::failures::FailureLog;
 
 /// After a takeover an agent writes before it needs its watches, so it can ping less often than the
@@ -51,30 +54,40 @@ fn watches(cluster: &Cluster, node: &str) -> BoxStream<'static, ApiInput> {
     .boxed()
 }
 
-/// A watch that runs only while it is needed.
-struct OnDemand<T> {
-    kind: Kind,
-    scope: Scope,
-    running: Option<ReadyChunks<Changes<T>>>,
+/// Only Nodes exist in every cluster.
+fn network_watches(cluster: &Cluster) -> BoxStream<'static, ApiInput> {
+    let watch = |kind| {
+        let changes = match kind {
+            Kind::Node => cluster.watch(kind, Scope::default()),
+            _ => cluster.watch_if_served(kind),
+        };
+        changes.map(move |change| ApiInput::Networks(kind, change))
+    };
+    stream::select_all(NETWORK_KINDS.map(watch)).boxed()
 }
 
-impl<T: Object> OnDemand<T> {
-    fn new(kind: Kind, scope: Scope) -> Self {
-        Self { kind, scope, running: None }
-    }
+/// A watch that runs only while it is needed.
+#[derive(Default)]
+struct OnDemand(Option<ReadyChunks<BoxStream<'static, ApiInput>>>);
 
+impl OnDemand {
     /// Starts or stops the watch, and waits for its next changes. It may be cancelled.
     fn next(
         &mut self,
-        cluster: &Cluster,
         is_needed: bool,
-    ) -> impl Future<Output = Option<Vec<Change<T>>>> {
-        self.running.take_if(|_| !is_needed);
-        if is_needed && self.running.is_none() {
-            self.running =
-                Some(cluster.watch(self.kind, self.scope.clone()).ready_chunks(INPUTS_PER_TURN));
+        start: impl FnOnce() -> BoxStream<'static, ApiInput>,
+    ) -> impl Future<Output = Option<Vec<ApiInput>>> {
+        self.0.take_if(|_| !is_needed);
+        if is_needed && self.0.is_none() {
+            self.0 = Some(start().ready_chunks(INPUTS_PER_TURN));
         }
-        OptionFuture::from(self.running.as_mut().map(StreamExt::next)).map(Option::flatten)
+        OptionFuture::from(self.0.as_mut().map(StreamExt::next)).map(Option::flatten)
+    }
+}
+
+fn observe_all(agent: &mut Agent, now: Time, inputs: Vec<ApiInput>) {
+    for input in inputs {
+        agent.observe(now, input);
     }
 }
 
@@ -89,6 +102,9 @@ fn resume(node: &str, state_dir: &Path, cluster: &Cluster, host: &Host) -> Agent
         Safeguards::ALL,
         fastrand::u64(..),
     );
+    if let Some(fingerprint) = egress::left_behind() {
+        agent.handle(host.clock.now(), Input::Egress(Finding::Installed(fingerprint)));
+    }
     let recalled = FailureLog::default()
         .note("ignoring the saved plan", state::recall(state_dir, node))
         .flatten();
@@ -121,8 +137,14 @@ pub async fn run(
     let mut stop = std::pin::pin!(stop_signal()?);
     let mut inputs = watches(&cluster, &node).ready_chunks(INPUTS_PER_TURN);
     let mut secrets = cluster.watch(Kind::Secret, Scope::default().within(&cluster.namespace));
-    let mut pods = OnDemand::new(Kind::Pod, Scope::fields(format!("spec.nodeName={node}")));
-    let mut namespaces = OnDemand::new(Kind::Namespace, Scope::default());
+    let mut pods = OnDemand::default();
+    let watch_pods = || {
+        let pods = cluster.watch(Kind::Pod, Scope::fields(format!("spec.nodeName={node}")));
+        stream::select(pods.map(ApiInput::Pods), network_watches(&cluster)).boxed()
+    };
+    let mut namespaces = OnDemand::default();
+    let watch_namespaces =
+        || cluster.watch(Kind::Namespace, Scope::default()).map(ApiInput::Namespaces).boxed();
     let mut cilium = local_checks::cilium(cilium_health)?;
     let mut proxy = local_checks::service_proxy(proxy_health)?;
     let mut questions = monitor::serve(listen);
@@ -162,17 +184,9 @@ pub async fn run(
             () = &mut stop => break,
             result = host.wait(&mut agent) => result?,
             Some(answer) = calls.next() => agent.observe(clock.now(), answer),
-            Some(inputs) = inputs.next() => {
-                for input in inputs {
-                    agent.observe(clock.now(), input);
-                }
-            }
-            Some(changes) = pods.next(&cluster, watched.pods) => {
-                changes.into_iter().for_each(|change| agent.observe(clock.now(), ApiInput::Pods(change)));
-            }
-            Some(changes) = namespaces.next(&cluster, watched.namespaces) => {
-                changes.into_iter().for_each(|change| agent.observe(clock.now(), ApiInput::Namespaces(change)));
-            }
+            Some(inputs) = inputs.next() => observe_all(&mut agent, clock.now(), inputs),
+            Some(inputs) = pods.next(watched.pods, watch_pods) => observe_all(&mut agent, clock.now(), inputs),
+            Some(inputs) = namespaces.next(watched.namespaces, watch_namespaces) => observe_all(&mut agent, clock.now(), inputs),
             Some(change) = secrets.next(), if needs_secrets => agent.observe(clock.now(), ApiInput::Secrets(change)),
             Some(state) = cilium.next(&clock), if has_cilium => agent.observe(clock.now(), ApiInput::Cilium(state)),
             Some(check) = proxy.next(&clock) => agent.observe(clock.now(), ApiInput::Proxy(check)),

@@ -1,12 +1,13 @@
 //! Which of the node's settings are in Holdfast's way, and the command that cures each.
 
+use holdfast_crds::egress::TUNNEL_LINK;
 use holdfast_crds::finding::{Affected, HostFinding};
 use holdfast_crds::report::LIMIT;
 use holdfast_crds::{Family, Link};
 
 use crate::model::network::Network;
 use crate::model::settings::{
-    FORWARD_COMMENT, ForwardDrop, HostSettings, KernelErrors, LinkSettings, RELAY_COMMENT,
+    FORWARD_COMMENT, ForwardDrop, HostSettings, KernelErrors, LinkSettings, EGRESS_COMMENT,
 };
 
 const NOT_BALANCED: &str = "so the API's connections stay on that node";
@@ -26,7 +27,6 @@ pub fn findings(
     let mut findings = balancing(settings, errors);
     for (id, link) in network.links.iter().filter(|(_, link)| link.carrier) {
         let of_link = settings.links.get(id).copied().unwrap_or_default();
-        findings.extend(settings.relay_drops.iter().flat_map(|drop| dropped_relays(drop, link)));
         findings.extend(reverse_path_v4(link, of_link));
         findings.extend(reverse_path_v6(link).filter(|_| settings.strict_ipv6_paths));
     }
@@ -81,7 +81,7 @@ fn balancing(settings: &HostSettings, errors: &KernelErrors) -> Vec<HostFinding>
         );
     }
     for drop @ ForwardDrop { family, table, chain } in &settings.forward_drops {
-        let cure = accept(drop, ("--ctstate DNAT", "ct status dnat"), FORWARD_COMMENT);
+        let cure = accept(drop, ("-m conntrack --ctstate DNAT", "ct status dnat"), FORWARD_COMMENT);
         add(
             *family,
             format!(
@@ -137,33 +137,27 @@ fn keeping_connections(
     findings
 }
 
-/// Other nodes send their pods' traffic from their own addresses on the link.
-fn dropped_relays(drop: &ForwardDrop, link: &Link) -> Vec<HostFinding> {
-    let of_family = |family| {
-        let subnet = link.subnets.iter().find(|subnet| Family::of(subnet.addr()) == family)?;
-        let header = if family == Family::IPv4 { "ip" } else { "ip6" };
-        let matches =
-            (&*format!("--ctorigsrc {subnet}"), &*format!("ct original {header} saddr {subnet}"));
-        let cure = accept(drop, matches, RELAY_COMMENT);
-        let ForwardDrop { table, chain, .. } = drop;
-        let message = format!(
-            "the firewall's chain {chain} in table {table} drops other nodes' egress traffic: run `{cure}`"
-        );
-        Some(HostFinding {
-            link: Some(link.name.clone()),
-            blocks_traffic: true,
-            ..finding(Affected::Egress, Some(family), message)
-        })
+/// The finding for a firewall that has dropped every trial packet of the family.
+pub fn dropped_egress(settings: &HostSettings, family: Family) -> HostFinding {
+    let mut drops = settings.egress_drops.iter();
+    let message = match drops.find(|drop| drop.family.is_none_or(|only| only == family)) {
+        Some(drop @ ForwardDrop { table, chain, .. }) => {
+            let cure = [("-i", "iifname"), ("-o", "oifname")].map(|(flag, word)| {
+                let matches = (&*format!("{flag} {TUNNEL_LINK}"), &*format!("{word} {TUNNEL_LINK}"));
+                accept(drop, matches, EGRESS_COMMENT)
+            });
+            let cure = cure.join(" && ");
+            format!("the firewall's chain {chain} in table {table} drops other nodes' egress traffic: run `{cure}`")
+        }
+        None => format!(
+            "the firewall drops other nodes' egress traffic: let the node forward what comes from and goes to the link {TUNNEL_LINK}. A Calico host policy must allow the sources in the VipNodes' spec.tunnel"
+        ),
     };
-    Family::ALL
-        .into_iter()
-        .filter(|family| drop.family.is_none_or(|only| only == *family))
-        .filter_map(of_family)
-        .collect()
+    HostFinding { blocks_traffic: true, ..finding(Affected::Egress, Some(family), message) }
 }
 
 /// The command that lets connections through the chain. `matches` describes them for iptables and
-/// for nft.
+/// for nft. The rule goes last, so that it overrides no NetworkPolicy.
 fn accept(
     ForwardDrop { family, table, chain }: &ForwardDrop,
     matches: (&str, &str),
@@ -177,12 +171,12 @@ fn accept(
     // iptables cannot read its own table any more once nft has added a rule to it.
     if family.is_some() && chain == "FORWARD" {
         format!(
-            "{program} -t {table} -I FORWARD -m conntrack {} -m comment --comment {comment} -j ACCEPT",
+            "{program} -t {table} -A FORWARD {} -m comment --comment {comment} -j ACCEPT",
             matches.0
         )
     } else {
         format!(
-            "nft insert rule {nft_family} {table} {chain} {} accept comment {comment}",
+            "nft add rule {nft_family} {table} {chain} {} accept comment {comment}",
             matches.1
         )
     }
@@ -336,15 +330,15 @@ mod tests {
             ),
             (
                 |settings, _, _, _| settings.forward_drops = drop_in(Some(Family::IPv6), "FORWARD"),
-                Some((LoadBalance, false, "`ip6tables -t filter -I FORWARD")),
+                Some((LoadBalance, false, "`ip6tables -t filter -A FORWARD")),
             ),
             (
                 |settings, _, _, _| settings.forward_drops = drop_in(Some(Family::IPv4), "forward"),
-                Some((LoadBalance, false, "`nft insert rule ip filter forward")),
+                Some((LoadBalance, false, "`nft add rule ip filter forward")),
             ),
             (
                 |settings, _, _, _| settings.forward_drops = drop_in(None, "FORWARD"),
-                Some((LoadBalance, false, "`nft insert rule inet filter FORWARD")),
+                Some((LoadBalance, false, "`nft add rule inet filter FORWARD")),
             ),
         ];
         for (edit, expected) in cases {

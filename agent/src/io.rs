@@ -8,6 +8,7 @@ use holdfast_crds::{Address, Port};
 use crate::dataplane::Command;
 use crate::health::{Check, Verdict};
 use crate::model::dhcp::{Answer, Query};
+use crate::model::egress::{Finding, Remote};
 use crate::model::frame::Frame;
 use crate::model::network::{LinkId, Network, Placement};
 use crate::model::router::Peer;
@@ -40,6 +41,9 @@ pub enum Input {
     Tracker(Box<TrackerStatus>),
     Dhcp(LinkId, Answer),
     Upnp(Address, upnp::Reply),
+    /// Another agent's message, from the tunnel for egress.
+    Tunnel(Vec<u8>),
+    Egress(Finding),
 }
 
 /// Each is carried out completely before the core is polled again.
@@ -55,6 +59,7 @@ pub enum Output {
     Track(Order),
     Dhcp(LinkId, Box<Query>),
     Upnp(Address, upnp::Request),
+    Tunnel(Remote, Vec<u8>),
     /// The program cannot go on, for this reason.
     Exit(String),
 }

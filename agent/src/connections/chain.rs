@@ -23,11 +23,6 @@ pub fn hops(spec: &VipAssignmentSpec, node: &str, env: &Env) -> Vec<Option<Reach
         .collect()
 }
 
-/// Another node of the address's plan, if it shares a link with this one.
-pub fn hop_to(spec: &VipAssignmentSpec, other: &str, env: &Env) -> Option<Hop> {
-    reach(spec, other, env).map(|reachable| reachable.hop)
-}
-
 /// The link on which clients' packets arrive comes first, because a strict reverse-path filter
 /// allows no other.
 fn reach(spec: &VipAssignmentSpec, other: &str, env: &Env) -> Option<Reachable> {

@@ -20,7 +20,6 @@ use holdfast_crds::connections::DrainProgress;
 use holdfast_crds::{Address, VipAssignmentSpec, VipNode, VipNodeSpec};
 use serde::{Deserialize, Serialize};
 
-pub use self::chain::hop_to;
 use crate::feature::{Event, Feature, Need, View};
 use crate::io::{Input, Output};
 use crate::model::action::AddressReport;

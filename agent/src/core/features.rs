@@ -19,7 +19,7 @@ impl Features {
     pub fn new(seed: u64) -> Self {
         Self {
             connections: Connections::default(),
-            egress: Egress::default(),
+            egress: Egress::new(seed),
             dhcp: DhcpClients::new(seed),
             upnp: Upnp::default(),
             unprotected: UnprotectedMonitor::default(),

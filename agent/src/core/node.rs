@@ -92,7 +92,7 @@ impl LocalNode {
     }
 
     pub(super) fn view<'a>(&'a self, plans: &'a Plans) -> View<'a> {
-        View { plans, env: self.env(), ownership: &self.ownership, dataplane: &self.dataplane }
+        View { plans, env: self.env(), ownership: &self.ownership, dataplane: &self.dataplane, settings: &self.settings }
     }
 
     pub(super) fn emit(&mut self, output: Output) {
@@ -175,7 +175,12 @@ impl LocalNode {
             Input::Frame(_, Frame { body: Body::Notice(address, _), .. })
                 if self.dataplane.is_anothers(address) => {}
             Input::Frame(link, frame) => self.ownership.handle_frame(link, frame),
-            Input::HostPorts(_) | Input::Tracker(_) | Input::Dhcp(..) | Input::Upnp(..) => {}
+            Input::HostPorts(_)
+            | Input::Tracker(_)
+            | Input::Dhcp(..)
+            | Input::Upnp(..)
+            | Input::Tunnel(_)
+            | Input::Egress(_) => {}
             Input::Errors(errors) => self.dataplane.set_errors(errors, self.now()),
             Input::Settings(settings) => self.settings = settings,
             Input::PingReply(from) => self.ownership.handle_ping_reply(from),

@@ -27,15 +27,9 @@ pub enum Command {
     SetConnectionRules(Address, Option<ConnectionRules>),
     /// The links that lead to other machines, for the rules that keep connections.
     SetOutward(BTreeSet<LinkId>),
-    /// Whether to read the routes to other networks too.
-    FollowRoutes(bool),
-    /// Write these rules at once. Until the first of these commands, the last process's rules for
-    /// egress stay.
+    /// Have these rules, with their tunnel and routes, and clear the flows that have another source.
+    /// Until the first of these commands, the last process's rules for egress stay.
     SetEgress(Arc<EgressRules>),
-    /// Forget the datagram flows that have another source than these rules give.
-    ClearStuckFlows(Arc<EgressRules>),
-    /// Have exactly the routes to the holders of these rules' addresses.
-    SetRelays(Arc<EgressRules>),
     /// Try the nftables tables again that the kernel has refused.
     RetryRules,
     /// Replace the nftables rules of the last process. Until this command they stay as they are.

@@ -5,7 +5,6 @@
 //! issues the [`Command`]s in an order that never leaves an address without its filter.
 
 mod command;
-mod egress;
 mod routes;
 mod vlans;
 
@@ -20,7 +19,6 @@ use holdfast_crds::vlan::Vlan;
 use holdfast_crds::{Address, Port, VipAssignmentSpec};
 
 pub use self::command::{Audience, Balancer, Command, Gateway, Layout, PortFilter};
-use self::egress::EgressState;
 pub use self::routes::MOST_GATEWAYS;
 use self::routes::Routes;
 use self::vlans::Vlans;
@@ -56,7 +54,6 @@ pub struct Dataplane {
     has_routes: bool,
     routes: Routes,
     connections: BTreeMap<Address, ConnectionRules>,
-    egress: EgressState,
     errors: KernelErrors,
     failures: FailureLog,
     next_retry: Time,
@@ -90,7 +87,6 @@ impl Dataplane {
         }
         self.commands.extend(self.stuck.values().copied().map(Command::Remove));
         self.routes.network_was_read();
-        self.egress.network_was_read();
         self.vlans.repair();
     }
 
@@ -190,16 +186,7 @@ impl Dataplane {
     }
 
     pub fn set_egress(&mut self, rules: Arc<EgressRules>) {
-        self.egress.set(rules, &mut self.commands);
-    }
-
-    /// Writes the egress rules once nothing else can change them, and returns whether that takes a
-    /// command.
-    pub fn update_egress(&mut self) -> bool {
-        if self.has_rules {
-            self.egress.update(&mut self.commands);
-        }
-        !self.commands.is_empty()
+        self.commands.push_back(Command::SetEgress(rules));
     }
 
     /// The place in [`Layout::gateways`] of the gateway of the address's pool.
@@ -221,7 +208,6 @@ impl Dataplane {
                 &errors.arp_filter,
             ),
             ("cannot program the rules that keep connections across a move", &errors.connections),
-            ("cannot program the rules for egress", &errors.egress),
             ("cannot write the routes for the routing daemon", &errors.exports),
         ] {
             self.failures.note(what, error.as_ref().map_or(Ok(()), Err));

@@ -1,43 +1,55 @@
 //! Sends the traffic of the pods that an address selects out with that address, on every node.
 //!
-//! [`pods`] says which of this node's pods each address selects. This module turns that into
-//! [`EgressRules`] for the firewall, and into a report.
+//! [`pods`] says which of this node's pods each address selects, [`cluster`] which destinations are outside, and
+//! [`holders`] which node has each address. [`rules`] turns that into the [`EgressRules`] for the kernel.
 
+mod cluster;
+mod exchange;
+mod holders;
+pub mod message;
 mod pods;
+mod report;
+mod rules;
+pub mod stuck;
+#[cfg(test)]
+mod tests;
+pub mod trials;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
+use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::{Change, Object};
-use holdfast_cluster::selector::PodMatcher;
+use holdfast_cluster::networks::Networks;
 use holdfast_cluster::time::{Time, Timers};
 use holdfast_cluster::view::{Plain, Pod};
-use holdfast_crds::egress::{EgressReport, Selection};
-use holdfast_crds::report::{LIMIT, is_link_local};
-use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec, VipNodeSpec};
-use ipnet::IpNet;
+use holdfast_crds::{Address, Family, VipAssignment, VipAssignmentSpec, VipNode, VipNodeSpec};
 use serde::{Deserialize, Serialize};
 
+pub use self::cluster::NETWORK_KINDS;
+use self::cluster::{ClusterFacts, ClusterView};
+use self::exchange::{Exchange, Specs};
 use self::pods::{Pods, SelectedPods};
-use crate::connections;
+use self::report::Reporter;
 use crate::feature::{Event, Feature, Need, View};
+use crate::host_check;
+use crate::io::Input;
 use crate::model::action::ORPHAN_GRACE;
-use crate::model::egress::{EgressLayout, EgressRule, EgressRules, Relay};
-use crate::model::env::Env;
+use crate::model::egress::{Cluster, EgressRules, Finding};
+use crate::model::maps::SetOrRemove;
 
-/// Pods come and go all the time, and every agent hears of each write to a VipNode.
-const BETWEEN_COUNTS: Duration = Duration::from_secs(5);
-/// Multicast, broadcast and link-local addresses.
-const NEVER_OUTSIDE: [&str; 4] = ["224.0.0.0/3", "169.254.0.0/16", "ff00::/8", "fe80::/10"];
+/// A VXLAN identifier has 24 bits.
+const KEYS: std::ops::Range<u32> = 1..1 << 24;
 
 /// What lets the next agent carry on with no API.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Remembered {
     pub plans: Vec<VipAssignmentSpec>,
-    /// The pods' addresses that each selects.
+    /// The pods' addresses that each plan selects.
     pub members: BTreeMap<Address, BTreeSet<IpAddr>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<ClusterFacts>,
 }
 
 impl Remembered {
@@ -46,7 +58,7 @@ impl Remembered {
     }
 }
 
-/// Which kinds have to be watched.
+/// Which kinds have to be watched. The kinds in [`NETWORK_KINDS`] go with the pods.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Watches {
     pub pods: bool,
@@ -55,296 +67,259 @@ pub struct Watches {
 
 #[derive(Default)]
 pub struct Egress {
-    /// Absent until they have been listed or recalled.
-    plans: Option<BTreeMap<Address, VipAssignmentSpec>>,
+    specs: Specs,
+    /// The plans have been listed or recalled.
+    has_specs: bool,
     /// When each address is forgotten whose assignment someone has deleted.
     orphans: Timers<Address>,
     pods: Pods,
-    /// Some selection reads the labels of namespaces. It is stored because every turn of the
-    /// agent's loop asks.
-    needs_namespaces: bool,
-    /// Absent while it is not known which pods are selected. The last agent's rules then stay as
-    /// they are.
+    view: ClusterView,
+    exchange: Exchange,
+    reporter: Reporter,
+    /// The key for this node's end of the tunnel, unless the last agent had one.
+    new_key: u32,
+    /// The fingerprint of the last agent's rules, until they have been replaced.
+    installed: Option<u32>,
+    /// What has been worked out so far. The last agent's rules stay as they are until all of it is known.
     selected: Option<SelectedPods>,
-    selected_is_stale: bool,
-    is_dirty: bool,
+    cluster: Option<Arc<Cluster>>,
     rules: Option<Arc<EgressRules>>,
-    reports: Vec<EgressReport>,
-    next_count: Time,
+    stale: Stale,
+}
+
+/// What has to be worked out again.
+#[derive(Default)]
+struct Stale {
+    claims: BTreeSet<Address>,
+    selected: bool,
+    cluster: bool,
+    rules: bool,
 }
 
 impl Egress {
-    /// `is_same_boot`: the pods that were selected may still be there.
+    pub fn new(seed: u64) -> Self {
+        Self { new_key: fastrand::Rng::with_seed(seed).u32(KEYS), ..Self::default() }
+    }
+
+    /// After a reboot the selected pods start again with other addresses. They wait until the API has told which.
     pub fn recall(&mut self, remembered: Remembered, is_same_boot: bool) {
-        self.plans = Some(remembered.plans.into_iter().map(|spec| (spec.address, spec)).collect());
-        let members = if is_same_boot { remembered.members } else { BTreeMap::new() };
-        self.selected = Some(SelectedPods { members, ..SelectedPods::default() });
-        self.selections_changed();
+        self.has_specs = true;
+        self.stale.rules = true;
+        for spec in remembered.plans {
+            self.set_spec(spec.address, Some(spec));
+        }
+        self.view.recall(remembered.cluster);
+        self.selected = Some(if is_same_boot {
+            SelectedPods { members: remembered.members.into(), ..SelectedPods::default() }
+        } else {
+            SelectedPods { pending: remembered.members.into_keys().collect(), ..SelectedPods::default() }
+        });
     }
 
     pub fn remembered(&self) -> Remembered {
-        Remembered {
-            plans: self.plans.iter().flat_map(BTreeMap::values).cloned().collect(),
-            members: self
-                .selected
-                .as_ref()
-                .map(|selected| selected.members.clone())
-                .unwrap_or_default(),
+        let mut members = self.selected.as_ref().map(|selected| (*selected.members).clone()).unwrap_or_default();
+        // A second reboot must hold the same pods back as the first.
+        for address in self.selected.iter().flat_map(|selected| &selected.pending) {
+            members.entry(*address).or_default();
         }
+        Remembered { plans: self.specs.values().cloned().collect(), members, cluster: self.view.facts().cloned() }
     }
 
-    fn selections(&self) -> impl Iterator<Item = (&VipAssignmentSpec, &Selection)> {
-        self.plans
-            .iter()
-            .flat_map(BTreeMap::values)
-            .filter_map(|spec| Some((spec, spec.settings.egress.as_deref()?)))
-    }
-
-    fn needs_pods(&self) -> bool {
-        self.selections().next().is_some()
-    }
-
-    /// Returns the watches that the caller must run from now on. It must stop any other, and begin
-    /// a new one with a list.
+    /// Returns the watches that the caller must run from now on. The caller must stop any other, and begin a new one with
+    /// a list.
     ///
-    /// Pods and namespaces are forgotten only here, when their watch stops. If the last selection
-    /// goes and another comes between two calls, the watch keeps running, so it would not list them
-    /// again.
+    /// Objects are forgotten only here, when their watch stops. If the last selection goes and another comes between two
+    /// calls, the watch keeps running, so it would not list them again.
     pub fn choose_watches(&mut self) -> Watches {
-        let watches = Watches { pods: self.needs_pods(), namespaces: self.needs_namespaces };
+        let watches = Watches { pods: !self.specs.is_empty(), namespaces: self.pods.needs_namespaces() };
         self.pods.keep(watches.pods, watches.namespaces);
+        if !watches.pods {
+            self.view.forget_objects();
+        }
         watches
     }
 
+    /// The address's plan, or this node's part in it, has changed.
     pub fn mark_dirty(&mut self, address: Address) {
-        self.is_dirty |= self.plans.as_ref().is_some_and(|plans| plans.contains_key(&address));
+        if self.specs.contains_key(&address) {
+            self.stale.claims.insert(address);
+        }
     }
 
-    fn selections_changed(&mut self) {
-        self.selected_is_stale = true;
-        self.is_dirty = true;
-        let needs_namespaces = self
-            .selections()
-            .any(|(_, selection)| PodMatcher::new(selection).needs_namespace_labels);
-        self.needs_namespaces = needs_namespaces;
+    /// Returns whether the plan has changed.
+    fn set_spec(&mut self, address: Address, spec: Option<VipAssignmentSpec>) -> bool {
+        let old = self.specs.set(address, spec);
+        let new = self.specs.get(&address);
+        if old.as_ref() == new {
+            return false;
+        }
+        let [old, new] = [old.as_ref(), new].map(|spec| spec?.settings.egress.as_deref());
+        let selectors = [old, new].map(|selection| selection.map(|it| (&it.namespace_selector, &it.pod_selector)));
+        if selectors[0] != selectors[1] {
+            self.pods.set_selection(address, new);
+            self.stale.selected = true;
+            self.stale.cluster = true;
+            self.reporter.next_count = Time::ZERO;
+        }
+        self.stale.claims.insert(address);
+        true
     }
 
     /// Returns whether a plan has changed.
     pub fn observe_plans(&mut self, change: Change<VipAssignment>, now: Time) -> bool {
-        let mut changed = self.plans.is_none();
-        let plans = self.plans.get_or_insert_default();
-        let known: Vec<_> = plans.keys().map(|address| address.name()).collect();
-        for (name, assignment) in
-            change.by_key(|assignment| assignment.name().to_owned(), known.into_iter())
-        {
+        let mut is_changed = !std::mem::replace(&mut self.has_specs, true);
+        self.stale.selected |= is_changed;
+        let known = self.specs.keys().map(|address| address.name());
+        for (name, assignment) in change.by_key(|assignment| assignment.name().to_owned(), known) {
             let Some(address) = Address::from_name(&name) else { continue };
-            let Some(spec) =
-                assignment.map(|assignment| assignment.spec).filter(|spec| spec.address == address)
-            else {
-                // The operator puts back an assignment that is deleted in use. Its pods must not
-                // leave meanwhile.
-                if plans.contains_key(&address) {
+            let Some(spec) = assignment.map(|assignment| assignment.spec).filter(|spec| spec.address == address) else {
+                // The operator puts back an assignment that is deleted in use. Its pods must not leave meanwhile.
+                if self.specs.contains_key(&address) {
                     self.orphans.no_later_than(address, now + ORPHAN_GRACE);
                 }
                 continue;
             };
             self.orphans.cancel(&address);
-            changed |= if spec.freed || spec.settings.egress.is_none() {
-                plans.remove(&address).is_some()
-            } else {
-                plans.insert(address, spec.clone()) != Some(spec)
-            };
+            let selects = !spec.freed && spec.settings.egress.is_some();
+            is_changed |= self.set_spec(address, selects.then_some(spec));
         }
-        if changed {
-            self.next_count = Time::ZERO;
-            self.selections_changed();
-        }
-        changed
+        is_changed
     }
 
     pub fn observe_pods(&mut self, change: Change<Pod>) {
         self.pods.observe(change);
-        self.selected_is_stale = true;
-        self.is_dirty = true;
+        self.stale.selected = true;
+        self.stale.cluster = true;
     }
 
     pub fn observe_namespaces(&mut self, change: Change<Plain>) {
         self.pods.observe_namespaces(change);
-        self.selected_is_stale = true;
-        self.is_dirty = true;
+        self.stale.selected = true;
+    }
+
+    pub fn observe_networks(&mut self, kind: Kind, change: Change<Networks>) {
+        self.stale.cluster |= self.view.observe(kind, change);
+    }
+
+    fn observe_vip_node(&mut self, node: &str, object: Option<&VipNode>, view: &View) {
+        let tunnel = object.and_then(|object| object.spec.tunnel.as_ref());
+        // Other nodes go on using the key and the sources that the last agent has published.
+        let is_taken = node != view.node() || (tunnel.is_some() && self.view.tunnel(node).is_none());
+        if is_taken && self.view.set_tunnel(node, tunnel) {
+            self.stale.cluster = true;
+            self.exchange.ask_now();
+        }
+    }
+
+    fn has_own_rules(&self) -> bool {
+        self.specs.values().any(|spec| spec.own_egress().is_some())
+    }
+
+    /// Works out again whatever the rules depend on.
+    fn catch_up(&mut self, view: &View, needs: &mut Vec<Need>) {
+        for address in std::mem::take(&mut self.stale.claims) {
+            let spec = self.specs.get(&address).filter(|spec| spec.own_egress().is_some());
+            self.exchange.update_claim(address, spec, view);
+            self.stale.rules = true;
+        }
+        if std::mem::take(&mut self.stale.selected) {
+            let outdated = self.selected.take().map(|selected| SelectedPods { is_fresh: false, ..selected });
+            self.selected = self.pods.selected().or(outdated);
+            self.stale.rules = true;
+        }
+        if std::mem::take(&mut self.stale.cluster) && !self.specs.is_empty() {
+            if self.view.facts().is_some() {
+                self.view.update_own_tunnel(view.node(), view.env, self.pods.ips(), self.new_key);
+            }
+            let cluster = self.view.describe(view.node(), view.env).map(Arc::new);
+            if cluster != self.cluster {
+                self.cluster = cluster;
+                self.stale.rules = true;
+                needs.extend([Need::Save, Need::Report]);
+            }
+        }
     }
 
     /// Returns the rules if they have changed.
     fn update_rules(&mut self, view: &View) -> Option<Arc<EgressRules>> {
-        let env = view.env;
-        while let Some(address) = self.orphans.pop_due(env.now) {
-            self.plans.as_mut()?.remove(&address);
-            self.selections_changed();
-        }
-        if !std::mem::take(&mut self.is_dirty) {
+        let selected = if self.has_specs { self.selected.as_ref()? } else { return None };
+        let cluster = if self.has_own_rules() { self.cluster.clone()? } else { self.cluster.clone().unwrap_or_default() };
+        let inputs = rules::Inputs { specs: &self.specs, selected, cluster, tunnels: &self.view, exchange: &self.exchange };
+        let rules = rules::build(&inputs, self.rules.as_deref(), view);
+        // A disk that could not be written is behind the kernel, and its rules would let newer pods out.
+        let is_from_api = selected.is_fresh && (!self.specs.is_empty() || view.plans.is_listed());
+        if !is_from_api && self.installed.is_some_and(|installed| installed != rules.fingerprint) {
             return None;
         }
-        let mut ranked: Vec<_> = self
-            .plans
-            .as_ref()?
-            .values()
-            .filter_map(|spec| Some((spec, spec.settings.egress.as_deref()?)))
-            .collect();
-        ranked.sort_by_cached_key(|(spec, _)| spec.egress_rank());
-        if std::mem::take(&mut self.selected_is_stale) {
-            let selections: Vec<_> =
-                ranked.iter().map(|(spec, selection)| (spec.address, *selection)).collect();
-            let outdated =
-                self.selected.take().map(|selected| SelectedPods { is_fresh: false, ..selected });
-            self.selected = self.pods.selected(&selections).or(outdated);
-        }
-        let selected = self.selected.as_ref()?;
-        let mut rules = EgressRules::default();
-        for (spec, selection) in ranked.into_iter().filter(|(_, selection)| !selection.by_cilium) {
-            let address = spec.address;
-            let holding = view.standing(address).is_holding();
-            let connections = view.dataplane.connection_rules(address).cloned().unwrap_or_default();
-            rules
-                .members
-                .extend(selected.members.get(&address).map(|members| (address, members.clone())));
-            rules.pending.extend(selected.pending.get(&address));
-            rules.held.extend(holding.then_some(address));
-            rules.awaiting_copies.extend(connections.awaits_copies.then_some(address));
-            rules.layout.rules.push(EgressRule {
-                address,
-                tag: selection.tag,
-                destinations: selection.destinations.clone(),
-                excluded: selection.excluded_destinations.clone(),
-                ports: selection.ports.clone(),
-                source_ports: selection.source_ports.clone(),
-                relay: if selection.tag == 0 { None } else { relay(spec, env) },
-                is_named: spec.named().any(|named| named == view.node()),
-                gateway: view.dataplane.gateway_of(address),
-                chain: connections.chain,
-            });
-        }
-        if !rules.layout.rules.is_empty() {
-            rules.known.clone_from(&selected.known);
-            describe_cluster(&mut rules.layout, env);
-        }
+        self.installed = None;
         (self.rules.as_deref() != Some(&rules)).then(|| self.rules.insert(rules.into()).clone())
-    }
-
-    /// Returns the report, once the pods have been read. `kernel_error` says why the kernel refuses
-    /// the rules.
-    fn count(&self, kernel_error: Option<&String>) -> Option<Vec<EgressReport>> {
-        let selected = self.selected.as_ref().filter(|selected| selected.is_fresh)?;
-        let report = |(spec, _): (&VipAssignmentSpec, _)| {
-            let address = spec.address;
-            let rules = self.rules.as_ref();
-            let rule =
-                rules.and_then(|all| all.layout.rules.iter().find(|rule| rule.address == address));
-            let pods = selected.counts.get(&address).copied().unwrap_or_default();
-            let error = match (rule, kernel_error) {
-                (Some(_), Some(error)) => Some(format!(
-                    "the kernel refuses the rules for egress ({error}), so pods leave with the node's address: load the modules that docs/install.md lists"
-                )),
-                (Some(EgressRule { relay: None, tag: 1.., .. }), _)
-                    if pods > 0 && rules.is_some_and(|all| !all.held.contains(&address)) =>
-                {
-                    Some(format!(
-                        "the selected pods' traffic is dropped, because the node has no {} address on the holder's link: give it one, or run the pods elsewhere",
-                        address.family()
-                    ))
-                }
-                _ => None,
-            };
-            EgressReport {
-                address,
-                pods,
-                overridden_by: selected.overridden_by.get(&address).copied(),
-                error,
-            }
-        };
-        Some(self.selections().map(report).take(LIMIT).collect())
     }
 }
 
 impl Feature for Egress {
-    fn on_change(&mut self, event: Event, _: &View, _: &mut Vec<Need>) {
+    fn on_change(&mut self, event: Event, view: &View, needs: &mut Vec<Need>) {
         match event {
             Event::Address(address) => self.mark_dirty(address),
-            Event::Network => self.is_dirty |= self.needs_pods(),
-            Event::VipNode(..) | Event::Input(_) => {}
+            Event::Network => self.stale.cluster = true,
+            Event::VipNode(node, object) => self.observe_vip_node(node, object, view),
+            Event::Input(Input::Tunnel(bytes)) => {
+                self.stale.rules |= self.exchange.receive(bytes, &self.specs, &self.view, view, needs);
+            }
+            Event::Input(Input::Egress(finding)) => match finding {
+                Finding::Installed(fingerprint) => self.installed = Some(*fingerprint),
+                Finding::Applied(result) => self.reporter.kernel_error = result.clone().err(),
+                Finding::Tried(passed) => self.reporter.set_trials(passed),
+            },
+            Event::Input(_) => {}
         }
     }
 
     fn poll(&mut self, view: &View, needs: &mut Vec<Need>) {
+        while let Some(address) = self.orphans.pop_due(view.env.now) {
+            self.set_spec(address, None);
+        }
+        self.catch_up(view, needs);
+        self.exchange.tell(&self.view, view, needs);
+        let selected = self.selected.as_ref();
+        let is_used = |address| selected.is_some_and(|it| it.members.contains_key(&address) || it.pending.contains(&address));
+        self.stale.rules |= self.exchange.ask(&self.specs, is_used, &self.view, view, needs);
+        let old = self.rules.clone();
+        if !std::mem::take(&mut self.stale.rules) {
+            return;
+        }
+        needs.push(Need::Report);
         let Some(rules) = self.update_rules(view) else { return };
-        if !rules.layout.rules.is_empty() {
+        if old.as_ref().map_or(0, |old| old.fingerprint) != rules.fingerprint {
             needs.push(Need::Save);
         }
-        needs.extend([Need::Egress(rules), Need::Report]);
+        // A pod that is the first here to use an address must not depend on a plan that may be out of date.
+        if rules.is_in_use() && old.is_none_or(|old| !old.is_in_use() || old.remotes.len() < rules.remotes.len()) {
+            self.exchange.ask_now();
+        }
+        needs.push(Need::Egress(rules));
     }
 
     fn poll_timeout(&self) -> Option<Time> {
-        self.orphans.next()
+        self.orphans.next().into_iter().chain(self.exchange.poll_timeout()).min()
     }
 
     fn report(&mut self, view: &View, stored: Option<&VipNodeSpec>, report: &mut VipNodeSpec) {
-        if let Some(new) = self.count(view.dataplane.errors().egress.as_ref()) {
-            let is_only_a_count = |(old, new): (&EgressReport, &EgressReport)| {
-                *old == EgressReport { pods: old.pods, ..new.clone() }
-            };
-            let can_wait = new.len() == self.reports.len()
-                && self.reports.iter().zip(&new).all(is_only_a_count)
-                && view.env.now < self.next_count;
-            if new != self.reports && !can_wait {
-                self.reports = new;
-                self.next_count = view.env.now + BETWEEN_COUNTS;
-            }
+        if let (Some(selected @ SelectedPods { is_fresh: true, .. }), Some(rules)) = (&self.selected, &self.rules)
+            && (self.cluster.is_some() || !self.has_own_rules())
+        {
+            let holders = &self.exchange.holders;
+            self.reporter.update(&report::Facts { specs: &self.specs, selected, rules, cluster: &self.view, holders }, view);
         } else if let Some(stored) = stored {
-            // What has been reported, perhaps by the last agent, stands until the pods have been
-            // read.
-            self.reports.clone_from(&stored.egress);
+            // What has been reported, perhaps by the last agent, stands until the pods have been read.
+            self.reporter.reports.clone_from(&stored.egress);
         }
-        report.egress.clone_from(&self.reports);
+        report.egress.clone_from(&self.reporter.reports);
+        if self.has_own_rules() || !self.has_specs {
+            report.tunnel = self.view.tunnel(view.node()).cloned();
+            for family in Family::ALL.into_iter().filter(|family| self.reporter.drops_all(*family)) {
+                report.findings.insert(0, host_check::dropped_egress(view.settings, family));
+                report.findings.truncate(holdfast_crds::report::LIMIT);
+            }
+        }
     }
 }
-
-/// With BGP nobody answers ARP for the address, so the plan has to say which node has it.
-fn relay(spec: &VipAssignmentSpec, env: &Env) -> Option<Relay> {
-    let (link, next_hop) = if spec.settings.announce().is_layer2() {
-        (
-            env.network.serving_link(spec.address, spec.settings.interface.as_deref())?,
-            spec.address.0,
-        )
-    } else {
-        connections::hop_to(spec, spec.holder.as_ref()?, env).map(|hop| (hop.link, hop.ip))?
-    };
-    Some(Relay {
-        link,
-        next_hop,
-        source: env.source(link, next_hop).filter(|ip| !is_link_local(*ip))?,
-    })
-}
-
-fn describe_cluster(layout: &mut EgressLayout, env: &Env) {
-    layout.node_ips = env.peer_nodes.addresses();
-    layout.node_macs = env.peer_nodes.all_links().flat_map(|link| link.macs()).collect();
-    layout.outward = env.outward_links();
-    layout.uplinks = &layout.outward - &env.network.tunnels;
-    let to_pods = env
-        .network
-        .remote_routes
-        .iter()
-        .filter(|route| route.via.is_none_or(|via| layout.node_ips.contains(&via)));
-    let hosts = layout
-        .node_ips
-        .iter()
-        .copied()
-        .chain(env.api_servers.iter().map(|server| server.ip()))
-        .map(IpNet::from);
-    let inside = hosts
-        .chain(to_pods.map(|route| route.to))
-        .chain(NEVER_OUTSIDE.iter().filter_map(|net| net.parse().ok()));
-    layout.inside = IpNet::aggregate(&inside.collect());
-}
-
-#[cfg(test)]
-mod tests;

@@ -37,7 +37,7 @@ impl<F: Feature> Bench<F> {
 
     fn with<T>(&mut self, call: impl FnOnce(&mut F, &View) -> T) -> T {
         let Self { feature, env, plans, ownership, dataplane } = self;
-        call(feature, &View { plans, env, ownership, dataplane })
+        call(feature, &View { plans, env, ownership, dataplane, settings: &Default::default() })
     }
 
     /// Gives the address a plan with these fields, or with `null` none, and says whether this node

@@ -19,6 +19,7 @@ use crate::model::connections::ConnectionRules;
 use crate::model::egress::EgressRules;
 use crate::model::env::Env;
 use crate::model::network::LinkId;
+use crate::model::settings::HostSettings;
 use crate::ownership::Ownership;
 use crate::plans::Plans;
 
@@ -27,6 +28,7 @@ pub struct View<'a> {
     pub env: &'a Env,
     pub ownership: &'a Ownership,
     pub dataplane: &'a Dataplane,
+    pub settings: &'a HostSettings,
 }
 
 impl View<'_> {

@@ -15,8 +15,9 @@ use super::alarm::Alarm;
 use super::api_check::{Access, Checks};
 use super::bgp::Speaker;
 use super::conntrack;
-use super::conntrack::cleaner::FlowCleaner;
 use super::dhcp::DhcpSockets;
+use super::egress::EgressThread;
+use super::egress::messages::Messages;
 use super::firewall::Firewall;
 use super::kernel::{Kernel, exports, policy_routes, vlans};
 use super::sysctl;
@@ -51,7 +52,8 @@ pub struct Host {
     pub clock: Clock,
     pub tracker: TrackerThread,
     alarm: Alarm,
-    cleaner: FlowCleaner,
+    egress: EgressThread,
+    messages: Messages,
     kernel: Kernel,
     firewall: Firewall,
     wire: Wire,
@@ -90,7 +92,8 @@ impl Host {
             clock,
             tracker: TrackerThread::default(),
             alarm: Alarm::new().context("cannot make a timer")?,
-            cleaner: FlowCleaner::default(),
+            egress: EgressThread::default(),
+            messages: Messages::default(),
             kernel,
             firewall,
             wire,
@@ -140,6 +143,8 @@ impl Host {
             Some((address, reply)) = self.upnp.next() => core.handle(self.clock.now(), Input::Upnp(address, reply)),
             status = self.tracker.changed() => core.handle(self.clock.now(), Input::Tracker(status.into())),
             Some((server, check, verdict)) = self.checks.next() => core.handle(self.clock.now(), Input::Checked(server, check, verdict)),
+            finding = self.egress.next() => core.handle(self.clock.now(), Input::Egress(finding?)),
+            Ok(message) = self.messages.next() => core.handle(self.clock.now(), Input::Tunnel(message)),
             changed = self.kernel.changed() => {
                 changed?;
                 self.refresh_soon();
@@ -211,6 +216,10 @@ impl Host {
                     }
                 }
                 Output::Upnp(address, request) => self.upnp.send(address, request),
+                Output::Tunnel(to, message) => {
+                    // A message that cannot be sent counts as one that was lost.
+                    let _ = self.messages.send(to, &message);
+                }
                 Output::Exit(reason) => anyhow::bail!(reason),
             }
         }
@@ -283,20 +292,10 @@ impl Host {
             }
             Command::SetOutward(links) => self.firewall.connections.set_outward(links),
             Command::ReadNetwork => self.refresh(core).await,
-            Command::FollowRoutes(follows) => self.kernel.follows_routes = follows,
             Command::SetEgress(rules) => {
-                self.firewall.egress.set(rules);
-                // A failure has been logged, and is tried again later.
-                let _ = self.commit_firewall();
-            }
-            Command::ClearStuckFlows(rules) => self.cleaner.clear_for(rules),
-            Command::SetRelays(rules) => {
-                let is_local = |ip| self.kernel.spot(Address(ip)).is_some();
-                let result =
-                    policy_routes::set_relays(&self.kernel.handle, &rules.layout.rules, is_local)
-                        .await;
-                self.failures
-                    .note("cannot route pods' traffic to the holder of an egress address", result);
+                self.firewall.set_carries_egress(rules.is_in_use());
+                self.failures.note("cannot listen in the tunnel", self.messages.listen(rules.is_in_use()));
+                self.failures.note("cannot start the thread for egress", self.egress.set(rules));
             }
             Command::RetryRules => self.firewall.retry_lost_features(),
             Command::TakeOverRules => self.firewall.paused = false,
@@ -397,6 +396,7 @@ impl Host {
         self.next_refresh = result.is_err().then(|| self.refreshed + INSPECT_EVERY);
         if let Some(lost) = self.failures.note("cannot read the node's network", result) {
             self.note_held_addresses();
+            self.egress.network_has_changed();
             for address in lost {
                 core.handle(self.refreshed, Input::Vanished(address));
             }

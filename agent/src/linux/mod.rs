@@ -5,6 +5,7 @@ pub mod api_check;
 mod bgp;
 pub mod conntrack;
 pub mod dhcp;
+pub mod egress;
 pub mod firewall;
 pub mod host;
 pub mod kernel;

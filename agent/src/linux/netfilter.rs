@@ -4,6 +4,9 @@ use std::io::{self, Read};
 use std::time::Duration;
 
 use holdfast_crds::Family;
+use netlink_packet_netfilter::nftables::{
+    DataAttribute, ListAttribute, NfTablesMessage, SetElementAttribute, SetElementList,
+};
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner};
 use nix::sys::socket::{setsockopt, sockopt};
@@ -76,6 +79,27 @@ impl Reply<'_> {
             .filter(|attribute| attribute.kind() == NFTA_SET_ELEM_LIST_ELEMENTS)
             .map(|list| NlasIterator::new(list.value()).map_while(Result::ok).count())
             .sum()
+    }
+
+    /// The keys in one part of a small set's dump.
+    pub fn set_keys(&self) -> Vec<Vec<u8>> {
+        let Some(NetfilterMessageInner::NfTables(NfTablesMessage::NewSetElement(message))) =
+            self.content()
+        else {
+            return Vec::new();
+        };
+        let mut keys = Vec::new();
+        for attribute in message.attributes {
+            let SetElementList::Elements(elements) = attribute else { continue };
+            for element in elements {
+                if let ListAttribute::Element(parts) = element
+                    && let Some(SetElementAttribute::Key(DataAttribute::Value(key))) = parts.first()
+                {
+                    keys.push(key.clone());
+                }
+            }
+        }
+        keys
     }
 
     pub fn content(&self) -> Option<NetfilterMessageInner> {
@@ -201,9 +225,7 @@ pub fn open(netfilter: &mut Option<Netfilter>) -> io::Result<&mut Netfilter> {
 
 #[cfg(test)]
 mod tests {
-    use netlink_packet_netfilter::nftables::{
-        ListAttribute, NfTablesMessage, SetElementList, SetElementMessage,
-    };
+    use netlink_packet_netfilter::nftables::SetElementMessage;
 
     use super::*;
 

@@ -24,9 +24,18 @@ pub fn answers_arp_for_loopback(link: &str) -> bool {
     ["arp_ignore", "arp_filter"].into_iter().all(|setting| in_effect(link, setting) == Some(0))
 }
 
+/// The `rp_filter` in effect on a link: 0 is off, 1 is strict and 2 is loose.
+pub fn rp_filter(link: &str) -> u8 {
+    in_effect(link, "rp_filter").unwrap_or_default()
+}
+
+pub fn has_link(link: &str) -> bool {
+    in_effect(link, "rp_filter").is_some()
+}
+
 pub fn of_link(link: &str) -> LinkSettings {
     LinkSettings {
-        rp_filter: in_effect(link, "rp_filter").unwrap_or_default(),
+        rp_filter: rp_filter(link),
         answers_all_arp: answers_arp_for_loopback(link),
     }
 }

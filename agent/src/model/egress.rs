@@ -1,126 +1,193 @@
-//! What the firewall does to send pods' traffic out with an address.
+//! What the kernel must do to send pods' traffic out with an address.
 //!
-//! A node that does not have the address gives a pod's packet its own address as the source, and
-//! sends it to the MAC that answers for the address. So the packet follows the address by ARP
-//! alone, and passes any reverse-path filter. The time to live tells the holder which of its
-//! addresses is meant, and the holder translates the source a second time.
+//! The holder gives its own pods' packets the address at once. Any other node gives them its source for the tunnel, and
+//! routes them into that. The inner frame's destination MAC names the address, and the holder translates the source a
+//! second time. docs/internals.md has the whole way.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 
-use holdfast_crds::{Address, Mac, Port};
+use holdfast_crds::egress::Tunnel;
+use holdfast_crds::{Address, Family, Mac, Port, names};
 use ipnet::IpNet;
 
-use super::connections::DrainChain;
-use super::network::LinkId;
+/// A packet for the tunnel has this bit in its mark, and the number of its way in the bits below. It has them only while
+/// it is routed, so that no other program's rules meet them.
+pub const MARK_BIT: u32 = 0x1000;
+pub const MARK_MASK: u32 = 0x1fff;
+pub const REPLY_MARK: u32 = MARK_BIT;
+/// Cilium's marks for IPsec begin above this number.
+pub const LAST_WAY: u32 = 0xcff;
 
-/// The rules, and what changes without them.
+/// Every frame in the tunnel has a multicast destination. The kernel forwards no such frame unless a rule has taken it,
+/// so a node whose rules were flushed drops them.
+pub const REPLY_MAC: Mac = Mac([3, 0, 0, 0, 0, 0]);
+
+/// The source MAC of the frames with which a node tries its own firewall.
+pub const TRIAL_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
+
+/// The destination MAC of the frames that are to leave with an address.
+pub fn mac_of(address: Address) -> Mac {
+    let [a, b, c, d, e, ..] = names::stable_hash(&address.name()).to_le_bytes();
+    Mac([3, a, b, c, d, e])
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct EgressRules {
     pub layout: EgressLayout,
-    /// The pods' addresses that each outlet selects.
-    pub members: BTreeMap<Address, BTreeSet<IpAddr>>,
+    /// The pods' addresses that each egress address selects.
+    pub members: Arc<BTreeMap<Address, BTreeSet<IpAddr>>>,
     /// The addresses of all of the node's pods of which it is known who selects them.
-    pub known: BTreeSet<IpAddr>,
-    /// The outlets that may select a pod which is not among those yet.
+    pub known: Arc<BTreeSet<IpAddr>>,
+    /// The egress addresses that may select a pod which is not among those yet.
     pub pending: BTreeSet<Address>,
-    /// The outlets whose addresses this node has.
-    pub held: BTreeSet<Address>,
-    /// Those for which copies of connections may still be on their way into the kernel.
-    pub awaiting_copies: BTreeSet<Address>,
+    /// The node at the end of each way.
+    pub remotes: BTreeMap<Way, Remote>,
+    /// Stands for the pods and the traffic that are selected. The kernel keeps it, so that the next agent can tell
+    /// whether the disk is behind.
+    pub fingerprint: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct EgressLayout {
-    /// The first that fits a packet gets it.
+    /// The first rule that fits a packet gets it.
     pub rules: Vec<EgressRule>,
-    /// The networks of the cluster that are reached by an uplink: nodes, and pods behind them.
+    pub cluster: Arc<Cluster>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Cluster {
+    /// The destinations that are never touched unless an entry lists them: pods, nodes, and what stays on a link.
     pub inside: Vec<IpNet>,
+    pub pod_networks: Vec<IpNet>,
+    /// This node's own addresses, and those of the others.
+    pub own_ips: BTreeSet<IpAddr>,
     pub node_ips: BTreeSet<IpAddr>,
-    pub node_macs: BTreeSet<Mac>,
-    /// The links that lead to other machines.
-    pub outward: BTreeSet<LinkId>,
-    /// Those of them that are no tunnels.
-    pub uplinks: BTreeSet<LinkId>,
+    /// The addresses of the nodes whose agents have no tunnel.
+    pub without_tunnel: BTreeSet<IpAddr>,
+    /// This node's end of the tunnel.
+    pub tunnel: Option<Tunnel>,
+    pub mtu: u16,
+    /// The node behind each source in the tunnel.
+    pub senders: BTreeMap<IpAddr, Remote>,
+}
+
+/// Another node's end of the tunnel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    pub address: IpAddr,
+    pub key: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct EgressRule {
     pub address: Address,
-    /// With 0, nothing is relayed.
-    pub tag: u8,
+    pub traffic: Arc<Traffic>,
+    /// This node is in the address's plan, so it translates what other nodes send for it.
+    pub is_served: bool,
+    /// The place of the pool's gateway in the list of gateways.
+    pub gateway: Option<usize>,
+    /// Copies of connections may still be on their way into the kernel.
+    pub awaits_copies: bool,
+    pub exit: Exit,
+    /// The ways to the former holders that still serve their connections.
+    pub draining: Vec<Way>,
+}
+
+/// The packets that an address takes from the pods that it selects.
+#[derive(Clone, Debug, Default, PartialEq, Hash)]
+pub struct Traffic {
     pub destinations: Vec<IpNet>,
+    /// The destinations that lie within the cluster. They count because the entry lists them.
+    pub listed_inside: Vec<IpNet>,
     pub excluded: Vec<IpNet>,
     pub ports: Vec<Port>,
     pub source_ports: Vec<Port>,
-    /// Absent if this node has no way to the holder.
-    pub relay: Option<Relay>,
-    /// This node is in the address's plan.
-    pub is_named: bool,
-    /// The place of the pool's gateway in the list of gateways.
-    pub gateway: Option<usize>,
-    pub chain: Option<DrainChain>,
 }
 
-/// The way to an address's holder.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Relay {
-    pub link: LinkId,
-    pub next_hop: IpAddr,
-    /// This node's own address on the link.
-    pub source: IpAddr,
+/// Where the new connections of this node's pods go.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Exit {
+    /// They are dropped, because there is no way to the holder.
+    Closed,
+    Direct { port_range: u8 },
+    Tunnel(Way),
 }
 
-/// A tracked flow that is not TCP.
-#[derive(Clone, Copy, Debug)]
-pub struct Datagrams {
-    pub client: IpAddr,
-    pub destination: IpAddr,
-    /// The client's and the destination's. Absent for a protocol that has no ports.
-    pub ports: Option<(Port, Port)>,
-    /// The source with which they leave this node.
-    pub source: IpAddr,
+/// One route into the tunnel. It carries the connections of one address that have their source ports in one range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Way {
+    /// The way for replies has the number 0.
+    pub number: u32,
+    pub address: Address,
+    pub port_range: u8,
 }
 
-impl EgressRule {
-    fn covers(&self, flow: &Datagrams) -> bool {
-        let has = |nets: &[IpNet]| nets.iter().any(|net| net.contains(&flow.destination));
-        let allows = |ports: &[Port], port: Option<Port>| {
-            ports.is_empty() || port.is_some_and(|port| ports.contains(&port))
-        };
-        let (from, to) = flow.ports.unzip();
-        has(&self.destinations)
-            && !has(&self.excluded)
-            && allows(&self.ports, to)
-            && allows(&self.source_ports, from)
+/// The low bits of a way's next hop have its range of ports.
+pub const PORT_RANGE_BITS: u8 = 0x0f;
+
+fn next_hop(family: Family, bits: u32) -> IpAddr {
+    match family {
+        Family::IPv4 => Ipv4Addr::from_bits(0xf000_0000 | bits).into(),
+        Family::IPv6 => Ipv6Addr::from_bits(0xfe80 << 112 | u128::from(bits)).into(),
+    }
+}
+
+/// The made-up neighbour that stands for [`REPLY_MAC`].
+pub fn reply_hop(family: Family) -> IpAddr {
+    next_hop(family, 1)
+}
+
+impl Way {
+    pub fn mark(self) -> u32 {
+        MARK_BIT | self.number
+    }
+
+    /// The made-up neighbour that stands for the address's MAC. It differs from that of any earlier way with the same
+    /// number, so the rules can tell when a route is out of date.
+    pub fn next_hop(self) -> IpAddr {
+        let [.., a, b] = mac_of(self.address).0;
+        let salt = u32::from(u16::from_be_bytes([a, b]) >> 5);
+        next_hop(self.address.family(), salt << 16 | self.number << 4 | u32::from(self.port_range))
+    }
+}
+
+impl Cluster {
+    /// The source that this node's pods have in the tunnel.
+    pub fn source(&self, family: Family) -> Option<IpAddr> {
+        Some(self.tunnel.as_ref()?.sources.iter().find(|source| source.family() == family)?.0)
     }
 }
 
 impl EgressRules {
-    /// Whether the flow has another source than the rules would give it now. They drop such a flow
-    /// for as long as the kernel remembers it, and each of its packets renews that memory.
-    pub fn is_stuck(&self, flow: &Datagrams) -> bool {
-        let layout = &self.layout;
-        let is_ours = layout.rules.iter().any(|rule| rule.address.0 == flow.source)
-            && flow.client != flow.source;
-        if layout.node_ips.contains(&flow.client) {
-            return is_ours && !self.held.contains(&Address(flow.source));
-        }
-        let selects = |rule: &&EgressRule| {
-            self.members.get(&rule.address).is_some_and(|members| members.contains(&flow.client))
-        };
-        match layout.rules.iter().filter(selects).find(|rule| rule.covers(flow)) {
-            // Such a flow may be one to another pod, and its replies may depend on the entry.
-            Some(_) if flow.client == flow.source && !self.is_surely_outside(flow.destination) => {
-                false
-            }
-            Some(rule) if self.held.contains(&rule.address) => flow.source != rule.address.0,
-            Some(rule) => rule.relay.is_none_or(|relay| flow.source != relay.source),
-            None => is_ours,
-        }
+    pub fn is_in_use(&self) -> bool {
+        !self.layout.rules.is_empty()
     }
 
-    fn is_surely_outside(&self, ip: IpAddr) -> bool {
-        !self.known.contains(&ip) && !self.layout.inside.iter().any(|net| net.contains(&ip))
+    pub fn uses(&self, family: Family) -> bool {
+        self.layout.rules.iter().any(|rule| rule.address.family() == family)
     }
+
+    /// The rules that select each pod, in their order.
+    pub fn by_pod(&self) -> BTreeMap<IpAddr, Vec<&EgressRule>> {
+        let mut by_pod = BTreeMap::<_, Vec<_>>::new();
+        for rule in &self.layout.rules {
+            for pod in self.members.get(&rule.address).into_iter().flatten() {
+                by_pod.entry(*pod).or_default().push(rule);
+            }
+        }
+        by_pod
+    }
+}
+
+/// What the thread that writes the rules has found.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Finding {
+    /// The last agent has left rules with this fingerprint.
+    Installed(u32),
+    /// The kernel has taken the rules, or has refused them for this reason.
+    Applied(Result<(), String>),
+    /// The node has tried its own firewall. For each address, the packet has passed or not.
+    Tried(BTreeMap<Address, bool>),
 }

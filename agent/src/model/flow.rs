@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use holdfast_crds::Address;
+use holdfast_crds::{Address, Port};
 use ipnet::IpNet;
 use rangemap::RangeInclusiveSet;
 use serde::{Deserialize, Serialize};
@@ -50,9 +50,31 @@ pub enum Replacing {
     Transit,
 }
 
-/// The addresses of this node and of its pods.
+/// A flow of any protocol. `destination` and `source` are what they are after this node's
+/// translations.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AnyFlow {
+    pub client: IpAddr,
+    pub destination: IpAddr,
+    pub source: IpAddr,
+    /// The destination has been translated.
+    pub is_redirected: bool,
+    pub ports: Option<Ports>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ports {
+    pub client: Port,
+    pub destination: Port,
+    pub source: u16,
+}
+
+/// A set of addresses of both families.
 #[derive(Debug, Default)]
-pub struct LocalNetworks(RangeInclusiveSet<IpNumber>);
+pub struct IpRanges(RangeInclusiveSet<IpNumber>);
+
+/// The addresses of this node and of its pods.
+pub type LocalNetworks = IpRanges;
 
 /// An IPv6 address, or an IPv4 address that is mapped into IPv6.
 type IpNumber = u128;
@@ -64,7 +86,22 @@ fn number(ip: IpAddr) -> IpNumber {
     }
 }
 
-impl LocalNetworks {
+impl FromIterator<IpNet> for IpRanges {
+    fn from_iter<I: IntoIterator<Item = IpNet>>(networks: I) -> Self {
+        let mut ranges = Self::default();
+        for net in networks {
+            ranges.insert(net);
+        }
+        ranges
+    }
+}
+
+impl IpRanges {
+    /// Whether it has every address of the network.
+    pub fn covers(&self, net: IpNet) -> bool {
+        self.0.get(&number(net.network())).is_some_and(|range| *range.end() >= number(net.broadcast()))
+    }
+
     pub fn insert(&mut self, net: IpNet) {
         self.0.insert(number(net.network())..=number(net.broadcast()));
     }

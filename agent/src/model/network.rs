@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use holdfast_crds::pool::Attach;
 use holdfast_crds::{Address, Link};
-use ipnet::IpNet;
 
 /// The kernel's index of a link.
 pub type LinkId = u32;
@@ -42,18 +41,9 @@ pub struct Network {
     pub has_ipvs: bool,
     /// The tunnels that are up, such as those of an overlay for pods.
     pub tunnels: BTreeSet<LinkId>,
-    /// The main table's routes through a router or a tunnel, apart from default routes. They are
-    /// read only while an address selects pods.
-    pub remote_routes: Vec<RemoteRoute>,
+    pub mtus: BTreeMap<LinkId, u32>,
     /// Holdfast's addresses that the kernel lists first in their family on their link.
     pub first_on_link: BTreeSet<Address>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct RemoteRoute {
-    pub to: IpNet,
-    /// Absent for a tunnel.
-    pub via: Option<IpAddr>,
 }
 
 impl Network {

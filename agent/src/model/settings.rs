@@ -20,7 +20,7 @@ pub struct HostSettings {
     pub strict_ipv6_paths: bool,
     /// The chains that would drop other nodes' egress traffic. They are looked for only while an
     /// address selects pods.
-    pub relay_drops: Vec<ForwardDrop>,
+    pub egress_drops: Vec<ForwardDrop>,
 }
 
 /// What the kernel has refused, and why.
@@ -31,7 +31,6 @@ pub struct KernelErrors {
     pub arp_filter: Option<String>,
     /// The error for the rules that keep connections.
     pub connections: Option<String>,
-    pub egress: Option<String>,
     /// The error for the routes that a routing daemon exports.
     pub exports: Option<String>,
     /// The errors by the names of the VLANs' links.
@@ -59,4 +58,4 @@ pub struct ForwardDrop {
 /// through.
 pub const FORWARD_COMMENT: &str = "holdfast-forward";
 /// The same for the traffic that other nodes send to an egress address.
-pub const RELAY_COMMENT: &str = "holdfast-egress";
+pub const EGRESS_COMMENT: &str = "holdfast-egress";

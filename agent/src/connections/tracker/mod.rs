@@ -91,7 +91,7 @@ impl Tracker {
             // This node has sent one of its pods' egress connections to the last holder. Its two
             // translations become one.
             Input::Found(copy, ours) => self.out.push_front(Command::Install(
-                vec![Flow { client: ours.client, ..copy }],
+                vec![Flow { client: ours.client, front: ours.front, ..copy }],
                 Replacing::OldEntry,
             )),
             Input::Channel(node, event) => {

@@ -7,7 +7,8 @@ mod tests;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use holdfast_cluster::call::{Call, Reply};
+use holdfast_cluster::networks::Networks;
+use holdfast_cluster::call::{Call, Kind, Reply};
 use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::metric::{Metric, service_labels};
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
@@ -47,6 +48,8 @@ pub enum ApiInput {
     /// This node's pods.
     Pods(Change<Pod>),
     Namespaces(Change<Plain>),
+    /// The objects of a kind that lists pod networks.
+    Networks(Kind, Change<Networks>),
     VipNodes(Change<VipNode>),
     /// This machine's own Node.
     Node(Change<Plain>),
@@ -211,6 +214,7 @@ impl Agent {
             }
             ApiInput::Pods(change) => self.features.egress.observe_pods(change),
             ApiInput::Namespaces(change) => self.features.egress.observe_namespaces(change),
+            ApiInput::Networks(kind, change) => self.features.egress.observe_networks(kind, change),
             ApiInput::VipNodes(change) => self.observe_vip_nodes(change),
             ApiInput::Node(change) => {
                 self.reports.observe_node(change, now);
@@ -563,7 +567,6 @@ impl Core for Agent {
                 // A first DHCP query needs its VLAN's link.
                 None if self.update_vlans() => {}
                 None if self.poll_features() => {}
-                None if self.node.dataplane_mut().update_egress() => {}
                 None if self.front.share_sessions(&mut self.node) => {}
                 None => return None,
             }

@@ -14,8 +14,7 @@ use netlink_packet_netfilter::conntrack::{
 use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NESTED, NLM_F_CREATE, NLM_F_EXCL};
 
 use crate::linux::netfilter::{Message, Reply, protocol_family};
-use crate::model::egress::Datagrams;
-use crate::model::flow::{Endpoint, Entry, Flow, Phase};
+use crate::model::flow::{AnyFlow, Endpoint, Entry, Flow, Phase, Ports};
 
 // From `linux/netfilter/nfnetlink_conntrack.h` and `nf_conntrack_tcp.h`. The library does not have
 // these.
@@ -140,43 +139,41 @@ pub fn get(from: Endpoint, to: Endpoint) -> Message {
     Message::new(family(from.ip), 0, ConntrackMessage::Get(vec![CtaTupleOrig(tuple(from, to))]))
 }
 
-/// A flow that is not TCP and whose destination is not translated, with the message that deletes
-/// it.
-pub fn read_datagrams(reply: &Reply) -> Option<(Datagrams, Message)> {
+fn read_ports(fields: &[ProtoTuple]) -> Option<(Port, Port)> {
+    let [ProtoTuple::Protocol(protocol), ProtoTuple::SourcePort(from), ProtoTuple::DestinationPort(to)] =
+        *fields
+    else {
+        return None;
+    };
+    let protocol = match protocol {
+        Protocol::Tcp => holdfast_crds::Protocol::Tcp,
+        Protocol::Udp => holdfast_crds::Protocol::Udp,
+        Protocol::Sctp => holdfast_crds::Protocol::Sctp,
+        _ => return None,
+    };
+    Some((Port { port: from, protocol }, Port { port: to, protocol }))
+}
+
+/// The message that deletes the flow, if `must_go` picks it.
+pub fn deletion_if(reply: &Reply, must_go: impl Fn(&AnyFlow) -> bool) -> Option<Message> {
     let Conntrack(ConntrackMessage::New(attributes)) = reply.content()? else { return None };
     let [CtaTupleOrig(original), CtaTupleReply(reply), ..] = &attributes[..] else { return None };
-    let ([Tuple::Ip(ips), Tuple::Proto(ports)], [Tuple::Ip(reply_ips), ..]) =
-        (&original[..], &reply[..])
-    else {
-        return None;
+    let read = |tuple: &[Tuple]| {
+        let [Tuple::Ip(ips), Tuple::Proto(ports), ..] = tuple else { return None };
+        let [IPTuple::SourceAddress(from), IPTuple::DestinationAddress(to)] = ips[..] else {
+            return None;
+        };
+        Some((from, to, read_ports(ports)))
     };
-    let [IPTuple::SourceAddress(client), IPTuple::DestinationAddress(destination)] = ips[..] else {
-        return None;
-    };
-    let [IPTuple::SourceAddress(backend), IPTuple::DestinationAddress(source)] = reply_ips[..]
-    else {
-        return None;
-    };
-    let ports = match ports[..] {
-        [ProtoTuple::Protocol(Protocol::Tcp), ..] => return None,
-        [
-            ProtoTuple::Protocol(protocol @ (Protocol::Udp | Protocol::Sctp)),
-            ProtoTuple::SourcePort(from),
-            ProtoTuple::DestinationPort(to),
-        ] => {
-            let protocol = if protocol == Protocol::Udp {
-                holdfast_crds::Protocol::Udp
-            } else {
-                holdfast_crds::Protocol::Sctp
-            };
-            Some((Port { port: from, protocol }, Port { port: to, protocol }))
-        }
-        _ => None,
-    };
-    let deletion = Message::new(
-        family(client),
-        0,
-        ConntrackMessage::Delete(vec![CtaTupleOrig(original.clone())]),
-    );
-    (backend == destination).then_some((Datagrams { client, destination, ports, source }, deletion))
+    let (client, front, ports) = read(original)?;
+    let (destination, source, reply_ports) = read(reply)?;
+    let ports = ports.zip(reply_ports).map(|((client, _), (destination, source))| Ports {
+        client,
+        destination,
+        source: source.port,
+    });
+    let flow = AnyFlow { client, destination, source, is_redirected: front != destination, ports };
+    must_go(&flow).then(|| {
+        Message::new(family(client), 0, ConntrackMessage::Delete(vec![CtaTupleOrig(original.clone())]))
+    })
 }

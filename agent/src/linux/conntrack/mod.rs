@@ -1,6 +1,5 @@
 //! The kernel's table of tracked connections.
 
-pub mod cleaner;
 mod entry;
 pub mod events;
 
@@ -12,8 +11,7 @@ use rtnetlink::packet_core::NLM_F_DUMP;
 
 use super::netfilter::{Message, Netfilter, Reply};
 use super::sysctl;
-use crate::model::egress::Datagrams;
-use crate::model::flow::{Endpoint, Entry, Flow, Replacing};
+use crate::model::flow::{AnyFlow, Endpoint, Entry, Flow, Replacing};
 
 /// Each flow takes up to two messages, and both may fail.
 const FLOWS_PER_WRITE: usize = 32;
@@ -34,18 +32,11 @@ pub fn forget_backend(front: SocketAddr, backend: SocketAddr) -> io::Result<()> 
     Table::open()?.forget(&Vec::from_iter(entries.iter().map(|entry| entry.flow)))
 }
 
-/// Forgets the flows of other protocols than TCP that `must_go` picks. It reads the whole table
-/// too.
-pub fn forget_datagrams(must_go: impl Fn(&Datagrams) -> bool) -> io::Result<()> {
+/// Forgets the flows, of any protocol, that `must_go` picks. It reads the whole table too.
+pub fn forget_flows(must_go: impl Fn(&AnyFlow) -> bool) -> io::Result<()> {
     let mut netfilter = Netfilter::open()?;
     let mut deletions = Vec::new();
-    netfilter.ask(&everything(), |reply| {
-        deletions.extend(
-            entry::read_datagrams(&reply)
-                .filter(|(flow, _)| must_go(flow))
-                .map(|(_, deletion)| deletion),
-        );
-    })?;
+    netfilter.ask(&everything(), |reply| deletions.extend(entry::deletion_if(&reply, &must_go)))?;
     deletions
         .chunks(FLOWS_PER_WRITE)
         .try_for_each(|deletions| netfilter.try_each(deletions).map(drop))

@@ -13,11 +13,11 @@ use super::rule::Rule;
 use super::ruleset::Definition;
 use crate::linux::netfilter::{Message, Netfilter};
 
-const SET: &str = "alive";
+pub const SET: &str = "alive";
 const RENEW_EVERY: Duration = Duration::from_millis(500);
 /// Longer than any address can last. It may have been renewed just before this set was due, and the
 /// kernel's timers for such a span can be two seconds late.
-const ALIVE_FOR: Duration = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(3));
+pub const ALIVE_FOR: Duration = ADDRESS_LIFETIME.saturating_add(Duration::from_secs(3));
 
 #[derive(Default)]
 pub struct Alive {
@@ -36,13 +36,12 @@ impl Alive {
             return Ok(());
         }
         self.next_renewal = now + RENEW_EVERY;
-        netfilter.commit(
-            &[managed.table.flush(SET)]
-                .into_iter()
-                .chain(element(managed.table))
-                .collect::<Vec<_>>(),
-        )
+        netfilter.commit(&renewal(managed.table))
     }
+}
+
+pub fn renewal(table: Table) -> Vec<Message> {
+    [table.flush(SET)].into_iter().chain(element(table)).collect()
 }
 
 fn element(table: Table) -> Vec<Message> {

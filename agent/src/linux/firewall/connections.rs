@@ -146,7 +146,7 @@ fn define(table: Table, layout: &Layout) -> Definition {
         ]);
         all.chains.push(table.chain(&name, None));
         all.rules.extend(
-            pass_on(chain, family, &Rule::default())
+            pass_on(chain, family)
                 .into_iter()
                 .map(|rule| table.rule(&name, rule)),
         );
@@ -155,19 +155,19 @@ fn define(table: Table, layout: &Layout) -> Definition {
     all
 }
 
-/// The rules that send a packet along the passage. `first` is done to it before it leaves.
-pub fn pass_on(chain: &DrainChain, family: Family, first: &Rule) -> Vec<Rule> {
+/// The rules that send a packet down the chain.
+fn pass_on(chain: &DrainChain, family: Family) -> Vec<Rule> {
     // The kernel lowers the time to live of a packet that it passes on, but does not stop at zero.
     let mut rules = vec![Rule::default().time_to_live(family).at_most(&[1]).discard()];
     for mac in &chain.upstream {
         let from_upstream = Rule::default().source_mac().equals(&mac.0);
         rules.push(match chain.next {
-            Some(hop) => from_upstream.and(first).pass_to(hop),
+            Some(hop) => from_upstream.pass_to(hop),
             None => from_upstream.go_back(),
         });
     }
     for hop in &chain.entries {
-        rules.push(Rule::default().source_mac().differs_from(&hop.mac.0).and(first).pass_to(*hop));
+        rules.push(Rule::default().source_mac().differs_from(&hop.mac.0).pass_to(*hop));
     }
     rules
 }
@@ -206,7 +206,7 @@ fn replicate(table: Table, family: Family, outward: &BTreeSet<LinkId>, all: &mut
                 "leaving",
                 to_address.clone().meta(libc::NFT_META_IIF).equals(&link).jump("from-outside"),
             ),
-            table.rule("from-outside", to_other_node.original_destination(family).snat(family)),
+            table.rule("from-outside", to_other_node.original_destination(family).snat(family, None)),
         ]);
     }
 }

@@ -58,13 +58,6 @@ impl<L: Default + PartialEq> ManagedTable<L> {
         }
     }
 
-    pub fn replace_all(&mut self, elements: BTreeSet<Element>) {
-        for element in &self.wanted ^ &elements {
-            let present = elements.contains(&element);
-            self.set_element(element, present);
-        }
-    }
-
     pub fn is_dirty(&self) -> bool {
         self.installed.is_none() || !self.changed.is_empty()
     }

@@ -1,10 +1,10 @@
 //! Holdfast's own nftables tables: the port filter, the load balancer, reply marks, the ARP filter,
-//! the ping gate, the care of connections, and the outlets for egress.
+//! the ping gate, and the rules that keep connections. Those for [`egress`] have their own thread.
 
 mod alive;
 mod connections;
-mod egress;
-mod egress_rules;
+mod contents;
+pub mod egress;
 mod host_ports;
 mod managed;
 mod modules;
@@ -25,7 +25,6 @@ use netlink_packet_netfilter::NetfilterMessageInner::NfTables;
 use netlink_packet_netfilter::nftables::{GenAttribute, GenMessage, NfTablesMessage};
 
 use self::connections::ConnectionTables;
-use self::egress::EgressTables;
 use self::managed::ManagedTable;
 use self::nft::Table;
 use self::ping_gate::PingGate;
@@ -33,7 +32,7 @@ pub use self::ruleset::BOOTSTRAP_TABLE;
 use self::ruleset::Element;
 use crate::dataplane::{Layout, PortFilter};
 use crate::linux::netfilter::{Message, Netfilter, open};
-use crate::model::settings::{FORWARD_COMMENT, HostSettings, KernelErrors, RELAY_COMMENT};
+use crate::model::settings::{FORWARD_COMMENT, HostSettings, KernelErrors, EGRESS_COMMENT};
 
 pub const AGENT_TABLE: &str = "holdfast";
 
@@ -47,7 +46,8 @@ pub struct Firewall {
     arp: ManagedTable<()>,
     gate: PingGate,
     pub connections: ConnectionTables,
-    pub egress: EgressTables,
+    /// An address selects pods, so the chains that would drop their traffic are looked for.
+    carries_egress: bool,
     /// While any is missing, the load balancer is left out of the table.
     missing_modules: Vec<&'static str>,
     /// While it is present, only [`Self::retry_lost_features`] tries the ARP table.
@@ -73,7 +73,7 @@ impl Firewall {
             arp: ManagedTable::new(Table { family: libc::NFPROTO_ARP, name }, ruleset::arp_table),
             gate,
             connections: ConnectionTables::new(name == AGENT_TABLE),
-            egress: EgressTables::new(),
+            carries_egress: false,
             missing_modules: Vec::new(),
             arp_error: None,
             generation: None,
@@ -112,6 +112,12 @@ impl Firewall {
         begins_to_balance
     }
 
+    pub fn set_carries_egress(&mut self, carries_egress: bool) {
+        if std::mem::replace(&mut self.carries_egress, carries_egress) != carries_egress {
+            self.others_read = None;
+        }
+    }
+
     pub fn filters(&self, address: Address) -> bool {
         self.filters.get(&address).is_some_and(|filter| filter.ports.is_some())
     }
@@ -125,7 +131,6 @@ impl Firewall {
 
     /// An address has been added or renewed.
     pub fn hold(&mut self, address: Address, now: Time) -> io::Result<()> {
-        self.egress.renew(address, &mut self.netfilter, now)?;
         if !self.filters.get(&address).is_some_and(|filter| filter.gates_pings) {
             return Ok(());
         }
@@ -146,8 +151,7 @@ impl Firewall {
     }
 
     pub fn is_dirty(&self) -> bool {
-        self.filters_are_dirty()
-            || (!self.paused && (self.gate.table.is_dirty() || self.egress.is_dirty()))
+        self.filters_are_dirty() || (!self.paused && self.gate.table.is_dirty())
     }
 
     /// Brings the kernel up to date. The results are for the IP table and for the ping gate.
@@ -161,9 +165,6 @@ impl Firewall {
         }
         if self.connections.is_dirty() {
             self.connections.commit(&mut self.netfilter);
-        }
-        if self.egress.is_dirty() {
-            self.egress.commit(&mut self.netfilter);
         }
         [ip, self.gate.table.commit(open(&mut self.netfilter), false)]
     }
@@ -204,9 +205,6 @@ impl Firewall {
         if self.arp_error.is_some() {
             self.commit_arp();
         }
-        if self.egress.error.is_some() {
-            self.egress.commit(&mut self.netfilter);
-        }
         if self.connections.error.is_some() {
             self.connections.commit(&mut self.netfilter);
         }
@@ -225,14 +223,12 @@ impl Firewall {
             & self.arp.verify(netfilter)
             & self.gate.table.verify(netfilter)
             & self.connections.verify(netfilter)
-            & self.egress.verify(netfilter)
     }
 
     /// Fills in what nftables has refused.
     pub fn read_errors(&self, errors: &mut KernelErrors) {
         errors.missing_modules.clone_from(&self.missing_modules);
         errors.arp_filter.clone_from(&self.arp_error);
-        errors.egress.clone_from(&self.egress.error);
         errors.connections.clone_from(&self.connections.error);
     }
 
@@ -249,9 +245,11 @@ impl Firewall {
             } else {
                 Vec::new()
             };
-            let relays = self.egress.is_in_use();
-            settings.relay_drops =
-                if relays { others::forward_drops(netfilter, RELAY_COMMENT)? } else { Vec::new() };
+            settings.egress_drops = if self.carries_egress {
+                others::forward_drops(netfilter, EGRESS_COMMENT)?
+            } else {
+                Vec::new()
+            };
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use holdfast_crds::{Address, Family};
 use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, Hook, HookNumber, ListAttribute, NfTablesMessage, RuleAttribute,
+    ChainAttribute, ChainMessage, DataAttribute, Hook, HookNumber, ListAttribute, NfTablesMessage, RuleAttribute,
     RuleMessage, SetAttribute, SetElementAttribute, SetElementFlags, SetElementList,
     SetElementMessage, SetFlags, SetMessage, TableAttribute, TableMessage,
 };
@@ -23,7 +23,7 @@ pub fn list_rules(family: i32, table: &str) -> Message {
 }
 
 /// The parts of a set's key: the type by which `nft list` shows each, and its length in the key.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Part {
     Address(Family),
     Protocol,
@@ -105,6 +105,24 @@ impl Table {
         )
     }
 
+    pub fn flush_chain(self, chain: &str) -> Message {
+        let attributes =
+            vec![RuleAttribute::Table(self.name.into()), RuleAttribute::Chain(chain.into())];
+        Message::new(self.family, 0, NfTablesMessage::DeleteRule(RuleMessage { attributes }))
+    }
+
+    pub fn remove_chain(self, chain: &str) -> Message {
+        let attributes =
+            vec![ChainAttribute::Table(self.name.into()), ChainAttribute::Name(chain.into())];
+        Message::new(self.family, 0, NfTablesMessage::DeleteChain(ChainMessage { attributes }))
+    }
+
+    pub fn remove_set(self, set: &str) -> Message {
+        let attributes =
+            vec![SetAttribute::Table(self.name.into()), SetAttribute::Name(set.into())];
+        Message::new(self.family, 0, NfTablesMessage::DeleteSet(SetMessage { attributes }))
+    }
+
     pub fn list_rules(self) -> Message {
         list_rules(self.family, self.name)
     }
@@ -124,6 +142,41 @@ impl Table {
                 SetAttribute::Timeout(lifetime.as_millis() as u64),
             ],
         )
+    }
+
+    /// A set that the rules fill. Its elements last only for `lifetime`.
+    pub fn filled_set(self, name: &str, id: u32, key: &[Part], lifetime: Duration) -> Message {
+        let flags = SetAttribute::Flags(SetFlags::Timeout | SetFlags::Eval);
+        let timeout = SetAttribute::Timeout(lifetime.as_millis() as u64);
+        self.set_with(name, id, key, vec![flags, timeout])
+    }
+
+    /// A map whose values are of this kind, or else verdicts.
+    pub fn map(self, name: &str, id: u32, key: &[Part], value: Option<Part>) -> Message {
+        let (kind, length) = value.map_or((libc::NFT_DATA_VERDICT, 0), Part::layout);
+        let attributes = vec![
+            SetAttribute::Flags(SetFlags::Map),
+            SetAttribute::DataType(kind),
+            SetAttribute::DataLen(length),
+        ];
+        self.set_with(name, id, key, attributes)
+    }
+
+    /// Adds keys to a set, or keys with their values to a map.
+    pub fn insert(self, set: &str, elements: &[(&Vec<u8>, &Option<DataAttribute>)]) -> Vec<Message> {
+        let element = |(key, data): &(&Vec<u8>, &Option<DataAttribute>)| {
+            let mut attributes = vec![SetElementAttribute::Key(value(key))];
+            attributes.extend((*data).clone().map(SetElementAttribute::Data));
+            ListAttribute::Element(attributes)
+        };
+        let chunks = elements.chunks(ELEMENTS_PER_MESSAGE / 2);
+        chunks.map(|chunk| self.add_elements(set, chunk.iter().map(element).collect())).collect()
+    }
+
+    fn add_elements(self, set: &str, elements: Vec<ListAttribute<SetElementAttribute>>) -> Message {
+        let mut message = self.keys_of(set, &[]);
+        message.attributes.push(SetElementList::Elements(elements));
+        Message::new(self.family, NLM_F_CREATE, NfTablesMessage::NewSetElement(message))
     }
 
     /// A set of addresses, with its ranges. They must not touch.
@@ -155,13 +208,7 @@ impl Table {
                     ]));
                 }
             }
-            let mut message = self.keys_of(name, &[]);
-            message.attributes.push(SetElementList::Elements(elements));
-            messages.push(Message::new(
-                self.family,
-                NLM_F_CREATE,
-                NfTablesMessage::NewSetElement(message),
-            ));
+            messages.push(self.add_elements(name, elements));
         }
         messages
     }
@@ -180,7 +227,10 @@ impl Table {
     ) -> Message {
         // The type of a concatenation has six bits for the type of each part.
         let kind = key.iter().fold(0, |kind, part| kind << 6 | part.layout().0);
-        let length = key.iter().map(|part| part.layout().1).sum();
+        let length = match key {
+            [only] => only.layout().1,
+            _ => key.iter().map(|part| part.layout().1.next_multiple_of(4)).sum(),
+        };
         attributes.extend([
             SetAttribute::Table(self.name.into()),
             SetAttribute::Name(name.into()),

@@ -1,6 +1,7 @@
 //! Builds one nftables rule from expressions.
 
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 
 use holdfast_crds::{Address, Family};
 use netlink_packet_netfilter::nftables::{
@@ -26,7 +27,6 @@ const CT_SRC_IP6: u32 = 21;
 const CT_DST_IP: u32 = 20;
 const CT_DST_IP6: u32 = 22;
 const FIB_RESULT: u16 = 2;
-const FIB_RESULT_OIF: u32 = 1;
 const FIB_RESULT_ADDRTYPE: u32 = 3;
 pub const FIB_FLAGS: u16 = 3;
 pub const FIB_F_SADDR: u32 = 1;
@@ -38,17 +38,24 @@ const NAT_TYPE: u16 = 1;
 const NAT_FAMILY: u16 = 2;
 const NAT_REG_ADDR_MIN: u16 = 3;
 const NAT_REG_PROTO_MIN: u16 = 5;
+const NAT_REG_PROTO_MAX: u16 = 6;
 const DUP_ADDRESS: u16 = 1;
 const DUP_LINK: u16 = 2;
 const REJECT_TYPE: u16 = 1;
 const LOOKUP_FLAGS: u16 = 5;
 const RT_KEY: u16 = 2;
-const PAYLOAD_BASE: u16 = 2;
-const PAYLOAD_OFFSET: u16 = 3;
-const PAYLOAD_LEN: u16 = 4;
-const PAYLOAD_SREG: u16 = 5;
-const PAYLOAD_CSUM_TYPE: u16 = 6;
-const PAYLOAD_CSUM_OFFSET: u16 = 7;
+const DYNSET_SET_NAME: u16 = 1;
+const DYNSET_OP: u16 = 3;
+const DYNSET_SREG_KEY: u16 = 4;
+const EXTHDR_TYPE: u16 = 2;
+const EXTHDR_OFFSET: u16 = 3;
+const EXTHDR_LEN: u16 = 4;
+const EXTHDR_OP: u16 = 6;
+const EXTHDR_OP_TCPOPT: u32 = 1;
+const EXTHDR_SREG: u16 = 7;
+const TCP_OPTION_MSS: u8 = 2;
+const SYN: u8 = 0x02;
+const ACK: u8 = 0x10;
 
 fn number(kind: u16, value: u32) -> DefaultNla {
     DefaultNla::new(kind, value.to_be_bytes().into())
@@ -72,7 +79,7 @@ fn register(place: u32) -> Register {
 }
 
 /// Values are loaded one after another, and then compared or looked up together.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Rule {
     pub expressions: Vec<Expressions>,
     /// The number of registers that have been loaded.
@@ -147,14 +154,8 @@ impl Rule {
         })
     }
 
-    /// The set has the address. nft crashes when it lists a rule that looks a constant up, so this
-    /// computes it from a field.
-    pub fn set_has(self, set: &str, address: Address) -> Self {
-        let octets = address.octets();
-        self.destination(address.family()).bitwise(&vec![0; octets.len()], &octets).found_in(set)
-    }
-
-    /// The set, which is one of marks, has 0.
+    /// The set, which is one of marks, has 0. nft crashes when it lists a rule that looks a constant
+    /// up, so this computes it from a field.
     pub fn set_has_zero(self, set: &str) -> Self {
         self.meta(libc::NFT_META_MARK).bitwise(&[0; 4], &[0; 4]).found_in(set)
     }
@@ -183,36 +184,49 @@ impl Rule {
         self.load_other("rt", length, vec![number(RT_KEY, key)])
     }
 
-    /// Loads the link by which the packet would leave, or 0 if there is no route.
-    pub fn route_link(self) -> Self {
-        self.load_other(
-            "fib",
-            4,
-            vec![number(FIB_RESULT, FIB_RESULT_OIF), number(FIB_FLAGS, FIB_F_DADDR)],
-        )
+    /// Loads the bits of the packet's mark that are in `mask`.
+    pub fn mark(self, mask: u32) -> Self {
+        self.meta(libc::NFT_META_MARK).masked(&mask.to_ne_bytes())
     }
 
-    pub fn has_mark(self, mask: u32, bits: u32) -> Self {
-        self.meta(libc::NFT_META_MARK)
-            .bitwise(&mask.to_ne_bytes(), &[0; 4])
-            .equals(&bits.to_ne_bytes())
+    /// Keeps only these bits of the value that has just been loaded.
+    pub fn masked(self, mask: &[u8]) -> Self {
+        self.bitwise(mask, &vec![0; mask.len()])
     }
 
-    pub fn set_time_to_live(self, family: Family, hops: u8) -> Self {
-        let mut store = vec![
-            number(PAYLOAD_BASE, libc::NFT_PAYLOAD_NETWORK_HEADER as u32),
-            number(PAYLOAD_LEN, 1),
-            number(PAYLOAD_SREG, FIRST.into()),
+    /// `key` is `NFT_META_IIFNAME` or `NFT_META_OIFNAME`.
+    pub fn link_is(self, key: i32, name: &str) -> Self {
+        let mut padded = name.as_bytes().to_vec();
+        padded.resize(libc::IFNAMSIZ, 0);
+        self.meta(key).equals(&padded)
+    }
+
+    /// Has the kernel treat a frame for a multicast MAC as one for this node.
+    pub fn take_frame(self) -> Self {
+        let key = Meta::Key((libc::NFT_META_PKTTYPE as u32).into());
+        self.constant(&[libc::PACKET_HOST])
+            .then(Expressions::Meta(vec![key, Meta::SourceRegister(FIRST)]))
+    }
+
+    /// Lowers the maximum segment size in a SYN. The kernel never raises it.
+    pub fn clamp_mss(self, size: u16) -> Self {
+        let store = vec![
+            DefaultNla::new(EXTHDR_TYPE, vec![TCP_OPTION_MSS]),
+            number(EXTHDR_OFFSET, 2),
+            number(EXTHDR_LEN, 2),
+            number(EXTHDR_OP, EXTHDR_OP_TCPOPT),
+            number(EXTHDR_SREG, FIRST.into()),
         ];
-        match family {
-            Family::IPv4 => store.extend([
-                number(PAYLOAD_OFFSET, 8),
-                number(PAYLOAD_CSUM_TYPE, libc::NFT_PAYLOAD_CSUM_INET as u32),
-                number(PAYLOAD_CSUM_OFFSET, 10),
-            ]),
-            Family::IPv6 => store.push(number(PAYLOAD_OFFSET, 7)),
-        }
-        self.immediate(FIRST, value(&[hops])).then(other("payload", store))
+        let is_syn = self.tcp_flags().masked(&[SYN]).equals(&[SYN]);
+        is_syn.constant(&size.to_be_bytes()).then(other("exthdr", store))
+    }
+
+    fn tcp_flags(self) -> Self {
+        self.protocol(libc::IPPROTO_TCP).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1)
+    }
+
+    pub fn destination_mac(self) -> Self {
+        self.payload(libc::NFT_PAYLOAD_LL_HEADER, 0, 6)
     }
 
     /// The packet came in an Ethernet frame, and this loads its source.
@@ -233,11 +247,7 @@ impl Rule {
 
     /// The packet is TCP, and not the first of a connection.
     pub fn continues_tcp(self) -> Self {
-        const SYN: u8 = 0x02;
-        const ACK: u8 = 0x10;
-        let flags =
-            self.protocol(libc::IPPROTO_TCP).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1);
-        flags.bitwise(&[SYN | ACK], &[0]).differs_from(&[SYN])
+        self.tcp_flags().masked(&[SYN | ACK]).differs_from(&[SYN])
     }
 
     /// The kernel has no entry for the packet's connection yet, or finds that the packet does not
@@ -273,6 +283,13 @@ impl Rule {
         )
     }
 
+    /// Loads a port of the connection. `key` is `NFT_CT_PROTO_SRC` or `NFT_CT_PROTO_DST`, and
+    /// `direction` is 0 for the first packet's ports and 1 for those of the replies.
+    pub fn connection_port(self, key: i32, direction: u8) -> Self {
+        let direction = DefaultNla::new(CT_DIRECTION, vec![direction]);
+        self.load_other("ct", 2, vec![number(CT_KEY, key as u32), direction])
+    }
+
     pub fn original_destination(self, family: Family) -> Self {
         if family == Family::IPv4 {
             self.original(CT_DST_IP, 4)
@@ -282,7 +299,7 @@ impl Rule {
     }
 
     pub fn original_port(self) -> Self {
-        self.original(libc::NFT_CT_PROTO_DST as u32, 2)
+        self.connection_port(libc::NFT_CT_PROTO_DST, 0)
     }
 
     fn compare(self, operator: Operator, bytes: &[u8]) -> Self {
@@ -312,6 +329,43 @@ impl Rule {
             Lookup::SourceRegister(FIRST),
             inverted,
         ]))
+    }
+
+    /// Replaces the key that has just been loaded by its value in the map.
+    pub fn mapped_by(self, map: &str) -> Self {
+        self.look_up_into(map, FIRST)
+    }
+
+    /// Takes the verdict that the map has for the key that has just been loaded, if it has one.
+    pub fn decided_by(self, map: &str) -> Self {
+        self.look_up_into(map, Register::Verdict)
+    }
+
+    fn look_up_into(self, map: &str, register: Register) -> Self {
+        self.then(Expressions::Lookup(vec![
+            Lookup::Set(map.into()),
+            Lookup::SourceRegister(FIRST),
+            Lookup::DestinationRegister(register),
+        ]))
+    }
+
+    /// Puts the key that has just been loaded into the set.
+    pub fn noted_in(self, set: &str) -> Self {
+        let update = vec![
+            DefaultNla::new(DYNSET_SET_NAME, [set.as_bytes(), &[0]].concat()),
+            number(DYNSET_OP, libc::NFT_DYNSET_OP_UPDATE as u32),
+            number(DYNSET_SREG_KEY, FIRST.into()),
+        ];
+        self.then(other("dynset", update))
+    }
+
+    /// The port that has just been loaded is one of these.
+    pub fn within(self, ports: &RangeInclusive<u16>) -> Self {
+        self.at_least(&ports.start().to_be_bytes()).at_most(&ports.end().to_be_bytes())
+    }
+
+    pub fn at_least(self, value: &[u8]) -> Self {
+        self.compare((libc::NFT_CMP_GTE as u32).into(), value)
     }
 
     pub fn at_most(self, value: &[u8]) -> Self {
@@ -382,13 +436,21 @@ impl Rule {
             .then(other("nat", nat))
     }
 
-    /// Translates the source to the address that has just been loaded.
-    pub fn snat(self, family: Family) -> Self {
-        let nat = vec![
+    /// Translates the source to the address that has just been loaded. The port stays as it is if
+    /// it is free, and one of `ports` where those are given.
+    pub fn snat(mut self, family: Family, ports: Option<&RangeInclusive<u16>>) -> Self {
+        let mut nat = vec![
             number(NAT_TYPE, libc::NFT_NAT_SNAT as u32),
             number(NAT_FAMILY, protocol_family(family) as u32),
             number(NAT_REG_ADDR_MIN, FIRST.into()),
         ];
+        if let Some(ports) = ports {
+            self = self
+                .immediate(register(4), value(&ports.start().to_be_bytes()))
+                .immediate(register(5), value(&ports.end().to_be_bytes()));
+            nat.push(number(NAT_REG_PROTO_MIN, register(4).into()));
+            nat.push(number(NAT_REG_PROTO_MAX, register(5).into()));
+        }
         self.then(other("nat", nat))
     }
 
@@ -430,11 +492,6 @@ impl Rule {
         self.verdict(vec![VerdictAttribute::Code(Verdict::Other(libc::NFT_RETURN as u32))])
     }
 
-    pub fn and(mut self, more: &Self) -> Self {
-        self.expressions.extend(more.expressions.iter().cloned());
-        self
-    }
-
     /// Goes on in the chain, and does not come back.
     pub fn go_to(self, chain: &str) -> Self {
         self.verdict(vec![
@@ -444,9 +501,13 @@ impl Rule {
     }
 
     pub fn jump(self, chain: &str) -> Self {
-        self.verdict(vec![
-            VerdictAttribute::Code(Verdict::Jump),
-            VerdictAttribute::Chain(chain.into()),
-        ])
+        self.immediate(Register::Verdict, jump_to(chain))
     }
+}
+
+pub fn jump_to(chain: &str) -> DataAttribute {
+    DataAttribute::Verdict(vec![
+        VerdictAttribute::Code(Verdict::Jump),
+        VerdictAttribute::Chain(chain.into()),
+    ])
 }

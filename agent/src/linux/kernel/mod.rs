@@ -26,12 +26,14 @@ use rtnetlink::{Handle, MulticastGroup};
 
 use self::form::{Form, Spot};
 use self::reading::{
-    Marked, is_ciliums, is_kube_proxys, is_tunnel, read_address, read_link, read_local_route,
-    read_remote_routes, read_route,
+    Marked, is_ciliums, is_for_egress, is_kube_proxys, is_tunnel, read_address, read_link, read_local_route,
+    read_route,
 };
 use self::renewals::Renewals;
-use self::requests::within_deadline;
+pub use self::reading::destination;
+pub use self::requests::within_deadline;
 use crate::dataplane::Audience;
+use crate::linux::egress;
 use crate::model::network::{Found, LOOPBACK, Network, Placement};
 
 pub struct Kernel {
@@ -41,8 +43,6 @@ pub struct Kernel {
     /// Linux keeps Holdfast's protocol number on an address from 5.18.
     marks: bool,
     pub network: Network,
-    /// Whether [`Network::remote_routes`] are read.
-    pub follows_routes: bool,
     /// What this process has added, and where.
     placed: BTreeMap<Address, Spot>,
     /// What another Holdfast process has added, before this one or beside it.
@@ -72,7 +72,6 @@ impl Kernel {
             renewals,
             marks: version >= vec![5, 18],
             network: Network::default(),
-            follows_routes: false,
             placed: BTreeMap::new(),
             others: BTreeMap::new(),
         };
@@ -104,18 +103,14 @@ impl Kernel {
                     || is_ciliums(link)
                     || is_kube_proxys(link)
                     || is_tunnel(link)
+                    || is_for_egress(link)
                     || read_link(link).is_some_and(|(_, pods)| !pods)
             }
             Message::NewRoute(route) | Message::DelRoute(route) => match read_local_route(route) {
                 Some((address, _)) => {
                     is_expected(address) == matches!(message, Message::DelRoute(_))
                 }
-                None if policy_routes::is_relay(route) => matches!(message, Message::DelRoute(_)),
-                None if self.follows_routes
-                    && !read_remote_routes(route, &self.network.tunnels).is_empty() =>
-                {
-                    true
-                }
+                None if egress::is_route(route) => matches!(message, Message::DelRoute(_)),
                 None => read_route(route).iter().any(|(index, _)| known(index)),
             },
             Message::NewAddress(event) | Message::DelAddress(event) => {
@@ -135,7 +130,7 @@ impl Kernel {
     /// Reads everything again. Returns the addresses that the kernel has lost.
     pub async fn refresh(&mut self) -> anyhow::Result<Vec<Address>> {
         let reading =
-            within_deadline(reading::read_network(&self.handle, self.marks, self.follows_routes))
+            within_deadline(reading::read_network(&self.handle, self.marks))
                 .await
                 .context("cannot read the node's links")?;
         self.network = reading.network;
@@ -236,7 +231,7 @@ impl Kernel {
         let address = placement.address;
         let device = placement.device();
         let Some(spot) = self.spot(address).filter(|spot| spot.device == device) else {
-            // The last survey may have been too early to see it.
+            // The last reading may have been too early to see it.
             return requests::delete(&self.handle, address, Spot { device, form: Form::Global })
                 .await;
         };

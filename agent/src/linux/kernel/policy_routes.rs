@@ -1,5 +1,4 @@
-//! Routes that are chosen by a packet's mark: through a pool's gateway, or to the holder of an
-//! egress address.
+//! Routes that are chosen by a packet's mark, and lead through a pool's gateway.
 //!
 //! A reply from a pod gets the VIP as its source only after it is routed, so a rule on the source
 //! would miss it. The firewall marks packets instead, and each mark has a table with one default
@@ -8,7 +7,6 @@
 use std::net::IpAddr;
 
 use futures::TryStreamExt;
-use holdfast_crds::egress::MOST_TAGS;
 use holdfast_crds::{Address, Family};
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::route::{
@@ -20,34 +18,19 @@ use rtnetlink::{Handle, IpVersion, RouteMessageBuilder};
 use super::form::MARK;
 use super::requests::within_deadline;
 use crate::dataplane::Gateway;
-use crate::model::egress::EgressRule;
+use crate::linux::egress;
 
 /// Bits of the packet mark that kube-proxy and Calico leave alone, and that Cilium reads only
 /// beside its own.
 pub const MASK: u32 = 0xf0;
-/// An outlet's marks have one of the low four bits set, which tells them from a gateway's.
-pub const EGRESS_MASK: u32 = 0xff;
 const FIRST_TABLE: u32 = 0x4846_0000;
-const FIRST_RELAY_TABLE: u32 = FIRST_TABLE + 0x100;
 /// Just before the main table's 32766.
 const PRIORITY: u32 = 32_700;
-const RELAY_PRIORITY: u32 = PRIORITY - 1;
-const PROTOCOL: RouteProtocol = RouteProtocol::Other(MARK);
+pub const PROTOCOL: RouteProtocol = RouteProtocol::Other(MARK);
 
 /// The packet mark of the gateway at this place in the list.
 pub fn mark(place: usize) -> u32 {
     (place as u32 + 1) << MASK.trailing_zeros()
-}
-
-/// The mark of a packet for the holder of the outlet with this tag.
-pub fn relay_mark(tag: u8) -> u32 {
-    let number = u32::from(tag.saturating_sub(1));
-    (number / 15) << 4 | (number % 15 + 1)
-}
-
-/// The mark of a packet for the node that drains the outlet with this tag. No route depends on it.
-pub fn drain_mark(tag: u8) -> u32 {
-    relay_mark(tag.saturating_add(MOST_TAGS))
 }
 
 /// One table, and the rules that lead to it.
@@ -81,13 +64,6 @@ pub fn is_ours(rule: &RuleMessage) -> bool {
     rule.attributes.contains(&RuleAttribute::Protocol(PROTOCOL))
 }
 
-pub fn is_relay(route: &RouteMessage) -> bool {
-    let is_relays = |attribute: &RouteAttribute| {
-        matches!(attribute, RouteAttribute::Table(FIRST_RELAY_TABLE..))
-    };
-    route.header.protocol == PROTOCOL && route.attributes.iter().any(is_relays)
-}
-
 /// Makes the kernel have exactly these gateways.
 pub async fn set_gateways(handle: &Handle, gateways: &[Gateway]) -> anyhow::Result<()> {
     let policy_route = |(place, &via): (usize, &Gateway)| {
@@ -104,45 +80,16 @@ pub async fn set_gateways(handle: &Handle, gateways: &[Gateway]) -> anyhow::Resu
         ];
         PolicyRoute { table, via, rules }
     };
-    replace(handle, gateways.iter().enumerate().map(policy_route).collect(), false, |_| false).await
+    replace(handle, gateways.iter().enumerate().map(policy_route).collect()).await
 }
 
-/// Makes the kernel have the routes to the holders of exactly these outlets. It refuses a new route
-/// through one of its own addresses, which is what `is_local` tells.
-pub async fn set_relays(
-    handle: &Handle,
-    rules: &[EgressRule],
-    is_local: impl Fn(IpAddr) -> bool,
-) -> anyhow::Result<()> {
-    let policy_route = |egress: &EgressRule| {
-        let via = egress.relay.map(|relay| Gateway { link: relay.link, router: relay.next_hop })?;
-        let table = FIRST_RELAY_TABLE + u32::from(egress.tag);
-        let rules = vec![rule(
-            via,
-            RELAY_PRIORITY,
-            (relay_mark(egress.tag), EGRESS_MASK),
-            &[RuleAttribute::Table(table)],
-        )];
-        Some(PolicyRoute { table, via, rules })
-    };
-    replace(handle, rules.iter().filter_map(policy_route).collect(), true, is_local).await
-}
-
-/// Replaces either all relays or all gateways. What is right already is left in place.
-async fn replace(
-    handle: &Handle,
-    mut policy_routes: Vec<PolicyRoute>,
-    are_relays: bool,
-    is_local: impl Fn(IpAddr) -> bool,
-) -> anyhow::Result<()> {
+/// What is right already is left in place.
+async fn replace(handle: &Handle, mut policy_routes: Vec<PolicyRoute>) -> anyhow::Result<()> {
     let covers = |found: &RuleMessage, wanted: &RuleMessage| {
         found.header.family == wanted.header.family
             && wanted.attributes.iter().all(|attribute| found.attributes.contains(attribute))
     };
-    let is_of_kind = |rule: &RuleMessage| {
-        is_ours(rule)
-            && rule.attributes.contains(&RuleAttribute::Priority(RELAY_PRIORITY)) == are_relays
-    };
+    let is_of_kind = |rule: &RuleMessage| is_ours(rule) && !egress::is_rule(rule);
     let mut missing: Vec<_> =
         policy_routes.iter().flat_map(|policy_route| policy_route.rules.clone()).collect();
     for version in [IpVersion::V4, IpVersion::V6] {
@@ -152,7 +99,9 @@ async fn replace(
             .unwrap_or_default();
         for rule in found.into_iter().filter(is_of_kind) {
             match missing.iter().position(|wanted| covers(&rule, wanted)) {
-                Some(place) => drop(missing.remove(place)),
+                Some(place) => {
+                    missing.remove(place);
+                }
                 None => within_deadline(handle.rule().del(rule).execute()).await?,
             }
         }
@@ -161,7 +110,7 @@ async fn replace(
         std::future::ready(
             route.header.protocol == PROTOCOL
                 && route.header.kind != RouteType::Local
-                && is_relay(route) == are_relays,
+                && !egress::is_route(route),
         )
     });
     for route in within_deadline(ours.try_collect::<Vec<_>>()).await? {
@@ -185,8 +134,7 @@ async fn replace(
     }
     // A gateway whose link is down or gone must not hold up the others.
     let mut result = Ok(());
-    for PolicyRoute { table, via, .. } in
-        policy_routes.into_iter().filter(|policy_route| !is_local(policy_route.via.router))
+    for PolicyRoute { table, via, .. } in policy_routes
     {
         let route = RouteMessageBuilder::<IpAddr>::new()
             .destination_prefix(Address::from_number(Family::of(via.router), 0).0, 0)?
@@ -202,19 +150,4 @@ async fn replace(
         within_deadline(request.execute()).await?;
     }
     result
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    use super::*;
-
-    #[test]
-    fn every_outlet_has_marks_of_its_own_which_no_gateway_has() {
-        let marks: BTreeSet<_> =
-            (1..=MOST_TAGS).flat_map(|tag| [relay_mark(tag), drain_mark(tag)]).collect();
-        assert_eq!(marks.len(), 2 * usize::from(MOST_TAGS));
-        assert!(marks.iter().all(|mark| mark & !EGRESS_MASK == 0 && mark & !MASK != 0));
-    }
 }

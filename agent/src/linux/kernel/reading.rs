@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use futures::TryStreamExt;
+use holdfast_crds::egress::TUNNEL_LINK;
 use holdfast_crds::report::{LIMIT, is_link_local};
 use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, Family, Link, Mac};
@@ -23,9 +24,8 @@ use rtnetlink::packet_route::route::{
 
 use super::bonds::Bonds;
 use super::form::{Form, MARK, Spot};
-use super::policy_routes;
-use crate::linux::sysctl;
-use crate::model::network::{LOOPBACK, LinkId, Network, RemoteRoute};
+use crate::linux::{egress, sysctl};
+use crate::model::network::{LOOPBACK, LinkId, Network};
 
 /// An address that Holdfast added, in this process or another.
 #[derive(Clone, Copy, Debug)]
@@ -139,10 +139,15 @@ pub fn is_tunnel(message: &LinkMessage) -> bool {
         matches!(info, LinkInfo::Kind(Vxlan | Geneve | IpIp | Ip6Tnl | GreTun | Wireguard))
     };
     message.header.flags.contains(LinkFlags::Up)
+        && !is_for_egress(message)
         && message
             .attributes
             .iter()
             .any(|attribute| matches!(attribute, LinkAttribute::LinkInfo(infos) if infos.iter().any(is_of_kind)))
+}
+
+pub fn is_for_egress(message: &LinkMessage) -> bool {
+    message.attributes.contains(&LinkAttribute::IfName(TUNNEL_LINK.into()))
 }
 
 /// The link, if it can carry ARP and NDP, and whether it looks like a pod's.
@@ -221,8 +226,8 @@ fn next_hops(message: &RouteMessage) -> Vec<(LinkId, Option<IpAddr>)> {
 
 /// What a route says about a link. Routes to single hosts and to other nodes' pods say nothing.
 pub fn read_route(message: &RouteMessage) -> Vec<(LinkId, Route)> {
-    // The routes to an egress address's holder lead to no router.
-    if policy_routes::is_relay(message) {
+    // The routes into the tunnel for egress lead to no router.
+    if egress::is_route(message) {
         return Vec::new();
     }
     let hops = next_hops(message);
@@ -257,31 +262,14 @@ fn is_subnet(net: IpNet) -> bool {
         && !net.addr().is_multicast()
 }
 
-/// The main table's routes through a router or one of `tunnels`, apart from default routes.
-pub fn read_remote_routes(message: &RouteMessage, tunnels: &BTreeSet<LinkId>) -> Vec<RemoteRoute> {
-    let is_main = message.header.table == RouteHeader::RT_TABLE_MAIN
-        && message.header.kind == RouteType::Unicast;
-    let Some(to) = destination(message).filter(|_| is_main) else { return Vec::new() };
-    let remote = |(link, via): (LinkId, Option<IpAddr>)| {
-        if tunnels.contains(&link) {
-            Some(RemoteRoute { to, via: None })
-        } else {
-            via.map(|via| RemoteRoute { to, via: Some(via) })
-        }
-    };
-    next_hops(message).into_iter().filter_map(remote).collect()
-}
-
-/// `with_remote_routes`: fill in [`Network::remote_routes`].
 pub async fn read_network(
     handle: &Handle,
     kernel_marks: bool,
-    with_remote_routes: bool,
 ) -> Result<Reading, rtnetlink::Error> {
     let mut reading = Reading::default();
     let mut pods = BTreeSet::new();
     let Network {
-        links, foreign, has_cilium, has_ipvs, tunnels, remote_routes, first_on_link, ..
+        links, foreign, has_cilium, has_ipvs, tunnels, mtus, first_on_link, ..
     } = &mut reading.network;
     let mut bonds = Bonds::default();
     let mut messages = handle.link().get().execute();
@@ -292,6 +280,11 @@ pub async fn read_network(
         bonds.read(&message);
         if let Some((link, for_pods)) = read_link(&message) {
             links.insert(message.header.index, link);
+            for attribute in &message.attributes {
+                if let LinkAttribute::Mtu(mtu) = attribute {
+                    mtus.insert(message.header.index, *mtu);
+                }
+            }
             pods.extend(for_pods.then_some(message.header.index));
         }
     }
@@ -331,6 +324,7 @@ pub async fn read_network(
     links.retain(|index, link| {
         !pods.contains(index) || link.addresses.iter().any(|own| !is_link_local(own.addr()))
     });
+    mtus.retain(|index, _| links.contains_key(index));
     let mut default_routes = BTreeMap::<Family, (u32, LinkId)>::new();
     let mut messages = handle.route().get(RouteMessage::default()).execute();
     while let Some(message) = messages.try_next().await? {
@@ -339,9 +333,6 @@ pub async fn read_network(
         {
             let spot = Spot { device: LOOPBACK, form: Form::LocalRoute };
             reading.marked.insert(address, Marked { spot, remaining, ahead: false });
-        }
-        if with_remote_routes {
-            remote_routes.extend(read_remote_routes(&message, tunnels));
         }
         for (index, route) in read_route(&message) {
             if let Some((family, metric)) =

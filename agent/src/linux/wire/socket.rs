@@ -41,6 +41,13 @@ pub fn open_udp(link: LinkId, family: Family, port: u16) -> io::Result<Socket> {
     open_with(link, protocol, &program)
 }
 
+/// A socket for the frames of any link whose payload begins with `magic`.
+pub fn open_on_all_links(protocol: u16, magic: [u8; 4]) -> io::Result<Socket> {
+    let mut program = Vec::from(require(BPF_W, 14, u32::from_be_bytes(magic)));
+    program.push(keep(LONGEST_DATAGRAM));
+    open_with(0, protocol, &program)
+}
+
 fn open_with(link: LinkId, protocol: u16, filter: &[SockFilter]) -> io::Result<Socket> {
     // With protocol 0 nothing arrives until `bind`, so nothing gets past the filter.
     let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;

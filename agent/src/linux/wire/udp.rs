@@ -14,7 +14,7 @@ use super::build::{self, FITS};
 
 const HOP_LIMIT: u8 = 64;
 
-fn datagram(source: u16, destination: u16, payload: &[u8]) -> MutableUdpPacket<'static> {
+pub fn datagram(source: u16, destination: u16, payload: &[u8]) -> MutableUdpPacket<'static> {
     let length = UdpPacket::minimum_packet_size() + payload.len();
     let mut datagram = MutableUdpPacket::owned(vec![0; length]).expect(FITS);
     datagram.set_source(source);

@@ -1,0 +1,68 @@
+//! The kernel's side of egress. A thread of its own keeps the tunnel, its routes and the rules, so
+//! that no amount of them delays failover.
+
+mod cleaner;
+mod link;
+pub mod messages;
+mod routes;
+mod trials;
+mod worker;
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use holdfast_crds::egress::TUNNEL_LINK;
+use tokio::sync::{mpsc, watch};
+
+pub use self::routes::{is_route, is_rule};
+use self::worker::{Order, Worker};
+use super::firewall::egress::installed;
+use super::netfilter::Netfilter;
+use super::sysctl;
+use crate::model::egress::{EgressRules, Finding};
+
+/// The fingerprint of the rules that the last agent has left, if it has left any.
+pub fn left_behind() -> Option<u32> {
+    installed(&mut Netfilter::open().ok()?)
+}
+
+/// Removes the tunnel, its routes and the rules.
+pub async fn remove() -> anyhow::Result<()> {
+    Worker::open()?.write(&EgressRules::default(), true).await
+}
+
+/// The thread starts when it first has something to do.
+#[derive(Default)]
+pub struct EgressThread {
+    running: Option<(watch::Sender<Order>, mpsc::UnboundedReceiver<Finding>)>,
+}
+
+impl EgressThread {
+    pub fn set(&mut self, rules: Arc<EgressRules>) -> anyhow::Result<()> {
+        if let Some((orders, _)) = &self.running {
+            orders.send_modify(|order| order.rules = rules);
+        } else if rules.is_in_use() || sysctl::has_link(TUNNEL_LINK) || left_behind().is_some() {
+            let (orders, received) = watch::channel(Order { rules, network_changes: 0 });
+            let (findings, found) = mpsc::unbounded_channel();
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            std::thread::Builder::new().name("egress".into()).spawn(move || {
+                runtime.block_on(worker::run(received, findings));
+            })?;
+            self.running = Some((orders, found));
+        }
+        Ok(())
+    }
+
+    /// Someone may have removed the link or a route.
+    pub fn network_has_changed(&self) {
+        if let Some((orders, _)) = &self.running {
+            orders.send_modify(|order| order.network_changes += 1);
+        }
+    }
+
+    /// It fails if the thread has ended, because the rules would never change again.
+    pub async fn next(&mut self) -> anyhow::Result<Finding> {
+        let Some((_, found)) = &mut self.running else { return std::future::pending().await };
+        found.recv().await.context("the thread for egress has ended")
+    }
+}
