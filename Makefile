@@ -23,7 +23,7 @@ export CARGO_TARGET_$(shell echo $(TRIPLE) | tr a-z- A-Z_)_LINKER ?= $(MACHINE)-
 endif
 export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/holdfast/tools/bin
 
-.PHONY: help demo test test-upgrade test-kubeadm test-cni test-kernels test-cilium test-migration lint fuzz simulate replay bench soak image quick-image dist generate tools build release
+.PHONY: help demo test test-upgrade test-kubeadm test-cni test-kernels test-cilium test-migration lint fuzz simulate replay bench soak soak-egress image quick-image dist generate tools build release
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -99,6 +99,10 @@ bench: release ## Measure failover, speed and memory. ONLY=part runs one part
 soak: release ## Run 30 minutes of churn and faults. MINUTES and SEED change it
 	@scripts/tools.sh demo
 	$(RELEASE)/holdfast-lab soak $(MINUTES:%=--minutes %) $(SEED:%=--seed %)
+
+soak-egress: release ## Check the source of pods' every packet through 30 minutes of faults. MINUTES and SEED change it
+	@scripts/tools.sh demo
+	$(RELEASE)/holdfast-lab soak --egress $(MINUTES:%=--minutes %) $(SEED:%=--seed %)
 
 # Linking a program takes minutes, so only those that are needed are built.
 image: PROGRAMS := --bin holdfast-agent --bin holdfast-operator

@@ -30,6 +30,9 @@ enum Command {
         minutes: u64,
         #[arg(long, default_value_t = 1)]
         seed: u64,
+        /// Check the source of pods' egress, and not Services
+        #[arg(long)]
+        egress: bool,
     },
     /// Run random schedules in virtual time, and shrink those that fail
     Simulate {
@@ -65,8 +68,9 @@ fn main() -> ExitCode {
             }
         }),
         Command::Demo { keep } => sandbox::program(arguments, || demo::run(keep)),
-        Command::Soak { minutes, seed } => {
-            sandbox::program(arguments, || soak::run(wait::seconds(60 * minutes), seed))
+        Command::Soak { minutes, seed, egress } => {
+            let run = if egress { soak::egress::run } else { soak::run };
+            sandbox::program(arguments, || run(wait::seconds(60 * minutes), seed))
         }
         Command::Bench { parts } => {
             let chosen = bench::PARTS

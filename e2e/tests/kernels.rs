@@ -6,6 +6,9 @@ use std::io::Write;
 
 use holdfast_cluster::call::Kind;
 use holdfast_e2e::lab::api::{condition, text};
+use holdfast_e2e::lab::cilium::{SELECTED_APP, outside, selected_pod};
+use holdfast_e2e::lab::egress::{EGRESS, SELECTOR, entries};
+use holdfast_e2e::lab::egress_checks::assert_sources_among;
 use holdfast_e2e::lab::guest::Guest;
 use holdfast_e2e::lab::net::{self, API_HOST, CLIENT, LAN, MANAGEMENT, ROUTER, SWITCH};
 use holdfast_e2e::lab::routers::{Make, Router};
@@ -14,7 +17,7 @@ use holdfast_e2e::lab::wait::{closely, seconds, throughout};
 use holdfast_e2e::lab::{
     AGENT, API_SERVER, API_VIPS, BOTH, Lab, OPERATOR, POOL, PROXY, PROXY_TOKEN, Setup, V4,
 };
-use holdfast_e2e::lab::{manual, pods, service, tools};
+use holdfast_e2e::lab::{cni, manual, pods, service, tools};
 use serde_json::json;
 
 /// The emulated nodes have no network between their pods. Each has a pod at these addresses, which
@@ -164,6 +167,43 @@ impl<'a> Nodes<'a> {
         })
     }
 
+    /// Gives the node a pod network, and in it a pod that [`SELECTOR`] matches.
+    fn start_selected_pod(&self, node: &str) {
+        let pod = selected_pod(node);
+        let subnets = cni::subnets_of(node);
+        let [gateway4, gateway6] = cni::addresses_on(node, 1);
+        let [v4, v6] = cni::addresses_on(node, 2);
+        let router = LAN.ips(ROUTER)[1];
+        self.guest.shell(&format!(
+            "modprobe -a vxlan nft_fib_ipv4 nft_fib_ipv6
+             ip netns add {pod}
+             ip -n {node} link add cni0 up type veth peer name eth0 netns {pod}
+             ip -n {node} addr add {gateway4}/24 dev cni0
+             ip -n {node} addr add {gateway6}/64 dev cni0 nodad
+             ip -n {node} route add ::/0 via {router}
+             ip -n {pod} link set eth0 up
+             ip -n {pod} addr add {v4}/24 dev eth0
+             ip -n {pod} addr add {v6}/64 dev eth0 nodad
+             ip -n {pod} route add default via {gateway4}
+             ip -n {pod} route add ::/0 via {gateway6}"
+        ));
+        self.on(node, "sysctl -w net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1");
+        let spec = json!({"spec": {"podCIDR": subnets[0], "podCIDRs": subnets}});
+        self.lab.api.must(Kind::Node.named(node).patch(spec));
+        self.lab.schedule_pod(node, &pod, SELECTED_APP);
+        self.lab.report_pod(node, &pod, &[v4, v6].map(|ip| ip.parse().unwrap()));
+    }
+
+    /// Waits until the outside sees a connection of the node's selected pod at `source`.
+    fn await_source(&self, node: &str, source: &str) {
+        let pod = selected_pod(node);
+        let far = outside::address(source);
+        let ask = format!("printf '?' | ip netns exec {pod} /busybox nc -w 5 {far} 80");
+        until(&format!("the outside sees {pod} at {source}"), || {
+            self.guest.try_shell(&ask).is_ok_and(|answer| answer.trim() == format!("far {source}"))
+        });
+    }
+
     /// Cuts or mends both of the node's cables. They keep their carrier.
     fn set_cables(&self, node: &str, state: &str) {
         let ports = if node == "n2" { "n2-lag".into() } else { format!("{node}-0 {node}-1") };
@@ -299,7 +339,20 @@ fn beside_kube_proxy_in_ipvs_mode_a_restart_moves_nothing_and_a_dead_agent_is_re
             std::io::read_to_string(open).unwrap().ends_with("n2"),
             "a connection survives a planned move"
         );
+
+        // The pod's node has the address too, on kube-proxy's link.
+        outside::start();
+        nodes.start_selected_pod("n2");
+        let annotation = |value: &str| {
+            let metadata = format!("metadata: {{annotations: {{kube-vip.io/egress: {value}}}}}");
+            let spec = format!("spec: {{selector: {{app: {SELECTED_APP}}}}}");
+            lab.edit(Kind::Service, "web", &format!("{metadata}, {spec}"));
+        };
+        annotation("'true'");
+        nodes.await_source("n2", V4);
         nodes.move_to("n2");
+        nodes.await_source("n2", V4);
+        annotation("null");
 
         nodes.signal_agent("n2", "TERM");
         throughout(seconds(3), "no other node takes it", || nodes.holders() == ["n2"]);
@@ -316,6 +369,39 @@ fn beside_kube_proxy_in_ipvs_mode_a_restart_moves_nothing_and_a_dead_agent_is_re
         until("the plan has followed", || {
             nodes.holders() == [text(&lab.api.assignment(V4)["spec"]["holder"])]
         });
+    });
+}
+
+#[test]
+fn pods_leave_through_the_tunnel_also_after_a_cut_with_no_api() {
+    scenario(|| {
+        let lab = lab();
+        let nodes = Nodes::boot(&lab);
+        outside::start();
+        for (node, _) in NODES {
+            nodes.start_selected_pod(node);
+            nodes.start_agent(node);
+        }
+        let on_n1 = "{weight: 1, selector: {matchLabels: {kubernetes.io/hostname: n1}}}";
+        lab.apply_pool("out", &format!("{}, preferredNodes: [{on_n1}]", entries(SELECTOR)));
+        for address in EGRESS {
+            until("n1 has it, and every agent has its pod", || {
+                lab.holdfast(&format!("move {address} n1")).0 == 0
+                    && lab.standbys(address).len() == 2
+                    && lab.api.assignment(address)["status"]["selectedPods"] == 3
+            });
+            for (node, _) in NODES {
+                nodes.await_source(node, address);
+            }
+        }
+
+        lab.run.kill(API_HOST, API_SERVER);
+        nodes.set_cables("n1", "nomaster");
+        for address in EGRESS {
+            nodes.await_source("n2", address);
+            nodes.await_source("n3", address);
+        }
+        assert_sources_among(&EGRESS);
     });
 }
 

@@ -24,7 +24,7 @@ use crate::lab::frames::Tap;
 use crate::lab::net::{CLIENT, LAN};
 use crate::lab::wait;
 
-pub const PARTS: [(&str, fn()); 24] = [
+pub const PARTS: [(&str, fn()); 25] = [
     ("clients", clients::holder_dies),
     ("rivals", rivals::beside_metallb),
     ("failover", failover::beside_keepalived),
@@ -34,6 +34,7 @@ pub const PARTS: [(&str, fn()); 24] = [
     ("conntrackd", connections::beside_conntrackd),
     ("replication", connections::cost),
     ("egress", egress::failover),
+    ("egress-rack", egress::failover_from_another_rack),
     ("egress-scale", egress::at_scale),
     ("api", api::server_dies),
     ("strangers", strangers::flood_and_takeover),

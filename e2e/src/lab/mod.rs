@@ -7,11 +7,13 @@
 pub mod api;
 pub mod api_connection;
 mod api_server;
+pub mod cases;
 pub mod cilium;
 pub mod cni;
 mod control;
 pub mod cost;
 pub mod egress;
+pub mod egress_checks;
 mod etcd;
 pub mod frames;
 pub mod gateway;
@@ -29,6 +31,7 @@ mod pki;
 pub mod pods;
 pub mod processes;
 mod proxy;
+mod racks;
 pub mod routers;
 pub mod sandbox;
 mod setup;
@@ -45,7 +48,7 @@ use self::api::Api;
 pub use self::api_server::{API_PORT, API_START, API_VIPS, PROXY_TOKEN};
 use self::cni::Cni;
 pub use self::control::Request;
-use self::net::{LAN, MANAGEMENT};
+use self::net::MANAGEMENT;
 pub use self::objects::{BOTH, POOL, V4, V6, endpoints_on_three_nodes, pool, service};
 use self::processes::Processes;
 pub use self::setup::Setup;
@@ -167,13 +170,15 @@ impl Lab {
         if self.api_hosts().iter().any(|host| host == node) {
             labels["node-role.kubernetes.io/control-plane"] = "".into();
         }
-        let addresses = LAN.ips(node).map(|ip| json!({"type": "InternalIP", "address": ip}));
+        let addresses =
+            self.uplink(node).ips(node).map(|ip| json!({"type": "InternalIP", "address": ip}));
         let status =
             json!({"addresses": addresses, "conditions": [{"type": "Ready", "status": "True"}]});
         let annotations = json!({"volumes.kubernetes.io/controller-managed-attach-detach": "true"});
         let mut object =
             json!({"metadata": {"labels": labels, "annotations": annotations}, "status": status});
-        if self.cni.is_some() {
+        // Calico allocates from its own pools, so its clusters need not give Nodes any subnets.
+        if self.cni.is_some() && self.network() != cni::Network::Calico {
             let subnets = cni::subnets_of(node);
             object["spec"] = json!({"podCIDR": subnets[0], "podCIDRs": subnets});
         }
@@ -182,7 +187,7 @@ impl Lab {
 
     /// The machine stops at once, and its links keep their carrier.
     pub fn crash(&self, node: &str) {
-        for segment in [LAN, MANAGEMENT] {
+        for segment in [self.uplink(node), MANAGEMENT] {
             segment.cut(node);
         }
         for name in self.run.names_on(node).iter() {
@@ -197,7 +202,7 @@ impl Lab {
             node,
             &format!("holdfast-agent clean; rm -f {}/heartbeat.json", self.state_dir(node)),
         );
-        for segment in [LAN, MANAGEMENT] {
+        for segment in [self.uplink(node), MANAGEMENT] {
             segment.mend(node);
         }
         for name in self.run.names_on(node).iter() {

@@ -36,6 +36,9 @@ pub const DMZ: Segment =
     Segment { bridge: "dmz", link: "eth1", number: 2, prefixes: ("198.19.0.", "2001:db8:2::") };
 pub const BEYOND: Segment =
     Segment { bridge: "out", link: "out0", number: 3, prefixes: ("203.0.113.", "2001:db8:3::") };
+/// The subnet of the nodes in the second rack.
+pub const RACK: Segment =
+    Segment { bridge: "rack", link: "eth2", number: 4, prefixes: ("198.19.4.", "2001:db8:4::") };
 
 /// The last part of a host's addresses. Nodes are `n1`, `n2` and so on.
 pub fn number(host: &str) -> u8 {

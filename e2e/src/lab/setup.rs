@@ -1,7 +1,7 @@
 //! What a scenario can ask of its lab, and how that lab is put together.
 
 use super::cni::{Cni, Network};
-use super::net::{self, DMZ, LAN, MANAGEMENT, ROUTER};
+use super::net::{self, DMZ, MANAGEMENT, ROUTER};
 use super::processes::Processes;
 use super::{Lab, control, shared_api};
 
@@ -25,6 +25,8 @@ pub struct Setup {
     pub namespace: Option<&'static str>,
     /// Nodes and router are on a second subnet too.
     pub dmz: bool,
+    /// These nodes are not on the LAN, but in a subnet behind the router.
+    pub second_rack: &'static [&'static str],
     /// Holdfast's programs are started.
     pub holdfast: bool,
     /// They are those of the latest release, with its manifests, until [`Lab::upgrade`].
@@ -45,6 +47,7 @@ impl Default for Setup {
             bound: false,
             namespace: None,
             dmz: false,
+            second_rack: &[],
             holdfast: true,
             released: false,
             operator_arguments: &[],
@@ -99,13 +102,17 @@ impl Setup {
             DMZ.plug(ROUTER);
         }
         let nodes: Vec<_> = (1..=self.nodes).map(|number| format!("n{number}")).collect();
+        if !self.second_rack.is_empty() {
+            self.build_second_rack(&nodes);
+        }
         for node in &nodes {
+            let uplink = self.uplink(node);
             net::add_host(node);
             net::forward(node);
-            for segment in [LAN, MANAGEMENT].into_iter().chain(self.dmz.then_some(DMZ)) {
+            for segment in [uplink, MANAGEMENT].into_iter().chain(self.dmz.then_some(DMZ)) {
                 segment.plug(node);
             }
-            LAN.route(node);
+            uplink.route(node);
         }
         Lab {
             api: control::connect(&self),

@@ -81,3 +81,12 @@ pub fn answerer(address: &str) -> Option<String> {
 pub fn udp_socket(host: &str, like: IpAddr) -> UdpSocket {
     net::on(host, || UdpSocket::bind(if like.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })).unwrap()
 }
+
+/// Sets the time to live, or the hop limit, of the socket's packets.
+pub fn set_ttl(socket: &UdpSocket, ttl: u32) {
+    if socket.local_addr().unwrap().is_ipv4() {
+        socket.set_ttl(ttl).unwrap();
+    } else {
+        socket2::SockRef::from(socket).set_unicast_hops_v6(ttl).unwrap();
+    }
+}

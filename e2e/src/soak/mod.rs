@@ -1,7 +1,9 @@
 //! `make soak`: Services come and go, and faults strike at random, while the promises are checked.
 
+pub mod egress;
 mod faults;
 mod readiness;
+mod senders;
 
 use std::collections::BTreeMap;
 use std::thread::sleep;

@@ -20,12 +20,16 @@ const WITHOUT_LAB: [&str; 2] = ["simulation", "layering"];
 /// would run on alone when all others have ended.
 const LONG: &str = include_str!("../../tests/long-scenarios.txt");
 /// The modules of scenarios that run beside every real network.
-const ON_EVERY_NETWORK: [&str; 6] = [
+const ON_EVERY_NETWORK: [&str; 10] = [
     "services::",
     "port_filter::",
     "connections::",
     "replication::",
     "egress_pods::",
+    "egress_bystanders::",
+    "egress_leaks::",
+    "egress_moves::",
+    "egress_racks::",
     "policies::",
 ];
 

@@ -4,6 +4,7 @@
 use holdfast_e2e::lab::cilium::{OTHER_APP, other_pod, outside, selected_pod};
 use holdfast_e2e::lab::cni::policy::HostPolicy;
 use holdfast_e2e::lab::egress::EGRESS;
+use holdfast_e2e::lab::egress_checks::first_source;
 
 use crate::prelude::*;
 
@@ -14,7 +15,7 @@ fn is_green(lab: &Lab, address: &str) -> bool {
 }
 
 #[test]
-fn where_hosts_forward_only_pods_traffic_egress_flows_or_says_that_it_does_not() {
+fn where_hosts_forward_only_pods_traffic_egress_flows() {
     scenario(|| {
         let lab = Lab::with_pods(on(Network::Calico, "iptables"));
         lab.send_out_by("n1", "");
@@ -38,18 +39,17 @@ fn where_hosts_forward_only_pods_traffic_egress_flows_or_says_that_it_does_not()
             });
         }
 
-        for (address, far) in EGRESS.into_iter().zip(&far) {
-            let source =
-                |pod: &str| traffic::ask(pod, far, traffic::PORT).map(|answer| answer.client);
-            assert_eq!(source(&selected_pod("n1")).as_deref(), Some(address));
-            assert!(source(&other_pod("n2")).is_some(), "the policy lets pods out");
-            let is_right =
-                source(&selected_pod("n2")).as_deref() == Some(address) || !is_green(&lab, address);
-            known_fault(
-                "egress flows or is not Ready where Calico forwards only pods' traffic",
-                is_right,
+        for address in EGRESS {
+            assert_ne!(
+                first_source(&other_pod("n2"), address),
+                address,
+                "the policy lets pods out"
             );
+            for node in &lab.nodes {
+                assert_eq!(first_source(&selected_pod(node), address), address);
+            }
         }
+        lab.await_green(&EGRESS);
     });
 }
 
@@ -84,33 +84,39 @@ fn where_hosts_may_send_only_to_the_cluster_a_move_keeps_connections_or_says_bef
 }
 
 #[test]
-fn a_flow_to_a_pod_address_that_was_unused_has_the_pods_own_source() {
+fn a_flow_to_a_pod_address_that_was_unused_or_unrouted_has_the_pods_own_source() {
     scenario(|| {
-        let lab = Lab::with_pods(on(Network::Canal, "nftables"));
+        let lab = Lab::with_pods(Setup::only_pods(Network::Canal));
         lab.send_out_by("n1", "");
-        for node in ["n1", "n2"] {
-            let to = traffic::at(&lab.next_pod_addresses(node)[0], pods::PORT);
-            let socket = traffic::udp_socket(&selected_pod(node), to.ip());
-            assert_eq!(traffic::ask_on(&socket, to), None);
-
-            let name = format!("new-{node}");
-            lab.start_pod(node, &name, OTHER_APP);
-            pods::serve(&name, &name, to);
-            let own = found("a new flow is answered", || {
-                traffic::ask(&selected_pod(node), &to.ip().to_string(), pods::PORT)
-            });
-            let is_right =
-                traffic::ask_on(&socket, to).is_some_and(|answer| answer.client == own.client);
-            // Calico alone drops packets to the node's unused addresses, but only the holder routes
-            // them as usual.
-            if lab.network() == Network::Calico && node == "n1" {
-                assert!(is_right);
-            } else {
-                known_fault(
-                    "a selected pod's flow to a pod that starts later has the pod's own source",
-                    is_right,
-                );
+        // `mend` makes the addresses reachable, after a flow to each has begun.
+        let assert_own_source = |node: &str, addresses: &[String; 2], mend: &dyn Fn()| {
+            let targets = addresses.each_ref().map(|address| traffic::at(address, pods::PORT));
+            let sockets = targets.map(|to| traffic::udp_socket(&selected_pod(node), to.ip()));
+            for (socket, to) in sockets.iter().zip(targets) {
+                assert_eq!(traffic::ask_on(socket, to), None);
             }
+            mend();
+            // The selected pod is its node's second.
+            let own = cni::addresses_on(node, 3);
+            for ((socket, to), own) in sockets.iter().zip(targets).zip(own) {
+                let answer = found("the flow is answered", || traffic::ask_on(socket, to));
+                assert_eq!(answer.client, own);
+            }
+        };
+        for node in ["n1", "n2"] {
+            assert_own_source(node, &lab.next_pod_addresses(node), &|| {
+                let name = format!("new-{node}");
+                lab.start_pod(node, &name, OTHER_APP);
+                pods::serve(&name, &name, traffic::at("::", pods::PORT));
+            });
+
+            // While the CNI's tunnel is missing, the other nodes' pods lie behind the router.
+            let [v4, v6] = pods::own("n3");
+            let [router4, router6] = LAN.ips(ROUTER);
+            net::ip(node, &format!("route add {v4} via {router4}\nroute add {v6} via {router6}"));
+            assert_own_source(node, &pods::own("n3"), &|| {
+                net::ip(node, &format!("route del {v4}\nroute del {v6}"));
+            });
         }
     });
 }

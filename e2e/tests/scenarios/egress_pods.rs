@@ -4,17 +4,14 @@ use std::collections::BTreeSet;
 
 use holdfast_e2e::lab::cilium::{OTHER_APP, SELECTED_APP, other_pod, outside, selected_pod};
 use holdfast_e2e::lab::egress::{EGRESS, SELECTOR, entries};
+use holdfast_e2e::lab::egress_checks::{holds_back_unknown_pods, leftovers, source};
 use holdfast_e2e::lab::judge::Member;
 
 use crate::prelude::*;
 
-const NODES: [&str; 3] = ["n1", "n2", "n3"];
+pub const NODES: [&str; 3] = ["n1", "n2", "n3"];
 
-fn source(pod: &str, like: &str) -> Option<String> {
-    traffic::ask(pod, &outside::address(like), traffic::PORT).map(|answer| answer.client)
-}
-
-fn connections(nodes: &[&str]) -> ConnectionSet {
+pub fn connections(nodes: &[&str]) -> ConnectionSet {
     let far = EGRESS.map(outside::address);
     ConnectionSet(
         nodes
@@ -26,7 +23,7 @@ fn connections(nodes: &[&str]) -> ConnectionSet {
     )
 }
 
-fn streams(nodes: &[&str]) -> Vec<Traffic> {
+pub fn streams(nodes: &[&str]) -> Vec<Traffic> {
     nodes
         .iter()
         .flat_map(|node| EGRESS.map(|address| outside::stream(node, address, millis(10))))
@@ -38,7 +35,7 @@ fn assert_no_other_source() {
     assert_eq!(outside::sources_of_selected_pods(), BTreeSet::from(EGRESS.map(String::from)));
 }
 
-fn move_both(lab: &Lab, node: &str) {
+pub fn move_both(lab: &Lab, node: &str) {
     for address in EGRESS {
         lab.move_to(&[address], node);
     }
@@ -85,9 +82,8 @@ fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, network:
         net::shell(&selected_pod("n2"), &format!("ping -c 2 -i 0.5 -W 2 -s 3000 {far}"));
     }
 
-    // Another host of the LAN sends through the holder as a node would.
-    let tag = lab.api.assignment(EGRESS[0])["spec"]["settings"]["egress"]["tag"].as_u64().unwrap();
-    net::ip(CLIENT, &format!("route add 203.0.113.0/24 via {} hoplimit {}", EGRESS[0], 128 + tag));
+    // Another host of the LAN uses the holder as its router.
+    net::ip(CLIENT, &format!("route add 203.0.113.0/24 via {}", EGRESS[0]));
     assert_ne!(
         traffic::ask(CLIENT, &outside::address(EGRESS[0]), 81)
             .map(|answer| answer.client)
@@ -121,7 +117,8 @@ fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, network:
         lab.run.start(node, AGENT);
     }
     // A network manager does this when it starts.
-    net::ip("n1", "rule delete priority 32699");
+    assert!(leftovers("n1").iter().any(|line| line.contains("lookup")));
+    net::shell("n1", "ip rule flush protocol 74; ip -6 rule flush protocol 74");
     for node in NODES {
         until("it serves again", || lab.monitor(node, AGENT, "/healthz").is_some());
     }
@@ -159,9 +156,7 @@ fn a_new_pod_never_leaves_with_another_source_a_reused_ip_inherits_nothing_and_r
         for node in ["n1", "n2"] {
             let name = format!("new-{node}");
             lab.schedule_pod(node, &name, SELECTED_APP);
-            until("the agent has heard of it", || {
-                net::shell(node, "nft list set ip holdfast-egress awaited").contains(EGRESS[0])
-            });
+            until("the agent has heard of it", || holds_back_unknown_pods(node));
             // kubelet reports a pod's IP only after it has started its containers.
             let ips = lab.wire_pod(node, &name);
             assert_eq!(EGRESS.map(|like| source(&name, like)), [None, None]);
@@ -271,20 +266,6 @@ fn entries_and_kube_vips_annotations_choose_traffic_in_a_stated_order_and_leave_
             "{refused:?}"
         );
 
-        let holder = lab.settled(&EGRESS[..1]);
-        net::shell(
-            &holder,
-            "iptables -P FORWARD DROP; iptables -A FORWARD -s 10.244.0.0/16 -j ACCEPT; iptables -A FORWARD -d 10.244.0.0/16 -j ACCEPT",
-        );
-        lab.await_condition(Kind::Assignment, EGRESS[0], "Ready", &["False HostSetting", &holder]);
-        net::shell(
-            &holder,
-            condition(&lab.api.assignment(EGRESS[0]), "Ready").split('`').nth(1).unwrap(),
-        );
-        lab.await_condition(Kind::Assignment, EGRESS[0], "Ready", &["True"]);
-        outside::await_source(&NODES, EGRESS[0]);
-        net::shell(&holder, "iptables -P FORWARD ACCEPT");
-
         lab.apply_pool("out", POOL);
         let annotations = r#"kube-vip.io/egress: "true", kube-vip.io/egress-destination-ports: "tcp:80", kube-vip.io/egress-denied-networks: 192.0.2.0/24"#;
         lab.create_service(
@@ -298,15 +279,7 @@ fn entries_and_kube_vips_annotations_choose_traffic_in_a_stated_order_and_leave_
         lab.api.kubectl("annotate service web kube-vip.io/egress-");
         await_sources(&pod, [&own, &own, &own]);
         for node in NODES {
-            until("no rule and no route is left", || {
-                let state = net::shell(
-                    node,
-                    "nft list tables; ip rule; ip -6 rule; ip route show table all",
-                );
-                !state.contains("holdfast-egress")
-                    && !state.contains("32699")
-                    && !state.contains("proto 72")
-            });
+            until("no rule, route or link is left", || leftovers(node).is_empty());
         }
     });
 }

@@ -1,5 +1,6 @@
 //! What is particular to kube-router's network policies, which k3s has.
 
+use holdfast_e2e::lab::cilium::outside;
 use holdfast_e2e::lab::cni::policy::Direction;
 use holdfast_e2e::lab::cni::{BACKEND_APP, POD_SUBNETS};
 use holdfast_e2e::lab::egress::EGRESS;
@@ -17,16 +18,12 @@ fn the_cure_for_a_forward_policy_of_drop_lets_in_no_client_that_a_policy_denies(
         lab.apply_network_policy(BACKEND_APP, Direction::Ingress, &POD_SUBNETS.map(String::from));
         await_denial(&lab, CLIENT);
 
-        // flannel has these two rules.
-        let [from_pods, to_pods] = ["-s", "-d"]
-            .map(|side| format!("iptables -A FORWARD {side} {} -j ACCEPT", POD_SUBNETS[0]));
-        net::shell("n1", &format!("{from_pods}; {to_pods}; iptables -P FORWARD DROP"));
-        lab.await_condition(Kind::Assignment, EGRESS[0], "Ready", &["False HostSetting", "n1"]);
-        assert_eq!(answerer(V4), None);
-        net::shell("n1", manual::cure(&condition(&lab.api.assignment(EGRESS[0]), "Ready")));
-        known_fault(
-            "the cure for a forward policy of drop weakens no NetworkPolicy",
-            answerer(V4).is_none(),
-        );
+        for (address, iptables) in EGRESS.into_iter().zip(["iptables", "ip6tables"]) {
+            lab.forward_only_by_pods_links("n1", iptables);
+            net::shell("n1", &lab.await_egress_cure(address, "n1"));
+            outside::await_source(&lab.nodes, address);
+            lab.await_green(&[address]);
+        }
+        assert_eq!(BOTH.map(answerer), [None, None]);
     });
 }

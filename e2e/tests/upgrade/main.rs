@@ -1,6 +1,7 @@
 //! A cluster of the latest release is upgraded one program at a time, under traffic.
 //! `make test-upgrade` builds that release from git history.
 
+mod egress;
 mod stored;
 
 use std::collections::BTreeMap;

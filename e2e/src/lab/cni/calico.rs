@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 use super::real::{Programs, await_health};
 use super::{Network, POD_SUBNETS, addresses_on};
 use crate::lab::api::Api;
-use crate::lab::net::LAN;
 use crate::lab::{Lab, tools};
 
 /// The plugin allocates addresses when it is called by a second name, which this folder has.
@@ -22,6 +21,16 @@ pub fn define_kinds(api: &Api, programs: &Programs) {
     if api.get(Kind::Definition, "ippools.crd.projectcalico.org").is_null() {
         api.kubectl(&format!("create -f '{}'", programs.dir.join("crds").display()));
         api.kubectl("wait --for=condition=Established --all crd");
+    }
+}
+
+/// Makes an IPPool for each subnet, where Calico's own programs do not run.
+pub fn imitate_pools(api: &Api, subnets: &[&str]) {
+    if api.get(Kind::Definition, "ippools.crd.projectcalico.org").is_null() {
+        api.define("crd.projectcalico.org/v1", "IPPool", "ippools", "Cluster", json!({}));
+    }
+    for (number, subnet) in subnets.iter().enumerate() {
+        api.apply_all([object("IPPool", &format!("pool-{number}"), json!({"cidr": subnet}))]);
     }
 }
 
@@ -79,7 +88,7 @@ pub fn start(lab: &Lab, programs: &Programs) {
 }
 
 fn annotate(lab: &Lab, node: &str) {
-    let [v4, v6] = LAN.ips(node);
+    let [v4, v6] = lab.uplink(node).ips(node);
     let [tunnel4, tunnel6] = addresses_on(node, 0);
     let annotations = json!({
         "projectcalico.org/IPv4Address": format!("{v4}/24"),

@@ -1,8 +1,8 @@
 //! The links, routes and rules that each network's programs leave in a node's kernel, made by hand.
 
-use super::{Network, POD_SUBNETS, addresses_on, subnets_of};
+use super::{Network, POD_SUBNETS, addresses_on, calico, subnets_of};
 use crate::lab::Lab;
-use crate::lab::net::{self, LAN};
+use crate::lab::net;
 
 /// The links of flannel for IPv4 and for IPv6.
 const FLANNEL_LINKS: [&str; 2] = ["flannel.1", "flannel-v6.1"];
@@ -21,7 +21,11 @@ fn mtu(network: Network) -> u16 {
 
 pub fn start(lab: &Lab) {
     let network = lab.network();
+    if network == Network::Calico {
+        calico::imitate_pools(&lab.api, &POD_SUBNETS);
+    }
     for node in &lab.nodes {
+        let uplink = lab.uplink(node);
         let mac = tunnel_mac(node);
         let mut commands = String::new();
         if !network.has_felix() {
@@ -40,10 +44,10 @@ pub fn start(lab: &Lab) {
             Network::FlannelHostGw => &[],
         };
         for (((link, id, port), own), address) in
-            tunnels.iter().zip(LAN.ips(node)).zip(addresses_on(node, 0))
+            tunnels.iter().zip(uplink.ips(node)).zip(addresses_on(node, 0))
         {
             let vxlan =
-                format!("vxlan id {id} local {own} dev {} dstport {port} nolearning", LAN.link);
+                format!("vxlan id {id} local {own} dev {} dstport {port} nolearning", uplink.link);
             let flags = if own.is_ipv6() { "nodad" } else { "" };
             commands += &format!(
                 "link add {link} address {mac} up type {vxlan}\naddr add {address} dev {link} {flags}\n"
@@ -56,20 +60,26 @@ pub fn start(lab: &Lab) {
         }
         net::ip(node, &commands);
         route(lab, node);
-        let [v4, v6] = POD_SUBNETS;
-        let rules = format!(
-            "ip saddr {v4} ip daddr != {v4} masquerade\nip6 saddr {v6} ip6 daddr != {v6} masquerade"
-        );
-        net::nft(
-            node,
-            &format!(
-                "table inet cni {{ chain leaving {{ type nat hook postrouting priority 100\n{rules}\n}}; }}"
-            ),
-        );
+        net::nft(node, &masquerade_table());
     }
 }
 
-/// Gives the node its routes to the other nodes' pods.
+/// The table that gives pods' traffic the node's address when it leaves the pod network.
+pub fn masquerade_table() -> String {
+    let [v4, v6] = POD_SUBNETS;
+    format!(
+        "table inet cni {{
+            chain leaving {{
+                type nat hook postrouting priority 100
+                ip saddr {v4} ip daddr != {v4} masquerade
+                ip6 saddr {v6} ip6 daddr != {v6} masquerade
+            }}
+        }}"
+    )
+}
+
+/// Gives the node its routes to the other nodes' pods. With no overlay, those of another rack are
+/// left to the router.
 pub fn route(lab: &Lab, node: &str) {
     let mut routes = String::new();
     let mut forwarding = String::new();
@@ -77,13 +87,13 @@ pub fn route(lab: &Lab, node: &str) {
         let mac = tunnel_mac(other);
         for (family, link) in FLANNEL_LINKS.into_iter().enumerate() {
             let subnet = &subnets_of(other)[family];
-            let owner = LAN.ips(other)[family];
+            let owner = lab.uplink(other).ips(other)[family];
             if lab.network().is_overlay() {
                 let gateway = &addresses_on(other, 0)[family];
                 forwarding += &format!("bridge fdb replace {mac} dev {link} dst {owner}\n");
                 routes += &format!("neigh replace {gateway} lladdr {mac} dev {link}\n");
                 routes += &format!("route replace {subnet} via {gateway} dev {link} onlink\n");
-            } else {
+            } else if lab.uplink(other) == lab.uplink(node) {
                 routes += &format!("route replace {subnet} via {owner}\n");
             }
         }

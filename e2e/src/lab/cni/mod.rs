@@ -15,9 +15,11 @@ use std::sync::Mutex;
 use holdfast_cluster::call::Kind;
 use serde_json::json;
 
+pub use self::calico::imitate_pools;
+pub(super) use self::lookalike::masquerade_table;
 use self::real::Programs;
 use super::api::Api;
-use super::net::{self, LAN};
+use super::net;
 use super::{Lab, pods, tools, traffic, wait};
 
 /// The variable that puts every scenario with pods on one network, whichever the scenario asks for.
@@ -52,7 +54,7 @@ impl Network {
         matches!(self, Self::Canal | Self::Calico)
     }
 
-    fn chosen() -> Option<Self> {
+    pub(super) fn chosen() -> Option<Self> {
         let name = std::env::var(NETWORK_VARIABLE).ok()?;
         Some(name.parse().unwrap_or_else(|_| {
             panic!("{NETWORK_VARIABLE} is {name:?}, which is no network of the lab")
@@ -172,8 +174,8 @@ impl Lab {
     /// Writes a pod's status, as its kubelet would.
     pub fn report_pod(&self, node: &str, name: &str, ips: &[IpAddr]) {
         let all: Vec<_> = ips.iter().map(|ip| json!({"ip": ip})).collect();
-        let status =
-            json!({"phase": "Running", "hostIP": LAN.ips(node)[0], "podIP": ips[0], "podIPs": all});
+        let host = self.uplink(node).ips(node)[0];
+        let status = json!({"phase": "Running", "hostIP": host, "podIP": ips[0], "podIPs": all});
         self.api.must(Kind::Pod.named(name).within("default").patch_status_at("", status));
     }
 

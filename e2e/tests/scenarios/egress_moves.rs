@@ -1,0 +1,104 @@
+//! An egress address moves, and the pods' connections go on.
+
+use holdfast_e2e::lab::cases::Cases;
+use holdfast_e2e::lab::cilium::{outside, selected_pod};
+use holdfast_e2e::lab::egress::EGRESS;
+use holdfast_e2e::lab::egress_checks::assert_sources_among;
+use holdfast_e2e::lab::judge::Member;
+
+use crate::egress_pods::{NODES, connections, move_both, streams};
+use crate::prelude::*;
+
+/// A datagram or its answer may be on its way through the old holder at the moment of a move. A
+/// stall would cost dozens.
+const MOST_LOST_IN_A_MOVE: usize = 3;
+
+#[test]
+fn no_planned_move_ends_a_connection_and_with_replication_no_crash_does() {
+    scenario(|| {
+        let lab = Lab::with_pods(Setup::only_pods(Network::FlannelVxlan));
+        lab.send_out_by("n1", "");
+        outside::forget();
+        let mut cases = Cases::of(&lab);
+        cases.run(two_moves_in_a_row_lose_no_new_connection_and_stall_no_flow);
+        cases.run(the_new_holder_reuses_no_port_of_a_kept_connection);
+        cases.run(replicated_connections_survive_a_move_and_then_a_crash);
+        assert_sources_among(&EGRESS);
+    });
+}
+
+fn two_moves_in_a_row_lose_no_new_connection_and_stall_no_flow(lab: &Lab) {
+    let [far4, far6] = EGRESS.map(outside::address);
+    let flows = streams(&NODES);
+    // With two families, each pod opens a connection every 5 ms.
+    let opened = NODES.map(|node| {
+        Traffic::connections_every(&selected_pod(node), &[&far4, &far6], millis(10))
+            .expecting(|answer| EGRESS.contains(&answer.client.as_str()))
+    });
+    let mut kept = connections(&NODES);
+    move_both(lab, "n2");
+    kept.0.extend(connections(&NODES).0);
+    move_both(lab, "n3");
+    kept.assert_alive();
+
+    // Some kernels have no nft_dup, and would refuse a whole table that used it.
+    assert!(!lab.draining(EGRESS[0]).is_empty());
+    for node in NODES {
+        let tables = "nft list table ip holdfast-egress; nft list table ip6 holdfast-egress";
+        assert!(!net::shell(node, tables).contains("dup to"));
+    }
+
+    let opened = Vec::from_iter(opened.into_iter().flat_map(Traffic::finish));
+    let flows = Vec::from_iter(flows.into_iter().flat_map(Traffic::finish));
+    for score in opened.iter().chain(&flows) {
+        println!("{score}");
+    }
+    assert!(opened.iter().all(|score| score.failed + score.misdirected == 0), "{opened:?}");
+    for score in flows {
+        assert!(score.misdirected == 0 && score.failed <= 2 * MOST_LOST_IN_A_MOVE, "{score:?}");
+    }
+}
+
+fn the_new_holder_reuses_no_port_of_a_kept_connection(lab: &Lab) {
+    let [far4, far6] = EGRESS.map(outside::address);
+    move_both(lab, "n3");
+    let mut kept = ConnectionSet::open(&selected_pod("n2"), &[&far4, &far6], traffic::PORT, 400);
+    move_both(lab, "n1");
+    net::on(&selected_pod("n3"), || {
+        for address in EGRESS {
+            for number in 0..4000 {
+                let opened = Member::open(outside::server(address)).map(|new| new.answer.client);
+                assert_eq!(opened.as_deref().ok(), Some(address), "connection {number}");
+            }
+        }
+    });
+    kept.assert_alive();
+}
+
+fn replicated_connections_survive_a_move_and_then_a_crash(lab: &Lab) {
+    let await_copies = |count: usize| {
+        until(&format!("the standbys have {count} copies"), || {
+            let standbys = lab.standbys(EGRESS[0]);
+            let copies = |node: &String| lab.metric(node, "holdfast_replicated_connections");
+            standbys.len() == 2 && standbys.iter().all(|node| copies(node) >= count as f64)
+        });
+    };
+    move_both(lab, "n1");
+    lab.send_out_by("n1", "connections: {replicate: true}");
+    let mut older = connections(&["n1", "n3"]);
+    let busy = connections(&["n1", "n3"]).keep_busy();
+    await_copies(16);
+    // The lab's reverse-path filters are strict, which is no obstacle for egress.
+    lab.await_green(&EGRESS);
+
+    move_both(lab, "n2");
+    older.assert_alive();
+    let mut newer = connections(&["n1", "n3"]);
+    await_copies(8);
+    newer.assert_alive();
+
+    lab.crash("n2");
+    older.assert_alive();
+    newer.assert_alive();
+    busy.assert_alive();
+}
