@@ -46,7 +46,7 @@ pub enum Input {
     Egress(Finding),
 }
 
-/// Each is carried out completely before the core is polled again.
+/// Each output is carried out completely before the core is polled again.
 #[derive(Debug)]
 pub enum Output {
     Send(LinkId, Frame),

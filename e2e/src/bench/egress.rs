@@ -27,7 +27,7 @@ const MANY: usize = 5000;
 /// Those pods belong to this many entries.
 const GROUPS: usize = 500;
 
-/// In Gbit/s, for one TCP connection.
+/// The throughput of one TCP connection, in Gbit/s.
 fn throughput(pod: &str) -> f64 {
     let mut stream =
         net::on(pod, || TcpStream::connect(traffic::at(&outside::address(EGRESS[0]), SINK)))
