@@ -7,7 +7,7 @@ use holdfast_crds::{Family, Link};
 
 use crate::model::network::Network;
 use crate::model::settings::{
-    FORWARD_COMMENT, ForwardDrop, HostSettings, KernelErrors, LinkSettings, EGRESS_COMMENT,
+    EGRESS_COMMENT, FORWARD_COMMENT, ForwardDrop, HostSettings, KernelErrors, LinkSettings,
 };
 
 const NOT_BALANCED: &str = "so the API's connections stay on that node";
@@ -143,11 +143,14 @@ pub fn dropped_egress(settings: &HostSettings, family: Family) -> HostFinding {
     let message = match drops.find(|drop| drop.family.is_none_or(|only| only == family)) {
         Some(drop @ ForwardDrop { table, chain, .. }) => {
             let cure = [("-i", "iifname"), ("-o", "oifname")].map(|(flag, word)| {
-                let matches = (&*format!("{flag} {TUNNEL_LINK}"), &*format!("{word} {TUNNEL_LINK}"));
+                let matches =
+                    (&*format!("{flag} {TUNNEL_LINK}"), &*format!("{word} {TUNNEL_LINK}"));
                 accept(drop, matches, EGRESS_COMMENT)
             });
             let cure = cure.join(" && ");
-            format!("the firewall's chain {chain} in table {table} drops other nodes' egress traffic: run `{cure}`")
+            format!(
+                "the firewall's chain {chain} in table {table} drops other nodes' egress traffic: run `{cure}`"
+            )
         }
         None => format!(
             "the firewall drops other nodes' egress traffic: let the node forward what comes from and goes to the link {TUNNEL_LINK}. A Calico host policy must allow the sources in the VipNodes' spec.tunnel"
@@ -175,10 +178,7 @@ fn accept(
             matches.0
         )
     } else {
-        format!(
-            "nft add rule {nft_family} {table} {chain} {} accept comment {comment}",
-            matches.1
-        )
+        format!("nft add rule {nft_family} {table} {chain} {} accept comment {comment}", matches.1)
     }
 }
 

@@ -8,6 +8,7 @@ pub mod bgp;
 pub mod dhcp;
 pub mod frames;
 pub mod replication;
+pub mod tunnel;
 
 use std::fs;
 use std::path::Path;
@@ -50,4 +51,5 @@ fn every_seed_gets_past_its_parser() {
     check("dhcp", dhcp::run, dhcp::seeds());
     check("frames", frames::run, frames::seeds());
     check("replication", replication::run, replication::seeds());
+    check("tunnel", tunnel::run, tunnel::seeds());
 }

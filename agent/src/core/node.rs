@@ -92,7 +92,13 @@ impl LocalNode {
     }
 
     pub(super) fn view<'a>(&'a self, plans: &'a Plans) -> View<'a> {
-        View { plans, env: self.env(), ownership: &self.ownership, dataplane: &self.dataplane, settings: &self.settings }
+        View {
+            plans,
+            env: self.env(),
+            ownership: &self.ownership,
+            dataplane: &self.dataplane,
+            settings: &self.settings,
+        }
     }
 
     pub(super) fn emit(&mut self, output: Output) {

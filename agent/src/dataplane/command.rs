@@ -27,8 +27,8 @@ pub enum Command {
     SetConnectionRules(Address, Option<ConnectionRules>),
     /// The links that lead to other machines, for the rules that keep connections.
     SetOutward(BTreeSet<LinkId>),
-    /// Have these rules, with their tunnel and routes, and clear the flows that have another source.
-    /// Until the first of these commands, the last process's rules for egress stay.
+    /// Have these rules, with their tunnel and routes, and clear the flows that have another
+    /// source. Until the first of these commands, the last process's rules for egress stay.
     SetEgress(Arc<EgressRules>),
     /// Try the nftables tables again that the kernel has refused.
     RetryRules,

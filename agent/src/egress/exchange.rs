@@ -13,7 +13,8 @@ use crate::feature::{Need, View};
 use crate::io::Output;
 use crate::model::maps::SetOrRemove;
 
-/// A change is told to every node at once, and again after these pauses, because any one message can be lost.
+/// A change is told to every node at once, and again after these pauses, because any one message
+/// can be lost.
 const REPEATS: [Duration; 2] = [Duration::from_millis(30), Duration::from_millis(150)];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -63,11 +64,18 @@ impl Exchange {
         self.own.contains_key(&address)
     }
 
-    /// Brings this node's claim up to date. `spec` is absent if the address selects no pods any more.
-    pub fn update_claim(&mut self, address: Address, spec: Option<&VipAssignmentSpec>, view: &View) {
+    /// Brings this node's claim up to date. `spec` is absent if the address selects no pods any
+    /// more.
+    pub fn update_claim(
+        &mut self,
+        address: Address,
+        spec: Option<&VipAssignmentSpec>,
+        view: &View,
+    ) {
         let now = view.env.now;
         let old = self.own.get(&address).copied();
-        // The plan by which this node holds the address comes by another watch, which may be ahead or behind.
+        // The plan by which this node holds the address comes by another watch, which may be ahead
+        // or behind.
         let new = spec.and_then(|spec| {
             let own_plan = view.plans.spec(address).unwrap_or(spec);
             let drain = own_plan.draining.iter().find(|drain| drain.node == view.node());
@@ -79,7 +87,9 @@ impl Exchange {
         });
         self.own.set(address, new);
         let Some(spec) = spec else { return self.holders.forget(address) };
-        let has_let_go = old.filter(|old| old.held_since.is_some()).map(|old| OwnClaim { held_since: None, ..old });
+        let has_let_go = old
+            .filter(|old| old.held_since.is_some())
+            .map(|old| OwnClaim { held_since: None, ..old });
         if let Some(claim) = new.or(has_let_go)
             && new != old
         {
@@ -91,9 +101,19 @@ impl Exchange {
     }
 
     /// Returns whether the ways may have changed.
-    pub fn receive(&mut self, bytes: &[u8], specs: &Specs, cluster: &ClusterView, view: &View, needs: &mut Vec<Need>) -> bool {
+    pub fn receive(
+        &mut self,
+        bytes: &[u8],
+        specs: &Specs,
+        cluster: &ClusterView,
+        view: &View,
+        needs: &mut Vec<Need>,
+    ) -> bool {
         let Some(Message { key, from, body }) = Message::decode(bytes) else { return false };
-        if cluster.tunnel(view.node()).is_none_or(|own| own.key != key) || cluster.tunnel(&from).is_none() || from == view.node() {
+        if cluster.tunnel(view.node()).is_none_or(|own| own.key != key)
+            || cluster.tunnel(&from).is_none()
+            || from == view.node()
+        {
             return false;
         }
         let now = view.env.now;
@@ -136,8 +156,8 @@ impl Exchange {
         }
     }
 
-    /// Asks the nodes of the plans whose addresses this node's pods use, if that is due. Returns whether the ways may
-    /// have changed.
+    /// Asks the nodes of the plans whose addresses this node's pods use, if that is due. Returns
+    /// whether the ways may have changed.
     pub fn ask(
         &mut self,
         specs: &Specs,
@@ -160,7 +180,11 @@ impl Exchange {
                 None => self.holders.choose(spec, now),
             };
             if is_used(address) {
-                nodes.extend(spec.planned().chain(spec.draining.iter().map(|drain| &drain.node)).map(String::as_str));
+                nodes.extend(
+                    spec.planned()
+                        .chain(spec.draining.iter().map(|drain| &drain.node))
+                        .map(String::as_str),
+                );
                 chosen.extend(self.holders.choice(address).map(|choice| choice.node.clone()));
             }
         }

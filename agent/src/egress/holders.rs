@@ -1,4 +1,5 @@
-//! Which node has each address, by what the nodes say of themselves. The plan counts only while none of them does.
+//! Which node has each address, by what the nodes say of themselves. The plan counts only while
+//! none of them does.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -12,7 +13,8 @@ use super::message::Claim;
 pub const BETWEEN_QUESTIONS: Duration = Duration::from_secs(1);
 /// A claim outlasts the loss of one question or answer.
 const CLAIM_LIFETIME: Duration = Duration::from_millis(2500);
-/// A node that has never answered is reported after this long, and one that has after more than a restart may take.
+/// A node that has never answered is reported after this long, and one that has after more than a
+/// restart may take.
 const FIRST_ANSWER: Duration = Duration::from_secs(3);
 const NEXT_ANSWER: Duration = Duration::from_secs(15);
 
@@ -63,20 +65,30 @@ impl Holders {
     /// Chooses the holder again. Returns whether the ways may have changed.
     pub fn choose(&mut self, spec: &VipAssignmentSpec, now: Time) -> bool {
         let known = self.addresses.entry(spec.address).or_default();
-        let expired = known.claims.extract_if(.., |_, heard| heard.at + CLAIM_LIFETIME <= now).count();
-        // A holder that is cut off from the address's link does not know that. The node that came last has announced last.
+        let expired =
+            known.claims.extract_if(.., |_, heard| heard.at + CLAIM_LIFETIME <= now).count();
+        // A holder that is cut off from the address's link does not know that. The node that came
+        // last has announced last.
         let held = known.claims.iter().filter_map(|(node, heard)| {
-            Some((Duration::from_millis(heard.claim.held_for?).saturating_add(now.saturating_sub(heard.at)), node, heard))
+            Some((
+                Duration::from_millis(heard.claim.held_for?)
+                    .saturating_add(now.saturating_sub(heard.at)),
+                node,
+                heard,
+            ))
         });
         let new = if let Some((_, node, heard)) = held.min_by_key(|(age, ..)| *age) {
             known.term = spec.term;
             known.confirmed_until = heard.at + CLAIM_LIFETIME;
             Some(Choice { node: node.clone(), port_range: heard.claim.port_range })
-        } else if known.choice.is_none() || (known.term != spec.term && known.confirmed_until <= now) {
+        } else if known.choice.is_none()
+            || (known.term != spec.term && known.confirmed_until <= now)
+        {
             known.term = spec.term;
             spec.holder.clone().map(|node| Choice { node, port_range: planned_range(spec) })
         } else {
-            // In a planned move the old holder goes on serving until the new one has announced the address.
+            // In a planned move the old holder goes on serving until the new one has announced the
+            // address.
             return expired > 0;
         };
         std::mem::replace(&mut known.choice, new) != known.choice || expired > 0
@@ -86,15 +98,20 @@ impl Holders {
         self.addresses.get(&address)?.choice.as_ref()
     }
 
-    /// The former holder that serves each range of ports. With replication the holder has all connections.
+    /// The former holder that serves each range of ports. With replication the holder has all
+    /// connections.
     pub fn draining<'a>(&'a self, spec: &'a VipAssignmentSpec) -> BTreeMap<u8, &'a str> {
-        let Some(Knowledge { claims, choice: Some(choice), .. }) = self.addresses.get(&spec.address) else {
+        let Some(Knowledge { claims, choice: Some(choice), .. }) =
+            self.addresses.get(&spec.address)
+        else {
             return BTreeMap::new();
         };
         let planned = spec.draining.iter().map(|drain| (drain.port_range, drain.node.as_str()));
         let claimed = claims.iter().map(|(node, heard)| (heard.claim.port_range, node.as_str()));
         let is_drained = |(range, _): &(u8, &str)| {
-            *range != choice.port_range && usize::from(*range) < PORT_RANGES.len() && !spec.settings.connections.replicates()
+            *range != choice.port_range
+                && usize::from(*range) < PORT_RANGES.len()
+                && !spec.settings.connections.replicates()
         };
         planned.chain(claimed).filter(is_drained).collect()
     }

@@ -35,7 +35,8 @@ pub struct Claim {
 
 impl Message {
     pub fn encode(&self) -> Vec<u8> {
-        postcard::to_extend(self, MAGIC.to_vec()).expect("a message has no part that postcard cannot write")
+        postcard::to_extend(self, MAGIC.to_vec())
+            .expect("a message has no part that postcard cannot write")
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {

@@ -1,7 +1,8 @@
 //! Sends the traffic of the pods that an address selects out with that address, on every node.
 //!
-//! [`pods`] says which of this node's pods each address selects, [`cluster`] which destinations are outside, and
-//! [`holders`] which node has each address. [`rules`] turns that into the [`EgressRules`] for the kernel.
+//! [`pods`] says which of this node's pods each address selects, [`cluster`] which destinations are
+//! outside, and [`holders`] which node has each address. [`rules`] turns that into the
+//! [`EgressRules`] for the kernel.
 
 mod cluster;
 mod exchange;
@@ -80,7 +81,8 @@ pub struct Egress {
     new_key: u32,
     /// The fingerprint of the last agent's rules, until they have been replaced.
     installed: Option<u32>,
-    /// What has been worked out so far. The last agent's rules stay as they are until all of it is known.
+    /// What has been worked out so far. The last agent's rules stay as they are until all of it is
+    /// known.
     selected: Option<SelectedPods>,
     cluster: Option<Arc<Cluster>>,
     rules: Option<Arc<EgressRules>>,
@@ -101,7 +103,8 @@ impl Egress {
         Self { new_key: fastrand::Rng::with_seed(seed).u32(KEYS), ..Self::default() }
     }
 
-    /// After a reboot the selected pods start again with other addresses. They wait until the API has told which.
+    /// After a reboot the selected pods start again with other addresses. They wait until the API
+    /// has told which.
     pub fn recall(&mut self, remembered: Remembered, is_same_boot: bool) {
         self.has_specs = true;
         self.stale.rules = true;
@@ -112,26 +115,35 @@ impl Egress {
         self.selected = Some(if is_same_boot {
             SelectedPods { members: remembered.members.into(), ..SelectedPods::default() }
         } else {
-            SelectedPods { pending: remembered.members.into_keys().collect(), ..SelectedPods::default() }
+            SelectedPods {
+                pending: remembered.members.into_keys().collect(),
+                ..SelectedPods::default()
+            }
         });
     }
 
     pub fn remembered(&self) -> Remembered {
-        let mut members = self.selected.as_ref().map(|selected| (*selected.members).clone()).unwrap_or_default();
+        let mut members =
+            self.selected.as_ref().map(|selected| (*selected.members).clone()).unwrap_or_default();
         // A second reboot must hold the same pods back as the first.
         for address in self.selected.iter().flat_map(|selected| &selected.pending) {
             members.entry(*address).or_default();
         }
-        Remembered { plans: self.specs.values().cloned().collect(), members, cluster: self.view.facts().cloned() }
+        Remembered {
+            plans: self.specs.values().cloned().collect(),
+            members,
+            cluster: self.view.facts().cloned(),
+        }
     }
 
-    /// Returns the watches that the caller must run from now on. The caller must stop any other, and begin a new one with
-    /// a list.
+    /// Returns the watches that the caller must run from now on. The caller must stop any other,
+    /// and begin a new one with a list.
     ///
-    /// Objects are forgotten only here, when their watch stops. If the last selection goes and another comes between two
-    /// calls, the watch keeps running, so it would not list them again.
+    /// Objects are forgotten only here, when their watch stops. If the last selection goes and
+    /// another comes between two calls, the watch keeps running, so it would not list them again.
     pub fn choose_watches(&mut self) -> Watches {
-        let watches = Watches { pods: !self.specs.is_empty(), namespaces: self.pods.needs_namespaces() };
+        let watches =
+            Watches { pods: !self.specs.is_empty(), namespaces: self.pods.needs_namespaces() };
         self.pods.keep(watches.pods, watches.namespaces);
         if !watches.pods {
             self.view.forget_objects();
@@ -154,7 +166,8 @@ impl Egress {
             return false;
         }
         let [old, new] = [old.as_ref(), new].map(|spec| spec?.settings.egress.as_deref());
-        let selectors = [old, new].map(|selection| selection.map(|it| (&it.namespace_selector, &it.pod_selector)));
+        let selectors = [old, new]
+            .map(|selection| selection.map(|it| (&it.namespace_selector, &it.pod_selector)));
         if selectors[0] != selectors[1] {
             self.pods.set_selection(address, new);
             self.stale.selected = true;
@@ -172,8 +185,11 @@ impl Egress {
         let known = self.specs.keys().map(|address| address.name());
         for (name, assignment) in change.by_key(|assignment| assignment.name().to_owned(), known) {
             let Some(address) = Address::from_name(&name) else { continue };
-            let Some(spec) = assignment.map(|assignment| assignment.spec).filter(|spec| spec.address == address) else {
-                // The operator puts back an assignment that is deleted in use. Its pods must not leave meanwhile.
+            let Some(spec) =
+                assignment.map(|assignment| assignment.spec).filter(|spec| spec.address == address)
+            else {
+                // The operator puts back an assignment that is deleted in use. Its pods must not
+                // leave meanwhile.
                 if self.specs.contains_key(&address) {
                     self.orphans.no_later_than(address, now + ORPHAN_GRACE);
                 }
@@ -204,7 +220,8 @@ impl Egress {
     fn observe_vip_node(&mut self, node: &str, object: Option<&VipNode>, view: &View) {
         let tunnel = object.and_then(|object| object.spec.tunnel.as_ref());
         // Other nodes go on using the key and the sources that the last agent has published.
-        let is_taken = node != view.node() || (tunnel.is_some() && self.view.tunnel(node).is_none());
+        let is_taken =
+            node != view.node() || (tunnel.is_some() && self.view.tunnel(node).is_none());
         if is_taken && self.view.set_tunnel(node, tunnel) {
             self.stale.cluster = true;
             self.exchange.ask_now();
@@ -223,7 +240,8 @@ impl Egress {
             self.stale.rules = true;
         }
         if std::mem::take(&mut self.stale.selected) {
-            let outdated = self.selected.take().map(|selected| SelectedPods { is_fresh: false, ..selected });
+            let outdated =
+                self.selected.take().map(|selected| SelectedPods { is_fresh: false, ..selected });
             self.selected = self.pods.selected().or(outdated);
             self.stale.rules = true;
         }
@@ -243,10 +261,21 @@ impl Egress {
     /// Returns the rules if they have changed.
     fn update_rules(&mut self, view: &View) -> Option<Arc<EgressRules>> {
         let selected = if self.has_specs { self.selected.as_ref()? } else { return None };
-        let cluster = if self.has_own_rules() { self.cluster.clone()? } else { self.cluster.clone().unwrap_or_default() };
-        let inputs = rules::Inputs { specs: &self.specs, selected, cluster, tunnels: &self.view, exchange: &self.exchange };
+        let cluster = if self.has_own_rules() {
+            self.cluster.clone()?
+        } else {
+            self.cluster.clone().unwrap_or_default()
+        };
+        let inputs = rules::Inputs {
+            specs: &self.specs,
+            selected,
+            cluster,
+            tunnels: &self.view,
+            exchange: &self.exchange,
+        };
         let rules = rules::build(&inputs, self.rules.as_deref(), view);
-        // A disk that could not be written is behind the kernel, and its rules would let newer pods out.
+        // A disk that could not be written is behind the kernel, and its rules would let newer pods
+        // out.
         let is_from_api = selected.is_fresh && (!self.specs.is_empty() || view.plans.is_listed());
         if !is_from_api && self.installed.is_some_and(|installed| installed != rules.fingerprint) {
             return None;
@@ -263,7 +292,8 @@ impl Feature for Egress {
             Event::Network => self.stale.cluster = true,
             Event::VipNode(node, object) => self.observe_vip_node(node, object, view),
             Event::Input(Input::Tunnel(bytes)) => {
-                self.stale.rules |= self.exchange.receive(bytes, &self.specs, &self.view, view, needs);
+                self.stale.rules |=
+                    self.exchange.receive(bytes, &self.specs, &self.view, view, needs);
             }
             Event::Input(Input::Egress(finding)) => match finding {
                 Finding::Installed(fingerprint) => self.installed = Some(*fingerprint),
@@ -281,7 +311,11 @@ impl Feature for Egress {
         self.catch_up(view, needs);
         self.exchange.tell(&self.view, view, needs);
         let selected = self.selected.as_ref();
-        let is_used = |address| selected.is_some_and(|it| it.members.contains_key(&address) || it.pending.contains(&address));
+        let is_used = |address| {
+            selected.is_some_and(|it| {
+                it.members.contains_key(&address) || it.pending.contains(&address)
+            })
+        };
         self.stale.rules |= self.exchange.ask(&self.specs, is_used, &self.view, view, needs);
         let old = self.rules.clone();
         if !std::mem::take(&mut self.stale.rules) {
@@ -292,8 +326,11 @@ impl Feature for Egress {
         if old.as_ref().map_or(0, |old| old.fingerprint) != rules.fingerprint {
             needs.push(Need::Save);
         }
-        // A pod that is the first here to use an address must not depend on a plan that may be out of date.
-        if rules.is_in_use() && old.is_none_or(|old| !old.is_in_use() || old.remotes.len() < rules.remotes.len()) {
+        // A pod that is the first here to use an address must not depend on a plan that may be out
+        // of date.
+        if rules.is_in_use()
+            && old.is_none_or(|old| !old.is_in_use() || old.remotes.len() < rules.remotes.len())
+        {
             self.exchange.ask_now();
         }
         needs.push(Need::Egress(rules));
@@ -304,19 +341,31 @@ impl Feature for Egress {
     }
 
     fn report(&mut self, view: &View, stored: Option<&VipNodeSpec>, report: &mut VipNodeSpec) {
-        if let (Some(selected @ SelectedPods { is_fresh: true, .. }), Some(rules)) = (&self.selected, &self.rules)
+        if let (Some(selected @ SelectedPods { is_fresh: true, .. }), Some(rules)) =
+            (&self.selected, &self.rules)
             && (self.cluster.is_some() || !self.has_own_rules())
         {
             let holders = &self.exchange.holders;
-            self.reporter.update(&report::Facts { specs: &self.specs, selected, rules, cluster: &self.view, holders }, view);
+            self.reporter.update(
+                &report::Facts {
+                    specs: &self.specs,
+                    selected,
+                    rules,
+                    cluster: &self.view,
+                    holders,
+                },
+                view,
+            );
         } else if let Some(stored) = stored {
-            // What has been reported, perhaps by the last agent, stands until the pods have been read.
+            // What has been reported, perhaps by the last agent, stands until the pods have been
+            // read.
             self.reporter.reports.clone_from(&stored.egress);
         }
         report.egress.clone_from(&self.reporter.reports);
         if self.has_own_rules() || !self.has_specs {
             report.tunnel = self.view.tunnel(view.node()).cloned();
-            for family in Family::ALL.into_iter().filter(|family| self.reporter.drops_all(*family)) {
+            for family in Family::ALL.into_iter().filter(|family| self.reporter.drops_all(*family))
+            {
                 report.findings.insert(0, host_check::dropped_egress(view.settings, family));
                 report.findings.truncate(holdfast_crds::report::LIMIT);
             }

@@ -19,7 +19,8 @@ struct Facts {
     created: Option<String>,
     labels: Labels,
     ips: Vec<IpAddr>,
-    /// The addresses that select the pod, or may. Each has whether its namespace's labels have settled that.
+    /// The addresses that select the pod, or may. Each has whether its namespace's labels have
+    /// settled that.
     selected_by: Vec<(Address, bool)>,
 }
 
@@ -35,7 +36,8 @@ pub struct Pods {
 
 #[derive(Default)]
 pub struct SelectedPods {
-    /// This is false if the pods are known only from the disk, or if a selector needs a list that has not come yet.
+    /// This is false if the pods are known only from the disk, or if a selector needs a list that
+    /// has not come yet.
     pub is_fresh: bool,
     pub members: Arc<BTreeMap<Address, BTreeSet<IpAddr>>>,
     /// The sets of addresses that select one and the same pod.
@@ -54,14 +56,24 @@ struct Namespace<'a> {
 
 impl<'a> Namespace<'a> {
     fn of(name: &str, listed: &'a Option<BTreeMap<String, Labels>>) -> Self {
-        Self { by_name: selector::only_name(name), all: listed.as_ref().and_then(|all| all.get(name)) }
+        Self {
+            by_name: selector::only_name(name),
+            all: listed.as_ref().and_then(|all| all.get(name)),
+        }
     }
 
     /// Adds the addresses among `matchers` that select a pod of this namespace, or may.
-    fn select<'m>(&self, pod: &mut Facts, matchers: impl IntoIterator<Item = (&'m Address, &'m PodMatcher)>) {
+    fn select<'m>(
+        &self,
+        pod: &mut Facts,
+        matchers: impl IntoIterator<Item = (&'m Address, &'m PodMatcher)>,
+    ) {
         for (address, matcher) in matchers {
-            let labels = if matcher.needs_namespace_labels { self.all } else { Some(&self.by_name) };
-            if matcher.matches_pod(&pod.labels) && labels.is_none_or(|labels| matcher.matches_namespace(labels)) {
+            let labels =
+                if matcher.needs_namespace_labels { self.all } else { Some(&self.by_name) };
+            if matcher.matches_pod(&pod.labels)
+                && labels.is_none_or(|labels| matcher.matches_namespace(labels))
+            {
                 pod.selected_by.push((*address, labels.is_some()));
             }
         }
@@ -85,7 +97,8 @@ impl Pods {
 
     pub fn set_selection(&mut self, address: Address, selection: Option<&Selection>) {
         let matcher = selection.map(PodMatcher::new);
-        self.reading_namespaces.set(address, matcher.as_ref().is_some_and(|matcher| matcher.needs_namespace_labels));
+        self.reading_namespaces
+            .set(address, matcher.as_ref().is_some_and(|matcher| matcher.needs_namespace_labels));
         self.matchers.set(address, matcher);
         for (name, pods) in self.pods.iter_mut().flatten() {
             let namespace = Namespace::of(name, &self.namespaces);
@@ -110,7 +123,12 @@ impl Pods {
             let is_kept = is_present && selector::exemption(&pod).is_none();
             let ips = pod.ips().collect();
             let meta = pod.metadata;
-            let mut facts = Facts { created: meta.creation_timestamp, labels: meta.labels, ips, selected_by: Vec::new() };
+            let mut facts = Facts {
+                created: meta.creation_timestamp,
+                labels: meta.labels,
+                ips,
+                selected_by: Vec::new(),
+            };
             Namespace::of(&meta.namespace, &self.namespaces).select(&mut facts, &self.matchers);
             let of_namespace = known.entry(meta.namespace.clone()).or_default();
             of_namespace.set(meta.name, is_kept.then_some(facts));
@@ -122,8 +140,12 @@ impl Pods {
 
     pub fn observe_namespaces(&mut self, change: Change<Plain>) {
         for (name, object) in change.by_name(self.namespaces.get_or_insert_default().keys()) {
-            self.namespaces.get_or_insert_default().set(name.clone(), object.map(|object| object.metadata.labels));
-            let Some(pods) = self.pods.as_mut().and_then(|pods| pods.get_mut(&name)) else { continue };
+            self.namespaces
+                .get_or_insert_default()
+                .set(name.clone(), object.map(|object| object.metadata.labels));
+            let Some(pods) = self.pods.as_mut().and_then(|pods| pods.get_mut(&name)) else {
+                continue;
+            };
             let namespace = Namespace::of(&name, &self.namespaces);
             for pod in pods.values_mut() {
                 pod.selected_by.clear();
@@ -143,13 +165,16 @@ impl Pods {
 
     /// Returns nothing until everything that the selectors need has been listed.
     pub fn selected(&self) -> Option<SelectedPods> {
-        if !self.matchers.is_empty() && (self.pods.is_none() || (self.needs_namespaces() && self.namespaces.is_none())) {
+        if !self.matchers.is_empty()
+            && (self.pods.is_none() || (self.needs_namespaces() && self.namespaces.is_none()))
+        {
             return None;
         }
         let mut selected = SelectedPods { is_fresh: true, ..SelectedPods::default() };
         let mut by_ip = BTreeMap::<IpAddr, &Facts>::new();
         for pod in self.all() {
-            let unsettled = pod.selected_by.iter().filter(|(_, is_settled)| !is_settled || pod.ips.is_empty());
+            let unsettled =
+                pod.selected_by.iter().filter(|(_, is_settled)| !is_settled || pod.ips.is_empty());
             selected.pending.extend(unsettled.map(|(address, _)| address));
             // A pod that is being deleted may still show an IP that a newer one has.
             for ip in &pod.ips {
@@ -161,7 +186,10 @@ impl Pods {
         }
         let mut members = BTreeMap::<_, BTreeSet<_>>::new();
         for (ip, pod) in &by_ip {
-            let selecting = pod.selected_by.iter().filter(|(address, is_settled)| *is_settled && address.family() == Family::of(*ip));
+            let selecting = pod
+                .selected_by
+                .iter()
+                .filter(|(address, is_settled)| *is_settled && address.family() == Family::of(*ip));
             for (address, _) in selecting.clone() {
                 members.entry(*address).or_default().insert(*ip);
             }
@@ -169,7 +197,9 @@ impl Pods {
                 selected.shared.insert(selecting.map(|(address, _)| *address).collect());
             }
         }
-        let known = by_ip.iter().filter(|(_, pod)| pod.selected_by.iter().all(|(_, is_settled)| *is_settled));
+        let known = by_ip
+            .iter()
+            .filter(|(_, pod)| pod.selected_by.iter().all(|(_, is_settled)| *is_settled));
         selected.known = Arc::new(known.map(|(ip, _)| *ip).collect());
         selected.members = members.into();
         Some(selected)

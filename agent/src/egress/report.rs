@@ -23,7 +23,8 @@ pub struct Reporter {
     pub next_count: Time,
     /// Why the kernel refuses the tunnel or the rules.
     pub kernel_error: Option<String>,
-    /// For each address that was tried against this node's firewall, how often in a row it has been dropped.
+    /// For each address that was tried against this node's firewall, how often in a row it has been
+    /// dropped.
     drops: BTreeMap<Address, u8>,
 }
 
@@ -39,13 +40,21 @@ pub struct Facts<'a> {
 fn overrides(facts: &Facts) -> BTreeMap<Address, Address> {
     let mut pairs = BTreeSet::new();
     for addresses in &facts.selected.shared {
-        let mut specs: Vec<_> = addresses.iter().filter_map(|address| facts.specs.get(address)).collect();
+        let mut specs: Vec<_> =
+            addresses.iter().filter_map(|address| facts.specs.get(address)).collect();
         specs.sort_by_cached_key(|spec| spec.egress_rank());
         for (place, later) in specs.iter().enumerate() {
             let overlaps = |first: &&&holdfast_crds::VipAssignmentSpec| {
-                later.settings.egress.as_ref().zip(first.settings.egress.as_ref()).is_some_and(|(a, b)| a.overlaps(b))
+                later
+                    .settings
+                    .egress
+                    .as_ref()
+                    .zip(first.settings.egress.as_ref())
+                    .is_some_and(|(a, b)| a.overlaps(b))
             };
-            pairs.extend(specs[..place].iter().find(overlaps).map(|first| (later.address, first.address)));
+            pairs.extend(
+                specs[..place].iter().find(overlaps).map(|first| (later.address, first.address)),
+            );
         }
     }
     pairs.into_iter().rev().collect()
@@ -54,7 +63,10 @@ fn overrides(facts: &Facts) -> BTreeMap<Address, Address> {
 impl Reporter {
     pub fn set_trials(&mut self, passed: &BTreeMap<Address, bool>) {
         let drops = |address| self.drops.get(address).map_or(1, |drops| drops.saturating_add(1));
-        self.drops = passed.iter().map(|(address, passed)| (*address, if *passed { 0 } else { drops(address) })).collect();
+        self.drops = passed
+            .iter()
+            .map(|(address, passed)| (*address, if *passed { 0 } else { drops(address) }))
+            .collect();
     }
 
     /// One lost packet may have met a firewall that was being reloaded.
@@ -68,7 +80,13 @@ impl Reporter {
         tried.peek().is_some() && tried.all(|address| self.is_dropped(*address))
     }
 
-    fn error(&self, rule: &EgressRule, has_pods: bool, facts: &Facts, view: &View) -> Option<String> {
+    fn error(
+        &self,
+        rule: &EgressRule,
+        has_pods: bool,
+        facts: &Facts,
+        view: &View,
+    ) -> Option<String> {
         let family = rule.address.family();
         let holder = facts.holders.choice(rule.address).map(|choice| choice.node.as_str());
         let is_holder = holder == Some(view.node());
@@ -82,26 +100,35 @@ impl Reporter {
                 "the firewall drops what other nodes' pods send to these destinations: let the node forward that".into()
             });
         }
-        let holder = holder.filter(|holder| has_pods && facts.holders.is_unreachable(holder, view.env.now) || has_pods && rule.exit == Exit::Closed)?;
+        let holder = holder.filter(|holder| {
+            has_pods && facts.holders.is_unreachable(holder, view.env.now)
+                || has_pods && rule.exit == Exit::Closed
+        })?;
         let cause = if facts.rules.layout.cluster.source(family).is_none() {
             format!("the node has no {family} address of its own: give it one")
         } else if !facts.holders.is_unreachable(holder, view.env.now) {
             facts.cluster.tunnel(holder)?;
             "the node's pods use more addresses than it has routes for: spread those pods over more nodes".into()
         } else if facts.cluster.tunnel(holder).is_none() {
-            format!("the agent on {holder} has no tunnel: check that it runs, and is of this agent's release")
+            format!(
+                "the agent on {holder} has no tunnel: check that it runs, and is of this agent's release"
+            )
         } else {
-            format!("{holder} does not answer in the tunnel: let UDP port {TUNNEL_PORT} pass between the nodes, and check its agent")
+            format!(
+                "{holder} does not answer in the tunnel: let UDP port {TUNNEL_PORT} pass between the nodes, and check its agent"
+            )
         };
         Some(format!("the selected pods' traffic is dropped, because {cause}"))
     }
 
     pub fn update(&mut self, facts: &Facts, view: &View) {
         let overrides = overrides(facts);
-        let rules: BTreeMap<_, _> = facts.rules.layout.rules.iter().map(|rule| (rule.address, rule)).collect();
+        let rules: BTreeMap<_, _> =
+            facts.rules.layout.rules.iter().map(|rule| (rule.address, rule)).collect();
         let report = |&address: &Address| {
             let pods = facts.selected.members.get(&address).map_or(0, BTreeSet::len) as u32;
-            let error = rules.get(&address).and_then(|rule| self.error(rule, pods > 0, facts, view));
+            let error =
+                rules.get(&address).and_then(|rule| self.error(rule, pods > 0, facts, view));
             EgressReport { address, pods, overridden_by: overrides.get(&address).copied(), error }
         };
         let mut new: Vec<_> = facts.specs.keys().map(report).collect();
@@ -109,8 +136,9 @@ impl Reporter {
             new.sort_by_key(|report| (report.error.is_none(), report.pods == 0));
             new.truncate(MOST_REPORTED);
         }
-        let is_only_a_count =
-            |(old, new): (&EgressReport, &EgressReport)| *old == EgressReport { pods: old.pods, ..new.clone() };
+        let is_only_a_count = |(old, new): (&EgressReport, &EgressReport)| {
+            *old == EgressReport { pods: old.pods, ..new.clone() }
+        };
         let can_wait = new.len() == self.reports.len()
             && view.env.now < self.next_count
             && self.reports.iter().zip(&new).all(is_only_a_count);

@@ -12,7 +12,9 @@ use super::cluster::ClusterView;
 use super::exchange::{Exchange, Specs};
 use super::pods::SelectedPods;
 use crate::feature::View;
-use crate::model::egress::{Cluster, EgressRule, EgressRules, Exit, LAST_WAY, Traffic, Way, mac_of};
+use crate::model::egress::{
+    Cluster, EgressRule, EgressRules, Exit, LAST_WAY, Traffic, Way, mac_of,
+};
 use crate::model::flow::IpRanges;
 
 pub struct Inputs<'a> {
@@ -23,7 +25,8 @@ pub struct Inputs<'a> {
     pub exchange: &'a Exchange,
 }
 
-/// Gives each way a number. A way keeps the one that it has, and usually gets the same one from the next agent.
+/// Gives each way a number. A way keeps the one that it has, and usually gets the same one from the
+/// next agent.
 struct Numbers {
     old: BTreeMap<(Address, u8), u32>,
     taken: BTreeSet<(bool, u32)>,
@@ -50,10 +53,12 @@ impl Numbers {
     }
 }
 
-/// No pod has to be told from another for such an entry, so a new pod can wait for it even while the agent is dead.
+/// No pod has to be told from another for such an entry, so a new pod can wait for it even while
+/// the agent is dead.
 fn selects_every_pod(selection: &Selection) -> bool {
     let is_empty = |selector: &LabelSelector| {
-        selector.match_labels.iter().all(BTreeMap::is_empty) && selector.match_expressions.iter().all(Vec::is_empty)
+        selector.match_labels.iter().all(BTreeMap::is_empty)
+            && selector.match_expressions.iter().all(Vec::is_empty)
     };
     selection.namespace_selector.iter().chain(&selection.pod_selector).all(is_empty)
 }
@@ -61,7 +66,12 @@ fn selects_every_pod(selection: &Selection) -> bool {
 fn traffic(selection: &Selection, inside: &IpRanges) -> Traffic {
     Traffic {
         destinations: selection.destinations.clone(),
-        listed_inside: selection.destinations.iter().filter(|net| inside.covers(**net)).copied().collect(),
+        listed_inside: selection
+            .destinations
+            .iter()
+            .filter(|net| inside.covers(**net))
+            .copied()
+            .collect(),
         excluded: selection.excluded_destinations.clone(),
         ports: selection.ports.clone(),
         source_ports: selection.source_ports.clone(),
@@ -72,7 +82,8 @@ fn traffic(selection: &Selection, inside: &IpRanges) -> Traffic {
 pub fn build(inputs: &Inputs, old: Option<&EgressRules>, view: &View) -> EgressRules {
     let mut rules = EgressRules::default();
     rules.layout.cluster = inputs.cluster.clone();
-    let mut ranked: Vec<_> = inputs.specs.values().filter_map(|spec| Some((spec, spec.own_egress()?))).collect();
+    let mut ranked: Vec<_> =
+        inputs.specs.values().filter_map(|spec| Some((spec, spec.own_egress()?))).collect();
     if ranked.is_empty() {
         return rules;
     }
@@ -92,7 +103,8 @@ pub fn build(inputs: &Inputs, old: Option<&EgressRules>, view: &View) -> EgressR
         let mut rule = EgressRule {
             address,
             traffic: traffic(selection, &inside).into(),
-            is_served: inputs.exchange.serves(address) || spec.named().any(|named| named == view.node()),
+            is_served: inputs.exchange.serves(address)
+                || spec.named().any(|named| named == view.node()),
             gateway: view.dataplane.gateway_of(address),
             awaits_copies: is_transferring || connections.is_some_and(|rules| rules.awaits_copies),
             exit: Exit::Closed,
@@ -131,5 +143,9 @@ fn choose_ways(
         Some(choice) => way_to(&choice.node, choice.port_range).map_or(Exit::Closed, Exit::Tunnel),
         None => Exit::Closed,
     };
-    rule.draining = holders.draining(spec).into_iter().filter_map(|(range, node)| way_to(node, range)).collect();
+    rule.draining = holders
+        .draining(spec)
+        .into_iter()
+        .filter_map(|(range, node)| way_to(node, range))
+        .collect();
 }

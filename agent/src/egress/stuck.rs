@@ -1,6 +1,7 @@
 //! Which tracked flows have another source than the rules would give them now.
 //!
-//! The rules drop such a flow for as long as the kernel remembers it, and each of its packets renews that memory.
+//! The rules drop such a flow for as long as the kernel remembers it, and each of its packets
+//! renews that memory.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -47,7 +48,9 @@ pub struct StuckFlows<'a> {
 
 fn covers(traffic: &Traffic, flow: &AnyFlow, is_inside: bool) -> bool {
     let has = |nets: &[IpNet]| nets.iter().any(|net| net.contains(&flow.destination));
-    let allows = |ports: &[Port], port: Option<Port>| ports.is_empty() || port.is_some_and(|port| ports.contains(&port));
+    let allows = |ports: &[Port], port: Option<Port>| {
+        ports.is_empty() || port.is_some_and(|port| ports.contains(&port))
+    };
     has(if is_inside { &traffic.listed_inside } else { &traffic.destinations })
         && !has(&traffic.excluded)
         && allows(&traffic.ports, flow.ports.map(|ports| ports.destination))
@@ -56,7 +59,11 @@ fn covers(traffic: &Traffic, flow: &AnyFlow, is_inside: bool) -> bool {
 
 impl<'a> StuckFlows<'a> {
     /// `former` has the addresses that have had rules since the flows were last cleared.
-    pub fn new(rules: &'a EgressRules, former: BTreeSet<IpAddr>, mismatches: Vec<Mismatch>) -> Self {
+    pub fn new(
+        rules: &'a EgressRules,
+        former: BTreeSet<IpAddr>,
+        mismatches: Vec<Mismatch>,
+    ) -> Self {
         let cluster = &rules.layout.cluster;
         let mut ours = former;
         ours.extend(rules.layout.rules.iter().map(|rule| rule.address.0));
@@ -71,7 +78,8 @@ impl<'a> StuckFlows<'a> {
     }
 
     fn is_mismatched(&self, flow: &AnyFlow) -> bool {
-        let with_port = |port| Mismatch { client: flow.client, destination: flow.destination, port };
+        let with_port =
+            |port| Mismatch { client: flow.client, destination: flow.destination, port };
         let (first, last) = flow.ports.map_or((0, u16::MAX), |it| (it.client.port, it.client.port));
         self.mismatches.range(with_port(first)..=with_port(last)).next().is_some()
     }
@@ -85,21 +93,35 @@ impl<'a> StuckFlows<'a> {
         let is_relayed = Some(flow.source) == cluster.source(Family::of(flow.source));
         let mut selecting = self.by_pod.get(&flow.client).into_iter().flatten();
         let Some(rule) = selecting.find(|rule| covers(&rule.traffic, flow, is_inside)) else {
-            let is_from_pod = self.pod_networks.contains(flow.client) && !cluster.senders.contains_key(&flow.client);
-            // With a Service's address and replication, a flow to another node's pod has the address as its source.
-            let has_our_source = self.ours.contains(&flow.source) && !(is_inside && flow.is_redirected);
-            let has_private_source = is_relayed && !is_inside && self.pod_networks.contains(flow.source);
-            return is_from_pod && flow.client != flow.source && (has_our_source || has_private_source);
+            let is_from_pod = self.pod_networks.contains(flow.client)
+                && !cluster.senders.contains_key(&flow.client);
+            // With a Service's address and replication, a flow to another node's pod has the
+            // address as its source.
+            let has_our_source =
+                self.ours.contains(&flow.source) && !(is_inside && flow.is_redirected);
+            let has_private_source =
+                is_relayed && !is_inside && self.pod_networks.contains(flow.source);
+            return is_from_pod
+                && flow.client != flow.source
+                && (has_our_source || has_private_source);
         };
-        let tcp_port = flow.ports.filter(|ports| ports.client.protocol == Protocol::Tcp).map(|ports| ports.source);
+        let tcp_port = flow
+            .ports
+            .filter(|ports| ports.client.protocol == Protocol::Tcp)
+            .map(|ports| ports.source);
         let is_direct = matches!(rule.exit, Exit::Direct { .. });
         if flow.source == rule.address.0 {
             tcp_port.is_none() && matches!(rule.exit, Exit::Tunnel(_))
         } else if is_relayed {
-            let is_drained = |port| rule.draining.iter().any(|way| PORT_RANGES[usize::from(way.port_range)].contains(&port));
+            let is_drained = |port| {
+                rule.draining
+                    .iter()
+                    .any(|way| PORT_RANGES[usize::from(way.port_range)].contains(&port))
+            };
             is_direct && !tcp_port.is_some_and(|port| rule.awaits_copies || is_drained(port))
         } else {
-            // A connection that was not translated may be one to this node. The rules reset any other.
+            // A connection that was not translated may be one to this node. The rules reset any
+            // other.
             tcp_port.is_none() || flow.client != flow.source
         }
     }

@@ -26,19 +26,25 @@ fn hosts(net: &IpNet) -> impl Iterator<Item = IpAddr> {
     let family = Family::of(net.addr());
     let first = Address(net.network()).number();
     let size = Address(net.broadcast()).number() - first;
-    [2, 4, 8].into_iter().map(move |part| {
-        Address::from_number(family, first + (size / part + 2).min(size)).0
-    })
+    [2, 4, 8]
+        .into_iter()
+        .map(move |part| Address::from_number(family, first + (size / part + 2).min(size)).0)
 }
 
 fn trial(rule: &EgressRule, cluster: &Cluster) -> Option<Trial> {
     let traffic = &rule.traffic;
     let is_of_family = |ip: &IpAddr| Family::of(*ip) == rule.address.family();
     let source = cluster.senders.keys().copied().find(is_of_family)?;
-    let is_taken = |ip: &IpAddr| !traffic.excluded.iter().chain(&cluster.inside).any(|net| net.contains(ip));
-    let destination = traffic.destinations.iter().flat_map(hosts).filter(is_of_family).find(is_taken)?;
+    let is_taken =
+        |ip: &IpAddr| !traffic.excluded.iter().chain(&cluster.inside).any(|net| net.contains(ip));
+    let destination =
+        traffic.destinations.iter().flat_map(hosts).filter(is_of_family).find(is_taken)?;
     let can_be_tried = |port: &&Port| port.protocol != Protocol::Sctp;
-    let port = if traffic.ports.is_empty() { &USUAL_PORT } else { traffic.ports.iter().find(can_be_tried)? };
+    let port = if traffic.ports.is_empty() {
+        &USUAL_PORT
+    } else {
+        traffic.ports.iter().find(can_be_tried)?
+    };
     Some(Trial {
         source: SocketAddr::new(source, SOURCE_PORT),
         destination: SocketAddr::new(destination, port.port),

@@ -294,7 +294,8 @@ impl Host {
             Command::ReadNetwork => self.refresh(core).await,
             Command::SetEgress(rules) => {
                 self.firewall.set_carries_egress(rules.is_in_use());
-                self.failures.note("cannot listen in the tunnel", self.messages.listen(rules.is_in_use()));
+                self.failures
+                    .note("cannot listen in the tunnel", self.messages.listen(rules.is_in_use()));
                 self.failures.note("cannot start the thread for egress", self.egress.set(rules));
             }
             Command::RetryRules => self.firewall.retry_lost_features(),

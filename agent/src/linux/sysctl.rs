@@ -34,10 +34,7 @@ pub fn has_link(link: &str) -> bool {
 }
 
 pub fn of_link(link: &str) -> LinkSettings {
-    LinkSettings {
-        rp_filter: rp_filter(link),
-        answers_all_arp: answers_arp_for_loopback(link),
-    }
+    LinkSettings { rp_filter: rp_filter(link), answers_all_arp: answers_arp_for_loopback(link) }
 }
 
 /// A kernel that was started with `ipv6.disable=1` has no IPv6 settings at all.

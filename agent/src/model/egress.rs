@@ -1,8 +1,8 @@
 //! What the kernel must do to send pods' traffic out with an address.
 //!
-//! The holder gives its own pods' packets the address at once. Any other node gives them its source for the tunnel, and
-//! routes them into that. The inner frame's destination MAC names the address, and the holder translates the source a
-//! second time. docs/internals.md has the whole way.
+//! The holder gives its own pods' packets the address at once. Any other node gives them its source
+//! for the tunnel, and routes them into that. The inner frame's destination MAC names the address,
+//! and the holder translates the source a second time. docs/internals.md has the whole way.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -12,16 +12,16 @@ use holdfast_crds::egress::Tunnel;
 use holdfast_crds::{Address, Family, Mac, Port, names};
 use ipnet::IpNet;
 
-/// A packet for the tunnel has this bit in its mark, and the number of its way in the bits below. It has them only while
-/// it is routed, so that no other program's rules meet them.
+/// A packet for the tunnel has this bit in its mark, and the number of its way in the bits below.
+/// It has them only while it is routed, so that no other program's rules meet them.
 pub const MARK_BIT: u32 = 0x1000;
 pub const MARK_MASK: u32 = 0x1fff;
 pub const REPLY_MARK: u32 = MARK_BIT;
 /// Cilium's marks for IPsec begin above this number.
 pub const LAST_WAY: u32 = 0xcff;
 
-/// Every frame in the tunnel has a multicast destination. The kernel forwards no such frame unless a rule has taken it,
-/// so a node whose rules were flushed drops them.
+/// Every frame in the tunnel has a multicast destination. The kernel forwards no such frame unless
+/// a rule has taken it, so a node whose rules were flushed drops them.
 pub const REPLY_MAC: Mac = Mac([3, 0, 0, 0, 0, 0]);
 
 /// The source MAC of the frames with which a node tries its own firewall.
@@ -44,8 +44,8 @@ pub struct EgressRules {
     pub pending: BTreeSet<Address>,
     /// The node at the end of each way.
     pub remotes: BTreeMap<Way, Remote>,
-    /// Stands for the pods and the traffic that are selected. The kernel keeps it, so that the next agent can tell
-    /// whether the disk is behind.
+    /// Stands for the pods and the traffic that are selected. The kernel keeps it, so that the next
+    /// agent can tell whether the disk is behind.
     pub fingerprint: u32,
 }
 
@@ -58,7 +58,8 @@ pub struct EgressLayout {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cluster {
-    /// The destinations that are never touched unless an entry lists them: pods, nodes, and what stays on a link.
+    /// The destinations that are never touched unless an entry lists them: pods, nodes, and what
+    /// stays on a link.
     pub inside: Vec<IpNet>,
     pub pod_networks: Vec<IpNet>,
     /// This node's own addresses, and those of the others.
@@ -111,11 +112,14 @@ pub struct Traffic {
 pub enum Exit {
     /// They are dropped, because there is no way to the holder.
     Closed,
-    Direct { port_range: u8 },
+    Direct {
+        port_range: u8,
+    },
     Tunnel(Way),
 }
 
-/// One route into the tunnel. It carries the connections of one address that have their source ports in one range.
+/// One route into the tunnel. It carries the connections of one address that have their source
+/// ports in one range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Way {
     /// The way for replies has the number 0.
@@ -144,8 +148,8 @@ impl Way {
         MARK_BIT | self.number
     }
 
-    /// The made-up neighbour that stands for the address's MAC. It differs from that of any earlier way with the same
-    /// number, so the rules can tell when a route is out of date.
+    /// The made-up neighbour that stands for the address's MAC. It differs from that of any earlier
+    /// way with the same number, so the rules can tell when a route is out of date.
     pub fn next_hop(self) -> IpAddr {
         let [.., a, b] = mac_of(self.address).0;
         let salt = u32::from(u16::from_be_bytes([a, b]) >> 5);

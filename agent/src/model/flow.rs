@@ -100,7 +100,9 @@ impl FromIterator<IpNet> for IpRanges {
 impl IpRanges {
     /// Whether it has every address of the network.
     pub fn covers(&self, net: IpNet) -> bool {
-        self.0.get(&number(net.network())).is_some_and(|range| *range.end() >= number(net.broadcast()))
+        self.0
+            .get(&number(net.network()))
+            .is_some_and(|range| *range.end() >= number(net.broadcast()))
     }
 
     pub fn insert(&mut self, net: IpNet) {

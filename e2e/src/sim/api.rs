@@ -5,6 +5,7 @@ use std::collections::btree_map::Entry;
 use std::rc::Rc;
 
 use holdfast_agent::core::ApiInput;
+use holdfast_agent::egress::NETWORK_KINDS;
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, Verb};
 use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::pace::Class;
@@ -24,6 +25,8 @@ pub enum Feed {
     Of(Kind),
     /// This watch has the assignments that select pods.
     Selecting,
+    /// This watch has all objects of a kind that lists pod networks.
+    Networks(Kind),
 }
 
 /// This incarnation of a process waits for an answer.
@@ -37,7 +40,7 @@ pub struct Caller {
 impl Feed {
     fn kind(self) -> Kind {
         match self {
-            Self::Of(kind) => kind,
+            Self::Of(kind) | Self::Networks(kind) => kind,
             Self::Selecting => Kind::Assignment,
         }
     }
@@ -57,7 +60,11 @@ fn typed<T: Object>(change: Change<Rc<Value>>) -> Change<T> {
 }
 
 fn agent_input(feed: Feed, change: Change<Rc<Value>>) -> ApiInput {
-    let Feed::Of(kind) = feed else { return ApiInput::Selecting(typed(change)) };
+    let kind = match feed {
+        Feed::Of(kind) => kind,
+        Feed::Selecting => return ApiInput::Selecting(typed(change)),
+        Feed::Networks(kind) => return ApiInput::Networks(kind, typed(change)),
+    };
     match kind {
         Kind::Pod => ApiInput::Pods(typed(change)),
         Kind::Namespace => ApiInput::Namespaces(typed(change)),
@@ -165,6 +172,7 @@ impl Sim {
             }
             for index in 0..self.processes.len() {
                 self.notify(index, Feed::Of(write.target.kind), &write);
+                self.notify(index, Feed::Networks(write.target.kind), &write);
                 if write.target.kind == Kind::Assignment {
                     self.notify(index, Feed::Selecting, &write);
                 }
@@ -186,8 +194,12 @@ impl Sim {
     }
 
     fn selects(&self, index: usize, feed: Feed, object: &Value) -> bool {
-        let Feed::Of(kind) = feed else {
-            return object["metadata"]["labels"][names::SELECTS_PODS].is_string();
+        let kind = match feed {
+            Feed::Of(kind) => kind,
+            Feed::Selecting => {
+                return object["metadata"]["labels"][names::SELECTS_PODS].is_string();
+            }
+            Feed::Networks(_) => return true,
         };
         match (self.who(index), kind) {
             (Who::Agent(node), Kind::Pod) => object["spec"]["nodeName"] == node_name(node),
@@ -266,8 +278,10 @@ impl Sim {
     pub(super) fn choose_watches(&mut self, index: usize) {
         let Some(Program::Agent(agent)) = &mut self.processes[index].program else { return };
         let chosen = agent.choose_watches();
-        for (kind, is_needed) in [(Kind::Pod, chosen.pods), (Kind::Namespace, chosen.namespaces)] {
-            let feed = Feed::Of(kind);
+        let networks = NETWORK_KINDS.map(|kind| (Feed::Networks(kind), chosen.pods));
+        let others =
+            [(Feed::Of(Kind::Pod), chosen.pods), (Feed::Of(Kind::Namespace), chosen.namespaces)];
+        for (feed, is_needed) in others.into_iter().chain(networks) {
             let watches = &mut self.processes[index].watches;
             if !is_needed {
                 watches.remove(&feed);

@@ -203,6 +203,7 @@ impl Sim {
                 };
                 self.install_rules(index, node);
             }
+            Output::Tunnel(to, message) => self.send_through_tunnel(node, to, message),
             Output::Dhcp(link, query) => self.ask_dhcp(node, link, &query),
             Output::Upnp(address, request) => self.ask_upnp(node, address, request),
             Output::Bgp(BgpOrder::SetPeers(peers)) if self.shape.features.sessions => {

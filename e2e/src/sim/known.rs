@@ -24,8 +24,6 @@ pub(super) enum Check {
     ConnectionEnded { reset_by: Option<usize>, served_by: usize },
     /// With `answered_ping`, the DHCP server has withheld the address because its holder answered.
     Renumbered { answered_ping: bool },
-    /// With `from_disk`, the agent has not listed its pods since it started.
-    Leak { node: usize, from_disk: bool },
 }
 
 pub struct KnownFault {
@@ -255,28 +253,6 @@ pub const FAULTS: &[KnownFault] = &[
         sequence: || {
             let shape = with(Features { dhcp: true, ping_check: true, ..Features::default() });
             sequence(shape, &[(0, 1, LeasesLost)], &[])
-        },
-    },
-    KnownFault {
-        name: "An agent restarts before its disk has a newly selected pod",
-        explains: |sim, check| {
-            let Check::Leak { node, from_disk: true } = check else { return false };
-            // A stopped agent starts again only when the last of these faults has ended.
-            let delays_start = |fault| match fault {
-                Stopped(who) | Frozen(who) => who == Agent(node),
-                _ => matches!(fault, Paused(paused, _) if paused == node),
-            };
-            sim.has_had(Time::MAX, |fault| fault == Stopped(Agent(node)))
-                && sim.has_had(seconds(1), delays_start)
-        },
-        sequence: || {
-            let shape = with(Features { selectors: true, ..Features::default() });
-            let steps = [
-                (0, 3000, DiskFails(A)),
-                (10, 3000, Relabelled(A)),
-                (1000, 100, Stopped(Agent(A))),
-            ];
-            sequence(Shape { services: 0, ..shape }, &steps, &[])
         },
     },
 ];

@@ -238,7 +238,7 @@ impl Sim {
         let labels = json!({"node-role.kubernetes.io/control-plane": ""});
         // A restore of etcd may have brought the Node back already.
         let _ = self.write(
-            Kind::Node.named(node_name(node)).create(json!({"metadata": {"labels": labels}})),
+            Kind::Node.named(node_name(node)).create(json!({"metadata": {"labels": labels}, "spec": {"podCIDRs": [format!("10.244.{node}.0/24")]}})),
         );
         self.write_node_state(node);
     }

@@ -11,8 +11,15 @@ use super::store::Write;
 use super::{EGRESS, Event, Fault, Sim, node_name};
 
 /// An agent with no saved plan writes no rules until it has listed its own assignments too.
-const FEEDS: [Feed; 4] =
-    [Feed::Of(Kind::Assignment), Feed::Selecting, Feed::Of(Kind::Pod), Feed::Of(Kind::Namespace)];
+const FEEDS: [Feed; 7] = [
+    Feed::Of(Kind::Assignment),
+    Feed::Selecting,
+    Feed::Of(Kind::Pod),
+    Feed::Of(Kind::Namespace),
+    Feed::Networks(Kind::Node),
+    Feed::Networks(Kind::CalicoPool),
+    Feed::Networks(Kind::CiliumNode),
+];
 
 /// Each node has at most one pod of each kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -121,11 +128,6 @@ impl Sim {
             Pod::New => self.has(Fault::NewPod(node)),
         };
         has_labels && !self.has(Fault::EntryRemoved)
-    }
-
-    /// Returns whether the node's present agent has listed all that says which pods are selected.
-    pub(super) fn has_listed_pods(&self, node: usize) -> bool {
-        FEEDS.iter().all(|feed| matches!(self.processes[node].watches.get(feed), Some(Some(_))))
     }
 
     /// A node knows its selected pods once its agent has had all that the API says of them.

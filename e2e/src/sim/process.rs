@@ -7,6 +7,7 @@ use std::rc::Rc;
 use holdfast_agent::core::{Agent, Core, Request, Save, Settings, StaticPod};
 use holdfast_agent::io::Input;
 use holdfast_agent::model::connections::ConnectionRules;
+use holdfast_agent::model::egress::Finding;
 use holdfast_agent::model::frame::Frame;
 use holdfast_agent::report;
 use holdfast_cluster::call::{Kind, Reply};
@@ -160,6 +161,9 @@ impl Sim {
                     );
                     if self.shape.in_bulk {
                         agent.set_bulk_threshold(0);
+                    }
+                    if let Some(fingerprint) = self.machines[node].egress.fingerprint() {
+                        agent.handle(Time::ZERO, Input::Egress(Finding::Installed(fingerprint)));
                     }
                     if let Some(recalled) = self.recall(node) {
                         agent.recall(Time::ZERO, recalled);

@@ -7,10 +7,10 @@ mod tests;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use holdfast_cluster::networks::Networks;
 use holdfast_cluster::call::{Call, Kind, Reply};
 use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::metric::{Metric, service_labels};
+use holdfast_cluster::networks::Networks;
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time, next_beat};
 use holdfast_cluster::view::{Plain, Pod, Secret};

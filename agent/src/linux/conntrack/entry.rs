@@ -140,8 +140,11 @@ pub fn get(from: Endpoint, to: Endpoint) -> Message {
 }
 
 fn read_ports(fields: &[ProtoTuple]) -> Option<(Port, Port)> {
-    let [ProtoTuple::Protocol(protocol), ProtoTuple::SourcePort(from), ProtoTuple::DestinationPort(to)] =
-        *fields
+    let [
+        ProtoTuple::Protocol(protocol),
+        ProtoTuple::SourcePort(from),
+        ProtoTuple::DestinationPort(to),
+    ] = *fields
     else {
         return None;
     };
@@ -174,6 +177,10 @@ pub fn deletion_if(reply: &Reply, must_go: impl Fn(&AnyFlow) -> bool) -> Option<
     });
     let flow = AnyFlow { client, destination, source, is_redirected: front != destination, ports };
     must_go(&flow).then(|| {
-        Message::new(family(client), 0, ConntrackMessage::Delete(vec![CtaTupleOrig(original.clone())]))
+        Message::new(
+            family(client),
+            0,
+            ConntrackMessage::Delete(vec![CtaTupleOrig(original.clone())]),
+        )
     })
 }

@@ -1,5 +1,5 @@
-//! Deletes the tracked flows that have a wrong source. It reads the kernel's whole table, beside the
-//! thread that writes the rules.
+//! Deletes the tracked flows that have a wrong source. It reads the kernel's whole table, beside
+//! the thread that writes the rules.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;

@@ -97,7 +97,9 @@ pub async fn keep(handle: &Handle, settings: Settings) -> anyhow::Result<u32> {
         set_for_family(handle, index, AfSpecUnspec::Inet(vec![settings])).await?;
     }
     let mtu = settings.mtu.into();
-    if !link.header.flags.contains(LinkFlags::Up) || !link.attributes.contains(&LinkAttribute::Mtu(mtu)) {
+    if !link.header.flags.contains(LinkFlags::Up)
+        || !link.attributes.contains(&LinkAttribute::Mtu(mtu))
+    {
         let mut address = handle.address().add(index, OWN_ADDRESS.into(), 32).replace();
         address.message_mut().header.scope = AddressScope::Host;
         within_deadline(address.execute()).await?;

@@ -30,7 +30,8 @@ impl Sender {
         let socket = match &mut self.0[family as usize] {
             Some(socket) => socket,
             none => {
-                let socket = UdpSocket::bind(SocketAddr::new(Address::from_number(family, 0).0, 0))?;
+                let socket =
+                    UdpSocket::bind(SocketAddr::new(Address::from_number(family, 0).0, 0))?;
                 socket.set_nonblocking(true)?;
                 none.insert(socket)
             }

@@ -1,7 +1,7 @@
 //! The routes into the tunnel, and the routing rules that lead marked packets to them.
 //!
-//! Each way has a table with one default route. Its next hop is a made-up neighbour, which gives the
-//! frames their destination MAC. One more table has the routes for replies.
+//! Each way has a table with one default route. Its next hop is a made-up neighbour, which gives
+//! the frames their destination MAC. One more table has the routes for replies.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -21,7 +21,9 @@ use rtnetlink::{Handle, IpVersion, RouteMessageBuilder};
 
 use crate::linux::kernel::policy_routes::{PROTOCOL, is_ours};
 use crate::linux::kernel::{destination, within_deadline};
-use crate::model::egress::{EgressRules, MARK_BIT, MARK_MASK, REPLY_MAC, Remote, mac_of, reply_hop};
+use crate::model::egress::{
+    EgressRules, MARK_BIT, MARK_MASK, REPLY_MAC, Remote, mac_of, reply_hop,
+};
 
 /// The table for replies. That of a way is this plus its number.
 const FIRST_TABLE: u32 = 0x4846_1000;
@@ -86,14 +88,21 @@ impl Selector {
             Self::End => (RuleAction::Nop, vec![Priority(END)]),
             Self::Unmarked => {
                 rule.header.flags = RuleFlags::Invert;
-                (RuleAction::Goto, vec![Priority(UNMARKED), FwMark(MARK_BIT), FwMask(MARK_BIT), Goto(END)])
+                (
+                    RuleAction::Goto,
+                    vec![Priority(UNMARKED), FwMark(MARK_BIT), FwMask(MARK_BIT), Goto(END)],
+                )
             }
-            Self::FromTunnel => {
-                (RuleAction::Goto, vec![Priority(FROM_TUNNEL), Iifname(TUNNEL_LINK.into()), Goto(END)])
-            }
+            Self::FromTunnel => (
+                RuleAction::Goto,
+                vec![Priority(FROM_TUNNEL), Iifname(TUNNEL_LINK.into()), Goto(END)],
+            ),
             Self::Table(table) => {
                 let mark = MARK_BIT | (table - FIRST_TABLE);
-                (RuleAction::ToTable, vec![Priority(MARKED), FwMark(mark), FwMask(MARK_MASK), Table(table)])
+                (
+                    RuleAction::ToTable,
+                    vec![Priority(MARKED), FwMark(mark), FwMask(MARK_MASK), Table(table)],
+                )
             }
         };
         rule.attributes.push(Protocol(PROTOCOL));
@@ -119,12 +128,15 @@ fn wanted_routes(rules: &EgressRules) -> BTreeMap<Place, Target> {
     let mut routes = BTreeMap::new();
     let Some(local) = cluster.tunnel.as_ref().map(|tunnel| tunnel.address.0) else { return routes };
     for (way, remote) in &rules.remotes {
-        let target = Target { hop: way.next_hop(), mac: mac_of(way.address), remote: Some(*remote), local };
+        let target =
+            Target { hop: way.next_hop(), mac: mac_of(way.address), remote: Some(*remote), local };
         routes.insert((FIRST_TABLE + way.number, everything(way.address.family())), target);
     }
     for family in Family::ALL.into_iter().filter(|family| rules.uses(*family)) {
         let reply = |remote| Target { hop: reply_hop(family), mac: REPLY_MAC, remote, local };
-        for (source, remote) in cluster.senders.iter().filter(|(source, _)| Family::of(**source) == family) {
+        for (source, remote) in
+            cluster.senders.iter().filter(|(source, _)| Family::of(**source) == family)
+        {
             routes.insert((FIRST_TABLE, IpNet::from(*source)), reply(Some(*remote)));
         }
         if family == Family::IPv6 {
@@ -167,7 +179,8 @@ fn encapsulation(Remote { address, key }: Remote, local: IpAddr) -> [RouteAttrib
 }
 
 fn route_at((table, to): Place) -> anyhow::Result<RouteMessageBuilder<IpAddr>> {
-    let route = RouteMessageBuilder::<IpAddr>::new().destination_prefix(to.addr(), to.prefix_len())?;
+    let route =
+        RouteMessageBuilder::<IpAddr>::new().destination_prefix(to.addr(), to.prefix_len())?;
     Ok(route.table_id(table).protocol(PROTOCOL))
 }
 
@@ -190,14 +203,17 @@ impl Routes {
         let routes = handle.route().get(RouteMessage::default()).execute();
         let ours = routes.try_filter(|route| std::future::ready(is_route(route)));
         for route in within_deadline(ours.try_collect::<Vec<_>>()).await? {
-            let to = destination(&route).unwrap_or(everything(family_of(route.header.address_family)));
+            let to =
+                destination(&route).unwrap_or(everything(family_of(route.header.address_family)));
             self.routes.extend(table_of(&route).map(|table| ((table, to), None)));
         }
         for version in [IpVersion::V4, IpVersion::V6] {
             // A kernel with no IPv6 has no such rules.
-            let rules = within_deadline(handle.rule().get(version).execute().try_collect::<Vec<_>>());
+            let rules =
+                within_deadline(handle.rule().get(version).execute().try_collect::<Vec<_>>());
             for rule in rules.await.unwrap_or_default().into_iter().filter(is_ours) {
-                self.rules.extend(Selector::of(&rule).map(|it| (family_of(rule.header.family), it)));
+                self.rules
+                    .extend(Selector::of(&rule).map(|it| (family_of(rule.header.family), it)));
             }
         }
         self.is_read = true;
@@ -205,7 +221,12 @@ impl Routes {
     }
 
     /// One route that fails does not hold up the others.
-    pub async fn add(&mut self, handle: &Handle, link: u32, rules: &EgressRules) -> anyhow::Result<()> {
+    pub async fn add(
+        &mut self,
+        handle: &Handle,
+        link: u32,
+        rules: &EgressRules,
+    ) -> anyhow::Result<()> {
         self.read(handle).await?;
         let wanted = wanted_routes(rules);
         let mut result = Ok(());
@@ -223,27 +244,42 @@ impl Routes {
         result
     }
 
-    async fn add_route(&mut self, handle: &Handle, link: u32, place: Place, target: Target) -> anyhow::Result<()> {
+    async fn add_route(
+        &mut self,
+        handle: &Handle,
+        link: u32,
+        place: Place,
+        target: Target,
+    ) -> anyhow::Result<()> {
         if self.hops.get(&target.hop) != Some(&(link, target.mac)) {
-            let neighbour = handle.neighbours().add(link, target.hop).link_layer_address(&target.mac.0);
+            let neighbour =
+                handle.neighbours().add(link, target.hop).link_layer_address(&target.mac.0);
             within_deadline(neighbour.state(NeighbourState::Permanent).replace().execute()).await?;
             self.hops.insert(target.hop, (link, target.mac));
         }
-        let mut route = route_at(place)?.gateway(target.hop)?.output_interface(link).onlink().build();
-        route.attributes.extend(target.remote.into_iter().flat_map(|it| encapsulation(it, target.local)));
+        let mut route =
+            route_at(place)?.gateway(target.hop)?.output_interface(link).onlink().build();
+        route
+            .attributes
+            .extend(target.remote.into_iter().flat_map(|it| encapsulation(it, target.local)));
         within_deadline(handle.route().add(route).replace().execute()).await?;
         self.routes.insert(place, Some(target));
         Ok(())
     }
 
-    pub async fn remove_unused(&mut self, handle: &Handle, rules: &EgressRules) -> anyhow::Result<()> {
+    pub async fn remove_unused(
+        &mut self,
+        handle: &Handle,
+        rules: &EgressRules,
+    ) -> anyhow::Result<()> {
         self.read(handle).await?;
         let wanted = if rules.is_in_use() { wanted_routes(rules) } else { BTreeMap::new() };
         for (family, selector) in (&self.rules - &wanted_rules(wanted.keys())).into_iter().rev() {
             within_deadline(handle.rule().del(selector.message(family)).execute()).await?;
             self.rules.remove(&(family, selector));
         }
-        let unused: Vec<_> = self.routes.extract_if(.., |place, _| !wanted.contains_key(place)).collect();
+        let unused: Vec<_> =
+            self.routes.extract_if(.., |place, _| !wanted.contains_key(place)).collect();
         for (place, _) in unused {
             within_deadline(handle.route().del(route_at(place)?.build()).execute()).await?;
         }

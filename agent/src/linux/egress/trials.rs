@@ -22,7 +22,8 @@ use crate::model::egress::{EgressRules, Remote, TRIAL_MAC, mac_of};
 const HOP_LIMIT: u8 = 63;
 
 fn syn(trial: &Trial) -> MutableTcpPacket<'static> {
-    let mut syn = MutableTcpPacket::owned(vec![0; MutableTcpPacket::minimum_packet_size()]).expect(FITS);
+    let mut syn =
+        MutableTcpPacket::owned(vec![0; MutableTcpPacket::minimum_packet_size()]).expect(FITS);
     syn.set_source(trial.source.port());
     syn.set_destination(trial.destination.port());
     syn.set_data_offset(5);
@@ -44,7 +45,11 @@ fn frame(trial: &Trial, address: Address) -> Option<Vec<u8>> {
         }
         (IpAddr::V6(from), IpAddr::V6(to)) => {
             syn.set_checksum(tcp::ipv6_checksum(&syn.to_immutable(), &from, &to));
-            datagram.set_checksum(pnet_packet::udp::ipv6_checksum(&datagram.to_immutable(), &from, &to));
+            datagram.set_checksum(pnet_packet::udp::ipv6_checksum(
+                &datagram.to_immutable(),
+                &from,
+                &to,
+            ));
             let payload = if is_tcp { syn.packet() } else { datagram.packet() };
             (EtherTypes::Ipv6, build::ipv6(from, to, HOP_LIMIT, protocol, payload))
         }
@@ -56,7 +61,8 @@ fn frame(trial: &Trial, address: Address) -> Option<Vec<u8>> {
 #[derive(Default)]
 pub struct Trials {
     sender: Sender,
-    /// For each packet that has been sent, the addresses that it stands for. It has the first one's MAC.
+    /// For each packet that has been sent, the addresses that it stands for. It has the first one's
+    /// MAC.
     under_way: Option<Vec<Vec<Address>>>,
 }
 
@@ -75,12 +81,14 @@ impl Trials {
     /// Whether each address's packet has passed. One that found no route tells nothing.
     pub fn finish(&mut self, tables: &mut EgressTables) -> Option<BTreeMap<Address, bool>> {
         let under_way = self.under_way.take()?;
-        let [tried, passed] = if under_way.is_empty() { Default::default() } else { tables.trials() };
+        let [tried, passed] =
+            if under_way.is_empty() { Default::default() } else { tables.trials() };
         let mut results = BTreeMap::new();
         for addresses in under_way {
             let mac = mac_of(addresses[0]);
             if tried.contains(&mac) {
-                results.extend(addresses.into_iter().map(|address| (address, passed.contains(&mac))));
+                results
+                    .extend(addresses.into_iter().map(|address| (address, passed.contains(&mac))));
             }
         }
         Some(results)

@@ -117,7 +117,9 @@ pub async fn run(mut orders: watch::Receiver<Order>, findings: mpsc::UnboundedSe
         let rules = &order.rules;
         let inspects = count % TICKS_PER_INSPECTION == 0;
         if !worker.tables.exist() || (inspects && !worker.tables.are_whole()) {
-            tracing::warn!("someone has changed Holdfast's nftables rules for egress: restoring them");
+            tracing::warn!(
+                "someone has changed Holdfast's nftables rules for egress: restoring them"
+            );
             due = Some(Cause::Damage);
         } else if worker.link_has_changed() || (inspects && result.is_err()) {
             due = Some(Cause::Network);

@@ -144,11 +144,7 @@ fn define(table: Table, layout: &Layout) -> Definition {
             table.rule("forwarded", about_size.discard()),
         ]);
         all.chains.push(table.chain(&name, None));
-        all.rules.extend(
-            pass_on(chain, family)
-                .into_iter()
-                .map(|rule| table.rule(&name, rule)),
-        );
+        all.rules.extend(pass_on(chain, family).into_iter().map(|rule| table.rule(&name, rule)));
         all.sets.push((name, vec![Part::Address(family)]));
     }
     all
@@ -205,7 +201,10 @@ fn replicate(table: Table, family: Family, outward: &BTreeSet<LinkId>, all: &mut
                 "leaving",
                 to_address.clone().meta(libc::NFT_META_IIF).equals(&link).jump("from-outside"),
             ),
-            table.rule("from-outside", to_other_node.original_destination(family).snat(family, None)),
+            table.rule(
+                "from-outside",
+                to_other_node.original_destination(family).snat(family, None),
+            ),
         ]);
     }
 }

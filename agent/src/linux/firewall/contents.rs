@@ -63,8 +63,8 @@ impl Set {
 }
 
 impl Contents {
-    /// The batch that changes a table with the contents `old` into one with these. Whatever is named
-    /// is made before, and removed after, the rules and elements that name it.
+    /// The batch that changes a table with the contents `old` into one with these. Whatever is
+    /// named is made before, and removed after, the rules and elements that name it.
     pub fn changes_from(&self, old: &Self, table: Table) -> Vec<Message> {
         let mut batch = Vec::new();
         for ((name, set), id) in self.sets.iter().zip(1..) {

@@ -32,7 +32,7 @@ pub use self::ruleset::BOOTSTRAP_TABLE;
 use self::ruleset::Element;
 use crate::dataplane::{Layout, PortFilter};
 use crate::linux::netfilter::{Message, Netfilter, open};
-use crate::model::settings::{FORWARD_COMMENT, HostSettings, KernelErrors, EGRESS_COMMENT};
+use crate::model::settings::{EGRESS_COMMENT, FORWARD_COMMENT, HostSettings, KernelErrors};
 
 pub const AGENT_TABLE: &str = "holdfast";
 

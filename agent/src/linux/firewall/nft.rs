@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use holdfast_crds::{Address, Family};
 use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, DataAttribute, Hook, HookNumber, ListAttribute, NfTablesMessage, RuleAttribute,
-    RuleMessage, SetAttribute, SetElementAttribute, SetElementFlags, SetElementList,
+    ChainAttribute, ChainMessage, DataAttribute, Hook, HookNumber, ListAttribute, NfTablesMessage,
+    RuleAttribute, RuleMessage, SetAttribute, SetElementAttribute, SetElementFlags, SetElementList,
     SetElementMessage, SetFlags, SetMessage, TableAttribute, TableMessage,
 };
 use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP};
@@ -163,7 +163,11 @@ impl Table {
     }
 
     /// Adds keys to a set, or keys with their values to a map.
-    pub fn insert(self, set: &str, elements: &[(&Vec<u8>, &Option<DataAttribute>)]) -> Vec<Message> {
+    pub fn insert(
+        self,
+        set: &str,
+        elements: &[(&Vec<u8>, &Option<DataAttribute>)],
+    ) -> Vec<Message> {
         let element = |(key, data): &(&Vec<u8>, &Option<DataAttribute>)| {
             let mut attributes = vec![SetElementAttribute::Key(value(key))];
             attributes.extend((*data).clone().map(SetElementAttribute::Data));

@@ -154,8 +154,8 @@ impl Rule {
         })
     }
 
-    /// The set, which is one of marks, has 0. nft crashes when it lists a rule that looks a constant
-    /// up, so this computes it from a field.
+    /// The set, which is one of marks, has 0. nft crashes when it lists a rule that looks a
+    /// constant up, so this computes it from a field.
     pub fn set_has_zero(self, set: &str) -> Self {
         self.meta(libc::NFT_META_MARK).bitwise(&[0; 4], &[0; 4]).found_in(set)
     }

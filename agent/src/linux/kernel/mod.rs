@@ -25,12 +25,12 @@ use rtnetlink::sys::AsyncSocket;
 use rtnetlink::{Handle, MulticastGroup};
 
 use self::form::{Form, Spot};
+pub use self::reading::destination;
 use self::reading::{
-    Marked, is_ciliums, is_for_egress, is_kube_proxys, is_tunnel, read_address, read_link, read_local_route,
-    read_route,
+    Marked, is_ciliums, is_for_egress, is_kube_proxys, is_tunnel, read_address, read_link,
+    read_local_route, read_route,
 };
 use self::renewals::Renewals;
-pub use self::reading::destination;
 pub use self::requests::within_deadline;
 use crate::dataplane::Audience;
 use crate::linux::egress;
@@ -129,10 +129,9 @@ impl Kernel {
 
     /// Reads everything again. Returns the addresses that the kernel has lost.
     pub async fn refresh(&mut self) -> anyhow::Result<Vec<Address>> {
-        let reading =
-            within_deadline(reading::read_network(&self.handle, self.marks))
-                .await
-                .context("cannot read the node's links")?;
+        let reading = within_deadline(reading::read_network(&self.handle, self.marks))
+            .await
+            .context("cannot read the node's links")?;
         self.network = reading.network;
         self.others = reading.marked;
         let mut lost = Vec::new();

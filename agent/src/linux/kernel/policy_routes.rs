@@ -134,8 +134,7 @@ async fn replace(handle: &Handle, mut policy_routes: Vec<PolicyRoute>) -> anyhow
     }
     // A gateway whose link is down or gone must not hold up the others.
     let mut result = Ok(());
-    for PolicyRoute { table, via, .. } in policy_routes
-    {
+    for PolicyRoute { table, via, .. } in policy_routes {
         let route = RouteMessageBuilder::<IpAddr>::new()
             .destination_prefix(Address::from_number(Family::of(via.router), 0).0, 0)?
             .gateway(via.router)?

@@ -268,9 +268,8 @@ pub async fn read_network(
 ) -> Result<Reading, rtnetlink::Error> {
     let mut reading = Reading::default();
     let mut pods = BTreeSet::new();
-    let Network {
-        links, foreign, has_cilium, has_ipvs, tunnels, mtus, first_on_link, ..
-    } = &mut reading.network;
+    let Network { links, foreign, has_cilium, has_ipvs, tunnels, mtus, first_on_link, .. } =
+        &mut reading.network;
     let mut bonds = Bonds::default();
     let mut messages = handle.link().get().execute();
     while let Some(message) = messages.try_next().await? {

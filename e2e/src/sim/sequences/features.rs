@@ -77,6 +77,18 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
             ),
         ),
         (
+            "an agent restarts before its disk has a newly selected pod",
+            sequence(
+                selects,
+                &[
+                    (0, 3000, DiskFails(A)),
+                    (10, 3000, Relabelled(A)),
+                    (1000, 100, Stopped(Agent(A))),
+                ],
+                &[],
+            ),
+        ),
+        (
             "the egress entry goes and comes back",
             sequence(selects, &[(0, 5000, EntryRemoved)], &[]),
         ),

@@ -94,7 +94,8 @@ impl<'a> Builder<'a> {
     /// Returns the name of a set of the addresses in `networks` and not in `excluded`.
     pub fn networks(&mut self, kind: &str, networks: &[IpNet], excluded: &[IpNet]) -> String {
         let mut ranges = RangeInclusiveSet::new();
-        let range = |net: &IpNet| Address(net.network()).number()..=Address(net.broadcast()).number();
+        let range =
+            |net: &IpNet| Address(net.network()).number()..=Address(net.broadcast()).number();
         let is_ours = |net: &&IpNet| Family::of(net.addr()) == self.family;
         ranges.extend(networks.iter().filter(is_ours).map(range));
         for net in excluded.iter().filter(is_ours) {

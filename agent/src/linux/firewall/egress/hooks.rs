@@ -109,9 +109,10 @@ impl Builder<'_> {
         let cluster = self.cluster;
         let pod_networks = self.networks("pod-networks", &cluster.pod_networks, &[]);
         let is_direct = |rule: Rule| rule.conntrack(NFT_CT_STATUS).lacks_bits(WAS_DNATTED);
-        let has_address = |rule: Rule| is_direct(rule.translated_source(family).found_in(ADDRESSES));
-        let reply_to_sender =
-            has_address(is_reply().destination(family).found_in(SENDERS)).set_mark(MARK_MASK, REPLY_MARK);
+        let has_address =
+            |rule: Rule| is_direct(rule.translated_source(family).found_in(ADDRESSES));
+        let reply_to_sender = has_address(is_reply().destination(family).found_in(SENDERS))
+            .set_mark(MARK_MASK, REPLY_MARK);
         let from_pod = || rule().source(family).found_in(&pod_networks);
         let mut arriving = vec![
             from_tunnel().set_mark(MARK_MASK, 0).go_to("from-tunnel"),
@@ -136,7 +137,8 @@ impl Builder<'_> {
         let by_old_agent = rule().source(family).found_in("without-tunnel");
         let by_old_agent = by_old_agent.time_to_live(family).at_least(&[RELAYED_TIME_TO_LIVE]);
         let by_old_agent = outbound(is_direct(by_old_agent));
-        arriving.extend([by_old_agent.clone().for_local_address().accept(), by_old_agent.discard()]);
+        arriving
+            .extend([by_old_agent.clone().for_local_address().accept(), by_old_agent.discard()]);
         self.addresses("without-tunnel", cluster.without_tunnel.iter().copied());
         self.hook("arriving", ("filter", NF_INET_PRE_ROUTING, LAST), arriving);
 
@@ -155,7 +157,11 @@ impl Builder<'_> {
         let address = Part::Address(family);
         let served = self.entries().filter(|entry| entry.is_served);
         let pairs = served.clone().map(|entry| (mac_key(entry), entry.address.octets()));
-        self.map("served", (Part::Mac, Some(address)), pairs.clone().map(|(mac, ip)| (mac, value(&ip))));
+        self.map(
+            "served",
+            (Part::Mac, Some(address)),
+            pairs.clone().map(|(mac, ip)| (mac, value(&ip))),
+        );
         self.set("served-macs", &[Part::Mac], served.clone().map(mac_key));
         let padded = pairs.map(|(mac, ip)| [mac, vec![0; 2], ip].concat());
         self.set("translations", &[Part::Mac, address], padded);
@@ -180,7 +186,8 @@ impl Builder<'_> {
             let uses_it = rule().destination_mac().found_in(&name);
             rules.push(uses_it.set_mark(policy_routes::MASK, policy_routes::mark(place)));
         }
-        let is_translated = rule().destination_mac().translated_source(family).found_in("translations");
+        let is_translated =
+            rule().destination_mac().translated_source(family).found_in("translations");
         let is_known = rule().conntrack(NFT_CT_STATUS).has_bits(CONFIRMED);
         let flow = is_known.clone().source(family).destination(family).source_port();
         rules.extend([
@@ -226,7 +233,8 @@ impl Builder<'_> {
         let last = vec![trial().destination_mac().noted_in(PASSED), trial().discard()];
         self.hook("forwarded", ("filter", NF_INET_FORWARD, LAST), last);
 
-        // The outer packet inherits the mark, and kube-proxy would masquerade it for one of its own.
+        // The outer packet inherits the mark, and kube-proxy would masquerade it for one of its
+        // own.
         let leaving = vec![check_route, into_tunnel().set_mark(u32::MAX, 0)];
         self.hook("leaving", ("filter", NF_INET_POST_ROUTING, LAST), leaving);
     }
@@ -241,7 +249,8 @@ impl Builder<'_> {
             let source = Address(source).octets();
             let bits = |bits: u8| Address::from_number(family, bits.into()).octets();
             for (ports, range) in PORT_RANGES.iter().zip(0..) {
-                let by_way = tcp().next_hop(family).masked(&bits(PORT_RANGE_BITS)).equals(&bits(range));
+                let by_way =
+                    tcp().next_hop(family).masked(&bits(PORT_RANGE_BITS)).equals(&bits(range));
                 sending.push(by_way.constant(&source).snat(family, Some(ports)));
             }
             sending.push(rule().constant(&source).snat(family, None));
@@ -249,8 +258,10 @@ impl Builder<'_> {
         sending.push(rule().discard());
         self.chain("sending", sending);
 
-        let give = |rule: Rule, ports| rule.destination_mac().mapped_by("served").snat(family, ports);
-        let in_range = PORT_RANGES.iter().map(|ports| give(tcp().source_port().within(ports), Some(ports)));
+        let give =
+            |rule: Rule, ports| rule.destination_mac().mapped_by("served").snat(family, ports);
+        let in_range =
+            PORT_RANGES.iter().map(|ports| give(tcp().source_port().within(ports), Some(ports)));
         self.chain("holding", in_range.chain([give(rule(), None), rule().discard()]));
         let rules = vec![
             into_tunnel().go_to("sending"),

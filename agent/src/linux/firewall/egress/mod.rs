@@ -52,7 +52,8 @@ fn read_keys(netfilter: &mut Netfilter, family: Family, set: &str) -> io::Result
 /// The fingerprint of the rules that the kernel has, if it has any. It is 0 if they have none.
 pub fn installed(netfilter: &mut Netfilter) -> Option<u32> {
     let mut families = Family::ALL.into_iter();
-    let family = families.find(|family| netfilter.ask(&table(*family).look_up(), |_| {}).is_ok())?;
+    let family =
+        families.find(|family| netfilter.ask(&table(*family).look_up(), |_| {}).is_ok())?;
     let key = read_keys(netfilter, family, VERSION).unwrap_or_default().pop();
     Some(key.and_then(|key| key.try_into().ok()).map_or(0, u32::from_ne_bytes))
 }
@@ -115,7 +116,8 @@ impl EgressTables {
 
     /// The rules give the address as a source only for a while after this.
     pub fn renew(&mut self) -> io::Result<()> {
-        let batch: Vec<_> = self.families().into_iter().map(table).flat_map(alive::renewal).collect();
+        let batch: Vec<_> =
+            self.families().into_iter().map(table).flat_map(alive::renewal).collect();
         if batch.is_empty() { Ok(()) } else { self.netfilter.commit(&batch) }
     }
 
@@ -144,11 +146,15 @@ impl EgressTables {
             })
     }
 
-    fn check(&mut self, test: impl Fn(&mut Netfilter, Table, &Contents) -> io::Result<bool>) -> bool {
+    fn check(
+        &mut self,
+        test: impl Fn(&mut Netfilter, Table, &Contents) -> io::Result<bool>,
+    ) -> bool {
         let mut is_whole = true;
         for (written, family) in self.written.iter_mut().zip(Family::ALL) {
-            let is_damaged =
-                |contents: &mut Contents| !test(&mut self.netfilter, table(family), contents).unwrap_or(false);
+            let is_damaged = |contents: &mut Contents| {
+                !test(&mut self.netfilter, table(family), contents).unwrap_or(false)
+            };
             is_whole &= written.take_if(is_damaged).is_none();
         }
         is_whole
@@ -168,14 +174,18 @@ impl EgressTables {
     /// have passed them.
     pub fn trials(&mut self) -> [BTreeSet<Mac>; 2] {
         [TRIED, PASSED].map(|set| {
-            self.keys(set).into_iter().filter_map(|(_, key)| Some(Mac(key.try_into().ok()?))).collect()
+            self.keys(set)
+                .into_iter()
+                .filter_map(|(_, key)| Some(Mac(key.try_into().ok()?)))
+                .collect()
         })
     }
 
     pub fn mismatches(&mut self) -> Vec<Mismatch> {
         let read = |(family, key): (Family, Vec<u8>)| {
             let (ips, port) = key.split_at_checked(usize::from(family.bits()) / 4)?;
-            let number = |bytes: &[u8]| bytes.iter().fold(0, |sum, byte| sum << 8 | u128::from(*byte));
+            let number =
+                |bytes: &[u8]| bytes.iter().fold(0, |sum, byte| sum << 8 | u128::from(*byte));
             let (client, destination) = ips.split_at(ips.len() / 2);
             Some(Mismatch {
                 client: Address::from_number(family, number(client)).0,

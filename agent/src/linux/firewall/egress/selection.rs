@@ -118,21 +118,29 @@ impl Builder<'_> {
         let mut by_connection = rule().conntrack(NFT_CT_STATE).has_bits(RELATED);
         if let Some(set) = self.ports(&traffic.ports) {
             by_packet = by_packet.meta(NFT_META_L4PROTO).port().found_in(&set);
-            by_connection =
-                by_connection.conntrack(NFT_CT_PROTOCOL).connection_port(NFT_CT_PROTO_SRC, 1).found_in(&set);
+            by_connection = by_connection
+                .conntrack(NFT_CT_PROTOCOL)
+                .connection_port(NFT_CT_PROTO_SRC, 1)
+                .found_in(&set);
         }
         if let Some(set) = self.ports(&traffic.source_ports) {
             by_packet = by_packet.meta(NFT_META_L4PROTO).source_port().found_in(&set);
-            by_connection =
-                by_connection.conntrack(NFT_CT_PROTOCOL).connection_port(NFT_CT_PROTO_SRC, 0).found_in(&set);
+            by_connection = by_connection
+                .conntrack(NFT_CT_PROTOCOL)
+                .connection_port(NFT_CT_PROTO_SRC, 0)
+                .found_in(&set);
         }
-        let by_ports = if by_packet == rule() { vec![by_packet] } else { vec![by_packet, by_connection] };
+        let by_ports =
+            if by_packet == rule() { vec![by_packet] } else { vec![by_packet, by_connection] };
         let mut to = |networks: &[IpNet]| {
             if networks.is_empty() {
                 return Vec::new();
             }
             let set = self.networks("to", networks, &traffic.excluded);
-            by_ports.iter().map(|test| test.clone().destination(self.family).found_in(&set)).collect()
+            by_ports
+                .iter()
+                .map(|test| test.clone().destination(self.family).found_in(&set))
+                .collect()
         };
         Tests { inside: to(&traffic.listed_inside), outside: to(&traffic.destinations) }
     }
@@ -147,7 +155,8 @@ impl Builder<'_> {
             }
             None => alive::test(rule).accept(),
         };
-        let mut rules = vec![rule().conntrack(NFT_CT_STATE).has_bits(INVALID_OR_UNTRACKED).discard()];
+        let mut rules =
+            vec![rule().conntrack(NFT_CT_STATE).has_bits(INVALID_OR_UNTRACKED).discard()];
         if entry.is_served {
             // It began while this node had the address. If another has it now, that one passes the
             // replies on.
@@ -161,7 +170,8 @@ impl Builder<'_> {
         if let Some(source) = self.cluster.source(self.family) {
             let was_relayed = self.has_source(source);
             for &way in &entry.draining {
-                let port = was_relayed.clone().protocol(IPPROTO_TCP).connection_port(NFT_CT_PROTO_DST, 1);
+                let port =
+                    was_relayed.clone().protocol(IPPROTO_TCP).connection_port(NFT_CT_PROTO_DST, 1);
                 rules.push(by_way(port.within(&PORT_RANGES[usize::from(way.port_range)]), way));
             }
             rules.push(match entry.exit {
@@ -178,7 +188,8 @@ impl Builder<'_> {
     fn give_source(&mut self, entry: &EgressRule) {
         let mut rules = Vec::new();
         if let Exit::Direct { port_range } = entry.exit {
-            let give = |rule: Rule, ports| rule.constant(&entry.address.octets()).snat(self.family, ports);
+            let give =
+                |rule: Rule, ports| rule.constant(&entry.address.octets()).snat(self.family, ports);
             let ports = &PORT_RANGES[usize::from(port_range)];
             rules.extend([give(rule().protocol(IPPROTO_TCP), Some(ports)), give(rule(), None)]);
         }

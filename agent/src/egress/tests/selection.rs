@@ -1,84 +1,6 @@
-use serde_json::{Value, from_value, json};
+//! Which pods an address selects.
 
 use super::*;
-use crate::feature::fixture::Bench;
-use crate::model::egress::Datagrams;
-use crate::model::fixture::{link, network, spec};
-use crate::model::network::RemoteRoute;
-
-const FIRST: &str = "192.0.2.51";
-const SECOND: &str = "192.0.2.50";
-
-fn ip(text: &str) -> IpAddr {
-    text.parse().unwrap()
-}
-
-fn assignment(address: &str, mut selection: Value) -> VipAssignment {
-    selection["destinations"] = json!(["0.0.0.0/0"]);
-    selection["tag"] = 1.into();
-    VipAssignment::new(
-        address,
-        spec(
-            json!({"address": address, "purpose": "Egress", "holder": "n2", "settings": {"egress": selection}}),
-        ),
-    )
-}
-
-fn paying() -> Value {
-    json!({"podSelector": {"matchLabels": {"app": "pay"}}})
-}
-
-/// A later `name` is a newer pod.
-fn pod(name: &str, app: &str, address: Option<&str>) -> Pod {
-    let metadata = json!({"namespace": "shop", "name": name, "creationTimestamp": name, "labels": {"app": app}});
-    from_value(json!({"metadata": metadata, "status": {"podIPs": Vec::from_iter(address.map(|ip| json!({"ip": ip})))}}))
-        .unwrap()
-}
-
-fn env() -> Env {
-    let mut env = Env { network: network(), ..Env::default() };
-    env.peer_nodes.set("n2", vec![link(2)]);
-    let route = |to: &str, via| RemoteRoute { to: to.parse().unwrap(), via: Some(ip(via)) };
-    env.network.remote_routes =
-        vec![route("10.244.2.0/24", "192.0.2.2"), route("10.0.0.0/16", "192.0.2.254")];
-    env
-}
-
-fn started(assignments: Vec<VipAssignment>, pods: Vec<Pod>) -> Egress {
-    let mut egress = Egress::default();
-    egress.observe_plans(Change::Listed(assignments), Time::ZERO);
-    assert_eq!(poll(&mut egress), None, "the last agent's rules stay until the pods are known");
-    egress.observe_pods(Change::Listed(pods));
-    egress
-}
-
-/// Lends the feature to a node at this time.
-fn on_node<T>(egress: &mut Egress, now: Time, call: impl FnOnce(&mut Bench<Egress>) -> T) -> T {
-    let mut bench = Bench::new(std::mem::take(egress), "n1");
-    bench.env = Env { now, ..env() };
-    let result = call(&mut bench);
-    *egress = bench.feature;
-    result
-}
-
-fn poll_at(egress: &mut Egress, now: Time) -> Option<EgressRules> {
-    let rules = |need| {
-        if let Need::Egress(rules) = need { Some(Arc::unwrap_or_clone(rules)) } else { None }
-    };
-    on_node(egress, now, Bench::poll).into_iter().find_map(rules)
-}
-
-fn poll(egress: &mut Egress) -> Option<EgressRules> {
-    poll_at(egress, Time::ZERO)
-}
-
-fn report(egress: &mut Egress) -> Value {
-    json!(on_node(egress, Time::ZERO, Bench::report).egress)
-}
-
-fn members(rules: &EgressRules) -> Vec<String> {
-    rules.members.values().flatten().map(ToString::to_string).collect()
-}
 
 #[test]
 fn a_pod_is_selected_from_before_its_ip_is_known_until_it_ends_or_a_newer_one_has_that_ip() {
@@ -151,7 +73,7 @@ fn pods_and_namespaces_are_forgotten_only_when_their_watches_stop() {
         egress.observe_plans(Change::Applied(by_team(SECOND)), Time::ZERO);
         assert_eq!(egress.choose_watches(), Watches { pods: true, namespaces: true });
         assert_eq!(
-            members(&poll(&mut egress).unwrap()).len(),
+            poll(&mut egress).map_or(0, |rules| members(&rules).len()),
             selected,
             "watches stop: {watches_stop}"
         );
@@ -167,6 +89,7 @@ fn a_first_entry_is_not_reported_until_the_pods_have_been_listed() {
     poll(&mut egress);
     assert_eq!(report(&mut egress), json!([]));
 
+    list_networks(&mut egress);
     egress.observe_pods(Change::Listed(vec![pod("a", "pay", Some("10.244.1.2"))]));
     poll(&mut egress);
     assert_eq!(report(&mut egress), json!([{"address": FIRST, "pods": 1}]));
@@ -205,47 +128,42 @@ fn the_selection_outlives_a_restart_and_a_deleted_assignment_but_not_a_reboot() 
     }
     egress.observe_plans(Change::Deleted(assignment(FIRST, paying())), Time::ZERO);
     assert_eq!(poll(&mut egress), None);
-    assert_eq!(poll_at(&mut egress, ORPHAN_GRACE), Some(EgressRules::default()));
+    assert!(!poll_at(&mut egress, ORPHAN_GRACE).unwrap().is_in_use());
     assert!(!egress.choose_watches().pods);
 }
 
 #[test]
-fn the_cluster_is_its_nodes_and_what_lies_behind_them_and_a_flow_with_an_old_source_is_stuck() {
-    let mut rules = poll(&mut started(
-        vec![assignment(FIRST, paying())],
-        vec![pod("a", "pay", Some("10.244.1.2"))],
-    ))
-    .unwrap();
-    for (address, is_inside) in
-        [("192.0.2.2", true), ("10.244.2.9", true), ("192.0.2.250", false), ("10.0.0.9", false)]
-    {
+fn after_a_reboot_pods_are_held_back_for_the_entries_that_had_some_here() {
+    let others = json!({"podSelector": {"matchLabels": {"app": "web"}}});
+    let assignments = vec![assignment(FIRST, paying()), assignment(SECOND, others)];
+    let mut egress = started(assignments, vec![pod("a", "pay", Some(POD))]);
+    poll(&mut egress);
+    for reboot in 1..=2 {
+        let remembered = egress.remembered();
+        egress = Egress::default();
+        egress.recall(remembered, false);
         assert_eq!(
-            rules.layout.inside.iter().any(|net| net.contains(&ip(address))),
-            is_inside,
-            "{address}"
+            poll(&mut egress).unwrap().pending,
+            [Address(ip(FIRST))].into(),
+            "reboot {reboot}"
         );
     }
-    let pod = "10.244.1.2";
-    let far = "203.0.113.9";
-    for case @ (held, client, destination, source, is_stuck) in [
-        (false, pod, far, "192.0.2.1", false),
-        (true, pod, far, "192.0.2.1", true),
-        (true, pod, far, FIRST, false),
-        (false, pod, far, FIRST, true),
-        (false, pod, far, pod, true),
-        (false, pod, "10.244.2.9", pod, false),
-        (true, "10.244.1.3", far, FIRST, true),
-        (true, "10.244.1.3", far, "192.0.2.1", false),
-        (true, "192.0.2.2", far, FIRST, false),
-        (false, "192.0.2.2", far, FIRST, true),
-    ] {
-        rules.held = BTreeSet::from_iter(held.then(|| Address(ip(FIRST))));
-        let flow = Datagrams {
-            client: ip(client),
-            destination: ip(destination),
-            ports: None,
-            source: ip(source),
-        };
-        assert_eq!(rules.is_stuck(&flow), is_stuck, "{case:?}");
+}
+
+#[test]
+fn a_disk_that_is_behind_the_kernel_replaces_no_rules() {
+    let mut egress = with_selected_pod(paying());
+    let saved = poll(&mut egress).unwrap().fingerprint;
+    let disk = egress.remembered();
+    egress.observe_pods(Change::Applied(pod("b", "pay", Some("10.244.1.3"))));
+    let newer = poll(&mut egress).unwrap().fingerprint;
+    for (in_kernel, is_written) in [(saved, true), (newer, false)] {
+        let mut next = Egress::default();
+        let finding = Input::Egress(Finding::Installed(in_kernel));
+        on_node(&mut next, Time::ZERO, |bench| bench.input(finding));
+        next.recall(disk.clone(), true);
+        assert_eq!(poll(&mut next).is_some(), is_written);
+        next.observe_pods(Change::Listed(Vec::new()));
+        assert!(poll(&mut next).unwrap().members.is_empty(), "the API's word always counts");
     }
 }

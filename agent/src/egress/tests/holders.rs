@@ -1,0 +1,121 @@
+//! To which node the pods' connections go.
+
+use std::time::Duration;
+
+use self::Step::*;
+use super::super::message::{Body, Claim, Message};
+use super::*;
+use crate::model::egress::{Exit, Way};
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    /// Node N serves this range of ports, and has had the address for so many milliseconds.
+    Says(u8, u8, Option<u64>),
+    /// The same, in a message with another node's key.
+    Forges(u8),
+    /// The plan names node N as the holder, with this range. The other may drain range 0.
+    Plan(u8, u8, Option<u8>),
+    Wait(u64),
+}
+
+fn hear(egress: &mut Egress, now: Time, key: u32, node: u8, claim: Claim) {
+    let message = Message { key, from: format!("n{node}"), body: Body::Claims(vec![claim]) };
+    on_node(egress, now, |bench| bench.input(Input::Tunnel(message.encode())));
+}
+
+/// Returns the feature and its last rules.
+fn after(steps: &[Step]) -> (Egress, EgressRules, Time) {
+    let mut egress = with_selected_pod(paying());
+    let mut rules = poll(&mut egress).unwrap();
+    let mut now = Time::ZERO;
+    for step in steps {
+        let claim = |port_range, held_for| Claim { address: ip(FIRST), port_range, held_for };
+        match *step {
+            Says(node, range, held_for) => hear(&mut egress, now, 1, node, claim(range, held_for)),
+            Forges(node) => hear(&mut egress, now, 2, node, claim(0, Some(0))),
+            Plan(holder, range, draining) => {
+                let mut selection = paying();
+                selection["portRange"] = range.into();
+                let mut plan = assignment(FIRST, selection);
+                plan.spec.holder = Some(format!("n{holder}"));
+                plan.spec.term += 1;
+                let drain = |node| json!({"node": format!("n{node}"), "id": 1, "until": "2030-01-01T00:00:00Z"});
+                plan.spec.draining.extend(draining.map(|node| from_value(drain(node)).unwrap()));
+                egress.observe_plans(Change::Applied(plan), now);
+            }
+            Wait(millis) => now += Duration::from_millis(millis),
+        }
+        rules = poll_at(&mut egress, now).unwrap_or(rules);
+    }
+    (egress, rules, now)
+}
+
+#[test]
+fn new_connections_go_to_the_node_that_last_took_the_address_and_old_ones_stay() {
+    let holds = Says(2, 0, Some(60_000));
+    // Each way is its node and its range of ports. The one for new connections comes first.
+    type Case<'a> = (&'a str, &'a [Step], &'a [(u32, u8)]);
+    let cases: &[Case] = &[
+        ("the plan counts while no node speaks", &[], &[(2, 0)]),
+        ("a takeover needs no plan", &[holds, Says(3, 0, Some(0))], &[(3, 0)]),
+        (
+            "a holder that is cut off from its link is older",
+            &[Says(3, 0, Some(0)), holds],
+            &[(3, 0)],
+        ),
+        ("a plan that is behind moves nothing back", &[Says(3, 0, Some(0)), Wait(9000)], &[(3, 0)]),
+        ("a message with a wrong key is ignored", &[Forges(3)], &[(2, 0)]),
+        ("so is a range that does not exist", &[Says(3, 200, Some(0))], &[(2, 0)]),
+        (
+            "the old holder serves until the new one has the address",
+            &[holds, Plan(3, 1, Some(2)), Says(2, 0, None)],
+            &[(2, 0)],
+        ),
+        (
+            "then it keeps its range",
+            &[holds, Plan(3, 1, Some(2)), Says(3, 1, Some(0))],
+            &[(3, 1), (2, 0)],
+        ),
+        (
+            "also before the plan has arrived",
+            &[holds, Says(2, 0, None), Says(3, 1, Some(0))],
+            &[(3, 1), (2, 0)],
+        ),
+        (
+            "a new plan counts once the holder has fallen silent",
+            &[holds, Plan(3, 0, None), Wait(3000)],
+            &[(3, 0)],
+        ),
+    ];
+    for (name, steps, expected) in cases {
+        let (_, rules, _) = after(steps);
+        let rule = &rules.layout.rules[0];
+        let Exit::Tunnel(first) = rule.exit else { panic!("{name}: {:?}", rule.exit) };
+        let describe = |way: &Way| (rules.remotes[way].key, way.port_range);
+        assert_eq!(
+            Vec::from_iter([&first].into_iter().chain(&rule.draining).map(describe)),
+            *expected,
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_holder_that_does_not_answer_is_reported_and_a_restart_of_its_agent_is_not() {
+    let holds = Says(2, 0, Some(0));
+    for (steps, is_reported) in [
+        (&[Wait(2000)][..], false),
+        (&[Wait(3000)], true),
+        (&[holds, Wait(14_000)], false),
+        (&[holds, Wait(15_000)], true),
+        (&[Wait(3000), holds], false),
+    ] {
+        let (mut egress, _, now) = after(steps);
+        let error = on_node(&mut egress, now, Bench::report).egress.remove(0).error;
+        assert_eq!(
+            error.is_some_and(|error| error.contains("UDP port 9644")),
+            is_reported,
+            "{steps:?}"
+        );
+    }
+}
