@@ -49,13 +49,19 @@ struct Status {
 }
 
 impl Networks {
-    /// Calico's manual has users list outside networks as disabled pools, to spare them its NAT. Pods
-    /// that are left in such a pool are reported by their nodes.
+    /// Calico's manual has users list outside networks as disabled pools, to spare them its NAT.
+    /// Pods that are left in such a pool are reported by their nodes.
     pub fn pod_networks(&self) -> Vec<IpNet> {
         let spec = &self.spec;
-        let is_for_pods = spec.allowed_uses.is_empty() || spec.allowed_uses.iter().any(|used| used != "LoadBalancer");
+        let is_for_pods = spec.allowed_uses.is_empty()
+            || spec.allowed_uses.iter().any(|used| used != "LoadBalancer");
         let pool = if is_for_pods && !spec.disabled { spec.cidr.as_ref() } else { None };
-        spec.pod_cidrs.iter().chain(&spec.ipam.pod_cidrs).chain(pool).filter_map(|net| net.parse().ok()).collect()
+        spec.pod_cidrs
+            .iter()
+            .chain(&spec.ipam.pod_cidrs)
+            .chain(pool)
+            .filter_map(|net| net.parse().ok())
+            .collect()
     }
 
     pub fn internal_ips(&self) -> Vec<IpAddr> {

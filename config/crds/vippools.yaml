@@ -310,7 +310,7 @@ spec:
               egress:
                 description: |-
                   Source addresses for pods' traffic out of the cluster. The addresses need not lie inside
-                  `addresses` and are never given to a Service. At most 256.
+                  `addresses` and are never given to a Service. At most 1,024 in one pool.
                 items:
                   properties:
                     address:
@@ -321,8 +321,8 @@ spec:
                       type: string
                     destinations:
                       description: |-
-                        Only traffic to these networks or addresses does. Default: everything outside the cluster.
-                        At most 256.
+                        Only traffic to these networks or addresses does. Default: everything outside the cluster,
+                        which also applies while one of them cannot be read. At most 256.
                       items:
                         maxLength: 64
                         type: string
@@ -510,7 +510,7 @@ spec:
                     rule: >-
                       has(self.namespaceSelector) || has(self.podSelector) ||
                       !(has(self.destinations) || has(self.excludedDestinations) || has(self.ports))
-                maxItems: 256
+                maxItems: 1024
                 type: array
                 x-kubernetes-list-map-keys:
                 - name
@@ -1043,10 +1043,6 @@ spec:
                 type: object
             type: object
             x-kubernetes-validations:
-            - message: a pool must name an address in addresses, controlPlane or egress, or have dhcp
-              rule: >-
-                (has(self.addresses) && size(self.addresses) > 0) || has(self.controlPlane) ||
-                (has(self.egress) && size(self.egress) > 0) || has(self.dhcp)
             - message: "dhcp, vlan and upnp need mode: Layer2"
               rule: >-
                 self.?mode.orValue('Layer2') == 'Layer2' || !(has(self.dhcp) || has(self.vlan)
@@ -1060,7 +1056,7 @@ spec:
             - message: "with mode: None no node has an address, so the pool cannot have controlPlane, egress or advertisements"
               rule: >-
                 self.?mode.orValue('') != 'None' || !(has(self.controlPlane) ||
-                has(self.egress) || has(self.advertisements))
+                (has(self.egress) && size(self.egress) > 0) || has(self.advertisements))
           status:
             description: What the operator makes of the pool.
             nullable: true

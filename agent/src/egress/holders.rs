@@ -78,7 +78,10 @@ impl Holders {
             ))
         });
         let new = if let Some((_, node, heard)) = held.min_by_key(|(age, ..)| *age) {
-            known.term = spec.term;
+            // A node that the plan has replaced may go on speaking for a while.
+            if spec.is_holder(node) || known.choice.as_ref().is_none_or(|old| old.node != *node) {
+                known.term = spec.term;
+            }
             known.confirmed_until = heard.at + CLAIM_LIFETIME;
             Some(Choice { node: node.clone(), port_range: heard.claim.port_range })
         } else if known.choice.is_none()

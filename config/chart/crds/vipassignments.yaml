@@ -78,6 +78,12 @@ spec:
                       description: The node.
                       maxLength: 253
                       type: string
+                    portRange:
+                      description: "For an address that pods leave with: the range of source ports that its connections have."
+                      format: uint8
+                      maximum: 8.0
+                      minimum: 0.0
+                      type: integer
                     until:
                       description: When its remaining connections are ended.
                       maxLength: 32
@@ -471,6 +477,12 @@ spec:
                               requirements are ANDed.
                             type: object
                         type: object
+                      portRange:
+                        description: The range of source ports that the holder gives TCP connections, counted from 0.
+                        format: uint8
+                        maximum: 8.0
+                        minimum: 0.0
+                        type: integer
                       ports:
                         description: "The ports that they send to. Default: every port and protocol."
                         items:
@@ -523,8 +535,8 @@ spec:
                         type: array
                       tag:
                         description: |-
-                          The number by which other nodes tell the holder which address a packet is for. With 0 the
-                          traffic is dropped.
+                          Only agents of version 0.1.0 read this. The operator clears it, so that they drop what they
+                          would have sent to the holder.
                         format: uint8
                         maximum: 255.0
                         minimum: 0.0
@@ -852,9 +864,9 @@ spec:
                   `Labelled`: the holder's Node cannot be labelled. `InUse`: no pod or policy uses an egress
                   address. `KeepsConnections`: a planned move may end connections. `Replicated`: a crash
                   would, in spite of `replicate`. `Enforced`: some of the selected traffic may leave with
-                  another source. `Leased`: the DHCP lease cannot be renewed. `Forwarded`: the router does not
-                  forward every port that UPnP asks for. `Advertised`: no router hears the pool's
-                  `advertisements`. `HostsReady`: a setting of a node is in the way.
+                  another source, or the selection has a mistake. `Leased`: the DHCP lease cannot be renewed.
+                  `Forwarded`: the router does not forward every port that UPnP asks for. `Advertised`: no
+                  router hears the pool's `advertisements`. `HostsReady`: a setting of a node is in the way.
                 items:
                   description: One aspect of an object's state.
                   properties:

@@ -54,9 +54,9 @@ spec:
                 maxItems: 256
                 type: array
               egress:
-                description: >-
-                  One entry for each address that selects pods, once the agent has read the
-                  node's pods.
+                description: |-
+                  One entry for each address that selects pods, once the agent has read the node's pods. A
+                  full list leaves out addresses that select none of those pods.
                 items:
                   description: What one node does for an address that selects pods.
                   properties:
@@ -87,7 +87,7 @@ spec:
                   required:
                   - address
                   type: object
-                maxItems: 256
+                maxItems: 1024
                 type: array
               findings:
                 description: |-
@@ -100,9 +100,9 @@ spec:
                         The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`:
                         those of them that belong to Services. `Gateway`: those whose pool has `gateways`.
                         `LoadBalance`: the control plane's, with `loadBalance`. `Draining`: those that a former
-                        holder is draining. `Replication`: those whose pool has `connections.replicate`. `Egress`:
-                        those with which agents send pods' traffic out. `RoutingTable`: those of that mode. `Vlan`:
-                        those on the VLAN of `link`.
+                        holder is draining. `Replication`: those that clients connect to, if their pool has
+                        `connections.replicate`. `Egress`: those with which agents send pods' traffic out.
+                        `RoutingTable`: those of that mode. `Vlan`: those on the VLAN of `link`.
                       enum:
                       - Layer2
                       - Services
@@ -433,6 +433,42 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              tunnel:
+                description: The node's end of the tunnel for egress, while an address selects pods.
+                nullable: true
+                properties:
+                  address:
+                    description: The address at which other nodes reach it.
+                    maxLength: 45
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an IPv4 or IPv6 address
+                      rule: isIP(self)
+                  key:
+                    description: The VXLAN identifier that it accepts. Only those who may read VipNodes know it.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  podNetworks:
+                    description: The networks of those of its pods that lie in no pod network that the API lists.
+                    items:
+                      type: string
+                    maxItems: 1024
+                    type: array
+                  sources:
+                    description: The source that its pods' packets have inside the tunnel, for each family.
+                    items:
+                      maxLength: 45
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an IPv4 or IPv6 address
+                        rule: isIP(self)
+                    maxItems: 2
+                    type: array
+                required:
+                - address
+                - key
+                type: object
               unreachableAddresses:
                 description: >-
                   The entries of other nodes' `unwatchedAddresses` that have stopped answering

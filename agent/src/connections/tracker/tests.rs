@@ -273,9 +273,9 @@ fn each_kernel_ends_with_the_connections_that_it_may_have_to_carry_on() {
             [&[10, 12, 13], &[11, 12, 13], &[]],
         ),
         (
-            "a copy replaces the entry that a former holder has left",
+            "a former holder forgets what the new one has closed, or serves by itself",
             &[Plan(1, None), Wait(10), Close(1, 12), Wait(3000)],
-            [&[10, 11], &[11], &[11]],
+            [&[10], &[11], &[]],
         ),
     ];
     for (name, steps, expected) in cases {

@@ -28,6 +28,7 @@ fn after(steps: &[Step]) -> (Egress, EgressRules, Time) {
     let mut egress = with_selected_pod(paying());
     let mut rules = poll(&mut egress).unwrap();
     let mut now = Time::ZERO;
+    assert_eq!(poll(&mut egress), None, "the first round of questions changes nothing");
     for step in steps {
         let claim = |port_range, held_for| Claim { address: ip(FIRST), port_range, held_for };
         match *step {
