@@ -66,10 +66,10 @@ impl Flow {
 
 /// Whether the node holds back the traffic of pods whose addresses it does not know yet.
 pub fn holds_back_unknown_pods(node: &str) -> bool {
-    let chains = "nft list chain ip holdfast-egress pending; \
-                  nft list chain ip6 holdfast-egress pending";
-    let listing = net::try_shell(node, chains).out;
-    listing.contains("ip daddr") && listing.contains("ip6 daddr")
+    ["ip", "ip6"].iter().all(|family| {
+        let list = format!("nft list chain {family} holdfast-egress pending");
+        net::try_shell(node, &list).out.contains("drop")
+    })
 }
 
 /// The lines about egress in the lists of the node's tables, routing rules, routes and links.

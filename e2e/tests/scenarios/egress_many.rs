@@ -3,7 +3,7 @@
 use holdfast_e2e::lab::cases::Cases;
 use holdfast_e2e::lab::cilium::{other_pod, outside, selected_pod};
 use holdfast_e2e::lab::egress::{EGRESS, SELECTOR};
-use holdfast_e2e::lab::egress_checks::{Flow, assert_sources_among, leftovers};
+use holdfast_e2e::lab::egress_checks::{Flow, leftovers};
 
 use crate::egress_pods::NODES;
 use crate::prelude::*;
@@ -122,14 +122,8 @@ fn a_mistyped_entry_affects_only_itself_and_fails_closed(lab: &Lab) {
     for address in EGRESS {
         outside::await_source(&NODES, address);
     }
-    let flow = Flow::open(&other_pod("n2"), v4);
-    until("the pods of the mistyped entry do not leave with their node's address", || {
-        flow.source().is_none_or(|seen| seen == "192.0.2.52")
-    });
-    outside::forget();
-    flow.source();
-    Flow::open(&other_pod("n2"), v4).source();
-    assert_sources_among(&["192.0.2.52"]);
+    // Nobody knows which destinations were meant, so all are selected.
+    Flow::open(&other_pod("n2"), v4).await_source("192.0.2.52");
 }
 
 fn nothing_is_left_after_the_last_entry_or_after_clean(lab: &Lab) {

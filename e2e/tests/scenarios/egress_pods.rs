@@ -257,7 +257,8 @@ fn entries_and_kube_vips_annotations_choose_traffic_in_a_stated_order_and_leave_
         await_sources(&pod, [EGRESS[0], EGRESS[0], &own]);
         lab.apply_pool("out", &format!("egress: [{}]", wide("destinations: [example.org]")));
         lab.await_condition(Kind::Pool, "out", "Ready", &["False InvalidEntry", "example.org"]);
-        await_sources(&pod, [EGRESS[0], EGRESS[0], &own]);
+        // An entry whose destinations cannot be read selects them all.
+        await_sources(&pod, [EGRESS[0]; 3]);
         let refused = lab
             .api
             .try_kubectl("apply -f -", &pool("bad", &entries("destinations: [203.0.113.0/24]")));
