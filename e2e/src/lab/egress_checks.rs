@@ -75,7 +75,7 @@ pub fn holds_back_unknown_pods(node: &str) -> bool {
 /// The lines about egress in the lists of the node's tables, routing rules, routes and links.
 pub fn leftovers(node: &str) -> Vec<String> {
     let lists = "nft list tables; ip rule; ip -6 rule; ip route show table all; ip -brief link";
-    let marks = ["holdfast-egress", "proto 72", "proto 74", TUNNEL_LINK];
+    let marks = ["holdfast-egress", "proto 72", TUNNEL_LINK];
     let state = net::shell(node, lists);
     let ours = state.lines().filter(|line| marks.iter().any(|mark| line.contains(mark)));
     ours.map(String::from).collect()

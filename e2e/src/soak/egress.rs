@@ -123,7 +123,7 @@ impl Fault {
                 during(&|| run.kill(API_HOST, API_SERVER), &|| lab.start_api_server(API_HOST));
             }
             Self::RulesDeleted => {
-                net::shell(node, "ip rule flush protocol 74; ip -6 rule flush protocol 74");
+                net::shell(node, "ip rule flush protocol 72; ip -6 rule flush protocol 72");
             }
             Self::FirewallReloaded => lab.reload_firewall(node),
             Self::PodStartsWithNoAgent => {

@@ -28,6 +28,22 @@ fn no_flow_keeps_a_wrong_source_after_a_reload_a_reboot_a_restart_or_a_new_label
     });
 }
 
+/// The sender cannot reach the API until this is dropped, even by a case that fails.
+struct NoApi;
+
+impl NoApi {
+    fn begin() -> Self {
+        MANAGEMENT.cut(SENDER);
+        Self
+    }
+}
+
+impl Drop for NoApi {
+    fn drop(&mut self) {
+        MANAGEMENT.mend(SENDER);
+    }
+}
+
 fn flows(pod: &str) -> [Flow; 2] {
     EGRESS.map(|like| Flow::open(pod, like))
 }
@@ -109,14 +125,15 @@ fn after_a_reboot_pods_are_held_back_until_they_are_listed(lab: &Lab) {
     let begun = flows("reborn");
     await_leak(&begun, SENDER);
 
-    MANAGEMENT.cut(SENDER);
+    let no_api = NoApi::begin();
     lab.run.start(SENDER, AGENT);
-    until("the leak ends with no API", || {
+    until("new flows are held back", || flows("reborn").iter().all(|new| new.source().is_none()));
+    within(seconds(20), "the flows that began before the agent have stopped too", || {
         outside::forget();
         keep_sending("reborn", &begun);
-        outside::sources_of_selected_pods().is_empty()
+        outside::sources_of_selected_pods().is_empty().then_some(())
     });
-    MANAGEMENT.mend(SENDER);
+    drop(no_api);
     await_sources(&begun, EGRESS);
     assert_sources_among(&EGRESS);
 }
@@ -143,14 +160,14 @@ fn a_stale_saved_plan_does_not_replace_the_right_rules(lab: &Lab) {
 
     outside::forget();
     lab.run.kill(SENDER, AGENT);
-    MANAGEMENT.cut(SENDER);
+    let no_api = NoApi::begin();
     lab.run.start(SENDER, AGENT);
     until("the agent runs", || {
         keep_sending("late", &running);
         lab.monitor(SENDER, AGENT, "/healthz").is_some()
     });
     keep_sending("late", &running);
-    MANAGEMENT.mend(SENDER);
+    drop(no_api);
     std::fs::remove_file(format!("{state}/filler")).unwrap();
     await_sources(&running, EGRESS);
     assert_sources_among(&EGRESS);

@@ -1,16 +1,20 @@
 //! An egress address moves, and the pods' connections go on.
 
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::{io, thread};
+
 use holdfast_e2e::lab::cases::Cases;
 use holdfast_e2e::lab::cilium::{outside, selected_pod};
 use holdfast_e2e::lab::egress::EGRESS;
 use holdfast_e2e::lab::egress_checks::assert_sources_among;
 use holdfast_e2e::lab::judge::Member;
 
-use crate::egress_pods::{NODES, connections, move_both, streams};
+use crate::egress_pods::{NODES, connections, move_both};
 use crate::prelude::*;
 
 /// A datagram or its answer may be on its way through the old holder at the moment of a move. A
-/// stall would cost dozens.
+/// stall of 0.4 s would cost 16.
 const MOST_LOST_IN_A_MOVE: usize = 3;
 
 #[test]
@@ -27,13 +31,35 @@ fn no_planned_move_ends_a_connection_and_with_replication_no_crash_does() {
     });
 }
 
+/// Opens a connection every 5 ms while `goes_on`, in each family by turns, and uses each again when
+/// twenty newer ones are open. It waits for every answer, so a busy machine only slows it down.
+fn keep_opening(goes_on: impl Fn() -> bool) -> io::Result<usize> {
+    let mut open = VecDeque::new();
+    let mut count = 0;
+    while goes_on() {
+        let address = EGRESS[count % 2];
+        let new = Member::open(outside::server(address))?;
+        assert_eq!(new.answer.client, address);
+        open.push_back(new);
+        if open.len() > 20 {
+            open.pop_front().unwrap().fetch(1)?;
+        }
+        count += 1;
+        thread::sleep(millis(5));
+    }
+    Ok(count)
+}
+
 fn two_moves_in_a_row_lose_no_new_connection_and_stall_no_flow(lab: &Lab) {
-    let [far4, far6] = EGRESS.map(outside::address);
-    let flows = streams(&NODES);
-    // With two families, each pod opens a connection every 5 ms.
-    let opened = NODES.map(|node| {
-        Traffic::connections_every(&selected_pod(node), &[&far4, &far6], millis(10))
-            .expecting(|answer| EGRESS.contains(&answer.client.as_str()))
+    let mut flows = Vec::new();
+    for node in NODES {
+        flows.extend(EGRESS.map(|address| outside::stream(node, address, millis(25))));
+    }
+    let moving = Arc::new(());
+    let openers = NODES.map(|node| {
+        let moving = Arc::downgrade(&moving);
+        let goes_on = move || moving.strong_count() > 0;
+        net::on(&selected_pod(node), || thread::spawn(move || keep_opening(goes_on)))
     });
     let mut kept = connections(&NODES);
     move_both(lab, "n2");
@@ -48,13 +74,11 @@ fn two_moves_in_a_row_lose_no_new_connection_and_stall_no_flow(lab: &Lab) {
         assert!(!net::shell(node, tables).contains("dup to"));
     }
 
-    let opened = Vec::from_iter(opened.into_iter().flat_map(Traffic::finish));
-    let flows = Vec::from_iter(flows.into_iter().flat_map(Traffic::finish));
-    for score in opened.iter().chain(&flows) {
+    drop(moving);
+    let opened = openers.map(|opener| opener.join().unwrap());
+    assert!(opened.iter().all(Result::is_ok), "the pods of {NODES:?} have opened {opened:?}");
+    for score in flows.into_iter().flat_map(Traffic::finish) {
         println!("{score}");
-    }
-    assert!(opened.iter().all(|score| score.failed + score.misdirected == 0), "{opened:?}");
-    for score in flows {
         assert!(score.misdirected == 0 && score.failed <= 2 * MOST_LOST_IN_A_MOVE, "{score:?}");
     }
 }
@@ -87,7 +111,8 @@ fn replicated_connections_survive_a_move_and_then_a_crash(lab: &Lab) {
     lab.send_out_by("n1", "connections: {replicate: true}");
     let mut older = connections(&["n1", "n3"]);
     let busy = connections(&["n1", "n3"]).keep_busy();
-    await_copies(16);
+    // The holder's own pods would die with it, so their connections are not copied.
+    await_copies(8);
     // The lab's reverse-path filters are strict, which is no obstacle for egress.
     lab.await_green(&EGRESS);
 

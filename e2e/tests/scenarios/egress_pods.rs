@@ -23,7 +23,7 @@ pub fn connections(nodes: &[&str]) -> ConnectionSet {
     )
 }
 
-pub fn streams(nodes: &[&str]) -> Vec<Traffic> {
+fn streams(nodes: &[&str]) -> Vec<Traffic> {
     nodes
         .iter()
         .flat_map(|node| EGRESS.map(|address| outside::stream(node, address, millis(10))))
@@ -77,9 +77,12 @@ fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, network:
         net::on(&selected_pod("n2"), || Member::open(outside::server(EGRESS[0]))).unwrap();
     large.fetch(20_000).unwrap();
     for far in EGRESS.map(outside::address) {
-        // The first IPv6 reply is too big for the pod's link, and the error about that has to find
-        // its way back.
-        net::shell(&selected_pod("n2"), &format!("ping -c 2 -i 0.5 -W 2 -s 3000 {far}"));
+        // The first IPv6 reply is too big for the tunnel, and the second for the pod's link. Both
+        // errors have to find their way back.
+        let ping = format!("ping -c 1 -W 0.5 -s 3000 {far}");
+        until("a large ping is answered", || {
+            net::try_shell(&selected_pod("n2"), &ping).code == Some(0)
+        });
     }
 
     // Another host of the LAN uses the holder as its router.
@@ -117,8 +120,8 @@ fn pods_leave_with_the_address_through_every_fault(proxy: &'static str, network:
         lab.run.start(node, AGENT);
     }
     // A network manager does this when it starts.
-    assert!(leftovers("n1").iter().any(|line| line.contains("lookup")));
-    net::shell("n1", "ip rule flush protocol 74; ip -6 rule flush protocol 74");
+    assert!(net::shell("n1", "ip rule show protocol 72").contains("lookup"));
+    net::shell("n1", "ip rule flush protocol 72; ip -6 rule flush protocol 72");
     for node in NODES {
         until("it serves again", || lab.monitor(node, AGENT, "/healthz").is_some());
     }

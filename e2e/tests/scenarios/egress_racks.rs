@@ -46,6 +46,8 @@ fn build_dmz() {
     DMZ.create();
     for host in [ROUTER, CLIENT, "n1", "n2"] {
         DMZ.plug(host);
+        // A pool with gateways asks for this.
+        net::sysctl(host, "ipv4/conf/eth1/rp_filter", "2");
     }
     net::nft(
         ROUTER,
