@@ -113,7 +113,8 @@ impl Egress {
         }
         self.view.recall(remembered.cluster);
         self.selected = Some(if is_same_boot {
-            SelectedPods { members: remembered.members.into(), ..SelectedPods::default() }
+            let known = Arc::new(remembered.members.values().flatten().copied().collect());
+            SelectedPods { members: remembered.members.into(), known, ..SelectedPods::default() }
         } else {
             SelectedPods {
                 pending: remembered.members.into_keys().collect(),

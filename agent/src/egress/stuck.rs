@@ -6,7 +6,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use holdfast_crds::egress::PORT_RANGES;
 use holdfast_crds::{Address, Family, Port, Protocol};
 use ipnet::IpNet;
 
@@ -113,11 +112,7 @@ impl<'a> StuckFlows<'a> {
         if flow.source == rule.address.0 {
             tcp_port.is_none() && matches!(rule.exit, Exit::Tunnel(_))
         } else if is_relayed {
-            let is_drained = |port| {
-                rule.draining
-                    .iter()
-                    .any(|way| PORT_RANGES[usize::from(way.port_range)].contains(&port))
-            };
+            let is_drained = |port| rule.drained_ports().any(|(ports, _)| ports.contains(&port));
             is_direct && !tcp_port.is_some_and(|port| rule.awaits_copies || is_drained(port))
         } else {
             // A connection that was not translated may be one to this node. The rules reset any

@@ -6,9 +6,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use holdfast_crds::egress::Tunnel;
+use holdfast_crds::egress::{PORT_RANGES, Tunnel};
 use holdfast_crds::{Address, Family, Mac, Port, names};
 use ipnet::IpNet;
 
@@ -154,6 +155,22 @@ impl Way {
         let [.., a, b] = mac_of(self.address).0;
         let salt = u32::from(u16::from_be_bytes([a, b]) >> 5);
         next_hop(self.address.family(), salt << 16 | self.number << 4 | u32::from(self.port_range))
+    }
+}
+
+impl EgressRule {
+    /// The way for each range of source ports whose connections a former holder serves.
+    ///
+    /// A holder at rest goes back from a small range to the first. So the node that drains the first
+    /// range also has whatever connections live on in ranges that no node has now.
+    pub fn drained_ports(&self) -> impl Iterator<Item = (&'static RangeInclusive<u16>, Way)> {
+        let current = match self.exit {
+            Exit::Closed => None,
+            Exit::Direct { port_range } | Exit::Tunnel(Way { port_range, .. }) => Some(port_range),
+        };
+        let drain_of = |range| self.draining.iter().find(|way| way.port_range == range);
+        let others = PORT_RANGES.iter().zip(0..).filter(move |(_, range)| Some(*range) != current);
+        others.filter_map(move |(ports, range)| Some((ports, *drain_of(range).or(drain_of(0))?)))
     }
 }
 

@@ -102,6 +102,13 @@ fn new_connections_go_to_the_node_that_last_took_the_address_and_old_ones_stay()
 }
 
 #[test]
+fn the_first_former_holder_also_gets_the_ranges_that_no_node_has() {
+    let (_, rules, _) = after(&[Plan(3, 1, Some(2)), Says(3, 1, Some(0))]);
+    let drained = rules.layout.rules[0].drained_ports().map(|(ports, _)| *ports.start());
+    assert_eq!(Vec::from_iter(drained), [37_304, 9216, 5120, 3072, 2048, 1536, 1280, 1024]);
+}
+
+#[test]
 fn a_holder_that_does_not_answer_is_reported_and_a_restart_of_its_agent_is_not() {
     let holds = Says(2, 0, Some(0));
     for (steps, is_reported) in [

@@ -151,6 +151,17 @@ fn after_a_reboot_pods_are_held_back_for_the_entries_that_had_some_here() {
 }
 
 #[test]
+fn an_entry_for_every_pod_holds_back_only_new_ones_also_after_a_restart() {
+    let mut egress = with_selected_pod(json!({"namespaceSelector": {}}));
+    let before = poll(&mut egress).unwrap();
+    let mut next = Egress::default();
+    next.recall(egress.remembered(), true);
+    for rules in [before, poll(&mut next).unwrap()] {
+        assert_eq!((rules.pending.len(), &*rules.known), (1, &[ip(POD)].into()));
+    }
+}
+
+#[test]
 fn a_disk_that_is_behind_the_kernel_replaces_no_rules() {
     let mut egress = with_selected_pod(paying());
     let saved = poll(&mut egress).unwrap().fingerprint;

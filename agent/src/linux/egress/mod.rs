@@ -2,9 +2,7 @@
 //! that no amount of them delays failover.
 
 mod cleaner;
-mod link;
 pub mod messages;
-mod routes;
 mod trials;
 mod worker;
 
@@ -14,7 +12,6 @@ use anyhow::Context;
 use holdfast_crds::egress::TUNNEL_LINK;
 use tokio::sync::{mpsc, watch};
 
-pub use self::routes::{is_route, is_rule};
 use self::worker::{Order, Worker};
 use super::firewall::egress::installed;
 use super::netfilter::Netfilter;

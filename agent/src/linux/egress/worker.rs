@@ -9,10 +9,10 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{MissedTickBehavior, interval};
 
 use super::cleaner::FlowCleaner;
-use super::link;
-use super::routes::Routes;
 use super::trials::Trials;
 use crate::linux::firewall::egress::EgressTables;
+use crate::linux::kernel::tunnel_link;
+use crate::linux::kernel::tunnel_routes::Routes;
 use crate::model::egress::{EgressRules, Finding};
 use crate::model::failures::FailureLog;
 
@@ -34,7 +34,7 @@ pub struct Worker {
     tables: EgressTables,
     routes: Routes,
     /// The tunnel's link, as long as it is believed to be right.
-    link: Option<(u32, link::Settings)>,
+    link: Option<(u32, tunnel_link::Settings)>,
 }
 
 impl Worker {
@@ -48,7 +48,7 @@ impl Worker {
     pub async fn write(&mut self, rules: &EgressRules, read_again: bool) -> anyhow::Result<()> {
         if read_again {
             self.link = None;
-            self.routes = Routes::default();
+            self.routes.read_again();
         }
         // A mark without its route is dropped, so the rules can go in although the routes fail.
         let added = self.add_routes(rules).await;
@@ -56,16 +56,16 @@ impl Worker {
         self.routes.remove_unused(&self.handle, rules).await.context("removing routes")?;
         if !rules.is_in_use() {
             self.link = None;
-            link::remove(&self.handle).await.context("removing the link")?;
+            tunnel_link::remove(&self.handle).await.context("removing the link")?;
         }
         added
     }
 
     async fn add_routes(&mut self, rules: &EgressRules) -> anyhow::Result<()> {
-        let Some(settings) = link::Settings::of(rules) else { return Ok(()) };
+        let Some(settings) = tunnel_link::Settings::of(rules) else { return Ok(()) };
         let index = match self.link {
             Some((index, known)) if known == settings => index,
-            _ => link::keep(&self.handle, settings).await.context("the link")?,
+            _ => tunnel_link::keep(&self.handle, settings).await.context("the link")?,
         };
         self.link = Some((index, settings));
         self.routes.add(&self.handle, index, rules).await.context("the routes")

@@ -8,6 +8,8 @@ pub mod policy_routes;
 mod reading;
 mod renewals;
 mod requests;
+pub mod tunnel_link;
+pub mod tunnel_routes;
 pub mod vlans;
 
 use std::collections::BTreeMap;
@@ -25,15 +27,13 @@ use rtnetlink::sys::AsyncSocket;
 use rtnetlink::{Handle, MulticastGroup};
 
 use self::form::{Form, Spot};
-pub use self::reading::destination;
 use self::reading::{
     Marked, is_ciliums, is_for_egress, is_kube_proxys, is_tunnel, read_address, read_link,
     read_local_route, read_route,
 };
 use self::renewals::Renewals;
-pub use self::requests::within_deadline;
+use self::requests::within_deadline;
 use crate::dataplane::Audience;
-use crate::linux::egress;
 use crate::model::network::{Found, LOOPBACK, Network, Placement};
 
 pub struct Kernel {
@@ -110,7 +110,7 @@ impl Kernel {
                 Some((address, _)) => {
                     is_expected(address) == matches!(message, Message::DelRoute(_))
                 }
-                None if egress::is_route(route) => matches!(message, Message::DelRoute(_)),
+                None if tunnel_routes::is_route(route) => matches!(message, Message::DelRoute(_)),
                 None => read_route(route).iter().any(|(index, _)| known(index)),
             },
             Message::NewAddress(event) | Message::DelAddress(event) => {

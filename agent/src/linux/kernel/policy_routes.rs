@@ -17,8 +17,8 @@ use rtnetlink::{Handle, IpVersion, RouteMessageBuilder};
 
 use super::form::MARK;
 use super::requests::within_deadline;
+use super::tunnel_routes;
 use crate::dataplane::Gateway;
-use crate::linux::egress;
 
 /// Bits of the packet mark that kube-proxy and Calico leave alone, and that Cilium reads only
 /// beside its own.
@@ -89,7 +89,7 @@ async fn replace(handle: &Handle, mut policy_routes: Vec<PolicyRoute>) -> anyhow
         found.header.family == wanted.header.family
             && wanted.attributes.iter().all(|attribute| found.attributes.contains(attribute))
     };
-    let is_of_kind = |rule: &RuleMessage| is_ours(rule) && !egress::is_rule(rule);
+    let is_of_kind = |rule: &RuleMessage| is_ours(rule) && !tunnel_routes::is_rule(rule);
     let mut missing: Vec<_> =
         policy_routes.iter().flat_map(|policy_route| policy_route.rules.clone()).collect();
     for version in [IpVersion::V4, IpVersion::V6] {
@@ -110,7 +110,7 @@ async fn replace(handle: &Handle, mut policy_routes: Vec<PolicyRoute>) -> anyhow
         std::future::ready(
             route.header.protocol == PROTOCOL
                 && route.header.kind != RouteType::Local
-                && !egress::is_route(route),
+                && !tunnel_routes::is_route(route),
         )
     });
     for route in within_deadline(ours.try_collect::<Vec<_>>()).await? {

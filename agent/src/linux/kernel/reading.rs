@@ -24,7 +24,8 @@ use rtnetlink::packet_route::route::{
 
 use super::bonds::Bonds;
 use super::form::{Form, MARK, Spot};
-use crate::linux::{egress, sysctl};
+use super::tunnel_routes;
+use crate::linux::sysctl;
 use crate::model::network::{LOOPBACK, LinkId, Network};
 
 /// An address that Holdfast added, in this process or another.
@@ -227,7 +228,7 @@ fn next_hops(message: &RouteMessage) -> Vec<(LinkId, Option<IpAddr>)> {
 /// What a route says about a link. Routes to single hosts and to other nodes' pods say nothing.
 pub fn read_route(message: &RouteMessage) -> Vec<(LinkId, Route)> {
     // The routes into the tunnel for egress lead to no router.
-    if egress::is_route(message) {
+    if tunnel_routes::is_route(message) {
         return Vec::new();
     }
     let hops = next_hops(message);

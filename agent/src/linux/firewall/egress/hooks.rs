@@ -120,8 +120,7 @@ impl Builder<'_> {
             is_reply().accept(),
         ];
         if self.entries().any(|entry| self.rules.pending.contains(&entry.address)) {
-            let is_first = from_pod().conntrack(NFT_CT_STATUS).lacks_bits(CONFIRMED);
-            arriving.push(is_first.source(family).missing_from(KNOWN).jump(PENDING));
+            arriving.push(from_pod().source(family).missing_from(KNOWN).jump(PENDING));
         }
         // The rules after this one are for pods that were selected until a moment ago.
         arriving.push(rule().source(family).decided_by(PODS));
@@ -265,7 +264,8 @@ impl Builder<'_> {
         self.chain("holding", in_range.chain([give(rule(), None), rule().discard()]));
         let rules = vec![
             into_tunnel().go_to("sending"),
-            from_tunnel().go_to("holding"),
+            // An outer packet counts as coming from the tunnel too.
+            from_tunnel().source(family).found_in(SENDERS).go_to("holding"),
             rule().source(family).decided_by(SOURCES),
         ];
         self.hook("translate", ("nat", NF_INET_POST_ROUTING, BEFORE_MASQUERADE), rules);

@@ -169,10 +169,10 @@ impl Builder<'_> {
         });
         if let Some(source) = self.cluster.source(self.family) {
             let was_relayed = self.has_source(source);
-            for &way in &entry.draining {
+            for (ports, way) in entry.drained_ports() {
                 let port =
                     was_relayed.clone().protocol(IPPROTO_TCP).connection_port(NFT_CT_PROTO_DST, 1);
-                rules.push(by_way(port.within(&PORT_RANGES[usize::from(way.port_range)]), way));
+                rules.push(by_way(port.within(ports), way));
             }
             rules.push(match entry.exit {
                 Exit::Tunnel(way) => by_way(was_relayed, way),

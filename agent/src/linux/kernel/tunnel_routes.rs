@@ -13,21 +13,22 @@ use ipnet::IpNet;
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::neighbour::NeighbourState;
 use rtnetlink::packet_route::route::{
-    RouteAttribute, RouteIp6Tunnel, RouteIp6TunnelFlags, RouteIpTunnel, RouteIpTunnelFlags,
-    RouteLwEnCapType, RouteLwTunnelEncap, RouteMessage,
+    RouteAttribute, RouteHeader, RouteIp6Tunnel, RouteIp6TunnelFlags, RouteIpTunnel,
+    RouteIpTunnelFlags, RouteLwEnCapType, RouteLwTunnelEncap, RouteMessage,
 };
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
 use rtnetlink::{Handle, IpVersion, RouteMessageBuilder};
 
-use crate::linux::kernel::policy_routes::{PROTOCOL, is_ours};
-use crate::linux::kernel::{destination, within_deadline};
+use super::policy_routes::{PROTOCOL, is_ours};
+use super::reading::destination;
+use super::requests::within_deadline;
 use crate::model::egress::{
     EgressRules, MARK_BIT, MARK_MASK, REPLY_MAC, Remote, mac_of, reply_hop,
 };
 
 /// The table for replies. That of a way is this plus its number.
 const FIRST_TABLE: u32 = 0x4846_1000;
-// The priorities come before those of every CNI and VPN. The first two rules skip to the last.
+// The priorities come before those of every CNI and VPN. The first rule skips to the last.
 const UNMARKED: u32 = 5;
 const FROM_TUNNEL: u32 = 6;
 const MARKED: u32 = 7;
@@ -63,7 +64,7 @@ enum Selector {
     /// Other packets then need not meet the rules of all ways.
     Unmarked,
     /// With `src_valid_mark`, the reverse path of a marked packet is looked up as if it came from
-    /// the tunnel, and must be the ordinary one.
+    /// the tunnel, and must be the ordinary one. A VPN's rules might take the mark for theirs.
     FromTunnel,
     Table(u32),
 }
@@ -93,10 +94,13 @@ impl Selector {
                     vec![Priority(UNMARKED), FwMark(MARK_BIT), FwMask(MARK_BIT), Goto(END)],
                 )
             }
-            Self::FromTunnel => (
-                RuleAction::Goto,
-                vec![Priority(FROM_TUNNEL), Iifname(TUNNEL_LINK.into()), Goto(END)],
-            ),
+            Self::FromTunnel => {
+                let main = Table(RouteHeader::RT_TABLE_MAIN.into());
+                (
+                    RuleAction::ToTable,
+                    vec![Priority(FROM_TUNNEL), Iifname(TUNNEL_LINK.into()), main],
+                )
+            }
             Self::Table(table) => {
                 let mark = MARK_BIT | (table - FIRST_TABLE);
                 (
@@ -196,17 +200,30 @@ pub struct Routes {
 }
 
 impl Routes {
+    /// Someone may have removed a route or a rule.
+    pub fn read_again(&mut self) {
+        self.is_read = false;
+    }
+
     async fn read(&mut self, handle: &Handle) -> anyhow::Result<()> {
         if self.is_read {
             return Ok(());
         }
         let routes = handle.route().get(RouteMessage::default()).execute();
         let ours = routes.try_filter(|route| std::future::ready(is_route(route)));
+        let mut found = BTreeMap::new();
         for route in within_deadline(ours.try_collect::<Vec<_>>()).await? {
             let to =
                 destination(&route).unwrap_or(everything(family_of(route.header.address_family)));
-            self.routes.extend(table_of(&route).map(|table| ((table, to), None)));
+            if let Some(table) = table_of(&route) {
+                found.insert((table, to), self.routes.remove(&(table, to)).flatten());
+            }
         }
+        // A link that goes down loses its neighbours together with its routes.
+        for lost in std::mem::replace(&mut self.routes, found).into_values().flatten() {
+            self.hops.remove(&lost.hop);
+        }
+        self.rules.clear();
         for version in [IpVersion::V4, IpVersion::V6] {
             // A kernel with no IPv6 has no such rules.
             let rules =

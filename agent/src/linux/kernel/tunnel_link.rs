@@ -12,7 +12,7 @@ use rtnetlink::packet_route::link::{
 };
 use rtnetlink::{Handle, LinkMessageBuilder, LinkUnspec, LinkVxlan};
 
-use crate::linux::kernel::within_deadline;
+use super::requests::within_deadline;
 use crate::linux::sysctl;
 use crate::model::egress::EgressRules;
 
