@@ -78,11 +78,19 @@ impl Place {
         self.pod = Some((Sender::start(&self.host, &self.node, is_selected), is_selected));
         sleep(millis(100));
         lab.report_pod(&self.node, &self.host, &self.ips);
+        if has_agent {
+            self.await_source();
+        }
     }
 
+    /// Deletes the pod, and waits until its node has heard of that. A kubelet takes longer to give
+    /// the addresses to another.
     fn end_pod(&mut self, lab: &Lab) {
         if self.pod.take().is_some() {
             lab.delete_pod(&self.host);
+            for own in LAN.ips(&self.node).map(|ip| ip.to_string()) {
+                Flow::open(&self.host, &own).await_source(&own);
+            }
         }
     }
 
@@ -248,7 +256,7 @@ pub fn run(length: Duration, seed: u64) {
             leak = leak.max(packet.at.duration_since(excuse.agent_ran).unwrap_or_default());
         }
         println!(
-            "{:.0?}: {context}, {} of {packets} packets leaked, {leak:.0?} past the agent's start",
+            "{:.0?}: {context}, {} of {packets} packets leaked, {leak:.0?} after the agent ran",
             start.elapsed(),
             wrong.len()
         );

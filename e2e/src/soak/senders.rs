@@ -19,7 +19,7 @@ use crate::lab::{pods, traffic};
 /// The node's number is added to these.
 const SELECTED_PORTS: u16 = 8100;
 const OTHER_PORTS: u16 = 8200;
-const EVERY: Duration = millis(20);
+const EVERY: Duration = millis(50);
 
 fn port(node: &str, is_selected: bool) -> u16 {
     u16::from(net::number(node)) + if is_selected { SELECTED_PORTS } else { OTHER_PORTS }
