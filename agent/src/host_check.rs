@@ -28,7 +28,9 @@ pub fn findings(
     for (id, link) in network.links.iter().filter(|(_, link)| link.carrier) {
         let of_link = settings.links.get(id).copied().unwrap_or_default();
         findings.extend(reverse_path_v4(link, of_link));
-        findings.extend(reverse_path_v6(link).filter(|_| settings.strict_ipv6_paths));
+        if settings.strict_ipv6_paths {
+            findings.extend(reverse_path_v6(link));
+        }
     }
     if settings.links.values().any(|link| link.answers_all_arp) {
         findings.extend(stray_arp(errors, network));

@@ -9,7 +9,7 @@ use holdfast_crds::{Family, Link, names};
 use ipnet::IpNet;
 
 use crate::model::peer_nodes::own_addresses;
-use crate::model::router::Announcement;
+use crate::model::router::{Announcement, TERMS_PER_MED};
 
 const DEFAULT_LOCAL_PREF: u32 = 100;
 /// Holders' MEDs are below this and standbys' above.
@@ -64,7 +64,8 @@ impl Table {
                 .map_or(address.0.into(), |net| net.trunc());
             // A later term gives a lower MED. So a new holder's route beats that of a dead one,
             // which the router may still have.
-            let newest_first = STANDBY_MED - 1 - (term / 100).rem_euclid(STANDBY_MED.into()) as u32;
+            let newest_first =
+                STANDBY_MED - 1 - (term / TERMS_PER_MED).rem_euclid(STANDBY_MED.into()) as u32;
             let preference =
                 rank.map(|rank| (if rank == 0 { newest_first } else { STANDBY_MED + rank }, rank));
             if !table.groups.contains_key(advertisement) {

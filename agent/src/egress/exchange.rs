@@ -12,6 +12,7 @@ use super::message::{Body, CLAIMS_PER_MESSAGE, Claim, Message};
 use crate::feature::{Need, View};
 use crate::io::Output;
 use crate::model::maps::SetOrRemove;
+use crate::model::plan::Plan;
 
 /// A change is told to every node at once, and again after these pauses, because any one message
 /// can be lost.
@@ -21,6 +22,7 @@ const REPEATS: [Duration; 2] = [Duration::from_millis(30), Duration::from_millis
 struct OwnClaim {
     port_range: u8,
     held_since: Option<Time>,
+    route_term: Option<i64>,
 }
 
 pub type Specs = BTreeMap<Address, VipAssignmentSpec>;
@@ -38,7 +40,12 @@ pub struct Exchange {
 impl OwnClaim {
     fn at(self, address: Address, now: Time) -> Claim {
         let held_for = self.held_since.map(|since| now.saturating_sub(since).as_millis() as u64);
-        Claim { address: address.0, port_range: self.port_range, held_for }
+        Claim {
+            address: address.0,
+            port_range: self.port_range,
+            held_for,
+            route_term: self.route_term,
+        }
     }
 }
 
@@ -83,6 +90,11 @@ impl Exchange {
             (is_holding || drain.is_some()).then(|| OwnClaim {
                 port_range: drain.map_or(planned_range(own_plan), |drain| drain.port_range),
                 held_since: is_holding.then(|| old.and_then(|old| old.held_since).unwrap_or(now)),
+                route_term: own_plan
+                    .settings
+                    .announce()
+                    .is_routed()
+                    .then(|| Plan::of(own_plan, view.node()).advertised_term()),
             })
         });
         self.own.set(address, new);

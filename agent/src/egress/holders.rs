@@ -1,6 +1,7 @@
 //! Which node has each address, by what the nodes say of themselves. The plan counts only while
 //! none of them does.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -69,6 +70,7 @@ impl Holders {
             known.claims.extract_if(.., |_, heard| heard.at + CLAIM_LIFETIME <= now).count();
         // A holder that is cut off from the address's link does not know that. The node that came
         // last has announced last.
+        // For a routed address, the routers send the replies to the node with the highest term.
         let held = known.claims.iter().filter_map(|(node, heard)| {
             Some((
                 Duration::from_millis(heard.claim.held_for?)
@@ -77,7 +79,9 @@ impl Holders {
                 heard,
             ))
         });
-        let new = if let Some((_, node, heard)) = held.min_by_key(|(age, ..)| *age) {
+        let new = if let Some((_, node, heard)) =
+            held.min_by_key(|(age, _, heard)| (Reverse(heard.claim.route_term), *age))
+        {
             // A node that the plan has replaced may go on speaking for a while.
             if spec.is_holder(node) || known.choice.as_ref().is_none_or(|old| old.node != *node) {
                 known.term = spec.term;

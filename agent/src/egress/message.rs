@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// The start of every message. It ends with the version of the format.
 pub const MAGIC: [u8; 4] = *b"HFE1";
 /// This many claims fit a packet of IPv6's least MTU.
-pub const CLAIMS_PER_MESSAGE: usize = 32;
+pub const CLAIMS_PER_MESSAGE: usize = 24;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
@@ -31,6 +31,8 @@ pub struct Claim {
     pub port_range: u8,
     /// For how many milliseconds it has had the address, if it has it.
     pub held_for: Option<u64>,
+    /// The term with which it advertises an address that is routed. Routers prefer the highest.
+    pub route_term: Option<i64>,
 }
 
 impl Message {

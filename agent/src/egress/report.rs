@@ -100,13 +100,14 @@ impl Reporter {
                 "the firewall drops what other nodes' pods send to these destinations: let the node forward that".into()
             });
         }
-        let holder = holder.filter(|holder| {
-            has_pods && facts.holders.is_unreachable(holder, view.env.now)
-                || has_pods && rule.exit == Exit::Closed
-        })?;
+        let holder = holder?;
+        let is_unreachable = facts.holders.is_unreachable(holder, view.env.now);
+        if !has_pods || (!is_unreachable && rule.exit != Exit::Closed) {
+            return None;
+        }
         let cause = if facts.rules.layout.cluster.source(family).is_none() {
             format!("the node has no {family} address of its own: give it one")
-        } else if !facts.holders.is_unreachable(holder, view.env.now) {
+        } else if !is_unreachable {
             facts.cluster.tunnel(holder)?;
             "the node's pods use more addresses than it has routes for: spread those pods over more nodes".into()
         } else if facts.cluster.tunnel(holder).is_none() {

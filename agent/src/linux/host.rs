@@ -196,8 +196,10 @@ impl Host {
         while let Some(output) = self.renew_until_other_output(core).await {
             match output {
                 Output::Send(link, frame) => self.send(link, frame),
-                // A ping that cannot be sent counts as one that was lost.
-                Output::Ping(to) => drop(self.pinger.send(to, self.clock.now())),
+                Output::Ping(to) => {
+                    // A ping that cannot be sent counts as one that was lost.
+                    let _ = self.pinger.send(to, self.clock.now());
+                }
                 Output::Kernel(command) => self.execute(command, core).await,
                 Output::CheckServers(servers) => self.checks.keep(&servers),
                 Output::Bgp(BgpOrder::SetPeers(peers)) => self.speaker.set_peers(peers),

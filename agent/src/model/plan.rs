@@ -8,6 +8,8 @@ use holdfast_crds::purpose::Properties;
 use holdfast_crds::timing::Failover;
 use holdfast_crds::{Address, Announce, Purpose, VipAssignmentSpec};
 
+use super::router::TERMS_PER_MED;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Holder,
@@ -106,6 +108,13 @@ impl Plan {
             },
             advertisements: Vec::from_iter(by_bgp.then(Advertisement::default)),
         }
+    }
+
+    /// The term with which this node advertises the address while it has it. A standby that stands
+    /// in must beat the dead holder with no API, and the first standby must beat the second.
+    pub fn advertised_term(&self) -> i64 {
+        let steps = if let Role::Standby(place @ 0..2) = self.role { 2 - place } else { 0 };
+        self.term.saturating_add(i64::from(steps) * TERMS_PER_MED)
     }
 
     pub fn may_hold(&self) -> bool {

@@ -127,6 +127,9 @@ impl PeerCatalog {
     }
 }
 
+/// A term counts milliseconds, and a MED has too few bits for that.
+pub const TERMS_PER_MED: i64 = 100;
+
 /// What to tell the routers about one address.
 pub struct Announcement<'a> {
     pub address: Address,

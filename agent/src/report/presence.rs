@@ -8,6 +8,8 @@ use holdfast_crds::timing::{AGENT_LEASE, AGENT_RENEWAL};
 use holdfast_crds::{VipNode, VipNodeSpec, names};
 use serde_json::{Value, json};
 
+const RETRY_PRUNED_AFTER: Duration = Duration::from_secs(10);
+
 #[derive(Default)]
 pub struct Lease {
     /// When to renew the Lease, or `None` while a renewal is on its way.
@@ -61,6 +63,8 @@ pub struct VipNodeWriter {
     /// What was last written, and what the API made of it. An older definition drops the fields
     /// that it does not know.
     pruned: Option<(VipNodeSpec, VipNodeSpec)>,
+    /// When to try those fields again, because the definition may have been upgraded.
+    retry_pruned: Time,
     /// Until then the watch may not yet show the last write.
     pub pause: Option<Time>,
 }
@@ -71,6 +75,7 @@ impl VipNodeWriter {
         if self.writing.is_some() || self.pause.is_some() {
             return None;
         }
+        self.pruned.take_if(|_| self.retry_pruned <= now);
         let stored = self.stored.as_ref()?;
         let is_final = |stored: &VipNodeSpec| {
             *stored == self.wanted
@@ -94,6 +99,7 @@ impl VipNodeWriter {
         self.pause =
             Some(now + reply.as_ref().err().map_or(Duration::from_millis(200), Failure::backoff));
         let kept = parse::<VipNode>(reply).ok().map(|report| report.spec);
+        self.retry_pruned = now + RETRY_PRUNED_AFTER;
         // A patch that met another version can differ in anything, and is worth another try.
         self.pruned = self
             .writing
@@ -127,6 +133,17 @@ mod tests {
 
     use super::*;
     use crate::model::fixture::link;
+
+    #[test]
+    fn a_dropped_field_is_written_again_after_a_while() {
+        let wanted = VipNodeSpec { label_error: Some("no".into()), ..VipNodeSpec::default() };
+        let stored = Some(Some(VipNodeSpec::default()));
+        let mut writer = VipNodeWriter { wanted, stored, ..VipNodeWriter::default() };
+        assert!(writer.write("n1", Time::ZERO).is_some());
+        writer.answered(Ok(json!(VipNode::new("n1", VipNodeSpec::default()))), Time::ZERO);
+        assert!(writer.write("n1", RETRY_PRUNED_AFTER / 2).is_none());
+        assert!(writer.write("n1", RETRY_PRUNED_AFTER).is_some());
+    }
 
     #[test]
     fn a_write_is_final_if_an_older_definition_has_only_dropped_fields_of_it() {

@@ -152,23 +152,20 @@ impl Routed {
     }
 
     pub fn announcements(&self) -> impl Iterator<Item = Announcement<'_>> {
-        let routed = self.routes.values().filter(|route| route.is_announced()).map(
-            |Route { plan, .. }| {
-                let rank = if let Role::Standby(place) = plan.role { place + 1 } else { 0 };
-                (plan, (!plan.announce.is_spread()).then_some(rank))
-            },
-        );
-        routed.chain(self.beside_layer2.held().map(|plan| (plan, Some(0)))).flat_map(
-            |(plan, rank)| {
-                let announce = move |advertisement| Announcement {
-                    address: plan.address,
-                    advertisement,
-                    rank,
-                    term: plan.term,
-                };
-                plan.advertisements.iter().map(announce)
-            },
-        )
+        let routed = self.routes.values().filter(|route| route.is_announced()).map(|route| {
+            let plan = &route.plan;
+            let rank = match plan.role {
+                Role::Standby(place) if !route.standing.is_holding() => place + 1,
+                _ => 0,
+            };
+            (plan, (!plan.announce.is_spread()).then_some(rank), plan.advertised_term())
+        });
+        let on_layer2 = self.beside_layer2.held().map(|plan| (plan, Some(0), plan.term));
+        routed.chain(on_layer2).flat_map(|(plan, rank, term)| {
+            let address = plan.address;
+            let announce = move |advertisement| Announcement { address, advertisement, rank, term };
+            plan.advertisements.iter().map(announce)
+        })
     }
 
     /// The names of the peers that this node advertises the address to, or of the table that has
@@ -458,6 +455,8 @@ impl Routed {
             _ => Standing::Away,
         };
         if route.standing != standing {
+            // A standby's path is the best one while it stands in.
+            self.changed |= matches!(route.plan.role, Role::Standby(_));
             route.standing = standing;
             out.push_back(Action::Changed(address));
         }

@@ -11,7 +11,9 @@ use crate::model::egress::{Exit, Way};
 enum Step {
     /// Node N serves this range of ports, and has had the address for so many milliseconds.
     Says(u8, u8, Option<u64>),
-    /// The same, in a message with another node's key.
+    /// Node N has just begun to advertise the address, with this term.
+    Advertises(u8, i64),
+    /// Node N says that it has the address, in a message with another node's key.
     Forges(u8),
     /// The plan names node N as the holder, with this range. The other may drain range 0.
     Plan(u8, u8, Option<u8>),
@@ -30,9 +32,21 @@ fn after(steps: &[Step]) -> (Egress, EgressRules, Time) {
     let mut now = Time::ZERO;
     assert_eq!(poll(&mut egress), None, "the first round of questions changes nothing");
     for step in steps {
-        let claim = |port_range, held_for| Claim { address: ip(FIRST), port_range, held_for };
+        let claim = |port_range, held_for| Claim {
+            address: ip(FIRST),
+            port_range,
+            held_for,
+            route_term: None,
+        };
         match *step {
             Says(node, range, held_for) => hear(&mut egress, now, 1, node, claim(range, held_for)),
+            Advertises(node, term) => hear(
+                &mut egress,
+                now,
+                1,
+                node,
+                Claim { route_term: Some(term), ..claim(0, Some(0)) },
+            ),
             Forges(node) => hear(&mut egress, now, 2, node, claim(0, Some(0))),
             Plan(holder, range, draining) => {
                 let mut selection = paying();
@@ -65,6 +79,11 @@ fn new_connections_go_to_the_node_that_last_took_the_address_and_old_ones_stay()
             &[(3, 0)],
         ),
         ("a plan that is behind moves nothing back", &[Says(3, 0, Some(0)), Wait(9000)], &[(3, 0)]),
+        (
+            "the node that routers prefer wins, although another came later",
+            &[Advertises(3, 201), Wait(400), Advertises(2, 101)],
+            &[(3, 0)],
+        ),
         ("a message with a wrong key is ignored", &[Forges(3)], &[(2, 0)]),
         ("so is a range that does not exist", &[Says(3, 200, Some(0))], &[(2, 0)]),
         (

@@ -257,8 +257,7 @@ impl Firewall {
     /// The `hostPort`s that can take a Service's connections. Absent if no rule has changed since
     /// the last call.
     pub fn host_ports(&mut self) -> io::Result<Option<Vec<Port>>> {
-        let Some(netfilter) = self.netfilter.as_mut().filter(|_| self.ip.table.name == AGENT_TABLE)
-        else {
+        let (Some(netfilter), AGENT_TABLE) = (self.netfilter.as_mut(), self.ip.table.name) else {
             return Ok(None);
         };
         let generation = read_generation(netfilter);

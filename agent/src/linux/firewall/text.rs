@@ -111,6 +111,7 @@ enum Format {
     /// A number in the network's byte order.
     Number,
     Mark,
+    Text,
     /// A number in the host's byte order, with the words for its values.
     Words(&'static str),
     Flags(&'static str),
@@ -133,6 +134,7 @@ impl Format {
             (Self::Number, _, ..=4) => {
                 bytes.iter().fold(0, |sum, byte| sum << 8 | u32::from(*byte)).to_string()
             }
+            (Self::Text, ..) => String::from_utf8_lossy(bytes).trim_end_matches('\0').into(),
             (Self::Mark, Some(mark), _) => format!("{mark:#010x}"),
             (Self::Words(words), Some(number), _) => word(number, words),
             (Self::Flags(words), Some(bits), _) => flags(bits, words),
@@ -218,6 +220,15 @@ impl Listing {
         if let Some(millis) = set.take(11) {
             lines.push(format!("timeout {}ms", u64::from_be_bytes(millis.try_into().ok()?)));
         }
+        if let Some((kind, length)) = set.number(6).zip(set.number(7)) {
+            let is_verdict = kind == libc::NFT_DATA_VERDICT;
+            let value = if is_verdict {
+                "verdict".into()
+            } else {
+                key_of(kind, length as usize).remove(0).0
+            };
+            lines[0] += &format!(" : {value}");
+        }
         // The id has a meaning only within its batch.
         set.take(10);
         self.keys.insert(name.clone(), key);
@@ -230,6 +241,10 @@ impl Listing {
         let mut lines = Vec::new();
         for mut element in message.list(3) {
             let mut words = vec!["element".into(), show_key(key, &element.data(1)?)];
+            if let Some(mut data) = element.nested(2) {
+                let address = data.take(1).map(|bytes| Format::Address.show(&bytes));
+                words.extend([":".into(), address.or_else(|| verdict(data.nested(2)?))?]);
+            }
             words.extend(element.number(3).map(|bits| flags(bits, "1=interval-end")));
             words.extend(element.rest());
             lines.push(words.join(" "));
@@ -321,19 +336,53 @@ impl RuleText<'_> {
                 }
             },
             "cmp" => {
-                let left = self.take(attributes.number(1)?);
+                // A range compares one value twice.
+                let register = attributes.number(1)?;
+                let left = self.take(register);
+                self.registers.insert(register, left.clone());
                 let operator = word(attributes.number(2)?, "0=== 1=!= 2=< 3=<= 4=> 5=>=");
                 let right = left.format().show(&attributes.data(3)?);
                 format!("{} {operator} {right}", left.show(Format::Bytes))
             }
-            "lookup" => self.lookup(attributes)?,
+            "lookup" => {
+                let set = attributes.text(1)?;
+                let key = self.key(&set, attributes.number(2)?);
+                match attributes.number(3) {
+                    None if attributes.number(5) == Some(1) => format!("{key} != @{set}"),
+                    None => format!("{key} @{set}"),
+                    Some(0) => format!("{key} vmap @{set}"),
+                    Some(register) => {
+                        let value = Value::Field(format!("{key} map @{set}"), Format::Address);
+                        self.registers.insert(register, value);
+                        return Some(());
+                    }
+                }
+            }
+            "dynset" => {
+                let set = attributes.text(1)?;
+                let operation = word(attributes.number(3)?, "0=add 1=update");
+                format!("{operation} @{set} {{ {} }}", self.key(&set, attributes.number(4)?))
+            }
+            "exthdr" => {
+                let option = (attributes.take(2)?, attributes.number(6)?);
+                assert_eq!(
+                    (option, attributes.number(3)?, attributes.number(4)?),
+                    ((vec![2], 1), 2, 2)
+                );
+                let size = self.take(attributes.number(7)?).show(Format::Number);
+                format!("tcp option maxseg size set {size}")
+            }
             "nat" => {
                 let kind = word(attributes.number(1)?, "0=snat 1=dnat");
                 let family = word(attributes.number(2)?, FAMILIES);
                 let address = self.take(attributes.number(3)?).show(Format::Address);
-                let port = attributes.number(5).map(|port| self.take(port).show(Format::Number));
-                let port = port.map(|port| format!(" port {port}")).unwrap_or_default();
-                format!("{kind} {family} to {address}{port}")
+                let mut text = format!("{kind} {family} to {address}");
+                for (attribute, before) in [(5, " port "), (6, "-")] {
+                    if let Some(register) = attributes.number(attribute) {
+                        text += &format!("{before}{}", self.take(register).show(Format::Number));
+                    }
+                }
+                text
             }
             "dup" => {
                 let address = self.take(attributes.number(1)?).show(Format::Address);
@@ -377,17 +426,15 @@ impl RuleText<'_> {
         Some(())
     }
 
-    fn lookup(&mut self, attributes: &mut Attributes) -> Option<String> {
-        let set = attributes.text(1)?;
-        let key = self.listing.keys.get(&set).unwrap_or_else(|| panic!("there is no set {set}"));
-        let mut register = attributes.number(2)?;
+    /// The values that make up a key of the set, from this register on.
+    fn key(&mut self, set: &str, mut register: u32) -> String {
+        let key = self.listing.keys.get(set).unwrap_or_else(|| panic!("there is no set {set}"));
         let mut parts = Vec::new();
         for (_, format, length) in key {
             parts.push(self.take(register).show(*format));
             register += length.div_ceil(4) as u32;
         }
-        let operator = if attributes.number(5) == Some(1) { "!= " } else { "" };
-        Some(format!("{} {operator}@{set}", parts.join(" . ")))
+        parts.join(" . ")
     }
 }
 
@@ -412,6 +459,9 @@ fn field(expression: &str, family: i32, attributes: &mut Attributes) -> Option<(
             libc::NFT_META_MARK => ("mark".into(), Format::Mark),
             libc::NFT_META_IIF => ("iif".into(), HOST_NUMBER),
             libc::NFT_META_OIF => ("oif".into(), HOST_NUMBER),
+            libc::NFT_META_IIFNAME => ("iifname".into(), Format::Text),
+            libc::NFT_META_OIFNAME => ("oifname".into(), Format::Text),
+            libc::NFT_META_PKTTYPE => ("pkttype".into(), Format::Words("0=host")),
             libc::NFT_META_NFPROTO => ("nfproto".into(), Format::Words("2=ipv4 10=ipv6")),
             libc::NFT_META_L4PROTO => ("l4proto".into(), PROTOCOL),
             key => (key.to_string(), Format::Bytes),
@@ -442,6 +492,7 @@ fn conntrack(attributes: &mut Attributes) -> Option<(String, Format)> {
         1 => ("direction", DIRECTIONS),
         2 => ("status", Format::Flags("2=seen-reply 4=assured 8=confirmed 16=snat 32=dnat")),
         3 => ("mark", Format::Mark),
+        10 => ("protocol", PROTOCOL),
         11 => ("proto-src", Format::Number),
         12 => ("proto-dst", Format::Number),
         19 => ("ip saddr", Format::Address),

@@ -110,7 +110,9 @@ impl Kernel {
                 Some((address, _)) => {
                     is_expected(address) == matches!(message, Message::DelRoute(_))
                 }
-                None if tunnel_routes::is_route(route) => matches!(message, Message::DelRoute(_)),
+                None if policy_routes::tunnel_table(route).is_some() => {
+                    matches!(message, Message::DelRoute(_))
+                }
                 None => read_route(route).iter().any(|(index, _)| known(index)),
             },
             Message::NewAddress(event) | Message::DelAddress(event) => {

@@ -17,13 +17,15 @@ use rtnetlink::{Handle, IpVersion, RouteMessageBuilder};
 
 use super::form::MARK;
 use super::requests::within_deadline;
-use super::tunnel_routes;
 use crate::dataplane::Gateway;
 
 /// Bits of the packet mark that kube-proxy and Calico leave alone, and that Cilium reads only
 /// beside its own.
 pub const MASK: u32 = 0xf0;
 const FIRST_TABLE: u32 = 0x4846_0000;
+/// The table for replies through the tunnel for egress. That of a way is this plus its number.
+pub const FIRST_TUNNEL_TABLE: u32 = FIRST_TABLE + 0x1000;
+pub const LAST_TUNNEL_PRIORITY: u32 = 8;
 /// Just before the main table's 32766.
 const PRIORITY: u32 = 32_700;
 pub const PROTOCOL: RouteProtocol = RouteProtocol::Other(MARK);
@@ -64,6 +66,18 @@ pub fn is_ours(rule: &RuleMessage) -> bool {
     rule.attributes.contains(&RuleAttribute::Protocol(PROTOCOL))
 }
 
+/// The route's table, if it is one of those that lead into the tunnel for egress.
+pub fn tunnel_table(route: &RouteMessage) -> Option<u32> {
+    route.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Table(table @ FIRST_TUNNEL_TABLE..)
+            if route.header.protocol == PROTOCOL =>
+        {
+            Some(*table)
+        }
+        _ => None,
+    })
+}
+
 /// Makes the kernel have exactly these gateways.
 pub async fn set_gateways(handle: &Handle, gateways: &[Gateway]) -> anyhow::Result<()> {
     let policy_route = |(place, &via): (usize, &Gateway)| {
@@ -89,7 +103,11 @@ async fn replace(handle: &Handle, mut policy_routes: Vec<PolicyRoute>) -> anyhow
         found.header.family == wanted.header.family
             && wanted.attributes.iter().all(|attribute| found.attributes.contains(attribute))
     };
-    let is_of_kind = |rule: &RuleMessage| is_ours(rule) && !tunnel_routes::is_rule(rule);
+    let is_for_tunnel = |attribute: &RuleAttribute| {
+        matches!(attribute, RuleAttribute::Priority(..=LAST_TUNNEL_PRIORITY))
+    };
+    let is_of_kind =
+        |rule: &RuleMessage| is_ours(rule) && !rule.attributes.iter().any(is_for_tunnel);
     let mut missing: Vec<_> =
         policy_routes.iter().flat_map(|policy_route| policy_route.rules.clone()).collect();
     for version in [IpVersion::V4, IpVersion::V6] {
@@ -110,7 +128,7 @@ async fn replace(handle: &Handle, mut policy_routes: Vec<PolicyRoute>) -> anyhow
         std::future::ready(
             route.header.protocol == PROTOCOL
                 && route.header.kind != RouteType::Local
-                && !tunnel_routes::is_route(route),
+                && tunnel_table(route).is_none(),
         )
     });
     for route in within_deadline(ours.try_collect::<Vec<_>>()).await? {

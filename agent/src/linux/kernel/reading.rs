@@ -24,7 +24,7 @@ use rtnetlink::packet_route::route::{
 
 use super::bonds::Bonds;
 use super::form::{Form, MARK, Spot};
-use super::tunnel_routes;
+use super::policy_routes::tunnel_table;
 use crate::linux::sysctl;
 use crate::model::network::{LOOPBACK, LinkId, Network};
 
@@ -228,7 +228,7 @@ fn next_hops(message: &RouteMessage) -> Vec<(LinkId, Option<IpAddr>)> {
 /// What a route says about a link. Routes to single hosts and to other nodes' pods say nothing.
 pub fn read_route(message: &RouteMessage) -> Vec<(LinkId, Route)> {
     // The routes into the tunnel for egress lead to no router.
-    if tunnel_routes::is_route(message) {
+    if message.header.kind != RouteType::Unicast || tunnel_table(message).is_some() {
         return Vec::new();
     }
     let hops = next_hops(message);
@@ -239,10 +239,7 @@ pub fn read_route(message: &RouteMessage) -> Vec<(LinkId, Route)> {
         (Some(subnet), None) if main && is_subnet(subnet) => Some((link, Route::Subnet(subnet))),
         _ => None,
     };
-    hops.into_iter()
-        .filter(|_| message.header.kind == RouteType::Unicast)
-        .filter_map(meaning)
-        .collect()
+    hops.into_iter().filter_map(meaning).collect()
 }
 
 /// The family and the metric of a default route in the main table.
@@ -335,8 +332,8 @@ pub async fn read_network(
             reading.marked.insert(address, Marked { spot, remaining, ahead: false });
         }
         for (index, route) in read_route(&message) {
-            if let Some((family, metric)) =
-                default_route_rank(&message).filter(|_| links.contains_key(&index))
+            if let Some((family, metric)) = default_route_rank(&message)
+                && links.contains_key(&index)
             {
                 let best = default_routes.entry(family).or_insert((metric, index));
                 *best = (metric, index).min(*best);

@@ -19,35 +19,20 @@ use rtnetlink::packet_route::route::{
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
 use rtnetlink::{Handle, IpVersion, RouteMessageBuilder};
 
-use super::policy_routes::{PROTOCOL, is_ours};
+use super::policy_routes::{
+    FIRST_TUNNEL_TABLE, LAST_TUNNEL_PRIORITY, PROTOCOL, is_ours, tunnel_table,
+};
 use super::reading::destination;
 use super::requests::within_deadline;
 use crate::model::egress::{
     EgressRules, MARK_BIT, MARK_MASK, REPLY_MAC, Remote, mac_of, reply_hop,
 };
 
-/// The table for replies. That of a way is this plus its number.
-const FIRST_TABLE: u32 = 0x4846_1000;
 // The priorities come before those of every CNI and VPN. The first rule skips to the last.
 const UNMARKED: u32 = 5;
 const FROM_TUNNEL: u32 = 6;
 const MARKED: u32 = 7;
-const END: u32 = 8;
-
-pub fn is_route(route: &RouteMessage) -> bool {
-    route.header.protocol == PROTOCOL && table_of(route).is_some()
-}
-
-pub fn is_rule(rule: &RuleMessage) -> bool {
-    is_ours(rule) && Selector::of(rule).is_some()
-}
-
-fn table_of(route: &RouteMessage) -> Option<u32> {
-    route.attributes.iter().find_map(|attribute| match attribute {
-        RouteAttribute::Table(table @ FIRST_TABLE..) => Some(*table),
-        _ => None,
-    })
-}
+const END: u32 = LAST_TUNNEL_PRIORITY;
 
 fn family_of(family: AddressFamily) -> Family {
     if family == AddressFamily::Inet { Family::IPv4 } else { Family::IPv6 }
@@ -74,7 +59,7 @@ impl Selector {
         let has = |priority| rule.attributes.contains(&RuleAttribute::Priority(priority));
         let fixed = [(END, Self::End), (UNMARKED, Self::Unmarked), (FROM_TUNNEL, Self::FromTunnel)];
         let table = rule.attributes.iter().find_map(|attribute| match attribute {
-            RuleAttribute::Table(table @ FIRST_TABLE..) => Some(Self::Table(*table)),
+            RuleAttribute::Table(table @ FIRST_TUNNEL_TABLE..) => Some(Self::Table(*table)),
             _ => None,
         });
         table.or(fixed.into_iter().find(|(priority, _)| has(*priority)).map(|(_, rule)| rule))
@@ -102,7 +87,7 @@ impl Selector {
                 )
             }
             Self::Table(table) => {
-                let mark = MARK_BIT | (table - FIRST_TABLE);
+                let mark = MARK_BIT | (table - FIRST_TUNNEL_TABLE);
                 (
                     RuleAction::ToTable,
                     vec![Priority(MARKED), FwMark(mark), FwMask(MARK_MASK), Table(table)],
@@ -134,17 +119,17 @@ fn wanted_routes(rules: &EgressRules) -> BTreeMap<Place, Target> {
     for (way, remote) in &rules.remotes {
         let target =
             Target { hop: way.next_hop(), mac: mac_of(way.address), remote: Some(*remote), local };
-        routes.insert((FIRST_TABLE + way.number, everything(way.address.family())), target);
+        routes.insert((FIRST_TUNNEL_TABLE + way.number, everything(way.address.family())), target);
     }
     for family in Family::ALL.into_iter().filter(|family| rules.uses(*family)) {
         let reply = |remote| Target { hop: reply_hop(family), mac: REPLY_MAC, remote, local };
         for (source, remote) in
             cluster.senders.iter().filter(|(source, _)| Family::of(**source) == family)
         {
-            routes.insert((FIRST_TABLE, IpNet::from(*source)), reply(Some(*remote)));
+            routes.insert((FIRST_TUNNEL_TABLE, IpNet::from(*source)), reply(Some(*remote)));
         }
         if family == Family::IPv6 {
-            routes.insert((FIRST_TABLE, everything(family)), reply(None));
+            routes.insert((FIRST_TUNNEL_TABLE, everything(family)), reply(None));
         }
     }
     routes
@@ -210,12 +195,12 @@ impl Routes {
             return Ok(());
         }
         let routes = handle.route().get(RouteMessage::default()).execute();
-        let ours = routes.try_filter(|route| std::future::ready(is_route(route)));
+        let ours = routes.try_filter(|route| std::future::ready(tunnel_table(route).is_some()));
         let mut found = BTreeMap::new();
         for route in within_deadline(ours.try_collect::<Vec<_>>()).await? {
             let to =
                 destination(&route).unwrap_or(everything(family_of(route.header.address_family)));
-            if let Some(table) = table_of(&route) {
+            if let Some(table) = tunnel_table(&route) {
                 found.insert((table, to), self.routes.remove(&(table, to)).flatten());
             }
         }

@@ -80,17 +80,16 @@ impl Builder<'_> {
     fn guard_tunnel(&mut self) {
         let family = self.family;
         self.addresses("own", self.cluster.own_ips.iter().copied());
-        let mut outer = vec![
+        let key = self.cluster.tunnel.as_ref().map_or(0, |tunnel| tunnel.key);
+        let packets_key = rule().payload(NFT_PAYLOAD_TRANSPORT_HEADER, KEY_OFFSET, 3);
+        let outer = [
+            packets_key.differs_from(&key.to_be_bytes()[1..]).discard(),
+            // The agent tries the firewall this way.
             rule().meta(NFT_META_IIF).equals(&LOOPBACK.to_ne_bytes()).accept(),
             rule().source(family).missing_from(NODES).discard(),
             rule().destination(family).missing_from("own").discard(),
             rule().conntrack(NFT_CT_STATUS).has_bits(WAS_DNATTED).discard(),
         ];
-        if let Some(tunnel) = &self.cluster.tunnel {
-            let key = rule().payload(NFT_PAYLOAD_TRANSPORT_HEADER, KEY_OFFSET, 3);
-            outer.push(key.equals(&tunnel.key.to_be_bytes()[1..]).accept());
-        }
-        outer.push(rule().discard());
         self.chain("outer", outer);
         let local = vec![from_tunnel().discard(), for_tunnel_port().go_to("outer")];
         self.hook("local", ("filter", NF_INET_LOCAL_IN, FIRST), local);
