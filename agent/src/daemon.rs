@@ -25,7 +25,7 @@ use crate::linux::firewall::AGENT_TABLE;
 use crate::linux::host::Host;
 use crate::linux::local_checks::{self, ProxyEndpoint};
 use crate::linux::locks::FileLocks;
-use crate::linux::{egress, state, tracker};
+use crate::linux::{state, tracker};
 use crate::model::egress::Finding;
 use crate::model::failures::FailureLog;
 
@@ -92,7 +92,7 @@ fn observe_all(agent: &mut Agent, now: Time, inputs: Vec<ApiInput>) {
 }
 
 /// Starts from what the kernel has, and from the plan on disk.
-fn resume(node: &str, state_dir: &Path, cluster: &Cluster, host: &Host) -> Agent {
+fn resume(node: &str, state_dir: &Path, cluster: &Cluster, host: &mut Host) -> Agent {
     let locks = Box::new(FileLocks::new(state_dir));
     let mut agent = Agent::new(
         node,
@@ -102,7 +102,7 @@ fn resume(node: &str, state_dir: &Path, cluster: &Cluster, host: &Host) -> Agent
         Safeguards::ALL,
         fastrand::u64(..),
     );
-    if let Some(fingerprint) = egress::left_behind() {
+    if let Some(fingerprint) = host.egress.inherit() {
         agent.handle(host.clock.now(), Input::Egress(Finding::Installed(fingerprint)));
     }
     let recalled = FailureLog::default()
@@ -148,7 +148,7 @@ pub async fn run(
     let mut cilium = local_checks::cilium(cilium_health)?;
     let mut proxy = local_checks::service_proxy(proxy_health)?;
     let mut questions = monitor::serve(listen);
-    let mut agent = resume(&node, &state_dir, &cluster, &host);
+    let mut agent = resume(&node, &state_dir, &cluster, &mut host);
     if proxy_health == ProxyEndpoint::Off {
         agent.ignore_service_proxy();
     }

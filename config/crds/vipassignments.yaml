@@ -506,7 +506,9 @@ spec:
                           type: object
                         type: array
                       position:
-                        description: The entry's place in its pool's list.
+                        description: >-
+                          The entry's place in its pool's list. While a mistake widens the selection, it
+                          is 32768 more.
                         format: uint16
                         maximum: 65535.0
                         minimum: 0.0

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::apply;
 
 use crate::connections::MOST_DRAINS;
+use crate::report::LIMIT;
 use crate::{Address, Port, is_default};
 
 /// The UDP port of the tunnel in which nodes send their pods' traffic to the holder.
@@ -53,7 +54,7 @@ pub struct Selection {
     pub ports: Vec<Port>,
     /// The ports that they send from. Default: any.
     pub source_ports: Vec<Port>,
-    /// The entry's place in its pool's list.
+    /// The entry's place in its pool's list. While a mistake widens the selection, it is 32768 more.
     pub position: u16,
     /// Only agents of version 0.1.0 read this. The operator clears it, so that they drop what they
     /// would have sent to the holder.
@@ -81,6 +82,10 @@ pub struct Tunnel {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "Vec<String>", length(max = 1024))]
     pub pod_networks: Vec<IpNet>,
+    /// The control plane's addresses that the node may hold. They lie inside the cluster too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = LIMIT))]
+    pub control_plane: Vec<Address>,
 }
 
 /// What one node does for an address that selects pods.

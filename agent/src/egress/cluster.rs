@@ -7,11 +7,12 @@ use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Change;
 use holdfast_cluster::networks::Networks;
 use holdfast_crds::egress::{MOST_REPORTED, Tunnel};
-use holdfast_crds::report::is_link_local;
-use holdfast_crds::{Address, Family, Link};
+use holdfast_crds::report::{LIMIT, is_link_local};
+use holdfast_crds::{Address, Family, Link, Purpose, VipAssignmentSpec};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::feature::View;
 use crate::model::egress::{Cluster, Remote};
 use crate::model::env::Env;
 use crate::model::flow::IpRanges;
@@ -47,6 +48,10 @@ pub struct ClusterView {
 
 fn own_addresses(link: &Link) -> impl Iterator<Item = IpAddr> {
     peer_nodes::own_addresses(link).filter(|ip| !is_link_local(*ip))
+}
+
+pub fn is_control_plane(spec: &VipAssignmentSpec) -> bool {
+    spec.purpose == Purpose::ControlPlane && !spec.freed
 }
 
 impl ClusterView {
@@ -109,11 +114,11 @@ impl ClusterView {
     /// `pods` has its pods' addresses once those are known. Returns whether the end has changed.
     pub fn update_own_tunnel(
         &mut self,
-        node: &str,
-        env: &Env,
+        view: &View,
         pods: Option<impl Iterator<Item = IpAddr>>,
         new_key: u32,
     ) -> bool {
+        let (node, env) = (view.node(), view.env);
         let links = &env.network.links;
         let old = self.tunnel(node);
         // An address that another node has too, such as that of Docker's bridge, cannot stand for
@@ -161,11 +166,13 @@ impl ClusterView {
         let candidates = in_use.chain(of_pods).chain(&internal).chain(&own);
         let sources =
             Family::ALL.map(|family| candidates.clone().find(|ip| Family::of(**ip) == family));
+        let control_plane = view.plans.specs().filter(|spec| is_control_plane(spec));
         let tunnel = Tunnel {
             address: Address(address),
             key: old.map_or(new_key, |old| old.key),
             sources: sources.into_iter().flatten().copied().map(Address).collect(),
             pod_networks,
+            control_plane: control_plane.map(|spec| spec.address).take(LIMIT).collect(),
         };
         self.set_tunnel(node, Some(&tunnel))
     }
@@ -199,7 +206,9 @@ impl ClusterView {
         let reported = facts.tunnels.values().flat_map(|tunnel| &tunnel.pod_networks);
         cluster.pod_networks =
             IpNet::aggregate(&facts.pod_networks.iter().chain(reported).copied().collect());
+        let control_plane = facts.tunnels.values().flat_map(|tunnel| &tunnel.control_plane);
         let servers = env.api_servers.iter().map(|server| server.ip());
+        let servers = servers.chain(control_plane.map(|address| address.0));
         let hosts = cluster
             .node_ips
             .iter()

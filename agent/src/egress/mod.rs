@@ -29,7 +29,7 @@ use holdfast_crds::{Address, Family, VipAssignment, VipAssignmentSpec, VipNode, 
 use serde::{Deserialize, Serialize};
 
 pub use self::cluster::NETWORK_KINDS;
-use self::cluster::{ClusterFacts, ClusterView};
+use self::cluster::{ClusterFacts, ClusterView, is_control_plane};
 use self::exchange::{Exchange, Specs};
 use self::pods::{Pods, SelectedPods};
 use self::report::Reporter;
@@ -51,6 +51,12 @@ pub struct Remembered {
     pub members: BTreeMap<Address, BTreeSet<IpAddr>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cluster: Option<ClusterFacts>,
+    /// The addresses that may select a pod whose IP is not known yet.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub pending: BTreeSet<Address>,
+    /// While there are such addresses, the pods that need not wait.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub known: BTreeSet<IpAddr>,
 }
 
 impl Remembered {
@@ -112,29 +118,31 @@ impl Egress {
             self.set_spec(spec.address, Some(spec));
         }
         self.view.recall(remembered.cluster);
+        let Remembered { members, mut pending, mut known, .. } = remembered;
         self.selected = Some(if is_same_boot {
-            let known = Arc::new(remembered.members.values().flatten().copied().collect());
-            SelectedPods { members: remembered.members.into(), known, ..SelectedPods::default() }
-        } else {
+            known.extend(members.values().flatten());
             SelectedPods {
-                pending: remembered.members.into_keys().collect(),
+                members: members.into(),
+                pending,
+                known: known.into(),
                 ..SelectedPods::default()
             }
+        } else {
+            pending.extend(members.into_keys());
+            SelectedPods { pending, ..SelectedPods::default() }
         });
     }
 
     pub fn remembered(&self) -> Remembered {
-        let mut members =
-            self.selected.as_ref().map(|selected| (*selected.members).clone()).unwrap_or_default();
-        // A second reboot must hold the same pods back as the first.
-        for address in self.selected.iter().flat_map(|selected| &selected.pending) {
-            members.entry(*address).or_default();
+        let plans = self.specs.values().cloned().collect();
+        let mut remembered =
+            Remembered { plans, cluster: self.view.facts().cloned(), ..Remembered::default() };
+        if let Some(selected) = &self.selected {
+            remembered.members.clone_from(&selected.members);
+            remembered.pending.clone_from(&selected.pending);
+            remembered.known.extend(selected.not_held_back());
         }
-        Remembered {
-            plans: self.specs.values().cloned().collect(),
-            members,
-            cluster: self.view.facts().cloned(),
-        }
+        remembered
     }
 
     /// Returns the watches that the caller must run from now on. The caller must stop any other,
@@ -248,7 +256,7 @@ impl Egress {
         }
         if std::mem::take(&mut self.stale.cluster) && !self.specs.is_empty() {
             if self.view.facts().is_some() {
-                self.view.update_own_tunnel(view.node(), view.env, self.pods.ips(), self.new_key);
+                self.view.update_own_tunnel(view, self.pods.ips(), self.new_key);
             }
             let cluster = self.view.describe(view.node(), view.env).map(Arc::new);
             if cluster != self.cluster {
@@ -289,7 +297,13 @@ impl Egress {
 impl Feature for Egress {
     fn on_change(&mut self, event: Event, view: &View, needs: &mut Vec<Need>) {
         match event {
-            Event::Address(address) => self.mark_dirty(address),
+            Event::Address(address) => {
+                self.mark_dirty(address);
+                let own = self.view.tunnel(view.node());
+                let is_published = own.is_some_and(|own| own.control_plane.contains(&address));
+                self.stale.cluster |=
+                    is_published != view.plans.spec(address).is_some_and(is_control_plane);
+            }
             Event::Network => self.stale.cluster = true,
             Event::VipNode(node, object) => self.observe_vip_node(node, object, view),
             Event::Input(Input::Tunnel(bytes)) => {

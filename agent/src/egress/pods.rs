@@ -48,6 +48,14 @@ pub struct SelectedPods {
     pub pending: BTreeSet<Address>,
 }
 
+impl SelectedPods {
+    /// The known pods, if any others are being held back.
+    pub fn not_held_back(&self) -> impl Iterator<Item = &IpAddr> {
+        let known = if self.pending.is_empty() { None } else { Some(&*self.known) };
+        known.into_iter().flatten()
+    }
+}
+
 /// A namespace's labels, as far as they are known.
 struct Namespace<'a> {
     by_name: Labels,

@@ -105,6 +105,7 @@ pub fn build(inputs: &Inputs, old: Option<&EgressRules>, view: &View) -> EgressR
             traffic: traffic(selection, &inside).into(),
             is_served: inputs.exchange.serves(address)
                 || spec.named().any(|named| named == view.node()),
+            has_connections: inputs.exchange.serves(address),
             gateway: view.dataplane.gateway_of(address),
             awaits_copies: is_transferring || connections.is_some_and(|rules| rules.awaits_copies),
             exit: Exit::Closed,
@@ -116,6 +117,7 @@ pub fn build(inputs: &Inputs, old: Option<&EgressRules>, view: &View) -> EgressR
         (address, &rule.traffic, rules.members.get(&address)).hash(&mut hasher);
         rules.layout.rules.push(rule);
     }
+    (&inputs.selected.pending, Vec::from_iter(inputs.selected.not_held_back())).hash(&mut hasher);
     rules.fingerprint = hasher.finish() as u32;
     rules
 }

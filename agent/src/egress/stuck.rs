@@ -33,6 +33,12 @@ pub fn may_follow(old: &EgressRules, new: &EgressRules) -> bool {
     old.fingerprint != new.fingerprint
         || old.layout.cluster.inside != new.layout.cluster.inside
         || exits(old).ne(exits(new))
+        || !with_connections(old).is_subset(&with_connections(new))
+}
+
+fn with_connections(rules: &EgressRules) -> BTreeSet<IpAddr> {
+    let served = rules.layout.rules.iter().filter(|rule| rule.has_connections);
+    served.map(|rule| rule.address.0).collect()
 }
 
 pub struct StuckFlows<'a> {
@@ -42,6 +48,7 @@ pub struct StuckFlows<'a> {
     pod_networks: IpRanges,
     /// The sources that only these rules give, and those that earlier rules gave.
     ours: BTreeSet<IpAddr>,
+    with_connections: BTreeSet<IpAddr>,
     mismatches: BTreeSet<Mismatch>,
 }
 
@@ -72,6 +79,7 @@ impl<'a> StuckFlows<'a> {
             inside: cluster.inside.iter().copied().collect(),
             pod_networks: cluster.pod_networks.iter().copied().collect(),
             ours,
+            with_connections: with_connections(rules),
             mismatches: mismatches.into_iter().collect(),
         }
     }
@@ -84,7 +92,12 @@ impl<'a> StuckFlows<'a> {
     }
 
     pub fn contains(&self, flow: &AnyFlow) -> bool {
-        if self.is_mismatched(flow) {
+        // Another holder may use the port again. If the address came back, this entry would take
+        // that connection's replies, which must go on to the node that drains it.
+        let is_left_over = flow.is_closed
+            && self.ours.contains(&flow.source)
+            && !self.with_connections.contains(&flow.source);
+        if is_left_over || self.is_mismatched(flow) {
             return true;
         }
         let cluster = &self.rules.layout.cluster;

@@ -52,7 +52,7 @@ pub struct Host {
     pub clock: Clock,
     pub tracker: TrackerThread,
     alarm: Alarm,
-    egress: EgressThread,
+    pub egress: EgressThread,
     messages: Messages,
     kernel: Kernel,
     firewall: Firewall,
@@ -335,6 +335,7 @@ impl Host {
         if self.next_inspection <= now {
             self.next_inspection = next_beat(now, INSPECT_EVERY);
             self.kernel_answers_arp.clear();
+            self.egress.renew_inherited();
             if !self.firewall.verify() {
                 tracing::warn!("someone has changed Holdfast's nftables rules: restoring them");
                 self.next_commit = Some(now);

@@ -88,6 +88,8 @@ pub struct EgressRule {
     pub traffic: Arc<Traffic>,
     /// This node is in the address's plan, so it translates what other nodes send for it.
     pub is_served: bool,
+    /// This node has the address, or drains it.
+    pub has_connections: bool,
     /// The place of the pool's gateway in the list of gateways.
     pub gateway: Option<usize>,
     /// Copies of connections may still be on their way into the kernel.

@@ -44,7 +44,7 @@ pub struct Entry {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Replacing {
     Nothing,
-    /// An entry for the same client, from when this node last had the address.
+    /// An entry for the same client or with the same source port, from when this node last had the address.
     OldEntry,
     /// The entry that this node has made as the backend's node, for the packets between holder and
     /// backend.
@@ -60,6 +60,8 @@ pub struct AnyFlow {
     pub source: IpAddr,
     /// The destination has been translated.
     pub is_redirected: bool,
+    /// It is a TCP connection that has ended.
+    pub is_closed: bool,
     pub ports: Option<Ports>,
 }
 

@@ -444,6 +444,18 @@ spec:
                     x-kubernetes-validations:
                     - message: must be an IPv4 or IPv6 address
                       rule: isIP(self)
+                  controlPlane:
+                    description: >-
+                      The control plane's addresses that the node may hold. They lie inside the
+                      cluster too.
+                    items:
+                      maxLength: 45
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an IPv4 or IPv6 address
+                        rule: isIP(self)
+                    maxItems: 256
+                    type: array
                   key:
                     description: The VXLAN identifier that it accepts. Only those who may read VipNodes know it.
                     format: uint32

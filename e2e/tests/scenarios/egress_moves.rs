@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{io, thread};
 
 use holdfast_e2e::lab::cases::Cases;
@@ -13,9 +14,9 @@ use holdfast_e2e::lab::judge::Member;
 use crate::egress_pods::{NODES, connections, move_both};
 use crate::prelude::*;
 
-/// A datagram or its answer may be on its way through the old holder at the moment of a move. A
-/// stall of 0.4 s would cost 16.
-const MOST_LOST_IN_A_MOVE: usize = 3;
+/// Answers are lost while neither node has the address, which takes some tens of milliseconds. A
+/// flow that waits for anything slower stalls for this long or longer.
+const STALL: Duration = millis(400);
 
 #[test]
 fn no_planned_move_ends_a_connection_and_with_replication_no_crash_does() {
@@ -79,7 +80,7 @@ fn two_moves_in_a_row_lose_no_new_connection_and_stall_no_flow(lab: &Lab) {
     assert!(opened.iter().all(Result::is_ok), "the pods of {NODES:?} have opened {opened:?}");
     for score in flows.into_iter().flat_map(Traffic::finish) {
         println!("{score}");
-        assert!(score.misdirected == 0 && score.failed <= 2 * MOST_LOST_IN_A_MOVE, "{score:?}");
+        assert!(score.misdirected == 0 && score.outage < STALL, "{score:?}");
     }
 }
 

@@ -19,6 +19,7 @@ fn flow(protocol: Protocol, client: &str, destination: &str, source: &str) -> An
         destination: ip(destination),
         source: ip(source),
         is_redirected: false,
+        is_closed: false,
         ports: Some(Ports { client: port(40_000), destination: port(53), source: 40_000 }),
     }
 }
@@ -55,6 +56,17 @@ fn a_flow_is_stuck_if_the_rules_would_give_it_another_source() {
             is_stuck,
             "{case:?}"
         );
+    }
+}
+
+#[test]
+fn a_closed_connection_is_kept_only_while_the_node_has_its_range_of_ports() {
+    let mut rules = poll(&mut with_selected_pod(paying())).unwrap();
+    let closed = AnyFlow { is_closed: true, ..flow(Protocol::Tcp, "192.0.2.2", FAR, FIRST) };
+    for has_connections in [true, false] {
+        rules.layout.rules[0].has_connections = has_connections;
+        let stuck = StuckFlows::new(&rules, BTreeSet::new(), Vec::new());
+        assert_eq!(stuck.contains(&closed), !has_connections);
     }
 }
 

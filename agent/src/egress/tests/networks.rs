@@ -30,6 +30,19 @@ fn the_cluster_is_its_nodes_and_the_pod_networks_that_the_api_lists() {
 }
 
 #[test]
+fn the_control_planes_address_is_inside_and_its_nodes_tell_the_others() {
+    let mut egress = with_selected_pod(paying());
+    assert!(!is_inside(&poll(&mut egress).unwrap(), "192.0.2.64"));
+    let report = on_node(&mut egress, Time::ZERO, |bench| {
+        bench.plan(&json!({"purpose": "ControlPlane"}), false);
+        bench.poll();
+        bench.report()
+    });
+    assert_eq!(json!(report.tunnel.unwrap().control_plane), json!(["192.0.2.64"]));
+    assert!(is_inside(egress.rules.as_ref().unwrap(), "192.0.2.64"));
+}
+
+#[test]
 fn a_listed_destination_counts_inside_the_cluster_unless_it_is_wider() {
     let listed = ["192.0.2.2/32", "10.244.2.0/25", "10.0.0.0/8"];
     let rules = poll(&mut with_selected_pod(json!({"destinations": listed}))).unwrap();

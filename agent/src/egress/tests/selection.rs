@@ -162,6 +162,28 @@ fn an_entry_for_every_pod_holds_back_only_new_ones_also_after_a_restart() {
 }
 
 #[test]
+fn a_restart_gives_the_same_rules_while_a_pod_is_held_back_and_after_a_reboot() {
+    let pods = vec![
+        pod("a", "pay", Some(POD)),
+        pod("b", "pay", None),
+        pod("c", "web", Some("10.244.1.4")),
+    ];
+    let mut egress = started(vec![assignment(FIRST, paying())], pods);
+    let mut before = poll(&mut egress).unwrap();
+    for is_same_boot in [true, false, true] {
+        let remembered = egress.remembered();
+        egress = Egress::default();
+        egress.recall(remembered, is_same_boot);
+        let after = poll(&mut egress).unwrap();
+        assert_eq!(after.pending.len(), 1);
+        if is_same_boot {
+            assert_eq!((after.fingerprint, &after.known), (before.fingerprint, &before.known));
+        }
+        before = after;
+    }
+}
+
+#[test]
 fn a_disk_that_is_behind_the_kernel_replaces_no_rules() {
     let mut egress = with_selected_pod(paying());
     let saved = poll(&mut egress).unwrap().fingerprint;

@@ -175,7 +175,9 @@ pub fn deletion_if(reply: &Reply, must_go: impl Fn(&AnyFlow) -> bool) -> Option<
         destination,
         source: source.port,
     });
-    let flow = AnyFlow { client, destination, source, is_redirected: front != destination, ports };
+    let is_closed = attributes.iter().any(|attribute| matches!(attribute, CtaProtoInfo(infos) if read_phase(infos) == Some(Phase::Closed)));
+    let is_redirected = front != destination;
+    let flow = AnyFlow { client, destination, source, is_redirected, is_closed, ports };
     must_go(&flow).then(|| {
         Message::new(
             family(client),

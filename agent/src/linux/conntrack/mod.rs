@@ -13,8 +13,8 @@ use super::netfilter::{Message, Netfilter, Reply};
 use super::sysctl;
 use crate::model::flow::{AnyFlow, Endpoint, Entry, Flow, Replacing};
 
-/// Each flow takes up to two messages, and both may fail.
-const FLOWS_PER_WRITE: usize = 32;
+/// Each flow takes up to three messages, and all may fail.
+const FLOWS_PER_WRITE: usize = 24;
 
 /// Returns the wanted TCP connections. This reads the whole table, so it belongs on a thread of its
 /// own.
@@ -60,11 +60,14 @@ impl Table {
         for flows in flows.chunks(FLOWS_PER_WRITE) {
             let mut messages = Vec::new();
             for flow in flows {
-                messages.extend(match replacing {
-                    Replacing::Nothing => None,
-                    Replacing::OldEntry => Some(entry::delete(flow.client, flow.front)),
-                    Replacing::Transit => Some(entry::delete(flow.source, flow.backend)),
-                });
+                match replacing {
+                    Replacing::Nothing => {}
+                    Replacing::OldEntry => messages.extend([
+                        entry::delete(flow.client, flow.front),
+                        entry::delete(flow.backend, flow.source),
+                    ]),
+                    Replacing::Transit => messages.push(entry::delete(flow.source, flow.backend)),
+                }
                 messages.push(entry::create(flow, lifetime));
             }
             let succeeded = self.0.try_each(&messages)?;

@@ -13,13 +13,13 @@ use holdfast_crds::egress::TUNNEL_LINK;
 use tokio::sync::{mpsc, watch};
 
 use self::worker::{Order, Worker};
-use super::firewall::egress::installed;
+use super::firewall::egress::{installed, renew_installed};
 use super::netfilter::Netfilter;
 use super::sysctl;
 use crate::model::egress::{EgressRules, Finding};
 
 /// The fingerprint of the rules that the last agent has left, if it has left any.
-pub fn left_behind() -> Option<u32> {
+fn left_behind() -> Option<u32> {
     installed(&mut Netfilter::open().ok()?)
 }
 
@@ -32,10 +32,27 @@ pub async fn remove() -> anyhow::Result<()> {
 #[derive(Default)]
 pub struct EgressThread {
     running: Option<(watch::Sender<Order>, mpsc::UnboundedReceiver<Finding>)>,
+    /// It is open while the last agent's rules are still in force.
+    inherited: Option<Netfilter>,
 }
 
 impl EgressThread {
+    /// Keeps the last agent's rules in force until there are new ones. Returns their fingerprint.
+    pub fn inherit(&mut self) -> Option<u32> {
+        let fingerprint = left_behind()?;
+        self.inherited = Netfilter::open().ok();
+        Some(fingerprint)
+    }
+
+    /// Call this every second. New rules may have to wait for the API.
+    pub fn renew_inherited(&mut self) {
+        if let Some(netfilter) = &mut self.inherited {
+            renew_installed(netfilter);
+        }
+    }
+
     pub fn set(&mut self, rules: Arc<EgressRules>) -> anyhow::Result<()> {
+        self.inherited = None;
         if let Some((orders, _)) = &self.running {
             orders.send_modify(|order| order.rules = rules);
         } else if rules.is_in_use() || sysctl::has_link(TUNNEL_LINK) || left_behind().is_some() {

@@ -6,7 +6,7 @@ use holdfast_crds::pool::Egress;
 use holdfast_crds::{Family, Reason};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 
-use super::{List, Reading, is_widened, network, quoted};
+use super::reading::{List, Reading, is_widened, network, quoted};
 
 /// The rule is the one that Kubernetes has for its own objects.
 fn is_valid(term: &LabelSelectorRequirement) -> bool {

@@ -10,7 +10,7 @@ use holdfast_crds::names::{
 use holdfast_crds::{Family, Port, Reason};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
-use super::{List, Reading, is_widened, network, quoted};
+use super::reading::{List, Reading, is_widened, network, quoted};
 
 const ENABLED: &str = "kube-vip.io/egress";
 const IPV6: &str = "kube-vip.io/egress-ipv6";

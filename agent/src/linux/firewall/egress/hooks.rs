@@ -140,14 +140,16 @@ impl Builder<'_> {
         self.addresses("without-tunnel", cluster.without_tunnel.iter().copied());
         self.hook("arriving", ("filter", NF_INET_PRE_ROUTING, LAST), arriving);
 
-        // This node's ICMP errors about a connection must take the same way as its packets.
-        let errors = vec![
-            rule().conntrack(NFT_CT_STATE).lacks_bits(RELATED).accept(),
-            reply_to_sender,
+        // This node's ICMP errors about a connection must take the same way as its packets. With
+        // IPVS, the node also sends the pods' packets to a Service's endpoints.
+        let own = vec![
+            rule().conntrack(NFT_CT_STATE).has_bits(RELATED).go_to("own-errors"),
             is_reply().accept(),
-            rule().original_source(family).decided_by(PODS),
+            rule().source(family).decided_by(PODS),
         ];
-        self.hook("own-errors", ("route", NF_INET_LOCAL_OUT, LAST), errors);
+        self.hook("own-packets", ("route", NF_INET_LOCAL_OUT, LAST), own);
+        let of_pod = rule().original_source(family).decided_by(PODS);
+        self.chain("own-errors", [reply_to_sender, is_reply().accept(), of_pod]);
     }
 
     fn take_from_tunnel(&mut self) {

@@ -58,6 +58,14 @@ pub fn installed(netfilter: &mut Netfilter) -> Option<u32> {
     Some(key.and_then(|key| key.try_into().ok()).map_or(0, u32::from_ne_bytes))
 }
 
+/// Renews the rules that the last agent has left, for the families that have any.
+pub fn renew_installed(netfilter: &mut Netfilter) {
+    for family in Family::ALL {
+        // It fails if there is no such table.
+        let _ = netfilter.commit(&alive::renewal(table(family)));
+    }
+}
+
 pub struct EgressTables {
     netfilter: Netfilter,
     /// What each family's table has, if that is known and the table exists.
