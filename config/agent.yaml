@@ -36,6 +36,8 @@ spec:
       volumes:
       - name: state
         hostPath: {path: /var/lib/holdfast, type: DirectoryOrCreate}
+      - name: cilium
+        hostPath: {path: /var/run/cilium, type: DirectoryOrCreate}
       containers:
       - name: agent
         command: [/holdfast-agent, --state-dir=/state, "--cilium-health=127.0.0.1:9879", "--proxy-health=auto", "--replication-port=9643"]
@@ -65,6 +67,7 @@ spec:
         - {name: HOLDFAST_LOG_LEVEL, value: info}
         volumeMounts:
         - {name: state, mountPath: /state}
+        - {name: cilium, mountPath: /var/run/cilium, readOnly: true}
         securityContext:
           # Kubernetes gives added capabilities to root only. SELinux lets no ordinary container write to a host directory.
           allowPrivilegeEscalation: false

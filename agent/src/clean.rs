@@ -3,7 +3,7 @@
 
 use crate::linux::egress;
 use crate::linux::firewall::{AGENT_TABLE, BOOTSTRAP_TABLE, Firewall};
-use crate::linux::kernel::{Kernel, exports, policy_routes, vlans};
+use crate::linux::kernel::{Kernel, anchor, exports, policy_routes, vlans};
 
 pub async fn run() -> anyhow::Result<()> {
     let kernel = Kernel::open().await?;
@@ -11,6 +11,7 @@ pub async fn run() -> anyhow::Result<()> {
         kernel.delete(*address, marked.spot).await?;
         tracing::info!(%address, "removed");
     }
+    anchor::remove(&kernel.handle).await?;
     policy_routes::set_gateways(&kernel.handle, &[]).await?;
     egress::remove().await?;
     exports::apply(&kernel.handle, &Default::default()).await?;

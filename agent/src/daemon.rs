@@ -23,7 +23,7 @@ use crate::io::Input;
 use crate::linux::api_check::Access;
 use crate::linux::firewall::AGENT_TABLE;
 use crate::linux::host::Host;
-use crate::linux::local_checks::{self, ProxyEndpoint};
+use crate::linux::local_checks::{self, CiliumEndpoints, ProxyEndpoint};
 use crate::linux::locks::FileLocks;
 use crate::linux::{state, tracker};
 use crate::model::egress::Finding;
@@ -122,7 +122,7 @@ pub async fn run(
     namespace: String,
     state_dir: PathBuf,
     listen: SocketAddr,
-    cilium_health: SocketAddr,
+    cilium: CiliumEndpoints,
     proxy_health: ProxyEndpoint,
     replication_port: u16,
 ) -> anyhow::Result<()> {
@@ -145,7 +145,7 @@ pub async fn run(
     let mut namespaces = OnDemand::default();
     let watch_namespaces =
         || cluster.watch(Kind::Namespace, Scope::default()).map(ApiInput::Namespaces).boxed();
-    let mut cilium = local_checks::cilium(cilium_health)?;
+    let mut cilium = local_checks::cilium(cilium)?;
     let mut proxy = local_checks::service_proxy(proxy_health)?;
     let mut questions = monitor::serve(listen);
     let mut agent = resume(&node, &state_dir, &cluster, &mut host);
@@ -172,7 +172,7 @@ pub async fn run(
                     let node = node.clone();
                     let decided = since_boot();
                     saving = Some(tokio::task::spawn_blocking(move || {
-                        state::write(&dir, node, save, decided)
+                        state::write(&dir, node, *save, decided)
                     }));
                 }
             }
@@ -188,7 +188,7 @@ pub async fn run(
             Some(inputs) = pods.next(watched.pods, watch_pods) => observe_all(&mut agent, clock.now(), inputs),
             Some(inputs) = namespaces.next(watched.namespaces, watch_namespaces) => observe_all(&mut agent, clock.now(), inputs),
             Some(change) = secrets.next(), if needs_secrets => agent.observe(clock.now(), ApiInput::Secrets(change)),
-            Some(state) = cilium.next(&clock), if has_cilium => agent.observe(clock.now(), ApiInput::Cilium(state)),
+            Some((state, mode)) = cilium.next(&clock), if has_cilium => agent.observe(clock.now(), ApiInput::Cilium(state, mode)),
             Some(check) = proxy.next(&clock) => agent.observe(clock.now(), ApiInput::Proxy(check)),
             Some(saved) = OptionFuture::from(saving.as_mut()) => {
                 saving = None;

@@ -10,6 +10,7 @@ use crate::health::{Check, Verdict};
 use crate::model::dhcp::{Answer, Query};
 use crate::model::egress::{Finding, Remote};
 use crate::model::frame::Frame;
+use crate::model::hint::Hint;
 use crate::model::network::{LinkId, Network, Placement};
 use crate::model::router::Peer;
 use crate::model::settings::{HostSettings, KernelErrors};
@@ -28,6 +29,7 @@ pub enum Input {
     Removed(Placement, bool),
     Frame(LinkId, Frame),
     PingReply(IpAddr),
+    Hint(Hint),
     /// The `hostPort`s that can take a Service's connections have been read.
     HostPorts(Vec<Port>),
     /// The node's settings, when they have changed.
@@ -52,6 +54,10 @@ pub enum Output {
     Send(LinkId, Frame),
     /// Send a ping by the kernel's routes.
     Ping(IpAddr),
+    Hint(IpAddr, Hint),
+    /// Have each TCP connection from this node and its pods to the address find out whether its
+    /// server still knows it.
+    CheckConnections(Address),
     Kernel(Command),
     /// From now on, check exactly these API servers.
     CheckServers(Vec<SocketAddr>),

@@ -26,6 +26,7 @@ pub mod ownership;
 pub mod ping;
 pub mod plans;
 pub mod proxy_health;
+pub mod reconnect;
 pub mod report;
 pub mod routed;
 #[allow(clippy::disallowed_methods, clippy::disallowed_types)]

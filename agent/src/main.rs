@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
-use holdfast_agent::linux::local_checks::ProxyEndpoint;
+use holdfast_agent::linux::local_checks::{CiliumEndpoints, ProxyEndpoint};
 use holdfast_agent::static_pod::{self, Distribution, manifest};
 use holdfast_agent::{clean, daemon};
 use holdfast_cluster::program::{self, Logging};
@@ -32,6 +32,9 @@ struct Arguments {
     /// Where Cilium's agent serves /healthz. It is asked only on a node that has Cilium
     #[arg(long, env = "HOLDFAST_CILIUM_HEALTH", default_value = "127.0.0.1:9879", value_parser = program::listen_address)]
     cilium_health: SocketAddr,
+    /// The socket of Cilium's agent, from which its mode is read
+    #[arg(long, env = "HOLDFAST_CILIUM_SOCKET", default_value = "/var/run/cilium/cilium.sock")]
+    cilium_socket: PathBuf,
     /// Where the service proxy serves /livez or /healthz: auto for kube-proxy and Cilium, off, or
     /// IP:PORT
     #[arg(long, env = "HOLDFAST_PROXY_HEALTH", default_value = "auto")]
@@ -74,6 +77,7 @@ fn main() -> ExitCode {
         state_dir,
         listen,
         cilium_health,
+        cilium_socket,
         proxy_health,
         replication_port,
         logging,
@@ -104,7 +108,7 @@ fn main() -> ExitCode {
                     namespace,
                     state_dir,
                     listen,
-                    cilium_health,
+                    CiliumEndpoints { health: cilium_health, socket: cilium_socket },
                     proxy_health,
                     replication_port,
                 )

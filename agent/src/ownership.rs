@@ -14,6 +14,7 @@ use crate::layer2::Layer2;
 use crate::model::action::{Action, Outbox, Standing};
 use crate::model::env::Env;
 use crate::model::frame::Frame;
+use crate::model::maps::SetOrRemove;
 use crate::model::network::{LinkId, Network, Placement};
 use crate::model::plan::{Confirmation, Plan, Role};
 use crate::model::reservation::{RECENT, Reservation};
@@ -104,6 +105,12 @@ impl Ownership {
 
     pub fn set_static_pod_addresses(&mut self, addresses: Vec<Address>) {
         self.env.static_pod_addresses = addresses;
+    }
+
+    /// Takes the control plane's addresses that a node may hold. Returns whether that is a change.
+    pub fn set_control_plane(&mut self, node: &str, addresses: Vec<Address>) -> bool {
+        let addresses = (!addresses.is_empty()).then_some(addresses);
+        self.env.control_plane.set(node.into(), addresses.clone()) != addresses
     }
 
     /// Returns the servers that were known before.

@@ -7,7 +7,8 @@
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
-use holdfast_crds::report::{CiliumAgent, ServiceProxy};
+use holdfast_crds::cilium::CiliumAgent;
+use holdfast_crds::report::ServiceProxy;
 
 /// One failed check may be a busy CPU.
 const FAILURES_THAT_COUNT: u32 = 2;

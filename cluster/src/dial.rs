@@ -4,7 +4,7 @@
 //! addresses come first. Requests and watches share the connection, and its pings find a dead watch
 //! in seconds.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -51,6 +51,23 @@ struct Connection {
     since: Instant,
 }
 
+impl Connection {
+    fn is_to(&self, server: SocketAddr) -> bool {
+        self.socket.peer_addr().is_ok_and(|peer| peer.as_socket() == Some(server))
+    }
+}
+
+/// Whether this machine has the address. Its own API server comes first, because the death of
+/// another node then never interrupts a program that has to report it.
+fn is_own(ip: IpAddr) -> bool {
+    // The kernel sends to its own address from that same address.
+    let any =
+        if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let source = UdpSocket::bind(SocketAddr::new(any, 0))
+        .and_then(|socket| socket.connect((ip, 1)).and_then(|()| socket.local_addr()));
+    source.is_ok_and(|source| source.ip() == ip)
+}
+
 #[derive(Default)]
 struct State {
     learned: Vec<SocketAddr>,
@@ -94,8 +111,19 @@ impl Dialer {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// A program changes to its own node's API server when it first hears of that one.
     pub fn learn(&self, servers: Vec<SocketAddr>) {
-        self.state().learned = servers;
+        let mut state = self.state();
+        let is_new_and_own =
+            |server: &SocketAddr| !state.learned.contains(server) && is_own(server.ip());
+        if let Some(current) = &state.current
+            && servers.iter().any(is_new_and_own)
+            && !servers.iter().any(|server| current.is_to(*server) && is_own(server.ip()))
+        {
+            tracing::info!("reconnecting, to use this node's own API server");
+            let _ = current.socket.shutdown(std::net::Shutdown::Both);
+        }
+        state.learned = servers;
     }
 
     /// Leaves a server that is reachable and does not work, as when it is cut off from etcd.
@@ -150,8 +178,10 @@ impl Dialer {
                 name: API_NAME.try_into().ok()?,
             })
         };
-        let mut candidates: Vec<_> = state.learned.iter().filter_map(own).collect();
-        fastrand::shuffle(&mut candidates);
+        let mut servers = state.learned.clone();
+        fastrand::shuffle(&mut servers);
+        servers.sort_by_cached_key(|server| !is_own(server.ip()));
+        let mut candidates: Vec<_> = servers.iter().filter_map(own).collect();
         candidates.push(self.configured.clone());
         // A control-plane node that has learned nothing yet still has its own server. The cluster's
         // CA vouches for whatever answers there, before any credential is sent.
@@ -163,7 +193,7 @@ impl Dialer {
         );
         if let Some(lost) = &state.current {
             let local = |candidate: &Candidate| {
-                candidate.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
+                candidate.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
             };
             candidates.sort_by_key(|candidate| (*candidate == lost.to, local(candidate)));
         }

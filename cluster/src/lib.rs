@@ -7,6 +7,7 @@
 
 pub mod call;
 pub mod change;
+pub mod cilium;
 pub mod client;
 pub mod clock;
 mod dial;

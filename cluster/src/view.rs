@@ -327,6 +327,20 @@ impl Policy {
     }
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct ConfigMap {
+    pub metadata: Meta,
+    data: BTreeMap<String, String>,
+}
+
+impl ConfigMap {
+    /// A key that is absent has an empty value.
+    pub fn value(&self, key: &str) -> &str {
+        self.data.get(key).map_or("", |value| value.trim())
+    }
+}
+
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Secret {
@@ -377,4 +391,4 @@ macro_rules! views {
     )*};
 }
 
-views!(Plain, Node, Pod, Service, ServiceCidr, EndpointSlice, Lease, Policy, Secret);
+views!(Plain, Node, Pod, Service, ServiceCidr, EndpointSlice, Lease, Policy, Secret, ConfigMap);

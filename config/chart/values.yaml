@@ -74,6 +74,8 @@ agent:
   port: 9641
   # Cilium's healthPort. It is asked only on nodes that have Cilium.
   ciliumHealthPort: 9879
+  # Cilium's daemon.runPath, which has the socket from which its mode is read. With "" only its ConfigMap is read.
+  ciliumRunPath: /var/run/cilium
   # Where the service proxy's health is checked. "auto" finds kube-proxy and Cilium. For another proxy, give the
   # IP:PORT at which it serves /livez or /healthz, or "off".
   proxyHealth: auto

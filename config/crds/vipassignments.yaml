@@ -377,7 +377,7 @@ spec:
                     nullable: true
                     properties:
                       byCilium:
-                        description: Cilium carries the traffic, by a policy that the operator writes.
+                        description: Cilium alone carries the traffic, by a policy that the operator writes.
                         type: boolean
                       destinations:
                         description: The networks that they send to.

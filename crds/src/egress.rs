@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use serde_with::apply;
 
 use crate::connections::MOST_DRAINS;
-use crate::report::LIMIT;
 use crate::{Address, Port, is_default};
 
 /// The UDP port of the tunnel in which nodes send their pods' traffic to the holder.
@@ -62,7 +61,7 @@ pub struct Selection {
     /// The range of source ports that the holder gives TCP connections, counted from 0.
     #[schemars(range(max = 8))]
     pub port_range: u8,
-    /// Cilium carries the traffic, by a policy that the operator writes.
+    /// Cilium alone carries the traffic, by a policy that the operator writes.
     pub by_cilium: bool,
 }
 
@@ -82,10 +81,6 @@ pub struct Tunnel {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "Vec<String>", length(max = 1024))]
     pub pod_networks: Vec<IpNet>,
-    /// The control plane's addresses that the node may hold. They lie inside the cluster too.
-    #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(length(max = LIMIT))]
-    pub control_plane: Vec<Address>,
 }
 
 /// What one node does for an address that selects pods.

@@ -4,6 +4,7 @@ pub mod address;
 pub mod announce;
 pub mod assignment;
 pub mod bgp;
+pub mod cilium;
 pub mod condition;
 pub mod connections;
 pub mod dhcp;

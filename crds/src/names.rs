@@ -46,6 +46,12 @@ pub const HANDED_OVER: &str = "holdfast.dev/handed-over";
 /// operator copies it to the CiliumNode, because Cilium looks for an address only when that
 /// changes.
 pub const RESTORED: &str = "holdfast.dev/restored";
+/// On a CiliumNode: the operator has added a label that the node's Cilium has not copied. Cilium's
+/// next write removes the annotation.
+pub const REPAIRED: &str = "holdfast.dev/repaired";
+/// On the operator's own Cilium policy: the UID and version of the assignment that it was written
+/// for.
+pub const WRITTEN_FOR: &str = "holdfast.dev/written-for";
 /// The type of the condition that Holdfast keeps on a Service.
 pub const SERVICE_CONDITION: &str = "holdfast.dev/Ready";
 /// The type of a Service's condition that is present and false while one of its annotations has no

@@ -269,9 +269,11 @@ pub enum Reason {
     ///
     /// Look at its pod. If it runs, set the chart's `agent.ciliumHealthPort` to its health port.
     CiliumNotRunning,
-    /// The holder's CiliumNode has the wrong labels, and the operator may not repair it.
+    /// The holder's Cilium has not heard that its node has the address, or its CiliumNode has the
+    /// wrong labels and the operator may not repair it.
     ///
-    /// Apply Holdfast's RBAC again.
+    /// After an outage of the API, wait for up to a minute or restart Cilium's agents. If the message
+    /// quotes a refusal, apply Holdfast's RBAC again.
     CiliumNodeStale,
     /// A node's firewall, one of its sysctls or a missing kernel module keeps the address, or one
     /// of its features, from working.
@@ -304,8 +306,8 @@ pub enum Reason {
     ///
     /// Let UDP port 9644 pass between the nodes, or do on that node what the message says.
     EgressFailing,
-    /// Cilium carries the cluster's traffic, and the operator cannot write the policy that an
-    /// egress entry needs.
+    /// Cilium forwards pods' packets past nftables, and its egress gateway is off or the operator
+    /// cannot write the policy that an egress entry needs.
     ///
     /// Switch Cilium's egress gateway on, and apply Holdfast's RBAC again.
     PolicyMissing,

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::apply;
 
 use crate::bgp::Peering;
+use crate::cilium::{CiliumAgent, CiliumMode};
 use crate::connections::Replication;
 use crate::dhcp::{LeaseAnswer, LeaseRequest};
 use crate::egress::{EgressReport, Tunnel};
@@ -56,10 +57,16 @@ pub struct VipNodeSpec {
     /// Whether the node's Cilium agent answers its health check. `Absent`: the node has no link
     /// `cilium_host`.
     pub cilium: Option<CiliumAgent>,
+    /// The mode that the node's Cilium agent last reported. The field is absent if its socket cannot
+    /// be read.
+    pub cilium_mode: Option<CiliumMode>,
     /// Holdfast's addresses that come first in their family on their link. Cilium takes the first
     /// for the source of a policy that has no `egressIP`.
     #[schemars(length(max = 256))]
     pub first_on_link: Vec<Address>,
+    /// The control plane's addresses that the node may hold. Other nodes learn them from here.
+    #[schemars(length(max = 256))]
+    pub control_plane_addresses: Vec<Address>,
     /// The control-plane addresses of the static pod on this node. No Service gets them.
     #[schemars(length(max = 256))]
     pub static_pod_addresses: Vec<Address>,
@@ -165,13 +172,6 @@ pub struct UnstableLink {
     pub name: String,
     /// The longest silence of the last minute after which a holder answered again.
     pub longest_silence: Span,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum CiliumAgent {
-    Running,
-    Stopped,
-    Absent,
 }
 
 #[apply(Vec => #[serde(default, skip_serializing_if = "is_default")])]

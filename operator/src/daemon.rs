@@ -8,6 +8,7 @@ use futures::stream::{self, BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Change;
+use holdfast_cluster::cilium;
 use holdfast_cluster::client::Cluster;
 use holdfast_cluster::clock::Clock;
 use holdfast_cluster::monitor;
@@ -42,6 +43,13 @@ fn watches(cluster: &Cluster) -> BoxStream<'static, Input> {
         cluster.watch_if_served(Kind::ServiceCidr).map(Input::ServiceCidrs).boxed(),
         cluster.watch(Kind::Lease, all().within(&cluster.namespace)).map(Input::Leases).boxed(),
         cluster.watch_optional(Kind::CiliumNode).map(Input::CiliumNodes).boxed(),
+        cluster
+            .watch(
+                Kind::ConfigMap,
+                Scope::name(cilium::CONFIG_MAP).within(cilium::CONFIG_NAMESPACE),
+            )
+            .map(Input::CiliumConfig)
+            .boxed(),
         cluster.watch_optional(Kind::CiliumPolicy).map(Input::Policies).boxed(),
         cluster.watch_servers().map(Input::Servers).boxed(),
     ])

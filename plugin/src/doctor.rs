@@ -2,6 +2,7 @@
 
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Object;
+use holdfast_crds::cilium::CiliumAgent;
 use holdfast_crds::condition::{self, KEEPS_CONNECTIONS, REACHABLE, READY};
 use holdfast_crds::names::{self, ACCEPTED_CONDITION, SERVICE_CONDITION};
 use holdfast_crds::{Address, BgpPeer, Condition, VipAssignment, VipNode};
@@ -100,6 +101,10 @@ fn nodes(snapshot: &Snapshot, reports: &[VipNode], home: &str) -> Vec<Finding> {
                 "its agent cannot write to its state directory ({error}): make that writable"
             );
             findings.push(finding("StateDirUnwritable", subject.clone(), message));
+        }
+        if report.is_some_and(|report| report.cilium == Some(CiliumAgent::Stopped)) {
+            let message = "Cilium's agent fails its health check, so new pods have no network and egress policies are not followed: see its pod";
+            findings.push(finding("CiliumNotRunning", subject.clone(), message));
         }
         if let Some(error) = report.and_then(|report| report.lease_error.as_ref()) {
             let message = format!(
@@ -201,7 +206,9 @@ pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
             ours.into_iter().chain(condition::find(&service.status.conditions, ACCEPTED_CONDITION)),
         ));
     }
-    let text = || match findings.as_slice() {
+    // Advice is no problem, and does not change the exit code.
+    let advice = Vec::from_iter(crate::cilium::advice(access, &snapshot.assignments).await?);
+    let verdict = match findings.as_slice() {
         [] => format!(
             "No problem found in {} pools, {} addresses and {} nodes.\n",
             snapshot.pools.len(),
@@ -213,6 +220,7 @@ pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
             .map(|found| format!("{} ({}): {}\n", found.subject, found.reason, found.message))
             .collect(),
     };
-    format.show(&json!({"findings": findings}), text)?;
+    let text = || advice.iter().fold(verdict, |text, advice| text + "\n" + advice + "\n");
+    format.show(&json!({"findings": findings, "advice": advice}), text)?;
     Ok(Verdict::of(findings.is_empty()))
 }

@@ -1,6 +1,7 @@
 //! `kubectl holdfast`.
 
 mod access;
+mod cilium;
 mod complete;
 mod doctor;
 mod explain;

@@ -205,6 +205,11 @@ async fn delete_the_rest(access: &Access) -> anyhow::Result<()> {
     paths.extend(
         policies.map(|kind| format!("/apis/admissionregistration.k8s.io/v1/{kind}/holdfast-agent")),
     );
+    for version in ["v1", "v1beta1"] {
+        let policies = ["mutatingadmissionpolicybindings", "mutatingadmissionpolicies"];
+        let api = format!("/apis/admissionregistration.k8s.io/{version}");
+        paths.extend(policies.map(|kind| format!("{api}/{kind}/holdfast-cilium")));
+    }
     paths.push(format!("/apis/policy/v1/namespaces/{home}/poddisruptionbudgets/holdfast-operator"));
     let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{home}/leases");
     for lease in access.list::<Plain>(&leases).await? {

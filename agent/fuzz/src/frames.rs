@@ -1,8 +1,8 @@
-//! ARP, NDP, pings and notices on a link, and the replies to routed pings.
+//! ARP, NDP, pings and notices on a link, the replies to routed pings, and hints.
 
 use std::net::IpAddr;
 
-use holdfast_agent::linux::wire::{codec, ping};
+use holdfast_agent::linux::wire::{codec, hints, ping};
 use holdfast_agent::model::frame::{Body, Frame, Notice, Priority};
 use holdfast_crds::{Address, Family, Mac};
 use pnet_packet::icmpv6::{self, MutableIcmpv6Packet};
@@ -17,7 +17,9 @@ pub fn run(input: &[u8]) -> bool {
     for (family, start) in
         [(Family::IPv4, ETHERNET_HEADER), (Family::IPv6, ETHERNET_HEADER + IPV6_HEADER)]
     {
-        ping::is_reply(family, input.get(start..).unwrap_or_default());
+        let packet = input.get(start..).unwrap_or_default();
+        ping::is_reply(family, packet);
+        hints::decode(family, packet);
     }
     if let Some(mended) = with_right_checksum(input) {
         survives_a_round_trip(&mended);

@@ -96,6 +96,15 @@ impl ApiFront {
         taken
     }
 
+    /// Notes which of the control plane's addresses this node may hold. Returns whether that is a
+    /// change.
+    pub fn publish_addresses(&self, plans: &Plans, node: &mut LocalNode) -> bool {
+        let specs =
+            plans.urgent().filter(|spec| spec.purpose.properties().health_gated && !spec.freed);
+        let addresses = specs.map(|spec| spec.address).collect();
+        node.ownership_mut().set_control_plane(plans.node(), addresses)
+    }
+
     pub fn static_pod_addresses(&self) -> Vec<Address> {
         self.locks.static_pod_addresses()
     }
@@ -143,6 +152,7 @@ impl ApiFront {
         let mut servers = Vec::new();
         let mut balancers = Vec::new();
         let mut dropped = Vec::new();
+        let mut patient = Vec::new();
         let mut previous = std::mem::take(&mut self.backends);
         for address in self.handover.addresses() {
             let Some(settings) =
@@ -154,6 +164,7 @@ impl ApiFront {
             let front = SocketAddr::new(address.0, api.port);
             let holding = node.standing(address).is_holding();
             let network = node.network();
+            patient.extend(network.has_cilium.then_some(front));
             let mut known = api.backends.clone();
             if !can_balance(node.settings(), node.dataplane().errors(), address.family()) {
                 known.retain(|server| network.foreign.contains(&server.ip()));
@@ -188,6 +199,7 @@ impl ApiFront {
         }
         node.check_servers(servers);
         node.dataplane_mut().balance(balancers, dropped);
+        node.dataplane_mut().set_patient_fronts(patient);
         self.backends.keys().copied().collect()
     }
 

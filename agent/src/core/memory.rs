@@ -34,6 +34,9 @@ pub struct Memory {
     /// The other nodes' links.
     #[serde(rename = "fellows")]
     pub peer_nodes: BTreeMap<String, Vec<Link>>,
+    /// The control plane's addresses, under the name of each node that may hold them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty", rename = "controlPlane")]
+    pub control_plane: BTreeMap<String, Vec<Address>>,
     /// The routed addresses among the plans that were not announced yet.
     #[serde(default, skip_serializing_if = "Vec::is_empty", rename = "heldBack")]
     pub held_back: Vec<Address>,

@@ -17,11 +17,13 @@ use crate::io::{BgpOrder, Input, Output};
 use crate::model::action::{Action, Standing};
 use crate::model::env::Env;
 use crate::model::frame::{Body, Frame, Notice};
+use crate::model::hint::Hint;
 use crate::model::network::{LinkId, Network};
 use crate::model::router::{Announcement, Peer};
 use crate::model::settings::HostSettings;
 use crate::ownership::Ownership;
 use crate::plans::Plans;
+use crate::reconnect::Reconnect;
 use crate::report::journal::Journal;
 use crate::routed::Session;
 
@@ -29,6 +31,7 @@ pub struct LocalNode {
     ownership: Ownership,
     dataplane: Dataplane,
     servers: Servers,
+    reconnect: Reconnect,
     settings: HostSettings,
     peers: Vec<Peer>,
     out: VecDeque<Output>,
@@ -48,6 +51,7 @@ impl LocalNode {
             ownership: Ownership::new(safeguards, seed),
             dataplane: Dataplane::default(),
             servers: Servers::default(),
+            reconnect: Reconnect::default(),
             settings: HostSettings::default(),
             peers: Vec::new(),
             out: VecDeque::new(),
@@ -124,7 +128,24 @@ impl LocalNode {
 
     /// The links on which frames matter.
     pub fn links_in_use(&self) -> impl Iterator<Item = LinkId> {
-        self.ownership.layer2().links_in_use()
+        let of_control_plane = self.env().control_plane_addresses();
+        let of_control_plane =
+            of_control_plane.filter_map(|address| self.network().serving_link(address, None));
+        self.ownership.layer2().links_in_use().chain(of_control_plane)
+    }
+
+    /// Whether other agents' hints matter.
+    pub fn heeds_hints(&self) -> bool {
+        !self.env().control_plane.is_empty() && !self.env().peer_nodes.is_empty()
+    }
+
+    pub(super) fn poll_timeout(&self) -> Time {
+        self.reconnect.poll_timeout().into_iter().fold(self.ownership.poll_timeout(), Time::min)
+    }
+
+    /// If this node has the address, connections that other nodes served may have died.
+    pub(super) fn doubt_connections(&mut self, address: Address) {
+        self.reconnect.doubt(address, self.ownership.routed().is_planned_here(address));
     }
 
     /// Whether [`Self::announcements`] has changed since the last call.
@@ -180,7 +201,13 @@ impl LocalNode {
             // other has.
             Input::Frame(_, Frame { body: Body::Notice(address, _), .. })
                 if self.dataplane.is_anothers(address) => {}
-            Input::Frame(link, frame) => self.ownership.handle_frame(link, frame),
+            Input::Frame(link, frame) => {
+                self.reconnect.handle_frame(frame, self.ownership.env());
+                self.ownership.handle_frame(link, frame);
+            }
+            Input::Hint(Hint::Moved(address)) => {
+                self.reconnect.handle_hint(address, self.ownership.env())
+            }
             Input::HostPorts(_)
             | Input::Tracker(_)
             | Input::Dhcp(..)
@@ -238,7 +265,9 @@ impl LocalNode {
             }
             let Some(action) = self.ownership.poll() else {
                 self.dataplane.catch_up(self.now());
-                return self.dataplane.poll().map(|command| Step::Output(Output::Kernel(command)));
+                self.reconnect.poll(self.ownership.env(), &mut self.out);
+                let command = self.dataplane.poll().map(Output::Kernel);
+                return command.or_else(|| self.out.pop_front()).map(Step::Output);
             };
             match action {
                 Action::Send(_, Frame { body: Body::Notice(address, Notice::Gone { .. }), .. })
@@ -249,7 +278,12 @@ impl LocalNode {
                 Action::Remove(placement) => self.dataplane.remove(placement),
                 Action::Export(address, table) => self.dataplane.export(address, table),
                 Action::Changed(address) => {
-                    self.journal.standing(address, self.ownership.standing(address));
+                    let standing = self.ownership.standing(address);
+                    self.journal.standing(address, standing);
+                    if self.reconnect.set_held(address, standing.is_holding(), self.ownership.env())
+                    {
+                        self.doubt_connections(address);
+                    }
                     return Some(Step::Action(action));
                 }
                 Action::Reached(address, milestone) => {

@@ -57,6 +57,7 @@ impl StaticPod {
         let mut node = LocalNode::new(safeguards, seed);
         node.handle(Input::Network(network));
         node.dataplane_mut().take_over_rules();
+        node.ownership_mut().set_control_plane("", settings.addresses.clone());
         let turn = PodTurn::new(settings.addresses.clone(), !settings.peers.is_empty());
         let mut pod = Self {
             beyond_subnets: settings.addresses.iter().copied().collect(),
@@ -213,7 +214,7 @@ impl Core for StaticPod {
     }
 
     fn poll_timeout(&self) -> Time {
-        self.node.ownership().poll_timeout().min(self.next_look)
+        self.node.poll_timeout().min(self.next_look)
     }
 
     fn node(&mut self) -> &mut LocalNode {

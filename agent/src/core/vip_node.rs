@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
-use holdfast_crds::report::{CiliumAgent, LIMIT, UnstableLink};
+use holdfast_crds::cilium::{CiliumAgent, CiliumMode};
+use holdfast_crds::report::{LIMIT, UnstableLink};
 use holdfast_crds::timing::Span;
 use holdfast_crds::{Address, VipNodeSpec};
 
@@ -65,15 +66,21 @@ impl VipNodeBuilder {
             report.cilium.take_if(|state| *state == CiliumAgent::Absent);
         } else {
             report.cilium = Some(CiliumAgent::Absent);
+            report.cilium_mode = None;
         }
     }
 
-    pub fn set_cilium(&mut self, state: CiliumAgent) {
-        self.edit().cilium = Some(state);
+    /// A Cilium that has stopped leaves its datapath in place, so its last mode stands.
+    pub fn set_cilium(&mut self, state: CiliumAgent, mode: Option<CiliumMode>) {
+        let report = self.edit();
+        report.cilium = Some(state);
+        report.cilium_mode = mode.or(report.cilium_mode);
     }
 
     pub fn record_proxy_check(&mut self, check: ProxyCheck, now: Time) {
-        if let Some(verdict) = self.proxy.record(check, self.observed.cilium, now) {
+        let leaves_services = self.observed.cilium_mode.is_some_and(|mode| !mode.load_balancer);
+        let cilium = if leaves_services { Some(CiliumAgent::Absent) } else { self.observed.cilium };
+        if let Some(verdict) = self.proxy.record(check, cilium, now) {
             self.edit().service_proxy = Some(verdict);
         }
     }
@@ -119,11 +126,16 @@ impl VipNodeBuilder {
         // Until the first health checks, what the last agent reported is kept.
         if let Some(stored) = stored {
             self.observed.cilium = self.observed.cilium.or(stored.cilium);
+            if self.observed.cilium != Some(CiliumAgent::Absent) {
+                self.observed.cilium_mode = self.observed.cilium_mode.or(stored.cilium_mode);
+            }
             if !self.ignores_proxy {
                 self.observed.service_proxy = self.observed.service_proxy.or(stored.service_proxy);
             }
         }
         let mut report = VipNodeSpec { heeds_handovers: true, ..self.observed.clone() };
+        let own = view.env.control_plane.get(view.node()).into_iter().flatten();
+        report.control_plane_addresses = own.take(LIMIT).copied().collect();
         for feature in features {
             feature.report(view, stored, &mut report);
         }

@@ -73,6 +73,12 @@ pub struct PortFilter {
 pub struct Layout {
     pub balancers: Vec<Balancer>,
     pub gateways: Vec<Family>,
+    /// While no server listens behind these fronts, a new connection waits and is not refused.
+    ///
+    /// Each refusal doubles the pause of one of Cilium's watches, up to a minute. They would resume
+    /// that late and far apart, and Cilium exits if it sees its Node change long before its
+    /// CiliumNode. Watches that wait for a connection all resume together.
+    pub patient_fronts: Vec<SocketAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

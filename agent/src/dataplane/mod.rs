@@ -58,6 +58,7 @@ pub struct Dataplane {
     failures: FailureLog,
     next_retry: Time,
     vlans: Vlans,
+    patient_fronts: Vec<SocketAddr>,
     layout: Layout,
     commands: VecDeque<Command>,
 }
@@ -282,8 +283,15 @@ impl Dataplane {
         }
     }
 
+    /// See [`Layout::patient_fronts`].
+    pub fn set_patient_fronts(&mut self, fronts: Vec<SocketAddr>) {
+        self.patient_fronts = fronts;
+        self.set_layout(self.layout.balancers.clone());
+    }
+
     fn set_layout(&mut self, balancers: Vec<Balancer>) {
-        let layout = Layout { balancers, gateways: self.routes.families() };
+        let patient_fronts = self.patient_fronts.clone();
+        let layout = Layout { balancers, gateways: self.routes.families(), patient_fronts };
         if layout != self.layout {
             self.layout = layout.clone();
             self.commands.push_back(Command::SetLayout(layout));
@@ -483,7 +491,7 @@ mod tests {
                 Some(PortFilter { ports: Some(Vec::new()), ..PortFilter::default() }),
             ),
             Command::TakeOverRules,
-            Command::SetLayout(Layout { balancers, gateways: Vec::new() }),
+            Command::SetLayout(Layout { balancers, ..Layout::default() }),
             Command::EndConnections(vec![(front, front)]),
         ];
         assert_eq!(commands(&mut dataplane), expected);

@@ -7,8 +7,8 @@ use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Change;
 use holdfast_cluster::networks::Networks;
 use holdfast_crds::egress::{MOST_REPORTED, Tunnel};
-use holdfast_crds::report::{LIMIT, is_link_local};
-use holdfast_crds::{Address, Family, Link, Purpose, VipAssignmentSpec};
+use holdfast_crds::report::is_link_local;
+use holdfast_crds::{Address, Family, Link};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -48,10 +48,6 @@ pub struct ClusterView {
 
 fn own_addresses(link: &Link) -> impl Iterator<Item = IpAddr> {
     peer_nodes::own_addresses(link).filter(|ip| !is_link_local(*ip))
-}
-
-pub fn is_control_plane(spec: &VipAssignmentSpec) -> bool {
-    spec.purpose == Purpose::ControlPlane && !spec.freed
 }
 
 impl ClusterView {
@@ -166,13 +162,11 @@ impl ClusterView {
         let candidates = in_use.chain(of_pods).chain(&internal).chain(&own);
         let sources =
             Family::ALL.map(|family| candidates.clone().find(|ip| Family::of(**ip) == family));
-        let control_plane = view.plans.specs().filter(|spec| is_control_plane(spec));
         let tunnel = Tunnel {
             address: Address(address),
             key: old.map_or(new_key, |old| old.key),
             sources: sources.into_iter().flatten().copied().map(Address).collect(),
             pod_networks,
-            control_plane: control_plane.map(|spec| spec.address).take(LIMIT).collect(),
         };
         self.set_tunnel(node, Some(&tunnel))
     }
@@ -206,9 +200,8 @@ impl ClusterView {
         let reported = facts.tunnels.values().flat_map(|tunnel| &tunnel.pod_networks);
         cluster.pod_networks =
             IpNet::aggregate(&facts.pod_networks.iter().chain(reported).copied().collect());
-        let control_plane = facts.tunnels.values().flat_map(|tunnel| &tunnel.control_plane);
         let servers = env.api_servers.iter().map(|server| server.ip());
-        let servers = servers.chain(control_plane.map(|address| address.0));
+        let servers = servers.chain(env.control_plane_addresses().map(|address| address.0));
         let hosts = cluster
             .node_ips
             .iter()

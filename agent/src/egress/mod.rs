@@ -29,7 +29,7 @@ use holdfast_crds::{Address, Family, VipAssignment, VipAssignmentSpec, VipNode, 
 use serde::{Deserialize, Serialize};
 
 pub use self::cluster::NETWORK_KINDS;
-use self::cluster::{ClusterFacts, ClusterView, is_control_plane};
+use self::cluster::{ClusterFacts, ClusterView};
 use self::exchange::{Exchange, Specs};
 use self::pods::{Pods, SelectedPods};
 use self::report::Reporter;
@@ -297,13 +297,7 @@ impl Egress {
 impl Feature for Egress {
     fn on_change(&mut self, event: Event, view: &View, needs: &mut Vec<Need>) {
         match event {
-            Event::Address(address) => {
-                self.mark_dirty(address);
-                let own = self.view.tunnel(view.node());
-                let is_published = own.is_some_and(|own| own.control_plane.contains(&address));
-                self.stale.cluster |=
-                    is_published != view.plans.spec(address).is_some_and(is_control_plane);
-            }
+            Event::Address(address) => self.mark_dirty(address),
             Event::Network => self.stale.cluster = true,
             Event::VipNode(node, object) => self.observe_vip_node(node, object, view),
             Event::Input(Input::Tunnel(bytes)) => {

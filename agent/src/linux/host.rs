@@ -14,7 +14,7 @@ use holdfast_crds::{Address, Family};
 use super::alarm::Alarm;
 use super::api_check::{Access, Checks};
 use super::bgp::Speaker;
-use super::conntrack;
+use super::challenge;
 use super::dhcp::DhcpSockets;
 use super::egress::EgressThread;
 use super::egress::messages::Messages;
@@ -25,6 +25,7 @@ use super::tracker::TrackerThread;
 use super::upnp::UpnpClient;
 use super::wire::Wire;
 use super::wire::groups::Groups;
+use super::wire::hints::{self, Hints};
 use super::wire::ping::Pinger;
 use crate::core::Core;
 use crate::dataplane::{Audience, Command, REMOVE_AGAIN};
@@ -59,6 +60,7 @@ pub struct Host {
     wire: Wire,
     groups: Groups,
     pinger: Pinger,
+    hints: Hints,
     dhcp: DhcpSockets,
     upnp: UpnpClient,
     /// The results of the commands that the kernel has refused, and what the core has been told of
@@ -69,6 +71,8 @@ pub struct Host {
     checks: Checks,
     failures: FailureLog,
     kernel_answers_arp: BTreeMap<LinkId, bool>,
+    /// Connections to the control plane's IPv4 address are translated, and so can outlive it.
+    needs_anchor: bool,
     refreshed: Time,
     next_refresh: Option<Time>,
     next_commit: Option<Time>,
@@ -99,6 +103,7 @@ impl Host {
             wire,
             groups: Groups::default(),
             pinger: Pinger::default(),
+            hints: Hints::default(),
             dhcp: DhcpSockets::default(),
             upnp: UpnpClient::default(),
             errors: KernelErrors::default(),
@@ -107,6 +112,7 @@ impl Host {
             checks: Checks::new(access),
             failures: FailureLog::default(),
             kernel_answers_arp: BTreeMap::new(),
+            needs_anchor: false,
             refreshed: Time::ZERO,
             next_refresh: None,
             next_commit: None,
@@ -132,11 +138,13 @@ impl Host {
             self.next_refresh,
             self.next_commit,
             self.wire.poll_timeout(),
+            self.hints.poll_timeout(),
             Some(self.next_inspection),
         ];
         let deadline = times.into_iter().flatten().fold(core.poll_timeout(), Time::min);
         tokio::select! {
             () = self.wire.readable() => {}
+            () = self.hints.readable() => {}
             rung = self.alarm.wait(deadline, self.clock.now()) => rung?,
             () = self.speaker.changed() => {}
             () = self.dhcp.readable() => {}
@@ -198,8 +206,13 @@ impl Host {
                 Output::Send(link, frame) => self.send(link, frame),
                 Output::Ping(to) => {
                     // A ping that cannot be sent counts as one that was lost.
-                    let _ = self.pinger.send(to, self.clock.now());
+                    let _ = self.pinger.ping(to, self.clock.now());
                 }
+                Output::Hint(to, hint) => {
+                    let message = hints::encode(Family::of(to), hint);
+                    let _ = self.pinger.send(to, &message, self.clock.now());
+                }
+                Output::CheckConnections(address) => self.check_connections(address).await,
                 Output::Kernel(command) => self.execute(command, core).await,
                 Output::CheckServers(servers) => self.checks.keep(&servers),
                 Output::Bgp(BgpOrder::SetPeers(peers)) => self.speaker.set_peers(peers),
@@ -283,6 +296,10 @@ impl Host {
             Command::Disown(address) => self.kernel.disown(address),
             Command::SetFilter(address, filter) => self.firewall.set_filter(address, filter),
             Command::SetLayout(layout) => {
+                let needs_anchor = layout.balancers.iter().any(|balancer| balancer.front.is_ipv4());
+                if std::mem::replace(&mut self.needs_anchor, needs_anchor) != needs_anchor {
+                    self.keep_anchor().await;
+                }
                 // Whether the node can forward must be known before a check of another node's API
                 // server has ended.
                 if self.firewall.set_layout(layout) {
@@ -320,10 +337,33 @@ impl Host {
             }
             Command::EndConnections(dropped) => {
                 if self.commit_firewall().is_ok() {
-                    tokio::task::spawn_blocking(move || end_connections(dropped));
+                    for (front, backend) in dropped {
+                        tokio::task::spawn_blocking(move || end_connections(front, backend));
+                    }
                 }
             }
         }
+    }
+
+    async fn check_connections(&mut self, address: Address) {
+        let network = self.network();
+        let has_address = self.kernel.spot(address).is_some()
+            || network.found.contains_key(&address)
+            || network.foreign.contains(&address.0);
+        if has_address && address.0.is_ipv6() {
+            let result = self.kernel.forget_cached_routes(address).await;
+            self.failures.note("cannot clear the routes of dead connections", result);
+        }
+        tokio::task::spawn_blocking(move || {
+            if let Err(error) = challenge::check_connections(address, has_address) {
+                tracing::warn!(%address, %error, "cannot end the dead connections to the address");
+            }
+        });
+    }
+
+    async fn keep_anchor(&mut self) {
+        let result = self.kernel.keep_anchor(self.needs_anchor).await;
+        self.failures.note("cannot give this node's own API clients a lasting source", result);
     }
 
     fn refresh_soon(&mut self) {
@@ -360,6 +400,7 @@ impl Host {
         if self.next_settings <= now {
             self.next_settings = next_beat(now, READ_SETTINGS_EVERY);
             self.read_settings(core);
+            self.keep_anchor().await;
         }
     }
 
@@ -428,7 +469,9 @@ impl Host {
             &self.kernel.network.links.keys().copied().collect(),
         );
         self.failures.note("cannot listen on a link", opened);
+        self.failures.note("cannot listen for hints", self.hints.listen(core.node().heeds_hints()));
         let now = self.clock.now();
+        self.hints.receive(now, |hint| core.handle(now, Input::Hint(hint)));
         self.pinger.receive(now, |from| core.handle(now, Input::PingReply(from)));
         self.dhcp.receive(now, |link, answer| core.handle(now, Input::Dhcp(link, answer)));
         self.wire.receive(now, |link, frame| core.handle(now, Input::Frame(link, frame)));
@@ -532,10 +575,8 @@ fn return_free_memory() {
     }
 }
 
-fn end_connections(dropped: Vec<(SocketAddr, SocketAddr)>) {
-    for (front, backend) in dropped {
-        if let Err(error) = conntrack::forget_backend(front, backend) {
-            tracing::warn!(%backend, %error, "cannot clear an API server's tracked connections");
-        }
+fn end_connections(front: SocketAddr, backend: SocketAddr) {
+    if let Err(error) = challenge::end_connections(front, backend) {
+        tracing::warn!(%backend, %error, "cannot clear an API server's tracked connections");
     }
 }

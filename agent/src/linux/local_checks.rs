@@ -2,6 +2,7 @@
 //! endpoints as those pods' own probes do.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -10,12 +11,14 @@ use futures::{Stream, StreamExt};
 use holdfast_cluster::clock::Clock;
 use holdfast_cluster::program::listen_address;
 use holdfast_cluster::time::{Time, next_beat};
-use holdfast_crds::report::CiliumAgent;
+use holdfast_crds::cilium::{CiliumAgent, CiliumMode};
 use kube::client::Body;
 use kube::{Client, Config};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
+use super::cilium::read_mode;
+use crate::model::failures::FailureLog;
 use crate::proxy_health::ProxyCheck;
 
 const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
@@ -90,12 +93,50 @@ impl<T> Repeated<T> {
     }
 }
 
-pub fn cilium(endpoint: SocketAddr) -> anyhow::Result<Repeated<CiliumAgent>> {
-    let checks = stream::unfold(client(endpoint)?, async |client| {
-        let healthy = matches!(timeout(CILIUM_DEADLINE, get(&client, "/healthz")).await, Ok(Ok(status)) if status.is_success());
-        Some((if healthy { CiliumAgent::Running } else { CiliumAgent::Stopped }, client))
-    });
-    Ok(Repeated::new(checks))
+/// Where Cilium's agent is asked.
+pub struct CiliumEndpoints {
+    pub health: SocketAddr,
+    pub socket: PathBuf,
+}
+
+pub fn cilium(
+    endpoints: CiliumEndpoints,
+) -> anyhow::Result<Repeated<(CiliumAgent, Option<CiliumMode>)>> {
+    let checker = CiliumChecker {
+        client: client(endpoints.health)?,
+        socket: endpoints.socket,
+        mode: None,
+        failures: FailureLog::default(),
+    };
+    Ok(Repeated::new(stream::unfold(checker, async |mut checker| {
+        Some((checker.check().await, checker))
+    })))
+}
+
+struct CiliumChecker {
+    client: Client,
+    socket: PathBuf,
+    /// Cilium changes its mode only by restarting, so the mode is read once after each stop.
+    mode: Option<CiliumMode>,
+    failures: FailureLog,
+}
+
+impl CiliumChecker {
+    async fn check(&mut self) -> (CiliumAgent, Option<CiliumMode>) {
+        let answer = timeout(CILIUM_DEADLINE, get(&self.client, "/healthz")).await;
+        if !matches!(answer, Ok(Ok(status)) if status.is_success()) {
+            self.mode = None;
+            return (CiliumAgent::Stopped, None);
+        }
+        if self.mode.is_none() {
+            let read = timeout(CILIUM_DEADLINE, read_mode(&self.socket)).await;
+            self.mode = self.failures.note(
+                "cannot read Cilium's mode from its socket: set the chart's agent.ciliumRunPath",
+                read.unwrap_or_else(|late| Err(late.into())),
+            );
+        }
+        (CiliumAgent::Running, self.mode)
+    }
 }
 
 pub fn service_proxy(endpoint: ProxyEndpoint) -> anyhow::Result<Repeated<ProxyCheck>> {

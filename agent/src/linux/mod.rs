@@ -3,6 +3,8 @@
 mod alarm;
 pub mod api_check;
 mod bgp;
+mod challenge;
+mod cilium;
 pub mod conntrack;
 pub mod dhcp;
 pub mod egress;
@@ -12,6 +14,7 @@ pub mod kernel;
 pub mod local_checks;
 pub mod locks;
 mod netfilter;
+mod sockets;
 pub mod state;
 pub mod sysctl;
 pub mod tracker;

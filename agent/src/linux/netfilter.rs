@@ -132,6 +132,27 @@ fn error_code(packet: &NetlinkBuffer<&[u8]>) -> i32 {
     packet.payload().first_chunk().map_or(0, |code| i32::from_ne_bytes(*code))
 }
 
+/// What the message that ends the kernel's answer says.
+pub fn outcome(packet: &NetlinkBuffer<&[u8]>) -> io::Result<()> {
+    match error_code(packet) {
+        code if code < 0 => Err(io::Error::from_raw_os_error(-code)),
+        _ => Ok(()),
+    }
+}
+
+/// The netlink messages in one datagram.
+pub fn messages(mut rest: &[u8]) -> impl Iterator<Item = io::Result<&[u8]>> {
+    std::iter::from_fn(move || {
+        let all = Some(std::mem::take(&mut rest)).filter(|all| !all.is_empty())?;
+        let Ok(packet) = NetlinkBuffer::new_checked(all) else {
+            return Some(Err(io::Error::other("the kernel's answer is cut short")));
+        };
+        let length = packet.length() as usize;
+        rest = all.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some(Ok(&all[..length]))
+    })
+}
+
 impl Netfilter {
     pub fn open() -> io::Result<Self> {
         let socket = socket()?;
@@ -195,20 +216,12 @@ impl Netfilter {
         let mut buffer = vec![0; 32 << 10];
         loop {
             let length = (&self.socket).read(&mut buffer)?;
-            let mut rest = &buffer[..length];
-            while !rest.is_empty() {
-                let packet = NetlinkBuffer::new_checked(rest)
-                    .map_err(|_| io::Error::other("the kernel's answer is cut short"))?;
-                let bytes = &rest[..packet.length() as usize];
-                rest = rest.get(bytes.len().next_multiple_of(4)..).unwrap_or_default();
+            for bytes in messages(&buffer[..length]) {
+                let bytes = bytes?;
+                let packet = NetlinkBuffer::new(bytes);
                 match packet.message_type() {
                     _ if packet.sequence_number() != self.sequence => {}
-                    NLMSG_ERROR | NLMSG_DONE => {
-                        return match error_code(&packet) {
-                            code if code < 0 => Err(io::Error::from_raw_os_error(-code)),
-                            _ => Ok(()),
-                        };
-                    }
+                    NLMSG_ERROR | NLMSG_DONE => return outcome(&packet),
                     _ => each(Reply(bytes)),
                 }
             }

@@ -1,6 +1,6 @@
 //! What an announcer may read.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
@@ -23,6 +23,8 @@ pub struct Env {
     pub woke: Time,
     /// The addresses that the static pod on this node serves.
     pub static_pod_addresses: Vec<Address>,
+    /// The control plane's addresses, under the name of each node that may hold them.
+    pub control_plane: BTreeMap<String, Vec<Address>>,
     /// The API servers' own addresses.
     pub api_servers: Vec<SocketAddr>,
     /// A takeover of at least this many addresses at once is sparing with broadcasts and with API
@@ -37,6 +39,10 @@ impl Env {
         confirmed.is_some_and(|at| self.now < at + RECENT)
             || self.reservation.covers(confirmed, self.now)
             || !self.safeguards.has(Safeguard::DoubtOldPlans)
+    }
+
+    pub fn control_plane_addresses(&self) -> impl Iterator<Item = Address> {
+        self.control_plane.values().flatten().copied()
     }
 
     /// The links that lead to other machines. The rest lead to this node's pods.

@@ -10,6 +10,7 @@ pub mod failures;
 pub mod fixture;
 pub mod flow;
 pub mod frame;
+pub mod hint;
 pub mod maps;
 pub mod network;
 pub mod peer_nodes;

@@ -47,6 +47,42 @@ spec:
                 - null
                 nullable: true
                 type: string
+              ciliumMode:
+                description: |-
+                  The mode that the node's Cilium agent last reported. The field is absent if its socket cannot
+                  be read.
+                nullable: true
+                properties:
+                  bpfHostRouting:
+                    description: Pods' packets do not pass nftables.
+                    type: boolean
+                  bpfMasquerade:
+                    description: Cilium picks the source of pods' packets among the addresses of the link.
+                    type: boolean
+                  egressGateway:
+                    description: Cilium follows CiliumEgressGatewayPolicies.
+                    type: boolean
+                  keepsConnections:
+                    description: >-
+                      The load balancer uses DSR and Maglev, so any node can carry on a TCP
+                      connection.
+                    type: boolean
+                  loadBalancer:
+                    description: Cilium forwards Services' traffic, whether or not kube-proxy runs too.
+                    type: boolean
+                type: object
+              controlPlaneAddresses:
+                description: >-
+                  The control plane's addresses that the node may hold. Other nodes learn them
+                  from here.
+                items:
+                  maxLength: 45
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be an IPv4 or IPv6 address
+                    rule: isIP(self)
+                maxItems: 256
+                type: array
               echoBlocked:
                 description: The nodes that answer this one's ARP or NDP but not its echoes.
                 items:
@@ -444,18 +480,6 @@ spec:
                     x-kubernetes-validations:
                     - message: must be an IPv4 or IPv6 address
                       rule: isIP(self)
-                  controlPlane:
-                    description: >-
-                      The control plane's addresses that the node may hold. They lie inside the
-                      cluster too.
-                    items:
-                      maxLength: 45
-                      type: string
-                      x-kubernetes-validations:
-                      - message: must be an IPv4 or IPv6 address
-                        rule: isIP(self)
-                    maxItems: 256
-                    type: array
                   key:
                     description: The VXLAN identifier that it accepts. Only those who may read VipNodes know it.
                     format: uint32

@@ -29,12 +29,20 @@ spec:
       volumes:
       - name: state
         hostPath: {path: {{ .Values.agent.stateDir }}, type: DirectoryOrCreate}
+      {{- $ciliumRunPath := ternary "/var/run/cilium" .Values.agent.ciliumRunPath (kindIs "invalid" .Values.agent.ciliumRunPath) }}
+      {{- with $ciliumRunPath }}
+      - name: cilium
+        hostPath: {path: {{ . }}, type: DirectoryOrCreate}
+      {{- end }}
       containers:
       - name: agent
         command: [/holdfast-agent, --state-dir=/state, "--cilium-health=127.0.0.1:{{ .Values.agent.ciliumHealthPort | default 9879 }}", "--proxy-health={{ .Values.agent.proxyHealth | default "auto" }}"{{ with .Values.agent.replicationPort }}, "--replication-port={{ . }}"{{ end }}]
         {{- include "holdfast.container" (list . .Values.agent) | nindent 8 }}
         volumeMounts:
         - {name: state, mountPath: /state}
+        {{- if $ciliumRunPath }}
+        - {name: cilium, mountPath: /var/run/cilium, readOnly: true}
+        {{- end }}
         securityContext:
           # Kubernetes gives added capabilities to root only. SELinux lets no ordinary container write to a host directory.
           {{- $context := dict

@@ -14,6 +14,7 @@ rules:
 - {apiGroups: [""], resources: [events], verbs: [create]}
 - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [list, watch]}
 - {apiGroups: [cilium.io], resources: [ciliumnodes], verbs: [list, watch, patch]}
 - {apiGroups: [cilium.io], resources: [ciliumegressgatewaypolicies], verbs: [list, watch, create, patch, delete]}
 - apiGroups: [apiextensions.k8s.io]

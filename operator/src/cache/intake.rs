@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_cluster::change::{self, Change, Object};
+use holdfast_cluster::cilium::configured_mode;
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{
-    EndpointSlice, Lease, Meta, Node, Plain, Policy, Service, ServiceCidr,
+    ConfigMap, EndpointSlice, Lease, Meta, Node, Plain, Policy, Service, ServiceCidr,
 };
 use holdfast_crds::names::{DHCP_MAC, LAST_ADDRESSES};
 use holdfast_crds::{Address, BgpPeer, VipAssignment, VipNode, VipNodeSpec};
@@ -54,6 +55,8 @@ pub enum Changed {
     },
     /// Some policy has changed, and each has a [`Changed::Policy`] too.
     Policies,
+    /// Cilium's ConfigMap sets another mode.
+    CiliumConfig,
     Peer(String),
     /// Only the pool's status or metadata has changed.
     PoolStatus(String),
@@ -74,7 +77,8 @@ pub struct ReportChange {
     pub affects_requests: bool,
     /// The addresses whose entries in its `egress` list have changed.
     pub egress_entries: Vec<Address>,
-    /// Its tunnel has come or gone, or its `egress` list has begun or ceased to be full.
+    /// Its tunnel has come or gone, its `egress` list has begun or ceased to be full, or its Cilium
+    /// has changed.
     pub affects_all_egress: bool,
     /// The list of the addresses that do not answer the node has changed.
     pub affects_reachability: bool,
@@ -186,7 +190,7 @@ impl Cache {
             let old_requests = std::mem::replace(&mut info.requests, status.unwrap_or_default());
             let old = info.report.as_ref();
             let new = report.as_ref();
-            let had = (info.has_tunnel(), info.has_full_egress_list());
+            let had = info.part_in_egress();
             let mut change = ReportChange {
                 node,
                 affects_requests: old_requests != info.requests || old.is_none(),
@@ -202,7 +206,7 @@ impl Cache {
                     .collect(),
                 agent: info.set_report(report, now),
             };
-            change.affects_all_egress = had != (info.has_tunnel(), info.has_full_egress_list());
+            change.affects_all_egress = had != info.part_in_egress();
             changes.push(Changed::Report(change));
         }
         changes
@@ -236,13 +240,18 @@ impl Cache {
     pub fn set_cilium_nodes(&mut self, change: Change<Plain>, now: Time) -> Vec<Changed> {
         let mut changes = Vec::new();
         for (name, new) in change.by_name(self.nodes.all.keys()) {
-            let old = std::mem::replace(
-                &mut self.nodes.entry(&name, now).cilium_node,
-                new.map(|new| new.metadata),
-            );
+            let old =
+                self.nodes.entry(&name, now).set_cilium_node(new.map(|new| new.metadata), now);
             changes.push(Changed::CiliumNode { name, old: old.map(Box::new) });
         }
         changes
+    }
+
+    pub fn set_cilium_config(&mut self, change: Change<ConfigMap>) -> Vec<Changed> {
+        let config = change.by_name(std::iter::empty()).into_values().flatten().next();
+        let mode = config.as_ref().map(configured_mode);
+        let is_change = std::mem::replace(&mut self.cilium_config, mode) != mode;
+        Vec::from_iter(is_change.then_some(Changed::CiliumConfig))
     }
 
     pub fn set_policies(&mut self, change: Change<Policy>) -> Vec<Changed> {

@@ -19,6 +19,7 @@ use std::net::SocketAddr;
 
 use holdfast_cluster::view::{Labels, Service};
 
+use holdfast_crds::cilium::CiliumMode;
 use holdfast_crds::{Address, BgpPeer, VipAssignment};
 
 use self::endpoints::Endpoints;
@@ -43,6 +44,8 @@ pub struct Cache {
     pub namespaces: BTreeMap<String, Labels>,
     pub peers: BTreeMap<String, BgpPeer>,
     pub policies: Policies,
+    /// The mode that Cilium's ConfigMap sets.
+    pub cilium_config: Option<CiliumMode>,
     /// The API servers' own addresses.
     pub api_servers: Vec<SocketAddr>,
     /// The subnets of each ServiceCIDR.

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{Labels, Lease, Meta, Node};
+use holdfast_crds::cilium::{CiliumAgent, CiliumMode};
 use holdfast_crds::egress::{EgressReport, MOST_REPORTED};
 use holdfast_crds::label_transfer::LabelTransfer;
-use holdfast_crds::report::CiliumAgent;
 use holdfast_crds::report::VipNodeStatus;
 use holdfast_crds::timing::{AGENT_LEASE, AGENT_OVERDUE, SILENT_NODE};
 use holdfast_crds::{Address, Family, Link, Port, VipAssignmentSpec, VipNodeSpec, names};
@@ -51,6 +51,8 @@ pub struct NodeInfo {
     pub transferred: Time,
     pub lease_version: Option<String>,
     pub cilium_node: Option<Meta>,
+    /// When the operator last added a label to the CiliumNode, unless Cilium has written it since.
+    pub cilium_repaired: Option<Time>,
 
     /// When its agent reported that Cilium no longer runs.
     pub cilium_stopped: Time,
@@ -194,6 +196,21 @@ impl NodeInfo {
 
     pub fn has_tunnel(&self) -> bool {
         self.report.as_ref().is_some_and(|report| report.tunnel.is_some())
+    }
+
+    /// What matters to every address that selects pods.
+    pub fn part_in_egress(&self) -> (bool, bool, Option<CiliumAgent>, Option<CiliumMode>) {
+        let mode = self.report.as_ref().and_then(|report| report.cilium_mode);
+        (self.has_tunnel(), self.has_full_egress_list(), self.cilium(), mode)
+    }
+
+    /// Returns the old CiliumNode.
+    pub fn set_cilium_node(&mut self, new: Option<Meta>, now: Time) -> Option<Meta> {
+        let mark = |meta: &Option<Meta>| meta.as_ref()?.annotations.get(names::REPAIRED).cloned();
+        if mark(&new) != mark(&self.cilium_node) {
+            self.cilium_repaired = mark(&new).map(|_| now);
+        }
+        std::mem::replace(&mut self.cilium_node, new)
     }
 
     /// Only an agent's own report counts against its node.

@@ -61,7 +61,11 @@ impl Policies {
         let old = self.all.remove(&name);
         let mut affected = Vec::new();
         for (version, present) in [(&old, false), (&policy, true)] {
-            for address in version.iter().flat_map(Policy::gateways).flat_map(addresses_of) {
+            let named = version.iter().flat_map(Policy::gateways).flat_map(addresses_of);
+            // The operator's policy for an IPv6 address names only its holder.
+            let own =
+                version.iter().filter(|policy| is_own(policy)).filter_map(|_| address_named(&name));
+            for address in named.chain(own) {
                 self.by_address.set(&address, name.clone(), present);
                 affected.push(address);
             }

@@ -15,7 +15,9 @@ use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::metric::Metric;
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time};
-use holdfast_cluster::view::{EndpointSlice, Lease, Node, Plain, Policy, Service, ServiceCidr};
+use holdfast_cluster::view::{
+    ConfigMap, EndpointSlice, Lease, Node, Plain, Policy, Service, ServiceCidr,
+};
 use holdfast_crds::names::{self, LEADER_LEASE};
 use holdfast_crds::{Address, BgpPeer, VipAssignment, VipNode, VipPool};
 
@@ -32,7 +34,7 @@ use crate::reconcile::pool::PoolReconciler;
 use crate::reconcile::queue::{Key, Priority};
 use crate::reconcile::service::{self, ServiceReconciler};
 use crate::reconcile::triggers::{self, REBALANCE_PAUSE};
-use crate::reconcile::{egress, peer, rebalance, requests};
+use crate::reconcile::{own_policy, peer, rebalance, requests};
 
 /// Nothing is decided before these have been listed. The EndpointSlice is that of the API servers.
 pub const NEEDED: [Kind; 11] = [
@@ -66,6 +68,7 @@ pub enum Input {
     /// of them.
     Slices(Change<EndpointSlice>, Option<BTreeSet<String>>),
     CiliumNodes(Change<Plain>),
+    CiliumConfig(Change<ConfigMap>),
     Policies(Change<Policy>),
     Servers(Vec<SocketAddr>),
     /// The result for a name from [`Controller::poll_lookup`].
@@ -195,6 +198,7 @@ impl Controller {
             Input::Slices(change, covered) => cache.set_slices(change, covered, now),
             Input::Policies(change) => cache.set_policies(change),
             Input::CiliumNodes(change) => cache.set_cilium_nodes(change, now),
+            Input::CiliumConfig(change) => cache.set_cilium_config(change),
             Input::Servers(servers) => cache.set_api_servers(servers),
             Input::Leases(change) => {
                 let listed = matches!(change, Change::Listed(_));
@@ -293,7 +297,7 @@ impl Controller {
         let cache = &self.cache;
         let cx = &mut self.cx;
         match key {
-            // Any replica may confirm a stand-in, which takes these three.
+            // Any replica may confirm a stand-in, which takes these four.
             Key::Address(address) => {
                 self.assignments.reconcile(cache, cx, &mut self.nodes, *address)
             }
@@ -309,13 +313,13 @@ impl Controller {
                 call
             }
             Key::CiliumNode(name) => self.cilium_nodes.reconcile(cache, cx, name),
+            Key::Policy(address) => own_policy::reconcile(cache, cx, *address),
             _ if !cx.leading => None,
             Key::Service(key) => self.services.reconcile(cache, cx, key),
             Key::Pool(name) if !self.pool_list.has(cache, name) => None,
             Key::Pool(name) => self.pools.reconcile(cache, cx, name),
             Key::Peer(name) => peer::reconcile(cache, cx, name),
             Key::Requests(node) => requests::reconcile(cache, cx, node),
-            Key::Policy(address) => egress::reconcile(cache, cx, *address),
             Key::Rebalance => {
                 rebalance::reconcile(cache, cx, &mut self.assignments);
                 None
@@ -464,7 +468,7 @@ impl Controller {
                 self.take_reply(reply, known, Input::Peers);
             }
             Key::Policy(address) => {
-                let pause = egress::answered(cache, cx, *address, &reply);
+                let pause = own_policy::answered(cache, cx, *address, &reply);
                 let is_wanted = cx.plans.selecting.contains(address);
                 cx.queue_after(key, pause);
                 return self.take_reply(reply, is_wanted, Input::Policies);
@@ -533,7 +537,10 @@ impl Input {
             Self::Leases(_) => Kind::Lease,
             Self::Policies(_) => Kind::CiliumPolicy,
             Self::Servers(_) => Kind::EndpointSlice,
-            Self::Slices(..) | Self::CiliumNodes(_) | Self::Resolved(..) => return None,
+            Self::Slices(..)
+            | Self::CiliumNodes(_)
+            | Self::CiliumConfig(_)
+            | Self::Resolved(..) => return None,
         })
     }
 }

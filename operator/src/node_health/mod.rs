@@ -133,7 +133,9 @@ impl NodeHealth {
             .any(|(_, info)| proxy(info) == Some(ServiceProxy::KubeProxy) && !info.is_silent());
         let mut changed = BTreeSet::new();
         for (name, info) in &nodes.all {
+            let mode = info.report.as_ref().and_then(|report| report.cilium_mode);
             let has_failed = match proxy(info) {
+                Some(ServiceProxy::Cilium) if mode.is_some_and(|mode| mode.load_balancer) => false,
                 Some(ServiceProxy::Failing | ServiceProxy::Absent) => true,
                 Some(ServiceProxy::Cilium | ServiceProxy::Other) => uses_kube_proxy,
                 Some(ServiceProxy::KubeProxy) | None => false,

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
+use holdfast_cluster::change::is_older;
 use holdfast_cluster::time::Time;
 use holdfast_cluster::view::{Meta, Plain};
 use holdfast_crds::{Address, names};
@@ -49,6 +50,14 @@ impl CiliumNodeReconciler {
             let repair = self.repairs.entry(name.into()).or_default();
             if let Some(value) = new.annotations.get(names::RESTORED) {
                 repair.prompted = Some(value.clone());
+            }
+            // Cilium looks for the address when it sees its label arrive, and needs no other prompt.
+            let is_new = |label: &String| old.is_some_and(|old| !old.labels.contains_key(label));
+            if let Some(node) = cache.nodes.get(name).and_then(|info| info.node.as_ref())
+                && new.labels.keys().any(is_new)
+                && is_older(&node.metadata.resource_version, &new.resource_version)
+            {
+                repair.prompted = node.metadata.annotations.get(names::RESTORED).cloned();
             }
             if old.is_none_or(|old| old.labels != new.labels) {
                 // Cilium is catching up, so it gets another turn.
@@ -154,6 +163,13 @@ fn patch(
         && held.any(|address| cache.policies.by_address.contains(&address))
     {
         annotations.insert(names::RESTORED.into(), json!(value));
+    }
+    let is_followed = |label: &String| {
+        names::labelled_address(label)
+            .is_some_and(|address| cache.policies.by_address.contains(&address))
+    };
+    if labels.iter().any(|(label, value)| !value.is_null() && is_followed(label)) {
+        annotations.insert(names::REPAIRED.into(), json!(node.resource_version));
     }
     let needed = !labels.is_empty() || !annotations.is_empty();
     needed.then(|| json!({"metadata": {"labels": labels, "annotations": annotations}}))

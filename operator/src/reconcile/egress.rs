@@ -1,125 +1,10 @@
-//! An address that selects pods: the policy for Cilium, and what the nodes report of it.
+//! What the nodes report of an address that selects pods.
 
-use std::time::Duration;
+use holdfast_crds::{Address, Problem, Reason, VipAssignmentSpec};
 
-use holdfast_cluster::call::{Call, Failure, Kind, Reply};
-use holdfast_cluster::change::Object;
-use holdfast_cluster::view::PolicySpec;
-
-use holdfast_crds::{Address, Family, Link, Problem, Reason, VipAssignmentSpec, names};
-use serde_json::{Value, json};
-
-use super::context::Context;
-use super::queue::{Key, Priority};
 use crate::cache::nodes::NodeInfo;
-use crate::cache::{Cache, egress, policies};
-use crate::cilium::{self, Traffic};
-
-/// Cilium's egress gateway may be switched on at any time, and no watch tells of a definition with
-/// no objects.
-const ASK_AGAIN: Duration = Duration::from_secs(10);
-
-/// The spec of the policy that the address needs, if it needs one.
-fn wanted_policy(cache: &Cache, address: Address) -> Option<Value> {
-    let spec = &cache.stored(address)?.spec;
-    let selection = spec.settings.egress.as_ref()?;
-    if spec.freed || !cilium::carries(cache, Traffic::Pods) {
-        return None;
-    }
-    let mut pods = json!({"podSelector": selection.pod_selector.clone().unwrap_or_default()});
-    if let Some(namespaces) = &selection.namespace_selector {
-        pods["namespaceSelector"] = json!(namespaces);
-    }
-    // Cilium takes no IPv6 `egressIP`. Cilium uses the first address of the link.
-    let holders_links = spec
-        .holder
-        .as_ref()
-        .and_then(|holder| Some(&cache.nodes.get(holder)?.report.as_ref()?.links));
-    let link = holders_links
-        .and_then(|links| Link::serving(links, address, spec.settings.interface.as_deref()));
-    let interface = link.filter(|link| link.default_routes.is_empty()).map(|link| &link.name);
-    let mut gateway = json!({"nodeSelector": {"matchLabels": {names::has_ip(address): "true"}}});
-    if address.family() == Family::IPv4 {
-        gateway["egressIP"] = json!(address);
-    } else if let Some(name) = interface {
-        gateway["interface"] = json!(name);
-    }
-    Some(json!({
-        "selectors": [pods],
-        "destinationCIDRs": selection.destinations,
-        "excludedCIDRs": selection.excluded_destinations,
-        "egressGateway": gateway,
-    }))
-}
-
-/// Creates, corrects or deletes the operator's own CiliumEgressGatewayPolicy for the address.
-pub fn reconcile(cache: &Cache, cx: &mut Context, address: Address) -> Option<Call> {
-    let target = Kind::CiliumPolicy.named(policies::own_name(address));
-    let own = cache.policies.own(address);
-    let Some(spec) = wanted_policy(cache, address) else {
-        // The policy outlives an assignment that someone has deleted and that is being put back.
-        let is_coming_back =
-            cx.plans.selecting.contains(&address) && cache.stored(address).is_none();
-        cx.refusals.set_policy(address, None);
-        return if is_coming_back {
-            None
-        } else {
-            own.map(|policy| target.delete_at(policy.version()))
-        };
-    };
-    let Some(policy) = own else {
-        return Some(
-            target.create(json!({"metadata": {"labels": policies::own_labels()}, "spec": spec})),
-        );
-    };
-    if serde_json::from_value::<PolicySpec>(spec.clone()).is_ok_and(|wanted| wanted == policy.spec)
-    {
-        return None;
-    }
-    let mut patch = json!({"spec": spec});
-    patch["spec"]["egressGateways"] = Value::Null;
-    // A merge would keep what someone has added.
-    for field in ["egressIP", "interface"] {
-        patch["spec"]["egressGateway"][field] = spec["egressGateway"][field].clone();
-    }
-    let selector = &policy.spec.egress_gateway.node_selector;
-    let ours = &mut patch["spec"]["egressGateway"]["nodeSelector"];
-    ours["matchExpressions"] = Value::Null;
-    for label in selector
-        .match_labels
-        .iter()
-        .flatten()
-        .map(|(label, _)| label)
-        .filter(|label| **label != names::has_ip(address))
-    {
-        ours["matchLabels"][label] = Value::Null;
-    }
-    Some(target.patch_at(policy.version(), patch))
-}
-
-/// Returns the pause before the policy is looked at again.
-pub fn answered(cache: &Cache, cx: &mut Context, address: Address, reply: &Reply) -> Duration {
-    let refusal = match reply {
-        _ if cache.policies.own(address).is_some() && matches!(reply, Err(Failure::NotFound | Failure::Conflict)) => {
-            None
-        }
-        Err(Failure::NotFound) => {
-            Some("Cilium's egress gateway is off: set egressGateway.enabled and bpf.masquerade in its chart".into())
-        }
-        Err(Failure::Conflict) => {
-            Some(format!("another policy is named {}: rename that one", policies::own_name(address)))
-        }
-        Err(Failure::Refused(why)) => {
-            Some(format!("the API server refuses it ({why:.500}): apply Holdfast's RBAC again"))
-        }
-        _ => None,
-    };
-    let pause = if refusal.is_some() { ASK_AGAIN } else { Duration::from_secs(1) };
-    if cx.refusals.set_policy(address, refusal) {
-        cx.queue.push(Key::Address(address), Priority::Normal);
-    }
-    pause
-}
+use crate::cache::{Cache, egress};
+use crate::cilium::datapath;
 
 pub fn selected_pods(cache: &Cache, spec: &VipAssignmentSpec) -> Option<u32> {
     let counts =
@@ -162,22 +47,28 @@ pub fn judge(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     }
     let selection = spec.settings.egress.as_ref()?;
     let address = spec.address;
+    let has_policy = cache.policies.own(address).is_some();
     let mut reports = cache.nodes.registered().filter_map(|(_, info)| info.egress(address));
     if let Some(first) = reports.find_map(|report| report.overridden_by) {
-        let outcome = if selection.by_cilium {
-            "Cilium chooses between them"
-        } else {
-            "that one comes first"
-        };
+        let outcome =
+            if has_policy { "Cilium chooses between them" } else { "that one comes first" };
         return Some(Reason::Overlap.because(format!(
             "{first} selects some of the same traffic, and {outcome}: narrow a selector or the destinations"
         )));
     }
+    if has_policy && (!selection.ports.is_empty() || !selection.source_ports.is_empty()) {
+        return Some(Reason::Unsupported.because(
+            "Cilium cannot select ports, so every port leaves with the address: remove the ports",
+        ));
+    }
+    if let Some((node, _)) = datapath::modes(cache).find(|(_, mode)| mode.is_none()) {
+        return Some(Reason::CiliumNotRunning.because(format!(
+            "pods on {node} may leave with that node's address, because Cilium's mode there is not \
+             known: check that Cilium runs, and set the chart's agent.ciliumRunPath to its run directory"
+        )));
+    }
     if selection.by_cilium {
-        return (!selection.ports.is_empty() || !selection.source_ports.is_empty()).then(|| {
-            Reason::Unsupported
-                .because("Cilium cannot select ports, so every port leaves with the address: remove the ports")
-        });
+        return None;
     }
     let runs_linux =
         |info: &NodeInfo| info.labels().get("kubernetes.io/os").is_none_or(|os| os == "linux");
@@ -207,13 +98,13 @@ fn judge_agent(node: &str, info: &NodeInfo, address: Address) -> Option<Problem>
 mod tests {
     use holdfast_cluster::change::Change;
     use holdfast_crds::egress::MOST_REPORTED;
-    use holdfast_crds::{Purpose, VipNode};
+    use holdfast_crds::{Purpose, VipNode, names};
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::cache::nodes::Liveness;
     use crate::fixture::{self, Cluster, read};
     use crate::reconcile::triggers;
-    use crate::settings::egress::complete;
 
     fn selecting(address: &str, selection: Value) -> VipAssignmentSpec {
         let mut spec = fixture::spec(address, Purpose::Egress, "n1", &[]);
@@ -318,52 +209,5 @@ mod tests {
             let message = judge(&cluster.cache, spec).unwrap().message;
             assert!(message.starts_with(start), "{message}");
         }
-    }
-
-    #[test]
-    fn cilium_carries_the_traffic_where_it_replaces_kube_proxy_or_has_taken_the_policy() {
-        for case @ (cilium, proxy, has_policy, by_cilium) in [
-            ("Absent", "KubeProxy", false, false),
-            ("Absent", "Other", false, false),
-            ("Running", "KubeProxy", false, false),
-            ("Running", "KubeProxy", true, true),
-            ("Running", "Cilium", false, true),
-            ("Stopped", "Failing", false, true),
-        ] {
-            let mut cluster = Cluster::new();
-            let address = "192.0.2.51".parse().unwrap();
-            for node in ["n1", "n2", "n3", "n4"] {
-                cluster.report(node).cilium = read(json!(cilium));
-                cluster.report(node).service_proxy = read(json!(proxy));
-            }
-            let policy =
-                has_policy.then(|| read(json!({"metadata": {"labels": policies::own_labels()}})));
-            cluster.cache.policies.set(policies::own_name(address), policy);
-            let mut spec = selecting("192.0.2.51", json!({}));
-            complete(&cluster.cache, None, &mut spec);
-            assert_eq!(spec.settings.egress.unwrap().by_cilium, by_cilium, "{case:?}");
-        }
-    }
-
-    #[test]
-    fn the_policy_is_written_once_and_a_users_policy_of_its_name_is_left_alone() {
-        let spec = selecting(
-            "192.0.2.51",
-            json!({"podSelector": {"matchLabels": {"app": "pay"}}, "destinations": ["0.0.0.0/0"]}),
-        );
-        let address = spec.address;
-        let Cluster { mut cache, mut cx } = Cluster::new().with_stored(spec, json!({}));
-        let created = fixture::patch(&reconcile(&cache, &mut cx, address).unwrap()).clone();
-        assert_eq!(created["spec"]["egressGateway"]["egressIP"], "192.0.2.51");
-        cache.policies.set(policies::own_name(address), read(created));
-        assert_eq!(reconcile(&cache, &mut cx, address), None);
-        cache.assignments.clear();
-        cx.plans.remove(address);
-        assert!(matches!(
-            reconcile(&cache, &mut cx, address).unwrap().verb,
-            holdfast_cluster::call::Verb::Delete { .. }
-        ));
-        cache.policies.set(policies::own_name(address), read(json!({})));
-        assert_eq!(reconcile(&cache, &mut cx, address), None);
     }
 }

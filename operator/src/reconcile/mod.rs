@@ -10,6 +10,7 @@ pub mod context;
 pub mod egress;
 pub mod events;
 pub mod node;
+pub mod own_policy;
 pub mod peer;
 pub mod pool;
 pub mod queue;

@@ -22,6 +22,8 @@ pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-b
 /// A holder keeps its address for this long after its Cilium has stopped. Cilium's last rules go on
 /// working while it restarts, and the pods of that node would not learn of a new gateway.
 const CILIUM_RESTART: Duration = Duration::from_secs(60);
+/// Cilium acts on a move within a second and a half, and its stop is reported up to a second late.
+const CILIUM_ACTS: Duration = Duration::from_millis(2500);
 
 /// The needs of one address, together with those of its group: the addresses that must be on the
 /// same node.
@@ -327,14 +329,18 @@ impl<'a> Constraints<'a> {
             && self.cache.nodes.registered().any(is_better)
     }
 
-    /// When the holder's grace ends, if its Cilium stopped after the node got the address. A Cilium
-    /// that stopped earlier has no rules for the address.
+    /// When the holder's grace ends, if its Cilium had time to act on the address's arrival before
+    /// it stopped. Any other Cilium has no rules for the address.
     fn end_of_cilium_restart(&self) -> Option<Time> {
         let holder = self.spec.holder.as_ref().filter(|holder| self.lacks_cilium(holder))?;
-        let stopped = self.cache.nodes.get(holder)?.cilium_stopped;
-
-        let last_move = self.plans.last_move(self.spec.address);
-        last_move.is_none_or(|(_, at)| *at <= stopped).then_some(stopped + CILIUM_RESTART)
+        let info = self.cache.nodes.get(holder)?;
+        let has_missed = |(_, moved): &(String, Time)| {
+            let was_repaired =
+                info.cilium_repaired.is_some_and(|at| at >= *moved && at < *moved + CILIUM_ACTS);
+            info.cilium_stopped < *moved + CILIUM_ACTS || was_repaired
+        };
+        let has_rules = !self.plans.last_move(self.spec.address).is_some_and(has_missed);
+        has_rules.then_some(info.cilium_stopped + CILIUM_RESTART)
     }
 
     fn is_full(&self, name: &str) -> bool {

@@ -9,7 +9,7 @@ use holdfast_crds::{Family, Problem, Reason, VipAssignmentSpec};
 use super::constraints::Constraints;
 use crate::cache::nodes::NodeInfo;
 use crate::cache::{Cache, request};
-use crate::cilium::Refusals;
+use crate::cilium::{Refusals, datapath};
 use crate::node_health::NodeHealth;
 
 /// The first obstacle between a client and a pod. An address that has no holder has none.
@@ -139,20 +139,23 @@ fn no_agent(cache: &Cache, spec: &VipAssignmentSpec, holder: &str) -> Option<Pro
 
 /// Why selected pods' traffic does not leave with the address.
 fn no_way_out(cache: &Cache, refusals: &Refusals, spec: &VipAssignmentSpec) -> Option<Problem> {
-    let selection = spec.settings.egress.as_ref()?;
+    spec.settings.egress.as_ref()?;
     let address = spec.address;
-    if selection.by_cilium {
-        if cache.policies.own(address).is_some() {
-            return None;
-        }
-        let refusal = refusals.of_policy(address)?;
+    if let Some(node) = datapath::node_without_gateway(cache, spec.holder.as_deref()) {
+        return Some(Reason::PolicyMissing.because(format!(
+            "its pods leave with their nodes' addresses, because Cilium has BPF host routing, and its egress gateway is off on {node}: set egressGateway.enabled or bpf.hostLegacyRouting in Cilium's chart, and restart its agents"
+        )));
+    }
+    let bypasses = |info| datapath::bypasses_nftables(cache, info);
+    if let (None, Some(refusal)) = (cache.policies.own(address), refusals.of_policy(address))
+        && cache.nodes.registered().any(|(_, info)| bypasses(info))
+    {
         return Some(Reason::PolicyMissing.because(format!(
             "its pods leave with their nodes' addresses, because Cilium has no policy for them. {refusal}"
         )));
     }
-    let (node, error) = cache
-        .nodes
-        .registered()
+    let mut with_own_rules = cache.nodes.registered().filter(|(_, info)| !bypasses(info));
+    let (node, error) = with_own_rules
         .find_map(|(node, info)| Some((node, info.egress(address)?.error.as_ref()?)))?;
     Some(Reason::EgressFailing.because(format!("on {node}, {error}")))
 }

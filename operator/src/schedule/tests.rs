@@ -1,5 +1,5 @@
 use holdfast_cluster::time::Time;
-use holdfast_crds::report::CiliumAgent;
+use holdfast_crds::cilium::CiliumAgent;
 use holdfast_crds::timing::{FALTER_GRACE, MAX_PER_NODE};
 use holdfast_crds::{Purpose, Reason, VipAssignmentSpec, names};
 use serde_json::{Value, json};

@@ -5,7 +5,7 @@ use holdfast_crds::egress::Selection;
 
 use super::pool::stop_aggregating;
 use crate::cache::Cache;
-use crate::cilium::{self, Traffic};
+use crate::cilium::datapath;
 
 /// Says who carries the traffic, and has one node take the replies. `earlier` is the selection that
 /// the address has had.
@@ -15,9 +15,10 @@ pub fn complete(cache: &Cache, earlier: Option<&Selection>, spec: &mut VipAssign
     selection.tag = 0;
     // The range changes only together with the drains.
     selection.port_range = earlier.map_or(0, |earlier| earlier.port_range);
-    selection.by_cilium = cilium::carries(cache, Traffic::Egress(spec.address));
-    // Cilium follows the label.
-    settings.unlabelled &= !selection.by_cilium;
+    let so_far = earlier.is_some_and(|earlier| earlier.by_cilium);
+    selection.by_cilium = datapath::policy_carries_all(cache, spec.address, so_far);
+    // The policy follows the label while it cannot name a node.
+    settings.unlabelled &= !datapath::needs_policy(cache);
     // Replies must come to the node that has translated the request.
     if settings.announce().is_routed() {
         let bgp = settings.bgp.get_or_insert_default();

@@ -4,7 +4,7 @@ use holdfast_crds::finding::Affected;
 use holdfast_crds::{Link, VipAssignmentSpec};
 
 use crate::cache::Cache;
-use crate::cilium::{self, Traffic};
+use crate::cilium::datapath;
 
 /// Why the holder must not translate clients' addresses to its own. A pod on any node would have to
 /// answer that address directly, so one node on which that fails is enough.
@@ -14,7 +14,7 @@ pub fn obstacle(cache: &Cache, spec: &VipAssignmentSpec) -> Option<String> {
     }
     for (node, info) in cache.nodes.registered() {
         let Some(report) = &info.report else { continue };
-        if cilium::carries(cache, Traffic::Forwarded(info)) {
+        if datapath::hides_connections(cache, spec, info) {
             return Some(format!(
                 "Cilium on {node} keeps connections in tables of its own: remove replicate"
             ));

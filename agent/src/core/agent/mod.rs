@@ -14,7 +14,7 @@ use holdfast_cluster::networks::Networks;
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time, next_beat};
 use holdfast_cluster::view::{Plain, Pod, Secret};
-use holdfast_crds::report::CiliumAgent;
+use holdfast_crds::cilium::{CiliumAgent, CiliumMode};
 use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, BgpPeer, VipAssignment, VipAssignmentSpec, VipNode};
 
@@ -57,8 +57,8 @@ pub enum ApiInput {
     Secrets(Change<Secret>),
     /// The API servers' own addresses.
     Servers(Vec<SocketAddr>),
-    /// The result of a health check of this node's Cilium agent.
-    Cilium(CiliumAgent),
+    /// The result of a health check of this node's Cilium agent, with its mode if that has been read.
+    Cilium(CiliumAgent, Option<CiliumMode>),
     /// The result of a health check of this node's service proxy.
     Proxy(ProxyCheck),
     Answer(PendingRequest, Reply),
@@ -69,7 +69,7 @@ pub enum ApiInput {
 /// Slow work, which goes on beside the main loop.
 pub enum Request {
     Call(PendingRequest, Call),
-    Save(Save),
+    Save(Box<Save>),
 }
 
 pub struct Agent {
@@ -132,9 +132,13 @@ impl Agent {
             *ownership.reservation() = Reservation::inherited(now + recalled.reserved_for());
         }
         self.saves.inherit(&recalled, now);
-        let Memory { servers, peers, plans, peer_nodes, held_back, keys, egress } = recalled.memory;
+        let Memory { servers, peers, plans, peer_nodes, control_plane, held_back, keys, egress } =
+            recalled.memory;
         ownership.set_api_servers(servers);
         ownership.set_peer_nodes(peer_nodes);
+        for (node, addresses) in control_plane {
+            ownership.set_control_plane(&node, addresses);
+        }
         self.features.egress.recall(egress, recalled.heartbeat.is_some());
         self.features.connections.keys = keys;
         let changes =
@@ -152,6 +156,7 @@ impl Agent {
             peers: self.node.peers().into(),
             plans: self.plans.specs().cloned().collect(),
             peer_nodes: self.node.env().peer_nodes.by_name().clone(),
+            control_plane: self.node.env().control_plane.clone(),
             held_back: self.node.ownership().held_back().collect(),
             keys: self.features.connections.keys.clone(),
             egress: self.features.egress.remembered(),
@@ -229,7 +234,7 @@ impl Agent {
                 self.select_peers();
             }
             ApiInput::Servers(servers) => self.set_servers(servers),
-            ApiInput::Cilium(state) => self.vip_node.set_cilium(state),
+            ApiInput::Cilium(state, mode) => self.vip_node.set_cilium(state, mode),
             ApiInput::Proxy(check) => self.vip_node.record_proxy_check(check, now),
             ApiInput::Answer(request, reply) => self.answered(request, reply),
             ApiInput::Saved(result) => {
@@ -268,7 +273,7 @@ impl Agent {
         let mut saves = std::mem::take(&mut self.saves);
         let save = saves.start(heartbeat, || self.memory(), now);
         self.saves = saves;
-        save.map(Request::Save)
+        save.map(|save| Request::Save(save.into()))
     }
 
     /// Looks at whatever changes with no signal.
@@ -296,6 +301,10 @@ impl Agent {
     }
 
     fn follow_plans(&mut self, changes: Vec<PlanChange>) {
+        if self.front.publish_addresses(&self.plans, &mut self.node) {
+            self.vip_node.mark_dirty();
+            self.notify(Event::Network);
+        }
         for change in changes {
             match change {
                 PlanChange::Stored(address, update) => self.plan_stored(address, update),
@@ -319,6 +328,8 @@ impl Agent {
         if update.spec_changed {
             self.node.prepare(spec, self.plans.node());
             self.front.set_plan(spec, self.plans.node(), &mut self.node);
+            // A drain may have ended, or a node that the routers sent clients to may have left.
+            self.node.doubt_connections(address);
             if spec.freed && update.confirmation.is_some() {
                 self.saves.freed(address);
             }
@@ -404,11 +415,19 @@ impl Agent {
             (node.clone(), object.iter().flat_map(|object| object.spec.links.clone()).collect())
         });
         // Every agent hears of every VipNode, and most changes are about something else.
-        let links_changed = self.node.ownership_mut().set_peer_nodes(links);
+        let mut is_changed = self.node.ownership_mut().set_peer_nodes(links);
+        for (node, object) in changed.iter().filter(|(node, _)| **node != name) {
+            let reports = object.iter().map(|object| &object.spec);
+            let addresses = reports.flat_map(|report| {
+                report.control_plane_addresses.iter().chain(&report.static_pod_addresses)
+            });
+            is_changed |=
+                self.node.ownership_mut().set_control_plane(node, addresses.copied().collect());
+        }
         for (node, object) in &changed {
             self.notify(Event::VipNode(node, object.as_ref()));
         }
-        if links_changed {
+        if is_changed {
             self.notify(Event::Network);
             self.save_soon();
         }
@@ -579,7 +598,7 @@ impl Core for Agent {
         let times = [save, self.front.poll_timeout(&self.node), self.reports.poll_timeout()]
             .into_iter()
             .chain(features);
-        times.flatten().fold(self.node.ownership().poll_timeout().min(self.next_sample), Time::min)
+        times.flatten().fold(self.node.poll_timeout().min(self.next_sample), Time::min)
     }
 
     fn node(&mut self) -> &mut LocalNode {

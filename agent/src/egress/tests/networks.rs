@@ -30,15 +30,14 @@ fn the_cluster_is_its_nodes_and_the_pod_networks_that_the_api_lists() {
 }
 
 #[test]
-fn the_control_planes_address_is_inside_and_its_nodes_tell_the_others() {
+fn the_control_planes_address_is_inside() {
     let mut egress = with_selected_pod(paying());
     assert!(!is_inside(&poll(&mut egress).unwrap(), "192.0.2.64"));
-    let report = on_node(&mut egress, Time::ZERO, |bench| {
-        bench.plan(&json!({"purpose": "ControlPlane"}), false);
+    on_node(&mut egress, Time::ZERO, |bench| {
+        bench.env.control_plane.insert("n2".into(), vec!["192.0.2.64".parse().unwrap()]);
+        bench.tell(Event::Network);
         bench.poll();
-        bench.report()
     });
-    assert_eq!(json!(report.tunnel.unwrap().control_plane), json!(["192.0.2.64"]));
     assert!(is_inside(egress.rules.as_ref().unwrap(), "192.0.2.64"));
 }
 

@@ -29,7 +29,7 @@ async fn ask(link: &str) -> io::Result<IpAddr> {
             .expect(FITS);
     advertisement.set_icmpv6_type(Icmpv6Types::RouterAdvert);
     // The kernel fills in the checksums.
-    for message in [advertisement.packet(), &build::echo(Icmpv6Types::EchoRequest.0, [0; 2])] {
+    for message in [advertisement.packet(), &build::echo(Icmpv6Types::EchoRequest.0, [0; 2], &[])] {
         socket.send_to(message, SocketAddrV6::new(ALL_ROUTERS, 0, 0, 0)).await?;
     }
     let mut kind = [0];

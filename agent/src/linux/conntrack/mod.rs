@@ -4,7 +4,6 @@ mod entry;
 pub mod events;
 
 use std::io;
-use std::net::SocketAddr;
 
 use netlink_packet_netfilter::conntrack::ConntrackMessage;
 use rtnetlink::packet_core::NLM_F_DUMP;
@@ -24,12 +23,6 @@ pub fn scan(is_wanted: impl Fn(&Flow) -> bool) -> io::Result<Vec<Entry>> {
         |reply: Reply| entries.extend(entry::read(&reply).filter(|entry| is_wanted(&entry.flow)));
     Netfilter::open()?.ask(&everything(), keep)?;
     Ok(entries)
-}
-
-/// Forgets the connections to a backend, so that their clients are reset instead of waiting.
-pub fn forget_backend(front: SocketAddr, backend: SocketAddr) -> io::Result<()> {
-    let entries = scan(|flow| flow.front == front.into() && flow.backend == backend.into())?;
-    Table::open()?.forget(&Vec::from_iter(entries.iter().map(|entry| entry.flow)))
 }
 
 /// Forgets the flows, of any protocol, that `must_go` picks. It reads the whole table too.

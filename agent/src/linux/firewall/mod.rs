@@ -176,14 +176,14 @@ impl Firewall {
         } else {
             Vec::new()
         };
-        Layout { balancers, gateways: self.layout.gateways.clone() }
+        Layout { balancers, ..self.layout.clone() }
     }
 
     fn commit_ip(&mut self) -> io::Result<()> {
         let layout = self.possible_layout();
-        let balances = !layout.balancers.is_empty();
+        let is_needed = !layout.balancers.is_empty() || !layout.patient_fronts.is_empty();
         self.ip.set_layout(layout);
-        self.ip.commit(open(&mut self.netfilter), balances)
+        self.ip.commit(open(&mut self.netfilter), is_needed)
     }
 
     fn commit_arp(&mut self) {

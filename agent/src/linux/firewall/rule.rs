@@ -55,6 +55,7 @@ const EXTHDR_OP_TCPOPT: u32 = 1;
 const EXTHDR_SREG: u16 = 7;
 const TCP_OPTION_MSS: u8 = 2;
 const SYN: u8 = 0x02;
+const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
 
 fn number(kind: u16, value: u32) -> DefaultNla {
@@ -248,6 +249,13 @@ impl Rule {
     /// The packet is TCP, and not the first of a connection.
     pub fn continues_tcp(self) -> Self {
         self.tcp_flags().masked(&[SYN | ACK]).differs_from(&[SYN])
+    }
+
+    /// The packet is the reset with which a kernel answers a SYN for a closed port. Only that has
+    /// the sequence number 0 (RFC 9293, 3.10.7.1).
+    pub fn refuses_tcp(self) -> Self {
+        let is_reset = self.tcp_flags().equals(&[RST | ACK]);
+        is_reset.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 4, 4).equals(&[0; 4])
     }
 
     /// The kernel has no entry for the packet's connection yet, or finds that the packet does not

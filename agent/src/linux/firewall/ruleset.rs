@@ -4,6 +4,8 @@
 //! So a rule acts only on packets that this node takes for itself or has translated, and never on
 //! those that it merely sends or forwards.
 
+use std::net::SocketAddr;
+
 use holdfast_crds::{Address, Family, Port, Protocol};
 use libc::{
     NF_INET_LOCAL_IN, NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING,
@@ -89,6 +91,9 @@ pub fn ip_table(table: Table, layout: &Layout) -> Definition {
     }
     if !layout.balancers.is_empty() {
         balance(table, &layout.balancers, &mut all);
+    }
+    if !layout.patient_fronts.is_empty() {
+        withhold_refusals(table, &layout.patient_fronts, &mut all);
     }
     all
 }
@@ -206,6 +211,18 @@ fn balance(table: Table, balancers: &[Balancer], all: &mut Definition) {
     }
 }
 
+fn withhold_refusals(table: Table, fronts: &[SocketAddr], all: &mut Definition) {
+    // A backend's reset has the front for its source only after NAT, at priority 100.
+    all.chains.push(table.chain("refusals", Some(("filter", NF_INET_POST_ROUTING, 110))));
+    for front in fronts {
+        let address = Address(front.ip());
+        let family = address.family();
+        let from_address = Rule::default().family(family).source(family).equals(&address.octets());
+        let refusal = from_address.refuses_tcp().source_port().equals(&front.port().to_be_bytes());
+        all.rules.push(table.rule("refusals", refusal.discard()));
+    }
+}
+
 /// Linux answers ARP for any of its addresses on any of its links.
 pub fn arp_table(table: Table, _: &()) -> Definition {
     let address = Part::Address(Family::IPv4);
@@ -276,6 +293,14 @@ mod tests {
         let mut all = Definition::default();
         balance(TABLE, &balancers, &mut all);
         assert_snapshot!("load_balancer", render(&all));
+    }
+
+    #[test]
+    fn a_patient_front_refuses_no_connection() {
+        let fronts = addresses().map(|address| SocketAddr::new(address.0, 6443));
+        let mut all = Definition::default();
+        withhold_refusals(TABLE, &fronts, &mut all);
+        assert_snapshot!("refusals", render(&all));
     }
 
     #[test]

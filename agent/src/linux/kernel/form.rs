@@ -6,6 +6,8 @@
 //! scope is narrower than `host`: it then serves node ports on it, and reloads all its programs
 //! whenever one comes or goes.
 
+use std::net::Ipv4Addr;
+
 use holdfast_crds::pool::Attach;
 use holdfast_crds::{Address, Family};
 
@@ -14,6 +16,10 @@ use crate::model::network::LinkId;
 
 /// The protocol number on Holdfast's addresses, routes and rules.
 pub const MARK: u8 = 0x48;
+/// The primary address of every [`Form::Secondary`]. Of the addresses that have the same peer, all
+/// but the first are secondary.
+pub const ANCHOR: Ipv4Addr = Ipv4Addr::new(169, 254, 72, 73);
+pub const ANCHOR_PEER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 73);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
@@ -22,6 +28,8 @@ pub enum Form {
     Global,
     /// An IPv4 address of scope `host`: never a source, but known to Cilium.
     HostScope,
+    /// The same, as a secondary address of the [anchor](super::anchor).
+    Secondary,
     /// An IPv4 address of scope `nowhere`, which Cilium finds only when a policy names it.
     NoScope,
     /// No address, but a route of type `local`. An IPv6 address has no scope to choose, and Cilium

@@ -1,5 +1,6 @@
 //! The node's addresses, by netlink.
 
+pub mod anchor;
 mod bonds;
 pub mod exports;
 mod form;
@@ -42,6 +43,8 @@ pub struct Kernel {
     renewals: Renewals,
     /// Linux keeps Holdfast's protocol number on an address from 5.18.
     marks: bool,
+    /// This process keeps the [`anchor`].
+    has_anchor: bool,
     pub network: Network,
     /// What this process has added, and where.
     placed: BTreeMap<Address, Spot>,
@@ -71,6 +74,7 @@ impl Kernel {
             events,
             renewals,
             marks: version >= vec![5, 18],
+            has_anchor: false,
             network: Network::default(),
             placed: BTreeMap::new(),
             others: BTreeMap::new(),
@@ -187,7 +191,22 @@ impl Kernel {
     fn wanted_spot(&self, placement: Placement, audience: Audience) -> Spot {
         let form =
             Form::choose(placement.address, placement.attach, audience, self.network.has_cilium);
+        let form = if form == Form::HostScope && self.has_anchor { Form::Secondary } else { form };
         Spot { device: placement.device(), form }
+    }
+
+    /// Renews the anchor, or leaves it to lapse. Addresses change their form when they are renewed.
+    pub async fn keep_anchor(&mut self, is_wanted: bool) -> anyhow::Result<()> {
+        self.has_anchor = false;
+        if is_wanted {
+            anchor::keep(&self.handle).await?;
+            self.has_anchor = true;
+        }
+        Ok(())
+    }
+
+    pub async fn forget_cached_routes(&self, address: Address) -> anyhow::Result<()> {
+        requests::forget_cached_routes(&self.handle, address).await
     }
 
     /// Whether [`Self::add`] would do nothing but renew the address.

@@ -23,7 +23,7 @@ use rtnetlink::packet_route::route::{
 };
 
 use super::bonds::Bonds;
-use super::form::{Form, MARK, Spot};
+use super::form::{ANCHOR, ANCHOR_PEER, Form, MARK, Spot};
 use super::policy_routes::tunnel_table;
 use crate::linux::sysctl;
 use crate::model::network::{LOOPBACK, LinkId, Network};
@@ -69,7 +69,8 @@ pub fn read_address(message: &AddressMessage, kernel_marks: bool) -> Option<Kern
             _ => {}
         }
     }
-    let net = IpNet::new(ip?, message.header.prefix_len).ok()?;
+    let net = IpNet::new(ip.filter(|ip| *ip != ANCHOR)?, message.header.prefix_len).ok()?;
+    let is_anchored = message.attributes.contains(&AddressAttribute::Address(ANCHOR_PEER.into()));
     let looks_ours = net.prefix_len() == net.max_prefix_len() && remaining <= ADDRESS_LIFETIME;
     // The flag that makes an IPv4 address secondary makes an IPv6 one temporary.
     let temporary =
@@ -80,6 +81,7 @@ pub fn read_address(message: &AddressMessage, kernel_marks: bool) -> Option<Kern
         device: message.header.index,
         ours: if kernel_marks { marked } else { looks_ours },
         form: match message.header.scope {
+            AddressScope::Host if is_anchored => Form::Secondary,
             AddressScope::Host => Form::HostScope,
             AddressScope::Nowhere => Form::NoScope,
             _ => Form::Global,

@@ -10,6 +10,7 @@ use holdfast_crds::timing::ADDRESS_LIFETIME;
 use rtnetlink::packet_core::{
     NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
 };
+use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::packet_route::address::{
     AddressAttribute, AddressFlags, AddressMessage, AddressProtocol, AddressScope, CacheInfo,
@@ -17,7 +18,7 @@ use rtnetlink::packet_route::address::{
 use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteProtocol, RouteType};
 use rtnetlink::{Handle, RouteMessageBuilder};
 
-use super::form::{Form, MARK, Spot};
+use super::form::{ANCHOR_PEER, Form, MARK, Spot};
 use crate::model::network::LOOPBACK;
 
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -31,11 +32,19 @@ pub async fn within_deadline<T>(
 const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
 
 /// Identifies the address on a device.
-fn address_message(handle: &Handle, address: Address, device: u32) -> AddressMessage {
-    let mut message =
-        handle.address().add(device, address.0, address.family().bits()).message_mut().clone();
+fn address_message(handle: &Handle, address: Address, spot: Spot) -> AddressMessage {
+    let mut request = handle.address().add(spot.device, address.0, address.family().bits());
+    let mut message = request.message_mut().clone();
     message.attributes.retain(|attribute| !matches!(attribute, AddressAttribute::Broadcast(_)));
+    if spot.form == Form::Secondary {
+        set_peer(&mut message, address, ANCHOR_PEER);
+    }
     message
+}
+
+fn set_peer(message: &mut AddressMessage, address: Address, peer: Ipv4Addr) {
+    message.attributes =
+        vec![AddressAttribute::Local(address.0), AddressAttribute::Address(peer.into())];
 }
 
 fn local_route(address: Address) -> anyhow::Result<RouteMessage> {
@@ -52,11 +61,7 @@ pub fn insertion(
     spot: Spot,
 ) -> anyhow::Result<NetlinkMessage<Message>> {
     if spot.form != Form::LocalRoute {
-        return Ok(address_insertion(
-            address,
-            address_message(handle, address, spot.device),
-            spot.form,
-        ));
+        return Ok(address_insertion(address_message(handle, address, spot), spot.form));
     }
     let mut route = local_route(address)?;
     route.attributes.push(RouteAttribute::Expires(ADDRESS_LIFETIME.as_secs() as u32));
@@ -69,7 +74,10 @@ fn create_or_replace(message: Message) -> NetlinkMessage<Message> {
     request
 }
 
-async fn execute(handle: &Handle, mut request: NetlinkMessage<Message>) -> anyhow::Result<()> {
+pub(super) async fn execute(
+    handle: &Handle,
+    mut request: NetlinkMessage<Message>,
+) -> anyhow::Result<()> {
     request.header.flags |= NLM_F_ACK;
     within_deadline(async {
         match handle.clone().request(request)?.next().await.map(|reply| reply.payload) {
@@ -87,33 +95,41 @@ pub async fn insert(handle: &Handle, address: Address, spot: Spot) -> anyhow::Re
     execute(handle, insertion(handle, address, spot)?).await
 }
 
-fn address_insertion(
-    address: Address,
-    mut message: AddressMessage,
-    form: Form,
-) -> NetlinkMessage<Message> {
-    let mut times = CacheInfo::default();
-    times.ifa_valid = ADDRESS_LIFETIME.as_secs() as u32;
-    let flags = match address.0 {
-        IpAddr::V4(_) => {
-            times.ifa_preferred = times.ifa_valid;
-            AddressFlags::Noprefixroute
-        }
-        // With no preferred lifetime it is never chosen as a source. The probe has done the work of
-        // DAD.
-        IpAddr::V6(_) => AddressFlags::Noprefixroute | AddressFlags::Nodad,
-    };
+fn address_insertion(mut message: AddressMessage, form: Form) -> NetlinkMessage<Message> {
     message.header.scope = match form {
-        Form::HostScope => AddressScope::Host,
+        Form::HostScope | Form::Secondary => AddressScope::Host,
         Form::NoScope => AddressScope::Nowhere,
         Form::Global | Form::LocalRoute => AddressScope::Universe,
     };
-    message.attributes.extend([
-        AddressAttribute::CacheInfo(times),
-        AddressAttribute::Flags(flags),
-        AddressAttribute::Protocol(AddressProtocol::Other(MARK)),
-    ]);
+    message.attributes.push(AddressAttribute::Protocol(AddressProtocol::Other(MARK)));
+    expiring(message, ADDRESS_LIFETIME)
+}
+
+/// The request that adds or renews an address for this long.
+pub(super) fn expiring(mut message: AddressMessage, lifetime: Duration) -> NetlinkMessage<Message> {
+    let mut times = CacheInfo::default();
+    times.ifa_valid = lifetime.as_secs() as u32;
+    let flags = if message.header.family == AddressFamily::Inet {
+        times.ifa_preferred = times.ifa_valid;
+        AddressFlags::Noprefixroute
+    } else {
+        // With no preferred lifetime it is never chosen as a source. The probe has done the work of
+        // DAD.
+        AddressFlags::Noprefixroute | AddressFlags::Nodad
+    };
+    message.attributes.extend([AddressAttribute::CacheInfo(times), AddressAttribute::Flags(flags)]);
     create_or_replace(Message::NewAddress(message))
+}
+
+/// Has IPv6 sockets that are connected to the address look their routes up again. Linux does not do
+/// so when the address becomes local, but it does after any change on the way to its route.
+pub async fn forget_cached_routes(handle: &Handle, address: Address) -> anyhow::Result<()> {
+    let route = RouteMessageBuilder::<IpAddr>::new()
+        .destination_prefix(address.0, address.family().bits())?;
+    let mut route = route.kind(RouteType::Throw).protocol(RouteProtocol::Other(MARK)).build();
+    route.attributes.push(RouteAttribute::Expires(1));
+    execute(handle, create_or_replace(Message::NewRoute(route.clone()))).await?;
+    unless_absent(handle.route().del(route).execute()).await
 }
 
 /// Succeeds if the address is not there.
@@ -121,12 +137,11 @@ pub async fn delete(handle: &Handle, address: Address, spot: Spot) -> anyhow::Re
     if spot.form == Form::LocalRoute {
         unless_absent(handle.route().del(local_route(address)?).execute()).await
     } else {
-        unless_absent(handle.address().del(address_message(handle, address, spot.device)).execute())
-            .await
+        unless_absent(handle.address().del(address_message(handle, address, spot)).execute()).await
     }
 }
 
-async fn unless_absent(
+pub(super) async fn unless_absent(
     deletion: impl Future<Output = Result<(), rtnetlink::Error>>,
 ) -> anyhow::Result<()> {
     const ABSENT: [i32; 4] = [libc::EADDRNOTAVAIL, libc::ENODEV, libc::ENXIO, libc::ESRCH];
@@ -155,12 +170,9 @@ pub async fn relocate(
     // The scope of an IPv4 address cannot be changed, and a device takes the same address twice
     // only with different peers. So a copy with a peer covers the moment between deleting the
     // address and adding it again.
-    let mut copy = address_message(handle, address, to.device);
-    copy.attributes = vec![
-        AddressAttribute::Local(address.0),
-        AddressAttribute::Address(Ipv4Addr::new(127, 0, 0, 72).into()),
-    ];
-    execute(handle, address_insertion(address, copy.clone(), to.form)).await?;
+    let mut copy = address_message(handle, address, to);
+    set_peer(&mut copy, address, Ipv4Addr::new(127, 0, 0, 72));
+    execute(handle, address_insertion(copy.clone(), to.form)).await?;
     delete(handle, address, from).await?;
     insert(handle, address, to).await?;
     unless_absent(handle.address().del(copy).execute()).await

@@ -109,8 +109,9 @@ fn ndp(
 }
 
 /// An echo request or reply. ICMPv6 has the same layout as ICMP, but its checksum must be replaced.
-pub fn echo(kind: u8, id: [u8; 2]) -> Vec<u8> {
-    let mut message = icmp::echo_request::MutableEchoRequestPacket::owned(vec![0; 8]).expect(FITS);
+pub fn echo(kind: u8, id: [u8; 2], data: &[u8]) -> Vec<u8> {
+    let bytes = [&[0; 8], data].concat();
+    let mut message = icmp::echo_request::MutableEchoRequestPacket::owned(bytes).expect(FITS);
     message.set_icmp_type(icmp::IcmpType(kind));
     message.set_identifier(u16::from_be_bytes(id));
     message.set_checksum(util::checksum(message.packet(), 1));
@@ -126,7 +127,7 @@ pub fn echo_v4(
     is_reply: bool,
 ) -> Vec<u8> {
     let kind = if is_reply { IcmpTypes::EchoReply } else { IcmpTypes::EchoRequest };
-    let message = echo(kind.0, ECHO_ID);
+    let message = echo(kind.0, ECHO_ID, &[]);
     ethernet(
         from,
         to,
@@ -169,7 +170,7 @@ pub fn echo_v6(
         from,
         to,
         EtherTypes::Ipv6,
-        &icmp_v6(source, destination, 1, kind, &echo(kind.0, ECHO_ID)),
+        &icmp_v6(source, destination, 1, kind, &echo(kind.0, ECHO_ID, &[])),
     )
 }
 

@@ -3,6 +3,7 @@
 pub(super) mod build;
 pub mod codec;
 pub mod groups;
+pub mod hints;
 pub mod icmp;
 pub mod ping;
 mod port;

@@ -25,18 +25,28 @@ pub struct Pinger {
     last_sent: Time,
 }
 
-/// Whether a packet answers one of these pings. A raw socket delivers the IP header only for IPv4.
-pub fn is_reply(family: Family, packet: &[u8]) -> bool {
+/// The ICMP message in a packet from a raw socket, which delivers the IP header only for IPv4.
+pub fn message(family: Family, packet: &[u8]) -> &[u8] {
     let header = match family {
         Family::IPv4 => Ipv4Packet::new(packet)
             .map_or(packet.len(), |ip| usize::from(ip.get_header_length()) * 4),
         Family::IPv6 => 0,
     };
-    codec::is_echo(packet.get(header..).unwrap_or_default(), Icmp::of(family).echo_reply, ID)
+    packet.get(header..).unwrap_or_default()
+}
+
+/// Whether a packet answers one of these pings.
+pub fn is_reply(family: Family, packet: &[u8]) -> bool {
+    codec::is_echo(message(family, packet), Icmp::of(family).echo_reply, ID)
 }
 
 impl Pinger {
-    pub fn send(&mut self, to: IpAddr, now: Time) -> io::Result<()> {
+    pub fn ping(&mut self, to: IpAddr, now: Time) -> io::Result<()> {
+        self.send(to, &build::echo(Icmp::of(Family::of(to)).echo_request, ID, &[]), now)
+    }
+
+    /// Sends any ICMP message.
+    pub fn send(&mut self, to: IpAddr, message: &[u8], now: Time) -> io::Result<()> {
         self.last_sent = now;
         let icmp = Icmp::of(Family::of(to));
         let to = SocketAddr::new(to, 0);
@@ -52,7 +62,7 @@ impl Pinger {
             }
         };
         // The kernel replaces the checksum of ICMPv6.
-        socket.send_to(&build::echo(icmp.echo_request, ID), to).map(drop)
+        socket.send_to(message, to).map(drop)
     }
 
     pub fn receive(&mut self, now: Time, mut hear: impl FnMut(IpAddr)) {

@@ -13,6 +13,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::build::ECHO_ID;
 use super::codec::{ADVERTISEMENT, ECHO_REPLY_V6, IPV4, IPV6, MAGIC, NOTICE, SOLICITATION};
+use super::icmp::Icmp;
 use crate::model::network::LinkId;
 
 /// Room for the probes and answers of a takeover of 2,000 addresses.
@@ -46,6 +47,19 @@ pub fn open_on_all_links(protocol: u16, magic: [u8; 4]) -> io::Result<Socket> {
     let mut program = Vec::from(require(BPF_W, 14, u32::from_be_bytes(magic)));
     program.push(keep(LONGEST_DATAGRAM));
     open_with(0, protocol, &program)
+}
+
+/// A raw socket for the pings to this node that have the identifier `id`.
+pub fn open_echo_requests(family: Family, id: [u8; 2]) -> io::Result<Socket> {
+    let icmp = Icmp::of(family);
+    let (domain, header) =
+        if family == Family::IPv4 { (Domain::IPV4, 20) } else { (Domain::IPV6, 0) };
+    let socket = Socket::new(domain, Type::RAW.nonblocking(), Some(icmp.protocol.into()))?;
+    let mut program = Vec::from(require(BPF_B, header, icmp.echo_request.into()));
+    program.extend(require(BPF_H, header + 4, u16::from_be_bytes(id).into()));
+    program.push(keep(LONGEST_FRAME));
+    socket.attach_filter(&program)?;
+    Ok(socket)
 }
 
 fn open_with(link: LinkId, protocol: u16, filter: &[SockFilter]) -> io::Result<Socket> {

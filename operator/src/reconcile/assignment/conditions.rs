@@ -14,9 +14,10 @@ use holdfast_crds::{
 
 use super::{drains, policy, stability};
 use crate::cache::Cache;
-use crate::cilium::Refusals;
+use crate::cilium::{Refusals, source};
 use crate::reconcile::context::Context;
 use crate::reconcile::node::label_carrier;
+use crate::reconcile::queue::Key;
 use crate::reconcile::{egress, replication};
 use crate::schedule::{Constraints, reachability};
 
@@ -110,13 +111,13 @@ pub fn write(
         stability::judge(cache, &cx.health, spec, cx.now)
     };
     let mut conditions =
-        vec![(REACHABLE, reachable), (POLICIES_MATCH, policies_match(cache, &cx.refusals, spec))];
+        vec![(REACHABLE, reachable), (POLICIES_MATCH, policies_match(cache, cx, spec))];
     let mut warnings = Vec::new();
     for (kind, problem, warns) in [
         (IN_POOL, unlisted(cache, spec), true),
         (PORTS_FREE, host_port_clash(cache, spec), true),
         (LABELLED, refused_label(cache, cx, spec), true),
-        (HOSTS_READY, host_setting(cache, spec), false),
+        (HOSTS_READY, host_setting(cache, spec).or_else(|| source::judge(cache, spec)), false),
         (IN_USE, unused(cache, spec), false),
         (ENFORCED, egress::judge(cache, spec), false),
         (ADVERTISED, unadvertised(cache, spec), false),
@@ -274,11 +275,7 @@ fn missing_protection(
 }
 
 /// Whether Cilium can use the address for every policy that names it, if any does.
-fn policies_match(
-    cache: &Cache,
-    refusals: &Refusals,
-    spec: &VipAssignmentSpec,
-) -> Option<Condition> {
+fn policies_match(cache: &Cache, cx: &mut Context, spec: &VipAssignmentSpec) -> Option<Condition> {
     if !cache.policies.by_address.contains(&spec.address) {
         return None;
     }
@@ -290,8 +287,13 @@ fn policies_match(
     let problem =
         policies.find_map(|found| policy::judge(found, spec, &cache.nodes)).or_else(|| {
             let holder = spec.holder.as_ref()?;
-            policy::judge_holder(holder, cache.nodes.get(holder)?, refusals.of_node(holder))
+            let info = cache.nodes.get(holder)?;
+            policy::judge_holder(holder, info, cx.refusals.of_node(holder)).or_else(|| {
+                cx.queue.push_at(Key::Address(spec.address), policy::behind_until(info, cx.now)?);
+                Some(policy::holder_is_behind(holder))
+            })
         });
+    let problem = problem.or_else(|| policy::judge_senders(&cache.nodes));
     Some(match problem {
         Some(problem) => Condition::fails(POLICIES_MATCH, &problem),
         None => {

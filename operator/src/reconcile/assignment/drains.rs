@@ -7,7 +7,7 @@ use holdfast_crds::{Problem, Reason, VipAssignment, VipAssignmentSpec};
 use k8s_openapi::jiff::Timestamp;
 
 use crate::cache::Cache;
-use crate::cilium::{self, Traffic};
+use crate::cilium::datapath;
 use crate::reconcile::context::Context;
 use crate::reconcile::queue::Key;
 
@@ -114,7 +114,7 @@ pub fn judge(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
     if spec.settings.connections.drain_timeout().is_zero() {
         return None;
     }
-    if cilium::carries(cache, Traffic::Connections(spec)) {
+    if datapath::ends_connections(cache, spec) {
         return Some(Reason::NotDrainable.because(
             "a move ends its connections, because Cilium takes their packets before Holdfast can pass them to the old holder",
         ));

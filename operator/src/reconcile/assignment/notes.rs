@@ -19,6 +19,8 @@ const APART: Duration = Duration::from_secs(1);
 /// The time that the leader has to confirm a stand-in, or the next of many, before the other
 /// replica does.
 const LEADERS_TURN: Duration = Duration::from_millis(500);
+/// Egress waits for the label, and the leader may have died with the holder.
+const LEADERS_SHORT_TURN: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct Notes {
@@ -79,13 +81,12 @@ impl Notes {
         stored: Option<&VipAssignment>,
         leader_wrote: Time,
     ) -> Option<Time> {
-        let generation = stored
-            .filter(|stored| !cx.leading && stored.spec.successor.is_none())?
-            .stand_in()?
-            .generation;
+        let stored = stored.filter(|stored| !cx.leading && stored.spec.successor.is_none())?;
+        let generation = stored.stand_in()?.generation;
+        let turn = if stored.may_be_followed() { LEADERS_SHORT_TURN } else { LEADERS_TURN };
         self.stand_in_seen.take_if(|(seen, _)| *seen != generation);
         let (_, first_seen) = *self.stand_in_seen.get_or_insert((generation, cx.now));
-        Some(first_seen.max(leader_wrote) + LEADERS_TURN).filter(|end| cx.now < *end)
+        Some(first_seen.max(leader_wrote) + turn).filter(|end| cx.now < *end)
     }
 
     pub fn is_about_to_move(&self) -> bool {

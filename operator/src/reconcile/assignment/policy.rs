@@ -1,26 +1,35 @@
 //! Whether Cilium can use an address for a CiliumEgressGatewayPolicy that names it.
 
+use std::time::Duration;
+
 use holdfast_cluster::change::Object;
+use holdfast_cluster::time::Time;
 use holdfast_cluster::view::{Gateway, Policy};
+use holdfast_crds::cilium::CiliumAgent;
 use holdfast_crds::pool::Attach;
-use holdfast_crds::report::CiliumAgent;
 use holdfast_crds::{
     Address, Family, Link, Problem, Reason, VipAssignmentSpec, VipNodeSpec, names,
 };
 
 use crate::cache::nodes::{NodeCache, NodeInfo};
-use crate::cache::policies::addresses_of;
+use crate::cache::policies::{addresses_of, is_own};
 use holdfast_cluster::selector::Matcher;
+
+/// The longest pause of Cilium's watches between two attempts.
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
 /// The first thing that is wrong with the policy's use of the address.
 pub fn judge(policy: &Policy, spec: &VipAssignmentSpec, nodes: &NodeCache) -> Option<Problem> {
     let name = policy.name();
     let holder = spec.holder.as_ref().and_then(|holder| nodes.get(holder)?.report.as_ref());
     for gateway in policy.gateways() {
-        if !addresses_of(gateway).contains(&spec.address) {
+        if !is_own(policy) && !addresses_of(gateway).contains(&spec.address) {
             continue;
         }
-        if let Some(cause) = selector_fault(gateway, spec, nodes) {
+        // The operator keeps the selector of its own policy on the holder.
+        if !is_own(policy)
+            && let Some(cause) = selector_fault(gateway, spec, nodes)
+        {
             let cure = format!(
                 "use nodeSelector: {{matchLabels: {{{}: \"true\"}}}}",
                 names::has_ip(spec.address)
@@ -52,6 +61,28 @@ pub fn judge_holder(name: &str, info: &NodeInfo, refusal: Option<&String>) -> Op
         }
     };
     Some(Reason::CiliumNotRunning.because(format!("Cilium's agent on {name} {cause}")))
+}
+
+/// Until when the holder's Cilium counts as behind, if it has not copied a label by itself. It writes
+/// nothing if it sees a label go and return in one step, so the doubt has to end by itself.
+pub fn behind_until(info: &NodeInfo, now: Time) -> Option<Time> {
+    Some(info.cilium_repaired? + LONGEST_BACKOFF).filter(|end| now < *end)
+}
+
+pub fn holder_is_behind(name: &str) -> Problem {
+    Reason::CiliumNodeStale.because(format!(
+        "Cilium on {name} has not heard that its node has the address, so the traffic may be dropped: after an outage of the API that lasts up to a minute, or until you restart Cilium's agents"
+    ))
+}
+
+/// A node whose Cilium is dead goes on sending its pods' traffic to the last gateway that it knew.
+pub fn judge_senders(nodes: &NodeCache) -> Option<Problem> {
+    let is_stopped =
+        |info: &NodeInfo| info.cilium() == Some(CiliumAgent::Stopped) && !info.is_silent();
+    let (name, _) = nodes.registered().find(|(_, info)| is_stopped(info))?;
+    Some(Reason::CiliumNotRunning.because(format!(
+        "Cilium's agent on {name} fails its health check, so that node's pods do not follow a move, and new ones have no egress: see its pod"
+    )))
 }
 
 /// A selector must pick whichever node has the label, and no node that lacks it.

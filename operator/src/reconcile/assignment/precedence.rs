@@ -3,6 +3,9 @@
 //! Egress traffic is dropped until the new holder has the label, but a Service is served as soon as
 //! a standby has its address. Hundreds of Services' writes would only keep the API server from the
 //! few that matter.
+//!
+//! In a planned move the control plane's address goes before egress addresses too. Its new holder
+//! loses its own connections to the API, and Cilium exits if it is copying a label at that moment.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -24,6 +27,8 @@ struct Departure {
     node: String,
     /// A standby has taken over from the node, so its other addresses are about to be reported too.
     failed: bool,
+    /// Only the control plane's addresses are waited for.
+    is_urgent: bool,
 }
 
 #[derive(Default)]
@@ -42,11 +47,15 @@ impl Precedence {
         why: Option<Reason>,
         notes: &mut BTreeMap<Address, Notes>,
     ) -> bool {
-        let may_wait = why.is_some() && !spec.purpose.properties().goes_first;
-        let departure = spec
-            .holder
-            .as_ref()
-            .map(|node| Departure { node: node.clone(), failed: why == Some(Reason::StandIn) });
+        let purpose = spec.purpose.properties();
+        let failed = why == Some(Reason::StandIn);
+        let is_first = purpose.goes_first && (failed || purpose.health_gated);
+        let may_wait = why.is_some() && !is_first;
+        let departure = spec.holder.as_ref().map(|node| Departure {
+            node: node.clone(),
+            failed,
+            is_urgent: purpose.goes_first,
+        });
         let departure = departure
             .filter(|departure| may_wait && departure.has_urgent_address(cache, cx, notes));
         let since = &mut notes.entry(spec.address).or_default().held_back_since;
@@ -89,7 +98,7 @@ impl Departure {
     ) -> bool {
         cx.queue.first.iter().filter_map(|address| cache.stored(*address)).any(|stored| {
             let spec = &stored.spec;
-            if spec.freed {
+            if spec.freed || (self.is_urgent && !spec.purpose.properties().health_gated) {
                 return false;
             }
             if spec.is_holder(&self.node) {

@@ -32,6 +32,9 @@ const GATHER_FREED: Duration = Duration::from_millis(100);
 
 /// The replica that does not lead gives the leader this long to hand labels over.
 const LEADERS_TURN: Duration = Duration::from_millis(300);
+/// After a takeover, the operator's own policy gets this long to reach every Cilium before a label
+/// changes. Cilium acts on the first change at once, and on any other a second later.
+const POLICYS_TURN: Duration = Duration::from_millis(250);
 
 /// What a fence of an address shows, once it is done.
 #[derive(Clone, PartialEq)]
@@ -56,6 +59,8 @@ struct Fence {
     is_granting: bool,
     /// Since when this replica could have handed the node's labels over.
     could_transfer: Option<Time>,
+    /// Since when the next write has waited for a policy.
+    awaits_policy: Option<Time>,
     /// The Node has been written, and the CiliumNode is next.
     node_done: bool,
     /// Since when each stale label has been seen.
@@ -263,6 +268,9 @@ impl NodeReconciler {
             fence.is_granting = true;
             return Some(call);
         }
+        if fence.waits_for_policy(cache, cx, name) {
+            return None;
+        }
         fence.add_stale_labels(cache, cx, name);
         let id = fence_id(cx);
         let records = self.next_records(cache, cx, name, &id);
@@ -370,6 +378,31 @@ impl NodeReconciler {
 }
 
 impl Fence {
+    /// Whether the node is being taken over from, and a policy that names it must change first.
+    fn waits_for_policy(&mut self, cache: &Cache, cx: &mut Context, name: &str) -> bool {
+        let has_own_policy = |address: &Address| {
+            cache.policies.own(*address).is_some()
+                && cache.stored(*address).is_some_and(|stored| {
+                    stored.spec.is_holder(name) && !stored.spec.standbys.is_empty()
+                })
+        };
+        let has_stand_in = |address: &Address| {
+            cache.stored(*address).is_some_and(|stored| stored.stand_in().is_some())
+        };
+        let mut reports = cache.nodes.all.values().flat_map(|info| &info.report);
+        let has_failed = self.waiting.keys().any(has_stand_in)
+            || reports.any(|report| report.taken_over.iter().any(|taken| taken.from == name));
+        if !has_failed || !cache.policies.by_address.keys().any(has_own_policy) {
+            self.awaits_policy = None;
+            return false;
+        }
+        let end = *self.awaits_policy.get_or_insert(cx.now) + POLICYS_TURN;
+        if cx.now < end {
+            cx.queue.push_at(Key::Node(name.into()), end);
+        }
+        cx.now < end
+    }
+
     /// Adds the labels that have looked stale for long enough to the present write.
     fn add_stale_labels(&mut self, cache: &Cache, cx: &mut Context, name: &str) {
         let stale = if cx.leading { stale_labels(cache, name) } else { BTreeSet::new() };

@@ -33,6 +33,11 @@ pub(super) fn queue(
         cx.queue.first.remove(&address);
     }
     note_consequences(cache, cx, old, new);
+    if cache.policies.own(address).is_some()
+        && old.is_none_or(|old| old.reported_holder() != new.reported_holder())
+    {
+        cx.queue.push(Key::Policy(address), Priority::First);
+    }
     let old = old.map(|old| &old.spec);
     let moved = old.is_some_and(|old| old.holder != spec.holder);
     let new_in_pool = old.is_none_or(|old| old.pool != spec.pool);

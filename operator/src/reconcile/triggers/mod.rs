@@ -4,6 +4,9 @@ pub mod assignment;
 
 use std::time::Duration;
 
+use holdfast_cluster::view::Meta;
+use holdfast_crds::names;
+
 use super::context::{Context, POOL_STATUS};
 use super::queue::{Key, Priority};
 use crate::cache::intake::{Changed, ReportChange};
@@ -70,9 +73,9 @@ pub fn queue(cache: &Cache, cx: &mut Context, changed: Changed) -> Outdated {
         Changed::Report(change) => outdated.nodes = report(cache, cx, change),
         Changed::Agent { node, change } => outdated.nodes = agent(cache, cx, &node, change),
         Changed::CiliumNode { name, old } => {
-            if old.is_some()
-                != cache.nodes.get(&name).is_some_and(|info| info.cilium_node.is_some())
-            {
+            let new = cache.nodes.get(&name).and_then(|info| info.cilium_node.as_ref());
+            let is_repaired = |meta: &Meta| meta.annotations.contains_key(names::REPAIRED);
+            if old.as_deref().map(is_repaired) != new.map(is_repaired) {
                 cx.wake_followed_addresses(cache, &name);
                 cx.queue.push(Key::Node(name.clone()), Priority::Normal);
             }
@@ -88,6 +91,9 @@ pub fn queue(cache: &Cache, cx: &mut Context, changed: Changed) -> Outdated {
                     Priority::Normal,
                 );
             }
+        }
+        Changed::CiliumConfig => {
+            cx.queue.push_all(Key::Address, cx.plans.all().map(|spec| &spec.address), Priority::Low)
         }
         Changed::Peer(name) => {
             outdated.topology = true;
@@ -121,6 +127,7 @@ fn report(cache: &Cache, cx: &mut Context, change: ReportChange) -> bool {
     cx.queue.push_all(Key::Address, &change.egress_entries, Priority::Low);
     if change.affects_all_egress {
         cx.queue.push_all(Key::Address, &cx.plans.selecting, Priority::Low);
+        cx.queue.push_all(Key::Address, cache.policies.by_address.keys(), Priority::Low);
     }
     let affects_scheduling = agent(cache, cx, &change.node, change.agent);
     if change.affects_reachability {

@@ -71,7 +71,6 @@ fn rules() -> EgressRules {
             key: 1,
             sources,
             pod_networks: Vec::new(),
-            control_plane: Vec::new(),
         }),
         mtu: 1450,
         senders: [(ip("10.244.2.1"), remote)].into(),

@@ -1,0 +1,10 @@
+//! What one agent tells another in a ping, which crosses routers.
+
+use holdfast_crds::Address;
+
+/// Any host could send a hint, so it only prompts a check, and is never believed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hint {
+    /// Connections to this address of the control plane may have died.
+    Moved(Address),
+}
