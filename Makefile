@@ -93,8 +93,9 @@ replay: build ## Print every step of the SCHEDULE that a failure printed
 	@$(TARGET)/debug/holdfast-lab replay '$(SCHEDULE)'
 
 bench: release ## Measure failover, speed and memory. ONLY=part runs one part
-	@scripts/tools.sh bench $(if $(CILIUM_DIR),cilium)
-	@$(RELEASE)/holdfast-lab bench $(ONLY)
+	@scripts/tools.sh bench kubeadm $(if $(CILIUM_DIR),cilium)
+	$(MAKE) image
+	@HOLDFAST_IMAGE=$(abspath $(TARGET)/holdfast-$(ARCH).tar) $(RELEASE)/holdfast-lab bench $(ONLY)
 
 soak: release ## Run 30 minutes of churn and faults. MINUTES and SEED change it
 	@scripts/tools.sh demo

@@ -27,6 +27,7 @@ const CRATES: [Crate; 2] = [
             "host_check",
             "dataplane",
             "io",
+            "reconnect",
             "feature",
             "unprotected",
             "connections",

@@ -8,6 +8,7 @@ mod connections;
 mod death;
 mod egress;
 mod failover;
+mod kubelet;
 mod rivals;
 mod scale;
 mod services;
@@ -24,7 +25,7 @@ use crate::lab::frames::Tap;
 use crate::lab::net::{CLIENT, LAN};
 use crate::lab::wait;
 
-pub const PARTS: [(&str, fn()); 25] = [
+pub const PARTS: [(&str, fn()); 27] = [
     ("clients", clients::holder_dies),
     ("rivals", rivals::beside_metallb),
     ("failover", failover::beside_keepalived),
@@ -40,8 +41,10 @@ pub const PARTS: [(&str, fn()); 25] = [
     ("strangers", strangers::flood_and_takeover),
     ("bgp", bgp::beside_bird),
     ("withdrawal", api::withdrawal),
-    ("cilium", || cilium::egress(wait::seconds(1))),
-    ("eager-cilium", || cilium::egress(wait::millis(100))),
+    ("kubelet", kubelet::holder_is_cut_off),
+    ("cilium", cilium::at_defaults),
+    ("eager-cilium", cilium::with_both_settings),
+    ("legacy-cilium", cilium::with_legacy_routing),
     ("latency", || scale::first_reply("1s")),
     ("eager-latency", || scale::first_reply("1ms")),
     ("thousand", scale::thousand),

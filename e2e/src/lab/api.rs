@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use futures::{Stream, StreamExt};
 use holdfast_cluster::call::{Call, Kind, Reply};
@@ -27,8 +26,7 @@ pub struct Api {
     pub kubeconfig: String,
     pub cluster: Cluster,
     pub runtime: Runtime,
-    servers: Vec<SocketAddr>,
-    ping_every: Duration,
+    pub servers: Vec<SocketAddr>,
     /// Each label that two Nodes have carried at once.
     doubled: Arc<Mutex<BTreeSet<String>>>,
 }
@@ -68,11 +66,6 @@ pub fn condition(object: &Value, kind: &str) -> String {
 
 impl Api {
     pub fn new(kubeconfig: String, servers: Vec<SocketAddr>) -> Self {
-        Self::pinging(kubeconfig, servers, millis(500))
-    }
-
-    /// The client notices that an idle connection is dead only at its next ping.
-    pub fn pinging(kubeconfig: String, servers: Vec<SocketAddr>, ping_every: Duration) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
             .enable_all()
@@ -84,17 +77,17 @@ impl Api {
                 kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
                     .await
                     .unwrap(),
-                Caller { name: "lab", ping_every },
+                Caller { name: "lab", ping_every: millis(500) },
             )
         });
         let cluster = cluster.unwrap();
         cluster.learn(servers.clone());
-        Self { kubeconfig, servers, ping_every, cluster, runtime, doubled: Arc::default() }
+        Self { kubeconfig, servers, cluster, runtime, doubled: Arc::default() }
     }
 
     /// A copy of this access, for another thread to own.
     pub fn another(&self) -> Self {
-        Self::pinging(self.kubeconfig.clone(), self.servers.clone(), self.ping_every)
+        Self::new(self.kubeconfig.clone(), self.servers.clone())
     }
 
     pub fn command(&self, line: &str) -> Command {

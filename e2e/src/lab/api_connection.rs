@@ -66,6 +66,11 @@ impl ApiConnection {
         connection
     }
 
+    /// Whether the kernel has ended the connection. This sends nothing, like an idle watch.
+    pub fn has_ended(&self) -> bool {
+        self.stream.sock.peer_addr().is_err()
+    }
+
     pub fn ask(&mut self) -> io::Result<()> {
         self.stream.write_all(b"GET /livez?exclude=etcd HTTP/1.1\r\nHost: lab\r\n\r\n")?;
         let mut answer = Vec::new();

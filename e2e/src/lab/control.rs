@@ -46,7 +46,9 @@ pub fn prepare(setup: &Setup, run: &Processes) {
             bound: setup.bound,
             anonymous: setup.anonymous,
         };
-        run.define(&host, API_SERVER, server.command(&host));
+        let mut command = server.command(&host);
+        command.args(setup.api_arguments);
+        run.define(&host, API_SERVER, command);
     }
 }
 

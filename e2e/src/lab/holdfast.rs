@@ -104,6 +104,7 @@ impl Lab {
             "--state-dir",
             &self.state_dir(node),
         ]);
+        agent.env("HOLDFAST_CILIUM_SOCKET", super::cilium::socket(node));
         self.run.define(node, AGENT, agent);
         if self.operators().iter().any(|host| host == node) {
             let mut operator = self.confined(node, OPERATOR);
@@ -155,6 +156,17 @@ impl Lab {
                 text(&self.api.get(Kind::Lease, names::LEADER_LEASE)["spec"]["holderIdentity"]);
             identity.split_once('_').map(|parts| parts.0.to_owned())
         })
+    }
+
+    /// Has the operator on this node lead, with the other one standing by.
+    pub fn lead_from(&self, node: &str) {
+        let leader = self.leader();
+        if leader != node {
+            self.run.stop(&leader, OPERATOR);
+            wait::until(&format!("the operator on {node} leads"), || self.leader() == node);
+            self.run.start(&leader, OPERATOR);
+            self.await_ready(&leader, OPERATOR);
+        }
     }
 
     /// What a program answers at `/healthz`, `/readyz` or `/metrics`, if it succeeds.

@@ -67,6 +67,16 @@ impl Lab {
         wait::until(&format!("{addresses:?} are on {node}"), || self.settled(addresses) == node);
     }
 
+    /// Moves the address to a node that may just have returned. That is refused until its agent has
+    /// reported again.
+    #[track_caller]
+    pub fn move_when_eligible(&self, address: &str, node: &str) {
+        wait::until(&format!("{address} is on {node}"), || {
+            self.holdfast(&format!("move {address} {node} --timeout 5s"));
+            self.agreed(address).is_some_and(|holder| holder == node)
+        });
+    }
+
     /// The nodes that drain the address, each with the connections that it has counted.
     pub fn draining(&self, address: &str) -> Vec<(String, Option<u64>)> {
         let assignment = self.api.assignment(address);

@@ -34,6 +34,8 @@ pub struct Setup {
     /// [`Lab::upgrade`].
     pub released: bool,
     pub operator_arguments: &'static [&'static str],
+    /// More arguments for the API servers, which the lab then cannot borrow.
+    pub api_arguments: &'static [&'static str],
 }
 
 impl Default for Setup {
@@ -53,6 +55,7 @@ impl Default for Setup {
             holdfast: true,
             released: false,
             operator_arguments: &[],
+            api_arguments: &[],
         }
     }
 }
@@ -66,7 +69,8 @@ impl Setup {
     pub fn start(self) -> Lab {
         net::build();
         let has_plain_manifests = self.namespace.is_none() && !self.released;
-        let has_usual_server = !self.own_api && !self.control_plane && self.anonymous;
+        let has_usual_server =
+            !self.own_api && !self.control_plane && self.anonymous && self.api_arguments.is_empty();
         if has_plain_manifests && has_usual_server && shared_api::borrow() {
             let lab = self.add_nodes();
             lab.start_nodes();

@@ -197,6 +197,7 @@ impl Sim {
             self.checks.filtered.insert(node, self.now);
         }
         self.faults_have_changed();
+        self.unchecked.excuse_all();
         if begins {
             self.excuse_defence();
         } else if matches!(fault, Loss(_) | SlowWire(_)) {
@@ -265,6 +266,9 @@ impl Sim {
         self.check_harm(node, address, !others.is_empty());
         self.checks.holders.entry(address).or_default().insert(node);
         self.checks.claims += 1;
+        if self.checks.takeover.is_some() {
+            self.expect_checks(address);
+        }
         self.lasting.note_target(address, node);
         if !self.shape.bgp {
             self.count_move(address);
@@ -420,6 +424,7 @@ impl Sim {
 
     pub(super) fn check_step(&mut self) {
         self.check_defence();
+        self.check_reconnection();
         let now = self.now;
         let lasting =
             self.checks.doubled.iter().filter(|(_, since)| **since + seconds(1) < now).find_map(

@@ -144,6 +144,8 @@ impl Sim {
         match output {
             Output::Send(_, frame) => self.send(Some(node), frame),
             Output::Ping(to) => self.ping(index, node, to),
+            Output::Hint(to, hint) => self.send_hint(node, to, hint),
+            Output::CheckConnections(_) => self.unchecked.note_check(node),
             Output::Kernel(Command::Add(placement, _)) if self.has(Fault::AddFails(node)) => {
                 self.input(
                     index,

@@ -24,6 +24,7 @@ pub mod precedence;
 mod process;
 mod random;
 mod random_features;
+mod reconnect;
 mod rest;
 mod router;
 pub mod scale;
@@ -108,6 +109,7 @@ pub struct Sim {
     checks: checks::Checks,
     harm: harm::Harm,
     lasting: lasting::Lasting,
+    unchecked: reconnect::Unchecked,
     router: router::Router,
     clients: clients::Clients,
     dhcp: dhcp::Server,
@@ -159,6 +161,7 @@ impl Sim {
             harm: Default::default(),
             history: Default::default(),
             lasting: Default::default(),
+            unchecked: Default::default(),
             router: Default::default(),
             clients: Default::default(),
             dhcp: Default::default(),

@@ -287,7 +287,7 @@ impl Sim {
                 Request::Call(request, call) => {
                     self.call(index, PendingRequest::Agent(request), call)
                 }
-                Request::Save(save) => self.tell(index, Message::Saved(save.into(), self.now)),
+                Request::Save(save) => self.tell(index, Message::Saved(save, self.now)),
             }
         } else {
             let core = program.core().ok_or(None)?;

@@ -292,7 +292,7 @@ impl Sim {
         self.send(host, Frame { from, to: frame.from, body });
     }
 
-    fn can_hear(&mut self, sender: Option<usize>, node: usize, lan: Lan) -> bool {
+    pub(super) fn can_hear(&mut self, sender: Option<usize>, node: usize, lan: Lan) -> bool {
         let lost = self
             .faults
             .iter()

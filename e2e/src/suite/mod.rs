@@ -24,8 +24,8 @@ use crate::lab::wait::millis;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Run only the tests with this word in their names
-    only: Option<String>,
+    /// Run only the tests with one of these words in their names
+    only: Vec<String>,
     /// Run the tests in a random order that this seed gives [default: the longest scenarios first]
     #[arg(long, value_name = "SEED")]
     shuffle: Option<u64>,
@@ -45,14 +45,11 @@ pub fn run(options: &Options) -> Result<(), String> {
         Programs::find()?;
         tests = programs::on_each_network(&tests);
     }
-    if let Some(word) = &options.only {
-        tests.retain(|test| test.title().contains(word));
+    if !options.only.is_empty() {
+        tests.retain(|test| options.only.iter().any(|word| test.title().contains(word)));
     }
     if tests.is_empty() {
-        return Err(format!(
-            "no test has {:?} in its name",
-            options.only.as_deref().unwrap_or_default()
-        ));
+        return Err(format!("no test has {} in its name", options.only.join(" or ")));
     }
     match options.shuffle {
         Some(seed) => fastrand::Rng::with_seed(seed).shuffle(&mut tests),

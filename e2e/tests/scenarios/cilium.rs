@@ -11,11 +11,11 @@ use holdfast_cluster::watch::Scope;
 use holdfast_e2e::lab::api::{label_of, name_of};
 use holdfast_e2e::lab::cilium::{CiliumLab, OUTSIDE, Settings, outside, policy};
 use holdfast_e2e::lab::egress::SELECTOR;
-use holdfast_e2e::lab::judge::{Traffic, known_fault};
+use holdfast_e2e::lab::judge::Traffic;
 use holdfast_e2e::lab::net::{self, CLIENT, DMZ, LAN, ROUTER};
 use holdfast_e2e::lab::traffic;
 use holdfast_e2e::lab::wait::{self, millis, seconds, throughout, until};
-use holdfast_e2e::lab::{AGENT, API_VIPS, BOTH, POOL};
+use holdfast_e2e::lab::{AGENT, API_VIPS, BOTH, OPERATOR, POOL};
 use serde_json::json;
 
 use crate::{FLAVOUR, cilium_scenario as scenario};
@@ -44,7 +44,7 @@ pub fn assert_only_source(address: &str) {
 }
 
 #[track_caller]
-fn await_policies(cluster: &CiliumLab, address: &str, parts: &[&str]) {
+pub fn await_policies(cluster: &CiliumLab, address: &str, parts: &[&str]) {
     cluster.lab.await_condition(Kind::Assignment, &name_of(address), "PoliciesMatch", parts);
 }
 
@@ -65,6 +65,9 @@ fn egress_follows_the_address_when_its_gateway_is_cut_off() {
         let cluster = with_egress(Settings::default());
         let lab = &cluster.lab;
         assert_eq!(lab.api.assignment(EGRESS)["status"]["policies"], json!(["out"]));
+        let settings =
+            ["reconciliationTriggerInterval: 100ms", r"labels: '!has-ip\.holdfast\.dev'"];
+        lab.await_holdfast("doctor", 0, &settings);
         // Versions of all kinds come from one counter in etcd, so they give the order of the
         // writes.
         let history = Arc::new(Mutex::new(Vec::new()));
@@ -228,6 +231,8 @@ fn a_node_whose_cilium_is_stopped_is_passed_over() {
         let lab = &cluster.lab;
         let [first, second] = <[String; 2]>::try_from(lab.standbys(EGRESS)).unwrap();
         cluster.stop_cilium(&first);
+        lab.await_holdfast("doctor", 3, &[&format!("node {first} (CiliumNotRunning)")]);
+        await_policies(&cluster, EGRESS, &["False CiliumNotRunning", &first]);
         until("it is the last standby", || lab.standbys(EGRESS) == [second.as_str(), &first]);
         let refusal = lab.api.try_kubectl(&format!("holdfast move {EGRESS} {first}"), "");
         assert!(
@@ -247,6 +252,7 @@ fn a_node_whose_cilium_is_stopped_is_passed_over() {
 
         // The holder's Cilium may only be restarting, and its last rules go on working.
         let stream = outside::stream(&first, EGRESS, millis(10));
+        throughout(seconds(3), "the address stays", || lab.holders(EGRESS) == [second.as_str()]);
         cluster.stop_cilium(&second);
         await_policies(&cluster, EGRESS, &["False CiliumNotRunning", &second]);
         assert_eq!(lab.api.try_kubectl("holdfast doctor", "").code, Some(3));
@@ -256,7 +262,28 @@ fn a_node_whose_cilium_is_stopped_is_passed_over() {
             lab.agreed(EGRESS).filter(|holder| *holder != second)
         });
         outside::await_source(&["n1", &first], EGRESS);
+        cluster.start_cilium(&second);
         await_policies(&cluster, EGRESS, &["True"]);
+        assert_only_source(EGRESS);
+    });
+}
+
+#[test]
+fn the_address_goes_on_from_a_standby_whose_cilium_has_just_stopped() {
+    scenario(|| {
+        let cluster = with_egress(Settings::default());
+        let lab = &cluster.lab;
+        let [first, second] = <[String; 2]>::try_from(lab.standbys(EGRESS)).unwrap();
+        // Without an operator, the plan cannot pass the standby over.
+        lab.operators().iter().for_each(|node| lab.run.freeze(node, OPERATOR));
+        cluster.stop_cilium(&first);
+        cluster.cut("n1");
+        wait::closely_until("the standby has taken over", || net::has(&first, EGRESS));
+        lab.operators().iter().for_each(|node| lab.run.thaw(node, OPERATOR));
+        wait::within(seconds(30), "it has gone on", || {
+            lab.agreed(EGRESS).filter(|node| *node == second)
+        });
+        outside::await_source(&[&second], EGRESS);
         assert_only_source(EGRESS);
     });
 }
@@ -405,9 +432,7 @@ fn a_policy_written_for_kube_vip_works_and_stale_copies_of_its_label_go() {
         let lab = &cluster.lab;
         let vip = API_VIPS[0];
         lab.api.kubectl(&format!("label node n1 n2 n3 kube-vip.io/has-ip={vip}"));
-        let gateway =
-            json!({"nodeSelector": {"matchLabels": {"kube-vip.io/has-ip": vip}}, "egressIP": vip});
-        lab.api.apply_yaml(&policy("old", &OUTSIDE[..1], gateway));
+        cluster.follow_control_plane();
         lab.apply_pool("api", &format!("controlPlane: {{addresses: [{vip}]}}"));
         lab.settled(&[vip]);
         for node in ["n3", "n2"] {
@@ -426,37 +451,6 @@ fn a_policy_written_for_kube_vip_works_and_stale_copies_of_its_label_go() {
             }
         }
         await_policies(&cluster, vip, &["True"]);
-    });
-}
-
-/// Cilium's connections to the API server of the dead node hang, so it does not hear that the label
-/// has moved.
-#[test]
-fn egress_follows_the_control_planes_address_by_which_cilium_itself_reaches_the_api() {
-    scenario(|| {
-        let settings =
-            Settings { control_plane: true, through_api_address: true, ..Settings::default() };
-        let cluster = CiliumLab::start(FLAVOUR, settings);
-        let vip = API_VIPS[0];
-        let holder = cluster.lab.settled(&[vip]);
-        let gateway =
-            json!({"nodeSelector": {"matchLabels": {"kube-vip.io/has-ip": vip}}, "egressIP": vip});
-        cluster.lab.api.apply_yaml(&policy("out", &OUTSIDE[..1], gateway));
-        outside::await_source(&NODES, vip);
-        let stream = outside::stream(&cluster.lab.other_than(&[&holder]), vip, millis(50));
-        // A Cilium that is still at work on the policy would write to its connection, and so learn
-        // that it is dead.
-        throughout(seconds(3), "the address stays", || cluster.lab.only(&holder, &[vip]));
-
-        cluster.cut(&holder);
-        cluster.lab.moved(&[vip], &[&holder]);
-        let score = stream.finish().remove(0);
-        println!("{score}");
-        assert!(score.misdirected == 0 && score.outage < seconds(40), "{score:?}");
-        known_fault(
-            "egress is back within 5 s where Cilium uses the control plane's address",
-            score.outage < seconds(5),
-        );
     });
 }
 
@@ -484,6 +478,8 @@ fn for_an_entry_with_a_selector_the_operator_writes_repairs_and_deletes_the_poli
             });
             assert_other_pods_leave_as(node, LAN.ips(node)[0]);
         }
+        // The stand-in does not pass nftables by, so Holdfast's rules may have carried it so far.
+        outside::await_source(&NODES, EGRESS);
 
         outside::forget();
         let holder = lab.settled(&[EGRESS]);
@@ -499,6 +495,11 @@ fn for_an_entry_with_a_selector_the_operator_writes_repairs_and_deletes_the_poli
         // it has been repaired, and pods then leave with their node's address for one trigger
         // interval.
         let written = lab.api.get(Kind::CiliumPolicy, &name)["spec"].clone();
+        let heir = lab.settled(&[EGRESS]);
+        assert_eq!(
+            written["egressGateway"]["nodeSelector"],
+            json!({"matchLabels": {"kubernetes.io/hostname": heir}})
+        );
         lab.edit(
             Kind::CiliumPolicy,
             &name,

@@ -12,11 +12,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use holdfast_cluster::call::Kind;
+use holdfast_cluster::cilium::{CONFIG_MAP, CONFIG_NAMESPACE};
 use serde_json::{Value, json};
 
 use self::real::Real;
 use self::stand_in::StandIn;
 use crate::lab::net::{self, LAN, MANAGEMENT};
+use crate::lab::sandbox::WORK;
 use crate::lab::{API_PORT, API_VIPS, Lab, Setup};
 use crate::lab::{http, pods, tools, traffic, wait};
 
@@ -26,6 +28,10 @@ pub const CILIUM: &str = "cilium";
 pub const OUTSIDE: [&str; 2] = ["203.0.113.0/24", "2001:db8:3::/64"];
 pub const SELECTED_APP: &str = "payments";
 pub const OTHER_APP: &str = "other";
+const ADMISSION_GATE: &[&str] = &[
+    "--feature-gates=MutatingAdmissionPolicy=true",
+    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Flavour {
@@ -33,8 +39,41 @@ pub enum Flavour {
     StandIn,
 }
 
+/// How Cilium handles packets.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Mode {
+    /// The chart's defaults: kube-proxy forwards Services, iptables masquerades, and the egress
+    /// gateway is off.
+    Defaults,
+    /// The kube-proxy replacement, BPF masquerading and the egress gateway, with
+    /// `bpf.hostLegacyRouting`.
+    LegacyRouting,
+    /// The same with BPF host routing.
+    BpfRouting,
+    /// BPF host routing with the egress gateway off.
+    NoGateway,
+}
+
+impl Mode {
+    fn replaces_kube_proxy(self) -> bool {
+        self != Self::Defaults
+    }
+
+    fn has_gateway(self) -> bool {
+        matches!(self, Self::LegacyRouting | Self::BpfRouting)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Settings {
+    pub mode: Mode,
+    /// kube-proxy runs although Cilium replaces it.
+    pub keeps_kube_proxy: bool,
+    /// Cilium's load balancer has DSR and Maglev, which need `native_routing`.
+    pub dsr: bool,
+    /// The API servers serve MutatingAdmissionPolicies, as they do by default from Kubernetes 1.36
+    /// on, and the chart has installed its own.
+    pub admission: bool,
     /// Cilium's `egressGateway.reconciliationTriggerInterval`.
     pub trigger: Duration,
     /// Pods' traffic is routed between nodes, and not tunnelled. The stand-in always routes it.
@@ -54,6 +93,10 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            mode: Mode::BpfRouting,
+            keeps_kube_proxy: false,
+            dsr: false,
+            admission: false,
             trigger: wait::seconds(1),
             native_routing: false,
             host_firewall: false,
@@ -63,6 +106,29 @@ impl Default for Settings {
             dmz: false,
         }
     }
+}
+
+impl Settings {
+    /// The layout that most users have: an API server on each node, and Cilium reaching them at the
+    /// control plane's address.
+    pub fn of_users(mode: Mode) -> Self {
+        Self { mode, control_plane: true, through_api_address: true, ..Self::default() }
+    }
+}
+
+/// The socket of the node's Cilium agent.
+pub fn socket(node: &str) -> String {
+    format!("{}/cilium.sock", run_directory(node))
+}
+
+fn run_directory(node: &str) -> String {
+    format!("{WORK}/{node}/cilium")
+}
+
+/// Creates Cilium's ConfigMap.
+fn publish_config(lab: &Lab, data: &Value) {
+    let target = Kind::ConfigMap.named(CONFIG_MAP).within(CONFIG_NAMESPACE);
+    lab.api.must(target.create(json!({"data": data})));
 }
 
 /// What differs between the real Cilium and the stand-in.
@@ -131,16 +197,29 @@ fn kubeconfig(lab: &Lab, settings: Settings) -> String {
     tools::write("cilium.kubeconfig", config.to_string())
 }
 
+/// An API server makes its cache of a custom kind at the first request, and turns watches away
+/// meanwhile. The servers of a cluster that has been running have theirs.
+fn fill_watch_caches(lab: &Lab) {
+    for server in lab.api.servers.iter().filter(|_| lab.setup.control_plane) {
+        let kinds = "ciliumnodes,ciliumegressgatewaypolicies";
+        lab.api.kubectl(&format!("--server https://{server} get {kinds}"));
+    }
+}
+
 impl CiliumLab {
     /// Starts three nodes with Holdfast, then Cilium, and then the pods.
     pub fn start(flavour: Flavour, settings: Settings) -> Self {
-        let (cni, proxy): (Box<dyn Cni>, _) = match flavour {
-            Flavour::Real => (Box::new(Real::find()), None),
-            // The real Cilium replaces kube-proxy. The stand-in leaves Services to it.
-            Flavour::StandIn => (Box::new(StandIn), Some("nftables")),
+        let cni: Box<dyn Cni> = match flavour {
+            Flavour::Real => Box::new(Real::find()),
+            Flavour::StandIn => Box::new(StandIn),
         };
+        // The stand-in always leaves Services to kube-proxy.
+        let has_proxy = flavour == Flavour::StandIn
+            || settings.keeps_kube_proxy
+            || !settings.mode.replaces_kube_proxy();
         let lab = Setup {
-            proxy,
+            proxy: has_proxy.then_some("nftables"),
+            api_arguments: if settings.admission { ADMISSION_GATE } else { &[] },
             control_plane: settings.control_plane,
             dmz: settings.dmz,
             ..Setup::bare()
@@ -152,6 +231,7 @@ impl CiliumLab {
         }
         outside::start();
         for node in &lab.nodes {
+            std::fs::create_dir_all(run_directory(node)).unwrap();
             let subnets = pod_subnets(node);
             lab.api.must(
                 Kind::Node
@@ -160,6 +240,14 @@ impl CiliumLab {
             );
         }
         cni.install(&lab, settings);
+        if settings.admission {
+            lab.api.shell(
+                "helm template holdfast config/chart --kube-version 1.34.0 \
+                 --api-versions admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy \
+                 --show-only templates/cilium-admission.yaml | kubectl apply -f -",
+            );
+        }
+        fill_watch_caches(&lab);
         for node in &lab.nodes {
             cni.start_agent(&lab, node);
         }
@@ -180,7 +268,7 @@ impl CiliumLab {
     }
 
     /// Does what a kubelet would.
-    fn create_pod(&self, node: &str, name: &str, app: &str) -> [IpAddr; 2] {
+    pub fn create_pod(&self, node: &str, name: &str, app: &str) -> [IpAddr; 2] {
         self.lab.schedule_pod(node, name, app);
         net::add_host(name);
         let ips = self.cni.wire_pod(&self.lab, node, name);
@@ -249,6 +337,23 @@ impl CiliumLab {
             &OUTSIDE[..1],
             json!({"nodeSelector": selector, "egressIP": address}),
         ));
+    }
+
+    /// Applies a policy that selects kube-vip's label, for the control plane's address.
+    pub fn follow_control_plane(&self) {
+        let selector = json!({"matchLabels": {"kube-vip.io/has-ip": API_VIPS[0]}});
+        let gateway = json!({"nodeSelector": selector, "egressIP": API_VIPS[0]});
+        self.lab.api.apply_yaml(&policy("out", &OUTSIDE[..1], gateway));
+    }
+
+    /// Puts the addresses and the operator's leader on the node, with two standbys each.
+    pub fn gather_on(&self, node: &str, addresses: &[&str]) {
+        let lab = &self.lab;
+        for address in addresses {
+            lab.move_when_eligible(address, node);
+            wait::until("it has two standbys", || lab.standbys(address).len() == 2);
+        }
+        lab.lead_from(node);
     }
 
     /// The CiliumNodes that carry the address's label.

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::{CILIUM, Cni, Settings};
+use super::{CILIUM, Cni, Mode, Settings};
 use crate::lab::Lab;
 use crate::lab::api::{items, text};
 use crate::lab::sandbox::{self, WORK};
@@ -114,9 +114,7 @@ impl Real {
     /// Writes the chart's ConfigMap as the folder that a pod would mount.
     fn write_config(&self, lab: &Lab, settings: Settings) {
         let mut values = json!({
-            "kubeProxyReplacement": true,
-            "bpf": {"masquerade": true},
-            "egressGateway": {"enabled": true, "reconciliationTriggerInterval": format!("{:?}", settings.trigger)},
+            "egressGateway": {"enabled": settings.mode.has_gateway(), "reconciliationTriggerInterval": format!("{:?}", settings.trigger)},
             "hostFirewall": {"enabled": settings.host_firewall},
             "ipv6": {"enabled": true},
             "ipam": {"mode": "kubernetes"},
@@ -128,6 +126,16 @@ impl Real {
             "healthChecking": false,
             "endpointHealthChecking": {"enabled": false},
         });
+        if settings.mode.replaces_kube_proxy() {
+            values["kubeProxyReplacement"] = true.into();
+            values["bpf"]["masquerade"] = true.into();
+        }
+        if settings.mode == Mode::LegacyRouting {
+            values["bpf"]["hostLegacyRouting"] = true.into();
+        }
+        if settings.dsr {
+            values["loadBalancer"] = json!({"mode": "dsr", "algorithm": "maglev"});
+        }
         if settings.ignores_our_labels {
             values["labels"] = r"!has-ip\.holdfast\.dev".into();
         }
@@ -145,6 +153,7 @@ impl Real {
         helm.args(["--values", "-", "--show-only", "templates/cilium-configmap.yaml"]);
         let mut map: Value =
             serde_saphyr::from_str(&tools::feed(&mut helm, &values.to_string())).unwrap();
+        super::publish_config(lab, &map["data"]);
         let paths = json!({
             "procfs": "/proc",
             "lib-dir": "/run/lib",
@@ -168,7 +177,9 @@ impl Cni for Real {
         self.write_config(lab, settings);
         for node in &lab.nodes {
             let mut machine = tools::command("bash");
-            machine.arg(tools::repository().join("e2e/cilium/machine")).arg(sandbox::cgroup(node));
+            machine
+                .arg(tools::repository().join("e2e/cilium/machine"))
+                .args([sandbox::cgroup(node), super::run_directory(node)]);
             lab.run.launch(node, MACHINE, machine);
             wait::until(&format!("{node} has its namespaces"), || {
                 assert_eq!(lab.run.crashed(), [], "a program has ended");

@@ -4,11 +4,10 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use holdfast_cluster::call::Kind;
 use serde_json::Value;
 
 use super::addresses::{self, LinkAddress};
-use crate::lab::api::{Api, items, text};
+use crate::lab::api::{items, text};
 use crate::lab::net::{DMZ, LAN};
 use crate::lab::{pods, tools, traffic};
 
@@ -67,8 +66,8 @@ impl Datapath {
         old != self.addresses
     }
 
-    pub fn read_services(&mut self, api: &Api) -> Option<()> {
-        for service in api.try_list(Kind::Service)? {
+    pub fn set_services(&mut self, services: &[Value]) {
+        for service in services {
             for port in
                 items(&service["spec"]["ports"]).iter().filter_map(|port| port["nodePort"].as_u64())
             {
@@ -78,7 +77,6 @@ impl Datapath {
                 }
             }
         }
-        Some(())
     }
 
     /// Where the stand-in answers in place of a node port. kube-proxy has no rule for this port.
@@ -86,15 +84,8 @@ impl Datapath {
         node_port - 20_000
     }
 
-    pub fn read_gateways(&mut self, api: &Api) -> Option<()> {
-        // A list is sorted by name.
-        let nodes = api.try_list(Kind::CiliumNode)?;
-        let policies = api.try_list(Kind::CiliumPolicy)?;
-        let request =
-            http::Request::get("/api/v1/namespaces/default/pods").body(Vec::new()).unwrap();
-        let pods = items(
-            &api.runtime.block_on(api.cluster.client.request::<Value>(request)).ok()?["items"],
-        );
+    /// `nodes` are the CiliumNodes, sorted by name.
+    pub fn set_gateways(&mut self, policies: &[Value], nodes: &[Value], pods: &[Value]) {
         let mut egress = Vec::new();
         for policy in policies {
             let spec = &policy["spec"];
@@ -120,7 +111,6 @@ impl Datapath {
             }
         }
         self.egress = Some(egress);
-        Some(())
     }
 
     pub fn apply(&mut self) {

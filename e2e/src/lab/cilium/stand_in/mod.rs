@@ -5,7 +5,9 @@
 //! |---|---|
 //! | It writes its CiliumNode at start, and when the Node differs from its own last view. It never repairs it | [`node_sync`] |
 //! | That write replaces all labels and annotations, and has only the annotations of `cilium.io` | [`node_sync`] |
-//! | It exits after ten conflicting writes in a row | [`node_sync`] |
+//! | It starts each write from its watch's copy, and exits after ten conflicts in a row or any other failure | [`node_sync`] |
+//! | After a failure, each of its watches waits for a random time that doubles up to a minute | [`informer`] |
+//! | Its socket reports its mode, and it follows policies only with the egress gateway on | [`status`], [`run`] |
 //! | The gateway is the first matching CiliumNode by name, dead or alive. With none, traffic is dropped | [`datapath`] |
 //! | It looks for `egressIP` on every link, and only when a policy or a CiliumNode changes | [`datapath`] |
 //! | With no `egressIP`, it takes the first address of `interface` or of the default route's link | [`datapath`] |
@@ -18,39 +20,43 @@
 
 mod addresses;
 mod datapath;
+pub mod informer;
 mod node_sync;
+mod status;
 
-use std::io::{Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpListener};
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::net::IpAddr;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use clap::ValueEnum;
 use futures::StreamExt;
 use holdfast_cluster::call::Kind;
-use holdfast_cluster::view::Plain;
-use holdfast_cluster::watch::Scope;
+use kube::config::{KubeConfigOptions, Kubeconfig};
 use rtnetlink::MulticastGroup::{Ipv4Ifaddr, Ipv6Ifaddr};
 use serde_json::json;
 
 use self::datapath::Datapath;
-use super::{CILIUM, Cni, Settings};
+use self::informer::Informer;
+use super::{CILIUM, Cni, Mode, Settings};
 use crate::lab::Lab;
 use crate::lab::api::Api;
 use crate::lab::net::{self, LAN};
 use crate::lab::{tools, wait};
 
 const RELOADED: &str = "reloaded the datapath";
-/// The default of client-go, which Cilium keeps.
+/// client-go pings a connection that has been idle for this long.
 const PING_EVERY: Duration = wait::seconds(30);
 
 #[derive(clap::Args)]
 pub struct Options {
     node: String,
     kubeconfig: String,
-    server: SocketAddr,
+    mode: Mode,
     trigger_millis: u64,
     #[arg(long)]
     host_firewall: bool,
+    #[arg(long)]
+    dsr: bool,
 }
 
 pub(super) struct StandIn;
@@ -77,6 +83,7 @@ fn router_ip(node: &str) -> String {
 impl Cni for StandIn {
     fn install(&self, lab: &Lab, settings: Settings) {
         define(&lab.api);
+        super::publish_config(lab, &status::config(settings));
         for node in &lab.nodes {
             for link in ["all", LAN.link] {
                 net::sysctl(node, &format!("ipv4/conf/{link}/send_redirects"), "0");
@@ -96,11 +103,12 @@ impl Cni for StandIn {
                 "cilium-stand-in",
                 node,
                 &super::kubeconfig(lab, settings),
-                &super::api_server(lab, settings).to_string(),
+                settings.mode.to_possible_value().unwrap().get_name(),
             ]);
             agent
                 .arg(settings.trigger.as_millis().to_string())
-                .args(settings.host_firewall.then_some("--host-firewall"));
+                .args(settings.host_firewall.then_some("--host-firewall"))
+                .args(settings.dsr.then_some("--dsr"));
             lab.run.define(node, CILIUM, agent);
         }
     }
@@ -112,7 +120,11 @@ impl Cni for StandIn {
     fn wire_pod(&self, _: &Lab, node: &str, pod: &str) -> [IpAddr; 2] {
         let number = net::number(node);
         let router = router_ip(node);
-        let place = if pod == super::selected_pod(node) { 2 } else { 3 };
+        let place = [super::selected_pod(node), super::other_pod(node)]
+            .iter()
+            .position(|known| known == pod)
+            .unwrap_or(2)
+            + 2;
         let v4 = format!("10.245.{number}.{place}");
         let v6 = format!("fd00:245:{number}::{place}");
         let link = format!("lxc{place}");
@@ -152,53 +164,40 @@ enum Event {
     Addresses,
 }
 
-/// Sends `event` on every change to objects of a kind.
-fn forward<T: Clone + Send + 'static>(
-    api: &Api,
-    kind: Kind,
-    scope: Scope,
-    events: &Sender<T>,
-    event: T,
-) {
-    let events = events.clone();
-    api.follow(api.cluster.watch::<Plain>(kind, scope), move |_| {
-        events.send(event.clone()).unwrap()
-    });
-}
-
-fn serve_health() {
-    let listener = TcpListener::bind("127.0.0.1:9879").unwrap();
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            // A client that has given up needs no answer.
-            if stream.read(&mut [0; 1024]).is_ok() {
-                let _ = stream.write_all(
-                    b"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: 0\r\n\r\n",
-                );
-            }
-        }
-    });
+async fn connect(kubeconfig: &str) -> kube::Client {
+    let file = Kubeconfig::read_from(kubeconfig).unwrap();
+    let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
+    let mut config = config.unwrap();
+    config.read_timeout = Some(PING_EVERY);
+    config.connect_timeout = Some(PING_EVERY);
+    config.default_retry = false;
+    config.try_into().unwrap()
 }
 
 /// Runs the stand-in until it is killed.
 pub fn run(options: Options) {
     crate::lab::sandbox::require_descendant();
-    let api = Api::pinging(options.kubeconfig, vec![options.server], PING_EVERY);
-    node_sync::start(api.another(), options.node.clone());
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let client = runtime.block_on(connect(&options.kubeconfig));
+    let _inside = runtime.enter();
     let (sender, events) = mpsc::channel();
-    forward(&api, Kind::CiliumNode, Scope::default(), &sender, Event::Gateways);
-    forward(&api, Kind::CiliumPolicy, Scope::default(), &sender, Event::Gateways);
-    forward(&api, Kind::Service, Scope::default(), &sender, Event::Services);
-    let (connection, _, messages) = api
-        .runtime
-        .block_on(async { rtnetlink::new_multicast_connection(&[Ipv4Ifaddr, Ipv6Ifaddr]) })
-        .unwrap();
-    api.runtime.spawn(connection);
-    api.follow(messages.boxed(), move |_| sender.send(Event::Addresses).unwrap());
+    let watch = |kind, event| Informer::start(&client, &options.node, kind, &sender, event);
+    let gateways = [Kind::CiliumPolicy, Kind::CiliumNode].map(|kind| watch(kind, Event::Gateways));
+    let pods = watch(Kind::Pod, Event::Gateways);
+    let services = watch(Kind::Service, Event::Services);
+    node_sync::start(&client, &options.node, gateways[1].clone());
+    let (connection, _, messages) =
+        rtnetlink::new_multicast_connection(&[Ipv4Ifaddr, Ipv6Ifaddr]).unwrap();
+    runtime.spawn(connection);
+    runtime.spawn(messages.for_each(move |_| {
+        sender.send(Event::Addresses).unwrap();
+        std::future::ready(())
+    }));
 
     let mut datapath = Datapath::new(&options.node, options.host_firewall);
     datapath.read_addresses();
-    serve_health();
+    status::serve(&options);
     let trigger = Duration::from_millis(options.trigger_millis);
     let mut next_reconcile = Instant::now();
     let mut pending = Vec::new();
@@ -209,16 +208,22 @@ pub fn run(options: Options) {
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }
-        let mut done = vec![Event::Addresses];
+        let mut done = vec![Event::Addresses, Event::Services];
         if pending.contains(&Event::Addresses) && datapath.read_addresses() {
             println!("{RELOADED}");
         }
-        if pending.contains(&Event::Services) && datapath.read_services(&api).is_some() {
-            done.push(Event::Services);
+        if pending.contains(&Event::Services) && options.mode.replaces_kube_proxy() {
+            datapath.set_services(&services.all().unwrap_or_default());
         }
-        if pending.contains(&Event::Gateways) && next_reconcile <= Instant::now() {
+        if pending.contains(&Event::Gateways)
+            && next_reconcile <= Instant::now()
+            && let [Some(policies), Some(nodes), Some(pods)] =
+                [&gateways[0], &gateways[1], &pods].map(Informer::all)
+        {
             next_reconcile = Instant::now() + trigger;
-            done.extend(datapath.read_gateways(&api).map(|()| Event::Gateways));
+            let followed = if options.mode.has_gateway() { &policies[..] } else { &[] };
+            datapath.set_gateways(followed, &nodes, &pods);
+            done.push(Event::Gateways);
         }
         pending.retain(|event| !done.contains(event));
         datapath.apply();

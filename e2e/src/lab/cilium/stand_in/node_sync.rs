@@ -3,22 +3,17 @@
 use std::sync::mpsc;
 use std::thread::sleep;
 
-use holdfast_cluster::call::{Failure, Kind, difference};
-use holdfast_cluster::watch::Scope;
+use holdfast_cluster::call::Kind;
+use holdfast_cluster::client::resource;
+use kube::api::{DynamicObject, PostParams};
+use kube::{Api, Client};
 use serde_json::{Value, json};
+use tokio::runtime::Handle;
 
-use crate::lab::api::{Api, text};
+use super::informer::Informer;
 use crate::lab::wait::millis;
 
 const MOST_CONFLICTS: u32 = 10;
-
-/// An object's labels, and those of its annotations that pass `keep`.
-fn metadata(object: &Value, keep: fn(&str) -> bool) -> Value {
-    let part = |name: &str| object["metadata"][name].as_object().cloned().unwrap_or_default();
-    let mut annotations = part("annotations");
-    annotations.retain(|key, _| keep(key));
-    json!({"metadata": {"labels": part("labels"), "annotations": annotations}})
-}
 
 fn is_ciliums(annotation: &str) -> bool {
     annotation
@@ -26,56 +21,61 @@ fn is_ciliums(annotation: &str) -> bool {
         .is_some_and(|(domain, _)| domain == "cilium.io" || domain.ends_with(".cilium.io"))
 }
 
-/// Writes the CiliumNode once, and goes on following the Node on a thread.
-pub fn start(api: Api, node: String) {
+/// A Node's labels, and those of its annotations that Cilium copies.
+fn copied(node: &Value) -> [Value; 2] {
+    let part = |name: &str| node["metadata"][name].as_object().cloned().unwrap_or_default();
+    let mut annotations = part("annotations");
+    annotations.retain(|key, _| is_ciliums(key));
+    [part("labels"), annotations].map(Value::Object)
+}
+
+/// Writes the CiliumNode once, and again whenever the Node changes. The caller must be in a runtime.
+pub fn start(client: &Client, node: &str, cilium_nodes: Informer) {
     let (sender, changes) = mpsc::channel();
-    super::forward(&api, Kind::Node, Scope::name(&node), &sender, ());
-    let mut view = Value::Null;
-    copy_if_changed(&api, &node, &mut view);
+    let nodes = Informer::start(client, node, Kind::Node, &sender, ());
+    let api = Api::all_with(client.clone(), &resource(Kind::CiliumNode));
+    let (runtime, node) = (Handle::current(), node.to_owned());
     std::thread::spawn(move || {
+        while cilium_nodes.all().is_none() {
+            sleep(millis(10));
+        }
+        let mut view = None;
         for () in &changes {
             // Changes that arrive together are seen as one, so "removed, then added" is no change
             // at all.
-            changes.try_iter().count();
-            copy_if_changed(&api, &node, &mut view);
+            let latest = nodes.get(&node).as_ref().map(copied);
+            if let Some(wanted) = latest.as_ref().filter(|_| latest != view) {
+                runtime.block_on(replace(&api, &node, &cilium_nodes, wanted));
+                view = latest;
+            }
         }
     });
 }
 
-fn copy_if_changed(api: &Api, node: &str, view: &mut Value) {
-    let latest = loop {
-        match api.call(Kind::Node.named(node).get()) {
-            Ok(object) => break metadata(&object, is_ciliums),
-            Err(_) => sleep(millis(100)),
-        }
-    };
-    if latest != *view {
-        replace(api, node, &latest);
-        *view = latest;
-    }
-}
-
-fn replace(api: &Api, node: &str, wanted: &Value) {
-    let target = || Kind::CiliumNode.named(node);
-    let mut conflicts = 0;
-    loop {
-        let reply = match api.call(target().get()) {
-            Ok(present) => {
-                let patch = difference(&metadata(&present, |_| true), wanted);
-                api.call(target().patch_at(&text(&present["metadata"]["resourceVersion"]), patch))
-            }
-            Err(Failure::NotFound) => api.call(target().create(wanted.clone())),
-            Err(failure) => Err(failure),
+/// Each attempt starts from the watch's copy of the CiliumNode, however old that is.
+async fn replace(api: &Api<DynamicObject>, node: &str, store: &Informer, wanted: &[Value; 2]) {
+    for _ in 0..MOST_CONFLICTS {
+        let known = store.get(node);
+        let new =
+            json!({"apiVersion": "cilium.io/v2", "kind": "CiliumNode", "metadata": {"name": node}});
+        let mut object = known.clone().unwrap_or(new);
+        [object["metadata"]["labels"], object["metadata"]["annotations"]] = wanted.clone();
+        let object = serde_json::from_value(object).unwrap();
+        let reply = match known {
+            Some(_) => api.replace(node, &PostParams::default(), &object).await,
+            None => api.create(&PostParams::default(), &object).await,
         };
         match reply {
             Ok(_) => return,
-            Err(Failure::Conflict) => conflicts += 1,
-            Err(_) => {}
+            Err(kube::Error::Api(status)) if status.code == 409 => {
+                tokio::time::sleep(millis(500)).await
+            }
+            Err(error) => {
+                eprintln!("cannot update the CiliumNode: {error}");
+                std::process::exit(1);
+            }
         }
-        if conflicts == MOST_CONFLICTS {
-            eprintln!("{MOST_CONFLICTS} updates of the CiliumNode have conflicted");
-            std::process::exit(1);
-        }
-        sleep(millis(500));
     }
+    eprintln!("{MOST_CONFLICTS} updates of the CiliumNode have conflicted");
+    std::process::exit(1);
 }
