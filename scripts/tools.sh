@@ -22,7 +22,7 @@ for group in "$@"; do
     test)
         from_apt+=(iptables:iptables bird:bird2 bgpd:frr portmap:containernetworking-plugins faketime:faketime jq:jq lua5.4:lua5.4)
         from_apt+=(dnsmasq:dnsmasq-base)
-        fetched+=("kubeadm:kubernetes-node=$KUBERNETES" helm:kubernetes-helm helm3: helm4: promtool: miniupnpd:)
+        fetched+=("kubeadm:kubernetes-node=$KUBERNETES" helm:kubernetes-helm helm3: helm4: promtool: miniupnpd: dhcpd: kea-dhcp4:)
         ;;
     kubeadm)
         from_apt+=(containerd:containerd runc:runc ptp:containernetworking-plugins bird:bird2 iptables:iptables)
@@ -83,15 +83,32 @@ get_helm() {
     fi
 }
 
+# Unpacks Debian's packages into the working directory, with those that they need and this machine lacks.
+extract_here() {
+    apt-get --simulate install --reinstall --no-install-recommends "$@" | awk '/^Inst/ { print $2 }' |
+        xargs apt-get -qq download || return
+    for package in *.deb; do dpkg --extract "$package" . && rm "$package"; done
+}
+
+# Installing Kea would start it.
+get_kea() {
+    local root=$cache/kea
+    mkdir -p "$root" && cd "$root" && extract_here kea-dhcp4-server || return
+    cat >"$tools/bin/kea-dhcp4" <<END
+#!/bin/sh
+LD_LIBRARY_PATH=$root/usr/lib/$(uname -m)-linux-gnu exec $root/usr/sbin/kea-dhcp4 "\$@"
+END
+    chmod +x "$tools/bin/kea-dhcp4"
+}
+
 # Unpacks Debian's qemu, busybox and 6.1 kernel into a folder. Installing them could remove packages, and would add a kernel
 # to this machine.
 get_guest() {
     local root=$cache/guest kernel
     kernel=$(apt-cache search --names-only '^linux-image-6\.1\.0-[0-9]+-amd64$' | cut -d' ' -f1 | sort -V | tail -n 1)
     mkdir -p "$root" && cd "$root" || return
-    apt-get --simulate install --reinstall --no-install-recommends qemu-system-x86 busybox-static | awk '/^Inst/ { print $2 }' |
-        xargs apt-get -qq download "${kernel:?apt has no Linux 6.1, which is in Debian 12}" || return
-    for package in *.deb; do dpkg --extract "$package" . && rm "$package"; done
+    apt-get -qq download "${kernel:?apt has no Linux 6.1, which is in Debian 12}" || return
+    extract_here qemu-system-x86 busybox-static || return
     depmod --basedir . "${kernel#linux-image-}" || return
     cat >"$tools/bin/lab-qemu" <<END
 #!/bin/sh
@@ -112,6 +129,8 @@ download() {
     actionlint) unpack actionlint "$github/rhysd/actionlint/releases/download/v1.7.7/actionlint_1.7.7_linux_$arch.tar.gz" ;;
     cargo-deny) cargo install --locked --root "$tools" cargo-deny ;;
     miniupnpd) take_from_package miniupnpd-nftables usr/sbin/miniupnpd ;;
+    dhcpd) take_from_package isc-dhcp-server usr/sbin/dhcpd ;;
+    kea-dhcp4) (get_kea) ;;
     promtool)
         take_from_package prometheus usr/bin/promtool ||
             unpack /promtool "$github/prometheus/prometheus/releases/download/v3.5.0/prometheus-3.5.0.linux-$arch.tar.gz"
@@ -124,7 +143,7 @@ download() {
 }
 
 mapfile -t packages < <(lacking "${from_apt[@]}" | cut -d: -f2 | sort -u)
-if has apt-get && { [ ${#packages[@]} -gt 0 ] || lacking "${fetched[@]}" | grep -qE "promtool|miniupnpd|qemu"; }; then
+if has apt-get && { [ ${#packages[@]} -gt 0 ] || lacking "${fetched[@]}" | grep -qE "promtool|miniupnpd|dhcp|qemu"; }; then
     echo "installing with apt: ${packages[*]}"
     as_root apt-get -qq update || true
     as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --yes --no-install-recommends "${packages[@]}" >/dev/null || true

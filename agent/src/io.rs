@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use holdfast_crds::Address;
 use holdfast_crds::bgp::Peering;
-use holdfast_crds::{Address, Port};
 
 use crate::dataplane::Command;
 use crate::health::{Check, Verdict};
@@ -13,7 +13,7 @@ use crate::model::frame::Frame;
 use crate::model::hint::Hint;
 use crate::model::network::{LinkId, Network, Placement};
 use crate::model::router::Peer;
-use crate::model::settings::{HostSettings, KernelErrors};
+use crate::model::settings::{HostPorts, HostSettings, KernelErrors};
 use crate::model::tracking::{Order, TrackerStatus};
 use crate::model::upnp;
 
@@ -31,7 +31,7 @@ pub enum Input {
     PingReply(IpAddr),
     Hint(Hint),
     /// The `hostPort`s that can take a Service's connections have been read.
-    HostPorts(Vec<Port>),
+    HostPorts(HostPorts),
     /// The node's settings, when they have changed.
     Settings(HostSettings),
     /// The kernel's refusals, when they have changed.

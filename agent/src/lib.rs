@@ -11,6 +11,7 @@ pub mod control_plane;
 pub mod core;
 #[allow(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod daemon;
+mod damping;
 pub mod dataplane;
 pub mod dhcp;
 pub mod egress;

@@ -12,6 +12,7 @@ use holdfast_crds::{Address, Announce, Link, Problem, Reason};
 
 use crate::layer2::Layer2;
 use crate::model::action::{Action, Outbox, Standing};
+use crate::model::dhcp::Tenure;
 use crate::model::env::Env;
 use crate::model::frame::Frame;
 use crate::model::maps::SetOrRemove;
@@ -331,6 +332,10 @@ impl Ownership {
     pub fn set_healthy(&mut self, address: Address, healthy: bool) {
         self.routed.set_healthy(address, healthy, &self.env, &mut self.out);
         self.layer2.set_healthy(address, healthy, &self.env, &mut self.out);
+    }
+
+    pub fn set_tenure(&mut self, address: Address, tenure: Tenure) {
+        self.layer2.set_tenure(address, tenure, &self.env, &mut self.out);
     }
 
     pub fn set_sessions(&mut self, sessions: BTreeMap<String, Session>) {

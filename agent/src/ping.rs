@@ -8,6 +8,8 @@ use std::time::Duration;
 use holdfast_cluster::time::{Time, Timers};
 use holdfast_crds::Address;
 
+use crate::damping::Damping;
+
 /// A silence must be confirmed in two rounds, because a witness's first reply may predate the
 /// failure of this node's own link, or be the first after a gap in it.
 const CONFIRMATIONS: u8 = 2;
@@ -38,6 +40,8 @@ pub struct Round {
 struct Progress {
     /// The addresses for whose sake the target is pinged.
     addresses: BTreeSet<Address>,
+    /// The addresses for which the target's silence counts only after its next reply.
+    unheard: BTreeSet<Address>,
     /// The pings since the last reply. Counting begins with the first reply, because a firewall may
     /// drop them all.
     unanswered: Option<u32>,
@@ -50,6 +54,7 @@ struct Progress {
 pub struct PingMonitor {
     targets: BTreeMap<Target, Progress>,
     timers: Timers<Target>,
+    damping: Damping,
 }
 
 impl Progress {
@@ -65,6 +70,7 @@ impl PingMonitor {
         for (target, progress) in &mut self.targets {
             if !targets.contains(target) {
                 progress.addresses.remove(&address);
+                progress.unheard.remove(&address);
             }
         }
         for &target in targets {
@@ -77,6 +83,18 @@ impl PingMonitor {
 
     pub fn is_silent(&self, target: Target) -> bool {
         self.targets.get(&target).is_some_and(Progress::is_silent)
+    }
+
+    /// The target has just taken the address from this node. If the two cannot reach each other,
+    /// taking it back would go on for ever, so its silence counts only after its next reply.
+    pub fn await_reply(&mut self, address: Address, target: Target) {
+        self.targets.entry(target).or_default().unheard.insert(address);
+    }
+
+    pub fn has_fallen_silent(&self, address: Address, target: Target) -> bool {
+        let progress = self.targets.get(&target);
+        progress
+            .is_some_and(|progress| progress.is_silent() && !progress.unheard.contains(&address))
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
@@ -99,7 +117,9 @@ impl PingMonitor {
         }
         self.timers.set(target, now + target.interval);
         progress.asked.clear();
-        if progress.unanswered >= Some(target.patience) && !progress.is_silent() {
+        let extra = self.damping.extra(target.interval * target.patience, now);
+        let patience = target.patience + extra.div_duration_f64(target.interval).ceil() as u32;
+        if progress.unanswered >= Some(patience) && !progress.is_silent() {
             match witnesses(target.ip) {
                 Witnesses::NotNeeded => progress.confirmations += 1,
                 Witnesses::AnyOf(witnesses) => progress.asked = witnesses,
@@ -115,11 +135,15 @@ impl PingMonitor {
     }
 
     /// Returns the addresses whose target has now become silent, or has come back.
-    pub fn handle_reply(&mut self, from: IpAddr) -> Vec<Address> {
+    pub fn handle_reply(&mut self, from: IpAddr, now: Time) -> Vec<Address> {
         let mut affected = Vec::new();
         for (target, progress) in &mut self.targets {
             let was_silent = progress.is_silent();
             if target.ip == from {
+                // Two lost pings in a row warn of a bad link before it has caused a takeover.
+                let silence = target.interval * progress.unanswered.unwrap_or(0);
+                self.damping.record(silence, 2 * target.interval, now);
+                progress.unheard.clear();
                 progress.unanswered = Some(0);
                 progress.confirmations = 0;
                 progress.asked.clear();
@@ -174,7 +198,9 @@ mod tests {
                 };
                 affected.extend(monitor.poll(now, now, witnesses).unwrap().affected);
                 if reply != '-' {
-                    affected.extend(monitor.handle_reply(if reply == 'n' { NODE } else { ROUTER }));
+                    affected.extend(
+                        monitor.handle_reply(if reply == 'n' { NODE } else { ROUTER }, now),
+                    );
                 }
             }
             assert_eq!(

@@ -78,7 +78,9 @@ impl Feature for UnprotectedMonitor {
                 }
             }
             Event::Network => self.choose_targets(view),
-            Event::Input(Input::PingReply(from)) if !self.pings.handle_reply(*from).is_empty() => {
+            Event::Input(Input::PingReply(from))
+                if !self.pings.handle_reply(*from, view.env.now).is_empty() =>
+            {
                 needs.push(Need::Report)
             }
             _ => {}

@@ -18,6 +18,7 @@ pub mod networks;
 pub mod pace;
 pub mod program;
 pub mod read;
+pub mod repeats;
 pub mod resolve;
 pub mod safeguard;
 pub mod selector;

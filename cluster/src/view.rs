@@ -117,6 +117,7 @@ pub struct ServiceSpec {
     pub ip_families: Vec<Family>,
     pub ip_family_policy: Option<String>,
     pub external_traffic_policy: Option<String>,
+    pub load_balancer_source_ranges: Vec<String>,
     pub ports: Vec<Port>,
     pub selector: Labels,
 }

@@ -333,9 +333,9 @@ spec:
                         description: |-
                           For how long after a planned move the old holder goes on serving the connections that it
                           has. `0s` ends them with the move. Default: `1h`.
-                        maxLength: 12
+                        maxLength: 24
                         nullable: true
-                        pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                        pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
                         type: string
                       replicate:
                         description: |-
@@ -552,16 +552,16 @@ spec:
                         description: >-
                           Time between a standby's checks of the holder, such as `1s`. The default is
                           `100ms`.
-                        maxLength: 12
-                        pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                        maxLength: 24
+                        pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
                         type: string
                       timeout:
                         default: 250ms
                         description: |-
                           Silence after which a standby takes over. The timeout must be at least twice the interval.
                           The default is `250ms`.
-                        maxLength: 12
-                        pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                        maxLength: 24
+                        pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
                         type: string
                     type: object
                     x-kubernetes-validations:
@@ -603,6 +603,49 @@ spec:
                     x-kubernetes-validations:
                     - message: must be an IPv4 or IPv6 address
                       rule: isIP(self)
+                  guards:
+                    description: |-
+                      The ports that a pod on one of the plan's nodes has as its `hostPort`, and on which the Service
+                      turns some clients away.
+                    items:
+                      properties:
+                        closedOn:
+                          description: >-
+                            Nobody may connect through these nodes, because the Service has no endpoint for
+                            them.
+                          items:
+                            type: string
+                          type: array
+                        port:
+                          description: The Service's port.
+                          properties:
+                            port:
+                              description: The port number.
+                              format: uint16
+                              maximum: 65535.0
+                              minimum: 0.0
+                              type: integer
+                            protocol:
+                              default: TCP
+                              description: The protocol.
+                              enum:
+                              - TCP
+                              - UDP
+                              - SCTP
+                              type: string
+                          required:
+                          - port
+                          type: object
+                        sources:
+                          description: "Only these networks may connect. Default: all."
+                          items:
+                            type: string
+                          nullable: true
+                          type: array
+                      required:
+                      - port
+                      type: object
+                    type: array
                   ignoreCordon:
                     description: A cordoned node is treated like any other.
                     type: boolean
@@ -862,7 +905,7 @@ spec:
                   policy that names it. The others are present only while they are false. `Reachable`: a node
                   has the address, but has nothing to forward to or cannot be reached. `Protected`: no standby
                   can take over quickly. `InPool`: no pool lists the address any more. `Stable`: moves are
-                  damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's connections.
+                  damped or held, or the holder and another node cannot reach each other. `PortsFree`: a `hostPort` on the holder can take the Service's connections.
                   `Labelled`: the holder's Node cannot be labelled. `InUse`: no pod or policy uses an egress
                   address. `KeepsConnections`: a planned move may end connections. `Replicated`: a crash
                   would, in spite of `replicate`. `Enforced`: some of the selected traffic may leave with
@@ -970,9 +1013,9 @@ spec:
                       description: |-
                         For how long no node answered for the address, as the new holder saw it. The field is absent
                         if that node could not tell, as with BGP.
-                      maxLength: 12
+                      maxLength: 24
                       nullable: true
-                      pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                      pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
                       type: string
                     term:
                       default: 0
@@ -1047,8 +1090,8 @@ spec:
                     type: string
                   outage:
                     description: The time since the last holder had answered, or had let go.
-                    maxLength: 12
-                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                    maxLength: 24
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
                     type: string
                   time:
                     description: When it did.

@@ -237,9 +237,9 @@ spec:
                     description: |-
                       For how long after a planned move the old holder goes on serving the connections that it
                       has. `0s` ends them with the move. Default: `1h`.
-                    maxLength: 12
+                    maxLength: 24
                     nullable: true
-                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
                     type: string
                   replicate:
                     description: |-
@@ -524,16 +524,16 @@ spec:
                     description: >-
                       Time between a standby's checks of the holder, such as `1s`. The default is
                       `100ms`.
-                    maxLength: 12
-                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                    maxLength: 24
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
                     type: string
                   timeout:
                     default: 250ms
                     description: |-
                       Silence after which a standby takes over. The timeout must be at least twice the interval.
                       The default is `250ms`.
-                    maxLength: 12
-                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                    maxLength: 24
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
                     type: string
                 type: object
                 x-kubernetes-validations:
@@ -871,8 +871,7 @@ spec:
               probeAhead:
                 description: |-
                   Keep probing for the next free address of each family, so that a new Service need not wait
-                  half a second. That takes ten broadcasts in seven seconds for each. Default: true, unless
-                  there is an `arpRateLimit`.
+                  half a second. That takes ten broadcasts in seven seconds for each. Default: false.
                 nullable: true
                 type: boolean
               rebalance:

@@ -17,6 +17,7 @@ use crate::condition;
 use crate::connections::{Connections, Drain, DrainProgress};
 use crate::dhcp::{DhcpClient, LeaseStatus};
 use crate::egress::Selection;
+use crate::guard::Guard;
 use crate::history::{Move, Takeover};
 use crate::pool::{Attach, RoutingTable};
 pub use crate::purpose::Purpose;
@@ -152,6 +153,9 @@ pub struct Settings {
     pub connections: Connections,
     /// The ports that pass the filter.
     pub ports: Vec<Port>,
+    /// The ports that a pod on one of the plan's nodes has as its `hostPort`, and on which the Service
+    /// turns some clients away.
+    pub guards: Vec<Guard>,
     /// Every port passes.
     pub unfiltered: bool,
     /// The holder does not list the address in its labels.
@@ -322,7 +326,7 @@ pub struct VipAssignmentStatus {
     /// policy that names it. The others are present only while they are false. `Reachable`: a node
     /// has the address, but has nothing to forward to or cannot be reached. `Protected`: no standby
     /// can take over quickly. `InPool`: no pool lists the address any more. `Stable`: moves are
-    /// damped or held. `PortsFree`: a `hostPort` on the holder can take the Service's connections.
+    /// damped or held, or the holder and another node cannot reach each other. `PortsFree`: a `hostPort` on the holder can take the Service's connections.
     /// `Labelled`: the holder's Node cannot be labelled. `InUse`: no pod or policy uses an egress
     /// address. `KeepsConnections`: a planned move may end connections. `Replicated`: a crash
     /// would, in spite of `replicate`. `Enforced`: some of the selected traffic may leave with
@@ -435,11 +439,18 @@ impl VipAssignmentSpec {
         self.planned().chain(&self.successor).chain(&self.previous)
     }
 
+    /// The link by which a node with these links serves the address. If none is meant for it, as with
+    /// BGP, that is the link of the default route.
+    pub fn link_among<'a>(&self, links: &'a [Link]) -> Option<&'a Link> {
+        let serving = Link::serving(links, self.address, self.settings.interface.as_deref());
+        let is_routed = !self.settings.announce().is_layer2();
+        serving.or_else(|| Link::of_default_route(links).filter(|_| is_routed))
+    }
+
     /// The own address by which other nodes check a holder with these links, if the address has no
     /// standby. With BGP it is that on the link of the default route.
     pub fn watched_address(&self, links: &[Link]) -> Option<Address> {
-        let serving = Link::serving(links, self.address, self.settings.interface.as_deref());
-        let link = serving.or_else(|| Link::of_default_route(links))?;
+        let link = self.link_among(links)?;
         link.own_address(self.address.0).filter(|ip| !is_link_local(*ip)).map(Address)
     }
 

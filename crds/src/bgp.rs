@@ -33,7 +33,7 @@ use crate::{Address, Condition, is_default};
 #[x_kube(validation = Rule::new("!has(self.sourceAddress) || self.sourceAddress.contains(':') == self.address.contains(':')").message("sourceAddress and address must be of one family"))]
 #[x_kube(validation = Rule::new("!has(self.routerId) || (!self.routerId.contains(':') && self.routerId != '0.0.0.0')").message("routerId must be an IPv4 address other than 0.0.0.0"))]
 #[x_kube(validation = Rule::new("!has(self.holdTime) || (duration(self.holdTime) >= duration('3s') && duration(self.holdTime) <= duration('65535s'))").message("holdTime must be between 3s and 65535s"))]
-#[x_kube(validation = Rule::new("!has(self.gracefulRestart) || (duration(self.gracefulRestart) >= duration('1s') && duration(self.gracefulRestart) <= duration('4095s'))").message("gracefulRestart must be between 1s and 4095s"))]
+#[x_kube(validation = Rule::new("!has(self.gracefulRestart) || duration(self.gracefulRestart) == duration('0s') || (duration(self.gracefulRestart) >= duration('1s') && duration(self.gracefulRestart) <= duration('4095s'))").message("gracefulRestart must be between 1s and 4095s, or 0s"))]
 #[x_kube(validation = Rule::new("(self.asn > 0) != self.?anyExternalAsn.orValue(false)").message("give either asn, of at least 1, or anyExternalAsn: true"))]
 #[x_kube(validation = Rule::new("has(self.interface) || self.address != 'fe80::'").message("give the router's address, or the interface that leads to it"))]
 #[x_kube(validation = Rule::new("!(self.?ttlSecurity.orValue(false) && self.?multihop.orValue(false))").message("ttlSecurity accepts only a router on the link, so it cannot go with multihop"))]
@@ -83,8 +83,8 @@ pub struct BgpPeerSpec {
     pub password_secret: Option<String>,
     /// Lets the router notice a dead node in milliseconds. `{}` switches it on with the defaults.
     pub bfd: Option<Bfd>,
-    /// How long the router keeps a node's routes while its agent restarts, such as `30s`. Default:
-    /// not at all.
+    /// How long the router keeps a node's routes while its agent restarts, such as `30s`. `0s` switches
+    /// that off. Default: `15s`, or `0s` with `bfd`.
     pub graceful_restart: Option<Span>,
 }
 
@@ -237,6 +237,9 @@ impl Advertisement {
         self.single_active == Some(true)
     }
 }
+
+/// The most different communities in one pool. With more, a route might not fit a BGP message.
+pub const MOST_COMMUNITIES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Community {

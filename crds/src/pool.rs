@@ -114,8 +114,7 @@ pub struct VipPoolSpec {
     #[schemars(range(min = 3, max = 10000))]
     pub arp_rate_limit: Option<i32>,
     /// Keep probing for the next free address of each family, so that a new Service need not wait
-    /// half a second. That takes ten broadcasts in seven seconds for each. Default: true, unless
-    /// there is an `arpRateLimit`.
+    /// half a second. That takes ten broadcasts in seven seconds for each. Default: false.
     pub probe_ahead: Option<bool>,
     /// Let only declared ports, ICMP and replies through the pool's addresses. Default: true.
     pub filter: Option<bool>,

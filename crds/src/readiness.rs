@@ -38,6 +38,7 @@ impl VipAssignment {
                 Reason::ProxyUnhealthy,
                 Reason::EgressFailing,
                 Reason::PolicyMissing,
+                Reason::GatewaySilent,
             ]
             .into_iter()
             .any(|reason| ready.is(reason))

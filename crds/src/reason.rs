@@ -34,7 +34,7 @@ pub enum Reason {
     ///
     /// If that happens often, mend the link or raise the timeout.
     BriefSilence,
-    /// The holder does not answer on the address's link, although the link has carrier.
+    /// A node is cut off from the router or from another node, although its link has carrier.
     ///
     /// Check the switch port, the VLAN and the node's firewall.
     LinkSilent,
@@ -220,6 +220,10 @@ pub enum Reason {
     ///
     /// Check the cable and the switch.
     NoWitness,
+    /// The pool's gateway does not answer the holder, so replies do not reach clients behind it.
+    ///
+    /// Correct the pool's `gateways`, or bring that router back.
+    GatewaySilent,
     /// Another host or program answers for the address.
     ///
     /// Free it on the host whose MAC the message names. Holdfast takes it within a second.

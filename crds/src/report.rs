@@ -17,6 +17,7 @@ use crate::dhcp::{LeaseAnswer, LeaseRequest};
 use crate::egress::{EgressReport, Tunnel};
 use crate::finding::HostFinding;
 use crate::label_transfer::TakenOver;
+use crate::reach::{Reach, UnusableLink};
 use crate::timing::Span;
 use crate::{Address, Family, Port, is_default};
 
@@ -48,6 +49,12 @@ pub struct VipNodeSpec {
     /// The Ethernet links on which the node can announce addresses.
     #[schemars(length(max = 256))]
     pub links: Vec<Link>,
+    /// The links on which it cannot, apart from those of pods.
+    #[schemars(length(max = 256))]
+    pub unusable_links: Vec<UnusableLink>,
+    /// Who answers the node, on each link where it has had a part in an address.
+    #[schemars(length(max = 256))]
+    pub reach: Vec<Reach>,
     /// The nodes that answer this one's ARP or NDP but not its echoes.
     #[schemars(length(max = 256))]
     pub echo_blocked: Vec<String>,
@@ -82,6 +89,10 @@ pub struct VipNodeSpec {
     /// only beside kube-proxy in nftables mode, where they can take a Service's connections.
     #[schemars(length(max = 256))]
     pub host_ports: Vec<Port>,
+    /// The same beside any other proxy, where the ports get only the connections that a Service
+    /// turns away.
+    #[schemars(length(max = 256))]
+    pub fallback_host_ports: Vec<Port>,
     /// What forwards Services' traffic on the node. `Other`: no health endpoint answers, and
     /// nothing shows that forwarding is broken. `Failing`: a health check fails. `Absent`: none
     /// answers, and nor does a cluster IP.
@@ -235,6 +246,14 @@ impl Link {
     /// The link of a default route.
     pub fn of_default_route<'a>(links: impl IntoIterator<Item = &'a Link>) -> Option<&'a Link> {
         links.into_iter().find(|link| !link.default_routes.is_empty())
+    }
+
+    /// Whether this link and another node's are on the same network, as far as reports can tell.
+    pub fn is_beside(&self, other: &Self) -> bool {
+        if self.subnets.is_empty() || other.subnets.is_empty() {
+            return self.name == other.name;
+        }
+        self.subnets.iter().any(|subnet| other.subnets.contains(subnet))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &String> {

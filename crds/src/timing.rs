@@ -54,32 +54,57 @@ impl Default for Failover {
     }
 }
 
-/// A length of time, written in `ms`, `s`, `m` or `h`.
+/// A length of time, written in `ms`, `s`, `m` and `h`, such as `250ms` or `1m30s`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Span(pub Duration);
+
+/// Each number in a span is below this.
+const NUMBERS_END: u128 = 1_000_000;
+
+/// Reads the first number of a span with its unit. Returns that in microseconds, and the rest.
+fn first_part(text: &str) -> Option<(u64, &str)> {
+    let (number, rest) = text.split_at(text.find(char::is_alphabetic)?);
+    let number = number.parse().ok().filter(|number| (0.0..NUMBERS_END as f64).contains(number))?;
+    [("ms", 1e3), ("s", 1e6), ("m", 6e7), ("h", 3.6e9)].into_iter().find_map(|(unit, scale)| {
+        Some((f64::round(number * scale) as u64, rest.strip_prefix(unit)?))
+    })
+}
 
 impl TryFrom<String> for Span {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let micros = [("ms", 1e3), ("s", 1e6), ("m", 6e7), ("h", 3.6e9)].into_iter().find_map(
-            |(unit, scale)| {
-                let number: f64 = text.strip_suffix(unit)?.parse().ok()?;
-                (0.0..1e6).contains(&number).then_some((number * scale).round() as u64)
-            },
-        );
-        micros
-            .map(|micros| Self(Duration::from_micros(micros)))
-            .ok_or(format!("{text:?} is not a time like 100ms or 2s"))
+        let mut span = Duration::ZERO;
+        let mut rest = text.as_str();
+        loop {
+            let (micros, after) = first_part(rest)
+                .ok_or(format!("{text:?} is not a time like 100ms, 2s or 1m30s"))?;
+            span += Duration::from_micros(micros);
+            rest = after;
+            if rest.is_empty() {
+                return Ok(Self(span));
+            }
+        }
     }
 }
 
+/// The text is exact, and has one unit wherever that fits the schema.
 impl From<Span> for String {
     fn from(Span(span): Span) -> Self {
-        match span.as_micros() {
-            micros if micros % 1_000_000 == 0 => format!("{}s", span.as_secs()),
-            micros => format!("{}ms", micros as f64 / 1e3),
+        let micros = span.as_micros();
+        let seconds = span.as_secs();
+        if u128::from(seconds) >= NUMBERS_END {
+            let rest = Span(span - Duration::from_secs(seconds / 3600 * 3600));
+            format!("{}h{}", seconds / 3600, String::from(rest))
+        } else if micros % 1_000_000 == 0 {
+            format!("{seconds}s")
+        } else if micros < 1000 * NUMBERS_END {
+            format!("{}ms", micros as f64 / 1e3)
+        } else if micros % 1000 == 0 {
+            format!("{}s", micros as f64 / 1e6)
+        } else {
+            format!("{seconds}s{}ms", f64::from(span.subsec_micros()) / 1e3)
         }
     }
 }
@@ -90,13 +115,28 @@ impl JsonSchema for Span {
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({"type": "string", "maxLength": 12, "pattern": r"^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$"})
+        json_schema!({"type": "string", "maxLength": 24, "pattern": r"^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$"})
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn any_span_is_written_exactly_and_in_numbers_that_the_schema_accepts() {
+        for (text, written) in [
+            ("0.333h", "1198.8s"),
+            ("1m30s", "90s"),
+            ("168h", "604800s"),
+            ("1h0.001ms", "3600s0.001ms"),
+            ("999999h59m1.5s", "999999h3541.5s"),
+        ] {
+            let span = Span::try_from(text.to_owned()).unwrap();
+            assert_eq!(String::from(span), written);
+            assert_eq!(Span::try_from(written.to_owned()), Ok(span));
+        }
+    }
 
     #[test]
     fn a_span_is_written_back_with_the_same_meaning() {

@@ -16,6 +16,7 @@ const CRATES: [Crate; 2] = [
         name: "agent",
         deciding: &[
             "model",
+            "damping",
             "ping",
             "layer2",
             "routed",

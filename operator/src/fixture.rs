@@ -4,6 +4,7 @@ use holdfast_cluster::call::{Call, Verb};
 
 use holdfast_cluster::time::Time;
 use holdfast_cluster::view::{Node, Service};
+use holdfast_crds::reach::Reach;
 use holdfast_crds::{Purpose, VipAssignment, VipAssignmentSpec, VipNodeSpec, VipPool};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -78,6 +79,33 @@ impl Cluster {
 
     pub fn report(&mut self, name: &str) -> &mut VipNodeSpec {
         self.node(name).report.as_mut().unwrap()
+    }
+
+    /// Has the node report whether its router answers, if it has one, and which nodes do not.
+    pub fn reach(
+        &mut self,
+        name: &str,
+        router_answers: Option<bool>,
+        silent: &[&str],
+    ) -> &mut Reach {
+        let router = |answers| {
+            Vec::from_iter(
+                self.cache.nodes.all[name]
+                    .report
+                    .iter()
+                    .flat_map(|report| report.links[0].routers.clone())
+                    .filter(|_| router_answers == Some(answers)),
+            )
+        };
+        let mut reach = Reach {
+            link: "eth0".into(),
+            answering_routers: router(true),
+            silent_routers: router(false),
+            ..Reach::default()
+        };
+        reach.silent_macs = silent.iter().map(|node| self.report(node).links[0].mac).collect();
+        self.report(name).reach = vec![reach];
+        &mut self.report(name).reach[0]
     }
 
     pub fn with_stored(mut self, spec: VipAssignmentSpec, status: Value) -> Self {

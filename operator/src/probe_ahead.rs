@@ -44,7 +44,7 @@ impl ProbeAhead {
 
 fn probes_ahead(pool: &Pool) -> bool {
     let spec = pool.spec();
-    spec.probe_ahead.unwrap_or(spec.arp_rate_limit.is_none())
+    spec.probe_ahead == Some(true)
         && spec.mode.unwrap_or_default() == Mode::Layer2
         && spec.auto_assign != Some(false)
         && spec.vlan.is_none()

@@ -145,13 +145,9 @@ pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
     for node in
         snapshot.nodes.iter().map(|node| node.name()).filter(|node| snapshot.leases.has_agent(node))
     {
-        let observers = scheduling.unanswered_by(node).join(" and ");
-        let message = format!(
-            "it does not answer {observers} on their link: check the cables, the switch ports and the VLAN"
-        );
-        findings.extend(
-            (!observers.is_empty()).then(|| finding("LinkSilent", format!("node {node}"), message)),
-        );
+        for message in scheduling.link_faults(node) {
+            findings.push(finding("LinkSilent", format!("node {node}"), message));
+        }
     }
     if !snapshot.leases.has_operator {
         findings.push(finding(

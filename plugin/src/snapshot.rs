@@ -132,21 +132,13 @@ impl Scheduling {
         else {
             return Vec::new();
         };
-        let cut_off = |name| {
-            (!self.unanswered_by(name).is_empty())
-                .then_some("other nodes get no answer from it on their link")
-        };
-        let objection =
-            |name| constraints.check_new(name).map(Unschedulable::text).or_else(|| cut_off(name));
+        let objection = |name| constraints.check_new(name).map(Unschedulable::text);
         self.cache.nodes.registered().map(|(name, _)| (name, objection(name))).collect()
     }
 
-    /// The nodes that find this one silent. One that more nodes find silent than this one is itself
-    /// cut off, and is left out.
-    pub fn unanswered_by<'a>(&'a self, node: &'a str) -> Vec<&'a str> {
-        let listers = |node| self.cache.nodes.finding_silent(node);
-        listers(node)
-            .filter(|observer| listers(observer).count() <= listers(node).count())
-            .collect()
+    /// What is wrong with each of the node's links.
+    pub fn link_faults(&self, node: &str) -> Vec<String> {
+        let verdicts = self.health.verdicts.of_node(node);
+        verdicts.filter_map(|(link, verdict)| verdict.describe(node, link)).collect()
     }
 }

@@ -64,13 +64,13 @@ pub fn open(peer: &Peer, id: Ipv4Addr, restarted: bool) -> BgpMessage {
             ExtendedNextHopEncodingCapability::new([encoding]),
         ));
     }
-    capabilities.extend(peer.spec.graceful_restart.map(|time| {
+    capabilities.extend(peer.restart_time().map(|time| {
         // The kernel goes on forwarding without the agent.
         let families = FAMILIES.map(|family| GracefulRestartAddressFamily::new(true, family));
         BgpCapability::GracefulRestartCapability(GracefulRestartCapability::new(
             restarted,
             false,
-            time.0.as_secs() as u16,
+            time.as_secs() as u16,
             families,
         ))
     }));

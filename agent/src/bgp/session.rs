@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use holdfast_cluster::time::Time;
 use holdfast_crds::Family;
+use holdfast_crds::bgp::Community;
 use ipnet::IpNet;
 use netgauze_bgp_pkt::BgpMessage;
 use netgauze_bgp_pkt::notification::BgpNotificationMessage::{self as Notification};
@@ -22,8 +23,8 @@ use crate::model::router::Peer;
 
 const HEADER: usize = 19;
 const LONGEST_MESSAGE: usize = 4096;
-/// This many prefixes of each family fit a message beside the most communities.
-const PER_UPDATE: [usize; 2] = [600, 180];
+/// An UPDATE needs no more than this beside its communities and prefixes.
+const OTHER_ATTRIBUTES: usize = 128;
 const AWAIT_OPEN: Duration = Duration::from_secs(10);
 
 // The types of messages, from RFC 4271 and RFC 2918.
@@ -56,6 +57,15 @@ pub struct Session {
     pub families: Vec<Family>,
     /// Why a family's routes cannot be announced.
     pub obstacle: Option<String>,
+}
+
+/// How many prefixes fit one UPDATE beside the path's attributes.
+fn prefixes_per_update(family: Family, path: Option<&Path>) -> usize {
+    let communities = path.into_iter().flat_map(|path| &path.communities);
+    let size =
+        |community: &Community| if matches!(community, Community::Large(_)) { 12 } else { 4 };
+    let taken = OTHER_ATTRIBUTES + communities.map(size).sum::<usize>();
+    LONGEST_MESSAGE.saturating_sub(taken) / (1 + usize::from(family.bits()) / 8)
 }
 
 impl Session {
@@ -268,6 +278,16 @@ impl Session {
                 }
             }
         }
+        wanted.retain(|prefix, route| {
+            let path = route.as_deref().map(|(_, path)| path);
+            let fits = prefixes_per_update(Family::of(prefix.addr()), path) > 0;
+            if !fits {
+                self.obstacle = Some(format!(
+                    "the communities of {prefix} do not fit a message: remove some from the pools that share that prefix"
+                ));
+            }
+            fits
+        });
         let mut changes = BTreeMap::<_, Vec<_>>::new();
         let gone = self
             .sent
@@ -284,7 +304,8 @@ impl Session {
                 .push(*prefix);
         }
         for ((_, family, route), prefixes) in changes {
-            for prefixes in prefixes.chunks(PER_UPDATE[family as usize]) {
+            let room = prefixes_per_update(family, route.as_deref().map(|(_, path)| path));
+            for prefixes in prefixes.chunks(room) {
                 self.send(match route.as_deref() {
                     Some((hop, path)) => {
                         message::announcement(&self.peer, offer, path, *hop, prefixes)

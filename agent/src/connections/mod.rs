@@ -78,7 +78,9 @@ impl Feature for Connections {
                 needs.push(Need::Save);
                 self.update_endpoints(view.env, needs)
             }
-            Event::Input(Input::PingReply(from)) => self.draining_nodes.handle_reply(*from),
+            Event::Input(Input::PingReply(from)) => {
+                self.draining_nodes.handle_reply(*from, view.env.now)
+            }
             Event::Input(Input::Tracker(status)) => {
                 needs.push(Need::Report);
                 self.set_status(status)

@@ -112,7 +112,7 @@ impl LocalNode {
     /// Has the kernel made ready for the address if the plan names this node, and else forget it.
     pub(super) fn prepare(&mut self, spec: &VipAssignmentSpec, name: &str) {
         if !spec.freed && spec.named().any(|named| named == name) {
-            self.dataplane.prepare(spec, &self.ownership.env().network);
+            self.dataplane.prepare(spec, name, &self.ownership.env().network);
         } else {
             self.dataplane.abandon(spec.address);
         }

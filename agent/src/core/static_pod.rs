@@ -1,12 +1,12 @@
 //! The static pod serves the control plane's address with no API, whenever the agent does not.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::Time;
 use holdfast_crds::report::DEFAULT_ROUTE;
-use holdfast_crds::{Address, Port};
+use holdfast_crds::{Address, Port, Protocol, VipAssignmentSpec};
 
 use super::entry::Core;
 use super::node::{LocalNode, Step};
@@ -29,6 +29,29 @@ pub struct Settings {
     pub open_ports: Option<Vec<Port>>,
     /// With peers, the addresses are announced by BGP.
     pub peers: Vec<Peer>,
+    /// The pool's `controlPlane.port` for each address, if the agent's last plan has another than
+    /// `port`.
+    pub front_ports: BTreeMap<Address, u16>,
+}
+
+impl Settings {
+    /// Serves the port of the agent's saved plans too, because clients know only that one.
+    pub fn follow(&mut self, plans: &[VipAssignmentSpec]) {
+        for spec in plans.iter().filter(|spec| self.addresses.contains(&spec.address)) {
+            let Some(api) = spec
+                .settings
+                .api
+                .as_ref()
+                .filter(|api| api.port != api.server_port && api.port != self.port)
+            else {
+                continue;
+            };
+            self.front_ports.insert(spec.address, api.port);
+            if let Some(ports) = &mut self.open_ports {
+                ports.push(Port { port: api.port, protocol: Protocol::Tcp });
+            }
+        }
+    }
 }
 
 pub struct StaticPod {
@@ -154,6 +177,10 @@ impl StaticPod {
             // node.
             if is_acting && let Some(server) = bound.or(agent_filters.then_some(front)) {
                 balancers.push(Balancer { front, backends: vec![server] });
+            }
+            if is_acting && let Some(&port) = self.settings.front_ports.get(&address) {
+                let backends = vec![bound.unwrap_or(front)];
+                balancers.push(Balancer { front: SocketAddr::new(address.0, port), backends });
             }
         }
         self.node.dataplane_mut().balance(balancers, Vec::new());

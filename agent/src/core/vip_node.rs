@@ -15,7 +15,11 @@ use crate::feature::{Feature, View};
 use crate::host_check;
 use crate::io::Input;
 use crate::model::network::Network;
+use crate::model::settings::HostPorts;
 use crate::proxy_health::{ProxyCheck, ProxyHealth};
+
+/// By then a new agent knows who answers on its links. Until then the last agent's report stands.
+const FIRST_REACH: Time = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct VipNodeBuilder {
@@ -44,8 +48,10 @@ impl VipNodeBuilder {
     pub fn handle(&mut self, input: &Input) {
         match input {
             Input::Network(network) => self.set_network(network),
-            Input::HostPorts(ports) => {
-                self.edit().host_ports = ports.iter().take(LIMIT).copied().collect()
+            Input::HostPorts(HostPorts { ahead, fallback }) => {
+                let report = self.edit();
+                report.host_ports = ahead.iter().take(LIMIT).copied().collect();
+                report.fallback_host_ports = fallback.iter().take(LIMIT).copied().collect();
             }
             Input::Sessions(peerings) => self.edit().peerings = peerings.clone(),
             _ => {}
@@ -55,6 +61,7 @@ impl VipNodeBuilder {
     fn set_network(&mut self, network: &Network) {
         let report = self.edit();
         report.ipvs = network.has_ipvs;
+        report.unusable_links = network.unusable_links.iter().take(LIMIT).cloned().collect();
         report.links = network.links.values().take(LIMIT).cloned().collect();
         let is_on_link = |ip: &IpAddr| {
             network.links.values().flat_map(|link| &link.addresses).any(|own| own.addr() == *ip)
@@ -100,6 +107,7 @@ impl VipNodeBuilder {
             env.static_pod_addresses.iter().take(LIMIT).copied().collect();
         report.echo_blocked = names(layer2.ping_blocked(env));
         report.silent_nodes = names(layer2.silent_nodes(env));
+        report.reach = layer2.reach(env);
         report.findings =
             host_check::findings(node.settings(), node.dataplane().errors(), &env.network);
         report.unstable_links.clear();
@@ -134,6 +142,14 @@ impl VipNodeBuilder {
             }
         }
         let mut report = VipNodeSpec { heeds_handovers: true, ..self.observed.clone() };
+        if let Some(stored) = stored.filter(|_| view.env.now < FIRST_REACH) {
+            let is_known =
+                |link: &String| self.observed.reach.iter().any(|reach| reach.link == *link);
+            report
+                .reach
+                .extend(stored.reach.iter().filter(|reach| !is_known(&reach.link)).cloned());
+        }
+        report.reach.sort_by(|one, other| one.link.cmp(&other.link));
         let own = view.env.control_plane.get(view.node()).into_iter().flatten();
         report.control_plane_addresses = own.take(LIMIT).copied().collect();
         for feature in features {

@@ -1,12 +1,13 @@
 //! What the kernel is told.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use holdfast_crds::pool::RoutingTable;
 use holdfast_crds::vlan::Vlan;
 use holdfast_crds::{Address, Family, Port};
+use ipnet::IpNet;
 
 use crate::model::connections::ConnectionRules;
 use crate::model::egress::EgressRules;
@@ -24,6 +25,10 @@ pub enum Command {
     Disown(Address),
     SetFilter(Address, Option<PortFilter>),
     SetLayout(Layout),
+    /// Hear the neighbour solicitations for an IPv6 address on this link, or on none.
+    Listen(Ipv6Addr, Option<LinkId>),
+    /// Whether to ignore the pings with which DHCP servers check that an address is free.
+    IgnoreDhcpPings(Address, bool),
     SetConnectionRules(Address, Option<ConnectionRules>),
     /// The links that lead to other machines, for the rules that keep connections.
     SetOutward(BTreeSet<LinkId>),
@@ -73,6 +78,8 @@ pub struct PortFilter {
 pub struct Layout {
     pub balancers: Vec<Balancer>,
     pub gateways: Vec<Family>,
+    /// The only networks that may open connections to each of these ports.
+    pub guards: BTreeMap<Address, Vec<(Port, Vec<IpNet>)>>,
     /// While no server listens behind these fronts, a new connection waits and is not refused.
     ///
     /// Each refusal doubles the pause of one of Cilium's watches, up to a minute. They would resume

@@ -9,14 +9,16 @@ mod routes;
 mod vlans;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
+use holdfast_crds::guard::Guard;
 use holdfast_crds::pool::RoutingTable;
 use holdfast_crds::vlan::Vlan;
 use holdfast_crds::{Address, Port, VipAssignmentSpec};
+use ipnet::IpNet;
 
 pub use self::command::{Audience, Balancer, Command, Gateway, Layout, PortFilter};
 pub use self::routes::MOST_GATEWAYS;
@@ -59,6 +61,7 @@ pub struct Dataplane {
     next_retry: Time,
     vlans: Vlans,
     patient_fronts: Vec<SocketAddr>,
+    guards: BTreeMap<Address, Vec<(Port, Vec<IpNet>)>>,
     layout: Layout,
     commands: VecDeque<Command>,
 }
@@ -109,7 +112,7 @@ impl Dataplane {
     /// Prepares for an address that this node has or may get. Standbys are prepared too, so that a
     /// takeover does not wait for nftables. The rules leave packets for the address alone while
     /// another host has it.
-    pub fn prepare(&mut self, spec: &VipAssignmentSpec, network: &Network) {
+    pub fn prepare(&mut self, spec: &VipAssignmentSpec, node: &str, network: &Network) {
         let address = spec.address;
         let settings = &spec.settings;
         self.unplanned.remove(&address);
@@ -129,7 +132,24 @@ impl Dataplane {
             gates_pings: network.has_ipvs && spec.purpose.properties().owned_by_services,
         };
         self.commands.push_back(Command::SetFilter(address, Some(filter)));
+        self.listen(address, link.filter(|_| settings.announce().is_layer2()));
+        let guard = |guard: &Guard| {
+            let is_closed = guard.closed_on.iter().any(|closed| closed == node);
+            Some((guard.port, if is_closed { Vec::new() } else { guard.sources.clone()? }))
+        };
+        let guards: Vec<_> = settings.guards.iter().filter_map(guard).collect();
+        self.guards.set(address, (!guards.is_empty()).then_some(guards));
         self.set_layout(self.layout.balancers.clone());
+    }
+
+    fn listen(&mut self, address: Address, link: Option<LinkId>) {
+        if let IpAddr::V6(ip) = address.0 {
+            self.commands.push_back(Command::Listen(ip, link));
+        }
+    }
+
+    pub fn ignore_dhcp_pings(&mut self, address: Address, ignores: bool) {
+        self.commands.push_back(Command::IgnoreDhcpPings(address, ignores));
     }
 
     /// The same for a static pod's address. `ports` is absent if it needs no filter.
@@ -153,6 +173,10 @@ impl Dataplane {
             self.host_addresses.remove(&address);
             self.vlans.set(address, None);
             self.commands.push_back(Command::SetFilter(address, None));
+            self.listen(address, None);
+            if self.guards.remove(&address).is_some() {
+                self.set_layout(self.layout.balancers.clone());
+            }
         }
     }
 
@@ -291,7 +315,8 @@ impl Dataplane {
 
     fn set_layout(&mut self, balancers: Vec<Balancer>) {
         let patient_fronts = self.patient_fronts.clone();
-        let layout = Layout { balancers, gateways: self.routes.families(), patient_fronts };
+        let guards = self.guards.clone();
+        let layout = Layout { balancers, gateways: self.routes.families(), guards, patient_fronts };
         if layout != self.layout {
             self.layout = layout.clone();
             self.commands.push_back(Command::SetLayout(layout));
@@ -352,7 +377,7 @@ mod tests {
         for (fields, open_ports, audience) in cases {
             let mut dataplane = Dataplane::default();
             let spec = spec(fields.clone());
-            dataplane.prepare(&spec, &network());
+            dataplane.prepare(&spec, "n1", &network());
             dataplane.add(placement(spec.address));
             let commands = commands(&mut dataplane);
             let [Command::SetFilter(_, Some(filter)), Command::Add(_, actual)] = &commands[..]
@@ -373,7 +398,7 @@ mod tests {
         let spec = spec(json!({}));
         let old = Placement { attach: Attach::Link, ..placement(spec.address) };
         let new = placement(spec.address);
-        dataplane.prepare(&spec, &network());
+        dataplane.prepare(&spec, "n1", &network());
         dataplane.added(new);
         commands(&mut dataplane);
         dataplane.abandon(spec.address);
@@ -398,7 +423,7 @@ mod tests {
                 dataplane.network_was_read(&with_address);
                 dataplane.adopt(spec.address);
             } else {
-                dataplane.prepare(&spec, &network());
+                dataplane.prepare(&spec, "n1", &network());
                 dataplane.added(placement(spec.address));
                 assert!(!dataplane.is_anothers(spec.address));
                 dataplane.removed(placement(spec.address), false);
@@ -432,6 +457,7 @@ mod tests {
             let ip = |last: u8| IpAddr::from([192, 0, 2, last]);
             dataplane.prepare(
                 &spec(json!({"address": ip(address), "settings": {"gateway": gateway.map(ip)}})),
+                "n1",
                 &network(),
             );
             dataplane.network_was_read(&network());
@@ -466,7 +492,7 @@ mod tests {
             let mut dataplane = Dataplane::default();
             let mut network = network();
             network.links.extend(second_link.then(|| (LINK + 1, Default::default())));
-            dataplane.prepare(&spec(json!({})), &network);
+            dataplane.prepare(&spec(json!({})), "n1", &network);
             assert!(
                 matches!(dataplane.poll(), Some(Command::SetFilter(_, Some(filter))) if filter.link == expected)
             );

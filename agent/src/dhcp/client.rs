@@ -1,8 +1,9 @@
 //! The life of one DHCP lease (RFC 2131 and 8415).
 //!
 //! Nothing is passed from one holder to the next. A node that gets the address asks for it as the
-//! same client, and so learns the server and the lease's length. The address is never given up for
-//! want of an answer: a server that is down leases it to nobody else.
+//! same client, and so learns the server and the lease's length. The address is not given up for
+//! want of an answer, because a server that is down leases it to nobody else. But once another host is
+//! seen with it, the address is defended only while the lease is known to stand.
 
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use holdfast_cluster::time::Time;
 use holdfast_crds::dhcp::DhcpClient;
 use holdfast_crds::{Address, Family};
 
-use crate::model::dhcp::{Answer, Query, ServerId, Verb, Verdict};
+use crate::model::dhcp::{Answer, Query, ServerId, Tenure, Verb, Verdict};
 
 /// A server may ping an address for three seconds before it offers it.
 const FIRST_WAIT: Duration = Duration::from_secs(2);
@@ -48,6 +49,12 @@ pub struct Client {
     unanswered: u32,
     /// The discoveries since a server first offered another address.
     since_other_offer: Option<u32>,
+    /// When the last lease ends.
+    expires: Option<Time>,
+    /// Since the last lease, another host has been seen with the address.
+    is_doubted: bool,
+    /// Since the last lease, the server has refused the address or offered another.
+    is_refused: bool,
     pub due: Option<Time>,
 }
 
@@ -71,6 +78,9 @@ impl Client {
             sent: 0,
             unanswered: 0,
             since_other_offer: None,
+            expires: None,
+            is_doubted: false,
+            is_refused: false,
             due: Some(now),
         }
     }
@@ -82,6 +92,31 @@ impl Client {
     /// The address of the last lease that a server has given this client.
     pub fn leased(&self) -> Option<Address> {
         if self.server.is_some() { self.address } else { None }
+    }
+
+    /// Whether a server may be about to ping the address, before it offers that to this client.
+    pub fn is_discovering(&self) -> bool {
+        self.state == State::Selecting && self.family == Family::IPv4 && self.is_in_use
+    }
+
+    /// Another host has the address too. The server may have lost its leases and given the address
+    /// away, so it is asked now.
+    pub fn doubt(&mut self, now: Time) {
+        self.is_doubted = true;
+        if self.state == State::Bound {
+            self.enter(State::Renewing, now);
+        }
+    }
+
+    pub fn tenure(&self, address: Address, now: Time) -> Tenure {
+        let has_expired = self.expires.is_some_and(|end| end <= now);
+        if self.is_refused || has_expired || self.address != Some(address) {
+            Tenure::Lost
+        } else if self.expires.is_some() && (!self.is_doubted || self.is_failing()) {
+            Tenure::Ours
+        } else {
+            Tenure::Unknown
+        }
     }
 
     pub fn is_failing(&self) -> bool {
@@ -130,6 +165,10 @@ impl Client {
     pub fn handle_timeout(&mut self, now: Time, random: &mut fastrand::Rng) -> Option<Query> {
         match self.state {
             State::Bound => self.enter(State::Renewing, now),
+            // A server that does not know the client keeps silent, and only its offer can tell.
+            State::Renewing if self.is_doubted && self.sent > 0 => {
+                self.enter(State::Selecting, now)
+            }
             State::Requesting(..) | State::Renewing if self.sent >= TRIES => {
                 self.enter(State::Selecting, now)
             }
@@ -198,6 +237,7 @@ impl Client {
                     self.due = Some(now + FIRST_WAIT);
                 }
                 let is_lost = is_ours || self.since_other_offer.is_some_and(|count| count >= 2);
+                self.is_refused = is_lost && Some(address) != self.address;
                 if Some(address) == self.address || !self.is_in_use || is_lost {
                     self.enter(State::Requesting(address, server), now);
                 }
@@ -208,8 +248,12 @@ impl Client {
                 self.server = Some(server);
                 self.unanswered = 0;
                 self.since_other_offer = None;
+                self.expires = Some(now + time);
+                self.is_doubted = false;
+                self.is_refused = false;
             }
             Verdict::Refusal if is_asked => {
+                self.is_refused = true;
                 // The pause keeps a server that offers and refuses in turn from being flooded.
                 self.unanswered = self.unanswered.saturating_add(1);
                 self.enter(State::Selecting, now + FIRST_WAIT);

@@ -14,7 +14,7 @@ use self::client::Client;
 use crate::feature::{Event, Feature, Need, View};
 use crate::io::{Input, Output};
 use crate::model::action::{AddressReport, Standing};
-use crate::model::dhcp::{Answer, Verb};
+use crate::model::dhcp::{Answer, Tenure, Verb};
 use crate::model::network::{LinkId, Network};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,6 +25,8 @@ enum Subject {
 
 struct DhcpLease {
     client: Client,
+    /// Another host has been seen with the address.
+    is_contested: bool,
     interface: Option<String>,
 }
 
@@ -34,6 +36,10 @@ pub struct DhcpClients {
     declined: BTreeSet<Address>,
     /// The VLANs on which a first lease is asked for.
     vlans: Vec<Vlan>,
+    /// What the rest of the agent has been told: whose each contested address is, and the addresses
+    /// for which servers' pings are ignored.
+    tenures: BTreeMap<Address, Tenure>,
+    discovering: BTreeSet<Address>,
     random: fastrand::Rng,
 }
 
@@ -74,6 +80,8 @@ impl DhcpClients {
             leases: BTreeMap::new(),
             declined: BTreeSet::new(),
             vlans: Vec::new(),
+            tenures: BTreeMap::new(),
+            discovering: BTreeSet::new(),
             random: fastrand::Rng::with_seed(seed),
         }
     }
@@ -96,6 +104,7 @@ impl DhcpClients {
                     now,
                 ),
                 interface: Some(request.interface.clone()),
+                is_contested: false,
             });
         }
     }
@@ -116,14 +125,20 @@ impl DhcpClients {
             }
             return;
         };
-        if matches!(standing, Standing::Failing(problem) if problem.reason == Reason::AddressInUse)
-            && !spec.inherited
-        {
+        let is_taken = matches!(standing, Standing::Failing(problem) if problem.reason == Reason::AddressInUse);
+        if is_taken && !spec.inherited {
             self.declined.insert(address);
         } else if standing.is_holding() {
             self.declined.remove(&address);
         }
-        let is_ours = if spec.freed { spec.is_holder(view.node()) } else { standing.is_holding() };
+        // A node that has yielded to another host goes on asking, for a lease in place of this one.
+        let has_yielded =
+            is_taken && spec.is_holder(view.node()) && self.leases.contains_key(&subject);
+        let is_ours = if spec.freed {
+            spec.is_holder(view.node())
+        } else {
+            standing.is_holding() || has_yielded
+        };
         if !is_ours
             || self
                 .leases
@@ -138,9 +153,17 @@ impl DhcpClients {
         let lease = self.leases.entry(subject).or_insert_with(|| DhcpLease {
             client: Client::new(identity.clone(), address.family(), Some(address), true, now),
             interface: None,
+            is_contested: false,
         });
         lease.interface.clone_from(&spec.settings.interface);
         lease.client.set_identity(identity, now);
+        let is_contested = matches!(
+            standing,
+            Standing::Holding { problem: Some(problem), .. } if problem.reason == Reason::DuplicateAddress
+        );
+        if !std::mem::replace(&mut lease.is_contested, is_contested) && is_contested {
+            lease.client.doubt(now);
+        }
         if spec.freed {
             lease.client.end(
                 if self.declined.contains(&address) { Verb::Decline } else { Verb::Release },
@@ -148,6 +171,29 @@ impl DhcpClients {
                 now,
             );
         }
+    }
+
+    /// Tells the rest of the agent what has changed in the clients.
+    fn publish(&mut self, now: Time, needs: &mut Vec<Need>) {
+        let mut tenures = BTreeMap::new();
+        let mut discovering = BTreeSet::new();
+        for (subject, lease) in &self.leases {
+            let Subject::Assignment(address) = *subject else { continue };
+            tenures
+                .extend(lease.is_contested.then(|| (address, lease.client.tenure(address, now))));
+            discovering.extend(lease.client.is_discovering().then_some(address));
+        }
+        for &address in BTreeSet::from_iter(tenures.keys().chain(self.tenures.keys())) {
+            let tenure = tenures.get(&address);
+            if tenure != self.tenures.get(&address) {
+                needs.push(Need::Tenure(address, tenure.copied().unwrap_or_default()));
+            }
+        }
+        for &address in discovering.symmetric_difference(&self.discovering) {
+            needs.push(Need::IgnoreDhcpPings(address, discovering.contains(&address)));
+        }
+        self.tenures = tenures;
+        self.discovering = discovering;
     }
 
     pub fn vlans(&self) -> &[Vlan] {
@@ -209,8 +255,8 @@ impl Feature for DhcpClients {
             }
             // A client that has ended stays for as long as its assignment, which would start it
             // again.
-            !matches!(subject, Subject::Assignment(address) if lease.client.has_ended() && view.plans.get(*address).is_none())
-        });
+            !matches!(subject, Subject::Assignment(address) if lease.client.has_ended() && view.plans.get(*address).is_none()) });
+        self.publish(view.env.now, needs);
     }
 
     fn poll_timeout(&self) -> Option<Time> {

@@ -16,6 +16,7 @@ use crate::dataplane::Dataplane;
 use crate::io::{Input, Output};
 use crate::model::action::{AddressReport, Standing};
 use crate::model::connections::ConnectionRules;
+use crate::model::dhcp::Tenure;
 use crate::model::egress::EgressRules;
 use crate::model::env::Env;
 use crate::model::network::LinkId;
@@ -60,6 +61,9 @@ pub enum Need {
     /// The links that lead to other machines.
     Outward(BTreeSet<LinkId>),
     Egress(Arc<EgressRules>),
+    Tenure(Address, Tenure),
+    /// Whether to ignore the pings with which DHCP servers check that the address is free.
+    IgnoreDhcpPings(Address, bool),
     /// The feature's part of the saved plan has changed.
     Save,
     /// The result of [`Feature::report`] may have changed.

@@ -13,6 +13,7 @@ use super::duplicate::{self, Defence, Sign};
 use super::sender::{Neighbour, Sender};
 use super::view::PlanView;
 use crate::model::action::{Action, Milestone, ORPHAN_GRACE};
+use crate::model::dhcp::Tenure;
 use crate::model::frame::{Notice, Priority};
 use crate::model::network::Placement;
 use crate::model::plan::Role;
@@ -20,6 +21,8 @@ use crate::model::plan::Role;
 /// How often the holder of an address that static pods may serve tells the other agents so. Static
 /// pods know no nodes to monitor, so this is how two holders find each other after a partition.
 pub const ADVERTISE_EVERY: Duration = Duration::from_millis(500);
+/// If this node was the one that was cut off, it has heard of any other holder by then.
+const BEFORE_REMINDING: Duration = Duration::from_millis(500);
 
 pub struct Active {
     pub placement: Placement,
@@ -47,6 +50,8 @@ pub enum Next {
     /// earlier one.
     StepBy(Time),
     YieldTo(Mac),
+    /// Let go, because the DHCP server has given the address to the host with this MAC.
+    Forfeit(Mac),
     Release,
 }
 
@@ -117,6 +122,13 @@ impl Active {
         self.conflict = None;
         self.announcer.repeat(net.env.now);
         self.step(view, net)
+    }
+
+    /// A router may have missed the announcements, or have heard another node's since.
+    pub fn remind(&mut self, _: &PlanView, net: &mut Sender) -> Next {
+        let at = net.env.now + BEFORE_REMINDING.mul_f32(1.0 + net.random.f32());
+        self.announcer.remind(at);
+        Next::StepBy(at)
     }
 
     /// Another node has the address too. `theirs` is absent if only its kernel has answered.
@@ -222,13 +234,18 @@ impl Active {
             }
         }
         let mut defend_at = None;
-        match self.defence.step(link, address, net) {
+        let tenure = if view.plan.is_leased { view.tenure } else { Tenure::Ours };
+        if let (Tenure::Lost, Some(host)) = (tenure, self.duplicate()) {
+            return Next::Forfeit(host);
+        }
+        match self.defence.step(link, address, tenure == Tenure::Ours, net) {
             duplicate::Outcome::Nothing => {}
             duplicate::Outcome::StepAt(at) => defend_at = Some(at),
             duplicate::Outcome::Gone => self.announcer.repeat(now),
         }
         let advertises = view.plan.purpose.shared_with_static_pods;
-        if !self.announcer.send_if_due(link, view, ours, net) && advertises {
+        let is_contested = self.duplicate().is_some();
+        if !self.announcer.send_if_due(link, view, ours, is_contested, net) && advertises {
             net.notify(Neighbour::broadcast(link), address, Notice::Have(ours));
         }
         let times = [

@@ -96,7 +96,14 @@ impl Defence {
         self.suspect.take_if(|suspect| suspect.proven.unwrap_or(suspect.latest) == mac);
     }
 
-    pub fn step(&mut self, link: LinkId, address: Address, net: &mut Sender) -> Outcome {
+    /// Unless the node `may_defend` the address, it only finds out whether the host still has it.
+    pub fn step(
+        &mut self,
+        link: LinkId,
+        address: Address,
+        may_defend: bool,
+        net: &mut Sender,
+    ) -> Outcome {
         let Some(suspect) = &mut self.suspect else { return Outcome::Nothing };
         let now = net.env.now;
         if now < suspect.next_step {
@@ -116,6 +123,7 @@ impl Defence {
             net.out.push_back(Action::Reached(address, Milestone::Duplicate(mac)));
         }
         if suspect.undefended
+            && may_defend
             && self.next_defence <= now
             && net
                 .try_send(Neighbour::broadcast(link), Body::Announce { target: address.0 })
@@ -154,7 +162,7 @@ mod tests {
             if let Some((_, sign)) = signs.next_if(|(at, _)| *at == millis) {
                 defence.heard(FOREIGN_HOST, sign, Duration::ZERO, bench.env.now);
             }
-            defence.step(LINK, "192.0.2.64".parse().unwrap(), &mut bench.sender());
+            defence.step(LINK, "192.0.2.64".parse().unwrap(), true, &mut bench.sender());
             for action in bench.take_actions() {
                 match action {
                     Action::Send(_, frame) if matches!(frame.body, Body::Announce { .. }) => {

@@ -1,6 +1,7 @@
 //! A node on one link, for unit tests.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use holdfast_crds::Mac;
 
@@ -19,6 +20,7 @@ pub const FOREIGN_HOST: Mac = Mac([2, 0, 0, 0, 0, 99]);
 pub struct Bench {
     pub env: Env,
     pub limiters: BTreeMap<LinkId, ArpRateLimiter>,
+    pub routers: BTreeMap<(LinkId, IpAddr), Mac>,
     out: Outbox,
     random: fastrand::Rng,
 }
@@ -32,6 +34,7 @@ impl Bench {
         Self {
             env,
             limiters: BTreeMap::new(),
+            routers: BTreeMap::new(),
             out: Outbox::new(),
             random: fastrand::Rng::with_seed(0),
         }
@@ -42,6 +45,7 @@ impl Bench {
             env: &self.env,
             out: &mut self.out,
             limiters: &mut self.limiters,
+            routers: &mut self.routers,
             random: &mut self.random,
         }
     }

@@ -5,41 +5,48 @@
 //! holder with other addresses. Before a claim it checks this node's [`uplink`], and then asks the
 //! link for another holder ([`probe`]). While it is [`active`] it announces the address
 //! ([`announce`]), settles any [`conflict`] with another node, and defends it against a
-//! [`duplicate`]. [`damping`] slows takeovers on a bad link, and [`routed_probe`] probes for routed
-//! addresses. [`probe_ahead`] probes for addresses that have no plan yet.
+//! [`duplicate`]. A standby can [`cover`] for a holder whose agent does not answer. [`reach`] reports
+//! who answers on each link, and [`routed_probe`] probes for routed addresses. [`probe_ahead`] probes
+//! for addresses that have no plan yet.
 
 mod active;
 mod address;
 mod announce;
 mod conflict;
-mod damping;
+mod cover;
 mod duplicate;
 #[cfg(test)]
 mod fixture;
 mod monitor;
 mod probe;
 mod probe_ahead;
+mod proxy_arp;
 mod rate_limit;
+mod reach;
 mod routed_probe;
 mod sender;
 mod uplink;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use holdfast_cluster::time::{Time, Timers};
+use holdfast_crds::reach::Reach;
 use holdfast_crds::report::Spare;
 use holdfast_crds::{Address, Link, Mac};
 
 use self::address::{Context, VipInstance};
 use self::monitor::{PeerMonitors, Reply};
 use self::probe_ahead::ProbeAhead;
+use self::proxy_arp::Proxies;
 use self::rate_limit::ArpRateLimiter;
 use self::routed_probe::RoutedProbes;
 use self::sender::{Neighbour, Sender};
 use self::uplink::Uplinks;
 use crate::model::action::{Outbox, Standing};
+use crate::model::dhcp::Tenure;
 use crate::model::env::Env;
 use crate::model::frame::{Body, Frame, Notice};
 use crate::model::network::{LinkId, Placement};
@@ -50,6 +57,7 @@ pub struct Layer2 {
     timers: InstanceTimers,
     shared: Shared,
     probe_ahead: ProbeAhead,
+    proxies: Proxies,
     pub routed_probes: RoutedProbes,
 }
 
@@ -59,18 +67,27 @@ struct InstanceTimers {
     /// others.
     urgent: Timers<Address>,
     others: Timers<Address>,
+    /// When each standby answers for its holder.
+    covers: Timers<Address>,
 }
 
 struct Shared {
     monitors: PeerMonitors,
     uplinks: Uplinks,
     limiters: BTreeMap<LinkId, ArpRateLimiter>,
+    routers: BTreeMap<(LinkId, IpAddr), Mac>,
     random: fastrand::Rng,
 }
 
 impl Shared {
     fn context<'a>(&'a mut self, env: &'a Env, out: &'a mut Outbox) -> Context<'a> {
-        let net = Sender { env, out, limiters: &mut self.limiters, random: &mut self.random };
+        let net = Sender {
+            env,
+            out,
+            limiters: &mut self.limiters,
+            routers: &mut self.routers,
+            random: &mut self.random,
+        };
         Context { net, monitors: &mut self.monitors, uplinks: &mut self.uplinks }
     }
 }
@@ -94,6 +111,7 @@ impl Layer2 {
             monitors: PeerMonitors::default(),
             uplinks: Uplinks::default(),
             limiters: BTreeMap::new(),
+            routers: BTreeMap::new(),
             random: fastrand::Rng::with_seed(seed),
         };
         Self {
@@ -101,6 +119,7 @@ impl Layer2 {
             timers: InstanceTimers::default(),
             shared,
             probe_ahead: ProbeAhead::default(),
+            proxies: Proxies::default(),
             routed_probes: RoutedProbes::default(),
         }
     }
@@ -141,6 +160,11 @@ impl Layer2 {
         self.shared.monitors.silent().filter_map(|mac| env.peer_nodes.name(mac)).collect()
     }
 
+    /// Who answers on each link that is in use.
+    pub fn reach(&self, env: &Env) -> Vec<Reach> {
+        self.shared.uplinks.reach(env)
+    }
+
     /// Hands an event to the address's state machine, if it has one.
     fn dispatch(
         &mut self,
@@ -154,6 +178,9 @@ impl Layer2 {
         let timer = instance.timer;
         event(instance, &mut cx);
         instance.settle(&mut cx);
+        if let Some(cover) = &instance.cover {
+            self.timers.covers.no_later_than(address, cover.due);
+        }
         if instance.timer != timer {
             self.timers.update(instance);
         }
@@ -254,6 +281,10 @@ impl Layer2 {
         self.dispatch(address, env, out, |instance, cx| instance.set_healthy(healthy, cx));
     }
 
+    pub fn set_tenure(&mut self, address: Address, tenure: Tenure, env: &Env, out: &mut Outbox) {
+        self.dispatch(address, env, out, |instance, cx| instance.set_tenure(tenure, cx));
+    }
+
     pub fn added(
         &mut self,
         address: Address,
@@ -277,10 +308,12 @@ impl Layer2 {
 
     pub fn poll_timeout(&self) -> Option<Time> {
         let Shared { monitors, uplinks, .. } = &self.shared;
-        let InstanceTimers { urgent, others } = &self.timers;
+        let InstanceTimers { urgent, others, covers } = &self.timers;
         [
             monitors.timers.next(),
             uplinks.timers.next(),
+            uplinks.reach_timers.next(),
+            covers.next(),
             urgent.next(),
             others.next(),
             self.routed_probes.timers.next(),
@@ -300,6 +333,9 @@ impl Layer2 {
         } else if let Some(key) = self.shared.monitors.timers.pop_due(earliest) {
             let mut cx = self.shared.context(env, out);
             let lost = cx.monitors.handle_timeout(key, &mut cx.net);
+            if let Some(subject) = cx.monitors.silent_about(key) {
+                cx.uplinks.note_silence(key.node, subject, env.now);
+            }
             let among_many = lost.len() >= env.bulk_threshold;
             for address in lost {
                 self.dispatch(address, env, out, |instance, cx| {
@@ -311,6 +347,11 @@ impl Layer2 {
             cx.uplinks.handle_timeout(link, &mut cx.net);
         } else if let Some(address) = self.timers.others.pop_due(earliest) {
             self.instance_timeout(address, env, out);
+        } else if let Some(link) = self.shared.uplinks.reach_timers.pop_due(earliest) {
+            let mut cx = self.shared.context(env, out);
+            cx.uplinks.check_reach(link, &mut cx.net);
+        } else if let Some(address) = self.timers.covers.pop_due(earliest) {
+            self.dispatch(address, env, out, VipInstance::finish_cover);
         } else if let Some(address) = self.routed_probes.timers.pop_due(earliest) {
             self.routed_probes.handle_timeout(address, &mut self.shared.context(env, out).net);
         } else {
@@ -350,6 +391,19 @@ impl Layer2 {
         }
         let sender = Neighbour { link, mac: from };
         let is_unicast = to != Mac::BROADCAST;
+        if let Body::Answer { target, .. } = body
+            && self.proxies.is_proxy(sender, target, &mut self.shared.context(env, out).net)
+        {
+            return;
+        }
+        if let Body::Solicit { target, asker: Some(asker) } = body
+            && !is_unicast
+            && self.is_on_link(Address(target), link)
+        {
+            self.dispatch(Address(target), env, out, |instance, cx| {
+                instance.cover_for_holder(sender, asker, cx)
+            });
+        }
         // A request from an address says as much as an announcement of it (RFC 5227, 2.4). That is
         // not so for a node, whose kernel has every Service's address if kube-proxy is in IPVS
         // mode.
@@ -370,7 +424,7 @@ impl Layer2 {
             });
         }
         let (address, reply) = match body {
-            Body::Echo { .. } => return,
+            Body::Echo { .. } | Body::AnnounceByReply { .. } | Body::AnswerFor { .. } => return,
             Body::Solicit { target, .. } | Body::Announce { target } => (Address(target), None),
             Body::Answer { target, .. } => (Address(target), Some(Reply::Arp(Address(target)))),
             Body::EchoReply { source, .. } => (Address(source), Some(Reply::Ping(Address(source)))),
@@ -425,6 +479,14 @@ impl Layer2 {
             }
             for address in witnessed {
                 self.dispatch(address, env, out, VipInstance::witness_answered);
+            }
+            let mut cx = self.shared.context(env, out);
+            if cx.uplinks.note_reach(sender, reply, &mut cx.net) {
+                self.dispatch_to_all(env, out, |instance, cx| {
+                    if instance.link == Some(link) {
+                        instance.router_returned(cx);
+                    }
+                });
             }
         }
     }

@@ -12,8 +12,8 @@ use holdfast_cluster::time::{Time, Timers, next_beat};
 use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, Mac};
 
-use super::damping::Damping;
 use super::sender::{Neighbour, Sender};
+use crate::damping::Damping;
 use crate::model::env::Env;
 use crate::model::frame::Notice;
 use crate::model::network::LinkId;
@@ -127,6 +127,12 @@ impl PeerMonitors {
 
     pub fn silent(&self) -> impl Iterator<Item = Mac> {
         self.monitors.iter().filter(|(_, monitor)| monitor.silent).map(|(key, _)| key.node.mac)
+    }
+
+    /// If the monitored node does not answer, returns an address to ask it about.
+    pub fn silent_about(&self, key: MonitorKey) -> Option<Address> {
+        let monitor = self.monitors.get(&key).filter(|monitor| monitor.silent)?;
+        monitor.held.first().or(monitor.not_held.first()).copied()
     }
 
     /// If the node has just come back from a silence, returns the addresses that it may have taken

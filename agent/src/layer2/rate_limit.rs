@@ -11,6 +11,17 @@ use crate::model::maps::SetOrRemove;
 /// A little over a second, because the switch counts by its own clock.
 const WINDOW: Duration = Duration::from_millis(1050);
 
+/// How much of the limit a packet may use up.
+#[derive(Clone, Copy)]
+pub enum Share {
+    /// A reminder or a routine check may use a third.
+    Spare,
+    /// A claim may use two thirds.
+    Claim,
+    /// An answer to a client may use all of it.
+    Answer,
+}
+
 #[derive(Default)]
 pub struct ArpRateLimiter {
     limits: BTreeMap<Address, usize>,
@@ -29,12 +40,15 @@ impl ArpRateLimiter {
         self.lowest.is_some()
     }
 
-    /// Counts one packet, or says when there is room. Bursts leave a third of the limit for answers
-    /// to clients.
-    pub fn take(&mut self, now: Time, is_answer: bool) -> Result<(), Time> {
+    /// Counts one packet, or says when there is room.
+    pub fn take(&mut self, now: Time, share: Share) -> Result<(), Time> {
         let Some(limit) = self.lowest else { return Ok(()) };
         while self.sent.pop_front_if(|sent| *sent + WINDOW <= now).is_some() {}
-        let allowed = if is_answer { limit } else { limit - limit / 3 };
+        let allowed = match share {
+            Share::Spare => limit / 3,
+            Share::Claim => limit - limit / 3,
+            Share::Answer => limit,
+        };
         match self.sent.len().checked_sub(allowed.max(1)) {
             Some(oldest_in_the_way) => Err(self.sent[oldest_in_the_way] + WINDOW),
             None => {
@@ -47,6 +61,7 @@ impl ArpRateLimiter {
 
 #[cfg(test)]
 mod tests {
+    use super::Share::*;
     use super::*;
 
     #[test]
@@ -56,10 +71,11 @@ mod tests {
         limiter.set("192.0.2.1".parse().unwrap(), Some(30));
         limiter.set("192.0.2.2".parse().unwrap(), Some(3));
         assert_eq!(
-            [false, false, false, true, true].map(|answer| limiter.take(now, answer).is_ok()),
-            [true, true, false, true, false]
+            [Spare, Spare, Claim, Claim, Answer, Answer]
+                .map(|share| limiter.take(now, share).is_ok()),
+            [true, false, true, false, true, false]
         );
-        assert_eq!(limiter.take(now, false), Err(WINDOW));
-        assert_eq!(limiter.take(WINDOW, false), Ok(()));
+        assert_eq!(limiter.take(now, Claim), Err(WINDOW));
+        assert_eq!(limiter.take(WINDOW, Claim), Ok(()));
     }
 }

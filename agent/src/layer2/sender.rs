@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, Mac};
 
-use super::rate_limit::ArpRateLimiter;
+use super::rate_limit::{ArpRateLimiter, Share};
 use crate::model::action::{Action, Outbox};
 use crate::model::env::Env;
 use crate::model::frame::{Body, Frame, Notice};
@@ -29,19 +29,31 @@ pub struct Sender<'a> {
     pub env: &'a Env,
     pub out: &'a mut Outbox,
     pub limiters: &'a mut BTreeMap<LinkId, ArpRateLimiter>,
+    /// The MAC of each router that has answered on a link.
+    pub routers: &'a mut BTreeMap<(LinkId, IpAddr), Mac>,
     pub random: &'a mut fastrand::Rng,
 }
 
 impl Sender<'_> {
     /// Fails with the time at which the limit on ARP has room again.
     pub fn try_send(&mut self, to: Neighbour, body: Body) -> Result<(), Time> {
+        let is_answer = matches!(body, Body::Answer { .. } | Body::AnswerFor { .. });
+        self.send_within(if is_answer { Share::Answer } else { Share::Claim }, to, body)
+    }
+
+    /// The same for a frame that can wait until no claim needs the room.
+    pub fn send_spare(&mut self, to: Neighbour, body: Body) -> Result<(), Time> {
+        self.send_within(Share::Spare, to, body)
+    }
+
+    fn send_within(&mut self, share: Share, to: Neighbour, body: Body) -> Result<(), Time> {
         if !self.env.has_carrier(to.link) {
             return Ok(());
         }
         if body.is_arp()
             && let Some(limiter) = self.limiters.get_mut(&to.link)
         {
-            limiter.take(self.env.now, matches!(body, Body::Answer { .. }))?;
+            limiter.take(self.env.now, share)?;
         }
         self.out.push_back(Action::Send(
             to.link,

@@ -8,16 +8,18 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use holdfast_cluster::time::{Time, Timers};
+use holdfast_crds::reach::Reach;
 use holdfast_crds::{Address, Mac};
 
+use super::monitor::Reply;
+use super::reach::LinkReach;
 use super::sender::{Neighbour, Sender};
 use crate::model::env::Env;
 use crate::model::network::LinkId;
 
 /// How many nodes are asked at a time, and how many routers.
 const MOST_ASKED: usize = 4;
-/// A search finds out who answers, so that their silence means something later. After the search, a
-/// link at rest is left alone.
+/// A search finds out which nodes answer, so that their silence means something later.
 const SEARCH_ROUNDS: u8 = 3;
 const BETWEEN_SEARCH_ROUNDS: Duration = Duration::from_secs(1);
 /// While a claim waits, the witnesses are asked less and less often, but at least this often.
@@ -28,6 +30,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 pub struct Uplinks {
     links: BTreeMap<LinkId, Uplink>,
     pub timers: Timers<LinkId>,
+    /// When each link's routers and silent nodes are asked next.
+    pub reach_timers: Timers<LinkId>,
 }
 
 #[derive(Default)]
@@ -41,6 +45,7 @@ struct Uplink {
     rounds: u32,
     first_pause: Duration,
     search_rounds_left: u8,
+    reach: LinkReach,
 }
 
 impl Uplinks {
@@ -65,6 +70,9 @@ impl Uplinks {
                 });
                 uplink.search_rounds_left = SEARCH_ROUNDS;
                 self.timers.no_later_than(link, env.now);
+                if !self.reach_timers.contains(&link) {
+                    self.reach_timers.set(link, env.now);
+                }
             }
             true
         });
@@ -97,6 +105,53 @@ impl Uplinks {
         if let Some(uplink) = self.links.get_mut(&link) {
             uplink.waiting.remove(&address);
         }
+    }
+
+    /// A monitor has found the node silent. `subject` is an address to ask it about.
+    pub fn note_silence(&mut self, node: Neighbour, subject: Address, now: Time) {
+        let uplink = self.links.get_mut(&node.link);
+        if uplink.is_some_and(|uplink| uplink.reach.note_silence(node.mac, subject)) {
+            self.reach_timers.set(node.link, now);
+        }
+    }
+
+    pub fn is_silent(&self, node: Neighbour) -> bool {
+        self.links.get(&node.link).is_some_and(|uplink| uplink.reach.is_silent(node.mac))
+    }
+
+    pub fn reach(&self, env: &Env) -> Vec<Reach> {
+        let report = |(id, uplink): (&LinkId, &Uplink)| {
+            uplink.reach.report(env.network.links.get(id).filter(|link| link.carrier)?)
+        };
+        self.links.iter().filter_map(report).collect()
+    }
+
+    pub fn check_reach(&mut self, link: LinkId, net: &mut Sender) {
+        if let Some((uplink, ours)) =
+            self.links.get_mut(&link).zip(net.env.network.links.get(&link))
+        {
+            self.reach_timers.set(link, uplink.reach.ask(link, ours, net));
+        }
+    }
+
+    /// Takes a reply to something that this node sent. Returns whether it is from a router that has
+    /// been away.
+    pub fn note_reach(&mut self, from: Neighbour, reply: Reply, net: &mut Sender) -> bool {
+        let Some(Uplink { reach, .. }) = self.links.get_mut(&from.link) else { return false };
+        let env = net.env;
+        let (Reply::Ping(Address(ip)) | Reply::Agent(Address(ip)) | Reply::Arp(Address(ip))) =
+            reply;
+        if env.network.links.get(&from.link).is_some_and(|link| link.routers.contains(&ip)) {
+            // A router with a virtual MAC answers pings from its real one.
+            if matches!(reply, Reply::Arp(_)) {
+                net.routers.insert((from.link, ip), from.mac);
+            }
+            return reach.hear_router(ip);
+        }
+        if env.peer_nodes.name(from.mac).is_some() {
+            reach.hear_node(from.mac, matches!(reply, Reply::Arp(_)));
+        }
+        false
     }
 
     /// Takes a reply from the address `ip` to something that this node sent. Returns the addresses
@@ -163,9 +218,8 @@ impl Uplink {
         }
         for &router in ours.routers.iter().take(MOST_ASKED) {
             // A router that has stopped answering may have been replaced by one with another MAC.
-            if !self.witnesses.values().any(|(ip, _)| *ip == router)
-                || (claim_waits && self.rounds % 8 == 7)
-            {
+            let is_known = self.witnesses.values().any(|(ip, _)| *ip == router);
+            if claim_waits && (!is_known || self.rounds % 8 == 7) {
                 let _ = net.solicit(Neighbour::broadcast(link), router);
             }
         }

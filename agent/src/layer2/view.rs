@@ -5,6 +5,7 @@ use std::time::Duration;
 use holdfast_cluster::time::Time;
 use holdfast_crds::{Address, Mac};
 
+use crate::model::dhcp::Tenure;
 use crate::model::env::Env;
 use crate::model::frame::{Notice, Priority};
 use crate::model::plan::{Plan, Role};
@@ -33,6 +34,8 @@ pub struct PlanView {
     pub confirmed: Option<Time>,
     /// When one of the cluster's nodes, this one included, was last known to have the address.
     pub last_held: Option<Time>,
+    /// This matters only for a leased address.
+    pub tenure: Tenure,
 }
 
 impl PlanView {
@@ -43,6 +46,7 @@ impl PlanView {
             highest_seen_term: SeenTerm::default(),
             confirmed: None,
             last_held: None,
+            tenure: Tenure::Unknown,
             plan,
         }
     }
@@ -81,7 +85,7 @@ impl PlanView {
     /// Whether no other standby comes before this one, now that `silent` has failed.
     pub fn is_next(&self, silent: Option<Mac>, env: &Env) -> bool {
         let first_standby =
-            self.plan.first_standby.as_ref().and_then(|node| env.peer_nodes.mac(node, &self.plan));
+            self.plan.standbys.first().and_then(|node| env.peer_nodes.mac(node, &self.plan));
         match self.plan.role {
             _ if self.is_stale() => false,
             Role::Standby(0) => true,

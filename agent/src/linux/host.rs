@@ -24,7 +24,7 @@ use super::sysctl;
 use super::tracker::TrackerThread;
 use super::upnp::UpnpClient;
 use super::wire::Wire;
-use super::wire::groups::Groups;
+use super::wire::groups::{Groups, StandbyGroups};
 use super::wire::hints::{self, Hints};
 use super::wire::ping::Pinger;
 use crate::core::Core;
@@ -59,6 +59,7 @@ pub struct Host {
     firewall: Firewall,
     wire: Wire,
     groups: Groups,
+    standby_groups: StandbyGroups,
     pinger: Pinger,
     hints: Hints,
     dhcp: DhcpSockets,
@@ -102,6 +103,7 @@ impl Host {
             firewall,
             wire,
             groups: Groups::default(),
+            standby_groups: StandbyGroups::default(),
             pinger: Pinger::default(),
             hints: Hints::default(),
             dhcp: DhcpSockets::default(),
@@ -218,11 +220,12 @@ impl Host {
                 Output::Bgp(BgpOrder::SetPeers(peers)) => self.speaker.set_peers(peers),
                 Output::Bgp(BgpOrder::StepAside(aside)) => self.speaker.step_aside(aside),
                 Output::Bgp(BgpOrder::Stop) => self.speaker.stop().await,
-                Output::Track(order) => {
-                    self.failures
-                        .note("cannot start to track connections", self.tracker.give(order));
-                }
+                Output::Track(order) => self.tracker.give(order),
                 Output::Dhcp(id, query) => {
+                    // The server's ping may follow at once. A failure has been logged.
+                    if self.firewall.filters_are_dirty() {
+                        let _ = self.commit_firewall();
+                    }
                     if let Some(link) = self.kernel.network.links.get(&id) {
                         self.failures.note(
                             "cannot send DHCP",
@@ -295,6 +298,13 @@ impl Host {
             }
             Command::Disown(address) => self.kernel.disown(address),
             Command::SetFilter(address, filter) => self.firewall.set_filter(address, filter),
+            Command::Listen(address, link) => {
+                let joined = self.standby_groups.set(address, link);
+                self.failures.note("cannot join an address's multicast group", joined);
+            }
+            Command::IgnoreDhcpPings(address, ignores) => {
+                self.firewall.ignore_dhcp_pings(address, ignores)
+            }
             Command::SetLayout(layout) => {
                 let needs_anchor = layout.balancers.iter().any(|balancer| balancer.front.is_ipv4());
                 if std::mem::replace(&mut self.needs_anchor, needs_anchor) != needs_anchor {
@@ -376,6 +386,7 @@ impl Host {
             self.next_inspection = next_beat(now, INSPECT_EVERY);
             self.kernel_answers_arp.clear();
             self.egress.renew_inherited();
+            self.tracker.revive();
             if !self.firewall.verify() {
                 tracing::warn!("someone has changed Holdfast's nftables rules: restoring them");
                 self.next_commit = Some(now);

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use holdfast_cluster::clock::since_boot;
+use holdfast_crds::VipAssignmentSpec;
 use serde::{Deserialize, Serialize};
 
 use crate::core::{Heartbeat, Memory, Recalled, Save};
@@ -45,7 +46,7 @@ fn boot_id() -> std::io::Result<String> {
 }
 
 pub fn recall(dir: &Path, node: &str) -> anyhow::Result<Option<Recalled>> {
-    Ok(load(dir, node)?.map(|memory| Recalled { memory, heartbeat: load_heartbeat(dir) }))
+    Ok(load(dir, Some(node))?.map(|memory| Recalled { memory, heartbeat: load_heartbeat(dir) }))
 }
 
 /// A heartbeat that cannot be read is as good as none: the plans then wait for the API.
@@ -85,7 +86,12 @@ pub fn write(
     write().with_context(|| path.display().to_string())
 }
 
-fn load(dir: &Path, node: &str) -> anyhow::Result<Option<Memory>> {
+/// The saved plans, for a static pod, which does not know its node's name.
+pub fn plans(dir: &Path) -> anyhow::Result<Vec<VipAssignmentSpec>> {
+    Ok(load(dir, None)?.unwrap_or_default().plans)
+}
+
+fn load(dir: &Path, node: Option<&str>) -> anyhow::Result<Option<Memory>> {
     let path = dir.join(FILE);
     let read = || {
         let stored: Stored = match fs::read(&path) {
@@ -93,7 +99,7 @@ fn load(dir: &Path, node: &str) -> anyhow::Result<Option<Memory>> {
             bytes => serde_json::from_slice(&bytes?)?,
         };
         ensure!(stored.format == FORMAT, "it has format {}, from a later release", stored.format);
-        ensure!(stored.node == node, "it belongs to node {}", stored.node);
+        ensure!(node.is_none_or(|node| stored.node == node), "it belongs to node {}", stored.node);
         Ok(Some(stored.memory))
     };
     read().with_context(|| path.display().to_string())
@@ -130,7 +136,7 @@ mod tests {
     fn the_released_format_opens_whole_and_survives_a_rewrite() {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join(FILE), STORED).unwrap();
-        let memory = load(dir.path(), "n1").unwrap().unwrap();
+        let memory = load(dir.path(), Some("n1")).unwrap().unwrap();
         save(dir.path(), "n1".into(), memory).unwrap();
         let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
         assert_eq!(json(&fs::read_to_string(dir.path().join(FILE)).unwrap()), json(STORED));
@@ -164,7 +170,7 @@ mod tests {
             [(&STORED[..40], "n1", "EOF"), (STORED, "n2", "belongs to node n1")]
         {
             fs::write(dir.path().join(FILE), content).unwrap();
-            let error = format!("{:#}", load(dir.path(), node).unwrap_err());
+            let error = format!("{:#}", load(dir.path(), Some(node)).unwrap_err());
             assert!(error.contains(FILE) && error.contains(cause), "{error}");
         }
     }

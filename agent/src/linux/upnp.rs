@@ -126,10 +126,13 @@ async fn ask(router: &Router, address: Address, request: Request) -> Reply {
     match request {
         Request::Add(port) => {
             let to = SocketAddr::new(address.0, port.port);
-            match router
-                .add_port(protocol(port), port.port, to, LIFETIME.as_secs() as u32, DESCRIPTION)
-                .await
-            {
+            let add =
+                |lifetime| router.add_port(protocol(port), port.port, to, lifetime, DESCRIPTION);
+            let added = match add(LIFETIME.as_secs() as u32).await {
+                Err(AddPortError::OnlyPermanentLeasesSupported) => add(0).await,
+                added => added,
+            };
+            match added {
                 Ok(()) => Reply::Done,
                 Err(AddPortError::RequestError(error))
                     if !matches!(error, RequestError::ErrorCode(..)) =>

@@ -42,3 +42,13 @@ pub enum Verdict {
     Lease(Address, Duration),
     Refusal,
 }
+
+/// Whose a leased address is, now that another host has been seen with it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Tenure {
+    /// The server has not said yet.
+    #[default]
+    Unknown,
+    Ours,
+    Lost,
+}

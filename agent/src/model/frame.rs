@@ -28,6 +28,17 @@ pub enum Body {
     Announce {
         target: IpAddr,
     },
+    /// Gratuitous ARP in the form of a reply. It is heard as an `Announce`.
+    AnnounceByReply {
+        target: IpAddr,
+    },
+    /// An answer that names the holder's MAC, and not its sender's. It is heard as an `Answer` from
+    /// the holder.
+    AnswerFor {
+        holder: Mac,
+        target: IpAddr,
+        asker: IpAddr,
+    },
     Echo {
         source: IpAddr,
         target: IpAddr,
@@ -76,8 +87,21 @@ impl Priority {
     }
 }
 
+impl Frame {
+    /// The frame as its receivers decode it.
+    pub fn as_heard(self) -> Self {
+        match self.body {
+            Body::AnnounceByReply { target } => Self { body: Body::Announce { target }, ..self },
+            Body::AnswerFor { holder, target, asker } => {
+                Self { from: holder, body: Body::Answer { target, asker: Some(asker) }, ..self }
+            }
+            _ => self,
+        }
+    }
+}
+
 impl Body {
     pub fn is_arp(self) -> bool {
-        matches!(self, Self::Solicit { target, .. } | Self::Answer { target, .. } | Self::Announce { target } if target.is_ipv4())
+        matches!(self, Self::Solicit { target, .. } | Self::Answer { target, .. } | Self::Announce { target } | Self::AnnounceByReply { target } | Self::AnswerFor { target, .. } if target.is_ipv4())
     }
 }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use holdfast_crds::pool::Attach;
+use holdfast_crds::reach::UnusableLink;
 use holdfast_crds::{Address, Link};
 
 /// The kernel's index of a link.
@@ -32,6 +33,7 @@ pub struct Found {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Network {
     pub links: BTreeMap<LinkId, Link>,
+    pub unusable_links: Vec<UnusableLink>,
     /// The addresses on those links and on `lo` that Holdfast did not add.
     pub foreign: BTreeSet<IpAddr>,
     pub found: BTreeMap<Address, Found>,

@@ -7,6 +7,7 @@ use holdfast_crds::report::is_link_local;
 use holdfast_crds::{Link, Mac};
 
 use super::frame::{Body, Frame};
+use super::maps::SetOrRemove;
 use super::plan::Plan;
 
 #[derive(Default)]
@@ -35,9 +36,10 @@ impl PeerNodes {
         self.outdated_reports.remove(node);
         let old = self.links.remove(node).unwrap_or_default();
         for mac in old.iter().flat_map(Link::macs) {
-            if self.name(mac) == Some(node) {
-                self.names.remove(&mac);
-            }
+            // A machine that has come back under a new name has two reports for a while.
+            let has_mac = |links: &[Link]| links.iter().flat_map(Link::macs).any(|own| own == mac);
+            let other = self.links.iter().find(|(_, links)| has_mac(links));
+            self.names.set(mac, other.map(|(name, _)| name.clone()));
         }
         self.names.extend(links.iter().flat_map(Link::macs).map(|mac| (mac, node.to_owned())));
         let changed = old != links;
@@ -139,6 +141,17 @@ impl PeerNodes {
 mod tests {
     use super::*;
     use crate::model::fixture::link;
+
+    #[test]
+    fn a_machine_with_two_reports_is_known_by_whichever_is_left() {
+        for (first, second) in [("old", "new"), ("new", "old")] {
+            let mut nodes = PeerNodes::default();
+            nodes.set(first, vec![link(2)]);
+            nodes.set(second, vec![link(2)]);
+            nodes.set("old", Vec::new());
+            assert_eq!(nodes.name(link(2).mac), Some("new"));
+        }
+    }
 
     #[test]
     fn a_bond_is_known_by_the_mac_that_it_last_announced_from_whatever_an_old_report_says() {

@@ -32,12 +32,14 @@ pub struct Plan {
     pub is_draining: bool,
     /// The other nodes that may have the address, the likeliest first.
     pub others: Vec<String>,
-    pub first_standby: Option<String>,
+    pub standbys: Vec<String>,
     pub purpose: Properties,
     pub interface: Option<String>,
     pub attach: Attach,
     pub failover: Failover,
     pub arp_rate_limit: Option<usize>,
+    /// A DHCP server leases the address, and may give it to another host.
+    pub is_leased: bool,
     pub announce: Announce,
     /// What this node tells routers while it serves the address.
     pub advertisements: Vec<Advertisement>,
@@ -75,12 +77,13 @@ impl Plan {
             holder: spec.holder.clone(),
             is_draining: !spec.freed && spec.draining.iter().any(|drain| drain.node == node),
             others,
-            first_standby: spec.standbys.first().cloned(),
+            standbys: spec.standbys.clone(),
             purpose: spec.purpose.properties(),
             interface: spec.settings.interface.clone(),
             attach: spec.settings.attach,
             failover: spec.settings.failover,
             arp_rate_limit: spec.settings.arp_rate_limit.and_then(|limit| limit.try_into().ok()),
+            is_leased: spec.settings.dhcp.is_some(),
             announce: spec.settings.announce(),
             advertisements: spec.settings.advertisements_of(node).cloned().collect(),
         }
@@ -95,12 +98,13 @@ impl Plan {
             holder: None,
             is_draining: false,
             others: Vec::new(),
-            first_standby: None,
+            standbys: Vec::new(),
             purpose: Purpose::ControlPlane.properties(),
             interface,
             attach: Attach::Loopback,
             failover: Failover::default(),
             arp_rate_limit: None,
+            is_leased: false,
             announce: if by_bgp {
                 Announce::Bgp { single_active: false }
             } else {

@@ -11,6 +11,8 @@ use holdfast_crds::{Address, BgpPeer, BgpPeerSpec};
 use serde::{Deserialize, Serialize};
 
 const DEFAULT_HOLD: Duration = Duration::from_secs(90);
+/// This outlasts the restart that promise 3 allows an agent, and the new session's start.
+const DEFAULT_RESTART: Duration = Duration::from_secs(15);
 /// The kernel takes no longer password.
 const LONGEST_PASSWORD: usize = 80;
 
@@ -53,13 +55,20 @@ impl Peer {
         self.spec.hold_time.map_or(DEFAULT_HOLD, |span| Duration::from_secs(span.0.as_secs()))
     }
 
+    /// For how long the router is asked to keep the routes while the agent restarts. With BFD there
+    /// is no default, because some routers would keep a dead node's routes for that long too.
+    pub fn restart_time(&self) -> Option<Duration> {
+        let default = self.spec.bfd.is_none().then_some(DEFAULT_RESTART);
+        self.spec.graceful_restart.map(|span| span.0).or(default).filter(|time| !time.is_zero())
+    }
+
     pub fn password(&self) -> Result<Option<&str>, String> {
         match (&self.spec.password_secret, self.password.as_deref()) {
             (_, Some(password)) if password.len() > LONGEST_PASSWORD => {
                 Err(format!("the password is longer than {LONGEST_PASSWORD} bytes: shorten it"))
             }
             (Some(secret), None) => Err(format!(
-                "Secret {secret} is missing or has no key `password`: create it in Holdfast's namespace"
+                "Secret {secret} is missing, has no key `password` or may not be read: create it in Holdfast's namespace, and let the agents read it"
             )),
             (_, password) => Ok(password),
         }
@@ -101,16 +110,25 @@ impl PeerCatalog {
         self.peers.iter().flatten().any(|(_, peer)| peer.spec.password_secret.is_some())
     }
 
-    /// The peers of a node with these labels, once that is known.
-    pub fn select(&self, labels: &Labels) -> Option<Vec<Peer>> {
+    /// The peers of a node with these labels, once that is known. Until the Secrets can be read, a
+    /// peer keeps the password that it has among the `present` ones.
+    pub fn select(&self, labels: &Labels, present: &[Peer]) -> Option<Vec<Peer>> {
         let mut chosen = Vec::new();
         for (name, BgpPeer { spec, .. }) in self.peers.as_ref()? {
             if Matcher::with_any(spec.node_selector.as_ref(), &spec.node_selectors).matches(labels)
             {
-                let password = match &spec.password_secret {
-                    Some(secret) => self.secrets.as_ref()?.get(secret).and_then(Secret::password),
-                    None => None,
-                };
+                let password =
+                    spec.password_secret.as_ref().and_then(|secret| match &self.secrets {
+                        Some(secrets) => secrets.get(secret)?.password(),
+                        None => present
+                            .iter()
+                            .find(|peer| {
+                                peer.name == *name
+                                    && peer.spec.password_secret == spec.password_secret
+                            })?
+                            .password
+                            .clone(),
+                    });
                 // An edit of the selector is no reason to reset the session.
                 chosen.push(Peer {
                     name: name.clone(),

@@ -1,8 +1,8 @@
 //! The settings of this node that Holdfast depends on and never changes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use holdfast_crds::Family;
+use holdfast_crds::{Family, Port};
 
 use super::network::LinkId;
 
@@ -21,6 +21,15 @@ pub struct HostSettings {
     /// The chains that would drop other nodes' egress traffic. They are looked for only while an
     /// address selects pods.
     pub egress_drops: Vec<ForwardDrop>,
+}
+
+/// The ports that pods have as `hostPort` on every address of the node.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HostPorts {
+    /// Their rules may come before kube-proxy's.
+    pub ahead: BTreeSet<Port>,
+    /// They get only the connections that kube-proxy does not translate.
+    pub fallback: BTreeSet<Port>,
 }
 
 /// What the kernel has refused, and why.

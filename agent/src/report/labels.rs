@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
 use holdfast_cluster::change::{Change, Object};
+use holdfast_cluster::repeats::{Repeats, Write};
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::Plain;
@@ -31,7 +32,7 @@ const NEW_PAUSE_PER_LABEL: Duration = Duration::from_millis(40);
 const LONGEST_NEW_PAUSE: Duration = Duration::from_secs(10);
 
 /// Identifies the Node and the last time that it was fenced.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Fence(String);
 
 /// An address that this node has, and is planned to have.
@@ -61,7 +62,9 @@ pub struct Labeller {
     pausing: bool,
     /// Why the API server refuses the write that is needed.
     pub refusal: Option<String>,
-    writing: bool,
+    /// The write that is on its way.
+    writing: Option<Write>,
+    repeats: Repeats,
     earliest: Time,
     written: Time,
     pub due: Option<Time>,
@@ -154,7 +157,7 @@ impl Labeller {
     ) -> (Option<Call>, Vec<Address>) {
         let fence = self.fence();
         let (Some(_), Some(node), false) =
-            (self.due.take_if(|due| *due <= now), &self.node, self.writing)
+            (self.due.take_if(|due| *due <= now), &self.node, self.writing.is_some())
         else {
             return (None, Vec::new());
         };
@@ -232,14 +235,23 @@ impl Labeller {
             }
             return (None, unchecked);
         }
-        self.writing = true;
-        self.written = now;
         let patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
-        (Some(Kind::Node.named(&meta.name).patch_at(&meta.resource_version, patch)), unchecked)
+        let call = Kind::Node.named(&meta.name).patch_at(&meta.resource_version, patch);
+        // The same labels after a fence are those of another move.
+        let write = Write::of(&call).map(|write| write.within(&fence));
+        self.due = write.as_ref().and_then(|write| self.repeats.waits_until(write, now));
+        if self.due.is_some() {
+            return (None, unchecked);
+        }
+        self.writing = write;
+        self.written = now;
+        (Some(call), unchecked)
     }
 
     pub fn answered(&mut self, reply: Reply, now: Time) {
-        self.writing = false;
+        if let Some(write) = self.writing.take().filter(|_| reply.is_ok()) {
+            self.repeats.succeeded(write, now);
+        }
         let reply = parse::<Plain>(reply);
         match &reply {
             Ok(_) => self.refusal = None,

@@ -310,6 +310,9 @@ fn step_down(facts: &Facts, status: &mut VipAssignmentStatus, problem: &Problem)
     status.interface = None;
     status.conflicting_mac = problem.host;
     status.backends.clear();
+    if let Some(lease) = facts.extras.lease.as_ref().filter(|lease| lease.replacement.is_some()) {
+        status.lease = Some(lease.clone());
+    }
     failure(facts, problem).set(&mut status.conditions, facts.date);
 }
 

@@ -236,7 +236,10 @@ impl Routed {
         } else {
             self.lingering.cancel(&address);
         }
-        route.plan = plan;
+        let was_holder = std::mem::replace(&mut route.plan, plan).role == Role::Holder;
+        if was_holder && let Some(target) = route.ping_target(env) {
+            self.holders.await_reply(address, target);
+        }
         route.orphaned = false;
         self.orphans.cancel(&address);
         self.changed = true;
@@ -364,7 +367,7 @@ impl Routed {
     }
 
     pub fn handle_ping_reply(&mut self, from: IpAddr, env: &Env, out: &mut Outbox) {
-        for address in self.holders.handle_reply(from) {
+        for address in self.holders.handle_reply(from, env.now) {
             self.settle(address, env, out);
         }
     }
@@ -408,8 +411,8 @@ impl Routed {
         let unheard = unheard && route.plan.announce.is_bgp();
         let target = route.ping_target(env);
         self.holders.watch(address, target.as_slice(), env.now + route.plan.failover.interval.0);
-        let holder_is_down =
-            !unheard && target.is_some_and(|target| self.holders.is_silent(target));
+        let holder_is_down = !unheard
+            && target.is_some_and(|target| self.holders.has_fallen_silent(address, target));
         let is_current =
             (env.vouches_for(route.confirmed) && !route.orphaned) || route.placement.is_some();
         route.awaits_confirmation = holder_is_down && !is_current;

@@ -20,6 +20,7 @@ use crate::linux::firewall::BOOTSTRAP_TABLE;
 use crate::linux::host::Host;
 use crate::linux::locks::FileLocks;
 use crate::linux::state;
+use crate::model::failures::FailureLog;
 
 pub async fn run(options: Options, state_dir: PathBuf) -> anyhow::Result<()> {
     options.check()?;
@@ -30,9 +31,12 @@ pub async fn run(options: Options, state_dir: PathBuf) -> anyhow::Result<()> {
         () = &mut stop => return Ok(()),
         name = OptionFuture::from(options.name().map(|name| Name::find(name, &state_dir))) => name,
     };
-    let settings = options.settings(
+    let mut settings = options.settings(
         name.as_ref().map_or_else(|| options.addresses(), |name| name.addresses.clone()),
     )?;
+    let saved =
+        FailureLog::default().note("ignoring the agent's saved plan", state::plans(&state_dir));
+    settings.follow(&saved.unwrap_or_default());
     let mut renamed = std::pin::pin!(OptionFuture::from(name.as_mut().map(Name::changed)));
     let mut host = Host::open(BOOTSTRAP_TABLE, access).await?;
     let locks = Box::new(FileLocks::new(&state_dir));

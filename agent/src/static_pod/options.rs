@@ -90,6 +90,7 @@ impl Options {
             interface: self.interface.clone(),
             open_ports: (!self.no_filter).then(|| ports.collect()),
             peers: self.bgp.peers()?,
+            front_ports: Default::default(),
         })
     }
 

@@ -75,15 +75,15 @@ spec:
                     type: integer
                   receiveInterval:
                     description: "The shortest time between the router's packets. Default: `300ms`."
-                    maxLength: 12
+                    maxLength: 24
                     nullable: true
-                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
                     type: string
                   transmitInterval:
                     description: "The shortest time between the node's packets. Default: `300ms`."
-                    maxLength: 12
+                    maxLength: 24
                     nullable: true
-                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                    pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
                     type: string
                 type: object
                 x-kubernetes-validations:
@@ -93,17 +93,17 @@ spec:
                   rule: "!has(self.receiveInterval) || (duration(self.receiveInterval) >= duration('10ms') && duration(self.receiveInterval) <= duration('60s'))"
               gracefulRestart:
                 description: |-
-                  How long the router keeps a node's routes while its agent restarts, such as `30s`. Default:
-                  not at all.
-                maxLength: 12
+                  How long the router keeps a node's routes while its agent restarts, such as `30s`. `0s` switches
+                  that off. Default: `15s`, or `0s` with `bfd`.
+                maxLength: 24
                 nullable: true
-                pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
                 type: string
               holdTime:
                 description: "Silence after which either side ends the session. Default: `90s`."
-                maxLength: 12
+                maxLength: 24
                 nullable: true
-                pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
                 type: string
               interface:
                 description: The link through which the router is reached. A link-local address needs it.
@@ -267,8 +267,8 @@ spec:
               rule: "!has(self.routerId) || (!self.routerId.contains(':') && self.routerId != '0.0.0.0')"
             - message: holdTime must be between 3s and 65535s
               rule: "!has(self.holdTime) || (duration(self.holdTime) >= duration('3s') && duration(self.holdTime) <= duration('65535s'))"
-            - message: gracefulRestart must be between 1s and 4095s
-              rule: "!has(self.gracefulRestart) || (duration(self.gracefulRestart) >= duration('1s') && duration(self.gracefulRestart) <= duration('4095s'))"
+            - message: gracefulRestart must be between 1s and 4095s, or 0s
+              rule: "!has(self.gracefulRestart) || duration(self.gracefulRestart) == duration('0s') || (duration(self.gracefulRestart) >= duration('1s') && duration(self.gracefulRestart) <= duration('4095s'))"
             - message: "give either asn, of at least 1, or anyExternalAsn: true"
               rule: (self.asn > 0) != self.?anyExternalAsn.orValue(false)
             - message: give the router's address, or the interface that leads to it

@@ -125,6 +125,31 @@ spec:
                   type: object
                 maxItems: 1024
                 type: array
+              fallbackHostPorts:
+                description: |-
+                  The same beside any other proxy, where the ports get only the connections that a Service
+                  turns away.
+                items:
+                  properties:
+                    port:
+                      description: The port number.
+                      format: uint16
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    protocol:
+                      default: TCP
+                      description: The protocol.
+                      enum:
+                      - TCP
+                      - UDP
+                      - SCTP
+                      type: string
+                  required:
+                  - port
+                  type: object
+                maxItems: 256
+                type: array
               findings:
                 description: |-
                   The node's settings that would keep some kind of address from working. An assignment that
@@ -363,6 +388,42 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              reach:
+                description: Who answers the node, on each link where it has had a part in an address.
+                items:
+                  properties:
+                    answeringRouters:
+                      description: The routers that answer the node's pings, ARP or NDP.
+                      items:
+                        type: string
+                      maxItems: 256
+                      type: array
+                    isolated:
+                      description: No router and no node answers at all.
+                      type: boolean
+                    link:
+                      description: The link's name.
+                      type: string
+                    silentMacs:
+                      description: |-
+                        The hardware addresses of the nodes that have stopped answering. A node stays here until it
+                        answers again, even if the two no longer share a plan.
+                      items:
+                        pattern: ^[0-9a-f]{2}(:[0-9a-f]{2}){5}$
+                        type: string
+                      maxItems: 256
+                      type: array
+                    silentRouters:
+                      description: The routers that do not.
+                      items:
+                        type: string
+                      maxItems: 256
+                      type: array
+                  required:
+                  - link
+                  type: object
+                maxItems: 256
+                type: array
               replication:
                 description: |-
                   The node's end of the replication channel, which is there while the node is in the plan of
@@ -525,14 +586,32 @@ spec:
                   properties:
                     longestSilence:
                       description: The longest silence of the last minute after which a holder answered again.
-                      maxLength: 12
-                      pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                      maxLength: 24
+                      pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
                       type: string
                     name:
                       description: The link's name.
                       type: string
                   required:
                   - longestSilence
+                  - name
+                  type: object
+                maxItems: 256
+                type: array
+              unusableLinks:
+                description: The links on which it cannot, apart from those of pods.
+                items:
+                  properties:
+                    name:
+                      description: The link's name.
+                      type: string
+                    portOf:
+                      description: >-
+                        The bridge or bond whose port it is. A link that is no port carries no ARP or
+                        NDP.
+                      nullable: true
+                      type: string
+                  required:
                   - name
                   type: object
                 maxItems: 256

@@ -40,9 +40,9 @@ pub fn holder_is_cut_off() {
             servers.iter().find(|node| cluster.is_etcd_leader(node))
         });
         let holder = servers.iter().filter(|node| *node != leader).nth(round % 2).unwrap();
-        wait::until("every API server is ready", || {
-            servers.iter().all(|node| lab.is_api_ready(node))
-        });
+        for node in servers {
+            cluster.on(node, "until curl -ksf https://localhost:6443/readyz; do sleep 1; done");
+        }
         lab.move_when_eligible(VIP, holder);
         // The worker's connections stay with the node that had the address when they began.
         cluster.on(WORKER, "systemctl restart kubelet");

@@ -33,7 +33,7 @@ fn totals(lab: &Lab) -> (f64, f64) {
 /// kube-proxy syncs once for the new Service, and then pauses before it syncs again for its status.
 pub fn first_reply(proxy_pause: &'static str) {
     let lab = Setup { proxy_pause, ..Setup::default() }.start();
-    lab.apply_pool("lan", POOL);
+    lab.apply_pool("lan", &format!("{POOL}, probeAhead: true"));
     let served = Served::watch(&lab);
     let mut writes = Vec::new();
     let mut statuses = Vec::new();

@@ -3,6 +3,7 @@
 use std::fs;
 
 use nix::sys::signal::Signal;
+use serde_json::json;
 
 use super::Lab;
 use crate::lab::net::{self, BEYOND, LAN, ROUTER, SWITCH};
@@ -10,6 +11,8 @@ use crate::lab::sandbox::WORK;
 use crate::lab::{tools, wait};
 
 pub const DNSMASQ: &str = "dnsmasq";
+pub const DHCPD: &str = "dhcpd";
+pub const KEA: &str = "kea-dhcp4";
 pub const MINIUPNPD: &str = "miniupnpd";
 /// What the router says is its outside address. No host has it, and nothing is sent to it.
 /// miniupnpd refuses to work with the addresses that are set aside for tests.
@@ -66,6 +69,33 @@ impl Lab {
             .arg(format!("--conf-file={}", tools::write("dnsmasq.conf", config)));
         self.run.launch(ROUTER, DNSMASQ, command);
         wait::until("dnsmasq is up", || starts() > before);
+    }
+
+    /// Starts ISC's server with no leases, and at its defaults apart from the range and the lease time.
+    pub fn start_dhcpd(&self, range: [&str; 2], lease_seconds: u32) {
+        let [first, last] = range;
+        let config = format!(
+            "default-lease-time {lease_seconds}; max-lease-time {lease_seconds}; min-lease-time {lease_seconds};\n\
+             subnet 192.0.2.0 netmask 255.255.255.0 {{ range {first} {last}; }}\n"
+        );
+        let mut command = tools::command(DHCPD);
+        command.args(["-4", "-d", "--no-pid", "-cf", &tools::write("dhcpd.conf", config)]);
+        command.args(["-lf", &tools::write("dhcpd.leases", ""), LAN.link]);
+        self.run.launch(ROUTER, DHCPD, command);
+    }
+
+    /// The same for Kea.
+    pub fn start_kea(&self, range: [&str; 2], lease_seconds: u32) {
+        let config = json!({"Dhcp4": {
+            "interfaces-config": {"interfaces": [LAN.link]},
+            "lease-database": {"type": "memfile", "persist": false},
+            "valid-lifetime": lease_seconds,
+            "subnet4": [{"id": 1, "subnet": "192.0.2.0/24", "pools": [{"pool": range.join(" - ")}]}],
+        }});
+        let mut command = tools::command(KEA);
+        command.args(["-c", &tools::write("kea.json", config.to_string())]);
+        command.envs([("KEA_PIDFILE_DIR", WORK), ("KEA_LOCKFILE_DIR", WORK)]);
+        self.run.launch(ROUTER, KEA, command);
     }
 
     /// Gives dnsmasq these names, in the format of `/etc/hosts`.

@@ -56,9 +56,37 @@ impl Lab {
         addresses.iter().all(|address| self.holders(address) == [node])
     }
 
+    /// How often any node has claimed an address.
+    pub fn claims(&self) -> usize {
+        self.nodes
+            .iter()
+            .map(|node| self.run.log(node, super::AGENT).matches("holding").count())
+            .sum()
+    }
+
+    /// Waits until no agent reports the node as silent. A move to a node that has just
+    /// returned is refused until then.
+    #[track_caller]
+    pub fn await_answering(&self, node: &str) {
+        let mac = self.uplink(node).mac(node);
+        wait::until(&format!("no agent finds {node} silent"), || {
+            let reach = |report: &Value| items(&report["spec"]["reach"]);
+            let is_listed = |link: &Value| {
+                link["isolated"] != true && link["silentMacs"].to_string().contains(&mac)
+            };
+            let reports = self.api.list(Kind::Report);
+            !reports.iter().any(|report| {
+                let is_running =
+                    self.run.id(&text(&report["metadata"]["name"]), super::AGENT).is_some();
+                is_running && reach(report).iter().any(is_listed)
+            })
+        });
+    }
+
     /// Asks for a planned move, and waits for it.
     #[track_caller]
     pub fn move_to(&self, addresses: &[&str], node: &str) {
+        self.await_answering(node);
         self.edit(
             Kind::Assignment,
             &name_of(addresses[0]),

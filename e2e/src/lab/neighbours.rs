@@ -13,7 +13,7 @@ use holdfast_agent::model::frame::{Body, Frame};
 use holdfast_crds::Mac;
 
 use crate::lab::frames::Tap;
-use crate::lab::net::{self, CLIENT, LAN, SWITCH};
+use crate::lab::net::{self, CLIENT, LAN, ROUTER, SWITCH};
 use crate::lab::wait::millis;
 
 /// A neighbour's threads run until it is dropped.
@@ -70,6 +70,24 @@ pub fn slow_host(addresses: &[(&str, Duration)]) -> Running {
             *delay,
             codec::encode(Frame { from: mac, to: from, body: Body::Answer { target, asker } }),
         ))
+    });
+    running
+}
+
+/// The router answers every ARP request and neighbour solicitation on the LAN, as with local proxy
+/// ARP. Linux's own proxy would leave probes unanswered.
+pub fn proxying_router() -> Running {
+    let running = Running::default();
+    let tap = Arc::new(Tap::open(ROUTER, LAN.link));
+    let mac = Mac::try_from(LAN.mac(ROUTER)).unwrap();
+    running.relay(tap.clone(), tap, move |bytes| {
+        let Frame { from, body: Body::Solicit { target, asker }, .. } = codec::decode(&bytes)?
+        else {
+            return None;
+        };
+        let answer = Frame { from: mac, to: from, body: Body::Answer { target, asker } };
+        // Any host that really has the address answers first.
+        (from != mac).then(|| (millis(5), codec::encode(answer)))
     });
     running
 }

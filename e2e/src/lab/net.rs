@@ -140,6 +140,26 @@ pub fn pass_frames(host: &str) {
     nft(SWITCH, &format!("delete table bridge cut-{host}"));
 }
 
+/// The switch drops the frames of the LAN that match any of these nftables expressions, until
+/// [`forward_all`].
+pub fn drop_between_ports(matches: &[String]) {
+    let rules: String = matches.iter().map(|rule| format!("{rule} drop\n")).collect();
+    let chain = format!("chain passing {{ type filter hook forward priority 0\n{rules}}}");
+    nft(SWITCH, &format!("table bridge partial {{\n{chain}\n}}"));
+}
+
+/// No frame passes from the first host of each pair to the second.
+pub fn part(pairs: &[(&str, &str)]) {
+    let between = |(from, to): &(&str, &str)| {
+        format!("iifname {:?} oifname {:?}", LAN.port(from), LAN.port(to))
+    };
+    drop_between_ports(&Vec::from_iter(pairs.iter().map(between)));
+}
+
+pub fn forward_all() {
+    nft(SWITCH, "delete table bridge partial");
+}
+
 /// The LAN with its router and a client, and a host beyond the router.
 pub fn build() {
     crate::lab::sandbox::require();

@@ -17,6 +17,8 @@ use crate::lab::wait::seconds;
 
 /// The default of 90 s would outlast nearly every fault.
 pub const HOLD_TIME: &str = "9s";
+/// A keepalive is sent in each third of the hold time.
+pub const OUTLASTED_BY_HOLD_TIME: Time = seconds(5);
 const DIAL_TIMEOUT: Time = seconds(4);
 
 pub struct Speaker {
@@ -32,6 +34,8 @@ pub struct Neighbour {
     state: PeerState,
     /// This incarnation of the agent has the other end, until it closes that.
     other_end: Option<u32>,
+    /// The agent has asked that its routes be kept for this long after the connection has closed.
+    restart_time: Option<Time>,
     pub routes: BTreeMap<Address, Path>,
 }
 
@@ -73,10 +77,19 @@ impl Sim {
             let process = &self.processes[node];
             let is_closed =
                 process.program.is_none() || neighbour.other_end != Some(process.incarnation);
+            let neighbour_keeps = neighbour.restart_time;
             let has_expired = neighbour.state.poll(&Table::default(), self.now).is_some();
             if refuses || has_expired || (is_closed && passes) {
                 self.say(format_args!("the router ENDS the session of n{node}"));
-                self.router.drop_session(node);
+                let keeps_for = neighbour_keeps.filter(|_| !refuses && !has_expired);
+                let ended = self.router.sessions.remove(&node);
+                match ended.zip(keeps_for) {
+                    Some((ended, _)) if ended.routes.is_empty() => {}
+                    Some((ended, time)) => {
+                        drop(self.router.stale.insert(node, (ended.routes, self.now + time)))
+                    }
+                    None => self.router.drop_session(node),
+                }
             }
         }
         if self.is_running(node)
@@ -143,7 +156,15 @@ impl Sim {
         let mut state = PeerState::new(Peer { spec, ..peer.clone() }, 0);
         state.connected(router_address(), address.0, &Table::default(), self.now);
         let other_end = Some(self.processes[node].incarnation);
-        self.router.sessions.insert(node, Neighbour { state, other_end, routes: BTreeMap::new() });
+        self.router.sessions.insert(
+            node,
+            Neighbour {
+                state,
+                other_end,
+                restart_time: peer.restart_time(),
+                routes: BTreeMap::new(),
+            },
+        );
     }
 
     /// Passes the bytes that are waiting at either end.
@@ -160,6 +181,9 @@ impl Sim {
             let route =
                 |address: &Address| Some((*address, session.sent_path(address.0.into())?.clone()));
             neighbour.routes = self.checks.ever_assigned.iter().filter_map(route).collect();
+            if session.established && !session.outdated {
+                self.router.stale.remove(&node);
+            }
         }
         let answer = take_bytes(&mut neighbour.state);
         if !answer.is_empty() {

@@ -10,11 +10,11 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Fault::{self, *};
-use super::known::Check;
+
 use super::process::Program;
 use super::schedule::LONGEST_DELAY;
 use super::store::Write;
-use super::{Expect, Schedule, Sim, Who, node_name, node_number};
+use super::{Expect, Schedule, Sim, Who, node_name};
 use crate::lab::api::{condition, items, text};
 use crate::lab::wait::{millis, seconds};
 
@@ -269,7 +269,7 @@ impl Sim {
         if self.checks.takeover.is_some() {
             self.expect_checks(address);
         }
-        self.lasting.note_target(address, node);
+
         if !self.shape.bgp {
             self.count_move(address);
         }
@@ -364,12 +364,8 @@ impl Sim {
                 if old["spec"]["holder"] != new["spec"]["holder"] =>
             {
                 self.checks.moves += 1;
-                if let Some(node) = new["spec"]["holder"].as_str().map(node_number) {
-                    let address = Address::from_name(name).unwrap();
-                    self.lasting.note_target(address, node);
-                    if self.shape.bgp {
-                        self.count_move(address);
-                    }
+                if self.shape.bgp && new["spec"]["holder"].is_string() {
+                    self.count_move(Address::from_name(name).unwrap());
                 }
                 if self.checks.expect.contains(&Expect::PlanStands) {
                     self.break_promise(format!("steady: {name} is moved"));
@@ -393,12 +389,9 @@ impl Sim {
                 old.retain(|entry| entry["ip"] != super::upnp::OUTSIDE);
                 let new = items(&new["status"]["loadBalancer"]["ingress"]);
                 if old.iter().any(|entry| !new.contains(entry)) {
-                    let answered_ping =
-                        old.iter().any(|entry| self.dhcp.was_answered(&text(&entry["ip"])));
-                    self.breach(
-                        Check::Renumbered { answered_ping },
-                        format!("no renumbering: {name} goes from {old:?} to {new:?}"),
-                    );
+                    self.break_promise(format!(
+                        "no renumbering: {name} goes from {old:?} to {new:?}"
+                    ));
                 }
             }
             _ => {}

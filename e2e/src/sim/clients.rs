@@ -4,9 +4,10 @@ use holdfast_cluster::time::Time;
 use holdfast_crds::Address;
 
 use super::Fault::{self, *};
+use super::bgp::OUTLASTED_BY_HOLD_TIME;
 use super::checks::spares_the_wire;
 use super::flows::Fate;
-use super::known::Check;
+use super::known::Ended;
 use super::{Lan, Sim, Who};
 use crate::lab::wait::seconds;
 
@@ -42,8 +43,11 @@ pub struct Clients {
 }
 
 /// Returns whether every move that the fault can cause is a planned one.
-fn is_no_failure(fault: Fault, lasts: Time) -> bool {
+fn is_no_failure(fault: Fault, lasts: Time, has_sessions: bool) -> bool {
     match fault {
+        AnnouncementsIgnored => true,
+        // The simulation's hold time is a tenth of the default.
+        Frozen(Who::Agent(_)) if has_sessions => lasts < OUTLASTED_BY_HOLD_TIME,
         Move(_) | Drained(_) | Cordoned(_) | NotReady(_) => true,
         Stopped(Who::Agent(_)) | Frozen(Who::Agent(_)) => lasts < RESTART,
         _ => spares_the_wire(fault),
@@ -53,7 +57,9 @@ fn is_no_failure(fault: Fault, lasts: Time) -> bool {
 impl Sim {
     /// A fault is about to begin.
     pub(super) fn expose_connections(&mut self, fault: Fault, lasts: Time) {
-        if !self.shape.features.connections || is_no_failure(fault, lasts) {
+        if !self.shape.features.connections
+            || is_no_failure(fault, lasts, self.shape.features.sessions)
+        {
             return;
         }
         // Replication covers the death of the holder of a cluster that is otherwise sound.
@@ -142,7 +148,7 @@ impl Sim {
         if !connection.is_exposed {
             let how = reset_by.map_or("nobody answers".into(), |node| format!("n{node} resets"));
             let what = format!("connections last: {how} connection {port} to a pod on n{pod_node}");
-            self.breach(Check::ConnectionEnded { reset_by, served_by: connection.served_by }, what);
+            self.breach(Ended { reset_by, served_by: connection.served_by }, what);
         }
         None
     }

@@ -1,6 +1,6 @@
 //! The first link has a DHCPv4 server, which behaves as dnsmasq does when it is not authoritative.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use holdfast_agent::io::Input;
@@ -26,18 +26,12 @@ pub struct Server {
     offers: BTreeMap<Mac, Address>,
     /// The server has offered this many addresses for the first time.
     fresh: u32,
-    /// The server has withheld these addresses, because a node answered its ping.
-    answered: BTreeSet<Address>,
 }
 
 impl Server {
     pub fn lose_leases(&mut self) {
         self.leases.clear();
         self.offers.clear();
-    }
-
-    pub fn was_answered(&self, address: &str) -> bool {
-        address.parse().is_ok_and(|address| self.answered.contains(&address))
     }
 
     fn lease_of(&self, client: Mac) -> Option<Address> {
@@ -94,10 +88,13 @@ impl Sim {
     fn choose_offer(&mut self, client: Mac, wanted: Option<Address>) -> Address {
         let earlier = self.dhcp.offers.get(&client).copied();
         for address in wanted.into_iter().chain(earlier) {
-            let answers = |node: &usize| self.reaches_router(*node, Lan::First);
-            if self.shape.features.ping_check && self.checks.holders(address).iter().any(answers) {
-                self.dhcp.answered.insert(address);
-            } else if !self.dhcp.leases.contains_key(&address) {
+            let answers = |node: &usize| {
+                self.reaches_router(*node, Lan::First)
+                    && !self.machines[*node].ignores_dhcp_pings.contains(&address)
+            };
+            let is_answered =
+                self.shape.features.ping_check && self.checks.holders(address).iter().any(answers);
+            if !is_answered && !self.dhcp.leases.contains_key(&address) {
                 return address;
             }
         }

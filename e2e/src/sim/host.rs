@@ -170,6 +170,14 @@ impl Sim {
                 };
                 self.install_rules(index, node);
             }
+            Output::Kernel(Command::IgnoreDhcpPings(address, ignores)) => {
+                let ignored = &mut self.machines[node].ignores_dhcp_pings;
+                if ignores {
+                    ignored.insert(address)
+                } else {
+                    ignored.remove(&address)
+                };
+            }
             Output::Kernel(Command::TakeOverRules) => {
                 self.processes[index].has_rules = true;
                 self.install_rules(index, node);

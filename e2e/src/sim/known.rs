@@ -2,34 +2,30 @@
 //! keep all the others.
 
 use holdfast_cluster::time::Time;
-use holdfast_crds::Address;
+
 use holdfast_crds::timing::AGENT_OVERDUE;
 
 use super::Fault::{self, *};
 use super::Who::Agent;
 use super::process::Program;
-use super::schedule::LONGEST_DELAY;
+
 use super::sequences::{A, B, sequence};
-use super::{Features, Lan, Schedule, Shape, Sim, node_name};
+use super::{Features, Schedule, Shape, Sim, node_name};
 use crate::lab::wait::seconds;
 
-/// A known fault can excuse only these checks.
+/// A known fault can excuse only the end of a connection.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Check {
-    /// The address has moved more than twice while the faults stayed the same.
-    Flaps { address: Address },
-    /// With `stale_entry`, the router has missed a move, and a holder would answer if it asked.
-    ReadyButDark { address: Address, stale_entry: bool },
-    /// The connection has hung if no node has reset it. Its last answer came through `served_by`.
-    ConnectionEnded { reset_by: Option<usize>, served_by: usize },
-    /// With `answered_ping`, the DHCP server has withheld the address because its holder answered.
-    Renumbered { answered_ping: bool },
+pub(super) struct Ended {
+    /// The connection has hung if no node has reset it.
+    pub reset_by: Option<usize>,
+    /// Its last answer came through this node.
+    pub served_by: usize,
 }
 
 pub struct KnownFault {
     /// docs/tested.md has a row that begins with this name.
     pub name: &'static str,
-    explains: fn(&Sim, Check) -> bool,
+    explains: fn(&Sim, Ended) -> bool,
     /// This short sequence shows the fault.
     pub sequence: fn() -> Schedule,
 }
@@ -69,78 +65,9 @@ fn with(features: Features) -> Shape {
 
 pub const FAULTS: &[KnownFault] = &[
     KnownFault {
-        name: "Two nodes cannot reach each other",
-        explains: |sim, check| {
-            let Check::Flaps { address } = check else { return false };
-            sim.in_force().into_iter().any(|fault| match fault {
-                Apart(.., lan) => lan == Lan::of(address.0),
-                _ => matches!(fault, OneWay(..)),
-            })
-        },
-        sequence: || sequence(Shape::default(), &[(0, 9000, Apart(A, B, Lan::First))], &[]),
-    },
-    KnownFault {
-        name: "The holder is cordoned, and the other nodes' links lead nowhere",
-        explains: |sim, check| {
-            let Check::Flaps { address } = check else { return false };
-            let nodes = || 0..sim.shape.nodes;
-            let is_cordoned = |node| sim.has(Cordoned(node));
-            let is_dead_end = |node| sim.has(DeadEnd(node, Lan::of(address.0)));
-            nodes().any(|node| is_cordoned(node) && !is_dead_end(node)) && nodes().any(is_dead_end)
-        },
-        sequence: || {
-            let steps = [(0, 20_000, DeadEnd(B, Lan::First)), (0, 20_000, Cordoned(A))];
-            sequence(Shape { nodes: 2, ..Shape::default() }, &steps, &[])
-        },
-    },
-    KnownFault {
-        name: "A node is off the wire, and still reaches the API",
-        explains: |sim, check| {
-            let Check::Flaps { address } = check else { return false };
-            sim.in_force().into_iter().any(|fault| match fault {
-                Cut(node) | Deaf(node) | Mute(node) => sim.lasting.has_gone_to(address, node),
-                DeadEnd(node, lan) => {
-                    lan == Lan::of(address.0) && sim.lasting.has_gone_to(address, node)
-                }
-                _ => false,
-            })
-        },
-        sequence: || {
-            let shape = Shape { services: 4, rebalance: true, ..Shape::default() };
-            sequence(shape, &[(0, 45_000, Deaf(B))], &[])
-        },
-    },
-    KnownFault {
-        name: "A link keeps losing frames",
-        explains: |sim, check| {
-            let loses = |fault| match fault {
-                // A reply that is later than `timeout` allows for counts as lost.
-                SlowWire(delay) => delay > LONGEST_DELAY,
-                _ => matches!(fault, Loss(_)),
-            };
-            matches!(check, Check::Flaps { .. }) && sim.in_force().into_iter().any(loses)
-        },
-        sequence: || {
-            sequence(Shape { bgp: true, ..Shape::default() }, &[(0, 40_000, Loss(37))], &[])
-        },
-    },
-    KnownFault {
-        name: "An agent with BGP restarts",
-        explains: |sim, check| {
-            let ends_session = |fault| matches!(fault, Stopped(Agent(_)) | Frozen(Agent(_)));
-            matches!(check, Check::ConnectionEnded { reset_by: Some(_), .. })
-                && sim.shape.features.sessions
-                && sim.has_had(MOMENT, ends_session)
-        },
-        sequence: || {
-            let shape = with(Features { connections: true, sessions: true, ..Features::default() });
-            sequence(Shape { bgp: true, ..shape }, &[(0, 3000, Stopped(Agent(A)))], &[])
-        },
-    },
-    KnownFault {
         name: "With BGP, the first standby leaves the plan just after the holder has died",
         explains: |sim, check| {
-            let Check::ConnectionEnded { reset_by: Some(_), served_by } = check else {
+            let Ended { reset_by: Some(_), served_by } = check else {
                 return false;
             };
             let plan = sim.checks.first.and_then(|address| sim.spec(address));
@@ -163,7 +90,7 @@ pub const FAULTS: &[KnownFault] = &[
     KnownFault {
         name: "A node with connections loses only the API",
         explains: |sim, check| {
-            let Check::ConnectionEnded { reset_by: Some(_), served_by } = check else {
+            let Ended { reset_by: Some(_), served_by } = check else {
                 return false;
             };
             let agent = Agent(served_by);
@@ -178,7 +105,7 @@ pub const FAULTS: &[KnownFault] = &[
     KnownFault {
         name: "A planned move, while an agent does not hear of it",
         explains: |sim, check| {
-            let Check::ConnectionEnded { reset_by: Some(node), served_by } = check else {
+            let Ended { reset_by: Some(node), served_by } = check else {
                 return false;
             };
             let Some(plan) = sim.checks.first.and_then(|address| sim.spec(address)) else {
@@ -209,57 +136,11 @@ pub const FAULTS: &[KnownFault] = &[
             sequence(shape, &[(0, 5000, NoApi(Agent(B))), (5, 3000, Drained(A))], &[])
         },
     },
-    KnownFault {
-        name: "The last node that can have an address has a link that leads nowhere",
-        explains: |sim, check| {
-            let Check::ReadyButDark { address, stale_entry: false } = check else { return false };
-            let is_dead_end =
-                |node: &usize| sim.has(DeadEnd(*node, Lan::of(address.0))) || sim.has(Cut(*node));
-            let holders = sim.checks.holders(address);
-            !holders.is_empty()
-                && holders.iter().all(is_dead_end)
-                && (0..sim.shape.nodes).all(|node| {
-                    is_dead_end(&node) || sim.has(Crashed(node)) || sim.has(Drained(node))
-                })
-        },
-        sequence: || {
-            let steps = [(0, 50_000, DeadEnd(B, Lan::First)), (0, 50_000, Drained(A))];
-            sequence(Shape { nodes: 2, ..with(Features::default()) }, &steps, &[])
-        },
-    },
-    KnownFault {
-        name: "The router misses the announcements of a move",
-        explains: |sim, check| {
-            matches!(check, Check::ReadyButDark { stale_entry: true, .. })
-                && sim.has_had(Time::MAX, |fault| fault == RouterDeaf)
-        },
-        sequence: || {
-            let steps = [(0, 4000, RouterDeaf), (0, 1, Move(B))];
-            sequence(with(Features::default()), &steps, &[])
-        },
-    },
-    KnownFault {
-        name: "dnsmasq loses its leases",
-        explains: |sim, check| {
-            matches!(check, Check::Renumbered { answered_ping: true })
-                && sim.has_had(Time::MAX, |fault| {
-                    // A lease also runs out while the server or the holder cannot renew it.
-                    matches!(
-                        fault,
-                        LeasesLost | DhcpDown | RouterDeaf | Stopped(Agent(_)) | Frozen(Agent(_))
-                    )
-                })
-        },
-        sequence: || {
-            let shape = with(Features { dhcp: true, ping_check: true, ..Features::default() });
-            sequence(shape, &[(0, 1, LeasesLost)], &[])
-        },
-    },
 ];
 
 impl Sim {
-    /// A check has failed. That breaks the schedule, unless a known fault explains it.
-    pub(super) fn breach(&mut self, check: Check, what: String) {
+    /// A connection has ended. That breaks the schedule, unless a known fault explains it.
+    pub(super) fn breach(&mut self, check: Ended, what: String) {
         match FAULTS.iter().find(|fault| (fault.explains)(self, check)) {
             Some(fault) => {
                 self.say(format_args!("KNOWN {what}: {}", fault.name));

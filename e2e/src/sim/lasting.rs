@@ -1,7 +1,7 @@
 //! While the faults stay the same, an address moves at most twice (promise 3), and is not Ready
 //! for long unless a client is served (promise 7).
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::time::Time;
@@ -9,7 +9,7 @@ use holdfast_crds::Address;
 use holdfast_crds::timing::AGENT_LEASE;
 
 use super::checks::spares_the_wire;
-use super::known::Check;
+
 use super::{Event, Fault, Sim};
 use crate::lab::api::condition;
 use crate::lab::wait::seconds;
@@ -28,25 +28,13 @@ pub struct Lasting {
     /// The moves count from this time, because earlier ones may be due to earlier faults.
     counts_from: Time,
     moves: BTreeMap<Address, usize>,
-    /// Under these faults, each of these nodes has claimed the address or been made its holder.
-    targets: BTreeSet<(Address, usize)>,
     /// Each of these addresses has been Ready and unserved since this time.
     dark: BTreeMap<Address, Time>,
-    /// The check has failed already under these faults.
-    was_reported: bool,
 }
 
 impl Lasting {
-    pub fn note_target(&mut self, address: Address, node: usize) {
-        self.targets.insert((address, node));
-    }
-
-    pub fn has_gone_to(&self, address: Address, node: usize) -> bool {
-        self.targets.contains(&(address, node))
-    }
-
     pub fn is_dark(&self) -> bool {
-        !self.dark.is_empty() && !self.was_reported
+        !self.dark.is_empty()
     }
 }
 
@@ -65,7 +53,7 @@ impl Sim {
         *moves += 1;
         if *moves == MOST_MOVES + 1 {
             let what = format!("steady: {address} moves a third time under {:?}", self.in_force());
-            self.breach(Check::Flaps { address }, what);
+            self.break_promise(what);
         }
     }
 
@@ -97,16 +85,11 @@ impl Sim {
                 self.lasting.dark.insert(address, since);
                 continue;
             }
-            // A router that asks again finds a holder, if its entry was the only thing wrong.
-            let has_missed = self.router.has_missed(address);
-            self.router.forget(address);
-            let stale_entry = has_missed && self.first_hop(address).is_some();
-            self.lasting.was_reported = true;
             let what = format!(
                 "ready means served: {address} is Ready and dark under {:?}",
                 self.in_force()
             );
-            self.breach(Check::ReadyButDark { address, stale_entry }, what);
+            self.break_promise(what);
         }
     }
 }

@@ -83,7 +83,7 @@ fn common_faults(shape: Shape, node: usize, random: &mut Rng) -> Vec<Fault> {
         Crashed(node),
         Crashed(node),
         Paused(node, random.bool()),
-        RouterDeaf,
+        if random.bool() { RouterDeaf } else { AnnouncementsIgnored },
         ApiDown,
         NoApi(who),
         LateWatch(who),

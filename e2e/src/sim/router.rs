@@ -3,10 +3,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use holdfast_agent::bgp::table::Path;
 use holdfast_agent::model::frame::{Body, Frame};
+use holdfast_cluster::time::Time;
 use holdfast_crds::Address;
 
 use super::bgp::Neighbour;
+use super::wire::is_for_router;
 use super::{Fault, Lan, Sim};
 
 #[derive(Default)]
@@ -16,17 +19,15 @@ pub struct Router {
     /// The router has missed the last announcement of these addresses.
     missed: BTreeSet<Address>,
     pub sessions: BTreeMap<usize, Neighbour>,
+    /// The router keeps these routes of a node whose agent is restarting, until this time.
+    pub stale: BTreeMap<usize, (BTreeMap<Address, Path>, Time)>,
 }
 
 impl Router {
     /// The node's routes go with its session.
     pub fn drop_session(&mut self, node: usize) {
         self.sessions.remove(&node);
-    }
-
-    pub fn forget(&mut self, address: Address) {
-        self.learned.remove(&address);
-        self.missed.remove(&address);
+        self.stale.remove(&node);
     }
 
     pub fn has_missed(&self, address: Address) -> bool {
@@ -36,7 +37,11 @@ impl Router {
 
 impl Sim {
     pub(super) fn teach_router(&mut self, node: usize, frame: Frame) {
-        let Body::Announce { target } = frame.body else { return };
+        let target = match frame.body {
+            Body::Announce { target } if !self.has(Fault::AnnouncementsIgnored) => target,
+            Body::Solicit { asker: Some(asker), .. } if is_for_router(frame) => asker,
+            _ => return,
+        };
         if self.has(Fault::RouterDeaf) {
             self.router.missed.insert(Address(target));
         } else {
@@ -54,10 +59,15 @@ impl Sim {
     pub(super) fn first_hop(&mut self, address: Address) -> Option<usize> {
         let lan = Lan::of(address.0);
         let node = if self.shape.bgp {
-            let routes = self.router.sessions.iter().filter_map(|(node, neighbour)| {
-                let path = neighbour.routes.get(&address)?;
-                Some((path.prepend, path.med, *node))
-            });
+            let fresh =
+                self.router.sessions.iter().map(|(node, neighbour)| (node, &neighbour.routes));
+            let stale = self.router.stale.iter().filter(|(_, (_, until))| self.now < *until);
+            let routes = fresh.chain(stale.map(|(node, (routes, _))| (node, routes))).filter_map(
+                |(node, routes)| {
+                    let path = routes.get(&address)?;
+                    Some((path.prepend, path.med, *node))
+                },
+            );
             routes.min()?.2
         } else if let Some(node) = self.router.learned.get(&address) {
             *node

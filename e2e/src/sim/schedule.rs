@@ -192,6 +192,8 @@ pub enum Fault {
     Cordoned(usize),
     /// The router hears no frame.
     RouterDeaf,
+    /// The router learns nothing from gratuitous ARP or unsolicited advertisements.
+    AnnouncementsIgnored,
     /// A selected pod starts on the node, and is deleted at the end.
     NewPod(usize),
     /// A running pod of the node gets the label that selects it.
@@ -295,7 +297,8 @@ impl Fault {
             SwitchOff | Loss(_) | SlowWire(_) | ApiDown | ServiceDeleted(_) | AssignmentDeleted
             | AddressRemoved | LabelRemoved | Duplicate(_) | Occupied(_) | LeasesRefused
             | NodeWritesRefused | SlowApi(_) | NoticesDropped | Restore | RouterDeaf
-            | EntryRemoved | BgpDown | DhcpDown | LeasesLost | UpnpDown | MappingsLost => {}
+            | AnnouncementsIgnored | EntryRemoved | BgpDown | DhcpDown | LeasesLost | UpnpDown
+            | MappingsLost => {}
         }
         fault
     }

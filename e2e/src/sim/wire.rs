@@ -29,6 +29,7 @@ pub struct Machine {
     pub addresses: BTreeMap<Address, (Time, Attach)>,
     /// These addresses have a port filter.
     pub filters: BTreeSet<Address>,
+    pub ignores_dhcp_pings: BTreeSet<Address>,
     pub connection_rules: BTreeMap<Address, ConnectionRules>,
     pub flows: FlowTable,
     pub egress: NodeEgress,
@@ -74,6 +75,10 @@ pub fn ips(host: usize, lan: Lan) -> [IpAddr; 2] {
     ]
 }
 
+pub fn is_for_router(frame: Frame) -> bool {
+    ips(ROUTER, Lan::of_frame(frame)).contains(&subject(frame.body))
+}
+
 pub fn router_address() -> IpAddr {
     ips(ROUTER, Lan::First)[0]
 }
@@ -83,6 +88,8 @@ fn subject(body: Body) -> IpAddr {
         Body::Solicit { target, .. }
         | Body::Answer { target, .. }
         | Body::Announce { target }
+        | Body::AnnounceByReply { target }
+        | Body::AnswerFor { target, .. }
         | Body::Echo { target, .. } => target,
         Body::EchoReply { source, .. } => source,
         Body::Notice(address, _) => address.0,
@@ -178,6 +185,7 @@ impl Sim {
     }
 
     pub(super) fn deliver(&mut self, sender: Option<usize>, frame: Frame) {
+        let frame = frame.as_heard();
         let address = Address(subject(frame.body));
         let broadcast = frame.to == Mac::BROADCAST;
         let lan = Lan::of_frame(frame);

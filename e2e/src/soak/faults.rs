@@ -1,9 +1,10 @@
 //! The faults of the soak. Each strikes, lasts for a random time, and is mended.
 
 use std::thread::sleep;
+use std::time::Duration;
 
 use super::readiness::Readiness;
-use crate::lab::net::{API_HOST, LAN, MANAGEMENT};
+use crate::lab::net::{self, API_HOST, LAN, MANAGEMENT, ROUTER};
 use crate::lab::wait::{self, millis, seconds};
 use crate::lab::webhook::Verdict;
 use crate::lab::{AGENT, API_SERVER, BOTH, Lab, OPERATOR, PROXY};
@@ -17,6 +18,10 @@ pub enum Fault {
     Cut,
     NoCarrier,
     Crash,
+    Apart,
+    OneWay,
+    NoRouter,
+    CordonBesideDeadEnd,
     PodsGone,
     ProxyDead,
     EtcdRestored,
@@ -38,6 +43,38 @@ impl Fault {
     /// Whether it must move nothing and drop nothing.
     pub fn is_harmless(self) -> bool {
         self >= Self::NoApi
+    }
+
+    /// Strikes between the holder and one other host, and checks that no address moves three times.
+    fn strike_part(self, lab: &Lab, lasts: Duration) {
+        let holder = lab.settled(&BOTH);
+        let standby = wait::found("it has a standby", || lab.standbys(BOTH[0]).into_iter().next());
+        let claims = || lab.nodes.iter().map(|node| lab.run.log(node, AGENT)).collect::<String>();
+        let claims = |address| {
+            claims()
+                .lines()
+                .filter(|line| line.contains("holding") && line.contains(&format!("={address} ")))
+                .count()
+        };
+        let before = BOTH.map(claims);
+        match self {
+            Self::Apart => net::part(&[(&holder, &standby), (&standby, &holder)]),
+            Self::OneWay => net::part(&[(&holder, &standby)]),
+            Self::NoRouter => net::part(&[(&holder, ROUTER)]),
+            _ => {
+                net::drop_between_ports(
+                    &["iifname", "oifname"].map(|end| format!("{end} {:?}", LAN.port(&standby))),
+                );
+                lab.api.kubectl(&format!("cordon {holder}"));
+            }
+        }
+        sleep(lasts);
+        for (address, before) in BOTH.into_iter().zip(before) {
+            let moves = claims(address) - before;
+            assert!(before > 0 && moves <= 2, "{self:?} has moved {address} {moves} times");
+        }
+        lab.api.kubectl(&format!("uncordon {holder}"));
+        net::forward_all();
     }
 
     pub fn strike(self, lab: &Lab, readiness: &Readiness, random: &mut fastrand::Rng) {
@@ -65,6 +102,9 @@ impl Fault {
             }
             Self::NoCarrier => during(long, &|| LAN.drop_carrier(node), &|| LAN.mend(node)),
             Self::Crash => during(long, &|| lab.crash(victim), &|| lab.reboot(victim)),
+            Self::Apart | Self::OneWay | Self::NoRouter | Self::CordonBesideDeadEnd => {
+                self.strike_part(lab, past_leases)
+            }
             Self::PodsGone => {
                 let stop = || {
                     for name in ["web", LONE] {

@@ -4,11 +4,6 @@ use holdfast_e2e::lab::neighbours::slow_cable;
 
 use crate::prelude::*;
 
-/// How often any node has claimed an address.
-fn claims(lab: &Lab) -> usize {
-    lab.nodes.iter().map(|node| lab.run.log(node, AGENT).matches("holding").count()).sum()
-}
-
 #[test]
 fn a_slow_link_moves_an_address_only_a_few_times_and_the_suggested_timers_end_that() {
     scenario(|| {
@@ -18,8 +13,8 @@ fn a_slow_link_moves_an_address_only_a_few_times_and_the_suggested_timers_end_th
         lab.settled(&[V4]);
         // A round trip passes two of these delays, and so takes up to 300 ms.
         let _cables: Vec<_> = lab.nodes.iter().map(|node| slow_cable(node, millis(150))).collect();
-        let before = claims(&lab);
-        throughout(seconds(45), "there are few claims", || claims(&lab) <= before + 5);
+        let before = lab.claims();
+        throughout(seconds(45), "there are few claims", || lab.claims() <= before + 5);
 
         let advice = found("the condition advises", || {
             Some(condition(&lab.api.assignment(V4), "Stable"))

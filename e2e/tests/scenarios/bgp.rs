@@ -124,7 +124,10 @@ fn restarts_and_an_api_outage_lose_no_packet(make: Make) {
     let router = Router { bfd: make == Make::Frr, ..Router::of(make) }.start(&lab.run, &lab.nodes);
     let holder = serve(
         &lab,
-        &router.peer("tor", "gracefulRestart: 30s, holdTime: 6s"),
+        &router.peer(
+            "tor",
+            if router.bfd { "gracefulRestart: 30s, holdTime: 6s" } else { "holdTime: 6s" },
+        ),
         "bgp: {singleActive: true}",
     );
     routed_via(&ROUTED, &[&holder]);
@@ -162,6 +165,32 @@ fn with_bird_restarts_and_an_api_outage_lose_no_packet() {
 #[test]
 fn with_frr_restarts_and_an_api_outage_lose_no_packet() {
     scenario(|| restarts_and_an_api_outage_lose_no_packet(Make::Frr));
+}
+
+fn a_killed_agents_routes_stand_at_the_defaults(make: Make) {
+    let lab = Setup { nodes: 2, ..Setup::bare() }.start();
+    let router = Router { untuned: true, ..Router::of(make) }.start(&lab.run, &lab.nodes);
+    lab.api.apply_yaml(&router.peer("tor", ""));
+    lab.apply_pool("routed", ROUTED_POOL);
+    lab.create_service("web", "");
+    routed_via(&ROUTED, &["n1", "n2"]);
+    let stand = || ROUTED.iter().all(|address| next_hops(address) == ["n1", "n2"]);
+    lab.run.kill("n2", AGENT);
+    throughout(seconds(7), "the router keeps the routes", stand);
+    lab.run.start("n2", AGENT);
+    throughout(seconds(10), "the routes stand", stand);
+    lab.run.kill("n2", AGENT);
+    within(seconds(25), "they go if it stays down", || (!stand()).then_some(()));
+}
+
+#[test]
+fn bird_keeps_a_killed_agents_routes_at_the_defaults() {
+    scenario(|| a_killed_agents_routes_stand_at_the_defaults(Make::Bird));
+}
+
+#[test]
+fn frr_keeps_a_killed_agents_routes_at_the_defaults() {
+    scenario(|| a_killed_agents_routes_stand_at_the_defaults(Make::Frr));
 }
 
 fn a_router_at_its_defaults_follows_a_crash_and_a_return(make: Make) {

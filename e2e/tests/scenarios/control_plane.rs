@@ -136,6 +136,30 @@ fn the_address_goes_from_static_pod_to_daemonset_and_back_under_an_open_connecti
 }
 
 #[test]
+fn after_a_power_cut_the_static_pod_serves_the_pools_port_too() {
+    scenario(|| {
+        let lab = Setup { nodes: 1, ..setup() }.wire();
+        lab.start_static_pod("n1", "");
+        lab.start_api_servers();
+        lab.install();
+        apply_pool(&lab, "port: 443, loadBalance: true");
+        let is_served = || VIPS.iter().all(|vip| lab.is_ready_at(CLIENT, traffic::at(vip, 443)));
+        until("the agent serves the port", is_served);
+        let saved = format!("{}/plan.json", lab.state_dir("n1"));
+        until("it has saved its plans", || {
+            std::fs::read_to_string(&saved)
+                .is_ok_and(|plans| plans.matches("serverPort").count() == 2)
+        });
+        for program in [AGENT, STATIC_POD] {
+            lab.run.kill("n1", program);
+        }
+        net::shell("n1", "holdfast-agent clean");
+        lab.run.start("n1", STATIC_POD);
+        until("the static pod serves the port", is_served);
+    });
+}
+
+#[test]
 fn an_agent_keeps_the_api_servers_addresses_however_late_its_plans_come() {
     scenario(|| {
         let lab = Setup { nodes: 1, holdfast: false, ..Setup::bare() }.start();

@@ -12,6 +12,7 @@ fn every_example_applies_and_its_services_and_egress_are_served() {
         let cluster =
             CiliumLab::start(Flavour::StandIn, Settings { dmz: true, ..Settings::default() });
         let lab = &cluster.lab;
+        lab.api.kubectl("label node n1 edge=true");
         let pages = [
             "README.md",
             "docs/services.md",

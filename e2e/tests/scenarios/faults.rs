@@ -242,6 +242,9 @@ fn restarting_every_program_in_turn_loses_nothing() {
         let holder = lab.serve_web("");
         let traffic = Traffic::to(&BOTH);
         until("the pool has counted", || lab.api.get(Kind::Pool, "lan")["status"]["used"] == 2);
+        until("each agent has heard from its routers", || {
+            lab.api.list(Kind::Report).iter().all(|report| report["spec"]["reach"].is_array())
+        });
         // A request is logged after it is answered.
         until("nothing more is written", || {
             std::thread::sleep(millis(300));

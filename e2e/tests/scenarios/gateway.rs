@@ -103,31 +103,6 @@ fn a_silent_dhcp_server_changes_nothing_and_a_changed_lease_is_followed() {
     });
 }
 
-/// OpenWrt keeps its leases in memory, and so loses them in a power cut.
-#[test]
-fn a_dhcp_server_that_has_lost_its_leases_renumbers_nothing() {
-    scenario(|| {
-        let lab = without_proxy();
-        lab.start_dnsmasq(RANGES);
-        lab.apply_pool("leased", "dhcp: {}");
-        lab.create_service("web", &annotated(""));
-        let address = lab.addresses_of("web").remove(0);
-        lab.settled(&[&address]);
-
-        lab.run.kill(ROUTER, DNSMASQ);
-        tools::write("leases", "");
-        lab.start_dnsmasq(RANGES);
-        let lease = within(seconds(100), "the Service has a lease again", || leases().pop());
-        until("the Service has that address", || {
-            lab.api.published("web") == [lease.address.clone()]
-        });
-        known_fault(
-            "a Service keeps its address when the DHCP server loses its leases",
-            lease.address == address,
-        );
-    });
-}
-
 #[test]
 fn a_dns_name_gives_the_address_and_a_failed_lookup_changes_nothing() {
     scenario(|| {
@@ -233,5 +208,13 @@ fn a_router_in_secure_mode_forwards_the_ports_of_a_service_that_asks() {
         until("the router has no mapping", || !net::shell(ROUTER, "nft list ruleset").contains(V4));
         await_addresses(&lab, "web", &BOTH);
         assert_eq!(reached(), None);
+
+        // In secure mode, only the address itself can remove its mapping.
+        let has_mapping = || net::shell(ROUTER, "nft list ruleset").contains(V4);
+        lab.api.kubectl("annotate service web kube-vip.io/forwardUPNP=true");
+        until("the router has the mapping again", has_mapping);
+        lab.api.kubectl("delete service web");
+        until("the address is gone", || !net::has(&next, V4));
+        assert!(!has_mapping());
     });
 }

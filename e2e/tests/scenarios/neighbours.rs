@@ -150,7 +150,7 @@ fn the_next_address_is_probed_ahead_and_a_host_that_takes_it_meanwhile_keeps_it(
                 count >= 5
             });
         };
-        lab.apply_pool("lan", POOL);
+        lab.apply_pool("lan", &format!("{POOL}, probeAhead: true"));
         await_probes(V4);
         lab.create_service("first", &annotated(""));
         assert_eq!(lab.addresses_of("first"), [V4]);
@@ -162,7 +162,7 @@ fn the_next_address_is_probed_ahead_and_a_host_that_takes_it_meanwhile_keeps_it(
         let logs: String = lab.nodes.iter().map(|node| lab.run.log(node, AGENT)).collect();
         assert_eq!(logs.matches("holding").count(), 2, "{logs}");
 
-        lab.apply_pool("lan", &format!("{POOL}, probeAhead: false"));
+        lab.apply_pool("lan", POOL);
         until("no node has a spare", || {
             lab.api
                 .list(Kind::Report)

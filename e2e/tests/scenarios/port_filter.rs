@@ -93,20 +93,26 @@ fn a_host_ports_pod_cannot_be_reached_through_the_address() {
                 !server(CLIENT, address).is_some_and(|name| net::is_node(&name))
             });
             assert!(server(FAR, address).is_some_and(|name| net::is_node(&name)));
-            known_fault(
-                "a client that a Service denies reaches no hostPort pod",
-                server(CLIENT, address).is_none(),
-            );
+            until("the client reaches no hostPort pod", || server(CLIENT, address).is_none());
+            assert!(server(FAR, address).is_some_and(|name| net::is_node(&name)));
         }
         lab.set_endpoints("web", &[], &[]);
         for address in BOTH {
             until("the Service has no pod", || {
                 !server(FAR, address).is_some_and(|name| net::is_node(&name))
             });
-            known_fault(
-                "a Service with no endpoint leads to no hostPort pod",
-                server(FAR, address).is_none(),
-            );
+            until("that leads to no hostPort pod", || server(FAR, address).is_none());
         }
+        lab.serve_everywhere("web");
+        for address in BOTH {
+            until("the Service has pods again", || {
+                server(FAR, address).is_some_and(|name| net::is_node(&name))
+            });
+            assert_eq!(server(CLIENT, address), None);
+        }
+        for own in LAN.ips(&holder) {
+            assert_eq!(server(CLIENT, &own.to_string()).as_deref(), Some("ingress"));
+        }
+        assert_eq!(condition(&lab.api.assignment(V4), "PortsFree"), "");
     });
 }

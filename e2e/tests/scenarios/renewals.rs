@@ -21,6 +21,8 @@ fn lifetimes() -> Vec<u64> {
 fn many_addresses_are_renewed_without_reading_the_network_and_a_refusal_is_noticed() {
     scenario(|| {
         net::ip(SWITCH, "link set lo up\nlink add one index 7 type veth peer name other");
+        // On a node with no IPv6 address of its own, those of Holdfast would be routes.
+        net::ip(SWITCH, "addr add 2001:db8::1/128 dev lo");
         let pair = |number: u16| {
             [format!("198.18.{}.{}", number / 256, number % 256), format!("2001:db8::1:{number:x}")]
                 .map(|text| text.parse::<Address>().unwrap())

@@ -149,9 +149,12 @@ fn a_standby_that_is_cut_off_is_named_and_no_address_is_moved_to_it() {
         lab.await_holdfast(
             "doctor",
             3,
-            &[&format!("node {standby} (LinkSilent): it does not answer {holder}")],
+            &[
+                &format!("node {standby} (LinkSilent): the router"),
+                &format!("but not {standby} on eth0"),
+            ],
         );
-        lab.await_holdfast(&format!("move {V4} {standby}"), 1, &["no answer from it"]);
+        lab.await_holdfast(&format!("move {V4} {standby}"), 1, &["it is cut off"]);
         LAN.mend(&standby);
         lab.await_holdfast("doctor", 0, &[]);
         assert_eq!(lab.settled(&BOTH), holder);

@@ -191,7 +191,7 @@ fn replies_leave_through_the_pools_gateway_behind_a_strict_router() {
 }
 
 #[test]
-fn arp_keeps_to_the_pools_limit_and_only_the_next_address_is_probed_at_rest() {
+fn arp_keeps_to_the_pools_limit_and_at_rest_there_are_only_rare_reminders() {
     scenario(|| {
         let lab = without_proxy();
         lab.apply_pool(
@@ -226,17 +226,22 @@ fn arp_keeps_to_the_pools_limit_and_only_the_next_address_is_probed_at_rest() {
         // A kernel confirms a neighbour by unicast now and then. An agent would broadcast or ask
         // for a VIP.
         let ours = |frame: &Vec<u8>| {
-            frames::is_arp(frame) && (frame[0] == 0xff || frame[41] >= 64 && frame[41] < 96)
+            let asks_for_vip = frame[21] == 1 && (64..96).contains(&frame[41]);
+            frames::is_arp(frame) && (frame[0] == 0xff || asks_for_vip)
         };
         // A node that gets its first part in an address looks for witnesses for three seconds.
         std::thread::sleep(seconds(5));
         tap.frames();
-        let ahead = Body::Solicit { target: "192.0.2.79".parse().unwrap(), asker: None };
-        let is_ahead =
-            |frame: &Vec<u8>| codec::decode(frame).is_some_and(|frame| frame.body == ahead);
-        throughout(seconds(10), "no other ARP is sent", || {
-            tap.frames().into_iter().filter(ours).all(|frame| is_ahead(&frame))
-        });
+        std::thread::sleep(seconds(10));
+        let mut reminders = std::collections::BTreeMap::<_, usize>::new();
+        for frame in tap.frames().into_iter().filter(ours) {
+            match codec::decode(&frame).unwrap().body {
+                Body::Announce { target } => *reminders.entry(target).or_default() += 1,
+                body => panic!("{body:?} is sent at rest"),
+            }
+        }
+        // Each reminder has two forms.
+        assert!(reminders.values().all(|frames| *frames <= 4), "{reminders:?}");
     });
 }
 

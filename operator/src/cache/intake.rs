@@ -80,8 +80,6 @@ pub struct ReportChange {
     /// Its tunnel has come or gone, its `egress` list has begun or ceased to be full, or its Cilium
     /// has changed.
     pub affects_all_egress: bool,
-    /// The list of the addresses that do not answer the node has changed.
-    pub affects_reachability: bool,
     /// The holders that the old or the new report has taken over from.
     pub taken_from: Vec<String>,
 }
@@ -196,8 +194,6 @@ impl Cache {
                 affects_requests: old_requests != info.requests || old.is_none(),
                 egress_entries: changed_egress_entries(old, new),
                 affects_all_egress: false,
-                affects_reachability: old.map(|old| &old.unreachable_addresses)
-                    != new.map(|new| &new.unreachable_addresses),
                 taken_from: old
                     .into_iter()
                     .chain(new)

@@ -17,10 +17,11 @@ pub mod topology;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
+use holdfast_cluster::time::Time;
 use holdfast_cluster::view::{Labels, Service};
 
 use holdfast_crds::cilium::CiliumMode;
-use holdfast_crds::{Address, BgpPeer, VipAssignment};
+use holdfast_crds::{Address, BgpPeer, Family, VipAssignment};
 
 use self::endpoints::Endpoints;
 use self::nodes::NodeCache;
@@ -80,6 +81,19 @@ impl Cache {
 
     pub fn admits(&self, pool: &Pool, service: &Service) -> bool {
         pools::admits(pool.spec(), &self.namespace_labels(service), &service.metadata.labels)
+    }
+
+    /// Whether the Service is `Local`, and is known to have no endpoint on the node.
+    pub fn lacks_local_endpoint(
+        &self,
+        service: &Service,
+        family: Family,
+        node: &str,
+        now: Time,
+    ) -> bool {
+        request::is_local(service)
+            && self.endpoints.covers(service)
+            && !self.endpoints.nodes(&service.key(), family, now).contains(node)
     }
 
     /// The Service with this `namespace/name`, if it is Holdfast's to serve.

@@ -19,6 +19,8 @@ use k8s_openapi::jiff::Timestamp;
 /// this, the replica may have missed agents' renewals too.
 const CONTACT_GAP: Duration = Duration::from_secs(6);
 const BETWEEN_AGINGS: Duration = Duration::from_millis(500);
+/// After one agent has started, the next is expected within this time.
+const NEXT_AGENT: Duration = Duration::from_millis(1800);
 const CONTROL_PLANE_ROLES: [&str; 2] =
     ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
 
@@ -67,8 +69,12 @@ pub struct NodeInfo {
 
     /// When one of its links or BGP sessions last went down.
     pub faltered: Time,
-    /// When its agent last gave a sign of life.
+    /// When its agent last gave a sign of life, or was given the benefit of the doubt.
     pub renewed: Time,
+    /// When it last really gave one.
+    pub last_heard: Time,
+    /// When its agent began to be heard from, after a time in which it was not.
+    joined: Option<Time>,
 }
 
 /// What a report or a Lease has shown of a node's agent.
@@ -129,8 +135,11 @@ impl NodeInfo {
     /// Returns whether that changes what the node can be given.
     fn sign_of_life(&mut self, now: Time) -> bool {
         let changed = self.liveness != Liveness::Alive || self.overdue;
+        if self.liveness != Liveness::Alive {
+            self.joined = Some(now);
+        }
         self.liveness = Liveness::Alive;
-
+        self.last_heard = now;
         self.overdue = false;
         self.renewed = now;
         changed
@@ -358,21 +367,21 @@ impl NodeCache {
         self.get(name).is_none_or(NodeInfo::is_silent)
     }
 
-    /// The reports of the other nodes whose agents are alive.
-    pub fn observers<'a>(
-        &'a self,
-        of: &'a str,
-    ) -> impl Iterator<Item = (&'a str, &'a VipNodeSpec)> {
-        let live = self.registered().filter(move |(name, info)| *name != of && !info.is_overdue());
-        live.filter_map(|(name, info)| Some((name, info.report.as_ref()?)))
+    /// The name of the link with which the node would serve the address, or else an empty one. With
+    /// BGP it may be that of the default route.
+    pub fn link_name(&self, node: &str, spec: &VipAssignmentSpec) -> &str {
+        let links =
+            self.get(node).and_then(|info| info.report.as_ref()).map(|report| &report.links);
+        links.and_then(|links| spec.link_among(links)).map_or("", |link| &link.name)
     }
 
-    /// The observers that get no answer from the node on their link.
-    pub fn finding_silent<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a str> {
-        let listing = self
-            .observers(node)
-            .filter(move |(_, report)| report.silent_nodes.iter().any(|silent| silent == node));
-        listing.map(|(name, _)| name)
+    /// If agents are starting one after another, returns how long to wait for the next.
+    pub fn next_agent_expected(&self, now: Time) -> Option<Time> {
+        let end = self.all.values().filter_map(|info| info.joined).max()? + NEXT_AGENT;
+        let is_awaited = |(_, info): (_, &NodeInfo)| {
+            info.is_ready() && (info.liveness != Liveness::Alive || info.report.is_none())
+        };
+        (now < end && self.registered().any(is_awaited)).then_some(end)
     }
 
     /// Takes an agent's Lease. Returns its node if the Lease is a sign of life.

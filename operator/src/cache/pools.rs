@@ -1,11 +1,11 @@
 //! Pools as checked values: what each can hand out, and what is wrong with it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_cluster::change::Object;
 use holdfast_cluster::view::Labels;
 use holdfast_crds::address::{UNUSABLE, dns_name};
-use holdfast_crds::bgp::Community;
+use holdfast_crds::bgp::{Community, MOST_COMMUNITIES};
 use holdfast_crds::pool::{Egress, Mode};
 use holdfast_crds::range::Range;
 use holdfast_crds::{
@@ -135,6 +135,14 @@ impl Pool {
             None => ("interface", &self.spec().interface),
         };
         let name = name.as_ref().filter(|name| !topology.has_link(name))?;
+        if let Some(port_of) = topology.unusable_links.get(name) {
+            return Some(Reason::NoLink.because(match port_of {
+                Some(controller) => format!("{field}: {name} is a port of {controller}, which gets its frames: use {controller}"),
+                None => format!(
+                    "{field}: {name} carries no ARP or NDP, so nothing can be announced on it: leave {field} out, set mode: BGP or mode: None, and have the other end route the addresses to the nodes"
+                ),
+            }));
+        }
         let known: Vec<_> = topology.link_names.iter().take(8).map(String::as_str).collect();
         let cure = if known.is_empty() {
             "start the agents".into()
@@ -147,7 +155,9 @@ impl Pool {
     /// A pool may cover some of the cluster's own addresses. A pool is a mistake if it covers
     /// nothing else.
     fn nothing_left(&self, topology: &Topology) -> Option<Problem> {
-        if self.usable.count(false) > 0 || !self.problems.is_empty() {
+        let mut left = self.usable.clone();
+        left.subtract(&topology.cluster_subnets);
+        if left.count(false) > 0 || !self.problems.is_empty() {
             return None;
         }
         let address = self.listed.ranges().next()?.first();
@@ -213,6 +223,14 @@ impl Pool {
         }
         let of_advertisements = spec.advertisements.iter().flat_map(|routes| &routes.communities);
         let communities = spec.bgp.iter().flat_map(|bgp| &bgp.communities).chain(of_advertisements);
+        let different: BTreeSet<_> =
+            communities.clone().filter_map(|text| text.parse::<Community>().ok()).collect();
+        if different.len() > MOST_COMMUNITIES {
+            pool.problems.push(Reason::InvalidEntry.because(format!(
+                "the pool has {} different communities, and a route can carry {MOST_COMMUNITIES}: remove some",
+                different.len()
+            )));
+        }
         let communities = communities.filter_map(|text| text.parse::<Community>().err());
         pool.problems.extend(communities.map(|error| Reason::InvalidEntry.because(error)));
         for text in spec.vlan.iter().flat_map(|vlan| vlan.read_subnets().filter_map(Result::err)) {

@@ -32,6 +32,8 @@ pub struct Topology {
     /// The families for which some node has a default route.
     pub default_routes: BTreeSet<Family>,
     pub link_names: BTreeSet<String>,
+    /// The links that cannot carry addresses, each with the bridge or bond whose port it is.
+    pub unusable_links: BTreeMap<String, Option<String>>,
     /// The addresses that nodes have on their links.
     pub own: BTreeSet<Address>,
     pub has_one_node: bool,
@@ -73,6 +75,9 @@ impl Topology {
             }
             for &address in &report.loopback_addresses {
                 topology.added_by_others.insert(address);
+            }
+            for link in &report.unusable_links {
+                topology.unusable_links.insert(link.name.clone(), link.port_of.clone());
             }
             for link in &report.links {
                 topology.add_link(link);

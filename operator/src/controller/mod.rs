@@ -13,6 +13,7 @@ use std::net::SocketAddr;
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, Verb, parse};
 use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::metric::Metric;
+use holdfast_cluster::repeats::{Repeats, Write};
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{
@@ -83,7 +84,13 @@ pub struct PendingRequest(Origin);
 enum Origin {
     Election,
     Event,
-    Reconciler { key: Key, kind: Kind, read: bool, spec_write: Option<Box<SpecWrite>> },
+    Reconciler {
+        key: Key,
+        kind: Kind,
+        read: bool,
+        spec_write: Option<Box<SpecWrite>>,
+        write: Option<Write>,
+    },
 }
 
 #[derive(Default)]
@@ -98,6 +105,7 @@ pub struct Controller {
     /// Calls that follow directly from a reply.
     follow_ups: VecDeque<(Key, Call)>,
     event_calls: usize,
+    repeats: Repeats,
     services: ServiceReconciler,
     assignments: AssignmentReconciler,
     nodes: NodeReconciler,
@@ -277,8 +285,10 @@ impl Controller {
             return Some(self.send(key, call));
         }
         while let Some(key) = self.cx.queue.pop(self.cx.now) {
-            if let Some(call) = self.reconcile(&key) {
-                return Some(self.send(key, call));
+            let Some(call) = self.reconcile(&key) else { continue };
+            match Write::of(&call).and_then(|write| self.repeats.waits_until(&write, self.cx.now)) {
+                Some(at) => self.cx.queue.push_at(key, at),
+                None => return Some(self.send(key, call)),
             }
         }
         self.next_event()
@@ -345,6 +355,7 @@ impl Controller {
                 kind: call.target.kind,
                 read: call.verb == Verb::Get,
                 spec_write,
+                write: Write::of(&call),
             }),
             call,
         )
@@ -414,7 +425,12 @@ impl Controller {
         let (key, kind, read, spec_write) = match origin {
             Origin::Election => return self.election.answered(reply, self.cx.now),
             Origin::Event => return self.event_calls -= 1,
-            Origin::Reconciler { key, kind, read, spec_write } => (key, kind, read, spec_write),
+            Origin::Reconciler { key, kind, read, spec_write, write } => {
+                if let Some(write) = write.filter(|_| reply.is_ok()) {
+                    self.repeats.succeeded(write, self.cx.now);
+                }
+                (key, kind, read, spec_write)
+            }
         };
         let cache = &self.cache;
         let cx = &mut self.cx;

@@ -6,14 +6,18 @@
 //! given every address.
 
 mod flaps;
+mod verdicts;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
+use holdfast_crds::VipAssignmentSpec;
 use holdfast_crds::report::ServiceProxy;
 
 pub use self::flaps::Flaps;
+use self::verdicts::Port;
+pub use self::verdicts::{Verdict, Verdicts};
 use crate::cache::nodes::{NodeCache, NodeInfo};
 use crate::cache::put;
 
@@ -22,7 +26,8 @@ const HOLD: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct NodeHealth {
-    flaps: BTreeMap<String, Flaps>,
+    pub verdicts: Verdicts,
+    flaps: BTreeMap<Port, Flaps>,
     /// The nodes that a standby has taken over from since their agents last renewed their Leases.
     suspects: BTreeSet<String>,
     /// Since when each node has been unable to forward Services' traffic.
@@ -37,18 +42,34 @@ pub struct NodeHealth {
 }
 
 impl NodeHealth {
-    pub fn flaps(&self, node: &str) -> Flaps {
-        self.flaps.get(node).copied().unwrap_or_default()
+    /// The verdict on the link with which the node would serve the address.
+    pub fn verdict(
+        &self,
+        nodes: &NodeCache,
+        node: &str,
+        spec: &VipAssignmentSpec,
+    ) -> Option<&Verdict> {
+        self.verdicts.of_node(node).next()?;
+        self.verdicts.get(node, nodes.link_name(node, spec))
+    }
+
+    pub fn flaps(&self, node: &str, link: &str) -> Flaps {
+        self.flaps.get(&(node.into(), link.into())).copied().unwrap_or_default()
+    }
+
+    /// When the next wait of a node that keeps failing ends.
+    pub fn next_wait_ends(&self, now: Time) -> Option<Time> {
+        self.flaps.values().filter_map(|flaps| flaps.wait_ends(now)).min()
     }
 
     /// Notes that a standby has taken an address over from the node. Returns whether that is a new
-    /// failure.
-    pub fn lose_address(&mut self, node: &str, now: Time) -> bool {
-        self.flaps.entry(node.into()).or_default().lose_address(now)
+    /// failure of the link.
+    pub fn lose_address(&mut self, node: &str, link: &str, now: Time) -> bool {
+        self.flaps.entry((node.into(), link.into())).or_default().lose_address(now)
     }
 
-    pub fn gain_address(&mut self, node: &str) {
-        if let Some(flaps) = self.flaps.get_mut(node) {
+    pub fn gain_address(&mut self, node: &str, link: &str) {
+        if let Some(flaps) = self.flaps.get_mut(&(node.into(), link.into())) {
             flaps.gain_address();
         }
     }
@@ -66,9 +87,10 @@ impl NodeHealth {
         self.suspects.contains(node)
     }
 
-    /// Whether the node has just failed, or keeps failing.
-    pub fn is_doubtful(&self, node: &str, now: Time) -> bool {
-        self.is_suspect(node) || self.flaps(node).wait_ends(now).is_some()
+    /// Whether the node has just failed, or keeps failing on the link.
+    pub fn is_doubtful(&self, node: &str, link: &str, now: Time) -> bool {
+        self.is_suspect(node)
+            || (!self.flaps.is_empty() && self.flaps(node, link).wait_ends(now).is_some())
     }
 
     pub fn lacks_proxy(&self, node: &str) -> bool {
@@ -90,7 +112,7 @@ impl NodeHealth {
     }
 
     pub fn forget(&mut self, node: &str) {
-        self.flaps.remove(node);
+        self.flaps.retain(|(name, _), _| name != node);
         self.suspects.remove(node);
         self.failed_proxies.remove(node);
         self.fence_refusals.remove(node);
@@ -105,6 +127,7 @@ impl NodeHealth {
     /// differently.
     pub fn compare(&mut self, nodes: &NodeCache, now: Time) -> BTreeSet<String> {
         let mut changed = self.compare_proxies(nodes, now);
+        changed.extend(self.verdicts.update(nodes, now));
         let with_agents = nodes.registered().filter(|(_, info)| info.report.is_some());
         let unhealthy: BTreeSet<_> = with_agents
             .clone()

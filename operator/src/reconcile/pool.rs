@@ -2,7 +2,9 @@
 
 use holdfast_cluster::call::{Call, Kind, Reply, difference, parse};
 use holdfast_cluster::change::Object;
+use holdfast_cluster::selector::Matcher;
 use holdfast_crds::condition::READY;
+use holdfast_crds::pool::Mode;
 use holdfast_crds::{Condition, Problem, Reason, VipAssignmentSpec, VipPool};
 
 use super::context::Context;
@@ -27,6 +29,7 @@ impl PoolReconciler {
         let pool = cache.pools.get(name)?;
         let mut problems = pool.problems.clone();
         problems.extend(create_fixed_addresses(cache, cx, pool));
+        problems.extend(selects_no_node(cache, pool));
         let mut awaits_lookup = false;
         for dns_name in pool.names() {
             awaits_lookup |= cx.lookups.follow(&dns_name, cx.now);
@@ -55,6 +58,22 @@ impl PoolReconciler {
         self.last_read =
             parse::<VipPool>(reply).ok().map(|pool| (name.into(), pool.version().into()));
     }
+}
+
+fn selects_no_node(cache: &Cache, pool: &Pool) -> Option<Problem> {
+    let spec = pool.spec();
+    let is_used = !spec.addresses.is_empty()
+        || spec.dhcp.is_some()
+        || spec.egress.iter().any(|entry| entry.node_selector.is_none());
+    let has_selector = spec.node_selector.is_some() || !spec.node_selectors.is_empty();
+    if !is_used || !has_selector || pool.frozen || spec.mode == Some(Mode::None) {
+        return None;
+    }
+    let matcher = Matcher::with_any(spec.node_selector.as_ref(), &spec.node_selectors);
+    (!cache.nodes.registered().any(|(_, info)| matcher.matches(info.labels()))).then(|| {
+        Reason::NoEligibleNode
+            .because("no Node matches the pool's nodeSelector: correct it, or label the nodes")
+    })
 }
 
 /// Returns a problem for each address that a Service has already.

@@ -15,9 +15,7 @@ type Gain = (i32, isize);
 /// Begins the one move that gains most, in a pool whose addresses have all come to rest.
 pub fn reconcile(cache: &Cache, cx: &mut Context, assignments: &mut AssignmentReconciler) {
     // A node that keeps failing gets nothing back until its wait is over.
-    if let Some(end) =
-        cache.nodes.all.keys().filter_map(|node| cx.health.flaps(node).wait_ends(cx.now)).min()
-    {
+    if let Some(end) = cx.health.next_wait_ends(cx.now) {
         cx.queue.push_at(Key::Rebalance, end);
     }
     let mut look_again = false;
@@ -67,7 +65,9 @@ fn better_holder<'a>(
     }
     let constraints = Constraints::of(cache, &cx.plans, &cx.health, spec, cx.now)?;
     let holder = spec.holder.as_ref()?;
-    let other = constraints.best_holder().filter(|node| !cx.health.is_doubtful(node, cx.now))?;
+    let other = constraints
+        .best_holder()
+        .filter(|node| !constraints.is_doubtful(node) && !constraints.are_apart(holder, node))?;
     if constraints.holds_place_of(holder) {
         return None;
     }

@@ -14,7 +14,7 @@ use holdfast_crds::{Problem, Reason, VipAssignment, VipAssignmentSpec, VipNodeSp
 use super::unschedulable::Unschedulable;
 use crate::cache::nodes::{Liveness, NodeInfo};
 use crate::cache::{Cache, link, request};
-use crate::node_health::NodeHealth;
+use crate::node_health::{NodeHealth, Verdict};
 use crate::plans::Plans;
 use holdfast_cluster::selector::Matcher;
 
@@ -145,6 +145,8 @@ impl<'a> Constraints<'a> {
         let Some(info) = self.cache.nodes.get(name) else { return Some(Unschedulable::NoNode) };
         if let Some(obstacle) = self.check_alone(name, info, planned) {
             Some(obstacle)
+        } else if self.is_cut_off(name, planned) {
+            Some(Unschedulable::LinkSilent)
         } else if self.is_excluded(info)
             && !*self.all_excluded.get_or_init(|| self.is_every_node_excluded())
         {
@@ -223,6 +225,44 @@ impl<'a> Constraints<'a> {
         self.lacks_endpoint(name).then_some(Unschedulable::NoEndpoint)
     }
 
+    /// The verdict on the node's link for this address.
+    pub(super) fn verdict(&self, name: &str) -> Option<&'a Verdict> {
+        self.health.verdict(&self.cache.nodes, name, self.spec)
+    }
+
+    /// A node that is in the plan keeps its part until its own link is certain to be at fault. The
+    /// standbys deal with one that is dead.
+    pub(super) fn is_cut_off(&self, name: &str, planned: bool) -> bool {
+        let Some(verdict) = self.verdict(name) else { return false };
+        if planned {
+            return verdict.cut_off.as_ref().is_some_and(|cut| cut.is_confirmed);
+        }
+        // Where nobody can tell which of two nodes is cut off, the holder keeps the address.
+        verdict.is_bad()
+            || self
+                .spec
+                .holder
+                .as_ref()
+                .is_some_and(|holder| verdict.unanswered_by.contains(holder))
+    }
+
+    /// Whether the two would take the address from each other, because each finds the other silent.
+    pub fn are_apart(&self, one: &str, other: &str) -> bool {
+        self.spec.settings.announce().is_layer2()
+            && self.verdict(one).is_some_and(|verdict| verdict.apart_from.contains(other))
+    }
+
+    /// Whether the node has just failed, or keeps failing on the address's link.
+    pub fn is_doubtful(&self, name: &str) -> bool {
+        self.health.is_doubtful(name, self.cache.nodes.link_name(name, self.spec), self.now)
+    }
+
+    /// Why the node could not be counted on to take over.
+    pub fn check_standby(&self, name: &str) -> Option<Unschedulable> {
+        self.check_planned(name)
+            .or(self.is_cut_off(name, false).then_some(Unschedulable::LinkSilent))
+    }
+
     /// Whether the node has no link for some address of the group, which would then have to be on
     /// another node.
     pub(super) fn splits_group(&self, name: &str) -> bool {
@@ -244,7 +284,11 @@ impl<'a> Constraints<'a> {
             && self.safeguards.has(Safeguard::HoldMoves)
             && self.cache.nodes.get(name).is_some_and(NodeInfo::looks_unhealthy)
             && !self.health.is_suspect(name)
-            && self.cache.nodes.finding_silent(name).count() < 2
+            && self
+                .health
+                .verdicts
+                .of_node(name)
+                .all(|(_, verdict)| verdict.unanswered_by.len() < 2)
     }
 
     pub(super) fn lacks_proxy(&self, name: &str) -> bool {
@@ -375,7 +419,11 @@ impl<'a> Constraints<'a> {
             times.extend(self.end_of_proxy_restart(name));
         }
         for name in self.spec.named() {
-            times.extend(self.health.flaps(name).wait_ends(self.now));
+            times.extend(
+                self.health
+                    .flaps(name, self.cache.nodes.link_name(name, self.spec))
+                    .wait_ends(self.now),
+            );
         }
         for owner in self.group.iter().flat_map(|(spec, _)| &spec.owners) {
             times.extend(self.cache.endpoints.settles(owner, self.now));
@@ -433,7 +481,8 @@ impl<'a> Constraints<'a> {
             let has_host_port = info.host_port_among(self.spec).is_some();
             let load = self.plans.load(name).held;
             (
-                self.health.is_doubtful(name, self.now),
+                self.is_doubtful(name),
+                self.spec.holder.as_ref().is_some_and(|holder| self.are_apart(holder, name)),
                 self.splits_group(name),
                 !had_it,
                 group_node != Some(name),

@@ -71,8 +71,7 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
     if target.is_none() && !adopting && (spec.holder.is_none() || obstacle.is_some()) {
         // A holder that may well be serving is not exchanged for a node that has just failed.
         let is_no_better = |node: &&str| {
-            obstacle.is_some_and(Unschedulable::is_doubt)
-                && constraints.health.is_doubtful(node, constraints.now)
+            obstacle.is_some_and(Unschedulable::is_doubt) && constraints.is_doubtful(node)
         };
         let best = constraints.best_holder().filter(|node| !is_no_better(node));
         target = best.map(|node| (node, obstacle.map_or(Reason::Allocated, Unschedulable::reason)));
@@ -127,7 +126,7 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
         || decision.holder.iter().chain(&decision.standbys).any(|node| {
             constraints.lacks_proxy(node)
                 || constraints.is_cordoned(node)
-                || constraints.check_planned(node).is_some()
+                || constraints.check_standby(node).is_some()
         })
         || holder.is_some_and(|info| info.labels().contains_key(EXCLUDE_LABEL))
         || !constraints.purpose.owned_by_services
@@ -152,6 +151,8 @@ fn confirmed_stand_in<'a>(
     if !spec.standbys.contains(&report.node)
         || obstacle
             .is_some_and(|obstacle| !obstacle.is_doubt() || obstacle == Unschedulable::NoCarrier)
+        || (!report.witnessed
+            && constraints.verdict(&report.node).is_some_and(|verdict| verdict.cut_off.is_some()))
     {
         return None;
     }

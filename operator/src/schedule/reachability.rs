@@ -17,9 +17,10 @@ pub fn obstacle(constraints: &Constraints, refusals: &Refusals) -> Option<Proble
     let Constraints { cache, spec, .. } = constraints;
     let holder = spec.holder.as_deref()?;
     let info = cache.nodes.get(holder)?;
-    silent_on_link(cache, spec, holder, info)
+    silent_on_link(constraints, holder)
         .or_else(|| no_agent(cache, spec, holder))
         .or_else(|| host_setting(spec, holder, info, true))
+        .or_else(|| silent_gateway(constraints, holder))
         .or_else(|| no_way_out(cache, refusals, spec))
         .or_else(|| no_endpoint(constraints, holder))
         .or_else(|| no_proxy(constraints, holder, info))
@@ -61,6 +62,21 @@ pub fn service_without_endpoint(
     })
 }
 
+/// An address stays Ready for the sake of the other Services that share it.
+pub fn service_apart_from_holder(
+    cache: &Cache,
+    service: &Service,
+    family: Family,
+    holder: &str,
+    now: Time,
+) -> Option<Problem> {
+    cache.lacks_local_endpoint(service, family, holder, now).then(|| {
+        Reason::NoEndpoint.because(format!(
+            "externalTrafficPolicy is Local, and {holder} has no endpoint: run the pods of all Services that share the address on one node, or give this one an address of its own"
+        ))
+    })
+}
+
 /// What keeps a Service from being served at the control plane's address, which does not move for
 /// its sake.
 pub fn shared_address_obstacle(
@@ -79,44 +95,44 @@ pub fn shared_address_obstacle(
                 .because(format!("{holder} has no working service proxy: start it, or {cure}")),
         );
     }
-    let lacks_endpoint = request::is_local(service)
-        && cache.endpoints.covers(service)
-        && !cache.endpoints.nodes(&service.key(), family, now).contains(holder);
-    lacks_endpoint.then(|| {
+    cache.lacks_local_endpoint(service, family, holder, now).then(|| {
         Reason::NoEndpoint.because(format!(
             "externalTrafficPolicy is Local, and {holder} has no endpoint: run a pod on every control-plane node, or {cure}"
         ))
     })
 }
 
-/// With standbys, that is so only if they have failed to take over. One alone may itself be the
-/// node that is cut off.
-fn silent_on_link(
-    cache: &Cache,
-    spec: &VipAssignmentSpec,
-    holder: &str,
-    info: &NodeInfo,
-) -> Option<Problem> {
-    let watched = spec.watched_address(&info.report.as_ref()?.links);
-    let mut standbys = 0;
-    let mut witnesses = Vec::new();
-    for (node, report) in cache.nodes.observers(holder) {
-        let is_standby = spec.standbys.iter().any(|standby| standby == node);
-        standbys += usize::from(is_standby);
-        let finds_silent = if spec.standbys.is_empty() {
-            watched.is_some_and(|address| report.unreachable_addresses.contains(&address))
-        } else {
-            is_standby && report.silent_nodes.iter().any(|silent| silent == holder)
-        };
-        if finds_silent {
-            witnesses.push(node);
-        }
-    }
-    let enough = if spec.standbys.is_empty() { 1 } else { standbys.max(2) };
-    (witnesses.len() >= enough).then(|| {
-        Reason::LinkSilent.because(format!(
-            "{holder} does not answer {} on the link, and no node has taken over: check that machine, its cable and its switch port",
-            witnesses.join(" and ")
+/// The holder's own report counts at once. Other nodes' reports count only if the standbys have all
+/// failed to take over, because one standby is about to.
+fn silent_on_link(constraints: &Constraints, holder: &str) -> Option<Problem> {
+    let Constraints { cache, spec, .. } = constraints;
+    let verdict = constraints.verdict(holder)?;
+    let live = spec
+        .standbys
+        .iter()
+        .filter(|node| cache.nodes.get(node).is_some_and(|info| !info.is_overdue()));
+    let is_unanswered = if spec.standbys.is_empty() {
+        verdict.may_be_dead
+    } else {
+        live.clone().count() >= 2 && live.clone().all(|node| verdict.unanswered_by.contains(node))
+    };
+    // If the only router is the pool's gateway, the mistake may be in the pool.
+    let is_gateway = |router: &_| spec.settings.gateway.is_some_and(|gateway| gateway.0 == *router);
+    let is_dark = verdict.cut_off.is_some()
+        || (verdict.isolated && !verdict.silent_routers.iter().all(is_gateway));
+    let message = verdict.describe(holder, cache.nodes.link_name(holder, spec))?;
+    (is_unanswered || (is_dark && spec.settings.announce().is_layer2()))
+        .then(|| Reason::LinkSilent.because(message))
+}
+
+fn silent_gateway(constraints: &Constraints, holder: &str) -> Option<Problem> {
+    let Constraints { cache, spec, .. } = constraints;
+    let gateway = spec.settings.gateway?;
+    constraints.verdict(holder)?.silent_routers.contains(&gateway.0).then(|| {
+        Reason::GatewaySilent.because(format!(
+            "the gateway {gateway} does not answer {holder} on {}, so clients behind a router get no reply: correct gateways in pool {}, or bring that router back",
+            cache.nodes.link_name(holder, spec),
+            spec.pool
         ))
     })
 }

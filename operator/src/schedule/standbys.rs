@@ -35,9 +35,11 @@ pub fn choose(constraints: &Constraints, holder: Option<&str>) -> Vec<String> {
             present.extend(&other.standbys);
         }
     }
+    let is_apart = |node: &str| holder.is_some_and(|holder| constraints.are_apart(holder, node));
     let mut chosen = Vec::<&str>::new();
     for node in present.into_iter().map(String::as_str) {
         if Some(node) != holder
+            && !is_apart(node)
             && !chosen.contains(&node)
             && constraints.check(node, constraints.is_in_plan(node)).is_none()
         {
@@ -62,7 +64,7 @@ pub fn choose(constraints: &Constraints, holder: Option<&str>) -> Vec<String> {
         chosen.extend(
             spec.standbys
                 .iter()
-                .filter(|node| Some(node.as_str()) != holder)
+                .filter(|node| Some(node.as_str()) != holder && !is_apart(node))
                 .filter(is_doubted)
                 .map(String::as_str),
         );
@@ -88,19 +90,25 @@ fn next_on_ring<'a>(constraints: &Constraints<'a>, holder: &str, chosen: &[&str]
     let Constraints { spec, cache, purpose, .. } = constraints;
     let holders_zone = cache.nodes.get(holder).and_then(|info| info.labels().get(ZONE_LABEL));
     let start = names::stable_hash(holder);
+    // A holder that has just fallen silent stays as the last standby, to be of use when it returns.
+    let is_leaving = |name| {
+        spec.is_holder(name) && constraints.check_new(name) == Some(Unschedulable::LinkSilent)
+    };
     let mut ring = Vec::new();
     for (name, info) in cache.nodes.registered() {
         // A node with a static pod needs no agent to stand by.
         let rules_out = |obstacle| obstacle != Unschedulable::Cordoned || spec.is_spread();
         if name == holder
             || chosen.contains(&name)
-            || constraints.check(name, purpose.shared_with_static_pods).is_some_and(rules_out)
+            || constraints.are_apart(holder, name)
+            || constraints
+                .check(name, purpose.shared_with_static_pods || is_leaving(name))
+                .is_some_and(rules_out)
         {
             continue;
         }
-        let doubtful = constraints.health.is_doubtful(name, constraints.now)
-            || spec.is_holder(name)
-            || constraints.is_cordoned(name);
+        let doubtful =
+            constraints.is_doubtful(name) || spec.is_holder(name) || constraints.is_cordoned(name);
         let same_zone = holders_zone.is_some() && info.labels().get(ZONE_LABEL) == holders_zone;
         let class = (
             doubtful,

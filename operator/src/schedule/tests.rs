@@ -183,7 +183,7 @@ fn a_node_in_the_plan_is_held_to_less_than_a_new_one() {
 fn a_new_address_goes_to_the_preferred_node_and_then_to_the_emptiest() {
     let prefer_fast =
         json!({"preferredNodes": [{"weight": 5, "selector": {"matchLabels": {"fast": "yes"}}}]});
-    let cases: [(&str, Value, Edit, Option<&str>); 9] = [
+    let cases: [(&str, Value, Edit, Option<&str>); 12] = [
         ("the emptiest", json!({}), |cluster, _| give(cluster, "n1", "192.0.2.70"), Some("n2")),
         (
             "a preferred one though it is fuller",
@@ -217,9 +217,39 @@ fn a_new_address_goes_to_the_preferred_node_and_then_to_the_emptiest() {
             json!({}),
             |cluster, _| {
                 for _ in 0..2 {
-                    cluster.cx.health.gain_address("n1");
-                    cluster.cx.health.lose_address("n1", NOW);
+                    cluster.cx.health.gain_address("n1", "eth0");
+                    cluster.cx.health.lose_address("n1", "eth0", NOW);
                 }
+            },
+            Some("n2"),
+        ),
+        (
+            "one that keeps failing on another link",
+            json!({}),
+            |cluster, _| {
+                for _ in 0..2 {
+                    cluster.cx.health.gain_address("n1", "eth1");
+                    cluster.cx.health.lose_address("n1", "eth1", NOW);
+                }
+            },
+            Some("n1"),
+        ),
+        (
+            "not one that another finds silent",
+            json!({}),
+            |cluster, _| {
+                cluster.reach("n3", Some(true), &["n1"]);
+                cluster.compare_nodes();
+            },
+            Some("n2"),
+        ),
+        (
+            "not one that has lost the router",
+            json!({}),
+            |cluster, _| {
+                cluster.reach("n1", Some(false), &[]);
+                cluster.reach("n3", Some(true), &[]);
+                cluster.compare_nodes();
             },
             Some("n2"),
         ),
@@ -568,8 +598,9 @@ fn a_node_that_many_make_look_unhealthy_loses_its_place_only_when_two_others_fin
             cluster.compare_nodes();
         });
         for witness in witnesses {
-            cluster.report(witness).silent_nodes = vec!["n1".into()];
+            cluster.reach(witness, Some(true), &["n1"]);
         }
+        cluster.compare_nodes();
         assert_eq!(cluster.constraints(&spec).holds_place_of("n1"), is_held, "{witnesses:?}");
     }
 }

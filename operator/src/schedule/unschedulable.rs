@@ -15,6 +15,7 @@ pub enum Unschedulable {
     NoCarrier,
     NoPeering,
     NoEndpoint,
+    LinkSilent,
     Excluded,
     Cordoned,
     NoCilium,
@@ -28,7 +29,12 @@ impl Unschedulable {
     pub fn is_doubt(self) -> bool {
         matches!(
             self,
-            Self::NoAgent | Self::Unheard | Self::NotReady | Self::NoCarrier | Self::ProxyUnhealthy
+            Self::NoAgent
+                | Self::Unheard
+                | Self::NotReady
+                | Self::NoCarrier
+                | Self::LinkSilent
+                | Self::ProxyUnhealthy
         )
     }
 
@@ -40,6 +46,7 @@ impl Unschedulable {
             Self::Cordoned => Reason::Cordoned,
             Self::NoLink | Self::NoCarrier => Reason::LinkDown,
             Self::NoPeering => Reason::NoPeering,
+            Self::LinkSilent => Reason::LinkSilent,
             Self::NoEndpoint => Reason::NoEndpoint,
             Self::NoCilium => Reason::CiliumNotRunning,
             Self::ProxyUnhealthy => Reason::ProxyUnhealthy,
@@ -59,6 +66,9 @@ impl Unschedulable {
                 "no link for the address (see the pool's interface, and whether IPv6 is off)"
             }
             Self::NoCarrier => "its link has no carrier",
+            Self::LinkSilent => {
+                "it is cut off from the router or from other nodes on its link (see `kubectl holdfast doctor`)"
+            }
             Self::NoPeering => "no BGP session is up for its family (see the BgpPeers)",
             Self::NoEndpoint => {
                 "no usable endpoint, and externalTrafficPolicy is Local (start a pod there)"

@@ -2,6 +2,7 @@
 
 mod control_plane;
 pub mod egress;
+pub mod guards;
 mod pool;
 pub mod replication;
 mod services;

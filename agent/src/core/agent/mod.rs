@@ -450,8 +450,10 @@ impl Agent {
     /// of the last agent.
     fn select_peers(&mut self) {
         if self.plans.is_listed()
-            && let Some(peers) =
-                self.reports.node_labels().and_then(|labels| self.catalog.select(labels))
+            && let Some(peers) = self
+                .reports
+                .node_labels()
+                .and_then(|labels| self.catalog.select(labels, self.node.peers()))
             && peers != self.node.peers()
         {
             self.node.set_peers(peers);
@@ -536,6 +538,12 @@ impl Agent {
                 }
                 Need::Outward(links) => self.node.dataplane_mut().set_outward(links),
                 Need::Egress(rules) => self.node.dataplane_mut().set_egress(rules),
+                Need::Tenure(address, tenure) => {
+                    self.node.ownership_mut().set_tenure(address, tenure)
+                }
+                Need::IgnoreDhcpPings(address, ignores) => {
+                    self.node.dataplane_mut().ignore_dhcp_pings(address, ignores)
+                }
                 Need::Save => self.save_soon(),
                 Need::Report => self.vip_node.mark_dirty(),
                 Need::ReportAddress(address) => self.report_address(address),

@@ -1,5 +1,6 @@
 //! What an address does about ARP, NDP, pings and notices from other hosts.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use holdfast_cluster::safeguard::Safeguard;
@@ -8,6 +9,7 @@ use holdfast_crds::pool::Attach;
 
 use super::state::{Context, State, VipInstance};
 use crate::layer2::active::Active;
+use crate::layer2::cover::Cover;
 use crate::layer2::duplicate::Sign;
 use crate::layer2::probe::Evidence;
 use crate::layer2::sender::Neighbour;
@@ -22,6 +24,9 @@ const OFFER_EVERY: Duration = Duration::from_secs(1);
 impl VipInstance {
     /// A frame about the address has arrived on its link.
     pub fn handle_frame(&mut self, from: Neighbour, body: Body, cx: &mut Context) {
+        if let Some(cover) = &mut self.cover {
+            cover.note(from.mac, body);
+        }
         match body {
             // The kernel answers by itself for an address on the link.
             Body::Solicit { target, asker } => {
@@ -41,6 +46,30 @@ impl VipInstance {
             }
             Body::Notice(_, notice) => self.handle_notice(from, notice, cx),
             _ => self.handle_sign_of_holder(from.mac, body, cx),
+        }
+    }
+
+    /// A host has asked all others for the address.
+    pub fn cover_for_holder(&mut self, from: Neighbour, asker: IpAddr, cx: &mut Context) {
+        let (State::Backup, Some(mac), Attach::Loopback) =
+            (&self.state, self.last_holder, self.view.plan.attach)
+        else {
+            return;
+        };
+        if self.cover.is_none() {
+            let holder = Neighbour { mac, ..from };
+            self.cover = Cover::begin(holder, self.view.address(), &mut cx.net).map(Box::new);
+        }
+        if let Some(cover) = &mut self.cover {
+            cover.add_asker(from.mac, asker);
+        }
+    }
+
+    pub fn finish_cover(&mut self, cx: &mut Context) {
+        if let (Some(cover), State::Backup, Some(holder)) =
+            (self.cover.take(), &self.state, self.last_holder)
+        {
+            cover.finish(holder, self.view.address(), &mut cx.net);
         }
     }
 

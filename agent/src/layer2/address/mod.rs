@@ -25,6 +25,7 @@ use crate::layer2::monitor::Subscriptions;
 use crate::layer2::sender::Neighbour;
 use crate::layer2::view::{PlanView, SeenTerm};
 use crate::model::action::{Action, Milestone, Standing};
+use crate::model::dhcp::Tenure;
 use crate::model::frame::Notice;
 use crate::model::network::Placement;
 use crate::model::plan::{Confirmation, Plan, Role};
@@ -49,6 +50,7 @@ impl VipInstance {
             problem: None,
             restoring: false,
             subscriptions: Subscriptions::default(),
+            cover: None,
         };
         instance.give_grace(cx.net.env);
         instance.choose_link(cx);
@@ -97,6 +99,15 @@ impl VipInstance {
         if let Some(wanted) = wanted.filter(|wanted| *wanted != active.placement) {
             let old = std::mem::replace(&mut active.placement, wanted);
             cx.net.out.extend([Action::Add(wanted), Action::Remove(old)]);
+        }
+        // A standby that cannot reach this node may have taken the address too, and now lets go.
+        let is_silent = |node: &String| {
+            let mac = cx.net.env.peer_nodes.mac(node, plan);
+            mac.zip(self.link)
+                .is_some_and(|(mac, link)| cx.uplinks.is_silent(Neighbour { link, mac }))
+        };
+        if old.standbys.iter().any(|node| !plan.standbys.contains(node) && is_silent(node)) {
+            self.while_active(cx, Active::remind);
         }
     }
 
@@ -205,6 +216,16 @@ impl VipInstance {
             }
             _ => self.start(cx),
         }
+    }
+
+    pub fn set_tenure(&mut self, tenure: Tenure, cx: &mut Context) {
+        self.view.tenure = tenure;
+        self.while_active(cx, Active::step);
+    }
+
+    /// A router answers again.
+    pub fn router_returned(&mut self, cx: &mut Context) {
+        self.while_active(cx, Active::remind);
     }
 
     /// The kernel's answer to an [`Action::Add`].

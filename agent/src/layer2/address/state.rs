@@ -8,6 +8,7 @@ use holdfast_crds::{Address, Mac, Problem, Reason, vlan};
 
 use super::history::{Claim, ClaimHistory};
 use crate::layer2::active::{Active, Next};
+use crate::layer2::cover::Cover;
 use crate::layer2::monitor::{MonitorKey, PeerMonitors, SURELY_LAPSED, Subscriptions};
 use crate::layer2::probe::{Pace, Probe, Progress, Question};
 use crate::layer2::sender::{Neighbour, Sender};
@@ -76,6 +77,7 @@ pub struct VipInstance {
     /// A claim waits for the API to say that the plan still stands.
     pub(super) awaits_confirmation: bool,
     pub(super) subscriptions: Subscriptions,
+    pub cover: Option<Box<Cover>>,
 }
 
 impl VipInstance {
@@ -381,6 +383,7 @@ impl VipInstance {
             Next::StepBy(at) => self.timer = Some(self.timer.map_or(at, |set| set.min(at))),
             Next::YieldTo(mac) => self.yield_to(mac, cx),
             Next::Release => self.release(cx),
+            Next::Forfeit(host) => self.forfeit(host, cx),
         }
     }
 
@@ -394,6 +397,16 @@ impl VipInstance {
         }
         cx.net.out.push_back(Action::Remove(active.placement));
         Some(active)
+    }
+
+    fn forfeit(&mut self, host: Mac, cx: &mut Context) {
+        self.release(cx);
+        let message = format!(
+            "its DHCP lease has ended, and {host} has the address now: let the server lease another"
+        );
+        self.problem = Some(Problem { host: Some(host), ..Reason::AddressInUse.because(message) });
+        self.history.is_clusters_own = false;
+        self.wait(IN_USE_PAUSE, cx);
     }
 
     /// Lets go in favour of another node, and stands by.

@@ -138,7 +138,7 @@ pub async fn connect(peer: &Peer) -> Result<TcpStream, String> {
 }
 
 /// A BFD packet and its sender.
-type Received = (IpAddr, Packet);
+type Received = (SocketAddr, Packet);
 /// The task ends when its last receiver is dropped. That frees the port for the other Holdfast
 /// process on the node.
 type Listener = (broadcast::Sender<Received>, JoinHandle<()>);
@@ -155,6 +155,16 @@ pub struct BfdSockets {
     pub sender: UdpSocket,
     pub to: SocketAddr,
     pub received: broadcast::Receiver<Received>,
+    /// The index of the router's link, if the peer names one.
+    link: Option<u32>,
+}
+
+impl BfdSockets {
+    /// Routers on different links may have the same link-local address.
+    pub fn is_on_link(&self, from: SocketAddr) -> bool {
+        let SocketAddr::V6(from) = from else { return true };
+        from.scope_id() == 0 || self.link.is_none_or(|link| link == from.scope_id())
+    }
 }
 
 impl Listeners {
@@ -184,7 +194,8 @@ impl Listeners {
         (0..20)
             .find(|_| sender.bind(&source(peer, fastrand::u16(49152..))).is_ok())
             .ok_or(io::ErrorKind::AddrNotAvailable)?;
-        Ok(BfdSockets { sender: UdpSocket::from_std(sender.into())?, to, received })
+        let link = peer.spec.interface.as_deref().map(nix::net::if_::if_nametoindex).transpose()?;
+        Ok(BfdSockets { sender: UdpSocket::from_std(sender.into())?, to, received, link })
     }
 }
 
@@ -210,7 +221,7 @@ fn listen(peer: &Peer, place: &Place) -> io::Result<Listener> {
         while peers.receiver_count() > 0 {
             tokio::select! {
                 received = socket.recv_from(&mut packet) => if let Ok((24, from)) = received {
-                    let _ = peers.send((from.ip(), packet));
+                    let _ = peers.send((from, packet));
                 },
                 () = peers.closed() => {}
             }

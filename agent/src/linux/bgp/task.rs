@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures::FutureExt;
@@ -14,6 +15,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{oneshot, watch};
 
 use super::sockets::{self, BfdSockets, Listeners};
+use crate::bgp::bfd::Packet;
 use crate::bgp::peer::{Command, Ending, PeerState};
 use crate::bgp::table::Table;
 use crate::model::router::Peer;
@@ -32,7 +34,7 @@ impl Driver {
         // After a pause of this process the router's packets are waiting, and must be read before
         // the timers are checked.
         while let Some(Ok((from, packet))) = self.bfd.as_mut().map(|bfd| bfd.received.try_recv()) {
-            self.state.handle_bfd(from, &packet, now);
+            self.handle_bfd(from, &packet, now);
         }
         // One read at a time keeps a full table from starving the other peers.
         let mut buffer = [0; 16_384];
@@ -46,6 +48,12 @@ impl Driver {
             self.execute(command, now);
         }
         self.write();
+    }
+
+    fn handle_bfd(&mut self, from: SocketAddr, packet: &Packet, now: Time) {
+        if self.bfd.as_ref().is_some_and(|bfd| bfd.is_on_link(from)) {
+            self.state.handle_bfd(from.ip(), packet, now);
+        }
     }
 
     fn write(&mut self) {
@@ -140,7 +148,7 @@ pub async fn run(
             }
             Some(received) = OptionFuture::from(driver.bfd.as_mut().map(|bfd| bfd.received.recv())) => {
                 if let Ok((from, packet)) = received {
-                    driver.state.handle_bfd(from, &packet, clock.now());
+                    driver.handle_bfd(from, &packet, clock.now());
                 }
             }
             Some(dialled) = OptionFuture::from(driver.dialling.as_mut()) => {

@@ -11,46 +11,66 @@ use std::io;
 use holdfast_crds::{Port, Protocol};
 use netlink_packet_netfilter::NetfilterMessageInner::NfTables;
 use netlink_packet_netfilter::nftables::{
-    Cmp, DataAttribute, ExpressionAttribute, Expressions, ListAttribute, Meta, MetaKey,
-    NfTablesMessage, Operator, Payload, RuleAttribute,
+    Cmp, DataAttribute, ExpressionAttribute, Expressions, Immediate, ListAttribute, Meta, MetaKey,
+    NfTablesMessage, Operator, Payload, RuleAttribute, VerdictAttribute,
 };
 
 use super::nft::Table;
 use crate::linux::netfilter::{Netfilter, Reply};
+use crate::model::settings::HostPorts;
 
-/// The plugin's table and the start of its chains' names, when it uses iptables and when it uses
-/// nftables.
-const PLACES: [(&str, &str); 2] = [("nat", "CNI-DN-"), ("cni_hostport", "host")];
-
-pub fn read(netfilter: &mut Netfilter) -> io::Result<Vec<Port>> {
-    let mut ports = BTreeSet::new();
+pub fn read(netfilter: &mut Netfilter) -> io::Result<HostPorts> {
+    let mut all = HostPorts::default();
     for family in [libc::NFPROTO_IPV4, libc::NFPROTO_IPV6] {
-        match netfilter.ask(&Table { family, name: "kube-proxy" }.look_up(), |_| {}) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            result => result?,
-        }
-        for (name, chains) in PLACES {
-            netfilter.ask(&Table { family, name }.list_rules(), |reply| {
-                ports.extend(port_of_rule(reply, chains))
+        let ports = match netfilter.ask(&Table { family, name: "kube-proxy" }.look_up(), |_| {}) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => &mut all.fallback,
+            result => result.map(|()| &mut all.ahead)?,
+        };
+        // kube-proxy may have thousands of rules in this table, so only the plugin's chains are read.
+        let nat = Table { family, name: "nat" };
+        let mut chains = BTreeSet::new();
+        netfilter.ask(&nat.list_chain("CNI-HOSTPORT-DNAT"), |reply| {
+            chains.extend(expressions(reply, "").iter().find_map(jump_target))
+        })?;
+        for chain in chains {
+            netfilter.ask(&nat.list_chain(&chain), |reply| {
+                ports.extend(mapped_port(&expressions(reply, "CNI-DN-")))
             })?;
         }
+        // The plugin has a table of its own when it uses nftables.
+        netfilter.ask(&Table { family, name: "cni_hostport" }.list_rules(), |reply| {
+            ports.extend(mapped_port(&expressions(reply, "host")))
+        })?;
     }
-    Ok(ports.into_iter().collect())
+    Ok(all)
 }
 
-fn port_of_rule(reply: Reply, chains: &str) -> Option<Port> {
-    let NfTables(NfTablesMessage::NewRule(rule)) = reply.content()? else { return None };
+/// A rule's expressions, if the name of its chain begins with `chains`.
+fn expressions(reply: Reply, chains: &str) -> Vec<Expressions> {
+    let Some(NfTables(NfTablesMessage::NewRule(rule))) = reply.content() else { return Vec::new() };
     let mut expressions = Vec::new();
     for attribute in rule.attributes {
         match attribute {
-            RuleAttribute::Chain(name) if !name.starts_with(chains) => return None,
+            RuleAttribute::Chain(name) if !name.starts_with(chains) => return Vec::new(),
             RuleAttribute::Expressions(list) => {
                 expressions.extend(list.into_iter().filter_map(expression))
             }
             _ => {}
         }
     }
-    mapped_port(&expressions)
+    expressions
+}
+
+fn jump_target(expression: &Expressions) -> Option<String> {
+    let Expressions::Immediate(attributes) = expression else { return None };
+    let verdict = attributes.iter().find_map(|attribute| match attribute {
+        Immediate::Data(DataAttribute::Verdict(verdict)) => Some(verdict),
+        _ => None,
+    })?;
+    verdict.iter().find_map(|attribute| match attribute {
+        VerdictAttribute::Chain(name) => Some(name.clone()),
+        _ => None,
+    })
 }
 
 pub fn expression(element: ListAttribute<ExpressionAttribute>) -> Option<Expressions> {

@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use holdfast_cluster::time::Time;
-use holdfast_crds::{Address, Port};
+use holdfast_crds::Address;
 use netlink_packet_netfilter::NetfilterMessageInner::NfTables;
 use netlink_packet_netfilter::nftables::{GenAttribute, GenMessage, NfTablesMessage};
 
@@ -32,7 +32,9 @@ pub use self::ruleset::BOOTSTRAP_TABLE;
 use self::ruleset::Element;
 use crate::dataplane::{Layout, PortFilter};
 use crate::linux::netfilter::{Message, Netfilter, open};
-use crate::model::settings::{EGRESS_COMMENT, FORWARD_COMMENT, HostSettings, KernelErrors};
+use crate::model::settings::{
+    EGRESS_COMMENT, FORWARD_COMMENT, HostPorts, HostSettings, KernelErrors,
+};
 
 pub const AGENT_TABLE: &str = "holdfast";
 
@@ -97,6 +99,10 @@ impl Firewall {
         self.ip.replace(of(ruleset::ip_elements, &old), of(ruleset::ip_elements, &filter));
         self.arp.replace(of(ruleset::arp_elements, &old), of(ruleset::arp_elements, &filter));
         self.gate.table.replace(of(ping_gate::elements, &old), of(ping_gate::elements, &filter));
+    }
+
+    pub fn ignore_dhcp_pings(&mut self, address: Address, ignores: bool) {
+        self.ip.set_element((ruleset::UNLEASED.into(), address.octets()), ignores);
     }
 
     /// Returns whether the layout has a load balancer for the first time.
@@ -256,7 +262,7 @@ impl Firewall {
 
     /// The `hostPort`s that can take a Service's connections. Absent if no rule has changed since
     /// the last call.
-    pub fn host_ports(&mut self) -> io::Result<Option<Vec<Port>>> {
+    pub fn host_ports(&mut self) -> io::Result<Option<HostPorts>> {
         let (Some(netfilter), AGENT_TABLE) = (self.netfilter.as_mut(), self.ip.table.name) else {
             return Ok(None);
         };

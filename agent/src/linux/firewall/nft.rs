@@ -127,6 +127,12 @@ impl Table {
         list_rules(self.family, self.name)
     }
 
+    pub fn list_chain(self, chain: &str) -> Message {
+        let attributes =
+            vec![RuleAttribute::Table(self.name.into()), RuleAttribute::Chain(chain.into())];
+        Message::new(self.family, NLM_F_DUMP, NfTablesMessage::GetRule(RuleMessage { attributes }))
+    }
+
     pub fn set(self, name: &str, id: u32, key: &[Part]) -> Message {
         self.set_with(name, id, key, Vec::new())
     }

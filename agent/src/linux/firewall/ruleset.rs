@@ -17,6 +17,7 @@ use super::rule::Rule;
 use crate::dataplane::{Balancer, Layout, PortFilter};
 use crate::linux::kernel::policy_routes;
 use crate::linux::netfilter::Message;
+use crate::linux::wire::icmp::Icmp;
 use crate::model::network::LOOPBACK;
 
 pub const BOOTSTRAP_TABLE: &str = "holdfast-bootstrap";
@@ -26,6 +27,9 @@ pub const BOOTSTRAP_TABLE: &str = "holdfast-bootstrap";
 pub const EARLY: i32 = -160;
 pub const REPLY: [u8; 1] = [1];
 const RELATED: u32 = 1 << 2;
+const NEW: u32 = 1 << 3;
+/// The set of the addresses for which a lease is being asked for again.
+pub const UNLEASED: &str = "unleased";
 pub const WAS_DNATTED: u32 = 1 << 5;
 
 pub fn set(name: &str, family: Family) -> String {
@@ -85,9 +89,14 @@ pub struct Definition {
 
 pub fn ip_table(table: Table, layout: &Layout) -> Definition {
     let mut all = Definition::default();
+    // The filter accepts all other pings, so it comes second.
+    ignore_dhcp_pings(table, &mut all);
     filter(table, &mut all);
     if !layout.gateways.is_empty() {
         mark_replies(table, &layout.gateways, &mut all);
+    }
+    if !layout.guards.is_empty() {
+        guard_ports(table, layout, &mut all);
     }
     if !layout.balancers.is_empty() {
         balance(table, &layout.balancers, &mut all);
@@ -137,6 +146,42 @@ fn filter(table: Table, all: &mut Definition) {
         all.rules.push(table.rule("filter", rule.accept()));
     }
     all.rules.push(table.rule("filter", rule().discard()));
+}
+
+/// dnsmasq and ISC's server ping an address before they offer it, and withhold one that answers.
+/// Their pings have 48 bytes, which is shorter than those of the usual tools.
+fn ignore_dhcp_pings(table: Table, all: &mut Definition) {
+    let family = Family::IPv4;
+    let ping = Rule::default().family(family).icmp(family, Icmp::of(family).echo_request);
+    let of_server =
+        ping.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 2, 2).equals(&48_u16.to_be_bytes());
+    let ignored = of_server.destination(family).found_in(UNLEASED).discard();
+    all.rules.push(table.rule("local", ignored));
+    all.sets.push((UNLEASED.into(), vec![Part::Address(family)]));
+}
+
+/// kube-proxy leaves a connection that it denies untranslated, and a `hostPort` would then take it.
+fn guard_ports(table: Table, layout: &Layout, all: &mut Definition) {
+    all.chains.push(table.chain("guards", Some(("filter", NF_INET_PRE_ROUTING, EARLY))));
+    all.rules.push(
+        table.rule("guards", Rule::default().conntrack(NFT_CT_STATE).lacks_bits(NEW).accept()),
+    );
+    for (address, guards) in &layout.guards {
+        let family = address.family();
+        for (port, sources) in guards {
+            let key = port_key(port);
+            let to_address =
+                Rule::default().family(family).destination(family).equals(&address.octets());
+            let to_port =
+                to_address.protocol(key[0].into()).port().equals(&port.port.to_be_bytes());
+            for net in sources {
+                let [mask, network] = [net.netmask(), net.network()].map(|ip| Address(ip).octets());
+                let from_net = to_port.clone().source(family).masked(&mask).equals(&network);
+                all.rules.push(table.rule("guards", from_net.accept()));
+            }
+            all.rules.push(table.rule("guards", to_port.for_local_address().discard()));
+        }
+    }
 }
 
 fn mark_replies(table: Table, gateways: &[Family], all: &mut Definition) {

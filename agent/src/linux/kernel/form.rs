@@ -44,18 +44,30 @@ pub struct Spot {
     pub(super) form: Form,
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Surroundings {
+    pub has_cilium: bool,
+    /// Even a deprecated IPv6 address on `lo` would become the node's own. Linux takes it for a
+    /// source if the node has no other of global scope, and Talos for the node's IP.
+    pub would_adopt_ipv6: bool,
+}
+
 impl Form {
     pub fn choose(
         address: Address,
         attach: Attach,
         audience: Audience,
-        beside_cilium: bool,
+        node: Surroundings,
     ) -> Self {
         match (attach, address.family(), audience) {
             (Attach::Link, ..) => Self::Global,
             (Attach::Loopback, Family::IPv4, Audience::Host) => Self::HostScope,
             (Attach::Loopback, Family::IPv4, Audience::Pods) => Self::NoScope,
-            (Attach::Loopback, Family::IPv6, Audience::Pods) if beside_cilium => Self::LocalRoute,
+            (Attach::Loopback, Family::IPv6, Audience::Pods) if node.has_cilium => Self::LocalRoute,
+            // Cilium must know an address of the node's own programs.
+            (Attach::Loopback, Family::IPv6, _) if node.would_adopt_ipv6 && !node.has_cilium => {
+                Self::LocalRoute
+            }
             (Attach::Loopback, Family::IPv6, _) => Self::Global,
         }
     }
@@ -79,8 +91,25 @@ mod tests {
             (v6, Attach::Loopback, Audience::Host, true, Form::Global),
             (v6, Attach::Link, Audience::Pods, true, Form::Global),
         ] {
-            let chosen = Form::choose(address, attach, audience, beside_cilium);
+            let chosen = Form::choose(
+                address,
+                attach,
+                audience,
+                Surroundings { has_cilium: beside_cilium, would_adopt_ipv6: false },
+            );
             assert_eq!(chosen, form, "{address} {attach:?} {audience:?} {beside_cilium}");
+        }
+    }
+
+    #[test]
+    fn a_node_that_would_adopt_an_ipv6_address_gets_only_a_route() {
+        let node = Surroundings { has_cilium: false, would_adopt_ipv6: true };
+        for audience in [Audience::Pods, Audience::Host] {
+            let form = |address: &str| {
+                Form::choose(address.parse().unwrap(), Attach::Loopback, audience, node)
+            };
+            assert_eq!(form("2001:db8::100"), Form::LocalRoute);
+            assert_ne!(form("192.0.2.64"), Form::LocalRoute);
         }
     }
 }

@@ -11,6 +11,7 @@ mod renewals;
 mod requests;
 pub mod tunnel_link;
 pub mod tunnel_routes;
+mod unusable;
 pub mod vlans;
 
 use std::collections::BTreeMap;
@@ -27,10 +28,10 @@ use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::sys::AsyncSocket;
 use rtnetlink::{Handle, MulticastGroup};
 
-use self::form::{Form, Spot};
+use self::form::{Form, Spot, Surroundings};
 use self::reading::{
-    Marked, is_ciliums, is_for_egress, is_kube_proxys, is_tunnel, read_address, read_link,
-    read_local_route, read_route,
+    Marked, carries_arp, is_ciliums, is_for_egress, is_kube_proxys, is_tunnel, read_address,
+    read_link, read_local_route, read_route,
 };
 use self::renewals::Renewals;
 use self::requests::within_deadline;
@@ -43,6 +44,7 @@ pub struct Kernel {
     renewals: Renewals,
     /// Linux keeps Holdfast's protocol number on an address from 5.18.
     marks: bool,
+    is_talos: bool,
     /// This process keeps the [`anchor`].
     has_anchor: bool,
     pub network: Network,
@@ -74,6 +76,7 @@ impl Kernel {
             events,
             renewals,
             marks: version >= vec![5, 18],
+            is_talos: release.contains("talos"),
             has_anchor: false,
             network: Network::default(),
             placed: BTreeMap::new(),
@@ -107,6 +110,7 @@ impl Kernel {
                     || is_ciliums(link)
                     || is_kube_proxys(link)
                     || is_tunnel(link)
+                    || !carries_arp(link)
                     || is_for_egress(link)
                     || read_link(link).is_some_and(|(_, pods)| !pods)
             }
@@ -189,8 +193,12 @@ impl Kernel {
     }
 
     fn wanted_spot(&self, placement: Placement, audience: Audience) -> Spot {
-        let form =
-            Form::choose(placement.address, placement.attach, audience, self.network.has_cilium);
+        let has_ipv6 = self.network.foreign.iter().any(|ip| ip.is_ipv6() && !ip.is_loopback());
+        let node = Surroundings {
+            has_cilium: self.network.has_cilium,
+            would_adopt_ipv6: self.is_talos || !has_ipv6,
+        };
+        let form = Form::choose(placement.address, placement.attach, audience, node);
         let form = if form == Form::HostScope && self.has_anchor { Form::Secondary } else { form };
         Spot { device: placement.device(), form }
     }

@@ -25,6 +25,7 @@ use rtnetlink::packet_route::route::{
 use super::bonds::Bonds;
 use super::form::{ANCHOR, ANCHOR_PEER, Form, MARK, Spot};
 use super::policy_routes::tunnel_table;
+use super::unusable::Candidates;
 use crate::linux::sysctl;
 use crate::model::network::{LOOPBACK, LinkId, Network};
 
@@ -153,10 +154,15 @@ pub fn is_for_egress(message: &LinkMessage) -> bool {
     message.attributes.contains(&LinkAttribute::IfName(TUNNEL_LINK.into()))
 }
 
+pub fn carries_arp(message: &LinkMessage) -> bool {
+    let header = &message.header;
+    header.link_layer_type == LinkLayerType::Ether && !header.flags.contains(LinkFlags::Noarp)
+}
+
 /// The link, if it can carry ARP and NDP, and whether it looks like a pod's.
 pub fn read_link(message: &LinkMessage) -> Option<(Link, bool)> {
     let flags = message.header.flags;
-    if message.header.link_layer_type != LinkLayerType::Ether || flags.contains(LinkFlags::Noarp) {
+    if !carries_arp(message) {
         return None;
     }
     let mut link =
@@ -271,12 +277,14 @@ pub async fn read_network(
     let Network { links, foreign, has_cilium, has_ipvs, tunnels, mtus, first_on_link, .. } =
         &mut reading.network;
     let mut bonds = Bonds::default();
+    let mut candidates = Candidates::default();
     let mut messages = handle.link().get().execute();
     while let Some(message) = messages.try_next().await? {
         *has_cilium |= is_ciliums(&message);
         *has_ipvs |= is_kube_proxys(&message);
         tunnels.extend(is_tunnel(&message).then_some(message.header.index));
         bonds.read(&message);
+        candidates.read(&message, carries_arp(&message));
         if let Some((link, for_pods)) = read_link(&message) {
             links.insert(message.header.index, link);
             for attribute in &message.attributes {
@@ -364,6 +372,7 @@ pub async fn read_network(
         tidy(&mut link.routers);
     }
     foreign.retain(|ip| !is_link_local(*ip));
+    reading.network.unusable_links = candidates.finish(&reading.network.links);
     Ok(reading)
 }
 

@@ -37,14 +37,21 @@ pub fn ethernet(from: Mac, to: Mac, kind: EtherType, payload: &[u8]) -> Vec<u8> 
 }
 
 pub fn arp_request(from: Mac, to: Mac, sender: Ipv4Addr, target: Ipv4Addr) -> Vec<u8> {
-    arp(ArpOperations::Request, from, to, sender, target)
+    arp(ArpOperations::Request, from, to, (from, sender), target)
 }
 
-pub fn arp_reply(from: Mac, to: Mac, sender: Ipv4Addr, target: Ipv4Addr) -> Vec<u8> {
+/// `sender` is the pair that the reply teaches, which need not have the frame's own source.
+pub fn arp_reply(from: Mac, to: Mac, sender: (Mac, Ipv4Addr), target: Ipv4Addr) -> Vec<u8> {
     arp(ArpOperations::Reply, from, to, sender, target)
 }
 
-fn arp(operation: ArpOperation, from: Mac, to: Mac, sender: Ipv4Addr, target: Ipv4Addr) -> Vec<u8> {
+fn arp(
+    operation: ArpOperation,
+    from: Mac,
+    to: Mac,
+    sender: (Mac, Ipv4Addr),
+    target: Ipv4Addr,
+) -> Vec<u8> {
     let mut arp =
         MutableArpPacket::owned(vec![0; MutableArpPacket::minimum_packet_size()]).expect(FITS);
     arp.set_hardware_type(ArpHardwareTypes::Ethernet);
@@ -52,10 +59,12 @@ fn arp(operation: ArpOperation, from: Mac, to: Mac, sender: Ipv4Addr, target: Ip
     arp.set_hw_addr_len(6);
     arp.set_proto_addr_len(4);
     arp.set_operation(operation);
-    arp.set_sender_hw_addr(from.0.into());
-    arp.set_sender_proto_addr(sender);
+    arp.set_sender_hw_addr(sender.0.0.into());
+    arp.set_sender_proto_addr(sender.1);
     if operation == ArpOperations::Reply {
-        arp.set_target_hw_addr(to.0.into());
+        // A gratuitous reply has its sender's MAC in both places (RFC 5944, 4.6).
+        let asker = if sender.1 == target { sender.0 } else { to };
+        arp.set_target_hw_addr(asker.0.into());
     }
     arp.set_target_proto_addr(target);
     ethernet(from, to, EtherTypes::Arp, arp.packet())
@@ -85,13 +94,18 @@ pub fn solicitation(
 }
 
 /// With no `asker`, the advertisement is unsolicited and goes to all nodes.
-pub fn advertisement(from: Mac, to: Mac, target: Ipv6Addr, asker: Option<Ipv6Addr>) -> Vec<u8> {
+pub fn advertisement(
+    from: Mac,
+    to: Mac,
+    (owner, target): (Mac, Ipv6Addr),
+    asker: Option<Ipv6Addr>,
+) -> Vec<u8> {
     let mut message = MutableNeighborAdvertPacket::owned(vec![0; NDP + MAC_OPTION]).expect(FITS);
     message.set_flags(
         NeighborAdvertFlags::Override | asker.map_or(0, |_| NeighborAdvertFlags::Solicited),
     );
     message.set_target_addr(target);
-    message.set_options(&[mac_option(NdpOptionTypes::TargetLLAddr, from)]);
+    message.set_options(&[mac_option(NdpOptionTypes::TargetLLAddr, owner)]);
     ndp(from, to, target, asker.unwrap_or(ALL_NODES), Icmpv6Types::NeighborAdvert, message.packet())
 }
 

@@ -9,7 +9,7 @@ use pnet_packet::ethernet::{EtherType, EtherTypes, EthernetPacket};
 use pnet_packet::icmp::IcmpTypes;
 use pnet_packet::icmp::echo_reply::EchoReplyPacket;
 use pnet_packet::icmpv6::Icmpv6Types;
-use pnet_packet::icmpv6::ndp::NeighborAdvertFlags;
+use pnet_packet::icmpv6::ndp::{NdpOptionTypes, NeighborAdvertFlags};
 use pnet_packet::ip::IpNextHeaderProtocols;
 use pnet_packet::ipv4::Ipv4Packet;
 use pnet_packet::ipv6::Ipv6Packet;
@@ -44,7 +44,17 @@ pub fn encode(Frame { from, to, body }: Frame) -> Vec<u8> {
             build::arp_request(from, to, target, target)
         }
         Body::Answer { target: IpAddr::V4(target), asker } => {
-            build::arp_reply(from, to, target, v4(asker))
+            build::arp_reply(from, to, (from, target), v4(asker))
+        }
+        Body::AnnounceByReply { target: IpAddr::V4(target) } => {
+            build::arp_reply(from, to, (from, target), target)
+        }
+        Body::AnswerFor { holder, target: IpAddr::V4(target), asker } => {
+            build::arp_reply(from, to, (holder, target), v4(Some(asker)))
+        }
+        Body::AnswerFor { holder, target: IpAddr::V6(target), asker } => {
+            let asker = if let IpAddr::V6(asker) = asker { Some(asker) } else { None };
+            build::advertisement(from, to, (holder, target), asker)
         }
         Body::Solicit { target: IpAddr::V6(target), asker } => {
             let source =
@@ -53,11 +63,12 @@ pub fn encode(Frame { from, to, body }: Frame) -> Vec<u8> {
             build::solicitation(from, to, source, destination, target)
         }
         Body::Answer { target: IpAddr::V6(target), asker: Some(IpAddr::V6(asker)) } => {
-            build::advertisement(from, to, target, Some(asker))
+            build::advertisement(from, to, (from, target), Some(asker))
         }
         Body::Answer { target: IpAddr::V6(target), .. }
-        | Body::Announce { target: IpAddr::V6(target) } => {
-            build::advertisement(from, to, target, None)
+        | Body::Announce { target: IpAddr::V6(target) }
+        | Body::AnnounceByReply { target: IpAddr::V6(target) } => {
+            build::advertisement(from, to, (from, target), None)
         }
         Body::Echo { source, target } | Body::EchoReply { source, target } => {
             let is_reply = matches!(body, Body::EchoReply { .. });
@@ -155,7 +166,7 @@ pub fn decode(bytes: &[u8]) -> Option<Frame> {
                 target: ip.get_destination().into(),
             })?
         }
-        IPV6 => decode_icmp6(payload)?,
+        IPV6 => decode_icmp6(payload, &mut from)?,
         NOTICE => decode_notice(payload)?,
         _ => return None,
     };
@@ -175,7 +186,8 @@ pub fn is_echo(message: &[u8], kind: u8, id: [u8; 2]) -> bool {
     })
 }
 
-fn decode_icmp6(payload: &[u8]) -> Option<Body> {
+/// An advertisement that names a MAC counts as coming `from` that one, as with ARP.
+fn decode_icmp6(payload: &[u8], from: &mut Mac) -> Option<Body> {
     let ip = Ipv6Packet::new(payload)
         .filter(|ip| ip.get_next_header() == IpNextHeaderProtocols::Icmpv6)?;
     let source = ip.get_source();
@@ -196,6 +208,13 @@ fn decode_icmp6(payload: &[u8]) -> Option<Body> {
         || target.is_multicast()
     {
         return None;
+    }
+    if kind == ADVERTISEMENT
+        && let Some(mac) = rest[16..]
+            .strip_prefix(&[NdpOptionTypes::TargetLLAddr.0, 1])
+            .and_then(<[u8]>::first_chunk)
+    {
+        *from = Mac(*mac);
     }
     match kind {
         SOLICITATION => Some(Body::Solicit { target, asker: specified(source.into()) }),

@@ -8,6 +8,7 @@ use std::net::Ipv6Addr;
 use socket2::{Domain, Socket, Type};
 
 use super::codec::solicited_node;
+use crate::model::maps::SetOrRemove;
 use crate::model::network::LinkId;
 
 /// A socket's memberships must fit `net.core.optmem_max`, which was 20 KiB until Linux 6.9.
@@ -18,6 +19,22 @@ pub struct Groups {
     sockets: Vec<(Socket, usize)>,
     /// Each group's socket, and the addresses that need the group.
     joined: BTreeMap<(LinkId, Ipv6Addr), (usize, Vec<Ipv6Addr>)>,
+}
+
+/// The groups of the addresses that this node may have to answer for as a standby.
+#[derive(Default)]
+pub struct StandbyGroups {
+    groups: Groups,
+    links: BTreeMap<Ipv6Addr, LinkId>,
+}
+
+impl StandbyGroups {
+    pub fn set(&mut self, address: Ipv6Addr, link: Option<LinkId>) -> io::Result<()> {
+        if let Some(old) = self.links.set(address, link).filter(|old| Some(*old) != link) {
+            self.groups.leave(old, address);
+        }
+        link.map_or(Ok(()), |link| self.groups.join(link, address))
+    }
 }
 
 impl Groups {

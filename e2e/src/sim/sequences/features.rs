@@ -24,13 +24,75 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
     let one_way = [(0, 60_000, OneWay(A, B))];
     let returns = [(0, 3000, Cut(A)), (60_000, 1, Move(A)), (65_000, 1, Move(C))];
     vec![
-        ("A and B cannot reach each other for minutes", sequence(usual, &apart, &[])),
-        ("A's frames to B are lost for a minute", sequence(usual, &one_way, &[])),
-        ("the only two nodes cannot reach each other", sequence(pair, &apart, &[])),
-        ("the only two nodes reach each other one way", sequence(pair, &one_way, &[])),
+        (
+            "A and B cannot reach each other for minutes",
+            sequence(usual, &apart, &[ClaimsAtMost(2)]),
+        ),
+        ("A's frames to B are lost for a minute", sequence(usual, &one_way, &[ClaimsAtMost(2)])),
+        ("the only two nodes cannot reach each other", sequence(pair, &apart, &[ClaimsAtMost(2)])),
+        (
+            "the only two nodes reach each other one way",
+            sequence(pair, &one_way, &[ClaimsAtMost(2)]),
+        ),
         (
             "B's link leads nowhere, and A is cordoned",
-            sequence(pair, &[(0, 60_000, DeadEnd(B, First)), (5000, 55_000, Cordoned(A))], &[]),
+            sequence(
+                pair,
+                &[(0, 60_000, DeadEnd(B, First)), (5000, 55_000, Cordoned(A))],
+                &[HeldAt(59_000, A)],
+            ),
+        ),
+        (
+            "B's link leads nowhere just as A is cordoned",
+            sequence(
+                pair,
+                &[(0, 40_000, DeadEnd(B, First)), (0, 40_000, Cordoned(A))],
+                &[HeldAt(39_000, A)],
+            ),
+        ),
+        (
+            "B's link leads nowhere, and A is drained",
+            sequence(pair, &[(0, 50_000, DeadEnd(B, First)), (0, 50_000, Drained(A))], &[]),
+        ),
+        (
+            "B is off the wire, and the pool is rebalanced",
+            sequence(Shape { services: 4, rebalance: true, ..usual }, &[(0, 45_000, Deaf(B))], &[]),
+        ),
+        (
+            "A and B cannot reach each other, with BGP",
+            sequence(Shape { services: 3, ..peers }, &apart, &[]),
+        ),
+        (
+            "a link with BGP keeps losing frames",
+            sequence(Shape { bgp: true, ..Shape::default() }, &[(0, 40_000, Loss(37))], &[]),
+        ),
+        (
+            "the router misses the announcements of a move",
+            sequence(usual, &[(0, 4000, RouterDeaf), (0, 1, Move(B))], &[]),
+        ),
+        (
+            "the router is deaf for longer than A's death is announced",
+            sequence(usual, &[(0, 530_000, RouterDeaf), (0, 580_000, Crashed(A))], &[]),
+        ),
+        (
+            "the router ignores announcements",
+            sequence(usual, &[(0, 60_000, AnnouncementsIgnored), (100, 50_000, Crashed(A))], &[]),
+        ),
+        (
+            "an agent with BGP restarts with connections open",
+            sequence(
+                Shape { bgp: true, ..with(Features { sessions: true, ..drains.features }) },
+                &[(0, 3000, Stopped(Agent(A)))],
+                &[],
+            ),
+        ),
+        (
+            "a DHCP server that pings loses its leases",
+            sequence(
+                with(Features { ping_check: true, ..leases.features }),
+                &[(0, 1, LeasesLost), (40_000, 1, LeasesLost)],
+                &[NothingDropped(true)],
+            ),
         ),
         (
             "A is cut off with connections open, returns, and gets the address back a minute later",

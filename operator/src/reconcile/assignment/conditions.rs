@@ -15,6 +15,7 @@ use holdfast_crds::{
 use super::{drains, policy, stability};
 use crate::cache::Cache;
 use crate::cilium::{Refusals, source};
+use crate::node_health::NodeHealth;
 use crate::reconcile::context::Context;
 use crate::reconcile::node::label_carrier;
 use crate::reconcile::queue::Key;
@@ -46,7 +47,7 @@ impl Findings {
             sound_standbys: spec
                 .standbys
                 .iter()
-                .filter(|node| constraints.check_planned(node).is_none())
+                .filter(|node| constraints.check_standby(node).is_none())
                 .cloned()
                 .collect(),
         }
@@ -126,7 +127,7 @@ pub fn write(
         (STABLE, unstable, false),
         (KEEPS_CONNECTIONS, drains::judge(cache, spec), false),
         (REPLICATED, replication::judge(cache, spec), false),
-        (PROTECTED, missing_protection(cache, spec, &findings.sound_standbys), false),
+        (PROTECTED, missing_protection(cache, &cx.health, spec, &findings.sound_standbys), false),
     ] {
         conditions.push((kind, problem.as_ref().map(|problem| Condition::fails(kind, problem))));
         if warns && stored.condition(kind).is_none() {
@@ -252,12 +253,24 @@ fn unused(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
 /// Why no standby can take over quickly.
 fn missing_protection(
     cache: &Cache,
+    health: &NodeHealth,
     spec: &VipAssignmentSpec,
     sound_standbys: &[String],
 ) -> Option<Problem> {
     let holder = spec.holder.as_ref()?;
     let live: Vec<_> = sound_standbys.iter().filter(|node| !cache.nodes.is_silent(node)).collect();
     if live.is_empty() {
+        let fault = |node: &String| {
+            let verdict = health
+                .verdict(&cache.nodes, node, spec)
+                .filter(|_| !cache.nodes.is_silent(node))?;
+            verdict.describe(node, cache.nodes.link_name(node, spec))
+        };
+        if let Some(fault) = spec.standbys.iter().chain([holder]).find_map(fault) {
+            return Some(
+                Reason::NoStandby.because(format!("no other node can take over, because {fault}")),
+            );
+        }
         let cure = if spec.purpose.properties().on_control_plane_nodes {
             "add a control-plane node"
         } else {
@@ -374,7 +387,7 @@ mod tests {
     #[test]
     fn each_trouble_that_only_the_operator_sees_gets_its_condition() {
         let nowhere = Some(Reason::NoEligibleNode.because("no node can serve it"));
-        let cases: [(&str, Edit, Option<Problem>, &[&str]); 23] = [
+        let cases: [(&str, Edit, Option<Problem>, &[&str]); 26] = [
             ("all is well", |_, _| {}, None, &[]),
             ("no standby", |_, spec| spec.standbys.clear(), None, &["Protected NoStandby"]),
             (
@@ -462,23 +475,58 @@ mod tests {
                     spec.standbys.clear();
                     cluster.report("n3").unreachable_addresses =
                         fixture::read(json!(["192.0.2.1"]));
+                    cluster.compare_nodes();
                 },
                 None,
                 &["Ready LinkSilent", "Reachable LinkSilent", "Protected NoStandby"],
             ),
             (
                 "the only standby does not hear the holder",
-                |cluster, _| cluster.report("n2").silent_nodes = vec!["n1".into()],
+                |cluster, _| {
+                    cluster.reach("n2", Some(true), &["n1"]);
+                    cluster.compare_nodes();
+                },
                 None,
                 &[],
+            ),
+            (
+                "the holder and another node cannot reach each other",
+                |cluster, _| {
+                    cluster.reach("n1", Some(true), &["n3"]);
+                    cluster.reach("n3", Some(true), &["n1"]);
+                    cluster.compare_nodes();
+                },
+                None,
+                &["Stable LinkSilent"],
+            ),
+            (
+                "the only standby has lost the router",
+                |cluster, _| {
+                    cluster.reach("n1", Some(true), &[]);
+                    cluster.reach("n2", Some(false), &[]);
+                    cluster.compare_nodes();
+                },
+                None,
+                &["Protected NoStandby"],
+            ),
+            (
+                "the pool's gateway does not answer",
+                |cluster, spec| {
+                    spec.settings.gateway = "192.0.2.254".parse().ok();
+                    cluster.reach("n1", Some(false), &[]).isolated = true;
+                    cluster.compare_nodes();
+                },
+                None,
+                &["Ready GatewaySilent", "Reachable GatewaySilent"],
             ),
             (
                 "neither of two standbys does",
                 |cluster, spec| {
                     spec.standbys.push("n3".into());
                     for node in ["n2", "n3"] {
-                        cluster.report(node).silent_nodes = vec!["n1".into()];
+                        cluster.reach(node, Some(true), &["n1"]);
                     }
+                    cluster.compare_nodes();
                 },
                 None,
                 &["Ready LinkSilent", "Reachable LinkSilent"],

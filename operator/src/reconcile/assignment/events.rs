@@ -8,7 +8,7 @@ use crate::cache::Cache;
 use crate::reconcile::context::Context;
 
 /// Every reason for a move has a counter from the start, so that its first increase shows.
-const REASONS: [Reason; 17] = [
+const REASONS: [Reason; 18] = [
     Reason::ProxyUnhealthy,
     Reason::ApiServerNotReady,
     Reason::StandIn,
@@ -21,6 +21,7 @@ const REASONS: [Reason; 17] = [
     Reason::NodeGone,
     Reason::NodeIneligible,
     Reason::LinkDown,
+    Reason::LinkSilent,
     Reason::NoPeering,
     Reason::NoEndpoint,
     Reason::Colocated,

@@ -12,6 +12,7 @@ use holdfast_crds::timing::AGENT_RENEWAL;
 use holdfast_crds::{Reason, VipAssignment, VipAssignmentSpec};
 
 use crate::cache::Cache;
+use crate::node_health::NodeHealth;
 use crate::reconcile::context::Context;
 use crate::reconcile::queue::Key;
 
@@ -101,7 +102,8 @@ impl History {
                 break;
             }
             if std::mem::take(&mut noted.is_takeover) {
-                noted.entry.cause = cause_of_takeover(cache, &stored.spec, noted).to_string();
+                noted.entry.cause =
+                    cause_of_takeover(cache, &cx.health, &stored.spec, noted).to_string();
             }
 
             moves.push(noted.entry.clone());
@@ -110,13 +112,22 @@ impl History {
     }
 }
 
-fn cause_of_takeover(cache: &Cache, spec: &VipAssignmentSpec, noted: &Unwritten) -> Reason {
+fn cause_of_takeover(
+    cache: &Cache,
+    health: &NodeHealth,
+    spec: &VipAssignmentSpec,
+    noted: &Unwritten,
+) -> Reason {
     let Some(old) = cache.nodes.get(&noted.entry.from) else { return Reason::NodeGone };
-    let new = noted.entry.to.as_ref().and_then(|node| cache.nodes.get(node)?.report.as_ref());
     let is_alive = old.renewed > noted.seen;
     // With BGP, nothing says whether the old holder answers again.
     let answers = noted.after_silence.is_some()
-        && new.is_some_and(|new| !new.silent_nodes.contains(&noted.entry.from));
+        && !noted
+            .entry
+            .to
+            .as_ref()
+            .zip(health.verdict(&cache.nodes, &noted.entry.from, spec))
+            .is_some_and(|(new, verdict)| verdict.is_silent_to(new));
     if old.lost_carrier.is_some_and(|at| noted.seen < at + JUST_BEFORE) {
         Reason::NoCarrier
     } else if noted.after_silence == Some(false) && spec.purpose.properties().health_gated {
@@ -145,7 +156,8 @@ mod tests {
     fn a_takeover_is_written_once_its_cause_can_be_told() {
         type Edit = fn(&mut Cluster);
         fn silent(cluster: &mut Cluster) {
-            cluster.report("n2").silent_nodes = vec!["n1".into()];
+            cluster.reach("n2", Some(true), &["n1"]);
+            cluster.compare_nodes();
         }
         let cases: [(Edit, bool, &str); 5] = [
             (|cluster| cluster.node("n1").lost_carrier = Some(NOW), true, "NoCarrier"),

@@ -20,6 +20,7 @@ mod spec;
 mod stability;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use holdfast_cluster::call::{Call, Failure, Kind, Verb};
 use holdfast_cluster::change::{Change, Object};
@@ -40,6 +41,9 @@ use super::queue::{Key, Priority};
 use super::triggers;
 use crate::schedule::{self, Constraints, Decision};
 use crate::settings;
+
+/// The time that a holder gets to have the router close its ports.
+const CLOSING_PORTS: Duration = Duration::from_secs(2);
 
 /// A write of an assignment's spec that is on its way.
 #[derive(Clone, Debug)]
@@ -109,6 +113,16 @@ impl AssignmentReconciler {
         let address = spec.address;
         let stored = cache.stored(address);
         let notes = self.notes.entry(address).or_default();
+        // The first agent to start would get every address that has been waiting.
+        if spec.holder.is_none()
+            && spec.purpose.properties().owned_by_services
+            && !spec.inherited
+            && let Some(at) = cache.nodes.next_agent_expected(cx.now)
+        {
+            cx.queue.push_at(Key::Address(address), at);
+            self.improvable.insert(address);
+            return None;
+        }
         let mut constraints = Constraints::of(cache, &cx.plans, &cx.health, spec, cx.now)?;
         constraints.safeguards = cx.safeguards;
         let mut decision = schedule::decide(&constraints, notes.circumstances(cx, stored));
@@ -171,6 +185,7 @@ impl AssignmentReconciler {
             return conditions::write_refusal(cache, cx, stored);
         }
         drains::update(cache, cx, stored, &mut spec, decision.why);
+        update_guards(cache, cx, &mut spec);
         let notes = self.notes.entry(spec.address).or_default();
         if stored.spec != spec {
             spec::list_former_nodes(cache, cx, &before, &mut spec, &mut notes.node_left);
@@ -198,6 +213,18 @@ impl AssignmentReconciler {
             return None;
         };
         if !stored.spec.freed {
+            // A router in secure mode closes a port only for the address itself, and some keep it
+            // open for ever. So the holder does that while it still has the address.
+            let closing = &mut self.notes.entry(address).or_default().ports_closed_by;
+            if !stored.spec.settings.forwarded_ports.is_empty() {
+                *closing = cx.now + CLOSING_PORTS;
+                let mut spec = stored.spec.clone();
+                spec.settings.forwarded_ports.clear();
+                return spec::write(stored, &spec);
+            } else if cx.now < *closing {
+                cx.queue.push_at(Key::Address(address), *closing);
+                return None;
+            }
             let term = spec::next_term(cx, &stored.spec);
             let owners = Vec::new();
             let draining = Vec::new();
@@ -361,6 +388,12 @@ impl AssignmentReconciler {
     }
 }
 
+fn update_guards(cache: &Cache, cx: &Context, spec: &mut VipAssignmentSpec) {
+    let services = spec.services().to_vec();
+    let sharing = cx.shared.services_on(spec.address);
+    settings::guards::update(cache, services.iter().chain(sharing), spec, cx.now);
+}
+
 fn create(
     cache: &Cache,
     cx: &mut Context,
@@ -380,6 +413,7 @@ fn create(
     if spec.previous.is_empty() {
         spec.previous = spec::possible_sleepers(cache, cx, spec.address);
     }
+    update_guards(cache, cx, &mut spec);
     await_leftover_label(cache, &mut spec);
     cx.plans.intend(spec.clone());
     spec.term = spec::next_term(cx, &spec);

@@ -29,6 +29,8 @@ pub struct Notes {
 
     /// When a node last left the plan.
     pub node_left: Time,
+    /// The address is not freed before this, so that its ports on the router can be closed.
+    pub ports_closed_by: Time,
     pub history: History,
     /// Since when its move has waited for addresses that go first.
     pub held_back_since: Option<Time>,

@@ -17,7 +17,18 @@ pub fn judge(
     spec: &VipAssignmentSpec,
     now: Time,
 ) -> Option<Problem> {
-    false_alarms(cache, spec).or_else(|| flapping_node(cache, health, spec, now))
+    parted_pair(cache, health, spec)
+        .or_else(|| false_alarms(cache, spec))
+        .or_else(|| flapping_node(cache, health, spec, now))
+}
+
+fn parted_pair(cache: &Cache, health: &NodeHealth, spec: &VipAssignmentSpec) -> Option<Problem> {
+    let holder = spec.holder.as_ref().filter(|_| spec.settings.announce().is_layer2())?;
+    let verdict = health.verdict(&cache.nodes, holder, spec)?;
+    Some(
+        Reason::LinkSilent
+            .because(verdict.describe_pair(holder, cache.nodes.link_name(holder, spec))?),
+    )
 }
 
 pub fn held_moves() -> Problem {
@@ -66,7 +77,8 @@ fn flapping_node(
 ) -> Option<Problem> {
     cache.pools.get(&spec.pool).filter(|pool| pool.spec().rebalance == Some(true))?;
     let (node, flaps) = spec.named().find_map(|node| {
-        Some((node, health.flaps(node))).filter(|(_, flaps)| flaps.wait_ends(now).is_some())
+        Some((node, health.flaps(node, cache.nodes.link_name(node, spec))))
+            .filter(|(_, flaps)| flaps.wait_ends(now).is_some())
     })?;
     Some(Reason::UnstableLink.because(format!(
         "{node} has failed {} times in a row, so addresses wait before they return to it: mend its link, or if it only fails for a moment give pool {} {}",

@@ -76,6 +76,9 @@ impl Publication {
                                 cx.now,
                             )
                         }
+                        Some(holder) if stored.is_some_and(|stored| stored.spec.owners.len() > 1) => without_endpoint.or_else(|| {
+                            reachability::service_apart_from_holder(cache, service, address.family(), holder, cx.now)
+                        }),
                         _ => without_endpoint,
                     }
                 }

@@ -94,14 +94,14 @@ fn note_consequences(
     if let Some(node) = &new.spec.holder
         && old.is_none_or(|old| !old.spec.is_holder(node))
     {
-        cx.health.gain_address(node);
+        cx.health.gain_address(node, cache.nodes.link_name(node, &new.spec));
     }
     let taken_over =
         old.filter(|old| old.stand_in().is_some_and(|report| new.spec.is_holder(&report.node)));
     if let Some(node) = taken_over.and_then(|old| old.spec.holder.as_ref())
         && !new.spec.is_holder(node)
         && cache.nodes.get(node).is_some()
-        && cx.health.lose_address(node, cx.now)
+        && cx.health.lose_address(node, cache.nodes.link_name(node, &new.spec), cx.now)
     {
         cx.queue.push_all(Key::Address, cx.plans.by_node.get(node), Priority::Low);
     }

@@ -59,6 +59,9 @@ pub fn queue(cache: &Cache, cx: &mut Context, changed: Changed) -> Outdated {
             if affects_scheduling {
                 outdated.nodes = true;
                 wake_node(cache, cx, &name);
+                for pool in &cache.pools.all {
+                    cx.queue_after(Key::Pool(pool.name().into()), POOL_STATUS);
+                }
                 // A Service's condition says whether its holder has the exclusion label.
                 let held = cx.plans.naming(&name).filter(|spec| spec.is_holder(&name));
                 cx.queue.push_all(
@@ -129,22 +132,17 @@ fn report(cache: &Cache, cx: &mut Context, change: ReportChange) -> bool {
         cx.queue.push_all(Key::Address, &cx.plans.selecting, Priority::Low);
         cx.queue.push_all(Key::Address, cache.policies.by_address.keys(), Priority::Low);
     }
-    let affects_scheduling = agent(cache, cx, &change.node, change.agent);
-    if change.affects_reachability {
-        let unprotected = cx.plans.all().filter(|spec| spec.standbys.is_empty());
-        cx.queue.push_all(Key::Address, unprotected.map(|spec| &spec.address), Priority::Normal);
-    }
-    affects_scheduling
+    agent(cache, cx, &change.node, change.agent)
 }
 
-/// Returns whether the news of its agent changes what the node can be given.
+/// Returns whether the news of its agent may change what some node can be given.
 fn agent(cache: &Cache, cx: &mut Context, node: &str, change: AgentChange) -> bool {
     let affects_scheduling =
         (change.is_heard && cx.health.hear_from(node)) || change.affects_scheduling;
     if affects_scheduling {
         wake_node(cache, cx, node);
     }
-    affects_scheduling
+    affects_scheduling || (change.is_heard && cx.health.verdicts.awaits_renewals())
 }
 
 /// Queues everything that names the node, after a change to what it may be given.
