@@ -40,7 +40,7 @@ rules:
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
 - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
-- {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+- {apiGroups: [networking.k8s.io], resources: [servicecidrs, networkpolicies], verbs: [list, watch]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [list, watch]}
 - {apiGroups: [cilium.io], resources: [ciliumnodes], verbs: [list, watch, patch]}
@@ -69,7 +69,8 @@ rules:
 - {apiGroups: [""], resources: [pods, namespaces], verbs: [list, watch]}
 - {apiGroups: [crd.projectcalico.org], resources: [ippools], verbs: [list, watch]}
 - {apiGroups: [cilium.io], resources: [ciliumnodes], verbs: [list, watch]}
-- {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [list, watch]}
+- {apiGroups: [""], resources: [services], verbs: [list, watch]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 - {nonResourceURLs: [/readyz], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -2,6 +2,7 @@
 //! again.
 
 use crate::linux::egress;
+use crate::linux::firewall::avoidance::AvoidanceTables;
 use crate::linux::firewall::{AGENT_TABLE, BOOTSTRAP_TABLE, Firewall};
 use crate::linux::kernel::{Kernel, anchor, exports, policy_routes, vlans};
 
@@ -14,6 +15,7 @@ pub async fn run() -> anyhow::Result<()> {
     anchor::remove(&kernel.handle).await?;
     policy_routes::set_gateways(&kernel.handle, &[]).await?;
     egress::remove().await?;
+    AvoidanceTables::open()?.write(&Default::default())?;
     exports::apply(&kernel.handle, &Default::default()).await?;
     vlans::apply(&kernel.handle, &[], &kernel.network).await?;
     for table in [AGENT_TABLE, BOOTSTRAP_TABLE] {

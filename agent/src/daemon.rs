@@ -35,6 +35,14 @@ const CALLER: Caller = Caller { name: "holdfast-agent", ping_every: Duration::fr
 /// Changes that are waiting are taken together.
 const INPUTS_PER_TURN: usize = 64;
 
+/// The Services that kube-proxy serves at addresses like Holdfast's.
+fn load_balancers() -> Scope {
+    Scope {
+        labels: Some("!service.kubernetes.io/service-proxy-name".into()),
+        ..Scope::fields("spec.type=LoadBalancer".into())
+    }
+}
+
 /// Only a watch that has news is polled.
 fn watches(cluster: &Cluster, node: &str) -> BoxStream<'static, ApiInput> {
     stream::select_all([
@@ -49,6 +57,7 @@ fn watches(cluster: &Cluster, node: &str) -> BoxStream<'static, ApiInput> {
         cluster.watch(Kind::Report, Scope::default()).map(ApiInput::VipNodes).boxed(),
         cluster.watch(Kind::Node, Scope::name(node)).map(ApiInput::Node).boxed(),
         cluster.watch(Kind::Peer, Scope::default()).map(ApiInput::Peers).boxed(),
+        cluster.watch(Kind::Service, load_balancers()).map(ApiInput::Services).boxed(),
         cluster.watch_servers().map(ApiInput::Servers).boxed(),
     ])
     .boxed()
@@ -145,6 +154,11 @@ pub async fn run(
     let mut namespaces = OnDemand::default();
     let watch_namespaces =
         || cluster.watch(Kind::Namespace, Scope::default()).map(ApiInput::Namespaces).boxed();
+    let mut slices = OnDemand::default();
+    let watch_slices = || {
+        let with_address = Scope::labels("!service.kubernetes.io/headless".into());
+        cluster.watch(Kind::EndpointSlice, with_address).map(ApiInput::Slices).boxed()
+    };
     let mut cilium = local_checks::cilium(cilium)?;
     let mut proxy = local_checks::service_proxy(proxy_health)?;
     let mut questions = monitor::serve(listen);
@@ -178,6 +192,7 @@ pub async fn run(
             }
         }
         let needs_secrets = agent.needs_secrets();
+        let needs_slices = agent.needs_slices();
         let has_cilium = host.network().has_cilium;
         let watched = agent.choose_watches();
         tokio::select! {
@@ -187,6 +202,7 @@ pub async fn run(
             Some(inputs) = inputs.next() => observe_all(&mut agent, clock.now(), inputs),
             Some(inputs) = pods.next(watched.pods, watch_pods) => observe_all(&mut agent, clock.now(), inputs),
             Some(inputs) = namespaces.next(watched.namespaces, watch_namespaces) => observe_all(&mut agent, clock.now(), inputs),
+            Some(inputs) = slices.next(needs_slices, watch_slices) => observe_all(&mut agent, clock.now(), inputs),
             Some(change) = secrets.next(), if needs_secrets => agent.observe(clock.now(), ApiInput::Secrets(change)),
             Some((state, mode)) = cilium.next(&clock), if has_cilium => agent.observe(clock.now(), ApiInput::Cilium(state, mode)),
             Some(check) = proxy.next(&clock) => agent.observe(clock.now(), ApiInput::Proxy(check)),

@@ -100,8 +100,15 @@ fn keeping_connections(
     network: &Network,
 ) -> Vec<HostFinding> {
     let mut findings = Vec::new();
+    for &family in &errors.cannot_pass {
+        let name = family.to_string().to_lowercase();
+        let message = format!(
+            "the kernel cannot pass packets to another node: run `modprobe -a nft_dup_{name} nft_reject_{name} nft_fib_{name} nft_hash`. Talos's kernel has no nft_dup_{name}, so use connections.replicate there"
+        );
+        findings.push(finding(Affected::Draining, Some(family), message));
+    }
     if let Some(error) = &errors.connections {
-        let modules = "nft_dup_ipv4 nft_dup_ipv6 nft_reject_ipv4 nft_reject_ipv6 nft_fib_ipv4 nft_fib_ipv6 nft_nat nft_chain_nat";
+        let modules = "nft_fib_ipv4 nft_fib_ipv6 nft_nat nft_chain_nat";
         let message = format!(
             "the kernel refuses the rules that keep connections ({error}): run `modprobe -a {modules}`"
         );
@@ -116,8 +123,16 @@ fn keeping_connections(
             "kube-proxy is in IPVS mode, where every node takes replies to the address for itself: use its nftables or iptables mode",
         );
     }
+    if let Some(link) = &network.wireguard {
+        add(
+            None,
+            &format!(
+                "the CNI's WireGuard link {link} drops packets that have the address as their source: remove replicate"
+            ),
+        );
+    }
     // A request reaches a pod by the overlay, and the reply leaves by the link.
-    if !network.tunnels.is_empty() {
+    if network.has_overlay {
         let strict = network
             .links
             .iter()

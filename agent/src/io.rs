@@ -1,12 +1,14 @@
 //! What a core hears from its machine, and what it asks of it.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use holdfast_crds::Address;
 use holdfast_crds::bgp::Peering;
 
 use crate::dataplane::Command;
 use crate::health::{Check, Verdict};
+use crate::model::avoidance::AvoidanceRules;
 use crate::model::dhcp::{Answer, Query};
 use crate::model::egress::{Finding, Remote};
 use crate::model::frame::Frame;
@@ -46,6 +48,8 @@ pub enum Input {
     /// Another agent's message, from the tunnel for egress.
     Tunnel(Vec<u8>),
     Egress(Finding),
+    /// The kernel has taken or refused the rules that avoid dead nodes.
+    Avoidance(Result<(), String>),
 }
 
 /// Each output is carried out completely before the core is polled again.
@@ -63,6 +67,9 @@ pub enum Output {
     CheckServers(Vec<SocketAddr>),
     Bgp(BgpOrder),
     Track(Order),
+    /// Have these rules, and end the flows to their dead pods. Until the first of these, the last
+    /// process's rules stay.
+    Avoid(Arc<AvoidanceRules>),
     Dhcp(LinkId, Box<Query>),
     Upnp(Address, upnp::Request),
     Tunnel(Remote, Vec<u8>),

@@ -3,6 +3,7 @@
 //!
 //! docs/architecture.md says what each module is for, and in which order they may use each other.
 
+pub mod avoidance;
 pub mod bgp;
 #[allow(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod clean;
@@ -22,6 +23,7 @@ pub mod io;
 pub mod layer2;
 #[allow(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod linux;
+pub mod liveness;
 pub mod model;
 pub mod ownership;
 pub mod ping;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::Time;
+use holdfast_crds::connections::Silence;
 use holdfast_crds::report::Spare;
 use holdfast_crds::{Address, Announce, Link, Problem, Reason};
 
@@ -125,6 +126,10 @@ impl Ownership {
     }
 
     /// Every other method acts at the time last given here.
+    pub fn set_silences(&mut self, silences: BTreeMap<IpAddr, Silence>) {
+        self.env.silences = silences;
+    }
+
     pub fn set_time(&mut self, now: Time) {
         let was_paused = now > self.env.now + PAUSE && self.env.safeguards.has(Safeguard::Lapse);
         if now > self.env.now + LONG_PAUSE {

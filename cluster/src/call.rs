@@ -20,6 +20,7 @@ pub enum Kind {
     Service,
     ServiceCidr,
     EndpointSlice,
+    NetworkPolicy,
     Lease,
     Event,
     Definition,
@@ -45,6 +46,7 @@ impl Kind {
             Self::Service => ("v1", "Service", "services"),
             Self::ServiceCidr => ("networking.k8s.io/v1", "ServiceCIDR", "servicecidrs"),
             Self::EndpointSlice => ("discovery.k8s.io/v1", "EndpointSlice", "endpointslices"),
+            Self::NetworkPolicy => ("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies"),
             Self::Lease => ("coordination.k8s.io/v1", "Lease", "leases"),
             Self::Event => ("v1", "Event", "events"),
             Self::Definition => {

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use holdfast_crds::{Address, Condition, Family, Port, names};
+use ipnet::IpNet;
+use k8s_openapi::api::networking::v1::NetworkPolicySpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde::{Deserialize, Deserializer};
 
@@ -118,8 +120,34 @@ pub struct ServiceSpec {
     pub ip_family_policy: Option<String>,
     pub external_traffic_policy: Option<String>,
     pub load_balancer_source_ranges: Vec<String>,
-    pub ports: Vec<Port>,
+    pub ports: Vec<ServicePort>,
     pub selector: Labels,
+    #[serde(flatten)]
+    pub affinity: SessionAffinity,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct ServicePort {
+    /// The EndpointSlices give the pods' port under this name.
+    #[serde(default)]
+    pub name: String,
+    #[serde(flatten)]
+    pub port: Port,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct SessionAffinity {
+    session_affinity: String,
+    session_affinity_config: serde_json::Value,
+}
+
+impl SessionAffinity {
+    /// For how long a client stays with its pod, if it does.
+    pub fn seconds(&self) -> Option<u32> {
+        let given = self.session_affinity_config["clientIP"]["timeoutSeconds"].as_u64();
+        (self.session_affinity == "ClientIP").then(|| given.map_or(10_800, |given| given as u32))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -145,6 +173,23 @@ impl Service {
     /// `namespace/name`, as in an assignment's owners.
     pub fn key(&self) -> String {
         format!("{}/{}", self.metadata.namespace, self.metadata.name)
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = Port> + Clone {
+        self.spec.ports.iter().map(|named| named.port)
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.spec.external_traffic_policy.as_deref() == Some("Local")
+    }
+
+    /// The only networks whose clients are let in. As in kube-proxy, ranges of the other family
+    /// alone let everyone in.
+    pub fn source_ranges(&self, family: Family) -> Option<Vec<IpNet>> {
+        let ranges = self.spec.load_balancer_source_ranges.iter();
+        let nets = ranges.filter_map(|text| text.trim().parse::<IpNet>().ok());
+        let nets: Vec<_> = nets.filter(|net| Family::of(net.addr()) == family).collect();
+        (!nets.is_empty()).then(|| IpNet::aggregate(&nets))
     }
 
     /// Whether the address is in its status.
@@ -261,9 +306,28 @@ pub struct EndpointConditions {
 #[serde(default)]
 pub struct EndpointPort {
     pub port: Option<u16>,
+    pub name: String,
+}
+
+/// As kube-proxy reads them, an absent `ready` or `serving` is true.
+impl EndpointConditions {
+    pub fn is_ready(&self) -> bool {
+        self.ready != Some(false)
+    }
+
+    /// The pod is ending, and still gets connections if no other is ready.
+    pub fn is_last_resort(&self) -> bool {
+        !self.is_ready() && self.serving != Some(false) && self.terminating == Some(true)
+    }
 }
 
 impl EndpointSlice {
+    /// The `namespace/name` of its Service.
+    pub fn service(&self) -> Option<String> {
+        let name = self.metadata.labels.get(SERVICE_NAME_LABEL)?;
+        Some(format!("{}/{name}", self.metadata.namespace))
+    }
+
     /// Each endpoint's address with the slice's first port.
     pub fn servers(&self) -> impl Iterator<Item = SocketAddr> {
         let port = self.ports.first().and_then(|port| port.port);
@@ -286,6 +350,13 @@ pub struct LeaseSpec {
     pub holder_identity: Option<String>,
     pub renew_time: Option<String>,
     pub lease_duration_seconds: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct NetworkPolicy {
+    pub metadata: Meta,
+    pub spec: NetworkPolicySpec,
 }
 
 /// A CiliumEgressGatewayPolicy.
@@ -392,4 +463,16 @@ macro_rules! views {
     )*};
 }
 
-views!(Plain, Node, Pod, Service, ServiceCidr, EndpointSlice, Lease, Policy, Secret, ConfigMap);
+views!(
+    Plain,
+    Node,
+    Pod,
+    Service,
+    ServiceCidr,
+    EndpointSlice,
+    Lease,
+    NetworkPolicy,
+    Policy,
+    Secret,
+    ConfigMap
+);

@@ -222,6 +222,51 @@ spec:
                           type: array
                       type: object
                     type: array
+                  affinity:
+                    description: The Services whose clients stay with their pods.
+                    items:
+                      description: "A Service with `sessionAffinity: ClientIP`."
+                      properties:
+                        nodes:
+                          description: |-
+                            With `externalTrafficPolicy: Local`: the only nodes that can keep a client, because they have
+                            a ready pod.
+                          items:
+                            type: string
+                          nullable: true
+                          type: array
+                        ports:
+                          default: []
+                          description: Its ports.
+                          items:
+                            properties:
+                              port:
+                                description: The port number.
+                                format: uint16
+                                maximum: 65535.0
+                                minimum: 0.0
+                                type: integer
+                              protocol:
+                                default: TCP
+                                description: The protocol.
+                                enum:
+                                - TCP
+                                - UDP
+                                - SCTP
+                                type: string
+                            required:
+                            - port
+                            type: object
+                          type: array
+                        seconds:
+                          description: For how long a client stays with its pod after its last connection began.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - seconds
+                      type: object
+                    type: array
                   announcers:
                     description: |-
                       The ways in which the address is announced. Default: `BGP` if `bgp` is present, and else
@@ -342,6 +387,13 @@ spec:
                           Copy connections to the standbys, so that they survive a crash of the holder. Pods on other
                           nodes then see the address itself as their client, and the agents open a TCP port to each
                           other. Default: false.
+                        nullable: true
+                        type: boolean
+                      spread:
+                        description: |-
+                          On layer 2, a Service with `externalTrafficPolicy: Local` uses its pods on all nodes of the
+                          link, and not only those on the holder. Each node replies to its clients directly, so
+                          several MACs send from the address. Default: false.
                         nullable: true
                         type: boolean
                     type: object
@@ -796,6 +848,62 @@ spec:
                       rule: "!(self.?table.orValue(0) in [253, 254, 255])"
                     - message: "protocol 72 marks Holdfast's other routes: choose another"
                       rule: self.?protocol.orValue(0) != 72
+                  spread:
+                    description: "With `connections.spread`, where it can work: the nodes that serve each `Local` Service."
+                    items:
+                      description: How the new connections of one `Local` Service are shared between nodes.
+                      properties:
+                        nodes:
+                          default: []
+                          description: |-
+                            Each node's weight, which is the number of its ready pods. A node with 0 gets no new
+                            connections, and keeps those that it has.
+                          items:
+                            properties:
+                              node:
+                                description: The node.
+                                type: string
+                              weight:
+                                description: Its weight.
+                                format: uint16
+                                maximum: 65535.0
+                                minimum: 0.0
+                                type: integer
+                            required:
+                            - node
+                            - weight
+                            type: object
+                          type: array
+                        ports:
+                          default: []
+                          description: Its ports.
+                          items:
+                            properties:
+                              port:
+                                description: The port number.
+                                format: uint16
+                                maximum: 65535.0
+                                minimum: 0.0
+                                type: integer
+                              protocol:
+                                default: TCP
+                                description: The protocol.
+                                enum:
+                                - TCP
+                                - UDP
+                                - SCTP
+                                type: string
+                            required:
+                            - port
+                            type: object
+                          type: array
+                        service:
+                          description: The Service, as `namespace/name`.
+                          type: string
+                      required:
+                      - service
+                      type: object
+                    type: array
                   unfiltered:
                     description: Every port passes.
                     type: boolean
@@ -912,6 +1020,7 @@ spec:
                   another source, or the selection has a mistake. `Leased`: the DHCP lease cannot be renewed.
                   `Forwarded`: the router does not forward every port that UPnP asks for. `Advertised`: no
                   router hears the pool's `advertisements`. `HostsReady`: a setting of a node is in the way.
+                  `Spread`: a node with ready pods gets no share, in spite of `spread`.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -958,7 +1067,9 @@ spec:
                   description: What a draining node has counted.
                   properties:
                     flows:
-                      description: The open TCP connections that still pass through the node.
+                      description: |-
+                        The TCP connections and UDP flows that still pass through the node, and the clients with
+                        affinity that it remembers.
                       format: uint32
                       minimum: 0.0
                       type: integer

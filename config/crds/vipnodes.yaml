@@ -36,6 +36,32 @@ spec:
           spec:
             description: The node's links, as its agent finds them.
             properties:
+              avoidanceError:
+                description: Why this node cannot keep connections away from the pods of a dead node.
+                nullable: true
+                type: string
+              avoidedNodes:
+                description: The nodes whose pods get no new connections from this one.
+                items:
+                  description: A node to whose pods this one sends no new connections.
+                  properties:
+                    cause:
+                      description: |-
+                        `Silent`: it has stopped answering pings. `Unsteady`: it answers again, but keeps falling
+                        silent.
+                      enum:
+                      - Silent
+                      - Unsteady
+                      type: string
+                    node:
+                      description: The other node.
+                      type: string
+                  required:
+                  - cause
+                  - node
+                  type: object
+                maxItems: 256
+                type: array
               cilium:
                 description: |-
                   Whether the node's Cilium agent answers its health check. `Absent`: the node has no link
@@ -161,7 +187,7 @@ spec:
                         The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`:
                         those of them that belong to Services. `Gateway`: those whose pool has `gateways`.
                         `LoadBalance`: the control plane's, with `loadBalance`. `Draining`: those that a former
-                        holder is draining. `Replication`: those that clients connect to, if their pool has
+                        holder is draining, or that are spread. `Replication`: those that clients connect to, if their pool has
                         `connections.replicate`. `Egress`: those with which agents send pods' traffic out.
                         `RoutingTable`: those of that mode. `Vlan`: those on the VLAN of `link`.
                       enum:
@@ -490,6 +516,9 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              spreads:
+                description: The agent knows `connections.spread`.
+                type: boolean
               stateDirError:
                 description: Why the agent cannot write to its state directory.
                 nullable: true
@@ -576,6 +605,29 @@ spec:
                   x-kubernetes-validations:
                   - message: must be an IPv4 or IPv6 address
                     rule: isIP(self)
+                maxItems: 256
+                type: array
+              unreachedNodes:
+                description: The nodes that get no share of a spread address that this node holds.
+                items:
+                  description: >-
+                    A node that answers pings, but does not return the trial packets for a spread
+                    address.
+                  properties:
+                    address:
+                      description: The address.
+                      maxLength: 45
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an IPv4 or IPv6 address
+                        rule: isIP(self)
+                    node:
+                      description: The other node.
+                      type: string
+                  required:
+                  - address
+                  - node
+                  type: object
                 maxItems: 256
                 type: array
               unstableLinks:
@@ -717,6 +769,14 @@ spec:
                   type: object
                 maxItems: 64
                 type: array
+              silenceTimeout:
+                description: |-
+                  The silence after which another node's pods are avoided. It is the shortest
+                  `failover.timeout` of the pools. Default: `250ms`.
+                maxLength: 24
+                nullable: true
+                pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
+                type: string
               spares:
                 description: |-
                   The addresses that the next Services will probably get on this node. The agent probes for

@@ -248,6 +248,13 @@ spec:
                       other. Default: false.
                     nullable: true
                     type: boolean
+                  spread:
+                    description: |-
+                      On layer 2, a Service with `externalTrafficPolicy: Local` uses its pods on all nodes of the
+                      link, and not only those on the holder. Each node replies to its clients directly, so
+                      several MACs send from the address. Default: false.
+                    nullable: true
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
                 - message: drainTimeout must be at most 168h

@@ -38,7 +38,7 @@ impl Announce {
     }
 
     /// Whether routers send clients to every node of the plan.
-    pub fn is_spread(&self) -> bool {
+    pub fn is_multipath(&self) -> bool {
         self.single_active() == Some(false)
     }
 

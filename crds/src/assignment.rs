@@ -14,7 +14,7 @@ use serde_with::apply;
 use crate::announce::Announce;
 use crate::bgp::{Advertisement, PlannedRoutes};
 use crate::condition;
-use crate::connections::{Connections, Drain, DrainProgress};
+use crate::connections::{Affinity, Connections, Drain, DrainProgress, Shares};
 use crate::dhcp::{DhcpClient, LeaseStatus};
 use crate::egress::Selection;
 use crate::guard::Guard;
@@ -151,6 +151,10 @@ pub struct Settings {
     /// What becomes of connections when the address moves. `replicate` is set only where it can
     /// work.
     pub connections: Connections,
+    /// With `connections.spread`, where it can work: the nodes that serve each `Local` Service.
+    pub spread: Vec<Shares>,
+    /// The Services whose clients stay with their pods.
+    pub affinity: Vec<Affinity>,
     /// The ports that pass the filter.
     pub ports: Vec<Port>,
     /// The ports that a pod on one of the plan's nodes has as its `hostPort`, and on which the Service
@@ -195,6 +199,10 @@ impl Settings {
             }
             names => Announce::Unknown(names.join(" and ")),
         }
+    }
+
+    pub fn is_spread(&self) -> bool {
+        !self.spread.is_empty()
     }
 
     pub fn is_unannounced(&self) -> bool {
@@ -333,6 +341,7 @@ pub struct VipAssignmentStatus {
     /// another source, or the selection has a mistake. `Leased`: the DHCP lease cannot be renewed.
     /// `Forwarded`: the router does not forward every port that UPnP asks for. `Advertised`: no
     /// router hears the pool's `advertisements`. `HostsReady`: a setting of a node is in the way.
+    /// `Spread`: a node with ready pods gets no share, in spite of `spread`.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
 }
@@ -424,19 +433,29 @@ impl VipAssignmentSpec {
     }
 
     /// Whether routers send clients to every node of the plan, and not only to the holder.
-    pub fn is_spread(&self) -> bool {
-        self.settings.announce().is_spread()
+    pub fn is_multipath(&self) -> bool {
+        self.settings.announce().is_multipath()
     }
 
     /// The nodes to which clients' packets are meant to go.
     pub fn serving(&self) -> impl Iterator<Item = &String> {
-        let standbys = if self.is_spread() { &self.standbys[..] } else { &[] };
+        let standbys = if self.is_multipath() { &self.standbys[..] } else { &[] };
         self.holder.iter().chain(standbys)
+    }
+
+    /// The nodes over which the address is spread. A node may appear more than once.
+    pub fn sharing(&self) -> impl Iterator<Item = &String> {
+        self.settings.spread.iter().flat_map(|shares| &shares.nodes).map(|share| &share.node)
+    }
+
+    /// The nodes at which clients' connections are meant to enter the pods' network.
+    pub fn carrying(&self) -> impl Iterator<Item = &String> {
+        self.serving().chain(self.sharing())
     }
 
     /// Every node that must see the plan. A node may appear more than once.
     pub fn named(&self) -> impl Iterator<Item = &String> {
-        self.planned().chain(&self.successor).chain(&self.previous)
+        self.planned().chain(&self.successor).chain(&self.previous).chain(self.sharing())
     }
 
     /// The link by which a node with these links serves the address. If none is meant for it, as with

@@ -33,6 +33,8 @@ pub const KEEPS_CONNECTIONS: &str = "KeepsConnections";
 /// This condition is present and false when a crash of the holder would end connections although
 /// the pool asks for them to be replicated.
 pub const REPLICATED: &str = "Replicated";
+/// On an assignment, present only while false: every node with ready pods gets its share.
+pub const SPREAD: &str = "Spread";
 /// This condition is present and false when some of the traffic that an address selects may leave
 /// with another source, or when the selection has a mistake.
 pub const ENFORCED: &str = "Enforced";

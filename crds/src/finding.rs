@@ -11,7 +11,7 @@ pub struct HostFinding {
     /// The addresses that it affects. `Layer2`: all that are announced by ARP or NDP. `Services`:
     /// those of them that belong to Services. `Gateway`: those whose pool has `gateways`.
     /// `LoadBalance`: the control plane's, with `loadBalance`. `Draining`: those that a former
-    /// holder is draining. `Replication`: those that clients connect to, if their pool has
+    /// holder is draining, or that are spread. `Replication`: those that clients connect to, if their pool has
     /// `connections.replicate`. `Egress`: those with which agents send pods' traffic out.
     /// `RoutingTable`: those of that mode. `Vlan`: those on the VLAN of `link`.
     pub affects: Affected,

@@ -43,6 +43,6 @@ pub fn definitions() -> Vec<CustomResourceDefinition> {
     vec![VipPool::crd(), VipAssignment::crd(), VipNode::crd(), BgpPeer::crd()]
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

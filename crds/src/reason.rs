@@ -300,6 +300,11 @@ pub enum Reason {
     ///
     /// Change the setting that the message names, or remove `replicate`.
     NotReplicable,
+    /// The pool has `connections.spread`, but a node with ready pods gets no share of the
+    /// connections.
+    ///
+    /// Mend what the message names, or keep the Service's pods off that node.
+    NotSpread,
     /// A standby does not have all of the holder's connections.
     ///
     /// Let the nodes reach each other on the TCP port that the message names, and read both agents'

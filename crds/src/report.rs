@@ -12,10 +12,10 @@ use serde_with::apply;
 
 use crate::bgp::Peering;
 use crate::cilium::{CiliumAgent, CiliumMode};
-use crate::connections::Replication;
+use crate::connections::{AvoidedNode, Replication, UnreachedNode};
 use crate::dhcp::{LeaseAnswer, LeaseRequest};
 use crate::egress::{EgressReport, Tunnel};
-use crate::finding::HostFinding;
+use crate::finding::{Affected, HostFinding};
 use crate::label_transfer::TakenOver;
 use crate::reach::{Reach, UnusableLink};
 use crate::timing::Span;
@@ -130,6 +130,16 @@ pub struct VipNodeSpec {
     /// The answers to `status.leaseRequests`.
     #[schemars(length(max = 64))]
     pub leases: Vec<LeaseAnswer>,
+    /// The nodes whose pods get no new connections from this one.
+    #[schemars(length(max = 256))]
+    pub avoided_nodes: Vec<AvoidedNode>,
+    /// Why this node cannot keep connections away from the pods of a dead node.
+    pub avoidance_error: Option<String>,
+    /// The nodes that get no share of a spread address that this node holds.
+    #[schemars(length(max = 256))]
+    pub unreached_nodes: Vec<UnreachedNode>,
+    /// The agent knows `connections.spread`.
+    pub spreads: bool,
     /// kube-proxy runs in IPVS mode.
     pub ipvs: bool,
     /// The agent heeds the annotation `holdfast.dev/handed-over` on its Node.
@@ -138,6 +148,17 @@ pub struct VipNodeSpec {
     /// not name it yet.
     #[schemars(length(max = 256))]
     pub taken_over: Vec<TakenOver>,
+}
+
+impl VipNodeSpec {
+    /// Why the node cannot pass packets of the family to another node.
+    pub fn cannot_pass(&self, family: Family) -> Option<&str> {
+        let is_about_it = |finding: &&HostFinding| {
+            finding.affects == Affected::Draining
+                && finding.family.is_none_or(|only| only == family)
+        };
+        Some(&self.findings.iter().find(is_about_it)?.message)
+    }
 }
 
 /// What the operator asks of the agent.
@@ -153,6 +174,10 @@ pub struct VipNodeStatus {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 16))]
     pub spares: Vec<Spare>,
+    /// The silence after which another node's pods are avoided. It is the shortest
+    /// `failover.timeout` of the pools. Default: `250ms`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub silence_timeout: Option<Span>,
 }
 
 /// The most spare addresses in a cluster.

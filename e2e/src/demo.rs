@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::lab::cni::Network;
 use crate::lab::judge::Member;
 use crate::lab::judge::Traffic;
-use crate::lab::net::{self, CLIENT};
+use crate::lab::net::{self, CLIENT, FAR};
 use crate::lab::traffic;
-use crate::lab::wait::{self, millis};
+use crate::lab::wait::{self, millis, seconds};
 use crate::lab::{BOTH, Lab, POOL, Setup, pool};
 
 fn step(what: &str) {
@@ -83,19 +83,18 @@ pub fn run(keep: bool) {
     lab.api.kubectl(&format!("uncordon {first} {pod}"));
     lab.await_copies(&BOTH[..1], 1);
 
-    step(&format!("Killing {holder} while a client also sends a request every millisecond"));
-    let traffic = Traffic::datagrams(CLIENT, &BOTH, millis(1));
+    step(&format!(
+        "Killing {holder}, which has the addresses and a pod, while a client opens 20 connections a second"
+    ));
+    let traffic = Traffic::connections_every(FAR, &BOTH, millis(50));
     lab.crash(&holder);
-    let scores = traffic.finish();
     lab.moved(&BOTH, &[&holder]);
-    lab.give_up_pod("web", &holder);
-    show(&lab);
-    for score in scores {
+    wait::throughout(seconds(5), "the addresses are served", || lab.agreed(BOTH[0]).is_some());
+    println!("$ kubectl holdfast status\n{}", lab.api.try_kubectl("holdfast status", "").out);
+    println!("Kubernetes still lists the dead pod as ready, and would for 45 s more.");
+    for score in traffic.finish() {
         println!("{score}");
     }
-    println!(
-        "That count ends with the takeover. In a real cluster kube-proxy would also choose the dead node's pod for 50 s more."
-    );
     show_progress(&received);
 
     if keep {

@@ -31,6 +31,8 @@ const CRATES: [Crate; 2] = [
             "reconnect",
             "feature",
             "unprotected",
+            "liveness",
+            "avoidance",
             "connections",
             "egress",
             "dhcp",

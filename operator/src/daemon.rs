@@ -40,6 +40,7 @@ fn watches(cluster: &Cluster) -> BoxStream<'static, Input> {
             .watch(Kind::Service, Scope::fields("spec.type=LoadBalancer".into()))
             .map(Input::Services)
             .boxed(),
+        cluster.watch_if_served(Kind::NetworkPolicy).map(Input::NetworkPolicies).boxed(),
         cluster.watch_if_served(Kind::ServiceCidr).map(Input::ServiceCidrs).boxed(),
         cluster.watch(Kind::Lease, all().within(&cluster.namespace)).map(Input::Leases).boxed(),
         cluster.watch_optional(Kind::CiliumNode).map(Input::CiliumNodes).boxed(),

@@ -140,7 +140,8 @@ fn address(assignment: &VipAssignment) -> Vec<Finding> {
 
 pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
     let snapshot = Snapshot::take(access).await?;
-    let mut findings = nodes(&snapshot, &access.ours(Kind::Report).await?, &access.home);
+    let reports = access.ours(Kind::Report).await?;
+    let mut findings = nodes(&snapshot, &reports, &access.home);
     let scheduling = snapshot.scheduling(access).await?;
     for node in
         snapshot.nodes.iter().map(|node| node.name()).filter(|node| snapshot.leases.has_agent(node))
@@ -203,7 +204,8 @@ pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
         ));
     }
     // Advice is no problem, and does not change the exit code.
-    let advice = Vec::from_iter(crate::cilium::advice(access, &snapshot.assignments).await?);
+    let mut advice = Vec::from_iter(crate::cilium::advice(access, &snapshot.assignments).await?);
+    advice.extend(crate::traffic::limits(&reports));
     let verdict = match findings.as_slice() {
         [] => format!(
             "No problem found in {} pools, {} addresses and {} nodes.\n",

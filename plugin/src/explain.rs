@@ -8,7 +8,7 @@ use holdfast_cluster::change::Object;
 use holdfast_cluster::view::Service;
 use holdfast_crds::history::Move;
 use holdfast_crds::names::{ACCEPTED_CONDITION, SERVICE_CONDITION};
-use holdfast_crds::{Address, Condition, VipAssignment, condition};
+use holdfast_crds::{Address, Condition, VipAssignment, VipNode, condition};
 use kube::api::ListParams;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -17,6 +17,7 @@ use crate::access::{Access, path};
 use crate::output::{Format, Verdict, table};
 use crate::snapshot::{Scheduling, Snapshot};
 use crate::status::{AddressRow, DrainRow};
+use crate::traffic::{self, AvoidedRow, SpreadRow};
 
 #[derive(Serialize)]
 struct Explanation {
@@ -38,6 +39,10 @@ struct Place {
     conditions: Vec<Condition>,
     nodes: Vec<NodeRow>,
     moves: Vec<MoveRow>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    spread: Vec<SpreadRow>,
+    #[serde(rename = "avoidedNodes", skip_serializing_if = "Vec::is_empty")]
+    avoided: Vec<AvoidedRow>,
 }
 
 #[derive(Serialize)]
@@ -88,6 +93,7 @@ async fn place(
     access: &Access,
     snapshot: &Snapshot,
     scheduling: &Scheduling,
+    reports: &[VipNode],
     assignment: &VipAssignment,
 ) -> Place {
     let spec = &assignment.spec;
@@ -114,6 +120,12 @@ async fn place(
         conditions: assignment.status.clone().unwrap_or_default().conditions,
         nodes: scheduling.objections(spec).into_iter().map(row).collect(),
         moves: moves(assignment).collect(),
+        spread: traffic::spread(spec, reports),
+        avoided: if spec.services().is_empty() {
+            Vec::new()
+        } else {
+            traffic::avoided(reports, Some(&snapshot.leases))
+        },
     }
 }
 
@@ -144,7 +156,8 @@ fn text(explanation: &Explanation, home: &str) -> Result<String, std::fmt::Error
         .as_ref()
         .map(|service| format!("Service {service}: {}\n", explanation.summary))
         .unwrap_or_default();
-    for Place { row, history, conditions, nodes, moves } in &explanation.addresses {
+    for Place { row, history, conditions, nodes, moves, spread, avoided } in &explanation.addresses
+    {
         let gap = if text.is_empty() { "" } else { "\n" };
         writeln!(
             text,
@@ -161,6 +174,17 @@ fn text(explanation: &Explanation, home: &str) -> Result<String, std::fmt::Error
             writeln!(
                 text,
                 "{node} still serves {flows} connections, until {until} at the latest."
+            )?;
+        }
+        for row in spread {
+            writeln!(text, "{} is spread over {}.", row.service, row.describe())?;
+        }
+        for AvoidedRow { node, cause, by } in avoided {
+            writeln!(
+                text,
+                "New connections through {} avoid the pods on {node}, which {}.",
+                by.join(", "),
+                cause.describe()
             )?;
         }
         if let Some(event) = history {
@@ -290,8 +314,11 @@ pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Resu
         )
     };
     let scheduling = snapshot.scheduling(access).await?;
+    let reports = access.ours(Kind::Report).await.unwrap_or_default();
     for assignment in assignments {
-        explanation.addresses.push(place(access, &snapshot, &scheduling, assignment).await);
+        explanation
+            .addresses
+            .push(place(access, &snapshot, &scheduling, &reports, assignment).await);
     }
     format.show(&explanation, || text(&explanation, &access.home).unwrap_or_default())?;
     Ok(Verdict::of(explanation.ready && operator_running))

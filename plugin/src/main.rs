@@ -14,6 +14,7 @@ mod preflight;
 mod snapshot;
 mod status;
 mod tidy;
+mod traffic;
 mod uninstall;
 
 use std::path::PathBuf;

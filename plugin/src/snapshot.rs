@@ -6,8 +6,8 @@ use holdfast_cluster::time::Time;
 use holdfast_cluster::view::{Node, Service};
 use holdfast_crds::timing::AGENT_LEASE;
 use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec, VipNode, VipPool};
+use holdfast_operator::cache::Cache;
 use holdfast_operator::cache::pools::Pools;
-use holdfast_operator::cache::{Cache, request};
 use holdfast_operator::dns::Lookups;
 use holdfast_operator::node_health::NodeHealth;
 use holdfast_operator::plans::Plans;
@@ -103,7 +103,7 @@ impl Snapshot {
         let requires_endpoints = |found: &VipAssignment| {
             found.spec.settings.bgp.as_ref().is_some_and(|bgp| bgp.require_endpoints == Some(true))
         };
-        if self.services.iter().any(request::is_local)
+        if self.services.iter().any(Service::is_local)
             || self.assignments.iter().any(requires_endpoints)
         {
             for slice in access.list(&path(Kind::EndpointSlice)).await? {

@@ -15,7 +15,8 @@ use serde_json::json;
 use crate::access::Access;
 use crate::leases::Leases;
 use crate::output::{self, Format, Verdict, table};
-use crate::snapshot;
+use crate::traffic::{AvoidedRow, SpreadRow};
+use crate::{snapshot, traffic};
 
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
 
@@ -121,6 +122,7 @@ fn text(
     pools: &[PoolRow],
     addresses: &[AddressRow],
     services: &[ServiceRow],
+    (spread, avoided): (&[SpreadRow], &[AvoidedRow]),
     has_operator: bool,
 ) -> String {
     let pool = |row: &PoolRow| {
@@ -156,6 +158,17 @@ fn text(
         text += "\n";
         text += &table(["ADDRESS", "DRAINING", "CONNECTIONS", "UNTIL"], drains);
     }
+    if !spread.is_empty() {
+        let line = |row: &SpreadRow| [row.address.to_string(), row.service.clone(), row.describe()];
+        text += "\n";
+        text += &table(["ADDRESS", "SERVICE", "SPREAD"], spread.iter().map(line));
+    }
+    if !avoided.is_empty() {
+        let line =
+            |row: &AvoidedRow| [row.node.clone(), row.cause.describe().into(), row.by.join(",")];
+        text += "\n";
+        text += &table(["AVOIDED", "WHY", "BY"], avoided.iter().map(line));
+    }
     if !services.is_empty() {
         text += "\n";
         text += &table(
@@ -179,19 +192,30 @@ async fn look(access: &Access, format: Format) -> anyhow::Result<(String, bool)>
         .filter_map(service_row)
         .collect();
     let pools: Vec<_> = access.ours(Kind::Pool).await?.iter().map(pool_row).collect();
-    let addresses: Vec<_> = snapshot::assignments(access)
-        .await?
-        .iter()
-        .map(|found| AddressRow::checked(found, leases.as_ref()))
-        .collect();
+    let assignments = snapshot::assignments(access).await?;
+    let addresses: Vec<_> =
+        assignments.iter().map(|found| AddressRow::checked(found, leases.as_ref())).collect();
+    let reports = access.ours(Kind::Report).await.unwrap_or_default();
+    let spread: Vec<_> =
+        assignments.iter().flat_map(|found| traffic::spread(&found.spec, &reports)).collect();
+    let avoided = traffic::avoided(&reports, leases.as_ref());
     let operator = leases.map(|leases| leases.has_operator);
     let well = operator != Some(false)
         && services.is_empty()
         && pools.iter().all(|pool| pool.ready)
         && addresses.iter().all(|address| address.ready || address.owners.is_empty());
-    let data = json!({"pools": pools, "addresses": addresses, "unservedServices": services, "operatorRunning": operator});
+    let data = json!({
+        "pools": pools,
+        "addresses": addresses,
+        "spread": spread,
+        "avoidedNodes": avoided,
+        "unservedServices": services,
+        "operatorRunning": operator,
+    });
     Ok((
-        format.render(&data, || text(&pools, &addresses, &services, operator != Some(false)))?,
+        format.render(&data, || {
+            text(&pools, &addresses, &services, (&spread, &avoided), operator != Some(false))
+        })?,
         well,
     ))
 }

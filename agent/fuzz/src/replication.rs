@@ -45,7 +45,12 @@ fn role(kind: u8) -> Input {
         senders: vec![OTHER.into()],
     };
     let drain = (kind == DRAIN).then_some(1);
-    let role = ConnectionRole { holding: kind == HOLD, drain, partners: Some(partners) };
+    let role = ConnectionRole {
+        kept_clients: Vec::new(),
+        holding: kind == HOLD,
+        drain,
+        partners: Some(partners),
+    };
     Input::Order(Order::Role(ADDRESS, (kind != LEAVE).then_some(role)))
 }
 

@@ -1,17 +1,21 @@
-//! Keeps TCP connections alive when an address moves.
+//! Keeps connections alive when an address moves, and spreads an address over several nodes.
 //!
-//! After a planned move the new holder passes the packets that it does not know along a [`chain`]
-//! of the former holders. With replication, standbys also keep copies of the holder's connections.
+//! A node passes the packets of flows that it does not know to the nodes that may have them, as
+//! [`search`] says. With replication, standbys also keep copies of the holder's connections.
 //! This module decides on the firewall's [`ConnectionRules`], and on the orders for the
 //! [`tracker`], which reads and writes the kernel's table of connections.
 
-mod chain;
+mod hops;
+mod passer;
+mod passing;
+mod search;
 #[cfg(test)]
 mod tests;
 pub mod tracker;
+mod trials;
 
-use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use holdfast_cluster::metric::Metric;
@@ -20,16 +24,17 @@ use holdfast_crds::connections::DrainProgress;
 use holdfast_crds::{Address, VipAssignmentSpec, VipNode, VipNodeSpec};
 use serde::{Deserialize, Serialize};
 
+use self::passer::Passer;
 use crate::feature::{Event, Feature, Need, View};
 use crate::io::{Input, Output};
 use crate::model::action::AddressReport;
-use crate::model::connections::ConnectionRules;
+use crate::model::connections::{ConnectionRules, Passing};
 use crate::model::env::Env;
+use crate::model::frame::{Body, Frame};
 use crate::model::maps::SetOrRemove;
 use crate::model::tracking::{
     ConnectionRole, Contact, Order, Partners, PeerEndpoints, TrackerStatus,
 };
-use crate::ping::{PingMonitor, Target, Witnesses};
 
 /// A count that has changed, but not to zero, is reported no more often than this.
 const BETWEEN_REPORTS: Duration = Duration::from_secs(5);
@@ -43,9 +48,11 @@ pub struct PublishedKey {
 
 #[derive(Default)]
 pub struct Connections {
-    /// Only the addresses that are being drained or replicated have an entry.
+    /// Only the addresses that have [`ConnectionRules`] have an entry.
     entries: BTreeMap<Address, Entry>,
-    draining_nodes: PingMonitor,
+    passer: Passer,
+    /// The addresses whose connections this node may have, as a holder or in a drain.
+    carried: BTreeSet<Address>,
     pub keys: BTreeMap<String, PublishedKey>,
     /// What the tracker has been told of the other nodes and of this one's links. The tracker gets
     /// the endpoints as its first order.
@@ -55,14 +62,10 @@ pub struct Connections {
 
 struct Entry {
     rules: ConnectionRules,
-    role: ConnectionRole,
+    /// The tracker has no part in an address that is neither drained nor replicated.
+    role: Option<ConnectionRole>,
     /// The count to report, and when it was taken.
     progress: Option<(DrainProgress, Time)>,
-}
-
-/// A draining node is given up only after a second, because a mistake ends its connections.
-fn ping_target(ip: IpAddr) -> Target {
-    Target { ip, interval: Duration::from_millis(200), patience: 3 }
 }
 
 fn track(order: Order) -> Need {
@@ -78,8 +81,15 @@ impl Feature for Connections {
                 needs.push(Need::Save);
                 self.update_endpoints(view.env, needs)
             }
-            Event::Input(Input::PingReply(from)) => {
-                self.draining_nodes.handle_reply(*from, view.env.now)
+            Event::Silence => {
+                self.passer.hasten_trials(view.env.now);
+                self.passer.addresses().collect()
+            }
+            Event::Input(&Input::Frame(_, Frame { from, body: Body::Trial(address), .. }))
+                if self.passer.trial_returned(address, from, view.env.now) =>
+            {
+                needs.push(Need::Report);
+                vec![address]
             }
             Event::Input(Input::Tracker(status)) => {
                 needs.push(Need::Report);
@@ -93,25 +103,26 @@ impl Feature for Connections {
     }
 
     fn poll(&mut self, view: &View, needs: &mut Vec<Need>) {
-        while let Some(round) =
-            self.draining_nodes.poll(view.env.now, view.env.now, |_| Witnesses::NotNeeded)
-        {
-            needs.extend(round.pings.into_iter().map(|to| Need::Output(Output::Ping(to))));
-            for address in round.affected {
-                self.update_address(address, view, needs);
-            }
+        for address in self.passer.poll(view, needs) {
+            self.update_address(address, view, needs);
         }
     }
 
     fn poll_timeout(&self) -> Option<Time> {
-        self.draining_nodes.poll_timeout()
+        self.passer.poll_timeout()
     }
 
     /// What the last agent has published stands until the tracker has started, so that other nodes
     /// keep the key.
     fn report(&mut self, view: &View, stored: Option<&VipNodeSpec>, report: &mut VipNodeSpec) {
+        report.spreads = true;
+        report.unreached_nodes = self.passer.unreached(view);
         if !view.plans.is_known()
-            || self.entries.values().any(|entry| entry.role.partners.is_some())
+            || self
+                .entries
+                .values()
+                .flat_map(|entry| &entry.role)
+                .any(|role| role.partners.is_some())
         {
             report.replication =
                 self.status.channel.clone().or_else(|| stored?.replication.clone());
@@ -126,32 +137,40 @@ impl Feature for Connections {
 impl Connections {
     fn update_address(&mut self, address: Address, view: &View, needs: &mut Vec<Need>) {
         let spec = view.plans.spec(address);
-        let serves = view.standing(address).is_holding()
-            || spec.is_some_and(|spec| spec.serving().any(|serving| serving == view.node()));
-        let spec = spec.filter(|spec| {
-            !spec.freed && (!spec.draining.is_empty() || spec.settings.connections.replicates())
-        });
-        let was_draining = self.drains(address);
-        if spec.is_some() || self.entries.contains_key(&address) {
-            self.update_entry(address, spec, view, needs);
+        if spec.is_some_and(|spec| spec.freed) && !self.drains(address) {
+            self.carried.remove(&address);
         }
+        let spec = spec.filter(|spec| !spec.freed);
+        self.update_entry(address, spec, view, needs);
+        let serves = view.standing(address).is_holding()
+            || spec.is_some_and(|spec| spec.carrying().any(|node| node == view.node()));
+        let carries = spec.is_some() && (serves || self.drains(address));
+        let has_carried = self.carried.set(address, carries);
         // Before the first order there is nothing to call off, and no tracker to tell.
         if serves && self.endpoints.is_some() {
             needs.push(track(Order::CancelEndDrain(address)));
-        } else if was_draining && !self.drains(address) {
+        } else if has_carried && !carries && !serves {
+            // A holder that was cut off has no drain. Its entries would outlive their connections.
+            self.start_tracker(view.env, needs);
             needs.push(track(Order::EndDrain(address)));
         }
     }
 
+    fn start_tracker(&mut self, env: &Env, needs: &mut Vec<Need>) {
+        if self.endpoints.is_none() {
+            self.send_endpoints(env, needs);
+        }
+    }
+
     fn drains(&self, address: Address) -> bool {
-        self.entries.get(&address).is_some_and(|entry| entry.role.drain.is_some())
+        self.entries.get(&address).and_then(|entry| entry.role.as_ref()?.drain).is_some()
     }
 
     fn progress(&self, address: Address) -> Option<DrainProgress> {
         Some(self.entries.get(&address)?.progress?.0)
     }
 
-    /// `spec` is absent if the address needs no entry any more.
+    /// `spec` is absent if this node has no part in the address.
     fn update_entry(
         &mut self,
         address: Address,
@@ -159,33 +178,34 @@ impl Connections {
         view: &View,
         needs: &mut Vec<Need>,
     ) {
-        if self.endpoints.is_none() {
-            self.send_endpoints(view.env, needs);
+        let passing = self.passer.update(address, spec, view);
+        let is_tracked = |spec: &&VipAssignmentSpec| {
+            !spec.draining.is_empty() || spec.settings.connections.replicates()
+        };
+        let role = spec.filter(is_tracked).map(|spec| {
+            role_of(spec, view.node(), view.standing(address).is_holding(), passing.as_ref())
+        });
+        if role.is_some() {
+            self.start_tracker(view.env, needs);
         }
-        let hops = spec.map(|spec| chain::hops(spec, view.node(), view.env)).unwrap_or_default();
-        let targets: Vec<_> =
-            hops.iter().flatten().filter_map(|hop| hop.pinged_at).map(ping_target).collect();
-        self.draining_nodes.watch(address, &targets, view.env.now);
-        let new = spec.map(|spec| {
-            let role = role_of(spec, view.node(), view.standing(address).is_holding());
-            let is_planned = role.partners.as_ref().is_some_and(|partners| partners.is_planned);
+        let new = (passing.is_some() || role.is_some()).then(|| {
+            let ConnectionRole { holding, drain, partners, .. } = role.clone().unwrap_or_default();
+            let is_planned = partners.is_some_and(|partners| partners.is_planned);
             let rules = ConnectionRules {
-                chain: chain::choose(spec, view.node(), &hops, |ip| {
-                    self.draining_nodes.is_silent(ping_target(ip))
-                }),
-                translates: is_planned && role.holding,
-                awaits_copies: is_planned
-                    && !(role.holding && self.status.settled.contains(&address)),
+                passing,
+                translates: is_planned && holding,
+                awaits_copies: is_planned && !(holding && self.status.settled.contains(&address)),
             };
-            Entry { rules, progress: self.count_to_report(address, role.drain, view.env.now), role }
+            Entry { rules, progress: self.count_to_report(address, drain, view.env.now), role }
         });
         let old = self.entries.set(address, new);
         let new = self.entries.get(&address);
         if old.as_ref().map(|entry| &entry.rules) != new.map(|entry| &entry.rules) {
             needs.push(Need::ConnectionRules(address, new.map(|entry| entry.rules.clone())));
         }
-        if old.as_ref().map(|entry| &entry.role) != new.map(|entry| &entry.role) {
-            needs.push(track(Order::Role(address, new.map(|entry| entry.role.clone()))));
+        let role = new.and_then(|entry| entry.role.as_ref());
+        if old.as_ref().and_then(|entry| entry.role.as_ref()) != role {
+            needs.push(track(Order::Role(address, role.cloned())));
         }
         if old.and_then(|entry| entry.progress) != new.and_then(|entry| entry.progress) {
             needs.push(Need::ReportAddress(address));
@@ -263,12 +283,13 @@ impl Connections {
         affected.into_iter().collect()
     }
 
-    pub fn metrics(&self) -> [Metric; 3] {
+    pub fn metrics(&self) -> [Metric; 4] {
         let TrackerStatus { draining, replicas, overflows, .. } = &self.status;
         let left = draining
             .iter()
             .map(|(address, left)| (vec![("address", address.to_string())], f64::from(left.flows)));
         [
+            self.passer.metric(),
             Metric::gauge(
                 "holdfast_draining_connections",
                 "The connections that this node still serves for an address that has left it.",
@@ -288,7 +309,17 @@ impl Connections {
     }
 }
 
-fn role_of(spec: &VipAssignmentSpec, node: &str, holding: bool) -> ConnectionRole {
+fn role_of(
+    spec: &VipAssignmentSpec,
+    node: &str,
+    holding: bool,
+    passing: Option<&Passing>,
+) -> ConnectionRole {
+    let mut kept_clients = Vec::new();
+    for (port, rule) in passing.iter().flat_map(|passing| &passing.ports) {
+        let kept = rule.affinity.filter(|affinity| affinity.keeps_clients);
+        kept_clients.extend(kept.map(|affinity| (*port, affinity.seconds)));
+    }
     let is_other = |other: &&String| *other != node;
     let partners = spec.settings.connections.replicates().then(|| Partners {
         is_planned: spec.planned().any(|planned| planned == node),
@@ -298,6 +329,7 @@ fn role_of(spec: &VipAssignmentSpec, node: &str, holding: bool) -> ConnectionRol
     });
     ConnectionRole {
         holding,
+        kept_clients,
         drain: spec.draining.iter().find(|drain| drain.node == node).map(|drain| drain.id),
         partners,
     }

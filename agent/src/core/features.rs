@@ -1,13 +1,17 @@
 //! The list of the agent's features.
 
+use crate::avoidance::Avoidance;
 use crate::connections::Connections;
 use crate::dhcp::DhcpClients;
 use crate::egress::Egress;
 use crate::feature::Feature;
+use crate::liveness::Liveness;
 use crate::unprotected::UnprotectedMonitor;
 use crate::upnp::Upnp;
 
 pub struct Features {
+    pub liveness: Liveness,
+    pub avoidance: Avoidance,
     pub connections: Connections,
     pub egress: Egress,
     pub dhcp: DhcpClients,
@@ -18,6 +22,8 @@ pub struct Features {
 impl Features {
     pub fn new(seed: u64) -> Self {
         Self {
+            liveness: Liveness::default(),
+            avoidance: Avoidance::default(),
             connections: Connections::default(),
             egress: Egress::new(seed),
             dhcp: DhcpClients::new(seed),
@@ -26,13 +32,13 @@ impl Features {
         }
     }
 
-    pub fn all(&self) -> [&dyn Feature; 5] {
-        let Self { connections, egress, dhcp, upnp, unprotected } = self;
-        [connections, egress, dhcp, upnp, unprotected]
+    pub fn all(&self) -> [&dyn Feature; 7] {
+        let Self { liveness, avoidance, connections, egress, dhcp, upnp, unprotected } = self;
+        [liveness, avoidance, connections, egress, dhcp, upnp, unprotected]
     }
 
-    pub fn all_mut(&mut self) -> [&mut dyn Feature; 5] {
-        let Self { connections, egress, dhcp, upnp, unprotected } = self;
-        [connections, egress, dhcp, upnp, unprotected]
+    pub fn all_mut(&mut self) -> [&mut dyn Feature; 7] {
+        let Self { liveness, avoidance, connections, egress, dhcp, upnp, unprotected } = self;
+        [liveness, avoidance, connections, egress, dhcp, upnp, unprotected]
     }
 }

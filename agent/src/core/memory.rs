@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use holdfast_cluster::time::Time;
 use holdfast_crds::timing::ADDRESS_LIFETIME;
-use holdfast_crds::{Address, Link, VipAssignmentSpec};
+use holdfast_crds::{Address, Link, VipAssignmentSpec, is_default};
 use serde::{Deserialize, Serialize};
 
+use crate::avoidance::Catalog;
 use crate::connections::PublishedKey;
 use crate::egress::Remembered;
+use crate::liveness;
 use crate::model::router::Peer;
 
 /// The whole memory is written each time, so changes are gathered, and for longer when there are
@@ -46,6 +48,12 @@ pub struct Memory {
     /// The addresses that select pods.
     #[serde(default, skip_serializing_if = "Remembered::is_empty")]
     pub egress: Remembered,
+    /// The other nodes that answer pings, or did.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub liveness: liveness::Remembered,
+    /// The Services that have pods on several nodes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub backends: Catalog,
 }
 
 /// A note that the agent writes every few seconds. The note tells the next agent how far to trust

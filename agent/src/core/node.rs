@@ -131,12 +131,16 @@ impl LocalNode {
         let of_control_plane = self.env().control_plane_addresses();
         let of_control_plane =
             of_control_plane.filter_map(|address| self.network().serving_link(address, None));
-        self.ownership.layer2().links_in_use().chain(of_control_plane)
+        self.ownership
+            .layer2()
+            .links_in_use()
+            .chain(of_control_plane)
+            .chain(self.dataplane.passing_links())
     }
 
     /// Whether other agents' hints matter.
     pub fn heeds_hints(&self) -> bool {
-        !self.env().control_plane.is_empty() && !self.env().peer_nodes.is_empty()
+        !self.env().peer_nodes.is_empty()
     }
 
     pub(super) fn poll_timeout(&self) -> Time {
@@ -201,6 +205,7 @@ impl LocalNode {
             // other has.
             Input::Frame(_, Frame { body: Body::Notice(address, _), .. })
                 if self.dataplane.is_anothers(address) => {}
+            Input::Frame(_, Frame { body: Body::Trial(_), .. }) => {}
             Input::Frame(link, frame) => {
                 self.reconnect.handle_frame(frame, self.ownership.env());
                 self.ownership.handle_frame(link, frame);
@@ -209,6 +214,8 @@ impl LocalNode {
                 self.reconnect.handle_hint(address, self.ownership.env())
             }
             Input::HostPorts(_)
+            | Input::Hint(Hint::Silent(_))
+            | Input::Avoidance(_)
             | Input::Tracker(_)
             | Input::Dhcp(..)
             | Input::Upnp(..)

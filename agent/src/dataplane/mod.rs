@@ -56,6 +56,8 @@ pub struct Dataplane {
     has_routes: bool,
     routes: Routes,
     connections: BTreeMap<Address, ConnectionRules>,
+    /// How many addresses pass packets by each link.
+    passing_links: BTreeMap<LinkId, usize>,
     errors: KernelErrors,
     failures: FailureLog,
     next_retry: Time,
@@ -202,8 +204,21 @@ impl Dataplane {
     }
 
     pub fn set_connection_rules(&mut self, address: Address, rules: Option<ConnectionRules>) {
-        self.connections.set(address, rules.clone());
+        let links = |rules: Option<ConnectionRules>| {
+            rules.and_then(|rules| rules.passing).map(|passing| passing.links).unwrap_or_default()
+        };
+        for link in links(self.connections.set(address, rules.clone())) {
+            self.passing_links.entry(link).and_modify(|count| *count -= 1);
+        }
+        for link in links(rules.clone()) {
+            *self.passing_links.entry(link).or_default() += 1;
+        }
+        self.passing_links.retain(|_, count| *count > 0);
         self.commands.push_back(Command::SetConnectionRules(address, rules));
+    }
+
+    pub fn passing_links(&self) -> impl Iterator<Item = LinkId> {
+        self.passing_links.keys().copied()
     }
 
     pub fn connection_rules(&self, address: Address) -> Option<&ConnectionRules> {

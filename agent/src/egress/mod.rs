@@ -309,7 +309,7 @@ impl Feature for Egress {
                 Finding::Applied(result) => self.reporter.kernel_error = result.clone().err(),
                 Finding::Tried(passed) => self.reporter.set_trials(passed),
             },
-            Event::Input(_) => {}
+            Event::Input(_) | Event::Silence => {}
         }
     }
 

@@ -6,10 +6,12 @@
 #[cfg(test)]
 pub mod fixture;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use holdfast_cluster::time::Time;
+use holdfast_crds::connections::Silence;
 use holdfast_crds::{Address, VipNode, VipNodeSpec};
 
 use crate::dataplane::Dataplane;
@@ -49,10 +51,15 @@ pub enum Event<'a> {
     Address(Address),
     /// This node's links, the other nodes' links or the API servers' addresses have changed.
     Network,
+    /// [`Env::silences`] has changed.
+    Silence,
     /// The VipNode of this node or of another has changed, or has gone.
     VipNode(&'a str, Option<&'a VipNode>),
     Input(&'a Input),
 }
+
+/// Other nodes that watch each other, each with the address to ping.
+pub type Ring = BTreeMap<String, IpAddr>;
 
 #[derive(Debug)]
 pub enum Need {
@@ -62,6 +69,11 @@ pub enum Need {
     Outward(BTreeSet<LinkId>),
     Egress(Arc<EgressRules>),
     Tenure(Address, Tenure),
+    /// Whether to find out when any other node falls silent.
+    WatchNodes(bool),
+    /// The same for the nodes to which packets are passed, on the links by which they are.
+    WatchHops(Vec<Ring>),
+    Silences(BTreeMap<IpAddr, Silence>),
     /// Whether to ignore the pings with which DHCP servers check that the address is free.
     IgnoreDhcpPings(Address, bool),
     /// The feature's part of the saved plan has changed.

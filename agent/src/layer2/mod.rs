@@ -424,7 +424,10 @@ impl Layer2 {
             });
         }
         let (address, reply) = match body {
-            Body::Echo { .. } | Body::AnnounceByReply { .. } | Body::AnswerFor { .. } => return,
+            Body::Echo { .. }
+            | Body::AnnounceByReply { .. }
+            | Body::AnswerFor { .. }
+            | Body::Trial(_) => return,
             Body::Solicit { target, .. } | Body::Announce { target } => (Address(target), None),
             Body::Answer { target, .. } => (Address(target), Some(Reply::Arp(Address(target)))),
             Body::EchoReply { source, .. } => (Address(source), Some(Reply::Ping(Address(source)))),

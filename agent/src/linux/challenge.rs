@@ -6,51 +6,37 @@
 //! too, because conntrack lets that through to a connection that it knows.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use holdfast_crds::Address;
-use pnet_packet::Packet;
-use pnet_packet::ip::IpNextHeaderProtocols::Tcp;
-use pnet_packet::tcp::{self, MutableTcpPacket, TcpFlags};
+use pnet_packet::tcp::TcpFlags;
 use socket2::{Domain, Protocol, Socket, Type};
 
-use super::wire::build::{self, FITS};
+use super::wire::build;
 use super::{conntrack, sockets};
-use crate::model::flow::{Endpoint, Phase};
+use crate::model::flow::{Endpoint, Entry, Phase};
 
 const HOP_LIMIT: u8 = 64;
 /// A socket answers only one challenge in half a second, and any packet can be lost.
 const AGAIN_AFTER: Duration = Duration::from_millis(550);
 
-fn packet(server: Endpoint, client: Endpoint) -> Option<Vec<u8>> {
-    let mut segment =
-        MutableTcpPacket::owned(vec![0; MutableTcpPacket::minimum_packet_size()]).expect(FITS);
-    segment.set_source(server.port);
-    segment.set_destination(client.port);
-    segment.set_data_offset(5);
-    segment.set_flags(TcpFlags::SYN | TcpFlags::ACK);
-    match (server.ip, client.ip) {
-        (IpAddr::V4(from), IpAddr::V4(to)) => {
-            segment.set_checksum(tcp::ipv4_checksum(&segment.to_immutable(), &from, &to));
-            Some(build::ipv4(from, to, HOP_LIMIT, Tcp, segment.packet()))
-        }
-        (IpAddr::V6(from), IpAddr::V6(to)) => {
-            segment.set_checksum(tcp::ipv6_checksum(&segment.to_immutable(), &from, &to));
-            Some(build::ipv6(from, to, HOP_LIMIT, Tcp, segment.packet()))
-        }
-        _ => None,
-    }
-}
-
-/// Challenges each client in the name of its server. All are of the family of `like`.
-fn challenge(like: IpAddr, connections: &[(Endpoint, Endpoint)]) -> io::Result<()> {
-    let domain = Domain::for_address(SocketAddr::new(like, 0));
-    let socket = Socket::new(domain, Type::RAW, Some(Protocol::from(libc::IPPROTO_RAW)))?;
+/// Challenges each client in the name of its server.
+fn challenge(connections: &[(Endpoint, Endpoint)]) -> io::Result<()> {
+    let mut sockets = [None, None];
     for &(server, client) in connections {
-        if let Some(packet) = packet(server, client) {
+        let to = SocketAddr::new(client.ip, 0);
+        let socket = match &mut sockets[usize::from(to.is_ipv6())] {
+            Some(socket) => socket,
+            none => none.insert(Socket::new(
+                Domain::for_address(to),
+                Type::RAW,
+                Some(Protocol::from(libc::IPPROTO_RAW)),
+            )?),
+        };
+        if let Some(packet) = build::tcp(server, client, TcpFlags::SYN | TcpFlags::ACK, HOP_LIMIT) {
             // A client that cannot be reached must not keep the others waiting.
-            let _ = socket.send_to(&packet, &SocketAddr::new(client.ip, 0).into());
+            let _ = socket.send_to(&packet, &to.into());
         }
     }
     Ok(())
@@ -59,25 +45,19 @@ fn challenge(like: IpAddr, connections: &[(Endpoint, Endpoint)]) -> io::Result<(
 /// Checks the connections from this node and its pods to the address. This reads the whole table of
 /// connections, so it belongs on a thread of its own.
 pub fn check_connections(Address(ip): Address, has_address: bool) -> io::Result<()> {
-    // A program's connection to its own node comes from the address itself, and can send nothing
-    // once that has gone.
-    let (stranded, own): (Vec<_>, Vec<_>) = sockets::connected_to(ip)?
+    let own = sockets::connected_to(ip)?
         .into_iter()
-        .partition(|socket| socket.local.ip == ip && !has_address);
-    let own: Vec<_> = own.iter().map(|socket| (socket.remote, socket.local)).collect();
-    challenge(ip, &own)?;
-    let closed = stranded.iter().map(sockets::TcpSocket::close);
-    let failure =
-        closed.filter_map(Result::err).find(|error| error.kind() != io::ErrorKind::NotFound);
-
+        .filter(|socket| has_address || socket.local.ip != ip);
+    let own: Vec<_> = own.map(|socket| (socket.remote, socket.local)).collect();
+    challenge(&own)?;
+    let closed = if has_address { Ok(()) } else { close_stranded(Address(ip)) };
     // A packet for a pod must look like a reply, so that the node translates it back. The
     // connections that this node has sent on to a backend do not depend on the holder.
     let tracked = conntrack::scan(|flow| flow.front.ip == ip && flow.backend == flow.front)?;
     let open = tracked.iter().filter(|entry| entry.phase == Phase::Open);
     let mut of_pods: Vec<_> = open.map(|entry| (entry.flow.front, entry.flow.source)).collect();
     of_pods.retain(|connection| !own.contains(connection));
-    challenge(ip, &of_pods)?;
-    failure.map_or(Ok(()), Err)
+    challenge(&of_pods).and(closed)
 }
 
 /// Forgets the balanced connections to a backend, and has their clients notice that, wherever they
@@ -85,10 +65,27 @@ pub fn check_connections(Address(ip): Address, has_address: bool) -> io::Result<
 pub fn end_connections(front: SocketAddr, backend: SocketAddr) -> io::Result<()> {
     let entries =
         conntrack::scan(|flow| flow.front == front.into() && flow.backend == backend.into())?;
-    conntrack::Table::open()?.forget(&Vec::from_iter(entries.iter().map(|entry| entry.flow)))?;
+    end(&entries)
+}
+
+/// The same for these tracked flows.
+pub fn end(entries: &[Entry]) -> io::Result<()> {
+    conntrack::Table::open()?.forget_entries(entries)?;
     let open = entries.iter().filter(|entry| entry.phase == Phase::Open);
     let clients: Vec<_> = open.map(|entry| (entry.flow.front, entry.flow.client)).collect();
-    challenge(front.ip(), &clients)?;
+    if clients.is_empty() {
+        return Ok(());
+    }
+    challenge(&clients)?;
     std::thread::sleep(AGAIN_AFTER);
-    challenge(front.ip(), &clients)
+    challenge(&clients)
+}
+
+/// Closes the connections of this node's programs to an address that it has had. They come from
+/// that address, and can send nothing now that it has gone.
+pub fn close_stranded(Address(ip): Address) -> io::Result<()> {
+    let stranded = sockets::connected_to(ip)?.into_iter().filter(|socket| socket.local.ip == ip);
+    let mut errors =
+        stranded.filter_map(|socket| socket.close().err()).collect::<Vec<_>>().into_iter();
+    errors.find(|error| error.kind() != io::ErrorKind::NotFound).map_or(Ok(()), Err)
 }

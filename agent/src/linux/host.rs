@@ -13,6 +13,7 @@ use holdfast_crds::{Address, Family};
 
 use super::alarm::Alarm;
 use super::api_check::{Access, Checks};
+use super::avoidance::AvoidanceThread;
 use super::bgp::Speaker;
 use super::challenge;
 use super::dhcp::DhcpSockets;
@@ -54,6 +55,7 @@ pub struct Host {
     pub tracker: TrackerThread,
     alarm: Alarm,
     pub egress: EgressThread,
+    avoidance: AvoidanceThread,
     messages: Messages,
     kernel: Kernel,
     firewall: Firewall,
@@ -93,11 +95,13 @@ impl Host {
         let clock = Clock::start();
         let mut firewall = Firewall::new(table);
         firewall.paused = true;
+        firewall.try_passing();
         let mut host = Self {
             clock,
             tracker: TrackerThread::default(),
             alarm: Alarm::new().context("cannot make a timer")?,
             egress: EgressThread::default(),
+            avoidance: AvoidanceThread::default(),
             messages: Messages::default(),
             kernel,
             firewall,
@@ -153,6 +157,7 @@ impl Host {
             Some((address, reply)) = self.upnp.next() => core.handle(self.clock.now(), Input::Upnp(address, reply)),
             status = self.tracker.changed() => core.handle(self.clock.now(), Input::Tracker(status.into())),
             Some((server, check, verdict)) = self.checks.next() => core.handle(self.clock.now(), Input::Checked(server, check, verdict)),
+            outcome = self.avoidance.next() => core.handle(self.clock.now(), Input::Avoidance(outcome?)),
             finding = self.egress.next() => core.handle(self.clock.now(), Input::Egress(finding?)),
             Ok(message) = self.messages.next() => core.handle(self.clock.now(), Input::Tunnel(message)),
             changed = self.kernel.changed() => {
@@ -165,6 +170,9 @@ impl Host {
 
     /// Does everything that is due.
     pub async fn work(&mut self, core: &mut impl Core) -> anyhow::Result<()> {
+        // Replies to pings wake nobody, and a feature would take an unread one for a lost one.
+        let now = self.clock.now();
+        self.pinger.receive(now, |from| core.handle(now, Input::PingReply(from)));
         self.flush(core).await?;
         self.maintain(core).await;
         loop {
@@ -221,6 +229,14 @@ impl Host {
                 Output::Bgp(BgpOrder::StepAside(aside)) => self.speaker.step_aside(aside),
                 Output::Bgp(BgpOrder::Stop) => self.speaker.stop().await,
                 Output::Track(order) => self.tracker.give(order),
+                Output::Avoid(rules) => {
+                    if let Err(error) = self.avoidance.set(rules) {
+                        core.handle(
+                            self.clock.now(),
+                            Input::Avoidance(Err(format!("its thread cannot start ({error})"))),
+                        );
+                    }
+                }
                 Output::Dhcp(id, query) => {
                     // The server's ping may follow at once. A failure has been logged.
                     if self.firewall.filters_are_dirty() {

@@ -2,6 +2,7 @@
 
 mod alarm;
 pub mod api_check;
+mod avoidance;
 mod bgp;
 mod challenge;
 mod cilium;

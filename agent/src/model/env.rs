@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::Time;
+use holdfast_crds::connections::Silence;
 use holdfast_crds::{Address, Link, Mac};
 
 use super::network::{LinkId, Network};
@@ -17,6 +18,8 @@ pub struct Env {
     pub safeguards: Safeguards,
     pub network: Network,
     pub peer_nodes: PeerNodes,
+    /// The addresses of the other nodes that are to get no new flows.
+    pub silences: BTreeMap<IpAddr, Silence>,
     pub reservation: Reservation,
     /// When this process last woke from a long pause. What it believed of other nodes before that
     /// may be out of date.

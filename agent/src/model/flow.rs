@@ -31,9 +31,11 @@ pub enum Phase {
     /// The connection is established, or closed by only one side.
     Open,
     Closed,
+    /// It is a UDP flow, which has no phases.
+    Datagrams,
 }
 
-/// A TCP connection in the kernel's table.
+/// A TCP connection or a UDP flow in the kernel's table.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Entry {
     pub flow: Flow,
@@ -44,6 +46,8 @@ pub struct Entry {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Replacing {
     Nothing,
+    /// None, and if the kernel has an entry, that is the copy itself.
+    LostCopy,
     /// An entry for the same client or with the same source port, from when this node last had the address.
     OldEntry,
     /// The entry that this node has made as the backend's node, for the packets between holder and

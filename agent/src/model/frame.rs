@@ -48,6 +48,9 @@ pub enum Body {
         target: IpAddr,
     },
     Notice(Address, Notice),
+    /// A packet for the address that two nodes' firewalls pass back and forth as they would a
+    /// client's. Only its sender hears it, when it has come back for the last time.
+    Trial(Address),
 }
 
 /// What one agent tells another about an address. Failover works without notices, but they settle

@@ -1,5 +1,7 @@
 //! What one agent tells another in a ping, which crosses routers.
 
+use std::net::IpAddr;
+
 use holdfast_crds::Address;
 
 /// Any host could send a hint, so it only prompts a check, and is never believed.
@@ -7,4 +9,6 @@ use holdfast_crds::Address;
 pub enum Hint {
     /// Connections to this address of the control plane may have died.
     Moved(Address),
+    /// The node with this address has stopped answering pings.
+    Silent(IpAddr),
 }

@@ -1,6 +1,7 @@
 //! The types that all of the agent's modules share.
 
 pub mod action;
+pub mod avoidance;
 pub mod connections;
 pub mod dhcp;
 pub mod egress;

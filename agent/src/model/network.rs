@@ -43,6 +43,10 @@ pub struct Network {
     pub has_ipvs: bool,
     /// The tunnels that are up, such as those of an overlay for pods.
     pub tunnels: BTreeSet<LinkId>,
+    /// A route to other nodes' pods leads through one of those.
+    pub has_overlay: bool,
+    /// The link by which the CNI encrypts pods' traffic.
+    pub wireguard: Option<String>,
     pub mtus: BTreeMap<LinkId, u32>,
     /// Holdfast's addresses that the kernel lists first in their family on their link.
     pub first_on_link: BTreeSet<Address>,

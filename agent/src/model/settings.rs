@@ -40,6 +40,8 @@ pub struct KernelErrors {
     pub arp_filter: Option<String>,
     /// The error for the rules that keep connections.
     pub connections: Option<String>,
+    /// The families whose packets the kernel cannot pass to another node.
+    pub cannot_pass: Vec<Family>,
     /// The error for the routes that a routing daemon exports.
     pub exports: Option<String>,
     /// The errors by the names of the VLANs' links.

@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use holdfast_crds::Address;
 use holdfast_crds::connections::{DrainProgress, Replication};
+use holdfast_crds::{Address, Port};
 
 use crate::model::network::LinkId;
 
@@ -36,6 +36,8 @@ pub struct ConnectionRole {
     pub holding: bool,
     /// The id of this node's drain.
     pub drain: Option<i64>,
+    /// The ports whose clients with affinity the drain waits for, each with its timeout.
+    pub kept_clients: Vec<(Port, u32)>,
     /// There are partners only if the connections are replicated.
     pub partners: Option<Partners>,
 }
@@ -106,7 +108,8 @@ mod tests {
         ] {
             let partners =
                 Partners { is_planned, senders: vec!["n2".into()], ..Partners::default() };
-            let role = ConnectionRole { holding, drain: None, partners: Some(partners) };
+            let role =
+                ConnectionRole { holding, partners: Some(partners), ..ConnectionRole::default() };
             assert_eq!(role.takes_from(sender, is_transfer), takes, "{case:?}");
         }
         assert!(!ConnectionRole::default().takes_from("n2", true));

@@ -88,8 +88,8 @@ impl Route {
 
     fn lingers_under(&self, new: &Plan) -> bool {
         self.is_announced()
-            && self.plan.announce.is_spread()
-            && new.announce.is_spread()
+            && self.plan.announce.is_multipath()
+            && new.announce.is_multipath()
             && new.purpose.owned_by_services
             && new.is_draining
             && !new.may_hold()
@@ -158,7 +158,7 @@ impl Routed {
                 Role::Standby(place) if !route.standing.is_holding() => place + 1,
                 _ => 0,
             };
-            (plan, (!plan.announce.is_spread()).then_some(rank), plan.advertised_term())
+            (plan, (!plan.announce.is_multipath()).then_some(rank), plan.advertised_term())
         });
         let on_layer2 = self.beside_layer2.held().map(|plan| (plan, Some(0), plan.term));
         routed.chain(on_layer2).flat_map(|(plan, rank, term)| {
@@ -435,7 +435,7 @@ impl Routed {
 
         // A daemon would not pass a standby's worse path on as such, so with one active node only
         // that has the route.
-        let is_exported = route.is_announced() && (holds || route.plan.announce.is_spread());
+        let is_exported = route.is_announced() && (holds || route.plan.announce.is_multipath());
         let exported = if is_exported { route.plan.announce.table() } else { None };
         if std::mem::replace(&mut route.exported, exported) != exported {
             out.extend([Action::Export(address, exported), Action::Changed(address)]);

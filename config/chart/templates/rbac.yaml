@@ -12,7 +12,7 @@ rules:
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
 - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
-- {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+- {apiGroups: [networking.k8s.io], resources: [servicecidrs, networkpolicies], verbs: [list, watch]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [cilium-config], verbs: [list, watch]}
 - {apiGroups: [cilium.io], resources: [ciliumnodes], verbs: [list, watch, patch]}
@@ -47,7 +47,8 @@ rules:
 - {apiGroups: [crd.projectcalico.org], resources: [ippools], verbs: [list, watch]}
 - {apiGroups: [cilium.io], resources: [ciliumnodes], verbs: [list, watch]}
 {{- end }}
-- {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [list, watch]}
+- {apiGroups: [""], resources: [services], verbs: [list, watch]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 - {nonResourceURLs: [/readyz], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

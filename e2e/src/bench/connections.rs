@@ -24,15 +24,19 @@ const ON_FIRST: &str =
     "preferredNodes: [{weight: 1, selector: {matchLabels: {kubernetes.io/hostname: n1}}}]";
 /// The pods' port for these connections. Its servers are processes of their own, which have their
 /// own limit on open files.
-const POD_PORT: u16 = 8081;
+pub const POD_PORT: u16 = 8081;
 
-fn start(pod_nodes: &[&str], service_changes: &str, more: &str) -> Lab {
-    let lab = Setup { network: Some(Network::FlannelVxlan), ..Setup::default() }.start();
+pub fn start_servers(lab: &Lab, pod_nodes: &[&str]) {
     for node in pod_nodes {
         let mut command = tools::command(&std::env::current_exe().unwrap().to_string_lossy());
         command.args(["serve", node, &format!("{}:{POD_PORT}", pods::own(node)[0])]);
         lab.run.launch(&pods::host(node), "server", command);
     }
+}
+
+fn start(pod_nodes: &[&str], service_changes: &str, more: &str) -> Lab {
+    let lab = Setup { network: Some(Network::FlannelVxlan), ..Setup::default() }.start();
+    start_servers(&lab, pod_nodes);
     lab.apply_pool("lan", &format!("{POOL}, {ON_FIRST}, {more}"));
     lab.set_endpoints("web", pod_nodes, &[]);
     lab.api.kubectl(&format!("patch endpointslice web-ipv4 --type=json -p '[{{\"op\": \"replace\", \"path\": \"/ports/0/port\", \"value\": {POD_PORT}}}]'"));

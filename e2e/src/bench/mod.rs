@@ -25,8 +25,9 @@ use crate::lab::frames::Tap;
 use crate::lab::net::{CLIENT, LAN};
 use crate::lab::wait;
 
-pub const PARTS: [(&str, fn()); 27] = [
-    ("clients", clients::holder_dies),
+pub const PARTS: [(&str, fn()); 28] = [
+    ("clients", clients::beside_metallb),
+    ("watching", clients::thirty_nodes_at_rest),
     ("rivals", rivals::beside_metallb),
     ("failover", failover::beside_keepalived),
     ("many", failover::many_addresses),

@@ -26,6 +26,7 @@ pub mod manual;
 pub mod metallb;
 pub mod neighbours;
 pub mod net;
+mod node_controller;
 mod objects;
 mod pki;
 pub mod pods;

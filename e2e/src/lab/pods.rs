@@ -60,7 +60,7 @@ async fn answer_connections(listener: TcpListener, name: &str) {
 /// Repeats each request before its answer.
 async fn answer_datagrams(socket: UdpSocket, name: &str) {
     let socket = tokio::net::UdpSocket::from_std(socket).unwrap();
-    let mut request = [0; 64];
+    let mut request = vec![0; 1 << 16];
     while let Ok((length, peer)) = socket.recv_from(&mut request).await {
         let _ = socket
             .send_to(&[&request[..length], b" ", answer(name, peer).as_bytes()].concat(), peer)

@@ -57,8 +57,11 @@ impl Lab {
         for node in &self.nodes {
             wait::until(&format!("kube-proxy on {node} forwards {addresses:?}"), || {
                 let rules = self.proxy_rules(node);
-                let forwards =
-                    |line: &str| line.contains("goto external-") || line.contains("-j KUBE-EXT-");
+                let forwards = |line: &str| {
+                    ["goto external-", "-j KUBE-EXT-", "-j KUBE-FW-"]
+                        .iter()
+                        .any(|jump| line.contains(jump))
+                };
                 addresses.iter().all(|address| {
                     rules.lines().any(|line| forwards(line) && line.contains(address))
                 })

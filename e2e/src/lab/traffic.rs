@@ -3,7 +3,10 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
+use std::ops::Range;
 use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
 
 use crate::lab::net::{self, Owners};
 use crate::lab::wait::{millis, seconds};
@@ -88,5 +91,43 @@ pub fn set_ttl(socket: &UdpSocket, ttl: u32) {
         socket.set_ttl(ttl).unwrap();
     } else {
         socket2::SockRef::from(socket).set_unicast_hops_v6(ttl).unwrap();
+    }
+}
+
+/// Many clients on one host of the LAN, each with an address of each family.
+pub struct Clients {
+    host: &'static str,
+    ips: Vec<IpAddr>,
+}
+
+impl Clients {
+    /// Their addresses end in these numbers.
+    pub fn add(host: &'static str, numbers: Range<u8>) -> Self {
+        let ips = numbers.flat_map(|number| net::LAN.ips(&format!("n{number}")));
+        let ips = Vec::from_iter(ips);
+        // An address with no preferred lifetime is not chosen for the host's other traffic.
+        let add = |ip: &IpAddr| {
+            format!(
+                "addr add {ip} dev {} {}\n",
+                net::LAN.link,
+                if ip.is_ipv6() { "nodad preferred_lft 0" } else { "" }
+            )
+        };
+        net::ip(host, &ips.iter().map(add).collect::<String>());
+        Self { host, ips }
+    }
+
+    /// The pod that answers a new connection of each client, or "" for a failure.
+    pub fn pods(&self, addresses: &[impl AsRef<str>]) -> Vec<String> {
+        let targets = Vec::from_iter(addresses.iter().map(|address| at(address.as_ref(), PORT)));
+        let ask = |ip: &IpAddr| {
+            let to = *targets.iter().find(|to| to.is_ipv4() == ip.is_ipv4())?;
+            let socket = Socket::new(Domain::for_address(to), Type::STREAM, None).ok()?;
+            socket.bind(&SocketAddr::new(*ip, 0).into()).ok()?;
+            socket.connect_timeout(&to.into(), SLOW).ok()?;
+            socket.set_read_timeout(Some(seconds(3))).ok()?;
+            Some(Connection(BufReader::new(socket.into())).ask()?.node)
+        };
+        net::on(self.host, || self.ips.iter().map(|ip| ask(ip).unwrap_or_default()).collect())
     }
 }

@@ -70,6 +70,8 @@ fn agent_input(feed: Feed, change: Change<Rc<Value>>) -> ApiInput {
         Kind::Namespace => ApiInput::Namespaces(typed(change)),
         Kind::Assignment => ApiInput::Assignments(typed(change)),
         Kind::Report => ApiInput::VipNodes(typed(change)),
+        Kind::Service => ApiInput::Services(typed(change)),
+        Kind::EndpointSlice => ApiInput::Slices(typed(change)),
         Kind::Peer => ApiInput::Peers(typed(change)),
         _ => ApiInput::Node(typed(change)),
     }
@@ -144,14 +146,11 @@ impl Sim {
     pub(super) fn land(&mut self, call: Call, caller: Option<Caller>) {
         let lost = Err(Failure::Unknown(String::new()));
         let class = Class::of(&call);
-        let is_lease = call.target.kind == Kind::Lease;
+
         let reply = if self.has(Fault::ApiDown) { lost.clone() } else { self.write(call) };
         let Some(Caller { process, incarnation, request, sent }) = caller else { return };
         if reply.is_ok() {
             self.processes[process].pace.succeeded(class, self.now - sent);
-            if is_lease && let Some(machine) = self.machines.get_mut(process) {
-                machine.lease.renew(self.now);
-            }
         }
         let arrives = self.reaches_api(process);
         let reply = if arrives { reply } else { lost };
@@ -279,8 +278,11 @@ impl Sim {
         let Some(Program::Agent(agent)) = &mut self.processes[index].program else { return };
         let chosen = agent.choose_watches();
         let networks = NETWORK_KINDS.map(|kind| (Feed::Networks(kind), chosen.pods));
-        let others =
-            [(Feed::Of(Kind::Pod), chosen.pods), (Feed::Of(Kind::Namespace), chosen.namespaces)];
+        let others = [
+            (Feed::Of(Kind::Pod), chosen.pods),
+            (Feed::Of(Kind::Namespace), chosen.namespaces),
+            (Feed::Of(Kind::EndpointSlice), agent.needs_slices()),
+        ];
         for (feed, is_needed) in others.into_iter().chain(networks) {
             let watches = &mut self.processes[index].watches;
             if !is_needed {

@@ -328,7 +328,7 @@ impl Sim {
         let name = &target.name;
         let old = old.as_deref();
         let new = new.as_deref();
-        if self.trace && matches!(target.kind, Kind::Node | Kind::Assignment) {
+        if self.trace && matches!(target.kind, Kind::Node | Kind::Assignment | Kind::Report) {
             let change = holdfast_cluster::call::difference(&old, &new);
             self.say(format_args!("  API {name} {:.400}", change.to_string()));
         }

@@ -119,6 +119,7 @@ impl Sim {
                 }
                 self.machines[node].filters.clear();
                 self.machines[node].connection_rules.clear();
+                self.machines[node].avoidance = Default::default();
                 self.machines[node].flows = Default::default();
                 self.machines[node].egress = Default::default();
                 self.machines[node].disk.heartbeat = None;

@@ -213,6 +213,7 @@ impl Sim {
                 };
                 self.install_rules(index, node);
             }
+            Output::Avoid(rules) => self.set_avoidance(node, rules),
             Output::Tunnel(to, message) => self.send_through_tunnel(node, to, message),
             Output::Dhcp(link, query) => self.ask_dhcp(node, link, &query),
             Output::Upnp(address, request) => self.ask_upnp(node, address, request),

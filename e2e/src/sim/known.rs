@@ -3,8 +3,6 @@
 
 use holdfast_cluster::time::Time;
 
-use holdfast_crds::timing::AGENT_OVERDUE;
-
 use super::Fault::{self, *};
 use super::Who::Agent;
 use super::process::Program;
@@ -20,6 +18,7 @@ pub(super) struct Ended {
     pub reset_by: Option<usize>,
     /// Its last answer came through this node.
     pub served_by: usize,
+    pub is_udp: bool,
 }
 
 pub struct KnownFault {
@@ -32,27 +31,6 @@ pub struct KnownFault {
 
 /// A fault's effect may show this long after its end.
 const MOMENT: Time = seconds(5);
-
-/// This record says whether the operator may have taken a node's agent for dead.
-#[derive(Default)]
-pub(super) struct LeaseHistory {
-    renewed: Time,
-    /// The last renewal that was overdue came at this time.
-    recovered: Option<Time>,
-}
-
-impl LeaseHistory {
-    pub fn renew(&mut self, now: Time) {
-        if self.renewed + AGENT_OVERDUE < now {
-            self.recovered = Some(now);
-        }
-        self.renewed = now;
-    }
-
-    fn has_just_lapsed(&self, now: Time) -> bool {
-        self.renewed + AGENT_OVERDUE < now || self.recovered.is_some_and(|at| now < at + MOMENT)
-    }
-}
 
 /// Returns whether the fault keeps this node's agent from acting on a new plan.
 fn withholds_plans(fault: Fault, node: usize) -> bool {
@@ -67,7 +45,7 @@ pub const FAULTS: &[KnownFault] = &[
     KnownFault {
         name: "With BGP, the first standby leaves the plan just after the holder has died",
         explains: |sim, check| {
-            let Ended { reset_by: Some(_), served_by } = check else {
+            let Ended { reset_by: Some(_), served_by, .. } = check else {
                 return false;
             };
             let plan = sim.checks.first.and_then(|address| sim.spec(address));
@@ -88,24 +66,9 @@ pub const FAULTS: &[KnownFault] = &[
         },
     },
     KnownFault {
-        name: "A node with connections loses only the API",
-        explains: |sim, check| {
-            let Ended { reset_by: Some(_), served_by } = check else {
-                return false;
-            };
-            let agent = Agent(served_by);
-            sim.machines[served_by].lease.has_just_lapsed(sim.now)
-                && sim.has_had(MOMENT, |fault| [NoApi(agent), SlowWrites(agent)].contains(&fault))
-        },
-        sequence: || {
-            let shape = with(Features { connections: true, ..Features::default() });
-            sequence(shape, &[(0, 35_000, NoApi(Agent(A)))], &[])
-        },
-    },
-    KnownFault {
         name: "A planned move, while an agent does not hear of it",
         explains: |sim, check| {
-            let Ended { reset_by: Some(node), served_by } = check else {
+            let Ended { reset_by: Some(node), served_by, is_udp } = check else {
                 return false;
             };
             let Some(plan) = sim.checks.first.and_then(|address| sim.spec(address)) else {
@@ -117,6 +80,11 @@ pub const FAULTS: &[KnownFault] = &[
             // A node with an old plan has no chain, or else the old holder has handed its
             // connections to a successor that has not claimed the address.
             let is_swept = sim.shape.features.replicate && node == served_by && holder_is_behind;
+            // An old holder whose agent does not run returns no trial, so it is passed no UDP.
+            let is_untried = is_udp
+                && sim.has_had(MOMENT, |fault| {
+                    [Stopped(Agent(served_by)), Frozen(Agent(served_by))].contains(&fault)
+                });
             // With BGP the routes can change before the plan has reached a sound agent.
             let is_overtaken = match &sim.processes[node].program {
                 Some(Program::Agent(agent)) => {
@@ -125,7 +93,7 @@ pub const FAULTS: &[KnownFault] = &[
                 }
                 _ => false,
             };
-            (is_behind(node) || is_swept || is_overtaken)
+            (is_behind(node) || is_swept || is_overtaken || is_untried)
                 && sim.has_had(Time::MAX, |fault| {
                     matches!(fault, Move(_) | Drained(_) | Cordoned(_) | NotReady(_))
                 })

@@ -5,6 +5,7 @@
 //! promises, and [`known`] lists where Holdfast is known to break them.
 
 mod api;
+mod avoidance;
 mod bgp;
 mod checks;
 mod cilium;
@@ -222,6 +223,9 @@ impl Sim {
         if shape.features.replicate {
             spec["connections"] = json!({"replicate": true});
         }
+        if shape.features.spread {
+            spec["connections"]["spread"] = true.into();
+        }
         if shape.features.dhcp {
             spec["addresses"] = json!([]);
             spec["dhcp"] = json!({});
@@ -263,12 +267,15 @@ impl Sim {
         if self.shape.features.two_links && self.services % 2 == 1 && requested.is_empty() {
             annotations[names::POOL] = "second".into();
         }
-        let spec = json!({
-            "type": "LoadBalancer",
+        let mut spec = json!({
+        "type": "LoadBalancer",
             "ipFamilies": families,
             "externalTrafficPolicy": policy,
             "ports": [{"port": port}],
         });
+        if self.shape.features.connections {
+            spec["ports"] = json!([{"name": "tcp", "port": port}, {"name": "udp", "port": port, "protocol": "UDP"}]);
+        }
         let object = json!({"metadata": {"annotations": annotations}, "spec": spec});
         self.write(
             Kind::Service.named(format!("s{}", self.services)).within("default").create(object),
@@ -352,6 +359,7 @@ impl Sim {
         }
         if self.shape.features.connections {
             self.run_clients();
+            self.check_avoidance();
         }
     }
 

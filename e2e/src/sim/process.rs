@@ -177,6 +177,9 @@ impl Sim {
         if self.shape.features.selectors && matches!(program, Program::Agent(_)) {
             watches.insert(Feed::Selecting, None);
         }
+        if self.shape.features.connections && matches!(program, Program::Agent(_)) {
+            watches.insert(Feed::Of(Kind::Service), None);
+        }
         self.processes[index] = Process {
             program: Some(program),
             incarnation: self.processes[index].incarnation + 1,
@@ -306,7 +309,7 @@ impl Sim {
                 break deadline;
             }
         };
-        if self.shape.features.selectors {
+        if self.shape.features.selectors || self.shape.features.connections {
             self.choose_watches(index);
         }
         let process = &mut self.processes[index];

@@ -13,7 +13,11 @@ pub fn draw(seed: u64, random: &mut Rng) -> Schedule {
     let mut is_lasting = false;
     match random.u8(..20) {
         0..3 => features.selectors = true,
-        3..9 => features.connections = true,
+        3..9 => {
+            features.connections = true;
+            features.spread = seed % 3 == 0;
+            shape.local = features.spread;
+        }
         9..12 => {
             features.sessions = true;
             features.connections = random.bool();
@@ -29,7 +33,7 @@ pub fn draw(seed: u64, random: &mut Rng) -> Schedule {
             features.two_links = random.u8(..3) == 0;
         }
     }
-    features.replicate = features.connections && random.bool();
+    features.replicate = features.connections && random.bool() && !features.spread;
     shape.features = features;
     shape.bgp = features.sessions;
     shape.ipv6 &= !features.dhcp && !features.upnp;
@@ -110,6 +114,9 @@ fn own_faults(shape: Shape, node: usize, random: &mut Rng) -> Vec<Fault> {
     if features.connections {
         faults.extend([Move(random.usize(..shape.nodes)), Move(1), Drained(node), Cordoned(node)]);
         faults.extend([Crashed(node), NoApi(agent)]);
+    }
+    if features.spread {
+        faults.extend([PodsGone(node), PodsGone(random.usize(..shape.nodes))]);
     }
     if features.sessions {
         faults.extend([BgpDown, SessionRefused(node), SessionReset(node), SessionSilent(node)]);

@@ -52,11 +52,15 @@ pub struct Features {
     /// Each node has pods, and an egress entry selects some of them.
     #[serde(skip_serializing_if = "is_default")]
     pub selectors: bool,
-    /// Clients keep TCP connections to the first address, and each agent has its tracker.
+    /// Clients keep TCP connections and UDP flows to the first address. Each agent has its tracker,
+    /// and knows the Services' pods.
     #[serde(skip_serializing_if = "is_default")]
     pub connections: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub replicate: bool,
+    /// The pool has `spread`. The shape must have `local` too.
+    #[serde(skip_serializing_if = "is_default")]
+    pub spread: bool,
     /// The BGP sessions are real, and can fail. The shape must have `bgp` too.
     #[serde(skip_serializing_if = "is_default")]
     pub sessions: bool,

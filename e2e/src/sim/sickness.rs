@@ -2,9 +2,11 @@
 
 use holdfast_cluster::call::{Call, Failure, Kind, Verb};
 use holdfast_cluster::view::SERVICE_NAME_LABEL;
+use holdfast_crds::Family;
 use holdfast_crds::names;
 use serde_json::json;
 
+use super::flows::backend;
 use super::process::Message;
 use super::{Event, Fault, Sim, Who, node_name};
 use crate::lab::api::{items, text};
@@ -37,17 +39,23 @@ impl Sim {
     /// Gives every Service an endpoint on each node that has pods.
     pub(super) fn write_endpoints(&mut self) {
         let nodes = (0..self.shape.nodes).filter(|node| !self.has(Fault::PodsGone(*node)));
-        let endpoints: Vec<_> = nodes.map(|node| json!({"nodeName": node_name(node)})).collect();
+        let nodes = Vec::from_iter(nodes);
         for service in self.store.all(Kind::Service).cloned().collect::<Vec<_>>() {
             let name = text(&service["metadata"]["name"]);
             for family in items(&service["spec"]["ipFamilies"]) {
+                let pod = |node| {
+                    backend(node, if family == "IPv4" { Family::IPv4 } else { Family::IPv6 })
+                };
+                let endpoint =
+                    |node: &usize| json!({"nodeName": node_name(*node), "addresses": [pod(*node)]});
                 let target = Kind::EndpointSlice
                     .named(format!("{name}-{}", text(&family)))
                     .within("default");
                 let slice = json!({
                     "metadata": {"labels": {SERVICE_NAME_LABEL: name}},
                     "addressType": family,
-                    "endpoints": endpoints,
+                    "endpoints": Vec::from_iter(nodes.iter().map(endpoint)),
+                    "ports": [{"name": "tcp", "port": 80}, {"name": "udp", "port": 80}],
                 });
                 let exists = self.store.get(&target).is_some();
                 self.write(if exists { target.patch(slice) } else { target.create(slice) })

@@ -7,13 +7,13 @@ use holdfast_agent::connections::tracker::{
     Backlog, ChannelEvent, Command, Input, Session, Tracker,
 };
 use holdfast_agent::io;
-use holdfast_agent::model::flow::{Entry, Flow, LocalNetworks, Phase, Replacing};
+use holdfast_agent::model::flow::{Entry, Flow, LocalNetworks, Replacing};
 use holdfast_agent::model::tracking::Order;
 use holdfast_cluster::time::Time;
 use holdfast_crds::connections::Replication;
 use holdfast_crds::{Address, Family};
 
-use super::flows::backend;
+use super::flows::{backend, entry};
 use super::wire::ips;
 use super::{Lan, Sim, node_name, node_number};
 use crate::lab::wait::{millis, seconds};
@@ -159,8 +159,7 @@ impl Sim {
                     .entries
                     .values()
                     .filter(|flow| addresses.contains(&Address(flow.front.ip)));
-                thread.scanned =
-                    Some(flows.map(|&flow| Entry { flow, phase: Phase::Open }).collect());
+                thread.scanned = Some(flows.map(|&flow| entry(flow)).collect());
             }
             Command::ReadEvents => {
                 let entries = table.events.as_mut().map(std::mem::take).unwrap_or_default();
@@ -180,8 +179,8 @@ impl Sim {
                     table.close(flow.client.port);
                 }
             }
-            // The model has no egress connections, which alone are looked for.
-            Command::Find(_) => {}
+            // The model has no egress connections, no affinity, and no clients on the nodes.
+            Command::Find(_) | Command::CountClients(..) | Command::CloseStranded(_) => {}
             Command::Connect(to, _) => {
                 thread
                     .channels

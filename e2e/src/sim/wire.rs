@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 
 use holdfast_agent::control_plane::locks::MemoryLocks;
+use holdfast_agent::model::avoidance::AvoidanceRules;
 use holdfast_agent::model::connections::ConnectionRules;
 use holdfast_agent::model::frame::{Body, Frame};
 use holdfast_agent::model::network::{LinkId, Network, Placement};
@@ -16,7 +18,7 @@ use ipnet::IpNet;
 use super::disk::Disk;
 use super::egress::NodeEgress;
 use super::flows::FlowTable;
-use super::known::LeaseHistory;
+
 use super::process::{Message, Program};
 use super::{Event, Fault, Lan, Sim};
 
@@ -32,8 +34,9 @@ pub struct Machine {
     pub ignores_dhcp_pings: BTreeSet<Address>,
     pub connection_rules: BTreeMap<Address, ConnectionRules>,
     pub flows: FlowTable,
+    pub avoidance: Arc<AvoidanceRules>,
     pub egress: NodeEgress,
-    pub lease: LeaseHistory,
+
     pub disk: Disk,
     pub locks: MemoryLocks,
     pub echoes_sent: u64,
@@ -92,7 +95,7 @@ fn subject(body: Body) -> IpAddr {
         | Body::AnswerFor { target, .. }
         | Body::Echo { target, .. } => target,
         Body::EchoReply { source, .. } => source,
-        Body::Notice(address, _) => address.0,
+        Body::Notice(address, _) | Body::Trial(address) => address.0,
     }
 }
 
@@ -164,7 +167,8 @@ impl Sim {
             && matches!(frame.body, Body::Echo { .. })
         {
             self.machines[node].echoes_sent += 1;
-        } else if sender.is_some() && !matches!(frame.body, Body::EchoReply { .. }) {
+        } else if sender.is_some() && !matches!(frame.body, Body::EchoReply { .. } | Body::Trial(_))
+        {
             self.say(format_args!("    n{} -> {}: {:?}", frame.from.0[5], frame.to, frame.body));
         }
         let is_dropped = matches!(frame.body, Body::Notice(..)) && self.has(Fault::NoticesDropped);
@@ -185,6 +189,9 @@ impl Sim {
     }
 
     pub(super) fn deliver(&mut self, sender: Option<usize>, frame: Frame) {
+        if let (Some(node), Body::Trial(address)) = (sender, frame.body) {
+            return self.bounce_trial(node, host_of(frame.to), address);
+        }
         let frame = frame.as_heard();
         let address = Address(subject(frame.body));
         let broadcast = frame.to == Mac::BROADCAST;

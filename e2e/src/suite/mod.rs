@@ -1,7 +1,7 @@
 //! Runs tests, each as a process of its own, and as many at once as the machine has CPU for.
 //!
 //! Scenarios mostly wait, so far more of them fit than there are cores. Scenarios borrow their API
-//! servers from [`shared_api`]. The run ends with its failures, its known faults and its slowest
+//! servers from [`shared_api`]. The run ends with its failures and its slowest
 //! scenarios.
 
 mod admission;

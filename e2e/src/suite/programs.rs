@@ -20,8 +20,11 @@ const WITHOUT_LAB: [&str; 2] = ["simulation", "layering"];
 /// would run on alone when all others have ended.
 const LONG: &str = include_str!("../../tests/long-scenarios.txt");
 /// The modules of scenarios that run beside every real network.
-const ON_EVERY_NETWORK: [&str; 10] = [
+const ON_EVERY_NETWORK: [&str; 13] = [
     "services::",
+    "clients::when",
+    "dead_pods::",
+    "spread::",
     "port_filter::",
     "connections::",
     "replication::",

@@ -1,12 +1,11 @@
 //! What the suite prints: a line for each scenario as it ends, and a summary.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+
 use std::time::Instant;
 
 use super::programs::Finished;
 use crate::lab::cost::Cost;
-use crate::lab::judge::KNOWN_FAULT;
 
 const SLOWEST: usize = 10;
 const HEADING: &str = "          time   setup     CPU";
@@ -47,21 +46,6 @@ impl Report {
 
     /// Returns the names of the tests that have failed, as an error.
     pub fn print_summary(mut self) -> Result<(), String> {
-        let mut faults = BTreeMap::<&str, usize>::new();
-        for finished in &self.finished {
-            for (_, fault) in
-                finished.output.lines().filter_map(|line| line.split_once(KNOWN_FAULT))
-            {
-                *faults.entry(fault).or_default() += 1;
-            }
-        }
-        if !faults.is_empty() {
-            println!("\nKnown faults, and how often each was seen:");
-        }
-        for (fault, count) in faults {
-            println!("{count:3}  {fault}");
-        }
-
         let failed: Vec<_> = self
             .finished
             .iter()

@@ -9,7 +9,10 @@ fn a_slow_link_moves_an_address_only_a_few_times_and_the_suggested_timers_end_th
     scenario(|| {
         let lab = without_proxy();
         lab.apply_pool("lan", POOL);
-        lab.create_service("web", &annotated(""));
+        // With pods on several nodes the agents ping each other, and a cable that keeps so many frames in
+        // order delays them all alike.
+        lab.set_endpoints("web", &["n1"], &[]);
+        lab.api.must(service("web", &annotated("")));
         lab.settled(&[V4]);
         // A round trip passes two of these delays, and so takes up to 300 ms.
         let _cables: Vec<_> = lab.nodes.iter().map(|node| slow_cable(node, millis(150))).collect();

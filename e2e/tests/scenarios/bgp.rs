@@ -560,3 +560,20 @@ fn a_service_with_no_endpoint_is_withdrawn_if_its_pool_says_so() {
         lab.await_holdfast("status", 0, &[]);
     });
 }
+
+#[test]
+fn no_client_is_sent_to_a_dead_nodes_pod_with_no_api() {
+    scenario(|| {
+        let lab = Lab::start();
+        let router = Router::of(Make::Bird).start(&lab.run, &lab.nodes);
+        let holder = serve(&lab, &router.peer("tor", ""), "bgp: {singleActive: true}");
+        routed_via(&ROUTED, &[&holder]);
+        let traffic = Traffic::connections(FAR, &ROUTED);
+        lab.lose_api_server();
+        lab.crash(&lab.other_than(&[&holder]));
+        throughout(seconds(2), "the addresses stay", || lab.only(&holder, &ROUTED));
+        for score in traffic.finish() {
+            assert!(score.pods.len() == 3 && score.trouble < millis(700), "{score:?}");
+        }
+    });
+}

@@ -8,12 +8,6 @@ use holdfast_e2e::lab::egress_checks::first_source;
 
 use crate::prelude::*;
 
-fn is_green(lab: &Lab, address: &str) -> bool {
-    items(&lab.api.assignment(address)["status"]["conditions"])
-        .iter()
-        .all(|condition| condition["status"] == "True")
-}
-
 #[test]
 fn where_hosts_forward_only_pods_traffic_egress_flows() {
     scenario(|| {
@@ -54,8 +48,7 @@ fn where_hosts_forward_only_pods_traffic_egress_flows() {
 }
 
 #[test]
-fn where_hosts_may_send_only_to_the_cluster_a_move_keeps_connections_or_says_beforehand_that_it_will_not()
- {
+fn where_hosts_may_send_only_to_the_cluster_a_move_keeps_connections() {
     scenario(|| {
         let lab = on(Network::Canal, "iptables").start();
         let holder = lab.serve_web("");
@@ -71,15 +64,11 @@ fn where_hosts_may_send_only_to_the_cluster_a_move_keeps_connections_or_says_bef
         Traffic::connections(CLIENT, &BOTH).assert_unbroken(&[&holder]);
 
         let mut connections = ConnectionSet::open(CLIENT, &BOTH, traffic::PORT, 10);
-        let has_warned = !is_green(&lab, V4);
+
         let next = lab.other_than(&[&holder]);
         lab.move_to(&BOTH, &next);
         Traffic::connections(CLIENT, &BOTH).assert_unbroken(&[&next]);
-        let is_right = connections.failures().is_empty() || has_warned;
-        known_fault(
-            "a move keeps connections or warns where Calico limits what hosts send",
-            is_right,
-        );
+        connections.assert_alive();
     });
 }
 
@@ -139,13 +128,6 @@ fn a_strict_filter_stops_replication_only_where_pods_are_reached_through_the_tun
                 (std::time::Instant::now() > end)
                     .then(|| traffic::ask(CLIENT, V4, traffic::PORT).unwrap().client == V4)
             });
-        if lab.network().is_overlay() {
-            assert!(!is_replicated);
-        } else {
-            known_fault(
-                "connections are replicated with a strict filter beside Calico's idle tunnel",
-                is_replicated,
-            );
-        }
+        assert_eq!(is_replicated, !lab.network().is_overlay());
     });
 }

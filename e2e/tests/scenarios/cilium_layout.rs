@@ -10,7 +10,7 @@ use holdfast_cluster::view::Plain;
 use holdfast_cluster::watch::Scope;
 use holdfast_e2e::lab::cilium::{CiliumLab, Mode, OUTSIDE, Settings, outside};
 use holdfast_e2e::lab::egress::{EGRESS, SELECTOR};
-use holdfast_e2e::lab::wait::{millis, seconds, throughout, until};
+use holdfast_e2e::lab::wait::{found, millis, seconds, throughout, until};
 use holdfast_e2e::lab::{API_SERVER, API_VIPS, traffic};
 
 use crate::{FLAVOUR, cilium_scenario as scenario};
@@ -40,7 +40,7 @@ pub fn lose_the_api_and_the_holder(cluster: &CiliumLab) {
     lab.nodes.iter().for_each(|node| lab.run.kill(node, API_SERVER));
     // The address may move while the servers die one after another.
     throughout(seconds(2), "every Cilium lives", || lab.run.crashed().is_empty());
-    let holder = &lab.holders(VIP)[0];
+    let holder = &found("a node has the address", || lab.holders(VIP).pop());
     cluster.cut(holder);
     throughout(seconds(18), "every Cilium lives", || lab.run.crashed().is_empty());
     let other = lab.other_than(&[holder]);

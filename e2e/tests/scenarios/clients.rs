@@ -32,14 +32,9 @@ fn a_node_dies(is_holder: bool) {
     for score in clients.into_iter().flat_map(Traffic::finish) {
         println!("{score}");
         assert_eq!(score.misdirected, 0, "{score:?}");
-        known_fault("no client is sent to the pod of a dead node", score.trouble < PROMISED);
+        assert!(score.trouble < PROMISED, "{score:?}");
     }
 
-    // The nodes still track the connections that were sent to the dead pod, so one that reused a
-    // port would follow them.
-    for host in [FAR, &pod] {
-        net::sysctl(host, "ipv4/ip_local_port_range", "61000 65000");
-    }
     let clients = start_clients();
     throughout(seconds(1), "the addresses stay", || lab.agreed(V4).as_ref() == Some(&heir));
     for traffic in clients {
@@ -67,7 +62,7 @@ fn a_planned_move_keeps_each_udp_flow_on_its_pod() {
         lab.move_to(&BOTH, &next);
         throughout(seconds(1), "the addresses stay", || lab.only(&next, &BOTH));
         for score in traffic.assert_flawless() {
-            known_fault("a planned move keeps each UDP flow on its pod", score.pod_changes == 0);
+            assert_eq!((score.pod_changes, score.nodes), (0, vec![holder.clone(), next.clone()]));
         }
     });
 }

@@ -1,5 +1,7 @@
 //! Planned moves end no connection.
 
+use holdfast_e2e::lab::cases::Cases;
+
 use crate::prelude::*;
 
 const NODES: [&str; 3] = ["n1", "n2", "n3"];
@@ -133,5 +135,66 @@ fn a_rolling_update_and_a_cordon_keep_connections_and_a_drain_ends_with_its_time
         lab.lose_api_server();
         lab.crash(&other);
         idle.assert_reset();
+    });
+}
+
+fn tracked(node: &str) -> usize {
+    net::shell(node, "conntrack -L -p tcp --dport 80 --state ESTABLISHED")
+        .matches("dport=80 ")
+        .count()
+}
+
+fn a_holder_that_was_cut_off_keeps_no_entry(lab: &Lab) {
+    let holder = lab.settled(&BOTH);
+    let _connections = open(10);
+    assert_eq!(tracked(&holder), 20);
+    LAN.cut(&holder);
+    lab.moved(&BOTH, &[&holder]);
+    LAN.mend(&holder);
+    until("its entries are gone", || tracked(&holder) == 0);
+    lab.await_answering(&holder);
+}
+
+fn the_holders_own_connections_neither_hang_nor_hold_up_the_drain(lab: &Lab) {
+    let holder = lab.settled(&BOTH);
+    let mut own = ConnectionSet::open(&holder, &BOTH, traffic::PORT, 5);
+    lab.move_to(&BOTH, &lab.other_than(&[&holder]));
+    await_draining(lab, &[]);
+    assert_eq!(own.failures(), [std::io::ErrorKind::ConnectionAborted; 10]);
+}
+
+fn a_client_with_affinity_keeps_its_pod_through_moves_and_a_restart(lab: &Lab) {
+    lab.create_service("sticky", "spec: {sessionAffinity: ClientIP}");
+    let addresses = found("it has both addresses", || {
+        Some(lab.addresses_of("sticky")).filter(|all| all.len() == 2)
+    });
+    let both = [addresses[0].as_str(), &addresses[1]];
+    lab.await_proxies(&both);
+    let first = lab.settled(&both);
+    let second = lab.other_than(&[&first]);
+    let [early, late] = [100..110, 110..120].map(|numbers| Clients::add(CLIENT, numbers));
+    let early_pods = early.pods(&both);
+    lab.run.stop(&first, AGENT);
+    lab.run.start(&first, AGENT);
+    lab.await_ready(&first, AGENT);
+    lab.move_to(&both, &second);
+    until("the drain waits for the clients", || {
+        both.iter().all(|address| lab.draining(address) == [(first.clone(), Some(10))])
+    });
+    let late_pods = late.pods(&both);
+    lab.move_to(&both, &lab.other_than(&[&first, &second]));
+    assert!(!early_pods.contains(&String::new()) && !late_pods.contains(&String::new()));
+    assert_eq!([early.pods(&both), late.pods(&both)], [early_pods, late_pods]);
+}
+
+#[test]
+fn a_former_holder_keeps_exactly_what_its_clients_need() {
+    scenario(|| {
+        let lab = on(Network::FlannelHostGw, "iptables").start();
+        lab.serve_web("");
+        let mut cases = Cases::of(&lab);
+        cases.run(a_holder_that_was_cut_off_keeps_no_entry);
+        cases.run(the_holders_own_connections_neither_hang_nor_hold_up_the_drain);
+        cases.run(a_client_with_affinity_keeps_its_pod_through_moves_and_a_restart);
     });
 }

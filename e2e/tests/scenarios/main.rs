@@ -19,6 +19,7 @@ mod clients;
 mod connections;
 mod control_plane;
 mod cures;
+mod dead_pods;
 mod dhcp_servers;
 mod distributions;
 mod egress;
@@ -52,6 +53,7 @@ mod routers;
 mod services;
 mod shared_addresses;
 mod sick_api;
+mod spread;
 mod truth;
 mod wire;
 
@@ -65,12 +67,12 @@ mod prelude {
     pub use holdfast_cluster::call::Kind;
     pub use holdfast_e2e::lab::api::{condition, items, label_of, name_of, text};
     pub use holdfast_e2e::lab::cni::Network;
-    pub use holdfast_e2e::lab::judge::{ConnectionSet, Traffic, known_fault};
+    pub use holdfast_e2e::lab::judge::{ConnectionSet, Traffic};
     pub use holdfast_e2e::lab::net::{
         self, API_HOST, CLIENT, DMZ, FAR, LAN, MANAGEMENT, ROUTER, SWITCH,
     };
     pub use holdfast_e2e::lab::sandbox::scenario;
-    pub use holdfast_e2e::lab::traffic::{self, answerer};
+    pub use holdfast_e2e::lab::traffic::{self, Clients, answerer};
     pub use holdfast_e2e::lab::wait::{
         PATIENCE, closely, closely_until, found, millis, seconds, throughout, until, within,
     };

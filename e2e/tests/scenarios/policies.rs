@@ -66,19 +66,15 @@ fn switching_replication_on_refuses_no_client_that_a_policy_admits() {
 
         let traffic = Traffic::connections_every(CLIENT, &BOTH, millis(50));
         lab.apply_pool("lan", &format!("{POOL}, connections: {{replicate: true}}"));
-        for node in &lab.nodes {
-            until("the channel is open", || !net::shell(node, "ss -Hltn sport = 9643").is_empty());
-        }
-        throughout(seconds(3), "the addresses stay", || lab.only(&holder, &BOTH));
-        for score in traffic.finish() {
-            println!("{score}");
-            let is_named = condition(&lab.api.assignment(&score.address), "Replicated")
-                .contains("NetworkPolicy");
-            known_fault(
-                "replication refuses no client that a NetworkPolicy admits",
-                score.bad() == 0 || is_named,
+        for address in BOTH {
+            lab.await_condition(
+                Kind::Assignment,
+                &name_of(address),
+                "Replicated",
+                &["False NotReplicable", "NetworkPolicy default/backend", address],
             );
         }
+        traffic.assert_unbroken(&[&holder]);
     });
 }
 

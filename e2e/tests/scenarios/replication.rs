@@ -59,11 +59,23 @@ fn connections_survive_a_crash_with_no_api_server_and_a_strict_filter_over_an_ov
             lab.run.stop(node, AGENT);
             lab.run.start(node, AGENT);
         };
-        NODES.into_iter().for_each(restart);
+        NODES.into_iter().filter(|node| *node != holder).for_each(restart);
+        // Strangers stay connected to the channels' port, and say nothing.
+        let mut strangers = Vec::new();
+        for node in NODES.into_iter().filter(|node| *node != holder) {
+            let port = std::net::SocketAddr::new(LAN.ips(node)[0], 9643);
+            strangers
+                .extend((0..40).map(|_| {
+                    found("the port is open", || traffic::Connection::open(CLIENT, port))
+                }));
+        }
+        restart(&holder);
         for node in NODES.into_iter().filter(|node| *node != holder) {
             until("the copies are back", || {
                 lab.metric(node, "holdfast_replicated_connections") == count as f64
             });
+            // The kernel loses the copies, as it does when they expire.
+            net::try_shell(node, "conntrack -D -p tcp --dport 80");
         }
         lab.crash(&holder);
         idle.assert_alive();

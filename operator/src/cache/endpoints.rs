@@ -4,20 +4,28 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
-use holdfast_cluster::view::{EndpointSlice, SERVICE_NAME_LABEL, Service};
+use holdfast_cluster::view::{Endpoint, EndpointSlice, Service};
 use holdfast_crds::Family;
 
 /// kube-proxy programs a change up to a second after it hears of it.
 const PROXY_SYNC: Duration = Duration::from_secs(2);
+
+/// A Service's pods on one node. They may all be unready.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Pods {
+    pub ready: u16,
+    /// They are terminating, but still serving.
+    pub ending: u16,
+    /// By then the node's kube-proxy knows that it has a ready one.
+    pub known_by: Time,
+}
 
 #[derive(PartialEq)]
 struct Slice {
     family: Family,
     /// Some endpoint takes connections, whether or not it is on a node.
     serves: bool,
-    ready: BTreeSet<String>,
-    /// The nodes whose endpoints are terminating, but still serving.
-    draining: BTreeSet<String>,
+    nodes: BTreeMap<String, Pods>,
 }
 
 #[derive(Default)]
@@ -42,37 +50,31 @@ impl Endpoints {
 
     /// Returns the Service whose nodes may have changed.
     pub fn set(&mut self, slice: &EndpointSlice, present: bool, now: Time) -> Option<String> {
-        let service = format!(
-            "{}/{}",
-            slice.metadata.namespace,
-            slice.metadata.labels.get(SERVICE_NAME_LABEL)?
-        );
+        let service = slice.service()?;
         if slice.address_type == "FQDN" {
             return None;
         }
         let family = if slice.address_type == "IPv6" { Family::IPv6 } else { Family::IPv4 };
-        let mut nodes =
-            Slice { family, serves: false, ready: BTreeSet::new(), draining: BTreeSet::new() };
+        let mut nodes = Slice { family, serves: false, nodes: BTreeMap::new() };
+        let before = self.pods(&service, family);
+        let mut has_new_node = false;
         let endpoints = if present { &slice.endpoints[..] } else { &[] };
-        for endpoint in endpoints {
-            // As kube-proxy reads them: an absent `ready` or `serving` is true.
-            if endpoint.conditions.ready != Some(false) {
-                nodes.serves = true;
-                nodes.ready.extend(endpoint.node_name.clone());
-            } else if endpoint.conditions.serving != Some(false)
-                && endpoint.conditions.terminating == Some(true)
-            {
-                nodes.serves = true;
-                nodes.draining.extend(endpoint.node_name.clone());
+        for Endpoint { conditions, node_name, .. } in endpoints {
+            nodes.serves |= conditions.is_ready() || conditions.is_last_resort();
+            let Some(node) = node_name else { continue };
+            let pods = nodes.nodes.entry(node.clone()).or_default();
+            pods.ending += u16::from(conditions.is_last_resort());
+            if conditions.is_ready() {
+                let had = before.get(node.as_str()).filter(|pods| pods.ready > 0);
+                has_new_node |= had.is_none();
+                pods.ready += 1;
+                pods.known_by = had.map_or(now + PROXY_SYNC, |pods| pods.known_by);
             }
         }
-        let slices = self.by_service.entry(service.clone()).or_default();
-        if slices
-            .get(&slice.metadata.name)
-            .map_or(!nodes.ready.is_empty(), |old| !nodes.ready.is_subset(&old.ready))
-        {
+        if has_new_node {
             self.settles.insert(service.clone(), now + PROXY_SYNC);
         }
+        let slices = self.by_service.entry(service.clone()).or_default();
         let changed = slices.get(&slice.metadata.name) != Some(&nodes);
         if present {
             slices.insert(slice.metadata.name.clone(), nodes);
@@ -99,18 +101,26 @@ impl Endpoints {
     /// The nodes with a ready endpoint. Nodes with one that is still serving count too if there is
     /// no other, or while kube-proxy may not know of the other yet.
     pub fn nodes(&self, service: &str, family: Family, now: Time) -> BTreeSet<&str> {
-        let slices = || {
-            self.by_service
-                .get(service)
-                .into_iter()
-                .flat_map(BTreeMap::values)
-                .filter(|slice| slice.family == family)
-        };
-        let mut nodes: BTreeSet<_> =
-            slices().flat_map(|slice| &slice.ready).map(String::as_str).collect();
-        if nodes.is_empty() || self.settles(service, now).is_some() {
-            nodes.extend(slices().flat_map(|slice| &slice.draining).map(String::as_str));
+        let all = self.pods(service, family);
+        let ending_counts =
+            all.values().all(|pods| pods.ready == 0) || self.settles(service, now).is_some();
+        let serving = all
+            .into_iter()
+            .filter(|(_, pods)| pods.ready > 0 || (ending_counts && pods.ending > 0));
+        serving.map(|(node, _)| node).collect()
+    }
+
+    pub fn pods(&self, service: &str, family: Family) -> BTreeMap<&str, Pods> {
+        let slices = self.by_service.get(service).into_iter().flat_map(BTreeMap::values);
+        let mut all = BTreeMap::<&str, Pods>::new();
+        for (node, pods) in
+            slices.filter(|slice| slice.family == family).flat_map(|slice| &slice.nodes)
+        {
+            let sum = all.entry(node).or_default();
+            sum.ready = sum.ready.saturating_add(pods.ready);
+            sum.ending = sum.ending.saturating_add(pods.ending);
+            sum.known_by = sum.known_by.max(pods.known_by);
         }
-        nodes
+        all
     }
 }

@@ -6,7 +6,7 @@ use holdfast_cluster::change::{self, Change, Object};
 use holdfast_cluster::cilium::configured_mode;
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{
-    ConfigMap, EndpointSlice, Lease, Meta, Node, Plain, Policy, Service, ServiceCidr,
+    ConfigMap, EndpointSlice, Lease, Meta, NetworkPolicy, Node, Plain, Policy, Service, ServiceCidr,
 };
 use holdfast_crds::names::{DHCP_MAC, LAST_ADDRESSES};
 use holdfast_crds::{Address, BgpPeer, VipAssignment, VipNode, VipNodeSpec};
@@ -65,6 +65,7 @@ pub enum Changed {
         is_edited: bool,
     },
     Namespaces,
+    NetworkPolicies,
     ServiceCidrs,
     ApiServers,
 }
@@ -276,6 +277,16 @@ impl Cache {
             put(&mut self.namespaces, name, namespace.map(|namespace| namespace.metadata.labels));
         }
         vec![Changed::Namespaces]
+    }
+
+    pub fn set_network_policies(&mut self, change: Change<NetworkPolicy>) -> Vec<Changed> {
+        let key = |policy: &NetworkPolicy| {
+            (policy.metadata.namespace.clone(), policy.metadata.name.clone())
+        };
+        for (key, policy) in change.by_key(key, self.network_policies.keys().cloned()) {
+            put(&mut self.network_policies, key, policy);
+        }
+        vec![Changed::NetworkPolicies]
     }
 
     pub fn set_service_cidrs(&mut self, change: Change<ServiceCidr>) -> Vec<Changed> {

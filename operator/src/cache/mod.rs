@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use holdfast_cluster::time::Time;
-use holdfast_cluster::view::{Labels, Service};
+use holdfast_cluster::view::{Labels, NetworkPolicy, Service};
 
 use holdfast_crds::cilium::CiliumMode;
 use holdfast_crds::{Address, BgpPeer, Family, VipAssignment};
@@ -45,6 +45,8 @@ pub struct Cache {
     pub namespaces: BTreeMap<String, Labels>,
     pub peers: BTreeMap<String, BgpPeer>,
     pub policies: Policies,
+    /// The NetworkPolicies, by their namespace and name.
+    pub network_policies: BTreeMap<(String, String), NetworkPolicy>,
     /// The mode that Cilium's ConfigMap sets.
     pub cilium_config: Option<CiliumMode>,
     /// The API servers' own addresses.
@@ -91,7 +93,7 @@ impl Cache {
         node: &str,
         now: Time,
     ) -> bool {
-        request::is_local(service)
+        service.is_local()
             && self.endpoints.covers(service)
             && !self.endpoints.nodes(&service.key(), family, now).contains(node)
     }

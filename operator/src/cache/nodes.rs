@@ -305,9 +305,18 @@ impl NodeInfo {
         if has_carrier(new) < has_carrier(old) {
             self.lost_carrier = Some(now);
         }
-        let VipNodeSpec { lease_error, egress, tunnel, leases, taken_over, .. } = old.clone();
-        let changed =
-            *old != VipNodeSpec { lease_error, egress, tunnel, leases, taken_over, ..new.clone() };
+        let VipNodeSpec { lease_error, egress, tunnel, leases, taken_over, avoided_nodes, .. } =
+            old.clone();
+        let changed = *old
+            != VipNodeSpec {
+                lease_error,
+                egress,
+                tunnel,
+                leases,
+                taken_over,
+                avoided_nodes,
+                ..new.clone()
+            };
         // An agent that may not renew its Lease says so here instead.
         let is_heard = new.lease_error.is_some() && new.lease_error != old.lease_error;
         AgentChange {

@@ -167,10 +167,6 @@ pub fn comes_from_kube_vip(service: &Service) -> bool {
     service.metadata.annotations.keys().any(|key| key.starts_with("kube-vip.io/"))
 }
 
-pub fn is_local(service: &Service) -> bool {
-    service.spec.external_traffic_policy.as_deref() == Some("Local")
-}
-
 pub fn families(service: &Service) -> &[Family] {
     if service.spec.ip_families.is_empty() { &[Family::IPv4] } else { &service.spec.ip_families }
 }

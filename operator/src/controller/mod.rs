@@ -17,7 +17,7 @@ use holdfast_cluster::repeats::{Repeats, Write};
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{
-    ConfigMap, EndpointSlice, Lease, Node, Plain, Policy, Service, ServiceCidr,
+    ConfigMap, EndpointSlice, Lease, NetworkPolicy, Node, Plain, Policy, Service, ServiceCidr,
 };
 use holdfast_crds::names::{self, LEADER_LEASE};
 use holdfast_crds::{Address, BgpPeer, VipAssignment, VipNode, VipPool};
@@ -64,6 +64,7 @@ pub enum Input {
     Namespaces(Change<Plain>),
     Services(Change<Service>),
     ServiceCidrs(Change<ServiceCidr>),
+    NetworkPolicies(Change<NetworkPolicy>),
     Leases(Change<Lease>),
     /// The second value has the names of the Services that the watch covers. `None` stands for all
     /// of them.
@@ -200,6 +201,7 @@ impl Controller {
             Input::Reports(change) => cache.set_reports(change, now),
             Input::Peers(change) => cache.set_peers(change),
             Input::ServiceCidrs(change) => cache.set_service_cidrs(change),
+            Input::NetworkPolicies(change) => cache.set_network_policies(change),
             Input::Nodes(change) => cache.set_nodes(change, now),
             Input::Namespaces(change) => cache.set_namespaces(change),
             Input::Services(change) => cache.set_services(change),
@@ -554,6 +556,7 @@ impl Input {
             Self::Policies(_) => Kind::CiliumPolicy,
             Self::Servers(_) => Kind::EndpointSlice,
             Self::Slices(..)
+            | Self::NetworkPolicies(_)
             | Self::CiliumNodes(_)
             | Self::CiliumConfig(_)
             | Self::Resolved(..) => return None,

@@ -149,7 +149,7 @@ pub fn may_share(
                 "it is shared by {MOST_OWNERS} Services already, so use another sharing key"
             ));
         }
-        if let Some(port) = service.spec.ports.iter().find(|port| other.spec.ports.contains(port)) {
+        if let Some(port) = service.ports().find(|port| other.ports().any(|used| used == *port)) {
             return Err(Reason::PortClash.because(format!(
                 "port {port} of {address} belongs to Service {owner}: change the port, or the sharing key"
             )));

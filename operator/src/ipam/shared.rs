@@ -102,7 +102,7 @@ fn tcp_port_among(service: &Service, ports: impl IntoIterator<Item = u16>) -> Op
     ports
         .into_iter()
         .map(|port| Port { port, protocol: Protocol::Tcp })
-        .find(|port| service.spec.ports.contains(port))
+        .find(|port| service.ports().any(|own| own == *port))
 }
 
 /// kube-proxy would take such a port away from the node, and with it the cluster.
@@ -155,6 +155,6 @@ fn suits_control_plane(
 
 fn clash<'a>(others: &[&'a Service], service: &Service) -> Option<(&'a Service, Port)> {
     others.iter().find_map(|other| {
-        Some((*other, *service.spec.ports.iter().find(|port| other.spec.ports.contains(port))?))
+        Some((*other, service.ports().find(|port| other.ports().any(|own| own == *port))?))
     })
 }

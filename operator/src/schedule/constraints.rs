@@ -13,7 +13,7 @@ use holdfast_crds::{Problem, Reason, VipAssignment, VipAssignmentSpec, VipNodeSp
 
 use super::unschedulable::Unschedulable;
 use crate::cache::nodes::{Liveness, NodeInfo};
-use crate::cache::{Cache, link, request};
+use crate::cache::{Cache, link};
 use crate::node_health::{NodeHealth, Verdict};
 use crate::plans::Plans;
 use holdfast_cluster::selector::Matcher;
@@ -74,10 +74,9 @@ impl<'a> Constraints<'a> {
             .collect();
 
         let mut endpoint_nodes: Option<BTreeSet<_>> = None;
-        for (spec, _) in &group {
+        for (spec, _) in group.iter().filter(|(spec, _)| !spec.settings.is_spread()) {
             for owner in spec.services() {
-                let Some(service) =
-                    cache.services.get(owner).filter(|service| request::is_local(service))
+                let Some(service) = cache.services.get(owner).filter(|service| service.is_local())
                 else {
                     continue;
                 };
@@ -319,7 +318,7 @@ impl<'a> Constraints<'a> {
     /// A cordoned node is passed over only if another node can take the address. Even then it may
     /// be a standby, unless routers send traffic to the standbys too.
     fn is_passed_over_for_cordon(&self, name: &str, planned: bool) -> bool {
-        let may_stand_by = planned && !self.spec.is_holder(name) && !self.spec.is_spread();
+        let may_stand_by = planned && !self.spec.is_holder(name) && !self.spec.is_multipath();
         let can_take_it = |(other, info): (&str, &NodeInfo)| {
             !info.is_cordoned()
                 && if self.spec.is_holder(other) {

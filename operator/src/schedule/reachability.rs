@@ -7,10 +7,11 @@ use holdfast_crds::report::ServiceProxy;
 use holdfast_crds::{Family, Problem, Reason, VipAssignmentSpec};
 
 use super::constraints::Constraints;
+use crate::cache::Cache;
 use crate::cache::nodes::NodeInfo;
-use crate::cache::{Cache, request};
 use crate::cilium::{Refusals, datapath};
 use crate::node_health::NodeHealth;
+use crate::settings::spread;
 
 /// The first obstacle between a client and a pod. An address that has no holder has none.
 pub fn obstacle(constraints: &Constraints, refusals: &Refusals) -> Option<Problem> {
@@ -66,13 +67,16 @@ pub fn service_without_endpoint(
 pub fn service_apart_from_holder(
     cache: &Cache,
     service: &Service,
-    family: Family,
+    spec: &VipAssignmentSpec,
     holder: &str,
     now: Time,
 ) -> Option<Problem> {
-    cache.lacks_local_endpoint(service, family, holder, now).then(|| {
+    if spec.settings.is_spread() {
+        return spread::without_share(cache, spec, &service.key());
+    }
+    cache.lacks_local_endpoint(service, spec.address.family(), holder, now).then(|| {
         Reason::NoEndpoint.because(format!(
-            "externalTrafficPolicy is Local, and {holder} has no endpoint: run the pods of all Services that share the address on one node, or give this one an address of its own"
+            "externalTrafficPolicy is Local, and {holder} has no endpoint: run the pods of all Services that share the address on one node, give this one an address of its own, or set connections.spread on the pool"
         ))
     })
 }
@@ -180,7 +184,8 @@ fn no_endpoint(constraints: &Constraints, holder: &str) -> Option<Problem> {
     let Constraints { cache, spec, .. } = constraints;
     let mut problems = Vec::new();
     for service in spec.services().iter().filter_map(|key| cache.services.get(key)) {
-        problems.push(service_without_endpoint(cache, service, spec.address.family()));
+        let problem = service_without_endpoint(cache, service, spec.address.family());
+        problems.push(problem.or_else(|| spread::without_share(cache, spec, &service.key())));
     }
     // An address that several Services share is of use while any of them is.
     if problems.iter().all(Option::is_some)
@@ -189,7 +194,7 @@ fn no_endpoint(constraints: &Constraints, holder: &str) -> Option<Problem> {
         return Some(problem);
     }
     let has_local_endpoint = |key: &String| {
-        cache.services.get(key).is_none_or(|service| !request::is_local(service))
+        cache.services.get(key).is_none_or(|service| !service.is_local())
             || cache.endpoints.nodes(key, spec.address.family(), constraints.now).contains(holder)
     };
     (constraints.lacks_endpoint(holder) && !spec.services().iter().any(has_local_endpoint)).then(|| {
@@ -201,11 +206,14 @@ fn no_endpoint(constraints: &Constraints, holder: &str) -> Option<Problem> {
 
 fn no_proxy(constraints: &Constraints, holder: &str, info: &NodeInfo) -> Option<Problem> {
     let spec = constraints.spec;
-    let (node, info) =
-        match spec.standbys.iter().find(|node| spec.is_spread() && constraints.lacks_proxy(node)) {
-            _ if constraints.lacks_proxy(holder) => (holder, info),
-            standby => (standby?.as_str(), constraints.cache.nodes.get(standby?)?),
-        };
+    let (node, info) = match spec
+        .standbys
+        .iter()
+        .find(|node| spec.is_multipath() && constraints.lacks_proxy(node))
+    {
+        _ if constraints.lacks_proxy(holder) => (holder, info),
+        standby => (standby?.as_str(), constraints.cache.nodes.get(standby?)?),
+    };
     let cause = match info.report.as_ref()?.service_proxy? {
         ServiceProxy::Absent => "has no service proxy",
         ServiceProxy::Cilium | ServiceProxy::Other => "has no kube-proxy, although other nodes do",

@@ -23,7 +23,7 @@ pub fn choose(constraints: &Constraints, holder: Option<&str>) -> Vec<String> {
     if holder.is_none() && !purpose.shared_with_static_pods {
         return Vec::new();
     }
-    let every_node = purpose.on_control_plane_nodes || spec.is_spread();
+    let every_node = purpose.on_control_plane_nodes || spec.is_multipath();
     let wanted = if every_node { MOST_STANDBYS } else { STANDBYS };
 
     let mut present: Vec<&String> = spec.standbys.iter().collect();
@@ -97,7 +97,7 @@ fn next_on_ring<'a>(constraints: &Constraints<'a>, holder: &str, chosen: &[&str]
     let mut ring = Vec::new();
     for (name, info) in cache.nodes.registered() {
         // A node with a static pod needs no agent to stand by.
-        let rules_out = |obstacle| obstacle != Unschedulable::Cordoned || spec.is_spread();
+        let rules_out = |obstacle| obstacle != Unschedulable::Cordoned || spec.is_multipath();
         if name == holder
             || chosen.contains(&name)
             || constraints.are_apart(holder, name)

@@ -32,10 +32,7 @@ pub fn add(Facts { cache, plans, shared, .. }: Facts, pool: &Pool, spec: &mut Vi
         control_plane.extra_ports.iter().map(|port| *port as u16).chain([port, api.server_port]);
     let mut ports: BTreeSet<_> = own.map(|port| Port { port, protocol: Protocol::Tcp }).collect();
     ports.extend(
-        shared
-            .admitted(cache, plans, spec.address)
-            .into_iter()
-            .flat_map(|service| &service.spec.ports),
+        shared.admitted(cache, plans, spec.address).into_iter().flat_map(|service| service.ports()),
     );
     spec.settings.ports = ports.into_iter().collect();
     spec.settings.api = Some(api);

@@ -4,10 +4,9 @@
 //! later. By then a `hostPort` has translated it, on any address that the node has.
 
 use holdfast_cluster::time::Time;
-use holdfast_cluster::view::Service;
+
 use holdfast_crds::guard::Guard;
-use holdfast_crds::{Family, Port, VipAssignmentSpec};
-use ipnet::IpNet;
+use holdfast_crds::{Port, VipAssignmentSpec};
 
 use crate::cache::Cache;
 
@@ -24,16 +23,17 @@ pub fn update<'a>(
     let family = spec.address.family();
     let mut guards = Vec::new();
     for service in services.into_iter().filter(|_| !spec.settings.is_unannounced()) {
-        for &port in &service.spec.ports {
+        for port in service.ports() {
             let clashing: Vec<_> =
                 spec.planned().filter(|node| has_host_port(cache, node, port)).collect();
             let lacks_endpoint = |node: &&String| {
                 cache.endpoints.has_any(service, family) == Some(false)
-                    || cache.lacks_local_endpoint(service, family, node, now)
+                    || (!spec.settings.is_spread()
+                        && cache.lacks_local_endpoint(service, family, node, now))
             };
             let closed_on: Vec<_> =
                 clashing.iter().copied().filter(lacks_endpoint).cloned().collect();
-            let sources = sources(service, family).filter(|_| !clashing.is_empty());
+            let sources = service.source_ranges(family).filter(|_| !clashing.is_empty());
             if sources.is_some() || !closed_on.is_empty() {
                 guards.push(Guard { port, sources, closed_on });
             }
@@ -47,17 +47,6 @@ fn has_host_port(cache: &Cache, node: &str, port: Port) -> bool {
     report.is_some_and(|report| {
         report.host_ports.contains(&port) || report.fallback_host_ports.contains(&port)
     })
-}
-
-/// As in kube-proxy, ranges of the other family alone let everyone in.
-fn sources(service: &Service, family: Family) -> Option<Vec<IpNet>> {
-    let nets = service
-        .spec
-        .load_balancer_source_ranges
-        .iter()
-        .filter_map(|text| text.trim().parse::<IpNet>().ok());
-    let nets: Vec<_> = nets.filter(|net| Family::of(net.addr()) == family).collect();
-    (!nets.is_empty()).then(|| IpNet::aggregate(&nets))
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ pub mod guards;
 mod pool;
 pub mod replication;
 mod services;
+pub mod spread;
 
 use holdfast_crds::VipAssignmentSpec;
 use holdfast_crds::assignment::{Settings, UNANNOUNCED};
@@ -49,7 +50,12 @@ fn in_pool(cache: &Cache, pool: &Pool, spec: &VipAssignmentSpec) -> Settings {
         // The node has its own address already, and a filter would cut it off.
         return Settings { announcers: vec![UNANNOUNCED.into()], ports, ..Settings::default() };
     }
-    let mut settings = Settings { ports, ..pool::from_pool(cache, pool, spec) };
+    let mut settings = Settings {
+        ports,
+        spread: spec.settings.spread.clone(),
+        affinity: spec.settings.affinity.clone(),
+        ..pool::from_pool(cache, pool, spec)
+    };
     if settings.interface.is_none()
         && settings.announce().is_layer2()
         && needs_default_route(cache, spec)

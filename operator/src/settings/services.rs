@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use holdfast_cluster::view::Service;
+use holdfast_crds::connections::Affinity;
 use holdfast_crds::{Port, VipAssignmentSpec};
 
 use super::pool::stop_aggregating;
 use crate::cache::link::LinkChoice;
-use crate::cache::{Cache, egress, request};
+use crate::cache::{Cache, egress};
 use crate::ipam::lease;
 
 /// Changes nothing while one of the address's Services is missing from the cache.
@@ -33,16 +34,33 @@ pub fn add(cache: &Cache, spec: &mut VipAssignmentSpec) {
     }
     add_upnp(cache, &owners, spec);
     add_egress(&owners, spec);
+    add_affinity(cache, &owners, spec);
     if let Some(bgp) = &mut spec.settings.bgp
-        && owners.iter().any(|service| request::is_local(service))
+        && owners.iter().any(|service| service.is_local())
     {
         stop_aggregating(bgp);
     }
 }
 
 fn ports_of<'a>(services: impl Iterator<Item = &'a Service>) -> Vec<Port> {
-    let ports: BTreeSet<_> = services.flat_map(|service| &service.spec.ports).collect();
-    ports.into_iter().copied().collect()
+    let ports: BTreeSet<_> = services.flat_map(Service::ports).collect();
+    ports.into_iter().collect()
+}
+
+/// Nothing changes while the endpoints of a `Local` Service with affinity are not known.
+fn add_affinity(cache: &Cache, owners: &[&Service], spec: &mut VipAssignmentSpec) {
+    let mut all = Vec::new();
+    for service in owners {
+        let Some(seconds) = service.spec.affinity.seconds() else { continue };
+        if service.is_local() && !cache.endpoints.covers(service) {
+            return;
+        }
+        let pods = cache.endpoints.pods(&service.key(), spec.address.family());
+        let ready = pods.iter().filter(|(_, pods)| pods.ready > 0);
+        let nodes = service.is_local().then(|| ready.map(|(node, _)| node.to_string()).collect());
+        all.push(Affinity { ports: service.ports().collect(), seconds, nodes });
+    }
+    spec.settings.affinity = all;
 }
 
 fn add_upnp(cache: &Cache, owners: &[&Service], spec: &mut VipAssignmentSpec) {

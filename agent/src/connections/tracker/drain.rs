@@ -7,8 +7,8 @@ use holdfast_cluster::time::Time;
 use holdfast_crds::Address;
 use holdfast_crds::connections::DrainProgress;
 
-use super::io::Roles;
-use crate::model::flow::{Flow, LocalNetworks};
+use super::io::{Command, Commands, Roles};
+use crate::model::flow::{Entry, Flow, LocalNetworks, Phase};
 use crate::model::tracking::ConnectionRole;
 
 /// Clients may go on sending to the old holder for a moment, so a count of zero before this would
@@ -23,6 +23,8 @@ struct Drain {
     id: i64,
     since: Time,
     is_transferred: bool,
+    /// The clients with affinity that were counted for the next scan.
+    clients: u32,
     flows: Option<u32>,
 }
 
@@ -54,9 +56,15 @@ impl DrainedFlows {
             return;
         };
         if self.drains.get(&address).is_none_or(|drain| drain.id != id) {
-            self.drains
-                .insert(address, Drain { id, since: now, is_transferred: false, flows: None });
+            self.drains.insert(
+                address,
+                Drain { id, since: now, is_transferred: false, clients: 0, flows: None },
+            );
         }
+    }
+
+    pub fn set_clients(&mut self, address: Address, count: u32) {
+        self.drains.entry(address).and_modify(|drain| drain.clients = count);
     }
 
     pub fn end_drain(&mut self, address: Address) {
@@ -116,18 +124,35 @@ impl DrainedFlows {
         self.work = ScanWork::default();
     }
 
-    /// Counts the connections, and returns those to clear. `is_kept` tells those that this node
+    /// Counts the connections, and clears those that are over. `is_kept` tells those that this node
     /// holds or stands by for.
     pub fn finish_scan(
         &mut self,
-        flows: impl Iterator<Item = (Address, Flow)>,
+        entries: impl Iterator<Item = (Address, Entry)>,
         local: &LocalNetworks,
         is_kept: impl Fn(Address, &Flow) -> bool,
-    ) -> Vec<Flow> {
+        out: &mut Commands,
+    ) {
         let work = std::mem::take(&mut self.work);
         let mut counts = BTreeMap::<Address, u32>::new();
         let mut to_delete = Vec::new();
-        for (address, flow) in flows {
+        let mut stranded = BTreeSet::new();
+        for (address, Entry { flow, phase }) in entries {
+            if phase == Phase::Datagrams {
+                // Only a Service's UDP flows are passed on. They end by themselves.
+                *counts.entry(address).or_default() +=
+                    u32::from(flow.front.ip == address.0 && flow.client.ip != address.0);
+                continue;
+            }
+            // One of this node's programs connected while the node had the address.
+            if flow.client.ip == address.0
+                && !local.contains(address.0)
+                && flow.front.ip == address.0
+            {
+                stranded.insert(address);
+                to_delete.push(flow);
+                continue;
+            }
             let is_portable = flow.address() == address && flow.is_portable(local);
             let is_over =
                 work.ended.contains(&address) || (is_portable && work.swept.contains(&address));
@@ -140,10 +165,14 @@ impl DrainedFlows {
         }
         for (address, id) in &work.counted {
             if let Some(drain) = self.drains.get_mut(address).filter(|drain| drain.id == *id) {
-                drain.flows = Some(counts.get(address).copied().unwrap_or_default());
+                drain.flows = Some(
+                    counts.get(address).copied().unwrap_or_default()
+                        + std::mem::take(&mut drain.clients),
+                );
             }
         }
-        to_delete
+        out.extend(stranded.into_iter().map(Command::CloseStranded));
+        out.push_back(Command::Forget(to_delete));
     }
 
     pub fn progress(&self) -> BTreeMap<Address, DrainProgress> {
@@ -177,13 +206,37 @@ mod tests {
             if during_scan {
                 drained.cancel_end_drain(address);
             }
-            let to_delete = drained.finish_scan(
-                [(address, flow)].into_iter(),
-                &LocalNetworks::default(),
-                |_, _| false,
-            );
-            assert_eq!(to_delete == [flow], is_cleared, "{case:?}");
+            let mut out = Commands::new();
+            let entries = [(address, Entry { flow, phase: Phase::Open })].into_iter();
+            drained.finish_scan(entries, &LocalNetworks::default(), |_, _| false, &mut out);
+            assert_eq!(out == [Command::Forget(vec![flow])], is_cleared, "{case:?}");
         }
+    }
+
+    #[test]
+    fn a_drain_waits_for_udp_flows_and_kept_clients_but_not_for_the_nodes_own_dead_connections() {
+        let address: Address = "192.0.2.64".parse().unwrap();
+        let [outside, own] = ["192.0.2.250:9", "192.0.2.64:9"]
+            .map(|client| flow(client, "192.0.2.64:80", "10.244.2.2:9", "192.0.2.1:9"));
+        let mut drained = DrainedFlows::default();
+        drained.set_role(
+            address,
+            Some(&ConnectionRole { drain: Some(7), ..ConnectionRole::default() }),
+            Time::ZERO,
+        );
+        assert_eq!(drained.begin_scan(FIRST_COUNT).count(), 1);
+        drained.set_clients(address, 10);
+        let entries = [
+            (outside, Phase::Open),
+            (outside, Phase::Datagrams),
+            (own, Phase::Open),
+            (own, Phase::Datagrams),
+        ];
+        let entries = entries.into_iter().map(|(flow, phase)| (address, Entry { flow, phase }));
+        let mut out = Commands::new();
+        drained.finish_scan(entries, &LocalNetworks::default(), |_, _| false, &mut out);
+        assert_eq!(drained.progress()[&address].flows, 12);
+        assert_eq!(out, [Command::CloseStranded(address), Command::Forget(vec![own])]);
     }
 
     #[test]

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use holdfast_crds::Address;
 use holdfast_crds::connections::Replication;
+use holdfast_crds::{Address, Port};
 
 use crate::model::flow::{Entry, Flow, LocalNetworks, Replacing};
 use crate::model::network::LinkId;
@@ -32,6 +32,8 @@ pub enum Input {
     /// The flow of [`Command::Find`], and the kernel's own entry for it.
     Found(Flow, Flow),
     Channel(String, ChannelEvent),
+    /// The count for [`Command::CountClients`].
+    Clients(Address, u32),
 }
 
 /// What is left of the kernel's events after a read.
@@ -70,6 +72,10 @@ pub enum Command {
     /// Look for the entry that packets from the flow's front to its client belong to.
     Find(Flow),
     Forget(Vec<Flow>),
+    /// Count the clients with affinity that the firewall remembers for these ports and timeouts.
+    CountClients(Address, Vec<(Port, u32)>),
+    /// Close this node's own sockets that have the address as their source.
+    CloseStranded(Address),
     Connect(String, Contact),
     Disconnect(String),
     Send(String, Vec<u8>),

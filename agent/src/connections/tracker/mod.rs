@@ -83,6 +83,7 @@ impl Tracker {
             }
             Input::Networks(local) => self.local = local,
             Input::Scanned(entries) => self.finish_scan(entries, now),
+            Input::Clients(address, count) => self.drained.set_clients(address, count),
             Input::EventsWaiting => self.next_events = Some(now + GATHER),
             Input::Events(entries, backlog) => self.send_changes(entries, backlog, now),
             Input::Installed { replacing, taken, refused } => {
@@ -236,6 +237,13 @@ impl Tracker {
         }
         if !addresses.is_empty() {
             self.read_networks(now);
+            for (address, role) in
+                addresses.iter().filter_map(|address| self.roles.get_key_value(address))
+            {
+                if role.drain.is_some() && !role.kept_clients.is_empty() {
+                    self.out.push_back(Command::CountClients(*address, role.kept_clients.clone()));
+                }
+            }
             self.out.push_back(Command::Scan(addresses.clone()));
             self.scan = Some(Scan { addresses, began: now, closed: BTreeSet::new() });
         }
@@ -260,21 +268,20 @@ impl Tracker {
         };
         let Self { roles, local, receiver, .. } = self;
         let local = &*local;
-        let flows = entries.iter().filter(|entry| entry.phase != Phase::Closed).filter_map(
-            |Entry { flow, .. }| {
-                Some((flow.arrives_at(local).find(|address| addresses.contains(address))?, *flow))
-            },
-        );
+        let entries =
+            entries.iter().filter(|entry| entry.phase != Phase::Closed).filter_map(|entry| {
+                Some((
+                    entry.flow.arrives_at(local).find(|address| addresses.contains(address))?,
+                    *entry,
+                ))
+            });
         let is_kept = |address, flow: &Flow| {
             roles.get(&address).is_some_and(|role| role.holding) || receiver.replicas.contains(flow)
         };
-        self.out.push_back(Command::Forget(self.drained.finish_scan(
-            flows.clone(),
-            local,
-            is_kept,
-        )));
-        let portable = flows
-            .map(|(_, flow)| flow)
+        self.drained.finish_scan(entries.clone(), local, is_kept, &mut self.out);
+        let portable = entries
+            .filter(|(_, entry)| entry.phase != Phase::Datagrams)
+            .map(|(_, entry)| entry.flow)
             .filter(|flow| flow.is_portable(local) && !closed.contains(flow));
         self.sender.send_scanned(portable, &mut self.out);
     }
@@ -288,7 +295,7 @@ impl Tracker {
                 flow.front != flow.backend || self.endpoints.node_ips.contains(&flow.client.ip);
             if self.is_held(flow.address())
                 && is_from_afar
-                && phase != Phase::Opening
+                && matches!(phase, Phase::Open | Phase::Closed)
                 && flow.is_portable(&self.local)
             {
                 changes.insert(flow, phase == Phase::Open);

@@ -115,12 +115,15 @@ impl Receiver {
     /// This node has got the address, so the copies of its own pods' connections can go into the
     /// kernel too.
     pub fn take_over(&mut self, address: Address, local: &LocalNetworks, out: &mut Commands) {
-        adopt(self.replicas.take(address, false), local, out);
+        let (installed, waiting) = self.replicas.take(address);
+        adopt(waiting, local, out);
+        // No packet has refreshed these, so the kernel may have let them expire. Or someone has flushed its table.
+        out.push_back(Command::Install(installed, Replacing::LostCopy));
     }
 
     /// This node no longer stands by for the address.
     pub fn abandon(&mut self, address: Address, out: &mut Commands) {
-        out.push_back(Command::Forget(self.replicas.take(address, true)));
+        out.push_back(Command::Forget(self.replicas.take(address).0));
     }
 }
 

@@ -87,16 +87,11 @@ impl Replicas {
         dropped.filter(|(_, replica)| replica.in_kernel).map(|(flow, _)| flow).collect()
     }
 
-    /// Drops all of the address's copies. Returns those that are in the kernel, or else those that
-    /// are not.
-    pub fn take(&mut self, address: Address, in_kernel: bool) -> Vec<Flow> {
+    /// Drops all of the address's copies. Returns those that have been put into the kernel, and the rest.
+    pub fn take(&mut self, address: Address) -> (Vec<Flow>, Vec<Flow>) {
         let flows = self.by_address.remove(&address).unwrap_or_default();
         self.count -= flows.len();
-        flows
-            .into_iter()
-            .filter(|(_, replica)| replica.in_kernel == in_kernel)
-            .map(|(flow, _)| flow)
-            .collect()
+        flows.keys().partition(|flow| flows[flow].in_kernel)
     }
 }
 
@@ -125,7 +120,7 @@ mod tests {
         );
         assert_eq!(replicas.drop_doubted(kept.address()), [ended]);
         assert!(!replicas.contains(&ended_deferred) && replicas.count() == 2);
-        assert_eq!(replicas.take(kept.address(), false), [deferred]);
+        assert_eq!(replicas.take(kept.address()), (vec![kept], vec![deferred]));
         assert_eq!(replicas.count(), 0);
     }
 

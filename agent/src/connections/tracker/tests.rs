@@ -106,6 +106,7 @@ impl Cluster {
                 node.table.extend(taken.iter().map(|flow| (flow.client.port, *flow)));
                 return Some(Input::Installed { replacing, taken, refused });
             }
+            Command::CountClients(..) | Command::CloseStranded(_) => {}
             Command::Forget(flows) => node.table.retain(|_, flow| !flows.contains(flow)),
             Command::Connect(to, _) => {
                 node.channels.insert(to.clone(), Session::default());
@@ -161,6 +162,7 @@ impl Cluster {
                     let role = ConnectionRole {
                         holding: index == holder,
                         drain,
+                        kept_clients: Vec::new(),
                         partners: Some(partners),
                     };
                     node.inbox.push_back(Input::Order(Order::Role(address(), Some(role))));

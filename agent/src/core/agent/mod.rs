@@ -13,7 +13,7 @@ use holdfast_cluster::metric::{Metric, service_labels};
 use holdfast_cluster::networks::Networks;
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
 use holdfast_cluster::time::{Calendar, Time, next_beat};
-use holdfast_cluster::view::{Plain, Pod, Secret};
+use holdfast_cluster::view::{EndpointSlice, Plain, Pod, Secret, Service};
 use holdfast_crds::cilium::{CiliumAgent, CiliumMode};
 use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, BgpPeer, VipAssignment, VipAssignmentSpec, VipNode};
@@ -48,6 +48,9 @@ pub enum ApiInput {
     /// This node's pods.
     Pods(Change<Pod>),
     Namespaces(Change<Plain>),
+    /// The Services of type LoadBalancer.
+    Services(Change<Service>),
+    Slices(Change<EndpointSlice>),
     /// The objects of a kind that lists pod networks.
     Networks(Kind, Change<Networks>),
     VipNodes(Change<VipNode>),
@@ -132,8 +135,19 @@ impl Agent {
             *ownership.reservation() = Reservation::inherited(now + recalled.reserved_for());
         }
         self.saves.inherit(&recalled, now);
-        let Memory { servers, peers, plans, peer_nodes, control_plane, held_back, keys, egress } =
-            recalled.memory;
+        let is_restart = recalled.is_restart();
+        let Memory {
+            servers,
+            peers,
+            plans,
+            peer_nodes,
+            control_plane,
+            held_back,
+            keys,
+            egress,
+            liveness,
+            backends,
+        } = recalled.memory;
         ownership.set_api_servers(servers);
         ownership.set_peer_nodes(peer_nodes);
         for (node, addresses) in control_plane {
@@ -141,6 +155,11 @@ impl Agent {
         }
         self.features.egress.recall(egress, recalled.heartbeat.is_some());
         self.features.connections.keys = keys;
+        // After a long stop, other pods may have the addresses of those on the disk.
+        if is_restart {
+            self.features.liveness.recall(liveness, now);
+            self.features.avoidance.recall(backends);
+        }
         let changes =
             self.plans.recall(plans, |address| carries_on && !held_back.contains(&address));
         self.follow_plans(changes);
@@ -160,6 +179,8 @@ impl Agent {
             held_back: self.node.ownership().held_back().collect(),
             keys: self.features.connections.keys.clone(),
             egress: self.features.egress.remembered(),
+            liveness: self.features.liveness.remembered(),
+            backends: self.features.avoidance.remembered(),
         }
     }
 
@@ -190,6 +211,10 @@ impl Agent {
         self.catalog.needs_secrets()
     }
 
+    pub fn needs_slices(&self) -> bool {
+        self.features.avoidance.needs_slices()
+    }
+
     /// See [`Egress::choose_watches`](crate::egress::Egress::choose_watches).
     pub fn choose_watches(&mut self) -> Watches {
         self.features.egress.choose_watches()
@@ -204,6 +229,7 @@ impl Agent {
             service_labels(self.spec(address).map_or(&[], |spec| spec.services()))
         });
         metrics.push(self.front.metric());
+        metrics.push(self.features.liveness.metric());
         metrics.extend(self.features.connections.metrics());
         metrics
     }
@@ -220,6 +246,8 @@ impl Agent {
             ApiInput::Pods(change) => self.features.egress.observe_pods(change),
             ApiInput::Namespaces(change) => self.features.egress.observe_namespaces(change),
             ApiInput::Networks(kind, change) => self.features.egress.observe_networks(kind, change),
+            ApiInput::Services(change) => self.features.avoidance.observe_services(change),
+            ApiInput::Slices(change) => self.features.avoidance.observe_slices(change),
             ApiInput::VipNodes(change) => self.observe_vip_nodes(change),
             ApiInput::Node(change) => {
                 self.reports.observe_node(change, now);
@@ -234,7 +262,12 @@ impl Agent {
                 self.select_peers();
             }
             ApiInput::Servers(servers) => self.set_servers(servers),
-            ApiInput::Cilium(state, mode) => self.vip_node.set_cilium(state, mode),
+            ApiInput::Cilium(state, mode) => {
+                if let Some(mode) = mode {
+                    self.features.avoidance.set_cilium_balances(mode.load_balancer);
+                }
+                self.vip_node.set_cilium(state, mode);
+            }
             ApiInput::Proxy(check) => self.vip_node.record_proxy_check(check, now),
             ApiInput::Answer(request, reply) => self.answered(request, reply),
             ApiInput::Saved(result) => {
@@ -543,6 +576,12 @@ impl Agent {
                 }
                 Need::IgnoreDhcpPings(address, ignores) => {
                     self.node.dataplane_mut().ignore_dhcp_pings(address, ignores)
+                }
+                Need::WatchNodes(watches) => self.features.liveness.watch_nodes(watches),
+                Need::WatchHops(rings) => self.features.liveness.watch_hops(rings),
+                Need::Silences(silences) => {
+                    self.node.ownership_mut().set_silences(silences);
+                    self.notify(Event::Silence);
                 }
                 Need::Save => self.save_soon(),
                 Need::Report => self.vip_node.mark_dirty(),

@@ -325,6 +325,8 @@ impl VipInstance {
         let State::Probing(probe) = &mut self.state else { return };
         let progress = probe.step(&mut cx.net);
         let undenied = self.last_holder.filter(|mac| !probe.was_denied_by(*mac));
+        let planned = self.view.planned_mac(cx.net.env).filter(|_| !self.view.is_named());
+        let unheard = planned.filter(|mac| !probe.was_denied_by(*mac));
         match progress {
             Progress::WaitUntil(at) => self.timer = Some(at),
             Progress::Stale => self.check_uplink(cx),
@@ -345,7 +347,18 @@ impl VipInstance {
                         self.enter(State::Backup, cx);
                         self.timer = Some(lapsed);
                     }
-                    _ => self.take(witnessed, cx),
+                    _ => {
+                        // No monitor has missed a holder that this node has never heard. Unless that silence is
+                        // reported too, the two would take the address from each other for ever.
+                        if let Some((link, mac)) = self.link.zip(unheard) {
+                            cx.uplinks.note_silence(
+                                Neighbour { link, mac },
+                                self.view.address(),
+                                cx.net.env.now,
+                            );
+                        }
+                        self.take(witnessed, cx)
+                    }
                 }
             }
         }

@@ -29,7 +29,7 @@ pub const LAST_ACK: u8 = 6;
 /// A copy does not know the windows. With this flag the kernel accepts packets outside them.
 const BE_LIBERAL: u8 = 0x08;
 
-/// Returns nothing for another protocol than TCP, and for an event that says nothing about the
+/// Returns nothing for another protocol than TCP and UDP, and for an event that says nothing about the
 /// state.
 pub fn read(reply: &Reply) -> Option<Entry> {
     let (attributes, mut phase) = match reply.content()? {
@@ -47,9 +47,14 @@ pub fn read(reply: &Reply) -> Option<Entry> {
             _ => {}
         }
     }
-    let (client, front) = original?;
-    let (backend, source) = reply?;
-    Some(Entry { flow: Flow { client, front, backend, source }, phase: phase? })
+    let (protocol, client, front) = original?;
+    let (_, backend, source) = reply?;
+    let phase = match protocol {
+        Protocol::Tcp => phase?,
+        Protocol::Udp => Phase::Datagrams,
+        _ => return None,
+    };
+    Some(Entry { flow: Flow { client, front, backend, source }, phase })
 }
 
 fn read_phase(infos: &[ProtoInfo]) -> Option<Phase> {
@@ -62,27 +67,31 @@ fn read_phase(infos: &[ProtoInfo]) -> Option<Phase> {
     })
 }
 
-fn read_tuple(tuple: &[Tuple]) -> Option<(Endpoint, Endpoint)> {
+fn read_tuple(tuple: &[Tuple]) -> Option<(Protocol, Endpoint, Endpoint)> {
     let [Tuple::Ip(ips), Tuple::Proto(ports)] = tuple else { return None };
     let [IPTuple::SourceAddress(from), IPTuple::DestinationAddress(to)] = ips[..] else {
         return None;
     };
     let [
-        ProtoTuple::Protocol(Protocol::Tcp),
+        ProtoTuple::Protocol(protocol),
         ProtoTuple::SourcePort(from_port),
         ProtoTuple::DestinationPort(to_port),
     ] = ports[..]
     else {
         return None;
     };
-    Some((Endpoint { ip: from, port: from_port }, Endpoint { ip: to, port: to_port }))
+    Some((protocol, Endpoint { ip: from, port: from_port }, Endpoint { ip: to, port: to_port }))
 }
 
 fn tuple(from: Endpoint, to: Endpoint) -> Vec<Tuple> {
+    tuple_of(Protocol::Tcp, from, to)
+}
+
+fn tuple_of(protocol: Protocol, from: Endpoint, to: Endpoint) -> Vec<Tuple> {
     vec![
         Tuple::Ip(vec![IPTuple::SourceAddress(from.ip), IPTuple::DestinationAddress(to.ip)]),
         Tuple::Proto(vec![
-            ProtoTuple::Protocol(Protocol::Tcp),
+            ProtoTuple::Protocol(protocol),
             ProtoTuple::SourcePort(from.port),
             ProtoTuple::DestinationPort(to.port),
         ]),
@@ -133,6 +142,12 @@ pub fn create(flow: &Flow, lifetime: u32) -> Message {
 /// Deletes the entry that packets from `from` to `to` belong to.
 pub fn delete(from: Endpoint, to: Endpoint) -> Message {
     Message::new(family(from.ip), 0, ConntrackMessage::Delete(vec![CtaTupleOrig(tuple(from, to))]))
+}
+
+pub fn delete_entry(Entry { flow, phase }: &Entry) -> Message {
+    let protocol = if *phase == Phase::Datagrams { Protocol::Udp } else { Protocol::Tcp };
+    let original = CtaTupleOrig(tuple_of(protocol, flow.client, flow.front));
+    Message::new(family(flow.client.ip), 0, ConntrackMessage::Delete(vec![original]))
 }
 
 pub fn get(from: Endpoint, to: Endpoint) -> Message {

@@ -15,7 +15,7 @@ use crate::model::flow::{AnyFlow, Endpoint, Entry, Flow, Replacing};
 /// Each flow takes up to three messages, and all may fail.
 const FLOWS_PER_WRITE: usize = 24;
 
-/// Returns the wanted TCP connections. This reads the whole table, so it belongs on a thread of its
+/// Returns the wanted TCP and UDP flows. This reads the whole table, so it belongs on a thread of its
 /// own.
 pub fn scan(is_wanted: impl Fn(&Flow) -> bool) -> io::Result<Vec<Entry>> {
     let mut entries = Vec::new();
@@ -54,7 +54,7 @@ impl Table {
             let mut messages = Vec::new();
             for flow in flows {
                 match replacing {
-                    Replacing::Nothing => {}
+                    Replacing::Nothing | Replacing::LostCopy => {}
                     Replacing::OldEntry => messages.extend([
                         entry::delete(flow.client, flow.front),
                         entry::delete(flow.backend, flow.source),
@@ -77,6 +77,13 @@ impl Table {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
             _ => Ok(found.map(|entry| entry.flow)),
         }
+    }
+
+    pub fn forget_entries(&mut self, entries: &[Entry]) -> io::Result<()> {
+        let deletions = |entries: &[Entry]| Vec::from_iter(entries.iter().map(entry::delete_entry));
+        entries
+            .chunks(FLOWS_PER_WRITE)
+            .try_for_each(|entries| self.0.try_each(&deletions(entries)).map(drop))
     }
 
     /// Deletes TCP connections. Those that the kernel does not have are no error.

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use holdfast_crds::{Address, Family, names};
+use ipnet::IpNet;
 use netlink_packet_netfilter::nftables::DataAttribute;
+use rangemap::RangeInclusiveSet;
 
 use super::nft::{Part, Table};
 use super::rule::Rule;
@@ -62,7 +65,63 @@ impl Set {
     }
 }
 
+/// A name that stands for the content, so that equal things are shared and none is ever changed.
+pub fn name_by_content(kind: &str, content: &impl std::fmt::Debug) -> String {
+    format!("{kind}-{:016x}", names::stable_hash(&format!("{content:?}")))
+}
+
 impl Contents {
+    pub fn chain(&mut self, name: &str, rules: impl IntoIterator<Item = Rule>) {
+        self.chains.insert(name.into(), Chain { hook: None, rules: rules.into_iter().collect() });
+    }
+
+    pub fn hook(&mut self, name: &str, hook: (&'static str, i32, i32), rules: Vec<Rule>) {
+        self.chains.insert(name.into(), Chain { hook: Some(hook), rules });
+    }
+
+    /// A set to which only the kernel, or a renewal, adds anything.
+    pub fn empty_set(&mut self, name: &str, kind: SetKind, key: &[Part]) {
+        self.sets.insert(name.into(), Set { kind, key: key.into(), elements: BTreeMap::new() });
+    }
+
+    pub fn set(&mut self, name: &str, key: &[Part], keys: impl IntoIterator<Item = Vec<u8>>) {
+        let elements = keys.into_iter().map(|key| (key, None)).collect();
+        self.sets.insert(name.into(), Set { kind: SetKind::Plain, key: key.into(), elements });
+    }
+
+    /// A map whose values are of the kind `value`, or else verdicts.
+    pub fn map(
+        &mut self,
+        name: &str,
+        (key, value): (&[Part], Option<Part>),
+        pairs: impl IntoIterator<Item = (Vec<u8>, DataAttribute)>,
+    ) {
+        let elements = pairs.into_iter().map(|(key, value)| (key, Some(value))).collect();
+        self.sets.insert(name.into(), Set { kind: SetKind::Map(value), key: key.into(), elements });
+    }
+
+    /// Returns the name of a set of the family's addresses in `networks` and not in `excluded`.
+    pub fn networks(
+        &mut self,
+        kind: &str,
+        family: Family,
+        networks: &[IpNet],
+        excluded: &[IpNet],
+    ) -> String {
+        let mut ranges = RangeInclusiveSet::new();
+        let range =
+            |net: &IpNet| Address(net.network()).number()..=Address(net.broadcast()).number();
+        let is_ours = |net: &&IpNet| Family::of(net.addr()) == family;
+        ranges.extend(networks.iter().filter(is_ours).map(range));
+        for net in excluded.iter().filter(is_ours) {
+            ranges.remove(range(net));
+        }
+        let ranges = Vec::from_iter(ranges);
+        let name = name_by_content(kind, &ranges);
+        self.empty_set(&name, SetKind::Ranges(ranges), &[Part::Address(family)]);
+        name
+    }
+
     /// The batch that changes a table with the contents `old` into one with these. Whatever is
     /// named is made before, and removed after, the rules and elements that name it.
     pub fn changes_from(&self, old: &Self, table: Table) -> Vec<Message> {

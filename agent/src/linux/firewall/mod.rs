@@ -1,11 +1,14 @@
 //! Holdfast's own nftables tables: the port filter, the load balancer, reply marks, the ARP filter,
-//! the ping gate, and the rules that keep connections. Those for [`egress`] have their own thread.
+//! the ping gate, and the rules that keep connections. Those for [`egress`] and for
+//! [`avoidance`] have their own threads.
 
 mod alive;
-mod connections;
+pub mod avoidance;
+pub mod connections;
 mod contents;
 pub mod egress;
 mod host_ports;
+mod kept;
 mod managed;
 mod modules;
 mod nft;
@@ -153,11 +156,12 @@ impl Firewall {
         !self.paused
             && (self.ip.is_dirty()
                 || (self.arp.is_dirty() && self.arp_error.is_none())
-                || self.connections.is_dirty())
+                || self.connections.is_urgent())
     }
 
     pub fn is_dirty(&self) -> bool {
-        self.filters_are_dirty() || (!self.paused && self.gate.table.is_dirty())
+        self.filters_are_dirty()
+            || (!self.paused && (self.gate.table.is_dirty() || self.connections.is_dirty()))
     }
 
     /// Brings the kernel up to date. The results are for the IP table and for the ping gate.
@@ -203,6 +207,15 @@ impl Firewall {
         std::mem::replace(&mut self.missing_modules, missing) != self.missing_modules
     }
 
+    /// Only the agent passes packets to other nodes.
+    pub fn try_passing(&mut self) {
+        if self.ip.table.name == AGENT_TABLE
+            && let Ok(netfilter) = open(&mut self.netfilter)
+        {
+            self.connections.try_kernel(netfilter);
+        }
+    }
+
     /// Each try may have the kernel run modprobe, so this is done rarely and never during a claim.
     pub fn retry_lost_features(&mut self) {
         if !self.missing_modules.is_empty() && self.look_for_modules() {
@@ -210,6 +223,9 @@ impl Firewall {
         }
         if self.arp_error.is_some() {
             self.commit_arp();
+        }
+        if !self.connections.cannot_pass().is_empty() {
+            self.try_passing();
         }
         if self.connections.error.is_some() {
             self.connections.commit(&mut self.netfilter);
@@ -236,6 +252,7 @@ impl Firewall {
         errors.missing_modules.clone_from(&self.missing_modules);
         errors.arp_filter.clone_from(&self.arp_error);
         errors.connections.clone_from(&self.connections.error);
+        errors.cannot_pass = self.connections.cannot_pass();
     }
 
     /// Brings the parts of `settings` up to date that nftables decides.

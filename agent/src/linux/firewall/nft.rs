@@ -111,6 +111,25 @@ impl Table {
         Message::new(self.family, 0, NfTablesMessage::DeleteRule(RuleMessage { attributes }))
     }
 
+    pub fn flush_rules(self) -> Message {
+        let attributes = vec![RuleAttribute::Table(self.name.into())];
+        Message::new(self.family, 0, NfTablesMessage::DeleteRule(RuleMessage { attributes }))
+    }
+
+    pub fn list_sets(self) -> Message {
+        let attributes = vec![SetAttribute::Table(self.name.into())];
+        Message::new(self.family, NLM_F_DUMP, NfTablesMessage::GetSet(SetMessage { attributes }))
+    }
+
+    /// The kernel lists the chains of all of the family's tables.
+    pub fn list_chains(self) -> Message {
+        Message::new(
+            self.family,
+            NLM_F_DUMP,
+            NfTablesMessage::GetChain(ChainMessage { attributes: Vec::new() }),
+        )
+    }
+
     pub fn remove_chain(self, chain: &str) -> Message {
         let attributes =
             vec![ChainAttribute::Table(self.name.into()), ChainAttribute::Name(chain.into())];

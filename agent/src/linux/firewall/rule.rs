@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 
 use holdfast_crds::{Address, Family};
 use netlink_packet_netfilter::nftables::{
-    Bitwise, Cmp, DataAttribute, Expressions, Immediate, Lookup, Meta, MetaKey, Operator, Payload,
-    Register, Verdict, VerdictAttribute,
+    Bitwise, Cmp, DataAttribute, Expressions, Immediate, Lookup, Meta, Operator, Payload, Register,
+    Verdict, VerdictAttribute,
 };
 use rtnetlink::packet_core::{DefaultNla, Nla};
 
@@ -53,10 +53,26 @@ const EXTHDR_LEN: u16 = 4;
 const EXTHDR_OP: u16 = 6;
 const EXTHDR_OP_TCPOPT: u32 = 1;
 const EXTHDR_SREG: u16 = 7;
+const HASH_SREG: u16 = 1;
+const HASH_DREG: u16 = 2;
+const HASH_LEN: u16 = 3;
+const HASH_MODULUS: u16 = 4;
+const HASH_SEED: u16 = 5;
+const BYTEORDER_SREG: u16 = 1;
+const BYTEORDER_DREG: u16 = 2;
+const BYTEORDER_OP: u16 = 3;
+const BYTEORDER_LEN: u16 = 4;
+const BYTEORDER_SIZE: u16 = 5;
+const PAYLOAD_SREG: u16 = 5;
+const DYNSET_OP_DELETE: u32 = 2;
 const TCP_OPTION_MSS: u8 = 2;
 const SYN: u8 = 0x02;
 const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
+
+// The bits of a connection's state.
+pub const INVALID: u32 = 1;
+pub const NEW: u32 = 1 << 3;
 
 fn number(kind: u16, value: u32) -> DefaultNla {
     DefaultNla::new(kind, value.to_be_bytes().into())
@@ -75,6 +91,10 @@ pub fn value(bytes: &[u8]) -> DataAttribute {
     DataAttribute::Value(bytes.into())
 }
 
+fn destination_field(family: Family) -> (u32, u32) {
+    if family == Family::IPv4 { (16, 4) } else { (24, 16) }
+}
+
 fn register(place: u32) -> Register {
     (u32::from(FIRST) + place).into()
 }
@@ -85,6 +105,10 @@ pub struct Rule {
     pub expressions: Vec<Expressions>,
     /// The number of registers that have been loaded.
     loaded: u32,
+}
+
+pub fn rule() -> Rule {
+    Rule::default()
 }
 
 fn other(name: &str, attributes: Vec<DefaultNla>) -> Expressions {
@@ -133,8 +157,57 @@ impl Rule {
     }
 
     pub fn destination(self, family: Family) -> Self {
-        let (offset, length) = if family == Family::IPv4 { (16, 4) } else { (24, 16) };
+        let (offset, length) = destination_field(family);
         self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, length)
+    }
+
+    /// Writes the address that has just been loaded over the destination, and mends no checksum.
+    pub fn set_destination(self, family: Family) -> Self {
+        let (offset, length) = destination_field(family);
+        self.then(Expressions::Payload(vec![
+            Payload::Base(libc::NFT_PAYLOAD_NETWORK_HEADER as u32),
+            Payload::Offset(offset),
+            Payload::Len(length),
+            Payload::Other(number(PAYLOAD_SREG, FIRST.into())),
+        ]))
+    }
+
+    /// Stores the value that has just been loaded.
+    pub fn set_meta(self, key: i32) -> Self {
+        self.then(Expressions::Meta(vec![
+            Meta::Key((key as u32).into()),
+            Meta::SourceRegister(FIRST),
+        ]))
+    }
+
+    /// Begins a key with this address. See [`Self::set_has_zero`] for why it is no constant.
+    pub fn address(self, address: Address) -> Self {
+        let octets = address.octets();
+        let mut rule = self.destination(address.family()).bitwise(&vec![0; octets.len()], &octets);
+        rule.loaded = octets.len() as u32 / 4;
+        rule
+    }
+
+    /// Matches `part` in every `whole` of the keys that have just been loaded, alike on every node.
+    pub fn hashes_to(self, seed: u32, part: u32, whole: u32) -> Self {
+        let hash = vec![
+            number(HASH_SREG, FIRST.into()),
+            number(HASH_DREG, FIRST.into()),
+            number(HASH_LEN, 4 * self.loaded),
+            number(HASH_MODULUS, whole),
+            number(HASH_SEED, seed),
+        ];
+        // Values are compared byte by byte.
+        let to_network = vec![
+            number(BYTEORDER_SREG, FIRST.into()),
+            number(BYTEORDER_DREG, FIRST.into()),
+            number(BYTEORDER_OP, libc::NFT_BYTEORDER_HTON as u32),
+            number(BYTEORDER_LEN, 4),
+            number(BYTEORDER_SIZE, 4),
+        ];
+        self.then(other("hash", hash))
+            .then(other("byteorder", to_network))
+            .at_most(&(part - 1).to_be_bytes())
     }
 
     pub fn source(self, family: Family) -> Self {
@@ -204,9 +277,7 @@ impl Rule {
 
     /// Has the kernel treat a frame for a multicast MAC as one for this node.
     pub fn take_frame(self) -> Self {
-        let key = Meta::Key((libc::NFT_META_PKTTYPE as u32).into());
-        self.constant(&[libc::PACKET_HOST])
-            .then(Expressions::Meta(vec![key, Meta::SourceRegister(FIRST)]))
+        self.constant(&[libc::PACKET_HOST]).set_meta(libc::NFT_META_PKTTYPE)
     }
 
     /// Lowers the maximum segment size in a SYN. The kernel never raises it.
@@ -261,8 +332,6 @@ impl Rule {
     /// The kernel has no entry for the packet's connection yet, or finds that the packet does not
     /// fit it.
     pub fn of_unknown_connection(self) -> Self {
-        const INVALID: u32 = 1;
-        const NEW: u32 = 1 << 3;
         self.conntrack(libc::NFT_CT_STATE).has_bits(INVALID | NEW)
     }
 
@@ -359,9 +428,17 @@ impl Rule {
 
     /// Puts the key that has just been loaded into the set.
     pub fn noted_in(self, set: &str) -> Self {
+        self.change_set(set, libc::NFT_DYNSET_OP_UPDATE as u32)
+    }
+
+    pub fn removed_from(self, set: &str) -> Self {
+        self.change_set(set, DYNSET_OP_DELETE)
+    }
+
+    fn change_set(self, set: &str, operation: u32) -> Self {
         let update = vec![
             DefaultNla::new(DYNSET_SET_NAME, [set.as_bytes(), &[0]].concat()),
-            number(DYNSET_OP, libc::NFT_DYNSET_OP_UPDATE as u32),
+            number(DYNSET_OP, operation),
             number(DYNSET_SREG_KEY, FIRST.into()),
         ];
         self.then(other("dynset", update))
@@ -419,10 +496,9 @@ impl Rule {
     }
 
     pub fn set_mark(self, mask: u32, bits: u32) -> Self {
-        let store = Expressions::Meta(vec![Meta::Key(MetaKey::Mark), Meta::SourceRegister(FIRST)]);
         self.meta(libc::NFT_META_MARK)
             .bitwise(&(!mask).to_ne_bytes(), &bits.to_ne_bytes())
-            .then(store)
+            .set_meta(libc::NFT_META_MARK)
     }
 
     fn immediate(self, register: Register, data: DataAttribute) -> Self {

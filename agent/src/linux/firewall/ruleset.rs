@@ -13,7 +13,7 @@ use libc::{
 };
 
 use super::nft::{Part, Table};
-use super::rule::Rule;
+use super::rule::{NEW, Rule};
 use crate::dataplane::{Balancer, Layout, PortFilter};
 use crate::linux::kernel::policy_routes;
 use crate::linux::netfilter::Message;
@@ -27,7 +27,9 @@ pub const BOOTSTRAP_TABLE: &str = "holdfast-bootstrap";
 pub const EARLY: i32 = -160;
 pub const REPLY: [u8; 1] = [1];
 const RELATED: u32 = 1 << 2;
-const NEW: u32 = 1 << 3;
+/// kube-proxy masquerades a packet that has this mark, and clears the mark. Left on a packet, it
+/// would have an overlay's outer packet masqueraded.
+pub const KUBE_PROXY_MARK: u32 = 0x4000;
 /// The set of the addresses for which a lease is being asked for again.
 pub const UNLEASED: &str = "unleased";
 pub const WAS_DNATTED: u32 = 1 << 5;
@@ -53,14 +55,20 @@ pub fn port_key(port: &Port) -> Vec<u8> {
     [&[protocol as u8, 0, 0, 0], &port.port.to_be_bytes()[..], &[0, 0]].concat()
 }
 
+/// The parts of the key of one port of an address.
+pub fn front_parts(family: Family) -> [Part; 3] {
+    [Part::Address(family), Part::Protocol, Part::Port]
+}
+
+pub fn front_key(address: Address, port: &Port) -> Vec<u8> {
+    [address.octets(), port_key(port)].concat()
+}
+
 pub fn ip_elements(address: Address, filter: &PortFilter) -> Vec<Element> {
     let family = address.family();
     let octets = address.octets();
-    let open = filter
-        .ports
-        .iter()
-        .flatten()
-        .map(|port| (set("open", family), [&octets[..], &port_key(port)].concat()));
+    let open =
+        filter.ports.iter().flatten().map(|port| (set("open", family), front_key(address, port)));
     let guarded = filter.ports.as_ref().map(|_| (set("guarded", family), octets.clone()));
     open.chain(guarded)
         .chain(filter.gateway.map(|place| (gateway_set(place, family), octets.clone())))
@@ -140,7 +148,7 @@ fn filter(table: Table, all: &mut Definition) {
             table.rule("translated", check_translated),
         ]);
         all.sets.push((guarded, vec![Part::Address(family)]));
-        all.sets.push((open, vec![Part::Address(family), Part::Protocol, Part::Port]));
+        all.sets.push((open, front_parts(family).into()));
     }
     for rule in passing {
         all.rules.push(table.rule("filter", rule.accept()));

@@ -10,6 +10,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use holdfast_crds::Mac;
 use rtnetlink::packet_core::{NetlinkBuffer, NlasIterator};
 
+use super::contents::Contents;
 use super::nft::Table;
 use super::ruleset::{Definition, Element};
 use crate::linux::netfilter::Message;
@@ -20,6 +21,13 @@ pub fn with_elements(table: Table, mut all: Definition, elements: Vec<Element>) 
         all.fixed.extend(table.elements(&set, true, &[key]));
     }
     all
+}
+
+pub fn render_contents(contents: &Contents, table: Table) -> String {
+    render(&Definition {
+        fixed: contents.changes_from(&Contents::default(), table),
+        ..Definition::default()
+    })
 }
 
 pub fn render(definition: &Definition) -> String {
@@ -335,6 +343,29 @@ impl RuleText<'_> {
                     return Some(());
                 }
             },
+            "hash" => {
+                let key: Vec<_> = std::mem::take(&mut self.registers)
+                    .values()
+                    .map(|value| value.show(Format::Bytes))
+                    .collect();
+                let [_, register, length, modulus, seed] =
+                    [1, 2, 3, 4, 5].map(|kind| attributes.number(kind));
+                let text = format!(
+                    "jhash {} ({} bytes) mod {} seed {:#x}",
+                    key.join(" . "),
+                    length?,
+                    modulus?,
+                    seed?
+                );
+                self.registers.insert(register?, Value::Field(text, HOST_NUMBER));
+                return Some(());
+            }
+            "byteorder" => {
+                let text = self.take(attributes.number(1)?).show(Format::Bytes);
+                assert_eq!([3, 4, 5].map(|kind| attributes.number(kind)), [1, 4, 4].map(Some));
+                self.registers.insert(attributes.number(2)?, Value::Field(text, Format::Number));
+                return Some(());
+            }
             "cmp" => {
                 // A range compares one value twice.
                 let register = attributes.number(1)?;
@@ -360,7 +391,7 @@ impl RuleText<'_> {
             }
             "dynset" => {
                 let set = attributes.text(1)?;
-                let operation = word(attributes.number(3)?, "0=add 1=update");
+                let operation = word(attributes.number(3)?, "0=add 1=update 2=delete");
                 format!("{operation} @{set} {{ {} }}", self.key(&set, attributes.number(4)?))
             }
             "exthdr" => {
@@ -461,6 +492,7 @@ fn field(expression: &str, family: i32, attributes: &mut Attributes) -> Option<(
             libc::NFT_META_OIF => ("oif".into(), HOST_NUMBER),
             libc::NFT_META_IIFNAME => ("iifname".into(), Format::Text),
             libc::NFT_META_OIFNAME => ("oifname".into(), Format::Text),
+            libc::NFT_META_PRIORITY => ("priority".into(), Format::Mark),
             libc::NFT_META_PKTTYPE => ("pkttype".into(), Format::Words("0=host")),
             libc::NFT_META_NFPROTO => ("nfproto".into(), Format::Words("2=ipv4 10=ipv6")),
             libc::NFT_META_L4PROTO => ("l4proto".into(), PROTOCOL),
@@ -543,10 +575,10 @@ mod tests {
     fn an_unknown_expression_is_printed_with_its_attributes_and_the_registers() {
         let mut rule = Rule::default().port();
         let attributes = vec![DefaultNla::new(2, vec![0, 8])];
-        rule.expressions.push(Expressions::Other { expression_type: "hash".into(), attributes });
+        rule.expressions.push(Expressions::Other { expression_type: "osf".into(), attributes });
         let table = Table { family: libc::NFPROTO_INET, name: "test" };
         let rules = vec![table.rule("chain", rule.equals(&[1]).accept())];
         let text = render(&Definition { rules, ..Definition::default() });
-        assert!(text.contains("[reg8 = th dport] hash (2: 0x0008) reg8 == 0x01 accept"), "{text}");
+        assert!(text.contains("[reg8 = th dport] osf (2: 0x0008) reg8 == 0x01 accept"), "{text}");
     }
 }

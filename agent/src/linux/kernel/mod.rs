@@ -121,6 +121,9 @@ impl Kernel {
                 None if policy_routes::tunnel_table(route).is_some() => {
                     matches!(message, Message::DelRoute(_))
                 }
+                None if reading::is_through(route, &self.network.tunnels) => {
+                    !self.network.has_overlay || matches!(message, Message::DelRoute(_))
+                }
                 None => read_route(route).iter().any(|(index, _)| known(index)),
             },
             Message::NewAddress(event) | Message::DelAddress(event) => {

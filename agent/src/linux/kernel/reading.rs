@@ -150,6 +150,26 @@ pub fn is_tunnel(message: &LinkMessage) -> bool {
             .any(|attribute| matches!(attribute, LinkAttribute::LinkInfo(infos) if infos.iter().any(is_of_kind)))
 }
 
+/// Other programs' WireGuard links, such as KubeSpan's or a VPN's, do not check pods' sources.
+fn wireguard_for_pods(message: &LinkMessage) -> Option<String> {
+    let names = [
+        "flannel-wg",
+        "flannel-wg-v6",
+        "wireguard.cali",
+        "wg-v6.cali",
+        "cilium_wg0",
+        "kilo0",
+        "antrea-wg0",
+    ];
+    names.into_iter().find(|name| is_tunnel(message) && is_named(message, name)).map(String::from)
+}
+
+/// Whether the route leads to another node's pods through one of the tunnels. Calico has a tunnel
+/// even where it routes every pod without one.
+pub fn is_through(message: &RouteMessage, tunnels: &BTreeSet<LinkId>) -> bool {
+    next_hops(message).iter().any(|(link, router)| router.is_some() && tunnels.contains(link))
+}
+
 pub fn is_for_egress(message: &LinkMessage) -> bool {
     message.attributes.contains(&LinkAttribute::IfName(TUNNEL_LINK.into()))
 }
@@ -274,8 +294,18 @@ pub async fn read_network(
 ) -> Result<Reading, rtnetlink::Error> {
     let mut reading = Reading::default();
     let mut pods = BTreeSet::new();
-    let Network { links, foreign, has_cilium, has_ipvs, tunnels, mtus, first_on_link, .. } =
-        &mut reading.network;
+    let Network {
+        links,
+        foreign,
+        has_cilium,
+        has_ipvs,
+        tunnels,
+        has_overlay,
+        wireguard,
+        mtus,
+        first_on_link,
+        ..
+    } = &mut reading.network;
     let mut bonds = Bonds::default();
     let mut candidates = Candidates::default();
     let mut messages = handle.link().get().execute();
@@ -283,6 +313,7 @@ pub async fn read_network(
         *has_cilium |= is_ciliums(&message);
         *has_ipvs |= is_kube_proxys(&message);
         tunnels.extend(is_tunnel(&message).then_some(message.header.index));
+        *wireguard = wireguard.take().or_else(|| wireguard_for_pods(&message));
         bonds.read(&message);
         candidates.read(&message, carries_arp(&message));
         if let Some((link, for_pods)) = read_link(&message) {
@@ -341,6 +372,7 @@ pub async fn read_network(
             let spot = Spot { device: LOOPBACK, form: Form::LocalRoute };
             reading.marked.insert(address, Marked { spot, remaining, ahead: false });
         }
+        *has_overlay |= is_through(&message, tunnels);
         for (index, route) in read_route(&message) {
             if let Some((family, metric)) = default_route_rank(&message)
                 && links.contains_key(&index)

@@ -67,11 +67,11 @@ pub struct Delivery {
     pub done: oneshot::Sender<(Session, Option<Vec<u8>>)>,
 }
 
-/// Serves one incoming channel. `handshake` limits how many strangers can be connected at a time.
+/// Serves one incoming channel. `handshake` is dropped once the other side has proved its key.
 pub async fn serve(
     stream: TcpStream,
     config: ServerConfig,
-    handshake: OwnedSemaphorePermit,
+    handshake: Arc<()>,
     deliveries: mpsc::Sender<Delivery>,
 ) -> anyhow::Result<()> {
     let (mut channel, key) = Channel::accept(stream, config.into()).await?;

@@ -1,8 +1,8 @@
 //! The loop of the tracker's thread.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -12,8 +12,8 @@ use holdfast_cluster::clock::Clock;
 use holdfast_crds::Address;
 use holdfast_crds::connections::Replication;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, mpsc, watch};
-use tokio::task::{JoinHandle, JoinSet};
+use tokio::sync::{mpsc, watch};
+use tokio::task::{AbortHandle, JoinHandle, JoinSet};
 
 use super::channel;
 use super::identity::Identity;
@@ -21,8 +21,10 @@ use super::tasks::{self, Delivery, Outgoing};
 use crate::connections::tracker::{Backlog, ChannelEvent, Command, Input, Tracker};
 use crate::linux::conntrack::events::Events;
 use crate::linux::conntrack::{self, Table};
+use crate::linux::firewall::connections::count_clients;
 use crate::linux::kernel::local_networks;
-use crate::linux::sysctl;
+use crate::linux::netfilter::Netfilter;
+use crate::linux::{challenge, sysctl};
 use crate::model::failures::FailureLog;
 use crate::model::flow::Entry;
 use crate::model::tracking::{Order, TrackerStatus};
@@ -55,7 +57,8 @@ struct Worker {
     table: Table,
     listener: Option<Listener>,
     outgoing: BTreeMap<String, Outgoing>,
-    handshakes: Arc<Semaphore>,
+    /// The channels that have not proved their keys yet, the oldest first.
+    handshakes: VecDeque<(Weak<()>, AbortHandle)>,
     scan: Option<JoinHandle<io::Result<Vec<Entry>>>>,
     status: watch::Sender<TrackerStatus>,
     failures: FailureLog,
@@ -113,7 +116,7 @@ pub async fn run(
         table: Table::open()?,
         listener: None,
         outgoing: BTreeMap::new(),
-        handshakes: Arc::new(Semaphore::new(MOST_HANDSHAKES)),
+        handshakes: VecDeque::new(),
         scan: None,
         status,
         failures: FailureLog::default(),
@@ -225,6 +228,20 @@ impl Worker {
                 }
             }
             Command::Forget(flows) => self.table.forget(&flows)?,
+            Command::CountClients(address, ports) => {
+                let mut netfilter = Netfilter::open()?;
+                // A set that the firewall does not have yet has no clients.
+                let counts = ports.into_iter().filter_map(|(port, seconds)| {
+                    count_clients(&mut netfilter, address, port, seconds).ok()
+                });
+                self.tell(Input::Clients(address, counts.sum()));
+            }
+            Command::CloseStranded(address) => {
+                self.failures.note(
+                    "cannot close this node's own connections to an address that has left it",
+                    challenge::close_stranded(address),
+                );
+            }
             Command::Connect(node, contact) => {
                 let channel = self
                     .listener
@@ -251,11 +268,19 @@ impl Worker {
     fn admit(&mut self, stream: TcpStream, deliver: &mpsc::Sender<Delivery>) {
         let Some(listener) = &mut self.listener else { return };
         while listener.incoming.try_join_next().is_some() {}
-        if let Ok(handshake) = self.handshakes.clone().try_acquire_owned()
-            && let Ok(config) = listener.identity.server(self.tracker.trusted_keys())
+        let Ok(config) = listener.identity.server(self.tracker.trusted_keys()) else { return };
+        // A node proves its key at once, so strangers who only stay connected cannot keep it out.
+        self.handshakes.retain(|(handshake, _)| handshake.strong_count() > 0);
+        if self.handshakes.len() >= MOST_HANDSHAKES
+            && let Some((_, oldest)) = self.handshakes.pop_front()
         {
-            listener.incoming.spawn(tasks::serve(stream, config, handshake, deliver.clone()));
+            oldest.abort();
         }
+        let handshake = Arc::new(());
+        self.handshakes.push_back((
+            Arc::downgrade(&handshake),
+            listener.incoming.spawn(tasks::serve(stream, config, handshake, deliver.clone())),
+        ));
     }
 
     async fn take(&mut self, Delivery { key, mut session, frame, done }: Delivery) {

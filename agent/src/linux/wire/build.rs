@@ -1,6 +1,6 @@
 //! Whole Ethernet frames of each kind that the agent sends.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use holdfast_crds::Mac;
 use pnet_packet::arp::{ArpHardwareTypes, ArpOperation, ArpOperations, MutableArpPacket};
@@ -14,7 +14,10 @@ use pnet_packet::icmpv6::{self, Icmpv6Type, Icmpv6Types, MutableIcmpv6Packet};
 use pnet_packet::ip::{IpNextHeaderProtocol, IpNextHeaderProtocols};
 use pnet_packet::ipv4::{self, Ipv4Flags, MutableIpv4Packet};
 use pnet_packet::ipv6::MutableIpv6Packet;
+use pnet_packet::tcp::{self, MutableTcpPacket};
 use pnet_packet::{Packet, util};
+
+use crate::model::flow::Endpoint;
 
 /// The identifier of the agent's pings.
 pub const ECHO_ID: [u8; 2] = *b"HF";
@@ -218,4 +221,25 @@ pub fn ipv6(
     ip.set_destination(destination);
     ip.set_payload(payload);
     bytes
+}
+
+/// An IP packet with a TCP segment that has nothing but these flags. Both ends must be of one family.
+pub fn tcp(from: Endpoint, to: Endpoint, flags: u8, hop_limit: u8) -> Option<Vec<u8>> {
+    let mut segment =
+        MutableTcpPacket::owned(vec![0; MutableTcpPacket::minimum_packet_size()]).expect(FITS);
+    segment.set_source(from.port);
+    segment.set_destination(to.port);
+    segment.set_data_offset(5);
+    segment.set_flags(flags);
+    match (from.ip, to.ip) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => {
+            segment.set_checksum(tcp::ipv4_checksum(&segment.to_immutable(), &from, &to));
+            Some(ipv4(from, to, hop_limit, IpNextHeaderProtocols::Tcp, segment.packet()))
+        }
+        (IpAddr::V6(from), IpAddr::V6(to)) => {
+            segment.set_checksum(tcp::ipv6_checksum(&segment.to_immutable(), &from, &to));
+            Some(ipv6(from, to, hop_limit, IpNextHeaderProtocols::Tcp, segment.packet()))
+        }
+        _ => None,
+    }
 }

@@ -16,6 +16,7 @@ use pnet_packet::ipv6::Ipv6Packet;
 use pnet_packet::util::ipv6_checksum;
 
 use super::build::{self, ECHO_ID};
+use super::trial;
 use crate::model::frame::{Body, Frame, Notice, Priority};
 
 pub const ARP: u16 = 0x0806;
@@ -79,6 +80,7 @@ pub fn encode(Frame { from, to, body }: Frame) -> Vec<u8> {
                 _ => build::echo_v4(from, to, v4(Some(source)), v4(Some(target)), is_reply),
             }
         }
+        Body::Trial(address) => trial::encode(from, to, address),
         Body::Notice(address, notice) => {
             build::ethernet(from, to, EtherType(NOTICE), &encode_notice(address, notice))
         }
@@ -157,6 +159,7 @@ pub fn decode(bytes: &[u8]) -> Option<Frame> {
                 _ => return None,
             }
         }
+        IPV4 | IPV6 if let Some(address) = returned_trial(payload) => Body::Trial(address),
         IPV4 => {
             let ip = Ipv4Packet::new(payload)
                 .filter(|ip| ip.get_next_level_protocol() == IpNextHeaderProtocols::Icmp)?;
@@ -171,6 +174,17 @@ pub fn decode(bytes: &[u8]) -> Option<Frame> {
         _ => return None,
     };
     Some(Frame { from, to: if to.is_unicast() { to } else { Mac::BROADCAST }, body })
+}
+
+fn returned_trial(packet: &[u8]) -> Option<Address> {
+    let (from, time_to_live, to): (IpAddr, _, IpAddr) = if packet.first()? >> 4 == 4 {
+        let ip = Ipv4Packet::new(packet)?;
+        (ip.get_source().into(), ip.get_ttl(), ip.get_destination().into())
+    } else {
+        let ip = Ipv6Packet::new(packet)?;
+        (ip.get_source().into(), ip.get_hop_limit(), ip.get_destination().into())
+    };
+    trial::is_back(from, time_to_live).then_some(Address(to))
 }
 
 fn specified(ip: IpAddr) -> Option<IpAddr> {

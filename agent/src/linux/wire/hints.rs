@@ -15,10 +15,14 @@ use crate::model::hint::Hint;
 const ID: [u8; 2] = *b"HH";
 const ECHO_HEADER: usize = 8;
 const MOVED: u8 = 1;
+const SILENT: u8 = 2;
 
 pub fn encode(family: Family, hint: Hint) -> Vec<u8> {
-    let Hint::Moved(address) = hint;
-    build::echo(Icmp::of(family).echo_request, ID, &[vec![MOVED], address.octets()].concat())
+    let (kind, address) = match hint {
+        Hint::Moved(address) => (MOVED, address),
+        Hint::Silent(ip) => (SILENT, Address(ip)),
+    };
+    build::echo(Icmp::of(family).echo_request, ID, &[vec![kind], address.octets()].concat())
 }
 
 /// `packet` is what a raw socket of the family delivers.
@@ -26,7 +30,11 @@ pub fn decode(family: Family, packet: &[u8]) -> Option<Hint> {
     let (&kind, octets) = ping::message(family, packet).get(ECHO_HEADER..)?.split_first()?;
     let v4 = <[u8; 4]>::try_from(octets).map(IpAddr::from);
     let ip = v4.or_else(|_| <[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()?;
-    (kind == MOVED).then_some(Hint::Moved(Address(ip)))
+    match kind {
+        MOVED => Some(Hint::Moved(Address(ip))),
+        SILENT => Some(Hint::Silent(ip)),
+        _ => None,
+    }
 }
 
 /// A socket for each family, while hints are heeded.

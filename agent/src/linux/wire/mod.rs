@@ -8,6 +8,7 @@ pub mod icmp;
 pub mod ping;
 mod port;
 pub(super) mod socket;
+pub mod trial;
 pub mod udp;
 
 use std::collections::btree_map::Entry;

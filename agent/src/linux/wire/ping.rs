@@ -10,12 +10,12 @@ use pnet_packet::ipv4::Ipv4Packet;
 use socket2::{Domain, Socket, Type};
 
 use super::icmp::Icmp;
-use super::{build, codec};
+use super::{build, codec, socket};
 
 const ID: [u8; 2] = *b"HR";
-/// The sockets get all of the node's ICMP. Beyond this much at a time, the kernel drops it.
+/// Anyone can send replies, so no more than this many are read at a time.
 const MOST_READS: usize = 512;
-/// The sockets are closed when nothing has been sent for this long, so that they get no more ICMP.
+/// The sockets are closed when nothing has been sent for this long.
 const IDLE: Duration = Duration::from_secs(10);
 
 /// A raw socket for each family, opened when it is first needed.
@@ -58,6 +58,13 @@ impl Pinger {
                     Type::RAW.nonblocking(),
                     Some(icmp.protocol.into()),
                 )?;
+                // A ping waits in this buffer while the kernel asks in vain for a dead node's MAC.
+                socket::enlarge_buffers(&socket)?;
+                socket.attach_filter(&socket::echo_filter(
+                    Family::of(to.ip()),
+                    icmp.echo_reply,
+                    ID,
+                ))?;
                 none.insert(socket.into())
             }
         };

@@ -14,6 +14,7 @@ use tokio::io::unix::AsyncFd;
 use super::build::ECHO_ID;
 use super::codec::{ADVERTISEMENT, ECHO_REPLY_V6, IPV4, IPV6, MAGIC, NOTICE, SOLICITATION};
 use super::icmp::Icmp;
+use super::trial;
 use crate::model::network::LinkId;
 
 /// Room for the probes and answers of a takeover of 2,000 addresses.
@@ -52,30 +53,40 @@ pub fn open_on_all_links(protocol: u16, magic: [u8; 4]) -> io::Result<Socket> {
 /// A raw socket for the pings to this node that have the identifier `id`.
 pub fn open_echo_requests(family: Family, id: [u8; 2]) -> io::Result<Socket> {
     let icmp = Icmp::of(family);
-    let (domain, header) =
-        if family == Family::IPv4 { (Domain::IPV4, 20) } else { (Domain::IPV6, 0) };
+    let domain = if family == Family::IPv4 { Domain::IPV4 } else { Domain::IPV6 };
     let socket = Socket::new(domain, Type::RAW.nonblocking(), Some(icmp.protocol.into()))?;
-    let mut program = Vec::from(require(BPF_B, header, icmp.echo_request.into()));
+    socket.attach_filter(&echo_filter(family, icmp.echo_request, id))?;
+    Ok(socket)
+}
+
+/// The filter of a raw socket for the echo messages of one kind that have the identifier `id`.
+pub fn echo_filter(family: Family, kind: u8, id: [u8; 2]) -> Vec<SockFilter> {
+    let header = if family == Family::IPv4 { 20 } else { 0 };
+    let mut program = Vec::from(require(BPF_B, header, kind.into()));
     program.extend(require(BPF_H, header + 4, u16::from_be_bytes(id).into()));
     program.push(keep(LONGEST_FRAME));
-    socket.attach_filter(&program)?;
-    Ok(socket)
+    program
 }
 
 fn open_with(link: LinkId, protocol: u16, filter: &[SockFilter]) -> io::Result<Socket> {
     // With protocol 0 nothing arrives until `bind`, so nothing gets past the filter.
     let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
     socket.attach_filter(filter)?;
+    enlarge_buffers(&socket)?;
+    socket.bind(&link_address(link, protocol))?;
+    Ok(socket)
+}
+
+pub fn enlarge_buffers(socket: &Socket) -> io::Result<()> {
     // Only the machine's own root may exceed the system's limit.
-    if setsockopt(&socket, sockopt::RcvBufForce, &BUFFER)
-        .and(setsockopt(&socket, sockopt::SndBufForce, &BUFFER))
+    if setsockopt(socket, sockopt::RcvBufForce, &BUFFER)
+        .and(setsockopt(socket, sockopt::SndBufForce, &BUFFER))
         .is_err()
     {
         socket.set_recv_buffer_size(BUFFER)?;
         socket.set_send_buffer_size(BUFFER)?;
     }
-    socket.bind(&link_address(link, protocol))?;
-    Ok(socket)
+    Ok(())
 }
 
 /// Has each message wake the runtime, until the result is dropped.
@@ -133,6 +144,12 @@ fn for_this_node(link: LinkId) -> Vec<SockFilter> {
 fn filter(link: LinkId, protocol: u16) -> Vec<SockFilter> {
     let mut program = for_this_node(link);
     let echo_id = u16::from_be_bytes(ECHO_ID).into();
+    let keep_if = |at, value| [load(BPF_W, at), skip_if(BPF_JEQ, value, 0, 1), keep(LONGEST_FRAME)];
+    match protocol {
+        IPV4 => program.extend(keep_if(26, trial::SOURCE_V4.to_bits())),
+        IPV6 => program.extend(keep_if(22, (trial::SOURCE_V6.to_bits() >> 96) as u32)),
+        _ => {}
+    }
     match protocol {
         IPV4 => program.extend(
             [require(BPF_B, 23, 1), require(BPF_H, 34, 0), require(BPF_H, 38, echo_id)]

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -119,8 +119,17 @@ async fn keep_asking(to: SocketAddr, protocol: Protocol, every: Duration, ledger
     }
 }
 
+/// The kernel would soon give a port out again, and the nodes would take that for the old flow.
 async fn bind_for(to: SocketAddr) -> UdpSocket {
-    UdpSocket::bind(if to.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).await.unwrap()
+    static SOCKETS: AtomicUsize = AtomicUsize::new(0);
+    let any = if to.is_ipv4() { "0.0.0.0" } else { "::" };
+    loop {
+        let port = 10_000 + SOCKETS.fetch_add(1, Ordering::Relaxed) % 55_000;
+        match UdpSocket::bind((any, port as u16)).await {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            bound => return bound.unwrap(),
+        }
+    }
 }
 
 /// A request that cannot be sent stays unanswered.

@@ -1,6 +1,6 @@
 //! Long-lived TCP connections, and whether they survive.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -51,6 +51,14 @@ impl Member {
         self.stream.get_mut().write_all(&vec![b'?'; count])?;
         (0..count).try_for_each(|_| self.hear())?;
         Ok((count * (self.answer.node.len() + self.answer.client.len() + 2)) as u64)
+    }
+
+    /// The same without checking them, which would cost more than to send them.
+    pub fn download(&mut self, count: usize) -> io::Result<u64> {
+        self.stream.get_mut().write_all(&vec![b'?'; count])?;
+        let mut answers = vec![0; count * (self.answer.node.len() + self.answer.client.len() + 2)];
+        self.stream.read_exact(&mut answers)?;
+        Ok(answers.len() as u64)
     }
 
     fn ask(&mut self) -> io::Result<()> {
@@ -110,6 +118,18 @@ impl ConnectionSet {
     #[track_caller]
     pub fn assert_reset(mut self) {
         assert_eq!(self.failures(), vec![io::ErrorKind::ConnectionReset; self.0.len()]);
+    }
+
+    /// Every connection is reset although its client only waits.
+    #[track_caller]
+    pub fn assert_reset_unasked(mut self) {
+        assert!(!self.0.is_empty());
+        for member in &mut self.0 {
+            assert_eq!(
+                member.hear().map_err(|error| error.kind()),
+                Err(io::ErrorKind::ConnectionReset)
+            );
+        }
     }
 
     pub fn keep_busy(self) -> BusyConnections {

@@ -20,20 +20,7 @@ use super::net::{self, CLIENT};
 use super::traffic::{Answer, PORT, at};
 use super::wait::{self, millis};
 
-/// How a scenario's output marks a [`known_fault`], for the suite to list.
-pub const KNOWN_FAULT: &str = "known fault: ";
 const EVERY: Duration = millis(10);
-
-/// Checks a result that Holdfast is known to get wrong. `right` says what should be so, and
-/// `is_right` whether it is.
-///
-/// The scenario fails once the result is right, so that whoever mends the fault makes this an
-/// assertion.
-#[track_caller]
-pub fn known_fault(right: &str, is_right: bool) {
-    assert!(!is_right, "this known fault is gone, so assert that {right}");
-    println!("{KNOWN_FAULT}it is not yet so that {right}");
-}
 
 struct Client {
     address: String,

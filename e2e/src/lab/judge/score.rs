@@ -54,7 +54,9 @@ pub struct Score {
     pub outage: Duration,
     /// The time from the first failed, misdirected or slow request to the last.
     pub trouble: Duration,
-    /// The nodes at which the requests entered the cluster, in turn. A slow request is left out,
+    /// When that last one was sent.
+    pub last_bad: Option<Instant>,
+    /// The nodes at which new flows entered the cluster, in turn. A slow request is left out,
     /// because its SYN may have been sent again.
     pub nodes: Vec<String>,
     /// The names that the servers answered with.
@@ -97,12 +99,15 @@ impl Score {
                 End::Answered { answer, .. } if !is_right(answer) => score.misdirected += 1,
                 End::Answered { after, .. } if *after >= SLOW => score.slow += 1,
                 End::Answered { answer, .. } => {
-                    score.nodes.push(answer.entry_among(owners));
+                    if request.lasting_flow.is_none() {
+                        score.nodes.push(answer.entry_among(owners));
+                    }
                     dark_since = None;
                     continue;
                 }
             }
             dark_since.get_or_insert(request.sent);
+            score.last_bad = Some(request.sent);
             score.trouble = request.sent - *first_bad.get_or_insert(request.sent);
         }
         score.nodes.dedup();

@@ -16,6 +16,9 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
     let two_links = Shape { services: 2, ..with(Features { two_links: true, ..probes }) };
     let drains = with(Features { connections: true, ..probes });
     let replicates = with(Features { replicate: true, ..drains.features });
+    let spreads =
+        Shape { local: true, nodes: 4, ..with(Features { spread: true, ..drains.features }) };
+    let blinks = [0, 3000, 6000, 9000].map(|at| (at, 300, Cut(C)));
     let selects = Shape { services: 0, ..with(Features { selectors: true, ..probes }) };
     let peers = Shape { bgp: true, ..with(Features { sessions: true, ..probes }) };
     let leases = with(Features { dhcp: true, ..probes });
@@ -24,6 +27,59 @@ pub fn all() -> Vec<(&'static str, Schedule)> {
     let one_way = [(0, 60_000, OneWay(A, B))];
     let returns = [(0, 3000, Cut(A)), (60_000, 1, Move(A)), (65_000, 1, Move(C))];
     vec![
+        (
+            "A has connections open, and loses only the API",
+            sequence(drains, &[(0, 45_000, NoApi(Agent(A)))], &[]),
+        ),
+        (
+            "a node with a pod dies while the API is down",
+            sequence(drains, &[(0, 9000, ApiDown), (100, 8000, Crashed(C))], &[]),
+        ),
+        (
+            "a node with a pod is silent for 300 ms every few seconds",
+            sequence(drains, &blinks, &[EndsOn(A)]),
+        ),
+        (
+            "a node with a share is silent for 300 ms every few seconds",
+            sequence(spreads, &blinks, &[EndsOn(A)]),
+        ),
+        (
+            "half of the nodes fall silent at once",
+            sequence(
+                Shape { nodes: 8, ..drains },
+                &[4, 5, 6, 7].map(|node| (0, 3000, Cut(node))),
+                &[EndsOn(A)],
+            ),
+        ),
+        (
+            "the holder of a spread address dies",
+            sequence(spreads, &[(0, 25_000, Crashed(A))], &[EndsOn(B)]),
+        ),
+        (
+            "pods come and go under a spread address that moves",
+            sequence(
+                spreads,
+                &[
+                    (0, 4000, PodsGone(B)),
+                    (2000, 9000, PodsGone(A)),
+                    (3000, 1, Move(C)),
+                    (7000, 1, Move(B)),
+                ],
+                &[],
+            ),
+        ),
+        (
+            "the shares change, and A dies before B has heard of it",
+            sequence(
+                spreads,
+                &[
+                    (0, 12_000, LatePlans(Agent(B))),
+                    (10, 20_000, PodsGone(C)),
+                    (2000, 20_000, Crashed(A)),
+                ],
+                &[],
+            ),
+        ),
         (
             "A and B cannot reach each other for minutes",
             sequence(usual, &apart, &[ClaimsAtMost(2)]),

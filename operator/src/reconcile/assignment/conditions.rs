@@ -4,7 +4,7 @@ use holdfast_cluster::call::{Call, Kind, difference};
 use holdfast_cluster::change::Object;
 use holdfast_crds::condition::{
     ADVERTISED, ENFORCED, FORWARDED, HOSTS_READY, IN_POOL, IN_USE, KEEPS_CONNECTIONS, LABELLED,
-    LEASED, POLICIES_MATCH, PORTS_FREE, PROTECTED, REACHABLE, READY, REPLICATED, STABLE,
+    LEASED, POLICIES_MATCH, PORTS_FREE, PROTECTED, REACHABLE, READY, REPLICATED, SPREAD, STABLE,
 };
 use holdfast_crds::history::Move;
 use holdfast_crds::{
@@ -21,6 +21,7 @@ use crate::reconcile::node::label_carrier;
 use crate::reconcile::queue::Key;
 use crate::reconcile::{egress, replication};
 use crate::schedule::{Constraints, reachability};
+use crate::settings::spread;
 
 /// What the rules of scheduling say about an address as it is planned.
 pub struct Findings {
@@ -127,6 +128,7 @@ pub fn write(
         (STABLE, unstable, false),
         (KEEPS_CONNECTIONS, drains::judge(cache, spec), false),
         (REPLICATED, replication::judge(cache, spec), false),
+        (SPREAD, spread::judge(cache, &cx.health, spec), false),
         (PROTECTED, missing_protection(cache, &cx.health, spec, &findings.sound_standbys), false),
     ] {
         conditions.push((kind, problem.as_ref().map(|problem| Condition::fails(kind, problem))));

@@ -30,9 +30,14 @@ pub fn update(
     let is_failover = matches!(why, Some(Reason::StandIn | Reason::LinkDown));
     if !is_failover && stored.is_announced() {
         let until = cx.calendar.seconds(cx.now + timeout);
-        let leaving =
-            stored.spec.serving().filter(|node| spec.serving().all(|stays| stays != *node));
-        drains.extend(leaving.map(|node| Drain {
+        let mut leaving: Vec<_> = stored
+            .spec
+            .carrying()
+            .filter(|node| spec.carrying().all(|stays| stays != *node))
+            .collect();
+        leaving.sort();
+        leaving.dedup();
+        drains.extend(leaving.into_iter().map(|node| Drain {
             node: node.clone(),
             id: now,
             until: until.clone(),
@@ -43,8 +48,10 @@ pub fn update(
         // A node that gets the address back stays in the chain until it has announced that. Clients
         // are still sending to the node before it.
         let is_back = stored.spec.serving().any(|node| *node == drain.node)
-            && (spec.is_spread() || stored.reported_holder() == Some(&drain.node));
+            && (spec.is_multipath() || stored.reported_holder() == Some(&drain.node));
+        let shares = spec.sharing().any(|node| *node == drain.node);
         if !is_back
+            && !shares
             && stored.flows_left(drain) != Some(0)
             && drains.iter().all(|new| new.node != drain.node)
         {
@@ -52,10 +59,9 @@ pub fn update(
         }
     }
     drains.retain(|drain| {
-        let is_there = cache
-            .nodes
-            .get(&drain.node)
-            .is_some_and(|info| info.node.is_some() && !info.is_silent());
+        let is_there = cache.nodes.get(&drain.node).is_some_and(|info| {
+            info.node.is_some() && (!info.is_silent() || still_answers(cache, spec, &drain.node))
+        });
         is_there && !timeout.is_zero() && now < end_of(drain)
     });
     drains.truncate(MOST_DRAINS);
@@ -67,6 +73,20 @@ pub fn update(
     }
     spec.draining = drains;
     allocate_port_range(&stored.spec, spec, is_failover);
+}
+
+/// Whether a node whose Lease has run out may only have lost the API. Its kernel then goes on serving
+/// its connections.
+fn still_answers(cache: &Cache, spec: &VipAssignmentSpec, node: &str) -> bool {
+    let mut reports =
+        spec.serving().filter_map(|serving| cache.nodes.get(serving)?.report.as_ref());
+    reports.all(|report| {
+        let avoided = report.avoided_nodes.iter().map(|avoided| &avoided.node);
+        let unreached = report.unreached_nodes.iter().map(|unreached| &unreached.node);
+        let mut missed =
+            avoided.chain(unreached).chain(&report.silent_nodes).chain(&report.echo_blocked);
+        missed.all(|silent| silent != node)
+    })
 }
 
 fn port_range(spec: &VipAssignmentSpec) -> u8 {
@@ -119,10 +139,19 @@ pub fn judge(cache: &Cache, spec: &VipAssignmentSpec) -> Option<Problem> {
             "a move ends its connections, because Cilium takes their packets before Holdfast can pass them to the old holder",
         ));
     }
+    for node in spec.planned() {
+        let report = cache.nodes.get(node).and_then(|info| info.report.as_ref());
+        if let Some(cause) = report.and_then(|report| report.cannot_pass(spec.address.family())) {
+            return Some(
+                Reason::NotDrainable
+                    .because(format!("a move may end its connections, because on {node} {cause}")),
+            );
+        }
+    }
     // A pool that fills a routing table may have no `bgp` section.
     let other_cure =
         if spec.settings.announce().table().is_some() { "" } else { ", or set bgp.singleActive" };
-    spec.is_spread().then(|| {
+    spec.is_multipath().then(|| {
         Reason::NotDrainable.because(format!(
             "a change of its nodes may end connections, because routers then send some of them to other nodes: switch on resilient hashing there{other_cure}"
         ))
@@ -150,7 +179,7 @@ mod tests {
         }
         // n1 holds the address and n3 drains it. Each case has the next holder, the reason for a
         // move, and the new list.
-        let cases: [(Edit, &str, Option<Reason>, &[&str]); 13] = [
+        let cases: [(Edit, &str, Option<Reason>, &[&str]); 14] = [
             (|_, _, _| {}, "n1", None, &["n3"]),
             (|_, _, _| {}, "n2", Some(Reason::Requested), &["n1", "n3"]),
             (|_, _, _| {}, "n2", Some(Reason::StandIn), &["n3"]),
@@ -166,7 +195,17 @@ mod tests {
                 None,
                 &[],
             ),
-            (|cluster, _, _| cluster.node("n3").liveness = Liveness::Silent, "n1", None, &[]),
+            (|cluster, _, _| cluster.node("n3").liveness = Liveness::Silent, "n1", None, &["n3"]),
+            (
+                |cluster, _, _| {
+                    cluster.node("n3").liveness = Liveness::Silent;
+                    cluster.node("n1").report.as_mut().unwrap().avoided_nodes =
+                        read(json!([{"node": "n3", "cause": "Silent"}]));
+                },
+                "n1",
+                None,
+                &[],
+            ),
             (
                 |_, _, spec| spec.settings = read(json!({"connections": {"drainTimeout": "0s"}})),
                 "n2",

@@ -45,6 +45,9 @@ use crate::settings;
 /// The time that a holder gets to have the router close its ports.
 const CLOSING_PORTS: Duration = Duration::from_secs(2);
 
+/// How often the nodes that get no share of a spread address are looked at again.
+const RECHECK_SHARES: Duration = Duration::from_secs(5);
+
 /// A write of an assignment's spec that is on its way.
 #[derive(Clone, Debug)]
 pub struct SpecWrite {
@@ -93,6 +96,14 @@ impl AssignmentReconciler {
                 spec.settings.unlabelled = false;
             }
             settings::refresh(cx.facts(cache), &mut spec);
+            if settings::spread::update(cache, &cx.health, &mut spec, cx.now) {
+                cx.queue_after(Key::Address(address), RECHECK_SHARES);
+            }
+            for shares in &spec.settings.spread {
+                if let Some(at) = cache.endpoints.settles(&shares.service, cx.now) {
+                    cx.queue.push_at(Key::Address(address), at);
+                }
+            }
         } else if spec.freed || stored.is_none_or(|stored| stored.stand_in().is_none()) {
             return None;
         }

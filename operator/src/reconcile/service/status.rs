@@ -39,9 +39,7 @@ impl Publication {
         for &address in &addresses {
             let is_shared = shared::host_pool(cache, &cx.plans, address).is_some();
             let is_written = |stored: &&VipAssignment| match is_shared {
-                true => {
-                    service.spec.ports.iter().all(|port| stored.spec.settings.ports.contains(port))
-                }
+                true => service.ports().all(|port| stored.spec.settings.ports.contains(&port)),
                 false => stored.spec.owners.iter().any(|owner| owner == key),
             };
             let stored = cache.stored(address).filter(is_written);
@@ -77,7 +75,7 @@ impl Publication {
                             )
                         }
                         Some(holder) if stored.is_some_and(|stored| stored.spec.owners.len() > 1) => without_endpoint.or_else(|| {
-                            reachability::service_apart_from_holder(cache, service, address.family(), holder, cx.now)
+                            reachability::service_apart_from_holder(cache, service, &stored?.spec, holder, cx.now)
                         }),
                         _ => without_endpoint,
                     }

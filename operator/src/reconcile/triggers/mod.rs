@@ -109,6 +109,17 @@ pub fn queue(cache: &Cache, cx: &mut Context, changed: Changed) -> Outdated {
                 wake_users_of_pools(cache, cx);
             }
         }
+        Changed::NetworkPolicies => {
+            let replicating = cache.pools.all.iter().filter(|pool| pool.replicates());
+            for pool in replicating {
+                let of_pool = cx.plans.all().filter(|spec| spec.pool == pool.name());
+                cx.queue.push_all(
+                    Key::Address,
+                    of_pool.map(|spec| &spec.address),
+                    Priority::Normal,
+                );
+            }
+        }
         Changed::ServiceCidrs => outdated.topology = true,
         Changed::ApiServers => outdated.nodes = true,
     }
@@ -178,6 +189,7 @@ fn pools(cache: &Cache, cx: &mut Context) {
 }
 
 fn wake_users_of_pools(cache: &Cache, cx: &mut Context) {
+    cx.queue.push_all(Key::Requests, cache.nodes.all.keys(), Priority::Low);
     cx.queue.push_all(Key::Address, cx.plans.all().map(|spec| &spec.address), Priority::Low);
     cx.queue.push_all(Key::Service, cx.shared.services(), Priority::Normal);
     // A Service that does without one of its families may be able to have it now.

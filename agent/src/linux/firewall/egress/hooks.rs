@@ -11,13 +11,13 @@ use libc::{
     NFT_META_IIF, NFT_META_IIFNAME, NFT_META_OIFNAME, NFT_PAYLOAD_TRANSPORT_HEADER,
 };
 
-use super::builder::{Builder, CONFIRMED, INVALID_OR_UNTRACKED, RELATED, rule};
+use super::builder::{Builder, CONFIRMED, INVALID_OR_UNTRACKED, RELATED};
 use super::selection::{KNOWN, PENDING, PODS, REFUSE, SOURCES};
 use super::{MISMATCHED, PASSED, TRIED, VERSION};
 use crate::linux::firewall::alive;
 use crate::linux::firewall::contents::SetKind;
 use crate::linux::firewall::nft::Part;
-use crate::linux::firewall::rule::{Rule, value};
+use crate::linux::firewall::rule::{Rule, rule, value};
 use crate::linux::firewall::ruleset::{REPLY, WAS_DNATTED};
 use crate::linux::kernel::policy_routes;
 use crate::model::egress::{
@@ -64,8 +64,8 @@ fn mac_key(entry: &EgressRule) -> Vec<u8> {
 impl Builder<'_> {
     pub fn define_hooks(&mut self) {
         let cluster = self.cluster;
-        self.set(VERSION, &[Part::Mark], [self.rules.fingerprint.to_ne_bytes().into()]);
-        self.empty_set(alive::SET, SetKind::Timed(alive::ALIVE_FOR), &[Part::Mark]);
+        self.contents.set(VERSION, &[Part::Mark], [self.rules.fingerprint.to_ne_bytes().into()]);
+        self.contents.empty_set(alive::SET, SetKind::Timed(alive::ALIVE_FOR), &[Part::Mark]);
         self.addresses(ADDRESSES, self.entries().map(|entry| entry.address.0));
         self.addresses(SENDERS, cluster.senders.keys().copied());
         self.addresses(NODES, cluster.node_ips.iter().copied());
@@ -90,23 +90,24 @@ impl Builder<'_> {
             rule().destination(family).missing_from("own").discard(),
             rule().conntrack(NFT_CT_STATUS).has_bits(WAS_DNATTED).discard(),
         ];
-        self.chain("outer", outer);
+        self.contents.chain("outer", outer);
         let local = vec![from_tunnel().discard(), for_tunnel_port().go_to("outer")];
-        self.hook("local", ("filter", NF_INET_LOCAL_IN, FIRST), local);
+        self.contents.hook("local", ("filter", NF_INET_LOCAL_IN, FIRST), local);
 
         let mut unwrap = from_tunnel().take_frame();
         if family == Family::IPv6 {
             // With this mark, firewalld's reverse-path rule finds a route back into the tunnel.
             unwrap = unwrap.set_mark(MARK_MASK, REPLY_MARK);
         }
-        self.hook("unwrap", ("filter", NF_INET_PRE_ROUTING, FIRST), vec![unwrap]);
+        self.contents.hook("unwrap", ("filter", NF_INET_PRE_ROUTING, FIRST), vec![unwrap]);
     }
 
     /// Decides where each packet goes, once a Service's address has been translated.
     fn sort_arrivals(&mut self) {
         let family = self.family;
         let cluster = self.cluster;
-        let pod_networks = self.networks("pod-networks", &cluster.pod_networks, &[]);
+        let pod_networks =
+            self.contents.networks("pod-networks", self.family, &cluster.pod_networks, &[]);
         let is_direct = |rule: Rule| rule.conntrack(NFT_CT_STATUS).lacks_bits(WAS_DNATTED);
         let has_address =
             |rule: Rule| is_direct(rule.translated_source(family).found_in(ADDRESSES));
@@ -138,7 +139,7 @@ impl Builder<'_> {
         arriving
             .extend([by_old_agent.clone().for_local_address().accept(), by_old_agent.discard()]);
         self.addresses("without-tunnel", cluster.without_tunnel.iter().copied());
-        self.hook("arriving", ("filter", NF_INET_PRE_ROUTING, LAST), arriving);
+        self.contents.hook("arriving", ("filter", NF_INET_PRE_ROUTING, LAST), arriving);
 
         // This node's ICMP errors about a connection must take the same way as its packets. With
         // IPVS, the node also sends the pods' packets to a Service's endpoints.
@@ -147,9 +148,9 @@ impl Builder<'_> {
             is_reply().accept(),
             rule().source(family).decided_by(PODS),
         ];
-        self.hook("own-packets", ("route", NF_INET_LOCAL_OUT, LAST), own);
+        self.contents.hook("own-packets", ("route", NF_INET_LOCAL_OUT, LAST), own);
         let of_pod = rule().original_source(family).decided_by(PODS);
-        self.chain("own-errors", [reply_to_sender, is_reply().accept(), of_pod]);
+        self.contents.chain("own-errors", [reply_to_sender, is_reply().accept(), of_pod]);
     }
 
     fn take_from_tunnel(&mut self) {
@@ -157,17 +158,21 @@ impl Builder<'_> {
         let address = Part::Address(family);
         let served = self.entries().filter(|entry| entry.is_served);
         let pairs = served.clone().map(|entry| (mac_key(entry), entry.address.octets()));
-        self.map(
+        self.contents.map(
             "served",
-            (Part::Mac, Some(address)),
+            (&[Part::Mac], Some(address)),
             pairs.clone().map(|(mac, ip)| (mac, value(&ip))),
         );
-        self.set("served-macs", &[Part::Mac], served.clone().map(mac_key));
+        self.contents.set("served-macs", &[Part::Mac], served.clone().map(mac_key));
         let padded = pairs.map(|(mac, ip)| [mac, vec![0; 2], ip].concat());
-        self.set("translations", &[Part::Mac, address], padded);
+        self.contents.set("translations", &[Part::Mac, address], padded);
         let awaiting = served.clone().filter(|entry| entry.awaits_copies);
-        self.set("awaiting-copies", &[Part::Mac], awaiting.map(mac_key));
-        self.empty_set(MISMATCHED, SetKind::Filled(NOTED_FOR), &[address, address, Part::Port]);
+        self.contents.set("awaiting-copies", &[Part::Mac], awaiting.map(mac_key));
+        self.contents.empty_set(
+            MISMATCHED,
+            SetKind::Filled(NOTED_FOR),
+            &[address, address, Part::Port],
+        );
 
         let mut rules = vec![
             is_reply().accept(),
@@ -182,7 +187,7 @@ impl Builder<'_> {
         }
         for (place, macs) in by_gateway {
             let name = format!("gateway{place}");
-            self.set(&name, &[Part::Mac], macs);
+            self.contents.set(&name, &[Part::Mac], macs);
             let uses_it = rule().destination_mac().found_in(&name);
             rules.push(uses_it.set_mark(policy_routes::MASK, policy_routes::mark(place)));
         }
@@ -200,24 +205,24 @@ impl Builder<'_> {
             alive::test(rule()).accept(),
             rule().discard(),
         ]);
-        self.chain("from-tunnel", rules);
+        self.contents.chain("from-tunnel", rules);
     }
 
     fn forward(&mut self) {
         let family = self.family;
         let ways = self.rules.remotes.keys().filter(|way| way.address.family() == family);
         let marks = ways.clone().map(|way| way.mark()).chain([REPLY_MARK]);
-        self.set("marks", &[Part::Mark], marks.map(|mark| mark.to_ne_bytes().into()));
+        self.contents.set("marks", &[Part::Mark], marks.map(|mark| mark.to_ne_bytes().into()));
         self.addresses("hops", ways.map(|way| way.next_hop()).chain([reply_hop(family)]));
         // If someone has removed a route into the tunnel, the packet is on its way out with no
         // address. Other programs' chains must not meet the mark.
         let was_steered = rule().mark(MARK_MASK).found_in("marks");
         let strayed = was_steered.clone().next_hop(family).missing_from("hops");
-        self.chain("routed", [strayed.discard(), was_steered.set_mark(MARK_MASK, 0)]);
+        self.contents.chain("routed", [strayed.discard(), was_steered.set_mark(MARK_MASK, 0)]);
         let check_route = rule().mark(MARK_BIT).differs_from(&[0; 4]).jump("routed");
 
         for set in [TRIED, PASSED] {
-            self.empty_set(set, SetKind::Filled(NOTED_FOR), &[Part::Mac]);
+            self.contents.empty_set(set, SetKind::Filled(NOTED_FOR), &[Part::Mac]);
         }
         let trial = || from_tunnel().source_mac().equals(&TRIAL_MAC.0);
         let headers = if family == Family::IPv4 { 40 } else { 60 };
@@ -229,14 +234,14 @@ impl Builder<'_> {
             trial().destination_mac().noted_in(TRIED),
             for_tunnel_port().destination(family).found_in(NODES).discard(),
         ];
-        self.hook("forwarding", ("filter", NF_INET_FORWARD, FIRST), first);
+        self.contents.hook("forwarding", ("filter", NF_INET_FORWARD, FIRST), first);
         let last = vec![trial().destination_mac().noted_in(PASSED), trial().discard()];
-        self.hook("forwarded", ("filter", NF_INET_FORWARD, LAST), last);
+        self.contents.hook("forwarded", ("filter", NF_INET_FORWARD, LAST), last);
 
         // The outer packet inherits the mark, and kube-proxy would masquerade it for one of its
         // own.
         let leaving = vec![check_route, into_tunnel().set_mark(u32::MAX, 0)];
-        self.hook("leaving", ("filter", NF_INET_POST_ROUTING, LAST), leaving);
+        self.contents.hook("leaving", ("filter", NF_INET_POST_ROUTING, LAST), leaving);
     }
 
     /// Gives the first packet of each connection its source. A TCP connection's port is in the same
@@ -256,19 +261,19 @@ impl Builder<'_> {
             sending.push(rule().constant(&source).snat(family, None));
         }
         sending.push(rule().discard());
-        self.chain("sending", sending);
+        self.contents.chain("sending", sending);
 
         let give =
             |rule: Rule, ports| rule.destination_mac().mapped_by("served").snat(family, ports);
         let in_range =
             PORT_RANGES.iter().map(|ports| give(tcp().source_port().within(ports), Some(ports)));
-        self.chain("holding", in_range.chain([give(rule(), None), rule().discard()]));
+        self.contents.chain("holding", in_range.chain([give(rule(), None), rule().discard()]));
         let rules = vec![
             into_tunnel().go_to("sending"),
             // An outer packet counts as coming from the tunnel too.
             from_tunnel().source(family).found_in(SENDERS).go_to("holding"),
             rule().source(family).decided_by(SOURCES),
         ];
-        self.hook("translate", ("nat", NF_INET_POST_ROUTING, BEFORE_MASQUERADE), rules);
+        self.contents.hook("translate", ("nat", NF_INET_POST_ROUTING, BEFORE_MASQUERADE), rules);
     }
 }

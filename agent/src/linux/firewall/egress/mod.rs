@@ -18,7 +18,8 @@ use holdfast_crds::{Address, Family, Mac};
 
 use self::builder::Builder;
 use super::alive;
-use super::contents::{Contents, SetKind};
+use super::contents::Contents;
+use super::kept::KeptTable;
 use super::nft::Table;
 use crate::egress::stuck::Mismatch;
 use crate::linux::netfilter::{Netfilter, protocol_family};
@@ -68,22 +69,26 @@ pub fn renew_installed(netfilter: &mut Netfilter) {
 
 pub struct EgressTables {
     netfilter: Netfilter,
-    /// What each family's table has, if that is known and the table exists.
-    written: [Option<Contents>; 2],
+    tables: [KeptTable; 2],
     /// The generation of the ruleset when the tables were last known to be whole.
     generation: Option<u32>,
 }
 
 impl EgressTables {
     pub fn open() -> io::Result<Self> {
-        Ok(Self { netfilter: Netfilter::open()?, written: [None, None], generation: None })
+        Ok(Self {
+            netfilter: Netfilter::open()?,
+            tables: Family::ALL.map(table).map(KeptTable::new),
+            generation: None,
+        })
     }
 
     /// Both families have a table while any address is in use, because either may carry the tunnel.
     pub fn write(&mut self, rules: &EgressRules) -> io::Result<()> {
         let mut result = Ok(());
         for family in Family::ALL {
-            let written = self.write_family(rules, family);
+            let new = rules.is_in_use().then(|| contents(rules, family));
+            let written = self.tables[family as usize].write(&mut self.netfilter, new);
             // A kernel may lack a family that the cluster does not use.
             if rules.uses(family) {
                 result = result.and(written);
@@ -92,80 +97,32 @@ impl EgressTables {
         result
     }
 
-    fn write_family(&mut self, rules: &EgressRules, family: Family) -> io::Result<()> {
-        let table = table(family);
-        let old = self.written[family as usize].take();
-        if !rules.is_in_use() {
-            return self.netfilter.commit(&table.remove());
-        }
-        let new = contents(rules, family);
-        let changes = old.map(|old| new.changes_from(&old, table));
-        // If the changes fail, another program has edited the table.
-        let is_changed = changes.is_some_and(|mut batch| {
-            batch.is_empty() || {
-                batch.extend(alive::renewal(table));
-                self.netfilter.commit(&batch).is_ok()
-            }
-        });
-        if !is_changed {
-            let mut batch = Vec::from(table.remove());
-            batch.push(table.create());
-            batch.extend(new.changes_from(&Contents::default(), table));
-            batch.extend(alive::renewal(table));
-            self.netfilter.commit(&batch)?;
-        }
-        self.written[family as usize] = Some(new);
-        Ok(())
-    }
-
     fn families(&self) -> Vec<Family> {
-        Family::ALL.into_iter().filter(|family| self.written[*family as usize].is_some()).collect()
+        Family::ALL
+            .into_iter()
+            .filter(|family| self.tables[*family as usize].is_written())
+            .collect()
     }
 
     /// The rules give the address as a source only for a while after this.
     pub fn renew(&mut self) -> io::Result<()> {
-        let batch: Vec<_> =
-            self.families().into_iter().map(table).flat_map(alive::renewal).collect();
+        let batch: Vec<_> = self.tables.iter().flat_map(KeptTable::renewal).collect();
         if batch.is_empty() { Ok(()) } else { self.netfilter.commit(&batch) }
     }
 
     /// Whether the tables still exist. The next write rebuilds one that does not.
     pub fn exist(&mut self) -> bool {
-        self.check(|netfilter, table, _| netfilter.ask(&table.look_up(), |_| {}).map(|()| true))
+        self.tables.iter_mut().fold(true, |all, table| table.exists(&mut self.netfilter) & all)
     }
 
     /// Whether the tables have all their rules and elements. This reads them.
     pub fn are_whole(&mut self) -> bool {
         let generation = super::read_generation(&mut self.netfilter);
         std::mem::replace(&mut self.generation, generation) == generation
-            || self.check(|netfilter, table, contents| {
-                let mut missing: isize =
-                    contents.chains.values().map(|chain| chain.rules.len() as isize).sum();
-                netfilter.ask(&table.list_rules(), |_| missing -= 1)?;
-                for (name, set) in &contents.sets {
-                    if missing == 0 && matches!(set.kind, SetKind::Plain | SetKind::Map(_)) {
-                        missing = set.elements.len() as isize;
-                        netfilter.ask(&table.list_elements(name), |reply| {
-                            missing -= reply.count_set_elements() as isize;
-                        })?;
-                    }
-                }
-                Ok(missing == 0)
-            })
-    }
-
-    fn check(
-        &mut self,
-        test: impl Fn(&mut Netfilter, Table, &Contents) -> io::Result<bool>,
-    ) -> bool {
-        let mut is_whole = true;
-        for (written, family) in self.written.iter_mut().zip(Family::ALL) {
-            let is_damaged = |contents: &mut Contents| {
-                !test(&mut self.netfilter, table(family), contents).unwrap_or(false)
-            };
-            is_whole &= written.take_if(is_damaged).is_none();
-        }
-        is_whole
+            || self
+                .tables
+                .iter_mut()
+                .fold(true, |all, table| table.is_whole(&mut self.netfilter) & all)
     }
 
     fn keys(&mut self, set: &str) -> Vec<(Family, Vec<u8>)> {

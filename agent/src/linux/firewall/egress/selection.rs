@@ -13,10 +13,11 @@ use libc::{
     NFT_META_L4PROTO,
 };
 
-use super::builder::{Builder, CONFIRMED, INVALID_OR_UNTRACKED, RELATED, name_by_content, rule};
+use super::builder::{Builder, CONFIRMED, INVALID_OR_UNTRACKED, RELATED};
 use crate::linux::firewall::alive;
+use crate::linux::firewall::contents::name_by_content;
 use crate::linux::firewall::nft::Part;
-use crate::linux::firewall::rule::{Rule, jump_to};
+use crate::linux::firewall::rule::{Rule, jump_to, rule};
 use crate::linux::firewall::ruleset::port_key;
 use crate::linux::kernel::policy_routes;
 use crate::model::egress::{EgressRule, Exit, MARK_MASK, Traffic, Way};
@@ -45,7 +46,7 @@ impl Builder<'_> {
     pub fn define_selection(&mut self) {
         let family = self.family;
         let rules = self.rules;
-        self.chain(REFUSE, [rule().continues_tcp().reset(), rule().discard()]);
+        self.contents.chain(REFUSE, [rule().continues_tcp().reset(), rule().discard()]);
         let mut tests = BTreeMap::new();
         for entry in self.entries() {
             let has_pods = rules.members.contains_key(&entry.address);
@@ -70,10 +71,10 @@ impl Builder<'_> {
             for (addresses, pods) in &groups {
                 let name = name_by_content(map, addresses);
                 let found = self.find(addresses, &tests, |test, it| test.go_to(&named(target, it)));
-                self.chain(&name, (map == PODS).then(is_local).into_iter().chain(found));
+                self.contents.chain(&name, (map == PODS).then(is_local).into_iter().chain(found));
                 jumps.extend(pods.iter().map(|pod| (pod.clone(), jump_to(&name))));
             }
-            self.map(map, (Part::Address(family), None), jumps);
+            self.contents.map(map, (&[Part::Address(family)], None), jumps);
         }
 
         let pending = rules.pending.iter().filter(|address| tests.contains_key(address));
@@ -82,7 +83,7 @@ impl Builder<'_> {
         self.addresses(KNOWN, known.iter().copied());
         let mut held_back = self.find(&pending, &tests, |test, _| test.discard());
         held_back.dedup();
-        self.chain(PENDING, [is_local()].into_iter().chain(held_back));
+        self.contents.chain(PENDING, [is_local()].into_iter().chain(held_back));
     }
 
     /// The rules that `act` on a packet for the first of the addresses whose entry takes it.
@@ -106,7 +107,7 @@ impl Builder<'_> {
         let keys: Vec<_> = ports.iter().map(port_key).collect();
         (!keys.is_empty()).then(|| {
             let name = name_by_content("ports", &keys);
-            self.set(&name, &[Part::Protocol, Part::Port], keys);
+            self.contents.set(&name, &[Part::Protocol, Part::Port], keys);
             name
         })
     }
@@ -136,7 +137,7 @@ impl Builder<'_> {
             if networks.is_empty() {
                 return Vec::new();
             }
-            let set = self.networks("to", networks, &traffic.excluded);
+            let set = self.contents.networks("to", self.family, networks, &traffic.excluded);
             by_ports
                 .iter()
                 .map(|test| test.clone().destination(self.family).found_in(&set))
@@ -181,7 +182,7 @@ impl Builder<'_> {
             });
         }
         rules.push(rule().go_to(REFUSE));
-        self.chain(&named("out", entry.address), rules);
+        self.contents.chain(&named("out", entry.address), rules);
     }
 
     /// Translates the first packet of a connection that does not go into the tunnel.
@@ -194,6 +195,6 @@ impl Builder<'_> {
             rules.extend([give(rule().protocol(IPPROTO_TCP), Some(ports)), give(rule(), None)]);
         }
         rules.push(rule().discard());
-        self.chain(&named("source", entry.address), rules);
+        self.contents.chain(&named("source", entry.address), rules);
     }
 }
