@@ -15,7 +15,7 @@ pub fn draw(seed: u64, random: &mut Rng) -> Schedule {
         0..3 => features.selectors = true,
         3..9 => {
             features.connections = true;
-            features.spread = seed % 3 == 0;
+            features.spread = seed.is_multiple_of(3);
             shape.local = features.spread;
         }
         9..12 => {

@@ -57,15 +57,14 @@ fn exclusion(cache: &Cache, spec: &VipAssignmentSpec, node: &str) -> Option<Stri
 /// By then the other nodes also look there for the connections that they do not know.
 fn weigh(nodes: &BTreeMap<&str, Pods>, old: &BTreeMap<&str, u16>, now: Time) -> Vec<Share> {
     let had_share = |node: &str| old.get(node).is_some_and(|weight| *weight > 0);
-    let choices: [&dyn Fn(&str, &Pods) -> u16; 4] = [
+    type Weight<'a> = &'a dyn Fn(&str, &Pods) -> u16;
+    let choices: [Weight; 4] = [
         &|node, pods| if had_share(node) || pods.known_by <= now { pods.ready } else { 0 },
         &|node, pods| if had_share(node) { pods.ending } else { 0 },
         &|_, pods| pods.ready,
         &|_, pods| pods.ending,
     ];
-    let serves = |weight: &&dyn Fn(&str, &Pods) -> u16| {
-        nodes.iter().any(|(node, pods)| weight(node, pods) > 0)
-    };
+    let serves = |weight: &Weight| nodes.iter().any(|(node, pods)| weight(node, pods) > 0);
     let weight = choices.into_iter().find(serves).unwrap_or(choices[0]);
     nodes
         .iter()
