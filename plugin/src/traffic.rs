@@ -70,7 +70,8 @@ pub fn spread(spec: &VipAssignmentSpec, reports: &[VipNode]) -> Vec<SpreadRow> {
         let total: f64 = usable.map(|share| f64::from(share.weight)).sum();
         let mut nodes = Vec::new();
         for share in &shares.nodes {
-            let cause = obstacle(&share.node).or((share.weight == 0).then_some("no ready pod"));
+            let cause = obstacle(&share.node)
+                .or((share.weight == 0).then_some("no ready pod, or no working kube-proxy"));
             let percent =
                 if cause.is_some() { 0.0 } else { 100.0 * f64::from(share.weight) / total };
             nodes.push(ShareRow {

@@ -31,6 +31,9 @@ const PROXY_LAG: Duration = Duration::from_secs(15);
 /// Endpoints can change all the time, and each save writes the whole plan.
 const BETWEEN_SAVES: Duration = Duration::from_secs(3);
 
+/// Each costs a client with affinity two rules for every new connection.
+const MOST_FORMER_PODS: usize = 16;
+
 type Fronts = Vec<(Front, Arc<Steering>)>;
 
 #[derive(Default)]
@@ -144,7 +147,7 @@ impl Avoidance {
     }
 
     pub fn remembered(&self) -> Catalog {
-        self.catalog.part(&self.exposed)
+        self.catalog.part(&self.exposed.iter().chain(self.fronts.keys()).cloned().collect())
     }
 
     pub fn recall(&mut self, catalog: Catalog) {
@@ -195,7 +198,9 @@ impl Avoidance {
         }
         self.is_unsaved |= self.exposed.set(key.clone(), is_exposed) || is_exposed;
         let fronts = self.fronts_of(&key);
-        self.fronts.set(key, (!fronts.is_empty()).then_some(fronts));
+        let is_steered = !fronts.is_empty();
+        self.is_unsaved |=
+            self.fronts.set(key, is_steered.then_some(fronts)).is_some() || is_steered;
     }
 
     fn fronts_of(&self, key: &String) -> Fronts {
@@ -216,8 +221,10 @@ impl Avoidance {
                     continue;
                 }
                 let dead = pods.iter().filter(|(_, pod)| silence(pod) == Some(Silence::Silent));
+                let former = self.former_pods(key, (*address, *port), &backends);
                 let steering = Steering {
                     backends,
+                    former: service.affinity.map_or(Vec::new(), |_| former),
                     dead: dead.map(|(backend, _)| *backend).collect(),
                     steers_all,
                     sources: sources.clone(),
@@ -228,6 +235,17 @@ impl Avoidance {
             }
         }
         fronts
+    }
+
+    fn former_pods(
+        &self,
+        key: &str,
+        front: Front,
+        backends: &BTreeSet<SocketAddr>,
+    ) -> Vec<SocketAddr> {
+        let old = self.fronts.get(key).into_iter().flatten().filter(|(other, _)| *other == front);
+        let pods = old.flat_map(|(_, old)| old.backends.iter().chain(&old.former));
+        pods.filter(|pod| !backends.contains(pod)).take(MOST_FORMER_PODS).copied().collect()
     }
 
     fn gather(&self, view: &View) -> AvoidanceRules {

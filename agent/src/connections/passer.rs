@@ -34,7 +34,7 @@ pub struct Passer {
     trials: Trials,
     /// The addresses that this node has had since their plans last named another holder.
     held: BTreeSet<Address>,
-    /// When a lap, a former entry or a lingering is over.
+    /// When a former entry or a lingering is over.
     timers: Timers<Address>,
     rings: Vec<Ring>,
     rings_are_stale: bool,
@@ -48,8 +48,7 @@ struct State {
     entry: String,
     /// The entry before that, and until when clients may still send there.
     former_entry: Option<(String, Time)>,
-    fingerprint: u64,
-    changed: Time,
+
     lingers_until: Option<Time>,
     /// On the holder: each Service, node, and part of the new flows.
     parts: Vec<(String, String, f64)>,
@@ -137,7 +136,7 @@ impl Passer {
             neighbours: &neighbours,
             trials: &self.trials,
         };
-        let fingerprint = situation.fingerprint();
+
         let old = self.addresses.get(&address);
         let entry = situation.entry().to_owned();
         let former_entry = old.and_then(|old| match old.entry == entry {
@@ -145,13 +144,9 @@ impl Passer {
             false => Some((old.entry.clone(), now + STALE_NEIGHBOURS)),
         });
         situation.former_entry = former_entry.as_ref().map(|(node, _)| node.as_str());
-        let changed =
-            old.filter(|old| old.fingerprint == fingerprint).map_or(now, |old| old.changed);
-        let settles = changed + spec.settings.connections.drain_timeout();
-        let passing = situation.passing(now < settles)?;
-        let deadlines = former_entry.iter().map(|(_, until)| *until).chain([settles]);
-        if let Some(next) = deadlines.filter(|deadline| now < *deadline).min() {
-            self.timers.set(address, next);
+        let passing = situation.passing()?;
+        if let Some((_, until)) = former_entry {
+            self.timers.set(address, until);
         }
         let parts = if is_holding { situation.parts() } else { Vec::new() };
         let carriers = carriers(spec);
@@ -164,8 +159,6 @@ impl Passer {
                 neighbours,
                 entry,
                 former_entry,
-                fingerprint,
-                changed,
                 lingers_until: None,
                 parts,
             },

@@ -11,6 +11,9 @@ use super::trials::{Reach, Trials};
 use crate::model::connections::{Affinity, Choice, Passing, PortRule, Share, Step, Way};
 use crate::model::env::Env;
 
+/// Each hop lowers a packet's time to live, which most clients begin at 64.
+const LONGEST_LAP: usize = 32;
+
 pub struct Situation<'a> {
     pub spec: &'a VipAssignmentSpec,
     pub node: &'a str,
@@ -87,20 +90,6 @@ impl<'a> Situation<'a> {
         }
     }
 
-    /// What decides the owner of each flow. When it changes, flows may be elsewhere than their owner.
-    pub fn fingerprint(&self) -> u64 {
-        let shares = self
-            .spec
-            .settings
-            .spread
-            .iter()
-            .flat_map(|shares| &shares.nodes)
-            .filter(|share| share.weight > 0);
-        let table: Vec<_> =
-            shares.map(|share| (share, self.takes_new_flows(&share.node))).collect();
-        names::stable_hash(&format!("{} {table:?}", self.entry()))
-    }
-
     /// The part of each spread Service's new flows that each node gets.
     pub fn parts(&self) -> Vec<(String, String, f64)> {
         let mut parts = Vec::new();
@@ -121,8 +110,7 @@ impl<'a> Situation<'a> {
         parts
     }
 
-    /// `has_changed` says that the [`Self::fingerprint`] has changed within the drain's timeout.
-    pub fn passing(&self, has_changed: bool) -> Option<Passing> {
+    pub fn passing(&self) -> Option<Passing> {
         let settings = &self.spec.settings;
         let has_clients = self.is_holding
             || self.spec.serving().any(|node| node == self.node)
@@ -135,9 +123,11 @@ impl<'a> Situation<'a> {
         let later =
             self.search(|node| self.is_reached(node) || (drains(node) && self.answers(node)));
         let lap = self.search(|node| self.is_reached(node));
-        // Routers that use several paths move UDP flows between the nodes that stay, too.
+        // All nodes must agree on this, so it depends on the plan alone. Routers that use several
+        // paths move UDP flows between the nodes that stay, too.
         let laps = !self.spec.is_multipath()
-            && (!self.spec.draining.is_empty() || (settings.is_spread() && has_changed));
+            && searches(self.spec)
+            && carriers(self.spec).len() <= LONGEST_LAP;
         let end = match self.spec.purpose {
             _ if !searches(self.spec) => Step::Stay,
             // The API's clients are meant to find out at once that their connections have died.
@@ -183,7 +173,9 @@ impl<'a> Situation<'a> {
                 let shares = shares.unwrap_or_else(|| {
                     vec![Share { seed: 0, weight: 1, way: Some(way(lap.entry)) }]
                 });
-                passing.ports.insert(port, PortRule { affinity, shares });
+                passing
+                    .ports
+                    .insert(port, PortRule { affinity, shares, ends_laps: laps && has_pods });
             }
         }
         Some(passing)

@@ -17,12 +17,15 @@ use super::wire::build;
 use super::{conntrack, sockets};
 use crate::model::flow::{Endpoint, Entry, Phase};
 
+/// Conntrack would find a challenge for a connection that it has forgotten invalid, and kube-router
+/// drops such packets. So the rules that avoid dead nodes keep those of this priority from it.
+pub const UNTRACKED_PRIORITY: u32 = 0x4846_0000;
 const HOP_LIMIT: u8 = 64;
 /// A socket answers only one challenge in half a second, and any packet can be lost.
 const AGAIN_AFTER: Duration = Duration::from_millis(550);
 
 /// Challenges each client in the name of its server.
-fn challenge(connections: &[(Endpoint, Endpoint)]) -> io::Result<()> {
+fn challenge(connections: &[(Endpoint, Endpoint)], priority: u32) -> io::Result<()> {
     let mut sockets = [None, None];
     for &(server, client) in connections {
         let to = SocketAddr::new(client.ip, 0);
@@ -35,6 +38,7 @@ fn challenge(connections: &[(Endpoint, Endpoint)]) -> io::Result<()> {
             )?),
         };
         if let Some(packet) = build::tcp(server, client, TcpFlags::SYN | TcpFlags::ACK, HOP_LIMIT) {
+            socket.set_priority(priority)?;
             // A client that cannot be reached must not keep the others waiting.
             let _ = socket.send_to(&packet, &to.into());
         }
@@ -49,7 +53,7 @@ pub fn check_connections(Address(ip): Address, has_address: bool) -> io::Result<
         .into_iter()
         .filter(|socket| has_address || socket.local.ip != ip);
     let own: Vec<_> = own.map(|socket| (socket.remote, socket.local)).collect();
-    challenge(&own)?;
+    challenge(&own, 0)?;
     let closed = if has_address { Ok(()) } else { close_stranded(Address(ip)) };
     // A packet for a pod must look like a reply, so that the node translates it back. The
     // connections that this node has sent on to a backend do not depend on the holder.
@@ -57,7 +61,7 @@ pub fn check_connections(Address(ip): Address, has_address: bool) -> io::Result<
     let open = tracked.iter().filter(|entry| entry.phase == Phase::Open);
     let mut of_pods: Vec<_> = open.map(|entry| (entry.flow.front, entry.flow.source)).collect();
     of_pods.retain(|connection| !own.contains(connection));
-    challenge(&of_pods).and(closed)
+    challenge(&of_pods, 0).and(closed)
 }
 
 /// Forgets the balanced connections to a backend, and has their clients notice that, wherever they
@@ -76,9 +80,9 @@ pub fn end(entries: &[Entry]) -> io::Result<()> {
     if clients.is_empty() {
         return Ok(());
     }
-    challenge(&clients)?;
+    challenge(&clients, UNTRACKED_PRIORITY)?;
     std::thread::sleep(AGAIN_AFTER);
-    challenge(&clients)
+    challenge(&clients, UNTRACKED_PRIORITY)
 }
 
 /// Closes the connections of this node's programs to an address that it has had. They come from

@@ -26,6 +26,9 @@ pub struct Steering {
     pub backends: BTreeSet<SocketAddr>,
     /// The pods on silent nodes, whose flows are ended.
     pub dead: BTreeSet<SocketAddr>,
+    /// With affinity: the pods that have lately ceased to get new flows, the latest first. A client
+    /// that connects meanwhile has left such a pod for good.
+    pub former: Vec<SocketAddr>,
     /// kube-proxy may choose a pod that is to be avoided. Without this, only the clients with
     /// affinity that were steered earlier stay with their pods, because kube-proxy does not know them.
     pub steers_all: bool,

@@ -37,6 +37,9 @@ pub struct PortRule {
     pub affinity: Option<Affinity>,
     /// A flow's hash chooses one of these. At least one has a [`Way`].
     pub shares: Vec<Share>,
+    /// While two nodes disagree on a flow's owner, its first packet goes round and round. This node
+    /// begins the flow when the packet's time to live has nearly run out.
+    pub ends_laps: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -76,8 +76,10 @@ impl Lab {
             };
             let reports = self.api.list(Kind::Report);
             !reports.iter().any(|report| {
-                let is_running =
-                    self.run.id(&text(&report["metadata"]["name"]), super::AGENT).is_some();
+                let host = text(&report["metadata"]["name"]);
+                // An agent that the lab has not started is one of a kubelet's.
+                let is_labs = self.run.names_on(&host).iter().any(|name| name == super::AGENT);
+                let is_running = !is_labs || self.run.id(&host, super::AGENT).is_some();
                 is_running && reach(report).iter().any(is_listed)
             })
         });

@@ -53,6 +53,13 @@ fn exclusion(cache: &Cache, spec: &VipAssignmentSpec, node: &str) -> Option<Stri
     lacks_address.then(|| format!("it has no {} address on {}", address.family(), link.name))
 }
 
+/// A node that is about to go down gives up its share, and drains its connections.
+fn is_leaving(cache: &Cache, spec: &VipAssignmentSpec, node: &str) -> bool {
+    cache.nodes.get(node).is_some_and(|info| {
+        info.is_drained() || (info.is_cordoned() && !spec.settings.ignore_cordon)
+    })
+}
+
 /// Each node's weight. A node with its first ready pod waits until its kube-proxy knows of that pod.
 /// By then the other nodes also look there for the connections that they do not know.
 fn weigh(nodes: &BTreeMap<&str, Pods>, old: &BTreeMap<&str, u16>, now: Time) -> Vec<Share> {
@@ -92,6 +99,9 @@ pub fn update(cache: &Cache, health: &NodeHealth, spec: &mut VipAssignmentSpec, 
         let mut nodes = cache.endpoints.pods(&key, spec.address.family());
         let count = nodes.len();
         nodes.retain(|node, _| exclusion(cache, spec, node).is_none());
+        if nodes.iter().any(|(node, pods)| pods.ready > 0 && !is_leaving(cache, spec, node)) {
+            nodes.retain(|node, _| !is_leaving(cache, spec, node));
+        }
         is_partial |= nodes.len() < count;
         for (_, pods) in nodes.iter_mut().filter(|(node, _)| health.lacks_proxy(node)) {
             *pods = Pods::default();
@@ -136,6 +146,15 @@ fn is_unreached(cache: &Cache, spec: &VipAssignmentSpec, node: &str) -> bool {
     let holder = spec.holder.as_ref().and_then(|holder| cache.nodes.get(holder)?.report.as_ref());
     let mut unreached = holder.into_iter().flat_map(|report| &report.unreached_nodes);
     unreached.any(|entry| entry.address == spec.address && entry.node == node)
+}
+
+/// Whether the address needs no pod on its holder, because passed packets reach other nodes' pods.
+pub fn passes_on(cache: &Cache, spec: &VipAssignmentSpec) -> bool {
+    let is_cut_off = |shares: &Shares| {
+        let mut weighted = shares.nodes.iter().filter(|share| share.weight > 0).peekable();
+        weighted.peek().is_some() && weighted.all(|share| is_unreached(cache, spec, &share.node))
+    };
+    spec.settings.is_spread() && !spec.settings.spread.iter().any(is_cut_off)
 }
 
 /// Why a spread Service is not served, although it has endpoints.

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use holdfast_crds::{Address, Family};
 use libc::{
-    NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NFT_CT_STATE, NFT_CT_STATUS,
-    NFT_META_IIF, NFT_META_L4PROTO,
+    NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NF_IP_PRI_RAW, NFT_CT_STATE,
+    NFT_CT_STATUS, NFT_META_IIF, NFT_META_L4PROTO, NFT_META_PRIORITY,
 };
 
 use super::alive;
@@ -17,6 +17,7 @@ use super::modules;
 use super::nft::{Part, Table};
 use super::rule::{NEW, Rule, jump_to, rule};
 use super::ruleset::{EARLY, KUBE_PROXY_MARK, WAS_DNATTED, front_key, front_parts};
+use crate::linux::challenge::UNTRACKED_PRIORITY;
 use crate::linux::netfilter::{Netfilter, protocol_family};
 use crate::model::avoidance::{AvoidanceRules, Front, Steering};
 
@@ -86,7 +87,13 @@ fn contents(rules: &AvoidanceRules, family: Family) -> Option<Contents> {
             let [seen, steered] =
                 keep_clients(&mut contents, *front, seconds, steering, &mut rules);
             let note = rule().destination(family).original_source(family).noted_in(&seen);
-            contents.chain(&format!("note-{name}"), [note]);
+            // A client has one pod, so its record of any other is out of date.
+            let forget = steering.backends.iter().map(|pod| {
+                let pod = Address(pod.ip());
+                let elsewhere = rule().destination(family).differs_from(&pod.octets());
+                elsewhere.address(pod).original_source(family).removed_from(&seen)
+            });
+            contents.chain(&format!("note-{name}"), Vec::from_iter(forget.chain([note])));
             noted.push((key.clone(), jump_to(&format!("note-{name}"))));
             choose(&mut contents, &mut rules, steering, Some(&steered));
         } else {
@@ -109,6 +116,12 @@ fn contents(rules: &AvoidanceRules, family: Family) -> Option<Contents> {
         alive::test(rule()).destination(family).meta(NFT_META_L4PROTO).port().decided_by(FRONTS);
     contents.hook("arriving", ("nat", NF_INET_PRE_ROUTING, BEFORE_PROXY), vec![steer.clone()]);
     contents.hook("leaving", ("nat", NF_INET_LOCAL_OUT, BEFORE_PROXY), vec![steer]);
+    let is_challenge = rule().meta(NFT_META_PRIORITY).equals(&UNTRACKED_PRIORITY.to_ne_bytes());
+    contents.hook(
+        "challenges",
+        ("filter", NF_INET_LOCAL_OUT, NF_IP_PRI_RAW),
+        vec![is_challenge.untrack()],
+    );
     if !noted.is_empty() {
         contents.map(NOTED, (&front_parts(family), None), noted);
         let translated = rule()
@@ -157,7 +170,10 @@ fn keep_clients(
             SetKind::Filled(Duration::from_secs(seconds.into())),
             &[Part::Address(family); 2],
         );
-        rules.extend(steering.dead.iter().map(|pod| pair(rule(), *pod).removed_from(set)));
+        let left = steering.former.iter().filter(|pod| !steering.dead.contains(pod));
+        rules.extend(
+            steering.dead.iter().chain(left).map(|pod| pair(rule(), *pod).removed_from(set)),
+        );
     }
     let [seen, steered] = &sets;
     for set in [Some(steered), steering.steers_all.then_some(seen)].into_iter().flatten() {

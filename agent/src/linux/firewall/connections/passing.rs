@@ -32,6 +32,8 @@ const WAITED: &str = "waited";
 /// For how long [`Step::Wait`] drops a connection's packets, and then resets them.
 const WAIT: Duration = Duration::from_secs(2);
 const RESET_FOR: Duration = Duration::from_secs(130);
+/// This time to live is still enough to reach a pod on any node.
+const NEARLY_SPENT: u8 = 8;
 const UNTRACKED: u32 = 1 << 6;
 /// Before and after the chains of every other program.
 const FIRST: i32 = -450;
@@ -179,28 +181,41 @@ impl Builder<'_> {
         let clients = port_rule
             .affinity
             .map(|affinity| (clients_set(address, port, affinity.seconds), affinity));
-        self.chain("front", &(&first, &later, &clients, &passing.links), |builder| {
-            let from_pod = passing.links.iter().fold(rule(), |rule, link| {
-                rule.meta(NFT_META_IIF).differs_from(&link.to_ne_bytes())
-            });
-            let mut rules = vec![
-                rule().continues_tcp().jump(&later),
-                rule().continues_tcp().accept(),
-                from_pod.accept(),
-            ];
-            let Some((set, affinity)) = &clients else {
-                rules.push(rule().go_to(&first));
-                return rules;
-            };
-            let lifetime = Duration::from_secs(affinity.seconds.into());
-            builder.contents.empty_set(set, SetKind::Filled(lifetime), &[Part::Address(family)]);
-            let remember = |rule: Rule| rule.source(family).noted_in(set);
-            if affinity.keeps_clients {
-                rules.push(remember(rule().source(family).found_in(set)).accept());
-            }
-            rules.extend([rule().jump(&first), remember(rule())]);
-            rules
-        })
+        self.chain(
+            "front",
+            &(&first, &later, &clients, &passing.links, port_rule.ends_laps),
+            |builder| {
+                let from_pod = passing.links.iter().fold(rule(), |rule, link| {
+                    rule.meta(NFT_META_IIF).differs_from(&link.to_ne_bytes())
+                });
+                let mut rules = vec![
+                    rule().continues_tcp().jump(&later),
+                    rule().continues_tcp().accept(),
+                    from_pod.accept(),
+                ];
+                rules.extend(
+                    port_rule
+                        .ends_laps
+                        .then(|| rule().time_to_live(family).at_most(&[NEARLY_SPENT]).accept()),
+                );
+                let Some((set, affinity)) = &clients else {
+                    rules.push(rule().go_to(&first));
+                    return rules;
+                };
+                let lifetime = Duration::from_secs(affinity.seconds.into());
+                builder.contents.empty_set(
+                    set,
+                    SetKind::Filled(lifetime),
+                    &[Part::Address(family)],
+                );
+                let remember = |rule: Rule| rule.source(family).noted_in(set);
+                if affinity.keeps_clients {
+                    rules.push(remember(rule().source(family).found_in(set)).accept());
+                }
+                rules.extend([rule().jump(&first), remember(rule())]);
+                rules
+            },
+        )
     }
 
     fn shares(

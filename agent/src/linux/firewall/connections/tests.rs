@@ -32,7 +32,11 @@ fn spread(network: &str) -> ConnectionRules {
         share(2, Some(onwards(Step::Stay))),
         share(3, None),
     ];
-    let rule = PortRule { affinity: Some(Affinity { seconds: 60, keeps_clients: true }), shares };
+    let rule = PortRule {
+        affinity: Some(Affinity { seconds: 60, keeps_clients: true }),
+        shares,
+        ends_laps: true,
+    };
     let passing = Passing {
         links: [2].into(),
         peers: [(hop.mac, hop)].into(),
