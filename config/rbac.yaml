@@ -49,6 +49,11 @@ rules:
   resources: [customresourcedefinitions]
   resourceNames: [ciliumnodes.cilium.io, ciliumegressgatewaypolicies.cilium.io]
   verbs: [list, watch]
+# The operator brings its own definitions up to its release.
+- apiGroups: [apiextensions.k8s.io]
+  resources: [customresourcedefinitions]
+  resourceNames: [vippools.holdfast.dev, vipassignments.holdfast.dev, vipnodes.holdfast.dev, bgppeers.holdfast.dev]
+  verbs: [get, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -22,7 +22,7 @@ for group in "$@"; do
     test)
         from_apt+=(iptables:iptables bird:bird2 bgpd:frr portmap:containernetworking-plugins faketime:faketime jq:jq lua5.4:lua5.4)
         from_apt+=(dnsmasq:dnsmasq-base)
-        fetched+=("kubeadm:kubernetes-node=$KUBERNETES" helm:kubernetes-helm helm3: helm4: promtool: miniupnpd: dhcpd: kea-dhcp4:)
+        fetched+=("kubeadm:kubernetes-node=$KUBERNETES" helm:kubernetes-helm helm3: helm4: promtool: prometheus: miniupnpd: dhcpd: kea-dhcp4:)
         ;;
     kubeadm)
         from_apt+=(containerd:containerd runc:runc ptp:containernetworking-plugins bird:bird2 iptables:iptables)
@@ -131,9 +131,9 @@ download() {
     miniupnpd) take_from_package miniupnpd-nftables usr/sbin/miniupnpd ;;
     dhcpd) take_from_package isc-dhcp-server usr/sbin/dhcpd ;;
     kea-dhcp4) (get_kea) ;;
-    promtool)
-        take_from_package prometheus usr/bin/promtool ||
-            unpack /promtool "$github/prometheus/prometheus/releases/download/v3.5.0/prometheus-3.5.0.linux-$arch.tar.gz"
+    promtool | prometheus)
+        take_from_package prometheus "usr/bin/$1" ||
+            unpack "/$1" "$github/prometheus/prometheus/releases/download/v3.5.0/prometheus-3.5.0.linux-$arch.tar.gz"
         ;;
     *)
         curl --fail --silent --show-error --location --remove-on-error --output "$tools/bin/$1" \
@@ -143,7 +143,7 @@ download() {
 }
 
 mapfile -t packages < <(lacking "${from_apt[@]}" | cut -d: -f2 | sort -u)
-if has apt-get && { [ ${#packages[@]} -gt 0 ] || lacking "${fetched[@]}" | grep -qE "promtool|miniupnpd|dhcp|qemu"; }; then
+if has apt-get && { [ ${#packages[@]} -gt 0 ] || lacking "${fetched[@]}" | grep -qE "prom|miniupnpd|dhcp|qemu"; }; then
     echo "installing with apt: ${packages[*]}"
     as_root apt-get -qq update || true
     as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --yes --no-install-recommends "${packages[@]}" >/dev/null || true

@@ -21,6 +21,7 @@ use crate::core::{Agent, ApiInput, Core, Request};
 use crate::egress::NETWORK_KINDS;
 use crate::io::Input;
 use crate::linux::api_check::Access;
+use crate::linux::describe::Gate;
 use crate::linux::firewall::AGENT_TABLE;
 use crate::linux::host::Host;
 use crate::linux::local_checks::{self, CiliumEndpoints, ProxyEndpoint};
@@ -44,7 +45,7 @@ fn load_balancers() -> Scope {
 }
 
 /// Only a watch that has news is polled.
-fn watches(cluster: &Cluster, node: &str) -> BoxStream<'static, ApiInput> {
+fn watches(cluster: &Cluster, node: &str, gate: Gate) -> BoxStream<'static, ApiInput> {
     stream::select_all([
         cluster
             .watch(Kind::Assignment, Scope::labels(names::plan_label(node)))
@@ -55,7 +56,11 @@ fn watches(cluster: &Cluster, node: &str) -> BoxStream<'static, ApiInput> {
             .map(ApiInput::Selecting)
             .boxed(),
         cluster.watch(Kind::Report, Scope::default()).map(ApiInput::VipNodes).boxed(),
-        cluster.watch(Kind::Node, Scope::name(node)).map(ApiInput::Node).boxed(),
+        cluster
+            .watch(Kind::Node, Scope::name(node))
+            .inspect(move |change| gate.observe(change))
+            .map(ApiInput::Node)
+            .boxed(),
         cluster.watch(Kind::Peer, Scope::default()).map(ApiInput::Peers).boxed(),
         cluster.watch(Kind::Service, load_balancers()).map(ApiInput::Services).boxed(),
         cluster.watch_servers().map(ApiInput::Servers).boxed(),
@@ -144,7 +149,8 @@ pub async fn run(
     host.tracker.options =
         tracker::Options { state_dir: state_dir.clone(), port: replication_port };
     let mut stop = std::pin::pin!(stop_signal()?);
-    let mut inputs = watches(&cluster, &node).ready_chunks(INPUTS_PER_TURN);
+    let gate = Gate::default();
+    let mut inputs = watches(&cluster, &node, gate.clone()).ready_chunks(INPUTS_PER_TURN);
     let mut secrets = cluster.watch(Kind::Secret, Scope::default().within(&cluster.namespace));
     let mut pods = OnDemand::default();
     let watch_pods = || {
@@ -161,7 +167,7 @@ pub async fn run(
     };
     let mut cilium = local_checks::cilium(cilium)?;
     let mut proxy = local_checks::service_proxy(proxy_health)?;
-    let mut questions = monitor::serve(listen);
+    let mut questions = monitor::serve(listen, gate.routes());
     let mut agent = resume(&node, &state_dir, &cluster, &mut host);
     if proxy_health == ProxyEndpoint::Off {
         agent.ignore_service_proxy();

@@ -10,6 +10,7 @@ use crate::dataplane::Command;
 use crate::health::{Check, Verdict};
 use crate::model::avoidance::AvoidanceRules;
 use crate::model::dhcp::{Answer, Query};
+use crate::model::drill::{Responder, Sighting};
 use crate::model::egress::{Finding, Remote};
 use crate::model::frame::Frame;
 use crate::model::hint::Hint;
@@ -48,6 +49,7 @@ pub enum Input {
     /// Another agent's message, from the tunnel for egress.
     Tunnel(Vec<u8>),
     Egress(Finding),
+    Drill(Sighting),
     /// The kernel has taken or refused the rules that avoid dead nodes.
     Avoidance(Result<(), String>),
 }
@@ -73,6 +75,8 @@ pub enum Output {
     Dhcp(LinkId, Box<Query>),
     Upnp(Address, upnp::Request),
     Tunnel(Remote, Vec<u8>),
+    /// Answer the plugin at a drill's address, or stop.
+    Drill(Option<Responder>),
     /// The program cannot go on, for this reason.
     Exit(String),
 }

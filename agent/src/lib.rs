@@ -15,6 +15,7 @@ pub mod daemon;
 mod damping;
 pub mod dataplane;
 pub mod dhcp;
+mod drill;
 pub mod egress;
 pub mod feature;
 pub mod health;

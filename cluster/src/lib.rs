@@ -11,6 +11,7 @@ pub mod cilium;
 pub mod client;
 pub mod clock;
 mod dial;
+pub mod drill;
 pub mod event;
 pub mod metric;
 pub mod monitor;

@@ -46,7 +46,7 @@ impl Histogram {
     pub fn new(bounds: &[f64]) -> Self {
         Self {
             sum: 0.0,
-            buckets: bounds.iter().chain([&f64::MAX]).map(|bound| (*bound, 0)).collect(),
+            buckets: bounds.iter().chain([&f64::INFINITY]).map(|bound| (*bound, 0)).collect(),
         }
     }
 

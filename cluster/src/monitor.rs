@@ -4,7 +4,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use axum::Router;
+pub use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
@@ -76,7 +76,7 @@ impl Question {
 
 /// Serves until the program ends. A port that is taken is tried again: addresses matter more than
 /// metrics.
-pub fn serve(address: SocketAddr) -> mpsc::Receiver<Question> {
+pub fn serve(address: SocketAddr, more: Router) -> mpsc::Receiver<Question> {
     let (main_loop, questions) = mpsc::channel(8);
     let routes = Router::new()
         .route("/healthz", get(healthz))
@@ -94,7 +94,7 @@ pub fn serve(address: SocketAddr) -> mpsc::Receiver<Question> {
             }
             tokio::time::sleep(BIND_AGAIN).await;
         };
-        axum::serve(listener, routes.with_state(main_loop)).await
+        axum::serve(listener, routes.with_state(main_loop).merge(more)).await
     });
     questions
 }

@@ -441,7 +441,7 @@ impl std::fmt::Debug for Secret {
     }
 }
 
-const ANNOTATIONS_READ: [&str; 4] =
+pub const ANNOTATIONS_READ: [&str; 4] =
     ["holdfast.dev/", "kube-vip.io/", "metallb.io/", "metallb.universe.tf/"];
 
 macro_rules! views {

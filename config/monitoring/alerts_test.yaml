@@ -6,9 +6,11 @@ tests:
   - {series: 'holdfast_address_ready{address="192.0.2.64", pool="lan"}', values: 1x9 0 1x19 0x30}
   - {series: 'holdfast_leader', values: 1x9 0 1x19 0x30}
   - {series: 'holdfast_agent_alive{node="n1"}', values: 1x9 0 1x19 0x30}
-  - {series: 'holdfast_addresses_unprotected', values: 0x9 2 0x19 2x30}
+  - {series: 'holdfast_address_problem{address="192.0.2.64", condition="Protected", reason="NoStandby"}', values: _x10 1 stale _x18 1x30}
   - {series: 'holdfast_services_waiting', values: 0x9 1 0x19 1x30}
-  - {series: 'holdfast_pool_used{pool="lan"}', values: 10x9 19 10x19 19x30}
+  - {series: 'holdfast_pool_size{pool="lan"}', values: 20x60}
+  - {series: 'holdfast_pool_size{pool="egress"}', values: 0x60}
+  - {series: 'holdfast_pool_free{pool="egress"}', values: 0x60}
   - {series: 'holdfast_pool_free{pool="lan"}', values: 10x9 1 10x19 1x30}
   - {series: 'holdfast_pool_full{pool="small"}', values: 0x9 1 0x19 1x30}
   - {series: 'holdfast_address_recent_takeovers{address="192.0.2.64"}', values: _x10 2x9 stale _x9 5x30}

@@ -16,6 +16,7 @@ use crate::bgp::{Advertisement, PlannedRoutes};
 use crate::condition;
 use crate::connections::{Affinity, Connections, Drain, DrainProgress, Shares};
 use crate::dhcp::{DhcpClient, LeaseStatus};
+use crate::drill::Drill;
 use crate::egress::Selection;
 use crate::guard::Guard;
 use crate::history::{Move, Takeover};
@@ -76,7 +77,7 @@ pub struct VipAssignmentSpec {
     pub requested_pool: Option<String>,
     /// What it is for.
     pub purpose: Purpose,
-    /// Who uses it: Services as `namespace/name`, an egress entry's name, or `control-plane`.
+    /// Who uses it: Services as `namespace/name`, an egress entry's name, `control-plane` or `drill`.
     #[schemars(length(max = 256), inner(length(max = 320)))]
     pub owners: Vec<String>,
 
@@ -181,6 +182,8 @@ pub struct Settings {
     pub egress: Option<Box<Selection>>,
     /// For a control-plane address: the API servers behind it.
     pub api: Option<Api>,
+    /// For a drill's address: what `kubectl holdfast drill` asks of the nodes.
+    pub drill: Option<Box<Drill>>,
 }
 
 /// The entries of `announcers`. An address has at most one.
@@ -455,7 +458,12 @@ impl VipAssignmentSpec {
 
     /// Every node that must see the plan. A node may appear more than once.
     pub fn named(&self) -> impl Iterator<Item = &String> {
-        self.planned().chain(&self.successor).chain(&self.previous).chain(self.sharing())
+        let drilled = self.settings.drill.iter().flat_map(|drill| &drill.nodes);
+        self.planned()
+            .chain(&self.successor)
+            .chain(&self.previous)
+            .chain(self.sharing())
+            .chain(drilled)
     }
 
     /// The link by which a node with these links serves the address. If none is meant for it, as with

@@ -8,6 +8,7 @@ pub mod cilium;
 pub mod condition;
 pub mod connections;
 pub mod dhcp;
+pub mod drill;
 pub mod egress;
 pub mod finding;
 pub mod guard;
@@ -40,7 +41,12 @@ use kube::CustomResourceExt;
 
 /// Every definition that `config/crds` holds.
 pub fn definitions() -> Vec<CustomResourceDefinition> {
-    vec![VipPool::crd(), VipAssignment::crd(), VipNode::crd(), BgpPeer::crd()]
+    let mut all = vec![VipPool::crd(), VipAssignment::crd(), VipNode::crd(), BgpPeer::crd()];
+    for definition in &mut all {
+        definition.metadata.annotations =
+            Some([(names::VERSION.into(), env!("CARGO_PKG_VERSION").into())].into());
+    }
+    all
 }
 
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {

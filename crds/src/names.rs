@@ -37,6 +37,10 @@ pub const EGRESS_PORTS: &str = "holdfast.dev/egress-ports";
 pub const LAST_ADDRESSES: &str = "holdfast.dev/last-addresses";
 /// On a Node: `"true"` hands its addresses over to other nodes.
 pub const DRAIN: &str = "holdfast.dev/drain";
+/// On a CRD: the release that it is from.
+pub const VERSION: &str = "holdfast.dev/version";
+/// On a Node: a token for which its agent describes the node's network, for a minute.
+pub const BUNDLE: &str = "holdfast.dev/bundle";
 /// On a Node or CiliumNode: changed by the operator to make a pending label write fail.
 pub const FENCE: &str = "holdfast.dev/fence";
 /// On a Node: the labels that have been passed on to stand-ins ahead of their assignments. The Node

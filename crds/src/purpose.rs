@@ -8,6 +8,7 @@ pub enum Purpose {
     Service,
     ControlPlane,
     Egress,
+    Drill,
 }
 
 /// Everything that differs by [`Purpose`]. Code tests these, and never the purpose itself.
@@ -38,6 +39,8 @@ pub struct Properties {
     /// The address is useless on a node whose Cilium does not run, unless it selects pods by
     /// itself.
     pub needs_cilium: bool,
+    /// A drill has borrowed the address. What happens to it says nothing about its nodes.
+    pub is_borrowed: bool,
 }
 
 impl Purpose {
@@ -54,6 +57,9 @@ impl Purpose {
                 carries_kube_vip_label: true,
                 ..none
             },
+            Self::Drill => {
+                Properties { is_borrowed: true, served_by_host: true, single_active: true, ..none }
+            }
             Self::Egress => Properties {
                 goes_first: true,
                 single_active: true,

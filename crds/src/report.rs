@@ -14,6 +14,7 @@ use crate::bgp::Peering;
 use crate::cilium::{CiliumAgent, CiliumMode};
 use crate::connections::{AvoidedNode, Replication, UnreachedNode};
 use crate::dhcp::{LeaseAnswer, LeaseRequest};
+use crate::drill::DrillReport;
 use crate::egress::{EgressReport, Tunnel};
 use crate::finding::{Affected, HostFinding};
 use crate::label_transfer::TakenOver;
@@ -148,6 +149,12 @@ pub struct VipNodeSpec {
     /// not name it yet.
     #[schemars(length(max = 256))]
     pub taken_over: Vec<TakenOver>,
+    /// For each link, the longest silence of the last day after which a holder answered again.
+    /// Silences of more than three seconds count as failures, and are left out.
+    #[schemars(length(max = 256))]
+    pub longest_silences: Vec<LongestSilence>,
+    /// What the node has found out in the drill that is running.
+    pub drill: Option<DrillReport>,
 }
 
 impl VipNodeSpec {
@@ -210,6 +217,16 @@ pub struct UnstableLink {
     pub longest_silence: Span,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct LongestSilence {
+    /// The link's name.
+    pub link: String,
+    /// The node that was silent.
+    pub node: String,
+    /// The time between two of its answers.
+    pub length: Span,
+}
+
 #[apply(Vec => #[serde(default, skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -242,6 +259,9 @@ pub struct Link {
     /// Whether IPv6 is switched off on it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ipv6_disabled: bool,
+    /// The link's MTU.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mtu: Option<u32>,
 }
 
 impl Link {

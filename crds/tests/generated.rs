@@ -27,6 +27,48 @@ fn the_definitions_match_the_types() {
     }
 }
 
+/// Helm checks values by JSON Schema, which has no CEL, and allows unknown fields unless told.
+fn for_helm(schema: &Value) -> Value {
+    let mut strict = serde_json::Map::new();
+    for (key, value) in schema.as_object().into_iter().flatten() {
+        let value = match key.as_str() {
+            "description" | "default" | "format" | "nullable" => continue,
+            key if key.starts_with("x-kubernetes-") => continue,
+            "properties" => value
+                .as_object()
+                .into_iter()
+                .flatten()
+                .map(|(name, field)| (name.clone(), for_helm(field)))
+                .collect(),
+            "items" | "additionalProperties" => for_helm(value),
+            _ => value.clone(),
+        };
+        strict.insert(key.clone(), value);
+    }
+    if strict.contains_key("properties") {
+        strict.insert("additionalProperties".into(), false.into());
+    }
+    strict.into()
+}
+
+/// The rest of the chart's schema is written by hand.
+#[test]
+fn the_charts_schema_checks_pools_and_peers_as_the_api_does() {
+    let mut chart: Value =
+        serde_json::from_str(include_str!("../../config/chart/values.schema.json")).unwrap();
+    for definition in holdfast_crds::definitions() {
+        let value = match definition.spec.names.kind.as_str() {
+            "VipPool" => "pools",
+            "BgpPeer" => "bgpPeers",
+            _ => continue,
+        };
+        let spec =
+            &json!(definition.spec.versions[0].schema)["openAPIV3Schema"]["properties"]["spec"];
+        chart["properties"][value]["additionalProperties"] = for_helm(spec);
+    }
+    check("config/chart/values.schema.json", &format!("{chart:#}\n"));
+}
+
 #[test]
 fn the_reference_matches_the_types() {
     let mut page =

@@ -159,6 +159,7 @@ fn three_nodes_from_init_through_upgrade_and_power_cut_to_uninstall() {
             !lab.api
                 .kubectl("get nodes,services -o json")
                 .replace("localhost/holdfast", "")
+                .replace("holdfast.dev/last-addresses", "")
                 .contains("holdfast")
         );
         assert!(lab.api.published("web").is_empty());

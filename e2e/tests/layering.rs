@@ -37,6 +37,7 @@ const CRATES: [Crate; 2] = [
             "egress",
             "dhcp",
             "upnp",
+            "drill",
             "control_plane",
             "report",
             "core",
@@ -60,7 +61,7 @@ const CRATES: [Crate; 2] = [
             "controller",
             "replicas",
         ],
-        acting: &["daemon", "scaler"],
+        acting: &["definitions", "daemon", "scaler"],
     },
 ];
 

@@ -86,7 +86,8 @@ pub async fn run(cluster: Cluster, classes: Classes, listen: SocketAddr) -> anyh
     tracing::info!(identity, version = env!("CARGO_PKG_VERSION"), "started");
     let mut controller = Controller::new(identity, classes, clock.calendar(), Safeguards::ALL);
     let mut inputs = watches(&cluster).ready_chunks(INPUTS_PER_TURN);
-    let mut questions = monitor::serve(listen);
+    tokio::spawn(crate::definitions::upgrade_all(cluster.clone()));
+    let mut questions = monitor::serve(listen, monitor::Router::new());
     let mut calls = FuturesUnordered::new();
     let mut covered = Some(BTreeSet::new());
     let mut rewatch = Duration::ZERO;

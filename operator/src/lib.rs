@@ -1,7 +1,7 @@
 //! The Holdfast operator. The modules are public only for this project's plugin and tests, and may
 //! change in any release.
 //!
-//! Each module uses only those above it in this list. Only the last two do I/O or read a clock.
+//! Each module uses only those above it in this list. Only the last three do I/O or read a clock.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -18,6 +18,7 @@
 //! | [`reconcile`] | For each kind of object, the next write that it needs |
 //! | [`controller`] | Leader election, and joining the reconcilers to one work queue |
 //! | [`replicas`] | How many replicas of the operator the cluster has room for |
+//! | [`definitions`] | Brings the CRDs up to this release |
 //! | [`daemon`] | Watches and calls |
 //! | [`scaler`] | Keeps the operator's Deployment at that number |
 
@@ -26,6 +27,8 @@ pub mod cilium;
 pub mod controller;
 #[allow(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod daemon;
+#[allow(clippy::disallowed_methods, clippy::disallowed_types)]
+pub mod definitions;
 pub mod dhcp;
 pub mod dns;
 pub mod ipam;

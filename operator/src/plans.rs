@@ -144,7 +144,7 @@ impl Plans {
         for node in spec.named() {
             self.by_node.set(node, address, present);
         }
-        if spec.freed {
+        if spec.freed || spec.purpose.properties().is_borrowed {
             return;
         }
         if spec.settings.egress.is_some() && present {

@@ -13,6 +13,8 @@ use kube::{Client, Config, Resource};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::bundle::Archive;
+
 const PAGE: u32 = 500;
 /// The binding has the same name wherever Holdfast is installed, and names the namespace.
 pub const OPERATORS_BINDING: &str =
@@ -49,16 +51,24 @@ pub struct Options {
     /// The user to impersonate
     #[arg(long = "as", global = true, value_name = "USER")]
     impersonate: Option<String>,
-    /// The namespace of a Service
+    /// The namespace of a Service or a pod
     #[arg(short, long, global = true)]
-    namespace: Option<String>,
+    pub namespace: Option<String>,
     /// How long to wait for one request
     #[arg(long, global = true, default_value = "30s", value_parser = crate::duration)]
     request_timeout: Duration,
+    /// Read this support bundle in place of a cluster
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Options")]
+    bundle: Option<PathBuf>,
+}
+
+enum Source {
+    Cluster(Client),
+    Bundle(Archive),
 }
 
 pub struct Access {
-    client: Client,
+    source: Source,
     pub server: http::Uri,
     /// The user's namespace.
     pub namespace: String,
@@ -69,6 +79,17 @@ pub struct Access {
 
 impl Options {
     pub async fn connect(&self) -> anyhow::Result<Access> {
+        if let Some(file) = &self.bundle {
+            let archive = Archive::open(file)
+                .with_context(|| format!("{} is no support bundle", file.display()))?;
+            return Ok(Access {
+                server: http::Uri::default(),
+                namespace: self.namespace.clone().unwrap_or("default".into()),
+                home: archive.summary.namespace.clone(),
+                timeout: Duration::MAX,
+                source: Source::Bundle(archive),
+            });
+        }
         let choice = KubeConfigOptions {
             context: self.context.clone(),
             cluster: self.cluster.clone(),
@@ -89,7 +110,7 @@ impl Options {
         let timeout =
             if self.request_timeout.is_zero() { Duration::MAX } else { self.request_timeout };
         let mut access = Access {
-            client: config.try_into()?,
+            source: Source::Cluster(config.try_into()?),
             server,
             namespace,
             home: NAMESPACE.into(),
@@ -108,9 +129,33 @@ pub fn path(kind: Kind) -> String {
 }
 
 impl Access {
+    pub fn archive(&self) -> Option<&Archive> {
+        if let Source::Bundle(archive) = &self.source { Some(archive) } else { None }
+    }
+
     /// Returns nothing if there is no such object or kind.
     async fn send(&self, request: http::Request<Vec<u8>>) -> anyhow::Result<Option<Value>> {
-        let answer = tokio::time::timeout(self.timeout, self.client.request(request)).await;
+        match &self.source {
+            Source::Cluster(client) => self.wait_for(client.request(request)).await,
+            Source::Bundle(archive) if request.method() == http::Method::GET => {
+                Ok(archive.read(request.uri()))
+            }
+            Source::Bundle(_) => anyhow::bail!("a bundle cannot be changed: leave --bundle out"),
+        }
+    }
+
+    /// Reads a log, or a page of a pod.
+    pub async fn text(&self, path: &str) -> anyhow::Result<String> {
+        let Source::Cluster(client) = &self.source else { anyhow::bail!("a bundle has no pods") };
+        let request = http::Request::get(path).body(Vec::new())?;
+        self.wait_for(client.request_text(request)).await?.context("not found")
+    }
+
+    async fn wait_for<T>(
+        &self,
+        answer: impl Future<Output = kube::Result<T>>,
+    ) -> anyhow::Result<Option<T>> {
+        let answer = tokio::time::timeout(self.timeout, answer).await;
         match answer.map_err(|_| anyhow!("{} does not answer", self.server))? {
             Ok(value) => Ok(Some(value)),
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),

@@ -1,5 +1,7 @@
 //! `doctor`.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::Object;
 use holdfast_crds::cilium::CiliumAgent;
@@ -10,8 +12,9 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::access::Access;
+use crate::links;
 use crate::output::{Format, Verdict};
-use crate::snapshot::Snapshot;
+use crate::snapshot::{self, Snapshot};
 
 /// Parts of their images' names.
 const OTHER_BALANCERS: [&str; 6] =
@@ -140,7 +143,7 @@ fn address(assignment: &VipAssignment) -> Vec<Finding> {
 
 pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
     let snapshot = Snapshot::take(access).await?;
-    let reports = access.ours(Kind::Report).await?;
+    let reports: Vec<VipNode> = access.ours(Kind::Report).await?;
     let mut findings = nodes(&snapshot, &reports, &access.home);
     let scheduling = snapshot.scheduling(access).await?;
     for node in
@@ -149,6 +152,28 @@ pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
         for message in scheduling.link_faults(node) {
             findings.push(finding("LinkSilent", format!("node {node}"), message));
         }
+    }
+    let living: Vec<_> =
+        reports.iter().filter(|report| snapshot.leases.has_agent(report.name())).collect();
+    for (router, message) in links::dead_routers(&living) {
+        findings.push(finding("GatewaySilent", format!("router {router}"), message));
+    }
+    let samples: BTreeMap<_, _> = snapshot
+        .assignments
+        .iter()
+        .map(|found| ((&found.spec.pool, found.spec.address.family()), &found.spec))
+        .collect();
+    let smaller: BTreeSet<_> = samples
+        .values()
+        .flat_map(|spec| links::smaller_mtus(spec, living.iter().copied()))
+        .collect();
+    findings.extend(
+        smaller
+            .into_iter()
+            .map(|(node, message)| finding("SmallerMtu", format!("node {node}"), message)),
+    );
+    for node in snapshot::drained(&snapshot.nodes) {
+        findings.push(finding("Drained", format!("node {node}"), snapshot::describe_drain(node)));
     }
     if !snapshot.leases.has_operator {
         findings.push(finding(
@@ -177,7 +202,11 @@ pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
             peer.status.iter().filter_map(|status| condition::find(&status.conditions, READY)),
         ));
     }
-    for found in snapshot.assignments.iter().filter(|found| !found.spec.freed) {
+    for found in snapshot
+        .assignments
+        .iter()
+        .filter(|found| !found.spec.freed && !found.spec.purpose.properties().is_borrowed)
+    {
         findings.extend(address(found));
     }
     for service in &snapshot.services {
@@ -206,6 +235,7 @@ pub async fn run(access: &Access, format: Format) -> anyhow::Result<Verdict> {
     // Advice is no problem, and does not change the exit code.
     let mut advice = Vec::from_iter(crate::cilium::advice(access, &snapshot.assignments).await?);
     advice.extend(crate::traffic::limits(&reports));
+    advice.extend(links::silences(&snapshot.assignments, &living));
     let verdict = match findings.as_slice() {
         [] => format!(
             "No problem found in {} pools, {} addresses and {} nodes.\n",

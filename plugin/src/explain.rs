@@ -4,19 +4,20 @@ use std::fmt::Write;
 
 use anyhow::Context;
 use holdfast_cluster::call::Kind;
-use holdfast_cluster::change::Object;
 use holdfast_cluster::view::Service;
 use holdfast_crds::history::Move;
 use holdfast_crds::names::{ACCEPTED_CONDITION, SERVICE_CONDITION};
 use holdfast_crds::{Address, Condition, VipAssignment, VipNode, condition};
+use holdfast_operator::schedule::Unschedulable;
 use kube::api::ListParams;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::access::{Access, path};
+use crate::access::{Access, if_allowed, path};
 use crate::output::{Format, Verdict, table};
-use crate::snapshot::{Scheduling, Snapshot};
+use crate::snapshot::{self, Scheduling, Snapshot};
 use crate::status::{AddressRow, DrainRow};
+use crate::subject::Subject;
 use crate::traffic::{self, AvoidedRow, SpreadRow};
 
 #[derive(Serialize)]
@@ -72,6 +73,12 @@ fn move_table(moves: &[MoveRow]) -> String {
     table(["MOVED", "ADDRESS", "FROM", "TO", "CAUSE", "OUTAGE"], moves.iter().map(line))
 }
 
+pub fn all_moves(snapshot: &Snapshot) -> String {
+    let mut all: Vec<_> = snapshot.assignments.iter().flat_map(moves).collect();
+    all.sort_by_key(|row| row.entry.term);
+    move_table(&all)
+}
+
 #[derive(Serialize)]
 struct NodeRow {
     node: String,
@@ -106,7 +113,7 @@ async fn place(
         NodeRow {
             node: node.into(),
             role: if spec.is_holder(node) { "holder".into() } else { standby.unwrap_or_default() },
-            objection,
+            objection: Option::map(objection, Unschedulable::text),
         }
     };
     Place {
@@ -222,10 +229,7 @@ fn explain_node(snapshot: &Snapshot, format: Format, node: &str) -> anyhow::Resu
     let mut moves: Vec<_> = snapshot.assignments.iter().flat_map(moves).filter(concerns).collect();
     moves.sort_by_key(|row| row.entry.term);
     // A Node that has been deleted still has a history.
-    anyhow::ensure!(
-        !moves.is_empty() || snapshot.nodes.iter().any(|found| found.name() == node),
-        "there is no Node named {node}"
-    );
+    anyhow::ensure!(!moves.is_empty() || snapshot.has_node(node), "there is no Node named {node}");
     let in_use = || snapshot.assignments.iter().filter(|found| !found.spec.freed);
     let held: Vec<_> = in_use()
         .filter(|found| found.spec.is_holder(node))
@@ -234,12 +238,16 @@ fn explain_node(snapshot: &Snapshot, format: Format, node: &str) -> anyhow::Resu
     let standing_by =
         in_use().filter(|found| found.spec.standbys.iter().any(|standby| standby == node)).count();
     let has_agent = snapshot.leases.has_agent(node);
+    let is_drained = snapshot::drained(&snapshot.nodes).contains(&node);
     let text = || {
         let agent = if has_agent { "Its agent is running" } else { "Its agent is not heard from" };
         let mut text = format!(
             "Node {node} holds {} addresses, and stands by for {standing_by}. {agent}.\n",
             held.len()
         );
+        if is_drained {
+            text += &format!("{}.\n", snapshot::describe_drain(node));
+        }
         if !held.is_empty() {
             let line = |row: &AddressRow| {
                 [row.address.to_string(), row.owners.join(","), row.reason.clone()]
@@ -253,34 +261,51 @@ fn explain_node(snapshot: &Snapshot, format: Format, node: &str) -> anyhow::Resu
         }
     };
     format.show(
-        &json!({"node": node, "agentRunning": has_agent, "addresses": held, "standingBy": standing_by, "moves": moves}),
+        &json!({"node": node, "agentRunning": has_agent, "drained": is_drained, "addresses": held, "standingBy": standing_by, "moves": moves}),
         text,
     )?;
     Ok(Verdict::of(has_agent && held.iter().all(|row| row.ready)))
 }
 
-pub async fn run(access: &Access, format: Format, subject: &str) -> anyhow::Result<Verdict> {
-    let name = ["service/", "services/", "svc/"]
-        .iter()
-        .find_map(|kind| subject.strip_prefix(kind))
-        .unwrap_or(subject);
-    let (namespace, name) = name.split_once('/').unwrap_or((&access.namespace, name));
-    let snapshot = Snapshot::take_all_or_namespace(access, namespace).await?;
-    let is_service = |key: &str| snapshot.services.iter().any(|service| service.key() == key);
-    if !is_service(subject)
-        && let Some(node) = ["node/", "nodes/"].iter().find_map(|kind| subject.strip_prefix(kind))
-    {
-        return explain_node(&snapshot, format, node);
-    }
-    if !is_service(subject)
-        && let Some(pod) =
-            ["pod/", "pods/", "po/"].iter().find_map(|kind| subject.strip_prefix(kind))
-    {
-        let (namespace, name) = pod.split_once('/').unwrap_or((&access.namespace, pod));
-        return crate::explain_pod::run(access, format, namespace, name).await;
-    }
+/// A Service of a namespace that is named like a kind comes before an object of that kind.
+pub async fn resolve(
+    access: &Access,
+    first: &str,
+    second: Option<&str>,
+) -> anyhow::Result<Subject> {
+    let subject = Subject::parse(first, second, &access.namespace)?;
+    let Some((namespace, name)) = first.split_once('/').filter(|(_, name)| !name.contains('/'))
+    else {
+        return Ok(subject);
+    };
+    let service =
+        if_allowed(access.get(&format!("/api/v1/namespaces/{namespace}/services/{name}")).await)?;
+    let is_one = service.is_some_and(|service| service["spec"]["type"] == "LoadBalancer");
+    Ok(if is_one {
+        Subject::Service { namespace: namespace.into(), name: name.into() }
+    } else {
+        subject
+    })
+}
+
+pub async fn run(
+    access: &Access,
+    format: Format,
+    first: &str,
+    second: Option<&str>,
+) -> anyhow::Result<Verdict> {
+    let (address, namespace, name) = match resolve(access, first, second).await? {
+        Subject::Node(node) => return explain_node(&Snapshot::take(access).await?, format, &node),
+        Subject::Pool(pool) => return crate::explain_pool::run(access, format, &pool).await,
+        Subject::Pod { namespace, name } => {
+            return crate::explain_pod::run(access, format, &namespace, &name).await;
+        }
+        Subject::Address(address) => (Some(address), access.namespace.clone(), String::new()),
+        Subject::Service { namespace, name } => (None, namespace, name),
+    };
+    let snapshot = Snapshot::take_all_or_namespace(access, &namespace).await?;
     let operator_running = snapshot.leases.has_operator;
-    let (mut explanation, assignments) = if let Ok(address) = crate::address(subject) {
+    let (mut explanation, assignments) = if let Some(address) = address {
         let found = snapshot
             .assignment(address)
             .with_context(|| format!("{address} is not in use: see `kubectl holdfast status`"))?;

@@ -9,7 +9,7 @@ use holdfast_crds::{Address, Family, VipAssignment};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::access::Access;
+use crate::access::{Access, Forbidden, if_allowed};
 use crate::output::{Format, Verdict, table};
 use crate::snapshot;
 
@@ -24,6 +24,8 @@ struct Row {
     /// What is wrong with an address that selects the pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     problem: Option<String>,
+    /// The address is not served, so the traffic that it selects is dropped.
+    dropped: bool,
 }
 
 fn list(items: &[impl ToString]) -> String {
@@ -107,9 +109,41 @@ fn rows(pod: &Pod, namespace: &Labels, mut assignments: Vec<VipAssignment>) -> V
             selected,
             why,
             problem,
+            dropped: failing.is_some_and(|said| said.kind == READY),
         });
     }
     rows
+}
+
+/// What happens to the pod's traffic now, the worst first.
+fn headline(pod: &str, rows: &[Row]) -> String {
+    let sources = |test: fn(&Row) -> bool| {
+        list(&Vec::from_iter(
+            rows.iter().filter(|row| row.selected && test(row)).map(|row| row.address),
+        ))
+    };
+    let sentences = [
+        (
+            sources(|row| row.dropped),
+            format!(
+                "Traffic of pod {pod} is dropped, because it must leave with an address that is not served:"
+            ),
+        ),
+        (
+            sources(|row| !row.dropped && row.problem.is_some()),
+            format!("Traffic of pod {pod} may leave with another source than"),
+        ),
+        (sources(|row| row.problem.is_none()), format!("Pod {pod} leaves with")),
+    ];
+    let said = sentences.iter().filter(|(addresses, _)| !addresses.is_empty());
+    let text: String = said.map(|(addresses, start)| format!("{start} {addresses}.\n")).collect();
+    if text.is_empty() {
+        format!(
+            "No egress entry selects pod {pod}, so its CNI decides which address it leaves with.\n"
+        )
+    } else {
+        text
+    }
 }
 
 pub async fn run(
@@ -122,24 +156,25 @@ pub async fn run(
     let pod: Pod = serde_json::from_value(
         pod.with_context(|| format!("there is no pod {name} in namespace {namespace}"))?,
     )?;
-    let home = access
-        .get(&format!("/api/v1/namespaces/{namespace}"))
-        .await?
-        .with_context(|| format!("there is no namespace {namespace}"))?;
-    let rows = rows(
-        &pod,
-        &serde_json::from_value::<Plain>(home)?.metadata.labels,
-        snapshot::assignments(access).await?,
-    );
+    let labels = match if_allowed(access.get(&format!("/api/v1/namespaces/{namespace}")).await)? {
+        Some(found) => serde_json::from_value::<Plain>(found)?.metadata.labels,
+        None => {
+            eprintln!(
+                "warning: namespace {namespace} cannot be read, so only its name is matched against selectors"
+            );
+            selector::only_name(namespace)
+        }
+    };
+    let assignments =
+        snapshot::assignments(access).await.map_err(|error| match error.is::<Forbidden>() {
+            true => {
+                error.context("ask an administrator to add you to `viewers` in Holdfast's chart")
+            }
+            false => error,
+        })?;
+    let rows = rows(&pod, &labels, assignments);
     let text = || {
-        let sources: Vec<_> =
-            rows.iter().filter(|row| row.selected).map(|row| row.address).collect();
-        let mut text = match sources[..] {
-            [] => format!(
-                "No egress entry selects pod {namespace}/{name}, so its CNI decides which address it leaves with.\n"
-            ),
-            _ => format!("Pod {namespace}/{name} leaves with {}.\n", list(&sources)),
-        };
+        let mut text = headline(&format!("{namespace}/{name}"), &rows);
         let line = |row: &Row| {
             [
                 row.address.to_string(),

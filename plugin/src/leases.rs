@@ -11,6 +11,7 @@ use holdfast_crds::timing::AGENT_OVERDUE;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use crate::access::Access;
+use crate::bundle::Archive;
 
 /// The leader renews its Lease every two seconds.
 const RENEWAL_SHOWS: Duration = Duration::from_millis(2500);
@@ -41,6 +42,14 @@ impl Leases {
             let all: Vec<Lease> = access
                 .list(&format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", access.home))
                 .await?;
+            if let Some(Archive { summary, .. }) = access.archive() {
+                return Ok(Self {
+                    all,
+                    has_operator: summary.operator_running,
+                    is_hidden: false,
+                    calendar: Calendar(summary.date.parse()?),
+                });
+            }
             let leader = all.iter().find(|lease| lease.name() == LEADER_LEASE);
             let date = leader.and_then(renewed);
             let lasts = SignedDuration::from_secs(

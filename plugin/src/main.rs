@@ -1,28 +1,34 @@
 //! `kubectl holdfast`.
 
 mod access;
+mod bundle;
 mod cilium;
 mod complete;
 mod doctor;
+mod drill;
 mod explain;
 mod explain_pod;
+mod explain_pool;
+mod feed;
 mod import;
 mod leases;
+mod links;
 mod moves;
 mod output;
 mod preflight;
 mod snapshot;
 mod status;
+mod subject;
 mod tidy;
 mod traffic;
 mod uninstall;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use holdfast_crds::Address;
 use holdfast_crds::names::NAMESPACE;
 use holdfast_crds::timing::Span;
 
@@ -55,47 +61,80 @@ struct Consent {
     /// Do not ask first
     #[arg(short, long)]
     yes: bool,
+    #[command(flatten)]
+    dry_run: DryRun,
+}
+
+#[derive(clap::Args)]
+struct DryRun {
     /// Only show what would be done
-    #[arg(long, conflicts_with = "yes")]
-    dry_run: bool,
+    #[arg(long, value_name = "HOW", num_args = 0..=1, require_equals = true, default_value = "none", default_missing_value = "client", value_parser = ["none", "client", "server"])]
+    dry_run: String,
+}
+
+impl DryRun {
+    fn is_set(&self) -> bool {
+        self.dry_run != "none"
+    }
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Show pools, addresses, holders and standbys
     Status {
-        /// Show them again whenever they change
+        /// Then print each change, with its time
         #[arg(short, long)]
         watch: bool,
+        /// Show the addresses of all namespaces, as is the default without --namespace
+        #[arg(short = 'A', long)]
+        all_namespaces: bool,
     },
     /// Say why an address is where it is or why a Service waits, and show the last moves. For a
     /// pod, say which address it leaves with
     Explain {
-        /// An address, a Service as NAME, service/NAME or NAMESPACE/NAME, a node as node/NAME, or a
-        /// pod as pod/NAME
+        /// An address, a Service as NAME or NAMESPACE/NAME, or KIND/NAME with the kind service, pod,
+        /// node or pool
         subject: String,
+        /// The name, if SUBJECT is only a kind
+        name: Option<String>,
     },
     /// Move an address to a node, with any that must stay beside it
     Move {
-        #[arg(value_parser = address)]
-        address: Address,
+        /// An address, or a Service as NAME, service/NAME or NAMESPACE/NAME
+        subject: String,
+        #[arg(value_parser = subject::node)]
         node: String,
         #[command(flatten)]
         patience: Patience,
+        #[command(flatten)]
+        dry_run: DryRun,
     },
     /// Hand a node's addresses over to other nodes, and give it no more
     Drain {
+        #[arg(value_parser = subject::node)]
         node: String,
         #[command(flatten)]
         patience: Patience,
+        #[command(flatten)]
+        dry_run: DryRun,
         /// Then wait until the connections through the node have ended, for at most this long
         #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, default_missing_value = "168h", value_parser = duration)]
         wait_for_connections: Option<Duration>,
     },
     /// Let a drained node have addresses again. None moves back by itself
-    Undrain { node: String },
+    Undrain {
+        #[arg(value_parser = subject::node)]
+        node: String,
+    },
     /// Look for known traps, and name their cures
     Doctor,
+    /// Test failover on this network with a borrowed address. No Service is disturbed
+    Drill(drill::Options),
+    /// Write a support bundle, which has no secrets
+    Bundle {
+        /// The gzipped tar to create
+        file: PathBuf,
+    },
     /// Print Holdfast's manifests for what kube-vip or MetalLB is set to do. It changes nothing
     Import {
         /// A YAML or JSON file, or - for standard input. It may be repeated [default: read the
@@ -116,27 +155,58 @@ enum Command {
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
+    if text == "0" {
+        return Ok(Duration::ZERO);
+    }
     Span::try_from(text.to_owned()).map(|span| span.0)
 }
 
-/// Takes an assignment's name too.
-fn address(text: &str) -> Result<Address, String> {
-    Address::from_name(text)
-        .map_or_else(|| text.parse::<Address>().map_err(|error| error.to_string()), Ok)
+/// The flag's value is optional, so the next word is taken for it only if that is a time.
+fn join_optional_time(words: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let mut joined = Vec::<OsString>::new();
+    for word in words {
+        match (joined.last_mut(), word.to_str()) {
+            (Some(flag), Some(time))
+                if flag == "--wait-for-connections" && duration(time).is_ok() =>
+            {
+                flag.push(format!("={time}"))
+            }
+            _ => joined.push(word),
+        }
+    }
+    joined
 }
 
 async fn run(Arguments { command, output, access }: Arguments) -> anyhow::Result<Verdict> {
     let connect = || access.connect();
     match command {
-        Command::Status { watch } => status::run(&connect().await?, output, watch).await,
-        Command::Explain { subject } => explain::run(&connect().await?, output, &subject).await,
-        Command::Move { address, node, patience } => {
-            moves::move_to(&connect().await?, output, address, &node, patience.timeout).await
+        Command::Status { watch, all_namespaces } => {
+            let namespace = access.namespace.as_deref().filter(|_| !all_namespaces);
+            status::run(&connect().await?, output, namespace, watch).await
         }
-        Command::Drain { node, patience, wait_for_connections } => {
+        Command::Explain { subject, name } => {
+            explain::run(&connect().await?, output, &subject, name.as_deref()).await
+        }
+        Command::Move { subject, node, patience, dry_run } => {
+            moves::move_to(
+                &connect().await?,
+                output,
+                &subject,
+                &node,
+                patience.timeout,
+                dry_run.is_set(),
+            )
+            .await
+        }
+        Command::Drain { node, dry_run, .. } if dry_run.is_set() => {
+            moves::preview_drain(&connect().await?, output, &node).await
+        }
+        Command::Drain { node, patience, wait_for_connections, .. } => {
             moves::drain(&connect().await?, output, &node, patience.timeout, wait_for_connections)
                 .await
         }
+        Command::Drill(options) => drill::run(&connect().await?, output, options).await,
+        Command::Bundle { file } => bundle::run(&connect().await?, output, &file).await,
         Command::Undrain { node } => moves::undrain(&connect().await?, output, &node).await,
         Command::Doctor => doctor::run(&connect().await?, output).await,
         Command::Import { filename } if filename.is_empty() => {
@@ -168,7 +238,7 @@ fn main() -> ExitCode {
         let printed = output::print(&complete::offer(Arguments::command(), words.collect()));
         return ExitCode::from(u8::from(printed.is_err()));
     }
-    let arguments = Arguments::parse();
+    let arguments = Arguments::parse_from(join_optional_time(std::env::args_os()));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     match runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(run(arguments)))
     {

@@ -5,15 +5,19 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use holdfast_cluster::call::Kind;
 use holdfast_crds::{Address, VipAssignment, names};
+use holdfast_operator::schedule::Unschedulable;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::access::Access;
+use crate::explain;
 use crate::output::{Format, Verdict};
 use crate::snapshot::{self, Snapshot};
 use crate::status::AddressRow;
+use crate::subject::Subject;
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
+const MOST_CAUSES: usize = 3;
 
 /// How far a move has come.
 #[derive(Serialize)]
@@ -83,16 +87,27 @@ async fn follow(
 pub async fn move_to(
     access: &Access,
     format: Format,
-    address: Address,
+    subject: &str,
     node: &str,
     timeout: Duration,
+    dry_run: bool,
 ) -> anyhow::Result<Verdict> {
     let snapshot = Snapshot::take(access).await?;
-    let spec = &snapshot
-        .assignment(address)
-        .filter(|found| !found.spec.freed)
-        .with_context(|| format!("{address} is not in use"))?
-        .spec;
+    let mut in_use =
+        snapshot.assignments.iter().map(|found| &found.spec).filter(|spec| !spec.freed);
+    let spec = match explain::resolve(access, subject, None).await? {
+        Subject::Address(address) => in_use
+            .find(|spec| spec.address == address)
+            .with_context(|| format!("{address} is not in use"))?,
+        Subject::Service { namespace, name } => {
+            let key = format!("{namespace}/{name}");
+            in_use.find(|spec| spec.services().contains(&key)).with_context(|| {
+                format!("{key} is neither an address nor a Service that has one")
+            })?
+        }
+        _ => bail!("only an address or a Service can be moved"),
+    };
+    let address = spec.address;
     ensure!(
         snapshot.leases.has_operator,
         "no operator is running: see its pods in {}",
@@ -107,7 +122,7 @@ pub async fn move_to(
     {
         None => bail!("there is no Node named {node}"),
         Some((_, Some(objection))) if !spec.is_holder(node) => {
-            bail!("{address} cannot move to {node}: {objection}")
+            bail!("{address} cannot move to {node}: {}", objection.text())
         }
         Some(_) => {}
     }
@@ -120,6 +135,10 @@ pub async fn move_to(
         .filter(|other| other.spec.address == address || shares(other))
         .map(|other| &other.spec)
         .collect();
+    if dry_run {
+        let moving = group.iter().filter(|spec| !spec.is_holder(node)).map(|spec| spec.address);
+        return preview(format, moving.collect(), Vec::new());
+    }
     for spec in group.iter().filter(|spec| !spec.is_holder(node)) {
         eprintln!(
             "moving {} from {} to {node}",
@@ -141,6 +160,62 @@ pub async fn move_to(
     .show(format)
 }
 
+fn preview(format: Format, moving: Vec<Address>, staying: Vec<Address>) -> anyhow::Result<Verdict> {
+    format.show(&json!({"moving": moving, "staying": staying}), || {
+        let lines = moving.iter().map(|address| format!("{address} would move\n"));
+        lines.collect::<String>()
+            + &format!(
+                "{} of {} addresses would move (dry run)\n",
+                moving.len(),
+                moving.len() + staying.len()
+            )
+    })?;
+    Ok(Verdict::of(staying.is_empty()))
+}
+
+/// The node's addresses that can move, and those that no other node can take. It says why not.
+async fn sort_addresses(
+    access: &Access,
+    node: &str,
+) -> anyhow::Result<(Vec<Address>, Vec<Address>)> {
+    let snapshot = Snapshot::take(access).await?;
+    ensure!(snapshot.has_node(node), "there is no Node named {node}");
+    let scheduling = snapshot.scheduling(access).await?;
+    let drained = snapshot::drained(&snapshot.nodes);
+    let (mut moving, mut staying) = (Vec::new(), Vec::new());
+    for VipAssignment { spec, .. } in
+        snapshot.assignments.iter().filter(|found| found.spec.is_holder(node) && !found.spec.freed)
+    {
+        let others = scheduling.objections(spec).into_iter().filter(|(other, _)| *other != node);
+        // A node that only looks unhealthy may be back in a moment.
+        let lasting = |(other, objection): (&str, Option<Unschedulable>)| {
+            let objection = objection
+                .filter(|objection| !objection.is_doubt() && *objection != Unschedulable::Cordoned);
+            let objection =
+                objection.or(drained.contains(&other).then_some(Unschedulable::Drained))?;
+            Some(format!("; {other}: {}", objection.text()))
+        };
+        match others.map(lasting).collect::<Option<Vec<_>>>() {
+            None => moving.push(spec.address),
+            Some(causes) => {
+                let causes: String = causes.into_iter().take(MOST_CAUSES).collect();
+                eprintln!(
+                    "{} of {} stays, because no other node can take it{causes}",
+                    spec.address,
+                    spec.owners.join(", ")
+                );
+                staying.push(spec.address);
+            }
+        }
+    }
+    Ok((moving, staying))
+}
+
+pub async fn preview_drain(access: &Access, format: Format, node: &str) -> anyhow::Result<Verdict> {
+    let (moving, staying) = sort_addresses(access, node).await?;
+    preview(format, moving, staying)
+}
+
 async fn mark(access: &Access, node: &str, drained: bool) -> anyhow::Result<()> {
     let patch = json!({"metadata": {"annotations": {names::DRAIN: drained.then_some("true")}}});
     access
@@ -158,18 +233,16 @@ pub async fn drain(
     timeout: Duration,
     connections: Option<Duration>,
 ) -> anyhow::Result<Verdict> {
-    let all = snapshot::assignments(access).await?;
+    let (moving, staying) = sort_addresses(access, node).await?;
     mark(access, node, true).await?;
-    let held: Vec<_> = all
-        .iter()
-        .filter(|found| found.spec.is_holder(node) && !found.spec.freed)
-        .map(|found| found.spec.address)
-        .collect();
-    eprintln!("{node} is marked as drained, and has {} addresses to hand over", held.len());
-    let mut progress = follow(access, held, timeout, |holder| holder != node).await;
+    eprintln!("{node} is marked as drained, and has {} addresses to hand over", moving.len());
+    let mut progress = follow(access, moving, timeout, |holder| holder != node).await;
+    progress.count += staying.len();
+    progress.waiting.extend(staying);
     match connections {
-        Some(patience) if progress.waiting.is_empty() => {
-            progress.draining = Some(await_connections(access, node, patience).await?);
+        Some(patience) => {
+            progress.draining =
+                Some(await_connections(access, node, &progress.waiting, patience).await?);
         }
         None if progress
             .addresses
@@ -190,6 +263,7 @@ pub async fn drain(
 async fn await_connections(
     access: &Access,
     node: &str,
+    staying: &[Address],
     patience: Duration,
 ) -> anyhow::Result<Vec<Address>> {
     let start = Instant::now();
@@ -204,9 +278,9 @@ async fn await_connections(
         };
         let mut addresses = Vec::new();
         let mut flows = None;
-        for found in &all {
+        for found in all.iter().filter(|found| !staying.contains(&found.spec.address)) {
             let drain = found.spec.draining.iter().find(|drain| drain.node == node);
-            if drain.is_some() || found.spec.serving().any(|serving| serving == node) {
+            if drain.is_some() || found.spec.carrying().any(|carrier| carrier == node) {
                 addresses.push(found.spec.address);
             }
             if let Some(left) = drain.and_then(|drain| found.flows_left(drain)) {
@@ -217,7 +291,8 @@ async fn await_connections(
             eprintln!("{node} still serves {count} connections");
         }
         if addresses.is_empty() {
-            eprintln!("{node} serves no more connections");
+            let others = if staying.is_empty() { "" } else { " for the addresses that have moved" };
+            eprintln!("{node} serves no more connections{others}");
             return Ok(addresses);
         }
         if start.elapsed() >= patience {

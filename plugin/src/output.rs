@@ -9,6 +9,8 @@ use crate::Consent;
 #[derive(clap::ValueEnum, Clone, Copy, PartialEq)]
 pub enum Format {
     Text,
+    /// Text, with more columns
+    Wide,
     Json,
     Yaml,
 }
@@ -43,7 +45,7 @@ impl Format {
         text: impl FnOnce() -> String,
     ) -> anyhow::Result<String> {
         Ok(match self {
-            Self::Text => text(),
+            Self::Text | Self::Wide => text(),
             Self::Json => serde_json::to_string_pretty(data)? + "\n",
             Self::Yaml => serde_saphyr::to_string(data)?,
         })
@@ -78,8 +80,8 @@ impl Consent {
         format.show(&serde_json::json!({"steps": steps}), || {
             steps.iter().map(|step| format!("- {step}\n")).collect()
         })?;
-        if self.yes || self.dry_run {
-            return Ok(self.yes);
+        if self.yes || self.dry_run.is_set() {
+            return Ok(!self.dry_run.is_set());
         }
         eprint!("Go ahead? [y/N] ");
         let mut answer = String::new();

@@ -78,7 +78,7 @@ fn judge(assignment: &VipAssignment, scheduling: &Scheduling) -> Result<String, 
     if let Some((_, Some(objection))) =
         scheduling.objections(spec).into_iter().find(|(node, _)| node == holder)
     {
-        Err(format!("{holder}: {objection}"))
+        Err(format!("{holder}: {}", objection.text()))
     } else if assignment.is_announced() {
         Ok(format!("{holder} announces it already"))
     } else if ready.is(Reason::AddressInUse) {

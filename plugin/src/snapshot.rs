@@ -5,7 +5,7 @@ use holdfast_cluster::change::Object;
 use holdfast_cluster::time::Time;
 use holdfast_cluster::view::{Node, Service};
 use holdfast_crds::timing::AGENT_LEASE;
-use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec, VipNode, VipPool};
+use holdfast_crds::{Address, VipAssignment, VipAssignmentSpec, VipNode, VipPool, names};
 use holdfast_operator::cache::Cache;
 use holdfast_operator::cache::pools::Pools;
 use holdfast_operator::dns::Lookups;
@@ -41,6 +41,19 @@ pub async fn load_balancers<T: serde::de::DeserializeOwned>(
         .unwrap_or_default())
 }
 
+pub fn drained(nodes: &[Node]) -> Vec<&str> {
+    let is_drained = |node: &&Node| {
+        node.metadata.annotations.get(names::DRAIN).is_some_and(|value| value == "true")
+    };
+    nodes.iter().filter(is_drained).map(Node::name).collect()
+}
+
+pub fn describe_drain(node: &str) -> String {
+    format!(
+        "{node} is drained, so it gets only addresses that no other node can take: run `kubectl holdfast undrain {node}` when its maintenance is over"
+    )
+}
+
 impl Snapshot {
     pub async fn take(access: &Access) -> anyhow::Result<Self> {
         Ok(Self {
@@ -70,6 +83,10 @@ impl Snapshot {
             services: services.unwrap_or_default(),
             leases: Leases::hidden(),
         })
+    }
+
+    pub fn has_node(&self, name: &str) -> bool {
+        self.nodes.iter().any(|node| node.name() == name)
     }
 
     pub fn assignment(&self, address: Address) -> Option<&VipAssignment> {
@@ -125,15 +142,14 @@ pub struct Scheduling {
 
 impl Scheduling {
     /// Each Node, and what keeps the address from moving to it.
-    pub fn objections(&self, spec: &VipAssignmentSpec) -> Vec<(&str, Option<&'static str>)> {
+    pub fn objections(&self, spec: &VipAssignmentSpec) -> Vec<(&str, Option<Unschedulable>)> {
         // By then the grace periods are over that the operator gives to what it has only just seen.
         let Some(constraints) =
             Constraints::of(&self.cache, &self.plans, &self.health, spec, AGENT_LEASE)
         else {
             return Vec::new();
         };
-        let objection = |name| constraints.check_new(name).map(Unschedulable::text);
-        self.cache.nodes.registered().map(|(name, _)| (name, objection(name))).collect()
+        self.cache.nodes.registered().map(|(name, _)| (name, constraints.check_new(name))).collect()
     }
 
     /// What is wrong with each of the node's links.

@@ -10,11 +10,11 @@ use holdfast_crds::connections::Drain;
 use holdfast_crds::names::SERVICE_CONDITION;
 use holdfast_crds::{Address, Condition, Purpose, Reason, VipAssignment, VipPool};
 use serde::Serialize;
-use serde_json::json;
 
-use crate::access::Access;
+use crate::access::{Access, path};
+use crate::feed::{self, States};
 use crate::leases::Leases;
-use crate::output::{self, Format, Verdict, table};
+use crate::output::{Format, Verdict, table};
 use crate::traffic::{AvoidedRow, SpreadRow};
 use crate::{snapshot, traffic};
 
@@ -39,6 +39,11 @@ pub struct AddressRow {
     pub standbys: Vec<String>,
     pub ready: bool,
     pub reason: String,
+    pub message: String,
+    /// The link on which the holder announces it.
+    pub link: Option<String>,
+    /// When it last moved.
+    pub moved: Option<String>,
     /// The address is an egress address that no pod or policy uses.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unused: bool,
@@ -78,7 +83,14 @@ impl AddressRow {
             flows: assignment.flows_left(drain),
             until: drain.until.clone(),
         };
+        let status = assignment.status.as_ref();
         Self {
+            message: assignment
+                .condition(READY)
+                .map(|ready| ready.message.clone())
+                .unwrap_or_default(),
+            link: status.and_then(|status| status.interface.clone()),
+            moved: status.and_then(|status| Some(status.moves.last()?.time.clone())),
             draining: spec.draining.iter().map(drain_row).collect(),
             selected_pods: assignment.status.as_ref().and_then(|status| status.selected_pods),
             address: spec.address,
@@ -118,127 +130,220 @@ fn pool_row(pool: &VipPool) -> PoolRow {
     PoolRow { name: pool.name().into(), used: status.used, free: status.free, ready, reason }
 }
 
-fn text(
-    pools: &[PoolRow],
-    addresses: &[AddressRow],
-    services: &[ServiceRow],
-    (spread, avoided): (&[SpreadRow], &[AvoidedRow]),
-    has_operator: bool,
-) -> String {
-    let pool = |row: &PoolRow| {
-        [row.name.clone(), row.used.to_string(), row.free.clone(), row.reason.clone()]
-    };
-    let address = |row: &AddressRow| {
-        let holder = row.holder.clone().unwrap_or_default();
-        [
-            row.address.to_string(),
-            row.pool.clone(),
-            format!("{:?}", row.purpose),
-            row.owners.join(",")
-                + &row.selected_pods.map(|pods| format!(" (pods: {pods})")).unwrap_or_default(),
-            holder,
-            row.standbys.join(","),
-            if row.ready && row.unused { Reason::Unused.to_string() } else { row.reason.clone() },
-        ]
-    };
-    let mut drains = Vec::new();
-    for row in addresses {
-        for DrainRow { node, flows, until } in &row.draining {
-            let flows = flows.map_or("not counted yet".into(), |flows| flows.to_string());
-            drains.push([row.address.to_string(), node.clone(), flows, until.clone()]);
+/// All that `status` shows.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Status {
+    pools: Vec<PoolRow>,
+    addresses: Vec<AddressRow>,
+    spread: Vec<SpreadRow>,
+    avoided_nodes: Vec<AvoidedRow>,
+    drained_nodes: Vec<String>,
+    unserved_services: Vec<ServiceRow>,
+    operator_running: Option<bool>,
+}
+
+impl Status {
+    /// With a namespace, only its Services and their addresses are shown.
+    async fn read(access: &Access, namespace: Option<&str>) -> anyhow::Result<Self> {
+        let is_shown = |service: &String| {
+            namespace.is_none_or(|namespace| service.split('/').next() == Some(namespace))
+        };
+        // A user who may read only Holdfast's own kinds still gets the tables.
+        let (leases, services, nodes, reports, pools, assignments) = futures::join!(
+            Leases::read(access),
+            snapshot::load_balancers(access),
+            async { access.list(&path(Kind::Node)).await },
+            access.ours(Kind::Report),
+            access.ours(Kind::Pool),
+            snapshot::assignments(access),
+        );
+        let (leases, reports, mut assignments) =
+            (leases.ok(), reports.unwrap_or_default(), assignments?);
+        assignments
+            .retain(|found| namespace.is_none() || found.spec.services().iter().any(is_shown));
+        Ok(Self {
+            pools: pools?.iter().map(pool_row).collect(),
+            addresses: assignments
+                .iter()
+                .map(|found| AddressRow::checked(found, leases.as_ref()))
+                .collect(),
+            spread: assignments
+                .iter()
+                .flat_map(|found| traffic::spread(&found.spec, &reports))
+                .collect(),
+            avoided_nodes: traffic::avoided(&reports, leases.as_ref()),
+            drained_nodes: snapshot::drained(&nodes.unwrap_or_default())
+                .into_iter()
+                .map(String::from)
+                .collect(),
+            unserved_services: services
+                .unwrap_or_default()
+                .iter()
+                .filter_map(service_row)
+                .filter(|row| is_shown(&row.service))
+                .collect(),
+            operator_running: leases.map(|leases| leases.has_operator),
+        })
+    }
+
+    fn is_well(&self) -> bool {
+        self.operator_running != Some(false)
+            && self.unserved_services.is_empty()
+            && self.pools.iter().all(|pool| pool.ready)
+            && self.addresses.iter().all(|address| {
+                address.ready
+                    || address.owners.is_empty()
+                    || address.purpose.properties().is_borrowed
+            })
+    }
+
+    fn address_table(&self, is_wide: bool) -> String {
+        let line = |row: &AddressRow| {
+            [
+                row.address.to_string(),
+                row.pool.clone(),
+                format!("{:?}", row.purpose),
+                row.owners.join(",")
+                    + &row.selected_pods.map(|pods| format!(" (pods: {pods})")).unwrap_or_default(),
+                row.holder.clone().unwrap_or_default(),
+                row.standbys.join(","),
+                if row.ready && row.unused {
+                    Reason::Unused.to_string()
+                } else {
+                    row.reason.clone()
+                },
+                row.link.clone().unwrap_or_default(),
+                row.moved.clone().unwrap_or_default(),
+                row.message.clone(),
+            ]
+        };
+        let header = [
+            "ADDRESS", "POOL", "PURPOSE", "OWNER", "HOLDER", "STANDBYS", "STATE", "LINK", "MOVED",
+            "MESSAGE",
+        ];
+        let lines = self.addresses.iter().map(line);
+        if is_wide {
+            table(header, lines)
+        } else {
+            table(narrow(&header), lines.map(|line| narrow(&line)))
         }
     }
-    let addresses = table(
-        ["ADDRESS", "POOL", "PURPOSE", "OWNER", "HOLDER", "STANDBYS", "STATE"],
-        addresses.iter().map(address),
-    );
-    let mut text =
-        table(["POOL", "USED", "FREE", "STATE"], pools.iter().map(pool)) + "\n" + &addresses;
-    if !drains.is_empty() {
-        text += "\n";
-        text += &table(["ADDRESS", "DRAINING", "CONNECTIONS", "UNTIL"], drains);
+
+    fn text(&self, is_wide: bool) -> String {
+        let pool = |row: &PoolRow| {
+            [row.name.clone(), row.used.to_string(), row.free.clone(), row.reason.clone()]
+        };
+        let mut drains = Vec::new();
+        for row in &self.addresses {
+            for DrainRow { node, flows, until } in &row.draining {
+                let flows = flows.map_or("not counted yet".into(), |flows| flows.to_string());
+                drains.push([row.address.to_string(), node.clone(), flows, until.clone()]);
+            }
+        }
+        let spread = self
+            .spread
+            .iter()
+            .map(|row| [row.address.to_string(), row.service.clone(), row.describe()]);
+        let avoided = self
+            .avoided_nodes
+            .iter()
+            .map(|row| [row.node.clone(), row.cause.describe().into(), row.by.join(",")]);
+        let services =
+            self.unserved_services.iter().map(|row| [row.service.clone(), row.reason.clone()]);
+        let mut parts = vec![
+            table(["POOL", "USED", "FREE", "STATE"], self.pools.iter().map(pool)),
+            self.address_table(is_wide),
+        ];
+        let optional = [
+            table(["ADDRESS", "DRAINING", "CONNECTIONS", "UNTIL"], drains),
+            table(["ADDRESS", "SERVICE", "SPREAD"], spread),
+            table(["AVOIDED", "WHY", "BY"], avoided),
+            table(["SERVICE", "STATE"], services),
+        ];
+        parts.extend(optional.into_iter().filter(|table| table.lines().count() > 1));
+        parts.extend(self.drained_nodes.iter().map(|node| snapshot::describe_drain(node) + ".\n"));
+        if self.operator_running == Some(false) {
+            parts.push("No operator is running, so this may be out of date: see its pods in Holdfast's namespace.\n".into());
+        }
+        parts.join("\n")
     }
-    if !spread.is_empty() {
-        let line = |row: &SpreadRow| [row.address.to_string(), row.service.clone(), row.describe()];
-        text += "\n";
-        text += &table(["ADDRESS", "SERVICE", "SPREAD"], spread.iter().map(line));
-    }
-    if !avoided.is_empty() {
-        let line =
-            |row: &AvoidedRow| [row.node.clone(), row.cause.describe().into(), row.by.join(",")];
-        text += "\n";
-        text += &table(["AVOIDED", "WHY", "BY"], avoided.iter().map(line));
-    }
-    if !services.is_empty() {
-        text += "\n";
-        text += &table(
-            ["SERVICE", "STATE"],
-            services.iter().map(|row| [row.service.clone(), row.reason.clone()]),
+
+    fn states(&self) -> States {
+        let mut states = States::new();
+        for row in &self.pools {
+            states.insert(format!("pool {}", row.name), row.reason.clone());
+        }
+        for row in &self.addresses {
+            let holder = row.holder.as_deref().unwrap_or("no node");
+            let state = format!("{} on {holder}: {}", row.owners.join(","), row.reason);
+            states.insert(format!("address {}", row.address), state.trim_start().into());
+            for drain in &row.draining {
+                states.insert(
+                    format!("drain of {} on {}", row.address, drain.node),
+                    format!("until {}", drain.until),
+                );
+            }
+        }
+        states.extend(
+            self.spread.iter().map(|row| {
+                (format!("shares of {} at {}", row.service, row.address), row.describe())
+            }),
         );
+        states.extend(
+            self.avoided_nodes
+                .iter()
+                .map(|row| (format!("avoidance of {}", row.node), row.cause.describe().into())),
+        );
+        states.extend(
+            self.drained_nodes.iter().map(|node| (format!("drain of {node}"), "requested".into())),
+        );
+        states.extend(
+            self.unserved_services
+                .iter()
+                .map(|row| (format!("problem of service {}", row.service), row.reason.clone())),
+        );
+        let operator = |is_running| {
+            ("operator".into(), if is_running { "running" } else { "not running" }.into())
+        };
+        states.extend(self.operator_running.map(operator));
+        states
     }
-    if !has_operator {
-        text += "\nNo operator is running, so this may be out of date: see its pods in Holdfast's namespace.\n";
-    }
-    text
 }
 
-async fn look(access: &Access, format: Format) -> anyhow::Result<(String, bool)> {
-    // A user who may read only Holdfast's own kinds still gets the tables.
-    let leases = Leases::read(access).await.ok();
-    let services: Vec<_> = snapshot::load_balancers(access)
-        .await
-        .unwrap_or_default()
-        .iter()
-        .filter_map(service_row)
-        .collect();
-    let pools: Vec<_> = access.ours(Kind::Pool).await?.iter().map(pool_row).collect();
-    let assignments = snapshot::assignments(access).await?;
-    let addresses: Vec<_> =
-        assignments.iter().map(|found| AddressRow::checked(found, leases.as_ref())).collect();
-    let reports = access.ours(Kind::Report).await.unwrap_or_default();
-    let spread: Vec<_> =
-        assignments.iter().flat_map(|found| traffic::spread(&found.spec, &reports)).collect();
-    let avoided = traffic::avoided(&reports, leases.as_ref());
-    let operator = leases.map(|leases| leases.has_operator);
-    let well = operator != Some(false)
-        && services.is_empty()
-        && pools.iter().all(|pool| pool.ready)
-        && addresses.iter().all(|address| address.ready || address.owners.is_empty());
-    let data = json!({
-        "pools": pools,
-        "addresses": addresses,
-        "spread": spread,
-        "avoidedNodes": avoided,
-        "unservedServices": services,
-        "operatorRunning": operator,
-    });
-    Ok((
-        format.render(&data, || {
-            text(&pools, &addresses, &services, (&spread, &avoided), operator != Some(false))
-        })?,
-        well,
-    ))
+/// The columns that are shown without `-o wide`.
+fn narrow<T: Clone>(columns: &[T]) -> [T; 7] {
+    std::array::from_fn(|place| columns[place].clone())
 }
 
-pub async fn run(access: &Access, format: Format, watch: bool) -> anyhow::Result<Verdict> {
-    let (mut shown, well) = look(access, format).await?;
-    output::print(&shown)?;
+pub async fn run(
+    access: &Access,
+    format: Format,
+    namespace: Option<&str>,
+    watch: bool,
+) -> anyhow::Result<Verdict> {
+    anyhow::ensure!(
+        !watch || access.archive().is_none(),
+        "a bundle never changes: leave --watch out"
+    );
+    let status = Status::read(access, namespace).await?;
+    format.show(&status, || status.text(format == Format::Wide) + if watch { "\n" } else { "" })?;
     if !watch {
-        return Ok(Verdict::of(well));
+        return Ok(Verdict::of(status.is_well()));
     }
+    let mut shown = status.states();
     loop {
         tokio::time::sleep(BETWEEN_LOOKS).await;
         // People watch during a failover, which may take the API away for a moment.
-        match look(access, format).await {
-            Ok((now, _)) if now == shown => {}
-            Ok((now, _)) => {
-                output::print(&format!(
-                    "{}\n{now}",
-                    if format == Format::Yaml { "---" } else { "" }
-                ))?;
-                shown = now;
-            }
-            Err(error) => eprintln!("error: {error:#}"),
-        }
+        let states = match Status::read(access, namespace).await {
+            Ok(status) => status.states(),
+            Err(error) => shown
+                .clone()
+                .into_iter()
+                .chain([("API outage".into(), format!("{error:#}"))])
+                .collect(),
+        };
+        feed::print_changes(format, &shown, &states)?;
+        shown = states;
     }
 }

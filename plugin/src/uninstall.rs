@@ -147,7 +147,8 @@ async fn unmark(access: &Access) -> anyhow::Result<()> {
 }
 
 /// An address that another load balancer still answers for stays in the status, which may be its
-/// only record.
+/// only record. Each Service keeps the annotation by which a new installation gives it its addresses
+/// back.
 async fn unpublish(access: &Access) -> anyhow::Result<()> {
     eprintln!("clearing Service status");
     let assignments: Vec<VipAssignment> = access.list(&path(Kind::Assignment)).await?;
@@ -164,7 +165,7 @@ async fn unpublish(access: &Access) -> anyhow::Result<()> {
             .iter()
             .filter(|said| ![SERVICE_CONDITION, ACCEPTED_CONDITION].contains(&said.kind.as_str()))
             .collect();
-        let mut patch = json!({"metadata": {"annotations": {names::LAST_ADDRESSES: null}}, "status": {"conditions": theirs}});
+        let mut patch = json!({"status": {"conditions": theirs}});
         if service.published().any(|ip| served.contains(&ip)) {
             let rest: Vec<_> = service
                 .published()

@@ -3,6 +3,7 @@
 use crate::avoidance::Avoidance;
 use crate::connections::Connections;
 use crate::dhcp::DhcpClients;
+use crate::drill::Drills;
 use crate::egress::Egress;
 use crate::feature::Feature;
 use crate::liveness::Liveness;
@@ -16,6 +17,7 @@ pub struct Features {
     pub egress: Egress,
     pub dhcp: DhcpClients,
     upnp: Upnp,
+    drills: Drills,
     unprotected: UnprotectedMonitor,
 }
 
@@ -28,17 +30,20 @@ impl Features {
             egress: Egress::new(seed),
             dhcp: DhcpClients::new(seed),
             upnp: Upnp::default(),
+            drills: Drills::default(),
             unprotected: UnprotectedMonitor::default(),
         }
     }
 
-    pub fn all(&self) -> [&dyn Feature; 7] {
-        let Self { liveness, avoidance, connections, egress, dhcp, upnp, unprotected } = self;
-        [liveness, avoidance, connections, egress, dhcp, upnp, unprotected]
+    pub fn all(&self) -> [&dyn Feature; 8] {
+        let Self { liveness, avoidance, connections, egress, dhcp, upnp, drills, unprotected } =
+            self;
+        [liveness, avoidance, connections, egress, dhcp, upnp, drills, unprotected]
     }
 
-    pub fn all_mut(&mut self) -> [&mut dyn Feature; 7] {
-        let Self { liveness, avoidance, connections, egress, dhcp, upnp, unprotected } = self;
-        [liveness, avoidance, connections, egress, dhcp, upnp, unprotected]
+    pub fn all_mut(&mut self) -> [&mut dyn Feature; 8] {
+        let Self { liveness, avoidance, connections, egress, dhcp, upnp, drills, unprotected } =
+            self;
+        [liveness, avoidance, connections, egress, dhcp, upnp, drills, unprotected]
     }
 }

@@ -219,6 +219,7 @@ impl LocalNode {
             | Input::Tracker(_)
             | Input::Dhcp(..)
             | Input::Upnp(..)
+            | Input::Drill(_)
             | Input::Tunnel(_)
             | Input::Egress(_) => {}
             Input::Errors(errors) => self.dataplane.set_errors(errors, self.now()),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use holdfast_cluster::time::Time;
 use holdfast_crds::cilium::{CiliumAgent, CiliumMode};
-use holdfast_crds::report::{LIMIT, UnstableLink};
+use holdfast_crds::report::{LIMIT, LongestSilence, UnstableLink};
 use holdfast_crds::timing::Span;
 use holdfast_crds::{Address, VipNodeSpec};
 
@@ -110,6 +110,16 @@ impl VipNodeBuilder {
         report.reach = layer2.reach(env);
         report.findings =
             host_check::findings(node.settings(), node.dataplane().errors(), &env.network);
+        report.longest_silences.clear();
+        for (link, mac, length) in layer2.longest_silences(env.now).take(LIMIT) {
+            report.longest_silences.push(LongestSilence {
+                link: env.link_name(link).into(),
+                node: env.peer_nodes.name(mac).map_or(mac.to_string(), String::from),
+                length: Span(Duration::from_millis(
+                    (length.as_millis() as u64).next_multiple_of(10),
+                )),
+            });
+        }
         report.unstable_links.clear();
         for (link, silence) in layer2.unstable_links(env.now).take(LIMIT) {
             // Rounding keeps small changes from being written.

@@ -220,7 +220,8 @@ impl ClusterView {
                 .iter()
                 .find(|(_, link)| own_addresses(link).any(|ip| ip == address.0));
             let link = link.map(|(id, _)| *id).or_else(|| network.default_link());
-            let mtu = link.and_then(|link| network.mtus.get(&link)).unwrap_or(&USUAL_MTU);
+            let mtu =
+                link.and_then(|link| network.links.get(&link)?.mtu.as_ref()).unwrap_or(&USUAL_MTU);
             cluster.mtu =
                 mtu.saturating_sub(OVERHEAD[address.family() as usize]).min(u16::MAX.into()) as u16;
         }

@@ -94,6 +94,7 @@ impl Announcer {
             None => {}
         }
         if self.tell_routers.take_if(|at| *at <= now).is_some()
+            && view.plan.drill.as_ref().is_none_or(|drill| !drill.gratuitous_only)
             && let Err(room) = tell_routers(link, address, net)
         {
             self.tell_routers = Some(room + FIRST_REMINDER.mul_f32(net.random.f32()));

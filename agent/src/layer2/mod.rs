@@ -7,7 +7,7 @@
 //! ([`announce`]), settles any [`conflict`] with another node, and defends it against a
 //! [`duplicate`]. A standby can [`cover`] for a holder whose agent does not answer. [`reach`] reports
 //! who answers on each link, and [`routed_probe`] probes for routed addresses. [`probe_ahead`] probes
-//! for addresses that have no plan yet.
+//! for addresses that have no plan yet. A drill has a [`survey`] of the link.
 
 mod active;
 mod address;
@@ -25,6 +25,8 @@ mod rate_limit;
 mod reach;
 mod routed_probe;
 mod sender;
+mod silences;
+mod survey;
 mod uplink;
 mod view;
 
@@ -44,8 +46,9 @@ use self::proxy_arp::Proxies;
 use self::rate_limit::ArpRateLimiter;
 use self::routed_probe::RoutedProbes;
 use self::sender::{Neighbour, Sender};
+use self::survey::Survey;
 use self::uplink::Uplinks;
-use crate::model::action::{Outbox, Standing};
+use crate::model::action::{Action, Outbox, Standing};
 use crate::model::dhcp::Tenure;
 use crate::model::env::Env;
 use crate::model::frame::{Body, Frame, Notice};
@@ -58,6 +61,7 @@ pub struct Layer2 {
     shared: Shared,
     probe_ahead: ProbeAhead,
     proxies: Proxies,
+    survey: Option<Survey>,
     pub routed_probes: RoutedProbes,
 }
 
@@ -120,6 +124,7 @@ impl Layer2 {
             shared,
             probe_ahead: ProbeAhead::default(),
             proxies: Proxies::default(),
+            survey: None,
             routed_probes: RoutedProbes::default(),
         }
     }
@@ -158,6 +163,14 @@ impl Layer2 {
     /// The nodes that are monitored and do not answer.
     pub fn silent_nodes<'a>(&self, env: &'a Env) -> BTreeSet<&'a str> {
         self.shared.monitors.silent().filter_map(|mac| env.peer_nodes.name(mac)).collect()
+    }
+
+    pub fn survey(&self, drill: &str) -> Option<holdfast_crds::drill::Survey> {
+        self.survey.as_ref().filter(|survey| survey.id == drill)?.report()
+    }
+
+    pub fn longest_silences(&self, now: Time) -> impl Iterator<Item = (LinkId, Mac, Duration)> {
+        self.shared.monitors.silences.longest(now)
     }
 
     /// Who answers on each link that is in use.
@@ -201,8 +214,19 @@ impl Layer2 {
     /// is new here.
     pub fn set_plan(&mut self, plan: Plan, found: Option<Placement>, env: &Env, out: &mut Outbox) {
         let address = plan.address;
+        if let Some(drill) = &plan.drill
+            && self.survey.as_ref().is_none_or(|survey| survey.id != drill.id)
+        {
+            self.survey = Survey::new(&plan, env);
+        }
         if self.instances.contains_key(&address) {
-            return self.dispatch(address, env, out, |instance, cx| instance.set_plan(plan, cx));
+            let is_silenced = plan.is_silenced();
+            self.dispatch(address, env, out, |instance, cx| instance.set_plan(plan, cx));
+            // A node that has died tells nobody.
+            if is_silenced {
+                out.retain(|action| !matches!(action, Action::Send(_, Frame { body: Body::Notice(about, _), .. }) if *about == address));
+            }
+            return;
         }
         let mut cx = self.shared.context(env, out);
         let mut instance = VipInstance::new(plan, found, &mut cx);
@@ -251,6 +275,7 @@ impl Layer2 {
     pub fn forget(&mut self, address: Address, env: &Env, out: &mut Outbox) {
         self.dispatch(address, env, out, VipInstance::abandon);
         self.instances.remove(&address);
+        self.survey.take_if(|survey| survey.address == address);
     }
 
     /// `old` has this node's links from before the change.
@@ -318,6 +343,7 @@ impl Layer2 {
             others.next(),
             self.routed_probes.timers.next(),
             self.probe_ahead.poll_timeout(),
+            self.survey.as_ref().map(|survey| survey.due),
         ]
         .into_iter()
         .flatten()
@@ -354,6 +380,12 @@ impl Layer2 {
             self.dispatch(address, env, out, VipInstance::finish_cover);
         } else if let Some(address) = self.routed_probes.timers.pop_due(earliest) {
             self.routed_probes.handle_timeout(address, &mut self.shared.context(env, out).net);
+        } else if let Some(survey) = self.survey.as_mut().filter(|survey| survey.due <= earliest) {
+            let is_holding = self
+                .instances
+                .get(&survey.address)
+                .is_some_and(|instance| instance.standing.is_holding());
+            survey.ask(is_holding, &mut self.shared.context(env, out).net);
         } else {
             self.probe_ahead.handle_timeout(&mut self.shared.context(env, out).net);
         }
@@ -386,6 +418,14 @@ impl Layer2 {
         let Frame { from, to, body } = frame;
         if !from.is_unicast()
             || env.network.links.values().flat_map(Link::macs).any(|ours| ours == from)
+        {
+            return;
+        }
+        if let Some(survey) = &mut self.survey {
+            survey.hear(link, frame, env);
+        }
+        if let Body::Notice(address, _) = body
+            && self.instances.get(&address).is_some_and(|instance| instance.view.plan.is_silenced())
         {
             return;
         }

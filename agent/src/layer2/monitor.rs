@@ -13,6 +13,7 @@ use holdfast_crds::timing::ADDRESS_LIFETIME;
 use holdfast_crds::{Address, Mac};
 
 use super::sender::{Neighbour, Sender};
+use super::silences::Silences;
 use crate::damping::Damping;
 use crate::model::env::Env;
 use crate::model::frame::Notice;
@@ -37,6 +38,9 @@ pub struct MonitorKey {
     pub node: Neighbour,
     pub interval: Duration,
     pub timeout: Duration,
+    /// A drill's address has a monitor of its own. Only replies for that address count, and their
+    /// absence says nothing about the node.
+    pub is_drill: bool,
 }
 
 /// A reply that shows that a node is alive.
@@ -62,6 +66,7 @@ pub struct PeerMonitors {
     monitors: BTreeMap<MonitorKey, PeerMonitor>,
     pub timers: Timers<MonitorKey>,
     damping: BTreeMap<LinkId, Damping>,
+    pub silences: Silences,
 }
 
 impl PeerMonitors {
@@ -100,7 +105,7 @@ impl PeerMonitors {
     /// an address.
     pub fn hides_addresses(&self, key: MonitorKey) -> bool {
         self.monitors.get(&key).is_some_and(|monitor| {
-            !monitor.silent && (monitor.unanswered > 1 || !monitor.vip_ping_works)
+            !key.is_drill && !monitor.silent && (monitor.unanswered > 1 || !monitor.vip_ping_works)
         })
     }
 
@@ -120,34 +125,52 @@ impl PeerMonitors {
     pub fn ping_blocked(&self) -> impl Iterator<Item = Mac> {
         let is_blocked = |(key, monitor): &(&MonitorKey, &PeerMonitor)| {
             let unanswered_for = monitor.timers(**key).0.saturating_mul(monitor.unanswered);
-            monitor.can_ping && !monitor.silent && unanswered_for >= BLOCKED_AFTER + key.timeout
+            !key.is_drill
+                && monitor.can_ping
+                && !monitor.silent
+                && unanswered_for >= BLOCKED_AFTER + key.timeout
         };
         self.monitors.iter().filter(is_blocked).map(|(key, _)| key.node.mac)
     }
 
     pub fn silent(&self) -> impl Iterator<Item = Mac> {
-        self.monitors.iter().filter(|(_, monitor)| monitor.silent).map(|(key, _)| key.node.mac)
+        self.monitors
+            .iter()
+            .filter(|(key, monitor)| monitor.silent && !key.is_drill)
+            .map(|(key, _)| key.node.mac)
     }
 
     /// If the monitored node does not answer, returns an address to ask it about.
     pub fn silent_about(&self, key: MonitorKey) -> Option<Address> {
-        let monitor = self.monitors.get(&key).filter(|monitor| monitor.silent)?;
+        let monitor = self.monitors.get(&key).filter(|monitor| monitor.silent && !key.is_drill)?;
         monitor.held.first().or(monitor.not_held.first()).copied()
     }
 
     /// If the node has just come back from a silence, returns the addresses that it may have taken
     /// meanwhile.
     pub fn handle_reply(&mut self, node: Neighbour, reply: Reply, env: &Env) -> Vec<Address> {
-        let with_timers = |time| MonitorKey { node, interval: time, timeout: time };
+        let with_timers = |time| MonitorKey {
+            node,
+            interval: time,
+            timeout: time,
+            is_drill: time == Duration::MAX,
+        };
         let mut may_have_taken = Vec::new();
         for (&key, monitor) in
             self.monitors.range_mut(with_timers(Duration::ZERO)..=with_timers(Duration::MAX))
         {
+            let (Reply::Ping(subject) | Reply::Agent(subject) | Reply::Arp(subject)) = reply;
+            if key.is_drill && monitor.held.first().is_some_and(|held| *held != subject) {
+                continue;
+            }
             let damping = self.damping.entry(node.link).or_default();
-            if let Some(silence) = monitor.end_silence(key, reply, env.now)
-                && env.safeguards.has(Safeguard::Damp)
+            if let Some(silence) =
+                monitor.end_silence(key, reply, env.now).filter(|_| !key.is_drill)
             {
-                damping.record(silence, key.timeout, env.now);
+                self.silences.record(node, silence, env.now);
+                if env.safeguards.has(Safeguard::Damp) {
+                    damping.record(silence, key.timeout, env.now);
+                }
             }
             monitor.damping = damping.extra(key.timeout, env.now);
             may_have_taken.extend(monitor.handle_reply(key, reply, env));
@@ -445,6 +468,7 @@ mod tests {
         let mut monitors = PeerMonitors::default();
         let node = Neighbour { link: LINK, mac: PEER_NODE };
         let key = MonitorKey {
+            is_drill: false,
             node,
             interval: Duration::from_millis(100),
             timeout: Duration::from_millis(250),
@@ -490,6 +514,7 @@ mod tests {
         let mut monitors = PeerMonitors::default();
         let node = Neighbour { link: LINK, mac: PEER_NODE };
         let key = MonitorKey {
+            is_drill: false,
             node,
             interval: Duration::from_millis(100),
             timeout: Duration::from_millis(250),

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::Context;
+use futures::future::OptionFuture;
 use holdfast_cluster::clock::Clock;
 use holdfast_cluster::time::{Time, next_beat};
 use holdfast_crds::pool::Attach;
@@ -17,6 +18,7 @@ use super::avoidance::AvoidanceThread;
 use super::bgp::Speaker;
 use super::challenge;
 use super::dhcp::DhcpSockets;
+use super::drill::DrillSockets;
 use super::egress::EgressThread;
 use super::egress::messages::Messages;
 use super::firewall::Firewall;
@@ -31,6 +33,7 @@ use super::wire::ping::Pinger;
 use crate::core::Core;
 use crate::dataplane::{Audience, Command, REMOVE_AGAIN};
 use crate::io::{BgpOrder, Input, Output};
+use crate::model::drill::Sighting;
 use crate::model::failures::FailureLog;
 use crate::model::frame::{Body, Frame, Notice};
 use crate::model::network::{LOOPBACK, LinkId, Network, Placement};
@@ -66,6 +69,7 @@ pub struct Host {
     hints: Hints,
     dhcp: DhcpSockets,
     upnp: UpnpClient,
+    drill: Option<DrillSockets>,
     /// The results of the commands that the kernel has refused, and what the core has been told of
     /// them.
     errors: KernelErrors,
@@ -112,6 +116,7 @@ impl Host {
             hints: Hints::default(),
             dhcp: DhcpSockets::default(),
             upnp: UpnpClient::default(),
+            drill: None,
             errors: KernelErrors::default(),
             told_errors: KernelErrors::default(),
             speaker: Speaker::new(clock),
@@ -160,6 +165,11 @@ impl Host {
             outcome = self.avoidance.next() => core.handle(self.clock.now(), Input::Avoidance(outcome?)),
             finding = self.egress.next() => core.handle(self.clock.now(), Input::Egress(finding?)),
             Ok(message) = self.messages.next() => core.handle(self.clock.now(), Input::Tunnel(message)),
+            Some(sighting) = OptionFuture::from(self.drill.as_mut().map(DrillSockets::next)) => {
+                if let Some(sighting) = sighting {
+                    core.handle(self.clock.now(), Input::Drill(sighting));
+                }
+            }
             changed = self.kernel.changed() => {
                 changed?;
                 self.refresh_soon();
@@ -253,6 +263,16 @@ impl Host {
                 Output::Tunnel(to, message) => {
                     // A message that cannot be sent counts as one that was lost.
                     let _ = self.messages.send(to, &message);
+                }
+                Output::Drill(responder) => {
+                    self.drill = None;
+                    match responder.map(DrillSockets::open).transpose() {
+                        Ok(sockets) => self.drill = sockets,
+                        Err(error) => core.handle(
+                            self.clock.now(),
+                            Input::Drill(Sighting::Error(error.to_string())),
+                        ),
+                    }
                 }
                 Output::Exit(reason) => anyhow::bail!(reason),
             }

@@ -6,7 +6,7 @@ use holdfast_crds::Family;
 
 use crate::model::settings::LinkSettings;
 
-fn read<T: FromStr>(path: &str) -> Option<T> {
+pub fn read<T: FromStr>(path: &str) -> Option<T> {
     std::fs::read_to_string(format!("/proc/sys/net/{path}")).ok()?.trim().parse().ok()
 }
 

@@ -1,8 +1,16 @@
 //! What agents say and hear on a link, apart from how it is encoded.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use holdfast_crds::{Address, Mac};
+
+/// Sources that no host has: the dummy address of RFC 7600, and one of the discard prefix of RFC 6666.
+pub const DUMMY_V4: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
+pub const DUMMY_V6: Ipv6Addr = Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 1);
+
+pub fn dummy_source(like: IpAddr) -> IpAddr {
+    if like.is_ipv4() { DUMMY_V4.into() } else { DUMMY_V6.into() }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame {

@@ -4,6 +4,7 @@ pub mod action;
 pub mod avoidance;
 pub mod connections;
 pub mod dhcp;
+pub mod drill;
 pub mod egress;
 pub mod env;
 pub mod failures;

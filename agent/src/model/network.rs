@@ -47,7 +47,7 @@ pub struct Network {
     pub has_overlay: bool,
     /// The link by which the CNI encrypts pods' traffic.
     pub wireguard: Option<String>,
-    pub mtus: BTreeMap<LinkId, u32>,
+
     /// Holdfast's addresses that the kernel lists first in their family on their link.
     pub first_on_link: BTreeSet<Address>,
 }

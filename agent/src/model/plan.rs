@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use holdfast_crds::bgp::Advertisement;
+use holdfast_crds::drill::Drill;
 use holdfast_crds::pool::Attach;
 use holdfast_crds::purpose::Properties;
 use holdfast_crds::timing::Failover;
@@ -43,6 +44,30 @@ pub struct Plan {
     pub announce: Announce,
     /// What this node tells routers while it serves the address.
     pub advertisements: Vec<Advertisement>,
+    pub drill: Option<Box<DrillPlan>>,
+}
+
+/// A drill, as it concerns one node.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DrillPlan {
+    pub id: String,
+    /// The other nodes of the drill, from the one after this node. There is no list until this node
+    /// takes part.
+    pub others: Option<Vec<String>>,
+    pub is_silenced: bool,
+    pub gratuitous_only: bool,
+}
+
+impl DrillPlan {
+    fn of(drill: &Drill, node: &str) -> Self {
+        let place = drill.nodes.iter().position(|other| other == node);
+        Self {
+            id: drill.id.clone(),
+            others: place.map(|place| [&drill.nodes[place + 1..], &drill.nodes[..place]].concat()),
+            is_silenced: drill.silenced.as_deref() == Some(node),
+            gratuitous_only: drill.gratuitous_only,
+        }
+    }
 }
 
 /// What the API has said of an address, beside giving its plan.
@@ -58,8 +83,12 @@ pub enum Confirmation {
 
 impl Plan {
     pub fn of(spec: &VipAssignmentSpec, node: &str) -> Self {
+        let drill = spec.settings.drill.as_deref().filter(|_| !spec.freed);
         let role = match spec.standbys.iter().position(|standby| standby == node) {
             _ if spec.freed => Role::Freed,
+            _ if drill.is_some_and(|drill| drill.silenced.as_deref() == Some(node)) => {
+                Role::Bystander
+            }
             _ if spec.is_holder(node) => Role::Holder,
             Some(place) => Role::Standby(place as u32),
             None => Role::Bystander,
@@ -86,6 +115,7 @@ impl Plan {
             is_leased: spec.settings.dhcp.is_some(),
             announce: spec.settings.announce(),
             advertisements: spec.settings.advertisements_of(node).cloned().collect(),
+            drill: drill.map(|drill| DrillPlan::of(drill, node).into()),
         }
     }
 
@@ -111,6 +141,7 @@ impl Plan {
                 Announce::Layer2 { also_bgp: false }
             },
             advertisements: Vec::from_iter(by_bgp.then(Advertisement::default)),
+            drill: None,
         }
     }
 
@@ -119,6 +150,10 @@ impl Plan {
     pub fn advertised_term(&self) -> i64 {
         let steps = if let Role::Standby(place @ 0..2) = self.role { 2 - place } else { 0 };
         self.term.saturating_add(i64::from(steps) * TERMS_PER_MED)
+    }
+
+    pub fn is_silenced(&self) -> bool {
+        self.drill.as_ref().is_some_and(|drill| drill.is_silenced)
     }
 
     pub fn may_hold(&self) -> bool {

@@ -2,6 +2,8 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    holdfast.dev/version: "0.2.0"
   name: bgppeers.holdfast.dev
 spec:
   group: holdfast.dev

@@ -2,6 +2,8 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    holdfast.dev/version: "0.2.0"
   name: vipassignments.holdfast.dev
 spec:
   group: holdfast.dev
@@ -113,7 +115,7 @@ spec:
                   before a node first takes it.
                 type: boolean
               owners:
-                description: "Who uses it: Services as `namespace/name`, an egress entry's name, or `control-plane`."
+                description: "Who uses it: Services as `namespace/name`, an egress entry's name, `control-plane` or `drill`."
                 items:
                   maxLength: 320
                   type: string
@@ -138,6 +140,7 @@ spec:
                 - Service
                 - ControlPlane
                 - Egress
+                - Drill
                 type: string
               requestedPool:
                 description: |-
@@ -423,6 +426,26 @@ spec:
                     required:
                     - hostname
                     - mac
+                    type: object
+                  drill:
+                    description: "For a drill's address: what `kubectl holdfast drill` asks of the nodes."
+                    nullable: true
+                    properties:
+                      gratuitousOnly:
+                        description: The holder announces the address only by gratuitous ARP or NDP.
+                        type: boolean
+                      id:
+                        description: The UID of the Lease.
+                        type: string
+                      nodes:
+                        description: The nodes that take part.
+                        items:
+                          type: string
+                        type: array
+                      silenced:
+                        description: This node lets go of the address, and tells no other node.
+                        nullable: true
+                        type: string
                     type: object
                   egress:
                     description: The pods' traffic that leaves with the address.

@@ -2,6 +2,8 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    holdfast.dev/version: "0.2.0"
   name: vipnodes.holdfast.dev
 spec:
   group: holdfast.dev
@@ -109,6 +111,107 @@ spec:
                     rule: isIP(self)
                 maxItems: 256
                 type: array
+              drill:
+                description: What the node has found out in the drill that is running.
+                nullable: true
+                properties:
+                  arrived:
+                    description: The plugin's packets have reached the node's link since the address last moved.
+                    type: boolean
+                  delivered:
+                    description: They have passed its kernel too.
+                    type: boolean
+                  error:
+                    description: Why the agent cannot answer the plugin.
+                    nullable: true
+                    type: string
+                  id:
+                    description: The `id` of the drill.
+                    type: string
+                  strictPaths:
+                    description: The link has a strict reverse-path filter.
+                    type: boolean
+                  survey:
+                    description: Who answers on the link. With BGP there is no survey.
+                    nullable: true
+                    properties:
+                      nodes:
+                        description: The next few nodes by name.
+                        items:
+                          properties:
+                            answered:
+                              default: []
+                              description: The questions that it has answered.
+                              items:
+                                enum:
+                                - Echo
+                                - Notice
+                                - Arp
+                                - ArpFromAddress
+                                - EchoFromAddress
+                                type: string
+                              type: array
+                            host:
+                              description: A router's address or a node's name.
+                              type: string
+                            unanswered:
+                              default: []
+                              description: The questions that it has been asked several times in vain.
+                              items:
+                                enum:
+                                - Echo
+                                - Notice
+                                - Arp
+                                - ArpFromAddress
+                                - EchoFromAddress
+                                type: string
+                              type: array
+                          required:
+                          - host
+                          type: object
+                        type: array
+                      passedFrom:
+                        description: The nodes from which a packet with another host's source address has arrived.
+                        items:
+                          type: string
+                        type: array
+                      routers:
+                        description: The link's routers.
+                        items:
+                          properties:
+                            answered:
+                              default: []
+                              description: The questions that it has answered.
+                              items:
+                                enum:
+                                - Echo
+                                - Notice
+                                - Arp
+                                - ArpFromAddress
+                                - EchoFromAddress
+                                type: string
+                              type: array
+                            host:
+                              description: A router's address or a node's name.
+                              type: string
+                            unanswered:
+                              default: []
+                              description: The questions that it has been asked several times in vain.
+                              items:
+                                enum:
+                                - Echo
+                                - Notice
+                                - Arp
+                                - ArpFromAddress
+                                - EchoFromAddress
+                                type: string
+                              type: array
+                          required:
+                          - host
+                          type: object
+                        type: array
+                    type: object
+                type: object
               echoBlocked:
                 description: The nodes that answer this one's ARP or NDP but not its echoes.
                 items:
@@ -341,6 +444,12 @@ spec:
                       description: The link's hardware address.
                       pattern: ^[0-9a-f]{2}(:[0-9a-f]{2}){5}$
                       type: string
+                    mtu:
+                      description: The link's MTU.
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     name:
                       description: The link's name.
                       type: string
@@ -369,6 +478,30 @@ spec:
                   - carrier
                   - mac
                   - name
+                  type: object
+                maxItems: 256
+                type: array
+              longestSilences:
+                description: |-
+                  For each link, the longest silence of the last day after which a holder answered again.
+                  Silences of more than three seconds count as failures, and are left out.
+                items:
+                  properties:
+                    length:
+                      description: The time between two of its answers.
+                      maxLength: 24
+                      pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)){1,3}$
+                      type: string
+                    link:
+                      description: The link's name.
+                      type: string
+                    node:
+                      description: The node that was silent.
+                      type: string
+                  required:
+                  - length
+                  - link
+                  - node
                   type: object
                 maxItems: 256
                 type: array

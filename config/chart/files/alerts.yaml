@@ -1,4 +1,5 @@
 # Prometheus alert rules. Replicas of the operator report the same things, so each rule takes the best or the sum.
+# A reason that may change while an alert is pending is looked up for its summary. As a label it would restart the wait.
 groups:
 - name: holdfast
   rules:
@@ -6,7 +7,7 @@ groups:
     expr: max by (address, pool, service_namespace, service_name) (holdfast_address_ready) == 0
     for: 1m
     labels: {severity: critical}
-    annotations: {summary: "Clients of {{ $labels.address }} are not served. Run: kubectl holdfast explain {{ $labels.address }}"}
+    annotations: {summary: "Clients of {{ $labels.address }} are not served ({{ with printf `holdfast_address_problem{condition='Ready',address=%q}` $labels.address | query }}{{ . | first | label `reason` }}{{ end }}). Run: kubectl holdfast explain {{ $labels.address }}"}
   - alert: HoldfastNoLeader
     expr: absent(holdfast_leader == 1)
     for: 2m
@@ -18,17 +19,17 @@ groups:
     labels: {severity: warning}
     annotations: {summary: "The agent on {{ $labels.node }} is not heard from. See its pod."}
   - alert: HoldfastAddressesUnprotected
-    expr: min(holdfast_addresses_unprotected) > 0
+    expr: max by (address, pool, service_namespace, service_name, reason) (holdfast_address_problem{condition="Protected"})
     for: 15m
     labels: {severity: warning}
-    annotations: {summary: "{{ $value }} addresses cannot fail over quickly. Run: kubectl holdfast doctor"}
+    annotations: {summary: "{{ $labels.address }} cannot fail over quickly ({{ $labels.reason }}). Run: kubectl holdfast explain {{ $labels.address }}"}
   - alert: HoldfastServicesWaiting
     expr: max(holdfast_services_waiting) > 0
     for: 5m
     labels: {severity: warning}
-    annotations: {summary: "{{ $value }} Services wait for an address. Run: kubectl holdfast doctor"}
+    annotations: {summary: "{{ $value }} Services wait for an address. Reasons: {{ range query `count by (reason) (holdfast_service_problem)` }}{{ .Labels.reason }}. {{ end }}Run: kubectl holdfast doctor"}
   - alert: HoldfastPoolNearlyFull
-    expr: max by (pool) (holdfast_pool_used / (holdfast_pool_used + holdfast_pool_free) >= 0.9 and holdfast_pool_used >= 9)
+    expr: max by (pool) (holdfast_pool_free <= holdfast_pool_size / 10 and holdfast_pool_size >= 10)
     for: 15m
     labels: {severity: warning}
     annotations: {summary: "Pool {{ $labels.pool }} is nine tenths full. Add addresses to it."}
@@ -50,7 +51,7 @@ groups:
     expr: max by (pool) (holdfast_pool_ready) == 0
     for: 5m
     labels: {severity: warning}
-    annotations: {summary: "Part of pool {{ $labels.pool }} cannot be used. See its Ready condition."}
+    annotations: {summary: "Part of pool {{ $labels.pool }} cannot be used ({{ with printf `holdfast_pool_problem{pool=%q}` $labels.pool | query }}{{ . | first | label `reason` }}{{ end }}). Run: kubectl holdfast explain pool/{{ $labels.pool }}"}
   - alert: HoldfastConflicts
     expr: sum(increase(holdfast_conflicts_total[10m])) > 0 and sum(increase(holdfast_conflicts_total[10m] offset 10m)) > 0
     labels: {severity: warning}

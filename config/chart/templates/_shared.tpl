@@ -111,3 +111,22 @@ env:
 - {name: KUBERNETES_SERVICE_PORT, value: {{ $root.Values.apiServer.port | quote }}}
 {{- end }}
 {{- end }}
+
+{{- /* Fails for a field that the cluster's definition lacks, because the API server would drop it without a word. Takes a path, a value and its schema. */}}
+{{- define "holdfast.requireFields" }}
+  {{- $path := index . 0 }}
+  {{- $value := index . 1 }}
+  {{- $schema := index . 2 }}
+  {{- if and (kindIs "map" $value) $schema.properties }}
+    {{- range $key, $field := $value }}
+      {{- if not (hasKey $schema.properties $key) }}
+        {{- fail (printf "%s.%s is newer than the cluster's CRDs. Upgrade without it first, which brings the CRDs, or apply them with kubectl" $path $key) }}
+      {{- end }}
+      {{- include "holdfast.requireFields" (list (printf "%s.%s" $path $key) $field (get $schema.properties $key)) }}
+    {{- end }}
+  {{- else if and (kindIs "slice" $value) (hasKey $schema "items") }}
+    {{- range $value }}
+      {{- include "holdfast.requireFields" (list $path . (get $schema "items")) }}
+    {{- end }}
+  {{- end }}
+{{- end }}

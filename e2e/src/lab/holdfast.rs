@@ -29,6 +29,10 @@ fn image(program: &str) -> (&'static str, &'static str) {
     }
 }
 
+fn port_of(program: &str) -> u16 {
+    if program == AGENT { 9641 } else { 9642 }
+}
+
 /// Makes a program on a node run from `file` the next time that it starts. Returns the path to
 /// start it by.
 fn install(node: &str, program: &str, file: PathBuf) -> PathBuf {
@@ -171,8 +175,21 @@ impl Lab {
 
     /// What a program answers at `/healthz`, `/readyz` or `/metrics`, if it succeeds.
     pub fn monitor(&self, node: &str, program: &str, path: &str) -> Option<String> {
-        let port = if program == AGENT { 9641 } else { 9642 };
-        super::http::get(node, super::http::local(port), path)
+        super::http::get(node, super::http::local(port_of(program)), path)
+    }
+
+    /// Restarts a program so that other hosts can reach its port, as the manifests have it.
+    pub fn expose(&self, node: &str, program: &str) -> std::net::SocketAddr {
+        self.run.stop(node, program);
+        self.run.set_variable(
+            node,
+            program,
+            "HOLDFAST_LISTEN",
+            &format!("0.0.0.0:{}", port_of(program)),
+        );
+        self.run.start(node, program);
+        self.await_ready(node, program);
+        (super::net::MANAGEMENT.ips(node)[0], port_of(program)).into()
     }
 
     #[track_caller]

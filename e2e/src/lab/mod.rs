@@ -138,7 +138,7 @@ impl Lab {
         self.start_nodes();
     }
 
-    fn start_nodes(&self) {
+    pub fn start_nodes(&self) {
         for node in &self.nodes {
             self.register(node);
         }

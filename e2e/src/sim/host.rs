@@ -225,6 +225,8 @@ impl Sim {
                 self.processes[index].peers = peers.into_iter().map(|peer| peer.name).collect();
                 self.tell(index, Message::Sessions);
             }
+            // No scenario of the simulation has a plugin to answer.
+            Output::Drill(_) => {}
             Output::Exit(reason) => {
                 self.break_promise(format!("a program on n{node} exits: {reason}"))
             }

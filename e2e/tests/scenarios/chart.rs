@@ -108,6 +108,13 @@ fn it_installs_into_any_namespace_with_the_usual_values_and_as_a_subchart() {
                 ("agent.securityContext.runAsNonRoot=true", "root"),
                 ("image.repository=example.org:5000/holdfast:1", "repository"),
                 ("apiServer.host=https://192.0.2.40", "host"),
+                (
+                    "pools.a.egress[0].name=a,pools.a.egress[0].address=192.0.2.9,pools.a.egress[0].podSelector.app=x",
+                    "podSelector",
+                ),
+                ("pools.a.adresses={192.0.2.9}", "adresses"),
+                ("pools.a.mode=bgp", "mode"),
+                ("bgpPeers.a.asn=1", "localAsn"),
             ] {
                 let said = lab
                     .api

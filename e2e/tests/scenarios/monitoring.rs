@@ -74,6 +74,97 @@ fn metrics_tell_what_happened_and_every_query_and_doc_names_real_ones() {
     });
 }
 
+/// Asks the lab's Prometheus.
+fn ask(path: &str, query: &str) -> Value {
+    let mut curl = tools::command("curl");
+    curl.args([
+        "--silent",
+        "--noproxy",
+        "*",
+        "--get",
+        "--data-urlencode",
+        &format!("query={query}"),
+        &format!("http://127.0.0.1:9090/api/v1/{path}"),
+    ]);
+    serde_json::from_str::<Value>(&tools::attempt(&mut curl, "").out).unwrap_or_default()["data"]
+        .take()
+}
+
+#[test]
+fn a_real_prometheus_gives_every_panel_a_number_and_every_alert_its_reason() {
+    scenario(|| {
+        let lab = Setup::default().start();
+        let agents = lab.nodes.iter().map(|node| lab.expose(node, AGENT));
+        let targets = Vec::from_iter(
+            agents.chain(lab.operators().iter().map(|node| lab.expose(node, OPERATOR))),
+        );
+        let config = json!({
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [tools::repository().join("config/monitoring/alerts.yaml")],
+        "scrape_configs": [{"job_name": "holdfast", "static_configs": [{"targets": targets}]}],
+        });
+        let mut prometheus = tools::command("prometheus");
+        prometheus
+            .arg(format!("--config.file={}", tools::write("prometheus.json", config.to_string())));
+        prometheus.args([
+            &format!("--storage.tsdb.path={}/prometheus", sandbox::WORK),
+            "--web.listen-address=127.0.0.1:9090",
+        ]);
+        lab.run.launch(SWITCH, "prometheus", prometheus);
+
+        let holder = lab.serve_web("");
+        let entries = Vec::from_iter((10..20).map(
+            |number| json!({"name": format!("e{number}"), "address": format!("192.0.2.{number}")}),
+        ));
+        lab.apply_pool("out", &format!("egress: {}", json!(entries)));
+        lab.apply_pool("astray", "addresses: [nonsense]");
+        lab.create_service("picky", &annotated("holdfast.dev/pool: none"));
+        lab.set_endpoints("single", &[&holder], &[]);
+        lab.api
+            .must(service("single", &format!("spec: {{{ONLY_V4}, externalTrafficPolicy: Local}}")));
+        lab.set_endpoints("empty", &[], &[]);
+        lab.api.must(service("empty", &format!("spec: {{{ONLY_V4}}}")));
+        let wanted = [
+            ("HoldfastAddressDown", "empty", "NoEndpoint"),
+            ("HoldfastAddressesUnprotected", "single", "NoStandby"),
+            ("HoldfastPoolNotReady", "", "InvalidEntry"),
+            ("HoldfastServicesWaiting", "", "NoPool"),
+        ];
+        until("exactly the right alerts are pending, with their reasons", || {
+            let alerts = items(&ask("alerts", "")["alerts"]);
+            let is_pending = |(name, service, reason): &(&str, &str, &str)| {
+                alerts.iter().any(|alert| {
+                    alert["labels"]["alertname"] == *name
+                        && alert["labels"]["service_name"].as_str().unwrap_or_default() == *service
+                        && text(&alert["annotations"]["summary"]).contains(reason)
+                })
+            };
+            alerts.len() == wanted.len() && wanted.iter().all(is_pending)
+        });
+
+        LAN.cut(&holder);
+        lab.moved(&BOTH, &[&holder]);
+        let dashboard =
+            std::fs::read_to_string(tools::repository().join("config/monitoring/dashboard.json"))
+                .unwrap();
+        for panel in items(&serde_json::from_str::<Value>(&dashboard).unwrap()["panels"]) {
+            // This lab has neither routers nor a balanced control plane.
+            let may_be_empty = ["BGP sessions", "API servers", "API errors"]
+                .iter()
+                .any(|start| text(&panel["title"]).starts_with(start));
+            until(&format!("the panel {} has numbers", panel["title"]), || {
+                let result = ask("query", &text(&panel["targets"][0]["expr"]))["result"].take();
+                let is_number = |series: &Value| {
+                    text(&series["value"][1]).parse::<f64>().is_ok_and(f64::is_finite)
+                };
+                result.as_array().is_some_and(|all| {
+                    (may_be_empty || !all.is_empty()) && all.iter().all(is_number)
+                })
+            });
+        }
+    });
+}
+
 #[test]
 fn nothing_is_logged_or_written_at_rest_and_logs_can_be_json() {
     scenario(|| {

@@ -71,9 +71,7 @@ fn status_and_explain_show_where_an_address_is_and_why() {
         until("it shows the move", || {
             lab.run
                 .log(SWITCH, "watch")
-                .split_whitespace()
-                .collect::<String>()
-                .contains("default/webn2")
+                .contains("Z   address 192.0.2.64: default/web on n2: Serving")
         });
     });
 }
@@ -90,10 +88,86 @@ fn move_and_drain_wait_for_the_result() {
         says(&lab, &format!("move {V4} n1"), 1, &["cannot move to n1: drained"]);
         says(&lab, &format!("move {V4} n9"), 1, &["no Node named n9"]);
         says(&lab, "drain n3", 0, &["2001:db8::100 is on n2"]);
-        says(&lab, "drain n2 --timeout 2s", 3, &["has not moved"]);
+        says(&lab, "drain n2 --timeout 2s", 3, &["192.0.2.64 of default/web stays", "n1: drained"]);
         says(&lab, "undrain n1", 0, &["n1 can have addresses again"]);
         assert_eq!(lab.moved(&BOTH, &["n2"]), "n1");
         traffic.assert_unbroken(&["n1", "n3", "n2", "n1"]);
+    });
+}
+
+#[test]
+fn commands_are_written_as_in_kubectl_and_a_drained_node_is_a_last_resort() {
+    scenario(|| {
+        let lab = Lab::start();
+        lab.serve_web("egress: [{name: out, address: 192.0.2.51, podSelector: {matchLabels: {run: x}}, nodeSelector: {matchLabels: {edge: none}}}]");
+        lab.api.kubectl("create namespace shop");
+        lab.set_endpoints("shop/db", &["n2"], &[]);
+        lab.api.must(service(
+            "shop/db",
+            &format!("spec: {{{ONLY_V4}, externalTrafficPolicy: Local}}"),
+        ));
+        let db = lab.addresses_of("shop/db").remove(0);
+        assert_eq!(lab.settled(&[&db]), "n2");
+        lab.await_holdfast(
+            "status -n shop -o wide",
+            0,
+            &["LINK MOVED MESSAGE", "shop/db n2 <none> Serving eth0"],
+        );
+        assert!(!lab.holdfast("status -n shop").1.contains("default/web"));
+        says(&lab, "status -n shop -A", 3, &["default/web"]);
+        says(&lab, "explain pool/lan", 3, &["every entry can be used", "shop/db"]);
+        says(&lab, "explain service db -n shop", 0, &["Service shop/db"]);
+        says(&lab, "move shop/db n1", 1, &["no usable endpoint"]);
+        says(&lab, "move service/web node/n2 --timeout 1m30s", 0, &["2 of 2"]);
+        says(&lab, "drain n2 --dry-run=client", 3, &["2 of 3 addresses would move"]);
+        assert!(!lab.api.kubectl("get node n2 -o json").contains("holdfast.dev/drain"));
+        says(
+            &lab,
+            "drain --wait-for-connections 5m n2",
+            3,
+            &["of shop/db stays", "no more connections", "2 of 3"],
+        );
+
+        says(&lab, "drain --wait-for-connections n3", 0, &[]);
+        lab.set_endpoints("shop/db", &["n3"], &[]);
+        assert_eq!(lab.moved(&[&db], &["n2"]), "n3");
+        for command in ["doctor", "status", "explain node n3"] {
+            assert!(lab.holdfast(command).1.contains("kubectl holdfast undrain n3"), "{command}");
+        }
+
+        lab.api.kubectl("create serviceaccount default -n shop");
+        lab.api.kubectl("run x -n shop --image=none");
+        lab.api.kubectl("create role pods -n shop --verb=get --resource=pods");
+        lab.api.kubectl("create rolebinding pods -n shop --role=pods --user=ann");
+        lab.await_holdfast("explain pod/x -n shop --as ann", 1, &["`viewers`"]);
+        lab.api.kubectl("create clusterrolebinding ann --clusterrole=holdfast-view --user=ann");
+        lab.await_holdfast(
+            "explain pod/x -n shop --as ann",
+            3,
+            &["Traffic of pod shop/x is dropped"],
+        );
+    });
+}
+
+#[test]
+fn the_doctor_compares_the_longest_silence_with_the_timeout() {
+    scenario(|| {
+        let lab = without_proxy();
+        let holder = lab.serve_web("failover: {timeout: 10s}");
+        until("a standby has heard the holder again after a silence", || {
+            net::drop_frames(&holder, &[LAN]);
+            std::thread::sleep(millis(500));
+            net::pass_frames(&holder);
+            std::thread::sleep(millis(500));
+            let said = lab.holdfast("doctor").1;
+            said.contains(&format!(
+                "did not hear {holder}. Pool lan has the timeout 10s. That is enough."
+            ))
+        });
+        lab.edit(Kind::Pool, "lan", "spec: {failover: {timeout: 250ms}}");
+        until("it advises a longer one", || {
+            lab.holdfast("doctor").1.contains("set failover.timeout to")
+        });
     });
 }
 
@@ -171,7 +245,12 @@ fn uninstall_asks_first_and_leaves_nothing_in_a_kernel_or_on_an_object() {
         }
         assert_eq!(lab.api.try_kubectl("holdfast uninstall", "y\n").code, Some(0));
         assert_eq!(kernels(), before);
-        assert!(!lab.api.kubectl("get nodes,services -o json").contains("holdfast.dev"));
+        let left = lab.api.kubectl("get nodes,services -o json");
+        assert_eq!(left.matches("holdfast.dev").count(), 1);
+        assert!(
+            left.contains(&format!(r#""holdfast.dev/last-addresses": "default/web={V4},{V6}""#)),
+            "{left}"
+        );
         assert!(lab.api.published("web").is_empty());
     });
 }

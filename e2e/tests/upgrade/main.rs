@@ -83,7 +83,8 @@ fn assert_never_absent(changes: &str, node: &str, mut copies: BTreeMap<String, V
         let address = words.next().and_then(|word| word.split('/').next()).unwrap_or_default();
         let Some(present) = copies.get_mut(address) else { continue };
         let device = line.trim_start_matches("Deleted ").split_whitespace().nth(1).unwrap();
-        let copy = format!("{device}{}", if line.contains(" peer ") { " with a peer" } else { "" });
+        let peer = line.split_whitespace().skip_while(|word| *word != "peer").nth(1);
+        let copy = format!("{device}{}", peer.unwrap_or_default());
         present.retain(|other| *other != copy);
         if !line.starts_with("Deleted") {
             present.push(copy);
@@ -252,6 +253,32 @@ fn a_helm_release_is_upgraded_where_it_is(chart: &str, namespace: &str) {
         assert!(operator.contains("9700") && operator.contains("HOLDFAST_NAMESPACE"), "{operator}");
         assert!(operator.contains(concat!("holdfast:", env!("CARGO_PKG_VERSION"))), "{operator}");
     }
+}
+
+#[test]
+fn after_helm_upgrade_the_operator_brings_the_definitions_and_no_new_field_is_dropped_before() {
+    scenario(|| {
+        let lab = Setup { nodes: 1, holdfast: false, ..Setup::bare() }.wire();
+        lab.start_api_servers();
+        lab.api.shell("helm3 install holdfast $HOLDFAST_RELEASED/config/chart");
+        let upgrade =
+            "helm3 upgrade holdfast config/chart --set 'pools.lan.addresses={192.0.2.64}'";
+        let with_new_field = format!("{upgrade} --set pools.lan.connections.spread=true");
+        let said = lab.api.shell(&format!("! {with_new_field} 2>&1"));
+        assert!(
+            said.contains("spec.connections.spread is newer than the cluster's CRDs"),
+            "{said}"
+        );
+        lab.api.shell(upgrade);
+        lab.api.complete_installation();
+        lab.start_nodes();
+        lab.start_holdfast();
+        until("the API serves the new field", || {
+            lab.api.try_kubectl("explain vippools.spec.connections.spread", "").code == Some(0)
+        });
+        lab.api.shell(&with_new_field);
+        assert_eq!(lab.api.get(Kind::Pool, "lan")["spec"]["connections"]["spread"], true);
+    });
 }
 
 #[test]

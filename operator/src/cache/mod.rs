@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use holdfast_cluster::time::Time;
-use holdfast_cluster::view::{Labels, NetworkPolicy, Service};
+use holdfast_cluster::view::{Labels, Lease, NetworkPolicy, Service};
 
 use holdfast_crds::cilium::CiliumMode;
 use holdfast_crds::{Address, BgpPeer, Family, VipAssignment};
@@ -51,6 +51,8 @@ pub struct Cache {
     pub cilium_config: Option<CiliumMode>,
     /// The API servers' own addresses.
     pub api_servers: Vec<SocketAddr>,
+    /// A drill's Lease, and when it last changed.
+    pub drill: Option<(Lease, Time)>,
     /// The subnets of each ServiceCIDR.
     pub service_cidrs: BTreeMap<String, Vec<String>>,
 }

@@ -474,6 +474,9 @@ impl Pools {
     /// The pool whose settings an address takes. A Service's address that no pool offers stays with
     /// the pool that it came from.
     pub fn governing(&self, spec: &VipAssignmentSpec) -> Option<&Pool> {
+        if spec.purpose.properties().is_borrowed {
+            return self.get(&spec.pool);
+        }
         if spec.purpose.properties().owned_by_services {
             return self.offering(spec.address, Some(spec)).or_else(|| self.get(&spec.pool));
         }

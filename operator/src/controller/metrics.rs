@@ -1,13 +1,14 @@
 //! The operator's metrics.
 
-use holdfast_cluster::metric::{Metric, service_labels};
+use holdfast_cluster::metric::{Labels, Metric, service_labels};
 use holdfast_crds::condition::{self, PROTECTED};
 use holdfast_crds::names::SERVICE_CONDITION;
-use holdfast_crds::{Reason, VipAssignment};
+use holdfast_crds::{Condition, Reason, VipAssignment};
 use k8s_openapi::jiff::Timestamp;
 
 use crate::cache::Cache;
 use crate::cache::pools::Pool;
+use crate::cache::space::Space;
 use crate::reconcile::assignment::MoveCounts;
 use crate::reconcile::context::Context;
 
@@ -28,6 +29,17 @@ fn recent_takeovers(cx: &Context, stored: &VipAssignment) -> usize {
         .count()
 }
 
+/// One sample for each condition that is false, so that an alert can give its reason.
+fn problems<'a>(
+    subject: Labels,
+    conditions: impl IntoIterator<Item = &'a Condition>,
+) -> impl Iterator<Item = (Labels, f64)> {
+    conditions.into_iter().filter(|said| !said.is_true()).map(move |said| {
+        let labels = [("condition", said.kind.clone()), ("reason", said.reason.clone())];
+        ([&subject[..], &labels].concat(), 1.0)
+    })
+}
+
 pub fn collect(
     cache: &Cache,
     cx: &Context,
@@ -42,7 +54,12 @@ pub fn collect(
             .map(|pool| (vec![("pool", pool.name().to_owned())], value(pool)))
             .collect()
     };
-    let in_use = || cache.assignments.values().filter(|stored| !stored.spec.freed);
+    let in_use = || {
+        cache
+            .assignments
+            .values()
+            .filter(|stored| !stored.spec.freed && !stored.spec.purpose.properties().is_borrowed)
+    };
     let ready = in_use().map(|stored| {
         let labels = vec![
             ("address", stored.spec.address.to_string()),
@@ -69,6 +86,22 @@ pub fn collect(
         let ready = condition::find(&cache.our_service(key)?.status.conditions, SERVICE_CONDITION)?;
         Some((service_labels(std::slice::from_ref(key)), f64::from(ready.is_true())))
     });
+    let address_problems = in_use().flat_map(|stored| {
+        let spec = &stored.spec;
+        let subject = vec![("address", spec.address.to_string()), ("pool", spec.pool.clone())];
+        let conditions = stored.status.iter().flat_map(|status| &status.conditions);
+        problems([subject, service_labels(spec.services())].concat(), conditions)
+    });
+    let service_problems = cache.services.keys().flat_map(|key| {
+        let ready = cache
+            .our_service(key)
+            .and_then(|service| condition::find(&service.status.conditions, SERVICE_CONDITION));
+        problems(service_labels(std::slice::from_ref(key)), ready)
+    });
+    let pool_problems = cache.pools.all.iter().flat_map(|pool| {
+        let conditions = pool.object.status.iter().flat_map(|status| &status.conditions);
+        problems(vec![("pool", pool.name().to_owned())], conditions)
+    });
     let free = |pool: &Pool| cx.histories.free_in(pool, &cx.plans.taken);
     let mut agents = Vec::new();
     let mut sessions = Vec::new();
@@ -91,6 +124,11 @@ pub fn collect(
             "holdfast_pool_used",
             "A pool's addresses that have an assignment.",
             per_pool(&|pool| cx.plans.by_pool.get(pool.name()).len() as f64),
+        ),
+        Metric::gauge(
+            "holdfast_pool_size",
+            "A pool's addresses for Services, used or free.",
+            per_pool(&|pool| pool.free(&Space::default(), std::iter::empty()) as f64),
         ),
         Metric::gauge(
             "holdfast_pool_free",
@@ -116,6 +154,21 @@ pub fn collect(
             "holdfast_service_ready",
             "1 if a client would be served at each of a Service's addresses.",
             services,
+        ),
+        Metric::gauge(
+            "holdfast_address_problem",
+            "1 for each of an address's conditions that is false.",
+            address_problems,
+        ),
+        Metric::gauge(
+            "holdfast_service_problem",
+            "1 while a Service is not served.",
+            service_problems,
+        ),
+        Metric::gauge(
+            "holdfast_pool_problem",
+            "1 while part of a pool cannot be used.",
+            pool_problems,
         ),
         Metric::gauge(
             "holdfast_address_recent_takeovers",

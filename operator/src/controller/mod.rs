@@ -19,6 +19,7 @@ use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{
     ConfigMap, EndpointSlice, Lease, NetworkPolicy, Node, Plain, Policy, Service, ServiceCidr,
 };
+use holdfast_crds::drill::LEASE as DRILL_LEASE;
 use holdfast_crds::names::{self, LEADER_LEASE};
 use holdfast_crds::{Address, BgpPeer, VipAssignment, VipNode, VipPool};
 
@@ -35,7 +36,7 @@ use crate::reconcile::pool::PoolReconciler;
 use crate::reconcile::queue::{Key, Priority};
 use crate::reconcile::service::{self, ServiceReconciler};
 use crate::reconcile::triggers::{self, REBALANCE_PAUSE};
-use crate::reconcile::{own_policy, peer, rebalance, requests};
+use crate::reconcile::{drill, own_policy, peer, rebalance, requests};
 
 /// Nothing is decided before these have been listed. The EndpointSlice is that of the API servers.
 pub const NEEDED: [Kind; 11] = [
@@ -212,7 +213,12 @@ impl Controller {
             Input::Servers(servers) => cache.set_api_servers(servers),
             Input::Leases(change) => {
                 let listed = matches!(change, Change::Listed(_));
-                let mut leases = change.by_name([LEADER_LEASE.to_owned()].iter());
+                let mut leases =
+                    change.by_name([LEADER_LEASE, DRILL_LEASE].map(String::from).iter());
+                if let Some(lease) = leases.remove(DRILL_LEASE) {
+                    cache.drill = lease.map(|lease| (lease, now));
+                    self.cx.queue.push(Key::Drill, Priority::Normal);
+                }
                 if let Some(lease) = leases.remove(LEADER_LEASE) {
                     self.election.observe(lease, listed, now);
                 }
@@ -332,6 +338,7 @@ impl Controller {
             Key::Pool(name) => self.pools.reconcile(cache, cx, name),
             Key::Peer(name) => peer::reconcile(cache, cx, name),
             Key::Requests(node) => requests::reconcile(cache, cx, node),
+            Key::Drill => drill::reconcile(cache, cx, !self.services.waiting.is_empty()),
             Key::Rebalance => {
                 rebalance::reconcile(cache, cx, &mut self.assignments);
                 None
@@ -420,6 +427,7 @@ impl Controller {
             let priority = if spec.owners.is_empty() { Priority::Low } else { Priority::Normal };
             cx.queue.push(Key::Address(spec.address), priority);
         }
+        cx.queue.push(Key::Drill, Priority::Low);
         cx.queue_after(Key::Rebalance, REBALANCE_PAUSE);
     }
 
@@ -495,6 +503,8 @@ impl Controller {
                 let known = cache.nodes.get(node).is_some_and(|info| info.report.is_some());
                 self.take_reply(reply, known, Input::Reports);
             }
+            // The watch brings the result.
+            Key::Drill => return cx.queue_after(key, Failure::Throttled.backoff()),
             Key::WaitingServices | Key::Rebalance => {}
         }
         let backoff = failure.unwrap_or(Failure::Conflict).backoff();

@@ -19,7 +19,7 @@ use holdfast_crds::{Address, Condition, Family, Problem, Reason};
 pub use self::facts::Facts;
 use self::permission::{may_share, may_take};
 use self::pick::Choice;
-pub use self::pick::first_free;
+pub use self::pick::{first_free, is_wanted, least_needed};
 use crate::cache::pools::Pool;
 use crate::cache::request::Request;
 use crate::cache::{Cache, request};

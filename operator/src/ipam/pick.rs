@@ -111,6 +111,24 @@ pub fn first_free(facts: Facts, pool: &Pool, family: Family) -> Option<Address> 
     second_best.into_iter().min_by_key(|(rank, _)| *rank).map(|(_, address)| address)
 }
 
+/// Whether a Service, a policy or a pool's entry has the address, or asks for it.
+pub fn is_wanted(cache: &Cache, address: Address) -> bool {
+    is_in_use(cache, address)
+        || cache.services.by_requested.contains(&address)
+        || cache.pools.fixed.contains_key(&address)
+}
+
+/// The free address that Services would get last, from Holdfast or from a load balancer before it.
+pub fn least_needed(facts: Facts, pool: &Pool, family: Family) -> Option<Address> {
+    let from_top = pool.spec().order != Some(Order::Descending);
+    let history = facts.histories.of(pool);
+    pool.unasked.free(family, &facts.plans.taken, from_top).find(|&address| {
+        !pool.skips(address)
+            && !is_wanted(facts.cache, address)
+            && history.conflict(address).is_none()
+    })
+}
+
 fn used_elsewhere_longest_ago(facts: Facts, pools: &[&Pool], family: Family) -> Option<Address> {
     let mut candidates = Vec::new();
     for pool in pools {

@@ -93,7 +93,7 @@ impl SharedAddresses {
 pub fn host_pool<'a>(cache: &'a Cache, plans: &Plans, address: Address) -> Option<&'a Pool> {
     let spec = plans
         .get(address)
-        .filter(|spec| spec.purpose.properties().served_by_host && !spec.freed)?;
+        .filter(|spec| spec.purpose.properties().on_control_plane_nodes && !spec.freed)?;
     let pool = cache.pools.get(&spec.pool)?;
     (pool.spec().control_plane.as_ref()?.share_with_services == Some(true)).then_some(pool)
 }

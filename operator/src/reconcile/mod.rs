@@ -7,6 +7,7 @@
 pub mod assignment;
 pub mod cilium_node;
 pub mod context;
+pub mod drill;
 pub mod egress;
 pub mod events;
 pub mod node;

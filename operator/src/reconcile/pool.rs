@@ -115,6 +115,7 @@ fn removed_fixed_addresses(cache: &Cache, plans: &Plans, pool: &Pool) -> Vec<Vip
             && pool.unresolved.contains(&spec.address.family())
             && pool.control_plane.iter().all(|other| other.family() != spec.address.family());
         !spec.purpose.properties().owned_by_services
+            && !spec.purpose.properties().is_borrowed
             && !spec.owners.is_empty()
             && !awaits_lookup
             && cache

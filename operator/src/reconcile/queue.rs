@@ -26,6 +26,7 @@ pub enum Key {
     /// The Services that wait for an address.
     WaitingServices,
     Rebalance,
+    Drill,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -22,7 +22,9 @@ pub fn reconcile(cache: &Cache, cx: &mut Context, assignments: &mut AssignmentRe
     let mut best = None;
     for pool in cache.pools.all.iter().filter(|pool| pool.spec().rebalance == Some(true)) {
         let specs = cx.plans.by_pool.get(pool.name()).filter_map(|address| cx.plans.get(*address));
-        let specs: Vec<_> = specs.filter(|spec| spec.holder.is_some()).collect();
+        let specs: Vec<_> = specs
+            .filter(|spec| spec.holder.is_some() && !spec.purpose.properties().is_borrowed)
+            .collect();
         if specs.iter().any(|spec| is_in_motion(cache, spec, assignments)) {
             look_again = true;
             continue;

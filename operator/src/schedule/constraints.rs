@@ -16,6 +16,7 @@ use crate::cache::nodes::{Liveness, NodeInfo};
 use crate::cache::{Cache, link};
 use crate::node_health::{NodeHealth, Verdict};
 use crate::plans::Plans;
+use crate::settings::spread;
 use holdfast_cluster::selector::Matcher;
 
 pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
@@ -74,7 +75,7 @@ impl<'a> Constraints<'a> {
             .collect();
 
         let mut endpoint_nodes: Option<BTreeSet<_>> = None;
-        for (spec, _) in group.iter().filter(|(spec, _)| !spec.settings.is_spread()) {
+        for (spec, _) in group.iter().filter(|(spec, _)| !spread::passes_on(cache, spec)) {
             for owner in spec.services() {
                 let Some(service) = cache.services.get(owner).filter(|service| service.is_local())
                 else {
@@ -142,8 +143,14 @@ impl<'a> Constraints<'a> {
 
     pub(super) fn check(&self, name: &str, planned: bool) -> Option<Unschedulable> {
         let Some(info) = self.cache.nodes.get(name) else { return Some(Unschedulable::NoNode) };
-        if let Some(obstacle) = self.check_alone(name, info, planned) {
-            Some(obstacle)
+        let obstacle = match self.check_alone(name, info, planned) {
+            Some(Unschedulable::Drained) if self.has_only_drained_nodes() => {
+                self.check_apart_from_drain(name, info, planned)
+            }
+            obstacle => obstacle,
+        };
+        if obstacle.is_some() {
+            obstacle
         } else if self.is_cut_off(name, planned) {
             Some(Unschedulable::LinkSilent)
         } else if self.is_excluded(info)
@@ -167,8 +174,27 @@ impl<'a> Constraints<'a> {
         }
     }
 
+    /// A drained node is better than none.
+    fn has_only_drained_nodes(&self) -> bool {
+        let mut nodes = self.cache.nodes.registered();
+        nodes.all(|(name, info)| self.check_alone(name, info, self.is_in_plan(name)).is_some())
+    }
+
     /// The checks that do not depend on the state of other nodes.
     fn check_alone(&self, name: &str, info: &NodeInfo, planned: bool) -> Option<Unschedulable> {
+        match self.check_apart_from_drain(name, info, planned) {
+            Some(obstacle @ (Unschedulable::NoNode | Unschedulable::NotSelected)) => Some(obstacle),
+            _ if info.is_drained() => Some(Unschedulable::Drained),
+            obstacle => obstacle,
+        }
+    }
+
+    fn check_apart_from_drain(
+        &self,
+        name: &str,
+        info: &NodeInfo,
+        planned: bool,
+    ) -> Option<Unschedulable> {
         if info.node.is_none() {
             return Some(Unschedulable::NoNode);
         }
@@ -183,9 +209,7 @@ impl<'a> Constraints<'a> {
         {
             return Some(Unschedulable::NotSelected);
         }
-        if info.is_drained() {
-            return Some(Unschedulable::Drained);
-        }
+
         // A static pod may be serving in place of a silent agent. If it is not, the standbys notice
         // on the wire.
         if self.purpose.shared_with_static_pods

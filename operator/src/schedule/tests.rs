@@ -577,15 +577,22 @@ fn a_plan_is_looked_at_again_when_a_grace_ends_or_another_node_could_improve_it(
 }
 
 #[test]
-fn an_address_with_nowhere_to_go_names_a_few_nodes_for_each_obstacle() {
+fn an_address_stays_on_a_drained_node_if_all_are_drained() {
     let decision =
         plainly(Purpose::Service, |cluster, _| NODES.iter().for_each(|node| drain(cluster, node)));
+    assert_eq!((decision.holder.as_deref(), decision.trouble), (Some("n1"), None));
+}
+
+#[test]
+fn an_address_with_nowhere_to_go_names_a_few_nodes_for_each_obstacle() {
+    let decision = plainly(Purpose::Service, |cluster, _| {
+        for node in NODES {
+            cluster.node(node).report.as_mut().unwrap().links.clear();
+        }
+        cluster.cx.now += std::time::Duration::from_secs(60);
+    });
     let message = decision.trouble.unwrap().message;
-    assert!(
-        message
-            .ends_with("n1, n2, n3 and others: drained (remove the annotation holdfast.dev/drain)"),
-        "{message}"
-    );
+    assert!(message.contains("n1, n2, n3 and others: no link for the address"), "{message}");
 }
 
 #[test]

@@ -8,9 +8,13 @@ pub mod replication;
 mod services;
 pub mod spread;
 
-use holdfast_crds::VipAssignmentSpec;
+use std::time::Duration;
+
 use holdfast_crds::assignment::{Settings, UNANNOUNCED};
+use holdfast_crds::connections::Connections;
 use holdfast_crds::report::DEFAULT_ROUTE;
+use holdfast_crds::timing::Span;
+use holdfast_crds::{Port, Protocol, VipAssignmentSpec, drill};
 
 use crate::cache::pools::Pool;
 use crate::cache::{Cache, request};
@@ -20,6 +24,7 @@ use crate::ipam::Facts;
 pub fn refresh(facts: Facts, spec: &mut VipAssignmentSpec) {
     let cache = facts.cache;
     let old_egress = spec.settings.egress.clone();
+    let drill = spec.settings.drill.clone();
     let mut services = spec.owners.iter().filter_map(|owner| cache.services.get(owner));
     if services.any(|service| request::pool(service) == Some(&spec.pool)) {
         spec.requested_pool = Some(spec.pool.clone());
@@ -40,6 +45,14 @@ pub fn refresh(facts: Facts, spec: &mut VipAssignmentSpec) {
         services::add(cache, spec);
     }
     egress::complete(cache, old_egress.as_deref(), spec);
+    if spec.purpose.properties().is_borrowed {
+        spec.settings.drill = drill;
+        spec.settings.ports = vec![Port { port: drill::PORT, protocol: Protocol::Udp }];
+        // A drain would hide a router that goes on sending to the old holder.
+        spec.settings.connections =
+            Connections { drain_timeout: Some(Span(Duration::ZERO)), ..Connections::default() };
+        spec.settings.unlabelled = true;
+    }
     spec.settings.unlabelled |= spec.unfenced.is_some();
 }
 

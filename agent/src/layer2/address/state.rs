@@ -350,7 +350,9 @@ impl VipInstance {
                     _ => {
                         // No monitor has missed a holder that this node has never heard. Unless that silence is
                         // reported too, the two would take the address from each other for ever.
-                        if let Some((link, mac)) = self.link.zip(unheard) {
+                        if let Some((link, mac)) = self.link.zip(unheard)
+                            && !self.view.plan.purpose.is_borrowed
+                        {
                             cx.uplinks.note_silence(
                                 Neighbour { link, mac },
                                 self.view.address(),
@@ -446,6 +448,7 @@ impl VipInstance {
             node: Neighbour { link: self.link?, mac },
             interval: plan.failover.interval.0,
             timeout: plan.down_interval(),
+            is_drill: plan.purpose.is_borrowed,
         })
     }
 

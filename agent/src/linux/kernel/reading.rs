@@ -191,6 +191,7 @@ pub fn read_link(message: &LinkMessage) -> Option<(Link, bool)> {
     for attribute in &message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name.clone(),
+            LinkAttribute::Mtu(mtu) => link.mtu = Some(*mtu),
             LinkAttribute::Address(octets) => link.mac = Mac(octets.as_slice().try_into().ok()?),
             LinkAttribute::PropList(properties) => {
                 let name = |property: &Prop| {
@@ -302,7 +303,6 @@ pub async fn read_network(
         tunnels,
         has_overlay,
         wireguard,
-        mtus,
         first_on_link,
         ..
     } = &mut reading.network;
@@ -318,11 +318,6 @@ pub async fn read_network(
         candidates.read(&message, carries_arp(&message));
         if let Some((link, for_pods)) = read_link(&message) {
             links.insert(message.header.index, link);
-            for attribute in &message.attributes {
-                if let LinkAttribute::Mtu(mtu) = attribute {
-                    mtus.insert(message.header.index, *mtu);
-                }
-            }
             pods.extend(for_pods.then_some(message.header.index));
         }
     }
@@ -362,7 +357,7 @@ pub async fn read_network(
     links.retain(|index, link| {
         !pods.contains(index) || link.addresses.iter().any(|own| !is_link_local(own.addr()))
     });
-    mtus.retain(|index, _| links.contains_key(index));
+
     let mut default_routes = BTreeMap::<Family, (u32, LinkId)>::new();
     let mut messages = handle.route().get(RouteMessage::default()).execute();
     while let Some(message) = messages.try_next().await? {

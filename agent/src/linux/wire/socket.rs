@@ -14,7 +14,7 @@ use tokio::io::unix::AsyncFd;
 use super::build::ECHO_ID;
 use super::codec::{ADVERTISEMENT, ECHO_REPLY_V6, IPV4, IPV6, MAGIC, NOTICE, SOLICITATION};
 use super::icmp::Icmp;
-use super::trial;
+use crate::model::frame::{DUMMY_V4, DUMMY_V6};
 use crate::model::network::LinkId;
 
 /// Room for the probes and answers of a takeover of 2,000 addresses.
@@ -22,6 +22,7 @@ const BUFFER: usize = 4 << 20;
 /// No frame that matters is longer, but a solicitation may carry options.
 pub const LONGEST_FRAME: usize = 256;
 pub const LONGEST_DATAGRAM: usize = 1536;
+pub const ALL_LINKS: LinkId = 0;
 
 pub fn open(link: LinkId, protocol: u16) -> io::Result<Socket> {
     open_with(link, protocol, &filter(link, protocol))
@@ -47,7 +48,7 @@ pub fn open_udp(link: LinkId, family: Family, port: u16) -> io::Result<Socket> {
 pub fn open_on_all_links(protocol: u16, magic: [u8; 4]) -> io::Result<Socket> {
     let mut program = Vec::from(require(BPF_W, 14, u32::from_be_bytes(magic)));
     program.push(keep(LONGEST_DATAGRAM));
-    open_with(0, protocol, &program)
+    open_with(ALL_LINKS, protocol, &program)
 }
 
 /// A raw socket for the pings to this node that have the identifier `id`.
@@ -131,7 +132,10 @@ fn require(size: u32, at: u32, value: u32) -> [SockFilter; 3] {
 /// hosts.
 fn for_this_node(link: LinkId) -> Vec<SockFilter> {
     let ancillary = |field: i32| (libc::SKF_AD_OFF + field) as u32;
-    let mut program = Vec::from(require(BPF_W, ancillary(libc::SKF_AD_IFINDEX), link));
+    let mut program = Vec::new();
+    if link != ALL_LINKS {
+        program.extend(require(BPF_W, ancillary(libc::SKF_AD_IFINDEX), link));
+    }
     program.extend([
         load(BPF_W, ancillary(libc::SKF_AD_PKTTYPE)),
         skip_if(BPF_JGT, libc::PACKET_MULTICAST.into(), 0, 1),
@@ -146,8 +150,8 @@ fn filter(link: LinkId, protocol: u16) -> Vec<SockFilter> {
     let echo_id = u16::from_be_bytes(ECHO_ID).into();
     let keep_if = |at, value| [load(BPF_W, at), skip_if(BPF_JEQ, value, 0, 1), keep(LONGEST_FRAME)];
     match protocol {
-        IPV4 => program.extend(keep_if(26, trial::SOURCE_V4.to_bits())),
-        IPV6 => program.extend(keep_if(22, (trial::SOURCE_V6.to_bits() >> 96) as u32)),
+        IPV4 => program.extend(keep_if(26, DUMMY_V4.to_bits())),
+        IPV6 => program.extend(keep_if(22, (DUMMY_V6.to_bits() >> 96) as u32)),
         _ => {}
     }
     match protocol {

@@ -59,6 +59,9 @@ impl MoveCounts {
         new: &VipAssignmentSpec,
         why: Option<Reason>,
     ) {
+        if new.purpose.properties().is_borrowed {
+            return;
+        }
         let address = new.address;
         let pool = &new.pool;
         let holder = new.holder.as_deref().unwrap_or("no node");

@@ -32,7 +32,11 @@ pub(super) fn queue(
     } else {
         cx.queue.first.remove(&address);
     }
-    note_consequences(cache, cx, old, new);
+    if purpose.is_borrowed {
+        cx.queue.push(Key::Drill, Priority::Low);
+    } else {
+        note_consequences(cache, cx, old, new);
+    }
     if cache.policies.own(address).is_some()
         && old.is_none_or(|old| old.reported_holder() != new.reported_holder())
     {
@@ -133,6 +137,7 @@ pub fn remove_plan(cache: &Cache, cx: &mut Context, address: Address) {
     let Some(spec) = cx.plans.remove(address) else { return };
     cx.queue.first.remove(&address);
     if spec.freed
+        && !spec.purpose.properties().is_borrowed
         && let Some(pool) = cache.pools.listing(address)
     {
         cx.histories.of_mut(pool).release(address);
