@@ -28,6 +28,7 @@ const HANDSHAKE: Duration = Duration::from_secs(2);
 const STAGGER: Duration = Duration::from_millis(150);
 /// How long sent data may go unacknowledged. A live kernel acknowledges however busy the server is,
 /// so this can be short.
+#[cfg(target_os = "linux")]
 const UNACKNOWLEDGED: Duration = Duration::from_millis(900);
 /// A frozen server acknowledges a ping and never answers it.
 const PING_TIMEOUT: Duration = Duration::from_secs(4);
@@ -228,6 +229,7 @@ impl Dialer {
     async fn handshake(&self, to: &Candidate) -> anyhow::Result<TlsStream<TcpStream>> {
         let tcp = TcpStream::connect((to.host.as_str(), to.port)).await?;
         tcp.set_nodelay(true)?;
+        #[cfg(target_os = "linux")]
         socket2::SockRef::from(&tcp).set_tcp_user_timeout(Some(UNACKNOWLEDGED))?;
         let stream = self.tls.connect(to.name.clone(), tcp).await?;
         ensure!(

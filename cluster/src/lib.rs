@@ -3,12 +3,14 @@
 //!
 //! [`call`], [`change`], [`event`], [`metric`], [`pace`], [`read`], [`safeguard`], [`time`] and
 //! [`view`] are plain data, for the code that decides. [`client`], [`clock`], [`monitor`],
-//! [`program`], [`resolve`] and [`watch`] do the I/O.
+//! [`program`], [`resolve`] and [`watch`] do the I/O. The plugin is also built for macOS and
+//! Windows, which get neither [`clock`] nor [`program`].
 
 pub mod call;
 pub mod change;
 pub mod cilium;
 pub mod client;
+#[cfg(target_os = "linux")]
 pub mod clock;
 mod dial;
 pub mod drill;
@@ -17,6 +19,7 @@ pub mod metric;
 pub mod monitor;
 pub mod networks;
 pub mod pace;
+#[cfg(target_os = "linux")]
 pub mod program;
 pub mod read;
 pub mod repeats;

@@ -25,6 +25,7 @@
 pub mod cache;
 pub mod cilium;
 pub mod controller;
+#[cfg(target_os = "linux")]
 #[allow(clippy::disallowed_methods, clippy::disallowed_types)]
 pub mod daemon;
 #[allow(clippy::disallowed_methods, clippy::disallowed_types)]
