@@ -23,7 +23,7 @@ export CARGO_TARGET_$(shell echo $(TRIPLE) | tr a-z- A-Z_)_LINKER ?= $(MACHINE)-
 endif
 export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/holdfast/tools/bin
 
-.PHONY: help demo test test-upgrade test-kubeadm test-cni test-kernels test-cilium test-migration lint fuzz simulate replay bench soak soak-egress image quick-image dist generate tools build release
+.PHONY: help demo test test-upgrade test-kubeadm test-cni test-kernels test-cilium test-migration test-arm64 test-kind lint fuzz simulate replay bench soak soak-egress image quick-image dist generate tools build release
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -69,8 +69,19 @@ test-migration: tools ## Run docs/migrating.md against the real MetalLB, from th
 	@$(TARGET)/debug/holdfast-lab check-metallb
 	cargo test --workspace --test migration -- --test-threads 1 $(ONLY)
 
-lint: ## Check format, lints, licences, scripts, the chart and the workflow
+test-arm64: ## Build the programs for arm64 and run them under qemu. It needs Rust's aarch64 target
+	@scripts/tools.sh arm64
+	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc RUSTFLAGS='-C target-feature=+crt-static' \
+		cargo build --locked --target aarch64-unknown-linux-gnu --bins
+	scripts/arm64.sh $(TARGET)/aarch64-unknown-linux-gnu/debug $(VERSION)
+
+test-kind: image ## Run Kubernetes' own LoadBalancer tests on kind. It needs Docker
+	@scripts/tools.sh kind
+	scripts/kind.sh $(TARGET)/holdfast-$(ARCH).tar
+
+lint: ## Check format, lints, licences, versions, scripts, the chart and the workflow
 	@scripts/tools.sh lint
+	scripts/version.sh
 	cargo fmt --all --check
 	cargo fmt --manifest-path agent/fuzz/Cargo.toml --check
 	cargo clippy --workspace --all-targets -- --deny warnings
@@ -120,6 +131,7 @@ quick-image: build
 
 dist: ## Write a release for amd64 and arm64 to target/dist. It needs REPOSITORY, PAGE and Rust's aarch64 target
 	@test -n "$(PAGE)" || { echo "give PAGE=https://github.com/OWNER/NAME and REPOSITORY=REGISTRY/OWNER/NAME" >&2; exit 2; }
+	scripts/version.sh
 	@scripts/tools.sh release
 	for machine in x86_64 aarch64; do \
 		HOLDFAST_PUBLISHED_IMAGE=$(IMAGE) $(MAKE) image MACHINE=$$machine \

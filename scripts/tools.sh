@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Gets what a target needs. Usage: tools.sh GROUP..., where a group is demo, test, kubeadm, cni, kernels, cilium,
-# bench, lint or release.
+# arm64, kind, bench, lint or release.
 #
 # A program on PATH is used as it is. System packages come from apt. The rest goes into a cache, from conda-forge
 # if micromamba is there, and else from its makers' releases.
@@ -36,7 +36,12 @@ for group in "$@"; do
         ;;
     release)
         from_apt+=(aarch64-linux-gnu-gcc:crossbuild-essential-arm64 skopeo:skopeo jq:jq)
-        fetched+=(helm:kubernetes-helm cargo-deny:cargo-deny)
+        fetched+=(helm:kubernetes-helm cargo-deny:cargo-deny cosign:cosign=3 syft:syft)
+        ;;
+    arm64) from_apt+=(aarch64-linux-gnu-gcc:crossbuild-essential-arm64 qemu-aarch64:qemu-user) ;;
+    kind)
+        from_apt+=(jq:jq)
+        fetched+=(kind:kubernetes-kind e2e.test: ginkgo:)
         ;;
     cilium)
         from_apt+=(iptables:iptables)
@@ -118,6 +123,11 @@ END
     chmod +x "$tools/bin/lab-qemu"
 }
 
+# Usage: get_program NAME URL
+get_program() {
+    curl --fail --silent --show-error --location --remove-on-error --output "$tools/bin/$1" "$2" && chmod +x "$tools/bin/$1"
+}
+
 download() {
     local github=https://github.com
     case $1 in
@@ -127,6 +137,10 @@ download() {
     helm4) get_helm helm4 4.2.0 ;;
     lab-qemu) (get_guest) ;;
     actionlint) unpack actionlint "$github/rhysd/actionlint/releases/download/v1.7.7/actionlint_1.7.7_linux_$arch.tar.gz" ;;
+    cosign) get_program cosign "$github/sigstore/cosign/releases/download/v3.0.4/cosign-linux-$arch" ;;
+    syft) unpack syft "$github/anchore/syft/releases/download/v1.44.0/syft_1.44.0_linux_$arch.tar.gz" ;;
+    kind) get_program kind "$github/kubernetes-sigs/kind/releases/download/v0.31.0/kind-linux-$arch" ;;
+    e2e.test | ginkgo) unpack "/$1" "https://dl.k8s.io/release/v$KUBERNETES/kubernetes-test-linux-$arch.tar.gz" ;;
     cargo-deny) cargo install --locked --root "$tools" cargo-deny ;;
     miniupnpd) take_from_package miniupnpd-nftables usr/sbin/miniupnpd ;;
     dhcpd) take_from_package isc-dhcp-server usr/sbin/dhcpd ;;
@@ -135,10 +149,7 @@ download() {
         take_from_package prometheus "usr/bin/$1" ||
             unpack "/$1" "$github/prometheus/prometheus/releases/download/v3.5.0/prometheus-3.5.0.linux-$arch.tar.gz"
         ;;
-    *)
-        curl --fail --silent --show-error --location --remove-on-error --output "$tools/bin/$1" \
-            "https://dl.k8s.io/release/v$KUBERNETES/bin/linux/$arch/$1" && chmod +x "$tools/bin/$1"
-        ;;
+    *) get_program "$1" "https://dl.k8s.io/release/v$KUBERNETES/bin/linux/$arch/$1" ;;
     esac
 }
 
