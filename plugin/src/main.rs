@@ -234,7 +234,10 @@ async fn run(Arguments { command, output, access }: Arguments) -> anyhow::Result
 
 fn main() -> ExitCode {
     let mut words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
-    if words.next().is_some_and(|program| program.ends_with(complete::PROGRAM)) {
+    if words
+        .next()
+        .is_some_and(|program| program.trim_end_matches(".exe").ends_with(complete::PROGRAM))
+    {
         let printed = output::print(&complete::offer(Arguments::command(), words.collect()));
         return ExitCode::from(u8::from(printed.is_err()));
     }

@@ -56,15 +56,12 @@ impl Distribution {
     }
 
     /// What to print for this pod.
-    pub fn wrap(self, pod: Value, state_dir: &Path) -> anyhow::Result<Value> {
+    pub fn wrap(self, pod: Value) -> anyhow::Result<Value> {
         Ok(match self {
             Self::Kubeadm | Self::Rke2 | Self::K3s => pod,
-            Self::Talos => {
-                // Talos runs kubelet in a container, which sees only the directories that are
-                // mounted into it.
-                let mount = json!({"destination": state_dir, "source": state_dir, "type": "bind", "options": ["bind", "rshared", "rw"]});
-                json!({"machine": {"kubelet": {"extraMounts": [mount]}, "pods": [pod]}})
-            }
+            // Talos 1.14 refuses `machine.kubelet` beside its KubeletConfig document. kubelet need
+            // not see the state directory, because containerd makes and mounts it.
+            Self::Talos => json!({"machine": {"pods": [pod]}}),
             Self::ClusterApi => {
                 let content = serde_saphyr::to_string(&pod)?;
                 let file = json!({"path": "/etc/kubernetes/manifests/holdfast.yaml", "owner": "root:root", "permissions": "0644", "content": content});

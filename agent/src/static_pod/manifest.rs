@@ -22,7 +22,7 @@ pub fn render(
 ) -> anyhow::Result<String> {
     options.check()?;
     distribution.complete(&mut options);
-    Ok(serde_saphyr::to_string(&distribution.wrap(pod(&options, image, state_dir)?, state_dir)?)?)
+    Ok(serde_saphyr::to_string(&distribution.wrap(pod(&options, image, state_dir)?)?)?)
 }
 
 fn pod(options: &Options, image: &str, state_dir: &Path) -> anyhow::Result<Value> {

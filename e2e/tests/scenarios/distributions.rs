@@ -37,7 +37,13 @@ fn follow(heading: &str, node: &str) -> Value {
             );
             read(node, &format!("var/lib/rancher/{name}/agent/pod-manifests/holdfast.yaml"))
         }
-        "Talos" => read(node, "holdfast.yaml")["machine"]["pods"][0].take(),
+        "Talos" => {
+            let patch = read(node, "holdfast.yaml");
+            let pod = patch["machine"]["pods"][0].clone();
+            // Talos 1.14 refuses a patch that has `machine.kubelet`.
+            assert_eq!(patch, json!({"machine": {"pods": [pod]}}));
+            pod
+        }
         _ => serde_saphyr::from_str(&text(
             &read(node, "holdfast.yaml")["spec"]["kubeadmConfigSpec"]["files"][0]["content"],
         ))
