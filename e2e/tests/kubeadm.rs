@@ -240,6 +240,13 @@ fn the_readme_leads_from_the_install_to_a_service_egress_a_rolling_update_and_a_
         });
         assert_pods_leave_with(&cluster, address);
 
+        let bundle = format!("{WORK}/bundle.tar.gz");
+        lab.api.kubectl(&format!("holdfast bundle {bundle}"));
+        let of_n3 = lab
+            .api
+            .shell(&format!("tar -xzOf {bundle} --wildcards '*/logs/n3/*' '*/nodes/n3.txt'"));
+        assert!(of_n3.contains("started") && of_n3.contains("cni0"), "{of_n3}");
+
         let commands = manual::blocks_under("README.md", "Use", "sh").concat();
         let (update, drain) = commands.split_at(commands.find("kubectl drain").unwrap());
         let old = cluster.web_pods();

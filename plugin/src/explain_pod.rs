@@ -5,7 +5,7 @@ use holdfast_cluster::selector::{self, PodMatcher};
 use holdfast_cluster::view::{Labels, Plain, Pod};
 use holdfast_crds::condition::{ENFORCED, READY};
 use holdfast_crds::egress::Selection;
-use holdfast_crds::{Address, Family, VipAssignment};
+use holdfast_crds::{Address, Family, Reason, VipAssignment};
 use serde::Serialize;
 use serde_json::json;
 
@@ -26,6 +26,9 @@ struct Row {
     problem: Option<String>,
     /// The address is not served, so the traffic that it selects is dropped.
     dropped: bool,
+    /// Some of that traffic may leave with the address of a node.
+    #[serde(skip)]
+    leaks: bool,
 }
 
 fn list(items: &[impl ToString]) -> String {
@@ -110,6 +113,7 @@ fn rows(pod: &Pod, namespace: &Labels, mut assignments: Vec<VipAssignment>) -> V
             why,
             problem,
             dropped: failing.is_some_and(|said| said.kind == READY),
+            leaks: failing.is_some_and(|said| said.kind != READY && !said.is(Reason::Overlap)),
         });
     }
     rows
@@ -130,10 +134,10 @@ fn headline(pod: &str, rows: &[Row]) -> String {
             ),
         ),
         (
-            sources(|row| !row.dropped && row.problem.is_some()),
+            sources(|row| row.leaks),
             format!("Traffic of pod {pod} may leave with another source than"),
         ),
-        (sources(|row| row.problem.is_none()), format!("Pod {pod} leaves with")),
+        (sources(|row| !row.dropped && !row.leaks), format!("Pod {pod} leaves with")),
     ];
     let said = sentences.iter().filter(|(addresses, _)| !addresses.is_empty());
     let text: String = said.map(|(addresses, start)| format!("{start} {addresses}.\n")).collect();

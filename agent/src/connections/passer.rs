@@ -109,7 +109,8 @@ impl Passer {
         let mut assumed = spec
             .filter(|spec| has_held && *standing == Standing::Away && !spec.is_multipath())?
             .clone();
-        assumed.holder = None;
+        let successor = view.ownership.layer2().last_holder(address);
+        assumed.holder = successor.and_then(|mac| view.env.peer_nodes.name(mac)).map(String::from);
         assumed.draining.insert(
             0,
             Drain { node: view.node().into(), id: 0, until: String::new(), port_range: 0 },

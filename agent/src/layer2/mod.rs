@@ -165,6 +165,18 @@ impl Layer2 {
         self.shared.monitors.silent().filter_map(|mac| env.peer_nodes.name(mac)).collect()
     }
 
+    /// The node that was last known to have the address.
+    pub fn last_holder(&self, address: Address) -> Option<Mac> {
+        self.instances.get(&address)?.last_holder
+    }
+
+    /// The nodes make the link of a VLAN only when they get the plan.
+    fn update_survey(&mut self, env: &Env) {
+        for instance in self.instances.values() {
+            Survey::update(&mut self.survey, &instance.view.plan, env);
+        }
+    }
+
     pub fn survey(&self, drill: &str) -> Option<holdfast_crds::drill::Survey> {
         self.survey.as_ref().filter(|survey| survey.id == drill)?.report()
     }
@@ -214,11 +226,7 @@ impl Layer2 {
     /// is new here.
     pub fn set_plan(&mut self, plan: Plan, found: Option<Placement>, env: &Env, out: &mut Outbox) {
         let address = plan.address;
-        if let Some(drill) = &plan.drill
-            && self.survey.as_ref().is_none_or(|survey| survey.id != drill.id)
-        {
-            self.survey = Survey::new(&plan, env);
-        }
+        Survey::update(&mut self.survey, &plan, env);
         if self.instances.contains_key(&address) {
             let is_silenced = plan.is_silenced();
             self.dispatch(address, env, out, |instance, cx| instance.set_plan(plan, cx));
@@ -282,6 +290,7 @@ impl Layer2 {
     pub fn links_changed(&mut self, old: &BTreeMap<LinkId, Link>, env: &Env, out: &mut Outbox) {
         let links = &env.network.links;
         self.probe_ahead.begin_again();
+        self.update_survey(env);
         self.shared.limiters.retain(|link, _| links.contains_key(link));
         self.shared.uplinks.find_witnesses(|link| old.get(&link) != links.get(&link), env);
         self.dispatch_to_all(env, out, |instance, cx| {
@@ -297,6 +306,7 @@ impl Layer2 {
 
     pub fn peer_nodes_changed(&mut self, changed: &BTreeSet<String>, env: &Env, out: &mut Outbox) {
         self.shared.uplinks.find_witnesses(|_| true, env);
+        self.update_survey(env);
         self.dispatch_to_all(env, out, |instance, cx| {
             instance.peer_nodes_changed(|node| changed.contains(node), cx)
         });

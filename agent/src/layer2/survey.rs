@@ -85,8 +85,18 @@ impl Host {
 }
 
 impl Survey {
+    /// Begins afresh for a new drill, and when there are more hosts to ask.
+    pub fn update(survey: &mut Option<Self>, plan: &Plan, env: &Env) {
+        let is_news = |new: &Self| {
+            survey.as_ref().is_none_or(|old| old.id != new.id || old.hosts.len() < new.hosts.len())
+        };
+        if let Some(new) = Self::new(plan, env).filter(is_news) {
+            *survey = Some(new);
+        }
+    }
+
     /// There is none unless this node takes part in the plan's drill.
-    pub fn new(plan: &Plan, env: &Env) -> Option<Self> {
+    fn new(plan: &Plan, env: &Env) -> Option<Self> {
         let drill = plan.drill.as_ref()?;
         let address = plan.address;
         let link = env.network.serving_link(address, plan.interface.as_deref())?;

@@ -251,8 +251,8 @@ fn the_cure_for_each_mistake_in_a_pool_or_on_a_node_works() {
                 cure: |lab| pool(lab, "maxPerNode: 2"),
             },
             Case {
-                reason: "NoEligibleNode",
-                advice: "remove the annotation holdfast.dev/drain",
+                reason: "Drained",
+                advice: "kubectl holdfast undrain n1",
                 mistake: |lab| {
                     lab.api.kubectl("annotate nodes --all holdfast.dev/drain=true");
                     create(lab, "web", "");

@@ -285,6 +285,28 @@ fn it_names_the_faults_of_a_node() {
 }
 
 #[test]
+fn one_node_is_enough_and_a_service_gets_the_last_address_of_a_family() {
+    scenario(|| {
+        let lab = start(Setup { nodes: 1, ..Setup::bare() });
+        lab.apply_pool("lan", r#"addresses: [192.0.2.95, "2001:db8::100/120"]"#);
+        let (code, drills) = drill(&lab, ONLY_IPV4);
+        assert!(
+            code == Some(0)
+                && drills[0]["notes"].to_string().contains("failover was not tested")
+                && drills[0]["spread"].is_null()
+        );
+        lab.run.launch(FAR, "drill", lab.api.command("exec kubectl-holdfast drill"));
+        until("it has its address", || lab.api.assignment(BORROWED[0]).is_object());
+        lab.run.freeze(FAR, "drill");
+        lab.create_service("web", &format!("spec: {{{ONLY_V4}}}"));
+        until("the drill is told why it has ended", || {
+            lab.api.get(Kind::Lease, "holdfast-drill").to_string().contains("has been taken back")
+        });
+        assert_eq!(lab.addresses_of("web"), [BORROWED[0]]);
+    });
+}
+
+#[test]
 fn it_works_with_bgp_and_borrows_no_address_of_another_load_balancer() {
     scenario(|| {
         let lab = start(Setup::bare());

@@ -225,6 +225,9 @@ fn a_holder_that_loses_only_the_api_lets_go_in_good_order() {
         let lab = Lab::start();
         lab.serve_web("");
         lab.move_to(&BOTH, "n3");
+        until("the drains have ended", || {
+            BOTH.iter().all(|address| lab.draining(address).is_empty())
+        });
         let traffic = Traffic::to(&BOTH);
         MANAGEMENT.cut("n3");
         let heir = lab.moved(&BOTH, &["n3"]);

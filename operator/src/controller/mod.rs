@@ -21,7 +21,7 @@ use holdfast_cluster::view::{
 };
 use holdfast_crds::drill::LEASE as DRILL_LEASE;
 use holdfast_crds::names::{self, LEADER_LEASE};
-use holdfast_crds::{Address, BgpPeer, VipAssignment, VipNode, VipPool};
+use holdfast_crds::{Address, BgpPeer, Reason, VipAssignment, VipNode, VipPool};
 
 use self::election::Election;
 use crate::cache::intake::Changed;
@@ -338,7 +338,12 @@ impl Controller {
             Key::Pool(name) => self.pools.reconcile(cache, cx, name),
             Key::Peer(name) => peer::reconcile(cache, cx, name),
             Key::Requests(node) => requests::reconcile(cache, cx, node),
-            Key::Drill => drill::reconcile(cache, cx, !self.services.waiting.is_empty()),
+            Key::Drill => {
+                let waiting =
+                    self.services.waiting.iter().filter_map(|key| cache.services.get(key));
+                let mut conditions = waiting.flat_map(|service| &service.status.conditions);
+                drill::reconcile(cache, cx, conditions.any(|said| said.is(Reason::PoolExhausted)))
+            }
             Key::Rebalance => {
                 rebalance::reconcile(cache, cx, &mut self.assignments);
                 None

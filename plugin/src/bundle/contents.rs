@@ -115,8 +115,11 @@ impl Part {
     pub fn redact(&self, object: &Value) -> Value {
         let mut kept = keep(object, &[&METADATA[..], self.fields].concat());
         let annotations = object["metadata"]["annotations"].as_object().into_iter().flatten();
-        for (key, value) in annotations
-            .filter(|(key, _)| ANNOTATIONS_READ.iter().any(|prefix| key.starts_with(prefix)))
+        // kube-vip can be given a BGP password in an annotation of a Node.
+        let prefixes =
+            if self.kind == Kind::Service { &ANNOTATIONS_READ[..] } else { &["holdfast.dev/"] };
+        for (key, value) in
+            annotations.filter(|(key, _)| prefixes.iter().any(|prefix| key.starts_with(prefix)))
         {
             kept["metadata"]["annotations"][key] = value.clone();
         }
@@ -133,7 +136,7 @@ mod tests {
     #[test]
     fn a_pod_loses_its_environment_its_arguments_and_foreign_annotations() {
         let pod = json!({
-            "metadata": {"name": "a", "annotations": {"holdfast.dev/pool": "lan", "token": "secret"}},
+            "metadata": {"name": "a", "annotations": {"holdfast.dev/pool": "lan", "kube-vip.io/bgp-pass": "secret"}},
             "spec": {"containers": [{"image": "web", "args": ["secret"], "env": [{"value": "secret"}]}]},
         });
         assert_eq!(

@@ -84,7 +84,10 @@ async fn describe_node(access: &Access, node: &str, pods: &[&Value]) -> anyhow::
         )
     };
     annotate(Some(&token)).await?;
-    let answer = fetch(access, format!("{}:{port}/proxy/node/{token}", pod_path(pod))).await;
+    let answer = tokio::select! {
+        answer = fetch(access, format!("{}:{port}/proxy/node/{token}", pod_path(pod))) => answer,
+        _ = tokio::signal::ctrl_c() => Err(anyhow!("interrupted")),
+    };
     annotate(None).await?;
     answer
 }

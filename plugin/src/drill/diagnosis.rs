@@ -42,13 +42,16 @@ impl Cause {
 pub type Surveys<'a> = BTreeMap<&'a str, &'a Survey>;
 
 fn lacks(host: &Answers, question: Question) -> bool {
-    !host.answered.is_empty() && host.unanswered.contains(&question)
+    // Where nodes have no addresses on the link, a notice is the only question.
+    (!host.answered.is_empty() || host.unanswered.len() == 1) && host.unanswered.contains(&question)
 }
 
 /// The nodes that nothing answers, although there are other nodes.
 pub fn isolated<'a>(surveys: &Surveys<'a>) -> Vec<&'a str> {
     let is_isolated = |survey: &Survey| {
-        !survey.nodes.is_empty() && survey.hosts().all(|host| host.answered.is_empty())
+        !survey.nodes.is_empty()
+            && survey.hosts().all(|host| host.answered.is_empty())
+            && survey.hosts().any(|host| host.unanswered.len() > 1 || survey.routers.contains(host))
     };
     surveys.iter().filter(|(_, survey)| is_isolated(survey)).map(|(node, _)| *node).collect()
 }
@@ -95,7 +98,14 @@ pub fn of_link(surveys: &Surveys) -> Vec<Finding> {
 /// The nodes whose packets no other node gets when they have a foreign source.
 pub fn cannot_pass<'a>(surveys: &Surveys<'a>) -> Vec<&'a str> {
     let is_blocked = |node: &str, survey: &Survey| {
-        let reached = survey.nodes.iter().filter(|host| !host.answered.is_empty());
+        let reached = survey.nodes.iter().filter(|host| {
+            !host.answered.is_empty()
+                && host
+                    .answered
+                    .iter()
+                    .chain(&host.unanswered)
+                    .any(|asked| *asked == Question::Echo)
+        });
         let mut others = reached.filter_map(|host| surveys.get(host.host.as_str())).peekable();
         others.peek().is_some()
             && others.all(|other| other.passed_from.iter().all(|from| from != node))

@@ -93,6 +93,13 @@ pub async fn run(access: &Access, format: Format, options: Options) -> anyhow::R
         "there is no pool {}",
         name.map_or("yet: apply a VipPool".into(), |name| format!("named {name}"))
     );
+    let without_addresses =
+        pools.iter().filter(|pool| pool.spec.addresses.is_empty() && options.address.is_none());
+    let mut untested: Vec<_> = without_addresses
+        .map(|pool| {
+            format!("pool {} has no address to lend: name it, and one with --address", pool.name())
+        })
+        .collect();
     let requests: Vec<_> = pools.into_iter().flat_map(|pool| requests(pool, &options)).collect();
     ensure!(
         !requests.is_empty(),
@@ -113,10 +120,14 @@ pub async fn run(access: &Access, format: Format, options: Options) -> anyhow::R
             Err(error) => return Err(error),
         }
     }
-    format.show(&json!({"drills": outcomes, "untested": refusals}), || {
-        let untested = refusals.iter().map(|refusal| format!("Not tested: {refusal}\n"));
+    let was_refused = !refusals.is_empty();
+    untested.extend(refusals);
+    format.show(&json!({"drills": outcomes, "untested": untested}), || {
+        let untested = untested.iter().map(|refusal| format!("Not tested: {refusal}\n"));
         Vec::from_iter(outcomes.iter().map(Outcome::text).chain(untested)).join("\n")
     })?;
     let has_tested = outcomes.iter().any(|outcome| !outcome.nodes.is_empty());
-    Ok(Verdict::of(has_tested && outcomes.iter().all(|outcome| outcome.findings.is_empty())))
+    Ok(Verdict::of(
+        has_tested && !was_refused && outcomes.iter().all(|outcome| outcome.findings.is_empty()),
+    ))
 }

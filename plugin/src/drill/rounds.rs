@@ -294,9 +294,7 @@ impl Rounds<'_> {
             self.try_gratuitous_only(first, last).await?;
         }
         if nodes.len() == 1 {
-            self.outcome
-                .notes
-                .push("Only one node can have the address, so it cannot fail over.".into());
+            self.outcome.notes.push("Only one node took part, so failover was not tested.".into());
         }
         self.outcome.nodes.sort_by(|one, other| one.node.cmp(&other.node));
         Ok(())
@@ -458,7 +456,8 @@ impl Rounds<'_> {
             return Ok(());
         }
         let reports = self.reports().await?;
-        let blocked = diagnosis::cannot_pass(&self.surveys(&reports));
+        let surveys = self.surveys(&reports);
+        let blocked = diagnosis::cannot_pass(&surveys);
         let of_node = |cause: &dyn Fn(&VipNode) -> Option<&str>| {
             reports
                 .iter()
@@ -469,12 +468,14 @@ impl Rounds<'_> {
             .then(|| format!("the network drops the packets that {} must pass on with a client's source address", blocked.join(", ")))
             .or_else(|| of_node(&|report| report.spec.cannot_pass(family)))
             .or_else(|| of_node(&|report| report.spec.cilium_mode?.load_balancer.then_some("Cilium's load balancer takes the packets first")));
-        let spreading = passing.clone().or_else(|| {
-            of_node(&|report| report.spec.ipvs.then_some("kube-proxy is in IPVS mode"))
-        });
-        if reports.len() > 1 {
-            self.outcome.draining = Support::unless(passing);
-            self.outcome.spread = Support::unless(spreading);
+        let ipvs = of_node(&|report| report.spec.ipvs.then_some("kube-proxy is in IPVS mode"));
+        if passing.is_some() || surveys.values().any(|survey| !survey.passed_from.is_empty()) {
+            self.outcome.draining =
+                Support::unless(passing.clone()).filter(|support| !support.works || ipvs.is_none());
+            self.outcome.spread = Support::unless(passing.or(ipvs));
+        }
+        if self.outcome.draining.is_none() {
+            self.outcome.notes.push("Whether draining can work here was not tested.".into());
         }
         Ok(())
     }

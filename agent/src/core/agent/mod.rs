@@ -163,8 +163,10 @@ impl Agent {
         let changes =
             self.plans.recall(plans, |address| carries_on && !held_back.contains(&address));
         self.follow_plans(changes);
-        // A session's End-of-RIB would drop the routes that are held back.
-        if carries_on {
+        // A session's End-of-RIB would drop the routes that are held back, and those whose plans the
+        // last agent had no time to save.
+        let lacks_plans = self.plans.specs().len() == 0 || self.node.ownership().has_adopted();
+        if carries_on && !lacks_plans {
             self.node.set_peers(peers);
         }
     }

@@ -60,7 +60,7 @@ pub struct VipInstance {
     pub standing: Standing,
     pub(super) state: State,
     /// The node that was last known to have the address.
-    pub(super) last_holder: Option<Mac>,
+    pub last_holder: Option<Mac>,
     /// Since when `last_holder` has given no sign of still having it.
     pub(super) silent_since: Option<Time>,
     /// Since when no node is known to have had it, and whether that began with a silence.
