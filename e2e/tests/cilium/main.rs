@@ -9,7 +9,7 @@ mod rounds;
 #[path = "../scenarios/cilium.rs"]
 mod shared;
 
-use holdfast_e2e::lab::cilium::{CILIUM, CiliumLab, Flavour, Settings, outside};
+use holdfast_e2e::lab::cilium::{CILIUM, Flavour, Settings, outside};
 use holdfast_e2e::lab::judge::Traffic;
 use holdfast_e2e::lab::sandbox::scenario_with_cgroups as cilium_scenario;
 use holdfast_e2e::lab::traffic::{self, Connection};
