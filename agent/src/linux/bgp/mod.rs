@@ -118,7 +118,7 @@ impl Speaker {
 
     /// Completes when [`Self::work`] has something to do.
     pub async fn changed(&mut self) {
-        let due = self.stale || (self.tasks.len() < self.wanted.len() && !self.aside);
+        let due = (self.stale || self.tasks.len() < self.wanted.len()) && !self.aside;
         tokio::select! {
             _ = self.changes.changed() => self.changes.mark_changed(),
             () = self.clock.sleep_until(self.earliest), if due && !self.wanted.is_empty() => {}
@@ -136,7 +136,9 @@ impl Speaker {
         let now = self.clock.now();
         self.stale |= changed || !self.table.borrow().links.iter().eq(links.values());
         if self.earliest <= now && !self.wanted.is_empty() {
-            if std::mem::take(&mut self.stale) {
+            // A session that is about to end could see a new table first, and would withdraw the
+            // routes that the router is to keep for the static pod.
+            if !self.aside && std::mem::take(&mut self.stale) {
                 self.earliest = now + BETWEEN_TABLES;
                 self.table.send_replace(
                     Table::new(announcements, links.values().cloned().collect()).into(),
@@ -184,5 +186,23 @@ impl Speaker {
             self.tasks.insert(peer.name.clone(), Task { peer, ending, handle: thread.spawn(task) });
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_crds::BgpPeerSpec;
+
+    use super::*;
+
+    #[test]
+    fn sessions_that_are_left_to_the_static_pod_see_no_new_table() {
+        let mut speaker = Speaker::new(Clock::start());
+        let tables = speaker.table.subscribe();
+        let spec = BgpPeerSpec::new("192.0.2.254".parse().unwrap(), 64512, 64513);
+        speaker.set_peers(vec![Peer { name: "tor".into(), spec, password: None }]);
+        speaker.step_aside(true);
+        speaker.work(true, std::iter::empty(), &BTreeMap::new()).unwrap();
+        assert!(!tables.has_changed().unwrap() && speaker.stale);
     }
 }
