@@ -23,7 +23,7 @@ export CARGO_TARGET_$(shell echo $(TRIPLE) | tr a-z- A-Z_)_LINKER ?= $(MACHINE)-
 endif
 export PATH := $(PATH):$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/holdfast/tools/bin
 
-.PHONY: help demo test test-upgrade test-kubeadm test-cni test-kernels test-cilium test-migration test-arm64 test-kind lint fuzz simulate replay bench soak soak-egress image quick-image dist generate tools build release
+.PHONY: help demo test test-upgrade test-kubeadm test-cni test-kernels test-cilium test-migration test-gateway test-arm64 test-kind lint fuzz simulate replay bench soak soak-egress image quick-image dist generate tools build release
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -69,6 +69,10 @@ test-migration: tools ## Run docs/migrating.md against the real MetalLB, from th
 	@$(TARGET)/debug/holdfast-lab check-metallb
 	cargo test --workspace --test migration -- --test-threads 1 $(ONLY)
 
+test-gateway: tools ## Test with the real Traefik and the Gateway API, from the folder GATEWAY_DIR
+	cargo build --workspace
+	GATEWAY_DIR=$(abspath $(GATEWAY_DIR)) cargo test --workspace --test gateway
+
 test-arm64: ## Build the programs for arm64 and run them under qemu. It needs Rust's aarch64 target
 	@scripts/tools.sh arm64
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc RUSTFLAGS='-C target-feature=+crt-static' \
@@ -85,7 +89,7 @@ lint: ## Check format, lints, licences, versions, scripts, the chart and the wor
 	cargo fmt --all --check
 	cargo fmt --manifest-path agent/fuzz/Cargo.toml --check
 	cargo clippy --workspace --all-targets -- --deny warnings
-	cargo clippy --workspace --test upgrade --test kubeadm --test kernels --test cilium --test migration -- --deny warnings
+	cargo clippy --workspace --test upgrade --test kubeadm --test kernels --test cilium --test migration --test gateway -- --deny warnings
 	cargo-deny --log-level error check licenses sources bans
 	shellcheck .ci/run scripts/*.sh e2e/kubeadm/* e2e/kernels/* e2e/cilium/* e2e/cni/*
 	helm lint --quiet --kube-version 1.31.0 config/chart

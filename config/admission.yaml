@@ -68,6 +68,11 @@ spec:
         variables.new.?status.?draining.orValue({}).all(node, node == variables.node ||
           variables.new.status.draining[?node] == variables.old.?status.?draining[?node]) &&
         variables.new.?status.?releasedBy.orValue([]).all(node, node == variables.node || node in variables.old.?status.?releasedBy.orValue([])))
+  - message: only the planned holder may report a new address for a Service
+    expression: >-
+      variables.kind != 'vipassignments' || variables.node == variables.old.spec.?holder.orValue('') || (
+        variables.new.?status.?lease.?replacement.orValue('') in ['', string(variables.old.?status.?lease.?replacement.orValue(''))] &&
+        variables.new.?status.?upnp.?outsideAddress.orValue('') in ['', string(variables.old.?status.?upnp.?outsideAddress.orValue(''))])
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

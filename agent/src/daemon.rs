@@ -1,5 +1,6 @@
 //! The DaemonSet's agent: one loop that joins an [`Agent`] to the API, the disk and this machine.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -99,6 +100,14 @@ impl OnDemand {
     }
 }
 
+fn secret_watches(cluster: &Cluster, names: &BTreeSet<String>) -> BoxStream<'static, ApiInput> {
+    let watch = |name: String| {
+        let changes = cluster.watch(Kind::Secret, Scope::name(&name).within(&cluster.namespace));
+        changes.map(move |change| ApiInput::Secret(name.clone(), change))
+    };
+    stream::select_all(names.iter().cloned().map(watch)).boxed()
+}
+
 fn observe_all(agent: &mut Agent, now: Time, inputs: Vec<ApiInput>) {
     for input in inputs {
         agent.observe(now, input);
@@ -151,7 +160,8 @@ pub async fn run(
     let mut stop = std::pin::pin!(stop_signal()?);
     let gate = Gate::default();
     let mut inputs = watches(&cluster, &node, gate.clone()).ready_chunks(INPUTS_PER_TURN);
-    let mut secrets = cluster.watch(Kind::Secret, Scope::default().within(&cluster.namespace));
+    let mut secret_names = BTreeSet::new();
+    let mut secrets = secret_watches(&cluster, &secret_names);
     let mut pods = OnDemand::default();
     let watch_pods = || {
         let pods = cluster.watch(Kind::Pod, Scope::fields(format!("spec.nodeName={node}")));
@@ -197,7 +207,10 @@ pub async fn run(
                 }
             }
         }
-        let needs_secrets = agent.needs_secrets();
+        if *agent.secret_names() != secret_names {
+            secret_names = agent.secret_names().clone();
+            secrets = secret_watches(&cluster, &secret_names);
+        }
         let needs_slices = agent.needs_slices();
         let has_cilium = host.network().has_cilium;
         let watched = agent.choose_watches();
@@ -209,7 +222,7 @@ pub async fn run(
             Some(inputs) = pods.next(watched.pods, watch_pods) => observe_all(&mut agent, clock.now(), inputs),
             Some(inputs) = namespaces.next(watched.namespaces, watch_namespaces) => observe_all(&mut agent, clock.now(), inputs),
             Some(inputs) = slices.next(needs_slices, watch_slices) => observe_all(&mut agent, clock.now(), inputs),
-            Some(change) = secrets.next(), if needs_secrets => agent.observe(clock.now(), ApiInput::Secrets(change)),
+            Some(input) = secrets.next() => agent.observe(clock.now(), input),
             Some((state, mode)) = cilium.next(&clock), if has_cilium => agent.observe(clock.now(), ApiInput::Cilium(state, mode)),
             Some(check) = proxy.next(&clock) => agent.observe(clock.now(), ApiInput::Proxy(check)),
             Some(saved) = OptionFuture::from(saving.as_mut()) => {

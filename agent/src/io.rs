@@ -1,10 +1,12 @@
 //! What a core hears from its machine, and what it asks of it.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use holdfast_crds::Address;
 use holdfast_crds::bgp::Peering;
+use holdfast_crds::report::Listener;
 
 use crate::dataplane::Command;
 use crate::health::{Check, Verdict};
@@ -35,6 +37,8 @@ pub enum Input {
     Hint(Hint),
     /// The `hostPort`s that can take a Service's connections have been read.
     HostPorts(HostPorts),
+    /// The ports on which the node's programs listen. They are read only while it has no peers.
+    Listeners(BTreeSet<Listener>),
     /// The node's settings, when they have changed.
     Settings(HostSettings),
     /// The kernel's refusals, when they have changed.

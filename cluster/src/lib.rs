@@ -1,8 +1,8 @@
 //! What the Holdfast programs share about talking to Kubernetes. The modules are public only for
 //! this project's other crates and tests, and may change in any release.
 //!
-//! [`call`], [`change`], [`event`], [`metric`], [`pace`], [`read`], [`safeguard`], [`time`] and
-//! [`view`] are plain data, for the code that decides. [`client`], [`clock`], [`monitor`],
+//! [`call`], [`change`], [`event`], [`fair`], [`metric`], [`pace`], [`read`], [`safeguard`],
+//! [`time`] and [`view`] are plain data, for the code that decides. [`client`], [`clock`], [`monitor`],
 //! [`program`], [`resolve`] and [`watch`] do the I/O. The plugin is also built for macOS and
 //! Windows, which get neither [`clock`] nor [`program`].
 
@@ -15,6 +15,7 @@ pub mod clock;
 mod dial;
 pub mod drill;
 pub mod event;
+pub mod fair;
 pub mod metric;
 pub mod monitor;
 pub mod networks;

@@ -441,8 +441,14 @@ impl std::fmt::Debug for Secret {
     }
 }
 
-pub const ANNOTATIONS_READ: [&str; 4] =
-    ["holdfast.dev/", "kube-vip.io/", "metallb.io/", "metallb.universe.tf/"];
+pub const ANNOTATIONS_READ: [&str; 6] = [
+    "holdfast.dev/",
+    "kube-vip.io/",
+    "metallb.io/",
+    "metallb.universe.tf/",
+    "lbipam.cilium.io/",
+    "io.cilium/lb-ipam-",
+];
 
 macro_rules! views {
     ($($view:ty),*) => {$(

@@ -85,7 +85,10 @@ agent:
   stateDir: /var/lib/holdfast
   # Whether agents may read pods, namespaces, Calico's IPPools and CiliumNodes, which egress for selected pods needs.
   readPods: true
-  # Whether agents may read the Secrets of their namespace, which BGP passwords need. Default: yes, except in kube-system.
+  # The Secrets with BGP passwords that agents may read, besides those that `bgpPeers` names.
+  passwordSecrets: []
+  # true lets agents read every Secret of their namespace, and false none. By default they read only the passwords,
+  # except in holdfast-system while `passwordSecrets` is empty.
   readSecrets:
   nodeSelector: {}
   # With none, every taint is tolerated. If you list any, include those of your control-plane nodes.

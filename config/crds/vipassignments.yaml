@@ -180,6 +180,15 @@ spec:
                               minimum: 1.0
                               nullable: true
                               type: integer
+                            asPathPrepend:
+                              description: |-
+                                How many more times the nodes' AS number is put into the path, for eBGP peers. Routers then
+                                prefer another site that announces the address with fewer. Default: 0.
+                              format: int32
+                              maximum: 32.0
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
                             communities:
                               description: >-
                                 Standard (`64512:100`) and large (`64512:1:100`) communities, `no-export` or
@@ -333,6 +342,15 @@ spec:
                         format: int32
                         maximum: 128.0
                         minimum: 1.0
+                        nullable: true
+                        type: integer
+                      asPathPrepend:
+                        description: |-
+                          How many more times the nodes' AS number is put into the path, for eBGP peers. Routers then
+                          prefer another site that announces the address with fewer. Default: 0.
+                        format: int32
+                        maximum: 32.0
+                        minimum: 0.0
                         nullable: true
                         type: integer
                       communities:

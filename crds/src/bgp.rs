@@ -163,6 +163,10 @@ pub struct Advertisement {
     /// The local preference, for iBGP peers. Default: 100.
     #[schemars(range(min = 0, max = 4294967295_i64))]
     pub local_pref: Option<i64>,
+    /// How many more times the nodes' AS number is put into the path, for eBGP peers. Routers then
+    /// prefer another site that announces the address with fewer. Default: 0.
+    #[schemars(range(min = 0, max = 32))]
+    pub as_path_prepend: Option<i32>,
     /// Announce the IPv4 prefix of this length around a Service's address. Default: 32.
     #[schemars(range(min = 1, max = 32))]
     pub aggregation_length: Option<i32>,
@@ -196,6 +200,10 @@ pub struct Routes {
     /// The local preference, for iBGP peers. Default: 100.
     #[schemars(range(min = 0, max = 4294967295_i64))]
     pub local_pref: Option<i64>,
+    /// As in `bgp`. A prefix that several advertisements give one peer has the shortest of their
+    /// paths.
+    #[schemars(range(min = 0, max = 32))]
+    pub as_path_prepend: Option<i32>,
     /// Announce the IPv4 prefix of this length around the address. Default: 32.
     #[schemars(range(min = 1, max = 32))]
     pub aggregation_length: Option<i32>,
@@ -210,6 +218,7 @@ impl Routes {
             peers: self.peers.clone(),
             communities: self.communities.clone(),
             local_pref: self.local_pref,
+            as_path_prepend: self.as_path_prepend,
             aggregation_length: self.aggregation_length,
             aggregation_length_v6: self.aggregation_length_v6,
             ..Advertisement::default()

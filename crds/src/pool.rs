@@ -283,10 +283,23 @@ pub struct VipPoolStatus {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 1024))]
     pub recently_freed: Vec<Address>,
+    /// The addresses of Services that are gone, oldest first. A Service of that name gets its
+    /// address back while it is free. At most 1,024.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 1024))]
+    pub former_owners: Vec<FormerOwner>,
     /// `Ready` is false when part of the pool cannot be used. The rest still is.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct FormerOwner {
+    /// The Service, as `namespace/name`.
+    pub service: String,
+    /// The address that it had.
+    pub address: Address,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -94,6 +94,10 @@ pub struct VipNodeSpec {
     /// turns away.
     #[schemars(length(max = 256))]
     pub fallback_host_ports: Vec<Port>,
+    /// The ports on which the node's programs listen, while it is the only node. No Service gets
+    /// them on the node's own address.
+    #[schemars(length(max = 256))]
+    pub listeners: Vec<Listener>,
     /// What forwards Services' traffic on the node. `Other`: no health endpoint answers, and
     /// nothing shows that forwarding is broken. `Failing`: a health check fails. `Absent`: none
     /// answers, and nor does a cluster IP.
@@ -155,6 +159,18 @@ pub struct VipNodeSpec {
     pub longest_silences: Vec<LongestSilence>,
     /// What the node has found out in the drill that is running.
     pub drill: Option<DrillReport>,
+}
+
+/// A port on which a program of the node listens.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+pub struct Listener {
+    /// The port.
+    pub port: Port,
+    /// The only address at which it listens. Default: all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub address: Option<Address>,
 }
 
 impl VipNodeSpec {

@@ -132,8 +132,8 @@ fn lease_request(
     lease: &NewLease,
     serial: i64,
 ) -> LeaseRequest {
-    let LinkChoice { interface, vlan } =
-        LinkChoice::of_pool(&pool.interface, &pool.vlan).for_services(&[service]);
+    let LinkChoice { interface, vlan } = LinkChoice::of_pool(&pool.interface, &pool.vlan);
+    let interface = interface.or_else(|| link::named_by(&[service], pool));
     let mut earlier =
         request::last_addresses(service).into_iter().chain(request::kube_vips_lease(service));
     LeaseRequest {

@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use holdfast_cluster::fair::FairQueue;
 use holdfast_cluster::time::{Time, Timers};
 use holdfast_crds::{Address, Family, Problem, Reason};
 
 const BETWEEN_LOOKUPS: Duration = Duration::from_secs(3);
-const MOST_AT_ONCE: usize = 8;
+/// A name server that does not answer holds a lookup for ten seconds, so no tenant may have them all.
+const MOST_FOR_TENANT: usize = 8;
+const MOST_AT_ONCE: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Lookup {
@@ -34,7 +37,12 @@ impl Lookup {
 pub struct Lookups {
     all: BTreeMap<String, Lookup>,
     timers: Timers<String>,
-    under_way: usize,
+    /// The names that are due, each in the queue of every tenant that uses it. A first lookup comes
+    /// before repeated ones.
+    turns: FairQueue<(bool, Time, String)>,
+    due: BTreeSet<String>,
+    /// The names that are being looked up, each with the tenant in whose turn that is.
+    under_way: BTreeMap<String, String>,
 }
 
 impl Lookups {
@@ -51,18 +59,31 @@ impl Lookups {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        if self.under_way < MOST_AT_ONCE { self.timers.next() } else { None }
+        self.timers.next()
     }
 
-    /// The next name to look up. Names that are no longer needed are forgotten.
-    pub fn poll(&mut self, now: Time, is_needed: impl Fn(&str) -> bool) -> Option<String> {
-        while self.under_way < MOST_AT_ONCE {
-            let name = self.timers.pop_due(now)?;
-            if is_needed(&name) {
-                self.under_way += 1;
+    /// The next name to look up. A name that no tenant uses any more is forgotten.
+    pub fn poll<'a>(&mut self, now: Time, users: impl Fn(&str) -> Vec<&'a str>) -> Option<String> {
+        while let Some(name) = self.timers.pop_due(now) {
+            let is_repeat = self.all.get(&name).is_some_and(|lookup| !lookup.is_pending());
+            let tenants = users(&name);
+            if tenants.is_empty() {
+                self.all.remove(&name);
+                continue;
+            }
+            for tenant in tenants {
+                self.turns.insert(tenant, (is_repeat, now, name.clone()));
+            }
+            self.due.insert(name);
+        }
+        while self.under_way.len() < MOST_AT_ONCE {
+            let (tenant, (.., name)) = self.turns.pop_if(|tenant, _| {
+                self.under_way.values().filter(|other| *other == tenant).count() < MOST_FOR_TENANT
+            })?;
+            if self.due.remove(&name) {
+                self.under_way.insert(name.clone(), tenant);
                 return Some(name);
             }
-            self.all.remove(&name);
         }
         None
     }
@@ -77,7 +98,7 @@ impl Lookups {
         is_in_use: impl Fn(Address) -> bool,
         now: Time,
     ) -> bool {
-        self.under_way = self.under_way.saturating_sub(1);
+        self.under_way.remove(name);
         self.timers.set(name.into(), now + BETWEEN_LOOKUPS);
         let lookup = self.all.entry(name.into()).or_default();
         let old = lookup.clone();
@@ -116,8 +137,31 @@ mod tests {
             assert_eq!(found.join(" "), expected);
             assert_eq!(lookups.all["web"].problem("web").is_some(), answer.is_none());
         }
-        assert_eq!(lookups.poll(Time::ZERO, |_| true), None);
-        assert_eq!(lookups.poll(BETWEEN_LOOKUPS, |_| false), None);
+        assert_eq!(lookups.poll(Time::ZERO, |_| vec!["shop"]), None);
+        assert_eq!(lookups.poll(BETWEEN_LOOKUPS, |_| Vec::new()), None);
         assert!(lookups.all.is_empty());
+    }
+
+    #[test]
+    fn names_that_never_resolve_hold_up_only_their_own_tenant() {
+        let mut lookups = Lookups::default();
+        let users = |name: &str| match name {
+            "own" => vec!["quiet"],
+            "wanted-by-both" => vec!["noisy", "quiet"],
+            _ => vec!["noisy"],
+        };
+        for number in 0..1000 {
+            lookups.follow(&format!("dead{number}"), Time::ZERO);
+        }
+        let begun = std::iter::from_fn(|| lookups.poll(Time::ZERO, users)).count();
+        assert_eq!(begun, MOST_FOR_TENANT);
+        for name in ["own", "wanted-by-both"] {
+            lookups.follow(name, Time::ZERO);
+            for now in [Time::ZERO, BETWEEN_LOOKUPS] {
+                assert_eq!(lookups.poll(now, users).as_deref(), Some(name));
+                assert_eq!(lookups.poll(now, users), None);
+                lookups.record(name, Ok(BTreeSet::new()), |_| false, now);
+            }
+        }
     }
 }

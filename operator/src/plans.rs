@@ -34,6 +34,9 @@ pub struct Plans {
     pub unplaced: BTreeSet<Address>,
     /// The addresses with which pods leave.
     pub selecting: BTreeSet<Address>,
+    /// The addresses that this replica has picked, and that have had no endpoint to lead to yet. No
+    /// client has used such an address, so a better one may replace it.
+    pub unused: BTreeSet<Address>,
     pub by_service: Index<String, Address>,
     pub by_node: Index<String, Address>,
     pub by_pool: Index<String, Address>,
@@ -127,6 +130,7 @@ impl Plans {
 
     pub fn remove(&mut self, address: Address) -> Option<VipAssignmentSpec> {
         self.last_moves.remove(&address);
+        self.unused.remove(&address);
         self.owners_sent.remove(&address);
         let spec = self.specs.remove(&address)?;
         self.index(&spec, false);

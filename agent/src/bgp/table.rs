@@ -33,6 +33,7 @@ impl Path {
         Self {
             communities: communities.into_iter().collect(),
             local_pref: self.local_pref.max(other.local_pref),
+            prepend: self.prepend.min(other.prepend),
             ..*self
         }
     }
@@ -92,7 +93,8 @@ impl Table {
                         .local_pref
                         .map_or(DEFAULT_LOCAL_PREF, |pref| pref as u32)
                         .saturating_sub(rank),
-                    prepend: rank.min(2),
+                    prepend: bgp.as_path_prepend.map_or(0, |times| times.clamp(0, 32) as u32)
+                        + rank.min(2),
                     med: preference.map(|pair| pair.0),
                 };
                 (path, prefixes.as_slice())

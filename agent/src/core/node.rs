@@ -214,6 +214,7 @@ impl LocalNode {
                 self.reconnect.handle_hint(address, self.ownership.env())
             }
             Input::HostPorts(_)
+            | Input::Listeners(_)
             | Input::Hint(Hint::Silent(_))
             | Input::Avoidance(_)
             | Input::Tracker(_)

@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
+use holdfast_crds::Protocol;
 use holdfast_crds::cilium::{CiliumAgent, CiliumMode};
+use holdfast_crds::report::Listener;
 use holdfast_crds::report::{LIMIT, LongestSilence, UnstableLink};
 use holdfast_crds::timing::Span;
 use holdfast_crds::{Address, VipNodeSpec};
@@ -21,6 +23,8 @@ use crate::proxy_health::{ProxyCheck, ProxyHealth};
 /// By then a new agent knows who answers on its links. Until then the last agent's report stands.
 const FIRST_REACH: Time = Duration::from_secs(10);
 
+const FIRST_EPHEMERAL_PORT: u16 = 32768;
+
 #[derive(Default)]
 pub struct VipNodeBuilder {
     /// The fields that inputs and samples have set.
@@ -28,6 +32,8 @@ pub struct VipNodeBuilder {
     proxy: ProxyHealth,
     /// The service proxy is not checked, so what the last agent reported of it must not stand.
     ignores_proxy: bool,
+    /// The last reading of the node's open ports.
+    listeners: BTreeSet<Listener>,
     is_stale: bool,
 }
 
@@ -53,9 +59,21 @@ impl VipNodeBuilder {
                 report.host_ports = ahead.iter().take(LIMIT).copied().collect();
                 report.fallback_host_ports = fallback.iter().take(LIMIT).copied().collect();
             }
+            Input::Listeners(listeners) => self.set_listeners(listeners),
             Input::Sessions(peerings) => self.edit().peerings = peerings.clone(),
             _ => {}
         }
+    }
+
+    /// A client's UDP socket looks like a server's, but has a high port and is soon closed.
+    fn set_listeners(&mut self, listeners: &BTreeSet<Listener>) {
+        let before = std::mem::replace(&mut self.listeners, listeners.clone());
+        let is_servers = |listener: &&Listener| {
+            listener.port.protocol != Protocol::Udp
+                || listener.port.port < FIRST_EPHEMERAL_PORT
+                || before.contains(listener)
+        };
+        self.edit().listeners = listeners.iter().filter(is_servers).take(LIMIT).copied().collect();
     }
 
     fn set_network(&mut self, network: &Network) {
@@ -150,6 +168,9 @@ impl VipNodeBuilder {
             if !self.ignores_proxy {
                 self.observed.service_proxy = self.observed.service_proxy.or(stored.service_proxy);
             }
+        }
+        if !view.env.peer_nodes.is_empty() {
+            self.observed.listeners.clear();
         }
         let mut report = VipNodeSpec { heeds_handovers: true, ..self.observed.clone() };
         if let Some(stored) = stored.filter(|_| view.env.now < FIRST_REACH) {

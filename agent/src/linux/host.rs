@@ -448,6 +448,13 @@ impl Host {
             self.next_settings = next_beat(now, READ_SETTINGS_EVERY);
             self.read_settings(core);
             self.keep_anchor().await;
+            if !core.node().heeds_hints()
+                && let Some(listeners) = self
+                    .failures
+                    .note("cannot read the node's open ports", super::sockets::listeners())
+            {
+                core.handle(now, Input::Listeners(listeners));
+            }
         }
     }
 

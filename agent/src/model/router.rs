@@ -1,14 +1,16 @@
 //! The BGP routers that this node peers with, and what it tells them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use holdfast_cluster::change::{Change, Object};
+use holdfast_cluster::change::Change;
 use holdfast_cluster::selector::Matcher;
 use holdfast_cluster::view::{Labels, Secret};
 use holdfast_crds::bgp::Advertisement;
 use holdfast_crds::{Address, BgpPeer, BgpPeerSpec};
 use serde::{Deserialize, Serialize};
+
+use super::maps::SetOrRemove;
 
 const DEFAULT_HOLD: Duration = Duration::from_secs(90);
 /// This outlasts the restart that promise 3 allows an agent, and the new session's start.
@@ -68,46 +70,43 @@ impl Peer {
                 Err(format!("the password is longer than {LONGEST_PASSWORD} bytes: shorten it"))
             }
             (Some(secret), None) => Err(format!(
-                "Secret {secret} is missing, has no key `password` or may not be read: create it in Holdfast's namespace, and let the agents read it"
+                "Secret {secret} is missing, has no key `password` or may not be read: create it in Holdfast's namespace, and if the chart is in another namespace than holdfast-system, list it in agent.passwordSecrets"
             )),
             (_, password) => Ok(password),
         }
     }
 }
 
-/// The BgpPeers and their Secrets. Each part is absent until it has been listed.
+/// The BgpPeers and their passwords.
 #[derive(Default)]
 pub struct PeerCatalog {
+    /// This is absent until they have been listed.
     peers: Option<BTreeMap<String, BgpPeer>>,
-    secrets: Option<BTreeMap<String, Secret>>,
-}
-
-fn follow<T: Object>(known: &mut Option<BTreeMap<String, T>>, change: Change<T>) {
-    let known = known.get_or_insert_default();
-    match change {
-        Change::Listed(all) => {
-            *known = all.into_iter().map(|object| (object.name().into(), object)).collect()
-        }
-        Change::Applied(object) => {
-            known.insert(object.name().into(), object);
-        }
-        Change::Deleted(object) => {
-            known.remove(object.name());
-        }
-    }
+    secret_names: BTreeSet<String>,
+    /// The password in each of those Secrets that has been looked for.
+    passwords: BTreeMap<String, Option<String>>,
 }
 
 impl PeerCatalog {
     pub fn observe_peers(&mut self, change: Change<BgpPeer>) {
-        follow(&mut self.peers, change);
+        let peers = self.peers.get_or_insert_default();
+        for (name, peer) in change.by_name(peers.keys()) {
+            peers.set(name, peer);
+        }
+        self.secret_names =
+            peers.values().flat_map(|peer| peer.spec.password_secret.clone()).collect();
+        self.passwords.retain(|name, _| self.secret_names.contains(name));
     }
 
-    pub fn observe_secrets(&mut self, change: Change<Secret>) {
-        follow(&mut self.secrets, change);
+    /// Takes a change from the watch of one Secret.
+    pub fn observe_secret(&mut self, name: String, change: Change<Secret>) {
+        let secret = change.by_name(std::iter::empty()).into_values().flatten().next();
+        self.passwords.insert(name, secret.and_then(|secret| secret.password()));
     }
 
-    pub fn needs_secrets(&self) -> bool {
-        self.peers.iter().flatten().any(|(_, peer)| peer.spec.password_secret.is_some())
+    /// The Secrets that peers name. Each has a watch of its own, so that RBAC can list them.
+    pub fn secret_names(&self) -> &BTreeSet<String> {
+        &self.secret_names
     }
 
     /// The peers of a node with these labels, once that is known. Until the Secrets can be read, a
@@ -117,9 +116,9 @@ impl PeerCatalog {
         for (name, BgpPeer { spec, .. }) in self.peers.as_ref()? {
             if Matcher::with_any(spec.node_selector.as_ref(), &spec.node_selectors).matches(labels)
             {
-                let password =
-                    spec.password_secret.as_ref().and_then(|secret| match &self.secrets {
-                        Some(secrets) => secrets.get(secret)?.password(),
+                let password = spec.password_secret.as_ref().and_then(|secret| {
+                    match self.passwords.get(secret) {
+                        Some(password) => password.clone(),
                         None => present
                             .iter()
                             .find(|peer| {
@@ -128,7 +127,8 @@ impl PeerCatalog {
                             })?
                             .password
                             .clone(),
-                    });
+                    }
+                });
                 // An edit of the selector is no reason to reset the session.
                 chosen.push(Peer {
                     name: name.clone(),

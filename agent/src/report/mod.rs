@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, parse};
 use holdfast_cluster::change::{Change, Object};
+use holdfast_cluster::fair::tenant_of;
 use holdfast_cluster::safeguard::Safeguards;
 use holdfast_cluster::time::{Calendar, Time};
 use holdfast_cluster::view::{Labels, Plain};
@@ -262,6 +263,9 @@ impl Reports {
             // Read the assignment while Node writes are rate-limited, so that the label makes the
             // next write.
             self.to_check.insert(address);
+        }
+        if let Some(service) = spec.services().first() {
+            self.status.set_tenant(address, tenant_of(service));
         }
         let urgency = match assignment.status {
             _ if purpose.goes_first => Urgency::First,

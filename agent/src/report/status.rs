@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use holdfast_cluster::call::{Call, Failure, Kind, difference};
 use holdfast_cluster::change::Object;
+use holdfast_cluster::fair::{CLUSTER, FairQueue};
 use holdfast_cluster::time::{Time, Timers};
 use holdfast_crds::assignment::StandIn;
 use holdfast_crds::condition::{self, REACHABLE, READY};
@@ -55,7 +56,10 @@ pub struct Facts<'a> {
 
 #[derive(Default)]
 pub struct StatusWriter {
-    dirty: BTreeSet<(Urgency, Address)>,
+    /// The addresses with [`Urgency::First`].
+    first: BTreeSet<Address>,
+    /// The other addresses, whose namespaces take turns.
+    dirty: FairQueue<(Urgency, Address)>,
     /// Until then only the reports that go first are written.
     pub head_start: Option<Time>,
     timers: Timers<Address>,
@@ -66,6 +70,8 @@ pub struct StatusWriter {
 
 #[derive(Default)]
 struct Memory {
+    /// The namespace of the address's first Service, or of the last that it had.
+    tenant: String,
     /// The last write that may still land: the version that it applies to, and its content.
     sent: Option<(String, Value)>,
     /// The version to which a stand-in's report was sent.
@@ -79,7 +85,16 @@ struct Memory {
 
 impl StatusWriter {
     pub fn mark_dirty(&mut self, address: Address, urgency: Urgency) {
-        self.dirty.insert((urgency, address));
+        if urgency == Urgency::First {
+            self.first.insert(address);
+        } else {
+            let tenant = self.memory.get(&address).map_or(CLUSTER, |memory| &memory.tenant);
+            self.dirty.insert(tenant, (urgency, address));
+        }
+    }
+
+    pub fn set_tenant(&mut self, address: Address, tenant: &str) {
+        tenant.clone_into(&mut self.memory.entry(address).or_default().tenant);
     }
 
     pub fn give_head_start(&mut self, now: Time) {
@@ -100,16 +115,13 @@ impl StatusWriter {
             self.mark_dirty(address, Urgency::Change);
         }
         self.head_start.take_if(|end| *end <= now);
-        let (urgency, _) = *self.dirty.first()?;
-        let has_room = if urgency == Urgency::First {
-            self.in_flight < 2 * MOST_IN_FLIGHT
-        } else {
-            self.in_flight < MOST_IN_FLIGHT && self.head_start.is_none()
-        };
-        if !has_room {
+        if !self.first.is_empty() {
+            return if self.in_flight < 2 * MOST_IN_FLIGHT { self.first.pop_first() } else { None };
+        }
+        if self.in_flight >= MOST_IN_FLIGHT || self.head_start.is_some() {
             return None;
         }
-        self.dirty.pop_first().map(|(_, address)| address)
+        self.dirty.pop().map(|(_, (_, address))| address)
     }
 
     pub fn answered(&mut self, address: Address, failure: Option<&Failure>, now: Time) {
@@ -276,7 +288,12 @@ fn step_up(facts: &Facts, status: &mut VipAssignmentStatus, link: &str, problem:
     }
     status.interface = Some(link.into());
     status.conflicting_mac = None;
-    let AddressReport { backends, lease, upnp, .. } = facts.extras.clone();
+    let AddressReport { backends, mut lease, mut upnp, .. } = facts.extras.clone();
+    // These change a Service's addresses, so the API takes them only from the planned holder.
+    if !facts.assignment.spec.is_holder(facts.node) {
+        lease = None;
+        upnp = None;
+    }
     let settings = &facts.assignment.spec.settings;
     status.backends = backends;
     status.lease = lease
@@ -310,7 +327,9 @@ fn step_down(facts: &Facts, status: &mut VipAssignmentStatus, problem: &Problem)
     status.interface = None;
     status.conflicting_mac = problem.host;
     status.backends.clear();
-    if let Some(lease) = facts.extras.lease.as_ref().filter(|lease| lease.replacement.is_some()) {
+    if let Some(lease) = facts.extras.lease.as_ref().filter(|lease| lease.replacement.is_some())
+        && facts.assignment.spec.is_holder(facts.node)
+    {
         status.lease = Some(lease.clone());
     }
     failure(facts, problem).set(&mut status.conditions, facts.date);

@@ -481,6 +481,46 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              listeners:
+                description: |-
+                  The ports on which the node's programs listen, while it is the only node. No Service gets
+                  them on the node's own address.
+                items:
+                  description: A port on which a program of the node listens.
+                  properties:
+                    address:
+                      description: "The only address at which it listens. Default: all."
+                      maxLength: 45
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an IPv4 or IPv6 address
+                        rule: isIP(self)
+                    port:
+                      description: The port.
+                      properties:
+                        port:
+                          description: The port number.
+                          format: uint16
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
+                        protocol:
+                          default: TCP
+                          description: The protocol.
+                          enum:
+                          - TCP
+                          - UDP
+                          - SCTP
+                          type: string
+                      required:
+                      - port
+                      type: object
+                  required:
+                  - port
+                  type: object
+                maxItems: 256
+                type: array
               longestSilences:
                 description: |-
                   For each link, the longest silence of the last day after which a holder answered again.

@@ -73,6 +73,15 @@ spec:
                       minimum: 1.0
                       nullable: true
                       type: integer
+                    asPathPrepend:
+                      description: |-
+                        As in `bgp`. A prefix that several advertisements give one peer has the shortest of their
+                        paths.
+                      format: int32
+                      maximum: 32.0
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     communities:
                       description: |-
                         As in `bgp`. A prefix that several advertisements give one peer has the communities of all
@@ -192,6 +201,15 @@ spec:
                     format: int32
                     maximum: 128.0
                     minimum: 1.0
+                    nullable: true
+                    type: integer
+                  asPathPrepend:
+                    description: |-
+                      How many more times the nodes' AS number is put into the path, for eBGP peers. Routers then
+                      prefer another site that announces the address with fewer. Default: 0.
+                    format: int32
+                    maximum: 32.0
+                    minimum: 0.0
                     nullable: true
                     type: integer
                   communities:
@@ -1105,6 +1123,28 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              formerOwners:
+                description: |-
+                  The addresses of Services that are gone, oldest first. A Service of that name gets its
+                  address back while it is free. At most 1,024.
+                items:
+                  properties:
+                    address:
+                      description: The address that it had.
+                      maxLength: 45
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an IPv4 or IPv6 address
+                        rule: isIP(self)
+                    service:
+                      description: The Service, as `namespace/name`.
+                      type: string
+                  required:
+                  - address
+                  - service
+                  type: object
+                maxItems: 1024
+                type: array
               free:
                 default: ""
                 description: |-

@@ -62,9 +62,16 @@ metadata:
   {{- include "holdfast.metadata" (list $ "holdfast-agent") | nindent 2 }}
 rules:
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
-{{- if ternary (ne (include "holdfast.namespace" .) "kube-system") .Values.agent.readSecrets (kindIs "invalid" .Values.agent.readSecrets) }}
+{{- $passwords := .Values.agent.passwordSecrets | default list }}
+{{- range .Values.bgpPeers }}
+  {{- $passwords = append $passwords .passwordSecret }}
+{{- end }}
+{{- $passwords = compact $passwords | uniq }}
+{{- if ternary (and (eq (include "holdfast.namespace" .) "holdfast-system") (not .Values.agent.passwordSecrets)) .Values.agent.readSecrets (kindIs "invalid" .Values.agent.readSecrets) }}
 # For BGP passwords.
 - {apiGroups: [""], resources: [secrets], verbs: [list, watch]}
+{{- else if and $passwords (ne (toString .Values.agent.readSecrets) "false") }}
+- {apiGroups: [""], resources: [secrets], resourceNames: {{ toJson $passwords }}, verbs: [list, watch]}
 {{- end }}
 {{- range list "holdfast-operator" "holdfast-agent" }}
 ---

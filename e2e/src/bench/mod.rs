@@ -13,6 +13,7 @@ mod rivals;
 mod scale;
 mod services;
 mod strangers;
+mod tenants;
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -25,7 +26,7 @@ use crate::lab::frames::Tap;
 use crate::lab::net::{CLIENT, LAN};
 use crate::lab::wait;
 
-pub const PARTS: [(&str, fn()); 28] = [
+pub const PARTS: [(&str, fn()); 29] = [
     ("clients", clients::beside_metallb),
     ("watching", clients::thirty_nodes_at_rest),
     ("rivals", rivals::beside_metallb),
@@ -49,6 +50,7 @@ pub const PARTS: [(&str, fn()); 28] = [
     ("latency", || scale::first_reply("1s")),
     ("eager-latency", || scale::first_reply("1ms")),
     ("thousand", scale::thousand),
+    ("tenants", tenants::beside_a_noisy_namespace),
     ("death", death::among_three),
     ("ten-thousand", scale::ten_thousand),
     ("full-node", scale::full_node),

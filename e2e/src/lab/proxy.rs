@@ -6,11 +6,13 @@ use super::{Lab, PROXY, PROXY_TOKEN, http, net, pods, tools, wait};
 
 impl Lab {
     pub(super) fn start_proxy(&self, node: &str, mode: &str) {
+        let pod_subnets = self.setup.proxy_knows_pods.then(|| super::cni::POD_SUBNETS.join(","));
         let config = json!({
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
             "kind": "KubeProxyConfiguration",
             "clientConnection": {"kubeconfig": self.kubeconfig("kube-proxy", PROXY_TOKEN)},
             "hostnameOverride": node,
+            "clusterCIDR": pod_subnets.unwrap_or_default(),
             "mode": mode,
             mode: {"minSyncPeriod": self.setup.proxy_pause},
             "oomScoreAdj": 0,

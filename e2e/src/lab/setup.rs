@@ -13,6 +13,8 @@ pub struct Setup {
     pub proxy: Option<&'static str>,
     /// The least time between two of kube-proxy's syncs.
     pub proxy_pause: &'static str,
+    /// kube-proxy is told the pods' subnets, as kubeadm and k3s tell it.
+    pub proxy_knows_pods: bool,
     /// The scenario restarts, freezes or restores the lone API server or its etcd, so it cannot
     /// borrow one from the suite.
     pub own_api: bool,
@@ -45,6 +47,7 @@ impl Default for Setup {
             network: Some(Network::FlannelHostGw),
             proxy: Some("nftables"),
             proxy_pause: "1s",
+            proxy_knows_pods: false,
             own_api: false,
             control_plane: false,
             anonymous: true,

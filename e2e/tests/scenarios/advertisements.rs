@@ -239,3 +239,27 @@ fn bird_and_frr_export_a_routing_table_and_a_dead_agents_routes_go() {
         routed_via(&[&address], &["n1", "n3"]);
     });
 }
+
+/// Each node plays a site.
+#[test]
+fn a_site_with_a_longer_path_gets_the_traffic_only_while_the_other_is_gone() {
+    scenario(|| {
+        let lab = Setup { nodes: 2, ..Setup::bare() }.start();
+        let router = Router::of(Make::Bird).start(&lab.run, &lab.nodes);
+        lab.api.apply_yaml(&router.peer("tor", ""));
+        let sites = format!("{{{}}}, {{asPathPrepend: 3, {}}}", any_of(&["n2"]), any_of(&["n1"]));
+        lab.apply_pool("routed", &format!("{ROUTED_POOL}, mode: BGP, advertisements: [{sites}]"));
+        lab.create_service("web", "");
+        let path = format!("as_path: {}\n", vec![NODES_ASN.to_string(); 4].join(" "));
+        until("the router has the longer path too", || {
+            ["198.18.0.64/32", "2001:db8:100::40/128"]
+                .iter()
+                .all(|prefix| router.describe(prefix).contains(&path))
+        });
+        routed_via(&ROUTED, &["n2"]);
+        lab.api.kubectl("holdfast drain n2");
+        routed_via(&ROUTED, &["n1"]);
+        lab.api.kubectl("holdfast undrain n2");
+        routed_via(&ROUTED, &["n2"]);
+    });
+}

@@ -1,6 +1,7 @@
 //! Scenarios on the real lab. Each runs in a sandbox of its own, and most use both families at
 //! once.
 
+mod addresses;
 mod advertisements;
 mod annotations;
 mod any_input;
@@ -34,9 +35,11 @@ mod egress_racks;
 mod examples;
 mod faults;
 mod gateway;
+mod gateway_api;
 mod history;
 mod hosts;
 mod kube_router;
+mod load_balancers;
 mod migration;
 mod misfits;
 mod monitoring;
@@ -56,6 +59,7 @@ mod services;
 mod shared_addresses;
 mod sick_api;
 mod spread;
+mod tenants;
 mod truth;
 mod wire;
 

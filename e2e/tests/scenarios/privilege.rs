@@ -1,5 +1,7 @@
 //! What the programs' ServiceAccounts may do, on a real API server.
 
+use holdfast_e2e::lab::routers::{Make, Router};
+
 use crate::prelude::*;
 
 /// kubectl reads an object before it patches it, which an agent may not do.
@@ -87,6 +89,16 @@ fn an_agent_can_write_only_what_is_its_own() {
             let said = patch(&bound, path, &change);
             assert!(said.contains(answer), "{path} {change}: {said}");
         }
+        let standby = lab.token(AGENT, &lab.standbys(V4)[0]);
+        let holder = lab.token(AGENT, &lab.settled(&[V4]));
+        for news in [
+            json!({"lease": {"replacement": "192.0.2.9"}}),
+            json!({"upnp": {"outsideAddress": "192.0.2.9"}}),
+        ] {
+            let change = json!({"status": news});
+            assert!(patch(&standby, &status(V4), &change).contains("only the planned holder"));
+            assert!(patch(&holder, &status(V4), &change).contains("192.0.2.9"));
+        }
         let unbound = lab.api.kubectl("create token holdfast-agent -n holdfast-system");
         assert!(patch(unbound.trim(), own, &ours).contains("needs the token of a pod"));
 
@@ -106,5 +118,32 @@ fn an_agent_can_write_only_what_is_its_own() {
                 )
                 .contains('*')
         );
+    });
+}
+
+#[test]
+fn in_a_shared_namespace_agents_read_only_the_secrets_with_bgp_passwords() {
+    scenario(|| {
+        let lab = Setup { namespace: Some("network"), nodes: 1, ..Setup::bare() }.start();
+        let router = Router { password: Some("sesame"), ..Router::of(Make::Bird) };
+        router.start(&lab.run, &lab.nodes);
+        lab.api.kubectl("create secret generic -n network tor --from-literal password=sesame");
+        lab.api.apply_yaml(&router.peer("tor", "passwordSecret: tor"));
+        lab.await_condition(Kind::Peer, "tor", "Ready", &["False", "agent.passwordSecrets"]);
+
+        let values = "--set agent.passwordSecrets={tor} --show-only templates/rbac.yaml";
+        let rules = lab.api.shell(&format!(
+            "helm template holdfast config/chart -n network --kube-version 1.34.0 '{}'",
+            values.replace(' ', "' '")
+        ));
+        lab.api.try_kubectl("apply -f -", &rules);
+        lab.await_condition(Kind::Peer, "tor", "Ready", &["True"]);
+        for (secrets, answer) in
+            [("secret/tor", "yes\n"), ("secret/db", "no\n"), ("secrets", "no\n")]
+        {
+            let account = "--as=system:serviceaccount:network:holdfast-agent";
+            let question = format!("auth can-i list {secrets} -n network {account}");
+            assert_eq!(lab.api.try_kubectl(&question, "").out, answer, "{secrets}");
+        }
     });
 }

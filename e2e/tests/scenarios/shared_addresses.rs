@@ -84,12 +84,23 @@ fn on_one_node_a_pool_may_be_the_nodes_own_address_and_nothing_is_filtered() {
             &asking_for(&[&own[0]], &format!("{ONLY_V4}, ports: [{{port: 10250}}]")),
         );
         lab.await_refusal("kubelet", &["PortClash", "the node's own"]);
+        lab.api.kubectl("delete service kubelet");
+        let ntp = net::on("n1", || std::net::UdpSocket::bind("[::]:123")).unwrap();
+        let sharing = "holdfast.dev/sharing-key: node, holdfast.dev/addresses";
+        lab.edit(Kind::Service, "web", "metadata: {annotations: {holdfast.dev/sharing-key: node}}");
+        for (name, port) in [("ssh", "{port: 22}"), ("ntp", "{port: 123, protocol: UDP}")] {
+            let changes = asking_for(&[&own[0]], &format!("{ONLY_V4}, ports: [{port}]"));
+            lab.create_service(name, &changes.replace("holdfast.dev/addresses", sharing));
+            lab.await_refusal(name, &["PortClash", "the node's own"]);
+        }
+        drop(ntp);
+        until("a port that is closed again is free", || lab.api.published("ntp") == own[..1]);
 
         lab.register("n2");
         throughout(seconds(2), "a second node changes nothing", || {
             lab.api.published("web") == own && all_answer()
         });
-        lab.api.kubectl("delete service web kubelet");
+        lab.api.kubectl("delete service web ssh ntp");
         until("the assignments are gone", || lab.api.list(Kind::Assignment).is_empty());
         assert_eq!(net::addresses("n1"), before);
     });

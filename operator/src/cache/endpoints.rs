@@ -10,6 +10,10 @@ use holdfast_crds::Family;
 /// kube-proxy programs a change up to a second after it hears of it.
 const PROXY_SYNC: Duration = Duration::from_secs(2);
 
+/// The endpoint that Cilium gives the Service of a Gateway or an Ingress, which the Envoy of every
+/// node serves, in both families.
+const CILIUM_PLACEHOLDER: &str = "192.192.192.192";
+
 /// A Service's pods on one node. They may all be unready.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Pods {
@@ -25,6 +29,7 @@ struct Slice {
     family: Family,
     /// Some endpoint takes connections, whether or not it is on a node.
     serves: bool,
+    has_placeholder: bool,
     nodes: BTreeMap<String, Pods>,
 }
 
@@ -55,11 +60,13 @@ impl Endpoints {
             return None;
         }
         let family = if slice.address_type == "IPv6" { Family::IPv6 } else { Family::IPv4 };
-        let mut nodes = Slice { family, serves: false, nodes: BTreeMap::new() };
+        let mut nodes =
+            Slice { family, serves: false, has_placeholder: false, nodes: BTreeMap::new() };
         let before = self.pods(&service, family);
         let mut has_new_node = false;
         let endpoints = if present { &slice.endpoints[..] } else { &[] };
-        for Endpoint { conditions, node_name, .. } in endpoints {
+        for Endpoint { conditions, node_name, addresses } in endpoints {
+            nodes.has_placeholder |= *addresses == [CILIUM_PLACEHOLDER];
             nodes.serves |= conditions.is_ready() || conditions.is_last_resort();
             let Some(node) = node_name else { continue };
             let pods = nodes.nodes.entry(node.clone()).or_default();
@@ -90,8 +97,23 @@ impl Endpoints {
 
     /// Whether the Service has an endpoint, once its slices are known.
     pub fn has_any(&self, service: &Service, family: Family) -> Option<bool> {
-        let mut slices = self.by_service.get(&service.key()).into_iter().flat_map(BTreeMap::values);
-        self.covers(service).then(|| slices.any(|slice| slice.family == family && slice.serves))
+        let serves =
+            |slice: &Slice| slice.has_placeholder || (slice.family == family && slice.serves);
+        self.covers(service).then(|| self.slices(&service.key()).any(serves))
+    }
+
+    fn slices(&self, service: &str) -> impl Iterator<Item = &Slice> + use<'_> {
+        self.by_service.get(service).into_iter().flat_map(BTreeMap::values)
+    }
+
+    /// Whether the Service has endpoints, and none of them is on a node.
+    pub fn are_on_no_node(&self, service: &str) -> bool {
+        self.slices(service).any(|slice| slice.serves)
+            && self.slices(service).all(|slice| slice.nodes.is_empty())
+    }
+
+    pub fn is_served_by_cilium(&self, service: &str) -> bool {
+        self.slices(service).any(|slice| slice.has_placeholder)
     }
 
     pub fn settles(&self, service: &str, now: Time) -> Option<Time> {
@@ -111,7 +133,7 @@ impl Endpoints {
     }
 
     pub fn pods(&self, service: &str, family: Family) -> BTreeMap<&str, Pods> {
-        let slices = self.by_service.get(service).into_iter().flat_map(BTreeMap::values);
+        let slices = self.slices(service);
         let mut all = BTreeMap::<&str, Pods>::new();
         for (node, pods) in
             slices.filter(|slice| slice.family == family).flat_map(|slice| &slice.nodes)

@@ -76,6 +76,8 @@ pub struct ReportChange {
     pub agent: AgentChange,
     /// The VipNode is new, or its status has changed.
     pub affects_requests: bool,
+    /// The ports on which its programs listen have changed.
+    pub affects_listeners: bool,
     /// The addresses whose entries in its `egress` list have changed.
     pub egress_entries: Vec<Address>,
     /// Its tunnel has come or gone, its `egress` list has begun or ceased to be full, or its Cilium
@@ -193,6 +195,7 @@ impl Cache {
             let mut change = ReportChange {
                 node,
                 affects_requests: old_requests != info.requests || old.is_none(),
+                affects_listeners: old.map(|old| &old.listeners) != new.map(|new| &new.listeners),
                 egress_entries: changed_egress_entries(old, new),
                 affects_all_egress: false,
                 taken_from: old
@@ -335,6 +338,7 @@ fn is_edited(old: &Service, new: &Service) -> bool {
             .filter(|(key, _)| ![LAST_ADDRESSES, DHCP_MAC].contains(&key.as_str()))
     }
     old.spec != new.spec
+        || old.metadata.labels != new.metadata.labels
         || !requests(old).eq(requests(new))
         || old.published().any(|ip| !new.publishes(Address(ip)))
 }

@@ -87,6 +87,11 @@ impl Cache {
         pools::admits(pool.spec(), &self.namespace_labels(service), &service.metadata.labels)
     }
 
+    /// Whether only the nodes of the Service's pods can serve it.
+    pub fn follows_pods(&self, service: &Service) -> bool {
+        service.is_local() && !self.endpoints.are_on_no_node(&service.key())
+    }
+
     /// Whether the Service is `Local`, and is known to have no endpoint on the node.
     pub fn lacks_local_endpoint(
         &self,
@@ -95,7 +100,7 @@ impl Cache {
         node: &str,
         now: Time,
     ) -> bool {
-        service.is_local()
+        self.follows_pods(service)
             && self.endpoints.covers(service)
             && !self.endpoints.nodes(&service.key(), family, now).contains(node)
     }

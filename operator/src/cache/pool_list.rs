@@ -78,7 +78,9 @@ impl PoolList {
         if now < self.poll_timeout()? {
             return None;
         }
-        let topology = std::mem::take(&mut self.topology_changed).then(|| cache.topology(lookups));
+        // An edited pool may use a DNS name that only Services have used so far.
+        let is_outdated = std::mem::take(&mut self.topology_changed) || !self.changes.is_empty();
+        let topology = is_outdated.then(|| cache.topology(lookups));
         let topology = topology.filter(|topology| *topology != cache.pools.topology);
         if topology.is_none() && self.changes.is_empty() {
             return None;

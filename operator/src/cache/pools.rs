@@ -272,6 +272,11 @@ pub struct Pools {
 }
 
 impl Pools {
+    /// Whether a pool gives one of its addresses by this DNS name.
+    pub fn use_name(&self, name: &str) -> bool {
+        self.all.iter().any(|pool| pool.names().any(|own| own == name))
+    }
+
     pub fn new(mut objects: Vec<VipPool>, topology: Topology) -> Self {
         // Where pools overlap the older one wins, so that a new pool disturbs nothing.
         objects.sort_by_key(|pool| {

@@ -1,4 +1,4 @@
-//! What a Service asks for, in Holdfast's words or in kube-vip's and MetalLB's.
+//! What a Service asks for, in Holdfast's words or in kube-vip's, MetalLB's and Cilium's.
 
 use holdfast_cluster::view::Service;
 use holdfast_crds::address::dns_name;
@@ -8,23 +8,35 @@ use super::egress;
 
 const KUBE_VIP_ADDRESSES: &str = "kube-vip.io/loadbalancerIPs";
 const KUBE_VIP_IGNORE: &str = "kube-vip.io/ignore";
-const KUBE_VIP_INTERFACE: &str = "kube-vip.io/serviceInterface";
+pub const KUBE_VIP_INTERFACE: &str = "kube-vip.io/serviceInterface";
 const KUBE_VIP_HOSTNAME: &str = "kube-vip.io/loadbalancerHostname";
-const KUBE_VIP_MAC: &str = "kube-vip.io/hwaddr";
+pub const KUBE_VIP_MAC: &str = "kube-vip.io/hwaddr";
 const KUBE_VIP_LEASE: &str = "kube-vip.io/requestedIP";
 /// The first octets of the MACs that Holdfast makes up for DHCP. No vendor's card has them.
 pub const DHCP_MAC_PREFIX: [u8; 2] = [0x02, 0x48];
 /// In each list, the first that is present wins.
-const ADDRESSES: [&str; 4] = [
+const ADDRESSES: [&str; 6] = [
     names::ADDRESSES,
     "metallb.io/loadBalancerIPs",
     "metallb.universe.tf/loadBalancerIPs",
     KUBE_VIP_ADDRESSES,
+    "lbipam.cilium.io/ips",
+    "io.cilium/lb-ipam-ips",
 ];
 const POOL: [&str; 3] =
     [names::POOL, "metallb.io/address-pool", "metallb.universe.tf/address-pool"];
 const SHARING_KEY: [&str; 3] =
     [names::SHARING_KEY, "metallb.io/allow-shared-ip", "metallb.universe.tf/allow-shared-ip"];
+const CILIUM_SHARING_KEY: [&str; 2] =
+    ["lbipam.cilium.io/sharing-key", "io.cilium/lb-ipam-sharing-key"];
+const CILIUM_SHARING_NAMESPACES: [&str; 2] =
+    ["lbipam.cilium.io/sharing-cross-namespace", "io.cilium/lb-ipam-sharing-cross-namespace"];
+/// The labels by which controllers mark the Services that they make for Gateways.
+const GATEWAY_LABELS: [&str; 3] = [
+    "gateway.networking.k8s.io/gateway-name",
+    "gateway.envoyproxy.io/owning-gateway-name",
+    "gateway.envoyproxy.io/owning-gatewayclass",
+];
 
 /// Which Services are Holdfast's to serve.
 #[derive(Clone, Debug)]
@@ -67,7 +79,26 @@ pub fn pool(service: &Service) -> Option<&str> {
 }
 
 pub fn sharing_key(service: &Service) -> Option<&str> {
-    Some(annotation(service, &SHARING_KEY)?.1)
+    Some(annotation(service, &SHARING_KEY).or_else(|| annotation(service, &CILIUM_SHARING_KEY))?.1)
+}
+
+/// Cilium's sharing key reaches only the namespaces that the Service lists.
+fn key_reaches(service: &Service, other: &Service) -> bool {
+    let namespace = other.metadata.namespace.as_str();
+    let lists = |(_, list): (&str, &str)| {
+        list.split(',').any(|name| ["*", namespace].contains(&name.trim()))
+    };
+    service.metadata.namespace == namespace
+        || annotation(service, &SHARING_KEY).is_some()
+        || annotation(service, &CILIUM_SHARING_NAMESPACES).is_some_and(lists)
+}
+
+pub fn is_for_gateway(service: &Service) -> bool {
+    GATEWAY_LABELS.iter().any(|label| service.metadata.labels.contains_key(*label))
+}
+
+pub fn external_ips(service: &Service) -> impl Iterator<Item = Address> {
+    service.spec.external_ips.iter().flat_map(|text| text.parse())
 }
 
 /// The addresses that the Service had when the operator last wrote to it. A copy under another name
@@ -139,7 +170,8 @@ pub fn agree_to_share(one: &Service, other: &Service, address: Address) -> bool 
         annotation(service, &[KUBE_VIP_ADDRESSES])
             .is_some_and(|(_, list)| list.split(',').any(|text| text.parse() == Ok(address)))
     };
-    (sharing_key(one).is_some() && sharing_key(one) == sharing_key(other))
+    let have_one_key = sharing_key(one).is_some() && sharing_key(one) == sharing_key(other);
+    (have_one_key && key_reaches(one, other) && key_reaches(other, one))
         || (repeats(one) && repeats(other))
 }
 

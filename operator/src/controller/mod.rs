@@ -12,6 +12,7 @@ use std::net::SocketAddr;
 
 use holdfast_cluster::call::{Call, Failure, Kind, Reply, Verb, parse};
 use holdfast_cluster::change::{Change, Object};
+use holdfast_cluster::fair::{CLUSTER, tenant_of};
 use holdfast_cluster::metric::Metric;
 use holdfast_cluster::repeats::{Repeats, Write};
 use holdfast_cluster::safeguard::{Safeguard, Safeguards};
@@ -165,7 +166,7 @@ impl Controller {
         metrics::collect(
             &self.cache,
             &self.cx,
-            self.services.waiting.len(),
+            self.services.waiting.services.len(),
             &self.assignments.moves,
         )
     }
@@ -259,7 +260,7 @@ impl Controller {
         };
         if cx.lookups.record(name, result, is_in_use, cx.now) {
             cx.queue.push_all(Key::Service, cache.services.by_dns_name.get(name), Priority::Normal);
-            self.pool_list.topology_changed = true;
+            self.pool_list.topology_changed |= cache.pools.use_name(name);
         }
     }
 
@@ -306,8 +307,8 @@ impl Controller {
     pub fn poll_lookup(&mut self) -> Option<String> {
         let Cache { services, pools, .. } = &self.cache;
         self.cx.lookups.poll(self.cx.now, |name| {
-            services.by_dns_name.contains(name)
-                || pools.all.iter().any(|pool| pool.names().any(|own| own == name))
+            let tenants = services.by_dns_name.get(name).map(|service| tenant_of(service));
+            tenants.chain(pools.use_name(name).then_some(CLUSTER)).collect()
         })
     }
 
@@ -340,7 +341,7 @@ impl Controller {
             Key::Requests(node) => requests::reconcile(cache, cx, node),
             Key::Drill => {
                 let waiting =
-                    self.services.waiting.iter().filter_map(|key| cache.services.get(key));
+                    self.services.waiting.services.iter().filter_map(|key| cache.services.get(key));
                 let mut conditions = waiting.flat_map(|service| &service.status.conditions);
                 drill::reconcile(cache, cx, conditions.any(|said| said.is(Reason::PoolExhausted)))
             }
@@ -349,7 +350,11 @@ impl Controller {
                 None
             }
             Key::WaitingServices => {
-                service::queue_in_order(cache, cx, self.services.waiting.iter().cloned().collect());
+                self.services.waiting.wake(cache, cx, None);
+                None
+            }
+            Key::WaitingIn(namespace) => {
+                self.services.waiting.wake(cache, cx, Some(namespace));
                 None
             }
         }
@@ -387,7 +392,7 @@ impl Controller {
         if self.event_calls >= room {
             return None;
         }
-        let event = cx.events.take_oldest()?;
+        let event = cx.events.take_next()?;
         self.event_calls += 1;
         let serial = cx.next_serial();
         Some((
@@ -404,7 +409,7 @@ impl Controller {
         cx.leading = !cx.leading;
         tracing::info!("{}", if cx.leading { "leading" } else { "no longer leading" });
         cx.queue.clear();
-        self.services.waiting.clear();
+        self.services.waiting = Default::default();
         cx.dhcp = Default::default();
         cx.probe_ahead = Default::default();
         self.assignments.drop_intentions(cache, cx, &mut self.nodes);
@@ -510,7 +515,7 @@ impl Controller {
             }
             // The watch brings the result.
             Key::Drill => return cx.queue_after(key, Failure::Throttled.backoff()),
-            Key::WaitingServices | Key::Rebalance => {}
+            Key::WaitingServices | Key::WaitingIn(_) | Key::Rebalance => {}
         }
         let backoff = failure.unwrap_or(Failure::Conflict).backoff();
         match key {

@@ -1,15 +1,18 @@
 //! What has happened to a pool's free addresses. The pool's status keeps it for the next leader.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use holdfast_cluster::fair::tenant_of;
 use holdfast_cluster::time::Time;
-use holdfast_crds::pool::ForeignUse;
-use holdfast_crds::{Address, VipPoolStatus};
+use holdfast_crds::pool::{ForeignUse, FormerOwner};
+use holdfast_crds::{Address, Family, VipPoolStatus};
 
 use crate::cache::pools::{Pool, Pools};
 use crate::cache::space::Space;
 
 const MOST_FREED: usize = 1024;
+const MOST_FORMER_OWNERS: usize = 1024;
 /// A host that answers for every address, such as a router with proxy ARP, must not make Holdfast
 /// try them all.
 const MOST_USED_ELSEWHERE: usize = 256;
@@ -20,8 +23,12 @@ pub struct Histories(BTreeMap<String, PoolHistory>);
 
 impl Histories {
     pub fn of(&self, pool: &Pool) -> &PoolHistory {
-        static NONE: PoolHistory =
-            PoolHistory { freed: BTreeMap::new(), releases: 0, used_elsewhere: BTreeMap::new() };
+        static NONE: PoolHistory = PoolHistory {
+            freed: BTreeMap::new(),
+            releases: 0,
+            former_owners: Vec::new(),
+            used_elsewhere: BTreeMap::new(),
+        };
         self.0.get(pool.name()).unwrap_or(&NONE)
     }
 
@@ -39,6 +46,15 @@ impl Histories {
         }
     }
 
+    /// The Service has got the address, so neither has a past that matters.
+    pub fn forget_owners(&mut self, service: &str, address: Address) {
+        for history in self.0.values_mut() {
+            history.former_owners.retain(|former| {
+                former.address != address && !is_entry_of(former, service, address.family())
+            });
+        }
+    }
+
     /// How many of the pool's addresses Services can still get.
     pub fn free_in(&self, pool: &Pool, taken: &Space) -> u128 {
         pool.free(taken, self.of(pool).used_elsewhere.keys().copied())
@@ -50,6 +66,8 @@ pub struct PoolHistory {
     /// The freed addresses, each with its place in the order of their release.
     freed: BTreeMap<Address, u64>,
     releases: u64,
+    /// The oldest comes first.
+    former_owners: Vec<FormerOwner>,
     used_elsewhere: BTreeMap<Address, AddressConflict>,
 }
 
@@ -71,6 +89,10 @@ impl PoolHistory {
         for &address in status.recently_freed.iter().chain(&seen) {
             self.release(address);
         }
+        let seen = std::mem::replace(&mut self.former_owners, status.former_owners.clone());
+        for FormerOwner { service, address } in seen {
+            self.remember_owner(&service, address);
+        }
         let conflict = |entry: &ForeignUse| AddressConflict {
             entry: entry.clone(),
             assignment: None,
@@ -86,6 +108,8 @@ impl PoolHistory {
         self.freed.retain(|address, _| {
             listed.contains(*address) && !self.used_elsewhere.contains_key(address)
         });
+        self.former_owners.retain(|former| listed.contains(former.address));
+        status.former_owners.clone_from(&self.former_owners);
         status.recently_freed = self.freed_in_order();
         status.used_elsewhere =
             self.used_elsewhere.values().map(|conflict| conflict.entry.clone()).collect();
@@ -105,6 +129,31 @@ impl PoolHistory {
         {
             self.freed.remove(&oldest);
         }
+    }
+
+    /// The Service is gone. A full list loses the oldest entry of the namespace that has the most.
+    pub fn remember_owner(&mut self, service: &str, address: Address) {
+        self.former_owners.retain(|former| !is_entry_of(former, service, address.family()));
+        self.former_owners.push(FormerOwner { service: service.into(), address });
+        if self.former_owners.len() > MOST_FORMER_OWNERS {
+            // For each namespace, how many entries it has and the place of its oldest.
+            let mut tenants = BTreeMap::new();
+            for (place, former) in self.former_owners.iter().enumerate() {
+                tenants.entry(tenant_of(&former.service)).or_insert((0, Reverse(place))).0 += 1;
+            }
+            if let Some((_, Reverse(oldest))) = tenants.into_values().max() {
+                self.former_owners.remove(oldest);
+            }
+        }
+    }
+
+    pub fn former_address(&self, service: &str, family: Family) -> Option<Address> {
+        Some(self.former_owners.iter().find(|former| is_entry_of(former, service, family))?.address)
+    }
+
+    pub fn former_owners(&self, address: Address) -> impl Iterator<Item = &String> {
+        let entries = self.former_owners.iter().filter(move |former| former.address == address);
+        entries.map(|former| &former.service)
     }
 
     /// A node serves the address. Returns whether that changes anything.
@@ -138,9 +187,13 @@ impl PoolHistory {
     }
 }
 
+fn is_entry_of(former: &FormerOwner, service: &str, family: Family) -> bool {
+    former.address.family() == family && former.service == service
+}
+
 #[cfg(test)]
 mod tests {
-    use holdfast_crds::{Family, Range};
+    use holdfast_crds::Range;
 
     use super::*;
 
@@ -168,6 +221,20 @@ mod tests {
             Time::ZERO,
         );
         assert_eq!(status(&mut history).recently_freed, [7, 5, 9, 1].map(address));
+    }
+
+    #[test]
+    fn a_namespace_that_deletes_many_services_makes_the_pool_forget_only_its_own() {
+        let mut history = PoolHistory::default();
+        history.remember_owner("quiet/web", address(0));
+        for number in 1..2000 {
+            history.remember_owner(&format!("noisy/s{number}"), address(number));
+        }
+        let mut next_leaders = PoolHistory::default();
+        next_leaders.read_status(&status(&mut history), Time::ZERO);
+        let remembered = ["quiet/web", "noisy/s976", "noisy/s977"]
+            .map(|service| next_leaders.former_address(service, Family::IPv4));
+        assert_eq!(remembered, [Some(address(0)), None, Some(address(977))]);
     }
 
     #[test]

@@ -57,14 +57,18 @@ fn client(facts: Facts, pool: &Pool, service: &Service) -> DhcpClient {
     // Whoever may edit a Service can write any MAC there, but not an address in its status.
     let has_address =
         service.published().next().is_some() && !facts.plans.by_service.contains(&key);
-    let inherited = request::kube_vips_client(service)
-        .filter(|(mac, _)| has_address || mac.0.starts_with(&KUBE_VIP_MAC_PREFIX));
+    let is_made_up = |mac: &Mac| {
+        mac.0.starts_with(&KUBE_VIP_MAC_PREFIX) || mac.0.starts_with(&request::DHCP_MAC_PREFIX)
+    };
+    let inherited =
+        request::kube_vips_client(service).filter(|(mac, _)| has_address || is_made_up(mac));
     let given = inherited
         .or(request::dhcp_mac(service).map(|mac| (mac, None)))
         .filter(|(mac, _)| !is_anothers(*mac));
     let (mac, id) = given.unwrap_or_else(|| {
-        let [a, b, c, d, ..] =
-            names::stable_hash(&format!("{key} {}", service.metadata.uid)).to_be_bytes();
+        // A Service that is created again is the same client, and another cluster's is not.
+        let cluster = pool.object.metadata.uid.as_deref().unwrap_or_default();
+        let [a, b, c, d, ..] = names::stable_hash(&format!("{key} {cluster}")).to_be_bytes();
         let [first, second] = request::DHCP_MAC_PREFIX;
         (Mac([first, second, a, b, c, d]), None)
     });

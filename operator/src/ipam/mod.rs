@@ -1,25 +1,28 @@
 //! Which addresses a Service gets, or why it gets none. This module reads the cache and changes
 //! nothing.
 
+pub mod external;
 mod facts;
+pub mod former;
 pub mod history;
 pub mod lease;
 mod permission;
 mod pick;
 pub mod shared;
+pub mod swap;
 
 use std::time::Duration;
 
 use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Service;
 use holdfast_crds::condition::READY;
-use holdfast_crds::names::LAST_ADDRESSES;
+use holdfast_crds::names::{self, LAST_ADDRESSES};
 use holdfast_crds::{Address, Condition, Family, Problem, Reason};
 
 pub use self::facts::Facts;
 use self::permission::{may_share, may_take};
 use self::pick::Choice;
-pub use self::pick::{first_free, is_wanted, least_needed};
+pub use self::pick::{far_from_pods, first_free, is_wanted, least_needed};
 use crate::cache::pools::Pool;
 use crate::cache::request::Request;
 use crate::cache::{Cache, request};
@@ -52,8 +55,9 @@ pub fn allocate(facts: Facts, key: &str, service: &Service, now: Time) -> Alloca
     let mut problems = Vec::new();
     for &family in families {
         let owned = owned_addresses(facts, key, service, family, &mut problems);
-        let wanted =
-            request.clone().and_then(|request| wanted(facts, service, &request, family, &owned));
+        let wanted = request
+            .clone()
+            .and_then(|request| wanted(facts, key, service, &request, family, &owned));
         let named = wanted.clone().ok().flatten();
         // Two replicas that both led may each have given it an address. The Service keeps the one
         // that its clients know.
@@ -149,9 +153,10 @@ fn owned_addresses(
     owned
 }
 
-/// The address of the family that the Service names, by itself or by a DNS name.
+/// The address of the family that the Service names: by itself, by a DNS name or as an external IP.
 fn wanted(
     facts: Facts,
+    key: &str,
     service: &Service,
     request: &Request,
     family: Family,
@@ -159,8 +164,9 @@ fn wanted(
 ) -> Result<Option<Address>, Problem> {
     let given = request.addresses.iter().copied().find(|address| address.family() == family);
     let name = match &request.name {
-        Some(name) if given.is_none() && !request.leased.contains(&family) => name,
-        _ => return Ok(given),
+        _ if given.is_some() || request.leased.contains(&family) => return Ok(given),
+        Some(name) => name,
+        None => return Ok(external::address(facts, key, service, family, owned)),
     };
     let lookup = facts.lookups.all().get(name).cloned().unwrap_or_default();
     if let Some(address) = lookup.addresses.get(&family) {
@@ -183,13 +189,29 @@ fn wanted(
     }))
 }
 
-/// A Service whose status has only addresses that Holdfast knows nothing of is left to whoever
-/// wrote them.
-fn served_by_another(facts: Facts, key: &str, service: &Service) -> Option<Problem> {
-    let is_foreign = |address| {
-        facts.cache.pools.listing(address).is_none() && facts.plans.get(address).is_none()
+fn is_foreign(facts: Facts, address: Address) -> bool {
+    facts.cache.pools.listing(address).is_none() && facts.plans.get(address).is_none()
+}
+
+/// Whether the Service names a pool, or an address that is in one.
+fn asks_for_ours(facts: Facts, key: &str, service: &Service) -> bool {
+    let names_address = |family: &Family| {
+        let wanted = request::read(service)
+            .and_then(|request| wanted(facts, key, service, &request, *family, &[]));
+        wanted.is_ok_and(|wanted| wanted.is_some_and(|address| !is_foreign(facts, address)))
     };
-    if facts.plans.by_service.contains(key) || !service.published().map(Address).all(is_foreign) {
+    let pool = service.metadata.annotations.get(names::POOL);
+    pool.is_some_and(|name| facts.cache.pools.get(name.trim()).is_some())
+        || request::families(service).iter().any(names_address)
+}
+
+/// A Service whose status has only addresses that Holdfast knows nothing of is left to whoever
+/// wrote them, unless it asks for one of Holdfast's.
+fn served_by_another(facts: Facts, key: &str, service: &Service) -> Option<Problem> {
+    if facts.plans.by_service.contains(key)
+        || !service.published().all(|ip| is_foreign(facts, Address(ip)))
+        || asks_for_ours(facts, key, service)
+    {
         return None;
     }
     let address = service.published().next()?;
@@ -207,7 +229,7 @@ fn served_by_another(facts: Facts, key: &str, service: &Service) -> Option<Probl
 
 /// The Service's address of one family. In order: the one that it names, the one that it has, the
 /// one in its status, the one that it had before a restore, that of a Service with the same sharing
-/// key, and a free one.
+/// key, that of a deleted Service with its name, and a free one.
 fn choose<'a>(
     facts: Facts<'a>,
     key: &str,
@@ -224,9 +246,18 @@ fn choose<'a>(
         is_in_named_pool(facts, service, *address) && passed_over_since(facts, *address).is_none()
     };
     if let Some(owned) = owned.filter(is_usable) {
-        return Ok(Choice::Address(owned));
+        let may_change = facts.plans.unused.contains(&owned)
+            && facts.plans.get(owned).is_some_and(|spec| spec.owners.len() == 1);
+        let nearer = may_change.then(|| pick::nearer_to_pods(facts, service, owned)).flatten();
+        return Ok(Choice::Address(nearer.unwrap_or(owned)));
     }
     let in_status = service.published().map(Address).find(|address| address.family() == family);
+    // With Holdfast's record of it, an address is one whose pool is still to be restored.
+    let in_status = in_status.filter(|address| {
+        !is_foreign(facts, *address)
+            || request::last_addresses(service).contains(address)
+            || !asks_for_ours(facts, key, service)
+    });
     let before_restore =
         request::last_addresses(service).into_iter().find(|address| address.family() == family);
     // The control plane's address is only for as long as the Service asks, and a lease is asked for
@@ -267,6 +298,12 @@ fn choose<'a>(
     }
     if let Some(address) = shared_address(facts, key, service, family).filter(is_usable) {
         return take(address);
+    }
+    if let Some(address) = former::address(facts, key, service, family) {
+        let taken = take(address);
+        if taken.is_ok() || facts.plans.get(address).is_some_and(|spec| spec.freed) {
+            return taken;
+        }
     }
     let blocked = owned.and_then(|address| Some((address, passed_over_since(facts, address)?)));
     let may_try_again = blocked.is_none_or(|(_, since)| now >= since + BETWEEN_TRIES);

@@ -87,13 +87,10 @@ pub fn may_take(
             }
         };
     }
-    if let Some(other) = facts
-        .cache
-        .services
-        .by_other_address
-        .get(&address)
-        .find(|other| *other != key && !publishes)
-    {
+    if let Some(other) = facts.cache.services.by_other_address.get(&address).find(|other| {
+        let shares = |other| request::agree_to_share(service, other, address);
+        *other != key && !publishes && !facts.cache.our_service(other).is_some_and(shares)
+    }) {
         return refuse(
             Reason::AddressTaken,
             &format!("is a cluster IP or an external IP of Service {other}: ask for another"),

@@ -1,7 +1,7 @@
 //! Finding a free address for a Service that names none.
 
 use holdfast_cluster::view::Service;
-use holdfast_crds::pool::Order;
+use holdfast_crds::pool::{Mode, Order};
 use holdfast_crds::{Address, Family, Problem, Range, Reason};
 
 use super::facts::Facts;
@@ -9,6 +9,7 @@ use super::history::AddressConflict;
 use super::permission::may_use_pool;
 use super::shared;
 use crate::cache::pools::Pool;
+use crate::cache::space::Space;
 use crate::cache::{Cache, request};
 
 pub enum Choice<'a> {
@@ -37,9 +38,7 @@ pub fn free_address<'a>(
     });
     let mut full = Vec::new();
     for pool in &facts.cache.pools.all {
-        let offered =
-            named.map_or(pool.spec().auto_assign != Some(false), |name| name == pool.name());
-        if !offered || !(pool.listed.has(family) || pool.only_leases(family)) {
+        if !is_offered(pool, service) || !(pool.listed.has(family) || pool.only_leases(family)) {
             continue;
         }
         if let Err(problem) = may_use_pool(facts, pool, service) {
@@ -51,7 +50,10 @@ pub fn free_address<'a>(
                 Err(problem) if facts.cache.pools.topology.own.contains(&address) => {
                     refusal = problem
                 }
-                _ => return Ok(Choice::Address(address)),
+                _ => {
+                    let address = nearer_to_pods(facts, service, address).unwrap_or(address);
+                    return Ok(Choice::Address(address));
+                }
             }
         } else if let Some(problem) = pool.unreachable_addresses()
             && !pool.usable.has(family)
@@ -80,6 +82,48 @@ pub fn free_address<'a>(
     Err(Reason::PoolExhausted.because(format!("pool {names} has no free {family} address: {cure}")))
 }
 
+/// Whether the Service names the pool, or names none and the pool hands out addresses unasked.
+pub fn is_offered(pool: &Pool, service: &Service) -> bool {
+    request::pool(service)
+        .map_or(pool.spec().auto_assign != Some(false), |name| name == pool.name())
+}
+
+/// The pool's addresses that no node with one of the Service's pods can announce, because they are
+/// on other nodes' subnets.
+pub fn far_from_pods(facts: Facts, pool: &Pool, service: &Service, family: Family) -> Space {
+    let Facts { cache, .. } = facts;
+    let spec = pool.spec();
+    let goes_by_subnet = spec.mode.unwrap_or_default() == Mode::Layer2
+        && spec.interface.is_none()
+        && spec.vlan.is_none()
+        && request::interface(service).is_none();
+    let pods = cache.endpoints.pods(&service.key(), family);
+    if !goes_by_subnet || !service.is_local() || pods.is_empty() {
+        return Space::default();
+    }
+    let reports = pods.keys().filter_map(|node| cache.nodes.get(node)?.report.as_ref());
+    let near = reports.flat_map(|report| &report.links).flat_map(|link| &link.subnets).copied();
+    let mut far = cache.pools.topology.subnets.clone();
+    far.subtract(&near.collect());
+    far
+}
+
+/// A free address that can be served, if this one is on a subnet where a `Local` Service has no pod.
+pub fn nearer_to_pods(facts: Facts, service: &Service, address: Address) -> Option<Address> {
+    let family = address.family();
+    if !far_from_pods(facts, facts.pool_of(address)?, service, family).contains(address) {
+        return None;
+    }
+    let may_use =
+        |pool: &&Pool| is_offered(pool, service) && may_use_pool(facts, pool, service).is_ok();
+    facts.cache.pools.all.iter().filter(may_use).find_map(|pool| {
+        let mut near = pool.unasked.clone();
+        near.subtract(&far_from_pods(facts, pool, service, family));
+        first_free_among(facts, pool, &near, family)
+            .filter(|address| !facts.cache.pools.topology.own.contains(address))
+    })
+}
+
 fn is_in_use(cache: &Cache, address: Address) -> bool {
     cache.services.by_published.contains(&address)
         || cache.services.by_other_address.contains(&address)
@@ -90,10 +134,14 @@ fn is_in_use(cache: &Cache, address: Address) -> bool {
 /// An address that has never been used comes first, then the one that was freed longest ago, and
 /// last one that another Service asks for.
 pub fn first_free(facts: Facts, pool: &Pool, family: Family) -> Option<Address> {
+    first_free_among(facts, pool, &pool.unasked, family)
+}
+
+fn first_free_among(facts: Facts, pool: &Pool, among: &Space, family: Family) -> Option<Address> {
     let descending = pool.spec().order == Some(Order::Descending);
     let history = facts.histories.of(pool);
     let mut second_best = Vec::new();
-    for address in pool.unasked.free(family, &facts.plans.taken, descending) {
+    for address in among.free(family, &facts.plans.taken, descending) {
         if pool.skips(address)
             || is_in_use(facts.cache, address)
             || history.conflict(address).is_some()

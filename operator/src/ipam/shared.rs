@@ -11,8 +11,9 @@ use crate::cache::index::Index;
 use crate::cache::pools::Pool;
 use crate::plans::Plans;
 
-/// The ports of etcd and kubelet, and RKE2's supervisor.
-const NODE_PORTS: [u16; 4] = [2379, 2380, 10250, 9345];
+/// The ports of sshd, etcd and kubelet, and RKE2's supervisor, which are kept free even while
+/// nothing listens.
+const NODE_PORTS: [u16; 5] = [22, 2379, 2380, 10250, 9345];
 
 /// The Services that have been let onto a control-plane address. These Services are not among its
 /// owners.
@@ -108,7 +109,12 @@ fn tcp_port_among(service: &Service, ports: impl IntoIterator<Item = u16>) -> Op
 /// kube-proxy would take such a port away from the node, and with it the cluster.
 pub fn check_node_ports(cache: &Cache, service: &Service, address: Address) -> Result<(), Problem> {
     let api = cache.api_servers.iter().map(|server| server.port());
-    match tcp_port_among(service, api.chain(NODE_PORTS)) {
+    let reports = cache.nodes.registered().filter_map(|(_, info)| info.report.as_ref());
+    let listened_on = reports
+        .flat_map(|report| &report.listeners)
+        .filter(|listener| listener.address.is_none_or(|only| only == address))
+        .find_map(|listener| service.ports().find(|port| *port == listener.port));
+    match tcp_port_among(service, api.chain(NODE_PORTS)).or(listened_on) {
         Some(port) => Err(Reason::PortClash
             .because(format!("port {port} of {address} is the node's own: change the port"))),
         None => Ok(()),

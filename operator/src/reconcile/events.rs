@@ -1,19 +1,23 @@
 //! Events, and the log lines that go with them.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 
 use holdfast_cluster::call::{Kind, Target};
 use holdfast_cluster::event::Event;
+use holdfast_cluster::fair::{CLUSTER, FairQueue, tenant_of};
 use holdfast_crds::{Address, Problem};
 
 use crate::cache::Cache;
 
-/// Events wait while there is other work. Beyond this many the oldest are dropped.
+/// Events wait while there is other work. Beyond this many, the namespace that has the most loses
+/// its oldest.
 const MOST_WAITING: usize = 4096;
 
 #[derive(Default)]
 pub struct Events {
-    waiting: VecDeque<Event>,
+    waiting: BTreeMap<u64, Event>,
+    turns: FairQueue<u64>,
+    serial: u64,
 }
 
 /// The Service with this `namespace/name`.
@@ -23,8 +27,14 @@ pub fn service_target(key: &str) -> Target {
 }
 
 impl Events {
-    pub fn record(
+    pub fn record(&mut self, about: Target, uid: &str, warning: bool, news: Problem) {
+        let tenant = about.namespace.clone().unwrap_or_default();
+        self.record_for(&tenant, about, uid, warning, news);
+    }
+
+    fn record_for(
         &mut self,
+        tenant: &str,
         about: Target,
         uid: &str,
         warning: bool,
@@ -33,10 +43,15 @@ impl Events {
         if warning && about.kind == Kind::Service {
             tracing::warn!(namespace = about.namespace, service = about.name, %reason, "{message}");
         }
-        if self.waiting.len() >= MOST_WAITING {
-            self.waiting.pop_front();
+        if self.waiting.len() >= MOST_WAITING
+            && let Some(dropped) = self.turns.shed()
+        {
+            self.waiting.remove(&dropped);
         }
-        self.waiting.push_back(Event { about, uid: uid.into(), warning, reason, message });
+        self.serial += 1;
+        self.turns.insert(tenant, self.serial);
+        self.waiting
+            .insert(self.serial, Event { about, uid: uid.into(), warning, reason, message });
     }
 
     /// Records an Event on an assignment and on each of its Services.
@@ -53,10 +68,11 @@ impl Events {
             }
         }
         let uid = stored.metadata.uid.as_deref().unwrap_or_default();
-        self.record(Kind::Assignment.named(address.name()), uid, warning, news);
+        let tenant = stored.spec.services().first().map_or(CLUSTER, |key| tenant_of(key));
+        self.record_for(tenant, Kind::Assignment.named(address.name()), uid, warning, news);
     }
 
-    pub fn take_oldest(&mut self) -> Option<Event> {
-        self.waiting.pop_front()
+    pub fn take_next(&mut self) -> Option<Event> {
+        self.waiting.remove(&self.turns.pop()?.1)
     }
 }

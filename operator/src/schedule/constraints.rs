@@ -77,7 +77,8 @@ impl<'a> Constraints<'a> {
         let mut endpoint_nodes: Option<BTreeSet<_>> = None;
         for (spec, _) in group.iter().filter(|(spec, _)| !spread::passes_on(cache, spec)) {
             for owner in spec.services() {
-                let Some(service) = cache.services.get(owner).filter(|service| service.is_local())
+                let Some(service) =
+                    cache.services.get(owner).filter(|service| cache.follows_pods(service))
                 else {
                     continue;
                 };

@@ -180,11 +180,27 @@ fn no_way_out(cache: &Cache, refusals: &Refusals, spec: &VipAssignmentSpec) -> O
     Some(Reason::EgressFailing.because(format!("on {node}, {error}")))
 }
 
+/// kube-proxy sends a `Local` Service's clients only to endpoints that name its own node.
+fn endpoints_out_of_reach(cache: &Cache, service: &Service, holder: &str) -> Option<Problem> {
+    let key = service.key();
+    let proxy = cache.nodes.get(holder)?.report.as_ref()?.service_proxy?;
+    let is_dropped = service.is_local()
+        && proxy == ServiceProxy::KubeProxy
+        && cache.endpoints.are_on_no_node(&key)
+        && !cache.endpoints.is_served_by_cilium(&key);
+    is_dropped.then(|| {
+        Reason::NoEndpoint.because(format!(
+            "externalTrafficPolicy is Local, and no endpoint of Service {key} is on a node: give them a nodeName, or use the policy Cluster"
+        ))
+    })
+}
+
 fn no_endpoint(constraints: &Constraints, holder: &str) -> Option<Problem> {
     let Constraints { cache, spec, .. } = constraints;
     let mut problems = Vec::new();
     for service in spec.services().iter().filter_map(|key| cache.services.get(key)) {
         let problem = service_without_endpoint(cache, service, spec.address.family());
+        let problem = problem.or_else(|| endpoints_out_of_reach(cache, service, holder));
         problems.push(problem.or_else(|| spread::without_share(cache, spec, &service.key())));
     }
     // An address that several Services share is of use while any of them is.
@@ -194,7 +210,7 @@ fn no_endpoint(constraints: &Constraints, holder: &str) -> Option<Problem> {
         return Some(problem);
     }
     let has_local_endpoint = |key: &String| {
-        cache.services.get(key).is_none_or(|service| !service.is_local())
+        cache.services.get(key).is_none_or(|service| !cache.follows_pods(service))
             || cache.endpoints.nodes(key, spec.address.family(), constraints.now).contains(holder)
     };
     (constraints.lacks_endpoint(holder) && !spec.services().iter().any(has_local_endpoint)).then(|| {

@@ -9,6 +9,7 @@ use holdfast_crds::guard::Guard;
 use holdfast_crds::{Port, VipAssignmentSpec};
 
 use crate::cache::Cache;
+use crate::cache::request::external_ips;
 
 /// Only a port that clashes gets a guard, so that no other Service depends on the operator to hear
 /// of its endpoints. Nothing changes while one of the Services is missing from the cache.
@@ -33,7 +34,10 @@ pub fn update<'a>(
             };
             let closed_on: Vec<_> =
                 clashing.iter().copied().filter(lacks_endpoint).cloned().collect();
-            let sources = service.source_ranges(family).filter(|_| !clashing.is_empty());
+            // kube-proxy's iptables mode applies no source ranges to an external IP.
+            let is_external = external_ips(service).any(|address| address == spec.address);
+            let sources =
+                service.source_ranges(family).filter(|_| is_external || !clashing.is_empty());
             if sources.is_some() || !closed_on.is_empty() {
                 guards.push(Guard { port, sources, closed_on });
             }

@@ -7,8 +7,7 @@ use holdfast_crds::connections::Affinity;
 use holdfast_crds::{Port, VipAssignmentSpec};
 
 use super::pool::stop_aggregating;
-use crate::cache::link::LinkChoice;
-use crate::cache::{Cache, egress};
+use crate::cache::{Cache, egress, link};
 use crate::ipam::lease;
 
 /// Changes nothing while one of the address's Services is missing from the cache.
@@ -22,13 +21,10 @@ pub fn add(cache: &Cache, spec: &mut VipAssignmentSpec) {
     let publishers =
         cache.services.by_published.get(&spec.address).filter_map(|key| cache.our_service(key));
     settings.ports = ports_of(owners.iter().copied().chain(publishers));
-    let link = LinkChoice {
-        interface: settings.interface.take(),
-        vlan: settings.vlan.take().map(|vlan| *vlan),
+    let pool = cache.pools.get(&spec.pool).filter(|pool| !pool.frozen);
+    if let Some(name) = pool.and_then(|pool| link::named_by(&owners, pool.spec())) {
+        settings.interface = Some(name);
     }
-    .for_services(&owners);
-    settings.interface = link.interface;
-    settings.vlan = link.vlan.map(Box::new);
     if let (Some(client), Some(first)) = (&mut settings.dhcp, owners.first()) {
         client.hostname = lease::hostname(first);
     }
@@ -57,7 +53,8 @@ fn add_affinity(cache: &Cache, owners: &[&Service], spec: &mut VipAssignmentSpec
         }
         let pods = cache.endpoints.pods(&service.key(), spec.address.family());
         let ready = pods.iter().filter(|(_, pods)| pods.ready > 0);
-        let nodes = service.is_local().then(|| ready.map(|(node, _)| node.to_string()).collect());
+        let nodes =
+            cache.follows_pods(service).then(|| ready.map(|(node, _)| node.to_string()).collect());
         all.push(Affinity { ports: service.ports().collect(), seconds, nodes });
     }
     spec.settings.affinity = all;

@@ -18,7 +18,7 @@ fn wanted<'a>(cache: &'a Cache, spec: &VipAssignmentSpec) -> Vec<&'a Service> {
         return Vec::new();
     }
     let services = spec.services().iter().filter_map(|key| cache.services.get(key));
-    services.filter(|service| service.is_local()).collect()
+    services.filter(|service| cache.follows_pods(service)).collect()
 }
 
 fn link_of<'a>(cache: &'a Cache, spec: &VipAssignmentSpec, node: &str) -> Option<&'a Link> {

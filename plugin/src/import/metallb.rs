@@ -98,6 +98,7 @@ fn bgp(
         node_selectors,
         peers,
         communities,
+        as_path_prepend: None,
         local_pref: spec
             .number("localPref", 0..=u32::MAX.into())?
             .filter(|preference| *preference > 0),

@@ -4,6 +4,7 @@
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -57,7 +58,8 @@ pub enum ApiInput {
     /// This machine's own Node.
     Node(Change<Plain>),
     Peers(Change<BgpPeer>),
-    Secrets(Change<Secret>),
+    /// The Secret with this name.
+    Secret(String, Change<Secret>),
     /// The API servers' own addresses.
     Servers(Vec<SocketAddr>),
     /// The result of a health check of this node's Cilium agent, with its mode if that has been read.
@@ -209,8 +211,8 @@ impl Agent {
         self.plans.is_listed()
     }
 
-    pub fn needs_secrets(&self) -> bool {
-        self.catalog.needs_secrets()
+    pub fn secret_names(&self) -> &BTreeSet<String> {
+        self.catalog.secret_names()
     }
 
     pub fn needs_slices(&self) -> bool {
@@ -259,8 +261,8 @@ impl Agent {
                 self.catalog.observe_peers(change);
                 self.select_peers();
             }
-            ApiInput::Secrets(change) => {
-                self.catalog.observe_secrets(change);
+            ApiInput::Secret(name, change) => {
+                self.catalog.observe_secret(name, change);
                 self.select_peers();
             }
             ApiInput::Servers(servers) => self.set_servers(servers),

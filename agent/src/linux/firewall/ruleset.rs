@@ -4,8 +4,9 @@
 //! So a rule acts only on packets that this node takes for itself or has translated, and never on
 //! those that it merely sends or forwards.
 
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 
+use holdfast_crds::vlan::LINK_PREFIX;
 use holdfast_crds::{Address, Family, Port, Protocol};
 use libc::{
     NF_INET_LOCAL_IN, NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING,
@@ -33,6 +34,8 @@ pub const KUBE_PROXY_MARK: u32 = 0x4000;
 /// The set of the addresses for which a lease is being asked for again.
 pub const UNLEASED: &str = "unleased";
 pub const WAS_DNATTED: u32 = 1 << 5;
+const LINK_LOCAL: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0);
+const ROUTER_ADVERTISEMENT: u8 = 134;
 
 pub fn set(name: &str, family: Family) -> String {
     format!("{name}{}", if family == Family::IPv4 { 4 } else { 6 })
@@ -100,6 +103,7 @@ pub fn ip_table(table: Table, layout: &Layout) -> Definition {
     // The filter accepts all other pings, so it comes second.
     ignore_dhcp_pings(table, &mut all);
     filter(table, &mut all);
+    close_vlans(table, &mut all);
     if !layout.gateways.is_empty() {
         mark_replies(table, &layout.gateways, &mut all);
     }
@@ -154,6 +158,24 @@ fn filter(table: Table, all: &mut Definition) {
         all.rules.push(table.rule("filter", rule.accept()));
     }
     all.rules.push(table.rule("filter", rule().discard()));
+}
+
+/// A pool's VLAN is for its addresses alone. The link needs its link-local address for NDP and
+/// DHCPv6, but the node takes no routes from there, and its programs do not answer there.
+fn close_vlans(table: Table, all: &mut Definition) {
+    let family = Family::IPv6;
+    let arriving =
+        Rule::default().family(family).meta(libc::NFT_META_IIFNAME).equals(LINK_PREFIX.as_bytes());
+    // Multicast addresses follow the link-local ones.
+    let for_link = arriving.clone().destination(family).at_least(&LINK_LOCAL.octets());
+    let for_dhcp_client =
+        for_link.clone().protocol(libc::IPPROTO_UDP).port().equals(&546_u16.to_be_bytes());
+    let rules = [
+        arriving.icmp(family, ROUTER_ADVERTISEMENT).discard(),
+        for_dhcp_client.accept(),
+        for_link.jump("filter"),
+    ];
+    all.rules.extend(rules.map(|rule| table.rule("local", rule)));
 }
 
 /// dnsmasq and ISC's server ping an address before they offer it, and withhold one that answers.

@@ -133,7 +133,7 @@ mod tests {
                 counts.by_reason().filter(|(_, count)| *count > 0).collect::<Vec<_>>(),
                 [(why, 1)]
             );
-            let event = cx.events.take_oldest().unwrap();
+            let event = cx.events.take_next().unwrap();
             assert_eq!((event.reason, event.warning), (why, is_warning));
         }
     }

@@ -26,6 +26,7 @@ use holdfast_cluster::call::{Call, Failure, Kind, Verb};
 use holdfast_cluster::change::{Change, Object};
 use holdfast_cluster::safeguard::Safeguard;
 use holdfast_cluster::time::Time;
+use holdfast_crds::assignment::MOST_PREVIOUS;
 use holdfast_crds::{Address, Reason, VipAssignment, VipAssignmentSpec, names};
 use serde_json::json;
 
@@ -40,7 +41,7 @@ use super::node::{NodeReconciler, label_carrier};
 use super::queue::{Key, Priority};
 use super::triggers;
 use crate::schedule::{self, Constraints, Decision};
-use crate::settings;
+use crate::{ipam, settings};
 
 /// The time that a holder gets to have the router close its ports.
 const CLOSING_PORTS: Duration = Duration::from_secs(2);
@@ -62,6 +63,8 @@ pub struct AssignmentReconciler {
     notes: BTreeMap<Address, Notes>,
     /// The addresses whose plans could be improved by a node that they do not name.
     improvable: BTreeSet<Address>,
+    /// For each address whose reservation was cut short, the nodes that may still have its old plan.
+    unreleased: BTreeMap<Address, Vec<String>>,
     precedence: Precedence,
     /// When the other replica was last seen to change a holder.
     other_replica_wrote: Time,
@@ -174,6 +177,10 @@ impl AssignmentReconciler {
         (decision, findings): (Decision, Findings),
     ) -> Option<Call> {
         let Some(stored) = cache.stored(spec.address) else {
+            if let Some(nodes) = self.unreleased.remove(&spec.address) {
+                spec.previous = nodes;
+                self.notes.entry(spec.address).or_default().node_left = cx.now;
+            }
             return Some(create(cache, cx, spec, decision));
         };
         let before = spec.clone();
@@ -250,8 +257,13 @@ impl AssignmentReconciler {
             cx.plans.intend(spec.clone());
             return spec::write(stored, &spec);
         }
-        let released =
+        let mut released =
             spec::is_released(cache, stored) || !cx.safeguards.has(Safeguard::ReserveFreed);
+        if !released && ipam::former::is_wanted_back(cx.facts(cache), address) {
+            let nodes = stored.spec.planned().chain(&stored.spec.previous).take(MOST_PREVIOUS);
+            self.unreleased.insert(address, nodes.cloned().collect());
+            released = true;
+        }
         (released && nodes.fence(cache, cx, stored, None))
             .then(|| Kind::Assignment.named(address.name()).delete_at(stored.version()))
     }
@@ -424,6 +436,8 @@ fn create(
     if spec.previous.is_empty() {
         spec.previous = spec::possible_sleepers(cache, cx, spec.address);
     }
+    spec.previous
+        .retain(|node| spec.holder.as_ref() != Some(node) && !spec.standbys.contains(node));
     update_guards(cache, cx, &mut spec);
     await_leftover_label(cache, &mut spec);
     cx.plans.intend(spec.clone());

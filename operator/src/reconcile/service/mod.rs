@@ -1,9 +1,12 @@
 //! Gives a Service its addresses, takes them back, and writes its status.
 
 mod dhcp;
+mod idle;
+mod owners;
 mod status;
+mod waiting;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use holdfast_cluster::call::Call;
@@ -12,18 +15,20 @@ use holdfast_cluster::view::Service;
 use holdfast_crds::condition;
 use holdfast_crds::names::{ACCEPTED_CONDITION, SERVICE_CONDITION};
 use holdfast_crds::pool::ForeignUse;
-use holdfast_crds::{Address, Family, Problem, Purpose, Reason, VipAssignmentSpec};
+use holdfast_crds::{Address, Family, Problem, Reason};
 
+use self::owners::{set_addresses, set_shared};
 use self::status::Publication;
+use self::waiting::Waiting;
+pub use self::waiting::queue_in_order;
 use super::context::{Context, POOL_STATUS};
 use super::events::service_target;
-use super::queue::{Key, Priority};
+use super::queue::Key;
 use crate::cache::Cache;
 use crate::cache::request;
 use crate::dhcp::NewLease;
 use crate::ipam;
 use crate::ipam::history::AddressConflict;
-use crate::settings;
 
 /// A claim takes under a second, and a status write for it would be wasted. One that takes longer
 /// than this is reported.
@@ -35,7 +40,6 @@ const BACK_OFF: Duration = Duration::from_secs(300);
 /// After a leased address has turned out to be another host's, the next lease waits this long (RFC
 /// 2131, 3.1).
 const AFTER_DECLINE: Duration = Duration::from_secs(10);
-const LONGEST_POOL_NAME: usize = 253;
 
 /// What this replica remembers about a Service.
 #[derive(Default)]
@@ -59,26 +63,14 @@ struct Notes {
 
 #[derive(Default)]
 pub struct ServiceReconciler {
-    /// The Services that lack an address.
-    pub waiting: BTreeSet<String>,
+    pub waiting: Waiting,
     notes: BTreeMap<String, Notes>,
-}
-
-/// Queues Services for allocation. Services that have an address come first, and then the oldest.
-pub fn queue_in_order(cache: &Cache, cx: &mut Context, mut keys: Vec<String>) {
-    keys.sort_by_cached_key(|key| {
-        let service = cache.services.get(key)?;
-        Some((service.published().next().is_none(), service.metadata.creation_timestamp.clone()))
-    });
-    for key in keys {
-        cx.queue.push(Key::Service(key), Priority::Low);
-    }
 }
 
 impl ServiceReconciler {
     pub fn reconcile(&mut self, cache: &Cache, cx: &mut Context, key: &str) -> Option<Call> {
         let Some(service) = cache.our_service(key) else {
-            self.waiting.remove(key);
+            self.waiting.services.remove(key);
             self.notes.remove(key);
             for family in Family::ALL {
                 dhcp::withdraw(cx, key, family);
@@ -95,21 +87,26 @@ impl ServiceReconciler {
         if dns_name.as_ref().is_some_and(|name| cx.lookups.follow(name, cx.now)) {
             return None;
         }
+        owners::swap(cache, cx, key);
         let mut allocation = ipam::allocate(cx.facts(cache), key, service, cx.now);
         let awaits_lease = self.ask_for_leases(cache, cx, service, &mut allocation);
         set_addresses(cache, cx, key, &allocation.addresses, &allocation.leases);
+        owners::note_use(cache, cx, key, service);
+        let awaits_return = owners::ask_back(cache, cx, key, service);
         if awaits_lease {
             return None;
         }
         if allocation.problem.is_some() {
-            self.waiting.insert(key.into());
+            self.waiting.services.insert(key.into());
         } else {
-            self.waiting.remove(key);
+            self.waiting.services.remove(key);
         }
 
         let addresses = allocation.addresses.clone();
         let Publication { ingress, mut problem, is_claiming } =
             Publication::of(cache, cx, key, service, allocation);
+        let is_claiming = is_claiming || awaits_return;
+        let idle = idle::problem(cache, cx, service, &addresses);
         let notes = self.notes.entry(key.into()).or_default();
         notes.claiming.take_if(|(claimed, _)| !is_claiming || *claimed != addresses);
         if is_claiming {
@@ -133,11 +130,8 @@ impl ServiceReconciler {
                 "another controller keeps rewriting this Service's status: stop it, or give the Service a loadBalancerClass",
             ));
         }
-        let idle = request::idle_annotation(service)
-            .or_else(|| ipam::refused_sharing(cx.facts(cache), key, service));
         let failed_lookup = dns_name.and_then(|name| cx.lookups.all().get(&name)?.problem(&name));
         let idle = if problem.is_none() { idle.or(failed_lookup) } else { idle };
-        let idle = idle.or_else(|| status::idle_upnp(cache, cx, service));
         for (kind, told, problem) in [
             (SERVICE_CONDITION, &mut notes.told, &problem),
             (ACCEPTED_CONDITION, &mut notes.told_of_annotation, &idle),
@@ -247,64 +241,10 @@ pub fn dismiss(
     service: Option<Service>,
 ) -> Option<Call> {
     let Some(service) = service.filter(has_our_condition) else {
-        set_addresses(cache, cx, key, &[], &[]);
+        owners::release(cache, cx, key);
         return None;
     };
     Some(status::clear(cache, cx, &service))
-}
-
-/// Lets the Service onto exactly these addresses of the control plane, which opens its ports there.
-fn set_shared(cx: &mut Context, key: &str, addresses: &[Address]) {
-    cx.queue.push_all(Key::Address, &cx.shared.set(key, addresses), Priority::Normal);
-}
-
-/// Makes the Service an owner of exactly these addresses. Their own reconciler writes that.
-fn set_addresses(
-    cache: &Cache,
-    cx: &mut Context,
-    key: &str,
-    addresses: &[Address],
-    leases: &[NewLease],
-) {
-    let (shared, addresses): (Vec<_>, Vec<_>) = addresses
-        .iter()
-        .partition(|address| ipam::shared::host_pool(cache, &cx.plans, **address).is_some());
-    set_shared(cx, key, &shared);
-    let owned: Vec<_> = cx.plans.by_service.get(key).copied().collect();
-    for &address in owned.iter().chain(&addresses) {
-        let gains = addresses.contains(&address);
-        if gains == owned.contains(&address) {
-            continue;
-        }
-
-        let mut spec = cx.plans.get(address).cloned().unwrap_or_else(|| {
-            let pool = cache.pools.offering(address, None).map_or("", |pool| pool.name());
-            let inherited = cache.services.by_published.contains(&address);
-            let mut spec = VipAssignmentSpec {
-                inherited,
-                ..VipAssignmentSpec::unplaced(address, pool, Purpose::Service)
-            };
-            if let Some(lease) = leases.iter().find(|lease| lease.address == Some(address)) {
-                spec.pool.clone_from(&lease.pool);
-                spec.settings.dhcp = Some(Box::new(lease.client.clone()));
-            }
-            spec
-        });
-        if spec.owners.is_empty() {
-            let named = cache.services.get(key).and_then(request::pool);
-            spec.requested_pool = named.map(|name| name.chars().take(LONGEST_POOL_NAME).collect());
-        }
-        spec.owners.retain(|owner| owner != key);
-        if gains {
-            spec.owners.push(key.into());
-        }
-        // Scheduling the Service's other address depends on this one's settings.
-        settings::refresh(cx.facts(cache), &mut spec);
-        cx.plans.intend(spec);
-        cx.queue.push(Key::Address(address), Priority::Normal);
-        // A Service that waits to share this address may now be able to.
-        cx.wake_waiting_services();
-    }
 }
 
 #[cfg(test)]

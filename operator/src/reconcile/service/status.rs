@@ -8,7 +8,7 @@ use holdfast_crds::condition::READY;
 use holdfast_crds::names::{
     ACCEPTED_CONDITION, DHCP_MAC, KUBE_VIP_HOST, LAST_ADDRESSES, SERVICE_CONDITION,
 };
-use holdfast_crds::{Address, Condition, Family, Problem, Reason, VipAssignment};
+use holdfast_crds::{Address, Condition, Problem, Reason, VipAssignment};
 use serde_json::{Map, Value, json};
 
 use crate::cache::{Cache, request};
@@ -111,28 +111,6 @@ fn may_get_back(cache: &Cache, cx: &Context, service: &Service, address: Address
     let clashes = cache.pools.topology.own.contains(&address)
         && shared::check_node_ports(cache, service, address).is_err();
     !refused && !taken && !clashes
-}
-
-/// Says why a Service's request for UPnP has no effect.
-pub fn idle_upnp(cache: &Cache, cx: &Context, service: &Service) -> Option<Problem> {
-    if !service.asks_for_upnp() {
-        return None;
-    }
-    let first = service.published().next()?;
-    let address = Address(service.published().find(|ip| ip.is_ipv4()).unwrap_or(first));
-    let spec = cx.plans.get(address)?;
-    let cause = if address.family() == Family::IPv6 {
-        "UPnP forwards only to IPv4 addresses: give the Service one".into()
-    } else if cache.pools.get(&spec.pool)?.spec().upnp != Some(true) {
-        format!("pool {} does not allow UPnP: set upnp: true on it", spec.pool)
-    } else if spec.services().is_empty() || spec.settings.is_unannounced() {
-        format!(
-            "{address} is the control plane's or a node's: forward the port in the router's own settings"
-        )
-    } else {
-        return None;
-    };
-    Some(Reason::NotForwarded.because(cause))
 }
 
 /// The address at which the router forwards the Service's ports.

@@ -58,7 +58,7 @@ fn an_address_is_published_once_a_node_has_it_and_a_claim_is_reported_only_when_
         assert_eq!(status["loadBalancer"]["ingress"][0]["ip"].as_str(), published, "{reason}");
         assert_eq!(status["conditions"][0]["reason"], reason);
         assert_eq!(cx.plans.by_service.contains(KEY), reason != "NoPool");
-        assert_eq!(services.waiting.contains(KEY), reason == "NoPool");
+        assert_eq!(services.waiting.services.contains(KEY), reason == "NoPool");
     }
 }
 

@@ -32,6 +32,9 @@ pub(super) fn queue(
     } else {
         cx.queue.first.remove(&address);
     }
+    if let Some(service) = spec.services().first() {
+        cx.queue.set_owner(address, service);
+    }
     if purpose.is_borrowed {
         cx.queue.push(Key::Drill, Priority::Low);
     } else {
@@ -135,7 +138,7 @@ fn note_consequences(
 /// Drops the address's plan, and queues what may now use the address or still carry its label.
 pub fn remove_plan(cache: &Cache, cx: &mut Context, address: Address) {
     let Some(spec) = cx.plans.remove(address) else { return };
-    cx.queue.first.remove(&address);
+    cx.queue.forget(address);
     if spec.freed
         && !spec.purpose.properties().is_borrowed
         && let Some(pool) = cache.pools.listing(address)

@@ -11,7 +11,7 @@ use super::context::{Context, POOL_STATUS};
 use super::queue::{Key, Priority};
 use crate::cache::intake::{Changed, ReportChange};
 use crate::cache::nodes::AgentChange;
-use crate::cache::{Cache, policies};
+use crate::cache::{Cache, policies, request};
 
 /// Many nodes' sessions come up together, and one status write covers them.
 const PEER_STATUS: Duration = Duration::from_millis(200);
@@ -137,6 +137,15 @@ fn report(cache: &Cache, cx: &mut Context, change: ReportChange) -> bool {
     if change.affects_requests {
         cx.queue.push(Key::Requests(change.node.clone()), Priority::Low);
     }
+    if change.affects_listeners {
+        let on_nodes = cache.pools.topology.own.iter().filter_map(|address| cx.plans.get(*address));
+        cx.queue.push_all(
+            Key::Service,
+            on_nodes.flat_map(|spec| spec.services()),
+            Priority::Normal,
+        );
+        cx.wake_waiting_services();
+    }
     cx.queue.push_all(Key::Node, &change.taken_from, Priority::Urgent);
     cx.queue.push_all(Key::Address, &change.egress_entries, Priority::Low);
     if change.affects_all_egress {
@@ -192,10 +201,13 @@ fn wake_users_of_pools(cache: &Cache, cx: &mut Context) {
     cx.queue.push_all(Key::Requests, cache.nodes.all.keys(), Priority::Low);
     cx.queue.push_all(Key::Address, cx.plans.all().map(|spec| &spec.address), Priority::Low);
     cx.queue.push_all(Key::Service, cx.shared.services(), Priority::Normal);
-    // A Service that does without one of its families may be able to have it now.
+    // A Service that does without something that it has asked for may be able to have it now.
     let may_gain = |key: &&String| {
         cache.services.get(key).is_some_and(|service| {
-            service.spec.ip_families.len() > service.published().count() || service.asks_for_upnp()
+            service.spec.ip_families.len() > service.published().count()
+                || service.asks_for_upnp()
+                || !service.spec.external_ips.is_empty()
+                || request::interface(service).is_some()
         })
     };
     cx.queue.push_all(Key::Service, cache.services.keys().filter(may_gain), Priority::Low);

@@ -1,3 +1,5 @@
+mod requests;
+
 use holdfast_cluster::time::Time;
 use holdfast_cluster::view::Service;
 use holdfast_crds::pool::ForeignUse;
@@ -489,6 +491,7 @@ fn a_service_cannot_lease_with_a_hosts_mac() {
         ("holdfast.dev/dhcp-mac", "02:48:00:00:00:01", true),
         ("holdfast.dev/dhcp-mac", "02:00:00:00:00:01", false),
         ("kube-vip.io/hwaddr", "00:00:6c:00:00:01", true),
+        ("kube-vip.io/hwaddr", "02:48:00:00:00:01", true),
         ("kube-vip.io/hwaddr", "02:00:00:00:00:01", false),
     ] {
         let pool = cluster.cache.pools.get("lan").unwrap();
