@@ -135,7 +135,7 @@ enum Command {
         /// The gzipped tar to create
         file: PathBuf,
     },
-    /// Print Holdfast's manifests for what kube-vip or MetalLB is set to do. It changes nothing
+    /// Print Holdfast's manifests for what kube-vip, MetalLB or Cilium is set to do. It changes nothing
     Import {
         /// A YAML or JSON file, or - for standard input. It may be repeated [default: read the
         /// cluster]

@@ -1,45 +1,30 @@
 //! Makes sure that every Service keeps the address that it has.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Context;
 use holdfast_cluster::selector;
 use holdfast_cluster::view::Service;
 use holdfast_crds::dhcp::Dhcp;
+use holdfast_crds::pool::Mode;
 use holdfast_crds::vlan::Vlan;
-use holdfast_crds::{Address, Family, Range, VipPoolSpec};
-use holdfast_operator::cache::request::{self, Classes, Request};
+use holdfast_crds::{Address, VipPoolSpec};
 use holdfast_operator::cache::space::Space;
-use holdfast_operator::cache::{egress, pools};
+use holdfast_operator::cache::{pools, request};
 use serde_json::json;
 
-use super::fields::{Fate, Notes, text_map};
-use super::{Manifests, Source};
+use super::announce;
+use super::cilium::{Cilium, Field};
+use super::classes::Served;
+use super::kube_vip_services::Announcers;
+use super::manifests::{Manifests, numbered, space_of};
+use super::notes::{Fate, Notes};
+use super::service::{self, KUBE_VIP_VLAN};
+use super::source::{self, Source, items};
 
-const KUBE_VIP_VLAN: &str = "kube-vip.io/serviceVLAN";
 const ON_REQUEST: &str = "on-request";
-/// What kube-vip notes for itself about egress, and its choice between iptables and nftables.
-const BOOKKEEPING: [&str; 3] = [
-    "kube-vip.io/active-endpoint",
-    "kube-vip.io/active-endpoint-ipv6",
-    "kube-vip.io/egress-internal",
-];
-
 /// The pools that are made for single addresses, by name.
 type Carved = BTreeMap<String, (Space, VipPoolSpec)>;
-
-fn read(source: &Source) -> anyhow::Result<Service> {
-    let object = &source.object;
-    let annotations = text_map(&source.object["metadata"]["annotations"]);
-    let metadata = json!({"name": source.name(), "namespace": source.namespace(), "labels": source.labels(), "annotations": annotations});
-    let mut spec = object["spec"].clone();
-    let status = json!({"loadBalancer": object["status"]["loadBalancer"].as_object().cloned().unwrap_or_default()});
-    if spec["ipFamilies"].is_null() {
-        spec["ipFamilies"] = json!(["IPv4", "IPv6"]);
-    }
-    serde_json::from_value(json!({"metadata": metadata, "spec": spec, "status": status}))
-        .with_context(|| format!("{source}: spec or status"))
-}
 
 /// The VLAN that kube-vip makes for the Service. The annotation is spelled `eth0.100`.
 fn vlan_of(source: &Source, service: &Service, carved: &Carved) -> anyhow::Result<Option<Vlan>> {
@@ -59,111 +44,78 @@ fn vlan_of(source: &Source, service: &Service, carved: &Carved) -> anyhow::Resul
     Ok(Some(vlan))
 }
 
+fn mode_of(way: &VipPoolSpec) -> &'static str {
+    match way.mode.unwrap_or_default() {
+        Mode::Layer2 => "layer2",
+        Mode::Bgp => "bgp",
+        Mode::RoutingTable => "routed",
+        Mode::None => "unannounced",
+    }
+}
+
 fn vlan_pool(id: u16) -> String {
     format!("vlan-{id}")
 }
 
-fn space_of(pool: &VipPoolSpec) -> Space {
-    pool.addresses.iter().filter_map(|entry| entry.parse::<Range>().ok()).collect()
+/// What the input says about the old tools.
+pub struct Tools<'a> {
+    pub served: Served<'a>,
+    pub kube_vip: Announcers<'a>,
+    pub cilium: Cilium<'a>,
+    /// How MetalLB would announce an address that is in none of its pools.
+    pub metallb: Option<VipPoolSpec>,
 }
 
-/// Addresses that no pool has, or whose pool would not admit their Service, go to a pool of their
-/// own.
-pub fn cover(
-    sources: &[Source],
-    notes: &Notes,
-    base: Option<VipPoolSpec>,
-    manifests: &mut Manifests,
-) {
+/// Addresses that no pool has, or whose pool would not admit their Service or would announce it in
+/// another way, go to a pool of their own.
+pub fn cover(sources: &[Source], notes: &Notes, tools: &Tools, manifests: &mut Manifests) {
     let control_plane = manifests.pools.values().flat_map(|pool| &pool.control_plane);
+    let of_metallb = tools.metallb.clone().filter(|_| tools.kube_vip.is_empty());
     let mut cover = Cover {
         fronts: control_plane.flat_map(|front| front.addresses.clone()).collect(),
         spaces: manifests.pools.iter().map(|(name, pool)| (name.clone(), space_of(pool))).collect(),
-        base: base.unwrap_or_default(),
+        base: of_metallb.unwrap_or_else(|| tools.kube_vip.for_pool(None, None)),
         manifests: std::mem::take(manifests),
         ..Cover::default()
     };
-    for source in sources.iter().filter(|source| {
-        source.is("", "Service") && source.object["spec"]["type"] == "LoadBalancer"
-    }) {
-        if let Some(service) = notes.attempt(|| read(source))
-            && check_class(source, &service, notes)
-        {
-            let namespace = sources
-                .iter()
-                .find(|other| other.is("", "Namespace") && other.name() == source.namespace());
-            cover.add_service(source, &service, namespace, notes);
+    let namespaces: BTreeMap<_, _> =
+        source::all(sources, "", "Namespace").map(|source| (source.name(), source)).collect();
+    for source in source::all(sources, "", "Service") {
+        let spec = &source.object["spec"];
+        let is_balanced = spec["type"] == "LoadBalancer";
+        if !is_balanced && items(&spec["externalIPs"]).next().is_none() {
+            continue;
+        }
+        let Some(service) = notes.attempt(source, || service::read(source)) else { continue };
+        let class = service.spec.load_balancer_class.as_ref();
+        let of_cilium = |field| tools.cilium.for_service(source, &service, field);
+        let subject = Subject {
+            source,
+            namespace: namespaces.get(source.namespace()).copied(),
+            way: of_cilium(Field::LoadBalancer)
+                .or_else(|| tools.kube_vip.for_service(class, Some(source.namespace()))),
+            external_way: of_cilium(Field::External),
+        };
+        if is_balanced && tools.served.check(source, &service, notes) {
+            notes.converted(source, "");
+            cover.add_service(&subject, &service, notes);
+        } else if !is_balanced && subject.external_way.is_some() {
+            let why =
+                "Holdfast announces them only for a Service of type LoadBalancer: change its type";
+            notes.add_for(Fate::ToDo, source, "spec.externalIPs", why);
+            cover.add_service(&subject, &service, notes);
         }
     }
     *manifests = cover.finish();
 }
 
-/// Returns whether the Service is the old tool's.
-fn check_class(source: &Source, service: &Service, notes: &Notes) -> bool {
-    let class = service
-        .spec
-        .load_balancer_class
-        .clone()
-        .filter(|class| class != holdfast_crds::names::CLASS);
-    let known = Classes {
-        classless: true,
-        others: class
-            .iter()
-            .filter(|class| class.contains("kube-vip") || class.contains("metallb"))
-            .cloned()
-            .collect(),
-    };
-    if !known.serve(service) {
-        if let Some(class) = class {
-            notes.add(Fate::Changed, source, format!("its class {class} is left alone: if the old tool serves it, give the operator --extra-class={class}, and a pool its address"));
-        }
-        return false;
-    }
-    if let Some(class) = &class {
-        notes.add(
-            Fate::ToDo,
-            source,
-            format!("its class cannot change, so give the operator --extra-class={class}"),
-        )
-    }
-    true
-}
-
-/// Notes what Holdfast does differently for the Service's annotations, and returns what they ask
-/// for.
-fn check_request(source: &Source, service: &Service, notes: &Notes) -> Request {
-    for key in service.metadata.annotations.keys().filter(|key| {
-        key.starts_with("kube-vip.io/") && !request::is_honoured(key) && *key != KUBE_VIP_VLAN
-    }) {
-        let fate =
-            if BOOKKEEPING.contains(&key.as_str()) { Fate::Unnecessary } else { Fate::Unsupported };
-        notes.add(fate, format_args!("{source}: {key}"), "Holdfast ignores this annotation");
-    }
-    let reading = egress::of_service(service, Family::IPv4, None);
-    if reading.selection.is_some() && request::comes_from_kube_vip(service) {
-        notes.add(
-            Fate::Changed,
-            source,
-            "every pod that it selects leaves with its address, where kube-vip chose one",
-        );
-    }
-    for mistake in reading.mistakes {
-        notes.add(Fate::Unsupported, source, mistake.message);
-    }
-    let request = request::read(service).unwrap_or_else(|problem| {
-        notes.add(Fate::Unsupported, source, problem.message);
-        Default::default()
-    });
-    if let Some(name) = &request.name
-        && service.published().next().is_none()
-    {
-        notes.add(
-            Fate::ToDo,
-            source,
-            format!("it has no address yet: make sure that a pool lists that of {name}"),
-        );
-    }
-    request
+/// A Service, and how the old tools announce it, if one of them is known to.
+struct Subject<'a> {
+    source: &'a Source,
+    namespace: Option<&'a Source>,
+    way: Option<VipPoolSpec>,
+    /// How its `externalIPs` are announced.
+    external_way: Option<VipPoolSpec>,
 }
 
 /// Whether the pool admits the Service, as far as the input shows. Without the Namespace, only its
@@ -186,7 +138,7 @@ fn admits(pool: &VipPoolSpec, source: &Source, namespace: Option<&Source>) -> bo
 #[derive(Default)]
 struct Cover {
     manifests: Manifests,
-    /// How the old tool announces Services.
+    /// How the old tool announces most Services.
     base: VipPoolSpec,
     /// The control plane's addresses and names.
     fronts: Vec<String>,
@@ -202,20 +154,18 @@ struct Cover {
 }
 
 impl Cover {
-    fn add_service(
-        &mut self,
-        source: &Source,
-        service: &Service,
-        namespace: Option<&Source>,
-        notes: &Notes,
-    ) {
-        let request = check_request(source, service, notes);
-        let Some(vlan) = notes.attempt(|| vlan_of(source, service, &self.carved)) else { return };
+    fn add_service(&mut self, subject: &Subject, service: &Service, notes: &Notes) {
+        let source = subject.source;
+        let request = service::check_request(source, service, notes);
+        let way = subject.way.clone().unwrap_or(self.base.clone());
+        let Some(vlan) = notes.attempt(source, || vlan_of(source, service, &self.carved)) else {
+            return;
+        };
         if !request.leased.is_empty() {
             if vlan.is_some() {
                 let cure = "give it a pool with dhcp and that vlan, and name the pool in holdfast.dev/pool";
                 notes.add(Fate::ToDo, source, format!("it leases its address on a VLAN: {cure}"));
-            } else if self.base.mode.is_some() {
+            } else if way.mode.is_some() || self.base.mode.is_some() {
                 let cure = "give it a pool with dhcp, or reserve its address and ask for that";
                 notes.add(
                     Fate::ToDo,
@@ -230,9 +180,15 @@ impl Cover {
             .published()
             .map(Address)
             .filter(|address| !request.leased.contains(&address.family()));
-        let addresses: std::collections::BTreeSet<_> =
-            request.addresses.iter().copied().chain(published).collect();
-        for address in addresses {
+        let is_external = |address: &Address| {
+            service.spec.external_ips.iter().any(|text| text.parse() == Ok(*address))
+        };
+        let asked = request.addresses.iter().copied().filter(|address| !is_external(address));
+        let known: Vec<_> = asked.chain(published).collect();
+        let are_announced = subject.external_way.is_some();
+        let external = service::external_addresses(source, service, &known, are_announced, notes);
+        for address in known.iter().chain(&external).copied().collect::<BTreeSet<_>>() {
+            notes.converted(source, &address.to_string());
             if self.fronts.contains(&address.to_string())
                 || request.name.as_ref().is_some_and(|name| self.fronts.contains(name))
             {
@@ -258,20 +214,32 @@ impl Cover {
                 );
             }
             match &vlan {
-                Some(vlan) => self.put_on_vlan(source, address, vlan, notes),
-                None => self.put_in_pool(source, address, namespace, notes),
+                Some(vlan) => self.put_on_vlan(source, address, vlan, &way, notes),
+                None => {
+                    let external_way =
+                        subject.external_way.as_ref().filter(|_| is_external(&address));
+                    self.put_in_pool(subject, address, external_way.or(subject.way.as_ref()), notes)
+                }
             }
         }
     }
 
-    fn put_on_vlan(&mut self, source: &Source, address: Address, vlan: &Vlan, notes: &Notes) {
+    fn put_on_vlan(
+        &mut self,
+        source: &Source,
+        address: Address,
+        vlan: &Vlan,
+        way: &VipPoolSpec,
+        notes: &Notes,
+    ) {
         while let Some(name) = self.pool_of(address) {
             self.take_out(&name, address);
         }
         let pool = VipPoolSpec {
             vlan: Some(vlan.clone()),
-            node_selector: self.base.node_selector.clone(),
-            upnp: self.base.upnp,
+            node_selector: way.node_selector.clone(),
+            node_selectors: way.node_selectors.clone(),
+            upnp: way.upnp,
             ..VipPoolSpec::default()
         };
         let name = vlan_pool(vlan.id);
@@ -281,36 +249,57 @@ impl Cover {
 
     fn put_in_pool(
         &mut self,
-        source: &Source,
+        subject: &Subject,
         address: Address,
-        namespace: Option<&Source>,
+        way: Option<&VipPoolSpec>,
         notes: &Notes,
     ) {
-        match self.pool_of(address) {
-            None if self.manifests.lacks_pools => notes.add(
-                Fate::ToDo,
-                source,
-                format!("{address} is in no pool: correct what was skipped"),
-            ),
-            None => self.astray.insert(address),
-            Some(name) if admits(&self.manifests.pools[&name], source, namespace) => {}
-            Some(name) => {
-                let own = format!("{name}-{ON_REQUEST}");
-                notes.add(
-                    Fate::Changed,
-                    source,
-                    format!(
-                        "the pool of {address} would not admit it, so the address is in pool {own}"
-                    ),
-                );
-                self.take_out(&name, address);
-                self.carved
-                    .entry(own)
-                    .or_insert((Space::default(), self.manifests.pools[&name].clone()))
-                    .0
-                    .insert(address);
+        let source = subject.source;
+        let Some(name) = self.pool_of(address) else {
+            if self.manifests.lacks_pools {
+                let why = format!("{address} is in no pool: correct what was skipped");
+                notes.add(Fate::ToDo, source, why);
+            } else if let Some(way) = way.filter(|way| **way != self.base) {
+                self.carve(&format!("{ON_REQUEST}-{}", mode_of(way)), way.clone(), address);
+            } else {
+                self.astray.insert(address);
             }
-        }
+            return;
+        };
+        let pool = self.manifests.pools[&name].clone();
+        let is_admitted = admits(&pool, source, subject.namespace);
+        // Cilium gives an address to a Service that no policy selects, and does not announce it.
+        let is_unselected = way.is_none()
+            && self.manifests.ways.contains_key(&name)
+            && !(pool.namespace_selectors.is_empty() && pool.service_selectors.is_empty())
+            && !is_admitted;
+        let way = if is_unselected { Some(announce::unannounced()) } else { way.cloned() };
+        let other_way =
+            way.filter(|way| self.manifests.ways.get(&name).is_some_and(|usual| usual != way));
+        let (own, fault) = match other_way {
+            Some(way) => {
+                let own = format!("{name}-{}", mode_of(&way));
+                (self.carve(&own, way, address), "would announce it in another way")
+            }
+            None if is_admitted => return,
+            None => {
+                (self.carve(&format!("{name}-{ON_REQUEST}"), pool, address), "would not admit it")
+            }
+        };
+        let why = format!("the pool of {address} {fault}, so the address is in pool {own}");
+        notes.add(Fate::Changed, source, why);
+        self.take_out(&name, address);
+    }
+
+    /// Puts the address into a pool that is announced as `like` is, and returns that pool's name.
+    fn carve(&mut self, name: &str, like: VipPoolSpec, address: Address) -> String {
+        let like = VipPoolSpec { addresses: Vec::new(), ..like };
+        let name = numbered(name, |name| {
+            !self.manifests.pools.contains_key(name)
+                && self.carved.get(name).is_none_or(|(_, other)| *other == like)
+        });
+        self.carved.entry(name.clone()).or_insert((Space::default(), like)).0.insert(address);
+        name
     }
 
     fn pool_of(&self, address: Address) -> Option<String> {
@@ -334,8 +323,11 @@ impl Cover {
             shares_control_plane,
             ..
         } = self;
-        let link =
-            manifests.pools.get("kube-vip-global").and_then(|global| global.interface.clone());
+        let link = manifests
+            .pools
+            .get("kube-vip-global")
+            .and_then(|global| global.interface.clone())
+            .filter(|_| base.mode.is_none());
         let dhcp = asks_for_leases.then(Dhcp::default);
         carved.insert(
             ON_REQUEST.into(),

@@ -1,79 +1,17 @@
 //! Reading an object's settings, and accounting for each.
 
-use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::str::FromStr;
 
-use anyhow::{anyhow, bail};
+use anyhow::{anyhow, bail, ensure};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde_json::{Map, Value, json};
 
+use super::notes::{Fate, Notes};
+use super::source::{Source, entries, scalar, text_map};
+
 pub const ASN: std::ops::RangeInclusive<i64> = 1..=4_294_967_294;
-
-/// What became of the settings that were not converted.
-#[derive(Default)]
-pub struct Notes {
-    lines: RefCell<Vec<String>>,
-    attention: Cell<bool>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Fate {
-    Unnecessary,
-    Unsupported,
-    /// The user has to do something that a manifest cannot.
-    ToDo,
-    /// The setting was converted, but behaves a little differently.
-    Changed,
-}
-
-impl Notes {
-    pub fn add(&self, fate: Fate, place: impl Display, why: impl Display) {
-        let word = ["unnecessary", "unsupported", "to do", "changed"][fate as usize];
-        self.attention.set(self.attention.get() || matches!(fate, Fate::Unsupported | Fate::ToDo));
-        self.lines.borrow_mut().push(format!("{word}: {place}: {why}"));
-    }
-
-    /// Converts one object. If that fails, the error replaces the object's notes, and the rest goes
-    /// on.
-    pub fn attempt<T>(&self, convert: impl FnOnce() -> anyhow::Result<T>) -> Option<T> {
-        let before = self.lines.borrow().len();
-        convert()
-            .inspect_err(|error| {
-                let mut lines = self.lines.borrow_mut();
-                lines.truncate(before);
-                lines.push(format!("skipped: {error:#}"));
-                self.attention.set(true);
-            })
-            .ok()
-    }
-
-    pub fn lines(&self) -> Vec<String> {
-        self.lines.borrow().clone()
-    }
-
-    pub fn need_attention(&self) -> bool {
-        self.attention.get()
-    }
-}
-
-/// A value as text. Numbers and booleans count, because people leave the quotes off them.
-pub fn scalar(value: &Value) -> Option<String> {
-    match value {
-        Value::String(text) => Some(text.clone()),
-        Value::Bool(_) | Value::Number(_) => Some(value.to_string()),
-        _ => None,
-    }
-}
-
-pub fn text_map(map: &Value) -> BTreeMap<String, String> {
-    map.as_object()
-        .into_iter()
-        .flatten()
-        .map(|(key, value)| (key.clone(), scalar(value).unwrap_or_default()))
-        .collect()
-}
 
 /// A name that an object can have.
 pub fn object_name(text: &str) -> String {
@@ -87,41 +25,85 @@ pub fn object_name(text: &str) -> String {
 
 /// Settings that are taken out as they are read. Settings that are left at the end are reported.
 pub struct Fields<'a> {
-    /// File and object, and the path to these fields.
-    place: String,
+    source: &'a Source,
+    /// The path to these fields, with its last dot.
+    path: String,
     values: Map<String, Value>,
+    /// What the user wrote, for the settings that are read under another name.
+    spellings: BTreeMap<String, String>,
     notes: &'a Notes,
 }
 
 impl Drop for Fields<'_> {
     fn drop(&mut self) {
-        for key in self.keys() {
-            self.dismiss(&key, Fate::Unsupported, "Holdfast has no such setting");
-        }
+        self.dismiss_rest(Fate::Unsupported, "Holdfast has no such setting");
     }
 }
 
 impl<'a> Fields<'a> {
-    pub fn new(place: String, values: &Value, notes: &'a Notes) -> anyhow::Result<Self> {
-        let mut values = match values {
+    pub fn of_map(
+        source: &'a Source,
+        mut values: Map<String, Value>,
+        spellings: BTreeMap<String, String>,
+        notes: &'a Notes,
+    ) -> Self {
+        values.retain(|_, value| ![json!(null), json!(""), json!([]), json!({})].contains(value));
+        Self { source, path: String::new(), values, spellings, notes }
+    }
+
+    pub fn new(
+        source: &'a Source,
+        path: &str,
+        values: &Value,
+        notes: &'a Notes,
+    ) -> anyhow::Result<Self> {
+        let values = match values {
             Value::Null => Map::new(),
             Value::Object(values) => values.clone(),
-            _ => bail!("{}: it must be a map", place.trim_end_matches(['.', ' '])),
+            _ => bail!("{source}: {path}: it must be a map"),
         };
-        values.retain(|_, value| ![json!(null), json!(""), json!([]), json!({})].contains(value));
-        Ok(Self { place, values, notes })
+        let mut fields = Self::of_map(source, values, BTreeMap::new(), notes);
+        fields.path = format!("{path}.");
+        Ok(fields)
+    }
+
+    /// The spec of a resource whose name a pool or a peer may get.
+    pub fn spec(source: &'a Source, notes: &'a Notes) -> anyhow::Result<Self> {
+        let name = source.name();
+        let is_label =
+            |part: &str| !part.is_empty() && object_name(part) == part.replace("--", "-");
+        ensure!(
+            (1..=240).contains(&name.len()) && name.split('.').all(is_label),
+            "{source}: metadata.name: it must be lower-case letters, digits, dots and dashes"
+        );
+        let known = ["apiVersion", "kind", "metadata", "spec", "status"];
+        if let Some((key, _)) =
+            entries(&source.object).find(|(key, _)| !known.contains(&key.as_str()))
+        {
+            bail!("{source}: {key}: it is outside spec, so check its indentation");
+        }
+        notes.converted(source, "");
+        Self::new(source, "spec", &source.object["spec"], notes)
     }
 
     pub fn keys(&self) -> Vec<String> {
         self.values.keys().cloned().collect()
     }
 
+    pub fn peek(&self, key: &str) -> &Value {
+        self.values.get(key).unwrap_or(&Value::Null)
+    }
+
+    fn setting(&self, key: &str) -> String {
+        format!("{}{}", self.path, self.spellings.get(key).map_or(key, String::as_str))
+    }
+
     pub fn error(&self, key: &str, why: impl Display) -> anyhow::Error {
-        anyhow!("{}{key}: {why:.300}", self.place)
+        anyhow!("{}: {}: {why:.300}", self.source, self.setting(key))
     }
 
     pub fn note(&self, key: &str, fate: Fate, why: impl Display) {
-        self.notes.add(fate, format_args!("{}{key}", self.place), why);
+        self.notes.add_for(fate, self.source, &self.setting(key), why);
     }
 
     /// Reports a setting if it is there. The value is never shown, because it may be a password.
@@ -135,6 +117,24 @@ impl<'a> Fields<'a> {
         }
     }
 
+    pub fn dismiss_all(&mut self, keys: &[&str], fate: Fate, why: &str) {
+        for key in keys {
+            self.dismiss(key, fate, why);
+        }
+    }
+
+    pub fn dismiss_prefixed(&mut self, prefixes: &[&str], fate: Fate, why: &str) {
+        for key in self.keys() {
+            if prefixes.iter().any(|prefix| key.starts_with(prefix)) {
+                self.dismiss(&key, fate, why);
+            }
+        }
+    }
+
+    pub fn dismiss_rest(&mut self, fate: Fate, why: &str) {
+        self.dismiss_prefixed(&[""], fate, why);
+    }
+
     /// Fails if a setting is left that is not among `unsupported`. Without a misspelt selector, an
     /// object would be wider.
     pub fn refuse_unknown(&self, unsupported: &[&str]) -> anyhow::Result<()> {
@@ -145,29 +145,73 @@ impl<'a> Fields<'a> {
     }
 
     pub fn take(&mut self, key: &str) -> Value {
-        self.values.remove(key).unwrap_or_default()
+        let value = self.values.remove(key).unwrap_or_default();
+        if !value.is_null() {
+            self.notes.converted(self.source, &self.setting(key));
+        }
+        value
     }
 
     pub fn nested(&mut self, key: &str) -> anyhow::Result<Self> {
-        Self::new(format!("{}{key}.", self.place), &self.take(key), self.notes)
+        let values = self.values.remove(key).unwrap_or_default();
+        Self::new(self.source, &self.setting(key), &values, self.notes)
     }
 
+    /// The maps in a list.
+    pub fn each(&mut self, key: &str) -> anyhow::Result<Vec<Self>> {
+        let path = self.setting(key);
+        match self.values.remove(key) {
+            None => Ok(Vec::new()),
+            Some(Value::Array(list)) => (0..)
+                .zip(&list)
+                .map(|(place, item)| {
+                    Self::new(self.source, &format!("{path}[{place}]"), item, self.notes)
+                })
+                .collect(),
+            Some(_) => Err(self.error(key, "it must be a list")),
+        }
+    }
+
+    /// Flux, clusterctl, Helm and kubelet each replace variables, and `import` cannot.
     pub fn text(&mut self, key: &str) -> anyhow::Result<Option<String>> {
-        let value = self.values.remove(key);
-        value
-            .map(|value| {
-                scalar(&value)
-                    .ok_or_else(|| self.error(key, "it must be one value, not a list or a map"))
-            })
-            .transpose()
+        let text = self.verbatim(key)?;
+        let has_variable = |text: &str| ["${", "$(", "{{"].iter().any(|mark| text.contains(mark));
+        if text.as_deref().is_some_and(has_variable) {
+            return Err(self.error(key, "it has a template's variable: put the value in its place"));
+        }
+        Ok(text)
+    }
+
+    fn verbatim(&mut self, key: &str) -> anyhow::Result<Option<String>> {
+        match self.take(key) {
+            Value::Null => Ok(None),
+            value => scalar(&value)
+                .map(Some)
+                .ok_or_else(|| self.error(key, "it must be one value, not a list or a map")),
+        }
     }
 
     /// YAML would change `0x1f` or `True`, so a password must be text.
     pub fn password(&mut self, key: &str) -> anyhow::Result<Option<String>> {
-        if self.values.get(key).is_some_and(|value| !value.is_string()) {
-            return Err(self.error(key, "put the password in quotes"));
+        match self.values.get(key).map(Value::as_str) {
+            Some(None) => Err(self.error(key, "put the password in quotes")),
+            Some(Some(text)) if text.starts_with("${") && text.ends_with('}') => self.text(key),
+            _ => self.verbatim(key),
         }
-        self.text(key)
+    }
+
+    /// The password in the Secret that a setting names.
+    pub fn stored_password(&self, key: &str, sources: &[Source], name: &str) -> Option<String> {
+        let secret = self.source.find(sources, "Secret", &name.into());
+        if let Some(secret) = secret
+            && let Some(password) = secret.data().remove("password")
+        {
+            self.notes.converted(secret, "password");
+            return Some(password);
+        }
+        let why = format!("Secret {name} is not in the input: copy it to holdfast-system");
+        self.note(key, Fate::ToDo, why);
+        None
     }
 
     /// A link's name. The name is absent for `auto` and `lo`, which name no link to announce on.
@@ -220,6 +264,10 @@ impl<'a> Fields<'a> {
             .map_err(|text| self.error(key, format!("{text:?} is not true or false")))
     }
 
+    pub fn required<T>(&self, key: &str, value: Option<T>) -> anyhow::Result<T> {
+        value.ok_or_else(|| self.error(key, "it is missing"))
+    }
+
     pub fn is_on(&mut self, key: &str) -> anyhow::Result<bool> {
         Ok(self.switch(key)? == Some(true))
     }
@@ -250,6 +298,14 @@ impl<'a> Fields<'a> {
             .ok()
             .filter(|selector| known && kube::core::Selector::try_from(selector.clone()).is_ok());
         selector.ok_or_else(|| self.error(key, "it is not a label selector"))
+    }
+
+    /// A selector, if there is one. An empty one is like none.
+    pub fn selector_in(&mut self, key: &str) -> anyhow::Result<Option<LabelSelector>> {
+        match self.take(key) {
+            Value::Null => Ok(None),
+            value => self.selector(key, value).map(Some),
+        }
     }
 
     pub fn selectors(&mut self, key: &str) -> anyhow::Result<Vec<LabelSelector>> {

@@ -1,15 +1,12 @@
-//! Reading objects from files as people have them, or from the cluster.
+//! Reading objects from files as people have them.
 
-use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::Value;
 
-use super::Source;
-use crate::access::Access;
-use crate::snapshot;
+use super::source::Source;
 
 const MOST_MIB: usize = 32;
 const DEEPEST: usize = 64;
@@ -28,7 +25,7 @@ pub fn from_files(files: &[PathBuf]) -> anyhow::Result<Vec<Source>> {
         };
         let objects =
             read(file).and_then(|bytes| parse(&decode(&bytes)?)).with_context(|| origin.clone())?;
-        sources.extend(objects.into_iter().map(|object| Source { origin: origin.clone(), object }));
+        sources.extend(objects.into_iter().map(|object| Source::new(origin.clone(), object)));
     }
     Ok(sources)
 }
@@ -120,73 +117,4 @@ fn flatten(mut document: Value, objects: &mut Vec<Value>) -> anyhow::Result<()> 
         _ => bail!("it is not a Kubernetes object: it needs apiVersion and kind"),
     }
     Ok(())
-}
-
-/// The ConfigMap that a Deployment of kube-vip's cloud provider has been told to use.
-fn providers_map(deployment: &Value) -> Option<String> {
-    let containers = deployment["spec"]["template"]["spec"]["containers"].as_array()?;
-    let variable = |name: &str| {
-        let mut variables =
-            containers.iter().filter_map(|container| container["env"].as_array()).flatten();
-        variables.rfind(|variable| variable["name"] == name)?["value"].as_str()
-    };
-    let namespace = variable("KUBEVIP_NAMESPACE");
-    let name = variable("KUBEVIP_CONFIG_MAP");
-    namespace.or(name)?;
-    Some(format!("{}/configmaps/{}", namespace.unwrap_or("kube-system"), name.unwrap_or("kubevip")))
-}
-
-pub async fn from_cluster(access: &Access) -> anyhow::Result<Vec<Source>> {
-    let mut sources = Vec::new();
-    let mut keep = |version: &str, kind: &str, objects: Vec<Value>| {
-        for mut object in objects {
-            object["apiVersion"] = version.into();
-            object["kind"] = kind.into();
-            sources.push(Source { origin: "cluster".into(), object });
-        }
-    };
-    keep("v1", "Service", snapshot::load_balancers(access).await?);
-    keep("v1", "Namespace", access.list("/api/v1/namespaces").await?);
-    keep("v1", "Pod", access.list("/api/v1/namespaces/kube-system/pods").await?);
-    keep("apps/v1", "DaemonSet", access.list("/apis/apps/v1/daemonsets").await?);
-    let deployments: Vec<Value> = access.list("/apis/apps/v1/deployments").await?;
-    let usual = [
-        "kube-system/configmaps/kubevip",
-        "kube-system/configmaps/kube-vip-cloud-provider",
-        "metallb-system/configmaps/config",
-    ];
-    for map in deployments
-        .iter()
-        .filter_map(providers_map)
-        .chain(usual.map(String::from))
-        .collect::<BTreeSet<_>>()
-    {
-        keep(
-            "v1",
-            "ConfigMap",
-            access.get(&format!("/api/v1/namespaces/{map}")).await?.into_iter().collect(),
-        );
-    }
-    for (version, kind, plural) in super::metallb::KINDS {
-        let objects: Vec<Value> =
-            access.list(&format!("/apis/metallb.io/{version}/{plural}")).await?;
-        for object in &objects {
-            if let (Some(namespace), Some(name)) = (
-                object["metadata"]["namespace"].as_str(),
-                object["spec"]["passwordSecret"]["name"].as_str(),
-            ) {
-                keep(
-                    "v1",
-                    "Secret",
-                    access
-                        .get(&format!("/api/v1/namespaces/{namespace}/secrets/{name}"))
-                        .await?
-                        .into_iter()
-                        .collect(),
-                );
-            }
-        }
-        keep(&format!("metallb.io/{version}"), kind, objects);
-    }
-    Ok(sources)
 }

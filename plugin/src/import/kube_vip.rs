@@ -1,169 +1,95 @@
 //! kube-vip's static pod and DaemonSet.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use holdfast_crds::address::dns_name;
+use holdfast_crds::bgp::Advertisement;
 use holdfast_crds::pool::{ControlPlane, Mode, RoutingTable};
 use holdfast_crds::{Address, VipPoolSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde_json::Value;
 
-use super::fields::{Fate, Fields, Notes, scalar, text_map};
-use super::{Manifests, Source, kube_vip_peers};
+use super::classes::{self, Scope, Served};
+use super::fields::Fields;
+use super::kube_vip_services::{Announcer, Announcers, add_peers};
+use super::kube_vip_settings::{FLAGS, UNNECESSARY};
+use super::manifests::Manifests;
+use super::notes::{Fate, Notes};
+use super::selectors::one_or_list;
+use super::source::Source;
+use super::workload::{self, Workload};
+use super::{announce, kube_vip_peers};
 
+pub const DEFAULT_CLASS: &str = "kube-vip.io/kube-vip-class";
 const RKE2_SUPERVISOR: i32 = 9345;
-const UNNECESSARY: [(&[&str], &str); 10] = [
-    (
-        &["enable_service_security"],
-        "Holdfast lets only a Service's ports through, unless its pool has filter: false",
-    ),
-    (
-        &["egress_podcidr", "egress_servicecidr"],
-        "Holdfast reads the pods' networks from the API, and follows a Service to its endpoint",
-    ),
-    (
-        &["egress_withnftables", "egress_clean", "EGRESS_CLEAN"],
-        "Holdfast always uses nftables, and clears its own rules",
-    ),
-    (
-        &[
-            "vip_leaderelection",
-            "vip_leasename",
-            "vip_leaseduration",
-            "vip_renewdeadline",
-            "vip_retryperiod",
-            "svc_election",
-            "svc_leasename",
-            "cp_namespace",
-        ],
-        "Holdfast holds no election per address",
-    ),
-    (&["vip_subnet", "vip_cidr"], "Holdfast adds each address with the longest prefix"),
-    (&["enable_node_labeling"], "Holdfast labels the holder unless a pool says otherwise"),
-    (&["vip_nodename", "bgp_routerid", "bgp_routerinterface"], "each agent finds its own"),
-    (&["prometheus_server", "vip_loglevel"], "Holdfast's are set in its own manifests"),
-    (
-        &["dns_mode", "dhcp_mode"],
-        "a Service's ipFamilies, or a name's records, say which families are used",
-    ),
-    (&["lb_fwdmethod"], "it only qualifies a mechanism that Holdfast does not use"),
-];
 
-fn container(pod: &Value) -> Option<&Value> {
+pub fn is_container(container: &Value) -> bool {
     // A mirror may have renamed the image.
-    let is_kube_vip = |container: &&Value| {
-        let image = container["image"].as_str().unwrap_or_default().replace(['-', '_'], "");
-        let mut variables = container["env"].as_array().into_iter().flatten();
-        (image.contains("kubevip") && !image.contains("cloudprovider"))
-            || variables
-                .any(|variable| variable["name"] == "cp_enable" || variable["name"] == "svc_enable")
-    };
-    pod["spec"]["containers"].as_array()?.iter().find(is_kube_vip)
+    let image = workload::image(container);
+    (image.contains("kubevip") && !image.contains("cloudprovider"))
+        || workload::variables(container).any(|name| ["cp_enable", "svc_enable"].contains(&name))
 }
 
-/// Each setting that the containers give. If a name is repeated the last value wins, as it does for
-/// kubelet.
-fn settings(source: &Source) -> Option<BTreeMap<String, Value>> {
-    let object = &source.object;
-    let pod = if source.is("apps", "DaemonSet") {
-        &object["spec"]["template"]
-    } else if source.is("", "Pod") {
-        object
-    } else {
-        return None;
-    };
-    let container = container(pod)?;
-    let list = |part: &str| container[part].as_array().into_iter().flatten();
-    let variable = |variable: &Value| {
-        Some((
-            scalar(&variable["name"])?,
-            variable.get("valueFrom").unwrap_or(&variable["value"]).clone(),
-        ))
-    };
-    let flags = list("command")
-        .chain(list("args"))
-        .filter_map(|argument| argument.as_str()?.split('=').next())
-        .filter(|flag| flag.starts_with('-'));
-    let others = flags
-        .chain(list("envFrom").map(|_| "envFrom"))
-        .map(|name| (name.to_owned(), "given".into()));
-    let placement =
-        ["nodeSelector", "affinity"].map(|part| (part.to_owned(), pod["spec"][part].clone()));
-    Some(list("env").filter_map(variable).chain(others).chain(placement).collect())
-}
-
-/// Returns how Services' addresses are announced, if kube-vip serves Services.
-pub fn convert(
-    sources: &[Source],
-    notes: &Notes,
-    manifests: &mut Manifests,
-) -> Option<VipPoolSpec> {
-    let mut services = None;
-    let mut skipped = None;
-    let mut seen = BTreeSet::new();
-    for source in sources.iter().filter(|source| settings(source).is_none()) {
-        let pod = source.object.pointer("/spec/template").unwrap_or(&source.object);
-        if container(pod).is_some() {
-            notes.add(
-                Fate::Unsupported,
-                source,
-                "it runs kube-vip, but only a v1 Pod or an apps/v1 DaemonSet is read",
-            );
-        }
-    }
-    // RKE2's own pods and the paths that kube-vip mounts have its name.
-    let workloads =
-        sources.iter().filter(|source| source.is("", "Pod") || source.is("apps", "DaemonSet"));
-    let is_rke2 = workloads.into_iter().any(|source| source.object.to_string().contains("rke2"));
-    for (source, settings) in sources.iter().filter_map(|source| Some((source, settings(source)?)))
-    {
-        let settings = Value::from_iter(settings);
-        if !seen.insert(settings.to_string()) {
-            continue;
-        }
-        let converted = manifests.attempt(notes, |manifests| {
-            let mut env = Fields::new(format!("{source}: "), &settings, notes)?;
-            convert_one(&mut env, &settings, is_rke2, &mut services, manifests)
-        });
-        if converted.is_none() && settings.get("svc_enable").is_some() {
-            skipped = Some(source);
-        }
-    }
-    services.or_else(|| {
-        notes.add(
-            Fate::ToDo,
-            skipped?,
-            "how it announces Services is not known, so their pools have mode: None",
-        );
-        Some(VipPoolSpec { mode: Some(Mode::None), ..VipPoolSpec::default() })
+/// RKE2's own pods, the paths that kube-vip mounts and the objects that hold its manifest have its
+/// name.
+fn is_rke2(sources: &[Source]) -> bool {
+    sources.iter().any(|source| {
+        let is_workload = source.is("", "Pod") || source.is("apps", "DaemonSet");
+        source.kind().starts_with("RKE2")
+            || (is_workload && source.object.to_string().contains("rke2"))
     })
 }
 
-fn convert_one(
-    env: &mut Fields,
-    settings: &Value,
-    is_rke2: bool,
-    services: &mut Option<VipPoolSpec>,
+/// Returns the installations that serve Services.
+pub fn convert<'a>(
+    sources: &'a [Source],
+    notes: &'a Notes,
+    served: &mut Served<'a>,
     manifests: &mut Manifests,
-) -> anyhow::Result<()> {
-    for (keys, why) in UNNECESSARY {
-        for key in keys {
-            env.dismiss(key, Fate::Unnecessary, why);
+) -> Announcers<'a> {
+    let is_rke2 = is_rke2(sources);
+    let mut announcers = Vec::new();
+    for workload in Workload::all(sources, "kube-vip", is_container, notes) {
+        let source = workload.source;
+        let mut serves_services = false;
+        let converted = manifests.attempt(source, notes, |manifests| {
+            let mut env = workload.settings(sources, &FLAGS, notes);
+            let switch = env.peek("svc_enable");
+            serves_services = !switch.is_null() && switch != "false" && switch != false;
+            let nodes = workload.nodes(notes)?;
+            convert_one(&workload, &mut env, nodes, is_rke2, manifests)
+        });
+        if converted.is_none() && serves_services {
+            let why = "how it announces Services is not known, so their pools have mode: None";
+            notes.add(Fate::ToDo, source, why);
+            let scope = Scope { class: None, classless: true };
+            announcers.push(Announcer {
+                source,
+                scope,
+                namespace: None,
+                way: announce::unannounced(),
+            });
         }
+        announcers.extend(converted.flatten());
     }
-    let nodes = Some(text_map(&env.take("nodeSelector"))).filter(|labels| !labels.is_empty());
-    env.dismiss(
-        "affinity",
-        Fate::ToDo,
-        "it is not converted: give the Services' pools nodeSelectors that say the same",
-    );
+    for announcer in &announcers {
+        served.add(announcer.source, announcer.scope.clone());
+    }
+    Announcers::new(announcers, notes)
+}
+
+fn convert_one<'a>(
+    workload: &Workload<'a>,
+    env: &mut Fields,
+    nodes: Vec<LabelSelector>,
+    is_rke2: bool,
+    manifests: &mut Manifests,
+) -> anyhow::Result<Option<Announcer<'a>>> {
+    for (keys, why) in UNNECESSARY {
+        env.dismiss_all(keys, Fate::Unnecessary, why);
+    }
     for key in env.keys() {
-        if settings[&key].is_object() || key == "envFrom" || key.starts_with('-') {
-            env.dismiss(
-                &key,
-                Fate::Unsupported,
-                "only plain environment variables are read: give it as one",
-            );
+        if env.peek(&key).is_object() {
+            let why = "its value is not in the input: pass its ConfigMap or Secret too, or write the value";
+            env.dismiss(&key, Fate::Unsupported, why);
         }
     }
     let arp = env.is_on("vip_arp")?;
@@ -173,49 +99,61 @@ fn convert_one(
     }
     let routing_table = routing_table(env, arp || bgp)?;
     let mode = bgp.then_some(Mode::Bgp).or(routing_table.map(|_| Mode::RoutingTable));
-    let link = env.link_in("vip_interface")?;
-    let base = VipPoolSpec {
+    let mut base = VipPoolSpec {
         mode,
         routing_table: routing_table.filter(|table| *table != RoutingTable::default()),
-        interface: if mode.is_none() { link } else { None },
         ..VipPoolSpec::default()
     };
-    control_plane(env, base.clone(), is_rke2, manifests)?;
-    if env.is_on("svc_enable")? {
-        let link = env.link_in("vip_servicesinterface")?;
-        let link = if mode.is_none() { link.or(base.interface.clone()) } else { None };
-        let upnp = (mode.is_none() && (env.is_on("enable_upnp")? | env.is_on("enableUPNP")?))
-            .then_some(true);
-        let node_selector = nodes
-            .map(|labels| LabelSelector { match_labels: Some(labels), ..LabelSelector::default() });
-        let pool = VipPoolSpec { interface: link, node_selector, upnp, ..base };
-        let known = services.get_or_insert(pool.clone());
-        if *known != pool {
-            known.interface = None;
-            known.node_selector = None;
-            env.note(
-                "svc_enable",
-                Fate::Changed,
-                "another kube-vip has other links or nodes, so every node uses the link whose subnet has the address",
-            );
-        }
-        env.note(
-            "svc_enable",
-            Fate::Changed,
-            "a Service can ask only for an address that a pool lists: add the ranges that your users choose from",
-        );
-        classes(env)?;
+    if mode.is_some() {
+        let links = ["vip_interface", "vip_servicesinterface"];
+        env.dismiss_all(&links, Fate::Unnecessary, "only layer 2 announces on a link");
     }
+    base.interface = env.link_in("vip_interface")?;
+    let idle = "the feature that it belongs to is switched off";
     if bgp {
-        kube_vip_peers::convert(env, manifests)?;
+        let peers = kube_vip_peers::convert(env, &nodes, &workload.own_node(), manifests)?;
+        base.bgp = Some(Advertisement { peers, ..Advertisement::default() });
+    } else {
+        env.dismiss_prefixed(&["bgp_", "mpbgp_"], Fate::Unnecessary, idle);
     }
-    let idle = ["bgp_", "lb_", "vip_servicesinterface", "port", "address", "vip_address"];
-    for key in env.keys().iter().filter(|key| {
-        idle.iter().any(|prefix| key.starts_with(prefix) && !(bgp && *prefix == "bgp_"))
-    }) {
-        env.dismiss(key, Fate::Unnecessary, "the feature that it belongs to is switched off");
+    control_plane(env, base.clone(), is_rke2, manifests)?;
+    let mut announcer = None;
+    if env.is_on("svc_enable")? {
+        (base.node_selector, base.node_selectors) = one_or_list(nodes);
+        announcer = Some(services(workload.source, env, base)?);
     }
-    Ok(())
+    let of_features = ["lb_", "svc_", "vip_servicesinterface", "port", "address", "vip_address"];
+    env.dismiss_prefixed(&of_features, Fate::Unnecessary, idle);
+    Ok(announcer)
+}
+
+fn services<'a>(
+    source: &'a Source,
+    env: &mut Fields,
+    mut way: VipPoolSpec,
+) -> anyhow::Result<Announcer<'a>> {
+    if way.mode.is_none() {
+        way.interface = env.link_in("vip_servicesinterface")?.or(way.interface);
+        way.upnp = (env.is_on("enable_upnp")? | env.is_on("enableUPNP")?).then_some(true);
+    }
+    env.note(
+        "svc_enable",
+        Fate::Changed,
+        "a Service can ask only for an address that a pool lists: add the ranges that your users choose from",
+    );
+    if source.is("", "Pod") && way.node_selector.is_none() && way.node_selectors.is_empty() {
+        let why = "any node may hold a Service's address, and not only those with this pod: a pool's nodeSelector limits them";
+        env.note("svc_enable", Fate::Changed, why);
+    }
+    let is_strict = env.switch("lb_class_legacy_handling")? == Some(false);
+    let classless = !env.is_on("lb_class_only")? && !is_strict;
+    let named = env.text("lb_class_name")?;
+    let class = named.clone().unwrap_or(DEFAULT_CLASS.into());
+    if named.is_some() || !classless {
+        env.note("lb_class_name", Fate::ToDo, classes::ask_for(&class));
+    }
+    let namespace = env.text("svc_namespace")?;
+    Ok(Announcer { source, scope: Scope { class: Some(class), classless }, namespace, way })
 }
 
 fn routing_table(env: &mut Fields, has_other_mode: bool) -> anyhow::Result<Option<RoutingTable>> {
@@ -264,7 +202,10 @@ fn control_plane(
         return Ok(());
     }
     let (key, text) = match env.text("address")? {
-        Some(text) => ("address", text),
+        Some(text) => {
+            env.dismiss("vip_address", Fate::Unnecessary, "address overrides it");
+            ("address", text)
+        }
         None => (
             "vip_address",
             env.text("vip_address")?
@@ -309,32 +250,15 @@ fn control_plane(
             Fate::Unsupported,
             "another kube-vip has other control-plane settings, and those were converted",
         );
-    } else if known.interface != pool.interface {
+        return Ok(());
+    }
+    add_peers(known, &pool);
+    if known.interface != pool.interface {
         known.interface = None;
         env.note(
             "vip_interface",
             Fate::Changed,
             "it differs between nodes, so each uses the link whose subnet has the address",
-        );
-    }
-    Ok(())
-}
-
-fn classes(env: &mut Fields) -> anyhow::Result<()> {
-    let only = env.is_on("lb_class_only")?;
-    let name = env.text("lb_class_name")?;
-    if only {
-        env.note(
-            "lb_class_only",
-            Fate::ToDo,
-            "give the operator --classless=false (chart: operator.classless)",
-        );
-    }
-    if let Some(class) = name.or(only.then(|| "kube-vip.io/kube-vip-class".into())) {
-        env.note(
-            "lb_class_name",
-            Fate::ToDo,
-            format!("give the operator --extra-class={class} (chart: operator.extraClasses)"),
         );
     }
     Ok(())

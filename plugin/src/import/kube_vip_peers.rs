@@ -5,9 +5,12 @@ use std::time::Duration;
 use holdfast_crds::bgp::Bfd;
 use holdfast_crds::timing::Span;
 use holdfast_crds::{Address, BgpPeerSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
-use super::Manifests;
-use super::fields::{ASN, Fate, Fields, object_name};
+use super::fields::{ASN, Fields, object_name};
+use super::manifests::Manifests;
+use super::notes::Fate;
+use super::selectors::one_or_list;
 
 const DEFAULT_ASN: i64 = 65000;
 const DEFAULT_HOLD_SECONDS: i64 = 30;
@@ -85,13 +88,19 @@ fn read_entry(entry: &str, local_asn: u32) -> Option<Entry> {
     })
 }
 
-pub fn convert(env: &mut Fields, manifests: &mut Manifests) -> anyhow::Result<()> {
+/// Returns the peers' names. `own_node` is the node of a pod that has one.
+pub fn convert(
+    env: &mut Fields,
+    nodes: &[LabelSelector],
+    own_node: &[LabelSelector],
+    manifests: &mut Manifests,
+) -> anyhow::Result<Vec<String>> {
     let local = env.number("bgp_as", ASN)?.unwrap_or(DEFAULT_ASN) as u32;
     let hold_seconds = env.number("bgp_hold_time", 3..=65535)?.unwrap_or(DEFAULT_HOLD_SECONDS);
     env.dismiss("bgp_keepalive_interval", Fate::Unnecessary, "it is a third of the hold time");
     let source_address = env.value::<Address>("bgp_sourceip", "an IP address")?;
     let link = env.link_in("bgp_sourceif")?;
-    if source_address.is_some() {
+    if source_address.is_some() && own_node.is_empty() {
         env.note(
             "bgp_sourceip",
             Fate::ToDo,
@@ -114,9 +123,8 @@ pub fn convert(env: &mut Fields, manifests: &mut Manifests) -> anyhow::Result<()
             has_next_hop_options: false,
         });
     }
-    for key in ["bgp_peeras", "bgp_peerpass", "bgp_multihop"] {
-        env.dismiss(key, Fate::Unnecessary, "bgp_peeraddress is not set");
-    }
+    let of_one_peer = ["bgp_peeras", "bgp_peerpass", "bgp_multihop"];
+    env.dismiss_all(&of_one_peer, Fate::Unnecessary, "bgp_peeraddress is not set");
     let list = env.text("bgp_peers")?.unwrap_or_default();
     for (number, text) in
         (1..).zip(list.split(',').map(str::trim).filter(|entry| !entry.is_empty()))
@@ -139,19 +147,34 @@ pub fn convert(env: &mut Fields, manifests: &mut Manifests) -> anyhow::Result<()
         }
         all.push(entry);
     }
+    let nodes = if source_address.is_some() && !own_node.is_empty() { own_node } else { nodes };
+    let mut names = Vec::new();
     for Entry { spec, password, .. } in all {
+        let (node_selector, node_selectors) = one_or_list(nodes.to_vec());
         let name = object_name(&format!(
             "router-{}",
             spec.interface.clone().unwrap_or(spec.address.to_string())
         ));
         let spec = BgpPeerSpec {
-            password_secret: password.map(|password| manifests.keep_password(&name, password)),
+            node_selector,
+            node_selectors,
             hold_time: Some(Span(Duration::from_secs(hold_seconds as u64))),
             source_address: source_address.filter(|own| own.family() == spec.address.family()),
             interface: spec.interface.clone().or(link.clone()),
             ..spec
         };
-        manifests.peers.insert(name, spec);
+        let is_everywhere =
+            |peer: &BgpPeerSpec| peer.node_selector.is_none() && peer.node_selectors.is_empty();
+        let overlaps =
+            is_everywhere(&spec) || manifests.peers.get(&name).is_some_and(is_everywhere);
+        let given = manifests.add_peer(&name, spec, password);
+        if given != name && overlaps {
+            let why = format!(
+                "another kube-vip has other settings for {name}, and a router takes one session from a node: give the BgpPeers nodeSelectors"
+            );
+            env.note("bgp_enable", Fate::ToDo, why);
+        }
+        names.push(given);
     }
-    Ok(())
+    Ok(names)
 }

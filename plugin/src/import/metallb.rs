@@ -3,14 +3,20 @@
 use std::collections::BTreeSet;
 
 use holdfast_cluster::selector::Matcher;
-use holdfast_crds::bgp::{Advertisement, Community, Routes};
-use holdfast_crds::pool::{Mode, PreferredNodes};
+use holdfast_crds::bgp::{Community, Routes};
+use holdfast_crds::pool::PreferredNodes;
 use holdfast_crds::{Range, VipPoolSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
-use super::fields::{Fate, Fields, Notes, scalar};
-use super::metallb_input::{GROUP, Input, one_or_list};
-use super::{Manifests, Source, metallb_peers, provider};
+use super::announce::{self, Advert, Way};
+use super::classes::Served;
+use super::fields::Fields;
+use super::manifests::Manifests;
+use super::metallb_input::{GROUP, Input};
+use super::notes::{Fate, Notes};
+use super::selectors::{self, both, one_or_list};
+use super::source::{Source, scalar};
+use super::{metallb_peers, metallb_pods};
 
 /// Each kind's version, name and plural.
 pub const KINDS: [(&str, &str, &str); 6] = [
@@ -21,24 +27,27 @@ pub const KINDS: [(&str, &str, &str); 6] = [
     ("v1beta1", "Community", "communities"),
     ("v1beta2", "BGPPeer", "bgppeers"),
 ];
+pub const LEGACY: &str = "it is from before MetalLB 0.13: convert it with MetalLB's own tool first";
 /// MetalLB tries the pools that have `serviceAllocation` before all others.
 const AFTER_ALL_PRIORITIES: i32 = i32::MAX - 1;
 
-/// An advertisement: the pools that it is for, and what it says.
-struct Advert<'a> {
-    source: &'a Source,
+/// An advertisement, and the pools that it is for.
+struct ForPools<'a> {
+    advert: Advert<'a>,
     names: Vec<String>,
     selectors: Vec<LabelSelector>,
-    nodes: Vec<LabelSelector>,
-    way: Way,
 }
 
-enum Way {
-    Layer2 { interface: Option<String>, preferred_nodes: Vec<PreferredNodes> },
-    Bgp(Routes),
+impl ForPools<'_> {
+    fn is_for(&self, pool: &Source) -> bool {
+        let labels = pool.labels();
+        self.selectors.iter().any(|selector| Matcher::new(Some(selector)).matches(&labels))
+            || self.names.contains(&pool.name())
+            || (self.names.is_empty() && self.selectors.is_empty())
+    }
 }
 
-fn layer2(spec: &mut Fields) -> anyhow::Result<Way> {
+fn layer2(spec: &mut Fields, nodes: Vec<LabelSelector>) -> anyhow::Result<Way> {
     let mut links = spec.texts("interfaces")?;
     if links.len() > 1 {
         spec.note(
@@ -48,7 +57,7 @@ fn layer2(spec: &mut Fields) -> anyhow::Result<Way> {
         );
         links.clear();
     }
-    let mut preferred_nodes = Vec::new();
+    let mut preferred = Vec::new();
     for entry in spec.list("preferredNodeSelectors")? {
         let weight = scalar(&entry["weight"])
             .and_then(|weight| weight.parse().ok())
@@ -56,12 +65,12 @@ fn layer2(spec: &mut Fields) -> anyhow::Result<Way> {
         let weight = weight.ok_or_else(|| {
             spec.error("preferredNodeSelectors", "each needs a weight from 1 to 100")
         })?;
-        preferred_nodes.push(PreferredNodes {
+        preferred.push(PreferredNodes {
             weight,
             selector: spec.selector("preferredNodeSelectors", entry["preference"].clone())?,
         });
     }
-    Ok(Way::Layer2 { interface: spec.link("interfaces", links.pop())?, preferred_nodes })
+    Ok(Way::Layer2 { nodes, interface: spec.link("interfaces", links.pop())?, preferred })
 }
 
 fn bgp(
@@ -112,92 +121,28 @@ fn bgp(
     }))
 }
 
-fn advert<'a>(input: &Input, source: &'a Source) -> anyhow::Result<Advert<'a>> {
-    let mut spec = input.spec(source)?;
+fn advert<'a>(input: &Input<'a>, source: &'a Source) -> anyhow::Result<ForPools<'a>> {
+    let mut spec = Fields::spec(source, input.notes)?;
     if !spec.list("serviceSelectors")?.is_empty() {
         return Err(spec.error(
             "serviceSelectors",
             "an advertisement is for a whole pool: give those Services a pool of their own",
         ));
     }
-    let nodes = spec.selectors("nodeSelectors")?;
+    let nodes = both(&spec.selectors("nodeSelectors")?, &input.speakers);
     let way = if source.is(GROUP, "BGPAdvertisement") {
-        bgp(input, &mut spec, nodes.clone())
+        bgp(input, &mut spec, nodes)
     } else {
-        layer2(&mut spec)
+        layer2(&mut spec, nodes)
     }?;
     let names = spec.texts("ipAddressPools")?;
     let selectors = spec.selectors("ipAddressPoolSelectors")?;
     spec.refuse_unknown(&[])?;
-    Ok(Advert { source, names, selectors, nodes, way })
-}
-
-/// The part of a pool's spec that its advertisements give.
-fn announce(pool: &Source, adverts: &[&Advert], notes: &Notes) -> VipPoolSpec {
-    let mut spec = VipPoolSpec::default();
-    let mut on_link = Vec::<&Advert>::new();
-    for advert in adverts {
-        match &advert.way {
-            Way::Bgp(routes) if spec.advertisements.contains(routes) => {}
-            Way::Bgp(routes) => spec.advertisements.push(routes.clone()),
-            Way::Layer2 { interface, .. }
-                if !on_link.is_empty() && *interface != spec.interface =>
-            {
-                let why = format!(
-                    "pool {} is announced on one link, that of {}",
-                    pool.name(),
-                    on_link[0].source
-                );
-                notes.add(Fate::Unsupported, advert.source, why);
-            }
-            Way::Layer2 { interface, preferred_nodes } => {
-                spec.interface.clone_from(interface);
-                spec.preferred_nodes.extend_from_slice(preferred_nodes);
-                on_link.push(advert);
-            }
-        }
-    }
-    // An advertisement with no selector is for every node.
-    let mut nodes: Vec<_> = on_link.iter().flat_map(|advert| advert.nodes.clone()).collect();
-    if on_link.iter().any(|advert| advert.nodes.is_empty()) {
-        nodes.clear();
-    }
-    match (on_link.is_empty(), &spec.advertisements[..]) {
-        (true, []) => {
-            spec.mode = Some(Mode::None);
-            notes.add(
-                Fate::Changed,
-                pool,
-                "no advertisement is for it, so with mode: None nothing announces its addresses",
-            );
-        }
-        (true, [only]) if only.aggregation_length.or(only.aggregation_length_v6).is_none() => {
-            nodes.clone_from(&only.node_selectors);
-            spec.bgp = Some(only.advertisement()).filter(|bgp| *bgp != Advertisement::default());
-            spec.mode = Some(Mode::Bgp);
-            spec.advertisements.clear();
-        }
-        (true, _) => spec.mode = Some(Mode::Bgp),
-        (false, []) => {}
-        (false, all)
-            if all.iter().all(|routes| {
-                !routes.node_selectors.is_empty() && routes.node_selectors != nodes
-            }) =>
-        {
-            notes.add(Fate::ToDo, pool, "one node announces an address on the link and by BGP: make sure that some nodes match the selectors of both");
-        }
-        (false, _) => notes.add(
-            Fate::Changed,
-            pool,
-            "only the node that answers for an address on the link advertises it by BGP",
-        ),
-    }
-    (spec.node_selector, spec.node_selectors) = one_or_list(nodes);
-    spec
+    Ok(ForPools { advert: Advert { source, way }, names, selectors })
 }
 
 fn pool(input: &Input, source: &Source, announced: VipPoolSpec) -> anyhow::Result<VipPoolSpec> {
-    let mut spec = input.spec(source)?;
+    let mut spec = Fields::spec(source, input.notes)?;
     let addresses: Vec<_> =
         spec.texts("addresses")?.iter().map(|entry| entry.trim().to_owned()).collect();
     if addresses.is_empty() {
@@ -210,7 +155,7 @@ fn pool(input: &Input, source: &Source, announced: VipPoolSpec) -> anyhow::Resul
     let mut users = spec.nested("serviceAllocation")?;
     let names = users.texts("namespaces")?;
     let mut selectors = users.selectors("namespaceSelectors")?;
-    selectors.extend((!names.is_empty()).then(|| provider::namespaces("In", names)));
+    selectors.extend((!names.is_empty()).then(|| selectors::namespaces("In", names)));
     let (namespace_selector, namespace_selectors) = one_or_list(selectors);
     let (service_selector, service_selectors) = one_or_list(users.selectors("serviceSelectors")?);
     let pool = VipPoolSpec {
@@ -232,69 +177,57 @@ fn pool(input: &Input, source: &Source, announced: VipPoolSpec) -> anyhow::Resul
     spec.refuse_unknown(&[]).and(users.refuse_unknown(&[])).map(|()| pool)
 }
 
-pub fn convert(sources: &[Source], notes: &Notes, manifests: &mut Manifests) {
-    let input = Input { sources, notes };
-    let adverts = input
-        .all("BGPAdvertisement")
-        .chain(input.all("L2Advertisement"))
-        .filter_map(|source| notes.attempt(|| advert(&input, source)));
-    let adverts = adverts.collect::<Vec<_>>();
+/// Returns how to announce an address that is in no pool, if MetalLB is in the input.
+pub fn convert<'a>(
+    sources: &'a [Source],
+    notes: &'a Notes,
+    served: &mut Served<'a>,
+    manifests: &mut Manifests,
+) -> Option<VipPoolSpec> {
+    let speakers = metallb_pods::read(sources, notes, served);
+    let input = Input { sources, notes, speakers: speakers.clone().unwrap_or_default() };
+    let mut adverts = Vec::new();
+    for source in input.all("BGPAdvertisement").chain(input.all("L2Advertisement")) {
+        adverts.extend(notes.attempt(source, || advert(&input, source)));
+    }
     let mut used = BTreeSet::new();
     for source in input.all("IPAddressPool") {
-        let name = source.name();
-        let labels = source.labels();
-        let applies = |advert: &Advert| {
-            let selected = advert
-                .selectors
-                .iter()
-                .any(|selector| Matcher::new(Some(selector)).matches(&labels));
-            selected
-                || advert.names.contains(&name)
-                || (advert.names.is_empty() && advert.selectors.is_empty())
-        };
-        let own: Vec<_> = adverts.iter().filter(|advert| applies(advert)).collect();
+        let own = adverts.iter().filter(|advert| advert.is_for(source));
+        let own: Vec<_> = own.map(|own| &own.advert).collect();
         used.extend(own.iter().map(|advert| advert.source.to_string()));
-        let converted = notes.attempt(|| {
-            let pool = pool(&input, source, announce(source, &own, notes))?;
-            let is_free = manifests.pools.get(&name).is_none_or(|other| *other == pool);
-            anyhow::ensure!(
-                is_free,
-                "{source}: metadata.name: another pool in the input has this name"
-            );
-            Ok(pool)
+        let converted = notes.attempt(source, || {
+            // A speaker that was skipped may run on fewer nodes than the advertisements name.
+            let announced = match speakers {
+                Some(_) => announce::combine(source, &own, notes),
+                None => announce::unannounced(),
+            };
+            manifests.add_pool(source, source.name(), pool(&input, source, announced)?, notes)
         });
         manifests.lacks_pools |= converted.is_none();
-        manifests.pools.extend(converted.map(|pool| (name, pool)));
     }
-    for advert in adverts.iter().filter(|advert| !used.contains(&advert.source.to_string())) {
-        notes.add(Fate::Unnecessary, advert.source, "it is for no pool in the input");
+    for ForPools { advert, .. } in &adverts {
+        if !used.contains(&advert.source.to_string()) {
+            notes.add(Fate::Unnecessary, advert.source, "it is for no pool in the input");
+        }
     }
     metallb_peers::convert(&input, manifests);
-    let is_unknown = |source: &&Source| {
-        let in_group =
-            source.object["apiVersion"].as_str().is_some_and(|version| version.starts_with(GROUP));
-        in_group
-            && !KINDS.iter().any(|(_, kind, _)| source.object["kind"] == *kind)
-            && !source.object["kind"]
-                .as_str()
-                .is_some_and(|kind| kind.ends_with("Status") || kind.ends_with("State"))
-    };
-    let is_legacy = |source: &&Source| {
-        source.is(GROUP, "AddressPool")
-            || (source.is("", "ConfigMap")
-                && source.object["data"]["config"]
-                    .as_str()
-                    .is_some_and(|text| text.contains("address-pools")))
-    };
+    report_others(sources, notes);
+    let (node_selector, node_selectors) = one_or_list(speakers.filter(|nodes| !nodes.is_empty())?);
+    Some(VipPoolSpec { node_selector, node_selectors, ..VipPoolSpec::default() })
+}
+
+fn report_others(sources: &[Source], notes: &Notes) {
     for source in sources {
-        if is_legacy(&source) {
-            notes.add(
-                Fate::Unsupported,
-                source,
-                "it is from before MetalLB 0.13: convert it with MetalLB's own tool first",
-            );
-        } else if is_unknown(&source) {
-            notes.add(Fate::Unsupported, source, "this kind is not known: check its spelling");
+        let config = source.object["data"]["config"].as_str().unwrap_or_default();
+        if source.is(GROUP, "AddressPool")
+            || (source.is("", "ConfigMap") && config.contains("address-pools"))
+        {
+            notes.add(Fate::Unsupported, source, LEGACY);
+        } else if source.is(GROUP, "Community") {
+            notes.converted(source, "spec.communities");
+        } else if source.is("", "ConfigMap") && source.data().contains_key("excludel2.yaml") {
+            let why = "Holdfast announces an address on one link, and not on all";
+            notes.add(Fate::Unnecessary, source, why);
         }
     }
 }

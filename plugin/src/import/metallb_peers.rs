@@ -9,15 +9,18 @@ use holdfast_crds::{Address, BgpPeerSpec};
 use k8s_openapi::jiff::SignedDuration;
 use serde_json::Value;
 
-use super::fields::{ASN, Fate, scalar};
-use super::metallb_input::{Input, one_or_list};
-use super::{Manifests, Source};
+use super::fields::{ASN, Fields};
+use super::manifests::Manifests;
+use super::metallb_input::Input;
+use super::notes::Fate;
+use super::selectors::{both, one_or_list};
+use super::source::Source;
 
 /// What MetalLB's FRR advertises.
 const RESTART_TIME: Duration = Duration::from_secs(120);
 
 fn bfd(input: &Input, profile: &Source) -> anyhow::Result<Bfd> {
-    let mut spec = input.spec(profile)?;
+    let mut spec = Fields::spec(profile, input.notes)?;
     let mut interval = |key| {
         anyhow::Ok(
             spec.number(key, 10..=60_000)?.map(|millis| Span(Duration::from_millis(millis as u64))),
@@ -32,21 +35,11 @@ fn bfd(input: &Input, profile: &Source) -> anyhow::Result<Bfd> {
     })
 }
 
-fn stored_password(input: &Input, name: &str) -> Option<String> {
-    let secret = &input
-        .sources
-        .iter()
-        .find(|source| source.is("", "Secret") && source.name() == name)?
-        .object;
-    let encoded =
-        serde_json::from_value::<k8s_openapi::ByteString>(secret["data"]["password"].clone());
-    scalar(&secret["stringData"]["password"]).or_else(|| String::from_utf8(encoded.ok()?.0).ok())
-}
-
-fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Result<BgpPeerSpec> {
-    let mut spec = input.spec(source)?;
-    let name = source.name();
-    let own = spec.number("myASN", ASN)?.ok_or_else(|| spec.error("myASN", "it is missing"))?;
+/// Returns the peer and its password.
+fn peer(input: &Input, source: &Source) -> anyhow::Result<(BgpPeerSpec, Option<String>)> {
+    let mut spec = Fields::spec(source, input.notes)?;
+    let own = spec.number("myASN", ASN)?;
+    let own = spec.required("myASN", own)?;
     let local = spec.number("localASN", ASN)?.unwrap_or(own);
     // MetalLB stores a `peerASN` of 0 beside `dynamicASN`.
     let given = spec.number("peerASN", 0..=*ASN.end())?.filter(|asn| *asn > 0);
@@ -66,25 +59,18 @@ fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Re
         .or(interface.as_ref().map(|_| BgpPeerSpec::UNNUMBERED));
     let address =
         address.ok_or_else(|| spec.error("peerAddress", "it is missing, and so is interface"))?;
-    let (node_selector, node_selectors) = one_or_list(spec.selectors("nodeSelectors")?);
+    let (node_selector, node_selectors) =
+        one_or_list(both(&spec.selectors("nodeSelectors")?, &input.speakers));
     if source.object["spec"].get("password") == Some(&Value::Null) {
         return Err(spec.error("password", "put the password in quotes"));
     }
-    let mut password_secret =
-        spec.password("password")?.map(|password| manifests.keep_password(&name, password));
+    let mut password = spec.password("password")?;
+    let mut password_secret = None;
     let mut reference = spec.nested("passwordSecret")?;
     reference.take("namespace");
-    if let Some(secret) = &reference.text("name")? {
-        password_secret = stored_password(input, secret)
-            .map(|password| manifests.keep_password(&name, password))
-            .or_else(|| {
-                spec.note(
-                    "passwordSecret",
-                    Fate::ToDo,
-                    format!("Secret {secret} is not in the input: copy it to holdfast-system"),
-                );
-                Some(secret.clone())
-            });
+    if let Some(secret) = reference.text("name")? {
+        password = spec.stored_password("passwordSecret", input.sources, &secret);
+        password_secret = Some(secret);
     }
     let hold_time =
         spec.value::<SignedDuration>("holdTime", "a time like 90s")?.filter(|time| !time.is_zero());
@@ -127,21 +113,23 @@ fn peer(input: &Input, source: &Source, manifests: &mut Manifests) -> anyhow::Re
         password_secret,
         ..BgpPeerSpec::new(address, remote as u32, local as u32)
     };
-    spec.refuse_unknown(&["disableMP", "dualStackAddressFamily"]).map(|()| peer)
+    spec.refuse_unknown(&["disableMP", "dualStackAddressFamily"]).map(|()| (peer, password))
 }
 
 pub fn convert(input: &Input, manifests: &mut Manifests) {
     for source in input.all("BGPPeer") {
-        match input.notes.attempt(|| peer(input, source, manifests)) {
-            Some(peer) => {
-                manifests.peers.insert(source.name(), peer);
-            }
-            None => manifests.forget_password(&source.name()),
+        if let Some((peer, password)) = input.notes.attempt(source, || peer(input, source))
+            && manifests.add_peer(&source.name(), peer, password) != source.name()
+        {
+            let why = "another peer in the input has its name, so it is numbered: check which of them each pool is for";
+            input.notes.add(Fate::ToDo, source, why);
         }
     }
     for profile in input.all("BFDProfile") {
         if input.all("BGPPeer").all(|peer| peer.object["spec"]["bfdProfile"] != profile.name()) {
             input.notes.add(Fate::Unnecessary, profile, "no peer in the input uses it");
+        } else {
+            input.notes.converted(profile, "");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The ConfigMap of kube-vip's cloud provider.
+//! kube-vip's cloud provider and its ConfigMap.
 
 use std::collections::BTreeMap;
 
@@ -6,20 +6,59 @@ use holdfast_crds::dhcp::Dhcp;
 use holdfast_crds::pool::Order;
 use holdfast_crds::{Range, VipPoolSpec};
 use holdfast_operator::cache::space::Space;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
+use serde_json::Value;
 
-use super::fields::{Fate, Fields, Notes, text_map};
-use super::{Manifests, Source};
+use super::classes;
+use super::fields::Fields;
+use super::kube_vip::DEFAULT_CLASS;
+use super::kube_vip_services::Announcers;
+use super::manifests::{Manifests, without_ends};
+use super::notes::{Fate, Notes};
+use super::selectors::namespaces;
+use super::source::{Source, text_map};
+use super::workload::{self, Flags, Workload};
 
 const GLOBAL: &str = "global";
 
-pub fn namespaces(operator: &str, names: Vec<String>) -> LabelSelector {
-    let requirement = LabelSelectorRequirement {
-        key: holdfast_cluster::selector::NAMESPACE_NAME.into(),
-        operator: operator.into(),
-        values: Some(names),
+pub fn is_container(container: &Value) -> bool {
+    workload::image(container).contains("kubevipcloudprovider")
+        || workload::variables(container).any(|name| name == "KUBEVIP_CONFIG_MAP")
+}
+
+/// What the provider's Deployment says.
+pub struct Settings {
+    pub namespace: String,
+    pub config_map: String,
+    /// The only class that it gives addresses to.
+    class: Option<String>,
+}
+
+pub fn settings(
+    workload: &Workload,
+    sources: &[Source],
+    notes: &Notes,
+) -> anyhow::Result<Settings> {
+    let mut env = workload.settings(sources, &Flags::default(), notes);
+    env.dismiss_prefixed(&["--"], Fate::Unnecessary, "it only says how the provider runs");
+    // The namespace is often the pod's own, by reference.
+    let namespace = match env.take("KUBEVIP_NAMESPACE") {
+        Value::Null => "kube-system".into(),
+        Value::String(namespace) => namespace,
+        _ => workload.source.namespace().into(),
     };
-    LabelSelector { match_expressions: Some(vec![requirement]), ..LabelSelector::default() }
+    let named = env.text("KUBEVIP_CUSTOM_LOADBALANCERCLASS_NAME")?;
+    let class = env
+        .is_on("KUBEVIP_ENABLE_LOADBALANCERCLASS")?
+        .then(|| named.unwrap_or(DEFAULT_CLASS.into()));
+    if let Some(class) = &class {
+        let why = format!(
+            "{}, and --classless=false unless Services with no class are to get addresses too",
+            classes::ask_for(class)
+        );
+        env.note("KUBEVIP_ENABLE_LOADBALANCERCLASS", Fate::ToDo, why);
+    }
+    let config_map = env.text("KUBEVIP_CONFIG_MAP")?.unwrap_or("kubevip".into());
+    Ok(Settings { namespace, config_map, class })
 }
 
 /// A key's addresses, and whether it asks for DHCP.
@@ -35,12 +74,8 @@ fn read_space(data: &mut Fields, key: &str, skip_ends: bool) -> anyhow::Result<(
             leases = true;
             continue;
         }
-        let trimmed = skip_ends && entry.contains('/') && !entry.contains(':') && last - first > 1;
-        space.insert(if trimmed {
-            Range::from_numbers(range.family(), &(first + 1..=last - 1))
-        } else {
-            range
-        });
+        let is_trimmed = skip_ends && entry.contains('/') && !entry.contains(':');
+        space.insert(if is_trimmed { without_ends(range) } else { range });
     }
     Ok((space, leases))
 }
@@ -48,7 +83,7 @@ fn read_space(data: &mut Fields, key: &str, skip_ends: bool) -> anyhow::Result<(
 pub fn convert(
     sources: &[Source],
     notes: &Notes,
-    base: Option<&VipPoolSpec>,
+    announcers: &Announcers,
     manifests: &mut Manifests,
 ) {
     // The provider can be told to use a ConfigMap of another name.
@@ -58,20 +93,39 @@ pub fn convert(
                 && value.split(',').any(|entry| entry.parse::<Range>().is_ok())
         })
     };
-    for source in sources.iter().filter(|source| {
+    let maps = sources.iter().filter(|source| {
         (source.is("", "ConfigMap") && source.name() == "kubevip") || has_ranges(source)
-    }) {
-        manifests.attempt(notes, |manifests| convert_one(source, notes, base, manifests));
+    });
+    let maps: Vec<_> = maps.collect();
+    let mut class = None;
+    for workload in Workload::all(sources, "kube-vip's cloud provider", is_container, notes) {
+        let source = workload.source;
+        let Some(settings) = notes.attempt(source, || settings(&workload, sources, notes)) else {
+            continue;
+        };
+        if maps.is_empty() {
+            let why = format!(
+                "its ConfigMap {} is not in the input, or has no addresses: pass it too",
+                settings.config_map
+            );
+            notes.add(Fate::ToDo, source, why);
+        }
+        class = class.or(settings.class);
+    }
+    let way = |namespace: Option<&str>| announcers.for_pool(class.as_ref(), namespace);
+    for source in maps {
+        manifests.attempt(source, notes, |manifests| convert_one(source, notes, way, manifests));
     }
 }
 
 fn convert_one(
     source: &Source,
     notes: &Notes,
-    base: Option<&VipPoolSpec>,
+    way: impl Fn(Option<&str>) -> VipPoolSpec,
     manifests: &mut Manifests,
 ) -> anyhow::Result<()> {
-    let mut data = Fields::new(format!("{source}: data."), &source.object["data"], notes)?;
+    notes.converted(source, "");
+    let mut data = Fields::new(source, "data", &source.object["data"], notes)?;
     let skip_ends = data.is_on("skip-end-ips-in-cidr")?;
     let order = match data.text("search-order")?.as_deref() {
         Some("desc") => Some(Order::Descending),
@@ -127,7 +181,7 @@ fn convert_one(
             );
         }
         space.subtract(&taken);
-        let base = base.cloned().unwrap_or_default();
+        let base = way(Some(&*names[0]).filter(|name| *name != GLOBAL));
         let dhcp = (leases && base.mode.is_none()).then(Dhcp::default);
         if leases && dhcp.is_none() {
             data.note(
@@ -148,27 +202,24 @@ fn convert_one(
                 GLOBAL => (!excluded.is_empty()).then(|| namespaces("NotIn", excluded.clone())),
                 _ => Some(namespaces("In", names.clone())),
             },
-            interface: link.or(base.interface.clone()),
+            interface: link.filter(|_| base.mode.is_none()).or(base.interface.clone()),
             order,
             dhcp,
             skip_zero_and_255: Some(true),
             share_across_namespaces: Some(true),
-            ..base
+            ..base.clone()
         };
-        manifests.pools.extend(
-            (!pool.addresses.is_empty() || dhcp.is_some())
-                .then(|| (format!("kube-vip-{}", names[0]), pool)),
-        );
+        if !pool.addresses.is_empty() || dhcp.is_some() {
+            let name = format!("kube-vip-{}", names[0]);
+            manifests.ways.insert(name.clone(), base);
+            manifests.add_pool(source, name, pool, notes)?;
+        }
     }
-    for key in data.keys().iter().filter(|key| key.starts_with("allow-share-")) {
-        data.dismiss(key, Fate::Unsupported, "Services that share an address go on sharing it, but a new one shares only if given holdfast.dev/sharing-key");
-    }
-    for key in data.keys().iter().filter(|key| key.starts_with("interface-")) {
-        data.dismiss(
-            key,
-            Fate::Unsupported,
-            "the namespace has no pool of its own: give its Services kube-vip.io/serviceInterface",
-        );
-    }
+    data.dismiss_prefixed(&["allow-share-"], Fate::Unsupported, "Services that share an address go on sharing it, but a new one shares only if given holdfast.dev/sharing-key");
+    data.dismiss_prefixed(
+        &["interface-"],
+        Fate::Unsupported,
+        "the namespace has no pool of its own: give its Services kube-vip.io/serviceInterface",
+    );
     Ok(())
 }
