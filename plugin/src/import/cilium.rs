@@ -9,7 +9,6 @@ use holdfast_cluster::view::Service;
 use holdfast_crds::{Range, VipPoolSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
-use super::announce;
 use super::cilium_policies::{self, GROUP, Policy};
 use super::classes::{Scope, Served};
 use super::fields::Fields;
@@ -18,6 +17,7 @@ use super::manifests::{Manifests, without_ends};
 use super::notes::{Fate, Notes};
 use super::selectors::{either, implies, overlap, part};
 use super::source::{self, Source};
+use super::{announce, cilium_bgp};
 
 pub const POOL: &str = "CiliumLoadBalancerIPPool";
 /// Cilium's selectors see these two labels on every Service.
@@ -235,7 +235,9 @@ pub fn convert<'a>(
     manifests: &mut Manifests,
 ) -> Cilium<'a> {
     let config = cilium_policies::Config::read(sources, notes);
-    let cilium = Cilium { policies: cilium_policies::read(sources, &config, notes) };
+    let mut policies = cilium_policies::read(sources, &config, notes);
+    policies.extend(cilium_bgp::convert(sources, &config, notes, manifests));
+    let cilium = Cilium { policies };
     for source in source::all(sources, GROUP, POOL) {
         served.add(source, Scope { class: None, classless: config.serves_classless });
         let converted = notes.attempt(source, || pool(source, &cilium, kube_vip, notes, manifests));

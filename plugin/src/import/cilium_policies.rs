@@ -5,17 +5,19 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use super::announce::{Advert, Way};
 use super::fields::Fields;
 use super::notes::{Fate, Notes};
-use super::selectors::part;
+use super::selectors::of_nodes;
 use super::source::{self, Source};
 
 pub const GROUP: &str = "cilium.io";
 pub const L2_POLICY: &str = "CiliumL2AnnouncementPolicy";
 pub const L2_SWITCH: &str = "enable-l2-announcements";
+pub const BGP_SWITCH: &str = "enable-bgp-control-plane";
 pub const DEFAULT_ALLOCATOR: &str = "default-lb-service-ipam";
 
 /// What `cilium-config` says. Without it, Cilium is taken to do what its objects ask for.
 pub struct Config {
     announces_on_link: bool,
+    pub speaks_bgp: bool,
     pub serves_classless: bool,
 }
 
@@ -36,9 +38,16 @@ impl Config {
         };
         Self {
             announces_on_link: is_or_unknown(L2_SWITCH, "true"),
+            speaks_bgp: is_or_unknown(BGP_SWITCH, "true"),
             serves_classless: is_or_unknown(DEFAULT_ALLOCATOR, "lbipam"),
         }
     }
+}
+
+pub fn switched_off(feature: &str) -> String {
+    format!(
+        "it is not converted, because {feature}.enabled is off in Cilium's settings: leave those out of the input to convert it"
+    )
 }
 
 /// An L2 announcement policy, or a BGP advertisement of Services.
@@ -65,9 +74,7 @@ impl Policy<'_> {
 
 /// The nodes that an object's `nodeSelector` matches.
 pub fn nodes(spec: &mut Fields) -> anyhow::Result<Vec<LabelSelector>> {
-    let nodes = spec.selector_in("nodeSelector")?.unwrap_or_default();
-    let nodes = part(&nodes, |key| (!key.ends_with("kubernetes.io/os")).then_some(key));
-    Ok(nodes.into_iter().collect())
+    Ok(of_nodes(&spec.selector_in("nodeSelector")?.unwrap_or_default()))
 }
 
 /// The one link that a regular expression is written for. People leave the anchors off a whole
@@ -132,7 +139,7 @@ pub fn read<'a>(sources: &'a [Source], config: &Config, notes: &Notes) -> Vec<Po
         if config.announces_on_link {
             policies.extend(notes.attempt(source, || policy(source, notes)));
         } else {
-            notes.add(Fate::ToDo, source, "it is not converted, because l2announcements.enabled is off in Cilium's settings: leave those out of the input to convert it");
+            notes.add(Fate::ToDo, source, switched_off("l2announcements"));
         }
     }
     policies

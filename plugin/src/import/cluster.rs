@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::notes::Notes;
 use super::source::{CLUSTER, Source, items};
 use super::workload::Workload;
-use super::{cilium, cilium_policies, kube_vip, metallb, provider};
+use super::{cilium, cilium_bgp, cilium_policies, kube_vip, metallb, provider};
 use crate::access::{Access, if_allowed};
 
 const BUILT_IN: [(&str, &str, &str); 5] = [
@@ -21,9 +21,9 @@ const BUILT_IN: [(&str, &str, &str); 5] = [
 const CILIUM: [(&str, &str); 7] = [
     (cilium::POOL, "ciliumloadbalancerippools"),
     (cilium_policies::L2_POLICY, "ciliuml2announcementpolicies"),
-    ("CiliumBGPClusterConfig", "ciliumbgpclusterconfigs"),
-    ("CiliumBGPPeerConfig", "ciliumbgppeerconfigs"),
-    ("CiliumBGPAdvertisement", "ciliumbgpadvertisements"),
+    (cilium_bgp::CLUSTER_CONFIG, "ciliumbgpclusterconfigs"),
+    (cilium_bgp::PEER_CONFIG, "ciliumbgppeerconfigs"),
+    (cilium_bgp::ADVERTISEMENT, "ciliumbgpadvertisements"),
     ("CiliumBGPNodeConfigOverride", "ciliumbgpnodeconfigoverrides"),
     ("CiliumBGPPeeringPolicy", "ciliumbgppeeringpolicies"),
 ];

@@ -63,7 +63,9 @@ impl<'a> Fields<'a> {
             _ => bail!("{source}: {path}: it must be a map"),
         };
         let mut fields = Self::of_map(source, values, BTreeMap::new(), notes);
-        fields.path = format!("{path}.");
+        if !path.is_empty() {
+            fields.path = format!("{path}.");
+        }
         Ok(fields)
     }
 
@@ -145,15 +147,20 @@ impl<'a> Fields<'a> {
     }
 
     pub fn take(&mut self, key: &str) -> Value {
-        let value = self.values.remove(key).unwrap_or_default();
+        let value = self.pass_on(key);
         if !value.is_null() {
             self.notes.converted(self.source, &self.setting(key));
         }
         value
     }
 
+    /// Takes a setting whose parts something else will account for.
+    pub fn pass_on(&mut self, key: &str) -> Value {
+        self.values.remove(key).unwrap_or_default()
+    }
+
     pub fn nested(&mut self, key: &str) -> anyhow::Result<Self> {
-        let values = self.values.remove(key).unwrap_or_default();
+        let values = self.pass_on(key);
         Self::new(self.source, &self.setting(key), &values, self.notes)
     }
 
@@ -249,6 +256,11 @@ impl<'a> Fields<'a> {
             )),
             number => Ok(number),
         }
+    }
+
+    /// The length of a prefix around an address, unless it is just the address.
+    pub fn prefix_length(&mut self, key: &str, bits: i64) -> anyhow::Result<Option<i32>> {
+        Ok(self.number(key, 1..=bits)?.filter(|length| *length < bits).map(|length| length as i32))
     }
 
     /// Whatever Go or YAML 1.1 takes for a boolean.

@@ -23,26 +23,29 @@ pub fn from_files(files: &[PathBuf]) -> anyhow::Result<Vec<Source>> {
         } else {
             file.display().to_string()
         };
-        let objects =
-            read(file).and_then(|bytes| parse(&decode(&bytes)?)).with_context(|| origin.clone())?;
+        let objects = read(file).with_context(|| origin.clone())?;
         sources.extend(objects.into_iter().map(|object| Source::new(origin.clone(), object)));
     }
     Ok(sources)
 }
 
-fn read(file: &Path) -> anyhow::Result<Vec<u8>> {
-    let reader: Box<dyn Read> = if file == Path::new("-") {
-        Box::new(std::io::stdin())
+fn read(file: &Path) -> anyhow::Result<Vec<Value>> {
+    let text = if file == Path::new("-") {
+        text(std::io::stdin())
     } else {
-        Box::new(std::fs::File::open(file)?)
+        text(std::fs::File::open(file)?)
     };
+    objects(documents(&text?)?)
+}
+
+pub fn text(reader: impl Read) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     reader.take((MOST_MIB << 20) as u64 + 1).read_to_end(&mut bytes)?;
     ensure!(
         bytes.len() <= MOST_MIB << 20,
         "it is larger than {MOST_MIB} MiB: split it, and give -f for each part"
     );
-    Ok(bytes)
+    decode(&bytes)
 }
 
 /// PowerShell's `>` writes UTF-16.
@@ -62,17 +65,22 @@ fn decode(bytes: &[u8]) -> anyhow::Result<String> {
         .replace('\u{feff}', ""))
 }
 
-fn parse(text: &str) -> anyhow::Result<Vec<Value>> {
+pub fn documents(text: &str) -> anyhow::Result<Vec<Value>> {
     ensure!(
         text.matches('{').count() <= MOST_BRACES && text.matches([',', '[']).count() <= MOST_VALUES,
         "it has more than {MOST_BRACES} maps or {MOST_VALUES} values: leave out the objects that are not the load balancer's"
     );
-    let documents = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<Value>, _>>().or_else(|_| {
+    serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<Value>, _>>().or_else(|_| {
         let budget = serde_saphyr::budget! { max_depth: DEEPEST, max_documents: 50_000, max_nodes: MOST_VALUES, max_events: 2 * MOST_VALUES };
         // The error must not quote the file, because that could show a password.
         let options = serde_saphyr::options! { budget: budget, with_snippet: false, reject_unsupported_tags: true, strict_booleans: true, leading_zero_numbers_as_strings: true };
         serde_saphyr::from_multiple_with_options(text, options).map_err(yaml_error)
-        })?;
+        })
+}
+
+/// The objects in the documents and their lists. A map with neither `kind` nor `apiVersion` counts
+/// too, because it may be a chart's values.
+pub fn objects(documents: Vec<Value>) -> anyhow::Result<Vec<Value>> {
     let mut objects = Vec::new();
     for (place, document) in documents.into_iter().enumerate() {
         flatten(document, &mut objects).with_context(|| format!("document {}", place + 1))?;
@@ -98,22 +106,29 @@ fn yaml_error(error: serde_saphyr::Error) -> anyhow::Error {
 }
 
 fn flatten(mut document: Value, objects: &mut Vec<Value>) -> anyhow::Result<()> {
-    match (document["kind"].as_str().map(String::from), &mut document) {
-        (_, Value::Null) => {}
-        (_, Value::Array(all)) => all.drain(..).try_for_each(|object| flatten(object, objects))?,
-        (Some(kind), list) if kind.ends_with("List") && list.get("items").is_some() => {
-            for mut item in
-                list["items"].take().as_array_mut().map(std::mem::take).unwrap_or_default()
-            {
+    let kind = document["kind"].as_str().unwrap_or_default().to_owned();
+    let version = document["apiVersion"].clone();
+    let is_list = (kind.is_empty() || kind.to_lowercase().ends_with("list"))
+        && document.get("items").is_some();
+    match &mut document {
+        Value::Null => {}
+        Value::Array(all) => all.drain(..).try_for_each(|object| flatten(object, objects))?,
+        list if is_list => {
+            let items: Option<Vec<Value>> = serde_json::from_value(list["items"].take())
+                .ok()
+                .context("its items must be a list")?;
+            for mut item in items.unwrap_or_default() {
                 // The API leaves these out of a list's items.
-                if let Some(fields) = item.as_object_mut() {
-                    fields.entry("kind").or_insert(kind.trim_end_matches("List").into());
-                    fields.entry("apiVersion").or_insert(list["apiVersion"].clone());
+                if let Some(fields) = item.as_object_mut()
+                    && let Some(kind) = kind.strip_suffix("List").filter(|kind| !kind.is_empty())
+                {
+                    fields.entry("kind").or_insert(kind.into());
+                    fields.entry("apiVersion").or_insert(version.clone());
                 }
                 flatten(item, objects)?;
             }
         }
-        (Some(_), object) if object["apiVersion"].is_string() => objects.push(document),
+        Value::Object(_) if kind.is_empty() != version.is_string() => objects.push(document),
         _ => bail!("it is not a Kubernetes object: it needs apiVersion and kind"),
     }
     Ok(())

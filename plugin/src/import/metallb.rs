@@ -110,14 +110,8 @@ fn bgp(
         local_pref: spec
             .number("localPref", 0..=u32::MAX.into())?
             .filter(|preference| *preference > 0),
-        aggregation_length: spec
-            .number("aggregationLength", 1..=32)?
-            .map(|length| length as i32)
-            .filter(|length| *length < 32),
-        aggregation_length_v6: spec
-            .number("aggregationLengthV6", 1..=128)?
-            .map(|length| length as i32)
-            .filter(|length| *length < 128),
+        aggregation_length: spec.prefix_length("aggregationLength", 32)?,
+        aggregation_length_v6: spec.prefix_length("aggregationLengthV6", 128)?,
     }))
 }
 

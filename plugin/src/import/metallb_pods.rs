@@ -75,10 +75,13 @@ pub fn read<'a>(
     served: &mut Served<'a>,
 ) -> Option<Vec<LabelSelector>> {
     let workloads = Workload::all(sources, "MetalLB", is_container, notes);
-    if workloads.is_empty()
-        && let Some(pool) = source::all(sources, GROUP, "IPAddressPool").next()
-    {
-        served.add(pool, Scope { class: None, classless: true });
+    match (workloads.first(), source::all(sources, GROUP, "IPAddressPool").next()) {
+        (None, Some(pool)) => served.add(pool, Scope { class: None, classless: true }),
+        (Some(Workload { source, .. }), None) if source.origin != source::CLUSTER => {
+            let why = "its addresses are in IPAddressPools, and the input has none: pass those too";
+            notes.add(Fate::ToDo, source, why);
+        }
+        _ => {}
     }
     let mut speakers = Vec::new();
     for workload in &workloads {

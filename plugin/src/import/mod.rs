@@ -4,7 +4,9 @@
 //! [`leftovers`] reports the objects that nothing has read. So none vanishes silently.
 
 mod announce;
+mod charts;
 mod cilium;
+mod cilium_bgp;
 mod cilium_policies;
 mod classes;
 mod cluster;
@@ -23,9 +25,12 @@ mod metallb_peers;
 mod metallb_pods;
 mod notes;
 mod provider;
+mod releases;
 mod selectors;
 mod service;
 mod source;
+mod unpack;
+mod values;
 mod workload;
 
 use serde_json::json;
@@ -55,11 +60,13 @@ fn convert(sources: &[Source], notes: &Notes) -> Manifests {
 }
 
 /// `home` is the namespace that Holdfast is installed in. Agents read Secrets only there.
-pub fn run(sources: Vec<Source>, home: &str, format: Format) -> anyhow::Result<Verdict> {
+pub fn run(mut sources: Vec<Source>, home: &str, format: Format) -> anyhow::Result<Verdict> {
     let notes = Notes::default();
     let count = sources.len();
-    let objects = convert(&sources, &notes).objects(home);
-    leftovers::report(&sources, &notes);
+    unpack::all(&mut sources, &notes);
+    let manifests = convert(&sources, &notes);
+    leftovers::report(&sources, &manifests, &notes);
+    let objects = manifests.objects(home);
     for line in &notes.lines() {
         eprintln!("{line}");
     }

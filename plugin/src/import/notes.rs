@@ -94,13 +94,19 @@ impl Notes {
         let notes = self.0.borrow();
         let remarked: BTreeSet<_> = notes
             .iter()
-            .filter(|note| ![Fate::Converted, Fate::Changed].contains(&note.fate))
+            .filter(|note| note.fate == Fate::Unnecessary || note.fate.is_lost())
             .map(|note| (&note.object, &note.setting))
+            .collect();
+        let read: BTreeSet<_> = notes
+            .iter()
+            .filter(|note| note.fate != Fate::Irrelevant)
+            .flat_map(|note| [(&note.object, ""), (&note.object, &note.setting)])
             .collect();
         let mut groups = BTreeMap::<_, (usize, BTreeSet<&str>)>::new();
         for (place, note @ Note { fate, object, setting, why }) in notes.iter().enumerate() {
             let (key, member) = match note.fate {
                 Fate::Converted if remarked.contains(&(object, setting)) => continue,
+                Fate::Irrelevant if read.contains(&(object, setting)) => continue,
                 Fate::Converted | Fate::Irrelevant => ((*fate, object, why), setting),
                 _ => ((*fate, setting, why), object),
             };

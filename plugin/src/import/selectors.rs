@@ -60,6 +60,11 @@ pub fn part(
     (part != LabelSelector::default()).then_some(part)
 }
 
+/// A selector of nodes without its demand for Linux, which Holdfast's agent makes too.
+pub fn of_nodes(selector: &LabelSelector) -> Vec<LabelSelector> {
+    Vec::from_iter(part(selector, |key| (!key.ends_with("kubernetes.io/os")).then_some(key)))
+}
+
 /// What any of the lists matches.
 pub fn either(lists: impl IntoIterator<Item = Vec<LabelSelector>>) -> Vec<LabelSelector> {
     let mut union = Vec::new();

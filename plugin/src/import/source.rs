@@ -33,6 +33,11 @@ impl Source {
         Self { origin, title, object, is_accounted: Cell::new(false) }
     }
 
+    /// An object that is reported under this one's name.
+    pub fn standing_for(&self, object: Value) -> Self {
+        Self { title: self.title.clone(), ..Self::new(self.origin.clone(), object) }
+    }
+
     pub fn group(&self) -> &str {
         let version = self.object["apiVersion"].as_str().unwrap_or_default();
         version.split_once('/').map_or("", |parts| parts.0)

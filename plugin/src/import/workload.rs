@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
 use super::notes::{Fate, Notes};
-use super::selectors::{both, part};
+use super::selectors::{self, both};
 use super::source::{Source, items, scalar};
 
 const HOSTNAME: &str = "kubernetes.io/hostname";
@@ -190,8 +190,6 @@ impl<'a> Workload<'a> {
         );
         let labels = json!({"matchLabels": pod.take("nodeSelector")});
         let labels = pod.selector("nodeSelector", labels)?;
-        // Holdfast's agent runs only on Linux too.
-        let labels = part(&labels, |key| (!key.ends_with("kubernetes.io/os")).then_some(key));
         let mut affinity = pod.nested("affinity")?;
         let mut of_nodes = affinity.nested("nodeAffinity")?;
         let why = "it does not limit the nodes that may hold an address";
@@ -214,7 +212,7 @@ impl<'a> Workload<'a> {
             terms
                 .push(term.selector("matchExpressions", json!({"matchExpressions": expressions}))?);
         }
-        Ok(both(labels.as_slice(), &terms))
+        Ok(both(&selectors::of_nodes(&labels), &terms))
     }
 }
 

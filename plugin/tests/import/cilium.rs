@@ -151,3 +151,60 @@ fn external_ips_and_ciliums_class_are_served() {
     assert_noted(&notes, "to do", "--extra-class=io.cilium/l2-announcer");
     assert_noted(&notes, "unsupported", "make a second Service for 192.0.2.11");
 }
+
+fn bgp(advertisements: &str) -> String {
+    let of_cilium =
+        |kind, name, spec: &str| object("cilium.io/v2", kind, name, &format!("spec: {{{spec}}}"));
+    let peers = "[{name: ToR, peerASN: 64512, peerAddress: 192.0.2.254, peerConfigRef: {name: usual}}, {name: mute, peerASN: 1, peerAddress: 192.0.2.253}]";
+    of_cilium(
+        "CiliumBGPClusterConfig",
+        "racks",
+        &format!(
+            "nodeSelector: {{matchLabels: {{rack: a}}}}, bgpInstances: [{{name: main, localASN: 65001, peers: {peers}}}]"
+        ),
+    ) + &of_cilium(
+        "CiliumBGPPeerConfig",
+        "usual",
+        "timers: {holdTimeSeconds: 9}, ebgpMultihop: 4, authSecretRef: word, gracefulRestart: {enabled: true}, families: [{afi: ipv4, safi: unicast, advertisements: {matchLabels: {tell: 'yes'}}}]",
+    ) + &of_cilium(
+        "CiliumBGPAdvertisement",
+        "out, labels: {tell: 'yes'}",
+        &format!("advertisements: [{advertisements}]"),
+    ) + &object("v1", "Secret", "word", "stringData: {password: sesame}")
+        + &pool(BLOCK)
+}
+
+#[test]
+fn bgp_peers_and_advertisements_of_services_are_converted() {
+    let services = "advertisementType: Service, service: {addresses: [LoadBalancerIP]}";
+    let attributes = "attributes: {localPreference: 50, communities: {standard: ['1:2'], wellKnown: [no-export]}}";
+    let (code, objects, notes) =
+        import(bgp(&format!("{{{services}, selector: {{}}, {attributes}}}")));
+    let rack = json!({"matchLabels": {"rack": "a"}});
+    let peer = json!({"address": "192.0.2.254", "asn": 64512, "localAsn": 65001, "nodeSelector": rack, "holdTime": "9s", "multihop": true, "gracefulRestart": "120s", "passwordSecret": "bgp-tor"});
+    assert_eq!((code, &objects["tor"]), (0, &peer), "{notes}");
+    let lan = &objects["lan"];
+    let told = json!({"peers": ["tor"], "communities": ["1:2", "no-export"], "localPref": 50});
+    assert_eq!(json!([lan["mode"], lan["bgp"], lan["nodeSelector"]]), json!(["BGP", told, rack]));
+
+    let (code, objects, notes) =
+        import(bgp(&format!("{{{services}}}, {{advertisementType: PodCIDR}}")));
+    assert_eq!((code, &objects["lan"]["mode"]), (3, &json!("None")));
+    assert_noted(&notes, "unsupported", "advertisements[1].advertisementType");
+}
+
+#[test]
+fn a_policy_counts_only_if_the_charts_values_switch_it_on() {
+    for (values, code, mode) in [
+        (
+            "l2announcements: {enabled: true, leaseDuration: 3s}\nhubble: {enabled: true}",
+            0,
+            json!(null),
+        ),
+        ("kubeProxyReplacement: true", 3, json!("None")),
+    ] {
+        let (found, objects, notes) = import(values.to_owned() + &pool(BLOCK) + &policy("all", ""));
+        assert_eq!((found, &objects["lan"]["mode"]), (code, &mode), "{notes}");
+        assert_noted(&notes, "irrelevant", "it stays with Cilium");
+    }
+}

@@ -12,6 +12,8 @@ fn the_way_a_file_was_saved_changes_nothing() {
         format!("# comment\n---\n---\n{KUBE_VIP}---\n").into_bytes(),
         documents.iter().map(Value::to_string).collect::<String>().into_bytes(),
         json!({"apiVersion": "v1", "kind": "List", "items": documents}).to_string().into_bytes(),
+        json!({"apiVersion": "v1", "kind": "list", "items": documents}).to_string().into_bytes(),
+        json!({"items": documents}).to_string().into_bytes(),
     ] {
         assert_eq!(import(saved).1, expected);
     }
@@ -28,6 +30,8 @@ fn a_file_that_cannot_be_read_is_refused_with_nothing_printed() {
         ("{\"a\":1}".repeat(3_000_000), "more than 300000 maps"),
         (String::new(), "none of the 0 objects"),
         ("just some words".into(), "not a Kubernetes object"),
+        ("kind: Pod".into(), "it needs apiVersion and kind"),
+        ("{apiVersion: v1, kind: List, items: {a: b}}".into(), "its items must be a list"),
         ("[".repeat(100_000), "at most 64 levels"),
         (format!("a0: &a0 [x]\n{bomb}"), "not YAML or JSON"),
         (" ".repeat(33 << 20), "larger than 32 MiB"),

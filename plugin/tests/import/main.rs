@@ -2,9 +2,13 @@
 
 mod cilium;
 mod files;
+mod helm;
 mod kube_vip;
+mod machines;
 mod metallb;
+mod report;
 mod services;
+mod workloads;
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -60,4 +64,19 @@ fn balancer(name: &str, address: &str, spec: &str) -> String {
 fn assert_noted(notes: &str, fate: &str, words: &str) {
     let is_noted = notes.lines().any(|line| line.starts_with(fate) && line.contains(words));
     assert!(is_noted, "no {fate:?} line has {words:?}:\n{notes}");
+}
+
+/// A DaemonSet of kube-vip with these variables, and these other fields in its pods' spec.
+fn daemon_set(name: &str, variables: &[(&str, &str)], mut spec: Value) -> String {
+    let pod: Value = serde_json::from_str(&pod(variables)).unwrap();
+    spec["containers"] = pod["spec"]["containers"].clone();
+    object("apps/v1", "DaemonSet", name, &format!("spec: {{template: {{spec: {spec}}}}}"))
+}
+
+fn ranges(data: &str) -> String {
+    object("v1", "ConfigMap", "kubevip", &format!("data: {{{data}}}"))
+}
+
+fn base64(bytes: impl Into<Vec<u8>>) -> Value {
+    json!(k8s_openapi::ByteString(bytes.into()))
 }
