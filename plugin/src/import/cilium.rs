@@ -4,6 +4,8 @@
 //! a selector. Holdfast announces a whole pool in one way. So a pool gets the policies that select
 //! all of its Services, or else is narrowed to the Services that a policy selects.
 
+use std::collections::BTreeSet;
+
 use holdfast_cluster::selector::{Matcher, NAMESPACE_NAME};
 use holdfast_cluster::view::Service;
 use holdfast_crds::{Range, VipPoolSpec};
@@ -24,9 +26,11 @@ pub const POOL: &str = "CiliumLoadBalancerIPPool";
 const NAMESPACE: &str = "io.kubernetes.service.namespace";
 const NAME: &str = "io.kubernetes.service.name";
 
-/// The policies that announce Services.
+/// Cilium's pools, and the policies that announce Services.
 pub struct Cilium<'a> {
     policies: Vec<Policy<'a>>,
+    /// The names of the pools that were converted.
+    pub pools: BTreeSet<String>,
 }
 
 /// Where a Service has an address. A policy can announce either or both.
@@ -76,7 +80,7 @@ fn names_services(selector: &LabelSelector) -> bool {
 }
 
 fn addresses(spec: &mut Fields) -> anyhow::Result<Vec<String>> {
-    // Before 1.15 the blocks were `cidrs`, and Cilium never gave out their ends.
+    // Cilium 1.16 dropped `cidrs`, and began to give out a block's ends by default.
     let is_old = !spec.peek("cidrs").is_null();
     let has_ends = spec.switch("allowFirstLastIPs")?.unwrap_or(!is_old);
     let mut blocks = spec.each("blocks")?;
@@ -237,11 +241,12 @@ pub fn convert<'a>(
     let config = cilium_policies::Config::read(sources, notes);
     let mut policies = cilium_policies::read(sources, &config, notes);
     policies.extend(cilium_bgp::convert(sources, &config, notes, manifests));
-    let cilium = Cilium { policies };
+    let mut cilium = Cilium { policies, pools: BTreeSet::new() };
     for source in source::all(sources, GROUP, POOL) {
         served.add(source, Scope { class: None, classless: config.serves_classless });
         let converted = notes.attempt(source, || pool(source, &cilium, kube_vip, notes, manifests));
         manifests.lacks_pools |= converted.is_none();
+        cilium.pools.extend(converted.map(|()| source.name()));
     }
     cilium
 }

@@ -75,6 +75,7 @@ pub fn cover(sources: &[Source], notes: &Notes, tools: &Tools, manifests: &mut M
         fronts: control_plane.flat_map(|front| front.addresses.clone()).collect(),
         spaces: manifests.pools.iter().map(|(name, pool)| (name.clone(), space_of(pool))).collect(),
         base: of_metallb.unwrap_or_else(|| tools.kube_vip.for_pool(None, None)),
+        ciliums_pools: tools.cilium.pools.clone(),
         manifests: std::mem::take(manifests),
         ..Cover::default()
     };
@@ -92,8 +93,8 @@ pub fn cover(sources: &[Source], notes: &Notes, tools: &Tools, manifests: &mut M
         let subject = Subject {
             source,
             namespace: namespaces.get(source.namespace()).copied(),
-            way: of_cilium(Field::LoadBalancer)
-                .or_else(|| tools.kube_vip.for_service(class, Some(source.namespace()))),
+            by_kube_vip: tools.kube_vip.for_service(class, Some(source.namespace())),
+            by_cilium: of_cilium(Field::LoadBalancer),
             external_way: of_cilium(Field::External),
         };
         if is_balanced && tools.served.check(source, &service, notes) {
@@ -113,7 +114,8 @@ pub fn cover(sources: &[Source], notes: &Notes, tools: &Tools, manifests: &mut M
 struct Subject<'a> {
     source: &'a Source,
     namespace: Option<&'a Source>,
-    way: Option<VipPoolSpec>,
+    by_kube_vip: Option<VipPoolSpec>,
+    by_cilium: Option<VipPoolSpec>,
     /// How its `externalIPs` are announced.
     external_way: Option<VipPoolSpec>,
 }
@@ -144,6 +146,7 @@ struct Cover {
     fronts: Vec<String>,
     /// The addresses of each pool in the manifests.
     spaces: BTreeMap<String, Space>,
+    ciliums_pools: BTreeSet<String>,
     carved: Carved,
     /// The addresses that no pool has.
     astray: Space,
@@ -157,7 +160,7 @@ impl Cover {
     fn add_service(&mut self, subject: &Subject, service: &Service, notes: &Notes) {
         let source = subject.source;
         let request = service::check_request(source, service, notes);
-        let way = subject.way.clone().unwrap_or(self.base.clone());
+        let way = subject.by_kube_vip.clone().unwrap_or(self.base.clone());
         let Some(vlan) = notes.attempt(source, || vlan_of(source, service, &self.carved)) else {
             return;
         };
@@ -216,11 +219,28 @@ impl Cover {
             match &vlan {
                 Some(vlan) => self.put_on_vlan(source, address, vlan, &way, notes),
                 None => {
-                    let external_way =
-                        subject.external_way.as_ref().filter(|_| is_external(&address));
-                    self.put_in_pool(subject, address, external_way.or(subject.way.as_ref()), notes)
+                    let way = self.way_of(subject, address, is_external(&address));
+                    self.put_in_pool(subject, address, way, notes);
                 }
             }
+        }
+    }
+
+    /// Where both tools would announce an address, the one whose pool has it counts.
+    fn way_of(
+        &self,
+        subject: &Subject,
+        address: Address,
+        is_external: bool,
+    ) -> Option<VipPoolSpec> {
+        let Subject { by_kube_vip, by_cilium, external_way, .. } = subject;
+        if is_external && external_way.is_some() {
+            external_way.clone()
+        } else if self.pool_of(address).is_some_and(|name| self.ciliums_pools.contains(&name)) {
+            // Cilium gives an address to a Service that no policy selects, and does not announce it.
+            by_cilium.clone().or(by_kube_vip.clone()).or(Some(announce::unannounced()))
+        } else {
+            by_kube_vip.clone().or(by_cilium.clone())
         }
     }
 
@@ -251,7 +271,7 @@ impl Cover {
         &mut self,
         subject: &Subject,
         address: Address,
-        way: Option<&VipPoolSpec>,
+        way: Option<VipPoolSpec>,
         notes: &Notes,
     ) {
         let source = subject.source;
@@ -259,21 +279,14 @@ impl Cover {
             if self.manifests.lacks_pools {
                 let why = format!("{address} is in no pool: correct what was skipped");
                 notes.add(Fate::ToDo, source, why);
-            } else if let Some(way) = way.filter(|way| **way != self.base) {
-                self.carve(&format!("{ON_REQUEST}-{}", mode_of(way)), way.clone(), address);
+            } else if let Some(way) = way.filter(|way| *way != self.base) {
+                self.carve(&format!("{ON_REQUEST}-{}", mode_of(&way)), way, address);
             } else {
                 self.astray.insert(address);
             }
             return;
         };
         let pool = self.manifests.pools[&name].clone();
-        let is_admitted = admits(&pool, source, subject.namespace);
-        // Cilium gives an address to a Service that no policy selects, and does not announce it.
-        let is_unselected = way.is_none()
-            && self.manifests.ways.contains_key(&name)
-            && !(pool.namespace_selectors.is_empty() && pool.service_selectors.is_empty())
-            && !is_admitted;
-        let way = if is_unselected { Some(announce::unannounced()) } else { way.cloned() };
         let other_way =
             way.filter(|way| self.manifests.ways.get(&name).is_some_and(|usual| usual != way));
         let (own, fault) = match other_way {
@@ -281,7 +294,7 @@ impl Cover {
                 let own = format!("{name}-{}", mode_of(&way));
                 (self.carve(&own, way, address), "would announce it in another way")
             }
-            None if is_admitted => return,
+            None if admits(&pool, source, subject.namespace) => return,
             None => {
                 (self.carve(&format!("{name}-{ON_REQUEST}"), pool, address), "would not admit it")
             }

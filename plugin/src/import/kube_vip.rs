@@ -13,7 +13,7 @@ use super::kube_vip_services::{Announcer, Announcers, add_peers};
 use super::kube_vip_settings::{FLAGS, UNNECESSARY};
 use super::manifests::Manifests;
 use super::notes::{Fate, Notes};
-use super::selectors::one_or_list;
+use super::selectors::{one_or_list, requirements};
 use super::source::Source;
 use super::workload::{self, Workload};
 use super::{announce, kube_vip_peers};
@@ -116,7 +116,15 @@ fn convert_one<'a>(
     } else {
         env.dismiss_prefixed(&["bgp_", "mpbgp_"], Fate::Unnecessary, idle);
     }
-    control_plane(env, base.clone(), is_rke2, manifests)?;
+    // The command `start` is from before kube-vip served Services, and needs no switch.
+    if env.is_on("cp_enable")? || workload.has_argument("start") {
+        control_plane(env, base.clone(), is_rke2, manifests)?;
+        let mut keys = nodes.iter().flat_map(requirements).map(|requirement| requirement.key);
+        if keys.any(|key| !key.starts_with("node-role.kubernetes.io/")) {
+            let why = "any node with an API server may hold the control plane's address, whatever labels this kube-vip asks for";
+            env.note("cp_enable", Fate::Changed, why);
+        }
+    }
     let mut announcer = None;
     if env.is_on("svc_enable")? {
         (base.node_selector, base.node_selectors) = one_or_list(nodes);
@@ -198,9 +206,6 @@ fn control_plane(
     is_rke2: bool,
     manifests: &mut Manifests,
 ) -> anyhow::Result<()> {
-    if !env.is_on("cp_enable")? {
-        return Ok(());
-    }
     let (key, text) = match env.text("address")? {
         Some(text) => {
             env.dismiss("vip_address", Fate::Unnecessary, "address overrides it");

@@ -3,6 +3,7 @@
 use holdfast_crds::VipPoolSpec;
 use holdfast_crds::bgp::Routes;
 use holdfast_crds::pool::Mode;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
 use super::announce;
 use super::classes::Scope;
@@ -32,7 +33,7 @@ pub fn add_peers(pool: &mut VipPoolSpec, other: &VipPoolSpec) {
     }
 }
 
-fn nodes(way: &VipPoolSpec) -> Vec<k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector> {
+fn nodes(way: &VipPoolSpec) -> Vec<LabelSelector> {
     list(&way.node_selector, &way.node_selectors)
 }
 

@@ -35,6 +35,7 @@ pub const UNNECESSARY: &[(&[&str], &str)] = &[
             "vip_leaseannotations",
             "vip_singlenode",
             "vip_startleader",
+            "vip_addpeerstolb",
             "vip_loseleadership",
             "vip_loseleadership_timeout_seconds",
             "vip_preserve_on_leadership_loss",

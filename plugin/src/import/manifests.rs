@@ -17,6 +17,8 @@ pub struct Manifests {
     pub pools: BTreeMap<String, VipPoolSpec>,
     pub peers: BTreeMap<String, BgpPeerSpec>,
     passwords: BTreeMap<String, String>,
+    /// The addresses of the old tools' pools.
+    taken: Space,
     /// The pools of tools that announce each Service in a way of its own, with the way that the
     /// pool was given.
     pub ways: BTreeMap<String, VipPoolSpec>,
@@ -78,11 +80,14 @@ impl Manifests {
             "{source}: metadata.name: another pool in the input has the name {name}"
         );
         let space = space_of(&pool);
-        for (other, spec) in self.pools.iter().filter(|(other, _)| **other != name) {
-            if let Some(range) = space.common(&space_of(spec)).ranges().next() {
-                let why = format!("pool {other} has {range} too: leave it in one of them");
-                notes.add(Fate::ToDo, source, why);
-            }
+        if let Some(range) = space.common(&self.taken).ranges().next()
+            && !self.pools.contains_key(&name)
+        {
+            let why = format!("another pool has {range} too: leave it in one of them");
+            notes.add(Fate::ToDo, source, why);
+        }
+        for range in space.ranges() {
+            self.taken.insert(range);
         }
         self.pools.insert(name, pool);
         Ok(())

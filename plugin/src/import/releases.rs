@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::input;
+use super::leftovers::names_a_tool;
 use super::notes::{Fate, Notes};
 use super::source::{self, Source, entries, items, scalar};
 use super::values;
@@ -159,7 +160,7 @@ fn k3s(source: &Source, sources: &[Source], notes: &Notes) -> Option<Release> {
     Some(release)
 }
 
-fn argo(spec: &Value) -> Vec<Release> {
+fn argo(source: &Source, spec: &Value, notes: &Notes) -> Vec<Release> {
     // Argo CD ignores `source` beside `sources`.
     let mut parts: Vec<_> = items(&spec["sources"]).collect();
     if parts.is_empty() {
@@ -182,6 +183,14 @@ fn argo(spec: &Value) -> Vec<Release> {
         let helm = &part["helm"];
         let field = if helm["valuesObject"].is_null() { "values" } else { "valuesObject" };
         release.lay(field, &helm[field]);
+        if field != "values" && !helm["values"].is_null() && names_a_tool(&release.chart) {
+            notes.add_for(
+                Fate::Unnecessary,
+                source,
+                "values",
+                "Argo CD ignores it beside valuesObject",
+            );
+        }
         for parameter in items(&helm["parameters"]) {
             let path = scalar(&parameter["name"]).unwrap_or_default();
             release.set("parameters", &path, parameter["value"].clone());
@@ -205,8 +214,8 @@ pub fn read(source: &Source, sources: &[Source], notes: &Notes) -> Vec<Release> 
     match (source.group(), source.kind()) {
         ("helm.toolkit.fluxcd.io", "HelmRelease") => vec![flux(source, sources, notes)],
         (K3S, "HelmChart" | "HelmChartConfig") => Vec::from_iter(k3s(source, sources, notes)),
-        ("argoproj.io", "Application") => argo(spec),
-        ("argoproj.io", "ApplicationSet") => argo(&spec["template"]["spec"]),
+        ("argoproj.io", "Application") => argo(source, spec, notes),
+        ("argoproj.io", "ApplicationSet") => argo(source, &spec["template"]["spec"], notes),
         ("addons.cluster.x-k8s.io", "HelmChartProxy") => {
             vec![with_values(spec, "chartName", "valuesTemplate")]
         }

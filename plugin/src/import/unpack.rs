@@ -69,18 +69,27 @@ fn of_values(source: &Source, earlier: &mut Vec<Chart>, notes: &Notes) -> anyhow
 }
 
 /// A chart of the user's own has the values of each chart that it depends on under that one's name.
-fn install(source: &Source, release: Release, notes: &Notes) -> anyhow::Result<Vec<Source>> {
-    let Release { chart: name, mut values, gaps } = release;
-    let mut found = take_objects(source, &mut values, notes)?;
+/// Other charts use the same keys for switches of their own, so the values must fit too, unless the
+/// release `is_named` after a tool.
+fn take_dependencies(values: &mut Value, is_named: bool) -> Vec<(Chart, Value)> {
     let mut charts = Vec::new();
-    if let Value::Object(values) = &mut values {
+    if let Value::Object(values) = values {
         values.retain(|key, inner| {
-            let chart = Chart::named(key).filter(|_| inner.is_object());
+            let fits = |chart: &Chart| is_named || Chart::of_values(inner, "") == Some(*chart);
+            let chart = Chart::named(key).filter(|chart| inner.is_object() && fits(chart));
             charts.extend(chart.map(|chart| (chart, inner.take())));
             chart.is_none()
         });
     }
-    let is_tools = !charts.is_empty() || names_a_tool(&name);
+    charts
+}
+
+fn install(source: &Source, release: Release, notes: &Notes) -> anyhow::Result<Vec<Source>> {
+    let Release { chart: name, mut values, gaps } = release;
+    let mut found = take_objects(source, &mut values, notes)?;
+    let is_named = names_a_tool(&name) || names_a_tool(&source.name()) || source.kind().is_empty();
+    let mut charts = take_dependencies(&mut values, is_named);
+    let is_tools = is_named || !charts.is_empty();
     let has_values = entries(&values).any(|(_, value)| !value.is_null());
     match Chart::named(&name) {
         // The defaults alone would be a guess at values that are somewhere else.
@@ -199,10 +208,14 @@ fn manifests_in(
     text: Result<&String, &anyhow::Error>,
     notes: &Notes,
 ) -> Vec<Source> {
+    let is_script = text.is_ok_and(|text| text.starts_with("#!")) || name.ends_with(".sh");
+    let has_settings = text.is_ok_and(|text| telltale(text).is_some());
     let objects = match text {
-        Ok(text)
-            if telltale(text).is_some() || (names_a_tool(text) && text.contains("apiVersion")) =>
-        {
+        Ok(_) if is_script && has_settings => {
+            Err("a script is not read: pass the manifest that it makes".into())
+        }
+        _ if is_script => return Vec::new(),
+        Ok(text) if has_settings || (names_a_tool(text) && text.contains("apiVersion")) => {
             input::documents(text).and_then(input::objects).map_err(|error| format!("{error:#}"))
         }
         Err(error) if names_a_tool(name) || name.contains("manifests") => Err(format!("{error:#}")),
@@ -212,9 +225,6 @@ fn manifests_in(
         Ok(_) => notes.converted(source, name),
         Err(error) => notes.add_for(Fate::Skipped, source, name, error),
     }
-    objects
-        .into_iter()
-        .flatten()
-        .map(|object| Source::new(format!("{source}: {name}"), object))
-        .collect()
+    let origin = format!("{source}: {name}");
+    objects.into_iter().flatten().map(|object| Source::new(origin.clone(), object)).collect()
 }

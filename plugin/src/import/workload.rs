@@ -139,8 +139,7 @@ impl<'a> Workload<'a> {
     }
 
     fn flags(&self, flags: &Flags, notes: &Notes) -> BTreeMap<String, String> {
-        let words = items(&self.container["command"]).chain(items(&self.container["args"]));
-        let mut words = words.filter_map(scalar).peekable();
+        let mut words = self.words().peekable();
         let mut found = BTreeMap::<String, String>::new();
         if words.peek().is_some_and(|program| program.ends_with("sh")) {
             let why = "a shell's script is not read: give its settings as variables";
@@ -166,6 +165,14 @@ impl<'a> Workload<'a> {
             found.insert(flag, value);
         }
         found
+    }
+
+    pub fn has_argument(&self, word: &str) -> bool {
+        self.words().any(|found| found == word)
+    }
+
+    fn words(&self) -> impl Iterator<Item = String> {
+        items(&self.container["command"]).chain(items(&self.container["args"])).filter_map(scalar)
     }
 
     /// The node of a pod that has been scheduled.

@@ -107,6 +107,13 @@ fn a_service_that_no_policy_selects_keeps_its_address_and_is_not_announced() {
 }
 
 #[test]
+fn a_policy_does_not_announce_a_service_of_the_other_class() {
+    let service = balancer("far", "192.0.2.64", "loadBalancerClass: io.cilium/bgp-control-plane");
+    let objects = import(pool(BLOCK) + &policy("all", "") + &service).1;
+    assert_eq!(objects["lan-unannounced"]["addresses"], json!(["192.0.2.64"]));
+}
+
+#[test]
 fn two_policies_with_different_links_each_keep_their_services() {
     let input = pool(BLOCK)
         + &policy("blue", &format!("interfaces: [eth1], {}", selecting("color", "blue")))

@@ -161,6 +161,11 @@ fn values_that_cannot_be_followed_are_lost() {
             "valueFiles",
         ),
         (argo("source: {path: infra/metallb}"), "to do", "the files in Git"),
+        (
+            argo("source: {path: .}").replace("name: lb", "name: kube-vip"),
+            "to do",
+            "the files in Git",
+        ),
         ("colour: blue".into(), "skipped", "nor known as values"),
         (format!("{VALUES}---\n{VALUES}"), "to do", "second release of kube-vip"),
     ] {
@@ -174,7 +179,7 @@ fn values_that_cannot_be_followed_are_lost() {
 fn another_charts_release_is_irrelevant() {
     let release = flux(
         "ingress",
-        "valuesFrom: [{kind: Secret, name: rest}], values: {service: {loadBalancerIP: 192.0.2.65}}",
+        "valuesFrom: [{kind: Secret, name: rest}], values: {cilium: {enabled: true}, service: {loadBalancerIP: 192.0.2.65}}",
     );
     let (code, _, notes) = import(release + &ranges("cidr-global: 192.0.2.64/28"));
     assert_noted(&notes, "irrelevant", "HelmRelease lb");

@@ -15,7 +15,7 @@ fn control_plane(config: Value) -> String {
 
 #[test]
 fn a_static_pod_is_found_in_every_kind_and_encoding() {
-    let plain = json!([{"path": PATH, "content": static_pod()}, {"path": "/etc/kube-vip.hosts", "content": "127.0.0.1 kubernetes"}]);
+    let plain = json!([{"path": PATH, "content": static_pod()}, {"path": "/etc/kube-vip.hosts", "content": "127.0.0.1 kubernetes"}, {"path": "/prepare", "content": "#!/bin/sh\ngrep apiVersion: kube-vip.yaml"}]);
     let mut zipped = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     zipped.write_all(static_pod().as_bytes()).unwrap();
     let encoded = |encoding, bytes| {
@@ -82,6 +82,11 @@ fn a_static_pod_that_cannot_be_read_is_named_with_its_cause() {
             file(json!({"content": static_pod().replace(']', "")})),
             "skipped",
             "kube-vip.yaml: it is not YAML",
+        ),
+        (
+            file(json!({"content": "#!/bin/sh\nkube-vip manifest pod"})),
+            "skipped",
+            "a script is not read",
         ),
         (file(json!({"content": "?", "encoding": "base64"})), "skipped", "not base64"),
         (

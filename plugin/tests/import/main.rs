@@ -1,6 +1,7 @@
-//! `kubectl holdfast import -f -`, as a user runs it.
+//! `kubectl holdfast import`, as a user runs it.
 
 mod cilium;
+mod cluster;
 mod files;
 mod helm;
 mod kube_vip;
@@ -20,9 +21,14 @@ const METALLB: &str = include_str!("../samples/metallb.yaml");
 
 /// The exit code, each object's spec or data by its name, and standard error.
 fn import(input: impl AsRef<[u8]>) -> (i32, Value, String) {
+    import_with(&["-f", "-"], input)
+}
+
+fn import_with(arguments: &[&str], input: impl AsRef<[u8]>) -> (i32, Value, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_kubectl-holdfast"));
     command
-        .args(["import", "-f", "-"])
+        .arg("import")
+        .args(arguments)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());

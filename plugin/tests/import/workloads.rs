@@ -36,10 +36,11 @@ fn flags_and_references_mean_what_variables_do() {
     for container in [
         json!({"args": ["manager", "--controlplane", "--arp", "--address=192.0.2.40", "--interface", "eth1", "--services=false"]}),
         json!({"command": ["/kube-vip", "--controlplane", "manager"], "args": ["--vip", "192.0.2.40", "--interface=eth9"], "env": [link]}),
+        json!({"args": ["start", "--vip=192.0.2.40"], "env": [link]}),
         json!({"envFrom": [{"configMapRef": {"name": "env"}}]}),
     ] {
         let referred = if container.to_string().contains("configMap") { &*map } else { "" };
-let (code, objects, notes) = import(with_container(container.clone()) + referred);
+        let (code, objects, notes) = import(with_container(container.clone()) + referred);
         assert_eq!((code, &objects), (0, &expected), "{container}\n{notes}");
     }
     for (container, words) in [
