@@ -38,15 +38,17 @@ fn is_rke2(sources: &[Source]) -> bool {
     })
 }
 
-/// Returns the installations that serve Services.
+/// Returns the installations that serve Services. The `unread` releases are taken to.
 pub fn convert<'a>(
     sources: &'a [Source],
+    unread: &'a [Source],
     notes: &'a Notes,
     served: &mut Served<'a>,
     manifests: &mut Manifests,
 ) -> Announcers<'a> {
     let is_rke2 = is_rke2(sources);
     let mut announcers = Vec::new();
+    let mut unknown = Vec::from_iter(unread);
     for workload in Workload::all(sources, "kube-vip", is_container, notes) {
         let source = workload.source;
         let mut serves_services = false;
@@ -58,17 +60,15 @@ pub fn convert<'a>(
             convert_one(&workload, &mut env, nodes, is_rke2, manifests)
         });
         if converted.is_none() && serves_services {
-            let why = "how it announces Services is not known, so their pools have mode: None";
-            notes.add(Fate::ToDo, source, why);
-            let scope = Scope { class: None, classless: true };
-            announcers.push(Announcer {
-                source,
-                scope,
-                namespace: None,
-                way: announce::unannounced(),
-            });
+            unknown.push(source);
         }
         announcers.extend(converted.flatten());
+    }
+    for source in unknown {
+        let why = "how it announces Services is not known, so their pools have mode: None unless another kube-vip serves them";
+        notes.add(Fate::ToDo, source, why);
+        let scope = Scope { class: None, classless: true };
+        announcers.push(Announcer { source, scope, namespace: None, way: announce::unannounced() });
     }
     for announcer in &announcers {
         served.add(announcer.source, announcer.scope.clone());

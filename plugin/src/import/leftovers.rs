@@ -38,8 +38,6 @@ const HARMLESS: &[&str] = &[
     "ControllerRevision",
     "Event",
     "Node",
-    "HelmRepository",
-    "OCIRepository",
     "AppProject",
 ];
 const OTHER_TOOLS: [&str; 4] =
@@ -110,6 +108,12 @@ fn lost_content(source: &Source, manifests: &Manifests) -> Option<String> {
                 .into(),
         );
     }
+    let kind = source.kind().to_lowercase();
+    let installs =
+        ["helm", "release", "application", "bundle"].iter().any(|word| kind.contains(word));
+    if installs && names_a_tool(&source.name()) {
+        return Some("this kind of release is not read: check its kind and its apiVersion, or pass its values".into());
+    }
     let mut asked = Vec::new();
     if source.kind() != "Service" {
         requests(&source.object, false, &mut asked);
@@ -124,8 +128,10 @@ fn lost_content(source: &Source, manifests: &Manifests) -> Option<String> {
 pub fn report(sources: &[Source], manifests: &Manifests, notes: &Notes) {
     for source in sources.iter().filter(|source| !source.is_accounted.get()) {
         let kind = source.kind();
-        let is_harmless =
-            HARMLESS.contains(&kind) || kind.ends_with("Status") || kind.ends_with("State");
+        let is_harmless = HARMLESS.contains(&kind)
+            || source.group() == "source.toolkit.fluxcd.io"
+            || kind.ends_with("Status")
+            || kind.ends_with("State");
         if !is_harmless && let Some(why) = lost_kind(source) {
             notes.add(Fate::Unsupported, source, why);
         } else if source.origin == CLUSTER {

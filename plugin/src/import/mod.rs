@@ -43,13 +43,13 @@ use self::notes::Notes;
 use self::source::Source;
 use crate::output::{Format, Verdict};
 
-fn convert(sources: &[Source], notes: &Notes) -> Manifests {
+fn convert(sources: &[Source], unread: &[Source], notes: &Notes) -> Manifests {
     let mut manifests = Manifests::default();
     let mut served = Served::default();
     // MetalLB's advertisements name its peers, so those get their names first.
     let metallb = metallb::convert(sources, notes, &mut served, &mut manifests);
     let named_peers = manifests.peers.clone();
-    let kube_vip = kube_vip::convert(sources, notes, &mut served, &mut manifests);
+    let kube_vip = kube_vip::convert(sources, unread, notes, &mut served, &mut manifests);
     provider::convert(sources, notes, &kube_vip, &mut manifests);
     let cilium = cilium::convert(sources, notes, &kube_vip, &mut served, &mut manifests);
     served.note_classless(notes);
@@ -63,8 +63,8 @@ fn convert(sources: &[Source], notes: &Notes) -> Manifests {
 pub fn run(mut sources: Vec<Source>, home: &str, format: Format) -> anyhow::Result<Verdict> {
     let notes = Notes::default();
     let count = sources.len();
-    unpack::all(&mut sources, &notes);
-    let manifests = convert(&sources, &notes);
+    let unread = unpack::all(&mut sources, &notes);
+    let manifests = convert(&sources, &unread, &notes);
     leftovers::report(&sources, &manifests, &notes);
     let objects = manifests.objects(home);
     for line in &notes.lines() {

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::charts::Chart;
 use super::input;
 use super::leftovers::names_a_tool;
 use super::notes::{Fate, Notes};
@@ -9,6 +10,21 @@ use super::source::{self, Source, entries, items, scalar};
 use super::values;
 
 const K3S: &str = "helm.cattle.io";
+
+/// The paths at which values are read, without the indices of lists.
+const PLACES: &[&str] = &[
+    "spec.values",
+    "spec.valuesFrom",
+    "spec.valuesContent",
+    "spec.valuesSecrets",
+    "spec.set",
+    "spec.chart.spec.valuesFile",
+    "spec.chart.spec.valuesFiles",
+    "helm.values",
+    "helm.valuesObject",
+    "helm.valueFiles",
+    "helm.parameters",
+];
 
 pub struct Release {
     /// The chart's name, path or URL.
@@ -53,7 +69,27 @@ impl Release {
         for field in fields {
             let files = &holder[field];
             if files.is_string() || items(files).next().is_some() {
-                self.lack(field, "the files that it names are not read: pass what `helm get values` prints in this object's place");
+                self.lack(field, "its files are not read: pass the rendered manifests, or what `helm get values` prints, in this object's place");
+            }
+        }
+    }
+
+    /// Finds values that are misspelt or wrongly indented, without which the chart's defaults would
+    /// be converted. `path` ends with a dot.
+    fn lack_strays(&mut self, path: &str, value: &Value) {
+        let why = "values are not read here: check the spelling and the indentation";
+        if Chart::of_values(value, "").is_some() {
+            self.lack(path.trim_end_matches('.'), why);
+        }
+        for (key, inner) in entries(value) {
+            let path = format!("{path}{key}");
+            if PLACES.contains(&path.as_str()) || ["metadata", "status"].contains(&key.as_str()) {
+                continue;
+            }
+            if key.to_lowercase().starts_with("value") || key == "parameters" {
+                self.lack(&path, why);
+            } else {
+                self.lack_strays(&format!("{path}."), inner);
             }
         }
     }
@@ -117,6 +153,7 @@ fn flux(source: &Source, sources: &[Source], notes: &Notes) -> Release {
         }
     }
     release.lay("values", &spec["values"]);
+    release.lack_strays("", &source.object);
     for (path, value) in single {
         release.set("valuesFrom", path, value);
     }
@@ -144,6 +181,7 @@ fn k3s(source: &Source, sources: &[Source], notes: &Notes) -> Option<Release> {
     let mut release = Release::new(scalar(&spec["chart"]).unwrap_or(source.name()));
     for holder in holders {
         let spec = &holder.object["spec"];
+        release.lack_strays("", &holder.object);
         release.lay("valuesContent", &spec["valuesContent"]);
         release.lay("values", &spec["values"]);
         for entry in items(&spec["valuesSecrets"]) {
@@ -196,7 +234,15 @@ fn argo(source: &Source, spec: &Value, notes: &Notes) -> Vec<Release> {
             release.set("parameters", &path, parameter["value"].clone());
         }
         release.lack_files(helm, &["valueFiles", "fileParameters"]);
+        release.lack_strays("", part);
         releases.push(release);
+    }
+    // A chart's pools are often in a folder beside it.
+    if releases.iter().any(|release| names_a_tool(&release.chart)) {
+        let gaps = releases.iter().flat_map(|release| &release.gaps);
+        for (setting, why) in gaps.filter(|gap| gap.0 == "path") {
+            notes.add_for(Fate::ToDo, source, setting, why);
+        }
     }
     releases
 }
@@ -220,7 +266,14 @@ pub fn read(source: &Source, sources: &[Source], notes: &Notes) -> Vec<Release> 
             vec![with_values(spec, "chartName", "valuesTemplate")]
         }
         ("kustomize.config.k8s.io", "Kustomization") => items(&source.object["helmCharts"])
-            .map(|chart| with_values(chart, "name", "valuesInline"))
+            .map(|chart| {
+                let mut release = with_values(chart, "name", "valuesInline");
+                release.lack_files(
+                    &source.object,
+                    &["patches", "patchesStrategicMerge", "components"],
+                );
+                release
+            })
             .collect(),
         _ => Vec::new(),
     }

@@ -17,8 +17,9 @@ use super::source::{self, Source, entries, items, scalar};
 /// as not read.
 const DEEPEST: usize = 3;
 
-/// Adds to the sources all that they hold.
-pub fn all(sources: &mut Vec<Source>, notes: &Notes) {
+/// Adds to the sources all that they hold. Returns the releases of kube-vip that could not be read.
+pub fn all(sources: &mut Vec<Source>, notes: &Notes) -> Vec<Source> {
+    let mut unread = Vec::new();
     let mut done = 0;
     for _ in 0..DEEPEST {
         let new = || sources[done..].iter().filter(|source| source.origin != source::CLUSTER);
@@ -30,8 +31,13 @@ pub fn all(sources: &mut Vec<Source>, notes: &Notes) {
                 releases.extend(notes.attempt(source, || of_values(source, &mut of_files, notes)));
             }
             for release in releases {
-                let made = notes.attempt(source, || install(source, release, notes));
-                found.extend(made.into_iter().flatten());
+                let is_kube_vip = Chart::named(&release.chart) == Some(Chart::KubeVip);
+                let is_whole = release.gaps.is_empty();
+                match notes.attempt(source, || install(source, release, notes)) {
+                    Some(made) if is_whole || !made.is_empty() => found.extend(made),
+                    _ if is_kube_vip => unread.push(source.standing_for(Value::Null)),
+                    _ => {}
+                }
             }
         }
         // A ConfigMap that a release has taken its values from is accounted for by now.
@@ -49,6 +55,7 @@ pub fn all(sources: &mut Vec<Source>, notes: &Notes) {
         done = sources.len();
         sources.extend(found);
     }
+    unread
 }
 
 /// A document that is not an object must be a chart's values. `earlier` has the charts of those

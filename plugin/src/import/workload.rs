@@ -35,11 +35,15 @@ pub fn variables(container: &Value) -> impl Iterator<Item = &str> {
 }
 
 impl<'a> Workload<'a> {
-    /// Finds the tool's container in an object of any kind.
-    pub fn of(source: &'a Source, is_tool: fn(&Value) -> bool) -> Option<Self> {
+    /// Finds the tool's containers in an object of any kind.
+    fn each(source: &'a Source, is_tool: fn(&Value) -> bool) -> impl Iterator<Item = Self> {
         let pod = &source.object.pointer("/spec/template").unwrap_or(&source.object)["spec"];
-        let container = items(&pod["containers"]).find(|container| is_tool(container))?;
-        Some(Self { source, pod, container })
+        let containers = items(&pod["containers"]).filter(move |container| is_tool(container));
+        containers.map(move |container| Self { source, pod, container })
+    }
+
+    pub fn of(source: &'a Source, is_tool: fn(&Value) -> bool) -> Option<Self> {
+        Self::each(source, is_tool).next()
     }
 
     /// Finds the tool's installations. A pod or a ReplicaSet only repeats its owner.
@@ -50,7 +54,7 @@ impl<'a> Workload<'a> {
         notes: &Notes,
     ) -> Vec<Self> {
         let mut all = Vec::new();
-        for workload in sources.iter().filter_map(|source| Self::of(source, is_tool)) {
+        for workload in sources.iter().flat_map(|source| Self::each(source, is_tool)) {
             let source = workload.source;
             let owner = &source.object["metadata"]["ownerReferences"][0];
             let kind = owner["kind"].as_str().unwrap_or_default();
@@ -82,6 +86,11 @@ impl<'a> Workload<'a> {
     /// The flags and the environment, which overrides them. A flag is read under its variable's
     /// name. What cannot be read is reported at once.
     pub fn settings(&self, sources: &[Source], flags: &Flags, notes: &'a Notes) -> Fields<'a> {
+        for part in ["command", "args", "env", "envFrom"] {
+            if !self.container[part].is_array() && !self.container[part].is_null() {
+                notes.add_for(Fate::Unsupported, self.source, part, "it must be a list");
+            }
+        }
         let mut values = self.environment(sources, notes);
         values.retain(|_, value| !value.is_null() && value != "");
         let mut spellings = BTreeMap::new();

@@ -166,12 +166,51 @@ fn values_that_cannot_be_followed_are_lost() {
             "to do",
             "the files in Git",
         ),
+        (argo("sources: [{chart: cilium}, {path: net/pools}]"), "to do", "the files in Git"),
+        (
+            argo(&format!("source: {{chart: kube-vip, helm: {{valueObject: {INLINE}}}}}")),
+            "to do",
+            "helm.valueObject: values are not read here",
+        ),
+        (
+            flux("kube-vip", "values: null, env: {bgp_enable: true}"),
+            "to do",
+            "spec: values are not read here",
+        ),
+        (
+            flux(&format!("kube-vip, values: {INLINE}"), ""),
+            "to do",
+            "spec.chart.spec.values: values are not",
+        ),
+        (
+            object(
+                "kustomize.config.k8s.io/v1beta1",
+                "Kustomization",
+                "lb",
+                "helmCharts: [{name: kube-vip}], patches: [{path: a.yaml}]",
+            ),
+            "to do",
+            "patches",
+        ),
+        (
+            object("helm.fluxcd.io/v1", "HelmRelease", "metallb", "spec: {}"),
+            "unsupported",
+            "this kind of release is not read",
+        ),
         ("colour: blue".into(), "skipped", "nor known as values"),
         (format!("{VALUES}---\n{VALUES}"), "to do", "second release of kube-vip"),
     ] {
         let (code, _, notes) = import(input + &ranges("cidr-global: 192.0.2.64/28"));
         assert_noted(&notes, fate, words);
         assert_eq!(code, 3, "{notes}");
+    }
+}
+
+#[test]
+fn a_pool_is_not_announced_if_kube_vips_values_are_unknown() {
+    for spec in ["valuesFrom: [{kind: Secret, name: all}]", "values: {env: [a]}"] {
+        let objects = import(flux("kube-vip", spec) + &ranges("cidr-global: 192.0.2.64/28")).1;
+        assert_eq!(objects["kube-vip-global"]["mode"], "None", "{spec}");
     }
 }
 

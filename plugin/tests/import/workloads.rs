@@ -44,6 +44,7 @@ fn flags_and_references_mean_what_variables_do() {
         assert_eq!((code, &objects), (0, &expected), "{container}\n{notes}");
     }
     for (container, words) in [
+        (json!({"env": {"cp_enable": true}}), "env: it must be a list"),
         (json!({"args": ["--tableType", "2"]}), "--tableType"),
         (json!({"command": ["/bin/sh", "-c", "kube-vip manager --arp"]}), "a shell's script"),
         (json!({"env": [link]}), "vip_interface: its value is not in the input"),
@@ -113,6 +114,21 @@ fn each_service_is_announced_as_its_own_kube_vip_does() {
     let both = import(daemon_set("far", &routed, json!({})) + &on_link + &ranges(RANGE)).1;
     let pool = &both["kube-vip-global"];
     assert_eq!(json!([pool["interface"], pool["advertisements"]]), json!(["eth1", [{}]]));
+}
+
+#[test]
+fn every_container_of_kube_vip_in_a_pod_is_converted() {
+    let containers = json!(
+        [["--services", "--interface=eth1"], ["--controlplane", "--address=192.0.2.40"]]
+            .map(|args| json!({"image": "kube-vip", "args": args}))
+    );
+    let objects = import(
+        object("v1", "Pod", "both", &format!("spec: {{containers: {containers}}}"))
+            + &ranges(RANGE),
+    )
+    .1;
+    assert_eq!(objects["kube-vip-global"]["interface"], "eth1");
+    assert_eq!(objects["control-plane"]["controlPlane"]["addresses"], json!(["192.0.2.40"]));
 }
 
 #[test]
