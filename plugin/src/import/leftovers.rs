@@ -17,7 +17,9 @@ const TELLTALES: &[&str] = &[
     "vip_address",
     "bgp_peers",
     "--controlplane",
-    "kube-vip/kube-vip",
+    // The image, and not a link to the project.
+    "kube-vip/kube-vip:",
+    "kube-vip/kube-vip@",
     "kube-vip manifest",
     "cidr-global",
     "range-global",

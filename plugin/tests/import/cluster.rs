@@ -9,7 +9,8 @@ fn ciliums_objects_and_all_that_kube_vip_refers_to_are_read() {
     settings["data"] = json!({"cp_enable": "true", "address": "192.0.2.40"});
     let container =
         json!({"image": "kube-vip", "envFrom": [{"configMapRef": {"name": "settings"}}]});
-    let installer = json!({"containers": [{"image": "helm", "args": ["kube-vip/kube-vip"]}]});
+    let installer =
+        json!({"containers": [{"image": "helm", "args": ["--set=env.cp_enable=true"]}]});
     let summary = json!({"date": "2026-01-01T00:00:00Z", "namespace": "net", "operatorRunning": true, "versions": {}, "missing": {}});
     let files = json!({
         "summary": summary,

@@ -15,7 +15,7 @@ fn control_plane(config: Value) -> String {
 
 #[test]
 fn a_static_pod_is_found_in_every_kind_and_encoding() {
-    let plain = json!([{"path": PATH, "content": static_pod()}, {"path": "/etc/kube-vip.hosts", "content": "127.0.0.1 kubernetes"}, {"path": "/prepare", "content": "#!/bin/sh\ngrep apiVersion: kube-vip.yaml"}]);
+    let plain = json!([{"path": PATH, "content": static_pod()}, {"path": "/etc/kube-vip.hosts", "content": "127.0.0.1 kubernetes"}, {"path": "/prepare", "content": "#!/bin/sh\n# example.org/kube-vip/kube-vip/issues\ngrep apiVersion: kube-vip.yaml"}]);
     let mut zipped = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     zipped.write_all(static_pod().as_bytes()).unwrap();
     let encoded = |encoding, bytes| {
