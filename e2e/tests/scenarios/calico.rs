@@ -115,7 +115,7 @@ fn a_strict_filter_stops_replication_only_where_pods_are_reached_through_the_tun
     scenario(|| {
         let lab = on(Network::Calico, "iptables").start();
         lab.filter_reverse_paths(1);
-        lab.serve_web("connections: {replicate: true}");
+        let holder = lab.serve_web("connections: {replicate: true}");
         // An agent reads its node's settings every three seconds.
         let end = std::time::Instant::now() + seconds(10);
         let is_replicated =
@@ -125,8 +125,12 @@ fn a_strict_filter_stops_replication_only_where_pods_are_reached_through_the_tun
                 {
                     return Some(false);
                 }
-                (std::time::Instant::now() > end)
-                    .then(|| traffic::ask(CLIENT, V4, traffic::PORT).unwrap().client == V4)
+                if std::time::Instant::now() < end {
+                    return None;
+                }
+                // The holder's own pod never sees the address as its client.
+                let answer = traffic::ask(CLIENT, V4, traffic::PORT).unwrap();
+                (answer.node != holder).then(|| answer.client == V4)
             });
         assert_eq!(is_replicated, !lab.network().is_overlay());
     });

@@ -29,14 +29,19 @@ fn is_dark(from: &str, port: u16) -> bool {
     answers(from, port).iter().all(Option::is_none)
 }
 
-fn is_refused(address: &str, port: u16) -> bool {
+/// A node sends a client one ICMP error a second, so each protocol is awaited by itself.
+fn await_refusals(address: &str, port: u16) {
     let to = traffic::at(address, port);
-    let tcp = net::on(CLIENT, || TcpStream::connect_timeout(&to, seconds(1)));
-    let udp = traffic::udp_socket(CLIENT, to.ip());
-    udp.set_read_timeout(Some(millis(300))).unwrap();
-    let udp = udp.connect(to).and_then(|()| udp.send(b"?")).and_then(|_| udp.recv(&mut [0; 64]));
-    [tcp.err(), udp.err()].map(|error| Some(error?.kind()))
-        == [Some(ErrorKind::ConnectionRefused); 2]
+    let is_refusal = |error: std::io::Error| error.kind() == ErrorKind::ConnectionRefused;
+    until(&format!("TCP to {to} is refused"), || {
+        net::on(CLIENT, || TcpStream::connect_timeout(&to, seconds(1))).is_err_and(is_refusal)
+    });
+    until(&format!("UDP to {to} is refused"), || {
+        let socket = traffic::udp_socket(CLIENT, to.ip());
+        socket.set_read_timeout(Some(millis(300))).unwrap();
+        socket.connect(to).and_then(|()| socket.send(b"?")).unwrap();
+        socket.recv(&mut [0; 64]).is_err_and(is_refusal)
+    });
 }
 
 fn ports(number: u16) -> String {
@@ -65,7 +70,9 @@ fn a_service_can_change_its_type_its_ports_and_its_node_ports() {
         until("its node port works too", || on_node(node_port().unwrap()));
 
         lab.set_endpoints("web", &[], &[]);
-        until("with no pod, clients are refused", || BOTH.iter().all(|ip| is_refused(ip, 81)));
+        for address in BOTH {
+            await_refusals(address, 81);
+        }
         lab.serve_everywhere("web");
         until("it is served again", || is_served(CLIENT, 81));
 

@@ -221,6 +221,9 @@ impl Cover {
                 None => {
                     let way = self.way_of(subject, address, is_external(&address));
                     self.put_in_pool(subject, address, way, notes);
+                    if let Some(link) = request::interface(service) {
+                        self.put_on_link(source, address, link, notes);
+                    }
                 }
             }
         }
@@ -265,6 +268,35 @@ impl Cover {
         let name = vlan_pool(vlan.id);
         notes.add(Fate::ToDo, source, format!("{address} is in pool {name}: give that pool vlan.subnets or gateways, and delete kube-vip's link for the VLAN once kube-vip is stopped"));
         self.carved.entry(name).or_insert((Space::default(), pool)).0.insert(address);
+    }
+
+    /// A Service's own link counts only in a pool that names none.
+    fn put_on_link(&mut self, source: &Source, address: Address, link: &str, notes: &Notes) {
+        let listed = self.pool_of(address).map(|name| (self.manifests.pools[&name].clone(), name));
+        let carved = self.carved.iter().find(|(_, (space, _))| space.contains(address));
+        let carved = carved.map(|(name, (_, pool))| (pool.clone(), name.clone()));
+        let (pool, name) = listed.or(carved).unwrap_or((self.on_request(), ON_REQUEST.into()));
+        if pool.interface.as_ref().is_none_or(|own| own == link) || self.manifests.lacks_pools {
+            return;
+        }
+        if let Some((space, _)) = self.carved.get_mut(&name) {
+            space.remove(address);
+        } else if self.spaces.contains_key(&name) {
+            self.take_out(&name, address);
+        }
+        self.astray.remove(address);
+        let open = VipPoolSpec { interface: None, ..pool };
+        let own = self.carve(&format!("{name}-any-link"), open, address);
+        let why = format!("pool {name} does not offer its link, so {address} is in pool {own}");
+        notes.add(Fate::Changed, source, why);
+    }
+
+    /// The pool for the addresses that no other has.
+    fn on_request(&self) -> VipPoolSpec {
+        let global =
+            self.manifests.pools.get("kube-vip-global").filter(|_| self.base.mode.is_none());
+        let link = global.and_then(|global| global.interface.clone());
+        VipPoolSpec { interface: link.or(self.base.interface.clone()), ..self.base.clone() }
     }
 
     fn put_in_pool(
@@ -327,25 +359,12 @@ impl Cover {
     }
 
     fn finish(self) -> Manifests {
+        let on_request = self.on_request();
         let Self {
-            mut manifests,
-            base,
-            mut carved,
-            astray,
-            asks_for_leases,
-            shares_control_plane,
-            ..
+            mut manifests, mut carved, astray, asks_for_leases, shares_control_plane, ..
         } = self;
-        let link = manifests
-            .pools
-            .get("kube-vip-global")
-            .and_then(|global| global.interface.clone())
-            .filter(|_| base.mode.is_none());
         let dhcp = asks_for_leases.then(Dhcp::default);
-        carved.insert(
-            ON_REQUEST.into(),
-            (astray, VipPoolSpec { interface: link.or(base.interface.clone()), dhcp, ..base }),
-        );
+        carved.insert(ON_REQUEST.into(), (astray, VipPoolSpec { dhcp, ..on_request }));
         for front in manifests.pools.values_mut().filter_map(|pool| pool.control_plane.as_mut()) {
             front.share_with_services = shares_control_plane.then_some(true);
         }

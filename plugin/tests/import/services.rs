@@ -107,3 +107,31 @@ fn no_service_of_kube_vips_is_served_more_widely_or_left_out_in_silence() {
         assert!(notes.contains(said), "{said}: {notes}");
     }
 }
+
+#[test]
+fn a_service_with_a_link_of_its_own_gets_a_pool_that_leaves_the_link_open() {
+    let service = |name: &str, address: &str, link: &str| {
+        let annotations =
+            json!({"kube-vip.io/loadbalancerIPs": address, "kube-vip.io/serviceInterface": link});
+        let metadata = json!({"name": name, "namespace": "shop", "annotations": annotations});
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"type": "LoadBalancer"}})
+    };
+    let ranges = "{apiVersion: v1, kind: ConfigMap, metadata: {name: kubevip}, data: {range-global: 192.0.2.64-192.0.2.66}}";
+    let input = [
+        pod(&[("svc_enable", "true"), ("vip_arp", "true"), ("vip_servicesinterface", "eth0")]),
+        ranges.into(),
+        service("same", "192.0.2.65", "eth0").to_string(),
+        service("listed", "192.0.2.66", "eth1").to_string(),
+        service("astray", "198.18.0.1", "eth1").to_string(),
+    ];
+    let (_, objects, notes) = import(input.join("\n---\n"));
+    for (pool, addresses, link) in [
+        ("kube-vip-global", json!(["192.0.2.64-192.0.2.65"]), json!("eth0")),
+        ("kube-vip-global-any-link", json!(["192.0.2.66"]), json!(null)),
+        ("on-request-any-link", json!(["198.18.0.1"]), json!(null)),
+        ("on-request", json!(null), json!(null)),
+    ] {
+        let found = [&objects[pool]["addresses"], &objects[pool]["interface"]];
+        assert_eq!(found, [&addresses, &link], "{pool}: {objects} {notes}");
+    }
+}
