@@ -4,12 +4,12 @@ use holdfast_cluster::call::Kind;
 use holdfast_e2e::lab::net::{self, CLIENT};
 use holdfast_e2e::lab::sandbox::scenario;
 use holdfast_e2e::lab::wait::until;
-use holdfast_e2e::lab::{Lab, POOL, api_server, pods, service, tools, traffic};
+use holdfast_e2e::lab::{ADMIN_TOKEN, Lab, POOL, pods, service, tools, traffic};
 use serde_json::json;
 
 const ADDRESSES: [&str; 2] = ["192.0.2.70", "2001:db8::170"];
 const PORT: u16 = 8000;
-const OBJECTS: &str = "
+const OBJECTS: &str = "---
 {apiVersion: gateway.networking.k8s.io/v1, kind: GatewayClass, metadata: {name: traefik},
  spec: {controllerName: traefik.io/gateway-controller}}
 ---
@@ -39,7 +39,7 @@ fn traefiks_gateway_has_the_address_and_fails_over() {
         let lab = Lab::start();
         lab.api.kubectl(&format!("apply --server-side -f '{}'", folder.join("crds").display()));
         lab.api.kubectl("wait --for=condition=Established crd --all");
-        lab.api.apply_yaml(OBJECTS);
+        lab.api.apply(OBJECTS);
         lab.apply_pool("lan", POOL);
         // Traefik's chart makes this Service, and gives Traefik these arguments.
         lab.serve_everywhere("traefik");
@@ -49,7 +49,7 @@ fn traefiks_gateway_has_the_address_and_fails_over() {
         }
         let request = format!("holdfast.dev/addresses: '{}'", ADDRESSES.join(","));
         lab.api.must(service("traefik", &format!("metadata: {{annotations: {{{request}}}}}")));
-        let kubeconfig = lab.kubeconfig("traefik", api_server::ADMIN_TOKEN);
+        let kubeconfig = lab.kubeconfig("traefik", ADMIN_TOKEN);
         for node in &lab.nodes {
             let mut command = std::process::Command::new(folder.join("traefik"));
             command.env_clear().env("KUBECONFIG", &kubeconfig).args([

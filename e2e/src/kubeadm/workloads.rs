@@ -59,6 +59,8 @@ impl Kubeadm {
             "name": "web", "image": "localhost/web:lab", "env": variables,
             "command": ["holdfast-lab", "serve", "$(NODE)", format!("0.0.0.0:{}", pods::PORT)],
             "readinessProbe": {"tcpSocket": {"port": pods::PORT}, "periodSeconds": 1},
+            // With no request, a pod can wait for a second while the control plane has the cores.
+            "resources": {"requests": {"cpu": "250m"}},
             "lifecycle": {"preStop": {"sleep": {"seconds": 3}}},
         });
         let spread = json!({

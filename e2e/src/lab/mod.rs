@@ -46,7 +46,7 @@ use holdfast_cluster::call::Kind;
 use serde_json::json;
 
 use self::api::Api;
-pub use self::api_server::{API_PORT, API_START, API_VIPS, PROXY_TOKEN};
+pub use self::api_server::{ADMIN_TOKEN, API_PORT, API_START, API_VIPS, PROXY_TOKEN};
 use self::cni::Cni;
 pub use self::control::Request;
 use self::net::MANAGEMENT;

@@ -33,8 +33,10 @@ fn is_dark(from: &str, port: u16) -> bool {
 fn await_refusals(address: &str, port: u16) {
     let to = traffic::at(address, port);
     let is_refusal = |error: std::io::Error| error.kind() == ErrorKind::ConnectionRefused;
+    // Over a veth the first error comes while the socket is still locked, so only a repeated SYN's
+    // error ends the attempt.
     until(&format!("TCP to {to} is refused"), || {
-        net::on(CLIENT, || TcpStream::connect_timeout(&to, seconds(1))).is_err_and(is_refusal)
+        net::on(CLIENT, || TcpStream::connect_timeout(&to, seconds(8))).is_err_and(is_refusal)
     });
     until(&format!("UDP to {to} is refused"), || {
         let socket = traffic::udp_socket(CLIENT, to.ip());

@@ -7,10 +7,10 @@ use holdfast_e2e::lab::cilium::{outside, selected_pod};
 use holdfast_e2e::lab::cni::Network;
 use holdfast_e2e::lab::egress::EGRESS;
 use holdfast_e2e::lab::egress_checks::assert_sources_among;
-use holdfast_e2e::lab::judge::Traffic;
+use holdfast_e2e::lab::judge::{ConnectionSet, Traffic};
 use holdfast_e2e::lab::sandbox::scenario;
 use holdfast_e2e::lab::wait::{millis, seconds, throughout, until};
-use holdfast_e2e::lab::{AGENT, Lab, Setup};
+use holdfast_e2e::lab::{AGENT, Lab, Setup, traffic};
 
 use crate::upgrade_operators;
 
@@ -26,12 +26,17 @@ enum Step {
 fn roll_out(steps: &[Step]) {
     let lab = Lab::with_pods(Setup { released: true, ..Setup::only_pods(Network::FlannelVxlan) });
     lab.send_out_by("n1", "");
+    // The old holder sends replies to the address of the pod's node. Once that node has ended their
+    // connection, its kernel resets them as it would any stray segment.
+    outside::tell_nodes_own_resets_apart();
     outside::forget();
     let [far4, far6] = EGRESS.map(outside::address);
     let mut traffic = Vec::new();
+    let mut lasting = Vec::new();
     for pod in lab.nodes.iter().map(|node| selected_pod(node)) {
         traffic.push(Traffic::datagrams(&pod, &[&far4, &far6], millis(20)));
         traffic.push(Traffic::connections_every(&pod, &[&far4, &far6], millis(100)));
+        lasting.push(ConnectionSet::open(&pod, &[&far4, &far6], traffic::PORT, 1).keep_busy());
     }
     for &step in steps {
         eprintln!("=== {step:?}");

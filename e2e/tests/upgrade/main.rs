@@ -194,15 +194,13 @@ fn with_the_agents_first_and_the_definitions_last_nothing_is_lost() {
             }
         });
         lab.take_requests();
-        throughout(
-            seconds(2),
-            "no agent keeps writing a field that the old definition drops",
-            || {
-                !lab.take_requests()
-                    .iter()
-                    .any(|request| request.resource == "vipnodes" && request.writes())
-            },
-        );
+        // Each agent tries the fields that the old definition drops again every ten seconds.
+        let mut writes = 0;
+        throughout(seconds(2), "no agent keeps writing those fields", || {
+            let requests = lab.take_requests().into_iter();
+            writes += requests.filter(|it| it.resource == "vipnodes" && it.writes()).count();
+            writes <= lab.nodes.len()
+        });
         fails_over_from(&lab, "n3");
         without_a_gap(&lab, "n2", || {
             upgrade_operators(&lab);

@@ -74,6 +74,18 @@ fn assert_state_opens(lab: &Lab, node: &str) {
     lab.run.stop(node, AGENT);
 }
 
+/// An API server makes the first reader of a kind wait for its cache. A holder that is kept waiting
+/// for seconds rightly loses its address to a standby.
+fn await_watch_caches(lab: &Lab) {
+    for host in lab.api_hosts() {
+        let server = std::net::SocketAddr::new(net::MANAGEMENT.ips(&host)[0], API_PORT);
+        until(&format!("the API server on {host} has its caches"), || {
+            let list = format!("get holdfast --server https://{server} --chunk-size 0");
+            lab.api.try_kubectl(&list, "").code == Some(0)
+        });
+    }
+}
+
 #[test]
 fn what_the_first_release_stored_opens_whole_and_every_address_returns_to_its_node() {
     scenario(|| {
@@ -110,6 +122,7 @@ fn what_the_first_release_stored_opens_whole_and_every_address_returns_to_its_no
         for node in &lab.nodes {
             lab.await_healthy_proxy(node);
         }
+        await_watch_caches(&lab);
         lab.start_holdfast();
         for (_, stored) in others.iter().filter(|(kind, _)| *kind == Kind::Assignment) {
             let address = text(&stored["spec"]["address"]);

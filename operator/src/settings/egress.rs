@@ -12,7 +12,9 @@ use crate::cilium::datapath;
 pub fn complete(cache: &Cache, earlier: Option<&Selection>, spec: &mut VipAssignmentSpec) {
     let settings = &mut spec.settings;
     let Some(selection) = &mut settings.egress else { return };
-    selection.tag = 0;
+    // Without its tag, an agent of 0.1.0 that gets the address sends its pods' open connections out
+    // with the node's address.
+    selection.tag = earlier.map_or(0, |earlier| earlier.tag);
     // The range changes only together with the drains.
     selection.port_range = earlier.map_or(0, |earlier| earlier.port_range);
     let so_far = earlier.is_some_and(|earlier| earlier.by_cilium);
@@ -36,7 +38,7 @@ mod tests {
     use crate::settings::refresh;
 
     #[test]
-    fn a_refresh_clears_the_tag_keeps_the_range_and_leaves_one_node_serving() {
+    fn a_refresh_keeps_the_tag_and_the_range_and_leaves_one_node_serving() {
         let annotations = json!({names::EGRESS: "true"});
         let service = json!({
             "metadata": {"namespace": "shop", "name": "pay", "annotations": annotations},
@@ -59,7 +61,7 @@ mod tests {
                 refresh(cluster.facts(), &mut spec);
                 assert!(spec.serving().eq(["n1"]), "{mode} {case:?}");
                 let selection = spec.settings.egress.unwrap();
-                assert_eq!((selection.tag, selection.port_range), (0, 3), "{mode} {case:?}");
+                assert_eq!((selection.tag, selection.port_range), (77, 3), "{mode} {case:?}");
             }
         }
     }

@@ -31,6 +31,15 @@ pub fn start() {
     net::nft(FAR, &format!("table inet sources {{\n{table} }}"));
 }
 
+/// From now on a reset does not count if a node's own kernel has made it. Such a packet has passed
+/// only the router, where a pod's has passed its node too.
+pub fn tell_nodes_own_resets_apart() {
+    for hops_left in ["ip ttl", "ip6 hoplimit"] {
+        let rule = format!("tcp flags & rst == rst {hops_left} 63 counter accept");
+        net::nft(FAR, &format!("insert rule inet sources arriving {rule}"));
+    }
+}
+
 /// The outside host's address in the family of `like`.
 pub fn address(like: &str) -> String {
     BEYOND.ips(FAR)[usize::from(like.contains(':'))].to_string()
