@@ -5,12 +5,13 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
-use holdfast_cluster::call::{Call, Kind};
+use holdfast_cluster::call::{Call, Kind, Verb};
 use holdfast_crds::Family;
 use serde_json::json;
 
 use super::services::{LONG, all_at_once};
 use super::{IPV4_SERVICE, Times, pause_at_random, row};
+use crate::lab::api::text;
 use crate::lab::gateway::use_routers_dns;
 use crate::lab::judge::Traffic;
 use crate::lab::net::{CLIENT, LAN};
@@ -44,16 +45,21 @@ fn churn(lab: &Lab, changes: &AtomicUsize, stop: &AtomicBool) {
         };
         let ports = json!({"holdfast.dev/egress-ports": (1000 + round % 1000).to_string()});
         let edit = named(4 * round).patch(json!({"metadata": {"annotations": ports}}));
-        [named(round).delete_at(""), edit, noisy((round + NOISY_SERVICES - 5) % NOISY_SERVICES)]
+        [named(round).get(), edit, noisy((round + NOISY_SERVICES - 5) % NOISY_SERVICES)]
     });
     let calls = calls.take_while(|_| !stop.load(Ordering::Relaxed));
     let paced = futures::stream::iter(calls).then(|call| async {
         tokio::time::sleep(PAUSE).await;
         call
     });
-    lab.api.runtime.block_on(paced.for_each_concurrent(32, |call| async {
-        let is_done = lab.api.cluster.call(call).await.is_ok();
-        changes.fetch_add(is_done.into(), Ordering::Relaxed);
+    lab.api.runtime.block_on(paced.for_each_concurrent(32, |call| async move {
+        let mut reply = lab.api.cluster.call(call.clone()).await;
+        // A deletion needs the version that the read has shown.
+        if let (Verb::Get, Ok(service)) = (&call.verb, &reply) {
+            let version = text(&service["metadata"]["resourceVersion"]);
+            reply = lab.api.cluster.call(call.target.delete_at(&version)).await;
+        }
+        changes.fetch_add(reply.is_ok().into(), Ordering::Relaxed);
     }));
 }
 
@@ -70,12 +76,14 @@ fn measure(lab: &Lab, first: usize) -> [Times; 3] {
     let failover = |_| {
         let holder = lab.settled(&[V4]);
         wait::within(LONG, "it has standbys", || (lab.standbys(V4).len() == 2).then_some(()));
-        pause_at_random(seconds(3));
+        pause_at_random(seconds(2));
         let traffic = Traffic::awaiting(CLIENT, V4, millis(2));
         LAN.cut(&holder);
         let cut = Instant::now() + millis(5);
         let answered = wait::closely(PATIENCE, "it answers", || traffic.first_answer_since(cut));
         lab.moved(&[V4], &[&holder]);
+        // Shorter silences would make the link count as unstable, and the standbys wait longer.
+        sleep(seconds(3));
         LAN.mend(&holder);
         answered - cut
     };
