@@ -55,8 +55,8 @@ pub struct Selection {
     pub source_ports: Vec<Port>,
     /// The entry's place in its pool's list. While a mistake widens the selection, it is 32768 more.
     pub position: u16,
-    /// Only agents of version 0.1.0 read this. The operator clears it, so that they drop what they
-    /// would have sent to the holder.
+    /// Only agents of version 0.1.0 read this. The operator keeps it as it is, and gives new
+    /// addresses none.
     pub tag: u8,
     /// The range of source ports that the holder gives TCP connections, counted from 0.
     #[schemars(range(max = 8))]

@@ -80,7 +80,12 @@ impl Lookups {
             let (tenant, (.., name)) = self.turns.pop_if(|tenant, _| {
                 self.under_way.values().filter(|other| *other == tenant).count() < MOST_FOR_TENANT
             })?;
-            if self.due.remove(&name) {
+            if !self.due.remove(&name) {
+                continue;
+            }
+            if users(&name).is_empty() {
+                self.all.remove(&name);
+            } else {
                 self.under_way.insert(name.clone(), tenant);
                 return Some(name);
             }
@@ -163,5 +168,9 @@ mod tests {
                 lookups.record(name, Ok(BTreeSet::new()), |_| false, now);
             }
         }
+        // The names of deleted Services leave the queue without a lookup.
+        lookups.record("dead0", Err("no answer".into()), |_| false, BETWEEN_LOOKUPS);
+        assert_eq!(lookups.poll(BETWEEN_LOOKUPS, |_| Vec::new()), None);
+        assert!(lookups.turns.is_empty() && lookups.all.len() <= MOST_FOR_TENANT + 2);
     }
 }

@@ -19,6 +19,7 @@ pub mod trials;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use holdfast_cluster::call::Kind;
 use holdfast_cluster::change::{Change, Object};
@@ -42,6 +43,11 @@ use crate::model::maps::SetOrRemove;
 
 /// A VXLAN identifier has 24 bits.
 const KEYS: std::ops::Range<u32> = 1..1 << 24;
+/// Working the rules out takes the main loop a time that grows with the number of addresses. Each
+/// full batch of them adds a pause between two changes of the rules, so that a tenant who edits or
+/// fails over hundreds cannot hold other addresses' failover up.
+const BATCH: usize = 32;
+const PAUSE_PER_BATCH: Duration = Duration::from_millis(8);
 
 /// What lets the next agent carry on with no API.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -92,6 +98,8 @@ pub struct Egress {
     selected: Option<SelectedPods>,
     cluster: Option<Arc<Cluster>>,
     rules: Option<Arc<EgressRules>>,
+    /// Until then only a change to the pods has the rules worked out again.
+    paused_until: Time,
     stale: Stale,
 }
 
@@ -213,6 +221,7 @@ impl Egress {
 
     pub fn observe_pods(&mut self, change: Change<Pod>) {
         self.pods.observe(change);
+        self.paused_until = Time::ZERO;
         self.stale.selected = true;
         self.stale.cluster = true;
     }
@@ -327,9 +336,10 @@ impl Feature for Egress {
         };
         self.stale.rules |= self.exchange.ask(&self.specs, is_used, &self.view, view, needs);
         let old = self.rules.clone();
-        if !std::mem::take(&mut self.stale.rules) {
+        if view.env.now < self.paused_until || !std::mem::take(&mut self.stale.rules) {
             return;
         }
+        self.paused_until = view.env.now + PAUSE_PER_BATCH * (self.specs.len() / BATCH) as u32;
         needs.push(Need::Report);
         let Some(rules) = self.update_rules(view) else { return };
         if old.as_ref().map_or(0, |old| old.fingerprint) != rules.fingerprint {
@@ -346,7 +356,8 @@ impl Feature for Egress {
     }
 
     fn poll_timeout(&self) -> Option<Time> {
-        self.orphans.next().into_iter().chain(self.exchange.poll_timeout()).min()
+        let pause_ends = Some(self.paused_until).filter(|at| self.stale.rules && !at.is_zero());
+        [self.orphans.next(), self.exchange.poll_timeout(), pause_ends].into_iter().flatten().min()
     }
 
     fn report(&mut self, view: &View, stored: Option<&VipNodeSpec>, report: &mut VipNodeSpec) {

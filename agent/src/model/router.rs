@@ -70,7 +70,7 @@ impl Peer {
                 Err(format!("the password is longer than {LONGEST_PASSWORD} bytes: shorten it"))
             }
             (Some(secret), None) => Err(format!(
-                "Secret {secret} is missing, has no key `password` or may not be read: create it in Holdfast's namespace, and if the chart is in another namespace than holdfast-system, list it in agent.passwordSecrets"
+                "Secret {secret} is missing, has no key `password` or may not be read: create it in Holdfast's namespace, and let the agents read it with the chart's agent.passwordSecrets"
             )),
             (_, password) => Ok(password),
         }

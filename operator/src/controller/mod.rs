@@ -380,15 +380,11 @@ impl Controller {
         )
     }
 
-    /// Events wait while the queue has a backlog, so that they never delay a failover or an
-    /// allocation.
+    /// Events go one at a time while there is other work, so that they hardly delay it, and no
+    /// namespace's backlog stops the others' Events.
     fn next_event(&mut self) -> Option<(PendingRequest, Call)> {
         let cx = &mut self.cx;
-        let room = if cx.queue.is_idle() {
-            MOST_EVENT_CALLS
-        } else {
-            usize::from(!cx.queue.has_backlog())
-        };
+        let room = if cx.queue.is_idle() { MOST_EVENT_CALLS } else { 1 };
         if self.event_calls >= room {
             return None;
         }
@@ -410,6 +406,7 @@ impl Controller {
         tracing::info!("{}", if cx.leading { "leading" } else { "no longer leading" });
         cx.queue.clear();
         self.services.waiting = Default::default();
+        cx.plans.unused.clear();
         cx.dhcp = Default::default();
         cx.probe_ahead = Default::default();
         self.assignments.drop_intentions(cache, cx, &mut self.nodes);

@@ -18,7 +18,13 @@ pub fn address(
     owned: &[Address],
 ) -> Option<Address> {
     let of_family = || external_ips(service).filter(|address| address.family() == family);
-    if let Some(address) = of_family().find(|address| owned.contains(address)) {
+    let had = |address: &Address| {
+        (service.publishes(*address) || request::last_addresses(service).contains(address))
+            && is_offered(facts, *address)
+    };
+    let is_present =
+        |address: &Address| owned.contains(address) || (owned.is_empty() && had(address));
+    if let Some(address) = of_family().find(is_present) {
         return Some(address);
     }
     let mut offered = of_family().filter(|address| is_offered(facts, *address));

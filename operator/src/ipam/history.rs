@@ -89,10 +89,7 @@ impl PoolHistory {
         for &address in status.recently_freed.iter().chain(&seen) {
             self.release(address);
         }
-        let seen = std::mem::replace(&mut self.former_owners, status.former_owners.clone());
-        for FormerOwner { service, address } in seen {
-            self.remember_owner(&service, address);
-        }
+        self.former_owners.clone_from(&status.former_owners);
         let conflict = |entry: &ForeignUse| AddressConflict {
             entry: entry.clone(),
             assignment: None,

@@ -96,7 +96,8 @@ pub fn allocate(facts: Facts, key: &str, service: &Service, now: Time) -> Alloca
             Err(problem) => (None, Some(problem)),
         };
         // If the requested address is not available, the Service keeps the one that it has.
-        addresses.extend(address.or(owned));
+        let present = || named.and_then(|_| unadopted(facts, key, service, family));
+        addresses.extend(address.or(owned).or_else(present));
         problems.extend(
             problem.map(|problem| (problem, named.is_some() || owned.is_some() || asks_for_lease)),
         );
@@ -123,6 +124,15 @@ pub fn allocate(facts: Facts, key: &str, service: &Service, now: Time) -> Alloca
     let problem =
         problems.into_iter().find(|(problem, specific)| *specific || !is_acceptable(problem));
     Allocation { addresses, problem: problem.map(|(problem, _)| problem), leases }
+}
+
+/// The address that the Service had before a reinstall, a restore or a migration, if it may have it.
+fn unadopted(facts: Facts, key: &str, service: &Service, family: Family) -> Option<Address> {
+    let mut known = service.published().map(Address).chain(request::last_addresses(service));
+    known.find(|address| address.family() == family).filter(|address| {
+        shared::host_pool(facts.cache, facts.plans, *address).is_none()
+            && may_take(facts, key, service, *address).is_ok()
+    })
 }
 
 /// The Service's addresses of the family that it may keep.

@@ -7,7 +7,7 @@ use holdfast_crds::{Address, Family, Problem, Range, Reason};
 use super::facts::Facts;
 use super::history::AddressConflict;
 use super::permission::may_use_pool;
-use super::shared;
+use super::{former, shared};
 use crate::cache::pools::Pool;
 use crate::cache::space::Space;
 use crate::cache::{Cache, request};
@@ -156,7 +156,9 @@ fn first_free_among(facts: Facts, pool: &Pool, among: &Space, family: Family) ->
             rank => second_best.push((rank, address)),
         }
     }
-    second_best.into_iter().min_by_key(|(rank, _)| *rank).map(|(_, address)| address)
+    second_best.sort_by_key(|(rank, _)| *rank);
+    let mut addresses = second_best.into_iter().map(|(_, address)| address);
+    addresses.find(|address| !former::is_wanted_back(facts, *address))
 }
 
 /// Whether a Service, a policy or a pool's entry has the address, or asks for it.

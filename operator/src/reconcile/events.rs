@@ -9,7 +9,7 @@ use holdfast_crds::{Address, Problem};
 
 use crate::cache::Cache;
 
-/// Events wait while there is other work. Beyond this many, the namespace that has the most loses
+/// Beyond this many, the namespace that has the most loses
 /// its oldest.
 const MOST_WAITING: usize = 4096;
 

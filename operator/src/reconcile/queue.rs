@@ -194,10 +194,6 @@ impl Queue {
         self.turns = FairQueue::default();
     }
 
-    pub fn has_backlog(&self) -> bool {
-        !self.order.is_empty() || self.busy.len() > 2
-    }
-
     pub fn is_idle(&self) -> bool {
         self.order.is_empty() && self.busy.is_empty()
     }

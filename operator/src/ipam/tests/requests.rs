@@ -198,3 +198,29 @@ fn a_local_service_gets_an_address_on_its_pods_subnet_unless_its_own_has_been_us
         assert_eq!(outcome(cluster, service, &owns), expected, "{case:?}");
     }
 }
+
+#[test]
+fn after_a_reinstall_a_service_keeps_its_address_whatever_else_it_lists_or_waits_for() {
+    let taken = || lan().with_service(service("other", 80, json!({})), &["192.0.2.66"]);
+    for (cluster, service, expected) in [
+        (taken(), web(asking_for("192.0.2.66")), "192.0.2.65 AddressTaken"),
+        (taken(), of_gateway(&["192.0.2.66"]), "192.0.2.65 AddressTaken"),
+        (lan(), of_gateway(&["192.0.2.66", "192.0.2.65"]), "192.0.2.65"),
+    ] {
+        assert_eq!(outcome(cluster, publishing(service, "192.0.2.65"), &[]), expected);
+    }
+}
+
+#[test]
+fn the_last_free_address_is_left_to_the_service_that_has_come_back_for_it() {
+    for (is_back, expected) in [(true, "PoolExhausted"), (false, "192.0.2.64")] {
+        let mut cluster = pool(json!({"addresses": ["192.0.2.64"]}));
+        let history = cluster.cx.histories.of_mut(cluster.cache.pools.get("lan").unwrap());
+        history.remember_owner("shop/web", "192.0.2.64".parse().unwrap());
+        history.release("192.0.2.64".parse().unwrap());
+        if is_back {
+            cluster = cluster.with_service(service("shop/web", 80, json!({})), &[]);
+        }
+        assert_eq!(outcome(cluster, web(json!({})), &[]), expected);
+    }
+}
