@@ -153,11 +153,19 @@ pub struct VipNodeSpec {
     /// Silences of more than three seconds count as failures, and are left out.
     #[schemars(length(max = 256))]
     pub longest_silences: Vec<LongestSilence>,
+    /// The nftables tables that kube-vip has made for egress, each as its family and name.
+    #[schemars(length(max = 256))]
+    pub kube_vip_tables: Vec<String>,
     /// What the node has found out in the drill that is running.
     pub drill: Option<DrillReport>,
 }
 
 impl VipNodeSpec {
+    /// Whether something other than Holdfast has put the address on one of the node's links.
+    pub fn has_on_link(&self, address: Address) -> bool {
+        self.links.iter().flat_map(|link| &link.addresses).any(|own| own.addr() == address.0)
+    }
+
     /// Why the node cannot pass packets of the family to another node.
     pub fn cannot_pass(&self, family: Family) -> Option<&str> {
         let is_about_it = |finding: &&HostFinding| {

@@ -371,6 +371,14 @@ spec:
               ipvs:
                 description: kube-proxy runs in IPVS mode.
                 type: boolean
+              kubeVipTables:
+                description: >-
+                  The nftables tables that kube-vip has made for egress, each as its family and
+                  name.
+                items:
+                  type: string
+                maxItems: 256
+                type: array
               labelError:
                 description: Why the API server refuses the agent's changes to its Node's labels.
                 nullable: true

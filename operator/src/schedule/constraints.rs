@@ -419,7 +419,7 @@ impl<'a> Constraints<'a> {
     }
 
     /// Why the node should not become the holder. The pool's `maxPerNode` limits only holders.
-    fn check_as_holder(&self, name: &str) -> Option<Unschedulable> {
+    pub(super) fn check_as_holder(&self, name: &str) -> Option<Unschedulable> {
         let held = self.plans.load(name).by_pool.get(&self.spec.pool).copied().unwrap_or_default();
         let full = held >= self.max_per_node
             || (!self.spec.settings.announce().is_layer2() && self.is_full(name));

@@ -4,8 +4,8 @@ use holdfast_crds::condition::READY;
 use holdfast_crds::{Problem, Reason, VipAssignment};
 
 use super::constraints::{Constraints, EXCLUDE_LABEL};
-use super::standbys;
 use super::unschedulable::Unschedulable;
+use super::{incumbent, standbys};
 use crate::cache::pools::Pool;
 
 /// What the reconciler knows beyond the cache.
@@ -68,7 +68,11 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
     let adopting = constraints.purpose.shared_with_static_pods
         && spec.settings.announce().is_layer2()
         && spec.holder.is_none();
-    if target.is_none() && !adopting && (spec.holder.is_none() || obstacle.is_some()) {
+    if target.is_none()
+        && let Some(node) = incumbent::find(constraints, circumstances.stored)
+    {
+        target = (!spec.is_holder(node)).then_some((node, Reason::Allocated));
+    } else if target.is_none() && !adopting && (spec.holder.is_none() || obstacle.is_some()) {
         // A holder that may well be serving is not exchanged for a node that has just failed.
         let is_no_better = |node: &&str| {
             obstacle.is_some_and(Unschedulable::is_doubt) && constraints.is_doubtful(node)
@@ -117,12 +121,13 @@ pub fn decide<'a>(constraints: &Constraints<'a>, circumstances: Circumstances<'a
     }
 
     decision.standbys = standbys::choose(constraints, decision.holder.as_deref());
-    if adopting && decision.standbys.is_empty() {
+    if adopting && decision.holder.is_none() && decision.standbys.is_empty() {
         decision.trouble = Some(constraints.why_nowhere());
     }
     let holder = decision.holder.as_ref().and_then(|node| constraints.cache.nodes.get(node));
     decision.improvable = decision.trouble.is_some()
         || decision.standbys.len() < 2
+        || incumbent::is_awaited(constraints, circumstances.stored)
         || decision.holder.iter().chain(&decision.standbys).any(|node| {
             constraints.lacks_proxy(node)
                 || constraints.is_cordoned(node)

@@ -3,6 +3,7 @@
 
 mod constraints;
 mod decision;
+mod incumbent;
 pub mod reachability;
 mod standbys;
 mod unschedulable;

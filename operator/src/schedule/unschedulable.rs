@@ -38,6 +38,11 @@ impl Unschedulable {
         )
     }
 
+    /// Whether the node can serve, and is only meant not to.
+    pub fn is_preference(self) -> bool {
+        matches!(self, Self::Excluded | Self::Cordoned)
+    }
+
     pub fn reason(self) -> Reason {
         match self {
             Self::NoNode => Reason::NodeGone,
