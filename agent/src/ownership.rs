@@ -206,6 +206,9 @@ impl Ownership {
             self.routed.update_all(&self.env, &mut self.out);
             self.layer2.links_changed(&old.links, &self.env, &mut self.out);
         }
+        for ip in old.foreign.symmetric_difference(&self.env.network.foreign) {
+            self.layer2.foreign_changed(Address(*ip), &self.env, &mut self.out);
+        }
     }
 
     /// Takes other nodes' links, and returns whether any have changed. A node with none is

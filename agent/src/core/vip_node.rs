@@ -53,6 +53,10 @@ impl VipNodeBuilder {
                 report.host_ports = ahead.iter().take(LIMIT).copied().collect();
                 report.fallback_host_ports = fallback.iter().take(LIMIT).copied().collect();
             }
+            Input::Settings(settings) => {
+                let tables = settings.kube_vip_tables.iter().take(LIMIT);
+                self.edit().kube_vip_tables = tables.cloned().collect();
+            }
             Input::Sessions(peerings) => self.edit().peerings = peerings.clone(),
             _ => {}
         }

@@ -11,6 +11,7 @@ use super::holders::{BETWEEN_QUESTIONS, Holders, planned_range};
 use super::message::{Body, CLAIMS_PER_MESSAGE, Claim, Message};
 use crate::feature::{Need, View};
 use crate::io::Output;
+use crate::model::action::Standing;
 use crate::model::maps::SetOrRemove;
 use crate::model::plan::Plan;
 
@@ -23,6 +24,8 @@ struct OwnClaim {
     port_range: u8,
     held_since: Option<Time>,
     route_term: Option<i64>,
+    /// The node has the address from another load balancer, and not from this agent.
+    is_predecessors: bool,
 }
 
 pub type Specs = BTreeMap<Address, VipAssignmentSpec>;
@@ -86,7 +89,15 @@ impl Exchange {
         let new = spec.and_then(|spec| {
             let own_plan = view.plans.spec(address).unwrap_or(spec);
             let drain = own_plan.draining.iter().find(|drain| drain.node == view.node());
-            let is_holding = view.standing(address).is_holding();
+            let standing = view.standing(address);
+            // Replies arrive at the node that has the address, whichever program has put it there.
+            let is_taking_over =
+                *standing == Standing::Claiming && old.is_some_and(|old| old.is_predecessors);
+            let is_handed_back = old.is_some_and(|old| old.held_since.is_some());
+            let is_predecessors = (spec.inherited || is_handed_back)
+                && !standing.is_holding()
+                && (view.env.network.foreign.contains(&address.0) || is_taking_over);
+            let is_holding = standing.is_holding() || is_predecessors;
             (is_holding || drain.is_some()).then(|| OwnClaim {
                 port_range: drain.map_or(planned_range(own_plan), |drain| drain.port_range),
                 held_since: is_holding.then(|| old.and_then(|old| old.held_since).unwrap_or(now)),
@@ -95,6 +106,7 @@ impl Exchange {
                     .announce()
                     .is_routed()
                     .then(|| Plan::of(own_plan, view.node()).advertised_term()),
+                is_predecessors,
             })
         });
         self.own.set(address, new);

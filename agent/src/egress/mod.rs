@@ -298,12 +298,17 @@ impl Feature for Egress {
     fn on_change(&mut self, event: Event, view: &View, needs: &mut Vec<Need>) {
         match event {
             Event::Address(address) => self.mark_dirty(address),
-            Event::Network => self.stale.cluster = true,
+            Event::Network => {
+                self.stale.cluster = true;
+                // Another program may have added or removed one of the addresses.
+                self.stale.claims.extend(self.specs.keys());
+            }
             Event::VipNode(node, object) => self.observe_vip_node(node, object, view),
             Event::Input(Input::Tunnel(bytes)) => {
                 self.stale.rules |=
                     self.exchange.receive(bytes, &self.specs, &self.view, view, needs);
             }
+            Event::Input(Input::Settings(_)) => self.stale.rules |= !self.specs.is_empty(),
             Event::Input(Input::Egress(finding)) => match finding {
                 Finding::Installed(fingerprint) => self.installed = Some(*fingerprint),
                 Finding::Applied(result) => self.reporter.kernel_error = result.clone().err(),

@@ -78,12 +78,21 @@ fn traffic(selection: &Selection, inside: &IpRanges) -> Traffic {
     }
 }
 
+/// While kube-vip has the nodes' BGP sessions, no node can be the holder. Its own rules go on giving
+/// this node's pod the address.
+fn is_left_to_kube_vip(spec: &VipAssignmentSpec, inputs: &Inputs, view: &View) -> bool {
+    spec.inherited
+        && spec.holder.is_none()
+        && inputs.exchange.holders.choice(spec.address).is_none()
+        && !view.settings.kube_vip_tables.is_empty()
+}
+
 /// `old` has the rules that the kernel was last given.
 pub fn build(inputs: &Inputs, old: Option<&EgressRules>, view: &View) -> EgressRules {
     let mut rules = EgressRules::default();
     rules.layout.cluster = inputs.cluster.clone();
-    let mut ranked: Vec<_> =
-        inputs.specs.values().filter_map(|spec| Some((spec, spec.own_egress()?))).collect();
+    let specs = inputs.specs.values().filter(|spec| !is_left_to_kube_vip(spec, inputs, view));
+    let mut ranked: Vec<_> = specs.filter_map(|spec| Some((spec, spec.own_egress()?))).collect();
     if ranked.is_empty() {
         return rules;
     }

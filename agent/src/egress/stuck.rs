@@ -72,6 +72,8 @@ impl<'a> StuckFlows<'a> {
     ) -> Self {
         let cluster = &rules.layout.cluster;
         let mut ours = former;
+        // The flows of an address that has been handed back to another load balancer go on.
+        ours.retain(|ip| !cluster.own_ips.contains(ip));
         ours.extend(rules.layout.rules.iter().map(|rule| rule.address.0));
         Self {
             rules,

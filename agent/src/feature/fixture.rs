@@ -12,12 +12,14 @@ use crate::model::action::AddressReport;
 use crate::model::env::Env;
 use crate::model::fixture::{network, spec};
 use crate::model::plan::{Confirmation, Plan};
+use crate::model::settings::HostSettings;
 use crate::ownership::Ownership;
 use crate::plans::Plans;
 
 pub struct Bench<F> {
     pub feature: F,
     pub env: Env,
+    pub settings: HostSettings,
     plans: Plans,
     ownership: Ownership,
     dataplane: Dataplane,
@@ -32,12 +34,19 @@ impl<F: Feature> Bench<F> {
     pub fn new(feature: F, node: &str) -> Self {
         let env = Env { network: network(), ..Env::default() };
         let ownership = Ownership::new(Safeguards::ALL, 0);
-        Self { feature, env, plans: Plans::new(node), ownership, dataplane: Dataplane::default() }
+        Self {
+            feature,
+            env,
+            settings: HostSettings::default(),
+            plans: Plans::new(node),
+            ownership,
+            dataplane: Dataplane::default(),
+        }
     }
 
     fn with<T>(&mut self, call: impl FnOnce(&mut F, &View) -> T) -> T {
-        let Self { feature, env, plans, ownership, dataplane } = self;
-        call(feature, &View { plans, env, ownership, dataplane, settings: &Default::default() })
+        let Self { feature, env, settings, plans, ownership, dataplane } = self;
+        call(feature, &View { plans, env, ownership, dataplane, settings })
     }
 
     /// Gives the address a plan with these fields, or with `null` none, and says whether this node

@@ -304,6 +304,11 @@ impl Layer2 {
         });
     }
 
+    /// Another program has put the address on this node, or has removed it.
+    pub fn foreign_changed(&mut self, address: Address, env: &Env, out: &mut Outbox) {
+        self.dispatch(address, env, out, VipInstance::foreign_changed);
+    }
+
     pub fn peer_nodes_changed(&mut self, changed: &BTreeSet<String>, env: &Env, out: &mut Outbox) {
         self.shared.uplinks.find_witnesses(|_| true, env);
         self.update_survey(env);

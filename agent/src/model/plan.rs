@@ -41,6 +41,8 @@ pub struct Plan {
     pub arp_rate_limit: Option<usize>,
     /// A DHCP server leases the address, and may give it to another host.
     pub is_leased: bool,
+    /// Another load balancer has served the address, and one of its pods may do so again.
+    pub has_predecessor: bool,
     pub announce: Announce,
     /// What this node tells routers while it serves the address.
     pub advertisements: Vec<Advertisement>,
@@ -113,6 +115,7 @@ impl Plan {
             failover: spec.settings.failover,
             arp_rate_limit: spec.settings.arp_rate_limit.and_then(|limit| limit.try_into().ok()),
             is_leased: spec.settings.dhcp.is_some(),
+            has_predecessor: spec.inherited || spec.purpose.properties().shared_with_static_pods,
             announce: spec.settings.announce(),
             advertisements: spec.settings.advertisements_of(node).cloned().collect(),
             drill: drill.map(|drill| DrillPlan::of(drill, node).into()),
@@ -135,6 +138,7 @@ impl Plan {
             failover: Failover::default(),
             arp_rate_limit: None,
             is_leased: false,
+            has_predecessor: true,
             announce: if by_bgp {
                 Announce::Bgp { single_active: false }
             } else {

@@ -21,6 +21,8 @@ pub struct HostSettings {
     /// The chains that would drop other nodes' egress traffic. They are looked for only while an
     /// address selects pods.
     pub egress_drops: Vec<ForwardDrop>,
+    /// kube-vip's nftables tables for egress, each as its family and name.
+    pub kube_vip_tables: Vec<String>,
 }
 
 /// The ports that pods have as `hostPort` on every address of the node.

@@ -62,6 +62,9 @@ pub struct Labeller {
     pausing: bool,
     /// Why the API server refuses the write that is needed.
     pub refusal: Option<String>,
+    /// The addresses that other programs have put on this node's links. If kube-vip has taken one
+    /// back, its label for that stays.
+    pub foreign: BTreeSet<Address>,
     /// The write that is on its way.
     writing: Option<Write>,
     repeats: Repeats,
@@ -217,6 +220,7 @@ impl Labeller {
             }
             None if present
                 .difference(&wanted)
+                .filter(|gone| !self.foreign.contains(gone))
                 .any(|gone| theirs == Some(&gone.kube_vip_spelling())) =>
             {
                 labels.insert(names::KUBE_VIP_HAS_IP.into(), Value::Null);

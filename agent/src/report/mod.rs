@@ -132,6 +132,8 @@ impl Reports {
 
     /// Takes all of the VipNode but the parts that are about these reports themselves.
     pub fn set_vip_node(&mut self, spec: VipNodeSpec, now: Time) {
+        let on_links = spec.links.iter().flat_map(|link| &link.addresses);
+        self.labeller.foreign = on_links.map(|own| Address(own.addr())).collect();
         let old = std::mem::take(&mut self.vip_node.wanted);
         // A Cilium policy with no `egressIP` has had another source until now.
         for address in

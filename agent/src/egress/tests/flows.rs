@@ -83,3 +83,16 @@ fn a_flow_of_a_removed_address_is_stuck_and_so_is_one_whose_frames_name_another(
         assert_eq!([of_pod, of_sender].map(|flow| stuck.contains(&flow)), expected);
     }
 }
+
+#[test]
+fn the_flows_of_a_former_address_stay_only_if_another_program_has_put_it_on_the_node() {
+    for is_handed_back in [true, false] {
+        let mut rules = poll(&mut with_selected_pod(paying())).unwrap();
+        rules.layout.rules.clear();
+        Arc::make_mut(&mut rules.layout.cluster)
+            .own_ips
+            .extend(is_handed_back.then_some(ip(FIRST)));
+        let stuck = StuckFlows::new(&rules, [ip(FIRST)].into(), Vec::new());
+        assert_eq!(stuck.contains(&flow(Protocol::Tcp, POD, FAR, FIRST)), !is_handed_back);
+    }
+}

@@ -146,3 +146,47 @@ fn a_holder_that_does_not_answer_is_reported_and_a_restart_of_its_agent_is_not()
         );
     }
 }
+
+#[test]
+fn pods_leave_by_the_node_on_which_another_load_balancer_has_the_address() {
+    for (is_inherited, is_here, is_direct) in
+        [(true, true, true), (true, false, false), (false, true, false)]
+    {
+        let mut plan = assignment(FIRST, paying());
+        plan.spec.inherited = is_inherited;
+        let mut egress = started(vec![plan], vec![pod("a", "pay", Some(POD))]);
+        let mut rules = poll(&mut egress).unwrap();
+        let needs = on_node(&mut egress, Time::ZERO, |bench| {
+            bench.env.network.foreign.extend(is_here.then_some(ip(FIRST)));
+            bench.tell(Event::Network);
+            bench.poll()
+        });
+        for need in needs {
+            if let Need::Egress(new) = need {
+                rules = Arc::unwrap_or_clone(new);
+            }
+        }
+        let exit = rules.layout.rules[0].exit;
+        assert_eq!(matches!(exit, Exit::Direct { .. }), is_direct, "{is_inherited} {is_here}");
+    }
+}
+
+#[test]
+fn kube_vips_rules_carry_an_inherited_address_until_a_node_can_hold_it() {
+    for case @ (is_inherited, holder, has_table, has_rule) in [
+        (true, None, true, false),
+        (true, Some("n2"), true, true),
+        (true, None, false, true),
+        (false, None, true, true),
+    ] {
+        let mut plan = assignment(FIRST, paying());
+        plan.spec.inherited = is_inherited;
+        plan.spec.holder = holder.map(String::from);
+        let mut egress = started(vec![plan], vec![pod("a", "pay", Some(POD))]);
+        on_node(&mut egress, Time::ZERO, |bench| {
+            bench.settings.kube_vip_tables.extend(has_table.then(|| "ip kube_vip_v4".into()));
+            bench.poll()
+        });
+        assert_eq!(egress.rules.unwrap().layout.rules.len(), usize::from(has_rule), "{case:?}");
+    }
+}

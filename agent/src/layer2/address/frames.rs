@@ -165,6 +165,11 @@ impl VipInstance {
                 }
             }
             Notice::NotMine => self.handle_denial(from.mac, Evidence::Denied, cx),
+            // kube-vip's next pod takes the addresses of one that has stopped, and never lets go.
+            Notice::Leftover if self.active().is_some() && self.view.plan.has_predecessor => {
+                self.history.is_clusters_own = false;
+                self.yield_to(from.mac, cx);
+            }
             Notice::Leftover => {
                 self.while_active(cx, |active, view, net| {
                     active.meet_foreign_host(from.mac, Sign::Spoke, view, net)

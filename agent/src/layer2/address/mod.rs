@@ -19,9 +19,10 @@ use holdfast_crds::timing::ADDRESS_LIFETIME;
 
 use self::history::ClaimHistory;
 pub use self::state::{Context, VipInstance};
-use self::state::{MOVE_GRACE, State};
+use self::state::{MOVE_GRACE, RETRY, State};
 use crate::layer2::active::Active;
 use crate::layer2::monitor::Subscriptions;
+use crate::layer2::probe_ahead::Clearance;
 use crate::layer2::sender::Neighbour;
 use crate::layer2::view::{PlanView, SeenTerm};
 use crate::model::action::{Action, Milestone, Standing};
@@ -191,6 +192,26 @@ impl VipInstance {
             self.wait(self.view.plan.failover.timeout.0, cx);
         } else if carrier {
             self.while_active(cx, Active::check_for_other_holder);
+        }
+    }
+
+    /// Another program has put the address on this node, or has removed it.
+    pub fn foreign_changed(&mut self, cx: &mut Context) {
+        let Some(link) = self.link.filter(|_| self.view.plan.has_predecessor) else { return };
+        let address = self.view.address();
+        let env = cx.net.env;
+        if self.active().is_some() {
+            return;
+        }
+        if env.network.foreign.contains(&address.0) {
+            cx.net.notify(Neighbour::broadcast(link), address, Notice::Leftover);
+        } else if matches!(self.state, State::Waiting) && self.view.is_named() {
+            // Clients are still sending here. The address was this node's a moment ago, so no slow
+            // host has to be waited for, and the standbys' probes have all failed.
+            self.history.clearance = Some(Clearance { link, until: env.now + RETRY });
+            self.history.rival_heard = None;
+            self.problem = None;
+            self.check_uplink(cx);
         }
     }
 

@@ -29,6 +29,8 @@ enum Step {
     Carrier(bool),
     KernelRefuses,
     KernelLoses,
+    /// Another program puts the address on this node, or removes it.
+    Foreign(bool),
 }
 
 struct Node {
@@ -37,7 +39,8 @@ struct Node {
     out: Outbox,
     answers: Option<Mac>,
     kernel_refuses: bool,
-    /// What the kernel has been asked: `+` for each claim, and `-` for each release.
+    /// What the kernel has been asked: `+` for each claim, and `-` for each release. `!` is the
+    /// notice to all that another program has the address here.
     kernel: String,
 }
 
@@ -61,6 +64,15 @@ impl Node {
                     self.layer2.added(placement.address, result, &self.env, &mut self.out);
                 }
                 (Action::Remove(_), _) => self.kernel.push('-'),
+                (
+                    Action::Send(
+                        _,
+                        Frame {
+                            to: Mac::BROADCAST, body: Body::Notice(_, Notice::Leftover), ..
+                        },
+                    ),
+                    _,
+                ) => self.kernel.push('!'),
                 (Action::Send(_, Frame { to, body, .. }), Some(host))
                     if to == host || to == Mac::BROADCAST =>
                 {
@@ -103,6 +115,11 @@ impl Node {
                 self.env.network.links.get_mut(&LINK).unwrap().carrier = carrier;
                 self.layer2.links_changed(&old, &self.env, &mut self.out);
             }
+            Foreign(is_there) => {
+                self.env.network.foreign.retain(|ip| *ip != VIP);
+                self.env.network.foreign.extend(is_there.then_some(VIP));
+                self.layer2.foreign_changed(address, &self.env, &mut self.out);
+            }
             KernelRefuses => self.kernel_refuses = true,
             KernelLoses => self.layer2.vanished(address, &self.env, &mut self.out),
         }
@@ -139,6 +156,9 @@ fn each_event_leads_to_its_state_and_changes_the_kernel_no_more_than_it_must() {
     let holding = &[holder.clone(), Wait(1000)][..];
     let first = &[Answers(Some(PEER_NODE)), standby(json!(["n1", "n3"])), Wait(1000)][..];
     let second = &[Answers(Some(PEER_NODE)), standby(json!(["n3", "n1"])), Wait(1000)][..];
+    let heir = Planned(json!({"standbys": ["n2"], "inherited": true}));
+    let waiting_heir = &[Foreign(true), heir.clone(), Wait(1000)][..];
+    let leftover = &[Hear(PEER_NODE, Notice::Leftover)][..];
     type Case<'a> = (&'a str, &'a [Step], &'a [Step], &'a str, &'a str);
     let cases: &[Case] = &[
         (
@@ -163,6 +183,37 @@ fn each_event_leads_to_its_state_and_changes_the_kernel_no_more_than_it_must() {
             "Active",
             "+",
         ),
+        ("another load balancer has it here", waiting_heir, &[], "Waiting AddressInUse", ""),
+        (
+            "that lets go, and the node has it at once",
+            waiting_heir,
+            &[
+                Hear(PEER_NODE, Notice::Want(Priority { named: false, ..named(1) })),
+                Foreign(false),
+                Wait(1),
+                Hear(PEER_NODE, Notice::NotMine),
+                Wait(5),
+            ],
+            "Active",
+            "+",
+        ),
+        (
+            "unless it has moved to another node",
+            waiting_heir,
+            &[Foreign(false), Wait(1), Hear(PEER_NODE, Notice::Leftover), Wait(100)],
+            "Waiting AddressInUse",
+            "",
+        ),
+        ("it comes back on another node", &[heir.clone(), Wait(1000)], leftover, "Waiting", "+-"),
+        ("or on the holder", &[heir.clone(), Wait(1000)], &[Foreign(true)], "Active", "+"),
+        (
+            "a standby tells the holder that it has come back",
+            &[Planned(json!({"holder": "n2", "standbys": ["n1"], "inherited": true}))],
+            &[Foreign(true)],
+            "Waiting",
+            "!",
+        ),
+        ("an address of Holdfast's own is kept", holding, leftover, "Active", "+"),
         ("the link has no carrier", &[Carrier(false)], holding, "Init NoCarrier", ""),
         (
             "the carrier returns",

@@ -261,6 +261,7 @@ impl Firewall {
         let generation = read_generation(netfilter);
         if std::mem::replace(&mut self.others_read, generation) != generation {
             settings.strict_ipv6_paths = others::has_strict_ipv6_paths(netfilter)?;
+            settings.kube_vip_tables = others::kube_vip_tables(netfilter)?;
             // kube-proxy has several chains for each Service, and they would all be listed.
             let balances = !self.layout.balancers.is_empty();
             settings.forward_drops = if balances {

@@ -7,6 +7,7 @@ use holdfast_crds::Family;
 use netlink_packet_netfilter::NetfilterMessageInner::NfTables;
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, Expressions, Hook, NfTablesMessage, RuleAttribute,
+    TableAttribute, TableMessage,
 };
 use rtnetlink::packet_core::NLM_F_DUMP;
 
@@ -58,6 +59,27 @@ fn forward_drop(reply: Reply) -> Option<(i32, ForwardDrop)> {
         }
     }
     (forwards && drops).then_some((number, ForwardDrop { family, table: table?, chain: chain? }))
+}
+
+/// kube-vip's tables for egress, which stay when it stops. Their names go on with that of its
+/// instance, if it has one.
+pub fn kube_vip_tables(netfilter: &mut Netfilter) -> io::Result<Vec<String>> {
+    let mut found = Vec::new();
+    for (family, word) in [(libc::NFPROTO_IPV4, "ip"), (libc::NFPROTO_IPV6, "ip6")] {
+        let all_tables = NfTablesMessage::GetTable(TableMessage { attributes: Vec::new() });
+        netfilter.ask(&Message::new(family, NLM_F_DUMP, all_tables), |reply| {
+            let name = table_name(reply).filter(|name| name.starts_with("kube_vip_"));
+            found.extend(name.map(|name| format!("{word} {name}")))
+        })?;
+    }
+    Ok(found)
+}
+
+fn table_name(reply: Reply) -> Option<String> {
+    let NfTables(NfTablesMessage::NewTable(table)) = reply.content()? else { return None };
+    table.attributes.into_iter().find_map(|attribute| {
+        if let TableAttribute::Name(name) = attribute { Some(name) } else { None }
+    })
 }
 
 /// Whether firewalld has its rule `fib saddr . iif oif missing drop`. Its loose form does not look
