@@ -145,11 +145,18 @@ enum Command {
     /// Say for each address whether Holdfast is ready to take it over from another load balancer,
     /// and which ports would close
     Preflight,
-    /// Remove the labels, finalizers and Service status that kube-vip or k3s's ServiceLB has left
-    /// behind
+    /// Remove the labels, Leases, finalizers and Service status that kube-vip or k3s's ServiceLB
+    /// has left behind, and name what is left on nodes
     Tidy(Consent),
     /// Remove Holdfast and everything that it has made
-    Uninstall(Consent),
+    Uninstall {
+        /// Leave the addresses in Services' status, for another load balancer that serves them
+        /// already
+        #[arg(long)]
+        keep_status: bool,
+        #[command(flatten)]
+        consent: Consent,
+    },
     /// Print a shell's completions
     Completion { shell: clap_complete::Shell },
 }
@@ -218,7 +225,9 @@ async fn run(Arguments { command, output, access }: Arguments) -> anyhow::Result
         }
         Command::Preflight => preflight::run(&connect().await?, output).await,
         Command::Tidy(consent) => tidy::run(&connect().await?, output, consent).await,
-        Command::Uninstall(consent) => uninstall::run(&connect().await?, output, consent).await,
+        Command::Uninstall { keep_status, consent } => {
+            uninstall::run(&connect().await?, output, keep_status, consent).await
+        }
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(

@@ -75,16 +75,22 @@ fn judge(assignment: &VipAssignment, scheduling: &Scheduling) -> Result<String, 
     let Some(holder) = spec.planned().next() else { return Err(ready.message.clone()) };
     // A node that waits for the old tool reports only that, so its link and its sessions are
     // checked here.
-    if let Some((_, Some(objection))) =
-        scheduling.objections(spec).into_iter().find(|(node, _)| node == holder)
-    {
-        Err(format!("{holder}: {}", objection.text()))
-    } else if assignment.is_announced() {
-        Ok(format!("{holder} announces it already"))
-    } else if ready.is(Reason::AddressInUse) {
-        Ok(format!("{holder} takes it when the host that has it now lets go"))
-    } else {
-        Err(ready.message.clone())
+    let objections = scheduling.objections(spec);
+    let objection = objections.into_iter().find(|(node, _)| node == holder).and_then(|it| it.1);
+    let is_waiting = ready.is(Reason::AddressInUse);
+    let elsewhere = assignment.status.as_ref().and_then(|status| status.conflicting_mac);
+    match (objection, elsewhere) {
+        (Some(objection), None) if is_waiting && objection.is_preference() => Ok(format!(
+            "{holder} takes it when the old tool lets go, and hands it on, because it is {}",
+            objection.text()
+        )),
+        (Some(objection), _) => Err(format!("{holder}: {}", objection.text())),
+        _ if assignment.is_announced() => Ok(format!("{holder} announces it already")),
+        (None, Some(mac)) if is_waiting => Ok(format!(
+            "{holder} takes it when the host {mac} lets go, which ends the connections there"
+        )),
+        _ if is_waiting => Ok(format!("{holder} takes it when the old tool lets go")),
+        _ => Err(ready.message.clone()),
     }
 }
 

@@ -109,16 +109,18 @@ fn nodes_with_tunnel(reports: &[VipNode], silent: &[String]) -> Vec<String> {
     reports.map(|report| report.name().to_owned()).filter(|node| !silent.contains(node)).collect()
 }
 
-async fn unmark(access: &Access) -> anyhow::Result<()> {
+async fn unmark(access: &Access, keep_status: bool) -> anyhow::Result<()> {
     eprintln!("removing labels and annotations");
     for kind in [Kind::Node, Kind::CiliumNode] {
         for Plain { metadata } in access.list(&path(kind)).await? {
             let ours: Vec<_> =
                 metadata.labels.keys().filter_map(|label| names::labelled_address(label)).collect();
             // kube-vip may still be running, and using its label.
-            let copy = ours.iter().any(|address| {
-                metadata.labels.get(names::KUBE_VIP_HAS_IP) == Some(&address.kube_vip_spelling())
-            });
+            let copy = !keep_status
+                && ours.iter().any(|address| {
+                    metadata.labels.get(names::KUBE_VIP_HAS_IP)
+                        == Some(&address.kube_vip_spelling())
+                });
             let labels = ours
                 .into_iter()
                 .map(names::has_ip)
@@ -149,11 +151,11 @@ async fn unmark(access: &Access) -> anyhow::Result<()> {
 /// An address that another load balancer still answers for stays in the status, which may be its
 /// only record. Each Service keeps the annotation by which a new installation gives it its addresses
 /// back.
-async fn unpublish(access: &Access) -> anyhow::Result<()> {
+async fn unpublish(access: &Access, keep_status: bool) -> anyhow::Result<()> {
     eprintln!("clearing Service status");
     let assignments: Vec<VipAssignment> = access.list(&path(Kind::Assignment)).await?;
     let served = assignments.iter().filter(|found| {
-        !found.condition(READY).is_some_and(|ready| ready.is(Reason::AddressInUse))
+        !keep_status && !found.condition(READY).is_some_and(|ready| ready.is(Reason::AddressInUse))
     });
     let served: BTreeSet<_> = served.map(|found| found.spec.address.0).collect();
     for service in
@@ -229,7 +231,12 @@ async fn delete_the_rest(access: &Access) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::Result<Verdict> {
+pub async fn run(
+    access: &Access,
+    format: Format,
+    keep_status: bool,
+    consent: Consent,
+) -> anyhow::Result<Verdict> {
     let assignments: Vec<VipAssignment> = access.list(&path(Kind::Assignment)).await?;
     let services = snapshot::load_balancers::<Service>(access)
         .await?
@@ -242,6 +249,7 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
         .map(|found| found.spec.address)
         .collect();
     let static_pods = nodes_running(access, "kube-system", "holdfast-bootstrap").await?;
+    let reports: Vec<VipNode> = access.list(&path(Kind::Report)).await?;
     let host = access.server.host().unwrap_or_default().trim_matches(['[', ']']);
     if static_pods.is_empty()
         && (host, 0)
@@ -254,12 +262,14 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
             "{host} is the control plane's address, which would go halfway through: name an API server's own in --server"
         );
     }
+    let outcome = if keep_status {
+        "are served only if another load balancer answers for them"
+    } else {
+        "become unreachable and lose their status"
+    };
     let mut steps = vec![
         "stop the operator and the agents".to_owned(),
-        format!(
-            "release {} addresses, so that {services} Services become unreachable and lose their status",
-            assignments.len()
-        ),
+        format!("release {} addresses, so that {services} Services {outcome}", assignments.len()),
         "remove Holdfast's labels and annotations from every Node".into(),
         "delete every VipPool and BgpPeer, the definitions and the permissions".into(),
     ];
@@ -268,6 +278,9 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
     }
     steps.extend((access.home == NAMESPACE).then(|| format!("delete the namespace {NAMESPACE}")));
     steps.extend(fronts.iter().map(|front| match static_pods.is_empty() {
+        true if reports.iter().any(|report| report.spec.has_on_link(*front)) => {
+            format!("leave the control plane's address {front} to the program that has it too")
+        }
         true => format!("END the control plane's address {front}: no static pod takes it over"),
         false => {
             format!(
@@ -280,10 +293,10 @@ pub async fn run(access: &Access, format: Format, consent: Consent) -> anyhow::R
         return Ok(Verdict::Well);
     }
     let mut silent = stop(access, "deployments", "holdfast-operator").await?;
-    unpublish(access).await?;
+    unpublish(access, keep_status).await?;
     silent.extend(release(access).await?);
     silent.extend(stop(access, "daemonsets", "holdfast-agent").await?);
-    unmark(access).await?;
+    unmark(access, keep_status).await?;
     delete_the_rest(access).await?;
     silent.sort();
     silent.dedup();
