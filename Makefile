@@ -18,6 +18,8 @@ override CILIUM_DIR := $(abspath $(CILIUM_DIR))
 export CILIUM_DIR
 override METALLB_DIR := $(abspath $(METALLB_DIR))
 export METALLB_DIR
+override KUBE_VIP_DIR := $(abspath $(KUBE_VIP_DIR))
+export KUBE_VIP_DIR
 ifneq ($(MACHINE),$(shell uname -m))
 export CARGO_TARGET_$(shell echo $(TRIPLE) | tr a-z- A-Z_)_LINKER ?= $(MACHINE)-linux-gnu-gcc
 endif
@@ -64,10 +66,13 @@ test-cilium: ## Test beside the real Cilium agent, from the folder CILIUM_DIR. I
 	@$(TARGET)/debug/holdfast-lab check-cilium
 	cargo test --workspace --test cilium -- --test-threads 1 $(ONLY)
 
-test-migration: tools ## Run docs/migrating.md against the real MetalLB, from the folder METALLB_DIR
+# With no folder at all, every test runs, and fails with what it lacks.
+test-migration: NAMED := $(if $(KUBE_VIP_DIR),kube_vip::) $(if $(METALLB_DIR),metallb::) $(if $(CILIUM_DIR),cilium::)
+test-migration: tools ## Run docs/migrating.md against the real programs in the folders KUBE_VIP_DIR, METALLB_DIR and CILIUM_DIR
+	@$(if $(CILIUM_DIR),scripts/tools.sh cilium)
 	cargo build --workspace
-	@$(TARGET)/debug/holdfast-lab check-metallb
-	cargo test --workspace --test migration -- --test-threads 1 $(ONLY)
+	@$(if $(METALLB_DIR),$(TARGET)/debug/holdfast-lab check-metallb)
+	cargo test --workspace --test migration -- --test-threads 1 $(or $(ONLY),$(NAMED))
 
 test-arm64: ## Build the programs for arm64 and run them under qemu. It needs Rust's aarch64 target
 	@scripts/tools.sh arm64

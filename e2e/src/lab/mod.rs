@@ -21,6 +21,7 @@ pub mod guest;
 mod holdfast;
 mod http;
 pub mod judge;
+pub mod kube_vip;
 mod look;
 pub mod manual;
 pub mod metallb;

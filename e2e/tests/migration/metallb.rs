@@ -1,25 +1,19 @@
-//! docs/migrating.md against the real MetalLB, under traffic, by `make test-migration`.
+//! From MetalLB and back.
 
 use holdfast_cluster::call::Kind;
 use holdfast_e2e::lab::judge::Traffic;
 use holdfast_e2e::lab::metallb::{self, CONTROLLER, SPEAKER, object};
 use holdfast_e2e::lab::net::{self, CLIENT, FAR, LAN, ROUTER, SWITCH};
 use holdfast_e2e::lab::routers::{ASN, Make, NODES_ASN, Router, next_hops};
-use holdfast_e2e::lab::sandbox::{WORK, scenario};
+use holdfast_e2e::lab::sandbox::scenario;
 use holdfast_e2e::lab::traffic;
 use holdfast_e2e::lab::wait::{millis, until};
-use holdfast_e2e::lab::{AGENT, Lab, OPERATOR, POOL, manual, tools};
+use holdfast_e2e::lab::{Lab, POOL};
 use serde_json::{Value, json};
 
-const PAGE: &str = "docs/migrating.md";
-const SERVICES: [&str; 3] = ["web", "fixed", "sharer"];
+use crate::{apply_pools, run_block, uninstall};
 
-/// Runs a block of the page's commands. Exit code 3 only asks the reader to look at the notes.
-fn run_block(lab: &Lab, heading: &str, place: usize) {
-    let block = &manual::blocks_under(PAGE, heading, "sh")[place];
-    let outcome = tools::attempt(lab.api.command(block).current_dir(WORK), "");
-    assert!(matches!(outcome.code, Some(0 | 3)), "{block}: {outcome:?}");
-}
+const SERVICES: [&str; 3] = ["web", "fixed", "sharer"];
 
 /// Has MetalLB serve three Services, and returns their addresses.
 fn serve_by_metallb(lab: &Lab, objects: &str, fixed: &str, web: &str) -> [Vec<String>; 3] {
@@ -43,19 +37,12 @@ fn serve_by_metallb(lab: &Lab, objects: &str, fixed: &str, web: &str) -> [Vec<St
 fn adopt(lab: &Lab) {
     run_block(lab, "Steps", 0);
     lab.run.stop(SWITCH, CONTROLLER);
-    lab.api.kubectl(&format!("apply -f {WORK}/holdfast.yaml"));
+    apply_pools(lab);
 }
 
 fn go_back(lab: &Lab, from: &str, before: &[Vec<String>; 3], addresses: &[&str]) {
     run_block(lab, "The way back", 0);
-    // No kubelet stops the pods that `uninstall` deletes.
-    for node in lab.operators() {
-        lab.run.stop(node, OPERATOR);
-    }
-    lab.api.kubectl("holdfast uninstall --yes");
-    for node in &lab.nodes {
-        lab.run.stop(node, AGENT);
-    }
+    uninstall(lab, "kubectl holdfast uninstall");
     lab.resume_metallb();
     until("MetalLB gives each Service its address again", || {
         SERVICES.map(|name| lab.api.published(name)) == *before

@@ -18,6 +18,7 @@ use serde_json::json;
 pub use self::calico::imitate_pools;
 pub(super) use self::lookalike::masquerade_table;
 use self::real::Programs;
+pub use self::real::confined_daemon;
 use super::api::Api;
 use super::net;
 use super::{Lab, pods, tools, traffic, wait};

@@ -61,15 +61,9 @@ impl Programs {
         command
     }
 
-    /// A program that runs for as long as the node. The program can mount nothing and load no
-    /// module.
+    /// A program that runs for as long as the node.
     pub(super) fn daemon(&self, node: &str, program: &str) -> Command {
-        let mut command = Self::confined(node);
-        command.args([
-            "setpriv",
-            "--inh-caps=-all",
-            "--bounding-set=-all,+net_admin,+net_raw,+net_bind_service",
-        ]);
+        let mut command = confined_daemon(node);
         command.arg(self.dir.join(program));
         command
     }
@@ -110,6 +104,17 @@ impl Programs {
         given.sort();
         assert_eq!(given, addresses, "the addresses of {pod}");
     }
+}
+
+/// Runs the program that the caller adds as an argument. It can mount nothing and load no module.
+pub fn confined_daemon(node: &str) -> Command {
+    let mut command = Programs::confined(node);
+    command.args([
+        "setpriv",
+        "--inh-caps=-all",
+        "--bounding-set=-all,+net_admin,+net_raw,+net_bind_service",
+    ]);
+    command
 }
 
 /// Waits until a program answers at this port and path on every node.
