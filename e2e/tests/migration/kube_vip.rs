@@ -213,7 +213,8 @@ fn static_pods_that_are_replaced_with_their_leases_untaken_leave_one_holder() {
         for node in [LEADER, "n3"] {
             kube_vip.stop(node);
             start_static_pod(&lab, node);
-            for address in addresses {
+            // No other node has the pod of the Services for egress.
+            for address in [API, V4, V6] {
                 until(&format!("another kube-vip has {address}"), || {
                     let on_link = (address.parse().unwrap(), LAN.link.into());
                     lab.nodes.iter().any(|node| net::addresses(node).contains(&on_link))
