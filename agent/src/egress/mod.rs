@@ -79,6 +79,9 @@ pub struct Egress {
     has_specs: bool,
     /// When each address is forgotten whose assignment someone has deleted.
     orphans: Timers<Address>,
+    /// The inherited addresses whose pods have not been read yet. Their rules would take the old
+    /// load balancer's connections for those of pods that are not selected, and reset them.
+    unread: BTreeSet<Address>,
     pods: Pods,
     view: ClusterView,
     exchange: Exchange,
@@ -206,6 +209,9 @@ impl Egress {
             };
             self.orphans.cancel(&address);
             let selects = !spec.freed && spec.settings.egress.is_some();
+            if selects && spec.inherited && !self.specs.contains_key(&address) {
+                self.unread.insert(address);
+            }
             is_changed |= self.set_spec(address, selects.then_some(spec));
         }
         is_changed
@@ -251,7 +257,11 @@ impl Egress {
         if std::mem::take(&mut self.stale.selected) {
             let outdated =
                 self.selected.take().map(|selected| SelectedPods { is_fresh: false, ..selected });
-            self.selected = self.pods.selected().or(outdated);
+            let fresh = self.pods.selected();
+            if fresh.is_some() {
+                self.unread.clear();
+            }
+            self.selected = fresh.or(outdated);
             self.stale.rules = true;
         }
         if std::mem::take(&mut self.stale.cluster) && !self.specs.is_empty() {
@@ -277,6 +287,7 @@ impl Egress {
         };
         let inputs = rules::Inputs {
             specs: &self.specs,
+            unread: &self.unread,
             selected,
             cluster,
             tunnels: &self.view,

@@ -19,6 +19,8 @@ use crate::model::flow::IpRanges;
 
 pub struct Inputs<'a> {
     pub specs: &'a Specs,
+    /// The addresses that get no rules yet.
+    pub unread: &'a BTreeSet<Address>,
     pub selected: &'a SelectedPods,
     pub cluster: Arc<Cluster>,
     pub tunnels: &'a ClusterView,
@@ -91,7 +93,9 @@ fn is_left_to_kube_vip(spec: &VipAssignmentSpec, inputs: &Inputs, view: &View) -
 pub fn build(inputs: &Inputs, old: Option<&EgressRules>, view: &View) -> EgressRules {
     let mut rules = EgressRules::default();
     rules.layout.cluster = inputs.cluster.clone();
-    let specs = inputs.specs.values().filter(|spec| !is_left_to_kube_vip(spec, inputs, view));
+    let specs = inputs.specs.values().filter(|spec| {
+        !inputs.unread.contains(&spec.address) && !is_left_to_kube_vip(spec, inputs, view)
+    });
     let mut ranked: Vec<_> = specs.filter_map(|spec| Some((spec, spec.own_egress()?))).collect();
     if ranked.is_empty() {
         return rules;

@@ -190,3 +190,18 @@ fn kube_vips_rules_carry_an_inherited_address_until_a_node_can_hold_it() {
         assert_eq!(egress.rules.unwrap().layout.rules.len(), usize::from(has_rule), "{case:?}");
     }
 }
+
+#[test]
+fn an_inherited_address_gets_no_rules_until_its_pods_are_known() {
+    let mut egress = Egress::default();
+    egress.observe_plans(Change::Listed(Vec::new()), Time::ZERO);
+    poll(&mut egress);
+    let mut plan = assignment(FIRST, paying());
+    plan.spec.inherited = true;
+    egress.observe_plans(Change::Applied(plan), Time::ZERO);
+    list_networks(&mut egress);
+    poll(&mut egress);
+    assert_eq!(egress.rules.as_ref().map(|rules| rules.layout.rules.len()), Some(0));
+    egress.observe_pods(Change::Listed(vec![pod("a", "pay", Some(POD))]));
+    assert_eq!(members(&poll(&mut egress).unwrap()), [POD]);
+}
