@@ -35,7 +35,10 @@ fn from_l2_announcements_and_back_every_address_keeps_its_node_and_its_connectio
         let mut holders = Vec::new();
         for (name, pod_node) in SERVICES {
             cluster.create_service(name, "", pod_node);
-            until("Cilium gives it two addresses", || lab.api.published(name).len() == 2);
+            until("Cilium gives it two addresses", || {
+                assert_eq!(lab.run.crashed(), [], "a program has ended");
+                lab.api.published(name).len() == 2
+            });
             let node = found("a node announces them", || {
                 Some(lease(lab, name, "holderIdentity")).filter(|node| !node.is_empty())
             });

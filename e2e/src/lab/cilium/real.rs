@@ -62,7 +62,7 @@ pub fn restart_operator(lab: &Lab, allocates: bool) {
     tools::write("cilium-config/enable-lb-ipam", allocates.to_string());
     let mut command = cni::confined_daemon(SWITCH);
     command.arg(operator().unwrap()).arg(format!("--config-dir={WORK}/cilium-config"));
-    command.env("CILIUM_K8S_NAMESPACE", "kube-system");
+    command.env("CILIUM_K8S_NAMESPACE", "kube-system").env("HOME", "/var/lib");
     lab.run.launch(SWITCH, OPERATOR, command);
 }
 
