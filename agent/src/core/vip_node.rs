@@ -60,6 +60,10 @@ impl VipNodeBuilder {
                 report.fallback_host_ports = fallback.iter().take(LIMIT).copied().collect();
             }
             Input::Listeners(listeners) => self.set_listeners(listeners),
+            Input::Settings(settings) => {
+                let tables = settings.kube_vip_tables.iter().take(LIMIT);
+                self.edit().kube_vip_tables = tables.cloned().collect();
+            }
             Input::Sessions(peerings) => self.edit().peerings = peerings.clone(),
             _ => {}
         }

@@ -85,6 +85,9 @@ pub struct Egress {
     has_specs: bool,
     /// When each address is forgotten whose assignment someone has deleted.
     orphans: Timers<Address>,
+    /// The inherited addresses whose pods have not been read yet. Their rules would take the old
+    /// load balancer's connections for those of pods that are not selected, and reset them.
+    unread: BTreeSet<Address>,
     pods: Pods,
     view: ClusterView,
     exchange: Exchange,
@@ -214,6 +217,9 @@ impl Egress {
             };
             self.orphans.cancel(&address);
             let selects = !spec.freed && spec.settings.egress.is_some();
+            if selects && spec.inherited && !self.specs.contains_key(&address) {
+                self.unread.insert(address);
+            }
             is_changed |= self.set_spec(address, selects.then_some(spec));
         }
         is_changed
@@ -260,7 +266,11 @@ impl Egress {
         if std::mem::take(&mut self.stale.selected) {
             let outdated =
                 self.selected.take().map(|selected| SelectedPods { is_fresh: false, ..selected });
-            self.selected = self.pods.selected().or(outdated);
+            let fresh = self.pods.selected();
+            if fresh.is_some() {
+                self.unread.clear();
+            }
+            self.selected = fresh.or(outdated);
             self.stale.rules = true;
         }
         if std::mem::take(&mut self.stale.cluster) && !self.specs.is_empty() {
@@ -286,6 +296,7 @@ impl Egress {
         };
         let inputs = rules::Inputs {
             specs: &self.specs,
+            unread: &self.unread,
             selected,
             cluster,
             tunnels: &self.view,
@@ -307,12 +318,17 @@ impl Feature for Egress {
     fn on_change(&mut self, event: Event, view: &View, needs: &mut Vec<Need>) {
         match event {
             Event::Address(address) => self.mark_dirty(address),
-            Event::Network => self.stale.cluster = true,
+            Event::Network => {
+                self.stale.cluster = true;
+                // Another program may have added or removed one of the addresses.
+                self.stale.claims.extend(self.specs.keys());
+            }
             Event::VipNode(node, object) => self.observe_vip_node(node, object, view),
             Event::Input(Input::Tunnel(bytes)) => {
                 self.stale.rules |=
                     self.exchange.receive(bytes, &self.specs, &self.view, view, needs);
             }
+            Event::Input(Input::Settings(_)) => self.stale.rules |= !self.specs.is_empty(),
             Event::Input(Input::Egress(finding)) => match finding {
                 Finding::Installed(fingerprint) => self.installed = Some(*fingerprint),
                 Finding::Applied(result) => self.reporter.kernel_error = result.clone().err(),
