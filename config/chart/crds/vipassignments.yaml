@@ -630,8 +630,8 @@ spec:
                         type: array
                       tag:
                         description: |-
-                          Only agents of version 0.1.0 read this. The operator clears it, so that they drop what they
-                          would have sent to the holder.
+                          Only agents of version 0.1.0 read this. The operator keeps it as it is, and gives new
+                          addresses none.
                         format: uint8
                         maximum: 255.0
                         minimum: 0.0

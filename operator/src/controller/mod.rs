@@ -56,7 +56,6 @@ pub const NEEDED: [Kind; 11] = [
 /// How many Events are written at a time when there is no other work.
 const MOST_EVENT_CALLS: usize = 4;
 
-#[expect(clippy::large_enum_variant, reason = "most inputs are of the largest kind")]
 pub enum Input {
     Pools(Change<VipPool>),
     Assignments(Change<VipAssignment>),
