@@ -8,7 +8,7 @@ IMAGE ?= $(REPOSITORY):$(VERSION)
 TRIPLE := $(MACHINE)-unknown-linux-gnu
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 RELEASE := $(TARGET)/$(TRIPLE)/release
-# Runs the tests that the arguments choose from cargo's. ONLY, SHUFFLE and JOBS are described in docs/contributing.md.
+# Runs the tests that the arguments choose from cargo's. docs/dev/contributing.md describes ONLY, SHUFFLE and JOBS.
 # Dozens of Go programs share the cores, and these settings save what they spend on idle threads and on page faults.
 suite = cargo test --workspace --no-run --message-format=json-render-diagnostics $(1) | \
 	GOMAXPROCS=1 GODEBUG=madvdontneed=0 $(TARGET)/debug/holdfast-lab suite $(SHUFFLE:%=--shuffle %) $(JOBS:%=--jobs %) $(ONLY)

@@ -1,7 +1,8 @@
 //! The Holdfast agent. Its modules are public only for this project's tests, and may change in any
 //! release.
 //!
-//! docs/architecture.md says what each module is for, and in which order they may use each other.
+//! docs/dev/architecture.md says what each module is for, and in which order they may use each
+//! other.
 
 pub mod avoidance;
 pub mod bgp;

@@ -69,21 +69,74 @@ fn the_charts_schema_checks_pools_and_peers_as_the_api_does() {
     check("config/chart/values.schema.json", &format!("{chart:#}\n"));
 }
 
+/// The fields of a pool's `spec`, by subject.
+const POOL_SUBJECTS: [(&str, &str); 7] = [
+    ("Addresses for Services", "addresses dhcp autoAssign priority order skipZeroAnd255"),
+    (
+        "Who may use the pool",
+        "namespaceSelector namespaceSelectors serviceSelector serviceSelectors \
+         shareAcrossNamespaces",
+    ),
+    ("The control plane and egress", "controlPlane egress"),
+    (
+        "Placement",
+        "nodeSelector nodeSelectors preferredNodes maxPerNode rebalance ignoreCordon nodeLabels",
+    ),
+    ("Failover and connections", "failover connections"),
+    ("The link", "interface vlan gateways attach arpRateLimit probeAhead filter upnp"),
+    ("Routing", "mode bgp advertisements routingTable"),
+];
+
+/// The kinds in the order of the reference, and who writes those that users do not.
+const KINDS: [(&str, Option<&str>); 4] = [
+    ("VipPool", None),
+    ("BgpPeer", None),
+    ("VipAssignment", Some("The operator and the agents write it")),
+    ("VipNode", Some("The node's agent writes it")),
+];
+
+fn table(heading: &str, part: &str, schema: &Value, page: &mut String) {
+    if schema["properties"].is_object() {
+        write!(page, "\n### {heading}\n\n| Field | Type | Meaning |\n|---|---|---|\n").unwrap();
+        rows(part, schema, page);
+    }
+}
+
+fn pool_tables(spec: &Value, page: &mut String) {
+    let mut left = spec["properties"].as_object().unwrap().clone();
+    for (subject, names) in POOL_SUBJECTS {
+        let fields: Value = names
+            .split(' ')
+            .map(|name| (name, left.remove(name).unwrap_or_else(|| panic!("no field {name}"))))
+            .collect();
+        table(subject, "spec", &json!({"properties": fields}), page);
+    }
+    let left = Vec::from_iter(left.keys());
+    assert!(left.is_empty(), "give these fields a place in POOL_SUBJECTS: {left:?}");
+}
+
 #[test]
 fn the_reference_matches_the_types() {
     let mut page =
         String::from("# API reference\n\nGenerated from `crds/src` by `make generate`. ");
     page += "Every kind is in `holdfast.dev/v1alpha1` and is cluster-scoped.\n";
-    for definition in holdfast_crds::definitions() {
-        let names = &definition.spec.names;
+    let definitions = holdfast_crds::definitions();
+    assert_eq!(definitions.len(), KINDS.len(), "give the new kind a place in KINDS");
+    for (kind, writer) in KINDS {
+        let definition = definitions.iter().find(|each| each.spec.names.kind == kind).unwrap();
         let schema = &json!(definition.spec.versions[0].schema)["openAPIV3Schema"];
-        let short = names.short_names.clone().unwrap_or_default().join("`, `");
-        write!(page, "\n## {}\n\n{} Short names: `{short}`.\n\n", names.kind, description(schema))
-            .unwrap();
-        page += "| Field | Type | Meaning |\n|---|---|---|\n";
-        for part in ["spec", "status"] {
-            rows(part, &schema["properties"][part], &mut page);
+        let short = definition.spec.names.short_names.clone().unwrap_or_default().join("`, `");
+        write!(page, "\n## {kind}\n\n{} Short names: `{short}`.\n", description(schema)).unwrap();
+        if let Some(writer) = writer {
+            write!(page, "\n**You do not write this kind.** {writer}.\n").unwrap();
         }
+        let parts = &schema["properties"];
+        if kind == "VipPool" {
+            pool_tables(&parts["spec"], &mut page);
+        } else {
+            table(&format!("{kind}'s spec"), "spec", &parts["spec"], &mut page);
+        }
+        table(&format!("{kind}'s status"), "status", &parts["status"], &mut page);
     }
     check("docs/api.md", &page);
 }

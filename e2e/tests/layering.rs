@@ -1,4 +1,4 @@
-//! The rules of docs/architecture.md for what the agent's and the operator's modules may import.
+//! What the agent's and the operator's modules may import, by docs/dev/architecture.md.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -167,7 +167,7 @@ fn a_module_uses_only_the_layers_before_it() {
         let layer = |module: &str| {
             let place = deciding.iter().chain(acting).position(|layer| *layer == top(module));
             place.unwrap_or_else(|| {
-                panic!("give {name}::{module} a place in this test and in docs/architecture.md")
+                panic!("give {name}::{module} a place in this test and in docs/dev/architecture.md")
             })
         };
         let modules = modules(name);

@@ -2,7 +2,7 @@
 //!
 //! The holder gives its own pods' packets the address at once. Any other node gives them its source
 //! for the tunnel, and routes them into that. The inner frame's destination MAC names the address,
-//! and the holder translates the source a second time. docs/internals.md has the whole way.
+//! and the holder translates the source a second time. docs/dev/internals.md has the whole way.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};

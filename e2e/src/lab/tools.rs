@@ -45,7 +45,7 @@ pub fn folder_of(
 ) -> Result<PathBuf, String> {
     let Some(dir) = env::var_os(variable).filter(|dir| !dir.is_empty()) else {
         return Err(format!(
-            "set {variable} to a folder with {programs}: see docs/contributing.md"
+            "set {variable} to a folder with {programs}: see docs/dev/contributing.md"
         ));
     };
     let dir =

@@ -1,4 +1,4 @@
-//! What two trackers say to each other. docs/internals.md has the protocol.
+//! What two trackers say to each other. docs/dev/internals.md has the protocol.
 
 use holdfast_crds::Address;
 use serde::{Deserialize, Serialize};

@@ -1,7 +1,7 @@
 //! The state machine of one address on this node. No other module changes its state.
 //!
 //! This file has the events from this node, [`frames`] those from other hosts, and [`state`] the
-//! changes of state that both lead to. docs/internals.md has the table of states.
+//! changes of state that both lead to. docs/dev/internals.md has the table of states.
 
 mod frames;
 mod history;

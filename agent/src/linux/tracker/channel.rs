@@ -1,4 +1,4 @@
-//! The channel between two agents: frames, over TLS. docs/internals.md has the protocol.
+//! The channel between two agents: frames, over TLS. docs/dev/internals.md has the protocol.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};

@@ -87,7 +87,7 @@ pub fn encode(Frame { from, to, body }: Frame) -> Vec<u8> {
     }
 }
 
-/// docs/internals.md has the format, which agents of every release must go on reading.
+/// docs/dev/internals.md has the format, which agents of every release must go on reading.
 fn encode_notice(address: Address, notice: Notice) -> Vec<u8> {
     let flags = |priority: Priority| u8::from(priority.named) | u8::from(priority.healthy) << 1;
     let (kind, flags, term) = match notice {
