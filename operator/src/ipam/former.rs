@@ -3,9 +3,9 @@
 use holdfast_cluster::view::Service;
 use holdfast_crds::{Address, Family};
 
+use super::external;
 use super::facts::Facts;
-use super::permission::may_use_pool;
-use super::{external, pick};
+use super::permission::{is_offered, may_use_pool};
 use crate::cache::request;
 
 /// The former address, if the Service would have it now and nobody else has or wants it. It may
@@ -23,7 +23,7 @@ pub fn address(facts: Facts, key: &str, service: &Service, family: Family) -> Op
             || {
                 request.name.is_none()
                     && !request.leased.contains(&family)
-                    && pick::is_offered(pool, service)
+                    && is_offered(pool, service)
                     && pool.unasked.contains(former)
                     && !facts.cache.services.by_requested.contains(&former)
                     && facts.histories.of(pool).conflict(former).is_none()

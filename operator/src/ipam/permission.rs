@@ -9,6 +9,12 @@ use super::shared;
 use crate::cache::pools::Pool;
 use crate::cache::request;
 
+/// Whether the Service names the pool, or names none and the pool hands out addresses unasked.
+pub fn is_offered(pool: &Pool, service: &Service) -> bool {
+    request::pool(service)
+        .map_or(pool.spec().auto_assign != Some(false), |name| name == pool.name())
+}
+
 pub fn may_use_pool(facts: Facts, pool: &Pool, service: &Service) -> Result<(), Problem> {
     let name = pool.name();
     if pool.frozen {

@@ -6,7 +6,7 @@ use holdfast_crds::{Address, Family, Problem, Range, Reason};
 
 use super::facts::Facts;
 use super::history::AddressConflict;
-use super::permission::may_use_pool;
+use super::permission::{is_offered, may_use_pool};
 use super::{former, shared};
 use crate::cache::pools::Pool;
 use crate::cache::space::Space;
@@ -80,12 +80,6 @@ pub fn free_address<'a>(
         _ => "add addresses, or delete a Service".into(),
     };
     Err(Reason::PoolExhausted.because(format!("pool {names} has no free {family} address: {cure}")))
-}
-
-/// Whether the Service names the pool, or names none and the pool hands out addresses unasked.
-pub fn is_offered(pool: &Pool, service: &Service) -> bool {
-    request::pool(service)
-        .map_or(pool.spec().auto_assign != Some(false), |name| name == pool.name())
 }
 
 /// The pool's addresses that no node with one of the Service's pods can announce, because they are
