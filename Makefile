@@ -67,8 +67,9 @@ test-cilium: ## Test beside the real Cilium agent, from the folder CILIUM_DIR. I
 	cargo test --workspace --test cilium -- --test-threads 1 $(ONLY)
 
 # With no folder at all, every test runs, and fails with what it lacks.
-test-migration: NAMED := $(if $(KUBE_VIP_DIR),kube_vip::) $(if $(METALLB_DIR),metallb::)
-test-migration: tools ## Run docs/migrating.md against the real programs in the folders KUBE_VIP_DIR and METALLB_DIR
+test-migration: NAMED := $(if $(KUBE_VIP_DIR),kube_vip::) $(if $(METALLB_DIR),metallb::) $(if $(CILIUM_DIR),cilium::)
+test-migration: tools ## Run docs/migrating.md against the real programs in the folders KUBE_VIP_DIR, METALLB_DIR and CILIUM_DIR
+	@$(if $(CILIUM_DIR),scripts/tools.sh cilium)
 	cargo build --workspace
 	@$(if $(METALLB_DIR),$(TARGET)/debug/holdfast-lab check-metallb)
 	cargo test --workspace --test migration -- --test-threads 1 $(or $(ONLY),$(NAMED))

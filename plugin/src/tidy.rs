@@ -26,6 +26,8 @@ const SERVICE_LB_FINALIZER: &str = "svccontroller.k3s.cattle.io/daemonset";
 /// Service's own.
 const LEASES: [&str; 2] = ["plndr-cp-lock", "plndr-svcs-lock"];
 const SERVICE_LEASE_PREFIX: &str = "kubevip-";
+/// Cilium clears the holder of such a Lease when its policy is deleted.
+const CILIUM_LEASE_PREFIX: &str = "cilium-l2announce-";
 /// The holder that docs/migrating.md gives kube-vip's Leases, whatever their names are.
 const LEASE_TAKER: &str = "holdfast";
 
@@ -106,9 +108,11 @@ impl Work {
     fn add_lease(&mut self, lease: &Value) {
         let [namespace, name, version] = ["namespace", "name", "resourceVersion"]
             .map(|field| lease["metadata"][field].as_str().unwrap_or_default());
+        let holder = lease["spec"]["holderIdentity"].as_str().unwrap_or_default();
         if LEASES.contains(&name)
             || name.starts_with(SERVICE_LEASE_PREFIX)
-            || lease["spec"]["holderIdentity"] == LEASE_TAKER
+            || (name.starts_with(CILIUM_LEASE_PREFIX) && holder.is_empty())
+            || holder == LEASE_TAKER
         {
             self.steps.push(format!("delete the Lease {namespace}/{name}"));
             self.calls.push(Kind::Lease.named(name).within(namespace).delete_at(version));
@@ -230,12 +234,15 @@ mod tests {
     }
 
     #[test]
-    fn only_kube_vips_leases_are_deleted() {
+    fn only_the_old_load_balancers_leases_are_deleted() {
         for (name, holder, is_deleted) in [
             ("plndr-cp-lock", "n1", true),
             ("plndr-svcs-lock", "", true),
             ("kubevip-web", "n1", true),
             ("a-name-of-the-users", LEASE_TAKER, true),
+            ("cilium-l2announce-default-web", "", true),
+            ("cilium-l2announce-default-web", "n1", false),
+            ("kube-scheduler", "", false),
             ("kube-scheduler", "n1", false),
         ] {
             let mut work = Work::default();

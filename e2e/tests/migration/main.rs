@@ -1,6 +1,7 @@
-//! docs/migrating.md against the real kube-vip and MetalLB, under traffic, by
+//! docs/migrating.md against the real kube-vip, MetalLB and Cilium, under traffic, by
 //! `make test-migration`.
 
+mod cilium;
 mod kube_vip;
 mod metallb;
 mod witness;

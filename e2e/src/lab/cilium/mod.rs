@@ -79,6 +79,8 @@ pub struct Settings {
     /// Pods' traffic is routed between nodes, and not tunnelled. The stand-in always routes it.
     pub native_routing: bool,
     pub host_firewall: bool,
+    /// The real Cilium answers ARP and NDP for the Services that its policies select.
+    pub l2_announcements: bool,
     /// Cilium leaves Holdfast's labels out of its node's identity, as docs/cilium.md recommends.
     pub ignores_our_labels: bool,
     /// Cilium reaches the API at the control plane's address, as it does when `k8sServiceHost`
@@ -100,6 +102,7 @@ impl Default for Settings {
             trigger: wait::seconds(1),
             native_routing: false,
             host_firewall: false,
+            l2_announcements: false,
             ignores_our_labels: false,
             through_api_address: false,
             control_plane: false,

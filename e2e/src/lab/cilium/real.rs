@@ -11,10 +11,12 @@ use serde_json::{Value, json};
 use super::{CILIUM, Cni, Mode, Settings};
 use crate::lab::Lab;
 use crate::lab::api::{items, text};
+use crate::lab::net::SWITCH;
 use crate::lab::sandbox::{self, WORK};
-use crate::lab::{tools, wait};
+use crate::lab::{cni, tools, wait};
 
 const MACHINE: &str = "cilium-machine";
+const OPERATOR: &str = "cilium-operator";
 /// What the folder must hold, and where Cilium's source tree has it.
 const CONTENTS: [(&str, &str); 5] = [
     ("cilium-agent", "the program in daemon/ of Cilium's source"),
@@ -43,6 +45,25 @@ pub fn folder() -> Result<PathBuf, String> {
         missing.push("Cilium loads BPF programs, which needs root");
     }
     if missing.is_empty() { Ok(dir) } else { Err(missing.join("\n")) }
+}
+
+/// Cilium's operator, which only the test of a migration needs, or everything that is missing.
+pub fn operator() -> Result<PathBuf, String> {
+    folder()?;
+    let contents = [(OPERATOR, "the program in operator/ of Cilium's source")];
+    Ok(tools::folder_of("CILIUM_DIR", "Cilium's programs and files", &contents)?.join(OPERATOR))
+}
+
+/// Starts Cilium's operator anew, with this value for the chart's `enableLBIPAM`.
+pub fn restart_operator(lab: &Lab, allocates: bool) {
+    if lab.run.names_on(SWITCH).iter().any(|name| name == OPERATOR) {
+        lab.run.stop(SWITCH, OPERATOR);
+    }
+    tools::write("cilium-config/enable-lb-ipam", allocates.to_string());
+    let mut command = cni::confined_daemon(SWITCH);
+    command.arg(operator().unwrap()).arg(format!("--config-dir={WORK}/cilium-config"));
+    command.env("CILIUM_K8S_NAMESPACE", "kube-system").env("HOME", "/var/lib");
+    lab.run.launch(SWITCH, OPERATOR, command);
 }
 
 impl Real {
@@ -116,6 +137,7 @@ impl Real {
         let mut values = json!({
             "egressGateway": {"enabled": settings.mode.has_gateway(), "reconciliationTriggerInterval": format!("{:?}", settings.trigger)},
             "hostFirewall": {"enabled": settings.host_firewall},
+            "l2announcements": {"enabled": settings.l2_announcements},
             "ipv6": {"enabled": true},
             "ipam": {"mode": "kubernetes"},
             "devices": "eth+",
