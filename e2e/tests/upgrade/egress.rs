@@ -33,10 +33,12 @@ fn roll_out(steps: &[Step]) {
     let [far4, far6] = EGRESS.map(outside::address);
     let mut traffic = Vec::new();
     let mut lasting = Vec::new();
+    let mut idle = Vec::new();
     for pod in lab.nodes.iter().map(|node| selected_pod(node)) {
         traffic.push(Traffic::datagrams(&pod, &[&far4, &far6], millis(20)));
         traffic.push(Traffic::connections_every(&pod, &[&far4, &far6], millis(100)));
         lasting.push(ConnectionSet::open(&pod, &[&far4, &far6], traffic::PORT, 1).keep_busy());
+        idle.push(ConnectionSet::open(&pod, &[&far4, &far6], traffic::PORT, 1));
     }
     for &step in steps {
         eprintln!("=== {step:?}");
@@ -50,6 +52,8 @@ fn roll_out(steps: &[Step]) {
                     lab.edit(Kind::Assignment, &name_of(address), &successor);
                     until("it has moved", || lab.only(node, &[address]));
                 }
+                // The new holder's kernel tracks no connection for a first packet that ends one.
+                idle.clear();
             }
         }
         throughout(seconds(3), "nothing leaks", || {

@@ -135,9 +135,13 @@ impl Builder<'_> {
         // What such a node relays during the roll-out would leave with its own address.
         let by_old_agent = rule().source(family).found_in("without-tunnel");
         let by_old_agent = by_old_agent.time_to_live(family).at_least(&[RELAYED_TIME_TO_LIVE]);
-        let by_old_agent = outbound(is_direct(by_old_agent));
-        arriving
-            .extend([by_old_agent.clone().for_local_address().accept(), by_old_agent.discard()]);
+        let by_old_agent = outbound(by_old_agent);
+        arriving.extend([
+            by_old_agent.clone().conntrack(NFT_CT_STATUS).has_bits(WAS_DNATTED).accept(),
+            by_old_agent.clone().for_local_address().accept(),
+            // This asks nothing of conntrack, which has no entry for a lone FIN or reset.
+            by_old_agent.discard(),
+        ]);
         self.addresses("without-tunnel", cluster.without_tunnel.iter().copied());
         self.contents.hook("arriving", ("filter", NF_INET_PRE_ROUTING, LAST), arriving);
 
