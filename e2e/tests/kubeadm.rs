@@ -100,6 +100,9 @@ fn three_nodes_from_init_through_upgrade_and_power_cut_to_uninstall() {
         meanwhile(upgrade, "the address stays through an upgrade", stays);
         traffic.assert_unbroken(&[&holder]);
 
+        // The node that dies may run one of them.
+        let both = "--for=jsonpath='{.status.readyReplicas}'=2 --timeout=60s";
+        lab.api.kubectl(&format!("wait -n holdfast-system deployment/holdfast-operator {both}"));
         let leader = cluster.nodes.iter().find(|node| cluster.is_etcd_leader(node)).unwrap();
         lab.move_to(&[vip], leader);
         cluster.power_off(leader);

@@ -14,22 +14,31 @@ use crate::replicas::{self, MOST};
 
 /// A lone replica gets company soon after a second node has joined. Shrinking to one node is rare.
 const WHILE_ALONE: Duration = Duration::from_secs(10);
+/// The Deployment's status changes just as a replica starts, so the first write often conflicts.
+const AFTER_FAILURE: Duration = Duration::from_millis(250);
 const OTHERWISE: Duration = Duration::from_secs(60);
 const DEADLINE: Duration = Duration::from_secs(30);
 /// A cluster with more nodes than this is taken to have room for every replica.
 const MOST_NODES_READ: u32 = 20;
 
 pub async fn run(cluster: Cluster, deployment: String) {
+    let mut retry = AFTER_FAILURE;
     loop {
         let pause = match timeout(DEADLINE, scale(&cluster, &deployment)).await {
-            Ok(Ok(pause)) => pause,
+            Ok(Ok(pause)) => {
+                retry = AFTER_FAILURE;
+                pause
+            }
             Ok(Err(error)) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 403) =>
             {
                 tracing::warn!(%error, "cannot scale the operator: apply Holdfast's RBAC again");
                 OTHERWISE
             }
             // An outage of the API is logged elsewhere.
-            _ => WHILE_ALONE,
+            _ => {
+                let next = (retry * 2).min(WHILE_ALONE);
+                std::mem::replace(&mut retry, next)
+            }
         };
         sleep(pause).await;
     }
