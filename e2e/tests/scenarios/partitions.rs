@@ -5,6 +5,16 @@ use crate::prelude::*;
 /// Five moves would fit into this time, at the pace at which an address once went back and forth.
 const LASTING: std::time::Duration = seconds(12);
 
+/// Whether the node has saved the holder and the standbys that the API has, or needs no plan.
+fn knows_plan(lab: &Lab, node: &str, address: &str) -> bool {
+    let saved = std::fs::read(format!("{}/plan.json", lab.state_dir(node))).unwrap();
+    let saved: Value = serde_json::from_slice(&saved).unwrap();
+    let spec = &lab.api.assignment(address)["spec"];
+    let plans = items(&saved["plans"]);
+    let plan = plans.iter().find(|plan| plan["address"] == address);
+    plan.is_none_or(|plan| ["holder", "standbys"].iter().all(|field| plan[field] == spec[field]))
+}
+
 fn a_pair_comes_to_rest_and_is_named(nodes: u8, both_ways: bool) {
     let lab = Setup { nodes, ..Setup::default() }.start();
     lab.apply_pool("lan", POOL);
@@ -24,7 +34,17 @@ fn a_pair_comes_to_rest_and_is_named(nodes: u8, both_ways: bool) {
         lab.await_condition(Kind::Assignment, &name_of(address), "Stable", &parts);
     }
     lab.await_holdfast("doctor", 3, &["cannot reach each other"]);
+    // Until a node hears that it no longer stands by, it may make the second of the two moves.
+    until("both nodes know the plan", || {
+        BOTH.iter()
+            .all(|address| [&first, &second].iter().all(|node| knows_plan(&lab, node, address)))
+    });
     let holder = lab.settled(&BOTH);
+    for address in BOTH {
+        until("the router sends to the holder", || {
+            traffic::ask(FAR, address, traffic::PORT).is_some_and(|answer| answer.entry() == holder)
+        });
+    }
     let traffic = Traffic::connections(FAR, &BOTH);
     throughout(LASTING, "each address has moved at most twice", is_calm);
     // An agent that restarts forgets which nodes it cannot reach.
