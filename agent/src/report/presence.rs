@@ -9,6 +9,9 @@ use holdfast_crds::{VipNode, VipNodeSpec, names};
 use serde_json::{Value, json};
 
 const RETRY_PRUNED_AFTER: Duration = Duration::from_secs(10);
+/// For five seconds after a definition's upgrade, watches still drop the new fields, and they are
+/// never sent that version again. A change of this annotation gives them a newer one.
+const REWRITTEN: &str = "holdfast.dev/rewritten";
 
 #[derive(Default)]
 pub struct Lease {
@@ -65,6 +68,8 @@ pub struct VipNodeWriter {
     pruned: Option<(VipNodeSpec, VipNodeSpec)>,
     /// When to try those fields again, because the definition may have been upgraded.
     retry_pruned: Time,
+    /// What was last written, if the API has kept all of it.
+    accepted: Option<VipNodeSpec>,
     /// Until then the watch may not yet show the last write.
     pub pause: Option<Time>,
 }
@@ -88,7 +93,14 @@ impl VipNodeWriter {
             None => Kind::Report.named(node).create(json!({"spec": self.wanted})),
             Some(stored) if is_final(stored) => return None,
             Some(stored) => {
-                Kind::Report.named(node).patch(json!({"spec": difference(stored, &self.wanted)}))
+                let mut patch = json!({"spec": difference(stored, &self.wanted)});
+                if self.accepted.as_ref() == Some(&self.wanted)
+                    && only_lacks_fields(stored, &self.wanted)
+                {
+                    let round = now.as_secs() / RETRY_PRUNED_AFTER.as_secs();
+                    patch["metadata"] = json!({"annotations": {REWRITTEN: round.to_string()}});
+                }
+                Kind::Report.named(node).patch(patch)
             }
         };
         self.writing = Some(self.wanted.clone());
@@ -99,6 +111,7 @@ impl VipNodeWriter {
         self.pause =
             Some(now + reply.as_ref().err().map_or(Duration::from_millis(200), Failure::backoff));
         let kept = parse::<VipNode>(reply).ok().map(|report| report.spec);
+        self.accepted = kept.clone().filter(|kept| self.writing.as_ref() == Some(kept));
         self.retry_pruned = now + RETRY_PRUNED_AFTER;
         // A patch that met another version can differ in anything, and is worth another try.
         self.pruned = self
@@ -143,6 +156,23 @@ mod tests {
         writer.answered(Ok(json!(VipNode::new("n1", VipNodeSpec::default()))), Time::ZERO);
         assert!(writer.write("n1", RETRY_PRUNED_AFTER / 2).is_none());
         assert!(writer.write("n1", RETRY_PRUNED_AFTER).is_some());
+    }
+
+    #[test]
+    fn a_field_that_only_the_watch_has_dropped_is_written_with_a_change_that_watches_will_see() {
+        let wanted = VipNodeSpec { label_error: Some("no".into()), ..VipNodeSpec::default() };
+        let whole = json!(VipNode::new("n1", wanted.clone()));
+        let stored = Some(Some(VipNodeSpec::default()));
+        let mut writer = VipNodeWriter { wanted, stored, ..VipNodeWriter::default() };
+        for (seconds, round) in [(0, None), (1, Some("0")), (9, Some("0")), (10, Some("1"))] {
+            let now = Duration::from_secs(seconds);
+            let mut patch = json!({"spec": {"labelError": "no"}});
+            if let Some(round) = round {
+                patch["metadata"] = json!({"annotations": {REWRITTEN: round}});
+            }
+            assert_eq!(writer.write("n1", now), Some(Kind::Report.named("n1").patch(patch)));
+            writer.answered(Ok(whole.clone()), now);
+        }
     }
 
     #[test]
